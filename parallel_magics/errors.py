@@ -1,0 +1,79 @@
+"""The public exceptions and warnings, and how they are shown."""
+
+import reprlib
+import sys
+import warnings
+from types import FrameType, TracebackType
+
+
+class ParallelError(Exception):
+    """The base of every error that this package raises."""
+
+
+class CannotSend(ParallelError):
+    """An object cannot cross between the kernel and a worker."""
+
+
+class UnsafeLoop(ParallelError):
+    """Run in parallel, the loop would not give the serial answer."""
+
+
+class WorkerDied(ParallelError):
+    """A signal or an exit ended a worker while it ran an item."""
+
+
+class ParallelWarning(UserWarning):
+    """The base of our warnings. Only a filter that names one of these classes hides them."""
+
+
+class LostChangeWarning(ParallelWarning):
+    """Workers changed an object, and the notebook's copy did not change."""
+
+
+class SerialLoopWarning(ParallelWarning):
+    """Most of a loop's time goes to statements that must run in the kernel."""
+
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 80
+
+
+def describe_item(index: int, item: object) -> str:
+    """For example `item 7 ('scan_7.tif')`, on one short line."""
+    return f"item {index} ({' '.join(_BRIEF.repr(item).split())[:120]})"
+
+
+def is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] == __package__
+
+
+def hide_our_frames(error: BaseException) -> None:
+    """Follow this with a bare `raise`, which adds no frame of its own."""
+    kept: list[TracebackType] = []
+    entry = error.__traceback__
+    while entry:
+        if not is_ours(entry.tb_frame):
+            kept.append(entry)
+        entry = entry.tb_next
+    for outer in reversed(kept):
+        entry = TracebackType(entry, outer.tb_frame, outer.tb_lasti, outer.tb_lineno)
+    error.__traceback__ = entry
+
+
+def warn(warning: ParallelWarning, place: tuple[str, int] | None = None) -> None:
+    """Show `warning` at `place` (by default the user's call), even under `filterwarnings("ignore")`."""
+    for action, pattern, category, _, _ in warnings.filters:
+        if not isinstance(warning, category) or (pattern and not pattern.match(str(warning))):
+            continue
+        if action == "error":
+            raise warning
+        if issubclass(category, ParallelWarning):
+            if action == "ignore":
+                return
+            break
+    if place is None:
+        frame = sys._getframe()
+        while frame.f_back and is_ours(frame):
+            frame = frame.f_back
+        place = frame.f_code.co_filename, frame.f_lineno
+    warnings.showwarning(warning, type(warning), *place)

@@ -1,0 +1,130 @@
+"""Every call that differs between operating systems."""
+
+import ctypes
+import fcntl
+import math
+import mmap
+import os
+import signal
+import sys
+import tempfile
+import threading
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+LINUX = sys.platform == "linux"
+PAGE = mmap.PAGESIZE
+_MOST_MAPS = 20_000  # Linux allows a process 65,530, and libraries need some
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_private_maps: dict[int, int] = {}  # start address -> size
+_fence = threading.RLock()
+
+
+def allowed_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1
+
+
+def cpu_quota(cgroup_root: Path = Path("/sys/fs/cgroup")) -> int:
+    """The CPUs' worth of time that this process's cgroups allow."""
+    count = sys.maxsize
+    own = Path()
+    with suppress(OSError):
+        own = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
+    quotas = [[folder / "cpu.max"] for folder in (own, *own.parents)]
+    quotas.append([Path("cpu/cpu.cfs_quota_us"), Path("cpu/cpu.cfs_period_us")])
+    for files in quotas:
+        with suppress(OSError, ValueError):  # no such file, or a quota of "max"
+            quota, period = map(int, " ".join((cgroup_root / file).read_text() for file in files).split())
+            if quota > 0:
+                count = min(count, math.ceil(quota / period))
+    return count
+
+
+def nameless_file() -> int:
+    """A descriptor of a new file that has no name to leak, and takes no room in /dev/shm."""
+    if LINUX:
+        return os.memfd_create("parallel-magics")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def map_private(fd: int) -> memoryview:
+    """Map a whole file copy-on-write. Unlike `mmap.mmap`, this holds no descriptor."""
+    size = os.fstat(fd).st_size
+    if len(_private_maps) >= _MOST_MAPS:
+        with mmap.mmap(fd, size) as view:
+            return memoryview(bytearray(view))
+    address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, fd, 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise MemoryError(f"cannot map {size:,} bytes: {os.strerror(ctypes.get_errno())}")
+    memory = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(memory, _libc.munmap, address, size).atexit = False
+    note_private_map(memory, address, size)  # finalizers run last first: the note goes before the map
+    return memoryview(memory).cast("B")
+
+
+def note_private_map(owner: object, address: int, size: int) -> None:
+    """Let `is_untouched` know of a copy-on-write map, for as long as `owner` lives."""
+    _private_maps[address] = size
+    weakref.finalize(owner, _private_maps.pop, address, None).atexit = False
+
+
+def is_untouched(address: int, size: int) -> bool:
+    """True if this range lies in a copy-on-write map, and the page table shows no write to it."""
+    maps = list(_private_maps.items())
+    if not LINUX or not any(start <= address < start + length for start, length in maps):
+        return False
+    first, last = address // PAGE, (address + size - 1) // PAGE
+    try:
+        with open("/proc/self/pagemap", "rb", buffering=0) as table:
+            entries = os.pread(table.fileno(), 8 * (last - first + 1), 8 * first)
+    except OSError:
+        return False
+    # An entry's top three bits mean present, swapped and file-backed. A written page is no longer file-backed.
+    tops = set(entries[7::8] if sys.byteorder == "little" else entries[::8])
+    return bool(tops) and not any(top & 0xC0 and not top & 0x20 for top in tops)
+
+
+def memory_fence() -> None:
+    """Order a write to shared memory before a later read of it: taking a lock is an atomic instruction."""
+    with _fence:
+        pass
+
+
+def die_with_owner(lifeline: int) -> None:
+    """Lead a new process group, which is killed when the other end of the pipe `lifeline` closes.
+
+    A session of its own also shields a worker from Jupyter's interrupt, which signals a whole group.
+    """
+    os.setsid()
+    if LINUX:  # the operating system does the killing, so it works while C code holds the GIL
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        return
+
+    def wait() -> None:
+        os.read(lifeline, 1)
+        signal_group(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def signal_group(leader: int, number: signal.Signals) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, number)
+
+
+def unbuffer_c_stdout() -> None:
+    """Make `printf` write at once, so that its text belongs to the item that is running."""
+    stream = ctypes.c_void_p.in_dll(_libc, "stdout" if sys.platform == "linux" else "__stdoutp")
+    _libc.setvbuf(stream, None, 2, 0)  # 2 is _IONBF
+
+
+def default_start_method() -> str:
+    return "forkserver" if LINUX else "spawn"

@@ -1,0 +1,1 @@
+"""Objects between processes: definitions, identity, handles, shared memory and changes."""

@@ -1,0 +1,109 @@
+"""NumPy arrays and memory-mapped files."""
+
+import ctypes
+import mmap
+from pickle import PickleBuffer
+from typing import Any
+
+from parallel_magics import system
+from parallel_magics.transfer.checksum import checksum
+from parallel_magics.transfer.recipes import Recipe, Refused
+
+
+def _raw(array: Any) -> Any:
+    """The elements as flat bytes, in memory order if they are contiguous."""
+    import numpy as np
+
+    return np.asarray(array).ravel("A").view("u1")
+
+
+def reduce_array(array: Any) -> Recipe | None:
+    """NumPy's own recipe keeps strided arrays and dates in band, where they are copied several times."""
+    if array.dtype.hasobject or not array.nbytes or array.dtype.kind not in "biufcmMSUV":
+        return None
+    order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+    simple = array.dtype.isbuiltin == 1
+    dtype = array.dtype.char if simple else array.dtype
+    return _array, (PickleBuffer(_raw(array)), dtype, array.shape, order, array.flags.writeable)
+
+
+def _array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: str, writeable: bool) -> Any:
+    import numpy as np
+
+    array = np.ndarray(shape, dtype, buffer, order=order)
+    if not writeable:
+        array.flags.writeable = False
+    return array
+
+
+def bounds(array: Any) -> tuple[int, int]:
+    """The address and size of the memory that the elements span."""
+    low = high = array.__array_interface__["data"][0]
+    for length, stride in zip(array.shape, array.strides, strict=True):
+        low, high = low + min(0, (length - 1) * stride), high + max(0, (length - 1) * stride)
+    return low, high - low + array.itemsize if array.size else 0
+
+
+def _mapped_root(array: Any) -> Any:
+    while hasattr(array.base, "base"):
+        array = array.base
+    return array if isinstance(array.base, mmap.mmap) and getattr(array, "filename", None) else None
+
+
+def reduce_memmap(array: Any) -> Recipe | None:
+    root = _mapped_root(array)
+    if root is None or root.mode == "c" or not array.size:  # the file does not hold these values
+        return reduce_array(array)
+    try:
+        open(root.filename, "rb").close()
+    except OSError:
+        raise Refused(f"a map of a file that is gone ({str(root.filename)!r})") from None
+    start = array.__array_interface__["data"][0] - root.__array_interface__["data"][0]
+    layout = array.shape, array.dtype, start, array.strides
+    return _reopen_memmap, (str(root.filename), root.offset, root.nbytes, layout, array.flags.writeable)
+
+
+def _reopen_memmap(path: str, offset: int, size: int, layout: tuple[Any, ...], writeable: bool) -> Any:
+    """A writable map comes copy-on-write, so a worker can never change the file."""
+    import numpy as np
+
+    root = np.memmap(path, "u1", "c" if writeable else "r", offset, (size,))
+    system.note_private_map(root, *bounds(root))
+    shape, dtype, start, strides = layout
+    array = np.ndarray.__new__(np.memmap, shape, dtype, root, start, strides)
+    array.__array_finalize__(root)
+    return array
+
+
+def mark(array: Any) -> object:
+    """Differs once the array has changed. Not for arrays of objects."""
+    root = _mapped_root(array)
+    if root is not None and root.mode != "c":  # every process sees the file itself
+        return array.shape
+    if array.dtype.kind == "T":
+        return array.shape, hash(tuple(array.ravel().tolist()))
+    content = checksum(*bounds(array), lambda: _raw(array)) if array.nbytes else 0
+    return array.shape, array.dtype.str, content
+
+
+def overwrite(array: Any, new: Any) -> None:
+    if array.shape != new.shape:
+        array.resize(new.shape, refcheck=False)
+    array[...] = new
+
+
+def overlap(first: Any, second: Any) -> bool:
+    import numpy as np
+
+    try:
+        return bool(np.shares_memory(first, second, max_work=10_000))
+    except RuntimeError:  # too hard to tell
+        return True
+
+
+def random_state(source: Any) -> object:
+    """The state of a `RandomState`. `get_state` takes 65 µs, so the Mersenne Twister's is read in place."""
+    bits = source._bit_generator
+    if type(bits).__name__ != "MT19937":
+        return bits.state
+    return ctypes.string_at(bits.ctypes.state_address, 624 * 4 + 4)  # the key, then the position in it

@@ -1,0 +1,29 @@
+"""plum's dispatching functions, which hold the `encodes` and `decodes` of a fastai `Transform`."""
+
+from typing import Any
+
+from parallel_magics.transfer.recipes import Recipe, with_state
+
+
+def implementations(function: Any) -> list[Any]:
+    """The registered methods, without resolving the pending ones."""
+    return [entry[0] for entry in (*function._resolved, *function._pending)]
+
+
+def reduce_function(function: Any) -> Recipe:
+    """Once called, it holds caches that do not pickle. Make it anew from its registered methods."""
+    entries = tuple(
+        (method, signature and signature.types, signature and signature.varargs, precedence)
+        for method, signature, precedence in (*function._resolved, *function._pending)
+    )
+    return with_state(type(function), (function._f, function._owner_name), _register, entries)
+
+
+def _register(function: Any, entries: tuple[tuple[Any, ...], ...]) -> None:
+    from plum import Signature
+
+    for method, types, varargs, precedence in entries:
+        if types is None:
+            function.register(method, precedence=precedence)
+        else:
+            function.register(method, Signature(*types, varargs=varargs), None)

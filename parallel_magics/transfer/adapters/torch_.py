@@ -1,0 +1,110 @@
+"""PyTorch tensors."""
+
+import ctypes
+from pickle import PickleBuffer
+from typing import Any
+
+from parallel_magics.transfer.checksum import checksum
+from parallel_magics.transfer.recipes import Recipe, Refused, with_state
+from parallel_magics.transfer.segment import LARGE
+
+
+def _is_dense(tensor: Any) -> bool:
+    import torch
+
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+
+
+def _plain(tensor: Any) -> Any:
+    import torch
+
+    return tensor.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg()
+
+
+def raw_bytes(tensor: Any) -> Any:
+    """The bytes of a tensor's own elements, not of its whole storage."""
+    tensor = tensor.cpu().contiguous()
+    memory = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    memory.owner = tensor  # type: ignore[attr-defined]
+    return memory
+
+
+def _memory_order(tensor: Any) -> list[int]:
+    return sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+
+
+def reduce_tensor(tensor: Any) -> Recipe | None:
+    import torch
+
+    if tensor.grad_fn is not None:
+        raise Refused("a tensor with a grad_fn", "Call .detach() or .item() on it, or use torch.no_grad().")
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not _is_dense(tensor):
+        return None
+    order = _memory_order(tensor)  # kept, since kernels round differently on other layouts
+    data = _plain(tensor).permute(order)
+    buffer = PickleBuffer(raw_bytes(data)) if data.numel() else None
+    layout = data.dtype, tuple(data.shape), tuple(order.index(axis) for axis in range(tensor.ndim))
+    role = str(tensor.device), type(tensor) is not torch.Tensor, tensor.requires_grad
+    return with_state(_tensor, (buffer, *layout, *role), _fill, (tensor.grad, tuple(vars(tensor).items())))
+
+
+def _tensor(
+    buffer: Any,
+    dtype: Any,
+    shape: tuple[int, ...],
+    axes: tuple[int, ...],
+    device: str,
+    parameter: bool,
+    requires_grad: bool,
+) -> Any:
+    import torch
+
+    with torch.inference_mode(False):
+        flat = torch.empty(0, dtype=dtype) if buffer is None else torch.frombuffer(buffer, dtype=dtype)
+        if flat.nbytes < LARGE:
+            flat = flat.clone()  # an ordinary storage, aligned and resizable
+        tensor = flat.view(shape).permute(axes).to(device).detach()
+        return (
+            torch.nn.Parameter(tensor, requires_grad) if parameter else tensor.requires_grad_(requires_grad)
+        )
+
+
+def _fill(tensor: Any, state: tuple[Any, tuple[tuple[str, Any], ...]]) -> None:
+    if state[0] is not None:
+        tensor.grad = state[0]
+    vars(tensor).update(state[1])
+
+
+def gradient(tensor: Any) -> Any:
+    return tensor.grad if tensor.is_leaf else None
+
+
+def mark(tensor: Any) -> object:
+    """Differs once the tensor has changed."""
+    if tensor.is_cpu and _is_dense(tensor):
+        data = _plain(tensor).permute(_memory_order(tensor))
+        content = checksum(data.data_ptr(), data.nbytes, lambda: raw_bytes(data)) if data.numel() else 0
+        return tuple(tensor.shape), tensor.requires_grad, content
+    return tensor.requires_grad, 0 if tensor.is_inference() else tensor._version  # reading it back is slow
+
+
+def as_array(tensor: Any) -> Any:
+    """A NumPy view of the same memory, or None."""
+    try:
+        return _plain(tensor).numpy()
+    except (TypeError, RuntimeError):
+        return None
+
+
+def content(tensor: Any) -> tuple[Any, Any, bool]:
+    return tensor.detach().clone(), gradient(tensor), tensor.requires_grad
+
+
+def overwrite(tensor: Any, new: tuple[Any, Any, bool]) -> None:
+    data, grad, requires_grad = new
+    if (tensor.shape, tensor.dtype, tensor.device) == (data.shape, data.dtype, data.device):
+        tensor.detach().copy_(data)
+    else:
+        tensor.data = data
+    if tensor.is_leaf:
+        tensor.requires_grad_(requires_grad).grad = grad

@@ -1,0 +1,70 @@
+"""Says where in a variable the object lies that cannot be sent."""
+
+import functools
+import inspect
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from parallel_magics.errors import CannotSend
+from parallel_magics.transfer.kinds import ATOMS
+from parallel_magics.transfer.origin import comes_by_value
+from parallel_magics.transfer.recipes import Refused
+from parallel_magics.transfer.state import attributes_of
+
+CURE = "Make it in each worker with pm.per_worker(factory), or keep it out of the parallel code."
+_MOST_OBJECTS = 500_000
+
+
+def _parts(obj: Any) -> Iterator[tuple[str, object]]:
+    """The objects that `obj` holds, each with a template that extends a path to it."""
+    if isinstance(obj, ModuleType) or (isinstance(obj, type) and not comes_by_value(obj)):
+        return
+    if isinstance(obj, dict):
+        yield from ((f"\0[{key!r}]", value) for key, value in obj.items() if type(value) not in ATOMS)
+        yield from (("a key of \0", key) for key in obj)
+    elif isinstance(obj, list | tuple | deque):
+        yield from ((f"\0[{i}]", value) for i, value in enumerate(obj) if type(value) not in ATOMS)
+    elif isinstance(obj, set | frozenset):
+        yield from (("a member of \0", member) for member in obj)
+    elif isinstance(obj, MethodType):
+        yield from (("\0.__self__", obj.__self__), ("\0", obj.__func__))
+    elif isinstance(obj, functools.partial):
+        yield from ((f"\0.{name}", getattr(obj, name)) for name in ("func", "args", "keywords"))
+    elif isinstance(obj, FunctionType):
+        for name, parameter in inspect.signature(obj, follow_wrapped=False).parameters.items():
+            yield f"\0(..., {name}=...)", parameter.default
+        for name, cell in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True):
+            with suppress(ValueError):
+                yield f"\0.<closure>.{name}", cell.cell_contents
+    yield from ((f"\0.{name}", value) for name, value in attributes_of(obj).items())
+    yield "type(\0)", type(obj)
+
+
+def path_to(target: object, roots: Mapping[str, object]) -> str | None:
+    queue, seen = deque(roots.items()), set()
+    while queue and len(seen) < _MOST_OBJECTS:
+        path, obj = queue.popleft()
+        if obj is target:
+            return path
+        if type(obj) not in ATOMS and id(obj) not in seen:
+            seen.add(id(obj))
+            path = path if len(path) < 200 else f"{path[:90]}...{path[-90:]}"
+            queue.extend((template.replace("\0", path), part) for template, part in _parts(obj))
+    return None
+
+
+def cannot_send(error: Exception, culprit: object, roots: Mapping[str, object], cure: str) -> CannotSend:
+    """`culprit` is what the pickler last took up, and the last of `roots` is what it was working on."""
+    last = next(reversed(roots), "the value")
+    if isinstance(error, RecursionError):
+        return CannotSend(f"`{last}` is nested too deeply to be sent. Link its parts by lists or instances.")
+    path = path_to(culprit, roots)
+    where = f"`{path}`" if path else f"part of `{last}`"
+    if isinstance(error, Refused):
+        return CannotSend(
+            f"{where} is {error}, which cannot be sent.\n{error.cure or ''} {cure}".replace("\n ", "\n")
+        )
+    return CannotSend(f"{where} is a {type(culprit).__name__}, which cannot be sent ({error}).\n{cure}")

@@ -1,0 +1,64 @@
+"""Exceptions cross with their arguments, causes and frames, whatever their `__init__` takes."""
+
+from typing import Any
+
+from tblib import Traceback
+
+from parallel_magics.transfer.recipes import Recipe, with_state
+
+_BUILTIN_FIELDS = {NameError: ("name",), AttributeError: ("name",)}
+
+
+def reduce_exception(error: BaseException) -> Recipe:
+    cls = type(error)
+    base: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    frames = _frames(error)
+    links = error.__cause__, error.__context__, error.__suppress_context__, frames
+    if cls.__reduce__ is not base.__reduce__:  # the class knows how; it may leave out the notes
+        notes = {"__notes__": error.__notes__} if hasattr(error, "__notes__") else {}
+        return with_state(_make_own, (error.__reduce__()[:3],), _fill, (notes, *links))
+    _, arguments, *state = base.__reduce__(error)
+    attributes = {name: getattr(error, name) for name in _BUILTIN_FIELDS.get(base, ())}
+    for name in _slots(cls):
+        if hasattr(error, name):
+            attributes[name] = getattr(error, name)
+    attributes.update(state[0] if state and state[0] else {})
+    return with_state(_make, (cls, base, arguments), _fill, (attributes, *links))
+
+
+def _slots(cls: type) -> list[str]:
+    return [name for base in cls.__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
+
+
+def _frames(error: BaseException) -> dict[str, Any] | None:
+    """The traceback as plain data. Of a very deep one only the ends are kept."""
+    entries = []
+    entry = error.__traceback__
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    short = None
+    for entry in reversed(entries if len(entries) <= 60 else entries[:30] + entries[-30:]):
+        short = type(entry)(short, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return Traceback(short).to_dict() if short else None
+
+
+def _make(cls: type[BaseException], base: Any, arguments: tuple[Any, ...]) -> BaseException:
+    error: BaseException = base.__new__(cls, *arguments)
+    base.__init__(error, *arguments)
+    return error
+
+
+def _make_own(recipe: Recipe) -> Any:
+    error = recipe[0](*recipe[1])
+    if len(recipe) > 2 and recipe[2] is not None:
+        error.__setstate__(recipe[2])
+    return error
+
+
+def _fill(error: BaseException, state: tuple[Any, ...]) -> None:
+    attributes, cause, context, suppress, frames = state
+    links = {"__cause__": cause, "__context__": context, "__suppress_context__": suppress}
+    for name, value in (attributes | links).items():
+        BaseException.__setattr__(error, name, value)  # the class may be frozen
+    error.with_traceback(Traceback.from_dict(frames).as_traceback() if frames else None)

@@ -1,0 +1,152 @@
+"""Open files and databases. Those that only read are reopened by path; the rest are refused."""
+
+import io
+import os
+import stat
+import sys
+from pathlib import Path
+from typing import IO, Any
+
+from parallel_magics.transfer import scope
+from parallel_magics.transfer.adapters import cpython
+from parallel_magics.transfer.recipes import Recipe, Refused
+
+
+def closed_after_job(handle: Any) -> Any:
+    """A handle left open in a worker could lock the user out of their own file."""
+    scope.current.get().closers.append(handle.close)
+    return handle
+
+
+def _path_of(file: IO[Any]) -> str:
+    """The path at which the very same file can be opened now."""
+    facts = os.fstat(file.fileno())
+    if not stat.S_ISREG(facts.st_mode):
+        raise Refused("a pipe or a device")
+    for path in (file.name, f"/proc/self/fd/{file.fileno()}"):  # the folder may have changed
+        if not isinstance(path, int):
+            real = os.path.realpath(os.fsdecode(path))
+            if os.path.exists(real) and os.path.samestat(os.stat(real), facts):
+                return real
+    raise Refused(f"an open file that has been deleted or replaced ({file.name!r})")
+
+
+def reduce_file(file: Any) -> Recipe | None:
+    raw = file
+    for layer in ("buffer", "raw"):
+        raw = getattr(raw, layer, raw)
+    if not isinstance(raw, io.FileIO):
+        raise Refused("a stream that is not a plain file")
+    text = (file.encoding, file.errors) if isinstance(file, io.TextIOWrapper) else None
+    if file.closed:
+        return _closed_file, (raw.name, text)
+    if file.writable():
+        raise Refused(f"a file open for writing ({raw.name!r})")
+    path = _path_of(file)
+    try:
+        position = file.tell()
+    except OSError:
+        raise Refused(f"a text file that is being iterated over ({raw.name!r})") from None
+    return _reopen_file, (path, raw.name, position, text, cpython.newline_mode(file) if text else None)
+
+
+def _closed_file(name: str, text: object) -> IO[Any]:
+    with _reopen_file(os.devnull, name, 0, ("utf-8", "strict") if text else None, None) as file:
+        return file
+
+
+def _reopen_file(
+    path: str, name: str, position: int, text: tuple[str, str] | None, newline: str | None
+) -> Any:
+    raw = io.FileIO(path)
+    raw.name = name
+    file: Any = io.BufferedReader(raw)
+    if text:
+        file = io.TextIOWrapper(file, *text, newline=newline)
+        file.mode = "r"
+    file.seek(position)
+    return closed_after_job(file)
+
+
+def reduce_zip(archive: Any) -> Recipe:
+    if archive.mode != "r":
+        raise Refused(f"a zip file open for writing ({archive.filename!r})")
+    if archive.fp is None:
+        raise Refused(f"a closed zip file ({archive.filename!r})")
+    return _reopen_zip, (type(archive), archive.fp, archive.pwd)
+
+
+def _reopen_zip(cls: type, file: IO[bytes], password: bytes | None) -> Any:
+    archive = cls(file)
+    archive.pwd = password
+    return archive
+
+
+def reduce_sqlite(connection: Any) -> Recipe:
+    cursor = connection.cursor()
+    cursor.row_factory = None
+    files = {os.fsdecode(name): os.fsdecode(file) for _, name, file in cursor.execute("pragma database_list")}
+    if not files["main"]:
+        raise Refused("an in-memory database")
+    if connection.in_transaction:
+        raise Refused(f"a database with an open transaction ({files['main']!r})", "Commit it first.")
+    if files.keys() - {"temp"} != {"main"} or cursor.execute("select 1 from sqlite_temp_master").fetchall():
+        raise Refused(f"a connection with attached or temporary tables ({files['main']!r})")
+    factories = connection.row_factory, connection.text_factory
+    return _reopen_sqlite, (files["main"], _detected_types(cursor), *factories)
+
+
+def _detected_types(cursor: Any) -> int:
+    """A connection does not tell its `detect_types`, so try a converter of each sort on it."""
+    sqlite3 = sys.modules["sqlite3"]
+    before, marker = dict(sqlite3.converters), object()
+    sqlite3.converters.update(INT=lambda _: marker, INTEGER=lambda _: marker)
+    try:
+        row = cursor.execute('select rootpage, 1 as "x [int]" from sqlite_master').fetchall() or [(0, 0)]
+    finally:
+        sqlite3.converters.clear()
+        sqlite3.converters.update(before)
+    flags = sqlite3.PARSE_DECLTYPES, sqlite3.PARSE_COLNAMES
+    return sum(flag for flag, value in zip(flags, row[0], strict=True) if value is marker)
+
+
+def _reopen_sqlite(path: str, detect_types: int, row_factory: Any, text_factory: Any) -> Any:
+    import sqlite3
+
+    connection = sqlite3.connect(f"{Path(path).as_uri()}?mode=ro", uri=True, detect_types=detect_types)
+    connection.row_factory, connection.text_factory = row_factory, text_factory
+    return closed_after_job(connection)
+
+
+def reduce_hdf5(node: Any) -> Recipe:
+    if not node:
+        raise Refused("part of a closed HDF5 file")
+    file = node.file
+    if file.mode != "r":
+        raise Refused(f"part of an HDF5 file open for writing ({file.filename!r})", 'Open it with mode "r".')
+    if file.driver not in ("sec2", "stdio") or node.name is None:
+        raise Refused("an HDF5 object that has no path on disk")
+    path = os.path.realpath(f"/proc/self/fd/{file.id.get_vfd_handle()}") if file.driver == "sec2" else ""
+    path = path if os.path.isfile(path) else os.path.abspath(file.filename)
+    return _reopen_hdf5, (path, file.swmr_mode, None if isinstance(node, type(file)) else node.name)
+
+
+def _reopen_hdf5(path: str, swmr: bool, name: str | None) -> Any:
+    import h5py
+
+    file = closed_after_job(h5py.File(path, "r", swmr=swmr))
+    return file if name is None else file[name]
+
+
+def reduce_lmdb(environment: Any) -> Recipe:
+    flags = environment.flags()
+    if not flags["readonly"]:
+        raise Refused(f"an LMDB store open for writing ({environment.path()!r})", "Pass readonly=True.")
+    kept = {name: flags[name] for name in ("subdir", "lock", "readahead", "meminit")}
+    return _reopen_lmdb, (os.path.abspath(environment.path()), tuple(kept.items()))
+
+
+def _reopen_lmdb(path: str, flags: tuple[tuple[str, bool], ...]) -> Any:
+    import lmdb
+
+    return closed_after_job(lmdb.open(path, readonly=True, max_dbs=128, **dict(flags)))

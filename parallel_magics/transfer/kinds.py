@@ -1,0 +1,70 @@
+"""Which objects are values: they cannot change, and a copy is as good as the original."""
+
+import sys
+from collections.abc import Callable, Collection
+from itertools import chain
+from types import EllipsisType, NoneType
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+T = TypeVar("T")
+
+ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, range, EllipsisType})
+
+_VALUE_BASES = {
+    "datetime": ("date", "time", "timedelta", "tzinfo"),
+    "decimal": ("Decimal",),
+    "enum": ("Enum",),
+    "fractions": ("Fraction",),
+    "numpy": ("number", "bool_", "character", "datetime64", "dtype"),
+    "pandas": ("Index", "Period", "Interval"),
+    "pathlib": ("PurePath",),
+    "re": ("Pattern",),
+    "torch": ("dtype", "device", "Size"),
+    "uuid": ("UUID",),
+}
+_values: set[type] = set(ATOMS)
+
+
+def loaded(module: str, *names: str) -> tuple[type, ...]:
+    """These classes, if the user has imported their module. We never import it ourselves."""
+    attributes = getattr(sys.modules.get(module), "__dict__", {})
+    return tuple(attributes[name] for name in names if name in attributes)
+
+
+def by_type(choose: Callable[[type], T]) -> Callable[[type], T]:
+    """Remember a choice for each class. Notebook classes come and go, so they are held weakly."""
+    lasting: dict[type, T] = {}
+    passing: WeakKeyDictionary[type, T] = WeakKeyDictionary()
+
+    def chosen(cls: type) -> T:
+        if cls in lasting:
+            return lasting[cls]
+        if cls not in passing:
+            (passing if cls.__module__ == "__main__" else lasting)[cls] = choose(cls)
+        return lasting[cls] if cls in lasting else passing[cls]
+
+    return chosen
+
+
+def is_value_type(cls: type) -> bool:
+    if cls in _values:
+        return True
+    if cls.__module__ == "__main__":  # the class has to be sent, and may add state
+        return False
+    for base in cls.__mro__:
+        module = str(base.__module__).partition(".")[0]
+        if module in _VALUE_BASES and base in loaded(module, *_VALUE_BASES[module]):
+            _values.add(cls)
+            return True
+    return False
+
+
+def all_flat(objects: Collection[object], depth: int = 4) -> bool:
+    """True if all are values, or tuples of them. The plain pickler then needs none of our care."""
+    types = set(map(type, objects))
+    if types <= _values:
+        return True
+    if not depth or not all(cls is tuple or is_value_type(cls) for cls in types):
+        return False
+    return all_flat(list(chain.from_iterable([obj for obj in objects if type(obj) is tuple])), depth - 1)

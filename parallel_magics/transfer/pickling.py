@@ -1,0 +1,254 @@
+"""Packs objects into parcels and opens them, keeping track of which copy stands for which original."""
+
+import enum
+import io
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from parallel_magics.errors import ParallelError
+from parallel_magics.transfer import blame, scope, tokens
+from parallel_magics.transfer.deep import Flattener
+from parallel_magics.transfer.definitions import Definitions
+from parallel_magics.transfer.kinds import ATOMS, by_type
+from parallel_magics.transfer.origin import comes_by_value, is_importable
+from parallel_magics.transfer.recipes import Deferred, Recipe, Refused, same
+from parallel_magics.transfer.reducers import by_dill, reduce_single_dispatch, reducer_for
+from parallel_magics.transfer.segment import LARGE, Segment, Span
+from parallel_magics.transfer.state import has_identity
+
+Known = dict[int, int]  # id of an object -> the reference by which the other side knows it
+
+_SAFE_DEPTH = 3000  # the C pickler overflows the stack long before a raised recursion limit stops it
+_reducer_for = by_type(reducer_for)
+
+
+class Parcel(NamedTuple):
+    data: bytes | Span  # a span lies in the segment that travels with the parcel
+    buffers: tuple[Span, ...] = ()
+    slots: tuple[int, ...] = ()  # where the pickle's memo has the objects that may be referred to later
+    records: int = 1
+
+
+@dataclass
+class Packed:
+    """A pickle whose large buffers are not copied yet."""
+
+    data: bytes
+    buffers: list[pickle.PickleBuffer] = field(default_factory=list)
+    originals: dict[int, Any] = field(default_factory=dict)  # by slot
+    records: int = 1
+    variables: dict[str, Any] = field(default_factory=dict)
+    definitions: Definitions | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.data) + sum(buffer.raw().nbytes for buffer in self.buffers)
+
+    def seal(self, segment: Segment) -> Parcel:
+        data = self.data if len(self.data) < LARGE else segment.add(self.data)
+        return Parcel(data, tuple(map(segment.add, self.buffers)), tuple(self.originals), self.records)
+
+
+@dataclass
+class Packing:
+    """How to pack."""
+
+    namespace: dict[str, Any]
+    known: Known = field(default_factory=dict)  # these go as references
+    claim: Callable[[str], bool] = lambda _: False  # whether to carry a variable that the code names
+    share: Callable[[type], object] | None = None  # makes a notebook class known, instead of carrying it
+    track: bool = False  # list the originals
+    cure: str = blame.CURE
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, how: Packing) -> None:
+        self.how = how
+        self.buffers: list[pickle.PickleBuffer] = []
+        self.variables: dict[str, Any] = {}
+        self.definitions = Definitions(how.namespace, self._claim)
+        self.last: object = None
+        self._reducers: dict[type, Any] = {}
+        super().__init__(file, 5, buffer_callback=self._in_band)
+
+    def _in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < LARGE:
+            return True
+        self.buffers.append(buffer)
+        return False
+
+    def _claim(self, name: str) -> bool:
+        if name in self.variables or not self.how.claim(name):
+            return False
+        self.variables[name] = self.how.namespace[name]
+        return True
+
+    def reducer_override(self, obj: Any) -> Any:
+        cls = type(obj)
+        if cls is Deferred:
+            return obj.recipe()
+        if cls not in self._reducers:
+            self._reducers[cls] = self._choose(cls)
+        if cls is not FunctionType and cls is not type:  # these may be parts of the culprit's recipe
+            self.last = obj
+        reducer = self._reducers[cls]
+        return (reducer and reducer(obj)) or NotImplemented
+
+    def _choose(self, cls: type) -> Any:
+        if cls is FunctionType:
+            return self._function
+        if issubclass(cls, type):
+            return self._class
+        if issubclass(cls, ModuleType):
+            return self.definitions.module
+        self.definitions.modules.add(cls.__module__)
+        return self.definitions.enum_member if issubclass(cls, enum.Enum) else _reducer_for(cls)
+
+    def _function(self, function: FunctionType) -> Recipe | None:
+        if "registry" in vars(function) and hasattr(function, "dispatch") and not is_importable(function):
+            return reduce_single_dispatch(function)
+        return self.definitions.function(function)
+
+    def _class(self, cls: type) -> Recipe | None:
+        if not comes_by_value(cls):
+            self.definitions.modules.add(cls.__module__)
+            return by_dill(cls) if cls.__module__ == "builtins" and not is_importable(cls) else None
+        if tokens.is_adopted(cls):  # made for an earlier job, and held by `per_worker` state
+            return _original, (tokens.token_of(cls), cls.__qualname__)
+        if self.how.share:
+            self.how.share(cls)
+            return same, (cls,)
+        return self.definitions.class_(cls)
+
+    def release(self) -> None:
+        """Break the cycles through `self`, so that large objects are freed now and not by the collector."""
+        self.definitions.release()
+        self.__dict__.clear()
+        super().__init__(io.BytesIO())
+
+
+def _original(token: tokens.Token, name: str) -> Any:
+    if (definition := tokens.find(token)) is None:
+        raise Refused(f"the class {name} has been redefined since a worker made this object")
+    return definition
+
+
+class _Referring(_Pickler):
+    """Sends known objects as references. The hook costs time on every object, so it is not always on."""
+
+    def __init__(self, file: io.BytesIO, how: Packing, hook: Callable[[object], object]) -> None:
+        self._hook = hook
+        super().__init__(file, how)
+
+    @property
+    def persistent_id(self) -> Callable[[object], object]:  # type: ignore[override]
+        return self._hook
+
+
+@contextmanager
+def _safe_recursion_limit() -> Iterator[None]:
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(min(limit, _SAFE_DEPTH))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+def pack_flat(value: object) -> Packed:
+    """For what `all_flat` has passed."""
+    return Packed(pickle.dumps(value, 5))
+
+
+def pack(value: object, how: Packing, roots: Callable[[], Mapping[str, object]]) -> Packed:
+    """Raises `CannotSend`, with a path from one of `roots` or from a variable."""
+    with _safe_recursion_limit():
+        try:
+            return _pack(value, how, roots, None)
+        except RecursionError:
+            pass
+        return _pack(value, how, roots, Flattener())
+
+
+class Lazy(NamedTuple):
+    """A value to pack that is built from the pickle's `Definitions`."""
+
+    build: Callable[[Definitions], object]
+
+
+def _pack(
+    value: object, how: Packing, roots: Callable[[], Mapping[str, object]], deep: Flattener | None
+) -> Packed:
+    file, find = io.BytesIO(), how.known.get
+    if deep:
+        pickler: _Pickler = _Referring(file, how, lambda obj: find(id(obj)) or deep.shell(obj))
+        pickler.definitions.on_root = deep.allow
+    elif how.known or how.share:
+        pickler = _Referring(file, how, lambda obj: find(id(obj)))
+    else:
+        pickler = _Pickler(file, how)
+    try:
+        root = value.build(pickler.definitions) if isinstance(value, Lazy) else value
+        pickler.definitions.on_root([root])
+        pickler.dump(root)
+        records = 1
+        for filling in deep.fillings() if deep else ():
+            pickler.dump(filling)
+            records += 1
+        originals = _originals(pickler, deep) if how.track else {}
+        return Packed(
+            file.getvalue(), pickler.buffers, originals, records, pickler.variables, pickler.definitions
+        )
+    except Exception as error:
+        if (isinstance(error, RecursionError) and not deep) or isinstance(error, ParallelError | MemoryError):
+            raise
+        raise blame.cannot_send(error, pickler.last, {**roots(), **pickler.variables}, how.cure) from None
+    finally:
+        pickler.release()
+
+
+def _originals(pickler: _Pickler, deep: Flattener | None) -> dict[int, Any]:
+    entries: Iterable[tuple[int, Any]] = pickler.memo.copy().values()
+    if deep:
+        entries = [(slot, deep.originals.get(id(obj), obj)) for slot, obj in entries]
+    known = pickler.how.known
+    return {
+        slot: obj
+        for slot, obj in entries
+        if type(obj) not in ATOMS and type(obj) is not tuple and has_identity(obj) and id(obj) not in known
+    }
+
+
+class _Unpickler(pickle.Unpickler):
+    resolve: Callable[[int], Any]
+
+    def persistent_load(self, reference: Any) -> Any:
+        return self.resolve(reference) if type(reference) is int else reference  # or a shell, as it is
+
+
+def unpack(
+    parcel: Parcel, memory: memoryview | None, into: scope.Scope, resolve: Callable[[int], Any]
+) -> tuple[Any, list[Any]]:
+    """The value, and the copies in the order of the sender's originals. `memory` is the mapped segment."""
+
+    def cut(span: Span) -> memoryview:
+        assert memory is not None
+        return memory[span[0] : span[0] + span[1]]
+
+    data = parcel.data if isinstance(parcel.data, bytes) else cut(parcel.data)
+    unpickler = _Unpickler(io.BytesIO(data), buffers=list(map(cut, parcel.buffers)))
+    unpickler.resolve = resolve
+    entered = scope.current.set(into)
+    try:
+        value = unpickler.load()
+        for _ in range(parcel.records - 1):
+            unpickler.load()
+    finally:
+        scope.current.reset(entered)
+    memo = unpickler.memo.copy() if parcel.slots else {}
+    return value, [memo[slot] for slot in parcel.slots]

@@ -1,0 +1,34 @@
+"""The receiving side of a transfer: where rebuilt definitions and reopened handles belong."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Attachment(NamedTuple):
+    """A value that the kernel has put on an imported module or class."""
+
+    module: str
+    path: tuple[str, ...]  # from the module to the class, if any
+    name: str
+    value: Any
+
+
+@dataclass
+class Scope:
+    namespace: dict[str, Any]  # the globals of notebook functions
+    reuse_classes: bool = False  # state that outlives a job holds instances of the classes made for it
+    closers: list[Callable[[], object]] = field(default_factory=list)  # of handles that may hold a lock
+    attachments: list[Attachment] = field(default_factory=list)
+
+
+current: ContextVar[Scope] = ContextVar("scope")  # set while a parcel is opened
+
+
+def namespace() -> dict[str, Any]:
+    return current.get().namespace
+
+
+def set_variable(name: str, value: object) -> None:
+    current.get().namespace[name] = value

@@ -1,0 +1,111 @@
+"""A job's shared data: all that crosses once to each worker, rather than with the items."""
+
+import sys
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from parallel_magics.errors import CannotSend, ParallelWarning, UnsafeLoop, warn
+from parallel_magics.transfer import attachments, references
+from parallel_magics.transfer.definitions import Definitions
+from parallel_magics.transfer.names import Names
+from parallel_magics.transfer.pickling import Known, Lazy, Packed, Packing, Parcel, pack
+from parallel_magics.transfer.recipes import call
+from parallel_magics.transfer.scope import Attachment
+from parallel_magics.transfer.segment import Segment
+
+_patch_finder = attachments.PatchFinder()
+
+
+class SharedData:
+    """It grows while the job runs, as items turn out to need further classes and variables.
+
+    `local` names are set in the workers, so their old values stay behind. `carried` ones change in the
+    kernel while the job runs, so no code that is sent may use them.
+    """
+
+    def __init__(
+        self, namespace: dict[str, Any], local: Collection[str] = (), carried: Collection[str] = ()
+    ) -> None:
+        self.namespace = namespace
+        self.segment = Segment()
+        self.parcels: list[Parcel] = []
+        self.objects: list[Any] = []
+        self.known: Known = {}
+        self.variables: dict[str, Any] = {}
+        self.own_modules: list[str] = []
+        self.libraries: set[str] = set()  # the top-level packages that it refers to
+        self._local, self._carried = local, carried
+        self._modules_seen: set[str] = set()
+
+    def add(self, roots: Mapping[str, object], names: Names | None = None) -> None:
+        """Share `roots`, which messages call by their keys, and what code with these `names` needs."""
+
+        def build(definitions: Definitions) -> object:
+            return tuple(roots.items()), names and definitions.needs(names)
+
+        self._append(pack(Lazy(build), self._packing(), lambda: roots))
+
+    def add_patches(self) -> None:
+        self._attach(_patch_finder.find(self.namespace), must=True)
+
+    def pack_items(self, value: object, roots: Mapping[str, object]) -> Packed:
+        """Pack items. The classes and variables that they need are shared, not packed with them."""
+        wanted: set[str] = set()
+
+        def note(name: str) -> bool:
+            wanted.add(name)
+            return False
+
+        how = Packing(
+            self.namespace, self.known, note, lambda cls: self.add({cls.__qualname__: cls}), track=True
+        )
+        packed = pack(value, how, lambda: roots)
+        if wanted := {name for name in wanted if self._claim(name)}:
+            self.add({}, Names(frozenset(wanted), frozenset(), frozenset()))
+        self._follow_modules(packed)
+        return packed
+
+    def _packing(self) -> Packing:
+        return Packing(self.namespace, self.known, self._claim, track=True)
+
+    def _claim(self, name: str) -> bool:
+        if name in self._carried:
+            raise UnsafeLoop(
+                f"The loop changes `{name}`, and a function or class that an item brings with it uses `{name}`. "
+                "Name the item's variable with --ordered."
+            )
+        return name not in self.variables and name not in self._local
+
+    def _append(self, packed: Packed) -> None:
+        self.parcels.append(packed.seal(self.segment))
+        originals = list(packed.originals.values())
+        self.known.update(references.number(originals, references.SHARED, len(self.objects)))
+        self.objects += originals
+        self.variables.update(packed.variables)
+        self._follow_modules(packed)
+
+    def _follow_modules(self, packed: Packed) -> None:
+        assert packed.definitions is not None
+        used = packed.definitions.modules | packed.definitions.mentioned  # an import inside a function too
+        found = attachments.own_modules_behind(used, self._modules_seen)
+        self.own_modules += found
+        self.libraries = {name.partition(".")[0] for name in self._modules_seen if name in sys.modules}
+        self._attach([data for name in found for data in attachments.module_data(name)], must=False)
+
+    def _attach(self, found: list[Attachment], must: bool) -> None:
+        if not found:
+            return
+        roots = {".".join((each.module, *each.path, each.name)): each.value for each in found}
+        value = (), tuple(call(attachments.attach, *each) for each in found)
+        try:
+            self._append(pack(value, self._packing(), lambda: roots))
+        except (CannotSend, UnsafeLoop) as error:
+            if len(found) > 1:
+                for each in found:
+                    self._attach([each], must)
+            elif must:  # the job may have nothing to do with it, so this is no error
+                warn(
+                    ParallelWarning(
+                        f"Workers run without the notebook's patch of {next(iter(roots))}. {error}"
+                    )
+                )
