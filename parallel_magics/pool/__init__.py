@@ -1,0 +1,1 @@
+"""The scheduler, the supervision of workers, jobs, and the maps built on them."""

@@ -1,0 +1,102 @@
+"""Follows the user's own modules in the kernel: which are loaded, reloaded, or edited and not reloaded."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import CodeType, FunctionType
+
+from parallel_magics.errors import ParallelWarning, warn
+from parallel_magics.transfer.names import nested_code
+from parallel_magics.transfer.origin import module_dict, own_file
+
+
+@dataclass
+class _Seen:
+    spec: object  # a reload makes a new one
+    file: str
+    version: int
+    stamp: object
+    edited: bool | None = None  # before we first looked; None until it matters
+
+
+def _stamp(file: str) -> object:
+    try:
+        facts = os.stat(file)
+    except OSError:
+        return None
+    return facts.st_mtime_ns, facts.st_size
+
+
+class OwnModules:
+    def __init__(self) -> None:
+        self._seen: dict[str, _Seen] = {}
+        self._names: list[str] = []
+        self._sign: object = None
+        self._versions = 0
+
+    def versions(self) -> dict[str, tuple[str, int]]:
+        """The file and version of each, those loaded last coming last."""
+        if (sign := (len(sys.modules), next(reversed(sys.modules)))) != self._sign:
+            self._sign, self._names = (
+                sign,
+                [name for name, module in list(sys.modules.items()) if own_file(module)],
+            )
+        found = {}
+        for name in self._names:
+            attributes = module_dict(sys.modules.get(name))
+            if attributes.get("__name__") != name or not attributes.get("__file__"):
+                continue
+            seen = self._seen.get(name)
+            if seen is None or seen.spec is not attributes.get("__spec__"):
+                self._versions += 1
+                file = os.path.abspath(attributes["__file__"])
+                seen = self._seen[name] = _Seen(
+                    attributes.get("__spec__"), file, self._versions, _stamp(file)
+                )
+            found[name] = seen.file, seen.version
+        return dict(sorted(found.items(), key=lambda pair: pair[1][1]))
+
+    def warn_of_edits(self, names: Iterable[str]) -> None:
+        for name in names:
+            if seen := self._seen.get(name):
+                if seen.edited is None:
+                    seen.edited = _differs_from_file(name, seen.file)
+                if seen.edited or _stamp(seen.file) != seen.stamp:
+                    warn(
+                        ParallelWarning(
+                            f"The module {name} has been edited since the kernel imported it, so workers may run "
+                            f"another version of it. Call importlib.reload({name})."
+                        )
+                    )
+
+
+def _live_code(attributes: Iterable[object], file: str) -> Iterator[CodeType]:
+    for value in attributes:
+        if isinstance(value, type):
+            yield from _live_code([each for each in vars(value).values() if not isinstance(each, type)], file)
+        elif isinstance(value, FunctionType) and os.path.abspath(value.__code__.co_filename) == file:
+            yield value.__code__
+
+
+def _differs_from_file(name: str, file: str) -> bool:
+    """Nothing records when a module was imported, so compare its functions with the source."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            compiled = compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)
+    except (OSError, SyntaxError):
+        return True
+    attributes = module_dict(sys.modules.get(name))
+    if not isinstance(attributes.get("__loader__"), SourceFileLoader):  # an import hook may rewrite the code
+        return False
+    on_disk = set(nested_code(compiled))
+    names = {code.co_qualname for code in on_disk}  # a reload leaves deleted functions in the module
+    return any(
+        code not in on_disk and code.co_qualname in names for code in _live_code(attributes.values(), file)
+    )
+
+
+own_modules = OwnModules()

@@ -1,0 +1,50 @@
+"""How many items go in a chunk, and how far a job reads ahead of its consumer."""
+
+from dataclasses import dataclass
+
+from parallel_magics.pool.feed import BATCH_BYTES
+
+_CHUNK_SECONDS = 0.04  # a round trip is a hundredth of this
+_MOST_ITEMS = 16_384  # in a chunk
+MOST_AHEAD = 131_072
+MOST_BYTES_AHEAD = 256 << 20
+MOST_BATCHES_WITH_FILES = 128  # each holds a descriptor
+
+
+@dataclass
+class Pace:
+    workers: int
+    window: int | None  # a limit of the user's or the loop's own
+    _seconds: float | None = None  # for each item, lately
+    _bytes: float = 0.0
+    _last: int = 1
+
+    def note_time(self, items: int, seconds: float) -> None:
+        cost = seconds / items
+        self._seconds = cost if self._seconds is None else (self._seconds + cost) / 2
+
+    def note_size(self, items: int, size: int) -> None:
+        self._bytes = max(size / items, self._bytes / 2)
+
+    @property
+    def chunks_wanted(self) -> int:
+        """One for each worker to run and one to follow it, once we know how large to make them."""
+        return self.workers * (1 if self._seconds is None else 2)
+
+    def chunk_size(self, remaining: int | None) -> int:
+        if self._seconds is None:
+            return 1
+        limits = [_CHUNK_SECONDS / max(self._seconds, 1e-9), BATCH_BYTES / max(self._bytes, 1), _MOST_ITEMS]
+        if remaining is None:
+            limits.append(2 * self._last)  # what is taken from an iterator cannot be put back
+        else:  # smaller towards the end, so that the workers finish together, but worth a round trip
+            limits.append(max(remaining / (2 * self.workers), 0.001 / max(self._seconds, 1e-9)))
+        if self.window:
+            limits.append(self.window / (2 * self.workers))
+        self._last = max(1, int(min(limits)))
+        return self._last
+
+    def items_ahead(self, consumed: int, stored: bool) -> int:
+        if self.window:
+            return self.window
+        return MOST_AHEAD if stored else min(MOST_AHEAD, max(1024, 4 * self.workers) + 4 * consumed)

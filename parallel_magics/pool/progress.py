@@ -1,0 +1,105 @@
+"""A job's progress bar. It appears after half a second, and ends as one line."""
+
+import html
+import sys
+import time
+from typing import Any
+
+from parallel_magics.pool.replay import shell
+
+DELAY = 0.5
+_INTERVAL = 0.2
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    minutes = round(seconds) // 60
+    return (
+        f"{minutes} min {round(seconds) % 60} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+    )
+
+
+def _rate(count: int, seconds: float) -> str:
+    rate = count / seconds
+    return (
+        f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.1f}/s" if rate >= 1 else f"{_duration(1 / rate)} each"
+    )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+class Progress:
+    """`bars` are the user's own tqdm bars, which take the place of ours."""
+
+    def __init__(self, label: str, total: int | None, workers: int, enabled: bool, bars: list[Any]) -> None:
+        self._label, self._total, self._workers, self._enabled, self._bars = (
+            label,
+            total,
+            workers,
+            enabled,
+            bars,
+        )
+        self._started = time.monotonic()
+        self._next = self._started + DELAY
+        self._counted = 0
+        self._shown = False
+        self._handle: Any = None
+
+    def update(self, done: int) -> None:
+        for bar in self._bars:
+            bar.update(done - self._counted)
+        self._counted = done
+        if not self._enabled or self._bars or (now := time.monotonic()) < self._next:
+            return
+        self._next, seconds = now + _INTERVAL, now - self._started
+        total = self._total if self._total and self._total >= done else None
+        parts = [f"{done:,} of {_counted(total, 'item')}" if total else _counted(done, "item")]
+        if done:
+            parts.append(_rate(done, seconds))
+        parts.append(
+            f"{_duration((total - done) * seconds / done)} left" if total and done else _duration(seconds)
+        )
+        self._show(", ".join(parts), f'<progress value="{done}" max="{total}">' if total else "<progress>")
+
+    def close(self, done: int, complete: bool, remark: str = "", insist: bool = False) -> None:
+        """With `insist`, the remark is shown even for a short job."""
+        self.update(done) if self._bars else None
+        for bar in self._bars:
+            bar.close()
+        if not (self._shown or (self._enabled and remark and insist)):
+            return
+        seconds = time.monotonic() - self._started
+        count = _counted(done, "item")
+        if not complete:
+            count = (
+                f"stopped after {done:,} of {_counted(self._total, 'item')}"
+                if self._total
+                else f"{count} done"
+            )
+        rate = f" ({_rate(done, seconds)})" if done else ""
+        self._show(
+            f"{count} in {_duration(seconds)} on {_counted(self._workers, 'worker')}{rate}.{remark}", None
+        )
+
+    def _show(self, text: str, bar: str | None) -> None:
+        text, self._shown = f"{self._label}: {text}", True
+        if getattr(shell(), "kernel", None):
+            from IPython.display import display
+
+            markup = f"{bar}</progress> " if bar else ""
+            data = {"text/plain": text, "text/html": f"<div>{markup}<small>{html.escape(text)}</small></div>"}
+            if self._handle:
+                self._handle.update(data, raw=True)
+            else:
+                self._handle = display(data, raw=True, display_id=True)
+        elif sys.stderr is not None and sys.stderr.isatty():
+            # The cursor goes back to the start of the line, so the next output overwrites a running bar.
+            print(f"\033[K{text}", end="\r" if bar else "\n", file=sys.stderr, flush=True)
+
+    def make_way(self) -> None:
+        """Other output is about to be written. On a terminal it would mix with the bar."""
+        if self._shown and not self._handle and sys.stderr is not None and sys.stderr.isatty():
+            print("\033[K", end="", file=sys.stderr, flush=True)

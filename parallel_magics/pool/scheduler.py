@@ -1,0 +1,314 @@
+"""Decides which worker runs which items. Events go in and actions come out; it has no pipes and no clock.
+
+Every item of a submitted chunk is at all times in exactly one place: the queue, one lease, or settled
+(reported, lost with its worker, or cancelled).
+"""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from parallel_magics.worker.lanes import LANES, UNCLAIMED
+
+STEAL_AFTER = 0.004  # a chunk that ends sooner is not worth dividing
+GRACE = 0.5  # between an interrupt and a kill
+
+Place = tuple[int, int]  # a worker and one of its lanes
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Items `start` to `stop` of a job. It divides only at `origin` plus a multiple of `block`."""
+
+    job: int
+    start: int
+    stop: int
+    origin: int
+    block: int
+    cargo: Any = None
+
+    def block_end(self, index: int) -> int:
+        return index + self.block - (index - self.origin) % self.block
+
+
+@dataclass(slots=True)
+class Resized:
+    size: int
+
+
+@dataclass(slots=True)
+class WorkerReady:
+    worker: int
+
+
+@dataclass(slots=True)
+class WorkerExited:
+    worker: int
+    running: Mapping[int, int]  # by lane
+
+
+@dataclass(slots=True)
+class Submitted:
+    chunk: Chunk
+
+
+@dataclass(slots=True)
+class Reported:
+    place: Place
+    settled: int  # how many more items have finished or failed
+    ended: bool
+
+
+@dataclass(slots=True)
+class Cancelled:
+    job: int
+    first: int = 0  # earlier items go on
+
+
+@dataclass(slots=True)
+class Trimmed:
+    """The answer to `Trim`: no block starts at or after `limit`, but `running` may have."""
+
+    place: Place
+    limit: int
+    running: int
+
+
+@dataclass(slots=True)
+class Tick:
+    running: Mapping[Place, int]
+
+
+Event = Resized | WorkerReady | WorkerExited | Submitted | Reported | Cancelled | Trimmed | Tick
+
+
+@dataclass(slots=True)
+class Start:
+    worker: int
+
+
+@dataclass(slots=True)
+class Kill:
+    worker: int
+
+
+@dataclass(slots=True)
+class Send:
+    place: Place
+    chunk: Chunk
+
+
+@dataclass(slots=True)
+class Trim:
+    place: Place
+    limit: int
+
+
+@dataclass(slots=True)
+class Interrupt:
+    place: Place
+
+
+@dataclass(slots=True)
+class Lose:
+    """This item was running when its worker died."""
+
+    worker: int
+    chunk: Chunk
+    index: int
+
+
+Action = Start | Kill | Send | Trim | Interrupt | Lose
+
+
+@dataclass(slots=True)
+class _Lease:
+    """A chunk in a worker's hands."""
+
+    place: Place
+    chunk: Chunk
+    next: int  # the first item not yet reported
+    stop: int  # the end of what the worker may still run
+    wanted: int  # the end of what the job still wants
+    since: float  # when the worker could begin it, or when it was cancelled
+    cancelled: bool = False
+    void: bool = False  # it was taken back before the worker saw it
+
+
+@dataclass(slots=True)
+class _Worker:
+    ready: bool = False
+    leases: list[_Lease] = field(default_factory=list)  # the first is running
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self.size = 0
+        self._workers: dict[int, _Worker] = {}
+        self._queue: deque[Chunk] = deque()
+
+    def handle(self, event: Event, now: float) -> list[Action]:
+        actions: list[Action] = _HANDLERS[type(event)](self, event, now) or []
+        return actions + self._dispatch(now)
+
+    def chunks_of(self, job: int) -> int:
+        """How many of the job's chunks are queued, or may still be reported on."""
+        leased = sum(lease.chunk.job == job and not lease.void for lease in self._leases())
+        return leased + sum(chunk.job == job for chunk in self._queue)
+
+    def places(self) -> list[Place]:
+        return [lease.place for lease in self._leases()]
+
+    def surplus(self) -> list[int]:
+        """Idle workers beyond the pool's size."""
+        return [index for index, worker in self._workers.items() if index >= self.size and not worker.leases]
+
+    def next_tick(self) -> float | None:
+        """When a `Tick` may next have something to do."""
+        idle = any(not worker.leases for worker in self._usable().values())
+        times = []
+        for worker in self._workers.values():
+            if worker.ready and worker.leases:
+                head = worker.leases[0]
+                if head.cancelled and not head.void:
+                    times.append(head.since + GRACE)
+                if idle and any(map(self._may_divide, worker.leases)):
+                    times.append(head.since + STEAL_AFTER)
+        return min(times, default=None)
+
+    def _may_divide(self, lease: _Lease) -> bool:
+        if lease.cancelled or lease.next >= lease.stop:
+            return False
+        waiting = lease is not self._workers[lease.place[0]].leases[0]
+        return waiting or lease.chunk.block_end(lease.next) < lease.stop
+
+    def _leases(self) -> Iterator[_Lease]:
+        return (lease for worker in self._workers.values() for lease in worker.leases)
+
+    def _lease(self, place: Place) -> _Lease:
+        return next(lease for lease in self._workers[place[0]].leases if lease.place == place)
+
+    def _usable(self) -> dict[int, _Worker]:
+        return {
+            index: worker for index, worker in self._workers.items() if worker.ready and index < self.size
+        }
+
+    def _requeue(self, lease: _Lease, start: int, stop: int) -> None:
+        if start < (stop := min(stop, lease.wanted)):
+            self._queue.appendleft(replace(lease.chunk, start=start, stop=stop))
+
+    def _start_missing(self) -> list[Action]:
+        missing = [index for index in range(self.size) if index not in self._workers]
+        self._workers.update({index: _Worker() for index in missing})
+        return list(map(Start, missing))
+
+    def _dispatch(self, now: float) -> list[Action]:
+        """Every worker gets one chunk before any gets a second. Missing workers start when there is work."""
+        if not self._queue:
+            return []
+        actions, usable = self._start_missing(), self._usable()
+        for depth in range(LANES):
+            for index, worker in usable.items():
+                if self._queue and len(worker.leases) == depth:
+                    chunk, taken = self._queue.popleft(), [lease.place[1] for lease in worker.leases]
+                    place = index, next(lane for lane in range(LANES) if lane not in taken)
+                    worker.leases.append(_Lease(place, chunk, chunk.start, chunk.stop, chunk.stop, now))
+                    actions.append(Send(place, chunk))
+        return actions
+
+    def _on_resized(self, event: Resized, now: float) -> list[Action]:
+        self.size = event.size
+        return self._start_missing()
+
+    def _on_worker_ready(self, event: WorkerReady, now: float) -> None:
+        self._workers[event.worker].ready = True
+
+    def _on_worker_exited(self, event: WorkerExited, now: float) -> list[Action]:
+        """The item that was running is lost; the rest of its chunks go back to the queue."""
+        actions: list[Action] = []
+        for lease in reversed(self._workers.pop(event.worker).leases):
+            running = event.running[lease.place[1]]
+            if lease.next <= running < min(lease.stop, lease.wanted):
+                actions.append(Lose(event.worker, lease.chunk, running))
+                self._requeue(lease, running + 1, lease.stop)
+                self._requeue(lease, lease.next, running)
+            else:
+                self._requeue(lease, lease.next, lease.stop)
+        return actions
+
+    def _on_submitted(self, event: Submitted, now: float) -> None:
+        self._queue.append(event.chunk)
+
+    def _on_reported(self, event: Reported, now: float) -> None:
+        lease, leases = self._lease(event.place), self._workers[event.place[0]].leases
+        lease.next += event.settled
+        if event.ended:
+            leases.remove(lease)
+            self._requeue(lease, lease.next, lease.stop)
+            if leases:
+                leases[0].since = now
+
+    def _on_cancelled(self, event: Cancelled, now: float) -> list[Action]:
+        queue = [replace(c, stop=min(c.stop, event.first)) if c.job == event.job else c for c in self._queue]
+        self._queue = deque(chunk for chunk in queue if chunk.start < chunk.stop)
+        actions: list[Action] = []
+        for lease in self._leases():
+            if lease.chunk.job == event.job and not lease.cancelled:
+                lease.wanted = min(lease.wanted, event.first)
+                if lease.next >= event.first:
+                    lease.cancelled, lease.since = True, now
+                    actions += [Trim(lease.place, lease.next), Interrupt(lease.place)]
+        return actions
+
+    def _on_trimmed(self, event: Trimmed, now: float) -> None:
+        lease = self._lease(event.place)
+        started = lease.next if event.running == UNCLAIMED else lease.chunk.block_end(event.running)
+        keep = max(event.limit, started)
+        if keep < lease.stop:
+            self._requeue(lease, keep, lease.stop)
+            lease.stop = keep
+        lease.void = lease.void or (event.running == UNCLAIMED and keep == lease.chunk.start)
+
+    def _on_tick(self, event: Tick, now: float) -> list[Action]:
+        """Kill workers that ignore an interrupt, and take work from busy workers for idle ones."""
+        actions: list[Action] = []
+        spare: list[tuple[int, int, _Lease]] = []
+        for index, worker in self._workers.items():
+            if not (worker.ready and worker.leases):
+                continue
+            head = worker.leases[0]
+            if head.cancelled and not head.void and now >= head.since + GRACE:
+                worker.ready = False
+                actions.append(Kill(index))
+            elif now >= head.since + STEAL_AFTER:
+                spare += [
+                    (*self._spare_part(lease, event.running[lease.place]), lease) for lease in worker.leases
+                ]
+                if not head.cancelled:
+                    head.since = now
+        idle = sum(not worker.leases for worker in self._usable().values())
+        spare.sort(key=lambda part: -part[0])
+        return actions + [Trim(lease.place, limit) for count, limit, lease in spare[:idle] if count > 0]
+
+    def _spare_part(self, lease: _Lease, running: int) -> tuple[int, int]:
+        """How many items an idle worker could take over, and from where: a waiting chunk, or half of a rest."""
+        if lease.cancelled:
+            return 0, lease.stop
+        if running == UNCLAIMED and lease is not self._workers[lease.place[0]].leases[0]:
+            return lease.stop - lease.next, lease.next
+        current = max(running, lease.next)
+        limit = lease.chunk.block_end(max(current, (current + lease.stop + 1) // 2 - 1))
+        return lease.stop - limit, limit
+
+
+_HANDLERS: dict[type, Any] = {
+    Resized: Scheduler._on_resized,
+    WorkerReady: Scheduler._on_worker_ready,
+    WorkerExited: Scheduler._on_worker_exited,
+    Submitted: Scheduler._on_submitted,
+    Reported: Scheduler._on_reported,
+    Cancelled: Scheduler._on_cancelled,
+    Trimmed: Scheduler._on_trimmed,
+    Tick: Scheduler._on_tick,
+}

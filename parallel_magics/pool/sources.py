@@ -1,0 +1,70 @@
+"""What can be known of an iterable without reading it."""
+
+import collections
+import gc
+import itertools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from parallel_magics.transfer.kinds import loaded
+
+_STORED_ITERATORS = {
+    *(type(iter(cls())) for cls in (list, tuple, dict, set, collections.deque, str, bytes)),
+    *(type(iter(view)) for view in ({}.values(), {}.items(), range(0), range(1 << 64), "é")),
+    *(type(reversed(each)) for each in ([], {}, {}.values(), {}.items())),  # type: ignore[call-overload]
+    type(iter(collections.OrderedDict())),
+}
+_OVER_TUPLES = (
+    itertools.product,
+    itertools.permutations,
+    itertools.combinations,
+    itertools.combinations_with_replacement,
+    itertools.repeat,
+)
+
+
+def _inner(iterator: Any) -> list[Any]:
+    """The iterators that a `zip`, `enumerate` or `map` reads."""
+    arguments = iterator.__reduce__()[1]
+    return [each for each in arguments if isinstance(each, Iterator)]
+
+
+def is_stored(iterator: Any) -> bool:
+    """True if the items exist already, so that reading ahead runs no code and overwrites nothing."""
+    if type(iterator) in _STORED_ITERATORS or type(iterator) in _OVER_TUPLES:
+        return True
+    if type(iterator) in (zip, enumerate):
+        return all(map(is_stored, _inner(iterator)))
+    arrays = loaded("numpy", "ndarray")
+    return type(iterator).__module__ == "builtins" and any(
+        isinstance(held, arrays)
+        for held in gc.get_referents(iterator)
+        if type(iterator).__name__ == "iterator"
+    )
+
+
+def length_of(iterable: Any, iterator: Any) -> int | None:
+    if type(iterator) in (zip, enumerate, map):
+        inner = [each for each in _inner(iterator) if type(each) is not itertools.count]
+        lengths = [length_of(each, each) for each in inner if not _repeats_for_ever(each)]
+        return min(length or 0 for length in lengths) if lengths and None not in lengths else None
+    try:
+        if hasattr(iterable, "__len__"):
+            return len(iterable)
+        hint = operator.length_hint(iterator, -1)
+    except Exception:  # a loader of a stream, or a range beyond 2**63
+        return None
+    return hint if hint >= 0 else None
+
+
+def _repeats_for_ever(iterator: Any) -> bool:
+    return type(iterator) is itertools.repeat and operator.length_hint(iterator, -1) < 0
+
+
+def without_bar(iterable: Any, bars: list[Any]) -> Any:
+    """Take a tqdm bar off its iterable and add it to `bars`, so that it counts finished items, not sent ones."""
+    if isinstance(iterable, loaded("tqdm.std", "tqdm")) and iterable.iterable is not None:
+        bars.append(iterable)
+        return iterable.iterable
+    return iterable

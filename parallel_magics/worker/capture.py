@@ -1,0 +1,172 @@
+"""Records what items print, display, warn and log, for the kernel to show in order."""
+
+import builtins
+import codecs
+import fcntl
+import io
+import itertools
+import logging
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from parallel_magics import system
+from parallel_magics.errors import ParallelError
+from parallel_magics.transfer.kinds import ATOMS
+from parallel_magics.worker.messages import Event
+
+_WEIGHTS = {"display": 1000, "warning": 100, "clear": 10, "log": 0}
+
+
+def weight(kind: str, content: Any) -> int:
+    """How many characters an event counts for. Log records may be bound for a file, so they are never cut."""
+    return len(content) if kind in ("stdout", "stderr") else _WEIGHTS[kind]
+
+
+class _Descriptor:
+    """Puts a file in place of descriptor 1 or 2. A pipe would block C code that holds the GIL, once full."""
+
+    def __init__(self, name: str, number: int) -> None:
+        self.name, self.fd, self.position = name, system.nameless_file(), 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_APPEND)
+        os.dup2(self.fd, number)
+
+    def read(self, end: int) -> str:
+        data = os.pread(self.fd, end - self.position, self.position)
+        self.position += len(data)
+        return self._decoder.decode(data)
+
+    def empty(self) -> None:
+        if self.position:
+            self.position = 0
+            os.ftruncate(self.fd, 0)
+
+
+class _Bytes(io.RawIOBase):
+    def __init__(self, number: int) -> None:
+        self._number = number
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        return os.write(self._number, data)
+
+
+class _Text(io.TextIOBase):
+    encoding = "utf-8"
+
+    def __init__(self, name: str, number: int) -> None:
+        self.name, self.buffer, self._number, self._pid = f"<{name}>", _Bytes(number), number, os.getpid()
+        self._kind = name
+
+    def fileno(self) -> int:
+        return self._number
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, text: str) -> int:
+        if not isinstance(text, str):
+            raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        if os.getpid() != self._pid:  # a child of the worker shares only its descriptors
+            self.buffer.write(text.encode(errors="replace"))
+        elif text:
+            capture.emit(self._kind, str(text))
+        return len(text)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        fields = {name: value if type(value) in ATOMS else str(value) for name, value in vars(record).items()}
+        if record.exc_info and not record.exc_text:
+            fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
+        fields.update(msg=record.getMessage(), args=None, exc_info=None)
+        # Handlers that a module adds on import are here too, and have had the record already.
+        logger, resume = logging.getLogger(record.name), record.name
+        while logger.parent:
+            if any(type(handler) is not logging.NullHandler for handler in logger.handlers):
+                resume = logger.parent.name
+            logger = logger.parent
+        capture.emit("log", (resume, fields))
+
+
+def _show_warning(message: Any, category: type, filename: str, lineno: int, *_: object) -> None:
+    lineage = [(cls.__module__, cls.__qualname__) for cls in category.__mro__]
+    capture.emit("warning", (str(message), lineage, filename, lineno))
+
+
+def _no_terminal(*_: object, **__: object) -> NoReturn:
+    raise ParallelError("A worker cannot take input or stop in the debugger. Use --serial, or serial=True.")
+
+
+class Capture:
+    def __init__(self) -> None:
+        self.locate: Callable[[], tuple[int, int]] | None = None  # the running item, and its values so far
+        self.room = 0.0  # the kernel would cut anything more
+        self.shows_figures = False
+        self.flush_figures: Callable[[], None] | None = None  # set while figures may be open
+        self._events: list[Event] = []
+        self._descriptors: list[_Descriptor] = []
+        self._lock = threading.RLock()
+
+    def install(self) -> None:
+        self._descriptors = [_Descriptor("stdout", 1), _Descriptor("stderr", 2)]
+        system.unbuffer_c_stdout()
+        for stream in (sys.stdout, sys.stderr):
+            stream.reconfigure(write_through=True)  # type: ignore[union-attr]
+        self._streams = _Text("stdout", 1), _Text("stderr", 2)
+        sys.breakpointhook = builtins.input = _no_terminal
+        self._handler = _Handler()
+
+    def reset(self) -> None:
+        """Undo whatever an earlier job did to the streams and handlers."""
+        sys.stdout, sys.stderr = self._streams
+        warnings.showwarning = _show_warning  # type: ignore[assignment]
+        logging.root.handlers[:] = [self._handler]
+        with self._lock:
+            self.drain()
+            for descriptor in self._descriptors:
+                descriptor.empty()
+
+    def emit(self, kind: str, content: object) -> None:
+        with self._lock:
+            self.drain()
+            self._record(kind, content)
+
+    def settle(self) -> None:
+        """An item has ended: what it left open or unread belongs to it."""
+        if self.flush_figures:
+            self.flush_figures()
+        self.drain()
+
+    def drain(self) -> None:
+        """Take up what was written to the descriptors."""
+        for descriptor in self._descriptors:
+            if os.lseek(descriptor.fd, 0, os.SEEK_END) > descriptor.position:
+                with self._lock:
+                    self._record(descriptor.name, descriptor.read(os.lseek(descriptor.fd, 0, os.SEEK_END)))
+
+    def _record(self, kind: str, content: object) -> None:
+        if (locate := self.locate) and (self.room >= 0 or kind == "log"):
+            self.room -= weight(kind, content)
+            self._events.append(Event(*locate(), kind, content))
+
+    def take(self) -> list[Event]:
+        with self._lock:
+            self.drain()
+            events, self._events = self._events, []
+        merged = []
+        for key, run in itertools.groupby(events, lambda event: event[:3]):
+            if key[2] in ("stdout", "stderr"):
+                merged.append(Event(*key, "".join(event.content for event in run)))
+            else:
+                merged += run
+        return merged
+
+
+capture = Capture()

@@ -1,0 +1,165 @@
+"""The state of the kernel's process that a worker takes on before each job."""
+
+import functools
+import importlib
+import logging
+import os
+import pickle
+import sys
+import warnings
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from parallel_magics.transfer.adapters import cpython
+from parallel_magics.transfer.pickling import Packing, pack, unpack
+from parallel_magics.transfer.scope import Scope
+from parallel_magics.transfer.segment import Segment
+from parallel_magics.worker.imports import importer
+from parallel_magics.worker.settings import SETTINGS, worker_variables
+
+
+class Context(NamedTuple):
+    folder: str
+    path: list[str]
+    argv: list[str]
+    environment: dict[bytes, bytes]
+    own_modules: dict[str, tuple[str, int]]
+    recursion_limit: int
+    filters: list[tuple[Any, ...]]
+    log_levels: tuple[int, dict[str, int]]
+    shows_figures: bool
+    settings: dict[str, Any]  # a parcel for each library, opened only if the worker imports it
+
+
+def _log_levels() -> tuple[int, dict[str, int]]:
+    loggers = list(logging.root.manager.loggerDict.items())
+    levels = {
+        name: logger.level for name, logger in loggers if isinstance(logger, logging.Logger) and logger.level
+    }
+    return logging.root.manager.disable, levels | {"": logging.root.level}
+
+
+def _shows_figures() -> bool:
+    backend = dict.get(getattr(sys.modules.get("matplotlib"), "rcParams", {}), "backend")
+    name = backend if isinstance(backend, str) else os.environ.get("MPLBACKEND", "")
+    return any(word in name for word in ("inline", "ipympl", "widget"))
+
+
+class Recorder:
+    """Takes the kernel's context. It seldom changes, so the pickle is reused."""
+
+    def __init__(self) -> None:
+        self._last: Context | None = None
+        self._pickled = b""
+
+    def record(self, own_modules: dict[str, tuple[str, int]]) -> bytes:
+        settings = {
+            name: setting.read(sys.modules[name]) for name, setting in SETTINGS.items() if name in sys.modules
+        }
+        now = Context(
+            os.getcwd(),
+            list(sys.path),
+            list(sys.argv),
+            dict(cpython.raw_environment()),
+            own_modules,
+            sys.getrecursionlimit(),
+            list(warnings.filters),
+            _log_levels(),
+            _shows_figures(),
+            settings,
+        )
+        if not _equal(now, self._last):
+            filters = [
+                (*each[:2], (each[2].__module__, each[2].__qualname__), *each[3:]) for each in now.filters
+            ]
+            parcels = {name: _pack_setting(name, value) for name, value in settings.items()}
+            self._last, self._pickled = now, pickle.dumps(now._replace(filters=filters, settings=parcels))
+        return self._pickled
+
+
+def _equal(first: object, second: object) -> bool:
+    try:
+        return first == second
+    except ValueError:  # a setting holds an array
+        return False
+
+
+def _pack_setting(name: str, value: object) -> Any:
+    packed = pack(value, Packing({}), lambda: {f"the settings of {name}": value})
+    return packed.seal(Segment())._replace(data=packed.data)
+
+
+class _ByName(type):
+    """Stands in a filter for a warning class, which the worker may never need to import."""
+
+    address: tuple[str, str]
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return any((base.__module__, base.__qualname__) == cls.address for base in subclass.__mro__)
+
+
+@functools.lru_cache(maxsize=4)
+def load(pickled: bytes) -> Context:
+    context: Context = pickle.loads(pickled)
+    filters = [
+        (*each[:2], _ByName(each[2][1], (Warning,), {"address": each[2]}), *each[3:])
+        for each in context.filters
+    ]
+    return context._replace(filters=filters)
+
+
+@functools.lru_cache(maxsize=32)
+def _open_setting(parcel: Any) -> Any:
+    return unpack(parcel, None, Scope({}), int)[0]
+
+
+class Follower:
+    """Brings a worker in line with a context. An item may have changed anything, so it compares each time."""
+
+    def __init__(self) -> None:
+        self._modes = ExitStack()
+        self._threads = 1  # as the launcher was started
+        self._environment: tuple[Any, ...] = (None, 0, {})
+
+    def follow(self, context: Context, threads: int) -> None:
+        self._modes.close()
+        os.chdir(context.folder)
+        sys.path[:], sys.argv[:] = context.path, context.argv
+        importlib.invalidate_caches()
+        self._follow_environment(context, threads)
+        importer.follow(context.own_modules)
+        sys.setrecursionlimit(context.recursion_limit)
+        warnings.filters[:] = context.filters  # type: ignore[index]
+        cpython.warning_filters_changed()
+        self._follow_logging(context)
+        for name, parcel in context.settings.items():
+            importer.when_imported(name, functools.partial(self._follow_setting, name, parcel))
+        if threads != self._threads:
+            import threadpoolctl
+
+            threadpoolctl.threadpool_limits(threads)
+            self._threads = threads
+        importer.when_imported("torch", lambda torch: torch.set_num_threads(threads))
+
+    def _follow_environment(self, context: Context, threads: int) -> None:
+        if self._environment[0] is not context or self._environment[1] != threads:
+            self._environment = context, threads, context.environment | worker_variables(threads)
+        wanted, own = self._environment[2], cpython.raw_environment()
+        if wanted != own:
+            for name in own.keys() - wanted.keys():
+                del os.environb[name]
+            os.environb.update({name: value for name, value in wanted.items() if own.get(name) != value})
+
+    def _follow_logging(self, context: Context) -> None:
+        disabled, levels = _log_levels()
+        if disabled != context.log_levels[0]:
+            logging.disable(context.log_levels[0])
+        if levels != context.log_levels[1]:
+            for name, level in (dict.fromkeys(levels, logging.NOTSET) | context.log_levels[1]).items():
+                if level != levels.get(name):
+                    logging.getLogger(name).setLevel(level)
+
+    def _follow_setting(self, name: str, parcel: Any, module: Any) -> None:
+        value = _open_setting(parcel)
+        if not _equal(SETTINGS[name].read(module), value):
+            SETTINGS[name].write(module, value, self._modes)

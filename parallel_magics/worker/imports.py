@@ -1,0 +1,70 @@
+"""Keeps a worker's imports in line with the kernel's."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+Hook = Callable[[ModuleType], object]
+
+
+class Importer:
+    """A finder that loads the user's modules from the kernel's files, and runs hooks after an import."""
+
+    def __init__(self) -> None:
+        self._files: Mapping[str, tuple[str, int]] = {}
+        self._versions: dict[str, int] = {}
+        self._hooks: dict[str, list[Hook]] = {}
+
+    def when_imported(self, name: str, hook: Hook) -> None:
+        """Run `hook` now, or once the module is imported: a job should not pay for libraries it ignores."""
+        if name in sys.modules:
+            hook(sys.modules[name])
+        else:
+            self._hooks.setdefault(name, []).append(hook)
+
+    def forget_hooks(self) -> None:
+        self._hooks.clear()
+
+    def follow(self, files: Mapping[str, tuple[str, int]]) -> None:
+        """`files` has the file and version of each module of the user's own. Reload those that have moved on."""
+        self._files = files
+        for name, (_, version) in files.items():
+            if name in sys.modules and self._versions.get(name) != version:
+                self._versions[name] = version
+                try:
+                    importlib.reload(sys.modules[name])
+                except Exception:  # a job that needs it imports it again, and reports the error
+                    sys.modules.pop(name, None)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        spec = None
+        if name in self._files:  # the kernel may have left the folder in which it found the module
+            file, self._versions[name] = self._files[name]
+            spec = importlib.util.spec_from_file_location(name, file)
+        if name in self._hooks:
+            others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+            spec = spec or next(filter(None, others), None)
+            if spec and spec.loader:
+                spec.loader = _HookedLoader(spec.loader, lambda: self._hooks.pop(name, []))  # type: ignore[assignment]
+        return spec
+
+
+class _HookedLoader:
+    def __init__(self, loader: Any, take_hooks: Callable[[], list[Hook]]) -> None:
+        self._loader, self._take_hooks = loader, take_hooks
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        for hook in self._take_hooks():
+            hook(module)
+
+
+importer = Importer()

@@ -1,0 +1,59 @@
+"""The task of a map: call one function on each item."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from parallel_magics.transfer.changes import Watch
+from parallel_magics.worker.messages import Change
+from parallel_magics.worker.session import Session, Work
+
+
+class MapTask(NamedTuple):
+    label: str  # of the function, in the shared data
+    star: bool
+    by_reference: bool  # whether an unchanged item that is returned goes back as the original
+    local: tuple[str, ...] = ()
+
+    def label_values(self, values: list[Any]) -> dict[str, Any]:
+        return {"result": values[0]}
+
+    def start(self, session: Session) -> "_MapRunner":
+        return _MapRunner(self, session)
+
+
+class _MapRunner:
+    def __init__(self, task: MapTask, session: Session) -> None:
+        self._task, self._session, self._function = task, session, session.roots[task.label]
+        self._reported = False
+
+    def begin(self, work: Work) -> None:
+        self._work = work
+        work.as_copies = not self._task.by_reference
+
+    def run(self, items: Sequence[Any], start: int) -> None:
+        function, append, running = self._function, self._work.values.append, self._work.running
+        if self._work.mutable:
+            for running[0], item in enumerate(items, start):
+                append(self._run_watched(running[0], item))
+        elif self._task.star:
+            for running[0], item in enumerate(items, start):
+                append(function(*item))
+        else:
+            for running[0], item in enumerate(items, start):
+                append(function(item))
+
+    def _run_watched(self, index: int, item: Any) -> Any:
+        session = self._session
+        watch = Watch(session.known, session.shared).add([item])
+        result = self._function(*item) if self._task.star else self._function(item)
+        changed = watch.changed()
+        if changed and not self._reported:
+            self._reported = True
+            kind = type(changed[0][0] if isinstance(item, tuple) else item)
+            session.changes.append(Change(None, kind.__name__, index))
+        if changed:
+            self._work.as_copies = True
+        return result
+
+    def answer(self, question: object, segment: object) -> None:
+        pass

@@ -1,0 +1,105 @@
+"""What the kernel, the launcher and the workers say to each other."""
+
+from typing import Any, NamedTuple
+
+from parallel_magics.transfer.pickling import Parcel
+from parallel_magics.transfer.tokens import Token
+
+SEVERAL_ITEMS = "an object that several items hold"  # the label of such objects in the shared data
+
+
+class Launch(NamedTuple):
+    """With three descriptors: the worker's socket, lifeline and lanes."""
+
+    serial: int
+    start_method: str
+    preload: tuple[str, ...]
+
+
+class Exited(NamedTuple):
+    serial: int
+    code: int  # negative for a signal
+
+
+class Hello(NamedTuple):
+    pid: int
+
+
+class Opening(NamedTuple):
+    """A job's particulars, sent with a worker's first chunk of it."""
+
+    task: Any  # a `session.Task`
+    context: bytes  # a pickled `context.Context`
+    threads: int
+    entropy: dict[str, int]
+    seed: int | None
+    private: tuple[str, ...]
+    output_limit: float
+    factories: tuple[frozenset[Token], int]  # those of `per_worker` that live, and the kernel's pid
+
+
+class Run(NamedTuple):
+    """With the segments of the shared data and of the items, each only if it has something to add."""
+
+    job: int
+    lane: int
+    start: int
+    stop: int
+    origin: int  # the index of the first item in `items`
+    block: int  # random streams are seeded at `origin`, and at every `block` items from there
+    items: list[Parcel]
+    items_mapped: bool
+    shares: list[Parcel]
+    opening: Opening | None
+
+
+class Event(NamedTuple):
+    """A piece of output."""
+
+    item: int
+    offset: int  # how many values the item had produced by then
+    kind: str
+    content: Any
+
+
+class Change(NamedTuple):
+    """A change that stayed in a worker."""
+
+    variable: str | None  # None for an object that items hold
+    type_name: str
+    item: int | None = None
+
+
+class Findings(NamedTuple):
+    changes: tuple[Change, ...] = ()
+    drawn: tuple[str | int, ...] = ()  # generators, by module or by reference
+    unsettled: bool = False  # the kernel should wait for `Finished`
+
+
+class Report(NamedTuple):
+    """Items `start` to `start + done` have finished. With a failure, the next one has failed."""
+
+    job: int
+    lane: int
+    start: int
+    done: int
+    values: Parcel | None
+    events: list[Event]
+    seconds: float
+    ended: bool
+    failure: Parcel | None
+    halted: bool  # the last of these items asked that no later one should run
+    findings: Findings
+
+
+class Finish(NamedTuple):
+    job: int
+    reply: bool
+    final: bool = True  # else the job stays open for another question
+    question: Any = None  # for the task
+
+
+class Finished(NamedTuple):
+    job: int
+    findings: Findings
+    answer: Any

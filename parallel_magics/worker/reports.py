@@ -1,0 +1,144 @@
+"""Turns a chunk's work into reports for the kernel."""
+
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+from parallel_magics.errors import CannotSend, ParallelError, hide_our_frames
+from parallel_magics.transfer.channel import Channel
+from parallel_magics.transfer.kinds import all_flat
+from parallel_magics.transfer.pickling import Packed, pack, pack_flat
+from parallel_magics.transfer.segment import Segment
+from parallel_magics.worker.capture import capture
+from parallel_magics.worker.messages import Report, Run
+from parallel_magics.worker.session import Session, Work
+
+_INTERVAL = 0.05
+
+
+class Reporter:
+    """Reports on one chunk. The main thread and the courier both call it, under the courier's lock."""
+
+    def __init__(self, channel: Channel, session: Session, order: Run, work: Work) -> None:
+        self._channel, self._session, self._order, self._work = channel, session, order, work
+        self._sent = 0
+        self.stuck = False  # a result cannot be sent
+        self.since = time.perf_counter()
+
+    def interim(self) -> None:
+        if time.perf_counter() - self.since < _INTERVAL or self.stuck:
+            return
+        done = self._work.done
+        try:
+            self._send(done, self._pack(done), None, ended=False)
+        except CannotSend:
+            self.stuck = True
+
+    def final(self, error: BaseException | None) -> None:
+        done = self._work.done
+        try:
+            packed = self._pack(done)
+        except CannotSend as whole:
+            done, error = self._first_unsendable(done, whole)
+            packed = self._pack(done)
+        self._send(done, packed, error, ended=True)
+
+    def _pack(self, stop: int, first: int | None = None) -> Packed | None:
+        work, first = self._work, self._sent if first is None else first
+        if first == stop:
+            return None
+        values = work.values[work.end_of(first) : work.end_of(stop)]
+        if all_flat(values):
+            return pack_flat(values)
+        session = self._session
+        return pack(values, session.packing(not work.as_copies), lambda: session.task.label_values(values))
+
+    def _first_unsendable(self, done: int, whole: CannotSend) -> tuple[int, CannotSend]:
+        for position in range(self._sent, done):
+            try:
+                self._pack(position + 1, position)
+            except CannotSend as error:
+                return position, error
+        return self._sent, whole
+
+    def _pack_error(self, error: BaseException) -> Packed:
+        """Whatever of the exception can be sent, is."""
+        hide_our_frames(error)
+        how = self._session.packing(with_items=False)
+        for _ in range(2):
+            try:
+                return pack(error, how, lambda: {"exception": error})
+            except CannotSend:
+                _strip(error, lambda value: pack(value, how, dict))
+        stand_in = ParallelError("".join(traceback.format_exception_only(error)).strip())
+        return pack(stand_in.with_traceback(error.__traceback__), how, dict)
+
+    def _send(self, done: int, packed: Packed | None, error: BaseException | None, ended: bool) -> None:
+        work, order, segment, events = self._work, self._order, Segment(), capture.take()
+        if not (ended or packed or events or self._session.changes):
+            return
+        first, now = self._sent, time.perf_counter()
+        report = Report(
+            order.job,
+            order.lane,
+            order.start + first,
+            done - first,
+            packed and packed.seal(segment),
+            events,
+            time.perf_counter() - self.since if packed else 0,
+            ended,
+            None if error is None else self._pack_error(error).seal(segment),
+            work.halted and done == work.done,
+            self._session.findings(),
+        )
+        self._channel.send(report, [segment])
+        if packed:
+            low, high = work.end_of(first), work.end_of(done)
+            work.values[low:high] = [None] * (high - low)
+            self._sent, self.since = done, now
+
+
+def _strip(error: BaseException, try_packing: Callable[[object], object]) -> None:
+    """Replace the parts of an exception that cannot be sent by their `repr`."""
+
+    def sendable(value: object) -> object:
+        try:
+            try_packing(value)
+        except CannotSend:
+            return repr(value)
+        return value
+
+    error.args = tuple(map(sendable, error.args))
+    vars(error).update({name: sendable(value) for name, value in vars(error).items()})
+    for link in ("__cause__", "__context__"):
+        if isinstance(sendable(linked := getattr(error, link)), str):
+            setattr(error, link, ParallelError(repr(linked)).with_traceback(linked.__traceback__))
+
+
+class Courier:
+    """A thread that sends finished results and live output while a slow item holds the main thread."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._reporter: Reporter | None = None
+        self._awake = threading.Event()
+        threading.Thread(target=self._run, name="parallel-magics courier", daemon=True).start()
+
+    def attend(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        if not self._awake.is_set():
+            self._awake.set()
+
+    def dismiss(self) -> None:
+        with self.lock:
+            self._reporter = None
+
+    def _run(self) -> None:
+        while self._awake.wait():
+            time.sleep(_INTERVAL)
+            self._awake.clear()  # before the look, so that no `attend` is missed
+            with self.lock:
+                if self._reporter:
+                    self._awake.set()
+                    self._reporter.interim()

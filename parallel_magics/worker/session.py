@@ -1,0 +1,174 @@
+"""One job, as a worker holds it: its namespace, its copy of the shared data, and a watch on that copy."""
+
+import builtins
+import time
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
+from typing import Any, Protocol
+
+from parallel_magics.transfer import references
+from parallel_magics.transfer.changes import Watch, same_value
+from parallel_magics.transfer.pickling import Known, Packing, Parcel, unpack
+from parallel_magics.transfer.scope import Scope
+from parallel_magics.transfer.segment import Segment
+from parallel_magics.worker import attached, resident
+from parallel_magics.worker.messages import SEVERAL_ITEMS, Change, Findings, Opening
+from parallel_magics.worker.streams import Streams, named_generators
+
+_CHECK_SHARE = 20  # looking for changes takes at most one part in this many of a worker's time
+
+
+@dataclass
+class Work:
+    """What the items of one chunk have produced so far."""
+
+    running: Any  # store each item's index in `running[0]` before it starts
+    mutable: bool = False  # whether any item can change
+    values: list[Any] = field(default_factory=list)
+    ends: list[int] | None = None  # where each item's values end, unless there is one for each item
+    halted: bool = False
+    as_copies: bool = False  # send items back by value, not as the originals
+
+    @property
+    def done(self) -> int:
+        return len(self.values if self.ends is None else self.ends)
+
+    def end_of(self, count: int) -> int:
+        return count if self.ends is None or not count else self.ends[count - 1]
+
+
+class Runner(Protocol):
+    def begin(self, work: Work) -> None: ...
+
+    def run(self, items: Sequence[Any], start: int) -> None:
+        """Run a block of items, and add to the work as each one finishes."""
+
+    def answer(self, question: Any, segment: Segment) -> Any: ...
+
+
+class Task(Protocol):
+    """What to do with each item. It crosses by the plain pickler."""
+
+    @property
+    def local(self) -> Collection[str]:
+        """The variables that the task itself sets."""
+
+    def label_values(self, values: list[Any]) -> dict[str, Any]:
+        """What to call an item's values, in the message that one cannot be sent."""
+
+    def start(self, session: "Session") -> Runner: ...
+
+
+class Session:
+    def __init__(self, opening: Opening) -> None:
+        self.opening = opening
+        self.task: Task = opening.task
+        self.module = ModuleType("__main__")
+        self.namespace = vars(self.module)
+        self.namespace["__builtins__"] = builtins
+        self.scope = Scope(self.namespace, reuse_classes=bool(resident.built))
+        self.streams = Streams(opening.entropy, opening.seed)
+        self.undo = ExitStack()  # of the attachments
+        self.roots: dict[str, Any] = {}
+        self.objects: list[Any] = []
+        self.shared: Known = {}
+        self.known: Known = {}  # these go back as the originals: shared objects and the running chunk's items
+        self.changes: list[Change] = []
+        self.runner: Runner | None = None
+        self.broken: Exception | None = None  # the shared data could not be loaded
+        self.output_room = opening.output_limit
+        self.has_run = False
+        self.unchecked = False  # items have run since the last look for changes
+        self._variables: dict[str, Any] = {}
+        self._private: set[int] = set()
+        self._watch = Watch(self.shared, self._private)
+        self._held_by_items: dict[int, Any] = {}
+        self._reported: set[object] = set()
+        self._next_check = 0.0
+
+    def packing(self, with_items: bool = True) -> Packing:
+        known = self.known if with_items else {key: n for key, n in self.known.items() if key in self.shared}
+        cure = "Return plain data instead. Keep what must stay in a worker with pm.per_worker(factory)."
+        return Packing(self.namespace, known, cure=cure)
+
+    def share(self, parcel: Parcel, memory: memoryview | None) -> None:
+        attachments, before = len(self.scope.attachments), set(self.namespace)
+        (roots, _), copies = unpack(parcel, memory, self.scope, references.resolver(self.objects))
+        for attachment in self.scope.attachments[attachments:]:
+            attached.attach(attachment, self.undo)
+        variables = {name: value for name, value in self.namespace.items() if name not in before}
+        numbers = references.number(copies, references.SHARED, len(self.objects))
+        self.objects += copies
+        self.roots.update(roots)
+        self.shared.update(numbers)
+        private = [variables.pop(name) for name in self.opening.private if name in variables]
+        self._variables.update(variables)
+        for generator in named_generators([*variables.values(), *private, *dict(roots).values()]):
+            if reference := self.shared.get(id(generator.source)):
+                self.streams.add_named(reference, generator)
+        scratch = Watch(self.shared).add(private).objects()
+        self._private.update(id(obj) for obj in scratch if not isinstance(obj, type))
+        self.known.update({key: number for key, number in numbers.items() if key not in self._private})
+        self._private |= self.streams.ids
+        # Data first, so that a change is put down to its variable and not to a function that holds it.
+        for name, value in sorted(variables.items(), key=lambda pair: isinstance(pair[1], FunctionType)):
+            self._watch.add([value], name)
+        for label, value in roots:
+            self._watch.add([value], label)
+
+    def open_items(self, parcels: list[Parcel], memory: memoryview | None) -> tuple[Any, list[Any]]:
+        """The items, and the copies in them that have originals."""
+        shared = references.resolver(self.objects)
+        referred = []
+
+        def resolve(reference: int) -> Any:
+            referred.append(obj := shared(reference))
+            return obj
+
+        opened = [unpack(parcel, memory, self.scope, resolve) for parcel in parcels]
+        self._held_by_items.update({id(obj): obj for obj in referred if not isinstance(obj, type)})
+        items = opened[0][0] if len(opened) == 1 else [item for some, _ in opened for item in some]
+        return items, [copy for _, some in opened for copy in some]
+
+    def check(self, force: bool = False) -> None:
+        """Look for changes to the shared data, unless that would take too great a share of the time."""
+        started = time.perf_counter()
+        if not self.unchecked or (started < self._next_check and not force):
+            return
+        changed = self._watch.changed()
+        reached = Watch(self.shared).add(self._held_by_items.values()).entries if changed else {}
+        for obj, label in changed:
+            held = id(obj) in reached or label == SEVERAL_ITEMS
+            self._report(Change(None if held else str(label), type(obj).__name__))
+        if changed:  # they no longer stand for the originals
+            for obj in self.objects:
+                if not isinstance(obj, type):
+                    self.known.pop(id(obj), None)
+        for name, value in self.namespace.items():
+            ours = name in self.task.local or name in self.opening.private or name.startswith("__")
+            if not ours and (name not in self._variables or not same_value(self._variables[name], value)):
+                self._report(Change(name, type(value).__name__))
+        spent = time.perf_counter() - started
+        self.unchecked, self._next_check = False, started + _CHECK_SHARE * spent if spent > 2e-4 else 0
+
+    def _report(self, change: Change) -> None:
+        if (key := change.variable or change) not in self._reported:
+            self._reported.add(key)
+            self.changes.append(change)
+
+    def findings(self) -> Findings:
+        changes = tuple(self.changes)
+        del self.changes[: len(changes)]
+        return Findings(changes, tuple(self.streams.drawn), self.unchecked or bool(self.scope.closers))
+
+    def close(self) -> None:
+        """Free the shared data now: the functions and the namespace hold each other in a cycle."""
+        self.undo.close()
+        if resident.built:  # its objects may go on using this job's globals and handles
+            return
+        for close in self.scope.closers:
+            close()
+        self.namespace.clear()
+        self.runner = None
