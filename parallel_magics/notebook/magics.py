@@ -1,6 +1,139 @@
-from IPython.core.magic import Magics, magics_class
+"""`%%parallel`, `%parallel` and `%workers`."""
+
+import ast
+import inspect
+import linecache
+from itertools import takewhile
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import (
+    Magics,
+    line_cell_magic,
+    line_magic,
+    magics_class,
+    needs_local_scope,
+    no_var_expand,
+)
+from IPython.utils.text import DollarFormatter
+
+from parallel_magics.errors import hide_our_frames
+from parallel_magics.loops import cell
+from parallel_magics.loops.explain import explain
+from parallel_magics.loops.usage import usage
+from parallel_magics.notebook import arguments, workers
+from parallel_magics.options import LoopOptions
 
 
 @magics_class
 class ParallelMagics(Magics):
-    pass
+    shell: Any
+
+    @no_var_expand
+    @needs_local_scope
+    @line_cell_magic
+    def parallel(self, line: str, body: str | None = None, local_ns: dict[str, Any] | None = None) -> Any:
+        """Run the cell's loops and comprehensions in workers, and leave what plain Python would have.
+
+        %%parallel [options]
+        for path in files:
+            sizes.append(measure(path))
+
+        squares = %parallel [options] [x * x for x in range(10)]
+
+        Options
+        -------
+        """
+        try:
+            return self._parallel(line, body, local_ns or self.shell.user_ns)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+
+    parallel.__doc__ = f"{inspect.cleandoc(parallel.__doc__ or '')}\n" + arguments.document(
+        arguments.PARALLEL_FLAGS, lambda flag: f"%%parallel {flag.example}"
+    )
+
+    def _parallel(self, line: str, body: str | None, variables: dict[str, Any]) -> Any:
+        shell, magic = self.shell, "%parallel" if body is None else "%%parallel"
+        words, code = arguments.split_line(line) if body is None else (line, body)
+        options = arguments.parse_loop_options(magic, self._expand(words, variables))
+        code = code.replace("\r\n", "\n").replace("\r", "\n")
+        # Lines are numbered as the user sees them, with the magic's own as the first.
+        shown = code if body is None else f"%%parallel {line}\n{code}"
+        blank = len(list(takewhile(str.isspace, code.splitlines(keepends=True))))  # IPython drops these
+        source = "\n" * (blank + (body is not None)) + shell.transform_cell(code)
+        filename = shell.compile.cache(source, _cell_number(shell), raw_code=shown)
+        linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
+        tree = ast.parse(source, filename)
+        if body is None and not (
+            len(tree.body) == 1 and isinstance(tree.body[0], ast.Expr) and any(cell.find_sites(tree.body))
+        ):
+            raise UsageError(
+                "%parallel takes one list, set or dict comprehension: %parallel [f(x) for x in items]"
+            )
+        namespace = shell.user_global_ns
+        borrowed = _borrow_locals(tree, variables) if body is None and variables is not namespace else {}
+        sites = list(cell.find_sites(tree.body))
+        if not sites:
+            raise UsageError(
+                "%%parallel found no `for` loop or comprehension to run. "
+                "It looks at the top of the cell, and under `with`, `if` and `try`."
+            )
+        _check_names(magic, tree, namespace, options)
+        namespace.update(borrowed)
+        try:
+            if options.explain:
+                cell.refuse(tree, sites, namespace, options)
+                print(explain(shown.splitlines(), tree, sites, namespace, options))
+                return None
+            return cell.run_cell(tree, sites, filename, namespace, options)
+        finally:
+            for name in borrowed:
+                del namespace[name]
+
+    def _expand(self, words: str, variables: dict[str, Any]) -> str:
+        try:
+            return str(DollarFormatter().vformat(words, (), {**self.shell.user_ns, **variables}))
+        except Exception as error:
+            raise UsageError(f"cannot expand the options {words.strip()!r}: {error}") from None
+
+    @line_magic
+    def workers(self, line: str) -> None:
+        """Show or control the default pool.
+
+        %workers [status]
+        %workers start [-n N] [--threads N]    start the workers now; later jobs default to these numbers
+        %workers restart [-n N] [--threads N]
+        %workers stop                          the next job starts new workers
+        """
+        try:
+            print(workers.command(line))
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+
+
+def _cell_number(shell: Any) -> int:
+    """While a cell runs, IPython 9 has counted it already and IPython 8 has not."""
+    running = getattr(shell.displayhook, "exec_result", None)
+    return int(getattr(running, "execution_count", None) or shell.execution_count)
+
+
+def _check_names(magic: str, tree: ast.Module, namespace: dict[str, Any], options: LoopOptions) -> None:
+    assigned = usage(tree).binds
+    for flag, names in (("--ordered", options.ordered), ("--private", options.job.private)):
+        for name in names:
+            if name not in namespace and name not in assigned:
+                raise UsageError(f"{magic}: {flag} names {name}, which is not a variable.")
+
+
+def _borrow_locals(tree: ast.Module, variables: dict[str, Any]) -> dict[str, Any]:
+    """Inside a function, `%parallel` sees its locals: they become globals for a while, under other names."""
+    names = {name: f"{name}_of_caller" for name in usage(tree).reads if name in variables}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name):
+            node.id = names.get(node.id, node.id)
+        elif isinstance(node, ast.arg):
+            node.arg = names.get(node.arg, node.arg)
+    return {new: variables[old] for old, new in names.items()}

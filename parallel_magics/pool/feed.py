@@ -4,7 +4,7 @@ import itertools
 import operator
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,12 +30,15 @@ class Batch:
     start: int
     block: int
     items: Any = field(default_factory=list)
+    sent: Any = None  # what the workers get of each item
     parcels: list[Parcel] = field(default_factory=list)
     segment: Segment = field(default_factory=Segment)
     objects: list[Any] = field(default_factory=list)  # the originals that workers may refer to
     size: int = 0
     settled: int = 0  # how many of its items the job is done with
-    watch: Watch | None = None  # over an iterator's items, as they were when taken
+    watches: dict[int, Watch] = field(
+        default_factory=dict
+    )  # over an iterator's items, as they were when taken
 
     @property
     def stop(self) -> int:
@@ -62,6 +65,8 @@ class Feed:
         self.unsent: list[Any] = []  # the item that could not be sent
         self.single = False  # every item is a block of its own
         self.watches = False  # keep a watch over an iterator's items
+        # What to send for an item, in a list; or an empty list while the item has to wait.
+        self.outgoing: Callable[[int, Any], list[Any]] | None = None
         self._ahead: list[Any] = []
         self._streams_atoms = True
         self._previous: dict[int, Any] | None = None
@@ -69,12 +74,8 @@ class Feed:
     def peek(self) -> list[Any]:
         """The next item in a list, or an empty list."""
         if not self._ahead:
-            self._ahead = self._read(1)
+            self._ahead = [_detached(item) for item in self._read(1)]
         return self._ahead[:1]
-
-    def is_ready(self) -> bool:
-        """False while the next item has to wait for an earlier one."""
-        return True
 
     def block(self) -> int:
         """It depends on the input alone, never on timing or workers, so that random numbers are repeatable."""
@@ -104,91 +105,102 @@ class Feed:
             if self.total is None and self.taken >= 512:  # the next octave has other blocks
                 count = min(count, 2 * self._octave() - self.taken)
         batch = Batch(self.taken, block)
-        self.fill(batch, count, shared, exact)
+        self._fill(batch, count, shared, exact)
         self.taken = batch.stop
         return batch if batch.items else None
 
-    def fill(self, batch: Batch, count: int, shared: SharedData, exact: bool) -> None:
-        if self._range is not None:
-            batch.items = self._range[batch.start : batch.start + count]
+    def _fill(self, batch: Batch, count: int, shared: SharedData, exact: bool) -> None:
+        if self.outgoing or not self.stored:
+            self._fill_one_by_one(batch, count, shared, exact)
+        elif self._range is not None:
+            batch.items = batch.sent = self._range[batch.start : batch.start + count]
             batch.add(pack_flat(batch.items))
             self.ended = not self._range[batch.stop :]
-        elif self.stored:
-            items = self._read(count)
-            self.ended = not self.peek()
-            self.pack_stored(batch, items, shared)
         else:
-            self._fill_from_iterator(batch, count, shared, exact)
+            batch.items = batch.sent = self._read(count)
+            self.ended = not self.peek()
+            self._pack_together(batch, shared)
 
-    def pack_stored(self, batch: Batch, items: list[Any], shared: SharedData) -> None:
-        batch.items = items
+    def _pack_together(self, batch: Batch, shared: SharedData) -> None:
+        items = batch.sent
         if all_flat(items):
             batch.add(pack_flat(items))
             return
         try:
             packed = shared.pack_items(items, {"items": items})
-            if self._previous is None and packed.originals and not self.ended:
-                self._previous = self._try_first(self._ahead[:1], shared)
+            if self._previous is None and packed.originals:
+                self._previous = self._try_next(shared)
             common = [obj for obj in packed.originals.values() if id(obj) in (self._previous or ())]
-            if sum(map(_size, common)) >= _HEAVY:
+            if sum(map(_size, common)) >= _HEAVY and not self.outgoing:
                 shared.add({SEVERAL_ITEMS: common})
                 packed = shared.pack_items(items, {"items": items})
         except ParallelError:
-            batch.items = []
-            for item in items:
-                if not self._add_one(batch, item, shared):
-                    break
+            all(self._pack_alone(batch, position, shared) for position in range(len(items)))
             return
         self._previous = {id(obj): obj for obj in packed.originals.values()}
         batch.add(packed)
 
-    def _try_first(self, items: list[Any], shared: SharedData) -> dict[int, Any]:
+    def _try_next(self, shared: SharedData) -> dict[int, Any]:
         """What the next item holds, so that a large object in every item is shared from the first batch."""
         try:
-            return {id(obj): obj for obj in shared.pack_items(items, {}).originals.values()}
+            return {id(obj): obj for obj in shared.pack_items(self._ahead[:1], {}).originals.values()}
         except ParallelError:  # it is reported when its turn comes
             return {}
 
-    def _add_one(self, batch: Batch, item: Any, shared: SharedData) -> bool:
+    def _pack_alone(self, batch: Batch, position: int, shared: SharedData) -> bool:
+        """If the item cannot be sent, the input ends before it."""
+        item = batch.sent[position]
         try:
             batch.add(shared.pack_items([item], {"item": item}))
         except ParallelError as error:
             if isinstance(error, CannotSend):
-                error.add_note(f"It is in item {batch.stop}.")
-            self.error, self.unsent, self.ended = error, [item], True
+                error.add_note(f"It is in item {batch.start + position}.")
+            self.error, self.unsent, self.ended = error, [batch.items[position]], True
+            del batch.items[position:], batch.sent[position:]
             return False
-        batch.items.append(item)
         return True
 
-    def _fill_from_iterator(self, batch: Batch, count: int, shared: SharedData, exact: bool) -> None:
-        """An item that can change is packed before the next is taken, since a generator may reuse it."""
-        started, items, packed = time.perf_counter(), batch.items, 0
-        source = itertools.chain(self._read(len(self._ahead)), () if self.error else self._iterator)
+    def _fill_one_by_one(self, batch: Batch, count: int, shared: SharedData, exact: bool) -> None:
+        """An iterator's item is packed before the next is taken, since a generator may reuse its buffer."""
+        started, items, outgoing, packed = time.perf_counter(), batch.items, self.outgoing, 0
+        sent = batch.sent = [] if outgoing else items
         try:
-            for item in source:
-                if type(item) in ATOMS or all_flat([item]):
-                    items.append(item)
+            for item in itertools.chain(self._read(len(self._ahead)), () if self.error else self._iterator):
+                flat = type(item) in ATOMS or all_flat([item])
+                item = item if flat else _detached(item)
+                if outgoing:
+                    if not (prepared := outgoing(batch.stop, item)):
+                        self._ahead = [item]
+                        break
+                    sent += prepared
+                    flat = flat and all_flat(prepared)
+                items.append(item)
+                if flat or self.stored:
                     batch.size += len(item) if type(item) in (str, bytes) else 0
                 else:
-                    self._streams_atoms, item = False, _detached(item)
-                    if packed < len(items):
-                        batch.add(pack_flat(items[packed:]))
-                    packed = len(items) + 1
-                    if not self._add_one(batch, item, shared):
+                    self._streams_atoms = False
+                    if packed < len(sent) - 1:
+                        batch.add(pack_flat(sent[packed:-1]))
+                    packed = len(sent)
+                    if not self._pack_alone(batch, packed - 1, shared):
                         break
                     if self.watches:
-                        batch.watch = (batch.watch or Watch(skip=shared.known)).add([item])
+                        batch.watches[packed - 1] = Watch(skip=shared.known).add([item])
                 if len(items) >= count:
                     break
-                if not exact and not len(items) % batch.block:
-                    if batch.size >= BATCH_BYTES or time.perf_counter() - started > READ_SECONDS:
-                        break
+                full = not exact and (
+                    batch.size >= BATCH_BYTES or time.perf_counter() - started > READ_SECONDS
+                )
+                if full and not len(items) % batch.block:
+                    break
             else:
                 self.ended = True
         except Exception as error:
             self.error, self.ended = error, True
-        if packed < len(items):
-            batch.add(pack_flat(items[packed:]))
+        if self.stored:
+            self._pack_together(batch, shared)
+        elif packed < len(sent):
+            batch.add(pack_flat(sent[packed:]))
         self.slow = time.perf_counter() - started > READ_SECONDS * max(1, len(items))
 
 

@@ -65,7 +65,7 @@ class Consumer:
     is_loop: bool = False
     live_offset: float = math.inf  # the earliest item's output shows at once, up to this offset
     bars: list[Any] = field(default_factory=list)
-    shown_item: Callable[[Any], object] = lambda item: item
+    on_batch: Callable[[Batch], None] | None = None
     on_change: Callable[[Change], None] | None = None
     on_wait: Callable[[], None] | None = None
 
@@ -81,7 +81,7 @@ class Job:
         self.failure: Failure | None = None
         self.position = 0  # every item before this has been handed to the consumer
         self.end: float = math.inf  # no item from here on is wanted
-        self.workers: set[WorkerProcess] = set()  # those that have reported
+        self.workers: dict[WorkerProcess, int] = {}  # the last item that each has finished
         self._engine = default.pool.engine
         workers, threads = default.pool.shape(options)
         limit = output_limit()
@@ -167,15 +167,18 @@ class Job:
             return
         chunks, started = [], time.perf_counter()
         wanted = self._pace.chunks_wanted - self._engine.chunks_of(account)
-        while wanted > 0 and not feed.ended and (room := self._room()) and feed.is_ready():
+        while wanted > 0 and not feed.ended and (room := self._room()):
             remaining = None if feed.total is None else feed.total - feed.taken
             count = min(room, self._options.chunk or self._pace.chunk_size(remaining))
-            if batch := feed.take(count, self.shared, exact=self._options.chunk is not None):
-                self.batches.append(batch)
-                self._bytes += batch.size
-                self._pace.note_size(len(batch.items), batch.size)
-                chunks.append(Chunk(account.id, batch.start, batch.stop, batch.start, batch.block, batch))
-                wanted -= 1
+            if not (batch := feed.take(count, self.shared, exact=self._options.chunk is not None)):
+                break
+            if self._consumer.on_batch:
+                self._consumer.on_batch(batch)
+            self.batches.append(batch)
+            self._bytes += batch.size
+            self._pace.note_size(len(batch.items), batch.size)
+            chunks.append(Chunk(account.id, batch.start, batch.stop, batch.start, batch.block, batch))
+            wanted -= 1
             if time.perf_counter() - started > 0.001:  # no worker waits while the next batch is made
                 self._submit(chunks)
                 if feed.slow:
@@ -225,30 +228,28 @@ class Job:
                 self._fail(Failure(self.position, [], entry))
             elif isinstance(entry, Death):
                 item = self._item(entry.item)
-                error = failures.worker_died(
-                    entry, self._consumer.shown_item(item), self._done, self.feed.total
-                )
+                error = failures.worker_died(entry, item, self._done, self.feed.total)
                 self._fail(Failure(entry.item, [item], error))
             else:
                 self._note(entry.message.findings, entry.worker)
                 if isinstance(entry.message, Finished):
                     self._answers[entry.worker] = entry
                 else:
-                    self._on_report(entry.message, entry.memory)
+                    self._on_report(entry.message, entry.memory, entry.worker)
 
     def _note(self, findings: Findings, worker: WorkerProcess) -> None:
-        self.workers.add(worker)
         self._changes += findings.changes
         self._drawn.update(findings.drawn)
         (self._unsettled.add if findings.unsettled else self._unsettled.discard)(worker)
 
-    def _on_report(self, report: Report, memory: memoryview | None) -> None:
+    def _on_report(self, report: Report, memory: memoryview | None, worker: WorkerProcess) -> None:
         stop = report.start + report.done
         self.replay.add(report.events)
         if report.values:
             piece = Piece(report.start, stop, self.batch_of(report.start), report.values, memory)
             self._pieces[piece.start] = piece
             self._done += report.done
+            self.workers[worker] = max(stop - 1, self.workers.get(worker, 0))
             self._bytes += piece.size
             self._pace.note_time(report.done, report.seconds)
             self._pace.note_size(report.done, piece.size)
@@ -262,7 +263,7 @@ class Job:
                 error = ParallelError(
                     f"An item raised an exception that the kernel cannot rebuild: {trouble!r}"
                 )
-            add_note(error, f"Raised by {describe_item(stop, self._consumer.shown_item(item))}.")
+            add_note(error, f"Raised by {describe_item(stop, item)}.")
             self._fail(Failure(stop, [item], error))
 
     def _item(self, index: int) -> Any:
@@ -329,8 +330,11 @@ class Job:
             self._read_inbox()
         return self._answers
 
-    def finish(self) -> None:
-        """Stop what still runs, collect the last findings, and free the workers' copies."""
+    def finish(self, used: int | None = None) -> None:
+        """Stop what still runs, collect the last findings, and free the workers' copies.
+
+        `used` is how many items the consumer made use of, if not all that it was given.
+        """
         if self._engine.reentered:  # the collector is dropping a stream, and must not wait
             self._engine.close(self._account)
             return
@@ -343,10 +347,9 @@ class Job:
             self._engine.close(self._account)
             self._advance_generators()
             remark = " Each item drew random numbers of its own, not the serial ones." if self._drawn else ""
-            complete = self.feed.ended and self.position == self.feed.taken and not self.failure
-            self.progress.close(
-                self._done if complete else self.position, complete, remark, self._consumer.is_loop
-            )
+            used = self._done if used is None else used
+            complete = self.feed.ended and used == self.feed.taken and not self.failure
+            self.progress.close(used, complete, remark, self._consumer.is_loop)
             self.batches.clear()
             self._pieces.clear()
         self._warn()

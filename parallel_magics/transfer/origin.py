@@ -5,7 +5,7 @@ import os
 import site
 import sys
 import sysconfig
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 
@@ -30,7 +30,7 @@ def own_file(module: object) -> str | None:
     return None if file.startswith(_library_folders()) or f"-packages{os.sep}" in file else file
 
 
-def is_users(cls: type) -> bool:
+def is_users(cls: type | FunctionType) -> bool:
     return cls.__module__ == "__main__" or own_file(sys.modules.get(cls.__module__)) is not None
 
 

@@ -34,6 +34,15 @@ class Parcel(NamedTuple):
     records: int = 1
 
 
+class Loose(NamedTuple):
+    """A parcel that holds its buffers itself, and so can travel inside another."""
+
+    data: Any
+    buffers: tuple[Any, ...]
+    slots: tuple[int, ...]
+    records: int
+
+
 @dataclass
 class Packed:
     """A pickle whose large buffers are not copied yet."""
@@ -48,6 +57,12 @@ class Packed:
     @property
     def size(self) -> int:
         return len(self.data) + sum(buffer.raw().nbytes for buffer in self.buffers)
+
+    def loose(self, snapshot: bool) -> Loose:
+        copies = (pickle.PickleBuffer(bytearray(buffer.raw())) for buffer in self.buffers)
+        return Loose(
+            self.data, tuple(copies if snapshot else self.buffers), tuple(self.originals), self.records
+        )
 
     def seal(self, segment: Segment) -> Parcel:
         data = self.data if len(self.data) < LARGE else segment.add(self.data)
@@ -241,7 +256,13 @@ def unpack(
         return memory[span[0] : span[0] + span[1]]
 
     data = parcel.data if isinstance(parcel.data, bytes) else cut(parcel.data)
-    unpickler = _Unpickler(io.BytesIO(data), buffers=list(map(cut, parcel.buffers)))
+    return unpack_loose(
+        Loose(data, tuple(map(cut, parcel.buffers)), parcel.slots, parcel.records), into, resolve
+    )
+
+
+def unpack_loose(parcel: Loose, into: scope.Scope, resolve: Callable[[int], Any]) -> tuple[Any, list[Any]]:
+    unpickler = _Unpickler(io.BytesIO(parcel.data), buffers=parcel.buffers)
     unpickler.resolve = resolve
     entered = scope.current.set(into)
     try:

@@ -11,9 +11,8 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from parallel_magics.transfer.adapters import cpython
-from parallel_magics.transfer.pickling import Packing, pack, unpack
+from parallel_magics.transfer.pickling import Packing, pack, unpack_loose
 from parallel_magics.transfer.scope import Scope
-from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.imports import importer
 from parallel_magics.worker.settings import SETTINGS, worker_variables
 
@@ -73,7 +72,7 @@ class Recorder:
                 (*each[:2], (each[2].__module__, each[2].__qualname__), *each[3:]) for each in now.filters
             ]
             parcels = {name: _pack_setting(name, value) for name, value in settings.items()}
-            self._last, self._pickled = now, pickle.dumps(now._replace(filters=filters, settings=parcels))
+            self._last, self._pickled = now, pickle.dumps(now._replace(filters=filters, settings=parcels), 5)
         return self._pickled
 
 
@@ -85,8 +84,7 @@ def _equal(first: object, second: object) -> bool:
 
 
 def _pack_setting(name: str, value: object) -> Any:
-    packed = pack(value, Packing({}), lambda: {f"the settings of {name}": value})
-    return packed.seal(Segment())._replace(data=packed.data)
+    return pack(value, Packing({}), lambda: {f"the settings of {name}": value}).loose(snapshot=True)
 
 
 class _ByName(type):
@@ -110,7 +108,7 @@ def load(pickled: bytes) -> Context:
 
 @functools.lru_cache(maxsize=32)
 def _open_setting(parcel: Any) -> Any:
-    return unpack(parcel, None, Scope({}), int)[0]
+    return unpack_loose(parcel, Scope({}), int)[0]
 
 
 class Follower:

@@ -1,0 +1,111 @@
+"""A loop's input. It reads an item's slots as it sends it, and holds it back while an earlier one may write them."""
+
+import numbers
+import operator
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from parallel_magics.loops.facts import is_bulk, is_frame
+from parallel_magics.loops.slots import Access, Slots
+from parallel_magics.loops.task import Unreadable
+from parallel_magics.pool.feed import Feed
+from parallel_magics.transfer.state import has_identity
+
+_ANY = object()  # a part of a key that may match any other
+Key = tuple[Hashable, ...]
+
+
+class _Subscripts:
+    def __getitem__(self, key: Any) -> Any:
+        return key
+
+
+def _normal(container: Any, family: str, key: Any) -> Key:
+    """Keys that may name the same slot are equal, or `_ANY`, in each part that both have."""
+    if isinstance(container, dict | set):
+        return (key,)
+    parts = key if type(key) is tuple and is_bulk(container) else (key,)
+    if not parts or any(part is Ellipsis or part is None for part in parts):
+        return (_ANY,)
+    if is_frame(container) and family != "position":
+        flat = all(axis.nlevels == 1 and axis.dtype.kind != "M" for axis in container.axes)
+        return tuple(part if flat and isinstance(part, str | numbers.Number) else _ANY for part in parts)
+    shape = container.shape if is_bulk(container) else (len(container),)
+    return tuple(
+        operator.index(part) % length
+        if isinstance(part, numbers.Integral) and type(part) is not bool and length
+        else _ANY
+        for part, length in zip(parts, shape, strict=False)
+    ) or (_ANY,)
+
+
+def _may_match(one: Key, other: Key) -> bool:
+    return all(a is _ANY or b is _ANY or a is b or a == b for a, b in zip(one, other, strict=False))
+
+
+class _PendingWrites:
+    """The slots that items in flight may write, by container and the first part of the key."""
+
+    def __init__(self) -> None:
+        self._buckets: dict[str, dict[Hashable, deque[Key]]] = {}
+        self._order: deque[tuple[int, str, Hashable]] = deque()
+
+    def add(self, index: int, container: str, key: Key) -> None:
+        self._buckets.setdefault(container, {}).setdefault(key[0], deque()).append(key)
+        self._order.append((index, container, key[0]))
+
+    def release(self, applied: int) -> None:
+        while self._order and self._order[0][0] < applied:
+            _, container, first = self._order.popleft()
+            self._buckets[container][first].popleft()
+            if not self._buckets[container][first]:
+                del self._buckets[container][first]
+
+    def may_write(self, container: str, key: Key) -> bool:
+        buckets = self._buckets.get(container, {})
+        near = buckets.values() if key[0] is _ANY else [buckets.get(key[0], ()), buckets.get(_ANY, ())]
+        return any(_may_match(key, other) for bucket in near for other in bucket)
+
+
+class LoopFeed(Feed):
+    def __init__(self, iterable: Iterable[Any], iterator: Iterator[Any]) -> None:
+        super().__init__(iterable, iterator)
+        self._pending = _PendingWrites()
+
+    def prepare_with(self, prepare: Callable[..., Any], slots: Slots, namespace: dict[str, Any]) -> None:
+        """From now on workers get not the item, but some of the loop's targets and the values of its slots."""
+        self._prepare, self._slots, self._namespace = prepare, slots, namespace
+        self.outgoing = self._outgoing
+        self.single = self.single or bool(slots.reads)
+
+    def applied(self, count: int) -> None:
+        self._pending.release(count)
+
+    def _keys(self, accesses: list[Access], keys: Iterable[Callable[[], Any]]) -> Iterator[tuple[str, Key]]:
+        for access, evaluate in zip(accesses, keys, strict=True):
+            container, normal = self._namespace[access.container], (_ANY,)
+            with suppress(Exception):  # the statement itself raises it, if the iteration gets there
+                key = evaluate()
+                hash(found := _normal(container, access.family, key))
+                normal = found  # type: ignore[assignment]
+                if (access.deep or not access.writes) and isinstance(container, dict | list):
+                    if has_identity(held := container[key]):  # two slots may hold one object
+                        yield "", (id(held),)
+            yield access.container, normal
+
+    def _outgoing(self, index: int, item: Any) -> list[Any]:
+        targets, values, reads, writes = self._prepare(item, _Subscripts())
+        if any(self._pending.may_write(*key) for key in self._keys(self._slots.reads, reads)):
+            return []
+        for key in self._keys(self._slots.writes, writes):
+            self._pending.add(index, *key)
+        return [(*targets, *map(_read, values))]
+
+
+def _read(evaluate: Callable[[], Any]) -> Any:
+    try:
+        return evaluate()
+    except Exception as error:
+        return Unreadable(error.with_traceback(None))

@@ -1,0 +1,76 @@
+"""Reads a magic's options."""
+
+import argparse
+import difflib
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic_arguments import MagicArgumentParser
+
+from parallel_magics.options import FLAGS, LOOP_FLAGS, Flag, LoopOptions, Options, check, suggest
+
+PARALLEL_FLAGS = FLAGS | LOOP_FLAGS
+
+
+def parse(magic: str, line: str, flags: Mapping[str, Flag]) -> dict[str, Any]:
+    """The values of the options that were given, by keyword. A mistake is a `UsageError` that names the word."""
+    parser = MagicArgumentParser(prog=magic, argument_default=argparse.SUPPRESS)
+    parser.allow_abbrev = False  # a later option must not make a short form ambiguous
+    for keyword, flag in flags.items():
+        action = "append" if flag.repeats else "store" if flag.value else "store_true"
+        parser.add_argument(flag.name, dest=keyword, action=action)
+    try:
+        given, unknown = parser.parse_known_args(shlex.split(line, comments=True))
+        if unknown:
+            names = [flag.name for flag in flags.values()]
+            spelt = {f"--{keyword}": flag.name for keyword, flag in flags.items() if flag.value}
+            word = unknown[0].partition("=")[0]
+            close = difflib.get_close_matches(word.lower(), [*names, *spelt], 1, 0.75)
+            hint = f" Did you mean {spelt.get(close[0], close[0])}?" if close else suggest("", names)
+            raise UsageError(f"{magic} has no option {word}.{hint}")
+        return {
+            key: check(flags[key].name, flags[key], _typed(flags[key], value))
+            for key, value in vars(given).items()
+        }
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{magic}: {error}") from None
+
+
+def _typed(flag: Flag, text: Any) -> Any:
+    if flag.least is not None:
+        with suppress(ValueError):
+            return int(text)
+    return text
+
+
+def parse_loop_options(magic: str, line: str) -> LoopOptions:
+    given = parse(magic, line, PARALLEL_FLAGS)
+    if "progress" in given:
+        given["progress"] = False
+    options = LoopOptions(Options(**{key: given.pop(key) for key in FLAGS if key in given}), **given)
+    for name in set(options.ordered) & set(options.job.private):
+        raise UsageError(f"{magic}: {name} cannot be both --ordered and --private")
+    return options
+
+
+_WORD = re.compile(r"""\s*((?:\{[^}]*\}|"[^"]*"|'[^']*'|\S)+)""")
+
+
+def split_line(line: str) -> tuple[str, str]:
+    """The options of `%parallel`, and the code after them."""
+    valued = {flag.name for flag in PARALLEL_FLAGS.values() if flag.value}
+    end = 0
+    while (word := _WORD.match(line, end)) and word[1].startswith("-"):
+        value = _WORD.match(line, word.end()) if word[1] in valued else None
+        end = (value or word).end()
+    return line[:end], line[end:].strip()
+
+
+def document(flags: Mapping[str, Flag], example: Callable[[Flag], str]) -> str:
+    return "\n".join(
+        f"{flag.name} {flag.value or ''}\n    {flag.help}\n    {example(flag)}" for flag in flags.values()
+    )
