@@ -67,7 +67,7 @@ def warn(warning: ParallelWarning, place: tuple[str, int] | None = None) -> None
             continue
         if action == "error":
             raise warning
-        if issubclass(category, ParallelWarning):
+        if isinstance(category, type) and issubclass(category, ParallelWarning):
             if action == "ignore":
                 return
             break

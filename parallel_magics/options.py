@@ -82,9 +82,7 @@ class Options:
         """Check keyword arguments. A mistake is a `TypeError` or `ValueError` that names the keyword."""
         for keyword in given.keys() - FLAGS.keys():
             raise TypeError(f"unknown option {keyword!r}.{suggest(keyword, list(FLAGS))}")
-        return cls(
-            **{key: check(key, FLAGS[key], value) for key, value in given.items() if value is not None}
-        )
+        return cls(**{key: check(key, FLAGS[key], value) for key, value in given.items() if value is not None})
 
 
 @dataclass(frozen=True)

@@ -27,12 +27,8 @@ _STREAM_MUTATORS = _words("write writelines truncate")
 
 # Functions that change an argument, with its position.
 CHANGES_ARGUMENT = {
-    **dict.fromkeys(
-        _words("heappush heappop heappushpop heapreplace heapify insort insort_left insort_right"), 0
-    ),
-    **dict.fromkeys(
-        _words("shuffle copyto place putmask fill_diagonal put_along_axis setattr delattr next at"), 0
-    ),
+    **dict.fromkeys(_words("heappush heappop heappushpop heapreplace heapify insort insort_left insort_right"), 0),
+    **dict.fromkeys(_words("shuffle copyto place putmask fill_diagonal put_along_axis setattr delattr next at"), 0),
     "dump": 1,
 }
 CHANGES_KEYWORD = _words("out file fp")
@@ -55,17 +51,13 @@ CONSUMERS = _words(
 )
 
 # What these return is, or holds, parts of their receiver or arguments.
-SAME_OBJECT = _words(
-    "reshape ravel view squeeze transpose swapaxes detach numpy asarray asanyarray from_numpy"
-)
+SAME_OBJECT = _words("reshape ravel view squeeze transpose swapaxes detach numpy asarray asanyarray from_numpy")
 ONE_ELEMENT = _words("get setdefault pop popleft next min max choice")
 SAME_ELEMENTS = _words("list tuple sorted reversed iter filter dict copy values tqdm")
 PAIRED_ELEMENTS = _words("zip enumerate items")
 
 # Context managers that only set a mode, and so can be entered on both sides.
-MODES = _words(
-    "no_grad enable_grad set_grad_enabled inference_mode autocast errstate printoptions option_context"
-)
+MODES = _words("no_grad enable_grad set_grad_enabled inference_mode autocast errstate printoptions option_context")
 MAKES_FIGURE = _words("figure subplots subplot_mosaic show close clf")
 
 

@@ -46,9 +46,7 @@ class Uses:
 
     def rebinds(self, names: Iterable[str]) -> set[str]:
         """The variables that the functions among `names` assign with `global`."""
-        return set().union(
-            *(self._facts.survey(name).writes for name in self.reach(names) if self._surveyed(name))
-        )
+        return set().union(*(self._facts.survey(name).writes for name in self.reach(names) if self._surveyed(name)))
 
     def surveyed(self, names: Iterable[str]) -> list[str]:
         return [name for name in self.reach(names) if self._surveyed(name)]
@@ -100,9 +98,7 @@ class Carried:
             for other, changed in self.changed.items():
                 if other != name and changed.match(objects):
                     self.aliases[name] = other
-                    self.reasons.setdefault(
-                        name, f"it shares an object with `{other}`, which the loop changes"
-                    )
+                    self.reasons.setdefault(name, f"it shares an object with `{other}`, which the loop changes")
             if survey and survey.obstacle:
                 self.reasons[name] = survey.obstacle
         self.pyplot = [name for name in self.names if is_pyplot(facts.value(name))]

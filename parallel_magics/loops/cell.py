@@ -57,12 +57,8 @@ def find_sites(statements: list[ast.stmt]) -> Iterator[Site]:
     for statement in statements:
         if isinstance(statement, ast.For):
             body = [_Plain().visit(each) for each in copy.deepcopy(statement.body)]
-            yield Site(
-                statement, ast.copy_location(ast.For(statement.target, statement.iter, body, []), statement)
-            )
-        elif isinstance(
-            value := getattr(statement, "value", None), ast.ListComp | ast.SetComp | ast.DictComp
-        ):
+            yield Site(statement, ast.copy_location(ast.For(statement.target, statement.iter, body, []), statement))
+        elif isinstance(value := getattr(statement, "value", None), ast.ListComp | ast.SetComp | ast.DictComp):
             yield Site(statement, *comprehensions.as_loop(value))
         for block in _blocks(statement):
             yield from find_sites(block)
@@ -72,17 +68,13 @@ def refuse(tree: ast.Module, sites: list[Site], namespace: dict[str, Any], optio
     """Raises `UnsafeLoop`."""
     for node in walk_scope(tree):
         if isinstance(node, ast.Await | ast.AsyncFor | ast.AsyncWith):
-            raise UnsafeLoop(
-                f"Line {node.lineno} uses `await`, which %%parallel cannot run. Move it to another cell."
-            )
+            raise UnsafeLoop(f"Line {node.lineno} uses `await`, which %%parallel cannot run. Move it to another cell.")
     for site in sites:
         loop = site.loop
         if site.container:
             comprehensions.refuse_late_binding(site.statement.value)  # type: ignore[attr-defined]
         if any(isinstance(node, ast.Attribute | ast.Subscript) for node in ast.walk(loop.target)):
-            raise UnsafeLoop(
-                f"The target `{ast.unparse(loop.target)}` on line {loop.lineno} must be made of names."
-            )
+            raise UnsafeLoop(f"The target `{ast.unparse(loop.target)}` on line {loop.lineno} must be made of names.")
         for jump in jumps(loop.body):
             if isinstance(jump, ast.Break) and not options.allow_break:
                 raise UnsafeLoop(
@@ -105,11 +97,7 @@ def _fault(node: ast.AST, namespace: dict[str, Any]) -> str | None:
 
 def _unbarred(node: ast.expr, runner: str) -> ast.expr:
     """Pass each iterable that may be a tqdm bar through the runner, also inside `enumerate` and `zip`."""
-    if (
-        isinstance(node, ast.Call)
-        and callee(node) in ("enumerate", "zip")
-        and isinstance(node.func, ast.Name)
-    ):
+    if isinstance(node, ast.Call) and callee(node) in ("enumerate", "zip") and isinstance(node.func, ast.Name):
         arguments = [each if isinstance(each, ast.Starred) else _unbarred(each, runner) for each in node.args]
         return ast.copy_location(ast.Call(node.func, arguments, node.keywords), node)
     method = ast.Attribute(ast.Name(runner, ast.Load()), "without_bar", ast.Load())
@@ -119,9 +107,7 @@ def _unbarred(node: ast.expr, runner: str) -> ast.expr:
 class _Runner:
     """The cell's code calls this in place of each loop."""
 
-    def __init__(
-        self, sites: list[Site], filename: str, namespace: dict[str, Any], options: LoopOptions
-    ) -> None:
+    def __init__(self, sites: list[Site], filename: str, namespace: dict[str, Any], options: LoopOptions) -> None:
         self._sites, self._filename, self._namespace, self._options = sites, filename, namespace, options
         self._bars: list[Any] = []
 

@@ -43,9 +43,7 @@ class Write(NamedTuple):
 class Effects:
     """`bound` are the names that the loop assigns. What those of `outside` held before the loop counts too."""
 
-    def __init__(
-        self, body: list[ast.stmt], facts: Facts, bound: Collection[str], outside: Collection[str]
-    ) -> None:
+    def __init__(self, body: list[ast.stmt], facts: Facts, bound: Collection[str], outside: Collection[str]) -> None:
         self._facts, self._bound, self._outside = facts, bound, outside
         self._holds: defaultdict[str, set[Ref]] = defaultdict(set)
         self._nodes = [node for statement in body for node in ast.walk(statement)]
@@ -62,14 +60,10 @@ class Effects:
             for node in self._nodes
         )
         additions = [
-            node
-            for node in self._nodes
-            if isinstance(node, ast.AugAssign) and getattr(node.target, "id", "") == name
+            node for node in self._nodes if isinstance(node, ast.AugAssign) and getattr(node.target, "id", "") == name
         ]
         numbers = [getattr(node.value, "value", None) for node in additions]
-        return stores == len(additions) and all(
-            type(n) in (int, float) for n in [self._facts.value(name), *numbers]
-        )
+        return stores == len(additions) and all(type(n) in (int, float) for n in [self._facts.value(name), *numbers])
 
     def is_outside(self, name: str) -> bool:
         return name not in self._bound or name in self._outside
@@ -113,16 +107,11 @@ class Effects:
 
     def _refs_of_call(self, call: ast.Call) -> list[Ref]:
         name, sources = callee(call), list(call.args)
-        if isinstance(call.func, ast.Attribute):
-            if not all(isinstance(obj, ModuleType) for obj in self.values_of(call.func.value)):
-                sources = [call.func.value]
+        if isinstance(call.func, ast.Attribute) and not isinstance(self.values_of(call.func.value)[0], ModuleType):
+            sources = [call.func.value]
         if name in calls.SAME_OBJECT:
             return self._refs(sources[0]) if sources else []
-        if (
-            name == "copy"
-            and sources
-            and not all(isinstance(o, list | dict) for o in self.values_of(sources[0]))
-        ):
+        if name == "copy" and sources and not all(isinstance(o, list | dict) for o in self.values_of(sources[0])):
             return []
         if name in ("min", "max") and sources != call.args:  # an array's own
             return []
@@ -144,11 +133,7 @@ class Effects:
                 self._assign(target, value, self._refs(value))
             case ast.Call(func=ast.Attribute(value=receiver, attr=method)) if method in calls.MUTATORS:
                 spread = method in calls.CONSUMERS
-                kept = [
-                    ref
-                    for part in node.args
-                    for ref in (self._elements(part) if spread else self._refs(part))
-                ]
+                kept = [ref for part in node.args for ref in (self._elements(part) if spread else self._refs(part))]
                 self._keep(receiver, kept)
 
     def _assign(self, target: ast.expr, value: ast.expr | None, refs: list[Ref]) -> None:
@@ -196,9 +181,7 @@ class Effects:
                         yield Write(alias.root, alias.path, site, alias == ref)
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and self.is_outside(node.func.id):
             method = self._facts.value(node.func.id)  # `add = rows.append`
-            if isinstance(method, BuiltinMethodType) and calls.changes_receiver(
-                method.__name__, method.__self__
-            ):
+            if isinstance(method, BuiltinMethodType) and calls.changes_receiver(method.__name__, method.__self__):
                 yield Write(node.func.id, (Step("attribute", "__self__"),), node, True)
         for child in ast.iter_child_nodes(node):
             yield from self.writes(child, inner)

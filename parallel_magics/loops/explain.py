@@ -78,13 +78,9 @@ def _sides(site: Site, plan: Plan) -> Iterator[tuple[int, str, str]]:
         f"takes the items, and reads {slots} for each" if slots else "takes the items",
     )
     for step in plan.steps:
-        early = {
-            line for each in step.prelude or () for line in range(each.lineno, (each.end_lineno or 0) + 1)
-        }
+        early = {line for each in step.prelude or () for line in range(each.lineno, (each.end_lineno or 0) + 1)}
         for line in range(step.lineno, (step.end_lineno or 0) + 1):
-            parts = ", ".join(
-                f"`{text_of(hole, plan.slots.texts())}`" for hole in step.holes if hole.lineno == line
-            )
+            parts = ", ".join(f"`{text_of(hole, plan.slots.texts())}`" for hole in step.holes if hole.lineno == line)
             reason = str(step.reason) if line == step.lineno else f"under line {step.lineno}"
             if line not in early:
                 yield (
@@ -114,6 +110,4 @@ def explain(
     for number, text in shown.items():
         side, reason = sides.get(number, ("kernel", ""))
         rows.append(f"{number:>3}  {side:<6}  {text:<{width}}{f'  # {reason}' if reason else ''}".rstrip())
-    return "\n".join(
-        [*rows, "Nothing was run. What only running can tell, such as the items' types, may move a line."]
-    )
+    return "\n".join([*rows, "Nothing was run. What only running can tell, such as the items' types, may move a line."])

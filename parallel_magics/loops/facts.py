@@ -47,9 +47,7 @@ def is_bulk(obj: object) -> bool:
 
 
 def is_immutable(obj: object) -> bool:
-    return is_value_type(type(obj)) or all(
-        isinstance(part, tuple | frozenset) for part in Watch().add([obj]).objects()
-    )
+    return is_value_type(type(obj)) or all(isinstance(part, tuple | frozenset) for part in Watch().add([obj]).objects())
 
 
 @dataclass
@@ -99,11 +97,7 @@ class Facts:
         """The objects that the path may lead to from a variable."""
         ends, found = [], [self.value(name)]
         for position, step in enumerate(path):
-            ends += (
-                [_part_of_bulk(obj, path[position:]) for obj in found if is_bulk(obj)]
-                if _any_bulk(found)
-                else []
-            )
+            ends += [_part_of_bulk(obj, path[position:]) for obj in found if is_bulk(obj)] if _any_bulk(found) else []
             holders = [obj for obj in found if not is_bulk(obj)] if ends else found
             found = list({id(part): part for obj in holders for part in _parts(obj, step)}.values())
         return ends + found

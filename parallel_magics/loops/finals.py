@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from parallel_magics.loops.task import Candidate, Mark
+from parallel_magics.loops.history import Candidate, Mark
 from parallel_magics.pool.job import Job
 from parallel_magics.pool.processes import WorkerProcess
 from parallel_magics.worker.messages import Finished
@@ -37,9 +37,7 @@ def fetch(job: Job, limits: dict[str, int]) -> None:
     lost = [last for worker, last in job.workers.items() if worker not in answers]
     wanted: dict[WorkerProcess, dict[str, int]] = {}
     for name, limit in limits.items():
-        candidates: dict[WorkerProcess, Candidate] = {
-            worker: answer[name] for worker, (answer, _) in answers.items()
-        }
+        candidates: dict[WorkerProcess, Candidate] = {worker: answer[name] for worker, (answer, _) in answers.items()}
         best = max(candidates, key=lambda worker: candidates[worker].item, default=None)
         item, _, value = candidates[best] if best else (-1, -1, [])
         if item < max(

@@ -26,8 +26,7 @@ class Guards:
         self._reached: WeakKeyDictionary[Batch, tuple[dict[int, int], Extents]] = WeakKeyDictionary()
         self._shared_arrays: tuple[int, Objects] = (-1, Objects())
         self._walks = any(
-            isinstance(obj, GeneratorType) and obj.__name__.lstrip("_f") == "walk"
-            for obj in reach.objects.values()
+            isinstance(obj, GeneratorType) and obj.__name__.lstrip("_f") == "walk" for obj in reach.objects.values()
         )
         self._skipped: set[int] = set()
         self._watch = Watch(shared.known, self._skipped) if plan.hides_changes or not stored else None
@@ -112,7 +111,7 @@ class Guards:
             return
         namespace = self._shared.namespace
         names = [name for name, value in self._watched.items() if not same_value(namespace.get(name), value)]
-        for name in names or [label for _, label in self._watch.changed()]:
+        for name in names or [str(label) for _, label in self._watch.changed()]:
             raise UnsafeLoop(
                 f"`{name}` changed in the kernel during the loop on line {self._line}, while workers used a copy of "
                 f"it, so the results so far may be wrong.\nIf the body changes it, use --ordered {name}. "

@@ -2,10 +2,12 @@
 
 import ast
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
-from parallel_magics.loops import calls
-from parallel_magics.loops.usage import COMPREHENSIONS, callee, walk_scope
+from parallel_magics.loops import calls, shortcuts
+from parallel_magics.loops.effects import Effects
+from parallel_magics.loops.usage import COMPREHENSIONS, callee, usage, walk_scope
 
 _DISPLAYS = (ast.Tuple, ast.List, ast.Set, ast.Dict, ast.Starred, ast.Slice, ast.FormattedValue)
 _LAZY = ("map", "filter", "zip", "iter", "enumerate", "reversed", "open")
@@ -24,12 +26,17 @@ def text_of(hole: ast.expr, stand_ins: dict[str, str]) -> str:
     return text
 
 
+@dataclass
 class Cutter:
-    """`is_free` says whether an expression touches nothing carried; `is_own` whether a name is the iteration's."""
+    """Parts are evaluated before the kernel's own, so none is cut that the change of order could affect."""
 
-    def __init__(self, is_free: Callable[[ast.expr], bool], is_own: Callable[[str], bool]) -> None:
-        self._is_free, self._is_own = is_free, is_own
-        self.holes: list[ast.expr] = []
+    is_free: Callable[[ast.expr], bool]  # it touches nothing carried
+    effects: Effects
+    changeable: Collection[str]  # the iteration's variables whose objects may change
+    holes: list[ast.expr] = field(default_factory=list)
+    _rebound: set[str] = field(default_factory=set)  # by the kernel's parts so far
+    _inspected: bool = False  # those parts look at the iteration's objects
+    _changed: bool = False  # or may change them
 
     def statement(self, original: ast.stmt, keep_call: bool) -> ast.stmt:
         """A copy with names in place of the parts. With `keep_call`, an assigned value is made in the kernel."""
@@ -61,16 +68,32 @@ class Cutter:
         while isinstance(root, ast.Attribute | ast.Subscript):
             root = root.value
         if isinstance(root, ast.Name):
-            return self._is_own(root.id)
+            return self.effects.is_bound(root.id)
         return any(
-            isinstance(part, _WORK) or self._is_own(getattr(part, "id", "")) for part in walk_scope(node)
+            isinstance(part, _WORK) or self.effects.is_bound(getattr(part, "id", "")) for part in walk_scope(node)
         )
+
+    def _may_move(self, node: ast.expr) -> bool:
+        found = usage(node)
+        if found.binds or not self._rebound.isdisjoint(found.reads) or not self.is_free(node):
+            return False
+        if found.reads.isdisjoint(self.changeable):
+            return True
+        return not (self._changed or (self._inspected and shortcuts.may_change_objects(node, self.effects)))
+
+    def _note_kernels(self, node: ast.expr) -> None:
+        found = usage(node)
+        self._rebound |= found.binds
+        inspected = usage(node.value) if isinstance(node, ast.Subscript) else found  # a key is only hashed
+        if not isinstance(node, (ast.Name, *_DISPLAYS)) and not inspected.reads.isdisjoint(self.changeable):
+            self._inspected = True
+            self._changed = self._changed or shortcuts.may_change_objects(node, self.effects)
 
     def _cut(self, node: ast.expr, consumed: bool = False) -> ast.expr:
         lazy = isinstance(node, ast.GeneratorExp) or (isinstance(node, ast.Call) and callee(node) in _LAZY)
-        binds = any(isinstance(part, ast.NamedExpr) for part in walk_scope(node))
-        if (lazy and not consumed) or binds or not self._is_worthwhile(node) or not self._is_free(node):
-            return self._inside(node)
+        if (lazy and not consumed) or not self._is_worthwhile(node) or not self._may_move(node):
+            self._note_kernels(self._inside(node))
+            return node
         drain = ast.copy_location(ast.Call(ast.Name("_pm_drain", ast.Load()), [node], []), node)
         self.holes.append(drain if consumed and isinstance(node, ast.Call | ast.GeneratorExp) else node)
         return ast.copy_location(ast.Name(hole_name(len(self.holes) - 1), ast.Load()), node)

@@ -11,7 +11,7 @@ from typing import Any
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.carried import Carried, Objects
 from parallel_magics.loops.effects import Write
-from parallel_magics.loops.facts import Facts, step_of
+from parallel_magics.loops.facts import Facts, Step, step_of
 from parallel_magics.loops.usage import callee
 from parallel_magics.transfer.kinds import ATOMS
 from parallel_magics.transfer.names import names_in
@@ -49,9 +49,7 @@ def reach_of(iterator: Any, namespace: dict[str, Any]) -> Reach:
                 deeper += [*attributes_of(obj).values(), getattr(type(obj), "__next__", None)]
             elif isinstance(obj, Iterator | MethodType):
                 deeper += [*gc.get_referents(obj), *attributes_of(obj).values()]
-            elif (
-                type(obj) is tuple and len(obj) <= 16
-            ):  # the arguments of `zip` or `chain`, or else the items
+            elif type(obj) is tuple and len(obj) <= 16:  # the arguments of `zip` or `chain`, or else the items
                 chained = any(type(each) is itertools.chain for each in reach.objects.values()) and depth > 1
                 deeper += [each for each in obj if chained or isinstance(each, Iterator)]
             if code and home is namespace:
@@ -87,13 +85,12 @@ def _own_keys(target: ast.expr, source: ast.expr, facts: Facts) -> Iterator[tupl
             yield from ((container, ast.unparse(target) + suffix) for suffix in (".Index", "[0]"))
         elif name == "keys":
             yield container, ast.unparse(target)
-    elif not isinstance(source, ast.Name) or isinstance(facts.value(source.id), dict):
-        if all(isinstance(obj, dict) for obj in _containers(source, facts)):
-            yield ast.unparse(source), ast.unparse(target)
+    elif all(isinstance(obj, dict) for obj in _containers(source, facts)):
+        yield ast.unparse(source), ast.unparse(target)
 
 
 def _containers(node: ast.expr, facts: Facts) -> list[Any]:
-    path = []
+    path: list[Step] = []
     while isinstance(node, ast.Attribute | ast.Subscript):
         path.insert(0, step_of(node))
         node = node.value
@@ -137,22 +134,16 @@ def check(loop: ast.For, reach: Reach, facts: Facts, carried: Carried, rebound: 
     frames = [
         obj
         for call in ast.walk(loop.iter)
-        if isinstance(call, ast.Call)
-        and isinstance(call.func, ast.Attribute)
-        and call.func.attr == "itertuples"
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.func.attr == "itertuples"
         for obj in _containers(call.func.value, facts)
     ]
     read, found = Objects([*reach.objects.values(), *frames]), set()
-    own = {
-        pair for pair in _own_keys(loop.target, loop.iter, facts) if pair[1].partition(".")[0] not in rebound
-    }
+    own = {pair for pair in _own_keys(loop.target, loop.iter, facts) if pair[1].partition(".")[0] not in rebound}
     for name, writes in carried.writes.items():
         for write in writes:
             along = [facts.resolve(name, write.path[:length]) for length in range(len(write.path) + 1)]
             if any(map(read.match, along)):
                 if not _is_at_own_key(write, own):
-                    raise UnsafeLoop(
-                        f"Line {write.node.lineno} changes `{name}`, which the loop is reading. {cure}"
-                    )
+                    raise UnsafeLoop(f"Line {write.node.lineno} changes `{name}`, which the loop is reading. {cure}")
                 found.add(name)
     return found

@@ -35,7 +35,7 @@ def _normal(container: Any, family: str, key: Any) -> Key:
     shape = container.shape if is_bulk(container) else (len(container),)
     return tuple(
         operator.index(part) % length
-        if isinstance(part, numbers.Integral) and type(part) is not bool and length
+        if type(part) is not bool and isinstance(part, numbers.Integral) and length
         else _ANY
         for part, length in zip(parts, shape, strict=False)
     ) or (_ANY,)
@@ -90,9 +90,9 @@ class LoopFeed(Feed):
                 key = evaluate()
                 hash(found := _normal(container, access.family, key))
                 normal = found  # type: ignore[assignment]
-                if (access.deep or not access.writes) and isinstance(container, dict | list):
-                    if has_identity(held := container[key]):  # two slots may hold one object
-                        yield "", (id(held),)
+                inside = (access.deep or not access.writes) and isinstance(container, dict | list)
+                if inside and has_identity(held := container[key]):  # two slots may hold one object
+                    yield "", (id(held),)
             yield access.container, normal
 
     def _outgoing(self, index: int, item: Any) -> list[Any]:

@@ -80,9 +80,7 @@ class _Planner:
                 del carried.reasons[name]
         carried.reasons |= self._forced
 
-    def _best_split(
-        self, effects: Effects, uses: Uses, carried: Carried, own_key: set[str]
-    ) -> tuple[Plan, Splitter]:
+    def _best_split(self, effects: Effects, uses: Uses, carried: Carried, own_key: set[str]) -> tuple[Plan, Splitter]:
         """An item whose slot is read may have to wait, so slots are read only if that moves work to workers."""
         fixed = usage(self._loop.iter).reads - self._bound - carried.reasons.keys()
         lengths = known_lengths(self._loop.body, self._facts, fixed)
@@ -95,10 +93,7 @@ class _Planner:
             for read, text in zip(slots.reads, slots.texts(), strict=True)
         ]
         prefetched = self._split(replaced(self._loop.body, lengths + reads), uses, carried, own_key, slots)
-        costs = [
-            sum(shortcuts.cost(step.kernel, effects) for step in plan.steps)
-            for plan, _ in (plain, prefetched)
-        ]
+        costs = [sum(shortcuts.cost(step.kernel, effects) for step in plan.steps) for plan, _ in (plain, prefetched)]
         return prefetched if costs[1] < costs[0] else plain
 
     def _split(
@@ -108,9 +103,7 @@ class _Planner:
         slot_names = [slot_name(number) for number in range(len(slots.reads))]
         bound, targets = self._bound | set(slot_names), {*self._targets, *slot_names}
         effects = Effects(body, facts, bound, self._exposed)
-        constant = {
-            name for name in facts.first if name not in self._usage.binds and is_immutable(facts.value(name))
-        }
+        constant = {name for name in facts.first if name not in self._usage.binds and is_immutable(facts.value(name))}
         viewed = own_key | {access.container for access in slots.writes}
         from_worker = targets | self._assigned_plainly(body)
         setting = Setting(
@@ -173,9 +166,7 @@ class _Planner:
                     "which --private gives to the workers."
                 )
             for name in uses.rebinds(reads):
-                self._forced.setdefault(
-                    name, f"a function that line {step.lineno} calls in the kernel assigns it"
-                )
+                self._forced.setdefault(name, f"a function that line {step.lineno} calls in the kernel assigns it")
             if not set(carried.pyplot).isdisjoint(uses.reach(reads)) or self._figures() & set(step.exports):
                 why = f"line {step.lineno} draws on the figure in the kernel"
                 for name in [*carried.pyplot, *self._figures()]:
@@ -185,9 +176,7 @@ class _Planner:
             self._made_in_kernel.add(name)
 
     def _figures(self) -> set[str]:
-        return self._assigned_from(
-            lambda value: isinstance(value, ast.Call) and callee(value) in _FIGURE_MAKERS
-        )
+        return self._assigned_from(lambda value: isinstance(value, ast.Call) and callee(value) in _FIGURE_MAKERS)
 
     def _assigned_from(self, matches: Callable[[ast.expr], bool]) -> set[str]:
         assignments = (node for node in walk_scope(*self._loop.body) if isinstance(node, ast.Assign))

@@ -58,9 +58,7 @@ class Playback:
                 self._play_many(batch.items[self.position - batch.start : stop - batch.start], record)
             seconds = time.perf_counter() - started
             self._busy += seconds
-            self._stride = max(
-                1, min(4 * self._stride, 16_384, int(_TURN * (stop - first) / (seconds + 1e-9)))
-            )
+            self._stride = max(1, min(4 * self._stride, 16_384, int(_TURN * (stop - first) / (seconds + 1e-9))))
             self._guards.check_shared()
             self._warn_if_serial()
             if not self.broke:
@@ -148,18 +146,14 @@ class Playback:
         elapsed = time.perf_counter() - self._started
         if self._warned or elapsed < _SERIAL_AFTER or self._busy < elapsed / 2:
             return
-        timed = [
-            number for number, _ in self._step_seconds.most_common() if 0 < number <= len(self._plan.steps)
-        ]
+        timed = [number for number, _ in self._step_seconds.most_common() if 0 < number <= len(self._plan.steps)]
         if timed and sum(self._step_seconds.values()) > 0:
             self._warned, step = True, self._plan.steps[timed[0] - 1]
             name = step.reason.variable
-            scratch = (
-                f"If `{name}` is only scratch, use --private {name}. " if name and name[:4] != "_pm_" else ""
-            )
+            scratch = f"If `{name}` is only scratch, use --private {name}. " if name and name[:4] != "_pm_" else ""
             message = (
                 f"{self._busy / elapsed:.0%} of this loop's time goes to the kernel, most of it to line {step.lineno}, "
                 f"which must run in order ({step.reason}).\n{scratch}"
-                "Otherwise move the slow call to a line of its own that does not use it, or use pm.map in an inner loop."
+                "If the slow work does not need it, give that work a line of its own. For an inner loop, use pm.map."
             )
             warn(SerialLoopWarning(message), (self._filename, step.lineno))

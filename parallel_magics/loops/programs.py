@@ -47,9 +47,7 @@ def _code(template: str, at: Any, **parts: Any) -> list[ast.stmt]:
     return list(_Filler(parts).visit(tree).body)
 
 
-def _function(
-    parameters: list[str], names: Iterable[str], body: list[ast.stmt], at: Any, filename: str
-) -> CodeType:
+def _function(parameters: list[str], names: Iterable[str], body: list[ast.stmt], at: Any, filename: str) -> CodeType:
     variables = ", ".join(sorted(name for name in names if not name.startswith("_pm_")))
     template = f"def f({', '.join(parameters)}):\n  {f'global {variables}' if variables else 'pass'}\n  BODY"
     module = ast.fix_missing_locations(ast.Module(_code(template, at, BODY=body), []))
@@ -57,7 +55,7 @@ def _function(
     return code.replace(co_name="<module>", co_qualname="<module>")
 
 
-def _redirect(statements: list[ast.stmt], templates: dict[type, str]) -> list[ast.stmt]:
+def _redirect(statements: list[ast.stmt], templates: dict[Any, str]) -> list[ast.stmt]:
     """Put other statements in place of the jumps that leave the parallel loop."""
     leaving = set(jumps(statements))
 
@@ -74,25 +72,20 @@ def _value(name: str, plan: Plan) -> str:
 
 def exports(step: Step, plan: Plan) -> list[str]:
     """The kernel binds the targets itself, from the original item."""
-    fixed = (
-        set(plan.sent_targets)
-        - plan.rebound
-        - {name for name in plan.sent_targets if name.startswith("_pm_")}
-    )
+    fixed = set(plan.sent_targets) - plan.rebound - {name for name in plan.sent_targets if name.startswith("_pm_")}
     return [name for name in step.exports if name not in fixed]
 
 
 def _recording(step: Step, number: int, plan: Plan) -> list[ast.stmt]:
     holes, names = [hole_name(n) for n in range(len(step.holes))], exports(step, plan)
     work = [
-        line
-        for name, hole in zip(holes, step.holes, strict=True)
-        for line in _code(f"{name} = HOLE", hole, HOLE=hole)
+        line for name, hole in zip(holes, step.holes, strict=True) for line in _code(f"{name} = HOLE", hole, HOLE=hole)
     ]
     for key in step.hashed or ():
         work += _code("{KEY}", step, KEY=copy.deepcopy(key))
     if step.prelude is not None:
-        template = f"try:\n  WORK\n  _pm_error = None\nexcept Exception as _pm_caught:\n  {' = '.join([*holes, '_pm_unused'])} = None\n  _pm_error = _pm_caught"
+        cleared = "".join(f"{name} = None; " for name in holes)
+        template = f"_pm_error = None\ntry:\n  WORK\n  pass\nexcept Exception as _pm_e:\n  {cleared}_pm_error = _pm_e"
         work, holes = _code(template, step, WORK=step.prelude + work), [*holes, "_pm_error"]
     values = ", ".join([str(number), *holes, *(_value(name, plan) for name in names)])
     lines = [] if plan.quiet else ["_pm_settle()"]
@@ -118,13 +111,9 @@ def worker_code(plan: Plan, filename: str) -> CodeType:
     before += [f"_pm_sent_{name} = _pm_UNSET" for name in plan.temporaries if name in exported]
     after = []
     if plan.handed_over:
-        after.append(
-            f"_pm_send(({len(plan.steps) + 1}, {', '.join(_value(n, plan) for n in plan.handed_over)},))"
-        )
+        after.append(f"_pm_send(({len(plan.steps) + 1}, {', '.join(_value(n, plan) for n in plan.handed_over)},))")
     for name in plan.temporaries:
-        kept = (
-            f"_pm_IN_KERNEL if _pm_last is _pm_sent_{name} else _pm_last" if name in exported else "_pm_last"
-        )
+        kept = f"_pm_IN_KERNEL if _pm_last is _pm_sent_{name} else _pm_last" if name in exported else "_pm_last"
         after.append(
             f"if (_pm_last := {_value(name, plan)}) is not _pm_UNSET: _pm_keep_{name}((_pm_running[0], {kept}))"
         )

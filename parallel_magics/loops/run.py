@@ -87,15 +87,11 @@ class _Run:
         self._plan, self._filename, self._feed, self._namespace = plan, filename, feed, namespace
         self._breaks = any(isinstance(jump, ast.Break) for jump in jumps(plan.loop.body))
         # A `break` is seen late, so workers must still have the temporaries of every iteration in flight.
-        window = (
-            max(64, 4 * default.pool.shape(options.job)[0]) if self._breaks and plan.temporaries else None
-        )
+        window = max(64, 4 * default.pool.shape(options.job)[0]) if self._breaks and plan.temporaries else None
         task = _make_task(plan, history=(window or 1) + 1)
         feed.single, feed.watches = window is not None, True
         if not plan.whole_item:
-            feed.prepare_with(
-                FunctionType(programs.preparing_code(plan, filename), namespace), plan.slots, namespace
-            )
+            feed.prepare_with(FunctionType(programs.preparing_code(plan, filename), namespace), plan.slots, namespace)
         code = programs.worker_code(plan, filename)
         shared = SharedData(namespace, task.local, plan.carried.keys() - plan.bound)
         names = names_in(code)
@@ -180,11 +176,7 @@ class _Run:
         plan, last = self._plan, self._playback.position - 1
         limits = dict.fromkeys(plan.temporaries, last)
         if failing_line is not None:
-            stores = [
-                node
-                for node in walk_scope(*plan.loop.body)
-                if isinstance(getattr(node, "ctx", None), ast.Store)
-            ]
+            stores = [node for node in walk_scope(*plan.loop.body) if isinstance(getattr(node, "ctx", None), ast.Store)]
             later = {node.id for node in stores if isinstance(node, ast.Name) and node.lineno >= failing_line}
             limits = {name: last if name in later else last + 1 for name in limits}
         if limits := {name: limit for name, limit in limits.items() if limit >= 0}:

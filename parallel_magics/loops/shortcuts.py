@@ -36,9 +36,7 @@ def is_inert(statement: ast.stmt, effects: Effects) -> bool:
     return all(effects.is_known_call(call) and callee(call) not in ("print", "write") for call in made)
 
 
-def keys_if_infallible(
-    statement: ast.stmt, effects: Effects, in_worker: Collection[str]
-) -> list[ast.expr] | None:
+def keys_if_infallible(statement: ast.stmt, effects: Effects, in_worker: Collection[str]) -> list[ast.expr] | None:
     """None if the statement may raise. Otherwise, the keys that must be hashable for it not to.
 
     A `try` around such statements can stay in the worker, which hashes the keys in the kernel's stead.

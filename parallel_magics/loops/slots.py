@@ -72,9 +72,7 @@ class SlotFinder:
         self, body: list[ast.stmt], facts: Facts, effects: Effects, carried: Carried, targets: Collection[str]
     ) -> None:
         self._body, self._facts, self._effects, self._carried = body, facts, effects, carried
-        self._parents = {
-            child: node for top in body for node in ast.walk(top) for child in ast.iter_child_nodes(node)
-        }
+        self._parents = {child: node for top in body for node in ast.walk(top) for child in ast.iter_child_nodes(node)}
         self._stores = Counter(name for top in body for node in ast.walk(top) for name in _bound_by(node))
         self._targets = {name for name in targets if not self._stores[name] and name not in carried.reasons}
         self._formulas: dict[str, tuple[ast.stmt, ast.expr]] = {}  # temporaries that follow from the item
@@ -96,9 +94,7 @@ class SlotFinder:
                 accesses := self._accesses(name)
             ):
                 writes = [access for access in accesses if access.writes]
-                reads = [
-                    a for a in accesses if not a.writes and not any(self._may_precede(w, a) for w in writes)
-                ]
+                reads = [a for a in accesses if not a.writes and not any(self._may_precede(w, a) for w in writes)]
                 slots.reads += reads
                 slots.writes += writes if reads else []
         return slots
@@ -135,15 +131,11 @@ class SlotFinder:
         if not all(write.direct for write in writes):
             return None
         accesses = []
-        for node in (
-            node for top in self._body for node in ast.walk(top) if getattr(node, "id", None) == name
-        ):
+        for node in (node for top in self._body for node in ast.walk(top) if getattr(node, "id", None) == name):
             parent = self._parents[node]
             if isinstance(parent, ast.Call) and callee(parent) == "len":
                 continue
-            scopes = [
-                each for each in self._ancestors(node) if isinstance(each, DEFINITIONS + COMPREHENSIONS)
-            ]
+            scopes = [each for each in self._ancestors(node) if isinstance(each, DEFINITIONS + COMPREHENSIONS)]
             family, key, whole = self._slot(node, name)
             if key is None or any(isinstance(scope, DEFINITIONS) for scope in scopes):
                 return None
@@ -163,8 +155,7 @@ class SlotFinder:
         outer = self._parents.get(parent)
         match parent, outer:
             case ast.Subscript(value, key), _ if value is node and not (
-                isinstance(container, list)
-                and (isinstance(key, ast.Slice) or isinstance(parent.ctx, ast.Del))
+                isinstance(container, list) and (isinstance(key, ast.Slice) or isinstance(parent.ctx, ast.Del))
             ):
                 return "plain", key, parent
             case ast.Attribute(_, word), ast.Subscript(value, key) if value is parent and is_frame(container):
@@ -185,14 +176,12 @@ class SlotFinder:
         """Whether the same iteration may write the slot before this read of it."""
         parts = zip(*(getattr(access.key, "elts", [access.key]) for access in (write, read)), strict=False)
         for one, other in parts:
-            if isinstance(getattr(one, "value", 0), str) and isinstance(getattr(other, "value", 0), str):
-                if one.value != other.value:
-                    return False
+            if all(isinstance(getattr(part, "value", 0), str) for part in (one, other)) and one.value != other.value:
+                return False
         around_write, around_read = self._ancestors(write.node), self._ancestors(read.node)
         common = next((node for node in around_read if node in around_write), None)
         if any(
-            isinstance(node, (ast.For, ast.While, *COMPREHENSIONS)) and node in around_write
-            for node in around_read
+            isinstance(node, (ast.For, ast.While, *COMPREHENSIONS)) and node in around_write for node in around_read
         ):
             return True
         if isinstance(common, ast.Assign | ast.AugAssign) and common.value in around_read:
@@ -214,7 +203,7 @@ def _bound_by(node: ast.AST) -> list[str]:
 def _base_chain(node: ast.AST, base: ast.AST) -> bool:
     """Whether `node` is `base`, or stores into or calls on something that is reached from it."""
     if isinstance(node, ast.Call) and node is not base:
-        changed = [node.func] if isinstance(node.func, ast.Attribute) else []
+        changed: list[ast.expr] = [node.func] if isinstance(node.func, ast.Attribute) else []
         if callee(node) in CHANGES_ARGUMENT:
             changed += node.args
         changed += [keyword.value for keyword in node.keywords if keyword.arg in CHANGES_KEYWORD]
@@ -222,9 +211,7 @@ def _base_chain(node: ast.AST, base: ast.AST) -> bool:
     return node is base or (isinstance(node, ast.Attribute | ast.Subscript) and _base_chain(node.value, base))
 
 
-def known_lengths(
-    body: list[ast.stmt], facts: Facts, fixed: Collection[str]
-) -> list[tuple[ast.expr, ast.expr]]:
+def known_lengths(body: list[ast.stmt], facts: Facts, fixed: Collection[str]) -> list[tuple[ast.expr, ast.expr]]:
     """Constants for `len(rows)`, so that the workers need no second copy of the very items that they change."""
     found: list[tuple[ast.expr, ast.expr]] = []
     inner = {
@@ -237,11 +224,7 @@ def known_lengths(
     uses = Counter(node.id for top in body for node in ast.walk(top) if isinstance(node, ast.Name))
     for name in sorted(set(fixed) - inner):
         value = facts.value(name)
-        if facts.value("len") is len and (
-            type(value) in (list, tuple, dict, set) or (is_bulk(value) and value.ndim)
-        ):
-            lengths = [
-                n for n in walk_scope(*body) if isinstance(n, ast.Call) and ast.unparse(n) == f"len({name})"
-            ]
+        if facts.value("len") is len and (type(value) in (list, tuple, dict, set) or (is_bulk(value) and value.ndim)):
+            lengths = [n for n in walk_scope(*body) if isinstance(n, ast.Call) and ast.unparse(n) == f"len({name})"]
             found += [(call, ast.Constant(len(value))) for call in lengths if len(lengths) == uses[name]]
     return found

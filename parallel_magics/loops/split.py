@@ -97,9 +97,7 @@ class Splitter:
         self._exits: list[list[Flow]] = []  # the flows at `break` and `continue`, for each inner loop
         self._modes: list[ast.withitem] = []
         start = setting.targets | setting.private
-        self.body = self._block(
-            body, Flow({name: Reason(name, _EARLIER) for name in setting.bound - start}, start)
-        )
+        self.body = self._block(body, Flow({name: Reason(name, _EARLIER) for name in setting.bound - start}, start))
 
     def _block(self, statements: list[ast.stmt], flow: Flow) -> list[ast.stmt]:
         return [self._statement(statement, flow) for statement in statements]
@@ -114,18 +112,12 @@ class Splitter:
             return outcome
         del self.steps[marks[0] :], self._taken[marks[1] :]
         flow.become([before])
-        return (
-            self._ordered_try(node, flow, outcome)
-            if isinstance(node, ast.Try)
-            else self._order(node, flow, outcome)
-        )
+        return self._ordered_try(node, flow, outcome) if isinstance(node, ast.Try) else self._order(node, flow, outcome)
 
     def _obstacle(self, flow: Flow, *nodes: ast.AST | None) -> Reason | None:
         """Why these cannot be evaluated in a worker."""
         found, carried = usage(*nodes), self.setting.carried
-        reach = self.setting.uses.reach(found.reads) | {
-            name: name for name in sorted(found.binds) if name in carried
-        }
+        reach = self.setting.uses.reach(found.reads) | {name: name for name in sorted(found.binds) if name in carried}
         for name, through in reach.items():
             if reason := Reason(name, carried[name]) if name in carried else flow.held.get(name):
                 return reason if through == name else Reason(name, f"{reason.why}; `{through}` uses it")
@@ -179,9 +171,7 @@ class Splitter:
         for header, case, inner in zip(headers, node.cases, flows, strict=True):
             self._run_in_worker(inner, case.pattern, case.guard)
             header.body = self._block(case.body, inner)
-        catches_all = isinstance(last := headers[-1].pattern, ast.MatchAs) and not (
-            last.pattern or headers[-1].guard
-        )
+        catches_all = isinstance(last := headers[-1].pattern, ast.MatchAs) and not (last.pattern or headers[-1].guard)
         flow.become(flows if catches_all else [flow, *flows])
         return ast.copy_location(ast.Match(node.subject, headers), node)
 
@@ -225,10 +215,7 @@ class Splitter:
             return reason
         self._run_in_worker(flow, *node.items)
         before, marks = flow.copy(), (len(self.steps), len(self._taken))
-        kinds = [
-            callee(item.context_expr) if isinstance(item.context_expr, ast.Call) else ""
-            for item in node.items
-        ]
+        kinds = [callee(item.context_expr) if isinstance(item.context_expr, ast.Call) else "" for item in node.items]
         modes = [
             ast.withitem(item.context_expr, None)
             for item, kind in zip(node.items, kinds, strict=True)
@@ -241,11 +228,7 @@ class Splitter:
         for step in self.steps[marks[0] :]:  # it will run when the worker has left the block
             needs_manager = not usage(*node.items).binds.isdisjoint(step.exports)
             fails = "suppress" in kinds and step.hashed is None
-            if (
-                needs_manager
-                or fails
-                or not (harmless or shortcuts.is_inert(step.kernel, self.setting.effects))
-            ):
+            if needs_manager or fails or not (harmless or shortcuts.is_inert(step.kernel, self.setting.effects)):
                 return step.reason
         if "suppress" in kinds:
             before.held |= dict(self._taken[marks[1] :])
@@ -306,7 +289,8 @@ class Splitter:
         return step
 
     def _cutter(self, flow: Flow) -> Cutter:
-        return Cutter(lambda part: not self._obstacle(flow, part), self.setting.bound.__contains__)
+        changeable = self.setting.from_worker - self.setting.constant
+        return Cutter(lambda part: not self._obstacle(flow, part), self.setting.effects, changeable)
 
     def _keeps_call(self, node: ast.stmt) -> bool:
         return not self.setting.made_in_kernel.isdisjoint(usage(node).binds)
@@ -316,9 +300,7 @@ class Splitter:
         kernel = cutter.statement(node, self._keeps_call(node)) if cut else copy.deepcopy(node)
         return self._record(node, kernel, cutter.holes, flow, reason)
 
-    def _record(
-        self, node: ast.stmt, kernel: ast.stmt, holes: list[ast.expr], flow: Flow, reason: Reason
-    ) -> Step:
+    def _record(self, node: ast.stmt, kernel: ast.stmt, holes: list[ast.expr], flow: Flow, reason: Reason) -> Step:
         setting, step, found = self.setting, ast.copy_location(Step(), node), usage(kernel)
         reads = setting.uses.reach(found.reads).keys()
         step.original, step.holes, step.reason = node, holes, reason
@@ -341,9 +323,7 @@ class Splitter:
             self._hold(flow, name, kept or Reason(name, f"line {node.lineno} sets it, in the kernel"))
         flow.assigned = (flow.assigned | found.sure) - (found.deletes - found.sure)
         if step.leaves:
-            flow.skipped = Reason(
-                reason.variable, f"line {node.lineno}, which is ordered, may skip this line"
-            )
+            flow.skipped = Reason(reason.variable, f"line {node.lineno}, which is ordered, may skip this line")
         return step
 
     def _may_change_own(self, kernel: ast.stmt, reads: Collection[str], has_holes: bool) -> bool:

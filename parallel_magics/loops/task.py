@@ -5,13 +5,12 @@ may change, a `Loose` parcel takes the place of a step. It holds the step as it 
 changes that the kernel must make before it.
 """
 
-import enum
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from parallel_magics.errors import CannotSend
+from parallel_magics.loops.history import History, Mark
 from parallel_magics.transfer import references
 from parallel_magics.transfer.changes import Watch
 from parallel_magics.transfer.kinds import all_flat
@@ -22,12 +21,6 @@ from parallel_magics.worker.session import Session, Work
 
 BODY = "the loop's body"  # the label of its code in the shared data
 _CURE = "Name the variable that holds it with --ordered, so that the kernel makes it."
-
-
-class Mark(enum.Enum):
-    UNSET = "the worker has no value for the variable in this iteration"
-    GONE = "it has been deleted"
-    IN_KERNEL = "the kernel has been sent this very value"
 
 
 class Unreadable(NamedTuple):
@@ -46,14 +39,6 @@ def drain(value: Any) -> Any:
     return list(value) if isinstance(value, Iterator) else value
 
 
-class Candidate(NamedTuple):
-    """A worker's last value of a temporary, up to some item."""
-
-    item: int
-    doubt: int  # it may have dropped a value as late as this item
-    value: list[Any]  # empty unless it is small
-
-
 class LoopTask(NamedTuple):
     local: frozenset[str]
     temporaries: tuple[str, ...]
@@ -63,7 +48,7 @@ class LoopTask(NamedTuple):
     labels: dict[int, tuple[str, ...]]  # the source text of each step's values
 
     def label_values(self, values: list[Any]) -> dict[str, Any]:
-        found, record = {}, iter(values)
+        found, record = dict[str, Any](), iter(values)
         for step in record:
             if type(step) is int and step:
                 found.update(zip(self.labels[step], record, strict=False))
@@ -77,25 +62,22 @@ class _LoopRunner:
     def __init__(self, task: LoopTask, session: Session) -> None:
         self._task, self._session = task, session
         self._function = FunctionType(session.roots[BODY], session.namespace)
-        self._recent = {name: deque[tuple[int, Any]](maxlen=task.history) for name in task.temporaries}
-        self._latest: dict[str, tuple[int, Any]] = {}  # chunks may come out of order
-        self._ranges: list[range] = []
+        self._histories = {name: History(task.history) for name in task.temporaries}
         self._watch: Watch | None = None
         self._returned: list[Any] = []
         self._bindings: list[tuple[str, Any]] = []
 
     def begin(self, work: Work) -> None:
-        self._note_latest()
         self._work, work.ends = work, []
         exact = self._task.careful or work.mutable
-        keepers = [self._keeper(name) if work.mutable else self._recent[name].append for name in self._recent]
+        histories = self._histories.items()
+        keepers = [self._keeper(name) if work.mutable else each.recent.append for name, each in histories]
         record = (self._send, self._close) if exact else (work.values.extend, None)
         helpers = drain, open_slot, *Mark, self._session.namespace.get, capture.drain, enumerate, len
         self._arguments = work.running, work.values, *record, work.ends.append, *helpers, *keepers
 
     def run(self, items: Sequence[Any], start: int) -> None:
-        work, joins = self._work, self._ranges and self._ranges[-1].stop == start
-        first, done = self._ranges.pop().start if joins else start, work.done
+        work = self._work
         try:
             if not work.mutable:
                 work.halted = bool(self._function(items, start, *self._arguments))
@@ -107,7 +89,8 @@ class _LoopRunner:
                     return
         finally:
             self._forget_iteration()
-            self._ranges.append(range(first, start + work.done - done))
+            for history in self._histories.values():
+                history.end_block(start, start + len(items))
 
     def _keeper(self, name: str) -> Callable[[tuple[int, Any]], None]:
         """A value that is part of the item goes to the kernel now, while both sides know it by its number."""
@@ -116,7 +99,7 @@ class _LoopRunner:
             if id(entry[1]) in self._session.known:
                 self._bindings.append((name, entry[1]))
                 entry = entry[0], Mark.IN_KERNEL
-            self._recent[name].append(entry)
+            self._histories[name].recent.append(entry)
 
         return keep
 
@@ -138,9 +121,7 @@ class _LoopRunner:
         session.known.update(references.number(made, references.RETURNED, len(self._returned)))
         self._returned += made
         if not settled:
-            self._watch = (self._watch or Watch(session.known, session.shared)).add(
-                [step, *(p[1:] for p in patches)]
-            )
+            self._watch = (self._watch or Watch(session.known, session.shared)).add([step, *(p[1:] for p in patches)])
 
     def _close(self) -> None:
         if self._watch or self._bindings:
@@ -152,41 +133,17 @@ class _LoopRunner:
             self._session.known.pop(id(obj), None)
         self._watch, self._returned, self._bindings = None, [], []
 
-    def _note_latest(self) -> None:
-        for name, recent in self._recent.items():
-            if recent and recent[-1][0] > self._latest.get(name, (-1,))[0]:
-                self._latest[name] = recent[-1]
-
-    def _last(self, name: str, limit: int) -> tuple[int, Any]:
-        entries = [self._latest[name], *self._recent[name]] if name in self._latest else []
-        return max(
-            (entry for entry in entries if entry[0] <= limit), key=lambda entry: entry[0], default=(-1, None)
-        )
-
     def answer(self, question: tuple[bool, dict[str, int]], segment: Segment) -> Any:
         """About the temporaries' last values, each up to some item: which this worker has, or the values."""
-        self._note_latest()
         fetch, limits = question
         if fetch:
             return self._pack_values(
-                {name: self._last(name, limit)[1] for name, limit in limits.items()}, segment
+                {name: self._histories[name].last(limit)[1] for name, limit in limits.items()}, segment
             )
-        return {name: self._candidate(name, limit) for name, limit in limits.items()}
-
-    def _candidate(self, name: str, limit: int) -> Candidate:
-        item, value = self._last(name, limit)
-        recent = self._recent[name]
-        dropped = len(recent) == recent.maxlen and self._latest[name][0] > limit and recent[0][0] > limit
-        ran = max(
-            (min(limit, each.stop - 1) for each in self._ranges if each and each.start <= limit), default=-1
-        )
-        small = type(value) in (Mark, bool, int, float, type(None)) or (
-            type(value) is str and len(value) < 1000
-        )
-        return Candidate(item, ran if dropped else -1, [value] if small else [])
+        return {name: self._histories[name].candidate(limit) for name, limit in limits.items()}
 
     def _pack_values(self, values: dict[str, Any], segment: Segment) -> tuple[Any, dict[str, str]]:
-        how, troubles = self._session.packing(), {}
+        how, troubles = self._session.packing(), dict[str, str]()
         try:
             return pack(values, how, lambda: values).seal(segment), troubles
         except CannotSend:

@@ -39,9 +39,7 @@ def callee(call: ast.Call) -> str:
 
 
 def target_names(target: ast.AST) -> list[str]:
-    return [
-        node.id for node in ast.walk(target) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-    ]
+    return [node.id for node in ast.walk(target) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
 
 
 def walk_scope(*nodes: ast.AST) -> Iterator[ast.AST]:
@@ -80,9 +78,7 @@ class _Visitor(ast.NodeVisitor):
         self.found.sure &= sure
 
     def read(self, names: Iterable[str]) -> None:
-        self.found.reads.update(
-            name for name in names if name not in self._inner and name not in self.found.sure
-        )
+        self.found.reads.update(name for name in names if name not in self._inner and name not in self.found.sure)
 
     def bind(self, name: str | None) -> None:
         if name:
@@ -193,9 +189,7 @@ class _Visitor(ast.NodeVisitor):
             self.found.sure.update(*map(sure_if_true, clause.ifs))
         self.all([node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt])
         if isinstance(node, ast.GeneratorExp):
-            self.found.later |= {
-                part.id for part in ast.walk(node) if isinstance(part, ast.Name)
-            } - self._inner
+            self.found.later |= {part.id for part in ast.walk(node) if isinstance(part, ast.Name)} - self._inner
         self._inner = outer
         self.found.sure &= sure
 

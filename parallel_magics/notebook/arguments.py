@@ -33,8 +33,7 @@ def parse(magic: str, line: str, flags: Mapping[str, Flag]) -> dict[str, Any]:
             hint = f" Did you mean {spelt.get(close[0], close[0])}?" if close else suggest("", names)
             raise UsageError(f"{magic} has no option {word}.{hint}")
         return {
-            key: check(flags[key].name, flags[key], _typed(flags[key], value))
-            for key, value in vars(given).items()
+            key: check(flags[key].name, flags[key], _typed(flags[key], value)) for key, value in vars(given).items()
         }
     except (TypeError, ValueError) as error:
         raise UsageError(f"{magic}: {error}") from None
@@ -71,6 +70,4 @@ def split_line(line: str) -> tuple[str, str]:
 
 
 def document(flags: Mapping[str, Flag], example: Callable[[Flag], str]) -> str:
-    return "\n".join(
-        f"{flag.name} {flag.value or ''}\n    {flag.help}\n    {example(flag)}" for flag in flags.values()
-    )
+    return "\n".join(f"{flag.name} {flag.value or ''}\n    {flag.help}\n    {example(flag)}" for flag in flags.values())

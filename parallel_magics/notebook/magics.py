@@ -69,9 +69,7 @@ class ParallelMagics(Magics):
         if body is None and not (
             len(tree.body) == 1 and isinstance(tree.body[0], ast.Expr) and any(cell.find_sites(tree.body))
         ):
-            raise UsageError(
-                "%parallel takes one list, set or dict comprehension: %parallel [f(x) for x in items]"
-            )
+            raise UsageError("%parallel takes one list, set or dict comprehension: %parallel [f(x) for x in items]")
         namespace = shell.user_global_ns
         borrowed = _borrow_locals(tree, variables) if body is None and variables is not namespace else {}
         sites = list(cell.find_sites(tree.body))

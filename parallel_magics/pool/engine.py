@@ -178,16 +178,14 @@ class Engine:
     def _serve(self, ready: list[tuple[selectors.SelectorKey, int]], tick: float | None) -> None:
         for key, events in ready:
             owner = key.data
-            if owner is self._launcher or self.workers.get(getattr(owner, "index", -1)) is owner:
+            if owner.channel.link.fileno() >= 0:  # an earlier message may have ended it
                 if events & selectors.EVENT_WRITE:
                     owner.channel.flush()
                     self._watch_backlog(owner.channel)
                 self._read(owner)
         if tick is not None and time.monotonic() >= tick:
             places = self.scheduler.places()
-            self._handle(
-                plan.Tick({place: self.workers[place[0]].lanes[place[1]].running for place in places})
-            )
+            self._handle(plan.Tick({place: self.workers[place[0]].lanes[place[1]].running for place in places}))
 
     def _read(self, owner: Launcher | WorkerProcess) -> bool:
         """Returns whether there may be more."""
@@ -320,9 +318,7 @@ class Engine:
         span = chunk.start, chunk.stop, chunk.origin, chunk.block
         opening = account.opening if sent is None else None
         order = Run(chunk.job, lane, *span, batch.parcels, batch.segment.fd is not None, shares, opening)
-        self._send(
-            worker.channel, order, [account.shared.segment, batch.segment] if shares else [batch.segment]
-        )
+        self._send(worker.channel, order, [account.shared.segment, batch.segment] if shares else [batch.segment])
 
     def _send(self, channel: Channel, message: object, segments: Any = ()) -> None:
         channel.send(message, segments)

@@ -36,9 +36,7 @@ class Batch:
     objects: list[Any] = field(default_factory=list)  # the originals that workers may refer to
     size: int = 0
     settled: int = 0  # how many of its items the job is done with
-    watches: dict[int, Watch] = field(
-        default_factory=dict
-    )  # over an iterator's items, as they were when taken
+    watches: dict[int, Watch] = field(default_factory=dict)  # over an iterator's items, as they were when taken
 
     @property
     def stop(self) -> int:
@@ -188,9 +186,7 @@ class Feed:
                         batch.watches[packed - 1] = Watch(skip=shared.known).add([item])
                 if len(items) >= count:
                     break
-                full = not exact and (
-                    batch.size >= BATCH_BYTES or time.perf_counter() - started > READ_SECONDS
-                )
+                full = not exact and (batch.size >= BATCH_BYTES or time.perf_counter() - started > READ_SECONDS)
                 if full and not len(items) % batch.block:
                     break
             else:

@@ -11,9 +11,7 @@ class Uninterrupted:
     def __enter__(self) -> None:
         self._held: list[Any] = []
         self._handler: Any = None
-        if threading.current_thread() is threading.main_thread() and callable(
-            signal.getsignal(signal.SIGINT)
-        ):
+        if threading.current_thread() is threading.main_thread() and callable(signal.getsignal(signal.SIGINT)):
             self._handler = signal.signal(signal.SIGINT, lambda *arguments: self._held.append(arguments))
 
     def __exit__(self, *_: object) -> None:

@@ -73,9 +73,7 @@ class Consumer:
 class Job:
     """Call `finish` whatever happens. It does not raise `failure`: the consumer does."""
 
-    def __init__(
-        self, task: Task, feed: Feed, shared: SharedData, options: Options, consumer: Consumer
-    ) -> None:
+    def __init__(self, task: Task, feed: Feed, shared: SharedData, options: Options, consumer: Consumer) -> None:
         self.feed, self.shared, self._options, self._consumer = feed, shared, options, consumer
         self.batches: list[Batch] = []  # taken, and not yet consumed
         self.failure: Failure | None = None
@@ -138,9 +136,7 @@ class Job:
             self._release(piece)
 
     def open(self, parcel: Parcel, memory: memoryview | None, *spaces: list[Any]) -> tuple[Any, list[Any]]:
-        return unpack(
-            parcel, memory, Scope(self.shared.namespace), references.resolver(self.shared.objects, *spaces)
-        )
+        return unpack(parcel, memory, Scope(self.shared.namespace), references.resolver(self.shared.objects, *spaces))
 
     def _is_over(self) -> bool:
         if self.failure and not self._consumer.ordered:
@@ -205,12 +201,8 @@ class Job:
         if not consumer.bounded:
             return pace.MOST_AHEAD + (self._options.chunk or 0)
         if len(self.batches) > self._pace.workers:
-            files = (
-                sum(batch.segment.fd is not None for batch in self.batches) if self._bytes > 1 << 20 else 0
-            )
-            if self._bytes > pace.MOST_BYTES_AHEAD or files > max(
-                pace.MOST_BATCHES_WITH_FILES, self._pace.workers
-            ):
+            files = sum(batch.segment.fd is not None for batch in self.batches) if self._bytes > 1 << 20 else 0
+            if self._bytes > pace.MOST_BYTES_AHEAD or files > max(pace.MOST_BATCHES_WITH_FILES, self._pace.workers):
                 return 0
         room = max(0, self._pace.items_ahead(self._consumed, self.feed.stored) - ahead)
         if self._options.chunk and not consumer.window:  # never a short chunk, which would move the blocks
@@ -260,9 +252,7 @@ class Job:
             try:
                 error = self.open(report.failure, memory)[0]
             except Exception as trouble:
-                error = ParallelError(
-                    f"An item raised an exception that the kernel cannot rebuild: {trouble!r}"
-                )
+                error = ParallelError(f"An item raised an exception that the kernel cannot rebuild: {trouble!r}")
             add_note(error, f"Raised by {describe_item(stop, item)}.")
             self._fail(Failure(stop, [item], error))
 

@@ -78,9 +78,7 @@ def _label(fn: Any, namespace: dict[str, Any]) -> tuple[str, dict[str, object]]:
 
 
 class _Call:
-    def __init__(
-        self, fn: Any, iterables: tuple[Any, ...], options: dict[str, Any], star: bool = False
-    ) -> None:
+    def __init__(self, fn: Any, iterables: tuple[Any, ...], options: dict[str, Any], star: bool = False) -> None:
         if not callable(fn):
             raise TypeError(f"the first argument must be a function, not a {type(fn).__name__}")
         if not iterables:

@@ -54,9 +54,7 @@ class OwnModules:
             if seen is None or seen.spec is not attributes.get("__spec__"):
                 self._versions += 1
                 file = os.path.abspath(attributes["__file__"])
-                seen = self._seen[name] = _Seen(
-                    attributes.get("__spec__"), file, self._versions, _stamp(file)
-                )
+                seen = self._seen[name] = _Seen(attributes.get("__spec__"), file, self._versions, _stamp(file))
             found[name] = seen.file, seen.version
         return dict(sorted(found.items(), key=lambda pair: pair[1][1]))
 
@@ -94,9 +92,7 @@ def _differs_from_file(name: str, file: str) -> bool:
         return False
     on_disk = set(nested_code(compiled))
     names = {code.co_qualname for code in on_disk}  # a reload leaves deleted functions in the module
-    return any(
-        code not in on_disk and code.co_qualname in names for code in _live_code(attributes.values(), file)
-    )
+    return any(code not in on_disk and code.co_qualname in names for code in _live_code(attributes.values(), file))
 
 
 own_modules = OwnModules()

@@ -20,7 +20,10 @@ from parallel_magics.worker.settings import worker_variables
 
 START_METHOD_VARIABLE = "PARALLEL_MAGICS_START_METHOD"
 _FORK_SAFE = ("numpy", "pandas", "torch")  # importing these, with one thread, starts no other and no GPU
-_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from parallel_magics.worker.launcher import serve; serve(int(sys.argv[1]))"
+_BOOT = """import sys
+sys.path[:] = sys.argv[2:]
+from parallel_magics.worker.launcher import serve
+serve(int(sys.argv[1]))"""
 _serials = itertools.count()
 
 

@@ -15,16 +15,12 @@ def _duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
     minutes = round(seconds) // 60
-    return (
-        f"{minutes} min {round(seconds) % 60} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
-    )
+    return f"{minutes} min {round(seconds) % 60} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
 def _rate(count: int, seconds: float) -> str:
     rate = count / seconds
-    return (
-        f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.1f}/s" if rate >= 1 else f"{_duration(1 / rate)} each"
-    )
+    return f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.1f}/s" if rate >= 1 else f"{_duration(1 / rate)} each"
 
 
 def _counted(count: int, noun: str) -> str:
@@ -59,9 +55,7 @@ class Progress:
         parts = [f"{done:,} of {_counted(total, 'item')}" if total else _counted(done, "item")]
         if done:
             parts.append(_rate(done, seconds))
-        parts.append(
-            f"{_duration((total - done) * seconds / done)} left" if total and done else _duration(seconds)
-        )
+        parts.append(f"{_duration((total - done) * seconds / done)} left" if total and done else _duration(seconds))
         self._show(", ".join(parts), f'<progress value="{done}" max="{total}">' if total else "<progress>")
 
     def close(self, done: int, complete: bool, remark: str = "", insist: bool = False) -> None:
@@ -74,15 +68,9 @@ class Progress:
         seconds = time.monotonic() - self._started
         count = _counted(done, "item")
         if not complete:
-            count = (
-                f"stopped after {done:,} of {_counted(self._total, 'item')}"
-                if self._total
-                else f"{count} done"
-            )
+            count = f"stopped after {done:,} of {_counted(self._total, 'item')}" if self._total else f"{count} done"
         rate = f" ({_rate(done, seconds)})" if done else ""
-        self._show(
-            f"{count} in {_duration(seconds)} on {_counted(self._workers, 'worker')}{rate}.{remark}", None
-        )
+        self._show(f"{count} in {_duration(seconds)} on {_counted(self._workers, 'worker')}{rate}.{remark}", None)
 
     def _show(self, text: str, bar: str | None) -> None:
         text, self._shown = f"{self._label}: {text}", True

@@ -55,9 +55,7 @@ class Replay:
             _log(*content)
         elif self._room >= 0:
             if kind in ("stdout", "stderr"):
-                getattr(sys, kind).write(
-                    content if len(content) <= self._room else content[: int(self._room)]
-                )
+                getattr(sys, kind).write(content if len(content) <= self._room else content[: int(self._room)])
             elif kind == "warning":
                 self._warn(*content)
             else:
@@ -70,9 +68,7 @@ class Replay:
     def _warn(self, text: str, lineage: list[tuple[str, str]], filename: str, lineno: int) -> None:
         classes = (getattr(sys.modules.get(module), name, None) for module, name in lineage)
         category = next(cls for cls in classes if isinstance(cls, type))
-        always = any(
-            action == "always" and issubclass(category, cls) for action, _, cls, _, _ in warnings.filters
-        )
+        always = any(action == "always" and issubclass(category, cls) for action, _, cls, _, _ in warnings.filters)
         if always or (text, category, filename, lineno) not in self._warned:  # once in all, not once a worker
             self._warned.add((text, category, filename, lineno))
             warnings.showwarning(text, category, filename, lineno)

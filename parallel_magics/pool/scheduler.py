@@ -190,9 +190,7 @@ class Scheduler:
         return next(lease for lease in self._workers[place[0]].leases if lease.place == place)
 
     def _usable(self) -> dict[int, _Worker]:
-        return {
-            index: worker for index, worker in self._workers.items() if worker.ready and index < self.size
-        }
+        return {index: worker for index, worker in self._workers.items() if worker.ready and index < self.size}
 
     def _requeue(self, lease: _Lease, start: int, stop: int) -> None:
         if start < (stop := min(stop, lease.wanted)):
@@ -282,9 +280,7 @@ class Scheduler:
                 worker.ready = False
                 actions.append(Kill(index))
             elif now >= head.since + STEAL_AFTER:
-                spare += [
-                    (*self._spare_part(lease, event.running[lease.place]), lease) for lease in worker.leases
-                ]
+                spare += [(*self._spare_part(lease, event.running[lease.place]), lease) for lease in worker.leases]
                 if not head.cancelled:
                     head.since = now
         idle = sum(not worker.leases for worker in self._usable().values())

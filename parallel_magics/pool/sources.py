@@ -9,12 +9,10 @@ from typing import Any
 
 from parallel_magics.transfer.kinds import loaded
 
-_STORED_ITERATORS = {
-    *(type(iter(cls())) for cls in (list, tuple, dict, set, collections.deque, str, bytes)),
-    *(type(iter(view)) for view in ({}.values(), {}.items(), range(0), range(1 << 64), "é")),
-    *(type(reversed(each)) for each in ([], {}, {}.values(), {}.items())),  # type: ignore[call-overload]
-    type(iter(collections.OrderedDict())),
-}
+_DICT = {0: 0}
+_REVERSIBLE: list[Any] = [[], _DICT, _DICT.values(), _DICT.items()]
+_STORED: list[Any] = [*_REVERSIBLE, (), set(), collections.deque(), collections.OrderedDict(), "", "é", b"", range(0)]
+_STORED_ITERATORS = {*(type(iter(each)) for each in _STORED), *(type(reversed(each)) for each in _REVERSIBLE)}
 _OVER_TUPLES = (
     itertools.product,
     itertools.permutations,
@@ -38,9 +36,7 @@ def is_stored(iterator: Any) -> bool:
         return all(map(is_stored, _inner(iterator)))
     arrays = loaded("numpy", "ndarray")
     return type(iterator).__module__ == "builtins" and any(
-        isinstance(held, arrays)
-        for held in gc.get_referents(iterator)
-        if type(iterator).__name__ == "iterator"
+        isinstance(held, arrays) for held in gc.get_referents(iterator) if type(iterator).__name__ == "iterator"
     )
 
 

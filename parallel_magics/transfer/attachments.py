@@ -112,9 +112,7 @@ def own_modules_behind(names: Iterable[str], seen: set[str]) -> list[str]:
                 if isinstance(value, ModuleType):
                     stack.append(module_dict(value).get("__name__", ""))
                 else:
-                    stack.append(
-                        (value if isinstance(value, type | FunctionType) else type(value)).__module__
-                    )
+                    stack.append((value if isinstance(value, type | FunctionType) else type(value)).__module__)
         seen.add(name)
     return found
 
@@ -137,9 +135,7 @@ def is_plain_data(value: object) -> bool:
 def module_data(name: str) -> Iterator[Attachment]:
     """The data of a module of the user's own and of its classes: the notebook may have set `config.RATE`."""
     attributes = module_dict(sys.modules[name])
-    classes = [
-        v for v in attributes.values() if type(v) is type and v.__module__ == name and is_importable(v)
-    ]
+    classes = [v for v in attributes.values() if type(v) is type and v.__module__ == name and is_importable(v)]
     for owner in (sys.modules[name], *classes):
         for key, value in list(vars(owner).items()):
             if not key.startswith("__") and is_plain_data(value):

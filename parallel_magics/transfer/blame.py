@@ -44,7 +44,7 @@ def _parts(obj: Any) -> Iterator[tuple[str, object]]:
 
 
 def path_to(target: object, roots: Mapping[str, object]) -> str | None:
-    queue, seen = deque(roots.items()), set()
+    queue, seen = deque(roots.items()), set[int]()
     while queue and len(seen) < _MOST_OBJECTS:
         path, obj = queue.popleft()
         if obj is target:
@@ -58,13 +58,11 @@ def path_to(target: object, roots: Mapping[str, object]) -> str | None:
 
 def cannot_send(error: Exception, culprit: object, roots: Mapping[str, object], cure: str) -> CannotSend:
     """`culprit` is what the pickler last took up, and the last of `roots` is what it was working on."""
-    last = next(reversed(roots), "the value")
+    last = next(reversed(list(roots)), "the value")
     if isinstance(error, RecursionError):
         return CannotSend(f"`{last}` is nested too deeply to be sent. Link its parts by lists or instances.")
     path = path_to(culprit, roots)
     where = f"`{path}`" if path else f"part of `{last}`"
     if isinstance(error, Refused):
-        return CannotSend(
-            f"{where} is {error}, which cannot be sent.\n{error.cure or ''} {cure}".replace("\n ", "\n")
-        )
+        return CannotSend(f"{where} is {error}, which cannot be sent.\n{error.cure or ''} {cure}".replace("\n ", "\n"))
     return CannotSend(f"{where} is a {type(culprit).__name__}, which cannot be sent ({error}).\n{cure}")

@@ -156,7 +156,7 @@ def apply_patch(obj: Any, content: Any, attributes: dict[str, Any] | None) -> No
             for key, value in content:
                 base.__setitem__(obj, key, value)
         else:
-            (base.update if base is set else base.extend)(obj, content)
+            getattr(base, "update" if base is set else "extend")(obj, content)
     if attributes is not None:
         _set_attributes(obj, attributes)
 

@@ -3,6 +3,7 @@
 import copyreg
 from collections import deque
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 from parallel_magics.transfer.kinds import all_flat
@@ -63,14 +64,15 @@ class Flattener:
 
     def _instance(self, obj: Any) -> tuple[Deferred, Deferred] | None:
         try:
-            make, arguments, state, *items = (*obj.__reduce_ex__(5), None)
+            recipe: Any = obj.__reduce_ex__(5)
         except Exception:  # the pickler meets the same error, and reports it
             return None
+        make, arguments, state, *items = (*recipe, None)
         if make is not _NEW or state is None or any(items):
             return None
         if hasattr(obj, "__setstate__"):
             # It may look inside its containers, so those stay whole. One hashed by state cannot wait.
-            hashed = type(obj).__hash__ not in (None, object.__hash__)
+            hashed = isinstance(type(obj).__hash__, FunctionType)
             return None if hashed else (call(_new, *arguments), call(_set_state, obj, state))
         parts = state if isinstance(state, tuple) else (state,)
         pairs = [pair for part in parts for pair in (part or {}).items()]

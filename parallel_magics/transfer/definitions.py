@@ -89,9 +89,7 @@ class Definitions:
         code = function.__code__
         place, needs = self._home(home, names_in(code))
         arguments = _code_blob(code, code.co_filename), place, function.__closure__, tokens.token_of(function)
-        return with_state(
-            rebuild.function, arguments, rebuild.fill, ((*attributes, *vars(function).items()), needs)
-        )
+        return with_state(rebuild.function, arguments, rebuild.fill, ((*attributes, *vars(function).items()), needs))
 
     def _home(self, home: dict[str, Any], names: Names) -> tuple[Deferred, object]:
         """What stands for a function's globals, and what must be put there."""
@@ -134,15 +132,14 @@ class Definitions:
     def class_(self, cls: type) -> Recipe:
         self._open.append(cls)
         own = cpython.class_attributes(cls)
-        body = [(name, own.pop(name)) for name in ("__module__", "__slots__", "__doc__") if name in own]
+        body: list[tuple[str, object]] = [
+            (name, own.pop(name)) for name in ("__module__", "__slots__", "__doc__") if name in own
+        ]
         body.append(("__qualname__", cls.__qualname__))
         behaviour: list[tuple[str, object]] = []
         data: list[tuple[str, object]] = []
         for name, value in own.items():
-            if (
-                not isinstance(value, GetSetDescriptorType | MemberDescriptorType)
-                or value.__objclass__ is not cls
-            ):
+            if not isinstance(value, GetSetDescriptorType | MemberDescriptorType) or value.__objclass__ is not cls:
                 (behaviour if isinstance(value, _BEHAVIOUR) else data).append((name, value))
         virtual = cpython.virtual_subclasses(cls) if isinstance(cls, abc.ABCMeta) else []
         steps = (
@@ -167,6 +164,4 @@ class Definitions:
         mixin = cpython.enum_mixin(cls)
         arguments = mixin.__getnewargs__(member) if hasattr(mixin, "__getnewargs__") else ()
         state = tuple(vars(member).items())
-        return with_state(
-            rebuild.enum_member, (cls, member.name, mixin, arguments), rebuild.update_dict, state
-        )
+        return with_state(rebuild.enum_member, (cls, member.name, mixin, arguments), rebuild.update_dict, state)

@@ -17,7 +17,8 @@ def reduce_exception(error: BaseException) -> Recipe:
     if cls.__reduce__ is not base.__reduce__:  # the class knows how; it may leave out the notes
         notes = {"__notes__": error.__notes__} if hasattr(error, "__notes__") else {}
         return with_state(_make_own, (error.__reduce__()[:3],), _fill, (notes, *links))
-    _, arguments, *state = base.__reduce__(error)
+    recipe: Any = base.__reduce__(error)
+    _, arguments, *state = recipe
     attributes = {name: getattr(error, name) for name in _BUILTIN_FIELDS.get(base, ())}
     for name in _slots(cls):
         if hasattr(error, name):

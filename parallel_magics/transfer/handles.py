@@ -50,14 +50,12 @@ def reduce_file(file: Any) -> Recipe | None:
     return _reopen_file, (path, raw.name, position, text, cpython.newline_mode(file) if text else None)
 
 
-def _closed_file(name: str, text: object) -> IO[Any]:
+def _closed_file(name: str, text: object) -> Any:
     with _reopen_file(os.devnull, name, 0, ("utf-8", "strict") if text else None, None) as file:
         return file
 
 
-def _reopen_file(
-    path: str, name: str, position: int, text: tuple[str, str] | None, newline: str | None
-) -> Any:
+def _reopen_file(path: str, name: str, position: int, text: tuple[str, str] | None, newline: str | None) -> Any:
     raw = io.FileIO(path)
     raw.name = name
     file: Any = io.BufferedReader(raw)

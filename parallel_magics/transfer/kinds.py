@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Collection
 from itertools import chain
 from types import EllipsisType, NoneType
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ _VALUE_BASES = {
 _values: set[type] = set(ATOMS)
 
 
-def loaded(module: str, *names: str) -> tuple[type, ...]:
+def loaded(module: str, *names: str) -> tuple[Any, ...]:
     """These classes, if the user has imported their module. We never import it ourselves."""
     attributes = getattr(sys.modules.get(module), "__dict__", {})
     return tuple(attributes[name] for name in names if name in attributes)

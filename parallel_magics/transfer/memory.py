@@ -25,9 +25,7 @@ class Extents:
     """Arrays, each with a tag, sorted by address so that those which overlap another are found quickly."""
 
     def __init__(self, arrays: Iterable[tuple[Any, int]]) -> None:
-        self._entries = sorted(
-            ((*numpy_.bounds(array), tag, array) for array, tag in arrays), key=itemgetter(0)
-        )
+        self._entries = sorted(((*numpy_.bounds(array), tag, array) for array, tag in arrays), key=itemgetter(0))
         self._widest = max((entry[1] for entry in self._entries), default=0)
 
     def __bool__(self) -> bool:
@@ -38,6 +36,4 @@ class Extents:
         low, size = numpy_.bounds(array)
         first = bisect.bisect(self._entries, low - self._widest, key=itemgetter(0))
         last = bisect.bisect(self._entries, low + size - 1, key=itemgetter(0))
-        return any(
-            tag > above and numpy_.overlap(array, other) for _, _, tag, other in self._entries[first:last]
-        )
+        return any(tag > above and numpy_.overlap(array, other) for _, _, tag, other in self._entries[first:last])

@@ -74,9 +74,6 @@ def globals_needed(names: Names, namespace: Mapping[str, object]) -> list[str]:
 def submodules(module: ModuleType, mentioned: frozenset[str]) -> Iterator[ModuleType]:
     """The imported submodules that code reaches as attributes: `xml.dom.minidom` from `xml`."""
     for name in mentioned:
-        if (
-            isinstance(child := sys.modules.get(f"{module.__name__}.{name}"), ModuleType)
-            and child is not module
-        ):
+        if isinstance(child := sys.modules.get(f"{module.__name__}.{name}"), ModuleType) and child is not module:
             yield child
             yield from submodules(child, mentioned - {name})

@@ -60,9 +60,7 @@ class Packed:
 
     def loose(self, snapshot: bool) -> Loose:
         copies = (pickle.PickleBuffer(bytearray(buffer.raw())) for buffer in self.buffers)
-        return Loose(
-            self.data, tuple(copies if snapshot else self.buffers), tuple(self.originals), self.records
-        )
+        return Loose(self.data, tuple(copies if snapshot else self.buffers), tuple(self.originals), self.records)
 
     def seal(self, segment: Segment) -> Parcel:
         data = self.data if len(self.data) < LARGE else segment.add(self.data)
@@ -161,7 +159,7 @@ class _Referring(_Pickler):
         super().__init__(file, how)
 
     @property
-    def persistent_id(self) -> Callable[[object], object]:  # type: ignore[override]
+    def persistent_id(self) -> Callable[[object], object]:
         return self._hook
 
 
@@ -196,9 +194,7 @@ class Lazy(NamedTuple):
     build: Callable[[Definitions], object]
 
 
-def _pack(
-    value: object, how: Packing, roots: Callable[[], Mapping[str, object]], deep: Flattener | None
-) -> Packed:
+def _pack(value: object, how: Packing, roots: Callable[[], Mapping[str, object]], deep: Flattener | None) -> Packed:
     file, find = io.BytesIO(), how.known.get
     if deep:
         pickler: _Pickler = _Referring(file, how, lambda obj: find(id(obj)) or deep.shell(obj))
@@ -216,9 +212,7 @@ def _pack(
             pickler.dump(filling)
             records += 1
         originals = _originals(pickler, deep) if how.track else {}
-        return Packed(
-            file.getvalue(), pickler.buffers, originals, records, pickler.variables, pickler.definitions
-        )
+        return Packed(file.getvalue(), pickler.buffers, originals, records, pickler.variables, pickler.definitions)
     except Exception as error:
         if (isinstance(error, RecursionError) and not deep) or isinstance(error, ParallelError | MemoryError):
             raise
@@ -256,9 +250,7 @@ def unpack(
         return memory[span[0] : span[0] + span[1]]
 
     data = parcel.data if isinstance(parcel.data, bytes) else cut(parcel.data)
-    return unpack_loose(
-        Loose(data, tuple(map(cut, parcel.buffers)), parcel.slots, parcel.records), into, resolve
-    )
+    return unpack_loose(Loose(data, tuple(map(cut, parcel.buffers)), parcel.slots, parcel.records), into, resolve)
 
 
 def unpack_loose(parcel: Loose, into: scope.Scope, resolve: Callable[[int], Any]) -> tuple[Any, list[Any]]:

@@ -28,9 +28,7 @@ def call(function: Callable[..., Any], *arguments: object) -> Deferred:
     return Deferred(lambda: (function, arguments))
 
 
-def with_state(
-    make: Callable[..., Any], arguments: object, fill: Callable[..., Any], state: object
-) -> Recipe:
+def with_state(make: Callable[..., Any], arguments: object, fill: Callable[..., Any], state: object) -> Recipe:
     """Make an empty object and then `fill(object, state)`, so that the state may refer to the object."""
     return make, arguments, state, None, None, fill
 

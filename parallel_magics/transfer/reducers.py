@@ -88,11 +88,7 @@ def _method(method: types.MethodType) -> Recipe | None:
     """By name, a method that `super()` found or the class has since replaced would be another one."""
     owner, function = method.__self__, method.__func__
     named = getattr(owner, getattr(function, "__name__", ""), None)
-    if (
-        is_importable(type(owner))
-        and not isinstance(owner, type)
-        and getattr(named, "__func__", None) is function
-    ):
+    if is_importable(type(owner)) and not isinstance(owner, type) and getattr(named, "__func__", None) is function:
         return None
     if isinstance(owner, type) and is_importable(owner) and named == method:
         return None
@@ -115,9 +111,7 @@ def _cache(function: Any, maxsize: int | None, typed: bool) -> Any:
 
 
 def reduce_single_dispatch(function: Any) -> Recipe:
-    return with_state(
-        functools.singledispatch, (function.__wrapped__,), _register, tuple(function.registry.items())
-    )
+    return with_state(functools.singledispatch, (function.__wrapped__,), _register, tuple(function.registry.items()))
 
 
 def _register(function: Any, registry: tuple[tuple[type, Any], ...]) -> None:
@@ -130,10 +124,9 @@ def _type_variable(variable: Any) -> Recipe | None:
         is_importable_module(variable.__module__)
     ):
         return None
-    keywords = {
-        name: getattr(variable, f"__{name}__", None) for name in ("bound", "covariant", "contravariant")
-    }
-    make = functools.partial(type(variable), **{name: value for name, value in keywords.items() if value})
+    keywords = {name: getattr(variable, f"__{name}__", None) for name in ("bound", "covariant", "contravariant")}
+    cls: Any = type(variable)
+    make = functools.partial(cls, **{name: value for name, value in keywords.items() if value})
     return make, (variable.__name__, *getattr(variable, "__constraints__", ()))
 
 
@@ -192,9 +185,7 @@ _EXACT: dict[type, Reducer] = {
     weakref.ref: _weak_reference,
     weakref.WeakKeyDictionary: _weak_mapping,
     weakref.WeakValueDictionary: _weak_mapping,
-    typing.NewType: lambda new: (
-        None if is_importable(new) else (typing.NewType, (new.__name__, new.__supertype__))
-    ),
+    typing.NewType: lambda new: None if is_importable(new) else (typing.NewType, (new.__name__, new.__supertype__)),
     typing.ForwardRef: lambda forward: (typing.ForwardRef, (forward.__forward_arg__,)),
     **dict.fromkeys((typing.TypeVar, typing.ParamSpec, typing.TypeVarTuple), _type_variable),
     **dict.fromkeys((type({}.keys()), type({}.values()), type({}.items())), _view),

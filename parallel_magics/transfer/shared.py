@@ -23,9 +23,7 @@ class SharedData:
     kernel while the job runs, so no code that is sent may use them.
     """
 
-    def __init__(
-        self, namespace: dict[str, Any], local: Collection[str] = (), carried: Collection[str] = ()
-    ) -> None:
+    def __init__(self, namespace: dict[str, Any], local: Collection[str] = (), carried: Collection[str] = ()) -> None:
         self.namespace = namespace
         self.segment = Segment()
         self.parcels: list[Parcel] = []
@@ -56,9 +54,7 @@ class SharedData:
             wanted.add(name)
             return False
 
-        how = Packing(
-            self.namespace, self.known, note, lambda cls: self.add({cls.__qualname__: cls}), track=True
-        )
+        how = Packing(self.namespace, self.known, note, lambda cls: self.add({cls.__qualname__: cls}), track=True)
         packed = pack(value, how, lambda: roots)
         if wanted := {name for name in wanted if self._claim(name)}:
             self.add({}, Names(frozenset(wanted), frozenset(), frozenset()))
@@ -104,8 +100,4 @@ class SharedData:
                 for each in found:
                     self._attach([each], must)
             elif must:  # the job may have nothing to do with it, so this is no error
-                warn(
-                    ParallelWarning(
-                        f"Workers run without the notebook's patch of {next(iter(roots))}. {error}"
-                    )
-                )
+                warn(ParallelWarning(f"Workers run without the notebook's patch of {next(iter(roots))}. {error}"))

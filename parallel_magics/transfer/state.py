@@ -65,9 +65,7 @@ _INERT = (
 @by_type
 def slots_of(cls: type) -> tuple[str, ...]:
     own = [vars(base) for base in cls.__mro__ if "__slots__" in vars(base)]
-    return tuple(
-        n for attrs in own for n, value in attrs.items() if isinstance(value, types.MemberDescriptorType)
-    )
+    return tuple(n for attrs in own for n, value in attrs.items() if isinstance(value, types.MemberDescriptorType))
 
 
 def attributes_of(obj: object) -> dict[str, Any]:
@@ -171,9 +169,7 @@ def read_opaque(obj: Any, sent: Container[int]) -> State:
     state = recipe[2] if len(recipe) > 2 else None
     attributes = _without_caches(type(obj), state if type(state) is dict else {"": state})
     values = [
-        value
-        if type(value) in ATOMS or (id(value) in sent and value is not obj)
-        else _digest(value, sent, parts)
+        value if type(value) in ATOMS or (id(value) in sent and value is not obj) else _digest(value, sent, parts)
         for value in attributes.values()
     ]
     mark = _digest(recipe[1], sent, parts)

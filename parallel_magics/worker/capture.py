@@ -161,9 +161,9 @@ class Capture:
             self.drain()
             events, self._events = self._events, []
         merged = []
-        for key, run in itertools.groupby(events, lambda event: event[:3]):
-            if key[2] in ("stdout", "stderr"):
-                merged.append(Event(*key, "".join(event.content for event in run)))
+        for (item, offset, kind), run in itertools.groupby(events, lambda event: event[:3]):
+            if kind in ("stdout", "stderr"):
+                merged.append(Event(item, offset, kind, "".join(event.content for event in run)))
             else:
                 merged += run
         return merged

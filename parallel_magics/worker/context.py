@@ -32,9 +32,7 @@ class Context(NamedTuple):
 
 def _log_levels() -> tuple[int, dict[str, int]]:
     loggers = list(logging.root.manager.loggerDict.items())
-    levels = {
-        name: logger.level for name, logger in loggers if isinstance(logger, logging.Logger) and logger.level
-    }
+    levels = {name: logger.level for name, logger in loggers if isinstance(logger, logging.Logger) and logger.level}
     return logging.root.manager.disable, levels | {"": logging.root.level}
 
 
@@ -52,9 +50,7 @@ class Recorder:
         self._pickled = b""
 
     def record(self, own_modules: dict[str, tuple[str, int]]) -> bytes:
-        settings = {
-            name: setting.read(sys.modules[name]) for name, setting in SETTINGS.items() if name in sys.modules
-        }
+        settings = {name: setting.read(sys.modules[name]) for name, setting in SETTINGS.items() if name in sys.modules}
         now = Context(
             os.getcwd(),
             list(sys.path),
@@ -68,9 +64,7 @@ class Recorder:
             settings,
         )
         if not _equal(now, self._last):
-            filters = [
-                (*each[:2], (each[2].__module__, each[2].__qualname__), *each[3:]) for each in now.filters
-            ]
+            filters = [(*each[:2], (each[2].__module__, each[2].__qualname__), *each[3:]) for each in now.filters]
             parcels = {name: _pack_setting(name, value) for name, value in settings.items()}
             self._last, self._pickled = now, pickle.dumps(now._replace(filters=filters, settings=parcels), 5)
         return self._pickled
@@ -100,8 +94,7 @@ class _ByName(type):
 def load(pickled: bytes) -> Context:
     context: Context = pickle.loads(pickled)
     filters = [
-        (*each[:2], _ByName(each[2][1], (Warning,), {"address": each[2]}), *each[3:])
-        for each in context.filters
+        (*each[:2], _ByName(each[2][1], (Warning,), {"address": each[2]}), *each[3:]) for each in context.filters
     ]
     return context._replace(filters=filters)
 

@@ -84,7 +84,7 @@ class Reporter:
             order.lane,
             order.start + first,
             done - first,
-            packed and packed.seal(segment),
+            packed.seal(segment) if packed else None,
             events,
             time.perf_counter() - self.since if packed else 0,
             ended,

@@ -89,11 +89,7 @@ class Session:
         self._next_check = 0.0
 
     def packing(self, with_items: bool = True) -> Packing:
-        known = (
-            self.known
-            if with_items
-            else {key: n for key, n in list(self.known.items()) if key in self.shared}
-        )
+        known = self.known if with_items else {key: n for key, n in list(self.known.items()) if key in self.shared}
         cure = "Return plain data instead. Keep what must stay in a worker with pm.per_worker(factory)."
         return Packing(self.namespace, known, cure=cure)
 

@@ -82,12 +82,8 @@ SETTINGS = {
     "torch": Setting(_read_torch, _write_torch),
     "pandas": Setting(lambda _: pandas_.options(), _write_pandas),
     "matplotlib": Setting(_read_matplotlib, lambda module, value, _: dict.update(module.rcParams, value)),
-    "sklearn": Setting(
-        lambda module: module.get_config(), lambda module, value, _: module.set_config(**value)
-    ),
-    "plotly.io": Setting(
-        lambda io: io.renderers.default, lambda io, value, _: setattr(io.renderers, "default", value)
-    ),
+    "sklearn": Setting(lambda module: module.get_config(), lambda module, value, _: module.set_config(**value)),
+    "plotly.io": Setting(lambda io: io.renderers.default, lambda io, value, _: setattr(io.renderers, "default", value)),
 }
 
 THREAD_VARIABLES = [f"{library}_NUM_THREADS" for library in ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR")] + [

@@ -38,9 +38,7 @@ def adapt(source: Any) -> Generator | None:
         bits = source.bit_generator  # starting it anew also renews what `spawn` derives from
         return Generator(source, bits.__init__, source.random, lambda: bits.state)
     if isinstance(source, loaded("torch", "Generator")):
-        return Generator(
-            source, source.manual_seed, lambda: _torch_draw(source), lambda: _torch_state(source)
-        )
+        return Generator(source, source.manual_seed, lambda: _torch_draw(source), lambda: _torch_state(source))
     return None
 
 
@@ -75,9 +73,7 @@ def kernel_entropy(seed: int | None) -> dict[str, int]:
     if seed is not None:
         return {module: _digest((module, seed)) for module in GLOBAL_SOURCES}
     return {
-        module: _digest(
-            (module, global_generator(module).state() if module in sys.modules else os.urandom(8))
-        )
+        module: _digest((module, global_generator(module).state() if module in sys.modules else os.urandom(8)))
         for module in GLOBAL_SOURCES
     }
 

@@ -25,7 +25,7 @@ def raw_bytes(tensor: Any) -> Any:
     """The bytes of a tensor's own elements, not of its whole storage."""
     tensor = tensor.cpu().contiguous()
     memory = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
-    memory.owner = tensor  # type: ignore[attr-defined]
+    memory.owner = tensor
     return memory
 
 
@@ -64,9 +64,7 @@ def _tensor(
         if flat.nbytes < LARGE:
             flat = flat.clone()  # an ordinary storage, aligned and resizable
         tensor = flat.view(shape).permute(axes).to(device).detach()
-        return (
-            torch.nn.Parameter(tensor, requires_grad) if parameter else tensor.requires_grad_(requires_grad)
-        )
+        return torch.nn.Parameter(tensor, requires_grad) if parameter else tensor.requires_grad_(requires_grad)
 
 
 def _fill(tensor: Any, state: tuple[Any, tuple[tuple[str, Any], ...]]) -> None:

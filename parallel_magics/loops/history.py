@@ -1,0 +1,56 @@
+"""A worker's recent values of one temporary.
+
+Only the last value is sent back, but which is last is known only when the loop ends: after an error or a
+`break`, this worker may have run on. Keeping every value would keep every image and open file alive.
+"""
+
+import enum
+from collections import deque
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+_BLOCKS = 1024
+
+
+class Mark(enum.Enum):
+    UNSET = "the worker has no value for the variable in this iteration"
+    GONE = "it has been deleted"
+    IN_KERNEL = "the kernel has been sent this very value"
+
+
+class Candidate(NamedTuple):
+    """A worker's last value of a temporary, up to some item."""
+
+    item: int
+    doubt: int  # it may have dropped a value as late as this item
+    value: list[Any]  # empty unless it is small
+
+
+def _is_small(value: object) -> bool:
+    return type(value) in (Mark, bool, int, float, type(None)) or (type(value) is str and len(value) < 1000)
+
+
+class History:
+    def __init__(self, length: int) -> None:
+        self.recent: deque[tuple[int, Any]] = deque(maxlen=length)  # the loop appends (item, value)
+        self._latest: tuple[int, Any] = (-1, None)  # chunks may come out of order
+        self._small: deque[tuple[int, Any]] = deque(maxlen=_BLOCKS)
+        self._blocks: deque[tuple[int, int]] = deque(maxlen=_BLOCKS)  # the start, and the last item to assign
+
+    def end_block(self, start: int, stop: int) -> None:
+        if self.recent and start <= (entry := self.recent[-1])[0] < stop:
+            self._blocks.append((start, entry[0]))
+            if _is_small(entry[1]):
+                self._small.append(entry)
+            if entry[0] > self._latest[0]:
+                self._latest = entry
+
+    def last(self, limit: int) -> tuple[int, Any]:
+        entries = (entry for entry in (self._latest, *self.recent, *self._small) if entry[0] <= limit)
+        return max(entries, key=itemgetter(0), default=(-1, None))
+
+    def candidate(self, limit: int) -> Candidate:
+        item, value = self.last(limit)
+        forgotten = limit if len(self._blocks) == _BLOCKS else -1
+        doubt = max((min(last, limit) for start, last in self._blocks if start <= limit), default=forgotten)
+        return Candidate(item, doubt, [value] if _is_small(value) else [])

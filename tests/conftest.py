@@ -1,0 +1,115 @@
+"""Real kernels, under both ways of starting workers."""
+
+import os
+import queue
+import re
+import textwrap
+import time
+from dataclasses import dataclass, field
+
+import psutil
+import pytest
+from jupyter_client import KernelManager
+
+PRELUDE = "%load_ext parallel_magics\nimport parallel_magics as pm, os, sys, time"
+
+
+@dataclass
+class Output:
+    error: str = ""
+    message: str = ""
+    traceback: str = ""
+    stdout: str = ""
+    stderr: str = ""
+    value: str = ""
+    displays: list = field(default_factory=list)  # as they stand at the end
+    updates: list = field(default_factory=list)
+    order: list = field(default_factory=list)  # the text of stdout and displays, as it came
+
+
+class Kernel:
+    def __init__(self, folder, start_method):
+        env = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+        env.update(PARALLEL_MAGICS_START_METHOD=start_method, IPYTHONDIR=str(folder / ".ipython"))
+        env.pop("PYTEST_CURRENT_TEST", None)  # ipykernel behaves otherwise when it sees this
+        self.manager = KernelManager(kernel_name="python3")
+        self.manager.start_kernel(cwd=str(folder), env=env)
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(60)
+        self.run(PRELUDE)
+
+    @property
+    def process(self):
+        return psutil.Process(self.manager.provisioner.pid)
+
+    def run(self, code, raises=None, seconds=90, on_stdout=None):
+        """Run a cell. It must raise the exception named by `raises`, or none."""
+        request = self.client.execute(textwrap.dedent(code).strip("\n"), stop_on_error=False)
+        deadline, output, shown = time.monotonic() + seconds, Output(), {}
+        while True:
+            try:
+                message = self.client.get_iopub_msg(timeout=max(0, deadline - time.monotonic()))
+            except queue.Empty:
+                self.manager.interrupt_kernel()
+                pytest.fail(f"no answer in {seconds} s: {output}")
+            kind, content = message["msg_type"], message["content"]
+            if message["parent_header"].get("msg_id") != request:
+                continue
+            if kind == "status" and content["execution_state"] == "idle":
+                break
+            if kind == "stream":
+                setattr(output, content["name"], getattr(output, content["name"]) + content["text"])
+                if content["name"] == "stdout":
+                    output.order.append(content["text"])
+                    if on_stdout:
+                        on_stdout(output.stdout)
+            elif kind == "error":
+                output.traceback = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(content["traceback"]))
+            elif kind == "execute_result":
+                output.value = content["data"]["text/plain"]
+            elif kind == "display_data":
+                shown[content.get("transient", {}).get("display_id")] = len(output.displays)
+                output.displays.append(content["data"])
+                output.order.append(content["data"]["text/plain"])
+            elif kind == "update_display_data":
+                output.displays[shown[content["transient"]["display_id"]]] = content["data"]
+                output.updates.append(content["data"])
+        while (reply := self.client.get_shell_msg(timeout=30))["parent_header"]["msg_id"] != request:
+            pass
+        output.error, output.message = reply["content"].get("ename"), reply["content"].get("evalue", "")
+        assert output.error == raises, output.traceback or output.stderr or output
+        return output
+
+    def parallel(self, body, options="", **checks):
+        return self.run(f"%%parallel -n 2 --quiet {options}\n{textwrap.dedent(body).strip()}", **checks)
+
+    def stop(self):
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=True)
+
+
+@pytest.fixture(scope="session", params=["forkserver", "spawn"])
+def start_method(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def lasting_kernel(start_method, tmp_path_factory):
+    kernel = Kernel(tmp_path_factory.mktemp("kernel"), start_method)
+    yield kernel
+    kernel.stop()
+
+
+@pytest.fixture
+def kernel(lasting_kernel, tmp_path):
+    """An empty namespace and folder, in a kernel whose pool may be warm."""
+    lasting_kernel.run(f"%reset -f\n{PRELUDE}\nos.chdir({str(tmp_path)!r})")
+    return lasting_kernel
+
+
+@pytest.fixture
+def new_kernel(start_method, tmp_path):
+    kernel = Kernel(tmp_path, start_method)
+    yield kernel
+    kernel.stop()

@@ -1,0 +1,164 @@
+"""Loops from a small grammar leave the same variables and output as plain `exec`, on real workers."""
+
+import ast
+import contextlib
+import io
+import os
+import textwrap
+import warnings
+
+import pytest
+from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import strategies as st
+
+from parallel_magics.loops import cell
+from parallel_magics.options import LoopOptions, Options
+
+SETUP = """
+import contextlib
+class Box:
+    def __init__(self, n): self.n, self.log = n, []
+    def bump(self, by):
+        self.n += by
+        self.log.append(self.n)
+        return self.n
+    def __repr__(self): return f"Box({self.n}, {self.log})"
+def slow(v): return (v * 7 + 3) % 11
+def picky(v):
+    if v % 4 == 3: raise ValueError(v)
+    return v
+def grow(values): values.append(len(values))
+def count_kept(): return len(out)
+def doubled_item(): return 2 * x
+total, best, a, b, tmp = 0, -1, 100, 200, [9]
+out, rows, table, cells, seen, constants = [], [], {}, [0, 1, 2, 3, 4, 5, 6], set(), [5, 6, 7]
+alias, state = out, Box(0)
+numbers = [3, 1, 4, 1, 5, 9, 2]
+boxes = [Box(n) for n in numbers]
+"""
+HEADER = "for i, (x, box) in enumerate(zip(numbers, boxes)):"
+
+ATOMS = ["x", "x", "i", "1", "2", "a", "b", "total", "best", "box.n", "len(tmp)", "len(out)", "len(alias)"]
+ATOMS += ["cells[i]", "cells[i - 1]", "table.get(x, 0)", "count_kept()", "doubled_item()", "constants[i % 3]"]
+ATOMS += ["state.n", "box.bump(1)", "sum(tmp)"]
+
+values = st.recursive(
+    st.sampled_from(ATOMS),
+    lambda inner: st.one_of(
+        st.builds("slow({})".format, inner),
+        st.builds("picky({})".format, inner),
+        st.builds("({} + {})".format, inner, inner),
+        st.builds("({} if {} % 2 else {})".format, inner, inner, inner),
+        st.builds("({} and {})".format, inner, inner),
+        st.builds("sum(k + {} for k in range(2))".format, inner),
+        st.builds("(b := {})".format, st.sampled_from(ATOMS)).filter(lambda text: "for" not in text),
+    ),
+    max_leaves=3,
+)
+tests = st.one_of(
+    st.builds("{} % 2".format, values),
+    st.builds("{} > {}".format, values, values),
+    st.sampled_from(["x in table", "x not in seen", "i == 3"]),
+)
+
+TEMPLATES = """
+a = {}
+b = {}
+a += {}
+x = {} % 5
+total += {}
+best = max(best, {})
+out.append({})
+alias.append({})
+out.extend(slow(k) + {} for k in range(2))
+table[x] = {}
+table[{} % 3] = i
+cells[i] = {}
+cells[i] = slow(cells[i]) + {}
+seen.add({})
+state.n = {}
+box.n = {}
+box.bump({})
+tmp = [{}]
+tmp = [{}]; rows.append(tmp); tmp.append(x)
+tmp = [{}]; rows.append(tmp); grow(tmp)
+tmp = [{}]; out.extend(tmp); grow(tmp)
+tmp = [{}]; rows.append(tmp); rows[-1].append(total)
+tmp.append({})
+rows.append((box, {}))
+rows.append(box.log); box.bump({})
+part = table.setdefault("all", []); part.append({})
+print({})
+print(i, {}, end=";")
+a, b = b, {}
+continue
+break
+""".strip().splitlines()
+
+
+def indented(lines):
+    return textwrap.indent("\n".join(lines), "    ")
+
+
+def compound(inner):
+    block = st.lists(inner, min_size=1, max_size=3).map(indented)
+    return st.one_of(
+        st.builds("if {}:\n{}".format, tests, block),
+        st.builds("if {}:\n{}\nelse:\n{}".format, tests, block, block),
+        st.builds("for j in range({}):\n{}".format, st.sampled_from(["2", "x % 3", "total % 2"]), block),
+        st.builds("for j in range(2):\n{}\nelse:\n{}".format, block, block),
+        st.builds("try:\n{}\nexcept ValueError as error:\n{}".format, block, block),
+        st.builds("try:\n{}\nexcept ValueError:\n    pass\nelse:\n{}".format, block, block),
+        st.builds("try:\n{}\nfinally:\n    out.append(i)".format, block),
+        st.builds("with contextlib.suppress(ValueError):\n{}".format, block),
+        st.builds("match {} % 3:\n  case 0:\n{}\n  case a:\n{}".format, values, block, block),
+    )
+
+
+simple = st.builds(str.format, st.sampled_from(TEMPLATES), values)
+bodies = st.lists(st.recursive(simple, compound, max_leaves=5), min_size=1, max_size=4).map(indented)
+
+
+def outcome(run):
+    """The printed text, the exception, and every variable. Identity shows as a list of who is who."""
+    namespace, printed, error = {"__name__": "__main__"}, io.StringIO(), None
+    exec(SETUP, namespace)
+    with contextlib.redirect_stdout(printed), warnings.catch_warnings(action="error"):
+        try:
+            run(namespace)
+        except (ValueError, TypeError, IndexError) as raised:
+            error = repr(raised)
+    shown = {name: repr(value) for name, value in namespace.items() if name[0] != "_" and not callable(value)}
+    held = [row[0] if isinstance(row, tuple) else row for row in namespace["rows"]]
+    known = [*namespace["boxes"], *(box.log for box in namespace["boxes"]), *held]
+    shown["identity"] = [[id(other) for other in known].index(id(obj)) for obj in held]
+    return printed.getvalue(), error, shown
+
+
+def in_parallel(source, namespace, chunk):
+    tree = ast.parse(source)
+    options = LoopOptions(Options(workers=2, chunk=chunk, progress=False), allow_break=True)
+    cell.run_cell(tree, list(cell.find_sites(tree.body)), "<generated>", namespace, options)
+
+
+@pytest.mark.timeout(600)
+@seed(int(os.environ.get("GENERATED_SEED", 2026)))
+@settings(
+    max_examples=int(os.environ.get("GENERATED_LOOPS", 600)),
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(bodies, st.sampled_from([None, 3]))
+def test_generated_loop_equals_plain_exec(body, chunk):
+    source = f"{HEADER}\n{body}\nelse:\n    out.append('else')"
+    try:
+        compile(source, "", "exec")
+    except SyntaxError:  # `:=` is not allowed in every place
+        return
+    expected = outcome(lambda namespace: exec(source, namespace))
+    got = outcome(lambda namespace: in_parallel(source, namespace, chunk))
+    if expected[1] is None:
+        assert got == expected, source
+    else:  # a failure in a worker applies nothing of its iteration, so only the failing item must agree
+        assert (bool(got[1]), got[2]["i"]) == (True, expected[2]["i"]), source

@@ -1,0 +1,564 @@
+"""Loops as people write them, in a real kernel, against plain Python in the same kernel."""
+
+import textwrap
+
+import pytest
+
+SETUP = """
+import collections, contextlib, csv, heapq, io, itertools, json, math, sqlite3
+import numpy as np, pandas as pd, torch
+KERNEL = os.getpid()
+def slow(x):
+    "Stands for the work. It leaves a trace if it runs in the kernel."
+    if os.getpid() == KERNEL: open("ran in the kernel", "w").close()
+    return x * 2
+class Agent:
+    def __init__(self, n): self.n, self.log = n, []
+    def step(self):
+        self.n = slow(self.n)
+        self.log.append(self.n)
+    def __repr__(self): return f"Agent({self.n}, {self.log})"
+agents = [Agent(n) for n in range(6)]
+words = "ant bee cat ape bat ant".split()
+frame = pd.DataFrame({"x": range(6), "y": 0.0})
+grid = np.arange(12.0).reshape(6, 2)
+out = []
+"""
+
+# Each cell's last line is what is compared. `slow` must run in the workers.
+PARALLEL = {
+    "sums keep their order": """
+        total, text = 0.0, ""
+        for v in [1e16, 1.0, -1e16, 0.1] * 50:
+            total += slow(v)
+            text = text + str(v)[0]
+        total, text, v
+    """,
+    "grouping": """
+        groups, counts, first = collections.defaultdict(list), collections.Counter(), {}
+        for w in words:
+            groups[w[0]].append(slow(w))
+            counts[w] += len(slow(w))
+            first.setdefault(w[0], []).append(slow(w))
+        groups, counts, first
+    """,
+    "the best so far": """
+        best = None
+        for w in words:
+            score = slow(ord(w[1]))
+            if best is None or score > best[0]:
+                best = score, w
+                print("new best", w)
+        best, score
+    """,
+    "the previous value": """
+        previous = 0
+        for n in range(6):
+            level = slow(n * n)
+            out.append(level - previous)
+            previous = level
+        out, previous
+    """,
+    "a name used twice": """
+        total = 0
+        for n in range(6):
+            v = slow(n)
+            v = v + total
+            total = v
+            v = slow(n + 1)
+            out.append(v)
+        out, total, v
+    """,
+    "a value from an inner loop": """
+        for n in range(4):
+            for epoch in range(3):
+                loss = n + epoch
+            out.append(slow(loss))
+        out, epoch, loss
+    """,
+    "a temporary that only some iterations set": """
+        for n in range(40):
+            if n % 9 == 2:
+                rare = [slow(n)]
+            scratch: int = n
+            del scratch
+        rare, "scratch" in globals()
+    """,
+    "a kept temporary that changes afterwards": """
+        flat = []
+        for n in range(4):
+            row = [n]
+            out.append(row); flat.extend(row)
+            row.append(slow(n))
+        out, flat, row is out[-1]
+    """,
+    "a kept array that changes afterwards": """
+        total = 0
+        for n in range(4):
+            values = np.full(30_000, n)
+            total = total + values
+            out.append(values)
+            np.multiply(values, slow(n), values)
+        total[0], [v[0] for v in out]
+    """,
+    "items change themselves": """
+        for i, agent in enumerate(agents):
+            out.append((agent, agent.n))
+            agent.step()
+            print(f"{i} of {len(agents)}")
+        out, out[2][0] is agents[2], agent is agents[-1]
+    """,
+    "the kernel sees an item as it was at that point": """
+        total = 0
+        for agent in agents:
+            if total >= 0:
+                out.append(agent.n)
+            agent.step()
+            log = agent.log
+        out, agents, log is agents[-1].log
+    """,
+    "rows, frames and tensors as items": """
+        frames, tensors = [frame.copy() for _ in grid], [torch.ones(2) for _ in grid]
+        for row, part, tensor in zip(grid, frames, tensors):
+            row *= slow(2)
+            part["z"] = row[0]
+            tensor.add_(row[1])
+        grid, frames, tensors
+    """,
+    "models as items": """
+        from sklearn.linear_model import Ridge
+        torch.manual_seed(0)
+        models, nets = [Ridge(a) for a in (1, 2)], [torch.nn.Linear(1, 1) for _ in "ab"]
+        weight = nets[1].weight
+        for model, net in zip(models, nets):
+            model.fit(grid, slow(grid[:, 0]))
+            net(torch.ones(1)).backward()
+            torch.optim.SGD(net.parameters(), 0.5).step()
+        [m.coef_ for m in models], weight, weight.grad, weight is nets[1].weight
+    """,
+    "items that share a constant": """
+        settings = {"table": list(range(9000))}
+        rows = [{"settings": settings, "n": n} for n in range(30)]
+        for row in rows:
+            row["n"] = slow(row["settings"]["table"][row["n"]])
+        [row["n"] for row in rows], rows[5]["settings"] is settings
+    """,
+    "an array's own slots": """
+        for i in range(6):
+            grid[i] = slow(grid[i])
+        for i, j in itertools.product(range(6), range(2)):
+            grid[i, j] = slow(grid[i, j]) + j
+        grid
+    """,
+    "a frame's own slots": """
+        for i in frame.index:
+            frame.loc[i, "y"] = slow(frame.loc[i, "x"])
+            frame.at[i, "z"] = slow(frame.at[i, "x"] + 1)
+        for i, row in frame.iterrows():
+            frame.loc[i, "y"] += slow(row["x"])
+        for row in frame.itertuples():
+            frame.at[row.Index, "z"] = slow(row.y)
+        frame
+    """,
+    "a slot that an earlier item writes": """
+        cells = [1] * 8
+        for i in range(1, 8):
+            cells[i] = slow(cells[i - 1]) + cells[-1]
+        cells
+    """,
+    "slots that hold one object": """
+        cells = [[1]] * 4
+        for i in range(4):
+            cells[i][0] = slow(cells[i][0])
+        cells
+    """,
+    "a cache": """
+        cache = {"A": None}
+        for w in words:
+            key = w[0].upper()
+            if key not in cache:
+                print("computing", key)
+                cache[key] = slow(w)
+            out.append(cache[key])
+        cache, out
+    """,
+    "stores at the loop's own key": """
+        table, cells = dict.fromkeys(words, 1), list(range(5))
+        for k, v in table.items():
+            table[k] = slow(v)
+        for i, v in enumerate(cells):
+            cells[i] = slow(v)
+        for k in list(table):
+            del table[k]
+            table[slow(k)] = 0
+        table, cells
+    """,
+    "a handler around an append": """
+        bad, failures = [], 0
+        for text in ["1", "x", "3"]:
+            try:
+                out.append(slow(int(text)))
+            except ValueError as error:
+                bad.append(str(error)); failures += 1
+                continue
+            print(slow(text))
+        out, bad, failures, "error" in globals()
+    """,
+    "a handler around a statement that may fail in the kernel": """
+        counts = {}
+        for w in [*words, 5]:
+            try:
+                size = len(slow(w))
+                counts[w] += size
+            except KeyError:
+                counts[w] = size
+            except TypeError as error:
+                out.append(str(error))
+        counts, out
+    """,
+    "files opened in the body": """
+        texts = {}
+        for w in words:
+            with open(w, "w") as file: file.write(w)
+        for w in sorted({*words, "missing"}):
+            try:
+                with open(w) as file:
+                    texts[w] = slow(file.read())
+            except OSError:
+                out.append(w)
+        texts, out, file.closed
+    """,
+    "writers and databases": """
+        stream, db = io.StringIO(), sqlite3.connect(":memory:")
+        db.execute("create table t(x)")
+        with open("rows.csv", "w") as file:
+            writer = csv.writer(file)
+            for w in words:
+                writer.writerow([slow(w)])
+                print(slow(w), file=stream)
+                json.dump(slow(w), stream)
+                db.execute("insert into t values (?)", (slow(w),))
+        open("rows.csv").read(), stream.getvalue(), db.execute("select * from t").fetchall()
+    """,
+    "a file that the kernel writes": """
+        total = 0
+        for n in range(3):
+            total += slow(n)
+            file = open(f"{n}.txt", "w")
+            file.write(str(total))
+            file.close()
+            with open(f"{n}.txt", "a") as again:
+                again.write(str(total))
+        open("2.txt").read()
+    """,
+    "functions that change an argument": """
+        heap, ids, add = [], itertools.count(), out.append
+        for n in (5, 1, 3):
+            heapq.heappush(heap, slow(n))
+            add((next(ids), slow(n)))
+            np.add(grid, slow(n), out=grid)
+            longer = np.append(np.zeros(1), slow(n))
+        heap, out, grid, longer
+    """,
+    "aliases and views": """
+        same, column, holder = out, grid[:, 0], {"rows": out}
+        sizes = []
+        for n in range(4):
+            out.append(slow(n))
+            row = grid[n]
+            row[0] = slow(n)
+            sizes.append((len(same), column.sum(), len(holder["rows"])))
+        sizes
+    """,
+    "generator expressions": """
+        for n in range(3):
+            out.extend(slow(k) for k in range(n))
+            out += map(slow, [n])
+        out
+    """,
+    "helpers see the loop's variables": """
+        def scaled(): return slow(n) + extra
+        def size(): return len(out) + extra
+        for n in range(4):
+            extra = n * 10
+            out.append(scaled())
+            out.append(size())
+        out
+    """,
+    "functions made in the body": """
+        for n in range(3):
+            def twice(k): return slow(k) + n
+            out.append((twice(1), lambda: n))
+        [(value, late()) for value, late in out]
+    """,
+    "a mode around an ordered statement": """
+        weight, total = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
+        for n in range(3):
+            with torch.no_grad():
+                total = total + slow(weight * n)
+        total
+    """,
+    "axes among the items": """
+        from matplotlib.figure import Figure
+        axes = Figure().subplots(3)
+        for ax, n in zip(axes, range(3)):
+            ax.plot([0, slow(n)])
+        [ax.lines[0].get_ydata() for ax in axes]
+    """,
+    "a generator that reuses its buffer": """
+        def frames():
+            buffer = np.zeros(20_000)
+            for n in range(30):
+                buffer[:] = n
+                yield n, buffer
+        total = 0
+        for n, image in frames():
+            out.append(slow(image[0]))
+            if total >= 0:
+                total += image[0]
+        out, total
+    """,
+    "groups": """
+        for letter, group in itertools.groupby(sorted(words), lambda w: w[0]):
+            out.append(slow(list(group)))
+        out
+    """,
+    "comprehensions": """
+        w, fail = "kept", False
+        if not fail:
+            pairs = [(w, slow(c)) for w in words if w != "bee" for c in w[:2]]
+            table: dict = {w: y for w in words if (y := slow(w)) > "b"}
+        out += [agent.step() for agent in agents]
+        sizes = {slow(len(w)) for w in words}
+        pairs, table, sizes, w, y, out, agents
+    """,
+    "loops under other statements": """
+        try:
+            with contextlib.nullcontext():
+                for n in []: pass
+                else:
+                    for n in range(4):
+                        out.append(slow(6 // (2 - n)))
+        except ZeroDivisionError:
+            out.append(("failed", n))
+        out
+    """,
+}
+
+# These have to run `slow` in the kernel, and must still be right.
+ORDERED = {
+    "an ordered continue": """
+        seen = set()
+        def is_old(w): return w in seen
+        for w in words:
+            if is_old(w): continue
+            seen.add(w)
+            out.append(slow(w))
+        out
+    """,
+    "a batch that is flushed": """
+        batch = []
+        for n in range(7):
+            batch.append(n)
+            if len(batch) == 3:
+                out.append(slow(batch))
+                batch = []
+        out, batch
+    """,
+    "the kernel changes the item": """
+        total = 0
+        for agent in agents:
+            total += agent.n
+            agent.n = total
+            agent.step()
+        agents
+    """,
+    "an item's method reads a carried variable": """
+        class Reader:
+            def read(self): return slow(len(out))
+        for reader in [Reader(), Reader(), Reader()]:
+            out.append(reader.read())
+        out
+    """,
+    "an item is the carried object": """
+        leader = agents[0]
+        for agent in agents:
+            leader.n += 1
+            out.append(slow(agent.n))
+        out
+    """,
+    "parts of one statement keep their order": """
+        def shift(agent, by): agent.n += by
+        total = 1
+        for agent in agents:
+            total += 1
+            out.append((shift(agent, total), slow(agent.n)))
+        for agent in agents:
+            out.append((len(out) and agent.n, agent.step(), (z := total), slow(z)))
+            total += 1
+        out
+    """,
+    "a function that assigns a global in the kernel": """
+        level = 0
+        def promote():
+            global level
+            level += 1
+        for n in range(5):
+            if len(out) % 2: promote()
+            out.append(slow(level))
+        out
+    """,
+}
+
+
+def compare(kernel, cell, options=""):
+    """Returns whether `slow` ran in the kernel."""
+    kernel.run(SETUP)
+    expected = kernel.run(cell)
+    kernel.run(SETUP + "for name in os.listdir(): os.remove(name)")
+    got = kernel.parallel(cell, options)
+    assert (got.value, got.stdout, got.stderr) == (expected.value, expected.stdout, "")
+    assert got.value
+    return kernel.run("os.path.exists('ran in the kernel')").value == "True"
+
+
+@pytest.mark.parametrize("name", PARALLEL)
+def test_the_serial_answer_with_the_work_in_workers(kernel, name):
+    assert not compare(kernel, PARALLEL[name])
+
+
+@pytest.mark.parametrize("name", ORDERED)
+def test_the_serial_answer_where_order_matters(kernel, name):
+    assert compare(kernel, ORDERED[name])
+
+
+def test_break_leaves_the_variables_as_python_does(kernel):
+    for condition in ("n == 70", "len(out) == 70"):
+        cell = f"""
+            for n in itertools.count():
+                pair = [slow(n)]
+                if n % 20 == 1: rare = [n]
+                if {condition}: break
+                out.append(n)
+            else:
+                out.append("else")
+            n, pair, rare, out
+        """
+        assert not compare(kernel, cell, "--allow-break")
+
+
+def test_a_private_buffer_is_read_as_it_was_at_that_point(kernel):
+    cell = """
+        buffer, total = np.zeros(20_000), 0
+        for n in range(20):
+            buffer[:] = slow(n)
+            total = total + buffer
+        total[0]
+    """
+    assert not compare(kernel, cell, "--private buffer --chunk 5")
+    kernel.run("assert not buffer.any()")
+
+
+def test_ordered_and_serial_run_hidden_changes_in_the_kernel(kernel):
+    cell = "one = Agent(1)\nfor n in range(4):\n    one.step()\none"
+    kernel.run(SETUP)
+    assert "use --ordered one" in kernel.parallel(cell).stderr.replace("Use", "use")
+    assert compare(kernel, cell, "--ordered one") and compare(kernel, cell, "--serial")
+
+
+def test_pyplot_draws_one_figure_in_the_kernel(kernel):
+    kernel.run("import matplotlib.pyplot as plt\ndef draw(n): plt.plot([0, n])")
+    output = kernel.parallel("for n in range(3):\n    draw(n)\n    plt.plot([n, 0])\nlen(plt.gca().lines)")
+    assert output.value == "6" and len(output.displays) == 1
+
+
+UNSAFE = {
+    "for n in out:\n    out.append(n)": "Line 3 changes `out`",
+    "for n in (k for k in range(9) if k not in out):\n    out.append(n + 1)": "Line 3 changes `out`",
+    "for i, w in enumerate(words, 1):\n    words[i % 6] = w": "Line 3 changes `words`",
+    "for row in grid:\n    grid[0] = row": "Line 3 changes `grid`",
+    "low = 0\nfor n in (k for k in range(9) if k > low):\n    low = n + 1": "assigns `low`",
+    "for a, b in zip(agents, agents[1:]):\n    b.n += a.n": "type Agent",
+    "for a, b in zip(agents, agents[1:]):\n    b.n = a.n + len(out)\n    out.append(1)": "type Agent",
+    "for a in agents:\n    a.n = max(b.n for b in agents) + 1": "type Agent",
+    "for window in [grid[i : i + 2] for i in range(5)]:\n    window += window.sum()": "type ndarray",
+    "last = agents[-1]\nfor a in agents:\n    last.n += slow(a.n)": "through `last`",
+    "one = Agent(1)\nfor n in range(9):\n    out.append(slow(one.n))\n    if out[-1]: one.step()": "--ordered one",
+    "one = Agent(1)\nfor _ in (one.step() for _ in range(9)):\n    out.append(slow(one.n))": "`one` changed",
+    "os.makedirs('a/b'); os.mkdir('c')\nfor _, folders, _ in os.walk('.'):\n    folders.clear()": "os.walk",
+    "fs = [lambda: n for n in range(3)]": "would share `n`",
+}
+REFUSED_AT_ONCE = {
+    "for n in range(3):\n    break": "--allow-break",
+    "for n in range(3):\n    eval('n')": "Line 4 calls eval()",
+    "for n in range(3):\n    globals()['a'] = n": "globals()",
+    "for n in range(3):\n    %time n": "magic",
+    "for n in range(3):\n    await n": "await",
+    "for out[0] in range(3):\n    pass": "`out[0]`",
+}
+
+
+@pytest.mark.parametrize("cell", UNSAFE)
+def test_what_cannot_give_the_serial_answer_is_refused(kernel, cell):
+    kernel.run(SETUP + "out = [1]")
+    assert UNSAFE[cell] in kernel.parallel(cell, raises="UnsafeLoop").message
+
+
+@pytest.mark.parametrize("cell", REFUSED_AT_ONCE)
+def test_what_the_syntax_rules_out_is_refused_before_anything_runs(kernel, cell):
+    output = kernel.parallel(f"print('ran')\n{cell}", raises="UnsafeLoop")
+    assert REFUSED_AT_ONCE[cell] in output.message and output.stdout == ""
+
+
+def test_a_failure_keeps_earlier_iterations_and_applies_nothing_of_its_own(kernel):
+    cell = """
+        out = []
+        for n in range(50):
+            time.sleep(0.3 * (n == 0))
+            out.append(n)
+            square = n * n
+            1 / (n - 5)
+    """
+    kernel.parallel(cell, raises="ZeroDivisionError")
+    kernel.run("assert (out, n, square) == ([0, 1, 2, 3, 4], 5, 16)")
+
+
+def test_a_failure_in_the_kernels_side_stops_at_its_line(kernel):
+    cell = "out, table = [], {0: 1}\nfor n in range(900):\n    out.append(n)\n    table[n] += 1\n    out.append(n)"
+    assert "item 1 (1)" in kernel.parallel(cell, raises="KeyError").traceback
+    kernel.run("assert (out, n) == ([0, 0, 1], 1)")
+
+
+def test_a_death_keeps_earlier_iterations(kernel):
+    kernel.parallel("out = []\nfor n in range(5000):\n    n == 4321 and os._exit(1)\n    out.append(n)", raises="WorkerDied")
+    kernel.run("assert out == list(range(4321)) and n == 4321")
+
+
+def test_an_interrupt_keeps_finished_iterations(kernel):
+    cell = "out = []\nfor n in range(99):\n    if n >= 6: print(n), time.sleep(600)\n    out.append(n)"
+    kernel.parallel(cell, "--chunk 20", raises="KeyboardInterrupt", on_stdout=lambda _: kernel.manager.interrupt_kernel())
+    kernel.run("assert out == list(range(6))")
+
+
+def test_a_temporary_that_cannot_be_sent_is_unbound_with_a_note(kernel):
+    output = kernel.parallel("lazy = 'old'\nfor n in range(3):\n    lazy = (k for k in [n])\n    kept = list(lazy)")
+    assert "`lazy` is unbound after the loop: `lazy` is a generator" in output.stderr
+    kernel.run("assert kept == [2] and 'lazy' not in globals()")
+
+
+def test_only_the_last_value_of_a_temporary_is_sent(kernel):
+    kernel.run(
+        textwrap.dedent("""
+        class Heavy:
+            def __getstate__(self):
+                with open("sent", "a") as sent: sent.write("x")
+    """)
+    )
+    kernel.parallel("for n in range(50):\n    heavy = Heavy()\nassert type(heavy) is Heavy and open('sent').read() == 'x'")
+
+
+def test_a_loop_that_runs_mostly_in_the_kernel_says_which_line(kernel):
+    kernel.run("def advance(state):\n    time.sleep(0.25)\n    return state + 1")
+    output = kernel.parallel("state, out = 0, []\nfor n in range(12):\n    out.append(n)\n    state = advance(state)\nstate")
+    assert output.value == "12" and output.stderr.count("SerialLoopWarning") == 1
+    assert "line 5" in output.stderr and "`state`" in output.stderr
