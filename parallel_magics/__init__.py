@@ -1,6 +1,8 @@
 """Run a notebook's loops in parallel, with the serial answer. Begin with `%load_ext parallel_magics`."""
 
-from typing import Any
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
 
 from parallel_magics.errors import (
     CannotSend,
@@ -11,8 +13,17 @@ from parallel_magics.errors import (
     UnsafeLoop,
     WorkerDied,
 )
-from parallel_magics.pool.maps import imap, map, starmap
 from parallel_magics.worker.resident import per_worker
+
+if TYPE_CHECKING or "parallel_magics_launcher" not in sys._xoptions:
+    from parallel_magics.pool.maps import imap, map, starmap
+else:  # workers seldom need the kernel's half of the package, and start a fifth sooner without it
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module("parallel_magics.pool.maps"), name)
+
 
 __all__ = [
     "CannotSend",

@@ -47,12 +47,19 @@ def is_ours(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] == __package__
 
 
+def _cell_of(entry: TracebackType) -> str | None:
+    code = entry.tb_frame.f_code
+    return code.co_filename if code.co_name == "<module>" else None
+
+
 def hide_our_frames(error: BaseException) -> None:
     """Follow this with a bare `raise`, which adds no frame of its own."""
     kept: list[TracebackType] = []
     entry = error.__traceback__
     while entry:
         if not is_ours(entry.tb_frame):
+            if kept and _cell_of(kept[-1]) and _cell_of(kept[-1]) == _cell_of(entry):
+                kept.pop()  # a parallel loop's header, and then its body: Python shows one frame
             kept.append(entry)
         entry = entry.tb_next
     for outer in reversed(kept):

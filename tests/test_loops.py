@@ -153,7 +153,7 @@ PARALLEL = {
     "a frame's own slots": """
         for i in frame.index:
             frame.loc[i, "y"] = slow(frame.loc[i, "x"])
-            frame.at[i, "z"] = slow(frame.at[i, "x"] + 1)
+            frame.loc[i, "z"] = slow(frame.at[i, "x"] + 1)
         for i, row in frame.iterrows():
             frame.loc[i, "y"] += slow(row["x"])
         for row in frame.itertuples():

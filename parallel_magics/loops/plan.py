@@ -65,13 +65,13 @@ class _Planner:
             carried = Carried(self._loop.body, self._facts, effects, uses, self._private)
             rebound = self._usage.binds | self._usage.binds_later
             own_key = iterable.check(self._loop, self._reach, self._facts, carried, rebound)
-            self._settle_reasons(carried, own_key)
+            self._settle_reasons(carried, uses, own_key)
             plan, splitter = self._best_split(effects, uses, carried, own_key)
             self._learn(splitter, uses, carried)
             if known == (len(self._forced), len(self._exposed)):
                 return plan
 
-    def _settle_reasons(self, carried: Carried, own_key: set[str]) -> None:
+    def _settle_reasons(self, carried: Carried, uses: Uses, own_key: set[str]) -> None:
         for name in list(carried.reasons):
             if name in self._targets:
                 if carried.aliases.get(name) in own_key and not self._facts.survey(name).obstacle:
@@ -79,6 +79,9 @@ class _Planner:
             elif name in self._bound:  # the splitter follows these from line to line
                 del carried.reasons[name]
         carried.reasons |= self._forced
+        for target in self._targets:
+            for name in sorted(uses.reach([target]).keys() & carried.reasons.keys()):
+                carried.reasons.setdefault(target, f"its class uses `{name}`, which stays in the kernel")
 
     def _best_split(self, effects: Effects, uses: Uses, carried: Carried, own_key: set[str]) -> tuple[Plan, Splitter]:
         """An item whose slot is read may have to wait, so slots are read only if that moves work to workers."""

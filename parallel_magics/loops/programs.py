@@ -50,7 +50,9 @@ def _code(template: str, at: Any, **parts: Any) -> list[ast.stmt]:
 def _function(parameters: list[str], names: Iterable[str], body: list[ast.stmt], at: Any, filename: str) -> CodeType:
     variables = ", ".join(sorted(name for name in names if not name.startswith("_pm_")))
     template = f"def f({', '.join(parameters)}):\n  {f'global {variables}' if variables else 'pass'}\n  BODY"
-    module = ast.fix_missing_locations(ast.Module(_code(template, at, BODY=body), []))
+    [function] = _code(template, at, BODY=body)
+    function.lineno = 1  # tracebacks take it for the cell's own code, which starts there
+    module = ast.fix_missing_locations(ast.Module([function], []))
     code = next(each for each in compile(module, filename, "exec").co_consts if isinstance(each, CodeType))
     return code.replace(co_name="<module>", co_qualname="<module>")
 

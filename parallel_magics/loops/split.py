@@ -306,7 +306,8 @@ class Splitter:
         step.original, step.holes, step.reason = node, holes, reason
         step.kernel = ast.copy_location(ast.With(self._modes, [kernel]), node) if self._modes else kernel
         step.binds = found.binds | (setting.uses.rebinds(found.reads) & setting.bound)
-        step.exports = sorted((reads | (step.binds - found.sure)) & setting.bound - setting.carried.keys())
+        overwritten = set() if flow.skipped else found.sure
+        step.exports = sorted((reads | (step.binds - overwritten)) & setting.bound - setting.carried.keys())
         step.assigned = flow.assigned - flow.held.keys()
         step.hashed = shortcuts.keys_if_infallible(kernel, setting.effects, step.assigned)
         step.leaves = any(jumps([node] if isinstance(node, ast.Break | ast.Continue) else [kernel])) or any(

@@ -139,8 +139,12 @@ class Engine:
         if self._accounts.pop(account.id, None) and self.scheduler.chunks_of(account.id):
             self._handle(plan.Cancelled(account.id))
         for worker in self.workers.values():
-            if worker.shares.pop(account.id, None) is not None:
+            if worker.shares.pop(account.id, None) is None:
+                continue
+            if account.opening.task.local or account.shared.segment.size:  # it holds data that is worth freeing
                 self._send(worker.channel, Finish(account.id, False))
+            else:
+                worker.closed.append(account.id)
         self._retire()
 
     def stop(self) -> None:
@@ -317,7 +321,8 @@ class Engine:
         worker.lanes[lane].reset(chunk.stop)
         span = chunk.start, chunk.stop, chunk.origin, chunk.block
         opening = account.opening if sent is None else None
-        order = Run(chunk.job, lane, *span, batch.parcels, batch.segment.fd is not None, shares, opening)
+        order = Run(chunk.job, lane, *span, batch.parcels, batch.segment.fd is not None, shares, opening, worker.closed)
+        worker.closed = []
         self._send(worker.channel, order, [account.shared.segment, batch.segment] if shares else [batch.segment])
 
     def _send(self, channel: Channel, message: object, segments: Any = ()) -> None:

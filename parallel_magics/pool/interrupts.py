@@ -1,8 +1,10 @@
 """Holds an interrupt back while the pool's books are half written."""
 
-import signal
 import threading
+from signal import SIGINT
 from typing import Any
+
+from parallel_magics.transfer.adapters.cpython import signals
 
 
 class Uninterrupted:
@@ -11,11 +13,11 @@ class Uninterrupted:
     def __enter__(self) -> None:
         self._held: list[Any] = []
         self._handler: Any = None
-        if threading.current_thread() is threading.main_thread() and callable(signal.getsignal(signal.SIGINT)):
-            self._handler = signal.signal(signal.SIGINT, lambda *arguments: self._held.append(arguments))
+        if threading.current_thread() is threading.main_thread() and callable(signals.getsignal(SIGINT)):
+            self._handler = signals.signal(SIGINT, lambda *arguments: self._held.append(arguments))
 
     def __exit__(self, *_: object) -> None:
         if self._handler:
-            signal.signal(signal.SIGINT, self._handler)
+            signals.signal(SIGINT, self._handler)
             if self._held:
                 self._handler(*self._held.pop())

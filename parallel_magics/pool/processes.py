@@ -20,7 +20,8 @@ from parallel_magics.worker.settings import worker_variables
 
 START_METHOD_VARIABLE = "PARALLEL_MAGICS_START_METHOD"
 _FORK_SAFE = ("numpy", "pandas", "torch")  # importing these, with one thread, starts no other and no GPU
-_BOOT = """import sys
+_BOOT = """import gc, sys
+gc.disable()
 sys.path[:] = sys.argv[2:]
 from parallel_magics.worker.launcher import serve
 serve(int(sys.argv[1]))"""
@@ -50,7 +51,7 @@ class Launcher:
         environment = {b"PYTHONHASHSEED": b"1"} | dict(os.environb) | worker_variables(threads=1)
         home = os.path.dirname(os.path.dirname(system.__file__))
         path = [*(entry for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry)), home]
-        flags = ["-O"] * sys.flags.optimize + ["-X", f"utf8={sys.flags.utf8_mode}"]
+        flags = ["-O"] * sys.flags.optimize + ["-X", f"utf8={sys.flags.utf8_mode}", "-X", "parallel_magics_launcher"]
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, *flags, "-c", _BOOT, str(theirs.fileno()), *path],
@@ -81,6 +82,7 @@ class WorkerProcess:
         self.index, self.serial = index, next(_serials)
         self.pid: int | None = None  # until it says hello
         self.done = 0
+        self.closed: list[int] = []  # jobs that have ended, which it learns with its next chunk
         self.shares: dict[int, int] = {}  # for each job that it has open, how many parcels it has been sent
         request = Launch(self.serial, start_method(), tuple(name for name in _FORK_SAFE if name in libraries))
         try:

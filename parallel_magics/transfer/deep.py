@@ -67,7 +67,7 @@ class Flattener:
             recipe: Any = obj.__reduce_ex__(5)
         except Exception:  # the pickler meets the same error, and reports it
             return None
-        make, arguments, state, *items = (*recipe, None)
+        make, arguments, state, *items = [*list(recipe), None]
         if make is not _NEW or state is None or any(items):
             return None
         if hasattr(obj, "__setstate__"):

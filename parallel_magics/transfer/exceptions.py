@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from tblib import Traceback
-
+from parallel_magics.transfer import frames
 from parallel_magics.transfer.recipes import Recipe, with_state
 
 _BUILTIN_FIELDS = {NameError: ("name",), AttributeError: ("name",)}
@@ -12,8 +11,7 @@ _BUILTIN_FIELDS = {NameError: ("name",), AttributeError: ("name",)}
 def reduce_exception(error: BaseException) -> Recipe:
     cls = type(error)
     base: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
-    frames = _frames(error)
-    links = error.__cause__, error.__context__, error.__suppress_context__, frames
+    links = error.__cause__, error.__context__, error.__suppress_context__, frames.describe(error.__traceback__)
     if cls.__reduce__ is not base.__reduce__:  # the class knows how; it may leave out the notes
         notes = {"__notes__": error.__notes__} if hasattr(error, "__notes__") else {}
         return with_state(_make_own, (error.__reduce__()[:3],), _fill, (notes, *links))
@@ -31,19 +29,6 @@ def _slots(cls: type) -> list[str]:
     return [name for base in cls.__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
 
 
-def _frames(error: BaseException) -> dict[str, Any] | None:
-    """The traceback as plain data. Of a very deep one only the ends are kept."""
-    entries = []
-    entry = error.__traceback__
-    while entry:
-        entries.append(entry)
-        entry = entry.tb_next
-    short = None
-    for entry in reversed(entries if len(entries) <= 60 else entries[:30] + entries[-30:]):
-        short = type(entry)(short, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    return Traceback(short).to_dict() if short else None
-
-
 def _make(cls: type[BaseException], base: Any, arguments: tuple[Any, ...]) -> BaseException:
     error: BaseException = base.__new__(cls, *arguments)
     base.__init__(error, *arguments)
@@ -58,8 +43,8 @@ def _make_own(recipe: Recipe) -> Any:
 
 
 def _fill(error: BaseException, state: tuple[Any, ...]) -> None:
-    attributes, cause, context, suppress, frames = state
+    attributes, cause, context, suppress, stack = state
     links = {"__cause__": cause, "__context__": context, "__suppress_context__": suppress}
     for name, value in (attributes | links).items():
         BaseException.__setattr__(error, name, value)  # the class may be frozen
-    error.with_traceback(Traceback.from_dict(frames).as_traceback() if frames else None)
+    error.with_traceback(frames.rebuild(stack))

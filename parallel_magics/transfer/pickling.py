@@ -105,6 +105,8 @@ class _Pickler(pickle.Pickler):
         cls = type(obj)
         if cls is Deferred:
             return obj.recipe()
+        if cls is FunctionType and obj.__globals__.get("__package__") == __package__ and "." not in obj.__qualname__:
+            return NotImplemented  # one of our own rebuilders
         if cls not in self._reducers:
             self._reducers[cls] = self._choose(cls)
         if cls is not FunctionType and cls is not type:  # these may be parts of the culprit's recipe

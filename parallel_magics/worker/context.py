@@ -1,7 +1,6 @@
 """The state of the kernel's process that a worker takes on before each job."""
 
 import functools
-import importlib
 import logging
 import os
 import pickle
@@ -116,7 +115,6 @@ class Follower:
         self._modes.close()
         os.chdir(context.folder)
         sys.path[:], sys.argv[:] = context.path, context.argv
-        importlib.invalidate_caches()
         self._follow_environment(context, threads)
         importer.follow(context.own_modules)
         sys.setrecursionlimit(context.recursion_limit)

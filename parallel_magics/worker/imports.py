@@ -16,6 +16,7 @@ class Importer:
 
     def __init__(self) -> None:
         self._files: Mapping[str, tuple[str, int]] = {}
+        self._stale = False  # files may have appeared since the finders last looked
         self._versions: dict[str, int] = {}
         self._hooks: dict[str, list[Hook]] = {}
 
@@ -31,7 +32,7 @@ class Importer:
 
     def follow(self, files: Mapping[str, tuple[str, int]]) -> None:
         """`files` has the file and version of each module of the user's own. Reload those that have moved on."""
-        self._files = files
+        self._files, self._stale = files, True
         for name, (_, version) in files.items():
             if name in sys.modules and self._versions.get(name) != version:
                 self._versions[name] = version
@@ -41,6 +42,9 @@ class Importer:
                     sys.modules.pop(name, None)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        if self._stale:
+            self._stale = False
+            importlib.invalidate_caches()
         spec = None
         if name in self._files:  # the kernel may have left the folder in which it found the module
             file, self._versions[name] = self._files[name]

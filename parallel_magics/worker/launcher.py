@@ -71,6 +71,7 @@ def _start(request: Launch, descriptors: list[Segment], others: list[Any]) -> An
 def _become_worker(ends: list[Any], inherited: list[int]) -> None:
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    gc.enable()
     descriptors = [os.dup(end.fileno()) for end in ends]
     for end in ends:
         end.close()

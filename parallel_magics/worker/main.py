@@ -92,6 +92,8 @@ class _Worker:
     def _run(self, order: Run, segments: list[Segment]) -> None:
         lane = self._lanes[order.lane]
         wanted = lane.claim(order.start)
+        for job in order.closed:
+            self._finish(Finish(job, reply=False))
         if order.opening:
             resident.keep_only(*order.opening.factories)
             self._sessions[order.job], self._unopened[order.job] = Session(order.opening), []

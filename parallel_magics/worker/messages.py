@@ -51,6 +51,7 @@ class Run(NamedTuple):
     items_mapped: bool
     shares: list[Parcel]
     opening: Opening | None
+    closed: list[int]  # earlier jobs that were too small to be worth a `Finish` of their own
 
 
 class Event(NamedTuple):

@@ -117,7 +117,7 @@ class Streams:
 
     def add_named(self, reference: int, generator: Generator) -> None:
         if id(generator.source) not in self.ids:
-            origin = generator.state() if self._seed is None else (self._seed, reference)
+            origin = generator.state() if self._seed is None else (self._seed, sum(type(k) is int for k in self._generators))
             self._add(reference, generator, _digest(origin))
 
     def _add(self, key: str | int, generator: Generator, base: int) -> None:

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 _abc: Any = abc
+# `signal` tries to turn every handler into an enum, which takes ten times as long as setting it.
+signals: Any = sys.modules["_signal"]
 # Made anew with the class, or filled on demand.
 _CLASS_INTERNALS = ("_abc_impl", "__slotnames__", "__dict__", "__weakref__", "__annotate_func__")
 
