@@ -9,11 +9,9 @@ import json
 import statistics
 import subprocess
 import sys
-import timeit
 from pathlib import Path
 
 from peers import PEERS
-from workloads import spin
 
 HERE = Path(__file__).parent
 OURS = "parallel-magics"
@@ -47,7 +45,7 @@ def verdict(medians, figure, most, peer, basis):
         return "not compared", True
     ratio = medians[OURS][figure] / (others[peer] if peer else 1)
     against = f" of {peer}" if peer else ""
-    return f"{ratio:.2f}{against}: {'met' if ratio <= most else 'MISSED'} (≤ {most})", ratio <= most
+    return f"{ratio:.3g}{against}: {'met' if ratio <= most else 'MISSED'} (≤ {most})", ratio <= most
 
 
 def main():
@@ -56,12 +54,11 @@ def main():
     parser.add_argument("--peers", nargs="*", default=[name for name in PEERS if name != OURS], choices=PEERS)
     options = parser.parse_args()
     compileall.compile_dir(HERE.parent / "parallel_magics", quiet=1)  # as pip has for the peers
-    rounds_in_10_ms = round(100_000 * 0.01 / min(timeit.repeat(lambda: spin(100_000), number=1, repeat=20)))
     runs = {name: [] for name in [OURS, *options.peers]}
     for number in range(options.rounds):
         for name, figures in runs.items():
             print(f"round {number + 1}: {name}", file=sys.stderr)
-            figures.append(run("workloads.py", name, rounds_in_10_ms))
+            figures.append(run("workloads.py", name))
     medians = {
         name: {key: statistics.median(each[key] for each in figures) for key in figures[0]}
         for name, figures in runs.items()

@@ -39,10 +39,11 @@ def read_slice(array, i):
     return float(array[i * 2_000_000 : (i + 1) * 2_000_000].sum())
 
 
-def spin(rounds):
-    total = 0
-    for i in range(rounds):
-        total += i * i % 7
+def spin(seconds):
+    """Counted in CPU time, since a shared machine's speed drifts by more than the peers differ."""
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        total = sum(i * i % 7 for i in range(500))
     return total
 
 
@@ -59,7 +60,7 @@ def timed(run, expected, repeats):
 
 def per_item(peer, fn, count):
     items = list(range(count))
-    return timed(lambda: peer.map(fn, items), [fn(x) for x in items], 3) / count * 1e6
+    return timed(lambda: peer.map(fn, items), [fn(x) for x in items], 5) / count * 1e6
 
 
 def as_loop(count):
@@ -70,14 +71,14 @@ def as_loop(count):
     shell.user_ns["items"] = list(range(count))
     cell = "out = []\nfor x in items:\n    out.append(x + 1)\nout"
     expected = list(range(1, count + 1))
-    return timed(lambda: shell.run_cell_magic("parallel", f"-n {WORKERS} --quiet", cell), expected, 3) / count * 1e6
+    return timed(lambda: shell.run_cell_magic("parallel", f"-n {WORKERS} --quiet", cell), expected, 5) / count * 1e6
 
 
-def measure(name, rounds_in_10_ms):
+def measure(name):
     peer, figures = PEERS[name](), {}
     figures["cold"] = timed(lambda: peer.start() or peer.map(increment, [1]), [2], 1)
     peer.map(nap, [0.2] * 2 * WORKERS)  # until every worker is up
-    figures["warm"] = timed(lambda: peer.map(increment, [1, 2]), [2, 3], 101) * 1e3
+    figures["warm"] = timed(lambda: peer.map(increment, [1, 2]), [2, 3], 201) * 1e3
     count = 2000 if name == "Dask" else 100_000
     figures["tiny"] = per_item(peer, increment, count)
 
@@ -94,8 +95,7 @@ def measure(name, rounds_in_10_ms):
         array = numpy.ones(32_000_000)
         repeats = 1 if name == "multiprocess" else 3
         figures["shared"] = timed(lambda: peer.map_with(read_slice, array, list(range(16))), [2e6] * 16, repeats)
-    work = [rounds_in_10_ms] * 200
-    figures["python"] = timed(lambda: peer.map(spin, work), [spin(rounds_in_10_ms)] * 200, 3)
+    figures["python"] = timed(lambda: peer.map(spin, [0.01] * 200), [spin(0.01)] * 200, 3)
     if name == "parallel-magics":
         figures["tiny x10"] = per_item(peer, increment, 10 * count)
         figures["loop"], figures["loop x10"] = as_loop(count), as_loop(10 * count)
@@ -104,4 +104,4 @@ def measure(name, rounds_in_10_ms):
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1], int(sys.argv[2]))), file=sys.__stdout__)
+    print(json.dumps(measure(sys.argv[1])), file=sys.__stdout__)

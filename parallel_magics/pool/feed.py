@@ -53,7 +53,7 @@ class Feed:
 
     def __init__(self, iterable: Iterable[Any], iterator: Iterator[Any] | None = None) -> None:
         self._iterator = iter(iterable) if iterator is None else iterator
-        self._range = iterable if type(iterable) is range else None
+        self._sequence: Any = iterable if type(iterable) in (list, range) else None  # slicing these is quicker
         self.total = sources.length_of(iterable, self._iterator)
         self.stored = sources.is_stored(self._iterator)
         self.taken = 0
@@ -75,16 +75,19 @@ class Feed:
             self._ahead = [_detached(item) for item in self._read(1)]
         return self._ahead[:1]
 
-    def block(self) -> int:
-        """It depends on the input alone, never on timing or workers, so that random numbers are repeatable."""
-        if self.single:
-            return 1
-        if self.total is not None:
-            return min(max(1, self.total // _BLOCKS), _BLOCKS)
-        return min(self._octave() // 512 or 1, 256) if self.stored or self._streams_atoms else 1
+    def _blocks(self) -> tuple[int, int]:
+        """The size of the next blocks, and the item at which that size ends.
 
-    def _octave(self) -> int:
-        return 1 << max(0, self.taken.bit_length() - 1)
+        Both follow from the input alone, never from timing or workers, so that random numbers are repeatable.
+        """
+        if self.single or (self.total is None and not (self.stored or self._streams_atoms)):
+            return 1, sys.maxsize
+        if self.total is None:
+            octave = 1 << max(9, self.taken.bit_length() - 1)
+            return min(octave // 512, 256), 2 * octave
+        fine = min(max(1, self.total // _BLOCKS), _BLOCKS)
+        coarse_until = 3 * self.total // (16 * fine) * 4 * fine  # only the last quarter decides the balance
+        return (4 * fine, coarse_until) if fine >= 8 and self.taken < coarse_until else (fine, sys.maxsize)
 
     def _read(self, count: int) -> list[Any]:
         items, self._ahead = self._ahead[:count], self._ahead[count:]
@@ -97,11 +100,11 @@ class Feed:
 
     def take(self, count: int, shared: SharedData, exact: bool) -> Batch | None:
         """Up to about `count` items, in whole blocks; with `exact`, that many."""
-        block = min(self.block(), count) if exact else self.block()
-        if not exact:
-            count = max(block, count - count % block)
-            if self.total is None and self.taken >= 512:  # the next octave has other blocks
-                count = min(count, 2 * self._octave() - self.taken)
+        block, until = self._blocks()
+        if exact:
+            block = min(block, count)
+        else:
+            count = min(max(block, count - count % block), until - self.taken)
         batch = Batch(self.taken, block)
         self._fill(batch, count, shared, exact)
         self.taken = batch.stop
@@ -110,10 +113,11 @@ class Feed:
     def _fill(self, batch: Batch, count: int, shared: SharedData, exact: bool) -> None:
         if self.outgoing or not self.stored:
             self._fill_one_by_one(batch, count, shared, exact)
-        elif self._range is not None:
-            batch.items = batch.sent = self._range[batch.start : batch.start + count]
-            batch.add(pack_flat(batch.items))
-            self.ended = not self._range[batch.stop :]
+        elif self._sequence is not None:
+            batch.items = batch.sent = self._sequence[batch.start : batch.start + count]
+            self._ahead = list(self._sequence[batch.stop : batch.stop + 1])
+            self.ended = not self._ahead
+            self._pack_together(batch, shared)
         else:
             batch.items = batch.sent = self._read(count)
             self.ended = not self.peek()
@@ -121,7 +125,7 @@ class Feed:
 
     def _pack_together(self, batch: Batch, shared: SharedData) -> None:
         items = batch.sent
-        if all_flat(items):
+        if type(items) is range or all_flat(items):
             batch.add(pack_flat(items))
             return
         try:

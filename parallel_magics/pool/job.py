@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 from parallel_magics.errors import ParallelError, describe_item, warn
@@ -64,6 +65,7 @@ class Consumer:
     shows_output: bool = False  # it takes finished items' output from the replay itself
     is_loop: bool = False
     live_offset: float = math.inf  # the earliest item's output shows at once, up to this offset
+    code: CodeType | None = None
     bars: list[Any] = field(default_factory=list)
     on_batch: Callable[[Batch], None] | None = None
     on_change: Callable[[Change], None] | None = None
@@ -84,7 +86,7 @@ class Job:
         workers, threads = default.pool.shape(options)
         limit = output_limit()
         self.replay = Replay(limit)
-        self._pace = pace.Pace(workers, consumer.window)
+        self._pace = pace.Pace(workers, consumer.window, consumer.code)
         self.progress = Progress(consumer.label, feed.total, workers, options.progress, consumer.bars)
         self._pieces: dict[int, Piece] = {}
         self._handed: dict[int, int] = {}  # the bounds of pieces that were handed over out of order

@@ -1,8 +1,8 @@
 """`map`, `starmap` and `imap`."""
 
-import itertools
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
+from types import FunctionType
 from typing import Any, TypeVar
 
 from parallel_magics.errors import hide_our_frames
@@ -99,7 +99,8 @@ class _Call:
         feed, shared = Feed(self._items), SharedData(namespace)
         feed.single = window is not None
         shared.add(roots, Names(frozenset(private), frozenset(), frozenset()) if private else None)
-        consumer = Consumer(label, ordered, bounded, window, bars=self._bars)
+        code = self._fn.__code__ if type(self._fn) is FunctionType else None
+        consumer = Consumer(label, ordered, bounded, window, code=code, bars=self._bars)
         return Job(MapTask(label, self._star, feed.stored), feed, shared, self._options, consumer)
 
     def to_list(self) -> list[Any]:
@@ -113,7 +114,10 @@ class _Call:
             job.finish()
         if job.failure:
             raise job.failure.error
-        return list(itertools.chain.from_iterable(parts[start] for start in sorted(parts)))
+        results: list[Any] = []
+        for start in sorted(parts):
+            results += parts.pop(start)
+        return results
 
     def to_stream(self, ordered: bool, window: int | None) -> Generator[Any, None, None]:
         """Its first value is no result: it only shows that the job has started."""

@@ -1,6 +1,8 @@
 """How many items go in a chunk, and how far a job reads ahead of its consumer."""
 
 from dataclasses import dataclass
+from typing import Any
+from weakref import WeakSet
 
 from parallel_magics.pool.feed import BATCH_BYTES
 
@@ -9,18 +11,25 @@ _MOST_ITEMS = 16_384  # in a chunk
 MOST_AHEAD = 131_072
 MOST_BYTES_AHEAD = 256 << 20
 MOST_BATCHES_WITH_FILES = 128  # each holds a descriptor
+_HANDFUL = 8
+_QUICK_SECONDS = 0.0002
+
+_were_quick: WeakSet[Any] = WeakSet()  # in their last job; if they are slow now, idle workers take over
 
 
 @dataclass
 class Pace:
     workers: int
     window: int | None  # a limit of the user's or the loop's own
+    code: object = None  # what the items run
     _seconds: float | None = None  # for each item, lately
     _bytes: float = 0.0
     _last: int = 1
 
     def note_time(self, items: int, seconds: float) -> None:
         cost = seconds / items
+        if self._seconds is None and self.code is not None:
+            _were_quick.discard(self.code) if cost > _QUICK_SECONDS else _were_quick.add(self.code)
         self._seconds = cost if self._seconds is None else (self._seconds + cost) / 2
 
     def note_size(self, items: int, size: int) -> None:
@@ -32,8 +41,8 @@ class Pace:
         return self.workers * (1 if self._seconds is None else 2)
 
     def chunk_size(self, remaining: int | None) -> int:
-        if self._seconds is None:
-            return 1
+        if self._seconds is None:  # a handful of quick items is not worth waking a second worker for
+            return remaining if remaining and remaining <= _HANDFUL and self.code in _were_quick else 1
         limits = [_CHUNK_SECONDS / max(self._seconds, 1e-9), BATCH_BYTES / max(self._bytes, 1), _MOST_ITEMS]
         if remaining is None:
             limits.append(2 * self._last)  # what is taken from an iterator cannot be put back

@@ -12,7 +12,7 @@ from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any
 
 from parallel_magics.transfer import state
-from parallel_magics.transfer.adapters import numpy_, torch_
+from parallel_magics.transfer.adapters import cpython, numpy_, torch_
 from parallel_magics.transfer.kinds import ATOMS, loaded
 
 _GOLDEN = 0x9E3779B97F4A7C15  # odd, so a job's seeds differ even in their low 32 bits
@@ -30,9 +30,9 @@ class Generator:
 
 def adapt(source: Any) -> Generator | None:
     if isinstance(source, random.Random) and not isinstance(source, random.SystemRandom):
-        return Generator(source, source.seed, source.random, lambda: hash(source.getstate()[1]))
+        return Generator(source, source.seed, source.random, cpython.random_state(source))
     if isinstance(source, loaded("numpy.random", "RandomState")):
-        read = functools.partial(numpy_.random_state, source)
+        read = numpy_.random_state(source)
         return Generator(source, lambda seed: source.seed(seed & 0xFFFFFFFF), source.random, read)
     if isinstance(source, loaded("numpy.random", "Generator")):
         bits = source.bit_generator  # starting it anew also renews what `spawn` derives from
@@ -111,6 +111,7 @@ class Streams:
         self._entropy, self._seed = entropy, seed
         self._generators: dict[str | int, tuple[Generator, int]] = {}
         self._index: int | None = None
+        self._seeded: dict[str | int, object] = {}  # the state of those not drawn from yet, as last seeded
 
     def add_global(self, module: str, _: object = None) -> None:
         self._add(module, global_generator(module), self._entropy[module])
@@ -124,25 +125,28 @@ class Streams:
         self._generators[key] = generator, base
         self.ids.add(id(generator.source))
         if self._index is not None:  # the running item has imported the library
-            generator.seed(_seed_at(base, self._index))
+            self._seed_one(key, self._index)
+
+    def _seed_one(self, key: str | int, index: int) -> None:
+        generator, base = self._generators[key]
+        generator.seed(_seed_at(base, index))
+        if key not in self.drawn:
+            self._seeded[key] = generator.state()
 
     def begin(self, index: int) -> None:
         self._index = index
-        for generator, base in self._generators.values():
-            generator.seed(_seed_at(base, index))
+        for key in self._generators:
+            self._seed_one(key, index)
         if "torch" in self._generators and (cuda := sys.modules["torch"].cuda).is_initialized():
             cuda.manual_seed_all(_seed_at(self._entropy["torch"], index))
             self.drawn.add("torch")  # asking the device would wait for it
 
     def end(self) -> None:
-        """Note which generators the block drew from. Seeding again is quicker than reading their state."""
-        assert self._index is not None
-        for key, (generator, base) in self._generators.items():
-            if key not in self.drawn:
-                next_number = generator.draw()
-                generator.seed(_seed_at(base, self._index))
-                if generator.draw() != next_number:
-                    self.drawn.add(key)
+        """Note which generators the block drew from."""
+        while self._seeded:
+            key, seeded = self._seeded.popitem()
+            if self._generators[key][0].state() != seeded:
+                self.drawn.add(key)
         self._index = None
 
 

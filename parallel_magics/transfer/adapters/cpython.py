@@ -1,12 +1,14 @@
 """The private parts of Python's own library that we rely on."""
 
 import abc
+import ctypes
 import dataclasses
+import functools
 import gc
 import io
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 _abc: Any = abc
@@ -57,6 +59,11 @@ def enum_mixin(cls: Any) -> Any:
 
 def warning_filters_changed() -> None:
     sys.modules["warnings"]._filters_mutated()
+
+
+def random_state(source: object) -> Callable[[], bytes]:
+    """A reader of a `random.Random`'s position and key, in place: `getstate` takes longer than seeding does."""
+    return functools.partial(ctypes.string_at, id(source) + object.__basicsize__, 4 + 624 * 4)
 
 
 def newline_mode(file: io.TextIOWrapper) -> str | None:

@@ -1,7 +1,9 @@
 """NumPy arrays and memory-mapped files."""
 
 import ctypes
+import functools
 import mmap
+from collections.abc import Callable
 from pickle import PickleBuffer
 from typing import Any
 
@@ -101,9 +103,9 @@ def overlap(first: Any, second: Any) -> bool:
         return True
 
 
-def random_state(source: Any) -> object:
-    """The state of a `RandomState`. `get_state` takes 65 µs, so the Mersenne Twister's is read in place."""
+def random_state(source: Any) -> Callable[[], object]:
+    """A reader of a `RandomState`'s state. `get_state` takes 65 µs, so the Mersenne Twister's is read in place."""
     bits = source._bit_generator
     if type(bits).__name__ != "MT19937":
-        return bits.state
-    return ctypes.string_at(bits.ctypes.state_address, 624 * 4 + 4)  # the key, then the position in it
+        return lambda: bits.state
+    return functools.partial(ctypes.string_at, bits.ctypes.state_address, 624 * 4 + 4)  # the key, and the position
