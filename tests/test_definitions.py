@@ -1,5 +1,7 @@
 """Notebook functions and classes reach the workers, and results belong to the notebook's own classes."""
 
+import sys
+
 import pytest
 
 # Each defines `f`. Its results in workers must equal those in the kernel, with no warning.
@@ -190,6 +192,16 @@ def test_definition_gives_the_serial_answer(kernel, name):
     assert output.stderr == ""
 
 
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="the syntax is new in 3.12")
+def test_type_parameters_and_aliases(kernel):
+    kernel.run("""
+        type Number = int | float
+        class Box[T]:
+            def twice[U](self, x: Number, other: U | None = None): return 2 * x
+        assert pm.map(Box[int]().twice, [1]) == [2]
+    """)
+
+
 def test_returned_instances_use_the_notebooks_current_globals(kernel):
     kernel.run("""
         RATE = 2
@@ -262,7 +274,7 @@ def test_patches_of_library_classes_reach_the_workers_and_leave_again(new_kernel
 
 def test_methods_added_to_a_library_transform_reach_the_workers(new_kernel, tmp_path):
     (tmp_path / "tfms.py").write_text(
-        "from fasttransform import Transform\nclass ToNumber(Transform):\n    def encodes(self, x: str): return len(x)\n"
+        "from fasttransform import *\nclass ToNumber(Transform):\n    def encodes(self, x: str): return len(x)\n"
     )
     new_kernel.run("""
         from tfms import ToNumber

@@ -530,13 +530,17 @@ def test_a_failure_in_the_kernels_side_stops_at_its_line(kernel):
 
 
 def test_a_death_keeps_earlier_iterations(kernel):
-    kernel.parallel("out = []\nfor n in range(5000):\n    n == 4321 and os._exit(1)\n    out.append(n)", raises="WorkerDied")
+    kernel.parallel(
+        "out = []\nfor n in range(5000):\n    n == 4321 and os._exit(1)\n    out.append(n)", raises="WorkerDied"
+    )
     kernel.run("assert out == list(range(4321)) and n == 4321")
 
 
 def test_an_interrupt_keeps_finished_iterations(kernel):
     cell = "out = []\nfor n in range(99):\n    if n >= 6: print(n), time.sleep(600)\n    out.append(n)"
-    kernel.parallel(cell, "--chunk 20", raises="KeyboardInterrupt", on_stdout=lambda _: kernel.manager.interrupt_kernel())
+    kernel.parallel(
+        cell, "--chunk 20", raises="KeyboardInterrupt", on_stdout=lambda _: kernel.manager.interrupt_kernel()
+    )
     kernel.run("assert out == list(range(6))")
 
 
@@ -554,11 +558,15 @@ def test_only_the_last_value_of_a_temporary_is_sent(kernel):
                 with open("sent", "a") as sent: sent.write("x")
     """)
     )
-    kernel.parallel("for n in range(50):\n    heavy = Heavy()\nassert type(heavy) is Heavy and open('sent').read() == 'x'")
+    kernel.parallel(
+        "for n in range(50):\n    heavy = Heavy()\nassert type(heavy) is Heavy and open('sent').read() == 'x'"
+    )
 
 
 def test_a_loop_that_runs_mostly_in_the_kernel_says_which_line(kernel):
     kernel.run("def advance(state):\n    time.sleep(0.25)\n    return state + 1")
-    output = kernel.parallel("state, out = 0, []\nfor n in range(12):\n    out.append(n)\n    state = advance(state)\nstate")
+    output = kernel.parallel(
+        "state, out = 0, []\nfor n in range(12):\n    out.append(n)\n    state = advance(state)\nstate"
+    )
     assert output.value == "12" and output.stderr.count("SerialLoopWarning") == 1
     assert "line 5" in output.stderr and "`state`" in output.stderr

@@ -64,7 +64,7 @@ def test_a_warm_pool_follows_the_process_and_its_libraries(new_kernel):
             agree()
         del os.environ["LATE"]
         agree()
-        pm.map(lambda _: (os.chdir("/"), os.environ.update(LATE="worker"), torch.set_grad_enabled(False)) and 0, range(4))
+        pm.map(lambda _: (os.chdir("/"), os.environ.update(LATE="w"), torch.set_grad_enabled(False))[0], range(4))
         agree()
         warnings.simplefilter("error", FutureWarning)
     """)

@@ -14,6 +14,7 @@ from IPython.core.magic import (
     magics_class,
     needs_local_scope,
     no_var_expand,
+    output_can_be_silenced,
 )
 from IPython.utils.text import DollarFormatter
 
@@ -30,6 +31,7 @@ class ParallelMagics(Magics):
     shell: Any
 
     @no_var_expand
+    @output_can_be_silenced
     @needs_local_scope
     @line_cell_magic
     def parallel(self, line: str, body: str | None = None, local_ns: dict[str, Any] | None = None) -> Any:

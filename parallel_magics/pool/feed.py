@@ -12,7 +12,7 @@ from parallel_magics.errors import CannotSend, ParallelError
 from parallel_magics.pool import sources
 from parallel_magics.transfer.changes import Watch
 from parallel_magics.transfer.kinds import ATOMS, all_flat
-from parallel_magics.transfer.pickling import Packed, Parcel, pack_flat
+from parallel_magics.transfer.pickling import Packed, Parcel, pack_flat, pack_record
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.messages import SEVERAL_ITEMS
@@ -21,6 +21,7 @@ BATCH_BYTES = 16 << 20
 READ_SECONDS = 0.02  # the items of a slow input are not kept waiting for the rest of their batch
 _HEAVY = 16 << 10  # what successive batches both hold is shared, once it is this large
 _BLOCKS = 1024  # seeding takes as long as a hundred tiny items, so a long input has only so many blocks
+_LARGEST_BLOCK = 256
 
 
 @dataclass(eq=False)
@@ -84,8 +85,8 @@ class Feed:
             return 1, sys.maxsize
         if self.total is None:
             octave = 1 << max(9, self.taken.bit_length() - 1)
-            return min(octave // 512, 256), 2 * octave
-        fine = min(max(1, self.total // _BLOCKS), _BLOCKS)
+            return min(octave // 512, _LARGEST_BLOCK), 2 * octave
+        fine = min(max(1, self.total // _BLOCKS), _LARGEST_BLOCK // 4)
         coarse_until = 3 * self.total // (16 * fine) * 4 * fine  # only the last quarter decides the balance
         return (4 * fine, coarse_until) if fine >= 8 and self.taken < coarse_until else (fine, sys.maxsize)
 
@@ -153,7 +154,8 @@ class Feed:
         """If the item cannot be sent, the input ends before it."""
         item = batch.sent[position]
         try:
-            batch.add(shared.pack_items([item], {"item": item}))
+            quick = None if id(item) in shared.known else pack_record(item)
+            batch.add(quick or shared.pack_items([item], {"item": item}))
         except ParallelError as error:
             if isinstance(error, CannotSend):
                 error.add_note(f"It is in item {batch.start + position}.")

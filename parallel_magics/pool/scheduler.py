@@ -150,6 +150,8 @@ class Scheduler:
 
     def handle(self, event: Event, now: float) -> list[Action]:
         actions: list[Action] = _HANDLERS[type(event)](self, event, now) or []
+        if any(isinstance(action, Lose) for action in actions):
+            return actions  # nothing more starts until the next event, in case the loss ends the job
         return actions + self._dispatch(now)
 
     def chunks_of(self, job: int) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.transfer import state as states
 from parallel_magics.transfer.adapters import numpy_, pandas_, torch_
-from parallel_magics.transfer.kinds import ATOMS
+from parallel_magics.transfer.kinds import ATOMS, all_flat
 from parallel_magics.transfer.state import Reader, State, attributes_of, reader_for
 
 Patch = tuple[Any, Any, dict[str, Any] | None]  # the object, its new content, its new attributes
@@ -37,7 +37,7 @@ class Watch:
             if read := reader_for(type(obj)):
                 state = read(obj, sent)
                 entries[id(obj)] = obj, read, state, label
-                if not ATOMS.issuperset(map(type, state.parts)):
+                if not (ATOMS.issuperset(map(type, state.parts)) or (len(state.parts) > 8 and all_flat(state.parts))):
                     stack += state.parts
         return self
 
@@ -60,8 +60,10 @@ class Watch:
     def _compare(self) -> list[tuple[Any, object, State]]:
         found = []
         for key, (obj, read, before, label) in self.entries.items():
+            if type(obj) is tuple:
+                continue
             now = read(obj, self._sent)
-            same = before[1:] == now[1:] and len(before.parts) == len(now.parts)
+            same = before.names == now.names and before.mark == now.mark and len(before.parts) == len(now.parts)
             if not (same and all(map(is_, before.parts, now.parts))) and _differs(obj, before, now):
                 self.entries[key] = obj, read, now, label
                 found.append((obj, label, before))

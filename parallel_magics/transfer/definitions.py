@@ -21,6 +21,7 @@ from parallel_magics.transfer.origin import is_importable, is_importable_module
 from parallel_magics.transfer.recipes import Deferred, Recipe, call, ignore, with_state
 
 _FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__")
+_CLASS_BODY = ("__module__", "__slots__", "__doc__", "__orig_bases__")  # needed to make the empty class
 _BEHAVIOUR = (FunctionType, classmethod, staticmethod, property)
 
 
@@ -132,9 +133,7 @@ class Definitions:
     def class_(self, cls: type) -> Recipe:
         self._open.append(cls)
         own = cpython.class_attributes(cls)
-        body: list[tuple[str, object]] = [
-            (name, own.pop(name)) for name in ("__module__", "__slots__", "__doc__") if name in own
-        ]
+        body: list[tuple[str, object]] = [(name, own.pop(name)) for name in _CLASS_BODY if name in own]
         body.append(("__qualname__", cls.__qualname__))
         behaviour: list[tuple[str, object]] = []
         data: list[tuple[str, object]] = []

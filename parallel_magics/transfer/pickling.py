@@ -11,19 +11,20 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from parallel_magics.errors import ParallelError
-from parallel_magics.transfer import blame, scope, tokens
+from parallel_magics.transfer import blame, collector, scope, tokens
 from parallel_magics.transfer.deep import Flattener
 from parallel_magics.transfer.definitions import Definitions
-from parallel_magics.transfer.kinds import ATOMS, by_type
+from parallel_magics.transfer.kinds import ATOMS, all_flat, by_type
 from parallel_magics.transfer.origin import comes_by_value, is_importable
 from parallel_magics.transfer.recipes import Deferred, Recipe, Refused, same
 from parallel_magics.transfer.reducers import by_dill, reduce_single_dispatch, reducer_for
 from parallel_magics.transfer.segment import LARGE, Segment, Span
-from parallel_magics.transfer.state import has_identity
+from parallel_magics.transfer.state import CONTAINERS, content_of, has_identity
 
 Known = dict[int, int]  # id of an object -> the reference by which the other side knows it
 
 _SAFE_DEPTH = 3000  # the C pickler overflows the stack long before a raised recursion limit stops it
+_PLAIN_VALUES = ATOMS | {tuple}
 _reducer_for = by_type(reducer_for)
 
 
@@ -180,9 +181,16 @@ def pack_flat(value: object) -> Packed:
     return Packed(pickle.dumps(value, 5))
 
 
+def pack_record(item: Any) -> Packed | None:
+    """A quick way for the commonest item of a stream, a list or dict of values. It packs `[item]`."""
+    if type(item) not in (list, dict) or not all_flat(content_of(item)):
+        return None
+    return Packed(pickle.dumps([item], 5), originals={1: item})  # the outer list has the memo's first slot
+
+
 def pack(value: object, how: Packing, roots: Callable[[], Mapping[str, object]]) -> Packed:
     """Raises `CannotSend`, with a path from one of `roots` or from a variable."""
-    with _safe_recursion_limit():
+    with _safe_recursion_limit(), collector.Paused():
         try:
             return _pack(value, how, roots, None)
         except RecursionError:
@@ -231,7 +239,7 @@ def _originals(pickler: _Pickler, deep: Flattener | None) -> dict[int, Any]:
     return {
         slot: obj
         for slot, obj in entries
-        if type(obj) not in ATOMS and type(obj) is not tuple and has_identity(obj) and id(obj) not in known
+        if type(obj) not in _PLAIN_VALUES and (type(obj) in CONTAINERS or has_identity(obj)) and id(obj) not in known
     }
 
 
@@ -260,9 +268,10 @@ def unpack_loose(parcel: Loose, into: scope.Scope, resolve: Callable[[int], Any]
     unpickler.resolve = resolve
     entered = scope.current.set(into)
     try:
-        value = unpickler.load()
-        for _ in range(parcel.records - 1):
-            unpickler.load()
+        with collector.Paused():
+            value = unpickler.load()
+            for _ in range(parcel.records - 1):
+                unpickler.load()
     finally:
         scope.current.reset(entered)
     memo = unpickler.memo.copy() if parcel.slots else {}

@@ -130,6 +130,12 @@ def _type_variable(variable: Any) -> Recipe | None:
     return make, (variable.__name__, *getattr(variable, "__constraints__", ()))
 
 
+def _type_alias(alias: Any) -> Recipe | None:
+    if is_importable_module(alias.__module__):
+        return None
+    return functools.partial(type(alias), type_params=alias.__type_params__), (alias.__name__, alias.__value__)
+
+
 def _weak_reference(reference: weakref.ref[Any]) -> Recipe:
     target = reference()
     return weakref.ref, (set() if target is None else target,)  # a new set dies at once
@@ -213,6 +219,7 @@ def reducer_for(cls: type) -> Reducer | None:
         ((BaseException,), reduce_exception),
         ((io.IOBase,), _stream),
         ((property,), _property),
+        (loaded("typing", "TypeAliasType"), _type_alias),
         ((random.Random, *loaded("numpy.random", "RandomState")), _random),
         (loaded("numpy", "memmap"), numpy_.reduce_memmap),
         (loaded("torch", "Tensor"), torch_.reduce_tensor),

@@ -14,7 +14,8 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Container
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from parallel_magics.transfer.adapters import numpy_, torch_
 from parallel_magics.transfer.kinds import ATOMS, by_type, is_value_type, loaded
@@ -23,7 +24,8 @@ from parallel_magics.transfer.recipes import Deferred
 from parallel_magics.transfer.reducers import CACHED_FUNCTION, reducer_for
 
 
-class State(NamedTuple):
+@dataclass(slots=True)
+class State:
     parts: list[Any]  # compared by identity; the values of the attributes come last
     names: tuple[str, ...] = ()  # of the attributes
     mark: object = None  # compared by equality
@@ -139,7 +141,8 @@ def read_array(obj: Any, sent: Container[int]) -> State:
     state = read_instance(obj, sent)  # a masked array has its mask there
     if obj.dtype.kind == "O":
         return State([*obj.ravel().tolist(), *state.parts], state.names, obj.shape)
-    return state._replace(mark=_digest(obj.tolist(), (), []) if obj.dtype.hasobject else numpy_.mark(obj))
+    state.mark = _digest(obj.tolist(), (), []) if obj.dtype.hasobject else numpy_.mark(obj)
+    return state
 
 
 def read_tensor(tensor: Any, _: object) -> State:

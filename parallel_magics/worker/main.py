@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 from parallel_magics import system
-from parallel_magics.transfer import references
+from parallel_magics.transfer import collector, references
 from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker import attached, context, displays, resident
@@ -129,8 +129,9 @@ class _Worker:
             raise session.broken
         try:
             self._activate(session)
-            while unopened:
-                session.share(*unopened.pop(0))
+            with collector.Paused():
+                while unopened:
+                    session.share(*unopened.pop(0))
         except Exception as error:
             error.add_note("A worker raised this while it loaded the job's functions and data.")
             session.broken = error

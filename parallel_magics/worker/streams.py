@@ -118,7 +118,8 @@ class Streams:
 
     def add_named(self, reference: int, generator: Generator) -> None:
         if id(generator.source) not in self.ids:
-            origin = generator.state() if self._seed is None else (self._seed, sum(type(k) is int for k in self._generators))
+            ordinal = sum(type(key) is int for key in self._generators)
+            origin = generator.state() if self._seed is None else (self._seed, ordinal)
             self._add(reference, generator, _digest(origin))
 
     def _add(self, key: str | int, generator: Generator, base: int) -> None:
