@@ -47,8 +47,10 @@ def cpu_quota(cgroup_root: Path = Path("/sys/fs/cgroup")) -> int:
 
 def nameless_file() -> int:
     """A descriptor of a new file that has no name to leak, and takes no room in /dev/shm."""
-    if LINUX:
-        return os.memfd_create("parallel-magics")
+    if hasattr(_libc, "memfd_create"):  # conda's Python lacks `os.memfd_create`
+        if (fd := int(_libc.memfd_create(b"parallel-magics", 1))) < 0:  # 1 is MFD_CLOEXEC
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return fd
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

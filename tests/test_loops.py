@@ -318,6 +318,49 @@ PARALLEL = {
                 total += image[0]
         out, total
     """,
+    "a grid of axes": """
+        from matplotlib.figure import Figure
+        axes = Figure().subplots(2, 2)
+        for n, ax in enumerate(axes.flat):
+            ax.set_title(slow(n))
+        [ax.get_title() for ax in axes.flat]
+    """,
+    "np.nan is itself": """
+        labels, missing = collections.Counter(), [np.nan, None]
+        for v in ["a", np.nan, 1.5, np.nan]:
+            out.append((slow(v is np.nan), v in missing))
+            labels[(lambda: v)()] += 1
+        out, labels
+    """,
+    "views stay views": """
+        rows = [grid[i, ::-1] for i in range(6) if slow(i)]
+        for row in grid:
+            out.append(row[:1])
+        strided = [column[:2] for column in grid.T]
+        values = str(strided)
+        rows[0][0] = out[3][0] = -1
+        grid, rows, values
+    """,
+    "part of a frame is a frame of its own": """
+        parts = [frame.iloc[n : slow(n)] for n in (1, 2)]
+        parts[0].iloc[0, 0] = -1
+        parts, frame
+    """,
+    "new columns from old ones": """
+        for width in (2, 3):
+            frame[f"mean{width}"] = slow(frame.x.rolling(width).mean())
+        frame
+    """,
+    "pages of a PDF": """
+        from matplotlib.backends.backend_pdf import PdfPages
+        import matplotlib.pyplot as plt
+        with PdfPages("a.pdf") as pdf:
+            for n in range(3):
+                figure, ax = plt.subplots()
+                ax.plot([0, slow(n)])
+                pdf.savefig(figure); plt.close(figure); out.append(pdf.get_pagecount())
+        out
+    """,
     "groups": """
         for letter, group in itertools.groupby(sorted(words), lambda w: w[0]):
             out.append(slow(list(group)))
@@ -398,6 +441,27 @@ ORDERED = {
             total += 1
         out
     """,
+    "a training loop": """
+        torch.manual_seed(0)
+        net = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        for _ in range(4):
+            optimizer.zero_grad()
+            loss = slow(net(torch.ones(1))).pow(2).sum()
+            loss.backward()
+            optimizer.step()
+            out.append(loss.item())
+        out, net.weight
+    """,
+    "frames of an image": """
+        from PIL import Image
+        Image.new("L", (1, 1)).save("a.tif", save_all=True, append_images=[Image.new("L", (1, 1), 9)])
+        image = Image.open("a.tif")
+        for n in range(2):
+            image.seek(n)
+            out.append(slow(image.getpixel((0, 0))))
+        out
+    """,
     "a function that assigns a global in the kernel": """
         level = 0
         def promote():
@@ -470,6 +534,23 @@ def test_pyplot_draws_one_figure_in_the_kernel(kernel):
     kernel.run("import matplotlib.pyplot as plt\ndef draw(n): plt.plot([0, n])")
     output = kernel.parallel("for n in range(3):\n    draw(n)\n    plt.plot([n, 0])\nlen(plt.gca().lines)")
     assert output.value == "6" and len(output.displays) == 1
+
+
+def test_a_figure_from_before_the_loop_is_drawn_on(kernel):
+    kernel.run("import matplotlib.pyplot as plt, pandas as pd\nframe = pd.DataFrame({'a': [1, 2], 'b': [3, 4]})")
+    assert kernel.parallel("plt.figure()\nfor c in 'ab':\n    frame[c].plot()\nlen(plt.gca().lines)").value == "2"
+    cell = "plt.figure(figsize=(2, 1))\nfor c in 'ab':\n    plt.plot([1]); plt.savefig(c); plt.clf()"
+    assert kernel.parallel(f"{cell}\nplt.imread('b.png').shape").value == "(100, 200, 4)"
+
+
+def test_a_setting_changed_in_a_worker_is_reported(kernel):
+    assert "`os.chdir` on line 3 changes a setting" in kernel.parallel("for n in range(2):\n    os.chdir('.')").stderr
+
+
+def test_an_iteration_that_swallows_an_interrupt_is_not_applied(kernel):
+    cell = "out = []\nfor n in range(2):\n    try: print(n), time.sleep(600)\n    except: out.append(n)"
+    kernel.parallel(cell, raises="KeyboardInterrupt", on_stdout=lambda _: kernel.manager.interrupt_kernel())
+    kernel.run("assert out == []")
 
 
 UNSAFE = {

@@ -58,7 +58,11 @@ PAIRED_ELEMENTS = _words("zip enumerate items")
 
 # Context managers that only set a mode, and so can be entered on both sides.
 MODES = _words("no_grad enable_grad set_grad_enabled inference_mode autocast errstate printoptions option_context")
-MAKES_FIGURE = _words("figure subplots subplot_mosaic show close clf")
+MAKES_FIGURE = _words("figure subplots subplot_mosaic")
+ENDS_FIGURE = _words("show close clf")
+
+# These change a setting of the process that calls them.
+SETTERS = _words("chdir set_option set_printoptions seterr set_default_dtype set_config setLevel basicConfig")
 
 
 def changes_receiver(method: str, receiver: Any) -> bool:
@@ -71,11 +75,19 @@ def changes_receiver(method: str, receiver: Any) -> bool:
         return method in _ARRAY_MUTATORS
     if isinstance(receiver, loaded("torch", "Tensor")):
         return method.endswith("_") and not method.endswith("__")
+    if isinstance(receiver, loaded("torch.optim", "Optimizer")):
+        return method in ("step", "zero_grad")
     if is_frame(receiver):
         return method in _FRAME_MUTATORS
     if isinstance(receiver, io.IOBase):
         return method in _STREAM_MUTATORS
     return method in MUTATORS and hasattr(type(receiver), method)
+
+
+def changed_with(obj: Any) -> list[Any]:
+    """The objects that a change to `obj` changes."""
+    groups = obj.param_groups if isinstance(obj, loaded("torch.optim", "Optimizer")) else ()
+    return [obj, *(parameter for group in groups for parameter in group["params"])]
 
 
 def changes_in_place(obj: Any) -> bool:

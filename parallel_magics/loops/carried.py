@@ -1,6 +1,7 @@
 """Which variables must stay in the kernel, and why."""
 
 import ast
+import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from types import FunctionType, ModuleType
@@ -9,7 +10,7 @@ from typing import Any
 from parallel_magics.loops import calls
 from parallel_magics.loops.effects import Effects, Write
 from parallel_magics.loops.facts import UNKNOWN, Facts
-from parallel_magics.loops.usage import usage
+from parallel_magics.loops.usage import CURRENT_AXES, usage
 from parallel_magics.transfer.memory import Extents, arrays_among
 from parallel_magics.transfer.state import CONTAINERS, has_identity
 
@@ -87,7 +88,9 @@ class Carried:
                 self.writes[write.root].append(write)
                 self.reasons.setdefault(write.root, f"line {write.node.lineno} changes it")
         self.changed = {
-            name: Objects(obj for write in writes for obj in effects.objects(write))
+            name: Objects(
+                each for write in writes for obj in effects.objects(write) for each in calls.changed_with(obj)
+            )
             for name, writes in self.writes.items()
         }
         uses.skipped |= {name for name in self.writes if type(facts.value(name)) in CONTAINERS}
@@ -101,7 +104,7 @@ class Carried:
                     self.reasons.setdefault(name, f"it shares an object with `{other}`, which the loop changes")
             if survey and survey.obstacle:
                 self.reasons[name] = survey.obstacle
-        self.pyplot = [name for name in self.names if is_pyplot(facts.value(name))]
+        self.pyplot = [name for name in self.names if name == CURRENT_AXES or is_pyplot(facts.value(name))]
         if self.pyplot and not self._makes_own_figure(body, facts):
             self.reasons.update(dict.fromkeys(self.pyplot, "the iterations draw on one figure"))
 
@@ -113,4 +116,6 @@ class Carried:
         for name in self.names:
             if name not in self.reasons and facts.survey(name).reads.intersection(self.pyplot):
                 mentioned |= facts.survey(name).mentions
-        return not calls.MAKES_FIGURE.isdisjoint(mentioned)
+        pyplot = sys.modules.get("matplotlib.pyplot")
+        prepared = pyplot is not None and pyplot.get_fignums()  # the first iteration would draw on that one
+        return not mentioned.isdisjoint(calls.MAKES_FIGURE if prepared else calls.MAKES_FIGURE | calls.ENDS_FIGURE)

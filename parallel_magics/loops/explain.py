@@ -72,11 +72,8 @@ def _sides(site: Site, plan: Plan) -> Iterator[tuple[int, str, str]]:
     for line in range(loop.body[0].lineno, (loop.body[-1].end_lineno or 0) + 1):
         yield line, "worker", ""
     slots = ", ".join(dict.fromkeys(f"`{ast.unparse(read.node)}`" for read in plan.slots.reads))
-    yield (
-        loop.lineno,
-        "kernel",
-        f"takes the items, and reads {slots} for each" if slots else "takes the items",
-    )
+    if loop.body[0].lineno > loop.lineno:
+        yield loop.lineno, "kernel", f"takes the items, and reads {slots} for each" if slots else "takes the items"
     for step in plan.steps:
         early = {line for each in step.prelude or () for line in range(each.lineno, (each.end_lineno or 0) + 1)}
         for line in range(step.lineno, (step.end_lineno or 0) + 1):

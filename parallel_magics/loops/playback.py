@@ -150,7 +150,11 @@ class Playback:
         if timed and sum(self._step_seconds.values()) > 0:
             self._warned, step = True, self._plan.steps[timed[0] - 1]
             name = step.reason.variable
-            scratch = f"If `{name}` is only scratch, use --private {name}. " if name and name[:4] != "_pm_" else ""
+            scratch = (
+                f"If `{name}` is only scratch, use --private {name}. "
+                if name.isidentifier() and name[:4] != "_pm_"
+                else ""
+            )
             message = (
                 f"{self._busy / elapsed:.0%} of this loop's time goes to the kernel, most of it to line {step.lineno}, "
                 f"which must run in order ({step.reason}).\n{scratch}"

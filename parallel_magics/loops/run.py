@@ -10,8 +10,8 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
-from parallel_magics.errors import describe_item
-from parallel_magics.loops import finals, programs
+from parallel_magics.errors import LostChangeWarning, describe_item, warn
+from parallel_magics.loops import calls, finals, programs
 from parallel_magics.loops.facts import Facts
 from parallel_magics.loops.guards import Guards
 from parallel_magics.loops.holes import text_of
@@ -20,7 +20,7 @@ from parallel_magics.loops.pending import LoopFeed
 from parallel_magics.loops.plan import Plan, make_plan
 from parallel_magics.loops.playback import Playback
 from parallel_magics.loops.task import BODY, LoopTask
-from parallel_magics.loops.usage import jumps, target_names, walk_scope
+from parallel_magics.loops.usage import callee, jumps, target_names, walk_scope
 from parallel_magics.options import LoopOptions
 from parallel_magics.pool import default
 from parallel_magics.pool.job import Consumer, Job
@@ -50,7 +50,19 @@ def run_loop(
     lazy = isinstance(ahead[0], Iterator) and not isinstance(loop.target, ast.Name)
     first = {} if lazy else _bound_targets(loop, filename, ahead[0])  # unpacking would use an iterator up
     plan = make_plan(loop, Facts(namespace, first), options, reach)
+    _warn_of_settings(plan, filename)
     return _Run(plan, filename, feed, namespace, options, bars, reach).run()
+
+
+def _warn_of_settings(plan: Plan, filename: str) -> None:
+    """The worker's code holds steps in place of the ordered statements, so this sees only what workers run."""
+    for call in walk_scope(*plan.body):
+        if isinstance(call, ast.Call) and callee(call) in calls.SETTERS:
+            message = (
+                f"`{ast.unparse(call.func)}` on line {call.lineno} changes a setting in one worker: not in the "
+                "notebook, nor for every later iteration. If that matters, set it before the loop."
+            )
+            warn(LostChangeWarning(message), (filename, call.lineno))
 
 
 def _bound_targets(loop: ast.For, filename: str, item: object) -> dict[str, Any]:

@@ -145,7 +145,8 @@ class SlotFinder:
             changes = [write for write in writes if _base_chain(write.node, whole)]
             deep = any(write.node is not whole or write.path[family != "plain" :] for write in changes)
             access = Access(name, family, formula, whole, bool(changes), deep)
-            access.value = replaced([ast.Expr(whole)], [(key, formula)])[0].value  # type: ignore[attr-defined]
+            inlined = [(key, formula)] if key in self._parents else []
+            access.value = replaced([ast.Expr(whole)], inlined)[0].value  # type: ignore[attr-defined]
             accesses.append(access)
         return accesses if len({access.family for access in accesses}) == 1 else None
 
@@ -161,6 +162,8 @@ class SlotFinder:
             case ast.Attribute(_, word), ast.Subscript(value, key) if value is parent and is_frame(container):
                 if word in _FAMILIES:
                     return _FAMILIES[word], key, outer
+            case ast.Attribute(_, word, ast.Load()), _ if _is_column(container, word):
+                return "plain", ast.copy_location(ast.Constant(word), parent), parent
             case ast.Compare(key, [ast.In() | ast.NotIn()], [value]), _ if value is node:
                 if isinstance(container, dict | set):
                     return "plain", key, parent
@@ -187,6 +190,10 @@ class SlotFinder:
         if isinstance(common, ast.Assign | ast.AugAssign) and common.value in around_read:
             return common.value in around_write
         return _position(write.node) < _position(read.node) or isinstance(common, ast.expr)
+
+
+def _is_column(frame: Any, word: str) -> bool:
+    return is_frame(frame) and not hasattr(type(frame), word) and word in getattr(frame, "columns", ())
 
 
 def _position(node: Any) -> tuple[int, int]:

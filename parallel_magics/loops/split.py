@@ -15,7 +15,7 @@ from parallel_magics.loops.carried import Uses
 from parallel_magics.loops.comprehensions import RESULT
 from parallel_magics.loops.effects import Effects
 from parallel_magics.loops.holes import Cutter
-from parallel_magics.loops.usage import callee, jumps, sure_if_true, usage, walk_scope
+from parallel_magics.loops.usage import CURRENT_AXES, callee, jumps, sure_if_true, usage, walk_scope
 
 
 class Reason(NamedTuple):
@@ -25,6 +25,8 @@ class Reason(NamedTuple):
     def __str__(self) -> str:
         if self.variable == RESULT:
             return "the result is built in order"
+        if self.variable == CURRENT_AXES:
+            return self.why
         name = "the item" if self.variable.startswith("_pm_") else f"`{self.variable}`"
         return f"{name}: {self.why}" if self.variable else self.why
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from parallel_magics.transfer.names import EVALUATORS, names_in, words_of_code
 
+CURRENT_AXES = "the current axes"  # read like a variable by what draws on them without naming pyplot
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
@@ -36,6 +37,14 @@ def sure_if_true(test: ast.expr) -> set[str]:
 def callee(call: ast.Call) -> str:
     """The last word of what is called: `append` for `rows.append(x)`."""
     return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
+
+
+def _is_pandas_plot(call: ast.Call) -> bool:
+    """`series.plot()`, `frame.plot.bar()` and their kin. Unlike `ax.plot(x)`, they are given no data."""
+    words = {callee(call), getattr(getattr(call.func, "value", None), "attr", None)}
+    if not isinstance(call.func, ast.Attribute) or words.isdisjoint(("plot", "hist", "boxplot")):
+        return False
+    return all(isinstance(each, ast.Constant) for each in call.args) and all(k.arg != "ax" for k in call.keywords)
 
 
 def target_names(target: ast.AST) -> list[str]:
@@ -104,6 +113,8 @@ class _Visitor(ast.NodeVisitor):
 
     def visit_Call(self, node: ast.Call) -> None:
         self.generic_visit(node)
+        if _is_pandas_plot(node):
+            self.read([CURRENT_AXES])
         if callee(node) in EVALUATORS:
             for part in ast.walk(node):
                 if isinstance(part, ast.Constant) and isinstance(part.value, str):

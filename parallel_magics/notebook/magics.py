@@ -78,7 +78,9 @@ class ParallelMagics(Magics):
         if not sites:
             raise UsageError(
                 "%%parallel found no `for` loop or comprehension to run. "
-                "It looks at the top of the cell, and under `with`, `if` and `try`."
+                "It looks at the top of the cell, and under `with`, `if` and `try`.\n"
+                "A comprehension must be a statement's whole value, as in `rows = [...]`. "
+                "Another cell magic, such as %%time, goes above %%parallel."
             )
         _check_names(magic, tree, namespace, options)
         namespace.update(borrowed)

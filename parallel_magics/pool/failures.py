@@ -43,4 +43,7 @@ def lost_change(change: Change, in_loop: bool) -> LostChangeWarning:
         cure = f"Use --ordered {name} to make the change in the kernel, or --private {name} if it is scratch."
     else:
         cure = f"Return the values instead, or pass private={name!r} if it is scratch."
-    return LostChangeWarning(f"Workers changed `{name}`, and the notebook's copy did not change. {cure}")
+    return LostChangeWarning(
+        f"Workers changed `{name}`, and the notebook's copy did not change. "
+        f"Results that depend on the change may be wrong.\n{cure}"
+    )

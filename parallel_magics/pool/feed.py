@@ -11,7 +11,7 @@ from typing import Any
 from parallel_magics.errors import CannotSend, ParallelError
 from parallel_magics.pool import sources
 from parallel_magics.transfer.changes import Watch
-from parallel_magics.transfer.kinds import ATOMS, all_flat
+from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.pickling import Packed, Parcel, pack_flat, pack_record
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.shared import SharedData
@@ -170,7 +170,7 @@ class Feed:
         sent = batch.sent = [] if outgoing else items
         try:
             for item in itertools.chain(self._read(len(self._ahead)), () if self.error else self._iterator):
-                flat = type(item) in ATOMS or all_flat([item])
+                flat = type(item) in (int, str) or all_flat([item])
                 item = item if flat else _detached(item)
                 if outgoing:
                     if not (prepared := outgoing(batch.stop, item)):
@@ -189,7 +189,7 @@ class Feed:
                     if not self._pack_alone(batch, packed - 1, shared):
                         break
                     if self.watches:
-                        batch.watches[packed - 1] = Watch(skip=shared.known).add([item])
+                        batch.watches[packed - 1] = Watch(skip=shared.known).add(sent[-1:])
                 if len(items) >= count:
                     break
                 full = not exact and (batch.size >= BATCH_BYTES or time.perf_counter() - started > READ_SECONDS)

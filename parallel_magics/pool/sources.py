@@ -32,6 +32,8 @@ def is_stored(iterator: Any) -> bool:
     """True if the items exist already, so that reading ahead runs no code and overwrites nothing."""
     if type(iterator) in _STORED_ITERATORS or type(iterator) in _OVER_TUPLES:
         return True
+    if isinstance(iterator, loaded("numpy", "flatiter")):
+        return True
     if type(iterator) in (zip, enumerate):
         return all(map(is_stored, _inner(iterator)))
     arrays = loaded("numpy", "ndarray")

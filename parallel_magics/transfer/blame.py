@@ -65,4 +65,5 @@ def cannot_send(error: Exception, culprit: object, roots: Mapping[str, object], 
     where = f"`{path}`" if path else f"part of `{last}`"
     if isinstance(error, Refused):
         return CannotSend(f"{where} is {error}, which cannot be sent.\n{error.cure or ''} {cure}".replace("\n ", "\n"))
-    return CannotSend(f"{where} is a {type(culprit).__name__}, which cannot be sent ({error}).\n{cure}")
+    why = str(error) or type(error).__name__
+    return CannotSend(f"{where} is a {type(culprit).__name__}, which cannot be sent ({why}).\n{cure}")

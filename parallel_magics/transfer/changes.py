@@ -1,6 +1,7 @@
 """Notices which objects have changed, and makes the same changes to their originals."""
 
 import functools
+import io
 import pickle
 from collections import OrderedDict
 from collections.abc import Container, Iterable, Iterator
@@ -86,7 +87,7 @@ def _differs(obj: object, before: State, now: State) -> bool:
     if before.mark != now.mark or not same_value(old_content, new_content) or not old.keys() <= new.keys():
         return True
     return any(
-        not _is_filled_cache(obj, name, old.get(name))
+        not _is_filled_cache(obj, name, old.get(name), value)
         for name, value in new.items()
         if name not in old or not same_value(old[name], value)
     )
@@ -97,9 +98,9 @@ def _divide(state: State) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return tuple(state.parts[:middle]), dict(zip(state.names, state.parts[middle:], strict=True))
 
 
-def _is_filled_cache(obj: object, name: str, before: object) -> bool:
-    if before is not None:
-        return False
+def _is_filled_cache(obj: object, name: str, before: object, now: object) -> bool:
+    if before is not None or any(isinstance(part, io.IOBase) for part in (now, *attributes_of(now).values())):
+        return False  # a writer may open its file on first use
     descriptor = getattr(type(obj), str(name), None)
     if isinstance(descriptor, functools.cached_property):
         return True

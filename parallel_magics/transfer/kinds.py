@@ -60,9 +60,16 @@ def is_value_type(cls: type) -> bool:
     return False
 
 
+def numpy_nan() -> object:
+    """`np.nan` is the one float that code finds by identity: `v is np.nan`, `v in [np.nan, None]`."""
+    return getattr(sys.modules.get("numpy"), "nan", _values)
+
+
 def all_flat(objects: Collection[object], depth: int = 4) -> bool:
     """True if all are values, or tuples of them. The plain pickler then needs none of our care."""
     types = set(map(type, objects))
+    if float in types and "numpy" in sys.modules and id(numpy_nan()) in map(id, objects):
+        return False
     if types <= _values:
         return True
     if not depth or not all(cls is tuple or is_value_type(cls) for cls in types):

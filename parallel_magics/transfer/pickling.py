@@ -1,6 +1,8 @@
 """Packs objects into parcels and opens them, keeping track of which copy stands for which original."""
 
 import enum
+import functools
+import importlib
 import io
 import pickle
 import sys
@@ -12,9 +14,10 @@ from typing import Any, NamedTuple
 
 from parallel_magics.errors import ParallelError
 from parallel_magics.transfer import blame, collector, scope, tokens
+from parallel_magics.transfer.adapters import numpy_, pandas_
 from parallel_magics.transfer.deep import Flattener
 from parallel_magics.transfer.definitions import Definitions
-from parallel_magics.transfer.kinds import ATOMS, all_flat, by_type
+from parallel_magics.transfer.kinds import ATOMS, all_flat, by_type, loaded, numpy_nan
 from parallel_magics.transfer.origin import comes_by_value, is_importable
 from parallel_magics.transfer.recipes import Deferred, Recipe, Refused, same
 from parallel_magics.transfer.reducers import by_dill, reduce_single_dispatch, reducer_for
@@ -24,6 +27,7 @@ from parallel_magics.transfer.state import CONTAINERS, content_of, has_identity
 Known = dict[int, int]  # id of an object -> the reference by which the other side knows it
 
 _SAFE_DEPTH = 3000  # the C pickler overflows the stack long before a raised recursion limit stops it
+_NAN = "np.nan"
 _PLAIN_VALUES = ATOMS | {tuple}
 _reducer_for = by_type(reducer_for)
 
@@ -76,6 +80,8 @@ class Packing:
     known: Known = field(default_factory=dict)  # these go as references
     claim: Callable[[str], bool] = lambda _: False  # whether to carry a variable that the code names
     share: Callable[[type], object] | None = None  # makes a notebook class known, instead of carrying it
+    views: bool = False  # a view of a known array goes as a view of its original
+    copies_frames: bool = False  # pandas would not know that such a view shares memory with another frame
     track: bool = False  # list the originals
     cure: str = blame.CURE
 
@@ -123,6 +129,10 @@ class _Pickler(pickle.Pickler):
         if issubclass(cls, ModuleType):
             return self.definitions.module
         self.definitions.modules.add(cls.__module__)
+        if self.how.views and cls in loaded("numpy", "ndarray"):
+            return functools.partial(numpy_.reduce_view, known=self.how.known)
+        if self.how.copies_frames and issubclass(cls, loaded("pandas", "DataFrame", "Series")):
+            return pandas_.reduce_copy
         return self.definitions.enum_member if issubclass(cls, enum.Enum) else _reducer_for(cls)
 
     def _function(self, function: FunctionType) -> Recipe | None:
@@ -205,12 +215,12 @@ class Lazy(NamedTuple):
 
 
 def _pack(value: object, how: Packing, roots: Callable[[], Mapping[str, object]], deep: Flattener | None) -> Packed:
-    file, find = io.BytesIO(), how.known.get
+    file, find, nan = io.BytesIO(), how.known.get, numpy_nan()
     if deep:
-        pickler: _Pickler = _Referring(file, how, lambda obj: find(id(obj)) or deep.shell(obj))
+        pickler: _Pickler = _Referring(file, how, lambda o: _NAN if o is nan else find(id(o)) or deep.shell(o))
         pickler.definitions.on_root = deep.allow
-    elif how.known or how.share:
-        pickler = _Referring(file, how, lambda obj: find(id(obj)))
+    elif how.known or how.share or "numpy" in sys.modules:
+        pickler = _Referring(file, how, lambda obj: _NAN if obj is nan else find(id(obj)))
     else:
         pickler = _Pickler(file, how)
     try:
@@ -247,6 +257,8 @@ class _Unpickler(pickle.Unpickler):
     resolve: Callable[[int], Any]
 
     def persistent_load(self, reference: Any) -> Any:
+        if type(reference) is str:
+            return importlib.import_module("numpy").nan
         return self.resolve(reference) if type(reference) is int else reference  # or a shell, as it is
 
 

@@ -133,7 +133,13 @@ def _type_variable(variable: Any) -> Recipe | None:
 def _type_alias(alias: Any) -> Recipe | None:
     if is_importable_module(alias.__module__):
         return None
-    return functools.partial(type(alias), type_params=alias.__type_params__), (alias.__name__, alias.__value__)
+    cls: Any = type(alias)
+    return functools.partial(cls, type_params=alias.__type_params__), (alias.__name__, alias.__value__)
+
+
+def _image_file(image: Any) -> None:
+    if getattr(image, "is_animated", False):  # its pickle holds one frame
+        raise Refused("an image file with several frames")
 
 
 def _weak_reference(reference: weakref.ref[Any]) -> Recipe:
@@ -228,6 +234,9 @@ def reducer_for(cls: type) -> Reducer | None:
         (loaded("sqlite3", "Connection"), handles.reduce_sqlite),
         (loaded("h5py", "Group", "Dataset"), handles.reduce_hdf5),
         (loaded("lmdb", "Environment"), handles.reduce_lmdb),
+        (loaded("PIL.ImageFile", "ImageFile"), _image_file),
+        (loaded("matplotlib.backends.backend_pdf", "PdfPages"), _refuse("a PDF file open for writing")),
+        (loaded("matplotlib.animation", "AbstractMovieWriter"), _refuse("a movie writer")),
         (loaded("socket", "socket"), _refuse("a socket")),
         (loaded("threading", "Thread"), _refuse("a thread")),
         (loaded("IPython", "InteractiveShell"), _refuse("the IPython shell")),

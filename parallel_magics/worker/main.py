@@ -51,16 +51,17 @@ class _Worker:
         self._sessions: dict[int, Session] = {}
         self._unopened: dict[int, list[Any]] = {}  # shared data that came with a chunk which did not run
         self._active: Session | None = None
-        self._interruptible: Lane | None = None
+        self._interruptible: tuple[Lane, Work] | None = None
 
     def on_interrupt(self, _: int, frame: FrameType | None) -> None:
-        if self._interruptible is None or not self._interruptible.cancelled:
+        if self._interruptible is None or not self._interruptible[0].cancelled:
             return
         while frame:
             if frame.f_code.co_name == "_find_and_load":  # a half-imported library would spoil later jobs
                 return
             frame = frame.f_back
-        self._interruptible = None
+        work, self._interruptible = self._interruptible[1], None
+        work.cutoff = work.done
         raise KeyboardInterrupt
 
     def handle(self, message: Run | Finish, segments: list[Segment]) -> None:
@@ -150,15 +151,17 @@ class _Worker:
             stop = min(order.stop, start + order.block - (start - origin) % order.block)
             first = not session.has_run
             session.unchecked = session.has_run = True
+            work.ready = stop - order.start - 1
             session.streams.begin(start)
             try:
-                self._interruptible = lane
+                self._interruptible = lane, work
                 if not lane.cancelled:  # the signal may have come already
                     runner.run(items[start - origin : stop - origin], start)
             finally:
                 self._interruptible = None
                 session.streams.end()
                 capture.settle()
+            work.ready += 1
             if first and stop < order.stop:
                 session.check()
             start = stop

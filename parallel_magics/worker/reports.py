@@ -29,7 +29,7 @@ class Reporter:
     def interim(self) -> None:
         if time.perf_counter() - self.since < _INTERVAL or self.stuck:
             return
-        done = self._work.done
+        done = min(self._work.done, self._work.ready)
         try:
             self._send(done, self._pack(done), None, ended=False)
         except CannotSend:

@@ -1,6 +1,7 @@
 """One job, as a worker holds it: its namespace, its copy of the shared data, and a watch on that copy."""
 
 import builtins
+import sys
 import time
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ from typing import Any, Protocol
 
 from parallel_magics.transfer import references
 from parallel_magics.transfer.changes import Watch, same_value
+from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.pickling import Known, Packing, Parcel, unpack
 from parallel_magics.transfer.scope import Scope
 from parallel_magics.transfer.segment import Segment
@@ -29,11 +31,13 @@ class Work:
     values: list[Any] = field(default_factory=list)
     ends: list[int] | None = None  # where each item's values end, unless there is one for each item
     halted: bool = False
+    ready: int = 0  # the courier may report this many: a block's last item waits for its figures
+    cutoff: int = sys.maxsize  # an item that swallows an interrupt has not finished
     as_copies: bool = False  # send items back by value, not as the originals
 
     @property
     def done(self) -> int:
-        return len(self.values if self.ends is None else self.ends)
+        return min(self.cutoff, len(self.values if self.ends is None else self.ends))
 
     def end_of(self, count: int) -> int:
         return count if self.ends is None or not count else self.ends[count - 1]
@@ -87,11 +91,12 @@ class Session:
         self._held_by_items: dict[int, Any] = {}
         self._reported: set[object] = set()
         self._next_check = 0.0
+        self._has_frames = False
 
     def packing(self, with_items: bool = True) -> Packing:
         known = self.known if with_items else {key: n for key, n in list(self.known.items()) if key in self.shared}
         cure = "Return plain data instead. Keep what must stay in a worker with pm.per_worker(factory)."
-        return Packing(self.namespace, known, cure=cure)
+        return Packing(self.namespace, known, views=True, copies_frames=self._has_frames, cure=cure)
 
     def share(self, parcel: Parcel, memory: memoryview | None) -> None:
         attachments, before = len(self.scope.attachments), set(self.namespace)
@@ -101,6 +106,7 @@ class Session:
         variables = {name: value for name, value in self.namespace.items() if name not in before}
         numbers = references.number(copies, references.SHARED, len(self.objects))
         self.objects += copies
+        self._note_frames(copies)
         self.roots.update(roots)
         self.shared.update(numbers)
         private = [variables.pop(name) for name in self.opening.private if name in variables]
@@ -130,7 +136,13 @@ class Session:
         opened = [unpack(parcel, memory, self.scope, resolve) for parcel in parcels]
         self._held_by_items.update({id(obj): obj for obj in referred if not isinstance(obj, type)})
         items = opened[0][0] if len(opened) == 1 else [item for some, _ in opened for item in some]
-        return items, [copy for _, some in opened for copy in some]
+        copies = [copy for _, some in opened for copy in some]
+        self._note_frames(copies)
+        return items, copies
+
+    def _note_frames(self, copies: list[Any]) -> None:
+        if frames := loaded("pandas", "DataFrame", "Series"):
+            self._has_frames |= any(issubclass(cls, frames) for cls in set(map(type, copies)))
 
     def check(self, force: bool = False) -> None:
         """Look for changes to the shared data, unless that would take too great a share of the time."""

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pickle import PickleBuffer
 from typing import Any
 
@@ -26,16 +26,32 @@ def reduce_array(array: Any) -> Recipe | None:
     order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
     simple = array.dtype.isbuiltin == 1
     dtype = array.dtype.char if simple else array.dtype
-    return _array, (PickleBuffer(_raw(array)), dtype, array.shape, order, array.flags.writeable)
+    return _array, (PickleBuffer(_raw(array)), dtype, array.shape, order, array.flags.writeable, array.flags.forc)
 
 
-def _array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: str, writeable: bool) -> Any:
+def _array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: str, writeable: bool, same_layout: bool) -> Any:
     import numpy as np
 
     array = np.ndarray(shape, dtype, buffer, order=order)
     if not writeable:
         array.flags.writeable = False
-    return array
+    return array if same_layout else array.view()  # then the `base` of its views is not the copy that is known
+
+
+def reduce_view(array: Any, known: Container[int]) -> Recipe | None:
+    base = array.base
+    if id(base) not in known or type(base) is not type(array) or not array.size:
+        return reduce_array(array)
+    if not base.flags.forc or base.dtype.hasobject:
+        return reduce_array(array)
+    start = array.__array_interface__["data"][0] - base.__array_interface__["data"][0]
+    return _view, (base, array.shape, array.dtype, start, array.strides, array.flags.writeable)
+
+
+def _view(base: Any, shape: tuple[int, ...], dtype: Any, start: int, strides: tuple[int, ...], writeable: bool) -> Any:
+    view = type(base)(shape, dtype, _raw(base), start, strides)
+    view.flags.writeable = writeable and view.flags.writeable
+    return view
 
 
 def bounds(array: Any) -> tuple[int, int]:

@@ -12,6 +12,14 @@ def overwrite(frame: Any, new: Any) -> None:
         frame.name = new.name
 
 
+def reduce_copy(frame: Any) -> Any:
+    """A recipe that shares no array with the frame."""
+    copy = frame.copy(deep=True)
+    if type(copy) is not type(frame):  # a subclass that does not say how to make its like
+        copy.__class__ = type(frame)
+    return copy.__reduce_ex__(5)
+
+
 def options() -> dict[str, Any]:
     """The options that shape results and printing. `get_option` would take a millisecond for them."""
     found = {}
