@@ -216,6 +216,15 @@ PARALLEL = {
                 out.append(str(error))
         counts, out
     """,
+    "an exception is raised at its own place": """
+        counts = {"1": 0}
+        for text in ["1", "2", "x"]:
+            try:
+                counts[text] += slow(int(text))
+            except (KeyError, ValueError) as error:
+                out.append(repr(error))
+        counts, out
+    """,
     "files opened in the body": """
         texts = {}
         for w in words:
@@ -453,6 +462,21 @@ ORDERED = {
             out.append(loss.item())
         out, net.weight
     """,
+    "draws after a seed of the loop's own": """
+        total = 0
+        for n in range(3):
+            np.random.seed(n)
+            total += 1
+            out.append(slow(np.random.normal(total)))
+        out
+    """,
+    "a first item that says nothing of the rest": """
+        for rows in [None, [1], [2]]:
+            if rows:
+                rows.append(len(out))
+                out.append(slow(len(rows)))
+        out
+    """,
     "frames of an image": """
         from PIL import Image
         Image.new("L", (1, 1)).save("a.tif", save_all=True, append_images=[Image.new("L", (1, 1), 9)])
@@ -541,6 +565,14 @@ def test_a_figure_from_before_the_loop_is_drawn_on(kernel):
     assert kernel.parallel("plt.figure()\nfor c in 'ab':\n    frame[c].plot()\nlen(plt.gca().lines)").value == "2"
     cell = "plt.figure(figsize=(2, 1))\nfor c in 'ab':\n    plt.plot([1]); plt.savefig(c); plt.clf()"
     assert kernel.parallel(f"{cell}\nplt.imread('b.png').shape").value == "(100, 200, 4)"
+
+
+def test_a_value_that_cannot_be_sent_back_names_a_cure_that_works(kernel):
+    kernel.run("def count(n): yield n\nout = []")
+    message = kernel.parallel("for n in range(2):\n    out.append(count(n))", raises="CannotSend").message
+    assert "`count(n)` is a generator" in message and "--ordered" in message
+    kernel.parallel("for n in range(2):\n    made = count(n)\n    out.append(made)", "--ordered made")
+    kernel.run("assert [list(each) for each in out] == [[0], [1]]")
 
 
 def test_a_setting_changed_in_a_worker_is_reported(kernel):

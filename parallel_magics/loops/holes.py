@@ -33,6 +33,7 @@ class Cutter:
     is_free: Callable[[ast.expr], bool]  # it touches nothing carried
     effects: Effects
     changeable: Collection[str]  # the iteration's variables whose objects may change
+    may_raise: bool = False  # a part arrives as its exception, which the kernel raises at its place
     holes: list[ast.expr] = field(default_factory=list)
     _rebound: set[str] = field(default_factory=set)  # by the kernel's parts so far
     _inspected: bool = False  # those parts look at the iteration's objects
@@ -96,7 +97,9 @@ class Cutter:
             return node
         drain = ast.copy_location(ast.Call(ast.Name("_pm_drain", ast.Load()), [node], []), node)
         self.holes.append(drain if consumed and isinstance(node, ast.Call | ast.GeneratorExp) else node)
-        return ast.copy_location(ast.Name(hole_name(len(self.holes) - 1), ast.Load()), node)
+        name = ast.copy_location(ast.Name(hole_name(len(self.holes) - 1), ast.Load()), node)
+        opened = ast.Call(ast.Name("_pm_unwrap", ast.Load()), [name], [])
+        return ast.copy_location(opened, node) if self.may_raise else name
 
     def _inside(self, node: ast.expr) -> ast.expr:
         """Cut among the operands that are sure to be evaluated."""

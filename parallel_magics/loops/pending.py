@@ -9,7 +9,7 @@ from typing import Any
 
 from parallel_magics.loops.facts import is_bulk, is_frame
 from parallel_magics.loops.slots import Access, Slots
-from parallel_magics.loops.task import Unreadable
+from parallel_magics.loops.task import Raised
 from parallel_magics.pool.feed import Feed
 from parallel_magics.transfer.state import has_identity
 
@@ -108,4 +108,4 @@ def _read(evaluate: Callable[[], Any]) -> Any:
     try:
         return evaluate()
     except Exception as error:
-        return Unreadable(error.with_traceback(None))
+        return Raised(error.with_traceback(None))

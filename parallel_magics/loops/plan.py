@@ -36,7 +36,6 @@ class Plan:
     risky: bool = False  # the kernel may change the item
     hides_changes: bool = False  # the kernel makes calls whose effect we do not know
     quiet: bool = True  # the kernel's steps show nothing
-    constant: set[str] = field(default_factory=set)
 
 
 def make_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach) -> Plan:
@@ -142,7 +141,6 @@ class _Planner:
             self._usage.deletes,
             {name: objects for name, objects in carried.changed.items() if name not in viewed},
             risky=splitter.risky,
-            constant=constant,
         )
         made = [node for step in steps for node in ast.walk(step.kernel) if isinstance(node, ast.Call)]
         plan.hides_changes = splitter.risky or not all(map(effects.is_known_call, made))
@@ -174,6 +172,10 @@ class _Planner:
                 why = f"line {step.lineno} draws on the figure in the kernel"
                 for name in [*carried.pyplot, *self._figures()]:
                     self._forced.setdefault(name, why)
+        for module in _random_modules(self._loop.body, seeding=True):
+            for step in splitter.steps:
+                if module in _random_modules([step.kernel], seeding=False):
+                    self._forced.setdefault(module, f"the loop seeds it, and line {step.lineno} draws in the kernel")
         for name in needed & self._assigned_from(_makes_stream):
             self._forced.setdefault(name, "the kernel needs it, and it cannot be sent")
             self._made_in_kernel.add(name)
@@ -192,6 +194,13 @@ _FIGURE_MAKERS = ("figure", "subplots", "subplot_mosaic", "subplot", "gca", "gcf
 def _makes_stream(value: ast.expr) -> bool:
     makers = ("open", "connect", "cursor", "writer", "DictWriter", "iter", "map", "filter", "zip")
     return isinstance(value, ast.GeneratorExp) or (isinstance(value, ast.Call) and callee(value) in makers)
+
+
+def _random_modules(statements: list[ast.stmt], seeding: bool) -> set[str]:
+    """The variables through which these statements seed a global generator, or else draw from one."""
+    called = [ast.unparse(node.func) for node in walk_scope(*statements) if isinstance(node, ast.Call)]
+    matching = [text for text in called if (text.endswith("seed") if seeding else "rand" in text) and "." in text]
+    return {text.partition(".")[0] for text in matching}
 
 
 def _preludes(steps: list[Step]) -> list[ast.stmt]:

@@ -12,7 +12,7 @@ from parallel_magics.errors import SerialLoopWarning, UnsafeLoop, describe_item,
 from parallel_magics.loops import finals, programs
 from parallel_magics.loops.guards import Guards
 from parallel_magics.loops.plan import Plan
-from parallel_magics.loops.task import open_slot
+from parallel_magics.loops.task import unwrap
 from parallel_magics.pool.feed import Batch
 from parallel_magics.pool.job import Job, Piece, add_note
 from parallel_magics.transfer import references
@@ -29,7 +29,7 @@ class Playback:
         self._plan, self._filename, self._job, self._guards = plan, filename, job, guards
         self._namespace = namespace = job.shared.namespace
         self._function = FunctionType(programs.kernel_code(plan, filename), namespace)
-        self._helpers = functools.partial(finals.bind, namespace), open_slot
+        self._helpers = functools.partial(finals.bind, namespace), unwrap
         self.position = 0  # the iterations before this one have been applied
         self.broke = False
         self.in_iteration = False  # an exception has left iteration `position` half applied

@@ -16,9 +16,9 @@ from parallel_magics.loops.usage import jumps
 
 WORKER_PARAMETERS = (
     "items, start, running, values, send, close, end, "
-    "drain, open_slot, UNSET, GONE, IN_KERNEL, lookup, settle, enumerate, len"
+    "drain, unwrap, Raised, UNSET, GONE, IN_KERNEL, lookup, settle, enumerate, len"
 )
-KERNEL_PARAMETERS = "items, step, get, bind, open_slot"
+KERNEL_PARAMETERS = "items, step, get, bind, unwrap"
 
 
 def _prefixed(parameters: str) -> list[str]:
@@ -85,10 +85,17 @@ def _recording(step: Step, number: int, plan: Plan) -> list[ast.stmt]:
     ]
     for key in step.hashed or ():
         work += _code("{KEY}", step, KEY=copy.deepcopy(key))
-    if step.prelude is not None:
-        cleared = "".join(f"{name} = None; " for name in holes)
-        template = f"_pm_error = None\ntry:\n  WORK\n  pass\nexcept Exception as _pm_e:\n  {cleared}_pm_error = _pm_e"
-        work, holes = _code(template, step, WORK=step.prelude + work), [*holes, "_pm_error"]
+    if step.prelude is not None:  # the exception takes the place of whatever was not reached
+        holes.append("_pm_prelude")
+        unreached = "".join(f"\n  if {name} is _pm_UNSET: {name} = _pm_Raised(_pm_error)" for name in holes)
+        template = f"""
+{" = ".join(holes)} = _pm_UNSET
+try:
+  PRELUDE
+  _pm_prelude = None
+  WORK
+except Exception as _pm_error:{unreached}"""
+        work = _code(template, step, PRELUDE=step.prelude, WORK=work)
     values = ", ".join([str(number), *holes, *(_value(name, plan) for name in names)])
     lines = [] if plan.quiet else ["_pm_settle()"]
     lines.append(f"_pm_send(({values},))")
@@ -148,7 +155,7 @@ def kernel_code(plan: Plan, filename: str) -> CodeType:
     skips = any(step.leaves for step in plan.steps)
     for number, step in reversed(list(enumerate(plan.steps, 1))):
         lines = [f"{hole_name(n)} = _pm_get()" for n in range(len(step.holes))]
-        lines += ["_pm_error = _pm_get()"] * (step.prelude is not None)
+        lines += ["_pm_prelude = _pm_get()"] * (step.prelude is not None)
         for name in exports(step, plan):
             sure = (name in step.assigned and name not in plan.deleted) or name.startswith("_pm_slot")
             lines.append(f"{name} = _pm_get()" if sure else f"_pm_bind({name!r}, _pm_get())")

@@ -49,6 +49,7 @@ def run_loop(
         return True
     lazy = isinstance(ahead[0], Iterator) and not isinstance(loop.target, ast.Name)
     first = {} if lazy else _bound_targets(loop, filename, ahead[0])  # unpacking would use an iterator up
+    first = {name: value for name, value in first.items() if value is not None}  # None says nothing of the rest
     plan = make_plan(loop, Facts(namespace, first), options, reach)
     _warn_of_settings(plan, filename)
     return _Run(plan, filename, feed, namespace, options, bars, reach).run()

@@ -38,7 +38,7 @@ class Slots:
 
     def texts(self) -> dict[str, str]:
         """What stands for each read in the worker's code, and the read itself."""
-        return {f"_pm_open_slot({slot_name(n)})": ast.unparse(read.node) for n, read in enumerate(self.reads)}
+        return {f"_pm_unwrap({slot_name(n)})": ast.unparse(read.node) for n, read in enumerate(self.reads)}
 
 
 def slot_name(number: int) -> str:

@@ -280,9 +280,12 @@ class Splitter:
             prelude.append(split)
             inner = trial
         rest, cutter = node.body[len(prelude) :], self._cutter(inner)
+        cutter.may_raise = True
         kernel = copy.deepcopy(node)
         first = [cutter.statement(rest[0], self._keeps_call(rest[0]))] if rest else []
-        resume = ast.parse("if _pm_error is not None: raise _pm_error").body
+        resume = ast.parse("_pm_unwrap(_pm_prelude)").body
+        for part in ast.walk(resume[0]):
+            ast.copy_location(part, node)
         kernel.body = [*resume, *first, *kernel.body[len(prelude) + 1 :]]
         flow.held |= dict(self._taken[marks[1] :])
         flow.assigned -= usage(*node.body).deletes
@@ -333,9 +336,8 @@ class Splitter:
         """Whether a step may change an object that the worker also holds, and could read afterwards."""
         setting = self.setting
         own = setting.bound - setting.constant
-        in_worker = own & setting.from_worker
         for write in setting.effects.writes(kernel):
-            if write.root in in_worker:
+            if write.root in setting.from_worker:
                 return True
             if write.root.startswith("_pm_part") or (
                 write.root in setting.viewed and shortcuts.is_deep(write, setting.effects)

@@ -20,17 +20,16 @@ from parallel_magics.worker.capture import capture
 from parallel_magics.worker.session import Session, Work
 
 BODY = "the loop's body"  # the label of its code in the shared data
-_CURE = "Name the variable that holds it with --ordered, so that the kernel makes it."
 
 
-class Unreadable(NamedTuple):
-    """A slot whose reading raised. The iteration may never come to that read."""
+class Raised(NamedTuple):
+    """Stands for a value whose evaluation raised on the other side. It is raised again where the value is used."""
 
     error: Exception
 
 
-def open_slot(value: Any) -> Any:
-    if type(value) is Unreadable:
+def unwrap(value: Any) -> Any:
+    if type(value) is Raised:
         raise value.error
     return value
 
@@ -46,6 +45,8 @@ class LoopTask(NamedTuple):
     careful: bool
     settled: frozenset[int]  # the steps after which nothing can change
     labels: dict[int, tuple[str, ...]]  # the source text of each step's values
+
+    cure: str = "Assign it to a variable and name that with --ordered, so that the kernel makes it."
 
     def label_values(self, values: list[Any]) -> dict[str, Any]:
         found, record = dict[str, Any](), iter(values)
@@ -73,7 +74,7 @@ class _LoopRunner:
         histories = self._histories.items()
         keepers = [self._keeper(name) if work.mutable else each.recent.append for name, each in histories]
         record = (self._send, self._close) if exact else (work.values.extend, None)
-        helpers = drain, open_slot, *Mark, self._session.namespace.get, capture.drain, enumerate, len
+        helpers = drain, unwrap, Raised, *Mark, self._session.namespace.get, capture.drain, enumerate, len
         self._arguments = work.running, work.values, *record, work.ends.append, *helpers, *keepers
 
     def run(self, items: Sequence[Any], start: int) -> None:
@@ -112,7 +113,7 @@ class _LoopRunner:
             self._work.values += step
             return
         how = session.packing()
-        how.track, how.cure = True, _CURE
+        how.track = True
         bindings, self._bindings = tuple(self._bindings), []
         roots = {"the item": patches} | self._task.label_values(list(step))
         packed = pack((tuple(patches), bindings, step), how, lambda: roots)

@@ -13,6 +13,7 @@ class MapTask(NamedTuple):
     star: bool
     by_reference: bool  # whether an unchanged item that is returned goes back as the original
     local: tuple[str, ...] = ()
+    cure: str = "Return plain data instead. Keep what must stay in a worker with pm.per_worker(factory)."
 
     def label_values(self, values: list[Any]) -> dict[str, Any]:
         return {"result": values[0]}

@@ -59,6 +59,10 @@ class Task(Protocol):
     def local(self) -> Collection[str]:
         """The variables that the task itself sets."""
 
+    @property
+    def cure(self) -> str:
+        """What to do about a value that cannot be sent back."""
+
     def label_values(self, values: list[Any]) -> dict[str, Any]:
         """What to call an item's values, in the message that one cannot be sent."""
 
@@ -95,8 +99,7 @@ class Session:
 
     def packing(self, with_items: bool = True) -> Packing:
         known = self.known if with_items else {key: n for key, n in list(self.known.items()) if key in self.shared}
-        cure = "Return plain data instead. Keep what must stay in a worker with pm.per_worker(factory)."
-        return Packing(self.namespace, known, views=True, copies_frames=self._has_frames, cure=cure)
+        return Packing(self.namespace, known, views=True, copies_frames=self._has_frames, cure=self.task.cure)
 
     def share(self, parcel: Parcel, memory: memoryview | None) -> None:
         attachments, before = len(self.scope.attachments), set(self.namespace)
