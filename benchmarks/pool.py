@@ -1,14 +1,15 @@
 """Runs the pool's workloads beside its peers, and prints a Markdown table of medians with the targets.
 
-Each round starts a fresh process for each peer in turn. Run it on an idle machine.
+For the long workloads each peer runs alone, since an idle cluster takes CPU time. For the short ones all stay up
+and take quick turns, so that a drift in the machine's speed falls on all alike. Run it on an idle machine.
 """
 
 import argparse
 import compileall
-import json
 import statistics
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 from peers import PEERS
@@ -30,11 +31,49 @@ ROWS = [
 ]
 
 
-def run(script, *arguments):
-    done = subprocess.run([sys.executable, HERE / script, *map(str, arguments)], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return json.loads(done.stdout.splitlines()[-1])
+def start(name):
+    command = [sys.executable, HERE / "workloads.py", name]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
+
+
+def measure(names, rounds):
+    """For each peer, the median of each figure."""
+    figures = {name: defaultdict(list) for name in names}
+
+    def take(name, process, workload):
+        print(workload, file=process.stdin)
+        if not (line := process.stdout.readline()):
+            sys.exit(f"{name} failed at {workload}")
+        if line.strip():
+            figures[name][workload].append(float(line))
+
+    for number in range(rounds):
+        print(f"round {number + 1}", file=sys.stderr)
+        for name in names:
+            process = start(name)
+            for workload in ("cold", "skewed", "python", "results", "shared"):
+                take(name, process, workload)
+            process.communicate()
+    processes = {name: start(name) for name in names}
+    for name in names:
+        take(name, processes[name], "cold")
+    notebook = start(OURS)  # IPython takes over `__main__`, so loops have a process of their own
+    for workload in ["warm"] * 5 + ["tiny", "helper"]:
+        print(workload, file=sys.stderr)
+        for _ in range(rounds):
+            if workload == "tiny":
+                take(OURS, processes[OURS], "tiny x10")
+                take(OURS, notebook, "loop x10")
+                take(OURS, notebook, "loop")
+            for name in names:
+                take(name, processes[name], workload)
+    for process in (notebook, *processes.values()):
+        process.communicate()
+    return {name: {key: statistics.median(each) for key, each in figures[name].items()} for name in names}
+
+
+def stream_memory(count):
+    return float(subprocess.check_output([sys.executable, HERE / "stream_memory.py", str(count)]))
 
 
 def verdict(medians, figure, most, peer, basis):
@@ -54,15 +93,7 @@ def main():
     parser.add_argument("--peers", nargs="*", default=[name for name in PEERS if name != OURS], choices=PEERS)
     options = parser.parse_args()
     compileall.compile_dir(HERE.parent / "parallel_magics", quiet=1)  # as pip has for the peers
-    runs = {name: [] for name in [OURS, *options.peers]}
-    for number in range(options.rounds):
-        for name, figures in runs.items():
-            print(f"round {number + 1}: {name}", file=sys.stderr)
-            figures.append(run("workloads.py", name))
-    medians = {
-        name: {key: statistics.median(each[key] for each in figures) for key in figures[0]}
-        for name, figures in runs.items()
-    }
+    medians = measure([OURS, *options.peers], options.rounds)
     print(f"| Workload | {' | '.join(medians)} | Target |\n{'|---' * (len(medians) + 2)}|")
     all_met = True
     for figure, title, *target in ROWS:
@@ -70,7 +101,7 @@ def main():
         text, met = verdict(medians, figure, *target)
         all_met &= met
         print(f"| {title} | {' | '.join(cells)} | {text} |")
-    ours, memory = medians[OURS], [run("stream_memory.py", count) for count in (100_000, 1_000_000)]
+    ours, memory = medians[OURS], [stream_memory(count) for count in (100_000, 1_000_000)]
     print("\n| Scaling | 100,000 items | 1,000,000 items |\n|---|---|---|")
     print(f"| `pm.map`, µs an item | {ours['tiny']:.2f} | {ours['tiny x10']:.2f} |")
     print(f"| `%%parallel`, µs an item | {ours['loop']:.2f} | {ours['loop x10']:.2f} |")

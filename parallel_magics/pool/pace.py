@@ -6,7 +6,7 @@ from weakref import WeakSet
 
 from parallel_magics.pool.feed import BATCH_BYTES
 
-_CHUNK_SECONDS = 0.04  # a round trip is a hundredth of this
+_CHUNK_SECONDS = 0.08  # the kernel spends a two-hundredth of this on each chunk
 _MOST_ITEMS = 16_384  # in a chunk
 MOST_AHEAD = 131_072
 MOST_BYTES_AHEAD = 256 << 20

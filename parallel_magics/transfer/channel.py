@@ -13,6 +13,7 @@ from parallel_magics.transfer.segment import Segment
 
 _HEADER = struct.Struct("QB")  # the size of the body, and the number of descriptors
 _FD_ROOM = socket.CMSG_SPACE(16 * array("i").itemsize)
+_TRUNCATED = int(socket.MSG_CTRUNC)
 
 Delivery = tuple[Any, list[Segment]]
 
@@ -62,7 +63,7 @@ class Channel:
             for fd in array("i", packed):
                 os.set_inheritable(fd, False)
                 self._segments.append(Segment(fd))
-        if flags & int(socket.MSG_CTRUNC):
+        if flags & _TRUNCATED:
             raise OSError("too many open files to receive shared memory")
         self._bytes += self._scratch[:size]
         deliveries = []

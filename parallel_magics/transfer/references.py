@@ -11,7 +11,7 @@ SHARED, ITEMS, RETURNED = range(3)
 
 def number(objects: Sequence[object], space: int, first: int = 0) -> Known:
     """References to `objects`, which stand in their space's list from position `first`. None is 0."""
-    return dict(zip(map(id, objects), range(3 * first + space + 3, 2**62, 3), strict=False))
+    return {id(obj): 3 * position + space for position, obj in enumerate(objects, first + 1)}
 
 
 def resolver(*spaces: Sequence[Any]) -> Callable[[int], Any]:

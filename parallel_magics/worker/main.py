@@ -67,6 +67,8 @@ class _Worker:
     def handle(self, message: Run | Finish, segments: list[Segment]) -> None:
         if isinstance(message, Run):
             self._run(message, segments)
+            for job in message.closed:
+                self._finish(Finish(job, reply=False))
         else:
             self._finish(message)
 
@@ -93,8 +95,6 @@ class _Worker:
     def _run(self, order: Run, segments: list[Segment]) -> None:
         lane = self._lanes[order.lane]
         wanted = lane.claim(order.start)
-        for job in order.closed:
-            self._finish(Finish(job, reply=False))
         if order.opening:
             resident.keep_only(*order.opening.factories)
             self._sessions[order.job], self._unopened[order.job] = Session(order.opening), []

@@ -14,7 +14,7 @@ from parallel_magics.worker.capture import capture
 from parallel_magics.worker.messages import Report, Run
 from parallel_magics.worker.session import Session, Work
 
-_INTERVAL = 0.05
+_INTERVAL = 0.1
 
 
 class Reporter:

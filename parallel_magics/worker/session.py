@@ -117,7 +117,7 @@ class Session:
         for generator in named_generators([*variables.values(), *private, *dict(roots).values()]):
             if reference := self.shared.get(id(generator.source)):
                 self.streams.add_named(reference, generator)
-        scratch = Watch(self.shared).add(private).objects()
+        scratch = Watch(self.shared).add(private).objects() if private else ()
         self._private.update(id(obj) for obj in scratch if not isinstance(obj, type))
         self.known.update({key: number for key, number in numbers.items() if key not in self._private})
         self._private |= self.streams.ids

@@ -65,7 +65,8 @@ def global_generator(module: str) -> Generator:
 
 
 def _digest(value: object) -> int:
-    return int.from_bytes(hashlib.blake2b(pickle.dumps(value), digest_size=8).digest())
+    data = value if isinstance(value, bytes) else pickle.dumps(value)
+    return int.from_bytes(hashlib.sha1(data, usedforsecurity=False).digest()[:8])
 
 
 def kernel_entropy(seed: int | None) -> dict[str, int]:
@@ -73,7 +74,7 @@ def kernel_entropy(seed: int | None) -> dict[str, int]:
     if seed is not None:
         return {module: _digest((module, seed)) for module in GLOBAL_SOURCES}
     return {
-        module: _digest((module, global_generator(module).state() if module in sys.modules else os.urandom(8)))
+        module: _digest(global_generator(module).state()) if module in sys.modules else int.from_bytes(os.urandom(8))
         for module in GLOBAL_SOURCES
     }
 
