@@ -129,3 +129,11 @@ def test_a_worker_that_ignores_an_interrupt_is_killed_after_the_grace():
     pool.tick(s.GRACE * 0.2)
     pool.die(0)
     assert pool.killed == [0] and not pool.lost and pool.scheduler.chunks_of(0) == 0
+
+
+def test_a_worker_whose_chunk_was_taken_back_is_not_busy():
+    pool = Simulation(1)
+    pool.submit(0, 0, 5)
+    assert list(pool.scheduler.running()) == [0]
+    pool.handle(s.Cancelled(0))
+    assert pool.queues[0] and pool.scheduler.running() == {}

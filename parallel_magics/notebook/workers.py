@@ -34,7 +34,7 @@ def _status() -> str:
     engine.pump(0)
     if not engine.workers:
         return "No workers are running. They start with the next job."
-    busy = {worker for worker, _ in engine.scheduler.places()}
+    busy = engine.scheduler.running()
     rows = [f"{'worker':>6} {'pid':>8}  {'state':<8} {'items done':>11} {'memory':>9}"]
     for index, worker in sorted(engine.workers.items()):
         state = "starting" if not worker.pid else "busy" if index in busy else "idle"

@@ -162,6 +162,11 @@ class Scheduler:
     def places(self) -> list[Place]:
         return [lease.place for lease in self._leases()]
 
+    def running(self) -> dict[int, tuple[int, Chunk]]:
+        """For each busy worker, the lane and chunk that it is at. One that was taken back is no work."""
+        live = [lease for lease in self._leases() if not lease.void]
+        return {lease.place[0]: (lease.place[1], lease.chunk) for lease in reversed(live)}
+
     def surplus(self) -> list[int]:
         """Idle workers beyond the pool's size."""
         return [index for index, worker in self._workers.items() if index >= self.size and not worker.leases]
