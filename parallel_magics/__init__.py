@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from parallel_magics.errors import (
     CannotSend,
+    Failure,
+    ItemTimeout,
     LostChangeWarning,
     ParallelError,
     ParallelWarning,
@@ -13,31 +15,52 @@ from parallel_magics.errors import (
     UnsafeLoop,
     WorkerDied,
 )
-from parallel_magics.worker.resident import per_worker
+from parallel_magics.worker.resident import current_worker, per_worker
 
+if TYPE_CHECKING:
+    from parallel_magics.dropins.executor import Executor
+    from parallel_magics.dropins.pool import Pool
+# Workers seldom need the kernel's half of the package, and start a fifth sooner without it.
 if TYPE_CHECKING or "parallel_magics_launcher" not in sys._xoptions:
     from parallel_magics.pool.maps import imap, map, starmap
-else:  # workers seldom need the kernel's half of the package, and start a fifth sooner without it
+    from parallel_magics.pool.record import last_job
 
-    def __getattr__(name: str) -> Any:
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module("parallel_magics.pool.maps"), name)
-
+_ON_FIRST_USE = {
+    "Executor": "dropins.executor",
+    "Pool": "dropins.pool",
+    "last_job": "pool.record",
+    **dict.fromkeys(("imap", "map", "starmap"), "pool.maps"),
+}
 
 __all__ = [
     "CannotSend",
+    "Executor",
+    "Failure",
+    "ItemTimeout",
     "LostChangeWarning",
     "ParallelError",
     "ParallelWarning",
+    "Pool",
     "SerialLoopWarning",
     "UnsafeLoop",
     "WorkerDied",
+    "current_worker",
     "imap",
+    "last_job",
     "map",
     "per_worker",
     "starmap",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -3,7 +3,9 @@
 import reprlib
 import sys
 import warnings
+from dataclasses import dataclass
 from types import FrameType, TracebackType
+from typing import Any
 
 
 class ParallelError(Exception):
@@ -22,6 +24,22 @@ class WorkerDied(ParallelError):
     """A signal or an exit ended a worker while it ran an item."""
 
 
+class ItemTimeout(ParallelError):
+    """An item ran past its `timeout`."""
+
+
+@dataclass(frozen=True, repr=False)
+class Failure:
+    """An item that failed. With `errors="continue"` it stands in the place of the result."""
+
+    index: int
+    item: Any
+    error: BaseException
+
+    def __repr__(self) -> str:
+        return f"Failure(index={self.index}, item={brief(self.item)}, error={headline(self.error)!r})"
+
+
 class ParallelWarning(UserWarning):
     """The base of our warnings. Only a filter that names one of these classes hides them."""
 
@@ -38,9 +56,21 @@ _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 80
 
 
+def brief(item: object) -> str:
+    return " ".join(_BRIEF.repr(item).split())[:120]
+
+
+def headline(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}".removesuffix(": ")
+
+
+def add_note(error: BaseException, note: str) -> None:
+    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]  # the class may be frozen
+
+
 def describe_item(index: int, item: object) -> str:
     """For example `item 7 ('scan_7.tif')`, on one short line."""
-    return f"item {index} ({' '.join(_BRIEF.repr(item).split())[:120]})"
+    return f"item {index} ({brief(item)})"
 
 
 def is_ours(frame: FrameType) -> bool:

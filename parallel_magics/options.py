@@ -2,12 +2,68 @@
 
 import dataclasses
 import difflib
+import math
+import numbers
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 MOST_WORKERS = 1024
+LARGEST_CHUNK = 10_000_000
+
+Check = Callable[[str, Any], Any]  # returns a value in its plain form, or raises an error that uses the word
+
+
+def whole_number(word: str, value: Any, least: int, most: int | None = None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{word} takes a whole number, not {value!r}")
+    if value < least or (most is not None and value > most):
+        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{word} must be {bounds}, not {value}")
+    return operator.index(value)
+
+
+def _whole(least: int, most: int | None = None) -> Check:
+    return lambda word, value: whole_number(word, value, least, most)
+
+
+def _seconds(word: str, value: Any) -> float | None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{word} takes a number of seconds, not {value!r}")
+    if not float(value) > 0:
+        raise ValueError(f"{word} must be more than 0 seconds, not {value}")
+    return None if math.isinf(value) else float(value)
+
+
+def _policy(word: str, value: Any) -> str:
+    if not isinstance(value, str) or value.lower() not in ("raise", "continue"):
+        raise ValueError(f"{word} takes raise or continue, not {value!r}")
+    return value.lower()
+
+
+def _gpus(word: str, value: Any) -> str | tuple[int, ...]:
+    if isinstance(value, str):
+        if value.strip().lower() == "all":
+            return "all"
+        value = [int(part) if part.isdecimal() else part for part in value.strip("[]() ").replace(",", " ").split()]
+    listed = list(value) if isinstance(value, Iterable) else [value]
+    if not listed or any(isinstance(each, bool) or not hasattr(each, "__index__") for each in listed):
+        raise ValueError(
+            f"{word} takes all, or the numbers of GPUs such as 0,1; not {listed[0] if len(listed) == 1 else listed!r}"
+        )
+    return tuple(whole_number(word, each, 0) for each in listed)
+
+
+def _names(word: str, value: Any) -> tuple[str, ...]:
+    listed = value if isinstance(value, list | tuple | set | frozenset) else [value]
+    if not all(isinstance(text, str) for text in listed):
+        raise TypeError(f"{word} takes the names of variables, as strings")
+    names = tuple(name for text in listed for name in text.replace(",", " ").split())
+    for name in names:
+        if not name.isidentifier():
+            raise ValueError(f"{word} takes the name of a variable, not {name!r}")
+    return names
 
 
 @dataclass(frozen=True)
@@ -18,35 +74,59 @@ class Flag:
     value: str | None
     help: str
     example: str
-    least: int | None = None  # set for whole numbers
-    most: int | None = None
-    repeats: bool = False
+    check: Check = lambda _, value: bool(value)
+
+    @property
+    def repeats(self) -> bool:
+        return self.check is _names
 
 
 FLAGS = {
-    "workers": Flag("-n", "N", "Number of workers. Default: the usable CPUs.", "-n 4", 1, MOST_WORKERS),
+    "workers": Flag("-n", "N", "Number of workers. Default: the usable CPUs.", "-n 4", _whole(1, MOST_WORKERS)),
     "threads": Flag(
         "--threads",
         "N",
         "BLAS, OpenMP and torch threads in each worker. Default: CPUs divided by workers.",
         "--threads 2",
-        1,
-        MOST_WORKERS,
+        _whole(1, MOST_WORKERS),
     ),
-    "chunk": Flag("--chunk", "N", "Items sent at a time. Default: adapts to their cost.", "--chunk 50", 1),
+    "gpus": Flag(
+        "--gpus",
+        "LIST",
+        "Pin each worker to one of these GPUs, in turn: all, or numbers. Workers then default to one a GPU.",
+        "--gpus 0,1",
+        _gpus,
+    ),
+    "chunk": Flag(
+        "--chunk", "N", "Items sent at a time. Default: adapts to their cost.", "--chunk 50", _whole(1, LARGEST_CHUNK)
+    ),
+    "timeout": Flag("--timeout", "S", "Seconds that one item may run. Default: no limit.", "--timeout 30", _seconds),
+    "retries": Flag(
+        "--retries", "K", "Further tries of an item that failed. Default: 0.", "--retries 2", _whole(0, 1000)
+    ),
+    "errors": Flag(
+        "--errors",
+        "HOW",
+        "At a failure, raise (the default), or continue: a map holds a Failure there, and a loop leaves it out.",
+        "--errors continue",
+        _policy,
+    ),
     "seed": Flag(
         "--seed",
         "N",
         "Seed of the items' random streams. Default: from the kernel's generators.",
         "--seed 7",
-        0,
+        _whole(0),
     ),
     "private": Flag(
         "--private",
         "NAME",
         "Give each worker its own scratch copy of this variable; changes to it raise no warning.",
         "--private model",
-        repeats=True,
+        _names,
+    ),
+    "pool": Flag(
+        "--pool", "NAME", "Run on this pm.Pool, not on the default pool.", "--pool pool", lambda _, pool: pool
     ),
     "progress": Flag("--quiet", None, "Show no progress.", "--quiet"),
     "serial": Flag("--serial", None, "Run in the kernel, so that the debugger works.", "--serial"),
@@ -58,7 +138,7 @@ LOOP_FLAGS = {
         "NAME",
         "Run the statements that use this variable in the kernel, in order.",
         "--ordered tally",
-        repeats=True,
+        _names,
     ),
     "allow_break": Flag(
         "--allow-break", None, "Allow `break`, though later iterations may have started.", "--allow-break"
@@ -71,9 +151,14 @@ LOOP_FLAGS = {
 class Options:
     workers: int | None = None
     threads: int | None = None
+    gpus: str | tuple[int, ...] | None = None
     chunk: int | None = None
+    timeout: float | None = None
+    retries: int = 0
+    errors: str = "raise"
     seed: int | None = None
     private: tuple[str, ...] = ()
+    pool: Any = None
     progress: bool = True
     serial: bool = False
 
@@ -82,7 +167,7 @@ class Options:
         """Check keyword arguments. A mistake is a `TypeError` or `ValueError` that names the keyword."""
         for keyword in given.keys() - FLAGS.keys():
             raise TypeError(f"unknown option {keyword!r}.{suggest(keyword, list(FLAGS))}")
-        return cls(**{key: check(key, FLAGS[key], value) for key, value in given.items() if value is not None})
+        return cls(**{key: FLAGS[key].check(key, value) for key, value in given.items() if value is not None})
 
 
 @dataclass(frozen=True)
@@ -96,28 +181,3 @@ class LoopOptions:
 def suggest(word: str, known: list[str]) -> str:
     close = difflib.get_close_matches(word.lower(), known, 1)
     return f" Did you mean {close[0]}?" if close else f" Choose from {', '.join(known)}."
-
-
-def check(word: str, flag: Flag, value: Any) -> Any:
-    """Return an option's value in its plain form, or raise an error that calls the option `word`."""
-    if flag.least is not None:
-        return whole_number(word, value, flag.least, flag.most)
-    if not flag.repeats:
-        return bool(value)
-    listed = value if isinstance(value, list | tuple | set | frozenset) else [value]
-    if not all(isinstance(text, str) for text in listed):
-        raise TypeError(f"{word} takes the names of variables, as strings")
-    names = tuple(name for text in listed for name in text.replace(",", " ").split())
-    for name in names:
-        if not name.isidentifier():
-            raise ValueError(f"{word} takes the name of a variable, not {name!r}")
-    return names
-
-
-def whole_number(word: str, value: Any, least: int, most: int | None = None) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{word} takes a whole number, not {value!r}")
-    if value < least or (most is not None and value > most):
-        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
-        raise ValueError(f"{word} must be {bounds}, not {value}")
-    return operator.index(value)

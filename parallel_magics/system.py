@@ -15,6 +15,7 @@ from pathlib import Path
 
 LINUX = sys.platform == "linux"
 PAGE = mmap.PAGESIZE
+STACK_SIGNAL = signal.SIGRTMIN + 7 if LINUX else signal.SIGUSR2  # one that libraries leave alone
 _MOST_MAPS = 20_000  # Linux allows a process 65,530, and libraries need some
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -61,13 +62,22 @@ def map_private(fd: int) -> memoryview:
     if len(_private_maps) >= _MOST_MAPS:
         with mmap.mmap(fd, size) as view:
             return memoryview(bytearray(view))
-    address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, fd, 0)
+    memory = _map(fd, size, mmap.MAP_PRIVATE)
+    note_private_map(memory, ctypes.addressof(memory), size)  # finalizers run last first: the note goes before the map
+    return memoryview(memory).cast("B")
+
+
+def map_shared(fd: int, size: int) -> memoryview:
+    return memoryview(_map(fd, size, mmap.MAP_SHARED)).cast("B")
+
+
+def _map(fd: int, size: int, flags: int) -> ctypes.Array[ctypes.c_ubyte]:
+    address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
     if address == ctypes.c_void_p(-1).value:
         raise MemoryError(f"cannot map {size:,} bytes: {os.strerror(ctypes.get_errno())}")
     memory = (ctypes.c_ubyte * size).from_address(address)
     weakref.finalize(memory, _libc.munmap, address, size).atexit = False
-    note_private_map(memory, address, size)  # finalizers run last first: the note goes before the map
-    return memoryview(memory).cast("B")
+    return memory
 
 
 def note_private_map(owner: object, address: int, size: int) -> None:
@@ -115,6 +125,25 @@ def die_with_owner(lifeline: int) -> None:
         signal_group(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=wait, daemon=True).start()
+
+
+def volunteer_for_oom_killer() -> None:
+    """When memory runs out, a worker should go before the kernel, which holds the finished work."""
+    with suppress(OSError):
+        score = Path("/proc/self/oom_score_adj")
+        score.write_text(str(min(1000, int(score.read_text()) + 500)))
+
+
+def oom_kills() -> int:
+    """How many processes the out-of-memory killer has ended on this machine, where the system tells."""
+    with suppress(OSError, IndexError):
+        return int(Path("/proc/vmstat").read_text().split("\noom_kill ")[1].split()[0])
+    return 0
+
+
+def has_gpu_driver() -> bool:
+    """Asking CUDA would start it. The second file is WSL's, and the third ROCm's."""
+    return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")))
 
 
 def signal_group(leader: int, number: signal.Signals) -> None:

@@ -72,7 +72,7 @@ class Kernel:
                 shown[content.get("transient", {}).get("display_id")] = len(output.displays)
                 output.displays.append(content["data"])
                 output.order.append(content["data"]["text/plain"])
-            elif kind == "update_display_data":
+            elif kind == "update_display_data" and content["transient"]["display_id"] in shown:
                 output.displays[shown[content["transient"]["display_id"]]] = content["data"]
                 output.updates.append(content["data"])
         while (reply := self.client.get_shell_msg(timeout=30))["parent_header"]["msg_id"] != request:

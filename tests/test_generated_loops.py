@@ -11,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
+import parallel_magics as pm
 from parallel_magics.loops import cell
 from parallel_magics.options import LoopOptions, Options
 
@@ -135,21 +136,22 @@ def outcome(run):
     return printed.getvalue(), error, shown
 
 
-def in_parallel(source, namespace, chunk):
+def in_parallel(source, namespace, chunk, errors="raise"):
     tree = ast.parse(source)
-    options = LoopOptions(Options(workers=2, chunk=chunk, progress=False), allow_break=True)
-    cell.run_cell(tree, list(cell.find_sites(tree.body)), "<generated>", namespace, options)
+    options = LoopOptions(Options(workers=2, chunk=chunk, errors=errors, progress=False), allow_break=True)
+    cell.run_cell(tree, list(cell.find_sites(tree.body)), "<generated>", namespace, options, {})
 
 
-@pytest.mark.timeout(600)
-@seed(int(os.environ.get("GENERATED_SEED", 2026)))
-@settings(
-    max_examples=int(os.environ.get("GENERATED_LOOPS", 600)),
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-@given(bodies, st.sampled_from([None, 3]))
+def generated(share, *strategies):
+    count = int(share * int(os.environ.get("GENERATED_LOOPS", 600)))
+    quick = settings(max_examples=count, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    seeded = seed(int(os.environ.get("GENERATED_SEED", 2026)))
+    return lambda test: pytest.mark.timeout(600)(
+        seeded(quick(given(bodies, st.sampled_from([None, 3]), *strategies)(test)))
+    )
+
+
+@generated(1)
 def test_generated_loop_equals_plain_exec(body, chunk):
     source = f"{HEADER}\n{body}\nelse:\n    out.append('else')"
     try:
@@ -162,3 +164,32 @@ def test_generated_loop_equals_plain_exec(body, chunk):
         assert got == expected, source
     else:  # a failure in a worker applies nothing of its iteration, so only the failing item must agree
         assert (bool(got[1]), got[2]["i"]) == (True, expected[2]["i"]), source
+
+
+TRIP = """
+import time
+def trip(i):
+    if i == _armed:
+        time.sleep(0.01)  # later iterations finish meanwhile
+        raise ZeroDivisionError
+"""
+
+
+@generated(0.4, st.integers(0, 6))
+def test_generated_loop_that_is_resumed_equals_plain_exec(body, chunk, armed):
+    source = f"{HEADER}\n    trip(i)\n{body}\nelse:\n    out.append('else')\nout.append('after')"
+
+    def stop_and_resume(namespace):
+        exec(f"{TRIP}\n_armed = {armed}", namespace)
+        try:
+            in_parallel(source, namespace, chunk)
+        except ZeroDivisionError:
+            namespace["_armed"] = None
+            pm.last_job().resume()
+
+    try:
+        expected = outcome(lambda namespace: exec(f"{TRIP}\n_armed = None\n{source}", namespace))
+    except SyntaxError:
+        return
+    if expected[1] is None:
+        assert outcome(stop_and_resume) == expected, source

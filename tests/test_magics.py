@@ -49,7 +49,7 @@ def test_the_line_magic_sees_a_functions_locals(kernel):
         ("%%parallel -n two\nfor i in []: pass", "-n takes a whole number, not 'two'"),
         ("%%parallel -n\nfor i in []: pass", "-n"),
         ("%%parallel -n {nothing}\nfor i in []: pass", "nothing"),
-        ("%%parallel --chunk 0\nfor i in []: pass", "--chunk must be at least 1"),
+        ("%%parallel --chunk 0\nfor i in []: pass", "--chunk must be from 1 to"),
         ("%%parallel --ordered nothing\nfor i in []: pass", "--ordered names nothing"),
         ("%%parallel --ordered os --private os\nfor i in []: pass", "cannot be both"),
         ("%%parallel\nwhile False:\n  for i in []: pass", "no `for` loop"),

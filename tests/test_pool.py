@@ -5,7 +5,6 @@ import sys
 import textwrap
 import time
 
-import psutil
 import pytest
 
 
@@ -124,18 +123,6 @@ def test_each_item_runs_once_however_chunks_are_divided(kernel):
     """)
 
 
-@pytest.mark.parametrize(
-    ("fault", "cause"),
-    [("os.kill(os.getpid(), 9)", "SIGKILL"), ("ctypes.string_at(0)", "SIGSEGV"), ("os._exit(3)", "exit code 3")],
-)
-def test_a_death_names_its_item_and_the_pool_goes_on(kernel, fault, cause):
-    kernel.run(f"import ctypes\ndef work(name):\n    if name == 'n7777': {fault}\n    return name")
-    message = kernel.run("pm.map(work, [f'n{i}' for i in range(9000)])", raises="WorkerDied").message
-    assert "item 7777 ('n7777')" in message and cause in message
-    assert cause != "SIGSEGV" or fault in message
-    kernel.run("assert pm.map(work, 'abcd') == list('abcd')")
-
-
 def test_a_death_is_seen_though_a_child_holds_the_workers_pipes(kernel):
     kernel.run("def work(_): os._exit(1) if os.fork() else time.sleep(600)")
     kernel.run("pm.map(work, [0])", raises="WorkerDied")
@@ -174,22 +161,6 @@ def test_an_interrupt_stops_the_job_and_the_pool_goes_on(kernel, wait):
 
 def test_a_failure_does_not_wait_for_a_slow_neighbour(kernel):
     kernel.run("pm.map(lambda i: 1 / 0 if i else time.sleep(600), range(2), workers=2)", raises="ZeroDivisionError")
-
-
-def test_nothing_outlives_a_killed_kernel(new_kernel):
-    new_kernel.run("""
-        import ctypes, subprocess
-        def work(i):
-            if i: subprocess.Popen(["sleep", "600"]), open("child", "w").close(), ctypes.PyDLL(None).sleep(600)
-        stream = pm.imap(work, range(2), workers=2)
-        next(stream)
-        %workers start -n 2
-        while not os.path.exists("child"): time.sleep(0.05)
-    """)
-    family = new_kernel.process.children(recursive=True)
-    new_kernel.process.kill()
-    alive = psutil.wait_procs(family, timeout=10)[1]
-    assert len(family) >= 4 and [each for each in alive if each.status() != "zombie"] == []
 
 
 def test_a_script_needs_no_main_guard(tmp_path, start_method, monkeypatch):

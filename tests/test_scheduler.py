@@ -2,21 +2,30 @@
 
 from collections import Counter
 
-from hypothesis import given, seed, settings
+from hypothesis import seed, settings
 from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from parallel_magics.pool import scheduler as s
 from parallel_magics.worker.lanes import UNCLAIMED
+
+TIMEOUT = 1.0
 
 
 class Simulation:
     """Workers that follow the lanes' protocol, one item at a move."""
 
-    def __init__(self, workers):
-        self.scheduler, self.now = s.Scheduler(), 0.0
+    def __init__(self, workers, quota=None):
+        self.scheduler, self.now = s.Scheduler(quota), 0.0
         self.queues = {}  # for each worker, its chunks with their state
         self.started, self.finished, self.lost, self.killed = Counter(), Counter(), Counter(), []
+        self.cut_short = Counter()  # begun, and then stopped with no report
+        self.timed_out, self.dismissed, self.began = [], set(), {}
         self.handle(s.Resized(workers))
+
+    def held(self, place):
+        [held] = [each for each in self.queues[place[0]] if each["place"] == place]
+        return held
 
     def handle(self, event):
         answers = []
@@ -26,16 +35,25 @@ class Simulation:
                     self.queues[worker] = []
                     answers.append(s.WorkerReady(worker))
                 case s.Send(place, chunk):
+                    assert place[0] not in self.dismissed
                     held = {"place": place, "chunk": chunk, "next": chunk.start, "limit": chunk.stop}
-                    self.queues[place[0]].append(held | {"running": UNCLAIMED})
+                    self.queues[place[0]].append(held | {"running": UNCLAIMED, "interrupted": False})
                 case s.Trim(place, limit):
-                    [held] = [each for each in self.queues[place[0]] if each["place"] == place]
-                    held["limit"] = min(held["limit"], limit)
-                    answers.append(s.Trimmed(place, limit, held["running"]))
-                case s.Lose(_, chunk, index):
-                    self.lost[chunk.job, index] += 1
+                    self.held(place)["limit"] = min(self.held(place)["limit"], limit)
+                    answers.append(s.Trimmed(place, limit, self.held(place)["running"]))
+                case s.Expire(place):
+                    held = self.held(place)
+                    assert self.now - self.began[held["chunk"].job, held["running"]] >= TIMEOUT - 1e-9
+                case s.Interrupt(place):
+                    self.held(place)["interrupted"] = True
+                case s.Lose(chunk, items, timed_out):
+                    self.lost.update((chunk.job, index) for index in items)
+                    self.timed_out += items if timed_out else []
+                    answers.append(s.Resized(self.scheduler.size))
                 case s.Kill(worker):
                     self.killed.append(worker)
+                case s.Dismiss(worker):
+                    self.dismissed.add(worker)
         for answer in answers:
             self.handle(answer)
 
@@ -52,60 +70,118 @@ class Simulation:
         index = held["next"]
         inside_block = index > chunk.start and (index - chunk.origin) % chunk.block
         if index < chunk.stop and (inside_block or index < held["limit"]):
-            held["running"] = index
+            held["running"], self.began[chunk.job, index] = index, self.now
             self.started[chunk.job, index] += 1
         else:
-            self.queues[worker].pop(0)
-            self.handle(s.Reported(held["place"], 0, ended=True))
+            self.end_chunk(worker, s.Reported(held["place"], 0, ended=True))
+
+    def end_chunk(self, worker, event):
+        held = self.queues[worker].pop(0)
+        self.cut_short[held["chunk"].job, held["running"]] += held["running"] == held["next"]
+        self.handle(event)
+
+    def obey(self, worker):
+        if self.queues.get(worker) and (held := self.queues[worker][0])["interrupted"]:
+            self.end_chunk(worker, s.Reported(held["place"], 0, ended=True))
+
+    def fail_to_load(self, worker):
+        if self.queues.get(worker) and (held := self.queues[worker][0])["running"] == UNCLAIMED:
+            self.end_chunk(worker, s.Abandoned(held["place"]))
 
     def die(self, worker):
         if worker in self.queues:
-            running = {each["place"][1]: each["running"] for each in self.queues.pop(worker)}
-            self.handle(s.WorkerExited(worker, running))
-            self.tick(0)
+            self.dismissed.discard(worker)
+            queue = self.queues.pop(worker)
+            self.cut_short.update(
+                (each["chunk"].job, each["next"]) for each in queue if each["running"] == each["next"]
+            )
+            suspects = {each["place"][1]: range(each["running"], each["running"] + 1) for each in queue}
+            self.handle(s.WorkerExited(worker, suspects))
 
     def tick(self, seconds):
         self.now += seconds
         self.handle(s.Tick({each["place"]: each["running"] for queue in self.queues.values() for each in queue}))
 
-    def submit(self, job, start, stop, block=1):
-        self.handle(s.Submitted(s.Chunk(job, start, stop, start, block)))
+    def submit(self, job, start, stop, block=1, timeout=None):
+        self.handle(s.Submitted(s.Chunk(job, start, stop, start, block, timeout=timeout)))
 
 
-moves = st.one_of(
-    st.tuples(st.just("submit"), st.integers(0, 1), st.integers(1, 12), st.integers(1, 4)),
-    st.tuples(st.sampled_from(["advance"] * 4 + ["die"]), st.integers(0, 2)),
-    st.tuples(st.just("tick"), st.sampled_from([0.001, 0.01])),
-    st.tuples(st.just("resize"), st.integers(1, 3)),
-    st.tuples(st.just("cancel"), st.integers(0, 20)),
-)
+workers, jobs = st.integers(0, 2), st.integers(0, 1)
 
 
-@seed(1)
-@settings(max_examples=400, deadline=None, database=None)
-@given(st.lists(moves, min_size=10, max_size=60))
-def test_each_wanted_item_ends_exactly_once(script):
-    pool, taken, cancelled_from = Simulation(3), [0, 0], None
-    for name, *arguments in script:
-        if name == "submit":
-            job, count, block = arguments
-            if job == 0 or cancelled_from is None:
-                pool.submit(job, taken[job], taken[job] + count, block)
-                taken[job] += count
-        elif name == "resize":
-            pool.handle(s.Resized(*arguments))
-        elif name == "cancel":
-            cancelled_from = min(arguments[0], 99 if cancelled_from is None else cancelled_from)
-            pool.handle(s.Cancelled(1, cancelled_from))
-        else:
-            getattr(pool, name)(*arguments)
-    for _ in range(2000):
-        for worker in [worker for worker, queue in pool.queues.items() if queue]:
-            pool.advance(worker)
-    ended = pool.finished + pool.lost
-    wanted = [(0, i) for i in range(taken[0])] + [(1, i) for i in range(taken[1])][:cancelled_from]
-    assert all(ended[item] == 1 for item in wanted) and set(pool.started.values()) <= {1}
-    assert pool.scheduler.chunks_of(0) == pool.scheduler.chunks_of(1) == 0
+class AnyOrderOfFaults(RuleBasedStateMachine):
+    @initialize(quota=st.sampled_from([None, None, None, 1, 2]))
+    def start(self, quota):
+        self.pool, self.taken, self.wanted = Simulation(3, quota), [0, 0], [999, 999]
+
+    @rule(job=jobs, count=st.integers(1, 12), block=st.integers(1, 4), timeout=st.sampled_from([None, TIMEOUT]))
+    def submit(self, job, count, block, timeout):
+        if self.wanted[job] == 999:
+            self.pool.submit(job, self.taken[job], self.taken[job] + count, block, timeout)
+            self.taken[job] += count
+
+    @rule(worker=workers, moves=st.integers(1, 3))
+    def advance(self, worker, moves):
+        for _ in range(moves):
+            self.pool.advance(worker)
+
+    @rule(worker=workers, fault=st.sampled_from(["die", "obey", "fail_to_load"]))
+    def fault(self, worker, fault):
+        getattr(self.pool, fault)(worker)
+
+    @rule(seconds=st.sampled_from([0.001, 0.01, s.GRACE, TIMEOUT]))
+    def wait(self, seconds):
+        self.pool.tick(0)
+        self.pool.tick(seconds)
+
+    @rule(size=st.integers(1, 3))
+    def resize(self, size):
+        self.pool.handle(s.Resized(size))
+
+    @rule(first=st.integers(0, 20))
+    def cancel(self, first):
+        self.wanted[1] = min(first, self.wanted[1])
+        self.pool.handle(s.Cancelled(1, self.wanted[1]))
+
+    @invariant()
+    def no_item_ends_twice_or_runs_in_two_places(self):
+        pool = self.pool
+        assert set((pool.finished + pool.lost).values()) <= {1}
+        assert all(count <= 1 + pool.cut_short[item] for item, count in pool.started.items())
+
+    def teardown(self):
+        pool = self.pool
+        for _ in range(2000):
+            for worker in [*pool.killed, *pool.dismissed]:
+                pool.die(worker)
+            pool.killed.clear()
+            if not any(pool.queues.values()):
+                break
+            for worker in list(pool.queues):
+                pool.advance(worker)
+        wanted = [(job, index) for job in (0, 1) for index in range(min(self.taken[job], self.wanted[job]))]
+        ended = pool.finished + pool.lost
+        assert all(ended[item] == 1 for item in wanted)
+        assert pool.scheduler.chunks_of(0) == pool.scheduler.chunks_of(1) == 0
+
+
+def test_each_wanted_item_ends_exactly_once():
+    quick = settings(max_examples=300, stateful_step_count=60, deadline=None, database=None)
+    run_state_machine_as_test(seed(1)(AnyOrderOfFaults), settings=quick)
+
+
+def test_a_timeout_costs_the_item_alone_whether_or_not_its_worker_obeys():
+    for reaction in ("obey", "die"):
+        pool = Simulation(1)
+        pool.submit(0, 0, 3, timeout=TIMEOUT)
+        pool.advance(0)
+        while not pool.held((0, 0))["interrupted"]:
+            pool.tick(pool.scheduler.next_tick() - pool.now)
+        assert TIMEOUT <= pool.now <= 1.11 * TIMEOUT
+        getattr(pool, reaction)(0)
+        for _ in range(9):
+            pool.advance(0)
+        assert pool.timed_out == [0] and list(pool.finished) == [(0, 1), (0, 2)]
 
 
 def test_an_idle_worker_takes_all_that_waits_behind_a_slow_item():

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from typing import Any
 
 from parallel_magics.errors import UnsafeLoop, hide_our_frames
 from parallel_magics.loops import comprehensions
-from parallel_magics.loops.run import run_loop
+from parallel_magics.loops.remainder import blocks, remainder
+from parallel_magics.loops.resumable import LoopJob
 from parallel_magics.loops.usage import DEFINITIONS, callee, jumps, walk_scope
 from parallel_magics.options import LoopOptions
 from parallel_magics.pool.sources import without_bar
@@ -31,15 +33,7 @@ class Site:
     statement: ast.stmt
     loop: ast.For
     container: Callable[[], Any] | None = None  # makes a comprehension's result
-
-
-def _blocks(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
-    """The blocks of a statement in which a loop still counts as outermost."""
-    if isinstance(statement, ast.For):
-        yield statement.orelse
-    elif not isinstance(statement, (ast.While, *DEFINITIONS)):
-        for holder in (statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ())):
-            yield from (getattr(holder, name, []) for name in ("body", "orelse", "finalbody"))
+    one_each: bool = False  # that is a list with one element for each item
 
 
 class _Plain(ast.NodeTransformer):
@@ -59,8 +53,9 @@ def find_sites(statements: list[ast.stmt]) -> Iterator[Site]:
             body = [_Plain().visit(each) for each in copy.deepcopy(statement.body)]
             yield Site(statement, ast.copy_location(ast.For(statement.target, statement.iter, body, []), statement))
         elif isinstance(value := getattr(statement, "value", None), ast.ListComp | ast.SetComp | ast.DictComp):
-            yield Site(statement, *comprehensions.as_loop(value))
-        for block in _blocks(statement):
+            one_each = isinstance(value, ast.ListComp) and len(value.generators) == 1 and not value.generators[0].ifs
+            yield Site(statement, *comprehensions.as_loop(value), one_each)
+        for block in blocks(statement):
             yield from find_sites(block)
 
 
@@ -107,30 +102,71 @@ def _unbarred(node: ast.expr, runner: str) -> ast.expr:
 class _Runner:
     """The cell's code calls this in place of each loop."""
 
-    def __init__(self, sites: list[Site], filename: str, namespace: dict[str, Any], options: LoopOptions) -> None:
+    def __init__(
+        self,
+        sites: list[Site],
+        filename: str,
+        namespace: dict[str, Any],
+        options: LoopOptions,
+        borrowed: dict[str, Any],
+    ) -> None:
         self._sites, self._filename, self._namespace, self._options = sites, filename, namespace, options
+        self.name, self._borrowed = f"_pm_runner{next(_serial)}", borrowed
+        self.statements: list[ast.stmt] = []  # with calls in place of the loops
+        self.calls: list[ast.Call] = []
         self._bars: list[Any] = []
+        self._job: LoopJob | None = None
 
     def without_bar(self, iterable: Any) -> Any:
         return without_bar(iterable, self._bars)
 
     def run(self, number: int, iterable: Iterable[Any]) -> Any:
-        site, namespace, bars, self._bars = self._sites[number], self._namespace, self._bars, []
+        site, bars, self._bars = self._sites[number], self._bars, []
         try:
-            if site.container is None:
-                return run_loop(site.loop, self._filename, iterable, namespace, self._options, bars)
-            result = namespace[comprehensions.RESULT] = site.container()
-            try:
-                run_loop(site.loop, self._filename, iterable, namespace, self._options, bars)
-            finally:
-                del namespace[comprehensions.RESULT]
-            return result
+            rest = functools.partial(self._resume, number)
+            job = self._job = LoopJob(site.loop, self._filename, self._namespace, self._options, iterable, rest)
+            return job.start(bars, site.container and site.container(), site.one_each)
         except BaseException as error:
             hide_our_frames(error)
             raise
 
+    def go_on(self, number: int) -> Any:
+        try:
+            assert self._job is not None
+            return self._job.go_on()
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
 
-def _rewrite(tree: ast.Module, sites: list[Site], runner: str) -> None:
+    def _resume(self, number: int, job: LoopJob, whole_cell: bool) -> Any:
+        call, self._job = self.calls[number], job
+        again = ast.Call(ast.Attribute(ast.Name(self.name, ast.Load()), "go_on", ast.Load()), call.args[:1], [])
+        statements = remainder(self.statements, call, ast.copy_location(again, call), self._namespace, whole_cell)
+        return self.execute(statements)
+
+    def execute(self, statements: list[ast.stmt]) -> Any:
+        """Returns the value of a last expression."""
+        last, namespace, extras = statements[-1], self._namespace, {self.name: self, **self._borrowed}
+        module = ast.fix_missing_locations(ast.Module(statements, []))
+        module.body = statements[:-1] if isinstance(last, ast.Expr) else statements
+        code = compile(module, self._filename, "exec")
+        namespace.update(extras)
+        try:
+            exec(code, namespace)
+            if isinstance(last, ast.Expr):
+                return eval(compile(ast.Expression(last.value), self._filename, "eval"), namespace)
+            return None
+        except BaseException as error:
+            if self._job:
+                self._job.note_end_of_cell(error)
+            raise
+        finally:
+            self._job = None
+            for name in extras:
+                namespace.pop(name, None)
+
+
+def _rewrite(tree: ast.Module, sites: list[Site], runner: str) -> list[ast.Call]:
     calls = {}
     for number, site in enumerate(sites):
         method = ast.Attribute(ast.Name(runner, ast.Load()), "run", ast.Load())
@@ -148,27 +184,22 @@ def _rewrite(tree: ast.Module, sites: list[Site], runner: str) -> None:
                 node.value = calls[node]
             return node
 
-    ast.fix_missing_locations(Rewriter().visit(tree))
+    Rewriter().visit(tree)
+    return list(calls.values())
 
 
 def run_cell(
-    tree: ast.Module, sites: list[Site], filename: str, namespace: dict[str, Any], options: LoopOptions
+    tree: ast.Module,
+    sites: list[Site],
+    filename: str,
+    namespace: dict[str, Any],
+    options: LoopOptions,
+    borrowed: dict[str, Any],
 ) -> Any:
-    """Returns the value of a last expression."""
-    runner = f"_pm_runner{next(_serial)}"
+    """Returns the value of a last expression. The `borrowed` variables are in the namespace only meanwhile."""
+    runner = _Runner(sites, filename, namespace, options, borrowed)
     if not options.job.serial:
         refuse(tree, sites, namespace, options)
         compile(tree, filename, "exec")  # a syntax error is reported as the user wrote it
-        _rewrite(tree, sites, runner)
-    last = tree.body.pop() if isinstance(tree.body[-1], ast.Expr) else None
-    statements = compile(tree, filename, "exec")
-    namespace[runner] = _Runner(sites, filename, namespace, options)
-    try:
-        exec(statements, namespace)
-        return (
-            eval(compile(ast.Expression(last.value), filename, "eval"), namespace)
-            if isinstance(last, ast.Expr)
-            else None
-        )
-    finally:
-        namespace.pop(runner, None)
+        runner.calls, runner.statements = _rewrite(tree, sites, runner.name), tree.body
+    return runner.execute(tree.body)

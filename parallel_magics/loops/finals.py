@@ -1,12 +1,14 @@
 """Gives a loop's temporaries their last values, which only the workers have."""
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from parallel_magics.loops.history import Candidate, Mark
-from parallel_magics.pool.job import Job
+from parallel_magics.pool.batches import Batch
+from parallel_magics.pool.job import ActiveJob
 from parallel_magics.pool.processes import WorkerProcess
-from parallel_magics.worker.messages import Finished
+
+_FORGOTTEN = "no worker still has its last value."
 
 
 def bind(namespace: dict[str, Any], name: str, value: object) -> None:
@@ -16,47 +18,57 @@ def bind(namespace: dict[str, Any], name: str, value: object) -> None:
         namespace[name] = value
 
 
-def _unbind(namespace: dict[str, Any], name: str, why: str) -> None:
-    namespace.pop(name, None)
-    print(f"`{name}` is unbound after the loop: {why}", file=sys.stderr)
+class Final(NamedTuple):
+    """A temporary's last value, up to some iteration."""
+
+    item: int
+    value: Any = None
+    trouble: str | None = None
 
 
-def _ask(job: Job, questions: dict[WorkerProcess, Any]) -> dict[WorkerProcess, tuple[Any, memoryview | None]]:
+def _ask(job: ActiveJob, questions: dict[WorkerProcess, Any]) -> dict[WorkerProcess, tuple[Any, memoryview | None]]:
     replies = job.ask(questions).items()
-    return {
-        worker: (reply.message.answer, reply.memory)
-        for worker, reply in replies
-        if isinstance(reply.message, Finished) and reply.message.answer is not None
-    }
+    return {worker: (each.message.answer, each.memory) for worker, each in replies if each.message.answer is not None}
 
 
-def fetch(job: Job, limits: dict[str, int]) -> None:
+def collect(job: ActiveJob, limits: dict[str, int]) -> dict[str, Final]:
     """`limits` has, for each temporary, the last iteration that counts."""
-    namespace = job.shared.namespace
-    answers = _ask(job, dict.fromkeys(job.workers, (False, limits)))
+    answers = _ask(job, dict.fromkeys(job.workers, (False, limits))) if limits else {}
     lost = [last for worker, last in job.workers.items() if worker not in answers]
+    found: dict[str, Final] = {}
     wanted: dict[WorkerProcess, dict[str, int]] = {}
     for name, limit in limits.items():
         candidates: dict[WorkerProcess, Candidate] = {worker: answer[name] for worker, (answer, _) in answers.items()}
         best = max(candidates, key=lambda worker: candidates[worker].item, default=None)
         item, _, value = candidates[best] if best else (-1, -1, [])
-        if item < max(
-            [*(each.doubt for each in candidates.values()), *(min(last, limit) for last in lost)], default=-1
-        ):
-            _unbind(namespace, name, "the loop stopped early, and no worker still has its last value.")
+        doubts = [*(each.doubt for each in candidates.values()), *(min(last, limit) for last in lost)]
+        if item < (doubt := max(doubts, default=-1)):
+            found[name] = Final(doubt, trouble=_FORGOTTEN)
         elif best and not value:
             wanted.setdefault(best, {})[name] = limit
+            found[name] = Final(item, trouble="its worker gave no answer.")
         elif item >= 0:
-            bind(namespace, name, value[0])
-    answers = _ask(job, {worker: (True, names) for worker, names in wanted.items()})
-    for worker, names in wanted.items():
-        values, troubles = {}, dict.fromkeys(names, "its worker has died.")
-        if worker in answers:
-            (parcel, troubles), memory = answers[worker]
-            try:
-                values = job.open(parcel, memory)[0]
-            except Exception as error:
-                troubles = dict.fromkeys(names, f"the kernel cannot rebuild it ({error!r}).")
-        namespace.update(values)
-        for name, why in troubles.items():
-            _unbind(namespace, name, why)
+            found[name] = Final(item, value[0])
+    for worker, ((parcel, troubles), memory) in _ask(job, {each: (True, wanted[each]) for each in wanted}).items():
+        try:
+            values = Batch(0, 1, job.shared).open(parcel, memory)[0]
+        except Exception as error:
+            values, troubles = {}, dict.fromkeys(wanted[worker], f"the kernel cannot rebuild it ({error!r}).")
+        found |= {name: Final(found[name].item, values.get(name), troubles.get(name)) for name in wanted[worker]}
+    return found
+
+
+def with_earlier(found: dict[str, Final], earlier: dict[str, Final], limits: dict[str, int]) -> dict[str, Final]:
+    """`earlier` is from iterations that had finished before a resume, and had not been applied."""
+    found = dict(found)
+    for name in earlier.keys() & limits.keys():
+        if (found[name].item if name in found else -1) < min(earlier[name].item, limits[name]):
+            found[name] = earlier[name] if earlier[name].item <= limits[name] else Final(limits[name], None, _FORGOTTEN)
+    return found
+
+
+def apply(namespace: dict[str, Any], found: dict[str, Final]) -> None:
+    for name, final in found.items():
+        bind(namespace, name, Mark.GONE if final.trouble else final.value)
+        if final.trouble:
+            print(f"`{name}` is unbound after the loop: {final.trouble}", file=sys.stderr)

@@ -1,6 +1,5 @@
 """Checks, while a loop runs, for what its syntax cannot show: objects that two sides or iterations share."""
 
-import time
 from collections.abc import Iterable
 from types import GeneratorType
 from typing import Any
@@ -10,14 +9,12 @@ from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.carried import Objects
 from parallel_magics.loops.iterable import Reach
 from parallel_magics.loops.plan import Plan
-from parallel_magics.pool.feed import Batch
-from parallel_magics.transfer.changes import Watch, same_value
+from parallel_magics.pool.batches import Batch
+from parallel_magics.transfer.changes import Budget, Watch, same_value
 from parallel_magics.transfer.memory import Extents, arrays_among
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.messages import Change
 from parallel_magics.worker.streams import named_generators
-
-_CHECK_SHARE = 20
 
 
 class Guards:
@@ -31,7 +28,7 @@ class Guards:
         self._skipped: set[int] = set()
         self._watch = Watch(shared.known, self._skipped) if plan.hides_changes or not stored else None
         self._watched: dict[str, Any] = {}
-        self._checked_objects, self._next_check = 0, 0.0
+        self._checked_objects, self._budget = 0, Budget()
         self._follow_shared()
 
     def _follow_shared(self) -> None:
@@ -98,16 +95,15 @@ class Guards:
             arrays = []
             for index in reversed(range(batch.start, batch.stop)):
                 watch.add([batch.sent[index - batch.start]], index)
-            last = {key: entry[3] for key, entry in watch.entries.items()}
+            last = watch.labels()
             for obj in watch.objects():
                 arrays += [(array, last[id(obj)]) for array in arrays_among([obj])]
-            self._reached[batch] = last, Extents(arrays)  # type: ignore[assignment, arg-type]
+            self._reached[batch] = last, Extents(arrays)
         return self._reached[batch]
 
     def check_shared(self, force: bool = False) -> None:
         """The kernel's side, or the iterable, may have changed what the workers hold copies of."""
-        started = time.perf_counter()
-        if self._watch is None or (started < self._next_check and not force):
+        if self._watch is None or not self._budget.begin(force):
             return
         namespace = self._shared.namespace
         names = [name for name, value in self._watched.items() if not same_value(namespace.get(name), value)]
@@ -117,4 +113,4 @@ class Guards:
                 f"it, so the results so far may be wrong.\nIf the body changes it, use --ordered {name}. "
                 "If the iterable does, make it yield what the body needs."
             )
-        self._next_check = time.perf_counter() + _CHECK_SHARE * (time.perf_counter() - started)
+        self._budget.end()

@@ -7,9 +7,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.facts import is_bulk, is_frame
 from parallel_magics.loops.slots import Access, Slots
 from parallel_magics.loops.task import Raised
+from parallel_magics.pool.batches import Batch
 from parallel_magics.pool.feed import Feed
 from parallel_magics.transfer.state import has_identity
 
@@ -72,7 +74,25 @@ class _PendingWrites:
 class LoopFeed(Feed):
     def __init__(self, iterable: Iterable[Any], iterator: Iterator[Any]) -> None:
         super().__init__(iterable, iterator)
-        self._pending = _PendingWrites()
+        self.watches = True
+        self.line = 0
+        self.forget_plan()
+
+    def forget_plan(self) -> None:
+        self._pending, self.outgoing = _PendingWrites(), None
+        self._cleared = 0  # the items before this have had their wait, and do not wait again if they are put back
+
+    def refresh(self, batch: Batch) -> None:
+        """If the iterator has since overwritten an item, the kernel too uses the copy that was sent."""
+        watches, batch.watches = batch.watches, {}
+        stale = [position for position, watch in watches.items() if watch.changed()]
+        if stale and batch.sent is not batch.items:
+            raise UnsafeLoop(f"The iterable of the loop on line {self.line} reuses its items. Yield copies.")
+        batch.restore(stale)
+
+    def as_taken(self, batch: Batch, index: int) -> Any:
+        self.refresh(batch)
+        return batch.item(index)
 
     def prepare_with(self, prepare: Callable[..., Any], slots: Slots, namespace: dict[str, Any]) -> None:
         """From now on workers get not the item, but some of the loop's targets and the values of its slots."""
@@ -97,10 +117,12 @@ class LoopFeed(Feed):
 
     def _outgoing(self, index: int, item: Any) -> list[Any]:
         targets, values, reads, writes = self._prepare(item, _Subscripts())
-        if any(self._pending.may_write(*key) for key in self._keys(self._slots.reads, reads)):
-            return []
-        for key in self._keys(self._slots.writes, writes):
-            self._pending.add(index, *key)
+        if index >= self._cleared:
+            if any(self._pending.may_write(*key) for key in self._keys(self._slots.reads, reads)):
+                return []
+            for key in self._keys(self._slots.writes, writes):
+                self._pending.add(index, *key)
+            self._cleared = index + 1
         return [(*targets, *map(_read, values))]
 
 

@@ -8,13 +8,23 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from parallel_magics.errors import SerialLoopWarning, UnsafeLoop, describe_item, warn
+from parallel_magics.errors import (
+    Failure,
+    SerialLoopWarning,
+    UnsafeLoop,
+    add_note,
+    describe_item,
+    hide_our_frames,
+    warn,
+)
 from parallel_magics.loops import finals, programs
 from parallel_magics.loops.guards import Guards
 from parallel_magics.loops.plan import Plan
-from parallel_magics.loops.task import unwrap
-from parallel_magics.pool.feed import Batch
-from parallel_magics.pool.job import Job, Piece, add_note
+from parallel_magics.loops.task import LoopTask, unwrap
+from parallel_magics.pool import interrupts
+from parallel_magics.pool.batches import Batch
+from parallel_magics.pool.job import ActiveJob
+from parallel_magics.pool.ledger import Piece
 from parallel_magics.transfer import references
 from parallel_magics.transfer.changes import Watch, apply_patch
 from parallel_magics.transfer.pickling import Loose, unpack_loose
@@ -25,14 +35,19 @@ _SERIAL_AFTER = 2.0
 
 
 class Playback:
-    def __init__(self, plan: Plan, filename: str, job: Job, guards: Guards) -> None:
-        self._plan, self._filename, self._job, self._guards = plan, filename, job, guards
+    def __init__(
+        self, plan: Plan, filename: str, task: LoopTask, job: ActiveJob, guards: Guards, tolerant: bool
+    ) -> None:
+        self._plan, self._filename, self._task, self._job, self._guards = plan, filename, task, job, guards
+        self._tolerant = tolerant
         self._namespace = namespace = job.shared.namespace
         self._function = FunctionType(programs.kernel_code(plan, filename), namespace)
         self._helpers = functools.partial(finals.bind, namespace), unwrap
-        self.position = 0  # the iterations before this one have been applied
+        self.position = job.ledger.position  # the iterations before this one have been applied
         self.broke = False
-        self.in_iteration = False  # an exception has left iteration `position` half applied
+        self.in_iteration = False  # an exception has stopped iteration `position`
+        self.half_applied = False  # and some of its ordered statements had run
+        self.seconds_each = 0.0  # of the latest iterations
         self._stride = 1
         self._started = time.perf_counter()
         self._busy = 0.0
@@ -40,34 +55,92 @@ class Playback:
         self._warned = False
 
     def play(self, piece: Piece, between: Callable[[], object]) -> None:
+        """However it ends, the ledger is left with the iterations that have not been applied."""
+        job, self.position = self._job, piece.start
+        if piece.failure:
+            self._leave_out(piece)
+            return
+        record: Any = deque(piece.values)
+        try:
+            self._play_record(piece, record, between)
+        except BaseException as error:
+            failed = self._take_out_failed(piece, len(record)) if self.in_iteration else None
+            if not failed or not isinstance(error, Exception) or isinstance(error, UnsafeLoop):
+                job.ledger.reopen(failed) if failed else None
+                raise
+            assert failed.batch is not None
+            job.ledger.failures[failed.start] = Failure(failed.start, failed.batch.item(failed.start), error)
+            if not self._tolerant or failed.stop == job.end:  # its worker has stopped at a `break`
+                job.ledger.reopen(failed)
+                raise
+            hide_our_frames(error)
+            add_note(error, "Its earlier lines had been applied.") if self.half_applied else None
+            job.ledger.done -= 1
+            self.in_iteration = self.half_applied = False
+            self._leave_out(failed)
+        finally:
+            if job.ledger.pieces.get(piece.start) is piece and self.position > piece.start:
+                self._cut(piece, self.position)
+                job.consume(piece)
+
+    def _leave_out(self, piece: Piece) -> None:
+        self._job.replay.show_item(piece.start)
+        self._job.consume(piece)
+        self.position = piece.stop
+
+    def _cut(self, piece: Piece, at: int) -> Piece:
+        """Returns the part that begins at `at`, if there is one."""
+        if not piece.start < at < piece.stop:
+            return piece
+        return self._job.ledger.split(piece, at, self._task.offset_of(piece.values, at - piece.start))
+
+    def _take_out_failed(self, piece: Piece, unread: int) -> Piece:
+        """The iteration that an exception has stopped, as a piece of its own."""
+        failed = self._cut(piece, self.position)
+        first, read = failed.values[0], len(failed.values) - unread
+        simple = (
+            type(first) is int
+            and 0 < first <= len(self._plan.steps)
+            and not hasattr(self._plan.steps[first - 1].kernel, "body")
+        )
+        self.half_applied = read > 0 and not (simple and read <= 1 + len(self._task.labels[first]))
+        self._cut(failed, self.position + 1)
+        return failed
+
+    def _play_record(self, piece: Piece, record: deque[Any], between: Callable[[], object]) -> None:
         job, batch = self._job, piece.batch
-        self._restore_reused(batch)
-        values = job.open(piece.parcel, piece.memory, batch.objects)[0]
-        sealed = (self._plan.careful or bool(batch.objects)) and Loose in set(map(type, values))
+        assert batch is not None
+        sealed = (self._plan.careful or bool(batch.objects)) and Loose in set(map(type, record))
         watched = self._plan.risky and bool(batch.objects)
-        record: Any = deque(values)
         while self.position < piece.stop and not self.broke:
             started, first = time.perf_counter(), self.position
             stop = min(piece.stop, first + self._stride)
             # Now and then one iteration is timed step by step, to learn which line holds the loop back.
             if sealed or watched or job.replay.pending or stop == first + 1:
                 while self.position < stop and not self.broke:
+                    interrupts.checkpoint()
                     self._play_one(batch, record, watched)
             else:
                 self._play_one(batch, record, watched=False)
-                self._play_many(batch.items[self.position - batch.start : stop - batch.start], record)
+                self._play_many(list(batch.items[self.position - batch.start : stop - batch.start]), record)
             seconds = time.perf_counter() - started
             self._busy += seconds
-            self._stride = max(1, min(4 * self._stride, 16_384, int(_TURN * (stop - first) / (seconds + 1e-9))))
+            self.seconds_each = seconds / (self.position - first)
+            self._stride = max(1, min(4 * self._stride, 16_384, int(_TURN / (self.seconds_each + 1e-12))))
             self._guards.check_shared()
             self._warn_if_serial()
             if not self.broke:
                 between()
 
-    def _play_many(self, items: Any, record: deque[Any]) -> None:
+    def _play_many(self, items: list[Any], record: deque[Any]) -> None:
         if self.broke:
             return
         rest = iter(items)
+
+        def end_with_this_iteration() -> None:
+            del items[len(items) - operator.length_hint(rest) :]
+
+        interrupts.checkpoint(end_with_this_iteration)
         try:
             self.broke = bool(self._function(rest, record.popleft, record.popleft, *self._helpers))
         except BaseException as error:
@@ -106,36 +179,18 @@ class Playback:
         if index in job.replay.pending:
             job.replay.show_item(index)
         if watch and (changed := [obj for obj, _ in watch.changed()]):
-            self._guards.before_change(index, changed, job.batches)
+            self._guards.before_change(index, changed, job.ledger.held())
 
     def _open(self, step: Loose, batch: Batch, returned: list[Any]) -> tuple[Any, ...]:
-        resolve = references.resolver(self._job.shared.objects, batch.objects, returned)
+        resolve = references.resolver(batch.shared.objects, batch.objects, returned)
         (patches, bindings, values), copies = unpack_loose(step, Scope(self._namespace), resolve)
         returned += copies
         if patches and batch.objects:
-            self._guards.before_change(self.position, [patch[0] for patch in patches], self._job.batches)
+            self._guards.before_change(self.position, [patch[0] for patch in patches], self._job.ledger.held())
         for patch in patches:
             apply_patch(*patch)
         self._namespace.update(bindings)
         return tuple(values)
-
-    def _restore_reused(self, batch: Batch) -> None:
-        """If the iterator has since overwritten an item, the kernel too uses the copy that was sent."""
-        watches, batch.watches = batch.watches, {}
-        stale = {position for position, watch in watches.items() if watch.changed()}
-        if not stale:
-            return
-        if not self._plan.whole_item:
-            raise UnsafeLoop(
-                f"The iterable of the loop on line {self._plan.loop.lineno} reuses its items. Yield copies."
-            )
-        memory, position, offset = batch.segment.map(), 0, 0
-        for parcel in batch.parcels:
-            items, copies = self._job.open(parcel, memory)
-            if position in stale:
-                batch.items[position] = items[0]
-                batch.objects[offset : offset + len(copies)] = copies
-            position, offset = position + len(items), offset + len(copies)
 
     def _blame(self, error: BaseException, item: object) -> None:
         self.in_iteration = True

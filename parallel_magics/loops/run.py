@@ -1,58 +1,59 @@
-"""Runs one loop: plans it, starts its job, and applies the iterations as they finish."""
+"""One run of a loop: plans it, starts its job, and applies the iterations as they finish."""
 
 import ast
 import math
 import sys
 import time
 import traceback
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
-from parallel_magics.errors import LostChangeWarning, describe_item, warn
+from parallel_magics.errors import LostChangeWarning, describe_item, headline, warn
 from parallel_magics.loops import calls, finals, programs
 from parallel_magics.loops.facts import Facts
 from parallel_magics.loops.guards import Guards
 from parallel_magics.loops.holes import text_of
-from parallel_magics.loops.iterable import Reach, reach_of
+from parallel_magics.loops.iterable import Reach
 from parallel_magics.loops.pending import LoopFeed
 from parallel_magics.loops.plan import Plan, make_plan
 from parallel_magics.loops.playback import Playback
 from parallel_magics.loops.task import BODY, LoopTask
 from parallel_magics.loops.usage import callee, jumps, target_names, walk_scope
 from parallel_magics.options import LoopOptions
-from parallel_magics.pool import default
-from parallel_magics.pool.job import Consumer, Job
+from parallel_magics.pool import default, failures
+from parallel_magics.pool.job import ActiveJob, Consumer
+from parallel_magics.pool.ledger import Ledger
 from parallel_magics.transfer.names import names_in
-from parallel_magics.transfer.shared import SharedData
 
 _NOTICE_AFTER = 0.2
+_LEFTOVER_SECONDS = 0.15  # after an interrupt; what takes longer to apply waits for a resume
 
 
-def run_loop(
-    loop: ast.For,
-    filename: str,
-    iterable: Iterable[Any],
-    namespace: dict[str, Any],
-    options: LoopOptions,
-    bars: list[Any],
-) -> bool:
-    """Returns False if the loop ended by `break`."""
-    iterator = iter(iterable)
-    reach, feed = reach_of(iterator, namespace), LoopFeed(iterable, iterator)
-    if not (ahead := feed.peek()):
-        for bar in bars:
-            bar.close()
-        if feed.error:
-            raise feed.error
-        return True
-    lazy = isinstance(ahead[0], Iterator) and not isinstance(loop.target, ast.Name)
-    first = {} if lazy else _bound_targets(loop, filename, ahead[0])  # unpacking would use an iterator up
-    first = {name: value for name, value in first.items() if value is not None}  # None says nothing of the rest
-    plan = make_plan(loop, Facts(namespace, first), options, reach)
-    _warn_of_settings(plan, filename)
-    return _Run(plan, filename, feed, namespace, options, bars, reach).run()
+@dataclass
+class Loop:
+    """What lasts from one run of a loop to the next."""
+
+    syntax: ast.For
+    filename: str
+    namespace: dict[str, Any]
+    options: LoopOptions
+    reach: Reach
+    feed: LoopFeed
+    ledger: Ledger
+    first: dict[str, Any] = field(default_factory=dict)  # the targets, as the first item binds them
+    program: object = None  # what the records in the ledger were made by
+    waiting: dict[str, finals.Final] = field(default_factory=dict)  # the temporaries that go with those records
+    half_applied: int | None = None  # the iteration that the kernel's side was stopped in
+
+    @property
+    def label(self) -> str:
+        return f"Loop on line {self.syntax.lineno}"
+
+
+class _OutOfTime(Exception):
+    pass
 
 
 def _warn_of_settings(plan: Plan, filename: str) -> None:
@@ -66,7 +67,7 @@ def _warn_of_settings(plan: Plan, filename: str) -> None:
             warn(LostChangeWarning(message), (filename, call.lineno))
 
 
-def _bound_targets(loop: ast.For, filename: str, item: object) -> dict[str, Any]:
+def bound_targets(loop: ast.For, filename: str, item: object) -> dict[str, Any]:
     variables = {"_pm_item": item}
     exec(programs.binding_code(loop, filename), {}, variables)
     return {name: variables[name] for name in target_names(loop.target)}
@@ -86,111 +87,135 @@ def _make_task(plan: Plan, history: int) -> LoopTask:
     return LoopTask(local, tuple(plan.temporaries), history, plan.careful, frozenset(settled), labels)
 
 
-class _Run:
-    def __init__(
-        self,
-        plan: Plan,
-        filename: str,
-        feed: LoopFeed,
-        namespace: dict[str, Any],
-        options: LoopOptions,
-        bars: list[Any],
-        reach: Reach,
-    ) -> None:
-        self._plan, self._filename, self._feed, self._namespace = plan, filename, feed, namespace
+class LoopRun:
+    def __init__(self, loop: Loop, bars: list[Any], again: bool = False) -> None:
+        """With `again`, the iterations that were left out run too."""
+        self._loop, self._namespace, namespace = loop, loop.namespace, loop.namespace
+        options, filename, feed = loop.options.job, loop.filename, loop.feed
+        self._plan = plan = make_plan(loop.syntax, Facts(namespace, loop.first), loop.options, loop.reach)
+        _warn_of_settings(plan, filename)
+        venue = default.venue_for(options)
         self._breaks = any(isinstance(jump, ast.Break) for jump in jumps(plan.loop.body))
         # A `break` is seen late, so workers must still have the temporaries of every iteration in flight.
-        window = max(64, 4 * default.pool.shape(options.job)[0]) if self._breaks and plan.temporaries else None
+        window = max(64, 4 * venue.workers) if self._breaks and plan.temporaries else None
         task = _make_task(plan, history=(window or 1) + 1)
-        feed.single, feed.watches = window is not None, True
-        if not plan.whole_item:
-            feed.prepare_with(FunctionType(programs.preparing_code(plan, filename), namespace), plan.slots, namespace)
         code = programs.worker_code(plan, filename)
-        shared = SharedData(namespace, task.local, plan.carried.keys() - plan.bound)
+        shared = venue.shared_data(namespace, task.local, plan.carried.keys() - plan.bound)
         names = names_in(code)
         shared.add({BODY: code}, names._replace(read=(names.read - plan.carried.keys()) | plan.private))
-        self._guards = guards = Guards(plan, shared, reach, feed.stored)
-        consumer = Consumer(f"Loop on line {plan.loop.lineno}", True, True, window, True, True, bars=bars)
+        self._guards = guards = Guards(plan, shared, loop.reach, feed.stored)
+        if loop.program is not None:
+            self._rewind(same_plan=loop.program == code, again=again)
+        loop.program, feed.single, feed.bounded = code, window is not None, True
+        if not plan.whole_item:
+            feed.prepare_with(FunctionType(programs.preparing_code(plan, filename), namespace), plan.slots, namespace)
+        consumer = Consumer(loop.label, True, window, shows_output=True, is_loop=True, bars=bars)
         consumer.live_offset = math.inf if plan.quiet and not self._breaks else 0
-        consumer.on_batch, consumer.on_change, consumer.on_wait = (
-            guards.on_batch,
-            guards.on_worker_change,
-            self._tell,
-        )
-        self._job = Job(task, feed, shared, options.job, consumer)
-        self._playback = Playback(plan, filename, self._job, guards)
+        consumer.on_batch, consumer.on_change, consumer.on_wait = guards.on_batch, guards.on_worker_change, self._tell
+        self._job = ActiveJob(task, loop.ledger, shared, venue, options, consumer)
+        self._playback = Playback(plan, filename, task, self._job, guards, options.errors == "continue")
         self._failed_at: float | None = None
 
+    def _rewind(self, same_plan: bool, again: bool) -> None:
+        """Records from before a resume are of use only if today's definitions split the loop as those did."""
+        loop = self._loop
+        loop.ledger.rewind(same_plan, again)
+        if not loop.ledger.pieces:
+            loop.waiting = {}
+            loop.feed.forget_plan()
+
     def run(self) -> bool:
-        job, playback = self._job, self._playback
+        """Returns False if the loop ended by `break`."""
+        job, playback, ledger = self._job, self._playback, self._loop.ledger
         scratch = {name: self._namespace[name] for name in self._plan.private}
-        failing_line = None
         try:
-            self._play()
-        except BaseException as error:
-            lines = [
-                line
-                for frame, line in traceback.walk_tb(error.__traceback__)
-                if frame.f_code.co_filename == self._filename
-            ]
-            failing_line = lines[0] if lines and playback.in_iteration else None
-            job.failure = None
-            raise
-        finally:
             try:
-                job.halt()
-                self._fetch_temporaries(failing_line)
-            finally:
-                self._namespace.update(scratch)
-                job.failure = None if playback.broke else job.failure
-                job.finish(playback.position)
-        if job.failure:
-            for item in job.failure.item:
+                self._play()
+            except BaseException as error:
+                frames = traceback.walk_tb(error.__traceback__)
+                lines = [line for frame, line in frames if frame.f_code.co_filename == self._loop.filename]
+                self._loop.half_applied = playback.position if playback.half_applied else None
+                self._finish(scratch, lines[0] if lines and playback.in_iteration else None)
+                raise
+            self._finish(scratch, None)
+            if job.error is not None and not playback.broke:
                 with suppress(Exception):  # that may be the very failure
-                    self._namespace.update(_bound_targets(self._plan.loop, self._filename, item))
-            raise job.failure.error
+                    if job.failure:
+                        self._namespace.update(bound_targets(self._plan.loop, self._loop.filename, job.failure.item))
+                raise job.error
+        except BaseException as error:
+            ledger.pause()
+            if isinstance(error, KeyboardInterrupt) or any(each.error is error for each in ledger.failures.values()):
+                failures.advise_resume(error, ledger.done, job.feed.total, True, job.progress.lasted)
+            raise
         self._guards.check_shared(force=True)
         return not playback.broke
 
+    def _finish(self, scratch: dict[str, Any], failing_line: int | None) -> None:
+        job, ledger = self._job, self._loop.ledger
+        try:
+            job.halt()
+            self._fetch_temporaries(failing_line)
+        finally:
+            self._namespace.update(scratch)
+            job.finish(ledger.consumed)
+            for index in [index for index in ledger.failures if self._playback.broke and index >= ledger.position]:
+                del ledger.failures[index]
+
     def _play(self) -> None:
         job, playback = self._job, self._playback
-        playing = False
         try:
-            for piece in job.pieces():
-                playing = True
+            while not playback.broke and (piece := job.next_piece()):
                 playback.play(piece, self._attend)
-                playing = False
-                if playback.broke:
-                    return
         except KeyboardInterrupt:
-            for piece in job.leftovers() if not playing else ():
-                playback.play(piece, lambda: None)
-                if playback.broke:
-                    break
+            job.hurried = True
+            job.halt()
+            if not playback.in_iteration:
+                self._play_leftovers()
             raise
 
+    def _play_leftovers(self) -> None:
+        deadline, playback = time.monotonic() + _LEFTOVER_SECONDS, self._playback
+
+        def check_time() -> None:
+            if time.monotonic() + playback.seconds_each > deadline:
+                raise _OutOfTime
+
+        with suppress(_OutOfTime):
+            while not playback.broke and (piece := self._job.ready_piece()):
+                check_time()
+                playback.play(piece, check_time)
+
+    @property
+    def broke(self) -> bool:
+        return self._playback.broke
+
     def _attend(self) -> None:
-        self._feed.applied(self._playback.position)
+        self._loop.feed.applied(self._playback.position)
         self._job.poll()
 
     def _tell(self) -> None:
         """While earlier iterations finish, say that a later one has failed."""
+        self._loop.feed.applied(self._loop.ledger.position)
         failure, now = self._job.failure, time.monotonic()
-        if failure and failure.item and not self._breaks:
+        if failure and not self._breaks:
             self._failed_at = self._failed_at or now
             if now - self._failed_at > _NOTICE_AFTER:
                 self._failed_at = math.inf
-                what = f"{type(failure.error).__name__}: {str(failure.error).partition(chr(10))[0][:200]}"
-                item = describe_item(failure.index, failure.item[0])
-                print(f"{what}, in {item}. It is raised once the earlier iterations finish.", file=sys.stderr)
+                what, item = headline(failure.error), describe_item(failure.index, failure.item)
+                what = what if item in what else f"{what}, in {item}."
+                print(f"{what} It is raised once the earlier iterations finish.", file=sys.stderr)
 
     def _fetch_temporaries(self, failing_line: int | None) -> None:
         """After an error in the kernel's side, its iteration counts as far as that line."""
-        plan, last = self._plan, self._playback.position - 1
+        plan, loop, last = self._plan, self._loop, self._playback.position - 1
         limits = dict.fromkeys(plan.temporaries, last)
         if failing_line is not None:
             stores = [node for node in walk_scope(*plan.loop.body) if isinstance(getattr(node, "ctx", None), ast.Store)]
             later = {node.id for node in stores if isinstance(node, ast.Name) and node.lineno >= failing_line}
             limits = {name: last if name in later else last + 1 for name in limits}
-        if limits := {name: limit for name, limit in limits.items() if limit >= 0}:
-            finals.fetch(self._job, limits)
+        limits = {name: limit for name, limit in limits.items() if limit >= 0}
+        finals.apply(self._namespace, finals.with_earlier(finals.collect(self._job, limits), loop.waiting, limits))
+        if loop.ledger.pieces and not self._playback.broke:
+            limits = dict.fromkeys(plan.temporaries, max(piece.stop for piece in loop.ledger.pieces.values()) - 1)
+            loop.waiting = finals.with_earlier(finals.collect(self._job, limits), loop.waiting, limits)

@@ -55,6 +55,15 @@ class LoopTask(NamedTuple):
                 found.update(zip(self.labels[step], record, strict=False))
         return found
 
+    def offset_of(self, values: list[Any], iterations: int) -> int:
+        """Where the record of the next iteration begins, after so many."""
+        offset = 0
+        for _ in range(iterations):
+            while step := values[offset]:
+                offset += 1 + (len(self.labels[step]) if type(step) is int else 0)
+            offset += 1
+        return offset
+
     def start(self, session: Session) -> "_LoopRunner":
         return _LoopRunner(self, session)
 

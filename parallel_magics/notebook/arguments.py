@@ -11,7 +11,7 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic_arguments import MagicArgumentParser
 
-from parallel_magics.options import FLAGS, LOOP_FLAGS, Flag, LoopOptions, Options, check, suggest
+from parallel_magics.options import FLAGS, LOOP_FLAGS, Flag, LoopOptions, Options, suggest
 
 PARALLEL_FLAGS = FLAGS | LOOP_FLAGS
 
@@ -32,24 +32,26 @@ def parse(magic: str, line: str, flags: Mapping[str, Flag]) -> dict[str, Any]:
             close = difflib.get_close_matches(word.lower(), [*names, *spelt], 1, 0.75)
             hint = f" Did you mean {spelt.get(close[0], close[0])}?" if close else suggest("", names)
             raise UsageError(f"{magic} has no option {word}.{hint}")
-        return {
-            key: check(flags[key].name, flags[key], _typed(flags[key], value)) for key, value in vars(given).items()
-        }
+        return {key: flags[key].check(flags[key].name, _typed(value)) for key, value in vars(given).items()}
     except (TypeError, ValueError) as error:
         raise UsageError(f"{magic}: {error}") from None
 
 
-def _typed(flag: Flag, text: Any) -> Any:
-    if flag.least is not None:
+def _typed(text: Any) -> Any:
+    for number in (int, float) if isinstance(text, str) else ():
         with suppress(ValueError):
-            return int(text)
+            return number(text)
     return text
 
 
-def parse_loop_options(magic: str, line: str) -> LoopOptions:
+def parse_loop_options(magic: str, line: str, variables: Mapping[str, Any]) -> LoopOptions:
     given = parse(magic, line, PARALLEL_FLAGS)
     if "progress" in given:
         given["progress"] = False
+    if "pool" in given:
+        if given["pool"] not in variables:
+            raise UsageError(f"{magic}: --pool names {given['pool']}, which is not a variable.")
+        given["pool"] = variables[given["pool"]]
     options = LoopOptions(Options(**{key: given.pop(key) for key in FLAGS if key in given}), **given)
     for name in set(options.ordered) & set(options.job.private):
         raise UsageError(f"{magic}: {name} cannot be both --ordered and --private")

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import linecache
+from collections import ChainMap
 from itertools import takewhile
 from typing import Any
 
@@ -24,6 +25,7 @@ from parallel_magics.loops.explain import explain
 from parallel_magics.loops.usage import usage
 from parallel_magics.notebook import arguments, workers
 from parallel_magics.options import LoopOptions
+from parallel_magics.pool import default
 
 
 @magics_class
@@ -59,7 +61,9 @@ class ParallelMagics(Magics):
     def _parallel(self, line: str, body: str | None, variables: dict[str, Any]) -> Any:
         shell, magic = self.shell, "%parallel" if body is None else "%%parallel"
         words, code = arguments.split_line(line) if body is None else (line, body)
-        options = arguments.parse_loop_options(magic, self._expand(words, variables))
+        options = arguments.parse_loop_options(
+            magic, self._expand(words, variables), ChainMap(variables, shell.user_ns)
+        )
         code = code.replace("\r\n", "\n").replace("\r", "\n")
         # Lines are numbered as the user sees them, with the magic's own as the first.
         shown = code if body is None else f"%%parallel {line}\n{code}"
@@ -83,13 +87,18 @@ class ParallelMagics(Magics):
                 "Another cell magic, such as %%time, goes above %%parallel."
             )
         _check_names(magic, tree, namespace, options)
+        if options.job.pool is not None or options.job.gpus is not None:
+            try:
+                default.venue_for(options.job)  # before any statement runs
+            except (TypeError, ValueError) as error:
+                raise UsageError(f"{magic}: {error}") from None
+        if not options.explain:
+            return cell.run_cell(tree, sites, filename, namespace, options, borrowed)
         namespace.update(borrowed)
         try:
-            if options.explain:
-                cell.refuse(tree, sites, namespace, options)
-                print(explain(shown.splitlines(), tree, sites, namespace, options))
-                return None
-            return cell.run_cell(tree, sites, filename, namespace, options)
+            cell.refuse(tree, sites, namespace, options)
+            print(explain(shown.splitlines(), tree, sites, namespace, options))
+            return None
         finally:
             for name in borrowed:
                 del namespace[name]
@@ -105,9 +114,10 @@ class ParallelMagics(Magics):
         """Show or control the default pool.
 
         %workers [status]
-        %workers start [-n N] [--threads N]    start the workers now; later jobs default to these numbers
-        %workers restart [-n N] [--threads N]
-        %workers stop                          the next job starts new workers
+        %workers stacks                                      where each busy worker is, even in a deadlock
+        %workers start [-n N] [--gpus LIST] [--threads N]    start them now; later jobs default to these
+        %workers restart [-n N] [--gpus LIST] [--threads N]
+        %workers stop                                        the next job starts new workers
         """
         try:
             print(workers.command(line))

@@ -1,14 +1,20 @@
 """The commands of `%workers`."""
 
+import functools
+
 import psutil
 from IPython.core.error import UsageError
 
 from parallel_magics.notebook import arguments
 from parallel_magics.options import FLAGS, Options, suggest
-from parallel_magics.pool import default
+from parallel_magics.pool import default, gpus
+from parallel_magics.pool.engine import engines
+from parallel_magics.pool.failures import describe_stack
 from parallel_magics.pool.processes import WorkerProcess
+from parallel_magics.worker.lanes import UNCLAIMED, Lane
 
-_COMMANDS = ["status", "start", "stop", "restart"]
+_COMMANDS = ["status", "start", "stop", "restart", "stacks"]
+_NONE = "No workers are running. They start with the next job."
 
 
 def command(line: str) -> str:
@@ -16,30 +22,51 @@ def command(line: str) -> str:
     name = word.lower() or "status"
     if name not in _COMMANDS:
         raise UsageError(f"%workers has no command {word}.{suggest(word, _COMMANDS)}")
-    if rest and name in ("status", "stop"):
+    if rest and name not in ("start", "restart"):
         raise UsageError(f"%workers {name} takes no options, but was given {rest}")
-    given = arguments.parse(f"%workers {name}", rest, {key: FLAGS[key] for key in ("workers", "threads")})
+    if name == "stacks":
+        return _stacks()
+    given = arguments.parse(f"%workers {name}", rest, {key: FLAGS[key] for key in ("workers", "gpus", "threads")})
     pool = default.pool
     if name == "restart":
-        given = {"workers": len(pool.engine.workers) or None, "threads": pool.defaults.threads} | given
+        size = None if "gpus" in given else len(pool.venue(Options()).engine.workers) or None
+        given = {"workers": size, "gpus": pool.defaults.gpus, "threads": pool.defaults.threads} | given
+        gpus.resolve(given["gpus"])  # a mistake must not cost the workers their state
     if name in ("stop", "restart"):
         pool.stop()
     if name in ("start", "restart"):
         pool.start(Options(**given))
-    return _status()
+    rows = [row for engine in pool.engines for row in engine.survey(_row)]
+    return (
+        "\n".join([f"{'worker':>6} {'pid':>8}  {'state':<8} {'items done':>11} {'memory':>9}", *rows])
+        if rows
+        else _NONE
+    )
 
 
-def _status() -> str:
-    engine = default.pool.engine
-    engine.pump(0)
-    if not engine.workers:
-        return "No workers are running. They start with the next job."
-    busy = engine.scheduler.running()
-    rows = [f"{'worker':>6} {'pid':>8}  {'state':<8} {'items done':>11} {'memory':>9}"]
-    for index, worker in sorted(engine.workers.items()):
-        state = "starting" if not worker.pid else "busy" if index in busy else "idle"
-        rows.append(f"{index:>6} {worker.pid or '-':>8}  {state:<8} {worker.done:>11,} {_memory(worker):>9}")
-    return "\n".join(rows)
+def _state(worker: WorkerProcess, lane: Lane | None) -> str:
+    return "stalled" if worker.stalled else "starting" if not worker.ready else "busy" if lane else "idle"
+
+
+def _row(worker: WorkerProcess, lane: Lane | None) -> str:
+    row = f"{worker.index:>6} {worker.pid or '-':>8}  {_state(worker, lane):<8} {worker.done:>11,} {_memory(worker):>9}"
+    return f"{row}  GPU {worker.gpu.number}" if worker.gpu else row
+
+
+def _stacks() -> str:
+    """The workers of a `pm.Pool` or `pm.Executor` too, since those are the ones that run between cells."""
+    found = []
+    for engine in sorted(engines, key=lambda engine: engine not in default.pool.engines):
+        whose = "" if engine in default.pool.engines else " of a pool of your own"
+        found += engine.survey(functools.partial(_stack, whose))
+    return "\n".join(found) or _NONE
+
+
+def _stack(whose: str, worker: WorkerProcess, lane: Lane | None) -> str:
+    item = lane.running if lane else UNCLAIMED
+    title = f"Worker {worker.index}{whose}, pid {worker.pid or '-'}: {_state(worker, lane)}"
+    frames = worker.stack(item) if lane or not worker.ready else []
+    return "\n".join([title if item == UNCLAIMED else f"{title}, on item {item}", *describe_stack(frames, most=30)])
 
 
 def _memory(worker: WorkerProcess) -> str:

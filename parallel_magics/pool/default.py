@@ -1,51 +1,101 @@
-"""The default pool, and the defaults that `%workers start` sets for it."""
+"""Chooses the workers of a job: a pool of the user's own, or the default pool."""
 
-import atexit
 import functools
 import os
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 from parallel_magics import system
 from parallel_magics.options import Options
+from parallel_magics.pool import gpus
 from parallel_magics.pool.engine import Engine
+from parallel_magics.transfer.shared import SharedData
+from parallel_magics.worker.messages import Gpu
 
 _quota = functools.cache(system.cpu_quota)
 
 
-def usable_cpus() -> int:
-    return min(system.allowed_cpus(), _quota())
+class Venue(NamedTuple):
+    engine: Engine
+    workers: int
+    threads: int  # in each
+
+    def shared_data(
+        self, namespace: dict[str, Any], local: Collection[str] = (), carried: Collection[str] = ()
+    ) -> SharedData:
+        """What the pool's initializer sets in the workers is not sent."""
+        if self.engine.setup is None:
+            return SharedData(namespace, local, carried)
+        theirs = self.engine.setup.shared
+        shared = SharedData(namespace, {*local, *theirs.written}, carried)
+        shared.modules_seen.update(theirs.own_modules)
+        return shared
 
 
-@dataclass
+class OwnWorkers:
+    """The base of what the `pool` option takes."""
+
+    def _venue(self) -> Venue:
+        raise NotImplementedError
+
+
+def shape(workers: int | None, threads: int | None, pinned: tuple[Gpu, ...]) -> tuple[int, int]:
+    cpus = min(system.allowed_cpus(), _quota())
+    workers = workers or len(pinned) or cpus
+    return workers, threads or max(1, cpus // workers)
+
+
+def venue_for(options: Options) -> Venue:
+    if options.pool is None:
+        return pool.venue(options)
+    if not isinstance(options.pool, OwnWorkers):
+        kind = type(options.pool)
+        raise TypeError(f"pool takes a pm.Pool, not a {kind.__module__}.{kind.__name__}".replace("builtins.", ""))
+    venue = options.pool._venue()
+    if options.gpus is not None or (options.workers or venue.workers) != venue.workers:
+        raise ValueError("The pool sets the number of workers and their GPUs. Give those to pm.Pool instead.")
+    return venue._replace(threads=options.threads or venue.threads)
+
+
 class DefaultPool:
-    engine: Engine = field(default_factory=Engine)
-    defaults: Options = field(default_factory=Options)
+    """A worker cannot change its GPU, so pinned workers are a second set beside the others."""
 
-    def shape(self, options: Options) -> tuple[int, int]:
-        """The number of workers, and of threads in each."""
-        cpus = usable_cpus()
-        workers = options.workers or self.defaults.workers or cpus
-        return workers, options.threads or self.defaults.threads or max(1, cpus // workers)
+    def __init__(self) -> None:
+        self.defaults = Options()  # from `%workers start`
+        self._plain, self._pinned = Engine(), Engine()
+
+    @property
+    def engines(self) -> list[Engine]:
+        return [self._plain, self._pinned]
+
+    def venue(self, options: Options) -> Venue:
+        pinned = gpus.resolve(options.gpus or self.defaults.gpus)
+        if pinned and pinned != self._pinned.gpus:
+            old, self._pinned = self._pinned, Engine(pinned)
+            old.retired = True
+            if not old.accounts:
+                old.stop()
+        defaults = self.defaults if options.gpus in (None, self.defaults.gpus) else Options()
+        counts = shape(options.workers or defaults.workers, options.threads or defaults.threads, pinned)
+        return Venue(self._pinned if pinned else self._plain, *counts)
 
     def start(self, options: Options) -> None:
+        gpus.resolve(options.gpus)  # a mistake must not become the default
         self.defaults = options
-        engine = self.engine
+        engine, workers, _ = self.venue(options)
         engine.pump(0)
-        engine.resize(self.shape(options)[0])
-        while not all(worker.pid for worker in list(engine.workers.values())):
+        engine.resize(workers)
+        while not all(worker.ready for worker in list(engine.workers.values())):
             engine.pump(0.05)
         if not engine.workers and engine.last_error:
+            self.defaults = Options()
             raise engine.last_error
 
     def stop(self) -> None:
         self.defaults = Options()
-        self.engine.stop()
-
-    def _after_fork(self) -> None:
-        self.engine.disown()
-        self.engine = Engine()
+        for engine in self.engines:
+            engine.stop()
 
 
 pool = DefaultPool()
-atexit.register(pool.stop)
-os.register_at_fork(after_in_child=pool._after_fork)
+os.register_at_fork(after_in_child=lambda: DefaultPool.__init__(pool))

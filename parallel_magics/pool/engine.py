@@ -1,86 +1,59 @@
-"""The pool: it carries out the scheduler's actions on real processes, and turns their messages into events.
+"""The pool: it carries out the scheduler's actions on real processes, and turns their messages into events."""
 
-There is no background thread. Whichever thread waits for a job reads the pipes on behalf of all jobs.
-"""
-
-import itertools
-import selectors
+import atexit
+import os
 import signal
+import sys
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+from weakref import WeakSet
 
 from parallel_magics.errors import ParallelError
 from parallel_magics.pool import scheduler as plan
-from parallel_magics.pool.interrupts import Uninterrupted
-from parallel_magics.pool.processes import Launcher, WorkerProcess, describe_exit
-from parallel_magics.transfer.channel import Channel
-from parallel_magics.transfer.shared import SharedData
-from parallel_magics.worker.lanes import LANES, UNCLAIMED
-from parallel_magics.worker.messages import Exited, Finish, Finished, Hello, Opening, Report, Run
+from parallel_magics.pool.accounts import Account, Answer, Arrival, Loss, Setup
+from parallel_magics.pool.processes import Launcher, WorkerProcess
+from parallel_magics.pool.stalls import StallWatch
+from parallel_magics.pool.switchboard import Switchboard
+from parallel_magics.worker.lanes import UNCLAIMED, Lane, Stage
+from parallel_magics.worker.messages import Exited, Finish, Finished, Gpu, Hello, Initialized, Leave, Report, Run
 
+IDLE_SECONDS = 600.0
 _MOST_FALSE_STARTS = 3  # for each worker, in a row
+_ROUND = 0.2  # of the keeper
+_STALL_LOOK = 1.0
 
-
-class Arrival(NamedTuple):
-    message: Report | Finished
-    memory: memoryview | None
-    worker: WorkerProcess
-
-
-class Death(NamedTuple):
-    item: int
-    worker: int
-    cause: str
-    frames: list[tuple[str, int, str]]
-
-
-@dataclass(eq=False)
-class Account:
-    """What the pool knows of a job."""
-
-    opening: Opening
-    shared: SharedData
-    id: int = field(default_factory=itertools.count().__next__)
-    inbox: deque[Arrival | Death | ParallelError] = field(default_factory=deque)
-    asked: set[WorkerProcess] = field(default_factory=set)  # those that owe it a `Finished`
-    stop_early: bool = False  # a failure cancels earlier items too
+engines: WeakSet["Engine"] = WeakSet()
 
 
 class Engine:
-    def __init__(self) -> None:
-        self.scheduler = plan.Scheduler()
+    def __init__(
+        self, gpus: tuple[Gpu, ...] = (), setup: Setup | None = None, quota: int | None = None, lasting: bool = False
+    ) -> None:
+        """Idle workers exit, unless the pool is `lasting`."""
+        self.gpus, self.setup, self._quota, self._lasting = gpus, setup, quota, lasting
+        self.scheduler = plan.Scheduler(quota)
         self.workers: dict[int, WorkerProcess] = {}
-        self._accounts: dict[int, Account] = {}
-        self._launcher: Launcher | None = None
-        self._selector = selectors.DefaultSelector()
-        self._turn = threading.Condition(threading.RLock())
-        self._polling = 0  # the thread that waits on the pipes
-        self._busy = False
-        self._afterwards: list[Callable[[], object]] = []
-        self._false_starts = 0
+        self.accounts: dict[int, Account] = {}
         self.last_error: ParallelError | None = None  # why it last shut down
-
-    @contextmanager
-    def _books(self) -> Iterator[None]:
-        with self._turn, Uninterrupted():
-            self._busy = True
-            try:
-                yield
-                while self._afterwards:
-                    self._afterwards.pop()()
-            finally:
-                self._busy = False
-                self._turn.notify_all()
+        self.broken = False  # for good, by that error
+        self.retired = False  # it stops once its jobs have ended
+        self._launcher: Launcher | None = None
+        self.board = Switchboard(self._read, lambda: self.scheduler.next_tick(), self._tick)
+        self.pump, self._books = self.board.pump, self.board.books
+        self._false_starts = 0
+        self._last_used = time.monotonic()
+        engines.add(self)
 
     def open(self, account: Account, size: int) -> None:
         self.pump(0)  # a worker may have died while idle
         with self._books():
-            self._accounts[account.id] = account
+            if self.broken and self.last_error:
+                account.inbox.append(self.last_error)
+                return
+            self.accounts[account.id] = account
             self._resize(size)
 
     def resize(self, size: int) -> None:
@@ -88,19 +61,16 @@ class Engine:
             self._resize(size)
 
     def _resize(self, size: int) -> None:
+        self._last_used = time.monotonic()
         if size != self.scheduler.size or len(self.workers) != size:
             self._false_starts = 0
-            try:
-                self._handle(plan.Resized(size))
-            except Exception as error:
-                self._shut_down(ParallelError(str(error)))
-                raise
+            self._handle(plan.Resized(size))
             self._retire()
 
     def submit(self, chunks: list[plan.Chunk]) -> None:
         with self._books():
             for chunk in chunks:
-                if chunk.job in self._accounts:
+                if chunk.job in self.accounts:
                     self._handle(plan.Submitted(chunk))
 
     def cancel(self, account: Account, first: int = 0) -> None:
@@ -108,48 +78,54 @@ class Engine:
             self._handle(plan.Cancelled(account.id, first))
 
     def chunks_of(self, account: Account) -> int:
-        with self._turn:
+        with self.board.turn:
             return self.scheduler.chunks_of(account.id)
 
     def ask(self, account: Account, questions: dict[WorkerProcess, Any], final: bool) -> None:
-        """Each of these workers that lives will put a `Finished` in the job's inbox."""
+        """Each of these workers that lives will put an `Answer` in the job's inbox."""
         with self._books():
             for worker, question in questions.items():
                 if self.workers.get(worker.index) is worker and account.id in worker.shares:
                     account.asked.add(worker)
-                    self._send(worker.channel, Finish(account.id, True, final, question))
+                    self.board.send(worker.channel, Finish(account.id, True, final, question))
                     if final:
                         del worker.shares[account.id]
 
     def close(self, account: Account) -> None:
         """The garbage collector may call this, when it drops a stream, in the middle of any other call."""
-        with self._turn:
-            if self._busy:
-                self._afterwards.append(lambda: self._close(account))
-                return
-            with self._books():
-                self._close(account)
-
-    @property
-    def reentered(self) -> bool:
-        with self._turn:
-            return self._busy or self._polling == threading.get_ident()
+        self.board.soon(lambda: self._close(account))
 
     def _close(self, account: Account) -> None:
-        if self._accounts.pop(account.id, None) and self.scheduler.chunks_of(account.id):
+        self._last_used = time.monotonic()
+        if self.accounts.pop(account.id, None) and self.scheduler.chunks_of(account.id):
             self._handle(plan.Cancelled(account.id))
         for worker in self.workers.values():
             if worker.shares.pop(account.id, None) is None:
                 continue
             if account.opening.task.local or account.shared.segment.size:  # it holds data that is worth freeing
-                self._send(worker.channel, Finish(account.id, False))
+                self.board.send(worker.channel, Finish(account.id, False))
             else:
                 worker.closed.append(account.id)
         self._retire()
 
-    def stop(self) -> None:
+    def stop(self, error: ParallelError | None = None) -> None:
+        """With an `error`, for good."""
+        self.broken |= error is not None
+        error = error or ParallelError("The workers were stopped while this job was running.")
+        self.board.soon(lambda: self._shut_down(error))
+
+    def dismiss(self, give_up: Callable[[float], bool]) -> None:
+        """Let the workers that have no chunk flush their queues and exit, until `give_up(seconds waited)`."""
         with self._books():
-            self._shut_down(ParallelError("The workers were stopped while this job was running."))
+            self.broken, busy = True, self.scheduler.running()
+            self.last_error = self.last_error or ParallelError("The pool has been closed.")
+            self.scheduler.size = 0
+            leaving = [worker for index, worker in self.workers.items() if index not in busy]
+            for worker in leaving:
+                self.board.send(worker.channel, Leave())
+        started = time.monotonic()
+        while set(leaving) & set(self.workers.values()) and not give_up(time.monotonic() - started):
+            self.pump(0.05)
 
     def disown(self) -> None:
         """In a forked child of the kernel: let go of the workers, and leave them running."""
@@ -158,38 +134,40 @@ class Engine:
         if self._launcher:
             self._launcher.channel.close()
 
-    def pump(self, timeout: float, until: Callable[[], object] = bool) -> None:
-        """Wait up to `timeout` for messages, unless `until()` holds already, and deal with them."""
-        try:
-            with self._turn:
-                if until():
-                    return
-                if self._polling:
-                    self._turn.wait(timeout)
-                    return
-                self._polling = threading.get_ident()
-                tick = self.scheduler.next_tick()
-            ready = self._selector.select(timeout if tick is None else min(timeout, tick - time.monotonic()))
-            if ready or tick is not None:
-                with self._books():
-                    self._serve(ready, tick)
-        finally:
-            if self._polling == threading.get_ident():
-                with self._turn:
-                    self._polling = 0
-                    self._turn.notify_all()
+    def survey(self, look: Callable[[WorkerProcess, Lane | None], Any]) -> list[Any]:
+        """Call `look` with each worker, and the lane that it is at, while nothing changes."""
+        self.pump(0)
+        with self._books():
+            lanes = {index: self.workers[index].lanes[lane] for index, (lane, _) in self.scheduler.running().items()}
+            return [look(worker, lanes.get(index)) for index, worker in sorted(self.workers.items())]
 
-    def _serve(self, ready: list[tuple[selectors.SelectorKey, int]], tick: float | None) -> None:
-        for key, events in ready:
-            owner = key.data
-            if owner.channel.link.fileno() >= 0:  # an earlier message may have ended it
-                if events & selectors.EVENT_WRITE:
-                    owner.channel.flush()
-                    self._watch_backlog(owner.channel)
-                self._read(owner)
-        if tick is not None and time.monotonic() >= tick:
-            places = self.scheduler.places()
-            self._handle(plan.Tick({place: self.workers[place[0]].lanes[place[1]].running for place in places}))
+    def _keep(self, launcher: Launcher) -> None:
+        """The keeper's thread: timeouts, stalls and idle exits do not wait for a job's own thread."""
+        stalls, next_look = StallWatch(), 0.0
+        while self._launcher is launcher:
+            time.sleep(_ROUND)
+            if time.monotonic() - self.board.last_pumped > _ROUND / 2:
+                self.pump(0)
+            if time.monotonic() >= next_look:
+                next_look = time.monotonic() + _STALL_LOOK
+                with self._books():
+                    launcher.forget_oom_kills() if not self.accounts else None
+                    stalls.look(self.workers, self.scheduler.running(), self.accounts, launcher.pid)
+                    self._end_idle_workers()
+
+    def _end_idle_workers(self) -> None:
+        if self.accounts or self._lasting or self.scheduler.places():
+            return
+        if self.retired or time.monotonic() - self._last_used > IDLE_SECONDS:
+            for worker in [each for each in self.workers.values() if self.retired or not each.resident]:
+                self._remove(worker)
+            if not self.workers:
+                self._shut_down(ParallelError("The workers were idle, and have exited."))
+
+    def _tick(self) -> None:
+        lanes = {place: self.workers[place[0]].lanes[place[1]] for place in self.scheduler.places()}
+        untimed = [place for place, lane in lanes.items() if lane.stage is not Stage.RUNNING]
+        self._handle(plan.Tick({place: lane.running for place, lane in lanes.items()}, untimed))
 
     def _read(self, owner: Launcher | WorkerProcess) -> bool:
         """Returns whether there may be more."""
@@ -199,142 +177,216 @@ class Engine:
             return False
         except EOFError:
             if isinstance(owner, Launcher):
-                self._launcher_died(owner)
+                words = f"The process that starts workers has ended, so they were stopped.\n{owner.last_words()}"
+                self._shut_down(ParallelError(words.strip()))
             else:  # the launcher will tell why; a worker that has only closed its socket is of no use
-                self._unregister(owner.channel)
+                self.board.disconnect(owner.channel)
                 owner.signal(signal.SIGKILL)
             return False
+        except OSError as error:
+            self._shut_down(ParallelError(f"The kernel cannot read from its workers: {error}. Close some files."))
+            return False
         for message, segments in deliveries:
-            if isinstance(message, Exited):
+            if isinstance(owner, Launcher):
+                assert isinstance(message, Exited)
                 for worker in [each for each in self.workers.values() if each.serial == message.serial]:
-                    self._bury(worker, describe_exit(message.code))
-            elif isinstance(owner, WorkerProcess):
+                    self._bury(worker, owner.explain_exit(message.code))
+            elif self.workers.get(owner.index) is owner:
                 self._on_message(owner, message, segments[0].map() if segments else None)
-        return True
+        return owner.channel.link.fileno() >= 0
 
-    def _on_message(self, worker: WorkerProcess, message: Hello | Report | Finished, memory: Any) -> None:
-        if isinstance(message, Hello):
-            worker.pid = message.pid
-            self._handle(plan.WorkerReady(worker.index))
-            return
-        account = self._accounts.get(message.job)
-        if account:
-            account.inbox.append(Arrival(message, memory, worker))
-        if isinstance(message, Finished):
-            if account:
+    def _on_message(self, worker: WorkerProcess, message: object, memory: memoryview | None) -> None:
+        if isinstance(message, Report):
+            self._on_report(worker, message, memory)
+        elif isinstance(message, Finished):
+            if account := self.accounts.get(message.job):
+                account.inbox.append(Answer(message, memory, worker))
                 account.asked.discard(worker)
+        elif isinstance(message, Hello):
+            worker.pid = message.pid
+            if self.setup:
+                self.board.send(worker.channel, *self.setup.order())
+            else:
+                self._on_ready(worker)
+        elif isinstance(message, Initialized) and self.setup:
+            error = self.setup.conclude(message, memory)
+            self.stop(error) if error else self._on_ready(worker)
+
+    def _on_ready(self, worker: WorkerProcess) -> None:
+        worker.ready = True
+        self._handle(plan.WorkerReady(worker.index))
+
+    def _on_report(self, worker: WorkerProcess, report: Report, memory: memoryview | None) -> None:
+        place, account = (worker.index, report.lane), self.accounts.get(report.job)
+        worker.done += report.done
+        worker.worked, worker.resident, self._false_starts = True, report.findings.resident, 0
+        failed = report.failure is not None
+        if report.unloaded is not None:
+            for lost in self._handle(plan.Abandoned(place)):
+                if account:
+                    chunk = replace(lost.chunk, start=lost.items.start, stop=lost.items.stop)
+                    account.inbox.append(Arrival(report, memory, worker, chunk))
+            self._handle(plan.Resized(self.scheduler.size))
             return
-        worker.done += message.done
-        self._false_starts = 0
-        failed = message.failure is not None
-        if account and (failed or message.halted):  # first, so that no later item is handed out
-            self._cancel_after(account, message.start + message.done + failed)
-        self._handle(plan.Reported((worker.index, message.lane), message.done + failed, message.ended))
+        if account:
+            account.inbox.append(Arrival(report, memory, worker, self.scheduler.chunk_at(place)))
+            if report.halted or (failed and not account.opening.tolerant):  # first, so that no later item goes out
+                self._cancel_after(account, report.start + report.done + failed)
+        if losses := self._handle(plan.Reported(place, report.done + failed, report.ended)):
+            self._announce(
+                [Loss(each.chunk, each.items, worker.index, Stage.RUNNING, None, worker.expiry) for each in losses]
+            )
 
     def _cancel_after(self, account: Account, first: int) -> None:
         self._handle(plan.Cancelled(account.id, 0 if account.stop_early else first))
 
+    def _announce(self, losses: list[Loss]) -> None:
+        """Tell the jobs, and then go on, with a new worker in place of a dead one."""
+        for loss in losses:
+            if account := self.accounts.get(loss.chunk.job):
+                account.inbox.append(loss)
+                if loss.stage is Stage.RUNNING and not account.opening.tolerant:
+                    self._cancel_after(account, loss.items.start)
+        self._handle(plan.Resized(self.scheduler.size))
+
     def _bury(self, worker: WorkerProcess, cause: str) -> None:
         while self._read(worker):  # its last reports
             pass
-        running = {lane: worker.lanes[lane].running for lane in range(LANES)}
-        self._drop(worker)
-        self._false_starts += 1
-        if self._false_starts > _MOST_FALSE_STARTS * self.scheduler.size and self._launcher:
-            words = self._launcher.last_words()
-            self._shut_down(ParallelError(f"Workers cannot start: they end with {cause}.\n{words}".strip()))
+        if self.workers.get(worker.index) is not worker:
             return
-        actions = self.scheduler.handle(plan.WorkerExited(worker.index, running), time.monotonic())
-        self._perform(actions)
-        for action in actions:
-            if isinstance(action, plan.Lose) and (account := self._accounts.get(action.chunk.job)):
-                self._false_starts = 0
-                account.inbox.append(Death(action.index, worker.index, cause, worker.crash_frames()))
-                self._cancel_after(account, action.index)
+        number, _ = self.scheduler.running().get(worker.index, (None, None))
+        lane = worker.lanes[number or 0]
+        stage, suspects = _blame(lane) if number is not None else (Stage.BETWEEN, range(0))
+        frames, exact = worker.last_stack(lane.running)
+        self._false_starts += not (worker.worked or suspects or self.broken)
+        if self._false_starts > _MOST_FALSE_STARTS * self.scheduler.size > 0 and self._launcher:
+            words = f"Workers cannot start: they end with {cause}.\n{self._launcher.last_words()}".strip()
+            self.stop(self.setup.failed(words)) if self.setup else self._shut_down(ParallelError(words))
+            return
+        self._drop(worker)
+        by_lane = {each: suspects if each == number else range(0) for each in range(len(worker.lanes))}
+        losses = [
+            Loss(each.chunk, each.items, worker.index, Stage.RUNNING, None, worker.expiry)
+            if each.timed_out
+            else Loss(each.chunk, each.items, worker.index, stage, cause, frames, exact)
+            for each in self._handle(plan.WorkerExited(worker.index, by_lane))
+        ]
+        if number is not None or self.accounts or self._lasting or not worker.ready:
+            self._announce(losses)
 
     def _drop(self, worker: WorkerProcess) -> None:
         del self.workers[worker.index]
-        self._unregister(worker.channel)
+        self.board.disconnect(worker.channel)
         worker.signal(signal.SIGKILL)
         worker.disown()
-        for account in self._accounts.values():
+        for account in self.accounts.values():
             account.asked.discard(worker)
+
+    def _remove(self, idle: WorkerProcess) -> None:
+        self._drop(idle)
+        self._handle(plan.WorkerExited(idle.index, {}))
 
     def _retire(self) -> None:
         """Stop the surplus workers, once no job may still want something of them."""
-        for index in self.scheduler.surplus():
+        for index in [] if self._lasting else self.scheduler.surplus():
             if not self.workers[index].shares:
-                self._drop(self.workers[index])
-                self._handle(plan.WorkerExited(index, {}))
-
-    def _launcher_died(self, launcher: Launcher) -> None:
-        message = f"The process that starts workers has ended, so they were stopped.\n{launcher.last_words()}"
-        self._shut_down(ParallelError(message.strip()))
+                self._remove(self.workers[index])
 
     def _shut_down(self, error: ParallelError) -> None:
         for worker in list(self.workers.values()):
             self._drop(worker)
         if self._launcher:
-            self._unregister(self._launcher.channel)
+            self.board.disconnect(self._launcher.channel)
             self._launcher.stop()
-        self._launcher, self.scheduler, self.last_error = None, plan.Scheduler(), error
-        for account in self._accounts.values():
+        self._launcher, self.scheduler, self.last_error = None, plan.Scheduler(self._quota), error
+        for account in self.accounts.values():
             account.inbox.append(error)
-        self._accounts.clear()
+        self.accounts.clear()
+        self.board.wake()
 
-    def _handle(self, event: plan.Event) -> None:
-        self._perform(self.scheduler.handle(event, time.monotonic()))
-
-    def _perform(self, actions: list[plan.Action]) -> None:
-        answers = []  # held back, since later actions in the list were decided without them
-        for action in actions:
+    def _handle(self, event: plan.Event) -> list[plan.Lose]:
+        """Carry out the scheduler's answer, but for the losses. After any, it waits for another event."""
+        answers, losses = [], []  # answers are held back, since later actions were decided without them
+        for action in self.scheduler.handle(event, time.monotonic()):
             match action:
                 case plan.Send((index, lane), chunk):
                     self._send_chunk(self.workers[index], lane, chunk)
                 case plan.Start(index):
-                    self._start(index)
+                    if not self._start(index):
+                        return []
                 case plan.Trim((index, lane) as place, limit):
                     answers.append(plan.Trimmed(place, limit, self.workers[index].lanes[lane].trim(limit)))
+                case plan.Expire((index, lane)):
+                    self.workers[index].expiry = self.workers[index].stack(self.workers[index].lanes[lane].running)
                 case plan.Interrupt((index, lane)):
                     self.workers[index].lanes[lane].cancel()
                     if self.workers[index].lanes[lane].running != UNCLAIMED:
                         self.workers[index].signal(signal.SIGINT)
                 case plan.Kill(index):
                     self.workers[index].signal(signal.SIGKILL)
+                case plan.Dismiss(index):
+                    self.board.send(self.workers[index].channel, Leave())
+                case plan.Lose():
+                    losses.append(action)
         for answer in answers:
-            self._handle(answer)
+            if answer.place[0] in self.workers:
+                self._handle(answer)
+        return losses
 
-    def _start(self, index: int) -> None:
-        if self._launcher is None:
-            self._launcher = Launcher()
-            self._selector.register(self._launcher.channel.link, selectors.EVENT_READ, self._launcher)
-        libraries = {name for account in self._accounts.values() for name in account.shared.libraries}
-        worker = self.workers[index] = WorkerProcess(index, self._launcher, libraries)
-        self._selector.register(worker.channel.link, selectors.EVENT_READ, worker)
-        self._watch_backlog(self._launcher.channel)
+    def _start(self, index: int) -> bool:
+        sources = [*self.accounts.values(), *([self.setup] if self.setup else [])]
+        libraries = {name for source in sources for name in source.shared.libraries}  # type: ignore[attr-defined]
+        try:
+            if self._launcher is None:
+                self._launcher = Launcher()
+                self.board.connect(self._launcher.channel, self._launcher)
+                threading.Thread(
+                    target=self._keep, args=[self._launcher], name="parallel-magics keeper", daemon=True
+                ).start()
+            gpu = self.gpus[index % len(self.gpus)] if self.gpus else None
+            worker = self.workers[index] = WorkerProcess(index, self._launcher, libraries, gpu)
+        except (OSError, ValueError) as error:
+            cure = " Ask for fewer workers." if isinstance(error, OSError) else ""
+            self._shut_down(ParallelError(f"Worker {index} cannot start: {error}.{cure}"))
+            return False
+        self.board.connect(worker.channel, worker)
+        self.board.watch_backlog(self._launcher.channel)
+        return True
 
     def _send_chunk(self, worker: WorkerProcess, lane: int, chunk: plan.Chunk) -> None:
-        account, batch = self._accounts[chunk.job], chunk.cargo
+        account, cargo = self.accounts[chunk.job], chunk.cargo
         sent = worker.shares.get(chunk.job)
         shares = account.shared.parcels[sent:]
         worker.shares[chunk.job] = (sent or 0) + len(shares)
         worker.lanes[lane].reset(chunk.stop)
-        span = chunk.start, chunk.stop, chunk.origin, chunk.block
-        opening = account.opening if sent is None else None
-        order = Run(chunk.job, lane, *span, batch.parcels, batch.segment.fd is not None, shares, opening, worker.closed)
+        span = chunk.start, chunk.stop, chunk.origin, chunk.block, chunk.attempt
+        items = cargo.parcels, cargo.segment.fd is not None, cargo.first_object
+        order = Run(chunk.job, lane, *span, *items, shares, account.opening if sent is None else None, worker.closed)
         worker.closed = []
-        self._send(worker.channel, order, [account.shared.segment, batch.segment] if shares else [batch.segment])
+        self.board.send(worker.channel, order, [account.shared.segment, cargo.segment] if shares else [cargo.segment])
 
-    def _send(self, channel: Channel, message: object, segments: Any = ()) -> None:
-        channel.send(message, segments)
-        if channel.backlog:
-            self._watch_backlog(channel)
 
-    def _watch_backlog(self, channel: Channel) -> None:
-        with suppress(KeyError):  # it has ended
-            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if channel.backlog else 0)
-            self._selector.modify(channel.link, events, self._selector.get_key(channel.link).data)
+def _blame(lane: Lane) -> tuple[Stage, range]:
+    """What a dead worker was doing, and the items that may have caused its death."""
+    if lane.running == UNCLAIMED:
+        return Stage.BETWEEN, range(0)
+    if lane.stage in (Stage.SHARED, Stage.ITEMS):
+        return lane.stage, range(sys.maxsize)
+    if lane.packing:
+        return Stage.RESULTS, range(lane.running + 1)
+    return Stage.RUNNING, range(lane.running, lane.running + 1)
 
-    def _unregister(self, channel: Channel) -> None:
-        with suppress(KeyError):
-            self._selector.unregister(channel.link)
+
+def _stop_all() -> None:
+    for engine in list(engines):
+        engine.stop()
+
+
+def _disown_all() -> None:
+    for engine in engines:
+        engine.disown()
+    engines.clear()
+
+
+atexit.register(_stop_all)
+os.register_at_fork(after_in_child=_disown_all)

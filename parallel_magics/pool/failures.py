@@ -1,32 +1,112 @@
 """The words for what went wrong in a job."""
 
 import linecache
+import sys
+from typing import Any
 
-from parallel_magics.errors import LostChangeWarning, WorkerDied, describe_item
-from parallel_magics.pool.engine import Death
+from parallel_magics.errors import (
+    Failure,
+    ItemTimeout,
+    LostChangeWarning,
+    ParallelError,
+    WorkerDied,
+    add_note,
+    describe_item,
+    headline,
+)
+from parallel_magics.pool.accounts import Loss, Stall
+from parallel_magics.pool.processes import OUT_OF_MEMORY
+from parallel_magics.pool.progress import duration
 from parallel_magics.pool.replay import shell
+from parallel_magics.transfer import frames as tracebacks
+from parallel_magics.transfer.origin import is_library_file
+from parallel_magics.worker.lanes import Stage
 from parallel_magics.worker.messages import Change
+from parallel_magics.worker.stacks import Frame
+
+_MOST_FRAMES = 8
+_MOST_LISTED = 10
+_WHILE = {
+    Stage.SHARED: " while it loaded the job's functions and data",
+    Stage.ITEMS: " while the item was unpickled",
+    Stage.RESULTS: " while its result was pickled",
+}
 
 
-def describe_place(file: str, line: int) -> str:
+def describe_place(frame: Frame) -> str:
     """For example "at `decode(raw)` in cell [4], line 3"."""
-    named = shell() and shell().compile.format_code_name(file)
-    where = f"cell {named[1].removeprefix('In')}" if named else file
-    source = linecache.getline(file, line).strip()
-    return f"at `{source}` in {where}, line {line}" if source else f"in {where}, line {line}"
+    named = shell() and shell().compile.format_code_name(frame.file)
+    where = f"cell {named[1].removeprefix('In')}" if named else frame.file
+    source = linecache.getline(frame.file, frame.line).strip()[:120]
+    return f"at `{source}` in {where}, line {frame.line}" if source else f"in {where}, line {frame.line}"
 
 
-def worker_died(death: Death, item: object, done: int, total: int | None) -> WorkerDied:
-    lines = [f"{describe_item(death.item, item)} killed worker {death.worker} with {death.cause}"]
-    if death.frames:
-        lines[0] += f", {describe_place(*death.frames[0][:2])}"
-    lines[0] += "."
-    lines += [f"  called {describe_place(file, line)}" for file, line, _ in death.frames[1:6]]
-    if death.cause == "SIGKILL":
-        lines.append("That is often the out-of-memory killer: try fewer workers.")
-    finished = f"{done:,} of {total:,}" if total else f"{done:,}"
-    lines.append(f"{finished} items finished. The next job gets a new worker in its place.")
-    return WorkerDied("\n".join(lines))
+def describe_stack(frames: list[Frame], most: int = _MOST_FRAMES) -> list[str]:
+    """Innermost first."""
+    lines = [f"  {frame.function.replace('<module>', 'the loop')}, {describe_place(frame)}" for frame in frames]
+    return lines if len(lines) <= most else [*lines[: most // 2], "  ...", *lines[-most // 2 :]]
+
+
+def _located(opening: str, frames: list[Frame], *advice: str, exact: bool = True) -> str:
+    """`opening`, the user's own innermost line, and the whole stack."""
+    if frames:
+        own = next((frame for frame in frames if not is_library_file(frame.file)), frames[0])
+        opening += f", {'' if exact else 'last seen '}{describe_place(own)}"
+    return "\n".join([f"{opening}.", *(describe_stack(frames) if len(frames) > 1 else ()), *advice])
+
+
+def lost(loss: Loss, item: object) -> ParallelError:
+    name, how = describe_item(loss.items.start, item), f"{loss.cause}{_WHILE.get(loss.stage, '')}"
+    if loss.cause is None:
+        return ItemTimeout(_located(f"{name} ran past its timeout of {loss.chunk.timeout:g} s", loss.frames))
+    advice = {
+        OUT_OF_MEMORY: ["Use fewer workers, or smaller items."],
+        "SIGKILL": ["Another process may have sent it, for example to free memory."],
+    }.get(loss.cause, [])
+    opening = f"{name} killed worker {loss.worker}" if loss.stage is not Stage.SHARED else f"Worker {loss.worker} ended"
+    return WorkerDied(_located(f"{opening} with {how}", loss.frames, *advice, exact=loss.exact))
+
+
+def exited(leaving: SystemExit, index: int, item: object, worker: int) -> WorkerDied:
+    """Raised as it is, it would end the user's own program."""
+    frames = [Frame(each.file, each.line, each.function) for each in tracebacks.describe(leaving.__traceback__)]
+    opening = f"{describe_item(index, item)} called sys.exit({leaving.code!r}) in worker {worker}"
+    return WorkerDied(_located(opening, frames[::-1]))
+
+
+def stalled(stall: Stall, item: list[object], resumable: bool) -> str:
+    what = "It is still starting" if stall.item is None else f"It is on {describe_item(stall.item, *item or [...])}"
+    opening = f"Worker {stall.worker} has stalled: no progress and no CPU use for {duration(stall.seconds)}."
+    advice = "The job goes on. An interrupt keeps what has finished; timeout=S ends such items." if resumable else ""
+    during = _WHILE.get(stall.stage, "") if stall.item is not None and stall.stage is not Stage.RESULTS else ""
+    return _located(f"{opening} {what}{during}", stall.frames, advice).rstrip()
+
+
+def advise_resume(error: Any, done: int, total: int | None, is_loop: bool, lasted: bool) -> None:
+    """Our own errors always say how to go on; others, once the job has taken some time."""
+    advice = f"{f'{done:,} of {total:,}' if total else f'{done:,}'} items finished. Go on with pm.last_job().resume()"
+    if not isinstance(error, KeyboardInterrupt):
+        advice += ", or use --errors continue" if is_loop else ', or pass errors="continue"'
+    if isinstance(error, WorkerDied | ItemTimeout):
+        error.args = (f"{error}\n{advice}.",)
+    elif lasted:
+        add_note(error, f"{advice}.")
+
+
+def list_failures(label: str, failures: list[Failure], total: int, is_loop: bool) -> None:
+    fate = f", and {'was' if len(failures) == 1 else 'were'} left out" if is_loop else ""
+    lines = [f"{label}: {len(failures):,} of {total:,} items failed{fate}. See pm.last_job().failures."]
+    for failure in failures[:_MOST_LISTED]:
+        name, words = describe_item(failure.index, failure.item), headline(failure.error)
+        remarks = [
+            note for note in getattr(failure.error, "__notes__", ()) if note.startswith(("The input", "Its earlier"))
+        ]
+        lines.append(
+            "  " + " ".join([words if name in words else f"{name}: {words}", *(f"({each})" for each in remarks)])
+        )
+    if len(failures) > _MOST_LISTED:
+        lines.append(f"  and {len(failures) - _MOST_LISTED:,} more")
+    print("\n".join(lines), file=sys.stderr)
 
 
 def lost_change(change: Change, in_loop: bool) -> LostChangeWarning:

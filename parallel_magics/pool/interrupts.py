@@ -1,10 +1,20 @@
-"""Holds an interrupt back while the pool's books are half written."""
+"""Holds an interrupt back while the pool's or a job's books are half written."""
 
 import threading
-from signal import SIGINT
+from collections.abc import Callable
+from signal import SIGINT, pthread_kill
 from typing import Any
 
 from parallel_magics.transfer.adapters.cpython import signals
+
+_PATIENCE = 0.25
+
+
+def _take_over(handler: Callable[..., object]) -> Any:
+    """Returns the handler that was in force, or None where interrupts do not come to Python's."""
+    if threading.current_thread() is threading.main_thread() and callable(signals.getsignal(SIGINT)):
+        return signals.signal(SIGINT, handler)
+    return None
 
 
 class Uninterrupted:
@@ -12,12 +22,55 @@ class Uninterrupted:
 
     def __enter__(self) -> None:
         self._held: list[Any] = []
-        self._handler: Any = None
-        if threading.current_thread() is threading.main_thread() and callable(signals.getsignal(SIGINT)):
-            self._handler = signals.signal(SIGINT, lambda *arguments: self._held.append(arguments))
+        self._handler = _take_over(lambda *arguments: self._held.append(arguments))
 
     def __exit__(self, *_: object) -> None:
         if self._handler:
             signals.signal(SIGINT, self._handler)
             if self._held:
                 self._handler(*self._held.pop())
+
+
+_patient: list["Patient"] = []
+
+
+class Patient:
+    """Inside this block an interrupt waits for `checkpoint`, where a job's books are in order.
+
+    If none comes soon, or the user insists, it takes effect wherever it finds us.
+    """
+
+    def __enter__(self) -> None:
+        self.nudge: Callable[[], object] = bool
+        self._held: Any = None
+        self._handler = _take_over(self._hold)
+        if self._handler:
+            _patient.append(self)
+
+    def _hold(self, *arguments: Any) -> None:
+        if self._held:
+            self.deliver()
+        else:
+            self._held = arguments
+            self._reminder = threading.Timer(_PATIENCE, pthread_kill, (threading.get_ident(), SIGINT))
+            self._reminder.start()
+            self.nudge()
+
+    def deliver(self) -> None:
+        if self._held:
+            self._reminder.cancel()
+            arguments, self._held = self._held, None
+            self._handler(*arguments)
+
+    def __exit__(self, *_: object) -> None:
+        if self._handler:
+            _patient.pop()
+            signals.signal(SIGINT, self._handler)
+            self.deliver()
+
+
+def checkpoint(nudge: Callable[[], object] = bool) -> None:
+    """Should an interrupt come before the next checkpoint, `nudge` is called, to bring that one nearer."""
+    if _patient and threading.current_thread() is threading.main_thread():
+        _patient[-1].nudge = nudge
+        _patient[-1].deliver()

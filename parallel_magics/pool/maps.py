@@ -1,17 +1,22 @@
 """`map`, `starmap` and `imap`."""
 
+import operator
 import sys
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from types import FunctionType
 from typing import Any, TypeVar
 
-from parallel_magics.errors import hide_our_frames
+from parallel_magics.errors import ParallelError, hide_our_frames
 from parallel_magics.options import Options, whole_number
-from parallel_magics.pool import sources
+from parallel_magics.pool import default, failures, functions, sources
 from parallel_magics.pool.feed import Feed
-from parallel_magics.pool.job import Consumer, Job, Piece
+from parallel_magics.pool.interrupts import Patient
+from parallel_magics.pool.job import ActiveJob, Consumer
+from parallel_magics.pool.ledger import Ledger
+from parallel_magics.pool.record import Job
+from parallel_magics.pool.serial import SerialJob
 from parallel_magics.transfer.names import Names
-from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker import resident
 from parallel_magics.worker.mapping import MapTask
 
@@ -21,13 +26,15 @@ T = TypeVar("T")
 def map(fn: Callable[..., T], *iterables: Iterable[Any], **options: Any) -> list[T]:
     """Call `fn` on each item in the workers, and return the results as a list in input order.
 
-    `fn` may be a lambda, a method or any notebook function. The first failure is raised at once.
-    The options are `workers`, `threads`, `chunk`, `seed`, `private`, `progress` and `serial`::
+    `fn` may be a lambda, a method or any notebook function. The first failure is raised at once, and
+    `pm.last_job()` then has what finished. The options are `workers`, `threads`, `gpus`, `chunk`, `timeout`,
+    `retries`, `errors`, `seed`, `private`, `pool`, `progress` and `serial`::
 
-        sizes = pm.map(lambda path: len(path.read_bytes()), paths, workers=4)
+        sizes = pm.map(lambda path: len(path.read_bytes()), paths, workers=4, errors="continue")
     """
     try:
-        return _Call(fn, iterables, options).to_list()
+        results: list[T] = _start(fn, iterables, options)
+        return results
     except BaseException as error:
         hide_our_frames(error)
         raise
@@ -36,7 +43,8 @@ def map(fn: Callable[..., T], *iterables: Iterable[Any], **options: Any) -> list
 def starmap(fn: Callable[..., T], iterable: Iterable[Iterable[Any]], **options: Any) -> list[T]:
     """Like `map`, with each item unpacked into the arguments of `fn`."""
     try:
-        return _Call(fn, (iterable,), options, star=True).to_list()
+        results: list[T] = _start(fn, (iterable,), options, star=True)
+        return results
     except BaseException as error:
         hide_our_frames(error)
         raise
@@ -56,92 +64,196 @@ def imap(
     """
     try:
         window = None if window is None else whole_number("window", window, 1)
-        stream = _Call(fn, iterables, options).to_stream(bool(ordered), window)
-        next(stream)  # the job starts now, and its clean-up is armed
+        stream: Iterator[T] = _start(fn, iterables, options, stream=(bool(ordered), window))
         return stream
     except BaseException as error:
         hide_our_frames(error)
         raise
 
 
-def _label(fn: Any, namespace: dict[str, Any]) -> tuple[str, dict[str, object]]:
-    """What to call the function, and the objects to name in messages about it."""
-    owner = getattr(fn, "__self__", fn)
-    name = getattr(fn, "__name__", None)
-    if owner is not fn or name is None:
-        for variable, value in list(namespace.items()):
-            if value is owner and not variable.startswith("_"):
-                label = variable if owner is fn else f"{variable}.{name}"
-                return label, {variable: owner, label: fn}
-    label = str(name or type(fn).__name__)
-    return label, {label: fn}
+def _start(
+    fn: Any,
+    iterables: tuple[Any, ...],
+    given: dict[str, Any],
+    star: bool = False,
+    stream: tuple[bool, int | None] | None = None,
+) -> Any:
+    if not callable(fn):
+        raise TypeError(f"the first argument must be a function, not a {type(fn).__name__}")
+    if not iterables:
+        raise TypeError("give at least one iterable after the function")
+    options, bars, star = Options.parse(given), list[Any](), star or len(iterables) > 1
+    serial = options.serial or (resident.identity is not None and options.pool is None)
+    if not serial:
+        iterables = tuple(sources.without_bar(iterable, bars) for iterable in iterables)
+    items = zip(*iterables, strict=False) if len(iterables) > 1 else iterables[0]
+    if serial:
+        return SerialJob(fn, items, star, options, stream is not None).start()
+    return (_Stream if stream else _Map)(fn, Feed(items), star, options, *stream or (False, None)).start(bars)
 
 
-class _Call:
-    def __init__(self, fn: Any, iterables: tuple[Any, ...], options: dict[str, Any], star: bool = False) -> None:
-        if not callable(fn):
-            raise TypeError(f"the first argument must be a function, not a {type(fn).__name__}")
-        if not iterables:
-            raise TypeError("give at least one iterable after the function")
-        self._fn, self._options, self._bars = fn, Options.parse(options), list[Any]()
-        self._serial = self._options.serial or resident.in_worker  # so that processes do not multiply
-        if not self._serial:
-            iterables = tuple(sources.without_bar(iterable, self._bars) for iterable in iterables)
-        self._star = star or len(iterables) > 1
-        self._items = zip(*iterables, strict=False) if len(iterables) > 1 else iterables[0]
+class _Call(Job):
+    def __init__(self, fn: Any, feed: Feed, star: bool, options: Options, ordered: bool, window: int | None) -> None:
+        super().__init__("")
+        self._fn, self._star, self._options, self._ordered, self._window = fn, star, options, ordered, window
+        self._today: Callable[[], Any] = lambda: fn
+        self._ledger = Ledger(feed)
+        self._failures = self._ledger.failures
+        feed.single = window is not None
 
-    def _job(self, ordered: bool, bounded: bool, window: int | None = None) -> Job:
+    def _open(self, bars: list[Any]) -> ActiveJob:
         namespace, private = vars(sys.modules["__main__"]), self._options.private
         for name in private:
             if name not in namespace:
                 raise ValueError(f"private names {name!r}, which is not a variable of the notebook")
-        label, roots = _label(self._fn, namespace)
-        feed, shared = Feed(self._items), SharedData(namespace)
-        feed.single = window is not None
+        self._label, roots = functions.label_of(self._fn, namespace)
+        venue = default.venue_for(self._options)
+        shared = venue.shared_data(namespace)
         shared.add(roots, Names(frozenset(private), frozenset(), frozenset()) if private else None)
         code = self._fn.__code__ if type(self._fn) is FunctionType else None
-        consumer = Consumer(label, ordered, bounded, window, code=code, bars=self._bars)
-        return Job(MapTask(label, self._star, feed.stored), feed, shared, self._options, consumer)
+        consumer = Consumer(self._label, self._ordered, self._window, code=code, bars=bars)
+        task = MapTask(self._label, self._star, self._ledger.feed.stored)
+        return ActiveJob(task, self._ledger, shared, venue, self._options, consumer)
 
-    def to_list(self) -> list[Any]:
-        if self._serial:
-            return [self._fn(*item) if self._star else self._fn(item) for item in self._items]
-        job, parts = self._job(ordered=False, bounded=False), {}
+    def _close(self, job: ActiveJob, stopped: BaseException | None) -> None:
+        """Raises the job's error, unless something else has `stopped` it."""
+        ledger, job.hurried = self._ledger, stopped is not None
         try:
-            for piece in job.pieces():
-                parts[piece.start] = _values(job, piece)
-        finally:
             job.finish()
-        if job.failure:
-            raise job.failure.error
+        finally:
+            if stopped or job.error or ledger.failures:
+                self._today = functions.follow(self._fn)
+                ledger.pause()
+        if isinstance(stopped, KeyboardInterrupt) or job.failure:
+            failures.advise_resume(stopped or job.error, ledger.done, ledger.feed.total, False, job.progress.lasted)
+        if stopped is None and job.error is not None:
+            raise job.error
+        if stopped is None and ledger.failures:
+            failures.list_failures(self._label, self.failures, ledger.feed.taken, is_loop=False)
+
+    def _waiting(self) -> dict[int, Any]:
+        pieces = self._ledger.finished() if self._state != "running" else []
+        return {index: value for piece in pieces for index, value in enumerate(piece.values, piece.start)}
+
+    def _let_go(self) -> None:
+        """There is nothing left to run, so the last job need not keep the input and the function alive."""
+        self._ledger, self._fn, self._today = Ledger(Feed(())), None, lambda: None
+
+
+class _Map(_Call):
+    _parts: dict[int, list[Any]]
+
+    @property
+    def results(self) -> dict[int, Any]:
+        found = {index: value for start, part in list(self._parts.items()) for index, value in enumerate(part, start)}
+        return {
+            index: value for index, value in sorted((found | self._waiting()).items()) if index not in self._failures
+        }
+
+    def start(self, bars: list[Any]) -> list[Any]:
+        self._parts = {}
+        return self._run(self._open(bars))
+
+    def _resume(self) -> list[Any]:
+        if self._fn is None:
+            return self._joined()
+        self._fn = self._today()
+        job = self._open([])
+        failed = set(self._failures)
+        self._ledger.rewind(again=True)
+        for index in failed - self._failures.keys():
+            self._parts.pop(index, None)
+        return self._run(job)
+
+    def _run(self, job: ActiveJob) -> list[Any]:
+        with self._running(), Patient():
+            try:
+                while piece := job.next_piece():
+                    self._parts[piece.start] = piece.values
+                    job.consume(piece)
+            except BaseException as error:
+                self._close(job, error)
+                raise
+            self._close(job, None)
+        if not self._failures:
+            self._let_go()
+        return self._joined()
+
+    def _joined(self) -> list[Any]:
         results: list[Any] = []
-        for start in sorted(parts):
-            results += parts.pop(start)
+        for start in sorted(self._parts):
+            results += self._parts[start]
         return results
 
-    def to_stream(self, ordered: bool, window: int | None) -> Generator[Any, None, None]:
+
+class _Stream(_Call):
+    _iterator: Callable[[], Generator[Any, None, None] | None]
+    _yielding: tuple[int, int, Iterator[Any]] = 0, 0, iter(())
+
+    @property
+    def results(self) -> dict[int, Any]:
+        start, stop, rest = self._yielding
+        yielded = range(start, stop - operator.length_hint(rest))
+        return {index: value for index, value in sorted(self._waiting().items()) if index not in yielded}
+
+    def start(self, bars: list[Any]) -> Iterator[Any]:
+        self._ledger.feed.bounded = True
+        return self._begin(self._open(bars))
+
+    def _resume(self) -> Iterator[Any]:
+        if (stream := self._iterator()) and self._state == "open":
+            return stream
+        if self._fn is None:
+            if self._state == "finished":
+                return iter(())
+            raise ParallelError(
+                "This stream was dropped, and has let go of its input. To go on, keep it in a variable."
+            )
+        self._fn = self._today()
+        job = self._open([])
+        self._ledger.rewind()
+        return self._begin(job)
+
+    def _begin(self, job: ActiveJob) -> Iterator[Any]:
+        self._make_latest()
+        self._state, stream = "open", self._generate(job)
+        self._iterator = weakref.ref(stream)
+        next(stream)  # the job starts now, and its clean-up is armed
+        return stream
+
+    def _generate(self, job: ActiveJob) -> Generator[Any, None, None]:
         """Its first value is no result: it only shows that the job has started."""
         try:
-            if self._serial:
-                yield None
-                yield from (self._fn(*item) if self._star else self._fn(item) for item in self._items)
-                return
-            job = self._job(ordered, bounded=True, window=window)
             try:
-                job.start()
+                with Patient():
+                    job.attend()
                 yield None
-                for piece in job.pieces():
-                    yield from _values(job, piece)
-                    job.poll()
-            finally:
-                job.finish()
-            if job.failure:
-                raise job.failure.error
+                while True:
+                    with Patient():
+                        job.poll()
+                        if not (piece := job.next_piece()):
+                            break
+                    self._yielding = piece.start, piece.stop, (rest := iter(piece.values))
+                    try:
+                        yield from rest
+                    finally:
+                        if left := operator.length_hint(rest):
+                            self._ledger.split(piece, piece.stop - left, len(piece.values) - left)
+                        job.consume(piece)
+                        self._yielding, piece = _Stream._yielding, None
+            except GeneratorExit as leaving:
+                self._state = "stopped"
+                self._close(job, leaving)
+                if not job.feed.stored:  # it may be another stream, or hold a camera
+                    self._let_go()
+                raise
+            except BaseException as error:
+                with self._running():
+                    self._close(job, error)
+                    raise
+            with self._running():
+                self._close(job, None)
+            self._let_go()
         except BaseException as error:
             hide_our_frames(error)
             raise
-
-
-def _values(job: Job, piece: Piece) -> list[Any]:
-    values: list[Any] = job.open(piece.parcel, piece.memory, piece.batch.objects)[0]
-    return values

@@ -11,6 +11,7 @@ _MOST_ITEMS = 16_384  # in a chunk
 MOST_AHEAD = 131_072
 MOST_BYTES_AHEAD = 256 << 20
 MOST_BATCHES_WITH_FILES = 128  # each holds a descriptor
+_BLOCK_BYTES = 32 << 20
 _HANDFUL = 8
 _QUICK_SECONDS = 0.0002
 
@@ -24,16 +25,25 @@ class Pace:
     code: object = None  # what the items run
     _seconds: float | None = None  # for each item, lately
     _bytes: float = 0.0
+    _largest: float = 1.0
     _last: int = 1
 
-    def note_time(self, items: int, seconds: float) -> None:
+    def note_time(self, items: int, seconds: float) -> float:
+        """Returns the usual time of an item."""
         cost = seconds / items
         if self._seconds is None and self.code is not None:
             _were_quick.discard(self.code) if cost > _QUICK_SECONDS else _were_quick.add(self.code)
         self._seconds = cost if self._seconds is None else (self._seconds + cost) / 2
+        return self._seconds
 
     def note_size(self, items: int, size: int) -> None:
         self._bytes = max(size / items, self._bytes / 2)
+        self._largest = max(size / items, self._largest)
+
+    @property
+    def largest_block(self) -> int | None:
+        """A block cannot be divided, so it must be small enough for a stream's bound. None until an item ends."""
+        return None if self._seconds is None else 1 << max(0, int(_BLOCK_BYTES / self._largest).bit_length() - 1)
 
     @property
     def chunks_wanted(self) -> int:

@@ -2,29 +2,32 @@
 
 import itertools
 import os
-import re
 import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Collection
 from contextlib import suppress
 
 from parallel_magics import system
-from parallel_magics.errors import ParallelError
 from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.segment import Segment
-from parallel_magics.worker.lanes import Lanes
-from parallel_magics.worker.messages import Launch
+from parallel_magics.worker.lanes import open_lanes
+from parallel_magics.worker.messages import Gpu, Launch
 from parallel_magics.worker.settings import worker_variables
+from parallel_magics.worker.stacks import Frame, Stacks
 
 START_METHOD_VARIABLE = "PARALLEL_MAGICS_START_METHOD"
+OUT_OF_MEMORY = "SIGKILL from the out-of-memory killer"
 _FORK_SAFE = ("numpy", "pandas", "torch")  # importing these, with one thread, starts no other and no GPU
 _BOOT = """import gc, sys
 gc.disable()
 sys.path[:] = sys.argv[2:]
 from parallel_magics.worker.launcher import serve
 serve(int(sys.argv[1]))"""
+_FRESH = 0.3  # an older sample of the stack means that C code holds the GIL
+_DUMP_SECONDS = 0.25
 _serials = itertools.count()
 
 
@@ -35,7 +38,7 @@ def start_method() -> str:
     return method
 
 
-def describe_exit(code: int) -> str:
+def _describe_exit(code: int) -> str:
     if code >= 0:
         return f"exit code {code}"
     with suppress(ValueError):
@@ -46,6 +49,7 @@ def describe_exit(code: int) -> str:
 class Launcher:
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
+        self._oom_kills = system.oom_kills()
         self._log = Segment(system.nameless_file())
         # One hash seed, so that spawned workers agree on the order of a set, as forked ones do.
         environment = {b"PYTHONHASHSEED": b"1"} | dict(os.environb) | worker_variables(threads=1)
@@ -63,13 +67,24 @@ class Launcher:
                 start_new_session=True,
             )
         ours.setblocking(False)
-        self.channel = Channel(ours)
+        self.channel, self.pid = Channel(ours), self._process.pid
 
     def last_words(self) -> str:
         """The end of what it, or a worker that was starting, wrote to stderr."""
         assert self._log.fd is not None
         text = os.pread(self._log.fd, 2000, max(0, os.fstat(self._log.fd).st_size - 2000))
         return "\n".join(text.decode(errors="replace").splitlines()[-5:])
+
+    def explain_exit(self, code: int) -> str:
+        """The system only counts the out-of-memory killer's victims, so each is put down to one death."""
+        if code != -signal.SIGKILL or system.oom_kills() <= self._oom_kills:
+            return _describe_exit(code)
+        self._oom_kills += 1
+        return OUT_OF_MEMORY
+
+    def forget_oom_kills(self) -> None:
+        """No worker has died of those so far."""
+        self._oom_kills = system.oom_kills()
 
     def stop(self) -> None:
         self.channel.close()
@@ -78,21 +93,24 @@ class Launcher:
 
 
 class WorkerProcess:
-    def __init__(self, index: int, launcher: Launcher, libraries: Collection[str]) -> None:
-        self.index, self.serial = index, next(_serials)
+    def __init__(self, index: int, launcher: Launcher, libraries: Collection[str], gpu: Gpu | None) -> None:
+        self.index, self.serial, self.gpu = index, next(_serials), gpu
         self.pid: int | None = None  # until it says hello
+        self.ready = False  # it can take chunks
         self.done = 0
+        self.worked = False  # it has taken up a chunk
+        self.resident = False  # it holds `per_worker` state
+        self.stalled = False
+        self.expiry: list[Frame] = []  # its stack when an item last timed out
         self.closed: list[int] = []  # jobs that have ended, which it learns with its next chunk
         self.shares: dict[int, int] = {}  # for each job that it has open, how many parcels it has been sent
-        request = Launch(self.serial, start_method(), tuple(name for name in _FORK_SAFE if name in libraries))
-        try:
-            ours, theirs = socket.socketpair()
-            life, self._lifeline = map(Segment, os.pipe())
-            lanes = system.nameless_file()
-            descriptors = [Segment(theirs.detach()), life, Segment(lanes)]
-            self.lanes = Lanes(lanes)
-        except OSError as error:
-            raise ParallelError(f"Worker {index} cannot start: {error}. Ask for fewer workers.") from None
+        preload = tuple(name for name in _FORK_SAFE if name in libraries)
+        request = Launch(self.serial, start_method(), preload, index, gpu)
+        ours, theirs = socket.socketpair()
+        life, self._lifeline = map(Segment, os.pipe())
+        self._page = Segment(lanes := system.nameless_file())
+        descriptors = [Segment(theirs.detach()), life, self._page]
+        self.lanes, self._stacks = open_lanes(lanes), Stacks(lanes)
         ours.setblocking(False)
         self.channel = Channel(ours)
         launcher.channel.send(request, descriptors)
@@ -104,12 +122,27 @@ class WorkerProcess:
     def disown(self) -> None:
         """Close our descriptors. Once no process holds the lifeline, the worker and its children die."""
         self.channel.close()
-        if self._lifeline.fd is not None:
-            os.close(self._lifeline.detach())
+        for held in (self._lifeline, self._page):
+            if held.fd is not None:
+                os.close(held.detach())
 
-    def crash_frames(self) -> list[tuple[str, int, str]]:
-        """The file, line and function of each frame of a crash that is not ours, innermost first."""
-        frames = re.findall(r'File "(.*)", line (\d+) in (.*)', self.lanes.crash_stack())
-        ours = os.path.dirname(system.__file__)
-        theirs = itertools.takewhile(lambda frame: not frame[0].startswith(ours), frames)
-        return [(file, int(line), function) for file, line, function in theirs]
+    def stack(self, item: int) -> list[Frame]:
+        """Where it is now, in `item`. It need not cooperate."""
+        sample = self._stacks.sample()
+        if sample and sample.item == item and time.monotonic() - sample.taken < _FRESH:
+            return sample.frames
+        self._stacks.forget_dumps()
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, system.STACK_SIGNAL) if self.pid else None
+        deadline = time.monotonic() + _DUMP_SECONDS
+        while (frames := self._stacks.dump(whole=True)) is None and time.monotonic() < deadline:
+            time.sleep(0.002)
+        self._stacks.forget_dumps()  # so that it is not taken for a crash's
+        return frames or []
+
+    def last_stack(self, item: int) -> tuple[list[Frame], bool]:
+        """After its death: the frames, and whether they are from that very moment."""
+        if (frames := self._stacks.dump(whole=False)) is not None:
+            return frames, True
+        sample = self._stacks.sample()
+        return sample.frames if sample and sample.item == item else [], False

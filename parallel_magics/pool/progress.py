@@ -11,7 +11,7 @@ DELAY = 0.5
 _INTERVAL = 0.2
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
     minutes = round(seconds) // 60
@@ -20,24 +20,20 @@ def _duration(seconds: float) -> str:
 
 def _rate(count: int, seconds: float) -> str:
     rate = count / seconds
-    return f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.1f}/s" if rate >= 1 else f"{_duration(1 / rate)} each"
+    return f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.1f}/s" if rate >= 1 else f"{duration(1 / rate)} each"
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 class Progress:
     """`bars` are the user's own tqdm bars, which take the place of ours."""
 
-    def __init__(self, label: str, total: int | None, workers: int, enabled: bool, bars: list[Any]) -> None:
-        self._label, self._total, self._workers, self._enabled, self._bars = (
-            label,
-            total,
-            workers,
-            enabled,
-            bars,
-        )
+    def __init__(self, label: str, total: int | None, workers: int, enabled: bool, bars: list[Any], done: int) -> None:
+        """`done` items had finished before a resume."""
+        self._label, self._total, self._workers = label, total, workers
+        self._enabled, self._bars, self._before = enabled, bars, done
         self._started = time.monotonic()
         self._next = self._started + DELAY
         self._counted = 0
@@ -52,11 +48,15 @@ class Progress:
             return
         self._next, seconds = now + _INTERVAL, now - self._started
         total = self._total if self._total and self._total >= done else None
-        parts = [f"{done:,} of {_counted(total, 'item')}" if total else _counted(done, "item")]
-        if done:
-            parts.append(_rate(done, seconds))
-        parts.append(f"{_duration((total - done) * seconds / done)} left" if total and done else _duration(seconds))
+        parts = [f"{done:,} of {counted(total, 'item')}" if total else counted(done, "item")]
+        if new := done - self._before:
+            parts.append(_rate(new, seconds))
+        parts.append(f"{duration((total - done) * seconds / new)} left" if total and new else duration(seconds))
         self._show(", ".join(parts), f'<progress value="{done}" max="{total}">' if total else "<progress>")
+
+    @property
+    def lasted(self) -> bool:
+        return time.monotonic() - self._started > DELAY
 
     def close(self, done: int, complete: bool, remark: str = "", insist: bool = False) -> None:
         """With `insist`, the remark is shown even for a short job."""
@@ -66,11 +66,11 @@ class Progress:
         if not (self._shown or (self._enabled and remark and insist)):
             return
         seconds = time.monotonic() - self._started
-        count = _counted(done, "item")
+        count = counted(done, "item")
         if not complete:
-            count = f"stopped after {done:,} of {_counted(self._total, 'item')}" if self._total else f"{count} done"
-        rate = f" ({_rate(done, seconds)})" if done else ""
-        self._show(f"{count} in {_duration(seconds)} on {_counted(self._workers, 'worker')}{rate}.{remark}", None)
+            count = f"stopped after {done:,} of {counted(self._total, 'item')}" if self._total else f"{count} done"
+        rate = f" ({_rate(done - self._before, seconds)})" if done > self._before else ""
+        self._show(f"{count} in {duration(seconds)} on {counted(self._workers, 'worker')}{rate}.{remark}", None)
 
     def _show(self, text: str, bar: str | None) -> None:
         text, self._shown = f"{self._label}: {text}", True

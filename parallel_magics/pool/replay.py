@@ -13,6 +13,8 @@ from parallel_magics.worker.messages import Event
 
 LIMIT = 2_000_000  # characters
 
+Pending = defaultdict[int, deque[Event]]  # output that is not shown yet, by item
+
 
 def shell() -> Any:
     """The running IPython shell, or None."""
@@ -28,8 +30,8 @@ def output_limit() -> float:
 
 
 class Replay:
-    def __init__(self, limit: float) -> None:
-        self.pending: defaultdict[int, deque[Event]] = defaultdict(deque)  # by item
+    def __init__(self, limit: float, pending: Pending | None = None) -> None:
+        self.pending: Pending = defaultdict(deque) if pending is None else pending
         self._room = limit
         self._warned: set[object] = set()
 

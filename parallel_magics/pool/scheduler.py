@@ -1,18 +1,19 @@
 """Decides which worker runs which items. Events go in and actions come out; it has no pipes and no clock.
 
 Every item of a submitted chunk is at all times in exactly one place: the queue, one lease, or settled
-(reported, lost with its worker, or cancelled).
+(reported, lost, or cancelled).
 """
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from parallel_magics.worker.lanes import LANES, UNCLAIMED
 
 STEAL_AFTER = 0.004  # a chunk that ends sooner is not worth dividing
-GRACE = 0.5  # between an interrupt and a kill
+GRACE = 0.4  # between an interrupt and a kill
+_LOOK = 0.1  # the longest time between two looks at an item that has a timeout
 
 Place = tuple[int, int]  # a worker and one of its lanes
 
@@ -27,6 +28,8 @@ class Chunk:
     origin: int
     block: int
     cargo: Any = None
+    timeout: float | None = None  # for each item
+    attempt: int = 0
 
     def block_end(self, index: int) -> int:
         return index + self.block - (index - self.origin) % self.block
@@ -45,7 +48,7 @@ class WorkerReady:
 @dataclass(slots=True)
 class WorkerExited:
     worker: int
-    running: Mapping[int, int]  # by lane
+    suspects: Mapping[int, range]  # for each lane, the items that may have caused it
 
 
 @dataclass(slots=True)
@@ -58,6 +61,13 @@ class Reported:
     place: Place
     settled: int  # how many more items have finished or failed
     ended: bool
+
+
+@dataclass(slots=True)
+class Abandoned:
+    """The worker could not load the chunk."""
+
+    place: Place
 
 
 @dataclass(slots=True)
@@ -78,9 +88,10 @@ class Trimmed:
 @dataclass(slots=True)
 class Tick:
     running: Mapping[Place, int]
+    untimed: Container[Place] = ()  # they are loading or sending, which is no part of an item's time
 
 
-Event = Resized | WorkerReady | WorkerExited | Submitted | Reported | Cancelled | Trimmed | Tick
+Event = Resized | WorkerReady | WorkerExited | Submitted | Reported | Abandoned | Cancelled | Trimmed | Tick
 
 
 @dataclass(slots=True)
@@ -91,6 +102,20 @@ class Start:
 @dataclass(slots=True)
 class Kill:
     worker: int
+
+
+@dataclass(slots=True)
+class Dismiss:
+    """The worker has had its share of chunks."""
+
+    worker: int
+
+
+@dataclass(slots=True)
+class Expire:
+    """The running item has passed its timeout, and is about to be interrupted."""
+
+    place: Place
 
 
 @dataclass(slots=True)
@@ -112,14 +137,14 @@ class Interrupt:
 
 @dataclass(slots=True)
 class Lose:
-    """This item was running when its worker died."""
+    """These items end without a report."""
 
-    worker: int
     chunk: Chunk
-    index: int
+    items: range
+    timed_out: bool = False
 
 
-Action = Start | Kill | Send | Trim | Interrupt | Lose
+Action = Start | Kill | Dismiss | Expire | Send | Trim | Interrupt | Lose
 
 
 @dataclass(slots=True)
@@ -134,17 +159,28 @@ class _Lease:
     since: float  # when the worker could begin it, or when it was cancelled
     cancelled: bool = False
     void: bool = False  # it was taken back before the worker saw it
+    timed: tuple[int, float] | None = None  # the running item, and when it was first seen
+    looked: float = 0.0
+    expired: int | None = None
+
+    def next_look(self) -> float | None:
+        if self.chunk.timeout is None or self.cancelled:
+            return None
+        soon = max(self.looked, self.since) + min(_LOOK, max(self.chunk.timeout / 10, STEAL_AFTER))
+        return min(soon, self.timed[1] + self.chunk.timeout) if self.timed else soon
 
 
 @dataclass(slots=True)
 class _Worker:
     ready: bool = False
     leases: list[_Lease] = field(default_factory=list)  # the first is running
+    served: int = 0
 
 
 class Scheduler:
-    def __init__(self) -> None:
-        self.size = 0
+    def __init__(self, quota: int | None = None) -> None:
+        """With a `quota`, a worker is replaced after that many chunks, and so chunks stay whole."""
+        self.size, self._quota = 0, quota
         self._workers: dict[int, _Worker] = {}
         self._queue: deque[Chunk] = deque()
 
@@ -158,6 +194,12 @@ class Scheduler:
         """How many of the job's chunks are queued, or may still be reported on."""
         leased = sum(lease.chunk.job == job and not lease.void for lease in self._leases())
         return leased + sum(chunk.job == job for chunk in self._queue)
+
+    def has_room(self) -> bool:
+        return len(self._queue) <= self.size
+
+    def chunk_at(self, place: Place) -> Chunk:
+        return self._lease(place).chunk
 
     def places(self) -> list[Place]:
         return [lease.place for lease in self._leases()]
@@ -182,10 +224,12 @@ class Scheduler:
                     times.append(head.since + GRACE)
                 if idle and any(map(self._may_divide, worker.leases)):
                     times.append(head.since + STEAL_AFTER)
+                if (look := head.next_look()) is not None:
+                    times.append(look)
         return min(times, default=None)
 
     def _may_divide(self, lease: _Lease) -> bool:
-        if lease.cancelled or lease.next >= lease.stop:
+        if lease.cancelled or lease.next >= lease.stop or self._quota:
             return False
         waiting = lease is not self._workers[lease.place[0]].leases[0]
         return waiting or lease.chunk.block_end(lease.next) < lease.stop
@@ -203,6 +247,18 @@ class Scheduler:
         if start < (stop := min(stop, lease.wanted)):
             self._queue.appendleft(replace(lease.chunk, start=start, stop=stop))
 
+    def _end(self, lease: _Lease, suspects: range = range(0)) -> list[Action]:
+        """Of its unreported items, one that timed out or else the suspects are lost. The rest are queued again."""
+        if lease.expired is not None:
+            suspects = range(lease.expired, lease.expired + 1)
+        lost = range(max(suspects.start, lease.next), min(suspects.stop, lease.stop, lease.wanted))
+        if not lost:
+            self._requeue(lease, lease.next, lease.stop)
+            return []
+        self._requeue(lease, lost.stop, lease.stop)
+        self._requeue(lease, lease.next, lost.start)
+        return [Lose(lease.chunk, lost, lease.expired is not None)]
+
     def _start_missing(self) -> list[Action]:
         missing = [index for index in range(self.size) if index not in self._workers]
         self._workers.update({index: _Worker() for index in missing})
@@ -213,7 +269,7 @@ class Scheduler:
         if not self._queue:
             return []
         actions, usable = self._start_missing(), self._usable()
-        for depth in range(LANES):
+        for depth in range(1 if self._quota else LANES):
             for index, worker in usable.items():
                 if self._queue and len(worker.leases) == depth:
                     chunk, taken = self._queue.popleft(), [lease.place[1] for lease in worker.leases]
@@ -231,40 +287,60 @@ class Scheduler:
 
     def _on_worker_exited(self, event: WorkerExited, now: float) -> list[Action]:
         """The item that was running is lost; the rest of its chunks go back to the queue."""
-        actions: list[Action] = []
-        for lease in reversed(self._workers.pop(event.worker).leases):
-            running = event.running[lease.place[1]]
-            if lease.next <= running < min(lease.stop, lease.wanted):
-                actions.append(Lose(event.worker, lease.chunk, running))
-                self._requeue(lease, running + 1, lease.stop)
-                self._requeue(lease, lease.next, running)
-            else:
-                self._requeue(lease, lease.next, lease.stop)
-        return actions
+        leases = reversed(self._workers.pop(event.worker).leases)
+        return [action for lease in leases for action in self._end(lease, event.suspects[lease.place[1]])]
 
     def _on_submitted(self, event: Submitted, now: float) -> None:
         self._queue.append(event.chunk)
 
-    def _on_reported(self, event: Reported, now: float) -> None:
-        lease, leases = self._lease(event.place), self._workers[event.place[0]].leases
+    def _on_reported(self, event: Reported, now: float) -> list[Action]:
+        lease = self._lease(event.place)
         lease.next += event.settled
-        if event.ended:
-            leases.remove(lease)
-            self._requeue(lease, lease.next, lease.stop)
-            if leases:
-                leases[0].since = now
+        return self._give_back(lease, range(0), now) if event.ended else []
+
+    def _on_abandoned(self, event: Abandoned, now: float) -> list[Action]:
+        lease = self._lease(event.place)
+        return self._give_back(lease, range(lease.next, lease.stop), now)
+
+    def _give_back(self, lease: _Lease, suspects: range, now: float) -> list[Action]:
+        worker = self._workers[lease.place[0]]
+        worker.leases.remove(lease)
+        if worker.leases:
+            worker.leases[0].since = now
+        worker.served += 1
+        if worker.served == self._quota:
+            worker.ready = False
+            return [Dismiss(lease.place[0]), *self._end(lease, suspects)]
+        return self._end(lease, suspects)
 
     def _on_cancelled(self, event: Cancelled, now: float) -> list[Action]:
         queue = [replace(c, stop=min(c.stop, event.first)) if c.job == event.job else c for c in self._queue]
         self._queue = deque(chunk for chunk in queue if chunk.start < chunk.stop)
         actions: list[Action] = []
         for lease in self._leases():
-            if lease.chunk.job == event.job and not lease.cancelled:
+            if lease.chunk.job == event.job:
                 lease.wanted = min(lease.wanted, event.first)
-                if lease.next >= event.first:
-                    lease.cancelled, lease.since = True, now
-                    actions += [Trim(lease.place, lease.next), Interrupt(lease.place)]
+                if lease.next >= event.first and not lease.cancelled:
+                    actions += self._interrupt(lease, now)
         return actions
+
+    def _interrupt(self, lease: _Lease, now: float) -> list[Action]:
+        lease.cancelled, lease.since = True, now
+        return [Trim(lease.place, lease.next), Interrupt(lease.place)]
+
+    def _time(self, lease: _Lease, event: Tick, now: float) -> list[Action]:
+        """An item's time counts from the first look that finds it running, so it never ends early."""
+        if lease.chunk.timeout is None or lease.cancelled:
+            return []
+        running, lease.looked = event.running[lease.place], now
+        if running < lease.next or lease.place in event.untimed:
+            lease.timed = None
+        elif not lease.timed or lease.timed[0] != running:
+            lease.timed = running, now
+        elif now >= lease.timed[1] + lease.chunk.timeout:
+            lease.expired = running
+            return [Expire(lease.place), *self._interrupt(lease, now)]
+        return []
 
     def _on_trimmed(self, event: Trimmed, now: float) -> None:
         lease = self._lease(event.place)
@@ -276,13 +352,14 @@ class Scheduler:
         lease.void = lease.void or (event.running == UNCLAIMED and keep == lease.chunk.start)
 
     def _on_tick(self, event: Tick, now: float) -> list[Action]:
-        """Kill workers that ignore an interrupt, and take work from busy workers for idle ones."""
+        """Stop items that are past their time, kill workers that ignore that, and find work for idle ones."""
         actions: list[Action] = []
         spare: list[tuple[int, int, _Lease]] = []
         for index, worker in self._workers.items():
             if not (worker.ready and worker.leases):
                 continue
             head = worker.leases[0]
+            actions += self._time(head, event, now)
             if head.cancelled and not head.void and now >= head.since + GRACE:
                 worker.ready = False
                 actions.append(Kill(index))
@@ -296,7 +373,7 @@ class Scheduler:
 
     def _spare_part(self, lease: _Lease, running: int) -> tuple[int, int]:
         """How many items an idle worker could take over, and from where: a waiting chunk, or half of a rest."""
-        if lease.cancelled:
+        if lease.cancelled or self._quota:
             return 0, lease.stop
         if running == UNCLAIMED and lease is not self._workers[lease.place[0]].leases[0]:
             return lease.stop - lease.next, lease.next
@@ -311,6 +388,7 @@ _HANDLERS: dict[type, Any] = {
     WorkerExited: Scheduler._on_worker_exited,
     Submitted: Scheduler._on_submitted,
     Reported: Scheduler._on_reported,
+    Abandoned: Scheduler._on_abandoned,
     Cancelled: Scheduler._on_cancelled,
     Trimmed: Scheduler._on_trimmed,
     Tick: Scheduler._on_tick,

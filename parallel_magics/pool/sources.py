@@ -5,6 +5,7 @@ import gc
 import itertools
 import operator
 from collections.abc import Iterator
+from types import GeneratorType
 from typing import Any
 
 from parallel_magics.transfer.kinds import loaded
@@ -58,6 +59,14 @@ def length_of(iterable: Any, iterator: Any) -> int | None:
 
 def _repeats_for_ever(iterator: Any) -> bool:
     return type(iterator) is itertools.repeat and operator.length_hint(iterator, -1) < 0
+
+
+def survives_errors(iterator: Any) -> bool:
+    """False if an error ends it, or would leave the iterators that it combines out of step."""
+    if type(iterator) in (map, filter):
+        inner = _inner(iterator)
+        return len(inner) == 1 and type(inner[0]) not in (zip, enumerate)
+    return type(iterator) not in (zip, enumerate, GeneratorType) and type(iterator).__module__ != "itertools"
 
 
 def without_bar(iterable: Any, bars: list[Any]) -> Any:

@@ -3,6 +3,7 @@
 import functools
 import io
 import pickle
+import time
 from collections import OrderedDict
 from collections.abc import Container, Iterable, Iterator
 from operator import is_
@@ -17,6 +18,21 @@ from parallel_magics.transfer.state import Reader, State, attributes_of, reader_
 Patch = tuple[Any, Any, dict[str, Any] | None]  # the object, its new content, its new attributes
 
 _BARE_CONTAINERS = (OrderedDict, *states.CONTAINERS)
+
+
+class Budget:
+    """Lets looking for changes take at most a twentieth of the time. A look under `free` seconds does not count."""
+
+    def __init__(self, free: float = 0.0) -> None:
+        self._free, self._started, self._next = free, 0.0, 0.0
+
+    def begin(self, force: bool = False) -> bool:
+        self._started = time.perf_counter()
+        return force or self._started >= self._next
+
+    def end(self) -> None:
+        spent = time.perf_counter() - self._started
+        self._next = self._started + 20 * spent if spent > self._free else 0
 
 
 class Watch:
@@ -44,6 +60,10 @@ class Watch:
 
     def objects(self) -> Iterator[Any]:
         return (entry[0] for entry in self.entries.values())
+
+    def labels(self) -> dict[int, Any]:
+        """The label of each object's root, by the object's id."""
+        return {key: entry[3] for key, entry in self.entries.items()}
 
     def changed(self) -> list[tuple[Any, object]]:
         """The objects that differ from the last look, with the labels of their roots."""

@@ -12,7 +12,7 @@ from typing import Any
 from parallel_magics.transfer.segment import Segment
 
 _HEADER = struct.Struct("QB")  # the size of the body, and the number of descriptors
-_FD_ROOM = socket.CMSG_SPACE(16 * array("i").itemsize)
+_FD_ROOM = socket.CMSG_SPACE(255 * array("i").itemsize)
 _TRUNCATED = int(socket.MSG_CTRUNC)
 
 Delivery = tuple[Any, list[Segment]]

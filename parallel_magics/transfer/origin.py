@@ -27,7 +27,11 @@ def own_file(module: object) -> str | None:
     file = attributes.get("__file__")
     if not isinstance(file, str) or not file.endswith(".py") or attributes.get("__name__") == "__main__":
         return None
-    return None if file.startswith(_library_folders()) or f"-packages{os.sep}" in file else file
+    return None if is_library_file(file) else file
+
+
+def is_library_file(file: str) -> bool:
+    return file.startswith((*_library_folders(), "<frozen ")) or f"-packages{os.sep}" in file
 
 
 def is_users(cls: type | FunctionType) -> bool:

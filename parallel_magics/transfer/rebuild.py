@@ -99,7 +99,7 @@ def set_class_attribute(cls: type, name: str, value: object) -> None:
 
 
 def fill_class(cls: type, attributes: Pairs) -> None:
-    for name, value in attributes:
+    for name, value in () if cls in scope.current.get().kept_classes else attributes:
         set_class_attribute(cls, name, value)
 
 

@@ -18,7 +18,7 @@ from typing import Any
 import dill
 
 from parallel_magics.transfer import handles, rebuild
-from parallel_magics.transfer.adapters import cpython, numpy_, plum_, torch_
+from parallel_magics.transfer.adapters import cpython, multiprocessing_, numpy_, plum_, torch_
 from parallel_magics.transfer.definitions import reduce_cell, reduce_code
 from parallel_magics.transfer.exceptions import reduce_exception
 from parallel_magics.transfer.kinds import loaded
@@ -28,6 +28,7 @@ from parallel_magics.transfer.recipes import Deferred, Recipe, Refused, call, wi
 Reducer = Callable[[Any], Recipe | None]  # None leaves the object to the pickler
 
 CACHED_FUNCTION = type(functools.lru_cache(abs))
+_BY_INITARGS = "Pass it in the initargs of a pm.Pool, or use a multiprocessing.Manager."
 _PLAIN_FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 
 
@@ -41,9 +42,9 @@ def by_dill(obj: object) -> Recipe:
     return dill.loads, (dill.dumps(obj),)
 
 
-def _refuse(what: str) -> Reducer:
+def _refuse(what: str, cure: str | None = None) -> Reducer:
     def reducer(_: object) -> Recipe:
-        raise Refused(what)
+        raise Refused(what, cure)
 
     return reducer
 
@@ -229,6 +230,8 @@ def reducer_for(cls: type) -> Reducer | None:
         ((random.Random, *loaded("numpy.random", "RandomState")), _random),
         (loaded("numpy", "memmap"), numpy_.reduce_memmap),
         (loaded("torch", "Tensor"), torch_.reduce_tensor),
+        (loaded("torch", "device"), torch_.reduce_device),
+        (multiprocessing_.inheritable_types(), _refuse("a process lock, queue or pipe", _BY_INITARGS)),
         (loaded("plum", "Function"), plum_.reduce_function),
         (loaded("zipfile", "ZipFile"), handles.reduce_zip),
         (loaded("sqlite3", "Connection"), handles.reduce_sqlite),

@@ -1,6 +1,6 @@
 """The receiving side of a transfer: where rebuilt definitions and reopened handles belong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,6 +19,9 @@ class Attachment(NamedTuple):
 class Scope:
     namespace: dict[str, Any]  # the globals of notebook functions
     reuse_classes: bool = False  # state that outlives a job holds instances of the classes made for it
+    kept: Container[str] = ()  # variables that are the receiver's own
+    kept_classes: Container[type] = ()  # classes whose attributes are
+    received: dict[str, Any] = field(default_factory=dict)  # the variables that have been set
     closers: list[Callable[[], object]] = field(default_factory=list)  # of handles that may hold a lock
     attachments: list[Attachment] = field(default_factory=list)
 
@@ -31,4 +34,5 @@ def namespace() -> dict[str, Any]:
 
 
 def set_variable(name: str, value: object) -> None:
-    current.get().namespace[name] = value
+    if name not in (scope := current.get()).kept:
+        scope.namespace[name] = scope.received[name] = value

@@ -1,7 +1,7 @@
 """A job's shared data: all that crosses once to each worker, rather than with the items."""
 
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from parallel_magics.errors import CannotSend, ParallelWarning, UnsafeLoop, warn
@@ -33,7 +33,9 @@ class SharedData:
         self.own_modules: list[str] = []
         self.libraries: set[str] = set()  # the top-level packages that it refers to
         self._local, self._carried = local, carried
-        self._modules_seen: set[str] = set()
+        self.reducers: Callable[[type], Any] | None = None
+        self.modules_seen: set[str] = set()  # their data has been shared, or is to be left alone
+        self.written: set[str] = set()  # the variables that its code rebinds
 
     def add(self, roots: Mapping[str, object], names: Names | None = None) -> None:
         """Share `roots`, which messages call by their keys, and what code with these `names` needs."""
@@ -61,8 +63,12 @@ class SharedData:
         self._follow_modules(packed)
         return packed
 
+    def forget_parcels(self) -> None:
+        """No more workers will need them. What has come back can still be opened."""
+        self.segment, self.parcels = Segment(), []
+
     def _packing(self) -> Packing:
-        return Packing(self.namespace, self.known, self._claim, track=True)
+        return Packing(self.namespace, self.known, self._claim, track=True, reducers=self.reducers)
 
     def _claim(self, name: str) -> bool:
         if name in self._carried:
@@ -82,10 +88,11 @@ class SharedData:
 
     def _follow_modules(self, packed: Packed) -> None:
         assert packed.definitions is not None
+        self.written |= packed.definitions.written
         used = packed.definitions.modules | packed.definitions.mentioned  # an import inside a function too
-        found = attachments.own_modules_behind(used, self._modules_seen)
+        found = attachments.own_modules_behind(used, self.modules_seen)
         self.own_modules += found
-        self.libraries = {name.partition(".")[0] for name in self._modules_seen if name in sys.modules}
+        self.libraries = {name.partition(".")[0] for name in self.modules_seen if name in sys.modules}
         self._attach([data for name in found for data in attachments.module_data(name)], must=False)
 
     def _attach(self, found: list[Attachment], must: bool) -> None:

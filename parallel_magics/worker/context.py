@@ -106,7 +106,8 @@ def _open_setting(parcel: Any) -> Any:
 class Follower:
     """Brings a worker in line with a context. An item may have changed anything, so it compares each time."""
 
-    def __init__(self) -> None:
+    def __init__(self, gpu: str | None) -> None:
+        self._pin = {b"CUDA_VISIBLE_DEVICES": os.fsencode(gpu)} if gpu else {}
         self._modes = ExitStack()
         self._threads = 1  # as the launcher was started
         self._environment: tuple[Any, ...] = (None, 0, {})
@@ -130,9 +131,13 @@ class Follower:
             self._threads = threads
         importer.when_imported("torch", lambda torch: torch.set_num_threads(threads))
 
+    def follow_imports(self, context: Context) -> None:
+        sys.path += [entry for entry in context.path if entry not in sys.path]
+        importer.follow(context.own_modules)
+
     def _follow_environment(self, context: Context, threads: int) -> None:
         if self._environment[0] is not context or self._environment[1] != threads:
-            self._environment = context, threads, context.environment | worker_variables(threads)
+            self._environment = context, threads, context.environment | worker_variables(threads) | self._pin
         wanted, own = self._environment[2], cpython.raw_environment()
         if wanted != own:
             for name in own.keys() - wanted.keys():

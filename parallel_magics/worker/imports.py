@@ -27,8 +27,11 @@ class Importer:
         else:
             self._hooks.setdefault(name, []).append(hook)
 
-    def forget_hooks(self) -> None:
-        self._hooks.clear()
+    def waiting_hooks(self) -> dict[str, list[Hook]]:
+        return self._hooks
+
+    def restore_hooks(self, hooks: Mapping[str, list[Hook]]) -> None:
+        self._hooks = {name: list(each) for name, each in hooks.items() if name not in sys.modules}
 
     def follow(self, files: Mapping[str, tuple[str, int]]) -> None:
         """`files` has the file and version of each module of the user's own. Reload those that have moved on."""

@@ -1,20 +1,29 @@
-"""A page of memory that one worker shares with the kernel.
+"""Memory that one worker shares with the kernel.
 
 A worker holds up to two chunks, one in each lane, so that it never waits for the next. For each lane the
 worker writes which item it runs, and the kernel writes where to stop. Neither needs the other's attention,
 so both work while C code holds the GIL, and after a crash.
 """
 
-import faulthandler
-import mmap
+import enum
 import os
 
 from parallel_magics import system
 
 LANES = 2
 UNCLAIMED = -1
-_SIZE = 64 * 1024  # after the first page comes the stack of a crash
-_RUNNING, _LIMIT, _CANCELLED = range(3)
+SIZE = 256  # the rest of the file is for stacks
+_RUNNING, _LIMIT, _CANCELLED, _STAGE, _PACKING = range(5)
+
+
+class Stage(enum.IntEnum):
+    """What a worker is doing with a chunk, which says what to blame if it goes wrong."""
+
+    SHARED = 0  # loading the job's functions and data
+    ITEMS = 1  # loading the chunk's items
+    RUNNING = 2
+    BETWEEN = 3  # our own code, between two blocks
+    RESULTS = 4  # packing or opening results
 
 
 class Lane:
@@ -29,8 +38,24 @@ class Lane:
     def cancelled(self) -> bool:
         return bool(self.cells[_CANCELLED])
 
+    @property
+    def stage(self) -> Stage:
+        """The main thread's. The courier may be packing meanwhile."""
+        return Stage(self.cells[_STAGE])
+
+    @property
+    def packing(self) -> bool:
+        return bool(self.cells[_PACKING])
+
+    def enter(self, stage: Stage) -> None:
+        self.cells[_STAGE] = stage
+
+    def set_packing(self, packing: bool) -> None:
+        self.cells[_PACKING] = packing
+
     def reset(self, stop: int) -> None:
-        self.cells[_RUNNING], self.cells[_LIMIT], self.cells[_CANCELLED] = UNCLAIMED, stop, 0
+        cells = self.cells
+        cells[_RUNNING], cells[_LIMIT], cells[_CANCELLED], cells[_STAGE], cells[_PACKING] = UNCLAIMED, stop, 0, 0, 0
 
     def claim(self, index: int) -> bool:
         """The worker asks to start the block at `index`. Of a racing claim and trim, one sees the other."""
@@ -48,20 +73,8 @@ class Lane:
         self.cells[_CANCELLED] = 1
 
 
-class Lanes:
-    def __init__(self, fd: int) -> None:
-        os.ftruncate(fd, _SIZE)
-        self._memory = mmap.mmap(fd, _SIZE)
-        cells = memoryview(self._memory).cast("q")
-        self._lanes = [Lane(cells[8 * lane : 8 * lane + 3]) for lane in range(LANES)]
-
-    def __getitem__(self, lane: int) -> Lane:
-        return self._lanes[lane]
-
-    @staticmethod
-    def record_crashes(fd: int) -> None:
-        os.lseek(fd, system.PAGE, os.SEEK_SET)
-        faulthandler.enable(fd, all_threads=False)
-
-    def crash_stack(self) -> str:
-        return self._memory[system.PAGE :].rstrip(b"\0").decode(errors="replace")
+def open_lanes(fd: int) -> list[Lane]:
+    if os.fstat(fd).st_size < SIZE:
+        os.ftruncate(fd, SIZE)
+    cells = system.map_shared(fd, SIZE).cast("q")
+    return [Lane(cells[8 * lane : 8 * lane + 8]) for lane in range(LANES)]

@@ -61,20 +61,22 @@ def _start(request: Launch, descriptors: list[Segment], others: list[Any]) -> An
         gc.freeze()  # the collector would write to every page, and so copy it
     ends = [Connection(each.detach()) for each in descriptors]  # these can cross to a spawned process too
     context = multiprocess.get_context("fork" if forks else "spawn")
-    child = context.Process(target=_become_worker, args=(ends, others if forks else []))
+    child = context.Process(target=_become_worker, args=(request, ends, others if forks else []))
     child.start()
     for end in ends:
         end.close()
     return child
 
 
-def _become_worker(ends: list[Any], inherited: list[int]) -> None:
+def _become_worker(request: Launch, ends: list[Any], inherited: list[int]) -> None:
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     gc.enable()
+    if request.gpu:  # before any of the user's code can start CUDA
+        os.environ["CUDA_VISIBLE_DEVICES"] = request.gpu.name
     descriptors = [os.dup(end.fileno()) for end in ends]
     for end in ends:
         end.close()
     for fd in inherited:
         os.close(fd)
-    main.serve(*descriptors)
+    main.serve(request, *descriptors)

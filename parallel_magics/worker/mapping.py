@@ -3,9 +3,26 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from parallel_magics.errors import brief
 from parallel_magics.transfer.changes import Watch
 from parallel_magics.worker.messages import Change
 from parallel_magics.worker.session import Session, Work
+
+
+class Call(NamedTuple):
+    """An item that brings its own function."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __repr__(self) -> str:
+        arguments = [*map(brief, self.args), *(f"{name}={brief(value)}" for name, value in self.kwargs.items())]
+        return f"{getattr(self.function, '__name__', type(self.function).__name__)}({', '.join(arguments)})"
+
+
+def make_call(call: Call) -> Any:
+    return call.function(*call.args, **call.kwargs)
 
 
 class MapTask(NamedTuple):

@@ -4,8 +4,14 @@ from typing import Any, NamedTuple
 
 from parallel_magics.transfer.pickling import Parcel
 from parallel_magics.transfer.tokens import Token
+from parallel_magics.worker.lanes import Stage
 
 SEVERAL_ITEMS = "an object that several items hold"  # the label of such objects in the shared data
+
+
+class Gpu(NamedTuple):
+    number: int  # as the kernel counts
+    name: str  # for CUDA_VISIBLE_DEVICES
 
 
 class Launch(NamedTuple):
@@ -14,6 +20,8 @@ class Launch(NamedTuple):
     serial: int
     start_method: str
     preload: tuple[str, ...]
+    number: int  # the worker's index
+    gpu: Gpu | None
 
 
 class Exited(NamedTuple):
@@ -30,12 +38,25 @@ class Opening(NamedTuple):
 
     task: Any  # a `session.Task`
     context: bytes  # a pickled `context.Context`
+    workers: int
     threads: int
     entropy: dict[str, int]
     seed: int | None
     private: tuple[str, ...]
     output_limit: float
     factories: tuple[frozenset[Token], int]  # those of `per_worker` that live, and the kernel's pid
+    tolerant: bool = False  # a failure does not end its chunk
+    eager: bool = False  # results leave after each block, so that a death takes none with it
+    watched: bool = True  # look for lost changes; without that, no copy can stand for its original
+    salt: int = 0  # tells apart the random numbers of jobs that have the same entropy
+
+
+class Initialize(NamedTuple):
+    """Run a pool's initializer. With the segment of the shared data if `mapped`, and then passed descriptors."""
+
+    opening: Opening
+    shares: list[Parcel]
+    mapped: bool
 
 
 class Run(NamedTuple):
@@ -47,8 +68,10 @@ class Run(NamedTuple):
     stop: int
     origin: int  # the index of the first item in `items`
     block: int  # random streams are seeded at `origin`, and at every `block` items from there
+    attempt: int  # each draws other numbers
     items: list[Parcel]
     items_mapped: bool
+    first_object: int  # where the items' objects stand among their batch's
     shares: list[Parcel]
     opening: Opening | None
     closed: list[int]  # earlier jobs that were too small to be worth a `Finish` of their own
@@ -75,6 +98,12 @@ class Findings(NamedTuple):
     changes: tuple[Change, ...] = ()
     drawn: tuple[str | int, ...] = ()  # generators, by module or by reference
     unsettled: bool = False  # the kernel should wait for `Finished`
+    resident: bool = False  # the worker holds `per_worker` state
+
+
+class Initialized(NamedTuple):
+    events: list[Event]
+    failure: Parcel | None
 
 
 class Report(NamedTuple):
@@ -89,6 +118,7 @@ class Report(NamedTuple):
     seconds: float
     ended: bool
     failure: Parcel | None
+    unloaded: Stage | None  # set if the failure came before any item ran, and so may be any item's
     halted: bool  # the last of these items asked that no later one should run
     findings: Findings
 
@@ -104,3 +134,7 @@ class Finished(NamedTuple):
     job: int
     findings: Findings
     answer: Any
+
+
+class Leave(NamedTuple):
+    """Exit as a process of `multiprocessing` does, with queues flushed."""

@@ -11,47 +11,60 @@ from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.pickling import Packed, pack, pack_flat
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.capture import capture
+from parallel_magics.worker.lanes import Lane, Stage
 from parallel_magics.worker.messages import Report, Run
 from parallel_magics.worker.session import Session, Work
+from parallel_magics.worker.stacks import Stacks
 
-_INTERVAL = 0.1
+INTERVAL = 0.1
 
 
 class Reporter:
     """Reports on one chunk. The main thread and the courier both call it, under the courier's lock."""
 
-    def __init__(self, channel: Channel, session: Session, order: Run, work: Work) -> None:
-        self._channel, self._session, self._order, self._work = channel, session, order, work
-        self._sent = 0
-        self.stuck = False  # a result cannot be sent
+    def __init__(self, channel: Channel, session: Session, order: Run, lane: Lane) -> None:
+        self._channel, self._session, self._order, self.lane = channel, session, order, lane
+        self.failed = False
+        self.begin(order.start, mutable=False)
+
+    def begin(self, start: int, mutable: bool) -> Work:
+        """New work, from this item on."""
+        self.start, self.work, self._sent = start, Work(self.lane.cells, mutable), 0
+        self.stuck = False  # the courier could not send a result, and leaves it to the main thread
         self.since = time.perf_counter()
+        return self.work
 
     def interim(self) -> None:
-        if time.perf_counter() - self.since < _INTERVAL or self.stuck:
+        if time.perf_counter() - self.since < INTERVAL or self.stuck:
             return
-        done = min(self._work.done, self._work.ready)
+        done = max(self._sent, min(self.work.done, self.work.ready))
         try:
-            self._send(done, self._pack(done), None, ended=False)
-        except CannotSend:
+            self._send(done, self._pack(done))
+        except BaseException:
             self.stuck = True
+            self.lane.set_packing(False)
 
-    def final(self, error: BaseException | None) -> None:
-        done = self._work.done
-        try:
-            packed = self._pack(done)
-        except CannotSend as whole:
-            done, error = self._first_unsendable(done, whole)
-            packed = self._pack(done)
-        self._send(done, packed, error, ended=True)
+    def flush(self, error: BaseException | None = None, ended: bool = False, unloaded: Stage | None = None) -> None:
+        """Send all that has finished. A result that cannot be sent fails alone."""
+        done, self.stuck = self.work.done, False
+        while True:
+            try:
+                packed = self._pack(done)
+                break
+            except CannotSend as whole:
+                position, fault = self._first_unsendable(done, whole)
+                self._send(position, self._pack(position), fault)
+        self._send(done, packed, error, ended, unloaded)
 
     def _pack(self, stop: int, first: int | None = None) -> Packed | None:
-        work, first = self._work, self._sent if first is None else first
-        if first == stop:
+        work, first = self.work, self._sent if first is None else first
+        if first >= stop:
             return None
         values = work.values[work.end_of(first) : work.end_of(stop)]
         if all_flat(values):
             return pack_flat(values)
         session = self._session
+        self.lane.set_packing(True)  # it stays set if this ends the process
         return pack(values, session.packing(not work.as_copies), lambda: session.task.label_values(values))
 
     def _first_unsendable(self, done: int, whole: CannotSend) -> tuple[int, CannotSend]:
@@ -62,41 +75,54 @@ class Reporter:
                 return position, error
         return self._sent, whole
 
-    def _pack_error(self, error: BaseException) -> Packed:
-        """Whatever of the exception can be sent, is."""
-        hide_our_frames(error)
-        how = self._session.packing(with_items=False)
-        for _ in range(2):
-            try:
-                return pack(error, how, lambda: {"exception": error})
-            except CannotSend:
-                _strip(error, lambda value: pack(value, how, dict))
-        stand_in = ParallelError("".join(traceback.format_exception_only(error)).strip())
-        return pack(stand_in.with_traceback(error.__traceback__), how, dict)
-
-    def _send(self, done: int, packed: Packed | None, error: BaseException | None, ended: bool) -> None:
-        work, order, segment, events = self._work, self._order, Segment(), capture.take()
-        if not (ended or packed or events or self._session.changes):
+    def _send(
+        self,
+        done: int,
+        packed: Packed | None,
+        error: BaseException | None = None,
+        ended: bool = False,
+        unloaded: Stage | None = None,
+    ) -> None:
+        work, order, segment, events = self.work, self._order, Segment(), capture.take()
+        if not (ended or packed or events or error is not None or self._session.changes):
             return
         first, now = self._sent, time.perf_counter()
+        self.lane.set_packing(error is not None)
         report = Report(
             order.job,
             order.lane,
-            order.start + first,
+            self.start + first,
             done - first,
             packed.seal(segment) if packed else None,
             events,
-            time.perf_counter() - self.since if packed else 0,
+            time.perf_counter() - self.since,
             ended,
-            None if error is None else self._pack_error(error).seal(segment),
-            work.halted and done == work.done,
+            None if error is None else pack_error(error, self._session).seal(segment),
+            unloaded,
+            work.halted and packed is not None and done == work.done,
             self._session.findings(),
         )
+        self.lane.set_packing(False)
         self._channel.send(report, [segment])
         if packed:
             low, high = work.end_of(first), work.end_of(done)
             work.values[low:high] = [None] * (high - low)
-            self._sent, self.since = done, now
+        if packed or error is not None:
+            self._sent, self.since = done + (error is not None), now
+            self.failed |= error is not None
+
+
+def pack_error(error: BaseException, session: Session) -> Packed:
+    """Whatever of the exception can be sent, is."""
+    hide_our_frames(error)
+    how = session.packing(with_items=False)
+    for _ in range(2):
+        try:
+            return pack(error, how, lambda: {"exception": error})
+        except CannotSend:
+            _strip(error, lambda value: pack(value, how, dict))
+    stand_in = ParallelError("".join(traceback.format_exception_only(error)).strip())
+    return pack(stand_in.with_traceback(error.__traceback__), how, dict)
 
 
 def _strip(error: BaseException, try_packing: Callable[[object], object]) -> None:
@@ -117,10 +143,11 @@ def _strip(error: BaseException, try_packing: Callable[[object], object]) -> Non
 
 
 class Courier:
-    """A thread that sends finished results and live output while a slow item holds the main thread."""
+    """A thread that sends finished results and live output, and samples the stack, while a slow item runs."""
 
-    def __init__(self) -> None:
+    def __init__(self, stacks: Stacks) -> None:
         self.lock = threading.Lock()
+        self._stacks = stacks
         self._reporter: Reporter | None = None
         self._awake = threading.Event()
         threading.Thread(target=self._run, name="parallel-magics courier", daemon=True).start()
@@ -136,9 +163,10 @@ class Courier:
 
     def _run(self) -> None:
         while self._awake.wait():
-            time.sleep(_INTERVAL)
+            time.sleep(INTERVAL)
             self._awake.clear()  # before the look, so that no `attend` is missed
             with self.lock:
                 if self._reporter:
                     self._awake.set()
+                    self._stacks.take_sample(self._reporter.lane.running)
                     self._reporter.interim()

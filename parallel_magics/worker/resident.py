@@ -1,7 +1,8 @@
-"""State that stays in a worker from one job to the next."""
+"""A worker's identity, and state that stays in it from one job to the next."""
 
 import os
 from collections.abc import Callable, Container
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, Generic, TypeVar
 
@@ -9,7 +10,15 @@ from parallel_magics.transfer import tokens
 
 T = TypeVar("T")
 
-in_worker = False
+
+@dataclass(frozen=True)
+class Worker:
+    index: int
+    count: int
+    gpu: int | None
+
+
+identity: Worker | None = None
 built: dict[tokens.Token, Any] = {}  # by the token of the factory
 
 
@@ -41,6 +50,11 @@ def per_worker(factory: Callable[[], T]) -> Callable[[], T]:
     if not callable(factory):
         raise TypeError(f"per_worker takes a function that makes the object, not a {type(factory).__name__}")
     return _PerWorker(factory)
+
+
+def current_worker() -> Worker | None:
+    """In a worker, its `index` among `count` workers, and the number of its `gpu` under `gpus`. Elsewhere None."""
+    return identity
 
 
 def living_factories() -> tuple[frozenset[tokens.Token], int]:

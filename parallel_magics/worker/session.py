@@ -2,15 +2,14 @@
 
 import builtins
 import sys
-import time
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from parallel_magics.transfer import references
-from parallel_magics.transfer.changes import Watch, same_value
+from parallel_magics.transfer.changes import Budget, Watch, same_value
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.pickling import Known, Packing, Parcel, unpack
 from parallel_magics.transfer.scope import Scope
@@ -18,8 +17,6 @@ from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker import attached, resident
 from parallel_magics.worker.messages import SEVERAL_ITEMS, Change, Findings, Opening
 from parallel_magics.worker.streams import Streams, named_generators
-
-_CHECK_SHARE = 20  # looking for changes takes at most one part in this many of a worker's time
 
 
 @dataclass
@@ -69,15 +66,24 @@ class Task(Protocol):
     def start(self, session: "Session") -> Runner: ...
 
 
+class Lodging(NamedTuple):
+    """A namespace that outlives jobs, with the variables and classes in it that no job may overwrite."""
+
+    module: ModuleType
+    kept: Collection[str]
+    kept_classes: Collection[type]
+
+
 class Session:
-    def __init__(self, opening: Opening) -> None:
+    def __init__(self, opening: Opening, lodging: Lodging | None = None) -> None:
         self.opening = opening
         self.task: Task = opening.task
-        self.module = ModuleType("__main__")
+        self._lodges = lodging is not None
+        self.module, kept, kept_classes = lodging or Lodging(ModuleType("__main__"), (), ())
         self.namespace = vars(self.module)
         self.namespace["__builtins__"] = builtins
-        self.scope = Scope(self.namespace, reuse_classes=bool(resident.built))
-        self.streams = Streams(opening.entropy, opening.seed)
+        self.scope = Scope(self.namespace, self._lodges or bool(resident.built), kept, kept_classes)
+        self.streams = Streams(opening.entropy, opening.seed, opening.salt)
         self.undo = ExitStack()  # of the attachments
         self.roots: dict[str, Any] = {}
         self.objects: list[Any] = []
@@ -85,7 +91,9 @@ class Session:
         self.known: Known = {}  # these go back as the originals: shared objects and the running chunk's items
         self.changes: list[Change] = []
         self.runner: Runner | None = None
-        self.broken: Exception | None = None  # the shared data could not be loaded
+        self.unopened: list[tuple[Parcel, memoryview | None]] = []  # shared data that waits for a chunk to run
+        self.away: dict[str, Any] = {}  # its variables, while another job has the lodging
+        self.broken: BaseException | None = None  # the shared data could not be loaded
         self.output_room = opening.output_limit
         self.has_run = False
         self.unchecked = False  # items have run since the last look for changes
@@ -94,7 +102,7 @@ class Session:
         self._watch = Watch(self.shared, self._private)
         self._held_by_items: dict[int, Any] = {}
         self._reported: set[object] = set()
-        self._next_check = 0.0
+        self._budget = Budget(free=2e-4)
         self._has_frames = False
 
     def packing(self, with_items: bool = True) -> Packing:
@@ -102,11 +110,11 @@ class Session:
         return Packing(self.namespace, known, views=True, copies_frames=self._has_frames, cure=self.task.cure)
 
     def share(self, parcel: Parcel, memory: memoryview | None) -> None:
-        attachments, before = len(self.scope.attachments), set(self.namespace)
+        attachments = len(self.scope.attachments)
         (roots, _), copies = unpack(parcel, memory, self.scope, references.resolver(self.objects))
         for attachment in self.scope.attachments[attachments:]:
             attached.attach(attachment, self.undo)
-        variables = {name: value for name, value in self.namespace.items() if name not in before}
+        variables, self.scope.received = self.scope.received, {}
         numbers = references.number(copies, references.SHARED, len(self.objects))
         self.objects += copies
         self._note_frames(copies)
@@ -119,13 +127,18 @@ class Session:
                 self.streams.add_named(reference, generator)
         scratch = Watch(self.shared).add(private).objects() if private else ()
         self._private.update(id(obj) for obj in scratch if not isinstance(obj, type))
+        if not self.opening.watched:
+            self.known.update({id(obj): numbers[id(obj)] for obj in copies if isinstance(obj, type)})
+            return
         self.known.update({key: number for key, number in numbers.items() if key not in self._private})
         self._private |= self.streams.ids
-        # Data first, so that a change is put down to its variable and not to a function that holds it.
-        for name, value in sorted(variables.items(), key=lambda pair: isinstance(pair[1], FunctionType)):
-            self._watch.add([value], name)
+        watch_variables(self._watch, variables)
         for label, value in roots:
             self._watch.add([value], label)
+
+    def inherit(self, variables: dict[str, Any]) -> None:
+        """These are in the namespace, though the job has not sent them."""
+        self._variables = variables | self._variables
 
     def open_items(self, parcels: list[Parcel], memory: memoryview | None) -> tuple[Any, list[Any]]:
         """The items, and the copies in them that have originals."""
@@ -149,8 +162,8 @@ class Session:
 
     def check(self, force: bool = False) -> None:
         """Look for changes to the shared data, unless that would take too great a share of the time."""
-        started = time.perf_counter()
-        if not self.unchecked or (started < self._next_check and not force):
+        self.unchecked &= self.opening.watched
+        if not self.unchecked or not self._budget.begin(force):
             return
         changed = self._watch.changed()
         reached = Watch(self.shared).add(self._held_by_items.values()).entries if changed else {}
@@ -162,11 +175,15 @@ class Session:
                 if not isinstance(obj, type):
                     self.known.pop(id(obj), None)
         for name, value in self.namespace.items():
-            ours = name in self.task.local or name in self.opening.private or name.startswith("__")
-            if not ours and (name not in self._variables or not same_value(self._variables[name], value)):
+            ours = name in self.task.local or name in self.opening.private or name in self.scope.kept
+            if (
+                not ours
+                and name[:2] != "__"
+                and (name not in self._variables or not same_value(self._variables[name], value))
+            ):
                 self._report(Change(name, type(value).__name__))
-        spent = time.perf_counter() - started
-        self.unchecked, self._next_check = False, started + _CHECK_SHARE * spent if spent > 2e-4 else 0
+        self.unchecked = False
+        self._budget.end()
 
     def _report(self, change: Change) -> None:
         if (key := change.variable or change) not in self._reported:
@@ -176,14 +193,23 @@ class Session:
     def findings(self) -> Findings:
         changes = tuple(self.changes)
         del self.changes[: len(changes)]
-        return Findings(changes, tuple(self.streams.drawn), self.unchecked or bool(self.scope.closers))
+        unsettled = self.unchecked or bool(self.scope.closers)
+        return Findings(changes, tuple(self.streams.drawn), unsettled, bool(resident.built))
 
     def close(self) -> None:
         """Free the shared data now: the functions and the namespace hold each other in a cycle."""
         self.undo.close()
+        self.runner, self.away = None, {}
         if resident.built:  # its objects may go on using this job's globals and handles
             return
         for close in self.scope.closers:
             close()
-        self.namespace.clear()
-        self.runner = None
+        if not self._lodges:
+            self.namespace.clear()
+
+
+def watch_variables(watch: Watch, variables: dict[str, Any]) -> Watch:
+    """Data comes first, so that a change is put down to its variable and not to a function that holds it."""
+    for name, value in sorted(variables.items(), key=lambda pair: isinstance(pair[1], FunctionType)):
+        watch.add([value], name)
+    return watch

@@ -76,7 +76,15 @@ def _read_matplotlib(matplotlib: Any) -> Any:
     return values | {"interactive": False}
 
 
+# A manager's proxies cross without the key that the manager asks for.
+_AUTHKEY = Setting(
+    lambda module: bytes(module.current_process().authkey),
+    lambda module, key, _: setattr(module.current_process(), "authkey", key),
+)
+
 SETTINGS = {
+    "multiprocessing": _AUTHKEY,
+    "multiprocess": _AUTHKEY,
     "decimal": Setting(_read_decimal, _write_decimal),
     "numpy": Setting(lambda np: (np.geterr(), np.get_printoptions()), _write_numpy),
     "torch": Setting(_read_torch, _write_torch),

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any
 
+from parallel_magics import system
 from parallel_magics.transfer import state
 from parallel_magics.transfer.adapters import cpython, numpy_, torch_
 from parallel_magics.transfer.kinds import ATOMS, loaded
@@ -106,10 +107,10 @@ def named_generators(roots: Iterable[object], depth: int = 4) -> Iterator[Genera
 class Streams:
     """The generators of one job in one worker."""
 
-    def __init__(self, entropy: dict[str, int], seed: int | None) -> None:
+    def __init__(self, entropy: dict[str, int], seed: int | None, salt: int) -> None:
         self.drawn: set[str | int] = set()
         self.ids: set[int] = set()
-        self._entropy, self._seed = entropy, seed
+        self._entropy, self._seed, self._salt = entropy, seed, salt
         self._generators: dict[str | int, tuple[Generator, int]] = {}
         self._index: int | None = None
         self._seeded: dict[str | int, object] = {}  # the state of those not drawn from yet, as last seeded
@@ -132,16 +133,17 @@ class Streams:
     def _seed_one(self, key: str | int, index: int) -> None:
         generator, base = self._generators[key]
         generator.seed(_seed_at(base, index))
+        if key == "torch" and _may_use_cuda():  # before CUDA has started, torch keeps the seed for then
+            sys.modules["torch"].cuda.manual_seed_all(_seed_at(base, index))
         if key not in self.drawn:
             self._seeded[key] = generator.state()
 
-    def begin(self, index: int) -> None:
+    def begin(self, index: int, attempt: int = 0) -> None:
+        if attempt or self._salt:
+            index += _digest((attempt, self._salt))
         self._index = index
         for key in self._generators:
             self._seed_one(key, index)
-        if "torch" in self._generators and (cuda := sys.modules["torch"].cuda).is_initialized():
-            cuda.manual_seed_all(_seed_at(self._entropy["torch"], index))
-            self.drawn.add("torch")  # asking the device would wait for it
 
     def end(self) -> None:
         """Note which generators the block drew from."""
@@ -149,7 +151,14 @@ class Streams:
             key, seeded = self._seeded.popitem()
             if self._generators[key][0].state() != seeded:
                 self.drawn.add(key)
+        if "torch" in self._generators and sys.modules["torch"].cuda.is_initialized():
+            self.drawn.add("torch")  # asking the device would wait for it
         self._index = None
+
+
+@functools.cache
+def _may_use_cuda() -> bool:
+    return bool(sys.modules["torch"].backends.cuda.is_built()) and system.has_gpu_driver()
 
 
 def _seed_at(base: int, index: int) -> int:

@@ -1,4 +1,4 @@
-"""PyTorch tensors."""
+"""PyTorch tensors and devices."""
 
 import ctypes
 from pickle import PickleBuffer
@@ -7,6 +7,35 @@ from typing import Any
 from parallel_magics.transfer.checksum import checksum
 from parallel_magics.transfer.recipes import Recipe, Refused, with_state
 from parallel_magics.transfer.segment import LARGE
+
+
+class _Pinning:
+    """A worker that is pinned to one GPU calls it cuda:0, whatever the kernel calls it."""
+
+    on = False
+    home = "cuda"  # the kernel's device, once a tensor has come from it; until then, its current one
+
+    def arriving(self, device: str) -> str:
+        if not (self.on and device.startswith("cuda:")):
+            return device
+        self.home = device
+        return "cuda:0"
+
+    def leaving(self, device: str) -> str:
+        return self.home if self.on and device.startswith("cuda:") else device
+
+
+pinning = _Pinning()
+
+
+def reduce_device(device: Any) -> Recipe:
+    return _device, (pinning.leaving(str(device)),)
+
+
+def _device(name: str) -> Any:
+    import torch
+
+    return torch.device(pinning.arriving(name))
 
 
 def _is_dense(tensor: Any) -> bool:
@@ -44,7 +73,7 @@ def reduce_tensor(tensor: Any) -> Recipe | None:
     data = _plain(tensor).permute(order)
     buffer = PickleBuffer(raw_bytes(data)) if data.numel() else None
     layout = data.dtype, tuple(data.shape), tuple(order.index(axis) for axis in range(tensor.ndim))
-    role = str(tensor.device), type(tensor) is not torch.Tensor, tensor.requires_grad
+    role = pinning.leaving(str(tensor.device)), type(tensor) is not torch.Tensor, tensor.requires_grad
     return with_state(_tensor, (buffer, *layout, *role), _fill, (tensor.grad, tuple(vars(tensor).items())))
 
 
@@ -63,7 +92,7 @@ def _tensor(
         flat = torch.empty(0, dtype=dtype) if buffer is None else torch.frombuffer(buffer, dtype=dtype)
         if flat.nbytes < LARGE:
             flat = flat.clone()  # an ordinary storage, aligned and resizable
-        tensor = flat.view(shape).permute(axes).to(device).detach()
+        tensor = flat.view(shape).permute(axes).to(pinning.arriving(device)).detach()
         return torch.nn.Parameter(tensor, requires_grad) if parameter else tensor.requires_grad_(requires_grad)
 
 

@@ -1,0 +1,1 @@
+"""`Pool` and `Executor`, which take the place of the standard library's."""

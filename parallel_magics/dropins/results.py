@@ -1,0 +1,138 @@
+"""What a pool's methods return: results that come later."""
+
+import multiprocessing
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from parallel_magics.errors import Failure, hide_our_frames
+
+Callback = Callable[[Any], object] | None
+
+
+class AsyncResult:
+    """As `multiprocessing.pool.AsyncResult`."""
+
+    def __init__(self, pool: object, callback: Callback, error_callback: Callback) -> None:
+        self._pool, self._callbacks = pool, (callback, error_callback)  # the pool lives until the result has come
+        self._done = threading.Event()
+        self._value: Any = None
+        self._error: BaseException | None = None
+
+    def ready(self) -> bool:
+        return self._done.is_set()
+
+    def successful(self) -> bool:
+        if not self.ready():
+            raise ValueError(f"{self!r} not ready")
+        return self._error is None
+
+    def wait(self, timeout: float | None = None) -> None:
+        self._done.wait(timeout)
+
+    def get(self, timeout: float | None = None) -> Any:
+        try:
+            if not self._done.wait(timeout):
+                raise multiprocessing.TimeoutError
+            if self._error is not None:
+                raise self._error
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+        return self._value
+
+    def _settle(self, value: Any, error: BaseException | None) -> None:
+        self._value, self._error = value, error
+        try:
+            if callback := self._callbacks[error is not None]:
+                callback(value if error is None else error)
+        except Exception:  # it must not end the thread on which the other results depend
+            traceback.print_exc()
+        self._pool = None
+        self._done.set()
+
+    def _settle_by(self, future: "Future[Any]") -> None:
+        error = future.exception()
+        self._settle(future.result() if error is None else None, error)
+
+
+class Collector:
+    """Gathers a map's results. As in the standard library, a failure is raised once all items have run."""
+
+    def __init__(self, result: AsyncResult) -> None:
+        self._result = result
+        self._parts: dict[int, list[Any]] = {}
+        self._first: Failure | None = None
+
+    def receive(self, start: int, values: list[Any], failure: Failure | None) -> None:
+        self._parts[start] = values
+        if failure and (self._first is None or failure.index < self._first.index):
+            self._first = failure
+
+    def conclude(self, error: BaseException | None) -> None:
+        error = self._first.error if self._first else error
+        values = [value for _, part in sorted(self._parts.items()) for value in part] if error is None else None
+        self._result._settle(values, error)
+
+
+class ResultIterator:
+    """What `imap` returns. It raises an item's exception in its place, and can go on after that."""
+
+    def __init__(self, outlet: "Outlet") -> None:
+        self._outlet = outlet
+
+    def __iter__(self) -> "ResultIterator":
+        return self
+
+    def next(self, timeout: float | None = None) -> Any:
+        try:
+            for value in self._outlet.take(timeout, multiprocessing.TimeoutError):
+                return value
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+        raise StopIteration
+
+    __next__ = next
+
+
+class _Raised:
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+        if isinstance(error, StopIteration):  # it would end the caller's loop without a word
+            self.error = RuntimeError("an item raised StopIteration")
+            self.error.__cause__ = error
+
+
+class Outlet:
+    """Holds a map's results until they are taken."""
+
+    def __init__(self, pool: object) -> None:
+        self._pool = pool
+        self._values: deque[Any] = deque()
+        self._changed = threading.Condition()
+
+    def receive(self, start: int, values: list[Any], failure: Failure | None) -> None:
+        with self._changed:
+            self._values += [_Raised(failure.error)] if failure else values
+            self._changed.notify_all()
+
+    def conclude(self, error: BaseException | None) -> None:
+        with self._changed:
+            self._values += [] if error is None else [_Raised(error)]
+            self._pool = None
+            self._changed.notify_all()
+
+    def take(self, timeout: float | None, lateness: type[Exception]) -> list[Any]:
+        """The next result in a list, or an empty list after the last."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: bool(self._values) or self._pool is None, timeout):
+                raise lateness
+            if not self._values:
+                return []
+            if type(value := self._values.popleft()) is _Raised:
+                raise value.error
+            return [value]

@@ -1,0 +1,150 @@
+"""A loop as a job that can be stopped and resumed."""
+
+import ast
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from parallel_magics.errors import ParallelError, ParallelWarning, UnsafeLoop, warn
+from parallel_magics.loops import comprehensions
+from parallel_magics.loops.iterable import Reach, reach_of
+from parallel_magics.loops.pending import LoopFeed
+from parallel_magics.loops.run import Loop, LoopRun, bound_targets
+from parallel_magics.options import LoopOptions
+from parallel_magics.pool import failures
+from parallel_magics.pool.interrupts import Patient
+from parallel_magics.pool.ledger import Ledger
+from parallel_magics.pool.record import Job
+
+
+class LoopJob(Job):
+    def __init__(
+        self,
+        syntax: ast.For,
+        filename: str,
+        namespace: dict[str, Any],
+        options: LoopOptions,
+        iterable: Iterable[Any],
+        in_cell: Callable[["LoopJob", bool], Any],
+    ) -> None:
+        """`in_cell` calls `go_on` in the loop's place, and then, if told so, runs the rest of the cell."""
+        iterator = iter(iterable)
+        reach, feed = reach_of(iterator, namespace), LoopFeed(iterable, iterator)
+        feed.line = syntax.lineno
+        self._loop = Loop(syntax, filename, namespace, options, reach, feed, Ledger(feed))
+        super().__init__(self._loop.label)
+        self._in_cell, self._failures = in_cell, self._loop.ledger.failures
+        self._container: Any = None  # a comprehension's result
+        self._one_each = False
+        self._values: dict[int, Any] | list[Any] = []  # those of a comprehension with one for each item
+        self._applied = 0
+        self._stopped_by: BaseException | None = None
+        self._stopped_cell = False
+        self._refusal: str | None = None
+        self._through = False  # every iteration has had its turn
+        self._broke = False
+
+    @property
+    def results(self) -> dict[int, Any]:
+        """An iteration has no value, unless it makes one element of a list."""
+        if isinstance(self._values, dict):
+            return dict(sorted(self._values.items()))
+        applied = (index for index in range(self._applied) if index not in self._failures)
+        return dict(zip(applied, self._values, strict=False)) if self._one_each else dict.fromkeys(applied)
+
+    def start(self, bars: list[Any], container: Any, one_each: bool) -> Any:
+        """Returns the comprehension's result, or else False if the loop ended by `break`."""
+        loop, self._container, self._one_each = self._loop, container, one_each
+        if not (ahead := loop.feed.peek()) and loop.feed.error is None:
+            for bar in bars:
+                bar.close()
+            self._through = True
+            with self._running():
+                return self._outcome()
+        if not ahead and loop.options.job.errors == "raise":
+            raise loop.feed.error  # type: ignore[misc]
+        # Unpacking would use an iterator up. And None says nothing of the other items.
+        if ahead and (not isinstance(ahead[0], Iterator) or isinstance(loop.syntax.target, ast.Name)):
+            try:
+                loop.first = bound_targets(loop.syntax, loop.filename, ahead[0])
+            except Exception:
+                if loop.options.job.errors == "raise":
+                    raise
+            loop.first = {name: value for name, value in loop.first.items() if value is not None}
+        return self._run(bars)
+
+    def note_end_of_cell(self, error: BaseException) -> None:
+        """If the cell caught the loop's exception, it has gone on by itself."""
+        self._stopped_cell = error is self._stopped_by
+        self._stopped_by = None
+
+    def _resume(self) -> Any:
+        if self._refusal:
+            raise ParallelError(self._refusal)
+        if self._through and not self._failures and not self._stopped_cell:
+            return self._container
+        whole_cell, self._stopped_cell = self._stopped_cell, False
+        try:
+            return self._in_cell(self, whole_cell)
+        except BaseException:
+            self._stopped_cell |= whole_cell and not self._through
+            raise
+
+    def go_on(self) -> Any:
+        loop = self._loop
+        if self._through and not self._failures:
+            return self._outcome()
+        if loop.half_applied is not None:
+            message = (
+                f"Iteration {loop.half_applied} was stopped in the kernel, and now runs again from its first line. "
+                "What its earlier lines did, they do twice."
+            )
+            warn(ParallelWarning(message), (loop.filename, loop.syntax.lineno))
+        if self._through:
+            print("The iterations that were left out run now, after the others.", file=sys.stderr)
+        return self._run([])
+
+    def _run(self, bars: list[Any]) -> Any:
+        loop, again, owed = self._loop, self._through, set(self._failures)
+        known = self.results if again and self._one_each else None
+        if self._container is not None:
+            loop.namespace[comprehensions.RESULT] = self._container
+        try:
+            run = LoopRun(loop, bars, again)
+            loop.half_applied = None
+            try:
+                with self._running(), Patient():
+                    run.run()
+                    self._through = True
+            except BaseException as error:
+                self._stopped_by = error
+                if isinstance(error, UnsafeLoop):
+                    self._refusal = "This loop was refused while it ran. Mend it as the message says, and run its cell."
+                raise
+            finally:
+                self._broke |= run.broke
+                self._through |= run.broke
+                self._note_results(known, owed)
+        finally:
+            loop.namespace.pop(comprehensions.RESULT, None)
+        if self._failures:
+            failures.list_failures(self._label, self.failures, self._applied, is_loop=True)
+        if self._broke:
+            self._refusal = "This loop has ended by `break`." if self._failures else None
+        if self._broke or not self._failures:  # the last job need not keep the input alive
+            loop.feed, loop.reach, loop.first = LoopFeed((), iter(())), Reach(), {}
+            loop.ledger, loop.waiting = Ledger(loop.feed), {}
+        return self._outcome()
+
+    def _note_results(self, known: dict[int, Any] | None, owed: set[int]) -> None:
+        position = self._loop.ledger.position
+        self._applied = max(self._applied, position)
+        if known is not None:  # the late elements belong in their items' places
+            late = [index for index in sorted(owed) if index < position and index not in self._failures]
+            self._values = known | dict(zip(late, self._container[len(known) :], strict=False))
+            self._container[:] = self.results.values()
+        elif self._one_each:
+            self._values = list(self._container)
+
+    def _outcome(self) -> Any:
+        return not self._broke if self._container is None else self._container

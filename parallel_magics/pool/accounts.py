@@ -1,0 +1,81 @@
+"""What the pool knows of a job, and what it puts in the job's inbox."""
+
+import itertools
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from parallel_magics.errors import ParallelError
+from parallel_magics.pool.processes import WorkerProcess
+from parallel_magics.pool.scheduler import Chunk
+from parallel_magics.transfer.pickling import Parcel
+from parallel_magics.transfer.segment import Segment
+from parallel_magics.transfer.shared import SharedData
+from parallel_magics.worker.lanes import Stage
+from parallel_magics.worker.messages import Finished, Initialize, Initialized, Opening, Report
+from parallel_magics.worker.stacks import Frame
+
+
+class Cargo(NamedTuple):
+    """The packed items of a chunk."""
+
+    parcels: list[Parcel]
+    segment: Segment
+    first_object: int
+    length: int
+
+
+class Arrival(NamedTuple):
+    report: Report
+    memory: memoryview | None
+    worker: WorkerProcess
+    chunk: Chunk
+
+
+class Answer(NamedTuple):
+    message: Finished
+    memory: memoryview | None
+    worker: WorkerProcess
+
+
+class Loss(NamedTuple):
+    """Items that a death or a timeout has ended. Of several, any may be the cause."""
+
+    chunk: Chunk
+    items: range
+    worker: int
+    stage: Stage
+    cause: str | None  # None for a timeout
+    frames: list[Frame]
+    exact: bool = True  # the frames are from that very moment
+
+
+class Stall(NamedTuple):
+    item: int | None  # None while the worker starts
+    worker: int
+    stage: Stage
+    seconds: float
+    frames: list[Frame]
+
+
+@dataclass(eq=False)
+class Account:
+    opening: Opening
+    shared: SharedData
+    stop_early: bool  # a failure cancels earlier items too
+    id: int = field(default_factory=itertools.count().__next__)
+    inbox: deque[Arrival | Answer | Loss | Stall | ParallelError] = field(default_factory=deque)
+    asked: set[WorkerProcess] = field(default_factory=set)  # those that owe it an answer
+    usual_seconds: float = 0.0  # of an item
+
+
+class Setup(Protocol):
+    """What each new worker does before it takes chunks."""
+
+    shared: SharedData
+
+    def order(self) -> tuple[Initialize, list[Segment]]: ...
+
+    def conclude(self, message: Initialized, memory: memoryview | None) -> ParallelError | None: ...
+
+    def failed(self, words: str) -> ParallelError: ...

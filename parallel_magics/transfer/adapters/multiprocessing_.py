@@ -1,0 +1,101 @@
+"""The private parts of `multiprocessing`, and of `multiprocess`, which is a copy of it."""
+
+import abc
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from parallel_magics.transfer.kinds import loaded
+
+
+def _loaded(module: str, name: str) -> list[Any]:
+    return [each for library in ("multiprocessing", "multiprocess") for each in loaded(f"{library}.{module}", name)]
+
+
+def lock_types() -> tuple[type, ...]:
+    return tuple(_loaded("synchronize", "SemLock"))
+
+
+def is_lock(cls: type) -> bool:
+    return issubclass(cls, lock_types())
+
+
+def inheritable_types() -> tuple[type, ...]:
+    """Those that can cross only to a process that is starting. Plain pickle would send a pipe as its number."""
+    queues = _loaded("queues", "Queue") + _loaded("queues", "SimpleQueue")
+    return (*lock_types(), *queues, *_loaded("connection", "Connection"), *_loaded("sharedctypes", "SynchronizedBase"))
+
+
+def reducer_for(cls: type) -> Any:
+    """The library's own reducer for pipes, sockets and shared values; one that does nothing for a queue."""
+    if cls.__module__ != "builtins" and not cls.__module__.startswith(("torch", "functools")):
+        for pickler in _loaded("reduction", "ForkingPickler"):
+            if cls in pickler._extra_reducers:
+                return pickler._extra_reducers[cls]
+    return (lambda _: None) if issubclass(cls, inheritable_types()) else None
+
+
+@contextmanager
+def spawning(process: object) -> Iterator[None]:
+    with ExitStack() as stack:
+        for announce in _loaded("context", "set_spawning_popen"):
+            announce(process)
+            stack.callback(announce, None)
+        yield
+
+
+class Semaphore(abc.ABC):
+    """Takes the place of the C object inside a lock."""
+
+    name = None
+
+    @abc.abstractmethod
+    def call(self, method: str, *arguments: object) -> Any: ...
+
+    @abc.abstractmethod
+    def acquire(self, block: bool = True, timeout: float | None = None) -> bool: ...
+
+    def release(self) -> None:
+        self.call("release")
+
+    def __enter__(self) -> bool:
+        return self.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def _count(self) -> Any:
+        return self.call("_count")
+
+    def _is_mine(self) -> Any:
+        return self.call("_is_mine")
+
+    def _is_zero(self) -> Any:
+        return self.call("_is_zero")
+
+    def _get_value(self) -> Any:
+        return self.call("_get_value")
+
+
+def semaphore_of(lock: Any) -> Any:
+    return lock._semlock
+
+
+def lock_around(cls: Any, semaphore: Semaphore) -> Any:
+    lock = cls.__new__(cls)
+    lock._semlock = semaphore
+    lock._make_methods()
+    return lock
+
+
+def release_if_held(semaphore: Any) -> None:
+    while semaphore.maxvalue == 1 and semaphore._is_mine():
+        semaphore.release()
+
+
+def finish_process() -> None:
+    """Flush the queues and run the finalizers, as a process of the library does at its end."""
+    for finish in _loaded("util", "_exit_function"):
+        finish()
+    sys.modules["logging"].shutdown()

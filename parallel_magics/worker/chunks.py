@@ -1,0 +1,119 @@
+"""Runs the items of one chunk."""
+
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from parallel_magics.transfer import references
+from parallel_magics.transfer.channel import Channel
+from parallel_magics.worker.capture import capture
+from parallel_magics.worker.lanes import Lane, Stage
+from parallel_magics.worker.messages import Run
+from parallel_magics.worker.reports import INTERVAL, Courier, Reporter
+from parallel_magics.worker.session import Runner, Session
+
+
+class ChunkRun:
+    def __init__(self, order: Run, session: Session, lane: Lane, channel: Channel, courier: Courier) -> None:
+        self._order, self._session, self._lane, self._courier = order, session, lane, courier
+        self._reporter = Reporter(channel, session, order, lane)
+        self._interruptible = False
+
+    def interrupt(self, frame: FrameType | None) -> None:
+        """Called on SIGINT, which may be meant for the other lane."""
+        if not (self._interruptible and self._lane.cancelled):
+            return
+        while frame:
+            if frame.f_code.co_name == "_find_and_load":  # a half-imported library would spoil later jobs
+                return
+            frame = frame.f_back
+        self._interruptible = False
+        self._reporter.work.cutoff = self._reporter.work.done
+        raise KeyboardInterrupt
+
+    def run(self, prepare: Callable[[], Runner], memory: memoryview | None) -> None:
+        order, session, lane = self._order, self._session, self._lane
+        numbers: dict[int, int] = {}
+        error = unloaded = None
+        capture.room = session.output_room
+        if lane.claim(order.start):
+            self._courier.attend(self._reporter)
+            try:
+                runner = prepare()
+                lane.enter(Stage.ITEMS)
+                items, copies = session.open_items(order.items, memory)
+            except BaseException as raised:
+                error, unloaded = (None, None) if lane.cancelled else (raised, lane.stage)
+            else:
+                numbers = references.number(
+                    copies if session.opening.watched else (), references.ITEMS, order.first_object
+                )
+                session.known.update(numbers)
+                error = self._run_items(runner, items, mutable=bool(numbers))
+            lane.enter(Stage.RESULTS)
+            self._courier.dismiss()
+        self._reporter.flush(error, ended=True, unloaded=unloaded)
+        capture.locate, session.output_room = None, capture.room
+        for key in numbers:
+            session.known.pop(key, None)
+        error = None  # its frames hold this one
+
+    def _run_items(self, runner: Runner, items: Any, mutable: bool) -> BaseException | None:
+        """Returns the exception that ends the chunk, if any."""
+        reporter, start = self._reporter, self._order.start
+        while True:
+            with self._courier.lock:
+                runner.begin(work := reporter.begin(start, mutable))
+            capture.locate = self._locate
+            try:
+                self._run_blocks(runner, items)
+                self._session.check()
+                return None
+            except BaseException as error:
+                if self._lane.stage is not Stage.RUNNING:
+                    raise  # such as an exit in a result's `__reduce__`: the kernel finds out whose it was
+                if self._lane.cancelled:
+                    return None
+                work.cutoff = min(work.done, self._lane.running - start)  # its figures may be what failed
+                start += work.done + 1
+                if not self._session.opening.tolerant or start == self._order.stop:
+                    return error
+                self._flush(error)
+
+    def _locate(self) -> tuple[int, int]:
+        running, work = self._lane.running, self._reporter.work
+        return running, len(work.values) - work.end_of(min(running - self._reporter.start, work.done))
+
+    def _flush(self, error: BaseException | None = None) -> None:
+        self._lane.enter(Stage.RESULTS)
+        with self._courier.lock:
+            self._reporter.flush(error)
+
+    def _run_blocks(self, runner: Runner, items: Any) -> None:
+        order, session, lane, reporter = self._order, self._session, self._lane, self._reporter
+        start, origin, work, opening = reporter.start, order.origin, reporter.work, session.opening
+        while not work.halted and (opening.tolerant or not reporter.failed) and lane.claim(start):
+            stop = min(order.stop, start + order.block - (start - origin) % order.block)
+            first = not session.has_run
+            session.unchecked = session.has_run = True
+            work.ready = stop - reporter.start - 1
+            session.streams.begin(start, order.attempt)
+            try:
+                lane.enter(Stage.RUNNING)
+                self._interruptible = True
+                if not lane.cancelled:  # the signal may have come already
+                    runner.run(items[start - origin : stop - origin], start)
+            finally:
+                self._interruptible = False
+                session.streams.end()
+                capture.settle()
+            lane.enter(Stage.BETWEEN)
+            work.ready += 1
+            if stop == order.stop or lane.cancelled:
+                return
+            if first:
+                session.check()
+            if opening.eager or reporter.stuck or time.perf_counter() - reporter.since > INTERVAL:
+                self._flush()
+            start = stop

@@ -1,0 +1,57 @@
+"""What a pool's initializer leaves in a worker. Later jobs run in its namespace, and leave its work alone."""
+
+import io
+import logging
+from contextlib import suppress
+from typing import Any
+
+from parallel_magics.transfer.changes import Watch
+from parallel_magics.worker.imports import importer
+from parallel_magics.worker.session import Lodging, Session, watch_variables
+
+INITIALIZER, ARGUMENTS = "initializer", "initargs"  # their labels in the shared data
+
+
+class Home:
+    def __init__(self, session: Session, serial: int) -> None:
+        """Run the initializer, and note what it changes."""
+        self._session, self._namespace = session, session.namespace  # the session holds what was sent
+        before = {name: value for name, value in self._namespace.items() if name != "__builtins__"}
+        watch = watch_variables(Watch(session.shared), before).add([session.roots[INITIALIZER]], INITIALIZER)
+        ours, logging.root.handlers = logging.root.handlers, []  # so that `basicConfig` takes effect
+        session.streams.begin(serial)
+        try:
+            session.roots[INITIALIZER](*session.roots[ARGUMENTS])
+        finally:
+            session.streams.end()
+            logging.root.handlers = logging.root.handlers or ours
+        changed = watch.changed()
+        kept = {name for name, value in self._namespace.items() if name not in before or before[name] is not value}
+        kept |= {str(label) for obj, label in changed if not isinstance(obj, type)} | set(session.task.local)
+        touched = {id(obj) for obj, _ in changed}
+        kept |= {name for name, value in before.items() if id(value) in touched}
+        self.seeded = session.streams.drawn
+        self.lodging = Lodging(session.module, kept, {obj for obj, _ in changed if isinstance(obj, type)})
+        self.hooks = importer.waiting_hooks()
+        self._own = self._others()
+
+    def _others(self) -> dict[str, Any]:
+        return {name: value for name, value in self._namespace.items() if name not in self.lodging.kept}
+
+    def admit(self, session: Session) -> None:
+        """Jobs may take turns, each with its own values of the variables that are not kept."""
+        wanted = self._own | session.away
+        self._namespace.update(wanted)
+        for name in self._others().keys() - wanted.keys():
+            del self._namespace[name]
+        session.inherit(self._own)
+
+    def see_out(self, session: Session) -> None:
+        session.away = self._others()
+        self._namespace.update(self._own)
+
+    def flush_files(self) -> None:
+        for value in list(self._namespace.values()):
+            if isinstance(value, io.IOBase):
+                with suppress(OSError, ValueError):
+                    value.flush()
