@@ -84,7 +84,7 @@ def test_idle_workers_exit_unless_they_hold_state(new_kernel):
     new_kernel.run("""
         import psutil
         sys.modules["parallel_magics.pool.engine"].IDLE_SECONDS = 1
-        state = pm.per_worker(list)
+        state = pm.per_worker(lambda: [])
         def meet(i):
             open(str(i), "w").close()
             while not os.path.exists(str(1 - i)): time.sleep(0.01)

@@ -76,6 +76,7 @@ class Playback:
             hide_our_frames(error)
             add_note(error, "Its earlier lines had been applied.") if self.half_applied else None
             job.ledger.done -= 1
+            job.ledger.output.pop(failed.start, None)  # its worker has run on past the failing line
             self.in_iteration = self.half_applied = False
             self._leave_out(failed)
         finally:
