@@ -23,12 +23,14 @@ if TYPE_CHECKING:
 # Workers seldom need the kernel's half of the package, and start a fifth sooner without it.
 if TYPE_CHECKING or "parallel_magics_launcher" not in sys._xoptions:
     from parallel_magics.pool.maps import imap, map, starmap
+    from parallel_magics.pool.publisher import snapshot
     from parallel_magics.pool.record import last_job
 
 _ON_FIRST_USE = {
     "Executor": "dropins.executor",
     "Pool": "dropins.pool",
     "last_job": "pool.record",
+    "snapshot": "pool.publisher",
     **dict.fromkeys(("imap", "map", "starmap"), "pool.maps"),
 }
 
@@ -49,6 +51,7 @@ __all__ = [
     "last_job",
     "map",
     "per_worker",
+    "snapshot",
     "starmap",
 ]
 
@@ -65,5 +68,7 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     from parallel_magics.notebook.magics import ParallelMagics
+    from parallel_magics.pool.publisher import publisher
 
+    publisher.start()
     shell.register_magics(ParallelMagics)

@@ -146,6 +146,37 @@ def has_gpu_driver() -> bool:
     return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")))
 
 
+def in_container() -> bool:
+    """True in a pid namespace other than the first, whose inode number Linux fixes."""
+    with suppress(OSError):
+        return os.stat("/proc/self/ns/pid").st_ino != 0xEFFFFFFC
+    return False
+
+
+def has_opened_cuda(pid: int) -> bool | None:
+    """None where that cannot be told."""
+    with suppress(OSError):
+        if os.path.exists("/dev/nvidia-uvm"):
+            return b"/dev/nvidia" in Path(f"/proc/{pid}/maps").read_bytes()
+    return None
+
+
+def remove_after_exit(folder: str) -> None:
+    """However this process ends. A shell, which is not its child, waits for the end of a pipe that it alone holds."""
+    import subprocess
+
+    theirs, ours = os.pipe()
+    script = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$1") &'
+    quiet = subprocess.DEVNULL
+    command = ["/bin/sh", "-c", script, "parallel-magics", folder]
+    subprocess.run(
+        command, stdin=theirs, stdout=quiet, stderr=quiet, cwd="/", env={"PATH": os.defpath}, start_new_session=True
+    )
+    os.close(theirs)
+    held = [ours]
+    os.register_at_fork(after_in_child=lambda: os.close(held.pop()) if held else None)
+
+
 def signal_group(leader: int, number: signal.Signals) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, number)

@@ -232,7 +232,7 @@ def test_a_map_in_the_kernel_or_in_a_worker_has_the_same_policies(kernel):
 STALL = """
     import ctypes, subprocess, threading
     from unittest import mock
-    sooner = mock.patch("parallel_magics.pool.stalls.LEAST_SECONDS", 2)
+    sooner = mock.patch("parallel_magics.telemetry.stillness.LEAST_SECONDS", 3)
     def deadlock():
         mutex, libc = ctypes.create_string_buffer(64), ctypes.PyDLL(None)
         libc.pthread_mutex_lock(mutex); libc.pthread_mutex_lock(mutex)
@@ -242,13 +242,13 @@ STALL = """
 def test_a_stall_is_told_in_the_running_cell_and_the_item_goes_on(kernel):
     kernel.run(STALL)
     kernel.run("""
-        SPIN = "import time\\nend = time.time() + 5\\nwhile time.time() < end: pass"
+        SPIN = "import time\\nend = time.time() + 7\\nwhile time.time() < end: pass"
         def work(kind):
-            if kind == "asleep": return ctypes.PyDLL(None).sleep(6)
+            if kind == "asleep": return ctypes.PyDLL(None).sleep(7)
             exec(SPIN, {}) if kind == "busy" else subprocess.run([sys.executable, "-c", SPIN])
     """)
     told = kernel.run("with sooner: assert pm.map(work, ['busy', 'asleep', 'child'], workers=3)[1] == 0").stderr
-    assert told.count("has stalled") == 1 and "item 1 ('asleep')" in told and "sleep(6)` in cell [" in told
+    assert told.count("has stalled") == 1 and "item 1 ('asleep')" in told and "sleep(7)` in cell [" in told
 
 
 def test_stacks_show_a_native_deadlock(kernel):
@@ -262,7 +262,7 @@ def test_stacks_show_a_native_deadlock(kernel):
     """)
     shown = kernel.run("%workers stacks").stdout
     assert "on item 0\n  deadlock, at `libc.pthread_mutex_lock" in shown and "  wärte, at `" in shown
-    assert kernel.run("with sooner:\n    time.sleep(5)\n    %workers").stdout.count("stalled") == 2
+    assert kernel.run("with sooner:\n    time.sleep(7)\n    %workers").stdout.count("stalled") == 2
     kernel.run("del stream\nassert pm.map(abs, [-1]) == [1]")
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from parallel_magics.pool import scheduler as s
-from parallel_magics.worker.lanes import UNCLAIMED
+from parallel_magics.telemetry.lanes import UNCLAIMED
 
 TIMEOUT = 1.0
 

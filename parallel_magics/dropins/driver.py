@@ -15,6 +15,7 @@ from parallel_magics.options import FLAGS, LARGEST_CHUNK
 from parallel_magics.pool import default, gpus, pace, sources
 from parallel_magics.pool.engine import Engine
 from parallel_magics.pool.feed import Feed
+from parallel_magics.pool.publisher import publisher
 from parallel_magics.worker.mapping import Call
 
 _LAST_WORDS_SECONDS = 0.5  # for idle workers to flush their queues, when the pool is terminated
@@ -39,6 +40,7 @@ class Driver:
             raise TypeError("initializer must be a callable")
         pinned = gpus.resolve(None if wanted_gpus is None else FLAGS["gpus"].check("gpus", wanted_gpus))
         threads = None if threads is None else FLAGS["threads"].check("threads", threads)
+        publisher.start()
         self._engine = engine = Engine(pinned, quota=quota, lasting=True)
         self.venue = default.Venue(engine, *default.shape(size, threads, pinned))
         self.quota, self._pid = quota, os.getpid()

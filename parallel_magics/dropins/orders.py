@@ -44,11 +44,14 @@ class Order(abc.ABC):
         star, chunk, ordered, eager = manner
         namespace = vars(sys.modules["__main__"])
         label, roots = functions.label_of(fn, namespace)
+        label = "Calls on a pool" if fn is make_call else label
         shared = venue.shared_data(namespace)
         shared.add(roots)
         consumer = Consumer(label, ordered, shows_output=True, eager=eager, salt=new_salt())
         options = Options(chunk=chunk, errors="continue", progress=False)
-        self.job = ActiveJob(MapTask(label, star, False), Ledger(feed), shared, venue, options, consumer)
+        self.job = ActiveJob(
+            MapTask(next(reversed(roots)), star, False), Ledger(feed), shared, venue, options, consumer
+        )
         self._outbox = outbox
         self.context = contextvars.copy_context()  # by which Jupyter knows the cell for its output
 
@@ -68,7 +71,7 @@ class Order(abc.ABC):
                 if not (piece := job.ready_piece()):
                     break
                 job.consume(piece)
-                job.ledger.failures.pop(piece.start, None)
+                job.ledger.forgotten_failures += job.ledger.failures.pop(piece.start, None) is not None
                 self.deliver(piece)
                 if not job.ledger.pieces:
                     job.attend()
@@ -82,7 +85,7 @@ class Order(abc.ABC):
     def end(self, error: BaseException | None) -> None:
         if isinstance(self.job.feed, ReadFeed):
             self.job.feed.abandon()
-        self.job.abandon()
+        self.job.abandon(error)
         self.conclude(error)
 
     def _post(self, function: Callable[..., object], *arguments: object) -> None:
@@ -132,6 +135,7 @@ class CallsOrder(Order):
         self.feed = OpenFeed(self._admit)
         super().__init__(venue, outbox, make_call, self.feed, Manner(star=False, chunk=1, ordered=False, eager=True))
         self._running: dict[int, _Entry] = {}
+        self.job.notice.is_resting = lambda: not (self._running or self.feed.waiting)
         self._admitted = 0
         self._known: dict[int, object] = {}  # the functions whose variables have been shared
         self._watched: dict[str, Any] = {}

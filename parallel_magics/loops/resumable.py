@@ -32,7 +32,7 @@ class LoopJob(Job):
         reach, feed = reach_of(iterator, namespace), LoopFeed(iterable, iterator)
         feed.line = syntax.lineno
         self._loop = Loop(syntax, filename, namespace, options, reach, feed, Ledger(feed))
-        super().__init__(self._loop.label)
+        super().__init__(self._loop.label, self._loop.ledger.timeline)
         self._in_cell, self._failures = in_cell, self._loop.ledger.failures
         self._container: Any = None  # a comprehension's result
         self._one_each = False

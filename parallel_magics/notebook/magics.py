@@ -1,4 +1,4 @@
-"""`%%parallel`, `%parallel` and `%workers`."""
+"""`%%parallel`, `%parallel`, `%workers` and `%monitor`."""
 
 import ast
 import inspect
@@ -23,7 +23,7 @@ from parallel_magics.errors import hide_our_frames
 from parallel_magics.loops import cell
 from parallel_magics.loops.explain import explain
 from parallel_magics.loops.usage import usage
-from parallel_magics.notebook import arguments, workers
+from parallel_magics.notebook import arguments, monitor, workers
 from parallel_magics.options import LoopOptions
 from parallel_magics.pool import default
 
@@ -124,6 +124,18 @@ class ParallelMagics(Magics):
         except BaseException as error:
             hide_our_frames(error)
             raise
+
+    @line_magic
+    def monitor(self, line: str) -> None:
+        """Show the jobs, workers and GPUs in this cell's output, live while later cells run.
+
+        It is for front ends that have no sidebar, such as VS Code and Colab.
+        """
+        if word := line.partition("#")[0].strip():
+            raise UsageError(f"%monitor takes no options, but was given {word}")
+        if not hasattr(self.shell, "kernel"):
+            raise UsageError("%monitor needs a notebook. In a terminal, use %workers or pm.snapshot().")
+        monitor.show(self.shell)
 
 
 def _cell_number(shell: Any) -> int:

@@ -11,7 +11,7 @@ from parallel_magics.pool import default, gpus
 from parallel_magics.pool.engine import engines
 from parallel_magics.pool.failures import describe_stack
 from parallel_magics.pool.processes import WorkerProcess
-from parallel_magics.worker.lanes import UNCLAIMED, Lane
+from parallel_magics.telemetry.lanes import UNCLAIMED, Lane
 
 _COMMANDS = ["status", "start", "stop", "restart", "stacks"]
 _NONE = "No workers are running. They start with the next job."

@@ -8,12 +8,12 @@ from typing import NamedTuple, Protocol
 from parallel_magics.errors import ParallelError
 from parallel_magics.pool.processes import WorkerProcess
 from parallel_magics.pool.scheduler import Chunk
+from parallel_magics.telemetry.lanes import Stage
+from parallel_magics.telemetry.stacks import Frame
 from parallel_magics.transfer.pickling import Parcel
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.shared import SharedData
-from parallel_magics.worker.lanes import Stage
 from parallel_magics.worker.messages import Finished, Initialize, Initialized, Opening, Report
-from parallel_magics.worker.stacks import Frame
 
 
 class Cargo(NamedTuple):
@@ -48,6 +48,7 @@ class Loss(NamedTuple):
     cause: str | None  # None for a timeout
     frames: list[Frame]
     exact: bool = True  # the frames are from that very moment
+    began: float | None = None
 
 
 class Stall(NamedTuple):

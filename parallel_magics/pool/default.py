@@ -9,6 +9,7 @@ from parallel_magics import system
 from parallel_magics.options import Options
 from parallel_magics.pool import gpus
 from parallel_magics.pool.engine import Engine
+from parallel_magics.pool.publisher import publisher
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.messages import Gpu
 
@@ -69,6 +70,7 @@ class DefaultPool:
         return [self._plain, self._pinned]
 
     def venue(self, options: Options) -> Venue:
+        publisher.start()  # before any worker, whose page goes on the board
         pinned = gpus.resolve(options.gpus or self.defaults.gpus)
         if pinned and pinned != self._pinned.gpus:
             old, self._pinned = self._pinned, Engine(pinned)
@@ -90,11 +92,13 @@ class DefaultPool:
         if not engine.workers and engine.last_error:
             self.defaults = Options()
             raise engine.last_error
+        publisher.ring()
 
     def stop(self) -> None:
         self.defaults = Options()
         for engine in self.engines:
             engine.stop()
+        publisher.ring()
 
 
 pool = DefaultPool()

@@ -1,23 +1,26 @@
 """The pool: it carries out the scheduler's actions on real processes, and turns their messages into events."""
 
 import atexit
+import itertools
 import os
 import signal
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
 from parallel_magics.errors import ParallelError
+from parallel_magics.pool import pages
 from parallel_magics.pool import scheduler as plan
 from parallel_magics.pool.accounts import Account, Answer, Arrival, Loss, Setup
 from parallel_magics.pool.processes import Launcher, WorkerProcess
 from parallel_magics.pool.stalls import StallWatch
 from parallel_magics.pool.switchboard import Switchboard
-from parallel_magics.worker.lanes import UNCLAIMED, Lane, Stage
+from parallel_magics.telemetry.lanes import UNCLAIMED, Lane, Stage
 from parallel_magics.worker.messages import Exited, Finish, Finished, Gpu, Hello, Initialized, Leave, Report, Run
 
 IDLE_SECONDS = 600.0
@@ -25,6 +28,7 @@ _MOST_FALSE_STARTS = 3  # for each worker, in a row
 _ROUND = 0.2  # of the keeper
 _STALL_LOOK = 1.0
 
+_numbers = itertools.count()
 engines: WeakSet["Engine"] = WeakSet()
 
 
@@ -34,7 +38,9 @@ class Engine:
     ) -> None:
         """Idle workers exit, unless the pool is `lasting`."""
         self.gpus, self.setup, self._quota, self._lasting = gpus, setup, quota, lasting
+        self.number = next(_numbers)
         self.scheduler = plan.Scheduler(quota)
+        self.dead: deque[WorkerProcess] = deque(maxlen=4)  # the last that an item or a stranger has killed
         self.workers: dict[int, WorkerProcess] = {}
         self.accounts: dict[int, Account] = {}
         self.last_error: ParallelError | None = None  # why it last shut down
@@ -76,6 +82,13 @@ class Engine:
     def cancel(self, account: Account, first: int = 0) -> None:
         with self._books():
             self._handle(plan.Cancelled(account.id, first))
+
+    def abort(self, account: Account, error: ParallelError) -> None:
+        """End a job from outside its own thread."""
+        with self._books():
+            account.inbox.append(error)
+            self._handle(plan.Cancelled(account.id))
+        self.board.wake()
 
     def chunks_of(self, account: Account) -> int:
         with self.board.turn:
@@ -255,10 +268,13 @@ class Engine:
         if self.workers.get(worker.index) is not worker:
             return
         number, _ = self.scheduler.running().get(worker.index, (None, None))
-        lane = worker.lanes[number or 0]
-        stage, suspects = _blame(lane) if number is not None else (Stage.BETWEEN, range(0))
-        frames, exact = worker.last_stack(lane.running)
-        self._false_starts += not (worker.worked or suspects or self.broken)
+        lane, restarted = worker.lanes[number or 0], worker.page.restarted
+        stage, suspects = _blame(lane) if number is not None and not restarted else (Stage.BETWEEN, range(0))
+        if not (restarted or self.broken or (lane.cancelled and number is not None) or cause == "exit code 0"):
+            worker.ended = time.monotonic(), cause
+            self.dead.append(worker)
+        frames, exact = worker.page.stacks.last(lane.running)
+        self._false_starts += not (worker.worked or suspects or restarted or self.broken)
         if self._false_starts > _MOST_FALSE_STARTS * self.scheduler.size > 0 and self._launcher:
             words = f"Workers cannot start: they end with {cause}.\n{self._launcher.last_words()}".strip()
             self.stop(self.setup.failed(words)) if self.setup else self._shut_down(ParallelError(words))
@@ -268,10 +284,10 @@ class Engine:
         losses = [
             Loss(each.chunk, each.items, worker.index, Stage.RUNNING, None, worker.expiry)
             if each.timed_out
-            else Loss(each.chunk, each.items, worker.index, stage, cause, frames, exact)
+            else Loss(each.chunk, each.items, worker.index, stage, cause, frames, exact, worker.page.since)
             for each in self._handle(plan.WorkerExited(worker.index, by_lane))
         ]
-        if number is not None or self.accounts or self._lasting or not worker.ready:
+        if number is not None or restarted or self.accounts or self._lasting or not worker.ready:
             self._announce(losses)
 
     def _drop(self, worker: WorkerProcess) -> None:
@@ -279,6 +295,7 @@ class Engine:
         self.board.disconnect(worker.channel)
         worker.signal(signal.SIGKILL)
         worker.disown()
+        pages.remove_page(str(worker.serial))
         for account in self.accounts.values():
             account.asked.discard(worker)
 
@@ -302,6 +319,7 @@ class Engine:
         for account in self.accounts.values():
             account.inbox.append(error)
         self.accounts.clear()
+        self.dead.clear()
         self.board.wake()
 
     def _handle(self, event: plan.Event) -> list[plan.Lose]:
@@ -358,7 +376,7 @@ class Engine:
         sent = worker.shares.get(chunk.job)
         shares = account.shared.parcels[sent:]
         worker.shares[chunk.job] = (sent or 0) + len(shares)
-        worker.lanes[lane].reset(chunk.stop)
+        worker.lanes[lane].reset(chunk.job, chunk.stop)
         span = chunk.start, chunk.stop, chunk.origin, chunk.block, chunk.attempt
         items = cargo.parcels, cargo.segment.fd is not None, cargo.first_object
         order = Run(chunk.job, lane, *span, *items, shares, account.opening if sent is None else None, worker.closed)

@@ -16,13 +16,13 @@ from parallel_magics.errors import (
 )
 from parallel_magics.pool.accounts import Loss, Stall
 from parallel_magics.pool.processes import OUT_OF_MEMORY
-from parallel_magics.pool.progress import duration
 from parallel_magics.pool.replay import shell
+from parallel_magics.telemetry.lanes import Stage
+from parallel_magics.telemetry.stacks import Frame
+from parallel_magics.telemetry.text import duration, place
 from parallel_magics.transfer import frames as tracebacks
 from parallel_magics.transfer.origin import is_library_file
-from parallel_magics.worker.lanes import Stage
 from parallel_magics.worker.messages import Change
-from parallel_magics.worker.stacks import Frame
 
 _MOST_FRAMES = 8
 _MOST_LISTED = 10
@@ -33,12 +33,13 @@ _WHILE = {
 }
 
 
+def cell_name(file: str) -> str | None:
+    named = shell() and shell().compile.format_code_name(file)
+    return f"cell {named[1].removeprefix('In')}" if named else None
+
+
 def describe_place(frame: Frame) -> str:
-    """For example "at `decode(raw)` in cell [4], line 3"."""
-    named = shell() and shell().compile.format_code_name(frame.file)
-    where = f"cell {named[1].removeprefix('In')}" if named else frame.file
-    source = linecache.getline(frame.file, frame.line).strip()[:120]
-    return f"at `{source}` in {where}, line {frame.line}" if source else f"in {where}, line {frame.line}"
+    return place(cell_name(frame.file) or frame.file, frame.line, linecache.getline(frame.file, frame.line))
 
 
 def describe_stack(frames: list[Frame], most: int = _MOST_FRAMES) -> list[str]:

@@ -13,15 +13,20 @@ from parallel_magics.options import Options
 from parallel_magics.pool import failures, interrupts
 from parallel_magics.pool.accounts import Account, Answer, Arrival, Loss, Stall
 from parallel_magics.pool.batches import Batch
+from parallel_magics.pool.bulletin import Notice
 from parallel_magics.pool.default import Venue
 from parallel_magics.pool.ledger import Ledger, Piece
 from parallel_magics.pool.modules import own_modules
 from parallel_magics.pool.pace import Pace
 from parallel_magics.pool.processes import WorkerProcess
 from parallel_magics.pool.progress import Progress
+from parallel_magics.pool.publisher import publisher
 from parallel_magics.pool.replay import Replay, output_limit
 from parallel_magics.pool.supply import Supply
+from parallel_magics.pool.timeline import Span
 from parallel_magics.pool.triage import Triage
+from parallel_magics.telemetry.lanes import Stage
+from parallel_magics.telemetry.text import glance
 from parallel_magics.transfer import references
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker import resident, streams
@@ -97,6 +102,8 @@ class ActiveJob:
         self._drawn: set[str | int] = set()
         self._answers: dict[WorkerProcess, Answer] = {}
         self._stalls = 0
+        self.notice = Notice(consumer.label, venue.engine, account, ledger)
+        self._posted = False
 
     @property
     def error(self) -> BaseException | None:
@@ -154,6 +161,10 @@ class ActiveJob:
     def attend(self) -> None:
         """Keep the workers fed. A consumer that spends long on one piece calls this now and then."""
         interrupts.checkpoint()
+        if not self._posted:
+            self._posted = True
+            self.notice.post()
+            publisher.ring()
         self._read_inbox()
         if not (self.feed.slow and self.ledger.pieces and self._can_hand_over()):
             self._supply.top_up()
@@ -193,6 +204,9 @@ class ActiveJob:
                 self._note(entry.message.findings, entry.worker)
                 self._answers[entry.worker] = entry
             elif isinstance(entry, Loss):
+                if entry.stage is Stage.RUNNING:
+                    now = time.monotonic()
+                    self._chart(entry.worker, entry.began or now - (entry.chunk.timeout or 0), now, entry.items, True)
                 self._triage.on_loss(entry)
             elif isinstance(entry, ParallelError):
                 self._triage.stop(self.ledger.position, entry)
@@ -216,10 +230,19 @@ class ActiveJob:
             self._pace.note_size(report.done, size)
         if report.unloaded is None and (count := report.done + (report.failure is not None)):
             self.account.usual_seconds = self._pace.note_time(count, report.seconds)
+            began = report.time - report.seconds
+            between = max(began, report.last_began) if report.failure else report.time
+            self._chart(worker.index, began, between, range(report.start, stop), False)
+            self._chart(worker.index, between, report.time, range(stop, report.start + count), True)
         if report.halted:
             self._triage.stop(stop, None)
         if report.failure:
             self._triage.on_failure(arrival)
+
+    def _chart(self, worker: int, began: float, ended: float, items: range, failed: bool) -> None:
+        if items:
+            text = glance(self.ledger.batch_of(items.start).item(items.start))
+            self.ledger.timeline.add(Span(worker, began, ended, items.start, len(items), text, failed))
 
     def _tell_of(self, stall: Stall) -> None:
         self._stalls += 1
@@ -271,7 +294,7 @@ class ActiveJob:
         """
         ledger = self.ledger
         if self._engine.board.reentered:  # the collector is dropping a stream, and must not wait
-            self._engine.close(self.account)
+            self.abandon(None)
             return
         try:
             self.halt()
@@ -280,12 +303,12 @@ class ActiveJob:
                 ledger.failures[self.failure.index] = self.failure
                 self.replay.show_before(self.failure.index + 1)
         finally:
-            self._engine.close(self.account)
-            self.shared.forget_parcels()
+            self.abandon(self.error)
             self._advance_generators()
             remark = " Each item drew random numbers of its own, not the serial ones." if self._drawn else ""
-            complete = self.feed.ended and ledger.position >= self.feed.taken and not self.error
-            self.progress.close(ledger.done if used is None else used, complete, remark, self._consumer.is_loop)
+            self.progress.close(
+                ledger.done if used is None else used, self._is_complete(), remark, self._consumer.is_loop
+            )
         self._warn()
 
     def stop_feeding(self, error: BaseException) -> None:
@@ -293,10 +316,15 @@ class ActiveJob:
         if not self.feed.ended:
             self._triage.stop(self.feed.taken, error)
 
-    def abandon(self) -> None:
-        """In place of `finish`, where nothing is wanted of the workers and nobody may wait."""
+    def _is_complete(self) -> bool:
+        return self.feed.ended and self.ledger.position >= self.feed.taken and self.error is None
+
+    def abandon(self, error: BaseException | None) -> None:
+        """The last step of `finish`. It serves alone where nothing is wanted of the workers and nobody may wait."""
         self._engine.close(self.account)
         self.shared.forget_parcels()
+        self.notice.withdraw(self._is_complete(), error)
+        publisher.ring()
 
     def _advance_generators(self) -> None:
         """So that the next job draws other numbers. With a seed of its own, a job leaves them alone."""

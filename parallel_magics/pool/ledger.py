@@ -10,6 +10,7 @@ from parallel_magics.errors import Failure
 from parallel_magics.pool.batches import Batch
 from parallel_magics.pool.feed import Feed
 from parallel_magics.pool.replay import Pending
+from parallel_magics.pool.timeline import Timeline
 from parallel_magics.transfer.pickling import Parcel
 from parallel_magics.transfer.segment import Segment
 
@@ -35,6 +36,8 @@ class Ledger:
         self.batches: list[Batch] = []  # taken, and not yet consumed
         self.pieces: dict[int, Piece] = {}  # not yet consumed
         self.failures: dict[int, Failure] = {}
+        self.forgotten_failures = 0  # a pool's, which their callers have been given
+        self.timeline = Timeline()
         self.output: Pending = defaultdict(deque)
         self.position = 0  # every item before this has been consumed
         self.done = 0  # how many have finished

@@ -94,10 +94,10 @@ def _start(
 
 class _Call(Job):
     def __init__(self, fn: Any, feed: Feed, star: bool, options: Options, ordered: bool, window: int | None) -> None:
-        super().__init__("")
+        self._ledger = Ledger(feed)
+        super().__init__("", self._ledger.timeline)
         self._fn, self._star, self._options, self._ordered, self._window = fn, star, options, ordered, window
         self._today: Callable[[], Any] = lambda: fn
-        self._ledger = Ledger(feed)
         self._failures = self._ledger.failures
         feed.single = window is not None
 

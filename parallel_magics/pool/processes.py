@@ -6,17 +6,17 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Collection
 from contextlib import suppress
+from typing import Any
 
 from parallel_magics import system
+from parallel_magics.pool import pages
+from parallel_magics.telemetry.stacks import Frame
 from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.segment import Segment
-from parallel_magics.worker.lanes import open_lanes
 from parallel_magics.worker.messages import Gpu, Launch
 from parallel_magics.worker.settings import worker_variables
-from parallel_magics.worker.stacks import Frame, Stacks
 
 START_METHOD_VARIABLE = "PARALLEL_MAGICS_START_METHOD"
 OUT_OF_MEMORY = "SIGKILL from the out-of-memory killer"
@@ -26,8 +26,6 @@ gc.disable()
 sys.path[:] = sys.argv[2:]
 from parallel_magics.worker.launcher import serve
 serve(int(sys.argv[1]))"""
-_FRESH = 0.3  # an older sample of the stack means that C code holds the GIL
-_DUMP_SECONDS = 0.25
 _serials = itertools.count()
 
 
@@ -100,7 +98,8 @@ class WorkerProcess:
         self.done = 0
         self.worked = False  # it has taken up a chunk
         self.resident = False  # it holds `per_worker` state
-        self.stalled = False
+        self.stalled: dict[str, Any] | None = None  # on which item, and since when
+        self.ended: tuple[float, str] | None = None  # when it died, and of what
         self.expiry: list[Frame] = []  # its stack when an item last timed out
         self.closed: list[int] = []  # jobs that have ended, which it learns with its next chunk
         self.shares: dict[int, int] = {}  # for each job that it has open, how many parcels it has been sent
@@ -108,9 +107,9 @@ class WorkerProcess:
         request = Launch(self.serial, start_method(), preload, index, gpu)
         ours, theirs = socket.socketpair()
         life, self._lifeline = map(Segment, os.pipe())
-        self._page = Segment(lanes := system.nameless_file())
-        descriptors = [Segment(theirs.detach()), life, self._page]
-        self.lanes, self._stacks = open_lanes(lanes), Stacks(lanes)
+        self.page = pages.new_page(str(self.serial))
+        self.lanes = self.page.lanes
+        descriptors = [Segment(theirs.detach()), life, Segment(os.dup(self.page.fd))]
         ours.setblocking(False)
         self.channel = Channel(ours)
         launcher.channel.send(request, descriptors)
@@ -122,27 +121,15 @@ class WorkerProcess:
     def disown(self) -> None:
         """Close our descriptors. Once no process holds the lifeline, the worker and its children die."""
         self.channel.close()
-        for held in (self._lifeline, self._page):
-            if held.fd is not None:
-                os.close(held.detach())
+        self.page.close()
+        if self._lifeline.fd is not None:
+            os.close(self._lifeline.detach())
 
     def stack(self, item: int) -> list[Frame]:
-        """Where it is now, in `item`. It need not cooperate."""
-        sample = self._stacks.sample()
-        if sample and sample.item == item and time.monotonic() - sample.taken < _FRESH:
-            return sample.frames
-        self._stacks.forget_dumps()
-        with suppress(ProcessLookupError):
-            os.kill(self.pid, system.STACK_SIGNAL) if self.pid else None
-        deadline = time.monotonic() + _DUMP_SECONDS
-        while (frames := self._stacks.dump(whole=True)) is None and time.monotonic() < deadline:
-            time.sleep(0.002)
-        self._stacks.forget_dumps()  # so that it is not taken for a crash's
-        return frames or []
+        return self.page.stacks.now(self.pid, item)
 
-    def last_stack(self, item: int) -> tuple[list[Frame], bool]:
-        """After its death: the frames, and whether they are from that very moment."""
-        if (frames := self._stacks.dump(whole=False)) is not None:
-            return frames, True
-        sample = self._stacks.sample()
-        return sample.frames if sample and sample.item == item else [], False
+    def entry(self, pool: int) -> dict[str, Any]:
+        """For the status board."""
+        who = {"id": str(self.serial), "role": "pool", "pool": pool, "index": self.index, "pid": self.pid}
+        ended = self.ended and self.ended[1]
+        return who | {"ready": self.ready, "stalled": self.stalled, "ended": ended, "done": ended and self.done}

@@ -6,16 +6,10 @@ import time
 from typing import Any
 
 from parallel_magics.pool.replay import shell
+from parallel_magics.telemetry.text import duration
 
 DELAY = 0.5
 _INTERVAL = 0.2
-
-
-def duration(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
-    minutes = round(seconds) // 60
-    return f"{minutes} min {round(seconds) % 60} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
 def _rate(count: int, seconds: float) -> str:
@@ -52,7 +46,7 @@ class Progress:
         if new := done - self._before:
             parts.append(_rate(new, seconds))
         parts.append(f"{duration((total - done) * seconds / new)} left" if total and new else duration(seconds))
-        self._show(", ".join(parts), f'<progress value="{done}" max="{total}">' if total else "<progress>")
+        self._show(", ".join(parts), f'<progress value="{done}" max="{total}">' if total else "<progress>", done, total)
 
     @property
     def lasted(self) -> bool:
@@ -72,17 +66,18 @@ class Progress:
         rate = f" ({_rate(done - self._before, seconds)})" if done > self._before else ""
         self._show(f"{count} in {duration(seconds)} on {counted(self._workers, 'worker')}{rate}.{remark}", None)
 
-    def _show(self, text: str, bar: str | None) -> None:
+    def _show(self, text: str, bar: str | None, done: int = 0, total: int | None = None) -> None:
         text, self._shown = f"{self._label}: {text}", True
         if getattr(shell(), "kernel", None):
             from IPython.display import display
 
             markup = f"{bar}</progress> " if bar else ""
             data = {"text/plain": text, "text/html": f"<div>{markup}<small>{html.escape(text)}</small></div>"}
+            metadata = {"parallel_magics": {"running": bool(bar), "done": done, "total": total}}  # for the status bar
             if self._handle:
-                self._handle.update(data, raw=True)
+                self._handle.update(data, raw=True, metadata=metadata)
             else:
-                self._handle = display(data, raw=True, display_id=True)
+                self._handle = display(data, raw=True, metadata=metadata, display_id=True)
         elif sys.stderr is not None and sys.stderr.isatty():
             # The cursor goes back to the start of the line, so the next output overwrites a running bar.
             print(f"\033[K{text}", end="\r" if bar else "\n", file=sys.stderr, flush=True)

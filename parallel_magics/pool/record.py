@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from parallel_magics.errors import Failure, ParallelError, hide_our_frames
+from parallel_magics.pool.timeline import Timeline
 
 _latest: "Job | None" = None
 _own = threading.local()
@@ -15,10 +16,11 @@ _own = threading.local()
 class Job(abc.ABC):
     """A map, a stream or a loop that has been started."""
 
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str, timeline: Timeline) -> None:
         self._label = label
         self._state = "new"
         self._failures: dict[int, Failure] = {}
+        self._timeline = timeline
 
     @property
     @abc.abstractmethod
@@ -39,6 +41,10 @@ class Job(abc.ABC):
         except BaseException as error:
             hide_our_frames(error)
             raise
+
+    def plot(self) -> Any:
+        """A plotly figure of which worker ran what, and when."""
+        return self._timeline.figure(self._label)
 
     @abc.abstractmethod
     def _resume(self) -> Any: ...

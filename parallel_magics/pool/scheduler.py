@@ -9,7 +9,7 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from parallel_magics.worker.lanes import LANES, UNCLAIMED
+from parallel_magics.telemetry.lanes import LANES, UNCLAIMED
 
 STEAL_AFTER = 0.004  # a chunk that ends sooner is not worth dividing
 GRACE = 0.4  # between an interrupt and a kill

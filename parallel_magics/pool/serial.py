@@ -8,11 +8,12 @@ from parallel_magics.errors import Failure, ParallelError
 from parallel_magics.options import Options
 from parallel_magics.pool import failures, functions
 from parallel_magics.pool.record import Job
+from parallel_magics.pool.timeline import Timeline
 
 
 class SerialJob(Job):
     def __init__(self, fn: Any, items: Iterable[Any], star: bool, options: Options, stream: bool) -> None:
-        super().__init__(functions.label_of(fn, {})[0])
+        super().__init__(functions.label_of(fn, {})[0], Timeline())
         self._fn, self._today, self._star, self._options, self._stream = fn, functions.follow(fn), star, options, stream
         self._items, self._taken = iter(items), 0
         self._owed: deque[tuple[int, Any]] = deque()

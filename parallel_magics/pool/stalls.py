@@ -1,42 +1,17 @@
 """Finds busy workers that make no progress and use no CPU."""
 
 import time
-from contextlib import suppress
-from dataclasses import dataclass
 
 from parallel_magics.pool.accounts import Account, Stall
 from parallel_magics.pool.processes import WorkerProcess
 from parallel_magics.pool.scheduler import Chunk
-from parallel_magics.worker.lanes import Stage
-
-LEAST_SECONDS = 10.0
-USUAL_TIMES = 10
-_NOISE_SECONDS, _NOISE_SHARE = 0.03, 0.01  # of CPU time: clock ticks, and our own courier
-
-
-def cpu_seconds(pid: int) -> float:
-    """With that of its children, since an item may be waiting for one."""
-    import psutil
-
-    total = 0.0
-    with suppress(psutil.Error):
-        process = psutil.Process(pid)
-        for each in (process, *process.children(recursive=True)):
-            with suppress(psutil.Error):
-                total += sum(each.cpu_times()[:4])
-    return total
-
-
-@dataclass
-class _Quiet:
-    position: object
-    since: float
-    cpu: float | None = None  # not read until the position has lasted from one look to the next
+from parallel_magics.telemetry.lanes import Stage
+from parallel_magics.telemetry.stillness import Stillness
 
 
 class StallWatch:
     def __init__(self) -> None:
-        self._quiet: dict[WorkerProcess, _Quiet] = {}
+        self._still: dict[WorkerProcess, Stillness] = {}
 
     def look(
         self,
@@ -56,24 +31,13 @@ class StallWatch:
             else:
                 continue
             watched.append(worker)
-            position = account.id, worker.done, item, stage
-            if seconds := self._follow(worker, worker.pid or launcher, position, account.usual_seconds):
+            stillness, position = self._still.setdefault(worker, Stillness()), (account.id, worker.done, item, stage)
+            seconds = stillness.stalled_for(worker.pid or launcher, position, account.usual_seconds)
+            if seconds and not worker.stalled:
                 account.inbox.append(Stall(item, index, stage, seconds, worker.stack(item or 0)))
-        for worker in self._quiet.keys() - watched:
-            del self._quiet[worker]
-            worker.stalled = False
-
-    def _follow(self, worker: WorkerProcess, pid: int, position: object, usual: float) -> float | None:
-        """Sets `worker.stalled`. When it has just become so, returns for how many seconds it has been quiet."""
-        now = time.monotonic()
-        quiet = self._quiet.get(worker)
-        if quiet is None or quiet.position != position:
-            self._quiet[worker], worker.stalled = _Quiet(position, now), False
-            return None
-        cpu = cpu_seconds(pid)
-        if quiet.cpu is None:
-            quiet.cpu = cpu
-        elif abs(cpu - quiet.cpu) > _NOISE_SECONDS + _NOISE_SHARE * (now - quiet.since):
-            quiet.cpu, quiet.since = cpu, now
-        was, worker.stalled = worker.stalled, now - quiet.since >= max(LEAST_SECONDS, USUAL_TIMES * usual)
-        return now - quiet.since if worker.stalled and not was else None
+            worker.stalled = (
+                (worker.stalled or {"item": item, "since": time.monotonic() - seconds}) if seconds else None
+            )
+        for worker in self._still.keys() - watched:
+            del self._still[worker]
+            worker.stalled = None

@@ -9,7 +9,7 @@ from parallel_magics.pool.accounts import Account, Arrival, Loss
 from parallel_magics.pool.engine import Engine
 from parallel_magics.pool.ledger import Ledger, Piece
 from parallel_magics.pool.supply import Supply
-from parallel_magics.worker.lanes import Stage
+from parallel_magics.telemetry.lanes import Stage
 
 _MOST_DEATHS_IN_LOADING = 2  # the first may be chance
 

@@ -5,19 +5,20 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from parallel_magics.telemetry.lanes import Stage
+from parallel_magics.telemetry.page import Page
 from parallel_magics.transfer import references
 from parallel_magics.transfer.channel import Channel
 from parallel_magics.worker.capture import capture
-from parallel_magics.worker.lanes import Lane, Stage
 from parallel_magics.worker.messages import Run
 from parallel_magics.worker.reports import INTERVAL, Courier, Reporter
 from parallel_magics.worker.session import Runner, Session
 
 
 class ChunkRun:
-    def __init__(self, order: Run, session: Session, lane: Lane, channel: Channel, courier: Courier) -> None:
-        self._order, self._session, self._lane, self._courier = order, session, lane, courier
-        self._reporter = Reporter(channel, session, order, lane)
+    def __init__(self, order: Run, session: Session, page: Page, channel: Channel, courier: Courier) -> None:
+        self._order, self._session, self._lane, self._courier = order, session, page.lanes[order.lane], courier
+        self._page, self._reporter = page, Reporter(channel, session, order, page)
         self._interruptible = False
 
     def interrupt(self, frame: FrameType | None) -> None:
@@ -38,6 +39,7 @@ class ChunkRun:
         error = unloaded = None
         capture.room = session.output_room
         if lane.claim(order.start):
+            self._page.activate(order.lane)
             self._courier.attend(self._reporter)
             try:
                 runner = prepare()
@@ -50,6 +52,7 @@ class ChunkRun:
                     copies if session.opening.watched else (), references.ITEMS, order.first_object
                 )
                 session.known.update(numbers)
+                self._reporter.items = items
                 error = self._run_items(runner, items, mutable=bool(numbers))
             lane.enter(Stage.RESULTS)
             self._courier.dismiss()
@@ -99,6 +102,7 @@ class ChunkRun:
             session.unchecked = session.has_run = True
             work.ready = stop - reporter.start - 1
             session.streams.begin(start, order.attempt)
+            reporter.describe(start)
             try:
                 lane.enter(Stage.RUNNING)
                 self._interruptible = True

@@ -8,6 +8,7 @@ import sys
 from types import FrameType
 
 from parallel_magics import system
+from parallel_magics.telemetry.page import Page
 from parallel_magics.transfer import collector, inheritance
 from parallel_magics.transfer.adapters import torch_
 from parallel_magics.transfer.channel import Channel
@@ -17,7 +18,6 @@ from parallel_magics.worker.capture import capture
 from parallel_magics.worker.chunks import ChunkRun
 from parallel_magics.worker.home import Home
 from parallel_magics.worker.imports import importer
-from parallel_magics.worker.lanes import open_lanes
 from parallel_magics.worker.messages import (
     Findings,
     Finish,
@@ -31,18 +31,17 @@ from parallel_magics.worker.messages import (
 )
 from parallel_magics.worker.reports import Courier, pack_error
 from parallel_magics.worker.session import Runner, Session
-from parallel_magics.worker.stacks import Stacks
 from parallel_magics.worker.streams import GLOBAL_SOURCES
 
 
-def serve(launch: Launch, link: int, lifeline: int, lanes: int) -> None:
+def serve(launch: Launch, link: int, lifeline: int, page: int) -> None:
     system.die_with_owner(lifeline)
     system.volunteer_for_oom_killer()
     torch_.pinning.on = launch.gpu is not None
     sys.meta_path.insert(0, importer)
     channel = Channel(socket.socket(fileno=link))
     channel.link.setblocking(True)
-    worker = _Worker(launch, channel, lanes)
+    worker = _Worker(launch, channel, page)
     capture.install()
     signal.signal(signal.SIGINT, worker.on_interrupt)
     channel.send(Hello(os.getpid()))
@@ -58,12 +57,12 @@ def serve(launch: Launch, link: int, lifeline: int, lanes: int) -> None:
 
 
 class _Worker:
-    def __init__(self, launch: Launch, channel: Channel, lanes: int) -> None:
-        self._launch, self._channel, self._lanes = launch, channel, open_lanes(lanes)
-        stacks = Stacks(lanes)
-        stacks.record()
-        self._courier = Courier(stacks)
-        stacks.shield_main_thread()
+    def __init__(self, launch: Launch, channel: Channel, page: int) -> None:
+        self._launch, self._channel, self._page = launch, channel, Page(page)
+        self._courier = Courier(self._page)
+        self._page.stacks.answer_signals()
+        self._page.stacks.record_deaths()
+        self._page.announce()
         self._follower = context.Follower(launch.gpu and launch.gpu.name)
         self._sessions: dict[int, Session] = {}
         self._home: Home | None = None
@@ -129,7 +128,7 @@ class _Worker:
         items_memory = segments.pop().map() if order.items_mapped else None
         shared_memory = segments.pop().map() if segments else None
         session.unopened += [(parcel, shared_memory) for parcel in order.shares]
-        self._chunk = ChunkRun(order, session, self._lanes[order.lane], self._channel, self._courier)
+        self._chunk = ChunkRun(order, session, self._page, self._channel, self._courier)
         self._chunk.run(functools.partial(self._prepare, session), items_memory)
         self._chunk = None
 

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.transfer.pickling import Parcel
 from parallel_magics.transfer.tokens import Token
-from parallel_magics.worker.lanes import Stage
 
 SEVERAL_ITEMS = "an object that several items hold"  # the label of such objects in the shared data
 
@@ -15,7 +15,7 @@ class Gpu(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """With three descriptors: the worker's socket, lifeline and lanes."""
+    """With three descriptors: the worker's socket, lifeline and page."""
 
     serial: int
     start_method: str
@@ -116,6 +116,8 @@ class Report(NamedTuple):
     values: Parcel | None
     events: list[Event]
     seconds: float
+    time: float  # when it was sent, by the monotonic clock
+    last_began: float  # when the latest item did, or about then
     ended: bool
     failure: Parcel | None
     unloaded: Stage | None  # set if the failure came before any item ran, and so may be any item's

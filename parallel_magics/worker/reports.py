@@ -4,26 +4,32 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from typing import Any
 
 from parallel_magics.errors import CannotSend, ParallelError, hide_our_frames
+from parallel_magics.telemetry.gpu_memory import own_figures
+from parallel_magics.telemetry.lanes import Stage
+from parallel_magics.telemetry.page import Page
+from parallel_magics.telemetry.text import glance
 from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.pickling import Packed, pack, pack_flat
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.capture import capture
-from parallel_magics.worker.lanes import Lane, Stage
 from parallel_magics.worker.messages import Report, Run
 from parallel_magics.worker.session import Session, Work
-from parallel_magics.worker.stacks import Stacks
 
 INTERVAL = 0.1
+_FIGURES_INTERVAL = 1.0
 
 
 class Reporter:
     """Reports on one chunk. The main thread and the courier both call it, under the courier's lock."""
 
-    def __init__(self, channel: Channel, session: Session, order: Run, lane: Lane) -> None:
-        self._channel, self._session, self._order, self.lane = channel, session, order, lane
+    def __init__(self, channel: Channel, session: Session, order: Run, page: Page) -> None:
+        self._channel, self._session, self._order, self._page = channel, session, order, page
+        self.lane = page.lanes[order.lane]
+        self.items: Any = ()
         self.failed = False
         self.begin(order.start, mutable=False)
 
@@ -33,6 +39,12 @@ class Reporter:
         self.stuck = False  # the courier could not send a result, and leaves it to the main thread
         self.since = time.perf_counter()
         return self.work
+
+    def describe(self, index: int) -> None:
+        """Say on the page which item is running."""
+        position = index - self._order.origin
+        if index != self._page.described and 0 <= position < len(self.items):
+            self._page.begin_item(index, glance(self.items[position]))
 
     def interim(self) -> None:
         if time.perf_counter() - self.since < INTERVAL or self.stuck:
@@ -96,6 +108,8 @@ class Reporter:
             packed.seal(segment) if packed else None,
             events,
             time.perf_counter() - self.since,
+            time.monotonic(),
+            self._page.since,
             ended,
             None if error is None else pack_error(error, self._session).seal(segment),
             unloaded,
@@ -103,6 +117,9 @@ class Reporter:
             self._session.findings(),
         )
         self.lane.set_packing(False)
+        self._page.count(report.done)
+        if ended:  # first, so that no worker is seen busy after its job has returned
+            self._page.activate(None)
         self._channel.send(report, [segment])
         if packed:
             low, high = work.end_of(first), work.end_of(done)
@@ -145,9 +162,9 @@ def _strip(error: BaseException, try_packing: Callable[[object], object]) -> Non
 class Courier:
     """A thread that sends finished results and live output, and samples the stack, while a slow item runs."""
 
-    def __init__(self, stacks: Stacks) -> None:
+    def __init__(self, page: Page) -> None:
         self.lock = threading.Lock()
-        self._stacks = stacks
+        self._page = page
         self._reporter: Reporter | None = None
         self._awake = threading.Event()
         threading.Thread(target=self._run, name="parallel-magics courier", daemon=True).start()
@@ -162,11 +179,17 @@ class Courier:
             self._reporter = None
 
     def _run(self) -> None:
+        due = 0.0
         while self._awake.wait():
             time.sleep(INTERVAL)
             self._awake.clear()  # before the look, so that no `attend` is missed
             with self.lock:
                 if self._reporter:
                     self._awake.set()
-                    self._stacks.take_sample(self._reporter.lane.running)
+                    self._reporter.describe(running := self._reporter.lane.running)
+                    self._page.stacks.take_sample(running)
                     self._reporter.interim()
+            if not self._reporter or time.monotonic() >= due:
+                due = time.monotonic() + _FIGURES_INTERVAL
+                if figures := own_figures():
+                    self._page.write_figures(figures)

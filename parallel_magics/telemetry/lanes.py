@@ -6,14 +6,12 @@ so both work while C code holds the GIL, and after a crash.
 """
 
 import enum
-import os
 
 from parallel_magics import system
 
 LANES = 2
 UNCLAIMED = -1
-SIZE = 256  # the rest of the file is for stacks
-_RUNNING, _LIMIT, _CANCELLED, _STAGE, _PACKING = range(5)
+_RUNNING, _LIMIT, _CANCELLED, _STAGE, _PACKING, _JOB = range(6)
 
 
 class Stage(enum.IntEnum):
@@ -53,8 +51,13 @@ class Lane:
     def set_packing(self, packing: bool) -> None:
         self.cells[_PACKING] = packing
 
-    def reset(self, stop: int) -> None:
+    @property
+    def job(self) -> int:
+        return self.cells[_JOB]
+
+    def reset(self, job: int, stop: int) -> None:
         cells = self.cells
+        cells[_JOB] = job
         cells[_RUNNING], cells[_LIMIT], cells[_CANCELLED], cells[_STAGE], cells[_PACKING] = UNCLAIMED, stop, 0, 0, 0
 
     def claim(self, index: int) -> bool:
@@ -71,10 +74,3 @@ class Lane:
 
     def cancel(self) -> None:
         self.cells[_CANCELLED] = 1
-
-
-def open_lanes(fd: int) -> list[Lane]:
-    if os.fstat(fd).st_size < SIZE:
-        os.ftruncate(fd, SIZE)
-    cells = system.map_shared(fd, SIZE).cast("q")
-    return [Lane(cells[8 * lane : 8 * lane + 8]) for lane in range(LANES)]

@@ -1,0 +1,92 @@
+/** The server's routes, and the snapshot that they give. A figure that is not known is null. */
+
+import { URLExt } from '@jupyterlab/coreutils';
+import { ServerConnection } from '@jupyterlab/services';
+
+export interface Job {
+  id: number;
+  label: string;
+  state: 'running' | 'finished' | 'failed' | 'stopped' | 'cancelled';
+  done: number;
+  failed: number;
+  total: number | null;
+  items_per_s: number | null;
+  seconds: number;
+  seconds_left: number | null;
+  failures: { index: number; item: string; error: string }[];
+}
+
+export interface Holding {
+  uuid: string | null;
+  memory_bytes: number | null;
+  source: 'nvml' | 'torch';
+}
+
+export interface Worker {
+  id: string;
+  pid: number | null;
+  role: 'kernel' | 'pool' | 'loader';
+  index: number | null;
+  pool: number | null;
+  state: 'starting' | 'idle' | 'busy' | 'stalled' | 'dead';
+  ended: string | null;
+  item: string | null;
+  item_index: number | null;
+  item_seconds: number | null;
+  done: number | null;
+  cpu_percent: number | null;
+  memory_bytes: number | null;
+  gpus: Holding[];
+}
+
+export interface Gpu {
+  uuid: string;
+  index: number;
+  name: string;
+  used_bytes: number | null;
+  total_bytes: number | null;
+  utilization: number | null;
+}
+
+export interface Point {
+  time: number;
+  items_per_s: number | null;
+  memory_bytes: number | null;
+  gpu_memory_bytes: number | null;
+}
+
+export interface Snapshot {
+  jobs: Job[];
+  workers: Worker[];
+  gpus: Gpu[];
+  findings: { kind: string; text: string; key: string }[];
+  history: Point[];
+}
+
+export type Action = 'cancel' | 'stack' | 'restart';
+
+async function request<T>(settings: ServerConnection.ISettings, method: string, ...path: string[]): Promise<T> {
+  const url = URLExt.join(settings.baseUrl, 'parallel-magics', 'kernels', ...path.map(encodeURIComponent));
+  const response = await ServerConnection.makeRequest(url, { method }, settings);
+  if (response.ok) {
+    return (await response.json()) as T;
+  }
+  if (response.status === 404 && !response.headers.get('content-type')?.includes('json')) {
+    throw new Error('The server has not loaded parallel-magics. Restart JupyterLab, or use %monitor.');
+  }
+  throw await ServerConnection.ResponseError.create(response);
+}
+
+export function fetchSnapshot(settings: ServerConnection.ISettings, kernel: string): Promise<Snapshot> {
+  return request(settings, 'GET', kernel);
+}
+
+/** Returns the lines of a stack. */
+export async function act(
+  settings: ServerConnection.ISettings,
+  kernel: string,
+  action: Action,
+  target: string
+): Promise<string[]> {
+  return (await request<{ lines: string[] }>(settings, 'POST', kernel, action, target)).lines;
+}

@@ -1,0 +1,115 @@
+/** The last minutes' throughput and memory. plotly is loaded when the first chart is drawn. */
+
+import type { Data, Layout } from 'plotly.js-basic-dist-min';
+import React, { useEffect, useRef, useState } from 'react';
+
+import { Point } from './api';
+import * as format from './format';
+import { Section } from './parts';
+
+const HEIGHT = 72;
+/** Drawing costs more than all else in the panel, so a chart is redrawn only when it has moved by this share. */
+const REDRAW_SHARE = 1 / 30;
+
+type Key = Exclude<keyof Point, 'time'>;
+
+function draw(node: HTMLElement, history: Point[], key: Key): [Data[], Partial<Layout>] {
+  const style = getComputedStyle(node);
+  const colour = (name: string) => style.getPropertyValue(name).trim();
+  const now = history[history.length - 1]?.time ?? 0;
+  const span = Math.max(30, now - (history[0]?.time ?? now));
+  const values = history.map(point => point[key]);
+  const step = span > 150 ? 120 : span > 70 ? 60 : span > 40 ? 20 : 10;
+  const ticks = [1, 2, 3].map(n => -n * step).filter(tick => tick > -0.92 * span);
+  const trace: Data = {
+    type: 'scatter',
+    mode: 'lines',
+    x: history.map(point => point.time - now),
+    y: values,
+    line: { color: colour('--pm-accent'), width: 1.5 },
+    fill: 'tozeroy',
+    fillcolor: colour('--pm-accent-wash'),
+    hovertemplate: `%{y:.3~s}${key === 'items_per_s' ? '/s' : 'B'}<extra></extra>`
+  };
+  const tickformat = values.some(value => (value ?? 0) >= 10) ? '~s' : '~r';
+  const axis = { fixedrange: true, zeroline: false, gridcolor: colour('--pm-grid') };
+  const layout: Partial<Layout> = {
+    width: node.clientWidth,
+    height: HEIGHT,
+    margin: { l: 34, r: 2, t: 4, b: 16 },
+    paper_bgcolor: 'transparent',
+    plot_bgcolor: 'transparent',
+    font: { family: style.fontFamily, size: 10, color: style.color },
+    hovermode: 'x',
+    xaxis: {
+      ...axis,
+      showgrid: false,
+      range: [-span, 0],
+      tickvals: ticks,
+      ticktext: ticks.map(tick => (step < 60 ? `${-tick} s ago` : `${-tick / 60} min ago`))
+    },
+    yaxis: { ...axis, range: [0, 1.15 * Math.max(...values.map(value => value ?? 0)) || 1], nticks: 3, tickformat }
+  };
+  return [[trace], layout];
+}
+
+function Chart(props: { title: string; history: Point[]; figure: Key; theme: string }): JSX.Element | null {
+  const { title, history, figure, theme } = props;
+  const node = useRef<HTMLDivElement>(null);
+  const drawn = useRef({ time: 0, look: '' });
+  const [width, setWidth] = useState(0);
+  const last = history[history.length - 1];
+  const bytes = figure !== 'items_per_s';
+
+  useEffect(() => {
+    const element = node.current!;
+    const observer = new ResizeObserver(() => setWidth(element.clientWidth));
+    observer.observe(element);
+    return () => {
+      observer.disconnect();
+      void import('plotly.js-basic-dist-min').then(plotly => plotly.default.purge(element));
+    };
+  }, []);
+
+  useEffect(() => {
+    const [time, look] = [last?.time ?? 0, `${width} ${theme}`];
+    const due = time - drawn.current.time > REDRAW_SHARE * (time - (history[0]?.time ?? time));
+    if (width && (due || look !== drawn.current.look)) {
+      drawn.current = { time, look };
+      void import('plotly.js-basic-dist-min').then(plotly => {
+        if (node.current) {
+          const [data, layout] = draw(node.current, history, figure);
+          void plotly.default.react(node.current, data, layout, { displayModeBar: false });
+        }
+      });
+    }
+  });
+
+  const value = last?.[figure] ?? null;
+  const text = bytes || value === null ? format.size(value) : format.rate(value);
+  return (
+    <figure className="pm-chart">
+      <figcaption className="pm-line">
+        <span className="pm-name">{title}</span>
+        {text}
+      </figcaption>
+      <div ref={node} className="pm-quiet" style={{ height: HEIGHT }} role="img" aria-label={`${title}, now ${text}`} />
+    </figure>
+  );
+}
+
+export function Charts({ history, theme }: { history: Point[]; theme: string }): JSX.Element | null {
+  const charts: [string, Key][] = [
+    ['Throughput', 'items_per_s'],
+    ['Memory', 'memory_bytes'],
+    ['GPU memory', 'gpu_memory_bytes']
+  ];
+  const known = charts.filter(([, figure]) => history.some(point => point[figure] !== null));
+  return history.length < 2 ? null : (
+    <Section title="Last minutes">
+      {known.map(([title, figure]) => (
+        <Chart key={figure} title={title} history={history} figure={figure} theme={theme} />
+      ))}
+    </Section>
+  );
+}

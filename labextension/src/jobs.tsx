@@ -1,0 +1,60 @@
+import { stopIcon } from '@jupyterlab/ui-components';
+import React from 'react';
+
+import { Job } from './api';
+import * as format from './format';
+import { MonitorModel } from './model';
+import { Bar, IconButton, Section } from './parts';
+
+function JobRow({ job, model }: { job: Job; model: MonitorModel }): JSX.Element {
+  const running = job.state === 'running';
+  const figures = [format.progress(job.done, job.total)];
+  if (running && job.items_per_s !== null) {
+    figures.push(format.rate(job.items_per_s));
+  }
+  figures.push(job.seconds_left === null ? format.duration(job.seconds) : `${format.duration(job.seconds_left)} left`);
+  return (
+    <li className="pm-job" data-state={job.state}>
+      <div className="pm-line">
+        <span className="pm-name" title={job.label}>
+          {job.label}
+        </span>
+        {running ? (
+          <IconButton
+            icon={stopIcon}
+            label={`Cancel ${job.label}`}
+            onClick={() => void model.act('cancel', `${job.id}`)}
+          />
+        ) : (
+          <span className="pm-state">{job.state}</span>
+        )}
+      </div>
+      {running && !!job.total && (
+        <Bar label={job.label} parts={{ done: job.done / job.total, failed: job.failed / job.total }} />
+      )}
+      <div className="pm-quiet">{figures.join(' · ')}</div>
+      {job.failed > 0 && (
+        <details className="pm-failures">
+          <summary>{format.count(job.failed)} failed</summary>
+          {job.failures.map(({ index, item, error }) => (
+            <p key={index}>{error.includes(`item ${index} (`) ? error : `item ${index} (${item}): ${error}`}</p>
+          ))}
+          {job.failed > job.failures.length && <p>The others are in pm.last_job().failures, or in their futures.</p>}
+        </details>
+      )}
+    </li>
+  );
+}
+
+export function Jobs({ jobs, model }: { jobs: Job[]; model: MonitorModel }): JSX.Element {
+  const running = jobs.filter(job => job.state === 'running').length;
+  return (
+    <Section title="Jobs" aside={running ? `${running} running` : undefined}>
+      <ul>
+        {jobs.slice(0, Math.max(3, running + 1)).map(job => (
+          <JobRow key={job.id} job={job} model={model} />
+        ))}
+      </ul>
+    </Section>
+  );
+}

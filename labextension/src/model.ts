@@ -1,0 +1,156 @@
+/** Follows one session's kernel, and polls the server only while somebody looks. */
+
+import { ISessionContext } from '@jupyterlab/apputils';
+import { KernelMessage, ServerConnection } from '@jupyterlab/services';
+import { VDomModel } from '@jupyterlab/ui-components';
+import { Poll } from '@lumino/polling';
+
+import { act, Action, fetchSnapshot, Snapshot } from './api';
+
+export interface Progress {
+  running: boolean;
+  done: number;
+  total: number | null;
+}
+
+export class MonitorModel extends VDomModel {
+  snapshot: Snapshot | null = null;
+  /** Why there is no snapshot. */
+  trouble: string | null = null;
+  /** Why the last action failed. */
+  refusal: string | null = null;
+  /** The stacks that are open, by worker; null while one is on its way. */
+  readonly stacks = new Map<string, string[] | null>();
+  /** From the progress bar's own messages, so the status bar needs no polling. */
+  announced: Progress | null = null;
+  session: ISessionContext | null = null;
+
+  private _visible = false;
+  private _epoch = 0;
+  private readonly _poll = new Poll({
+    auto: false,
+    factory: () => this._refresh(),
+    frequency: { interval: 1000, backoff: false },
+    standby: () => (this._visible ? 'when-hidden' : true)
+  });
+
+  constructor(private readonly _settings: ServerConnection.ISettings) {
+    super();
+  }
+
+  get kernel(): string | null {
+    return this.session?.session?.kernel?.id ?? null;
+  }
+
+  get visible(): boolean {
+    return this._visible;
+  }
+
+  set visible(visible: boolean) {
+    this._visible = visible;
+    void (visible ? this._poll.start().then(() => this._poll.refresh()) : this._poll.stop());
+    this.stateChanged.emit();
+  }
+
+  set seconds(seconds: number) {
+    this._poll.frequency = { interval: 1000 * seconds, max: 60_000, backoff: false };
+    this._soon();
+  }
+
+  follow(session: ISessionContext | null): void {
+    if (session === this.session) {
+      return;
+    }
+    this.session?.kernelChanged.disconnect(this._reset);
+    this.session?.statusChanged.disconnect(this._onStatus);
+    this.session?.iopubMessage.disconnect(this._onMessage);
+    this.session = session;
+    session?.kernelChanged.connect(this._reset);
+    session?.statusChanged.connect(this._onStatus);
+    session?.iopubMessage.connect(this._onMessage);
+    this._reset();
+  }
+
+  async cancelAll(): Promise<void> {
+    await this._refresh();
+    const running = this.snapshot?.jobs.filter(job => job.state === 'running') ?? [];
+    await Promise.all(running.map(job => this.act('cancel', String(job.id))));
+  }
+
+  async showStack(worker: string): Promise<void> {
+    this.stacks.set(worker, null);
+    this.stateChanged.emit();
+    const lines = await this.act('stack', worker);
+    if (lines && this.stacks.has(worker)) {
+      this.stacks.set(worker, lines);
+    } else {
+      this.stacks.delete(worker);
+    }
+    this.stateChanged.emit();
+  }
+
+  hideStack(worker: string): void {
+    this.stacks.delete(worker);
+    this.stateChanged.emit();
+  }
+
+  async act(action: Action, target: string): Promise<string[] | null> {
+    this.refusal = null;
+    try {
+      return this.kernel ? await act(this._settings, this.kernel, action, target) : null;
+    } catch (error) {
+      this.refusal = (error as Error).message;
+      return null;
+    } finally {
+      this._soon();
+    }
+  }
+
+  private _soon(): void {
+    if (this._visible) {
+      void this._poll.refresh();
+    }
+  }
+
+  private readonly _reset = (): void => {
+    this._epoch++;
+    this.snapshot = this.trouble = this.refusal = this.announced = null;
+    this.stacks.clear();
+    this.stateChanged.emit();
+    this._soon();
+  };
+
+  private readonly _onStatus = (_: unknown, status: string): void => {
+    if (['restarting', 'autorestarting', 'dead'].includes(status)) {
+      this._reset();
+    }
+  };
+
+  private readonly _onMessage = (_: unknown, message: KernelMessage.IMessage): void => {
+    const { metadata } = message.content as { metadata?: { parallel_magics?: Progress } };
+    if (metadata?.parallel_magics) {
+      this.announced = metadata.parallel_magics;
+      if (!this._visible) {
+        this.stateChanged.emit();
+      }
+    }
+  };
+
+  /** An answer about a kernel that we have since left is dropped. */
+  private async _refresh(): Promise<void> {
+    const { kernel, _epoch: epoch } = this;
+    let snapshot: Snapshot | null = null;
+    let trouble: string | null = null;
+    try {
+      snapshot = kernel ? await fetchSnapshot(this._settings, kernel) : null;
+    } catch (error) {
+      trouble =
+        error instanceof ServerConnection.NetworkError ? 'The server does not answer.' : (error as Error).message;
+    }
+    if (epoch === this._epoch) {
+      this.snapshot = snapshot;
+      this.trouble = trouble;
+      this.stateChanged.emit();
+    }
+  }
+}

@@ -1,0 +1,133 @@
+import { VDomRenderer } from '@jupyterlab/ui-components';
+import { Message } from '@lumino/messaging';
+import React from 'react';
+
+import { Gpu, Snapshot } from './api';
+import { Charts } from './charts';
+import * as format from './format';
+import { Jobs } from './jobs';
+import { MonitorModel } from './model';
+import { Bar, Prose, Section } from './parts';
+import { Workers } from './workers';
+
+function Welcome({ loaded }: { loaded: boolean }): JSX.Element {
+  return (
+    <div className="pm-welcome">
+      <p>No parallel work yet.</p>
+      {!loaded && (
+        <>
+          <p>Load the extension:</p>
+          <pre>%load_ext parallel_magics</pre>
+        </>
+      )}
+      <p>{loaded ? 'Put' : 'Then put'} one line above a slow loop:</p>
+      <pre>
+        <b>%%parallel</b>
+        {'\nfor path in files:\n    sizes.append(measure(path))'}
+      </pre>
+      {!loaded && (
+        <p>
+          For a kernel on another machine, use <code>%monitor</code>.
+        </p>
+      )}
+    </div>
+  );
+}
+
+function Device({ gpu }: { gpu: Gpu }): JSX.Element {
+  const busy = gpu.utilization === null ? '' : ` · ${format.percent(gpu.utilization)} busy`;
+  return (
+    <li className="pm-gpu">
+      <div className="pm-line">
+        <span className="pm-name" title={gpu.uuid}>
+          GPU {gpu.index} <span className="pm-quiet">{gpu.name}</span>
+        </span>
+      </div>
+      {gpu.used_bytes !== null && !!gpu.total_bytes && (
+        <Bar label={`Memory of GPU ${gpu.index}`} parts={{ done: gpu.used_bytes / gpu.total_bytes }} />
+      )}
+      <div className="pm-quiet">
+        {format.size(gpu.used_bytes)} of {format.size(gpu.total_bytes)}
+        {busy}
+      </div>
+    </li>
+  );
+}
+
+function Figures({ snapshot, model, theme }: { snapshot: Snapshot; model: MonitorModel; theme: string }): JSX.Element {
+  const { jobs, workers, gpus, findings, history } = snapshot;
+  if (!workers.length) {
+    return <Welcome loaded={false} />;
+  }
+  return (
+    <>
+      <div className="pm-findings" role="region" aria-label="Findings">
+        {findings.slice(0, 5).map(({ key, kind, text }) => (
+          <p key={key} className="pm-finding" data-kind={kind}>
+            <Prose text={text} />
+          </p>
+        ))}
+        {findings.length > 5 && <p className="pm-finding">And {findings.length - 5} more.</p>}
+      </div>
+      {jobs.length ? <Jobs jobs={jobs} model={model} /> : <Welcome loaded={true} />}
+      <Workers workers={workers} gpus={gpus} model={model} />
+      {gpus.length > 0 && (
+        <Section title="GPUs">
+          <ul>
+            {gpus.map(gpu => (
+              <Device key={gpu.uuid} gpu={gpu} />
+            ))}
+          </ul>
+        </Section>
+      )}
+      <Charts history={history} theme={theme} />
+      {!gpus.length && !workers.some(worker => worker.gpus.length) && <p className="pm-remark">No GPU found.</p>}
+    </>
+  );
+}
+
+export class Panel extends VDomRenderer<MonitorModel> {
+  /** The charts cannot follow the theme's variables by themselves. */
+  theme = '';
+
+  protected render(): JSX.Element {
+    const { model } = this;
+    const { snapshot, session, trouble, refusal } = model;
+    return (
+      <>
+        <h2 className="pm-title" title={session?.path}>
+          Parallel<span>{session?.name}</span>
+        </h2>
+        {(trouble ?? refusal) && (
+          <p className="pm-finding" role="alert">
+            {trouble ?? refusal}
+          </p>
+        )}
+        {snapshot && <Figures snapshot={snapshot} model={model} theme={this.theme} />}
+        {!model.kernel && <p className="pm-remark">Open a notebook or console with a running kernel.</p>}
+        {!model.kernel && <Welcome loaded={false} />}
+      </>
+    );
+  }
+
+  protected onActivateRequest(): void {
+    this.node.focus();
+  }
+
+  protected onAfterAttach(message: Message): void {
+    super.onAfterAttach(message);
+    this.model.visible = this.isVisible;
+  }
+
+  protected onAfterShow(): void {
+    this.model.visible = true;
+  }
+
+  protected onAfterHide(): void {
+    this.model.visible = false;
+  }
+
+  protected onAfterDetach(): void {
+    this.model.visible = false;
+  }
+}

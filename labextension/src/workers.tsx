@@ -1,0 +1,132 @@
+import { listIcon, refreshIcon } from '@jupyterlab/ui-components';
+import React from 'react';
+
+import { Gpu, Holding, Worker } from './api';
+import * as format from './format';
+import { MonitorModel } from './model';
+import { IconButton, Prose, Section } from './parts';
+
+const SOURCES = {
+  nvml: "From NVIDIA's driver",
+  torch: "torch's own figure, without its context: the driver cannot tell whose memory is whose"
+};
+
+function Held({ holding, gpus }: { holding: Holding; gpus: Gpu[] }): JSX.Element {
+  const index = gpus.find(gpu => gpu.uuid === holding.uuid)?.index;
+  return (
+    <span className="pm-held" title={SOURCES[holding.source]}>
+      GPU{index === undefined ? '' : ` ${index}`} <b>{format.size(holding.memory_bytes)}</b> {holding.source}
+    </span>
+  );
+}
+
+function Stack({ lines }: { lines: string[] | null }): JSX.Element {
+  return (
+    <div className="pm-stack" role="status">
+      {lines?.length
+        ? lines.map((line, n) => (
+            <p key={n}>
+              <Prose text={line} />
+            </p>
+          ))
+        : lines
+          ? 'None of your code is running.'
+          : 'Asking…'}
+    </div>
+  );
+}
+
+function activity(worker: Worker): string {
+  if (worker.state === 'dead') {
+    return worker.ended && worker.ended !== '?' ? worker.ended : '';
+  }
+  return worker.item_index === null ? '' : `#${worker.item_index} ${worker.item ?? ''}`;
+}
+
+function WorkerRow({ worker, gpus, model }: { worker: Worker; gpus: Gpu[]; model: MonitorModel }): JSX.Element {
+  const kernel = worker.role === 'kernel';
+  const name = kernel ? 'the kernel' : `worker ${worker.index}`;
+  const stack = model.stacks.get(worker.id);
+  const alive = worker.state !== 'dead' && worker.pid !== null;
+  const toggle = () => (stack === undefined ? void model.showStack(worker.id) : model.hideStack(worker.id));
+  return (
+    <li className="pm-worker" data-state={worker.state} data-role={worker.role} data-pid={worker.pid}>
+      <div className="pm-columns">
+        <span className="pm-name" title={`Process ${worker.pid ?? 'not started'}`}>
+          <i className="pm-dot" />
+          {kernel ? 'Kernel' : `Worker ${worker.index}`}
+        </span>
+        <span>{kernel ? '' : format.shortCount(worker.done)}</span>
+        <span>{format.percent(worker.cpu_percent)}</span>
+        <span>{format.size(worker.memory_bytes)}</span>
+      </div>
+      <div className="pm-line pm-quiet">
+        <span className="pm-state">
+          {worker.state}
+          {worker.item_seconds !== null && ` ${format.duration(worker.item_seconds)}`}
+        </span>
+        <span className="pm-item" title={activity(worker)}>
+          {activity(worker)}
+        </span>
+        {alive && !kernel && (
+          <IconButton
+            icon={refreshIcon}
+            label={`Restart ${name}`}
+            onClick={() => void model.act('restart', worker.id)}
+          />
+        )}
+        {alive && (
+          <IconButton
+            icon={listIcon}
+            label={`Show the stack of ${name}`}
+            pressed={stack !== undefined}
+            onClick={toggle}
+          />
+        )}
+      </div>
+      {worker.gpus.length > 0 && (
+        <div className="pm-quiet pm-holdings">
+          {worker.gpus.map((holding, n) => (
+            <Held key={n} holding={holding} gpus={gpus} />
+          ))}
+        </div>
+      )}
+      {stack !== undefined && <Stack lines={stack} />}
+    </li>
+  );
+}
+
+export function Workers(props: { workers: Worker[]; gpus: Gpu[]; model: MonitorModel }): JSX.Element {
+  const { workers, gpus, model } = props;
+  const pooled = workers.filter(worker => worker.role !== 'kernel' && worker.state !== 'dead');
+  const busy = pooled.filter(worker => ['busy', 'stalled'].includes(worker.state)).length;
+  const pools = [...new Set(workers.map(worker => worker.pool))];
+  return (
+    <Section title="Workers" aside={pooled.length ? `${busy} of ${pooled.length} busy` : undefined}>
+      {pooled.length > 8 && (
+        <div className="pm-overview" aria-hidden="true">
+          {pooled.map(worker => (
+            <i key={worker.id} data-state={worker.state} title={`Worker ${worker.index}: ${worker.state}`} />
+          ))}
+        </div>
+      )}
+      <div className="pm-scroller">
+        <div className="pm-columns pm-heads">
+          <span />
+          <span>Done</span>
+          <span>CPU</span>
+          <span>Memory</span>
+        </div>
+        {pools.map((pool, n) => (
+          <ul key={pool} data-title={n > 1 ? 'Another pool' : undefined}>
+            {workers
+              .filter(worker => worker.pool === pool)
+              .map(worker => (
+                <WorkerRow key={worker.id} worker={worker} gpus={gpus} model={model} />
+              ))}
+          </ul>
+        ))}
+      </div>
+    </Section>
+  );
+}

@@ -1,0 +1,105 @@
+"""A snapshot as HTML. It has no script and no style sheet, so that every front end shows it."""
+
+from collections.abc import Iterable
+from html import escape
+from typing import Any
+
+from parallel_magics.telemetry.text import duration, size
+
+Row = dict[str, Any]
+
+_COLOURS = {"busy": "#2e9e44", "stalled": "#e08a00", "dead": "#d32f2f", "failed": "#d32f2f", "running": "#2e9e44"}
+_QUIET = 'style="opacity:.7"'
+
+
+def _text(value: object) -> str:
+    """A span of this class is left alone by MathJax, which would read dollar signs."""
+    return f'<span class="tex2jax_ignore mathjax_ignore">{escape(str(value))}</span>'
+
+
+def _known(value: Any, form: Any = "{:,}".format) -> str:
+    return "-" if value is None else str(form(value))
+
+
+def _state(state: str) -> str:
+    return f'<span style="color:{_COLOURS.get(state, "gray")}">●</span> {escape(state)}'
+
+
+def _table(heads: list[str], rows: Iterable[list[str]], words: int) -> str:
+    """The first `words` columns are text, and the others figures."""
+
+    def line(cells: list[str], tag: str) -> str:
+        styles = [f"padding:1px 14px 1px 0;text-align:{'left' if n < words else 'right'}" for n in range(len(cells))]
+        inner = "".join(f'<{tag} style="{style}">{cell}</{tag}>' for cell, style in zip(cells, styles, strict=True))
+        return f'<tr style="background:none">{inner}</tr>'
+
+    body = "".join(line(row, "td") for row in rows)
+    return f'<table style="margin:6px 0;font-size:inherit;border-collapse:collapse">{line(heads, "th")}{body}</table>'
+
+
+def _job(job: Row) -> list[str]:
+    count = f"{job['done']:,}" + (f" of {job['total']:,}" if job["total"] is not None else "")
+    bar = f'<progress value="{job["done"] + job["failed"]}" max="{job["total"]}"></progress> ' if job["total"] else ""
+    rate = _known(job["items_per_s"], lambda rate: f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.3g}/s")
+    return [
+        _text(job["label"]),
+        _state(job["state"]),
+        bar + count,
+        f"{job['failed']:,}",
+        rate,
+        _known(job["seconds_left"], duration),
+    ]
+
+
+def _worker(row: Row, gpus: list[Row]) -> list[str]:
+    numbers = {gpu["uuid"]: f" on GPU {gpu['index']}" for gpu in gpus}
+    held = [
+        f"{_known(each['memory_bytes'], size)}{numbers.get(each['uuid'], '')} ({each['source']})"
+        for each in row["gpus"]
+    ]
+    item = row["ended"] or ("" if row["item_index"] is None else f"{row['item_index']}: {row['item'] or ''}")
+    return [
+        "kernel" if row["role"] == "kernel" else str(row["index"]),
+        _state(row["state"]),
+        _text(item),
+        _known(row["item_seconds"], duration),
+        _known(row["done"]),
+        _known(row["cpu_percent"], "{:.0f}%".format),
+        _known(row["memory_bytes"], size),
+        ", ".join(held) or "-",
+    ]
+
+
+def _spark(title: str, values: list[float], form: Any) -> str:
+    """Bars of text, since a front end may strip images from a notebook that it does not trust."""
+    if len(values) < 2 or not max(values):
+        return ""
+    bars = "".join("▁▂▃▄▅▆▇█"[round(7 * value / max(values))] for value in values[-40:])
+    return f'<div><span style="color:#1976d2">{bars}</span> {title}, up to {form(max(values))}</div>'
+
+
+def render(snapshot: dict[str, Any]) -> str:
+    gpus, history = snapshot["gpus"], snapshot["history"]
+    note = '<div style="border-left:3px solid #e08a00;padding:2px 8px;margin:4px 0">{}</div>'
+    parts = [note.format(_text(finding["text"])) for finding in snapshot["findings"]]
+    if snapshot["jobs"]:
+        parts.append(_table(["Job", "State", "Done", "Failed", "Rate", "Left"], map(_job, snapshot["jobs"]), 3))
+    else:
+        parts.append(f"<div {_QUIET}>No job yet. Put %%parallel above a loop, or call pm.map.</div>")
+    for job in snapshot["jobs"][:1]:
+        parts += [
+            f"<div {_QUIET}>{_text('item {index} ({item}): {error}'.format(**each))}</div>" for each in job["failures"]
+        ]
+    rows = [_worker(row, gpus) for row in snapshot["workers"]]
+    columns = 8 if gpus or any(row["gpus"] for row in snapshot["workers"]) else 7
+    heads = ["Worker", "State", "Item", "For", "Done", "CPU", "Memory", "GPU memory"]
+    parts.append(_table(heads[:columns], (row[:columns] for row in rows), 3))
+    for key, title, form in (("items_per_s", "Throughput", "{:,.1f}/s".format), ("memory_bytes", "Memory", size)):
+        parts.append(_spark(title, [point[key] for point in history if point[key] is not None], form))
+    for gpu in gpus:
+        figures = f"{_known(gpu['used_bytes'], size)} of {_known(gpu['total_bytes'], size)}"
+        busy = "" if gpu["utilization"] is None else f", {gpu['utilization']}% busy"
+        parts.append(f"<div>GPU {gpu['index']}, {_text(gpu['name'])}: {figures}{busy}</div>")
+    if columns == 7:
+        parts.append(f"<div {_QUIET}>No GPU found.</div>")
+    return f'<div class="parallel-magics-monitor" style="line-height:1.5;font-size:13px">{"".join(parts)}</div>'

@@ -1,0 +1,71 @@
+"""`%monitor`: the sidebar's figures in a cell's output.
+
+It is a widget while there is something to follow, and static HTML in between, which survives saving.
+"""
+
+import contextvars
+import threading
+from typing import Any
+
+from IPython.display import HTML, display
+
+from parallel_magics.notebook.markup import render
+from parallel_magics.pool.publisher import publisher
+
+_INTERVAL = 1.0
+
+_current: "Monitor | None" = None
+
+
+class Monitor:
+    def __init__(self, shell: Any) -> None:
+        import ipywidgets
+
+        self._shell, self._lock = shell, threading.Lock()
+        self._widget = ipywidgets.HTML(render(publisher.snapshot()))
+        self._handle = display(self._widget, display_id=True)
+        self._live = self._in_cell = True
+        self._closed = threading.Event()
+        self._events = {"pre_run_cell": self._before_cell, "post_run_cell": self._after_cell}
+        for event, callback in self._events.items():
+            shell.events.register(event, callback)
+        context = contextvars.copy_context()  # without it, a thread's messages belong to no cell
+        threading.Thread(target=context.run, args=[self._follow], name="parallel-magics monitor", daemon=True).start()
+
+    def _before_cell(self, _: object) -> None:
+        self._in_cell = True
+
+    def _after_cell(self, _: object) -> None:
+        self._in_cell = False
+        self._refresh()
+
+    def _follow(self) -> None:
+        while not self._closed.wait(_INTERVAL):
+            if self._in_cell or self._live:
+                self._refresh()
+
+    def _refresh(self) -> None:
+        with self._lock:
+            snapshot = publisher.snapshot(thorough=False)
+            busy = self._in_cell or any(job["state"] == "running" for job in snapshot["jobs"])
+            live, markup = busy and not self._closed.is_set(), render(snapshot)
+            if live:
+                self._widget.value = markup
+            if not (live and self._live):
+                self._handle.update(self._widget if live else HTML(markup))
+            self._live = live
+
+    def close(self) -> None:
+        self._closed.set()
+        for event, callback in self._events.items():
+            self._shell.events.unregister(event, callback)
+        self._refresh()
+        self._widget.close()
+
+
+def show(shell: Any) -> None:
+    """An earlier monitor stays as it last was."""
+    global _current
+    if _current:
+        _current.close()
+    _current = Monitor(shell)

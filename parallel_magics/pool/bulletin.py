@@ -1,0 +1,59 @@
+"""The jobs that the monitor shows: those that run, and the last few that have ended."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from parallel_magics.errors import headline
+from parallel_magics.pool.accounts import Account
+from parallel_magics.pool.engine import Engine
+from parallel_magics.pool.ledger import Ledger
+from parallel_magics.telemetry.text import cut, glance
+
+_MOST_ENDED = 5
+_MOST_FAILURES = 5
+
+running: dict[int, "Notice"] = {}
+ended: deque[dict[str, Any]] = deque(maxlen=_MOST_ENDED)
+
+
+class Notice:
+    """Another thread reads it, at any moment."""
+
+    def __init__(self, label: str, engine: Engine, account: Account, ledger: Ledger) -> None:
+        self.engine, self.account, self._label, self._ledger = engine, account, label, ledger
+        self._started, self._before = time.monotonic(), ledger.done
+        self.cancelled = False
+        self.is_resting: Callable[[], bool] = bool  # for a job that stays open for further calls
+        self._rested: float | None = None
+
+    def post(self) -> None:
+        self._started, running[self.account.id] = time.monotonic(), self
+
+    def withdraw(self, complete: bool, error: BaseException | None) -> None:
+        if running.pop(self.account.id, None):
+            state = "finished" if complete else "cancelled" if self.cancelled else "failed" if error else "stopped"
+            ended.append(self.entry() | {"state": state, "ended": self._rested or time.monotonic()})
+
+    def entry(self) -> dict[str, Any]:
+        ledger, resting = self._ledger, self.is_resting()
+        self._rested = (self._rested or time.monotonic()) if resting else None
+        failures = list(ledger.failures.values())[:_MOST_FAILURES] if ledger.failures else []
+        return {
+            "id": self.account.id,
+            "label": cut(self._label),
+            "state": "finished" if resting else "running",
+            "pool": self.engine.number,
+            "done": ledger.done,
+            "failed": len(ledger.failures) + ledger.forgotten_failures,
+            "total": ledger.feed.total,
+            "failures": [
+                {"index": each.index, "item": glance(each.item), "error": cut(headline(each.error))}
+                for each in failures
+            ],
+            "item_seconds": self.account.usual_seconds,
+            "started": self._started,
+            "ended": self._rested,
+            "before": self._before,
+        }

@@ -1,0 +1,21 @@
+"""Gives each worker its page: on the status board if this process has one, else in nameless memory."""
+
+from contextlib import suppress
+
+from parallel_magics import system
+from parallel_magics.telemetry.board import Board
+from parallel_magics.telemetry.page import Page
+
+board: Board | None = None
+
+
+def new_page(name: str) -> Page:
+    if board:
+        with suppress(OSError):  # a full disk costs the monitor its figures, and not the job
+            return board.open_page(name, create=True)
+    return Page(system.nameless_file())
+
+
+def remove_page(name: str) -> None:
+    if board:
+        board.remove_page(name)

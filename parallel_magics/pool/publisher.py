@@ -1,0 +1,176 @@
+"""Writes the kernel's state to the status board, and carries out the server's requests."""
+
+import json
+import linecache
+import os
+import select
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from parallel_magics.errors import ParallelError
+from parallel_magics.pool import bulletin, pages
+from parallel_magics.pool.engine import engines
+from parallel_magics.pool.failures import cell_name
+from parallel_magics.pool.replay import shell
+from parallel_magics.telemetry.board import FORMAT, KERNEL, Board
+from parallel_magics.telemetry.gpu_memory import own_figures
+from parallel_magics.telemetry.lanes import UNCLAIMED
+from parallel_magics.telemetry.page import Page
+
+if TYPE_CHECKING:
+    from parallel_magics.telemetry.observer import Observer
+
+_QUICKEST = 0.25  # between two writes
+_ROUND = 2.0  # of the kernel's own observer
+_DEAD_SECONDS = 60  # for which a dead worker keeps its row
+_CANCELLED = "The job was cancelled from the monitor. What had finished is in pm.last_job(), which can resume it."
+
+
+class Publisher:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._tried = False
+        self._page: Page | None = None
+        self._observer: Observer | None = None
+        self._control: int | None = None
+        self._rung = False
+        self._cells: dict[str, str] = {}  # the name under which each has been published
+        self._seen: dict[str, Any] = {"findings": [], "history": []}
+        self._written: object = None
+
+    def start(self) -> None:
+        """In a Jupyter kernel, open the board. Elsewhere there is nobody to read one."""
+        if self._tried or not (ipython := shell()):
+            return
+        self._tried = True
+        connection_file = getattr(getattr(getattr(ipython, "kernel", None), "parent", None), "abs_connection_file", "")
+        if not connection_file:
+            return
+        try:
+            board = Board.create(connection_file)
+            self._page, self._control = board.open_page(KERNEL, create=True), board.open_control()
+        except OSError as error:
+            print(f"The sidebar will show nothing of this kernel ({error}). %monitor still works.", file=sys.stderr)
+            return
+        pages.board = board
+        self._page.activate(0)
+        threading.Thread(target=self._run, args=[board, self._page], name="parallel-magics board", daemon=True).start()
+        self._page.stacks.answer_signals()
+        ipython.events.register("pre_run_cell", self._on_cell)
+        ipython.events.register("post_run_cell", lambda _: self._page.activate(None) if self._page else None)
+        with self._lock:
+            self._publish(board)
+
+    def _on_cell(self, info: Any) -> None:
+        """The cell may take the GIL at once, and so its source goes out now."""
+        if pages.board and self._page:
+            self._page.activate(0)
+            with suppress(OSError):
+                file = shell().compile.get_code_name(info.raw_cell, info.raw_cell, 0)
+                if file not in self._cells:
+                    self._add_cell(pages.board, file, "the running cell", info.raw_cell)
+
+    def _add_cell(self, board: Board, file: str, name: str, source: str) -> None:
+        self._cells[file] = name
+        board.add_cell(file, name, source)
+
+    def ring(self) -> None:
+        """Something has changed that should be published soon."""
+        if self._control is not None and not self._rung:
+            self._rung = True
+            with suppress(BlockingIOError):
+                os.write(self._control, b"\n")
+
+    def _run(self, board: Board, page: Page) -> None:
+        control, next_round, written = self._control or 0, 0.0, 0.0
+        waiter = select.poll()
+        waiter.register(control, select.POLLIN)
+        while True:
+            active = self._rung or bulletin.running
+            if waiter.poll(1000 * max(0, (written + _QUICKEST if active else next_round) - time.monotonic())):
+                with suppress(BlockingIOError):
+                    for request in os.read(control, 1 << 16).split():
+                        self._serve(request, page)
+            if time.monotonic() < written + _QUICKEST:
+                continue
+            self._rung, written = False, time.monotonic()
+            with self._lock, suppress(OSError):
+                if written >= next_round:
+                    next_round = written + _ROUND
+                    page.write_figures(figures := own_figures())
+                    if figures or any(engine.workers for engine in list(engines)) or self._seen["findings"]:
+                        self._observe(thorough=False)
+                self._publish(board)
+
+    def _serve(self, request: bytes, page: Page) -> None:
+        with suppress(ValueError):
+            match json.loads(request):
+                case ["cancel", int(job)] if notice := bulletin.running.get(job):
+                    notice.cancelled = True
+                    notice.engine.abort(notice.account, ParallelError(_CANCELLED))
+        page.stacks.take_sample(UNCLAIMED)
+
+    def _publish(self, board: Board) -> None:
+        for file, entry in list(linecache.cache.items()):
+            if len(entry) == 4 and entry[1] is None and (name := cell_name(file)) and self._cells.get(file) != name:
+                self._add_cell(board, file, name, "".join(entry[2]))
+        if (state := self._state() | self._seen) != self._written:
+            board.write_state(state)
+            self._written = state
+
+    def _state(self) -> dict[str, Any]:
+        workers = [
+            worker.entry(engine.number)
+            for engine in sorted(engines, key=lambda engine: engine.number)
+            for worker in sorted([*list(engine.workers.values()), *list(engine.dead)], key=lambda each: each.index)
+            if not worker.ended or time.monotonic() - worker.ended[0] < _DEAD_SECONDS
+        ]
+        jobs = [*(notice.entry() for notice in list(bulletin.running.values())[:20]), *list(bulletin.ended)]
+        jobs.sort(key=lambda job: (job["state"] != "running", -job["id"]))
+        return {"format": FORMAT, "pid": os.getpid(), "jobs": jobs, "workers": workers}
+
+    def _observe(self, thorough: bool) -> dict[str, Any]:
+        from parallel_magics.telemetry.observer import Observer
+
+        self._observer = self._observer or Observer(pages.board.cells if pages.board else dict)
+        self._page = self._page or pages.new_page(KERNEL)
+        if thorough:
+            self._page.write_figures(own_figures())
+        state = self._state()
+        known = {
+            str(worker.serial): worker.page for engine in list(engines) for worker in list(engine.workers.values())
+        }
+        snapshot = self._observer.snapshot(state, known | {KERNEL: self._page}, thorough)
+        lasting = [each for each in snapshot["findings"] if each["kind"] not in ("stalled", "straggler")]
+        self._seen = {"findings": lasting, "history": snapshot["history"]}
+        return snapshot
+
+    def snapshot(self, thorough: bool = True) -> dict[str, Any]:
+        self.start()
+        for engine in list(engines):
+            engine.pump(0)
+        with self._lock:
+            if pages.board:
+                with suppress(OSError):
+                    self._publish(pages.board)
+            return self._observe(thorough)
+
+    def _disown(self) -> None:
+        """In a forked child of the kernel."""
+        Publisher.__init__(self)
+        self._tried, pages.board = True, None
+
+
+publisher = Publisher()
+os.register_at_fork(after_in_child=publisher._disown)
+
+
+def snapshot() -> dict[str, Any]:
+    """What the monitor shows, as JSON-ready data: `jobs`, `workers`, `gpus`, `loaders`, `findings` and `history`.
+
+    A figure that is not known is None.
+    """
+    return publisher.snapshot()

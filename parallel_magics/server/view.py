@@ -1,0 +1,131 @@
+"""The server's view of one kernel. It needs nothing from the kernel, and touches only that kernel's processes."""
+
+import signal
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from parallel_magics import system
+from parallel_magics.telemetry.board import KERNEL, Board
+from parallel_magics.telemetry.lanes import UNCLAIMED
+from parallel_magics.telemetry.observer import Observer
+from parallel_magics.telemetry.page import Page
+
+_ANSWER_SECONDS = 0.5  # a kernel that takes longer is stuck
+
+
+class Gone(Exception):
+    """There is no such board, job or process."""
+
+
+def _descends(pid: int, ancestor: int) -> bool:
+    with suppress(psutil.Error):
+        return any(parent.pid == ancestor for parent in psutil.Process(pid).parents())
+    return False
+
+
+class KernelView:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._board: Board | None = None
+        self._pages: dict[str, Page] = {}
+        self._processes: dict[str, psutil.Process] = {}  # these know their start time, and so a reused pid
+        self._state: dict[str, Any] = {}
+
+    def close(self) -> None:
+        for page in self._pages.values():
+            page.close()
+        self._board, self._pages, self._processes = None, {}, {}
+
+    def follow(self, connection_file: str, pid: int | None) -> None:
+        """Read the board of the process that the server started as `pid`, which may be a wrapper around the kernel."""
+        self._state = self._board.read_state() if self._board else {}
+        if not (self._state and self._processes[KERNEL].is_running()):
+            self.close()
+            self._find_board(connection_file, pid)
+        assert self._board is not None
+        names = {KERNEL, *(str(each["id"]) for each in self._state["workers"] if str(each["id"]).isdecimal())}
+        for name in self._pages.keys() - names:
+            self._pages.pop(name).close()
+            self._processes.pop(name, None)
+        for name in names - self._pages.keys():
+            with suppress(OSError):
+                self._pages[name] = self._board.open_page(name)
+        for name, page in self._pages.items():
+            if name not in self._processes and page.pid and _descends(page.pid, self._state["pid"]):
+                with suppress(psutil.Error):
+                    self._processes[name] = psutil.Process(page.pid)
+
+    def _find_board(self, connection_file: str, pid: int | None) -> None:
+        for board in Board.all_of(connection_file) if connection_file and pid else ():
+            state = board.read_state()
+            if pid and state and (state["pid"] == pid or _descends(state["pid"], pid)):
+                with suppress(psutil.Error):
+                    self._processes[KERNEL] = psutil.Process(state["pid"])
+                    self._board, self._state, self._observer = board, state, Observer(board.cells)
+                    return
+        raise Gone
+
+    def snapshot(self) -> dict[str, Any]:
+        """A process that is not this kernel's counts as one that has ended."""
+        workers = [
+            each if each["id"] in self._processes or not self._pid_of(each) else each | {"ended": each["ended"] or "?"}
+            for each in self._state["workers"]
+        ]
+        workers = [each | {"pid": self._pid_of(each)} for each in workers]
+        return self._observer.snapshot(self._state | {"workers": workers}, self._pages)
+
+    def _pid_of(self, worker: dict[str, Any]) -> Any:
+        return self._pages[worker["id"]].pid if worker["id"] in self._pages else worker["pid"]
+
+    def _living(self, name: str) -> tuple[int, Page]:
+        if name not in self._pages or name not in self._processes or not self._processes[name].is_running():
+            raise Gone
+        return self._processes[name].pid, self._pages[name]
+
+    def _ask_kernel(self, *words: object) -> bool:
+        """It answers each request with a sample of its stack. Returns whether it has."""
+        assert self._board is not None
+        page, asked = self._living(KERNEL)[1], time.monotonic()
+        with suppress(BlockingIOError):
+            self._board.request(*words)
+        while time.monotonic() < asked + _ANSWER_SECONDS:
+            if (sample := page.stacks.sample()) and sample.taken >= asked:
+                return True
+            time.sleep(0.01)
+        return False
+
+    def stack(self, name: str) -> list[str]:
+        pid, page = self._living(name)
+        if name == KERNEL:
+            self._ask_kernel("stack")
+            return self._observer.describe(page.stacks.now(pid, UNCLAIMED))
+        lane = page.active
+        return self._observer.describe(page.stacks.now(pid, lane.running)) if lane else []
+
+    def restart(self, name: str) -> list[str]:
+        if name == KERNEL:
+            raise Gone
+        pid, page = self._living(name)
+        page.mark_restart()
+        system.signal_group(pid, signal.SIGKILL)
+        return []
+
+    def cancel(self, job: str) -> list[str]:
+        """A stuck kernel learns of it later. Its workers stop now."""
+        if not any(str(each["id"]) == job and each["state"] == "running" for each in self._state["jobs"]):
+            raise Gone
+        if not self._ask_kernel("cancel", int(job)):
+            for name in self._pages.keys() - {KERNEL}:
+                with suppress(Gone):
+                    pid, page = self._living(name)
+                    for lane in page.lanes:
+                        if lane.job == int(job):
+                            lane.trim(0)
+                            lane.cancel()
+                    if page.active and page.active.cancelled:
+                        system.signal_group(pid, signal.SIGINT)
+        return []

@@ -1,0 +1,96 @@
+"""The status board: a folder beside a kernel's connection file, which only its user can read.
+
+state.json    the kernel's jobs and workers
+cells.jsonl   the cells' source, by which a stack names its lines
+kernel, 1, 2  each process's page
+control       a pipe for the server's requests
+"""
+
+import json
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from parallel_magics import system
+from parallel_magics.telemetry.page import Page
+
+KERNEL = "kernel"  # its id among the workers
+FORMAT = 1  # the server may run another release than the kernel
+
+
+def _prefix(connection_file: str) -> str:
+    return f"parallel-magics-{Path(connection_file).stem}-"
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+
+
+class Board:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @classmethod
+    def create(cls, connection_file: str) -> "Board":
+        """The kernel's id outlives a restart, so the name has a random end too."""
+        folder = tempfile.mkdtemp(prefix=_prefix(connection_file), dir=Path(connection_file).absolute().parent)
+        system.remove_after_exit(folder)
+        os.mkfifo(os.path.join(folder, "control"), 0o600)
+        return cls(Path(folder))
+
+    @classmethod
+    def all_of(cls, connection_file: str) -> list["Board"]:
+        """Those of earlier kernels may not be gone yet."""
+        with os.scandir(Path(connection_file).absolute().parent) as entries:
+            named = [each for each in entries if each.name.startswith(_prefix(connection_file))]
+        return [cls(Path(each)) for each in named if _is_own_folder(each)]
+
+    def open_page(self, name: str, create: bool = False) -> Page:
+        return Page(_private(str(self.folder / name), os.O_RDWR | (os.O_CREAT | os.O_EXCL if create else 0)))
+
+    def remove_page(self, name: str) -> None:
+        with suppress(OSError):
+            (self.folder / name).unlink()
+
+    def write_state(self, state: dict[str, Any]) -> None:
+        with open(self.folder / "state.new", "w", opener=_private) as file:
+            file.write(json.dumps(state))
+        os.replace(file.name, self.folder / "state.json")
+
+    def read_state(self) -> dict[str, Any]:
+        """Empty if there is none of this format."""
+        with suppress(OSError, ValueError):
+            if (state := json.loads((self.folder / "state.json").read_bytes())).get("format") == FORMAT:
+                return dict(state)
+        return {}
+
+    def add_cell(self, file: str, name: str, source: str) -> None:
+        with open(self.folder / "cells.jsonl", "a", opener=_private) as cells:
+            cells.write(f"{json.dumps([file, name, source])}\n")
+
+    def cells(self) -> dict[str, tuple[str, str]]:
+        """The name and source of each, by the file name of its code."""
+        found = {}
+        with suppress(OSError, ValueError), open(self.folder / "cells.jsonl") as cells:
+            for file, name, source in map(json.loads, cells):
+                found[file] = name, source
+        return found
+
+    def open_control(self) -> int:
+        return os.open(self.folder / "control", os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW)
+
+    def request(self, *words: object) -> None:
+        control = self.open_control()
+        try:
+            os.write(control, f"{json.dumps(words, separators=(',', ':'))}\n".encode())
+        finally:
+            os.close(control)
+
+
+def _is_own_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir(follow_symlinks=False) and entry.stat(follow_symlinks=False).st_uid == os.getuid()
+    except OSError:
+        return False

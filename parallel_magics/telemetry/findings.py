@@ -1,0 +1,108 @@
+"""What is wrong, in plain words, with the next step."""
+
+import time
+from typing import Any
+
+import psutil
+
+from parallel_magics.telemetry.stillness import USUAL_TIMES
+from parallel_magics.telemetry.text import duration, size
+from parallel_magics.telemetry.trends import Point, Trend
+
+Row = dict[str, Any]
+
+STRAGGLER_SECONDS = 5.0
+UNUSED_SECONDS = 10.0  # a context comes a while before the first tensor
+_LARGEST_CONTEXT = 1.2e9
+_LEAST_ITEMS = 5  # one item may well build something large
+_EXHAUSTION_SECONDS = 300
+
+
+def _finding(kind: str, row: Row, text: str, about: object = "") -> Row:
+    return {"kind": kind, "text": text, "worker": row["id"], "key": f"{kind} {row['id']} {about}"}
+
+
+def _name(row: Row) -> str:
+    return "The kernel" if row["role"] == "kernel" else f"Worker {row['index']}"
+
+
+def _item(row: Row) -> str:
+    return f"item {row['item_index']}" + (f" ({row['item']})" if row["item"] else "")
+
+
+def stalled(row: Row, seconds: float, place: str | None) -> Row:
+    where = f", {place}" if place else ""
+    return _finding(
+        "stalled",
+        row,
+        f"{_name(row)} has stalled on {_item(row)}{where}: no progress and no CPU use for {duration(seconds)}. "
+        "Look at its stack, and then restart it or cancel the job. A timeout would end such items.",
+    )
+
+
+def stragglers(jobs: list[Row], workers: list[Row]) -> list[Row]:
+    found = []
+    for job in jobs:
+        pool = [row for row in workers if row["pool"] == job["pool"] and row["state"] != "dead"]
+        busy = [row for row in pool if row["state"] != "idle"]
+        if job["state"] != "running" or len(busy) != 1 or len(pool) < 2 or not job["done"]:
+            continue
+        row, seconds = busy[0], busy[0]["item_seconds"] or 0
+        if row["job"] == job["id"] and seconds >= max(STRAGGLER_SECONDS, USUAL_TIMES * job["item_seconds"]):
+            others = "the other worker is" if len(pool) == 2 else f"the other {len(pool) - 1} workers are"
+            text = (
+                f"{_name(row)} has spent {duration(seconds)} on {_item(row)}, far longer than usual, and {others} "
+                "idle. Put the largest items first, split them, or set a timeout."
+            )
+            found.append(_finding("straggler", row, text))
+    return found
+
+
+class MemoryWatch:
+    """The findings that take more than one look."""
+
+    def __init__(self) -> None:
+        self._trends: dict[tuple[str, str | None], Trend] = {}
+        self._unused_since: dict[tuple[str, str], float] = {}
+
+    def look(self, rows: list[tuple[Row, int]], gpus: list[Row], collecting: bool) -> list[Row]:
+        """Each row comes with its private memory. `collecting` says that a job is bringing results to the kernel."""
+        now, found, names = time.monotonic(), [], {gpu["uuid"]: f"GPU {gpu['index']}" for gpu in gpus}
+        trends, self._trends = self._trends, {}
+        unused, self._unused_since = self._unused_since, {}
+        for row, private in rows:
+            held = {each["uuid"] or "": each["memory_bytes"] for each in row["gpus"] if each["memory_bytes"]}
+            for uuid, memory in {None: private, **held}.items():
+                trend = self._trends[row["id"], uuid] = trends.get((row["id"], uuid)) or Trend()
+                trend.add(Point(now, memory, row["done"] or 0))
+                found += _climbing(row, trend, None if uuid is None else names.get(uuid, "the GPU"), collecting)
+            for each in row["gpus"]:
+                if each["unused"] and (each["memory_bytes"] or 0) < _LARGEST_CONTEXT:
+                    since = self._unused_since[row["id"], each["uuid"]] = unused.get((row["id"], each["uuid"]), now)
+                    if now - since >= UNUSED_SECONDS or any(not other["unused"] for other in row["gpus"]):
+                        found.append(_unused(row, each, names[each["uuid"]]))
+        return found
+
+
+def _climbing(row: Row, trend: Trend, gpu: str | None, collecting: bool) -> list[Row]:
+    if not (climb := trend.climb()) or (row["role"] != "kernel" and climb.items < _LEAST_ITEMS):
+        return []
+    cure = "Look for a list or cache that grows with each item."
+    if gpu:
+        cure = "Look for tensors that are kept from step to step: store loss.item(), not loss."
+    elif row["role"] == "kernel" and collecting:  # results are meant to pile up, until they threaten the machine
+        if psutil.virtual_memory().available > _EXHAUSTION_SECONDS * climb.growth / climb.seconds:
+            return []
+        cure = "At this rate it runs out within minutes. Keep less of each result, or use pm.imap."
+    elif row["role"] == "kernel":
+        cure = "If that is not meant, look for a list or cache that keeps growing."
+    what = f"memory on {gpu}" if gpu else "memory"
+    text = f"{_name(row)}'s {what} climbs steadily: {size(climb.growth)} in {duration(climb.seconds)}. {cure}"
+    return [_finding("gpu-memory-growth" if gpu else "memory-growth", row, text, gpu)]
+
+
+def _unused(row: Row, entry: Row, gpu: str) -> Row:
+    amount = f" of {size(entry['memory_bytes'])}" if entry["memory_bytes"] else ""
+    cure = "Set CUDA_VISIBLE_DEVICES before CUDA starts" if row["role"] == "kernel" else "Pin the workers with --gpus"
+    text = f"{_name(row)} holds a context{amount} on {gpu}, where it has no tensors. {cure}, and restart it."
+    return _finding("unused-context", row, text, gpu)

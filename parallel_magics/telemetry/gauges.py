@@ -1,0 +1,48 @@
+"""A process's CPU use and memory, as the operating system tells them."""
+
+import time
+
+import psutil
+
+from parallel_magics.telemetry.stillness import Stillness
+
+_LEAST_INTERVAL = 0.5  # CPU time comes in ticks of 10 ms
+_SHARES_LAST = 10.0
+
+
+class Gauge:
+    def __init__(self, pid: int) -> None:
+        """Raises `psutil.Error`, as `read` does, once the process has gone."""
+        self.process = psutil.Process(pid)
+        self.stillness = Stillness()
+        self.cpu_percent: float | None = None
+        self.private = 0  # its memory that no file backs, which is where a leak shows
+        self._cpu: tuple[float, float] | None = None
+        self._shares = (0.0, 0, 0, 0)  # when its proportional size was read; that; its resident and private sizes then
+
+    def read(self) -> None:
+        with self.process.oneshot():
+            if self.process.status() == psutil.STATUS_ZOMBIE:
+                raise psutil.ZombieProcess(self.process.pid)
+            cpu, memory, now = sum(self.process.cpu_times()[:2]), self.process.memory_info(), time.monotonic()
+        self._resident, self.private = memory.rss, memory.rss - getattr(memory, "shared", 0)
+        if self._cpu is None or now - self._cpu[0] >= _LEAST_INTERVAL:
+            self.cpu_percent = self._cpu and round(100 * (cpu - self._cpu[1]) / (now - self._cpu[0]), 1)
+            self._cpu = now, cpu
+
+    @property
+    def shares_age(self) -> float:
+        """1 or more once `read_shares` is due."""
+        moved = abs(self._resident - self._shares[2]) > max(16e6, self._shares[2] / 10)
+        return (time.monotonic() - self._shares[0]) / _SHARES_LAST + moved
+
+    def read_shares(self) -> None:
+        """Counting shared pages once means walking the page table, at some 10 ms for each gigabyte."""
+        figures = self.process.memory_full_info()
+        self._shares = time.monotonic(), getattr(figures, "pss", figures.uss), self._resident, self.private
+
+    @property
+    def memory(self) -> int | None:
+        """The last proportional size, and what it has allocated since."""
+        taken, proportional, _, private = self._shares
+        return max(0, proportional + self.private - private) if taken else None

@@ -1,0 +1,106 @@
+"""What NVIDIA's management library says of the GPUs. It starts no CUDA."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from parallel_magics.errors import ParallelError
+
+
+class Card(NamedTuple):
+    uuid: str
+    name: str
+
+
+class Device(NamedTuple):
+    """A card, or one MIG instance of it. What NVML does not tell is None."""
+
+    uuid: str
+    number: int  # the card's, in the order of the PCI bus
+    name: str
+    used: int | None
+    total: int | None
+    utilization: int | None
+    processes: dict[int, int | None]  # the memory of each, by a pid that may be another namespace's
+
+
+@functools.cache
+def _library() -> Any:
+    """Or else, why not."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        return str(error)
+    return pynvml
+
+
+def _ask(query: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return query(*arguments)
+    except _library().NVMLError:
+        return None
+
+
+def _handles() -> list[Any]:
+    nvml = _library()
+    return [_ask(nvml.nvmlDeviceGetHandleByIndex, number) for number in range(_ask(nvml.nvmlDeviceGetCount) or 0)]
+
+
+def _card(handle: Any) -> Card:
+    nvml = _library()
+    if handle is None:
+        return Card("", "")
+    return Card(_ask(nvml.nvmlDeviceGetUUID, handle) or "", _ask(nvml.nvmlDeviceGetName, handle) or "GPU")
+
+
+def cards() -> list[Card]:
+    """In the order of the PCI bus. Raises `ParallelError` if there is no driver."""
+    if isinstance(why := _library(), str):
+        raise ParallelError(f"No GPU is available: NVIDIA's driver does not answer ({why}). Leave out gpus.")
+    return list(map(_card, _handles()))
+
+
+def devices() -> list[Device]:
+    if isinstance(nvml := _library(), str):
+        return []
+    found = []
+    for number, handle in enumerate(_handles()):
+        instances = []
+        if handle is not None and (_ask(nvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
+            slots = range(_ask(nvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0)
+            instances = [_ask(nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot) for slot in slots]
+        instances = [each for each in instances if each is not None] or [handle]
+        found += [_device(each, number) for each in instances if each is not None]
+    return found
+
+
+def _device(handle: Any, number: int) -> Device:
+    nvml, processes = _library(), dict[int, int | None]()
+    for query in (nvml.nvmlDeviceGetComputeRunningProcesses, nvml.nvmlDeviceGetGraphicsRunningProcesses):
+        for process in _ask(query, handle) or ():  # one that is in both lists has its whole memory in each
+            processes[process.pid] = max(process.usedGpuMemory or 0, processes.get(process.pid) or 0) or None
+    memory, load = _ask(nvml.nvmlDeviceGetMemoryInfo, handle), _ask(nvml.nvmlDeviceGetUtilizationRates, handle)
+    figures = getattr(memory, "used", None), getattr(memory, "total", None), getattr(load, "gpu", None)
+    return Device(_card(handle).uuid, number, _card(handle).name, *figures, processes)
+
+
+def visible(installed: list[Card], listed: str | None, order: str | None) -> list[str]:
+    """The GPUs of a process with this CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER, as it numbers them.
+
+    Each is a UUID; or a number among cards of different models, since only CUDA knows which it puts first.
+    """
+    uuids = [card.uuid for card in installed]
+    by_bus = order == "PCI_BUS_ID" or len({card.name for card in installed}) == 1
+    names = []
+    for entry in map(str, range(len(uuids))) if listed is None else map(str.strip, listed.split(",")):
+        if entry.isdecimal() and int(entry) < len(uuids):
+            names.append(uuids[int(entry)] if by_bus else entry)
+        elif entry.startswith("MIG-"):
+            names.append(entry)
+        elif entry.startswith("GPU-") and len(matches := [uuid for uuid in uuids if uuid.startswith(entry)]) == 1:
+            names += matches
+        else:  # CUDA stops at the first entry that is not valid
+            break
+    return names

@@ -1,0 +1,102 @@
+"""The file in which one process keeps its own state.
+
+Its head is mapped, so that a write costs no system call, and a reader needs nothing from the writer.
+"""
+
+import json
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+from parallel_magics import system
+from parallel_magics.telemetry.lanes import LANES, Lane
+from parallel_magics.telemetry.stacks import DUMPS, SAMPLE, Stacks
+from parallel_magics.telemetry.text import ITEM_LENGTH
+
+_ACTIVE, _DONE, _SINCE, _ITEM, _LENGTH, _RESTARTED, _PID = range(8 * LANES, 8 * LANES + 7)
+_TEXT = 256
+_FIGURES = _TEXT + 4 * ITEM_LENGTH
+
+
+class Page:
+    def __init__(self, fd: int) -> None:
+        """It takes over the descriptor."""
+        self.fd = fd
+        try:
+            if not os.fstat(fd).st_size:
+                os.pwrite(fd, bytes(DUMPS), 0)  # a full disk must show now, not as SIGBUS later
+            self._bytes = system.map_shared(fd, _FIGURES)
+        except BaseException:
+            self.close()
+            raise
+        self._cells = cells = self._bytes.cast("q")
+        self.lanes = [Lane(cells[8 * lane : 8 * lane + 8]) for lane in range(LANES)]
+        self.stacks = Stacks(fd)
+
+    def close(self) -> None:
+        fd, self.fd = self.fd, -1
+        self.stacks = Stacks(-1)  # the number may soon be another file's
+        if fd >= 0:
+            os.close(fd)
+
+    def announce(self) -> None:
+        self._cells[_PID] = os.getpid()
+
+    @property
+    def pid(self) -> int | None:
+        return self._cells[_PID] or None
+
+    def activate(self, lane: int | None) -> None:
+        """The kernel calls itself active, in lane 0, while a cell runs."""
+        self._cells[_ACTIVE], self._cells[_SINCE] = 0 if lane is None else lane + 1, time.monotonic_ns()
+        self._cells[_ITEM] = -1
+
+    @property
+    def active(self) -> Lane | None:
+        number = self._cells[_ACTIVE]
+        return self.lanes[number - 1] if number else None
+
+    @property
+    def done(self) -> int:
+        return self._cells[_DONE]
+
+    def count(self, items: int) -> None:
+        self._cells[_DONE] += items
+
+    def begin_item(self, index: int, text: str) -> None:
+        data, cells = text[:ITEM_LENGTH].encode(errors="replace"), self._cells
+        self._bytes[_TEXT : _TEXT + len(data)] = data
+        cells[_LENGTH], cells[_ITEM], cells[_SINCE] = len(data), index, time.monotonic_ns()
+
+    @property
+    def described(self) -> int:
+        """The item that `text` and `since` are about. Inside a block of quick items, they lag."""
+        return self._cells[_ITEM]
+
+    @property
+    def text(self) -> str:
+        return str(self._bytes[_TEXT : _TEXT + self._cells[_LENGTH]], errors="replace")
+
+    @property
+    def since(self) -> float:
+        return self._cells[_SINCE] / 1e9
+
+    def mark_restart(self) -> None:
+        """The user has asked for this worker's death, so its item is not to blame."""
+        self._cells[_RESTARTED] = 1
+
+    @property
+    def restarted(self) -> bool:
+        return bool(self._cells[_RESTARTED])
+
+    def write_figures(self, figures: dict[str, Any]) -> None:
+        with suppress(OSError):
+            os.pwrite(self.fd, f"{json.dumps(figures)}\n".encode()[: SAMPLE - _FIGURES], _FIGURES)
+
+    def figures(self) -> dict[str, Any]:
+        try:
+            line = os.pread(self.fd, SAMPLE - _FIGURES, _FIGURES).partition(b"\n")[0]
+            return dict(json.loads(line)) if line[:1] == b"{" else {}
+        except (OSError, ValueError):  # closed meanwhile, or half written
+            return {}

@@ -1,0 +1,51 @@
+"""The rule by which a busy process has stalled."""
+
+import time
+from contextlib import suppress
+
+LEAST_SECONDS = 10.0
+USUAL_TIMES = 10
+_NOISE_SECONDS, _NOISE_SHARE = 0.03, 0.01  # of CPU time: clock ticks, and our own courier
+
+
+def _cpu_seconds(pid: int, with_children: bool) -> float:
+    import psutil
+
+    total = 0.0
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        for each in (process, *(process.children(recursive=True) if with_children else ())):
+            with suppress(psutil.Error):
+                total += sum(each.cpu_times()[:4])
+    return total
+
+
+class Stillness:
+    """For how long a process has made no progress and used no CPU, nor have the children that it may wait for."""
+
+    def __init__(self) -> None:
+        self._position: object = None
+        self._since = time.monotonic()
+        self._own: float | None = None  # not read until the position has lasted from one look to the next
+        self._family: float | None = None  # listing children is slow, so it waits until the process itself is still
+
+    def stalled_for(self, pid: int, position: object, usual: float) -> float | None:
+        now = time.monotonic()
+        if position != self._position:
+            self._position, self._since, self._own, self._family = position, now, None, None
+            return None
+        own, noise = _cpu_seconds(pid, False), _NOISE_SECONDS + _NOISE_SHARE * (now - self._since)
+        if self._own is None:
+            self._own = own
+        elif own - self._own > noise:
+            self._own, self._family, self._since = own, None, now
+        elif now - self._since > LEAST_SECONDS / 2:
+            family = _cpu_seconds(pid, True)
+            if self._family is None:
+                self._family = family
+                return None
+            if abs(family - self._family) > noise:
+                self._own, self._family, self._since = own, family, now
+            elif now - self._since >= max(LEAST_SECONDS, USUAL_TIMES * usual):
+                return now - self._since
+        return None

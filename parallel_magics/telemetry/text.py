@@ -1,0 +1,48 @@
+"""Short texts for the monitor."""
+
+import os
+from typing import Any
+
+ITEM_LENGTH = 120  # characters, of an item or a label
+LINE_LENGTH = 300  # of a line of a stack
+
+
+def cut(text: str, length: int = ITEM_LENGTH) -> str:
+    return text if len(text) <= length else f"{text[: length - 1]}…"
+
+
+def glance(item: Any, depth: int = 2) -> str:
+    """Like `repr`, but quick, and it runs none of the user's code: another thread may be changing the item."""
+    kind = type(item)
+    if kind is str or kind is bytes:
+        return cut(repr(item[:ITEM_LENGTH]))
+    if kind in (float, bool, type(None)) or (kind is int and item.bit_length() < 300):
+        return repr(item)
+    if isinstance(item, tuple | list) and kind.__module__ in ("builtins", "parallel_magics.worker.mapping") and depth:
+        if kind.__module__ != "builtins":  # a call on a pool
+            return cut(f"{getattr(item[0], '__name__', type(item[0]).__name__)}({glance(item[1], depth)[1:]}")
+        parts = ", ".join([*(glance(part, depth - 1) for part in item[:4]), *"…"[: len(item) > 4]])
+        return cut(f"({parts})" if kind is tuple else f"[{parts}]")
+    library = str(kind.__module__).partition(".")[0]
+    if library == "pathlib":
+        return cut(repr(os.fspath(item)))
+    if library in ("numpy", "torch", "pandas") and isinstance(shape := getattr(item, "shape", None), tuple):
+        return cut(str(item) if library == "numpy" and not shape else f"{kind.__name__} {tuple(shape)}")
+    return cut(kind.__name__)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    minutes = round(seconds) // 60
+    return f"{minutes} min {round(seconds) % 60} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def size(count: float) -> str:
+    return f"{count / 1e6:,.0f} MB" if count < 999.5e6 else f"{count / 1e9:,.1f} GB"
+
+
+def place(where: str, line: int, source: str) -> str:
+    """For example "at `decode(raw)` in cell [4], line 3"."""
+    source = cut(source.strip())
+    return f"at `{source}` in {where}, line {line}" if source else f"in {where}, line {line}"

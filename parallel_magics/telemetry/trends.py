@@ -1,0 +1,53 @@
+"""Tells memory that climbs steadily from memory that warms up, jumps or swings."""
+
+import itertools
+from collections import deque
+from typing import NamedTuple
+
+WINDOWS = (20.0, 120.0)  # seconds; the short one finds a fast leak soon
+LEAST_GROWTH = 100e6
+_PARTS = 5
+
+
+class Point(NamedTuple):
+    time: float
+    memory: int
+    done: int
+
+
+class Climb(NamedTuple):
+    growth: int
+    seconds: float
+    items: int
+
+
+class Trend:
+    def __init__(self) -> None:
+        self._points: deque[Point] = deque()
+
+    def add(self, point: Point) -> None:
+        if not self._points or point.time - self._points[-1].time >= WINDOWS[0] / 40:
+            self._points.append(point)
+        while point.time - self._points[0].time > 1.1 * WINDOWS[-1]:
+            self._points.popleft()
+
+    def climb(self) -> Climb | None:
+        return next(filter(None, map(self._climb_over, reversed(WINDOWS))), None)
+
+    def _climb_over(self, seconds: float) -> Climb | None:
+        """The floor of each part of the window must be higher than the last one's, and by no dwindling step."""
+        last = self._points[-1]
+        start = last.time - seconds
+        if self._points[0].time > start or last.memory - min(point.memory for point in self._points) < LEAST_GROWTH:
+            return None
+        parts: list[list[Point]] = [[] for _ in range(_PARTS)]
+        for point in self._points:
+            if point.time > start:
+                parts[min(_PARTS - 1, int(_PARTS * (point.time - start) / seconds))].append(point)
+        if not all(parts):
+            return None
+        floors = [min(part, key=lambda point: point.memory) for part in parts]
+        steps = [high.memory - low.memory for low, high in itertools.pairwise(floors)]
+        if sum(steps) < LEAST_GROWTH or min(steps) < 0.3 * sum(steps) / len(steps) or steps[-1] < 0.5 * steps[0]:
+            return None
+        return Climb(sum(steps), floors[-1].time - floors[0].time, floors[-1].done - floors[0].done)
