@@ -67,12 +67,27 @@ def map_private(fd: int) -> memoryview:
     return memoryview(memory).cast("B")
 
 
-def map_shared(fd: int, size: int) -> memoryview:
-    return memoryview(_map(fd, size, mmap.MAP_SHARED)).cast("B")
+def map_shared(fd: int, size: int, offset: int = 0) -> memoryview:
+    return memoryview(_map(fd, size, mmap.MAP_SHARED, offset)).cast("B")
 
 
-def _map(fd: int, size: int, flags: int) -> ctypes.Array[ctypes.c_ubyte]:
-    address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
+def shared_mapping(address: int) -> tuple[str | None, int, int] | None:
+    """If the address lies in a shared map: a path by which other processes can open that, its inode, and the offset."""
+    for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines() if LINUX else ():
+        span, modes, offset, _, inode, *name = line.split(maxsplit=5)
+        start, end = (int(bound, 16) for bound in span.split("-"))
+        if start <= address < end and modes[3] == "s":
+            held = Path(f"/proc/{os.getpid()}/fd")  # a file that has been deleted may still be open
+            for path in [*name, *map(str, held.iterdir())]:
+                with suppress(OSError):
+                    if os.stat(path).st_ino == int(inode) and (path in name or [os.readlink(path)] == name):
+                        return path, int(inode), int(offset, 16) + address - start
+            return None, 0, 0
+    return None
+
+
+def _map(fd: int, size: int, flags: int, offset: int = 0) -> ctypes.Array[ctypes.c_ubyte]:
+    address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
     if address == ctypes.c_void_p(-1).value:
         raise MemoryError(f"cannot map {size:,} bytes: {os.strerror(ctypes.get_errno())}")
     memory = (ctypes.c_ubyte * size).from_address(address)

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 
 import psutil
 import pytest
-from jupyter_client import KernelManager
 
 PRELUDE = "%load_ext parallel_magics\nimport parallel_magics as pm, os, sys, time"
 
@@ -29,6 +28,8 @@ class Output:
 
 class Kernel:
     def __init__(self, folder, start_method):
+        from jupyter_client import KernelManager  # the tests marked `gpu` run where there is no Jupyter
+
         env = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
         env.update(PARALLEL_MAGICS_START_METHOD=start_method, IPYTHONDIR=str(folder / ".ipython"))
         env.pop("PYTEST_CURRENT_TEST", None)  # ipykernel behaves otherwise when it sees this
@@ -43,7 +44,7 @@ class Kernel:
     def process(self):
         return psutil.Process(self.manager.provisioner.pid)
 
-    def run(self, code, raises=None, seconds=90, on_stdout=None):
+    def run(self, code, raises=None, seconds=90, on_stdout=None, on_stderr=None):
         """Run a cell. It must raise the exception named by `raises`, or none."""
         request = self.client.execute(textwrap.dedent(code).strip("\n"), stop_on_error=False)
         deadline, output, shown = time.monotonic() + seconds, Output(), {}
@@ -64,6 +65,8 @@ class Kernel:
                     output.order.append(content["text"])
                     if on_stdout:
                         on_stdout(output.stdout)
+                elif on_stderr:
+                    on_stderr, _ = None, on_stderr(output.stderr)
             elif kind == "error":
                 output.traceback = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(content["traceback"]))
             elif kind == "execute_result":

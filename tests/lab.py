@@ -36,9 +36,26 @@ class Server:
         env |= {"JUPYTER_RUNTIME_DIR": str(self.runtime), "JUPYTER_TOKEN": self.token, **(environment or {})}
         env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
         self.set("@jupyterlab/apputils-extension:notification", fetchNews="false", checkForUpdates=False)
-        command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}"]
-        command += ["--ServerApp.base_url=/some/base/", "--expose-app-in-browser", "--LabApp.extension_manager=readonly"]
-        command += ["--LabApp.news_url=", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate", *options]
+        command = [
+            sys.executable,
+            "-m",
+            "jupyterlab",
+            "--no-browser",
+            "--allow-root",
+            "--ip=127.0.0.1",
+            f"--port={port}",
+        ]
+        command += [
+            "--ServerApp.base_url=/some/base/",
+            "--expose-app-in-browser",
+            "--LabApp.extension_manager=readonly",
+        ]
+        command += [
+            "--JupyterNotebookApp.expose_app_in_browser=True",
+            "--LabApp.news_url=",
+            "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+            *options,
+        ]
         with open(self.folder / ".log", "w") as log:
             self.process = subprocess.Popen(command, cwd=self.folder, env=env, stdout=log, stderr=log)
         deadline = time.monotonic() + 90
@@ -110,7 +127,8 @@ class Lab:
     def wait_for_kernel(self, name=None):
         ready = """name => {
             const context = window.jupyterapp?.shell.currentWidget?.sessionContext, kernel = context?.session?.kernel;
-            return kernel?.connectionStatus === 'connected' && kernel.status === 'idle' && (name ?? context.name) === context.name;
+            const idle = kernel?.connectionStatus === 'connected' && kernel.status === 'idle';
+            return idle && (name ?? context.name) === context.name;
         }"""
         self.page.wait_for_function(ready, arg=name)
         self.page.evaluate("window.jupyterapp.restored")

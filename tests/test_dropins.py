@@ -119,12 +119,14 @@ def test_calls_see_the_notebook_as_it_was_when_they_were_made(kernel):
 def test_a_death_or_an_unsendable_call_fails_alone(kernel):
     kernel.run("""
         import socket
+        from concurrent.futures import BrokenExecutor
         link = socket.socket()
         with pm.Executor(2) as executor:
             calls = [(os._exit, 1), (abs, -1), (str, link), (lambda _: link, 0), (abs, -2)]
             futures = [executor.submit(*call) for call in calls]
-            errors = [future.exception() and type(future.exception()) for future in futures]
-            assert errors == [pm.WorkerDied, None, pm.CannotSend, pm.CannotSend, None]
+            errors = [future.exception() and type(future.exception()).__name__ for future in futures]
+            assert errors == ["WorkerDied", None, "CannotSend", "CannotSend", None]
+            for base in (pm.WorkerDied, BrokenExecutor): assert isinstance(futures[0].exception(), base)
             assert "_exit(1)" in str(futures[0].exception())
         pool = pm.Pool(2)
     """)
@@ -217,6 +219,50 @@ def test_locks_queues_and_shared_values_pass_through_initargs(kernel, library):
         assert (things[2].value, things[3][0]) == (780, 40)
     """)
     assert "initargs" in kernel.run("pm.map(lambda _: ours, [0])", raises="CannotSend").message
+
+
+def test_a_closed_pool_lets_its_initializers_and_threads_finish(kernel):
+    kernel.run("""
+        import multiprocessing as mp, threading
+        def serve(tasks, results):
+            while (n := tasks.get()) is not None: results.put(2 * n)
+        tasks, results = mp.Queue(), mp.Queue()
+        pool = pm.Pool(2, serve, (tasks, results))
+        for n in (1, 2, 3, None, None): tasks.put(n)
+        pool.close()
+        assert sorted(results.get(timeout=60) for _ in range(3)) == [2, 4, 6]
+        pool.join()
+        def later(): time.sleep(0.5), open("saved", "w").close()
+        with pm.Executor(1) as executor: executor.submit(lambda: threading.Thread(target=later).start())
+        assert os.path.exists("saved")
+    """)
+
+
+def test_memory_that_the_user_has_shared_stays_shared(kernel):
+    kernel.run("""
+        import multiprocessing as mp, numpy as np, torch
+        from multiprocessing.shared_memory import SharedMemory
+        raw, block, plain = mp.RawArray("d", 3), SharedMemory(create=True, size=48), np.zeros(3)
+        viewed, backwards = np.frombuffer(mp.RawArray("d", 3)), np.ndarray(6, buffer=block.buf)[::-2]
+        on_disk, tensor = np.memmap("map", "f8", "w+", shape=3), torch.zeros(3, 2).share_memory_()
+        def start(array):
+            global given
+            given = array
+        def fill(i, column, argument): raw[i] = given[i] = backwards[i] = on_disk[i] = column[i] = argument[i] = i + 1
+        with pm.Pool(2, start, [viewed]) as pool: pool.starmap(fill, [(i, tensor[:, 1], plain) for i in range(3)])
+        assert all(list(each) == [1, 2, 3] for each in (raw, viewed, backwards, on_disk, tensor[:, 1]))
+        assert not plain.any() and not tensor[:, 0].any()
+        del backwards
+        block.close(), block.unlink()
+    """)
+
+
+def test_a_worker_knows_that_it_is_one(kernel):
+    kernel.run("""
+        import multiprocessing as mp
+        def who(): return mp.current_process().name, mp.current_process()._identity, mp.parent_process().pid
+        with pm.Pool(1) as pool: assert pool.apply(who) == ("PoolWorker-1", (1,), os.getpid())
+    """)
 
 
 def test_a_managers_proxies_cross(kernel):

@@ -262,8 +262,17 @@ def test_stacks_show_a_native_deadlock(kernel):
     """)
     shown = kernel.run("%workers stacks").stdout
     assert "on item 0\n  deadlock, at `libc.pthread_mutex_lock" in shown and "  wärte, at `" in shown
-    assert kernel.run("with sooner:\n    time.sleep(7)\n    %workers").stdout.count("stalled") == 2
-    kernel.run("del stream\nassert pm.map(abs, [-1]) == [1]")
+    kernel.run(
+        "sooner.start()\nwhile sum(row['state'] == 'stalled' for row in pm.snapshot()['workers']) < 2: time.sleep(1)"
+    )
+    assert kernel.run("time.sleep(2)\n%workers").stdout.count("stalled") == 2
+    waits = kernel.run(
+        "pm.map(abs, [1], workers=2)",
+        raises="KeyboardInterrupt",
+        on_stderr=lambda _: kernel.manager.interrupt_kernel(),
+    )
+    assert "every worker has stalled in another job" in waits.stderr
+    kernel.run("sooner.stop()\ndel stream\nassert pm.map(abs, [-1]) == [1]")
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,9 @@ def test_a_stream_goes_on_from_where_it_stopped(kernel):
         for last in pm.imap(work, range(4000)):
             if last == 777: break
         assert list(pm.last_job().resume()) == list(range(778, 4000))
-        next(pm.imap(work, (i for i in range(4000))))
+        for _ in pm.imap(work, (i for i in range(4000))):
+            if pm.last_job().results: break
+        assert pm.last_job().results
     """)
     assert "was dropped" in kernel.run("pm.last_job().resume()", raises="ParallelError").message
 
@@ -124,10 +126,11 @@ len(out)"""
     assert interrupted(kernel, cell).stdout.split() == ["0", "1", "2", "now"]
     output = kernel.run("assert out == [0, 1, 4] and square == [4]\nopen('go', 'w').close()\npm.last_job().resume()")
     assert output.stdout.split() == ["now", *map(str, range(3, 20))] and output.value == "21"
-    kernel.run("""
+    output = kernel.run("""
         assert out == [i * i for i in range(20)] + ["else"] and square == [361] and runs() == list(range(20))
         assert pm.last_job().resume() is None and len(out) == 21
     """)
+    assert "Nothing is left to run" in output.stderr
 
 
 def test_an_interrupt_does_not_cut_the_kernels_side_of_an_iteration(kernel):

@@ -8,8 +8,29 @@ import * as format from './format';
 import { Section } from './parts';
 
 const HEIGHT = 72;
-/** Drawing costs more than all else in the panel, so a chart is redrawn only when it has moved by this share. */
-const REDRAW_SHARE = 1 / 30;
+const DRAWING_SHARE = 0.003;
+const MOST_CREDIT_MS = 400;
+
+/** Drawing costs more than all else in the panel. After a lively start, it gets a fixed share of the time. */
+class Budget {
+  private _credit = MOST_CREDIT_MS;
+  private _counted = performance.now();
+
+  get allows(): boolean {
+    const now = performance.now();
+    this._credit = Math.min(MOST_CREDIT_MS, this._credit + DRAWING_SHARE * (now - this._counted));
+    this._counted = now;
+    return this._credit > 0;
+  }
+
+  async spend(work: () => Promise<unknown>): Promise<void> {
+    const started = performance.now();
+    await work();
+    this._credit -= Math.min(MOST_CREDIT_MS / 8, performance.now() - started);
+  }
+}
+
+const budget = new Budget();
 
 type Key = Exclude<keyof Point, 'time'>;
 
@@ -59,6 +80,7 @@ function Chart(props: { title: string; history: Point[]; figure: Key; theme: str
   const drawn = useRef({ time: 0, look: '' });
   const [width, setWidth] = useState(0);
   const last = history[history.length - 1];
+  const value = last?.[figure] ?? null;
   const bytes = figure !== 'items_per_s';
 
   useEffect(() => {
@@ -73,19 +95,20 @@ function Chart(props: { title: string; history: Point[]; figure: Key; theme: str
 
   useEffect(() => {
     const [time, look] = [last?.time ?? 0, `${width} ${theme}`];
-    const due = time - drawn.current.time > REDRAW_SHARE * (time - (history[0]?.time ?? time));
+    const moves = history.slice(-20).some(point => Math.abs((point[figure] ?? 0) - (value ?? 0)) > (value ?? 0) / 50);
+    const due = time - drawn.current.time > (moves ? 0 : 30) && budget.allows;
     if (width && (due || look !== drawn.current.look)) {
       drawn.current = { time, look };
       void import('plotly.js-basic-dist-min').then(plotly => {
-        if (node.current) {
-          const [data, layout] = draw(node.current, history, figure);
-          void plotly.default.react(node.current, data, layout, { displayModeBar: false });
+        const element = node.current;
+        if (element) {
+          const [data, layout] = draw(element, history, figure);
+          void budget.spend(() => plotly.default.react(element, data, layout, { displayModeBar: false }));
         }
       });
     }
   });
 
-  const value = last?.[figure] ?? null;
   const text = bytes || value === null ? format.size(value) : format.rate(value);
   return (
     <figure className="pm-chart">

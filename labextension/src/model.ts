@@ -30,7 +30,7 @@ export class MonitorModel extends VDomModel {
   private readonly _poll = new Poll({
     auto: false,
     factory: () => this._refresh(),
-    frequency: { interval: 1000, backoff: false },
+    frequency: { interval: 2000, backoff: false },
     standby: () => (this._visible ? 'when-hidden' : true)
   });
 
@@ -123,12 +123,17 @@ export class MonitorModel extends VDomModel {
   private readonly _onStatus = (_: unknown, status: string): void => {
     if (['restarting', 'autorestarting', 'dead'].includes(status)) {
       this._reset();
+    } else if (status === 'idle' && this.snapshot?.workers[0]?.state !== 'idle') {
+      this._soon();
     }
   };
 
   private readonly _onMessage = (_: unknown, message: KernelMessage.IMessage): void => {
     const { metadata } = message.content as { metadata?: { parallel_magics?: Progress } };
     if (metadata?.parallel_magics) {
+      if (metadata.parallel_magics.running !== this.announced?.running) {
+        this._soon();
+      }
       this.announced = metadata.parallel_magics;
       if (!this._visible) {
         this.stateChanged.emit();

@@ -1,5 +1,6 @@
 """The workers of a `Pool` or an `Executor`, and the thread that runs its orders, first come first served."""
 
+import math
 import os
 import threading
 from collections import deque
@@ -143,7 +144,7 @@ class Driver:
                 self._empty_outbox()
                 self._engine.pump(1.0, until=self._has_news)
             self._empty_outbox()
-            self._engine.dismiss(lambda waited: self._terminated and waited > _LAST_WORDS_SECONDS * bool(self._setup))
+            self._engine.dismiss(lambda: _LAST_WORDS_SECONDS * bool(self._setup) if self._terminated else math.inf)
         finally:
             error = ParallelError("The pool was terminated before this had finished.")
             with self._turn:

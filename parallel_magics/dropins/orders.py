@@ -9,9 +9,11 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
+from parallel_magics import errors
 from parallel_magics.dropins.feeds import OpenFeed, ReadFeed
 from parallel_magics.errors import Failure, ParallelError
 from parallel_magics.options import Options
@@ -20,6 +22,7 @@ from parallel_magics.pool.default import Venue
 from parallel_magics.pool.feed import Feed
 from parallel_magics.pool.job import ActiveJob, Consumer, current_context
 from parallel_magics.pool.ledger import Ledger, Piece
+from parallel_magics.transfer import mapped
 from parallel_magics.transfer.changes import Budget, Watch, same_value
 from parallel_magics.worker.mapping import Call, MapTask, make_call
 from parallel_magics.worker.session import watch_variables
@@ -28,6 +31,10 @@ _MOST_KNOWN = 256
 
 Outbox = deque[Callable[[], object]]  # what may run the user's callbacks, and so must wait until no lock is held
 new_salt = itertools.count(1).__next__
+
+
+class WorkerDied(errors.WorkerDied, BrokenProcessPool):
+    """Old code catches the standard library's class."""
 
 
 class Manner(NamedTuple):
@@ -46,6 +53,7 @@ class Order(abc.ABC):
         label, roots = functions.label_of(fn, namespace)
         label = "Calls on a pool" if fn is make_call else label
         shared = venue.shared_data(namespace)
+        shared.reducers, shared.item_reducers = mapped.for_variables, mapped.for_arguments
         shared.add(roots)
         consumer = Consumer(label, ordered, shows_output=True, eager=eager, salt=new_salt())
         options = Options(chunk=chunk, errors="continue", progress=False)
@@ -71,6 +79,8 @@ class Order(abc.ABC):
                 if not (piece := job.ready_piece()):
                     break
                 job.consume(piece)
+                if piece.failure and type(piece.failure.error) is errors.WorkerDied:
+                    piece.failure.error.__class__ = WorkerDied
                 job.ledger.forgotten_failures += job.ledger.failures.pop(piece.start, None) is not None
                 self.deliver(piece)
                 if not job.ledger.pieces:

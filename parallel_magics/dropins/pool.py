@@ -104,7 +104,7 @@ class Pool(OwnWorkers):
             chunk = whole_number("chunksize", chunk, 1)
         elif self._driver.quota:  # a task is a chunk, so their size must be the standard library's
             chunk = -(-len(items) // (4 * self._processes))
-        self._order(func, items, Manner(star, chunk or None, ordered=False, eager=False), Collector(result))
+        self._order(func, items, Manner(star, chunk or None, ordered=False, eager=False), Collector(result, len(items)))
         return result
 
     def imap(self, func: Function, iterable: Iterable[Any], chunksize: int = 1) -> ResultIterator:

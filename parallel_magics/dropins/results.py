@@ -19,6 +19,7 @@ class AsyncResult:
     def __init__(self, pool: object, callback: Callback, error_callback: Callback) -> None:
         self._pool, self._callbacks = pool, (callback, error_callback)  # the pool lives until the result has come
         self._done = threading.Event()
+        self._number_left = 1  # undocumented, and widely polled for progress; here it counts items
         self._value: Any = None
         self._error: BaseException | None = None
 
@@ -45,7 +46,7 @@ class AsyncResult:
         return self._value
 
     def _settle(self, value: Any, error: BaseException | None) -> None:
-        self._value, self._error = value, error
+        self._value, self._error, self._number_left = value, error, 0
         try:
             if callback := self._callbacks[error is not None]:
                 callback(value if error is None else error)
@@ -62,13 +63,14 @@ class AsyncResult:
 class Collector:
     """Gathers a map's results. As in the standard library, a failure is raised once all items have run."""
 
-    def __init__(self, result: AsyncResult) -> None:
-        self._result = result
+    def __init__(self, result: AsyncResult, total: int) -> None:
+        self._result, result._number_left = result, total
         self._parts: dict[int, list[Any]] = {}
         self._first: Failure | None = None
 
     def receive(self, start: int, values: list[Any], failure: Failure | None) -> None:
         self._parts[start] = values
+        self._result._number_left -= len(values)
         if failure and (self._first is None or failure.index < self._first.index):
             self._first = failure
 

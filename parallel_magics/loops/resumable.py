@@ -78,10 +78,13 @@ class LoopJob(Job):
         self._stopped_cell = error is self._stopped_by
         self._stopped_by = None
 
+    def _is_spent(self) -> bool:
+        return self._through and not self._failures and not self._stopped_cell
+
     def _resume(self) -> Any:
         if self._refusal:
             raise ParallelError(self._refusal)
-        if self._through and not self._failures and not self._stopped_cell:
+        if self._is_spent():
             return self._container
         whole_cell, self._stopped_cell = self._stopped_cell, False
         try:

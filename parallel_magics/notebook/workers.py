@@ -45,7 +45,9 @@ def command(line: str) -> str:
 
 
 def _state(worker: WorkerProcess, lane: Lane | None) -> str:
-    return "stalled" if worker.stalled else "starting" if not worker.ready else "busy" if lane else "idle"
+    if worker.ready and not lane:
+        return "idle"
+    return "stalled" if worker.stalled else "busy" if worker.ready else "starting"
 
 
 def _row(worker: WorkerProcess, lane: Lane | None) -> str:

@@ -57,6 +57,7 @@ class Stall(NamedTuple):
     stage: Stage
     seconds: float
     frames: list[Frame]
+    foreign: bool = False  # the item is another job's, behind which this one waits
 
 
 @dataclass(eq=False)

@@ -2,6 +2,7 @@
 
 import atexit
 import itertools
+import math
 import os
 import signal
 import sys
@@ -127,17 +128,17 @@ class Engine:
         error = error or ParallelError("The workers were stopped while this job was running.")
         self.board.soon(lambda: self._shut_down(error))
 
-    def dismiss(self, give_up: Callable[[float], bool]) -> None:
-        """Let the workers that have no chunk flush their queues and exit, until `give_up(seconds waited)`."""
+    def dismiss(self, patience: Callable[[], float]) -> None:
+        """Let the workers finish and exit, within `patience()` seconds. If finite, busy ones die."""
         with self._books():
-            self.broken, busy = True, self.scheduler.running()
+            self.broken, self.scheduler.size = True, 0
             self.last_error = self.last_error or ParallelError("The pool has been closed.")
-            self.scheduler.size = 0
-            leaving = [worker for index, worker in self.workers.items() if index not in busy]
-            for worker in leaving:
-                self.board.send(worker.channel, Leave())
+            for worker in self.workers.values():
+                self.board.send(worker.channel, Leave()) if worker.ready else None
         started = time.monotonic()
-        while set(leaving) & set(self.workers.values()) and not give_up(time.monotonic() - started):
+        while self.workers and time.monotonic() - started < patience():
+            if patience() < math.inf:
+                self.survey(lambda worker, lane: worker.signal(signal.SIGKILL) if lane or not worker.ready else None)
             self.pump(0.05)
 
     def disown(self) -> None:
@@ -227,6 +228,8 @@ class Engine:
 
     def _on_ready(self, worker: WorkerProcess) -> None:
         worker.ready = True
+        if self.broken:  # the pool was closed while it started
+            self.board.send(worker.channel, Leave())
         self._handle(plan.WorkerReady(worker.index))
 
     def _on_report(self, worker: WorkerProcess, report: Report, memory: memoryview | None) -> None:

@@ -76,6 +76,11 @@ def exited(leaving: SystemExit, index: int, item: object, worker: int) -> Worker
 
 
 def stalled(stall: Stall, item: list[object], resumable: bool) -> str:
+    if stall.foreign:
+        opening = f"This job waits, since every worker has stalled in another job. Worker {stall.worker} is"
+        return _located(
+            f"{opening} on its item {stall.item}", stall.frames, "Drop that stream, or use %workers restart."
+        )
     what = "It is still starting" if stall.item is None else f"It is on {describe_item(stall.item, *item or [...])}"
     opening = f"Worker {stall.worker} has stalled: no progress and no CPU use for {duration(stall.seconds)}."
     advice = "The job goes on. An interrupt keeps what has finished; timeout=S ends such items." if resumable else ""

@@ -189,12 +189,14 @@ class _Map(_Call):
 class _Stream(_Call):
     _iterator: Callable[[], Generator[Any, None, None] | None]
     _yielding: tuple[int, int, Iterator[Any]] = 0, 0, iter(())
+    _orphans: dict[int, Any] | None = None  # the results of a stream that was dropped, and cannot go on
 
     @property
     def results(self) -> dict[int, Any]:
         start, stop, rest = self._yielding
         yielded = range(start, stop - operator.length_hint(rest))
-        return {index: value for index, value in sorted(self._waiting().items()) if index not in yielded}
+        waiting = self._orphans or self._waiting()
+        return {index: value for index, value in sorted(waiting.items()) if index not in yielded}
 
     def start(self, bars: list[Any]) -> Iterator[Any]:
         self._ledger.feed.bounded = True
@@ -207,7 +209,8 @@ class _Stream(_Call):
             if self._state == "finished":
                 return iter(())
             raise ParallelError(
-                "This stream was dropped, and has let go of its input. To go on, keep it in a variable."
+                "This stream was dropped, and has let go of its input. What had finished is in pm.last_job().results. "
+                "A stream that is kept in a variable, or reads a list, can be resumed."
             )
         self._fn = self._today()
         job = self._open([])
@@ -245,6 +248,7 @@ class _Stream(_Call):
                 self._state = "stopped"
                 self._close(job, leaving)
                 if not job.feed.stored:  # it may be another stream, or hold a camera
+                    self._orphans = self.results
                     self._let_go()
                 raise
             except BaseException as error:

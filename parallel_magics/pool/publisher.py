@@ -57,8 +57,8 @@ class Publisher:
             return
         pages.board = board
         self._page.activate(0)
-        threading.Thread(target=self._run, args=[board, self._page], name="parallel-magics board", daemon=True).start()
-        self._page.stacks.answer_signals()
+        thread = threading.Thread(target=self._run, args=[board, self._page], name="parallel-magics board", daemon=True)
+        self._page.stacks.answer_signals(thread)
         ipython.events.register("pre_run_cell", self._on_cell)
         ipython.events.register("post_run_cell", lambda _: self._page.activate(None) if self._page else None)
         with self._lock:

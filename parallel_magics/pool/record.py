@@ -1,6 +1,7 @@
 """`last_job`, and what all that it returns have in common."""
 
 import abc
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,8 @@ class Job(abc.ABC):
         """Run what has not finished, with today's definitions, and return what the call would have."""
         if self._state == "running":
             raise ParallelError("This job is still running.")
+        if self._is_spent():
+            print(f"Nothing is left to run: {self._label} had finished.", file=sys.stderr)
         try:
             return self._resume()
         except BaseException as error:
@@ -48,6 +51,9 @@ class Job(abc.ABC):
 
     @abc.abstractmethod
     def _resume(self) -> Any: ...
+
+    def _is_spent(self) -> bool:
+        return self._state == "finished" and not self._failures
 
     def _make_latest(self) -> None:
         global _latest

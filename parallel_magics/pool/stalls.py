@@ -12,6 +12,7 @@ from parallel_magics.telemetry.stillness import Stillness
 class StallWatch:
     def __init__(self) -> None:
         self._still: dict[WorkerProcess, Stillness] = {}
+        self._told: set[int] = set()
 
     def look(
         self,
@@ -38,6 +39,17 @@ class StallWatch:
             worker.stalled = (
                 (worker.stalled or {"item": item, "since": time.monotonic() - seconds}) if seconds else None
             )
+        if workers and all(worker.stalled for worker in workers.values()):
+            self._tell_those_that_wait(workers[min(workers)], running, accounts)
         for worker in self._still.keys() - watched:
             del self._still[worker]
             worker.stalled = None
+
+    def _tell_those_that_wait(
+        self, worker: WorkerProcess, running: dict[int, tuple[int, Chunk]], accounts: dict[int, Account]
+    ) -> None:
+        assert worker.stalled is not None
+        for job in accounts.keys() - self._told - {chunk.job for _, chunk in running.values()} if running else ():
+            item, seconds = worker.stalled["item"], time.monotonic() - worker.stalled["since"]
+            accounts[job].inbox.append(Stall(item, worker.index, Stage.RUNNING, seconds, worker.stack(item or 0), True))
+        self._told = set(accounts)

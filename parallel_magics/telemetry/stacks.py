@@ -20,7 +20,7 @@ from parallel_magics import system
 SAMPLE, DUMPS = 6 << 10, 32 << 10  # where they begin in the file
 _DEPTH = 60
 _FRESH = 0.3  # an older sample means that C code holds the GIL
-_DUMP_SECONDS = 0.25
+_DUMP_SECONDS = 0.2
 _OURS = os.path.join(os.path.dirname(system.__file__), "")
 _ENTRY_POINTS = (f"{_OURS}worker/main.py", f"{_OURS}worker/reports.py", "IPython/core/interactiveshell.py")
 
@@ -57,10 +57,12 @@ class Stacks:
     def __init__(self, fd: int) -> None:
         self._fd = fd
 
-    def answer_signals(self) -> None:
-        """Call this once a thread of ours runs. The signal is left to that, since it cuts a system call short."""
+    def answer_signals(self, thread: threading.Thread) -> None:
+        """Start a thread of ours, and leave the signal to it: on this one it would cut a system call short."""
         self._forget_dumps()
         faulthandler.register(system.STACK_SIGNAL, self._fd, all_threads=True)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [system.STACK_SIGNAL])  # a worker inherits the kernel's mask
+        thread.start()
         signal.pthread_sigmask(signal.SIG_BLOCK, [system.STACK_SIGNAL])
 
     def record_deaths(self) -> None:
@@ -101,8 +103,9 @@ class Stacks:
         sample = self.sample()
         if sample and sample.item == item and time.monotonic() - sample.taken < _FRESH:
             return sample.frames
-        if not pid:
-            return []
+        return (self._ask(pid) or self._ask(pid) or []) if pid else []  # another reader may take the first dump
+
+    def _ask(self, pid: int) -> list[Frame] | None:
         self._forget_dumps()
         with suppress(ProcessLookupError):
             os.kill(pid, system.STACK_SIGNAL)
@@ -110,7 +113,7 @@ class Stacks:
         while (frames := self._dump(whole=True)) is None and time.monotonic() < deadline:
             time.sleep(0.002)
         self._forget_dumps()  # so that it is not taken for a crash's
-        return frames or []
+        return frames
 
     def last(self, item: int) -> tuple[list[Frame], bool]:
         """After its death: the frames, and whether they are from that very moment."""

@@ -13,6 +13,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from parallel_magics.transfer import mapped
 from parallel_magics.transfer.adapters import multiprocessing_
 from parallel_magics.transfer.recipes import Recipe, Refused
 from parallel_magics.transfer.segment import Segment
@@ -22,7 +23,6 @@ _SLICE = 0.2  # of a wait for a lock, after which the kernel sees whether the wo
 
 passed: list[Segment] = []  # in a worker, the descriptors that came with the initializer
 _links = threading.local()
-finish_process = multiprocessing_.finish_process
 
 
 class _Passed:
@@ -53,7 +53,9 @@ class Bequest:
         return len(self.descriptors) - 1
 
     def reducer_for(self, cls: type) -> Any:
-        return self._reduce_lock if multiprocessing_.is_lock(cls) else multiprocessing_.reducer_for(cls)
+        if multiprocessing_.is_lock(cls):
+            return self._reduce_lock
+        return multiprocessing_.reducer_for(cls) or mapped.for_variables(cls)
 
     def _reduce_lock(self, lock: Any) -> Recipe:
         if self._reception is None:

@@ -84,7 +84,7 @@ class Packing:
     copies_frames: bool = False  # pandas would not know that such a view shares memory with another frame
     track: bool = False  # list the originals
     cure: str = blame.CURE
-    reducers: Callable[[type], Any] | None = None  # they come before our own
+    reducers: Callable[[type], Any] | None = None  # they come first, and may decline with None
 
 
 class _Pickler(pickle.Pickler):
@@ -130,8 +130,12 @@ class _Pickler(pickle.Pickler):
         if issubclass(cls, ModuleType):
             return self.definitions.module
         self.definitions.modules.add(cls.__module__)
-        if self.how.reducers and (reducer := self.how.reducers(cls)):
-            return reducer
+        usual = self._choose_for_data(cls)
+        if self.how.reducers and (special := self.how.reducers(cls)):
+            return lambda obj: special(obj) or (usual and usual(obj))
+        return usual
+
+    def _choose_for_data(self, cls: type) -> Any:
         if self.how.views and cls in loaded("numpy", "ndarray"):
             return functools.partial(numpy_.reduce_view, known=self.how.known)
         if self.how.copies_frames and issubclass(cls, loaded("pandas", "DataFrame", "Series")):

@@ -231,7 +231,10 @@ def reducer_for(cls: type) -> Reducer | None:
         (loaded("numpy", "memmap"), numpy_.reduce_memmap),
         (loaded("torch", "Tensor"), torch_.reduce_tensor),
         (loaded("torch", "device"), torch_.reduce_device),
-        (multiprocessing_.inheritable_types(), _refuse("a process lock, queue or pipe", _BY_INITARGS)),
+        (
+            multiprocessing_.inheritable_types(),
+            _refuse("a lock, queue, pipe or value of multiprocessing", _BY_INITARGS),
+        ),
         (loaded("plum", "Function"), plum_.reduce_function),
         (loaded("zipfile", "ZipFile"), handles.reduce_zip),
         (loaded("sqlite3", "Connection"), handles.reduce_sqlite),

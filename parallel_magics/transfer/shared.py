@@ -34,6 +34,7 @@ class SharedData:
         self.libraries: set[str] = set()  # the top-level packages that it refers to
         self._local, self._carried = local, carried
         self.reducers: Callable[[type], Any] | None = None
+        self.item_reducers: Callable[[type], Any] | None = None
         self.modules_seen: set[str] = set()  # their data has been shared, or is to be left alone
         self.written: set[str] = set()  # the variables that its code rebinds
 
@@ -57,6 +58,7 @@ class SharedData:
             return False
 
         how = Packing(self.namespace, self.known, note, lambda cls: self.add({cls.__qualname__: cls}), track=True)
+        how.reducers = self.item_reducers
         packed = pack(value, how, lambda: roots)
         if wanted := {name for name in wanted if self._claim(name)}:
             self.add({}, Names(frozenset(wanted), frozenset(), frozenset()))

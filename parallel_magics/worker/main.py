@@ -10,7 +10,7 @@ from types import FrameType
 from parallel_magics import system
 from parallel_magics.telemetry.page import Page
 from parallel_magics.transfer import collector, inheritance
-from parallel_magics.transfer.adapters import torch_
+from parallel_magics.transfer.adapters import multiprocessing_, torch_
 from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker import attached, context, displays, resident
@@ -41,7 +41,7 @@ def serve(launch: Launch, link: int, lifeline: int, page: int) -> None:
     sys.meta_path.insert(0, importer)
     channel = Channel(socket.socket(fileno=link))
     channel.link.setblocking(True)
-    worker = _Worker(launch, channel, page)
+    worker = _Worker(launch, channel, page, lifeline)
     capture.install()
     signal.signal(signal.SIGINT, worker.on_interrupt)
     channel.send(Hello(os.getpid()))
@@ -57,10 +57,10 @@ def serve(launch: Launch, link: int, lifeline: int, page: int) -> None:
 
 
 class _Worker:
-    def __init__(self, launch: Launch, channel: Channel, page: int) -> None:
+    def __init__(self, launch: Launch, channel: Channel, page: int, lifeline: int) -> None:
+        self._lifeline = lifeline
         self._launch, self._channel, self._page = launch, channel, Page(page)
         self._courier = Courier(self._page)
-        self._page.stacks.answer_signals()
         self._page.stacks.record_deaths()
         self._page.announce()
         self._follower = context.Follower(launch.gpu and launch.gpu.name)
@@ -83,9 +83,9 @@ class _Worker:
         elif isinstance(message, Initialize):
             self._initialize(message, segments)
         else:
+            multiprocessing_.finish_process()
             if self._home:
                 self._home.flush_files()
-            inheritance.finish_process()
             os._exit(0)
 
     def _activate(self, session: Session) -> None:
@@ -106,12 +106,16 @@ class _Worker:
             capture.reset()
             displays.install()
             self._follower.follow(kernel, opening.threads)
+            importer.when_imported("multiprocessing", functools.partial(self._pose, opening.factories[1]))
         for module in GLOBAL_SOURCES:
             if not (self._home and module in self._home.seeded):
                 importer.when_imported(module, functools.partial(session.streams.add_global, module))
         for attachment in session.scope.attachments:
             attached.attach(attachment, session.undo)
         self._active = session
+
+    def _pose(self, kernel: int, library: object) -> None:
+        multiprocessing_.pose_as_child(library, self._launch.number + 1, kernel, self._lifeline)
 
     def _deactivate(self) -> None:
         if self._active:

@@ -167,7 +167,7 @@ class Courier:
         self._page = page
         self._reporter: Reporter | None = None
         self._awake = threading.Event()
-        threading.Thread(target=self._run, name="parallel-magics courier", daemon=True).start()
+        page.stacks.answer_signals(threading.Thread(target=self._run, name="parallel-magics courier", daemon=True))
 
     def attend(self, reporter: Reporter) -> None:
         self._reporter = reporter

@@ -1,12 +1,16 @@
 """The private parts of `multiprocessing`, and of `multiprocess`, which is a copy of it."""
 
 import abc
+import ctypes
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from parallel_magics.transfer.kinds import loaded
+
+C_VALUE: Any = ctypes.Array.__base__
 
 
 def _loaded(module: str, name: str) -> list[Any]:
@@ -28,12 +32,12 @@ def inheritable_types() -> tuple[type, ...]:
 
 
 def reducer_for(cls: type) -> Any:
-    """The library's own reducer for pipes, sockets and shared values; one that does nothing for a queue."""
+    """The library's own reducer for pipes, sockets and shared values; the plain one for a queue."""
     if cls.__module__ != "builtins" and not cls.__module__.startswith(("torch", "functools")):
         for pickler in _loaded("reduction", "ForkingPickler"):
             if cls in pickler._extra_reducers:
                 return pickler._extra_reducers[cls]
-    return (lambda _: None) if issubclass(cls, inheritable_types()) else None
+    return (lambda obj: obj.__reduce_ex__(5)) if issubclass(cls, inheritable_types()) else None
 
 
 @contextmanager
@@ -94,8 +98,20 @@ def release_if_held(semaphore: Any) -> None:
         semaphore.release()
 
 
+def is_shared_value(value: object) -> bool:
+    return hasattr(value, "_wrapper")
+
+
+def pose_as_child(library: Any, number: int, parent: int, lifeline: int) -> None:
+    """Code tells by `current_process` and `parent_process` whether it runs in a worker, and in which."""
+    process = library.current_process()
+    process.name, process._identity = f"PoolWorker-{number}", (number,)
+    library.process._parent_process = library.process._ParentProcess("MainProcess", parent, lifeline)
+
+
 def finish_process() -> None:
-    """Flush the queues and run the finalizers, as a process of the library does at its end."""
+    """Wait for threads, flush the queues and run the finalizers, as a process of the library does at its end."""
+    threading._shutdown()  # type: ignore[attr-defined]
     for finish in _loaded("util", "_exit_function"):
         finish()
     sys.modules["logging"].shutdown()

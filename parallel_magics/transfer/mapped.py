@@ -1,0 +1,93 @@
+"""Memory that the user has made shared between processes. A forked pool would share it, and so the drop-ins do."""
+
+import ctypes
+import mmap
+import os
+from typing import Any, NamedTuple
+
+from parallel_magics import system
+from parallel_magics.transfer.adapters import multiprocessing_
+from parallel_magics.transfer.kinds import loaded
+from parallel_magics.transfer.recipes import Recipe, Refused, call
+
+
+class _Range(NamedTuple):
+    path: str
+    inode: int
+    offset: int
+    size: int
+
+
+def _open(where: _Range) -> memoryview:
+    with open(where.path, "r+b") as file:
+        if os.fstat(file.fileno()).st_ino != where.inode:
+            raise OSError(f"the shared memory at {where.path} has been freed")
+        skipped = where.offset % mmap.ALLOCATIONGRANULARITY
+        return system.map_shared(file.fileno(), skipped + where.size, where.offset - skipped)[skipped:]
+
+
+def _locate(address: int, size: int) -> object:
+    """What opens as the same memory in a worker; None if it is not shared."""
+    if not size or not (found := system.shared_mapping(address)):
+        return None
+    if found[0] is None:
+        raise Refused("shared memory that has no file behind it", "Use multiprocessing.shared_memory for it.")
+    return call(_open, _Range(found[0], found[1], found[2], size))
+
+
+def _array(array: Any) -> Recipe | None:
+    base = array
+    while isinstance(base, loaded("numpy", "ndarray")):
+        base = base.base
+    if base is None or not array.flags.writeable or not array.size:
+        return None
+    reaches = [stride * (length - 1) for stride, length in zip(array.strides, array.shape, strict=True)]
+    before = -sum(reach for reach in reaches if reach < 0)
+    memory = _locate(array.ctypes.data - before, sum(map(abs, reaches)) + array.itemsize)
+    kind = loaded("numpy", "memmap")[0] if isinstance(array, loaded("numpy", "memmap")) else None
+    return (_make_array, (memory, array.shape, array.dtype, before, array.strides, kind)) if memory else None
+
+
+def _make_array(memory: memoryview, shape: Any, dtype: Any, offset: int, strides: Any, kind: Any) -> Any:
+    import numpy
+
+    array = numpy.ndarray(shape, dtype, memory, offset, strides)
+    return array.view(kind) if kind else array
+
+
+def _tensor(tensor: Any) -> Recipe | None:
+    if not (tensor.is_cpu and tensor.is_shared()) or tensor.grad_fn is not None or not tensor.numel():
+        return None
+    length = 1 + sum(stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+    memory = _locate(tensor.data_ptr(), length * tensor.element_size())
+    role = type(tensor).__name__ == "Parameter", tensor.requires_grad
+    return (_make_tensor, (memory, tensor.dtype, tuple(tensor.shape), tensor.stride(), *role)) if memory else None
+
+
+def _make_tensor(memory: memoryview, dtype: Any, shape: Any, strides: Any, parameter: bool, requires_grad: bool) -> Any:
+    import torch
+
+    tensor = torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides).detach()
+    return torch.nn.Parameter(tensor, requires_grad) if parameter else tensor.requires_grad_(requires_grad)
+
+
+def _c_value(value: Any) -> Recipe | None:
+    if not multiprocessing_.is_shared_value(value):
+        return None
+    kind = (value._type_, len(value)) if isinstance(value, ctypes.Array) else (type(value), None)
+    return _make_c_value, (_locate(ctypes.addressof(value), ctypes.sizeof(value)), *kind)
+
+
+def _make_c_value(memory: memoryview | None, kind: Any, length: int | None) -> Any:
+    return (kind if length is None else kind * length).from_buffer(memory or bytearray())
+
+
+def for_arguments(cls: type) -> Any:
+    """Pickle copies an array that is an argument, but torch has taught it to share tensors."""
+    return _tensor if cls in loaded("torch", "Tensor") + loaded("torch.nn", "Parameter") else None
+
+
+def for_variables(cls: type) -> Any:
+    if cls in loaded("numpy", "ndarray", "memmap"):
+        return _array
+    return _c_value if issubclass(cls, multiprocessing_.C_VALUE) else for_arguments(cls)

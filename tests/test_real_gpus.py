@@ -1,0 +1,59 @@
+"""On a real NVIDIA device. Each test is a script, so they need torch and no Jupyter."""
+
+import shutil
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="there is no GPU")]
+
+
+def run(script):
+    source = f"import time, torch, parallel_magics as pm\n{textwrap.dedent(script)}"
+    done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, timeout=170)
+    assert done.returncode == 0, done.stderr
+
+
+def test_two_workers_are_each_shown_with_their_own_memory():
+    run("""
+        kept = pm.per_worker(lambda: [])
+        def hold(_):
+            kept().append(torch.ones((1 + 2 * pm.current_worker().index) << 30, dtype=torch.uint8, device="cuda"))
+            time.sleep(600)
+        stream, deadline = pm.imap(hold, range(2), workers=2, gpus=[0]), time.monotonic() + 120
+        while True:
+            kernel, *workers = (snapshot := pm.snapshot())["workers"]
+            held = [sum(each["memory_bytes"] or 0 for each in row["gpus"]) / 2**30 for row in workers]
+            if 1 <= held[0] < 2.5 and 3 <= held[1] < 4.5: break
+            assert time.monotonic() < deadline, snapshot
+            time.sleep(0.5)
+        assert {each["uuid"] for row in workers for each in row["gpus"]} <= {gpu["uuid"] for gpu in snapshot["gpus"]}
+        assert kernel["gpus"] == [] and not torch.cuda.is_initialized()
+    """)
+
+
+@pytest.mark.parametrize("option", ["", "gpus='all'"])
+def test_cuda_tensors_and_models_cross(option):
+    run(f"""
+        device = torch.device("cuda", torch.cuda.device_count() - 1)
+        model, batches = torch.nn.Linear(8, 2).to(device), torch.rand(4, 5, 8, device=device)
+        with torch.no_grad():
+            got = pm.map(lambda batch: model(batch) + torch.ones(1, device=device), list(batches), {option})
+            assert all(y.device == device and torch.allclose(y, model(x) + 1) for x, y in zip(batches, got))
+        draw = lambda _: torch.rand((), device="cuda").item()
+        first = pm.map(draw, range(6), seed=1, workers=1, {option})
+        assert len(set(first)) == 6 and first == pm.map(draw, range(6), seed=1, workers=2, {option})
+        assert all(type(each.error) is pm.CannotSend for each in pm.map(model, list(batches), errors="continue"))
+    """)
+
+
+def test_a_pinned_worker_sees_its_own_gpu_alone_and_the_kernel_starts_no_cuda():
+    run("""
+        def look(_): return torch.cuda.device_count(), str(torch.cuda.get_device_properties(0).uuid)
+        last = torch.cuda.device_count() - 1
+        [(count, uuid)] = pm.map(look, [0], gpus=[last])
+        assert count == 1 and not torch.cuda.is_initialized()
+        assert uuid == str(torch.cuda.get_device_properties(last).uuid)
+    """)

@@ -1,0 +1,244 @@
+"""The sidebar and its routes, in Chromium against a real JupyterLab."""
+
+import os
+import re
+import signal
+import time
+
+import psutil
+import pytest
+from lab import CHROMIUM, PANEL, Lab, Server, launch_browser
+from playwright.sync_api import expect, sync_playwright
+
+pytestmark = pytest.mark.skipif(not (CHROMIUM or os.environ.get("REQUIRE_BROWSER")), reason="Chromium is not on PATH")
+expect.set_options(timeout=45_000)
+
+SETUP = """
+%load_ext parallel_magics
+import ctypes, os, time, parallel_magics as pm
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.05)
+"""
+HOSTILE = "<img src=x onerror=window.hacked=1>"
+
+
+def waiting_loop(gate, options=""):
+    return f"%%parallel -n 2 {options}\nfor name in ['a', 'b', 'c']:\n    wait_for('{gate}')\nprint('all', 'done')"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("lab"))
+    server.set("parallel-magics:plugin", refreshSeconds=0.3)
+    yield server
+    server.stop()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    assert CHROMIUM, "Chromium is not on PATH"
+    with sync_playwright() as playwright:
+        yield launch_browser(playwright)
+
+
+@pytest.fixture
+def lab(server, browser):
+    page, errors = browser.new_page(viewport={"width": 1300, "height": 900}), []
+    page.on("pageerror", lambda error: errors.append(error.stack or ""))
+    yield Lab(server, page)
+    page.close()
+    server.kill_kernels()
+    assert not [error for error in errors if "parallel-magics" in error]
+
+
+def start(lab, name, *cells):
+    lab.open(name, SETUP, *cells)
+    lab.command("parallel-magics:open")
+    lab.run(0)
+    lab.run(1)
+
+
+def release(lab, gate):
+    (lab.server.folder / gate).touch()
+
+
+def outputs(lab):
+    return lab.page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-Notebook")
+
+
+def test_workers_change_state_through_a_loop_a_death_and_a_reload(lab):
+    lab.open("states.ipynb", SETUP, waiting_loop("states", "--errors continue"))
+    lab.page.get_by_title("Show the Parallel sidebar").click()
+    expect(lab.panel).to_contain_text("%load_ext parallel_magics")
+    lab.run(0)
+    lab.run(1)
+    expect(lab.workers("busy")).to_have_count(2)
+    expect(lab.panel).to_contain_text("#1 'b'")
+    expect(lab.panel).to_contain_text("No GPU found.")
+    os.kill(int(lab.workers().first.get_attribute("data-pid")), signal.SIGKILL)
+    expect(lab.workers("dead")).to_contain_text("SIGKILL")
+    expect(lab.panel.locator(".pm-job")).to_contain_text("1 failed")
+    expect(lab.panel.locator(".pm-chart .js-plotly-plot")).to_have_count(2)
+    lab.page.on("dialog", lambda dialog: dialog.accept())
+    lab.page.reload()
+    expect(lab.workers("busy")).to_have_count(2)
+    release(lab, "states")
+    expect(lab.workers("idle")).to_have_count(2)
+    expect(lab.panel.locator(".pm-job[data-state=finished]")).to_contain_text("2 of 3")
+
+
+def test_stack_restart_and_cancel_work_mid_cell_and_by_keyboard(lab):
+    start(lab, "buttons.ipynb", waiting_loop("buttons"), "pm.last_job().resume()")
+    expect(lab.workers("busy")).to_have_count(2)
+    lab.panel.get_by_label("Show the stack of worker 1").click()
+    expect(lab.panel.locator(".pm-stack")).to_contain_text(re.compile(r"wait_for, at .* in cell \[1\], line [45]"))
+    pid = lab.workers().first.get_attribute("data-pid")
+    lab.panel.get_by_label("Restart worker 0").click()
+    expect(lab.panel.locator(f"[data-pid='{pid}']")).to_have_count(0)
+    expect(lab.workers("busy")).to_have_count(2)
+    lab.command("parallel-magics:kernel-stack")
+    expect(lab.panel.locator("[data-role=kernel] .pm-stack")).to_contain_text("for name in")
+    lab.panel.focus()
+    lab.page.keyboard.press("Tab")
+    expect(lab.panel.get_by_label("Cancel Loop on line 2")).to_be_focused()
+    lab.page.keyboard.press("Enter")
+    expect(outputs(lab)).to_contain_text("cancelled from the monitor")
+    expect(lab.panel.locator(".pm-job[data-state=cancelled]")).to_be_visible()
+    release(lab, "buttons")
+    lab.run(2)
+    expect(outputs(lab)).to_contain_text("all done")
+
+
+def test_it_goes_on_while_c_code_holds_the_kernels_gil(lab):
+    cell = """
+        stream = pm.imap(wait_for, ["gil", "never"], workers=2)
+        wait_for("hold")
+        os.remove("hold"), ctypes.PyDLL(None).sleep(600)
+    """
+    start(lab, "gil.ipynb", cell)
+    expect(lab.workers("busy")).to_have_count(2)
+    expect(lab.panel.get_by_label("Cancel wait_for")).to_be_visible()
+    release(lab, "hold")
+    while (lab.server.folder / "hold").exists():
+        time.sleep(0.05)
+    release(lab, "gil")
+    expect(lab.workers("idle")).to_have_count(1)
+    lab.panel.get_by_label("Show the stack of the kernel").click()
+    expect(lab.panel.locator(".pm-stack")).to_contain_text("ctypes.PyDLL(None).sleep(600)")
+    expect(lab.panel.locator(".pm-finding[data-kind=stalled]")).to_contain_text("item 1 ('never')")
+    lab.command("parallel-magics:cancel")
+    expect(lab.workers("idle")).to_have_count(2)
+    expect(lab.panel.locator("[data-role=kernel][data-state=busy]")).to_be_visible()
+
+
+def test_notebooks_and_consoles_are_kept_apart_and_a_restart_leaves_no_rows(lab):
+    start(lab, "first.ipynb", "pm.map(abs, range(7), workers=3)")
+    expect(lab.workers("idle")).to_have_count(3)
+    first = lab.kernel_id
+    start(lab, "second.ipynb", "pm.map(str, range(5), workers=1)")
+    expect(lab.panel.locator(".pm-job")).to_contain_text("5 of 5")
+    expect(lab.workers()).to_have_count(1)
+    lab.command("console:create", kernelPreference={"id": first}, activate=True)
+    expect(lab.workers()).to_have_count(3)
+    expect(lab.panel.locator(".pm-title")).to_contain_text("Console")
+    lab.command("docmanager:open", path="first.ipynb")
+    expect(lab.panel.locator(".pm-title")).to_contain_text("first.ipynb")
+    assert lab.server.request(f"api/kernels/{first}/restart", "POST")[0] == 200
+    expect(lab.panel).to_contain_text("No parallel work yet")
+    expect(lab.panel.locator(".pm-worker, .pm-job")).to_have_count(0)
+    assert not list(lab.server.runtime.glob(f"parallel-magics-*{first}*"))
+
+
+def test_a_hidden_panel_does_not_poll_and_the_status_bar_still_shows_progress(lab):
+    start(lab, "hidden.ipynb", waiting_loop("hidden"))
+    expect(lab.workers("busy")).to_have_count(2)
+    lab.command("application:toggle-right-area")
+    expect(lab.panel).to_be_hidden()
+    lab.page.wait_for_timeout(1000)
+    requests = []
+    lab.page.on("request", lambda request: "parallel-magics/kernels" in request.url and requests.append(request))
+    lab.page.wait_for_timeout(2000)
+    expect(lab.page.locator(".pm-status")).to_have_text("0 of 3")
+    assert requests == []
+
+
+def test_users_text_stays_text_in_the_sidebar_the_monitor_and_the_plot(lab):
+    job = f"""
+        def work(item): int(item) if len(item) < 99 else wait_for("text")
+        work.__name__ = {HOSTILE!r}
+        pm.map(work, [{HOSTILE!r}, {HOSTILE!r} * 999], workers=2, errors="continue");
+    """
+    start(lab, "text.ipynb", "%monitor", job, "pm.last_job().plot()")
+    lab.run(2)
+    monitor = lab.page.locator(".parallel-magics-monitor")
+    for view in (lab.panel, lab.page.locator(".jupyter-widgets .parallel-magics-monitor")):
+        expect(view).to_contain_text(re.compile(f"1:? '{re.escape(HOSTILE)}"))
+    lab.panel.get_by_text("1 failed").click()
+    expect(lab.panel.locator(".pm-failures")).to_contain_text(HOSTILE)
+    assert len(lab.panel.inner_text()) < 1500
+    release(lab, "text")
+    expect(monitor).to_contain_text("finished")
+    expect(lab.page.locator(".jupyter-widgets .parallel-magics-monitor")).to_have_count(0)
+    lab.run(3)
+    expect(outputs(lab).locator(".gtitle")).to_have_text(HOSTILE)
+    lab.page.evaluate("document.querySelector('.jp-Notebook .js-plotly-plot').scrollIntoView()")
+    outputs(lab).locator(".bars .point").first.hover(force=True)
+    expect(outputs(lab).locator(".hovertext")).to_contain_text("<img src=x")
+    assert lab.page.locator("img[src=x]").count() == 0 and lab.page.evaluate("window.hacked") is None
+
+
+def test_sixty_four_workers_fit_a_narrow_panel(lab):
+    start(lab, "many.ipynb", "pm.map(wait_for, ['many'] * 40, workers=64)")
+    expect(lab.workers()).to_have_count(64)
+    expect(lab.panel.locator(".pm-overview [data-state=busy]")).to_have_count(40)
+    lab.set_sidebar_width(100)
+    widths = lab.panel.locator(".pm-scroller").evaluate("node => [node.scrollWidth, node.clientWidth]")
+    assert widths[0] <= widths[1] < 300
+    name = lab.workers().last.locator(".pm-name")
+    name.scroll_into_view_if_needed()
+    assert name.evaluate("node => node.scrollWidth <= node.clientWidth")
+
+
+def test_the_panel_opens_in_notebook_7(lab):
+    lab.server.write_notebook("seven.ipynb", SETUP, waiting_loop("seven"))
+    lab.visit("notebooks/seven.ipynb")
+    lab.command("parallel-magics:open")
+    lab.run(0)
+    lab.run(1)
+    expect(lab.page.locator(PANEL)).to_be_visible()
+    expect(lab.workers("busy")).to_have_count(2)
+
+
+def test_routes_need_a_token_and_reach_only_that_kernel(lab):
+    start(lab, "own.ipynb", "import json\npm.map(abs, [1], workers=1)\nprint(json.dumps(sorted(pm.snapshot())))")
+    expect(lab.workers("idle")).to_have_count(1)
+    request, route = lab.server.request, f"parallel-magics/kernels/{lab.kernel_id}"
+    snapshot = request(route)[1]
+    expect(outputs(lab)).to_contain_text(str(sorted(snapshot)).replace("'", '"'))
+    worker = snapshot["workers"][1]
+    for action in ("cancel", "stack", "restart"):
+        assert request(f"{route}/{action}/{worker['id']}", "POST", token=False)[0] == 403
+        assert request(f"{route}/{action}/{os.getpid()}", "POST")[0] == 404
+    assert request(route, token=False)[0] == 403 and request(f"{route}/restart/kernel", "POST")[0] == 404
+    assert request("parallel-magics/kernels/no-such-kernel")[0] == 404
+    other = f"parallel-magics/kernels/{request('api/kernels', 'POST')[1]['id']}"
+    assert request(other)[1]["workers"] == [] and request(f"{other}/restart/{worker['id']}", "POST")[0] == 404
+    assert psutil.Process(worker["pid"]).status() != "zombie"
+
+
+def test_routes_ask_the_servers_authorizer(tmp_path):
+    (tmp_path / "reader.py").write_text(
+        "import os\nfrom jupyter_server.auth import Authorizer\n"
+        "class Reader(Authorizer):\n"
+        "    def is_authorized(self, handler, user, action, resource):\n"
+        "        return resource != 'kernels' or (action == 'read' and not os.path.exists('deny'))"
+    )
+    server = Server(tmp_path, "--ServerApp.authorizer_class=reader.Reader", environment={"PYTHONPATH": str(tmp_path)})
+    try:
+        route = "parallel-magics/kernels/any"
+        assert (server.request(route)[0], server.request(f"{route}/stack/kernel", "POST")[0]) == (404, 403)
+        (tmp_path / "deny").touch()
+        assert server.request(route)[0] == 403
+    finally:
+        server.stop()
