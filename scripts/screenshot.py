@@ -17,16 +17,18 @@ CELLS = [
     import ast, collections, glob, os, tokenize
 
     os.chdir(os.path.dirname(ast.__file__))
-    files = [p for p in sorted(glob.glob("**/*.py", recursive=True)) if "site-packages" not in p]
+    files = glob.glob("**/*.py", recursive=True)
+    files = sorted(path for path in files if "site-packages" not in path)
 
     def names_in(path):
         with tokenize.open(path) as file:
-            return [t.string for t in tokenize.generate_tokens(file.readline) if t.type == tokenize.NAME]
+            tokens = list(tokenize.generate_tokens(file.readline))
+        return [t.string for t in tokens if t.type == tokenize.NAME]
     """,
     """
     %%parallel -n 4 --errors continue
     counts = collections.Counter()
-    for path in files * 3:
+    for path in files * 8:
         counts.update(names_in(path))
     """,
 ]
@@ -34,7 +36,7 @@ CELLS = [
 with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
     server = Server(folder)
     try:
-        page = launch_browser(playwright).new_page(viewport={"width": 1160, "height": 740}, device_scale_factor=1.5)
+        page = launch_browser(playwright).new_page(viewport={"width": 1160, "height": 700}, device_scale_factor=1.5)
         lab = Lab(server, page)
         lab.open("names.ipynb", *CELLS)
         lab.command("application:toggle-left-area")

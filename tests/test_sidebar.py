@@ -74,7 +74,7 @@ def test_workers_change_state_through_a_loop_a_death_and_a_reload(lab):
     lab.run(0)
     lab.run(1)
     expect(lab.workers("busy")).to_have_count(2)
-    expect(lab.panel).to_contain_text("#1 'b'")
+    expect(lab.panel).to_contain_text("#1: 'b'")
     expect(lab.panel).to_contain_text("No GPU found.")
     os.kill(int(lab.workers().first.get_attribute("data-pid")), signal.SIGKILL)
     expect(lab.workers("dead")).to_contain_text("SIGKILL")
@@ -173,7 +173,7 @@ def test_users_text_stays_text_in_the_sidebar_the_monitor_and_the_plot(lab):
     lab.run(2)
     monitor = lab.page.locator(".parallel-magics-monitor")
     for view in (lab.panel, lab.page.locator(".jupyter-widgets .parallel-magics-monitor")):
-        expect(view).to_contain_text(re.compile(f"1:? '{re.escape(HOSTILE)}"))
+        expect(view).to_contain_text(re.compile(f"1: '{re.escape(HOSTILE)}"))
     lab.panel.get_by_text("1 failed").click()
     expect(lab.panel.locator(".pm-failures")).to_contain_text(HOSTILE)
     assert len(lab.panel.inner_text()) < 1500

@@ -13,6 +13,11 @@ export interface Progress {
   total: number | null;
 }
 
+export interface Stack {
+  lines: string[];
+  taken: Date;
+}
+
 export class MonitorModel extends VDomModel {
   snapshot: Snapshot | null = null;
   /** Why there is no snapshot. */
@@ -20,7 +25,7 @@ export class MonitorModel extends VDomModel {
   /** Why the last action failed. */
   refusal: string | null = null;
   /** The stacks that are open, by worker; null while one is on its way. */
-  readonly stacks = new Map<string, string[] | null>();
+  readonly stacks = new Map<string, Stack | null>();
   /** From the progress bar's own messages, so the status bar needs no polling. */
   announced: Progress | null = null;
   session: ISessionContext | null = null;
@@ -82,7 +87,7 @@ export class MonitorModel extends VDomModel {
     this.stateChanged.emit();
     const lines = await this.act('stack', worker);
     if (lines && this.stacks.has(worker)) {
-      this.stacks.set(worker, lines);
+      this.stacks.set(worker, { lines, taken: new Date() });
     } else {
       this.stacks.delete(worker);
     }

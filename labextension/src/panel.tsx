@@ -23,7 +23,7 @@ function Welcome({ loaded }: { loaded: boolean }): JSX.Element {
       <p>{loaded ? 'Put' : 'Then put'} one line above a slow loop:</p>
       <pre>
         <b>%%parallel</b>
-        {'\nfor path in files:\n    sizes.append(measure(path))'}
+        {'\nfor path in files:\n    out.append(f(path))'}
       </pre>
       {!loaded && (
         <p>

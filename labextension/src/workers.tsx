@@ -3,7 +3,7 @@ import React from 'react';
 
 import { Gpu, Holding, Worker } from './api';
 import * as format from './format';
-import { MonitorModel } from './model';
+import { MonitorModel, Stack } from './model';
 import { IconButton, Prose, Section } from './parts';
 
 const SOURCES = {
@@ -20,18 +20,16 @@ function Held({ holding, gpus }: { holding: Holding; gpus: Gpu[] }): JSX.Element
   );
 }
 
-function Stack({ lines }: { lines: string[] | null }): JSX.Element {
+function StackView({ stack }: { stack: Stack | null }): JSX.Element {
   return (
     <div className="pm-stack" role="status">
-      {lines?.length
-        ? lines.map((line, n) => (
-            <p key={n}>
-              <Prose text={line} />
-            </p>
-          ))
-        : lines
-          ? 'None of your code is running.'
-          : 'Asking…'}
+      <p className="pm-quiet">{stack ? `As it was at ${stack.taken.toLocaleTimeString()}` : 'Asking…'}</p>
+      {stack?.lines.length === 0 && <p>None of your code was running.</p>}
+      {stack?.lines.map((line, n) => (
+        <p key={n}>
+          <Prose text={line} />
+        </p>
+      ))}
     </div>
   );
 }
@@ -40,7 +38,7 @@ function activity(worker: Worker): string {
   if (worker.state === 'dead') {
     return worker.ended && worker.ended !== '?' ? worker.ended : '';
   }
-  return worker.item_index === null ? '' : `#${worker.item_index} ${worker.item ?? ''}`;
+  return worker.item_index === null ? '' : `#${worker.item_index}${worker.item === null ? '' : `: ${worker.item}`}`;
 }
 
 function WorkerRow({ worker, gpus, model }: { worker: Worker; gpus: Gpu[]; model: MonitorModel }): JSX.Element {
@@ -91,7 +89,7 @@ function WorkerRow({ worker, gpus, model }: { worker: Worker; gpus: Gpu[]; model
           ))}
         </div>
       )}
-      {stack !== undefined && <Stack lines={stack} />}
+      {stack !== undefined && <StackView stack={stack} />}
     </li>
   );
 }

@@ -93,7 +93,8 @@ def render(snapshot: dict[str, Any]) -> str:
     rows = [_worker(row, gpus) for row in snapshot["workers"]]
     columns = 8 if gpus or any(row["gpus"] for row in snapshot["workers"]) else 7
     heads = ["Worker", "State", "Item", "For", "Done", "CPU", "Memory", "GPU memory"]
-    parts.append(_table(heads[:columns], (row[:columns] for row in rows), 3))
+    table = _table(heads[:columns], (row[:columns] for row in rows), 3)
+    parts.append(f'<div style="max-height:24em;overflow:auto">{table}</div>')
     for key, title, form in (("items_per_s", "Throughput", "{:,.1f}/s".format), ("memory_bytes", "Memory", size)):
         parts.append(_spark(title, [point[key] for point in history if point[key] is not None], form))
     for gpu in gpus:

@@ -137,7 +137,7 @@ class Observer:
 
 
 def _place(frame: Frame, cells: Mapping[str, tuple[str, str]]) -> str:
-    name, source = cells.get(frame.file, (frame.file, ""))
+    name, source = cells.get(frame.file, ("/".join(frame.file.split("/")[-2:]), ""))
     return text.place(name, frame.line, "".join(source.split("\n")[frame.line - 1 : frame.line]))
 
 
