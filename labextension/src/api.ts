@@ -67,7 +67,8 @@ export type Action = 'cancel' | 'stack' | 'restart';
 
 async function request<T>(settings: ServerConnection.ISettings, method: string, ...path: string[]): Promise<T> {
   const url = URLExt.join(settings.baseUrl, 'parallel-magics', 'kernels', ...path.map(encodeURIComponent));
-  const response = await ServerConnection.makeRequest(url, { method }, settings);
+  // An open sidebar must not keep an idle server from being culled.
+  const response = await ServerConnection.makeRequest(`${url}?no_track_activity=1`, { method }, settings);
   if (response.ok) {
     return (await response.json()) as T;
   }

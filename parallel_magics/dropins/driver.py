@@ -111,7 +111,7 @@ class Driver:
 
     def _wake(self) -> None:
         self._news = True
-        self._engine.board.wake()
+        self._engine.switchboard.wake()
 
     def cancel_waiting(self, only: Order | None = None) -> None:
         with self._turn:
@@ -177,6 +177,6 @@ class Driver:
 
     def _clean_up(self) -> None:
         self._engine.stop(ParallelError("The pool has been closed."))
-        self._engine.board.close()
+        self._engine.switchboard.close()
         if self._setup:
             self._setup.bequest.close()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from parallel_magics.errors import CannotSend
 from parallel_magics.transfer.changes import Watch
-from parallel_magics.transfer.kinds import is_value_type, loaded
+from parallel_magics.transfer.kinds import frame_types, is_value_type, loaded
 from parallel_magics.transfer.pickling import Packing, pack
 from parallel_magics.transfer.state import attributes_of
 
@@ -38,7 +38,7 @@ def step_of(node: ast.Attribute | ast.Subscript) -> Step:
 
 
 def is_frame(obj: object) -> bool:
-    return isinstance(obj, loaded("pandas", "DataFrame", "Series"))
+    return isinstance(obj, frame_types())
 
 
 def is_bulk(obj: object) -> bool:

@@ -1,5 +1,6 @@
 """The jobs that the monitor shows: those that run, and the last few that have ended."""
 
+import itertools
 import time
 from collections import deque
 from collections.abc import Callable
@@ -39,7 +40,7 @@ class Notice:
     def entry(self) -> dict[str, Any]:
         ledger, resting = self._ledger, self.is_resting()
         self._rested = (self._rested or time.monotonic()) if resting else None
-        failures = list(ledger.failures.values())[:_MOST_FAILURES] if ledger.failures else []
+        failures = list(itertools.islice(ledger.failures.values(), _MOST_FAILURES))
         return {
             "id": self.account.id,
             "label": cut(self._label),

@@ -5,8 +5,6 @@ import itertools
 import math
 import os
 import signal
-import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -18,16 +16,13 @@ from parallel_magics.errors import ParallelError
 from parallel_magics.pool import pages
 from parallel_magics.pool import scheduler as plan
 from parallel_magics.pool.accounts import Account, Answer, Arrival, Loss, Setup
+from parallel_magics.pool.keeper import start_keeper
 from parallel_magics.pool.processes import Launcher, WorkerProcess
-from parallel_magics.pool.stalls import StallWatch
 from parallel_magics.pool.switchboard import Switchboard
 from parallel_magics.telemetry.lanes import UNCLAIMED, Lane, Stage
 from parallel_magics.worker.messages import Exited, Finish, Finished, Gpu, Hello, Initialized, Leave, Report, Run
 
-IDLE_SECONDS = 600.0
 _MOST_FALSE_STARTS = 3  # for each worker, in a row
-_ROUND = 0.2  # of the keeper
-_STALL_LOOK = 1.0
 
 _numbers = itertools.count()
 engines: WeakSet["Engine"] = WeakSet()
@@ -47,9 +42,9 @@ class Engine:
         self.last_error: ParallelError | None = None  # why it last shut down
         self.broken = False  # for good, by that error
         self.retired = False  # it stops once its jobs have ended
-        self._launcher: Launcher | None = None
-        self.board = Switchboard(self._read, lambda: self.scheduler.next_tick(), self._tick)
-        self.pump, self._books = self.board.pump, self.board.books
+        self.launcher: Launcher | None = None
+        self.switchboard = Switchboard(self._read, lambda: self.scheduler.next_tick(), self._tick)
+        self.pump, self._books = self.switchboard.pump, self.switchboard.books
         self._false_starts = 0
         self._last_used = time.monotonic()
         engines.add(self)
@@ -89,10 +84,10 @@ class Engine:
         with self._books():
             account.inbox.append(error)
             self._handle(plan.Cancelled(account.id))
-        self.board.wake()
+        self.switchboard.wake()
 
     def chunks_of(self, account: Account) -> int:
-        with self.board.turn:
+        with self.switchboard.turn:
             return self.scheduler.chunks_of(account.id)
 
     def ask(self, account: Account, questions: dict[WorkerProcess, Any], final: bool) -> None:
@@ -101,13 +96,13 @@ class Engine:
             for worker, question in questions.items():
                 if self.workers.get(worker.index) is worker and account.id in worker.shares:
                     account.asked.add(worker)
-                    self.board.send(worker.channel, Finish(account.id, True, final, question))
+                    self.switchboard.send(worker.channel, Finish(account.id, True, final, question))
                     if final:
                         del worker.shares[account.id]
 
     def close(self, account: Account) -> None:
         """The garbage collector may call this, when it drops a stream, in the middle of any other call."""
-        self.board.soon(lambda: self._close(account))
+        self.switchboard.soon(lambda: self._close(account))
 
     def _close(self, account: Account) -> None:
         self._last_used = time.monotonic()
@@ -117,7 +112,7 @@ class Engine:
             if worker.shares.pop(account.id, None) is None:
                 continue
             if account.opening.task.local or account.shared.segment.size:  # it holds data that is worth freeing
-                self.board.send(worker.channel, Finish(account.id, False))
+                self.switchboard.send(worker.channel, Finish(account.id, False))
             else:
                 worker.closed.append(account.id)
         self._retire()
@@ -126,7 +121,7 @@ class Engine:
         """With an `error`, for good."""
         self.broken |= error is not None
         error = error or ParallelError("The workers were stopped while this job was running.")
-        self.board.soon(lambda: self._shut_down(error))
+        self.switchboard.soon(lambda: self._shut_down(error))
 
     def dismiss(self, patience: Callable[[], float]) -> None:
         """Let the workers finish and exit, within `patience()` seconds. If finite, busy ones die."""
@@ -134,7 +129,7 @@ class Engine:
             self.broken, self.scheduler.size = True, 0
             self.last_error = self.last_error or ParallelError("The pool has been closed.")
             for worker in self.workers.values():
-                self.board.send(worker.channel, Leave()) if worker.ready else None
+                self.switchboard.send(worker.channel, Leave()) if worker.ready else None
         started = time.monotonic()
         while self.workers and time.monotonic() - started < patience():
             if patience() < math.inf:
@@ -145,8 +140,8 @@ class Engine:
         """In a forked child of the kernel: let go of the workers, and leave them running."""
         for worker in self.workers.values():
             worker.disown()
-        if self._launcher:
-            self._launcher.channel.close()
+        if self.launcher:
+            self.launcher.channel.close()
 
     def survey(self, look: Callable[[WorkerProcess, Lane | None], Any]) -> list[Any]:
         """Call `look` with each worker, and the lane that it is at, while nothing changes."""
@@ -155,24 +150,10 @@ class Engine:
             lanes = {index: self.workers[index].lanes[lane] for index, (lane, _) in self.scheduler.running().items()}
             return [look(worker, lanes.get(index)) for index, worker in sorted(self.workers.items())]
 
-    def _keep(self, launcher: Launcher) -> None:
-        """The keeper's thread: timeouts, stalls and idle exits do not wait for a job's own thread."""
-        stalls, next_look = StallWatch(), 0.0
-        while self._launcher is launcher:
-            time.sleep(_ROUND)
-            if time.monotonic() - self.board.last_pumped > _ROUND / 2:
-                self.pump(0)
-            if time.monotonic() >= next_look:
-                next_look = time.monotonic() + _STALL_LOOK
-                with self._books():
-                    launcher.forget_oom_kills() if not self.accounts else None
-                    stalls.look(self.workers, self.scheduler.running(), self.accounts, launcher.pid)
-                    self._end_idle_workers()
-
-    def _end_idle_workers(self) -> None:
-        if self.accounts or self._lasting or self.scheduler.places():
+    def end_idle_workers(self, seconds: float) -> None:
+        if self._lasting or self.scheduler.places():
             return
-        if self.retired or time.monotonic() - self._last_used > IDLE_SECONDS:
+        if self.retired or time.monotonic() - self._last_used > seconds:
             for worker in [each for each in self.workers.values() if self.retired or not each.resident]:
                 self._remove(worker)
             if not self.workers:
@@ -194,7 +175,7 @@ class Engine:
                 words = f"The process that starts workers has ended, so they were stopped.\n{owner.last_words()}"
                 self._shut_down(ParallelError(words.strip()))
             else:  # the launcher will tell why; a worker that has only closed its socket is of no use
-                self.board.disconnect(owner.channel)
+                self.switchboard.disconnect(owner.channel)
                 owner.signal(signal.SIGKILL)
             return False
         except OSError as error:
@@ -219,7 +200,7 @@ class Engine:
         elif isinstance(message, Hello):
             worker.pid = message.pid
             if self.setup:
-                self.board.send(worker.channel, *self.setup.order())
+                self.switchboard.send(worker.channel, *self.setup.order())
             else:
                 self._on_ready(worker)
         elif isinstance(message, Initialized) and self.setup:
@@ -229,7 +210,7 @@ class Engine:
     def _on_ready(self, worker: WorkerProcess) -> None:
         worker.ready = True
         if self.broken:  # the pool was closed while it started
-            self.board.send(worker.channel, Leave())
+            self.switchboard.send(worker.channel, Leave())
         self._handle(plan.WorkerReady(worker.index))
 
     def _on_report(self, worker: WorkerProcess, report: Report, memory: memoryview | None) -> None:
@@ -272,14 +253,14 @@ class Engine:
             return
         number, _ = self.scheduler.running().get(worker.index, (None, None))
         lane, restarted = worker.lanes[number or 0], worker.page.restarted
-        stage, suspects = _blame(lane) if number is not None and not restarted else (Stage.BETWEEN, range(0))
-        if not (restarted or self.broken or (lane.cancelled and number is not None) or cause == "exit code 0"):
+        stage, suspects = lane.blame() if number is not None and not restarted else (Stage.BETWEEN, range(0))
+        if not (restarted or self.broken or cause == "exit code 0"):
             worker.ended = time.monotonic(), cause
             self.dead.append(worker)
         frames, exact = worker.page.stacks.last(lane.running)
         self._false_starts += not (worker.worked or suspects or restarted or self.broken)
-        if self._false_starts > _MOST_FALSE_STARTS * self.scheduler.size > 0 and self._launcher:
-            words = f"Workers cannot start: they end with {cause}.\n{self._launcher.last_words()}".strip()
+        if self._false_starts > _MOST_FALSE_STARTS * self.scheduler.size > 0 and self.launcher:
+            words = f"Workers cannot start: they end with {cause}.\n{self.launcher.last_words()}".strip()
             self.stop(self.setup.failed(words)) if self.setup else self._shut_down(ParallelError(words))
             return
         self._drop(worker)
@@ -295,7 +276,7 @@ class Engine:
 
     def _drop(self, worker: WorkerProcess) -> None:
         del self.workers[worker.index]
-        self.board.disconnect(worker.channel)
+        self.switchboard.disconnect(worker.channel)
         worker.signal(signal.SIGKILL)
         worker.disown()
         pages.remove_page(str(worker.serial))
@@ -315,15 +296,15 @@ class Engine:
     def _shut_down(self, error: ParallelError) -> None:
         for worker in list(self.workers.values()):
             self._drop(worker)
-        if self._launcher:
-            self.board.disconnect(self._launcher.channel)
-            self._launcher.stop()
-        self._launcher, self.scheduler, self.last_error = None, plan.Scheduler(self._quota), error
+        if self.launcher:
+            self.switchboard.disconnect(self.launcher.channel)
+            self.launcher.stop()
+        self.launcher, self.scheduler, self.last_error = None, plan.Scheduler(self._quota), error
         for account in self.accounts.values():
             account.inbox.append(error)
         self.accounts.clear()
         self.dead.clear()
-        self.board.wake()
+        self.switchboard.wake()
 
     def _handle(self, event: plan.Event) -> list[plan.Lose]:
         """Carry out the scheduler's answer, but for the losses. After any, it waits for another event."""
@@ -344,9 +325,10 @@ class Engine:
                     if self.workers[index].lanes[lane].running != UNCLAIMED:
                         self.workers[index].signal(signal.SIGINT)
                 case plan.Kill(index):
+                    self.workers[index].page.mark_restart()  # it may just have turned to another job's item
                     self.workers[index].signal(signal.SIGKILL)
                 case plan.Dismiss(index):
-                    self.board.send(self.workers[index].channel, Leave())
+                    self.switchboard.send(self.workers[index].channel, Leave())
                 case plan.Lose():
                     losses.append(action)
         for answer in answers:
@@ -355,23 +337,21 @@ class Engine:
         return losses
 
     def _start(self, index: int) -> bool:
-        sources = [*self.accounts.values(), *([self.setup] if self.setup else [])]
-        libraries = {name for source in sources for name in source.shared.libraries}  # type: ignore[attr-defined]
+        libraries = {name for account in self.accounts.values() for name in account.shared.libraries}
+        libraries |= self.setup.shared.libraries if self.setup else set()
         try:
-            if self._launcher is None:
-                self._launcher = Launcher()
-                self.board.connect(self._launcher.channel, self._launcher)
-                threading.Thread(
-                    target=self._keep, args=[self._launcher], name="parallel-magics keeper", daemon=True
-                ).start()
+            if self.launcher is None:
+                self.launcher = Launcher()
+                self.switchboard.connect(self.launcher.channel, self.launcher)
+                start_keeper(self, self.launcher)
             gpu = self.gpus[index % len(self.gpus)] if self.gpus else None
-            worker = self.workers[index] = WorkerProcess(index, self._launcher, libraries, gpu)
+            worker = self.workers[index] = WorkerProcess(index, self.launcher, libraries, gpu)
         except (OSError, ValueError) as error:
             cure = " Ask for fewer workers." if isinstance(error, OSError) else ""
             self._shut_down(ParallelError(f"Worker {index} cannot start: {error}.{cure}"))
             return False
-        self.board.connect(worker.channel, worker)
-        self.board.watch_backlog(self._launcher.channel)
+        self.switchboard.connect(worker.channel, worker)
+        self.switchboard.watch_backlog(self.launcher.channel)
         return True
 
     def _send_chunk(self, worker: WorkerProcess, lane: int, chunk: plan.Chunk) -> None:
@@ -384,18 +364,9 @@ class Engine:
         items = cargo.parcels, cargo.segment.fd is not None, cargo.first_object
         order = Run(chunk.job, lane, *span, *items, shares, account.opening if sent is None else None, worker.closed)
         worker.closed = []
-        self.board.send(worker.channel, order, [account.shared.segment, cargo.segment] if shares else [cargo.segment])
-
-
-def _blame(lane: Lane) -> tuple[Stage, range]:
-    """What a dead worker was doing, and the items that may have caused its death."""
-    if lane.running == UNCLAIMED:
-        return Stage.BETWEEN, range(0)
-    if lane.stage in (Stage.SHARED, Stage.ITEMS):
-        return lane.stage, range(sys.maxsize)
-    if lane.packing:
-        return Stage.RESULTS, range(lane.running + 1)
-    return Stage.RUNNING, range(lane.running, lane.running + 1)
+        self.switchboard.send(
+            worker.channel, order, [account.shared.segment, cargo.segment] if shares else [cargo.segment]
+        )
 
 
 def _stop_all() -> None:

@@ -293,7 +293,7 @@ class ActiveJob:
         `used` is how many items the consumer made use of, if not all that it was given.
         """
         ledger = self.ledger
-        if self._engine.board.reentered:  # the collector is dropping a stream, and must not wait
+        if self._engine.switchboard.reentered:  # the collector is dropping a stream, and must not wait
             self.abandon(None)
             return
         try:

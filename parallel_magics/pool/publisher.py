@@ -97,7 +97,7 @@ class Publisher:
             if time.monotonic() < written + _QUICKEST:
                 continue
             self._rung, written = False, time.monotonic()
-            with self._lock, suppress(OSError):
+            with self._lock, suppress(Exception):  # it reads what other threads change; the next round may do better
                 if written >= next_round:
                     next_round = written + _ROUND
                     page.write_figures(figures := own_figures())

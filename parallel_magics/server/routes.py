@@ -16,7 +16,6 @@ from parallel_magics.telemetry.observer import empty_snapshot
 
 class _Handler(APIHandler):
     auth_resource = "kernels"
-    _track_activity = False  # an open sidebar must not keep an idle server from being culled
 
     def initialize(self, views: dict[str, KernelView]) -> None:
         self._views = views

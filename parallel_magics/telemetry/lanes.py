@@ -6,6 +6,7 @@ so both work while C code holds the GIL, and after a crash.
 """
 
 import enum
+import sys
 
 from parallel_magics import system
 
@@ -71,6 +72,16 @@ class Lane:
         self.cells[_LIMIT] = min(limit, self.cells[_LIMIT])
         system.memory_fence()
         return self.cells[_RUNNING]
+
+    def blame(self) -> tuple[Stage, range]:
+        """What a dead worker was doing, and the items that may have caused its death."""
+        if self.running == UNCLAIMED:
+            return Stage.BETWEEN, range(0)
+        if self.stage in (Stage.SHARED, Stage.ITEMS):
+            return self.stage, range(sys.maxsize)
+        if self.packing:
+            return Stage.RESULTS, range(self.running + 1)
+        return Stage.RUNNING, range(self.running, self.running + 1)
 
     def cancel(self) -> None:
         self.cells[_CANCELLED] = 1

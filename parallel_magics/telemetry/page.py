@@ -83,7 +83,7 @@ class Page:
         return self._cells[_SINCE] / 1e9
 
     def mark_restart(self) -> None:
-        """The user has asked for this worker's death, so its item is not to blame."""
+        """This worker is killed on purpose, so its item is not to blame."""
         self._cells[_RESTARTED] = 1
 
     @property

@@ -32,6 +32,10 @@ def loaded(module: str, *names: str) -> tuple[Any, ...]:
     return tuple(attributes[name] for name in names if name in attributes)
 
 
+def frame_types() -> tuple[Any, ...]:
+    return loaded("pandas", "DataFrame", "Series")
+
+
 def by_type(choose: Callable[[type], T]) -> Callable[[type], T]:
     """Remember a choice for each class. Notebook classes come and go, so they are held weakly."""
     lasting: dict[type, T] = {}

@@ -17,7 +17,7 @@ from parallel_magics.transfer import blame, collector, scope, tokens
 from parallel_magics.transfer.adapters import numpy_, pandas_
 from parallel_magics.transfer.deep import Flattener
 from parallel_magics.transfer.definitions import Definitions
-from parallel_magics.transfer.kinds import ATOMS, all_flat, by_type, loaded, numpy_nan
+from parallel_magics.transfer.kinds import ATOMS, all_flat, by_type, frame_types, loaded, numpy_nan
 from parallel_magics.transfer.origin import comes_by_value, is_importable
 from parallel_magics.transfer.recipes import Deferred, Recipe, Refused, same
 from parallel_magics.transfer.reducers import by_dill, reduce_single_dispatch, reducer_for
@@ -138,7 +138,7 @@ class _Pickler(pickle.Pickler):
     def _choose_for_data(self, cls: type) -> Any:
         if self.how.views and cls in loaded("numpy", "ndarray"):
             return functools.partial(numpy_.reduce_view, known=self.how.known)
-        if self.how.copies_frames and issubclass(cls, loaded("pandas", "DataFrame", "Series")):
+        if self.how.copies_frames and issubclass(cls, frame_types()):
             return pandas_.reduce_copy
         return self.definitions.enum_member if issubclass(cls, enum.Enum) else _reducer_for(cls)
 

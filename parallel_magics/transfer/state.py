@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from parallel_magics.transfer.adapters import numpy_, torch_
-from parallel_magics.transfer.kinds import ATOMS, by_type, is_value_type, loaded
+from parallel_magics.transfer.kinds import ATOMS, by_type, frame_types, is_value_type, loaded
 from parallel_magics.transfer.origin import comes_by_value, is_importable, is_users
 from parallel_magics.transfer.recipes import Deferred
 from parallel_magics.transfer.reducers import CACHED_FUNCTION, reducer_for
@@ -232,7 +232,7 @@ def reader_for(cls: type) -> Reader | None:
         ((io.FileIO, io.BufferedReader, io.TextIOWrapper), read_file),
         (loaded("numpy", "ndarray"), read_array),
         (loaded("torch", "Tensor"), read_tensor),
-        (loaded("pandas", "DataFrame", "Series"), read_frame),
+        (frame_types(), read_frame),
         ((functools.partial, io.StringIO, io.BytesIO), read_opaque),
         (loaded("numpy.random", "RandomState") + loaded("random", "Random"), read_opaque),
     ]

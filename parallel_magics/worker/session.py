@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from parallel_magics.transfer import references
 from parallel_magics.transfer.changes import Budget, Watch, same_value
-from parallel_magics.transfer.kinds import loaded
+from parallel_magics.transfer.kinds import frame_types
 from parallel_magics.transfer.pickling import Known, Packing, Parcel, unpack
 from parallel_magics.transfer.scope import Scope
 from parallel_magics.transfer.segment import Segment
@@ -157,7 +157,7 @@ class Session:
         return items, copies
 
     def _note_frames(self, copies: list[Any]) -> None:
-        if frames := loaded("pandas", "DataFrame", "Series"):
+        if frames := frame_types():
             self._has_frames |= any(issubclass(cls, frames) for cls in set(map(type, copies)))
 
     def check(self, force: bool = False) -> None:

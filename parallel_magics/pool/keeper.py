@@ -1,0 +1,35 @@
+"""A pool's own thread, so that timeouts, stalls and idle exits do not wait for a job's."""
+
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from parallel_magics.pool.processes import Launcher
+from parallel_magics.pool.stalls import StallWatch
+
+if TYPE_CHECKING:
+    from parallel_magics.pool.engine import Engine
+
+IDLE_SECONDS = 600.0
+_ROUND = 0.2
+_LOOK = 1.0
+
+
+def start_keeper(engine: "Engine", launcher: Launcher) -> None:
+    """It ends with the launcher."""
+    threading.Thread(target=_keep, args=[engine, launcher], name="parallel-magics keeper", daemon=True).start()
+
+
+def _keep(engine: "Engine", launcher: Launcher) -> None:
+    stalls, next_look = StallWatch(), 0.0
+    while engine.launcher is launcher:
+        time.sleep(_ROUND)
+        if time.monotonic() - engine.switchboard.last_pumped > _ROUND / 2:
+            engine.pump(0)
+        if time.monotonic() >= next_look:
+            next_look = time.monotonic() + _LOOK
+            with engine.switchboard.books():
+                stalls.look(engine.workers, engine.scheduler.running(), engine.accounts, launcher.pid)
+                if not engine.accounts:
+                    launcher.forget_oom_kills()
+                    engine.end_idle_workers(IDLE_SECONDS)
