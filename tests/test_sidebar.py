@@ -129,6 +129,7 @@ def test_it_goes_on_while_c_code_holds_the_kernels_gil(lab):
     expect(lab.panel.locator(".pm-finding[data-kind=stalled]")).to_contain_text("item 1 ('never')")
     lab.command("parallel-magics:cancel")
     expect(lab.workers("idle")).to_have_count(2)
+    expect(lab.panel.locator(".pm-job")).to_contain_text("cancelling")
     expect(lab.panel.locator("[data-role=kernel][data-state=busy]")).to_be_visible()
 
 

@@ -70,6 +70,18 @@ def test_memory_counts_shared_pages_once(new_kernel):
     """)
 
 
+def test_calls_on_a_pool_are_one_job_with_a_total(kernel):
+    kernel.run(UNTIL)
+    kernel.run("""
+        with pm.Pool(1) as workers:
+            calls = [workers.apply_async(time.sleep, [seconds]) for seconds in (0, 600, 600)]
+            calls[0].get()
+            job = pm.snapshot()["jobs"][0]
+            assert [job[key] for key in ("label", "state", "done", "total")] == ["Calls of sleep", "running", 1, 3]
+        assert pm.snapshot()["jobs"][0]["state"] == "cancelled"
+    """)
+
+
 def test_a_script_has_a_snapshot_too():
     import parallel_magics as pm
 

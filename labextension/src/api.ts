@@ -59,7 +59,7 @@ export interface Snapshot {
   jobs: Job[];
   workers: Worker[];
   gpus: Gpu[];
-  findings: { kind: string; text: string; key: string }[];
+  findings: { kind: string; text: string; key: string; worker: string }[];
   history: Point[];
 }
 

@@ -23,6 +23,10 @@ class Budget {
     return this._credit > 0;
   }
 
+  refill(): void {
+    this._credit = Math.max(this._credit, MOST_CREDIT_MS / 2);
+  }
+
   async spend(work: () => Promise<unknown>): Promise<void> {
     const started = performance.now();
     await work();
@@ -40,8 +44,9 @@ function draw(node: HTMLElement, history: Point[], key: Key): [Data[], Partial<L
   const now = history[history.length - 1]?.time ?? 0;
   const span = Math.max(30, now - (history[0]?.time ?? now));
   const values = history.map(point => point[key]);
-  const step = span > 150 ? 120 : span > 70 ? 60 : span > 40 ? 20 : 10;
-  const ticks = [1, 2, 3].map(n => -n * step).filter(tick => tick > -0.92 * span);
+  const step = span > 150 ? 120 : span > 80 ? 60 : span > 40 ? 30 : 15;
+  const ticks = [0, 1, 2, 3].map(n => -(now % step) - n * step).filter(x => x > -0.9 * span && x < -0.12 * span);
+  const clock = new Intl.DateTimeFormat(undefined, { timeStyle: step < 60 ? 'medium' : 'short', hourCycle: 'h23' });
   const trace: Data = {
     type: 'scatter',
     mode: 'lines',
@@ -67,7 +72,7 @@ function draw(node: HTMLElement, history: Point[], key: Key): [Data[], Partial<L
       showgrid: false,
       range: [-span, 0],
       tickvals: ticks,
-      ticktext: ticks.map(tick => (step < 60 ? `${-tick} s ago` : `${-tick / 60} min ago`))
+      ticktext: ticks.map(tick => clock.format(1000 * Math.round(now + tick)))
     },
     yaxis: { ...axis, range: [0, 1.15 * Math.max(...values.map(value => value ?? 0)) || 1], nticks: 3, tickformat }
   };
@@ -121,7 +126,9 @@ function Chart(props: { title: string; history: Point[]; figure: Key; theme: str
   );
 }
 
-export function Charts({ history, theme }: { history: Point[]; theme: string }): JSX.Element | null {
+export function Charts(props: { history: Point[]; theme: string; running: boolean }): JSX.Element | null {
+  const { history, theme, running } = props;
+  useEffect(() => budget.refill(), [running]);
   const charts: [string, Key][] = [
     ['Throughput', 'items_per_s'],
     ['Memory', 'memory_bytes'],

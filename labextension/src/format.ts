@@ -33,7 +33,7 @@ export function duration(seconds: number): string {
 }
 
 export function rate(perSecond: number): string {
-  return perSecond >= 1 || perSecond === 0 ? `${compact.format(perSecond)}/s` : `${duration(1 / perSecond)} each`;
+  return perSecond >= 1 || perSecond === 0 ? `${compact.format(perSecond)}/s` : `1 per ${duration(1 / perSecond)}`;
 }
 
 export function progress(done: number, total: number | null): string {

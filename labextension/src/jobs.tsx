@@ -19,14 +19,14 @@ function JobRow({ job, model }: { job: Job; model: MonitorModel }): JSX.Element 
         <span className="pm-name" title={job.label}>
           {job.label}
         </span>
-        {running ? (
+        {running && !model.cancelled.has(`${job.id}`) ? (
           <IconButton
             icon={stopIcon}
             label={`Cancel ${job.label}`}
             onClick={() => void model.act('cancel', `${job.id}`)}
           />
         ) : (
-          <span className="pm-state">{job.state}</span>
+          <span className="pm-state">{running ? 'cancelling' : job.state}</span>
         )}
       </div>
       {running && !!job.total && (

@@ -26,6 +26,8 @@ export class MonitorModel extends VDomModel {
   refusal: string | null = null;
   /** The stacks that are open, by worker; null while one is on its way. */
   readonly stacks = new Map<string, Stack | null>();
+  /** The jobs that have been told to stop. A stuck kernel may take long to do so. */
+  readonly cancelled = new Set<string>();
   /** From the progress bar's own messages, so the status bar needs no polling. */
   announced: Progress | null = null;
   session: ISessionContext | null = null;
@@ -101,10 +103,15 @@ export class MonitorModel extends VDomModel {
 
   async act(action: Action, target: string): Promise<string[] | null> {
     this.refusal = null;
+    if (action === 'cancel') {
+      this.cancelled.add(target);
+      this.stateChanged.emit();
+    }
     try {
       return this.kernel ? await act(this._settings, this.kernel, action, target) : null;
     } catch (error) {
       this.refusal = (error as Error).message;
+      this.cancelled.delete(target);
       return null;
     } finally {
       this._soon();
@@ -121,6 +128,7 @@ export class MonitorModel extends VDomModel {
     this._epoch++;
     this.snapshot = this.trouble = this.refusal = this.announced = null;
     this.stacks.clear();
+    this.cancelled.clear();
     this.stateChanged.emit();
     this._soon();
   };

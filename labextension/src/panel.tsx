@@ -10,10 +10,12 @@ import { MonitorModel } from './model';
 import { Bar, Prose, Section } from './parts';
 import { Workers } from './workers';
 
-function Welcome({ loaded }: { loaded: boolean }): JSX.Element {
+const MOST_FINDINGS = 2;
+
+function Welcome({ loaded, opening }: { loaded: boolean; opening?: string }): JSX.Element {
   return (
     <div className="pm-welcome">
-      <p>No parallel work yet.</p>
+      <p>{opening ?? 'No parallel work yet.'}</p>
       {!loaded && (
         <>
           <p>Load the extension:</p>
@@ -55,19 +57,30 @@ function Device({ gpu }: { gpu: Gpu }): JSX.Element {
 }
 
 function Figures({ snapshot, model, theme }: { snapshot: Snapshot; model: MonitorModel; theme: string }): JSX.Element {
-  const { jobs, workers, gpus, findings, history } = snapshot;
+  const { jobs, workers, gpus, history } = snapshot;
+  const stalled = snapshot.findings.filter(({ kind }) => kind === 'stalled').map(({ worker }) => worker);
+  const findings = snapshot.findings.filter(({ kind, worker }) => kind !== 'straggler' || !stalled.includes(worker));
   if (!workers.length) {
     return <Welcome loaded={false} />;
   }
   return (
     <>
       <div className="pm-findings" role="region" aria-label="Findings">
-        {findings.slice(0, 5).map(({ key, kind, text }) => (
+        {findings.slice(0, MOST_FINDINGS).map(({ key, kind, text }) => (
           <p key={key} className="pm-finding" data-kind={kind}>
             <Prose text={text} />
           </p>
         ))}
-        {findings.length > 5 && <p className="pm-finding">And {findings.length - 5} more.</p>}
+        {findings.length > MOST_FINDINGS && (
+          <details className="pm-finding">
+            <summary>{findings.length - MOST_FINDINGS} more</summary>
+            {findings.slice(MOST_FINDINGS).map(({ key, text }) => (
+              <p key={key}>
+                <Prose text={text} />
+              </p>
+            ))}
+          </details>
+        )}
       </div>
       {jobs.length ? <Jobs jobs={jobs} model={model} /> : <Welcome loaded={true} />}
       <Workers workers={workers} gpus={gpus} model={model} />
@@ -80,7 +93,7 @@ function Figures({ snapshot, model, theme }: { snapshot: Snapshot; model: Monito
           </ul>
         </Section>
       )}
-      <Charts history={history} theme={theme} />
+      <Charts history={history} theme={theme} running={jobs.some(job => job.state === 'running')} />
       {!gpus.length && !workers.some(worker => worker.gpus.length) && <p className="pm-remark">No GPU found.</p>}
     </>
   );
@@ -104,8 +117,7 @@ export class Panel extends VDomRenderer<MonitorModel> {
           </p>
         )}
         {snapshot && <Figures snapshot={snapshot} model={model} theme={this.theme} />}
-        {!model.kernel && <p className="pm-remark">Open a notebook or console with a running kernel.</p>}
-        {!model.kernel && <Welcome loaded={false} />}
+        {!model.kernel && <Welcome loaded={false} opening="Open a notebook or console, with a kernel." />}
       </>
     );
   }

@@ -151,6 +151,7 @@ class Driver:
                 self.closed = True
                 self._clean_up()
                 for order in [*self._running, *self._waiting]:
+                    order.job.notice.cancelled = True
                     order.context.run(order.end, error)
                 self._running, self._waiting, self._calls = [], deque(), None
             self._empty_outbox()

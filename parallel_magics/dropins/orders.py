@@ -51,15 +51,12 @@ class Order(abc.ABC):
         star, chunk, ordered, eager = manner
         namespace = vars(sys.modules["__main__"])
         label, roots = functions.label_of(fn, namespace)
-        label = "Calls on a pool" if fn is make_call else label
         shared = venue.shared_data(namespace)
         shared.reducers, shared.item_reducers = mapped.for_variables, mapped.for_arguments
         shared.add(roots)
         consumer = Consumer(label, ordered, shows_output=True, eager=eager, salt=new_salt())
         options = Options(chunk=chunk, errors="continue", progress=False)
-        self.job = ActiveJob(
-            MapTask(next(reversed(roots)), star, False), Ledger(feed), shared, venue, options, consumer
-        )
+        self.job = ActiveJob(MapTask(label, star, False), Ledger(feed), shared, venue, options, consumer)
         self._outbox = outbox
         self.context = contextvars.copy_context()  # by which Jupyter knows the cell for its output
 
@@ -145,7 +142,7 @@ class CallsOrder(Order):
         self.feed = OpenFeed(self._admit)
         super().__init__(venue, outbox, make_call, self.feed, Manner(star=False, chunk=1, ordered=False, eager=True))
         self._running: dict[int, _Entry] = {}
-        self.job.notice.is_resting = lambda: not (self._running or self.feed.waiting)
+        self.job.notice.pending = lambda: len(self._running) + len(self.feed.waiting)
         self._admitted = 0
         self._known: dict[int, object] = {}  # the functions whose variables have been shared
         self._watched: dict[str, Any] = {}
@@ -173,6 +170,7 @@ class CallsOrder(Order):
             if len(self._known) == _MOST_KNOWN:
                 self._known.clear()
             self._known[id(function)] = function
+            self.job.notice.label = f"Calls of {getattr(function, '__name__', type(function).__name__)}"
         self._follow_variables()
         self.feed.waiting.append(_Entry(call, future, owner))
 

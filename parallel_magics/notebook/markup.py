@@ -51,15 +51,15 @@ def _job(job: Row) -> list[str]:
     ]
 
 
-def _worker(row: Row, gpus: list[Row]) -> list[str]:
+def _worker(row: Row, gpus: list[Row], first_pool: int | None) -> list[str]:
     numbers = {gpu["uuid"]: f" on GPU {gpu['index']}" for gpu in gpus}
     held = [
         f"{_known(each['memory_bytes'], size)}{numbers.get(each['uuid'], '')} ({each['source']})"
         for each in row["gpus"]
     ]
-    item = row["ended"] or ("" if row["item_index"] is None else f"{row['item_index']}: {row['item'] or ''}")
+    item = row["ended"] or ("" if row["item_index"] is None else f"#{row['item_index']}: {row['item'] or ''}")
     return [
-        "kernel" if row["role"] == "kernel" else str(row["index"]),
+        "kernel" if row["role"] == "kernel" else f"{row['index']}{' of another pool' * (row['pool'] != first_pool)}",
         _state(row["state"]),
         _text(item),
         _known(row["item_seconds"], duration),
@@ -78,10 +78,11 @@ def _spark(title: str, values: list[float], form: Any) -> str:
     return f'<div><span style="color:#1976d2">{bars}</span> {title}, up to {form(max(values))}</div>'
 
 
-def render(snapshot: dict[str, Any]) -> str:
+def render(snapshot: dict[str, Any], remark: str = "") -> str:
     gpus, history = snapshot["gpus"], snapshot["history"]
     note = '<div style="border-left:3px solid #e08a00;padding:2px 8px;margin:4px 0">{}</div>'
     parts = [note.format(_text(finding["text"])) for finding in snapshot["findings"]]
+    parts += [f"<div {_QUIET}>{escape(remark)}</div>"] if remark else []
     if snapshot["jobs"]:
         parts.append(_table(["Job", "State", "Done", "Failed", "Rate", "Left"], map(_job, snapshot["jobs"]), 3))
     else:
@@ -90,13 +91,14 @@ def render(snapshot: dict[str, Any]) -> str:
         parts += [
             f"<div {_QUIET}>{_text('item {index} ({item}): {error}'.format(**each))}</div>" for each in job["failures"]
         ]
-    rows = [_worker(row, gpus) for row in snapshot["workers"]]
+    first_pool = next((row["pool"] for row in snapshot["workers"] if row["pool"] is not None), None)
+    rows = [_worker(row, gpus, first_pool) for row in snapshot["workers"]]
     columns = 8 if gpus or any(row["gpus"] for row in snapshot["workers"]) else 7
     heads = ["Worker", "State", "Item", "For", "Done", "CPU", "Memory", "GPU memory"]
     table = _table(heads[:columns], (row[:columns] for row in rows), 3)
     parts.append(f'<div style="max-height:24em;overflow:auto">{table}</div>')
     for key, title, form in (("items_per_s", "Throughput", "{:,.1f}/s".format), ("memory_bytes", "Memory", size)):
-        parts.append(_spark(title, [point[key] for point in history if point[key] is not None], form))
+        parts.append(_spark(title, [point[key] or 0 for point in history], form))
     for gpu in gpus:
         figures = f"{_known(gpu['used_bytes'], size)} of {_known(gpu['total_bytes'], size)}"
         busy = "" if gpu["utilization"] is None else f", {gpu['utilization']}% busy"

@@ -23,7 +23,7 @@ class Monitor:
 
         self._shell, self._lock = shell, threading.Lock()
         self._widget = ipywidgets.HTML(render(publisher.snapshot()))
-        self._handle = display(self._widget, display_id=True)
+        self._handle = display(self._bundle(), raw=True, display_id=True)
         self._live = self._in_cell = True
         self._closed = threading.Event()
         self._events = {"pre_run_cell": self._before_cell, "post_run_cell": self._after_cell}
@@ -48,12 +48,25 @@ class Monitor:
         with self._lock:
             snapshot = publisher.snapshot(thorough=False)
             busy = self._in_cell or any(job["state"] == "running" for job in snapshot["jobs"])
-            live, markup = busy and not self._closed.is_set(), render(snapshot)
-            if live:
-                self._widget.value = markup
-            if not (live and self._live):
-                self._handle.update(self._widget if live else HTML(markup))
+            live, remark = (
+                busy and not self._closed.is_set(),
+                "A later %monitor has taken over." * self._closed.is_set(),
+            )
+            self._widget.value = markup = render(snapshot, remark)  # after a reload, only the widget gets it
+            if live and not self._live:
+                self._handle.update(self._bundle(), raw=True)
+            elif not live:
+                self._handle.update(HTML(markup))
             self._live = live
+
+    def _bundle(self) -> dict[str, Any]:
+        """With HTML for the viewers of a notebook that was saved mid-cell."""
+        view = {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}
+        return {
+            "application/vnd.jupyter.widget-view+json": view,
+            "text/html": self._widget.value,
+            "text/plain": "%monitor",
+        }
 
     def close(self) -> None:
         self._closed.set()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from parallel_magics.errors import headline
-from parallel_magics.pool.accounts import Account
+from parallel_magics.pool.accounts import Account, Arrival
 from parallel_magics.pool.engine import Engine
 from parallel_magics.pool.ledger import Ledger
 from parallel_magics.telemetry.text import cut, glance
@@ -23,10 +23,10 @@ class Notice:
     """Another thread reads it, at any moment."""
 
     def __init__(self, label: str, engine: Engine, account: Account, ledger: Ledger) -> None:
-        self.engine, self.account, self._label, self._ledger = engine, account, label, ledger
+        self.engine, self.account, self.label, self._ledger = engine, account, label, ledger
         self._started, self._before = time.monotonic(), ledger.done
         self.cancelled = False
-        self.is_resting: Callable[[], bool] = bool  # for a job that stays open for further calls
+        self.pending: Callable[[], int] | None = None  # of a job that stays open for further calls
         self._rested: float | None = None
 
     def post(self) -> None:
@@ -38,17 +38,19 @@ class Notice:
             ended.append(self.entry() | {"state": state, "ended": self._rested or time.monotonic()})
 
     def entry(self) -> dict[str, Any]:
-        ledger, resting = self._ledger, self.is_resting()
+        ledger, pending = self._ledger, self.pending() if self.pending else None
+        resting, failed = pending == 0, len(ledger.failures) + ledger.forgotten_failures
+        unread = sum(entry.report.done for entry in list(self.account.inbox) if isinstance(entry, Arrival))
         self._rested = (self._rested or time.monotonic()) if resting else None
         failures = list(itertools.islice(ledger.failures.values(), _MOST_FAILURES))
         return {
             "id": self.account.id,
-            "label": cut(self._label),
+            "label": cut(self.label),
             "state": "finished" if resting else "running",
             "pool": self.engine.number,
-            "done": ledger.done,
-            "failed": len(ledger.failures) + ledger.forgotten_failures,
-            "total": ledger.feed.total,
+            "done": ledger.done + unread,
+            "failed": failed,
+            "total": ledger.feed.total if pending is None else ledger.done + failed + pending,
             "failures": [
                 {"index": each.index, "item": glance(each.item), "error": cut(headline(each.error))}
                 for each in failures

@@ -14,7 +14,7 @@ _INTERVAL = 0.2
 
 def _rate(count: int, seconds: float) -> str:
     rate = count / seconds
-    return f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.1f}/s" if rate >= 1 else f"{duration(1 / rate)} each"
+    return f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.1f}/s" if rate >= 1 else f"1 per {duration(1 / rate)}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -30,13 +30,14 @@ def _item(row: Row) -> str:
     return f"item {row['item_index']}" + (f" ({row['item']})" if row["item"] else "")
 
 
-def stalled(row: Row, seconds: float, place: str | None) -> Row:
+def stalled(row: Row, seconds: float, place: str | None, usual: float) -> Row:
     where = f", {place}" if place else ""
+    doubt = "" if usual else "If its items are meant to wait so long, nothing is wrong. "
     return _finding(
         "stalled",
         row,
         f"{_name(row)} has stalled on {_item(row)}{where}: no progress and no CPU use for {duration(seconds)}. "
-        "Look at its stack, and then restart it or cancel the job. A timeout would end such items.",
+        f"{doubt}Look at its stack, and then restart it or cancel the job. A timeout would end such items.",
     )
 
 

@@ -61,6 +61,10 @@ class Observer:
             [(row, gauges[row["id"]].private) for row in rows if row["id"] in gauges], devices, running
         )
         found += findings.stragglers(jobs, rows)
+        held_up = {each["worker"] for each in found if each["kind"] in ("stalled", "straggler")}
+        for job in jobs:
+            if any(row["job"] == job["id"] and row["id"] in held_up for row in rows):
+                job["seconds_left"] = None
         self._extend_history(rows)
         # The kernel's own observer has watched for longer.
         found += [each for each in state.get("findings", ()) if each["key"] not in {own["key"] for own in found}]
@@ -92,9 +96,8 @@ class Observer:
         return self._gauges
 
     def _check_stall(self, row: Row, entry: Row, page: Page, gauge: Gauge, jobs: list[Row]) -> list[Row]:
-        seconds = None
+        seconds, usual = None, next((job["item_seconds"] for job in jobs if job["id"] == row["job"]), 0)
         if row["role"] != "kernel" and row["state"] == "busy":
-            usual = next((job["item_seconds"] for job in jobs if job["id"] == row["job"]), 0)
             position = row["job"], row["item_index"], row["done"]
             told = entry["stalled"] and entry["stalled"]["item"] == row["item_index"]
             seconds = time.monotonic() - entry["stalled"]["since"] if told else None
@@ -107,7 +110,7 @@ class Observer:
             frames, cells = page.stacks.now(row["pid"], row["item_index"]), self._cells()
             own = [frame for frame in frames if frame.file in cells] or frames
             self._stall_places[row["id"]] = _place(own[0], cells) if own else None
-        return [findings.stalled(row, seconds, self._stall_places[row["id"]])]
+        return [findings.stalled(row, seconds, self._stall_places[row["id"]], usual)]
 
     def describe(self, frames: list[Frame]) -> list[str]:
         cells = self._cells()
