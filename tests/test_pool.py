@@ -47,6 +47,22 @@ def test_a_warm_pool_follows_definitions_and_data(kernel):
     kernel.run("del g\npm.map(f, range(4))", raises="NameError")
 
 
+def test_a_function_that_is_mapped_again_is_sent_as_it_is_now(kernel):
+    kernel.run("""
+        def helper(x): return x + offset
+        def f(x): return helper(abs(x))
+        def agree(): assert pm.map(f, [-1]) == pm.map(f, [-1]) == [f(-1)]
+        for offset in (0, 0.0, 5): agree()
+        abs = lambda x: x
+        agree()
+        helper.__code__ = (lambda x, y=2: x * y).__code__
+        for helper.__defaults__ in [(3,), (4,)]: agree()
+        offset = [1]
+        def helper(x): return x + offset[0]
+        for offset[0] in (7, 8): agree()
+    """)
+
+
 def test_a_warm_pool_follows_the_process_and_its_libraries(new_kernel):
     new_kernel.run("""
         import decimal, logging, numpy as np, pandas as pd, torch, warnings

@@ -35,7 +35,9 @@ class Notice:
     def withdraw(self, complete: bool, error: BaseException | None) -> None:
         if running.pop(self.account.id, None):
             state = "finished" if complete else "cancelled" if self.cancelled else "failed" if error else "stopped"
-            ended.append(self.entry() | {"state": state, "ended": self._rested or time.monotonic()})
+            entry = self.entry()
+            entry["state"], entry["ended"] = state, self._rested or time.monotonic()
+            ended.append(entry)
 
     def entry(self) -> dict[str, Any]:
         ledger, pending = self._ledger, self.pending() if self.pending else None

@@ -23,6 +23,7 @@ from parallel_magics.telemetry.lanes import UNCLAIMED, Lane, Stage
 from parallel_magics.worker.messages import Exited, Finish, Finished, Gpu, Hello, Initialized, Leave, Report, Run
 
 _MOST_FALSE_STARTS = 3  # for each worker, in a row
+_JUST_NOW = 0.01
 
 _numbers = itertools.count()
 engines: WeakSet["Engine"] = WeakSet()
@@ -49,14 +50,16 @@ class Engine:
         self._last_used = time.monotonic()
         engines.add(self)
 
-    def open(self, account: Account, size: int) -> None:
-        self.pump(0)  # a worker may have died while idle
+    def open(self, account: Account, size: int, chunks: list[plan.Chunk]) -> None:
+        if time.monotonic() - self.switchboard.last_pumped > _JUST_NOW:
+            self.pump(0)  # a worker may have died while idle
         with self._books():
             if self.broken and self.last_error:
                 account.inbox.append(self.last_error)
                 return
             self.accounts[account.id] = account
             self._resize(size)
+            self._submit(chunks)
 
     def resize(self, size: int) -> None:
         with self._books():
@@ -71,9 +74,12 @@ class Engine:
 
     def submit(self, chunks: list[plan.Chunk]) -> None:
         with self._books():
-            for chunk in chunks:
-                if chunk.job in self.accounts:
-                    self._handle(plan.Submitted(chunk))
+            self._submit(chunks)
+
+    def _submit(self, chunks: list[plan.Chunk]) -> None:
+        for chunk in chunks:
+            if chunk.job in self.accounts:
+                self._handle(plan.Submitted(chunk))
 
     def cancel(self, account: Account, first: int = 0) -> None:
         with self._books():

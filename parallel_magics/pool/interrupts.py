@@ -12,9 +12,17 @@ _PATIENCE = 0.25
 
 def _take_over(handler: Callable[..., object]) -> Any:
     """Returns the handler that was in force, or None where interrupts do not come to Python's."""
-    if threading.current_thread() is threading.main_thread() and callable(signals.getsignal(SIGINT)):
+    if _on_main_thread() and callable(signals.getsignal(SIGINT)):
         return signals.signal(SIGINT, handler)
     return None
+
+
+_patient: list["Patient"] = []
+_firm: list[list[Any]] = []  # for each uninterrupted block of the main thread, the interrupts that it holds
+
+
+def _on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
 
 
 class Uninterrupted:
@@ -22,16 +30,19 @@ class Uninterrupted:
 
     def __enter__(self) -> None:
         self._held: list[Any] = []
-        self._handler = _take_over(lambda *arguments: self._held.append(arguments))
+        self._handler: Any = None
+        if _patient and _on_main_thread():  # its handler looks at `_firm`, which saves two system calls
+            _firm.append(self._held)
+        else:
+            self._handler = _take_over(lambda *arguments: self._held.append(arguments))
 
     def __exit__(self, *_: object) -> None:
         if self._handler:
             signals.signal(SIGINT, self._handler)
-            if self._held:
-                self._handler(*self._held.pop())
-
-
-_patient: list["Patient"] = []
+        elif _firm and _firm[-1] is self._held:
+            _firm.pop()
+        for arguments in self._held[:2]:
+            (self._handler or _patient[-1].hold)(*arguments)
 
 
 class Patient:
@@ -43,12 +54,14 @@ class Patient:
     def __enter__(self) -> None:
         self.nudge: Callable[[], object] = bool
         self._held: Any = None
-        self._handler = _take_over(self._hold)
+        self._handler = _take_over(self.hold)
         if self._handler:
             _patient.append(self)
 
-    def _hold(self, *arguments: Any) -> None:
-        if self._held:
+    def hold(self, *arguments: Any) -> None:
+        if _firm:
+            _firm[-1].append(arguments)
+        elif self._held:
             self.deliver()
         else:
             self._held = arguments
@@ -71,6 +84,6 @@ class Patient:
 
 def checkpoint(nudge: Callable[[], object] = bool) -> None:
     """Should an interrupt come before the next checkpoint, `nudge` is called, to bring that one nearer."""
-    if _patient and threading.current_thread() is threading.main_thread():
+    if _patient and _on_main_thread():
         _patient[-1].nudge = nudge
         _patient[-1].deliver()

@@ -161,13 +161,13 @@ class ActiveJob:
     def attend(self) -> None:
         """Keep the workers fed. A consumer that spends long on one piece calls this now and then."""
         interrupts.checkpoint()
+        self._read_inbox()
+        if not (self.feed.slow and self.ledger.pieces and self._can_hand_over()):
+            self._supply.top_up()
         if not self._posted:
             self._posted = True
             self.notice.post()
             publisher.ring()
-        self._read_inbox()
-        if not (self.feed.slow and self.ledger.pieces and self._can_hand_over()):
-            self._supply.top_up()
         if self.feed.ended and self.feed.error is not None and not self.error:
             self._triage.on_feed_error()
         self._warn()
@@ -233,7 +233,8 @@ class ActiveJob:
             began = report.time - report.seconds
             between = max(began, report.last_began) if report.failure else report.time
             self._chart(worker.index, began, between, range(report.start, stop), False)
-            self._chart(worker.index, between, report.time, range(stop, report.start + count), True)
+            if report.failure:
+                self._chart(worker.index, between, report.time, range(stop, stop + 1), True)
         if report.halted:
             self._triage.stop(stop, None)
         if report.failure:
@@ -277,6 +278,8 @@ class ActiveJob:
 
     def ask(self, questions: dict[WorkerProcess, Any], final: bool = False) -> dict[WorkerProcess, Answer]:
         """Put a question to the task in each of these workers. Those that have died give no answer."""
+        if not questions:
+            return {}
         late = set(self.account.asked)  # they still owe an earlier one
         if not (questions := {worker: question for worker, question in questions.items() if worker not in late}):
             return {}

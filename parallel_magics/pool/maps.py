@@ -17,10 +17,13 @@ from parallel_magics.pool.ledger import Ledger
 from parallel_magics.pool.record import Job
 from parallel_magics.pool.serial import SerialJob
 from parallel_magics.transfer.names import Names
+from parallel_magics.transfer.repeats import share_function
 from parallel_magics.worker import resident
 from parallel_magics.worker.mapping import MapTask
 
 T = TypeVar("T")
+
+_EMPTY = Ledger(Feed(()))
 
 
 def map(fn: Callable[..., T], *iterables: Iterable[Any], **options: Any) -> list[T]:
@@ -109,7 +112,10 @@ class _Call(Job):
         self._label, roots = functions.label_of(self._fn, namespace)
         venue = default.venue_for(self._options)
         shared = venue.shared_data(namespace)
-        shared.add(roots, Names(frozenset(private), frozenset(), frozenset()) if private else None)
+        if private or venue.engine.setup:
+            shared.add(roots, Names(frozenset(private), frozenset(), frozenset()))
+        else:
+            share_function(shared, roots)
         code = self._fn.__code__ if type(self._fn) is FunctionType else None
         consumer = Consumer(self._label, self._ordered, self._window, code=code, bars=bars)
         task = MapTask(self._label, self._star, self._ledger.feed.stored)
@@ -137,7 +143,7 @@ class _Call(Job):
 
     def _let_go(self) -> None:
         """There is nothing left to run, so the last job need not keep the input and the function alive."""
-        self._ledger, self._fn, self._today = Ledger(Feed(())), None, lambda: None
+        self._ledger, self._fn, self._today = _EMPTY, None, lambda: None
 
 
 class _Map(_Call):

@@ -44,7 +44,7 @@ class Supply:
         if not self._again and (feed.ended or self.end < math.inf):
             return
         chunks, started = list[Chunk](), time.perf_counter()
-        wanted = self._pace.chunks_wanted - self._engine.chunks_of(self._account)
+        wanted = self._pace.chunks_wanted - (self._engine.chunks_of(self._account) if self.opened else 0)
         while self._again and len(chunks) <= wanted:
             index, attempt = self._again.popleft()
             if index < self.end:
@@ -76,10 +76,11 @@ class Supply:
     def _submit(self, chunks: list[Chunk]) -> None:
         if not chunks:
             return
-        if not self.opened:
+        if self.opened:
+            self._engine.submit(chunks)
+        else:
             self.opened = True
-            self._engine.open(self._account, self._pace.workers)
-        self._engine.submit(chunks)
+            self._engine.open(self._account, self._pace.workers, chunks)
         chunks.clear()
         modules = self._account.shared.own_modules[self._modules_checked :]
         self._modules_checked += len(modules)

@@ -7,12 +7,33 @@ import selectors
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from parallel_magics.pool.interrupts import Uninterrupted
 from parallel_magics.transfer.channel import Channel
+
+
+class _Books(Uninterrupted):
+    def __init__(self, owner: "Switchboard") -> None:
+        self._owner = owner
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._owner.turn.acquire()
+        self._owner.busy = True
+
+    def __exit__(self, *_: object) -> None:
+        owner = self._owner
+        try:
+            while owner.afterwards:
+                owner.afterwards.pop()()
+        finally:
+            owner.busy = False
+            owner.turn.notify_all()
+            owner.turn.release()
+            super().__exit__()
 
 
 class Switchboard:
@@ -24,27 +45,19 @@ class Switchboard:
         self.turn = threading.Condition(threading.RLock())
         self.last_pumped = 0.0
         self._polling = 0  # the thread that waits on the sockets
-        self._busy = False
-        self._afterwards: list[Callable[[], object]] = []
+        self.busy = False
+        self.afterwards: list[Callable[[], object]] = []
         self._bell: tuple[socket.socket, socket.socket] | None = None
 
-    @contextmanager
-    def books(self) -> Iterator[None]:
-        with self.turn, Uninterrupted():
-            self._busy = True
-            try:
-                yield
-                while self._afterwards:
-                    self._afterwards.pop()()
-            finally:
-                self._busy = False
-                self.turn.notify_all()
+    def books(self) -> "_Books":
+        """Inside this block the thread has the pool to itself, and no interrupt comes."""
+        return _Books(self)
 
     def soon(self, change: Callable[[], object]) -> None:
         """Change the books now, or, if this thread is in the middle of that, when it is done."""
         with self.turn:
-            if self._busy:
-                self._afterwards.append(change)
+            if self.busy:
+                self.afterwards.append(change)
                 return
             with self.books():
                 change()
@@ -52,7 +65,7 @@ class Switchboard:
     @property
     def reentered(self) -> bool:
         with self.turn:
-            return self._busy or self._polling == threading.get_ident()
+            return self.busy or self._polling == threading.get_ident()
 
     def connect(self, channel: Channel, owner: object) -> None:
         self._selector.register(channel.link, selectors.EVENT_READ, owner)

@@ -65,6 +65,12 @@ class SharedData:
         self._follow_modules(packed)
         return packed
 
+    def take_over(self, other: "SharedData") -> None:
+        """Start as a copy of other shared data, which has no segment."""
+        self.parcels, self.objects, self.known = other.parcels[:], other.objects[:], dict(other.known)
+        self.variables, self.libraries = dict(other.variables), set(other.libraries)
+        self.modules_seen, self.written = set(other.modules_seen), set(other.written)
+
     def forget_parcels(self) -> None:
         """No more workers will need them. What has come back can still be opened."""
         self.segment, self.parcels = Segment(), []

@@ -102,7 +102,8 @@ class ChunkRun:
             session.unchecked = session.has_run = True
             work.ready = stop - reporter.start - 1
             session.streams.begin(start, order.attempt)
-            reporter.describe(start)
+            if order.block == 1 or start == reporter.start:  # the courier follows longer blocks
+                reporter.describe(start)
             try:
                 lane.enter(Stage.RUNNING)
                 self._interruptible = True

@@ -50,11 +50,12 @@ class Recorder:
 
     def record(self, own_modules: dict[str, tuple[str, int]]) -> bytes:
         settings = {name: setting.read(sys.modules[name]) for name, setting in SETTINGS.items() if name in sys.modules}
+        environment: Any = cpython.raw_environment()
         now = Context(
             os.getcwd(),
             list(sys.path),
             list(sys.argv),
-            dict(cpython.raw_environment()),
+            self._last.environment if self._last and self._last.environment == environment else dict(environment),
             own_modules,
             sys.getrecursionlimit(),
             list(warnings.filters),

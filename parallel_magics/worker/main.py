@@ -58,7 +58,7 @@ def serve(launch: Launch, link: int, lifeline: int, page: int) -> None:
 
 class _Worker:
     def __init__(self, launch: Launch, channel: Channel, page: int, lifeline: int) -> None:
-        self._lifeline = lifeline
+        self._lifeline, self._posed = lifeline, False
         self._launch, self._channel, self._page = launch, channel, Page(page)
         self._courier = Courier(self._page)
         self._page.stacks.record_deaths()
@@ -106,7 +106,8 @@ class _Worker:
             capture.reset()
             displays.install()
             self._follower.follow(kernel, opening.threads)
-            importer.when_imported("multiprocessing", functools.partial(self._pose, opening.factories[1]))
+            if not self._posed:
+                importer.when_imported("multiprocessing", functools.partial(self._pose, opening.factories[1]))
         for module in GLOBAL_SOURCES:
             if not (self._home and module in self._home.seeded):
                 importer.when_imported(module, functools.partial(session.streams.add_global, module))
@@ -116,6 +117,7 @@ class _Worker:
 
     def _pose(self, kernel: int, library: object) -> None:
         multiprocessing_.pose_as_child(library, self._launch.number + 1, kernel, self._lifeline)
+        self._posed = True
 
     def _deactivate(self) -> None:
         if self._active:

@@ -66,7 +66,11 @@ def global_generator(module: str) -> Generator:
 
 
 def _digest(value: object) -> int:
-    data = value if isinstance(value, bytes) else pickle.dumps(value)
+    return _hash(value if isinstance(value, bytes) else pickle.dumps(value))
+
+
+@functools.lru_cache(maxsize=8)  # from one job to the next, a generator's state is often the same
+def _hash(data: bytes) -> int:
     return int.from_bytes(hashlib.sha1(data, usedforsecurity=False).digest()[:8])
 
 
