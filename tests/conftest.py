@@ -74,7 +74,7 @@ class Kernel:
             elif kind == "display_data":
                 shown[content.get("transient", {}).get("display_id")] = len(output.displays)
                 output.displays.append(content["data"])
-                output.order.append(content["data"]["text/plain"])
+                output.order.append(content["data"].get("text/plain", ""))
             elif kind == "update_display_data" and content["transient"]["display_id"] in shown:
                 output.displays[shown[content["transient"]["display_id"]]] = content["data"]
                 output.updates.append(content["data"])

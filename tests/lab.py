@@ -20,6 +20,11 @@ PANEL = "#parallel-magics-panel"
 _QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-gpu"]
 
 
+def in_state(state):
+    """On a slow machine, a worker that waits for the test may have come to count as stalled."""
+    return ":is([data-state=busy], [data-state=stalled])" if state == "busy" else f"[data-state={state}]"
+
+
 def launch_browser(playwright):
     return playwright.chromium.launch(executable_path=CHROMIUM, args=_QUIET_BROWSER)
 
@@ -146,7 +151,7 @@ class Lab:
         return self.page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.session.kernel.id")
 
     def workers(self, state=None):
-        return self.panel.locator(".pm-worker[data-role=pool]" + (f"[data-state={state}]" if state else ""))
+        return self.panel.locator(f".pm-worker[data-role=pool]{in_state(state) if state else ''}")
 
     def set_sidebar_width(self, pixels):
         box = self.panel.bounding_box()

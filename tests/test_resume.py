@@ -14,6 +14,12 @@ NOTES = """
 """
 
 
+@pytest.fixture(scope="module")
+def start_method():
+    """Resuming is the kernel's work, whichever way workers start."""
+    return "forkserver"
+
+
 def interrupted(kernel, code):
     sent = []
 
@@ -95,14 +101,15 @@ def test_a_stream_goes_on_from_where_it_stopped(kernel):
 
 def test_an_interrupt_spares_a_generator_or_says_that_it_did_not(kernel):
     kernel.run("""
+        hurry = False
         def source(pause):
-            for i in range(40):
+            for i in range(900):
                 i == 9 and print("now", flush=True)
-                time.sleep(pause if i == 9 else 0.03)
+                time.sleep(0 if i < 9 or hurry else pause)
                 yield i
     """)
     interrupted(kernel, "pm.map(abs, source(0.03))")
-    kernel.run("assert pm.last_job().resume() == list(range(40))")
+    kernel.run("hurry = True\nassert pm.last_job().resume() == list(range(900))\nhurry = False")
     interrupted(kernel, "pm.map(abs, source(600))")
     assert "cannot be read on" in kernel.run("pm.last_job().resume()", raises="ParallelError").message
     kernel.run("assert list(pm.last_job().results) == list(range(9))")

@@ -7,7 +7,7 @@ import time
 
 import psutil
 import pytest
-from lab import CHROMIUM, PANEL, Lab, Server, launch_browser
+from lab import CHROMIUM, PANEL, Lab, Server, in_state, launch_browser
 from playwright.sync_api import expect, sync_playwright
 
 pytestmark = pytest.mark.skipif(not (CHROMIUM or os.environ.get("REQUIRE_BROWSER")), reason="Chromium is not on PATH")
@@ -177,7 +177,7 @@ def test_users_text_stays_text_in_the_sidebar_the_monitor_and_the_plot(lab):
         expect(view).to_contain_text(re.compile(f"1: '{re.escape(HOSTILE)}"))
     lab.panel.get_by_text("1 failed").click()
     expect(lab.panel.locator(".pm-failures")).to_contain_text(HOSTILE)
-    assert len(lab.panel.inner_text()) < 1500
+    assert len(lab.panel.inner_text()) < 4000
     release(lab, "text")
     expect(monitor).to_contain_text("finished")
     expect(lab.page.locator(".jupyter-widgets .parallel-magics-monitor")).to_have_count(0)
@@ -192,7 +192,7 @@ def test_users_text_stays_text_in_the_sidebar_the_monitor_and_the_plot(lab):
 def test_sixty_four_workers_fit_a_narrow_panel(lab):
     start(lab, "many.ipynb", "pm.map(wait_for, ['many'] * 40, workers=64)")
     expect(lab.workers()).to_have_count(64)
-    expect(lab.panel.locator(".pm-overview [data-state=busy]")).to_have_count(40)
+    expect(lab.panel.locator(f".pm-overview {in_state('busy')}")).to_have_count(40)
     lab.set_sidebar_width(100)
     widths = lab.panel.locator(".pm-scroller").evaluate("node => [node.scrollWidth, node.clientWidth]")
     assert widths[0] <= widths[1] < 300

@@ -128,7 +128,7 @@ def test_findings_name_a_stall_a_straggler_and_a_leak(new_kernel):
         kept, seen = pm.per_worker(lambda: []), set()
         for _ in pm.imap(lambda _: len(b"x" * 9_000_000) and time.sleep(0.1), range(140), workers=2):
             seen.update(each["kind"] for each in pm.snapshot()["findings"])
-        assert not seen
+        assert not seen, seen
         for _ in pm.imap(lambda _: kept().append(b"x" * 5_000_000) or time.sleep(0.1), range(400), workers=1):
             if found := pm.snapshot()["findings"]: break
         assert [each["kind"] for each in found] == ["memory-growth"] and "Worker 0's memory climbs" in found[0]["text"]

@@ -224,6 +224,8 @@ class Engine:
         worker.done += report.done
         worker.worked, worker.resident, self._false_starts = True, report.findings.resident, 0
         failed = report.failure is not None
+        if report.ended or report.done or failed:
+            worker.stalled = None
         if report.unloaded is not None:
             for lost in self._handle(plan.Abandoned(place)):
                 if account:

@@ -278,8 +278,6 @@ class ActiveJob:
 
     def ask(self, questions: dict[WorkerProcess, Any], final: bool = False) -> dict[WorkerProcess, Answer]:
         """Put a question to the task in each of these workers. Those that have died give no answer."""
-        if not questions:
-            return {}
         late = set(self.account.asked)  # they still owe an earlier one
         if not (questions := {worker: question for worker, question in questions.items() if worker not in late}):
             return {}

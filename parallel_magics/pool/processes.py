@@ -98,7 +98,7 @@ class WorkerProcess:
         self.done = 0
         self.worked = False  # it has taken up a chunk
         self.resident = False  # it holds `per_worker` state
-        self.stalled: dict[str, Any] | None = None  # on which item, and since when
+        self.stalled: dict[str, Any] | None = None  # in which job and item, and since when
         self.ended: tuple[float, str] | None = None  # when it died, and of what
         self.expiry: list[Frame] = []  # its stack when an item last timed out
         self.closed: list[int] = []  # jobs that have ended, which it learns with its next chunk

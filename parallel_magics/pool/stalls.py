@@ -37,7 +37,9 @@ class StallWatch:
             if seconds and not worker.stalled:
                 account.inbox.append(Stall(item, index, stage, seconds, worker.stack(item or 0)))
             worker.stalled = (
-                (worker.stalled or {"item": item, "since": time.monotonic() - seconds}) if seconds else None
+                (worker.stalled or {"job": account.id, "item": item, "since": time.monotonic() - seconds})
+                if seconds
+                else None
             )
         if workers and all(worker.stalled for worker in workers.values()):
             self._tell_those_that_wait(workers[min(workers)], running, accounts)

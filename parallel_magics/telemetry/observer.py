@@ -99,7 +99,7 @@ class Observer:
         seconds, usual = None, next((job["item_seconds"] for job in jobs if job["id"] == row["job"]), 0)
         if row["role"] != "kernel" and row["state"] == "busy":
             position = row["job"], row["item_index"], row["done"]
-            told = entry["stalled"] and entry["stalled"]["item"] == row["item_index"]
+            told = entry["stalled"] and (entry["stalled"]["job"], entry["stalled"]["item"]) == position[:2]
             seconds = time.monotonic() - entry["stalled"]["since"] if told else None
             seconds = seconds or gauge.stillness.stalled_for(row["pid"], position, usual)
         if not seconds:
