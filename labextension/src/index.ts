@@ -105,7 +105,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
       panel.update();
     });
     void registry?.load(PLUGIN).then(settings => {
-      const apply = () => (model.seconds = settings.get('refreshSeconds').composite as number);
+      const apply = () => (model.seconds = (settings.get('refreshSeconds').user as number | undefined) ?? null);
       settings.changed.connect(apply);
       apply();
     });

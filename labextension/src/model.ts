@@ -34,6 +34,7 @@ export class MonitorModel extends VDomModel {
 
   private _visible = false;
   private _epoch = 0;
+  private _seconds: number | null = null;
   private readonly _poll = new Poll({
     auto: false,
     factory: () => this._refresh(),
@@ -59,9 +60,16 @@ export class MonitorModel extends VDomModel {
     this.stateChanged.emit();
   }
 
-  set seconds(seconds: number) {
-    this._poll.frequency = { interval: 1000 * seconds, max: 60_000, backoff: false };
+  /** Null leaves it to us: an update costs more with more workers, so they then come less often. */
+  set seconds(seconds: number | null) {
+    this._seconds = seconds;
+    this._pace();
     this._soon();
+  }
+
+  private _pace(): void {
+    const seconds = this._seconds ?? Math.max(2, (this.snapshot?.workers.length ?? 0) / 6);
+    this._poll.frequency = { interval: 1000 * Math.min(60, seconds), max: 60_000, backoff: false };
   }
 
   follow(session: ISessionContext | null): void {
@@ -168,6 +176,7 @@ export class MonitorModel extends VDomModel {
     if (epoch === this._epoch) {
       this.snapshot = snapshot;
       this.trouble = trouble;
+      this._pace();
       this.stateChanged.emit();
     }
   }
