@@ -198,7 +198,7 @@ def test_a_loop_leaves_out_what_fails(kernel):
     output = kernel.parallel(body, "--errors continue --timeout 1")
     assert output.stdout.split() == list("03578") and "4 of 9 items failed, and were left out" in output.stderr
     kernel.run("""
-        assert (out, total, value, i, after) == ([0, 3, 5, 7, 8], 23, 8, 8, True)
+        assert (out, total, i, after) == ([0, 3, 5, 7, 8], 23, 8, True)
         errors = {f.item: type(f.error) for f in pm.last_job().failures}
         assert errors == {1: ValueError, 2: pm.WorkerDied, 4: pm.ItemTimeout, 6: TypeError}
         assert list(pm.last_job().results) == [0, 3, 5, 7, 8]

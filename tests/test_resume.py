@@ -204,7 +204,7 @@ def test_a_cell_that_caught_the_error_is_not_run_twice(kernel):
     kernel.parallel(
         "out = []\ntry:\n    for i in range(3): out.append(helper(i))\nexcept Exception: pass\nout.append(9)"
     )
-    kernel.run("helper = abs\npm.last_job().resume()\nassert out == [-1, 9, 1, 2]")
+    kernel.run("helper = lambda i: 1\npm.last_job().resume()\nassert out == [-1, 9, 1, 1]")
 
 
 def test_iterations_that_were_left_out_can_be_made_up(kernel):

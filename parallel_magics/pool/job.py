@@ -35,7 +35,7 @@ from parallel_magics.worker.messages import Change, Findings, Opening
 from parallel_magics.worker.session import Task
 
 _POLL = 0.1  # the longest wait without a look at the progress bar
-_HURRIED_SECONDS = 0.15  # for an answer, after an interrupt: a worker may be busy with another job
+_HURRIED_SECONDS = 0.3  # for an answer, after an interrupt: a worker may be busy with another job
 _MOST_STALLS_TOLD = 5
 _recorder = Recorder()
 
