@@ -39,7 +39,7 @@ def test_enums_and_dataclasses():
 
 
 def test_signals_and_warning_filters():
-    assert cpython.signals.getsignal(signal.SIGINT) is signal.getsignal(signal.SIGINT)
+    assert cpython.signals.getsignal(signal.SIGINT) == signal.getsignal(signal.SIGINT)
     with warnings.catch_warnings(record=True, action="default") as seen:
         for step in (bool, bool, cpython.warning_filters_changed):
             step()

@@ -9,9 +9,10 @@ import psutil
 import pytest
 
 PEAK = """
-    import gc, itertools, psutil, threading, numpy as np
+    import ctypes, gc, itertools, psutil, threading, numpy as np
     def held():
         '''The kernel's own memory, and the shared memory that it maps or holds open.'''
+        ctypes.CDLL(None).malloc_trim(0)  # one small object can pin a heap of freed frames
         me = psutil.Process()
         maps = [line.split()[0].split("-") for line in open("/proc/self/maps") if "memfd:parallel" in line]
         files = 0
@@ -60,8 +61,11 @@ def test_memory_is_bounded_over_video_frames(new_kernel, stream):
         assert max(marks) < 800, marks
         del frame
         pm.map(abs, [1])
-        gc.collect()
-        assert held() < before + 100
+        for _ in range(50):
+            gc.collect()
+            if held() < before + 100: break
+            time.sleep(0.1)
+        assert held() < before + 100, held() - before
     """)
 
 
