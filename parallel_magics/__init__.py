@@ -20,6 +20,8 @@ from parallel_magics.worker.resident import current_worker, per_worker
 if TYPE_CHECKING:
     from parallel_magics.dropins.executor import Executor
     from parallel_magics.dropins.pool import Pool
+    from parallel_magics.loaders.diagnosis import diagnose
+    from parallel_magics.loaders.wrap import loader
 # Workers seldom need the kernel's half of the package, and start a fifth sooner without it.
 if TYPE_CHECKING or "parallel_magics_launcher" not in sys._xoptions:
     from parallel_magics.pool.maps import imap, map, starmap
@@ -29,7 +31,9 @@ if TYPE_CHECKING or "parallel_magics_launcher" not in sys._xoptions:
 _ON_FIRST_USE = {
     "Executor": "dropins.executor",
     "Pool": "dropins.pool",
+    "diagnose": "loaders.diagnosis",
     "last_job": "pool.record",
+    "loader": "loaders.wrap",
     "snapshot": "pool.publisher",
     **dict.fromkeys(("imap", "map", "starmap"), "pool.maps"),
 }
@@ -47,8 +51,10 @@ __all__ = [
     "UnsafeLoop",
     "WorkerDied",
     "current_worker",
+    "diagnose",
     "imap",
     "last_job",
+    "loader",
     "map",
     "per_worker",
     "snapshot",
@@ -67,8 +73,12 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
+    from parallel_magics.loaders import posting
+    from parallel_magics.loaders.watch import watcher
     from parallel_magics.notebook.magics import ParallelMagics
     from parallel_magics.pool.publisher import publisher
 
     publisher.start()
+    watcher.start()
+    posting.start()
     shell.register_magics(ParallelMagics)

@@ -76,7 +76,7 @@ def shared_mapping(address: int) -> tuple[str | None, int, int] | None:
     for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines() if LINUX else ():
         span, modes, offset, _, inode, *name = line.split(maxsplit=5)
         start, end = (int(bound, 16) for bound in span.split("-"))
-        if start <= address < end and modes[3] == "s":
+        if start <= address < end and modes[3] == "s" and not line.endswith("/memfd:parallel-magics (deleted)"):
             held = Path(f"/proc/{os.getpid()}/fd")  # a file that has been deleted may still be open
             for path in [*name, *map(str, held.iterdir())]:
                 with suppress(OSError):
@@ -201,6 +201,13 @@ def unbuffer_c_stdout() -> None:
     """Make `printf` write at once, so that its text belongs to the item that is running."""
     stream = ctypes.c_void_p.in_dll(_libc, "stdout" if sys.platform == "linux" else "__stdoutp")
     _libc.setvbuf(stream, None, 2, 0)  # 2 is _IONBF
+
+
+def keep_freed_memory() -> None:
+    """A loader's worker frees a batch of samples and at once needs as much again. glibc would fault it in anew."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
+        _libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
 
 
 def default_start_method() -> str:

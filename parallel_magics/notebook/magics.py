@@ -1,4 +1,4 @@
-"""`%%parallel`, `%parallel`, `%workers` and `%monitor`."""
+"""`%%parallel`, `%parallel`, `%workers`, `%loaders` and `%monitor`."""
 
 import ast
 import inspect
@@ -23,7 +23,7 @@ from parallel_magics.errors import hide_our_frames
 from parallel_magics.loops import cell
 from parallel_magics.loops.explain import explain
 from parallel_magics.loops.usage import usage
-from parallel_magics.notebook import arguments, monitor, workers
+from parallel_magics.notebook import arguments, loaders, monitor, workers
 from parallel_magics.options import LoopOptions
 from parallel_magics.pool import default
 
@@ -124,6 +124,16 @@ class ParallelMagics(Magics):
         except BaseException as error:
             hide_our_frames(error)
             raise
+
+    @line_magic
+    def loaders(self, line: str) -> None:
+        """Report on the torch and fastai loaders seen so far, or switch the watching of them.
+
+        %loaders [report]    each one's throughput and verdict
+        %loaders off
+        %loaders on          the default
+        """
+        print(loaders.command(line))
 
     @line_magic
     def monitor(self, line: str) -> None:

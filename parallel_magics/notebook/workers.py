@@ -27,6 +27,8 @@ def command(line: str) -> str:
     if name == "stacks":
         return _stacks()
     given = arguments.parse(f"%workers {name}", rest, {key: FLAGS[key] for key in ("workers", "gpus", "threads")})
+    from parallel_magics.loaders.crew import crew
+
     pool = default.pool
     if name == "restart":
         size = None if "gpus" in given else len(pool.venue(Options()).engine.workers) or None
@@ -34,6 +36,7 @@ def command(line: str) -> str:
         gpus.resolve(given["gpus"])  # a mistake must not cost the workers their state
     if name in ("stop", "restart"):
         pool.stop()
+        crew.dismiss_idle()
     if name in ("start", "restart"):
         pool.start(Options(**given))
     rows = [row for engine in pool.engines for row in engine.survey(_row)]

@@ -17,7 +17,7 @@ from parallel_magics.pool import pages
 from parallel_magics.pool import scheduler as plan
 from parallel_magics.pool.accounts import Account, Answer, Arrival, Loss, Setup
 from parallel_magics.pool.keeper import start_keeper
-from parallel_magics.pool.processes import Launcher, WorkerProcess
+from parallel_magics.pool.processes import Launcher, WorkerProcess, fork_safe
 from parallel_magics.pool.switchboard import Switchboard
 from parallel_magics.telemetry.lanes import UNCLAIMED, Lane, Stage
 from parallel_magics.worker.messages import Exited, Finish, Finished, Gpu, Hello, Initialized, Leave, Report, Run
@@ -353,7 +353,7 @@ class Engine:
                 self.switchboard.connect(self.launcher.channel, self.launcher)
                 start_keeper(self, self.launcher)
             gpu = self.gpus[index % len(self.gpus)] if self.gpus else None
-            worker = self.workers[index] = WorkerProcess(index, self.launcher, libraries, gpu)
+            worker = self.workers[index] = WorkerProcess(index, self.launcher, fork_safe(libraries), gpu)
         except (OSError, ValueError) as error:
             cure = " Ask for fewer workers." if isinstance(error, OSError) else ""
             self._shut_down(ParallelError(f"Worker {index} cannot start: {error}.{cure}"))

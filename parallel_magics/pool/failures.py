@@ -48,7 +48,7 @@ def describe_stack(frames: list[Frame], most: int = _MOST_FRAMES) -> list[str]:
     return lines if len(lines) <= most else [*lines[: most // 2], "  ...", *lines[-most // 2 :]]
 
 
-def _located(opening: str, frames: list[Frame], *advice: str, exact: bool = True) -> str:
+def located(opening: str, frames: list[Frame], *advice: str, exact: bool = True) -> str:
     """`opening`, the user's own innermost line, and the whole stack."""
     if frames:
         own = next((frame for frame in frames if not is_library_file(frame.file)), frames[0])
@@ -59,33 +59,33 @@ def _located(opening: str, frames: list[Frame], *advice: str, exact: bool = True
 def lost(loss: Loss, item: object) -> ParallelError:
     name, how = describe_item(loss.items.start, item), f"{loss.cause}{_WHILE.get(loss.stage, '')}"
     if loss.cause is None:
-        return ItemTimeout(_located(f"{name} ran past its timeout of {loss.chunk.timeout:g} s", loss.frames))
+        return ItemTimeout(located(f"{name} ran past its timeout of {loss.chunk.timeout:g} s", loss.frames))
     advice = {
         OUT_OF_MEMORY: ["Use fewer workers, or smaller items."],
         "SIGKILL": ["Another process may have sent it, for example to free memory."],
     }.get(loss.cause, [])
     opening = f"{name} killed worker {loss.worker}" if loss.stage is not Stage.SHARED else f"Worker {loss.worker} ended"
-    return WorkerDied(_located(f"{opening} with {how}", loss.frames, *advice, exact=loss.exact))
+    return WorkerDied(located(f"{opening} with {how}", loss.frames, *advice, exact=loss.exact))
 
 
 def exited(leaving: SystemExit, index: int, item: object, worker: int) -> WorkerDied:
     """Raised as it is, it would end the user's own program."""
     frames = [Frame(each.file, each.line, each.function) for each in tracebacks.describe(leaving.__traceback__)]
     opening = f"{describe_item(index, item)} called sys.exit({leaving.code!r}) in worker {worker}"
-    return WorkerDied(_located(opening, frames[::-1]))
+    return WorkerDied(located(opening, frames[::-1]))
 
 
 def stalled(stall: Stall, item: list[object], resumable: bool) -> str:
     if stall.foreign:
         opening = f"This job waits, since every worker has stalled in another job. Worker {stall.worker} is"
-        return _located(
+        return located(
             f"{opening} on its item {stall.item}", stall.frames, "Drop that stream, or use %workers restart."
         )
     what = "It is still starting" if stall.item is None else f"It is on {describe_item(stall.item, *item or [...])}"
     opening = f"Worker {stall.worker} has stalled: no progress and no CPU use for {duration(stall.seconds)}."
     advice = "The job goes on. An interrupt keeps what has finished; timeout=S ends such items." if resumable else ""
     during = _WHILE.get(stall.stage, "") if stall.item is not None and stall.stage is not Stage.RESULTS else ""
-    return _located(f"{opening} {what}{during}", stall.frames, advice).rstrip()
+    return located(f"{opening} {what}{during}", stall.frames, advice).rstrip()
 
 
 def advise_resume(error: Any, done: int, total: int | None, is_loop: bool, lasted: bool) -> None:

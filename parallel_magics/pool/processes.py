@@ -26,7 +26,7 @@ gc.disable()
 sys.path[:] = sys.argv[2:]
 from parallel_magics.worker.launcher import serve
 serve(int(sys.argv[1]))"""
-_serials = itertools.count()
+new_serial = itertools.count().__next__
 
 
 def start_method() -> str:
@@ -34,6 +34,10 @@ def start_method() -> str:
     if method not in ("forkserver", "spawn"):
         raise ValueError(f"{START_METHOD_VARIABLE} must be forkserver or spawn, not {method!r}")
     return method
+
+
+def fork_safe(libraries: Collection[str]) -> list[str]:
+    return [name for name in _FORK_SAFE if name in libraries]
 
 
 def _describe_exit(code: int) -> str:
@@ -91,8 +95,8 @@ class Launcher:
 
 
 class WorkerProcess:
-    def __init__(self, index: int, launcher: Launcher, libraries: Collection[str], gpu: Gpu | None) -> None:
-        self.index, self.serial, self.gpu = index, next(_serials), gpu
+    def __init__(self, index: int, launcher: Launcher, preload: Collection[str], gpu: Gpu | None) -> None:
+        self.index, self.serial, self.gpu = index, new_serial(), gpu
         self.pid: int | None = None  # until it says hello
         self.ready = False  # it can take chunks
         self.done = 0
@@ -103,8 +107,7 @@ class WorkerProcess:
         self.expiry: list[Frame] = []  # its stack when an item last timed out
         self.closed: list[int] = []  # jobs that have ended, which it learns with its next chunk
         self.shares: dict[int, int] = {}  # for each job that it has open, how many parcels it has been sent
-        preload = tuple(name for name in _FORK_SAFE if name in libraries)
-        request = Launch(self.serial, start_method(), preload, index, gpu)
+        request = Launch(self.serial, start_method(), tuple(preload), index, gpu)
         ours, theirs = socket.socketpair()
         life, self._lifeline = map(Segment, os.pipe())
         self.page = pages.new_page(str(self.serial))

@@ -7,8 +7,9 @@ import select
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from parallel_magics.errors import ParallelError
 from parallel_magics.pool import bulletin, pages
@@ -29,8 +30,16 @@ _DEAD_SECONDS = 60  # for which a dead worker keeps its row
 _CANCELLED = "The job was cancelled from the monitor. What had finished is in pm.last_job(), which can resume it."
 
 
+class Posting(NamedTuple):
+    loaders: list[dict[str, Any]]
+    workers: list[dict[str, Any]]
+    pages: dict[str, Page]
+
+
 class Publisher:
     def __init__(self) -> None:
+        self.post_loaders: Callable[[], Posting] = lambda: Posting([], [], {})  # the layer above sets it
+        self._posting = self.post_loaders()
         self._lock = threading.RLock()
         self._tried = False
         self._page: Page | None = None
@@ -89,7 +98,7 @@ class Publisher:
         waiter = select.poll()
         waiter.register(control, select.POLLIN)
         while True:
-            active = self._rung or bulletin.running
+            active = self._rung or bulletin.running or self._is_loading()
             if waiter.poll(1000 * max(0, (written + _QUICKEST if active else next_round) - time.monotonic())):
                 with suppress(BlockingIOError):
                     for request in os.read(control, 1 << 16).split():
@@ -101,9 +110,13 @@ class Publisher:
                 if written >= next_round:
                     next_round = written + _ROUND
                     page.write_figures(figures := own_figures())
-                    if figures or any(engine.workers for engine in list(engines)) or self._seen["findings"]:
+                    busy = any(engine.workers for engine in list(engines)) or self._is_loading()
+                    if figures or busy or self._seen["findings"]:
                         self._observe(thorough=False)
                 self._publish(board)
+
+    def _is_loading(self) -> bool:
+        return any(loader["running"] for loader in self._posting.loaders)
 
     def _serve(self, request: bytes, page: Page) -> None:
         with suppress(ValueError):
@@ -130,7 +143,9 @@ class Publisher:
         ]
         jobs = [*(notice.entry() for notice in list(bulletin.running.values())[:20]), *list(bulletin.ended)]
         jobs.sort(key=lambda job: (job["state"] != "running", -job["id"]))
-        return {"format": FORMAT, "pid": os.getpid(), "jobs": jobs, "workers": workers}
+        self._posting = posting = self.post_loaders()
+        workers += posting.workers
+        return {"format": FORMAT, "pid": os.getpid(), "jobs": jobs, "workers": workers, "loaders": posting.loaders}
 
     def _observe(self, thorough: bool) -> dict[str, Any]:
         from parallel_magics.telemetry.observer import Observer
@@ -143,7 +158,7 @@ class Publisher:
         known = {
             str(worker.serial): worker.page for engine in list(engines) for worker in list(engine.workers.values())
         }
-        snapshot = self._observer.snapshot(state, known | {KERNEL: self._page}, thorough)
+        snapshot = self._observer.snapshot(state, known | self._posting.pages | {KERNEL: self._page}, thorough)
         lasting = [each for each in snapshot["findings"] if each["kind"] not in ("stalled", "straggler")]
         self._seen = {"findings": lasting, "history": snapshot["history"]}
         return snapshot

@@ -50,14 +50,15 @@ class KernelView:
         names = {KERNEL, *(str(each["id"]) for each in self._state["workers"] if str(each["id"]).isdecimal())}
         for name in self._pages.keys() - names:
             self._pages.pop(name).close()
-            self._processes.pop(name, None)
+        pids = {each["id"]: each["pid"] for each in self._state["workers"] if each["id"] not in names}  # with no page
+        self._processes = {name: each for name, each in self._processes.items() if name in names or name in pids}
         for name in names - self._pages.keys():
             with suppress(OSError):
                 self._pages[name] = self._board.open_page(name)
-        for name, page in self._pages.items():
-            if name not in self._processes and page.pid and _descends(page.pid, self._state["pid"]):
+        for name, own in (pids | {name: page.pid for name, page in self._pages.items()}).items():
+            if name not in self._processes and own and _descends(own, self._state["pid"]):
                 with suppress(psutil.Error):
-                    self._processes[name] = psutil.Process(page.pid)
+                    self._processes[name] = psutil.Process(own)
 
     def _find_board(self, connection_file: str, pid: int | None) -> None:
         for board in Board.all_of(connection_file) if connection_file and pid else ():
@@ -107,7 +108,7 @@ class KernelView:
         return self._observer.describe(page.stacks.now(pid, lane.running)) if lane else []
 
     def restart(self, name: str) -> list[str]:
-        if name == KERNEL:
+        if not any(each["id"] == name and each["role"] == "pool" for each in self._state["workers"]):
             raise Gone
         pid, page = self._living(name)
         page.mark_restart()
@@ -119,7 +120,7 @@ class KernelView:
         if not any(str(each["id"]) == job and each["state"] == "running" for each in self._state["jobs"]):
             raise Gone
         if not self._ask_kernel("cancel", int(job)):
-            for name in self._pages.keys() - {KERNEL}:
+            for name in [each["id"] for each in self._state["workers"] if each["role"] == "pool"]:
                 with suppress(Gone):
                     pid, page = self._living(name)
                     for lane in page.lanes:

@@ -23,7 +23,9 @@ def _finding(kind: str, row: Row, text: str, about: object = "") -> Row:
 
 
 def _name(row: Row) -> str:
-    return "The kernel" if row["role"] == "kernel" else f"Worker {row['index']}"
+    if row["role"] == "kernel":
+        return "The kernel"
+    return f"{'Loader worker' if row['role'] == 'loader' else 'Worker'} {row['index']}"
 
 
 def _item(row: Row) -> str:
@@ -38,6 +40,21 @@ def stalled(row: Row, seconds: float, place: str | None, usual: float) -> Row:
         row,
         f"{_name(row)} has stalled on {_item(row)}{where}: no progress and no CPU use for {duration(seconds)}. "
         f"{doubt}Look at its stack, and then restart it or cancel the job. A timeout would end such items.",
+    )
+
+
+def loader_stalled(loader: Row, row: Row, seconds: float, place: str | None) -> Row:
+    where = "".join(f", {part}" for part in (row["item"] and f"on {row['item']}", place) if part)
+    cure = (
+        "Interrupt the cell, and look at that sample with num_workers=0."
+        if loader["ours"]
+        else f"A fork inherits the kernel's locks without its threads. Use `{loader['call']}`, which does not fork it."
+    )
+    return _finding(
+        "stalled",
+        row,
+        f"`{loader['name']}` has stalled. It waits for worker {row['index']}, which has made no progress and used "
+        f"no CPU for {duration(seconds)}{where}. {cure}",
     )
 
 
@@ -66,16 +83,17 @@ class MemoryWatch:
         self._trends: dict[tuple[str, str | None], Trend] = {}
         self._unused_since: dict[tuple[str, str], float] = {}
 
-    def look(self, rows: list[tuple[Row, int]], gpus: list[Row], collecting: bool) -> list[Row]:
+    def look(self, rows: list[tuple[Row, int]], gpus: list[Row], collecting: bool, loaders: list[Row]) -> list[Row]:
         """Each row comes with its private memory. `collecting` says that a job is bringing results to the kernel."""
         now, found, names = time.monotonic(), [], {gpu["uuid"]: f"GPU {gpu['index']}" for gpu in gpus}
         trends, self._trends = self._trends, {}
         unused, self._unused_since = self._unused_since, {}
+        steps = sum(loader["total_batches"] for loader in loaders)  # the kernel's items
         for row, private in rows:
             held = {each["uuid"] or "": each["memory_bytes"] for each in row["gpus"] if each["memory_bytes"]}
             for uuid, memory in {None: private, **held}.items():
                 trend = self._trends[row["id"], uuid] = trends.get((row["id"], uuid)) or Trend()
-                trend.add(Point(now, memory, row["done"] or 0))
+                trend.add(Point(now, memory, steps if row["role"] == "kernel" else row["done"] or 0))
                 found += _climbing(row, trend, None if uuid is None else names.get(uuid, "the GPU"), collecting)
             for each in row["gpus"]:
                 if each["unused"] and (each["memory_bytes"] or 0) < _LARGEST_CONTEXT:
@@ -98,7 +116,9 @@ def _climbing(row: Row, trend: Trend, gpu: str | None, collecting: bool) -> list
     elif row["role"] == "kernel":
         cure = "If that is not meant, look for a list or cache that keeps growing."
     what = f"memory on {gpu}" if gpu else "memory"
-    text = f"{_name(row)}'s {what} climbs steadily: {size(climb.growth)} in {duration(climb.seconds)}. {cure}"
+    each = climb.growth / climb.items / 1e6 if row["role"] == "kernel" and climb.items >= _LEAST_ITEMS else None
+    amount = f"{size(climb.growth)} in {duration(climb.seconds)}" + (f", {each:.3g} MB with each step" if each else "")
+    text = f"{_name(row)}'s {what} climbs steadily: {amount}. {cure}"
     return [_finding("gpu-memory-growth" if gpu else "memory-growth", row, text, gpu)]
 
 

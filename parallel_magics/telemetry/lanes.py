@@ -56,6 +56,10 @@ class Lane:
     def job(self) -> int:
         return self.cells[_JOB]
 
+    def assign(self, job: int) -> None:
+        """A loader's worker has one lane, and works only for the epoch that the kernel has written here."""
+        self.cells[_JOB] = job
+
     def reset(self, job: int, stop: int) -> None:
         cells = self.cells
         cells[_JOB] = job

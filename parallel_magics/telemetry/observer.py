@@ -35,7 +35,7 @@ class Observer:
         self._cells = cells
         self._gauges: dict[str, Gauge] = {}
         self._memory = MemoryWatch()
-        self._stall_places: dict[str, str | None] = {}
+        self._stall_stacks: dict[str, list[Frame]] = {}
         self._history: deque[Row] = deque(maxlen=int(HISTORY_SECONDS / STEP))
         self._counts: tuple[float, dict[str, int]] = 0.0, {}
         self._credit, self._looked = 0.0, 0.0
@@ -49,23 +49,26 @@ class Observer:
             {"uuid": uuid, "index": number, "name": name, "used_bytes": used, "total_bytes": total, "utilization": load}
             for uuid, number, name, used, total, load, _ in gpus.devices
         ]
-        rows, found = [], []
+        rows, found, loaders = [], [], [dict(each) for each in state.get("loaders", ())]
         for entry in entries:
             gauge, page = gauges.get(entry["id"]), pages.get(entry["id"])
             rows.append(row := _row(entry, page, gauge))
-            if gauge and page:
-                row["gpus"] = gpus.of(gauge.process.pid, page.figures())
-                found += self._check_stall(row, entry, page, gauge, jobs)
+            if gauge:
+                row["gpus"] = gpus.of(gauge.process.pid, page.figures() if page else {})
+                if row["role"] == "pool" and page:
+                    found += self._check_stall(row, entry, page, gauge, jobs)
+        for loader in loaders:
+            found += self._check_loader(loader, [row for row in rows if row["loader"] == loader["id"]], pages)
         running = any(job["state"] == "running" for job in jobs)
         found += self._memory.look(
-            [(row, gauges[row["id"]].private) for row in rows if row["id"] in gauges], devices, running
+            [(row, gauges[row["id"]].private) for row in rows if row["id"] in gauges], devices, running, loaders
         )
         found += findings.stragglers(jobs, rows)
         held_up = {each["worker"] for each in found if each["kind"] in ("stalled", "straggler")}
         for job in jobs:
             if any(row["job"] == job["id"] and row["id"] in held_up for row in rows):
                 job["seconds_left"] = None
-        self._extend_history(rows)
+        self._extend_history(rows, loaders)
         # The kernel's own observer has watched for longer.
         found += [each for each in state.get("findings", ()) if each["key"] not in {own["key"] for own in found}]
         history = state.get("history", [])
@@ -73,7 +76,14 @@ class Observer:
             point for point in self._history if not history or point["time"] > history[-1]["time"] + STEP
         ]
         history = [point for point in history if point["time"] > time.time() - HISTORY_SECONDS]
-        return {"jobs": jobs, "workers": rows, "gpus": devices, "loaders": [], "findings": found, "history": history}
+        return {
+            "jobs": jobs,
+            "workers": rows,
+            "gpus": devices,
+            "loaders": loaders,
+            "findings": found,
+            "history": history,
+        }
 
     def _read_gauges(self, entries: list[Row], pages: Mapping[str, Page], thorough: bool) -> dict[str, Gauge]:
         """Those of the processes that live."""
@@ -92,25 +102,48 @@ class Observer:
                 with suppress(psutil.Error):
                     gauge.read_shares()
                 self._credit -= 0 if thorough else time.thread_time() - started
-        self._stall_places = {key: place for key, place in self._stall_places.items() if key in self._gauges}
+        self._stall_stacks = {key: frames for key, frames in self._stall_stacks.items() if key in self._gauges}
         return self._gauges
 
     def _check_stall(self, row: Row, entry: Row, page: Page, gauge: Gauge, jobs: list[Row]) -> list[Row]:
         seconds, usual = None, next((job["item_seconds"] for job in jobs if job["id"] == row["job"]), 0)
-        if row["role"] != "kernel" and row["state"] == "busy":
+        if row["state"] == "busy":
             position = row["job"], row["item_index"], row["done"]
             told = entry["stalled"] and (entry["stalled"]["job"], entry["stalled"]["item"]) == position[:2]
             seconds = time.monotonic() - entry["stalled"]["since"] if told else None
             seconds = seconds or gauge.stillness.stalled_for(row["pid"], position, usual)
         if not seconds:
-            self._stall_places.pop(row["id"], None)
+            self._stall_stacks.pop(row["id"], None)
             return []
+        return [findings.stalled(row, seconds, self._stall_place(row, page), usual)]
+
+    def _stall_place(self, row: Row, page: Page | None) -> str | None:
+        """Mark the row as stalled. Its stack is asked for once."""
         row["state"] = "stalled"
-        if row["id"] not in self._stall_places:
-            frames, cells = page.stacks.now(row["pid"], row["item_index"]), self._cells()
-            own = [frame for frame in frames if frame.file in cells] or frames
-            self._stall_places[row["id"]] = _place(own[0], cells) if own else None
-        return [findings.stalled(row, seconds, self._stall_places[row["id"]], usual)]
+        if row["id"] not in self._stall_stacks:
+            answers = page is not None and page.pid == row["pid"]  # the signal would kill any other process
+            self._stall_stacks[row["id"]] = page.stacks.now(row["pid"], row["item_index"]) if page and answers else []
+        frames, cells = self._stall_stacks[row["id"]], self._cells()
+        own = [frame for frame in frames if frame.file in cells] or frames
+        return _place(own[0], cells) if own else None
+
+    def _check_loader(self, loader: Row, rows: list[Row], pages: Mapping[str, Page]) -> list[Row]:
+        """A loader has stalled when the worker whose batch comes next has."""
+        found, usual = [], loader["batch_seconds"]
+        loader["stack"] = []
+        for row in rows:
+            position, seconds = (row["state"], row["item_index"], row["item"], row["done"]), None
+            if row["id"] in self._gauges:
+                seconds = self._gauges[row["id"]].stillness.stalled_for(row["pid"], position, usual)
+            if not seconds or row["state"] != "busy":
+                self._stall_stacks.pop(row["id"], None)
+                continue
+            place = self._stall_place(row, pages.get(row["id"]))
+            if row["id"] == loader["blocker"]:
+                found.append(findings.loader_stalled(loader, row, seconds, place))
+                stack = self.describe(self._stall_stacks[row["id"]])
+                loader |= {"verdict": "stalled", "advice": found[-1]["text"], "stack": stack}
+        return found
 
     def describe(self, frames: list[Frame]) -> list[str]:
         cells = self._cells()
@@ -120,19 +153,22 @@ class Observer:
             for name, frame in zip(names, frames, strict=True)
         ]
 
-    def _extend_history(self, rows: list[Row]) -> None:
+    def _extend_history(self, rows: list[Row], loaders: list[Row]) -> None:
         now, (then, before) = time.time(), self._counts
         if now - then < 0.9 * STEP:
             return
-        counts = {row["id"]: row["done"] for row in rows if row["done"] is not None}
+        counts = {row["id"]: row["done"] for row in rows if row["done"] is not None and row["role"] == "pool"}
         done = sum(max(0, count - before.get(key, 0)) for key, count in counts.items())
         memory = [row["memory_bytes"] for row in rows if row["memory_bytes"] is not None]
         gpu = [each["memory_bytes"] for row in rows for each in row["gpus"] if each["memory_bytes"] is not None]
-        self._counts = now, counts
+        totals = {f"loader {each['id']}": each["total_samples"] for each in loaders}
+        loaded = {key: total - before.get(key, 0) for key, total in totals.items()} if now - then < 5 * STEP else {}
+        self._counts = now, counts | totals
         self._history.append(
             {
                 "time": round(now, 2),
-                "items_per_s": round(done / (now - then), 3) if now - then < 5 * STEP else None,
+                "items_per_s": round(done / (now - then), 3) if counts and now - then < 5 * STEP else None,
+                "samples_per_s": {key.split()[1]: round(count / (now - then), 3) for key, count in loaded.items()},
                 "memory_bytes": sum(memory) if memory else None,
                 "gpu_memory_bytes": sum(gpu) if gpu else None,
             }
@@ -155,7 +191,7 @@ def _job(entry: Row) -> Row:
 
 
 def _row(entry: Row, page: Page | None, gauge: Gauge | None) -> Row:
-    row = {key: entry.get(key) for key in ("id", "pid", "role", "index", "pool", "done", "ended")}
+    row = {key: entry.get(key) for key in ("id", "pid", "role", "index", "pool", "done", "ended", "loader", "host")}
     row |= dict.fromkeys(("item", "item_index", "item_seconds", "job", "cpu_percent", "memory_bytes")) | {"gpus": []}
     is_kernel = entry["role"] == "kernel"
     if page and not is_kernel:
@@ -163,6 +199,8 @@ def _row(entry: Row, page: Page | None, gauge: Gauge | None) -> Row:
     if gauge is None:
         return row | {"state": "dead" if row["pid"] or row["ended"] else "starting"}
     row |= {"cpu_percent": gauge.cpu_percent, "memory_bytes": gauge.memory}
+    if not page and entry.get("busy"):
+        return row | {"state": "busy"}
     if not (page and (lane := page.active)):
         return row | {"state": "idle" if is_kernel or entry["ready"] else "starting"}
     row |= {"state": "busy", "item_seconds": max(0, time.monotonic() - page.since)}
@@ -171,4 +209,6 @@ def _row(entry: Row, page: Page | None, gauge: Gauge | None) -> Row:
         described = page.described == index or (page.described >= 0 and time.monotonic() - page.since < 0.3)
         index = page.described if described else index
         row |= {"job": lane.job, "item_index": index, "item": page.text if described and not loading else None}
+        if entry["role"] == "loader":
+            row |= {"job": None, "item": page.text if described else None}
     return row

@@ -37,9 +37,14 @@ class Sample(NamedTuple):
     frames: list[Frame]
 
 
+def _begins_a_child(frame: Frame) -> bool:
+    """Below it, a forked worker of a stock loader has the kernel's frames."""
+    return frame.function == "_worker_loop"
+
+
 def _theirs(frames: list[Frame]) -> list[Frame]:
     for depth, frame in enumerate(frames):
-        if frame.file.endswith(_ENTRY_POINTS):
+        if frame.file.endswith(_ENTRY_POINTS) or _begins_a_child(frame):
             frames = frames[:depth]
             break
         if frame.file.endswith("ipykernel/kernelapp.py"):  # no cell is running
@@ -57,13 +62,14 @@ class Stacks:
     def __init__(self, fd: int) -> None:
         self._fd = fd
 
-    def answer_signals(self, thread: threading.Thread) -> None:
+    def answer_signals(self, thread: threading.Thread | None) -> None:
         """Start a thread of ours, and leave the signal to it: on this one it would cut a system call short."""
         self._forget_dumps()
         faulthandler.register(system.STACK_SIGNAL, self._fd, all_threads=True)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [system.STACK_SIGNAL])  # a worker inherits the kernel's mask
-        thread.start()
-        signal.pthread_sigmask(signal.SIG_BLOCK, [system.STACK_SIGNAL])
+        if thread:
+            thread.start()
+            signal.pthread_sigmask(signal.SIG_BLOCK, [system.STACK_SIGNAL])
 
     def record_deaths(self) -> None:
         faulthandler.enable(self._fd, all_threads=False)
@@ -133,4 +139,5 @@ class Stacks:
         found = re.findall(r'File "(.*)", line (\d+) in (.*)\n', text)
         frames = [Frame(_unescaped(file), int(line), _unescaped(name)) for file, line, name in found]
         ends = "  ...\n" in text or any(frame.file.endswith((_ENTRY_POINTS[0], "/kernelapp.py")) for frame in frames)
+        ends |= any(map(_begins_a_child, frames))
         return _theirs(frames) if frames and (ends or not whole) else None

@@ -46,3 +46,7 @@ def place(where: str, line: int, source: str) -> str:
     """For example "at `decode(raw)` in cell [4], line 3"."""
     source = cut(source.strip())
     return f"at `{source}` in {where}, line {line}" if source else f"in {where}, line {line}"
+
+
+def rate(count: float) -> str:
+    return f"{count:,.0f}" if count >= 100 else f"{count:.3g}"

@@ -39,7 +39,8 @@ def _array(array: Any) -> Recipe | None:
     base = array
     while isinstance(base, loaded("numpy", "ndarray")):
         base = base.base
-    if base is None or not array.flags.writeable or not array.size:
+    unshared = base is None or (isinstance(base, loaded("torch", "Tensor")) and not base.is_shared())
+    if unshared or not array.flags.writeable or not array.size:
         return None
     reaches = [stride * (length - 1) for stride, length in zip(array.strides, array.shape, strict=True)]
     before = -sum(reach for reach in reaches if reach < 0)

@@ -1,11 +1,14 @@
 """Shared memory for large buffers."""
 
 import os
+from collections import deque
 from pickle import PickleBuffer
 
 from parallel_magics import system
 
 LARGE = 64 * 1024  # smaller buffers are quicker to send through the socket
+
+_PIECE = 1 << 16
 
 Span = tuple[int, int]  # offset and size
 
@@ -40,3 +43,34 @@ class Segment:
     def __del__(self, close=os.close) -> None:  # type: ignore[no-untyped-def]  # `os` may be gone at exit
         if self.fd is not None:
             close(self.fd)
+
+
+class LastingSegment(Segment):
+    """For data that is sent again and again. A buffer that it holds already is compared, and not copied."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._unused: dict[int, deque[Span]] = {}  # by size: those of the last sending that this one has not matched
+        self._used: list[Span] = []
+
+    def renewed(self) -> "LastingSegment":
+        """The segment for the next sending. Nothing is overwritten, so a new one starts when half is waste."""
+        if self.size > 2 * sum(size + system.PAGE for _, size in self._used):
+            return LastingSegment()
+        self._unused = {}
+        for span in self._used:
+            self._unused.setdefault(span[1], deque()).append(span)
+        self._used = []
+        return self
+
+    def add(self, buffer: bytes | PickleBuffer) -> Span:
+        view = PickleBuffer(buffer).raw()
+        candidates = self._unused.get(len(view))
+        span = candidates.popleft() if candidates else None
+        self._used.append(span if span and self._holds(span[0], view) else super().add(buffer))
+        return self._used[-1]
+
+    def _holds(self, offset: int, view: memoryview) -> bool:
+        assert self.fd is not None
+        pieces = ((start, view[start : start + _PIECE]) for start in range(0, len(view), _PIECE))
+        return all(os.pread(self.fd, len(piece), offset + start) == piece.tobytes() for start, piece in pieces)

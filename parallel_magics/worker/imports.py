@@ -20,6 +20,10 @@ class Importer:
         self._versions: dict[str, int] = {}
         self._hooks: dict[str, list[Hook]] = {}
 
+    def install(self) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
     def when_imported(self, name: str, hook: Hook) -> None:
         """Run `hook` now, or once the module is imported: a job should not pay for libraries it ignores."""
         if name in sys.modules:
@@ -53,7 +57,8 @@ class Importer:
             file, self._versions[name] = self._files[name]
             spec = importlib.util.spec_from_file_location(name, file)
         if name in self._hooks:
-            others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+            finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
+            others = (finder.find_spec(name, path, target) for finder in finders)
             spec = spec or next(filter(None, others), None)
             if spec and spec.loader:
                 spec.loader = _HookedLoader(spec.loader, lambda: self._hooks.pop(name, []))  # type: ignore[assignment]

@@ -16,6 +16,7 @@ from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker import attached, context, displays, resident
 from parallel_magics.worker.capture import capture
 from parallel_magics.worker.chunks import ChunkRun
+from parallel_magics.worker.errands import Desk, Errand
 from parallel_magics.worker.home import Home
 from parallel_magics.worker.imports import importer
 from parallel_magics.worker.messages import (
@@ -38,7 +39,7 @@ def serve(launch: Launch, link: int, lifeline: int, page: int) -> None:
     system.die_with_owner(lifeline)
     system.volunteer_for_oom_killer()
     torch_.pinning.on = launch.gpu is not None
-    sys.meta_path.insert(0, importer)
+    importer.install()
     channel = Channel(socket.socket(fileno=link))
     channel.link.setblocking(True)
     worker = _Worker(launch, channel, page, lifeline)
@@ -73,7 +74,7 @@ class _Worker:
         if self._chunk:
             self._chunk.interrupt(frame)
 
-    def handle(self, message: Run | Finish | Initialize | Leave, segments: list[Segment]) -> None:
+    def handle(self, message: Run | Finish | Initialize | Leave | Errand, segments: list[Segment]) -> None:
         if isinstance(message, Run):
             self._run(message, segments)
             for job in message.closed:
@@ -82,6 +83,8 @@ class _Worker:
             self._finish(message)
         elif isinstance(message, Initialize):
             self._initialize(message, segments)
+        elif not isinstance(message, Leave):
+            message.run(Desk(self._channel, self._page, self._prepare, self._close), segments)
         else:
             multiprocessing_.finish_process()
             if self._home:
@@ -167,6 +170,11 @@ class _Worker:
         self._channel.send(Initialized(capture.take(), failure), [segment])
         self._active = capture.locate = None  # its attachments stay
 
+    def _close(self, session: Session) -> None:
+        if session is self._active:
+            self._deactivate()
+        session.close()
+
     def _finish(self, order: Finish) -> None:
         session = self._sessions[order.job]
         segment, answer, findings = Segment(), None, Findings()
@@ -178,8 +186,6 @@ class _Worker:
             if order.question is not None and session.runner:
                 answer = session.runner.answer(order.question, segment)
         if order.final:
-            if session is self._active:
-                self._deactivate()
-            self._sessions.pop(order.job).close()
+            self._close(self._sessions.pop(order.job))
         if order.reply:
             self._channel.send(Finished(order.job, findings, answer), [segment])

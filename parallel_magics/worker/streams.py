@@ -7,6 +7,7 @@ import pickle
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any
@@ -63,6 +64,21 @@ def global_generator(module: str) -> Generator:
     generator = adapt(GLOBAL_SOURCES[module](sys.modules[module]))
     assert generator is not None
     return generator
+
+
+@contextmanager
+def restoring_globals() -> Iterator[None]:
+    """Leave Python's, NumPy's and torch's global generators as they were found. torch must be loaded."""
+    import numpy as np
+
+    torch = sys.modules["torch"]
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
 
 
 def _digest(value: object) -> int:

@@ -5,6 +5,7 @@ from pickle import PickleBuffer
 from typing import Any
 
 from parallel_magics.transfer.checksum import checksum
+from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.recipes import Recipe, Refused, with_state
 from parallel_magics.transfer.segment import LARGE
 
@@ -47,7 +48,8 @@ def _is_dense(tensor: Any) -> bool:
 def _plain(tensor: Any) -> Any:
     import torch
 
-    return tensor.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg()
+    with torch._C.DisableTorchFunctionSubclass():  # fastai would copy its attributes to the result
+        return tensor.detach().resolve_conj().resolve_neg()
 
 
 def raw_bytes(tensor: Any) -> Any:
@@ -65,8 +67,15 @@ def _memory_order(tensor: Any) -> list[int]:
 def reduce_tensor(tensor: Any) -> Recipe | None:
     import torch
 
+    if type(tensor) is torch.Tensor and _is_simple(tensor, torch):
+        shape, size = tuple(tensor.shape), tensor.nbytes
+        if size < LARGE:
+            return _small_tensor, (ctypes.string_at(tensor.data_ptr(), size), tensor.dtype, shape)
+        return _large_tensor, (PickleBuffer(raw_bytes(tensor)), tensor.dtype, shape)
     if tensor.grad_fn is not None:
         raise Refused("a tensor with a grad_fn", "Call .detach() or .item() on it, or use torch.no_grad().")
+    if isinstance(tensor, loaded("fastai.torch_core", "TensorBase")) and not tensor.requires_grad:
+        return with_state(_subclassed, (_plain(tensor), type(tensor)), _fill, (None, tuple(vars(tensor).items())))
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not _is_dense(tensor):
         return None
     order = _memory_order(tensor)  # kept, since kernels round differently on other layouts
@@ -75,6 +84,40 @@ def reduce_tensor(tensor: Any) -> Recipe | None:
     layout = data.dtype, tuple(data.shape), tuple(order.index(axis) for axis in range(tensor.ndim))
     role = pinning.leaving(str(tensor.device)), type(tensor) is not torch.Tensor, tensor.requires_grad
     return with_state(_tensor, (buffer, *layout, *role), _fill, (tensor.grad, tuple(vars(tensor).items())))
+
+
+def _is_simple(tensor: Any, torch: Any) -> bool:
+    """True for nearly every tensor of a dataset or a batch. There may be millions, so they go a quicker way."""
+    return bool(
+        tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        and tensor.is_contiguous()
+        and not vars(tensor)
+        and tensor.grad is None
+    )
+
+
+def _small_tensor(data: bytes, dtype: Any, shape: tuple[int, ...]) -> Any:
+    import torch
+
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
+            return _small_tensor(data, dtype, shape)
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    ctypes.memmove(tensor.data_ptr(), data, len(data))
+    return tensor
+
+
+def _large_tensor(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
+    return _tensor(buffer, dtype, shape, tuple(range(len(shape))), "cpu", False, False)
+
+
+def _subclassed(tensor: Any, cls: type) -> Any:
+    import torch
+
+    with torch.inference_mode(False):
+        return torch.Tensor._make_subclass(cls, tensor)
 
 
 def _tensor(

@@ -1,0 +1,1 @@
+"""Watching torch and fastai loaders, and running them on workers that are not forks of the kernel."""

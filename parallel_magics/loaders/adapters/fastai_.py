@@ -1,0 +1,195 @@
+"""fastai's `DataLoader` and `DataLoaders`.
+
+A loader has a *feeder*, `fake_l`, which poses to torch as a loader of a stream whose items are whole batches.
+"""
+
+import copy
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import MethodType
+from typing import Any
+
+from parallel_magics.loaders.adapters import torch_
+from parallel_magics.loaders.plan import Cursor, Plan
+from parallel_magics.transfer.kinds import loaded
+
+KIND = "fastai"
+MODULE = "fastai.data.load"
+_KEYS = "_DataLoader__idxs"
+_MOST_KEYS = 200_000
+
+
+def owns(loader: object) -> bool:
+    return isinstance(loader, loaded(MODULE, "DataLoader"))
+
+
+def is_feeder(obj: object) -> bool:
+    return isinstance(obj, loaded(MODULE, "_FakeLoader"))
+
+
+def loader_of(feeder: Any) -> Any:
+    return feeder.d
+
+
+def members(group: object) -> list[Any] | None:
+    """The loaders of a `DataLoaders`."""
+    return list(vars(group)["loaders"]) if issubclass(type(group), loaded("fastai.data.core", "DataLoaders")) else None
+
+
+def regroup(group: Any, loaders: list[Any]) -> Any:
+    made = _shallow_copy(group)
+    made.loaders = loaders
+    return made
+
+
+def _shallow_copy(obj: Any) -> Any:
+    made = object.__new__(type(obj))
+    for name, value in vars(obj).items():
+        vars(made)[name] = (
+            MethodType(value.__func__, made) if type(value) is MethodType and value.__self__ is obj else value
+        )
+    return made
+
+
+def check(loader: Any) -> None:
+    if not is_feeder(vars(loader).get("fake_l")):
+        raise TypeError(f"{type(loader).__name__} runs workers in a way of its own. Pass the loaders that it holds.")
+
+
+def workers_of(loader: Any) -> int:
+    return int(loader.fake_l.num_workers)
+
+
+def is_ours(loader: Any) -> bool:
+    return torch_.is_ours(loader.fake_l)
+
+
+def is_stream(loader: Any) -> bool:
+    return not loader.indexed
+
+
+def batch_size_of(loader: Any) -> int | None:
+    return loader.bs or 1
+
+
+def clone(loader: Any, ours: bool) -> Any:
+    """Unlike `loader.new()`, this draws no random number."""
+    made = _shallow_copy(loader)
+    made.rng = copy.copy(loader.rng)
+    made.fake_l = feeder = _shallow_copy(loader.fake_l)
+    vars(feeder).update({"d": made, "default": made, "dataset": feeder, torch_.MARK: ours})
+    return made
+
+
+def _unchanged(batch: Any, *_: object) -> Any:
+    return batch
+
+
+def variant(loader: Any, workers: int, ours: bool, timeout: float) -> Any:
+    """A loader to try out. It leaves out `after_batch`, which keeps state and does not depend on the workers."""
+    made = clone(loader, ours)
+    vars(made).update(after_batch=_unchanged, _device=None)
+    vars(made).pop("it", None)
+    vars(made).pop(_KEYS, None)
+    vars(made.fake_l).update(num_workers=workers, timeout=timeout if workers else 0, pin_memory=False)
+    return made
+
+
+def make_checker(made: Any, _: Any, print_of: Any) -> list[Any] | None:
+    """Make a variant give prints in place of samples, in a fixed order."""
+    vars(made).update(shuffle=False, drop_last=False, bs=8, do_batch=list)
+    vars(made)["do_item"] = functools.partial(_print_item, made, print_of)
+    if made.indexed and made.n is not None:
+        vars(made)["get_idxs"] = functools.partial(range, min(made.n, _MOST_KEYS))
+    return None
+
+
+def _print_item(loader: Any, print_of: Any, key: Any) -> Any:
+    sample = type(loader).do_item(loader, key)
+    return None if sample is None else print_of(sample, key)
+
+
+class _Endless:
+    """Stands for the keys of a loader that has no length: Python 3.14 pickles nothing of `itertools`."""
+
+    def __init__(self, indexed: bool) -> None:
+        self._indexed = indexed
+
+    def __iter__(self) -> Iterator[int | None]:
+        return itertools.count() if self._indexed else itertools.repeat(None)
+
+
+@contextmanager
+def _as_workers_need_it(loader: Any) -> Iterator[None]:
+    """Without `after_batch`, whose tensors would start CUDA there, and the iterator of an epoch that was left."""
+    own = vars(loader)
+    kept = {name: own.pop(name) for name in ("after_batch", "it") if name in own}
+    if type(own.get(_KEYS)) in (itertools.count, itertools.cycle):
+        kept[_KEYS], own[_KEYS] = own[_KEYS], _Endless(loader.indexed)
+    try:
+        yield
+    finally:
+        own.update(kept)
+
+
+def imports() -> tuple[str, ...]:
+    """fastai's modules patch each other, so a worker needs all those that the kernel has."""
+    return (*torch_.imports(), *(name for name in list(sys.modules) if name.startswith("fastai.")))
+
+
+def plan(feeder: Any) -> Plan:
+    loader = feeder.d
+    return torch_.plan_of(
+        feeder, type(loader.dataset).__name__, is_stream(loader), imports(), _as_workers_need_it(loader)
+    )
+
+
+def pass_on_marks() -> None:
+    """`get_preds`, `test_dl` and `export` make new loaders from old ones."""
+    cls = sys.modules[MODULE].DataLoader
+    new = cls.new
+
+    @functools.wraps(new)
+    def marking(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        made = new(self, *arguments, **keywords)
+        if is_ours(self):
+            vars(made.fake_l)[torch_.MARK] = True
+        return made
+
+    cls.new = marking
+
+
+def hook(iterating: Callable[[Any], Any]) -> None:
+    cls = sys.modules[MODULE].DataLoader
+    cls.__iter__ = functools.wraps(cls.__iter__)(iterating(cls.__iter__))
+
+
+def follow_samples(feeder: Any, cursor: Cursor) -> Any:
+    """In a worker, make the loader tell `cursor` what it is at. Returns its dataset."""
+    loader = feeder.d
+    do_item, do_batch = loader.do_item, loader.do_batch
+
+    def item(key: Any) -> Any:
+        cursor.at_sample(key) if loader.indexed else cursor.at_next_of_stream()
+        try:
+            return do_item(key)
+        except StopIteration as error:
+            if loader.indexed and loader.n is not None:  # it would end this worker's share in silence
+                raise RuntimeError("the dataset raised StopIteration") from error
+            raise
+
+    def batch(samples: Any) -> Any:
+        cursor.at(torch_.COLLATING)
+        return do_batch(samples)
+
+    vars(loader).update(do_item=item, do_batch=batch)
+    return loader.dataset
+
+
+def pipelines(feeder: object) -> dict[str, Any]:
+    """The transforms that run in a worker, by a name for each."""
+    steps = [vars(feeder.d).get(name) for name in ("after_item", "before_batch")] if is_feeder(feeder) else []  # type: ignore[attr-defined]
+    return {type(each).__name__: each for step in steps for each in getattr(step, "fs", [step])}

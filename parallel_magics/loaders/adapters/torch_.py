@@ -1,0 +1,401 @@
+"""torch's `DataLoader`: its iterators in the kernel, and what its worker loop does in a worker."""
+
+import copy
+import functools
+import itertools
+import math
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
+
+from parallel_magics.errors import hide_our_frames
+from parallel_magics.loaders.plan import Cursor, Plan, Queue, Seeds, Source
+from parallel_magics.transfer.kinds import loaded
+from parallel_magics.transfer.segment import LARGE
+from parallel_magics.worker import streams
+
+KIND = "torch"
+MODULE = "torch.utils.data.dataloader"
+MARK = "_parallel_magics"  # a plain attribute, so that a saved loader opens without this package
+COLLATING = "the collating of a batch"
+_MOST_KEYS = 200_000
+
+_asked: set[str] = set()
+
+
+def _internals() -> Any:
+    return sys.modules[MODULE]
+
+
+def owns(loader: object) -> bool:
+    return isinstance(loader, loaded(MODULE, "DataLoader"))
+
+
+def check(loader: Any) -> None:
+    if type(loader)._get_iterator is not _internals().DataLoader._get_iterator or "dataset" not in vars(loader):
+        raise TypeError(f"{type(loader).__name__} runs workers in a way of its own. Pass a plain DataLoader.")
+
+
+def workers_of(loader: Any) -> int:
+    return int(loader.num_workers)
+
+
+def is_ours(loader: Any) -> bool:
+    return bool(vars(loader).get(MARK))
+
+
+def is_stream(loader: Any) -> bool:
+    return bool(loader._dataset_kind == _internals()._DatasetKind.Iterable)
+
+
+def batch_size_of(loader: Any) -> int | None:
+    """None where it varies."""
+    return loader.batch_size or (None if loader._auto_collation else 1)
+
+
+def clone(loader: Any, ours: bool) -> Any:
+    made = copy.copy(loader)
+    vars(made).update({MARK: ours, "_iterator": None})
+    return made
+
+
+def variant(loader: Any, workers: int, ours: bool, timeout: float) -> Any:
+    """A loader to try out, which shares no sampler or generator with the original."""
+    made, names = clone(loader, ours), ("sampler", "batch_sampler", "generator")
+    dataset = getattr(loader.dataset, "_datapipe", loader.dataset)
+    vars(made).update(copy.deepcopy({name: vars(loader)[name] for name in names}, {id(dataset): dataset}))
+    vars(made).update(num_workers=workers, timeout=timeout if workers else 0, pin_memory=False)
+    vars(made).update(prefetch_factor=loader.prefetch_factor or 2)
+    return made
+
+
+def make_checker(made: Any, prints_of: Any, _: Any) -> list[Any] | None:
+    """Make a variant give prints in place of samples, in a fixed order. Returns their keys, if it does not say them."""
+    data, keys = sys.modules["torch.utils.data"], None
+    if not is_stream(made):
+        whole = type(made.batch_sampler) in (data.BatchSampler, type(None))
+        if whole and type(made.sampler) in (data.RandomSampler, data.SequentialSampler):
+            keys = list(range(min(len(made.dataset), _MOST_KEYS)))
+        else:
+            drawn = itertools.chain.from_iterable(made.batch_sampler) if made._auto_collation else made.sampler
+            keys = list(itertools.islice(drawn, _MOST_KEYS))
+            keys = sorted(set(keys)) if all(type(key) is int for key in keys) else keys
+    sampler = made.sampler if keys is None else keys
+    vars(made).update(batch_size=8, drop_last=False, in_order=True, collate_fn=prints_of, persistent_workers=False)
+    vars(made).update(sampler=sampler, batch_sampler=data.BatchSampler(sampler, 8, False))
+    return keys
+
+
+def imports() -> tuple[str, ...]:
+    return ("torchvision",) if "torchvision" in sys.modules else ()
+
+
+def plan_of(loader: Any, name: str, stream: bool, needs: tuple[str, ...], guard: AbstractContextManager[Any]) -> Plan:
+    """`loader` is what torch's iterator is made from."""
+    functions = loader.collate_fn, loader.worker_init_fn
+    source = Source(loader.dataset, *functions, is_stream(loader), loader._auto_collation, loader.drop_last)
+    manner = getattr(loader, "in_order", True), loader.timeout, loader.persistent_workers and owns(loader)
+    return Plan(loader.num_workers, loader.prefetch_factor, *manner, name, stream, needs, source, guard)
+
+
+def plan(loader: Any) -> Plan:
+    return plan_of(loader, type(loader.dataset).__name__, is_stream(loader), imports(), nullcontext())
+
+
+def first_length(batch: Any) -> int | None:
+    """The length of a batch's first part."""
+    torch = sys.modules["torch"]
+    while True:
+        if isinstance(batch, torch.Tensor):
+            with torch._C.DisableTorchFunctionSubclass():  # fastai's would take 10 µs
+                return batch.shape[0] if batch.ndim else None
+        if isinstance(batch, Mapping) and batch:
+            batch = next(iter(batch.values()))
+        elif isinstance(batch, list | tuple) and batch:
+            if not isinstance(batch[0], (torch.Tensor, Mapping, list, tuple, *loaded("numpy", "ndarray"))):
+                return len(batch)
+            batch = batch[0]
+        else:
+            return batch.shape[0] if isinstance(batch, loaded("numpy", "ndarray")) and batch.ndim else None
+
+
+# In the kernel
+
+
+@functools.cache
+def own_iterator() -> Any:
+    """A class that draws seeds and keys by torch's own code, and leaves the batches to `epochs`."""
+
+    class Iterator(_internals()._BaseDataLoaderIter):  # type: ignore[misc]
+        def __init__(self, loader: Any, epochs: Any, plan: Callable[[Any], Plan]) -> None:
+            super().__init__(loader)
+            self.epochs, self._plan = epochs, plan
+            self._reset(loader, first_iter=True)
+
+        def _reset(self, loader: Any, first_iter: bool = False) -> None:
+            super()._reset(loader, first_iter)
+            seeds = Seeds(self._base_seed, self._shared_seed, self._rank, self._world_size)
+            self.epochs.begin(self._plan(loader), seeds, self._next_index)
+
+        def _next_data(self) -> Any:
+            batch = self.epochs.next(self._next_index)
+            pin = _internals()._utils.pin_memory.pin_memory
+            return pin(batch, self._pin_memory_device) if self._pin_memory else batch
+
+        def __next__(self) -> Any:
+            try:
+                return super().__next__()
+            except BaseException as error:
+                hide_our_frames(error)
+                if error.__traceback__:  # torch's frame would keep the iterator, and so its workers
+                    error.__traceback__ = error.__traceback__.tb_next
+                raise
+
+    return Iterator
+
+
+def divert(choose: Callable[[Any], Any]) -> None:
+    """Wherever torch or fastai would fork workers, `choose(loader)` may give another iterator."""
+    stock = _internals()._MultiProcessingDataLoaderIter
+
+    def new(cls: type, *arguments: Any, **_: Any) -> Any:
+        ours = choose(arguments[0]) if cls is stock and arguments else None
+        return object.__new__(cls) if ours is None else ours
+
+    stock.__new__ = staticmethod(new)
+
+
+def hook(starting: Any, resetting: Any, stepping: Any, drawing: Any) -> None:
+    """Each takes a method of torch's iterators, and returns the one to put in its place."""
+    parts, ours = _internals(), own_iterator()
+    base, stock = parts._BaseDataLoaderIter, parts._MultiProcessingDataLoaderIter
+    places = [(cls, "__init__", starting) for cls in (parts._SingleProcessDataLoaderIter, stock, ours)]
+    places += [(stock, "_reset", resetting), (ours, "_reset", resetting)]
+    places += [(base, "__next__", stepping), (base, "_next_index", drawing)]
+    for cls, name, method in [(cls, name, wrap(vars(cls)[name])) for cls, name, wrap in places]:
+        setattr(cls, name, functools.wraps(vars(cls)[name])(method))
+
+
+def has_keyed_batches(loader: Any) -> bool:
+    """True if each of the sampler's draws lists the samples of one batch."""
+    return bool(loader._auto_collation) and not is_stream(loader)
+
+
+def _stock_tasks(iterator: Any) -> list[tuple[Any, ...]] | None:
+    if not isinstance(iterator, _internals()._MultiProcessingDataLoaderIter) or "_num_yielded" not in vars(iterator):
+        return None
+    return None if vars(iterator).get("_shutdown", True) else list(vars(iterator).get("_task_info", {}).values())
+
+
+def ready_batches(iterator: Any) -> int | None:
+    """Those in the queue, and those that came out of it before their turn."""
+    with suppress(NotImplementedError):  # macOS cannot tell a queue's size
+        if not iterator._shutdown:
+            return int(
+                iterator._data_queue.qsize() + sum(len(task) == 2 for task in iterator._task_info.copy().values())
+            )
+    return None
+
+
+def stock_queue(iterator: Any) -> Queue | None:
+    if (tasks := _stock_tasks(iterator)) is None or "_workers_status" not in vars(iterator):
+        return None
+    owing = [task[0] for task in tasks if len(task) == 1 and iterator._workers_status[task[0]]]
+    capacity, ready = iterator._prefetch_factor * iterator._num_workers, ready_batches(iterator)
+    pids = [worker.pid if on else None for worker, on in zip(iterator._workers, iterator._workers_status, strict=True)]
+    return Queue(ready and min(ready, capacity), capacity, next(iter(owing), None), pids, set(owing))
+
+
+def kill_stock_workers(iterator: Any) -> None:
+    """torch would wait five seconds for each one that is stuck."""
+    if _stock_tasks(iterator) is not None:
+        if iterator._worker_pids_set:  # or its signal handler would raise
+            _internals()._utils.signal_handling._remove_worker_pids(id(iterator))
+            iterator._worker_pids_set = False
+        for worker in iterator._workers:
+            worker.kill()
+        iterator._shutdown_workers()
+
+
+def around_stock_fetches(wrap: Callable[[Any], Any]) -> None:
+    """In a forked worker. `wrap` is called with each new fetcher's `fetch`."""
+    kinds = _internals()._DatasetKind
+    create = kinds.create_fetcher
+
+    def create_wrapped(*arguments: Any, **keywords: Any) -> Any:
+        fetcher = create(*arguments, **keywords)
+        if fetcher.dataset is getattr(_internals().get_worker_info(), "dataset", None):
+            fetcher.fetch = wrap(fetcher.fetch)
+        return fetcher
+
+    kinds.create_fetcher = staticmethod(create_wrapped)
+
+
+# In one of our workers
+
+
+@functools.cache
+def _telling_info() -> Any:
+    class WorkerInfo(_internals()._utils.worker.WorkerInfo):  # type: ignore[misc]
+        def __getattribute__(self, name: str) -> Any:
+            _asked.add(name)
+            return super().__getattribute__(name)
+
+    return WorkerInfo
+
+
+def has_asked() -> bool:
+    """Whether the user's code has looked at which worker it is in, or at the dataset in order to divide it."""
+    return not _asked.isdisjoint(("id", "num_workers"))
+
+
+def forget_asking() -> None:
+    _asked.clear()
+
+
+def take_seat(source: Source, seat: int, count: int, seeds: Seeds, keep: bool, allocate: Callable[[int], Any]) -> None:
+    """Do what torch's worker does before its first batch. With `keep`, the generators then go on as they were."""
+    import numpy as np
+    import torch
+
+    worker, init = _internals()._utils.worker, source.worker_init_fn
+    with streams.restoring_globals() if keep else nullcontext():
+        random.seed(seeds.base + seat)
+        torch.manual_seed(seeds.base + seat)
+        np.random.seed(worker._generate_state(seeds.base, seat))
+        reseed_pipes(source.dataset, seeds)
+        worker._worker_info = _telling_info()(
+            id=seat, num_workers=count, seed=seeds.base + seat, dataset=source.dataset
+        )
+        _stack_into(allocate)
+        forget_asking()
+        if isinstance(source.dataset, _internals().IterDataPipe | _internals().MapDataPipe):
+            _internals()._sharding_worker_init_fn(init, seeds.world, seeds.rank, seat)
+        elif init is not None:
+            init(seat)
+
+
+def leave_seat() -> None:
+    if MODULE in sys.modules:
+        _internals()._utils.worker._worker_info = None
+
+
+def reseed_pipes(dataset: object, seeds: Seeds) -> None:
+    if seeds.shared is not None:
+        torch = sys.modules["torch"]
+        torch.utils.data.graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seeds.shared))
+
+
+@functools.cache
+def _stack_into(allocate: Callable[[int], Any]) -> None:
+    """In a worker torch stacks tensors into new shared memory, which is most of a cheap batch's cost."""
+    import torch
+
+    functions = _internals()._utils.collate.default_collate_fn_map
+    theirs = functions[torch.Tensor]
+
+    def stack(batch: Any, **keywords: Any) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            first = batch[0]
+            usual = first.is_cpu and first.layout is torch.strided and not (first.is_nested or first.is_quantized)
+            shape, dtype = ((len(batch), *first.shape), first.dtype) if usual else ((), None)
+        if dtype is None:
+            return theirs(batch, **keywords)
+        count = math.prod(shape)
+        if count * dtype.itemsize >= LARGE and (memory := allocate(count * dtype.itemsize)) is not None:
+            out = torch.frombuffer(memory, dtype=dtype, count=count).view(shape).detach()
+        else:
+            out = torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.stack(batch, 0, out=out)
+
+    functions[torch.Tensor] = stack
+
+
+def _whole_of(dataset: Any, keys: Any) -> tuple[Any, Any]:
+    """The dataset behind any plain `Subset`s, and its keys."""
+    while type(dataset) in loaded("torch.utils.data", "Subset"):
+        dataset, keys = dataset.dataset, [dataset.indices[key] for key in keys]
+    return dataset, keys
+
+
+def place_in_whole(dataset: Any, key: object) -> str:
+    with suppress(Exception):  # the key may be what is wrong
+        whole, keys = _whole_of(dataset, [key])
+        if whole is not dataset:
+            return f" (index {keys[0]} of the whole {type(whole).__name__})"
+    return ""
+
+
+class _Followed:
+    """A dataset that tells a cursor which sample it is at."""
+
+    def __init__(self, dataset: Any, cursor: Cursor) -> None:
+        self._dataset, self._cursor = dataset, cursor
+        self.__getitems__ = self._several if getattr(_whole_of(dataset, [])[0], "__getitems__", None) else None
+
+    def __getitem__(self, key: object) -> Any:
+        self._cursor.at_sample(key)
+        return self._dataset[key]
+
+    def _several(self, keys: Any) -> Any:
+        words = f"one of the samples {str(list(keys)[:64])[1:-1]}"
+        self._cursor.at(words)
+        try:
+            return self._dataset.__getitems__(keys)
+        except Exception as error:
+            for key in keys:
+                self._cursor.at_sample(key)
+                try:
+                    self._dataset.__getitems__([key])
+                except Exception as alone:
+                    if type(alone) is type(error):
+                        break
+            else:
+                self._cursor.at(words)
+            raise
+
+    def __iter__(self) -> Iterator[Any]:
+        self._iterator = iter(self._dataset)
+        return self
+
+    def __next__(self) -> Any:
+        self._cursor.at_next_of_stream()
+        return next(self._iterator)
+
+
+def make_fetcher(source: Source, cursor: Cursor | None) -> Callable[[Any], Any]:
+    """torch's own, which takes a batch's keys."""
+    kinds, dataset, collate = _internals()._DatasetKind, source.dataset, source.collate_fn
+    if cursor:
+
+        def collate(samples: Any) -> Any:
+            cursor.at(COLLATING)
+            return source.collate_fn(samples)
+
+        dataset = _Followed(dataset, cursor)
+    kind = kinds.Iterable if source.iterable else kinds.Map
+    fetch: Callable[[Any], Any] = kinds.create_fetcher(kind, dataset, source.batched, collate, source.drop_last).fetch
+    return functools.partial(_gather, source.dataset, fetch) if _can_gather(source) else fetch
+
+
+def _can_gather(source: Source) -> bool:
+    torch, whole = sys.modules["torch"], _whole_of(source.dataset, [])[0]
+    return (
+        type(whole) is torch.utils.data.TensorDataset
+        and source.batched
+        and source.collate_fn is _internals().default_collate
+        and all(type(each) is torch.Tensor and each.layout is torch.strided for each in whole.tensors)
+        and not any(each.requires_grad for each in whole.tensors)
+    )
+
+
+def _gather(dataset: Any, fetch: Callable[[Any], Any], keys: Any) -> Any:
+    """Index a `TensorDataset` once for the whole batch. Whatever is unusual goes the long way."""
+    with suppress(Exception):
+        whole, rows = _whole_of(dataset, keys)
+        if rows and all(type(row) is int for row in rows):
+            index = sys.modules["torch"].tensor(rows, device="cpu")
+            return [tensor.index_select(0, index).contiguous() for tensor in whole.tensors]
+    return fetch(keys)

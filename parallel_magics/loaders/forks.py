@@ -1,0 +1,70 @@
+"""Gives each worker that a stock loader forks a page, so that the monitor can see its state and its stack."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from parallel_magics.loaders.adapters import torch_
+from parallel_magics.pool import pages
+from parallel_magics.pool.processes import new_serial
+from parallel_magics.telemetry.page import Page
+
+_starting = threading.local()
+
+
+@contextmanager
+def giving_pages(given: dict[str, Page]) -> Iterator[None]:
+    """Each fork by this thread adds a page to `given`."""
+    _starting.given = given
+    try:
+        yield
+    finally:
+        _starting.given = _starting.page = None
+
+
+def take_back(given: dict[str, Page], owner: int) -> None:
+    while given and os.getpid() == owner:
+        name, page = given.popitem()
+        page.close()
+        pages.remove_page(name)
+
+
+def _before_fork() -> None:
+    _starting.page = None
+    if (given := getattr(_starting, "given", None)) is not None:
+        with suppress(OSError):
+            name = str(new_serial())
+            _starting.page = given[name] = pages.new_page(name)
+
+
+def _in_child() -> None:
+    page: Page | None = getattr(_starting, "page", None)
+    _starting.given = _starting.page = None
+    if page is None:
+        return
+
+    def wrap(fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def watched(keys: Any) -> Any:
+            page.lanes[0].claim(page.done)
+            page.activate(0)
+            try:
+                batch = fetch(keys)
+                page.count(1)
+                return batch
+            finally:
+                page.activate(None)
+
+        page.activate(None)
+        return watched
+
+    with suppress(Exception):  # the worker matters more than its figures
+        torch_.around_stock_fetches(wrap)
+        page.stacks.answer_signals(None)
+        page.lanes[0].claim(0)
+        page.activate(0)
+        page.announce()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_in_child)

@@ -1,0 +1,69 @@
+"""The parts of a sample or a batch: tensors, arrays, images, numbers and texts."""
+
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from parallel_magics.transfer.adapters import torch_
+from parallel_magics.transfer.kinds import ATOMS, loaded
+
+_DEPTH = 6
+
+
+def leaves(value: Any, path: str = "", depth: int = _DEPTH) -> Iterator[tuple[str, Any]]:
+    """Each with its path. An array stands for a tensor or an image."""
+    if type(value) in ATOMS:
+        yield path, value
+    elif isinstance(value, loaded("torch", "Tensor")):
+        if (array := torch_.as_array(value.cpu())) is None and value.is_floating_point():  # such as bfloat16
+            array = torch_.as_array(value.cpu().float())
+        yield from () if array is None else [(path, array)]
+    elif isinstance(value, loaded("numpy", "ndarray", "generic") + loaded("PIL.Image", "Image")):
+        import numpy as np
+
+        array = np.asarray(value)
+        yield from leaves(array.tolist(), path, depth - 1) if array.dtype.hasobject else [(path, array)]
+    elif depth > 0 and isinstance(value, Mapping | list | tuple):
+        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(part, f"{path}[{key!r}]", depth - 1)
+    elif depth > 0:
+        for name, part in list(getattr(value, "__dict__", {}).items()):
+            yield from leaves(part, f"{path}.{name}", min(depth - 1, 2))
+
+
+def digest(leaf: Any) -> int:
+    data = repr(leaf).encode() if type(leaf) in ATOMS else leaf.tobytes()
+    return zlib.crc32(data) << 32 | zlib.adler32(data)
+
+
+def is_varied(leaf: Any) -> bool:
+    """True for an array whose rows are not all alike."""
+    return type(leaf) not in ATOMS and leaf.ndim > 0 and len({row.tobytes() for row in leaf[:64]}) > 1
+
+
+def _is_finite(leaf: Any) -> bool:
+    if type(leaf) in ATOMS:
+        return type(leaf) is not float or math.isfinite(leaf)
+    import numpy as np
+
+    return leaf.dtype.kind not in "fc" or bool(np.isfinite(leaf).all())
+
+
+class Print(NamedTuple):
+    """What stands for one sample in a comparison."""
+
+    key: Any  # None where it is not known
+    digests: tuple[int, ...]
+    not_finite: str | None  # the path of the first part that holds NaN or infinity
+
+
+def print_of(sample: object, key: object = None) -> Print:
+    parts = list(leaves(sample))
+    bad = next((path for path, leaf in parts if not _is_finite(leaf)), None)
+    return Print(key, tuple(digest(leaf) for _, leaf in parts), bad)
+
+
+def prints_of(samples: object) -> list[Print]:
+    """A `collate_fn`."""
+    return [print_of(sample) for sample in (samples if isinstance(samples, list | tuple) else [samples])]

@@ -1,0 +1,44 @@
+"""Finds the notebook's name for a loader, without running any of the user's code."""
+
+import itertools
+import sys
+from collections import deque
+from collections.abc import Iterator
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from parallel_magics.loaders.adapters import fastai_
+from parallel_magics.transfer.kinds import ATOMS
+
+_DEPTH, _WIDTH, _MOST_LOOKS = 3, 64, 5000
+_DEAD_ENDS = (type, ModuleType, FunctionType, BuiltinFunctionType)
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if (members := fastai_.members(value)) is not None:
+        yield from ((([".train", ".valid"][n] if n < 2 else f"[{n}]"), each) for n, each in enumerate(members))
+    elif type(value) is dict:
+        yield from ((f"[{key!r}]", part) for key, part in value.items() if type(key) in (str, int))
+    elif type(value) in (list, tuple):
+        yield from ((f"[{n}]", part) for n, part in enumerate(value))
+    elif type(value).__dictoffset__:
+        own = object.__getattribute__(value, "__dict__")
+        yield from ((f".{name}", part) for name, part in own.items() if not (name == "dl" and "dls" in own))
+
+
+def name_of(loader: object) -> str | None:
+    """The shortest way to it, such as `dls.train` or `loaders['test']`."""
+    variables = list(vars(sys.modules["__main__"]).items())
+    queue = deque((name, value, 0) for name, value in variables if not name.startswith("_"))
+    for _ in range(len(queue) + _MOST_LOOKS):
+        if not queue:
+            break
+        path, value, depth = queue.popleft()
+        if value is loader:
+            return path
+        if depth < _DEPTH and type(value) not in ATOMS and not issubclass(type(value), _DEAD_ENDS):
+            try:
+                queue += [(path + step, part, depth + 1) for step, part in itertools.islice(_parts(value), _WIDTH)]
+            except (AttributeError, RuntimeError):  # it has no plain attributes, or another thread is changing it
+                continue
+    return None

@@ -1,0 +1,57 @@
+"""What an adapter says of a loader, so that the rest need not know its library."""
+
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+
+class Source(NamedTuple):
+    """What a worker makes batches from."""
+
+    dataset: Any
+    collate_fn: Any
+    worker_init_fn: Any
+    iterable: bool
+    batched: bool
+    drop_last: bool
+
+
+class Seeds(NamedTuple):
+    base: int
+    shared: int | None  # of a DataPipe
+    rank: int
+    world: int
+
+
+class Plan(NamedTuple):
+    """How an epoch runs."""
+
+    workers: int
+    prefetch: int  # batches for each worker
+    in_order: bool
+    timeout: float
+    persistent: bool
+    name: str  # of the dataset's class
+    is_stream: bool
+    imports: tuple[str, ...]  # modules that change others when they are imported
+    source: Source
+    guard: AbstractContextManager[Any]  # the source is packed inside it
+
+
+class Queue(NamedTuple):
+    """An epoch's workers, at one moment."""
+
+    ready: int | None
+    capacity: int
+    blocker: int | None  # the worker whose batch comes next
+    pids: list[int | None]
+    owing: set[int]  # the workers that have batches to make
+
+
+class Cursor(Protocol):
+    """A worker tells it what it is at, for errors and for the monitor."""
+
+    def at_sample(self, key: object) -> None: ...
+
+    def at_next_of_stream(self) -> None: ...
+
+    def at(self, words: str) -> None: ...

@@ -1,0 +1,20 @@
+"""Work for a worker that is not a chunk of a job. The layers above bring the code."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from parallel_magics.telemetry.page import Page
+from parallel_magics.transfer.channel import Channel
+from parallel_magics.transfer.segment import Segment
+from parallel_magics.worker.session import Session
+
+
+class Desk(NamedTuple):
+    channel: Channel
+    page: Page
+    prepare: Callable[[Session], object]  # follow the kernel, and open the session's shared data
+    close: Callable[[Session], None]
+
+
+class Errand(Protocol):
+    def run(self, desk: Desk, segments: list[Segment]) -> None: ...
