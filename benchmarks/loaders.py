@@ -107,7 +107,9 @@ def row(name, make, target, rounds):
     ours, stock, persistent, alone = map(statistics.median, zip(*rates, strict=True))
     ratio = ours / max(stock, persistent)
     verdict = "" if target is None else f": {'met' if ratio >= target else 'MISSED'} (≥ {target})"
-    print(f"| {name} | {ours:,.0f} | {stock:,.0f} | {persistent:,.0f} | {alone:,.0f} | {ratio:.2f}{verdict} |", flush=True)
+    print(
+        f"| {name} | {ours:,.0f} | {stock:,.0f} | {persistent:,.0f} | {alone:,.0f} | {ratio:.2f}{verdict} |", flush=True
+    )
     return target is None or ratio >= target
 
 

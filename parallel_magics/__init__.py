@@ -24,9 +24,12 @@ if TYPE_CHECKING:
     from parallel_magics.loaders.wrap import loader
 # Workers seldom need the kernel's half of the package, and start a fifth sooner without it.
 if TYPE_CHECKING or "parallel_magics_launcher" not in sys._xoptions:
+    from parallel_magics.engines import hooks as _hooks
     from parallel_magics.pool.maps import imap, map, starmap
     from parallel_magics.pool.publisher import snapshot
     from parallel_magics.pool.record import last_job
+
+    _hooks.install()
 
 _ON_FIRST_USE = {
     "Executor": "dropins.executor",

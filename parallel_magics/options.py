@@ -126,7 +126,11 @@ FLAGS = {
         _names,
     ),
     "pool": Flag(
-        "--pool", "NAME", "Run on this pm.Pool, not on the default pool.", "--pool pool", lambda _, pool: pool
+        "--pool",
+        "NAME",
+        "Run on this pm.Pool or Dask Client, not on the default pool.",
+        "--pool client",
+        lambda _, pool: pool,
     ),
     "progress": Flag("--quiet", None, "Show no progress.", "--quiet"),
     "serial": Flag("--serial", None, "Run in the kernel, so that the debugger works.", "--serial"),

@@ -12,6 +12,7 @@ import threading
 import weakref
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 LINUX = sys.platform == "linux"
 PAGE = mmap.PAGESIZE
@@ -54,6 +55,34 @@ def nameless_file() -> int:
         return fd
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def machine_id() -> str:
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    return os.uname().nodename
+
+
+class Whereabouts(NamedTuple):
+    """How another process of this user can find an open file that has no name."""
+
+    pid: int
+    fd: int
+    identity: tuple[int, int]
+
+
+def whereabouts(fd: int) -> Whereabouts:
+    facts = os.fstat(fd)
+    return Whereabouts(os.getpid(), fd, (facts.st_dev, facts.st_ino))
+
+
+def borrow_file(where: Whereabouts) -> int | None:
+    """None where the system does not allow it, or that process is in another container."""
+    with suppress(OSError):
+        facts = os.stat(path := f"/proc/{where.pid}/fd/{where.fd}")
+        if (facts.st_dev, facts.st_ino) == where.identity:
+            return os.open(path, os.O_RDWR)
+    return None
 
 
 def map_private(fd: int) -> memoryview:

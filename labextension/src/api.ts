@@ -28,6 +28,8 @@ export interface Worker {
   role: 'kernel' | 'pool' | 'loader';
   index: number | null;
   pool: number | null;
+  host: string | null;
+  loader: string | null;
   state: 'starting' | 'idle' | 'busy' | 'stalled' | 'dead';
   ended: string | null;
   item: string | null;
@@ -43,13 +45,32 @@ export interface Gpu {
   uuid: string;
   index: number;
   name: string;
+  host: string | null;
   used_bytes: number | null;
   total_bytes: number | null;
   utilization: number | null;
 }
 
+export interface Loader {
+  id: string;
+  name: string;
+  kind: 'torch' | 'fastai';
+  ours: boolean;
+  running: boolean;
+  workers: number;
+  samples: number;
+  samples_per_s: number | null;
+  wait_share: number | null;
+  ready: number | null;
+  capacity: number | null;
+  verdict: 'loader-bound' | 'model-bound' | 'balanced' | 'stalled' | null;
+  advice: string | null;
+  stack: string[];
+}
+
 export interface Point {
   time: number;
+  samples_per_s: Record<string, number>;
   items_per_s: number | null;
   memory_bytes: number | null;
   gpu_memory_bytes: number | null;
@@ -59,6 +80,7 @@ export interface Snapshot {
   jobs: Job[];
   workers: Worker[];
   gpus: Gpu[];
+  loaders: Loader[];
   findings: { kind: string; text: string; key: string; worker: string }[];
   history: Point[];
 }

@@ -36,14 +36,17 @@ class Budget {
 
 const budget = new Budget();
 
-type Key = Exclude<keyof Point, 'time'>;
+export interface Figure {
+  read(point: Point): number | null;
+  unit: '/s' | 'B';
+}
 
-function draw(node: HTMLElement, history: Point[], key: Key): [Data[], Partial<Layout>] {
+function draw(node: HTMLElement, history: Point[], figure: Figure): [Data[], Partial<Layout>] {
   const style = getComputedStyle(node);
   const colour = (name: string) => style.getPropertyValue(name).trim();
   const now = history[history.length - 1]?.time ?? 0;
   const span = Math.max(30, now - (history[0]?.time ?? now));
-  const values = history.map(point => point[key]);
+  const values = history.map(point => figure.read(point));
   const step = span > 150 ? 120 : span > 80 ? 60 : span > 40 ? 30 : 15;
   const ticks = [0, 1, 2, 3].map(n => -(now % step) - n * step).filter(x => x > -0.9 * span && x < -0.12 * span);
   const clock = new Intl.DateTimeFormat(undefined, { timeStyle: step < 60 ? 'medium' : 'short', hourCycle: 'h23' });
@@ -55,7 +58,7 @@ function draw(node: HTMLElement, history: Point[], key: Key): [Data[], Partial<L
     line: { color: colour('--pm-accent'), width: 1.5 },
     fill: 'tozeroy',
     fillcolor: colour('--pm-accent-wash'),
-    hovertemplate: `%{y:.3~s}${key === 'items_per_s' ? '/s' : 'B'}<extra></extra>`
+    hovertemplate: `%{y:.3~s}${figure.unit}<extra></extra>`
   };
   const tickformat = values.some(value => (value ?? 0) >= 10) ? '~s' : '~r';
   const axis = { fixedrange: true, zeroline: false, gridcolor: colour('--pm-grid') };
@@ -79,14 +82,21 @@ function draw(node: HTMLElement, history: Point[], key: Key): [Data[], Partial<L
   return [[trace], layout];
 }
 
-function Chart(props: { title: string; history: Point[]; figure: Key; theme: string }): JSX.Element | null {
+/** Without a `caption` it is headed by its last value. */
+export function Chart(props: {
+  title: string;
+  history: Point[];
+  figure: Figure;
+  theme: string;
+  caption?: string;
+}): JSX.Element {
   const { title, history, figure, theme } = props;
   const node = useRef<HTMLDivElement>(null);
   const drawn = useRef({ time: 0, look: '' });
   const [width, setWidth] = useState(0);
   const last = history[history.length - 1];
-  const value = last?.[figure] ?? null;
-  const bytes = figure !== 'items_per_s';
+  const value = last ? figure.read(last) : null;
+  const bytes = figure.unit === 'B';
 
   useEffect(() => {
     const element = node.current!;
@@ -100,7 +110,9 @@ function Chart(props: { title: string; history: Point[]; figure: Key; theme: str
 
   useEffect(() => {
     const [time, look] = [last?.time ?? 0, `${width} ${theme}`];
-    const moves = history.slice(-20).some(point => Math.abs((point[figure] ?? 0) - (value ?? 0)) > (value ?? 0) / 50);
+    const moves = history
+      .slice(-20)
+      .some(point => Math.abs((figure.read(point) ?? 0) - (value ?? 0)) > (value ?? 0) / 50);
     const due = time - drawn.current.time > (moves ? 0 : 30) && budget.allows;
     if (width && (due || look !== drawn.current.look)) {
       drawn.current = { time, look };
@@ -114,7 +126,7 @@ function Chart(props: { title: string; history: Point[]; figure: Key; theme: str
     }
   });
 
-  const text = bytes || value === null ? format.size(value) : format.rate(value);
+  const text = props.caption ?? (bytes || value === null ? format.size(value) : format.rate(value));
   return (
     <figure className="pm-chart">
       <figcaption className="pm-line">
@@ -129,16 +141,16 @@ function Chart(props: { title: string; history: Point[]; figure: Key; theme: str
 export function Charts(props: { history: Point[]; theme: string; running: boolean }): JSX.Element | null {
   const { history, theme, running } = props;
   useEffect(() => budget.refill(), [running]);
-  const charts: [string, Key][] = [
-    ['Throughput', 'items_per_s'],
-    ['Memory', 'memory_bytes'],
-    ['GPU memory', 'gpu_memory_bytes']
+  const charts: [string, Figure][] = [
+    ['Throughput', { read: point => point.items_per_s, unit: '/s' }],
+    ['Memory', { read: point => point.memory_bytes, unit: 'B' }],
+    ['GPU memory', { read: point => point.gpu_memory_bytes, unit: 'B' }]
   ];
-  const known = charts.filter(([, figure]) => history.some(point => point[figure] !== null));
+  const known = charts.filter(([, figure]) => history.some(point => figure.read(point) !== null));
   return history.length < 2 ? null : (
     <Section title="Last minutes">
       {known.map(([title, figure]) => (
-        <Chart key={figure} title={title} history={history} figure={figure} theme={theme} />
+        <Chart key={title} title={title} history={history} figure={figure} theme={theme} />
       ))}
     </Section>
   );

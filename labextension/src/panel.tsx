@@ -6,6 +6,7 @@ import { Gpu, Snapshot } from './api';
 import { Charts } from './charts';
 import * as format from './format';
 import { Jobs } from './jobs';
+import { LoaderSection } from './loaders';
 import { MonitorModel } from './model';
 import { Bar, Prose, Section } from './parts';
 import { Workers } from './workers';
@@ -42,7 +43,8 @@ function Device({ gpu }: { gpu: Gpu }): JSX.Element {
     <li className="pm-gpu">
       <div className="pm-line">
         <span className="pm-name" title={gpu.uuid}>
-          GPU {gpu.index} <span className="pm-quiet">{gpu.name}</span>
+          GPU {gpu.index}
+          {gpu.host && ` on ${gpu.host}`} <span className="pm-quiet">{gpu.name}</span>
         </span>
       </div>
       {gpu.used_bytes !== null && !!gpu.total_bytes && (
@@ -57,7 +59,8 @@ function Device({ gpu }: { gpu: Gpu }): JSX.Element {
 }
 
 function Figures({ snapshot, model, theme }: { snapshot: Snapshot; model: MonitorModel; theme: string }): JSX.Element {
-  const { jobs, workers, gpus, history } = snapshot;
+  const { jobs, workers, gpus, loaders, history } = snapshot;
+  const others = workers.filter(worker => !loaders.some(loader => loader.id === worker.loader));
   const stalled = snapshot.findings.filter(({ kind }) => kind === 'stalled').map(({ worker }) => worker);
   const findings = snapshot.findings.filter(({ kind, worker }) => kind !== 'straggler' || !stalled.includes(worker));
   if (!workers.length) {
@@ -82,8 +85,11 @@ function Figures({ snapshot, model, theme }: { snapshot: Snapshot; model: Monito
           </details>
         )}
       </div>
-      {jobs.length ? <Jobs jobs={jobs} model={model} /> : <Welcome loaded={true} />}
-      <Workers workers={workers} gpus={gpus} model={model} />
+      {jobs.length ? <Jobs jobs={jobs} model={model} /> : !loaders.length && <Welcome loaded={true} />}
+      {loaders.map(loader => (
+        <LoaderSection key={loader.id} loader={loader} snapshot={snapshot} model={model} theme={theme} />
+      ))}
+      <Workers workers={others} gpus={gpus} model={model} />
       {gpus.length > 0 && (
         <Section title="GPUs">
           <ul>
@@ -93,7 +99,11 @@ function Figures({ snapshot, model, theme }: { snapshot: Snapshot; model: Monito
           </ul>
         </Section>
       )}
-      <Charts history={history} theme={theme} running={jobs.some(job => job.state === 'running')} />
+      <Charts
+        history={history}
+        theme={theme}
+        running={jobs.some(job => job.state === 'running') || loaders.some(loader => loader.running)}
+      />
       {!gpus.length && !workers.some(worker => worker.gpus.length) && <p className="pm-remark">No GPU found.</p>}
     </>
   );

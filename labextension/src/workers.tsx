@@ -38,10 +38,13 @@ function activity(worker: Worker): string {
   if (worker.state === 'dead') {
     return worker.ended && worker.ended !== '?' ? worker.ended : '';
   }
+  if (worker.role === 'loader' && worker.item_index !== null) {
+    return worker.item ?? 'a batch';
+  }
   return worker.item_index === null ? '' : `#${worker.item_index}${worker.item === null ? '' : `: ${worker.item}`}`;
 }
 
-function WorkerRow({ worker, gpus, model }: { worker: Worker; gpus: Gpu[]; model: MonitorModel }): JSX.Element {
+export function WorkerRow({ worker, gpus, model }: { worker: Worker; gpus: Gpu[]; model: MonitorModel }): JSX.Element {
   const kernel = worker.role === 'kernel';
   const name = kernel ? 'the kernel' : `worker ${worker.index}`;
   const stack = model.stacks.get(worker.id);
@@ -66,7 +69,7 @@ function WorkerRow({ worker, gpus, model }: { worker: Worker; gpus: Gpu[]; model
         <span className="pm-item" title={activity(worker)}>
           {activity(worker)}
         </span>
-        {alive && !kernel && (
+        {alive && worker.role === 'pool' && (
           <IconButton
             icon={refreshIcon}
             label={`Restart ${name}`}
@@ -94,11 +97,25 @@ function WorkerRow({ worker, gpus, model }: { worker: Worker; gpus: Gpu[]; model
   );
 }
 
+export function Heads({ done }: { done: string }): JSX.Element {
+  return (
+    <div className="pm-columns pm-heads">
+      <span />
+      <span>{done}</span>
+      <span>CPU</span>
+      <span>Memory</span>
+    </div>
+  );
+}
+
 export function Workers(props: { workers: Worker[]; gpus: Gpu[]; model: MonitorModel }): JSX.Element {
   const { workers, gpus, model } = props;
   const pooled = workers.filter(worker => worker.role !== 'kernel' && worker.state !== 'dead');
   const busy = pooled.filter(worker => ['busy', 'stalled'].includes(worker.state)).length;
-  const pools = [...new Set(workers.map(worker => worker.pool))];
+  const group = (worker: Worker) => `${worker.role} ${worker.pool} ${worker.host}`;
+  const firsts = workers.filter((worker, n) => workers.findIndex(other => group(other) === group(worker)) === n);
+  const title = (worker: Worker, n: number) =>
+    worker.host ?? (worker.role === 'loader' ? 'Of loaders' : n > 1 ? 'Another pool' : undefined);
   return (
     <Section title="Workers" aside={pooled.length ? `${busy} of ${pooled.length} busy` : undefined}>
       {pooled.length > 8 && (
@@ -109,16 +126,11 @@ export function Workers(props: { workers: Worker[]; gpus: Gpu[]; model: MonitorM
         </div>
       )}
       <div className="pm-scroller">
-        <div className="pm-columns pm-heads">
-          <span />
-          <span>Done</span>
-          <span>CPU</span>
-          <span>Memory</span>
-        </div>
-        {pools.map((pool, n) => (
-          <ul key={pool} data-title={n > 1 ? 'Another pool' : undefined}>
+        <Heads done="Done" />
+        {firsts.map((first, n) => (
+          <ul key={group(first)} data-title={title(first, n)}>
             {workers
-              .filter(worker => worker.pool === pool)
+              .filter(worker => group(worker) === group(first))
               .map(worker => (
                 <WorkerRow key={worker.id} worker={worker} gpus={gpus} model={model} />
               ))}

@@ -14,8 +14,8 @@ from parallel_magics.dropins.setup import Initializer
 from parallel_magics.errors import ParallelError
 from parallel_magics.options import FLAGS, LARGEST_CHUNK
 from parallel_magics.pool import default, gpus, pace, sources
-from parallel_magics.pool.engine import Engine
 from parallel_magics.pool.feed import Feed
+from parallel_magics.pool.local import LocalEngine
 from parallel_magics.pool.publisher import publisher
 from parallel_magics.worker.mapping import Call
 
@@ -28,25 +28,10 @@ class Closed(Exception):
 
 
 class Driver:
-    def __init__(
-        self,
-        size: int | None,
-        initializer: Callable[..., object] | None,
-        initargs: Iterable[Any],
-        quota: int | None,
-        wanted_gpus: Any,
-        threads: int | None,
-    ) -> None:
-        if initializer is not None and not callable(initializer):
-            raise TypeError("initializer must be a callable")
-        pinned = gpus.resolve(None if wanted_gpus is None else FLAGS["gpus"].check("gpus", wanted_gpus))
-        threads = None if threads is None else FLAGS["threads"].check("threads", threads)
-        publisher.start()
-        self._engine = engine = Engine(pinned, quota=quota, lasting=True)
-        self.venue = default.Venue(engine, *default.shape(size, threads, pinned))
-        self.quota, self._pid = quota, os.getpid()
-        self._setup = Initializer(initializer, initargs, self.venue, new_salt()) if initializer else None
-        engine.setup = self._setup
+    """It borrows the workers of `venue`."""
+
+    def __init__(self, venue: default.Venue, calls: type[CallsOrder] = CallsOrder) -> None:
+        self.venue, self._engine, self._calls_order, self._pid = venue, venue.engine, calls, os.getpid()
         self._turn = threading.Condition(threading.RLock())  # held while orders are stepped or added
         self._waiting: deque[Order] = deque()
         self._running: list[Order] = []
@@ -54,10 +39,6 @@ class Driver:
         self._outbox: Outbox = deque()
         self._news = False
         self.closed = self._terminated = False
-        engine.resize(self.venue.workers)
-        if not engine.workers and engine.last_error:
-            self._clean_up()
-            raise engine.last_error
         self._thread = threading.Thread(target=self._drive, name="parallel-magics pool", daemon=True)
         self._thread.start()
 
@@ -69,7 +50,7 @@ class Driver:
         with self._turn:
             self._check_open()
             if not (self._calls and self._calls.is_current()):
-                self._queue(calls := CallsOrder(self.venue, self._outbox))
+                self._queue(calls := self._calls_order(self.venue, self._outbox))
                 self._calls = calls
             self._calls.add(Call(function, tuple(args), dict(kwargs)), future, owner)
         self._wake()
@@ -144,7 +125,7 @@ class Driver:
                 self._empty_outbox()
                 self._engine.pump(1.0, until=self._has_news)
             self._empty_outbox()
-            self._engine.dismiss(lambda: _LAST_WORDS_SECONDS * bool(self._setup) if self._terminated else math.inf)
+            self._dismiss()
         finally:
             error = ParallelError("The pool was terminated before this had finished.")
             with self._turn:
@@ -175,6 +156,40 @@ class Driver:
                     self._running.append(order)
                 self._turn.notify_all()
             return not closed or bool(self._running or self._waiting)
+
+    def _dismiss(self) -> None:
+        pass
+
+    def _clean_up(self) -> None:
+        pass
+
+
+class OwningDriver(Driver):
+    def __init__(
+        self,
+        size: int | None,
+        initializer: Callable[..., object] | None,
+        initargs: Iterable[Any],
+        quota: int | None,
+        wanted_gpus: Any,
+        threads: int | None,
+    ) -> None:
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        pinned = gpus.resolve(None if wanted_gpus is None else FLAGS["gpus"].check("gpus", wanted_gpus))
+        threads = None if threads is None else FLAGS["threads"].check("threads", threads)
+        publisher.start()
+        self._engine = engine = LocalEngine(pinned, quota=quota, lasting=True)
+        venue, self.quota = default.Venue(engine, *default.shape(size, threads, pinned)), quota
+        self._setup = engine.setup = Initializer(initializer, initargs, venue, new_salt()) if initializer else None
+        engine.resize(venue.workers)
+        if not engine.workers and engine.last_error:
+            self._clean_up()
+            raise engine.last_error
+        super().__init__(venue)
+
+    def _dismiss(self) -> None:
+        self._engine.dismiss(lambda: _LAST_WORDS_SECONDS * bool(self._setup) if self._terminated else math.inf)
 
     def _clean_up(self) -> None:
         self._engine.stop(ParallelError("The pool has been closed."))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from parallel_magics.dropins.driver import Closed, Driver
+from parallel_magics.dropins.driver import Closed, OwningDriver
 from parallel_magics.dropins.orders import Manner, MapOrder
 from parallel_magics.dropins.results import Outlet
 from parallel_magics.options import MOST_WORKERS, whole_number
@@ -16,7 +16,7 @@ from parallel_magics.options import MOST_WORKERS, whole_number
 T = TypeVar("T")
 
 _SHUT_DOWN = "cannot schedule new futures after shutdown"
-_drivers: weakref.WeakSet[Driver] = weakref.WeakSet()
+_drivers: weakref.WeakSet[OwningDriver] = weakref.WeakSet()
 
 
 class Executor(concurrent.futures.Executor):
@@ -42,7 +42,7 @@ class Executor(concurrent.futures.Executor):
     ) -> None:
         size = None if max_workers is None else whole_number("max_workers", max_workers, 1, MOST_WORKERS)
         quota = None if max_tasks_per_child is None else whole_number("max_tasks_per_child", max_tasks_per_child, 1)
-        self._driver = Driver(size, initializer, initargs, quota, gpus, threads)
+        self._driver = OwningDriver(size, initializer, initargs, quota, gpus, threads)
         self._max_workers = self._driver.venue.workers  # undocumented, and read by Dask and others
         _drivers.add(self._driver)
         weakref.finalize(self, self._driver.close)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, NoReturn, Self
 
-from parallel_magics.dropins.driver import Closed, Driver
+from parallel_magics.dropins.driver import Closed, OwningDriver
 from parallel_magics.dropins.orders import Manner, Receiver
 from parallel_magics.dropins.results import AsyncResult, Callback, Collector, Outlet, ResultIterator
 from parallel_magics.options import MOST_WORKERS, whole_number
@@ -38,7 +38,7 @@ class Pool(OwnWorkers):
         size = None if processes is None else whole_number("processes", processes, 1, MOST_WORKERS)
         if maxtasksperchild is not None and (not isinstance(maxtasksperchild, int) or maxtasksperchild < 1):
             raise ValueError(f"maxtasksperchild must be a positive int or None, not {maxtasksperchild!r}")
-        self._driver = Driver(size, initializer, initargs, maxtasksperchild, gpus, threads)
+        self._driver = OwningDriver(size, initializer, initargs, maxtasksperchild, gpus, threads)
         self._processes = self._driver.venue.workers  # undocumented, and widely read
         weakref.finalize(self, self._driver.terminate)
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from parallel_magics.errors import ParallelError, headline
 from parallel_magics.options import Options
-from parallel_magics.pool.batches import Batch
 from parallel_magics.pool.default import Venue
 from parallel_magics.pool.job import Consumer, make_opening
 from parallel_magics.pool.replay import Replay
@@ -50,7 +49,7 @@ class Initializer:
         if message.failure is None:
             return None
         try:
-            cause = Batch(0, 1, self.shared).open(message.failure, memory)[0]
+            cause = self.shared.open(message.failure, memory)
         except (Exception, SystemExit) as trouble:
             cause = trouble
         error = self.failed(f"The pool's initializer raised {headline(cause)}")

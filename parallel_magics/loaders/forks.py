@@ -8,7 +8,7 @@ from typing import Any
 
 from parallel_magics.loaders.adapters import torch_
 from parallel_magics.pool import pages
-from parallel_magics.pool.processes import new_serial
+from parallel_magics.pool.members import new_serial
 from parallel_magics.telemetry.page import Page
 
 _starting = threading.local()

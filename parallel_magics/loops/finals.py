@@ -4,9 +4,8 @@ import sys
 from typing import Any, NamedTuple
 
 from parallel_magics.loops.history import Candidate, Mark
-from parallel_magics.pool.batches import Batch
 from parallel_magics.pool.job import ActiveJob
-from parallel_magics.pool.processes import WorkerProcess
+from parallel_magics.pool.members import Member
 
 _FORGOTTEN = "no worker still has its last value."
 
@@ -26,7 +25,7 @@ class Final(NamedTuple):
     trouble: str | None = None
 
 
-def _ask(job: ActiveJob, questions: dict[WorkerProcess, Any]) -> dict[WorkerProcess, tuple[Any, memoryview | None]]:
+def _ask(job: ActiveJob, questions: dict[Member, Any]) -> dict[Member, tuple[Any, memoryview | None]]:
     replies = job.ask(questions).items()
     return {worker: (each.message.answer, each.memory) for worker, each in replies if each.message.answer is not None}
 
@@ -36,9 +35,9 @@ def collect(job: ActiveJob, limits: dict[str, int]) -> dict[str, Final]:
     answers = _ask(job, dict.fromkeys(job.workers, (False, limits))) if limits else {}
     lost = [last for worker, last in job.workers.items() if worker not in answers]
     found: dict[str, Final] = {}
-    wanted: dict[WorkerProcess, dict[str, int]] = {}
+    wanted: dict[Member, dict[str, int]] = {}
     for name, limit in limits.items():
-        candidates: dict[WorkerProcess, Candidate] = {worker: answer[name] for worker, (answer, _) in answers.items()}
+        candidates: dict[Member, Candidate] = {worker: answer[name] for worker, (answer, _) in answers.items()}
         best = max(candidates, key=lambda worker: candidates[worker].item, default=None)
         item, _, value = candidates[best] if best else (-1, -1, [])
         doubts = [*(each.doubt for each in candidates.values()), *(min(last, limit) for last in lost)]
@@ -51,7 +50,7 @@ def collect(job: ActiveJob, limits: dict[str, int]) -> dict[str, Final]:
             found[name] = Final(item, value[0])
     for worker, ((parcel, troubles), memory) in _ask(job, {each: (True, wanted[each]) for each in wanted}).items():
         try:
-            values = Batch(0, 1, job.shared).open(parcel, memory)[0]
+            values = job.shared.open(parcel, memory)
         except Exception as error:
             values, troubles = {}, dict.fromkeys(wanted[worker], f"the kernel cannot rebuild it ({error!r}).")
         found |= {name: Final(found[name].item, values.get(name), troubles.get(name)) for name in wanted[worker]}

@@ -4,11 +4,16 @@ from collections.abc import Iterable
 from html import escape
 from typing import Any
 
-from parallel_magics.telemetry.text import duration, size
+from parallel_magics.notebook.loaders import figures
+from parallel_magics.telemetry.text import duration, rate, size
 
 Row = dict[str, Any]
 
-_COLOURS = {"busy": "#2e9e44", "stalled": "#e08a00", "dead": "#d32f2f", "failed": "#d32f2f", "running": "#2e9e44"}
+_COLOURS = {
+    **dict.fromkeys(("busy", "running", "model-bound"), "#2e9e44"),
+    **dict.fromkeys(("stalled", "loader-bound"), "#e08a00"),
+    **dict.fromkeys(("dead", "failed"), "#d32f2f"),
+}
 _QUIET = 'style="opacity:.7"'
 
 
@@ -40,18 +45,43 @@ def _table(heads: list[str], rows: Iterable[list[str]], words: int) -> str:
 def _job(job: Row) -> list[str]:
     count = f"{job['done']:,}" + (f" of {job['total']:,}" if job["total"] is not None else "")
     bar = f'<progress value="{job["done"] + job["failed"]}" max="{job["total"]}"></progress> ' if job["total"] else ""
-    rate = _known(job["items_per_s"], lambda rate: f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.3g}/s")
     return [
         _text(job["label"]),
         _state(job["state"]),
         bar + count,
         f"{job['failed']:,}",
-        rate,
+        _known(job["items_per_s"], lambda each: f"{rate(each)}/s"),
         _known(job["seconds_left"], duration),
     ]
 
 
-def _worker(row: Row, gpus: list[Row], first_pool: int | None) -> list[str]:
+def _who(row: Row, first_pool: int | None, loaders: list[Row]) -> str:
+    if row["role"] == "kernel":
+        return "kernel"
+    if row["role"] == "loader":
+        return (
+            f"{row['index']} of {next((each['name'] for each in loaders if each['id'] == row['loader']), 'a loader')}"
+        )
+    return (
+        f"{row['index']}{f' on {host}' if (host := row['host']) else ' of another pool' * (row['pool'] != first_pool)}"
+    )
+
+
+def _loader(loader: Row, history: list[Row]) -> str:
+    fill = (
+        f'<meter value="{loader["ready"]}" max="{loader["capacity"]}"></meter> ' if loader["ready"] is not None else ""
+    )
+    rates = [point["samples_per_s"].get(loader["id"]) or 0 for point in history]
+    return (
+        f'<div style="margin:6px 0"><b>{_text(loader["name"])}</b> {_state(loader["verdict"] or "starting")}'
+        f"<div>{fill}{_text(', '.join(figures(loader)))}</div>"
+        + "".join(f"<div {_QUIET}>{_text(line)}</div>" for line in loader["stack"] or [loader["advice"] or ""])
+        + _spark("Samples a second", rates, rate)
+        + "</div>"
+    )
+
+
+def _worker(row: Row, gpus: list[Row], who: str) -> list[str]:
     numbers = {gpu["uuid"]: f" on GPU {gpu['index']}" for gpu in gpus}
     held = [
         f"{_known(each['memory_bytes'], size)}{numbers.get(each['uuid'], '')} ({each['source']})"
@@ -59,7 +89,7 @@ def _worker(row: Row, gpus: list[Row], first_pool: int | None) -> list[str]:
     ]
     item = row["ended"] or ("" if row["item_index"] is None else f"#{row['item_index']}: {row['item'] or ''}")
     return [
-        "kernel" if row["role"] == "kernel" else f"{row['index']}{' of another pool' * (row['pool'] != first_pool)}",
+        _text(who),
         _state(row["state"]),
         _text(item),
         _known(row["item_seconds"], duration),
@@ -85,14 +115,18 @@ def render(snapshot: dict[str, Any], remark: str = "") -> str:
     parts += [f"<div {_QUIET}>{escape(remark)}</div>"] if remark else []
     if snapshot["jobs"]:
         parts.append(_table(["Job", "State", "Done", "Failed", "Rate", "Left"], map(_job, snapshot["jobs"]), 3))
-    else:
+    elif not snapshot["loaders"]:
         parts.append(f"<div {_QUIET}>No job yet. Put %%parallel above a loop, or call pm.map.</div>")
     for job in snapshot["jobs"][:1]:
         parts += [
             f"<div {_QUIET}>{_text('item {index} ({item}): {error}'.format(**each))}</div>" for each in job["failures"]
         ]
+    parts += [_loader(loader, history) for loader in snapshot["loaders"]]
     first_pool = next((row["pool"] for row in snapshot["workers"] if row["pool"] is not None), None)
-    rows = [_worker(row, gpus, first_pool) for row in snapshot["workers"]]
+    rows = [
+        _worker(row, gpus, _who(row, first_pool, snapshot["loaders"]))
+        for row in sorted(snapshot["workers"], key=lambda row: row["host"] or "")
+    ]
     columns = 8 if gpus or any(row["gpus"] for row in snapshot["workers"]) else 7
     heads = ["Worker", "State", "Item", "For", "Done", "CPU", "Memory", "GPU memory"]
     table = _table(heads[:columns], (row[:columns] for row in rows), 3)
@@ -100,9 +134,10 @@ def render(snapshot: dict[str, Any], remark: str = "") -> str:
     for key, title, form in (("items_per_s", "Throughput", "{:,.1f}/s".format), ("memory_bytes", "Memory", size)):
         parts.append(_spark(title, [point[key] or 0 for point in history], form))
     for gpu in gpus:
-        figures = f"{_known(gpu['used_bytes'], size)} of {_known(gpu['total_bytes'], size)}"
+        used = f"{_known(gpu['used_bytes'], size)} of {_known(gpu['total_bytes'], size)}"
+        name = f"{gpu['name']} on {gpu['host']}" if gpu["host"] else gpu["name"]
         busy = "" if gpu["utilization"] is None else f", {gpu['utilization']}% busy"
-        parts.append(f"<div>GPU {gpu['index']}, {_text(gpu['name'])}: {figures}{busy}</div>")
+        parts.append(f"<div>GPU {gpu['index']}, {_text(name)}: {used}{busy}</div>")
     if columns == 7:
         parts.append(f"<div {_QUIET}>No GPU found.</div>")
     return f'<div class="parallel-magics-monitor" style="line-height:1.5;font-size:13px">{"".join(parts)}</div>'

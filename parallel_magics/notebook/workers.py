@@ -10,7 +10,7 @@ from parallel_magics.options import FLAGS, Options, suggest
 from parallel_magics.pool import default, gpus
 from parallel_magics.pool.engine import engines
 from parallel_magics.pool.failures import describe_stack
-from parallel_magics.pool.processes import WorkerProcess
+from parallel_magics.pool.members import Member
 from parallel_magics.telemetry.lanes import UNCLAIMED, Lane
 
 _COMMANDS = ["status", "start", "stop", "restart", "stacks"]
@@ -47,13 +47,13 @@ def command(line: str) -> str:
     )
 
 
-def _state(worker: WorkerProcess, lane: Lane | None) -> str:
+def _state(worker: Member, lane: Lane | None) -> str:
     if worker.ready and not lane:
         return "idle"
     return "stalled" if worker.stalled else "busy" if worker.ready else "starting"
 
 
-def _row(worker: WorkerProcess, lane: Lane | None) -> str:
+def _row(worker: Member, lane: Lane | None) -> str:
     row = f"{worker.index:>6} {worker.pid or '-':>8}  {_state(worker, lane):<8} {worker.done:>11,} {_memory(worker):>9}"
     return f"{row}  GPU {worker.gpu.number}" if worker.gpu else row
 
@@ -67,17 +67,18 @@ def _stacks() -> str:
     return "\n".join(found) or _NONE
 
 
-def _stack(whose: str, worker: WorkerProcess, lane: Lane | None) -> str:
+def _stack(whose: str, worker: Member, lane: Lane | None) -> str:
     item = lane.running if lane else UNCLAIMED
+    whose = f" on {worker.host}" if worker.host else whose
     title = f"Worker {worker.index}{whose}, pid {worker.pid or '-'}: {_state(worker, lane)}"
     frames = worker.stack(item) if lane or not worker.ready else []
     return "\n".join([title if item == UNCLAIMED else f"{title}, on item {item}", *describe_stack(frames, most=30)])
 
 
-def _memory(worker: WorkerProcess) -> str:
+def _memory(worker: Member) -> str:
     """Pages that processes share are counted once, where the system can tell."""
     try:
-        figures = psutil.Process(worker.pid).memory_full_info() if worker.pid else None
+        figures = psutil.Process(worker.pid).memory_full_info() if worker.pid and not worker.host else None
     except psutil.Error:
         figures = None
     return f"{getattr(figures, 'pss', figures.rss) / 1e6:,.0f} MB" if figures else "-"

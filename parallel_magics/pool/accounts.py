@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from parallel_magics.errors import ParallelError
-from parallel_magics.pool.processes import WorkerProcess
+from parallel_magics.pool.members import Member
 from parallel_magics.pool.scheduler import Chunk
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.stacks import Frame
@@ -28,14 +28,14 @@ class Cargo(NamedTuple):
 class Arrival(NamedTuple):
     report: Report
     memory: memoryview | None
-    worker: WorkerProcess
+    worker: Member
     chunk: Chunk
 
 
 class Answer(NamedTuple):
     message: Finished
     memory: memoryview | None
-    worker: WorkerProcess
+    worker: Member
 
 
 class Loss(NamedTuple):
@@ -49,6 +49,7 @@ class Loss(NamedTuple):
     frames: list[Frame]
     exact: bool = True  # the frames are from that very moment
     began: float | None = None
+    host: str | None = None
 
 
 class Stall(NamedTuple):
@@ -66,8 +67,8 @@ class Account:
     shared: SharedData
     stop_early: bool  # a failure cancels earlier items too
     id: int = field(default_factory=itertools.count().__next__)
-    inbox: deque[Arrival | Answer | Loss | Stall | ParallelError] = field(default_factory=deque)
-    asked: set[WorkerProcess] = field(default_factory=set)  # those that owe it an answer
+    inbox: deque[Arrival | Answer | Loss | Stall | str | ParallelError] = field(default_factory=deque)
+    asked: set[Member] = field(default_factory=set)  # those that owe it an answer
     usual_seconds: float = 0.0  # of an item
 
 

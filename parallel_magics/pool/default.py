@@ -2,13 +2,14 @@
 
 import functools
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from parallel_magics import system
 from parallel_magics.options import Options
 from parallel_magics.pool import gpus
 from parallel_magics.pool.engine import Engine
+from parallel_magics.pool.local import LocalEngine
 from parallel_magics.pool.publisher import publisher
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.messages import Gpu
@@ -40,6 +41,9 @@ class OwnWorkers:
         raise NotImplementedError
 
 
+cluster_venues: list[Callable[[object], Venue | None]] = []  # the layer above adds its kinds of pool
+
+
 def shape(workers: int | None, threads: int | None, pinned: tuple[Gpu, ...]) -> tuple[int, int]:
     cpus = min(system.allowed_cpus(), _quota())
     workers = workers or len(pinned) or cpus
@@ -49,12 +53,17 @@ def shape(workers: int | None, threads: int | None, pinned: tuple[Gpu, ...]) -> 
 def venue_for(options: Options) -> Venue:
     if options.pool is None:
         return pool.venue(options)
-    if not isinstance(options.pool, OwnWorkers):
+    if isinstance(options.pool, OwnWorkers):
+        venue, whose = options.pool._venue(), "Give those to pm.Pool instead."
+    elif found := next(filter(None, (find(options.pool) for find in cluster_venues)), None):
+        venue, whose = found, "It has one for each thread of a Dask worker."
+    else:
         kind = type(options.pool)
-        raise TypeError(f"pool takes a pm.Pool, not a {kind.__module__}.{kind.__name__}".replace("builtins.", ""))
-    venue = options.pool._venue()
+        raise TypeError(
+            f"pool takes a pm.Pool or a Dask Client, not a {kind.__module__}.{kind.__name__}".replace("builtins.", "")
+        )
     if options.gpus is not None or (options.workers or venue.workers) != venue.workers:
-        raise ValueError("The pool sets the number of workers and their GPUs. Give those to pm.Pool instead.")
+        raise ValueError(f"The pool sets the number of workers and their GPUs. {whose}")
     return venue._replace(threads=options.threads or venue.threads)
 
 
@@ -63,7 +72,7 @@ class DefaultPool:
 
     def __init__(self) -> None:
         self.defaults = Options()  # from `%workers start`
-        self._plain, self._pinned = Engine(), Engine()
+        self._plain, self._pinned = LocalEngine(), LocalEngine()
 
     @property
     def engines(self) -> list[Engine]:
@@ -73,7 +82,7 @@ class DefaultPool:
         publisher.start()  # before any worker, whose page goes on the board
         pinned = gpus.resolve(options.gpus or self.defaults.gpus)
         if pinned and pinned != self._pinned.gpus:
-            old, self._pinned = self._pinned, Engine(pinned)
+            old, self._pinned = self._pinned, LocalEngine(pinned)
             old.retired = True
             if not old.accounts:
                 old.stop()

@@ -1,26 +1,26 @@
-"""The pool: it carries out the scheduler's actions on real processes, and turns their messages into events."""
+"""The pool: it carries out the scheduler's actions on workers, and turns their messages into events."""
 
+import abc
 import atexit
 import itertools
 import math
 import os
-import signal
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakSet
 
 from parallel_magics.errors import ParallelError
-from parallel_magics.pool import pages
 from parallel_magics.pool import scheduler as plan
 from parallel_magics.pool.accounts import Account, Answer, Arrival, Loss, Setup
-from parallel_magics.pool.keeper import start_keeper
-from parallel_magics.pool.processes import Launcher, WorkerProcess, fork_safe
+from parallel_magics.pool.members import Member
 from parallel_magics.pool.switchboard import Switchboard
-from parallel_magics.telemetry.lanes import UNCLAIMED, Lane, Stage
-from parallel_magics.worker.messages import Exited, Finish, Finished, Gpu, Hello, Initialized, Leave, Report, Run
+from parallel_magics.telemetry.lanes import Lane, Stage
+from parallel_magics.transfer.channel import Channel
+from parallel_magics.transfer.segment import Segment
+from parallel_magics.worker.messages import Finish, Finished, Gpu, Hello, Initialized, Leave, Report, Run
 
 _MOST_FALSE_STARTS = 3  # for each worker, in a row
 _JUST_NOW = 0.01
@@ -29,7 +29,19 @@ _numbers = itertools.count()
 engines: WeakSet["Engine"] = WeakSet()
 
 
-class Engine:
+class Starter(Protocol):
+    """What starts an engine's workers, and tells of their ends."""
+
+    channel: Channel
+
+    def last_words(self) -> str: ...
+
+    def stop(self) -> None: ...
+
+
+class Engine(abc.ABC):
+    chunk_cost = 0.0004  # seconds that are spent on each chunk, whatever it holds
+
     def __init__(
         self, gpus: tuple[Gpu, ...] = (), setup: Setup | None = None, quota: int | None = None, lasting: bool = False
     ) -> None:
@@ -37,18 +49,44 @@ class Engine:
         self.gpus, self.setup, self._quota, self._lasting = gpus, setup, quota, lasting
         self.number = next(_numbers)
         self.scheduler = plan.Scheduler(quota)
-        self.dead: deque[WorkerProcess] = deque(maxlen=4)  # the last that an item or a stranger has killed
-        self.workers: dict[int, WorkerProcess] = {}
+        self.dead: deque[Member] = deque(maxlen=4)  # the last that an item or a stranger has killed
+        self.workers: dict[int, Member] = {}
         self.accounts: dict[int, Account] = {}
         self.last_error: ParallelError | None = None  # why it last shut down
         self.broken = False  # for good, by that error
         self.retired = False  # it stops once its jobs have ended
-        self.launcher: Launcher | None = None
+        self.launcher: Starter | None = None
         self.switchboard = Switchboard(self._read, lambda: self.scheduler.next_tick(), self._tick)
         self.pump, self._books = self.switchboard.pump, self.switchboard.books
         self._false_starts = 0
         self._last_used = time.monotonic()
         engines.add(self)
+
+    @abc.abstractmethod
+    def _start(self, index: int) -> bool:
+        """Returns False if the pool has had to shut down."""
+
+    @abc.abstractmethod
+    def _send(self, worker: Member, message: object, segments: Sequence[Segment] = ()) -> None: ...
+
+    @abc.abstractmethod
+    def _read(self, owner: Any) -> bool:
+        """The channel of `owner` has something to read."""
+
+    @abc.abstractmethod
+    def _let_go(self, worker: Member) -> None: ...
+
+    @abc.abstractmethod
+    def look_around(self) -> None:
+        """The keeper calls it once a second."""
+
+    @abc.abstractmethod
+    def disown(self) -> None:
+        """In a forked child of the kernel: let go of the workers, and leave them running."""
+
+    def size_for(self, wanted: int) -> int:
+        """How many workers a job has now."""
+        return wanted
 
     def open(self, account: Account, size: int, chunks: list[plan.Chunk]) -> None:
         if time.monotonic() - self.switchboard.last_pumped > _JUST_NOW:
@@ -96,13 +134,13 @@ class Engine:
         with self.switchboard.turn:
             return self.scheduler.chunks_of(account.id)
 
-    def ask(self, account: Account, questions: dict[WorkerProcess, Any], final: bool) -> None:
+    def ask(self, account: Account, questions: dict[Member, Any], final: bool) -> None:
         """Each of these workers that lives will put an `Answer` in the job's inbox."""
         with self._books():
             for worker, question in questions.items():
                 if self.workers.get(worker.index) is worker and account.id in worker.shares:
                     account.asked.add(worker)
-                    self.switchboard.send(worker.channel, Finish(account.id, True, final, question))
+                    self._send(worker, Finish(account.id, True, final, question))
                     if final:
                         del worker.shares[account.id]
 
@@ -118,7 +156,7 @@ class Engine:
             if worker.shares.pop(account.id, None) is None:
                 continue
             if account.opening.task.local or account.shared.segment.size:  # it holds data that is worth freeing
-                self.switchboard.send(worker.channel, Finish(account.id, False))
+                self._send(worker, Finish(account.id, False))
             else:
                 worker.closed.append(account.id)
         self._retire()
@@ -135,21 +173,14 @@ class Engine:
             self.broken, self.scheduler.size = True, 0
             self.last_error = self.last_error or ParallelError("The pool has been closed.")
             for worker in self.workers.values():
-                self.switchboard.send(worker.channel, Leave()) if worker.ready else None
+                self._send(worker, Leave()) if worker.ready else None
         started = time.monotonic()
         while self.workers and time.monotonic() - started < patience():
             if patience() < math.inf:
-                self.survey(lambda worker, lane: worker.signal(signal.SIGKILL) if lane or not worker.ready else None)
+                self.survey(lambda worker, lane: worker.kill() if lane or not worker.ready else None)
             self.pump(0.05)
 
-    def disown(self) -> None:
-        """In a forked child of the kernel: let go of the workers, and leave them running."""
-        for worker in self.workers.values():
-            worker.disown()
-        if self.launcher:
-            self.launcher.channel.close()
-
-    def survey(self, look: Callable[[WorkerProcess, Lane | None], Any]) -> list[Any]:
+    def survey(self, look: Callable[[Member, Lane | None], Any]) -> list[Any]:
         """Call `look` with each worker, and the lane that it is at, while nothing changes."""
         self.pump(0)
         with self._books():
@@ -170,33 +201,7 @@ class Engine:
         untimed = [place for place, lane in lanes.items() if lane.stage is not Stage.RUNNING]
         self._handle(plan.Tick({place: lane.running for place, lane in lanes.items()}, untimed))
 
-    def _read(self, owner: Launcher | WorkerProcess) -> bool:
-        """Returns whether there may be more."""
-        try:
-            deliveries = owner.channel.receive()
-        except BlockingIOError:
-            return False
-        except EOFError:
-            if isinstance(owner, Launcher):
-                words = f"The process that starts workers has ended, so they were stopped.\n{owner.last_words()}"
-                self._shut_down(ParallelError(words.strip()))
-            else:  # the launcher will tell why; a worker that has only closed its socket is of no use
-                self.switchboard.disconnect(owner.channel)
-                owner.signal(signal.SIGKILL)
-            return False
-        except OSError as error:
-            self._shut_down(ParallelError(f"The kernel cannot read from its workers: {error}. Close some files."))
-            return False
-        for message, segments in deliveries:
-            if isinstance(owner, Launcher):
-                assert isinstance(message, Exited)
-                for worker in [each for each in self.workers.values() if each.serial == message.serial]:
-                    self._bury(worker, owner.explain_exit(message.code))
-            elif self.workers.get(owner.index) is owner:
-                self._on_message(owner, message, segments[0].map() if segments else None)
-        return owner.channel.link.fileno() >= 0
-
-    def _on_message(self, worker: WorkerProcess, message: object, memory: memoryview | None) -> None:
+    def _on_message(self, worker: Member, message: object, memory: memoryview | None) -> None:
         if isinstance(message, Report):
             self._on_report(worker, message, memory)
         elif isinstance(message, Finished):
@@ -206,20 +211,20 @@ class Engine:
         elif isinstance(message, Hello):
             worker.pid = message.pid
             if self.setup:
-                self.switchboard.send(worker.channel, *self.setup.order())
+                self._send(worker, *self.setup.order())
             else:
                 self._on_ready(worker)
         elif isinstance(message, Initialized) and self.setup:
             error = self.setup.conclude(message, memory)
             self.stop(error) if error else self._on_ready(worker)
 
-    def _on_ready(self, worker: WorkerProcess) -> None:
+    def _on_ready(self, worker: Member) -> None:
         worker.ready = True
         if self.broken:  # the pool was closed while it started
-            self.switchboard.send(worker.channel, Leave())
+            self._send(worker, Leave())
         self._handle(plan.WorkerReady(worker.index))
 
-    def _on_report(self, worker: WorkerProcess, report: Report, memory: memoryview | None) -> None:
+    def _on_report(self, worker: Member, report: Report, memory: memoryview | None) -> None:
         place, account = (worker.index, report.lane), self.accounts.get(report.job)
         worker.done += report.done
         worker.worked, worker.resident, self._false_starts = True, report.findings.resident, 0
@@ -238,9 +243,7 @@ class Engine:
             if report.halted or (failed and not account.opening.tolerant):  # first, so that no later item goes out
                 self._cancel_after(account, report.start + report.done + failed)
         if losses := self._handle(plan.Reported(place, report.done + failed, report.ended)):
-            self._announce(
-                [Loss(each.chunk, each.items, worker.index, Stage.RUNNING, None, worker.expiry) for each in losses]
-            )
+            self._announce([_timeout(each, worker) for each in losses])
 
     def _cancel_after(self, account: Account, first: int) -> None:
         self._handle(plan.Cancelled(account.id, 0 if account.stop_early else first))
@@ -254,44 +257,38 @@ class Engine:
                     self._cancel_after(account, loss.items.start)
         self._handle(plan.Resized(self.scheduler.size))
 
-    def _bury(self, worker: WorkerProcess, cause: str) -> None:
-        while self._read(worker):  # its last reports
-            pass
+    def _bury(self, worker: Member, cause: str) -> None:
         if self.workers.get(worker.index) is not worker:
             return
         number, _ = self.scheduler.running().get(worker.index, (None, None))
-        lane, restarted = worker.lanes[number or 0], worker.page.restarted
-        stage, suspects = lane.blame() if number is not None and not restarted else (Stage.BETWEEN, range(0))
-        if not (restarted or self.broken or cause == "exit code 0"):
+        last = worker.remains(number or 0)
+        suspects = last.suspects if number is not None else range(0)
+        if not (last.on_purpose or self.broken or cause == "exit code 0"):
             worker.ended = time.monotonic(), cause
             self.dead.append(worker)
-        frames, exact = worker.page.stacks.last(lane.running)
-        self._false_starts += not (worker.worked or suspects or restarted or self.broken)
+        self._false_starts += not (worker.worked or suspects or last.on_purpose or self.broken)
         if self._false_starts > _MOST_FALSE_STARTS * self.scheduler.size > 0 and self.launcher:
-            words = f"Workers cannot start: they end with {cause}.\n{self.launcher.last_words()}".strip()
+            where = f" on {worker.host}" if worker.host else ""
+            words = f"Workers cannot start{where}: they end with {cause}.\n{self.launcher.last_words()}".strip()
             self.stop(self.setup.failed(words)) if self.setup else self._shut_down(ParallelError(words))
             return
         self._drop(worker)
         by_lane = {each: suspects if each == number else range(0) for each in range(len(worker.lanes))}
+        death = last.stage, cause, last.frames, last.exact, last.since, worker.host
         losses = [
-            Loss(each.chunk, each.items, worker.index, Stage.RUNNING, None, worker.expiry)
-            if each.timed_out
-            else Loss(each.chunk, each.items, worker.index, stage, cause, frames, exact, worker.page.since)
+            _timeout(each, worker) if each.timed_out else Loss(each.chunk, each.items, worker.index, *death)
             for each in self._handle(plan.WorkerExited(worker.index, by_lane))
         ]
-        if number is not None or restarted or self.accounts or self._lasting or not worker.ready:
+        if number is not None or last.on_purpose or self.accounts or self._lasting or not worker.ready:
             self._announce(losses)
 
-    def _drop(self, worker: WorkerProcess) -> None:
+    def _drop(self, worker: Member) -> None:
         del self.workers[worker.index]
-        self.switchboard.disconnect(worker.channel)
-        worker.signal(signal.SIGKILL)
-        worker.disown()
-        pages.remove_page(str(worker.serial))
+        self._let_go(worker)
         for account in self.accounts.values():
             account.asked.discard(worker)
 
-    def _remove(self, idle: WorkerProcess) -> None:
+    def _remove(self, idle: Member) -> None:
         self._drop(idle)
         self._handle(plan.WorkerExited(idle.index, {}))
 
@@ -325,18 +322,16 @@ class Engine:
                     if not self._start(index):
                         return []
                 case plan.Trim((index, lane) as place, limit):
-                    answers.append(plan.Trimmed(place, limit, self.workers[index].lanes[lane].trim(limit)))
+                    if (running := self.workers[index].trim(lane, limit)) is not None:
+                        answers.append(plan.Trimmed(place, limit, running))
                 case plan.Expire((index, lane)):
-                    self.workers[index].expiry = self.workers[index].stack(self.workers[index].lanes[lane].running)
+                    self.workers[index].note_expiry(lane)
                 case plan.Interrupt((index, lane)):
-                    self.workers[index].lanes[lane].cancel()
-                    if self.workers[index].lanes[lane].running != UNCLAIMED:
-                        self.workers[index].signal(signal.SIGINT)
+                    self.workers[index].interrupt(lane)
                 case plan.Kill(index):
-                    self.workers[index].page.mark_restart()  # it may just have turned to another job's item
-                    self.workers[index].signal(signal.SIGKILL)
+                    self.workers[index].kill()
                 case plan.Dismiss(index):
-                    self.switchboard.send(self.workers[index].channel, Leave())
+                    self._send(self.workers[index], Leave())
                 case plan.Lose():
                     losses.append(action)
         for answer in answers:
@@ -344,37 +339,25 @@ class Engine:
                 self._handle(answer)
         return losses
 
-    def _start(self, index: int) -> bool:
-        libraries = {name for account in self.accounts.values() for name in account.shared.libraries}
-        libraries |= self.setup.shared.libraries if self.setup else set()
-        try:
-            if self.launcher is None:
-                self.launcher = Launcher()
-                self.switchboard.connect(self.launcher.channel, self.launcher)
-                start_keeper(self, self.launcher)
-            gpu = self.gpus[index % len(self.gpus)] if self.gpus else None
-            worker = self.workers[index] = WorkerProcess(index, self.launcher, fork_safe(libraries), gpu)
-        except (OSError, ValueError) as error:
-            cure = " Ask for fewer workers." if isinstance(error, OSError) else ""
-            self._shut_down(ParallelError(f"Worker {index} cannot start: {error}.{cure}"))
-            return False
-        self.switchboard.connect(worker.channel, worker)
-        self.switchboard.watch_backlog(self.launcher.channel)
-        return True
+    def _libraries(self) -> set[str]:
+        sharers = [*self.accounts.values(), *([self.setup] if self.setup else ())]
+        return {name for each in sharers for name in each.shared.libraries}
 
-    def _send_chunk(self, worker: WorkerProcess, lane: int, chunk: plan.Chunk) -> None:
+    def _send_chunk(self, worker: Member, lane: int, chunk: plan.Chunk) -> None:
         account, cargo = self.accounts[chunk.job], chunk.cargo
         sent = worker.shares.get(chunk.job)
         shares = account.shared.parcels[sent:]
         worker.shares[chunk.job] = (sent or 0) + len(shares)
-        worker.lanes[lane].reset(chunk.job, chunk.stop)
+        worker.assign(lane, chunk.job, chunk.stop)
         span = chunk.start, chunk.stop, chunk.origin, chunk.block, chunk.attempt
         items = cargo.parcels, cargo.segment.fd is not None, cargo.first_object
         order = Run(chunk.job, lane, *span, *items, shares, account.opening if sent is None else None, worker.closed)
         worker.closed = []
-        self.switchboard.send(
-            worker.channel, order, [account.shared.segment, cargo.segment] if shares else [cargo.segment]
-        )
+        self._send(worker, order, [account.shared.segment, cargo.segment] if shares else [cargo.segment])
+
+
+def _timeout(lost: plan.Lose, worker: Member) -> Loss:
+    return Loss(lost.chunk, lost.items, worker.index, Stage.RUNNING, None, worker.expiry)
 
 
 def _stop_all() -> None:

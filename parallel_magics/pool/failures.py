@@ -64,15 +64,19 @@ def lost(loss: Loss, item: object) -> ParallelError:
         OUT_OF_MEMORY: ["Use fewer workers, or smaller items."],
         "SIGKILL": ["Another process may have sent it, for example to free memory."],
     }.get(loss.cause, [])
-    opening = f"{name} killed worker {loss.worker}" if loss.stage is not Stage.SHARED else f"Worker {loss.worker} ended"
+    who = f"{loss.worker} on {loss.host}" if loss.host else loss.worker
+    opening = f"{name} killed worker {who}" if loss.stage is not Stage.SHARED else f"Worker {who} ended"
     return WorkerDied(located(f"{opening} with {how}", loss.frames, *advice, exact=loss.exact))
+
+
+def frames_of(error: BaseException) -> list[Frame]:
+    return [Frame(each.file, each.line, each.function) for each in reversed(tracebacks.describe(error.__traceback__))]
 
 
 def exited(leaving: SystemExit, index: int, item: object, worker: int) -> WorkerDied:
     """Raised as it is, it would end the user's own program."""
-    frames = [Frame(each.file, each.line, each.function) for each in tracebacks.describe(leaving.__traceback__)]
     opening = f"{describe_item(index, item)} called sys.exit({leaving.code!r}) in worker {worker}"
-    return WorkerDied(located(opening, frames[::-1]))
+    return WorkerDied(located(opening, frames_of(leaving)))
 
 
 def stalled(stall: Stall, item: list[object], resumable: bool) -> str:

@@ -16,9 +16,9 @@ from parallel_magics.pool.batches import Batch
 from parallel_magics.pool.bulletin import Notice
 from parallel_magics.pool.default import Venue
 from parallel_magics.pool.ledger import Ledger, Piece
+from parallel_magics.pool.members import Member
 from parallel_magics.pool.modules import own_modules
 from parallel_magics.pool.pace import Pace
-from parallel_magics.pool.processes import WorkerProcess
 from parallel_magics.pool.progress import Progress
 from parallel_magics.pool.publisher import publisher
 from parallel_magics.pool.replay import Replay, output_limit
@@ -86,21 +86,21 @@ class ActiveJob:
     ) -> None:
         self.ledger, self.feed, self.shared = ledger, ledger.feed, shared
         self._engine, self._options, self._consumer = venue.engine, options, consumer
-        self.workers: dict[WorkerProcess, int] = {}  # the last item that each has finished
+        self.workers: dict[Member, int] = {}  # the last item that each has finished
         self.hurried = False  # the user has interrupted it
         shared.add_patches()
         self.account = account = Account(make_opening(task, venue, options, consumer), shared, not consumer.ordered)
         self.replay = Replay(account.opening.output_limit, ledger.output)
-        self._pace = Pace(venue.workers, consumer.window, consumer.code)
+        self._pace = Pace(venue.workers, consumer.window, consumer.code, venue.engine.chunk_cost)
         self._supply = Supply(venue.engine, account, ledger, options, self._pace, consumer.on_batch)
         self._triage = Triage(venue.engine, account, ledger, self._supply, options)
         shown = options.progress, consumer.bars, ledger.done
         self.progress = Progress(consumer.label, self.feed.total, venue.workers, *shown)
-        self._unsettled: set[WorkerProcess] = set()
+        self._unsettled: set[Member] = set()
         self._changes: list[Change] = []
         self._reported: set[object] = set()
         self._drawn: set[str | int] = set()
-        self._answers: dict[WorkerProcess, Answer] = {}
+        self._answers: dict[Member, Answer] = {}
         self._stalls = 0
         self.notice = Notice(consumer.label, venue.engine, account, ledger)
         self._posted = False
@@ -210,10 +210,13 @@ class ActiveJob:
                 self._triage.on_loss(entry)
             elif isinstance(entry, ParallelError):
                 self._triage.stop(self.ledger.position, entry)
+            elif isinstance(entry, str):
+                self.progress.make_way()
+                print(entry, file=sys.stderr, flush=True)
             else:
                 self._tell_of(entry)
 
-    def _note(self, findings: Findings, worker: WorkerProcess) -> None:
+    def _note(self, findings: Findings, worker: Member) -> None:
         self._changes += findings.changes
         self._drawn.update(findings.drawn)
         (self._unsettled.add if findings.unsettled else self._unsettled.discard)(worker)
@@ -276,7 +279,7 @@ class ActiveJob:
         while not condition():
             self._engine.pump(_POLL / 2, until=condition)
 
-    def ask(self, questions: dict[WorkerProcess, Any], final: bool = False) -> dict[WorkerProcess, Answer]:
+    def ask(self, questions: dict[Member, Any], final: bool = False) -> dict[Member, Answer]:
         """Put a question to the task in each of these workers. Those that have died give no answer."""
         late = set(self.account.asked)  # they still owe an earlier one
         if not (questions := {worker: question for worker, question in questions.items() if worker not in late}):

@@ -4,7 +4,6 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from parallel_magics.pool.processes import Launcher
 from parallel_magics.pool.stalls import StallWatch
 
 if TYPE_CHECKING:
@@ -15,12 +14,12 @@ _ROUND = 0.2
 _LOOK = 1.0
 
 
-def start_keeper(engine: "Engine", launcher: Launcher) -> None:
+def start_keeper(engine: "Engine") -> None:
     """It ends with the launcher."""
-    threading.Thread(target=_keep, args=[engine, launcher], name="parallel-magics keeper", daemon=True).start()
+    threading.Thread(target=_keep, args=[engine, engine.launcher], name="parallel-magics keeper", daemon=True).start()
 
 
-def _keep(engine: "Engine", launcher: Launcher) -> None:
+def _keep(engine: "Engine", launcher: object) -> None:
     stalls, next_look = StallWatch(), 0.0
     while engine.launcher is launcher:
         time.sleep(_ROUND)
@@ -29,7 +28,7 @@ def _keep(engine: "Engine", launcher: Launcher) -> None:
         if time.monotonic() >= next_look:
             next_look = time.monotonic() + _LOOK
             with engine.switchboard.books():
-                stalls.look(engine.workers, engine.scheduler.running(), engine.accounts, launcher.pid)
+                stalls.look(engine.workers, engine.scheduler.running(), engine.accounts)
+                engine.look_around()
                 if not engine.accounts:
-                    launcher.forget_oom_kills()
                     engine.end_idle_workers(IDLE_SECONDS)

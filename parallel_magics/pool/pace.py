@@ -6,7 +6,7 @@ from weakref import WeakSet
 
 from parallel_magics.pool.feed import BATCH_BYTES
 
-_CHUNK_SECONDS = 0.08  # the kernel spends a two-hundredth of this on each chunk
+_CHUNK_SECONDS = 0.08
 _MOST_ITEMS = 16_384  # in a chunk
 MOST_AHEAD = 131_072
 MOST_BYTES_AHEAD = 256 << 20
@@ -23,6 +23,7 @@ class Pace:
     workers: int
     window: int | None  # a limit of the user's or the loop's own
     code: object = None  # what the items run
+    chunk_cost: float = 0.0004  # what the kernel spends on each chunk, for one worker after another
     _seconds: float | None = None  # for each item, lately
     _bytes: float = 0.0
     _largest: float = 1.0
@@ -53,11 +54,16 @@ class Pace:
     def chunk_size(self, remaining: int | None) -> int:
         if self._seconds is None:  # a handful of quick items is not worth waking a second worker for
             return remaining if remaining and remaining <= _HANDFUL and self.code in _were_quick else 1
-        limits = [_CHUNK_SECONDS / max(self._seconds, 1e-9), BATCH_BYTES / max(self._bytes, 1), _MOST_ITEMS]
+        least = 2.5 * self.chunk_cost
+        limits = [
+            max(_CHUNK_SECONDS, least * self.workers) / max(self._seconds, 1e-9),
+            BATCH_BYTES / max(self._bytes, 1),
+            _MOST_ITEMS,
+        ]
         if remaining is None:
             limits.append(2 * self._last)  # what is taken from an iterator cannot be put back
         else:  # smaller towards the end, so that the workers finish together, but worth a round trip
-            limits.append(max(remaining / (2 * self.workers), 0.001 / max(self._seconds, 1e-9)))
+            limits.append(max(remaining / (2 * self.workers), least / max(self._seconds, 1e-9)))
         if self.window:
             limits.append(self.window / (2 * self.workers))
         self._last = max(1, int(min(limits)))

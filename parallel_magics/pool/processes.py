@@ -1,6 +1,5 @@
 """The kernel's end of the launcher and of each worker process."""
 
-import itertools
 import os
 import signal
 import socket
@@ -8,11 +7,14 @@ import subprocess
 import sys
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Any
 
 from parallel_magics import system
 from parallel_magics.pool import pages
+from parallel_magics.pool.members import Member, Remains
+from parallel_magics.telemetry.lanes import UNCLAIMED
+from parallel_magics.telemetry.page import Page
 from parallel_magics.telemetry.stacks import Frame
+from parallel_magics.telemetry.stillness import Stillness
 from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.messages import Gpu, Launch
@@ -26,7 +28,6 @@ gc.disable()
 sys.path[:] = sys.argv[2:]
 from parallel_magics.worker.launcher import serve
 serve(int(sys.argv[1]))"""
-new_serial = itertools.count().__next__
 
 
 def start_method() -> str:
@@ -94,19 +95,12 @@ class Launcher:
         self._process.wait()
 
 
-class WorkerProcess:
+class WorkerProcess(Member):
+    page: Page
+
     def __init__(self, index: int, launcher: Launcher, preload: Collection[str], gpu: Gpu | None) -> None:
-        self.index, self.serial, self.gpu = index, new_serial(), gpu
-        self.pid: int | None = None  # until it says hello
-        self.ready = False  # it can take chunks
-        self.done = 0
-        self.worked = False  # it has taken up a chunk
-        self.resident = False  # it holds `per_worker` state
-        self.stalled: dict[str, Any] | None = None  # in which job and item, and since when
-        self.ended: tuple[float, str] | None = None  # when it died, and of what
-        self.expiry: list[Frame] = []  # its stack when an item last timed out
-        self.closed: list[int] = []  # jobs that have ended, which it learns with its next chunk
-        self.shares: dict[int, int] = {}  # for each job that it has open, how many parcels it has been sent
+        super().__init__(index, gpu)
+        self._stillness, self._launcher_pid = Stillness(), launcher.pid
         request = Launch(self.serial, start_method(), tuple(preload), index, gpu)
         ours, theirs = socket.socketpair()
         life, self._lifeline = map(Segment, os.pipe())
@@ -131,8 +125,30 @@ class WorkerProcess:
     def stack(self, item: int) -> list[Frame]:
         return self.page.stacks.now(self.pid, item)
 
-    def entry(self, pool: int) -> dict[str, Any]:
-        """For the status board."""
-        who = {"id": str(self.serial), "role": "pool", "pool": pool, "index": self.index, "pid": self.pid}
-        ended = self.ended and self.ended[1]
-        return who | {"ready": self.ready, "stalled": self.stalled, "ended": ended, "done": ended and self.done}
+    def assign(self, lane: int, job: int, stop: int) -> None:
+        self.lanes[lane].reset(job, stop)
+
+    def trim(self, lane: int, limit: int) -> int:
+        return self.lanes[lane].trim(limit)
+
+    def note_expiry(self, lane: int) -> None:
+        self.expiry = self.stack(self.lanes[lane].running)
+
+    def interrupt(self, lane: int) -> None:
+        self.lanes[lane].cancel()
+        if self.lanes[lane].running != UNCLAIMED:
+            self.signal(signal.SIGINT)
+
+    def kill(self) -> None:
+        self.page.mark_restart()
+        self.signal(signal.SIGKILL)
+
+    def stalled_for(self, position: object, usual: float) -> float | None:
+        return self._stillness.stalled_for(self.pid or self._launcher_pid, position, usual)
+
+    def remains(self, lane: int) -> Remains:
+        if self.page.restarted:
+            return Remains(on_purpose=True)
+        return Remains(
+            False, *self.lanes[lane].blame(), *self.page.stacks.last(self.lanes[lane].running), self.page.since
+        )

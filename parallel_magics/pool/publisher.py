@@ -124,6 +124,9 @@ class Publisher:
                 case ["cancel", int(job)] if notice := bulletin.running.get(job):
                     notice.cancelled = True
                     notice.engine.abort(notice.account, ParallelError(_CANCELLED))
+                case ["restart", int(serial)]:
+                    for engine in list(engines):
+                        engine.survey(lambda worker, _: worker.kill() if worker.serial == serial else None)
         page.stacks.take_sample(UNCLAIMED)
 
     def _publish(self, board: Board) -> None:
@@ -155,9 +158,8 @@ class Publisher:
         if thorough:
             self._page.write_figures(own_figures())
         state = self._state()
-        known = {
-            str(worker.serial): worker.page for engine in list(engines) for worker in list(engine.workers.values())
-        }
+        workers = [worker for engine in list(engines) for worker in list(engine.workers.values())]
+        known = {str(worker.serial): worker.page for worker in workers if worker.page}
         snapshot = self._observer.snapshot(state, known | self._posting.pages | {KERNEL: self._page}, thorough)
         lasting = [each for each in snapshot["findings"] if each["kind"] not in ("stalled", "straggler")]
         self._seen = {"findings": lasting, "history": snapshot["history"]}

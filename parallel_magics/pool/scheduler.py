@@ -201,6 +201,17 @@ class Scheduler:
     def chunk_at(self, place: Place) -> Chunk:
         return self._lease(place).chunk
 
+    def holds(self, place: Place) -> bool:
+        return place[0] in self._workers and any(lease.place == place for lease in self._workers[place[0]].leases)
+
+    def next_at(self, place: Place) -> int:
+        return self._lease(place).next
+
+    @property
+    def busy(self) -> bool:
+        """Any thread may ask."""
+        return any(worker.leases for worker in list(self._workers.values()))
+
     def places(self) -> list[Place]:
         return [lease.place for lease in self._leases()]
 

@@ -3,23 +3,21 @@
 import time
 
 from parallel_magics.pool.accounts import Account, Stall
-from parallel_magics.pool.processes import WorkerProcess
+from parallel_magics.pool.members import Member
 from parallel_magics.pool.scheduler import Chunk
 from parallel_magics.telemetry.lanes import Stage
-from parallel_magics.telemetry.stillness import Stillness
 
 
 class StallWatch:
     def __init__(self) -> None:
-        self._still: dict[WorkerProcess, Stillness] = {}
+        self._watched: list[Member] = []
         self._told: set[int] = set()
 
     def look(
         self,
-        workers: dict[int, WorkerProcess],
+        workers: dict[int, Member],
         running: dict[int, tuple[int, Chunk]],
         accounts: dict[int, Account],
-        launcher: int,
     ) -> None:
         """Tell each job of its workers that have stalled since the last look."""
         watched = []
@@ -32,8 +30,7 @@ class StallWatch:
             else:
                 continue
             watched.append(worker)
-            stillness, position = self._still.setdefault(worker, Stillness()), (account.id, worker.done, item, stage)
-            seconds = stillness.stalled_for(worker.pid or launcher, position, account.usual_seconds)
+            seconds = worker.stalled_for((account.id, worker.done, item, stage), account.usual_seconds)
             if seconds and not worker.stalled:
                 account.inbox.append(Stall(item, index, stage, seconds, worker.stack(item or 0)))
             worker.stalled = (
@@ -43,12 +40,12 @@ class StallWatch:
             )
         if workers and all(worker.stalled for worker in workers.values()):
             self._tell_those_that_wait(workers[min(workers)], running, accounts)
-        for worker in self._still.keys() - watched:
-            del self._still[worker]
+        for worker in set(self._watched).difference(watched):
             worker.stalled = None
+        self._watched = watched
 
     def _tell_those_that_wait(
-        self, worker: WorkerProcess, running: dict[int, tuple[int, Chunk]], accounts: dict[int, Account]
+        self, worker: Member, running: dict[int, tuple[int, Chunk]], accounts: dict[int, Account]
     ) -> None:
         assert worker.stalled is not None
         for job in accounts.keys() - self._told - {chunk.job for _, chunk in running.values()} if running else ():

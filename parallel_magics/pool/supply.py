@@ -43,6 +43,7 @@ class Supply:
         feed, options = self._feed, self._options
         if not self._again and (feed.ended or self.end < math.inf):
             return
+        self._pace.workers = self._engine.size_for(self._pace.workers)
         chunks, started = list[Chunk](), time.perf_counter()
         wanted = self._pace.chunks_wanted - (self._engine.chunks_of(self._account) if self.opened else 0)
         while self._again and len(chunks) <= wanted:

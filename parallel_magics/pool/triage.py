@@ -51,9 +51,12 @@ class Triage:
         if isinstance(error, SystemExit):
             error = failures.exited(error, index, batch.item(index), arrival.worker.index)
         elif report.unloaded is not Stage.SHARED:
-            during = "" if report.unloaded is None else ", while a worker unpickled it"
+            during = f", on {arrival.worker.host}" if arrival.worker.host else ""
+            during += "" if report.unloaded is None else ", while a worker unpickled it"
             add_note(error, f"Raised by {describe_item(index, batch.item(index))}{during}.")
         if report.unloaded is Stage.SHARED:
+            if arrival.worker.host:
+                add_note(error, f"That worker is on {arrival.worker.host}, where open files are opened again by path.")
             self.stop(self._ledger.position, error)
         else:
             self._failed(index, error, chunk.attempt)

@@ -13,6 +13,7 @@ from parallel_magics.telemetry.board import KERNEL, Board
 from parallel_magics.telemetry.lanes import UNCLAIMED
 from parallel_magics.telemetry.observer import Observer
 from parallel_magics.telemetry.page import Page
+from parallel_magics.telemetry.stacks import Frame
 
 _ANSWER_SECONDS = 0.5  # a kernel that takes longer is stuck
 
@@ -47,10 +48,13 @@ class KernelView:
             self.close()
             self._find_board(connection_file, pid)
         assert self._board is not None
-        names = {KERNEL, *(str(each["id"]) for each in self._state["workers"] if str(each["id"]).isdecimal())}
+        local = [
+            each for each in self._state["workers"] if not each.get("remote")
+        ]  # only their pids mean anything here
+        names = {KERNEL, *(str(each["id"]) for each in local if str(each["id"]).isdecimal())}
         for name in self._pages.keys() - names:
             self._pages.pop(name).close()
-        pids = {each["id"]: each["pid"] for each in self._state["workers"] if each["id"] not in names}  # with no page
+        pids = {each["id"]: each["pid"] for each in local if each["id"] not in names}  # with no page
         self._processes = {name: each for name, each in self._processes.items() if name in names or name in pids}
         for name in names - self._pages.keys():
             with suppress(OSError):
@@ -73,7 +77,9 @@ class KernelView:
     def snapshot(self) -> dict[str, Any]:
         """A process that is not this kernel's counts as one that has ended."""
         workers = [
-            each if each["id"] in self._processes or not self._pid_of(each) else each | {"ended": each["ended"] or "?"}
+            each
+            if each["id"] in self._processes or each.get("remote") or not self._pid_of(each)
+            else each | {"ended": each["ended"] or "?"}
             for each in self._state["workers"]
         ]
         workers = [each | {"pid": self._pid_of(each)} for each in workers]
@@ -99,7 +105,12 @@ class KernelView:
             time.sleep(0.01)
         return False
 
+    def _remote(self, name: str) -> Any:
+        return next((each.get("remote") for each in self._state["workers"] if each["id"] == name), None)
+
     def stack(self, name: str) -> list[str]:
+        if remote := self._remote(name):
+            return self._observer.describe([Frame(*frame) for frame in remote["frames"]])
         pid, page = self._living(name)
         if name == KERNEL:
             self._ask_kernel("stack")
@@ -110,6 +121,9 @@ class KernelView:
     def restart(self, name: str) -> list[str]:
         if not any(each["id"] == name and each["role"] == "pool" for each in self._state["workers"]):
             raise Gone
+        if self._remote(name):
+            self._ask_kernel("restart", int(name))
+            return []
         pid, page = self._living(name)
         page.mark_restart()
         system.signal_group(pid, signal.SIGKILL)

@@ -1,15 +1,13 @@
 """What is wrong, in plain words, with the next step."""
 
 import time
-from typing import Any
 
 import psutil
 
+from parallel_magics.telemetry.rows import Row
 from parallel_magics.telemetry.stillness import USUAL_TIMES
 from parallel_magics.telemetry.text import duration, size
 from parallel_magics.telemetry.trends import Point, Trend
-
-Row = dict[str, Any]
 
 STRAGGLER_SECONDS = 5.0
 UNUSED_SECONDS = 10.0  # a context comes a while before the first tensor
@@ -25,7 +23,9 @@ def _finding(kind: str, row: Row, text: str, about: object = "") -> Row:
 def _name(row: Row) -> str:
     if row["role"] == "kernel":
         return "The kernel"
-    return f"{'Loader worker' if row['role'] == 'loader' else 'Worker'} {row['index']}"
+    return f"{'Loader worker' if row['role'] == 'loader' else 'Worker'} {row['index']}" + (
+        f" on {row['host']}" if row["host"] else ""
+    )
 
 
 def _item(row: Row) -> str:

@@ -10,11 +10,11 @@ import psutil
 
 from parallel_magics.telemetry import findings, text
 from parallel_magics.telemetry.board import KERNEL
-from parallel_magics.telemetry.findings import MemoryWatch, Row
+from parallel_magics.telemetry.findings import MemoryWatch
 from parallel_magics.telemetry.gauges import Gauge
 from parallel_magics.telemetry.gpu_memory import Attribution
-from parallel_magics.telemetry.lanes import UNCLAIMED, Stage
 from parallel_magics.telemetry.page import Page
+from parallel_magics.telemetry.rows import Row, device_rows, job_row, remote_row, worker_row
 from parallel_magics.telemetry.stacks import Frame
 
 HISTORY_SECONDS = 300
@@ -44,15 +44,18 @@ class Observer:
         """Unless it is `thorough`, the count of shared pages may be some seconds old."""
         entries = [{"id": KERNEL, "pid": state["pid"], "role": "kernel"}, *state["workers"]]
         gauges = self._read_gauges(entries, pages, thorough)
-        gpus, jobs = Attribution(), [_job(job) for job in state["jobs"]]
-        devices = [
-            {"uuid": uuid, "index": number, "name": name, "used_bytes": used, "total_bytes": total, "utilization": load}
-            for uuid, number, name, used, total, load, _ in gpus.devices
-        ]
+        gpus, jobs = Attribution(), [job_row(job) for job in state["jobs"]]
+        devices = [each | {"host": None} for each in device_rows(gpus)]
         rows, found, loaders = [], [], [dict(each) for each in state.get("loaders", ())]
         for entry in entries:
+            if remote := entry.get("remote"):
+                rows.append(row := remote_row(entry))
+                known = {each["uuid"] for each in devices}
+                devices += [each | {"host": row["host"]} for each in remote["devices"] if each["uuid"] not in known]
+                found += self._remote_stall(row, entry, jobs) if row["state"] == "stalled" else []
+                continue
             gauge, page = gauges.get(entry["id"]), pages.get(entry["id"])
-            rows.append(row := _row(entry, page, gauge))
+            rows.append(row := worker_row(entry, page, gauge))
             if gauge:
                 row["gpus"] = gpus.of(gauge.process.pid, page.figures() if page else {})
                 if row["role"] == "pool" and page:
@@ -90,7 +93,7 @@ class Observer:
         before, self._gauges = self._gauges, {}
         for entry in entries:
             page = pages.get(entry["id"])
-            if not entry.get("ended") and (pid := entry["pid"] or (page and page.pid)):
+            if not (entry.get("ended") or entry.get("remote")) and (pid := entry["pid"] or (page and page.pid)):
                 with suppress(psutil.Error):
                     (gauge := before.get(entry["id"]) or Gauge(pid)).read()
                     self._gauges[entry["id"]] = gauge
@@ -123,7 +126,15 @@ class Observer:
         if row["id"] not in self._stall_stacks:
             answers = page is not None and page.pid == row["pid"]  # the signal would kill any other process
             self._stall_stacks[row["id"]] = page.stacks.now(row["pid"], row["item_index"]) if page and answers else []
-        frames, cells = self._stall_stacks[row["id"]], self._cells()
+        return self._own_place(self._stall_stacks[row["id"]])
+
+    def _remote_stall(self, row: Row, entry: Row, jobs: list[Row]) -> list[Row]:
+        usual = next((job["item_seconds"] for job in jobs if job["id"] == row["job"]), 0)
+        place = self._own_place([Frame(*frame) for frame in entry["remote"]["frames"]])
+        return [findings.stalled(row, time.monotonic() - entry["stalled"]["since"], place, usual)]
+
+    def _own_place(self, frames: list[Frame]) -> str | None:
+        cells = self._cells()
         own = [frame for frame in frames if frame.file in cells] or frames
         return _place(own[0], cells) if own else None
 
@@ -178,37 +189,3 @@ class Observer:
 def _place(frame: Frame, cells: Mapping[str, tuple[str, str]]) -> str:
     name, source = cells.get(frame.file, ("/".join(frame.file.split("/")[-2:]), ""))
     return text.place(name, frame.line, "".join(source.split("\n")[frame.line - 1 : frame.line]))
-
-
-def _job(entry: Row) -> Row:
-    job = dict(entry)
-    started, ended, before = job.pop("started"), job.pop("ended"), job.pop("before")
-    job["seconds"] = (ended or time.monotonic()) - started
-    rate = job["items_per_s"] = (job["done"] - before) / job["seconds"] if job["done"] > before else None
-    left = None if job["total"] is None or ended else max(0, job["total"] - job["done"] - job["failed"])
-    job["seconds_left"] = left / rate if rate and left is not None else None
-    return job
-
-
-def _row(entry: Row, page: Page | None, gauge: Gauge | None) -> Row:
-    row = {key: entry.get(key) for key in ("id", "pid", "role", "index", "pool", "done", "ended", "loader", "host")}
-    row |= dict.fromkeys(("item", "item_index", "item_seconds", "job", "cpu_percent", "memory_bytes")) | {"gpus": []}
-    is_kernel = entry["role"] == "kernel"
-    if page and not is_kernel:
-        row |= {"pid": row["pid"] or page.pid, "done": page.done}
-    if gauge is None:
-        return row | {"state": "dead" if row["pid"] or row["ended"] else "starting"}
-    row |= {"cpu_percent": gauge.cpu_percent, "memory_bytes": gauge.memory}
-    if not page and entry.get("busy"):
-        return row | {"state": "busy"}
-    if not (page and (lane := page.active)):
-        return row | {"state": "idle" if is_kernel or entry["ready"] else "starting"}
-    row |= {"state": "busy", "item_seconds": max(0, time.monotonic() - page.since)}
-    if not is_kernel and (index := lane.running) != UNCLAIMED:
-        loading = lane.stage in (Stage.SHARED, Stage.ITEMS)
-        described = page.described == index or (page.described >= 0 and time.monotonic() - page.since < 0.3)
-        index = page.described if described else index
-        row |= {"job": lane.job, "item_index": index, "item": page.text if described and not loading else None}
-        if entry["role"] == "loader":
-            row |= {"job": None, "item": page.text if described else None}
-    return row

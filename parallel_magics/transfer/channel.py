@@ -6,7 +6,7 @@ import socket
 import struct
 from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from parallel_magics.transfer.segment import Segment
@@ -30,7 +30,9 @@ class Channel:
         self._segments: deque[Segment] = deque()
 
     def send(self, message: object, segments: Sequence[Segment] = ()) -> None:
-        body = pickle.dumps(message, 5)
+        self.send_bytes(pickle.dumps(message, 5), segments)
+
+    def send_bytes(self, body: bytes, segments: Sequence[Segment] = ()) -> None:
         used = [segment for segment in segments if segment.fd is not None]
         self.backlog.append((memoryview(_HEADER.pack(len(body), len(used)) + body), used))
         self.flush()
@@ -51,7 +53,7 @@ class Channel:
             else:
                 self.backlog[0] = data[sent:], []
 
-    def receive(self) -> list[Delivery]:
+    def receive(self, decode: Callable[[bytearray], Any] = pickle.loads) -> list[Delivery]:
         """Read once, and return the messages that are now whole. `EOFError` means the other end has gone."""
         try:
             size, extras, flags, _ = self.link.recvmsg_into([self._scratch], _FD_ROOM)
@@ -72,7 +74,7 @@ class Channel:
             end = _HEADER.size + length
             if len(self._bytes) < end:
                 break
-            message = pickle.loads(self._bytes[_HEADER.size : end])
+            message = decode(self._bytes[_HEADER.size : end])
             del self._bytes[:end]
             deliveries.append((message, [self._segments.popleft() for _ in range(count)]))
         return deliveries

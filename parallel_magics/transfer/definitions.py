@@ -55,6 +55,7 @@ class Definitions:
         self.namespace = namespace
         self.modules: set[str] = set()  # those that the pickle refers to
         self.mentioned: set[str] = set()  # every name in its code
+        self.imported: set[str] = set()  # by its code
         self.read: set[str] = set()
         self.written: set[str] = set()  # the globals that its code rebinds
         self.on_root: Callable[[list[object]], None] = ignore
@@ -108,6 +109,7 @@ class Definitions:
     def needs(self, names: Names) -> object:
         """Unpickling the result gives code with these names what it needs of the notebook."""
         self.mentioned |= names.mentioned
+        self.imported |= names.imported
         self.read |= names.read
         self.written |= names.written
         needed = globals_needed(names, self.namespace)

@@ -17,6 +17,7 @@ class Names(NamedTuple):
     read: frozenset[str]
     written: frozenset[str]
     mentioned: frozenset[str]  # attributes and imports too
+    imported: frozenset[str] = frozenset()
 
 
 def words(text: str) -> list[str]:
@@ -48,16 +49,18 @@ def names_in(code: CodeType) -> Names:
     """The globals of `code` and of the functions, classes and comprehensions inside it."""
     parts = list(nested_code(code))
     mentioned = frozenset(name for part in parts for name in part.co_names)
-    read, written = set(), set()
+    read, written, imported = set(), set(), set()
     for part in parts:
         for instruction in dis.get_instructions(part):
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
                 read.add(instruction.argval)
             elif instruction.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
                 written.add(instruction.argval)
+            elif instruction.opname == "IMPORT_NAME" and instruction.argval:
+                imported.add(instruction.argval)
         for text in _strings(part.co_consts):
             read.update(words_of_code(text, not EVALUATORS.isdisjoint(mentioned)))
-    return Names(frozenset(read), frozenset(written), mentioned)
+    return Names(frozenset(read), frozenset(written), mentioned, frozenset(imported))
 
 
 def globals_needed(names: Names, namespace: Mapping[str, object]) -> list[str]:

@@ -8,9 +8,9 @@ from parallel_magics.errors import CannotSend, ParallelWarning, UnsafeLoop, warn
 from parallel_magics.transfer import attachments, references
 from parallel_magics.transfer.definitions import Definitions
 from parallel_magics.transfer.names import Names
-from parallel_magics.transfer.pickling import Known, Lazy, Packed, Packing, Parcel, pack
+from parallel_magics.transfer.pickling import Known, Lazy, Packed, Packing, Parcel, pack, unpack
 from parallel_magics.transfer.recipes import call
-from parallel_magics.transfer.scope import Attachment
+from parallel_magics.transfer.scope import Attachment, Scope
 from parallel_magics.transfer.segment import Segment
 
 _patch_finder = attachments.PatchFinder()
@@ -32,6 +32,7 @@ class SharedData:
         self.variables: dict[str, Any] = {}
         self.own_modules: list[str] = []
         self.libraries: set[str] = set()  # the top-level packages that it refers to
+        self.required: set[str] = set()  # the modules without which it cannot run
         self._local, self._carried = local, carried
         self.reducers: Callable[[type], Any] | None = None
         self.item_reducers: Callable[[type], Any] | None = None
@@ -65,11 +66,19 @@ class SharedData:
         self._follow_modules(packed)
         return packed
 
+    def open(self, parcel: Parcel, memory: memoryview | None) -> Any:
+        """What a worker has sent back, if it refers to no item."""
+        return unpack(parcel, memory, Scope(self.namespace), references.resolver(self.objects))[0]
+
     def take_over(self, other: "SharedData") -> None:
         """Start as a copy of other shared data, which has no segment."""
         self.parcels, self.objects, self.known = other.parcels[:], other.objects[:], dict(other.known)
         self.variables, self.libraries = dict(other.variables), set(other.libraries)
-        self.modules_seen, self.written = set(other.modules_seen), set(other.written)
+        self.modules_seen, self.written, self.required = (
+            set(other.modules_seen),
+            set(other.written),
+            set(other.required),
+        )
 
     def forget_parcels(self) -> None:
         """No more workers will need them. What has come back can still be opened."""
@@ -97,6 +106,7 @@ class SharedData:
     def _follow_modules(self, packed: Packed) -> None:
         assert packed.definitions is not None
         self.written |= packed.definitions.written
+        self.required |= packed.definitions.modules | packed.definitions.imported
         used = packed.definitions.modules | packed.definitions.mentioned  # an import inside a function too
         found = attachments.own_modules_behind(used, self.modules_seen)
         self.own_modules += found

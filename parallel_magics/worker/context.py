@@ -27,6 +27,13 @@ class Context(NamedTuple):
     log_levels: tuple[int, dict[str, int]]
     shows_figures: bool
     settings: dict[str, Any]  # a parcel for each library, opened only if the worker imports it
+    abroad: bool = False  # on another machine, whose own path and environment hold, and folder if need be
+
+
+@functools.cache
+def _own() -> tuple[str, list[str], dict[bytes, bytes]]:
+    """This machine's folder, path and environment: the first job finds them as the worker began."""
+    return os.getcwd(), sys.path[:], dict(os.environb)
 
 
 def _log_levels() -> tuple[int, dict[str, int]]:
@@ -96,6 +103,10 @@ def load(pickled: bytes) -> Context:
     filters = [
         (*each[:2], _ByName(each[2][1], (Warning,), {"address": each[2]}), *each[3:]) for each in context.filters
     ]
+    if context.abroad:
+        folder, path, environment = _own()
+        folder = context.folder if os.access(context.folder, os.X_OK) else folder
+        context = context._replace(folder=folder, path=path, environment=environment | context.environment)
     return context._replace(filters=filters)
 
 

@@ -2,13 +2,37 @@
 
 import importlib
 import importlib.util
+import linecache
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from importlib.machinery import ModuleSpec
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 Hook = Callable[[ModuleType], object]
+
+
+class Sources(NamedTuple):
+    """An errand for a worker on another machine: the file name and source of each module of the user's own."""
+
+    modules: dict[str, tuple[str, bytes]]
+
+    def run(self, *_: object) -> None:
+        importer.sources = self.modules
+        for file, source in self.modules.values():  # an entry with no time is never looked for on disk
+            with suppress(SyntaxError, UnicodeError):
+                linecache.cache[file] = len(source), None, importlib.util.decode_source(source).splitlines(True), file
+
+
+class _SentLoader(SourceFileLoader):
+    """The module keeps the kernel's file name, so that tracebacks show its lines there."""
+
+    def get_data(self, path: str) -> bytes:
+        return importer.sources[self.name][1] if path == self.path else super().get_data(path)
+
+    def path_stats(self, path: str) -> Any:
+        raise OSError("there is no file, and so no cached bytecode")
 
 
 class Importer:
@@ -16,6 +40,7 @@ class Importer:
 
     def __init__(self) -> None:
         self._files: Mapping[str, tuple[str, int]] = {}
+        self.sources: dict[str, tuple[str, bytes]] = {}
         self._stale = False  # files may have appeared since the finders last looked
         self._versions: dict[str, int] = {}
         self._hooks: dict[str, list[Hook]] = {}
@@ -56,6 +81,11 @@ class Importer:
         if name in self._files:  # the kernel may have left the folder in which it found the module
             file, self._versions[name] = self._files[name]
             spec = importlib.util.spec_from_file_location(name, file)
+        if name in self.sources:
+            file = self.sources[name][0]
+            spec = importlib.util.spec_from_file_location(name, file, loader=_SentLoader(name, file))
+        elif any(sent.startswith(f"{name}.") for sent in self.sources):  # a folder with no __init__.py
+            spec = ModuleSpec(name, None, is_package=True)
         if name in self._hooks:
             finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
             others = (finder.find_spec(name, path, target) for finder in finders)

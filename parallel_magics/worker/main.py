@@ -9,7 +9,7 @@ from types import FrameType
 
 from parallel_magics import system
 from parallel_magics.telemetry.page import Page
-from parallel_magics.transfer import collector, inheritance
+from parallel_magics.transfer import collector, inheritance, tokens
 from parallel_magics.transfer.adapters import multiprocessing_, torch_
 from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.segment import Segment
@@ -110,7 +110,9 @@ class _Worker:
             displays.install()
             self._follower.follow(kernel, opening.threads)
             if not self._posed:
-                importer.when_imported("multiprocessing", functools.partial(self._pose, opening.factories[1]))
+                importer.when_imported(
+                    "multiprocessing", functools.partial(self._pose, tokens.pid_of(opening.factories[1]))
+                )
         for module in GLOBAL_SOURCES:
             if not (self._home and module in self._home.seeded):
                 importer.when_imported(module, functools.partial(session.streams.add_global, module))

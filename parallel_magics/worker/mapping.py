@@ -25,6 +25,11 @@ def make_call(call: Call) -> Any:
     return call.function(*call.args, **call.kwargs)
 
 
+def run_batch(batch: Any) -> Any:
+    """One of joblib's."""
+    return batch()
+
+
 class MapTask(NamedTuple):
     label: str  # of the function, in the shared data
     star: bool

@@ -44,7 +44,7 @@ class Opening(NamedTuple):
     seed: int | None
     private: tuple[str, ...]
     output_limit: float
-    factories: tuple[frozenset[Token], int]  # those of `per_worker` that live, and the kernel's pid
+    factories: tuple[frozenset[Token], int]  # those of `per_worker` that live, and what stands for the kernel
     tolerant: bool = False  # a failure does not end its chunk
     eager: bool = False  # results leave after each block, so that a death takes none with it
     watched: bool = True  # look for lost changes; without that, no copy can stand for its original

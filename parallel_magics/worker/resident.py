@@ -1,6 +1,5 @@
 """A worker's identity, and state that stays in it from one job to the next."""
 
-import os
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from types import FunctionType
@@ -60,8 +59,8 @@ def current_worker() -> Worker | None:
 def living_factories() -> tuple[frozenset[tokens.Token], int]:
     """The kernel's arguments for `keep_only`. It applies them to the kernel too."""
     alive = tokens.living()
-    keep_only(alive, os.getpid())
-    return alive, os.getpid()
+    keep_only(alive, tokens.origin())
+    return alive, tokens.origin()
 
 
 def keep_only(alive: Container[tokens.Token], kernel: int) -> None:

@@ -1,0 +1,77 @@
+"""A worker as its pool knows it, on this machine or another."""
+
+import abc
+import itertools
+from typing import Any, NamedTuple
+
+from parallel_magics.telemetry.lanes import Lane, Stage
+from parallel_magics.telemetry.page import Page
+from parallel_magics.telemetry.stacks import Frame
+from parallel_magics.worker.messages import Gpu
+
+new_serial = itertools.count().__next__
+
+
+class Remains(NamedTuple):
+    """What a dead worker was doing in one lane."""
+
+    on_purpose: bool  # so no item is to blame
+    stage: Stage = Stage.BETWEEN
+    suspects: range = range(0)
+    frames: list[Frame] = []  # noqa: RUF012
+    exact: bool = False  # the frames are from that very moment
+    since: float | None = None
+
+
+class Member(abc.ABC):
+    lanes: list[Lane]
+    page: Page | None
+
+    def __init__(self, index: int, gpu: Gpu | None) -> None:
+        self.index, self.serial, self.gpu = index, new_serial(), gpu
+        self.host: str | None = None  # unless it is this machine
+        self.pid: int | None = None  # until it says hello
+        self.ready = False  # it can take chunks
+        self.done = 0
+        self.worked = False  # it has taken up a chunk
+        self.resident = False  # it holds `per_worker` state
+        self.stalled: dict[str, Any] | None = None  # in which job and item, and since when
+        self.ended: tuple[float, str] | None = None  # when it died, and of what
+        self.expiry: list[Frame] = []  # its stack when an item last timed out
+        self.closed: list[int] = []  # jobs that have ended, which it learns with its next chunk
+        self.shares: dict[int, int] = {}  # for each job that it has open, how many parcels it has been sent
+
+    @abc.abstractmethod
+    def assign(self, lane: int, job: int, stop: int) -> None:
+        """A chunk is about to be sent for this lane."""
+
+    @abc.abstractmethod
+    def trim(self, lane: int, limit: int) -> int | None:
+        """The item that may be running, or None if the answer comes later."""
+
+    @abc.abstractmethod
+    def note_expiry(self, lane: int) -> None: ...
+
+    @abc.abstractmethod
+    def interrupt(self, lane: int) -> None: ...
+
+    @abc.abstractmethod
+    def kill(self) -> None:
+        """On purpose: it may just have turned to another job's item, which is not to blame."""
+
+    @abc.abstractmethod
+    def stack(self, item: int) -> list[Frame]: ...
+
+    @abc.abstractmethod
+    def stalled_for(self, position: object, usual: float) -> float | None:
+        """It is asked about once a second. `position` changes whenever the worker makes progress."""
+
+    @abc.abstractmethod
+    def remains(self, lane: int) -> Remains: ...
+
+    def entry(self, pool: int) -> dict[str, Any]:
+        """For the status board."""
+        who = {"id": str(self.serial), "role": "pool", "pool": pool, "index": self.index, "pid": self.pid}
+        ended = self.ended and self.ended[1]
+        state = {"ready": self.ready, "stalled": self.stalled, "ended": ended, "done": ended and self.done}
+        return who | state | {"host": self.host}

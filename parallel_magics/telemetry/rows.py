@@ -1,0 +1,61 @@
+"""A snapshot's rows for a job, a process and a GPU."""
+
+import time
+from typing import Any
+
+from parallel_magics.telemetry.gauges import Gauge
+from parallel_magics.telemetry.gpu_memory import Attribution
+from parallel_magics.telemetry.lanes import UNCLAIMED, Stage
+from parallel_magics.telemetry.page import Page
+
+Row = dict[str, Any]
+
+
+def device_rows(gpus: Attribution) -> list[Row]:
+    return [
+        {"uuid": uuid, "index": number, "name": name, "used_bytes": used, "total_bytes": total, "utilization": load}
+        for uuid, number, name, used, total, load, _ in gpus.devices
+    ]
+
+
+def remote_row(entry: Row) -> Row:
+    """Its own machine has measured it."""
+    row = worker_row(entry, None, None)
+    if entry["ended"]:
+        return row
+    row |= {"state": "idle"} | entry["remote"]["row"] if entry["ready"] else {"state": "starting"}
+    return row | {"state": "stalled"} if entry["stalled"] else row
+
+
+def job_row(entry: Row) -> Row:
+    job = dict(entry)
+    started, ended, before = job.pop("started"), job.pop("ended"), job.pop("before")
+    job["seconds"] = (ended or time.monotonic()) - started
+    rate = job["items_per_s"] = (job["done"] - before) / job["seconds"] if job["done"] > before else None
+    left = None if job["total"] is None or ended else max(0, job["total"] - job["done"] - job["failed"])
+    job["seconds_left"] = left / rate if rate and left is not None else None
+    return job
+
+
+def worker_row(entry: Row, page: Page | None, gauge: Gauge | None) -> Row:
+    row = {key: entry.get(key) for key in ("id", "pid", "role", "index", "pool", "done", "ended", "loader", "host")}
+    row |= dict.fromkeys(("item", "item_index", "item_seconds", "job", "cpu_percent", "memory_bytes")) | {"gpus": []}
+    is_kernel = entry["role"] == "kernel"
+    if page and not is_kernel:
+        row |= {"pid": row["pid"] or page.pid, "done": page.done}
+    if gauge is None:
+        return row | {"state": "dead" if row["pid"] or row["ended"] else "starting"}
+    row |= {"cpu_percent": gauge.cpu_percent, "memory_bytes": gauge.memory}
+    if not page and entry.get("busy"):
+        return row | {"state": "busy"}
+    if not (page and (lane := page.active)):
+        return row | {"state": "idle" if is_kernel or entry["ready"] else "starting"}
+    row |= {"state": "busy", "item_seconds": max(0, time.monotonic() - page.since)}
+    if not is_kernel and (index := lane.running) != UNCLAIMED:
+        loading = lane.stage in (Stage.SHARED, Stage.ITEMS)
+        described = page.described == index or (page.described >= 0 and time.monotonic() - page.since < 0.3)
+        index = page.described if described else index
+        row |= {"job": lane.job, "item_index": index, "item": page.text if described and not loading else None}
+        if entry["role"] == "loader":
+            row |= {"job": None, "item": page.text if described else None}
+    return row
