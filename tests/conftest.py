@@ -1,4 +1,7 @@
-"""Real kernels, under both ways of starting workers."""
+"""Real kernels, under both ways of starting workers, or on a Dask cluster.
+
+A file's `engines` mark says which of these its tests run on. A test marked `local` is left out on a cluster.
+"""
 
 import os
 import queue
@@ -9,8 +12,15 @@ from dataclasses import dataclass, field
 
 import psutil
 import pytest
+from cluster import Cluster
 
 PRELUDE = "%load_ext parallel_magics\nimport parallel_magics as pm, os, sys, time"
+
+# Every job goes to the cluster, whatever number of workers it asks for.
+ONTO_CLUSTER = """
+    from parallel_magics.pool import default
+    default.pool.venue = lambda _, default=default, options=default.Options(pool=client): default.venue_for(options)
+"""
 
 
 @dataclass
@@ -31,7 +41,11 @@ class Kernel:
         from jupyter_client import KernelManager  # the tests marked `gpu` run where there is no Jupyter
 
         env = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
-        env.update(PARALLEL_MAGICS_START_METHOD=start_method, IPYTHONDIR=str(folder / ".ipython"))
+        self.cluster = Cluster(folder) if (on_cluster := start_method == "dask") else None
+        env.update(
+            PARALLEL_MAGICS_START_METHOD="forkserver" if on_cluster else start_method,
+            IPYTHONDIR=str(folder / ".ipython"),
+        )
         env.pop("PYTEST_CURRENT_TEST", None)  # ipykernel behaves otherwise when it sees this
         self.manager = KernelManager(kernel_name="python3")
         self.manager.start_kernel(cwd=str(folder), env=env)
@@ -39,6 +53,9 @@ class Kernel:
         self.client.start_channels()
         self.client.wait_for_ready(60)
         self.run(PRELUDE)
+        if self.cluster:
+            self.run(self.cluster.connect)
+            self.run(ONTO_CLUSTER)
 
     @property
     def process(self):
@@ -90,11 +107,22 @@ class Kernel:
     def stop(self):
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
+        if self.cluster:
+            self.cluster.stop()
 
 
-@pytest.fixture(scope="session", params=["forkserver", "spawn"])
-def start_method(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    if "start_method" in metafunc.fixturenames:
+        mark = metafunc.definition.get_closest_marker("engines")
+        metafunc.parametrize("start_method", mark.args if mark else ["forkserver"], scope="module")
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = [
+        item
+        for item in items
+        if not (item.get_closest_marker("local") and item.callspec.params["start_method"] == "dask")
+    ]
 
 
 @pytest.fixture(scope="module")

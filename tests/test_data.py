@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.engines("forkserver", "spawn")
+
 
 def test_arrays_of_every_layout_cross_both_ways(kernel):
     kernel.run("""

@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.engines("forkserver", "spawn")
+
 # Each defines `f`. Its results in workers must equal those in the kernel, with no warning.
 DEFINITIONS = {
     "closures that share a cell": """

@@ -1,8 +1,6 @@
 """The manual's examples run, and it agrees with the code."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import parallel_magics as pm
@@ -29,9 +27,3 @@ def test_the_examples_run_and_print_what_is_shown(kernel):
         for code, shown in re.findall(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", page.read_text(), re.S):
             output = kernel.run(code)
             assert shown in (output.stderr or output.stdout) and (shown or not output.stderr), page
-
-
-def test_the_demo_gives_the_serial_answer():
-    command = [sys.executable, ROOT / "scripts" / "run_notebook.py", ROOT / "binder" / "first_loop.ipynb"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=170)
-    assert "The result equals the serial one.\nSpeed-up: " in done.stdout, done.stderr

@@ -84,6 +84,7 @@ def run_script(tmp_path, source):
     return done.stdout
 
 
+@pytest.mark.engines("forkserver", "spawn")
 def test_they_behave_as_the_standard_librarys(tmp_path, start_method, monkeypatch):
     monkeypatch.setenv("PARALLEL_MAGICS_START_METHOD", start_method)
     assert run_script(tmp_path, SAME_AS_STANDARD).count("same") == 30

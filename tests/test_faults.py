@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.engines("forkserver", "dask")
+
 TROUBLE = """
     import ctypes, signal, socket, threading
     def crash(): ctypes.string_at(0)
@@ -56,7 +58,7 @@ def test_a_fault_deep_in_a_fast_chunk_costs_its_item_alone(kernel, fault, error,
         assert pm.last_job().failures == [failure] and len(pm.last_job().results) == 8999
     """).stderr
     assert "1 of 9,000 items failed" in listed and "item 7777" in listed
-    assert len(kernel.run("%workers").stdout.splitlines()) == 3
+    kernel.run("assert sum(row['state'] != 'dead' for row in pm.snapshot()['workers']) == 3")
 
 
 @pytest.mark.parametrize("form", ["items", "iter(lambda rest=iter(items): next(rest), None)"])
@@ -114,6 +116,7 @@ def test_a_slow_item_is_not_lost_to_the_crash_of_the_next(kernel):
     kernel.run("assert pm.last_job().results == {0: None}")
 
 
+@pytest.mark.local
 def test_the_out_of_memory_killer_is_named(kernel):
     """No test may exhaust the machine's memory, so the system's count of victims is faked."""
     kernel.run("""
@@ -128,6 +131,7 @@ def test_the_out_of_memory_killer_is_named(kernel):
     """)
 
 
+@pytest.mark.local
 def test_a_worker_that_dies_while_it_starts_costs_nothing(new_kernel, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text(
@@ -239,6 +243,7 @@ STALL = """
 """
 
 
+@pytest.mark.local
 def test_a_stall_is_told_in_the_running_cell_and_the_item_goes_on(kernel):
     kernel.run(STALL)
     kernel.run("""
@@ -251,6 +256,7 @@ def test_a_stall_is_told_in_the_running_cell_and_the_item_goes_on(kernel):
     assert told.count("has stalled") == 1 and "item 1 ('asleep')" in told and "sleep(7)` in cell [" in told
 
 
+@pytest.mark.local
 def test_stacks_show_a_native_deadlock(kernel):
     kernel.run(STALL)
     kernel.run("""
@@ -286,5 +292,6 @@ def test_stacks_show_a_native_deadlock(kernel):
         ("gpus='first'", "gpus takes all"),
     ],
 )
+@pytest.mark.local
 def test_an_absurd_option_is_refused(kernel, option, words):
     assert words in kernel.run(f"pm.map(abs, [1], {option})", raises="ValueError").message

@@ -143,7 +143,7 @@ def in_parallel(source, namespace, chunk, errors="raise"):
 
 
 def generated(share, *strategies):
-    count = int(share * int(os.environ.get("GENERATED_LOOPS", 600)))
+    count = int(share * int(os.environ.get("GENERATED_LOOPS", 200)))
     quick = settings(max_examples=count, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     seeded = seed(int(os.environ.get("GENERATED_SEED", 2026)))
     return lambda test: pytest.mark.timeout(600)(

@@ -4,6 +4,8 @@ import textwrap
 
 import pytest
 
+pytestmark = pytest.mark.engines("forkserver", "spawn", "dask")
+
 SETUP = """
 import collections, contextlib, csv, heapq, io, itertools, json, math, sqlite3
 import numpy as np, pandas as pd, torch

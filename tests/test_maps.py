@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.engines("forkserver", "spawn", "dask")
+
 
 def test_any_iterable_gives_the_serial_answer(kernel):
     kernel.run("""
@@ -105,6 +107,7 @@ def test_jobs_share_the_pool(kernel):
         ("pm.map(abs)", "TypeError", "at least one iterable"),
     ],
 )
+@pytest.mark.local
 def test_a_mistake_is_named(kernel, call, error, words):
     assert words in kernel.run(call, raises=error).message
 

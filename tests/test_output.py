@@ -2,6 +2,10 @@
 
 import re
 
+import pytest
+
+pytestmark = pytest.mark.engines("forkserver", "spawn", "dask")
+
 
 def test_output_of_every_kind_comes_in_iteration_order(kernel):
     kernel.run("import ctypes, subprocess")

@@ -7,6 +7,8 @@ import time
 
 import pytest
 
+pytestmark = pytest.mark.engines("forkserver", "spawn")
+
 
 def test_loading_imports_no_heavy_library_and_starts_no_process(new_kernel):
     new_kernel.run("""

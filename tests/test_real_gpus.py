@@ -57,3 +57,13 @@ def test_a_pinned_worker_sees_its_own_gpu_alone_and_the_kernel_starts_no_cuda():
         assert count == 1 and not torch.cuda.is_initialized()
         assert uuid == str(torch.cuda.get_device_properties(last).uuid)
     """)
+
+
+def test_a_loader_pins_its_batches_and_its_workers_hold_no_gpu_memory():
+    run("""
+        torch.ones(1, device="cuda")
+        data = torch.utils.data.TensorDataset(torch.rand(64, 10_000))
+        stock = torch.utils.data.DataLoader(data, 8, num_workers=2, pin_memory=True)
+        assert all(a.is_pinned() and torch.equal(a, b) for [a], [b] in zip(pm.loader(stock), stock, strict=True))
+        assert [row["gpus"] for row in pm.snapshot()["workers"] if row["role"] == "loader"] == [[], []]
+    """)

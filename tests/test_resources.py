@@ -106,6 +106,7 @@ def test_idle_workers_exit_unless_they_hold_state(new_kernel):
 
 
 @pytest.mark.parametrize("end", ["kill", "restart"])
+@pytest.mark.engines("forkserver", "spawn")
 def test_nothing_outlives_the_kernel(new_kernel, end):
     before = set(os.listdir("/dev/shm"))
     new_kernel.run("""
@@ -153,6 +154,7 @@ def test_jobs_work_with_few_descriptors_and_no_room_in_dev_shm(tmp_path, start_m
     assert done.returncode == 0 and "Ask for fewer workers" in done.stdout, done.stderr
 
 
+@pytest.mark.engines("forkserver", "spawn")
 def test_a_worker_may_have_children_and_its_maps_start_none(kernel):
     kernel.run("""
         import multiprocessing, psutil, torch

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.engines("forkserver", "dask")
+
 NOTES = """
     def note(i):
         with open("runs", "a") as runs: runs.write(f"{i} ")
@@ -12,12 +14,6 @@ NOTES = """
         print("now")
         while not os.path.exists("go"): time.sleep(0.02)
 """
-
-
-@pytest.fixture(scope="module")
-def start_method():
-    """Resuming is the kernel's work, whichever way workers start."""
-    return "forkserver"
 
 
 def interrupted(kernel, code):

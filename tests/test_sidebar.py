@@ -3,10 +3,12 @@
 import os
 import re
 import signal
+import textwrap
 import time
 
 import psutil
 import pytest
+from cluster import Cluster
 from lab import CHROMIUM, PANEL, Lab, Server, in_state, launch_browser
 from playwright.sync_api import expect, sync_playwright
 
@@ -243,3 +245,53 @@ def test_routes_ask_the_servers_authorizer(tmp_path):
         assert server.request(route)[0] == 403
     finally:
         server.stop()
+
+
+def test_a_fit_shows_a_slow_loader_and_then_a_slow_model(lab):
+    fit = """
+        import torch
+        from fastai.basics import Callback, CancelFitException, DataLoaders, Learner, MSELossFlat, TfmdDL
+        class Rows:
+            def __len__(self): return 100_000
+            def __getitem__(self, i): return time.sleep(0.05 * (slow == "loader")) or (torch.ones(2), torch.ones(1))
+        class Step(Callback):
+            def after_batch(self):
+                time.sleep(0.3 * (slow == "model"))
+                if os.path.exists(slow): raise CancelFitException
+        slow, dls = None, DataLoaders(*(TfmdDL(Rows(), 4, num_workers=2) for _ in "tv"))
+        for slow in ("loader", "model"):
+            Learner(dls, torch.nn.Linear(2, 1), MSELossFlat(), cbs=Step()).fit(1)
+    """
+    lab.open("fit.ipynb", SETUP, "%monitor", fit)
+    lab.command("parallel-magics:open")
+    for cell in range(3):
+        lab.run(cell)
+    section = lab.panel.get_by_role("region", name="Loader dls.train")
+    for slow, words in (("loader", "pm.diagnose(dls.train)"), ("model", "4 of 4")):
+        expect(section).to_have_attribute("data-verdict", f"{slow}-bound", timeout=120_000)
+        expect(section).to_contain_text(words)
+        expect(section.locator(".pm-worker")).to_have_count(2)
+        expect(section.locator(".main-svg").first).to_be_attached()
+        expect(lab.page.locator(".parallel-magics-monitor")).to_contain_text(f"{slow}-bound")
+        release(lab, slow)
+
+
+def test_remote_workers_are_grouped_by_host_and_their_buttons_work(lab, tmp_path):
+    cluster = Cluster(tmp_path)
+    try:
+        loop = waiting_loop("remote").replace("-n 2", "--pool client")
+        start(lab, "remote.ipynb", f"{textwrap.dedent(cluster.connect)}\nprint('connected')", loop)
+        expect(outputs(lab).locator(".jp-OutputArea").get_by_text("connected")).to_be_visible(timeout=90_000)
+        lab.run(2)
+        rows = lab.panel.locator(f"ul[data-title='{os.uname().nodename}'] .pm-worker{in_state('busy')}")
+        expect(rows).to_have_count(2)
+        expect(rows.first).to_contain_text(re.compile(r"\d+ MB(busy|stalled) ([2-9]|\d\d)"))
+        rows.first.get_by_label("Show the stack").click()
+        expect(rows.first).to_contain_text("wait_for, at")
+        pid = rows.first.get_attribute("data-pid")
+        rows.first.get_by_label("Restart").click()
+        expect(lab.panel.locator(f"[data-pid='{pid}']")).to_have_count(0)
+        release(lab, "remote")
+        expect(outputs(lab)).to_contain_text("all done")
+    finally:
+        cluster.stop()

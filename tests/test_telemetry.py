@@ -28,11 +28,6 @@ UNTIL = """
 """
 
 
-@pytest.fixture(scope="module")
-def start_method():
-    return "forkserver"
-
-
 def test_the_snapshot_follows_a_job(new_kernel):
     new_kernel.run(UNTIL)
     new_kernel.run(f"""

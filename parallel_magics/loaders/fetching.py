@@ -7,7 +7,7 @@ import time
 from typing import Any, NamedTuple
 
 from parallel_magics import system
-from parallel_magics.errors import CannotSend, add_note
+from parallel_magics.errors import CannotSend, add_note, hide_our_frames
 from parallel_magics.loaders.adapters import fastai_, torch_
 from parallel_magics.loaders.audit import Clues, Witness
 from parallel_magics.loaders.plan import Seeds, Source
@@ -231,6 +231,7 @@ class _Epoch:
             return error
         words, keys = self._words, ", ".join(map(_describe, self._keys[:64]))
         if isinstance(error, StopIteration):  # as it is, it would end the epoch in silence
+            hide_our_frames(error)
             error, cause = RuntimeError("the dataset raised StopIteration"), error
             error.__cause__ = cause
         if words.startswith("sample ") and self._keys:

@@ -63,8 +63,8 @@ class Report:
     @property
     def best(self) -> Trial | None:
         """The fastest setting that gave the right samples; of those about as fast, the one with fewest workers."""
-        wrong = {*self.failed, *(kind for kind, (_, found) in self.differences.items() if found and found.any)}
-        sound = [each for each in self.trials if each.kind not in wrong]
+        wrong = {kind for kind, (_, found) in self.differences.items() if found and found.any}
+        sound = [each for each in self.trials if each.kind not in {*wrong, *self.failed}]
         top = max((each.samples_per_s for each in sound), default=0)
         close = [each for each in sound if each.samples_per_s >= _CLOSE * top]
         return min(close, key=lambda each: (each.workers, each.kind != OURS), default=None)

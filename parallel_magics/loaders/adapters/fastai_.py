@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
+from parallel_magics.errors import hide_our_frames
 from parallel_magics.loaders.adapters import torch_
 from parallel_magics.loaders.plan import Cursor, Plan
 from parallel_magics.transfer.kinds import loaded
@@ -178,6 +179,7 @@ def follow_samples(feeder: Any, cursor: Cursor) -> Any:
             return do_item(key)
         except StopIteration as error:
             if loader.indexed and loader.n is not None:  # it would end this worker's share in silence
+                hide_our_frames(error)
                 raise RuntimeError("the dataset raised StopIteration") from error
             raise
 
