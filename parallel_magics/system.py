@@ -1,7 +1,6 @@
 """Every call that differs between operating systems."""
 
 import ctypes
-import fcntl
 import math
 import mmap
 import os
@@ -13,6 +12,11 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+if sys.platform == "win32":
+    raise ImportError("parallel_magics passes shared memory over Unix sockets, which Windows lacks. Use WSL.")
+
+import fcntl
 
 LINUX = sys.platform == "linux"
 PAGE = mmap.PAGESIZE
@@ -49,12 +53,21 @@ def cpu_quota(cgroup_root: Path = Path("/sys/fs/cgroup")) -> int:
 
 def nameless_file() -> int:
     """A descriptor of a new file that has no name to leak, and takes no room in /dev/shm."""
-    if hasattr(_libc, "memfd_create"):  # conda's Python lacks `os.memfd_create`
+    if LINUX and hasattr(_libc, "memfd_create"):  # conda's Python lacks `os.memfd_create`
         if (fd := int(_libc.memfd_create(b"parallel-magics", 1))) < 0:  # 1 is MFD_CLOEXEC
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return fd
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def make_appending(fd: int) -> None:
+    fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
+
+
+def path_of_open_file(fd: int) -> str:
+    """Empty where the system does not tell."""
+    return os.path.realpath(f"/proc/self/fd/{fd}") if LINUX else ""
 
 
 def machine_id() -> str:
@@ -234,7 +247,7 @@ def unbuffer_c_stdout() -> None:
 
 def keep_freed_memory() -> None:
     """A loader's worker frees a batch of samples and at once needs as much again. glibc would fault it in anew."""
-    if hasattr(_libc, "mallopt"):
+    if LINUX and hasattr(_libc, "mallopt"):
         _libc.mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
         _libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
 

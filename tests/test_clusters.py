@@ -164,13 +164,15 @@ def test_machines_are_lost_and_join_mid_job(kernel, own_cluster, tmp_path):
     assert output.stderr.count("was lost") == 2
 
 
-def test_a_lost_scheduler_keeps_what_has_finished(kernel, own_cluster):
-    kernel.run("def work(i): return (print('held'), time.sleep(600)) if i == 5 else i")
+def test_a_lost_scheduler_keeps_what_has_finished(kernel, own_cluster, lasting_cluster):
+    kernel.run("def work(i): return (time.sleep(2), print('held'), time.sleep(600)) if i == 5 else i")
     code = "pm.map(work, range(6), pool=client, chunk=1)"
     output = kernel.run(code, raises="ParallelError", on_stdout=lambda _: own_cluster.scheduler.kill())
     assert "lost its scheduler" in output.message
     kernel.run("assert pm.last_job().results == {i: i for i in range(5)}")
-    assert "Connect a new one" in kernel.run("pm.map(abs, [1], pool=client)", raises="ParallelError").message
+    assert "Connect a new one as `client`" in kernel.run("pm.last_job().resume()", raises="ParallelError").message
+    kernel.run(lasting_cluster.connect)
+    kernel.run("def work(i): return -i\nassert pm.last_job().resume() == [0, 1, 2, 3, 4, -5]")
 
 
 def test_an_interrupt_returns_though_a_machine_is_silent(kernel, own_cluster):

@@ -111,6 +111,7 @@ def test_a_job_that_goes_on_runs_no_finished_item_twice(kernel):
     """)
 
 
+@pytest.mark.local
 def test_a_slow_item_is_not_lost_to_the_crash_of_the_next(kernel):
     kernel.run("pm.map(lambda i: os._exit(1) if i else time.sleep(0.15), range(2), chunk=2, workers=1)", "WorkerDied")
     kernel.run("assert pm.last_job().results == {0: None}")

@@ -54,7 +54,7 @@ def test_faults_are_named_and_the_pool_goes_on(kernel):
     kernel.run("def share(n):\n    return time.sleep(600 * (n == 1)) or 6 // n")
     traceback = kernel.run("ours()(delayed(share)(n) for n in (0, 1))", raises="ZeroDivisionError").traceback
     assert "at `return time.sleep(600 * (n == 1)) or 6 // n` in cell [" in traceback
-    assert "SIGABRT" in kernel.run("ours()(delayed(os.abort)() for _ in 'ab')", raises="WorkerDied").message
+    assert "_exit(3)" in kernel.run("ours()(delayed(os._exit)(3) for _ in 'ab')", raises="WorkerDied").message
     kernel.run("ours(timeout=0.5)(delayed(share)(1) for _ in 'ab')", raises="TimeoutError")
     kernel.run("""
         with ours(return_as="generator") as parallel:

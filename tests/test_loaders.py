@@ -210,6 +210,8 @@ WARNINGS = {
     "def __iter__(self): return (self.aug.rng.random() + get_worker_info().id for i in range(8))": "`Mine.aug.rng`",
     "def __getitem__(self, i): return self.aug.rng.random()": "`Mine.aug.rng`",
     "def __getitem__(self, i): return dice.random()": "`dice`",
+    "def __getitem__(self, i): return hash(str(i)) % 9": "calls hash() on a string",
+    "def __getitem__(self, i): return hash(i)": None,
     "def __getitem__(self, i): return dice.seed(i) or dice.random()": None,
     "def __getitem__(self, i): return np.random.rand()": None,
     "def __iter__(self): return (torch.rand(2) for i in range(8))": None,

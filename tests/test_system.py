@@ -1,9 +1,13 @@
 """Calls that depend on the operating system. The cgroup files are made up; the rest is real."""
 
+import contextlib
 import ctypes
 import os
+import subprocess
 import sys
+import textwrap
 
+import psutil
 import pytest
 
 from parallel_magics import system
@@ -38,3 +42,26 @@ def test_a_private_map_shows_which_pages_were_written():
     os.close(fd)
     del view
     assert not system.is_untouched(address, 1)
+
+
+def test_the_path_of_other_systems_runs_jobs_and_leaves_no_worker(tmp_path):
+    """Every process is told that this is not Linux."""
+    (tmp_path / "sitecustomize.py").write_text("from parallel_magics import system\nsystem.LINUX = False")
+    script = """
+        import os, time, parallel_magics as pm
+        table, file = bytearray(200_000), open("sitecustomize.py")
+        def work(i):
+            [int, os.abort, lambda: time.sleep(600)][i]()
+            return table, file.read(4), "memfd:parallel" in open("/proc/self/maps").read(), pm.system.LINUX
+        good, *bad = pm.map(work, range(3), workers=2, timeout=2, errors="continue", private="file")
+        assert good == (table, "from", False, False) and [type(b.error) for b in bad] == [pm.WorkerDied, pm.ItemTimeout]
+        print(*pm.map(lambda _: os.getpid(), range(2), workers=2), flush=True)
+        os.kill(os.getpid(), 9)
+    """
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    command, env = [sys.executable, "-c", textwrap.dedent(script)], os.environ | {"PYTHONPATH": path}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=120)
+    assert done.returncode == -9, done.stderr
+    for pid in map(int, done.stdout.split()):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            assert all(each.status() == "zombie" for each in psutil.wait_procs([psutil.Process(pid)], 10)[1])

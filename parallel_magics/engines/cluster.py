@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import sys
 import time
 import weakref
 from collections import Counter
@@ -32,14 +33,22 @@ _EMPTY_SECONDS = 3.0
 _WAITING = "The Dask cluster has no workers, so the job waits for one. An interrupt keeps what has finished."
 
 _engines: "weakref.WeakKeyDictionary[Any, ClusterEngine]" = weakref.WeakKeyDictionary()
+_names: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 os.register_at_fork(after_in_child=_engines.clear)
 
 
 def venue_for(client: Any) -> Venue:
     if client.asynchronous:
         raise TypeError("pool takes a Dask client that was not made with asynchronous=True")
-    if client.status != "running":
-        raise ParallelError(f"The Dask client is {client.status}. Connect a new one, and pass that.")
+    variables = vars(sys.modules["__main__"])
+    if client.status != "running":  # a job that is resumed follows the variable, as it follows its function
+        name = _names.get(client, "")
+        if not (isinstance(today := variables.get(name), type(client)) and today.status == "running"):
+            cure = f" as `{name}`, after which a job can be resumed" if name else ""
+            raise ParallelError(f"The Dask client is {client.status}. Connect a new one{cure}.")
+        client = today
+    if client not in _names:
+        _names[client] = next((name for name, each in list(variables.items()) if each is client and name[0] != "_"), "")
     publisher.start()
     engine = _engines.get(client) or _engines.setdefault(client, ClusterEngine())
     engine.connect(client)
@@ -214,7 +223,7 @@ class ClusterEngine(Engine):
             self._bury(worker, f"the loss of its Dask worker, {_MOST_MACHINES_LOST} times over")
         with suppress(ConnectionError):  # else it is the scheduler that has gone
             if self.launcher and self.launcher.client:
-                self._remark(f"{link} was lost. Its unfinished items run again elsewhere.")
+                self._remark(f"{link} has left or was lost. Its unfinished items run again elsewhere.")
 
     def look_around(self) -> None:
         try:

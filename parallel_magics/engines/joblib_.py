@@ -14,9 +14,10 @@ from parallel_magics.dropins.orders import CallsOrder, Outbox
 from parallel_magics.errors import add_note
 from parallel_magics.options import Options
 from parallel_magics.pool import default, failures
+from parallel_magics.telemetry.text import glance
 from parallel_magics.transfer import mapped
 from parallel_magics.transfer.kinds import loaded
-from parallel_magics.worker.mapping import Call, run_batch
+from parallel_magics.worker.mapping import Batch, Call, joblib_tasks
 
 _LARGE = 1 << 20  # joblib's own bound, from which an array is shared and read-only
 _MOST_SHARED = 32
@@ -37,8 +38,11 @@ class _Batches(CallsOrder):
             (function, tuple(map(self._share, args)), {name: self._share(value) for name, value in kwargs.items()})
             for function, args, kwargs in batch.items
         ]
-        super().add(call, future, owner)
-        self.job.notice.label = f"joblib: {getattr(batch.items[0][0], '__name__', 'tasks')}"
+        first = Call(*batch.items[0])
+        name = f"{getattr(first.function, '__name__', 'task')}({', '.join(map(glance, first.args[:4]))})"
+        more = f" and {len(batch) - 1} more" if len(batch) > 1 else ""
+        super().add(call._replace(args=(Batch(batch, name + more),)), future, owner)
+        self.job.notice.label = f"joblib: {name.partition('(')[0]}"
 
     def _share(self, array: Any) -> Any:
         if type(array) not in loaded("numpy", "ndarray") or array.nbytes < _LARGE or array.dtype.hasobject:
@@ -88,7 +92,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         with self._lock:
             driver = self._driver = self._driver or Driver(default.pool.venue(self._options), _Batches)
         try:
-            driver.call(run_batch, (func,), {}, future, self)
+            driver.call(joblib_tasks, (func,), {}, future, self)
         except Exception as error:  # raised in the driver's thread, it would leave joblib waiting
             future.set_exception(error)
         return future

@@ -4,8 +4,10 @@ Workers gather clues from their first batches, and the kernel compares them.
 """
 
 import pickle
+import sys
 import zlib
 from collections.abc import Iterator
+from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -24,6 +26,7 @@ class Clues(NamedTuple):
     generators: list[tuple[str, int]]  # those that were drawn from: where each lies, and the state that it came with
     parts: list[tuple[int, bool]]  # of a stream's first batch: each one's digest, and whether its rows differ
     shards: bool  # the stream has asked which worker it is in
+    hashes: bool = False  # the notebook's code has hashed a string
 
 
 def _reseeds(owner: object) -> bool:
@@ -66,6 +69,14 @@ class Witness:
         self._is_stream, self._batches = is_stream, 0
         self._found = [(path, each, _state(each)) for path, each in _generators(dataset, variables)]
         self._before = [first for _, _, first in self._found]
+        self._hashed = False
+
+    def hash(self, value: object) -> int:
+        """It stands in for the built-in, whose result for a string differs from the kernel's."""
+        parts = value if isinstance(value, tuple) else (value,)
+        if any(isinstance(part, str | bytes | PurePath) for part in parts):
+            self._hashed |= sys._getframe(1).f_code.co_name != "__hash__"
+        return hash(value)
 
     def after(self, batch: object, shards: bool) -> Clues | None:
         """A stream may rightly shuffle alike in every worker before its first batch, and then take its share."""
@@ -79,7 +90,7 @@ class Witness:
                 [], [(leaves.digest(leaf), leaves.is_varied(leaf)) for _, leaf in leaves.leaves(batch)], shards
             )
         drawn = [(path, first) for (path, _, first), a, b in zip(self._found, before, now, strict=True) if a != b]
-        return Clues(drawn, [], shards)
+        return Clues(drawn, [], shards, self._hashed)
 
 
 class Audit:
@@ -103,6 +114,12 @@ class Audit:
                     "seed it in worker_init_fn with get_worker_info().seed.",
                 )
             self._states.add((path, first))
+        if clues.hashes:
+            self._tell(
+                "hash()",
+                f"{name} calls hash() on a string, which differs in each process, so its batches are not the stock "
+                "loader's. Use zlib.crc32(text.encode()), which also stays the same after a restart.",
+            )
         if clues.parts:
             if self._first and _is_repeat(self._first, clues):
                 self._tell(

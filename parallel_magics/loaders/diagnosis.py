@@ -12,7 +12,7 @@ from typing import Any
 
 from parallel_magics.dropins.pool import Pool
 from parallel_magics.errors import ParallelWarning, headline, hide_our_frames
-from parallel_magics.loaders import comparison, leaves, probes, wrap
+from parallel_magics.loaders import comparison, probes, wrap
 from parallel_magics.loaders.adapters import fastai_, torch_
 from parallel_magics.loaders.names import name_of
 from parallel_magics.loaders.report import NONE, OURS, STOCK, Report, Trial
@@ -56,40 +56,44 @@ class _Study:
         cpus = min(shape(None, None, ())[0], _MOST_WORKERS)
         self._counts = sorted({1, 2, cpus // 4, cpus // 2, cpus, own} - {0})
         self._slice = seconds / (2 * len(self._counts) + 6)
-        self._patience = max(1.0, seconds / 3)  # for one batch
+        self._patience = max(1.0, seconds / 2)  # for one batch
         self._left = 2 * seconds
         self._report = Report(name, type(loader.dataset).__name__, adapter.is_stream(loader), adapter is fastai_)
         self._report.current = (OURS if adapter.is_ours(loader) else STOCK) if own else NONE, own
+        self._keys = adapter.keys_to_check(self._variant(0, NONE))
 
     def run(self) -> Report:
-        checker, keys = self._checker(0, NONE)
+        report = self._report
         with Pool(1, threads=sys.modules["torch"].get_num_threads()) as helper:
             helper.apply_async(probes.load, [self._adapter.imports()]).get(_START_SECONDS)
 
             def aside(probe: Any, loader: Any) -> Any:
-                call = helper.apply_async(probe, [loader, self._slice])
-                return self._attempt(NONE, 0, lambda: call.get(2 * self._slice + self._patience))
+                limit = 2 * (self._slice + self._patience)
+                return self._attempt(NONE, 0, lambda: helper.apply_async(probe, [loader, self._slice]).get(limit))
 
             if speed := aside(probes.speed, self._variant(0, NONE)):
-                self._report.trials.append(Trial(NONE, 0, *speed))
-                self._report.steps = aside(probes.profile, self._variant(0, NONE)) or {}
-            passes = NONE not in self._report.failed and aside(probes.read_twice, checker)
-        for kind in (STOCK, OURS) if speed else (STOCK,):
-            self._try_workers(kind)
+                report.trials.append(Trial(NONE, 0, *speed))
+                self._patience = max(self._patience, 2 * speed.first_batch)
+            passes = aside(probes.read_twice, self._checker(0, NONE))
+            report.steps = aside(probes.profile, self._variant(0, NONE)) or {}
+        self._try_workers(STOCK)
+        if not (NONE in report.failed and report.failed[NONE][2]):  # else its very unpickling may be what hangs
+            self._try_workers(OURS)
         if passes:
-            self._check_samples(*(_keyed(each, keys) for each in passes))
-        return self._report
+            self._check_samples(*(_keyed(each, self._keys) for each in passes))
+        return report
 
     def _variant(self, workers: int, kind: str) -> Any:
         return self._adapter.variant(self._loader, workers, kind == OURS, self._patience)
 
-    def _checker(self, workers: int, kind: str) -> tuple[Any, list[Any] | None]:
-        made = self._variant(workers, kind)
-        return made, self._adapter.make_checker(made, leaves.prints_of, leaves.print_of)
+    def _checker(self, workers: int, kind: str) -> Any:
+        self._adapter.make_checker(made := self._variant(workers, kind), self._keys)
+        return made
 
     def _attempt(self, kind: str, workers: int, work: Callable[[], Any]) -> Any:
         """None if it fails. No more of its kind is tried then."""
-        if kind in self._report.failed:
+        self._report.cut_short |= self._left <= 0
+        if kind in self._report.failed or self._report.cut_short:
             return None
         iterators, started = list[Any](), time.monotonic()
         try:
@@ -97,7 +101,7 @@ class _Study:
                 return work()
         except Exception as error:
             late = isinstance(error, multiprocessing.TimeoutError) or "timed out" in str(error)
-            words = f"no batch came in {self._patience:.0f} s" if late else _cause(error)
+            words = f"no batch came in {time.monotonic() - started:.0f} s" if late else _cause(error)
             self._report.failed[kind] = workers, words, late
             return None
         finally:
@@ -112,9 +116,7 @@ class _Study:
             self._left, self._report.cold_start = left, warm_up and warm_up.first_batch
         for workers in reversed(self._counts):
             loader = self._variant(workers, kind)
-            if self._left <= 0:
-                self._report.cut_short = True
-            elif speed := self._attempt(kind, workers, lambda: probes.speed(loader, self._slice)):  # noqa: B023
+            if speed := self._attempt(kind, workers, lambda: probes.speed(loader, self._slice)):  # noqa: B023
                 self._report.trials.append(Trial(kind, workers, *speed))
 
     def _check_samples(self, reference: probes.Pass, second: probes.Pass) -> None:
@@ -123,11 +125,20 @@ class _Study:
         report.not_finite = next((each for each in reference.prints if each.not_finite is not None), None)
         random = comparison.random_parts(reference, second)
         report.has_random_parts = bool(random)
-        for kind in (STOCK, OURS):
-            checker, keys = self._checker(workers, kind)
-            if other := self._attempt(kind, workers, lambda: probes.read(checker, 2 * self._slice)):  # noqa: B023
-                differences = comparison.compare(reference, _keyed(other, keys), random, report.is_stream)
-                report.differences[kind] = workers, differences
+
+        def read(kind: str, count: int) -> probes.Pass | None:
+            found = self._attempt(kind, count, lambda: probes.read(self._checker(count, kind), 2 * self._slice))
+            return _keyed(found, self._keys) if found else None
+
+        def compare(first: probes.Pass, other: probes.Pass) -> comparison.Differences | None:
+            return comparison.compare(first, other, random, report.is_stream)
+
+        runs = {kind: found for kind in (STOCK, OURS) if (found := read(kind, workers))}
+        if STOCK in runs and (found := compare(reference, runs[STOCK])) and found.different:
+            single = read(STOCK, 1)  # it has the kernel's hashes, and shares its files with no other worker
+            if single and (alone := compare(reference, single)) and alone.different:
+                reference, report.depends_on_process = single, True
+        report.differences = {kind: (workers, compare(reference, run)) for kind, run in runs.items()}
 
 
 def _keyed(found: probes.Pass, keys: list[Any] | None) -> probes.Pass:
@@ -141,4 +152,5 @@ def _cause(error: BaseException) -> str:
     """torch puts a worker's whole traceback in the message."""
     text = str(error).strip()
     words = text.splitlines()[-1] if text.startswith("Caught ") else headline(error)
-    return " ".join([words.removesuffix("."), *(f"({note})" for note in getattr(error, "__notes__", ())[:1])])
+    notes = [note for note in getattr(error, "__notes__", ()) if not note.startswith("Raised by item")]  # the helper's
+    return ". ".join(part.removesuffix(".") for part in (words, *notes[:1]))

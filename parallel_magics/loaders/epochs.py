@@ -121,7 +121,7 @@ class Epochs:
         common = self._epoch, opening, shared.parcels, shared.segment.fd is not None, plan.imports
         with crew.switchboard.books():
             for seat, hand in enumerate(self.hands):
-                order = Begin(*common, seat, seeds, plan.is_stream, goes_on)
+                order = Begin(*common, seat, seeds, plan.is_stream, hash(__package__), goes_on)
                 crew.send(hand, order, [shared.segment, *bequest.descriptors])
 
     def _ask(self, next_keys: NextKeys) -> None:

@@ -64,6 +64,7 @@ class Begin(NamedTuple):
     seat: int
     seeds: Seeds
     is_stream: bool
+    hash_mark: int  # the kernel's `hash(__package__)`
     keeps_streams: bool  # a persistent worker gets a changed dataset, and its generators go on
 
     def run(self, desk: Desk, segments: list[Segment]) -> None:
@@ -160,6 +161,8 @@ class _Epoch:
             torch_.forget_asking()
         variables = {name: value for name, value in session.namespace.items() if name[:2] != "__"}
         self._witness = Witness(self._dataset, variables | fastai_.pipelines(source.dataset), order.is_stream)
+        if order.hash_mark != hash(__package__):
+            session.namespace.setdefault("hash", self._witness.hash)
         self._start()
 
     def _start(self) -> None:

@@ -91,7 +91,7 @@ class Meter:
         asked, counted = tally.asked, tally.samples
         waited = tally.waited + (now() - asked if asked is not None and tally.batches else 0)
         seconds = waited + tally.worked
-        share = waited / seconds if tally.worked else None
+        share = waited / seconds if tally.worked and tally.batches > 1 else None
         verdict = None if share is None else _verdict(share, tally.workers)
         return {
             "id": str(self.id),

@@ -22,8 +22,8 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     elif type(value) in (list, tuple):
         yield from ((f"[{n}]", part) for n, part in enumerate(value))
     elif type(value).__dictoffset__:
-        own = object.__getattribute__(value, "__dict__")
-        yield from ((f".{name}", part) for name, part in own.items() if not (name == "dl" and "dls" in own))
+        own = object.__getattribute__(value, "__dict__")  # a learner holds its running loader in passing, too
+        yield from ((f".{name}", part) for name, part in own.items() if name == "dls" or "dls" not in own)
 
 
 def name_of(loader: object) -> str | None:

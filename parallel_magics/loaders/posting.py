@@ -14,6 +14,8 @@ _CREW = f"{__package__}.crew"  # it is imported once `pm.loader` is used
 
 def _describe(meter: Meter, posting: Posting) -> None:
     entry, tally = meter.entry(), meter.current
+    if not (meter.variable or entry["running"] or meter.steps > 1):  # such as that of one `predict`
+        return
     posting.loaders.append(entry)
     if not (tally and tally.iterator and (iterator := tally.iterator()) is not None):
         return

@@ -59,6 +59,7 @@ class Report:
     has_random_parts: bool = False
     cold_start: float | None = None
     cut_short: bool = False
+    depends_on_process: bool = False
 
     @property
     def best(self) -> Trial | None:
@@ -83,8 +84,11 @@ class Report:
     def _findings(self) -> list[str]:
         lines = []
         for kind, (workers, words, late) in self.failed.items():
-            cure = " A fork may have inherited a locked thread pool." if late and kind == STOCK else ""
-            lines.append(f"{_setting(kind, workers)}, it failed: {words}.{cure}")
+            forked = kind == STOCK and NONE not in self.failed
+            cure = (
+                " A fork may have inherited a locked thread pool." if forked else " If it is only slow, raise seconds."
+            )
+            lines.append(f"{_setting(kind, workers)}, it failed: {words}.{cure * late}")
         for kind, (workers, found) in self.differences.items():
             lines.append(f"{_setting(kind, workers)}, {self._compared(kind, found)}")
         if self.has_random_parts and any(found for _, found in self.differences.values()):
@@ -96,24 +100,27 @@ class Report:
             lines.append(
                 f"No NaN or infinity in {'all' if self.checked_all else 'the first'} {self.checked:,} samples."
             )
-        return [*lines, *self.problems, *["Time ran out before every setting was tried."] * self.cut_short]
+        return [*lines, *self.problems, *["Time ran out before everything was tried. Raise seconds."] * self.cut_short]
 
     def _compared(self, kind: str, found: Differences | None) -> str:
+        basis = "those of one stock worker" if self.depends_on_process else "a run that has no workers"
         if found is None:
             return "samples cannot be compared, since every part of them is random."
         if not found.any:
-            return f"{found.compared:,} samples agree with a run that has no workers."
+            return f"{found.compared:,} samples agree with {basis}."
         counts = {"duplicated": found.duplicated, "missing": found.missing, "different": found.different}
         words = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
         first = "" if found.first_key is None else f" The first is sample {brief(found.first_key)}."
         ours = self.differences.get(OURS, (0, None))[1]
         if self.is_stream and not found.different:
             cure = f"In {self.dataset}.__iter__, take one share for each worker by get_worker_info()."
+        elif self.depends_on_process:
+            cure = "A sample depends on the process, as hash() of a string and the order of a set do."
         elif kind == STOCK and not (ours and ours.any):
             cure = "Forked workers share open files and their positions. pm.loader opens them anew."
         else:
             cure = "A sample depends on the worker, or on the samples that were read before it."
-        return f"samples are wrong against a run that has none: {words}.{first} {cure}"
+        return f"samples are wrong against {basis}: {words}.{first} {cure}"
 
     def _tables(self) -> list[list[list[str]]]:
         speeds = [["Loader", "Workers", "Samples a second", "First batch"]]

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import IO, Any
 
+from parallel_magics import system
 from parallel_magics.transfer import scope
 from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.recipes import Recipe, Refused
@@ -23,7 +24,7 @@ def _path_of(file: IO[Any]) -> str:
     facts = os.fstat(file.fileno())
     if not stat.S_ISREG(facts.st_mode):
         raise Refused("a pipe or a device")
-    for path in (file.name, f"/proc/self/fd/{file.fileno()}"):  # the folder may have changed
+    for path in (file.name, system.path_of_open_file(file.fileno())):  # the folder may have changed
         if not isinstance(path, int):
             real = os.path.realpath(os.fsdecode(path))
             if os.path.exists(real) and os.path.samestat(os.stat(real), facts):
@@ -124,7 +125,7 @@ def reduce_hdf5(node: Any) -> Recipe:
         raise Refused(f"part of an HDF5 file open for writing ({file.filename!r})", 'Open it with mode "r".')
     if file.driver not in ("sec2", "stdio") or node.name is None:
         raise Refused("an HDF5 object that has no path on disk")
-    path = os.path.realpath(f"/proc/self/fd/{file.id.get_vfd_handle()}") if file.driver == "sec2" else ""
+    path = system.path_of_open_file(file.id.get_vfd_handle()) if file.driver == "sec2" else ""
     path = path if os.path.isfile(path) else os.path.abspath(file.filename)
     return _reopen_hdf5, (path, file.swmr_mode, None if isinstance(node, type(file)) else node.name)
 

@@ -2,7 +2,6 @@
 
 import builtins
 import codecs
-import fcntl
 import io
 import itertools
 import logging
@@ -32,7 +31,7 @@ class _Descriptor:
     def __init__(self, name: str, number: int) -> None:
         self.name, self.fd, self.position = name, system.nameless_file(), 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_APPEND)
+        system.make_appending(self.fd)
         os.dup2(self.fd, number)
 
     def read(self, end: int) -> str:

@@ -25,9 +25,18 @@ def make_call(call: Call) -> Any:
     return call.function(*call.args, **call.kwargs)
 
 
-def run_batch(batch: Any) -> Any:
-    """One of joblib's."""
-    return batch()
+class Batch(NamedTuple):
+    """One of joblib's, and what to call it."""
+
+    run: Any
+    name: str
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def joblib_tasks(batch: Batch) -> Any:
+    return batch.run()
 
 
 class MapTask(NamedTuple):

@@ -14,13 +14,13 @@ from typing import Any
 
 from parallel_magics.errors import hide_our_frames
 from parallel_magics.loaders.adapters import torch_
+from parallel_magics.loaders.leaves import Print, print_of
 from parallel_magics.loaders.plan import Cursor, Plan
 from parallel_magics.transfer.kinds import loaded
 
 KIND = "fastai"
 MODULE = "fastai.data.load"
 _KEYS = "_DataLoader__idxs"
-_MOST_KEYS = 200_000
 
 
 def owns(loader: object) -> bool:
@@ -99,16 +99,20 @@ def variant(loader: Any, workers: int, ours: bool, timeout: float) -> Any:
     return made
 
 
-def make_checker(made: Any, _: Any, print_of: Any) -> list[Any] | None:
+def keys_to_check(made: Any) -> None:
+    """A print says its own key."""
+
+
+def make_checker(made: Any, keys: None) -> None:
     """Make a variant give prints in place of samples, in a fixed order."""
-    vars(made).update(shuffle=False, drop_last=False, bs=8, do_batch=list)
-    vars(made)["do_item"] = functools.partial(_print_item, made, print_of)
-    if made.indexed and made.n is not None:
-        vars(made)["get_idxs"] = functools.partial(range, min(made.n, _MOST_KEYS))
-    return None
+    vars(made).update(shuffle=False, drop_last=False, do_batch=_listed, do_item=functools.partial(_print_item, made))
 
 
-def _print_item(loader: Any, print_of: Any, key: Any) -> Any:
+def _listed(prints: Any) -> list[Print]:
+    return [prints] if isinstance(prints, Print) else list(prints)
+
+
+def _print_item(loader: Any, key: Any) -> Print | None:
     sample = type(loader).do_item(loader, key)
     return None if sample is None else print_of(sample, key)
 

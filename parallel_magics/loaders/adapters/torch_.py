@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from parallel_magics.errors import hide_our_frames
+from parallel_magics.loaders.leaves import prints_of
 from parallel_magics.loaders.plan import Cursor, Plan, Queue, Seeds, Source
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.segment import LARGE
@@ -71,21 +72,24 @@ def variant(loader: Any, workers: int, ours: bool, timeout: float) -> Any:
     return made
 
 
-def make_checker(made: Any, prints_of: Any, _: Any) -> list[Any] | None:
-    """Make a variant give prints in place of samples, in a fixed order. Returns their keys, if it does not say them."""
-    data, keys = sys.modules["torch.utils.data"], None
-    if not is_stream(made):
-        whole = type(made.batch_sampler) in (data.BatchSampler, type(None))
-        if whole and type(made.sampler) in (data.RandomSampler, data.SequentialSampler):
-            keys = list(range(min(len(made.dataset), _MOST_KEYS)))
-        else:
-            drawn = itertools.chain.from_iterable(made.batch_sampler) if made._auto_collation else made.sampler
-            keys = list(itertools.islice(drawn, _MOST_KEYS))
-            keys = sorted(set(keys)) if all(type(key) is int for key in keys) else keys
+def keys_to_check(made: Any) -> list[Any] | None:
+    """Of a variant: the samples to compare, in a fixed order. None for a stream."""
+    data = sys.modules["torch.utils.data"]
+    if is_stream(made):
+        return None
+    whole = type(made.batch_sampler) in (data.BatchSampler, type(None))
+    if whole and type(made.sampler) in (data.RandomSampler, data.SequentialSampler):
+        return list(range(min(len(made.dataset), _MOST_KEYS)))
+    drawn = itertools.chain.from_iterable(made.batch_sampler) if made._auto_collation else made.sampler
+    keys = list(itertools.islice(drawn, _MOST_KEYS))
+    return sorted(set(keys)) if all(type(key) is int for key in keys) else keys
+
+
+def make_checker(made: Any, keys: list[Any] | None) -> None:
+    """Make a variant give prints in place of samples."""
     sampler = made.sampler if keys is None else keys
     vars(made).update(batch_size=8, drop_last=False, in_order=True, collate_fn=prints_of, persistent_workers=False)
-    vars(made).update(sampler=sampler, batch_sampler=data.BatchSampler(sampler, 8, False))
-    return keys
+    vars(made).update(sampler=sampler, batch_sampler=sys.modules["torch.utils.data"].BatchSampler(sampler, 8, False))
 
 
 def imports() -> tuple[str, ...]:
