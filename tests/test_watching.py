@@ -124,7 +124,8 @@ def test_diagnose_finds_wrong_samples(kernel):
 
 def test_diagnose_blames_neither_a_sampler_nor_a_fork_for_what_they_have_not_done(kernel):
     kernel.run("""
-        report = pm.diagnose(DataLoader(Rows(lambda i: hash("a")), sampler=WeightedRandomSampler([1] * 24, 24)), seconds=6)
+        dl = DataLoader(Rows(lambda i: hash("a")), sampler=WeightedRandomSampler([1] * 24, 24))
+        report = pm.diagnose(dl, seconds=6)
         (_, stock), (_, ours) = report.differences.values()
         assert not stock.any and not ours.missing and "depends on the process" in " ".join(str(report).split()), report
         assert "Raised by sample 9," in " ".join(str(pm.diagnose(DataLoader(Rows(lambda i: 1 // (i - 9))))).split())

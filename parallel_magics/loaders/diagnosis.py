@@ -134,7 +134,7 @@ class _Study:
             return comparison.compare(first, other, random, report.is_stream)
 
         runs = {kind: found for kind in (STOCK, OURS) if (found := read(kind, workers))}
-        if STOCK in runs and (found := compare(reference, runs[STOCK])) and found.different:
+        if STOCK in runs and (stock := compare(reference, runs[STOCK])) and stock.different:
             single = read(STOCK, 1)  # it has the kernel's hashes, and shares its files with no other worker
             if single and (alone := compare(reference, single)) and alone.different:
                 reference, report.depends_on_process = single, True

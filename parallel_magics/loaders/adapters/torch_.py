@@ -139,8 +139,9 @@ def own_iterator() -> Any:
             self._reset(loader, first_iter=True)
 
         def _reset(self, loader: Any, first_iter: bool = False) -> None:
+            earlier = self._shared_seed  # new workers have been given theirs before this draws another
             super()._reset(loader, first_iter)
-            seeds = Seeds(self._base_seed, self._shared_seed, self._rank, self._world_size)
+            seeds = Seeds(self._base_seed, earlier if first_iter else self._shared_seed, self._rank, self._world_size)
             self.epochs.begin(self._plan(loader), seeds, self._next_index)
 
         def _next_data(self) -> Any:
