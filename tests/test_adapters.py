@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 import plum
 import pytest
-import torch
 
 from parallel_magics.transfer.adapters import cpython, numpy_, pandas_, plum_, torch_
 
@@ -72,7 +71,7 @@ def test_pandas():
 
 
 def test_a_tensor_that_cannot_be_read_is_marked_by_its_version():
-    tensor = torch.ones(2, device="meta")
+    tensor = pytest.importorskip("torch").ones(2, device="meta")
     before = torch_.mark(tensor)
     assert before == torch_.mark(tensor) != torch_.mark(tensor.add_(1))
 

@@ -17,8 +17,9 @@ from parallel_magics.loaders.adapters import fastai_, torch_
 from parallel_magics.loaders.names import name_of
 from parallel_magics.loaders.report import NONE, OURS, STOCK, Report, Trial
 from parallel_magics.loaders.watch import watcher
-from parallel_magics.options import FLAGS
-from parallel_magics.pool.default import shape
+from parallel_magics.options import FLAGS, Options
+from parallel_magics.pool import bulletin
+from parallel_magics.pool.default import shape, venue_for
 from parallel_magics.worker import streams
 
 _MOST_WORKERS = 16
@@ -65,6 +66,7 @@ class _Study:
     def run(self) -> Report:
         report = self._report
         with Pool(1, threads=sys.modules["torch"].get_num_threads()) as helper:
+            pool = venue_for(Options(pool=helper)).engine.number
             helper.apply_async(probes.load, [self._adapter.imports()]).get(_START_SECONDS)
 
             def aside(probe: Any, loader: Any) -> Any:
@@ -76,6 +78,7 @@ class _Study:
                 self._patience = max(self._patience, 2 * speed.first_batch)
             passes = aside(probes.read_twice, self._checker(0, NONE))
             report.steps = aside(probes.profile, self._variant(0, NONE)) or {}
+        bulletin.forget_pool(pool)
         self._try_workers(STOCK)
         if not (NONE in report.failed and report.failed[NONE][2]):  # else its very unpickling may be what hangs
             self._try_workers(OURS)

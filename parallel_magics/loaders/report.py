@@ -73,10 +73,11 @@ class Report:
     def _advice(self) -> list[str]:
         if not (best := self.best):
             return ["No setting worked."]
-        how = f"num_workers={best.workers}" + f" with pm.loader({self.name})" * (best.kind == OURS)
+        wrap = " with pm.loader" if self.current[0] == OURS else f" with pm.loader({self.name})"
+        how = f"num_workers={best.workers}" + {OURS: wrap, STOCK: " with the stock loader", NONE: ""}[best.kind]
         now = next((each for each in self.trials if each[:2] == self.current), None)
         gain = f", against {rate(now.samples_per_s)} now" if now and now is not best else ""
-        lines = [f"Use {how}: {rate(best.samples_per_s)} samples a second{gain}."]
+        lines = [f"{'Keep' if now is best else 'Use'} {how}: {rate(best.samples_per_s)} samples a second{gain}."]
         if best.kind == NONE and not self.failed:
             lines.append("Workers load while the model runs, so they may still gain. %loaders tells during training.")
         return lines

@@ -88,6 +88,8 @@ def _worker(row: Row, gpus: list[Row], who: str) -> list[str]:
         for each in row["gpus"]
     ]
     item = row["ended"] or ("" if row["item_index"] is None else f"#{row['item_index']}: {row['item'] or ''}")
+    if row["role"] == "loader" and row["item_index"] is not None:
+        item = row["item"] or "a batch"
     return [
         _text(who),
         _state(row["state"]),

@@ -19,6 +19,12 @@ running: dict[int, "Notice"] = {}
 ended: deque[dict[str, Any]] = deque(maxlen=_MOST_ENDED)
 
 
+def forget_pool(number: int) -> None:
+    """Its jobs were our own."""
+    for entry in [each for each in ended if each["pool"] == number]:
+        ended.remove(entry)
+
+
 class Notice:
     """Another thread reads it, at any moment."""
 

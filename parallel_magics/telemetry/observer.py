@@ -61,7 +61,7 @@ class Observer:
                 if row["role"] == "pool" and page:
                     found += self._check_stall(row, entry, page, gauge, jobs)
         for loader in loaders:
-            found += self._check_loader(loader, [row for row in rows if row["loader"] == loader["id"]], pages)
+            found[:0] = self._check_loader(loader, [row for row in rows if row["loader"] == loader["id"]], pages)
         running = any(job["state"] == "running" for job in jobs)
         found += self._memory.look(
             [(row, gauges[row["id"]].private) for row in rows if row["id"] in gauges], devices, running, loaders
