@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 from parallel_magics.errors import ParallelWarning, warn
 from parallel_magics.loaders import leaves
 from parallel_magics.transfer import state
-from parallel_magics.transfer.kinds import ATOMS
+from parallel_magics.transfer.kinds import ATOMS, loaded
 from parallel_magics.transfer.names import names_in
+from parallel_magics.transfer.origin import is_library_file
 from parallel_magics.worker import streams
 
 _DEPTH, _MOST_IN_A_LIST = 5, 32
@@ -36,7 +37,7 @@ def _reseeds(owner: object) -> bool:
 
 
 def _generators(dataset: object, variables: dict[str, Any]) -> Iterator[tuple[str, streams.Generator]]:
-    if _reseeds(dataset):
+    if _reseeds(dataset) or isinstance(dataset, loaded("torch.utils.data", "IterDataPipe")):  # torch seeds a pipe's
         return
     level = [(type(dataset).__name__, dataset), *variables.items()]
     seen = {id(streams.global_generator(module).source) for module in ("random", "numpy.random", "torch")}
@@ -133,7 +134,10 @@ class Audit:
     def _tell(self, about: str, words: str) -> None:
         if about not in self._told:
             self._told.add(about)
-            warn(ParallelWarning(words))
+            frame = sys._getframe()
+            while frame.f_back and is_library_file(frame.f_code.co_filename):
+                frame = frame.f_back
+            warn(ParallelWarning(words), (frame.f_code.co_filename, frame.f_lineno))
 
 
 def _is_repeat(first: Clues, second: Clues) -> bool:

@@ -135,7 +135,7 @@ class Stacks:
     def _dump(self, whole: bool) -> list[Frame] | None:
         """The stack in the last dump, if any; with `whole`, once it is written. The main thread comes last."""
         tail = os.pread(self._fd, 1 << 18, max(DUMPS, os.fstat(self._fd).st_size - (1 << 18)))
-        text = tail.decode(errors="replace").rpartition("most recent call first")[2]
+        text = tail.decode(errors="replace").partition("C stack trace")[0].rpartition("most recent call first")[2]
         found = re.findall(r'File "(.*)", line (\d+) in (.*)\n', text)
         frames = [Frame(_unescaped(file), int(line), _unescaped(name)) for file, line, name in found]
         ends = "  ...\n" in text or any(frame.file.endswith((_ENTRY_POINTS[0], "/kernelapp.py")) for frame in frames)

@@ -5,6 +5,7 @@ import enum
 import functools
 import importlib
 import linecache
+import marshal
 import operator
 import sys
 from collections.abc import Callable
@@ -29,7 +30,8 @@ _BEHAVIOUR = (FunctionType, classmethod, staticmethod, property)
 def _code_blob(code: CodeType, filename: str) -> bytes:  # code from different cells can compare equal
     entry = linecache.cache.get(filename, ())
     source = "".join(entry[2]) if len(entry) == 4 and entry[1] is None else ""  # a cell has no mtime
-    return bytes(dill.dumps((code, source)))
+    known_to_dill = sys.version_info < (3, 15)  # it reads `co_lnotab`, which has gone
+    return bytes(dill.dumps((code if known_to_dill else marshal.dumps(code), source)))
 
 
 def reduce_code(code: CodeType) -> Recipe:

@@ -5,6 +5,7 @@ import builtins
 import functools
 import importlib
 import linecache
+import marshal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -22,8 +23,8 @@ Pairs = tuple[tuple[str, Any], ...]
 @functools.lru_cache(maxsize=4096)
 def code(blob: bytes) -> CodeType:
     """Load code, and its cell's source: tracebacks and `inspect` need that."""
-    loaded: CodeType
-    loaded, source = dill.loads(blob)
+    sent, source = dill.loads(blob)
+    loaded: CodeType = marshal.loads(sent) if isinstance(sent, bytes) else sent
     if source:
         name = loaded.co_filename
         linecache.cache.setdefault(name, (len(source), None, source.splitlines(keepends=True), name))
