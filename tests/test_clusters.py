@@ -1,10 +1,12 @@
 """What is particular to a Dask cluster. The contracts of loops and maps run on one in their own files."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -199,5 +201,33 @@ def test_a_script_leaves_nothing_on_the_cluster(tmp_path_factory):
         while cluster.descendants():
             assert time.monotonic() < deadline
             time.sleep(0.1)
+    finally:
+        cluster.stop()
+
+
+def test_a_remote_workers_gpu_memory_is_shown(kernel, tmp_path, tmp_path_factory):
+    """There is no GPU, so the Dask worker has a stand-in for the driver."""
+    cluster, path = Cluster(tmp_path_factory.mktemp("cluster"), workers=0), str(Path(__file__).parent / "stand_in")
+    (tmp_path / "nvml.json").write_text(json.dumps([{"uuid": "GPU-a", "name": "Card"}]))
+    try:
+        cluster.add_worker(
+            PYTHONPATH=os.pathsep.join(filter(None, [path, os.environ.get("PYTHONPATH")])),
+            STAND_IN_NVML=str(tmp_path / "nvml.json"),
+            DASK_DISTRIBUTED__DIAGNOSTICS__NVML="False",
+        )
+        kernel.run(cluster.connect)
+        kernel.run("""
+            import json
+            def hold(_):
+                card = {"uuid": "GPU-a", "name": "Card", "used": 500, "total": 900, "compute": [[os.getpid(), 500]]}
+                with open("new.json", "w") as file: json.dump([card], file)
+                os.replace("new.json", "nvml.json"), time.sleep(600)
+            stream = pm.imap(hold, [0], pool=client)
+            while not (held := [row["gpus"] for row in pm.snapshot()["workers"] if row["gpus"]]): time.sleep(0.2)
+            assert [(gpu["uuid"], gpu["memory_bytes"], gpu["source"]) for [gpu] in held] == [("GPU-a", 500, "nvml")]
+            assert [(gpu["host"], gpu["total_bytes"]) for gpu in pm.snapshot()["gpus"]] == [(os.uname().nodename, 900)]
+            del stream
+            client.close()
+        """)
     finally:
         cluster.stop()

@@ -22,8 +22,8 @@ def test_the_reference_has_every_option_and_public_name():
     assert set(re.findall(r"^\| `pm\.(\w+)", REFERENCE, re.M)) == set(pm.__all__)
 
 
-def test_the_examples_run_and_print_what_is_shown(kernel):
+def test_the_examples_run_and_print_what_is_shown(new_kernel):
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
         for code, shown in re.findall(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", page.read_text(), re.S):
-            output = kernel.run(code)
+            output = new_kernel.run(code)
             assert shown in (output.stderr or output.stdout) and (shown or not output.stderr), page

@@ -99,7 +99,10 @@ def test_an_input_that_raises_keeps_what_came_before(kernel):
         assert plain(pm.map(abs, map(int, "1x3"), errors="continue")) == [1, ValueError, 3]
         assert plain(pm.imap(pow, map(int, "1x3"), [1, 2, 3], errors="continue")) == [1, ValueError]
         (closed := open(os.devnull)).close()
-        assert len(pm.map(len, iter(closed.readline, None), errors="continue")) == 100
+        for serial in (False, True):
+            assert len(pm.map(len, iter(closed.readline, None), errors="continue", serial=serial)) == 100
+        assert plain(pm.map(abs, map(int, "1x3"), errors="continue", serial=True)) == [1, ValueError, 3]
+        assert plain(pm.map(abs, source(), errors="continue", serial=True)) == [0, 1, 2, 3, 4, OSError]
     """)
 
 

@@ -234,8 +234,9 @@ def test_findings_name_a_stray_context_and_a_gpu_leak(gpus, monkeypatch):
     def look(second, stray, memory):
         monkeypatch.setattr(findings.time, "monotonic", lambda: second)
         seen = gpus({"compute": [[7, 400 * MB]] * stray}, {"compute": [[7, memory + 400 * MB]]})
-        row = {"id": "1", "role": "pool", "index": 3, "done": second, "gpus": seen.of(7, books(0, memory))}
-        return [each["text"] for each in watch.look([(row, 0)], devices, collecting=True)]
+        row = {"id": "1", "role": "pool", "index": 3, "host": None, "done": second}
+        row["gpus"] = seen.of(7, books(0, memory))
+        return [each["text"] for each in watch.look([(row, 0)], devices, collecting=True, loaders=[])]
 
     assert look(0, False, 0) == [] == look(1, False, 900 * MB)
     [stray] = look(2, True, 900 * MB)

@@ -135,3 +135,19 @@ def test_diagnose_blames_neither_a_sampler_nor_a_fork_for_what_they_have_not_don
 def test_diagnose_ends_though_the_loader_hangs(kernel):
     text = kernel.run("print(pm.diagnose(DataLoader(Rows(lambda i: time.sleep(600))), seconds=3))", seconds=60).stdout
     assert "No setting worked" in text and text.count("no batch came") == 2
+
+
+def test_gpu_memory_that_climbs_with_each_step_is_a_finding(new_kernel):
+    """There is no GPU, so torch's books are faked; and the trend's window is short."""
+    new_kernel.run("""
+        import torch
+        from unittest import mock
+        from parallel_magics.telemetry import trends
+        trends.WINDOWS, kept = (5.0, 120.0), []
+        books = lambda: {"reserved": [len(kept) * 20_000_000], "peak": [1]}
+        with mock.patch("parallel_magics.pool.publisher.own_figures", books):
+            for batch in torch.utils.data.DataLoader(range(600)):
+                kept.append(batch), time.sleep(0.1)
+                if found := [each for each in pm.snapshot()["findings"] if each["kind"] == "gpu-memory-growth"]: break
+        assert "MB with each step" in found[0]["text"] and "loss.item()" in found[0]["text"]
+    """)

@@ -45,9 +45,11 @@ def _in_child() -> None:
     if page is None:
         return
 
+    running = page.lanes[0].cells  # `claim` takes a lock, which a fork may have found held
+
     def wrap(fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def watched(keys: Any) -> Any:
-            page.lanes[0].claim(page.done)
+            running[0] = page.done
             page.activate(0)
             try:
                 batch = fetch(keys)
@@ -62,7 +64,7 @@ def _in_child() -> None:
     with suppress(Exception):  # the worker matters more than its figures
         torch_.around_stock_fetches(wrap)
         page.stacks.answer_signals(None)
-        page.lanes[0].claim(0)
+        running[0] = 0
         page.activate(0)
         page.announce()
 

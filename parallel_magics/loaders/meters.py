@@ -13,6 +13,7 @@ from parallel_magics.telemetry.page import Page
 _RUNNING_SECONDS = 3.0  # since the last batch, or ten steps
 
 now = time.monotonic
+_ids = itertools.count()
 
 
 @dataclass(eq=False)
@@ -64,8 +65,9 @@ class Tally:
 
 
 class Meter:
-    def __init__(self, name: str, variable: bool, kind: str, batch_size: int | None) -> None:
-        self.id, self.name, self.variable, self.kind, self.batch_size = next(_ids), name, variable, kind, batch_size
+    def __init__(self, name: str, variable: bool, kind: str) -> None:
+        self.id, self.name, self.variable, self.kind = next(_ids), name, variable, kind
+        self.batch_size: int | None = None
         self.total = 0  # samples, over all epochs
         self.steps = 0
         self.current: Tally | None = None
@@ -135,9 +137,6 @@ class Meter:
                 f"Every CPU has a worker, so make samples cheaper. `pm.diagnose({name})` shows where their time goes."
             )
         return f"{opening} {cure}"
-
-
-_ids = itertools.count()
 
 
 def _verdict(wait_share: float, workers: int) -> str:

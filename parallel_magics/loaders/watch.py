@@ -71,7 +71,7 @@ class Watcher:
         if (meter := self._by_loader.get(id(loader))) is None:
             variable = name_of(loader)
             name = cut(variable or f"{type(loader).__name__} of {type(loader.dataset).__name__}")
-            meter = self._by_loader[id(loader)] = Meter(name, bool(variable), adapter.KIND, None)
+            meter = self._by_loader[id(loader)] = Meter(name, bool(variable), adapter.KIND)
             weakref.finalize(loader, self._by_loader.pop, id(loader), None)
         meter.batch_size = adapter.batch_size_of(loader)
         tally = meter.begin(adapter.workers_of(loader), adapter.is_ours(loader))
@@ -143,9 +143,14 @@ def _starting(method: Any) -> Any:
 
 
 def _resetting(method: Any) -> Any:
-    def reset(self: Any, loader: Any, first_iter: bool = False) -> None:
+    """The start of an iterator resets it too, and is counted already."""
+
+    def reset(self: Any, loader: Any, *arguments: Any, **keywords: Any) -> None:
         try:
-            method(self, loader, first_iter) if first_iter else _begin_epoch(method, self, loader, (), {})
+            if (tally := vars(self).get(_TALLY)) and tally.depth:
+                method(self, loader, *arguments, **keywords)
+            else:
+                _begin_epoch(method, self, loader, arguments, keywords)
         except BaseException as error:
             hide_our_frames(error)
             raise

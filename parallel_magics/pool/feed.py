@@ -24,7 +24,7 @@ _HEAVY = 16 << 10  # what successive batches both hold is shared, once it is thi
 _BLOCKS = 1024  # seeding takes as long as a hundred tiny items, so a long input has only so many blocks
 _LARGEST_BLOCK = 256
 _HEAD = 64  # a stream's first items are blocks of their own, since their results may turn out to be large
-_MOST_ERRORS_IN_A_ROW = 100  # an input such as a closed file raises for ever
+MOST_ERRORS_IN_A_ROW = 100  # an input such as a closed file raises for ever
 
 
 class Feed:
@@ -77,7 +77,7 @@ class Feed:
         elif self._raised:
             self.missing.add(self.taken)
             self._errors = range(self._errors.start if self._errors.stop == self.taken else self.taken, self.taken + 1)
-            if len(self._errors) == _MOST_ERRORS_IN_A_ROW or not sources.survives_errors(self._iterator):
+            if len(self._errors) == MOST_ERRORS_IN_A_ROW or not sources.survives_errors(self._iterator):
                 add_note(self._raised, "The input raised this, and was read no further.")
                 self._dry = True
             else:
