@@ -18,9 +18,9 @@ ITEMS, GRID = range(20_000), {"C": [0.1, 1, 10, 100], "gamma": [1e-4, 1e-3, 1e-2
 def compare(title, ours, theirs, most, rounds):
     """They take turns, and must agree."""
     times = [[], []]
-    for _ in range(rounds):
+    for number in range(rounds):
         results = []
-        for seconds, work in zip(times, (ours, theirs), strict=True):
+        for seconds, work in list(zip(times, (ours, theirs), strict=True))[:: (-1) ** number]:
             started = time.perf_counter()
             results.append(work())
             seconds.append(time.perf_counter() - started)
@@ -42,7 +42,7 @@ def main():
     print("| Workload | parallel-magics, s | The peer, s | Ratio |\n|---|---|---|---|")
     search("parallel_magics"), search("loky")
     title = "`GridSearchCV` on digits, 60 fits, beside joblib's default"
-    met = compare(title, lambda: search("parallel_magics"), lambda: search("loky"), 1, rounds=7)
+    met = compare(title, lambda: search("parallel_magics"), lambda: search("loky"), 1, rounds=15)
     with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as client:
         pm.map(abs, [1, 2], pool=client)
         met &= compare(

@@ -117,6 +117,11 @@ class ClusterEngine(Engine):
         else:
             account.inbox.append(self.last_error or lost_scheduler())
 
+    def close(self, account: Account) -> None:
+        super().close(account)
+        if (post := self.launcher) and not (self.accounts or self.switchboard.reentered):
+            post.settle()
+
     def _close(self, account: Account) -> None:
         super()._close(account)
         self._timed.discard(account.id)

@@ -23,6 +23,7 @@ from parallel_magics.transfer.segment import Segment
 _PIECE = 16 << 20  # of shared data in one message, which passes through Dask's scheduler
 _IDLE_SECONDS = 5.0
 _ROLL_CALL_SECONDS = 0.5
+_SETTLE_SECONDS = 0.1
 # Code that is sent by value needs the same Python, which is what this asks about.
 _WHO = """(
     tuple(__import__("sys").version_info[:2]),
@@ -68,14 +69,23 @@ class Link:
         self._uploads: dict[int, _Upload] = {}
         self._has: set[str] = set()
         self._tasks: list[asyncio.Task[None]] = []
+        self._calls, self._sending = 0, False
         self.lost = False
 
     def __str__(self) -> str:
         return f"{self.host} (the Dask worker {self.address})"
 
     async def _run(self, function: Any, *arguments: Any, seconds: float = wire.LEASE_SECONDS) -> Any:
-        answers = await asyncio.wait_for(self._post.client.run(function, *arguments, workers=[self.address]), seconds)
-        return answers[self.address]
+        call = self._post.client.run(function, *arguments, workers=[self.address])
+        self._calls += 1
+        try:
+            return (await asyncio.wait_for(call, seconds))[self.address]
+        finally:
+            self._calls -= 1
+
+    @property
+    def is_quiet(self) -> bool:
+        return self.lost or not (self._queue or self._sending or self._calls)
 
     async def _call(self, method: str, *arguments: Any, seconds: float = wire.LEASE_SECONDS) -> Any:
         if (answer := await self._run(parallel_magics_call, self._token, method, *arguments, seconds=seconds)) is None:
@@ -135,6 +145,7 @@ class Link:
         while await self._filled.wait():
             self._filled.clear()
             self._needed.set()
+            self._sending = True
             commands: list[wire.Command] = []
             while self._queue:
                 command, shared = self._queue.popleft()
@@ -148,6 +159,7 @@ class Link:
                 commands.append(command)
             if commands:
                 await self._call("obey", commands, seconds=20 * wire.LEASE_SECONDS)
+            self._sending = False
 
     async def _upload(self, job: int, segment: Segment) -> None:
         """Send what the machine lacks. Dask workers on one machine hold the same file."""
@@ -267,6 +279,12 @@ class Post:
         for error in results:
             if isinstance(error, Unfit):
                 raise error
+
+    def settle(self) -> None:
+        """The user may close the cluster right after a job, and Dask would log a call that is under way."""
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while time.monotonic() < deadline and not all(link.is_quiet for link in list(self.links.values())):
+            time.sleep(0.001)
 
     async def _watch(self) -> None:
         checks: dict[Link, asyncio.Task[None]] = {}

@@ -63,6 +63,10 @@ class Pace:
         if remaining is None:
             limits.append(2 * self._last)  # what is taken from an iterator cannot be put back
         else:  # smaller towards the end, so that the workers finish together, but worth a round trip
+            # With many workers, smaller chunks than this would only queue up at the kernel.
+            least = max(
+                least, min(self.chunk_cost * self.workers, (self.chunk_cost * remaining * self._seconds) ** 0.5)
+            )
             limits.append(max(remaining / (2 * self.workers), least / max(self._seconds, 1e-9)))
         if self.window:
             limits.append(self.window / (2 * self.workers))

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
+from weakref import WeakValueDictionary
 
 from parallel_magics.transfer import scope, state
 from parallel_magics.transfer.adapters import plum_
@@ -61,6 +62,9 @@ class PatchFinder:
         self._sites: list[_Site] = []
         self._held: list[object] = []  # so that replacing a patch changes the count of references
         self._sign: object = None
+        self.holders: WeakValueDictionary[int, Any] = (
+            WeakValueDictionary()
+        )  # objects of ours that refer to a `namespace` once, and come and go
 
     def find(self, namespace: dict[str, Any]) -> list[Attachment]:
         if self._signature(namespace) != self._sign:
@@ -76,7 +80,8 @@ class PatchFinder:
     def _signature(self, namespace: dict[str, Any]) -> object:
         """A search takes up to 100 ms. Making a function or attaching one shows in these reference counts."""
         functions = [value for value in list(namespace.values()) if type(value) is FunctionType]
-        return id(namespace), sys.getrefcount(namespace), sum(map(sys.getrefcount, functions))
+        ours = sum(each.namespace is namespace for held in self.holders.valuerefs() if (each := held()))
+        return id(namespace), sys.getrefcount(namespace) - ours, sum(map(sys.getrefcount, functions))
 
     def _search(self, namespace: dict[str, Any]) -> Iterator[_Site]:
         wrappers = {classmethod, staticmethod, property, MethodType, *loaded("plum", "Function")}

@@ -56,8 +56,13 @@ def _make_array(memory: memoryview, shape: Any, dtype: Any, offset: int, strides
     return array.view(kind) if kind else array
 
 
+def _is_shared(tensor: Any) -> bool:
+    """`tensor.is_shared()` is slow, and a dataset may hold millions."""
+    return str(tensor.layout) == "torch.strided" and bool(tensor.untyped_storage().is_shared())
+
+
 def _tensor(tensor: Any) -> Recipe | None:
-    if not (tensor.is_cpu and tensor.is_shared()) or tensor.grad_fn is not None or not tensor.numel():
+    if not (tensor.is_cpu and _is_shared(tensor)) or tensor.grad_fn is not None or not tensor.numel():
         return None
     length = 1 + sum(stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
     memory = _locate(tensor.data_ptr(), length * tensor.element_size())

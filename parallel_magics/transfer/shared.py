@@ -25,6 +25,7 @@ class SharedData:
 
     def __init__(self, namespace: dict[str, Any], local: Collection[str] = (), carried: Collection[str] = ()) -> None:
         self.namespace = namespace
+        _patch_finder.holders[id(self)] = self
         self.segment = Segment()
         self.parcels: list[Parcel] = []
         self.objects: list[Any] = []
