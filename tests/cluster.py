@@ -8,9 +8,11 @@ from contextlib import suppress
 
 import psutil
 
+START_METHOD = "spawn" if sys.platform == "win32" else "forkserver"
+
 
 class Cluster:
-    def __init__(self, folder, workers=2, start_method="forkserver"):
+    def __init__(self, folder, workers=2, start_method=START_METHOD):
         self.folder, self.file, self.workers = folder, folder / "scheduler.json", []
         self._env = os.environ | {"PARALLEL_MAGICS_START_METHOD": start_method}
         self.scheduler = self._start("scheduler", "scheduler", "--port=0", "--no-dashboard")

@@ -6,13 +6,14 @@ A file's `engines` mark says which of these its tests run on. A test marked `loc
 import os
 import queue
 import re
+import sys
 import textwrap
 import time
 from dataclasses import dataclass, field
 
 import psutil
 import pytest
-from cluster import Cluster
+from cluster import START_METHOD, Cluster
 
 PRELUDE = "%load_ext parallel_magics\nimport parallel_magics as pm, os, sys, time"
 
@@ -43,7 +44,7 @@ class Kernel:
         env = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
         self.cluster = Cluster(folder) if (on_cluster := start_method == "dask") else None
         env.update(
-            PARALLEL_MAGICS_START_METHOD="forkserver" if on_cluster else start_method,
+            PARALLEL_MAGICS_START_METHOD=START_METHOD if on_cluster else start_method,
             IPYTHONDIR=str(folder / ".ipython"),
         )
         env.pop("PYTEST_CURRENT_TEST", None)  # ipykernel behaves otherwise when it sees this
@@ -114,7 +115,10 @@ class Kernel:
 def pytest_generate_tests(metafunc):
     if "start_method" in metafunc.fixturenames:
         mark = metafunc.definition.get_closest_marker("engines")
-        metafunc.parametrize("start_method", mark.args if mark else ["forkserver"], scope="module")
+        methods = mark.args if mark else ["forkserver"]
+        if sys.platform == "win32":
+            methods = sorted({method.replace("forkserver", "spawn") for method in methods})
+        metafunc.parametrize("start_method", methods, scope="module")
 
 
 def pytest_collection_modifyitems(items):

@@ -126,8 +126,8 @@ def test_the_out_of_memory_killer_is_named(kernel):
     kernel.run("""
         from unittest import mock
         def work(_): open("victim", "w").close(), os.kill(os.getpid(), 9)
-        real = sys.modules["parallel_magics.system"].oom_kills()
-        with mock.patch("parallel_magics.system.oom_kills", lambda: real + os.path.exists("victim")):
+        real = sys.modules["parallel_magics.system.machine"].oom_kills()
+        with mock.patch("parallel_magics.system.machine.oom_kills", lambda: real + os.path.exists("victim")):
             [failure] = pm.map(work, [0], errors="continue")
         assert "SIGKILL from the out-of-memory killer" in str(failure.error)
         def score(_): return int(open("/proc/self/oom_score_adj").read())

@@ -27,32 +27,34 @@ def test_the_cpu_quota(tmp_path, files, cpus):
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    assert system.cpu_quota(tmp_path) == cpus
+    assert system.machine.cpu_quota(tmp_path) == cpus
 
 
 def test_a_private_map_shows_which_pages_were_written():
-    fd = system.nameless_file()
-    os.write(fd, b"a" * 3 * system.PAGE)
-    view = system.map_private(fd)
+    fd = system.files.nameless()
+    os.write(fd, b"a" * 3 * system.machine.PAGE)
+    view = system.files.map_private(fd)
     address = ctypes.addressof(view.obj)
-    assert view[0] == ord("a") and system.is_untouched(address, len(view))
-    view[2 * system.PAGE] = 0
-    assert system.is_untouched(address, 2 * system.PAGE) and not system.is_untouched(address, len(view))
-    assert os.pread(fd, 1, 2 * system.PAGE) == b"a"
+    assert view[0] == ord("a") and system.machine.is_untouched(address, len(view))
+    view[2 * system.machine.PAGE] = 0
+    assert system.machine.is_untouched(address, 2 * system.machine.PAGE) and not system.machine.is_untouched(
+        address, len(view)
+    )
+    assert os.pread(fd, 1, 2 * system.machine.PAGE) == b"a"
     os.close(fd)
     del view
-    assert not system.is_untouched(address, 1)
+    assert not system.machine.is_untouched(address, 1)
 
 
 def test_the_path_of_other_systems_runs_jobs_and_leaves_no_worker(tmp_path):
     """Every process is told that this is not Linux."""
-    (tmp_path / "sitecustomize.py").write_text("from parallel_magics import system\nsystem.LINUX = False")
+    (tmp_path / "sitecustomize.py").write_text("from parallel_magics import system\nsystem.machine.LINUX = False")
     script = """
         import os, time, parallel_magics as pm
         table, file = bytearray(200_000), open("sitecustomize.py")
         def work(i):
             [int, os.abort, lambda: time.sleep(600)][i]()
-            return table, file.read(4), "memfd:parallel" in open("/proc/self/maps").read(), pm.system.LINUX
+            return table, file.read(4), "memfd:parallel" in open("/proc/self/maps").read(), pm.system.machine.LINUX
         good, *bad = pm.map(work, range(3), workers=2, timeout=2, errors="continue", private="file")
         assert good == (table, "from", False, False) and [type(b.error) for b in bad] == [pm.WorkerDied, pm.ItemTimeout]
         print(*pm.map(lambda _: os.getpid(), range(2), workers=2), flush=True)

@@ -199,8 +199,8 @@ def test_unknown_memory_is_none_and_never_zero(gpus):
 
 
 def test_in_a_container_a_hosts_pid_is_not_taken_for_ours(gpus, monkeypatch):
-    monkeypatch.setattr(system, "in_container", lambda: True)
-    monkeypatch.setattr(system, "has_opened_cuda", lambda pid: pid == 8)
+    monkeypatch.setattr(system.machine, "in_container", lambda: True)
+    monkeypatch.setattr(system.machine, "has_opened_cuda", lambda pid: pid == 8)
     seen = gpus({"compute": [[7, 800], [8, 900]]}, {})
     assert held(seen, 7, {}) == [] and held(seen, 8, {}) == [("GPU-a", 900, "nvml")]
     assert held(seen, 8, books(300, listed="1")) == [("GPU-b", 300, "torch")]
@@ -232,7 +232,7 @@ def test_findings_name_a_stray_context_and_a_gpu_leak(gpus, monkeypatch):
     watch, devices = findings.MemoryWatch(), [{"uuid": "GPU-a", "index": 0}, {"uuid": "GPU-b", "index": 1}]
 
     def look(second, stray, memory):
-        monkeypatch.setattr(findings.time, "monotonic", lambda: second)
+        monkeypatch.setattr(findings.time, "perf_counter", lambda: second)
         seen = gpus({"compute": [[7, 400 * MB]] * stray}, {"compute": [[7, memory + 400 * MB]]})
         row = {"id": "1", "role": "pool", "index": 3, "host": None, "done": second}
         row["gpus"] = seen.of(7, books(0, memory))

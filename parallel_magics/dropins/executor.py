@@ -68,7 +68,7 @@ class Executor(concurrent.futures.Executor):
         chunk = whole_number("chunksize", chunksize, 1)
         if more:  # `buffersize`, where Python has it
             return super().map(fn, *iterables, timeout=timeout, **more)
-        deadline, outlet = None if timeout is None else time.monotonic() + timeout, Outlet(self)
+        deadline, outlet = None if timeout is None else time.perf_counter() + timeout, Outlet(self)
         items = list(zip(*iterables, strict=False))
         manner = Manner(True, chunk if chunk > 1 or self._driver.quota else None, ordered=True, eager=True)
         try:
@@ -79,7 +79,7 @@ class Executor(concurrent.futures.Executor):
 
     def _results(self, order: MapOrder | None, outlet: Outlet, deadline: float | None) -> Iterator[Any]:
         try:
-            while taken := outlet.take(None if deadline is None else deadline - time.monotonic(), TimeoutError):
+            while taken := outlet.take(None if deadline is None else deadline - time.perf_counter(), TimeoutError):
                 yield taken.pop()
         finally:
             if order:

@@ -1,6 +1,6 @@
 """A pool on a Dask cluster: one worker of ours for each thread of each Dask worker."""
 
-import os
+import functools
 import pickle
 import sys
 import time
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from parallel_magics import system
 from parallel_magics.engines import luggage, wire
 from parallel_magics.engines.links import Heard, Joined, Link, Lost, Post, Unfit, lost_scheduler
 from parallel_magics.engines.remote import RemoteWorker
@@ -34,7 +35,7 @@ _WAITING = "The Dask cluster has no workers, so the job waits for one. An interr
 
 _engines: "weakref.WeakKeyDictionary[Any, ClusterEngine]" = weakref.WeakKeyDictionary()
 _names: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
-os.register_at_fork(after_in_child=_engines.clear)
+system.processes.on_fork(_engines.clear)
 
 
 def venue_for(client: Any) -> Venue:
@@ -71,10 +72,10 @@ class ClusterEngine(Engine):
 
     def connect(self, client: Any) -> None:
         with self._books():
-            self._last_used = time.monotonic()
+            self._last_used = time.perf_counter()
             if self.launcher is None:
                 self.launcher = Post(client, self._patience)
-                self.switchboard.connect(self.launcher.channel, self.launcher)
+                self.switchboard.connect(self.launcher.bell, functools.partial(self._read, self.launcher))
                 start_keeper(self)
             post = self.launcher
         self._wait_for(post, post.gather())
@@ -159,9 +160,8 @@ class ClusterEngine(Engine):
     def _let_go(self, worker: Member) -> None:
         self._remote.pop(worker.serial).link.post(wire.Stop(worker.serial))
 
-    def _read(self, post: Post) -> bool:
-        with suppress(OSError):
-            post.channel.link.recv(1 << 16)
+    def _read(self, post: Post) -> None:
+        post.bell.silence()
         while post.events and self.launcher is post:
             match post.events.popleft():
                 case Heard(_, reply, offset):
@@ -176,7 +176,6 @@ class ClusterEngine(Engine):
                     self._remark(words)
                 case ParallelError() as error:
                     self._shut_down(error)
-        return False
 
     def _remark(self, words: str) -> None:
         for account in self.accounts.values():
@@ -238,12 +237,14 @@ class ClusterEngine(Engine):
         if self._links or not self.accounts:
             self._empty_since = None
         elif self._empty_since is None:
-            self._empty_since = time.monotonic()
-        elif time.monotonic() > self._empty_since + _EMPTY_SECONDS:
+            self._empty_since = time.perf_counter()
+        elif time.perf_counter() > self._empty_since + _EMPTY_SECONDS:
             self._empty_since = float("inf")
             self._remark(_WAITING)
 
     def _shut_down(self, error: ParallelError) -> None:
+        if self.launcher:
+            self.switchboard.disconnect(self.launcher.bell)
         super()._shut_down(error)
         self._links, self._vacant, self._timed = [], [], set()
 

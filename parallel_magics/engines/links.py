@@ -3,7 +3,6 @@
 import asyncio
 import os
 import secrets
-import socket
 import sys
 import time
 import weakref
@@ -17,7 +16,7 @@ from parallel_magics import system
 from parallel_magics.engines import wire
 from parallel_magics.engines.relay import parallel_magics_call
 from parallel_magics.errors import ParallelError, headline
-from parallel_magics.transfer.channel import Channel
+from parallel_magics.transfer.channel import Bell
 from parallel_magics.transfer.segment import Segment
 
 _PIECE = 16 << 20  # of shared data in one message, which passes through Dask's scheduler
@@ -55,7 +54,7 @@ class _Upload:
     """A job's shared data on one machine."""
 
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    place: system.Whereabouts | None = None
+    place: system.machine.Whereabouts | None = None
     size: int = 0
 
 
@@ -171,7 +170,7 @@ class Link:
                 self._uploads[job] = common if place == common.place else _Upload()
             upload = self._uploads[job]
             while upload.size < os.fstat(segment.fd or 0).st_size:
-                data = os.pread(segment.fd or 0, _PIECE, upload.size)
+                data = system.files.read_at(segment.fd or 0, _PIECE, upload.size)
                 await self._call("write_shared", job, upload.size, data, seconds=20 * wire.LEASE_SECONDS)
                 upload.size += len(data)
 
@@ -183,7 +182,7 @@ class Link:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._needed.wait(), _IDLE_SECONDS)
             reply = await self._call("poll", seconds or 0.0, seconds=20 * wire.LEASE_SECONDS)
-            self._post.tell(Heard(self, reply, time.monotonic() - reply.time))
+            self._post.tell(Heard(self, reply, time.perf_counter() - reply.time))
 
     async def check(self) -> None:
         """A large message may take long, so only this short one has to be answered in time."""
@@ -206,10 +205,7 @@ class Post:
         self.words = ""
         self._greetings: dict[str, asyncio.Task[None]] = {}
         self._unfit: set[str] = set()
-        ours, self._bell = socket.socketpair()
-        ours.setblocking(False)
-        self._bell.setblocking(False)
-        self.channel = Channel(ours)
+        self.bell = Bell()
         self._watching = asyncio.run_coroutine_threadsafe(self._watch(), self._loop)
 
     @property
@@ -224,8 +220,7 @@ class Post:
 
     def tell(self, event: Joined | Lost | Heard | str | ParallelError) -> None:
         self.events.append(event)
-        with suppress(OSError):
-            self._bell.send(b".")
+        self.bell.ring()
 
     def wait_for(self, work: Coroutine[Any, Any, None]) -> None:
         """From another thread. Raises `Unfit`, or whatever Dask raises for a scheduler that it cannot reach."""
@@ -282,8 +277,8 @@ class Post:
 
     def settle(self) -> None:
         """The user may close the cluster right after a job, and Dask would log a call that is under way."""
-        deadline = time.monotonic() + _SETTLE_SECONDS
-        while time.monotonic() < deadline and not all(link.is_quiet for link in list(self.links.values())):
+        deadline = time.perf_counter() + _SETTLE_SECONDS
+        while time.perf_counter() < deadline and not all(link.is_quiet for link in list(self.links.values())):
             time.sleep(0.001)
 
     async def _watch(self) -> None:
@@ -298,8 +293,11 @@ class Post:
             except Exception as error:
                 self.tell(lost_scheduler(error))
                 return
-            if time.monotonic() > next_check:
-                next_check, checks = time.monotonic() + _IDLE_SECONDS, {k: v for k, v in checks.items() if not v.done()}
+            if time.perf_counter() > next_check:
+                next_check, checks = (
+                    time.perf_counter() + _IDLE_SECONDS,
+                    {k: v for k, v in checks.items() if not v.done()},
+                )
                 checks |= {
                     link: asyncio.create_task(link.check()) for link in self.links.values() if link not in checks
                 }
@@ -313,8 +311,7 @@ class Post:
         async def close_all() -> None:
             await asyncio.gather(*(link.close() for link in self.links.values()))
 
-        self.channel.close()
-        self._bell.close()
+        self.bell.close()
         with suppress(Exception):
             self._watching.cancel()
             if self.client:

@@ -20,7 +20,7 @@ from parallel_magics.worker.imports import Sources
 
 _MOST_BYTES = 20 << 20
 _NOT_NEEDED = {"__main__", "ipykernel", "parallel_magics", *sys.stdlib_module_names}
-_OF_A_MACHINE = {b"CUDA_VISIBLE_DEVICES", b"PATH", b"PYTHONPATH", b"PYTHONHASHSEED", b"LD_LIBRARY_PATH"}
+_OF_A_MACHINE = {"CUDA_VISIBLE_DEVICES", "PATH", "PYTHONPATH", "PYTHONHASHSEED", "LD_LIBRARY_PATH"}
 
 
 class Luggage(NamedTuple):
@@ -87,12 +87,12 @@ def _walk(place: Path) -> Iterator[Path]:
         yield from [place] if place.exists() else ()
         return
     used = [file for module in list(sys.modules.values()) if (file := own_file(module))]
+
+    def holds_modules(folder: str) -> bool:
+        return os.path.exists(f"{folder}__init__.py") or any(file.startswith(folder) for file in used)
+
     for folder, inner, files in os.walk(place):
-        inner[:] = [
-            name
-            for name in inner
-            if os.path.exists(f"{folder}/{name}/__init__.py") or any(f.startswith(f"{folder}/{name}/") for f in used)
-        ]
+        inner[:] = [name for name in inner if holds_modules(os.path.join(folder, name, ""))]
         yield from (Path(folder, name) for name in files)
 
 
@@ -114,8 +114,8 @@ def _sources(names: list[str]) -> tuple[dict[str, tuple[str, bytes]], dict[str, 
 
 
 @functools.cache
-def _first_environment() -> dict[bytes, bytes]:
-    return {os.fsencode(name): os.fsencode(value) for name, value in psutil.Process().environ().items()}
+def _first_environment() -> dict[str, str]:
+    return psutil.Process().environ()
 
 
 def pack_for(pickled: bytes, shared: SharedData) -> Luggage:

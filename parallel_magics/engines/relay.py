@@ -6,9 +6,8 @@ Dask cannot stop running code, and tries a crashing task four times, so items ne
 import asyncio
 import importlib.util
 import logging
-import os
-import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -16,8 +15,8 @@ import psutil
 
 from parallel_magics import system
 from parallel_magics.engines import wire
-from parallel_magics.pool import pages
-from parallel_magics.pool.processes import Launcher, WorkerProcess
+from parallel_magics.pool.launcher import Launcher
+from parallel_magics.pool.processes import WorkerProcess
 from parallel_magics.telemetry.gauges import Gauge
 from parallel_magics.telemetry.gpu_memory import Attribution
 from parallel_magics.telemetry.rows import device_rows, worker_row
@@ -37,7 +36,7 @@ async def parallel_magics_call(token: str, method: str, *arguments: Any) -> Any:
         _relays[token] = _Relay(token)
     if (relay := _relays.get(token)) is None:
         return None
-    relay.heard = time.monotonic()
+    relay.heard = time.perf_counter()
     return [await getattr(relay, method)(*arguments)]
 
 
@@ -73,51 +72,69 @@ class _Charge:
         return None
 
 
+class _Lines:
+    """Has the event loop wait for channels."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+
+    def connect(self, channel: Channel, read: Callable[[], object]) -> None:
+        channel.link.on_readable(self._loop, read)
+
+    def disconnect(self, channel: Channel) -> None:
+        channel.link.on_readable(self._loop, None)
+        channel.link.on_writable(self._loop, None)
+
+    def watch_backlog(self, channel: Channel) -> None:
+        channel.flush()
+        channel.link.on_writable(self._loop, (lambda: self.watch_backlog(channel)) if channel.backlog else None)
+
+
 class _Relay:
     def __init__(self, token: str) -> None:
-        self._token, self._loop = token, asyncio.get_running_loop()
+        self._token, self._lines = token, _Lines()
         self._launcher: Launcher | None = None
         self._charges: dict[int, _Charge] = {}
         self._shared: dict[int, Segment] = {}
         self._news: list[wire.News] = []
         self._woken = asyncio.Event()
         self._figures_due = 0.0
-        self.heard = time.monotonic()
-        self._guard = self._loop.create_task(self._outlast_kernel())
+        self.heard = time.perf_counter()
+        self._guard = asyncio.create_task(self._outlast_kernel())
         _LOG.addFilter(_is_not_our_call)
 
     async def _outlast_kernel(self) -> None:
         try:
-            while time.monotonic() < self.heard + wire.LEASE_SECONDS:
+            while time.perf_counter() < self.heard + wire.LEASE_SECONDS:
                 await asyncio.sleep(1)
         finally:
             self._close()
 
     async def greet(self) -> wire.Welcome:
-        return wire.Welcome(wire.release(), system.machine_id())
+        return wire.Welcome(wire.release(), system.machine.identity())
 
     async def find_missing(self, packages: list[str]) -> list[str]:
         importlib.invalidate_caches()
         return [name for name in packages if importlib.util.find_spec(name) is None]
 
-    async def open_shared(self, job: int, neighbours: system.Whereabouts | None) -> system.Whereabouts:
+    async def open_shared(self, job: int, neighbours: system.machine.Whereabouts | None) -> system.machine.Whereabouts:
         """The file for a job's shared data: that of another relay on this machine, if it can be opened."""
-        fd = system.borrow_file(neighbours) if neighbours else None
-        segment = self._shared[job] = Segment(system.nameless_file() if fd is None else fd)
-        return neighbours if neighbours and fd is not None else system.whereabouts(segment.fd or 0)
+        fd = system.machine.borrow_file(neighbours) if neighbours else None
+        segment = self._shared[job] = Segment(system.files.nameless() if fd is None else fd)
+        return neighbours if neighbours and fd is not None else system.machine.whereabouts(segment.fd or 0)
 
     async def write_shared(self, job: int, offset: int, data: bytes) -> None:
-        os.pwrite(self._shared[job].fd or 0, data, offset)
+        system.files.write_at(self._shared[job].fd or 0, data, offset)
 
     async def poll(self, seconds: float) -> wire.Reply:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._woken.wait(), seconds)
         self._woken.clear()
         news, self._news, gpus = self._news, [], None
-        if time.monotonic() >= self._figures_due:
-            self._figures_due, gpus = time.monotonic() + _FIGURES_INTERVAL, Attribution()
+        if time.perf_counter() >= self._figures_due:
+            self._figures_due, gpus = time.perf_counter() + _FIGURES_INTERVAL, Attribution()
         states = [charge.state(gpus) for charge in self._charges.values()]
-        return wire.Reply(time.monotonic(), [*news, *states])
+        return wire.Reply(time.perf_counter(), [*news, *states])
 
     async def obey(self, commands: list[wire.Command]) -> None:
         for command in commands:
@@ -148,7 +165,7 @@ class _Relay:
                     segments.append(Segment())
                     segments[-1].add(content)
                 process.channel.send_bytes(body, segments)
-                self._flush(process.channel)
+                self._lines.watch_backlog(process.channel)
             case wire.Assign(_, lane, job, stop):
                 charge.chunks[lane] += 1
                 process.assign(lane, job, stop)
@@ -165,77 +182,43 @@ class _Relay:
 
     def _start(self, command: wire.Start) -> None:
         try:
-            if self._launcher is None:
-                self._launcher = Launcher()
-                self._loop.add_reader(self._launcher.channel.link, self._read_launcher, self._launcher)
-            process = WorkerProcess(command.number, self._launcher, command.preload, None)
+            self._launcher = self._launcher or Launcher(self._lines, self, decode=bytes)
+            self._charges[command.serial] = _Charge(
+                command.serial, self._launcher.start(command.number, command.preload)
+            )
         except (OSError, ValueError) as error:
             self._tell(wire.Exited(command.serial, str(error), [], [], ""))
-            return
-        charge = self._charges[command.serial] = _Charge(command.serial, process)
-        self._loop.add_reader(process.channel.link, self._read, charge)
-        self._flush(self._launcher.channel)
 
-    def _flush(self, channel: Channel) -> None:
-        channel.flush()
-        self._loop.add_writer(channel.link, self._flush, channel) if channel.backlog else self._loop.remove_writer(
-            channel.link
-        )
+    def _charge_of(self, worker: WorkerProcess) -> _Charge:
+        return next(charge for charge in self._charges.values() if charge.process is worker)
 
-    def _read(self, charge: _Charge) -> bool:
-        process = charge.process
-        try:
-            deliveries = process.channel.receive(bytes)
-        except BlockingIOError:
-            return False
-        except (EOFError, OSError):  # the launcher will tell why
-            self._loop.remove_reader(process.channel.link)
-            process.signal(signal.SIGKILL)
-            return False
-        process.pid = process.page.pid
-        for body, segments in deliveries:
-            memory = segments[0].map() if segments else None
-            self._tell(wire.Message(charge.serial, body, memory.tobytes() if memory else None))
-        return True
+    def on_message(self, worker: WorkerProcess, message: bytes, segments: list[Segment]) -> None:
+        memory = segments[0].map() if segments else None
+        self._tell(wire.Message(self._charge_of(worker).serial, message, memory.tobytes() if memory else None))
 
-    def _read_launcher(self, launcher: Launcher) -> None:
-        try:
-            ends = {each.serial: launcher.explain_exit(each.code) for each, _ in launcher.channel.receive()}
-        except BlockingIOError:
-            return
-        except (EOFError, OSError):
-            ends = {each.process.serial: "the end of its launcher" for each in self._charges.values()}
-            self._stop_launcher()
-        for charge in [each for each in self._charges.values() if each.process.serial in ends]:
-            while self._read(charge):
-                pass
-            remains = [charge.process.remains(lane) for lane in range(len(charge.chunks))]
-            self._tell(
-                wire.Exited(charge.serial, ends[charge.process.serial], charge.chunks, remains, launcher.last_words())
-            )
-            self._drop(charge)
+    def on_exit(self, worker: WorkerProcess, cause: str) -> None:
+        assert self._launcher is not None
+        charge, remains = self._charge_of(worker), [worker.remains(lane) for lane in range(len(worker.lanes))]
+        self._tell(wire.Exited(charge.serial, cause, charge.chunks, remains, self._launcher.last_words()))
+        self._drop(charge)
 
-    def _forget(self, channel: Channel) -> None:
-        self._loop.remove_reader(channel.link)
-        self._loop.remove_writer(channel.link)
+    def on_breakdown(self, error: OSError | None) -> None:
+        for charge in list(self._charges.values()):
+            self.on_exit(charge.process, f"its Dask worker's {error}" if error else "the end of its launcher")
+        self._stop_launcher()
 
     def _drop(self, charge: _Charge) -> None:
-        del self._charges[charge.serial]
-        self._forget(charge.process.channel)
-        charge.process.signal(signal.SIGKILL)
-        charge.process.disown()
-        pages.remove_page(str(charge.process.serial))
+        assert self._launcher is not None
+        self._launcher.drop(self._charges.pop(charge.serial).process)
 
     def _stop_launcher(self) -> None:
-        if launcher := self._launcher:
-            self._launcher = None
-            self._forget(launcher.channel)
-            launcher.stop()
+        if self._launcher:
+            self._launcher.stop()
+        self._launcher = None
+        self._charges.clear()
 
     def _close(self) -> None:
         _relays.pop(self._token, None)
-        for charge in list(self._charges.values()):
-            self._drop(charge)
         self._stop_launcher()
         self._shared.clear()
         self._woken.set()

@@ -26,7 +26,7 @@ class RemoteWorker(Member):
         self.last: list[Remains] = [Remains(on_purpose=False)] * LANES
         self._asked = [sys.maxsize] * LANES  # the limit of a trim that is not answered yet
         self._figures: dict[str, Any] = {"row": {}, "frames": [], "still": None, "devices": []}
-        self._heard = time.monotonic()
+        self._heard = time.perf_counter()
         link.post(wire.Start(self.serial, index, preload))
 
     def assign(self, lane: int, job: int, stop: int) -> None:
@@ -76,7 +76,7 @@ class RemoteWorker(Member):
             if chunk == own:
                 lane.cells[:] = memoryview(cells).cast("q")
         if state.figures:
-            self._figures, self._heard = state.figures, time.monotonic()
+            self._figures, self._heard = state.figures, time.perf_counter()
 
     def note_progress(self) -> None:
         self._figures = self._figures | {"still": None, "frames": []}
@@ -92,7 +92,7 @@ class RemoteWorker(Member):
     def entry(self, pool: int) -> dict[str, Any]:
         row = dict(self._figures["row"])
         if row.get("item_seconds") is not None:
-            row["item_seconds"] += time.monotonic() - self._heard
+            row["item_seconds"] += time.perf_counter() - self._heard
         if not self.shares:  # the figures may be from before the job's end
             row |= dict.fromkeys(("item", "item_index", "item_seconds", "job")) | {"state": "idle"}
         return super().entry(pool) | {"done": self.done, "remote": self._figures | {"row": row}}

@@ -1,8 +1,6 @@
 """The loaders' workers. Each epoch hires some, so that a training and a validation loader take turns on the same."""
 
 import atexit
-import os
-import signal
 import threading
 import time
 from collections import deque
@@ -13,14 +11,15 @@ from parallel_magics import system
 from parallel_magics.errors import ParallelError
 from parallel_magics.loaders.fetching import End, Fetched, GiveBack
 from parallel_magics.loaders.slabs import Mirror
-from parallel_magics.pool import keeper, pages
-from parallel_magics.pool.processes import Launcher, WorkerProcess
+from parallel_magics.pool import keeper
+from parallel_magics.pool.launcher import Launcher
+from parallel_magics.pool.processes import WorkerProcess
 from parallel_magics.pool.publisher import publisher
 from parallel_magics.pool.switchboard import Switchboard
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.stacks import Frame
 from parallel_magics.transfer.segment import Segment
-from parallel_magics.worker.messages import Exited, Hello
+from parallel_magics.worker.messages import Hello
 
 _GRACE = 2.0  # for a worker to finish the sample of an epoch that was left
 _ROUND = 0.25
@@ -40,7 +39,7 @@ class Hand:
         self.epoch = _NO_EPOCH
         self.inbox: deque[tuple[Fetched, list[memoryview]]] = deque()
         self.death: Death | None = None
-        self.released = time.monotonic()
+        self.released = time.perf_counter()
         self.seat, self.loader = 0, None  # where it last served, for the monitor
 
     @property
@@ -56,7 +55,7 @@ class Crew:
     def __init__(self) -> None:
         self.hands: list[Hand] = []
         self._launcher: Launcher | None = None
-        self.switchboard = Switchboard(self._read, lambda: None, lambda: None)
+        self.switchboard = Switchboard()
 
     def hire(self, epoch: int, count: int, imports: Collection[str]) -> list[Hand]:
         """The oldest free workers, so that a loader meets the same ones in each epoch."""
@@ -76,18 +75,20 @@ class Crew:
 
     def _start(self, imports: Collection[str]) -> Hand:
         # Some of these ask for CUDA when they are imported, after which a fork could not use it.
-        preload = ["numpy", "torch", "parallel_magics.loaders.fetching", *(() if system.has_gpu_driver() else imports)]
+        preload = [
+            "numpy",
+            "torch",
+            "parallel_magics.loaders.fetching",
+            *(() if system.machine.has_gpu_driver() else imports),
+        ]
         try:
             if self._launcher is None:
-                self._launcher = launcher = Launcher()
-                self.switchboard.connect(launcher.channel, launcher)
+                self._launcher = launcher = Launcher(self.switchboard, self)
                 threading.Thread(target=self._keep, args=[launcher], name="parallel-magics crew", daemon=True).start()
-            hand = Hand(WorkerProcess(len(self.hands), self._launcher, preload, None))
+            hand = Hand(self._launcher.start(len(self.hands), preload))
         except OSError as error:
             raise ParallelError(f"A loader's worker cannot start: {error}. Lower num_workers.") from None
         self.hands.append(hand)
-        self.switchboard.connect(hand.channel, hand)
-        self.switchboard.watch_backlog(self._launcher.channel)
         return hand
 
     def send(self, hand: Hand, errand: object, segments: Collection[Segment] = ()) -> None:
@@ -100,7 +101,7 @@ class Crew:
 
         def change() -> None:
             for hand in hands:
-                hand.epoch, hand.released = _NO_EPOCH, time.monotonic()
+                hand.epoch, hand.released = _NO_EPOCH, time.perf_counter()
                 hand.lane.assign(_NO_EPOCH)
                 hand.inbox.clear()
                 self.send(hand, End())
@@ -108,51 +109,38 @@ class Crew:
 
         self.switchboard.soon(change)
 
-    def _read(self, owner: Launcher | Hand) -> bool:
-        try:
-            deliveries = owner.channel.receive()
-        except BlockingIOError:
-            return False
-        except (EOFError, OSError) as error:
-            if isinstance(owner, Launcher):
-                self._stop(f"the end of the process that starts workers. {owner.last_words()}".strip())
-            elif isinstance(error, OSError):
-                self._drop(owner, f"the kernel's {error}")
-            else:  # the launcher will tell why
-                self.switchboard.disconnect(owner.channel)
-                owner.process.signal(signal.SIGKILL)
-            return False
-        for message, segments in deliveries:
-            if isinstance(owner, Launcher):
-                self._on_exit(owner, message)
-            elif isinstance(message, Hello):
-                owner.process.pid, owner.process.ready = message.pid, True
-            else:
-                owner.mirror.follow(message.changes, segments)
-                views = owner.mirror.borrow(message.places)
-                if message.epoch == owner.epoch != _NO_EPOCH:
-                    owner.inbox.append((message, views))
-        return True
+    def _hand_of(self, worker: WorkerProcess) -> Hand:
+        return next(hand for hand in self.hands if hand.process is worker)
 
-    def _on_exit(self, launcher: Launcher, message: Exited) -> None:
-        for hand in [each for each in self.hands if each.process.serial == message.serial]:
-            while not hand.death and self._read(hand):
-                pass
-            cause = launcher.explain_exit(message.code)
-            self._drop(hand, cause if hand.process.ready else f"{cause}. {launcher.last_words()}".strip())
+    def on_message(self, worker: WorkerProcess, message: Hello | Fetched, segments: list[Segment]) -> None:
+        if isinstance(message, Hello):
+            worker.ready = True
+            return
+        hand = self._hand_of(worker)
+        hand.mirror.follow(message.changes, segments)
+        views = hand.mirror.borrow(message.places)
+        if message.epoch == hand.epoch != _NO_EPOCH:
+            hand.inbox.append((message, views))
+
+    def on_exit(self, worker: WorkerProcess, cause: str) -> None:
+        self._drop(self._hand_of(worker), cause if worker.ready else self._with_last_words(cause))
+
+    def on_breakdown(self, error: OSError | None) -> None:
+        self._stop(
+            f"the kernel's {error}" if error else self._with_last_words("the end of the process that starts workers")
+        )
+
+    def _with_last_words(self, cause: str) -> str:
+        return f"{cause}. {self._launcher.last_words() if self._launcher else ''}".strip()
 
     def _drop(self, hand: Hand, cause: str) -> None:
-        if hand.death:
-            return
         hand.death = Death(cause, hand.page.text if hand.page.active else "", hand.page.stacks.last(-1)[0])
         self.hands.remove(hand)
-        self.switchboard.disconnect(hand.channel)
-        hand.process.signal(signal.SIGKILL)
-        hand.process.disown()
-        pages.remove_page(str(hand.process.serial))
+        if self._launcher:
+            self._launcher.drop(hand.process)
 
     def _drop_overdue(self) -> None:
-        for hand in [each for each in self.hands if each.lingers and time.monotonic() > each.released + _GRACE]:
+        for hand in [each for each in self.hands if each.lingers and time.perf_counter() > each.released + _GRACE]:
             self._drop(hand, "a stop")
 
     def _keep(self, launcher: Launcher) -> None:
@@ -168,7 +156,7 @@ class Crew:
 
     def _dismiss(self, idle_seconds: float) -> None:
         for hand in [each for each in self.hands if each.epoch == _NO_EPOCH]:
-            if time.monotonic() - hand.released >= idle_seconds:
+            if time.perf_counter() - hand.released >= idle_seconds:
                 self._drop(hand, "a stop")
         if not self.hands:
             self._stop("a stop")
@@ -180,7 +168,6 @@ class Crew:
         for hand in list(self.hands):
             self._drop(hand, cause)
         if self._launcher:
-            self.switchboard.disconnect(self._launcher.channel)
             self._launcher.stop()
         self._launcher = None
 
@@ -189,13 +176,11 @@ class Crew:
 
     def disown(self) -> None:
         """In a forked child of the kernel."""
-        for hand in self.hands:
-            hand.process.disown()
         if self._launcher:
-            self._launcher.channel.close()
+            self._launcher.disown()
         Crew.__init__(self)
 
 
 crew = Crew()
 atexit.register(crew.stop)
-os.register_at_fork(after_in_child=crew.disown)
+system.processes.on_fork(crew.disown)

@@ -98,17 +98,17 @@ class _Study:
         self._report.cut_short |= self._left <= 0
         if kind in self._report.failed or self._report.cut_short:
             return None
-        iterators, started = list[Any](), time.monotonic()
+        iterators, started = list[Any](), time.perf_counter()
         try:
             with watcher.looking_away(iterators):
                 return work()
         except Exception as error:
             late = isinstance(error, multiprocessing.TimeoutError) or "timed out" in str(error)
-            words = f"no batch came in {time.monotonic() - started:.0f} s" if late else _cause(error)
+            words = f"no batch came in {time.perf_counter() - started:.0f} s" if late else _cause(error)
             self._report.failed[kind] = workers, words, late
             return None
         finally:
-            self._left -= time.monotonic() - started
+            self._left -= time.perf_counter() - started
             for iterator in iterators:
                 iterator.epochs.close() if kind == OURS else torch_.kill_stock_workers(iterator)
 

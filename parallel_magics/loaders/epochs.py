@@ -189,7 +189,7 @@ class Epochs:
         return next((number for number in wanted if number in self._arrived), None)
 
     def _wait(self) -> int:
-        since = looked = time.monotonic()
+        since = looked = time.perf_counter()
         stillness: Stillness | None = Stillness()
         while (number := self._collect()) is None:
             awaited = list(self._owed.values())[: 1 if self._plan.in_order else None]
@@ -197,7 +197,7 @@ class Epochs:
                 if self.hands[seat].death and not self.hands[seat].inbox:
                     raise self._death(seat)
             crew.switchboard.pump(min(_LOOK, self._plan.timeout or _LOOK), until=self._has_mail)
-            hand, now = self.hands[awaited[0]], time.monotonic()
+            hand, now = self.hands[awaited[0]], time.perf_counter()
             if now - looked < min(_LOOK, self._plan.timeout or _LOOK) or hand.inbox or hand.death:
                 continue
             looked = now
@@ -208,7 +208,7 @@ class Epochs:
                 raise ItemTimeout(located(opening, hand.process.stack(-1)))
             if stillness and self._tell_of_stall(hand, stillness):
                 stillness = None
-        self._longest_wait = max(self._longest_wait, time.monotonic() - since)
+        self._longest_wait = max(self._longest_wait, time.perf_counter() - since)
         return number
 
     def _has_mail(self) -> bool:

@@ -146,7 +146,7 @@ class _Epoch:
     def _set_up(self) -> None:
         order, session = self._order, self.session
         self.at("the loading of the dataset")
-        system.keep_freed_memory()
+        system.machine.keep_freed_memory()
         for name in order.imports:
             importlib.import_module(name)
         self._desk.prepare(session)
@@ -255,8 +255,8 @@ class _Epoch:
         self._desk.channel.send(
             Fetched(self._order.epoch, number, changes, *content, failed, capture.take(), clues), files
         )
-        if "torch.cuda" in sys.modules and time.monotonic() > self._figures_due:
-            self._figures_due = time.monotonic() + _FIGURES_INTERVAL
+        if "torch.cuda" in sys.modules and time.perf_counter() > self._figures_due:
+            self._figures_due = time.perf_counter() + _FIGURES_INTERVAL
             self._page.write_figures(own_figures())
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from parallel_magics import system
 from parallel_magics.loaders.adapters import torch_
 from parallel_magics.pool import pages
 from parallel_magics.pool.members import new_serial
@@ -69,4 +70,4 @@ def _in_child() -> None:
         page.announce()
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+system.processes.on_fork(_in_child, before=_before_fork)

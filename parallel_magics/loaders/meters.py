@@ -12,7 +12,7 @@ from parallel_magics.telemetry.page import Page
 
 _RUNNING_SECONDS = 3.0  # since the last batch, or ten steps
 
-now = time.monotonic
+now = time.perf_counter
 _ids = itertools.count()
 
 

@@ -2,13 +2,14 @@
 
 import importlib
 import linecache
-import signal
+import os
 import time
 from collections import Counter
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
+from parallel_magics import system
 from parallel_magics.loaders.adapters import adapter_of
 from parallel_magics.loaders.leaves import Print
 from parallel_magics.loaders.watch import count_samples
@@ -78,22 +79,14 @@ def profile(loader: Any, seconds: float) -> dict[str, float]:
     """The share of the time that each transform takes, by a look at the stack every millisecond."""
     spent, last = Counter[str](), time.perf_counter()
 
-    def look(_: int, frame: FrameType | None) -> None:
+    def look(frame: FrameType | None) -> None:
         nonlocal last
-        weight = time.perf_counter() - last  # a signal waits for C code to return
+        weight = time.perf_counter() - last  # a look may wait for C code to return
         spent[_step_of(frame)] += round(1e6 * weight)
         last = time.perf_counter()
-        signal.setitimer(signal.ITIMER_REAL, _INTERVAL)
 
-    before = signal.signal(signal.SIGALRM, look)
-    signal.siginterrupt(signal.SIGALRM, False)
-    signal.setitimer(signal.ITIMER_REAL, _INTERVAL)
-    try:
+    with system.processes.sampling(look, _INTERVAL):
         speed(loader, seconds)
-    finally:
-        signal.signal(signal.SIGALRM, signal.SIG_IGN)
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)
     return {name: count / spent.total() for name, count in spent.most_common()}
 
 
@@ -106,6 +99,7 @@ def _step_of(frame: FrameType | None) -> str:
     step, container = "the loader itself", None
     for frame in reversed(stack):
         code = frame.f_code
+        file = code.co_filename.replace(os.sep, "/")
         owner = frame.f_locals.get("self")
         if "collate" in code.co_name or code.co_name == "create_batch":
             return "collating"
@@ -113,9 +107,9 @@ def _step_of(frame: FrameType | None) -> str:
             container = owner
         elif code.co_name in ("__call__", "forward") and owner is not None:
             return cut(str(getattr(owner, "__dict__", {}).get("_name") or type(owner).__name__))
-        elif container is not None and not code.co_filename.endswith(_PLUMBING):
+        elif container is not None and not file.endswith(_PLUMBING):
             return cut(code.co_qualname)
-        elif code.co_name in _READERS and not code.co_filename.endswith(("dataloader.py", "fastai/data/load.py")):
+        elif code.co_name in _READERS and not file.endswith(("dataloader.py", "fastai/data/load.py")):
             line = linecache.getline(code.co_filename, frame.f_lineno).strip()
             step = cut(code.co_qualname if is_library_file(code.co_filename) or not line else line)
     return step

@@ -40,11 +40,11 @@ def _lease(memory: memoryview, on_release: Callable[[Any], None], token: object)
 
 class _Slab:
     def __init__(self, number: int, size: int) -> None:
-        step = max(system.PAGE, 1 << max(0, size.bit_length() - 3))  # batches of a like size fit it too
+        step = max(system.machine.PAGE, 1 << max(0, size.bit_length() - 3))  # batches of a like size fit it too
         self.number, self.size, self.users = number, -(-size // step) * step, 0
-        self.file: Segment | None = Segment(fd := system.nameless_file())  # until the kernel has it
+        self.file: Segment | None = Segment(fd := system.files.nameless())  # until the kernel has it
         os.ftruncate(fd, self.size)
-        self.memory = system.map_shared(fd, self.size)
+        self.memory = system.files.map_shared(fd, self.size)
         self.address = ctypes.addressof(ctypes.c_ubyte.from_buffer(self.memory))
 
 
@@ -131,7 +131,7 @@ class Mirror:
     def follow(self, changes: Changes, files: list[Segment]) -> None:
         for number, file in zip(changes.new, files, strict=True):
             assert file.fd is not None
-            self._maps[number] = system.map_shared(file.fd, os.fstat(file.fd).st_size)
+            self._maps[number] = system.files.map_shared(file.fd, os.fstat(file.fd).st_size)
         for number in changes.dropped:
             self._maps.pop(number, None)
 

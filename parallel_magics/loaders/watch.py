@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from parallel_magics import system
 from parallel_magics.errors import ParallelWarning, headline, hide_our_frames, warn
 from parallel_magics.loaders import forks
 from parallel_magics.loaders.adapters import adapter_of, fastai_, torch_
@@ -107,7 +108,7 @@ def _runs(meter: Meter) -> bool:
 
 
 watcher = Watcher()
-os.register_at_fork(after_in_child=watcher.disown)
+system.processes.on_fork(watcher.disown)
 
 
 def _begin_epoch(method: Any, iterator: Any, source: Any, arguments: Any, keywords: Any) -> None:

@@ -175,10 +175,10 @@ class LoopRun:
             raise
 
     def _play_leftovers(self) -> None:
-        deadline, playback = time.monotonic() + _LEFTOVER_SECONDS, self._playback
+        deadline, playback = time.perf_counter() + _LEFTOVER_SECONDS, self._playback
 
         def check_time() -> None:
-            if time.monotonic() + playback.seconds_each > deadline:
+            if time.perf_counter() + playback.seconds_each > deadline:
                 raise _OutOfTime
 
         with suppress(_OutOfTime):
@@ -197,7 +197,7 @@ class LoopRun:
     def _tell(self) -> None:
         """While earlier iterations finish, say that a later one has failed."""
         self._loop.feed.applied(self._loop.ledger.position)
-        failure, now = self._job.failure, time.monotonic()
+        failure, now = self._job.failure, time.perf_counter()
         if failure and not self._breaks:
             self._failed_at = self._failed_at or now
             if now - self._failed_at > _NOTICE_AFTER:

@@ -30,26 +30,26 @@ class Notice:
 
     def __init__(self, label: str, engine: Engine, account: Account, ledger: Ledger) -> None:
         self.engine, self.account, self.label, self._ledger = engine, account, label, ledger
-        self._started, self._before = time.monotonic(), ledger.done
+        self._started, self._before = time.perf_counter(), ledger.done
         self.cancelled = False
         self.pending: Callable[[], int] | None = None  # of a job that stays open for further calls
         self._rested: float | None = None
 
     def post(self) -> None:
-        self._started, running[self.account.id] = time.monotonic(), self
+        self._started, running[self.account.id] = time.perf_counter(), self
 
     def withdraw(self, complete: bool, error: BaseException | None) -> None:
         if running.pop(self.account.id, None):
             state = "finished" if complete else "cancelled" if self.cancelled else "failed" if error else "stopped"
             entry = self.entry()
-            entry["state"], entry["ended"] = state, self._rested or time.monotonic()
+            entry["state"], entry["ended"] = state, self._rested or time.perf_counter()
             ended.append(entry)
 
     def entry(self) -> dict[str, Any]:
         ledger, pending = self._ledger, self.pending() if self.pending else None
         resting, failed = pending == 0, len(ledger.failures) + ledger.forgotten_failures
         unread = sum(entry.report.done for entry in list(self.account.inbox) if isinstance(entry, Arrival))
-        self._rested = (self._rested or time.monotonic()) if resting else None
+        self._rested = (self._rested or time.perf_counter()) if resting else None
         failures = list(itertools.islice(ledger.failures.values(), _MOST_FAILURES))
         return {
             "id": self.account.id,

@@ -1,7 +1,6 @@
 """Chooses the workers of a job: a pool of the user's own, or the default pool."""
 
 import functools
-import os
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from parallel_magics.pool.publisher import publisher
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.messages import Gpu
 
-_quota = functools.cache(system.cpu_quota)
+_quota = functools.cache(system.machine.cpu_quota)
 
 
 class Venue(NamedTuple):
@@ -45,7 +44,7 @@ cluster_venues: list[Callable[[object], Venue | None]] = []  # the layer above a
 
 
 def shape(workers: int | None, threads: int | None, pinned: tuple[Gpu, ...]) -> tuple[int, int]:
-    cpus = min(system.allowed_cpus(), _quota())
+    cpus = min(system.machine.allowed_cpus(), _quota())
     workers = workers or len(pinned) or cpus
     return workers, threads or max(1, cpus // workers)
 
@@ -111,4 +110,4 @@ class DefaultPool:
 
 
 pool = DefaultPool()
-os.register_at_fork(after_in_child=lambda: DefaultPool.__init__(pool))
+system.processes.on_fork(lambda: DefaultPool.__init__(pool))

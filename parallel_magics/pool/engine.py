@@ -4,7 +4,6 @@ import abc
 import atexit
 import itertools
 import math
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -12,13 +11,13 @@ from dataclasses import replace
 from typing import Any, Protocol
 from weakref import WeakSet
 
+from parallel_magics import system
 from parallel_magics.errors import ParallelError
 from parallel_magics.pool import scheduler as plan
 from parallel_magics.pool.accounts import Account, Answer, Arrival, Loss, Setup
 from parallel_magics.pool.members import Member
 from parallel_magics.pool.switchboard import Switchboard
 from parallel_magics.telemetry.lanes import Lane, Stage
-from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.messages import Finish, Finished, Gpu, Hello, Initialized, Leave, Report, Run
 
@@ -31,8 +30,6 @@ engines: WeakSet["Engine"] = WeakSet()
 
 class Starter(Protocol):
     """What starts an engine's workers, and tells of their ends."""
-
-    channel: Channel
 
     def last_words(self) -> str: ...
 
@@ -56,10 +53,10 @@ class Engine(abc.ABC):
         self.broken = False  # for good, by that error
         self.retired = False  # it stops once its jobs have ended
         self.launcher: Starter | None = None
-        self.switchboard = Switchboard(self._read, lambda: self.scheduler.next_tick(), self._tick)
+        self.switchboard = Switchboard(lambda: self.scheduler.next_tick(), self._tick)
         self.pump, self._books = self.switchboard.pump, self.switchboard.books
         self._false_starts = 0
-        self._last_used = time.monotonic()
+        self._last_used = time.perf_counter()
         engines.add(self)
 
     @abc.abstractmethod
@@ -68,10 +65,6 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def _send(self, worker: Member, message: object, segments: Sequence[Segment] = ()) -> None: ...
-
-    @abc.abstractmethod
-    def _read(self, owner: Any) -> bool:
-        """The channel of `owner` has something to read."""
 
     @abc.abstractmethod
     def _let_go(self, worker: Member) -> None: ...
@@ -89,7 +82,7 @@ class Engine(abc.ABC):
         return wanted
 
     def open(self, account: Account, size: int, chunks: list[plan.Chunk]) -> None:
-        if time.monotonic() - self.switchboard.last_pumped > _JUST_NOW:
+        if time.perf_counter() - self.switchboard.last_pumped > _JUST_NOW:
             self.pump(0)  # a worker may have died while idle
         with self._books():
             if self.broken and self.last_error:
@@ -104,7 +97,7 @@ class Engine(abc.ABC):
             self._resize(size)
 
     def _resize(self, size: int) -> None:
-        self._last_used = time.monotonic()
+        self._last_used = time.perf_counter()
         if size != self.scheduler.size or len(self.workers) != size:
             self._false_starts = 0
             self._handle(plan.Resized(size))
@@ -149,7 +142,7 @@ class Engine(abc.ABC):
         self.switchboard.soon(lambda: self._close(account))
 
     def _close(self, account: Account) -> None:
-        self._last_used = time.monotonic()
+        self._last_used = time.perf_counter()
         if self.accounts.pop(account.id, None) and self.scheduler.chunks_of(account.id):
             self._handle(plan.Cancelled(account.id))
         for worker in self.workers.values():
@@ -174,8 +167,8 @@ class Engine(abc.ABC):
             self.last_error = self.last_error or ParallelError("The pool has been closed.")
             for worker in self.workers.values():
                 self._send(worker, Leave()) if worker.ready else None
-        started = time.monotonic()
-        while self.workers and time.monotonic() - started < patience():
+        started = time.perf_counter()
+        while self.workers and time.perf_counter() - started < patience():
             if patience() < math.inf:
                 self.survey(lambda worker, lane: worker.kill() if lane or not worker.ready else None)
             self.pump(0.05)
@@ -190,7 +183,7 @@ class Engine(abc.ABC):
     def end_idle_workers(self, seconds: float) -> None:
         if self._lasting or self.scheduler.places():
             return
-        if self.retired or time.monotonic() - self._last_used > seconds:
+        if self.retired or time.perf_counter() - self._last_used > seconds:
             for worker in [each for each in self.workers.values() if self.retired or not each.resident]:
                 self._remove(worker)
             if not self.workers:
@@ -264,7 +257,7 @@ class Engine(abc.ABC):
         last = worker.remains(number or 0)
         suspects = last.suspects if number is not None else range(0)
         if not (last.on_purpose or self.broken or cause == "exit code 0"):
-            worker.ended = time.monotonic(), cause
+            worker.ended = time.perf_counter(), cause
             self.dead.append(worker)
         self._false_starts += not (worker.worked or suspects or last.on_purpose or self.broken)
         if self._false_starts > _MOST_FALSE_STARTS * self.scheduler.size > 0 and self.launcher:
@@ -302,7 +295,6 @@ class Engine(abc.ABC):
         for worker in list(self.workers.values()):
             self._drop(worker)
         if self.launcher:
-            self.switchboard.disconnect(self.launcher.channel)
             self.launcher.stop()
         self.launcher, self.scheduler, self.last_error = None, plan.Scheduler(self._quota), error
         for account in self.accounts.values():
@@ -314,7 +306,7 @@ class Engine(abc.ABC):
     def _handle(self, event: plan.Event) -> list[plan.Lose]:
         """Carry out the scheduler's answer, but for the losses. After any, it waits for another event."""
         answers, losses = [], []  # answers are held back, since later actions were decided without them
-        for action in self.scheduler.handle(event, time.monotonic()):
+        for action in self.scheduler.handle(event, time.perf_counter()):
             match action:
                 case plan.Send((index, lane), chunk):
                     self._send_chunk(self.workers[index], lane, chunk)
@@ -372,4 +364,4 @@ def _disown_all() -> None:
 
 
 atexit.register(_stop_all)
-os.register_at_fork(after_in_child=_disown_all)
+system.processes.on_fork(_disown_all)

@@ -15,7 +15,7 @@ from parallel_magics.errors import (
     headline,
 )
 from parallel_magics.pool.accounts import Loss, Stall
-from parallel_magics.pool.processes import OUT_OF_MEMORY
+from parallel_magics.pool.launcher import OUT_OF_MEMORY
 from parallel_magics.pool.replay import shell
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.stacks import Frame

@@ -2,9 +2,10 @@
 
 import threading
 from collections.abc import Callable
-from signal import SIGINT, pthread_kill
+from signal import SIGINT
 from typing import Any
 
+from parallel_magics import system
 from parallel_magics.transfer.adapters.cpython import signals
 
 _PATIENCE = 0.25
@@ -65,7 +66,7 @@ class Patient:
             self.deliver()
         else:
             self._held = arguments
-            self._reminder = threading.Timer(_PATIENCE, pthread_kill, (threading.get_ident(), SIGINT))
+            self._reminder = threading.Timer(_PATIENCE, system.processes.interrupt_main_thread)
             self._reminder.start()
             self.nudge()
 

@@ -205,7 +205,7 @@ class ActiveJob:
                 self._answers[entry.worker] = entry
             elif isinstance(entry, Loss):
                 if entry.stage is Stage.RUNNING:
-                    now = time.monotonic()
+                    now = time.perf_counter()
                     self._chart(entry.worker, entry.began or now - (entry.chunk.timeout or 0), now, entry.items, True)
                 self._triage.on_loss(entry)
             elif isinstance(entry, ParallelError):
@@ -285,9 +285,9 @@ class ActiveJob:
         if not (questions := {worker: question for worker, question in questions.items() if worker not in late}):
             return {}
         self._read_inbox()
-        self._answers, deadline = {}, time.monotonic() + (_HURRIED_SECONDS if self.hurried else math.inf)
+        self._answers, deadline = {}, time.perf_counter() + (_HURRIED_SECONDS if self.hurried else math.inf)
         self._engine.ask(self.account, questions, final)
-        self._until(lambda: self.account.asked <= late or time.monotonic() > deadline)
+        self._until(lambda: self.account.asked <= late or time.perf_counter() > deadline)
         self._read_inbox()
         return {worker: answer for worker, answer in self._answers.items() if worker in questions}
 

@@ -23,10 +23,10 @@ def _keep(engine: "Engine", launcher: object) -> None:
     stalls, next_look = StallWatch(), 0.0
     while engine.launcher is launcher:
         time.sleep(_ROUND)
-        if time.monotonic() - engine.switchboard.last_pumped > _ROUND / 2:
+        if time.perf_counter() - engine.switchboard.last_pumped > _ROUND / 2:
             engine.pump(0)
-        if time.monotonic() >= next_look:
-            next_look = time.monotonic() + _LOOK
+        if time.perf_counter() >= next_look:
+            next_look = time.perf_counter() + _LOOK
             with engine.switchboard.books():
                 stalls.look(engine.workers, engine.scheduler.running(), engine.accounts)
                 engine.look_around()

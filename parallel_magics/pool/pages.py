@@ -13,7 +13,7 @@ def new_page(name: str) -> Page:
     if board:
         with suppress(OSError):  # a full disk costs the monitor its figures, and not the job
             return board.open_page(name, create=True)
-    return Page(system.nameless_file())
+    return Page(system.files.nameless())
 
 
 def remove_page(name: str) -> None:

@@ -1,12 +1,7 @@
-"""The kernel's end of the launcher and of each worker process."""
+"""The kernel's end of each worker process."""
 
 import os
-import signal
-import socket
-import subprocess
-import sys
 from collections.abc import Collection
-from contextlib import suppress
 
 from parallel_magics import system
 from parallel_magics.pool import pages
@@ -18,22 +13,16 @@ from parallel_magics.telemetry.stillness import Stillness
 from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.messages import Gpu, Launch
-from parallel_magics.worker.settings import worker_variables
 
 START_METHOD_VARIABLE = "PARALLEL_MAGICS_START_METHOD"
-OUT_OF_MEMORY = "SIGKILL from the out-of-memory killer"
 _FORK_SAFE = ("numpy", "pandas", "torch")  # importing these, with one thread, starts no other and no GPU
-_BOOT = """import gc, sys
-gc.disable()
-sys.path[:] = sys.argv[2:]
-from parallel_magics.worker.launcher import serve
-serve(int(sys.argv[1]))"""
 
 
 def start_method() -> str:
-    method = os.environ.get(START_METHOD_VARIABLE, "").strip().lower() or system.default_start_method()
-    if method not in ("forkserver", "spawn"):
-        raise ValueError(f"{START_METHOD_VARIABLE} must be forkserver or spawn, not {method!r}")
+    methods = system.machine.start_methods()
+    method = os.environ.get(START_METHOD_VARIABLE, "").strip().lower() or methods[0]
+    if method not in methods:
+        raise ValueError(f"{START_METHOD_VARIABLE} must be {' or '.join(methods)}, not {method!r}")
     return method
 
 
@@ -41,79 +30,25 @@ def fork_safe(libraries: Collection[str]) -> list[str]:
     return [name for name in _FORK_SAFE if name in libraries]
 
 
-def _describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exit code {code}"
-    with suppress(ValueError):
-        return signal.Signals(-code).name
-    return f"signal {-code}"
-
-
-class Launcher:
-    def __init__(self) -> None:
-        ours, theirs = socket.socketpair()
-        self._oom_kills = system.oom_kills()
-        self._log = Segment(system.nameless_file())
-        # One hash seed, so that spawned workers agree on the order of a set, as forked ones do.
-        environment = {b"PYTHONHASHSEED": b"1"} | dict(os.environb) | worker_variables(threads=1)
-        home = os.path.dirname(os.path.dirname(system.__file__))
-        path = [*(entry for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry)), home]
-        flags = ["-O"] * sys.flags.optimize + ["-X", f"utf8={sys.flags.utf8_mode}", "-X", "parallel_magics_launcher"]
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, *flags, "-c", _BOOT, str(theirs.fileno()), *path],
-                env=environment,
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=self._log.fd,
-                start_new_session=True,
-            )
-        ours.setblocking(False)
-        self.channel, self.pid = Channel(ours), self._process.pid
-
-    def last_words(self) -> str:
-        """The end of what it, or a worker that was starting, wrote to stderr."""
-        assert self._log.fd is not None
-        text = os.pread(self._log.fd, 2000, max(0, os.fstat(self._log.fd).st_size - 2000))
-        return "\n".join(text.decode(errors="replace").splitlines()[-5:])
-
-    def explain_exit(self, code: int) -> str:
-        """The system only counts the out-of-memory killer's victims, so each is put down to one death."""
-        if code != -signal.SIGKILL or system.oom_kills() <= self._oom_kills:
-            return _describe_exit(code)
-        self._oom_kills += 1
-        return OUT_OF_MEMORY
-
-    def forget_oom_kills(self) -> None:
-        """No worker has died of those so far."""
-        self._oom_kills = system.oom_kills()
-
-    def stop(self) -> None:
-        self.channel.close()
-        self._process.kill()
-        self._process.wait()
-
-
 class WorkerProcess(Member):
     page: Page
 
-    def __init__(self, index: int, launcher: Launcher, preload: Collection[str], gpu: Gpu | None) -> None:
+    def __init__(
+        self, index: int, launcher: Channel, launcher_pid: int, preload: Collection[str], gpu: Gpu | None
+    ) -> None:
         super().__init__(index, gpu)
-        self._stillness, self._launcher_pid = Stillness(), launcher.pid
+        self._stillness, self._launcher_pid = Stillness(), launcher_pid
         request = Launch(self.serial, start_method(), tuple(preload), index, gpu)
-        ours, theirs = socket.socketpair()
+        self.channel, theirs = Channel.pair()
         life, self._lifeline = map(Segment, os.pipe())
         self.page = pages.new_page(str(self.serial))
         self.lanes = self.page.lanes
-        descriptors = [Segment(theirs.detach()), life, Segment(os.dup(self.page.fd))]
-        ours.setblocking(False)
-        self.channel = Channel(ours)
-        launcher.channel.send(request, descriptors)
+        launcher.send(request, [theirs, life, Segment(os.dup(self.page.fd))])
 
-    def signal(self, number: signal.Signals) -> None:
+    def end(self) -> None:
+        """Kill it and its children. Its exit is reported as any other."""
         if self.pid:
-            system.signal_group(self.pid, number)
+            system.processes.kill(self.pid)
 
     def disown(self) -> None:
         """Close our descriptors. Once no process holds the lifeline, the worker and its children die."""
@@ -136,12 +71,12 @@ class WorkerProcess(Member):
 
     def interrupt(self, lane: int) -> None:
         self.lanes[lane].cancel()
-        if self.lanes[lane].running != UNCLAIMED:
-            self.signal(signal.SIGINT)
+        if self.pid and self.lanes[lane].running != UNCLAIMED:
+            system.processes.interrupt(self.pid)
 
     def kill(self) -> None:
         self.page.mark_restart()
-        self.signal(signal.SIGKILL)
+        self.end()
 
     def stalled_for(self, position: object, usual: float) -> float | None:
         return self._stillness.stalled_for(self.pid or self._launcher_pid, position, usual)
@@ -149,6 +84,5 @@ class WorkerProcess(Member):
     def remains(self, lane: int) -> Remains:
         if self.page.restarted:
             return Remains(on_purpose=True)
-        return Remains(
-            False, *self.lanes[lane].blame(), *self.page.stacks.last(self.lanes[lane].running), self.page.since
-        )
+        own = self.lanes[lane]
+        return Remains(False, *own.blame(), *self.page.stacks.last(own.running), self.page.since)

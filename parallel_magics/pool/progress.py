@@ -28,7 +28,7 @@ class Progress:
         """`done` items had finished before a resume."""
         self._label, self._total, self._workers = label, total, workers
         self._enabled, self._bars, self._before = enabled, bars, done
-        self._started = time.monotonic()
+        self._started = time.perf_counter()
         self._next = self._started + DELAY
         self._counted = 0
         self._shown = False
@@ -38,7 +38,7 @@ class Progress:
         for bar in self._bars:
             bar.update(done - self._counted)
         self._counted = done
-        if not self._enabled or self._bars or (now := time.monotonic()) < self._next:
+        if not self._enabled or self._bars or (now := time.perf_counter()) < self._next:
             return
         self._next, seconds = now + _INTERVAL, now - self._started
         total = self._total if self._total and self._total >= done else None
@@ -50,7 +50,7 @@ class Progress:
 
     @property
     def lasted(self) -> bool:
-        return time.monotonic() - self._started > DELAY
+        return time.perf_counter() - self._started > DELAY
 
     def close(self, done: int, complete: bool, remark: str = "", insist: bool = False) -> None:
         """With `insist`, the remark is shown even for a short job."""
@@ -59,7 +59,7 @@ class Progress:
             bar.close()
         if not (self._shown or (self._enabled and remark and insist)):
             return
-        seconds = time.monotonic() - self._started
+        seconds = time.perf_counter() - self._started
         count = counted(done, "item")
         if not complete:
             count = f"stopped after {done:,} of {counted(self._total, 'item')}" if self._total else f"{count} done"

@@ -3,7 +3,6 @@
 import json
 import linecache
 import os
-import select
 import sys
 import threading
 import time
@@ -11,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from parallel_magics import system
 from parallel_magics.errors import ParallelError
 from parallel_magics.pool import bulletin, pages
 from parallel_magics.pool.engine import engines
@@ -44,7 +44,7 @@ class Publisher:
         self._tried = False
         self._page: Page | None = None
         self._observer: Observer | None = None
-        self._control: int | None = None
+        self._mailbox: system.files.Mailbox | None = None
         self._rung = False
         self._cells: dict[str, str] = {}  # the name under which each has been published
         self._seen: dict[str, Any] = {"findings": [], "history": []}
@@ -60,13 +60,15 @@ class Publisher:
             return
         try:
             board = Board.create(connection_file)
-            self._page, self._control = board.open_page(KERNEL, create=True), board.open_control()
+            self._page, self._mailbox = board.open_page(KERNEL, create=True), board.create_mailbox()
         except OSError as error:
             print(f"The sidebar will show nothing of this kernel ({error}). %monitor still works.", file=sys.stderr)
             return
         pages.board = board
         self._page.activate(0)
-        thread = threading.Thread(target=self._run, args=[board, self._page], name="parallel-magics board", daemon=True)
+        thread = threading.Thread(
+            target=self._run, args=[board, self._page, self._mailbox], name="parallel-magics board", daemon=True
+        )
         self._page.stacks.answer_signals(thread)
         ipython.events.register("pre_run_cell", self._on_cell)
         ipython.events.register("post_run_cell", lambda _: self._page.activate(None) if self._page else None)
@@ -88,24 +90,20 @@ class Publisher:
 
     def ring(self) -> None:
         """Something has changed that should be published soon."""
-        if self._control is not None and not self._rung:
+        if self._mailbox and not self._rung:
             self._rung = True
-            with suppress(BlockingIOError):
-                os.write(self._control, b"\n")
+            self._mailbox.wake()
 
-    def _run(self, board: Board, page: Page) -> None:
-        control, next_round, written = self._control or 0, 0.0, 0.0
-        waiter = select.poll()
-        waiter.register(control, select.POLLIN)
+    def _run(self, board: Board, page: Page, mailbox: system.files.Mailbox) -> None:
+        next_round = written = 0.0
         while True:
             active = self._rung or bulletin.running or self._is_loading()
-            if waiter.poll(1000 * max(0, (written + _QUICKEST if active else next_round) - time.monotonic())):
-                with suppress(BlockingIOError):
-                    for request in os.read(control, 1 << 16).split():
-                        self._serve(request, page)
-            if time.monotonic() < written + _QUICKEST:
+            due = max(written + _QUICKEST, 0 if active else next_round)
+            for request in mailbox.collect(max(0, due - time.perf_counter())).split():
+                self._serve(request, page)
+            if time.perf_counter() < written + _QUICKEST:
                 continue
-            self._rung, written = False, time.monotonic()
+            self._rung, written = False, time.perf_counter()
             with self._lock, suppress(Exception):  # it reads what other threads change; the next round may do better
                 if written >= next_round:
                     next_round = written + _ROUND
@@ -142,7 +140,7 @@ class Publisher:
             worker.entry(engine.number)
             for engine in sorted(engines, key=lambda engine: engine.number)
             for worker in sorted([*list(engine.workers.values()), *list(engine.dead)], key=lambda each: each.index)
-            if not worker.ended or time.monotonic() - worker.ended[0] < _DEAD_SECONDS
+            if not worker.ended or time.perf_counter() - worker.ended[0] < _DEAD_SECONDS
         ]
         jobs = [*(notice.entry() for notice in list(bulletin.running.values())[:20]), *list(bulletin.ended)]
         jobs.sort(key=lambda job: (job["state"] != "running", -job["id"]))
@@ -182,7 +180,7 @@ class Publisher:
 
 
 publisher = Publisher()
-os.register_at_fork(after_in_child=publisher._disown)
+system.processes.on_fork(publisher._disown)
 
 
 def snapshot() -> dict[str, Any]:

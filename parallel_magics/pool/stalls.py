@@ -34,7 +34,7 @@ class StallWatch:
             if seconds and not worker.stalled:
                 account.inbox.append(Stall(item, index, stage, seconds, worker.stack(item or 0)))
             worker.stalled = (
-                (worker.stalled or {"job": account.id, "item": item, "since": time.monotonic() - seconds})
+                (worker.stalled or {"job": account.id, "item": item, "since": time.perf_counter() - seconds})
                 if seconds
                 else None
             )
@@ -49,6 +49,6 @@ class StallWatch:
     ) -> None:
         assert worker.stalled is not None
         for job in accounts.keys() - self._told - {chunk.job for _, chunk in running.values()} if running else ():
-            item, seconds = worker.stalled["item"], time.monotonic() - worker.stalled["since"]
+            item, seconds = worker.stalled["item"], time.perf_counter() - worker.stalled["since"]
             accounts[job].inbox.append(Stall(item, worker.index, Stage.RUNNING, seconds, worker.stack(item or 0), True))
         self._told = set(accounts)

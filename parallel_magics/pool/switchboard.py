@@ -1,18 +1,18 @@
-"""Lets several threads share a pool's sockets and books.
+"""Lets several threads share a pool's channels and books.
 
-Whichever thread waits for a job reads the sockets on behalf of all, and the others wait for its news.
+Whichever thread waits for a job reads the channels on behalf of all, and the others wait for its news.
 """
 
 import selectors
-import socket
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from parallel_magics import system
 from parallel_magics.pool.interrupts import Uninterrupted
-from parallel_magics.transfer.channel import Channel
+from parallel_magics.transfer.channel import Bell, Channel
 
 
 class _Books(Uninterrupted):
@@ -37,17 +37,15 @@ class _Books(Uninterrupted):
 
 
 class Switchboard:
-    def __init__(
-        self, read: Callable[[Any], object], next_tick: Callable[[], float | None], tick: Callable[[], None]
-    ) -> None:
-        self._read, self._next_tick, self._tick = read, next_tick, tick
-        self._selector: selectors.BaseSelector = selectors.DefaultSelector()
+    def __init__(self, next_tick: Callable[[], float | None] = lambda: None, tick: Callable[[], object] = bool) -> None:
+        self._next_tick, self._tick = next_tick, tick
+        self._selector: selectors.BaseSelector = system.links.Selector()
         self.turn = threading.Condition(threading.RLock())
         self.last_pumped = 0.0
-        self._polling = 0  # the thread that waits on the sockets
+        self._polling = 0  # the thread that waits on the channels
         self.busy = False
         self.afterwards: list[Callable[[], object]] = []
-        self._bell: tuple[socket.socket, socket.socket] | None = None
+        self._bell: Bell | None = None
 
     def books(self) -> "_Books":
         """Inside this block the thread has the pool to itself, and no interrupt comes."""
@@ -67,12 +65,11 @@ class Switchboard:
         with self.turn:
             return self.busy or self._polling == threading.get_ident()
 
-    def connect(self, channel: Channel, owner: object) -> None:
-        self._selector.register(channel.link, selectors.EVENT_READ, owner)
+    def connect(self, channel: Channel, read: Callable[[], object]) -> None:
+        self._selector.register(channel.link, selectors.EVENT_READ, (channel, read))
         if self._bell is None:
-            self._bell = socket.socketpair()
-            self._bell[1].setblocking(False)
-            self._selector.register(self._bell[0], selectors.EVENT_READ)
+            self._bell = Bell()
+            self.connect(self._bell, self._bell.silence)
 
     def disconnect(self, channel: Channel) -> None:
         with suppress(KeyError):
@@ -93,8 +90,7 @@ class Switchboard:
         with self.turn:
             self.turn.notify_all()
             if self._polling and self._bell:
-                with suppress(BlockingIOError):
-                    self._bell[1].send(b".")
+                self._bell.ring()
 
     def close(self) -> None:
         """Free the descriptors for good."""
@@ -103,8 +99,8 @@ class Switchboard:
             self.turn.wait_for(lambda: self._polling in (0, threading.get_ident()))
             self._selector.close()
             self._selector = selectors.SelectSelector()
-            for end in self._bell or ():
-                end.close()
+            if self._bell:
+                self._bell.close()
             self._bell = None
 
     def pump(self, timeout: float, until: Callable[[], object] = bool) -> None:
@@ -116,13 +112,13 @@ class Switchboard:
                 if self._polling or not self._bell:
                     self.turn.wait(timeout)
                     return
-                self._polling, self.last_pumped = threading.get_ident(), time.monotonic()
+                self._polling, self.last_pumped = threading.get_ident(), time.perf_counter()
                 tick = self._next_tick()
-            ready = self._selector.select(timeout if tick is None else min(timeout, tick - time.monotonic()))
+            ready = self._selector.select(timeout if tick is None else min(timeout, tick - time.perf_counter()))
             if ready or tick is not None:
                 with self.books():
                     self._serve(ready)
-                    if tick is not None and time.monotonic() >= tick:
+                    if tick is not None and time.perf_counter() >= tick:
                         self._tick()
         finally:
             if self._polling == threading.get_ident():
@@ -132,10 +128,9 @@ class Switchboard:
 
     def _serve(self, ready: list[tuple[selectors.SelectorKey, int]]) -> None:
         for key, events in ready:
-            if (owner := key.data) is None:
-                key.fileobj.recv(4096)  # type: ignore[union-attr]
-            elif owner.channel.link.fileno() >= 0:  # an earlier message may have ended it
+            channel, read = key.data
+            if channel.link.fileno() >= 0:  # an earlier message may have ended it
                 if events & selectors.EVENT_WRITE:
-                    owner.channel.flush()
-                    self.watch_backlog(owner.channel)
-                self._read(owner)
+                    channel.flush()
+                    self.watch_backlog(channel)
+                read()

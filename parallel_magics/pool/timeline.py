@@ -27,7 +27,7 @@ def _as_text(text: str) -> str:
 
 class Timeline:
     def __init__(self) -> None:
-        self._origin = time.monotonic()
+        self._origin = time.perf_counter()
         self._spans: list[Span] = []
 
     def add(self, span: Span) -> None:

@@ -1,6 +1,5 @@
 """The server's view of one kernel. It needs nothing from the kernel, and touches only that kernel's processes."""
 
-import signal
 import threading
 import time
 from contextlib import suppress
@@ -48,9 +47,7 @@ class KernelView:
             self.close()
             self._find_board(connection_file, pid)
         assert self._board is not None
-        local = [
-            each for each in self._state["workers"] if not each.get("remote")
-        ]  # only their pids mean anything here
+        local = [each for each in self._state["workers"] if not each.get("remote")]  # other pids mean nothing here
         names = {KERNEL, *(str(each["id"]) for each in local if str(each["id"]).isdecimal())}
         for name in self._pages.keys() - names:
             self._pages.pop(name).close()
@@ -96,10 +93,9 @@ class KernelView:
     def _ask_kernel(self, *words: object) -> bool:
         """It answers each request with a sample of its stack. Returns whether it has."""
         assert self._board is not None
-        page, asked = self._living(KERNEL)[1], time.monotonic()
-        with suppress(BlockingIOError):
-            self._board.request(*words)
-        while time.monotonic() < asked + _ANSWER_SECONDS:
+        page, asked = self._living(KERNEL)[1], time.perf_counter()
+        self._board.request(*words)
+        while time.perf_counter() < asked + _ANSWER_SECONDS:
             if (sample := page.stacks.sample()) and sample.taken >= asked:
                 return True
             time.sleep(0.01)
@@ -126,7 +122,7 @@ class KernelView:
             return []
         pid, page = self._living(name)
         page.mark_restart()
-        system.signal_group(pid, signal.SIGKILL)
+        system.processes.kill(pid)
         return []
 
     def cancel(self, job: str) -> list[str]:
@@ -142,5 +138,5 @@ class KernelView:
                             lane.trim(0)
                             lane.cancel()
                     if page.active and page.active.cancelled:
-                        system.signal_group(pid, signal.SIGINT)
+                        system.processes.interrupt(pid)
         return []

@@ -3,7 +3,7 @@
 state.json    the kernel's jobs and workers
 cells.jsonl   the cells' source, by which a stack names its lines
 kernel, 1, 2  each process's page
-control       a pipe for the server's requests
+control       a mailbox for the server's requests
 """
 
 import json
@@ -24,10 +24,6 @@ def _prefix(connection_file: str) -> str:
     return f"parallel-magics-{Path(connection_file).stem}-"
 
 
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
-
-
 class Board:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -36,8 +32,7 @@ class Board:
     def create(cls, connection_file: str) -> "Board":
         """The kernel's id outlives a restart, so the name has a random end too."""
         folder = tempfile.mkdtemp(prefix=_prefix(connection_file), dir=Path(connection_file).absolute().parent)
-        system.remove_after_exit(folder)
-        os.mkfifo(os.path.join(folder, "control"), 0o600)
+        system.processes.remove_after_exit(folder)
         return cls(Path(folder))
 
     @classmethod
@@ -48,14 +43,16 @@ class Board:
         return [cls(Path(each)) for each in named if _is_own_folder(each)]
 
     def open_page(self, name: str, create: bool = False) -> Page:
-        return Page(_private(str(self.folder / name), os.O_RDWR | (os.O_CREAT | os.O_EXCL if create else 0)))
+        return Page(
+            system.files.open_private(str(self.folder / name), os.O_RDWR | (os.O_CREAT | os.O_EXCL if create else 0))
+        )
 
     def remove_page(self, name: str) -> None:
         with suppress(OSError):
             (self.folder / name).unlink()
 
     def write_state(self, state: dict[str, Any]) -> None:
-        with open(self.folder / "state.new", "w", opener=_private) as file:
+        with open(self.folder / "state.new", "w", opener=system.files.open_private) as file:
             file.write(json.dumps(state))
         os.replace(file.name, self.folder / "state.json")
 
@@ -67,7 +64,7 @@ class Board:
         return {}
 
     def add_cell(self, file: str, name: str, source: str) -> None:
-        with open(self.folder / "cells.jsonl", "a", opener=_private) as cells:
+        with open(self.folder / "cells.jsonl", "a", opener=system.files.open_private) as cells:
             cells.write(f"{json.dumps([file, name, source])}\n")
 
     def cells(self) -> dict[str, tuple[str, str]]:
@@ -78,19 +75,15 @@ class Board:
                 found[file] = name, source
         return found
 
-    def open_control(self) -> int:
-        return os.open(self.folder / "control", os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW)
+    def create_mailbox(self) -> system.files.Mailbox:
+        return system.files.Mailbox(self.folder / "control")
 
     def request(self, *words: object) -> None:
-        control = self.open_control()
-        try:
-            os.write(control, f"{json.dumps(words, separators=(',', ':'))}\n".encode())
-        finally:
-            os.close(control)
+        system.files.post(self.folder / "control", f"{json.dumps(words, separators=(',', ':'))}\n".encode())
 
 
 def _is_own_folder(entry: os.DirEntry[str]) -> bool:
     try:
-        return entry.is_dir(follow_symlinks=False) and entry.stat(follow_symlinks=False).st_uid == os.getuid()
+        return entry.is_dir(follow_symlinks=False) and system.files.is_own(entry.stat(follow_symlinks=False))
     except OSError:
         return False

@@ -85,7 +85,7 @@ class MemoryWatch:
 
     def look(self, rows: list[tuple[Row, int]], gpus: list[Row], collecting: bool, loaders: list[Row]) -> list[Row]:
         """Each row comes with its private memory. `collecting` says that a job is bringing results to the kernel."""
-        now, found, names = time.monotonic(), [], {gpu["uuid"]: f"GPU {gpu['index']}" for gpu in gpus}
+        now, found, names = time.perf_counter(), [], {gpu["uuid"]: f"GPU {gpu['index']}" for gpu in gpus}
         trends, self._trends = self._trends, {}
         unused, self._unused_since = self._unused_since, {}
         steps = sum(loader["total_batches"] for loader in loaders)  # the kernel's items

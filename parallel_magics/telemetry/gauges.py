@@ -24,7 +24,7 @@ class Gauge:
         with self.process.oneshot():
             if self.process.status() == psutil.STATUS_ZOMBIE:
                 raise psutil.ZombieProcess(self.process.pid)
-            cpu, memory, now = sum(self.process.cpu_times()[:2]), self.process.memory_info(), time.monotonic()
+            cpu, memory, now = sum(self.process.cpu_times()[:2]), self.process.memory_info(), time.perf_counter()
         self._resident, self.private = memory.rss, memory.rss - getattr(memory, "shared", 0)
         if self._cpu is None or now - self._cpu[0] >= _LEAST_INTERVAL:
             self.cpu_percent = self._cpu and round(100 * (cpu - self._cpu[1]) / (now - self._cpu[0]), 1)
@@ -34,12 +34,16 @@ class Gauge:
     def shares_age(self) -> float:
         """1 or more once `read_shares` is due."""
         moved = abs(self._resident - self._shares[2]) > max(16e6, self._shares[2] / 10)
-        return (time.monotonic() - self._shares[0]) / _SHARES_LAST + moved
+        return (time.perf_counter() - self._shares[0]) / _SHARES_LAST + moved
 
     def read_shares(self) -> None:
         """Counting shared pages once means walking the page table, at some 10 ms for each gigabyte."""
-        figures = self.process.memory_full_info()
-        self._shares = time.monotonic(), getattr(figures, "pss", figures.uss), self._resident, self.private
+        try:
+            figures = self.process.memory_full_info()
+            share = getattr(figures, "pss", figures.uss)
+        except (OSError, psutil.AccessDenied):  # some systems keep the page table to themselves
+            share = self._resident
+        self._shares = time.perf_counter(), share, self._resident, self.private
 
     @property
     def memory(self) -> int | None:

@@ -48,12 +48,12 @@ class Attribution:
         own = self._by_torch(figures)
         books = {uuid: (reserved, peak) for uuid, reserved, peak in own}
         listed = {each.uuid: each.processes[pid] for each in self.devices if pid in each.processes}
-        if listed and not figures and system.in_container() and system.has_opened_cuda(pid) is False:
+        if listed and not figures and system.machine.in_container() and system.machine.has_opened_cuda(pid) is False:
             return []  # that is the host's pid of some other process
         found = {}
         for uuid, memory in listed.items():
             reserved, peak = books.get(uuid, (0, None))
-            if figures and uuid not in books and None not in books and system.in_container():
+            if figures and uuid not in books and None not in books and system.machine.in_container():
                 continue  # likewise: it cannot see that device
             if memory is not None and memory >= reserved * 0.9:  # torch's figure is up to a second old
                 found[uuid] = _entry(uuid, memory, "nvml", unused=peak == 0)

@@ -7,12 +7,20 @@ so both work while C code holds the GIL, and after a crash.
 
 import enum
 import sys
-
-from parallel_magics import system
+import threading
 
 LANES = 2
 UNCLAIMED = -1
 _RUNNING, _LIMIT, _CANCELLED, _STAGE, _PACKING, _JOB = range(6)
+
+
+_fence = threading.RLock()
+
+
+def _memory_fence() -> None:
+    """Order a write to shared memory before a later read of it: taking a lock is an atomic instruction."""
+    with _fence:
+        pass
 
 
 class Stage(enum.IntEnum):
@@ -68,13 +76,13 @@ class Lane:
     def claim(self, index: int) -> bool:
         """The worker asks to start the block at `index`. Of a racing claim and trim, one sees the other."""
         self.cells[_RUNNING] = index
-        system.memory_fence()
+        _memory_fence()
         return index < self.cells[_LIMIT]
 
     def trim(self, limit: int) -> int:
         """The kernel forbids blocks from `limit` on, and learns which item may be running."""
         self.cells[_LIMIT] = min(limit, self.cells[_LIMIT])
-        system.memory_fence()
+        _memory_fence()
         return self.cells[_RUNNING]
 
     def blame(self) -> tuple[Stage, range]:

@@ -1,5 +1,6 @@
 """Makes a snapshot from the kernel's state, the processes' pages, and what the system and NVML say."""
 
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -97,7 +98,7 @@ class Observer:
                 with suppress(psutil.Error):
                     (gauge := before.get(entry["id"]) or Gauge(pid)).read()
                     self._gauges[entry["id"]] = gauge
-        now = time.monotonic()
+        now = time.perf_counter()
         self._credit, self._looked = min(0.05, self._credit + _SHARES_SHARE * (now - self._looked)), now
         for gauge in sorted(self._gauges.values(), key=lambda gauge: -gauge.shares_age):
             if thorough or (gauge.shares_age >= 1 and self._credit > 0):
@@ -113,7 +114,7 @@ class Observer:
         if row["state"] == "busy":
             position = row["job"], row["item_index"], row["done"]
             told = entry["stalled"] and (entry["stalled"]["job"], entry["stalled"]["item"]) == position[:2]
-            seconds = time.monotonic() - entry["stalled"]["since"] if told else None
+            seconds = time.perf_counter() - entry["stalled"]["since"] if told else None
             seconds = seconds or gauge.stillness.stalled_for(row["pid"], position, usual)
         if not seconds:
             self._stall_stacks.pop(row["id"], None)
@@ -131,7 +132,7 @@ class Observer:
     def _remote_stall(self, row: Row, entry: Row, jobs: list[Row]) -> list[Row]:
         usual = next((job["item_seconds"] for job in jobs if job["id"] == row["job"]), 0)
         place = self._own_place([Frame(*frame) for frame in entry["remote"]["frames"]])
-        return [findings.stalled(row, time.monotonic() - entry["stalled"]["since"], place, usual)]
+        return [findings.stalled(row, time.perf_counter() - entry["stalled"]["since"], place, usual)]
 
     def _own_place(self, frames: list[Frame]) -> str | None:
         cells = self._cells()
@@ -187,5 +188,5 @@ class Observer:
 
 
 def _place(frame: Frame, cells: Mapping[str, tuple[str, str]]) -> str:
-    name, source = cells.get(frame.file, ("/".join(frame.file.split("/")[-2:]), ""))
+    name, source = cells.get(frame.file, (os.sep.join(frame.file.split(os.sep)[-2:]), ""))
     return text.place(name, frame.line, "".join(source.split("\n")[frame.line - 1 : frame.line]))

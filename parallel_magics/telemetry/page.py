@@ -25,8 +25,8 @@ class Page:
         self.fd = fd
         try:
             if not os.fstat(fd).st_size:
-                os.pwrite(fd, bytes(DUMPS), 0)  # a full disk must show now, not as SIGBUS later
-            self._bytes = system.map_shared(fd, _FIGURES)
+                system.files.write_at(fd, bytes(DUMPS), 0)  # a full disk must show now, not as SIGBUS later
+            self._bytes = system.files.map_shared(fd, _FIGURES)
         except BaseException:
             self.close()
             raise
@@ -49,7 +49,7 @@ class Page:
 
     def activate(self, lane: int | None) -> None:
         """The kernel calls itself active, in lane 0, while a cell runs."""
-        self._cells[_ACTIVE], self._cells[_SINCE] = 0 if lane is None else lane + 1, time.monotonic_ns()
+        self._cells[_ACTIVE], self._cells[_SINCE] = 0 if lane is None else lane + 1, time.perf_counter_ns()
         self._cells[_ITEM] = -1
 
     @property
@@ -67,7 +67,7 @@ class Page:
     def begin_item(self, index: int, text: str) -> None:
         data, cells = text[:ITEM_LENGTH].encode(errors="replace"), self._cells
         self._bytes[_TEXT : _TEXT + len(data)] = data
-        cells[_LENGTH], cells[_ITEM], cells[_SINCE] = len(data), index, time.monotonic_ns()
+        cells[_LENGTH], cells[_ITEM], cells[_SINCE] = len(data), index, time.perf_counter_ns()
 
     @property
     def described(self) -> int:
@@ -92,11 +92,11 @@ class Page:
 
     def write_figures(self, figures: dict[str, Any]) -> None:
         with suppress(OSError):
-            os.pwrite(self.fd, f"{json.dumps(figures)}\n".encode()[: SAMPLE - _FIGURES], _FIGURES)
+            system.files.write_at(self.fd, f"{json.dumps(figures)}\n".encode()[: SAMPLE - _FIGURES], _FIGURES)
 
     def figures(self) -> dict[str, Any]:
         try:
-            line = os.pread(self.fd, SAMPLE - _FIGURES, _FIGURES).partition(b"\n")[0]
+            line = system.files.read_at(self.fd, SAMPLE - _FIGURES, _FIGURES).partition(b"\n")[0]
             return dict(json.loads(line)) if line[:1] == b"{" else {}
         except (OSError, ValueError):  # closed meanwhile, or half written
             return {}

@@ -30,7 +30,7 @@ def remote_row(entry: Row) -> Row:
 def job_row(entry: Row) -> Row:
     job = dict(entry)
     started, ended, before = job.pop("started"), job.pop("ended"), job.pop("before")
-    job["seconds"] = (ended or time.monotonic()) - started
+    job["seconds"] = (ended or time.perf_counter()) - started
     rate = job["items_per_s"] = (job["done"] - before) / job["seconds"] if job["done"] > before else None
     left = None if job["total"] is None or ended else max(0, job["total"] - job["done"] - job["failed"])
     job["seconds_left"] = left / rate if rate and left is not None else None
@@ -50,10 +50,10 @@ def worker_row(entry: Row, page: Page | None, gauge: Gauge | None) -> Row:
         return row | {"state": "busy"}
     if not (page and (lane := page.active)):
         return row | {"state": "idle" if is_kernel or entry["ready"] else "starting"}
-    row |= {"state": "busy", "item_seconds": max(0, time.monotonic() - page.since)}
+    row |= {"state": "busy", "item_seconds": max(0, time.perf_counter() - page.since)}
     if not is_kernel and (index := lane.running) != UNCLAIMED:
         loading = lane.stage in (Stage.SHARED, Stage.ITEMS)
-        described = page.described == index or (page.described >= 0 and time.monotonic() - page.since < 0.3)
+        described = page.described == index or (page.described >= 0 and time.perf_counter() - page.since < 0.3)
         index = page.described if described else index
         row |= {"job": lane.job, "item_index": index, "item": page.text if described and not loading else None}
         if entry["role"] == "loader":

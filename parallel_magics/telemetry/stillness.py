@@ -25,12 +25,12 @@ class Stillness:
 
     def __init__(self) -> None:
         self._position: object = None
-        self._since = time.monotonic()
+        self._since = time.perf_counter()
         self._own: float | None = None  # not read until the position has lasted from one look to the next
         self._family: float | None = None  # listing children is slow, so it waits until the process itself is still
 
     def stalled_for(self, pid: int, position: object, usual: float) -> float | None:
-        now = time.monotonic()
+        now = time.perf_counter()
         if position != self._position:
             self._position, self._since, self._own, self._family = position, now, None, None
             return None

@@ -1,33 +1,38 @@
-"""Messages over a Unix socket, with shared memory attached."""
+"""Messages between two processes, with shared memory attached."""
 
-import os
 import pickle
-import socket
 import struct
-from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
+from parallel_magics import system
 from parallel_magics.transfer.segment import Segment
 
 _HEADER = struct.Struct("QB")  # the size of the body, and the number of descriptors
-_FD_ROOM = socket.CMSG_SPACE(255 * array("i").itemsize)
-_TRUNCATED = int(socket.MSG_CTRUNC)
 
 Delivery = tuple[Any, list[Segment]]
 
 
 class Channel:
-    """One end of a socket pair. On a non-blocking socket no call waits, and `backlog` holds what is unsent."""
+    """On a link that does not block no call waits, and `backlog` holds what is unsent."""
 
-    def __init__(self, link: socket.socket) -> None:
-        link.set_inheritable(False)
+    def __init__(self, link: system.links.Link) -> None:
         self.link = link
         self.backlog: deque[tuple[memoryview, list[Segment]]] = deque()
-        self._scratch = memoryview(bytearray(1 << 18))
         self._bytes = bytearray()
         self._segments: deque[Segment] = deque()
+
+    @classmethod
+    def pair(cls, blocking: bool = False) -> tuple["Channel", Segment]:
+        """Our end, and the descriptor that another process can `adopt`."""
+        ours, theirs = system.links.pair(blocking)
+        return cls(ours), Segment(theirs)
+
+    @classmethod
+    def adopt(cls, fd: int, blocking: bool = True) -> "Channel":
+        return cls(system.links.Link(fd, blocking))
 
     def send(self, message: object, segments: Sequence[Segment] = ()) -> None:
         self.send_bytes(pickle.dumps(message, 5), segments)
@@ -40,9 +45,8 @@ class Channel:
     def flush(self) -> None:
         while self.backlog:
             data, segments = self.backlog[0]
-            fds = array("i", [segment.fd for segment in segments if segment.fd is not None])
             try:
-                sent = self.link.sendmsg([data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)] if fds else [])
+                sent = self.link.send(data, [segment.fd for segment in segments if segment.fd is not None])
             except BlockingIOError:
                 return
             except ConnectionError:  # the reader of this channel sees its end, and deals with it
@@ -55,19 +59,9 @@ class Channel:
 
     def receive(self, decode: Callable[[bytearray], Any] = pickle.loads) -> list[Delivery]:
         """Read once, and return the messages that are now whole. `EOFError` means the other end has gone."""
-        try:
-            size, extras, flags, _ = self.link.recvmsg_into([self._scratch], _FD_ROOM)
-        except ConnectionError:
-            raise EOFError from None
-        if not size:
-            raise EOFError
-        for _, _, packed in extras:
-            for fd in array("i", packed):
-                os.set_inheritable(fd, False)
-                self._segments.append(Segment(fd))
-        if flags & _TRUNCATED:
-            raise OSError("too many open files to receive shared memory")
-        self._bytes += self._scratch[:size]
+        data, fds = self.link.receive()
+        self._segments += map(Segment, fds)
+        self._bytes += data
         deliveries = []
         while len(self._bytes) >= _HEADER.size:
             length, count = _HEADER.unpack_from(self._bytes)
@@ -81,4 +75,26 @@ class Channel:
 
     def close(self) -> None:
         self.backlog.clear()
+        self._segments.clear()
         self.link.close()
+
+
+class Bell(Channel):
+    """A channel within one process, by which any thread can end a wait for channels."""
+
+    def __init__(self) -> None:
+        ours, theirs = system.links.pair(blocking=False)
+        super().__init__(ours)
+        self._rope = system.links.Link(theirs, blocking=False)
+
+    def ring(self) -> None:
+        with suppress(OSError):  # it has rung often enough, or is closed
+            self._rope.send(b".")
+
+    def silence(self) -> None:
+        with suppress(OSError, EOFError):
+            self.link.receive()
+
+    def close(self) -> None:
+        super().close()
+        self._rope.close()

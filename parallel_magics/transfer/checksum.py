@@ -10,6 +10,6 @@ from parallel_magics.transfer.segment import LARGE
 
 def checksum(address: int, size: int, content: Callable[[], Any]) -> int:
     """Large buffers arrive mapped copy-on-write, so until they are written to, none need be read."""
-    if size >= LARGE and system.is_untouched(address, size):
+    if size >= LARGE and system.machine.is_untouched(address, size):
         return -1
     return zlib.crc32(content())

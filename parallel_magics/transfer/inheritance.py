@@ -6,15 +6,16 @@ where a thread works it on behalf of each worker thread.
 """
 
 import os
-import pickle
-import socket
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from typing import Any
 
+from parallel_magics import system
 from parallel_magics.transfer import mapped
 from parallel_magics.transfer.adapters import multiprocessing_
+from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.recipes import Recipe, Refused
 from parallel_magics.transfer.segment import Segment
 
@@ -35,6 +36,14 @@ class _Passed:
         return os.dup(passed[self._number].fd or 0)
 
 
+def _pipe(cls: type, end: _Passed, readable: bool, writable: bool) -> Any:
+    return cls(system.files.handle_from(end.detach()), readable, writable)
+
+
+def _in_background(work: Callable[[Channel], None], channel: Channel) -> None:
+    threading.Thread(target=work, args=[channel], name="parallel-magics locks", daemon=True).start()
+
+
 class Bequest:
     """The kernel's side: what one pool's workers inherit."""
 
@@ -44,7 +53,7 @@ class Bequest:
         self.descriptors: list[Segment] = []
         self._locks: list[Any] = []
         self._door = -1  # the descriptor through which workers hand in their links
-        self._reception: socket.socket | None = None
+        self._reception: Channel | None = None
 
     def duplicate_for_child(self, fd: int) -> int:
         if len(self.descriptors) == MOST_DESCRIPTORS:
@@ -55,45 +64,48 @@ class Bequest:
     def reducer_for(self, cls: type) -> Any:
         if multiprocessing_.is_lock(cls):
             return self._reduce_lock
+        if cls in multiprocessing_.windows_pipe_types():  # their own reducer serves one process only
+            return self._reduce_pipe
         return multiprocessing_.reducer_for(cls) or mapped.for_variables(cls)
+
+    def _reduce_pipe(self, pipe: Any) -> Recipe:
+        copy = Segment(system.files.descriptor_from(pipe.fileno()))
+        return _pipe, (type(pipe), _Passed(self.duplicate_for_child(copy.fd or 0)), pipe.readable, pipe.writable)
 
     def _reduce_lock(self, lock: Any) -> Recipe:
         if self._reception is None:
-            self._reception, door = socket.socketpair()
-            with door:
-                self._door = self.duplicate_for_child(door.fileno())
-            threading.Thread(
-                target=self._receive, args=[self._reception], name="parallel-magics locks", daemon=True
-            ).start()
+            self._reception, door = Channel.pair(blocking=True)
+            self._door = self.duplicate_for_child(door.fd or 0)
+            _in_background(self._receive, self._reception)
         self._locks.append(inner := multiprocessing_.semaphore_of(lock))
         remote = _RemoteSemaphore(self._door, len(self._locks) - 1, inner.kind, inner.maxvalue)
         return multiprocessing_.lock_around, (type(lock), remote)
 
-    def _receive(self, reception: socket.socket) -> None:
-        with reception:
-            while descriptors := socket.recv_fds(reception, 1, 1)[1]:
-                link = socket.socket(fileno=descriptors[0])
-                link.set_inheritable(False)
-                threading.Thread(target=self._serve, args=[link], name="parallel-magics locks", daemon=True).start()
-
-    def _serve(self, link: socket.socket) -> None:
-        """A lock that a worker holds when it dies is released."""
-        with link, link.makefile("rb") as requests, suppress(EOFError, OSError):
+    def _receive(self, reception: Channel) -> None:
+        with closing(reception), suppress(EOFError, OSError):
             while True:
-                number, method, arguments = pickle.load(requests)
-                try:
-                    answer = getattr(self._locks[number], method)(*arguments)
-                except Exception as error:
-                    answer = error
-                link.sendall(pickle.dumps(answer))
+                for _, [end] in reception.receive():
+                    _in_background(self._serve, Channel.adopt(end.detach()))
+
+    def _serve(self, channel: Channel) -> None:
+        """A lock that a worker holds when it dies is released."""
+        with closing(channel), suppress(EOFError, OSError):
+            while True:
+                for request, _ in channel.receive():
+                    channel.send(self._answer(*request))
         for lock in self._locks:
             multiprocessing_.release_if_held(lock)
+
+    def _answer(self, number: int, method: str, arguments: tuple[object, ...]) -> object:
+        try:
+            return getattr(self._locks[number], method)(*arguments)
+        except Exception as error:
+            return error
 
     def close(self) -> None:
         self.descriptors.clear()
         if self._reception:
-            with suppress(OSError):
-                self._reception.shutdown(socket.SHUT_RDWR)
+            self._reception.link.hang_up()
 
 
 class _Link:
@@ -101,14 +113,18 @@ class _Link:
 
     def __init__(self, door: int) -> None:
         self.pid = os.getpid()
-        self.socket, theirs = socket.socketpair()
-        self.answers = self.socket.makefile("rb")
-        with theirs, socket.socket(fileno=_Passed(door).detach()) as entrance:
-            socket.send_fds(entrance, [b"."], [theirs.fileno()])
+        self._channel, theirs = Channel.pair(blocking=True)
+        with closing(Channel.adopt(_Passed(door).detach())) as entrance:
+            entrance.send(None, [theirs])
+
+    def ask(self, request: object) -> Any:
+        self._channel.send(request)
+        while not (deliveries := self._channel.receive()):
+            pass
+        return deliveries[0][0]
 
     def __del__(self) -> None:
-        self.answers.close()
-        self.socket.close()
+        self._channel.close()
 
 
 class _RemoteSemaphore(multiprocessing_.Semaphore):
@@ -119,15 +135,14 @@ class _RemoteSemaphore(multiprocessing_.Semaphore):
         link, _links.own = getattr(_links, "own", None), None  # an interrupt leaves it out of step
         if link is None or link.pid != os.getpid():
             link = _Link(self._door)
-        link.socket.sendall(pickle.dumps((self._number, method, arguments)))
-        answer, _links.own = pickle.load(link.answers), link
+        answer, _links.own = link.ask((self._number, method, arguments)), link
         if isinstance(answer, Exception):
             raise answer
         return answer
 
     def acquire(self, block: bool = True, timeout: float | None = None) -> bool:
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while not self.call("acquire", block, min(_SLICE, deadline - time.monotonic())):
-            if not block or time.monotonic() >= deadline:
+        deadline = time.perf_counter() + (float("inf") if timeout is None else timeout)
+        while not self.call("acquire", block, min(_SLICE, deadline - time.perf_counter())):
+            if not block or time.perf_counter() >= deadline:
                 return False
         return True

@@ -23,12 +23,12 @@ def _open(where: _Range) -> memoryview:
         if os.fstat(file.fileno()).st_ino != where.inode:
             raise OSError(f"the shared memory at {where.path} has been freed")
         skipped = where.offset % mmap.ALLOCATIONGRANULARITY
-        return system.map_shared(file.fileno(), skipped + where.size, where.offset - skipped)[skipped:]
+        return system.files.map_shared(file.fileno(), skipped + where.size, where.offset - skipped)[skipped:]
 
 
 def _locate(address: int, size: int) -> object:
     """What opens as the same memory in a worker; None if it is not shared."""
-    if not size or not (found := system.shared_mapping(address)):
+    if not size or not (found := system.machine.shared_mapping(address)):
         return None
     if found[0] is None:
         raise Refused("shared memory that has no file behind it", "Use multiprocessing.shared_memory for it.")

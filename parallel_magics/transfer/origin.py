@@ -8,12 +8,14 @@ import sysconfig
 from types import FunctionType, ModuleType
 from typing import Any
 
+OUR_FOLDER = os.path.dirname(os.path.dirname(__file__))
+
 
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
-    ours = os.path.dirname(os.path.dirname(__file__))
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), ours]
-    return tuple(os.path.join(folder, "") for folder in folders)
+    folders = {sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), OUR_FOLDER}
+    folders.discard(sys.prefix)  # Windows lists it, and a project may lie in its environment's folder
+    return tuple(os.path.normcase(os.path.join(folder, "")) for folder in folders)
 
 
 def module_dict(module: object) -> dict[str, Any]:
@@ -31,7 +33,7 @@ def own_file(module: object) -> str | None:
 
 
 def is_library_file(file: str) -> bool:
-    return file.startswith((*_library_folders(), "<frozen ")) or f"-packages{os.sep}" in file
+    return os.path.normcase(file).startswith((*_library_folders(), "<frozen ")) or f"-packages{os.sep}" in file
 
 
 def is_users(cls: type | FunctionType) -> bool:

@@ -6,7 +6,7 @@ from pickle import PickleBuffer
 
 from parallel_magics import system
 
-LARGE = 64 * 1024  # smaller buffers are quicker to send through the socket
+LARGE = 64 * 1024  # smaller buffers are quicker to send through the link
 
 _PIECE = 1 << 16
 
@@ -22,17 +22,19 @@ class Segment:
 
     def add(self, buffer: bytes | PickleBuffer) -> Span:
         if self.fd is None:
-            self.fd = system.nameless_file()
+            self.fd = system.files.nameless()
         view = PickleBuffer(buffer).raw()
         offset, written = self.size, 0
         while written < len(view):
-            written += os.pwrite(self.fd, view[written:], offset + written)
-        self.size += -(-written // system.PAGE) * system.PAGE  # whole pages, so a dirty page has one owner
+            written += system.files.write_at(self.fd, view[written:], offset + written)
+        self.size += (
+            -(-written // system.machine.PAGE) * system.machine.PAGE
+        )  # whole pages, so a dirty page has one owner
         return offset, written
 
     def map(self) -> memoryview | None:
         """A writable view. Writes to it stay in this process."""
-        return None if self.fd is None else system.map_private(self.fd)
+        return None if self.fd is None else system.files.map_private(self.fd)
 
     def detach(self) -> int:
         """Hand the descriptor over to the caller."""
@@ -55,7 +57,7 @@ class LastingSegment(Segment):
 
     def renewed(self) -> "LastingSegment":
         """The segment for the next sending. Nothing is overwritten, so a new one starts when half is waste."""
-        if self.size > 2 * sum(size + system.PAGE for _, size in self._used):
+        if self.size > 2 * sum(size + system.machine.PAGE for _, size in self._used):
             return LastingSegment()
         self._unused = {}
         for span in self._used:
@@ -73,4 +75,6 @@ class LastingSegment(Segment):
     def _holds(self, offset: int, view: memoryview) -> bool:
         assert self.fd is not None
         pieces = ((start, view[start : start + _PIECE]) for start in range(0, len(view), _PIECE))
-        return all(os.pread(self.fd, len(piece), offset + start) == piece.tobytes() for start, piece in pieces)
+        return all(
+            system.files.read_at(self.fd, len(piece), offset + start) == piece.tobytes() for start, piece in pieces
+        )

@@ -29,13 +29,12 @@ class _Descriptor:
     """Puts a file in place of descriptor 1 or 2. A pipe would block C code that holds the GIL, once full."""
 
     def __init__(self, name: str, number: int) -> None:
-        self.name, self.fd, self.position = name, system.nameless_file(), 0
+        self.name, self.fd, self.position = name, system.files.nameless(), 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        system.make_appending(self.fd)
-        os.dup2(self.fd, number)
+        system.files.redirect(number, self.fd)
 
     def read(self, end: int) -> str:
-        data = os.pread(self.fd, end - self.position, self.position)
+        data = system.files.read_at(self.fd, end - self.position, self.position)
         self.position += len(data)
         return self._decoder.decode(data)
 
@@ -115,7 +114,7 @@ class Capture:
 
     def install(self) -> None:
         self._descriptors = [_Descriptor("stdout", 1), _Descriptor("stderr", 2)]
-        system.unbuffer_c_stdout()
+        system.files.unbuffer_c_stdout()
         for stream in (sys.stdout, sys.stderr):
             stream.reconfigure(write_through=True)  # type: ignore[union-attr]
         self._streams = _Text("stdout", 1), _Text("stderr", 2)

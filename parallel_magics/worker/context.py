@@ -20,7 +20,7 @@ class Context(NamedTuple):
     folder: str
     path: list[str]
     argv: list[str]
-    environment: dict[bytes, bytes]
+    environment: dict[str, str]
     own_modules: dict[str, tuple[str, int]]
     recursion_limit: int
     filters: list[tuple[Any, ...]]
@@ -31,9 +31,9 @@ class Context(NamedTuple):
 
 
 @functools.cache
-def _own() -> tuple[str, list[str], dict[bytes, bytes]]:
+def _own() -> tuple[str, list[str], dict[str, str]]:
     """This machine's folder, path and environment: the first job finds them as the worker began."""
-    return os.getcwd(), sys.path[:], dict(os.environb)
+    return os.getcwd(), sys.path[:], dict(os.environ)
 
 
 def _log_levels() -> tuple[int, dict[str, int]]:
@@ -54,15 +54,18 @@ class Recorder:
     def __init__(self) -> None:
         self._last: Context | None = None
         self._pickled = b""
+        self._raw: object = None
+        self._environment: dict[str, str] = {}
 
     def record(self, own_modules: dict[str, tuple[str, int]]) -> bytes:
         settings = {name: setting.read(sys.modules[name]) for name, setting in SETTINGS.items() if name in sys.modules}
-        environment: Any = cpython.raw_environment()
+        if (raw := cpython.raw_environment()) != self._raw:
+            self._raw, self._environment = dict(raw), dict(os.environ)
         now = Context(
             os.getcwd(),
             list(sys.path),
             list(sys.argv),
-            self._last.environment if self._last and self._last.environment == environment else dict(environment),
+            self._environment,
             own_modules,
             sys.getrecursionlimit(),
             list(warnings.filters),
@@ -119,10 +122,10 @@ class Follower:
     """Brings a worker in line with a context. An item may have changed anything, so it compares each time."""
 
     def __init__(self, gpu: str | None) -> None:
-        self._pin = {b"CUDA_VISIBLE_DEVICES": os.fsencode(gpu)} if gpu else {}
+        self._pin = {"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}
         self._modes = ExitStack()
         self._threads = 1  # as the launcher was started
-        self._environment: tuple[Any, ...] = (None, 0, {})
+        self._followed: object = None  # the environment that was wanted, and the raw one that came of it
 
     def follow(self, context: Context, threads: int) -> None:
         self._modes.close()
@@ -148,13 +151,13 @@ class Follower:
         importer.follow(context.own_modules)
 
     def _follow_environment(self, context: Context, threads: int) -> None:
-        if self._environment[0] is not context or self._environment[1] != threads:
-            self._environment = context, threads, context.environment | worker_variables(threads) | self._pin
-        wanted, own = self._environment[2], cpython.raw_environment()
-        if wanted != own:
-            for name in own.keys() - wanted.keys():
-                del os.environb[name]
-            os.environb.update({name: value for name, value in wanted.items() if own.get(name) != value})
+        if (context.environment, threads, cpython.raw_environment()) == self._followed:
+            return
+        wanted, own = context.environment | worker_variables(threads) | self._pin, dict(os.environ)
+        for name in own.keys() - wanted.keys():
+            del os.environ[name]
+        os.environ.update({name: value for name, value in wanted.items() if own.get(name) != value})
+        self._followed = context.environment, threads, dict(cpython.raw_environment())
 
     def _follow_logging(self, context: Context) -> None:
         disabled, levels = _log_levels()

@@ -3,7 +3,6 @@
 import functools
 import os
 import signal
-import socket
 import sys
 from types import FrameType
 
@@ -36,12 +35,11 @@ from parallel_magics.worker.streams import GLOBAL_SOURCES
 
 
 def serve(launch: Launch, link: int, lifeline: int, page: int) -> None:
-    system.die_with_owner(lifeline)
-    system.volunteer_for_oom_killer()
+    system.processes.die_with_owner(lifeline)
+    system.machine.volunteer_for_oom_killer()
     torch_.pinning.on = launch.gpu is not None
     importer.install()
-    channel = Channel(socket.socket(fileno=link))
-    channel.link.setblocking(True)
+    channel = Channel.adopt(link)
     worker = _Worker(launch, channel, page, lifeline)
     capture.install()
     signal.signal(signal.SIGINT, worker.on_interrupt)
@@ -121,7 +119,9 @@ class _Worker:
         self._active = session
 
     def _pose(self, kernel: int, library: object) -> None:
-        multiprocessing_.pose_as_child(library, self._launch.number + 1, kernel, self._lifeline)
+        multiprocessing_.pose_as_child(
+            library, self._launch.number + 1, kernel, system.processes.owner_sentinel(self._lifeline)
+        )
         self._posed = True
 
     def _deactivate(self) -> None:

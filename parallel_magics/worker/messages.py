@@ -116,7 +116,7 @@ class Report(NamedTuple):
     values: Parcel | None
     events: list[Event]
     seconds: float
-    time: float  # when it was sent, by the monotonic clock
+    time: float  # when it was sent, by `perf_counter`
     last_began: float  # when the latest item did, or about then
     ended: bool
     failure: Parcel | None

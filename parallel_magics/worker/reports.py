@@ -108,7 +108,7 @@ class Reporter:
             packed.seal(segment) if packed else None,
             events,
             time.perf_counter() - self.since,
-            time.monotonic(),
+            time.perf_counter(),
             self._page.since,
             ended,
             None if error is None else pack_error(error, self._session).seal(segment),
@@ -189,7 +189,7 @@ class Courier:
                     self._reporter.describe(running := self._reporter.lane.running)
                     self._page.stacks.take_sample(running)
                     self._reporter.interim()
-            if not self._reporter or time.monotonic() >= due:
-                due = time.monotonic() + _FIGURES_INTERVAL
+            if not self._reporter or time.perf_counter() >= due:
+                due = time.perf_counter() + _FIGURES_INTERVAL
                 if figures := own_figures():
                     self._page.write_figures(figures)

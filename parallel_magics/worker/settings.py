@@ -1,6 +1,5 @@
 """The global settings and modes of libraries that shape a result or its printing."""
 
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -99,8 +98,6 @@ THREAD_VARIABLES = [f"{library}_NUM_THREADS" for library in ("OMP", "OPENBLAS", 
 ]
 
 
-def worker_variables(threads: int) -> dict[bytes, bytes]:
+def worker_variables(threads: int) -> dict[str, str]:
     """The part of a worker's environment that does not follow the kernel's."""
-    values = dict.fromkeys(THREAD_VARIABLES, str(threads))
-    values["MPLBACKEND"] = f"module://{__package__}.figures"
-    return {os.fsencode(name): os.fsencode(value) for name, value in values.items()}
+    return dict.fromkeys(THREAD_VARIABLES, str(threads)) | {"MPLBACKEND": f"module://{__package__}.figures"}

@@ -178,7 +178,7 @@ class Streams:
 
 @functools.cache
 def _may_use_cuda() -> bool:
-    return bool(sys.modules["torch"].backends.cuda.is_built()) and system.has_gpu_driver()
+    return bool(sys.modules["torch"].backends.cuda.is_built()) and system.machine.has_gpu_driver()
 
 
 def _seed_at(base: int, index: int) -> int:

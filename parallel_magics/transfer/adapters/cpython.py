@@ -20,7 +20,7 @@ _CLASS_INTERNALS = ("_abc_impl", "__slotnames__", "__dict__", "__weakref__", "__
 DATACLASS_MARKERS = [type(vars(dataclasses)[name]) for name in ("_FIELD", "_HAS_DEFAULT_FACTORY")]
 
 
-def raw_environment() -> Mapping[bytes, bytes]:
+def raw_environment() -> Mapping[object, object]:
     """The live data behind `os.environ`. Comparing this is fifty times quicker than copying that."""
     return os.environ._data  # type: ignore[attr-defined, no-any-return]
 

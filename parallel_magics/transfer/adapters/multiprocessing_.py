@@ -25,10 +25,15 @@ def is_lock(cls: type) -> bool:
     return issubclass(cls, lock_types())
 
 
+def windows_pipe_types() -> list[type]:
+    return _loaded("connection", "PipeConnection")
+
+
 def inheritable_types() -> tuple[type, ...]:
     """Those that can cross only to a process that is starting. Plain pickle would send a pipe as its number."""
     queues = _loaded("queues", "Queue") + _loaded("queues", "SimpleQueue")
-    return (*lock_types(), *queues, *_loaded("connection", "Connection"), *_loaded("sharedctypes", "SynchronizedBase"))
+    pipes = _loaded("connection", "Connection") + windows_pipe_types()
+    return (*lock_types(), *queues, *pipes, *_loaded("sharedctypes", "SynchronizedBase"))
 
 
 def reducer_for(cls: type) -> Any:
@@ -102,11 +107,11 @@ def is_shared_value(value: object) -> bool:
     return hasattr(value, "_wrapper")
 
 
-def pose_as_child(library: Any, number: int, parent: int, lifeline: int) -> None:
+def pose_as_child(library: Any, number: int, parent: int, sentinel: int) -> None:
     """Code tells by `current_process` and `parent_process` whether it runs in a worker, and in which."""
     process = library.current_process()
     process.name, process._identity = f"PoolWorker-{number}", (number,)
-    library.process._parent_process = library.process._ParentProcess("MainProcess", parent, lifeline)
+    library.process._parent_process = library.process._ParentProcess("MainProcess", parent, sentinel)
 
 
 def finish_process() -> None:

@@ -86,7 +86,7 @@ def _reopen_memmap(path: str, offset: int, size: int, layout: tuple[Any, ...], w
     import numpy as np
 
     root = np.memmap(path, "u1", "c" if writeable else "r", offset, (size,))
-    system.note_private_map(root, *bounds(root))
+    system.machine.note_private_map(root, *bounds(root))
     shape, dtype, start, strides = layout
     array = np.ndarray.__new__(np.memmap, shape, dtype, root, start, strides)
     array.__array_finalize__(root)

@@ -1,0 +1,151 @@
+"""The kernel's end of the launcher. It reads the links of that process and its workers, and tells their employer."""
+
+import functools
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable, Collection
+from typing import Any, Protocol
+
+from parallel_magics import system
+from parallel_magics.pool import pages
+from parallel_magics.pool.members import Member
+from parallel_magics.pool.processes import WorkerProcess
+from parallel_magics.transfer.channel import Channel
+from parallel_magics.transfer.origin import OUR_FOLDER
+from parallel_magics.transfer.segment import Segment
+from parallel_magics.worker.messages import Exited, Gpu
+from parallel_magics.worker.settings import worker_variables
+
+OUT_OF_MEMORY = "SIGKILL from the out-of-memory killer"
+_BOOT = """import gc, sys
+gc.disable()
+sys.path[:] = sys.argv[1:]
+from parallel_magics.worker.launcher import serve
+serve()"""
+
+
+class Lines(Protocol):
+    """What waits for channels."""
+
+    def connect(self, channel: Channel, read: Callable[[], object]) -> None: ...
+
+    def disconnect(self, channel: Channel) -> None: ...
+
+    def watch_backlog(self, channel: Channel) -> None: ...
+
+
+class Employer(Protocol):
+    def on_message(self, worker: WorkerProcess, message: Any, segments: list[Segment]) -> None: ...
+
+    def on_exit(self, worker: WorkerProcess, cause: str) -> None:
+        """Its last messages have come."""
+
+    def on_breakdown(self, error: OSError | None) -> None:
+        """A link cannot be read or, with None, the launcher has ended."""
+
+
+class Launcher:
+    def __init__(self, lines: Lines, employer: Employer, decode: Callable[[bytearray], Any] = pickle.loads) -> None:
+        """`decode` opens the workers' messages."""
+        self._lines, self._employer, self._decode = lines, employer, decode
+        self._workers: dict[int, WorkerProcess] = {}  # by serial
+        self._oom_kills = system.machine.oom_kills()
+        self._log = Segment(system.files.nameless())
+        self._channel, theirs = Channel.pair()
+        # One hash seed, so that spawned workers agree on the order of a set, as forked ones do.
+        environment = {"PYTHONHASHSEED": "1"} | dict(os.environ) | worker_variables(threads=1)
+        path = [entry for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry)]
+        flags = ["-O"] * sys.flags.optimize + ["-X", f"utf8={sys.flags.utf8_mode}", "-X", "parallel_magics_launcher"]
+        self._process = subprocess.Popen(
+            [sys.executable, *flags, "-c", _BOOT, *path, os.path.dirname(OUR_FOLDER)],
+            env=environment,
+            stdin=theirs.fd,
+            stdout=subprocess.DEVNULL,
+            stderr=self._log.fd,
+            **system.processes.APART,
+        )
+        lines.connect(self._channel, self._read_exits)
+
+    def start(self, index: int, preload: Collection[str], gpu: Gpu | None = None) -> WorkerProcess:
+        worker = WorkerProcess(index, self._channel, self._process.pid, preload, gpu)
+        self._workers[worker.serial] = worker
+        self._lines.connect(worker.channel, functools.partial(self._read, worker))
+        self._lines.watch_backlog(self._channel)
+        return worker
+
+    def drop(self, worker: Member) -> None:
+        """Kill it, and tell nothing more of it."""
+        if process := self._workers.pop(worker.serial, None):
+            self._lines.disconnect(process.channel)
+            process.end()
+            process.disown()
+            pages.remove_page(str(process.serial))
+
+    def _read(self, worker: WorkerProcess) -> bool:
+        """Returns whether there may be more."""
+        try:
+            deliveries = worker.channel.receive(self._decode)
+        except BlockingIOError:
+            return False
+        except EOFError:  # the launcher will tell why; a worker that has only closed its link is of no use
+            self._lines.disconnect(worker.channel)
+            worker.end()
+            return False
+        except OSError as error:
+            self._employer.on_breakdown(error)
+            return False
+        worker.pid = worker.pid or worker.page.pid
+        for message, segments in deliveries:
+            if worker.serial in self._workers:
+                self._employer.on_message(worker, message, segments)
+        return worker.serial in self._workers
+
+    def _read_exits(self) -> None:
+        try:
+            exits: list[Exited] = [message for message, _ in self._channel.receive()]
+        except BlockingIOError:
+            return
+        except (EOFError, OSError) as error:
+            self._employer.on_breakdown(error if isinstance(error, OSError) else None)
+            return
+        for serial, code in exits:
+            if worker := self._workers.get(serial):
+                cause = self._explain(code)
+                worker.channel.link.catch_up()
+                while self._read(worker):
+                    pass
+                if serial in self._workers:
+                    self._employer.on_exit(worker, cause)
+
+    def _explain(self, code: int) -> str:
+        """The system only counts the out-of-memory killer's victims, so each is put down to one death."""
+        if code != system.processes.KILLED or system.machine.oom_kills() <= self._oom_kills:
+            return system.processes.describe_exit(code)
+        self._oom_kills += 1
+        return OUT_OF_MEMORY
+
+    def forget_oom_kills(self) -> None:
+        """No worker has died of those so far."""
+        self._oom_kills = system.machine.oom_kills()
+
+    def last_words(self) -> str:
+        """The end of what it, or a worker that was starting, wrote to stderr."""
+        assert self._log.fd is not None
+        text = system.files.read_at(self._log.fd, 2000, max(0, os.fstat(self._log.fd).st_size - 2000))
+        return "\n".join(text.decode(errors="replace").splitlines()[-5:])
+
+    def stop(self) -> None:
+        for worker in list(self._workers.values()):
+            self.drop(worker)
+        self._lines.disconnect(self._channel)
+        self._channel.close()
+        self._process.kill()
+        self._process.wait()
+
+    def disown(self) -> None:
+        """In a forked child of the kernel: let go of them all, and leave them running."""
+        for worker in self._workers.values():
+            worker.disown()
+        self._channel.close()

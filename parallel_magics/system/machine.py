@@ -1,0 +1,164 @@
+"""What Linux tells of the machine and its processes, with a cautious answer for every other system."""
+
+import ctypes
+import math
+import mmap
+import os
+import socket
+import sys
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+LINUX = sys.platform == "linux"
+PAGE = mmap.PAGESIZE
+
+private_maps: dict[int, int] = {}  # start address -> size
+
+
+def _proc(name: str) -> Path:
+    if not LINUX:
+        raise FileNotFoundError(name)
+    return Path("/proc", name)
+
+
+def allowed_cpus() -> int:
+    if sys.platform == "linux" and LINUX:
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def cpu_quota(cgroup_root: Path = Path("/sys/fs/cgroup")) -> int:
+    """The CPUs' worth of time that this process's cgroups allow."""
+    count = sys.maxsize
+    own = Path()
+    with suppress(OSError):
+        own = Path(_proc("self/cgroup").read_text().rpartition("::/")[2].strip())
+    quotas = [[folder / "cpu.max"] for folder in (own, *own.parents)]
+    quotas.append([Path("cpu/cpu.cfs_quota_us"), Path("cpu/cpu.cfs_period_us")])
+    for files in quotas:
+        with suppress(OSError, ValueError):  # no such file, or a quota of "max"
+            quota, period = map(int, " ".join((cgroup_root / file).read_text() for file in files).split())
+            if quota > 0:
+                count = min(count, math.ceil(quota / period))
+    return count
+
+
+def path_of_open_file(fd: int) -> str:
+    """Empty where the system does not tell."""
+    return os.path.realpath(_proc(f"self/fd/{fd}")) if LINUX else ""
+
+
+def identity() -> str:
+    with suppress(OSError):
+        return _proc("sys/kernel/random/boot_id").read_text()
+    return socket.gethostname()
+
+
+class Whereabouts(NamedTuple):
+    """How another process of this user can find an open file that has no name."""
+
+    pid: int
+    fd: int
+    identity: tuple[int, int]
+
+
+def whereabouts(fd: int) -> Whereabouts:
+    facts = os.fstat(fd)
+    return Whereabouts(os.getpid(), fd, (facts.st_dev, facts.st_ino))
+
+
+def borrow_file(where: Whereabouts) -> int | None:
+    """None where the system does not allow it, or that process is in another container."""
+    with suppress(OSError):
+        facts = os.stat(path := _proc(f"{where.pid}/fd/{where.fd}"))
+        if (facts.st_dev, facts.st_ino) == where.identity:
+            return os.open(path, os.O_RDWR)
+    return None
+
+
+def shared_mapping(address: int) -> tuple[str | None, int, int] | None:
+    """If the address lies in a shared map: a path by which other processes can open that, its inode, and the offset."""
+    for line in _proc("self/maps").read_text(errors="surrogateescape").splitlines() if LINUX else ():
+        span, modes, offset, _, inode, *name = line.split(maxsplit=5)
+        start, end = (int(bound, 16) for bound in span.split("-"))
+        if start <= address < end and modes[3] == "s" and not line.endswith("/memfd:parallel-magics (deleted)"):
+            held = _proc(f"{os.getpid()}/fd")  # a file that has been deleted may still be open
+            for path in [*name, *map(str, held.iterdir())]:
+                with suppress(OSError):
+                    if os.stat(path).st_ino == int(inode) and (path in name or [os.readlink(path)] == name):
+                        return path, int(inode), int(offset, 16) + address - start
+            return None, 0, 0
+    return None
+
+
+def note_private_map(owner: object, address: int, size: int) -> None:
+    """Let `is_untouched` know of a copy-on-write map, for as long as `owner` lives."""
+    private_maps[address] = size
+    weakref.finalize(owner, private_maps.pop, address, None).atexit = False
+
+
+def is_untouched(address: int, size: int) -> bool:
+    """True if this range lies in a copy-on-write map, and the page table shows no write to it."""
+    if not any(start <= address < start + length for start, length in list(private_maps.items())):
+        return False
+    first, last = address // PAGE, (address + size - 1) // PAGE
+    try:
+        with _proc("self/pagemap").open("rb", buffering=0) as table:
+            table.seek(8 * first)
+            entries = table.read(8 * (last - first + 1))
+    except OSError:
+        return False
+    # An entry's top three bits mean present, swapped and file-backed. A written page is no longer file-backed.
+    tops = set(entries[7::8] if sys.byteorder == "little" else entries[::8])
+    return bool(tops) and not any(top & 0xC0 and not top & 0x20 for top in tops)
+
+
+def volunteer_for_oom_killer() -> None:
+    """When memory runs out, a worker should go before the kernel, which holds the finished work."""
+    with suppress(OSError):
+        score = _proc("self/oom_score_adj")
+        score.write_text(str(min(1000, int(score.read_text()) + 500)))
+
+
+def oom_kills() -> int:
+    """How many processes the out-of-memory killer has ended on this machine, where the system tells."""
+    with suppress(OSError, IndexError):
+        return int(_proc("vmstat").read_text().split("\noom_kill ")[1].split()[0])
+    return 0
+
+
+def has_gpu_driver() -> bool:
+    """Asking CUDA would start it. The files are those of Linux, WSL, ROCm and Windows."""
+    windows = os.path.expandvars(r"${SystemRoot}\System32\nvcuda.dll")
+    return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd", windows)))
+
+
+def in_container() -> bool:
+    """True in a pid namespace other than the first, whose inode number Linux fixes."""
+    with suppress(OSError):
+        return _proc("self/ns/pid").stat().st_ino != 0xEFFFFFFC
+    return False
+
+
+def has_opened_cuda(pid: int) -> bool | None:
+    """None where that cannot be told."""
+    with suppress(OSError):
+        if os.path.exists("/dev/nvidia-uvm"):
+            return b"/dev/nvidia" in _proc(f"{pid}/maps").read_bytes()
+    return None
+
+
+def keep_freed_memory() -> None:
+    """A loader's worker frees a batch of samples and at once needs as much again. glibc would fault it in anew."""
+    if LINUX and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
+        libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
+
+
+def start_methods() -> tuple[str, ...]:
+    """The default comes first. macOS can fork, but its own libraries may crash in the child."""
+    if sys.platform == "win32":
+        return ("spawn",)
+    return ("forkserver", "spawn") if LINUX else ("spawn", "forkserver")

@@ -1,0 +1,76 @@
+"""A stream of bytes between two processes, which carries descriptors too."""
+
+import os
+import selectors
+import socket
+import sys
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+assert sys.platform != "win32"
+
+_FD_ROOM = socket.CMSG_SPACE(255 * array("i").itemsize)
+_TRUNCATED = int(socket.MSG_CTRUNC)
+
+Selector = selectors.DefaultSelector
+
+
+class Link:
+    """One end. Unless it is `blocking`, a call that would wait raises `BlockingIOError`."""
+
+    def __init__(self, fd: int, blocking: bool) -> None:
+        """It takes over the descriptor."""
+        self._socket = socket.socket(fileno=fd)
+        self._socket.set_inheritable(False)
+        self._socket.setblocking(blocking)
+        self._scratch: memoryview | None = None
+        self.fileno = self._socket.fileno  # negative once it is closed
+
+    def send(self, data: bytes | memoryview, fds: Sequence[int] = ()) -> int:
+        """Returns how many bytes went. The descriptors go with the first."""
+        extras = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else []
+        return self._socket.sendmsg([data], extras)
+
+    def receive(self) -> tuple[bytes | memoryview, list[int]]:
+        """The bytes hold until the next call. `EOFError` means that the other end has gone."""
+        scratch = self._scratch = self._scratch or memoryview(bytearray(1 << 18))
+        try:
+            size, extras, flags, _ = self._socket.recvmsg_into([scratch], _FD_ROOM)
+        except ConnectionError:
+            raise EOFError from None
+        if not size:
+            raise EOFError
+        fds = [fd for _, _, packed in extras for fd in array("i", packed)]
+        for fd in fds:
+            os.close(fd) if flags & _TRUNCATED else os.set_inheritable(fd, False)
+        if flags & _TRUNCATED:
+            raise OSError("too many open files to receive shared memory")
+        return scratch[:size], fds
+
+    def catch_up(self) -> None:
+        """The other process has ended. After this, `receive` has all that it sent."""
+
+    def on_readable(self, loop: "AbstractEventLoop", callback: Callable[[], object] | None) -> None:
+        loop.add_reader(self, callback) if callback else loop.remove_reader(self)
+
+    def on_writable(self, loop: "AbstractEventLoop", callback: Callable[[], object] | None) -> None:
+        loop.add_writer(self, callback) if callback else loop.remove_writer(self)
+
+    def hang_up(self) -> None:
+        """End it for every thread and process that holds either end."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def pair(blocking: bool) -> tuple[Link, int]:
+    """Our end, and the descriptor from which any process can make the other."""
+    ours, theirs = socket.socketpair()
+    return Link(ours.detach(), blocking), theirs.detach()

@@ -1,0 +1,1 @@
+"""Windows. `posix/` documents the names."""

@@ -1,0 +1,100 @@
+"""Files and shared memory."""
+
+import ctypes
+import mmap
+import os
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+assert sys.platform == "win32"
+
+from parallel_magics.system.windows import api
+
+_APPEND_ONLY = 0x100084  # FILE_APPEND_DATA, with the rights to wait and to ask its size
+_PIECE = 16 << 20
+_LOOK_SECONDS = 0.1
+
+
+def read_at(fd: int, size: int, offset: int) -> bytes:
+    return api.read(api.handle_of(fd), size, offset)
+
+
+def write_at(fd: int, data: bytes | memoryview, offset: int) -> int:
+    return api.write(api.handle_of(fd), data if isinstance(data, bytes) else data[:_PIECE].tobytes(), offset)
+
+
+def nameless() -> int:
+    """It has a name, which goes with its last handle. Windows keeps it in memory while there is room."""
+    path = os.path.join(tempfile.gettempdir(), f"parallel-magics-{os.urandom(12).hex()}")
+    return open_private(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_TEMPORARY | os.O_SHORT_LIVED)
+
+
+def open_private(path: str, flags: int) -> int:
+    """The folders that we use are in the user's profile, and a file takes its folder's rights."""
+    return os.open(path, flags | os.O_BINARY)
+
+
+def is_own(facts: os.stat_result) -> bool:
+    return True
+
+
+def descriptor_from(handle: int) -> int:
+    return api.descriptor_for(api.duplicate(handle))
+
+
+def handle_from(fd: int) -> int:
+    try:
+        return api.duplicate(api.handle_of(fd))
+    finally:
+        os.close(fd)
+
+
+def redirect(number: int, fd: int) -> None:
+    os.dup2(tail := tail_of(fd), number)
+    os.close(tail)
+
+
+def tail_of(fd: int) -> int:
+    """Here `read_at` and `write_at` move the file's position, so this takes a handle that can only append."""
+    return api.descriptor_for(api.duplicate(api.handle_of(fd), access=_APPEND_ONLY))
+
+
+def unbuffer_c_stdout() -> None:
+    runtime = ctypes.CDLL("ucrtbase")
+    stream = runtime["__acrt_iob_func"]
+    stream.restype = ctypes.c_void_p
+    runtime.setvbuf(ctypes.c_void_p(stream(1)), None, 4, ctypes.c_size_t(0))  # 4 is _IONBF
+
+
+def map_private(fd: int) -> memoryview:
+    return memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_COPY))
+
+
+def map_shared(fd: int, size: int, offset: int = 0) -> memoryview:
+    return memoryview(mmap.mmap(fd, size, offset=offset))
+
+
+class Mailbox:
+    """A named pipe would not lie in the user's own folder. So this is a plain file, read ten times a second."""
+
+    def __init__(self, path: Path) -> None:
+        self._fd, self._woken = open_private(str(path), os.O_RDWR | os.O_CREAT | os.O_EXCL), threading.Event()
+
+    def collect(self, seconds: float) -> bytes:
+        deadline = time.perf_counter() + seconds
+        while not (mail := os.read(self._fd, 1 << 16)) and (left := deadline - time.perf_counter()) > 0:
+            if self._woken.wait(min(left, _LOOK_SECONDS)):
+                self._woken.clear()
+                break
+        return mail
+
+    def wake(self) -> None:
+        self._woken.set()
+
+
+def post(path: Path, line: bytes) -> None:
+    with open(path, "ab") as file:
+        file.write(line)

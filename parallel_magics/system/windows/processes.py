@@ -1,0 +1,182 @@
+"""Starting, signalling and ending processes. A job object does for a process group, and an event for a signal."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import Any
+
+assert sys.platform == "win32"
+
+from parallel_magics.system.windows import api, files, links
+
+KILLED = 0xE0000009  # a code that neither Windows nor a program gives
+APART: dict[str, Any] = {"creationflags": subprocess.CREATE_NO_WINDOW}  # a console of its own
+
+_CAUSES = {
+    KILLED: "a kill",
+    3: "exit code 3, as of an abort",
+    0xC0000005: "an access violation",
+    0xC0000017: "a lack of memory",
+    0xC000001D: "an illegal instruction",
+    0xC00000FD: "a stack overflow",
+    0xC0000374: "a corrupted heap",
+    0xC0000409: "an abort",
+}
+_EXTENDED_LIMITS, _KILL_ON_CLOSE, _MAY_BREAK_AWAY = 9, 0x2000, 0x800
+_SYNCHRONIZE, _MAY_SET = 0x100000, 2
+_REMOVER = """import os, shutil, subprocess, sys, time
+if sys.argv[1] == "start":
+    subprocess.Popen([*sys.orig_argv[:-2], "wait", sys.argv[2]], stdin=sys.stdin)
+    sys.exit()
+sys.stdin.buffer.read()
+for _ in range(600):  # a file stays for as long as the Jupyter server has it open
+    shutil.rmtree(sys.argv[2], ignore_errors=True)
+    time.sleep(1) if os.path.exists(sys.argv[2]) else sys.exit()"""
+
+request_dump: Callable[[int], None] | None = None
+
+
+class _Limits(ctypes.Structure):
+    """JOBOBJECT_EXTENDED_LIMIT_INFORMATION, in 64 bits."""
+
+    _fields_ = (("times", ctypes.c_int64 * 2), ("flags", ctypes.c_uint32), ("rest", ctypes.c_byte * 124))
+
+
+def _in_background(work: Callable[[], object]) -> None:
+    threading.Thread(target=work, name="parallel-magics watch", daemon=True).start()
+
+
+def _take_children_along() -> None:
+    """This process holds the job's only handle, so its end is the end of all that it has started."""
+    job = api.Handle(api.call("CreateJobObjectW", None, None))
+    limits = _Limits(flags=_KILL_ON_CLOSE | _MAY_BREAK_AWAY)
+    api.call("SetInformationJobObject", job, _EXTENDED_LIMITS, ctypes.byref(limits), ctypes.sizeof(limits))
+    api.call("AssignProcessToJobObject", job, api.Handle(api.SELF))
+
+
+def _event_name(pid: int) -> str:
+    return rf"Local\parallel-magics-interrupt-{pid}"
+
+
+def on_fork(in_child: Callable[[], object], before: Callable[[], object] = bool) -> None:
+    pass
+
+
+def die_with_owner(lifeline: int) -> None:
+    """While C code holds the GIL, the launcher's job ends the worker."""
+    _take_children_along()
+    event = api.call("CreateEventW", None, False, False, _event_name(os.getpid()))
+
+    def relay_interrupts() -> None:
+        while True:
+            api.wait(event)
+            interrupt_main_thread()
+
+    def wait() -> None:
+        os.read(lifeline, 1)
+        kill(os.getpid())
+
+    _in_background(relay_interrupts)
+    _in_background(wait)
+
+
+def owner_sentinel(lifeline: int) -> int:
+    return api.call("OpenProcess", _SYNCHRONIZE, False, os.getppid())
+
+
+def kill(worker: int) -> None:
+    with suppress(OSError), api.opened("OpenProcess", 1, False, worker) as process:  # 1 is PROCESS_TERMINATE
+        api.call("TerminateProcess", api.Handle(process), KILLED)
+
+
+def interrupt(worker: int) -> None:
+    with suppress(OSError), api.opened("OpenEventW", _MAY_SET, False, _event_name(worker)) as event:
+        api.call("SetEvent", api.Handle(event))
+
+
+def interrupt_main_thread() -> None:
+    signal.raise_signal(signal.SIGINT)
+
+
+def describe_exit(code: int) -> str:
+    return _CAUSES.get(code) or (f"exit code 0x{code:X}" if code >= 1 << 31 else f"exit code {code}")
+
+
+def dump_on_request(fd: int, thread: threading.Thread | None) -> None:
+    if thread:
+        thread.start()
+
+
+def dump_on_termination(fd: int) -> None:
+    pass
+
+
+@contextmanager
+def sampling(look: Callable[[FrameType | None], object], seconds: float) -> Iterator[None]:
+    main, over = threading.get_ident(), threading.Event()
+
+    def sample() -> None:
+        while not over.wait(seconds):
+            look(sys._current_frames().get(main))
+
+    (thread := threading.Thread(target=sample, name="parallel-magics sampler")).start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
+def remove_after_exit(folder: str) -> None:
+    theirs, _ = os.pipe()
+    quiet = subprocess.DEVNULL
+    command = [sys.executable, "-I", "-S", "-c", _REMOVER, "start", folder]
+    subprocess.run(command, stdin=theirs, stdout=quiet, stderr=quiet, cwd=sys.prefix, **APART)
+    os.close(theirs)
+
+
+class Heirloom:
+    """The child moves the handle out of its parent."""
+
+    def __init__(self, fd: int) -> None:
+        self._pid, self._handle = os.getpid(), files.handle_from(fd)
+
+    def take(self) -> int:
+        with api.open_process(self._pid) as parent:
+            return api.descriptor_for(api.duplicate(self._handle, source=parent, move=True))
+
+    def close(self) -> None:
+        pass
+
+
+class Children:
+    def __init__(self) -> None:
+        self._exited = False
+        _take_children_along()
+
+    def add(self, child: Any) -> None:
+        handle = api.duplicate(child.sentinel)
+
+        def watch() -> None:
+            api.wait(handle)
+            api.close(handle)
+            with links.news:
+                self._exited = True
+                links.news.notify_all()
+
+        _in_background(watch)
+
+    def wait(self, link: links.Link, writes: bool) -> bool:
+        with links.news:
+            links.news.wait_for(lambda: self._exited or link.readable)
+            self._exited = False
+        return link.readable
+
+    def leave(self) -> None:
+        pass
