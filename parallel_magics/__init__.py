@@ -28,8 +28,11 @@ if TYPE_CHECKING or "parallel_magics_launcher" not in sys._xoptions:
     from parallel_magics.pool.maps import imap, map, starmap
     from parallel_magics.pool.publisher import snapshot
     from parallel_magics.pool.record import last_job
+    from parallel_magics.pool.replay import shell as _shell
 
     _hooks.install()
+    for _magic in ("parallel", "%parallel", "workers", "monitor", "loaders") if _shell() else ():
+        _shell().magics_manager.register_lazy(_magic, __name__)  # its first use loads the extension
 
 _ON_FIRST_USE = {
     "Executor": "dropins.executor",
@@ -78,6 +81,7 @@ def __dir__() -> list[str]:
 def load_ipython_extension(shell: Any) -> None:
     from parallel_magics.loaders import posting
     from parallel_magics.loaders.watch import watcher
+    from parallel_magics.notebook import placement
     from parallel_magics.notebook.magics import ParallelMagics
     from parallel_magics.pool.publisher import publisher
 
@@ -85,3 +89,4 @@ def load_ipython_extension(shell: Any) -> None:
     watcher.start()
     posting.start()
     shell.register_magics(ParallelMagics)
+    placement.install(shell)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import parallel_magics as pm
 from parallel_magics.loops import cell
+from parallel_magics.loops.sites import find_sites
 from parallel_magics.options import LoopOptions, Options
 
 SETUP = """
@@ -139,7 +140,7 @@ def outcome(run):
 def in_parallel(source, namespace, chunk, errors="raise"):
     tree = ast.parse(source)
     options = LoopOptions(Options(workers=2, chunk=chunk, errors=errors, progress=False), allow_break=True)
-    cell.run_cell(tree, list(cell.find_sites(tree.body)), "<generated>", namespace, options, {})
+    cell.run_cell(tree, list(find_sites(tree.body)), "<generated>", namespace, options, {})
 
 
 def generated(share, *strategies):

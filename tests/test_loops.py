@@ -162,6 +162,27 @@ PARALLEL = {
             frame.at[row.Index, "z"] = slow(row.y)
         frame
     """,
+    "a frame that is addressed in several ways": """
+        for i in range(len(frame)):
+            j = 5 - i
+            frame.loc[i, "v"] = slow(frame["x"][i]) + slow(frame.x[j]) + slow(frame["x"].iloc[-1])
+        for i in range(1, len(frame)):
+            frame.at[i, "y"] = slow(frame["y"][i - 1] + frame.iloc[i]["v"]) + slow(frame.iat[i - 1, 1])
+        frame.index = frame.index[::-1]
+        for i in range(len(frame)):
+            frame.loc[i, "x"] = slow(frame.x.iloc[i]) + 1
+        frame
+    """,
+    "a frame that grows under the rows that are read": """
+        numbers = pd.DataFrame({"x": range(6)})
+        for i in range(6):
+            row = numbers.loc[i]
+            numbers.loc[i, "v"] = slow(len(repr(row)) / 4)
+        grown = pd.DataFrame({"x": range(6), "y": 0})
+        for i in range(6):
+            grown.loc[i + 6, "y"] = slow(len(repr(grown.loc[i, "x"])))
+        numbers, grown
+    """,
     "a slot that an earlier item writes": """
         cells = [1] * 8
         for i in range(1, 8):
@@ -684,4 +705,4 @@ def test_a_loop_that_runs_mostly_in_the_kernel_says_which_line(kernel):
         "state, out = 0, []\nfor n in range(12):\n    out.append(n)\n    state = advance(state)\nstate"
     )
     assert output.value == "12" and output.stderr.count("SerialLoopWarning") == 1
-    assert "line 5" in output.stderr and "`state`" in output.stderr
+    assert "line 5" in output.stderr and "--private state throws the loop's changes to it away" in output.stderr

@@ -1,5 +1,8 @@
 """The magics' options, their help, and cells as people type them."""
 
+import subprocess
+import sys
+
 import pytest
 
 from parallel_magics.options import FLAGS, LOOP_FLAGS
@@ -18,6 +21,22 @@ from parallel_magics.options import FLAGS, LOOP_FLAGS
 def test_a_cell_as_typed_gives_the_same_result(kernel, body):
     kernel.run(f"get_ipython().run_cell_magic('parallel', '\\t-n2  # two', {body!r})\nassert got == [0, 1, 2]")
     kernel.run("assert not [name for name in globals() if name.startswith('_pm_')]")
+
+
+def test_comments_may_stand_above_the_magic(kernel):
+    cell = "# why\n\n  # and how\n%%parallel -n 2\nfor n in range(3):\n    assert pm.current_worker()\n    1 / (n - 2)"
+    assert "line 7" in kernel.run(cell, raises="ZeroDivisionError").traceback
+    assert kernel.run('# a comment\ntext = """\n%%parallel\n"""\ntext').value == repr("\n%%parallel\n")
+
+
+def test_an_import_is_enough_for_the_magics():
+    cells = [
+        "import parallel_magics as pm",
+        "%%parallel -n 1\nfor _ in [0]: print(pm.current_worker().count, 'worker')",
+    ]
+    script = f"from IPython import InteractiveShell\nfor cell in {cells!r}: InteractiveShell.instance().run_cell(cell)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert done.stdout == "1 worker\n", done.stderr
 
 
 def test_the_line_magic_expands_its_options_and_not_its_code(kernel):
@@ -54,7 +73,12 @@ def test_the_line_magic_sees_a_functions_locals(kernel):
         ("%%parallel --ordered os --private os\nfor i in []: pass", "cannot be both"),
         ("%%parallel\nwhile False:\n  for i in []: pass", "no `for` loop"),
         ("%%parallel\n# only a comment", "no `for` loop"),
+        ("%%parallel\nwhile False: pass", "Write `for item in items:`"),
+        ("%%parallel\ndef f():\n  for i in []: pass", "inside a function"),
+        ("%%parallel\nframe.x.apply(f)", "write `pm.map(f, items)`"),
         ("%parallel sum(range(3))", "comprehension"),
+        ("%parallel\nfor i in []: pass", "%%parallel, with two signs"),
+        ("out = []\n%%parallel -n 2\nfor i in []: pass", "must be the first line of its cell"),
     ],
 )
 def test_a_mistake_is_a_usage_error_that_names_the_word(kernel, code, words):
@@ -70,6 +94,12 @@ def test_the_help_shows_every_option_with_an_example(kernel):
     assert all(f"%%parallel {flag.example}" in shown for flag in (FLAGS | LOOP_FLAGS).values())
 
 
+def test_explain_knows_a_slot_by_its_key(kernel):
+    kernel.run("import pandas as pd\nframe = pd.DataFrame({'x': [1]})")
+    shown = kernel.parallel("for i in frame.index:\n    frame.loc[i, 'y'] = slow(frame['x'][i])", "--explain").stdout
+    assert "^ worker: `slow(frame['x'][i])`" in shown
+
+
 def test_explain_runs_nothing_and_gives_each_lines_side(kernel):
     cell = """
         import numpy as np
@@ -81,6 +111,10 @@ def test_explain_runs_nothing_and_gives_each_lines_side(kernel):
                 best = scores[-1]
     """
     rows = kernel.parallel(cell, "--explain").stdout.splitlines()
-    assert [row.split()[1] for row in rows[:-1]] == ["kernel"] * 3 + ["worker", "both", "kernel", "kernel"]
-    assert "worker: `score(image)`; kernel: `scores`: line 6 changes it" in rows[4]
+    sides = [row.split()[1] for row in rows if row.split()[0].isdecimal()]
+    assert sides == ["kernel"] * 3 + ["worker", "both", "kernel", "kernel"]
+    assert [row.strip() for row in rows[7:9]] == [
+        "^ worker: `score(image)`",
+        "^ kernel: `scores`: this line changes it",
+    ]
     kernel.run("assert os.listdir() == [] and 'scores' not in globals()")

@@ -88,6 +88,26 @@ def test_progress_counts_finished_items_and_ends_as_one_line(kernel):
     assert kernel.run("pm.map(abs, range(12), workers=2);").displays == []
 
 
+def test_an_estimate_gives_way_to_the_time_spent_while_one_item_holds_the_job_up(kernel):
+    output = kernel.run("pm.map(lambda i: time.sleep(3 * (i == 99)), range(100), workers=2, chunk=1);")
+    assert re.fullmatch(r"<lambda>: 99 of 100 items, [\d.]+/s, [\d.]+ s", output.updates[-2]["text/plain"])
+
+
+def test_the_summary_says_when_copying_took_more_than_the_workers_saved(kernel):
+    output = kernel.run("""
+        class Bulky:
+            def __reduce__(self): return time.sleep(0.3) or int, ()
+        pm.map(abs, (Bulky() for _ in range(5)), workers=2);
+    """)
+    assert "more than the workers saved: pass paths" in output.displays[0]["text/plain"]
+
+
+def test_a_resumed_jobs_summary_times_the_items_of_that_run(kernel):
+    kernel.run("def nap(i): return 1 / (i < 2)\npm.map(nap, range(3), workers=1, chunk=1)", raises="ZeroDivisionError")
+    output = kernel.run("def nap(i): time.sleep(0.8)\npm.last_job().resume();")
+    assert output.displays[0]["text/plain"].startswith("nap: 3 items, the last 1 in ")
+
+
 def test_a_label_stays_text(kernel):
     output = kernel.run("f = lambda _: time.sleep(0.7)\nf.__name__ = '<img src=x>'\npm.map(f, [0]);")
     assert "&lt;img src=x&gt;" in output.displays[0]["text/html"]

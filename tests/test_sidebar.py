@@ -90,6 +90,14 @@ def test_workers_change_state_through_a_loop_a_death_and_a_reload(lab):
     expect(lab.panel.locator(".pm-job[data-state=finished]")).to_contain_text("2 of 3")
 
 
+def test_a_row_shows_a_paths_name(lab):
+    paths = "['/data/' * 30 + 'scan_7.tif', pathlib.Path('/data/scan_8.tif')]"
+    start(lab, "paths.ipynb", f"import pathlib\npm.map(lambda _: wait_for('paths'), {paths}, workers=2);")
+    expect(lab.panel.locator(".pm-worker[data-role=pool] .pm-item")).to_have_text([re.compile(r"^scan_[78]\.tif$")] * 2)
+    release(lab, "paths")
+    expect(lab.panel.locator(".pm-job[data-state=finished]")).to_contain_text("2 of 2")
+
+
 def test_stack_restart_and_cancel_work_mid_cell_and_by_keyboard(lab):
     start(lab, "buttons.ipynb", waiting_loop("buttons"), "pm.last_job().resume()")
     expect(lab.workers("busy")).to_have_count(2)
@@ -103,7 +111,7 @@ def test_stack_restart_and_cancel_work_mid_cell_and_by_keyboard(lab):
     expect(lab.panel.locator("[data-role=kernel] .pm-stack")).to_contain_text("for name in")
     lab.panel.focus()
     lab.page.keyboard.press("Tab")
-    expect(lab.panel.get_by_label("Cancel Loop on line 2")).to_be_focused()
+    expect(lab.panel.get_by_label(re.compile(r"Cancel Loop in cell \[\d+\], line 2"))).to_be_focused()
     lab.page.keyboard.press("Enter")
     expect(outputs(lab)).to_contain_text("cancelled from the monitor")
     expect(lab.panel.locator(".pm-job[data-state=cancelled]")).to_be_visible()

@@ -273,6 +273,8 @@ def test_a_glance_is_short_and_runs_no_code_of_the_item():
             raise AssertionError
 
     assert glance((1, "a", [Trap(), 2.5], Path("p"), None)) == "(1, 'a', [Trap, 2.5], 'p', …)"
+    for path in ("/long" * 40 + "/scan.tif", Path("/long" * 40, "scan.tif")):
+        assert len(glance(path)) == ITEM_LENGTH and glance(path).endswith("/long/scan.tif'")
     assert len(glance("é" * 10**6)) == ITEM_LENGTH and glance(10**9999) == "int" and glance(os.environ) == "_Environ"
 
 

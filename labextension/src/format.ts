@@ -33,7 +33,12 @@ export function duration(seconds: number): string {
 }
 
 export function rate(perSecond: number): string {
-  return perSecond >= 1 || perSecond === 0 ? `${compact.format(perSecond)}/s` : `1 per ${duration(1 / perSecond)}`;
+  return perSecond >= 0.95 || perSecond === 0 ? `${compact.format(perSecond)}/s` : `1 per ${duration(1 / perSecond)}`;
+}
+
+/** A quoted path as its file's name, which a narrow row would otherwise cut off. */
+export function fileName(item: string | null): string | undefined {
+  return item?.match(/^'[^']*[/\\]([^'/\\]+\.\w+)'$/)?.[1];
 }
 
 export function progress(done: number, total: number | null): string {

@@ -33,6 +33,7 @@ export class MonitorModel extends VDomModel {
   session: ISessionContext | null = null;
 
   private _visible = false;
+  private _ranCell = false;
   private _epoch = 0;
   private _seconds: number | null = null;
   private readonly _poll = new Poll({
@@ -144,12 +145,14 @@ export class MonitorModel extends VDomModel {
   private readonly _onStatus = (_: unknown, status: string): void => {
     if (['restarting', 'autorestarting', 'dead'].includes(status)) {
       this._reset();
-    } else if (status === 'idle' && this.snapshot?.workers[0]?.state !== 'idle') {
+    } else if (status === 'idle' && (this._ranCell || this.snapshot?.workers[0]?.state !== 'idle')) {
+      this._ranCell = false;
       this._soon();
     }
   };
 
   private readonly _onMessage = (_: unknown, message: KernelMessage.IMessage): void => {
+    this._ranCell ||= message.header.msg_type === 'execute_input';
     const { metadata } = message.content as { metadata?: { parallel_magics?: Progress } };
     if (metadata?.parallel_magics) {
       if (metadata.parallel_magics.running !== this.announced?.running) {

@@ -23,7 +23,7 @@ function Welcome({ loaded, opening }: { loaded: boolean; opening?: string }): JS
           <pre>%load_ext parallel_magics</pre>
         </>
       )}
-      <p>{loaded ? 'Put' : 'Then put'} one line above a slow loop:</p>
+      <p>{loaded ? 'Begin' : 'Then begin'} the cell of a slow loop with:</p>
       <pre>
         <b>%%parallel</b>
         {'\nfor path in files:\n    out.append(f(path))'}

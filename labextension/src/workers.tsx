@@ -67,7 +67,7 @@ export function WorkerRow({ worker, gpus, model }: { worker: Worker; gpus: Gpu[]
           {worker.item_seconds !== null && ` ${format.duration(worker.item_seconds)}`}
         </span>
         <span className="pm-item" title={activity(worker)}>
-          {activity(worker)}
+          {format.fileName(worker.item) ?? activity(worker)}
         </span>
         {alive && worker.role === 'pool' && (
           <IconButton
@@ -131,6 +131,7 @@ export function Workers(props: { workers: Worker[]; gpus: Gpu[]; model: MonitorM
           <ul key={group(first)} data-title={title(first, n)}>
             {workers
               .filter(worker => group(worker) === group(first))
+              .sort((a, b) => Number(a.state === 'dead') - Number(b.state === 'dead'))
               .map(worker => (
                 <WorkerRow key={worker.id} worker={worker} gpus={gpus} model={model} />
               ))}

@@ -58,7 +58,13 @@ PAIRED_ELEMENTS = _words("zip enumerate items")
 
 # Context managers that only set a mode, and so can be entered on both sides.
 MODES = _words("no_grad enable_grad set_grad_enabled inference_mode autocast errstate printoptions option_context")
+# Entering these again does what entering them did.
+REPEATABLE = MODES | _words("localcontext rc_context config_context suppress nullcontext threadpool_limits")
+
+SHOWS = _words("print write")
+MAKES_STREAM = _words("open connect cursor writer DictWriter iter map filter zip")
 MAKES_FIGURE = _words("figure subplots subplot_mosaic")
+GIVES_FIGURE = MAKES_FIGURE | _words("subplot gca gcf add_subplot")  # or a part of one
 ENDS_FIGURE = _words("show close clf")
 
 # These change a setting of the process that calls them.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
-from parallel_magics.loops.usage import target_names, usage
+from parallel_magics.loops.usage import placed, target_names, usage
 
 RESULT = "_pm_result"
 
@@ -20,9 +20,7 @@ _FORMS: dict[type, tuple[str, Callable[[], Any]]] = {
 def as_loop(node: ast.ListComp | ast.SetComp | ast.DictComp) -> tuple[ast.For, Callable[[], Any]]:
     """The loop, and what makes the empty result."""
     template, container = _FORMS[type(node)]
-    loop: Any = ast.parse(f"for _pm_each in 0:\n  {template}").body[0]
-    for part in ast.walk(loop):
-        ast.copy_location(part, node)
+    loop = placed(ast.parse(f"for _pm_each in 0:\n  {template}").body[0], node)
     element = ast.Tuple([node.key, node.value], ast.Load()) if isinstance(node, ast.DictComp) else node.elt
     clauses = copy.deepcopy(node.generators)
     loop.iter, clauses[0].iter = clauses[0].iter, ast.Tuple([ast.Name("_pm_each", ast.Load())], ast.Load())

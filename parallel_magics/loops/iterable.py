@@ -63,7 +63,7 @@ def _own_keys(target: ast.expr, source: ast.expr, facts: Facts) -> Iterator[tupl
     """Pairs of a container and the key, both as text, under which it holds the current item."""
     name = callee(source) if isinstance(source, ast.Call) else ""
     arguments, parts = getattr(source, "args", []), getattr(target, "elts", [])
-    if name in ("tqdm", "_pm_bar") and arguments:
+    if name == "tqdm" and arguments:
         yield from _own_keys(target, arguments[0], facts)
     elif name in ("enumerate", "zip") and parts:
         sources = arguments[:1] if name == "enumerate" else arguments

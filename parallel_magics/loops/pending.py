@@ -9,7 +9,7 @@ from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.facts import is_bulk, is_frame
-from parallel_magics.loops.slots import Access, Slots
+from parallel_magics.loops.slots import LABELS_AT, ROW_AT, Access, Slots
 from parallel_magics.loops.task import Raised
 from parallel_magics.pool.batches import Batch
 from parallel_magics.pool.feed import Feed
@@ -24,16 +24,34 @@ class _Subscripts:
         return key
 
 
-def _normal(container: Any, family: str, key: Any) -> Key:
+def _label_at(axis: Any, position: Any) -> Any:
+    """An earlier item may add to the axis, which moves its end."""
+    return axis[position] if isinstance(position, numbers.Integral) and 0 <= int(position) < len(axis) else _ANY
+
+
+def _labels(frame: Any, access: Access, parts: Key) -> Key:
+    if not all(axis.nlevels == 1 and axis.dtype.kind != "M" for axis in frame.axes):
+        return (_ANY,)
+    positions = {LABELS_AT: 2, ROW_AT: 1}.get(access.family, 0)
+    parts = (*map(_label_at, frame.axes, parts[:positions]), *parts[positions:])
+    key = tuple(part if isinstance(part, str | numbers.Number) else _ANY for part in parts)
+    if access.writes and access.family != "plain" and frame.ndim == 2:
+        if key[0] is not _ANY and key[0] not in frame.index:  # a new row may change the type of every column
+            return (_ANY,)
+        if key[1:] and key[1] is not _ANY and key[1] not in frame.columns:  # a new column changes every row
+            return _ANY, key[1]
+    return key
+
+
+def _normal(container: Any, access: Access, key: Any) -> Key:
     """Keys that may name the same slot are equal, or `_ANY`, in each part that both have."""
     if isinstance(container, dict | set):
         return (key,)
     parts = key if type(key) is tuple and is_bulk(container) else (key,)
     if not parts or any(part is Ellipsis or part is None for part in parts):
         return (_ANY,)
-    if is_frame(container) and family != "position":
-        flat = all(axis.nlevels == 1 and axis.dtype.kind != "M" for axis in container.axes)
-        return tuple(part if flat and isinstance(part, str | numbers.Number) else _ANY for part in parts)
+    if is_frame(container) and access.family != "position":
+        return _labels(container, access, parts)
     shape = container.shape if is_bulk(container) else (len(container),)
     return tuple(
         operator.index(part) % length
@@ -108,7 +126,7 @@ class LoopFeed(Feed):
             container, normal = self._namespace[access.container], (_ANY,)
             with suppress(Exception):  # the statement itself raises it, if the iteration gets there
                 key = evaluate()
-                hash(found := _normal(container, access.family, key))
+                hash(found := _normal(container, access, key))
                 normal = found  # type: ignore[assignment]
                 inside = (access.deep or not access.writes) and isinstance(container, dict | list)
                 if inside and has_identity(held := container[key]):  # two slots may hold one object

@@ -6,14 +6,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
-from parallel_magics.loops import iterable, shortcuts
+from parallel_magics.loops import calls, iterable, shortcuts
 from parallel_magics.loops.carried import Carried, Objects, Uses
 from parallel_magics.loops.effects import Effects
 from parallel_magics.loops.facts import Facts, is_immutable
 from parallel_magics.loops.slots import SlotFinder, Slots, known_lengths, replaced, slot_name
-from parallel_magics.loops.split import Setting, Splitter, Step
+from parallel_magics.loops.split import Setting, Splitter
+from parallel_magics.loops.steps import Step
 from parallel_magics.loops.usage import callee, target_names, usage, walk_scope
 from parallel_magics.options import LoopOptions
+
+FORCED = "--ordered names it"
 
 
 @dataclass
@@ -51,7 +54,7 @@ class _Planner:
         self._private = {name for name in options.job.private if name in facts.namespace} - set(self._targets)
         self._bound = self._usage.binds | set(self._targets) | self._private
         self._forced = dict.fromkeys(self._usage.binds_later, "a function in the loop assigns it")
-        self._forced |= dict.fromkeys(options.ordered, "--ordered names it")
+        self._forced |= dict.fromkeys(options.ordered, FORCED)
         self._made_in_kernel = set(options.ordered)
         self._exposed: set[str] = set()
 
@@ -144,7 +147,7 @@ class _Planner:
         )
         made = [node for step in steps for node in ast.walk(step.kernel) if isinstance(node, ast.Call)]
         plan.hides_changes = splitter.risky or not all(map(effects.is_known_call, made))
-        plan.quiet = not plan.hides_changes and not any(callee(call) in ("print", "write") for call in made)
+        plan.quiet = not plan.hides_changes and not any(callee(call) in calls.SHOWS for call in made)
         _mark_settled(plan.body, effects, changes_later=False)
         plan.careful = not all(step.settled for step in steps) or bool(self._private)
         return plan, splitter
@@ -181,19 +184,15 @@ class _Planner:
             self._made_in_kernel.add(name)
 
     def _figures(self) -> set[str]:
-        return self._assigned_from(lambda value: isinstance(value, ast.Call) and callee(value) in _FIGURE_MAKERS)
+        return self._assigned_from(lambda value: isinstance(value, ast.Call) and callee(value) in calls.GIVES_FIGURE)
 
     def _assigned_from(self, matches: Callable[[ast.expr], bool]) -> set[str]:
         assignments = (node for node in walk_scope(*self._loop.body) if isinstance(node, ast.Assign))
         return {name for node in assignments if matches(node.value) for name in usage(node).binds}
 
 
-_FIGURE_MAKERS = ("figure", "subplots", "subplot_mosaic", "subplot", "gca", "gcf", "add_subplot")
-
-
 def _makes_stream(value: ast.expr) -> bool:
-    makers = ("open", "connect", "cursor", "writer", "DictWriter", "iter", "map", "filter", "zip")
-    return isinstance(value, ast.GeneratorExp) or (isinstance(value, ast.Call) and callee(value) in makers)
+    return isinstance(value, ast.GeneratorExp) or (isinstance(value, ast.Call) and callee(value) in calls.MAKES_STREAM)
 
 
 def _random_modules(statements: list[ast.stmt], seeding: bool) -> set[str]:

@@ -3,7 +3,7 @@
 import functools
 import operator
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -19,7 +19,8 @@ from parallel_magics.errors import (
 )
 from parallel_magics.loops import finals, programs
 from parallel_magics.loops.guards import Guards
-from parallel_magics.loops.plan import Plan
+from parallel_magics.loops.plan import FORCED, Plan
+from parallel_magics.loops.steps import Reason
 from parallel_magics.loops.task import LoopTask, unwrap
 from parallel_magics.pool import interrupts
 from parallel_magics.pool.batches import Batch
@@ -51,7 +52,7 @@ class Playback:
         self._stride = 1
         self._started = time.perf_counter()
         self._busy = 0.0
-        self._step_seconds: Counter[int] = Counter()
+        self._step_seconds: defaultdict[int, float] = defaultdict(float)
         self._warned = False
 
     def play(self, piece: Piece, between: Callable[[], object]) -> None:
@@ -155,10 +156,12 @@ class Playback:
         job, index, length = self._job, self.position, len(record)
         item, returned = batch.items[index - batch.start], list[Any]()
         watch = Watch(skip=job.shared.known).add([item]) if watched else None
-        timing = [0, 0.0]
+        last, began = 0, 0.0
 
         def next_step() -> int:
-            self._step_seconds[int(timing[0])] += time.perf_counter() - timing[1] if timing[0] else 0  # type: ignore[assignment]
+            nonlocal last, began
+            if last:
+                self._step_seconds[last] += time.perf_counter() - began
             while True:
                 if index in job.replay.pending:
                     job.replay.show_item(index, length - len(record))
@@ -168,8 +171,8 @@ class Playback:
                     record.extendleft(reversed(values[1:]))
                     step = values[0]
                     break
-            timing[:] = step, time.perf_counter()
-            return int(step)
+            last, began = int(step), time.perf_counter()
+            return last
 
         try:
             self.broke = bool(self._function((item,), next_step, record.popleft, *self._helpers))
@@ -202,18 +205,23 @@ class Playback:
         elapsed = time.perf_counter() - self._started
         if self._warned or elapsed < _SERIAL_AFTER or self._busy < elapsed / 2:
             return
-        timed = [number for number, _ in self._step_seconds.most_common() if 0 < number <= len(self._plan.steps)]
-        if timed and sum(self._step_seconds.values()) > 0:
-            self._warned, step = True, self._plan.steps[timed[0] - 1]
-            name = step.reason.variable
-            scratch = (
-                f"If `{name}` is only scratch, use --private {name}. "
-                if name.isidentifier() and name[:4] != "_pm_"
-                else ""
-            )
+        steps = dict(enumerate(self._plan.steps, 1))
+        if timed := steps.keys() & self._step_seconds.keys():
+            self._warned, step = True, steps[max(timed, key=self._step_seconds.__getitem__)]
             message = (
                 f"{self._busy / elapsed:.0%} of this loop's time goes to the kernel, most of it to line {step.lineno}, "
-                f"which must run in order ({step.reason}).\n{scratch}"
-                "If the slow work does not need it, give that work a line of its own. For an inner loop, use pm.map."
+                f"which must run in order ({step.reason}).\n{_cures(step.reason)}For an inner loop, use pm.map."
             )
             warn(SerialLoopWarning(message), (self._filename, step.lineno))
+
+
+def _cures(reason: Reason) -> str:
+    name = reason.variable
+    if not name.isidentifier() or name.startswith("_pm_"):
+        return "Give the slow work a line of its own. "
+    if reason.why.startswith(FORCED):
+        return f"Have the slow code return what it makes, and put that into `{name}` in the loop. "
+    return (
+        f"If the slow work can do without `{name}`, give it a line of its own, and copy what it needs of `{name}` "
+        f"before the loop. If `{name}` is only scratch, --private {name} throws the loop's changes to it away. "
+    )

@@ -11,7 +11,7 @@ from typing import Any
 
 from parallel_magics.loops.holes import hole_name
 from parallel_magics.loops.plan import Plan
-from parallel_magics.loops.split import Step
+from parallel_magics.loops.steps import Step
 from parallel_magics.loops.usage import jumps
 
 WORKER_PARAMETERS = (

@@ -7,13 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from parallel_magics.errors import ParallelError
-from parallel_magics.loops.usage import DEFINITIONS, callee
-
-# Entering these again does what entering them did.
-_MODES = {
-    *("no_grad", "inference_mode", "enable_grad", "set_grad_enabled", "autocast", "errstate", "printoptions"),
-    *("localcontext", "option_context", "rc_context", "config_context", "suppress", "nullcontext", "threadpool_limits"),
-}
+from parallel_magics.loops.calls import REPEATABLE
+from parallel_magics.loops.usage import DEFINITIONS, callee, placed
 
 
 def blocks(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
@@ -68,7 +63,7 @@ def _within(
 def _entered_again(item: ast.withitem, namespace: dict[str, Any]) -> list[ast.withitem]:
     """The exception has ended the `with`. To evaluate it anew might empty a file, or hide a rollback."""
     expression, name = item.context_expr, getattr(item.optional_vars, "id", "")
-    if isinstance(expression, ast.Call) and callee(expression) in _MODES:
+    if isinstance(expression, ast.Call) and callee(expression) in REPEATABLE:
         return [item]
     file = namespace.get(name)
     if type(file) in (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter) and hasattr(file, "mode"):
@@ -78,9 +73,7 @@ def _entered_again(item: ast.withitem, namespace: dict[str, Any]) -> list[ast.wi
             parts = [ast.Name(name, ast.Load())]
             source = f"__import__({__name__!r}, fromlist=['_']).appending"
             call = ast.Call(ast.parse(source, mode="eval").body, [*parts, _newline(expression)], [])
-            for node in ast.walk(call):
-                ast.copy_location(node, expression)
-            return [ast.withitem(call)]
+            return [ast.withitem(placed(call, expression))]
     raise ParallelError(
         f"The loop ran under `with {ast.unparse(expression)}` on line {expression.lineno}, which has ended and cannot "
         "safely be entered again. pm.last_job().results has the iterations that were applied."

@@ -3,7 +3,7 @@
 import ast
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 from parallel_magics.errors import ParallelError, ParallelWarning, UnsafeLoop, warn
 from parallel_magics.loops import comprehensions
@@ -41,8 +41,7 @@ class LoopJob(Job):
         self._stopped_by: BaseException | None = None
         self._stopped_cell = False
         self._refusal: str | None = None
-        self._through = False  # every iteration has had its turn
-        self._broke = False
+        self._end: Literal["input", "break"] | None = None  # once no further iteration is due
 
     @property
     def results(self) -> dict[int, Any]:
@@ -58,7 +57,7 @@ class LoopJob(Job):
         if not (ahead := loop.feed.peek()) and loop.feed.error is None:
             for bar in bars:
                 bar.close()
-            self._through = True
+            self._end = "input"
             with self._running():
                 return self._outcome()
         if not ahead and loop.options.job.errors == "raise":
@@ -79,7 +78,7 @@ class LoopJob(Job):
         self._stopped_by = None
 
     def _is_spent(self) -> bool:
-        return self._through and not self._failures and not self._stopped_cell
+        return bool(self._end) and not self._failures and not self._stopped_cell
 
     def _resume(self) -> Any:
         if self._refusal:
@@ -90,12 +89,12 @@ class LoopJob(Job):
         try:
             return self._in_cell(self, whole_cell)
         except BaseException:
-            self._stopped_cell |= whole_cell and not self._through
+            self._stopped_cell |= whole_cell and not self._end
             raise
 
     def go_on(self) -> Any:
         loop = self._loop
-        if self._through and not self._failures:
+        if self._end and not self._failures:
             return self._outcome()
         if loop.half_applied is not None:
             message = (
@@ -103,12 +102,12 @@ class LoopJob(Job):
                 "What its earlier lines did, they do twice."
             )
             warn(ParallelWarning(message), (loop.filename, loop.syntax.lineno))
-        if self._through:
+        if self._end:
             print("The iterations that were left out run now, after the others.", file=sys.stderr)
         return self._run([])
 
     def _run(self, bars: list[Any]) -> Any:
-        loop, again, owed = self._loop, self._through, set(self._failures)
+        loop, again, owed = self._loop, bool(self._end), set(self._failures)
         known = self.results if again and self._one_each else None
         if self._container is not None:
             loop.namespace[comprehensions.RESULT] = self._container
@@ -118,23 +117,22 @@ class LoopJob(Job):
             try:
                 with self._running(), Patient():
                     run.run()
-                    self._through = True
+                    self._end = "input"
             except BaseException as error:
                 self._stopped_by = error
                 if isinstance(error, UnsafeLoop):
                     self._refusal = "This loop was refused while it ran. Mend it as the message says, and run its cell."
                 raise
             finally:
-                self._broke |= run.broke
-                self._through |= run.broke
+                self._end = "break" if run.broke else self._end
                 self._note_results(known, owed)
         finally:
             loop.namespace.pop(comprehensions.RESULT, None)
         if self._failures:
             failures.list_failures(self._label, self.failures, self._applied, is_loop=True)
-        if self._broke:
-            self._refusal = "This loop has ended by `break`." if self._failures else None
-        if self._broke or not self._failures:  # the last job need not keep the input alive
+        if self._end == "break" and self._failures:
+            self._refusal = "This loop has ended by `break`."
+        if self._end == "break" or not self._failures:  # the last job need not keep the input alive
             loop.feed, loop.reach, loop.first = LoopFeed((), iter(())), Reach(), {}
             loop.ledger, loop.waiting = Ledger(loop.feed), {}
         return self._outcome()
@@ -150,4 +148,4 @@ class LoopJob(Job):
             self._values = list(self._container)
 
     def _outcome(self) -> Any:
-        return not self._broke if self._container is None else self._container
+        return self._end != "break" if self._container is None else self._container

@@ -49,7 +49,8 @@ class Loop:
 
     @property
     def label(self) -> str:
-        return f"Loop on line {self.syntax.lineno}"
+        cell, line = failures.cell_name(self.filename), self.syntax.lineno
+        return f"Loop in {cell}, line {line}" if cell else f"Loop on line {line}"
 
 
 class _OutOfTime(Exception):
@@ -124,8 +125,7 @@ class LoopRun:
             loop.waiting = {}
             loop.feed.forget_plan()
 
-    def run(self) -> bool:
-        """Returns False if the loop ended by `break`."""
+    def run(self) -> None:
         job, playback, ledger = self._job, self._playback, self._loop.ledger
         scratch = {name: self._namespace[name] for name in self._plan.private}
         try:
@@ -149,7 +149,6 @@ class LoopRun:
                 failures.advise_resume(error, ledger.done, job.feed.total, True, job.progress.lasted)
             raise
         self._guards.check_shared(force=True)
-        return not playback.broke
 
     def _finish(self, scratch: dict[str, Any], failing_line: int | None) -> None:
         job, ledger = self._job, self._loop.ledger

@@ -4,6 +4,7 @@ import ast
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection
 
+from parallel_magics.loops.calls import SHOWS
 from parallel_magics.loops.effects import Effects, Write
 from parallel_magics.loops.facts import is_bulk, is_frame
 from parallel_magics.loops.usage import COMPREHENSIONS, callee
@@ -33,7 +34,7 @@ def runs_at_least_once(loop: ast.For | ast.While, effects: Effects, carried: Col
 def is_inert(statement: ast.stmt, effects: Effects) -> bool:
     """True if no context manager around it could matter: it prints nothing, and makes only calls that we know."""
     made = (node for node in ast.walk(statement) if isinstance(node, ast.Call))
-    return all(effects.is_known_call(call) and callee(call) not in ("print", "write") for call in made)
+    return all(effects.is_known_call(call) and callee(call) not in SHOWS for call in made)
 
 
 def keys_if_infallible(statement: ast.stmt, effects: Effects, in_worker: Collection[str]) -> list[ast.expr] | None:

@@ -11,9 +11,10 @@ from parallel_magics.loops.calls import CHANGES_ARGUMENT, CHANGES_KEYWORD
 from parallel_magics.loops.carried import Carried
 from parallel_magics.loops.effects import Effects
 from parallel_magics.loops.facts import Facts, is_bulk, is_frame, is_immutable
-from parallel_magics.loops.usage import COMPREHENSIONS, DEFINITIONS, callee, target_names, usage, walk_scope
+from parallel_magics.loops.usage import COMPREHENSIONS, DEFINITIONS, callee, placed, target_names, usage, walk_scope
 
 _FAMILIES = {"loc": "label", "at": "label", "iloc": "position", "iat": "position"}
+LABELS_AT, ROW_AT = "the labels at these positions", "the row at this position, and a column's label"
 _KEY_SYNTAX = (
     *(ast.Constant, ast.Tuple, ast.Slice, ast.BinOp, ast.UnaryOp, ast.JoinedStr, ast.FormattedValue),
     *(ast.Attribute, ast.Subscript, ast.operator, ast.unaryop, ast.expr_context),
@@ -60,10 +61,7 @@ def replaced(body: list[ast.stmt], replacements: list[tuple[ast.expr, ast.expr]]
     """A copy of the body, with other expressions in place of some of its nodes."""
     copies: dict[int, Any] = {}
     module = copy.deepcopy(ast.Module(body, []), copies)
-    for old, new in replacements:
-        for part in ast.walk(new):
-            ast.copy_location(part, old)
-    module = _Replacer({id(copies[id(old)]): new for old, new in replacements}).visit(module)
+    module = _Replacer({id(copies[id(old)]): placed(new, old) for old, new in replacements}).visit(module)
     return list(ast.fix_missing_locations(module).body)
 
 
@@ -91,7 +89,7 @@ class SlotFinder:
             if name in shared or self._effects.is_bound(name):
                 continue
             if (type(value) in (dict, list, set, OrderedDict, Counter) or is_bulk(value)) and (
-                accesses := self._accesses(name)
+                accesses := self._accesses(name, by_label=False) or self._accesses(name, by_label=True)
             ):
                 writes = [access for access in accesses if access.writes]
                 reads = [a for a in accesses if not a.writes and not any(self._may_precede(w, a) for w in writes)]
@@ -125,8 +123,11 @@ class SlotFinder:
             found.append(self._parents[found[-1]])
         return found
 
-    def _accesses(self, name: str) -> list[Access] | None:
-        """Every use of the container, if each is of a slot whose key follows from the item."""
+    def _accesses(self, name: str, by_label: bool) -> list[Access] | None:
+        """Every use of the container, if each is of a slot whose key follows from the item.
+
+        A frame may be addressed in several ways at once. With `by_label`, they are compared by their labels.
+        """
         writes = self._carried.writes[name]
         if not all(write.direct for write in writes):
             return None
@@ -137,6 +138,8 @@ class SlotFinder:
                 continue
             scopes = [each for each in self._ancestors(node) if isinstance(each, DEFINITIONS + COMPREHENSIONS)]
             family, key, whole = self._slot(node, name)
+            if by_label:
+                family, key, whole = self._by_label(self._facts.value(name), family, key, whole)
             if key is None or any(isinstance(scope, DEFINITIONS) for scope in scopes):
                 return None
             inner = {each for scope in scopes for each in target_names(scope)}
@@ -145,10 +148,13 @@ class SlotFinder:
             changes = [write for write in writes if _base_chain(write.node, whole)]
             deep = any(write.node is not whole or write.path[family != "plain" :] for write in changes)
             access = Access(name, family, formula, whole, bool(changes), deep)
-            inlined = [(key, formula)] if key in self._parents else []
+            written = [
+                part for part in ([key] if key in self._parents else getattr(key, "elts", ())) if part in self._parents
+            ]
+            inlined = [(part, self._from_item(part) or part) for part in written]
             access.value = replaced([ast.Expr(whole)], inlined)[0].value  # type: ignore[attr-defined]
             accesses.append(access)
-        return accesses if len({access.family for access in accesses}) == 1 else None
+        return accesses if by_label or len({access.family for access in accesses}) == 1 else None
 
     def _slot(self, node: ast.AST, name: str) -> tuple[str, ast.expr | None, Any]:
         """The family, key and whole expression of a use such as `d[k]`, `df.loc[k]`, `k in d` or `d.get(k)`."""
@@ -159,8 +165,8 @@ class SlotFinder:
                 isinstance(container, list) and (isinstance(key, ast.Slice) or isinstance(parent.ctx, ast.Del))
             ):
                 return "plain", key, parent
-            case ast.Attribute(_, word), ast.Subscript(value, key) if value is parent and is_frame(container):
-                if word in _FAMILIES:
+            case ast.Attribute(_, word), ast.Subscript(value, key) if value is parent and word in _FAMILIES:
+                if is_frame(container):
                     return _FAMILIES[word], key, outer
             case ast.Attribute(_, word, ast.Load()), _ if _is_column(container, word):
                 return "plain", ast.copy_location(ast.Constant(word), parent), parent
@@ -174,6 +180,27 @@ class SlotFinder:
                 ):
                     return "plain", key, outer
         return "", None, None
+
+    def _by_label(self, frame: Any, family: str, key: ast.expr | None, whole: Any) -> tuple[str, ast.expr | None, Any]:
+        """`df["x"][i]` and `df.x.iloc[i]` are cells, as `df.loc[i, "x"]` is."""
+        if not (key and is_frame(frame) and frame.ndim == 2):
+            return "", None, None
+        if family != "plain":
+            return LABELS_AT if family == "position" else family, key, whole
+        if not (isinstance(key, ast.Constant) and isinstance(key.value, str) and frame.columns.is_unique):
+            return "", None, None
+        parent = self._parents.get(whole)
+        match parent, parent and self._parents.get(parent):
+            # Without integer labels, older pandas takes an integer in brackets for a position.
+            case ast.Subscript(value, row, ast.Load()) as cell, _ if value is whole and frame.index.dtype.kind in "iu":
+                family = "label"
+            case ast.Attribute(_, word), ast.Subscript(value, row, ast.Load()) as cell if (
+                value is parent and word in _FAMILIES
+            ):
+                family = ROW_AT if _FAMILIES[word] == "position" else "label"
+            case _:
+                return "", None, None
+        return family, ast.copy_location(ast.Tuple([row, key], ast.Load()), cell), cell
 
     def _may_precede(self, write: Access, read: Access) -> bool:
         """Whether the same iteration may write the slot before this read of it."""

@@ -12,40 +12,10 @@ from typing import Any, NamedTuple
 
 from parallel_magics.loops import calls, shortcuts
 from parallel_magics.loops.carried import Uses
-from parallel_magics.loops.comprehensions import RESULT
 from parallel_magics.loops.effects import Effects
 from parallel_magics.loops.holes import Cutter
-from parallel_magics.loops.usage import CURRENT_AXES, callee, jumps, sure_if_true, usage, walk_scope
-
-
-class Reason(NamedTuple):
-    variable: str
-    why: str
-
-    def __str__(self) -> str:
-        if self.variable == RESULT:
-            return "the result is built in order"
-        if self.variable == CURRENT_AXES:
-            return self.why
-        name = "the item" if self.variable.startswith("_pm_") else f"`{self.variable}`"
-        return f"{name}: {self.why}" if self.variable else self.why
-
-
-class Step(ast.stmt):
-    """An ordered statement. In the worker's code it stands where the worker records it."""
-
-    _fields = ()
-    original: ast.stmt
-    kernel: ast.stmt  # with names in place of the holes
-    holes: list[ast.expr]
-    exports: list[str]  # the iteration's variables that the kernel needs
-    assigned: set[str]  # those of the exports that are sure to have a value in the worker
-    binds: set[str]
-    reason: Reason
-    prelude: list[ast.stmt] | None = None  # the start of a `try`: the kernel raises again what this raises
-    hashed: list[ast.expr] | None = None  # set if the step cannot fail once the worker has hashed these
-    leaves = False  # it may skip the statements after it
-    settled = False  # no later code of the worker can change an object
+from parallel_magics.loops.steps import Reason, Step
+from parallel_magics.loops.usage import callee, jumps, placed, sure_if_true, usage, walk_scope
 
 
 @dataclass
@@ -86,6 +56,13 @@ class Setting:
     from_worker: set[str]  # variables that may hold an object which came from the worker
 
 
+class _Mark(NamedTuple):
+    """How far the splitter's two lists had grown."""
+
+    steps: int
+    taken: int
+
+
 _EARLIER = "it may hold a value from an earlier iteration"
 
 
@@ -101,6 +78,18 @@ class Splitter:
         start = setting.targets | setting.private
         self.body = self._block(body, Flow({name: Reason(name, _EARLIER) for name in setting.bound - start}, start))
 
+    def _mark(self) -> _Mark:
+        return _Mark(len(self.steps), len(self._taken))
+
+    def _held_since(self, mark: _Mark) -> dict[str, Reason]:
+        return dict(self._taken[mark.taken :])
+
+    def _leaving_since(self, mark: _Mark) -> Reason | None:
+        return next((step.reason for step in self.steps[mark.steps :] if step.leaves), None)
+
+    def _fallible_since(self, mark: _Mark) -> Reason | None:
+        return next((step.reason for step in self.steps[mark.steps :] if step.hashed is None), None)
+
     def _block(self, statements: list[ast.stmt], flow: Flow) -> list[ast.stmt]:
         return [self._statement(statement, flow) for statement in statements]
 
@@ -108,11 +97,11 @@ class Splitter:
         if flow.skipped:
             return self._order(node, flow, flow.skipped, cut=False)
         handler = _HANDLERS.get(type(node), Splitter._simple)
-        before, marks = flow.copy(), (len(self.steps), len(self._taken))
+        before, mark = flow.copy(), self._mark()
         outcome = handler(self, node, flow)
         if not isinstance(outcome, Reason):
             return outcome
-        del self.steps[marks[0] :], self._taken[marks[1] :]
+        del self.steps[mark.steps :], self._taken[mark.taken :]
         flow.become([before])
         return self._ordered_try(node, flow, outcome) if isinstance(node, ast.Try) else self._order(node, flow, outcome)
 
@@ -183,9 +172,9 @@ class Splitter:
                 return reason
             self._run_in_worker(flow, node.iter)
         header = node.target if isinstance(node, ast.For) else node.test
-        marks, split = (len(self.steps), len(self._taken)), copy.copy(node)
+        mark, split = self._mark(), copy.copy(node)
         while True:  # until what one pass hands to the kernel is known at the start of the next
-            del self.steps[marks[0] :]
+            del self.steps[mark.steps :]
             if reason := self._obstacle(flow, header):
                 return reason
             inner = flow.copy()
@@ -193,9 +182,9 @@ class Splitter:
             self._exits.append([])
             split.body = self._block(node.body, inner)
             exits = self._exits.pop()
-            if leaving := [step for step in self.steps[marks[0] :] if step.leaves]:
-                return leaving[0].reason
-            taken = {name: reason for name, reason in self._taken[marks[1] :] if name not in flow.held}
+            if reason := self._leaving_since(mark):
+                return reason
+            taken = {name: reason for name, reason in self._taken[mark.taken :] if name not in flow.held}
             flow.assigned -= usage(node).deletes
             if not taken:
                 break
@@ -216,7 +205,7 @@ class Splitter:
         if reason := self._obstacle(flow, *node.items):
             return reason
         self._run_in_worker(flow, *node.items)
-        before, marks = flow.copy(), (len(self.steps), len(self._taken))
+        before, mark = flow.copy(), self._mark()
         kinds = [callee(item.context_expr) if isinstance(item.context_expr, ast.Call) else "" for item in node.items]
         modes = [
             ast.withitem(item.context_expr, None)
@@ -227,24 +216,24 @@ class Splitter:
         split = ast.copy_location(ast.With(node.items, self._block(node.body, flow)), node)
         self._modes = outer
         harmless = len(modes) + kinds.count("open") == len(kinds)
-        for step in self.steps[marks[0] :]:  # it will run when the worker has left the block
+        for step in self.steps[mark.steps :]:  # it will run when the worker has left the block
             needs_manager = not usage(*node.items).binds.isdisjoint(step.exports)
             fails = "suppress" in kinds and step.hashed is None
             if needs_manager or fails or not (harmless or shortcuts.is_inert(step.kernel, self.setting.effects)):
                 return step.reason
         if "suppress" in kinds:
-            before.held |= dict(self._taken[marks[1] :])
+            before.held |= self._held_since(mark)
             flow.become([before, flow])
         return split
 
     def _try(self, node: ast.Try | ast.TryStar, flow: Flow) -> ast.stmt | Reason:
-        before, marks, split = flow.copy(), (len(self.steps), len(self._taken)), copy.copy(node)
+        before, mark, split = flow.copy(), self._mark(), copy.copy(node)
         if reason := self._obstacle(flow, *(handler.type for handler in node.handlers)):
             return reason
         split.body = self._block(node.body, flow)
-        if fallible := [step for step in self.steps[marks[0] :] if step.hashed is None]:
-            return fallible[0].reason
-        before.held |= dict(self._taken[marks[1] :])
+        if reason := self._fallible_since(mark):
+            return reason
+        before.held |= self._held_since(mark)
         before.assigned -= usage(node).deletes
         split.orelse, split.handlers, flows = self._block(node.orelse, flow), [], [flow]
         for handler in node.handlers:
@@ -257,25 +246,25 @@ class Splitter:
             self._run_in_worker(inner, ast.Name(handler.name, ast.Del()) if handler.name else None)
         flow.become(flows)
         if node.finalbody:
-            if fallible := [step for step in self.steps[marks[0] :] if step.hashed is None]:
-                return fallible[0].reason
-            before.held |= dict(self._taken[marks[1] :])  # it also runs after an exception at any point
-            marks = len(self.steps), len(self._taken)
+            if reason := self._fallible_since(mark):
+                return reason
+            before.held |= self._held_since(mark)  # it also runs after an exception at any point
+            mark = self._mark()
             split.finalbody = self._block(node.finalbody, before)
-            if leaving := [step for step in self.steps[marks[0] :] if step.leaves]:
-                return leaving[0].reason
+            if reason := self._leaving_since(mark):
+                return reason
             self._assign(flow, before.assigned - before.held.keys() - flow.assigned)
-            flow.held |= dict(self._taken[marks[1] :])
+            flow.held |= self._held_since(mark)
         return split
 
     def _ordered_try(self, node: ast.Try, flow: Flow, reason: Reason) -> ast.stmt:
         """The kernel runs the `try`, since its own statements may raise; the worker runs the start of it."""
-        inner, prelude, marks = flow.copy(), list[ast.stmt](), (len(self.steps), len(self._taken))
+        inner, prelude, mark = flow.copy(), list[ast.stmt](), self._mark()
         for statement in node.body:
             trial = inner.copy()
             split = self._statement(statement, trial)
-            if len(self.steps) > marks[0] or (node.finalbody and any(jumps([statement]))):
-                del self.steps[marks[0] :]
+            if len(self.steps) > mark.steps or (node.finalbody and any(jumps([statement]))):
+                del self.steps[mark.steps :]
                 break
             prelude.append(split)
             inner = trial
@@ -283,11 +272,9 @@ class Splitter:
         cutter.may_raise = True
         kernel = copy.deepcopy(node)
         first = [cutter.statement(rest[0], self._keeps_call(rest[0]))] if rest else []
-        resume = ast.parse("_pm_unwrap(_pm_prelude)").body
-        for part in ast.walk(resume[0]):
-            ast.copy_location(part, node)
-        kernel.body = [*resume, *first, *kernel.body[len(prelude) + 1 :]]
-        flow.held |= dict(self._taken[marks[1] :])
+        resume = placed(ast.parse("_pm_unwrap(_pm_prelude)").body[0], node)
+        kernel.body = [resume, *first, *kernel.body[len(prelude) + 1 :]]
+        flow.held |= self._held_since(mark)
         flow.assigned -= usage(*node.body).deletes
         step = self._record(node, kernel, cutter.holes, flow, reason)
         step.prelude = prelude

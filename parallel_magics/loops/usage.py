@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from parallel_magics.transfer.names import EVALUATORS, names_in, words_of_code
 
@@ -45,6 +46,13 @@ def _is_pandas_plot(call: ast.Call) -> bool:
     if not isinstance(call.func, ast.Attribute) or words.isdisjoint(("plot", "hist", "boxplot")):
         return False
     return all(isinstance(each, ast.Constant) for each in call.args) and all(k.arg != "ax" for k in call.keywords)
+
+
+def placed(node: Any, at: ast.AST) -> Any:
+    """`node`, with all its parts at the place of `at`."""
+    for part in ast.walk(node):
+        ast.copy_location(part, at)
+    return node
 
 
 def target_names(target: ast.AST) -> list[str]:

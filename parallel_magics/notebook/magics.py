@@ -22,7 +22,8 @@ from IPython.utils.text import DollarFormatter
 from parallel_magics.errors import hide_our_frames
 from parallel_magics.loops import cell
 from parallel_magics.loops.explain import explain
-from parallel_magics.loops.usage import usage
+from parallel_magics.loops.sites import find_sites, refuse
+from parallel_magics.loops.usage import DEFINITIONS, callee, usage
 from parallel_magics.notebook import arguments, loaders, monitor, workers
 from parallel_magics.options import LoopOptions
 from parallel_magics.pool import default
@@ -73,19 +74,17 @@ class ParallelMagics(Magics):
         linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
         tree = ast.parse(source, filename)
         if body is None and not (
-            len(tree.body) == 1 and isinstance(tree.body[0], ast.Expr) and any(cell.find_sites(tree.body))
+            len(tree.body) == 1 and isinstance(tree.body[0], ast.Expr) and any(find_sites(tree.body))
         ):
-            raise UsageError("%parallel takes one list, set or dict comprehension: %parallel [f(x) for x in items]")
+            raise UsageError(
+                "%parallel takes one list, set or dict comprehension: %parallel [f(x) for x in items]\n"
+                "For a `for` loop, put %%parallel, with two signs, on the first line of its cell."
+            )
         namespace = shell.user_global_ns
         borrowed = _borrow_locals(tree, variables) if body is None and variables is not namespace else {}
-        sites = list(cell.find_sites(tree.body))
+        sites = list(find_sites(tree.body))
         if not sites:
-            raise UsageError(
-                "%%parallel found no `for` loop or comprehension to run. "
-                "It looks at the top of the cell, and under `with`, `if` and `try`.\n"
-                "A comprehension must be a statement's whole value, as in `rows = [...]`. "
-                "Another cell magic, such as %%time, goes above %%parallel."
-            )
+            raise UsageError(f"%%parallel found no `for` loop or comprehension to run.\n{_why_no_loop(tree)}")
         _check_names(magic, tree, namespace, options)
         if options.job.pool is not None or options.job.gpus is not None:
             try:
@@ -96,7 +95,7 @@ class ParallelMagics(Magics):
             return cell.run_cell(tree, sites, filename, namespace, options, borrowed)
         namespace.update(borrowed)
         try:
-            cell.refuse(tree, sites, namespace, options)
+            refuse(tree, sites, namespace, options)
             print(explain(shown.splitlines(), tree, sites, namespace, options))
             return None
         finally:
@@ -146,6 +145,21 @@ class ParallelMagics(Magics):
         if not hasattr(self.shell, "kernel"):
             raise UsageError("%monitor needs a notebook. In a terminal, use %workers or pm.snapshot().")
         monitor.show(self.shell)
+
+
+def _why_no_loop(tree: ast.Module) -> str:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.While):
+            return "Each pass of a `while` loop may depend on the last. Write `for item in items:` instead."
+        if isinstance(node, DEFINITIONS) and any(isinstance(each, ast.For) for each in ast.walk(node)):
+            return "A loop inside a function runs where it is called. There, write `results = pm.map(f, items)`."
+        if isinstance(node, ast.Call) and callee(node) in ("apply", "map"):
+            return "In place of `column.apply(f)` or `map(f, items)`, write `pm.map(f, items)`, which gives a list."
+    return (
+        "It looks at the top of the cell, and under `with`, `if` and `try`. "
+        "A comprehension must be a statement's whole value, as in `rows = [...]`. "
+        "Another cell magic, such as %%time, goes above %%parallel."
+    )
 
 
 def _cell_number(shell: Any) -> int:

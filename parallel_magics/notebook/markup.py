@@ -44,7 +44,8 @@ def _table(heads: list[str], rows: Iterable[list[str]], words: int) -> str:
 
 def _job(job: Row) -> list[str]:
     count = f"{job['done']:,}" + (f" of {job['total']:,}" if job["total"] is not None else "")
-    bar = f'<progress value="{job["done"] + job["failed"]}" max="{job["total"]}"></progress> ' if job["total"] else ""
+    running = job["total"] and job["state"] == "running"
+    bar = f'<progress value="{job["done"] + job["failed"]}" max="{job["total"]}"></progress> ' if running else ""
     return [
         _text(job["label"]),
         _state(job["state"]),

@@ -1,5 +1,6 @@
 """Successive items of a job, as they were packed."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +28,7 @@ class Batch:
     segment: Segment = field(default_factory=Segment)
     objects: list[Any] = field(default_factory=list)  # the originals that workers may refer to
     size: int = 0
+    seconds: float = 0.0  # that packing it took
     settled: int = 0  # how many of its items the job is done with
     alone: dict[int, tuple[Parcel, int]] = field(default_factory=dict)  # by position, with their first object
     watches: dict[int, Watch] = field(default_factory=dict)  # over an iterator's items, as they were when taken
@@ -49,8 +51,9 @@ class Batch:
         return quick or self.shared.pack_items([item], {"item": item})
 
     def add_alone(self, position: int) -> None:
-        first = len(self.objects)
+        first, started = len(self.objects), time.perf_counter()
         self.add(self._pack(position))
+        self.seconds += time.perf_counter() - started
         self.alone[position] = self.parcels[-1], first
 
     def cargo(self) -> Cargo:

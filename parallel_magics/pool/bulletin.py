@@ -50,6 +50,8 @@ class Notice:
         resting, failed = pending == 0, len(ledger.failures) + ledger.forgotten_failures
         unread = sum(entry.report.done for entry in list(self.account.inbox) if isinstance(entry, Arrival))
         self._rested = (self._rested or time.perf_counter()) if resting else None
+        feed = ledger.feed  # a frame's length is that of its rows, and it yields its columns
+        total = feed.taken if feed.total is not None and feed.ended and not feed.error else feed.total
         failures = list(itertools.islice(ledger.failures.values(), _MOST_FAILURES))
         return {
             "id": self.account.id,
@@ -58,7 +60,7 @@ class Notice:
             "pool": self.engine.number,
             "done": ledger.done + unread,
             "failed": failed,
-            "total": ledger.feed.total if pending is None else ledger.done + failed + pending,
+            "total": total if pending is None else ledger.done + failed + pending,
             "failures": [
                 {"index": each.index, "item": glance(each.item), "error": cut(headline(each.error))}
                 for each in failures

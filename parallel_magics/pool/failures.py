@@ -130,9 +130,9 @@ def lost_change(change: Change, in_loop: bool) -> LostChangeWarning:
     if not name.isidentifier():
         cure = "Return the values instead."
     elif in_loop:
-        cure = f"Use --ordered {name} to make the change in the kernel, or --private {name} if it is scratch."
+        cure = f"Use --ordered {name} to make the change in the kernel, or --private {name} if it is not wanted."
     else:
-        cure = f"Return the values instead, or pass private={name!r} if it is scratch."
+        cure = f"Return the values instead, or pass private={name!r} if the change is not wanted."
     return LostChangeWarning(
         f"Workers changed `{name}`, and the notebook's copy did not change. "
         f"Results that depend on the change may be wrong.\n{cure}"

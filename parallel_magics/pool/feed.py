@@ -193,6 +193,11 @@ class Feed:
             self._pack_together(batch)
 
     def _pack_together(self, batch: Batch) -> None:
+        started = time.perf_counter()
+        self._pack_all(batch)
+        batch.seconds = time.perf_counter() - started
+
+    def _pack_all(self, batch: Batch) -> None:
         items, shared = batch.sent, batch.shared
         if type(items) is range or all_flat(items):
             batch.add(pack_flat(items))

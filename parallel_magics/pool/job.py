@@ -26,7 +26,7 @@ from parallel_magics.pool.supply import Supply
 from parallel_magics.pool.timeline import Span
 from parallel_magics.pool.triage import Triage
 from parallel_magics.telemetry.lanes import Stage
-from parallel_magics.telemetry.text import glance
+from parallel_magics.telemetry.text import duration, glance
 from parallel_magics.transfer import references
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker import resident, streams
@@ -146,7 +146,9 @@ class ActiveJob:
         if piece.batch:
             self.feed.refresh(piece.batch)
         try:
+            started = time.perf_counter()
             self.ledger.open(piece)
+            self._pace.copying += time.perf_counter() - started
         except (Exception, SystemExit) as trouble:
             self._triage.on_unopened(piece, trouble)
             self._supply.top_up() if not self._triage.halted else None
@@ -309,11 +311,20 @@ class ActiveJob:
         finally:
             self.abandon(self.error)
             self._advance_generators()
-            remark = " Each item drew random numbers of its own, not the serial ones." if self._drawn else ""
-            self.progress.close(
-                ledger.done if used is None else used, self._is_complete(), remark, self._consumer.is_loop
-            )
+            done = ledger.done if used is None else used
+            self.progress.close(done, self._is_complete(), self._remark(), self._consumer.is_loop)
         self._warn()
+
+    def _remark(self) -> str:
+        remark = " Each item, or a library in it, drew random numbers of its own, not the serial ones." * bool(
+            self._drawn
+        )
+        if self._pace.is_futile:
+            remark += (
+                f" Copying the items and results took {duration(self._pace.copying)}, more than the workers saved:"
+                " pass paths or indexes, return less, or do more for each item."
+            )
+        return remark
 
     def stop_feeding(self, error: BaseException) -> None:
         """Items that have been sent finish, and then the job ends with `error`."""

@@ -12,6 +12,7 @@ MOST_AHEAD = 131_072
 MOST_BYTES_AHEAD = 256 << 20
 MOST_BATCHES_WITH_FILES = 128  # each holds a descriptor
 _BLOCK_BYTES = 32 << 20
+_FUTILE_SECONDS = 1.0
 _HANDFUL = 8
 _QUICK_SECONDS = 0.0002
 
@@ -22,8 +23,10 @@ _were_quick: WeakSet[Any] = WeakSet()  # in their last job; if they are slow now
 class Pace:
     workers: int
     window: int | None  # a limit of the user's or the loop's own
-    code: object = None  # what the items run
-    chunk_cost: float = 0.0004  # what the kernel spends on each chunk, for one worker after another
+    code: object  # what the items run
+    chunk_cost: float  # what the kernel spends on each chunk, for one worker after another
+    copying: float = 0.0  # the kernel's seconds of packing items and opening results, in all
+    _working: float = 0.0  # the workers' seconds on items, in all
     _seconds: float | None = None  # for each item, lately
     _bytes: float = 0.0
     _largest: float = 1.0
@@ -31,7 +34,7 @@ class Pace:
 
     def note_time(self, items: int, seconds: float) -> float:
         """Returns the usual time of an item."""
-        cost = seconds / items
+        cost, self._working = seconds / items, self._working + seconds
         if self._seconds is None and self.code is not None:
             _were_quick.discard(self.code) if cost > _QUICK_SECONDS else _were_quick.add(self.code)
         self._seconds = cost if self._seconds is None else (self._seconds + cost) / 2
@@ -40,6 +43,11 @@ class Pace:
     def note_size(self, items: int, size: int) -> None:
         self._bytes = max(size / items, self._bytes / 2)
         self._largest = max(size / items, self._largest)
+
+    @property
+    def is_futile(self) -> bool:
+        """True if the items took so little time that one process would have done as well."""
+        return self.copying > max(_FUTILE_SECONDS, self._working * (1 - 1 / self.workers))
 
     @property
     def largest_block(self) -> int | None:

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from parallel_magics.pool.replay import shell
-from parallel_magics.telemetry.text import duration
+from parallel_magics.telemetry.text import duration, is_overdue
 
 DELAY = 0.5
 _INTERVAL = 0.2
@@ -14,7 +14,7 @@ _INTERVAL = 0.2
 
 def _rate(count: int, seconds: float) -> str:
     rate = count / seconds
-    return f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.1f}/s" if rate >= 1 else f"1 per {duration(1 / rate)}"
+    return f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.1f}/s" if rate >= 0.95 else f"1 per {duration(1 / rate)}"
 
 
 def counted(count: int, noun: str) -> str:
@@ -31,6 +31,7 @@ class Progress:
         self._started = time.perf_counter()
         self._next = self._started + DELAY
         self._counted = 0
+        self._moved = done, self._started  # the count, and since when it has stood
         self._shown = False
         self._handle: Any = None
 
@@ -45,7 +46,11 @@ class Progress:
         parts = [f"{done:,} of {counted(total, 'item')}" if total else counted(done, "item")]
         if new := done - self._before:
             parts.append(_rate(new, seconds))
-        parts.append(f"{duration((total - done) * seconds / new)} left" if total and new else duration(seconds))
+        self._moved = self._moved if done == self._moved[0] else (done, now)
+        left = (total - done) * seconds / new if total and new else None
+        parts.append(
+            duration(seconds) if left is None or is_overdue(left, now - self._moved[1]) else f"{duration(left)} left"
+        )
         self._show(", ".join(parts), f'<progress value="{done}" max="{total}">' if total else "<progress>", done, total)
 
     @property
@@ -61,6 +66,8 @@ class Progress:
             return
         seconds = time.perf_counter() - self._started
         count = counted(done, "item")
+        if complete and self._before:
+            count = f"{count}, the last {done - self._before:,}"
         if not complete:
             count = f"stopped after {done:,} of {counted(self._total, 'item')}" if self._total else f"{count} done"
         rate = f" ({_rate(done - self._before, seconds)})" if done > self._before else ""

@@ -71,7 +71,7 @@ class Publisher:
         )
         self._page.stacks.answer_signals(thread)
         ipython.events.register("pre_run_cell", self._on_cell)
-        ipython.events.register("post_run_cell", lambda _: self._page.activate(None) if self._page else None)
+        ipython.events.register("post_run_cell", self._after_cell)
         with self._lock:
             self._publish(board)
 
@@ -83,6 +83,14 @@ class Publisher:
                 file = shell().compile.get_code_name(info.raw_cell, info.raw_cell, 0)
                 if file not in self._cells:
                     self._add_cell(pages.board, file, "the running cell", info.raw_cell)
+
+    def _after_cell(self, _: object) -> None:
+        """The sidebar looks as soon as the kernel is idle."""
+        if pages.board and self._page:
+            self._page.activate(None)
+            if self._rung:
+                with self._lock, suppress(Exception):
+                    self._publish(pages.board)
 
     def _add_cell(self, board: Board, file: str, name: str, source: str) -> None:
         self._cells[file] = name

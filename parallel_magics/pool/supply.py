@@ -68,6 +68,7 @@ class Supply:
 
     def _enter(self, batch: Batch) -> Chunk:
         self._ledger.add_batch(batch)
+        self._pace.copying += batch.seconds
         self._pace.note_size(len(batch.items), batch.size)
         if self._on_batch:
             self._on_batch(batch)

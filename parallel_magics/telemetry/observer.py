@@ -70,7 +70,9 @@ class Observer:
         found += findings.stragglers(jobs, rows)
         held_up = {each["worker"] for each in found if each["kind"] in ("stalled", "straggler")}
         for job in jobs:
-            if any(row["job"] == job["id"] and row["id"] in held_up for row in rows):
+            own = [row for row in rows if row["job"] == job["id"]]
+            waited = max((row["item_seconds"] or 0 for row in own), default=0)
+            if any(row["id"] in held_up for row in own) or text.is_overdue(job["seconds_left"] or 0, waited):
                 job["seconds_left"] = None
         self._extend_history(rows, loaders)
         # The kernel's own observer has watched for longer.

@@ -11,9 +11,17 @@ def cut(text: str, length: int = ITEM_LENGTH) -> str:
     return text if len(text) <= length else f"{text[: length - 1]}…"
 
 
+def _path(path: str) -> str:
+    """Its end says the most."""
+    text = repr(path)
+    return text if len(text) <= ITEM_LENGTH else f"{text[0]}…{text[2 - ITEM_LENGTH :]}"
+
+
 def glance(item: Any, depth: int = 2) -> str:
     """Like `repr`, but quick, and it runs none of the user's code: another thread may be changing the item."""
     kind = type(item)
+    if kind is str and os.sep in item[:ITEM_LENGTH] and len(item) < 5000 and " " not in item[:ITEM_LENGTH]:
+        return _path(item)
     if kind is str or kind is bytes:
         return cut(repr(item[:ITEM_LENGTH]))
     if kind in (float, bool, type(None)) or (kind is int and item.bit_length() < 300):
@@ -25,7 +33,7 @@ def glance(item: Any, depth: int = 2) -> str:
         return cut(f"({parts})" if kind is tuple else f"[{parts}]")
     library = str(kind.__module__).partition(".")[0]
     if library == "pathlib":
-        return cut(repr(os.fspath(item)))
+        return _path(os.fspath(item))
     if library in ("numpy", "torch", "pandas") and isinstance(shape := getattr(item, "shape", None), tuple):
         return cut(str(item) if library == "numpy" and not shape else f"{kind.__name__} {tuple(shape)}")
     return cut(kind.__name__)
@@ -36,6 +44,11 @@ def duration(seconds: float) -> str:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
     minutes = round(seconds) // 60
     return f"{minutes} min {round(seconds) % 60} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def is_overdue(estimate: float, waited: float) -> bool:
+    """True if a wait for one item has made nonsense of the time that was thought to be left."""
+    return waited > max(1.0, 2 * estimate)
 
 
 def size(count: float) -> str:

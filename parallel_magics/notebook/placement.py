@@ -1,0 +1,28 @@
+"""IPython sees a cell magic on a cell's first line alone, and otherwise says that there is no such magic."""
+
+import re
+from typing import Any, NoReturn
+
+from IPython.core.error import UsageError
+
+_MAGIC = re.compile(r"%%parallel(\s|$)")
+
+
+def install(shell: Any) -> None:
+    if _lift_over_comments not in shell.input_transformers_cleanup:
+        shell.input_transformers_cleanup.append(_lift_over_comments)
+    shell.register_magic_function(_misplaced, magic_name="%parallel")  # what IPython takes it for, further down
+
+
+def _lift_over_comments(lines: list[str]) -> list[str]:
+    """The code keeps its line numbers."""
+    first = next((n for n, line in enumerate(lines) if line.strip()[:1] not in ("", "#")), 0)
+    return [lines[first], *lines[:first], *lines[first + 1 :]] if first and _MAGIC.match(lines[first]) else lines
+
+
+def _misplaced(line: str) -> NoReturn:
+    """%%parallel goes on the first line of its cell."""
+    raise UsageError(
+        "%%parallel must be the first line of its cell. Move it to the top: "
+        "the statements before the loop then run as usual."
+    )
