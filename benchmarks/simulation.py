@@ -7,8 +7,9 @@ import random
 from collections import defaultdict, deque
 
 from parallel_magics.engines.cluster import CHUNK_COST
-from parallel_magics.pool import scheduler as plan
+from parallel_magics.pool import events
 from parallel_magics.pool.pace import Pace
+from parallel_magics.pool.scheduler import Scheduler
 
 
 class Cluster:
@@ -16,7 +17,7 @@ class Cluster:
 
     def __init__(self, workers, latency, item_seconds, items):
         self.workers, self.latency, self.item_seconds, self.items = workers, latency, item_seconds, items
-        self.scheduler, self.pace = plan.Scheduler(), Pace(workers, None, chunk_cost=CHUNK_COST)
+        self.scheduler, self.pace = Scheduler(), Pace(workers, None, chunk_cost=CHUNK_COST)
         self.now = self.hub_free = self.busy = 0.0
         self.taken = self.done = self.open = 0
         self.events, self.order, self.rng = [], itertools.count(), random.Random(0)
@@ -31,9 +32,9 @@ class Cluster:
 
     def handle(self, event):
         for action in self.scheduler.handle(event, self.now):
-            if isinstance(action, plan.Start):
-                self.later(0, self.handle, plan.WorkerReady(action.worker))
-            elif isinstance(action, plan.Send):
+            if isinstance(action, events.Start):
+                self.later(0, self.handle, events.WorkerReady(action.worker))
+            elif isinstance(action, events.Send):
                 self.send(self.arrive, action.place, action.chunk)
 
     def top_up(self):
@@ -41,7 +42,7 @@ class Cluster:
             start = self.taken
             self.taken = min(self.items, start + self.pace.chunk_size(self.items - start))
             self.open += 1
-            self.handle(plan.Submitted(plan.Chunk(0, start, self.taken, start, 1)))
+            self.handle(events.Submitted(events.Chunk(0, start, self.taken, start, 1)))
 
     def arrive(self, place, chunk):
         self.queues[place[0]].append((place, chunk.stop - chunk.start))
@@ -62,12 +63,12 @@ class Cluster:
     def report(self, place, count, seconds):
         self.done, self.open = self.done + count, self.open - 1
         self.pace.note_time(count, seconds)
-        self.handle(plan.Reported(place, count, ended=True))
+        self.handle(events.Reported(place, count, ended=True))
         self.top_up()
 
     def run(self):
         """The share of the job's time that workers were busy. No idle worker takes over another's items."""
-        self.handle(plan.Resized(self.workers))
+        self.handle(events.Resized(self.workers))
         self.top_up()
         while self.done < self.items:
             self.now, _, (function, *arguments) = heapq.heappop(self.events)

@@ -63,6 +63,21 @@ def test_a_crash_runs_once_and_the_client_is_left_as_it_was(kernel, cluster):
     )
 
 
+def test_a_job_keeps_its_modules_while_another_runs(kernel, cluster, tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "tardy.py").write_text("WORD = 'tardy'")
+    kernel.run("""
+        sys.path.append(os.path.abspath("lib"))
+        def work(i):
+            if i < 8: return i
+            import tardy
+            return tardy.WORD
+        stream = pm.imap(work, range(9), window=2, pool=client)
+        assert next(stream) == 0 and pm.map(abs, [-1] * 9, pool=client) == [1] * 9
+        assert list(stream)[-1] == "tardy"
+    """)
+
+
 def test_own_modules_and_variables_go_along(kernel, cluster, tmp_path):
     for name, source in {
         "helper.py": "import kit.deep\ndef scale(x):\n    return kit.deep.RATE // x",

@@ -6,7 +6,8 @@ from hypothesis import seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from parallel_magics.pool import scheduler as s
+from parallel_magics.pool import events as s
+from parallel_magics.pool.scheduler import GRACE, STEAL_AFTER, Scheduler
 from parallel_magics.telemetry.lanes import UNCLAIMED
 
 TIMEOUT = 1.0
@@ -16,7 +17,7 @@ class Simulation:
     """Workers that follow the lanes' protocol, one item at a move."""
 
     def __init__(self, workers, quota=None):
-        self.scheduler, self.now = s.Scheduler(quota), 0.0
+        self.scheduler, self.now = Scheduler(quota), 0.0
         self.queues = {}  # for each worker, its chunks with their state
         self.started, self.finished, self.lost, self.killed = Counter(), Counter(), Counter(), []
         self.cut_short = Counter()  # begun, and then stopped with no report
@@ -129,7 +130,7 @@ class AnyOrderOfFaults(RuleBasedStateMachine):
     def fault(self, worker, fault):
         getattr(self.pool, fault)(worker)
 
-    @rule(seconds=st.sampled_from([0.001, 0.01, s.GRACE, TIMEOUT]))
+    @rule(seconds=st.sampled_from([0.001, 0.01, GRACE, TIMEOUT]))
     def wait(self, seconds):
         self.pool.tick(0)
         self.pool.tick(seconds)
@@ -189,7 +190,7 @@ def test_an_idle_worker_takes_all_that_waits_behind_a_slow_item():
     pool.submit(0, 0, 50)
     pool.advance(0)
     for _ in range(100):
-        pool.tick(s.STEAL_AFTER * 1.1)
+        pool.tick(STEAL_AFTER * 1.1)
         pool.advance(1)
     assert sorted(index for _, index in pool.finished) == list(range(1, 50))
 
@@ -199,10 +200,10 @@ def test_a_worker_that_ignores_an_interrupt_is_killed_after_the_grace():
     pool.submit(0, 0, 5)
     pool.advance(0)
     pool.handle(s.Cancelled(0))
-    assert pool.scheduler.next_tick() == s.GRACE
-    pool.tick(s.GRACE * 0.9)
+    assert pool.scheduler.next_tick() == GRACE
+    pool.tick(GRACE * 0.9)
     assert pool.killed == []
-    pool.tick(s.GRACE * 0.2)
+    pool.tick(GRACE * 0.2)
     pool.die(0)
     assert pool.killed == [0] and not pool.lost and pool.scheduler.chunks_of(0) == 0
 

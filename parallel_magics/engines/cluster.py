@@ -15,7 +15,7 @@ from parallel_magics.engines import luggage, wire
 from parallel_magics.engines.links import Heard, Joined, Link, Lost, Post, Unfit, lost_scheduler
 from parallel_magics.engines.remote import RemoteWorker
 from parallel_magics.errors import ParallelError
-from parallel_magics.pool import scheduler as plan
+from parallel_magics.pool import events
 from parallel_magics.pool.accounts import Account
 from parallel_magics.pool.default import Venue
 from parallel_magics.pool.engine import Engine
@@ -97,7 +97,7 @@ class ClusterEngine(Engine):
     def size_for(self, wanted: int) -> int:
         return max(1, self.scheduler.size, sum(link.slots for link in self._links))
 
-    def open(self, account: Account, size: int, chunks: list[plan.Chunk]) -> None:
+    def open(self, account: Account, size: int, chunks: list[events.Chunk]) -> None:
         try:
             if (post := self.launcher) is None:
                 raise self.last_error or lost_scheduler()
@@ -109,7 +109,10 @@ class ClusterEngine(Engine):
         account.opening = account.opening._replace(context=packed.context)
         with self._books():
             post.required = post.required | packed.packages
-            self._sources = self._sources if packed.sources == self._sources else packed.sources
+            modules = (
+                self._sources.modules if self.accounts else {}
+            ) | packed.sources.modules  # other jobs need theirs
+            self._sources = self._sources if modules == self._sources.modules else Sources(modules)
             if chunks[0].timeout is not None:
                 self._timed.add(account.id)
                 self._tell_all(wire.Wake())
@@ -193,7 +196,7 @@ class ClusterEngine(Engine):
                 worker.note_state(news)
             case wire.Trimmed(_, lane, _, limit, running):
                 if worker.note_trim(news) and self.scheduler.holds((worker.index, lane)):
-                    self._handle(plan.Trimmed((worker.index, lane), limit, running))
+                    self._handle(events.Trimmed((worker.index, lane), limit, running))
             case wire.Expired(_, frames):
                 worker.expiry = frames
             case wire.Exited():

@@ -19,6 +19,7 @@ from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import is_library_file
 from parallel_magics.worker import streams
 
+REPEATED = "stream from its start"  # words of one warning, which a diagnosis has better figures for
 _DEPTH, _MOST_IN_A_LIST = 5, 32
 _RESEEDERS = frozenset({"seed", "manual_seed", "set_state", "setstate"})
 
@@ -125,7 +126,7 @@ class Audit:
             if self._first and _is_repeat(self._first, clues):
                 self._tell(
                     "",
-                    f"Each of the {workers} workers runs {name}'s stream from its start, so samples come "
+                    f"Each of the {workers} workers runs {name}'s {REPEATED}, so samples come "
                     f"{'twice' if workers == 2 else f'{workers} times'}, and others may be lost. In {name}.__iter__, "
                     "take one share by torch.utils.data.get_worker_info().id and .num_workers, or use num_workers=1.",
                 )

@@ -12,7 +12,7 @@ from typing import Any
 
 from parallel_magics.dropins.pool import Pool
 from parallel_magics.errors import ParallelWarning, headline, hide_our_frames
-from parallel_magics.loaders import comparison, probes, wrap
+from parallel_magics.loaders import audit, comparison, probes, wrap
 from parallel_magics.loaders.adapters import fastai_, torch_
 from parallel_magics.loaders.names import name_of
 from parallel_magics.loaders.report import NONE, OURS, STOCK, Report, Trial
@@ -44,7 +44,7 @@ def diagnose(dl: Any, *, seconds: float = 20) -> Report:
             warnings.simplefilter("ignore")  # ours come all the same
             report = _Study(adapter, loader, name_of(dl) or "dl", budget).run()
         told = [str(each.message) for each in caught if issubclass(each.category, ParallelWarning)]
-        report.problems += sorted({words for words in told if "stream from its start" not in words})
+        report.problems += sorted({words for words in told if audit.REPEATED not in words})
         return report
     except BaseException as error:
         hide_our_frames(error)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from parallel_magics import system
 from parallel_magics.errors import CannotSend, add_note, hide_our_frames
+from parallel_magics.loaders import samples
 from parallel_magics.loaders.adapters import fastai_, torch_
 from parallel_magics.loaders.audit import Clues, Witness
-from parallel_magics.loaders.plan import Seeds, Source
+from parallel_magics.loaders.plan import COLLATING, Seeds, Source
 from parallel_magics.loaders.slabs import Changes, Place, Shelf
 from parallel_magics.telemetry.gpu_memory import own_figures
 from parallel_magics.telemetry.lanes import Stage
@@ -24,7 +25,7 @@ from parallel_magics.worker.messages import Event, Opening
 from parallel_magics.worker.reports import pack_error
 from parallel_magics.worker.session import Session
 
-_MOST_INLINE = 8192  # a full socket would stop the worker while the kernel trains
+_MOST_INLINE = 8192  # a full link would stop the worker while the kernel trains
 _FIGURES_INTERVAL = 1.0
 
 _shelf = Shelf()
@@ -169,7 +170,7 @@ class _Epoch:
         self._lane.enter(Stage.RUNNING)
         self.at(f"{type(self._dataset).__name__}.__iter__")
         self._ended, self._drawn = False, 0
-        self._fetcher = torch_.make_fetcher(self._source, None if self._dataset is not self._source.dataset else self)
+        self._fetcher = samples.make_fetcher(self._source, None if self._dataset is not self._source.dataset else self)
 
     def again(self, seeds: Seeds) -> None:
         if not self._broken:
@@ -238,8 +239,8 @@ class _Epoch:
             error, cause = RuntimeError("the dataset raised StopIteration"), error
             error.__cause__ = cause
         if words.startswith("sample ") and self._keys:
-            words += torch_.place_in_whole(self._dataset, self._keys[-1])
-        elif keys and (isinstance(error, CannotSend) or words == torch_.COLLATING):
+            words += samples.place_in_whole(self._dataset, self._keys[-1])
+        elif keys and (isinstance(error, CannotSend) or words == COLLATING):
             words += f" (samples {keys})"
         add_note(error, f"Raised by {words}, in worker {self._order.seat} of {type(self._dataset).__name__}.")
         return error

@@ -3,6 +3,8 @@
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+COLLATING = "the collating of a batch"  # what a cursor may be at
+
 
 class Source(NamedTuple):
     """What a worker makes batches from."""

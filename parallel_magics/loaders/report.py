@@ -30,13 +30,9 @@ def _setting(kind: str, workers: int) -> str:
 
 
 def _time(seconds: float) -> str:
-    return (
-        f"{seconds:.1f} s"
-        if seconds >= 1
-        else f"{rate(1e3 * seconds)} ms"
-        if seconds >= 1e-3
-        else f"{1e6 * seconds:.0f} µs"
-    )
+    if seconds >= 1:
+        return f"{seconds:.1f} s"
+    return f"{rate(1e3 * seconds)} ms" if seconds >= 1e-3 else f"{1e6 * seconds:.0f} µs"
 
 
 @dataclass(repr=False)

@@ -1,6 +1,7 @@
 """The commands of `%workers`."""
 
 import functools
+from contextlib import suppress
 
 import psutil
 from IPython.core.error import UsageError
@@ -11,7 +12,9 @@ from parallel_magics.pool import default, gpus
 from parallel_magics.pool.engine import engines
 from parallel_magics.pool.failures import describe_stack
 from parallel_magics.pool.members import Member
+from parallel_magics.telemetry.gauges import Gauge
 from parallel_magics.telemetry.lanes import UNCLAIMED, Lane
+from parallel_magics.telemetry.text import size
 
 _COMMANDS = ["status", "start", "stop", "restart", "stacks"]
 _NONE = "No workers are running. They start with the next job."
@@ -31,8 +34,8 @@ def command(line: str) -> str:
 
     pool = default.pool
     if name == "restart":
-        size = None if "gpus" in given else len(pool.venue(Options()).engine.workers) or None
-        given = {"workers": size, "gpus": pool.defaults.gpus, "threads": pool.defaults.threads} | given
+        count = None if "gpus" in given else len(pool.venue(Options()).engine.workers) or None
+        given = {"workers": count, "gpus": pool.defaults.gpus, "threads": pool.defaults.threads} | given
         gpus.resolve(given["gpus"])  # a mistake must not cost the workers their state
     if name in ("stop", "restart"):
         pool.stop()
@@ -76,9 +79,9 @@ def _stack(whose: str, worker: Member, lane: Lane | None) -> str:
 
 
 def _memory(worker: Member) -> str:
-    """Pages that processes share are counted once, where the system can tell."""
-    try:
-        figures = psutil.Process(worker.pid).memory_full_info() if worker.pid and not worker.host else None
-    except psutil.Error:
-        figures = None
-    return f"{getattr(figures, 'pss', figures.rss) / 1e6:,.0f} MB" if figures else "-"
+    with suppress(psutil.Error):
+        if worker.pid and not worker.host:
+            (gauge := Gauge(worker.pid)).read()
+            gauge.read_shares()
+            return size(gauge.memory or 0)
+    return "-"

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from parallel_magics.errors import ParallelError
+from parallel_magics.pool.events import Chunk
 from parallel_magics.pool.members import Member
-from parallel_magics.pool.scheduler import Chunk
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.stacks import Frame
 from parallel_magics.transfer.pickling import Parcel

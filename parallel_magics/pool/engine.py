@@ -13,9 +13,10 @@ from weakref import WeakSet
 
 from parallel_magics import system
 from parallel_magics.errors import ParallelError
-from parallel_magics.pool import scheduler as plan
+from parallel_magics.pool import events
 from parallel_magics.pool.accounts import Account, Answer, Arrival, Loss, Setup
 from parallel_magics.pool.members import Member
+from parallel_magics.pool.scheduler import Scheduler
 from parallel_magics.pool.switchboard import Switchboard
 from parallel_magics.telemetry.lanes import Lane, Stage
 from parallel_magics.transfer.segment import Segment
@@ -45,7 +46,7 @@ class Engine(abc.ABC):
         """Idle workers exit, unless the pool is `lasting`."""
         self.gpus, self.setup, self._quota, self._lasting = gpus, setup, quota, lasting
         self.number = next(_numbers)
-        self.scheduler = plan.Scheduler(quota)
+        self.scheduler = Scheduler(quota)
         self.dead: deque[Member] = deque(maxlen=4)  # the last that an item or a stranger has killed
         self.workers: dict[int, Member] = {}
         self.accounts: dict[int, Account] = {}
@@ -81,7 +82,7 @@ class Engine(abc.ABC):
         """How many workers a job has now."""
         return wanted
 
-    def open(self, account: Account, size: int, chunks: list[plan.Chunk]) -> None:
+    def open(self, account: Account, size: int, chunks: list[events.Chunk]) -> None:
         if time.perf_counter() - self.switchboard.last_pumped > _JUST_NOW:
             self.pump(0)  # a worker may have died while idle
         with self._books():
@@ -100,27 +101,27 @@ class Engine(abc.ABC):
         self._last_used = time.perf_counter()
         if size != self.scheduler.size or len(self.workers) != size:
             self._false_starts = 0
-            self._handle(plan.Resized(size))
+            self._handle(events.Resized(size))
             self._retire()
 
-    def submit(self, chunks: list[plan.Chunk]) -> None:
+    def submit(self, chunks: list[events.Chunk]) -> None:
         with self._books():
             self._submit(chunks)
 
-    def _submit(self, chunks: list[plan.Chunk]) -> None:
+    def _submit(self, chunks: list[events.Chunk]) -> None:
         for chunk in chunks:
             if chunk.job in self.accounts:
-                self._handle(plan.Submitted(chunk))
+                self._handle(events.Submitted(chunk))
 
     def cancel(self, account: Account, first: int = 0) -> None:
         with self._books():
-            self._handle(plan.Cancelled(account.id, first))
+            self._handle(events.Cancelled(account.id, first))
 
     def abort(self, account: Account, error: ParallelError) -> None:
         """End a job from outside its own thread."""
         with self._books():
             account.inbox.append(error)
-            self._handle(plan.Cancelled(account.id))
+            self._handle(events.Cancelled(account.id))
         self.switchboard.wake()
 
     def chunks_of(self, account: Account) -> int:
@@ -144,7 +145,7 @@ class Engine(abc.ABC):
     def _close(self, account: Account) -> None:
         self._last_used = time.perf_counter()
         if self.accounts.pop(account.id, None) and self.scheduler.chunks_of(account.id):
-            self._handle(plan.Cancelled(account.id))
+            self._handle(events.Cancelled(account.id))
         for worker in self.workers.values():
             if worker.shares.pop(account.id, None) is None:
                 continue
@@ -192,7 +193,7 @@ class Engine(abc.ABC):
     def _tick(self) -> None:
         lanes = {place: self.workers[place[0]].lanes[place[1]] for place in self.scheduler.places()}
         untimed = [place for place, lane in lanes.items() if lane.stage is not Stage.RUNNING]
-        self._handle(plan.Tick({place: lane.running for place, lane in lanes.items()}, untimed))
+        self._handle(events.Tick({place: lane.running for place, lane in lanes.items()}, untimed))
 
     def _on_message(self, worker: Member, message: object, memory: memoryview | None) -> None:
         if isinstance(message, Report):
@@ -215,7 +216,7 @@ class Engine(abc.ABC):
         worker.ready = True
         if self.broken:  # the pool was closed while it started
             self._send(worker, Leave())
-        self._handle(plan.WorkerReady(worker.index))
+        self._handle(events.WorkerReady(worker.index))
 
     def _on_report(self, worker: Member, report: Report, memory: memoryview | None) -> None:
         place, account = (worker.index, report.lane), self.accounts.get(report.job)
@@ -225,21 +226,21 @@ class Engine(abc.ABC):
         if report.ended or report.done or failed:
             worker.stalled = None
         if report.unloaded is not None:
-            for lost in self._handle(plan.Abandoned(place)):
+            for lost in self._handle(events.Abandoned(place)):
                 if account:
                     chunk = replace(lost.chunk, start=lost.items.start, stop=lost.items.stop)
                     account.inbox.append(Arrival(report, memory, worker, chunk))
-            self._handle(plan.Resized(self.scheduler.size))
+            self._handle(events.Resized(self.scheduler.size))
             return
         if account:
             account.inbox.append(Arrival(report, memory, worker, self.scheduler.chunk_at(place)))
             if report.halted or (failed and not account.opening.tolerant):  # first, so that no later item goes out
                 self._cancel_after(account, report.start + report.done + failed)
-        if losses := self._handle(plan.Reported(place, report.done + failed, report.ended)):
+        if losses := self._handle(events.Reported(place, report.done + failed, report.ended)):
             self._announce([_timeout(each, worker) for each in losses])
 
     def _cancel_after(self, account: Account, first: int) -> None:
-        self._handle(plan.Cancelled(account.id, 0 if account.stop_early else first))
+        self._handle(events.Cancelled(account.id, 0 if account.stop_early else first))
 
     def _announce(self, losses: list[Loss]) -> None:
         """Tell the jobs, and then go on, with a new worker in place of a dead one."""
@@ -248,7 +249,7 @@ class Engine(abc.ABC):
                 account.inbox.append(loss)
                 if loss.stage is Stage.RUNNING and not account.opening.tolerant:
                     self._cancel_after(account, loss.items.start)
-        self._handle(plan.Resized(self.scheduler.size))
+        self._handle(events.Resized(self.scheduler.size))
 
     def _bury(self, worker: Member, cause: str) -> None:
         if self.workers.get(worker.index) is not worker:
@@ -270,7 +271,7 @@ class Engine(abc.ABC):
         death = last.stage, cause, last.frames, last.exact, last.since, worker.host
         losses = [
             _timeout(each, worker) if each.timed_out else Loss(each.chunk, each.items, worker.index, *death)
-            for each in self._handle(plan.WorkerExited(worker.index, by_lane))
+            for each in self._handle(events.WorkerExited(worker.index, by_lane))
         ]
         if number is not None or last.on_purpose or self.accounts or self._lasting or not worker.ready:
             self._announce(losses)
@@ -283,7 +284,7 @@ class Engine(abc.ABC):
 
     def _remove(self, idle: Member) -> None:
         self._drop(idle)
-        self._handle(plan.WorkerExited(idle.index, {}))
+        self._handle(events.WorkerExited(idle.index, {}))
 
     def _retire(self) -> None:
         """Stop the surplus workers, once no job may still want something of them."""
@@ -296,35 +297,35 @@ class Engine(abc.ABC):
             self._drop(worker)
         if self.launcher:
             self.launcher.stop()
-        self.launcher, self.scheduler, self.last_error = None, plan.Scheduler(self._quota), error
+        self.launcher, self.scheduler, self.last_error = None, Scheduler(self._quota), error
         for account in self.accounts.values():
             account.inbox.append(error)
         self.accounts.clear()
         self.dead.clear()
         self.switchboard.wake()
 
-    def _handle(self, event: plan.Event) -> list[plan.Lose]:
+    def _handle(self, event: events.Event) -> list[events.Lose]:
         """Carry out the scheduler's answer, but for the losses. After any, it waits for another event."""
         answers, losses = [], []  # answers are held back, since later actions were decided without them
         for action in self.scheduler.handle(event, time.perf_counter()):
             match action:
-                case plan.Send((index, lane), chunk):
+                case events.Send((index, lane), chunk):
                     self._send_chunk(self.workers[index], lane, chunk)
-                case plan.Start(index):
+                case events.Start(index):
                     if not self._start(index):
                         return []
-                case plan.Trim((index, lane) as place, limit):
+                case events.Trim((index, lane) as place, limit):
                     if (running := self.workers[index].trim(lane, limit)) is not None:
-                        answers.append(plan.Trimmed(place, limit, running))
-                case plan.Expire((index, lane)):
+                        answers.append(events.Trimmed(place, limit, running))
+                case events.Expire((index, lane)):
                     self.workers[index].note_expiry(lane)
-                case plan.Interrupt((index, lane)):
+                case events.Interrupt((index, lane)):
                     self.workers[index].interrupt(lane)
-                case plan.Kill(index):
+                case events.Kill(index):
                     self.workers[index].kill()
-                case plan.Dismiss(index):
+                case events.Dismiss(index):
                     self._send(self.workers[index], Leave())
-                case plan.Lose():
+                case events.Lose():
                     losses.append(action)
         for answer in answers:
             if answer.place[0] in self.workers:
@@ -335,7 +336,7 @@ class Engine(abc.ABC):
         sharers = [*self.accounts.values(), *([self.setup] if self.setup else ())]
         return {name for each in sharers for name in each.shared.libraries}
 
-    def _send_chunk(self, worker: Member, lane: int, chunk: plan.Chunk) -> None:
+    def _send_chunk(self, worker: Member, lane: int, chunk: events.Chunk) -> None:
         account, cargo = self.accounts[chunk.job], chunk.cargo
         sent = worker.shares.get(chunk.job)
         shares = account.shared.parcels[sent:]
@@ -348,7 +349,7 @@ class Engine(abc.ABC):
         self._send(worker, order, [account.shared.segment, cargo.segment] if shares else [cargo.segment])
 
 
-def _timeout(lost: plan.Lose, worker: Member) -> Loss:
+def _timeout(lost: events.Lose, worker: Member) -> Loss:
     return Loss(lost.chunk, lost.items, worker.index, Stage.RUNNING, None, worker.expiry)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from parallel_magics.errors import CannotSend, ParallelError, UnsafeLoop, add_note, headline
+from parallel_magics.errors import CannotSend, ParallelError, UnsafeLoop, headline
 from parallel_magics.pool import sources
 from parallel_magics.pool.batches import Batch
 from parallel_magics.transfer.changes import Watch
@@ -24,7 +24,6 @@ _HEAVY = 16 << 10  # what successive batches both hold is shared, once it is thi
 _BLOCKS = 1024  # seeding takes as long as a hundred tiny items, so a long input has only so many blocks
 _LARGEST_BLOCK = 256
 _HEAD = 64  # a stream's first items are blocks of their own, since their results may turn out to be large
-MOST_ERRORS_IN_A_ROW = 100  # an input such as a closed file raises for ever
 
 
 class Feed:
@@ -48,8 +47,7 @@ class Feed:
         self._raised: BaseException | None = None  # by the input, after the items ahead
         self._unsendable: ParallelError | None = None  # about the first item ahead
         self._dry = self._abandoned = False
-        self.missing: set[int] = set()  # the places of the input's own errors
-        self._errors = range(0)  # the input's latest run of them
+        self.passed = sources.InputErrors()
         self._streams_atoms = True
         self._previous: dict[int, Any] | None = None
 
@@ -75,13 +73,7 @@ class Feed:
         if self._unsendable:
             self._ahead.popleft()
         elif self._raised:
-            self.missing.add(self.taken)
-            self._errors = range(self._errors.start if self._errors.stop == self.taken else self.taken, self.taken + 1)
-            if len(self._errors) == MOST_ERRORS_IN_A_ROW or not sources.survives_errors(self._iterator):
-                add_note(self._raised, "The input raised this, and was read no further.")
-                self._dry = True
-            else:
-                add_note(self._raised, "The input raised this.")
+            self._dry |= not self.passed.add(self._raised, self.taken, self._iterator)
             self._raised = None
         self._unsendable, self.ended = None, False
         self._advance(self.taken + 1)

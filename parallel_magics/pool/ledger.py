@@ -133,7 +133,7 @@ class Ledger:
             if index not in settled
         }
         if again:
-            passed = {index: each.item for index, each in self.failures.items() if index not in self.feed.missing}
+            passed = {index: each.item for index, each in self.failures.items() if index not in self.feed.passed.places}
             passed = {index: item for index, item in passed.items() if index < self.feed.taken and index not in owed}
             self.consumed -= len(passed.keys() - self.pieces.keys())
             for index in passed.keys() & self.pieces.keys():

@@ -5,146 +5,38 @@ Every item of a submitted chunk is at all times in exactly one place: the queue,
 """
 
 from collections import deque
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from parallel_magics.pool.events import (
+    Abandoned,
+    Action,
+    Cancelled,
+    Chunk,
+    Dismiss,
+    Event,
+    Expire,
+    Interrupt,
+    Kill,
+    Lose,
+    Place,
+    Reported,
+    Resized,
+    Send,
+    Start,
+    Submitted,
+    Tick,
+    Trim,
+    Trimmed,
+    WorkerExited,
+    WorkerReady,
+)
 from parallel_magics.telemetry.lanes import LANES, UNCLAIMED
 
 STEAL_AFTER = 0.004  # a chunk that ends sooner is not worth dividing
 GRACE = 0.4  # between an interrupt and a kill
 _LOOK = 0.1  # the longest time between two looks at an item that has a timeout
-
-Place = tuple[int, int]  # a worker and one of its lanes
-
-
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """Items `start` to `stop` of a job. It divides only at `origin` plus a multiple of `block`."""
-
-    job: int
-    start: int
-    stop: int
-    origin: int
-    block: int
-    cargo: Any = None
-    timeout: float | None = None  # for each item
-    attempt: int = 0
-
-    def block_end(self, index: int) -> int:
-        return index + self.block - (index - self.origin) % self.block
-
-
-@dataclass(slots=True)
-class Resized:
-    size: int
-
-
-@dataclass(slots=True)
-class WorkerReady:
-    worker: int
-
-
-@dataclass(slots=True)
-class WorkerExited:
-    worker: int
-    suspects: Mapping[int, range]  # for each lane, the items that may have caused it
-
-
-@dataclass(slots=True)
-class Submitted:
-    chunk: Chunk
-
-
-@dataclass(slots=True)
-class Reported:
-    place: Place
-    settled: int  # how many more items have finished or failed
-    ended: bool
-
-
-@dataclass(slots=True)
-class Abandoned:
-    """The worker could not load the chunk."""
-
-    place: Place
-
-
-@dataclass(slots=True)
-class Cancelled:
-    job: int
-    first: int = 0  # earlier items go on
-
-
-@dataclass(slots=True)
-class Trimmed:
-    """The answer to `Trim`: no block starts at or after `limit`, but `running` may have."""
-
-    place: Place
-    limit: int
-    running: int
-
-
-@dataclass(slots=True)
-class Tick:
-    running: Mapping[Place, int]
-    untimed: Container[Place] = ()  # they are loading or sending, which is no part of an item's time
-
-
-Event = Resized | WorkerReady | WorkerExited | Submitted | Reported | Abandoned | Cancelled | Trimmed | Tick
-
-
-@dataclass(slots=True)
-class Start:
-    worker: int
-
-
-@dataclass(slots=True)
-class Kill:
-    worker: int
-
-
-@dataclass(slots=True)
-class Dismiss:
-    """The worker has had its share of chunks."""
-
-    worker: int
-
-
-@dataclass(slots=True)
-class Expire:
-    """The running item has passed its timeout, and is about to be interrupted."""
-
-    place: Place
-
-
-@dataclass(slots=True)
-class Send:
-    place: Place
-    chunk: Chunk
-
-
-@dataclass(slots=True)
-class Trim:
-    place: Place
-    limit: int
-
-
-@dataclass(slots=True)
-class Interrupt:
-    place: Place
-
-
-@dataclass(slots=True)
-class Lose:
-    """These items end without a report."""
-
-    chunk: Chunk
-    items: range
-    timed_out: bool = False
-
-
-Action = Start | Kill | Dismiss | Expire | Send | Trim | Interrupt | Lose
 
 
 @dataclass(slots=True)

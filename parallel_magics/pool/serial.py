@@ -4,10 +4,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from parallel_magics.errors import Failure, ParallelError, add_note
+from parallel_magics.errors import Failure, ParallelError
 from parallel_magics.options import Options
 from parallel_magics.pool import failures, functions, sources
-from parallel_magics.pool.feed import MOST_ERRORS_IN_A_ROW
 from parallel_magics.pool.record import Job
 from parallel_magics.pool.timeline import Timeline
 
@@ -17,7 +16,7 @@ class SerialJob(Job):
         super().__init__(functions.label_of(fn, {})[0], Timeline())
         self._fn, self._today, self._star, self._options, self._stream = fn, functions.follow(fn), star, options, stream
         self._items, self._taken = iter(items), 0
-        self._input, self._missing = self._items, set[int]()
+        self._input, self._passed = self._items, sources.InputErrors()
         self._owed: deque[tuple[int, Any]] = deque()
         self._values: dict[int, Any] = {}
 
@@ -48,7 +47,7 @@ class SerialJob(Job):
     def _resume(self) -> Any:
         self._fn = self._today()
         if not self._stream:
-            failed = {each.index: each.item for each in self.failures if each.index not in self._missing}
+            failed = {each.index: each.item for each in self.failures if each.index not in self._passed.places}
             self._owed = deque(sorted((failed | dict(self._owed)).items()))
         for index, _ in self._owed:
             self._failures.pop(index, None)
@@ -79,11 +78,7 @@ class SerialJob(Job):
         """The input's error takes the place of an item, as it does on a pool."""
         index, self._taken = self._taken, self._taken + 1
         self._failures[index] = Failure(index, None, error)
-        self._missing.add(index)
-        hopeless = self._missing.issuperset(range(index + 1 - MOST_ERRORS_IN_A_ROW, index))
-        ends = hopeless or not sources.survives_errors(self._input)
-        add_note(error, "The input raised this, and was read no further." if ends else "The input raised this.")
-        self._items = iter(()) if ends else self._input
+        self._items = self._input if self._passed.add(error, index, self._input) else iter(())
         return index, self._failures[index]
 
     def _take(self) -> bool:

@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from types import GeneratorType
 from typing import Any
 
+from parallel_magics.errors import add_note
 from parallel_magics.transfer.kinds import loaded
 
+_MOST_ERRORS_IN_A_ROW = 100  # an input such as a closed file raises for ever
 _DICT = {0: 0}
 _REVERSIBLE: list[Any] = [[], _DICT, _DICT.values(), _DICT.items()]
 _STORED: list[Any] = [*_REVERSIBLE, (), set(), collections.deque(), collections.OrderedDict(), "", "é", b"", range(0)]
@@ -61,7 +63,22 @@ def _repeats_for_ever(iterator: Any) -> bool:
     return type(iterator) is itertools.repeat and operator.length_hint(iterator, -1) < 0
 
 
-def survives_errors(iterator: Any) -> bool:
+class InputErrors:
+    """The errors of an input, where each takes the place of an item."""
+
+    def __init__(self) -> None:
+        self.places: set[int] = set()
+
+    def add(self, error: BaseException, index: int, iterator: Any) -> bool:
+        """Returns whether the input can be read on."""
+        self.places.add(index)
+        hopeless = self.places.issuperset(range(index + 1 - _MOST_ERRORS_IN_A_ROW, index))
+        goes_on = not hopeless and _survives_errors(iterator)
+        add_note(error, "The input raised this." if goes_on else "The input raised this, and was read no further.")
+        return goes_on
+
+
+def _survives_errors(iterator: Any) -> bool:
     """False if an error ends it, or would leave the iterators that it combines out of step."""
     if type(iterator) in (map, filter):
         inner = _inner(iterator)

@@ -3,8 +3,8 @@
 import time
 
 from parallel_magics.pool.accounts import Account, Stall
+from parallel_magics.pool.events import Chunk
 from parallel_magics.pool.members import Member
-from parallel_magics.pool.scheduler import Chunk
 from parallel_magics.telemetry.lanes import Stage
 
 

@@ -10,9 +10,9 @@ from parallel_magics.pool import pace
 from parallel_magics.pool.accounts import Account
 from parallel_magics.pool.batches import Batch
 from parallel_magics.pool.engine import Engine
+from parallel_magics.pool.events import Chunk
 from parallel_magics.pool.ledger import Ledger
 from parallel_magics.pool.modules import own_modules
-from parallel_magics.pool.scheduler import Chunk
 
 
 class Supply:

@@ -16,13 +16,8 @@ _MOST_DEATHS_IN_LOADING = 2  # the first may be chance
 
 class Triage:
     def __init__(self, engine: Engine, account: Account, ledger: Ledger, supply: Supply, options: Options) -> None:
-        self._engine, self._account, self._ledger, self._supply, self._options = (
-            engine,
-            account,
-            ledger,
-            supply,
-            options,
-        )
+        self._engine, self._account, self._options = engine, account, options
+        self._ledger, self._supply = ledger, supply
         self.error: BaseException | None = None  # what ends the job
         self.failure: Failure | None = None  # set if that is an item's doing
         self.halted = False  # nothing more is sent

@@ -83,7 +83,8 @@ def _device(handle: Any, number: int) -> Device:
             processes[process.pid] = max(process.usedGpuMemory or 0, processes.get(process.pid) or 0) or None
     memory, load = _ask(nvml.nvmlDeviceGetMemoryInfo, handle), _ask(nvml.nvmlDeviceGetUtilizationRates, handle)
     figures = getattr(memory, "used", None), getattr(memory, "total", None), getattr(load, "gpu", None)
-    return Device(_card(handle).uuid, number, _card(handle).name, *figures, processes)
+    uuid, name = _card(handle)
+    return Device(uuid, number, name, *figures, processes)
 
 
 def visible(installed: list[Card], listed: str | None, order: str | None) -> list[str]:

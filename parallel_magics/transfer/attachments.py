@@ -62,9 +62,7 @@ class PatchFinder:
         self._sites: list[_Site] = []
         self._held: list[object] = []  # so that replacing a patch changes the count of references
         self._sign: object = None
-        self.holders: WeakValueDictionary[int, Any] = (
-            WeakValueDictionary()
-        )  # objects of ours that refer to a `namespace` once, and come and go
+        self.holders = WeakValueDictionary[int, Any]()  # our objects that refer to a `namespace` once, and come and go
 
     def find(self, namespace: dict[str, Any]) -> list[Attachment]:
         if self._signature(namespace) != self._sign:

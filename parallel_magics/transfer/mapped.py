@@ -6,7 +6,7 @@ import os
 from typing import Any, NamedTuple
 
 from parallel_magics import system
-from parallel_magics.transfer.adapters import multiprocessing_
+from parallel_magics.transfer.adapters import multiprocessing_, numpy_
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.recipes import Recipe, Refused, call
 
@@ -35,6 +35,14 @@ def _locate(address: int, size: int) -> object:
     return call(_open, _Range(found[0], found[1], found[2], size))
 
 
+def _locate_in_file(array: Any, address: int, size: int) -> object:
+    """Only Linux lists a process's maps, but a `np.memmap` knows its own file."""
+    if (root := numpy_.mapped_root(array)) is None or root.mode == "c":
+        return None
+    offset = root.offset + address - root.ctypes.data
+    return call(_open, _Range(str(root.filename), os.stat(root.filename).st_ino, offset, size))
+
+
 def _array(array: Any) -> Recipe | None:
     base = array
     while isinstance(base, loaded("numpy", "ndarray")):
@@ -44,7 +52,8 @@ def _array(array: Any) -> Recipe | None:
         return None
     reaches = [stride * (length - 1) for stride, length in zip(array.strides, array.shape, strict=True)]
     before = -sum(reach for reach in reaches if reach < 0)
-    memory = _locate(array.ctypes.data - before, sum(map(abs, reaches)) + array.itemsize)
+    address, size = array.ctypes.data - before, sum(map(abs, reaches)) + array.itemsize
+    memory = _locate(address, size) or _locate_in_file(array, address, size)
     kind = loaded("numpy", "memmap")[0] if isinstance(array, loaded("numpy", "memmap")) else None
     return (_make_array, (memory, array.shape, array.dtype, before, array.strides, kind)) if memory else None
 
@@ -81,7 +90,9 @@ def _c_value(value: Any) -> Recipe | None:
     if not multiprocessing_.is_shared_value(value):
         return None
     kind = (value._type_, len(value)) if isinstance(value, ctypes.Array) else (type(value), None)
-    return _make_c_value, (_locate(ctypes.addressof(value), ctypes.sizeof(value)), *kind)
+    if not (memory := _locate(ctypes.addressof(value), ctypes.sizeof(value))) and ctypes.sizeof(value):
+        raise Refused("a shared value of multiprocessing", "Pass it in the initargs of the pool.")
+    return _make_c_value, (memory, *kind)
 
 
 def _make_c_value(memory: memoryview | None, kind: Any, length: int | None) -> Any:

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import linecache
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -76,7 +77,7 @@ class Importer:
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         if self._stale:
             self._stale = False
-            importlib.invalidate_caches()
+            _forget_listings()
         spec = None
         if name in self._files:  # the kernel may have left the folder in which it found the module
             file, self._versions[name] = self._files[name]
@@ -93,6 +94,15 @@ class Importer:
             if spec and spec.loader:
                 spec.loader = _HookedLoader(spec.loader, lambda: self._hooks.pop(name, []))  # type: ignore[assignment]
         return spec
+
+
+def _forget_listings() -> None:
+    """`importlib.invalidate_caches` imports modules. One that is being looked for would then be loaded twice."""
+    for folder, finder in list(sys.path_importer_cache.items()):
+        if os.path.isabs(folder) and hasattr(finder, "invalidate_caches"):
+            finder.invalidate_caches()
+        else:
+            del sys.path_importer_cache[folder]
 
 
 class _HookedLoader:

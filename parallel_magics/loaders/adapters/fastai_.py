@@ -15,7 +15,7 @@ from typing import Any
 from parallel_magics.errors import hide_our_frames
 from parallel_magics.loaders.adapters import torch_
 from parallel_magics.loaders.leaves import Print, print_of
-from parallel_magics.loaders.plan import Cursor, Plan
+from parallel_magics.loaders.plan import COLLATING, Cursor, Plan
 from parallel_magics.transfer.kinds import loaded
 
 KIND = "fastai"
@@ -188,7 +188,7 @@ def follow_samples(feeder: Any, cursor: Cursor) -> Any:
             raise
 
     def batch(samples: Any) -> Any:
-        cursor.at(torch_.COLLATING)
+        cursor.at(COLLATING)
         return do_batch(samples)
 
     vars(loader).update(do_item=item, do_batch=batch)

@@ -6,13 +6,13 @@ import itertools
 import math
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from parallel_magics.errors import hide_our_frames
 from parallel_magics.loaders.leaves import prints_of
-from parallel_magics.loaders.plan import Cursor, Plan, Queue, Seeds, Source
+from parallel_magics.loaders.plan import Plan, Queue, Seeds, Source
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.segment import LARGE
 from parallel_magics.worker import streams
@@ -20,7 +20,6 @@ from parallel_magics.worker import streams
 KIND = "torch"
 MODULE = "torch.utils.data.dataloader"
 MARK = "_parallel_magics"  # a plain attribute, so that a saved loader opens without this package
-COLLATING = "the collating of a batch"
 _MOST_KEYS = 200_000
 
 _asked: set[str] = set()
@@ -318,89 +317,9 @@ def _stack_into(allocate: Callable[[int], Any]) -> None:
     functions[torch.Tensor] = stack
 
 
-def _whole_of(dataset: Any, keys: Any) -> tuple[Any, Any]:
-    """The dataset behind any plain `Subset`s, and its keys."""
-    while type(dataset) in loaded("torch.utils.data", "Subset"):
-        dataset, keys = dataset.dataset, [dataset.indices[key] for key in keys]
-    return dataset, keys
-
-
-def place_in_whole(dataset: Any, key: object) -> str:
-    with suppress(Exception):  # the key may be what is wrong
-        whole, keys = _whole_of(dataset, [key])
-        if whole is not dataset:
-            return f" (index {keys[0]} of the whole {type(whole).__name__})"
-    return ""
-
-
-class _Followed:
-    """A dataset that tells a cursor which sample it is at."""
-
-    def __init__(self, dataset: Any, cursor: Cursor) -> None:
-        self._dataset, self._cursor = dataset, cursor
-        self.__getitems__ = self._several if getattr(_whole_of(dataset, [])[0], "__getitems__", None) else None
-
-    def __getitem__(self, key: object) -> Any:
-        self._cursor.at_sample(key)
-        return self._dataset[key]
-
-    def _several(self, keys: Any) -> Any:
-        words = f"one of the samples {str(list(keys)[:64])[1:-1]}"
-        self._cursor.at(words)
-        try:
-            return self._dataset.__getitems__(keys)
-        except Exception as error:
-            for key in keys:
-                self._cursor.at_sample(key)
-                try:
-                    self._dataset.__getitems__([key])
-                except Exception as alone:
-                    if type(alone) is type(error):
-                        break
-            else:
-                self._cursor.at(words)
-            raise
-
-    def __iter__(self) -> Iterator[Any]:
-        self._iterator = iter(self._dataset)
-        return self
-
-    def __next__(self) -> Any:
-        self._cursor.at_next_of_stream()
-        return next(self._iterator)
-
-
-def make_fetcher(source: Source, cursor: Cursor | None) -> Callable[[Any], Any]:
+def stock_fetcher(source: Source) -> Callable[[Any], Any]:
     """torch's own, which takes a batch's keys."""
-    kinds, dataset, collate = _internals()._DatasetKind, source.dataset, source.collate_fn
-    if cursor:
-
-        def collate(samples: Any) -> Any:
-            cursor.at(COLLATING)
-            return source.collate_fn(samples)
-
-        dataset = _Followed(dataset, cursor)
-    kind = kinds.Iterable if source.iterable else kinds.Map
-    fetch: Callable[[Any], Any] = kinds.create_fetcher(kind, dataset, source.batched, collate, source.drop_last).fetch
-    return functools.partial(_gather, source.dataset, fetch) if _can_gather(source) else fetch
-
-
-def _can_gather(source: Source) -> bool:
-    torch, whole = sys.modules["torch"], _whole_of(source.dataset, [])[0]
-    return (
-        type(whole) is torch.utils.data.TensorDataset
-        and source.batched
-        and source.collate_fn is _internals().default_collate
-        and all(type(each) is torch.Tensor and each.layout is torch.strided for each in whole.tensors)
-        and not any(each.requires_grad for each in whole.tensors)
-    )
-
-
-def _gather(dataset: Any, fetch: Callable[[Any], Any], keys: Any) -> Any:
-    """Index a `TensorDataset` once for the whole batch. Whatever is unusual goes the long way."""
-    with suppress(Exception):
-        whole, rows = _whole_of(dataset, keys)
-        if rows and all(type(row) is int for row in rows):
-            index = sys.modules["torch"].tensor(rows, device="cpu")
-            return [tensor.index_select(0, index).contiguous() for tensor in whole.tensors]
-    return fetch(keys)
+    kinds = _internals()._DatasetKind
+    kind, parts = kinds.Iterable if source.iterable else kinds.Map, (source.dataset, source.batched, source.collate_fn)
+    fetch: Callable[[Any], Any] = kinds.create_fetcher(kind, *parts, source.drop_last).fetch
+    return fetch

@@ -62,14 +62,14 @@ def bounds(array: Any) -> tuple[int, int]:
     return low, high - low + array.itemsize if array.size else 0
 
 
-def _mapped_root(array: Any) -> Any:
+def mapped_root(array: Any) -> Any:
     while hasattr(array.base, "base"):
         array = array.base
     return array if isinstance(array.base, mmap.mmap) and getattr(array, "filename", None) else None
 
 
 def reduce_memmap(array: Any) -> Recipe | None:
-    root = _mapped_root(array)
+    root = mapped_root(array)
     if root is None or root.mode == "c" or not array.size:  # the file does not hold these values
         return reduce_array(array)
     try:
@@ -95,7 +95,7 @@ def _reopen_memmap(path: str, offset: int, size: int, layout: tuple[Any, ...], w
 
 def mark(array: Any) -> object:
     """Differs once the array has changed. Not for arrays of objects."""
-    root = _mapped_root(array)
+    root = mapped_root(array)
     if root is not None and root.mode != "c":  # every process sees the file itself
         return array.shape
     if array.dtype.kind == "T":
