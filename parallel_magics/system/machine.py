@@ -45,11 +45,6 @@ def cpu_quota(cgroup_root: Path = Path("/sys/fs/cgroup")) -> int:
     return count
 
 
-def path_of_open_file(fd: int) -> str:
-    """Empty where the system does not tell."""
-    return os.path.realpath(_proc(f"self/fd/{fd}")) if LINUX else ""
-
-
 def identity() -> str:
     with suppress(OSError):
         return _proc("sys/kernel/random/boot_id").read_text()

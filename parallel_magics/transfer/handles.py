@@ -24,7 +24,7 @@ def _path_of(file: IO[Any]) -> str:
     facts = os.fstat(file.fileno())
     if not stat.S_ISREG(facts.st_mode):
         raise Refused("a pipe or a device")
-    for path in (file.name, system.machine.path_of_open_file(file.fileno())):  # the folder may have changed
+    for path in (file.name, system.files.path_of(file.fileno())):  # the folder may have changed
         if not isinstance(path, int):
             real = os.path.realpath(os.fsdecode(path))
             if os.path.exists(real) and os.path.samestat(os.stat(real), facts):
@@ -123,9 +123,9 @@ def reduce_hdf5(node: Any) -> Recipe:
     file = node.file
     if file.mode != "r":
         raise Refused(f"part of an HDF5 file open for writing ({file.filename!r})", 'Open it with mode "r".')
-    if file.driver not in ("sec2", "stdio") or node.name is None:
+    if file.driver not in ("sec2", "stdio", "windows") or node.name is None:
         raise Refused("an HDF5 object that has no path on disk")
-    path = system.machine.path_of_open_file(file.id.get_vfd_handle()) if file.driver == "sec2" else ""
+    path = system.files.path_of(file.id.get_vfd_handle()) if file.driver != "stdio" else ""
     path = path if os.path.isfile(path) else os.path.abspath(file.filename)
     return _reopen_hdf5, (path, file.swmr_mode, None if isinstance(node, type(file)) else node.name)
 

@@ -39,8 +39,9 @@ def _locate_in_file(array: Any, address: int, size: int) -> object:
     """Only Linux lists a process's maps, but a `np.memmap` knows its own file."""
     if (root := numpy_.mapped_root(array)) is None or root.mode == "c":
         return None
-    offset = root.offset + address - root.ctypes.data
-    return call(_open, _Range(str(root.filename), os.stat(root.filename).st_ino, offset, size))
+    with open(root.filename, "rb") as file:
+        inode = os.fstat(file.fileno()).st_ino
+    return call(_open, _Range(str(root.filename), inode, root.offset + address - root.ctypes.data, size))
 
 
 def _array(array: Any) -> Recipe | None:

@@ -99,7 +99,7 @@ class Importer:
 def _forget_listings() -> None:
     """`importlib.invalidate_caches` imports modules. One that is being looked for would then be loaded twice."""
     for folder, finder in list(sys.path_importer_cache.items()):
-        if os.path.isabs(folder) and hasattr(finder, "invalidate_caches"):
+        if finder and os.path.isabs(folder) and hasattr(finder, "invalidate_caches"):
             finder.invalidate_caches()
         else:
             del sys.path_importer_cache[folder]

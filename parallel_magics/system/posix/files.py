@@ -41,6 +41,13 @@ def open_private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
 
+def path_of(fd: int) -> str:
+    """Where the open file lies now."""
+    if sys.platform == "darwin":
+        return os.fsdecode(fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024)).partition(b"\0")[0])
+    return os.path.realpath(f"/proc/self/fd/{fd}")
+
+
 def is_own(facts: os.stat_result) -> bool:
     return facts.st_uid == os.getuid()
 

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 assert sys.platform == "win32"
@@ -35,6 +36,13 @@ def nameless() -> int:
 def open_private(path: str, flags: int) -> int:
     """The folders that we use are in the user's profile, and a file takes its folder's rights."""
     return os.open(path, flags | os.O_BINARY)
+
+
+def path_of(fd: int) -> str:
+    path = ctypes.create_unicode_buffer(1 << 15)
+    with suppress(OSError):
+        api.call("GetFinalPathNameByHandleW", api.Handle(api.handle_of(fd)), path, len(path), 0)
+    return path.value
 
 
 def is_own(facts: os.stat_result) -> bool:

@@ -71,6 +71,7 @@ def on_fork(in_child: Callable[[], object], before: Callable[[], object] = bool)
 def die_with_owner(lifeline: int) -> None:
     """While C code holds the GIL, the launcher's job ends the worker."""
     _take_children_along()
+    ctypes.windll.kernel32.SetErrorMode(3)  # a crash ends it, and waits for no dialog
     event = api.call("CreateEventW", None, False, False, _event_name(os.getpid()))
 
     def relay_interrupts() -> None:

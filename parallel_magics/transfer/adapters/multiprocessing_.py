@@ -38,6 +38,8 @@ def inheritable_types() -> tuple[type, ...]:
 
 def reducer_for(cls: type) -> Any:
     """The library's own reducer for pipes, sockets and shared values; the plain one for a queue."""
+    if windows_pipe_types() and cls in (*loaded("socket", "socket"), *_loaded("connection", "Connection")):
+        return None  # there, what its reducer gives serves one process only
     if cls.__module__ != "builtins" and not cls.__module__.startswith(("torch", "functools")):
         for pickler in _loaded("reduction", "ForkingPickler"):
             if cls in pickler._extra_reducers:
