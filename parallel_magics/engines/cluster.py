@@ -109,9 +109,8 @@ class ClusterEngine(Engine):
         account.opening = account.opening._replace(context=packed.context)
         with self._books():
             post.required = post.required | packed.packages
-            modules = (
-                self._sources.modules if self.accounts else {}
-            ) | packed.sources.modules  # other jobs need theirs
+            of_other_jobs = self._sources.modules if self.accounts else {}
+            modules = of_other_jobs | packed.sources.modules
             self._sources = self._sources if modules == self._sources.modules else Sources(modules)
             if chunks[0].timeout is not None:
                 self._timed.add(account.id)

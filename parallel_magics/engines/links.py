@@ -294,10 +294,8 @@ class Post:
                 self.tell(lost_scheduler(error))
                 return
             if time.perf_counter() > next_check:
-                next_check, checks = (
-                    time.perf_counter() + _IDLE_SECONDS,
-                    {k: v for k, v in checks.items() if not v.done()},
-                )
+                next_check = time.perf_counter() + _IDLE_SECONDS
+                checks = {link: task for link, task in checks.items() if not task.done()}
                 checks |= {
                     link: asyncio.create_task(link.check()) for link in self.links.values() if link not in checks
                 }

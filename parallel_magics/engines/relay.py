@@ -183,9 +183,8 @@ class _Relay:
     def _start(self, command: wire.Start) -> None:
         try:
             self._launcher = self._launcher or Launcher(self._lines, self, decode=bytes)
-            self._charges[command.serial] = _Charge(
-                command.serial, self._launcher.start(command.number, command.preload)
-            )
+            process = self._launcher.start(command.number, command.preload)
+            self._charges[command.serial] = _Charge(command.serial, process)
         except (OSError, ValueError) as error:
             self._tell(wire.Exited(command.serial, str(error), [], [], ""))
 

@@ -43,9 +43,8 @@ class Board:
         return [cls(Path(each)) for each in named if _is_own_folder(each)]
 
     def open_page(self, name: str, create: bool = False) -> Page:
-        return Page(
-            system.files.open_private(str(self.folder / name), os.O_RDWR | (os.O_CREAT | os.O_EXCL if create else 0))
-        )
+        flags = os.O_RDWR | (os.O_CREAT | os.O_EXCL if create else 0)
+        return Page(system.files.open_private(str(self.folder / name), flags))
 
     def remove_page(self, name: str) -> None:
         with suppress(OSError):

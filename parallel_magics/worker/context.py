@@ -125,7 +125,7 @@ class Follower:
         self._pin = {"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}
         self._modes = ExitStack()
         self._threads = 1  # as the launcher was started
-        self._followed: object = None  # the environment that was wanted, and the raw one that came of it
+        self._followed: object = None  # what was last wanted of the environment, and what came of it
 
     def follow(self, context: Context, threads: int) -> None:
         self._modes.close()
