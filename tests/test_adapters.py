@@ -66,6 +66,7 @@ def test_pandas():
     frame = pd.DataFrame({"a": [1]})
     pandas_.overwrite(frame, pd.DataFrame({"b": [2, 3]}))
     assert frame.to_dict("list") == {"b": [2, 3]}
+    assert [block.tolist() for block in pandas_.blocks(frame)] == [[[2, 3]]]
     with pd.option_context("display.html.border", 7):
         assert pandas_.options()["display.html.border"] == 7
 

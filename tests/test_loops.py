@@ -173,6 +173,23 @@ PARALLEL = {
             frame.loc[i, "x"] = slow(frame.x.iloc[i]) + 1
         frame
     """,
+    "objects in a frame's rows": """
+        frame["log"], frame["agent"] = [[] for _ in range(6)], agents
+        for i, row in frame.iterrows():
+            row["log"].append(slow(row["x"]))
+            row["agent"].step()
+        for _, group in frame.groupby("x"):
+            group["log"].iloc[0].append(slow(1))
+        frame, agents
+    """,
+    "a column that is read, and written behind the loop": """
+        for i, x in enumerate(frame["x"]):
+            frame.loc[i, "x"] = slow(x)
+            frame.loc[5 - i, "y"] = x
+        for i in frame.index:
+            frame.loc[i, ["a", "b"]] = slow(frame.loc[i, "x"]), i
+        frame
+    """,
     "a frame that grows under the rows that are read": """
         numbers = pd.DataFrame({"x": range(6)})
         for i in range(6):
@@ -422,6 +439,12 @@ PARALLEL = {
 
 # These have to run `slow` in the kernel, and must still be right.
 ORDERED = {
+    "a list in a frame's cells": """
+        frame["log"] = [[]] * 6
+        for i in frame.index:
+            frame.at[i, "log"].append(slow(len(frame.at[i, "log"])))
+        frame
+    """,
     "an ordered continue": """
         seen = set()
         def is_old(w): return w in seen
@@ -609,6 +632,11 @@ def test_an_iteration_that_swallows_an_interrupt_is_not_applied(kernel):
 
 
 UNSAFE = {
+    "for i, x in enumerate(frame.x):\n    frame.loc[5, 'x'] = 9": "changed `frame` at position 5",
+    "for i, x in zip(frame.index, frame.x.values):\n    frame.iat[i + 1, 0] += 1": "at position 1",
+    "frame.index = [0, 1] * 3\nfor row in frame.itertuples():\n    frame.loc[row.Index, 'x'] = 9": "at position 2",
+    "same = pd.DataFrame({'x': [1, 2]}, [0, 0])\nfor i, row in same.iterrows():\n    same.loc[i, 'x'] = 9": "`same`",
+    "text = pd.Series(words, dtype='string')\nfor i, w in text.items():\n    text[5] = 'z'": "`text` at position 5",
     "for n in out:\n    out.append(n)": "Line 3 changes `out`",
     "for n in (k for k in range(9) if k not in out):\n    out.append(n + 1)": "Line 3 changes `out`",
     "for i, w in enumerate(words, 1):\n    words[i % 6] = w": "Line 3 changes `words`",
@@ -697,6 +725,14 @@ def test_only_the_last_value_of_a_temporary_is_sent(kernel):
     kernel.parallel(
         "for n in range(50):\n    heavy = Heavy()\nassert type(heavy) is Heavy and open('sent').read() == 'x'"
     )
+
+
+def test_a_loop_whose_iterations_wait_for_each_other_says_which_read(kernel):
+    output = kernel.parallel(
+        "sums = [0] * 12\nfor i in range(1, 12):\n    sums[i] = (time.sleep(0.25), sums[i - 1])[1] + i"
+    )
+    assert output.stderr.count("SerialLoopWarning") == 1 and "`sums[i - 1]` on line 4 reads" in output.stderr
+    kernel.run("assert sums[-1] == 66")
 
 
 def test_a_loop_that_runs_mostly_in_the_kernel_says_which_line(kernel):

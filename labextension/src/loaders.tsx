@@ -42,12 +42,12 @@ export function LoaderSection(props: {
       </h3>
       <div className="pm-body">
         <div className="pm-line">
-          <b className="pm-name">
+          <b className="pm-verdict">
             <i className="pm-dot" />
             {verdict ?? 'starting'}
           </b>
-          <span className="pm-quiet">
-            {format.count(loader.samples)} samples{loader.running ? '' : ', ended'}
+          <span className="pm-quiet pm-name">
+            {format.shortCount(loader.samples)} samples{loader.running ? '' : ', ended'}
           </span>
         </div>
         {advice && verdict !== 'stalled' && (

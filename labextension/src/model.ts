@@ -152,7 +152,10 @@ export class MonitorModel extends VDomModel {
   };
 
   private readonly _onMessage = (_: unknown, message: KernelMessage.IMessage): void => {
-    this._ranCell ||= message.header.msg_type === 'execute_input';
+    if (message.header.msg_type === 'execute_input') {
+      this._ranCell = true;
+      this.stacks.clear(); // they are about an earlier cell
+    }
     const { metadata } = message.content as { metadata?: { parallel_magics?: Progress } };
     if (metadata?.parallel_magics) {
       if (metadata.parallel_magics.running !== this.announced?.running) {

@@ -12,7 +12,7 @@ from parallel_magics.errors import CannotSend
 from parallel_magics.transfer.changes import Watch
 from parallel_magics.transfer.kinds import frame_types, is_value_type, loaded
 from parallel_magics.transfer.pickling import Packing, pack
-from parallel_magics.transfer.state import attributes_of
+from parallel_magics.transfer.state import attributes_of, objects_in
 
 
 class Step(NamedTuple):
@@ -24,6 +24,7 @@ class Step(NamedTuple):
 
 
 Path = tuple[Step, ...]
+_SAMPLE = 100  # rows of a frame, by which to judge what its cells hold
 ANY_ITEM = Step("item", axes=1)
 UNKNOWN = object()  # stands for an object that cannot be known without running code
 
@@ -149,4 +150,6 @@ def _part_of_bulk(bulk: Any, path: Path) -> Any:
     """The array itself stands for any view of it, and 0 for a number in it."""
     if isinstance(bulk, loaded("torch", "Tensor")) or not 0 < bulk.ndim <= sum(step.axes for step in path):
         return bulk
-    return bulk if not is_frame(bulk) and bulk.dtype.hasobject else 0
+    if is_frame(bulk):
+        return UNKNOWN if objects_in(bulk.iloc[:_SAMPLE]) else 0
+    return bulk if bulk.dtype.hasobject else 0

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.carried import Objects
+from parallel_magics.loops.columns import ColumnGuard
 from parallel_magics.loops.iterable import Reach
 from parallel_magics.loops.plan import Plan
 from parallel_magics.pool.batches import Batch
@@ -25,6 +26,7 @@ class Guards:
         self._walks = any(
             isinstance(obj, GeneratorType) and obj.__name__.lstrip("_f") == "walk" for obj in reach.objects.values()
         )
+        self.columns = ColumnGuard(reach, {name: shared.namespace.get(name) for name in plan.carried}, self._line)
         self._skipped: set[int] = set()
         self._watch = Watch(shared.known, self._skipped) if plan.hides_changes or not stored else None
         self._watched: dict[str, Any] = {}

@@ -18,6 +18,7 @@ from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import is_users
 from parallel_magics.transfer.state import attributes_of
 
+CURE = "Items are taken ahead of time. Loop over a copy, such as list(...), or use --serial."
 _DEPTH = 8
 
 
@@ -128,9 +129,8 @@ def _is_at_own_key(write: Write, own: set[tuple[str, str]]) -> bool:
 
 def check(loop: ast.For, reach: Reach, facts: Facts, carried: Carried, rebound: set[str]) -> set[str]:
     """Returns the variables that the iterable reads and the body stores into, at the item's own key."""
-    cure = "Items are taken ahead of time. Loop over a copy, such as list(...), or use --serial."
     for name in sorted(reach.variables & rebound):
-        raise UnsafeLoop(f"The loop on line {loop.lineno} assigns `{name}`, which its iterable reads. {cure}")
+        raise UnsafeLoop(f"The loop on line {loop.lineno} assigns `{name}`, which its iterable reads. {CURE}")
     frames = [
         obj
         for call in ast.walk(loop.iter)
@@ -144,6 +144,6 @@ def check(loop: ast.For, reach: Reach, facts: Facts, carried: Carried, rebound: 
             along = [facts.resolve(name, write.path[:length]) for length in range(len(write.path) + 1)]
             if any(map(read.match, along)):
                 if not _is_at_own_key(write, own):
-                    raise UnsafeLoop(f"Line {write.node.lineno} changes `{name}`, which the loop is reading. {cure}")
+                    raise UnsafeLoop(f"Line {write.node.lineno} changes `{name}`, which the loop is reading. {CURE}")
                 found.add(name)
     return found

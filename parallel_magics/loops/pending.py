@@ -1,8 +1,9 @@
 """A loop's input. It reads an item's slots as it sends it, and holds it back while an earlier one may write them."""
 
+import ast
 import numbers
 import operator
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -29,7 +30,7 @@ def _label_at(axis: Any, position: Any) -> Any:
     return axis[position] if isinstance(position, numbers.Integral) and 0 <= int(position) < len(axis) else _ANY
 
 
-def _labels(frame: Any, access: Access, parts: Key) -> Key:
+def _labels(frame: Any, access: Access, parts: tuple[Any, ...]) -> Key:
     if not all(axis.nlevels == 1 and axis.dtype.kind != "M" for axis in frame.axes):
         return (_ANY,)
     positions = {LABELS_AT: 2, ROW_AT: 1}.get(access.family, 0)
@@ -37,6 +38,8 @@ def _labels(frame: Any, access: Access, parts: Key) -> Key:
     key = tuple(part if isinstance(part, str | numbers.Number) else _ANY for part in parts)
     if access.writes and access.family != "plain" and frame.ndim == 2:
         if key[0] is not _ANY and key[0] not in frame.index:  # a new row may change the type of every column
+            return (_ANY,)
+        if parts[1:] and type(listed := parts[1]) is list and not all(label in frame.columns for label in listed):
             return (_ANY,)
         if key[1:] and key[1] is not _ANY and key[1] not in frame.columns:  # a new column changes every row
             return _ANY, key[1]
@@ -98,6 +101,9 @@ class LoopFeed(Feed):
 
     def forget_plan(self) -> None:
         self._pending, self.outgoing = _PendingWrites(), None
+        self._held: tuple[int, Access] | None = None  # the latest item that had to wait, and for which read
+        self._applied = 0
+        self.lone_items = Counter[ast.expr]()  # for each read, how many items it has held until all before were applied
         self._cleared = 0  # the items before this have had their wait, and do not wait again if they are put back
 
     def refresh(self, batch: Batch) -> None:
@@ -119,6 +125,7 @@ class LoopFeed(Feed):
         self.single = self.single or bool(slots.reads)
 
     def applied(self, count: int) -> None:
+        self._applied = count
         self._pending.release(count)
 
     def _keys(self, accesses: list[Access], keys: Iterable[Callable[[], Any]]) -> Iterator[tuple[str, Key]]:
@@ -136,8 +143,12 @@ class LoopFeed(Feed):
     def _outgoing(self, index: int, item: Any) -> list[Any]:
         targets, values, reads, writes = self._prepare(item, _Subscripts())
         if index >= self._cleared:
-            if any(self._pending.may_write(*key) for key in self._keys(self._slots.reads, reads)):
-                return []
+            for read, key in zip(self._slots.reads, reads, strict=True):
+                if any(self._pending.may_write(*each) for each in self._keys([read], [key])):
+                    self._held = index, read
+                    return []
+            if self._held and self._held[0] == index <= self._applied:
+                self.lone_items[self._held[1].node] += 1
             for key in self._keys(self._slots.writes, writes):
                 self._pending.add(index, *key)
             self._cleared = index + 1

@@ -32,7 +32,7 @@ from parallel_magics.transfer.pickling import Loose, unpack_loose
 from parallel_magics.transfer.scope import Scope
 
 _TURN = 0.01  # the pool is attended to at least this often, if the iterations allow
-_SERIAL_AFTER = 2.0
+SERIAL_AFTER = 2.0
 
 
 class Playback:
@@ -110,7 +110,7 @@ class Playback:
         return failed
 
     def _play_record(self, piece: Piece, record: deque[Any], between: Callable[[], object]) -> None:
-        job, batch = self._job, piece.batch
+        job, batch, columns = self._job, piece.batch, self._guards.columns
         assert batch is not None
         sealed = (self._plan.careful or bool(batch.objects)) and Loose in set(map(type, record))
         watched = self._plan.risky and bool(batch.objects)
@@ -118,9 +118,10 @@ class Playback:
             started, first = time.perf_counter(), self.position
             stop = min(piece.stop, first + self._stride)
             # Now and then one iteration is timed step by step, to learn which line holds the loop back.
-            if sealed or watched or job.replay.pending or stop == first + 1:
+            if sealed or watched or columns.arrays or job.replay.pending or stop == first + 1:
                 while self.position < stop and not self.broke:
                     interrupts.checkpoint()
+                    columns.check(self.position)
                     self._play_one(batch, record, watched)
             else:
                 self._play_one(batch, record, watched=False)
@@ -203,7 +204,7 @@ class Playback:
 
     def _warn_if_serial(self) -> None:
         elapsed = time.perf_counter() - self._started
-        if self._warned or elapsed < _SERIAL_AFTER or self._busy < elapsed / 2:
+        if self._warned or elapsed < SERIAL_AFTER or self._busy < elapsed / 2:
             return
         steps = dict(enumerate(self._plan.steps, 1))
         if timed := steps.keys() & self._step_seconds.keys():

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
-from parallel_magics.errors import LostChangeWarning, describe_item, headline, warn
+from parallel_magics.errors import LostChangeWarning, SerialLoopWarning, describe_item, headline, warn
 from parallel_magics.loops import calls, finals, programs
 from parallel_magics.loops.facts import Facts
 from parallel_magics.loops.guards import Guards
@@ -18,7 +18,7 @@ from parallel_magics.loops.holes import text_of
 from parallel_magics.loops.iterable import Reach
 from parallel_magics.loops.pending import LoopFeed
 from parallel_magics.loops.plan import Plan, make_plan
-from parallel_magics.loops.playback import Playback
+from parallel_magics.loops.playback import SERIAL_AFTER, Playback
 from parallel_magics.loops.task import BODY, LoopTask
 from parallel_magics.loops.usage import callee, jumps, target_names, walk_scope
 from parallel_magics.options import LoopOptions
@@ -116,6 +116,7 @@ class LoopRun:
         self._job = ActiveJob(task, loop.ledger, shared, venue, options, consumer)
         self._playback = Playback(plan, filename, task, self._job, guards, options.errors == "continue")
         self._failed_at: float | None = None
+        self._warn_at = time.perf_counter() + SERIAL_AFTER
 
     def _rewind(self, same_plan: bool, again: bool) -> None:
         """Records from before a resume are of use only if today's definitions split the loop as those did."""
@@ -191,7 +192,20 @@ class LoopRun:
 
     def _attend(self) -> None:
         self._loop.feed.applied(self._playback.position)
+        self._warn_of_waits()
         self._job.poll()
+
+    def _warn_of_waits(self) -> None:
+        feed = self._loop.feed
+        if feed.lone_items and time.perf_counter() > self._warn_at:
+            [(read, count)] = feed.lone_items.most_common(1)
+            if count > max(2, feed.taken / 2):
+                self._warn_at = math.inf
+                message = (
+                    f"The iterations run one at a time: `{ast.unparse(read)}` on line {read.lineno} reads what an "
+                    "earlier one may write.\nDo the slow work that does not need it in a loop of its own."
+                )
+                warn(SerialLoopWarning(message), (self._loop.filename, read.lineno))
 
     def _tell(self) -> None:
         """While earlier iterations finish, say that a later one has failed."""

@@ -10,7 +10,7 @@ from typing import Any
 from parallel_magics.loops.calls import CHANGES_ARGUMENT, CHANGES_KEYWORD
 from parallel_magics.loops.carried import Carried
 from parallel_magics.loops.effects import Effects
-from parallel_magics.loops.facts import Facts, is_bulk, is_frame, is_immutable
+from parallel_magics.loops.facts import UNKNOWN, Facts, is_bulk, is_frame, is_immutable
 from parallel_magics.loops.usage import COMPREHENSIONS, DEFINITIONS, callee, placed, target_names, usage, walk_scope
 
 _FAMILIES = {"loc": "label", "at": "label", "iloc": "position", "iat": "position"}
@@ -77,7 +77,7 @@ class SlotFinder:
         for statement in body:
             match statement:
                 case ast.Assign([ast.Name(name)], value) if self._stores[name] == 1 and name not in targets:
-                    if (formula := self._from_item(value)) is not None:
+                    if (formula := self._from_item(value, lists=False)) is not None:  # a list may change
                         self._formulas[name] = statement, formula
 
     def find(self, excluded: Collection[str]) -> Slots:
@@ -97,7 +97,7 @@ class SlotFinder:
                 slots.writes += writes if reads else []
         return slots
 
-    def _from_item(self, node: ast.expr) -> ast.expr | None:
+    def _from_item(self, node: ast.expr, lists: bool = True) -> ast.expr | None:
         """The expression in terms of the targets, if nothing in the iteration can affect it."""
         formulas: dict[Any, ast.expr] = {}
         for part in ast.walk(node):
@@ -112,7 +112,7 @@ class SlotFinder:
             elif isinstance(part, ast.Call):
                 if not self._effects.is_pure_call(part) or callee(part) in ("print", "id"):
                     return None
-            elif not isinstance(part, _KEY_SYNTAX):
+            elif not isinstance(part, _KEY_SYNTAX) and not (lists and isinstance(part, ast.List)):
                 return None
         result: ast.expr = _Replacer(formulas).visit(copy.deepcopy(node))
         return result
@@ -131,6 +131,10 @@ class SlotFinder:
         writes = self._carried.writes[name]
         if not all(write.direct for write in writes):
             return None
+        if is_frame(self._facts.value(name)) and any(
+            obj is UNKNOWN for write in writes for obj in self._effects.objects(write)
+        ):
+            return None  # it changes an object in a cell, which any other cell or row may hold too
         accesses = []
         for node in (node for top in self._body for node in ast.walk(top) if getattr(node, "id", None) == name):
             parent = self._parents[node]

@@ -70,7 +70,7 @@ def stragglers(jobs: list[Row], workers: list[Row]) -> list[Row]:
             others = "the other worker is" if len(pool) == 2 else f"the other {len(pool) - 1} workers are"
             text = (
                 f"{_name(row)} has spent {duration(seconds)} on {_item(row)}, far longer than usual, and {others} "
-                "idle. Put the largest items first, split them, or set a timeout."
+                "idle. Put the largest items first, or split them. A timeout ends one that hangs."
             )
             found.append(_finding("straggler", row, text))
     return found

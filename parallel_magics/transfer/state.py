@@ -17,8 +17,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from parallel_magics.transfer.adapters import numpy_, torch_
-from parallel_magics.transfer.kinds import ATOMS, by_type, frame_types, is_value_type, loaded
+from parallel_magics.transfer.adapters import numpy_, pandas_, torch_
+from parallel_magics.transfer.kinds import ATOMS, all_flat, by_type, frame_types, is_value_type, loaded
 from parallel_magics.transfer.origin import comes_by_value, is_importable, is_users
 from parallel_magics.transfer.recipes import Deferred
 from parallel_magics.transfer.reducers import CACHED_FUNCTION, reducer_for
@@ -149,8 +149,15 @@ def read_tensor(tensor: Any, _: object) -> State:
     return State([torch_.gradient(tensor)], mark=torch_.mark(tensor))
 
 
+def objects_in(frame: Any) -> list[Any]:
+    """The cells that can change, such as lists. A copy of the frame, or of a row, holds the very same ones."""
+    blocks = (block.ravel().tolist() for block in pandas_.blocks(frame) if block.dtype == object)
+    return [cell for cells in blocks if not all_flat(cells) for cell in cells if reader_for(type(cell))]
+
+
 def read_frame(frame: Any, _: object) -> State:
-    return State([], mark=_digest(frame.__getstate__(), (), []))
+    held = objects_in(frame)
+    return State(held, mark=_digest(frame.__getstate__(), set(map(id, held)), []))
 
 
 def read_file(file: Any, _: object) -> State:

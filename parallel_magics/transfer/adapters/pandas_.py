@@ -12,6 +12,11 @@ def overwrite(frame: Any, new: Any) -> None:
         frame.name = new.name
 
 
+def blocks(frame: Any) -> list[Any]:
+    """The arrays that hold its cells. Each row of one that has two axes is a column."""
+    return [block.values for block in frame._mgr.blocks]
+
+
 def reduce_copy(frame: Any) -> Any:
     """A recipe that shares no array with the frame."""
     copy = frame.copy(deep=True)
