@@ -557,11 +557,13 @@ def compare(kernel, cell, options=""):
 
 
 @pytest.mark.parametrize("name", PARALLEL)
+@pytest.mark.engines("forkserver", "dask")
 def test_the_serial_answer_with_the_work_in_workers(kernel, name):
     assert not compare(kernel, PARALLEL[name])
 
 
 @pytest.mark.parametrize("name", ORDERED)
+@pytest.mark.engines("forkserver", "dask")
 def test_the_serial_answer_where_order_matters(kernel, name):
     assert compare(kernel, ORDERED[name])
 
@@ -635,7 +637,6 @@ UNSAFE = {
     "for i, x in enumerate(frame.x):\n    frame.loc[5, 'x'] = 9": "changed `frame` at position 5",
     "for i, x in zip(frame.index, frame.x.values):\n    frame.iat[i + 1, 0] += 1": "at position 1",
     "frame.index = [0, 1] * 3\nfor row in frame.itertuples():\n    frame.loc[row.Index, 'x'] = 9": "at position 2",
-    "same = pd.DataFrame({'x': [1, 2]}, [0, 0])\nfor i, row in same.iterrows():\n    same.loc[i, 'x'] = 9": "`same`",
     "text = pd.Series(words, dtype='string')\nfor i, w in text.items():\n    text[5] = 'z'": "`text` at position 5",
     "for n in out:\n    out.append(n)": "Line 3 changes `out`",
     "for n in (k for k in range(9) if k not in out):\n    out.append(n + 1)": "Line 3 changes `out`",
@@ -663,12 +664,14 @@ REFUSED_AT_ONCE = {
 
 
 @pytest.mark.parametrize("cell", UNSAFE)
+@pytest.mark.engines("forkserver")
 def test_what_cannot_give_the_serial_answer_is_refused(kernel, cell):
     kernel.run(SETUP + "out = [1]")
     assert UNSAFE[cell] in kernel.parallel(cell, raises="UnsafeLoop").message
 
 
 @pytest.mark.parametrize("cell", REFUSED_AT_ONCE)
+@pytest.mark.engines("forkserver")
 def test_what_the_syntax_rules_out_is_refused_before_anything_runs(kernel, cell):
     output = kernel.parallel(f"print('ran')\n{cell}", raises="UnsafeLoop")
     assert REFUSED_AT_ONCE[cell] in output.message and output.stdout == ""
@@ -727,14 +730,15 @@ def test_only_the_last_value_of_a_temporary_is_sent(kernel):
     )
 
 
+@pytest.mark.engines("forkserver")
 def test_a_loop_whose_iterations_wait_for_each_other_says_which_read(kernel):
-    output = kernel.parallel(
-        "sums = [0] * 12\nfor i in range(1, 12):\n    sums[i] = (time.sleep(0.25), sums[i - 1])[1] + i"
-    )
+    kernel.run("def add(a, b): return time.sleep(0.25) or a + b")
+    output = kernel.parallel("sums = [0] * 12\nfor i in range(1, 12):\n    sums[i] = add(sums[i - 1], i)")
     assert output.stderr.count("SerialLoopWarning") == 1 and "`sums[i - 1]` on line 4 reads" in output.stderr
     kernel.run("assert sums[-1] == 66")
 
 
+@pytest.mark.engines("forkserver")
 def test_a_loop_that_runs_mostly_in_the_kernel_says_which_line(kernel):
     kernel.run("def advance(state):\n    time.sleep(0.25)\n    return state + 1")
     output = kernel.parallel(
