@@ -17,7 +17,7 @@ class Cluster:
 
     def __init__(self, workers, latency, item_seconds, items):
         self.workers, self.latency, self.item_seconds, self.items = workers, latency, item_seconds, items
-        self.scheduler, self.pace = Scheduler(), Pace(workers, None, chunk_cost=CHUNK_COST)
+        self.scheduler, self.pace = Scheduler(), Pace(workers, None, None, CHUNK_COST)
         self.now = self.hub_free = self.busy = 0.0
         self.taken = self.done = self.open = 0
         self.events, self.order, self.rng = [], itertools.count(), random.Random(0)

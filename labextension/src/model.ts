@@ -61,7 +61,7 @@ export class MonitorModel extends VDomModel {
     this.stateChanged.emit();
   }
 
-  /** Null leaves it to us: an update costs more with more workers, so they then come less often. */
+  /** Null leaves it to us: updates come less often in a long job, and with many workers, which make each cost more. */
   set seconds(seconds: number | null) {
     this._seconds = seconds;
     this._pace();
@@ -69,7 +69,9 @@ export class MonitorModel extends VDomModel {
   }
 
   private _pace(): void {
-    const seconds = this._seconds ?? Math.max(2, (this.snapshot?.workers.length ?? 0) / 6);
+    const running = this.snapshot?.jobs.filter(job => job.state === 'running') ?? [];
+    const long = running.length > 0 && running.every(job => job.seconds > 30);
+    const seconds = this._seconds ?? Math.max(long ? 3 : 2, (this.snapshot?.workers.length ?? 0) / 6);
     this._poll.frequency = { interval: 1000 * Math.min(60, seconds), max: 60_000, backoff: false };
   }
 
