@@ -122,6 +122,7 @@ def test_the_server_sees_and_steers_a_kernel_whose_death_leaves_nothing(new_kern
     eventually(lambda: (row := busy()) and row["pid"] != first["pid"])
     view.cancel(str(view.snapshot()["jobs"][0]["id"]))
     assert "cancelled from the monitor" in new_kernel.run("next(stream)", raises="ParallelError").message
+    held = list(view._pages.values())  # as the traceback of an error of psutil does
     view.close()
     new_kernel.run("""
         def cling(_):
@@ -135,3 +136,4 @@ def test_the_server_sees_and_steers_a_kernel_whose_death_leaves_nothing(new_kern
     new_kernel.process.kill()
     eventually(lambda: all(each.status() == "zombie" for each in psutil.wait_procs(family, 0.1)[1]))
     eventually(lambda: not list(file.parent.glob(f"parallel-magics-{file.stem}-*")))
+    assert held

@@ -37,7 +37,7 @@ class KernelView:
 
     def close(self) -> None:
         for page in self._pages.values():
-            page.close()
+            page.let_go()
         self._board, self._pages, self._processes = None, {}, {}
 
     def follow(self, connection_file: str, pid: int | None) -> None:
@@ -50,7 +50,7 @@ class KernelView:
         local = [each for each in self._state["workers"] if not each.get("remote")]  # other pids mean nothing here
         names = {KERNEL, *(str(each["id"]) for each in local if str(each["id"]).isdecimal())}
         for name in self._pages.keys() - names:
-            self._pages.pop(name).close()
+            self._pages.pop(name).let_go()
         pids = {each["id"]: each["pid"] for each in local if each["id"] not in names}  # with no page
         self._processes = {name: each for name, each in self._processes.items() if name in names or name in pids}
         for name in names - self._pages.keys():

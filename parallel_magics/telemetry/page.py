@@ -26,13 +26,20 @@ class Page:
         try:
             if not os.fstat(fd).st_size:
                 system.files.write_at(fd, bytes(DUMPS), 0)  # a full disk must show now, not as SIGBUS later
-            self._bytes = system.files.map_shared(fd, _FIGURES)
+            self._use(system.files.map_shared(fd, _FIGURES))
         except BaseException:
             self.close()
             raise
-        self._cells = cells = self._bytes.cast("q")
-        self.lanes = [Lane(cells[8 * lane : 8 * lane + 8]) for lane in range(LANES)]
         self.stacks = Stacks(fd)
+
+    def _use(self, head: memoryview) -> None:
+        self._bytes, self._cells = head, head.cast("q")
+        self.lanes = [Lane(self._cells[8 * lane : 8 * lane + 8]) for lane in range(LANES)]
+
+    def let_go(self) -> None:
+        """Close it, and keep a copy of its head. A traceback may hold the page, and Windows removes no mapped file."""
+        self.close()
+        self._use(memoryview(bytearray(self._bytes)))
 
     def close(self) -> None:
         fd, self.fd = self.fd, -1
