@@ -78,6 +78,6 @@ def _fault(node: ast.AST, namespace: dict[str, Any]) -> str | None:
     name = "locals" if node.func.id in ("vars", "dir") and not node.args else node.func.id
     if name == "get_ipython":
         return "has a magic or a shell command, which only the kernel can run"
-    return (
-        f"calls {name}(), which hides the variables that it uses" if name in _OPAQUE and name not in namespace else None
-    )
+    if name in _OPAQUE and name not in namespace:
+        return f"calls {name}(), which hides the variables that it uses"
+    return None

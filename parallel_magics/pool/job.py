@@ -316,9 +316,9 @@ class ActiveJob:
         self._warn()
 
     def _remark(self) -> str:
-        remark = " Each item, or a library in it, drew random numbers of its own, not the serial ones." * bool(
-            self._drawn
-        )
+        remark = ""
+        if self._drawn:
+            remark += " Each item, or a library in it, drew random numbers of its own, not the serial ones."
         if self._pace.is_futile:
             remark += (
                 f" Copying the items and results took {duration(self._pace.copying)}, more than the workers saved:"
