@@ -638,6 +638,9 @@ UNSAFE = {
     "for i, x in zip(frame.index, frame.x.values):\n    frame.iat[i + 1, 0] += 1": "at position 1",
     "frame.index = [0, 1] * 3\nfor row in frame.itertuples():\n    frame.loc[row.Index, 'x'] = 9": "at position 2",
     "text = pd.Series(words, dtype='string')\nfor i, w in text.items():\n    text[5] = 'z'": "`text` at position 5",
+    "for x in frame['x']:\n    frame.loc[5, 'x'] = 9": "changed `frame` at position 5",
+    "sets = {'a': frame}\nfor x in sets['a'].x:\n    sets['a'].loc[5, 'x'] = 9": "changed `sets` at position 5",
+    "one = Agent(frame)\nfor x in one.n['x']:\n    one.n.iat[4, 0] = 9": "changed `one` at position 4",
     "for n in out:\n    out.append(n)": "Line 3 changes `out`",
     "for n in (k for k in range(9) if k not in out):\n    out.append(n + 1)": "Line 3 changes `out`",
     "for i, w in enumerate(words, 1):\n    words[i % 6] = w": "Line 3 changes `words`",
@@ -675,6 +678,14 @@ def test_what_cannot_give_the_serial_answer_is_refused(kernel, cell):
 def test_what_the_syntax_rules_out_is_refused_before_anything_runs(kernel, cell):
     output = kernel.parallel(f"print('ran')\n{cell}", raises="UnsafeLoop")
     assert REFUSED_AT_ONCE[cell] in output.message and output.stdout == ""
+
+
+@pytest.mark.engines("forkserver")
+def test_a_mapped_file_is_not_copied_by_a_loop_that_writes_to_a_frame(kernel):
+    kernel.run(SETUP + "import tracemalloc\nrows = np.memmap('rows', mode='w+', shape=(200_000, 1000))")
+    kernel.run("tracemalloc.start()")
+    kernel.parallel("for i, row in zip(range(6), rows):\n    frame.loc[i, 'y'] = slow(len(row))")
+    kernel.run("assert list(frame.y) == [2000] * 6 and tracemalloc.get_traced_memory()[1] < rows.nbytes / 4")
 
 
 def test_a_failure_keeps_earlier_iterations_and_applies_nothing_of_its_own(kernel):

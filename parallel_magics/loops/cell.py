@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from parallel_magics.errors import hide_our_frames
+from parallel_magics.loops.pending import LoopFeed
 from parallel_magics.loops.remainder import remainder
 from parallel_magics.loops.resumable import LoopJob
 from parallel_magics.loops.sites import Site, refuse
@@ -17,13 +18,16 @@ from parallel_magics.pool.sources import without_bar
 _serial = itertools.count()
 
 
+def _call(runner: str, method: str, *arguments: ast.expr) -> ast.Call:
+    return ast.Call(ast.Attribute(ast.Name(runner, ast.Load()), method, ast.Load()), list(arguments), [])
+
+
 def _unbarred(node: ast.expr, runner: str) -> ast.expr:
     """Pass each iterable that may be a tqdm bar through the runner, also inside `enumerate` and `zip`."""
     if isinstance(node, ast.Call) and callee(node) in ("enumerate", "zip") and isinstance(node.func, ast.Name):
         arguments = [each if isinstance(each, ast.Starred) else _unbarred(each, runner) for each in node.args]
         return ast.copy_location(ast.Call(node.func, arguments, node.keywords), node)
-    method = ast.Attribute(ast.Name(runner, ast.Load()), "without_bar", ast.Load())
-    return ast.copy_location(ast.Call(method, [node], []), node)
+    return ast.copy_location(_call(runner, "without_bar", node), node)
 
 
 class _Runner:
@@ -47,11 +51,19 @@ class _Runner:
     def without_bar(self, iterable: Any) -> Any:
         return without_bar(iterable, self._bars)
 
-    def run(self, number: int, iterable: Iterable[Any]) -> Any:
+    def feed(self, iterable: Iterable[Any]) -> LoopFeed:
+        """A call of its own, so that the iterable goes as in `for`: pandas copies on write while a view lives."""
+        try:
+            return LoopFeed(iterable, self._namespace)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+
+    def run(self, number: int, feed: LoopFeed) -> Any:
         site, bars, self._bars = self._sites[number], self._bars, []
         try:
             rest = functools.partial(self._resume, number)
-            job = self._job = LoopJob(site.loop, self._filename, self._namespace, self._options, iterable, rest)
+            job = self._job = LoopJob(site.loop, self._filename, self._namespace, self._options, feed, rest)
             return job.start(bars, site.container and site.container(), site.one_each)
         except BaseException as error:
             hide_our_frames(error)
@@ -67,7 +79,7 @@ class _Runner:
 
     def _resume(self, number: int, job: LoopJob, whole_cell: bool) -> Any:
         call, self._job = self.calls[number], job
-        again = ast.Call(ast.Attribute(ast.Name(self.name, ast.Load()), "go_on", ast.Load()), call.args[:1], [])
+        again = _call(self.name, "go_on", call.args[0])
         statements = remainder(self.statements, call, ast.copy_location(again, call), self._namespace, whole_cell)
         return self.execute(statements)
 
@@ -96,8 +108,7 @@ class _Runner:
 def _rewrite(tree: ast.Module, sites: list[Site], runner: str) -> list[ast.Call]:
     calls = {}
     for number, site in enumerate(sites):
-        method = ast.Attribute(ast.Name(runner, ast.Load()), "run", ast.Load())
-        call = ast.Call(method, [ast.Constant(number), _unbarred(site.loop.iter, runner)], [])
+        call = _call(runner, "run", ast.Constant(number), _call(runner, "feed", _unbarred(site.loop.iter, runner)))
         call.lineno = call.end_lineno = site.statement.lineno
         call.col_offset = call.end_col_offset = 0
         calls[site.statement] = call

@@ -7,7 +7,7 @@ from typing import Any
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.facts import is_frame
 from parallel_magics.loops.iterable import CURE, Reach
-from parallel_magics.transfer.adapters import pandas_
+from parallel_magics.transfer.adapters import numpy_, pandas_
 from parallel_magics.transfer.changes import same_content
 from parallel_magics.transfer.kinds import loaded
 
@@ -25,20 +25,32 @@ def _arrays_read(objects: Iterable[Any]) -> list[Any]:
     return found
 
 
+def _may_hold(frame: Any, array: Any) -> bool:
+    """Any other array, such as a map of a file, may be too large to copy. pandas' own arrays hide their memory."""
+    plain = loaded("numpy", "ndarray")
+    return any(
+        numpy_.overlap(array, block)
+        if isinstance(array, plain) and isinstance(block, plain)
+        else array.size <= block.size
+        for block in pandas_.blocks(frame)
+    )
+
+
 class ColumnGuard:
     """Which rows a write reaches depends on the index, so only running can tell."""
 
-    def __init__(self, reach: Reach, carried: dict[str, Any], line: int) -> None:
-        self._frames, self._line = [name for name, value in carried.items() if is_frame(value)], line
-        self.arrays = [
-            (array, array.copy()) for array in (_arrays_read(reach.objects.values()) if self._frames else ())
-        ]
+    def __init__(self, reach: Reach, frames: list[tuple[str, Any]], line: int) -> None:
+        """`frames` are those that the loop may change, each with the variable that leads to it."""
+        self._line = line
+        self.arrays: list[tuple[str, Any, Any]] = []
+        for array in _arrays_read(reach.objects.values()) if frames else ():
+            if names := sorted({f"`{name}`" for name, frame in frames if _may_hold(frame, array)}):
+                self.arrays.append((" or ".join(names), array, array.copy()))
 
     def check(self, index: int) -> None:
         """Before this iteration is applied."""
-        for array, before in self.arrays:
+        for names, array, before in self.arrays:
             if index < len(array) and (now := array[index]) is not (then := before[index]) and not _same(now, then):
-                names = " or ".join(f"`{name}`" for name in self._frames)
                 raise UnsafeLoop(
                     f"The loop on line {self._line} has changed {names} at position {index}, which it had yet to read. "
                     f"{CURE}"

@@ -10,6 +10,7 @@ from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.facts import is_bulk, is_frame
+from parallel_magics.loops.iterable import reach_of
 from parallel_magics.loops.slots import LABELS_AT, ROW_AT, Access, Slots
 from parallel_magics.loops.task import Raised
 from parallel_magics.pool.batches import Batch
@@ -93,7 +94,9 @@ class _PendingWrites:
 
 
 class LoopFeed(Feed):
-    def __init__(self, iterable: Iterable[Any], iterator: Iterator[Any]) -> None:
+    def __init__(self, iterable: Iterable[Any], namespace: dict[str, Any]) -> None:
+        iterator = iter(iterable)
+        self.reach = reach_of(iterator, namespace)
         super().__init__(iterable, iterator)
         self.watches = True
         self.line = 0

@@ -35,6 +35,7 @@ class Plan:
     temporaries: list[str]  # those whose last value is fetched when the loop ends
     deleted: set[str]
     changed: dict[str, Objects] = field(default_factory=dict)  # no item may hold these
+    frames: list[tuple[str, Any]] = field(default_factory=list)  # that the kernel may change, by variable
     careful: bool = False  # the worker may change a value after recording it
     risky: bool = False  # the kernel may change the item
     hides_changes: bool = False  # the kernel makes calls whose effect we do not know
@@ -143,6 +144,7 @@ class _Planner:
             sorted(name for name in own - in_kernel if not name.startswith("_pm_")),
             self._usage.deletes,
             {name: objects for name, objects in carried.changed.items() if name not in viewed},
+            carried.frames(facts),
             risky=splitter.risky,
         )
         made = [node for step in steps for node in ast.walk(step.kernel) if isinstance(node, ast.Call)]

@@ -2,12 +2,11 @@
 
 import ast
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from parallel_magics.errors import ParallelError, ParallelWarning, UnsafeLoop, warn
 from parallel_magics.loops import comprehensions
-from parallel_magics.loops.iterable import Reach, reach_of
 from parallel_magics.loops.pending import LoopFeed
 from parallel_magics.loops.run import Loop, LoopRun, bound_targets
 from parallel_magics.options import LoopOptions
@@ -24,14 +23,12 @@ class LoopJob(Job):
         filename: str,
         namespace: dict[str, Any],
         options: LoopOptions,
-        iterable: Iterable[Any],
+        feed: LoopFeed,
         in_cell: Callable[["LoopJob", bool], Any],
     ) -> None:
         """`in_cell` calls `go_on` in the loop's place, and then, if told so, runs the rest of the cell."""
-        iterator = iter(iterable)
-        reach, feed = reach_of(iterator, namespace), LoopFeed(iterable, iterator)
         feed.line = syntax.lineno
-        self._loop = Loop(syntax, filename, namespace, options, reach, feed, Ledger(feed))
+        self._loop = Loop(syntax, filename, namespace, options, feed, Ledger(feed))
         super().__init__(self._loop.label, self._loop.ledger.timeline)
         self._in_cell, self._failures = in_cell, self._loop.ledger.failures
         self._container: Any = None  # a comprehension's result
@@ -133,7 +130,7 @@ class LoopJob(Job):
         if self._end == "break" and self._failures:
             self._refusal = "This loop has ended by `break`."
         if self._end == "break" or not self._failures:  # the last job need not keep the input alive
-            loop.feed, loop.reach, loop.first = LoopFeed((), iter(())), Reach(), {}
+            loop.feed, loop.first = LoopFeed((), {}), {}
             loop.ledger, loop.waiting = Ledger(loop.feed), {}
         return self._outcome()
 

@@ -15,7 +15,6 @@ from parallel_magics.loops import calls, finals, programs
 from parallel_magics.loops.facts import Facts
 from parallel_magics.loops.guards import Guards
 from parallel_magics.loops.holes import text_of
-from parallel_magics.loops.iterable import Reach
 from parallel_magics.loops.pending import LoopFeed
 from parallel_magics.loops.plan import Plan, make_plan
 from parallel_magics.loops.playback import SERIAL_AFTER, Playback
@@ -39,7 +38,6 @@ class Loop:
     filename: str
     namespace: dict[str, Any]
     options: LoopOptions
-    reach: Reach
     feed: LoopFeed
     ledger: Ledger
     first: dict[str, Any] = field(default_factory=dict)  # the targets, as the first item binds them
@@ -93,7 +91,7 @@ class LoopRun:
         """With `again`, the iterations that were left out run too."""
         self._loop, self._namespace, namespace = loop, loop.namespace, loop.namespace
         options, filename, feed = loop.options.job, loop.filename, loop.feed
-        self._plan = plan = make_plan(loop.syntax, Facts(namespace, loop.first), loop.options, loop.reach)
+        self._plan = plan = make_plan(loop.syntax, Facts(namespace, loop.first), loop.options, loop.feed.reach)
         _warn_of_settings(plan, filename)
         venue = default.venue_for(options)
         self._breaks = any(isinstance(jump, ast.Break) for jump in jumps(plan.loop.body))
@@ -104,7 +102,7 @@ class LoopRun:
         shared = venue.shared_data(namespace, task.local, plan.carried.keys() - plan.bound)
         names = names_in(code)
         shared.add({BODY: code}, names._replace(read=(names.read - plan.carried.keys()) | plan.private))
-        self._guards = guards = Guards(plan, shared, loop.reach, feed.stored)
+        self._guards = guards = Guards(plan, shared, loop.feed.reach, feed.stored)
         if loop.program is not None:
             self._rewind(same_plan=loop.program == code, again=again)
         loop.program, feed.single, feed.bounded = code, window is not None, True
