@@ -3,6 +3,8 @@
 import pytest
 from test_loaders import SETUP
 
+from parallel_magics.loaders.report import NONE, OURS, STOCK, Report, Trial
+
 SEEN = "def seen(name): return next(each for each in pm.snapshot()['loaders'] if each['name'] == name)"
 
 
@@ -92,7 +94,8 @@ def test_diagnose_finds_the_slow_transform_the_nan_and_the_setting(kernel):
             return plain([torch.get_rng_state(), dl.generator.get_state(), np.random.get_state(), random.getstate()])
         before = states()
         report = pm.diagnose(dl, seconds=8)
-        assert states() == before and dl.dataset.reads == 0 and dl.num_workers == 0 and report.best.workers > 0
+        assert states() == before and dl.dataset.reads == 0 and dl.num_workers == 0
+        assert report.best in report.trials
         assert {each[:2] for each in report.trials} >= {("no workers", 0), ("stock", 2), ("pm.loader", 2)}
         assert next(iter(report.steps)) == "Slow"
         report
@@ -100,6 +103,15 @@ def test_diagnose_finds_the_slow_transform_the_nan_and_the_setting(kernel):
     text, plot = output.displays
     assert "Sample 3 is the first that holds NaN" in text["text/plain"] and text["text/plain"].count("agree") == 2
     assert "<b>'" not in text["text/html"] and "application/vnd.plotly.v1+json" in plot and output.stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("rates", "advised"),
+    [((100, 180, 150), STOCK), ((100, 150, 180), OURS), ((100, 180, 175), OURS), ((100, 104, 103), NONE)],
+)
+def test_the_advice_is_the_fastest_setting_or_a_lighter_one_about_as_fast(rates, advised):
+    trials = [Trial(*each, 0.1) for each in zip((NONE, STOCK, OURS), (0, 2, 2), rates, strict=True)]
+    assert Report("dl", "Scans", is_stream=False, is_fastai=False, trials=trials).best.kind == advised
 
 
 def test_diagnose_finds_wrong_samples(kernel):
