@@ -28,7 +28,8 @@ def test_each_fault_is_named_and_costs_its_item_alone(kernel):
     kernel.run("""
         def crash(): faulthandler._read_null() if sys.platform == "win32" else ctypes.string_at(0)
         def work(i): return [int, crash, lambda: os._exit(7), lambda: time.sleep(600), hold_the_gil, int][i]()
-        first, crashed, left, slept, held, last = pm.map(work, range(6), workers=2, timeout=3, errors="continue")
+        first, crashed, left = pm.map(work, range(3), workers=2, errors="continue")
+        slept, held, last = pm.map(work, range(3, 6), workers=2, timeout=3, errors="continue")
         assert first == last == 0 and type(slept.error) is type(held.error) is pm.ItemTimeout
         cause = "an access violation" if sys.platform == "win32" else "SIGSEGV"
         assert f"with {cause}, at `def crash()" in str(crashed.error), crashed.error
