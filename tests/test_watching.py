@@ -149,6 +149,35 @@ def test_diagnose_ends_though_the_loader_hangs(kernel):
     assert "No setting worked" in text and text.count("no batch came") == 2
 
 
+def test_diagnose_leaves_the_datasets_lock_free_and_no_folder(kernel):
+    kernel.run("""
+        import multiprocessing, tempfile
+        from unittest import mock
+        lock = multiprocessing.Lock()
+        class Cached(Dataset):
+            def __len__(self): return 10_000
+            def __getitem__(self, i):
+                with lock: return time.sleep(0.01) or torch.ones(1)
+        with mock.patch.object(tempfile, "tempdir", os.getcwd()):
+            report = pm.diagnose(DataLoader(Cached(), 2), seconds=6)
+        assert {each[:2] for each in report.trials} >= {("stock", 1), ("stock", 2)} and "stock" not in report.failed
+        assert lock.acquire(timeout=30)
+        assert not [name for name in os.listdir() if name.startswith("pymp")]
+    """)
+
+
+def test_diagnose_ends_though_a_stock_worker_is_stopped_inside_torchs_lock(kernel):
+    """A busy machine can stop a worker there. This one goes there on purpose."""
+    text = kernel.run("""
+        def stop(seat):
+            frame = sys._getframe(1)
+            if frame.f_code.co_name == "_worker_loop" and seat == 0:
+                with frame.f_locals["done_event"]._cond: time.sleep(600)
+        print(pm.diagnose(DataLoader(Rows(float, 64), worker_init_fn=stop), seconds=3))
+    """).stdout
+    assert text.count("no batch came") == 1
+
+
 def test_gpu_memory_that_climbs_with_each_step_is_a_finding(new_kernel):
     """There is no GPU, so torch's books are faked; and the trend's window is short."""
     new_kernel.run("""

@@ -24,6 +24,7 @@ from parallel_magics.worker import streams
 
 _MOST_WORKERS = 16
 _START_SECONDS = 120  # for a new process to import the libraries
+_SHORT_GRACE = 1.0  # for the stock workers of a run that failed; other runs' may finish their batch
 
 
 def diagnose(dl: Any, *, seconds: float = 20) -> Report:
@@ -98,19 +99,20 @@ class _Study:
         self._report.cut_short |= self._left <= 0
         if kind in self._report.failed or self._report.cut_short:
             return None
-        iterators, started = list[Any](), time.perf_counter()
+        iterators, started, grace = list[Any](), time.perf_counter(), _SHORT_GRACE
         try:
             with watcher.looking_away(iterators):
-                return work()
+                result, grace = work(), self._patience
+            return result
         except Exception as error:
             late = isinstance(error, multiprocessing.TimeoutError) or "timed out" in str(error)
             words = f"no batch came in {time.perf_counter() - started:.0f} s" if late else _cause(error)
             self._report.failed[kind] = workers, words, late
             return None
         finally:
-            self._left -= time.perf_counter() - started
             for iterator in iterators:
-                iterator.epochs.close() if kind == OURS else torch_.kill_stock_workers(iterator)
+                iterator.epochs.close() if kind == OURS else torch_.stop_stock_workers(iterator, grace)
+            self._left -= time.perf_counter() - started
 
     def _try_workers(self, kind: str) -> None:
         if kind == OURS:

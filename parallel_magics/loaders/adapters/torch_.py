@@ -6,6 +6,8 @@ import itertools
 import math
 import random
 import sys
+import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
@@ -212,12 +214,26 @@ def stock_queue(iterator: Any) -> Queue | None:
     return Queue(ready and min(ready, capacity), capacity, next(iter(owing), None), pids, set(owing))
 
 
-def kill_stock_workers(iterator: Any) -> None:
-    """torch would wait five seconds for each one that is stuck."""
-    if _stock_tasks(iterator) is not None:
-        if iterator._worker_pids_set:  # or its signal handler would raise
-            _internals()._utils.signal_handling._remove_worker_pids(id(iterator))
-            iterator._worker_pids_set = False
+def stop_stock_workers(iterator: Any, grace: float) -> None:
+    """torch would wait five seconds for each one that is stuck. Here all have `grace` seconds, and are then killed.
+
+    A killed one leaves its socket's folder, and keeps the locks that it held. torch's event has such a lock.
+    """
+    if _stock_tasks(iterator) is None:
+        return
+    if iterator._worker_pids_set:  # or its signal handler would raise
+        _internals()._utils.signal_handling._remove_worker_pids(id(iterator))
+        iterator._worker_pids_set = False
+    deadline, done = time.perf_counter() + grace, iterator._workers_done_event
+    iterator._workers_done_event = threading.Event()
+    try:
+        (telling := threading.Thread(target=done.set, daemon=True)).start()
+        telling.join(grace)
+        for queue in iterator._index_queues:
+            queue.put(None)
+        for worker in iterator._workers:
+            worker.join(max(0, deadline - time.perf_counter()))
+    finally:
         for worker in iterator._workers:
             worker.kill()
         iterator._shutdown_workers()
