@@ -15,7 +15,10 @@ import psutil
 import pytest
 from cluster import START_METHOD, Cluster
 
-PRELUDE = "%load_ext parallel_magics\nimport parallel_magics as pm, os, sys, time"
+# SerialLoopWarning goes by the clock, so on a busy machine any loop may rightly earn it. Its own tests turn it on.
+PRELUDE = """%load_ext parallel_magics
+import parallel_magics as pm, os, sys, time
+__import__("warnings").simplefilter("ignore", pm.SerialLoopWarning)"""
 
 # Every job goes to the cluster, whatever number of workers it asks for.
 ONTO_CLUSTER = """
@@ -62,8 +65,11 @@ class Kernel:
     def process(self):
         return psutil.Process(self.manager.provisioner.pid)
 
-    def run(self, code, raises=None, seconds=90, on_stdout=None, on_stderr=None):
-        """Run a cell. It must raise the exception named by `raises`, or none."""
+    def run(self, code, raises=None, seconds=240, on_stdout=None, on_stderr=None):
+        """Run a cell. It must raise the exception named by `raises`, or none.
+
+        `seconds` is there to end a hang. A slow, busy machine takes half a minute to import fastai.
+        """
         request = self.client.execute(textwrap.dedent(code).strip("\n"), stop_on_error=False)
         deadline, output, shown = time.monotonic() + seconds, Output(), {}
         while True:

@@ -176,7 +176,6 @@ def test_machines_are_lost_and_join_mid_job(kernel, own_cluster, tmp_path):
         assert pm.map(work, range(40), pool=client, chunk=1) == list(range(40))
         """,
         on_stdout=replace_both,
-        seconds=150,
     )
     assert output.stderr.count("was lost") == 2
 

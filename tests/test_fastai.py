@@ -100,6 +100,8 @@ def test_diagnose_names_transforms_and_lost_samples(kernel):
         state = dls.train.rng.getstate()
         report = pm.diagnose(dls, seconds=6)
         assert next(iter(report.steps)) == "Slow" and dls.train.rng.getstate() == state and not report.failed, report
+    """)
+    kernel.run("""
         class Stream(torch.utils.data.IterableDataset):
             def __len__(self): return 32
             def __iter__(self): return iter(range(32))

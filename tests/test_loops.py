@@ -743,6 +743,7 @@ def test_only_the_last_value_of_a_temporary_is_sent(kernel):
 
 @pytest.mark.engines("forkserver")
 def test_a_loop_whose_iterations_wait_for_each_other_says_which_read(kernel):
+    kernel.run("import warnings; warnings.simplefilter('always', pm.SerialLoopWarning)")
     kernel.run("def add(a, b): return time.sleep(0.25) or a + b")
     output = kernel.parallel("sums = [0] * 12\nfor i in range(1, 12):\n    sums[i] = add(sums[i - 1], i)")
     assert output.stderr.count("SerialLoopWarning") == 1 and "`sums[i - 1]` on line 4 reads" in output.stderr
@@ -751,6 +752,7 @@ def test_a_loop_whose_iterations_wait_for_each_other_says_which_read(kernel):
 
 @pytest.mark.engines("forkserver")
 def test_a_loop_that_runs_mostly_in_the_kernel_says_which_line(kernel):
+    kernel.run("import warnings; warnings.simplefilter('always', pm.SerialLoopWarning)")
     kernel.run("def advance(state):\n    time.sleep(0.25)\n    return state + 1")
     output = kernel.parallel(
         "state, out = 0, []\nfor n in range(12):\n    out.append(n)\n    state = advance(state)\nstate"
