@@ -20,6 +20,9 @@ PRELUDE = """%load_ext parallel_magics
 import parallel_magics as pm, os, sys, time
 __import__("warnings").simplefilter("ignore", pm.SerialLoopWarning)"""
 
+# They go first, so that no core is left alone with one at the end.
+LONG_FILES = {"data", "fastai", "loops", "resources", "sidebar", "tutorials", "watching"}
+
 # Every job goes to the cluster, whatever number of workers it asks for.
 ONTO_CLUSTER = """
     from parallel_magics.pool import default
@@ -52,7 +55,7 @@ class Kernel:
         )
         env.pop("PYTEST_CURRENT_TEST", None)  # ipykernel behaves otherwise when it sees this
         self.manager = KernelManager(kernel_name="python3")
-        self.manager.start_kernel(cwd=str(folder), env=env)
+        self.manager.start_kernel(cwd=str(folder), env=env, extra_arguments=["--HistoryManager.hist_file=:memory:"])
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(60)
@@ -133,6 +136,7 @@ def pytest_collection_modifyitems(items):
         for item in items
         if not (item.get_closest_marker("local") and item.callspec.params["start_method"] == "dask")
     ]
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in LONG_FILES)
 
 
 @pytest.fixture(scope="module")
@@ -145,7 +149,8 @@ def lasting_kernel(start_method, tmp_path_factory):
 @pytest.fixture
 def kernel(lasting_kernel, tmp_path):
     """An empty namespace and folder, in a kernel whose pool may be warm."""
-    lasting_kernel.run(f"%reset -f\n{PRELUDE}\nos.chdir({str(tmp_path)!r})")
+    # A reset collects garbage twice. What outlives one is the libraries', and the next need not go through it again.
+    lasting_kernel.run(f"%reset -f\n__import__('gc').freeze()\n{PRELUDE}\nos.chdir({str(tmp_path)!r})")
     return lasting_kernel
 
 

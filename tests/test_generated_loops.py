@@ -7,7 +7,6 @@ import os
 import textwrap
 import warnings
 
-import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
@@ -147,9 +146,7 @@ def generated(share, *strategies):
     count = int(share * int(os.environ.get("GENERATED_LOOPS", 200)))
     quick = settings(max_examples=count, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     seeded = seed(int(os.environ.get("GENERATED_SEED", 2026)))
-    return lambda test: pytest.mark.timeout(600)(
-        seeded(quick(given(bodies, st.sampled_from([None, 3]), *strategies)(test)))
-    )
+    return lambda test: seeded(quick(given(bodies, st.sampled_from([None, 3]), *strategies)(test)))
 
 
 @generated(1)
