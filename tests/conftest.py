@@ -149,8 +149,7 @@ def lasting_kernel(start_method, tmp_path_factory):
 @pytest.fixture
 def kernel(lasting_kernel, tmp_path):
     """An empty namespace and folder, in a kernel whose pool may be warm."""
-    # A reset collects garbage twice. What outlives one is the libraries', and the next need not go through it again.
-    lasting_kernel.run(f"%reset -f\n__import__('gc').freeze()\n{PRELUDE}\nos.chdir({str(tmp_path)!r})")
+    lasting_kernel.run(f"%reset -f\n{PRELUDE}\nos.chdir({str(tmp_path)!r})")
     return lasting_kernel
 
 

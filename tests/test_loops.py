@@ -545,6 +545,13 @@ ORDERED = {
 }
 
 
+@pytest.fixture
+def kernel(kernel):
+    """Each reset collects garbage twice, and need not go through the libraries again. No test here awaits it."""
+    kernel.run("__import__('gc').freeze()")
+    return kernel
+
+
 def compare(kernel, cell, options=""):
     """Returns whether `slow` ran in the kernel."""
     kernel.run(SETUP)
