@@ -15,10 +15,7 @@ import psutil
 import pytest
 from cluster import START_METHOD, Cluster
 
-# SerialLoopWarning goes by the clock, so on a busy machine any loop may rightly earn it. Its own tests turn it on.
-PRELUDE = """%load_ext parallel_magics
-import parallel_magics as pm, os, sys, time
-__import__("warnings").simplefilter("ignore", pm.SerialLoopWarning)"""
+PRELUDE = "%load_ext parallel_magics\nimport parallel_magics as pm, os, sys, time"
 
 # They go first, so that no core is left alone with one at the end.
 LONG_FILES = {"data", "fastai", "loops", "resources", "sidebar", "tutorials", "watching"}

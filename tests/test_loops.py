@@ -547,8 +547,10 @@ ORDERED = {
 
 @pytest.fixture
 def kernel(kernel):
-    """Each reset collects garbage twice, and need not go through the libraries again. No test here awaits it."""
+    # Each reset collects garbage twice, and need not go through the libraries again. No test here awaits it.
     kernel.run("__import__('gc').freeze()")
+    # It goes by the clock, so on a busy machine a loop that draws may rightly earn it. Its own tests turn it on.
+    kernel.run("__import__('warnings').simplefilter('ignore', pm.SerialLoopWarning)")
     return kernel
 
 

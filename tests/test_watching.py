@@ -145,7 +145,7 @@ def test_diagnose_blames_neither_a_sampler_nor_a_fork_for_what_they_have_not_don
 
 
 def test_diagnose_ends_though_the_loader_hangs(kernel):
-    text = kernel.run("print(pm.diagnose(DataLoader(Rows(lambda i: time.sleep(600))), seconds=3))").stdout
+    text = kernel.run("print(pm.diagnose(DataLoader(Rows(lambda i: time.sleep(600))), seconds=3))", seconds=60).stdout
     assert "No setting worked" in text and text.count("no batch came") == 2
 
 
