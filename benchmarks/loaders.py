@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 import parallel_magics as pm
-from parallel_magics.loaders.watch import watcher
+from parallel_magics.loaders.watching.watch import watcher
 
 WATCHING_TARGET = 20  # µs a batch
 

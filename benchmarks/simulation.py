@@ -6,9 +6,9 @@ import itertools
 import random
 from collections import defaultdict, deque
 
-from parallel_magics.engines.cluster import CHUNK_COST
+from parallel_magics.backends.dask.cluster import CHUNK_COST
+from parallel_magics.jobs.input.pace import Pace
 from parallel_magics.pool import events
-from parallel_magics.pool.pace import Pace
 from parallel_magics.pool.scheduler import Scheduler
 
 

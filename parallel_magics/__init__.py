@@ -18,30 +18,30 @@ from parallel_magics.errors import (
 from parallel_magics.worker.resident import current_worker, per_worker
 
 if TYPE_CHECKING:
-    from parallel_magics.dropins.executor import Executor
-    from parallel_magics.dropins.pool import Pool
-    from parallel_magics.loaders.diagnosis import diagnose
-    from parallel_magics.loaders.wrap import loader
+    from parallel_magics.api.dropins.executor import Executor
+    from parallel_magics.api.dropins.pool import Pool
+    from parallel_magics.loaders.diagnosis.study import diagnose
+    from parallel_magics.loaders.running.wrap import loader
 # Workers seldom need the kernel's half of the package, and start a fifth sooner without it.
 if TYPE_CHECKING or "parallel_magics_launcher" not in sys._xoptions:
-    from parallel_magics.engines import hooks as _hooks
-    from parallel_magics.pool.maps import imap, map, starmap
-    from parallel_magics.pool.publisher import snapshot
-    from parallel_magics.pool.record import last_job
-    from parallel_magics.pool.replay import shell as _shell
+    from parallel_magics.api.maps import imap, map, starmap
+    from parallel_magics.backends import hooks as _hooks
+    from parallel_magics.jobs.record import last_job
+    from parallel_magics.jobs.reporting.output import shell as _shell
+    from parallel_magics.jobs.reporting.publisher import snapshot
 
     _hooks.install()
     for _magic in ("parallel", "%parallel", "workers", "monitor", "loaders") if _shell() else ():
         _shell().magics_manager.register_lazy(_magic, __name__)  # its first use loads the extension
 
 _ON_FIRST_USE = {
-    "Executor": "dropins.executor",
-    "Pool": "dropins.pool",
-    "diagnose": "loaders.diagnosis",
-    "last_job": "pool.record",
-    "loader": "loaders.wrap",
-    "snapshot": "pool.publisher",
-    **dict.fromkeys(("imap", "map", "starmap"), "pool.maps"),
+    "Executor": "api.dropins.executor",
+    "Pool": "api.dropins.pool",
+    "diagnose": "loaders.diagnosis.study",
+    "last_job": "jobs.record",
+    "loader": "loaders.running.wrap",
+    "snapshot": "jobs.reporting.publisher",
+    **dict.fromkeys(("imap", "map", "starmap"), "api.maps"),
 }
 
 __all__ = [
@@ -79,11 +79,11 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    from parallel_magics.loaders import posting
-    from parallel_magics.loaders.watch import watcher
+    from parallel_magics.jobs.reporting.publisher import publisher
+    from parallel_magics.loaders.watching import posting
+    from parallel_magics.loaders.watching.watch import watcher
     from parallel_magics.notebook import placement
     from parallel_magics.notebook.magics import ParallelMagics
-    from parallel_magics.pool.publisher import publisher
 
     publisher.start()
     watcher.start()

@@ -22,8 +22,8 @@ LONG_FILES = {"data", "fastai", "loops", "resources", "sidebar", "tutorials", "w
 
 # Every job goes to the cluster, whatever number of workers it asks for.
 ONTO_CLUSTER = """
-    from parallel_magics.pool import default
-    default.pool.venue = lambda _, default=default, options=default.Options(pool=client): default.venue_for(options)
+    from parallel_magics.jobs import pools
+    pools.pool.venue = lambda _, pools=pools, options=pools.Options(pool=client): pools.venue_for(options)
 """
 
 

@@ -240,7 +240,7 @@ def test_a_map_in_the_kernel_or_in_a_worker_has_the_same_policies(kernel):
 STALL = """
     import ctypes, subprocess, threading
     from unittest import mock
-    sooner = mock.patch("parallel_magics.telemetry.stillness.LEAST_SECONDS", 3)
+    sooner = mock.patch("parallel_magics.telemetry.stalls.LEAST_SECONDS", 3)
     def deadlock():
         mutex, libc = ctypes.create_string_buffer(64), ctypes.PyDLL(None)
         libc.pthread_mutex_lock(mutex); libc.pthread_mutex_lock(mutex)

@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 import parallel_magics as pm
-from parallel_magics.loops import cell
-from parallel_magics.loops.sites import find_sites
+from parallel_magics.loops.planning.sites import find_sites
+from parallel_magics.loops.runtime import cell
 from parallel_magics.options import LoopOptions, Options
 
 SETUP = """

@@ -134,7 +134,7 @@ def test_open_handles_and_a_thread_pool_in_the_kernel(new_kernel):
                 snapshot = pm.snapshot()
                 seen.extend(snapshot for each in snapshot["loaders"] if each["verdict"] == "stalled")
             os.kill(os.getpid(), 2)
-        mock.patch("parallel_magics.telemetry.stillness.LEAST_SECONDS", 2).start()
+        mock.patch("parallel_magics.telemetry.stalls.LEAST_SECONDS", 2).start()
         threading.Thread(target=look).start()
     """)
     new_kernel.run("batches = iter(stock); next(batches)", raises="KeyboardInterrupt")

@@ -87,7 +87,7 @@ def test_dropping_a_stream_ends_it_and_the_one_that_feeds_it(kernel):
 def test_idle_workers_exit_unless_they_hold_state(new_kernel):
     new_kernel.run("""
         import psutil
-        sys.modules["parallel_magics.pool.keeper"].IDLE_SECONDS = 1
+        sys.modules["parallel_magics.pool.watchdog"].IDLE_SECONDS = 1
         state = pm.per_worker(lambda: [])
         def meet(i):
             open(str(i), "w").close()

@@ -105,7 +105,7 @@ def test_findings_name_a_stall_a_straggler_and_a_leak(new_kernel):
         import ctypes
         pm.snapshot()
         telemetry = sys.modules["parallel_magics.telemetry"]
-        telemetry.stillness.LEAST_SECONDS, telemetry.findings.STRAGGLER_SECONDS = 3, 1
+        telemetry.stalls.LEAST_SECONDS, telemetry.findings.STRAGGLER_SECONDS = 3, 1
         telemetry.trends.WINDOWS = 5, 60
         def texts(kind): return until(lambda now: [each["text"] for each in now["findings"] if each["kind"] == kind])
         def work(name):

@@ -3,7 +3,7 @@
 import pytest
 from test_loaders import SETUP
 
-from parallel_magics.loaders.report import NONE, OURS, STOCK, Report, Trial
+from parallel_magics.loaders.diagnosis.report import NONE, OURS, STOCK, Report, Trial
 
 SEEN = "def seen(name): return next(each for each in pm.snapshot()['loaders'] if each['name'] == name)"
 
@@ -186,7 +186,7 @@ def test_gpu_memory_that_climbs_with_each_step_is_a_finding(new_kernel):
         from parallel_magics.telemetry import trends
         trends.WINDOWS, kept = (5.0, 120.0), []
         books = lambda: {"reserved": [len(kept) * 20_000_000], "peak": [1]}
-        with mock.patch("parallel_magics.pool.publisher.own_figures", books):
+        with mock.patch("parallel_magics.jobs.reporting.publisher.own_figures", books):
             for batch in torch.utils.data.DataLoader(range(600)):
                 kept.append(batch), time.sleep(0.1)
                 if found := [each for each in pm.snapshot()["findings"] if each["kind"] == "gpu-memory-growth"]: break

@@ -5,9 +5,9 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from parallel_magics.loaders.watch import watcher
+from parallel_magics.jobs.reporting.publisher import publisher
+from parallel_magics.loaders.watching.watch import watcher
 from parallel_magics.options import suggest
-from parallel_magics.pool.publisher import publisher
 from parallel_magics.telemetry.text import rate
 
 _COMMANDS = ["report", "on", "off"]

@@ -20,13 +20,13 @@ from IPython.core.magic import (
 from IPython.utils.text import DollarFormatter
 
 from parallel_magics.errors import hide_our_frames
-from parallel_magics.loops import cell
-from parallel_magics.loops.explain import explain
-from parallel_magics.loops.sites import find_sites, refuse
-from parallel_magics.loops.usage import DEFINITIONS, callee, usage
+from parallel_magics.jobs import pools
+from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, usage
+from parallel_magics.loops.planning.explain import explain
+from parallel_magics.loops.planning.sites import find_sites, refuse
+from parallel_magics.loops.runtime import cell
 from parallel_magics.notebook import arguments, loaders, monitor, workers
 from parallel_magics.options import LoopOptions
-from parallel_magics.pool import default
 
 
 @magics_class
@@ -88,7 +88,7 @@ class ParallelMagics(Magics):
         _check_names(magic, tree, namespace, options)
         if options.job.pool is not None or options.job.gpus is not None:
             try:
-                default.venue_for(options.job)  # before any statement runs
+                pools.venue_for(options.job)  # before any statement runs
             except (TypeError, ValueError) as error:
                 raise UsageError(f"{magic}: {error}") from None
         if not options.explain:

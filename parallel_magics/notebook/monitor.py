@@ -9,8 +9,8 @@ from typing import Any
 
 from IPython.display import HTML, display
 
+from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.notebook.markup import render
-from parallel_magics.pool.publisher import publisher
 
 _INTERVAL = 1.0
 

@@ -6,11 +6,12 @@ from contextlib import suppress
 import psutil
 from IPython.core.error import UsageError
 
+from parallel_magics.jobs import pools
+from parallel_magics.jobs.failures import describe_stack
 from parallel_magics.notebook import arguments
 from parallel_magics.options import FLAGS, Options, suggest
-from parallel_magics.pool import default, gpus
+from parallel_magics.pool import gpus
 from parallel_magics.pool.engine import engines
-from parallel_magics.pool.failures import describe_stack
 from parallel_magics.pool.members import Member
 from parallel_magics.telemetry.gauges import Gauge
 from parallel_magics.telemetry.lanes import UNCLAIMED, Lane
@@ -30,9 +31,9 @@ def command(line: str) -> str:
     if name == "stacks":
         return _stacks()
     given = arguments.parse(f"%workers {name}", rest, {key: FLAGS[key] for key in ("workers", "gpus", "threads")})
-    from parallel_magics.loaders.crew import crew
+    from parallel_magics.loaders.running.workers import crew
 
-    pool = default.pool
+    pool = pools.pool
     if name == "restart":
         count = None if "gpus" in given else len(pool.venue(Options()).engine.workers) or None
         given = {"workers": count, "gpus": pool.defaults.gpus, "threads": pool.defaults.threads} | given
@@ -64,8 +65,8 @@ def _row(worker: Member, lane: Lane | None) -> str:
 def _stacks() -> str:
     """The workers of a `pm.Pool` or `pm.Executor` too, since those are the ones that run between cells."""
     found = []
-    for engine in sorted(engines, key=lambda engine: engine not in default.pool.engines):
-        whose = "" if engine in default.pool.engines else " of a pool of your own"
+    for engine in sorted(engines, key=lambda engine: engine not in pools.pool.engines):
+        whose = "" if engine in pools.pool.engines else " of a pool of your own"
         found += engine.survey(functools.partial(_stack, whose))
     return "\n".join(found) or _NONE
 

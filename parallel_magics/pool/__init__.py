@@ -1,1 +1,1 @@
-"""The scheduler, the supervision of workers, jobs, and the maps built on them."""
+"""Worker processes, and the scheduler that gives them chunks. It knows nothing of jobs."""

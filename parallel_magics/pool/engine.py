@@ -16,8 +16,8 @@ from parallel_magics.errors import ParallelError
 from parallel_magics.pool import events
 from parallel_magics.pool.accounts import Account, Answer, Arrival, Loss, Setup
 from parallel_magics.pool.members import Member
+from parallel_magics.pool.reactor import Switchboard
 from parallel_magics.pool.scheduler import Scheduler
-from parallel_magics.pool.switchboard import Switchboard
 from parallel_magics.telemetry.lanes import Lane, Stage
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.messages import Finish, Finished, Gpu, Hello, Initialized, Leave, Report, Run

@@ -15,8 +15,8 @@ from parallel_magics.pool.processes import WorkerProcess
 from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.origin import OUR_FOLDER
 from parallel_magics.transfer.segment import Segment
+from parallel_magics.worker.environment.settings import worker_variables
 from parallel_magics.worker.messages import Exited, Gpu
-from parallel_magics.worker.settings import worker_variables
 
 OUT_OF_MEMORY = "SIGKILL from the out-of-memory killer"
 _BOOT = """import gc, sys

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from parallel_magics.errors import ParallelError
 from parallel_magics.pool.engine import Engine
-from parallel_magics.pool.keeper import start_keeper
 from parallel_magics.pool.launcher import Launcher
 from parallel_magics.pool.members import Member
 from parallel_magics.pool.processes import WorkerProcess, fork_safe
+from parallel_magics.pool.watchdog import start_keeper
 from parallel_magics.transfer.segment import Segment
 
 

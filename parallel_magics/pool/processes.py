@@ -9,7 +9,7 @@ from parallel_magics.pool.members import Member, Remains
 from parallel_magics.telemetry.lanes import UNCLAIMED
 from parallel_magics.telemetry.page import Page
 from parallel_magics.telemetry.stacks import Frame
-from parallel_magics.telemetry.stillness import Stillness
+from parallel_magics.telemetry.stalls import Stillness
 from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.messages import Gpu, Launch

@@ -5,7 +5,7 @@ import time
 import psutil
 
 from parallel_magics.telemetry.rows import Row
-from parallel_magics.telemetry.stillness import USUAL_TIMES
+from parallel_magics.telemetry.stalls import USUAL_TIMES
 from parallel_magics.telemetry.text import duration, size
 from parallel_magics.telemetry.trends import Point, Trend
 

@@ -4,7 +4,7 @@ import time
 
 import psutil
 
-from parallel_magics.telemetry.stillness import Stillness
+from parallel_magics.telemetry.stalls import Stillness
 
 _LEAST_INTERVAL = 0.5  # CPU time comes in ticks of 10 ms
 _SHARES_LAST = 10.0

@@ -12,7 +12,7 @@ from parallel_magics.errors import CannotSend
 from parallel_magics.transfer.kinds import ATOMS
 from parallel_magics.transfer.origin import comes_by_value
 from parallel_magics.transfer.recipes import Refused
-from parallel_magics.transfer.state import attributes_of
+from parallel_magics.transfer.tracking.state import attributes_of
 
 CURE = "Make it in each worker with pm.per_worker(factory), or keep it out of the parallel code."
 _MOST_OBJECTS = 500_000

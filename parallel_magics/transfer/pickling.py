@@ -15,19 +15,20 @@ from typing import Any, NamedTuple
 from parallel_magics.errors import ParallelError
 from parallel_magics.transfer import blame, collector, scope, tokens
 from parallel_magics.transfer.adapters import numpy_, pandas_
-from parallel_magics.transfer.deep import Flattener
-from parallel_magics.transfer.definitions import Definitions
 from parallel_magics.transfer.kinds import ATOMS, all_flat, by_type, frame_types, loaded, numpy_nan
 from parallel_magics.transfer.origin import comes_by_value, is_importable
 from parallel_magics.transfer.recipes import Deferred, Recipe, Refused, same
-from parallel_magics.transfer.reducers import by_dill, reduce_single_dispatch, reducer_for
+from parallel_magics.transfer.reducers.deep import Flattener
+from parallel_magics.transfer.reducers.definitions import Definitions
+from parallel_magics.transfer.reducers.registry import by_dill, reduce_single_dispatch, reducer_for
 from parallel_magics.transfer.segment import LARGE, Segment, Span
-from parallel_magics.transfer.state import CONTAINERS, content_of, has_identity
+from parallel_magics.transfer.tracking.state import CONTAINERS, content_of, has_identity
 
 Known = dict[int, int]  # id of an object -> the reference by which the other side knows it
 
 _SAFE_DEPTH = 3000  # the C pickler overflows the stack long before a raised recursion limit stops it
 _NAN = "np.nan"
+_REBUILDERS = __package__, f"{__package__}.reducers", f"{__package__}.tracking"  # their functions go by name
 _PLAIN_VALUES = ATOMS | {tuple}
 _reducer_for = by_type(reducer_for)
 
@@ -113,8 +114,8 @@ class _Pickler(pickle.Pickler):
         cls = type(obj)
         if cls is Deferred:
             return obj.recipe()
-        if cls is FunctionType and obj.__globals__.get("__package__") == __package__ and "." not in obj.__qualname__:
-            return NotImplemented  # one of our own rebuilders
+        if cls is FunctionType and obj.__globals__.get("__package__") in _REBUILDERS and "." not in obj.__qualname__:
+            return NotImplemented
         if cls not in self._reducers:
             self._reducers[cls] = self._choose(cls)
         if cls is not FunctionType and cls is not type:  # these may be parts of the culprit's recipe

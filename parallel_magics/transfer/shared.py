@@ -5,13 +5,14 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from parallel_magics.errors import CannotSend, ParallelWarning, UnsafeLoop, warn
-from parallel_magics.transfer import attachments, references
-from parallel_magics.transfer.definitions import Definitions
+from parallel_magics.transfer import references
 from parallel_magics.transfer.names import Names
 from parallel_magics.transfer.pickling import Known, Lazy, Packed, Packing, Parcel, pack, unpack
 from parallel_magics.transfer.recipes import call
+from parallel_magics.transfer.reducers.definitions import Definitions
 from parallel_magics.transfer.scope import Attachment, Scope
 from parallel_magics.transfer.segment import Segment
+from parallel_magics.transfer.tracking import attachments
 
 _patch_finder = attachments.PatchFinder()
 

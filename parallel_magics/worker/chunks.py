@@ -9,8 +9,8 @@ from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.page import Page
 from parallel_magics.transfer import references
 from parallel_magics.transfer.channel import Channel
-from parallel_magics.worker.capture import capture
 from parallel_magics.worker.messages import Run
+from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.reports import INTERVAL, Courier, Reporter
 from parallel_magics.worker.session import Runner, Session
 

@@ -5,8 +5,8 @@ import logging
 from contextlib import suppress
 from typing import Any
 
-from parallel_magics.transfer.changes import Watch
-from parallel_magics.worker.imports import importer
+from parallel_magics.transfer.tracking.changes import Watch
+from parallel_magics.worker.environment.imports import importer
 from parallel_magics.worker.session import Lodging, Session, watch_variables
 
 INITIALIZER, ARGUMENTS = "initializer", "initargs"  # their labels in the shared data

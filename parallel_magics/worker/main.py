@@ -8,16 +8,18 @@ from types import FrameType
 
 from parallel_magics import system
 from parallel_magics.telemetry.page import Page
-from parallel_magics.transfer import collector, inheritance, tokens
+from parallel_magics.transfer import collector, tokens
 from parallel_magics.transfer.adapters import multiprocessing_, torch_
 from parallel_magics.transfer.channel import Channel
+from parallel_magics.transfer.reducers import inheritance
 from parallel_magics.transfer.segment import Segment
-from parallel_magics.worker import attached, context, displays, resident
-from parallel_magics.worker.capture import capture
+from parallel_magics.worker import resident
 from parallel_magics.worker.chunks import ChunkRun
-from parallel_magics.worker.errands import Desk, Errand
+from parallel_magics.worker.commands import Desk, Errand
+from parallel_magics.worker.environment import attached, context
+from parallel_magics.worker.environment.imports import importer
+from parallel_magics.worker.environment.rng import GLOBAL_SOURCES
 from parallel_magics.worker.home import Home
-from parallel_magics.worker.imports import importer
 from parallel_magics.worker.messages import (
     Findings,
     Finish,
@@ -29,9 +31,10 @@ from parallel_magics.worker.messages import (
     Leave,
     Run,
 )
+from parallel_magics.worker.output import displays
+from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.reports import Courier, pack_error
 from parallel_magics.worker.session import Runner, Session
-from parallel_magics.worker.streams import GLOBAL_SOURCES
 
 
 def serve(launch: Launch, link: int, lifeline: int, page: int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from parallel_magics.errors import brief
-from parallel_magics.transfer.changes import Watch
+from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.worker.messages import Change
 from parallel_magics.worker.session import Session, Work
 

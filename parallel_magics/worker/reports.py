@@ -15,8 +15,8 @@ from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.pickling import Packed, pack, pack_flat
 from parallel_magics.transfer.segment import Segment
-from parallel_magics.worker.capture import capture
 from parallel_magics.worker.messages import Report, Run
+from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.session import Session, Work
 
 INTERVAL = 0.1

@@ -9,14 +9,15 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, Protocol
 
 from parallel_magics.transfer import references
-from parallel_magics.transfer.changes import Budget, Watch, same_value
 from parallel_magics.transfer.kinds import frame_types
 from parallel_magics.transfer.pickling import Known, Packing, Parcel, unpack
 from parallel_magics.transfer.scope import Scope
 from parallel_magics.transfer.segment import Segment
-from parallel_magics.worker import attached, resident
+from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
+from parallel_magics.worker import resident
+from parallel_magics.worker.environment import attached
+from parallel_magics.worker.environment.rng import Streams, named_generators
 from parallel_magics.worker.messages import SEVERAL_ITEMS, Change, Findings, Opening
-from parallel_magics.worker.streams import Streams, named_generators
 
 
 @dataclass

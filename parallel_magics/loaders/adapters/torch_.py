@@ -17,7 +17,7 @@ from parallel_magics.loaders.leaves import prints_of
 from parallel_magics.loaders.plan import Plan, Queue, Seeds, Source
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.segment import LARGE
-from parallel_magics.worker import streams
+from parallel_magics.worker.environment import rng
 
 KIND = "torch"
 MODULE = "torch.utils.data.dataloader"
@@ -281,7 +281,7 @@ def take_seat(source: Source, seat: int, count: int, seeds: Seeds, keep: bool, a
     import torch
 
     worker, init = _internals()._utils.worker, source.worker_init_fn
-    with streams.restoring_globals() if keep else nullcontext():
+    with rng.restoring_globals() if keep else nullcontext():
         random.seed(seeds.base + seat)
         torch.manual_seed(seeds.base + seat)
         np.random.seed(worker._generate_state(seeds.base, seat))

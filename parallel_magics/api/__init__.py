@@ -1,0 +1,1 @@
+"""The public functions. Each makes a job, and takes its results."""

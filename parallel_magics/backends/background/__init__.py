@@ -1,0 +1,1 @@
+"""Jobs that a thread of ours drives, for `Pool`, `Executor` and joblib."""

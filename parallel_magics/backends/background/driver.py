@@ -1,0 +1,208 @@
+"""The workers of a `Pool` or an `Executor`, and the thread that runs its orders, first come first served."""
+
+import math
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any
+
+from parallel_magics.backends.background.feeds import ReadFeed
+from parallel_magics.backends.background.initializer import Initializer
+from parallel_magics.backends.background.submissions import (
+    CallsOrder,
+    Manner,
+    MapOrder,
+    Order,
+    Outbox,
+    Receiver,
+    new_salt,
+)
+from parallel_magics.errors import ParallelError
+from parallel_magics.jobs import pools
+from parallel_magics.jobs.input import pace, sources
+from parallel_magics.jobs.input.feed import Feed
+from parallel_magics.jobs.reporting.publisher import publisher
+from parallel_magics.options import FLAGS, LARGEST_CHUNK
+from parallel_magics.pool import gpus
+from parallel_magics.pool.local import LocalEngine
+from parallel_magics.worker.mapping import Call
+
+_LAST_WORDS_SECONDS = 0.5  # for idle workers to flush their queues, when the pool is terminated
+_MOST_WAITING_BYTES = 2 * pace.MOST_BYTES_AHEAD
+
+
+class Closed(Exception):
+    """The driver takes no more orders."""
+
+
+class Driver:
+    """It borrows the workers of `venue`."""
+
+    def __init__(self, venue: pools.Venue, calls: type[CallsOrder] = CallsOrder) -> None:
+        self.venue, self._engine, self._calls_order, self._pid = venue, venue.engine, calls, os.getpid()
+        self._turn = threading.Condition(threading.RLock())  # held while orders are stepped or added
+        self._waiting: deque[Order] = deque()
+        self._running: list[Order] = []
+        self._calls: CallsOrder | None = None
+        self._outbox: Outbox = deque()
+        self._news = False
+        self.closed = self._terminated = False
+        self._thread = threading.Thread(target=self._drive, name="parallel-magics pool", daemon=True)
+        self._thread.start()
+
+    @property
+    def broken(self) -> ParallelError | None:
+        return self._engine.last_error if self._engine.broken and not self.closed else None
+
+    def call(self, function: Any, args: Iterable[Any], kwargs: Any, future: "Future[Any]", owner: object) -> None:
+        with self._turn:
+            self._check_open()
+            if not (self._calls and self._calls.is_current()):
+                self._queue(calls := self._calls_order(self.venue, self._outbox))
+                self._calls = calls
+            self._calls.add(Call(function, tuple(args), dict(kwargs)), future, owner)
+        self._wake()
+
+    def map(self, fn: Any, items: Iterable[Any], manner: Manner, receiver: Receiver) -> MapOrder | None:
+        iterator = iter(items)
+        feed = Feed(items, iterator) if sources.is_stored(iterator) else ReadFeed(iterator, self._wake)
+        try:
+            with self._turn:
+                self._check_open()
+                manner = manner._replace(chunk=manner.chunk and min(manner.chunk, LARGEST_CHUNK))
+                order = MapOrder(self.venue, self._outbox, fn, feed, manner)
+                order.receiver = receiver
+                self._queue(order)
+        except ParallelError as error:
+            receiver.conclude(error)
+            return None
+        feed.reader.start() if isinstance(feed, ReadFeed) else None
+        self._wake()
+        return order
+
+    def _check_open(self) -> None:
+        """Each order holds a copy of its variables, so a caller who is far ahead waits."""
+        while not self.closed and threading.current_thread() is not self._thread:
+            sizes = [size for order in self._waiting if (size := order.job.shared.segment.size)][:-1]
+            if sum(sizes) < _MOST_WAITING_BYTES and len(sizes) < pace.MOST_BATCHES_WITH_FILES:
+                break
+            self._turn.wait(0.1)
+        if self.closed:
+            raise Closed
+
+    def _queue(self, order: Order) -> None:
+        self._end_calls()
+        self._waiting.append(order)
+
+    def _end_calls(self) -> None:
+        if self._calls:
+            self._calls.feed.closed, self._calls = True, None
+
+    def _wake(self) -> None:
+        self._news = True
+        self._engine.switchboard.wake()
+
+    def cancel_waiting(self, only: Order | None = None) -> None:
+        with self._turn:
+            orders = [only] if only else [*self._running, *self._waiting]
+            futures = [future for order in orders for future in order.cancel_waiting()]
+        for future in futures:
+            future.cancel()
+        self._wake()
+
+    def close(self) -> None:
+        """Finish the orders, and then let the workers go."""
+        self.closed = True
+        if os.getpid() == self._pid:
+            self._wake()
+
+    def terminate(self) -> None:
+        self._terminated = True
+        self.close()
+
+    def join(self) -> None:
+        if os.getpid() == self._pid and threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _has_news(self) -> bool:
+        return self._news or any(order.job.account.inbox for order in self._running)
+
+    def _drive(self) -> None:
+        try:
+            while not self._terminated and self._step():
+                self._empty_outbox()
+                self._engine.pump(1.0, until=self._has_news)
+            self._empty_outbox()
+            self._dismiss()
+        finally:
+            error = ParallelError("The pool was terminated before this had finished.")
+            with self._turn:
+                self.closed = True
+                self._clean_up()
+                for order in [*self._running, *self._waiting]:
+                    order.job.notice.cancelled = True
+                    order.context.run(order.end, error)
+                self._running, self._waiting, self._calls = [], deque(), None
+            self._empty_outbox()
+
+    def _empty_outbox(self) -> None:
+        while self._outbox:
+            self._outbox.popleft()()
+
+    def _step(self) -> bool:
+        """Returns False once the pool is closed and has nothing left to do."""
+        with self._turn:
+            self._news = False
+            if closed := self.closed:
+                self._end_calls()
+            self._running = [order for order in self._running if order.context.run(order.step)]
+            while (
+                self._waiting and self._engine.scheduler.has_room() and not any(each.hungry for each in self._running)
+            ):
+                order = self._waiting.popleft()
+                if order.context.run(order.step):
+                    self._running.append(order)
+                self._turn.notify_all()
+            return not closed or bool(self._running or self._waiting)
+
+    def _dismiss(self) -> None:
+        pass
+
+    def _clean_up(self) -> None:
+        pass
+
+
+class OwningDriver(Driver):
+    def __init__(
+        self,
+        size: int | None,
+        initializer: Callable[..., object] | None,
+        initargs: Iterable[Any],
+        quota: int | None,
+        wanted_gpus: Any,
+        threads: int | None,
+    ) -> None:
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        pinned = gpus.resolve(None if wanted_gpus is None else FLAGS["gpus"].check("gpus", wanted_gpus))
+        threads = None if threads is None else FLAGS["threads"].check("threads", threads)
+        publisher.start()
+        self._engine = engine = LocalEngine(pinned, quota=quota, lasting=True)
+        venue, self.quota = pools.Venue(engine, *pools.shape(size, threads, pinned)), quota
+        self._setup = engine.setup = Initializer(initializer, initargs, venue, new_salt()) if initializer else None
+        engine.resize(venue.workers)
+        if not engine.workers and engine.last_error:
+            self._clean_up()
+            raise engine.last_error
+        super().__init__(venue)
+
+    def _dismiss(self) -> None:
+        self._engine.dismiss(lambda: _LAST_WORDS_SECONDS * bool(self._setup) if self._terminated else math.inf)
+
+    def _clean_up(self) -> None:
+        self._engine.stop(ParallelError("The pool has been closed."))
+        self._engine.switchboard.close()
+        if self._setup:
+            self._setup.bequest.close()

@@ -1,0 +1,96 @@
+"""Inputs that other threads fill, and that never make the job wait."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from parallel_magics.jobs.input.feed import Feed
+from parallel_magics.jobs.input.packets import Batch
+from parallel_magics.transfer.kinds import all_flat
+from parallel_magics.transfer.shared import SharedData
+
+_MOST_WAITING = 1024
+
+
+class _Tap:
+    """An iterator that may give more after it has stopped."""
+
+    def __init__(self, admit: Callable[[Any], list[Any]]) -> None:
+        self.waiting: deque[Any] = deque()
+        self._admit = admit
+
+    def __iter__(self) -> "_Tap":
+        return self
+
+    def __next__(self) -> Any:
+        while self.waiting:
+            for item in self._admit(self.waiting.popleft()):
+                return item
+        raise StopIteration
+
+
+class OpenFeed(Feed):
+    def __init__(self, admit: Callable[[Any], list[Any]]) -> None:
+        """`admit` turns an entry into a list of its item, or drops it. It may raise, as an input does."""
+        self._tap = _Tap(admit)
+        super().__init__(self._tap)
+        self.single = True
+        self.waiting = self._tap.waiting
+        self.closed = False
+
+    def take(self, count: int, shared: SharedData, exact: bool, largest_block: int | None) -> Batch | None:
+        closed = self.closed
+        batch = super().take(count, shared, exact, largest_block)
+        self._dry = False
+        self.ended = self.error is not None or (closed and not self.waiting)
+        return batch
+
+
+class _Raise:
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+def _unwrap(entry: Any) -> list[Any]:
+    if type(entry) is _Raise:
+        raise entry.error
+    return [entry]
+
+
+class ReadFeed(OpenFeed):
+    """A thread reads the iterable, which may wait for the very results that the job is to deliver."""
+
+    def __init__(self, iterable: Iterable[Any], wake: Callable[[], None]) -> None:
+        super().__init__(_unwrap)
+        self._packed = threading.Condition()
+        self.reader = threading.Thread(
+            target=self._read_all, args=(iterable, wake), name="parallel-magics input", daemon=True
+        )
+
+    def take(self, count: int, shared: SharedData, exact: bool, largest_block: int | None) -> Batch | None:
+        with self._packed:
+            self._packed.notify()
+            return super().take(count, shared, exact, largest_block)
+
+    def abandon(self) -> None:
+        with self._packed:
+            self.closed = True
+            self._packed.notify()
+
+    def _read_all(self, iterable: Iterable[Any], wake: Callable[[], None]) -> None:
+        try:
+            for item in iterable:
+                self.waiting.append(item)
+                if len(self.waiting) <= 1:
+                    wake()
+                most = _MOST_WAITING if all_flat([item]) else 0  # a generator may reuse its buffer
+                with self._packed:
+                    self._packed.wait_for(lambda: len(self.waiting) <= most or self.closed)  # noqa: B023
+                if self.closed:
+                    return
+        except Exception as error:
+            self.waiting.append(_Raise(error))
+        finally:
+            self.closed = True
+            wake()

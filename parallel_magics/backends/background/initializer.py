@@ -1,0 +1,60 @@
+"""A pool's initializer, on the kernel's side."""
+
+import sys
+from collections.abc import Callable, Iterable
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any
+
+from parallel_magics.errors import ParallelError, headline
+from parallel_magics.jobs.job import Consumer, make_opening
+from parallel_magics.jobs.pools import Venue
+from parallel_magics.jobs.reporting.output import Replay
+from parallel_magics.options import Options
+from parallel_magics.transfer.adapters import multiprocessing_
+from parallel_magics.transfer.reducers.inheritance import Bequest
+from parallel_magics.transfer.segment import Segment
+from parallel_magics.transfer.shared import SharedData
+from parallel_magics.worker.home import ARGUMENTS, INITIALIZER
+from parallel_magics.worker.mapping import MapTask
+from parallel_magics.worker.messages import Initialize, Initialized
+
+
+class BrokenPool(ParallelError, BrokenProcessPool):
+    """The initializer failed. Old code catches the standard library's class."""
+
+
+class Initializer:
+    def __init__(self, function: Callable[..., object], arguments: Iterable[Any], venue: Venue, salt: int) -> None:
+        self.bequest = Bequest()
+        self.shared = shared = SharedData(vars(sys.modules["__main__"]))
+        shared.reducers = self.bequest.reducer_for
+        try:
+            with multiprocessing_.spawning(self.bequest):
+                shared.add({ARGUMENTS: tuple(arguments), INITIALIZER: function})
+        except BaseException:
+            self.bequest.close()
+            raise
+        shared.add_patches()
+        task = MapTask(INITIALIZER, True, False, local=tuple(shared.written))
+        self._opening = make_opening(task, venue, Options(), Consumer(INITIALIZER, False, salt=salt))
+
+    def order(self) -> tuple[Initialize, list[Segment]]:
+        message = Initialize(self._opening, self.shared.parcels, self.shared.segment.fd is not None)
+        return message, [self.shared.segment, *self.bequest.descriptors]
+
+    def conclude(self, message: Initialized, memory: memoryview | None) -> ParallelError | None:
+        replay = Replay(self._opening.output_limit)
+        replay.add(message.events)
+        replay.show_item(0)
+        if message.failure is None:
+            return None
+        try:
+            cause = self.shared.open(message.failure, memory)
+        except (Exception, SystemExit) as trouble:
+            cause = trouble
+        error = self.failed(f"The pool's initializer raised {headline(cause)}")
+        error.__cause__ = cause
+        return error
+
+    def failed(self, words: str) -> ParallelError:
+        return BrokenPool(f"{words}\nMend the initializer, and make a new pool.")

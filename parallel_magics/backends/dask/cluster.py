@@ -1,0 +1,254 @@
+"""A pool on a Dask cluster: one worker of ours for each thread of each Dask worker."""
+
+import functools
+import pickle
+import sys
+import time
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from parallel_magics import system
+from parallel_magics.backends.dask import bundle, wire
+from parallel_magics.backends.dask.links import Heard, Joined, Link, Lost, Post, Unfit, lost_scheduler
+from parallel_magics.backends.dask.remote import RemoteWorker
+from parallel_magics.errors import ParallelError
+from parallel_magics.jobs.pools import Venue
+from parallel_magics.jobs.reporting.publisher import publisher
+from parallel_magics.pool import events
+from parallel_magics.pool.accounts import Account
+from parallel_magics.pool.engine import Engine
+from parallel_magics.pool.members import Member, Remains
+from parallel_magics.pool.processes import fork_safe
+from parallel_magics.pool.watchdog import start_keeper
+from parallel_magics.telemetry.lanes import LANES, Stage
+from parallel_magics.transfer.segment import Segment
+from parallel_magics.worker.environment.imports import Sources
+from parallel_magics.worker.messages import Report, Run
+
+CHUNK_COST = 0.004  # two calls through Dask's scheduler
+_MOST_MACHINES_LOST = 3  # under one item, which is then taken for the cause
+_EMPTY_SECONDS = 3.0
+_WAITING = "The Dask cluster has no workers, so the job waits for one. An interrupt keeps what has finished."
+
+_engines: "weakref.WeakKeyDictionary[Any, ClusterEngine]" = weakref.WeakKeyDictionary()
+_names: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+system.processes.on_fork(_engines.clear)
+
+
+def venue_for(client: Any) -> Venue:
+    if client.asynchronous:
+        raise TypeError("pool takes a Dask client that was not made with asynchronous=True")
+    variables = vars(sys.modules["__main__"])
+    if client.status != "running":  # a job that is resumed follows the variable, as it follows its function
+        name = _names.get(client, "")
+        if not (isinstance(today := variables.get(name), type(client)) and today.status == "running"):
+            cure = f" as `{name}`, after which a job can be resumed" if name else ""
+            raise ParallelError(f"The Dask client is {client.status}. Connect a new one{cure}.")
+        client = today
+    if client not in _names:
+        _names[client] = next((name for name, each in list(variables.items()) if each is client and name[0] != "_"), "")
+    publisher.start()
+    engine = _engines.get(client) or _engines.setdefault(client, ClusterEngine())
+    engine.connect(client)
+    return Venue(engine, engine.size_for(1), 1)
+
+
+class ClusterEngine(Engine):
+    chunk_cost = CHUNK_COST
+    launcher: Post | None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._links: list[Link] = []
+        self._vacant: list[int] = []  # workers that the scheduler waits for, and no machine has room for
+        self._remote: dict[int, RemoteWorker] = {}  # by serial
+        self._sources = Sources({})
+        self._timed: set[int] = set()  # the jobs that have a timeout
+        self._strikes: Counter[tuple[int, int]] = Counter()
+        self._empty_since: float | None = None
+
+    def connect(self, client: Any) -> None:
+        with self._books():
+            self._last_used = time.perf_counter()
+            if self.launcher is None:
+                self.launcher = Post(client, self._patience)
+                self.switchboard.connect(self.launcher.bell, functools.partial(self._read, self.launcher))
+                start_keeper(self)
+            post = self.launcher
+        self._wait_for(post, post.gather())
+        with self._books():
+            self._read(post)
+
+    def _wait_for(self, post: Post, work: Any) -> None:
+        try:
+            post.wait_for(work)
+        except Unfit as error:
+            raise ParallelError(str(error)) from None
+        except Exception as error:
+            raise lost_scheduler(error) from None
+
+    def _patience(self) -> float | None:
+        """A timeout needs to know soon which item runs."""
+        return 0.1 if self._timed else 1.0 if self.accounts or self.scheduler.busy else None
+
+    def size_for(self, wanted: int) -> int:
+        return max(1, self.scheduler.size, sum(link.slots for link in self._links))
+
+    def open(self, account: Account, size: int, chunks: list[events.Chunk]) -> None:
+        try:
+            if (post := self.launcher) is None:
+                raise self.last_error or lost_scheduler()
+            packed = bundle.pack_for(account.opening.context, account.shared)
+            self._wait_for(post, post.require(packed.packages))
+        except ParallelError as error:
+            account.inbox.append(error)
+            return
+        account.opening = account.opening._replace(context=packed.context)
+        with self._books():
+            post.required = post.required | packed.packages
+            of_other_jobs = self._sources.modules if self.accounts else {}
+            modules = of_other_jobs | packed.sources.modules
+            self._sources = self._sources if modules == self._sources.modules else Sources(modules)
+            if chunks[0].timeout is not None:
+                self._timed.add(account.id)
+                self._tell_all(wire.Wake())
+        if self.launcher is post:
+            super().open(account, self.size_for(size), chunks)
+        else:
+            account.inbox.append(self.last_error or lost_scheduler())
+
+    def close(self, account: Account) -> None:
+        super().close(account)
+        if (post := self.launcher) and not (self.accounts or self.switchboard.reentered):
+            post.settle()
+
+    def _close(self, account: Account) -> None:
+        super()._close(account)
+        self._timed.discard(account.id)
+        self._tell_all(wire.Forget(account.id))
+        if not self.accounts and self.launcher:
+            self.launcher.required = set()
+            self._strikes.clear()
+            self._tell_all(wire.Wake())
+
+    def _tell_all(self, command: wire.Command) -> None:
+        for link in self._links:
+            link.post(command)
+
+    def _start(self, index: int) -> bool:
+        taken = Counter(worker.link for worker in self._remote.values())
+        roomy = [link for link in self._links if taken[link] < link.slots and not link.lost]
+        if not (roomy and self.launcher):
+            self._vacant.append(index)
+            return True
+        worker = RemoteWorker(index, self.launcher, roomy[0], fork_safe(self._libraries()))
+        self.workers[index] = self._remote[worker.serial] = worker
+        return True
+
+    def _send(self, worker: Member, message: object, segments: Sequence[Segment] = ()) -> None:
+        assert isinstance(worker, RemoteWorker)
+        used, job, shared = [each for each in segments if each.fd is not None], None, None
+        if isinstance(message, Run):
+            if worker.sources is not self._sources:
+                worker.sources = self._sources
+                self._send(worker, self._sources)
+            if message.shares and segments[0].fd is not None:
+                job, shared = message.job, used.pop(0)
+        worker.link.post(wire.Send(worker.serial, pickle.dumps(message, 5), job, used), shared)
+
+    def _let_go(self, worker: Member) -> None:
+        self._remote.pop(worker.serial).link.post(wire.Stop(worker.serial))
+
+    def _read(self, post: Post) -> None:
+        post.bell.silence()
+        while post.events and self.launcher is post:
+            match post.events.popleft():
+                case Heard(_, reply, offset):
+                    for news in reply.news:
+                        if worker := self._remote.get(news.serial):
+                            self._on_news(worker, news, offset)
+                case Joined(link):
+                    self._on_joined(link)
+                case Lost(link):
+                    self._on_lost(link)
+                case str(words):
+                    self._remark(words)
+                case ParallelError() as error:
+                    self._shut_down(error)
+
+    def _remark(self, words: str) -> None:
+        for account in self.accounts.values():
+            account.inbox.append(words)
+
+    def _on_news(self, worker: RemoteWorker, news: wire.News, offset: float) -> None:
+        match news:
+            case wire.Message(_, body, content):
+                message = pickle.loads(body)
+                if isinstance(message, Report):
+                    message = message._replace(time=message.time + offset, last_began=message.last_began + offset)
+                    worker.note_progress() if message.done or message.ended else None
+                self._on_message(worker, message, memoryview(bytearray(content)) if content else None)
+            case wire.State():
+                worker.note_state(news)
+            case wire.Trimmed(_, lane, _, limit, running):
+                if worker.note_trim(news) and self.scheduler.holds((worker.index, lane)):
+                    self._handle(events.Trimmed((worker.index, lane), limit, running))
+            case wire.Expired(_, frames):
+                worker.expiry = frames
+            case wire.Exited():
+                worker.note_exit(news, offset)
+                if self.launcher:
+                    self.launcher.words = news.last_words
+                self._bury(worker, news.cause)
+
+    def _on_joined(self, link: Link) -> None:
+        self._links.append(link)
+        vacant, self._vacant = self._vacant, []
+        for index in vacant:
+            self._start(index)
+        if self.accounts:
+            self._resize(self.size_for(1))
+
+    def _on_lost(self, link: Link) -> None:
+        """Its items run again elsewhere, but one that has taken several machines with it fails."""
+        if link not in self._links:
+            return
+        self._links.remove(link)
+        running = self.scheduler.running()
+        for worker in [each for each in self._remote.values() if each.link is link]:
+            worker.last = [Remains(on_purpose=True)] * LANES
+            if worker.index in running:
+                lane, chunk = running[worker.index]
+                item = max(worker.lanes[lane].running, self.scheduler.next_at((worker.index, lane)))
+                self._strikes[chunk.job, item] += 1
+                if self._strikes[chunk.job, item] >= _MOST_MACHINES_LOST:
+                    worker.last[lane] = Remains(False, Stage.RUNNING, range(item, item + 1), worker.stack(item))
+            self._bury(worker, f"the loss of its Dask worker, {_MOST_MACHINES_LOST} times over")
+        with suppress(ConnectionError):  # else it is the scheduler that has gone
+            if self.launcher and self.launcher.client:
+                self._remark(f"{link} has left or was lost. Its unfinished items run again elsewhere.")
+
+    def look_around(self) -> None:
+        try:
+            _ = self.launcher and self.launcher.client
+        except ConnectionError:
+            self._shut_down(lost_scheduler())
+        if self._links or not self.accounts:
+            self._empty_since = None
+        elif self._empty_since is None:
+            self._empty_since = time.perf_counter()
+        elif time.perf_counter() > self._empty_since + _EMPTY_SECONDS:
+            self._empty_since = float("inf")
+            self._remark(_WAITING)
+
+    def _shut_down(self, error: ParallelError) -> None:
+        if self.launcher:
+            self.switchboard.disconnect(self.launcher.bell)
+        super()._shut_down(error)
+        self._links, self._vacant, self._timed = [], [], set()
+
+    def disown(self) -> None:
+        pass

@@ -1,0 +1,323 @@
+"""The kernel's connections to the relays. They run in the Dask client's event loop, over its own connections."""
+
+import asyncio
+import os
+import secrets
+import sys
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from parallel_magics import system
+from parallel_magics.backends.dask import wire
+from parallel_magics.backends.dask.relay import parallel_magics_call
+from parallel_magics.errors import ParallelError, headline
+from parallel_magics.transfer.channel import Bell
+from parallel_magics.transfer.segment import Segment
+
+_PIECE = 16 << 20  # of shared data in one message, which passes through Dask's scheduler
+_IDLE_SECONDS = 5.0
+_ROLL_CALL_SECONDS = 0.5
+_SETTLE_SECONDS = 0.1
+# Code that is sent by value needs the same Python, which is what this asks about.
+_WHO = """(
+    tuple(__import__("sys").version_info[:2]),
+    __import__("socket").gethostname(),
+    __import__("importlib.util").util.find_spec("parallel_magics") is not None,
+)"""
+
+
+class Unfit(ParallelError):
+    """A machine cannot run the job."""
+
+
+class Joined(NamedTuple):
+    link: "Link"
+
+
+class Lost(NamedTuple):
+    link: "Link"
+
+
+class Heard(NamedTuple):
+    link: "Link"
+    reply: wire.Reply
+    offset: float  # of our clock from the relay's
+
+
+@dataclass
+class _Upload:
+    """A job's shared data on one machine."""
+
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    place: system.machine.Whereabouts | None = None
+    size: int = 0
+
+
+class Link:
+    def __init__(self, post: "Post", address: str, slots: int) -> None:
+        self._post, self.address, self.slots = post, address, slots
+        self.host = self.machine = address
+        self._token = secrets.token_hex(8)
+        self._queue: deque[tuple[wire.Command, Segment | None]] = deque()
+        self._filled, self._needed = asyncio.Event(), asyncio.Event()
+        self._uploads: dict[int, _Upload] = {}
+        self._has: set[str] = set()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._calls, self._sending = 0, False
+        self.lost = False
+
+    def __str__(self) -> str:
+        return f"{self.host} (the Dask worker {self.address})"
+
+    async def _run(self, function: Any, *arguments: Any, seconds: float = wire.LEASE_SECONDS) -> Any:
+        call = self._post.client.run(function, *arguments, workers=[self.address])
+        self._calls += 1
+        try:
+            return (await asyncio.wait_for(call, seconds))[self.address]
+        finally:
+            self._calls -= 1
+
+    @property
+    def is_quiet(self) -> bool:
+        return self.lost or not (self._queue or self._sending or self._calls)
+
+    async def _call(self, method: str, *arguments: Any, seconds: float = wire.LEASE_SECONDS) -> Any:
+        if (answer := await self._run(parallel_magics_call, self._token, method, *arguments, seconds=seconds)) is None:
+            raise ConnectionError("its relay has ended")
+        return answer[0]
+
+    async def greet(self) -> None:
+        version, self.host, installed = await self._run(eval, _WHO, {})
+        if tuple(version) != sys.version_info[:2]:
+            theirs, ours = (".".join(map(str, each)) for each in (version, sys.version_info[:2]))
+            raise Unfit(f"{self} has Python {theirs}, and the notebook has {ours}. Start the cluster with {ours}.")
+        if not installed:
+            raise Unfit(f"{self} lacks the package parallel-magics. Install it there.")
+        try:
+            release, self.machine = await self._call("greet")
+        except (ImportError, AttributeError) as error:
+            raise Unfit(f"{self} cannot import parallel-magics ({headline(error)}). Install it there anew.") from None
+        if release != wire.release():
+            await self.close()
+            raise Unfit(f"{self} has another release of parallel-magics than the notebook. Install the same one.")
+
+    async def require(self, packages: set[str]) -> None:
+        if missing := packages - self._has and await self._call("find_missing", sorted(packages - self._has)):
+            names = ", ".join(missing)
+            raise Unfit(f"{self} lacks {names}, which the job uses. Install {'them' if missing[1:] else 'it'} there.")
+        self._has |= packages
+
+    def open(self) -> None:
+        self._tasks = [asyncio.create_task(self._keep(work)) for work in (self._send_all, self._poll)]
+
+    def post(self, command: wire.Command, shared: Segment | None = None) -> None:
+        """Any thread may call this."""
+        self._queue.append((command, shared))
+        self._post.soon(self._filled.set)
+
+    async def _keep(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        try:
+            await work()
+        except Exception:  # however Dask says that it cannot reach the worker
+            self.lose()
+
+    def lose(self) -> None:
+        if not self.lost:
+            self.lost = True
+            self._post.tell(Lost(self))
+            for task in self._tasks:
+                task.cancel()
+
+    async def close(self) -> None:
+        self.lost = True
+        for task in self._tasks:
+            task.cancel()
+        with suppress(Exception):
+            await self._call("close")
+
+    async def _send_all(self) -> None:
+        while await self._filled.wait():
+            self._filled.clear()
+            self._needed.set()
+            self._sending = True
+            commands: list[wire.Command] = []
+            while self._queue:
+                command, shared = self._queue.popleft()
+                if isinstance(command, wire.Forget):
+                    self._uploads.pop(command.job, None)
+                    self._post.uploads.pop((self.machine, command.job), None)
+                elif isinstance(command, wire.Send):
+                    if shared and command.job is not None:
+                        await self._upload(command.job, shared)
+                    command = command._replace(contents=[bytes(each.map()) for each in command.contents])
+                commands.append(command)
+            if commands:
+                await self._call("obey", commands, seconds=20 * wire.LEASE_SECONDS)
+            self._sending = False
+
+    async def _upload(self, job: int, segment: Segment) -> None:
+        """Send what the machine lacks. Dask workers on one machine hold the same file."""
+        common = self._post.uploads.setdefault((self.machine, job), _Upload())
+        async with common.lock:
+            if job not in self._uploads:
+                place = await self._call("open_shared", job, common.place)
+                common.place = common.place or place
+                self._uploads[job] = common if place == common.place else _Upload()
+            upload = self._uploads[job]
+            while upload.size < os.fstat(segment.fd or 0).st_size:
+                data = system.files.read_at(segment.fd or 0, _PIECE, upload.size)
+                await self._call("write_shared", job, upload.size, data, seconds=20 * wire.LEASE_SECONDS)
+                upload.size += len(data)
+
+    async def _poll(self) -> None:
+        """Between jobs no call is left waiting, which Dask would log as an error when the cluster closes."""
+        while True:
+            if (seconds := self._post.patience()) is None:
+                self._needed.clear()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._needed.wait(), _IDLE_SECONDS)
+            reply = await self._call("poll", seconds or 0.0, seconds=20 * wire.LEASE_SECONDS)
+            self._post.tell(Heard(self, reply, time.perf_counter() - reply.time))
+
+    async def check(self) -> None:
+        """A large message may take long, so only this short one has to be answered in time."""
+        try:
+            await self._call("obey", [])
+        except Exception:
+            self.lose()
+
+
+class Post:
+    """All the links of one client. To the engine it stands where the launcher does."""
+
+    def __init__(self, client: Any, patience: Callable[[], float | None]) -> None:
+        """`patience` says for how long a poll may wait for news; None while there is no job."""
+        self._client, self._loop, self.patience = weakref.ref(client), client.loop.asyncio_loop, patience
+        self.links: dict[str, Link] = {}
+        self.uploads: dict[tuple[str, int], _Upload] = {}
+        self.required: set[str] = set()
+        self.events: deque[Joined | Lost | Heard | str | ParallelError] = deque()
+        self.words = ""
+        self._greetings: dict[str, asyncio.Task[None]] = {}
+        self._unfit: set[str] = set()
+        self.bell = Bell()
+        self._watching = asyncio.run_coroutine_threadsafe(self._watch(), self._loop)
+
+    @property
+    def client(self) -> Any:
+        if (client := self._client()) is None or client.status != "running":
+            raise ConnectionError("the client is closed")
+        return client
+
+    def soon(self, callback: Callable[..., object], *arguments: object, delay: float = 0) -> None:
+        with suppress(RuntimeError):  # the client has closed its loop
+            self._loop.call_soon_threadsafe(self._loop.call_later, delay, callback, *arguments)
+
+    def tell(self, event: Joined | Lost | Heard | str | ParallelError) -> None:
+        self.events.append(event)
+        self.bell.ring()
+
+    def wait_for(self, work: Coroutine[Any, Any, None]) -> None:
+        """From another thread. Raises `Unfit`, or whatever Dask raises for a scheduler that it cannot reach."""
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            while not future.done():
+                with suppress(TimeoutError):
+                    future.exception(0.1)
+                _ = self.client
+            future.result()
+        finally:
+            future.cancel()
+
+    async def _roll_call(self) -> list["asyncio.Task[None]"]:
+        """Returns the greetings that are under way."""
+        present = await asyncio.wait_for(self.client.nthreads(), wire.LEASE_SECONDS)
+        for address, link in list(self.links.items()):
+            if link.lost or address not in present:
+                self.links.pop(address).lose()
+        for address in present.keys() - self.links.keys() - self._greetings.keys() - self._unfit:
+            self._greetings[address] = asyncio.create_task(self._greet(Link(self, address, present[address])))
+            self._greetings[address].add_done_callback(asyncio.Task.exception)
+        return list(self._greetings.values())
+
+    async def _greet(self, link: Link) -> None:
+        try:
+            await link.greet()
+            await link.require(self.required)
+        except Unfit as error:
+            self._unfit.add(link.address)
+            self.tell(f"{error} The job goes on without it.")
+            raise
+        except Exception:  # it is leaving, or else the next roll call tries again
+            await asyncio.sleep(_ROLL_CALL_SECONDS)
+        else:
+            self.links[link.address] = link
+            link.open()
+            self.tell(Joined(link))
+        finally:
+            del self._greetings[link.address]
+
+    async def gather(self) -> None:
+        """Before a job: every machine that is there must be fit."""
+        self._unfit.clear()
+        await asyncio.gather(*map(asyncio.shield, await self._roll_call()))
+
+    async def require(self, packages: set[str]) -> None:
+        results = await asyncio.gather(
+            *(link.require(packages) for link in self.links.values()), return_exceptions=True
+        )
+        for error in results:
+            if isinstance(error, Unfit):
+                raise error
+
+    def settle(self) -> None:
+        """The user may close the cluster right after a job, and Dask would log a call that is under way."""
+        deadline = time.perf_counter() + _SETTLE_SECONDS
+        while time.perf_counter() < deadline and not all(link.is_quiet for link in list(self.links.values())):
+            time.sleep(0.001)
+
+    async def _watch(self) -> None:
+        checks: dict[Link, asyncio.Task[None]] = {}
+        next_check = 0.0
+        while True:
+            await asyncio.sleep(_ROLL_CALL_SECONDS)
+            if self.patience() is None:
+                continue
+            try:
+                await self._roll_call()
+            except Exception as error:
+                self.tell(lost_scheduler(error))
+                return
+            if time.perf_counter() > next_check:
+                next_check = time.perf_counter() + _IDLE_SECONDS
+                checks = {link: task for link, task in checks.items() if not task.done()}
+                checks |= {
+                    link: asyncio.create_task(link.check()) for link in self.links.values() if link not in checks
+                }
+
+    def last_words(self) -> str:
+        return self.words
+
+    def stop(self) -> None:
+        """A relay that does not hear of it ends by itself."""
+
+        async def close_all() -> None:
+            await asyncio.gather(*(link.close() for link in self.links.values()))
+
+        self.bell.close()
+        with suppress(Exception):
+            self._watching.cancel()
+            if self.client:
+                asyncio.run_coroutine_threadsafe(close_all(), self._loop).result(1)
+
+
+def lost_scheduler(error: BaseException | None = None) -> ParallelError:
+    why = f" ({headline(error)})" if error else ""
+    return ParallelError(
+        f"The Dask client has lost its scheduler, or was closed{why}. What had finished is in pm.last_job().results."
+    )

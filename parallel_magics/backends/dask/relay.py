@@ -1,0 +1,225 @@
+"""Runs in a Dask worker's event loop. It starts our own worker processes there, and passes on their messages.
+
+Dask cannot stop running code, and tries a crashing task four times, so items never run in its own process.
+"""
+
+import asyncio
+import importlib.util
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from parallel_magics import system
+from parallel_magics.backends.dask import wire
+from parallel_magics.pool.launcher import Launcher
+from parallel_magics.pool.processes import WorkerProcess
+from parallel_magics.telemetry.gauges import Gauge
+from parallel_magics.telemetry.gpu_memory import Attribution
+from parallel_magics.telemetry.rows import device_rows, worker_row
+from parallel_magics.transfer.channel import Channel
+from parallel_magics.transfer.segment import Segment
+
+_FIGURES_INTERVAL = 0.9
+_MOST_FRAMES = 8
+_LOG = logging.getLogger("distributed.worker")
+
+_relays: dict[str, "_Relay"] = {}  # by the token of a kernel's link
+
+
+async def parallel_magics_call(token: str, method: str, *arguments: Any) -> Any:
+    """The one function that the kernel has Dask run. None means that there is no such relay."""
+    if method == "greet":
+        _relays[token] = _Relay(token)
+    if (relay := _relays.get(token)) is None:
+        return None
+    relay.heard = time.perf_counter()
+    return [await getattr(relay, method)(*arguments)]
+
+
+def _is_not_our_call(record: logging.LogRecord) -> bool:
+    """Dask logs each call, and would drown its own log in ours."""
+    return record.args != (parallel_magics_call.__name__,)
+
+
+class _Charge:
+    def __init__(self, serial: int, process: WorkerProcess) -> None:
+        self.serial, self.process, self.chunks = serial, process, [0] * len(process.lanes)
+        self.gauge: Gauge | None = None
+
+    def state(self, gpus: Attribution | None) -> wire.State:
+        lanes = [lane.cells.tobytes() for lane in self.process.lanes]
+        return wire.State(self.serial, self.chunks[:], lanes, self._figures(gpus) if gpus else None)
+
+    def _figures(self, gpus: Attribution) -> dict[str, Any] | None:
+        process, page = self.process, self.process.page
+        with suppress(psutil.Error):
+            if not process.pid:
+                return None
+            gauge = self.gauge = self.gauge or Gauge(process.pid)
+            gauge.read()
+            if gauge.shares_age >= 1:
+                gauge.read_shares()
+            row, lane = worker_row(process.entry(0) | {"ready": True}, page, gauge), page.active
+            still = process.stalled_for((row["job"], row["item_index"], row["done"], lane and lane.stage), 0)
+            keys = "state", "item", "item_index", "item_seconds", "job", "cpu_percent", "memory_bytes"
+            frames = process.stack(lane.running)[:_MOST_FRAMES] if lane and row["item_seconds"] > 0.3 else []
+            figures = {key: row[key] for key in keys} | {"gpus": gpus.of(process.pid, page.figures())}
+            return {"row": figures, "frames": frames, "still": still if lane else None, "devices": device_rows(gpus)}
+        return None
+
+
+class _Lines:
+    """Has the event loop wait for channels."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+
+    def connect(self, channel: Channel, read: Callable[[], object]) -> None:
+        channel.link.on_readable(self._loop, read)
+
+    def disconnect(self, channel: Channel) -> None:
+        channel.link.on_readable(self._loop, None)
+        channel.link.on_writable(self._loop, None)
+
+    def watch_backlog(self, channel: Channel) -> None:
+        channel.flush()
+        channel.link.on_writable(self._loop, (lambda: self.watch_backlog(channel)) if channel.backlog else None)
+
+
+class _Relay:
+    def __init__(self, token: str) -> None:
+        self._token, self._lines = token, _Lines()
+        self._launcher: Launcher | None = None
+        self._charges: dict[int, _Charge] = {}
+        self._shared: dict[int, Segment] = {}
+        self._news: list[wire.News] = []
+        self._woken = asyncio.Event()
+        self._figures_due = 0.0
+        self.heard = time.perf_counter()
+        self._guard = asyncio.create_task(self._outlast_kernel())
+        _LOG.addFilter(_is_not_our_call)
+
+    async def _outlast_kernel(self) -> None:
+        try:
+            while time.perf_counter() < self.heard + wire.LEASE_SECONDS:
+                await asyncio.sleep(1)
+        finally:
+            self._close()
+
+    async def greet(self) -> wire.Welcome:
+        return wire.Welcome(wire.release(), system.machine.identity())
+
+    async def find_missing(self, packages: list[str]) -> list[str]:
+        importlib.invalidate_caches()
+        return [name for name in packages if importlib.util.find_spec(name) is None]
+
+    async def open_shared(self, job: int, neighbours: system.machine.Whereabouts | None) -> system.machine.Whereabouts:
+        """The file for a job's shared data: that of another relay on this machine, if it can be opened."""
+        fd = system.machine.borrow_file(neighbours) if neighbours else None
+        segment = self._shared[job] = Segment(system.files.nameless() if fd is None else fd)
+        return neighbours if neighbours and fd is not None else system.machine.whereabouts(segment.fd or 0)
+
+    async def write_shared(self, job: int, offset: int, data: bytes) -> None:
+        system.files.write_at(self._shared[job].fd or 0, data, offset)
+
+    async def poll(self, seconds: float) -> wire.Reply:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._woken.wait(), seconds)
+        self._woken.clear()
+        news, self._news, gpus = self._news, [], None
+        if time.perf_counter() >= self._figures_due:
+            self._figures_due, gpus = time.perf_counter() + _FIGURES_INTERVAL, Attribution()
+        states = [charge.state(gpus) for charge in self._charges.values()]
+        return wire.Reply(time.perf_counter(), [*news, *states])
+
+    async def obey(self, commands: list[wire.Command]) -> None:
+        for command in commands:
+            match command:
+                case wire.Wake():
+                    self._woken.set()
+                case wire.Forget(job):
+                    self._shared.pop(job, None)
+                case wire.Start():
+                    self._start(command)
+                case _ if charge := self._charges.get(command.serial):  # else it has died, as the kernel will hear
+                    self._direct(charge, command)
+
+    async def close(self) -> None:
+        self._guard.cancel()
+        self._close()
+
+    def _tell(self, news: wire.News) -> None:
+        self._news.append(news)
+        self._woken.set()
+
+    def _direct(self, charge: _Charge, command: wire.Command) -> None:
+        process = charge.process
+        match command:
+            case wire.Send(_, body, job, contents):
+                segments = [] if job is None else [self._shared[job]]
+                for content in contents:
+                    segments.append(Segment())
+                    segments[-1].add(content)
+                process.channel.send_bytes(body, segments)
+                self._lines.watch_backlog(process.channel)
+            case wire.Assign(_, lane, job, stop):
+                charge.chunks[lane] += 1
+                process.assign(lane, job, stop)
+            case wire.Trim(serial, lane, limit):
+                self._tell(wire.Trimmed(serial, lane, charge.chunks[lane], limit, process.trim(lane, limit)))
+            case wire.Interrupt(_, lane):
+                process.interrupt(lane)
+            case wire.Expire(serial, lane):
+                self._tell(wire.Expired(serial, process.stack(process.lanes[lane].running)))
+            case wire.Kill():
+                process.kill()
+            case wire.Stop():
+                self._drop(charge)
+
+    def _start(self, command: wire.Start) -> None:
+        try:
+            self._launcher = self._launcher or Launcher(self._lines, self, decode=bytes)
+            process = self._launcher.start(command.number, command.preload)
+            self._charges[command.serial] = _Charge(command.serial, process)
+        except (OSError, ValueError) as error:
+            self._tell(wire.Exited(command.serial, str(error), [], [], ""))
+
+    def _charge_of(self, worker: WorkerProcess) -> _Charge:
+        return next(charge for charge in self._charges.values() if charge.process is worker)
+
+    def on_message(self, worker: WorkerProcess, message: bytes, segments: list[Segment]) -> None:
+        memory = segments[0].map() if segments else None
+        self._tell(wire.Message(self._charge_of(worker).serial, message, memory.tobytes() if memory else None))
+
+    def on_exit(self, worker: WorkerProcess, cause: str) -> None:
+        assert self._launcher is not None
+        charge, remains = self._charge_of(worker), [worker.remains(lane) for lane in range(len(worker.lanes))]
+        self._tell(wire.Exited(charge.serial, cause, charge.chunks, remains, self._launcher.last_words()))
+        self._drop(charge)
+
+    def on_breakdown(self, error: OSError | None) -> None:
+        for charge in list(self._charges.values()):
+            self.on_exit(charge.process, f"its Dask worker's {error}" if error else "the end of its launcher")
+        self._stop_launcher()
+
+    def _drop(self, charge: _Charge) -> None:
+        assert self._launcher is not None
+        self._launcher.drop(self._charges.pop(charge.serial).process)
+
+    def _stop_launcher(self) -> None:
+        if self._launcher:
+            self._launcher.stop()
+        self._launcher = None
+        self._charges.clear()
+
+    def _close(self) -> None:
+        _relays.pop(self._token, None)
+        self._stop_launcher()
+        self._shared.clear()
+        self._woken.set()
+        if not _relays:
+            _LOG.removeFilter(_is_not_our_call)

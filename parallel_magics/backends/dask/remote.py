@@ -1,0 +1,98 @@
+"""The kernel's stand-in for a worker on another machine."""
+
+import sys
+import time
+from typing import Any
+
+from parallel_magics.backends.dask import wire
+from parallel_magics.backends.dask.links import Heard, Link, Post
+from parallel_magics.pool.members import Member, Remains
+from parallel_magics.telemetry.lanes import LANES, Lane
+from parallel_magics.telemetry.stacks import Frame
+from parallel_magics.telemetry.stalls import USUAL_TIMES
+
+_KILL_SECONDS = 0.4  # an interrupt must return even if the machine does not answer
+
+
+class RemoteWorker(Member):
+    """Its lanes are copies, as of the relay's last reply."""
+
+    def __init__(self, index: int, post: Post, link: Link, preload: list[str]) -> None:
+        super().__init__(index, None)
+        self.link, self.host, self.page, self._post = link, link.host, None, post
+        self.lanes = [Lane(memoryview(bytearray(64)).cast("q")) for _ in range(LANES)]
+        self.chunks = [0] * LANES  # how many each lane has been assigned
+        self.sources: object = None  # the user's modules that it has been sent
+        self.last: list[Remains] = [Remains(on_purpose=False)] * LANES
+        self._asked = [sys.maxsize] * LANES  # the limit of a trim that is not answered yet
+        self._figures: dict[str, Any] = {"row": {}, "frames": [], "still": None, "devices": []}
+        self._heard = time.perf_counter()
+        link.post(wire.Start(self.serial, index, preload))
+
+    def assign(self, lane: int, job: int, stop: int) -> None:
+        self.chunks[lane] += 1
+        self._asked[lane] = sys.maxsize
+        self.lanes[lane].reset(job, stop)
+        self.link.post(wire.Assign(self.serial, lane, job, stop))
+
+    def trim(self, lane: int, limit: int) -> None:
+        if limit < self._asked[lane]:
+            self._asked[lane] = limit
+            self.link.post(wire.Trim(self.serial, lane, limit))
+
+    def note_trim(self, answer: wire.Trimmed) -> bool:
+        """False if it is about an earlier chunk."""
+        if answer.chunk != self.chunks[answer.lane]:
+            return False
+        self.lanes[answer.lane].cells[0] = answer.running
+        if answer.limit == self._asked[answer.lane]:
+            self._asked[answer.lane] = sys.maxsize
+        return True
+
+    def note_expiry(self, lane: int) -> None:
+        self.expiry = self._figures["frames"]
+        self.link.post(wire.Expire(self.serial, lane))
+
+    def interrupt(self, lane: int) -> None:
+        self.link.post(wire.Interrupt(self.serial, lane))
+
+    def kill(self) -> None:
+        self.link.post(wire.Kill(self.serial))
+        end = wire.Exited(self.serial, "SIGKILL", [-1] * LANES, [Remains(on_purpose=True)] * LANES, "")
+        self._post.soon(self._post.tell, Heard(self.link, wire.Reply(0, [end]), 0), delay=_KILL_SECONDS)
+
+    def stack(self, item: int) -> list[Frame]:
+        return list(self._figures["frames"])
+
+    def stalled_for(self, position: object, usual: float) -> float | None:
+        seconds: float | None = self._figures["still"]
+        return seconds if seconds and seconds >= USUAL_TIMES * usual else None
+
+    def remains(self, lane: int) -> Remains:
+        return self.last[lane]
+
+    def note_state(self, state: wire.State) -> None:
+        for lane, chunk, own, cells in zip(self.lanes, state.chunks, self.chunks, state.lanes, strict=True):
+            if chunk == own:
+                lane.cells[:] = memoryview(cells).cast("q")
+        if state.figures:
+            self._figures, self._heard = state.figures, time.perf_counter()
+
+    def note_progress(self) -> None:
+        self._figures = self._figures | {"still": None, "frames": []}
+
+    def note_exit(self, end: wire.Exited, offset: float) -> None:
+        """A chunk that was still on its way cannot be the cause."""
+        for lane, (chunk, remains) in enumerate(zip(end.chunks, end.remains, strict=True)):
+            since = remains.since and remains.since + offset
+            self.last[lane] = (
+                remains._replace(since=since) if chunk == self.chunks[lane] else Remains(remains.on_purpose)
+            )
+
+    def entry(self, pool: int) -> dict[str, Any]:
+        row = dict(self._figures["row"])
+        if row.get("item_seconds") is not None:
+            row["item_seconds"] += time.perf_counter() - self._heard
+        if not self.shares:  # the figures may be from before the job's end
+            row |= dict.fromkeys(("item", "item_index", "item_seconds", "job")) | {"state": "idle"}
+        return super().entry(pool) | {"done": self.done, "remote": self._figures | {"row": row}}

@@ -1,0 +1,27 @@
+"""Makes Dask clients and joblib's name for us work, without importing either library."""
+
+from typing import Any
+
+from parallel_magics.jobs import pools
+from parallel_magics.transfer.kinds import loaded
+from parallel_magics.worker.environment.imports import importer
+
+
+def install() -> None:
+    pools.cluster_venues.append(_dask_venue)
+    importer.install()
+    importer.when_imported("joblib", lambda joblib: joblib.register_parallel_backend("parallel_magics", _backend))
+
+
+def _dask_venue(pool: object) -> pools.Venue | None:
+    if not isinstance(pool, loaded("distributed", "Client")):
+        return None
+    from parallel_magics.backends.dask.cluster import venue_for
+
+    return venue_for(pool)
+
+
+def _backend(**options: Any) -> Any:
+    from parallel_magics.backends.joblib_ import Backend
+
+    return Backend(**options)

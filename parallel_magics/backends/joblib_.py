@@ -1,0 +1,122 @@
+"""The joblib back end: its batches run as calls on the default pool."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from joblib import cpu_count
+from joblib._parallel_backends import AutoBatchingMixin, FallbackToBackend, ParallelBackendBase, SequentialBackend
+
+from parallel_magics.backends.background.driver import Driver
+from parallel_magics.backends.background.submissions import CallsOrder, Outbox
+from parallel_magics.errors import add_note
+from parallel_magics.jobs import failures, pools
+from parallel_magics.options import Options
+from parallel_magics.telemetry.text import glance
+from parallel_magics.transfer.kinds import loaded
+from parallel_magics.transfer.reducers import mapped
+from parallel_magics.worker.mapping import Batch, Call, joblib_tasks
+
+_LARGE = 1 << 20  # joblib's own bound, from which an array is shared and read-only
+_MOST_SHARED = 32
+
+
+class _Batches(CallsOrder):
+    """A large array that several tasks take crosses once."""
+
+    def __init__(self, venue: pools.Venue, outbox: Outbox) -> None:
+        super().__init__(venue, outbox)
+        self.job.shared.item_reducers = mapped.for_variables  # joblib's users collect results in a writable memmap
+        self._seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._views: dict[int, tuple[Any, Any]] = {}  # each with its array, so that the id stays its own
+
+    def add(self, call: Call, future: "Future[Any]", owner: object) -> None:
+        [batch] = call.args
+        batch.items = [
+            (function, tuple(map(self._share, args)), {name: self._share(value) for name, value in kwargs.items()})
+            for function, args, kwargs in batch.items
+        ]
+        first = Call(*batch.items[0])
+        name = f"{getattr(first.function, '__name__', 'task')}({', '.join(map(glance, first.args[:4]))})"
+        more = f" and {len(batch) - 1} more" if len(batch) > 1 else ""
+        super().add(call._replace(args=(Batch(batch, name + more),)), future, owner)
+        self.job.notice.label = f"joblib: {name.partition('(')[0]}"
+
+    def _share(self, array: Any) -> Any:
+        if type(array) not in loaded("numpy", "ndarray") or array.nbytes < _LARGE or array.dtype.hasobject:
+            return array
+        if id(array) in self._views:
+            return self._views[id(array)][0]
+        view = array.view()
+        view.flags.writeable = False
+        if id(array) in self._seen and len(self._views) < _MOST_SHARED:
+            self.job.shared.add({f"array {len(self._views)}": view})
+            self._views[id(array)] = view, array
+        self._seen[id(array)] = array
+        return view
+
+
+class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
+    default_n_jobs = -1
+    supports_retrieve_callback = True
+    supports_inner_max_num_threads = True
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._lock = threading.Lock()
+        self._driver: Driver | None = None
+        self._calls = 0  # of `Parallel`, which may overlap if they return generators
+
+    def effective_n_jobs(self, n_jobs: int | None) -> int:
+        if n_jobs == 0:
+            raise ValueError("n_jobs must not be 0")
+        return 1 if n_jobs is None else n_jobs if n_jobs > 0 else max(1, int(cpu_count()) + 1 + n_jobs)
+
+    def configure(self, n_jobs: int = 1, parallel: Any = None, **_: Any) -> int:
+        if (workers := self.effective_n_jobs(n_jobs)) == 1:
+            raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
+        self.parallel = parallel
+        self._options = Options.parse({"workers": workers, "threads": self.inner_max_num_threads})
+        return workers
+
+    def start_call(self) -> None:
+        with self._lock:
+            self._calls += 1
+
+    def submit(self, func: Any, callback: Callable[["Future[Any]"], object] | None = None) -> "Future[Any]":
+        future = Future[Any]()
+        if callback:
+            future.add_done_callback(callback)
+        with self._lock:
+            driver = self._driver = self._driver or Driver(pools.pool.venue(self._options), _Batches)
+        try:
+            driver.call(joblib_tasks, (func,), {}, future, self)
+        except Exception as error:  # raised in the driver's thread, it would leave joblib waiting
+            future.set_exception(error)
+        return future
+
+    def retrieve_result_callback(self, out: "Future[Any]") -> Any:
+        if (error := out.exception()) and (frames := failures.frames_of(error)):  # joblib drops the traceback
+            add_note(error, failures.located("A worker raised it", frames))
+        return out.result()
+
+    def abort_everything(self, ensure_ready: bool = True) -> None:
+        self._end(Driver.terminate)
+
+    def stop_call(self) -> None:
+        with self._lock:
+            self._calls -= 1
+        if self._calls <= 0:
+            self._end(Driver.close)
+
+    def terminate(self) -> None:
+        self.reset_batch_stats()
+
+    def _end(self, how: Callable[[Driver], None]) -> None:
+        """The workers stay warm."""
+        with self._lock:
+            driver, self._driver = self._driver, None
+        if driver:
+            how(driver)

@@ -1,1 +1,0 @@
-"""Dask clusters and joblib."""

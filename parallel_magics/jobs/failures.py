@@ -1,0 +1,139 @@
+"""The words for what went wrong in a job."""
+
+import linecache
+import sys
+from typing import Any
+
+from parallel_magics.errors import (
+    Failure,
+    ItemTimeout,
+    LostChangeWarning,
+    ParallelError,
+    WorkerDied,
+    add_note,
+    describe_item,
+    headline,
+)
+from parallel_magics.jobs.reporting.output import shell
+from parallel_magics.pool.accounts import Loss, Stall
+from parallel_magics.pool.launcher import OUT_OF_MEMORY
+from parallel_magics.telemetry.lanes import Stage
+from parallel_magics.telemetry.stacks import Frame
+from parallel_magics.telemetry.text import duration, place
+from parallel_magics.transfer.origin import is_library_file
+from parallel_magics.transfer.reducers import tracebacks
+from parallel_magics.worker.messages import Change
+
+_MOST_FRAMES = 8
+_MOST_LISTED = 10
+_WHILE = {
+    Stage.SHARED: " while it loaded the job's functions and data",
+    Stage.ITEMS: " while the item was unpickled",
+    Stage.RESULTS: " while its result was pickled",
+}
+
+
+def cell_name(file: str) -> str | None:
+    named = shell() and shell().compile.format_code_name(file)
+    return f"cell {named[1].removeprefix('In')}" if named else None
+
+
+def describe_place(frame: Frame) -> str:
+    return place(cell_name(frame.file) or frame.file, frame.line, linecache.getline(frame.file, frame.line))
+
+
+def describe_stack(frames: list[Frame], most: int = _MOST_FRAMES) -> list[str]:
+    """Innermost first."""
+    lines = [f"  {frame.function.replace('<module>', 'the loop')}, {describe_place(frame)}" for frame in frames]
+    return lines if len(lines) <= most else [*lines[: most // 2], "  ...", *lines[-most // 2 :]]
+
+
+def located(opening: str, frames: list[Frame], *advice: str, exact: bool = True) -> str:
+    """`opening`, the user's own innermost line, and the whole stack."""
+    if frames:
+        own = next((frame for frame in frames if not is_library_file(frame.file)), frames[0])
+        opening += f", {'' if exact else 'last seen '}{describe_place(own)}"
+    return "\n".join([f"{opening}.", *(describe_stack(frames) if len(frames) > 1 else ()), *advice])
+
+
+def lost(loss: Loss, item: object) -> ParallelError:
+    name, how = describe_item(loss.items.start, item), f"{loss.cause}{_WHILE.get(loss.stage, '')}"
+    if loss.cause is None:
+        return ItemTimeout(located(f"{name} ran past its timeout of {loss.chunk.timeout:g} s", loss.frames))
+    advice = {
+        OUT_OF_MEMORY: ["Use fewer workers, or smaller items."],
+        "SIGKILL": ["Another process may have sent it, for example to free memory."],
+    }.get(loss.cause, [])
+    who = f"{loss.worker} on {loss.host}" if loss.host else loss.worker
+    opening = f"{name} killed worker {who}" if loss.stage is not Stage.SHARED else f"Worker {who} ended"
+    return WorkerDied(located(f"{opening} with {how}", loss.frames, *advice, exact=loss.exact))
+
+
+def frames_of(error: BaseException) -> list[Frame]:
+    return [Frame(each.file, each.line, each.function) for each in reversed(tracebacks.describe(error.__traceback__))]
+
+
+def exited(leaving: SystemExit, index: int, item: object, worker: int) -> WorkerDied:
+    """Raised as it is, it would end the user's own program."""
+    opening = f"{describe_item(index, item)} called sys.exit({leaving.code!r}) in worker {worker}"
+    return WorkerDied(located(opening, frames_of(leaving)))
+
+
+def stalled(stall: Stall, item: list[object], resumable: bool) -> str:
+    if stall.foreign:
+        opening = f"This job waits, since every worker has stalled in another job. Worker {stall.worker} is"
+        return located(
+            f"{opening} on its item {stall.item}", stall.frames, "Drop that stream, or use %workers restart."
+        )
+    what = "It is still starting" if stall.item is None else f"It is on {describe_item(stall.item, *item or [...])}"
+    opening = f"Worker {stall.worker} has stalled: no progress and no CPU use for {duration(stall.seconds)}."
+    advice = "The job goes on. An interrupt keeps what has finished; timeout=S ends such items." if resumable else ""
+    during = _WHILE.get(stall.stage, "") if stall.item is not None and stall.stage is not Stage.RESULTS else ""
+    return located(f"{opening} {what}{during}", stall.frames, advice).rstrip()
+
+
+def advise_resume(error: Any, done: int, total: int | None, is_loop: bool, lasted: bool) -> None:
+    """Our own errors always say how to go on; others, once the job has taken some time."""
+    advice = f"{f'{done:,} of {total:,}' if total else f'{done:,}'} items finished. Go on with pm.last_job().resume()"
+    if not isinstance(error, KeyboardInterrupt):
+        advice += ", or use --errors continue" if is_loop else ', or pass errors="continue"'
+    if isinstance(error, WorkerDied | ItemTimeout):
+        error.args = (f"{error}\n{advice}.",)
+    elif lasted:
+        add_note(error, f"{advice}.")
+
+
+def list_failures(label: str, failures: list[Failure], total: int, is_loop: bool) -> None:
+    fate = f", and {'was' if len(failures) == 1 else 'were'} left out" if is_loop else ""
+    lines = [f"{label}: {len(failures):,} of {total:,} items failed{fate}. See pm.last_job().failures."]
+    for failure in failures[:_MOST_LISTED]:
+        name, words = describe_item(failure.index, failure.item), headline(failure.error)
+        remarks = [
+            note for note in getattr(failure.error, "__notes__", ()) if note.startswith(("The input", "Its earlier"))
+        ]
+        lines.append(
+            "  " + " ".join([words if name in words else f"{name}: {words}", *(f"({each})" for each in remarks)])
+        )
+    if len(failures) > _MOST_LISTED:
+        lines.append(f"  and {len(failures) - _MOST_LISTED:,} more")
+    print("\n".join(lines), file=sys.stderr)
+
+
+def lost_change(change: Change, in_loop: bool) -> LostChangeWarning:
+    if change.variable is None:
+        what = "an object that several items hold" if change.item is None else f"item {change.item}"
+        return LostChangeWarning(
+            f"Workers changed {what}, of type {change.type_name}, and the notebook's copy did not change. "
+            "Change a copy and return it, or use %%parallel, which writes changes back."
+        )
+    name = change.variable
+    if not name.isidentifier():
+        cure = "Return the values instead."
+    elif in_loop:
+        cure = f"Use --ordered {name} to make the change in the kernel, or --private {name} if it is not wanted."
+    else:
+        cure = f"Return the values instead, or pass private={name!r} if the change is not wanted."
+    return LostChangeWarning(
+        f"Workers changed `{name}`, and the notebook's copy did not change. "
+        f"Results that depend on the change may be wrong.\n{cure}"
+    )

@@ -1,0 +1,1 @@
+"""Reading a job's items, packing them, and pacing them."""

@@ -1,0 +1,92 @@
+"""Successive items of a job, as they were packed."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from parallel_magics.errors import ParallelError
+from parallel_magics.pool.accounts import Cargo
+from parallel_magics.transfer import references
+from parallel_magics.transfer.pickling import Packed, Parcel, pack_record, unpack
+from parallel_magics.transfer.scope import Scope
+from parallel_magics.transfer.segment import Segment
+from parallel_magics.transfer.shared import SharedData
+from parallel_magics.transfer.tracking.changes import Watch
+
+
+@dataclass(eq=False)
+class Batch:
+    """Chunks are ranges of it."""
+
+    start: int
+    block: int
+    shared: SharedData
+    items: Any = field(default_factory=list)
+    sent: Any = None  # what the workers get of each item
+    parcels: list[Parcel] = field(default_factory=list)
+    segment: Segment = field(default_factory=Segment)
+    objects: list[Any] = field(default_factory=list)  # the originals that workers may refer to
+    size: int = 0
+    seconds: float = 0.0  # that packing it took
+    settled: int = 0  # how many of its items the job is done with
+    alone: dict[int, tuple[Parcel, int]] = field(default_factory=dict)  # by position, with their first object
+    watches: dict[int, Watch] = field(default_factory=dict)  # over an iterator's items, as they were when taken
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.items)
+
+    def item(self, index: int) -> Any:
+        return self.items[index - self.start]
+
+    def add(self, packed: Packed) -> None:
+        self.parcels.append(packed.seal(self.segment))
+        self.objects += packed.originals.values()
+        self.size += packed.size
+
+    def _pack(self, position: int) -> Packed:
+        item = self.sent[position]
+        quick = None if id(item) in self.shared.known else pack_record(item)
+        return quick or self.shared.pack_items([item], {"item": item})
+
+    def add_alone(self, position: int) -> None:
+        first, started = len(self.objects), time.perf_counter()
+        self.add(self._pack(position))
+        self.seconds += time.perf_counter() - started
+        self.alone[position] = self.parcels[-1], first
+
+    def cargo(self) -> Cargo:
+        return Cargo(self.parcels, self.segment, 0, len(self.items))
+
+    def cargo_of(self, index: int) -> Cargo:
+        """One item, to be run again."""
+        if found := self.alone.get(index - self.start):
+            return Cargo([found[0]], self.segment, found[1], 1)
+        packed, segment, first = self._pack(index - self.start), Segment(), len(self.objects)
+        self.objects += packed.originals.values()
+        return Cargo([packed.seal(segment)], segment, first, 1)
+
+    def open(self, parcel: Parcel, memory: memoryview | None) -> tuple[Any, list[Any]]:
+        resolve = references.resolver(self.shared.objects, self.objects)
+        return unpack(parcel, memory, Scope(self.shared.namespace), resolve)
+
+    def differs(self, position: int) -> bool:
+        """True if an iterator's item no longer packs as it did when it was taken."""
+        if position not in self.alone:
+            return False
+        parcel, memory = self.alone[position][0], self.segment.map() or memoryview(b"")
+        try:
+            now = self._pack(position)
+        except ParallelError:
+            return True
+        data = parcel.data if isinstance(parcel.data, bytes) else memory[parcel.data[0] : sum(parcel.data)]
+        buffers = [memory[span[0] : sum(span)].tobytes() for span in parcel.buffers]
+        return data != now.data or buffers != [buffer.raw().tobytes() for buffer in now.buffers]
+
+    def restore(self, positions: Iterable[int]) -> None:
+        """Put the copies that were sent in place of these items, which their iterator has since overwritten."""
+        for position in positions:
+            parcel, first = self.alone[position]
+            (self.items[position],), copies = self.open(parcel, self.segment.map())
+            self.objects[first : first + len(copies)] = copies

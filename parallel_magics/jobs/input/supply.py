@@ -1,0 +1,103 @@
+"""Keeps the workers supplied with a job's chunks, as far as its consumer has room."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+
+from parallel_magics.jobs.input import pace
+from parallel_magics.jobs.input.packets import Batch
+from parallel_magics.jobs.ledger import Ledger
+from parallel_magics.options import Options
+from parallel_magics.pool.accounts import Account
+from parallel_magics.pool.engine import Engine
+from parallel_magics.pool.events import Chunk
+from parallel_magics.pool.modules import own_modules
+
+
+class Supply:
+    def __init__(
+        self,
+        engine: Engine,
+        account: Account,
+        ledger: Ledger,
+        options: Options,
+        speed: pace.Pace,
+        on_batch: Callable[[Batch], None] | None,
+    ) -> None:
+        self._engine, self._account, self._ledger, self._feed = engine, account, ledger, ledger.feed
+        self._options, self._pace, self._on_batch = options, speed, on_batch
+        self.end: float = math.inf  # no item from here on is wanted
+        self.opened = False
+        self._again: deque[tuple[int, int]] = deque()
+        self._modules_checked = 0
+
+    def send_alone(self, items: range, attempt: int) -> None:
+        """These go again, each packed by itself, so that a fault shows whose it is."""
+        self._again += ((index, attempt) for index in items)
+
+    def send_again(self, chunk: Chunk) -> None:
+        self._submit([chunk] if chunk.start < self.end else [])
+
+    def top_up(self) -> None:
+        feed, options = self._feed, self._options
+        if not self._again and (feed.ended or self.end < math.inf):
+            return
+        self._pace.workers = self._engine.size_for(self._pace.workers)
+        chunks, started = list[Chunk](), time.perf_counter()
+        wanted = self._pace.chunks_wanted - (self._engine.chunks_of(self._account) if self.opened else 0)
+        while self._again and len(chunks) <= wanted:
+            index, attempt = self._again.popleft()
+            if index < self.end:
+                cargo = self._ledger.batch_of(index).cargo_of(index)
+                chunks.append(Chunk(self._account.id, index, index + 1, index, 1, cargo, options.timeout, attempt))
+        wanted -= len(chunks)
+        while wanted > 0 and not feed.ended and self.end == math.inf and (room := self._room()):
+            remaining = None if feed.total is None else max(0, feed.total - feed.taken)
+            count = min(room, options.chunk or self._pace.chunk_size(remaining))
+            largest = self._pace.largest_block or (None if self._ledger.batches else 1)
+            if not (batch := feed.take(count, self._account.shared, options.chunk is not None, largest)):
+                break
+            chunks.append(self._enter(batch))
+            wanted -= 1
+            if time.perf_counter() - started > 0.001:  # no worker waits while the next batch is made
+                self._submit(chunks)
+                if feed.slow:
+                    return
+        self._submit(chunks)
+
+    def _enter(self, batch: Batch) -> Chunk:
+        self._ledger.add_batch(batch)
+        self._pace.copying += batch.seconds
+        self._pace.note_size(len(batch.items), batch.size)
+        if self._on_batch:
+            self._on_batch(batch)
+        span = batch.start, batch.stop, batch.start, batch.block
+        return Chunk(self._account.id, *span, batch.cargo(), self._options.timeout)
+
+    def _submit(self, chunks: list[Chunk]) -> None:
+        if not chunks:
+            return
+        if self.opened:
+            self._engine.submit(chunks)
+        else:
+            self.opened = True
+            self._engine.open(self._account, self._pace.workers, chunks)
+        chunks.clear()
+        modules = self._account.shared.own_modules[self._modules_checked :]
+        self._modules_checked += len(modules)
+        own_modules.warn_of_edits(modules)
+
+    def _room(self) -> int:
+        """How many more items may be taken now."""
+        ledger, feed, chunk, workers = self._ledger, self._feed, self._options.chunk, self._pace.workers
+        if not feed.bounded:
+            return pace.MOST_AHEAD + (chunk or 0)
+        if len(ledger.batches) > workers:
+            files = sum(batch.segment.fd is not None for batch in ledger.batches) if ledger.bytes > 1 << 20 else 0
+            if ledger.bytes > pace.MOST_BYTES_AHEAD or files > max(pace.MOST_BATCHES_WITH_FILES, workers):
+                return 0
+        room = max(0, self._pace.items_ahead(ledger.consumed, feed.stored) - (feed.taken - ledger.consumed))
+        if chunk and not self._pace.window:  # never a short chunk, which would move the blocks
+            return chunk if room or len(ledger.batches) <= workers else 0
+        return room

@@ -1,0 +1,113 @@
+"""Chooses the workers of a job: a pool of the user's own, or the default pool."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from parallel_magics import system
+from parallel_magics.jobs.reporting.publisher import publisher
+from parallel_magics.options import Options
+from parallel_magics.pool import gpus
+from parallel_magics.pool.engine import Engine
+from parallel_magics.pool.local import LocalEngine
+from parallel_magics.transfer.shared import SharedData
+from parallel_magics.worker.messages import Gpu
+
+_quota = functools.cache(system.machine.cpu_quota)
+
+
+class Venue(NamedTuple):
+    engine: Engine
+    workers: int
+    threads: int  # in each
+
+    def shared_data(
+        self, namespace: dict[str, Any], local: Collection[str] = (), carried: Collection[str] = ()
+    ) -> SharedData:
+        """What the pool's initializer sets in the workers is not sent."""
+        if self.engine.setup is None:
+            return SharedData(namespace, local, carried)
+        theirs = self.engine.setup.shared
+        shared = SharedData(namespace, {*local, *theirs.written}, carried)
+        shared.modules_seen.update(theirs.own_modules)
+        return shared
+
+
+class OwnWorkers:
+    """The base of what the `pool` option takes."""
+
+    def _venue(self) -> Venue:
+        raise NotImplementedError
+
+
+cluster_venues: list[Callable[[object], Venue | None]] = []  # the layer above adds its kinds of pool
+
+
+def shape(workers: int | None, threads: int | None, pinned: tuple[Gpu, ...]) -> tuple[int, int]:
+    cpus = min(system.machine.allowed_cpus(), _quota())
+    workers = workers or len(pinned) or cpus
+    return workers, threads or max(1, cpus // workers)
+
+
+def venue_for(options: Options) -> Venue:
+    if options.pool is None:
+        return pool.venue(options)
+    if isinstance(options.pool, OwnWorkers):
+        venue, whose = options.pool._venue(), "Give those to pm.Pool instead."
+    elif found := next(filter(None, (find(options.pool) for find in cluster_venues)), None):
+        venue, whose = found, "It has one for each thread of a Dask worker."
+    else:
+        kind = type(options.pool)
+        raise TypeError(
+            f"pool takes a pm.Pool or a Dask Client, not a {kind.__module__}.{kind.__name__}".replace("builtins.", "")
+        )
+    if options.gpus is not None or (options.workers or venue.workers) != venue.workers:
+        raise ValueError(f"The pool sets the number of workers and their GPUs. {whose}")
+    return venue._replace(threads=options.threads or venue.threads)
+
+
+class DefaultPool:
+    """A worker cannot change its GPU, so pinned workers are a second set beside the others."""
+
+    def __init__(self) -> None:
+        self.defaults = Options()  # from `%workers start`
+        self._plain, self._pinned = LocalEngine(), LocalEngine()
+
+    @property
+    def engines(self) -> list[Engine]:
+        return [self._plain, self._pinned]
+
+    def venue(self, options: Options) -> Venue:
+        publisher.start()  # before any worker, whose page goes on the board
+        pinned = gpus.resolve(options.gpus or self.defaults.gpus)
+        if pinned and pinned != self._pinned.gpus:
+            old, self._pinned = self._pinned, LocalEngine(pinned)
+            old.retired = True
+            if not old.accounts:
+                old.stop()
+        defaults = self.defaults if options.gpus in (None, self.defaults.gpus) else Options()
+        counts = shape(options.workers or defaults.workers, options.threads or defaults.threads, pinned)
+        return Venue(self._pinned if pinned else self._plain, *counts)
+
+    def start(self, options: Options) -> None:
+        gpus.resolve(options.gpus)  # a mistake must not become the default
+        self.defaults = options
+        engine, workers, _ = self.venue(options)
+        engine.pump(0)
+        engine.resize(workers)
+        while not all(worker.ready for worker in list(engine.workers.values())):
+            engine.pump(0.05)
+        if not engine.workers and engine.last_error:
+            self.defaults = Options()
+            raise engine.last_error
+        publisher.ring()
+
+    def stop(self) -> None:
+        self.defaults = Options()
+        for engine in self.engines:
+            engine.stop()
+        publisher.ring()
+
+
+pool = DefaultPool()
+system.processes.on_fork(lambda: DefaultPool.__init__(pool))

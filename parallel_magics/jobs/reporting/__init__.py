@@ -1,0 +1,1 @@
+"""What a job shows: its progress, its items' output, and its status in the monitor."""

@@ -1,0 +1,94 @@
+"""Shows the workers' output in the cell that started them, in the order of the items."""
+
+import logging
+import math
+import sys
+import warnings
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from typing import Any
+
+from parallel_magics.worker.messages import Event
+from parallel_magics.worker.output.capture import weight
+
+LIMIT = 2_000_000  # characters
+
+Pending = defaultdict[int, deque[Event]]  # output that is not shown yet, by item
+
+
+def shell() -> Any:
+    """The running IPython shell, or None."""
+    ipython = sys.modules.get("IPython")
+    return ipython and ipython.get_ipython()
+
+
+def output_limit() -> float:
+    """Only output for a screen is cut. What goes to a file or a buffer is the user's data."""
+    stream = sys.stdout
+    for_screen = type(stream).__module__.startswith("ipykernel") or (stream is not None and stream.isatty())
+    return LIMIT if for_screen else math.inf
+
+
+class Replay:
+    def __init__(self, limit: float, pending: Pending | None = None) -> None:
+        self.pending: Pending = defaultdict(deque) if pending is None else pending
+        self._room = limit
+        self._warned: set[object] = set()
+
+    def add(self, events: Iterable[Event]) -> None:
+        for event in events:
+            self.pending[event.item].append(event)
+
+    def show_before(self, stop: float) -> None:
+        for item in sorted(item for item in self.pending if item < stop):
+            self.show_item(item)
+
+    def show_item(self, item: int, offset: float = math.inf) -> None:
+        """Show what an item wrote before it had produced more than `offset` values."""
+        events = self.pending.get(item)
+        while events and events[0].offset <= offset:
+            self._show(events.popleft())
+        if events is not None and not events:
+            del self.pending[item]
+
+    def _show(self, event: Event) -> None:
+        kind, content = event.kind, event.content
+        if kind == "log":
+            _log(*content)
+        elif self._room >= 0:
+            if kind in ("stdout", "stderr"):
+                getattr(sys, kind).write(content if len(content) <= self._room else content[: int(self._room)])
+            elif kind == "warning":
+                self._warn(*content)
+            else:
+                _display(kind, content)
+            self._room -= weight(kind, content)
+            if self._room < 0:
+                note = f"Output was cut at item {event.item}, after {LIMIT:,} characters. The work goes on."
+                print(f"\n{note}", file=sys.stderr)
+
+    def _warn(self, text: str, lineage: list[tuple[str, str]], filename: str, lineno: int) -> None:
+        classes = (getattr(sys.modules.get(module), name, None) for module, name in lineage)
+        category = next(cls for cls in classes if isinstance(cls, type))
+        always = any(action == "always" and issubclass(category, cls) for action, _, cls, _, _ in warnings.filters)
+        if always or (text, category, filename, lineno) not in self._warned:  # once in all, not once a worker
+            self._warned.add((text, category, filename, lineno))
+            warnings.showwarning(text, category, filename, lineno)
+
+
+def _log(logger: str, fields: dict[str, Any]) -> None:
+    if fields["name"] == "root" and not logging.root.handlers:
+        logging.basicConfig()  # as `logging.warning` does
+    if logger == fields["name"] or logging.getLogger(logger).hasHandlers():
+        logging.getLogger(logger).handle(logging.makeLogRecord(fields))
+
+
+def _display(kind: str, content: Any) -> None:
+    if ipython := shell():
+        sys.stdout.flush()
+        if kind == "clear":
+            ipython.display_pub.clear_output(content)
+        else:
+            ipython.display_pub.publish(content[0], content[1], **content[2])
+    elif kind == "display":
+        print(content[0].get("text/plain", ""))

@@ -1,0 +1,200 @@
+"""Writes the kernel's state to the status board, and carries out the server's requests."""
+
+import json
+import linecache
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from parallel_magics import system
+from parallel_magics.errors import ParallelError
+from parallel_magics.jobs.failures import cell_name
+from parallel_magics.jobs.reporting import status
+from parallel_magics.jobs.reporting.output import shell
+from parallel_magics.pool import pages
+from parallel_magics.pool.engine import engines
+from parallel_magics.telemetry.board import FORMAT, KERNEL, Board
+from parallel_magics.telemetry.gpu_memory import own_figures
+from parallel_magics.telemetry.lanes import UNCLAIMED
+from parallel_magics.telemetry.page import Page
+
+if TYPE_CHECKING:
+    from parallel_magics.telemetry.observer import Observer
+
+_QUICKEST = 0.25  # between two writes
+_ROUND = 2.0  # of the kernel's own observer
+_DEAD_SECONDS = 60  # for which a dead worker keeps its row
+_CANCELLED = "The job was cancelled from the monitor. What had finished is in pm.last_job(), which can resume it."
+
+
+class Posting(NamedTuple):
+    loaders: list[dict[str, Any]]
+    workers: list[dict[str, Any]]
+    pages: dict[str, Page]
+
+
+class Publisher:
+    def __init__(self) -> None:
+        self.post_loaders: Callable[[], Posting] = lambda: Posting([], [], {})  # the layer above sets it
+        self._posting = self.post_loaders()
+        self._lock = threading.RLock()
+        self._tried = False
+        self._page: Page | None = None
+        self._observer: Observer | None = None
+        self._mailbox: system.files.Mailbox | None = None
+        self._rung = False
+        self._cells: dict[str, str] = {}  # the name under which each has been published
+        self._seen: dict[str, Any] = {"findings": [], "history": []}
+        self._written: object = None
+
+    def start(self) -> None:
+        """In a Jupyter kernel, open the board. Elsewhere there is nobody to read one."""
+        if self._tried or not (ipython := shell()):
+            return
+        self._tried = True
+        connection_file = getattr(getattr(getattr(ipython, "kernel", None), "parent", None), "abs_connection_file", "")
+        if not connection_file:
+            return
+        try:
+            board = Board.create(connection_file)
+            self._page, self._mailbox = board.open_page(KERNEL, create=True), board.create_mailbox()
+        except OSError as error:
+            print(f"The sidebar will show nothing of this kernel ({error}). %monitor still works.", file=sys.stderr)
+            return
+        pages.board = board
+        self._page.activate(0)
+        thread = threading.Thread(
+            target=self._run, args=[board, self._page, self._mailbox], name="parallel-magics board", daemon=True
+        )
+        self._page.stacks.answer_signals(thread)
+        ipython.events.register("pre_run_cell", self._on_cell)
+        ipython.events.register("post_run_cell", self._after_cell)
+        with self._lock:
+            self._publish(board)
+
+    def _on_cell(self, info: Any) -> None:
+        """The cell may take the GIL at once, and so its source goes out now."""
+        if pages.board and self._page:
+            self._page.activate(0)
+            with suppress(OSError):
+                file = shell().compile.get_code_name(info.raw_cell, info.raw_cell, 0)
+                if file not in self._cells:
+                    self._add_cell(pages.board, file, "the running cell", info.raw_cell)
+
+    def _after_cell(self, _: object) -> None:
+        """The sidebar looks as soon as the kernel is idle."""
+        if pages.board and self._page:
+            self._page.activate(None)
+            if self._rung:
+                with self._lock, suppress(Exception):
+                    self._publish(pages.board)
+
+    def _add_cell(self, board: Board, file: str, name: str, source: str) -> None:
+        self._cells[file] = name
+        board.add_cell(file, name, source)
+
+    def ring(self) -> None:
+        """Something has changed that should be published soon."""
+        if self._mailbox and not self._rung:
+            self._rung = True
+            self._mailbox.wake()
+
+    def _run(self, board: Board, page: Page, mailbox: system.files.Mailbox) -> None:
+        next_round = written = 0.0
+        while True:
+            active = self._rung or status.running or self._is_loading()
+            due = max(written + _QUICKEST, 0 if active else next_round)
+            for request in mailbox.collect(max(0, due - time.perf_counter())).split():
+                self._serve(request, page)
+            if time.perf_counter() < written + _QUICKEST:
+                continue
+            self._rung, written = False, time.perf_counter()
+            with self._lock, suppress(Exception):  # it reads what other threads change; the next round may do better
+                if written >= next_round:
+                    next_round = written + _ROUND
+                    page.write_figures(figures := own_figures())
+                    busy = any(engine.workers for engine in list(engines)) or self._is_loading()
+                    if figures or busy or self._seen["findings"]:
+                        self._observe(thorough=False)
+                self._publish(board)
+
+    def _is_loading(self) -> bool:
+        return any(loader["running"] for loader in self._posting.loaders)
+
+    def _serve(self, request: bytes, page: Page) -> None:
+        with suppress(ValueError):
+            match json.loads(request):
+                case ["cancel", int(job)] if notice := status.running.get(job):
+                    notice.cancelled = True
+                    notice.engine.abort(notice.account, ParallelError(_CANCELLED))
+                case ["restart", int(serial)]:
+                    for engine in list(engines):
+                        engine.survey(lambda worker, _: worker.kill() if worker.serial == serial else None)
+        page.stacks.take_sample(UNCLAIMED)
+
+    def _publish(self, board: Board) -> None:
+        for file, entry in list(linecache.cache.items()):
+            if len(entry) == 4 and entry[1] is None and (name := cell_name(file)) and self._cells.get(file) != name:
+                self._add_cell(board, file, name, "".join(entry[2]))
+        if (state := self._state() | self._seen) != self._written:
+            board.write_state(state)
+            self._written = state
+
+    def _state(self) -> dict[str, Any]:
+        workers = [
+            worker.entry(engine.number)
+            for engine in sorted(engines, key=lambda engine: engine.number)
+            for worker in sorted([*list(engine.workers.values()), *list(engine.dead)], key=lambda each: each.index)
+            if not worker.ended or time.perf_counter() - worker.ended[0] < _DEAD_SECONDS
+        ]
+        jobs = [*(notice.entry() for notice in list(status.running.values())[:20]), *list(status.ended)]
+        jobs.sort(key=lambda job: (job["state"] != "running", -job["id"]))
+        self._posting = posting = self.post_loaders()
+        workers += posting.workers
+        return {"format": FORMAT, "pid": os.getpid(), "jobs": jobs, "workers": workers, "loaders": posting.loaders}
+
+    def _observe(self, thorough: bool) -> dict[str, Any]:
+        from parallel_magics.telemetry.observer import Observer
+
+        self._observer = self._observer or Observer(pages.board.cells if pages.board else dict)
+        self._page = self._page or pages.new_page(KERNEL)
+        if thorough:
+            self._page.write_figures(own_figures())
+        state = self._state()
+        workers = [worker for engine in list(engines) for worker in list(engine.workers.values())]
+        known = {str(worker.serial): worker.page for worker in workers if worker.page}
+        snapshot = self._observer.snapshot(state, known | self._posting.pages | {KERNEL: self._page}, thorough)
+        lasting = [each for each in snapshot["findings"] if each["kind"] not in ("stalled", "straggler")]
+        self._seen = {"findings": lasting, "history": snapshot["history"]}
+        return snapshot
+
+    def snapshot(self, thorough: bool = True) -> dict[str, Any]:
+        self.start()
+        for engine in list(engines):
+            engine.pump(0)
+        with self._lock:
+            if pages.board:
+                with suppress(OSError):
+                    self._publish(pages.board)
+            return self._observe(thorough)
+
+    def _disown(self) -> None:
+        """In a forked child of the kernel."""
+        Publisher.__init__(self)
+        self._tried, pages.board = True, None
+
+
+publisher = Publisher()
+system.processes.on_fork(publisher._disown)
+
+
+def snapshot() -> dict[str, Any]:
+    """What the monitor shows, as JSON-ready data: `jobs`, `workers`, `gpus`, `loaders`, `findings` and `history`.
+
+    A figure that is not known is None.
+    """
+    return publisher.snapshot()

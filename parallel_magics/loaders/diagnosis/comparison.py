@@ -1,0 +1,53 @@
+"""Compares the samples that workers give with those of a run that has none."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+from parallel_magics.loaders.diagnosis.probes import Pass
+from parallel_magics.loaders.leaves import Print
+
+
+class Differences(NamedTuple):
+    compared: int
+    duplicated: int = 0
+    missing: int = 0
+    different: int = 0
+    first_key: Any = None  # of a different one
+
+    @property
+    def any(self) -> bool:
+        return bool(self.duplicated or self.missing or self.different)
+
+
+def random_parts(first: Pass, second: Pass) -> set[int]:
+    """The positions of a sample's parts that differ from one pass to the next. A stream may shuffle as well."""
+    count = min(len(first.prints), len(second.prints))
+    passes = first.prints[:count], second.prints[:count]
+    width = max((len(each.digests) for prints in passes for each in prints), default=0)
+    counts = [[Counter(each.digests[n : n + 1] for each in prints) for prints in passes] for n in range(width)]
+    return {n for n, (one, other) in enumerate(counts) if one != other}
+
+
+def _marks(prints: list[Print], random: set[int]) -> list[tuple[int, ...]]:
+    return [tuple(digest for n, digest in enumerate(each.digests) if n not in random) for each in prints]
+
+
+def compare(reference: Pass, other: Pass, random: set[int], is_stream: bool) -> Differences | None:
+    """None if every part of a sample is random."""
+    wanted, given = _marks(reference.prints, random), _marks(other.prints, random)
+    if not any(wanted):
+        return None
+    if not is_stream:
+        known = {repr(each.key): mark for each, mark in zip(reference.prints, wanted, strict=True)}
+        pairs = [(each.key, mark) for each, mark in zip(other.prints, given, strict=True) if repr(each.key) in known]
+        wrong = [key for key, mark in pairs if known[repr(key)] != mark]
+        missing = len(known.keys() - {repr(key) for key, _ in pairs}) if other.complete else 0
+        return Differences(len(pairs), 0, missing, len(wrong), next(iter(wrong), None))
+    expected, found = Counter(wanted), Counter(given)
+    surplus = found - expected
+    duplicated = sum(count for mark, count in surplus.items() if mark in expected)
+    if reference.complete:
+        missing = (expected - found).total() if other.complete else 0
+        return Differences(len(given), duplicated, missing, surplus.total() - duplicated)
+    unique = len(expected) == len(wanted)  # else a later part of the stream may rightly hold the same again
+    return Differences(len(given), duplicated if unique else 0)

@@ -1,0 +1,115 @@
+"""The measurements of `pm.diagnose`. Each takes a loader of its own, and runs it for a bounded time."""
+
+import importlib
+import linecache
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any, NamedTuple
+
+from parallel_magics import system
+from parallel_magics.loaders.adapters import adapter_of
+from parallel_magics.loaders.leaves import Print
+from parallel_magics.loaders.watching.watch import count_samples
+from parallel_magics.telemetry.text import cut
+from parallel_magics.transfer.origin import is_library_file
+
+_LEAST_SECONDS, _ENOUGH_EPOCHS = 0.4, 2
+_INTERVAL = 0.001
+_CONTAINERS = ("Compose", "Pipeline", "Sequential")
+_PLUMBING = ("torch/nn/modules/module.py", "fasttransform/transform.py")
+_READERS = ("__getitem__", "__getitems__", "__iter__", "__next__")
+
+
+class Speed(NamedTuple):
+    samples_per_s: float
+    first_batch: float
+
+
+class Pass(NamedTuple):
+    prints: list[Print]
+    complete: bool
+
+
+def load(modules: Iterable[str]) -> None:
+    for name in ("torch", *modules):
+        importlib.import_module(name)
+
+
+def speed(loader: Any, seconds: float) -> Speed:
+    """Over whole epochs where they are short. In a long one, the workers' first batches are left out."""
+    adapter = adapter_of(loader)
+    size, skipped = adapter.batch_size_of(loader), max(1, adapter.workers_of(loader))
+    started, samples, epochs = time.perf_counter(), 0, 0
+    marks: list[tuple[float, int]] = []
+    while not marks or marks[-1][0] < (seconds if epochs < _ENOUGH_EPOCHS else min(seconds, _LEAST_SECONDS)):
+        before = samples
+        for batch in loader:
+            samples += count_samples(batch, size)
+            marks.append((time.perf_counter() - started, samples))
+            if marks[-1][0] > seconds and len(marks) % skipped == 0:
+                break
+        else:
+            epochs += 1
+            if not samples:
+                raise ValueError("the loader gives no batch")
+            if samples == before:  # a stream that can be read once
+                break
+    then, before = marks[skipped - 1] if not epochs and len(marks) >= 3 * skipped else (0.0, 0)
+    return Speed((samples - before) / (marks[-1][0] - then), marks[0][0])
+
+
+def read(checker: Any, seconds: float) -> Pass:
+    deadline, prints = time.perf_counter() + seconds, list[Print]()
+    for batch in checker:
+        prints += batch
+        if time.perf_counter() > deadline:
+            return Pass(prints, False)
+    return Pass(prints, True)
+
+
+def read_twice(checker: Any, seconds: float) -> tuple[Pass, Pass]:
+    """What differs between the two is random."""
+    return read(checker, seconds), read(checker, seconds)
+
+
+def profile(loader: Any, seconds: float) -> dict[str, float]:
+    """The share of the time that each transform takes, by a look at the stack every millisecond."""
+    spent, last = Counter[str](), time.perf_counter()
+
+    def look(frame: FrameType | None) -> None:
+        nonlocal last
+        weight = time.perf_counter() - last  # a look may wait for C code to return
+        spent[_step_of(frame)] += round(1e6 * weight)
+        last = time.perf_counter()
+
+    with system.processes.sampling(look, _INTERVAL):
+        speed(loader, seconds)
+    return {name: count / spent.total() for name, count in spent.most_common()}
+
+
+def _step_of(frame: FrameType | None) -> str:
+    """The outermost transform on the stack, or else the dataset's own line."""
+    stack = []
+    while frame and frame.f_code is not speed.__code__:
+        stack.append(frame)
+        frame = frame.f_back
+    step, container = "the loader itself", None
+    for frame in reversed(stack):
+        code = frame.f_code
+        file = code.co_filename.replace(os.sep, "/")
+        owner = frame.f_locals.get("self")
+        if "collate" in code.co_name or code.co_name == "create_batch":
+            return "collating"
+        if any(cls.__name__ in _CONTAINERS for cls in type(owner).__mro__):
+            container = owner
+        elif code.co_name in ("__call__", "forward") and owner is not None:
+            return cut(str(getattr(owner, "__dict__", {}).get("_name") or type(owner).__name__))
+        elif container is not None and not file.endswith(_PLUMBING):
+            return cut(code.co_qualname)
+        elif code.co_name in _READERS and not file.endswith(("dataloader.py", "fastai/data/load.py")):
+            line = linecache.getline(code.co_filename, frame.f_lineno).strip()
+            step = cut(code.co_qualname if is_library_file(code.co_filename) or not line else line)
+    return step

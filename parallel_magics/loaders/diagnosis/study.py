@@ -1,0 +1,162 @@
+"""`pm.diagnose`: tries copies of a loader with several settings.
+
+Runs with no workers happen in a helper process, so that they cannot change the dataset or hang the kernel.
+"""
+
+import multiprocessing
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from parallel_magics.api.dropins.pool import Pool
+from parallel_magics.errors import ParallelWarning, headline, hide_our_frames
+from parallel_magics.jobs.pools import shape, venue_for
+from parallel_magics.jobs.reporting import status
+from parallel_magics.loaders.adapters import fastai_, torch_
+from parallel_magics.loaders.diagnosis import comparison, probes
+from parallel_magics.loaders.diagnosis.report import NONE, OURS, STOCK, Report, Trial
+from parallel_magics.loaders.running import audit, wrap
+from parallel_magics.loaders.watching.names import name_of
+from parallel_magics.loaders.watching.watch import watcher
+from parallel_magics.options import FLAGS, Options
+from parallel_magics.worker.environment import rng
+
+_MOST_WORKERS = 16
+_START_SECONDS = 120  # for a new process to import the libraries
+_SHORT_GRACE = 1.0  # for the stock workers of a run that failed; other runs' may finish their batch
+
+
+def diagnose(dl: Any, *, seconds: float = 20) -> Report:
+    """Try a torch or fastai loader for about `seconds`, and return a report that displays itself.
+
+    It has the throughput at several worker counts, with the setting to use; where a sample's time goes; samples
+    that workers duplicate, lose or change; and the first that holds NaN. The loader is left as it was.
+    """
+    try:
+        if (budget := FLAGS["timeout"].check("seconds", seconds)) is None:
+            raise ValueError("seconds must be finite")
+        group = fastai_.members(dl)
+        loader = group[0] if group else dl
+        adapter = wrap.checked_adapter("diagnose", loader)
+        wrap.install()
+        watcher.install()
+        with rng.restoring_globals(), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("ignore")  # ours come all the same
+            report = _Study(adapter, loader, name_of(dl) or "dl", budget).run()
+        told = [str(each.message) for each in caught if issubclass(each.category, ParallelWarning)]
+        report.problems += sorted({words for words in told if audit.REPEATED not in words})
+        return report
+    except BaseException as error:
+        hide_our_frames(error)
+        raise
+
+
+class _Study:
+    def __init__(self, adapter: Any, loader: Any, name: str, seconds: float) -> None:
+        self._adapter, self._loader, own = adapter, loader, adapter.workers_of(loader)
+        cpus = min(shape(None, None, ())[0], _MOST_WORKERS)
+        self._counts = sorted({1, 2, cpus // 4, cpus // 2, cpus, own} - {0})
+        self._slice = seconds / (2 * len(self._counts) + 6)
+        self._patience = max(1.0, seconds / 2)  # for one batch
+        self._left = 2 * seconds
+        self._report = Report(name, type(loader.dataset).__name__, adapter.is_stream(loader), adapter is fastai_)
+        self._report.current = (OURS if adapter.is_ours(loader) else STOCK) if own else NONE, own
+        self._keys = adapter.keys_to_check(self._variant(0, NONE))
+
+    def run(self) -> Report:
+        report = self._report
+        with Pool(1, threads=sys.modules["torch"].get_num_threads()) as helper:
+            pool = venue_for(Options(pool=helper)).engine.number
+            helper.apply_async(probes.load, [self._adapter.imports()]).get(_START_SECONDS)
+
+            def aside(probe: Any, loader: Any) -> Any:
+                limit = 2 * (self._slice + self._patience)
+                return self._attempt(NONE, 0, lambda: helper.apply_async(probe, [loader, self._slice]).get(limit))
+
+            if speed := aside(probes.speed, self._variant(0, NONE)):
+                report.trials.append(Trial(NONE, 0, *speed))
+                self._patience = max(self._patience, 2 * speed.first_batch)
+            passes = aside(probes.read_twice, self._checker(0, NONE))
+            report.steps = aside(probes.profile, self._variant(0, NONE)) or {}
+        status.forget_pool(pool)
+        self._try_workers(STOCK)
+        if not (NONE in report.failed and report.failed[NONE][2]):  # else its very unpickling may be what hangs
+            self._try_workers(OURS)
+        if passes:
+            self._check_samples(*(_keyed(each, self._keys) for each in passes))
+        return report
+
+    def _variant(self, workers: int, kind: str) -> Any:
+        return self._adapter.variant(self._loader, workers, kind == OURS, self._patience)
+
+    def _checker(self, workers: int, kind: str) -> Any:
+        self._adapter.make_checker(made := self._variant(workers, kind), self._keys)
+        return made
+
+    def _attempt(self, kind: str, workers: int, work: Callable[[], Any]) -> Any:
+        """None if it fails. No more of its kind is tried then."""
+        self._report.cut_short |= self._left <= 0
+        if kind in self._report.failed or self._report.cut_short:
+            return None
+        iterators, started, grace = list[Any](), time.perf_counter(), _SHORT_GRACE
+        try:
+            with watcher.looking_away(iterators):
+                result, grace = work(), self._patience
+            return result
+        except Exception as error:
+            late = isinstance(error, multiprocessing.TimeoutError) or "timed out" in str(error)
+            words = f"no batch came in {time.perf_counter() - started:.0f} s" if late else _cause(error)
+            self._report.failed[kind] = workers, words, late
+            return None
+        finally:
+            for iterator in iterators:
+                iterator.epochs.close() if kind == OURS else torch_.stop_stock_workers(iterator, grace)
+            self._left -= time.perf_counter() - started
+
+    def _try_workers(self, kind: str) -> None:
+        if kind == OURS:
+            left, most = self._left, self._counts[-1]
+            warm_up = self._attempt(kind, most, lambda: probes.speed(self._variant(most, kind), 1e-9))
+            self._left, self._report.cold_start = left, warm_up and warm_up.first_batch
+        for workers in reversed(self._counts):
+            loader = self._variant(workers, kind)
+            if speed := self._attempt(kind, workers, lambda: probes.speed(loader, self._slice)):  # noqa: B023
+                self._report.trials.append(Trial(kind, workers, *speed))
+
+    def _check_samples(self, reference: probes.Pass, second: probes.Pass) -> None:
+        report, workers = self._report, max(2, self._adapter.workers_of(self._loader))
+        report.checked, report.checked_all = len(reference.prints), reference.complete
+        report.not_finite = next((each for each in reference.prints if each.not_finite is not None), None)
+        random = comparison.random_parts(reference, second)
+        report.has_random_parts = bool(random)
+
+        def read(kind: str, count: int) -> probes.Pass | None:
+            found = self._attempt(kind, count, lambda: probes.read(self._checker(count, kind), 2 * self._slice))
+            return _keyed(found, self._keys) if found else None
+
+        def compare(first: probes.Pass, other: probes.Pass) -> comparison.Differences | None:
+            return comparison.compare(first, other, random, report.is_stream)
+
+        runs = {kind: found for kind in (STOCK, OURS) if (found := read(kind, workers))}
+        if STOCK in runs and (stock := compare(reference, runs[STOCK])) and stock.different:
+            single = read(STOCK, 1)  # it has the kernel's hashes, and shares its files with no other worker
+            if single and (alone := compare(reference, single)) and alone.different:
+                reference, report.depends_on_process = single, True
+        report.differences = {kind: (workers, compare(reference, run)) for kind, run in runs.items()}
+
+
+def _keyed(found: probes.Pass, keys: list[Any] | None) -> probes.Pass:
+    """A stream's samples are known by their position."""
+    known = keys if keys is not None and len(keys) >= len(found.prints) else range(len(found.prints))
+    pairs = zip(found.prints, known, strict=False)
+    return found._replace(prints=[each._replace(key=key) if each.key is None else each for each, key in pairs])
+
+
+def _cause(error: BaseException) -> str:
+    """torch puts a worker's whole traceback in the message."""
+    text = str(error).strip()
+    words = text.splitlines()[-1] if text.startswith("Caught ") else headline(error)
+    notes = [note for note in getattr(error, "__notes__", ()) if not note.startswith("Raised by item")]  # the helper's
+    return ". ".join(part.removesuffix(".") for part in (words, *notes[:1]))

@@ -1,0 +1,1 @@
+"""`pm.loader`: a loader's batches from workers of our own."""

@@ -1,0 +1,148 @@
+"""Notices a stream that every worker repeats, and a generator that every worker has a copy of.
+
+Workers gather clues from their first batches, and the kernel compares them.
+"""
+
+import pickle
+import sys
+import zlib
+from collections.abc import Iterator
+from pathlib import PurePath
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from parallel_magics.errors import ParallelWarning, warn
+from parallel_magics.loaders import leaves
+from parallel_magics.transfer.kinds import ATOMS, loaded
+from parallel_magics.transfer.names import names_in
+from parallel_magics.transfer.origin import is_library_file
+from parallel_magics.transfer.tracking import state
+from parallel_magics.worker.environment import rng
+
+REPEATED = "stream from its start"  # words of one warning, which a diagnosis has better figures for
+_DEPTH, _MOST_IN_A_LIST = 5, 32
+_RESEEDERS = frozenset({"seed", "manual_seed", "set_state", "setstate"})
+
+
+class Clues(NamedTuple):
+    generators: list[tuple[str, int]]  # those that were drawn from: where each lies, and the state that it came with
+    parts: list[tuple[int, bool]]  # of a stream's first batch: each one's digest, and whether its rows differ
+    shards: bool  # the stream has asked which worker it is in
+    hashes: bool = False  # the notebook's code has hashed a string
+
+
+def _reseeds(owner: object) -> bool:
+    """True if the code that makes a sample seeds a generator, as a reproducible dataset does."""
+    methods = (getattr(type(owner), name, None) for name in ("__getitem__", "__iter__", "__call__", "encodes"))
+    return any(type(each) is FunctionType and _RESEEDERS & names_in(each.__code__).mentioned for each in methods)
+
+
+def _generators(dataset: object, variables: dict[str, Any]) -> Iterator[tuple[str, rng.Generator]]:
+    if _reseeds(dataset) or isinstance(dataset, loaded("torch.utils.data", "IterDataPipe")):  # torch seeds a pipe's
+        return
+    level = [(type(dataset).__name__, dataset), *variables.items()]
+    seen = {id(rng.global_generator(module).source) for module in ("random", "numpy.random", "torch")}
+    for _ in range(_DEPTH):
+        inner: list[tuple[str, Any]] = []
+        for path, obj in level:
+            if type(obj) in ATOMS or id(obj) in seen or isinstance(obj, type | ModuleType | FunctionType):
+                continue
+            seen.add(id(obj))
+            if generator := rng.adapt(obj):
+                yield path, generator
+            elif isinstance(obj, list | tuple | dict):
+                if len(obj) <= _MOST_IN_A_LIST:
+                    pairs = obj.items() if isinstance(obj, dict) else enumerate(obj)
+                    inner += [(f"{path}[{key!r}]", part) for key, part in pairs]
+            elif not _reseeds(obj):
+                attributes = {k: v for k, v in vars(type(obj)).items() if k[:2] != "__"} | state.attributes_of(obj)
+                inner += [(f"{path}.{name}", part) for name, part in attributes.items()]
+        level = inner
+
+
+def _state(generator: rng.Generator) -> int:
+    return zlib.crc32(pickle.dumps(generator.state()))
+
+
+class Witness:
+    """In a worker, once `worker_init_fn` has had its chance to seed."""
+
+    def __init__(self, dataset: object, variables: dict[str, Any], is_stream: bool) -> None:
+        self._is_stream, self._batches = is_stream, 0
+        self._found = [(path, each, _state(each)) for path, each in _generators(dataset, variables)]
+        self._before = [first for _, _, first in self._found]
+        self._hashed = False
+
+    def hash(self, value: object) -> int:
+        """It stands in for the built-in, whose result for a string differs from the kernel's."""
+        parts = value if isinstance(value, tuple) else (value,)
+        if any(isinstance(part, str | bytes | PurePath) for part in parts):
+            self._hashed |= sys._getframe(1).f_code.co_name != "__hash__"
+        return hash(value)
+
+    def after(self, batch: object, shards: bool) -> Clues | None:
+        """A stream may rightly shuffle alike in every worker before its first batch, and then take its share."""
+        self._batches += 1
+        if self._batches > 1 + self._is_stream:
+            return None
+        now = [_state(generator) for _, generator, _ in self._found]
+        before, self._before = self._before, now
+        if self._is_stream and self._batches == 1:
+            return Clues(
+                [], [(leaves.digest(leaf), leaves.is_varied(leaf)) for _, leaf in leaves.leaves(batch)], shards
+            )
+        drawn = [(path, first) for (path, _, first), a, b in zip(self._found, before, now, strict=True) if a != b]
+        return Clues(drawn, [], shards, self._hashed)
+
+
+class Audit:
+    """In the kernel, for one loader. It warns of each thing once."""
+
+    def __init__(self) -> None:
+        self._states: set[tuple[str, int]] = set()
+        self._told: set[str] = set()
+        self._first: Clues | None = None
+
+    def begin_epoch(self) -> None:
+        self._first = None
+
+    def add(self, clues: Clues, name: str, workers: int) -> None:
+        for path, first in clues.generators:
+            if (path, first) in self._states:
+                self._tell(
+                    path,
+                    f"Every worker of {name} gets a copy of the generator `{path}`, so they all draw the same numbers, "
+                    "and again in each epoch. Draw from torch's, NumPy's or Python's global generator instead, or "
+                    "seed it in worker_init_fn with get_worker_info().seed.",
+                )
+            self._states.add((path, first))
+        if clues.hashes:
+            self._tell(
+                "hash()",
+                f"{name} calls hash() on a string, which differs in each process, so its batches are not the stock "
+                "loader's. Use zlib.crc32(text.encode()), which also stays the same after a restart.",
+            )
+        if clues.parts:
+            if self._first and _is_repeat(self._first, clues):
+                self._tell(
+                    "",
+                    f"Each of the {workers} workers runs {name}'s {REPEATED}, so samples come "
+                    f"{'twice' if workers == 2 else f'{workers} times'}, and others may be lost. In {name}.__iter__, "
+                    "take one share by torch.utils.data.get_worker_info().id and .num_workers, or use num_workers=1.",
+                )
+            self._first = self._first or clues
+
+    def _tell(self, about: str, words: str) -> None:
+        if about not in self._told:
+            self._told.add(about)
+            frame = sys._getframe()
+            while frame.f_back and is_library_file(frame.f_code.co_filename):
+                frame = frame.f_back
+            warn(ParallelWarning(words), (frame.f_code.co_filename, frame.f_lineno))
+
+
+def _is_repeat(first: Clues, second: Clues) -> bool:
+    """Augmentation makes some parts of a repeat differ, and constant data makes shards look alike."""
+    alike = [varied for (digest, varied), (other, _) in zip(first.parts, second.parts, strict=False) if digest == other]
+    whole = len(alike) == len(first.parts) == len(second.parts)
+    return whole and any(alike) if first.shards else whole or any(alike)

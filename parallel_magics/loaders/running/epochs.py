@@ -1,0 +1,251 @@
+"""The kernel's side of a loader's epochs: it deals keys to the workers as torch does, and takes batches in order."""
+
+import itertools
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from parallel_magics import errors
+from parallel_magics.errors import ParallelError
+from parallel_magics.jobs.failures import located
+from parallel_magics.jobs.job import current_context
+from parallel_magics.jobs.reporting.output import Replay, output_limit
+from parallel_magics.loaders.plan import Plan, Queue, Seeds
+from parallel_magics.loaders.running.audit import Audit
+from parallel_magics.loaders.running.fetching import Again, Begin, EpochTask, Fetch, Fetched
+from parallel_magics.loaders.running.workers import Hand, crew
+from parallel_magics.pool.modules import own_modules
+from parallel_magics.telemetry.lanes import Stage
+from parallel_magics.telemetry.stalls import Stillness
+from parallel_magics.telemetry.text import duration
+from parallel_magics.transfer import references
+from parallel_magics.transfer.adapters import multiprocessing_
+from parallel_magics.transfer.kinds import all_flat
+from parallel_magics.transfer.pickling import Loose, Packing, pack, unpack_loose
+from parallel_magics.transfer.reducers.inheritance import Bequest
+from parallel_magics.transfer.scope import Scope
+from parallel_magics.transfer.segment import LastingSegment
+from parallel_magics.transfer.shared import SharedData
+from parallel_magics.worker import resident
+from parallel_magics.worker.environment import rng
+from parallel_magics.worker.messages import Opening
+
+_LOOK = 0.2
+_epochs = itertools.count()
+
+NextKeys = Callable[[], Any]  # raises StopIteration after the last
+
+
+class WorkerDied(errors.WorkerDied, RuntimeError):
+    """Old code catches what torch raises."""
+
+
+class ItemTimeout(errors.ItemTimeout, RuntimeError):
+    """Likewise."""
+
+
+class Memory:
+    """What a loader keeps from one epoch to the next."""
+
+    def __init__(self) -> None:
+        self.audit = Audit()
+        self.segment = LastingSegment()
+
+
+class Epochs:
+    """It serves one of torch's iterators: one epoch, or all of them if the workers are persistent."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory, self._pid = memory, os.getpid()
+        self.hands: list[Hand] = []
+        self._shared, self._bequest = SharedData({}), Bequest()
+        self._owed: dict[int, int] = {}  # the seat of each batch that is asked for and not yet taken, in order
+        self._arrived: dict[int, tuple[Fetched, list[memoryview]]] = {}
+        self._numbers = itertools.count()
+        self._begun = 0
+        self._stopped: str | None = None
+        self.cold = False  # this epoch had to start workers
+
+    def begin(self, plan: Plan, seeds: Seeds, next_keys: NextKeys) -> None:
+        self._plan, self._stopped, self._owed, self._arrived = plan, None, {}, {}
+        self._active, self._turns = [True] * plan.workers, itertools.cycle(range(plan.workers))
+        self._replay, self._longest_wait = Replay(output_limit()), 0.0
+        self._memory.audit.begin_epoch()
+        try:
+            self._brief(plan, seeds)
+            for _ in range(plan.prefetch * plan.workers):
+                self._ask(next_keys)
+        except BaseException:
+            self.close("it could not begin")
+            raise
+
+    def _pack(self, plan: Plan, bequest: Bequest) -> SharedData:
+        shared = SharedData(vars(sys.modules["__main__"]))
+        shared.segment = self._memory.segment = self._memory.segment.renewed()
+        shared.reducers = bequest.reducer_for
+        with plan.guard, multiprocessing_.spawning(bequest):
+            shared.add(plan.source._asdict())
+        shared.add_patches()
+        own_modules.warn_of_edits(shared.own_modules)
+        return shared
+
+    def _brief(self, plan: Plan, seeds: Seeds) -> None:
+        """As a fork would, each epoch starts from the dataset as it is now. Persistent workers keep theirs."""
+        crew.switchboard.pump(0)
+        if len(self.hands) != plan.workers or any(hand.death for hand in self.hands):
+            self.close(None)
+        bequest, goes_on = Bequest(), bool(self.hands)
+        try:
+            shared = self._pack(plan, bequest)
+        except BaseException:
+            bequest.close()
+            raise
+        self._begun += 1
+        if goes_on and shared.parcels == self._shared.parcels and shared.segment is self._shared.segment:
+            bequest.close()
+            self.cold = False
+            with crew.switchboard.books():
+                for hand in self.hands:
+                    crew.send(hand, Again(seeds))
+            return
+        self._bequest.close()
+        self._shared, self._bequest = shared, bequest
+        if not goes_on:
+            self._epoch = next(_epochs)
+            self.hands = crew.hire(self._epoch, plan.workers, plan.imports)
+            seeds = seeds._replace(base=seeds.base ^ (self._begun - 1) << 16)  # new workers must not repeat the last
+        self.cold = not all(hand.process.ready for hand in self.hands)
+        randomness = rng.kernel_entropy(0), 0, (), output_limit(), resident.living_factories()
+        opening = Opening(EpochTask(), current_context(), plan.workers, 1, *randomness, watched=False)
+        common = self._epoch, opening, shared.parcels, shared.segment.fd is not None, plan.imports
+        with crew.switchboard.books():
+            for seat, hand in enumerate(self.hands):
+                order = Begin(*common, seat, seeds, plan.is_stream, hash(__package__), goes_on)
+                crew.send(hand, order, [shared.segment, *bequest.descriptors])
+
+    def _ask(self, next_keys: NextKeys) -> None:
+        """Keys are drawn exactly when torch would draw them, since a sampler may share the model's generator."""
+        try:
+            keys = next_keys()
+        except StopIteration:
+            return
+        if not any(self._active):
+            return
+        if self._plan.in_order:
+            seat = next(seat for seat in self._turns if self._active[seat])
+        else:
+            seat = min(itertools.compress(itertools.count(), self._active), key=list(self._owed.values()).count)
+        if not all_flat(keys if type(keys) is list else [keys]):
+            how = Packing(self._shared.namespace, self._shared.known)
+            keys = pack(keys, how, lambda: {"the sampler's keys": keys}).loose(snapshot=True)
+        number, hand = next(self._numbers), self.hands[seat]
+        with crew.switchboard.books():
+            self._owed[number] = seat
+            crew.send(hand, Fetch(number, keys, hand.mirror.take_freed()))
+
+    def next(self, next_keys: NextKeys) -> Any:
+        """After an error of the dataset's the epoch can go on, as torch's does."""
+        while self._owed:
+            try:
+                number = self._wait()
+            except BaseException as error:
+                self.close(f"of {type(error).__name__}")
+                raise
+            seat, (message, views) = self._owed.pop(number), self._arrived.pop(number)
+            self._active[seat] &= message.records > 0
+            self._ask(next_keys)
+            if message.events:
+                self._replay.add(message.events)
+                self._replay.show_item(0)
+            if message.clues:
+                self._memory.audit.add(message.clues, self._plan.name, self._plan.workers)
+            if message.records:
+                return self._open(message, views)
+        if self._stopped:
+            raise ParallelError(f"This epoch has ended, because {self._stopped}. Iterate over the loader again.")
+        if not self._plan.persistent:
+            self.close(None)
+        raise StopIteration
+
+    def _open(self, message: Fetched, views: list[memoryview]) -> Any:
+        data = views.pop() if message.data is None else message.data
+        resolve = references.resolver(self._shared.objects)
+        value = unpack_loose(Loose(data, tuple(views), (), message.records), Scope(self._shared.namespace), resolve)[0]
+        if not message.failed:
+            return value
+        if isinstance(value, SystemExit):  # raised as it is, it would end the user's own program
+            raise WorkerDied(f"The dataset called sys.exit({value.code!r}).") from value
+        raise value
+
+    def _collect(self) -> int | None:
+        """The number of the batch that can be taken now."""
+        for hand in self.hands:
+            while hand.inbox:
+                message, views = hand.inbox.popleft()
+                if message.number in self._owed:
+                    self._arrived[message.number] = message, views
+        wanted = itertools.islice(self._owed, 1) if self._plan.in_order else self._owed
+        return next((number for number in wanted if number in self._arrived), None)
+
+    def _wait(self) -> int:
+        since = looked = time.perf_counter()
+        stillness: Stillness | None = Stillness()
+        while (number := self._collect()) is None:
+            awaited = list(self._owed.values())[: 1 if self._plan.in_order else None]
+            for seat in awaited:
+                if self.hands[seat].death and not self.hands[seat].inbox:
+                    raise self._death(seat)
+            crew.switchboard.pump(min(_LOOK, self._plan.timeout or _LOOK), until=self._has_mail)
+            hand, now = self.hands[awaited[0]], time.perf_counter()
+            if now - looked < min(_LOOK, self._plan.timeout or _LOOK) or hand.inbox or hand.death:
+                continue
+            looked = now
+            if not hand.process.ready or hand.lane.stage is Stage.SHARED:  # starting is no part of a batch's time
+                since = now
+            elif 0 < self._plan.timeout < now - since:
+                opening = f"The loader timed out after {self._plan.timeout:g} s. {self._doing(hand)}"
+                raise ItemTimeout(located(opening, hand.process.stack(-1)))
+            if stillness and self._tell_of_stall(hand, stillness):
+                stillness = None
+        self._longest_wait = max(self._longest_wait, time.perf_counter() - since)
+        return number
+
+    def _has_mail(self) -> bool:
+        return any(hand.inbox for hand in self.hands)
+
+    def _doing(self, hand: Hand) -> str:
+        return f"Worker {hand.seat} of {self._plan.name} is on {hand.page.text or 'its start'}"
+
+    def _tell_of_stall(self, hand: Hand, stillness: Stillness) -> bool:
+        position = hand.seat, hand.page.done, hand.page.text
+        if seconds := hand.process.pid and stillness.stalled_for(hand.process.pid, position, self._longest_wait):
+            opening = f"The loader has stalled: no progress and no CPU use for {duration(seconds)}. {self._doing(hand)}"
+            advice = "It goes on waiting. An interrupt ends the epoch, and so would the loader's timeout."
+            print(located(opening, hand.process.stack(-1), advice), file=sys.stderr, flush=True)
+        return bool(seconds)
+
+    def _death(self, seat: int) -> WorkerDied:
+        death, who = self.hands[seat].death, f"worker {seat} of {self._plan.name}"
+        assert death is not None
+        opening = f"{death.words} killed {who} with {death.cause}" if death.words else f"{who} ended with {death.cause}"
+        advice = "The next epoch has a new worker. With num_workers=0 the dataset runs in the kernel, to be debugged."
+        return WorkerDied(located(opening, death.frames, advice))
+
+    def queue(self) -> Queue | None:
+        """Any thread may ask."""
+        hands, owed = self.hands, dict(self._owed)
+        if not hands:
+            return None
+        there = {*self._arrived.copy(), *(message.number for hand in hands for message, _ in hand.inbox.copy())}
+        owing = [seat for number, seat in owed.items() if number not in there]
+        capacity = self._plan.prefetch * self._plan.workers
+        return Queue(len(owed) - len(owing), capacity, next(iter(owing), None), [], set(owing))
+
+    def close(self, reason: str | None = None) -> None:
+        hands, self.hands, self._owed, self._arrived = self.hands, [], {}, {}
+        self._stopped = reason
+        if os.getpid() == self._pid:
+            self._bequest.close()
+            crew.release(hands) if hands else None

@@ -1,0 +1,272 @@
+"""A loader's worker: the errands that the kernel sends it, and its answers."""
+
+import importlib
+import operator
+import sys
+import time
+from typing import Any, NamedTuple
+
+from parallel_magics import system
+from parallel_magics.errors import CannotSend, add_note, hide_our_frames
+from parallel_magics.loaders.adapters import fastai_, torch_
+from parallel_magics.loaders.plan import COLLATING, Seeds, Source
+from parallel_magics.loaders.running import samples
+from parallel_magics.loaders.running.audit import Clues, Witness
+from parallel_magics.loaders.running.slabs import Changes, Place, Shelf
+from parallel_magics.telemetry.gpu_memory import own_figures
+from parallel_magics.telemetry.lanes import Stage
+from parallel_magics.telemetry.text import glance
+from parallel_magics.transfer import references
+from parallel_magics.transfer.pickling import Loose, Packed, Parcel, pack, unpack_loose
+from parallel_magics.transfer.reducers import inheritance
+from parallel_magics.transfer.segment import Segment
+from parallel_magics.worker.commands import Desk
+from parallel_magics.worker.messages import Event, Opening
+from parallel_magics.worker.output.capture import capture
+from parallel_magics.worker.reports import pack_error
+from parallel_magics.worker.session import Session
+
+_MOST_INLINE = 8192  # a full link would stop the worker while the kernel trains
+_FIGURES_INTERVAL = 1.0
+
+_shelf = Shelf()
+
+
+class EpochTask(NamedTuple):
+    local: tuple[str, ...] = ()
+    cure: str = "Return tensors, arrays or plain data from the dataset and from collate_fn."
+
+    def label_values(self, values: list[Any]) -> dict[str, Any]:
+        return {"batch": values[0]}
+
+    def start(self, session: Session) -> Any:
+        return self
+
+
+class Fetched(NamedTuple):
+    epoch: int
+    number: int
+    changes: Changes
+    data: bytes | None = None  # the pickle, unless it is the last of `places`
+    places: list[Place] = []  # noqa: RUF012
+    records: int = 0  # none at the end of a stream
+    failed: bool = False
+    events: list[Event] = []  # noqa: RUF012
+    clues: Clues | None = None
+
+
+class Begin(NamedTuple):
+    """With the segment of the shared data if `mapped`, and then passed descriptors."""
+
+    epoch: int
+    opening: Opening
+    shares: list[Parcel]
+    mapped: bool
+    imports: tuple[str, ...]
+    seat: int
+    seeds: Seeds
+    is_stream: bool
+    hash_mark: int  # the kernel's `hash(__package__)`
+    keeps_streams: bool  # a persistent worker gets a changed dataset, and its generators go on
+
+    def run(self, desk: Desk, segments: list[Segment]) -> None:
+        global _epoch
+        End().run(desk, [])
+        _epoch = _Epoch(self, desk, segments)
+
+
+class Again(NamedTuple):
+    """A persistent worker's next epoch."""
+
+    seeds: Seeds
+
+    def run(self, desk: Desk, segments: list[Segment]) -> None:
+        if _epoch:
+            _epoch.again(self.seeds)
+
+
+class Fetch(NamedTuple):
+    number: int
+    keys: Any  # as they are, or packed
+    freed: list[int]
+
+    def run(self, desk: Desk, segments: list[Segment]) -> None:
+        _shelf.give_back(self.freed)
+        if _epoch:
+            _epoch.fetch(self.number, self.keys)
+
+
+class GiveBack(NamedTuple):
+    freed: list[int]
+
+    def run(self, desk: Desk, segments: list[Segment]) -> None:
+        _shelf.give_back(self.freed)
+        if dropped := _shelf.take_dropped():
+            desk.channel.send(Fetched(-1, -1, Changes([], dropped)))
+
+
+class End(NamedTuple):
+    def run(self, desk: Desk, segments: list[Segment]) -> None:
+        global _epoch
+        if _epoch:
+            torch_.leave_seat()
+            desk.close(_epoch.session)
+            _epoch = capture.locate = None
+
+
+class _Abandoned(BaseException):
+    """The kernel has left the epoch."""
+
+
+class _Epoch:
+    def __init__(self, order: Begin, desk: Desk, segments: list[Segment]) -> None:
+        self._order, self._desk, self._page, self._lane = order, desk, desk.page, desk.page.lanes[0]
+        self.session = session = Session(order.opening)
+        memory = segments.pop(0).map() if order.mapped else None
+        session.unopened += [(parcel, memory) for parcel in order.shares]
+        inheritance.passed[:] = segments
+        self._broken: BaseException | None = None
+        self._ended, self._number, self._drawn, self._figures_due = False, 0, 0, 0.0
+        self._keys: list[object] = []
+        self._words = ""
+        capture.room, capture.locate = order.opening.output_limit, lambda: (0, 0)
+        self._attempt(self._set_up)
+
+    def _attempt(self, step: Any) -> None:
+        """If it fails, so does every batch."""
+        self._lane.enter(Stage.SHARED)
+        self._lane.claim(0)
+        self._page.activate(0)
+        try:
+            step()
+        except BaseException as error:
+            if self._lane.stage is Stage.RUNNING:
+                add_note(error, f"Raised by {self._words}, in loader worker {self._order.seat}.")
+            self._broken = error
+        self._rest()
+
+    def _set_up(self) -> None:
+        order, session = self._order, self.session
+        self.at("the loading of the dataset")
+        system.machine.keep_freed_memory()
+        for name in order.imports:
+            importlib.import_module(name)
+        self._desk.prepare(session)
+        self._source = source = Source(*(session.roots[field] for field in Source._fields))
+        self._lane.enter(Stage.RUNNING)
+        self.at("worker_init_fn")
+        seat = order.seat, order.opening.workers
+        torch_.take_seat(source, *seat, order.seeds, order.keeps_streams, _shelf.allocate)
+        self._dataset = source.dataset
+        if fastai_.is_feeder(source.dataset):
+            self._dataset = fastai_.follow_samples(source.dataset, self)
+            torch_.forget_asking()
+        variables = {name: value for name, value in session.namespace.items() if name[:2] != "__"}
+        self._witness = Witness(self._dataset, variables | fastai_.pipelines(source.dataset), order.is_stream)
+        if order.hash_mark != hash(__package__):
+            session.namespace.setdefault("hash", self._witness.hash)
+        self._start()
+
+    def _start(self) -> None:
+        self._lane.enter(Stage.RUNNING)
+        self.at(f"{type(self._dataset).__name__}.__iter__")
+        self._ended, self._drawn = False, 0
+        self._fetcher = samples.make_fetcher(self._source, None if self._dataset is not self._source.dataset else self)
+
+    def again(self, seeds: Seeds) -> None:
+        if not self._broken:
+            torch_.reseed_pipes(self._source.dataset, seeds)
+            self._attempt(self._start)
+
+    def at(self, words: str) -> None:
+        if self._lane.job != self._order.epoch:
+            raise _Abandoned
+        self._words = words
+        self._page.begin_item(self._number, words)
+
+    def at_sample(self, key: object) -> None:
+        self._keys.append(key)
+        self.at(f"sample {key if type(key) is int else _describe(key)}")
+
+    def at_next_of_stream(self) -> None:
+        self._drawn += 1
+        self.at(f"sample {self._drawn - 1} of the worker's stream")
+
+    def _rest(self) -> None:
+        self._lane.enter(Stage.BETWEEN)
+        self._page.activate(None)
+
+    def fetch(self, number: int, keys: Any) -> None:
+        self._number, self._keys, clues = number, [], None
+        self._lane.enter(Stage.RUNNING)
+        self._lane.claim(number)
+        self._page.activate(0)
+        try:
+            self.at(f"batch {number}")
+            packed, clues = self._make(keys)
+            failed = False
+        except _Abandoned:
+            self._rest()
+            return
+        except BaseException as error:
+            packed, failed = pack_error(self._explain(error), self.session), True
+        self._send(number, packed, failed, clues)
+
+    def _make(self, keys: Any) -> tuple[Packed | None, Clues | None]:
+        if self._broken:
+            raise self._broken
+        session = self.session
+        if type(keys) is Loose:
+            keys = unpack_loose(keys, session.scope, references.resolver(session.objects))[0]
+        try:
+            if self._ended:
+                return None, None
+            batch = self._fetcher(keys)
+        except StopIteration:
+            self._ended = self._source.iterable
+            if not self._ended:
+                raise
+            return None, None
+        clues = self._witness.after(batch, torch_.has_asked())
+        self.at(f"the sending of batch {self._number}")
+        return pack(batch, session.packing(), lambda: {"batch": batch}), clues
+
+    def _explain(self, error: BaseException) -> BaseException:
+        if error is self._broken:
+            return error
+        words, keys = self._words, ", ".join(map(_describe, self._keys[:64]))
+        if isinstance(error, StopIteration):  # as it is, it would end the epoch in silence
+            hide_our_frames(error)
+            error, cause = RuntimeError("the dataset raised StopIteration"), error
+            error.__cause__ = cause
+        if words.startswith("sample ") and self._keys:
+            words += samples.place_in_whole(self._dataset, self._keys[-1])
+        elif keys and (isinstance(error, CannotSend) or words == COLLATING):
+            words += f" (samples {keys})"
+        add_note(error, f"Raised by {words}, in worker {self._order.seat} of {type(self._dataset).__name__}.")
+        return error
+
+    def _send(self, number: int, packed: Packed | None, failed: bool, clues: Clues | None) -> None:
+        inline = packed is None or len(packed.data) <= _MOST_INLINE
+        buffers = [*packed.buffers, *(() if inline else [packed.data])] if packed else []
+        places, new, files = _shelf.lend(buffers)
+        content = packed.data if packed and inline else None, places, packed.records if packed else 0
+        changes = Changes(new, _shelf.take_dropped())
+        self._page.count(packed is not None and not failed)
+        self._rest()
+        self._desk.channel.send(
+            Fetched(self._order.epoch, number, changes, *content, failed, capture.take(), clues), files
+        )
+        if "torch.cuda" in sys.modules and time.perf_counter() > self._figures_due:
+            self._figures_due = time.perf_counter() + _FIGURES_INTERVAL
+            self._page.write_figures(own_figures())
+
+
+def _describe(key: Any) -> str:
+    try:
+        return str(operator.index(key))
+    except TypeError:
+        return glance(key)
+
+
+_epoch: _Epoch | None = None

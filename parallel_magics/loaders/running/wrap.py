@@ -1,0 +1,75 @@
+"""`pm.loader`."""
+
+import functools
+import weakref
+from typing import Any, TypeVar
+
+from parallel_magics.errors import ParallelWarning, hide_our_frames, warn
+from parallel_magics.loaders.adapters import adapter_of, fastai_, torch_
+from parallel_magics.loaders.running.epochs import Epochs, Memory
+from parallel_magics.loaders.watching import posting
+from parallel_magics.worker.environment.imports import importer
+
+T = TypeVar("T")
+
+_memories: dict[int, Memory] = {}  # by the id of the loader, which may not be hashable
+
+
+def loader(dl: T) -> T:
+    """A loader of the same class, whose batches come from workers that are not forks of the kernel.
+
+    It takes a torch `DataLoader`, or a fastai `DataLoader` or `DataLoaders`. Under the same seed and `num_workers`
+    its batches equal the original's::
+
+        dl = pm.loader(DataLoader(dataset, batch_size=64, shuffle=True, num_workers=4))
+    """
+    try:
+        members = fastai_.members(dl)
+        loaders = [dl] if members is None else members
+        adapters = [checked_adapter("loader", each) for each in loaders]
+        install()
+        if not any(adapter.workers_of(each) for adapter, each in zip(adapters, loaders, strict=True)):
+            warn(
+                ParallelWarning(
+                    "This loader has num_workers=0, so it stays in the kernel. Give it workers to use ours."
+                )
+            )
+        made = [adapter.clone(each, ours=True) for adapter, each in zip(adapters, loaders, strict=True)]
+        result: T = made[0] if members is None else fastai_.regroup(dl, made)
+        return result
+    except BaseException as error:
+        hide_our_frames(error)
+        raise
+
+
+def checked_adapter(function: str, dl: object) -> Any:
+    if (adapter := adapter_of(dl)) is None:
+        wanted = "a torch DataLoader, or a fastai DataLoader or DataLoaders"
+        raise TypeError(f"pm.{function} takes {wanted}, not a {type(dl).__name__}")
+    adapter.check(dl)
+    return adapter
+
+
+@functools.cache
+def install() -> None:
+    posting.start()
+    torch_.divert(_choose)
+    importer.install()
+    importer.when_imported(fastai_.MODULE, lambda _: fastai_.pass_on_marks())
+
+
+def _choose(source: Any) -> Any:
+    """`source` is a torch loader, or a fastai loader's feeder."""
+    if not torch_.is_ours(source):
+        return None
+    if id(source) not in _memories:
+        _memories[id(source)] = Memory()
+        weakref.finalize(source, _memories.pop, id(source))
+    epochs = Epochs(_memories[id(source)])
+    try:
+        iterator = torch_.own_iterator()(source, epochs, fastai_.plan if fastai_.is_feeder(source) else torch_.plan)
+    except BaseException as error:
+        hide_our_frames(error)
+        raise
+    weakref.finalize(iterator, epochs.close).atexit = False
+    return iterator

@@ -1,0 +1,1 @@
+"""Measuring every loader in the kernel, and the verdict on each."""

@@ -1,0 +1,145 @@
+"""A loader's figures, and the verdict that follows from them."""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from parallel_magics.jobs.pools import shape
+from parallel_magics.telemetry.page import Page
+
+_RUNNING_SECONDS = 3.0  # since the last batch, or ten steps
+
+now = time.perf_counter
+_ids = itertools.count()
+
+
+@dataclass(eq=False)
+class Tally:
+    """One epoch. It holds no loader and no iterator alive."""
+
+    meter: "Meter"
+    workers: int
+    ours: bool
+    iterator: Callable[[], Any] | None = None
+    pages: dict[str, Page] = field(default_factory=dict)  # of forked workers, in order
+    sizes: deque[int] = field(default_factory=deque)  # of the batches that the sampler has drawn
+    samples: int = 0
+    batches: int = 0
+    waited: float = 0.0
+    worked: float = 0.0
+    fetched: float = 0.0  # of the wait, what went to torch's iterator
+    startup: float = 0.0  # of the wait, what came before the first batch
+    ready: int = 0  # the sum of what was ready at each request
+    capacity: int | None = None
+    asked: float | None = None
+    given: float | None = None
+    depth: int = 0  # fastai's iterator has torch's inside it
+    ended: bool = False
+    cold: bool = False  # its workers' start is paid once, and says nothing of the loader
+
+    def ask(self) -> None:
+        self.depth += 1
+        if self.depth == 1:
+            self.asked = now()
+            self.worked += self.asked - self.given if self.given else 0
+
+    def give(self) -> None:
+        self.depth -= 1
+        if not self.depth and self.asked:
+            moment = now()
+            self.waited += moment - self.asked
+            self.asked, self.given = None, moment if self.batches else None
+            if self.batches == 1 and not self.worked:
+                self.waited, self.fetched = (0, 0) if self.cold else (self.waited, self.fetched)
+                self.startup = self.waited
+
+    @property
+    def running(self) -> bool:
+        if self.ended or (self.iterator and self.iterator() is None):
+            return False
+        patience = max(_RUNNING_SECONDS, 10 * self.worked / max(1, self.batches))
+        return self.asked is not None or (self.given is not None and now() - self.given < patience)
+
+
+class Meter:
+    def __init__(self, name: str, variable: bool, kind: str) -> None:
+        self.id, self.name, self.variable, self.kind = next(_ids), name, variable, kind
+        self.batch_size: int | None = None
+        self.total = 0  # samples, over all epochs
+        self.steps = 0
+        self.current: Tally | None = None
+        self._earlier: Tally | None = None
+
+    def begin(self, workers: int, ours: bool) -> Tally:
+        self._earlier, self.current = self.shown, Tally(self, workers, ours)
+        return self.current
+
+    @property
+    def shown(self) -> Tally | None:
+        """A look at one batch, as by `show_batch`, does not replace an epoch's figures."""
+        tally, earlier = self.current, self._earlier
+        if tally and earlier and tally.batches <= 1 and not tally.ended:
+            asked = tally.asked
+            return tally if asked is not None and now() - asked > _RUNNING_SECONDS else earlier
+        return tally
+
+    def entry(self) -> dict[str, Any]:
+        """For the status board. The queue's figures are the epoch's average."""
+        tally = self.shown
+        assert tally is not None
+        asked, counted = tally.asked, tally.samples
+        waited = tally.waited + (now() - asked if asked is not None and tally.batches else 0)
+        seconds = waited + tally.worked
+        share = waited / seconds if tally.worked and tally.batches > 1 else None
+        verdict = None if share is None else _verdict(share, tally.workers)
+        return {
+            "id": str(self.id),
+            "name": self.name,
+            "kind": self.kind,
+            "ours": tally.ours and tally.workers > 0,
+            "workers": tally.workers,
+            "running": bool(self.current and self.current.running),
+            "samples": counted,
+            "batches": tally.batches,
+            "total_samples": self.total,
+            "total_batches": self.steps,
+            "samples_per_s": counted / seconds if counted and share is not None else None,
+            "wait_share": share,
+            "batch_seconds": (tally.waited - tally.startup) * tally.workers / max(1, tally.batches),  # at least
+            "ready": round(tally.ready / tally.batches) if tally.capacity and tally.batches else None,
+            "capacity": tally.capacity,
+            "verdict": verdict,
+            "advice": None if share is None else self._advice(tally, verdict, share),
+            "call": f"pm.loader({self.name.removesuffix('.train').removesuffix('.valid') if self.variable else '...'})",
+            "blocker": None,
+        }
+
+    def _advice(self, tally: Tally, verdict: str | None, share: float) -> str:
+        opening, name = f"The loop waits for batches {share:.0%} of the time.", self.name if self.variable else "..."
+        if verdict == "model-bound":
+            return f"{opening} The rest goes to its own step, so more workers would not help."
+        if verdict == "balanced":
+            return f"{opening} A faster loader would save no more than that."
+        cpus = shape(None, None, ())[0]
+        if tally.fetched < tally.waited / 2 and self.kind == "fastai":
+            cure = "Most of that is `after_batch`, which runs in the kernel. Make it cheaper, or run it on a GPU."
+        elif tally.ended and tally.workers and not tally.ours and tally.startup > tally.waited / 2:
+            cure = "Most of that is before the first batch. `pm.loader` keeps its workers from epoch to epoch."
+        elif tally.workers < cpus:
+            cure = (
+                f"Try num_workers={min(cpus, max(2, 2 * tally.workers))}. `pm.diagnose({name})` finds the best number."
+            )
+        else:
+            cure = (
+                f"Every CPU has a worker, so make samples cheaper. `pm.diagnose({name})` shows where their time goes."
+            )
+        return f"{opening} {cure}"
+
+
+def _verdict(wait_share: float, workers: int) -> str:
+    """Loader-bound means that loading takes half as long again as a step. Workers load during the step."""
+    bound, free = (1 / 3, 0.1) if workers else (0.6, 0.25)
+    return "loader-bound" if wait_share > bound else "model-bound" if wait_share < free else "balanced"

@@ -1,0 +1,56 @@
+"""What the status board says of loaders and their workers."""
+
+import sys
+from typing import Any
+
+from parallel_magics.jobs.reporting.publisher import Posting, publisher
+from parallel_magics.loaders.adapters import torch_
+from parallel_magics.loaders.watching.meters import Meter
+from parallel_magics.loaders.watching.watch import watcher
+from parallel_magics.telemetry.page import Page
+
+_CREW = "parallel_magics.loaders.running.workers"  # it is imported once `pm.loader` is used
+
+
+def _describe(meter: Meter, posting: Posting) -> None:
+    entry, tally = meter.entry(), meter.current
+    if not (meter.variable or entry["running"] or meter.steps > 1):  # such as that of one `predict`
+        return
+    posting.loaders.append(entry)
+    if not (tally and tally.iterator and (iterator := tally.iterator()) is not None):
+        return
+    epochs = vars(iterator).get("epochs") if tally.ours else None
+    if not (queue := epochs.queue() if epochs else torch_.stock_queue(iterator)):
+        return
+    names = [str(hand.process.serial) for hand in epochs.hands] if epochs else list(tally.pages)
+    if not epochs:
+        pages: dict[str, Page] = dict(tally.pages) if len(names) == len(queue.pids) else {}
+        names = names if pages else [f"p{pid}" for pid in queue.pids]  # spawned workers have no page
+        posting.pages.update(pages)
+        common = {"role": "loader", "loader": entry["id"], "ready": True, "stalled": None, "ended": None}
+        for seat, (name, pid) in enumerate(zip(names, queue.pids, strict=True)):
+            waited_for = seat in queue.owing and tally.asked is not None
+            if pid:
+                posting.workers.append(common | {"id": name, "index": seat, "pid": pid, "busy": waited_for})
+    if entry["running"]:
+        entry |= {"ready": queue.ready, "capacity": queue.capacity}
+        if tally.asked is not None and queue.blocker is not None and queue.blocker < len(names):
+            entry["blocker"] = names[queue.blocker]
+
+
+def _post() -> Posting:
+    posting = Posting([], [], {})
+    crew: Any = getattr(sys.modules.get(_CREW), "crew", None)
+    if crew and crew.hands:
+        crew.switchboard.pump(0)
+        for hand in list(crew.hands):
+            posting.workers.append(hand.entry())
+            posting.pages[str(hand.process.serial)] = hand.page
+    for meter in watcher.meters if watcher.on else ():
+        watcher.safely(_describe, meter, posting)
+    posting.loaders.sort(key=lambda entry: int(entry["id"]))
+    return posting
+
+
+def start() -> None:
+    publisher.post_loaders = _post

@@ -1,0 +1,245 @@
+"""Measures every loader in the kernel, through hooks on the libraries' iterators."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from parallel_magics import system
+from parallel_magics.errors import ParallelWarning, headline, hide_our_frames, warn
+from parallel_magics.jobs.reporting.publisher import publisher
+from parallel_magics.loaders.adapters import adapter_of, fastai_, torch_
+from parallel_magics.loaders.watching import forks
+from parallel_magics.loaders.watching.meters import Meter, Tally, now
+from parallel_magics.loaders.watching.names import name_of
+from parallel_magics.telemetry.text import cut
+from parallel_magics.worker.environment.imports import importer
+
+T = TypeVar("T")
+
+_TALLY = "_parallel_magics_tally"  # on an iterator
+_MOST_METERS = 12
+
+
+class Watcher:
+    def __init__(self) -> None:
+        self.on = False
+        self.meters: list[Meter] = []  # the latest first
+        self._by_loader: dict[int, Meter] = {}
+        self._installed = False
+        self._aside = threading.local()
+
+    def start(self) -> None:
+        self.on = True
+        self.install()
+
+    def install(self) -> None:
+        if not self._installed:
+            self._installed = True
+            importer.install()
+            hooks = _starting, _resetting, _stepping, _drawing
+            importer.when_imported(torch_.MODULE, lambda _: self.safely(torch_.hook, *hooks))
+            importer.when_imported(fastai_.MODULE, lambda _: self.safely(fastai_.hook, _iterating))
+
+    def safely(self, function: Callable[..., T], *arguments: Any) -> T | None:
+        """Training must go on, whatever a library has changed."""
+        try:
+            return function(*arguments)
+        except Exception as error:
+            if self.on:
+                self.on = False
+                words = f"Loaders are no longer watched: this version of torch or fastai differs ({headline(error)})."
+                try:
+                    warn(ParallelWarning(f"{words} They run as before."))
+                except ParallelWarning:  # a filter has made it an error
+                    print(words)
+            return None
+
+    @contextmanager
+    def looking_away(self, iterators: list[Any]) -> Iterator[None]:
+        """This thread's epochs are not counted. Their iterators are added to the list."""
+        self._aside.iterators = iterators
+        try:
+            yield
+        finally:
+            self._aside.iterators = None
+
+    def begin(self, loader: Any) -> Tally | None:
+        if not (adapter := adapter_of(loader)) or getattr(self._aside, "iterators", None) is not None:
+            return None
+        if (meter := self._by_loader.get(id(loader))) is None:
+            variable = name_of(loader)
+            name = cut(variable or f"{type(loader).__name__} of {type(loader.dataset).__name__}")
+            meter = self._by_loader[id(loader)] = Meter(name, bool(variable), adapter.KIND)
+            weakref.finalize(loader, self._by_loader.pop, id(loader), None)
+        meter.batch_size = adapter.batch_size_of(loader)
+        tally = meter.begin(adapter.workers_of(loader), adapter.is_ours(loader))
+        others = [each for each in self.meters if each.name != meter.name or (each is not meter and _runs(each))]
+        self.meters = [meter, *others][:_MOST_METERS]
+        publisher.ring()
+        return tally
+
+    def attach(self, iterator: Any, source: Any) -> Tally | None:
+        """`source` is a torch loader, or the feeder of a fastai loader, whose epoch may have begun."""
+        loader = fastai_.loader_of(source) if fastai_.is_feeder(source) else source
+        tally = meter.current if (meter := self._by_loader.get(id(loader))) else None
+        if not (tally and tally.depth and tally.iterator is None) and (tally := self.begin(loader)) is None:
+            return None
+        earlier = vars(iterator).get(_TALLY)
+        tally.iterator, tally.pages = weakref.ref(iterator), earlier.pages if earlier else {}
+        tally.capacity = (tally.workers and tally.workers * source.prefetch_factor) or None
+        vars(iterator).update({_TALLY: tally, f"{_TALLY}_keyed": torch_.has_keyed_batches(source)})
+        if tally.workers and not earlier:
+            weakref.finalize(iterator, forks.take_back, tally.pages, os.getpid())
+        return tally
+
+    def note(self, iterator: object) -> None:
+        if (iterators := getattr(self._aside, "iterators", None)) is not None:
+            iterators.append(iterator)
+
+    def disown(self) -> None:
+        self.on = False
+
+
+def _runs(meter: Meter) -> bool:
+    return bool(meter.current and meter.current.running)
+
+
+watcher = Watcher()
+system.processes.on_fork(watcher.disown)
+
+
+def _begin_epoch(method: Any, iterator: Any, source: Any, arguments: Any, keywords: Any) -> None:
+    tally = watcher.safely(watcher.attach, iterator, source) if watcher.on else None
+    if tally is None:
+        vars(iterator).pop(_TALLY, None)
+        method(iterator, source, *arguments, **keywords)
+        return
+    tally.ask()
+    started = now()
+    try:
+        with forks.giving_pages(tally.pages):
+            method(iterator, source, *arguments, **keywords)
+        if epochs := vars(iterator).get("epochs") if tally.ours else None:
+            tally.cold = epochs.cold
+            for hand in epochs.hands:
+                hand.loader = str(tally.meter.id)
+    finally:
+        tally.fetched += now() - started
+        tally.give()
+
+
+def _starting(method: Any) -> Any:
+    def start(self: Any, loader: Any, *arguments: Any, **keywords: Any) -> None:
+        try:
+            watcher.note(self)
+            _begin_epoch(method, self, loader, arguments, keywords)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+
+    return start
+
+
+def _resetting(method: Any) -> Any:
+    """The start of an iterator resets it too, and is counted already."""
+
+    def reset(self: Any, loader: Any, *arguments: Any, **keywords: Any) -> None:
+        try:
+            if (tally := vars(self).get(_TALLY)) and tally.depth:
+                method(self, loader, *arguments, **keywords)
+            else:
+                _begin_epoch(method, self, loader, arguments, keywords)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+
+    return reset
+
+
+def _drawing(method: Any) -> Any:
+    def draw(self: Any) -> Any:
+        keys = method(self)
+        if watcher.on and (tally := self.__dict__.get(_TALLY)) and self.__dict__[f"{_TALLY}_keyed"]:
+            tally.sizes.append(len(keys) if hasattr(type(keys), "__len__") else 1)
+        return keys
+
+    return draw
+
+
+def _ready(iterator: Any, tally: Tally) -> int:
+    if tally.ours:
+        return queue.ready or 0 if (queue := iterator.epochs.queue()) else 0
+    return min(torch_.ready_batches(iterator) or 0, tally.capacity or 0)
+
+
+def count_samples(batch: object, batch_size: int | None) -> int:
+    """For a batch whose keys are not known."""
+    return 1 if batch_size == 1 else min(torch_.first_length(batch) or batch_size or 1, batch_size or 1 << 62)
+
+
+def _count(tally: Tally, batch: object, ready: int) -> None:
+    meter = tally.meter
+    samples = tally.sizes.popleft() if tally.sizes else count_samples(batch, meter.batch_size)
+    tally.samples += samples
+    tally.batches += 1
+    tally.ready += ready
+    meter.total += samples
+    meter.steps += 1
+
+
+def _stepping(method: Any) -> Any:
+    def step(self: Any) -> Any:
+        tally = self.__dict__.get(_TALLY) if watcher.on else None
+        if tally and tally.ended:
+            tally = None
+        if tally:
+            ready = (tally.workers and watcher.safely(_ready, self, tally)) or 0
+            tally.ask()
+            started = now()
+        try:
+            batch = method(self)
+            if tally:
+                watcher.safely(_count, tally, batch, ready)
+            return batch
+        except BaseException as error:
+            if tally:
+                tally.ended = isinstance(error, StopIteration)
+                tally.sizes.popleft() if tally.sizes else None
+            hide_our_frames(error)
+            raise
+        finally:
+            if tally:
+                tally.fetched += now() - started
+                tally.give()
+
+    return step
+
+
+def _iterating(method: Any) -> Any:
+    """fastai's own steps, `after_batch` among them, count as loading."""
+
+    def iterate(self: Any) -> Iterator[Any]:
+        batches = method(self)
+        if not (tally := watcher.safely(watcher.begin, self) if watcher.on else None):
+            yield from batches
+            return
+        try:
+            while True:
+                tally.ask()
+                try:
+                    batch = [next(batches)]
+                except StopIteration:
+                    return
+                finally:
+                    tally.give()
+                yield batch.pop()  # so that this frame does not keep it
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+        finally:
+            batches.close()
+
+    return iterate

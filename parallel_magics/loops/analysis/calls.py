@@ -1,0 +1,103 @@
+"""The calls whose effect we know."""
+
+import array
+import io
+from collections import deque
+from types import ModuleType
+from typing import Any
+
+from parallel_magics.loops.analysis.facts import UNKNOWN, is_frame
+from parallel_magics.transfer.kinds import is_value_type, loaded
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Methods that change their receiver, whatever its class.
+MUTATORS = _words(
+    "append appendleft extend extendleft insert add update setdefault pop popleft popitem remove discard clear "
+    "sort reverse rotate subtract move_to_end difference_update intersection_update "
+    "symmetric_difference_update write writelines writerow writerows writeheader put put_nowait push "
+    "add_node add_nodes_from add_edge add_edges_from __setitem__ __delitem__"
+)
+_ARRAY_MUTATORS = _words("sort fill put resize partition itemset setfield setflags")
+_FRAME_MUTATORS = _words("update insert pop")
+_STREAM_MUTATORS = _words("write writelines truncate")
+
+# Functions that change an argument, with its position.
+CHANGES_ARGUMENT = {
+    **dict.fromkeys(_words("heappush heappop heappushpop heapreplace heapify insort insort_left insort_right"), 0),
+    **dict.fromkeys(_words("shuffle copyto place putmask fill_diagonal put_along_axis setattr delattr next at"), 0),
+    "dump": 1,
+}
+CHANGES_KEYWORD = _words("out file fp")
+
+# Builtins and methods that change nothing and take no time worth moving to a worker.
+PURE_BUILTINS = _words(
+    "abs all any ascii bin bool bytes callable chr complex dict divmod enumerate float format frozenset getattr "
+    "hasattr hash hex id int isinstance issubclass len list max min oct ord pow print range repr reversed round "
+    "set slice sorted str sum tuple type zip"
+)
+PURE_METHODS = _words(
+    "get items keys values copy count index format join split rsplit strip lstrip rstrip lower upper title replace "
+    "startswith endswith encode item tolist sum mean std min max any all argmax argmin most_common"
+)
+
+# These read an iterator to its end at once.
+CONSUMERS = _words(
+    "extend extendleft update subtract writelines writerows list tuple set frozenset dict sum min max sorted join "
+    "union difference_update intersection_update"
+)
+
+# What these return is, or holds, parts of their receiver or arguments.
+SAME_OBJECT = _words("reshape ravel view squeeze transpose swapaxes detach numpy asarray asanyarray from_numpy")
+ONE_ELEMENT = _words("get setdefault pop popleft next min max choice")
+SAME_ELEMENTS = _words("list tuple sorted reversed iter filter dict copy values tqdm")
+PAIRED_ELEMENTS = _words("zip enumerate items")
+
+# Context managers that only set a mode, and so can be entered on both sides.
+MODES = _words("no_grad enable_grad set_grad_enabled inference_mode autocast errstate printoptions option_context")
+# Entering these again does what entering them did.
+REPEATABLE = MODES | _words("localcontext rc_context config_context suppress nullcontext threadpool_limits")
+
+SHOWS = _words("print write")
+MAKES_STREAM = _words("open connect cursor writer DictWriter iter map filter zip")
+MAKES_FIGURE = _words("figure subplots subplot_mosaic")
+GIVES_FIGURE = MAKES_FIGURE | _words("subplot gca gcf add_subplot")  # or a part of one
+ENDS_FIGURE = _words("show close clf")
+
+# These change a setting of the process that calls them.
+SETTERS = _words("chdir set_option set_printoptions seterr set_default_dtype set_config setLevel basicConfig")
+
+
+def changes_receiver(method: str, receiver: Any) -> bool:
+    """Whether the call is known to change an object of this type: `rows.append` does, `np.append` does not."""
+    if receiver is UNKNOWN:
+        return method in MUTATORS
+    if isinstance(receiver, ModuleType | type | tuple | frozenset) or is_value_type(type(receiver)):
+        return False
+    if isinstance(receiver, loaded("numpy", "ndarray")):
+        return method in _ARRAY_MUTATORS
+    if isinstance(receiver, loaded("torch", "Tensor")):
+        return method.endswith("_") and not method.endswith("__")
+    if isinstance(receiver, loaded("torch.optim", "Optimizer")):
+        return method in ("step", "zero_grad")
+    if is_frame(receiver):
+        return method in _FRAME_MUTATORS
+    if isinstance(receiver, io.IOBase):
+        return method in _STREAM_MUTATORS
+    return method in MUTATORS and hasattr(type(receiver), method)
+
+
+def changed_with(obj: Any) -> list[Any]:
+    """The objects that a change to `obj` changes."""
+    groups = obj.param_groups if isinstance(obj, loaded("torch.optim", "Optimizer")) else ()
+    return [obj, *(parameter for group in groups for parameter in group["params"])]
+
+
+def changes_in_place(obj: Any) -> bool:
+    """Whether `obj += other` may change the object itself."""
+    if obj is UNKNOWN or isinstance(obj, list | set | dict | deque | bytearray | array.array):
+        return True
+    return any(hasattr(type(obj), f"__i{name}__") for name in ("add", "sub", "mul", "truediv", "or", "and"))

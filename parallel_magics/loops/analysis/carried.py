@@ -1,0 +1,127 @@
+"""Which variables must stay in the kernel, and why."""
+
+import ast
+import sys
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from types import FunctionType, ModuleType
+from typing import Any
+
+from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.effects import Effects, Write
+from parallel_magics.loops.analysis.facts import UNKNOWN, Facts, is_frame
+from parallel_magics.loops.analysis.usage import CURRENT_AXES, usage
+from parallel_magics.transfer.tracking.memory import Extents, arrays_among
+from parallel_magics.transfer.tracking.state import CONTAINERS, has_identity
+
+_PYPLOT = ("matplotlib.pyplot", "pylab", "seaborn")
+
+
+class Uses:
+    """Extends a set of names by those that their functions use: such a function counts as the variable."""
+
+    def __init__(self, body: list[ast.stmt], facts: Facts, bound: Collection[str]) -> None:
+        self._facts, self._bound = facts, bound
+        self.skipped: set[str] = set()  # containers that the loop fills; they may be huge, and hold no code
+        self._later: defaultdict[str, set[str]] = defaultdict(set)  # for functions that the loop makes
+        for node in (node for statement in body for node in ast.walk(statement)):
+            if isinstance(node, ast.Assign | ast.NamedExpr | ast.FunctionDef | ast.ClassDef):
+                found = usage(node)
+                for name in found.binds:
+                    self._later[name] |= found.later
+
+    def _surveyed(self, name: str) -> bool:
+        return name not in self.skipped and (name not in self._bound or name in self._facts.first)
+
+    def reach(self, names: Iterable[str]) -> dict[str, str]:
+        """Each name that is used, with the one of `names` that it is used through."""
+        found = {name: name for name in sorted(names)}
+        queue = list(found)
+        for name in queue:
+            further = set(self._later.get(name, ()))
+            if self._surveyed(name):
+                further |= self._facts.survey(name).reads | self._facts.survey(name).writes
+            queue += sorted(further - found.keys())
+            found.update(dict.fromkeys(sorted(further - found.keys()), found[name]))
+        return found
+
+    def rebinds(self, names: Iterable[str]) -> set[str]:
+        """The variables that the functions among `names` assign with `global`."""
+        return set().union(*(self._facts.survey(name).writes for name in self.reach(names) if self._surveyed(name)))
+
+    def surveyed(self, names: Iterable[str]) -> list[str]:
+        return [name for name in self.reach(names) if self._surveyed(name)]
+
+
+class Objects:
+    """A set of objects that also matches any view of the arrays in it."""
+
+    def __init__(self, objects: Iterable[Any] = ()) -> None:
+        self.by_id = {id(obj): obj for obj in objects if obj is not UNKNOWN and has_identity(obj)}
+        self._extents = Extents((array, 0) for array in arrays_among(self.by_id.values()))
+
+    def match(self, objects: Collection[Any]) -> Any:
+        """One of `objects` that is in the set, in a list; or an empty list."""
+        if common := self.by_id.keys() & map(id, objects):
+            return [self.by_id[common.pop()]]
+        arrays = arrays_among(objects) if self._extents else []
+        return next(([array] for array in arrays if self._extents.overlapping(array)), [])
+
+
+def is_pyplot(value: object) -> bool:
+    if isinstance(value, ModuleType):
+        return value.__name__ in _PYPLOT
+    return isinstance(value, FunctionType) and str(value.__module__).startswith(_PYPLOT)
+
+
+class Carried:
+    """`reasons` has each carried variable. `changed` has the objects that the loop changes, by variable."""
+
+    def __init__(
+        self, body: list[ast.stmt], facts: Facts, effects: Effects, uses: Uses, exempt: Collection[str]
+    ) -> None:
+        self.reasons: dict[str, str] = {}
+        self.writes: defaultdict[str, list[Write]] = defaultdict(list)
+        self.aliases: dict[str, str] = {}  # a variable that holds what another names
+        for write in (write for statement in body for write in effects.writes(statement)):
+            if effects.is_outside(write.root) and write.root not in exempt:
+                self.writes[write.root].append(write)
+                self.reasons.setdefault(write.root, f"line {write.node.lineno} changes it")
+        self.changed = {
+            name: Objects(
+                each for write in writes for obj in effects.objects(write) for each in calls.changed_with(obj)
+            )
+            for name, writes in self.writes.items()
+        }
+        uses.skipped |= {name for name in self.writes if type(facts.value(name)) in CONTAINERS}
+        self.names = [name for name in uses.surveyed(usage(*body).reads) if name not in exempt]
+        for name in {*self.names, *self.writes}:
+            survey = facts.survey(name) if name not in uses.skipped else None
+            objects = survey.objects if survey else [facts.value(name)]
+            for other, changed in self.changed.items():
+                if other != name and changed.match(objects):
+                    self.aliases[name] = other
+                    self.reasons.setdefault(name, f"it shares an object with `{other}`, which the loop changes")
+            if survey and survey.obstacle:
+                self.reasons[name] = survey.obstacle
+        self.pyplot = [name for name in self.names if name == CURRENT_AXES or is_pyplot(facts.value(name))]
+        if self.pyplot and not self._makes_own_figure(body, facts):
+            self.reasons.update(dict.fromkeys(self.pyplot, "the iterations draw on one figure"))
+
+    def frames(self, facts: Facts) -> list[tuple[str, Any]]:
+        """The carried variables that are frames, and the frames that the loop changes inside other variables."""
+        inside = [(name, obj) for name, objects in self.changed.items() for obj in objects.by_id.values()]
+        named = [(name, facts.value(name)) for name in self.reasons]
+        return [(name, obj) for name, obj in named + inside if is_frame(obj)]
+
+    def _makes_own_figure(self, body: list[ast.stmt], facts: Facts) -> bool:
+        mentioned = {name for name in self.pyplot if isinstance(facts.value(name), FunctionType)}
+        for node in (node for statement in body for node in ast.walk(statement)):
+            if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in self.pyplot:
+                mentioned.add(node.attr)
+        for name in self.names:
+            if name not in self.reasons and facts.survey(name).reads.intersection(self.pyplot):
+                mentioned |= facts.survey(name).mentions
+        pyplot = sys.modules.get("matplotlib.pyplot")
+        prepared = pyplot is not None and pyplot.get_fignums()  # the first iteration would draw on that one
+        return not mentioned.isdisjoint(calls.MAKES_FIGURE if prepared else calls.MAKES_FIGURE | calls.ENDS_FIGURE)

@@ -1,0 +1,155 @@
+"""What the planner asks about the notebook's variables. Nothing here runs a user's statement."""
+
+import ast
+import builtins
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from types import BuiltinMethodType, ModuleType
+from typing import Any, NamedTuple
+
+from parallel_magics.errors import CannotSend
+from parallel_magics.transfer.kinds import frame_types, is_value_type, loaded
+from parallel_magics.transfer.pickling import Packing, pack
+from parallel_magics.transfer.tracking.changes import Watch
+from parallel_magics.transfer.tracking.state import attributes_of, objects_in
+
+
+class Step(NamedTuple):
+    """One step from an object to a part of it."""
+
+    kind: str  # "attribute", "key" (a constant), or "item" (any)
+    value: Any = None
+    axes: int = 0  # how many axes of an array it removes
+
+
+Path = tuple[Step, ...]
+_SAMPLE = 100  # rows of a frame, by which to judge what its cells hold
+ANY_ITEM = Step("item", axes=1)
+UNKNOWN = object()  # stands for an object that cannot be known without running code
+
+
+def step_of(node: ast.Attribute | ast.Subscript) -> Step:
+    if isinstance(node, ast.Attribute):
+        return Step("attribute", node.attr)
+    if isinstance(node.slice, ast.Constant):
+        return Step("key", node.slice.value, 1)
+    parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+    return Step("item", axes=sum(not isinstance(part, ast.Slice) for part in parts))
+
+
+def is_frame(obj: object) -> bool:
+    return isinstance(obj, frame_types())
+
+
+def is_bulk(obj: object) -> bool:
+    """Arrays, tensors and frames: their parts are views of them, not objects of their own."""
+    return isinstance(obj, loaded("numpy", "ndarray") + loaded("torch", "Tensor")) or is_frame(obj)
+
+
+def is_immutable(obj: object) -> bool:
+    return is_value_type(type(obj)) or all(isinstance(part, tuple | frozenset) for part in Watch().add([obj]).objects())
+
+
+@dataclass
+class Survey:
+    """What a trial packing of one value shows."""
+
+    obstacle: str | None = None  # why it must stay in the kernel
+    reads: set[str] = field(default_factory=set)  # the variables that notebook code inside it uses
+    writes: set[str] = field(default_factory=set)
+    mentions: set[str] = field(default_factory=set)
+    objects: list[Any] = field(default_factory=list)
+
+
+def _parts(obj: Any, step: Step) -> Iterable[Any]:
+    if obj is UNKNOWN:
+        return [UNKNOWN]
+    if step.kind == "attribute":
+        own = attributes_of(obj) | ({"__self__": obj.__self__} if isinstance(obj, BuiltinMethodType) else {})
+        if step.value in own:
+            return [own[step.value]]
+        found = getattr(type(obj), step.value, UNKNOWN)
+        return [UNKNOWN if hasattr(type(found), "__get__") else found]
+    if isinstance(obj, dict):
+        if step.kind == "key" and step.value in obj:
+            return [obj[step.value]]
+        return [*obj.values(), UNKNOWN] if step.kind == "item" else [UNKNOWN]
+    if isinstance(obj, list | tuple | deque | set | frozenset):
+        if isinstance(obj, list | tuple) and type(step.value) is int and 0 <= step.value < len(obj):
+            return [obj[step.value]]
+        return obj or [UNKNOWN]
+    return [obj if is_value_type(type(obj)) else UNKNOWN]
+
+
+class Facts:
+    """`first` holds the loop targets' values for the first item."""
+
+    def __init__(self, namespace: dict[str, Any], first: dict[str, Any] | None = None) -> None:
+        self.namespace, self.first = namespace, first or {}
+        self._surveys: dict[str, Survey] = {}
+
+    def value(self, name: str) -> Any:
+        if name in self.first:
+            return self.first[name]
+        return self.namespace.get(name, vars(builtins).get(name, UNKNOWN))
+
+    def resolve(self, name: str, path: Path) -> list[Any]:
+        """The objects that the path may lead to from a variable."""
+        ends, found = [], [self.value(name)]
+        for position, step in enumerate(path):
+            ends += [_part_of_bulk(obj, path[position:]) for obj in found if is_bulk(obj)] if _any_bulk(found) else []
+            holders = [obj for obj in found if not is_bulk(obj)] if ends else found
+            found = list({id(part): part for obj in holders for part in _parts(obj, step)}.values())
+        return ends + found
+
+    def survey(self, name: str) -> Survey:
+        if name not in self._surveys:
+            known = name in self.first or name in self.namespace
+            self._surveys[name] = self._take_survey(name, self.value(name)) if known else Survey()
+        return self._surveys[name]
+
+    def _take_survey(self, name: str, value: Any) -> Survey:
+        survey = Survey()
+        if is_value_type(type(value)) or isinstance(value, ModuleType):
+            return survey
+        if isinstance(value, loaded("tqdm.std", "tqdm") + loaded("ipywidgets", "Widget")):
+            return Survey("it is shown in the notebook")
+        if hasattr(type(value), "commit") and hasattr(type(value), "cursor"):
+            return Survey("it is a database connection")
+
+        def note(variable: str) -> bool:
+            survey.reads.add(variable)
+            return False
+
+        try:
+            packed = pack(value, Packing(self.namespace, claim=note, track=True), lambda: {name: value})
+        except CannotSend as error:
+            survey.obstacle = str(error).splitlines()[0].rstrip(".")
+            survey.objects = list(Watch().add([value]).objects())
+            return survey
+        assert packed.definitions is not None
+        survey.reads |= packed.definitions.read  # variables that do not exist yet too
+        survey.writes, survey.mentions = packed.definitions.written, packed.definitions.mentioned
+        survey.objects = list(packed.originals.values())
+        figures = loaded("matplotlib.figure", "Figure")
+        if figures and any(isinstance(obj, figures) for obj in survey.objects):
+            survey.obstacle = "it belongs to a figure in the kernel"
+        return survey
+
+
+def _any_bulk(objects: list[Any]) -> bool:
+    return any(map(is_bulk, one_of_each_type(objects)))
+
+
+def one_of_each_type(objects: list[Any]) -> list[Any]:
+    return list(dict(zip(map(type, objects), objects, strict=True)).values())
+
+
+def _part_of_bulk(bulk: Any, path: Path) -> Any:
+    """The array itself stands for any view of it, and 0 for a number in it."""
+    if isinstance(bulk, loaded("torch", "Tensor")) or not 0 < bulk.ndim <= sum(step.axes for step in path):
+        return bulk
+    if is_frame(bulk):
+        return UNKNOWN if objects_in(bulk.iloc[:_SAMPLE]) else 0
+    return bulk if bulk.dtype.hasobject else 0

@@ -1,0 +1,149 @@
+"""Refuses a loop whose body changes what its iterable reads, since items are taken ahead of time."""
+
+import ast
+import gc
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FunctionType, GeneratorType, MethodType, ModuleType
+from typing import Any
+
+from parallel_magics.errors import UnsafeLoop
+from parallel_magics.loops.analysis.carried import Carried, Objects
+from parallel_magics.loops.analysis.effects import Write
+from parallel_magics.loops.analysis.facts import Facts, Step, step_of
+from parallel_magics.loops.analysis.usage import callee
+from parallel_magics.transfer.kinds import ATOMS
+from parallel_magics.transfer.names import names_in
+from parallel_magics.transfer.origin import is_users
+from parallel_magics.transfer.tracking.state import attributes_of
+
+CURE = "Items are taken ahead of time. Loop over a copy, such as list(...), or use --serial."
+_DEPTH = 8
+
+
+@dataclass
+class Reach:
+    """What an iterator may read as it goes on."""
+
+    objects: dict[int, Any] = field(default_factory=dict)
+    variables: set[str] = field(default_factory=set)
+
+
+def reach_of(iterator: Any, namespace: dict[str, Any]) -> Reach:
+    """Call this before the first item is taken. It does not look among a container's elements."""
+    reach, level = Reach(), [iterator]
+    for depth in range(_DEPTH):
+        deeper: list[Any] = []
+        for obj in level:
+            if type(obj) in ATOMS or id(obj) in reach.objects or isinstance(obj, type | ModuleType):
+                continue
+            reach.objects[id(obj)] = obj
+            code = home = None
+            if isinstance(obj, GeneratorType):
+                if obj.gi_frame:
+                    code, home = obj.gi_code, obj.gi_frame.f_globals
+                    deeper += obj.gi_frame.f_locals.values()
+            elif isinstance(obj, FunctionType):
+                code, home = obj.__code__, obj.__globals__
+            elif is_users(type(obj)):
+                deeper += [*attributes_of(obj).values(), getattr(type(obj), "__next__", None)]
+            elif isinstance(obj, Iterator | MethodType):
+                deeper += [*gc.get_referents(obj), *attributes_of(obj).values()]
+            elif type(obj) is tuple and len(obj) <= 16:  # the arguments of `zip` or `chain`, or else the items
+                chained = any(type(each) is itertools.chain for each in reach.objects.values()) and depth > 1
+                deeper += [each for each in obj if chained or isinstance(each, Iterator)]
+            if code and home is namespace:
+                reach.variables |= names_in(code).read
+                deeper += [namespace[name] for name in names_in(code).read if name in namespace]
+        level = deeper
+    return reach
+
+
+def _own_keys(target: ast.expr, source: ast.expr, facts: Facts) -> Iterator[tuple[str, str]]:
+    """Pairs of a container and the key, both as text, under which it holds the current item."""
+    name = callee(source) if isinstance(source, ast.Call) else ""
+    arguments, parts = getattr(source, "args", []), getattr(target, "elts", [])
+    if name == "tqdm" and arguments:
+        yield from _own_keys(target, arguments[0], facts)
+    elif name in ("enumerate", "zip") and parts:
+        sources = arguments[:1] if name == "enumerate" else arguments
+        counts = (
+            len(arguments) == 1 and not getattr(source, "keywords", [])
+            if name == "enumerate"
+            else _is_range(arguments[0])
+        )
+        for each in _sequences(sources) if counts else ():
+            if not isinstance(facts.value(ast.unparse(each)), dict):
+                yield ast.unparse(each), ast.unparse(parts[0])
+        for part, each in zip(parts[name == "enumerate" :], sources, strict=False):
+            yield from _own_keys(part, each, facts)
+    elif isinstance(source, ast.Call) and isinstance(source.func, ast.Attribute):
+        container = ast.unparse(source.func.value)
+        if name in ("items", "iterrows", "itertuples") and parts:
+            yield container, ast.unparse(parts[0])
+        elif name == "itertuples":
+            yield from ((container, ast.unparse(target) + suffix) for suffix in (".Index", "[0]"))
+        elif name == "keys":
+            yield container, ast.unparse(target)
+    elif all(isinstance(obj, dict) for obj in _containers(source, facts)):
+        yield ast.unparse(source), ast.unparse(target)
+
+
+def _containers(node: ast.expr, facts: Facts) -> list[Any]:
+    path: list[Step] = []
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        path.insert(0, step_of(node))
+        node = node.value
+    return facts.resolve(node.id, tuple(path)) if isinstance(node, ast.Name) else [None]
+
+
+def _is_range(node: ast.expr) -> bool:
+    return isinstance(node, ast.Call) and callee(node) == "range" and len(node.args) == 1
+
+
+def _sequences(sources: list[ast.expr]) -> Iterator[ast.expr]:
+    for source in sources:
+        name = callee(source) if isinstance(source, ast.Call) else ""
+        if isinstance(source, ast.Call) and name in ("zip", "tqdm"):
+            yield from _sequences(source.args if name == "zip" else source.args[:1])
+        elif isinstance(source, ast.Call) and name in ("iterrows", "itertuples"):
+            yield getattr(source.func, "value", source)
+        else:
+            yield source
+
+
+def _is_at_own_key(write: Write, own: set[tuple[str, str]]) -> bool:
+    node = write.node.func if isinstance(write.node, ast.Call) else write.node
+    while write.direct and isinstance(node, ast.Attribute | ast.Subscript):
+        if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Del):
+            container = node.value
+            if isinstance(container, ast.Attribute) and container.attr in ("loc", "iloc", "at", "iat"):
+                container = container.value
+            keys = [node.slice, *getattr(node.slice, "elts", [])[:1]]
+            if any((ast.unparse(container), ast.unparse(key)) in own for key in keys):
+                return True
+        node = node.value
+    return False
+
+
+def check(loop: ast.For, reach: Reach, facts: Facts, carried: Carried, rebound: set[str]) -> set[str]:
+    """Returns the variables that the iterable reads and the body stores into, at the item's own key."""
+    for name in sorted(reach.variables & rebound):
+        raise UnsafeLoop(f"The loop on line {loop.lineno} assigns `{name}`, which its iterable reads. {CURE}")
+    frames = [
+        obj
+        for call in ast.walk(loop.iter)
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.func.attr == "itertuples"
+        for obj in _containers(call.func.value, facts)
+    ]
+    read, found = Objects([*reach.objects.values(), *frames]), set()
+    own = {pair for pair in _own_keys(loop.target, loop.iter, facts) if pair[1].partition(".")[0] not in rebound}
+    for name, writes in carried.writes.items():
+        for write in writes:
+            along = [facts.resolve(name, write.path[:length]) for length in range(len(write.path) + 1)]
+            if any(map(read.match, along)):
+                if not _is_at_own_key(write, own):
+                    raise UnsafeLoop(f"Line {write.node.lineno} changes `{name}`, which the loop is reading. {CURE}")
+                found.add(name)
+    return found

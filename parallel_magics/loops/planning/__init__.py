@@ -1,0 +1,1 @@
+"""From that analysis to a plan, its programs and its explanation. It runs nothing."""

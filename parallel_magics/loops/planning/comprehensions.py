@@ -1,0 +1,41 @@
+"""A comprehension as a loop. Each iteration runs the comprehension itself over one item, so its names stay its own."""
+
+import ast
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from parallel_magics.errors import UnsafeLoop
+from parallel_magics.loops.analysis.usage import placed, target_names, usage
+
+RESULT = "_pm_result"
+
+_FORMS: dict[type, tuple[str, Callable[[], Any]]] = {
+    ast.ListComp: (f"for _pm_value in 0: {RESULT}.append(_pm_value)", list),
+    ast.SetComp: (f"for _pm_value in 0: {RESULT}.add(_pm_value)", set),
+    ast.DictComp: (f"for _pm_name, _pm_value in 0: {RESULT}[_pm_name] = _pm_value", dict),
+}
+
+
+def as_loop(node: ast.ListComp | ast.SetComp | ast.DictComp) -> tuple[ast.For, Callable[[], Any]]:
+    """The loop, and what makes the empty result."""
+    template, container = _FORMS[type(node)]
+    loop = placed(ast.parse(f"for _pm_each in 0:\n  {template}").body[0], node)
+    element = ast.Tuple([node.key, node.value], ast.Load()) if isinstance(node, ast.DictComp) else node.elt
+    clauses = copy.deepcopy(node.generators)
+    loop.iter, clauses[0].iter = clauses[0].iter, ast.Tuple([ast.Name("_pm_each", ast.Load())], ast.Load())
+    loop.body[0].iter = ast.copy_location(ast.ListComp(copy.deepcopy(element), clauses), node)
+    return ast.fix_missing_locations(loop), container
+
+
+def refuse_late_binding(node: ast.ListComp | ast.SetComp | ast.DictComp) -> None:
+    """In Python such lambdas all see the last item; here each would see its own."""
+    kept = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
+    for part in kept:
+        kept += getattr(part, "elts", [])
+        if isinstance(part, ast.Lambda):
+            parameters = {each.arg for each in ast.walk(part.args) if isinstance(each, ast.arg)}
+            for name in sorted((usage(part.body).reads - parameters) & set(target_names(node.generators[0].target))):
+                raise UnsafeLoop(
+                    f"The lambdas on line {part.lineno} would share `{name}`. Bind it: lambda {name}={name}: ..."
+                )

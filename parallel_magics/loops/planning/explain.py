@@ -1,0 +1,113 @@
+"""Shows where each line of a cell would run, without running any."""
+
+import ast
+import sys
+import textwrap
+from collections.abc import Iterator
+from contextlib import suppress
+from types import FunctionType, ModuleType
+from typing import Any
+
+from parallel_magics.loops.analysis.facts import UNKNOWN, Facts
+from parallel_magics.loops.analysis.iterable import Reach, reach_of
+from parallel_magics.loops.analysis.usage import callee, target_names, usage, walk_scope
+from parallel_magics.loops.planning.plan import Plan, make_plan
+from parallel_magics.loops.planning.sites import Site
+from parallel_magics.loops.planning.subexpressions import text_of
+from parallel_magics.options import LoopOptions
+
+_WIDTH = 88  # of a notebook between two sidebars
+_EMPTY: dict[Any, Any] = {
+    ast.List: list,
+    ast.ListComp: list,
+    ast.Dict: dict,
+    ast.DictComp: dict,
+    ast.Set: set,
+}
+_EMPTY |= {"list": list, "set": set, "dict": dict, "Counter": dict}
+
+
+def _guess(value: ast.expr) -> Any:
+    with suppress(ValueError, TypeError):
+        return ast.literal_eval(value)
+    make = _EMPTY.get(callee(value) if isinstance(value, ast.Call) else type(value))
+    return make() if make else UNKNOWN
+
+
+def _foreseen(tree: ast.Module, line: int, namespace: dict[str, Any]) -> dict[str, Any]:
+    """The namespace as the cell's statements before `line` would leave it, as far as their syntax tells."""
+    seen = dict(namespace)
+    for node in walk_scope(tree):
+        if not isinstance(node, ast.stmt) or (node.end_lineno or 0) >= line:
+            continue
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                name = alias.name if alias.asname else alias.name.partition(".")[0]
+                seen[alias.asname or name] = sys.modules.get(name, ModuleType(name))
+        elif isinstance(node, ast.FunctionDef):
+            module = compile(ast.Module([node], []), "", "exec")
+            code = next(each for each in module.co_consts if getattr(each, "co_name", "") == node.name)
+            seen[node.name] = FunctionType(code, seen)
+        elif isinstance(node, ast.Assign):
+            for target in node.targets:
+                pairs = [(target, node.value)]
+                if isinstance(target, ast.Tuple) and isinstance(node.value, ast.Tuple):
+                    pairs = list(zip(target.elts, node.value.elts, strict=False))
+                for part, value in pairs:
+                    if isinstance(part, ast.Name) and (guess := _guess(value)) is not UNKNOWN:
+                        seen[part.id] = guess
+    for name, value in namespace.items():  # so that the notebook's functions count as this namespace's
+        if isinstance(value, FunctionType) and value.__globals__ is namespace and seen[name] is value:
+            seen[name] = FunctionType(value.__code__, seen, name, value.__defaults__, value.__closure__)
+    return seen
+
+
+def _keys_among_targets(loop: ast.For) -> set[str]:
+    """No item is taken, so a target that serves as a key, and is never looked into, is taken for a number."""
+    lookups = [node for node in walk_scope(*loop.body) if isinstance(node, ast.Subscript | ast.Attribute)]
+    keys = usage(*(node.slice for node in lookups if isinstance(node, ast.Subscript))).reads
+    return keys.intersection(target_names(loop.target)) - {getattr(node.value, "id", "") for node in lookups}
+
+
+def _sides(site: Site, plan: Plan) -> Iterator[tuple[int, str, list[str]]]:
+    """Lines, each with its side and some notes. A later entry for a line replaces an earlier one."""
+    loop = site.loop
+    if site.container:
+        ordered = [str(step.reason) for step in plan.steps if isinstance(step.original, ast.For)]
+        yield loop.lineno, "kernel" if ordered else "worker", ordered[:1] or ["the result is built in order"]
+        return
+    for line in range(loop.body[0].lineno, (loop.body[-1].end_lineno or 0) + 1):
+        yield line, "worker", []
+    slots = ", ".join(dict.fromkeys(f"`{ast.unparse(read.node)}`" for read in plan.slots.reads))
+    if loop.body[0].lineno > loop.lineno:
+        yield loop.lineno, "kernel", [f"takes the items, and reads {slots} for each" if slots else "takes the items"]
+    for step in plan.steps:
+        early = {line for each in step.prelude or () for line in range(each.lineno, (each.end_lineno or 0) + 1)}
+        for line in set(range(step.lineno, (step.end_lineno or 0) + 1)) - early:
+            parts = ", ".join(f"`{text_of(hole, plan.slots.texts())}`" for hole in step.holes if hole.lineno == line)
+            reason = str(step.reason).replace(f": line {line} ", ": this line ")
+            reason = reason if line == step.lineno else f"under line {step.lineno}"
+            yield (line, "both", [f"worker: {parts}", f"kernel: {reason}"]) if parts else (line, "kernel", [reason])
+
+
+def explain(
+    lines: list[str], tree: ast.Module, sites: list[Site], namespace: dict[str, Any], options: LoopOptions
+) -> str:
+    sides: dict[int, tuple[str, list[str]]] = {}
+    for site in sites:
+        seen = _foreseen(tree, site.loop.lineno, namespace)
+        source: Any = seen.get(getattr(site.loop.iter, "id", ""))
+        reach = reach_of(iter(source), seen) if type(source) in (list, tuple, dict, set) else Reach()
+        plan = make_plan(site.loop, Facts(seen, dict.fromkeys(_keys_among_targets(site.loop), 0)), options, reach)
+        sides.update({line: (side, notes) for line, side, notes in _sides(site, plan)})
+    rows = ["Line  Side    Code"]
+    for number, line in enumerate(lines, 1):
+        if number >= tree.body[0].lineno and (text := line.expandtabs(4).rstrip()).lstrip()[:1] not in ("", "#"):
+            side, notes = sides.get(number, ("kernel", []))
+            rows.append(f"{number:>4}  {side:<6}  {text}")
+            margin = " " * (len(rows[-1]) - len(text.lstrip()))
+            for note in notes:
+                rows += textwrap.wrap(
+                    note, max(_WIDTH, len(margin) + 40), initial_indent=f"{margin}^ ", subsequent_indent=f"{margin}  "
+                )
+    return "\n".join([*rows, "Nothing was run. What only running can tell, such as an item's type, may move a line."])

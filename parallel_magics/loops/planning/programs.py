@@ -1,0 +1,208 @@
+"""Compiles a plan into the worker's function, the kernel's function, and the one that prepares items.
+
+Each declares the loop's variables global, as they are in a cell, so that notebook functions see them.
+"""
+
+import ast
+import copy
+from collections.abc import Iterable
+from types import CodeType
+from typing import Any
+
+from parallel_magics.loops.analysis.usage import jumps
+from parallel_magics.loops.planning.plan import Plan
+from parallel_magics.loops.planning.steps import Step
+from parallel_magics.loops.planning.subexpressions import hole_name
+
+WORKER_PARAMETERS = (
+    "items, start, running, values, send, close, end, "
+    "drain, unwrap, Raised, UNSET, GONE, IN_KERNEL, lookup, settle, enumerate, len"
+)
+KERNEL_PARAMETERS = "items, step, get, bind, unwrap"
+
+
+def _prefixed(parameters: str) -> list[str]:
+    return [f"_pm_{name}" for name in parameters.split(", ")]
+
+
+class _Filler(ast.NodeTransformer):
+    def __init__(self, parts: dict[str, Any]) -> None:
+        self._parts = parts
+
+    def visit_Expr(self, node: ast.Expr) -> Any:
+        part = self._parts.get(getattr(node.value, "id", ""))
+        return part if isinstance(part, list) else self.generic_visit(node)
+
+    def visit_Name(self, node: ast.Name) -> Any:
+        return self._parts.get(node.id, node)
+
+
+def _code(template: str, at: Any, **parts: Any) -> list[ast.stmt]:
+    """Statements from a template, placed at the line of `at`. A name in capitals stands for one of `parts`."""
+    tree = ast.parse(template)
+    for node in ast.walk(tree):
+        if hasattr(node, "lineno"):
+            node.lineno = node.end_lineno = at.lineno  # type: ignore[attr-defined]
+            node.col_offset = node.end_col_offset = 0  # type: ignore[attr-defined]
+    return list(_Filler(parts).visit(tree).body)
+
+
+def _function(parameters: list[str], names: Iterable[str], body: list[ast.stmt], at: Any, filename: str) -> CodeType:
+    variables = ", ".join(sorted(name for name in names if not name.startswith("_pm_")))
+    template = f"def f({', '.join(parameters)}):\n  {f'global {variables}' if variables else 'pass'}\n  BODY"
+    [function] = _code(template, at, BODY=body)
+    function.lineno = 1  # tracebacks take it for the cell's own code, which starts there
+    module = ast.fix_missing_locations(ast.Module([function], []))
+    code = next(each for each in compile(module, filename, "exec").co_consts if isinstance(each, CodeType))
+    return code.replace(co_name="<module>", co_qualname="<module>")
+
+
+def _redirect(statements: list[ast.stmt], templates: dict[Any, str]) -> list[ast.stmt]:
+    """Put other statements in place of the jumps that leave the parallel loop."""
+    leaving = set(jumps(statements))
+
+    class Redirector(ast.NodeTransformer):
+        def visit(self, node: ast.AST) -> Any:
+            return _code(templates[type(node)], node) if node in leaving else self.generic_visit(node)
+
+    return list(Redirector().visit(ast.Module(statements, [])).body)
+
+
+def _value(name: str, plan: Plan) -> str:
+    return f"_pm_lookup({name!r}, _pm_GONE)" if name in plan.deleted else name
+
+
+def exports(step: Step, plan: Plan) -> list[str]:
+    """The kernel binds the targets itself, from the original item."""
+    fixed = set(plan.sent_targets) - plan.rebound - {name for name in plan.sent_targets if name.startswith("_pm_")}
+    return [name for name in step.exports if name not in fixed]
+
+
+def _recording(step: Step, number: int, plan: Plan) -> list[ast.stmt]:
+    holes, names = [hole_name(n) for n in range(len(step.holes))], exports(step, plan)
+    work = [
+        line for name, hole in zip(holes, step.holes, strict=True) for line in _code(f"{name} = HOLE", hole, HOLE=hole)
+    ]
+    for key in step.hashed or ():
+        work += _code("{KEY}", step, KEY=copy.deepcopy(key))
+    if step.prelude is not None:  # the exception takes the place of whatever was not reached
+        holes.append("_pm_prelude")
+        unreached = "".join(f"\n  if {name} is _pm_UNSET: {name} = _pm_Raised(_pm_error)" for name in holes)
+        template = f"""
+{" = ".join(holes)} = _pm_UNSET
+try:
+  PRELUDE
+  _pm_prelude = None
+  WORK
+except Exception as _pm_error:{unreached}"""
+        work = _code(template, step, PRELUDE=step.prelude, WORK=work)
+    values = ", ".join([str(number), *holes, *(_value(name, plan) for name in names)])
+    lines = [] if plan.quiet else ["_pm_settle()"]
+    lines.append(f"_pm_send(({values},))")
+    lines += [f"_pm_sent_{name} = {_value(name, plan)}" for name in names if name in plan.temporaries]
+    lines += [f"{name} = _pm_UNSET" for name in sorted(step.binds - plan.carried.keys())]
+    return work + _code("\n".join(lines), step)
+
+
+def worker_code(plan: Plan, filename: str) -> CodeType:
+    """Besides `WORKER_PARAMETERS`, the function takes one callable for each temporary, which keeps its value."""
+    numbers = {step: number for number, step in enumerate(plan.steps, 1)}
+
+    class Expander(ast.NodeTransformer):
+        def visit_Step(self, step: Step) -> Any:
+            return _recording(step, numbers[step], plan)
+
+    body = Expander().visit(ast.Module(plan.body, [])).body
+    body = _redirect(body, {ast.Continue: "break", ast.Break: "_pm_halt = True; break"})
+    exported = {name for step in plan.steps for name in step.exports}
+    own = (plan.rebound - plan.carried.keys() - plan.private) - set(plan.sent_targets)
+    before = [f"{name} = _pm_UNSET" for name in sorted(own)]
+    before += [f"_pm_sent_{name} = _pm_UNSET" for name in plan.temporaries if name in exported]
+    after = []
+    if plan.handed_over:
+        after.append(f"_pm_send(({len(plan.steps) + 1}, {', '.join(_value(n, plan) for n in plan.handed_over)},))")
+    for name in plan.temporaries:
+        kept = f"_pm_IN_KERNEL if _pm_last is _pm_sent_{name} else _pm_last" if name in exported else "_pm_last"
+        after.append(
+            f"if (_pm_last := {_value(name, plan)}) is not _pm_UNSET: _pm_keep_{name}((_pm_running[0], {kept}))"
+        )
+    template = """
+_pm_halt = False
+for _pm_running[0], TARGET in _pm_enumerate(_pm_items, _pm_start):
+  BEFORE
+  while True:
+    BODY
+    break
+  AFTER
+  if _pm_close: _pm_close()
+  _pm_values.append(0)
+  _pm_end(_pm_len(_pm_values))
+  if _pm_halt: return True
+"""
+    loop = plan.loop
+    names = ast.Tuple([ast.Name(name, ast.Store()) for name in plan.sent_targets], ast.Store())
+    parts = {"BEFORE": _code("\n".join(before), loop), "BODY": body, "AFTER": _code("\n".join(after), loop)}
+    statements = _code(template, loop, TARGET=loop.target if plan.whole_item else names, **parts)
+    parameters = _prefixed(WORKER_PARAMETERS) + [f"_pm_keep_{name}" for name in plan.temporaries]
+    return _function(parameters, plan.bound, statements, loop, filename)
+
+
+def kernel_code(plan: Plan, filename: str) -> CodeType:
+    """The function plays the record of some iterations, and returns True after a `break`."""
+    loop, chain = plan.loop, list[ast.stmt]()
+    if plan.handed_over:
+        chain = _code("\n".join(f"_pm_bind({name!r}, _pm_get())" for name in plan.handed_over), loop)
+    skips = any(step.leaves for step in plan.steps)
+    for number, step in reversed(list(enumerate(plan.steps, 1))):
+        lines = [f"{hole_name(n)} = _pm_get()" for n in range(len(step.holes))]
+        lines += ["_pm_prelude = _pm_get()"] * (step.prelude is not None)
+        for name in exports(step, plan):
+            sure = (name in step.assigned and name not in plan.deleted) or name.startswith("_pm_slot")
+            lines.append(f"{name} = _pm_get()" if sure else f"_pm_bind({name!r}, _pm_get())")
+        lines.append("if not _pm_skip:\n  STATEMENT" if skips else "STATEMENT")
+        templates = {
+            ast.Continue: "_pm_skip = True; continue",
+            ast.Break: "_pm_skip = _pm_broke = True; continue",
+        }
+        branch = _code("\n".join(lines), step, STATEMENT=_redirect([step.kernel], templates))
+        chain = _code(f"if _pm_number == {number}:\n  THEN\nelse:\n  ELSE", step, THEN=branch, ELSE=chain)
+    template = """
+_pm_broke = False
+for TARGET in _pm_items:
+  _pm_skip = False
+  while _pm_number := _pm_step():
+    CHAIN
+    pass
+  if _pm_broke: return True
+"""
+    statements = _code(template, loop, TARGET=loop.target, CHAIN=chain)
+    return _function(_prefixed(KERNEL_PARAMETERS), plan.bound, statements, loop, filename)
+
+
+def binding_code(loop: ast.For, filename: str) -> CodeType:
+    """It unpacks `_pm_item` into the loop's targets."""
+    module = ast.Module(_code("TARGET = _pm_item", loop, TARGET=loop.target), [])
+    return compile(ast.fix_missing_locations(module), filename, "exec")
+
+
+def preparing_code(plan: Plan, filename: str) -> CodeType:
+    """The function takes an item, and returns the targets to send and lambdas for the slots' keys and values."""
+    loop, slots = plan.loop, plan.slots
+
+    def lambdas(expressions: Iterable[Any]) -> ast.Tuple:
+        made = [_code("lambda: VALUE", loop, VALUE=each)[0].value for each in expressions]  # type: ignore[attr-defined]
+        return ast.Tuple(made, ast.Load())
+
+    def key(access: Any) -> ast.expr:  # a slice is valid only as a subscript
+        return ast.Subscript(ast.Name("_pm_key", ast.Load()), access.key, ast.Load())
+
+    targets = "".join(f"{name}, " for name in plan.sent_targets if not name.startswith("_pm_slot"))
+    parts = {
+        "VALUES": lambdas(read.value for read in slots.reads),
+        "READS": lambdas(map(key, slots.reads)),
+        "WRITES": lambdas(map(key, slots.writes)),
+    }
+    statements = _code(
+        f"TARGET = _pm_item\nreturn ({targets}), VALUES, READS, WRITES", loop, TARGET=loop.target, **parts
+    )
+    return _function(["_pm_item", "_pm_key"], (), statements, loop, filename)

@@ -1,0 +1,96 @@
+"""The rest of a cell, from one of its loops on."""
+
+import ast
+import copy
+import io
+from collections.abc import Iterator
+from typing import Any
+
+from parallel_magics.errors import ParallelError
+from parallel_magics.loops.analysis.calls import REPEATABLE
+from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, placed
+
+
+def blocks(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
+    """The blocks of a statement in which a loop still counts as outermost."""
+    if isinstance(statement, ast.For):
+        yield statement.orelse
+    elif not isinstance(statement, (ast.While, *DEFINITIONS)):
+        for holder in (statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ())):
+            yield from (getattr(holder, name, []) for name in ("body", "orelse", "finalbody"))
+
+
+def remainder(
+    block: list[ast.stmt], call: ast.Call, instead: ast.Call, namespace: dict[str, Any], whole: bool
+) -> list[ast.stmt]:
+    """The statement that holds `call`, with `instead` in its place; and with `whole`, all that would follow it."""
+    for position, statement in enumerate(block):
+        rest: list[ast.stmt] = []
+        for field in ("test", "value"):
+            if getattr(statement, field, None) is call:
+                rest = [_altered(statement, **{field: instead})]
+        if rest and not whole:  # the cell has moved on, and only an assignment is still owed
+            rest = [_altered(rest[0], body=[ast.Pass()])] if isinstance(statement, ast.If) else rest
+        for inner in () if rest else blocks(statement):
+            if found := remainder(inner, call, instead, namespace, whole):
+                rest = _within(statement, inner, found, namespace, whole)
+        if rest:
+            return [*rest, *block[position + 1 :]] if whole else rest
+    return []
+
+
+def _altered(node: ast.stmt, **fields: Any) -> ast.stmt:
+    node = copy.copy(node)
+    vars(node).update(fields)
+    return node
+
+
+def _within(
+    statement: ast.stmt, block: list[ast.stmt], rest: list[ast.stmt], namespace: dict[str, Any], whole: bool
+) -> list[ast.stmt]:
+    """`rest` is what is left of one of the statement's blocks."""
+    if isinstance(statement, ast.With):
+        items = [item for each in statement.items for item in _entered_again(each, namespace)]
+        return [_altered(statement, items=items, body=rest)] if items else rest
+    if isinstance(statement, ast.Try | ast.TryStar) and whole:
+        if block is statement.body:
+            return [_altered(statement, body=rest)]
+        if statement.finalbody and block is not statement.finalbody:
+            return [ast.copy_location(ast.Try(rest, [], [], statement.finalbody), statement)]
+    return rest
+
+
+def _entered_again(item: ast.withitem, namespace: dict[str, Any]) -> list[ast.withitem]:
+    """The exception has ended the `with`. To evaluate it anew might empty a file, or hide a rollback."""
+    expression, name = item.context_expr, getattr(item.optional_vars, "id", "")
+    if isinstance(expression, ast.Call) and callee(expression) in REPEATABLE:
+        return [item]
+    file = namespace.get(name)
+    if type(file) in (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter) and hasattr(file, "mode"):
+        if set(file.mode) <= set("rbt"):  # type: ignore[union-attr]
+            return []  # it stays closed, and any further use of it says so
+        if "+" not in file.mode:  # type: ignore[union-attr]
+            parts = [ast.Name(name, ast.Load())]
+            source = f"__import__({__name__!r}, fromlist=['_']).appending"
+            call = ast.Call(ast.parse(source, mode="eval").body, [*parts, _newline(expression)], [])
+            return [ast.withitem(placed(call, expression))]
+    raise ParallelError(
+        f"The loop ran under `with {ast.unparse(expression)}` on line {expression.lineno}, which has ended and cannot "
+        "safely be entered again. pm.last_job().results has the iterations that were applied."
+    )
+
+
+def _newline(call: ast.expr) -> ast.expr:
+    given = [keyword.value for keyword in getattr(call, "keywords", ()) if keyword.arg == "newline"]
+    return copy.deepcopy(given[0]) if given else ast.Constant(None)
+
+
+def appending(file: Any, newline: str | None) -> Any:
+    """Open a closed file again, at its end. It stays the same object, since a csv writer or the like holds it."""
+    if file.closed:
+        raw = io.FileIO(file.name, "a")
+        if isinstance(file, io.TextIOWrapper):
+            type(file).__init__(file, io.BufferedWriter(raw), file.encoding, file.errors, newline)
+        else:
+            type(file).__init__(file, raw)
+    return file

@@ -1,0 +1,91 @@
+"""Judgements that let more of a body run in workers. Each may say no without harm."""
+
+import ast
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Collection
+
+from parallel_magics.loops.analysis.calls import SHOWS
+from parallel_magics.loops.analysis.effects import Effects, Write
+from parallel_magics.loops.analysis.facts import is_bulk, is_frame
+from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee
+
+
+def runs_at_least_once(loop: ast.For | ast.While, effects: Effects, carried: Collection[str]) -> bool:
+    """Then what the inner loop assigns is sure to be this iteration's."""
+
+    def fixed(node: ast.expr) -> object:
+        if isinstance(node, ast.Name) and not effects.is_bound(node.id) and node.id not in carried:
+            return effects.values_of(node)[0]
+        return node.value if isinstance(node, ast.Constant) else None
+
+    if isinstance(loop, ast.While):
+        return fixed(loop.test) in (True, 1) if isinstance(loop.test, ast.Constant) else False
+    source = loop.iter
+    while isinstance(source, ast.Call) and callee(source) in ("enumerate", "tqdm") and source.args:
+        source = source.args[0]
+    if isinstance(source, ast.Call) and callee(source) == "range" and effects.is_pure_call(source):
+        bounds = [bound for bound in map(fixed, source.args) if type(bound) is int]
+        return 0 < len(bounds) == len(source.args) <= 3 and 0 not in bounds[2:] and bool(range(*bounds))
+    if isinstance(source, ast.List | ast.Tuple):
+        return any(not isinstance(part, ast.Starred) for part in source.elts)
+    return isinstance(value := fixed(source), list | tuple | dict | range | str) and bool(value)
+
+
+def is_inert(statement: ast.stmt, effects: Effects) -> bool:
+    """True if no context manager around it could matter: it prints nothing, and makes only calls that we know."""
+    made = (node for node in ast.walk(statement) if isinstance(node, ast.Call))
+    return all(effects.is_known_call(call) and callee(call) not in SHOWS for call in made)
+
+
+def keys_if_infallible(statement: ast.stmt, effects: Effects, in_worker: Collection[str]) -> list[ast.expr] | None:
+    """None if the statement may raise. Otherwise, the keys that must be hashable for it not to.
+
+    A `try` around such statements can stay in the worker, which hashes the keys in the kernel's stead.
+    """
+
+    def plain(node: ast.expr) -> bool:
+        if isinstance(node, ast.Tuple | ast.List):
+            return all(map(plain, node.elts))
+        if isinstance(node, ast.Dict):
+            return all(isinstance(key, ast.Constant) for key in node.keys) and all(map(plain, node.values))
+        name = getattr(node, "id", "")
+        return isinstance(node, ast.Constant) or name in in_worker or name.startswith("_pm_part")
+
+    def is_a(name: str, *types: type) -> bool:
+        return not effects.is_bound(name) and type(effects.values_of(ast.Name(name))[0]) in types
+
+    match statement:
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), method), [value], [])) if plain(value):
+            if method == "append" and is_a(name, list, deque):
+                return []
+            if method == "add" and is_a(name, set):
+                return [value]
+        case ast.Assign([ast.Subscript(ast.Name(name), key)], value) if plain(key) and plain(value):
+            if is_a(name, dict, defaultdict, OrderedDict, Counter):
+                return [key]
+        case ast.AugAssign(ast.Name(name), ast.Add(), ast.Constant(int())):
+            if name not in in_worker and effects.is_counter(name):
+                return []
+    return None
+
+
+def is_deep(write: Write, effects: Effects) -> bool:
+    """False if it only replaces one of a container's elements, which leaves the old element as it was."""
+    container = effects.values_of(ast.Name(write.root))[0]
+    if is_frame(container):
+        return False
+    return container.ndim > 1 if is_bulk(container) else bool(write.path)
+
+
+def may_change_objects(node: ast.AST, effects: Effects) -> bool:
+    calls = (part for part in ast.walk(node) if isinstance(part, ast.Call))
+    return any(effects.writes(node)) or not all(map(effects.is_pure_call, calls))
+
+
+def cost(statement: ast.stmt, effects: Effects) -> int:
+    """How many parts of it could be slow."""
+    slow = (ast.For, ast.While, ast.MatMult, *COMPREHENSIONS)
+    return sum(
+        isinstance(node, slow) or (isinstance(node, ast.Call) and not effects.is_known_call(node))
+        for node in ast.walk(statement)
+    )

@@ -1,0 +1,348 @@
+"""Splits a loop's body into the code that runs in workers and the ordered steps that run in the kernel.
+
+Control flow that depends on nothing carried stays in the worker. Where the worker comes to an ordered
+statement, it records the step's number and the values that the step needs; the kernel plays the record.
+"""
+
+import ast
+import copy
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.carried import Uses
+from parallel_magics.loops.analysis.effects import Effects
+from parallel_magics.loops.analysis.usage import callee, jumps, placed, sure_if_true, usage, walk_scope
+from parallel_magics.loops.planning import shortcuts
+from parallel_magics.loops.planning.steps import Reason, Step
+from parallel_magics.loops.planning.subexpressions import Cutter
+
+
+@dataclass
+class Flow:
+    """What is known at one point of an iteration."""
+
+    held: dict[str, Reason]  # variables whose current value may be in the kernel
+    assigned: set[str]  # those that this iteration is sure to have assigned
+    skipped: Reason | None = None  # an ordered statement may have left the iteration
+    dead: bool = False
+
+    def copy(self) -> "Flow":
+        return Flow(dict(self.held), set(self.assigned), self.skipped, self.dead)
+
+    def become(self, flows: Iterable["Flow"]) -> None:
+        """Join paths."""
+        flows = list(flows)
+        live = [flow for flow in flows if not flow.dead] or flows
+        self.held = {name: reason for flow in live for name, reason in flow.held.items()}
+        self.assigned = set.intersection(*(flow.assigned for flow in live))
+        self.skipped = next((flow.skipped for flow in live if flow.skipped), None)
+        self.dead = all(flow.dead for flow in flows)
+
+
+@dataclass
+class Setting:
+    """What the splitter is told."""
+
+    effects: Effects
+    uses: Uses
+    carried: dict[str, str]
+    bound: set[str]  # the iteration's own variables, its targets among them
+    targets: set[str]
+    private: set[str]
+    constant: set[str]  # targets that cannot change
+    viewed: set[str]  # carried variables of which the iteration holds parts
+    made_in_kernel: set[str]  # carried variables whose values cannot be sent
+    from_worker: set[str]  # variables that may hold an object which came from the worker
+
+
+class _Mark(NamedTuple):
+    """How far the splitter's two lists had grown."""
+
+    steps: int
+    taken: int
+
+
+_EARLIER = "it may hold a value from an earlier iteration"
+
+
+class Splitter:
+    def __init__(self, body: list[ast.stmt], setting: Setting) -> None:
+        self.setting = setting
+        self.steps: list[Step] = []
+        self.exposed: set[str] = set()  # variables that may be read before the iteration assigns them
+        self.risky = False  # the kernel may change the iteration's objects
+        self._taken: list[tuple[str, Reason]] = []  # each time that a variable came to be held
+        self._exits: list[list[Flow]] = []  # the flows at `break` and `continue`, for each inner loop
+        self._modes: list[ast.withitem] = []
+        start = setting.targets | setting.private
+        self.body = self._block(body, Flow({name: Reason(name, _EARLIER) for name in setting.bound - start}, start))
+
+    def _mark(self) -> _Mark:
+        return _Mark(len(self.steps), len(self._taken))
+
+    def _held_since(self, mark: _Mark) -> dict[str, Reason]:
+        return dict(self._taken[mark.taken :])
+
+    def _leaving_since(self, mark: _Mark) -> Reason | None:
+        return next((step.reason for step in self.steps[mark.steps :] if step.leaves), None)
+
+    def _fallible_since(self, mark: _Mark) -> Reason | None:
+        return next((step.reason for step in self.steps[mark.steps :] if step.hashed is None), None)
+
+    def _block(self, statements: list[ast.stmt], flow: Flow) -> list[ast.stmt]:
+        return [self._statement(statement, flow) for statement in statements]
+
+    def _statement(self, node: ast.stmt, flow: Flow) -> ast.stmt:
+        if flow.skipped:
+            return self._order(node, flow, flow.skipped, cut=False)
+        handler = _HANDLERS.get(type(node), Splitter._simple)
+        before, mark = flow.copy(), self._mark()
+        outcome = handler(self, node, flow)
+        if not isinstance(outcome, Reason):
+            return outcome
+        del self.steps[mark.steps :], self._taken[mark.taken :]
+        flow.become([before])
+        return self._ordered_try(node, flow, outcome) if isinstance(node, ast.Try) else self._order(node, flow, outcome)
+
+    def _obstacle(self, flow: Flow, *nodes: ast.AST | None) -> Reason | None:
+        """Why these cannot be evaluated in a worker."""
+        found, carried = usage(*nodes), self.setting.carried
+        reach = self.setting.uses.reach(found.reads) | {name: name for name in sorted(found.binds) if name in carried}
+        for name, through in reach.items():
+            if reason := Reason(name, carried[name]) if name in carried else flow.held.get(name):
+                return reason if through == name else Reason(name, f"{reason.why}; `{through}` uses it")
+        return None
+
+    def _run_in_worker(self, flow: Flow, *nodes: ast.AST | None) -> None:
+        found = usage(*nodes)
+        self._assign(flow, found.sure)
+        for name in found.deletes - found.sure:
+            flow.assigned.discard(name)
+            self._hold(flow, name, Reason(name, "it may have been deleted"))
+
+    def _assign(self, flow: Flow, names: Collection[str]) -> None:
+        flow.assigned.update(names)
+        for name in names:
+            flow.held.pop(name, None)
+
+    def _hold(self, flow: Flow, name: str, reason: Reason) -> None:
+        flow.held[name] = reason
+        self._taken.append((name, reason))
+
+    def _simple(self, node: ast.stmt, flow: Flow) -> ast.stmt | Reason:
+        if reason := self._obstacle(flow, node):
+            return reason
+        if isinstance(node, ast.Break) and not self._exits:
+            step = self._order(node, flow, Reason("", "it ends the loop"))
+            flow.skipped, flow.dead = None, True
+            return ast.copy_location(ast.If(ast.Constant(True), [step, node], []), node)
+        self._run_in_worker(flow, node)
+        if isinstance(node, ast.Break | ast.Continue) and self._exits:
+            self._exits[-1].append(flow.copy())
+        flow.dead = flow.dead or isinstance(node, ast.Break | ast.Continue | ast.Raise)
+        return node
+
+    def _if(self, node: ast.If, flow: Flow) -> ast.stmt | Reason:
+        if reason := self._obstacle(flow, node.test):
+            return reason
+        self._run_in_worker(flow, node.test)
+        other = flow.copy()
+        self._assign(flow, sure_if_true(node.test))
+        split = ast.If(node.test, self._block(node.body, flow), self._block(node.orelse, other))
+        flow.become([flow, other])
+        return ast.copy_location(split, node)
+
+    def _match(self, node: ast.Match, flow: Flow) -> ast.stmt | Reason:
+        headers = [ast.match_case(case.pattern, case.guard, []) for case in node.cases]
+        if reason := self._obstacle(flow, node.subject, *headers):
+            return reason
+        self._run_in_worker(flow, node.subject)
+        flows = [flow.copy() for _ in node.cases]
+        for header, case, inner in zip(headers, node.cases, flows, strict=True):
+            self._run_in_worker(inner, case.pattern, case.guard)
+            header.body = self._block(case.body, inner)
+        catches_all = isinstance(last := headers[-1].pattern, ast.MatchAs) and not (last.pattern or headers[-1].guard)
+        flow.become(flows if catches_all else [flow, *flows])
+        return ast.copy_location(ast.Match(node.subject, headers), node)
+
+    def _for(self, node: ast.For | ast.While, flow: Flow) -> ast.stmt | Reason:
+        if isinstance(node, ast.For):
+            if reason := self._obstacle(flow, node.iter):
+                return reason
+            self._run_in_worker(flow, node.iter)
+        header = node.target if isinstance(node, ast.For) else node.test
+        mark, split = self._mark(), copy.copy(node)
+        while True:  # until what one pass hands to the kernel is known at the start of the next
+            del self.steps[mark.steps :]
+            if reason := self._obstacle(flow, header):
+                return reason
+            inner = flow.copy()
+            self._assign(inner, usage(header).sure | sure_if_true(header))
+            self._exits.append([])
+            split.body = self._block(node.body, inner)
+            exits = self._exits.pop()
+            if reason := self._leaving_since(mark):
+                return reason
+            taken = {name: reason for name, reason in self._taken[mark.taken :] if name not in flow.held}
+            flow.assigned -= usage(node).deletes
+            if not taken:
+                break
+            flow.held |= taken
+        flow.become(
+            [inner, *exits]
+            if shortcuts.runs_at_least_once(node, self.setting.effects, self.setting.carried)
+            else [flow]
+        )
+        flow.dead = False
+        if node.orelse:
+            broken = flow.copy()
+            split.orelse = self._block(node.orelse, flow)
+            flow.become([flow, *(broken for jump in jumps(node.body) if isinstance(jump, ast.Break))])
+        return split
+
+    def _with(self, node: ast.With, flow: Flow) -> ast.stmt | Reason:
+        if reason := self._obstacle(flow, *node.items):
+            return reason
+        self._run_in_worker(flow, *node.items)
+        before, mark = flow.copy(), self._mark()
+        kinds = [callee(item.context_expr) if isinstance(item.context_expr, ast.Call) else "" for item in node.items]
+        modes = [
+            ast.withitem(item.context_expr, None)
+            for item, kind in zip(node.items, kinds, strict=True)
+            if kind in calls.MODES and self.setting.bound.isdisjoint(usage(item.context_expr).reads)
+        ]
+        outer, self._modes = self._modes, self._modes + modes
+        split = ast.copy_location(ast.With(node.items, self._block(node.body, flow)), node)
+        self._modes = outer
+        harmless = len(modes) + kinds.count("open") == len(kinds)
+        for step in self.steps[mark.steps :]:  # it will run when the worker has left the block
+            needs_manager = not usage(*node.items).binds.isdisjoint(step.exports)
+            fails = "suppress" in kinds and step.hashed is None
+            if needs_manager or fails or not (harmless or shortcuts.is_inert(step.kernel, self.setting.effects)):
+                return step.reason
+        if "suppress" in kinds:
+            before.held |= self._held_since(mark)
+            flow.become([before, flow])
+        return split
+
+    def _try(self, node: ast.Try | ast.TryStar, flow: Flow) -> ast.stmt | Reason:
+        before, mark, split = flow.copy(), self._mark(), copy.copy(node)
+        if reason := self._obstacle(flow, *(handler.type for handler in node.handlers)):
+            return reason
+        split.body = self._block(node.body, flow)
+        if reason := self._fallible_since(mark):
+            return reason
+        before.held |= self._held_since(mark)
+        before.assigned -= usage(node).deletes
+        split.orelse, split.handlers, flows = self._block(node.orelse, flow), [], [flow]
+        for handler in node.handlers:
+            flows.append(inner := before.copy())
+            if handler.name in self.setting.carried:
+                return Reason(handler.name, self.setting.carried[handler.name])
+            self._assign(inner, [handler.name] if handler.name else [])
+            split.handlers.append(copy.copy(handler))
+            split.handlers[-1].body = self._block(handler.body, inner)
+            self._run_in_worker(inner, ast.Name(handler.name, ast.Del()) if handler.name else None)
+        flow.become(flows)
+        if node.finalbody:
+            if reason := self._fallible_since(mark):
+                return reason
+            before.held |= self._held_since(mark)  # it also runs after an exception at any point
+            mark = self._mark()
+            split.finalbody = self._block(node.finalbody, before)
+            if reason := self._leaving_since(mark):
+                return reason
+            self._assign(flow, before.assigned - before.held.keys() - flow.assigned)
+            flow.held |= self._held_since(mark)
+        return split
+
+    def _ordered_try(self, node: ast.Try, flow: Flow, reason: Reason) -> ast.stmt:
+        """The kernel runs the `try`, since its own statements may raise; the worker runs the start of it."""
+        inner, prelude, mark = flow.copy(), list[ast.stmt](), self._mark()
+        for statement in node.body:
+            trial = inner.copy()
+            split = self._statement(statement, trial)
+            if len(self.steps) > mark.steps or (node.finalbody and any(jumps([statement]))):
+                del self.steps[mark.steps :]
+                break
+            prelude.append(split)
+            inner = trial
+        rest, cutter = node.body[len(prelude) :], self._cutter(inner)
+        cutter.may_raise = True
+        kernel = copy.deepcopy(node)
+        first = [cutter.statement(rest[0], self._keeps_call(rest[0]))] if rest else []
+        resume = placed(ast.parse("_pm_unwrap(_pm_prelude)").body[0], node)
+        kernel.body = [resume, *first, *kernel.body[len(prelude) + 1 :]]
+        flow.held |= self._held_since(mark)
+        flow.assigned -= usage(*node.body).deletes
+        step = self._record(node, kernel, cutter.holes, flow, reason)
+        step.prelude = prelude
+        return step
+
+    def _cutter(self, flow: Flow) -> Cutter:
+        changeable = self.setting.from_worker - self.setting.constant
+        return Cutter(lambda part: not self._obstacle(flow, part), self.setting.effects, changeable)
+
+    def _keeps_call(self, node: ast.stmt) -> bool:
+        return not self.setting.made_in_kernel.isdisjoint(usage(node).binds)
+
+    def _order(self, node: ast.stmt, flow: Flow, reason: Reason, cut: bool = True) -> Step:
+        cutter = self._cutter(flow)
+        kernel = cutter.statement(node, self._keeps_call(node)) if cut else copy.deepcopy(node)
+        return self._record(node, kernel, cutter.holes, flow, reason)
+
+    def _record(self, node: ast.stmt, kernel: ast.stmt, holes: list[ast.expr], flow: Flow, reason: Reason) -> Step:
+        setting, step, found = self.setting, ast.copy_location(Step(), node), usage(kernel)
+        reads = setting.uses.reach(found.reads).keys()
+        step.original, step.holes, step.reason = node, holes, reason
+        step.kernel = ast.copy_location(ast.With(self._modes, [kernel]), node) if self._modes else kernel
+        step.binds = found.binds | (setting.uses.rebinds(found.reads) & setting.bound)
+        overwritten = set() if flow.skipped else found.sure
+        step.exports = sorted((reads | (step.binds - overwritten)) & setting.bound - setting.carried.keys())
+        step.assigned = flow.assigned - flow.held.keys()
+        step.hashed = shortcuts.keys_if_infallible(kernel, setting.effects, step.assigned)
+        step.leaves = any(jumps([node] if isinstance(node, ast.Break | ast.Continue) else [kernel])) or any(
+            isinstance(part, ast.Raise) for part in walk_scope(node)
+        )
+        self.steps.append(step)
+        self.exposed |= (reads & setting.bound) - flow.assigned
+        if self._may_change_own(kernel, reads, bool(holes)):
+            self.risky = True
+            for name in sorted(setting.bound - setting.constant - setting.private - flow.held.keys()):
+                self._hold(flow, name, Reason(name, f"line {node.lineno} may change it, in the kernel"))
+        for name in sorted(step.binds):
+            kept = flow.held.get(name) if name in reads else None
+            self._hold(flow, name, kept or Reason(name, f"line {node.lineno} sets it, in the kernel"))
+        flow.assigned = (flow.assigned | found.sure) - (found.deletes - found.sure)
+        if step.leaves:
+            flow.skipped = Reason(reason.variable, f"line {node.lineno}, which is ordered, may skip this line")
+        return step
+
+    def _may_change_own(self, kernel: ast.stmt, reads: Collection[str], has_holes: bool) -> bool:
+        """Whether a step may change an object that the worker also holds, and could read afterwards."""
+        setting = self.setting
+        own = setting.bound - setting.constant
+        for write in setting.effects.writes(kernel):
+            if write.root in setting.from_worker:
+                return True
+            if write.root.startswith("_pm_part") or (
+                write.root in setting.viewed and shortcuts.is_deep(write, setting.effects)
+            ):
+                return True
+        given = has_holes or not own.isdisjoint(reads)
+        return given and any(
+            isinstance(part, ast.Call) and setting.effects.is_users_call(part) for part in ast.walk(kernel)
+        )
+
+
+_HANDLERS: dict[type, Callable[[Splitter, Any, Flow], ast.stmt | Reason]] = {
+    ast.If: Splitter._if,
+    ast.Match: Splitter._match,
+    ast.For: Splitter._for,
+    ast.While: Splitter._for,
+    ast.With: Splitter._with,
+    ast.Try: Splitter._try,
+    ast.TryStar: Splitter._try,
+}

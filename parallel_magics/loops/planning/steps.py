@@ -1,0 +1,37 @@
+"""An ordered statement of a loop's body, and why it is one."""
+
+import ast
+from typing import NamedTuple
+
+from parallel_magics.loops.analysis.usage import CURRENT_AXES
+from parallel_magics.loops.planning.comprehensions import RESULT
+
+
+class Reason(NamedTuple):
+    variable: str
+    why: str
+
+    def __str__(self) -> str:
+        if self.variable == RESULT:
+            return "the result is built in order"
+        if self.variable == CURRENT_AXES:
+            return self.why
+        name = "the item" if self.variable.startswith("_pm_") else f"`{self.variable}`"
+        return f"{name}: {self.why}" if self.variable else self.why
+
+
+class Step(ast.stmt):
+    """An ordered statement. In the worker's code it stands where the worker records it."""
+
+    _fields = ()
+    original: ast.stmt
+    kernel: ast.stmt  # with names in place of the holes
+    holes: list[ast.expr]
+    exports: list[str]  # the iteration's variables that the kernel needs
+    assigned: set[str]  # those of the exports that are sure to have a value in the worker
+    binds: set[str]
+    reason: Reason
+    prelude: list[ast.stmt] | None = None  # the start of a `try`: the kernel raises again what this raises
+    hashed: list[ast.expr] | None = None  # set if the step cannot fail once the worker has hashed these
+    leaves = False  # it may skip the statements after it
+    settled = False  # no later code of the worker can change an object

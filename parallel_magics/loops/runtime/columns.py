@@ -1,0 +1,63 @@
+"""pandas iterates over a column in place, so a write to a later row would change an item that has been taken."""
+
+from collections.abc import Iterable
+from types import BuiltinMethodType, GeneratorType
+from typing import Any
+
+from parallel_magics.errors import UnsafeLoop
+from parallel_magics.loops.analysis.facts import is_frame
+from parallel_magics.loops.analysis.iterable import CURE, Reach
+from parallel_magics.transfer.adapters import numpy_, pandas_
+from parallel_magics.transfer.kinds import loaded
+from parallel_magics.transfer.tracking.changes import same_content
+
+
+def _arrays_read(objects: Iterable[Any]) -> list[Any]:
+    """Those that an iterator with these parts goes through row by row."""
+    kinds, found = loaded("numpy", "ndarray") + loaded("pandas.api.extensions", "ExtensionArray"), []
+    for obj in objects:
+        if isinstance(obj, GeneratorType) and obj.__name__ == "iterrows" and obj.gi_frame:
+            frame = obj.gi_frame.f_locals.get("self")
+            blocks = pandas_.blocks(frame) if is_frame(frame) else []
+            found += [blocks[0].T] if len(blocks) == 1 else []  # of several, it makes a copy
+        elif isinstance(array := obj.__self__ if isinstance(obj, BuiltinMethodType) else obj, kinds) and array.ndim:
+            found.append(array)
+    return found
+
+
+def _may_hold(frame: Any, array: Any) -> bool:
+    """Any other array, such as a map of a file, may be too large to copy. pandas' own arrays hide their memory."""
+    plain = loaded("numpy", "ndarray")
+    return any(
+        numpy_.overlap(array, block)
+        if isinstance(array, plain) and isinstance(block, plain)
+        else array.size <= block.size
+        for block in pandas_.blocks(frame)
+    )
+
+
+class ColumnGuard:
+    """Which rows a write reaches depends on the index, so only running can tell."""
+
+    def __init__(self, reach: Reach, frames: list[tuple[str, Any]], line: int) -> None:
+        """`frames` are those that the loop may change, each with the variable that leads to it."""
+        self._line = line
+        self.arrays: list[tuple[str, Any, Any]] = []
+        for array in _arrays_read(reach.objects.values()) if frames else ():
+            if names := sorted({f"`{name}`" for name, frame in frames if _may_hold(frame, array)}):
+                self.arrays.append((" or ".join(names), array, array.copy()))
+
+    def check(self, index: int) -> None:
+        """Before this iteration is applied."""
+        for names, array, before in self.arrays:
+            if index < len(array) and (now := array[index]) is not (then := before[index]) and not _same(now, then):
+                raise UnsafeLoop(
+                    f"The loop on line {self._line} has changed {names} at position {index}, which it had yet to read. "
+                    f"{CURE}"
+                )
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, loaded("numpy", "ndarray")):  # a row, whose layout is not its copy's
+        first, second = first.tolist(), second.tolist()
+    return same_content(first, second)

@@ -1,0 +1,165 @@
+"""A loop's input. It reads an item's slots as it sends it, and holds it back while an earlier one may write them."""
+
+import ast
+import numbers
+import operator
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from parallel_magics.errors import UnsafeLoop
+from parallel_magics.jobs.input.feed import Feed
+from parallel_magics.jobs.input.packets import Batch
+from parallel_magics.loops.analysis.facts import is_bulk, is_frame
+from parallel_magics.loops.analysis.iterable import reach_of
+from parallel_magics.loops.analysis.slots import LABELS_AT, ROW_AT, Access, Slots
+from parallel_magics.loops.worker.task import Raised
+from parallel_magics.transfer.tracking.state import has_identity
+
+_ANY = object()  # a part of a key that may match any other
+Key = tuple[Hashable, ...]
+
+
+class _Subscripts:
+    def __getitem__(self, key: Any) -> Any:
+        return key
+
+
+def _label_at(axis: Any, position: Any) -> Any:
+    """An earlier item may add to the axis, which moves its end."""
+    return axis[position] if isinstance(position, numbers.Integral) and 0 <= int(position) < len(axis) else _ANY
+
+
+def _labels(frame: Any, access: Access, parts: tuple[Any, ...]) -> Key:
+    if not all(axis.nlevels == 1 and axis.dtype.kind != "M" for axis in frame.axes):
+        return (_ANY,)
+    positions = {LABELS_AT: 2, ROW_AT: 1}.get(access.family, 0)
+    parts = (*map(_label_at, frame.axes, parts[:positions]), *parts[positions:])
+    key = tuple(part if isinstance(part, str | numbers.Number) else _ANY for part in parts)
+    if access.writes and access.family != "plain" and frame.ndim == 2:
+        if key[0] is not _ANY and key[0] not in frame.index:  # a new row may change the type of every column
+            return (_ANY,)
+        if parts[1:] and type(listed := parts[1]) is list and not all(label in frame.columns for label in listed):
+            return (_ANY,)
+        if key[1:] and key[1] is not _ANY and key[1] not in frame.columns:  # a new column changes every row
+            return _ANY, key[1]
+    return key
+
+
+def _normal(container: Any, access: Access, key: Any) -> Key:
+    """Keys that may name the same slot are equal, or `_ANY`, in each part that both have."""
+    if isinstance(container, dict | set):
+        return (key,)
+    parts = key if type(key) is tuple and is_bulk(container) else (key,)
+    if not parts or any(part is Ellipsis or part is None for part in parts):
+        return (_ANY,)
+    if is_frame(container) and access.family != "position":
+        return _labels(container, access, parts)
+    shape = container.shape if is_bulk(container) else (len(container),)
+    return tuple(
+        operator.index(part) % length
+        if type(part) is not bool and isinstance(part, numbers.Integral) and length
+        else _ANY
+        for part, length in zip(parts, shape, strict=False)
+    ) or (_ANY,)
+
+
+def _may_match(one: Key, other: Key) -> bool:
+    return all(a is _ANY or b is _ANY or a is b or a == b for a, b in zip(one, other, strict=False))
+
+
+class _PendingWrites:
+    """The slots that items in flight may write, by container and the first part of the key."""
+
+    def __init__(self) -> None:
+        self._buckets: dict[str, dict[Hashable, deque[Key]]] = {}
+        self._order: deque[tuple[int, str, Hashable]] = deque()
+
+    def add(self, index: int, container: str, key: Key) -> None:
+        self._buckets.setdefault(container, {}).setdefault(key[0], deque()).append(key)
+        self._order.append((index, container, key[0]))
+
+    def release(self, applied: int) -> None:
+        while self._order and self._order[0][0] < applied:
+            _, container, first = self._order.popleft()
+            self._buckets[container][first].popleft()
+            if not self._buckets[container][first]:
+                del self._buckets[container][first]
+
+    def may_write(self, container: str, key: Key) -> bool:
+        buckets = self._buckets.get(container, {})
+        near = buckets.values() if key[0] is _ANY else [buckets.get(key[0], ()), buckets.get(_ANY, ())]
+        return any(_may_match(key, other) for bucket in near for other in bucket)
+
+
+class LoopFeed(Feed):
+    def __init__(self, iterable: Iterable[Any], namespace: dict[str, Any]) -> None:
+        iterator = iter(iterable)
+        self.reach = reach_of(iterator, namespace)
+        super().__init__(iterable, iterator)
+        self.watches = True
+        self.line = 0
+        self.forget_plan()
+
+    def forget_plan(self) -> None:
+        self._pending, self.outgoing = _PendingWrites(), None
+        self._held: tuple[int, Access] | None = None  # the latest item that had to wait, and for which read
+        self._applied = 0
+        self.lone_items = Counter[ast.expr]()  # for each read, how many items it has held until all before were applied
+        self._cleared = 0  # the items before this have had their wait, and do not wait again if they are put back
+
+    def refresh(self, batch: Batch) -> None:
+        """If the iterator has since overwritten an item, the kernel too uses the copy that was sent."""
+        watches, batch.watches = batch.watches, {}
+        stale = [position for position, watch in watches.items() if watch.changed()]
+        if stale and batch.sent is not batch.items:
+            raise UnsafeLoop(f"The iterable of the loop on line {self.line} reuses its items. Yield copies.")
+        batch.restore(stale)
+
+    def as_taken(self, batch: Batch, index: int) -> Any:
+        self.refresh(batch)
+        return batch.item(index)
+
+    def prepare_with(self, prepare: Callable[..., Any], slots: Slots, namespace: dict[str, Any]) -> None:
+        """From now on workers get not the item, but some of the loop's targets and the values of its slots."""
+        self._prepare, self._slots, self._namespace = prepare, slots, namespace
+        self.outgoing = self._outgoing
+        self.single = self.single or bool(slots.reads)
+
+    def applied(self, count: int) -> None:
+        self._applied = count
+        self._pending.release(count)
+
+    def _keys(self, accesses: list[Access], keys: Iterable[Callable[[], Any]]) -> Iterator[tuple[str, Key]]:
+        for access, evaluate in zip(accesses, keys, strict=True):
+            container, normal = self._namespace[access.container], (_ANY,)
+            with suppress(Exception):  # the statement itself raises it, if the iteration gets there
+                key = evaluate()
+                hash(found := _normal(container, access, key))
+                normal = found  # type: ignore[assignment]
+                inside = (access.deep or not access.writes) and isinstance(container, dict | list)
+                if inside and has_identity(held := container[key]):  # two slots may hold one object
+                    yield "", (id(held),)
+            yield access.container, normal
+
+    def _outgoing(self, index: int, item: Any) -> list[Any]:
+        targets, values, reads, writes = self._prepare(item, _Subscripts())
+        if index >= self._cleared:
+            for read, key in zip(self._slots.reads, reads, strict=True):
+                if any(self._pending.may_write(*each) for each in self._keys([read], [key])):
+                    self._held = index, read
+                    return []
+            if self._held and self._held[0] == index <= self._applied:
+                self.lone_items[self._held[1].node] += 1
+            for key in self._keys(self._slots.writes, writes):
+                self._pending.add(index, *key)
+            self._cleared = index + 1
+        return [(*targets, *map(_read, values))]
+
+
+def _read(evaluate: Callable[[], Any]) -> Any:
+    try:
+        return evaluate()
+    except Exception as error:
+        return Raised(error.with_traceback(None))

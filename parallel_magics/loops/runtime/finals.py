@@ -1,0 +1,73 @@
+"""Gives a loop's temporaries their last values, which only the workers have."""
+
+import sys
+from typing import Any, NamedTuple
+
+from parallel_magics.jobs.job import ActiveJob
+from parallel_magics.loops.worker.history import Candidate, Mark
+from parallel_magics.pool.members import Member
+
+_FORGOTTEN = "no worker still has its last value."
+
+
+def bind(namespace: dict[str, Any], name: str, value: object) -> None:
+    if value is Mark.GONE:
+        namespace.pop(name, None)
+    elif type(value) is not Mark:
+        namespace[name] = value
+
+
+class Final(NamedTuple):
+    """A temporary's last value, up to some iteration."""
+
+    item: int
+    value: Any = None
+    trouble: str | None = None
+
+
+def _ask(job: ActiveJob, questions: dict[Member, Any]) -> dict[Member, tuple[Any, memoryview | None]]:
+    replies = job.ask(questions).items()
+    return {worker: (each.message.answer, each.memory) for worker, each in replies if each.message.answer is not None}
+
+
+def collect(job: ActiveJob, limits: dict[str, int]) -> dict[str, Final]:
+    """`limits` has, for each temporary, the last iteration that counts."""
+    answers = _ask(job, dict.fromkeys(job.workers, (False, limits))) if limits else {}
+    lost = [last for worker, last in job.workers.items() if worker not in answers]
+    found: dict[str, Final] = {}
+    wanted: dict[Member, dict[str, int]] = {}
+    for name, limit in limits.items():
+        candidates: dict[Member, Candidate] = {worker: answer[name] for worker, (answer, _) in answers.items()}
+        best = max(candidates, key=lambda worker: candidates[worker].item, default=None)
+        item, _, value = candidates[best] if best else (-1, -1, [])
+        doubts = [*(each.doubt for each in candidates.values()), *(min(last, limit) for last in lost)]
+        if item < (doubt := max(doubts, default=-1)):
+            found[name] = Final(doubt, trouble=_FORGOTTEN)
+        elif best and not value:
+            wanted.setdefault(best, {})[name] = limit
+            found[name] = Final(item, trouble="its worker gave no answer.")
+        elif item >= 0:
+            found[name] = Final(item, value[0])
+    for worker, ((parcel, troubles), memory) in _ask(job, {each: (True, wanted[each]) for each in wanted}).items():
+        try:
+            values = job.shared.open(parcel, memory)
+        except Exception as error:
+            values, troubles = {}, dict.fromkeys(wanted[worker], f"the kernel cannot rebuild it ({error!r}).")
+        found |= {name: Final(found[name].item, values.get(name), troubles.get(name)) for name in wanted[worker]}
+    return found
+
+
+def with_earlier(found: dict[str, Final], earlier: dict[str, Final], limits: dict[str, int]) -> dict[str, Final]:
+    """`earlier` is from iterations that had finished before a resume, and had not been applied."""
+    found = dict(found)
+    for name in earlier.keys() & limits.keys():
+        if (found[name].item if name in found else -1) < min(earlier[name].item, limits[name]):
+            found[name] = earlier[name] if earlier[name].item <= limits[name] else Final(limits[name], None, _FORGOTTEN)
+    return found
+
+
+def apply(namespace: dict[str, Any], found: dict[str, Final]) -> None:
+    for name, final in found.items():
+        bind(namespace, name, Mark.GONE if final.trouble else final.value)
+        if final.trouble:
+            print(f"`{name}` is unbound after the loop: {final.trouble}", file=sys.stderr)

@@ -1,0 +1,229 @@
+"""Plays the workers' records in the kernel, in the order of the iterations."""
+
+import functools
+import operator
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from parallel_magics.errors import (
+    Failure,
+    SerialLoopWarning,
+    UnsafeLoop,
+    add_note,
+    describe_item,
+    hide_our_frames,
+    warn,
+)
+from parallel_magics.jobs.input.packets import Batch
+from parallel_magics.jobs.job import ActiveJob
+from parallel_magics.jobs.ledger import Piece
+from parallel_magics.loops.planning import programs
+from parallel_magics.loops.planning.plan import FORCED, Plan
+from parallel_magics.loops.planning.steps import Reason
+from parallel_magics.loops.runtime import finals
+from parallel_magics.loops.runtime.guards import Guards
+from parallel_magics.loops.worker.task import LoopTask, unwrap
+from parallel_magics.pool import interrupts
+from parallel_magics.transfer import references
+from parallel_magics.transfer.pickling import Loose, unpack_loose
+from parallel_magics.transfer.scope import Scope
+from parallel_magics.transfer.tracking.changes import Watch, apply_patch
+
+_TURN = 0.01  # the pool is attended to at least this often, if the iterations allow
+SERIAL_AFTER = 2.0
+
+
+class Playback:
+    def __init__(
+        self, plan: Plan, filename: str, task: LoopTask, job: ActiveJob, guards: Guards, tolerant: bool
+    ) -> None:
+        self._plan, self._filename, self._task, self._job, self._guards = plan, filename, task, job, guards
+        self._tolerant = tolerant
+        self._namespace = namespace = job.shared.namespace
+        self._function = FunctionType(programs.kernel_code(plan, filename), namespace)
+        self._helpers = functools.partial(finals.bind, namespace), unwrap
+        self.position = job.ledger.position  # the iterations before this one have been applied
+        self.broke = False
+        self.in_iteration = False  # an exception has stopped iteration `position`
+        self.half_applied = False  # and some of its ordered statements had run
+        self.seconds_each = 0.0  # of the latest iterations
+        self._stride = 1
+        self._started = time.perf_counter()
+        self._busy = 0.0
+        self._step_seconds: defaultdict[int, float] = defaultdict(float)
+        self._warned = False
+
+    def play(self, piece: Piece, between: Callable[[], object]) -> None:
+        """However it ends, the ledger is left with the iterations that have not been applied."""
+        job, self.position = self._job, piece.start
+        if piece.failure:
+            self._leave_out(piece)
+            return
+        record: Any = deque(piece.values)
+        try:
+            self._play_record(piece, record, between)
+        except BaseException as error:
+            failed = self._take_out_failed(piece, len(record)) if self.in_iteration else None
+            if not failed or not isinstance(error, Exception) or isinstance(error, UnsafeLoop):
+                job.ledger.reopen(failed) if failed else None
+                raise
+            assert failed.batch is not None
+            job.ledger.failures[failed.start] = Failure(failed.start, failed.batch.item(failed.start), error)
+            if not self._tolerant or failed.stop == job.end:  # its worker has stopped at a `break`
+                job.ledger.reopen(failed)
+                raise
+            hide_our_frames(error)
+            add_note(error, "Its earlier lines had been applied.") if self.half_applied else None
+            job.ledger.done -= 1
+            job.ledger.output.pop(failed.start, None)  # its worker has run on past the failing line
+            self.in_iteration = self.half_applied = False
+            self._leave_out(failed)
+        finally:
+            if job.ledger.pieces.get(piece.start) is piece and self.position > piece.start:
+                self._cut(piece, self.position)
+                job.consume(piece)
+
+    def _leave_out(self, piece: Piece) -> None:
+        self._job.replay.show_item(piece.start)
+        self._job.consume(piece)
+        self.position = piece.stop
+
+    def _cut(self, piece: Piece, at: int) -> Piece:
+        """Returns the part that begins at `at`, if there is one."""
+        if not piece.start < at < piece.stop:
+            return piece
+        return self._job.ledger.split(piece, at, self._task.offset_of(piece.values, at - piece.start))
+
+    def _take_out_failed(self, piece: Piece, unread: int) -> Piece:
+        """The iteration that an exception has stopped, as a piece of its own."""
+        failed = self._cut(piece, self.position)
+        first, read = failed.values[0], len(failed.values) - unread
+        simple = (
+            type(first) is int
+            and 0 < first <= len(self._plan.steps)
+            and not hasattr(self._plan.steps[first - 1].kernel, "body")
+        )
+        self.half_applied = read > 0 and not (simple and read <= 1 + len(self._task.labels[first]))
+        self._cut(failed, self.position + 1)
+        return failed
+
+    def _play_record(self, piece: Piece, record: deque[Any], between: Callable[[], object]) -> None:
+        job, batch, columns = self._job, piece.batch, self._guards.columns
+        assert batch is not None
+        sealed = (self._plan.careful or bool(batch.objects)) and Loose in set(map(type, record))
+        watched = self._plan.risky and bool(batch.objects)
+        while self.position < piece.stop and not self.broke:
+            started, first = time.perf_counter(), self.position
+            stop = min(piece.stop, first + self._stride)
+            # Now and then one iteration is timed step by step, to learn which line holds the loop back.
+            if sealed or watched or columns.arrays or job.replay.pending or stop == first + 1:
+                while self.position < stop and not self.broke:
+                    interrupts.checkpoint()
+                    columns.check(self.position)
+                    self._play_one(batch, record, watched)
+            else:
+                self._play_one(batch, record, watched=False)
+                self._play_many(list(batch.items[self.position - batch.start : stop - batch.start]), record)
+            seconds = time.perf_counter() - started
+            self._busy += seconds
+            self.seconds_each = seconds / (self.position - first)
+            self._stride = max(1, min(4 * self._stride, 16_384, int(_TURN / (self.seconds_each + 1e-12))))
+            self._guards.check_shared()
+            self._warn_if_serial()
+            if not self.broke:
+                between()
+
+    def _play_many(self, items: list[Any], record: deque[Any]) -> None:
+        if self.broke:
+            return
+        rest = iter(items)
+
+        def end_with_this_iteration() -> None:
+            del items[len(items) - operator.length_hint(rest) :]
+
+        interrupts.checkpoint(end_with_this_iteration)
+        try:
+            self.broke = bool(self._function(rest, record.popleft, record.popleft, *self._helpers))
+        except BaseException as error:
+            begun = len(items) - operator.length_hint(rest)
+            self.position += max(0, begun - 1)
+            self._blame(error, items[max(0, begun - 1)])
+            raise
+        self.position += len(items) - operator.length_hint(rest)
+
+    def _play_one(self, batch: Batch, record: deque[Any], watched: bool) -> None:
+        job, index, length = self._job, self.position, len(record)
+        item, returned = batch.items[index - batch.start], list[Any]()
+        watch = Watch(skip=job.shared.known).add([item]) if watched else None
+        last, began = 0, 0.0
+
+        def next_step() -> int:
+            nonlocal last, began
+            if last:
+                self._step_seconds[last] += time.perf_counter() - began
+            while True:
+                if index in job.replay.pending:
+                    job.replay.show_item(index, length - len(record))
+                if type(step := record.popleft()) is not Loose:
+                    break
+                if values := self._open(step, batch, returned):
+                    record.extendleft(reversed(values[1:]))
+                    step = values[0]
+                    break
+            last, began = int(step), time.perf_counter()
+            return last
+
+        try:
+            self.broke = bool(self._function((item,), next_step, record.popleft, *self._helpers))
+        except BaseException as error:
+            self._blame(error, item)
+            raise
+        self.position += 1
+        if index in job.replay.pending:
+            job.replay.show_item(index)
+        if watch and (changed := [obj for obj, _ in watch.changed()]):
+            self._guards.before_change(index, changed, job.ledger.held())
+
+    def _open(self, step: Loose, batch: Batch, returned: list[Any]) -> tuple[Any, ...]:
+        resolve = references.resolver(batch.shared.objects, batch.objects, returned)
+        (patches, bindings, values), copies = unpack_loose(step, Scope(self._namespace), resolve)
+        returned += copies
+        if patches and batch.objects:
+            self._guards.before_change(self.position, [patch[0] for patch in patches], self._job.ledger.held())
+        for patch in patches:
+            apply_patch(*patch)
+        self._namespace.update(bindings)
+        return tuple(values)
+
+    def _blame(self, error: BaseException, item: object) -> None:
+        self.in_iteration = True
+        if isinstance(error, Exception) and not isinstance(error, UnsafeLoop):
+            add_note(error, f"Raised by {describe_item(self.position, item)}.")
+
+    def _warn_if_serial(self) -> None:
+        elapsed = time.perf_counter() - self._started
+        if self._warned or elapsed < SERIAL_AFTER or self._busy < elapsed / 2:
+            return
+        steps = dict(enumerate(self._plan.steps, 1))
+        if timed := steps.keys() & self._step_seconds.keys():
+            self._warned, step = True, steps[max(timed, key=self._step_seconds.__getitem__)]
+            message = (
+                f"{self._busy / elapsed:.0%} of this loop's time goes to the kernel, most of it to line {step.lineno}, "
+                f"which must run in order ({step.reason}).\n{_cures(step.reason)}For an inner loop, use pm.map."
+            )
+            warn(SerialLoopWarning(message), (self._filename, step.lineno))
+
+
+def _cures(reason: Reason) -> str:
+    name = reason.variable
+    if not name.isidentifier() or name.startswith("_pm_"):
+        return "Give the slow work a line of its own. "
+    if reason.why.startswith(FORCED):
+        return f"Have the slow code return what it makes, and put that into `{name}` in the loop. "
+    return (
+        f"If the slow work can do without `{name}`, give it a line of its own, and copy what it needs of `{name}` "
+        f"before the loop. If `{name}` is only scratch, --private {name} throws the loop's changes to it away. "
+    )

@@ -1,0 +1,1 @@
+"""The part of a loop that runs in a worker."""

@@ -1,0 +1,166 @@
+"""The task of a loop, in a worker: run the worker's side of each iteration, and keep a record for the kernel.
+
+The record is a flat list: a step's number, then its values, and so on; 0 ends an iteration. Where objects
+may change, a `Loose` parcel takes the place of a step. It holds the step as it was at that moment, with the
+changes that the kernel must make before it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from parallel_magics.errors import CannotSend
+from parallel_magics.loops.worker.history import History, Mark
+from parallel_magics.transfer import references
+from parallel_magics.transfer.kinds import all_flat
+from parallel_magics.transfer.pickling import pack
+from parallel_magics.transfer.segment import Segment
+from parallel_magics.transfer.tracking.changes import Watch
+from parallel_magics.worker.output.capture import capture
+from parallel_magics.worker.session import Session, Work
+
+BODY = "the loop's body"  # the label of its code in the shared data
+
+
+class Raised(NamedTuple):
+    """Stands for a value whose evaluation raised on the other side. It is raised again where the value is used."""
+
+    error: Exception
+
+
+def unwrap(value: Any) -> Any:
+    if type(value) is Raised:
+        raise value.error
+    return value
+
+
+def drain(value: Any) -> Any:
+    return list(value) if isinstance(value, Iterator) else value
+
+
+class LoopTask(NamedTuple):
+    local: frozenset[str]
+    temporaries: tuple[str, ...]
+    history: int  # how many values of each to keep
+    careful: bool
+    settled: frozenset[int]  # the steps after which nothing can change
+    labels: dict[int, tuple[str, ...]]  # the source text of each step's values
+
+    cure: str = "Assign it to a variable and name that with --ordered, so that the kernel makes it."
+
+    def label_values(self, values: list[Any]) -> dict[str, Any]:
+        found, record = dict[str, Any](), iter(values)
+        for step in record:
+            if type(step) is int and step:
+                found.update(zip(self.labels[step], record, strict=False))
+        return found
+
+    def offset_of(self, values: list[Any], iterations: int) -> int:
+        """Where the record of the next iteration begins, after so many."""
+        offset = 0
+        for _ in range(iterations):
+            while step := values[offset]:
+                offset += 1 + (len(self.labels[step]) if type(step) is int else 0)
+            offset += 1
+        return offset
+
+    def start(self, session: Session) -> "_LoopRunner":
+        return _LoopRunner(self, session)
+
+
+class _LoopRunner:
+    def __init__(self, task: LoopTask, session: Session) -> None:
+        self._task, self._session = task, session
+        self._function = FunctionType(session.roots[BODY], session.namespace)
+        self._histories = {name: History(task.history) for name in task.temporaries}
+        self._watch: Watch | None = None
+        self._returned: list[Any] = []
+        self._bindings: list[tuple[str, Any]] = []
+
+    def begin(self, work: Work) -> None:
+        self._work, work.ends = work, []
+        exact = self._task.careful or work.mutable
+        histories = self._histories.items()
+        keepers = [self._keeper(name) if work.mutable else each.recent.append for name, each in histories]
+        record = (self._send, self._close) if exact else (work.values.extend, None)
+        helpers = drain, unwrap, Raised, *Mark, self._session.namespace.get, capture.drain, enumerate, len
+        self._arguments = work.running, work.values, *record, work.ends.append, *helpers, *keepers
+
+    def run(self, items: Sequence[Any], start: int) -> None:
+        work = self._work
+        try:
+            if not work.mutable:
+                work.halted = bool(self._function(items, start, *self._arguments))
+                return
+            for index, item in enumerate(items, start):
+                self._watch = Watch(self._session.known, self._session.shared).add([item])
+                if self._function((item,), index, *self._arguments):
+                    work.halted = True
+                    return
+        finally:
+            self._forget_iteration()
+            for history in self._histories.values():
+                history.end_block(start, start + len(items))
+
+    def _keeper(self, name: str) -> Callable[[tuple[int, Any]], None]:
+        """A value that is part of the item goes to the kernel now, while both sides know it by its number."""
+
+        def keep(entry: tuple[int, Any]) -> None:
+            if id(entry[1]) in self._session.known:
+                self._bindings.append((name, entry[1]))
+                entry = entry[0], Mark.IN_KERNEL
+            self._histories[name].recent.append(entry)
+
+        return keep
+
+    def _send(self, step: tuple[Any, ...]) -> None:
+        session, settled = self._session, not step or step[0] in self._task.settled
+        patches = self._watch.patches() if self._watch else []
+        if settled:
+            self._watch = None
+        if not (patches or self._bindings) and all_flat(step):
+            self._work.values += step
+            return
+        how = session.packing()
+        how.track = True
+        bindings, self._bindings = tuple(self._bindings), []
+        roots = {"the item": patches} | self._task.label_values(list(step))
+        packed = pack((tuple(patches), bindings, step), how, lambda: roots)
+        self._work.values.append(packed.loose(snapshot=not settled or bool(session.opening.private)))
+        made = list(packed.originals.values())
+        session.known.update(references.number(made, references.RETURNED, len(self._returned)))
+        self._returned += made
+        if not settled:
+            self._watch = (self._watch or Watch(session.known, session.shared)).add([step, *(p[1:] for p in patches)])
+
+    def _close(self) -> None:
+        if self._watch or self._bindings:
+            self._send(())
+        self._forget_iteration()
+
+    def _forget_iteration(self) -> None:
+        for obj in self._returned:
+            self._session.known.pop(id(obj), None)
+        self._watch, self._returned, self._bindings = None, [], []
+
+    def answer(self, question: tuple[bool, dict[str, int]], segment: Segment) -> Any:
+        """About the temporaries' last values, each up to some item: which this worker has, or the values."""
+        fetch, limits = question
+        if fetch:
+            return self._pack_values(
+                {name: self._histories[name].last(limit)[1] for name, limit in limits.items()}, segment
+            )
+        return {name: self._histories[name].candidate(limit) for name, limit in limits.items()}
+
+    def _pack_values(self, values: dict[str, Any], segment: Segment) -> tuple[Any, dict[str, str]]:
+        how, troubles = self._session.packing(), dict[str, str]()
+        try:
+            return pack(values, how, lambda: values).seal(segment), troubles
+        except CannotSend:
+            for name, value in list(values.items()):
+                try:
+                    pack(value, how, {name: value}.copy)
+                except CannotSend as error:
+                    troubles[name] = str(error).splitlines()[0]
+                    del values[name]
+        return pack(values, how, lambda: values).seal(segment), troubles

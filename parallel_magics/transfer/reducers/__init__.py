@@ -1,0 +1,1 @@
+"""How each kind of object crosses. `registry` chooses the reducer for a class."""

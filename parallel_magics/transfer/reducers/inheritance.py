@@ -1,0 +1,148 @@
+"""Lets the locks, queues, pipes and shared values of `multiprocessing` cross in a pool's `initargs`.
+
+They expect to be inherited by a fork, or pickled while a process is spawned. Descriptors we can pass. A lock
+that was made for forking has no name by which another process could open it, so it stays in the kernel,
+where a thread works it on behalf of each worker thread.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import Any
+
+from parallel_magics import system
+from parallel_magics.transfer.adapters import multiprocessing_
+from parallel_magics.transfer.channel import Channel
+from parallel_magics.transfer.recipes import Recipe, Refused
+from parallel_magics.transfer.reducers import mapped
+from parallel_magics.transfer.segment import Segment
+
+MOST_DESCRIPTORS = 250  # Linux passes 253 in one message
+_SLICE = 0.2  # of a wait for a lock, after which the kernel sees whether the worker still lives
+
+passed: list[Segment] = []  # in a worker, the descriptors that came with the initializer
+_links = threading.local()
+
+
+class _Passed:
+    """Stands for a descriptor."""
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+
+    def detach(self) -> int:
+        return os.dup(passed[self._number].fd or 0)
+
+
+def _pipe(cls: type, end: _Passed, readable: bool, writable: bool) -> Any:
+    return cls(system.files.handle_from(end.detach()), readable, writable)
+
+
+def _in_background(work: Callable[[Channel], None], channel: Channel) -> None:
+    threading.Thread(target=work, args=[channel], name="parallel-magics locks", daemon=True).start()
+
+
+class Bequest:
+    """The kernel's side: what one pool's workers inherit."""
+
+    DupFd = _Passed  # with `duplicate_for_child`, what `multiprocessing` asks of a process that is being spawned
+
+    def __init__(self) -> None:
+        self.descriptors: list[Segment] = []
+        self._locks: list[Any] = []
+        self._door = -1  # the descriptor through which workers hand in their links
+        self._reception: Channel | None = None
+
+    def duplicate_for_child(self, fd: int) -> int:
+        if len(self.descriptors) == MOST_DESCRIPTORS:
+            raise Refused(f"one of more than {MOST_DESCRIPTORS} pipes")
+        self.descriptors.append(Segment(os.dup(fd)))
+        return len(self.descriptors) - 1
+
+    def reducer_for(self, cls: type) -> Any:
+        if multiprocessing_.is_lock(cls):
+            return self._reduce_lock
+        if cls in multiprocessing_.windows_pipe_types():  # their own reducer serves one process only
+            return self._reduce_pipe
+        return multiprocessing_.reducer_for(cls) or mapped.for_variables(cls)
+
+    def _reduce_pipe(self, pipe: Any) -> Recipe:
+        copy = Segment(system.files.descriptor_from(pipe.fileno()))
+        return _pipe, (type(pipe), _Passed(self.duplicate_for_child(copy.fd or 0)), pipe.readable, pipe.writable)
+
+    def _reduce_lock(self, lock: Any) -> Recipe:
+        if self._reception is None:
+            self._reception, door = Channel.pair(blocking=True)
+            self._door = self.duplicate_for_child(door.fd or 0)
+            _in_background(self._receive, self._reception)
+        self._locks.append(inner := multiprocessing_.semaphore_of(lock))
+        remote = _RemoteSemaphore(self._door, len(self._locks) - 1, inner.kind, inner.maxvalue)
+        return multiprocessing_.lock_around, (type(lock), remote)
+
+    def _receive(self, reception: Channel) -> None:
+        with closing(reception), suppress(EOFError, OSError):
+            while True:
+                for _, [end] in reception.receive():
+                    _in_background(self._serve, Channel.adopt(end.detach()))
+
+    def _serve(self, channel: Channel) -> None:
+        """A lock that a worker holds when it dies is released."""
+        with closing(channel), suppress(EOFError, OSError):
+            while True:
+                for request, _ in channel.receive():
+                    channel.send(self._answer(*request))
+        for lock in self._locks:
+            multiprocessing_.release_if_held(lock)
+
+    def _answer(self, number: int, method: str, arguments: tuple[object, ...]) -> object:
+        try:
+            return getattr(self._locks[number], method)(*arguments)
+        except Exception as error:
+            return error
+
+    def close(self) -> None:
+        self.descriptors.clear()
+        if self._reception:
+            self._reception.link.hang_up()
+
+
+class _Link:
+    """One worker thread's connection to the thread that acts for it."""
+
+    def __init__(self, door: int) -> None:
+        self.pid = os.getpid()
+        self._channel, theirs = Channel.pair(blocking=True)
+        with closing(Channel.adopt(_Passed(door).detach())) as entrance:
+            entrance.send(None, [theirs])
+
+    def ask(self, request: object) -> Any:
+        self._channel.send(request)
+        while not (deliveries := self._channel.receive()):
+            pass
+        return deliveries[0][0]
+
+    def __del__(self) -> None:
+        self._channel.close()
+
+
+class _RemoteSemaphore(multiprocessing_.Semaphore):
+    def __init__(self, door: int, number: int, kind: int, maxvalue: int) -> None:
+        self._door, self._number, self.kind, self.maxvalue = door, number, kind, maxvalue
+
+    def call(self, method: str, *arguments: object) -> Any:
+        link, _links.own = getattr(_links, "own", None), None  # an interrupt leaves it out of step
+        if link is None or link.pid != os.getpid():
+            link = _Link(self._door)
+        answer, _links.own = link.ask((self._number, method, arguments)), link
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def acquire(self, block: bool = True, timeout: float | None = None) -> bool:
+        deadline = time.perf_counter() + (float("inf") if timeout is None else timeout)
+        while not self.call("acquire", block, min(_SLICE, deadline - time.perf_counter())):
+            if not block or time.perf_counter() >= deadline:
+                return False
+        return True

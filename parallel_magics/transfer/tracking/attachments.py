@@ -1,0 +1,146 @@
+"""What the kernel has put on imported modules and classes, which a worker's own import would lack."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+from weakref import WeakValueDictionary
+
+from parallel_magics.transfer import scope
+from parallel_magics.transfer.adapters import plum_
+from parallel_magics.transfer.kinds import is_value_type, loaded
+from parallel_magics.transfer.origin import (
+    is_importable,
+    is_importable_module,
+    is_users,
+    module_dict,
+    own_file,
+)
+from parallel_magics.transfer.scope import Attachment
+from parallel_magics.transfer.tracking import state
+from parallel_magics.transfer.tracking.changes import Watch
+
+_Site = tuple[Any, str]  # a module or class, and an attribute of it
+
+
+def attach(*parts: Any) -> None:
+    scope.current.get().attachments.append(Attachment(*parts))
+
+
+def _is_notebooks(value: Any, namespace: dict[str, Any], depth: int = 3) -> bool:
+    """True for a notebook function, bare or wrapped."""
+    inner: Iterable[object]
+    if isinstance(value, FunctionType):
+        if value.__globals__ is namespace:
+            return True
+        inner = [vars(value).get("__wrapped__")]
+    elif isinstance(value, classmethod | staticmethod | MethodType):
+        inner = [value.__func__]
+    elif isinstance(value, property):
+        inner = [value.fget, value.fset]
+    else:
+        inner = plum_.implementations(value) if type(value) in loaded("plum", "Function") else []
+    return depth > 0 and any(part is not None and _is_notebooks(part, namespace, depth - 1) for part in inner)
+
+
+def _owners() -> Iterator[tuple[Any, Mapping[str, Any]]]:
+    for name, module in list(sys.modules.items()):
+        if name not in ("__main__", "sys"):  # `sys` holds this process's own hooks
+            yield module, module_dict(module)
+    classes, seen = [object], set()
+    for cls in classes:
+        for subclass in type.__subclasses__(cls):
+            if id(subclass) not in seen:
+                seen.add(id(subclass))
+                classes.append(subclass)
+                yield subclass, vars(subclass)
+
+
+class PatchFinder:
+    """Finds notebook functions that are attached to libraries, as fastai's `@patch` does."""
+
+    def __init__(self) -> None:
+        self._sites: list[_Site] = []
+        self._held: list[object] = []  # so that replacing a patch changes the count of references
+        self._sign: object = None
+        self.holders = WeakValueDictionary[int, Any]()  # our objects that refer to a `namespace` once, and come and go
+
+    def find(self, namespace: dict[str, Any]) -> list[Attachment]:
+        if self._signature(namespace) != self._sign:
+            self._sites = list(self._search(namespace))
+            self._held = [vars(owner)[name] for owner, name in self._sites]
+            self._sign = self._signature(namespace)
+        return [
+            Attachment(*_address(owner), name, vars(owner)[name])
+            for owner, name in self._sites
+            if _is_notebooks(vars(owner).get(name), namespace)
+        ]
+
+    def _signature(self, namespace: dict[str, Any]) -> object:
+        """A search takes up to 100 ms. Making a function or attaching one shows in these reference counts."""
+        functions = [value for value in list(namespace.values()) if type(value) is FunctionType]
+        ours = sum(each.namespace is namespace for held in self.holders.valuerefs() if (each := held()))
+        return id(namespace), sys.getrefcount(namespace) - ours, sum(map(sys.getrefcount, functions))
+
+    def _search(self, namespace: dict[str, Any]) -> Iterator[_Site]:
+        wrappers = {classmethod, staticmethod, property, MethodType, *loaded("plum", "Function")}
+        for owner, attributes in _owners():
+            for name, value in list(attributes.items()):
+                if type(value) is FunctionType:
+                    if value.__globals__ is not namespace and not hasattr(value, "__wrapped__"):
+                        continue
+                elif type(value) not in wrappers:
+                    continue
+                if _is_notebooks(value, namespace) and _can_import(owner):
+                    yield owner, name
+
+
+def _can_import(owner: Any) -> bool:
+    return is_importable(owner) if isinstance(owner, type) else is_importable_module(owner.__name__)
+
+
+def _address(owner: Any) -> tuple[str, tuple[str, ...]]:
+    if isinstance(owner, ModuleType):
+        return owner.__name__, ()
+    return owner.__module__, tuple(owner.__qualname__.split("."))
+
+
+def own_modules_behind(names: Iterable[str], seen: set[str]) -> list[str]:
+    """The user's own modules among `names`, and those that they use. It adds all that it looks at to `seen`."""
+    found, stack = [], [name for name in names if name not in seen]
+    while stack:
+        name = stack.pop()
+        if name not in seen and own_file(module := sys.modules.get(name)):
+            found.append(name)
+            for value in module_dict(module).values():
+                if isinstance(value, ModuleType):
+                    stack.append(module_dict(value).get("__name__", ""))
+                else:
+                    stack.append((value if isinstance(value, type | FunctionType) else type(value)).__module__)
+        seen.add(name)
+    return found
+
+
+def is_plain_data(value: object) -> bool:
+    """True for values, containers, arrays and simple records, with no definition or handle inside."""
+    if is_value_type(type(value)):
+        return True
+    readers = state.read_array, state.read_tensor, state.read_frame, state.read_bytes
+    reached = list(Watch().add([value]).objects())
+    return bool(reached) and all(
+        type(obj).__module__ in ("collections", "argparse")
+        or type(obj) in (*state.CONTAINERS, tuple, frozenset, SimpleNamespace)
+        or state.reader_for(type(obj)) in readers
+        or (state.reader_for(type(obj)) is state.read_instance and is_users(type(obj)))
+        for obj in reached
+    )
+
+
+def module_data(name: str) -> Iterator[Attachment]:
+    """The data of a module of the user's own and of its classes: the notebook may have set `config.RATE`."""
+    attributes = module_dict(sys.modules[name])
+    classes = [v for v in attributes.values() if type(v) is type and v.__module__ == name and is_importable(v)]
+    for owner in (sys.modules[name], *classes):
+        for key, value in list(vars(owner).items()):
+            if not key.startswith("__") and is_plain_data(value):
+                yield Attachment(*_address(owner), key, value)

@@ -1,0 +1,205 @@
+"""Notices which objects have changed, and makes the same changes to their originals."""
+
+import functools
+import io
+import pickle
+import time
+from collections import OrderedDict
+from collections.abc import Container, Iterable, Iterator
+from operator import is_
+from typing import Any
+
+from parallel_magics.errors import UnsafeLoop
+from parallel_magics.transfer.adapters import numpy_, pandas_, torch_
+from parallel_magics.transfer.kinds import ATOMS, all_flat
+from parallel_magics.transfer.tracking import state as states
+from parallel_magics.transfer.tracking.state import Reader, State, attributes_of, reader_for
+
+Patch = tuple[Any, Any, dict[str, Any] | None]  # the object, its new content, its new attributes
+
+_BARE_CONTAINERS = (OrderedDict, *states.CONTAINERS)
+
+
+class Budget:
+    """Lets looking for changes take at most a twentieth of the time. A look under `free` seconds does not count."""
+
+    def __init__(self, free: float = 0.0) -> None:
+        self._free, self._started, self._next = free, 0.0, 0.0
+
+    def begin(self, force: bool = False) -> bool:
+        self._started = time.perf_counter()
+        return force or self._started >= self._next
+
+    def end(self) -> None:
+        spent = time.perf_counter() - self._started
+        self._next = self._started + 20 * spent if spent > self._free else 0
+
+
+class Watch:
+    """The state of every object that some roots reach, to compare with later.
+
+    `sent` holds the ids of the objects that crossed; `skip` those of the objects to stop at.
+    """
+
+    def __init__(self, sent: Container[int] = (), skip: Container[int] = ()) -> None:
+        self.entries: dict[int, tuple[Any, Reader, State, object]] = {}
+        self._sent, self._skip = sent, skip
+
+    def add(self, roots: Iterable[object], label: object = None) -> "Watch":
+        entries, sent, skip, stack = self.entries, self._sent, self._skip, list(roots)
+        while stack:
+            obj = stack.pop()
+            if type(obj) in ATOMS or id(obj) in entries or id(obj) in skip:
+                continue
+            if read := reader_for(type(obj)):
+                state = read(obj, sent)
+                entries[id(obj)] = obj, read, state, label
+                if not (ATOMS.issuperset(map(type, state.parts)) or (len(state.parts) > 8 and all_flat(state.parts))):
+                    stack += state.parts
+        return self
+
+    def objects(self) -> Iterator[Any]:
+        return (entry[0] for entry in self.entries.values())
+
+    def labels(self) -> dict[int, Any]:
+        """The label of each object's root, by the object's id."""
+        return {key: entry[3] for key, entry in self.entries.items()}
+
+    def changed(self) -> list[tuple[Any, object]]:
+        """The objects that differ from the last look, with the labels of their roots."""
+        return [(obj, label) for obj, label, _ in self._compare()]
+
+    def patches(self) -> list[Patch]:
+        """What the other side must do to its originals to catch up with the last look."""
+        patches = []
+        for obj, _, before in self._compare():
+            if id(obj) not in self._sent:
+                raise _cannot_write_back(obj)
+            patches.append(_patch(obj, before, self.entries[id(obj)][2]))
+        return patches
+
+    def _compare(self) -> list[tuple[Any, object, State]]:
+        found = []
+        for key, (obj, read, before, label) in self.entries.items():
+            if type(obj) is tuple:
+                continue
+            now = read(obj, self._sent)
+            same = before.names == now.names and before.mark == now.mark and len(before.parts) == len(now.parts)
+            if not (same and all(map(is_, before.parts, now.parts))) and _differs(obj, before, now):
+                self.entries[key] = obj, read, now, label
+                found.append((obj, label, before))
+        return found
+
+
+def same_value(first: object, second: object) -> bool:
+    if first is second or type(first) is not type(second):
+        return first is second
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return len(first) == len(second) and all(map(same_value, first, second))
+    if isinstance(first, float):
+        return repr(first) == repr(second)  # 0.0 and -0.0 are equal
+    return type(first) in ATOMS and first == second
+
+
+def _differs(obj: object, before: State, now: State) -> bool:
+    old_content, old = _divide(before)
+    new_content, new = _divide(now)
+    if before.mark != now.mark or not same_value(old_content, new_content) or not old.keys() <= new.keys():
+        return True
+    return any(
+        not _is_filled_cache(obj, name, old.get(name), value)
+        for name, value in new.items()
+        if name not in old or not same_value(old[name], value)
+    )
+
+
+def _divide(state: State) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    middle = len(state.parts) - len(state.names)
+    return tuple(state.parts[:middle]), dict(zip(state.names, state.parts[middle:], strict=True))
+
+
+def _is_filled_cache(obj: object, name: str, before: object, now: object) -> bool:
+    if before is not None or any(isinstance(part, io.IOBase) for part in (now, *attributes_of(now).values())):
+        return False  # a writer may open its file on first use
+    descriptor = getattr(type(obj), str(name), None)
+    if isinstance(descriptor, functools.cached_property):
+        return True
+    private = str(name).startswith("_")
+    return states.is_library_class(type(obj)) and (private or hasattr(type(descriptor), "__get__"))
+
+
+def _cannot_write_back(obj: object) -> UnsafeLoop:
+    return UnsafeLoop(
+        f"An iteration changed a {type(obj).__name__}, and the change cannot be made to the notebook's own. "
+        "Change a copy instead, or name its variable with --ordered."
+    )
+
+
+def _patch(obj: Any, before: State, now: State) -> Patch:
+    read = reader_for(type(obj))
+    if read is states.read_array:
+        return obj, obj.copy(), None
+    if read is states.read_frame:
+        return obj, obj.copy(deep=True), None
+    if read is states.read_tensor:
+        return obj, torch_.content(obj), None
+    if read is states.read_bytes:
+        return obj, obj[:], None
+    if read is states.read_file and now.mark != "iterated":
+        return obj, now.mark, None
+    if read is states.read_opaque and before.mark == now.mark:
+        state = (*obj.__reduce_ex__(5), None)[2]
+        if hasattr(obj, "__setstate__") or type(state) is dict:
+            return obj, dict(state) if type(state) is dict else state, None
+    elif isinstance(obj, states.CONTAINERS) or read is states.read_instance:
+        content = tuple(obj.items()) if isinstance(obj, dict) else tuple(states.content_of(obj))
+        return obj, content, None if type(obj) in states.CONTAINERS else attributes_of(obj)
+    raise _cannot_write_back(obj)
+
+
+def apply_patch(obj: Any, content: Any, attributes: dict[str, Any] | None) -> None:
+    read = reader_for(type(obj))
+    if read is states.read_array:
+        numpy_.overwrite(obj, content)
+    elif read is states.read_frame:
+        pandas_.overwrite(obj, content)
+    elif read is states.read_tensor:
+        torch_.overwrite(obj, content)
+    elif read is states.read_bytes:
+        obj[:] = content
+    elif read is states.read_file:
+        obj.close() if content == "closed" else obj.seek(content)
+    elif read is states.read_opaque:
+        obj.__setstate__(content) if hasattr(obj, "__setstate__") else vars(obj).update(content)
+    elif isinstance(obj, states.CONTAINERS):
+        # A subclass's overrides have run in the worker, and their effects are in the patch.
+        base: Any = next(cls for cls in type(obj).__mro__ if cls in _BARE_CONTAINERS)
+        base.clear(obj)
+        if issubclass(base, dict):
+            for key, value in content:
+                base.__setitem__(obj, key, value)
+        else:
+            getattr(base, "update" if base is set else "extend")(obj, content)
+    if attributes is not None:
+        _set_attributes(obj, attributes)
+
+
+def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
+    slots = states.slots_of(type(obj))
+    for name in slots:
+        if name in attributes:
+            object.__setattr__(obj, name, attributes[name])
+        elif name in attributes_of(obj):
+            object.__delattr__(obj, name)
+    if type(obj).__dictoffset__:
+        own = object.__getattribute__(obj, "__dict__")
+        own.clear()
+        own.update({name: value for name, value in attributes.items() if name not in slots})
+
+
+def same_content(first: object, second: object) -> bool:
+    """True if both pickle to the same bytes. Equal objects do not always."""
+    try:
+        return type(first) is type(second) and pickle.dumps(first, 5) == pickle.dumps(second, 5)
+    except Exception:
+        return False

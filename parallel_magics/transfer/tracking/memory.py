@@ -1,0 +1,39 @@
+"""Which arrays and tensors are views of the same memory."""
+
+import bisect
+from collections.abc import Iterable
+from operator import itemgetter
+from typing import Any
+
+from parallel_magics.transfer.adapters import numpy_, torch_
+from parallel_magics.transfer.tracking import state
+
+
+def arrays_among(objects: Iterable[object]) -> list[Any]:
+    """A NumPy view of each array and CPU tensor."""
+    found = []
+    for obj in objects:
+        read = state.reader_for(type(obj))
+        if read is state.read_array:
+            found.append(obj)
+        elif read is state.read_tensor and (view := torch_.as_array(obj)) is not None:
+            found.append(view)
+    return found
+
+
+class Extents:
+    """Arrays, each with a tag, sorted by address so that those which overlap another are found quickly."""
+
+    def __init__(self, arrays: Iterable[tuple[Any, int]]) -> None:
+        self._entries = sorted(((*numpy_.bounds(array), tag, array) for array, tag in arrays), key=itemgetter(0))
+        self._widest = max((entry[1] for entry in self._entries), default=0)
+
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
+    def overlapping(self, array: Any, above: int = -1) -> bool:
+        """Whether it shares memory with an array whose tag is greater than `above`."""
+        low, size = numpy_.bounds(array)
+        first = bisect.bisect(self._entries, low - self._widest, key=itemgetter(0))
+        last = bisect.bisect(self._entries, low + size - 1, key=itemgetter(0))
+        return any(tag > above and numpy_.overlap(array, other) for _, _, tag, other in self._entries[first:last])

@@ -1,0 +1,1 @@
+"""How a worker follows the kernel: settings, imports, patches and random numbers."""

@@ -1,0 +1,185 @@
+"""Gives each block of items its own random numbers, which do not depend on the worker that runs it."""
+
+import functools
+import hashlib
+import os
+import pickle
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import BuiltinMethodType, CellType, FunctionType, MethodType
+from typing import Any
+
+from parallel_magics import system
+from parallel_magics.transfer.adapters import cpython, numpy_, torch_
+from parallel_magics.transfer.kinds import ATOMS, loaded
+from parallel_magics.transfer.tracking import state
+
+_GOLDEN = 0x9E3779B97F4A7C15  # odd, so a job's seeds differ even in their low 32 bits
+
+
+@dataclass
+class Generator:
+    """The three things that we do with any library's generator."""
+
+    source: Any
+    seed: Callable[[int], object]
+    draw: Callable[[], object]
+    state: Callable[[], object]
+
+
+def adapt(source: Any) -> Generator | None:
+    if isinstance(source, random.Random) and not isinstance(source, random.SystemRandom):
+        return Generator(source, source.seed, source.random, cpython.random_state(source))
+    if isinstance(source, loaded("numpy.random", "RandomState")):
+        read = numpy_.random_state(source)
+        return Generator(source, lambda seed: source.seed(seed & 0xFFFFFFFF), source.random, read)
+    if isinstance(source, loaded("numpy.random", "Generator")):
+        bits = source.bit_generator  # starting it anew also renews what `spawn` derives from
+        return Generator(source, bits.__init__, source.random, lambda: bits.state)
+    if isinstance(source, loaded("torch", "Generator")):
+        return Generator(source, source.manual_seed, lambda: _torch_draw(source), lambda: _torch_state(source))
+    return None
+
+
+def _torch_draw(source: Any) -> object:
+    return sys.modules["torch"].randint(1 << 62, (), generator=source, device=source.device).item()
+
+
+def _torch_state(source: Any) -> bytes:
+    return bytes(torch_.raw_bytes(source.get_state()))
+
+
+GLOBAL_SOURCES: dict[str, Callable[[Any], Any]] = {
+    "random": lambda module: module.random.__self__,
+    "numpy.random": lambda module: module.rand.__self__,
+    "torch": lambda module: module.default_generator,
+}
+
+
+@functools.cache
+def global_generator(module: str) -> Generator:
+    generator = adapt(GLOBAL_SOURCES[module](sys.modules[module]))
+    assert generator is not None
+    return generator
+
+
+@contextmanager
+def restoring_globals() -> Iterator[None]:
+    """Leave Python's, NumPy's and torch's global generators as they were found. torch must be loaded."""
+    import numpy as np
+
+    torch = sys.modules["torch"]
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+def _digest(value: object) -> int:
+    return _hash(value if isinstance(value, bytes) else pickle.dumps(value))
+
+
+@functools.lru_cache(maxsize=8)  # from one job to the next, a generator's state is often the same
+def _hash(data: bytes) -> int:
+    return int.from_bytes(hashlib.sha1(data, usedforsecurity=False).digest()[:8])
+
+
+def kernel_entropy(seed: int | None) -> dict[str, int]:
+    """A number for each module's generator that follows from its state. No generator advances."""
+    if seed is not None:
+        return {module: _digest((module, seed)) for module in GLOBAL_SOURCES}
+    return {
+        module: _digest(global_generator(module).state()) if module in sys.modules else int.from_bytes(os.urandom(8))
+        for module in GLOBAL_SOURCES
+    }
+
+
+def named_generators(roots: Iterable[object], depth: int = 4) -> Iterator[Generator]:
+    """The generators that code can name: `rng`, `model.rng`, a default. Not those in lists and dicts."""
+    inner: list[object] = []
+    for obj in roots:
+        if type(obj) in ATOMS or (read := state.reader_for(type(obj))) is None:
+            continue
+        if isinstance(obj, FunctionType):
+            inner += [
+                *(obj.__defaults__ or ()),
+                *(obj.__kwdefaults__ or {}).values(),
+                *(obj.__closure__ or ()),
+            ]
+        elif isinstance(obj, functools.partial):
+            inner += [obj.func, *obj.args, *obj.keywords.values()]
+        elif isinstance(obj, MethodType | BuiltinMethodType | CellType | type):
+            inner += read(obj, ()).parts
+        elif generator := adapt(obj):
+            yield generator
+        else:
+            inner += [*state.attributes_of(obj).values(), type(obj)]
+    if depth and inner:
+        yield from named_generators({id(obj): obj for obj in inner}.values(), depth - 1)
+
+
+class Streams:
+    """The generators of one job in one worker."""
+
+    def __init__(self, entropy: dict[str, int], seed: int | None, salt: int) -> None:
+        self.drawn: set[str | int] = set()
+        self.ids: set[int] = set()
+        self._entropy, self._seed, self._salt = entropy, seed, salt
+        self._generators: dict[str | int, tuple[Generator, int]] = {}
+        self._index: int | None = None
+        self._seeded: dict[str | int, object] = {}  # the state of those not drawn from yet, as last seeded
+
+    def add_global(self, module: str, _: object = None) -> None:
+        self._add(module, global_generator(module), self._entropy[module])
+
+    def add_named(self, reference: int, generator: Generator) -> None:
+        if id(generator.source) not in self.ids:
+            ordinal = sum(type(key) is int for key in self._generators)
+            origin = generator.state() if self._seed is None else (self._seed, ordinal)
+            self._add(reference, generator, _digest(origin))
+
+    def _add(self, key: str | int, generator: Generator, base: int) -> None:
+        self._generators[key] = generator, base
+        self.ids.add(id(generator.source))
+        if self._index is not None:  # the running item has imported the library
+            self._seed_one(key, self._index)
+
+    def _seed_one(self, key: str | int, index: int) -> None:
+        generator, base = self._generators[key]
+        generator.seed(_seed_at(base, index))
+        if key == "torch" and _may_use_cuda():  # before CUDA has started, torch keeps the seed for then
+            sys.modules["torch"].cuda.manual_seed_all(_seed_at(base, index))
+        if key not in self.drawn:
+            self._seeded[key] = generator.state()
+
+    def begin(self, index: int, attempt: int = 0) -> None:
+        if attempt or self._salt:
+            index += _digest((attempt, self._salt))
+        self._index = index
+        for key in self._generators:
+            self._seed_one(key, index)
+
+    def end(self) -> None:
+        """Note which generators the block drew from."""
+        while self._seeded:
+            key, seeded = self._seeded.popitem()
+            if self._generators[key][0].state() != seeded:
+                self.drawn.add(key)
+        if "torch" in self._generators and sys.modules["torch"].cuda.is_initialized():
+            self.drawn.add("torch")  # asking the device would wait for it
+        self._index = None
+
+
+@functools.cache
+def _may_use_cuda() -> bool:
+    return bool(sys.modules["torch"].backends.cuda.is_built()) and system.machine.has_gpu_driver()
+
+
+def _seed_at(base: int, index: int) -> int:
+    return (base + index * _GOLDEN) & 0xFFFFFFFFFFFFFFFF

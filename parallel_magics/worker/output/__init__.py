@@ -1,0 +1,1 @@
+"""What items print, display and draw."""

@@ -1,0 +1,53 @@
+"""The matplotlib back end of a worker. Like the inline one, it displays figures and then closes them."""
+
+import traceback
+import warnings
+from typing import Any
+
+from matplotlib.backend_bases import FigureManagerBase
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+from parallel_magics.errors import LostChangeWarning
+from parallel_magics.worker.output.capture import capture
+from parallel_magics.worker.output.displays import display
+
+
+def _show_all() -> None:
+    from matplotlib import pyplot
+
+    capture.flush_figures = None
+    try:
+        for figure in map(pyplot.figure, pyplot.get_fignums()) if capture.shows_figures else ():
+            if figure.axes or figure.artists or figure.images or figure.lines or figure.texts:
+                display(figure)
+    finally:
+        pyplot.close("all")
+
+
+def _show_leftovers() -> None:
+    from matplotlib import pyplot
+
+    if any(getattr(pyplot.figure(number).canvas.manager, "implicit", False) for number in pyplot.get_fignums()):
+        advice = "Make a figure in each item, or pass Axes of the notebook's with ax=."
+        text = f"Items drew on the current figure, and each had one of its own, not the notebook's. {advice}"
+        warnings.showwarning(text, LostChangeWarning, "matplotlib.pyplot", 0)
+    _show_all()
+
+
+class FigureManager(FigureManagerBase):  # type: ignore[misc]
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        capture.flush_figures = _show_leftovers
+        self.implicit = any(frame.f_code.co_name == "gcf" for frame, _ in traceback.walk_stack(None))
+
+    def show(self) -> None:
+        """A figure that is left open shows when its item ends."""
+
+    @classmethod
+    def pyplot_show(cls, *, block: bool | None = None) -> None:
+        if capture.shows_figures:
+            _show_all()
+
+
+class FigureCanvas(FigureCanvasAgg):  # type: ignore[misc]
+    manager_class = FigureManager
