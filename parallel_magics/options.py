@@ -114,7 +114,7 @@ FLAGS = {
     "seed": Flag(
         "--seed",
         "N",
-        "Seed of the items' random streams. Default: from the kernel's generators.",
+        "Seed of the items' random numbers. Default: from the kernel's generators.",
         "--seed 7",
         _whole(0),
     ),

@@ -23,7 +23,7 @@ LONG_FILES = {"data", "fastai", "loops", "resources", "sidebar", "tutorials", "w
 # Every job goes to the cluster, whatever number of workers it asks for.
 ONTO_CLUSTER = """
     from parallel_magics.jobs import pools
-    pools.pool.venue = lambda _, pools=pools, options=pools.Options(pool=client): pools.venue_for(options)
+    pools.pool.choose = lambda _, pools=pools, options=pools.Options(pool=client): pools.choose_pool(options)
 """
 
 

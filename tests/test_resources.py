@@ -1,4 +1,4 @@
-"""Streams keep to their bounds, and nothing of ours is left behind."""
+"""ItemGenerators keep to their bounds, and nothing of ours is left behind."""
 
 import os
 import subprocess

@@ -111,16 +111,16 @@ class _Call(Job):
             if name not in namespace:
                 raise ValueError(f"private names {name!r}, which is not a variable of the notebook")
         self._label, roots = functions.label_of(self._fn, namespace)
-        venue = pools.venue_for(self._options)
-        shared = venue.shared_data(namespace)
-        if private or venue.engine.setup:
+        choice = pools.choose_pool(self._options)
+        shared = choice.shared_data(namespace)
+        if private or choice.engine.setup:
             shared.add(roots, Names(frozenset(private), frozenset(), frozenset()))
         else:
             share_function(shared, roots)
         code = self._fn.__code__ if type(self._fn) is FunctionType else None
         consumer = Consumer(self._label, self._ordered, self._window, code=code, bars=bars)
         task = MapTask(self._label, self._star, self._ledger.feed.stored)
-        return ActiveJob(task, self._ledger, shared, venue, self._options, consumer)
+        return ActiveJob(task, self._ledger, shared, choice, self._options, consumer)
 
     def _close(self, job: ActiveJob, stopped: BaseException | None) -> None:
         """Raises the job's error, unless something else has `stopped` it."""

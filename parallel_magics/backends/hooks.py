@@ -8,17 +8,17 @@ from parallel_magics.worker.environment.imports import importer
 
 
 def install() -> None:
-    pools.cluster_venues.append(_dask_venue)
+    pools.cluster_pools.append(_dask_pool)
     importer.install()
     importer.when_imported("joblib", lambda joblib: joblib.register_parallel_backend("parallel_magics", _backend))
 
 
-def _dask_venue(pool: object) -> pools.Venue | None:
+def _dask_pool(pool: object) -> pools.PoolChoice | None:
     if not isinstance(pool, loaded("distributed", "Client")):
         return None
-    from parallel_magics.backends.dask.cluster import venue_for
+    from parallel_magics.backends.dask.cluster import choose_pool
 
-    return venue_for(pool)
+    return choose_pool(pool)
 
 
 def _backend(**options: Any) -> Any:

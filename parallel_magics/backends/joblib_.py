@@ -1,4 +1,4 @@
-"""The joblib back end: its batches run as calls on the default pool."""
+"""The joblib back end: its tasks run as calls on the default pool."""
 
 import threading
 import weakref
@@ -10,39 +10,39 @@ from joblib import cpu_count
 from joblib._parallel_backends import AutoBatchingMixin, FallbackToBackend, ParallelBackendBase, SequentialBackend
 
 from parallel_magics.backends.background.driver import Driver
-from parallel_magics.backends.background.submissions import CallsOrder, Outbox
+from parallel_magics.backends.background.submissions import CallsSubmission, Outbox
 from parallel_magics.errors import add_note
 from parallel_magics.jobs import failures, pools
 from parallel_magics.options import Options
 from parallel_magics.telemetry.text import glance
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.reducers import mapped
-from parallel_magics.worker.mapping import Batch, Call, joblib_tasks
+from parallel_magics.worker.mapping import Call, JoblibTasks, joblib_tasks
 
 _LARGE = 1 << 20  # joblib's own bound, from which an array is shared and read-only
 _MOST_SHARED = 32
 
 
-class _Batches(CallsOrder):
+class _JoblibCalls(CallsSubmission):
     """A large array that several tasks take crosses once."""
 
-    def __init__(self, venue: pools.Venue, outbox: Outbox) -> None:
-        super().__init__(venue, outbox)
+    def __init__(self, choice: pools.PoolChoice, outbox: Outbox) -> None:
+        super().__init__(choice, outbox)
         self.job.shared.item_reducers = mapped.for_variables  # joblib's users collect results in a writable memmap
         self._seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._views: dict[int, tuple[Any, Any]] = {}  # each with its array, so that the id stays its own
 
     def add(self, call: Call, future: "Future[Any]", owner: object) -> None:
-        [batch] = call.args
-        batch.items = [
+        [tasks] = call.args
+        tasks.items = [
             (function, tuple(map(self._share, args)), {name: self._share(value) for name, value in kwargs.items()})
-            for function, args, kwargs in batch.items
+            for function, args, kwargs in tasks.items
         ]
-        first = Call(*batch.items[0])
+        first = Call(*tasks.items[0])
         name = f"{getattr(first.function, '__name__', 'task')}({', '.join(map(glance, first.args[:4]))})"
-        more = f" and {len(batch) - 1} more" if len(batch) > 1 else ""
-        super().add(call._replace(args=(Batch(batch, name + more),)), future, owner)
-        self.job.notice.label = f"joblib: {name.partition('(')[0]}"
+        more = f" and {len(tasks) - 1} more" if len(tasks) > 1 else ""
+        super().add(call._replace(args=(JoblibTasks(tasks, name + more),)), future, owner)
+        self.job.status.label = f"joblib: {name.partition('(')[0]}"
 
     def _share(self, array: Any) -> Any:
         if type(array) not in loaded("numpy", "ndarray") or array.nbytes < _LARGE or array.dtype.hasobject:
@@ -90,7 +90,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         if callback:
             future.add_done_callback(callback)
         with self._lock:
-            driver = self._driver = self._driver or Driver(pools.pool.venue(self._options), _Batches)
+            driver = self._driver = self._driver or Driver(pools.pool.choose(self._options), _JoblibCalls)
         try:
             driver.call(joblib_tasks, (func,), {}, future, self)
         except Exception as error:  # raised in the driver's thread, it would leave joblib waiting

@@ -11,14 +11,14 @@ from typing import Any
 from parallel_magics.errors import Failure, ParallelError, warn
 from parallel_magics.jobs import failures
 from parallel_magics.jobs.input.pace import Pace
-from parallel_magics.jobs.input.packets import Batch
+from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.input.supply import Supply
 from parallel_magics.jobs.ledger import Ledger, Piece
-from parallel_magics.jobs.pools import Venue
-from parallel_magics.jobs.reporting.output import Replay, output_limit
+from parallel_magics.jobs.pools import PoolChoice
+from parallel_magics.jobs.reporting.output import Output, output_limit
 from parallel_magics.jobs.reporting.progress import Progress
 from parallel_magics.jobs.reporting.publisher import publisher
-from parallel_magics.jobs.reporting.status import Notice
+from parallel_magics.jobs.reporting.status import Status
 from parallel_magics.jobs.reporting.timeline import Span
 from parallel_magics.jobs.triage import Triage
 from parallel_magics.options import Options
@@ -33,7 +33,7 @@ from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker import resident
 from parallel_magics.worker.environment import rng
 from parallel_magics.worker.environment.context import Recorder
-from parallel_magics.worker.messages import Change, Findings, Opening
+from parallel_magics.worker.messages import Change, Findings, JobSpec
 from parallel_magics.worker.session import Task
 
 _POLL = 0.1  # the longest wait without a look at the progress bar
@@ -56,7 +56,7 @@ class Consumer:
     bars: list[Any] = field(default_factory=list)
     eager: bool = True  # if it goes on after failures, results leave their worker block by block
     salt: int = 0  # set by the drop-ins, which neither advance the kernel's generators nor look for changes
-    on_batch: Callable[[Batch], None] | None = None
+    on_packet: Callable[[Packet], None] | None = None
     on_change: Callable[[Change], None] | None = None
     on_wait: Callable[[], None] | None = None
 
@@ -65,46 +65,46 @@ def current_context() -> bytes:
     return _recorder.record(own_modules.versions())
 
 
-def make_opening(task: Task, venue: Venue, options: Options, consumer: Consumer) -> Opening:
+def make_spec(task: Task, choice: PoolChoice, options: Options, consumer: Consumer) -> JobSpec:
     tolerant = options.errors == "continue" or options.retries > 0
     eager = consumer.eager and (tolerant or options.timeout is not None)
     randomness = rng.kernel_entropy(options.seed), options.seed
     particulars = (
-        venue.workers,
-        venue.threads,
+        choice.workers,
+        choice.threads,
         *randomness,
         options.private,
         output_limit(),
         resident.living_factories(),
     )
-    return Opening(task, current_context(), *particulars, tolerant, eager, not consumer.salt, consumer.salt)
+    return JobSpec(task, current_context(), *particulars, tolerant, eager, not consumer.salt, consumer.salt)
 
 
 class ActiveJob:
     """Call `finish` whatever happens. It does not raise `error`: the consumer does."""
 
     def __init__(
-        self, task: Task, ledger: Ledger, shared: SharedData, venue: Venue, options: Options, consumer: Consumer
+        self, task: Task, ledger: Ledger, shared: SharedData, choice: PoolChoice, options: Options, consumer: Consumer
     ) -> None:
         self.ledger, self.feed, self.shared = ledger, ledger.feed, shared
-        self._engine, self._options, self._consumer = venue.engine, options, consumer
+        self._engine, self._options, self._consumer = choice.engine, options, consumer
         self.workers: dict[Member, int] = {}  # the last item that each has finished
         self.hurried = False  # the user has interrupted it
         shared.add_patches()
-        self.account = account = Account(make_opening(task, venue, options, consumer), shared, not consumer.ordered)
-        self.replay = Replay(account.opening.output_limit, ledger.output)
-        self._pace = Pace(venue.workers, consumer.window, consumer.code, venue.engine.chunk_cost)
-        self._supply = Supply(venue.engine, account, ledger, options, self._pace, consumer.on_batch)
-        self._triage = Triage(venue.engine, account, ledger, self._supply, options)
+        self.account = account = Account(make_spec(task, choice, options, consumer), shared, not consumer.ordered)
+        self.output = Output(account.spec.output_limit, ledger.output)
+        self._pace = Pace(choice.workers, consumer.window, consumer.code, choice.engine.chunk_cost)
+        self._supply = Supply(choice.engine, account, ledger, options, self._pace, consumer.on_packet)
+        self._triage = Triage(choice.engine, account, ledger, self._supply, options)
         shown = options.progress, consumer.bars, ledger.done
-        self.progress = Progress(consumer.label, self.feed.total, venue.workers, *shown)
+        self.progress = Progress(consumer.label, self.feed.total, choice.workers, *shown)
         self._unsettled: set[Member] = set()
         self._changes: list[Change] = []
         self._reported: set[object] = set()
         self._drawn: set[str | int] = set()
         self._answers: dict[Member, Answer] = {}
         self._stalls = 0
-        self.notice = Notice(consumer.label, venue.engine, account, ledger)
+        self.status = Status(consumer.label, choice.engine, account, ledger)
         self._posted = False
 
     @property
@@ -141,12 +141,12 @@ class ActiveJob:
         if piece and ledger.output:
             self.progress.make_way()
             if piece.start == ledger.position and not consumer.shows_output:
-                self.replay.show_before(piece.stop)
+                self.output.show_before(piece.stop)
         return piece
 
     def _open(self, piece: Piece) -> bool:
-        if piece.batch:
-            self.feed.refresh(piece.batch)
+        if piece.packet:
+            self.feed.refresh(piece.packet)
         try:
             started = time.perf_counter()
             self.ledger.open(piece)
@@ -160,7 +160,7 @@ class ActiveJob:
     def consume(self, piece: Piece) -> None:
         self.ledger.consume(piece)
         if self.ledger.output and not self._consumer.shows_output:
-            self.replay.show_before(self.ledger.position)
+            self.output.show_before(self.ledger.position)
 
     def attend(self) -> None:
         """Keep the workers fed. A consumer that spends long on one piece calls this now and then."""
@@ -170,7 +170,7 @@ class ActiveJob:
             self._supply.top_up()
         if not self._posted:
             self._posted = True
-            self.notice.post()
+            self.status.post()
             publisher.ring()
         if self.feed.ended and self.feed.error is not None and not self.error:
             self._triage.on_feed_error()
@@ -192,7 +192,7 @@ class ActiveJob:
     def _wait(self) -> None:
         if self.ledger.position in self.ledger.output:
             self.progress.make_way()
-            self.replay.show_item(self.ledger.position, self._consumer.live_offset)
+            self.output.show_item(self.ledger.position, self._consumer.live_offset)
         if self._consumer.on_wait:
             self._consumer.on_wait()
         self._engine.pump(_POLL if self._engine.chunks_of(self.account) else 0, until=self.account.inbox.__len__)
@@ -228,11 +228,11 @@ class ActiveJob:
     def _on_report(self, arrival: Arrival) -> None:
         report, memory, worker, chunk = arrival
         stop = report.start + report.done
-        self.replay.add(report.events)
+        self.output.add(report.events)
         if report.values:
             size = (len(report.values.data) if isinstance(report.values.data, bytes) else 0) + len(memory or b"")
-            batch = self.ledger.batch_of(report.start)
-            self.ledger.add(Piece(report.start, stop, batch, report.values, memory, attempt=chunk.attempt, size=size))
+            packet = self.ledger.packet_of(report.start)
+            self.ledger.add(Piece(report.start, stop, packet, report.values, memory, attempt=chunk.attempt, size=size))
             self.workers[worker] = max(stop - 1, self.workers.get(worker, 0))
             self._pace.note_size(report.done, size)
         if report.unloaded is None and (count := report.done + (report.failure is not None)):
@@ -249,14 +249,14 @@ class ActiveJob:
 
     def _chart(self, worker: int, began: float, ended: float, items: range, failed: bool) -> None:
         if items:
-            text = glance(self.ledger.batch_of(items.start).item(items.start))
+            text = glance(self.ledger.packet_of(items.start).item(items.start))
             self.ledger.timeline.add(Span(worker, began, ended, items.start, len(items), text, failed))
 
     def _tell_of(self, stall: Stall) -> None:
         self._stalls += 1
         if self._stalls <= _MOST_STALLS_TOLD and not self._triage.halted:
             known = stall.item is not None and self.ledger.is_open(stall.item)
-            item = [self.ledger.batch_of(stall.item).item(stall.item)] if known and stall.item is not None else []
+            item = [self.ledger.packet_of(stall.item).item(stall.item)] if known and stall.item is not None else []
             last = "\nFurther stalls of this job are not told." if self._stalls == _MOST_STALLS_TOLD else ""
             self.progress.make_way()
             print(failures.stalled(stall, item, resumable=not self._consumer.salt) + last, file=sys.stderr, flush=True)
@@ -301,7 +301,7 @@ class ActiveJob:
         `used` is how many items the consumer made use of, if not all that it was given.
         """
         ledger = self.ledger
-        if self._engine.switchboard.reentered:  # the collector is dropping a stream, and must not wait
+        if self._engine.reactor.reentered:  # the collector is dropping a stream, and must not wait
             self.abandon(None)
             return
         try:
@@ -309,7 +309,7 @@ class ActiveJob:
             self.ask(dict.fromkeys(self._unsettled), final=True)
             if self.failure and (not self._consumer.ordered or self.failure.index == ledger.position):
                 ledger.failures[self.failure.index] = self.failure
-                self.replay.show_before(self.failure.index + 1)
+                self.output.show_before(self.failure.index + 1)
         finally:
             self.abandon(self.error)
             self._advance_generators()
@@ -340,7 +340,7 @@ class ActiveJob:
         """The last step of `finish`. It serves alone where nothing is wanted of the workers and nobody may wait."""
         self._engine.close(self.account)
         self.shared.forget_parcels()
-        self.notice.withdraw(self._is_complete(), error)
+        self.status.withdraw(self._is_complete(), error)
         publisher.ring()
 
     def _advance_generators(self) -> None:

@@ -16,7 +16,7 @@ from parallel_magics.worker.messages import Gpu
 _quota = functools.cache(system.machine.cpu_quota)
 
 
-class Venue(NamedTuple):
+class PoolChoice(NamedTuple):
     engine: Engine
     workers: int
     threads: int  # in each
@@ -36,11 +36,11 @@ class Venue(NamedTuple):
 class OwnWorkers:
     """The base of what the `pool` option takes."""
 
-    def _venue(self) -> Venue:
+    def _choice(self) -> PoolChoice:
         raise NotImplementedError
 
 
-cluster_venues: list[Callable[[object], Venue | None]] = []  # the layer above adds its kinds of pool
+cluster_pools: list[Callable[[object], PoolChoice | None]] = []  # the layer above adds its kinds of pool
 
 
 def shape(workers: int | None, threads: int | None, pinned: tuple[Gpu, ...]) -> tuple[int, int]:
@@ -49,21 +49,21 @@ def shape(workers: int | None, threads: int | None, pinned: tuple[Gpu, ...]) -> 
     return workers, threads or max(1, cpus // workers)
 
 
-def venue_for(options: Options) -> Venue:
+def choose_pool(options: Options) -> PoolChoice:
     if options.pool is None:
-        return pool.venue(options)
+        return pool.choose(options)
     if isinstance(options.pool, OwnWorkers):
-        venue, whose = options.pool._venue(), "Give those to pm.Pool instead."
-    elif found := next(filter(None, (find(options.pool) for find in cluster_venues)), None):
-        venue, whose = found, "It has one for each thread of a Dask worker."
+        choice, whose = options.pool._choice(), "Give those to pm.Pool instead."
+    elif found := next(filter(None, (find(options.pool) for find in cluster_pools)), None):
+        choice, whose = found, "It has one for each thread of a Dask worker."
     else:
         kind = type(options.pool)
         raise TypeError(
             f"pool takes a pm.Pool or a Dask Client, not a {kind.__module__}.{kind.__name__}".replace("builtins.", "")
         )
-    if options.gpus is not None or (options.workers or venue.workers) != venue.workers:
+    if options.gpus is not None or (options.workers or choice.workers) != choice.workers:
         raise ValueError(f"The pool sets the number of workers and their GPUs. {whose}")
-    return venue._replace(threads=options.threads or venue.threads)
+    return choice._replace(threads=options.threads or choice.threads)
 
 
 class DefaultPool:
@@ -77,7 +77,7 @@ class DefaultPool:
     def engines(self) -> list[Engine]:
         return [self._plain, self._pinned]
 
-    def venue(self, options: Options) -> Venue:
+    def choose(self, options: Options) -> PoolChoice:
         publisher.start()  # before any worker, whose page goes on the board
         pinned = gpus.resolve(options.gpus or self.defaults.gpus)
         if pinned and pinned != self._pinned.gpus:
@@ -87,12 +87,12 @@ class DefaultPool:
                 old.stop()
         defaults = self.defaults if options.gpus in (None, self.defaults.gpus) else Options()
         counts = shape(options.workers or defaults.workers, options.threads or defaults.threads, pinned)
-        return Venue(self._pinned if pinned else self._plain, *counts)
+        return PoolChoice(self._pinned if pinned else self._plain, *counts)
 
     def start(self, options: Options) -> None:
         gpus.resolve(options.gpus)  # a mistake must not become the default
         self.defaults = options
-        engine, workers, _ = self.venue(options)
+        engine, workers, _ = self.choose(options)
         engine.pump(0)
         engine.resize(workers)
         while not all(worker.ready for worker in list(engine.workers.values())):

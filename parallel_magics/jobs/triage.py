@@ -38,17 +38,17 @@ class Triage:
             self._supply.send_alone(range(chunk.start, chunk.stop), chunk.attempt)
             return
         index = chunk.start if report.unloaded is not None else report.start + report.done
-        batch = self._ledger.batch_of(index)
+        packet = self._ledger.packet_of(index)
         try:
-            error = batch.open(report.failure, arrival.memory)[0]
+            error = packet.open(report.failure, arrival.memory)[0]
         except (Exception, SystemExit) as trouble:
             error = ParallelError(f"An item raised an exception that the kernel cannot rebuild: {trouble!r}")
         if isinstance(error, SystemExit):
-            error = failures.exited(error, index, batch.item(index), arrival.worker.index)
+            error = failures.exited(error, index, packet.item(index), arrival.worker.index)
         elif report.unloaded is not Stage.SHARED:
             during = f", on {arrival.worker.host}" if arrival.worker.host else ""
             during += "" if report.unloaded is None else ", while a worker unpickled it"
-            add_note(error, f"Raised by {describe_item(index, batch.item(index))}{during}.")
+            add_note(error, f"Raised by {describe_item(index, packet.item(index))}{during}.")
         if report.unloaded is Stage.SHARED:
             if arrival.worker.host:
                 add_note(error, f"That worker is on {arrival.worker.host}, where open files are opened again by path.")
@@ -67,7 +67,7 @@ class Triage:
         elif len(loss.items) > 1 or (loss.stage is Stage.ITEMS and chunk.cargo.length > 1):
             self._supply.send_alone(loss.items, chunk.attempt)
         else:
-            self._failed(index, failures.lost(loss, self._ledger.batch_of(index).item(index)), chunk.attempt)
+            self._failed(index, failures.lost(loss, self._ledger.packet_of(index).item(index)), chunk.attempt)
 
     def on_unopened(self, piece: Piece, trouble: BaseException) -> None:
         """The kernel cannot unpickle these results."""
@@ -77,7 +77,7 @@ class Triage:
                 self._ledger.output.pop(index, None)
             self._supply.send_alone(range(piece.start, piece.stop), piece.attempt)
             return
-        name = describe_item(piece.start, self._ledger.batch_of(piece.start).item(piece.start))
+        name = describe_item(piece.start, self._ledger.packet_of(piece.start).item(piece.start))
         error = CannotSend(
             f"The result of {name} cannot be unpickled in the kernel: {trouble!r}\nReturn plain data instead."
         )
@@ -103,10 +103,10 @@ class Triage:
             return
         if attempt:
             add_note(error, f"It was tried {attempt + 1} times.")
-        batch = self._ledger.batch_of(index)
-        failure = Failure(index, self._ledger.feed.as_taken(batch, index), error)
+        packet = self._ledger.packet_of(index)
+        failure = Failure(index, self._ledger.feed.as_taken(packet, index), error)
         if self._options.errors == "continue":
-            self._let_pass(failure, Piece(index, index + 1, batch))
+            self._let_pass(failure, Piece(index, index + 1, packet))
         else:
             self.stop(index, error, failure)
             if self._account.stop_early:

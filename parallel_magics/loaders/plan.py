@@ -33,7 +33,7 @@ class Plan(NamedTuple):
     timeout: float
     persistent: bool
     name: str  # of the dataset's class
-    is_stream: bool
+    is_iterable: bool
     imports: tuple[str, ...]  # modules that change others when they are imported
     source: Source
     guard: AbstractContextManager[Any]  # the source is packed inside it
@@ -54,6 +54,6 @@ class Cursor(Protocol):
 
     def at_sample(self, key: object) -> None: ...
 
-    def at_next_of_stream(self) -> None: ...
+    def at_next_sample(self) -> None: ...
 
     def at(self, words: str) -> None: ...

@@ -88,7 +88,7 @@ class ParallelMagics(Magics):
         _check_names(magic, tree, namespace, options)
         if options.job.pool is not None or options.job.gpus is not None:
             try:
-                pools.venue_for(options.job)  # before any statement runs
+                pools.choose_pool(options.job)  # before any statement runs
             except (TypeError, ValueError) as error:
                 raise UsageError(f"{magic}: {error}") from None
         if not options.explain:

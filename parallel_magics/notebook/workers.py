@@ -31,16 +31,16 @@ def command(line: str) -> str:
     if name == "stacks":
         return _stacks()
     given = arguments.parse(f"%workers {name}", rest, {key: FLAGS[key] for key in ("workers", "gpus", "threads")})
-    from parallel_magics.loaders.running.workers import crew
+    from parallel_magics.loaders.running.workers import loader_workers
 
     pool = pools.pool
     if name == "restart":
-        count = None if "gpus" in given else len(pool.venue(Options()).engine.workers) or None
+        count = None if "gpus" in given else len(pool.choose(Options()).engine.workers) or None
         given = {"workers": count, "gpus": pool.defaults.gpus, "threads": pool.defaults.threads} | given
         gpus.resolve(given["gpus"])  # a mistake must not cost the workers their state
     if name in ("stop", "restart"):
         pool.stop()
-        crew.dismiss_idle()
+        loader_workers.dismiss_idle()
     if name in ("start", "restart"):
         pool.start(Options(**given))
     rows = [row for engine in pool.engines for row in engine.survey(_row)]

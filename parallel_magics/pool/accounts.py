@@ -13,7 +13,7 @@ from parallel_magics.telemetry.stacks import Frame
 from parallel_magics.transfer.pickling import Parcel
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.shared import SharedData
-from parallel_magics.worker.messages import Finished, Initialize, Initialized, Opening, Report
+from parallel_magics.worker.messages import Finished, Initialize, Initialized, JobSpec, Report
 
 
 class Cargo(NamedTuple):
@@ -63,7 +63,7 @@ class Stall(NamedTuple):
 
 @dataclass(eq=False)
 class Account:
-    opening: Opening
+    spec: JobSpec
     shared: SharedData
     stop_early: bool  # a failure cancels earlier items too
     id: int = field(default_factory=itertools.count().__next__)
@@ -77,7 +77,7 @@ class Setup(Protocol):
 
     shared: SharedData
 
-    def order(self) -> tuple[Initialize, list[Segment]]: ...
+    def command(self) -> tuple[Initialize, list[Segment]]: ...
 
     def conclude(self, message: Initialized, memory: memoryview | None) -> ParallelError | None: ...
 

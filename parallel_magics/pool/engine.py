@@ -16,11 +16,11 @@ from parallel_magics.errors import ParallelError
 from parallel_magics.pool import events
 from parallel_magics.pool.accounts import Account, Answer, Arrival, Loss, Setup
 from parallel_magics.pool.members import Member
-from parallel_magics.pool.reactor import Switchboard
+from parallel_magics.pool.reactor import Reactor
 from parallel_magics.pool.scheduler import Scheduler
 from parallel_magics.telemetry.lanes import Lane, Stage
 from parallel_magics.transfer.segment import Segment
-from parallel_magics.worker.messages import Finish, Finished, Gpu, Hello, Initialized, Leave, Report, Run
+from parallel_magics.worker.messages import Finish, Finished, Gpu, Hello, Initialized, Leave, Report, RunChunk
 
 _MOST_FALSE_STARTS = 3  # for each worker, in a row
 _JUST_NOW = 0.01
@@ -54,8 +54,8 @@ class Engine(abc.ABC):
         self.broken = False  # for good, by that error
         self.retired = False  # it stops once its jobs have ended
         self.launcher: Starter | None = None
-        self.switchboard = Switchboard(lambda: self.scheduler.next_tick(), self._tick)
-        self.pump, self._books = self.switchboard.pump, self.switchboard.books
+        self.reactor = Reactor(lambda: self.scheduler.next_tick(), self._tick)
+        self.pump, self._books = self.reactor.pump, self.reactor.books
         self._false_starts = 0
         self._last_used = time.perf_counter()
         engines.add(self)
@@ -72,7 +72,7 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def look_around(self) -> None:
-        """The keeper calls it once a second."""
+        """The watchdog calls it once a second."""
 
     @abc.abstractmethod
     def disown(self) -> None:
@@ -83,7 +83,7 @@ class Engine(abc.ABC):
         return wanted
 
     def open(self, account: Account, size: int, chunks: list[events.Chunk]) -> None:
-        if time.perf_counter() - self.switchboard.last_pumped > _JUST_NOW:
+        if time.perf_counter() - self.reactor.last_pumped > _JUST_NOW:
             self.pump(0)  # a worker may have died while idle
         with self._books():
             if self.broken and self.last_error:
@@ -122,10 +122,10 @@ class Engine(abc.ABC):
         with self._books():
             account.inbox.append(error)
             self._handle(events.Cancelled(account.id))
-        self.switchboard.wake()
+        self.reactor.wake()
 
     def chunks_of(self, account: Account) -> int:
-        with self.switchboard.turn:
+        with self.reactor.turn:
             return self.scheduler.chunks_of(account.id)
 
     def ask(self, account: Account, questions: dict[Member, Any], final: bool) -> None:
@@ -140,7 +140,7 @@ class Engine(abc.ABC):
 
     def close(self, account: Account) -> None:
         """The garbage collector may call this, when it drops a stream, in the middle of any other call."""
-        self.switchboard.soon(lambda: self._close(account))
+        self.reactor.soon(lambda: self._close(account))
 
     def _close(self, account: Account) -> None:
         self._last_used = time.perf_counter()
@@ -149,7 +149,7 @@ class Engine(abc.ABC):
         for worker in self.workers.values():
             if worker.shares.pop(account.id, None) is None:
                 continue
-            if account.opening.task.local or account.shared.segment.size:  # it holds data that is worth freeing
+            if account.spec.task.local or account.shared.segment.size:  # it holds data that is worth freeing
                 self._send(worker, Finish(account.id, False))
             else:
                 worker.closed.append(account.id)
@@ -159,7 +159,7 @@ class Engine(abc.ABC):
         """With an `error`, for good."""
         self.broken |= error is not None
         error = error or ParallelError("The workers were stopped while this job was running.")
-        self.switchboard.soon(lambda: self._shut_down(error))
+        self.reactor.soon(lambda: self._shut_down(error))
 
     def dismiss(self, patience: Callable[[], float]) -> None:
         """Let the workers finish and exit, within `patience()` seconds. If finite, busy ones die."""
@@ -205,7 +205,7 @@ class Engine(abc.ABC):
         elif isinstance(message, Hello):
             worker.pid = message.pid
             if self.setup:
-                self._send(worker, *self.setup.order())
+                self._send(worker, *self.setup.command())
             else:
                 self._on_ready(worker)
         elif isinstance(message, Initialized) and self.setup:
@@ -234,7 +234,7 @@ class Engine(abc.ABC):
             return
         if account:
             account.inbox.append(Arrival(report, memory, worker, self.scheduler.chunk_at(place)))
-            if report.halted or (failed and not account.opening.tolerant):  # first, so that no later item goes out
+            if report.halted or (failed and not account.spec.tolerant):  # first, so that no later item goes out
                 self._cancel_after(account, report.start + report.done + failed)
         if losses := self._handle(events.Reported(place, report.done + failed, report.ended)):
             self._announce([_timeout(each, worker) for each in losses])
@@ -247,7 +247,7 @@ class Engine(abc.ABC):
         for loss in losses:
             if account := self.accounts.get(loss.chunk.job):
                 account.inbox.append(loss)
-                if loss.stage is Stage.RUNNING and not account.opening.tolerant:
+                if loss.stage is Stage.RUNNING and not account.spec.tolerant:
                     self._cancel_after(account, loss.items.start)
         self._handle(events.Resized(self.scheduler.size))
 
@@ -302,7 +302,7 @@ class Engine(abc.ABC):
             account.inbox.append(error)
         self.accounts.clear()
         self.dead.clear()
-        self.switchboard.wake()
+        self.reactor.wake()
 
     def _handle(self, event: events.Event) -> list[events.Lose]:
         """Carry out the scheduler's answer, but for the losses. After any, it waits for another event."""
@@ -344,9 +344,11 @@ class Engine(abc.ABC):
         worker.assign(lane, chunk.job, chunk.stop)
         span = chunk.start, chunk.stop, chunk.origin, chunk.block, chunk.attempt
         items = cargo.parcels, cargo.segment.fd is not None, cargo.first_object
-        order = Run(chunk.job, lane, *span, *items, shares, account.opening if sent is None else None, worker.closed)
+        command = RunChunk(
+            chunk.job, lane, *span, *items, shares, account.spec if sent is None else None, worker.closed
+        )
         worker.closed = []
-        self._send(worker, order, [account.shared.segment, cargo.segment] if shares else [cargo.segment])
+        self._send(worker, command, [account.shared.segment, cargo.segment] if shares else [cargo.segment])
 
 
 def _timeout(lost: events.Lose, worker: Member) -> Loss:

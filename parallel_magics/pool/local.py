@@ -7,7 +7,7 @@ from parallel_magics.pool.engine import Engine
 from parallel_magics.pool.launcher import Launcher
 from parallel_magics.pool.members import Member
 from parallel_magics.pool.processes import WorkerProcess, fork_safe
-from parallel_magics.pool.watchdog import start_keeper
+from parallel_magics.pool.watchdog import start_watchdog
 from parallel_magics.transfer.segment import Segment
 
 
@@ -17,8 +17,8 @@ class LocalEngine(Engine):
     def _start(self, index: int) -> bool:
         try:
             if self.launcher is None:
-                self.launcher = Launcher(self.switchboard, self)
-                start_keeper(self)
+                self.launcher = Launcher(self.reactor, self)
+                start_watchdog(self)
             gpu = self.gpus[index % len(self.gpus)] if self.gpus else None
             self.workers[index] = self.launcher.start(index, fork_safe(self._libraries()), gpu)
         except (OSError, ValueError) as error:
@@ -29,7 +29,7 @@ class LocalEngine(Engine):
 
     def _send(self, worker: Member, message: object, segments: Sequence[Segment] = ()) -> None:
         assert isinstance(worker, WorkerProcess)
-        self.switchboard.send(worker.channel, message, segments)
+        self.reactor.send(worker.channel, message, segments)
 
     def on_message(self, worker: WorkerProcess, message: object, segments: list[Segment]) -> None:
         self._on_message(worker, message, segments[0].map() if segments else None)

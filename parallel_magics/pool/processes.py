@@ -9,7 +9,7 @@ from parallel_magics.pool.members import Member, Remains
 from parallel_magics.telemetry.lanes import UNCLAIMED
 from parallel_magics.telemetry.page import Page
 from parallel_magics.telemetry.stacks import Frame
-from parallel_magics.telemetry.stalls import Stillness
+from parallel_magics.telemetry.stalls import StallDetector
 from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.messages import Gpu, Launch
@@ -37,7 +37,7 @@ class WorkerProcess(Member):
         self, index: int, launcher: Channel, launcher_pid: int, preload: Collection[str], gpu: Gpu | None
     ) -> None:
         super().__init__(index, gpu)
-        self._stillness, self._launcher_pid = Stillness(), launcher_pid
+        self._stall_detector, self._launcher_pid = StallDetector(), launcher_pid
         request = Launch(self.serial, start_method(), tuple(preload), index, gpu)
         self.channel, theirs = Channel.pair()
         life, self._lifeline = map(Segment, os.pipe())
@@ -79,7 +79,7 @@ class WorkerProcess(Member):
         self.end()
 
     def stalled_for(self, position: object, usual: float) -> float | None:
-        return self._stillness.stalled_for(self.pid or self._launcher_pid, position, usual)
+        return self._stall_detector.stalled_for(self.pid or self._launcher_pid, position, usual)
 
     def remains(self, lane: int) -> Remains:
         if self.page.restarted:

@@ -16,7 +16,7 @@ from parallel_magics.transfer.channel import Bell, Channel
 
 
 class _Books(Uninterrupted):
-    def __init__(self, owner: "Switchboard") -> None:
+    def __init__(self, owner: "Reactor") -> None:
         self._owner = owner
 
     def __enter__(self) -> None:
@@ -36,7 +36,7 @@ class _Books(Uninterrupted):
             super().__exit__()
 
 
-class Switchboard:
+class Reactor:
     def __init__(self, next_tick: Callable[[], float | None] = lambda: None, tick: Callable[[], object] = bool) -> None:
         self._next_tick, self._tick = next_tick, tick
         self._selector: selectors.BaseSelector = system.links.Selector()

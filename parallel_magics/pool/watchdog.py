@@ -14,20 +14,22 @@ _ROUND = 0.2
 _LOOK = 1.0
 
 
-def start_keeper(engine: "Engine") -> None:
+def start_watchdog(engine: "Engine") -> None:
     """It ends with the launcher."""
-    threading.Thread(target=_keep, args=[engine, engine.launcher], name="parallel-magics keeper", daemon=True).start()
+    threading.Thread(
+        target=_watch, args=[engine, engine.launcher], name="parallel-magics watchdog", daemon=True
+    ).start()
 
 
-def _keep(engine: "Engine", launcher: object) -> None:
+def _watch(engine: "Engine", launcher: object) -> None:
     stalls, next_look = StallWatch(), 0.0
     while engine.launcher is launcher:
         time.sleep(_ROUND)
-        if time.perf_counter() - engine.switchboard.last_pumped > _ROUND / 2:
+        if time.perf_counter() - engine.reactor.last_pumped > _ROUND / 2:
             engine.pump(0)
         if time.perf_counter() >= next_look:
             next_look = time.perf_counter() + _LOOK
-            with engine.switchboard.books():
+            with engine.reactor.books():
                 stalls.look(engine.workers, engine.scheduler.running(), engine.accounts)
                 engine.look_around()
                 if not engine.accounts:

@@ -88,12 +88,12 @@ class MemoryWatch:
         now, found, names = time.perf_counter(), [], {gpu["uuid"]: f"GPU {gpu['index']}" for gpu in gpus}
         trends, self._trends = self._trends, {}
         unused, self._unused_since = self._unused_since, {}
-        steps = sum(loader["total_batches"] for loader in loaders)  # the kernel's items
+        batches = sum(loader["total_batches"] for loader in loaders)  # the kernel's items
         for row, private in rows:
             held = {each["uuid"] or "": each["memory_bytes"] for each in row["gpus"] if each["memory_bytes"]}
             for uuid, memory in {None: private, **held}.items():
                 trend = self._trends[row["id"], uuid] = trends.get((row["id"], uuid)) or Trend()
-                trend.add(Point(now, memory, steps if row["role"] == "kernel" else row["done"] or 0))
+                trend.add(Point(now, memory, batches if row["role"] == "kernel" else row["done"] or 0))
                 found += _climbing(row, trend, None if uuid is None else names.get(uuid, "the GPU"), collecting)
             for each in row["gpus"]:
                 if each["unused"] and (each["memory_bytes"] or 0) < _LARGEST_CONTEXT:

@@ -4,7 +4,7 @@ import time
 
 import psutil
 
-from parallel_magics.telemetry.stalls import Stillness
+from parallel_magics.telemetry.stalls import StallDetector
 
 _LEAST_INTERVAL = 0.5  # CPU time comes in ticks of 10 ms
 _SHARES_LAST = 10.0
@@ -14,7 +14,7 @@ class Gauge:
     def __init__(self, pid: int) -> None:
         """Raises `psutil.Error`, as `read` does, once the process has gone."""
         self.process = psutil.Process(pid)
-        self.stillness = Stillness()
+        self.stall_detector = StallDetector()
         self.cpu_percent: float | None = None
         self.private = 0  # its memory that no file backs, which is where a leak shows
         self._cpu: tuple[float, float] | None = None

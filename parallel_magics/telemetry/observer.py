@@ -19,7 +19,7 @@ from parallel_magics.telemetry.rows import Row, device_rows, job_row, remote_row
 from parallel_magics.telemetry.stacks import Frame
 
 HISTORY_SECONDS = 300
-STEP = 2.0  # between two points of the history
+INTERVAL = 2.0  # between two points of the history
 _SHARES_SHARE = 0.003  # of the time between two snapshots may go to counting shared pages
 
 Cells = Callable[[], Mapping[str, tuple[str, str]]]
@@ -37,7 +37,7 @@ class Observer:
         self._gauges: dict[str, Gauge] = {}
         self._memory = MemoryWatch()
         self._stall_stacks: dict[str, list[Frame]] = {}
-        self._history: deque[Row] = deque(maxlen=int(HISTORY_SECONDS / STEP))
+        self._history: deque[Row] = deque(maxlen=int(HISTORY_SECONDS / INTERVAL))
         self._counts: tuple[float, dict[str, int]] = 0.0, {}
         self._credit, self._looked = 0.0, 0.0
 
@@ -79,7 +79,7 @@ class Observer:
         found += [each for each in state.get("findings", ()) if each["key"] not in {own["key"] for own in found}]
         history = state.get("history", [])
         history = history + [
-            point for point in self._history if not history or point["time"] > history[-1]["time"] + STEP
+            point for point in self._history if not history or point["time"] > history[-1]["time"] + INTERVAL
         ]
         history = [point for point in history if point["time"] > time.time() - HISTORY_SECONDS]
         return {
@@ -117,7 +117,7 @@ class Observer:
             position = row["job"], row["item_index"], row["done"]
             told = entry["stalled"] and (entry["stalled"]["job"], entry["stalled"]["item"]) == position[:2]
             seconds = time.perf_counter() - entry["stalled"]["since"] if told else None
-            seconds = seconds or gauge.stillness.stalled_for(row["pid"], position, usual)
+            seconds = seconds or gauge.stall_detector.stalled_for(row["pid"], position, usual)
         if not seconds:
             self._stall_stacks.pop(row["id"], None)
             return []
@@ -148,7 +148,7 @@ class Observer:
         for row in rows:
             position, seconds = (row["state"], row["item_index"], row["item"], row["done"]), None
             if row["id"] in self._gauges:
-                seconds = self._gauges[row["id"]].stillness.stalled_for(row["pid"], position, usual)
+                seconds = self._gauges[row["id"]].stall_detector.stalled_for(row["pid"], position, usual)
             if not seconds or row["state"] != "busy":
                 self._stall_stacks.pop(row["id"], None)
                 continue
@@ -169,19 +169,19 @@ class Observer:
 
     def _extend_history(self, rows: list[Row], loaders: list[Row]) -> None:
         now, (then, before) = time.time(), self._counts
-        if now - then < 0.9 * STEP:
+        if now - then < 0.9 * INTERVAL:
             return
         counts = {row["id"]: row["done"] for row in rows if row["done"] is not None and row["role"] == "pool"}
         done = sum(max(0, count - before.get(key, 0)) for key, count in counts.items())
         memory = [row["memory_bytes"] for row in rows if row["memory_bytes"] is not None]
         gpu = [each["memory_bytes"] for row in rows for each in row["gpus"] if each["memory_bytes"] is not None]
         totals = {f"loader {each['id']}": each["total_samples"] for each in loaders}
-        loaded = {key: total - before.get(key, 0) for key, total in totals.items()} if now - then < 5 * STEP else {}
+        loaded = {key: total - before.get(key, 0) for key, total in totals.items()} if now - then < 5 * INTERVAL else {}
         self._counts = now, counts | totals
         self._history.append(
             {
                 "time": round(now, 2),
-                "items_per_s": round(done / (now - then), 3) if counts and now - then < 5 * STEP else None,
+                "items_per_s": round(done / (now - then), 3) if counts and now - then < 5 * INTERVAL else None,
                 "samples_per_s": {key.split()[1]: round(count / (now - then), 3) for key, count in loaded.items()},
                 "memory_bytes": sum(memory) if memory else None,
                 "gpu_memory_bytes": sum(gpu) if gpu else None,

@@ -20,7 +20,7 @@ def _cpu_seconds(pid: int, with_children: bool) -> float:
     return total
 
 
-class Stillness:
+class StallDetector:
     """For how long a process has made no progress and used no CPU, nor have the children that it may wait for."""
 
     def __init__(self) -> None:

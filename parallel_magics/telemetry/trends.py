@@ -35,7 +35,7 @@ class Trend:
         return next(filter(None, map(self._climb_over, reversed(WINDOWS))), None)
 
     def _climb_over(self, seconds: float) -> Climb | None:
-        """The floor of each part of the window must be higher than the last one's, and by no dwindling step."""
+        """The floor of each part of the window must be higher than the last one's, and by no dwindling rise."""
         last = self._points[-1]
         start = last.time - seconds
         if self._points[0].time > start or last.memory - min(point.memory for point in self._points) < LEAST_GROWTH:
@@ -47,7 +47,7 @@ class Trend:
         if not all(parts):
             return None
         floors = [min(part, key=lambda point: point.memory) for part in parts]
-        steps = [high.memory - low.memory for low, high in itertools.pairwise(floors)]
-        if sum(steps) < LEAST_GROWTH or min(steps) < 0.3 * sum(steps) / len(steps) or steps[-1] < 0.5 * steps[0]:
+        rises = [high.memory - low.memory for low, high in itertools.pairwise(floors)]
+        if sum(rises) < LEAST_GROWTH or min(rises) < 0.3 * sum(rises) / len(rises) or rises[-1] < 0.5 * rises[0]:
             return None
-        return Climb(sum(steps), floors[-1].time - floors[0].time, floors[-1].done - floors[0].done)
+        return Climb(sum(rises), floors[-1].time - floors[0].time, floors[-1].done - floors[0].done)

@@ -32,7 +32,7 @@ def loaded(module: str, *names: str) -> tuple[Any, ...]:
     return tuple(attributes[name] for name in names if name in attributes)
 
 
-def frame_types() -> tuple[Any, ...]:
+def dataframe_types() -> tuple[Any, ...]:
     return loaded("pandas", "DataFrame", "Series")
 
 

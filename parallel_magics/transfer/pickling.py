@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from parallel_magics.errors import ParallelError
 from parallel_magics.transfer import blame, collector, scope, tokens
 from parallel_magics.transfer.adapters import numpy_, pandas_
-from parallel_magics.transfer.kinds import ATOMS, all_flat, by_type, frame_types, loaded, numpy_nan
+from parallel_magics.transfer.kinds import ATOMS, all_flat, by_type, dataframe_types, loaded, numpy_nan
 from parallel_magics.transfer.origin import comes_by_value, is_importable
 from parallel_magics.transfer.recipes import Deferred, Recipe, Refused, same
 from parallel_magics.transfer.reducers.deep import Flattener
@@ -36,7 +36,7 @@ _reducer_for = by_type(reducer_for)
 class Parcel(NamedTuple):
     data: bytes | Span  # a span lies in the segment that travels with the parcel
     buffers: tuple[Span, ...] = ()
-    slots: tuple[int, ...] = ()  # where the pickle's memo has the objects that may be referred to later
+    memo_keys: tuple[int, ...] = ()  # where the pickle's memo has the objects that may be referred to later
     records: int = 1
 
 
@@ -45,7 +45,7 @@ class Loose(NamedTuple):
 
     data: Any
     buffers: tuple[Any, ...]
-    slots: tuple[int, ...]
+    memo_keys: tuple[int, ...]
     records: int
 
 
@@ -55,7 +55,7 @@ class Packed:
 
     data: bytes
     buffers: list[pickle.PickleBuffer] = field(default_factory=list)
-    originals: dict[int, Any] = field(default_factory=dict)  # by slot
+    originals: dict[int, Any] = field(default_factory=dict)  # by key
     records: int = 1
     variables: dict[str, Any] = field(default_factory=dict)
     definitions: Definitions | None = None
@@ -82,7 +82,7 @@ class Packing:
     claim: Callable[[str], bool] = lambda _: False  # whether to carry a variable that the code names
     share: Callable[[type], object] | None = None  # makes a notebook class known, instead of carrying it
     views: bool = False  # a view of a known array goes as a view of its original
-    copies_frames: bool = False  # pandas would not know that such a view shares memory with another frame
+    copies_dataframes: bool = False  # pandas would not know that such a view shares memory with another dataframe
     track: bool = False  # list the originals
     cure: str = blame.CURE
     reducers: Callable[[type], Any] | None = None  # they come first, and may decline with None
@@ -139,7 +139,7 @@ class _Pickler(pickle.Pickler):
     def _choose_for_data(self, cls: type) -> Any:
         if self.how.views and cls in loaded("numpy", "ndarray"):
             return functools.partial(numpy_.reduce_view, known=self.how.known)
-        if self.how.copies_frames and issubclass(cls, frame_types()):
+        if self.how.copies_dataframes and issubclass(cls, dataframe_types()):
             return pandas_.reduce_copy
         return self.definitions.enum_member if issubclass(cls, enum.Enum) else _reducer_for(cls)
 
@@ -200,10 +200,10 @@ def pack_flat(value: object) -> Packed:
 
 
 def pack_record(item: Any) -> Packed | None:
-    """A quick way for the commonest item of a stream, a list or dict of values. It packs `[item]`."""
+    """A quick way for the commonest item of an iterator, a list or dict of values. It packs `[item]`."""
     if type(item) not in (list, dict) or not all_flat(content_of(item)):
         return None
-    return Packed(pickle.dumps([item], 5), originals={1: item})  # the outer list has the memo's first slot
+    return Packed(pickle.dumps([item], 5), originals={1: item})  # the outer list has the memo's first key
 
 
 def pack(value: object, how: Packing, roots: Callable[[], Mapping[str, object]]) -> Packed:
@@ -252,11 +252,11 @@ def _pack(value: object, how: Packing, roots: Callable[[], Mapping[str, object]]
 def _originals(pickler: _Pickler, deep: Flattener | None) -> dict[int, Any]:
     entries: Iterable[tuple[int, Any]] = pickler.memo.copy().values()
     if deep:
-        entries = [(slot, deep.originals.get(id(obj), obj)) for slot, obj in entries]
+        entries = [(key, deep.originals.get(id(obj), obj)) for key, obj in entries]
     known = pickler.how.known
     return {
-        slot: obj
-        for slot, obj in entries
+        key: obj
+        for key, obj in entries
         if type(obj) not in _PLAIN_VALUES and (type(obj) in CONTAINERS or has_identity(obj)) and id(obj) not in known
     }
 
@@ -280,7 +280,7 @@ def unpack(
         return memory[span[0] : span[0] + span[1]]
 
     data = parcel.data if isinstance(parcel.data, bytes) else cut(parcel.data)
-    return unpack_loose(Loose(data, tuple(map(cut, parcel.buffers)), parcel.slots, parcel.records), into, resolve)
+    return unpack_loose(Loose(data, tuple(map(cut, parcel.buffers)), parcel.memo_keys, parcel.records), into, resolve)
 
 
 def unpack_loose(parcel: Loose, into: scope.Scope, resolve: Callable[[int], Any]) -> tuple[Any, list[Any]]:
@@ -294,5 +294,5 @@ def unpack_loose(parcel: Loose, into: scope.Scope, resolve: Callable[[int], Any]
                 unpickler.load()
     finally:
         scope.current.reset(entered)
-    memo = unpickler.memo.copy() if parcel.slots else {}
-    return value, [memo[slot] for slot in parcel.slots]
+    memo = unpickler.memo.copy() if parcel.memo_keys else {}
+    return value, [memo[key] for key in parcel.memo_keys]

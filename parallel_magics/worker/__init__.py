@@ -1,1 +1,1 @@
-"""The worker's life: start-up, running chunks, capturing output and random streams."""
+"""The worker's life: start-up, running chunks, capturing output and random numbers."""

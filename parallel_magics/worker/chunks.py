@@ -9,16 +9,16 @@ from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.page import Page
 from parallel_magics.transfer import references
 from parallel_magics.transfer.channel import Channel
-from parallel_magics.worker.messages import Run
+from parallel_magics.worker.messages import RunChunk
 from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.reports import INTERVAL, Courier, Reporter
 from parallel_magics.worker.session import Runner, Session
 
 
 class ChunkRun:
-    def __init__(self, order: Run, session: Session, page: Page, channel: Channel, courier: Courier) -> None:
-        self._order, self._session, self._lane, self._courier = order, session, page.lanes[order.lane], courier
-        self._page, self._reporter = page, Reporter(channel, session, order, page)
+    def __init__(self, command: RunChunk, session: Session, page: Page, channel: Channel, courier: Courier) -> None:
+        self._command, self._session, self._lane, self._courier = command, session, page.lanes[command.lane], courier
+        self._page, self._reporter = page, Reporter(channel, session, command, page)
         self._interruptible = False
 
     def interrupt(self, frame: FrameType | None) -> None:
@@ -34,22 +34,22 @@ class ChunkRun:
         raise KeyboardInterrupt
 
     def run(self, prepare: Callable[[], Runner], memory: memoryview | None) -> None:
-        order, session, lane = self._order, self._session, self._lane
+        command, session, lane = self._command, self._session, self._lane
         numbers: dict[int, int] = {}
         error = unloaded = None
         capture.room = session.output_room
-        if lane.claim(order.start):
-            self._page.activate(order.lane)
+        if lane.claim(command.start):
+            self._page.activate(command.lane)
             self._courier.attend(self._reporter)
             try:
                 runner = prepare()
                 lane.enter(Stage.ITEMS)
-                items, copies = session.open_items(order.items, memory)
+                items, copies = session.open_items(command.items, memory)
             except BaseException as raised:
                 error, unloaded = (None, None) if lane.cancelled else (raised, lane.stage)
             else:
                 numbers = references.number(
-                    copies if session.opening.watched else (), references.ITEMS, order.first_object
+                    copies if session.spec.watched else (), references.ITEMS, command.first_object
                 )
                 session.known.update(numbers)
                 self._reporter.items = items
@@ -64,7 +64,7 @@ class ChunkRun:
 
     def _run_items(self, runner: Runner, items: Any, mutable: bool) -> BaseException | None:
         """Returns the exception that ends the chunk, if any."""
-        reporter, start = self._reporter, self._order.start
+        reporter, start = self._reporter, self._command.start
         while True:
             with self._courier.lock:
                 runner.begin(work := reporter.begin(start, mutable))
@@ -80,7 +80,7 @@ class ChunkRun:
                     return None
                 work.cutoff = min(work.done, self._lane.running - start)  # its figures may be what failed
                 start += work.done + 1
-                if not self._session.opening.tolerant or start == self._order.stop:
+                if not self._session.spec.tolerant or start == self._command.stop:
                     return error
                 self._flush(error)
 
@@ -94,15 +94,15 @@ class ChunkRun:
             self._reporter.flush(error)
 
     def _run_blocks(self, runner: Runner, items: Any) -> None:
-        order, session, lane, reporter = self._order, self._session, self._lane, self._reporter
-        start, origin, work, opening = reporter.start, order.origin, reporter.work, session.opening
-        while not work.halted and (opening.tolerant or not reporter.failed) and lane.claim(start):
-            stop = min(order.stop, start + order.block - (start - origin) % order.block)
+        command, session, lane, reporter = self._command, self._session, self._lane, self._reporter
+        start, origin, work, spec = reporter.start, command.origin, reporter.work, session.spec
+        while not work.halted and (spec.tolerant or not reporter.failed) and lane.claim(start):
+            stop = min(command.stop, start + command.block - (start - origin) % command.block)
             first = not session.has_run
             session.unchecked = session.has_run = True
             work.ready = stop - reporter.start - 1
-            session.streams.begin(start, order.attempt)
-            if order.block == 1 or start == reporter.start:  # the courier follows longer blocks
+            session.generators.begin(start, command.attempt)
+            if command.block == 1 or start == reporter.start:  # the courier follows longer blocks
                 reporter.describe(start)
             try:
                 lane.enter(Stage.RUNNING)
@@ -111,14 +111,14 @@ class ChunkRun:
                     runner.run(items[start - origin : stop - origin], start)
             finally:
                 self._interruptible = False
-                session.streams.end()
+                session.generators.end()
                 capture.settle()
             lane.enter(Stage.BETWEEN)
             work.ready += 1
-            if stop == order.stop or lane.cancelled:
+            if stop == command.stop or lane.cancelled:
                 return
             if first:
                 session.check()
-            if opening.eager or reporter.stuck or time.perf_counter() - reporter.since > INTERVAL:
+            if spec.eager or reporter.stuck or time.perf_counter() - reporter.since > INTERVAL:
                 self._flush()
             start = stop

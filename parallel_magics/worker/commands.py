@@ -9,12 +9,12 @@ from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.session import Session
 
 
-class Desk(NamedTuple):
+class Services(NamedTuple):
     channel: Channel
     page: Page
     prepare: Callable[[Session], object]  # follow the kernel, and open the session's shared data
     close: Callable[[Session], None]
 
 
-class Errand(Protocol):
-    def run(self, desk: Desk, segments: list[Segment]) -> None: ...
+class Command(Protocol):
+    def run(self, services: Services, segments: list[Segment]) -> None: ...

@@ -19,18 +19,18 @@ class Home:
         before = {name: value for name, value in self._namespace.items() if name != "__builtins__"}
         watch = watch_variables(Watch(session.shared), before).add([session.roots[INITIALIZER]], INITIALIZER)
         ours, logging.root.handlers = logging.root.handlers, []  # so that `basicConfig` takes effect
-        session.streams.begin(serial)
+        session.generators.begin(serial)
         try:
             session.roots[INITIALIZER](*session.roots[ARGUMENTS])
         finally:
-            session.streams.end()
+            session.generators.end()
             logging.root.handlers = logging.root.handlers or ours
         changed = watch.changed()
         kept = {name for name, value in self._namespace.items() if name not in before or before[name] is not value}
         kept |= {str(label) for obj, label in changed if not isinstance(obj, type)} | set(session.task.local)
         touched = {id(obj) for obj, _ in changed}
         kept |= {name for name, value in before.items() if id(value) in touched}
-        self.seeded = session.streams.drawn
+        self.seeded = session.generators.drawn
         self.lodging = Lodging(session.module, kept, {obj for obj, _ in changed if isinstance(obj, type)})
         self.hooks = importer.waiting_hooks()
         self._own = self._others()

@@ -15,7 +15,7 @@ from parallel_magics.transfer.reducers import inheritance
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker import resident
 from parallel_magics.worker.chunks import ChunkRun
-from parallel_magics.worker.commands import Desk, Errand
+from parallel_magics.worker.commands import Command, Services
 from parallel_magics.worker.environment import attached, context
 from parallel_magics.worker.environment.imports import importer
 from parallel_magics.worker.environment.rng import GLOBAL_SOURCES
@@ -29,7 +29,7 @@ from parallel_magics.worker.messages import (
     Initialized,
     Launch,
     Leave,
-    Run,
+    RunChunk,
 )
 from parallel_magics.worker.output import displays
 from parallel_magics.worker.output.capture import capture
@@ -75,8 +75,8 @@ class _Worker:
         if self._chunk:
             self._chunk.interrupt(frame)
 
-    def handle(self, message: Run | Finish | Initialize | Leave | Errand, segments: list[Segment]) -> None:
-        if isinstance(message, Run):
+    def handle(self, message: RunChunk | Finish | Initialize | Leave | Command, segments: list[Segment]) -> None:
+        if isinstance(message, RunChunk):
             self._run(message, segments)
             for job in message.closed:
                 self._finish(Finish(job, reply=False))
@@ -85,7 +85,7 @@ class _Worker:
         elif isinstance(message, Initialize):
             self._initialize(message, segments)
         elif not isinstance(message, Leave):
-            message.run(Desk(self._channel, self._page, self._prepare, self._close), segments)
+            message.run(Services(self._channel, self._page, self._prepare, self._close), segments)
         else:
             multiprocessing_.finish_process()
             if self._home:
@@ -96,10 +96,10 @@ class _Worker:
         if session is self._active:
             return
         self._deactivate()
-        opening, launch = session.opening, self._launch
-        kernel = context.load(opening.context)
+        spec, launch = session.spec, self._launch
+        kernel = context.load(spec.context)
         sys.modules["__main__"] = session.module
-        resident.identity = resident.Worker(launch.number, opening.workers, launch.gpu and launch.gpu.number)
+        resident.identity = resident.Worker(launch.number, spec.workers, launch.gpu and launch.gpu.number)
         capture.shows_figures = kernel.shows_figures
         if self._home:  # the process is the initializer's to set up
             importer.restore_hooks(self._home.hooks)
@@ -109,14 +109,14 @@ class _Worker:
             importer.restore_hooks({})
             capture.reset()
             displays.install()
-            self._follower.follow(kernel, opening.threads)
+            self._follower.follow(kernel, spec.threads)
             if not self._posed:
                 importer.when_imported(
-                    "multiprocessing", functools.partial(self._pose, tokens.pid_of(opening.factories[1]))
+                    "multiprocessing", functools.partial(self._pose, tokens.pid_of(spec.factories[1]))
                 )
         for module in GLOBAL_SOURCES:
             if not (self._home and module in self._home.seeded):
-                importer.when_imported(module, functools.partial(session.streams.add_global, module))
+                importer.when_imported(module, functools.partial(session.generators.add_global, module))
         for attachment in session.scope.attachments:
             attached.attach(attachment, session.undo)
         self._active = session
@@ -134,15 +134,15 @@ class _Worker:
                 self._home.see_out(self._active)
         self._active = None
 
-    def _run(self, order: Run, segments: list[Segment]) -> None:
-        if order.opening:
-            resident.keep_only(*order.opening.factories)
-            self._sessions[order.job] = Session(order.opening, self._home.lodging if self._home else None)
-        session = self._sessions[order.job]
-        items_memory = segments.pop().map() if order.items_mapped else None
+    def _run(self, command: RunChunk, segments: list[Segment]) -> None:
+        if command.spec:
+            resident.keep_only(*command.spec.factories)
+            self._sessions[command.job] = Session(command.spec, self._home.lodging if self._home else None)
+        session = self._sessions[command.job]
+        items_memory = segments.pop().map() if command.items_mapped else None
         shared_memory = segments.pop().map() if segments else None
-        session.unopened += [(parcel, shared_memory) for parcel in order.shares]
-        self._chunk = ChunkRun(order, session, self._page, self._channel, self._courier)
+        session.unopened += [(parcel, shared_memory) for parcel in command.shares]
+        self._chunk = ChunkRun(command, session, self._page, self._channel, self._courier)
         self._chunk.run(functools.partial(self._prepare, session), items_memory)
         self._chunk = None
 
@@ -161,12 +161,12 @@ class _Worker:
         session.runner = session.runner or session.task.start(session)
         return session.runner
 
-    def _initialize(self, order: Initialize, segments: list[Segment]) -> None:
-        session, segment, failure = Session(order.opening), Segment(), None
-        memory = segments.pop(0).map() if order.mapped else None
-        session.unopened += [(parcel, memory) for parcel in order.shares]
+    def _initialize(self, command: Initialize, segments: list[Segment]) -> None:
+        session, segment, failure = Session(command.spec), Segment(), None
+        memory = segments.pop(0).map() if command.mapped else None
+        session.unopened += [(parcel, memory) for parcel in command.shares]
         inheritance.passed[:] = segments
-        capture.room, capture.locate = order.opening.output_limit, lambda: (0, 0)
+        capture.room, capture.locate = command.spec.output_limit, lambda: (0, 0)
         try:
             self._prepare(session)
             self._home = Home(session, self._launch.serial)
@@ -180,17 +180,17 @@ class _Worker:
             self._deactivate()
         session.close()
 
-    def _finish(self, order: Finish) -> None:
-        session = self._sessions[order.job]
+    def _finish(self, command: Finish) -> None:
+        session = self._sessions[command.job]
         segment, answer, findings = Segment(), None, Findings()
-        if order.reply:
+        if command.reply:
             if self._home and session.runner:
                 self._activate(session)
             session.check(force=True)
             findings = session.findings()
-            if order.question is not None and session.runner:
-                answer = session.runner.answer(order.question, segment)
-        if order.final:
-            self._close(self._sessions.pop(order.job))
-        if order.reply:
-            self._channel.send(Finished(order.job, findings, answer), [segment])
+            if command.question is not None and session.runner:
+                answer = session.runner.answer(command.question, segment)
+        if command.final:
+            self._close(self._sessions.pop(command.job))
+        if command.reply:
+            self._channel.send(Finished(command.job, findings, answer), [segment])

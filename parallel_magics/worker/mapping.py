@@ -25,8 +25,8 @@ def make_call(call: Call) -> Any:
     return call.function(*call.args, **call.kwargs)
 
 
-class Batch(NamedTuple):
-    """One of joblib's, and what to call it."""
+class JoblibTasks(NamedTuple):
+    """The tasks that joblib sends as one call, and what to call them."""
 
     run: Any
     name: str
@@ -35,8 +35,8 @@ class Batch(NamedTuple):
         return self.name
 
 
-def joblib_tasks(batch: Batch) -> Any:
-    return batch.run()
+def joblib_tasks(tasks: JoblibTasks) -> Any:
+    return tasks.run()
 
 
 class MapTask(NamedTuple):

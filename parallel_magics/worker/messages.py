@@ -33,7 +33,7 @@ class Hello(NamedTuple):
     pid: int
 
 
-class Opening(NamedTuple):
+class JobSpec(NamedTuple):
     """A job's particulars, sent with a worker's first chunk of it."""
 
     task: Any  # a `session.Task`
@@ -54,12 +54,12 @@ class Opening(NamedTuple):
 class Initialize(NamedTuple):
     """Run a pool's initializer. With the segment of the shared data if `mapped`, and then passed descriptors."""
 
-    opening: Opening
+    spec: JobSpec
     shares: list[Parcel]
     mapped: bool
 
 
-class Run(NamedTuple):
+class RunChunk(NamedTuple):
     """With the segments of the shared data and of the items, each only if it has something to add."""
 
     job: int
@@ -67,13 +67,13 @@ class Run(NamedTuple):
     start: int
     stop: int
     origin: int  # the index of the first item in `items`
-    block: int  # random streams are seeded at `origin`, and at every `block` items from there
+    block: int  # generators are seeded at `origin`, and at every `block` items from there
     attempt: int  # each draws other numbers
     items: list[Parcel]
     items_mapped: bool
-    first_object: int  # where the items' objects stand among their batch's
+    first_object: int  # where the items' objects stand among their packet's
     shares: list[Parcel]
-    opening: Opening | None
+    spec: JobSpec | None
     closed: list[int]  # earlier jobs that were too small to be worth a `Finish` of their own
 
 

@@ -15,7 +15,7 @@ from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.pickling import Packed, pack, pack_flat
 from parallel_magics.transfer.segment import Segment
-from parallel_magics.worker.messages import Report, Run
+from parallel_magics.worker.messages import Report, RunChunk
 from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.session import Session, Work
 
@@ -26,12 +26,12 @@ _FIGURES_INTERVAL = 1.0
 class Reporter:
     """Reports on one chunk. The main thread and the courier both call it, under the courier's lock."""
 
-    def __init__(self, channel: Channel, session: Session, order: Run, page: Page) -> None:
-        self._channel, self._session, self._order, self._page = channel, session, order, page
-        self.lane = page.lanes[order.lane]
+    def __init__(self, channel: Channel, session: Session, command: RunChunk, page: Page) -> None:
+        self._channel, self._session, self._command, self._page = channel, session, command, page
+        self.lane = page.lanes[command.lane]
         self.items: Any = ()
         self.failed = False
-        self.begin(order.start, mutable=False)
+        self.begin(command.start, mutable=False)
 
     def begin(self, start: int, mutable: bool) -> Work:
         """New work, from this item on."""
@@ -42,7 +42,7 @@ class Reporter:
 
     def describe(self, index: int) -> None:
         """Say on the page which item is running."""
-        position = index - self._order.origin
+        position = index - self._command.origin
         if index != self._page.described and 0 <= position < len(self.items):
             self._page.begin_item(index, glance(self.items[position]))
 
@@ -95,14 +95,14 @@ class Reporter:
         ended: bool = False,
         unloaded: Stage | None = None,
     ) -> None:
-        work, order, segment, events = self.work, self._order, Segment(), capture.take()
+        work, command, segment, events = self.work, self._command, Segment(), capture.take()
         if not (ended or packed or events or error is not None or self._session.changes):
             return
         first, now = self._sent, time.perf_counter()
         self.lane.set_packing(error is not None)
         report = Report(
-            order.job,
-            order.lane,
+            command.job,
+            command.lane,
             self.start + first,
             done - first,
             packed.seal(segment) if packed else None,

@@ -9,15 +9,15 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, Protocol
 
 from parallel_magics.transfer import references
-from parallel_magics.transfer.kinds import frame_types
+from parallel_magics.transfer.kinds import dataframe_types
 from parallel_magics.transfer.pickling import Known, Packing, Parcel, unpack
 from parallel_magics.transfer.scope import Scope
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
 from parallel_magics.worker import resident
 from parallel_magics.worker.environment import attached
-from parallel_magics.worker.environment.rng import Streams, named_generators
-from parallel_magics.worker.messages import SEVERAL_ITEMS, Change, Findings, Opening
+from parallel_magics.worker.environment.rng import ItemGenerators, named_generators
+from parallel_magics.worker.messages import SEVERAL_ITEMS, Change, Findings, JobSpec
 
 
 @dataclass
@@ -76,15 +76,15 @@ class Lodging(NamedTuple):
 
 
 class Session:
-    def __init__(self, opening: Opening, lodging: Lodging | None = None) -> None:
-        self.opening = opening
-        self.task: Task = opening.task
+    def __init__(self, spec: JobSpec, lodging: Lodging | None = None) -> None:
+        self.spec = spec
+        self.task: Task = spec.task
         self._lodges = lodging is not None
         self.module, kept, kept_classes = lodging or Lodging(ModuleType("__main__"), (), ())
         self.namespace = vars(self.module)
         self.namespace["__builtins__"] = builtins
         self.scope = Scope(self.namespace, self._lodges or bool(resident.built), kept, kept_classes)
-        self.streams = Streams(opening.entropy, opening.seed, opening.salt)
+        self.generators = ItemGenerators(spec.entropy, spec.seed, spec.salt)
         self.undo = ExitStack()  # of the attachments
         self.roots: dict[str, Any] = {}
         self.objects: list[Any] = []
@@ -95,7 +95,7 @@ class Session:
         self.unopened: list[tuple[Parcel, memoryview | None]] = []  # shared data that waits for a chunk to run
         self.away: dict[str, Any] = {}  # its variables, while another job has the lodging
         self.broken: BaseException | None = None  # the shared data could not be loaded
-        self.output_room = opening.output_limit
+        self.output_room = spec.output_limit
         self.has_run = False
         self.unchecked = False  # items have run since the last look for changes
         self._variables: dict[str, Any] = {}
@@ -104,11 +104,11 @@ class Session:
         self._held_by_items: dict[int, Any] = {}
         self._reported: set[object] = set()
         self._budget = Budget(free=2e-4)
-        self._has_frames = False
+        self._has_dataframes = False
 
     def packing(self, with_items: bool = True) -> Packing:
         known = self.known if with_items else {key: n for key, n in list(self.known.items()) if key in self.shared}
-        return Packing(self.namespace, known, views=True, copies_frames=self._has_frames, cure=self.task.cure)
+        return Packing(self.namespace, known, views=True, copies_dataframes=self._has_dataframes, cure=self.task.cure)
 
     def share(self, parcel: Parcel, memory: memoryview | None) -> None:
         attachments = len(self.scope.attachments)
@@ -118,21 +118,21 @@ class Session:
         variables, self.scope.received = self.scope.received, {}
         numbers = references.number(copies, references.SHARED, len(self.objects))
         self.objects += copies
-        self._note_frames(copies)
+        self._note_dataframes(copies)
         self.roots.update(roots)
         self.shared.update(numbers)
-        private = [variables.pop(name) for name in self.opening.private if name in variables]
+        private = [variables.pop(name) for name in self.spec.private if name in variables]
         self._variables.update(variables)
         for generator in named_generators([*variables.values(), *private, *dict(roots).values()]):
             if reference := self.shared.get(id(generator.source)):
-                self.streams.add_named(reference, generator)
+                self.generators.add_named(reference, generator)
         scratch = Watch(self.shared).add(private).objects() if private else ()
         self._private.update(id(obj) for obj in scratch if not isinstance(obj, type))
-        if not self.opening.watched:
+        if not self.spec.watched:
             self.known.update({id(obj): numbers[id(obj)] for obj in copies if isinstance(obj, type)})
             return
         self.known.update({key: number for key, number in numbers.items() if key not in self._private})
-        self._private |= self.streams.ids
+        self._private |= self.generators.ids
         watch_variables(self._watch, variables)
         for label, value in roots:
             self._watch.add([value], label)
@@ -154,16 +154,16 @@ class Session:
         self._held_by_items.update({id(obj): obj for obj in referred if not isinstance(obj, type)})
         items = opened[0][0] if len(opened) == 1 else [item for some, _ in opened for item in some]
         copies = [copy for _, some in opened for copy in some]
-        self._note_frames(copies)
+        self._note_dataframes(copies)
         return items, copies
 
-    def _note_frames(self, copies: list[Any]) -> None:
-        if frames := frame_types():
-            self._has_frames |= any(issubclass(cls, frames) for cls in set(map(type, copies)))
+    def _note_dataframes(self, copies: list[Any]) -> None:
+        if dataframes := dataframe_types():
+            self._has_dataframes |= any(issubclass(cls, dataframes) for cls in set(map(type, copies)))
 
     def check(self, force: bool = False) -> None:
         """Look for changes to the shared data, unless that would take too great a share of the time."""
-        self.unchecked &= self.opening.watched
+        self.unchecked &= self.spec.watched
         if not self.unchecked or not self._budget.begin(force):
             return
         changed = self._watch.changed()
@@ -176,7 +176,7 @@ class Session:
                 if not isinstance(obj, type):
                     self.known.pop(id(obj), None)
         for name, value in self.namespace.items():
-            ours = name in self.task.local or name in self.opening.private or name in self.scope.kept
+            ours = name in self.task.local or name in self.spec.private or name in self.scope.kept
             if (
                 not ours
                 and name[:2] != "__"
@@ -195,7 +195,7 @@ class Session:
         changes = tuple(self.changes)
         del self.changes[: len(changes)]
         unsettled = self.unchecked or bool(self.scope.closers)
-        return Findings(changes, tuple(self.streams.drawn), unsettled, bool(resident.built))
+        return Findings(changes, tuple(self.generators.drawn), unsettled, bool(resident.built))
 
     def close(self) -> None:
         """Free the shared data now: the functions and the namespace hold each other in a cycle."""

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from parallel_magics.api.dropins.results import Outlet
 from parallel_magics.backends.background.driver import Closed, OwningDriver
-from parallel_magics.backends.background.submissions import Manner, MapOrder
+from parallel_magics.backends.background.submissions import Manner, MapSubmission
 from parallel_magics.options import MOST_WORKERS, whole_number
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class Executor(concurrent.futures.Executor):
         size = None if max_workers is None else whole_number("max_workers", max_workers, 1, MOST_WORKERS)
         quota = None if max_tasks_per_child is None else whole_number("max_tasks_per_child", max_tasks_per_child, 1)
         self._driver = OwningDriver(size, initializer, initargs, quota, gpus, threads)
-        self._max_workers = self._driver.venue.workers  # undocumented, and read by Dask and others
+        self._max_workers = self._driver.choice.workers  # undocumented, and read by Dask and others
         _drivers.add(self._driver)
         weakref.finalize(self, self._driver.close)
 
@@ -72,18 +72,18 @@ class Executor(concurrent.futures.Executor):
         items = list(zip(*iterables, strict=False))
         manner = Manner(True, chunk if chunk > 1 or self._driver.quota else None, ordered=True, eager=True)
         try:
-            order = self._driver.map(fn, items, manner, outlet)
+            submission = self._driver.map(fn, items, manner, outlet)
         except Closed:
             raise RuntimeError(_SHUT_DOWN) from None
-        return self._results(order, outlet, deadline)
+        return self._results(submission, outlet, deadline)
 
-    def _results(self, order: MapOrder | None, outlet: Outlet, deadline: float | None) -> Iterator[Any]:
+    def _results(self, submission: MapSubmission | None, outlet: Outlet, deadline: float | None) -> Iterator[Any]:
         try:
             while taken := outlet.take(None if deadline is None else deadline - time.perf_counter(), TimeoutError):
                 yield taken.pop()
         finally:
-            if order:
-                self._driver.cancel_waiting(order)
+            if submission:
+                self._driver.cancel_waiting(submission)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         if cancel_futures:

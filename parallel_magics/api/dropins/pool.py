@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 from parallel_magics.api.dropins.results import AsyncResult, Callback, Collector, Outlet, ResultIterator
 from parallel_magics.backends.background.driver import Closed, OwningDriver
 from parallel_magics.backends.background.submissions import Manner, Receiver
-from parallel_magics.jobs.pools import OwnWorkers, Venue
+from parallel_magics.jobs.pools import OwnWorkers, PoolChoice
 from parallel_magics.options import MOST_WORKERS, whole_number
 
 Function = Callable[..., Any]
@@ -39,12 +39,12 @@ class Pool(OwnWorkers):
         if maxtasksperchild is not None and (not isinstance(maxtasksperchild, int) or maxtasksperchild < 1):
             raise ValueError(f"maxtasksperchild must be a positive int or None, not {maxtasksperchild!r}")
         self._driver = OwningDriver(size, initializer, initargs, maxtasksperchild, gpus, threads)
-        self._processes = self._driver.venue.workers  # undocumented, and widely read
+        self._processes = self._driver.choice.workers  # undocumented, and widely read
         weakref.finalize(self, self._driver.terminate)
 
-    def _venue(self) -> Venue:
+    def _choice(self) -> PoolChoice:
         self._check_running()
-        return self._driver.venue
+        return self._driver.choice
 
     def _check_running(self) -> None:
         if self._driver.closed:
@@ -104,7 +104,9 @@ class Pool(OwnWorkers):
             chunk = whole_number("chunksize", chunk, 1)
         elif self._driver.quota:  # a task is a chunk, so their size must be the standard library's
             chunk = -(-len(items) // (4 * self._processes))
-        self._order(func, items, Manner(star, chunk or None, ordered=False, eager=False), Collector(result, len(items)))
+        self._submit(
+            func, items, Manner(star, chunk or None, ordered=False, eager=False), Collector(result, len(items))
+        )
         return result
 
     def imap(self, func: Function, iterable: Iterable[Any], chunksize: int = 1) -> ResultIterator:
@@ -116,10 +118,10 @@ class Pool(OwnWorkers):
     def _stream(self, func: Function, iterable: Iterable[Any], chunk: int, ordered: bool) -> ResultIterator:
         chunk, outlet = whole_number("chunksize", chunk, 1), Outlet(self)
         manner = Manner(False, chunk if chunk > 1 or self._driver.quota else None, ordered, eager=True)
-        self._order(func, iterable, manner, outlet)
+        self._submit(func, iterable, manner, outlet)
         return ResultIterator(outlet)
 
-    def _order(self, func: Function, items: Iterable[Any], manner: Manner, receiver: Receiver) -> None:
+    def _submit(self, func: Function, items: Iterable[Any], manner: Manner, receiver: Receiver) -> None:
         try:
             self._driver.map(func, items, manner, receiver)
         except Closed:

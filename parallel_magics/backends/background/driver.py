@@ -1,4 +1,4 @@
-"""The workers of a `Pool` or an `Executor`, and the thread that runs its orders, first come first served."""
+"""The workers of a `Pool` or an `Executor`, and the thread that runs its submissions, first come first served."""
 
 import math
 import os
@@ -11,12 +11,12 @@ from typing import Any
 from parallel_magics.backends.background.feeds import ReadFeed
 from parallel_magics.backends.background.initializer import Initializer
 from parallel_magics.backends.background.submissions import (
-    CallsOrder,
+    CallsSubmission,
     Manner,
-    MapOrder,
-    Order,
+    MapSubmission,
     Outbox,
     Receiver,
+    Submission,
     new_salt,
 )
 from parallel_magics.errors import ParallelError
@@ -34,18 +34,18 @@ _MOST_WAITING_BYTES = 2 * pace.MOST_BYTES_AHEAD
 
 
 class Closed(Exception):
-    """The driver takes no more orders."""
+    """The driver takes no more submissions."""
 
 
 class Driver:
-    """It borrows the workers of `venue`."""
+    """It borrows the workers of `choice`."""
 
-    def __init__(self, venue: pools.Venue, calls: type[CallsOrder] = CallsOrder) -> None:
-        self.venue, self._engine, self._calls_order, self._pid = venue, venue.engine, calls, os.getpid()
-        self._turn = threading.Condition(threading.RLock())  # held while orders are stepped or added
-        self._waiting: deque[Order] = deque()
-        self._running: list[Order] = []
-        self._calls: CallsOrder | None = None
+    def __init__(self, choice: pools.PoolChoice, calls: type[CallsSubmission] = CallsSubmission) -> None:
+        self.choice, self._engine, self._calls_type, self._pid = choice, choice.engine, calls, os.getpid()
+        self._turn = threading.Condition(threading.RLock())  # held while submissions are advanced or added
+        self._waiting: deque[Submission] = deque()
+        self._running: list[Submission] = []
+        self._calls: CallsSubmission | None = None
         self._outbox: Outbox = deque()
         self._news = False
         self.closed = self._terminated = False
@@ -60,41 +60,41 @@ class Driver:
         with self._turn:
             self._check_open()
             if not (self._calls and self._calls.is_current()):
-                self._queue(calls := self._calls_order(self.venue, self._outbox))
+                self._queue(calls := self._calls_type(self.choice, self._outbox))
                 self._calls = calls
             self._calls.add(Call(function, tuple(args), dict(kwargs)), future, owner)
         self._wake()
 
-    def map(self, fn: Any, items: Iterable[Any], manner: Manner, receiver: Receiver) -> MapOrder | None:
+    def map(self, fn: Any, items: Iterable[Any], manner: Manner, receiver: Receiver) -> MapSubmission | None:
         iterator = iter(items)
         feed = Feed(items, iterator) if sources.is_stored(iterator) else ReadFeed(iterator, self._wake)
         try:
             with self._turn:
                 self._check_open()
                 manner = manner._replace(chunk=manner.chunk and min(manner.chunk, LARGEST_CHUNK))
-                order = MapOrder(self.venue, self._outbox, fn, feed, manner)
-                order.receiver = receiver
-                self._queue(order)
+                submission = MapSubmission(self.choice, self._outbox, fn, feed, manner)
+                submission.receiver = receiver
+                self._queue(submission)
         except ParallelError as error:
             receiver.conclude(error)
             return None
         feed.reader.start() if isinstance(feed, ReadFeed) else None
         self._wake()
-        return order
+        return submission
 
     def _check_open(self) -> None:
-        """Each order holds a copy of its variables, so a caller who is far ahead waits."""
+        """Each submission holds a copy of its variables, so a caller who is far ahead waits."""
         while not self.closed and threading.current_thread() is not self._thread:
-            sizes = [size for order in self._waiting if (size := order.job.shared.segment.size)][:-1]
-            if sum(sizes) < _MOST_WAITING_BYTES and len(sizes) < pace.MOST_BATCHES_WITH_FILES:
+            sizes = [size for submission in self._waiting if (size := submission.job.shared.segment.size)][:-1]
+            if sum(sizes) < _MOST_WAITING_BYTES and len(sizes) < pace.MOST_PACKETS_WITH_FILES:
                 break
             self._turn.wait(0.1)
         if self.closed:
             raise Closed
 
-    def _queue(self, order: Order) -> None:
+    def _queue(self, submission: Submission) -> None:
         self._end_calls()
-        self._waiting.append(order)
+        self._waiting.append(submission)
 
     def _end_calls(self) -> None:
         if self._calls:
@@ -102,18 +102,18 @@ class Driver:
 
     def _wake(self) -> None:
         self._news = True
-        self._engine.switchboard.wake()
+        self._engine.reactor.wake()
 
-    def cancel_waiting(self, only: Order | None = None) -> None:
+    def cancel_waiting(self, only: Submission | None = None) -> None:
         with self._turn:
-            orders = [only] if only else [*self._running, *self._waiting]
-            futures = [future for order in orders for future in order.cancel_waiting()]
+            submissions = [only] if only else [*self._running, *self._waiting]
+            futures = [future for submission in submissions for future in submission.cancel_waiting()]
         for future in futures:
             future.cancel()
         self._wake()
 
     def close(self) -> None:
-        """Finish the orders, and then let the workers go."""
+        """Finish the submissions, and then let the workers go."""
         self.closed = True
         if os.getpid() == self._pid:
             self._wake()
@@ -127,11 +127,11 @@ class Driver:
             self._thread.join()
 
     def _has_news(self) -> bool:
-        return self._news or any(order.job.account.inbox for order in self._running)
+        return self._news or any(submission.job.account.inbox for submission in self._running)
 
     def _drive(self) -> None:
         try:
-            while not self._terminated and self._step():
+            while not self._terminated and self._advance():
                 self._empty_outbox()
                 self._engine.pump(1.0, until=self._has_news)
             self._empty_outbox()
@@ -141,9 +141,9 @@ class Driver:
             with self._turn:
                 self.closed = True
                 self._clean_up()
-                for order in [*self._running, *self._waiting]:
-                    order.job.notice.cancelled = True
-                    order.context.run(order.end, error)
+                for submission in [*self._running, *self._waiting]:
+                    submission.job.status.cancelled = True
+                    submission.context.run(submission.end, error)
                 self._running, self._waiting, self._calls = [], deque(), None
             self._empty_outbox()
 
@@ -151,19 +151,19 @@ class Driver:
         while self._outbox:
             self._outbox.popleft()()
 
-    def _step(self) -> bool:
+    def _advance(self) -> bool:
         """Returns False once the pool is closed and has nothing left to do."""
         with self._turn:
             self._news = False
             if closed := self.closed:
                 self._end_calls()
-            self._running = [order for order in self._running if order.context.run(order.step)]
+            self._running = [submission for submission in self._running if submission.context.run(submission.advance)]
             while (
                 self._waiting and self._engine.scheduler.has_room() and not any(each.hungry for each in self._running)
             ):
-                order = self._waiting.popleft()
-                if order.context.run(order.step):
-                    self._running.append(order)
+                submission = self._waiting.popleft()
+                if submission.context.run(submission.advance):
+                    self._running.append(submission)
                 self._turn.notify_all()
             return not closed or bool(self._running or self._waiting)
 
@@ -190,19 +190,19 @@ class OwningDriver(Driver):
         threads = None if threads is None else FLAGS["threads"].check("threads", threads)
         publisher.start()
         self._engine = engine = LocalEngine(pinned, quota=quota, lasting=True)
-        venue, self.quota = pools.Venue(engine, *pools.shape(size, threads, pinned)), quota
-        self._setup = engine.setup = Initializer(initializer, initargs, venue, new_salt()) if initializer else None
-        engine.resize(venue.workers)
+        choice, self.quota = pools.PoolChoice(engine, *pools.shape(size, threads, pinned)), quota
+        self._setup = engine.setup = Initializer(initializer, initargs, choice, new_salt()) if initializer else None
+        engine.resize(choice.workers)
         if not engine.workers and engine.last_error:
             self._clean_up()
             raise engine.last_error
-        super().__init__(venue)
+        super().__init__(choice)
 
     def _dismiss(self) -> None:
         self._engine.dismiss(lambda: _LAST_WORDS_SECONDS * bool(self._setup) if self._terminated else math.inf)
 
     def _clean_up(self) -> None:
         self._engine.stop(ParallelError("The pool has been closed."))
-        self._engine.switchboard.close()
+        self._engine.reactor.close()
         if self._setup:
             self._setup.bequest.close()

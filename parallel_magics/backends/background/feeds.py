@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from parallel_magics.jobs.input.feed import Feed
-from parallel_magics.jobs.input.packets import Batch
+from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.shared import SharedData
 
@@ -39,12 +39,12 @@ class OpenFeed(Feed):
         self.waiting = self._tap.waiting
         self.closed = False
 
-    def take(self, count: int, shared: SharedData, exact: bool, largest_block: int | None) -> Batch | None:
+    def take(self, count: int, shared: SharedData, exact: bool, largest_block: int | None) -> Packet | None:
         closed = self.closed
-        batch = super().take(count, shared, exact, largest_block)
+        packet = super().take(count, shared, exact, largest_block)
         self._dry = False
         self.ended = self.error is not None or (closed and not self.waiting)
-        return batch
+        return packet
 
 
 class _Raise:
@@ -68,7 +68,7 @@ class ReadFeed(OpenFeed):
             target=self._read_all, args=(iterable, wake), name="parallel-magics input", daemon=True
         )
 
-    def take(self, count: int, shared: SharedData, exact: bool, largest_block: int | None) -> Batch | None:
+    def take(self, count: int, shared: SharedData, exact: bool, largest_block: int | None) -> Packet | None:
         with self._packed:
             self._packed.notify()
             return super().take(count, shared, exact, largest_block)

@@ -6,9 +6,9 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 from parallel_magics.errors import ParallelError, headline
-from parallel_magics.jobs.job import Consumer, make_opening
-from parallel_magics.jobs.pools import Venue
-from parallel_magics.jobs.reporting.output import Replay
+from parallel_magics.jobs.job import Consumer, make_spec
+from parallel_magics.jobs.pools import PoolChoice
+from parallel_magics.jobs.reporting.output import Output
 from parallel_magics.options import Options
 from parallel_magics.transfer.adapters import multiprocessing_
 from parallel_magics.transfer.reducers.inheritance import Bequest
@@ -24,7 +24,9 @@ class BrokenPool(ParallelError, BrokenProcessPool):
 
 
 class Initializer:
-    def __init__(self, function: Callable[..., object], arguments: Iterable[Any], venue: Venue, salt: int) -> None:
+    def __init__(
+        self, function: Callable[..., object], arguments: Iterable[Any], choice: PoolChoice, salt: int
+    ) -> None:
         self.bequest = Bequest()
         self.shared = shared = SharedData(vars(sys.modules["__main__"]))
         shared.reducers = self.bequest.reducer_for
@@ -36,16 +38,16 @@ class Initializer:
             raise
         shared.add_patches()
         task = MapTask(INITIALIZER, True, False, local=tuple(shared.written))
-        self._opening = make_opening(task, venue, Options(), Consumer(INITIALIZER, False, salt=salt))
+        self._spec = make_spec(task, choice, Options(), Consumer(INITIALIZER, False, salt=salt))
 
-    def order(self) -> tuple[Initialize, list[Segment]]:
-        message = Initialize(self._opening, self.shared.parcels, self.shared.segment.fd is not None)
+    def command(self) -> tuple[Initialize, list[Segment]]:
+        message = Initialize(self._spec, self.shared.parcels, self.shared.segment.fd is not None)
         return message, [self.shared.segment, *self.bequest.descriptors]
 
     def conclude(self, message: Initialized, memory: memoryview | None) -> ParallelError | None:
-        replay = Replay(self._opening.output_limit)
-        replay.add(message.events)
-        replay.show_item(0)
+        output = Output(self._spec.output_limit)
+        output.add(message.events)
+        output.show_item(0)
         if message.failure is None:
             return None
         try:

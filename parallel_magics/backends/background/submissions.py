@@ -20,7 +20,7 @@ from parallel_magics.jobs import functions
 from parallel_magics.jobs.input.feed import Feed
 from parallel_magics.jobs.job import ActiveJob, Consumer, current_context
 from parallel_magics.jobs.ledger import Ledger, Piece
-from parallel_magics.jobs.pools import Venue
+from parallel_magics.jobs.pools import PoolChoice
 from parallel_magics.options import Options
 from parallel_magics.transfer.reducers import mapped
 from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
@@ -44,35 +44,35 @@ class Manner(NamedTuple):
     eager: bool  # a worker's death takes no finished result with it
 
 
-class Order(abc.ABC):
-    """The driver's thread steps it. It is made in the caller's, so that it has the variables as they are then."""
+class Submission(abc.ABC):
+    """The driver's thread advances it. It is made in the caller's, so that it has the variables as they are then."""
 
-    def __init__(self, venue: Venue, outbox: Outbox, fn: Any, feed: Feed, manner: Manner) -> None:
+    def __init__(self, choice: PoolChoice, outbox: Outbox, fn: Any, feed: Feed, manner: Manner) -> None:
         star, chunk, ordered, eager = manner
         namespace = vars(sys.modules["__main__"])
         label, roots = functions.label_of(fn, namespace)
-        shared = venue.shared_data(namespace)
+        shared = choice.shared_data(namespace)
         shared.reducers, shared.item_reducers = mapped.for_variables, mapped.for_arguments
         shared.add(roots)
         consumer = Consumer(label, ordered, shows_output=True, eager=eager, salt=new_salt())
         options = Options(chunk=chunk, errors="continue", progress=False)
-        self.job = ActiveJob(MapTask(label, star, False), Ledger(feed), shared, venue, options, consumer)
+        self.job = ActiveJob(MapTask(label, star, False), Ledger(feed), shared, choice, options, consumer)
         self._outbox = outbox
         self.context = contextvars.copy_context()  # by which Jupyter knows the cell for its output
 
     @property
     def hungry(self) -> bool:
-        """True while it has items to send, so that later orders wait."""
+        """True while it has items to send, so that later submissions wait."""
         feed = self.job.feed
         return bool(feed.waiting) if isinstance(feed, OpenFeed) else not feed.ended
 
-    def step(self) -> bool:
+    def advance(self) -> bool:
         """Never waits. Returns False once it is over."""
         job = self.job
         try:
             job.attend()
             while True:
-                job.replay.show_before(math.inf)
+                job.output.show_before(math.inf)
                 if not (piece := job.ready_piece()):
                     break
                 job.consume(piece)
@@ -115,7 +115,7 @@ class Receiver(Protocol):
     def conclude(self, error: BaseException | None) -> None: ...
 
 
-class MapOrder(Order):
+class MapSubmission(Submission):
     receiver: Receiver
 
     def deliver(self, piece: Piece) -> None:
@@ -135,14 +135,14 @@ class _Entry(NamedTuple):
     owner: object  # the pool lives while a call is pending
 
 
-class CallsOrder(Order):
+class CallsSubmission(Submission):
     """Calls share one copy of the notebook's variables, for as long as those stay as they were."""
 
-    def __init__(self, venue: Venue, outbox: Outbox) -> None:
+    def __init__(self, choice: PoolChoice, outbox: Outbox) -> None:
         self.feed = OpenFeed(self._admit)
-        super().__init__(venue, outbox, make_call, self.feed, Manner(star=False, chunk=1, ordered=False, eager=True))
+        super().__init__(choice, outbox, make_call, self.feed, Manner(star=False, chunk=1, ordered=False, eager=True))
         self._running: dict[int, _Entry] = {}
-        self.job.notice.pending = lambda: len(self._running) + len(self.feed.waiting)
+        self.job.status.pending = lambda: len(self._running) + len(self.feed.waiting)
         self._admitted = 0
         self._known: dict[int, object] = {}  # the functions whose variables have been shared
         self._watched: dict[str, Any] = {}
@@ -151,7 +151,7 @@ class CallsOrder(Order):
     def is_current(self) -> bool:
         """Comparing large data is slow, so in a burst of calls it is done only now and then."""
         shared = self.job.shared
-        if self.feed.closed or current_context() != self.job.account.opening.context:
+        if self.feed.closed or current_context() != self.job.account.spec.context:
             return False
         if not all(same_value(shared.namespace.get(name), value) for name, value in self._watched.items()):
             return False
@@ -170,7 +170,7 @@ class CallsOrder(Order):
             if len(self._known) == _MOST_KNOWN:
                 self._known.clear()
             self._known[id(function)] = function
-            self.job.notice.label = f"Calls of {getattr(function, '__name__', type(function).__name__)}"
+            self.job.status.label = f"Calls of {getattr(function, '__name__', type(function).__name__)}"
         self._follow_variables()
         self.feed.waiting.append(_Entry(call, future, owner))
 

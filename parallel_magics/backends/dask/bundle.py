@@ -23,7 +23,7 @@ _NOT_NEEDED = {"__main__", "ipykernel", "parallel_magics", *sys.stdlib_module_na
 _OF_A_MACHINE = {"CUDA_VISIBLE_DEVICES", "PATH", "PYTHONPATH", "PYTHONHASHSEED", "LD_LIBRARY_PATH"}
 
 
-class Luggage(NamedTuple):
+class Bundle(NamedTuple):
     context: bytes
     sources: Sources
     packages: set[str]  # that the machine must have
@@ -118,7 +118,7 @@ def _first_environment() -> dict[str, str]:
     return psutil.Process().environ()
 
 
-def pack_for(pickled: bytes, shared: SharedData) -> Luggage:
+def pack_for(pickled: bytes, shared: SharedData) -> Bundle:
     """Of the environment, only what was set since the kernel started goes along."""
     context: Context = pickle.loads(pickled)
     sources, files = _sources([*shared.own_modules, *sorted(shared.required), *context.own_modules])
@@ -134,4 +134,4 @@ def pack_for(pickled: bytes, shared: SharedData) -> Luggage:
         settings={name: each for name, each in context.settings.items() if not name.startswith("multiprocess")},
     )
     packages = {name for name in wanted - sent - _NOT_NEEDED if _place_of(name)}
-    return Luggage(pickle.dumps(abroad, 5), Sources(sources), packages)
+    return Bundle(pickle.dumps(abroad, 5), Sources(sources), packages)

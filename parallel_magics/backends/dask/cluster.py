@@ -15,18 +15,18 @@ from parallel_magics.backends.dask import bundle, wire
 from parallel_magics.backends.dask.links import Heard, Joined, Link, Lost, Post, Unfit, lost_scheduler
 from parallel_magics.backends.dask.remote import RemoteWorker
 from parallel_magics.errors import ParallelError
-from parallel_magics.jobs.pools import Venue
+from parallel_magics.jobs.pools import PoolChoice
 from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.pool import events
 from parallel_magics.pool.accounts import Account
 from parallel_magics.pool.engine import Engine
 from parallel_magics.pool.members import Member, Remains
 from parallel_magics.pool.processes import fork_safe
-from parallel_magics.pool.watchdog import start_keeper
+from parallel_magics.pool.watchdog import start_watchdog
 from parallel_magics.telemetry.lanes import LANES, Stage
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.environment.imports import Sources
-from parallel_magics.worker.messages import Report, Run
+from parallel_magics.worker.messages import Report, RunChunk
 
 CHUNK_COST = 0.004  # two calls through Dask's scheduler
 _MOST_MACHINES_LOST = 3  # under one item, which is then taken for the cause
@@ -38,7 +38,7 @@ _names: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 system.processes.on_fork(_engines.clear)
 
 
-def venue_for(client: Any) -> Venue:
+def choose_pool(client: Any) -> PoolChoice:
     if client.asynchronous:
         raise TypeError("pool takes a Dask client that was not made with asynchronous=True")
     variables = vars(sys.modules["__main__"])
@@ -53,7 +53,7 @@ def venue_for(client: Any) -> Venue:
     publisher.start()
     engine = _engines.get(client) or _engines.setdefault(client, ClusterEngine())
     engine.connect(client)
-    return Venue(engine, engine.size_for(1), 1)
+    return PoolChoice(engine, engine.size_for(1), 1)
 
 
 class ClusterEngine(Engine):
@@ -75,8 +75,8 @@ class ClusterEngine(Engine):
             self._last_used = time.perf_counter()
             if self.launcher is None:
                 self.launcher = Post(client, self._patience)
-                self.switchboard.connect(self.launcher.bell, functools.partial(self._read, self.launcher))
-                start_keeper(self)
+                self.reactor.connect(self.launcher.bell, functools.partial(self._read, self.launcher))
+                start_watchdog(self)
             post = self.launcher
         self._wait_for(post, post.gather())
         with self._books():
@@ -95,18 +95,18 @@ class ClusterEngine(Engine):
         return 0.1 if self._timed else 1.0 if self.accounts or self.scheduler.busy else None
 
     def size_for(self, wanted: int) -> int:
-        return max(1, self.scheduler.size, sum(link.slots for link in self._links))
+        return max(1, self.scheduler.size, sum(link.capacity for link in self._links))
 
     def open(self, account: Account, size: int, chunks: list[events.Chunk]) -> None:
         try:
             if (post := self.launcher) is None:
                 raise self.last_error or lost_scheduler()
-            packed = bundle.pack_for(account.opening.context, account.shared)
+            packed = bundle.pack_for(account.spec.context, account.shared)
             self._wait_for(post, post.require(packed.packages))
         except ParallelError as error:
             account.inbox.append(error)
             return
-        account.opening = account.opening._replace(context=packed.context)
+        account.spec = account.spec._replace(context=packed.context)
         with self._books():
             post.required = post.required | packed.packages
             of_other_jobs = self._sources.modules if self.accounts else {}
@@ -122,7 +122,7 @@ class ClusterEngine(Engine):
 
     def close(self, account: Account) -> None:
         super().close(account)
-        if (post := self.launcher) and not (self.accounts or self.switchboard.reentered):
+        if (post := self.launcher) and not (self.accounts or self.reactor.reentered):
             post.settle()
 
     def _close(self, account: Account) -> None:
@@ -140,7 +140,7 @@ class ClusterEngine(Engine):
 
     def _start(self, index: int) -> bool:
         taken = Counter(worker.link for worker in self._remote.values())
-        roomy = [link for link in self._links if taken[link] < link.slots and not link.lost]
+        roomy = [link for link in self._links if taken[link] < link.capacity and not link.lost]
         if not (roomy and self.launcher):
             self._vacant.append(index)
             return True
@@ -151,7 +151,7 @@ class ClusterEngine(Engine):
     def _send(self, worker: Member, message: object, segments: Sequence[Segment] = ()) -> None:
         assert isinstance(worker, RemoteWorker)
         used, job, shared = [each for each in segments if each.fd is not None], None, None
-        if isinstance(message, Run):
+        if isinstance(message, RunChunk):
             if worker.sources is not self._sources:
                 worker.sources = self._sources
                 self._send(worker, self._sources)
@@ -246,7 +246,7 @@ class ClusterEngine(Engine):
 
     def _shut_down(self, error: ParallelError) -> None:
         if self.launcher:
-            self.switchboard.disconnect(self.launcher.bell)
+            self.reactor.disconnect(self.launcher.bell)
         super()._shut_down(error)
         self._links, self._vacant, self._timed = [], [], set()
 

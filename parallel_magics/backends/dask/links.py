@@ -59,8 +59,8 @@ class _Upload:
 
 
 class Link:
-    def __init__(self, post: "Post", address: str, slots: int) -> None:
-        self._post, self.address, self.slots = post, address, slots
+    def __init__(self, post: "Post", address: str, capacity: int) -> None:
+        self._post, self.address, self.capacity = post, address, capacity
         self.host = self.machine = address
         self._token = secrets.token_hex(8)
         self._queue: deque[tuple[wire.Command, Segment | None]] = deque()

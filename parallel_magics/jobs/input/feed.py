@@ -1,4 +1,4 @@
-"""Reads a job's input, a batch at a time, and packs it."""
+"""Reads a job's input, a packet at a time, and packs it."""
 
 import itertools
 import operator
@@ -11,16 +11,16 @@ from typing import Any
 
 from parallel_magics.errors import CannotSend, ParallelError, UnsafeLoop, headline
 from parallel_magics.jobs.input import sources
-from parallel_magics.jobs.input.packets import Batch
+from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.pickling import pack_flat
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.worker.messages import SEVERAL_ITEMS
 
-BATCH_BYTES = 16 << 20
-READ_SECONDS = 0.02  # the items of a slow input are not kept waiting for the rest of their batch
-_HEAVY = 16 << 10  # what successive batches both hold is shared, once it is this large
+PACKET_BYTES = 16 << 20
+READ_SECONDS = 0.02  # the items of a slow input are not kept waiting for the rest of their packet
+_HEAVY = 16 << 10  # what successive packets both hold is shared, once it is this large
 _BLOCKS = 1024  # seeding takes as long as a hundred tiny items, so a long input has only so many blocks
 _LARGEST_BLOCK = 256
 _HEAD = 64  # a stream's first items are blocks of their own, since their results may turn out to be large
@@ -48,7 +48,7 @@ class Feed:
         self._unsendable: ParallelError | None = None  # about the first item ahead
         self._dry = self._abandoned = False
         self.passed = sources.InputErrors()
-        self._streams_atoms = True
+        self._gives_atoms = True
         self._previous: dict[int, Any] | None = None
 
     @property
@@ -105,22 +105,22 @@ class Feed:
         self.taken, self.ended, self._unsendable, self._previous = bounds[0], False, None, None
         return list(self._gaps)
 
-    def refresh(self, batch: Batch) -> None:
-        """Results of this batch are about to be opened."""
+    def refresh(self, packet: Packet) -> None:
+        """Results of this packet are about to be opened."""
 
-    def as_taken(self, batch: Batch, index: int) -> Any:
+    def as_taken(self, packet: Packet, index: int) -> Any:
         """The item, which its iterator may have overwritten since."""
-        if not self.stored and batch.differs(index - batch.start):
+        if not self.stored and packet.differs(index - packet.start):
             with suppress(Exception):
-                batch.restore([index - batch.start])
-        return batch.item(index)
+                packet.restore([index - packet.start])
+        return packet.item(index)
 
     def _blocks(self) -> tuple[int, int]:
         """The size of the next blocks, and the item at which that size ends.
 
         Both follow from the input alone, never from timing or workers, so that random numbers are repeatable.
         """
-        if self.single or (self.total is None and not (self.stored or self._streams_atoms)):
+        if self.single or (self.total is None and not (self.stored or self._gives_atoms)):
             return 1, sys.maxsize
         if self.total is None:
             octave = 1 << max(9, self.taken.bit_length() - 1)
@@ -141,7 +141,7 @@ class Feed:
                 self._raised = error
         return items
 
-    def take(self, count: int, shared: SharedData, exact: bool, largest_block: int | None) -> Batch | None:
+    def take(self, count: int, shared: SharedData, exact: bool, largest_block: int | None) -> Packet | None:
         """Up to about `count` items, in whole blocks; with `exact`, that many.
 
         A bounded feed gives no long block while `largest_block` is unknown.
@@ -155,44 +155,44 @@ class Feed:
                     return None
                 block = min(block, largest_block)
             count = min(max(block, count - count % block), until - self.taken)
-        batch = Batch(self.taken, block, shared)
+        packet = Packet(self.taken, block, shared)
         try:
-            self._fill(batch, min(count, self._gaps[0].start - self.taken) if self._gaps else count, exact)
+            self._fill(packet, min(count, self._gaps[0].start - self.taken) if self._gaps else count, exact)
         except KeyboardInterrupt:
-            self._ahead.extendleft(reversed(batch.items))
+            self._ahead.extendleft(reversed(packet.items))
             if not self.stored:
                 self.let_go("The interrupt came while the input was being read, so it cannot be read on.")
             raise
-        self._advance(batch.stop)
-        return batch if batch.items else None
+        self._advance(packet.stop)
+        return packet if packet.items else None
 
     def _advance(self, index: int) -> None:
         self.taken = self._gaps.popleft().stop if self._gaps and self._gaps[0].start == index else index
 
-    def _fill(self, batch: Batch, count: int, exact: bool) -> None:
+    def _fill(self, packet: Packet, count: int, exact: bool) -> None:
         if self._sequence is not None and not self.outgoing:
-            batch.items = batch.sent = self._sequence[batch.start : batch.start + count]
-            self._ahead = deque(self._sequence[batch.stop : batch.stop + 1])
+            packet.items = packet.sent = self._sequence[packet.start : packet.start + count]
+            self._ahead = deque(self._sequence[packet.stop : packet.stop + 1])
             self.ended = not self._ahead
-            self._pack_together(batch)
+            self._pack_together(packet)
             return
         self._sequence = None
         if self.outgoing or not self.stored:
-            self._fill_one_by_one(batch, count, exact)
+            self._fill_one_by_one(packet, count, exact)
         else:
-            batch.items = batch.sent = self._read(count)
+            packet.items = packet.sent = self._read(count)
             self.ended = not self.peek()
-            self._pack_together(batch)
+            self._pack_together(packet)
 
-    def _pack_together(self, batch: Batch) -> None:
+    def _pack_together(self, packet: Packet) -> None:
         started = time.perf_counter()
-        self._pack_all(batch)
-        batch.seconds = time.perf_counter() - started
+        self._pack_all(packet)
+        packet.seconds = time.perf_counter() - started
 
-    def _pack_all(self, batch: Batch) -> None:
-        items, shared = batch.sent, batch.shared
+    def _pack_all(self, packet: Packet) -> None:
+        items, shared = packet.sent, packet.shared
         if type(items) is range or all_flat(items):
-            batch.add(pack_flat(items))
+            packet.add(pack_flat(items))
             return
         try:
             packed = shared.pack_items(items, {"items": items})
@@ -203,32 +203,32 @@ class Feed:
                 shared.add({SEVERAL_ITEMS: common})
                 packed = shared.pack_items(items, {"items": items})
         except ParallelError:
-            all(self._pack_alone(batch, position) for position in range(len(items)))
+            all(self._pack_alone(packet, position) for position in range(len(items)))
             return
         self._previous = {id(obj): obj for obj in packed.originals.values()}
-        batch.add(packed)
+        packet.add(packed)
 
     def _try_next(self, shared: SharedData) -> dict[int, Any]:
-        """What the next item holds, so that a large object in every item is shared from the first batch."""
+        """What the next item holds, so that a large object in every item is shared from the first packet."""
         try:
             following = list(itertools.islice(self._ahead, 1))
             return {id(obj): obj for obj in shared.pack_items(following, {}).originals.values()}
         except ParallelError:  # it is reported when its turn comes
             return {}
 
-    def _pack_alone(self, batch: Batch, position: int) -> bool:
-        """If the item cannot be sent, the batch ends before it."""
+    def _pack_alone(self, packet: Packet, position: int) -> bool:
+        """If the item cannot be sent, the packet ends before it."""
         try:
-            batch.add_alone(position)
+            packet.add_alone(position)
         except ParallelError as error:
             if isinstance(error, CannotSend):
-                error.add_note(f"It is in item {batch.start + position}.")
+                error.add_note(f"It is in item {packet.start + position}.")
             if self._sequence is not None:
-                self.taken = batch.stop
+                self.taken = packet.stop
                 self.pause()
-            self._ahead.extendleft(reversed(batch.items[position:]))
+            self._ahead.extendleft(reversed(packet.items[position:]))
             self._unsendable, self.ended = error, True
-            del batch.items[position:], batch.sent[position:]
+            del packet.items[position:], packet.sent[position:]
             return False
         return True
 
@@ -236,45 +236,45 @@ class Feed:
         waiting = map(deque.popleft, itertools.repeat(self._ahead, len(self._ahead)))
         return waiting if self._raised or self._dry else itertools.chain(waiting, self._iterator)
 
-    def _fill_one_by_one(self, batch: Batch, count: int, exact: bool) -> None:
+    def _fill_one_by_one(self, packet: Packet, count: int, exact: bool) -> None:
         """An iterator's item is packed before the next is taken, since a generator may reuse its buffer."""
-        started, items, outgoing, packed = time.perf_counter(), batch.items, self.outgoing, 0
-        sent = batch.sent = [] if outgoing else items
+        started, items, outgoing, packed = time.perf_counter(), packet.items, self.outgoing, 0
+        sent = packet.sent = [] if outgoing else items
         try:
             for item in self._next_items():
                 flat = type(item) in (int, str) or all_flat([item])
                 item = item if flat else _detached(item)
                 if outgoing:
-                    if not (prepared := outgoing(batch.stop, item)):
+                    if not (prepared := outgoing(packet.stop, item)):
                         self._ahead.appendleft(item)
                         break
                     sent += prepared
                     flat = flat and all_flat(prepared)
                 items.append(item)
                 if flat or self.stored:
-                    batch.size += len(item) if type(item) in (str, bytes) else 0
+                    packet.size += len(item) if type(item) in (str, bytes) else 0
                 else:
-                    self._streams_atoms = False
+                    self._gives_atoms = False
                     if packed < len(sent) - 1:
-                        batch.add(pack_flat(sent[packed:-1]))
+                        packet.add(pack_flat(sent[packed:-1]))
                     packed = len(sent)
-                    if not self._pack_alone(batch, packed - 1):
+                    if not self._pack_alone(packet, packed - 1):
                         break
                     if self.watches:
-                        batch.watches[packed - 1] = Watch(skip=batch.shared.known).add(sent[-1:])
+                        packet.watches[packed - 1] = Watch(skip=packet.shared.known).add(sent[-1:])
                 if len(items) >= count:
                     break
-                full = not exact and (batch.size >= BATCH_BYTES or time.perf_counter() - started > READ_SECONDS)
-                if full and not len(items) % batch.block:
+                full = not exact and (packet.size >= PACKET_BYTES or time.perf_counter() - started > READ_SECONDS)
+                if full and not len(items) % packet.block:
                     break
             else:
                 self.ended, self._dry = True, not self._raised
         except Exception as error:
             self._raised, self.ended = error, True
         if self.stored:
-            self._pack_together(batch)
+            self._pack_together(packet)
         elif packed < len(sent):
-            batch.add(pack_flat(sent[packed:]))
+            packet.add(pack_flat(sent[packed:]))
         self.slow = time.perf_counter() - started > READ_SECONDS * max(1, len(items))
 
 

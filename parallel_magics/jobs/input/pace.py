@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
-from parallel_magics.jobs.input.feed import BATCH_BYTES
+from parallel_magics.jobs.input.feed import PACKET_BYTES
 
 _CHUNK_SECONDS = 0.08
 _MOST_ITEMS = 16_384  # in a chunk
 MOST_AHEAD = 131_072
 MOST_BYTES_AHEAD = 256 << 20
-MOST_BATCHES_WITH_FILES = 128  # each holds a descriptor
+MOST_PACKETS_WITH_FILES = 128  # each holds a descriptor
 _BLOCK_BYTES = 32 << 20
 _FUTILE_SECONDS = 1.0
 _HANDFUL = 8
@@ -65,7 +65,7 @@ class Pace:
         least = 2.5 * self.chunk_cost
         limits = [
             max(_CHUNK_SECONDS, least * self.workers) / max(self._seconds, 1e-9),
-            BATCH_BYTES / max(self._bytes, 1),
+            PACKET_BYTES / max(self._bytes, 1),
             _MOST_ITEMS,
         ]
         if remaining is None:

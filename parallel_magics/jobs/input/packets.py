@@ -16,7 +16,7 @@ from parallel_magics.transfer.tracking.changes import Watch
 
 
 @dataclass(eq=False)
-class Batch:
+class Packet:
     """Chunks are ranges of it."""
 
     start: int

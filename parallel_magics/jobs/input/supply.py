@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from parallel_magics.jobs.input import pace
-from parallel_magics.jobs.input.packets import Batch
+from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.ledger import Ledger
 from parallel_magics.options import Options
 from parallel_magics.pool.accounts import Account
@@ -23,10 +23,10 @@ class Supply:
         ledger: Ledger,
         options: Options,
         speed: pace.Pace,
-        on_batch: Callable[[Batch], None] | None,
+        on_packet: Callable[[Packet], None] | None,
     ) -> None:
         self._engine, self._account, self._ledger, self._feed = engine, account, ledger, ledger.feed
-        self._options, self._pace, self._on_batch = options, speed, on_batch
+        self._options, self._pace, self._on_packet = options, speed, on_packet
         self.end: float = math.inf  # no item from here on is wanted
         self.opened = False
         self._again: deque[tuple[int, int]] = deque()
@@ -49,31 +49,31 @@ class Supply:
         while self._again and len(chunks) <= wanted:
             index, attempt = self._again.popleft()
             if index < self.end:
-                cargo = self._ledger.batch_of(index).cargo_of(index)
+                cargo = self._ledger.packet_of(index).cargo_of(index)
                 chunks.append(Chunk(self._account.id, index, index + 1, index, 1, cargo, options.timeout, attempt))
         wanted -= len(chunks)
         while wanted > 0 and not feed.ended and self.end == math.inf and (room := self._room()):
             remaining = None if feed.total is None else max(0, feed.total - feed.taken)
             count = min(room, options.chunk or self._pace.chunk_size(remaining))
-            largest = self._pace.largest_block or (None if self._ledger.batches else 1)
-            if not (batch := feed.take(count, self._account.shared, options.chunk is not None, largest)):
+            largest = self._pace.largest_block or (None if self._ledger.packets else 1)
+            if not (packet := feed.take(count, self._account.shared, options.chunk is not None, largest)):
                 break
-            chunks.append(self._enter(batch))
+            chunks.append(self._enter(packet))
             wanted -= 1
-            if time.perf_counter() - started > 0.001:  # no worker waits while the next batch is made
+            if time.perf_counter() - started > 0.001:  # no worker waits while the next packet is made
                 self._submit(chunks)
                 if feed.slow:
                     return
         self._submit(chunks)
 
-    def _enter(self, batch: Batch) -> Chunk:
-        self._ledger.add_batch(batch)
-        self._pace.copying += batch.seconds
-        self._pace.note_size(len(batch.items), batch.size)
-        if self._on_batch:
-            self._on_batch(batch)
-        span = batch.start, batch.stop, batch.start, batch.block
-        return Chunk(self._account.id, *span, batch.cargo(), self._options.timeout)
+    def _enter(self, packet: Packet) -> Chunk:
+        self._ledger.add_packet(packet)
+        self._pace.copying += packet.seconds
+        self._pace.note_size(len(packet.items), packet.size)
+        if self._on_packet:
+            self._on_packet(packet)
+        span = packet.start, packet.stop, packet.start, packet.block
+        return Chunk(self._account.id, *span, packet.cargo(), self._options.timeout)
 
     def _submit(self, chunks: list[Chunk]) -> None:
         if not chunks:
@@ -93,11 +93,11 @@ class Supply:
         ledger, feed, chunk, workers = self._ledger, self._feed, self._options.chunk, self._pace.workers
         if not feed.bounded:
             return pace.MOST_AHEAD + (chunk or 0)
-        if len(ledger.batches) > workers:
-            files = sum(batch.segment.fd is not None for batch in ledger.batches) if ledger.bytes > 1 << 20 else 0
-            if ledger.bytes > pace.MOST_BYTES_AHEAD or files > max(pace.MOST_BATCHES_WITH_FILES, workers):
+        if len(ledger.packets) > workers:
+            files = sum(packet.segment.fd is not None for packet in ledger.packets) if ledger.bytes > 1 << 20 else 0
+            if ledger.bytes > pace.MOST_BYTES_AHEAD or files > max(pace.MOST_PACKETS_WITH_FILES, workers):
                 return 0
         room = max(0, self._pace.items_ahead(ledger.consumed, feed.stored) - (feed.taken - ledger.consumed))
         if chunk and not self._pace.window:  # never a short chunk, which would move the blocks
-            return chunk if room or len(ledger.batches) <= workers else 0
+            return chunk if room or len(ledger.packets) <= workers else 0
         return room

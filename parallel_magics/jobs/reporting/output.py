@@ -29,7 +29,7 @@ def output_limit() -> float:
     return LIMIT if for_screen else math.inf
 
 
-class Replay:
+class Output:
     def __init__(self, limit: float, pending: Pending | None = None) -> None:
         self.pending: Pending = defaultdict(deque) if pending is None else pending
         self._room = limit

@@ -128,9 +128,9 @@ class Publisher:
     def _serve(self, request: bytes, page: Page) -> None:
         with suppress(ValueError):
             match json.loads(request):
-                case ["cancel", int(job)] if notice := status.running.get(job):
-                    notice.cancelled = True
-                    notice.engine.abort(notice.account, ParallelError(_CANCELLED))
+                case ["cancel", int(job)] if shown := status.running.get(job):
+                    shown.cancelled = True
+                    shown.engine.abort(shown.account, ParallelError(_CANCELLED))
                 case ["restart", int(serial)]:
                     for engine in list(engines):
                         engine.survey(lambda worker, _: worker.kill() if worker.serial == serial else None)
@@ -151,7 +151,7 @@ class Publisher:
             for worker in sorted([*list(engine.workers.values()), *list(engine.dead)], key=lambda each: each.index)
             if not worker.ended or time.perf_counter() - worker.ended[0] < _DEAD_SECONDS
         ]
-        jobs = [*(notice.entry() for notice in list(status.running.values())[:20]), *list(status.ended)]
+        jobs = [*(shown.entry() for shown in list(status.running.values())[:20]), *list(status.ended)]
         jobs.sort(key=lambda job: (job["state"] != "running", -job["id"]))
         self._posting = posting = self.post_loaders()
         workers += posting.workers

@@ -15,7 +15,7 @@ from parallel_magics.telemetry.text import cut, glance
 _MOST_ENDED = 5
 _MOST_FAILURES = 5
 
-running: dict[int, "Notice"] = {}
+running: dict[int, "Status"] = {}
 ended: deque[dict[str, Any]] = deque(maxlen=_MOST_ENDED)
 
 
@@ -25,7 +25,7 @@ def forget_pool(number: int) -> None:
         ended.remove(entry)
 
 
-class Notice:
+class Status:
     """Another thread reads it, at any moment."""
 
     def __init__(self, label: str, engine: Engine, account: Account, ledger: Ledger) -> None:

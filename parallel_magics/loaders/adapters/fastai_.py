@@ -1,6 +1,6 @@
 """fastai's `DataLoader` and `DataLoaders`.
 
-A loader has a *feeder*, `fake_l`, which poses to torch as a loader of a stream whose items are whole batches.
+A loader has a *feeder*, `fake_l`, which poses to torch as a loader of an iterable dataset of whole batches.
 """
 
 import copy
@@ -68,7 +68,7 @@ def is_ours(loader: Any) -> bool:
     return torch_.is_ours(loader.fake_l)
 
 
-def is_stream(loader: Any) -> bool:
+def is_iterable(loader: Any) -> bool:
     return not loader.indexed
 
 
@@ -148,7 +148,7 @@ def imports() -> tuple[str, ...]:
 def plan(feeder: Any) -> Plan:
     loader = feeder.d
     return torch_.plan_of(
-        feeder, type(loader.dataset).__name__, is_stream(loader), imports(), _as_workers_need_it(loader)
+        feeder, type(loader.dataset).__name__, is_iterable(loader), imports(), _as_workers_need_it(loader)
     )
 
 
@@ -178,7 +178,7 @@ def follow_samples(feeder: Any, cursor: Cursor) -> Any:
     do_item, do_batch = loader.do_item, loader.do_batch
 
     def item(key: Any) -> Any:
-        cursor.at_sample(key) if loader.indexed else cursor.at_next_of_stream()
+        cursor.at_sample(key) if loader.indexed else cursor.at_next_sample()
         try:
             return do_item(key)
         except StopIteration as error:

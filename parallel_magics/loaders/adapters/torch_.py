@@ -48,7 +48,7 @@ def is_ours(loader: Any) -> bool:
     return bool(vars(loader).get(MARK))
 
 
-def is_stream(loader: Any) -> bool:
+def is_iterable(loader: Any) -> bool:
     return bool(loader._dataset_kind == _internals()._DatasetKind.Iterable)
 
 
@@ -74,9 +74,9 @@ def variant(loader: Any, workers: int, ours: bool, timeout: float) -> Any:
 
 
 def keys_to_check(made: Any) -> list[Any] | None:
-    """Of a variant: the samples to compare, in a fixed order. None for a stream."""
+    """Of a variant: the samples to compare, in a fixed order. None for an iterable dataset."""
     data = sys.modules["torch.utils.data"]
-    if is_stream(made):
+    if is_iterable(made):
         return None
     whole = type(made.batch_sampler) in (data.BatchSampler, type(None))
     if whole and type(made.sampler) in (data.RandomSampler, data.SequentialSampler):
@@ -97,16 +97,16 @@ def imports() -> tuple[str, ...]:
     return ("torchvision",) if "torchvision" in sys.modules else ()
 
 
-def plan_of(loader: Any, name: str, stream: bool, needs: tuple[str, ...], guard: AbstractContextManager[Any]) -> Plan:
+def plan_of(loader: Any, name: str, iterable: bool, needs: tuple[str, ...], guard: AbstractContextManager[Any]) -> Plan:
     """`loader` is what torch's iterator is made from."""
     functions = loader.collate_fn, loader.worker_init_fn
-    source = Source(loader.dataset, *functions, is_stream(loader), loader._auto_collation, loader.drop_last)
+    source = Source(loader.dataset, *functions, is_iterable(loader), loader._auto_collation, loader.drop_last)
     manner = getattr(loader, "in_order", True), loader.timeout, loader.persistent_workers and owns(loader)
-    return Plan(loader.num_workers, loader.prefetch_factor, *manner, name, stream, needs, source, guard)
+    return Plan(loader.num_workers, loader.prefetch_factor, *manner, name, iterable, needs, source, guard)
 
 
 def plan(loader: Any) -> Plan:
-    return plan_of(loader, type(loader.dataset).__name__, is_stream(loader), imports(), nullcontext())
+    return plan_of(loader, type(loader.dataset).__name__, is_iterable(loader), imports(), nullcontext())
 
 
 def first_length(batch: Any) -> int | None:
@@ -186,7 +186,7 @@ def hook(starting: Any, resetting: Any, stepping: Any, drawing: Any) -> None:
 
 def has_keyed_batches(loader: Any) -> bool:
     """True if each of the sampler's draws lists the samples of one batch."""
-    return bool(loader._auto_collation) and not is_stream(loader)
+    return bool(loader._auto_collation) and not is_iterable(loader)
 
 
 def _stock_tasks(iterator: Any) -> list[tuple[Any, ...]] | None:

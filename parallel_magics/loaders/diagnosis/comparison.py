@@ -20,7 +20,7 @@ class Differences(NamedTuple):
 
 
 def random_parts(first: Pass, second: Pass) -> set[int]:
-    """The positions of a sample's parts that differ from one pass to the next. A stream may shuffle as well."""
+    """The positions of a sample's parts that differ between two passes. An iterable dataset may shuffle as well."""
     count = min(len(first.prints), len(second.prints))
     passes = first.prints[:count], second.prints[:count]
     width = max((len(each.digests) for prints in passes for each in prints), default=0)
@@ -32,12 +32,12 @@ def _marks(prints: list[Print], random: set[int]) -> list[tuple[int, ...]]:
     return [tuple(digest for n, digest in enumerate(each.digests) if n not in random) for each in prints]
 
 
-def compare(reference: Pass, other: Pass, random: set[int], is_stream: bool) -> Differences | None:
+def compare(reference: Pass, other: Pass, random: set[int], is_iterable: bool) -> Differences | None:
     """None if every part of a sample is random."""
     wanted, given = _marks(reference.prints, random), _marks(other.prints, random)
     if not any(wanted):
         return None
-    if not is_stream:
+    if not is_iterable:
         known = {repr(each.key): mark for each, mark in zip(reference.prints, wanted, strict=True)}
         pairs = [(each.key, mark) for each, mark in zip(other.prints, given, strict=True) if repr(each.key) in known]
         wrong = [key for key, mark in pairs if known[repr(key)] != mark]
@@ -49,5 +49,5 @@ def compare(reference: Pass, other: Pass, random: set[int], is_stream: bool) -> 
     if reference.complete:
         missing = (expected - found).total() if other.complete else 0
         return Differences(len(given), duplicated, missing, surplus.total() - duplicated)
-    unique = len(expected) == len(wanted)  # else a later part of the stream may rightly hold the same again
+    unique = len(expected) == len(wanted)  # else a later part of the dataset may rightly hold the same again
     return Differences(len(given), duplicated if unique else 0)

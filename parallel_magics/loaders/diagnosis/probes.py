@@ -55,7 +55,7 @@ def speed(loader: Any, seconds: float) -> Speed:
             epochs += 1
             if not samples:
                 raise ValueError("the loader gives no batch")
-            if samples == before:  # a stream that can be read once
+            if samples == before:  # an iterable dataset that can be read once
                 break
     then, before = marks[skipped - 1] if not epochs and len(marks) >= 3 * skipped else (0.0, 0)
     return Speed((samples - before) / (marks[-1][0] - then), marks[0][0])
@@ -82,7 +82,7 @@ def profile(loader: Any, seconds: float) -> dict[str, float]:
     def look(frame: FrameType | None) -> None:
         nonlocal last
         weight = time.perf_counter() - last  # a look may wait for C code to return
-        spent[_step_of(frame)] += round(1e6 * weight)
+        spent[_place_of(frame)] += round(1e6 * weight)
         last = time.perf_counter()
 
     with system.processes.sampling(look, _INTERVAL):
@@ -90,13 +90,13 @@ def profile(loader: Any, seconds: float) -> dict[str, float]:
     return {name: count / spent.total() for name, count in spent.most_common()}
 
 
-def _step_of(frame: FrameType | None) -> str:
+def _place_of(frame: FrameType | None) -> str:
     """The outermost transform on the stack, or else the dataset's own line."""
     stack = []
     while frame and frame.f_code is not speed.__code__:
         stack.append(frame)
         frame = frame.f_back
-    step, container = "the loader itself", None
+    place, container = "the loader itself", None
     for frame in reversed(stack):
         code = frame.f_code
         file = code.co_filename.replace(os.sep, "/")
@@ -111,5 +111,5 @@ def _step_of(frame: FrameType | None) -> str:
             return cut(code.co_qualname)
         elif code.co_name in _READERS and not file.endswith(("dataloader.py", "fastai/data/load.py")):
             line = linecache.getline(code.co_filename, frame.f_lineno).strip()
-            step = cut(code.co_qualname if is_library_file(code.co_filename) or not line else line)
-    return step
+            place = cut(code.co_qualname if is_library_file(code.co_filename) or not line else line)
+    return place

@@ -41,7 +41,7 @@ class Report:
 
     name: str
     dataset: str
-    is_stream: bool
+    is_iterable: bool
     is_fastai: bool
     current: tuple[str, int] = (NONE, 0)
     trials: list[Trial] = field(default_factory=list)
@@ -91,7 +91,7 @@ class Report:
         if self.has_random_parts and any(found for _, found in self.differences.values()):
             lines.append("Parts of a sample that are random were left out of that comparison.")
         if bad := self.not_finite:
-            where = f"{brief(bad.key)}{' of the stream' * self.is_stream}"
+            where = f"{brief(bad.key)}{' of the stream' * self.is_iterable}"
             lines.append(f"Sample {where} is the first that holds NaN or infinity, in sample{bad.not_finite}.")
         elif self.checked:
             lines.append(
@@ -109,7 +109,7 @@ class Report:
         words = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
         first = "" if found.first_key is None else f" The first is sample {brief(found.first_key)}."
         ours = self.differences.get(OURS, (0, None))[1]
-        if self.is_stream and not found.different:
+        if self.is_iterable and not found.different:
             cure = f"In {self.dataset}.__iter__, take one share for each worker by get_worker_info()."
         elif self.depends_on_process:
             cure = "A sample depends on the process, as hash() of a string and the order of a set do."

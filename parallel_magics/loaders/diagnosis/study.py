@@ -12,7 +12,7 @@ from typing import Any
 
 from parallel_magics.api.dropins.pool import Pool
 from parallel_magics.errors import ParallelWarning, headline, hide_our_frames
-from parallel_magics.jobs.pools import shape, venue_for
+from parallel_magics.jobs.pools import choose_pool, shape
 from parallel_magics.jobs.reporting import status
 from parallel_magics.loaders.adapters import fastai_, torch_
 from parallel_magics.loaders.diagnosis import comparison, probes
@@ -61,14 +61,14 @@ class _Study:
         self._slice = seconds / (2 * len(self._counts) + 6)
         self._patience = max(1.0, seconds / 2)  # for one batch
         self._left = 2 * seconds
-        self._report = Report(name, type(loader.dataset).__name__, adapter.is_stream(loader), adapter is fastai_)
+        self._report = Report(name, type(loader.dataset).__name__, adapter.is_iterable(loader), adapter is fastai_)
         self._report.current = (OURS if adapter.is_ours(loader) else STOCK) if own else NONE, own
         self._keys = adapter.keys_to_check(self._variant(0, NONE))
 
     def run(self) -> Report:
         report = self._report
         with Pool(1, threads=sys.modules["torch"].get_num_threads()) as helper:
-            pool = venue_for(Options(pool=helper)).engine.number
+            pool = choose_pool(Options(pool=helper)).engine.number
             helper.apply_async(probes.load, [self._adapter.imports()]).get(_START_SECONDS)
 
             def aside(probe: Any, loader: Any) -> Any:
@@ -137,7 +137,7 @@ class _Study:
             return _keyed(found, self._keys) if found else None
 
         def compare(first: probes.Pass, other: probes.Pass) -> comparison.Differences | None:
-            return comparison.compare(first, other, random, report.is_stream)
+            return comparison.compare(first, other, random, report.is_iterable)
 
         runs = {kind: found for kind in (STOCK, OURS) if (found := read(kind, workers))}
         if STOCK in runs and (stock := compare(reference, runs[STOCK])) and stock.different:
@@ -148,7 +148,7 @@ class _Study:
 
 
 def _keyed(found: probes.Pass, keys: list[Any] | None) -> probes.Pass:
-    """A stream's samples are known by their position."""
+    """An iterable dataset's samples are known by their position."""
     known = keys if keys is not None and len(keys) >= len(found.prints) else range(len(found.prints))
     pairs = zip(found.prints, known, strict=False)
     return found._replace(prints=[each._replace(key=key) if each.key is None else each for each, key in pairs])

@@ -1,4 +1,4 @@
-"""Notices a stream that every worker repeats, and a generator that every worker has a copy of.
+"""Notices an iterable dataset that every worker repeats, and a generator that every worker has a copy of.
 
 Workers gather clues from their first batches, and the kernel compares them.
 """
@@ -26,8 +26,8 @@ _RESEEDERS = frozenset({"seed", "manual_seed", "set_state", "setstate"})
 
 class Clues(NamedTuple):
     generators: list[tuple[str, int]]  # those that were drawn from: where each lies, and the state that it came with
-    parts: list[tuple[int, bool]]  # of a stream's first batch: each one's digest, and whether its rows differ
-    shards: bool  # the stream has asked which worker it is in
+    parts: list[tuple[int, bool]]  # of an iterable dataset's first batch: each digest, and whether its rows differ
+    shards: bool  # the dataset has asked which worker it is in
     hashes: bool = False  # the notebook's code has hashed a string
 
 
@@ -67,8 +67,8 @@ def _state(generator: rng.Generator) -> int:
 class Witness:
     """In a worker, once `worker_init_fn` has had its chance to seed."""
 
-    def __init__(self, dataset: object, variables: dict[str, Any], is_stream: bool) -> None:
-        self._is_stream, self._batches = is_stream, 0
+    def __init__(self, dataset: object, variables: dict[str, Any], is_iterable: bool) -> None:
+        self._is_iterable, self._batches = is_iterable, 0
         self._found = [(path, each, _state(each)) for path, each in _generators(dataset, variables)]
         self._before = [first for _, _, first in self._found]
         self._hashed = False
@@ -81,13 +81,13 @@ class Witness:
         return hash(value)
 
     def after(self, batch: object, shards: bool) -> Clues | None:
-        """A stream may rightly shuffle alike in every worker before its first batch, and then take its share."""
+        """An iterable dataset may shuffle alike in every worker before its first batch, and then take its share."""
         self._batches += 1
-        if self._batches > 1 + self._is_stream:
+        if self._batches > 1 + self._is_iterable:
             return None
         now = [_state(generator) for _, generator, _ in self._found]
         before, self._before = self._before, now
-        if self._is_stream and self._batches == 1:
+        if self._is_iterable and self._batches == 1:
             return Clues(
                 [], [(leaves.digest(leaf), leaves.is_varied(leaf)) for _, leaf in leaves.leaves(batch)], shards
             )

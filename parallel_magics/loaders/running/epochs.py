@@ -11,14 +11,14 @@ from parallel_magics import errors
 from parallel_magics.errors import ParallelError
 from parallel_magics.jobs.failures import located
 from parallel_magics.jobs.job import current_context
-from parallel_magics.jobs.reporting.output import Replay, output_limit
+from parallel_magics.jobs.reporting.output import Output, output_limit
 from parallel_magics.loaders.plan import Plan, Queue, Seeds
 from parallel_magics.loaders.running.audit import Audit
 from parallel_magics.loaders.running.fetching import Again, Begin, EpochTask, Fetch, Fetched
-from parallel_magics.loaders.running.workers import Hand, crew
+from parallel_magics.loaders.running.workers import LoaderWorker, loader_workers
 from parallel_magics.pool.modules import own_modules
 from parallel_magics.telemetry.lanes import Stage
-from parallel_magics.telemetry.stalls import Stillness
+from parallel_magics.telemetry.stalls import StallDetector
 from parallel_magics.telemetry.text import duration
 from parallel_magics.transfer import references
 from parallel_magics.transfer.adapters import multiprocessing_
@@ -30,7 +30,7 @@ from parallel_magics.transfer.segment import LastingSegment
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker import resident
 from parallel_magics.worker.environment import rng
-from parallel_magics.worker.messages import Opening
+from parallel_magics.worker.messages import JobSpec
 
 _LOOK = 0.2
 _epochs = itertools.count()
@@ -59,7 +59,7 @@ class Epochs:
 
     def __init__(self, memory: Memory) -> None:
         self._memory, self._pid = memory, os.getpid()
-        self.hands: list[Hand] = []
+        self.workers: list[LoaderWorker] = []
         self._shared, self._bequest = SharedData({}), Bequest()
         self._owed: dict[int, int] = {}  # the seat of each batch that is asked for and not yet taken, in order
         self._arrived: dict[int, tuple[Fetched, list[memoryview]]] = {}
@@ -71,7 +71,7 @@ class Epochs:
     def begin(self, plan: Plan, seeds: Seeds, next_keys: NextKeys) -> None:
         self._plan, self._stopped, self._owed, self._arrived = plan, None, {}, {}
         self._active, self._turns = [True] * plan.workers, itertools.cycle(range(plan.workers))
-        self._replay, self._longest_wait = Replay(output_limit()), 0.0
+        self._output, self._longest_wait = Output(output_limit()), 0.0
         self._memory.audit.begin_epoch()
         try:
             self._brief(plan, seeds)
@@ -93,10 +93,10 @@ class Epochs:
 
     def _brief(self, plan: Plan, seeds: Seeds) -> None:
         """As a fork would, each epoch starts from the dataset as it is now. Persistent workers keep theirs."""
-        crew.switchboard.pump(0)
-        if len(self.hands) != plan.workers or any(hand.death for hand in self.hands):
+        loader_workers.reactor.pump(0)
+        if len(self.workers) != plan.workers or any(worker.death for worker in self.workers):
             self.close(None)
-        bequest, goes_on = Bequest(), bool(self.hands)
+        bequest, goes_on = Bequest(), bool(self.workers)
         try:
             shared = self._pack(plan, bequest)
         except BaseException:
@@ -106,24 +106,24 @@ class Epochs:
         if goes_on and shared.parcels == self._shared.parcels and shared.segment is self._shared.segment:
             bequest.close()
             self.cold = False
-            with crew.switchboard.books():
-                for hand in self.hands:
-                    crew.send(hand, Again(seeds))
+            with loader_workers.reactor.books():
+                for worker in self.workers:
+                    loader_workers.send(worker, Again(seeds))
             return
         self._bequest.close()
         self._shared, self._bequest = shared, bequest
         if not goes_on:
             self._epoch = next(_epochs)
-            self.hands = crew.hire(self._epoch, plan.workers, plan.imports)
+            self.workers = loader_workers.acquire(self._epoch, plan.workers, plan.imports)
             seeds = seeds._replace(base=seeds.base ^ (self._begun - 1) << 16)  # new workers must not repeat the last
-        self.cold = not all(hand.process.ready for hand in self.hands)
+        self.cold = not all(worker.process.ready for worker in self.workers)
         randomness = rng.kernel_entropy(0), 0, (), output_limit(), resident.living_factories()
-        opening = Opening(EpochTask(), current_context(), plan.workers, 1, *randomness, watched=False)
-        common = self._epoch, opening, shared.parcels, shared.segment.fd is not None, plan.imports
-        with crew.switchboard.books():
-            for seat, hand in enumerate(self.hands):
-                order = Begin(*common, seat, seeds, plan.is_stream, hash(__package__), goes_on)
-                crew.send(hand, order, [shared.segment, *bequest.descriptors])
+        spec = JobSpec(EpochTask(), current_context(), plan.workers, 1, *randomness, watched=False)
+        common = self._epoch, spec, shared.parcels, shared.segment.fd is not None, plan.imports
+        with loader_workers.reactor.books():
+            for seat, worker in enumerate(self.workers):
+                command = Begin(*common, seat, seeds, plan.is_iterable, hash(__package__), goes_on)
+                loader_workers.send(worker, command, [shared.segment, *bequest.descriptors])
 
     def _ask(self, next_keys: NextKeys) -> None:
         """Keys are drawn exactly when torch would draw them, since a sampler may share the model's generator."""
@@ -140,10 +140,10 @@ class Epochs:
         if not all_flat(keys if type(keys) is list else [keys]):
             how = Packing(self._shared.namespace, self._shared.known)
             keys = pack(keys, how, lambda: {"the sampler's keys": keys}).loose(snapshot=True)
-        number, hand = next(self._numbers), self.hands[seat]
-        with crew.switchboard.books():
+        number, worker = next(self._numbers), self.workers[seat]
+        with loader_workers.reactor.books():
             self._owed[number] = seat
-            crew.send(hand, Fetch(number, keys, hand.mirror.take_freed()))
+            loader_workers.send(worker, Fetch(number, keys, worker.mirror.take_freed()))
 
     def next(self, next_keys: NextKeys) -> Any:
         """After an error of the dataset's the epoch can go on, as torch's does."""
@@ -157,8 +157,8 @@ class Epochs:
             self._active[seat] &= message.records > 0
             self._ask(next_keys)
             if message.events:
-                self._replay.add(message.events)
-                self._replay.show_item(0)
+                self._output.add(message.events)
+                self._output.show_item(0)
             if message.clues:
                 self._memory.audit.add(message.clues, self._plan.name, self._plan.workers)
             if message.records:
@@ -181,9 +181,9 @@ class Epochs:
 
     def _collect(self) -> int | None:
         """The number of the batch that can be taken now."""
-        for hand in self.hands:
-            while hand.inbox:
-                message, views = hand.inbox.popleft()
+        for worker in self.workers:
+            while worker.inbox:
+                message, views = worker.inbox.popleft()
                 if message.number in self._owed:
                     self._arrived[message.number] = message, views
         wanted = itertools.islice(self._owed, 1) if self._plan.in_order else self._owed
@@ -191,43 +191,45 @@ class Epochs:
 
     def _wait(self) -> int:
         since = looked = time.perf_counter()
-        stillness: Stillness | None = Stillness()
+        detector: StallDetector | None = StallDetector()
         while (number := self._collect()) is None:
             awaited = list(self._owed.values())[: 1 if self._plan.in_order else None]
             for seat in awaited:
-                if self.hands[seat].death and not self.hands[seat].inbox:
+                if self.workers[seat].death and not self.workers[seat].inbox:
                     raise self._death(seat)
-            crew.switchboard.pump(min(_LOOK, self._plan.timeout or _LOOK), until=self._has_mail)
-            hand, now = self.hands[awaited[0]], time.perf_counter()
-            if now - looked < min(_LOOK, self._plan.timeout or _LOOK) or hand.inbox or hand.death:
+            loader_workers.reactor.pump(min(_LOOK, self._plan.timeout or _LOOK), until=self._has_mail)
+            worker, now = self.workers[awaited[0]], time.perf_counter()
+            if now - looked < min(_LOOK, self._plan.timeout or _LOOK) or worker.inbox or worker.death:
                 continue
             looked = now
-            if not hand.process.ready or hand.lane.stage is Stage.SHARED:  # starting is no part of a batch's time
+            if not worker.process.ready or worker.lane.stage is Stage.SHARED:  # starting is no part of a batch's time
                 since = now
             elif 0 < self._plan.timeout < now - since:
-                opening = f"The loader timed out after {self._plan.timeout:g} s. {self._doing(hand)}"
-                raise ItemTimeout(located(opening, hand.process.stack(-1)))
-            if stillness and self._tell_of_stall(hand, stillness):
-                stillness = None
+                opening = f"The loader timed out after {self._plan.timeout:g} s. {self._doing(worker)}"
+                raise ItemTimeout(located(opening, worker.process.stack(-1)))
+            if detector and self._tell_of_stall(worker, detector):
+                detector = None
         self._longest_wait = max(self._longest_wait, time.perf_counter() - since)
         return number
 
     def _has_mail(self) -> bool:
-        return any(hand.inbox for hand in self.hands)
+        return any(worker.inbox for worker in self.workers)
 
-    def _doing(self, hand: Hand) -> str:
-        return f"Worker {hand.seat} of {self._plan.name} is on {hand.page.text or 'its start'}"
+    def _doing(self, worker: LoaderWorker) -> str:
+        return f"Worker {worker.seat} of {self._plan.name} is on {worker.page.text or 'its start'}"
 
-    def _tell_of_stall(self, hand: Hand, stillness: Stillness) -> bool:
-        position = hand.seat, hand.page.done, hand.page.text
-        if seconds := hand.process.pid and stillness.stalled_for(hand.process.pid, position, self._longest_wait):
-            opening = f"The loader has stalled: no progress and no CPU use for {duration(seconds)}. {self._doing(hand)}"
+    def _tell_of_stall(self, worker: LoaderWorker, detector: StallDetector) -> bool:
+        position = worker.seat, worker.page.done, worker.page.text
+        if seconds := worker.process.pid and detector.stalled_for(worker.process.pid, position, self._longest_wait):
+            opening = (
+                f"The loader has stalled: no progress and no CPU use for {duration(seconds)}. {self._doing(worker)}"
+            )
             advice = "It goes on waiting. An interrupt ends the epoch, and so would the loader's timeout."
-            print(located(opening, hand.process.stack(-1), advice), file=sys.stderr, flush=True)
+            print(located(opening, worker.process.stack(-1), advice), file=sys.stderr, flush=True)
         return bool(seconds)
 
     def _death(self, seat: int) -> WorkerDied:
-        death, who = self.hands[seat].death, f"worker {seat} of {self._plan.name}"
+        death, who = self.workers[seat].death, f"worker {seat} of {self._plan.name}"
         assert death is not None
         opening = f"{death.words} killed {who} with {death.cause}" if death.words else f"{who} ended with {death.cause}"
         advice = "The next epoch has a new worker. With num_workers=0 the dataset runs in the kernel, to be debugged."
@@ -235,17 +237,17 @@ class Epochs:
 
     def queue(self) -> Queue | None:
         """Any thread may ask."""
-        hands, owed = self.hands, dict(self._owed)
-        if not hands:
+        workers, owed = self.workers, dict(self._owed)
+        if not workers:
             return None
-        there = {*self._arrived.copy(), *(message.number for hand in hands for message, _ in hand.inbox.copy())}
+        there = {*self._arrived.copy(), *(message.number for worker in workers for message, _ in worker.inbox.copy())}
         owing = [seat for number, seat in owed.items() if number not in there]
         capacity = self._plan.prefetch * self._plan.workers
         return Queue(len(owed) - len(owing), capacity, next(iter(owing), None), [], set(owing))
 
     def close(self, reason: str | None = None) -> None:
-        hands, self.hands, self._owed, self._arrived = self.hands, [], {}, {}
+        workers, self.workers, self._owed, self._arrived = self.workers, [], {}, {}
         self._stopped = reason
         if os.getpid() == self._pid:
             self._bequest.close()
-            crew.release(hands) if hands else None
+            loader_workers.release(workers) if workers else None

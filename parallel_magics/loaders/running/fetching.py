@@ -1,4 +1,4 @@
-"""A loader's worker: the errands that the kernel sends it, and its answers."""
+"""A loader's worker: the commands that the kernel sends it, and its answers."""
 
 import importlib
 import operator
@@ -20,8 +20,8 @@ from parallel_magics.transfer import references
 from parallel_magics.transfer.pickling import Loose, Packed, Parcel, pack, unpack_loose
 from parallel_magics.transfer.reducers import inheritance
 from parallel_magics.transfer.segment import Segment
-from parallel_magics.worker.commands import Desk
-from parallel_magics.worker.messages import Event, Opening
+from parallel_magics.worker.commands import Services
+from parallel_magics.worker.messages import Event, JobSpec
 from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.reports import pack_error
 from parallel_magics.worker.session import Session
@@ -49,7 +49,7 @@ class Fetched(NamedTuple):
     changes: Changes
     data: bytes | None = None  # the pickle, unless it is the last of `places`
     places: list[Place] = []  # noqa: RUF012
-    records: int = 0  # none at the end of a stream
+    records: int = 0  # none at the end of an iterable dataset
     failed: bool = False
     events: list[Event] = []  # noqa: RUF012
     clues: Clues | None = None
@@ -59,20 +59,20 @@ class Begin(NamedTuple):
     """With the segment of the shared data if `mapped`, and then passed descriptors."""
 
     epoch: int
-    opening: Opening
+    spec: JobSpec
     shares: list[Parcel]
     mapped: bool
     imports: tuple[str, ...]
     seat: int
     seeds: Seeds
-    is_stream: bool
+    is_iterable: bool
     hash_mark: int  # the kernel's `hash(__package__)`
-    keeps_streams: bool  # a persistent worker gets a changed dataset, and its generators go on
+    keeps_generators: bool  # a persistent worker gets a changed dataset, and its generators go on
 
-    def run(self, desk: Desk, segments: list[Segment]) -> None:
+    def run(self, services: Services, segments: list[Segment]) -> None:
         global _epoch
-        End().run(desk, [])
-        _epoch = _Epoch(self, desk, segments)
+        End().run(services, [])
+        _epoch = _Epoch(self, services, segments)
 
 
 class Again(NamedTuple):
@@ -80,7 +80,7 @@ class Again(NamedTuple):
 
     seeds: Seeds
 
-    def run(self, desk: Desk, segments: list[Segment]) -> None:
+    def run(self, services: Services, segments: list[Segment]) -> None:
         if _epoch:
             _epoch.again(self.seeds)
 
@@ -90,7 +90,7 @@ class Fetch(NamedTuple):
     keys: Any  # as they are, or packed
     freed: list[int]
 
-    def run(self, desk: Desk, segments: list[Segment]) -> None:
+    def run(self, services: Services, segments: list[Segment]) -> None:
         _shelf.give_back(self.freed)
         if _epoch:
             _epoch.fetch(self.number, self.keys)
@@ -99,18 +99,18 @@ class Fetch(NamedTuple):
 class GiveBack(NamedTuple):
     freed: list[int]
 
-    def run(self, desk: Desk, segments: list[Segment]) -> None:
+    def run(self, services: Services, segments: list[Segment]) -> None:
         _shelf.give_back(self.freed)
         if dropped := _shelf.take_dropped():
-            desk.channel.send(Fetched(-1, -1, Changes([], dropped)))
+            services.channel.send(Fetched(-1, -1, Changes([], dropped)))
 
 
 class End(NamedTuple):
-    def run(self, desk: Desk, segments: list[Segment]) -> None:
+    def run(self, services: Services, segments: list[Segment]) -> None:
         global _epoch
         if _epoch:
             torch_.leave_seat()
-            desk.close(_epoch.session)
+            services.close(_epoch.session)
             _epoch = capture.locate = None
 
 
@@ -119,51 +119,51 @@ class _Abandoned(BaseException):
 
 
 class _Epoch:
-    def __init__(self, order: Begin, desk: Desk, segments: list[Segment]) -> None:
-        self._order, self._desk, self._page, self._lane = order, desk, desk.page, desk.page.lanes[0]
-        self.session = session = Session(order.opening)
-        memory = segments.pop(0).map() if order.mapped else None
-        session.unopened += [(parcel, memory) for parcel in order.shares]
+    def __init__(self, command: Begin, services: Services, segments: list[Segment]) -> None:
+        self._command, self._services, self._page, self._lane = command, services, services.page, services.page.lanes[0]
+        self.session = session = Session(command.spec)
+        memory = segments.pop(0).map() if command.mapped else None
+        session.unopened += [(parcel, memory) for parcel in command.shares]
         inheritance.passed[:] = segments
         self._broken: BaseException | None = None
         self._ended, self._number, self._drawn, self._figures_due = False, 0, 0, 0.0
         self._keys: list[object] = []
         self._words = ""
-        capture.room, capture.locate = order.opening.output_limit, lambda: (0, 0)
+        capture.room, capture.locate = command.spec.output_limit, lambda: (0, 0)
         self._attempt(self._set_up)
 
-    def _attempt(self, step: Any) -> None:
+    def _attempt(self, work: Any) -> None:
         """If it fails, so does every batch."""
         self._lane.enter(Stage.SHARED)
         self._lane.claim(0)
         self._page.activate(0)
         try:
-            step()
+            work()
         except BaseException as error:
             if self._lane.stage is Stage.RUNNING:
-                add_note(error, f"Raised by {self._words}, in loader worker {self._order.seat}.")
+                add_note(error, f"Raised by {self._words}, in loader worker {self._command.seat}.")
             self._broken = error
         self._rest()
 
     def _set_up(self) -> None:
-        order, session = self._order, self.session
+        command, session = self._command, self.session
         self.at("the loading of the dataset")
         system.machine.keep_freed_memory()
-        for name in order.imports:
+        for name in command.imports:
             importlib.import_module(name)
-        self._desk.prepare(session)
+        self._services.prepare(session)
         self._source = source = Source(*(session.roots[field] for field in Source._fields))
         self._lane.enter(Stage.RUNNING)
         self.at("worker_init_fn")
-        seat = order.seat, order.opening.workers
-        torch_.take_seat(source, *seat, order.seeds, order.keeps_streams, _shelf.allocate)
+        seat = command.seat, command.spec.workers
+        torch_.take_seat(source, *seat, command.seeds, command.keeps_generators, _shelf.allocate)
         self._dataset = source.dataset
         if fastai_.is_feeder(source.dataset):
             self._dataset = fastai_.follow_samples(source.dataset, self)
             torch_.forget_asking()
         variables = {name: value for name, value in session.namespace.items() if name[:2] != "__"}
-        self._witness = Witness(self._dataset, variables | fastai_.pipelines(source.dataset), order.is_stream)
-        if order.hash_mark != hash(__package__):
+        self._witness = Witness(self._dataset, variables | fastai_.pipelines(source.dataset), command.is_iterable)
+        if command.hash_mark != hash(__package__):
             session.namespace.setdefault("hash", self._witness.hash)
         self._start()
 
@@ -179,7 +179,7 @@ class _Epoch:
             self._attempt(self._start)
 
     def at(self, words: str) -> None:
-        if self._lane.job != self._order.epoch:
+        if self._lane.job != self._command.epoch:
             raise _Abandoned
         self._words = words
         self._page.begin_item(self._number, words)
@@ -188,7 +188,7 @@ class _Epoch:
         self._keys.append(key)
         self.at(f"sample {key if type(key) is int else _describe(key)}")
 
-    def at_next_of_stream(self) -> None:
+    def at_next_sample(self) -> None:
         self._drawn += 1
         self.at(f"sample {self._drawn - 1} of the worker's stream")
 
@@ -243,7 +243,7 @@ class _Epoch:
             words += samples.place_in_whole(self._dataset, self._keys[-1])
         elif keys and (isinstance(error, CannotSend) or words == COLLATING):
             words += f" (samples {keys})"
-        add_note(error, f"Raised by {words}, in worker {self._order.seat} of {type(self._dataset).__name__}.")
+        add_note(error, f"Raised by {words}, in worker {self._command.seat} of {type(self._dataset).__name__}.")
         return error
 
     def _send(self, number: int, packed: Packed | None, failed: bool, clues: Clues | None) -> None:
@@ -254,8 +254,8 @@ class _Epoch:
         changes = Changes(new, _shelf.take_dropped())
         self._page.count(packed is not None and not failed)
         self._rest()
-        self._desk.channel.send(
-            Fetched(self._order.epoch, number, changes, *content, failed, capture.take(), clues), files
+        self._services.channel.send(
+            Fetched(self._command.epoch, number, changes, *content, failed, capture.take(), clues), files
         )
         if "torch.cuda" in sys.modules and time.perf_counter() > self._figures_due:
             self._figures_due = time.perf_counter() + _FIGURES_INTERVAL

@@ -59,7 +59,7 @@ class _Followed:
         return self
 
     def __next__(self) -> Any:
-        self._cursor.at_next_of_stream()
+        self._cursor.at_next_sample()
         return next(self._iterator)
 
 

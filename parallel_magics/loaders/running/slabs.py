@@ -40,8 +40,8 @@ def _lease(memory: memoryview, on_release: Callable[[Any], None], token: object)
 
 class _Slab:
     def __init__(self, number: int, size: int) -> None:
-        step = max(system.machine.PAGE, 1 << max(0, size.bit_length() - 3))  # batches of a like size fit it too
-        self.number, self.size, self.users = number, -(-size // step) * step, 0
+        unit = max(system.machine.PAGE, 1 << max(0, size.bit_length() - 3))  # batches of a like size fit it too
+        self.number, self.size, self.users = number, -(-size // unit) * unit, 0
         self.file: Segment | None = Segment(fd := system.files.nameless())  # until the kernel has it
         os.ftruncate(fd, self.size)
         self.memory = system.files.map_shared(fd, self.size)

@@ -1,4 +1,4 @@
-"""The loaders' workers. Each epoch hires some, so that a training and a validation loader take turns on the same."""
+"""The loaders' workers. Each epoch acquires some, so that a training and a validation loader take turns on the same."""
 
 import atexit
 import threading
@@ -15,7 +15,7 @@ from parallel_magics.loaders.running.slabs import Mirror
 from parallel_magics.pool import watchdog
 from parallel_magics.pool.launcher import Launcher
 from parallel_magics.pool.processes import WorkerProcess
-from parallel_magics.pool.reactor import Switchboard
+from parallel_magics.pool.reactor import Reactor
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.stacks import Frame
 from parallel_magics.transfer.segment import Segment
@@ -32,7 +32,7 @@ class Death(NamedTuple):
     frames: list[Frame]
 
 
-class Hand:
+class LoaderWorker:
     def __init__(self, process: WorkerProcess) -> None:
         self.process, self.channel, self.page, self.lane = process, process.channel, process.page, process.lanes[0]
         self.mirror = Mirror()
@@ -51,29 +51,29 @@ class Hand:
         return self.process.entry(0) | {"role": "loader", "pool": None, "index": self.seat, "loader": self.loader}
 
 
-class Crew:
+class LoaderWorkers:
     def __init__(self) -> None:
-        self.hands: list[Hand] = []
+        self.workers: list[LoaderWorker] = []
         self._launcher: Launcher | None = None
-        self.switchboard = Switchboard()
+        self.reactor = Reactor()
 
-    def hire(self, epoch: int, count: int, imports: Collection[str]) -> list[Hand]:
+    def acquire(self, epoch: int, count: int, imports: Collection[str]) -> list[LoaderWorker]:
         """The oldest free workers, so that a loader meets the same ones in each epoch."""
         publisher.start()
-        self.switchboard.pump(0)
+        self.reactor.pump(0)
         while True:
-            with self.switchboard.books():
+            with self.reactor.books():
                 self._drop_overdue()
-                free = [hand for hand in self.hands if hand.epoch == _NO_EPOCH][:count]
-                if not any(hand.lingers for hand in free):
+                free = [worker for worker in self.workers if worker.epoch == _NO_EPOCH][:count]
+                if not any(worker.lingers for worker in free):
                     free += [self._start(imports) for _ in range(count - len(free))]
-                    for seat, hand in enumerate(free):
-                        hand.epoch, hand.seat = epoch, seat
-                        hand.lane.assign(epoch)
+                    for seat, worker in enumerate(free):
+                        worker.epoch, worker.seat = epoch, seat
+                        worker.lane.assign(epoch)
                     return free
-            self.switchboard.pump(0.002)
+            self.reactor.pump(0.002)
 
-    def _start(self, imports: Collection[str]) -> Hand:
+    def _start(self, imports: Collection[str]) -> LoaderWorker:
         # Some of these ask for CUDA when they are imported, after which a fork could not use it.
         preload = [
             "numpy",
@@ -83,47 +83,49 @@ class Crew:
         ]
         try:
             if self._launcher is None:
-                self._launcher = launcher = Launcher(self.switchboard, self)
-                threading.Thread(target=self._keep, args=[launcher], name="parallel-magics crew", daemon=True).start()
-            hand = Hand(self._launcher.start(len(self.hands), preload))
+                self._launcher = launcher = Launcher(self.reactor, self)
+                threading.Thread(
+                    target=self._watch, args=[launcher], name="parallel-magics loader watchdog", daemon=True
+                ).start()
+            worker = LoaderWorker(self._launcher.start(len(self.workers), preload))
         except OSError as error:
             raise ParallelError(f"A loader's worker cannot start: {error}. Lower num_workers.") from None
-        self.hands.append(hand)
-        return hand
+        self.workers.append(worker)
+        return worker
 
-    def send(self, hand: Hand, errand: object, segments: Collection[Segment] = ()) -> None:
-        """Inside `switchboard.books()`."""
-        if not hand.death:
-            self.switchboard.send(hand.channel, errand, segments)
+    def send(self, worker: LoaderWorker, command: object, segments: Collection[Segment] = ()) -> None:
+        """Inside `reactor.books()`."""
+        if not worker.death:
+            self.reactor.send(worker.channel, command, segments)
 
-    def release(self, hands: list[Hand]) -> None:
+    def release(self, workers: list[LoaderWorker]) -> None:
         """It never waits. The garbage collector may call it."""
 
         def change() -> None:
-            for hand in hands:
-                hand.epoch, hand.released = _NO_EPOCH, time.perf_counter()
-                hand.lane.assign(_NO_EPOCH)
-                hand.inbox.clear()
-                self.send(hand, End())
+            for worker in workers:
+                worker.epoch, worker.released = _NO_EPOCH, time.perf_counter()
+                worker.lane.assign(_NO_EPOCH)
+                worker.inbox.clear()
+                self.send(worker, End())
             publisher.ring()
 
-        self.switchboard.soon(change)
+        self.reactor.soon(change)
 
-    def _hand_of(self, worker: WorkerProcess) -> Hand:
-        return next(hand for hand in self.hands if hand.process is worker)
+    def _worker_of(self, process: WorkerProcess) -> LoaderWorker:
+        return next(worker for worker in self.workers if worker.process is process)
 
-    def on_message(self, worker: WorkerProcess, message: Hello | Fetched, segments: list[Segment]) -> None:
+    def on_message(self, process: WorkerProcess, message: Hello | Fetched, segments: list[Segment]) -> None:
         if isinstance(message, Hello):
-            worker.ready = True
+            process.ready = True
             return
-        hand = self._hand_of(worker)
-        hand.mirror.follow(message.changes, segments)
-        views = hand.mirror.borrow(message.places)
-        if message.epoch == hand.epoch != _NO_EPOCH:
-            hand.inbox.append((message, views))
+        worker = self._worker_of(process)
+        worker.mirror.follow(message.changes, segments)
+        views = worker.mirror.borrow(message.places)
+        if message.epoch == worker.epoch != _NO_EPOCH:
+            worker.inbox.append((message, views))
 
-    def on_exit(self, worker: WorkerProcess, cause: str) -> None:
-        self._drop(self._hand_of(worker), cause if worker.ready else self._with_last_words(cause))
+    def on_exit(self, process: WorkerProcess, cause: str) -> None:
+        self._drop(self._worker_of(process), cause if process.ready else self._with_last_words(cause))
 
     def on_breakdown(self, error: OSError | None) -> None:
         self._stop(
@@ -133,54 +135,54 @@ class Crew:
     def _with_last_words(self, cause: str) -> str:
         return f"{cause}. {self._launcher.last_words() if self._launcher else ''}".strip()
 
-    def _drop(self, hand: Hand, cause: str) -> None:
-        hand.death = Death(cause, hand.page.text if hand.page.active else "", hand.page.stacks.last(-1)[0])
-        self.hands.remove(hand)
+    def _drop(self, worker: LoaderWorker, cause: str) -> None:
+        worker.death = Death(cause, worker.page.text if worker.page.active else "", worker.page.stacks.last(-1)[0])
+        self.workers.remove(worker)
         if self._launcher:
-            self._launcher.drop(hand.process)
+            self._launcher.drop(worker.process)
 
     def _drop_overdue(self) -> None:
-        for hand in [each for each in self.hands if each.lingers and time.perf_counter() > each.released + _GRACE]:
-            self._drop(hand, "a stop")
+        for worker in [each for each in self.workers if each.lingers and time.perf_counter() > each.released + _GRACE]:
+            self._drop(worker, "a stop")
 
-    def _keep(self, launcher: Launcher) -> None:
+    def _watch(self, launcher: Launcher) -> None:
         while self._launcher is launcher:
             time.sleep(_ROUND)
-            self.switchboard.pump(0)
-            with self.switchboard.books():
+            self.reactor.pump(0)
+            with self.reactor.books():
                 self._drop_overdue()
-                for hand in self.hands:
-                    if freed := hand.mirror.take_freed():
-                        self.send(hand, GiveBack(freed))
+                for worker in self.workers:
+                    if freed := worker.mirror.take_freed():
+                        self.send(worker, GiveBack(freed))
                 self._dismiss(watchdog.IDLE_SECONDS)
 
     def _dismiss(self, idle_seconds: float) -> None:
-        for hand in [each for each in self.hands if each.epoch == _NO_EPOCH]:
-            if time.perf_counter() - hand.released >= idle_seconds:
-                self._drop(hand, "a stop")
-        if not self.hands:
+        for worker in [each for each in self.workers if each.epoch == _NO_EPOCH]:
+            if time.perf_counter() - worker.released >= idle_seconds:
+                self._drop(worker, "a stop")
+        if not self.workers:
             self._stop("a stop")
 
     def dismiss_idle(self) -> None:
-        self.switchboard.soon(lambda: self._dismiss(0))
+        self.reactor.soon(lambda: self._dismiss(0))
 
     def _stop(self, cause: str) -> None:
-        for hand in list(self.hands):
-            self._drop(hand, cause)
+        for worker in list(self.workers):
+            self._drop(worker, cause)
         if self._launcher:
             self._launcher.stop()
         self._launcher = None
 
     def stop(self) -> None:
-        self.switchboard.soon(lambda: self._stop("a stop"))
+        self.reactor.soon(lambda: self._stop("a stop"))
 
     def disown(self) -> None:
         """In a forked child of the kernel."""
         if self._launcher:
             self._launcher.disown()
-        Crew.__init__(self)
+        LoaderWorkers.__init__(self)
 
 
-crew = Crew()
-atexit.register(crew.stop)
-system.processes.on_fork(crew.disown)
+loader_workers = LoaderWorkers()
+atexit.register(loader_workers.stop)
+system.processes.on_fork(loader_workers.disown)

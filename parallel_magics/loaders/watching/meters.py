@@ -69,7 +69,7 @@ class Meter:
         self.id, self.name, self.variable, self.kind = next(_ids), name, variable, kind
         self.batch_size: int | None = None
         self.total = 0  # samples, over all epochs
-        self.steps = 0
+        self.batches = 0
         self.current: Tally | None = None
         self._earlier: Tally | None = None
 
@@ -105,7 +105,7 @@ class Meter:
             "samples": counted,
             "batches": tally.batches,
             "total_samples": self.total,
-            "total_batches": self.steps,
+            "total_batches": self.batches,
             "samples_per_s": counted / seconds if counted and share is not None else None,
             "wait_share": share,
             "batch_seconds": (tally.waited - tally.startup) * tally.workers / max(1, tally.batches),  # at least

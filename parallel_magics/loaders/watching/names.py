@@ -38,7 +38,7 @@ def name_of(loader: object) -> str | None:
             return path
         if depth < _DEPTH and type(value) not in ATOMS and not issubclass(type(value), _DEAD_ENDS):
             try:
-                queue += [(path + step, part, depth + 1) for step, part in itertools.islice(_parts(value), _WIDTH)]
+                queue += [(path + lookup, part, depth + 1) for lookup, part in itertools.islice(_parts(value), _WIDTH)]
             except (AttributeError, RuntimeError):  # it has no plain attributes, or another thread is changing it
                 continue
     return None

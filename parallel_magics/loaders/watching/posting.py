@@ -9,12 +9,12 @@ from parallel_magics.loaders.watching.meters import Meter
 from parallel_magics.loaders.watching.watch import watcher
 from parallel_magics.telemetry.page import Page
 
-_CREW = "parallel_magics.loaders.running.workers"  # it is imported once `pm.loader` is used
+_WORKERS = "parallel_magics.loaders.running.workers"  # it is imported once `pm.loader` is used
 
 
 def _describe(meter: Meter, posting: Posting) -> None:
     entry, tally = meter.entry(), meter.current
-    if not (meter.variable or entry["running"] or meter.steps > 1):  # such as that of one `predict`
+    if not (meter.variable or entry["running"] or meter.batches > 1):  # such as that of one `predict`
         return
     posting.loaders.append(entry)
     if not (tally and tally.iterator and (iterator := tally.iterator()) is not None):
@@ -22,7 +22,7 @@ def _describe(meter: Meter, posting: Posting) -> None:
     epochs = vars(iterator).get("epochs") if tally.ours else None
     if not (queue := epochs.queue() if epochs else torch_.stock_queue(iterator)):
         return
-    names = [str(hand.process.serial) for hand in epochs.hands] if epochs else list(tally.pages)
+    names = [str(worker.process.serial) for worker in epochs.workers] if epochs else list(tally.pages)
     if not epochs:
         pages: dict[str, Page] = dict(tally.pages) if len(names) == len(queue.pids) else {}
         names = names if pages else [f"p{pid}" for pid in queue.pids]  # spawned workers have no page
@@ -40,12 +40,12 @@ def _describe(meter: Meter, posting: Posting) -> None:
 
 def _post() -> Posting:
     posting = Posting([], [], {})
-    crew: Any = getattr(sys.modules.get(_CREW), "crew", None)
-    if crew and crew.hands:
-        crew.switchboard.pump(0)
-        for hand in list(crew.hands):
-            posting.workers.append(hand.entry())
-            posting.pages[str(hand.process.serial)] = hand.page
+    loader_workers: Any = getattr(sys.modules.get(_WORKERS), "loader_workers", None)
+    if loader_workers and loader_workers.workers:
+        loader_workers.reactor.pump(0)
+        for worker in list(loader_workers.workers):
+            posting.workers.append(worker.entry())
+            posting.pages[str(worker.process.serial)] = worker.page
     for meter in watcher.meters if watcher.on else ():
         watcher.safely(_describe, meter, posting)
     posting.loaders.sort(key=lambda entry: int(entry["id"]))

@@ -39,7 +39,7 @@ class Watcher:
         if not self._installed:
             self._installed = True
             importer.install()
-            hooks = _starting, _resetting, _stepping, _drawing
+            hooks = _starting, _resetting, _advancing, _drawing
             importer.when_imported(torch_.MODULE, lambda _: self.safely(torch_.hook, *hooks))
             importer.when_imported(fastai_.MODULE, lambda _: self.safely(fastai_.hook, _iterating))
 
@@ -124,8 +124,8 @@ def _begin_epoch(method: Any, iterator: Any, source: Any, arguments: Any, keywor
             method(iterator, source, *arguments, **keywords)
         if epochs := vars(iterator).get("epochs") if tally.ours else None:
             tally.cold = epochs.cold
-            for hand in epochs.hands:
-                hand.loader = str(tally.meter.id)
+            for worker in epochs.workers:
+                worker.loader = str(tally.meter.id)
     finally:
         tally.fetched += now() - started
         tally.give()
@@ -187,11 +187,11 @@ def _count(tally: Tally, batch: object, ready: int) -> None:
     tally.batches += 1
     tally.ready += ready
     meter.total += samples
-    meter.steps += 1
+    meter.batches += 1
 
 
-def _stepping(method: Any) -> Any:
-    def step(self: Any) -> Any:
+def _advancing(method: Any) -> Any:
+    def advance(self: Any) -> Any:
         tally = self.__dict__.get(_TALLY) if watcher.on else None
         if tally and tally.ended:
             tally = None
@@ -215,7 +215,7 @@ def _stepping(method: Any) -> Any:
                 tally.fetched += now() - started
                 tally.give()
 
-    return step
+    return advance
 
 
 def _iterating(method: Any) -> Any:

@@ -6,7 +6,7 @@ from collections import deque
 from types import ModuleType
 from typing import Any
 
-from parallel_magics.loops.analysis.facts import UNKNOWN, is_frame
+from parallel_magics.loops.analysis.facts import UNKNOWN, is_dataframe
 from parallel_magics.transfer.kinds import is_value_type, loaded
 
 
@@ -22,8 +22,8 @@ MUTATORS = _words(
     "add_node add_nodes_from add_edge add_edges_from __setitem__ __delitem__"
 )
 _ARRAY_MUTATORS = _words("sort fill put resize partition itemset setfield setflags")
-_FRAME_MUTATORS = _words("update insert pop")
-_STREAM_MUTATORS = _words("write writelines truncate")
+_DATAFRAME_MUTATORS = _words("update insert pop")
+_FILE_MUTATORS = _words("write writelines truncate")
 
 # Functions that change an argument, with its position.
 CHANGES_ARGUMENT = {
@@ -62,7 +62,7 @@ MODES = _words("no_grad enable_grad set_grad_enabled inference_mode autocast err
 REPEATABLE = MODES | _words("localcontext rc_context config_context suppress nullcontext threadpool_limits")
 
 SHOWS = _words("print write")
-MAKES_STREAM = _words("open connect cursor writer DictWriter iter map filter zip")
+MAKES_HANDLE = _words("open connect cursor writer DictWriter iter map filter zip")
 MAKES_FIGURE = _words("figure subplots subplot_mosaic")
 GIVES_FIGURE = MAKES_FIGURE | _words("subplot gca gcf add_subplot")  # or a part of one
 ENDS_FIGURE = _words("show close clf")
@@ -83,10 +83,10 @@ def changes_receiver(method: str, receiver: Any) -> bool:
         return method.endswith("_") and not method.endswith("__")
     if isinstance(receiver, loaded("torch.optim", "Optimizer")):
         return method in ("step", "zero_grad")
-    if is_frame(receiver):
-        return method in _FRAME_MUTATORS
+    if is_dataframe(receiver):
+        return method in _DATAFRAME_MUTATORS
     if isinstance(receiver, io.IOBase):
-        return method in _STREAM_MUTATORS
+        return method in _FILE_MUTATORS
     return method in MUTATORS and hasattr(type(receiver), method)
 
 

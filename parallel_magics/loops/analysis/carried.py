@@ -9,7 +9,7 @@ from typing import Any
 
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.effects import Effects, Write
-from parallel_magics.loops.analysis.facts import UNKNOWN, Facts, is_frame
+from parallel_magics.loops.analysis.facts import UNKNOWN, Facts, is_dataframe
 from parallel_magics.loops.analysis.usage import CURRENT_AXES, usage
 from parallel_magics.transfer.tracking.memory import Extents, arrays_among
 from parallel_magics.transfer.tracking.state import CONTAINERS, has_identity
@@ -108,11 +108,11 @@ class Carried:
         if self.pyplot and not self._makes_own_figure(body, facts):
             self.reasons.update(dict.fromkeys(self.pyplot, "the iterations draw on one figure"))
 
-    def frames(self, facts: Facts) -> list[tuple[str, Any]]:
-        """The carried variables that are frames, and the frames that the loop changes inside other variables."""
+    def dataframes(self, facts: Facts) -> list[tuple[str, Any]]:
+        """The carried dataframes, and those that the loop changes inside other variables."""
         inside = [(name, obj) for name, objects in self.changed.items() for obj in objects.by_id.values()]
         named = [(name, facts.value(name)) for name in self.reasons]
-        return [(name, obj) for name, obj in named + inside if is_frame(obj)]
+        return [(name, obj) for name, obj in named + inside if is_dataframe(obj)]
 
     def _makes_own_figure(self, body: list[ast.stmt], facts: Facts) -> bool:
         mentioned = {name for name in self.pyplot if isinstance(facts.value(name), FunctionType)}

@@ -9,7 +9,7 @@ from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from parallel_magics.loops.analysis import calls
-from parallel_magics.loops.analysis.facts import ANY_ITEM, UNKNOWN, Facts, Path, Step, one_of_each_type, step_of
+from parallel_magics.loops.analysis.facts import ANY_ITEM, UNKNOWN, Facts, Lookup, Path, lookup_of, one_of_each_type
 from parallel_magics.loops.analysis.usage import COMPREHENSIONS, DEFINITIONS, callee, target_names, usage
 from parallel_magics.transfer.kinds import is_value_type
 from parallel_magics.transfer.origin import is_users, own_file
@@ -24,8 +24,8 @@ class Ref(NamedTuple):
     path: Path = ()
     wraps: int = 0
 
-    def follow(self, step: Step) -> "Ref":
-        return self._replace(wraps=self.wraps - 1) if self.wraps else self._replace(path=(*self.path, step))
+    def follow(self, lookup: Lookup) -> "Ref":
+        return self._replace(wraps=self.wraps - 1) if self.wraps else self._replace(path=(*self.path, lookup))
 
     def wrapped(self, levels: int = 1) -> "Ref":
         return self._replace(wraps=self.wraps + levels)
@@ -85,7 +85,7 @@ class Effects:
                 copies = all(isinstance(obj, list | tuple) for obj in self.values_of(value))
                 return [ref.follow(ANY_ITEM).wrapped() for ref in refs] if copies else refs
             case ast.Attribute(value=value) | ast.Subscript(value=value):
-                return [ref.follow(step_of(node)) for ref in self._refs(value)]
+                return [ref.follow(lookup_of(node)) for ref in self._refs(value)]
             case ast.NamedExpr(value=value):
                 return self._refs(value)
             case ast.IfExp(body=body, orelse=other):
@@ -163,8 +163,8 @@ class Effects:
             if ref not in found and not ref.wraps and len(ref.path) <= _LONGEST_PATH:
                 found.add(ref)
                 for held in self._holds.get(ref.root, ()):
-                    for step in ref.path:
-                        held = held.follow(step)
+                    for lookup in ref.path:
+                        held = held.follow(lookup)
                     stack.append(held)
         return found
 
@@ -182,7 +182,7 @@ class Effects:
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and self.is_outside(node.func.id):
             method = self._facts.value(node.func.id)  # `add = rows.append`
             if isinstance(method, BuiltinMethodType) and calls.changes_receiver(method.__name__, method.__self__):
-                yield Write(node.func.id, (Step("attribute", "__self__"),), node, True)
+                yield Write(node.func.id, (Lookup("attribute", "__self__"),), node, True)
         for child in ast.iter_child_nodes(node):
             yield from self.writes(child, inner)
 

@@ -9,42 +9,42 @@ from types import BuiltinMethodType, ModuleType
 from typing import Any, NamedTuple
 
 from parallel_magics.errors import CannotSend
-from parallel_magics.transfer.kinds import frame_types, is_value_type, loaded
+from parallel_magics.transfer.kinds import dataframe_types, is_value_type, loaded
 from parallel_magics.transfer.pickling import Packing, pack
 from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.transfer.tracking.state import attributes_of, objects_in
 
 
-class Step(NamedTuple):
-    """One step from an object to a part of it."""
+class Lookup(NamedTuple):
+    """One lookup from an object to a part of it."""
 
     kind: str  # "attribute", "key" (a constant), or "item" (any)
     value: Any = None
     axes: int = 0  # how many axes of an array it removes
 
 
-Path = tuple[Step, ...]
-_SAMPLE = 100  # rows of a frame, by which to judge what its cells hold
-ANY_ITEM = Step("item", axes=1)
+Path = tuple[Lookup, ...]
+_SAMPLE = 100  # rows of a dataframe, by which to judge what its cells hold
+ANY_ITEM = Lookup("item", axes=1)
 UNKNOWN = object()  # stands for an object that cannot be known without running code
 
 
-def step_of(node: ast.Attribute | ast.Subscript) -> Step:
+def lookup_of(node: ast.Attribute | ast.Subscript) -> Lookup:
     if isinstance(node, ast.Attribute):
-        return Step("attribute", node.attr)
+        return Lookup("attribute", node.attr)
     if isinstance(node.slice, ast.Constant):
-        return Step("key", node.slice.value, 1)
+        return Lookup("key", node.slice.value, 1)
     parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-    return Step("item", axes=sum(not isinstance(part, ast.Slice) for part in parts))
+    return Lookup("item", axes=sum(not isinstance(part, ast.Slice) for part in parts))
 
 
-def is_frame(obj: object) -> bool:
-    return isinstance(obj, frame_types())
+def is_dataframe(obj: object) -> bool:
+    return isinstance(obj, dataframe_types())
 
 
 def is_bulk(obj: object) -> bool:
-    """Arrays, tensors and frames: their parts are views of them, not objects of their own."""
-    return isinstance(obj, loaded("numpy", "ndarray") + loaded("torch", "Tensor")) or is_frame(obj)
+    """Arrays, tensors and dataframes: their parts are views of them, not objects of their own."""
+    return isinstance(obj, loaded("numpy", "ndarray") + loaded("torch", "Tensor")) or is_dataframe(obj)
 
 
 def is_immutable(obj: object) -> bool:
@@ -62,22 +62,22 @@ class Survey:
     objects: list[Any] = field(default_factory=list)
 
 
-def _parts(obj: Any, step: Step) -> Iterable[Any]:
+def _parts(obj: Any, lookup: Lookup) -> Iterable[Any]:
     if obj is UNKNOWN:
         return [UNKNOWN]
-    if step.kind == "attribute":
+    if lookup.kind == "attribute":
         own = attributes_of(obj) | ({"__self__": obj.__self__} if isinstance(obj, BuiltinMethodType) else {})
-        if step.value in own:
-            return [own[step.value]]
-        found = getattr(type(obj), step.value, UNKNOWN)
+        if lookup.value in own:
+            return [own[lookup.value]]
+        found = getattr(type(obj), lookup.value, UNKNOWN)
         return [UNKNOWN if hasattr(type(found), "__get__") else found]
     if isinstance(obj, dict):
-        if step.kind == "key" and step.value in obj:
-            return [obj[step.value]]
-        return [*obj.values(), UNKNOWN] if step.kind == "item" else [UNKNOWN]
+        if lookup.kind == "key" and lookup.value in obj:
+            return [obj[lookup.value]]
+        return [*obj.values(), UNKNOWN] if lookup.kind == "item" else [UNKNOWN]
     if isinstance(obj, list | tuple | deque | set | frozenset):
-        if isinstance(obj, list | tuple) and type(step.value) is int and 0 <= step.value < len(obj):
-            return [obj[step.value]]
+        if isinstance(obj, list | tuple) and type(lookup.value) is int and 0 <= lookup.value < len(obj):
+            return [obj[lookup.value]]
         return obj or [UNKNOWN]
     return [obj if is_value_type(type(obj)) else UNKNOWN]
 
@@ -97,10 +97,10 @@ class Facts:
     def resolve(self, name: str, path: Path) -> list[Any]:
         """The objects that the path may lead to from a variable."""
         ends, found = [], [self.value(name)]
-        for position, step in enumerate(path):
+        for position, lookup in enumerate(path):
             ends += [_part_of_bulk(obj, path[position:]) for obj in found if is_bulk(obj)] if _any_bulk(found) else []
             holders = [obj for obj in found if not is_bulk(obj)] if ends else found
-            found = list({id(part): part for obj in holders for part in _parts(obj, step)}.values())
+            found = list({id(part): part for obj in holders for part in _parts(obj, lookup)}.values())
         return ends + found
 
     def survey(self, name: str) -> Survey:
@@ -148,8 +148,8 @@ def one_of_each_type(objects: list[Any]) -> list[Any]:
 
 def _part_of_bulk(bulk: Any, path: Path) -> Any:
     """The array itself stands for any view of it, and 0 for a number in it."""
-    if isinstance(bulk, loaded("torch", "Tensor")) or not 0 < bulk.ndim <= sum(step.axes for step in path):
+    if isinstance(bulk, loaded("torch", "Tensor")) or not 0 < bulk.ndim <= sum(lookup.axes for lookup in path):
         return bulk
-    if is_frame(bulk):
+    if is_dataframe(bulk):
         return UNKNOWN if objects_in(bulk.iloc[:_SAMPLE]) else 0
     return bulk if bulk.dtype.hasobject else 0

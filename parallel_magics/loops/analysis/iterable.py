@@ -11,7 +11,7 @@ from typing import Any
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.analysis.carried import Carried, Objects
 from parallel_magics.loops.analysis.effects import Write
-from parallel_magics.loops.analysis.facts import Facts, Step, step_of
+from parallel_magics.loops.analysis.facts import Facts, Lookup, lookup_of
 from parallel_magics.loops.analysis.usage import callee
 from parallel_magics.transfer.kinds import ATOMS
 from parallel_magics.transfer.names import names_in
@@ -91,9 +91,9 @@ def _own_keys(target: ast.expr, source: ast.expr, facts: Facts) -> Iterator[tupl
 
 
 def _containers(node: ast.expr, facts: Facts) -> list[Any]:
-    path: list[Step] = []
+    path: list[Lookup] = []
     while isinstance(node, ast.Attribute | ast.Subscript):
-        path.insert(0, step_of(node))
+        path.insert(0, lookup_of(node))
         node = node.value
     return facts.resolve(node.id, tuple(path)) if isinstance(node, ast.Name) else [None]
 
@@ -131,13 +131,13 @@ def check(loop: ast.For, reach: Reach, facts: Facts, carried: Carried, rebound: 
     """Returns the variables that the iterable reads and the body stores into, at the item's own key."""
     for name in sorted(reach.variables & rebound):
         raise UnsafeLoop(f"The loop on line {loop.lineno} assigns `{name}`, which its iterable reads. {CURE}")
-    frames = [
+    dataframes = [
         obj
         for call in ast.walk(loop.iter)
         if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.func.attr == "itertuples"
         for obj in _containers(call.func.value, facts)
     ]
-    read, found = Objects([*reach.objects.values(), *frames]), set()
+    read, found = Objects([*reach.objects.values(), *dataframes]), set()
     own = {pair for pair in _own_keys(loop.target, loop.iter, facts) if pair[1].partition(".")[0] not in rebound}
     for name, writes in carried.writes.items():
         for write in writes:

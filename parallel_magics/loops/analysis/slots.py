@@ -10,7 +10,7 @@ from typing import Any
 from parallel_magics.loops.analysis.calls import CHANGES_ARGUMENT, CHANGES_KEYWORD
 from parallel_magics.loops.analysis.carried import Carried
 from parallel_magics.loops.analysis.effects import Effects
-from parallel_magics.loops.analysis.facts import UNKNOWN, Facts, is_bulk, is_frame, is_immutable
+from parallel_magics.loops.analysis.facts import UNKNOWN, Facts, is_bulk, is_dataframe, is_immutable
 from parallel_magics.loops.analysis.usage import (
     COMPREHENSIONS,
     DEFINITIONS,
@@ -134,12 +134,12 @@ class SlotFinder:
     def _accesses(self, name: str, by_label: bool) -> list[Access] | None:
         """Every use of the container, if each is of a slot whose key follows from the item.
 
-        A frame may be addressed in several ways at once. With `by_label`, they are compared by their labels.
+        A dataframe may be addressed in several ways at once. With `by_label`, they are compared by their labels.
         """
         writes = self._carried.writes[name]
         if not all(write.direct for write in writes):
             return None
-        if is_frame(self._facts.value(name)) and any(
+        if is_dataframe(self._facts.value(name)) and any(
             obj is UNKNOWN for write in writes for obj in self._effects.objects(write)
         ):
             return None  # it changes an object in a cell, which any other cell or row may hold too
@@ -178,7 +178,7 @@ class SlotFinder:
             ):
                 return "plain", key, parent
             case ast.Attribute(_, word), ast.Subscript(value, key) if value is parent and word in _FAMILIES:
-                if is_frame(container):
+                if is_dataframe(container):
                     return _FAMILIES[word], key, outer
             case ast.Attribute(_, word, ast.Load()), _ if _is_column(container, word):
                 return "plain", ast.copy_location(ast.Constant(word), parent), parent
@@ -193,18 +193,22 @@ class SlotFinder:
                     return "plain", key, outer
         return "", None, None
 
-    def _by_label(self, frame: Any, family: str, key: ast.expr | None, whole: Any) -> tuple[str, ast.expr | None, Any]:
+    def _by_label(
+        self, dataframe: Any, family: str, key: ast.expr | None, whole: Any
+    ) -> tuple[str, ast.expr | None, Any]:
         """`df["x"][i]` and `df.x.iloc[i]` are cells, as `df.loc[i, "x"]` is."""
-        if not (key and is_frame(frame) and frame.ndim == 2):
+        if not (key and is_dataframe(dataframe) and dataframe.ndim == 2):
             return "", None, None
         if family != "plain":
             return LABELS_AT if family == "position" else family, key, whole
-        if not (isinstance(key, ast.Constant) and isinstance(key.value, str) and frame.columns.is_unique):
+        if not (isinstance(key, ast.Constant) and isinstance(key.value, str) and dataframe.columns.is_unique):
             return "", None, None
         parent = self._parents.get(whole)
         match parent, parent and self._parents.get(parent):
             # Without integer labels, older pandas takes an integer in brackets for a position.
-            case ast.Subscript(value, row, ast.Load()) as cell, _ if value is whole and frame.index.dtype.kind in "iu":
+            case ast.Subscript(value, row, ast.Load()) as cell, _ if (
+                value is whole and dataframe.index.dtype.kind in "iu"
+            ):
                 family = "label"
             case ast.Attribute(_, word), ast.Subscript(value, row, ast.Load()) as cell if (
                 value is parent and word in _FAMILIES
@@ -231,8 +235,8 @@ class SlotFinder:
         return _position(write.node) < _position(read.node) or isinstance(common, ast.expr)
 
 
-def _is_column(frame: Any, word: str) -> bool:
-    return is_frame(frame) and not hasattr(type(frame), word) and word in getattr(frame, "columns", ())
+def _is_column(dataframe: Any, word: str) -> bool:
+    return is_dataframe(dataframe) and not hasattr(type(dataframe), word) and word in getattr(dataframe, "columns", ())
 
 
 def _position(node: Any) -> tuple[int, int]:

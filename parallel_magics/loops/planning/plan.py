@@ -36,7 +36,7 @@ class Plan:
     temporaries: list[str]  # those whose last value is fetched when the loop ends
     deleted: set[str]
     changed: dict[str, Objects] = field(default_factory=dict)  # no item may hold these
-    frames: list[tuple[str, Any]] = field(default_factory=list)  # that the kernel may change, by variable
+    dataframes: list[tuple[str, Any]] = field(default_factory=list)  # that the kernel may change, by variable
     careful: bool = False  # the worker may change a value after recording it
     risky: bool = False  # the kernel may change the item
     hides_changes: bool = False  # the kernel makes calls whose effect we do not know
@@ -145,7 +145,7 @@ class _Planner:
             sorted(name for name in own - in_kernel if not name.startswith("_pm_")),
             self._usage.deletes,
             {name: objects for name, objects in carried.changed.items() if name not in viewed},
-            carried.frames(facts),
+            carried.dataframes(facts),
             risky=splitter.risky,
         )
         made = [node for step in steps for node in ast.walk(step.kernel) if isinstance(node, ast.Call)]
@@ -182,7 +182,7 @@ class _Planner:
             for step in splitter.steps:
                 if module in _random_modules([step.kernel], seeding=False):
                     self._forced.setdefault(module, f"the loop seeds it, and line {step.lineno} draws in the kernel")
-        for name in needed & self._assigned_from(_makes_stream):
+        for name in needed & self._assigned_from(_makes_handle):
             self._forced.setdefault(name, "the kernel needs it, and it cannot be sent")
             self._made_in_kernel.add(name)
 
@@ -194,8 +194,8 @@ class _Planner:
         return {name for node in assignments if matches(node.value) for name in usage(node).binds}
 
 
-def _makes_stream(value: ast.expr) -> bool:
-    return isinstance(value, ast.GeneratorExp) or (isinstance(value, ast.Call) and callee(value) in calls.MAKES_STREAM)
+def _makes_handle(value: ast.expr) -> bool:
+    return isinstance(value, ast.GeneratorExp) or (isinstance(value, ast.Call) and callee(value) in calls.MAKES_HANDLE)
 
 
 def _random_modules(statements: list[ast.stmt], seeding: bool) -> set[str]:
@@ -214,7 +214,7 @@ def _mark_settled(nodes: list[Any], effects: Effects, changes_later: bool) -> bo
     for node in reversed(nodes):
         if isinstance(node, Step):
             node.settled = not changes_later
-            own = [*node.holes, *(node.prelude or ())]
+            own = [*node.subexpressions, *(node.prelude or ())]
             changes_later = changes_later or any(shortcuts.may_change_objects(part, effects) for part in own)
         elif not any(isinstance(part, Step) for part in ast.walk(node)):
             changes_later = changes_later or shortcuts.may_change_objects(node, effects)

@@ -12,7 +12,7 @@ from typing import Any
 from parallel_magics.loops.analysis.usage import jumps
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.steps import Step
-from parallel_magics.loops.planning.subexpressions import hole_name
+from parallel_magics.loops.planning.subexpressions import subexpression_name
 
 WORKER_PARAMETERS = (
     "items, start, running, values, send, close, end, "
@@ -79,24 +79,26 @@ def exports(step: Step, plan: Plan) -> list[str]:
 
 
 def _recording(step: Step, number: int, plan: Plan) -> list[ast.stmt]:
-    holes, names = [hole_name(n) for n in range(len(step.holes))], exports(step, plan)
+    subexpressions, names = [subexpression_name(n) for n in range(len(step.subexpressions))], exports(step, plan)
     work = [
-        line for name, hole in zip(holes, step.holes, strict=True) for line in _code(f"{name} = HOLE", hole, HOLE=hole)
+        line
+        for name, part in zip(subexpressions, step.subexpressions, strict=True)
+        for line in _code(f"{name} = HOLE", part, HOLE=part)
     ]
     for key in step.hashed or ():
         work += _code("{KEY}", step, KEY=copy.deepcopy(key))
     if step.prelude is not None:  # the exception takes the place of whatever was not reached
-        holes.append("_pm_prelude")
-        unreached = "".join(f"\n  if {name} is _pm_UNSET: {name} = _pm_Raised(_pm_error)" for name in holes)
+        subexpressions.append("_pm_prelude")
+        unreached = "".join(f"\n  if {name} is _pm_UNSET: {name} = _pm_Raised(_pm_error)" for name in subexpressions)
         template = f"""
-{" = ".join(holes)} = _pm_UNSET
+{" = ".join(subexpressions)} = _pm_UNSET
 try:
   PRELUDE
   _pm_prelude = None
   WORK
 except Exception as _pm_error:{unreached}"""
         work = _code(template, step, PRELUDE=step.prelude, WORK=work)
-    values = ", ".join([str(number), *holes, *(_value(name, plan) for name in names)])
+    values = ", ".join([str(number), *subexpressions, *(_value(name, plan) for name in names)])
     lines = [] if plan.quiet else ["_pm_settle()"]
     lines.append(f"_pm_send(({values},))")
     lines += [f"_pm_sent_{name} = {_value(name, plan)}" for name in names if name in plan.temporaries]
@@ -154,7 +156,7 @@ def kernel_code(plan: Plan, filename: str) -> CodeType:
         chain = _code("\n".join(f"_pm_bind({name!r}, _pm_get())" for name in plan.handed_over), loop)
     skips = any(step.leaves for step in plan.steps)
     for number, step in reversed(list(enumerate(plan.steps, 1))):
-        lines = [f"{hole_name(n)} = _pm_get()" for n in range(len(step.holes))]
+        lines = [f"{subexpression_name(n)} = _pm_get()" for n in range(len(step.subexpressions))]
         lines += ["_pm_prelude = _pm_get()"] * (step.prelude is not None)
         for name in exports(step, plan):
             sure = (name in step.assigned and name not in plan.deleted) or name.startswith("_pm_slot")

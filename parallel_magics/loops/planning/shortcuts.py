@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from parallel_magics.loops.analysis.calls import SHOWS
 from parallel_magics.loops.analysis.effects import Effects, Write
-from parallel_magics.loops.analysis.facts import is_bulk, is_frame
+from parallel_magics.loops.analysis.facts import is_bulk, is_dataframe
 from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee
 
 
@@ -72,7 +72,7 @@ def keys_if_infallible(statement: ast.stmt, effects: Effects, in_worker: Collect
 def is_deep(write: Write, effects: Effects) -> bool:
     """False if it only replaces one of a container's elements, which leaves the old element as it was."""
     container = effects.values_of(ast.Name(write.root))[0]
-    if is_frame(container):
+    if is_dataframe(container):
         return False
     return container.ndim > 1 if is_bulk(container) else bool(write.path)
 

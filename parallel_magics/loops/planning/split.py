@@ -277,7 +277,7 @@ class Splitter:
         kernel.body = [resume, *first, *kernel.body[len(prelude) + 1 :]]
         flow.held |= self._held_since(mark)
         flow.assigned -= usage(*node.body).deletes
-        step = self._record(node, kernel, cutter.holes, flow, reason)
+        step = self._record(node, kernel, cutter.subexpressions, flow, reason)
         step.prelude = prelude
         return step
 
@@ -291,12 +291,14 @@ class Splitter:
     def _order(self, node: ast.stmt, flow: Flow, reason: Reason, cut: bool = True) -> Step:
         cutter = self._cutter(flow)
         kernel = cutter.statement(node, self._keeps_call(node)) if cut else copy.deepcopy(node)
-        return self._record(node, kernel, cutter.holes, flow, reason)
+        return self._record(node, kernel, cutter.subexpressions, flow, reason)
 
-    def _record(self, node: ast.stmt, kernel: ast.stmt, holes: list[ast.expr], flow: Flow, reason: Reason) -> Step:
+    def _record(
+        self, node: ast.stmt, kernel: ast.stmt, subexpressions: list[ast.expr], flow: Flow, reason: Reason
+    ) -> Step:
         setting, step, found = self.setting, ast.copy_location(Step(), node), usage(kernel)
         reads = setting.uses.reach(found.reads).keys()
-        step.original, step.holes, step.reason = node, holes, reason
+        step.original, step.subexpressions, step.reason = node, subexpressions, reason
         step.kernel = ast.copy_location(ast.With(self._modes, [kernel]), node) if self._modes else kernel
         step.binds = found.binds | (setting.uses.rebinds(found.reads) & setting.bound)
         overwritten = set() if flow.skipped else found.sure
@@ -308,7 +310,7 @@ class Splitter:
         )
         self.steps.append(step)
         self.exposed |= (reads & setting.bound) - flow.assigned
-        if self._may_change_own(kernel, reads, bool(holes)):
+        if self._may_change_own(kernel, reads, bool(subexpressions)):
             self.risky = True
             for name in sorted(setting.bound - setting.constant - setting.private - flow.held.keys()):
                 self._hold(flow, name, Reason(name, f"line {node.lineno} may change it, in the kernel"))
@@ -320,7 +322,7 @@ class Splitter:
             flow.skipped = Reason(reason.variable, f"line {node.lineno}, which is ordered, may skip this line")
         return step
 
-    def _may_change_own(self, kernel: ast.stmt, reads: Collection[str], has_holes: bool) -> bool:
+    def _may_change_own(self, kernel: ast.stmt, reads: Collection[str], has_subexpressions: bool) -> bool:
         """Whether a step may change an object that the worker also holds, and could read afterwards."""
         setting = self.setting
         own = setting.bound - setting.constant
@@ -331,7 +333,7 @@ class Splitter:
                 write.root in setting.viewed and shortcuts.is_deep(write, setting.effects)
             ):
                 return True
-        given = has_holes or not own.isdisjoint(reads)
+        given = has_subexpressions or not own.isdisjoint(reads)
         return given and any(
             isinstance(part, ast.Call) and setting.effects.is_users_call(part) for part in ast.walk(kernel)
         )

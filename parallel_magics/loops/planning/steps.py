@@ -25,8 +25,8 @@ class Step(ast.stmt):
 
     _fields = ()
     original: ast.stmt
-    kernel: ast.stmt  # with names in place of the holes
-    holes: list[ast.expr]
+    kernel: ast.stmt  # with names in place of the subexpressions
+    subexpressions: list[ast.expr]
     exports: list[str]  # the iteration's variables that the kernel needs
     assigned: set[str]  # those of the exports that are sure to have a value in the worker
     binds: set[str]

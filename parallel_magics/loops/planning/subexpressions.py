@@ -1,4 +1,4 @@
-"""Cuts out of an ordered statement the parts that a worker can evaluate."""
+"""Cuts out of an ordered statement the subexpressions that a worker can evaluate."""
 
 import ast
 import copy
@@ -15,13 +15,13 @@ _LAZY = ("map", "filter", "zip", "iter", "enumerate", "reversed", "open")
 _WORK = (ast.Call, ast.BinOp, *COMPREHENSIONS)
 
 
-def hole_name(number: int) -> str:
+def subexpression_name(number: int) -> str:
     return f"_pm_part{number}"
 
 
-def text_of(hole: ast.expr, stand_ins: dict[str, str]) -> str:
+def text_of(part: ast.expr, stand_ins: dict[str, str]) -> str:
     """The part as the user wrote it."""
-    text = ast.unparse(hole.args[0] if isinstance(hole, ast.Call) and callee(hole) == "_pm_drain" else hole)
+    text = ast.unparse(part.args[0] if isinstance(part, ast.Call) and callee(part) == "_pm_drain" else part)
     for ours, theirs in stand_ins.items():
         text = text.replace(ours, theirs)
     return text
@@ -35,7 +35,7 @@ class Cutter:
     effects: Effects
     changeable: Collection[str]  # the iteration's variables whose objects may change
     may_raise: bool = False  # a part arrives as its exception, which the kernel raises at its place
-    holes: list[ast.expr] = field(default_factory=list)
+    subexpressions: list[ast.expr] = field(default_factory=list)
     _rebound: set[str] = field(default_factory=set)  # by the kernel's parts so far
     _inspected: bool = False  # those parts look at the iteration's objects
     _changed: bool = False  # or may change them
@@ -97,8 +97,8 @@ class Cutter:
             self._note_kernels(self._inside(node))
             return node
         drain = ast.copy_location(ast.Call(ast.Name("_pm_drain", ast.Load()), [node], []), node)
-        self.holes.append(drain if consumed and isinstance(node, ast.Call | ast.GeneratorExp) else node)
-        name = ast.copy_location(ast.Name(hole_name(len(self.holes) - 1), ast.Load()), node)
+        self.subexpressions.append(drain if consumed and isinstance(node, ast.Call | ast.GeneratorExp) else node)
+        name = ast.copy_location(ast.Name(subexpression_name(len(self.subexpressions) - 1), ast.Load()), node)
         opened = ast.Call(ast.Name("_pm_unwrap", ast.Load()), [name], [])
         return ast.copy_location(opened, node) if self.may_raise else name
 

@@ -5,7 +5,7 @@ from types import BuiltinMethodType, GeneratorType
 from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
-from parallel_magics.loops.analysis.facts import is_frame
+from parallel_magics.loops.analysis.facts import is_dataframe
 from parallel_magics.loops.analysis.iterable import CURE, Reach
 from parallel_magics.transfer.adapters import numpy_, pandas_
 from parallel_magics.transfer.kinds import loaded
@@ -17,34 +17,34 @@ def _arrays_read(objects: Iterable[Any]) -> list[Any]:
     kinds, found = loaded("numpy", "ndarray") + loaded("pandas.api.extensions", "ExtensionArray"), []
     for obj in objects:
         if isinstance(obj, GeneratorType) and obj.__name__ == "iterrows" and obj.gi_frame:
-            frame = obj.gi_frame.f_locals.get("self")
-            blocks = pandas_.blocks(frame) if is_frame(frame) else []
+            dataframe = obj.gi_frame.f_locals.get("self")
+            blocks = pandas_.blocks(dataframe) if is_dataframe(dataframe) else []
             found += [blocks[0].T] if len(blocks) == 1 else []  # of several, it makes a copy
         elif isinstance(array := obj.__self__ if isinstance(obj, BuiltinMethodType) else obj, kinds) and array.ndim:
             found.append(array)
     return found
 
 
-def _may_hold(frame: Any, array: Any) -> bool:
+def _may_hold(dataframe: Any, array: Any) -> bool:
     """Any other array, such as a map of a file, may be too large to copy. pandas' own arrays hide their memory."""
     plain = loaded("numpy", "ndarray")
     return any(
         numpy_.overlap(array, block)
         if isinstance(array, plain) and isinstance(block, plain)
         else array.size <= block.size
-        for block in pandas_.blocks(frame)
+        for block in pandas_.blocks(dataframe)
     )
 
 
 class ColumnGuard:
     """Which rows a write reaches depends on the index, so only running can tell."""
 
-    def __init__(self, reach: Reach, frames: list[tuple[str, Any]], line: int) -> None:
-        """`frames` are those that the loop may change, each with the variable that leads to it."""
+    def __init__(self, reach: Reach, dataframes: list[tuple[str, Any]], line: int) -> None:
+        """`dataframes` are those that the loop may change, each with the variable that leads to it."""
         self._line = line
         self.arrays: list[tuple[str, Any, Any]] = []
-        for array in _arrays_read(reach.objects.values()) if frames else ():
-            if names := sorted({f"`{name}`" for name, frame in frames if _may_hold(frame, array)}):
+        for array in _arrays_read(reach.objects.values()) if dataframes else ():
+            if names := sorted({f"`{name}`" for name, dataframe in dataframes if _may_hold(dataframe, array)}):
                 self.arrays.append((" or ".join(names), array, array.copy()))
 
     def check(self, index: int) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.jobs.input.feed import Feed
-from parallel_magics.jobs.input.packets import Batch
-from parallel_magics.loops.analysis.facts import is_bulk, is_frame
+from parallel_magics.jobs.input.packets import Packet
+from parallel_magics.loops.analysis.facts import is_bulk, is_dataframe
 from parallel_magics.loops.analysis.iterable import reach_of
 from parallel_magics.loops.analysis.slots import LABELS_AT, ROW_AT, Access, Slots
 from parallel_magics.loops.worker.task import Raised
@@ -31,18 +31,18 @@ def _label_at(axis: Any, position: Any) -> Any:
     return axis[position] if isinstance(position, numbers.Integral) and 0 <= int(position) < len(axis) else _ANY
 
 
-def _labels(frame: Any, access: Access, parts: tuple[Any, ...]) -> Key:
-    if not all(axis.nlevels == 1 and axis.dtype.kind != "M" for axis in frame.axes):
+def _labels(dataframe: Any, access: Access, parts: tuple[Any, ...]) -> Key:
+    if not all(axis.nlevels == 1 and axis.dtype.kind != "M" for axis in dataframe.axes):
         return (_ANY,)
     positions = {LABELS_AT: 2, ROW_AT: 1}.get(access.family, 0)
-    parts = (*map(_label_at, frame.axes, parts[:positions]), *parts[positions:])
+    parts = (*map(_label_at, dataframe.axes, parts[:positions]), *parts[positions:])
     key = tuple(part if isinstance(part, str | numbers.Number) else _ANY for part in parts)
-    if access.writes and access.family != "plain" and frame.ndim == 2:
-        if key[0] is not _ANY and key[0] not in frame.index:  # a new row may change the type of every column
+    if access.writes and access.family != "plain" and dataframe.ndim == 2:
+        if key[0] is not _ANY and key[0] not in dataframe.index:  # a new row may change the type of every column
             return (_ANY,)
-        if parts[1:] and type(listed := parts[1]) is list and not all(label in frame.columns for label in listed):
+        if parts[1:] and type(listed := parts[1]) is list and not all(label in dataframe.columns for label in listed):
             return (_ANY,)
-        if key[1:] and key[1] is not _ANY and key[1] not in frame.columns:  # a new column changes every row
+        if key[1:] and key[1] is not _ANY and key[1] not in dataframe.columns:  # a new column changes every row
             return _ANY, key[1]
     return key
 
@@ -54,7 +54,7 @@ def _normal(container: Any, access: Access, key: Any) -> Key:
     parts = key if type(key) is tuple and is_bulk(container) else (key,)
     if not parts or any(part is Ellipsis or part is None for part in parts):
         return (_ANY,)
-    if is_frame(container) and access.family != "position":
+    if is_dataframe(container) and access.family != "position":
         return _labels(container, access, parts)
     shape = container.shape if is_bulk(container) else (len(container),)
     return tuple(
@@ -109,17 +109,17 @@ class LoopFeed(Feed):
         self.lone_items = Counter[ast.expr]()  # for each read, how many items it has held until all before were applied
         self._cleared = 0  # the items before this have had their wait, and do not wait again if they are put back
 
-    def refresh(self, batch: Batch) -> None:
+    def refresh(self, packet: Packet) -> None:
         """If the iterator has since overwritten an item, the kernel too uses the copy that was sent."""
-        watches, batch.watches = batch.watches, {}
+        watches, packet.watches = packet.watches, {}
         stale = [position for position, watch in watches.items() if watch.changed()]
-        if stale and batch.sent is not batch.items:
+        if stale and packet.sent is not packet.items:
             raise UnsafeLoop(f"The iterable of the loop on line {self.line} reuses its items. Yield copies.")
-        batch.restore(stale)
+        packet.restore(stale)
 
-    def as_taken(self, batch: Batch, index: int) -> Any:
-        self.refresh(batch)
-        return batch.item(index)
+    def as_taken(self, packet: Packet, index: int) -> Any:
+        self.refresh(packet)
+        return packet.item(index)
 
     def prepare_with(self, prepare: Callable[..., Any], slots: Slots, namespace: dict[str, Any]) -> None:
         """From now on workers get not the item, but some of the loop's targets and the values of its slots."""

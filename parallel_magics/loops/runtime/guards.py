@@ -6,7 +6,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from parallel_magics.errors import UnsafeLoop
-from parallel_magics.jobs.input.packets import Batch
+from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.loops.analysis.carried import Objects
 from parallel_magics.loops.analysis.iterable import Reach
 from parallel_magics.loops.planning.plan import Plan
@@ -21,12 +21,12 @@ from parallel_magics.worker.messages import Change
 class Guards:
     def __init__(self, plan: Plan, shared: SharedData, reach: Reach, stored: bool) -> None:
         self._plan, self._shared, self._line = plan, shared, plan.loop.lineno
-        self._reached: WeakKeyDictionary[Batch, tuple[dict[int, int], Extents]] = WeakKeyDictionary()
+        self._reached: WeakKeyDictionary[Packet, tuple[dict[int, int], Extents]] = WeakKeyDictionary()
         self._shared_arrays: tuple[int, Objects] = (-1, Objects())
         self._walks = any(
             isinstance(obj, GeneratorType) and obj.__name__.lstrip("_f") == "walk" for obj in reach.objects.values()
         )
-        self.columns = ColumnGuard(reach, plan.frames, self._line)
+        self.columns = ColumnGuard(reach, plan.dataframes, self._line)
         self._skipped: set[int] = set()
         self._watch = Watch(shared.known, self._skipped) if plan.hides_changes or not stored else None
         self._watched: dict[str, Any] = {}
@@ -56,8 +56,8 @@ class Guards:
                     "item holds the same object. Name the item's variable with --ordered."
                 )
 
-    def on_batch(self, batch: Batch) -> None:
-        self._refuse_carried(batch.objects)
+    def on_packet(self, packet: Packet) -> None:
+        self._refuse_carried(packet.objects)
         self._follow_shared()
 
     def on_worker_change(self, change: Change) -> None:
@@ -71,11 +71,11 @@ class Guards:
             "Collect the changes in the loop and make them afterwards, or name the item's variable with --ordered."
         )
 
-    def before_change(self, index: int, objects: Iterable[Any], batches: list[Batch]) -> None:
+    def before_change(self, index: int, objects: Iterable[Any], packets: list[Packet]) -> None:
         """Iteration `index` changes these objects. Later items that are on their way must not hold them."""
         if self._shared_arrays[0] != len(self._shared.objects):
             self._shared_arrays = len(self._shared.objects), Objects(arrays_among(self._shared.objects))
-        reached = [self._reach(batch) for batch in batches if batch.objects and batch.stop > index + 1]
+        reached = [self._reach(packet) for packet in packets if packet.objects and packet.stop > index + 1]
         for obj in objects:
             arrays = arrays_among([obj])
             later = any(
@@ -90,18 +90,18 @@ class Guards:
                     "be steered. Collect the paths in an ordinary loop first."
                 )
 
-    def _reach(self, batch: Batch) -> tuple[dict[int, int], Extents]:
-        """For each object in a batch, the last item that holds it."""
-        if batch not in self._reached:
-            watch = Watch(set(map(id, batch.objects)), self._shared.known)
+    def _reach(self, packet: Packet) -> tuple[dict[int, int], Extents]:
+        """For each object in a packet, the last item that holds it."""
+        if packet not in self._reached:
+            watch = Watch(set(map(id, packet.objects)), self._shared.known)
             arrays = []
-            for index in reversed(range(batch.start, batch.stop)):
-                watch.add([batch.sent[index - batch.start]], index)
+            for index in reversed(range(packet.start, packet.stop)):
+                watch.add([packet.sent[index - packet.start]], index)
             last = watch.labels()
             for obj in watch.objects():
                 arrays += [(array, last[id(obj)]) for array in arrays_among([obj])]
-            self._reached[batch] = last, Extents(arrays)
-        return self._reached[batch]
+            self._reached[packet] = last, Extents(arrays)
+        return self._reached[packet]
 
     def check_shared(self, force: bool = False) -> None:
         """The kernel's side, or the iterable, may have changed what the workers hold copies of."""

@@ -17,7 +17,7 @@ from parallel_magics.errors import (
     hide_our_frames,
     warn,
 )
-from parallel_magics.jobs.input.packets import Batch
+from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.job import ActiveJob
 from parallel_magics.jobs.ledger import Piece
 from parallel_magics.loops.planning import programs
@@ -30,7 +30,7 @@ from parallel_magics.pool import interrupts
 from parallel_magics.transfer import references
 from parallel_magics.transfer.pickling import Loose, unpack_loose
 from parallel_magics.transfer.scope import Scope
-from parallel_magics.transfer.tracking.changes import Watch, apply_patch
+from parallel_magics.transfer.tracking.changes import Watch, apply_delta
 
 _TURN = 0.01  # the pool is attended to at least this often, if the iterations allow
 SERIAL_AFTER = 2.0
@@ -70,8 +70,8 @@ class Playback:
             if not failed or not isinstance(error, Exception) or isinstance(error, UnsafeLoop):
                 job.ledger.reopen(failed) if failed else None
                 raise
-            assert failed.batch is not None
-            job.ledger.failures[failed.start] = Failure(failed.start, failed.batch.item(failed.start), error)
+            assert failed.packet is not None
+            job.ledger.failures[failed.start] = Failure(failed.start, failed.packet.item(failed.start), error)
             if not self._tolerant or failed.stop == job.end:  # its worker has stopped at a `break`
                 job.ledger.reopen(failed)
                 raise
@@ -87,7 +87,7 @@ class Playback:
                 job.consume(piece)
 
     def _leave_out(self, piece: Piece) -> None:
-        self._job.replay.show_item(piece.start)
+        self._job.output.show_item(piece.start)
         self._job.consume(piece)
         self.position = piece.stop
 
@@ -111,22 +111,22 @@ class Playback:
         return failed
 
     def _play_record(self, piece: Piece, record: deque[Any], between: Callable[[], object]) -> None:
-        job, batch, columns = self._job, piece.batch, self._guards.columns
-        assert batch is not None
-        sealed = (self._plan.careful or bool(batch.objects)) and Loose in set(map(type, record))
-        watched = self._plan.risky and bool(batch.objects)
+        job, packet, columns = self._job, piece.packet, self._guards.columns
+        assert packet is not None
+        sealed = (self._plan.careful or bool(packet.objects)) and Loose in set(map(type, record))
+        watched = self._plan.risky and bool(packet.objects)
         while self.position < piece.stop and not self.broke:
             started, first = time.perf_counter(), self.position
             stop = min(piece.stop, first + self._stride)
             # Now and then one iteration is timed step by step, to learn which line holds the loop back.
-            if sealed or watched or columns.arrays or job.replay.pending or stop == first + 1:
+            if sealed or watched or columns.arrays or job.output.pending or stop == first + 1:
                 while self.position < stop and not self.broke:
                     interrupts.checkpoint()
                     columns.check(self.position)
-                    self._play_one(batch, record, watched)
+                    self._play_one(packet, record, watched)
             else:
-                self._play_one(batch, record, watched=False)
-                self._play_many(list(batch.items[self.position - batch.start : stop - batch.start]), record)
+                self._play_one(packet, record, watched=False)
+                self._play_many(list(packet.items[self.position - packet.start : stop - packet.start]), record)
             seconds = time.perf_counter() - started
             self._busy += seconds
             self.seconds_each = seconds / (self.position - first)
@@ -154,9 +154,9 @@ class Playback:
             raise
         self.position += len(items) - operator.length_hint(rest)
 
-    def _play_one(self, batch: Batch, record: deque[Any], watched: bool) -> None:
+    def _play_one(self, packet: Packet, record: deque[Any], watched: bool) -> None:
         job, index, length = self._job, self.position, len(record)
-        item, returned = batch.items[index - batch.start], list[Any]()
+        item, returned = packet.items[index - packet.start], list[Any]()
         watch = Watch(skip=job.shared.known).add([item]) if watched else None
         last, began = 0, 0.0
 
@@ -165,11 +165,11 @@ class Playback:
             if last:
                 self._step_seconds[last] += time.perf_counter() - began
             while True:
-                if index in job.replay.pending:
-                    job.replay.show_item(index, length - len(record))
+                if index in job.output.pending:
+                    job.output.show_item(index, length - len(record))
                 if type(step := record.popleft()) is not Loose:
                     break
-                if values := self._open(step, batch, returned):
+                if values := self._open(step, packet, returned):
                     record.extendleft(reversed(values[1:]))
                     step = values[0]
                     break
@@ -182,19 +182,19 @@ class Playback:
             self._blame(error, item)
             raise
         self.position += 1
-        if index in job.replay.pending:
-            job.replay.show_item(index)
+        if index in job.output.pending:
+            job.output.show_item(index)
         if watch and (changed := [obj for obj, _ in watch.changed()]):
             self._guards.before_change(index, changed, job.ledger.held())
 
-    def _open(self, step: Loose, batch: Batch, returned: list[Any]) -> tuple[Any, ...]:
-        resolve = references.resolver(batch.shared.objects, batch.objects, returned)
-        (patches, bindings, values), copies = unpack_loose(step, Scope(self._namespace), resolve)
+    def _open(self, step: Loose, packet: Packet, returned: list[Any]) -> tuple[Any, ...]:
+        resolve = references.resolver(packet.shared.objects, packet.objects, returned)
+        (deltas, bindings, values), copies = unpack_loose(step, Scope(self._namespace), resolve)
         returned += copies
-        if patches and batch.objects:
-            self._guards.before_change(self.position, [patch[0] for patch in patches], self._job.ledger.held())
-        for patch in patches:
-            apply_patch(*patch)
+        if deltas and packet.objects:
+            self._guards.before_change(self.position, [delta[0] for delta in deltas], self._job.ledger.held())
+        for delta in deltas:
+            apply_delta(*delta)
         self._namespace.update(bindings)
         return tuple(values)
 

@@ -79,7 +79,7 @@ def _make_task(plan: Plan, history: int) -> LoopTask:
     for number, step in enumerate(plan.steps, 1):
         error = ["the exception"] * (step.prelude is not None)
         labels[number] = (
-            *(text_of(hole, plan.slots.texts()) for hole in step.holes),
+            *(text_of(subexpression, plan.slots.texts()) for subexpression in step.subexpressions),
             *error,
             *programs.exports(step, plan),
         )
@@ -95,13 +95,13 @@ class LoopRun:
         options, filename, feed = loop.options.job, loop.filename, loop.feed
         self._plan = plan = make_plan(loop.syntax, Facts(namespace, loop.first), loop.options, loop.feed.reach)
         _warn_of_settings(plan, filename)
-        venue = pools.venue_for(options)
+        choice = pools.choose_pool(options)
         self._breaks = any(isinstance(jump, ast.Break) for jump in jumps(plan.loop.body))
         # A `break` is seen late, so workers must still have the temporaries of every iteration in flight.
-        window = max(64, 4 * venue.workers) if self._breaks and plan.temporaries else None
+        window = max(64, 4 * choice.workers) if self._breaks and plan.temporaries else None
         task = _make_task(plan, history=(window or 1) + 1)
         code = programs.worker_code(plan, filename)
-        shared = venue.shared_data(namespace, task.local, plan.carried.keys() - plan.bound)
+        shared = choice.shared_data(namespace, task.local, plan.carried.keys() - plan.bound)
         names = names_in(code)
         shared.add({BODY: code}, names._replace(read=(names.read - plan.carried.keys()) | plan.private))
         self._guards = guards = Guards(plan, shared, loop.feed.reach, feed.stored)
@@ -112,8 +112,8 @@ class LoopRun:
             feed.prepare_with(FunctionType(programs.preparing_code(plan, filename), namespace), plan.slots, namespace)
         consumer = Consumer(loop.label, True, window, shows_output=True, is_loop=True, bars=bars)
         consumer.live_offset = math.inf if plan.quiet and not self._breaks else 0
-        consumer.on_batch, consumer.on_change, consumer.on_wait = guards.on_batch, guards.on_worker_change, self._tell
-        self._job = ActiveJob(task, loop.ledger, shared, venue, options, consumer)
+        consumer.on_packet, consumer.on_change, consumer.on_wait = guards.on_packet, guards.on_worker_change, self._tell
+        self._job = ActiveJob(task, loop.ledger, shared, choice, options, consumer)
         self._playback = Playback(plan, filename, task, self._job, guards, options.errors == "continue")
         self._failed_at: float | None = None
         self._warn_at = time.perf_counter() + SERIAL_AFTER

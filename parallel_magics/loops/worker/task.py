@@ -115,23 +115,23 @@ class _LoopRunner:
 
     def _send(self, step: tuple[Any, ...]) -> None:
         session, settled = self._session, not step or step[0] in self._task.settled
-        patches = self._watch.patches() if self._watch else []
+        deltas = self._watch.deltas() if self._watch else []
         if settled:
             self._watch = None
-        if not (patches or self._bindings) and all_flat(step):
+        if not (deltas or self._bindings) and all_flat(step):
             self._work.values += step
             return
         how = session.packing()
         how.track = True
         bindings, self._bindings = tuple(self._bindings), []
-        roots = {"the item": patches} | self._task.label_values(list(step))
-        packed = pack((tuple(patches), bindings, step), how, lambda: roots)
-        self._work.values.append(packed.loose(snapshot=not settled or bool(session.opening.private)))
+        roots = {"the item": deltas} | self._task.label_values(list(step))
+        packed = pack((tuple(deltas), bindings, step), how, lambda: roots)
+        self._work.values.append(packed.loose(snapshot=not settled or bool(session.spec.private)))
         made = list(packed.originals.values())
         session.known.update(references.number(made, references.RETURNED, len(self._returned)))
         self._returned += made
         if not settled:
-            self._watch = (self._watch or Watch(session.known, session.shared)).add([step, *(p[1:] for p in patches)])
+            self._watch = (self._watch or Watch(session.known, session.shared)).add([step, *(p[1:] for p in deltas)])
 
     def _close(self) -> None:
         if self._watch or self._bindings:

@@ -1,27 +1,27 @@
-"""pandas frames and options."""
+"""pandas dataframes and options."""
 
 import sys
 from typing import Any
 
 
-def overwrite(frame: Any, new: Any) -> None:
-    """Give a frame or series the content of `new`, as pandas does for `inplace=True`."""
-    frame._update_inplace(new)
-    frame.attrs = new.attrs
-    if frame.ndim == 1:
-        frame.name = new.name
+def overwrite(dataframe: Any, new: Any) -> None:
+    """Give a dataframe or series the content of `new`, as pandas does for `inplace=True`."""
+    dataframe._update_inplace(new)
+    dataframe.attrs = new.attrs
+    if dataframe.ndim == 1:
+        dataframe.name = new.name
 
 
-def blocks(frame: Any) -> list[Any]:
+def blocks(dataframe: Any) -> list[Any]:
     """The arrays that hold its cells. Each row of one that has two axes is a column."""
-    return [block.values for block in frame._mgr.blocks]
+    return [block.values for block in dataframe._mgr.blocks]
 
 
-def reduce_copy(frame: Any) -> Any:
-    """A recipe that shares no array with the frame."""
-    copy = frame.copy(deep=True)
-    if type(copy) is not type(frame):  # a subclass that does not say how to make its like
-        copy.__class__ = type(frame)
+def reduce_copy(dataframe: Any) -> Any:
+    """A recipe that shares no array with the dataframe."""
+    copy = dataframe.copy(deep=True)
+    if type(copy) is not type(dataframe):  # a subclass that does not say how to make its like
+        copy.__class__ = type(dataframe)
     return copy.__reduce_ex__(5)
 
 

@@ -146,14 +146,14 @@ class Definitions:
             if not isinstance(value, GetSetDescriptorType | MemberDescriptorType) or value.__objclass__ is not cls:
                 (behaviour if isinstance(value, _BEHAVIOUR) else data).append((name, value))
         virtual = cpython.virtual_subclasses(cls) if isinstance(cls, abc.ABCMeta) else []
-        steps = (
+        fillings = (
             call(rebuild.fill_class, cls, tuple(behaviour)),  # first, as the data may hold instances
             call(rebuild.fill_class, cls, tuple(data)),
             tuple(call(abc.ABCMeta.register, cls, subclass) for subclass in virtual),
             Deferred(lambda: self._close(cls)),
         )
         arguments = type(cls), cls.__name__, cls.__bases__, tuple(body), tokens.token_of(cls)
-        return with_state(rebuild.empty_class, arguments, ignore, steps)
+        return with_state(rebuild.empty_class, arguments, ignore, fillings)
 
     def _close(self, cls: type) -> Recipe:
         self._open.remove(cls)

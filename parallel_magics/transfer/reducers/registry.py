@@ -49,11 +49,11 @@ def _refuse(what: str, cure: str | None = None) -> Reducer:
     return reducer
 
 
-def _stream(stream: Any) -> Recipe | None:
+def _file(file: Any) -> Recipe | None:
     for name in ("stdout", "stderr"):
-        if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
+        if file is getattr(sys, name) or file is getattr(sys, f"__{name}__"):
             return attribute_of("sys", name)
-    return handles.reduce_file(stream) if isinstance(stream, _PLAIN_FILES) else None
+    return handles.reduce_file(file) if isinstance(file, _PLAIN_FILES) else None
 
 
 def _random(generator: object) -> Recipe | None:
@@ -224,7 +224,7 @@ def reducer_for(cls: type) -> Reducer | None:
         return numpy_.reduce_array
     families: list[tuple[tuple[type, ...], Reducer]] = [
         ((BaseException,), reduce_exception),
-        ((io.IOBase,), _stream),
+        ((io.IOBase,), _file),
         ((property,), _property),
         (loaded("typing", "TypeAliasType"), _type_alias),
         ((random.Random, *loaded("numpy.random", "RandomState")), _random),

@@ -125,7 +125,7 @@ def is_plain_data(value: object) -> bool:
     """True for values, containers, arrays and simple records, with no definition or handle inside."""
     if is_value_type(type(value)):
         return True
-    readers = state.read_array, state.read_tensor, state.read_frame, state.read_bytes
+    readers = state.read_array, state.read_tensor, state.read_dataframe, state.read_bytes
     reached = list(Watch().add([value]).objects())
     return bool(reached) and all(
         type(obj).__module__ in ("collections", "argparse")

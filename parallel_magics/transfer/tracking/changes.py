@@ -15,7 +15,7 @@ from parallel_magics.transfer.kinds import ATOMS, all_flat
 from parallel_magics.transfer.tracking import state as states
 from parallel_magics.transfer.tracking.state import Reader, State, attributes_of, reader_for
 
-Patch = tuple[Any, Any, dict[str, Any] | None]  # the object, its new content, its new attributes
+Delta = tuple[Any, Any, dict[str, Any] | None]  # the object, its new content, its new attributes
 
 _BARE_CONTAINERS = (OrderedDict, *states.CONTAINERS)
 
@@ -69,14 +69,14 @@ class Watch:
         """The objects that differ from the last look, with the labels of their roots."""
         return [(obj, label) for obj, label, _ in self._compare()]
 
-    def patches(self) -> list[Patch]:
+    def deltas(self) -> list[Delta]:
         """What the other side must do to its originals to catch up with the last look."""
-        patches = []
+        deltas = []
         for obj, _, before in self._compare():
             if id(obj) not in self._sent:
                 raise _cannot_write_back(obj)
-            patches.append(_patch(obj, before, self.entries[id(obj)][2]))
-        return patches
+            deltas.append(_delta(obj, before, self.entries[id(obj)][2]))
+        return deltas
 
     def _compare(self) -> list[tuple[Any, object, State]]:
         found = []
@@ -135,11 +135,11 @@ def _cannot_write_back(obj: object) -> UnsafeLoop:
     )
 
 
-def _patch(obj: Any, before: State, now: State) -> Patch:
+def _delta(obj: Any, before: State, now: State) -> Delta:
     read = reader_for(type(obj))
     if read is states.read_array:
         return obj, obj.copy(), None
-    if read is states.read_frame:
+    if read is states.read_dataframe:
         return obj, obj.copy(deep=True), None
     if read is states.read_tensor:
         return obj, torch_.content(obj), None
@@ -157,11 +157,11 @@ def _patch(obj: Any, before: State, now: State) -> Patch:
     raise _cannot_write_back(obj)
 
 
-def apply_patch(obj: Any, content: Any, attributes: dict[str, Any] | None) -> None:
+def apply_delta(obj: Any, content: Any, attributes: dict[str, Any] | None) -> None:
     read = reader_for(type(obj))
     if read is states.read_array:
         numpy_.overwrite(obj, content)
-    elif read is states.read_frame:
+    elif read is states.read_dataframe:
         pandas_.overwrite(obj, content)
     elif read is states.read_tensor:
         torch_.overwrite(obj, content)
@@ -172,7 +172,7 @@ def apply_patch(obj: Any, content: Any, attributes: dict[str, Any] | None) -> No
     elif read is states.read_opaque:
         obj.__setstate__(content) if hasattr(obj, "__setstate__") else vars(obj).update(content)
     elif isinstance(obj, states.CONTAINERS):
-        # A subclass's overrides have run in the worker, and their effects are in the patch.
+        # A subclass's overrides have run in the worker, and their effects are in the delta.
         base: Any = next(cls for cls in type(obj).__mro__ if cls in _BARE_CONTAINERS)
         base.clear(obj)
         if issubclass(base, dict):

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from parallel_magics.transfer.adapters import numpy_, pandas_, torch_
-from parallel_magics.transfer.kinds import ATOMS, all_flat, by_type, frame_types, is_value_type, loaded
+from parallel_magics.transfer.kinds import ATOMS, all_flat, by_type, dataframe_types, is_value_type, loaded
 from parallel_magics.transfer.origin import comes_by_value, is_importable, is_users
 from parallel_magics.transfer.recipes import Deferred
 from parallel_magics.transfer.reducers.registry import CACHED_FUNCTION, reducer_for
@@ -149,15 +149,15 @@ def read_tensor(tensor: Any, _: object) -> State:
     return State([torch_.gradient(tensor)], mark=torch_.mark(tensor))
 
 
-def objects_in(frame: Any) -> list[Any]:
-    """The cells that can change, such as lists. A copy of the frame, or of a row, holds the very same ones."""
-    blocks = (block.ravel().tolist() for block in pandas_.blocks(frame) if block.dtype == object)
+def objects_in(dataframe: Any) -> list[Any]:
+    """The cells that can change, such as lists. A copy of the dataframe, or of a row, holds the very same ones."""
+    blocks = (block.ravel().tolist() for block in pandas_.blocks(dataframe) if block.dtype == object)
     return [cell for cells in blocks if not all_flat(cells) for cell in cells if reader_for(type(cell))]
 
 
-def read_frame(frame: Any, _: object) -> State:
-    held = objects_in(frame)
-    return State(held, mark=_digest(frame.__getstate__(), set(map(id, held)), []))
+def read_dataframe(dataframe: Any, _: object) -> State:
+    held = objects_in(dataframe)
+    return State(held, mark=_digest(dataframe.__getstate__(), set(map(id, held)), []))
 
 
 def read_file(file: Any, _: object) -> State:
@@ -239,7 +239,7 @@ def reader_for(cls: type) -> Reader | None:
         ((io.FileIO, io.BufferedReader, io.TextIOWrapper), read_file),
         (loaded("numpy", "ndarray"), read_array),
         (loaded("torch", "Tensor"), read_tensor),
-        (frame_types(), read_frame),
+        (dataframe_types(), read_dataframe),
         ((functools.partial, io.StringIO, io.BytesIO), read_opaque),
         (loaded("numpy.random", "RandomState") + loaded("random", "Random"), read_opaque),
     ]

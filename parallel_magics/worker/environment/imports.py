@@ -15,7 +15,7 @@ Hook = Callable[[ModuleType], object]
 
 
 class Sources(NamedTuple):
-    """An errand for a worker on another machine: the file name and source of each module of the user's own."""
+    """A command for a worker on another machine: the file name and source of each module of the user's own."""
 
     modules: dict[str, tuple[str, bytes]]
 

@@ -124,7 +124,7 @@ def named_generators(roots: Iterable[object], depth: int = 4) -> Iterator[Genera
         yield from named_generators({id(obj): obj for obj in inner}.values(), depth - 1)
 
 
-class Streams:
+class ItemGenerators:
     """The generators of one job in one worker."""
 
     def __init__(self, entropy: dict[str, int], seed: int | None, salt: int) -> None:

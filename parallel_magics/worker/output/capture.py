@@ -115,15 +115,15 @@ class Capture:
     def install(self) -> None:
         self._descriptors = [_Descriptor("stdout", 1), _Descriptor("stderr", 2)]
         system.files.unbuffer_c_stdout()
-        for stream in (sys.stdout, sys.stderr):
-            stream.reconfigure(write_through=True)  # type: ignore[union-attr]
-        self._streams = _Text("stdout", 1), _Text("stderr", 2)
+        for file in (sys.stdout, sys.stderr):
+            file.reconfigure(write_through=True)  # type: ignore[union-attr]
+        self._files = _Text("stdout", 1), _Text("stderr", 2)
         sys.breakpointhook = builtins.input = _no_terminal
         self._handler = _Handler()
 
     def reset(self) -> None:
-        """Undo whatever an earlier job did to the streams and handlers."""
-        sys.stdout, sys.stderr = self._streams
+        """Undo whatever an earlier job did to the standard files and handlers."""
+        sys.stdout, sys.stderr = self._files
         warnings.showwarning = _show_warning  # type: ignore[assignment]
         logging.root.handlers[:] = [self._handler]
         with self._lock:
