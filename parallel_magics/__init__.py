@@ -4,6 +4,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from parallel_magics.api.workers import current_worker, per_worker
 from parallel_magics.errors import (
     CannotSend,
     Failure,
@@ -15,7 +16,6 @@ from parallel_magics.errors import (
     UnsafeLoop,
     WorkerDied,
 )
-from parallel_magics.worker.resident import current_worker, per_worker
 
 if TYPE_CHECKING:
     from parallel_magics.api.dropins.executor import Executor
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 if TYPE_CHECKING or "parallel_magics_launcher" not in sys._xoptions:
     from parallel_magics.api.maps import imap, map, starmap
     from parallel_magics.backends import hooks as _hooks
-    from parallel_magics.jobs.record import last_job
+    from parallel_magics.jobs.latest import last_job
     from parallel_magics.jobs.reporting.output import shell as _shell
     from parallel_magics.jobs.reporting.publisher import snapshot
 
@@ -38,7 +38,7 @@ _ON_FIRST_USE = {
     "Executor": "api.dropins.executor",
     "Pool": "api.dropins.pool",
     "diagnose": "loaders.diagnosis.study",
-    "last_job": "jobs.record",
+    "last_job": "jobs.latest",
     "loader": "loaders.running.wrap",
     "snapshot": "jobs.reporting.publisher",
     **dict.fromkeys(("imap", "map", "starmap"), "api.maps"),

@@ -97,6 +97,22 @@ def hide_our_frames(error: BaseException) -> None:
     error.__traceback__ = entry
 
 
+_told: set[object] = set()
+
+
+def tell_of_fault(where: str, error: BaseException) -> None:
+    """A background thread has nobody to raise to, so it prints what went wrong, once for each kind and place."""
+    import traceback
+
+    key = where, type(error), *((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
+    if key not in _told:
+        _told.add(key)
+        words = "".join(traceback.format_exception(error))
+        print(
+            f"parallel-magics: {where} has failed, and goes on as far as it can.\n{words}", file=sys.stderr, flush=True
+        )
+
+
 def warn(warning: ParallelWarning, place: tuple[str, int] | None = None) -> None:
     """Show `warning` at `place` (by default the user's call), even under `filterwarnings("ignore")`."""
     for action, pattern, category, _, _ in warnings.filters:

@@ -148,11 +148,19 @@ LOOP_FLAGS = {
         "--allow-break", None, "Allow `break`, though later iterations may have started.", "--allow-break"
     ),
     "explain": Flag("--explain", None, "Run nothing; show where each line would run, and why.", "--explain"),
+    "resume": Flag(
+        "--resume",
+        None,
+        "Go on with the last loop, with this cell's body. Statements above it are skipped.",
+        "--resume",
+    ),
 }
 
 
 @dataclass(frozen=True)
 class Options:
+    """How a job is to run. Each field has its flag, its check and its help in `FLAGS`."""
+
     workers: int | None = None
     threads: int | None = None
     gpus: str | tuple[int, ...] | None = None
@@ -173,13 +181,22 @@ class Options:
             raise TypeError(f"unknown option {keyword!r}.{suggest(keyword, list(FLAGS))}")
         return cls(**{key: FLAGS[key].check(key, value) for key, value in given.items() if value is not None})
 
+    def updated(self, given: Mapping[str, Any]) -> "Options":
+        """These options, with the given ones in their place. None stands for the default."""
+        new = Options.parse(given)
+        keywords = [*given, *(("workers", "gpus") if new.pool is not None else ())]  # a pool has its own
+        return dataclasses.replace(self, **{key: getattr(new, key) for key in keywords})
+
 
 @dataclass(frozen=True)
 class LoopOptions:
+    """The options of a cell: those of its jobs, and those that only loops have, from `LOOP_FLAGS`."""
+
     job: Options = dataclasses.field(default_factory=Options)
     ordered: tuple[str, ...] = ()
     allow_break: bool = False
     explain: bool = False
+    resume: bool = False
 
 
 def suggest(word: str, known: list[str]) -> str:

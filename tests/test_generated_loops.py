@@ -139,7 +139,7 @@ def outcome(run):
 def in_parallel(source, namespace, chunk, errors="raise"):
     tree = ast.parse(source)
     options = LoopOptions(Options(workers=2, chunk=chunk, errors=errors, progress=False), allow_break=True)
-    cell.run_cell(tree, list(find_sites(tree.body)), "<generated>", namespace, options, {})
+    cell.Cell(tree, list(find_sites(tree.body)), "<generated>", namespace, options, {}).start()
 
 
 def generated(share, *strategies):

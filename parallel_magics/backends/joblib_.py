@@ -28,7 +28,7 @@ class _JoblibCalls(CallsSubmission):
 
     def __init__(self, choice: pools.PoolChoice, outbox: Outbox) -> None:
         super().__init__(choice, outbox)
-        self.job.shared.item_reducers = mapped.for_variables  # joblib's users collect results in a writable memmap
+        self.run.shared.item_reducers = mapped.for_variables  # joblib's users collect results in a writable memmap
         self._seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._views: dict[int, tuple[Any, Any]] = {}  # each with its array, so that the id stays its own
 
@@ -42,7 +42,7 @@ class _JoblibCalls(CallsSubmission):
         name = f"{getattr(first.function, '__name__', 'task')}({', '.join(map(glance, first.args[:4]))})"
         more = f" and {len(tasks) - 1} more" if len(tasks) > 1 else ""
         super().add(call._replace(args=(JoblibTasks(tasks, name + more),)), future, owner)
-        self.job.status.label = f"joblib: {name.partition('(')[0]}"
+        self.label = f"joblib: {name.partition('(')[0]}"
 
     def _share(self, array: Any) -> Any:
         if type(array) not in loaded("numpy", "ndarray") or array.nbytes < _LARGE or array.dtype.hasobject:
@@ -52,7 +52,7 @@ class _JoblibCalls(CallsSubmission):
         view = array.view()
         view.flags.writeable = False
         if id(array) in self._seen and len(self._views) < _MOST_SHARED:
-            self.job.shared.add({f"array {len(self._views)}": view})
+            self.run.shared.add({f"array {len(self._views)}": view})
             self._views[id(array)] = view, array
         self._seen[id(array)] = array
         return view

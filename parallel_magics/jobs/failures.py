@@ -14,7 +14,9 @@ from parallel_magics.errors import (
     describe_item,
     headline,
 )
+from parallel_magics.jobs.ledger import Counts
 from parallel_magics.jobs.reporting.output import shell
+from parallel_magics.jobs.run import Kind
 from parallel_magics.pool.accounts import Loss, Stall
 from parallel_magics.pool.launcher import OUT_OF_MEMORY
 from parallel_magics.telemetry.lanes import Stage
@@ -79,7 +81,7 @@ def exited(leaving: SystemExit, index: int, item: object, worker: int) -> Worker
     return WorkerDied(located(opening, frames_of(leaving)))
 
 
-def stalled(stall: Stall, item: list[object], resumable: bool) -> str:
+def stalled(stall: Stall, item: list[object], kind: Kind) -> str:
     if stall.foreign:
         opening = f"This job waits, since every worker has stalled in another job. Worker {stall.worker} is"
         return located(
@@ -87,24 +89,35 @@ def stalled(stall: Stall, item: list[object], resumable: bool) -> str:
         )
     what = "It is still starting" if stall.item is None else f"It is on {describe_item(stall.item, *item or [...])}"
     opening = f"Worker {stall.worker} has stalled: no progress and no CPU use for {duration(stall.seconds)}."
-    advice = "The job goes on. An interrupt keeps what has finished; timeout=S ends such items." if resumable else ""
+    advice = "The job goes on. An interrupt keeps what has finished; timeout=S ends such items."
+    advice = "" if kind is Kind.BACKGROUND else advice
     during = _WHILE.get(stall.stage, "") if stall.item is not None and stall.stage is not Stage.RESULTS else ""
     return located(f"{opening} {what}{during}", stall.frames, advice).rstrip()
 
 
-def advise_resume(error: Any, done: int, total: int | None, is_loop: bool, lasted: bool) -> None:
+def cancelled(kind: Kind) -> ParallelError:
+    if kind is Kind.BACKGROUND:
+        return ParallelError("This call was cancelled from the monitor. The pool goes on: make the call again.")
+    return ParallelError(
+        "The job was cancelled from the monitor. What had finished is in pm.last_job(), which can resume it."
+    )
+
+
+def advise_resume(error: Any, counts: Counts, kind: Kind, lasted: bool) -> None:
     """Our own errors always say how to go on; others, once the job has taken some time."""
+    done, total = counts.done, counts.total
     advice = f"{f'{done:,} of {total:,}' if total else f'{done:,}'} items finished. Go on with pm.last_job().resume()"
     if not isinstance(error, KeyboardInterrupt):
-        advice += ", or use --errors continue" if is_loop else ', or pass errors="continue"'
+        advice += ", or use --errors continue" if kind is Kind.LOOP else ', or pass errors="continue"'
     if isinstance(error, WorkerDied | ItemTimeout):
         error.args = (f"{error}\n{advice}.",)
     elif lasted:
         add_note(error, f"{advice}.")
 
 
-def list_failures(label: str, failures: list[Failure], total: int, is_loop: bool) -> None:
-    fate = f", and {'was' if len(failures) == 1 else 'were'} left out" if is_loop else ""
+def list_failures(label: str, failures: list[Failure], counts: Counts, kind: Kind) -> None:
+    total = counts.done + counts.failed
+    fate = f", and {'was' if len(failures) == 1 else 'were'} left out" if kind is Kind.LOOP else ""
     lines = [f"{label}: {len(failures):,} of {total:,} items failed{fate}. See pm.last_job().failures."]
     for failure in failures[:_MOST_LISTED]:
         name, words = describe_item(failure.index, failure.item), headline(failure.error)
@@ -119,7 +132,7 @@ def list_failures(label: str, failures: list[Failure], total: int, is_loop: bool
     print("\n".join(lines), file=sys.stderr)
 
 
-def lost_change(change: Change, in_loop: bool) -> LostChangeWarning:
+def lost_change(change: Change, kind: Kind) -> LostChangeWarning:
     if change.variable is None:
         what = "an object that several items hold" if change.item is None else f"item {change.item}"
         return LostChangeWarning(
@@ -129,7 +142,7 @@ def lost_change(change: Change, in_loop: bool) -> LostChangeWarning:
     name = change.variable
     if not name.isidentifier():
         cure = "Return the values instead."
-    elif in_loop:
+    elif kind is Kind.LOOP:
         cure = f"Use --ordered {name} to make the change in the kernel, or --private {name} if it is not wanted."
     else:
         cure = f"Return the values instead, or pass private={name!r} if the change is not wanted."

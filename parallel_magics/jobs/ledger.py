@@ -1,21 +1,35 @@
 """Where each item of a job stands. It outlives a stop, so that the job can be resumed."""
 
 import bisect
+import itertools
 from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from parallel_magics.errors import Failure
 from parallel_magics.jobs.input.feed import Feed
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.reporting.output import Pending
 from parallel_magics.jobs.reporting.timeline import Timeline
+from parallel_magics.pool.interrupts import Uninterrupted
 from parallel_magics.transfer.pickling import Parcel
 from parallel_magics.transfer.segment import Segment
 
+_NO_INPUT = Feed(iter(int, 0))
 
-@dataclass(eq=False)
+
+class Counts(NamedTuple):
+    """How a job stands, as users are told."""
+
+    done: int
+    failed: int
+    total: int | None
+    waiting: int = 0  # of a loop that has stopped: the iterations that had finished out of turn
+
+
+@dataclass(eq=False, kw_only=True)
 class Piece:
     """Successive items that have finished, or one that has failed and is let pass."""
 
@@ -31,8 +45,14 @@ class Piece:
 
 
 class Ledger:
-    def __init__(self, feed: Feed) -> None:
-        self.feed = feed
+    """Records where each item of a job stands, so that none is lost and none is handed over twice.
+
+    An item is in the feed, in a packet (taken, and running), in a piece (finished), or consumed. It does not matter
+    here who has finished it: a worker, the kernel, or whatever else has its result.
+    """
+
+    def __init__(self) -> None:
+        self.feed = _NO_INPUT
         self.packets: list[Packet] = []  # taken, and not yet consumed
         self.pieces: dict[int, Piece] = {}  # not yet consumed
         self.failures: dict[int, Failure] = {}
@@ -46,6 +66,37 @@ class Ledger:
         self._earlier: set[Packet] = set()
         self._later: dict[int, int] = {}  # the bounds of what was consumed out of order
 
+    @property
+    def has_input(self) -> bool:
+        return self.feed is not _NO_INPUT
+
+    @property
+    def total(self) -> int | None:
+        """A dataframe's length is that of its rows and it yields its columns, so the end corrects the length."""
+        feed = self.feed
+        return feed.taken if feed.total is not None and feed.ended and not feed.error else feed.total
+
+    @property
+    def failed(self) -> int:
+        return len(self.failures) + self.forgotten_failures
+
+    @property
+    def waiting(self) -> int:
+        """How many items have finished and are not consumed."""
+        return sum(piece.stop - piece.start for piece in list(self.pieces.values()) if not piece.failure)
+
+    def forget_failure(self, index: int) -> None:
+        """It has gone to whoever made the call, and only counts from now on."""
+        self.forgotten_failures += self.failures.pop(index, None) is not None
+
+    def listed_failures(self) -> list[Failure]:
+        return [failure for _, failure in sorted(self.failures.items())]
+
+    def delivered(self) -> Iterator[int]:
+        """The items whose results have been consumed, in order."""
+        later = itertools.starmap(range, sorted(self._later.items()))
+        return (index for index in itertools.chain(range(self.position), *later) if index not in self.failures)
+
     def packet_of(self, index: int) -> Packet:
         return self.packets[bisect.bisect(self.packets, index, key=lambda packet: packet.start) - 1]
 
@@ -56,9 +107,28 @@ class Ledger:
         """With those from before a resume, whose results still wait."""
         return [*self.packets, *(packet for packet in self._earlier if packet.stop > self.position)]
 
-    def add_packet(self, packet: Packet) -> None:
-        self.packets.append(packet)
-        self.bytes += packet.size
+    def take(self, packet: Packet, fill: Callable[[], object]) -> None:
+        """`fill` moves items from the feed to the packet. Those that it has moved are taken, even if it raises."""
+        try:
+            fill()
+        finally:
+            with Uninterrupted():
+                self.feed.advance(packet.stop)
+                if packet.items:
+                    self.packets.append(packet)
+                    self.bytes += packet.size
+
+    def add_values(self, packet: Packet, start: int, values: list[Any]) -> None:
+        """Successive items have these results, which were never packed."""
+        self.add(Piece(start=start, stop=start + len(values), packet=packet, values=values))
+
+    def let_pass(self, failure: Failure, packet: Packet | None) -> None:
+        """The failure takes the place of its item's result."""
+        with Uninterrupted():
+            self.failures[failure.index] = failure
+            self.add(
+                Piece(start=failure.index, stop=failure.index + 1, packet=packet, values=[failure], failure=failure)
+            )
 
     def add(self, piece: Piece) -> None:
         self.pieces[piece.start] = piece
@@ -77,31 +147,34 @@ class Ledger:
 
     def split(self, piece: Piece, at: int, offset: int) -> Piece:
         """Cut an open piece before item `at`, whose values begin at `offset`. Returns the second part."""
-        rest = Piece(at, piece.stop, piece.packet, values=piece.values[offset:])
+        rest = Piece(start=at, stop=piece.stop, packet=piece.packet, values=piece.values[offset:])
         self.pieces[at], piece.stop, piece.values = rest, at, piece.values[:offset]
         return rest
 
     def consume(self, piece: Piece) -> None:
         start, stop = piece.start, piece.stop
-        del self.pieces[start]
-        self.bytes -= piece.size
-        self.consumed += stop - start
-        self._later[start] = stop
-        while self.position in self._later:
-            self.position = self._later.pop(self.position)
-        if packet := piece.packet:
-            packet.settled += stop - start
-            if packet.settled == len(packet.items) and packet in self.packets:
-                self.bytes -= packet.size
-                self.packets.remove(packet)
+        with Uninterrupted():
+            del self.pieces[start]
+            self.bytes -= piece.size
+            self.consumed += stop - start
+            self._later[start] = stop
+            while self.position in self._later:
+                self.position = self._later.pop(self.position)
+            if packet := piece.packet:
+                packet.settled += stop - start
+                if packet.settled == len(packet.items) and packet in self.packets:
+                    self.bytes -= packet.size
+                    self.packets.remove(packet)
 
     def finished(self) -> list[Piece]:
         """The pieces that wait with results, opened. One that cannot be opened has not finished."""
-        for piece in self.pieces.values():
+        pieces = list(self.pieces.values())
+        for piece in pieces:
             with suppress(Exception, SystemExit):
-                self.feed.refresh(piece.packet) if piece.packet else None
+                if piece.packet:
+                    self.feed.refresh(piece.packet)
                 self.open(piece)
-        return [piece for piece in self.pieces.values() if not (piece.failure or piece.parcel)]
+        return [piece for piece in pieces if not (piece.failure or piece.parcel)]
 
     def pause(self) -> None:
         """The job has stopped. Items that can be packed anew need not hold on to shared memory."""
@@ -109,21 +182,39 @@ class Ledger:
         for packet in self.packets if self.feed.stored else ():
             packet.parcels, packet.segment, packet.alone = [], Segment(), {}
 
+    def release(self) -> None:
+        """The job will never run again. The counts and the results that wait stay; the items go."""
+        self.pieces = {piece.start: piece for piece in self.finished()}
+        for piece in self.pieces.values():
+            piece.packet = None
+        self.packets, self._earlier = [], set()
+        self.feed.release()
+
+    def end_here(self) -> None:
+        """The consumer wants no further item, so those beyond its position count for nothing."""
+        for piece in list(self.pieces.values()):
+            self.discard(piece)
+        for index in [index for index in self.failures if index >= self.position]:
+            del self.failures[index]
+        self.packets, self._earlier, self.bytes = [], set(), 0
+        self.output.clear()
+        self.feed.end_at(self.position)
+
     def reopen(self, piece: Piece) -> None:
         """Its items are owed again."""
         self.discard(piece)
         if piece.packet and piece.packet not in self.packets:  # it is from before a resume
-            packet = Packet(
-                piece.start, 1, piece.packet.shared, list(map(piece.packet.item, range(piece.start, piece.stop)))
-            )
+            items = list(map(piece.packet.item, range(piece.start, piece.stop)))
+            packet = Packet(start=piece.start, block=1, shared=piece.packet.shared, items=items)
             bisect.insort(self.packets, packet, key=lambda each: each.start)
 
     def rewind(self, keep_results: bool = True, again: bool = False) -> None:
         """Make the feed give all that has not finished; with `again`, also the failures that were let pass."""
         kept = set(self.finished() if keep_results else ())
-        for piece in [*self.pieces.values()]:
-            if piece.packet and piece not in kept:
-                self.reopen(piece)
+        with Uninterrupted():
+            for piece in [*self.pieces.values()]:
+                if piece.packet and piece not in kept:
+                    self.reopen(piece)
         spans = [*self._later.items(), *((piece.start, piece.stop) for piece in self.pieces.values())]
         settled = {index for start, stop in spans if self.is_open(start) for index in range(start, stop)}
         owed = {
@@ -132,8 +223,14 @@ class Ledger:
             for index in range(max(packet.start, self.position), packet.stop)
             if index not in settled
         }
+        with Uninterrupted():
+            self._owe(owed, again)
+
+    def _owe(self, owed: dict[int, Any], again: bool) -> None:
         if again:
-            passed = {index: each.item for index, each in self.failures.items() if index not in self.feed.passed.places}
+            passed = {
+                index: each.item for index, each in self.failures.items() if index not in self.feed.reader.passed.places
+            }
             passed = {index: item for index, item in passed.items() if index < self.feed.taken and index not in owed}
             self.consumed -= len(passed.keys() - self.pieces.keys())
             for index in passed.keys() & self.pieces.keys():

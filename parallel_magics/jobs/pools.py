@@ -1,6 +1,7 @@
 """Chooses the workers of a job: a pool of the user's own, or the default pool."""
 
 import functools
+import threading
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ _quota = functools.cache(system.machine.cpu_quota)
 
 
 class PoolChoice(NamedTuple):
+    """The pool that a job runs on, and how much of it the job gets."""
+
     engine: Engine
     workers: int
     threads: int  # in each
@@ -67,11 +70,12 @@ def choose_pool(options: Options) -> PoolChoice:
 
 
 class DefaultPool:
-    """A worker cannot change its GPU, so pinned workers are a second set beside the others."""
+    """The workers that jobs get unless they name a pool. A worker cannot change its GPU, so pinned ones are apart."""
 
     def __init__(self) -> None:
         self.defaults = Options()  # from `%workers start`
         self._plain, self._pinned = LocalEngine(), LocalEngine()
+        self._lock = threading.Lock()
 
     @property
     def engines(self) -> list[Engine]:
@@ -80,14 +84,19 @@ class DefaultPool:
     def choose(self, options: Options) -> PoolChoice:
         publisher.start()  # before any worker, whose page goes on the board
         pinned = gpus.resolve(options.gpus or self.defaults.gpus)
-        if pinned and pinned != self._pinned.gpus:
-            old, self._pinned = self._pinned, LocalEngine(pinned)
-            old.retired = True
-            if not old.accounts:
-                old.stop()
+        engine = self._pinned_to(pinned) if pinned else self._plain
         defaults = self.defaults if options.gpus in (None, self.defaults.gpus) else Options()
         counts = shape(options.workers or defaults.workers, options.threads or defaults.threads, pinned)
-        return PoolChoice(self._pinned if pinned else self._plain, *counts)
+        return PoolChoice(engine, *counts)
+
+    def _pinned_to(self, pinned: tuple[Gpu, ...]) -> Engine:
+        with self._lock:
+            if pinned != self._pinned.gpus:
+                old, self._pinned = self._pinned, LocalEngine(pinned)
+                old.retired = True
+                if not old.accounts:
+                    old.stop()
+            return self._pinned
 
     def start(self, options: Options) -> None:
         gpus.resolve(options.gpus)  # a mistake must not become the default

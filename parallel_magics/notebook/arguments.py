@@ -55,6 +55,8 @@ def parse_loop_options(magic: str, line: str, variables: Mapping[str, Any]) -> L
     options = LoopOptions(Options(**{key: given.pop(key) for key in FLAGS if key in given}), **given)
     for name in set(options.ordered) & set(options.job.private):
         raise UsageError(f"{magic}: {name} cannot be both --ordered and --private")
+    if options.resume and options.explain:
+        raise UsageError(f"{magic}: --resume cannot go with --explain, which runs nothing")
     return options
 
 

@@ -1,6 +1,7 @@
 """`%%parallel`, `%parallel`, `%workers`, `%loaders` and `%monitor`."""
 
 import ast
+import functools
 import inspect
 import linecache
 from collections import ChainMap
@@ -24,9 +25,11 @@ from parallel_magics.jobs import pools
 from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, usage
 from parallel_magics.loops.planning.explain import explain
 from parallel_magics.loops.planning.sites import find_sites, refuse
-from parallel_magics.loops.runtime import cell
+from parallel_magics.loops.runtime.cell import Cell
+from parallel_magics.loops.runtime.unbegun import note_unbegun
 from parallel_magics.notebook import arguments, loaders, monitor, workers
 from parallel_magics.options import LoopOptions
+from parallel_magics.pool.interrupts import Patient
 
 
 @magics_class
@@ -49,9 +52,16 @@ class ParallelMagics(Magics):
         Options
         -------
         """
+        cell = None
         try:
-            return self._parallel(line, body, local_ns or self.shell.user_ns)
+            with Patient(keeps_books=False):
+                cell = self._read(line, body, local_ns or self.shell.user_ns)
+                return cell and cell.start()
         except BaseException as error:
+            if cell is None and isinstance(error, KeyboardInterrupt):
+                note_unbegun(
+                    None, error, again=functools.partial(self.shell.find_cell_magic("parallel"), line, body, local_ns)
+                )
             hide_our_frames(error)
             raise
 
@@ -59,7 +69,8 @@ class ParallelMagics(Magics):
         arguments.PARALLEL_FLAGS, lambda flag: f"%%parallel {flag.example}"
     )
 
-    def _parallel(self, line: str, body: str | None, variables: dict[str, Any]) -> Any:
+    def _read(self, line: str, body: str | None, variables: dict[str, Any]) -> Cell | None:
+        """It runs none of the user's statements. With `--explain`, it prints the plan, and there is nothing to run."""
         shell, magic = self.shell, "%parallel" if body is None else "%%parallel"
         words, code = arguments.split_line(line) if body is None else (line, body)
         options = arguments.parse_loop_options(
@@ -92,7 +103,7 @@ class ParallelMagics(Magics):
             except (TypeError, ValueError) as error:
                 raise UsageError(f"{magic}: {error}") from None
         if not options.explain:
-            return cell.run_cell(tree, sites, filename, namespace, options, borrowed)
+            return Cell(tree, sites, filename, namespace, options, borrowed)
         namespace.update(borrowed)
         try:
             refuse(tree, sites, namespace, options)

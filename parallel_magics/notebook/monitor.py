@@ -9,6 +9,7 @@ from typing import Any
 
 from IPython.display import HTML, display
 
+from parallel_magics.errors import tell_of_fault
 from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.notebook.markup import render
 
@@ -41,8 +42,11 @@ class Monitor:
 
     def _follow(self) -> None:
         while not self._closed.wait(_INTERVAL):
-            if self._in_cell or self._live:
-                self._refresh()
+            try:
+                if self._in_cell or self._live:
+                    self._refresh()
+            except Exception as error:
+                tell_of_fault("%monitor", error)
 
     def _refresh(self) -> None:
         with self._lock:

@@ -65,7 +65,7 @@ def _row(worker: Member, lane: Lane | None) -> str:
 def _stacks() -> str:
     """The workers of a `pm.Pool` or `pm.Executor` too, since those are the ones that run between cells."""
     found = []
-    for engine in sorted(engines, key=lambda engine: engine not in pools.pool.engines):
+    for engine in sorted(engines(), key=lambda engine: engine not in pools.pool.engines):
         whose = "" if engine in pools.pool.engines else " of a pool of your own"
         found += engine.survey(functools.partial(_stack, whose))
     return "\n".join(found) or _NONE

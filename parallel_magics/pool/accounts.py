@@ -1,6 +1,5 @@
 """What the pool knows of a job, and what it puts in the job's inbox."""
 
-import itertools
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -61,12 +60,14 @@ class Stall(NamedTuple):
     foreign: bool = False  # the item is another job's, behind which this one waits
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Account:
+    """All that a pool knows of one run of a job: what to tell its workers, and where to put their answers."""
+
+    id: int
     spec: JobSpec
     shared: SharedData
     stop_early: bool  # a failure cancels earlier items too
-    id: int = field(default_factory=itertools.count().__next__)
     inbox: deque[Arrival | Answer | Loss | Stall | str | ParallelError] = field(default_factory=deque)
     asked: set[Member] = field(default_factory=set)  # those that owe it an answer
     usual_seconds: float = 0.0  # of an item

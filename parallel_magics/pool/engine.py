@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 from parallel_magics import system
 from parallel_magics.errors import ParallelError
@@ -26,7 +26,12 @@ _MOST_FALSE_STARTS = 3  # for each worker, in a row
 _JUST_NOW = 0.01
 
 _numbers = itertools.count()
-engines: WeakSet["Engine"] = WeakSet()
+_engines: WeakValueDictionary[int, "Engine"] = WeakValueDictionary()
+
+
+def engines() -> list["Engine"]:
+    """Every pool of this process, oldest first. Any thread may ask."""
+    return [engine for each in _engines.valuerefs() if (engine := each())]
 
 
 class Starter(Protocol):
@@ -38,6 +43,8 @@ class Starter(Protocol):
 
 
 class Engine(abc.ABC):
+    """Runs one pool: it starts and ends workers, sends them what the scheduler says, and fills each job's inbox."""
+
     chunk_cost = 0.0004  # seconds that are spent on each chunk, whatever it holds
 
     def __init__(
@@ -58,7 +65,7 @@ class Engine(abc.ABC):
         self.pump, self._books = self.reactor.pump, self.reactor.books
         self._false_starts = 0
         self._last_used = time.perf_counter()
-        engines.add(self)
+        _engines[self.number] = self
 
     @abc.abstractmethod
     def _start(self, index: int) -> bool:
@@ -117,11 +124,9 @@ class Engine(abc.ABC):
         with self._books():
             self._handle(events.Cancelled(account.id, first))
 
-    def abort(self, account: Account, error: ParallelError) -> None:
-        """End a job from outside its own thread."""
-        with self._books():
-            account.inbox.append(error)
-            self._handle(events.Cancelled(account.id))
+    def abort(self, account: Account) -> None:
+        """Cancel a job from outside its own thread, and wake that."""
+        self.cancel(account)
         self.reactor.wake()
 
     def chunks_of(self, account: Account) -> int:
@@ -167,11 +172,12 @@ class Engine(abc.ABC):
             self.broken, self.scheduler.size = True, 0
             self.last_error = self.last_error or ParallelError("The pool has been closed.")
             for worker in self.workers.values():
-                self._send(worker, Leave()) if worker.ready else None
+                if worker.ready:
+                    self._send(worker, Leave())
         started = time.perf_counter()
         while self.workers and time.perf_counter() - started < patience():
             if patience() < math.inf:
-                self.survey(lambda worker, lane: worker.kill() if lane or not worker.ready else None)
+                self.survey(_kill_if_busy)
             self.pump(0.05)
 
     def survey(self, look: Callable[[Member, Lane | None], Any]) -> list[Any]:
@@ -180,6 +186,13 @@ class Engine(abc.ABC):
         with self._books():
             lanes = {index: self.workers[index].lanes[lane] for index, (lane, _) in self.scheduler.running().items()}
             return [look(worker, lanes.get(index)) for index, worker in sorted(self.workers.items())]
+
+    def restart(self, serial: int) -> None:
+        """A new worker takes the place of this one."""
+        with self._books():
+            for worker in self.workers.values():
+                if worker.serial == serial:
+                    worker.kill()
 
     def end_idle_workers(self, seconds: float) -> None:
         if self._lasting or self.scheduler.places():
@@ -209,8 +222,10 @@ class Engine(abc.ABC):
             else:
                 self._on_ready(worker)
         elif isinstance(message, Initialized) and self.setup:
-            error = self.setup.conclude(message, memory)
-            self.stop(error) if error else self._on_ready(worker)
+            if error := self.setup.conclude(message, memory):
+                self.stop(error)
+            else:
+                self._on_ready(worker)
 
     def _on_ready(self, worker: Member) -> None:
         worker.ready = True
@@ -264,7 +279,10 @@ class Engine(abc.ABC):
         if self._false_starts > _MOST_FALSE_STARTS * self.scheduler.size > 0 and self.launcher:
             where = f" on {worker.host}" if worker.host else ""
             words = f"Workers cannot start{where}: they end with {cause}.\n{self.launcher.last_words()}".strip()
-            self.stop(self.setup.failed(words)) if self.setup else self._shut_down(ParallelError(words))
+            if self.setup:
+                self.stop(self.setup.failed(words))
+            else:
+                self._shut_down(ParallelError(words))
             return
         self._drop(worker)
         by_lane = {each: suspects if each == number else range(0) for each in range(len(worker.lanes))}
@@ -351,19 +369,24 @@ class Engine(abc.ABC):
         self._send(worker, command, [account.shared.segment, cargo.segment] if shares else [cargo.segment])
 
 
+def _kill_if_busy(worker: Member, lane: Lane | None) -> None:
+    if lane or not worker.ready:
+        worker.kill()
+
+
 def _timeout(lost: events.Lose, worker: Member) -> Loss:
     return Loss(lost.chunk, lost.items, worker.index, Stage.RUNNING, None, worker.expiry)
 
 
 def _stop_all() -> None:
-    for engine in list(engines):
+    for engine in engines():
         engine.stop()
 
 
 def _disown_all() -> None:
-    for engine in engines:
+    for engine in engines():
         engine.disown()
-    engines.clear()
+    _engines.clear()
 
 
 atexit.register(_stop_all)

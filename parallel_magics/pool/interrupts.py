@@ -7,84 +7,113 @@ from typing import Any
 
 from parallel_magics import system
 from parallel_magics.transfer.adapters.cpython import signals
+from parallel_magics.worker import resident
 
-_PATIENCE = 0.25
-
-
-def _take_over(handler: Callable[..., object]) -> Any:
-    """Returns the handler that was in force, or None where interrupts do not come to Python's."""
-    if _on_main_thread() and callable(signals.getsignal(SIGINT)):
-        return signals.signal(SIGINT, handler)
-    return None
-
-
-_patient: list["Patient"] = []
-_firm: list[list[Any]] = []  # for each uninterrupted block of the main thread, the interrupts that it holds
+PATIENCE = 0.25
 
 
 def _on_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
-class Uninterrupted:
-    """A Ctrl-C that comes inside this block takes effect when the block ends."""
+class _Handler:
+    """Takes the place of Python's handler of interrupts, and keeps one until it may take effect."""
 
-    def __enter__(self) -> None:
-        self._held: list[Any] = []
-        self._handler: Any = None
-        if _patient and _on_main_thread():  # its handler looks at `_firm`, which saves two system calls
-            _firm.append(self._held)
-        else:
-            self._handler = _take_over(lambda *arguments: self._held.append(arguments))
-
-    def __exit__(self, *_: object) -> None:
-        if self._handler:
-            signals.signal(SIGINT, self._handler)
-        elif _firm and _firm[-1] is self._held:
-            _firm.pop()
-        for arguments in self._held[:2]:
-            (self._handler or _patient[-1].hold)(*arguments)
-
-
-class Patient:
-    """Inside this block an interrupt waits for `checkpoint`, where a job's books are in order.
-
-    If none comes soon, or the user insists, it takes effect wherever it finds us.
-    """
-
-    def __enter__(self) -> None:
+    def __init__(self, usual: Callable[..., object]) -> None:
+        self.usual = usual
+        self.blocks: list[Patient] = []  # those that are open
+        self.firm: list[list[Any]] = []  # for each open `Uninterrupted` block, the interrupts that it holds
         self.nudge: Callable[[], object] = bool
-        self._held: Any = None
-        self._handler = _take_over(self.hold)
-        if self._handler:
-            _patient.append(self)
+        self.held: Any = None
 
-    def hold(self, *arguments: Any) -> None:
-        if _firm:
-            _firm[-1].append(arguments)
-        elif self._held:
+    def __call__(self, *arguments: Any) -> None:
+        if self.firm:
+            self.firm[-1].append(arguments)
+        elif self.held:
             self.deliver()
+        elif self is not _installed():  # the user's code has put it aside, and calls it as the usual one
+            self.usual(*arguments)
         else:
-            self._held = arguments
-            self._reminder = threading.Timer(_PATIENCE, system.processes.interrupt_main_thread)
+            self.held = arguments
+            self._reminder = threading.Timer(PATIENCE, system.processes.interrupt_main_thread)
             self._reminder.start()
             self.nudge()
 
     def deliver(self) -> None:
-        if self._held:
+        if self.held:
             self._reminder.cancel()
-            arguments, self._held = self._held, None
-            self._handler(*arguments)
+            arguments, self.held = self.held, None
+            self.usual(*arguments)
+
+
+def _installed() -> _Handler | None:
+    """Ours, if this thread is the one that interrupts come to."""
+    handler = signals.getsignal(SIGINT)
+    return handler if type(handler) is _Handler and handler.blocks and _on_main_thread() else None
+
+
+class Patient:
+    """Inside this block an interrupt waits for a `checkpoint`, where a job's books are in order, or for the end.
+
+    If neither comes soon, or the user insists, it takes effect wherever it finds us. A job that runs inside
+    another's block has no say, since the outer one is in the middle of an item. A worker's interrupts never wait.
+    """
+
+    def __init__(self, keeps_books: bool = True) -> None:
+        """A block that keeps no books only bridges the time before and after a job."""
+        self.keeps_books = keeps_books
+
+    def __enter__(self) -> None:
+        handler = _installed()
+        if not handler and not resident.identity and _on_main_thread() and callable(signals.getsignal(SIGINT)):
+            handler = _Handler(signals.getsignal(SIGINT))
+        self._handler, self._depth = handler, len(handler.blocks) if handler else 0
+        if handler:
+            handler.blocks.append(self)
+            if not self._depth:
+                signals.signal(SIGINT, handler)
 
     def __exit__(self, *_: object) -> None:
-        if self._handler:
-            _patient.pop()
-            signals.signal(SIGINT, self._handler)
-            self.deliver()
+        if handler := self._handler:
+            if not self._depth and signals.getsignal(SIGINT) is handler:
+                signals.signal(SIGINT, handler.usual)
+            del handler.blocks[self._depth :]
+            handler.nudge = bool
+            if not self._depth:
+                handler.deliver()
+
+
+def stop_waiting() -> None:
+    """For the rest of the one open `Patient` block, an interrupt takes effect at once, as in plain Python."""
+    if (handler := _installed()) and len(handler.blocks) == 1:
+        signals.signal(SIGINT, handler.usual)
+        handler.deliver()
+
+
+class Uninterrupted:
+    """An interrupt that comes inside this block takes effect when the block ends, however long that takes."""
+
+    def __enter__(self) -> None:
+        self._held: list[Any] = []
+        self._patient, self._usual = _installed(), None
+        if self._patient:  # which saves two system calls
+            self._patient.firm.append(self._held)
+        elif _on_main_thread() and callable(signals.getsignal(SIGINT)):
+            self._usual = signals.signal(SIGINT, lambda *arguments: self._held.append(arguments))
+
+    def __exit__(self, *_: object) -> None:
+        if self._patient:
+            self._patient.firm.pop()
+        elif self._usual:
+            signals.signal(SIGINT, self._usual)
+        if handler := self._patient or self._usual:
+            for arguments in self._held[:2]:
+                handler(*arguments)
 
 
 def checkpoint(nudge: Callable[[], object] = bool) -> None:
-    """Should an interrupt come before the next checkpoint, `nudge` is called, to bring that one nearer."""
-    if _patient and _on_main_thread():
-        _patient[-1].nudge = nudge
-        _patient[-1].deliver()
+    """Let a waiting interrupt take effect. One that comes before the next checkpoint calls `nudge`, to hasten that."""
+    if handler := _installed():
+        handler.nudge = nudge
+        if handler.held and not handler.firm and sum(block.keeps_books for block in handler.blocks) <= 1:
+            handler.deliver()

@@ -2,13 +2,16 @@
 
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, FunctionType
 
+from parallel_magics import system
 from parallel_magics.errors import ParallelWarning, warn
 from parallel_magics.transfer.names import nested_code
 from parallel_magics.transfer.origin import module_dict, own_file
@@ -31,8 +34,17 @@ def _stamp(file: str) -> object:
     return facts.st_mtime_ns, facts.st_size
 
 
+def _last_module() -> str | None:
+    with suppress(RuntimeError):  # another thread has imported one just now
+        return next(reversed(sys.modules))
+    return None
+
+
 class OwnModules:
+    """Numbers each version of the user's own modules, so that workers know when to reload one."""
+
     def __init__(self) -> None:
+        self.lock = threading.RLock()
         self._seen: dict[str, _Seen] = {}
         self._names: list[str] = []
         self._sign: object = None
@@ -40,7 +52,7 @@ class OwnModules:
 
     def versions(self) -> dict[str, tuple[str, int]]:
         """The file and version of each, those loaded last coming last."""
-        if (sign := (len(sys.modules), next(reversed(sys.modules)))) != self._sign:
+        if (sign := (len(sys.modules), _last_module())) != self._sign:
             self._sign, self._names = (
                 sign,
                 [name for name, module in list(sys.modules.items()) if own_file(module)],
@@ -61,8 +73,9 @@ class OwnModules:
     def warn_of_edits(self, names: Iterable[str]) -> None:
         for name in names:
             if seen := self._seen.get(name):
-                if seen.edited is None:
-                    seen.edited = _differs_from_file(name, seen.file)
+                with self.lock:  # it swaps the warning filters, and two threads at once would leave them swapped
+                    if seen.edited is None:
+                        seen.edited = _differs_from_file(name, seen.file)
                 if seen.edited or _stamp(seen.file) != seen.stamp:
                     warn(
                         ParallelWarning(
@@ -96,3 +109,4 @@ def _differs_from_file(name: str, file: str) -> bool:
 
 
 own_modules = OwnModules()
+system.processes.on_fork(lambda: setattr(own_modules, "lock", threading.RLock()))

@@ -4,6 +4,7 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
+from parallel_magics.errors import tell_of_fault
 from parallel_magics.pool.stalls import StallWatch
 
 if TYPE_CHECKING:
@@ -25,12 +26,19 @@ def _watch(engine: "Engine", launcher: object) -> None:
     stalls, next_look = StallWatch(), 0.0
     while engine.launcher is launcher:
         time.sleep(_ROUND)
-        if time.perf_counter() - engine.reactor.last_pumped > _ROUND / 2:
-            engine.pump(0)
-        if time.perf_counter() >= next_look:
-            next_look = time.perf_counter() + _LOOK
-            with engine.reactor.books():
-                stalls.look(engine.workers, engine.scheduler.running(), engine.accounts)
-                engine.look_around()
-                if not engine.accounts:
-                    engine.end_idle_workers(IDLE_SECONDS)
+        try:
+            if time.perf_counter() - engine.reactor.last_pumped > _ROUND / 2:
+                engine.pump(0)
+            if time.perf_counter() >= next_look:
+                next_look = time.perf_counter() + _LOOK
+                _look(engine, stalls)
+        except Exception as error:  # timeouts must go on working
+            tell_of_fault("the watchdog of a pool", error)
+
+
+def _look(engine: "Engine", stalls: StallWatch) -> None:
+    with engine.reactor.books():
+        stalls.look(engine.workers, engine.scheduler.running(), engine.accounts)
+        engine.look_around()
+        if not engine.accounts:
+            engine.end_idle_workers(IDLE_SECONDS)

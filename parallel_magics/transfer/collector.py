@@ -8,7 +8,8 @@ class Paused:
 
     def __enter__(self) -> None:
         self._was_on = gc.isenabled()
-        gc.disable()
+        if self._was_on:  # else another thread may have switched it on again by now, and nobody would after us
+            gc.disable()
 
     def __exit__(self, *_: object) -> None:
         if self._was_on:

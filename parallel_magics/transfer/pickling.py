@@ -6,15 +6,14 @@ import importlib
 import io
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from parallel_magics.errors import ParallelError
 from parallel_magics.transfer import blame, collector, scope, tokens
-from parallel_magics.transfer.adapters import numpy_, pandas_
+from parallel_magics.transfer.adapters import cpython, numpy_, pandas_
 from parallel_magics.transfer.kinds import ATOMS, all_flat, by_type, dataframe_types, loaded, numpy_nan
 from parallel_magics.transfer.origin import comes_by_value, is_importable
 from parallel_magics.transfer.recipes import Deferred, Recipe, Refused, same
@@ -184,16 +183,6 @@ class _Referring(_Pickler):
         return self._hook
 
 
-@contextmanager
-def _safe_recursion_limit() -> Iterator[None]:
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(min(limit, _SAFE_DEPTH))
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(limit)
-
-
 def pack_flat(value: object) -> Packed:
     """For what `all_flat` has passed."""
     return Packed(pickle.dumps(value, 5))
@@ -208,7 +197,7 @@ def pack_record(item: Any) -> Packed | None:
 
 def pack(value: object, how: Packing, roots: Callable[[], Mapping[str, object]]) -> Packed:
     """Raises `CannotSend`, with a path from one of `roots` or from a variable."""
-    with _safe_recursion_limit(), collector.Paused():
+    with cpython.ShallowRecursion(_SAFE_DEPTH), collector.Paused():
         try:
             return _pack(value, how, roots, None)
         except RecursionError:

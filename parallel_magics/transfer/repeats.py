@@ -7,7 +7,7 @@ of those are the same objects as last time, the parcel would be the same too.
 import operator
 import sys
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.kinds import ATOMS
@@ -18,7 +18,20 @@ _MOST_PARTS = 200
 _ABSENT = object()
 _OPAQUE = EVALUATORS | {"__subclasses__"}
 
-_last: tuple[list[object], int, SharedData] | None = None
+
+class _Repeat(NamedTuple):
+    """The last plain function that was packed."""
+
+    parts: list[object]
+    modules: int  # how many were loaded
+    shared: SharedData
+
+    def serves(self, parts: list[object]) -> bool:
+        alike = self.modules == len(sys.modules) and len(parts) == len(self.parts)
+        return alike and all(map(operator.is_, parts, self.parts))
+
+
+_last: _Repeat | None = None  # any thread may replace it, so each reads it once, and stores only a whole one
 
 
 def _parts(function: Any, namespace: dict[str, Any]) -> list[object] | None:
@@ -46,22 +59,15 @@ def _parts(function: Any, namespace: dict[str, Any]) -> list[object] | None:
 def share_function(shared: SharedData, roots: dict[str, object]) -> None:
     """Like `shared.add(roots)`, for new shared data with no local or carried names."""
     global _last
-    parts = _parts(next(iter(roots.values())), shared.namespace) if len(roots) == 1 else None
-    if (
-        parts
-        and _last
-        and _last[1] == len(sys.modules)
-        and len(parts) == len(_last[0])
-        and all(map(operator.is_, parts, _last[0]))
-    ):
-        shared.take_over(_last[2])
+    function, last = next(iter(roots.values())), _last
+    parts = _parts(function, shared.namespace) if len(roots) == 1 else None
+    if parts and last and last.serves(parts):
+        shared.take_over(last.shared)
         return
     shared.add(roots)
     _last = None
-    if (
-        parts
-        and not (shared.segment.size or shared.own_modules)
-        and all(type(obj) is FunctionType for obj in shared.objects)
-    ):
-        _last = parts, len(sys.modules), SharedData(shared.namespace)
-        _last[2].take_over(shared)
+    if parts and not (shared.segment.size or shared.own_modules) and set(map(type, shared.objects)) <= {FunctionType}:
+        repeat = _Repeat(parts=parts, modules=len(sys.modules), shared=SharedData(shared.namespace))
+        repeat.shared.take_over(shared)
+        if repeat.serves(_parts(function, shared.namespace) or []):  # else another thread has rebound one meanwhile
+            _last = repeat

@@ -43,11 +43,17 @@ class SharedData:
 
     def add(self, roots: Mapping[str, object], names: Names | None = None) -> None:
         """Share `roots`, which messages call by their keys, and what code with these `names` needs."""
+        self._append(self._pack(roots, names))
 
+    def needed_by(self, roots: Mapping[str, object]) -> dict[str, Any]:
+        """The variables that `add` would share along with these."""
+        return self._pack(roots, None).variables
+
+    def _pack(self, roots: Mapping[str, object], names: Names | None) -> Packed:
         def build(definitions: Definitions) -> object:
             return tuple(roots.items()), names and definitions.needs(names)
 
-        self._append(pack(Lazy(build), self._packing(), lambda: roots))
+        return pack(Lazy(build), self._packing(), lambda: roots)
 
     def add_patches(self) -> None:
         self._attach(_patch_finder.find(self.namespace), must=True)

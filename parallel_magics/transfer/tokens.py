@@ -23,15 +23,20 @@ def pid_of(process: int) -> int:
 
 
 def token_of(definition: object) -> Token:
-    if id(definition) not in _tokens:
-        adopt(definition, (origin(), next(_serial)))
-    return _tokens[id(definition)][0]
+    if (entry := _tokens.get(id(definition))) is None:  # of two threads, the first decides
+        entry = _tokens.setdefault(id(definition), _entry(definition, (origin(), next(_serial))))
+        _definitions.setdefault(entry[0], definition)
+    return entry[0]
+
+
+def _entry(definition: object, token: Token) -> tuple[Token, weakref.ref[Any]]:
+    key, forget = id(definition), _tokens.pop
+    return token, weakref.ref(definition, lambda _: forget(key, None))
 
 
 def adopt(definition: object, token: Token) -> None:
     """Note that `definition` is this process's version of the one that `token` stands for."""
-    key, forget = id(definition), _tokens.pop
-    _tokens[key] = token, weakref.ref(definition, lambda _: forget(key, None))
+    _tokens[id(definition)] = _entry(definition, token)
     _definitions.setdefault(token, definition)
 
 
@@ -44,4 +49,5 @@ def is_adopted(definition: object) -> bool:
 
 
 def living() -> frozenset[Token]:
-    return frozenset(_definitions)
+    """It goes through a copy, since other threads may be adding to them."""
+    return frozenset(entry.key for entry in _definitions.valuerefs() if entry() is not None)

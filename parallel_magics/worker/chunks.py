@@ -49,7 +49,7 @@ class ChunkRun:
                 error, unloaded = (None, None) if lane.cancelled else (raised, lane.stage)
             else:
                 numbers = references.number(
-                    copies if session.spec.watched else (), references.ITEMS, command.first_object
+                    copies if session.spec.checks_changes else (), references.ITEMS, command.first_object
                 )
                 session.known.update(numbers)
                 self._reporter.items = items
@@ -99,7 +99,7 @@ class ChunkRun:
         while not work.halted and (spec.tolerant or not reporter.failed) and lane.claim(start):
             stop = min(command.stop, start + command.block - (start - origin) % command.block)
             first = not session.has_run
-            session.unchecked = session.has_run = True
+            session.changes.unchecked = session.has_run = True
             work.ready = stop - reporter.start - 1
             session.generators.begin(start, command.attempt)
             if command.block == 1 or start == reporter.start:  # the courier follows longer blocks

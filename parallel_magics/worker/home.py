@@ -6,8 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from parallel_magics.transfer.tracking.changes import Watch
+from parallel_magics.worker.changes import watch_variables
 from parallel_magics.worker.environment.imports import importer
-from parallel_magics.worker.session import Lodging, Session, watch_variables
+from parallel_magics.worker.session import Lodging, Session
 
 INITIALIZER, ARGUMENTS = "initializer", "initargs"  # their labels in the shared data
 

@@ -82,7 +82,7 @@ class _MapRunner:
         if changed and not self._reported:
             self._reported = True
             kind = type(changed[0][0] if isinstance(item, tuple) else item)
-            session.changes.append(Change(None, kind.__name__, index))
+            session.changes.add(Change(None, kind.__name__, index))
         if changed:
             self._work.as_copies = True
         return result

@@ -33,6 +33,14 @@ class Hello(NamedTuple):
     pid: int
 
 
+class Entropy(NamedTuple):
+    """What the random numbers of a job's items follow from."""
+
+    modules: dict[str, int]  # a number for the global generator of each
+    seed: int | None = None  # without one, a generator that the code names goes by its own state
+    salt: int = 0  # tells apart jobs that find such a generator in the same state
+
+
 class JobSpec(NamedTuple):
     """A job's particulars, sent with a worker's first chunk of it."""
 
@@ -40,15 +48,13 @@ class JobSpec(NamedTuple):
     context: bytes  # a pickled `context.Context`
     workers: int
     threads: int
-    entropy: dict[str, int]
-    seed: int | None
+    entropy: Entropy
     private: tuple[str, ...]
     output_limit: float
     factories: tuple[frozenset[Token], int]  # those of `per_worker` that live, and what stands for the kernel
     tolerant: bool = False  # a failure does not end its chunk
     eager: bool = False  # results leave after each block, so that a death takes none with it
-    watched: bool = True  # look for lost changes; without that, no copy can stand for its original
-    salt: int = 0  # tells apart the random numbers of jobs that have the same entropy
+    checks_changes: bool = True  # look for lost changes; without that, no copy can stand for its original
 
 
 class Initialize(NamedTuple):

@@ -96,7 +96,7 @@ class Reporter:
         unloaded: Stage | None = None,
     ) -> None:
         work, command, segment, events = self.work, self._command, Segment(), capture.take()
-        if not (ended or packed or events or error is not None or self._session.changes):
+        if not (ended or packed or events or error is not None or self._session.changes.has_news):
             return
         first, now = self._sent, time.perf_counter()
         self.lane.set_packing(error is not None)

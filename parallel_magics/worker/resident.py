@@ -21,7 +21,9 @@ identity: Worker | None = None
 built: dict[tokens.Token, Any] = {}  # by the token of the factory
 
 
-class _PerWorker(Generic[T]):
+class PerWorker(Generic[T]):
+    """Calls a factory once in each process, and from then on returns what it made."""
+
     def __init__(self, factory: Callable[[], T]) -> None:
         self._factory = factory
         self._token = tokens.token_of(factory if isinstance(factory, FunctionType | type) else self)
@@ -36,26 +38,6 @@ class _PerWorker(Generic[T]):
         return f"pm.per_worker({self._factory!r})"
 
 
-def per_worker(factory: Callable[[], T]) -> Callable[[], T]:
-    """A callable that runs `factory` once in each process, and then returns that object.
-
-    Use it for what cannot be sent or is slow to make, such as a connection or a model::
-
-        session = pm.per_worker(requests.Session)
-        pm.map(lambda url: session().get(url).status_code, urls)
-
-    The object is made again once the factory is redefined.
-    """
-    if not callable(factory):
-        raise TypeError(f"per_worker takes a function that makes the object, not a {type(factory).__name__}")
-    return _PerWorker(factory)
-
-
-def current_worker() -> Worker | None:
-    """In a worker, its `index` among `count` workers, and the number of its `gpu` under `gpus`. Elsewhere None."""
-    return identity
-
-
 def living_factories() -> tuple[frozenset[tokens.Token], int]:
     """The kernel's arguments for `keep_only`. It applies them to the kernel too."""
     alive = tokens.living()
@@ -65,5 +47,6 @@ def living_factories() -> tuple[frozenset[tokens.Token], int]:
 
 def keep_only(alive: Container[tokens.Token], kernel: int) -> None:
     """Free the objects whose factories the kernel no longer has."""
-    for token in [token for token in built if token[0] == kernel and token not in alive]:
-        del built[token]
+    for token in list(built):
+        if token[0] == kernel and token not in alive:
+            built.pop(token, None)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
 from parallel_magics.transfer import references
@@ -13,11 +13,12 @@ from parallel_magics.transfer.kinds import dataframe_types
 from parallel_magics.transfer.pickling import Known, Packing, Parcel, unpack
 from parallel_magics.transfer.scope import Scope
 from parallel_magics.transfer.segment import Segment
-from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
+from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.worker import resident
+from parallel_magics.worker.changes import LostChanges
 from parallel_magics.worker.environment import attached
-from parallel_magics.worker.environment.rng import ItemGenerators, named_generators
-from parallel_magics.worker.messages import SEVERAL_ITEMS, Change, Findings, JobSpec
+from parallel_magics.worker.environment.rng import ItemGenerators, generators_of
+from parallel_magics.worker.messages import Findings, JobSpec
 
 
 @dataclass
@@ -84,26 +85,19 @@ class Session:
         self.namespace = vars(self.module)
         self.namespace["__builtins__"] = builtins
         self.scope = Scope(self.namespace, self._lodges or bool(resident.built), kept, kept_classes)
-        self.generators = ItemGenerators(spec.entropy, spec.seed, spec.salt)
+        self.generators = ItemGenerators(spec.entropy)
         self.undo = ExitStack()  # of the attachments
         self.roots: dict[str, Any] = {}
         self.objects: list[Any] = []
         self.shared: Known = {}
         self.known: Known = {}  # these go back as the originals: shared objects and the running chunk's items
-        self.changes: list[Change] = []
+        self.changes = LostChanges(self.shared)
         self.runner: Runner | None = None
         self.unopened: list[tuple[Parcel, memoryview | None]] = []  # shared data that waits for a chunk to run
         self.away: dict[str, Any] = {}  # its variables, while another job has the lodging
         self.broken: BaseException | None = None  # the shared data could not be loaded
         self.output_room = spec.output_limit
         self.has_run = False
-        self.unchecked = False  # items have run since the last look for changes
-        self._variables: dict[str, Any] = {}
-        self._private: set[int] = set()
-        self._watch = Watch(self.shared, self._private)
-        self._held_by_items: dict[int, Any] = {}
-        self._reported: set[object] = set()
-        self._budget = Budget(free=2e-4)
         self._has_dataframes = False
 
     def packing(self, with_items: bool = True) -> Packing:
@@ -121,25 +115,23 @@ class Session:
         self._note_dataframes(copies)
         self.roots.update(roots)
         self.shared.update(numbers)
-        private = [variables.pop(name) for name in self.spec.private if name in variables]
-        self._variables.update(variables)
-        for generator in named_generators([*variables.values(), *private, *dict(roots).values()]):
+        for generator in generators_of(variables, dict(roots).values()):
             if reference := self.shared.get(id(generator.source)):
                 self.generators.add_named(reference, generator)
+        private = [variables.pop(name) for name in self.spec.private if name in variables]
+        self.changes.variables.update(variables)
         scratch = Watch(self.shared).add(private).objects() if private else ()
-        self._private.update(id(obj) for obj in scratch if not isinstance(obj, type))
-        if not self.spec.watched:
+        self.changes.exempt.update(id(obj) for obj in scratch if not isinstance(obj, type))
+        if not self.spec.checks_changes:
             self.known.update({id(obj): numbers[id(obj)] for obj in copies if isinstance(obj, type)})
             return
-        self.known.update({key: number for key, number in numbers.items() if key not in self._private})
-        self._private |= self.generators.ids
-        watch_variables(self._watch, variables)
-        for label, value in roots:
-            self._watch.add([value], label)
+        self.known.update({key: number for key, number in numbers.items() if key not in self.changes.exempt})
+        self.changes.exempt |= self.generators.ids
+        self.changes.watch(variables, roots)
 
     def inherit(self, variables: dict[str, Any]) -> None:
         """These are in the namespace, though the job has not sent them."""
-        self._variables = variables | self._variables
+        self.changes.variables = variables | self.changes.variables
 
     def open_items(self, parcels: list[Parcel], memory: memoryview | None) -> tuple[Any, list[Any]]:
         """The items, and the copies in them that have originals."""
@@ -151,7 +143,7 @@ class Session:
             return obj
 
         opened = [unpack(parcel, memory, self.scope, resolve) for parcel in parcels]
-        self._held_by_items.update({id(obj): obj for obj in referred if not isinstance(obj, type)})
+        self.changes.note_held(referred)
         items = opened[0][0] if len(opened) == 1 else [item for some, _ in opened for item in some]
         copies = [copy for _, some in opened for copy in some]
         self._note_dataframes(copies)
@@ -162,40 +154,20 @@ class Session:
             self._has_dataframes |= any(issubclass(cls, dataframes) for cls in set(map(type, copies)))
 
     def check(self, force: bool = False) -> None:
-        """Look for changes to the shared data, unless that would take too great a share of the time."""
-        self.unchecked &= self.spec.watched
-        if not self.unchecked or not self._budget.begin(force):
-            return
-        changed = self._watch.changed()
-        reached = Watch(self.shared).add(self._held_by_items.values()).entries if changed else {}
-        for obj, label in changed:
-            held = id(obj) in reached or label == SEVERAL_ITEMS
-            self._report(Change(None if held else str(label), type(obj).__name__))
-        if changed:  # they no longer stand for the originals
-            for obj in self.objects:
+        """Look for changes to the shared data, if items have run since the last look."""
+        self.changes.unchecked &= self.spec.checks_changes
+        if self.changes.look(self.namespace, (self.task.local, self.spec.private, self.scope.kept), force):
+            for obj in self.objects:  # they no longer stand for the originals
                 if not isinstance(obj, type):
                     self.known.pop(id(obj), None)
-        for name, value in self.namespace.items():
-            ours = name in self.task.local or name in self.spec.private or name in self.scope.kept
-            if (
-                not ours
-                and name[:2] != "__"
-                and (name not in self._variables or not same_value(self._variables[name], value))
-            ):
-                self._report(Change(name, type(value).__name__))
-        self.unchecked = False
-        self._budget.end()
-
-    def _report(self, change: Change) -> None:
-        if (key := change.variable or change) not in self._reported:
-            self._reported.add(key)
-            self.changes.append(change)
 
     def findings(self) -> Findings:
-        changes = tuple(self.changes)
-        del self.changes[: len(changes)]
-        unsettled = self.unchecked or bool(self.scope.closers)
-        return Findings(changes, tuple(self.generators.drawn), unsettled, bool(resident.built))
+        return Findings(
+            changes=self.changes.take(),
+            drawn=tuple(self.generators.drawn),
+            unsettled=self.changes.unchecked or bool(self.scope.closers),
+            resident=bool(resident.built),
+        )
 
     def close(self) -> None:
         """Free the shared data now: the functions and the namespace hold each other in a cycle."""
@@ -207,10 +179,3 @@ class Session:
             close()
         if not self._lodges:
             self.namespace.clear()
-
-
-def watch_variables(watch: Watch, variables: dict[str, Any]) -> Watch:
-    """Data comes first, so that a change is put down to its variable and not to a function that holds it."""
-    for name, value in sorted(variables.items(), key=lambda pair: isinstance(pair[1], FunctionType)):
-        watch.add([value], name)
-    return watch

@@ -17,9 +17,8 @@ from parallel_magics.backends.background.submissions import (
     Outbox,
     Receiver,
     Submission,
-    new_salt,
 )
-from parallel_magics.errors import ParallelError
+from parallel_magics.errors import ParallelError, headline
 from parallel_magics.jobs import pools
 from parallel_magics.jobs.input import pace, sources
 from parallel_magics.jobs.input.feed import Feed
@@ -38,7 +37,7 @@ class Closed(Exception):
 
 
 class Driver:
-    """It borrows the workers of `choice`."""
+    """A thread that advances submissions on some pool's workers, and then runs their callbacks."""
 
     def __init__(self, choice: pools.PoolChoice, calls: type[CallsSubmission] = CallsSubmission) -> None:
         self.choice, self._engine, self._calls_type, self._pid = choice, choice.engine, calls, os.getpid()
@@ -78,14 +77,15 @@ class Driver:
         except ParallelError as error:
             receiver.conclude(error)
             return None
-        feed.reader.start() if isinstance(feed, ReadFeed) else None
+        if isinstance(feed, ReadFeed):
+            feed.thread.start()
         self._wake()
         return submission
 
     def _check_open(self) -> None:
         """Each submission holds a copy of its variables, so a caller who is far ahead waits."""
         while not self.closed and threading.current_thread() is not self._thread:
-            sizes = [size for submission in self._waiting if (size := submission.job.shared.segment.size)][:-1]
+            sizes = [size for submission in self._waiting if (size := submission.run.shared.segment.size)][:-1]
             if sum(sizes) < _MOST_WAITING_BYTES and len(sizes) < pace.MOST_PACKETS_WITH_FILES:
                 break
             self._turn.wait(0.1)
@@ -127,23 +127,26 @@ class Driver:
             self._thread.join()
 
     def _has_news(self) -> bool:
-        return self._news or any(submission.job.account.inbox for submission in self._running)
+        return self._news or any(submission.run.has_news() for submission in self._running)
 
     def _drive(self) -> None:
+        error = ParallelError("The pool was terminated before this had finished.")
         try:
             while not self._terminated and self._advance():
                 self._empty_outbox()
                 self._engine.pump(1.0, until=self._has_news)
             self._empty_outbox()
             self._dismiss()
+        except BaseException as fault:
+            error = ParallelError(f"The pool's thread has failed, and so the pool has ended: {headline(fault)}")
+            error.__cause__ = fault
+            raise
         finally:
-            error = ParallelError("The pool was terminated before this had finished.")
             with self._turn:
                 self.closed = True
                 self._clean_up()
                 for submission in [*self._running, *self._waiting]:
-                    submission.job.status.cancelled = True
-                    submission.context.run(submission.end, error)
+                    submission.abandon(error)
                 self._running, self._waiting, self._calls = [], deque(), None
             self._empty_outbox()
 
@@ -157,12 +160,12 @@ class Driver:
             self._news = False
             if closed := self.closed:
                 self._end_calls()
-            self._running = [submission for submission in self._running if submission.context.run(submission.advance)]
+            self._running = [submission for submission in self._running if submission.advance()]
             while (
                 self._waiting and self._engine.scheduler.has_room() and not any(each.hungry for each in self._running)
             ):
                 submission = self._waiting.popleft()
-                if submission.context.run(submission.advance):
+                if submission.advance():
                     self._running.append(submission)
                 self._turn.notify_all()
             return not closed or bool(self._running or self._waiting)
@@ -175,6 +178,8 @@ class Driver:
 
 
 class OwningDriver(Driver):
+    """A driver with a pool of its own, which it starts and ends."""
+
     def __init__(
         self,
         size: int | None,
@@ -191,7 +196,7 @@ class OwningDriver(Driver):
         publisher.start()
         self._engine = engine = LocalEngine(pinned, quota=quota, lasting=True)
         choice, self.quota = pools.PoolChoice(engine, *pools.shape(size, threads, pinned)), quota
-        self._setup = engine.setup = Initializer(initializer, initargs, choice, new_salt()) if initializer else None
+        self._setup = engine.setup = Initializer(initializer, initargs, choice) if initializer else None
         engine.resize(choice.workers)
         if not engine.workers and engine.last_error:
             self._clean_up()

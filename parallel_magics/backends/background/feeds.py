@@ -7,8 +7,8 @@ from typing import Any
 
 from parallel_magics.jobs.input.feed import Feed
 from parallel_magics.jobs.input.packets import Packet
+from parallel_magics.jobs.input.reader import Reading
 from parallel_magics.transfer.kinds import all_flat
-from parallel_magics.transfer.shared import SharedData
 
 _MOST_WAITING = 1024
 
@@ -31,6 +31,8 @@ class _Tap:
 
 
 class OpenFeed(Feed):
+    """A feed to which entries can be added until it is closed."""
+
     def __init__(self, admit: Callable[[Any], list[Any]]) -> None:
         """`admit` turns an entry into a list of its item, or drops it. It may raise, as an input does."""
         self._tap = _Tap(admit)
@@ -39,12 +41,12 @@ class OpenFeed(Feed):
         self.waiting = self._tap.waiting
         self.closed = False
 
-    def take(self, count: int, shared: SharedData, exact: bool, largest_block: int | None) -> Packet | None:
+    def fill(self, packet: Packet, count: int, exact: bool) -> None:
         closed = self.closed
-        packet = super().take(count, shared, exact, largest_block)
-        self._dry = False
+        super().fill(packet, count, exact)
+        if self.reader.state is Reading.DRY:
+            self.reader.state = Reading.OPEN
         self.ended = self.error is not None or (closed and not self.waiting)
-        return packet
 
 
 class _Raise:
@@ -64,14 +66,14 @@ class ReadFeed(OpenFeed):
     def __init__(self, iterable: Iterable[Any], wake: Callable[[], None]) -> None:
         super().__init__(_unwrap)
         self._packed = threading.Condition()
-        self.reader = threading.Thread(
+        self.thread = threading.Thread(
             target=self._read_all, args=(iterable, wake), name="parallel-magics input", daemon=True
         )
 
-    def take(self, count: int, shared: SharedData, exact: bool, largest_block: int | None) -> Packet | None:
+    def fill(self, packet: Packet, count: int, exact: bool) -> None:
         with self._packed:
             self._packed.notify()
-            return super().take(count, shared, exact, largest_block)
+            super().fill(packet, count, exact)
 
     def abandon(self) -> None:
         with self._packed:

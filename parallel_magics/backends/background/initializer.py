@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
+from parallel_magics.backends.processes.spec import make_spec
 from parallel_magics.errors import ParallelError, headline
-from parallel_magics.jobs.job import Consumer, make_spec
+from parallel_magics.jobs import randomness
 from parallel_magics.jobs.pools import PoolChoice
 from parallel_magics.jobs.reporting.output import Output
 from parallel_magics.options import Options
@@ -24,9 +25,9 @@ class BrokenPool(ParallelError, BrokenProcessPool):
 
 
 class Initializer:
-    def __init__(
-        self, function: Callable[..., object], arguments: Iterable[Any], choice: PoolChoice, salt: int
-    ) -> None:
+    """Packs a pool's initializer once, for each new worker to run, and turns its failure into the pool's error."""
+
+    def __init__(self, function: Callable[..., object], arguments: Iterable[Any], choice: PoolChoice) -> None:
         self.bequest = Bequest()
         self.shared = shared = SharedData(vars(sys.modules["__main__"]))
         shared.reducers = self.bequest.reducer_for
@@ -37,8 +38,10 @@ class Initializer:
             self.bequest.close()
             raise
         shared.add_patches()
-        task = MapTask(INITIALIZER, True, False, local=tuple(shared.written))
-        self._spec = make_spec(task, choice, Options(), Consumer(INITIALIZER, False, salt=salt))
+        task = MapTask(label=INITIALIZER, star=True, by_reference=False, local=tuple(shared.written))
+        self._spec = make_spec(
+            task, choice, Options(), entropy=randomness.unique(), checks_changes=False, may_be_eager=False
+        )
 
     def command(self) -> tuple[Initialize, list[Segment]]:
         message = Initialize(self._spec, self.shared.parcels, self.shared.segment.fd is not None)

@@ -3,7 +3,6 @@
 import abc
 import contextvars
 import functools
-import itertools
 import math
 import sys
 from collections import deque
@@ -15,22 +14,26 @@ from typing import Any, NamedTuple, Protocol
 
 from parallel_magics import errors
 from parallel_magics.backends.background.feeds import OpenFeed, ReadFeed
+from parallel_magics.backends.processes.run import PoolRun, Workload
 from parallel_magics.errors import Failure, ParallelError
 from parallel_magics.jobs import functions
+from parallel_magics.jobs.consumer import Consumer
 from parallel_magics.jobs.input.feed import Feed
-from parallel_magics.jobs.job import ActiveJob, Consumer, current_context
-from parallel_magics.jobs.ledger import Ledger, Piece
+from parallel_magics.jobs.job import Job
+from parallel_magics.jobs.ledger import Piece
 from parallel_magics.jobs.pools import PoolChoice
+from parallel_magics.jobs.run import Delivery, Kind, Run, RunSpec
+from parallel_magics.jobs.state import Event
 from parallel_magics.options import Options
+from parallel_magics.pool.context import current_context
 from parallel_magics.transfer.reducers import mapped
 from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
+from parallel_magics.worker.changes import watch_variables
 from parallel_magics.worker.mapping import Call, MapTask, make_call
-from parallel_magics.worker.session import watch_variables
 
 _MOST_KNOWN = 256
 
 Outbox = deque[Callable[[], object]]  # what may run the user's callbacks, and so must wait until no lock is held
-new_salt = itertools.count(1).__next__
 
 
 class WorkerDied(errors.WorkerDied, BrokenProcessPool):
@@ -38,68 +41,106 @@ class WorkerDied(errors.WorkerDied, BrokenProcessPool):
 
 
 class Manner(NamedTuple):
+    """How the standard library's method runs its items."""
+
     star: bool
     chunk: int | None
     ordered: bool
     eager: bool  # a worker's death takes no finished result with it
 
 
-class Submission(abc.ABC):
-    """The driver's thread advances it. It is made in the caller's, so that it has the variables as they are then."""
+class Submission(Consumer):
+    """The consumer of a job that the driver's thread advances, and whose results go to futures or callbacks.
+
+    It is prepared in the caller's thread, so that it has the variables as they are then.
+    """
+
+    kind = Kind.BACKGROUND
 
     def __init__(self, choice: PoolChoice, outbox: Outbox, fn: Any, feed: Feed, manner: Manner) -> None:
-        star, chunk, ordered, eager = manner
-        namespace = vars(sys.modules["__main__"])
-        label, roots = functions.label_of(fn, namespace)
-        shared = choice.shared_data(namespace)
+        self._choice, self._outbox, self._fn, self._feed, self._manner = choice, outbox, fn, feed, manner
+        self._context = contextvars.copy_context()  # by which Jupyter knows the cell for its output
+        job = Job(self, Options(chunk=manner.chunk, errors="continue", progress=False))
+        job.prepare()
+        self._job: Job | None = job  # until it is over
+
+    def open_input(self) -> Feed:
+        return self._feed
+
+    def prepare(self, spec: RunSpec) -> PoolRun:
+        namespace, manner = vars(sys.modules["__main__"]), self._manner
+        self.label, roots = functions.label_of(self._fn, namespace)
+        shared = self._choice.shared_data(namespace)
         shared.reducers, shared.item_reducers = mapped.for_variables, mapped.for_arguments
         shared.add(roots)
-        consumer = Consumer(label, ordered, shows_output=True, eager=eager, salt=new_salt())
-        options = Options(chunk=chunk, errors="continue", progress=False)
-        self.job = ActiveJob(MapTask(label, star, False), Ledger(feed), shared, choice, options, consumer)
-        self._outbox = outbox
-        self.context = contextvars.copy_context()  # by which Jupyter knows the cell for its output
+        task = MapTask(label=self.label, star=manner.star, by_reference=False)
+        delivery = Delivery(kind=self.kind, ordered=manner.ordered, shows_output=True)
+        self.run = PoolRun(spec, delivery, self._choice, Workload(task=task, shared=shared, may_be_eager=manner.eager))
+        return self.run
 
     @property
     def hungry(self) -> bool:
         """True while it has items to send, so that later submissions wait."""
-        feed = self.job.feed
-        return bool(feed.waiting) if isinstance(feed, OpenFeed) else not feed.ended
+        return bool(self._feed.waiting) if isinstance(self._feed, OpenFeed) else not self._feed.ended
 
     def advance(self) -> bool:
         """Never waits. Returns False once it is over."""
-        job = self.job
+        return self._job is not None and self._context.run(self.deliver, self._job)
+
+    def deliver(self, job: Job) -> bool:
+        run = self.run
         try:
-            job.attend()
+            if not job.run:
+                job.start(run)
+            run.attend()
             while True:
-                job.output.show_before(math.inf)
-                if not (piece := job.ready_piece()):
+                run.output.show_before(math.inf)
+                if not (piece := run.ready_piece()):
                     break
-                job.consume(piece)
-                if piece.failure and type(piece.failure.error) is errors.WorkerDied:
-                    piece.failure.error.__class__ = WorkerDied
-                job.ledger.forgotten_failures += job.ledger.failures.pop(piece.start, None) is not None
-                self.deliver(piece)
-                if not job.ledger.pieces:
-                    job.attend()
-            if not job.is_over():
+                self.take(run, piece)
+                if not run.ledger.pieces:
+                    run.attend()
+            if not run.is_over():
                 return True
-            self.end(job.error)
-        except BaseException as error:
-            self.end(error)
+            error = run.error
+        except BaseException as raised:
+            error = raised
+        self._end(job, error)
         return False
 
-    def end(self, error: BaseException | None) -> None:
-        if isinstance(self.job.feed, ReadFeed):
-            self.job.feed.abandon()
-        self.job.abandon(error)
+    def take(self, run: Run, piece: Piece) -> None:
+        run.consume(piece)
+        if piece.failure:
+            if type(piece.failure.error) is errors.WorkerDied:
+                piece.failure.error.__class__ = WorkerDied
+            run.ledger.forget_failure(piece.start)
+        self.receive(piece)
+
+    def abandon(self, error: ParallelError) -> None:
+        """Its pool is ending."""
+        if job := self._job:
+            idle = job.run is not None and self.pending() == 0
+            if not idle:
+                job.ask_to_stop(Event.CANCEL, error)
+            self._context.run(self._end, job, None if idle else error)
+
+    def _end(self, job: Job, error: BaseException | None) -> None:
+        self._job = None
+        if isinstance(self._feed, ReadFeed):
+            self._feed.abandon()
+        if not job.run:
+            self.run.close()
+        if error is None:
+            job.end(Event.FINISH)
+        else:
+            job.stop(error)
         self.conclude(error)
 
     def _post(self, function: Callable[..., object], *arguments: object) -> None:
-        self._outbox.append(functools.partial(self.context.run, function, *arguments))
+        self._outbox.append(functools.partial(self._context.run, function, *arguments))
 
     @abc.abstractmethod
-    def deliver(self, piece: Piece) -> None: ...
+    def receive(self, piece: Piece) -> None: ...
 
     @abc.abstractmethod
     def conclude(self, error: BaseException | None) -> None: ...
@@ -110,22 +151,27 @@ class Submission(abc.ABC):
 
 
 class Receiver(Protocol):
+    """Takes a map's results for the object that its caller was given."""
+
     def receive(self, start: int, values: list[Any], failure: Failure | None) -> None: ...
 
     def conclude(self, error: BaseException | None) -> None: ...
 
 
 class MapSubmission(Submission):
+    """One call of `map`, `imap` or their kin."""
+
     receiver: Receiver
 
-    def deliver(self, piece: Piece) -> None:
+    def receive(self, piece: Piece) -> None:
         self._post(self.receiver.receive, piece.start, piece.values, piece.failure)
 
     def conclude(self, error: BaseException | None) -> None:
         self._post(self.receiver.conclude, error)
 
     def cancel_waiting(self) -> "list[Future[Any]]":
-        self.job.stop_feeding(CancelledError())
+        if self._job and not self._feed.ended:  # the items that have been sent finish
+            self.run.stop(self._feed.taken, CancelledError())
         return []
 
 
@@ -136,22 +182,24 @@ class _Entry(NamedTuple):
 
 
 class CallsSubmission(Submission):
-    """Calls share one copy of the notebook's variables, for as long as those stay as they were."""
+    """Successive single calls, as one job. They share one copy of the notebook's variables, until those change."""
 
     def __init__(self, choice: PoolChoice, outbox: Outbox) -> None:
         self.feed = OpenFeed(self._admit)
         super().__init__(choice, outbox, make_call, self.feed, Manner(star=False, chunk=1, ordered=False, eager=True))
         self._running: dict[int, _Entry] = {}
-        self.job.status.pending = lambda: len(self._running) + len(self.feed.waiting)
         self._admitted = 0
         self._known: dict[int, object] = {}  # the functions whose variables have been shared
         self._watched: dict[str, Any] = {}
-        self._watch, self._budget = Watch(self.job.shared.known), Budget(free=0.002)
+        self._watch, self._budget = Watch(self.run.shared.known), Budget(free=0.002)
+
+    def pending(self) -> int:
+        return len(self._running) + len(self.feed.waiting)
 
     def is_current(self) -> bool:
         """Comparing large data is slow, so in a burst of calls it is done only now and then."""
-        shared = self.job.shared
-        if self.feed.closed or current_context() != self.job.account.spec.context:
+        shared = self.run.shared
+        if self.feed.closed or current_context() != self.run.account.spec.context:
             return False
         if not all(same_value(shared.namespace.get(name), value) for name, value in self._watched.items()):
             return False
@@ -163,19 +211,19 @@ class CallsSubmission(Submission):
 
     def add(self, call: Call, future: "Future[Any]", owner: object) -> None:
         """The arguments are packed when their turn comes, as the standard library does."""
-        shared, function = self.job.shared, getattr(call.function, "__func__", call.function)
+        shared, function = self.run.shared, getattr(call.function, "__func__", call.function)
         if id(function) not in self._known:
             with suppress(ParallelError):  # it is reported through the future
                 shared.pack_items([function], {})
             if len(self._known) == _MOST_KNOWN:
                 self._known.clear()
             self._known[id(function)] = function
-            self.job.status.label = f"Calls of {getattr(function, '__name__', type(function).__name__)}"
+            self.label = f"Calls of {getattr(function, '__name__', type(function).__name__)}"
         self._follow_variables()
         self.feed.waiting.append(_Entry(call, future, owner))
 
     def _follow_variables(self) -> None:
-        variables = self.job.shared.variables
+        variables = self.run.shared.variables
         if len(variables) != len(self._watched):
             watch_variables(
                 self._watch, {name: value for name, value in variables.items() if name not in self._watched}
@@ -189,7 +237,7 @@ class CallsSubmission(Submission):
         self._admitted += 1
         return [entry.call]
 
-    def deliver(self, piece: Piece) -> None:
+    def receive(self, piece: Piece) -> None:
         self._follow_variables()
         future = self._running.pop(piece.start).future
         if piece.failure:

@@ -14,7 +14,7 @@ from parallel_magics import system
 from parallel_magics.backends.dask import bundle, wire
 from parallel_magics.backends.dask.links import Heard, Joined, Link, Lost, Post, Unfit, lost_scheduler
 from parallel_magics.backends.dask.remote import RemoteWorker
-from parallel_magics.errors import ParallelError
+from parallel_magics.errors import ParallelError, headline
 from parallel_magics.jobs.pools import PoolChoice
 from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.pool import events
@@ -172,8 +172,8 @@ class ClusterEngine(Engine):
                             self._on_news(worker, news, offset)
                 case Joined(link):
                     self._on_joined(link)
-                case Lost(link):
-                    self._on_lost(link)
+                case Lost(link, error):
+                    self._on_lost(link, error)
                 case str(words):
                     self._remark(words)
                 case ParallelError() as error:
@@ -212,7 +212,7 @@ class ClusterEngine(Engine):
         if self.accounts:
             self._resize(self.size_for(1))
 
-    def _on_lost(self, link: Link) -> None:
+    def _on_lost(self, link: Link, error: Exception | None) -> None:
         """Its items run again elsewhere, but one that has taken several machines with it fails."""
         if link not in self._links:
             return
@@ -229,7 +229,8 @@ class ClusterEngine(Engine):
             self._bury(worker, f"the loss of its Dask worker, {_MOST_MACHINES_LOST} times over")
         with suppress(ConnectionError):  # else it is the scheduler that has gone
             if self.launcher and self.launcher.client:
-                self._remark(f"{link} has left or was lost. Its unfinished items run again elsewhere.")
+                why = f" ({headline(error)})" if error else ""
+                self._remark(f"{link} has left or was lost{why}. Its unfinished items run again elsewhere.")
 
     def look_around(self) -> None:
         try:

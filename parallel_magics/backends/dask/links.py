@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from parallel_magics import system
 from parallel_magics.backends.dask import wire
 from parallel_magics.backends.dask.relay import parallel_magics_call
-from parallel_magics.errors import ParallelError, headline
+from parallel_magics.errors import ParallelError, headline, tell_of_fault
 from parallel_magics.transfer.channel import Bell
 from parallel_magics.transfer.segment import Segment
 
@@ -41,6 +41,7 @@ class Joined(NamedTuple):
 
 class Lost(NamedTuple):
     link: "Link"
+    error: Exception | None  # unless the scheduler no longer lists it
 
 
 class Heard(NamedTuple):
@@ -123,13 +124,15 @@ class Link:
     async def _keep(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         try:
             await work()
-        except Exception:  # however Dask says that it cannot reach the worker
-            self.lose()
+        except Exception as error:
+            self.lose(error)
 
-    def lose(self) -> None:
+    def lose(self, error: Exception | None = None) -> None:
         if not self.lost:
             self.lost = True
-            self._post.tell(Lost(self))
+            if error:
+                self._post.tell_if_fault(error)
+            self._post.tell(Lost(link=self, error=error))
             for task in self._tasks:
                 task.cancel()
 
@@ -137,8 +140,10 @@ class Link:
         self.lost = True
         for task in self._tasks:
             task.cancel()
-        with suppress(Exception):
+        try:
             await self._call("close")
+        except Exception as error:  # its relay then ends by itself
+            self._post.tell_if_fault(error)
 
     async def _send_all(self) -> None:
         while await self._filled.wait():
@@ -188,8 +193,8 @@ class Link:
         """A large message may take long, so only this short one has to be answered in time."""
         try:
             await self._call("obey", [])
-        except Exception:
-            self.lose()
+        except Exception as error:
+            self.lose(error)
 
 
 class Post:
@@ -222,6 +227,11 @@ class Post:
         self.events.append(event)
         self.bell.ring()
 
+    def tell_if_fault(self, error: Exception) -> None:
+        """A machine that has gone shows as an `OSError`, and a client that closes as anything. All else is a fault."""
+        if not isinstance(error, OSError) and getattr(self._client(), "status", None) == "running":
+            tell_of_fault("a link to the Dask cluster", error)
+
     def wait_for(self, work: Coroutine[Any, Any, None]) -> None:
         """From another thread. Raises `Unfit`, or whatever Dask raises for a scheduler that it cannot reach."""
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -253,7 +263,8 @@ class Post:
             self._unfit.add(link.address)
             self.tell(f"{error} The job goes on without it.")
             raise
-        except Exception:  # it is leaving, or else the next roll call tries again
+        except Exception as error:  # it is leaving, or else the next roll call tries again
+            self.tell_if_fault(error)
             await asyncio.sleep(_ROLL_CALL_SECONDS)
         else:
             self.links[link.address] = link
@@ -291,6 +302,7 @@ class Post:
             try:
                 await self._roll_call()
             except Exception as error:
+                self.tell_if_fault(error)
                 self.tell(lost_scheduler(error))
                 return
             if time.perf_counter() > next_check:
@@ -310,7 +322,7 @@ class Post:
             await asyncio.gather(*(link.close() for link in self.links.values()))
 
         self.bell.close()
-        with suppress(Exception):
+        with suppress(OSError, RuntimeError):  # the client, or its loop, has closed
             self._watching.cancel()
             if self.client:
                 asyncio.run_coroutine_threadsafe(close_all(), self._loop).result(1)

@@ -66,7 +66,7 @@ class _Charge:
             row, lane = worker_row(process.entry(0) | {"ready": True}, page, gauge), page.active
             still = process.stalled_for((row["job"], row["item_index"], row["done"], lane and lane.stage), 0)
             keys = "state", "item", "item_index", "item_seconds", "job", "cpu_percent", "memory_bytes"
-            frames = process.stack(lane.running)[:_MOST_FRAMES] if lane and row["item_seconds"] > 0.3 else []
+            frames = process.stack(lane.running)[:_MOST_FRAMES] if lane and (row["item_seconds"] or 0) > 0.3 else []
             figures = {key: row[key] for key in keys} | {"gpus": gpus.of(process.pid, page.figures())}
             return {"row": figures, "frames": frames, "still": still if lane else None, "devices": device_rows(gpus)}
         return None

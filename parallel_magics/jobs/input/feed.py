@@ -1,8 +1,7 @@
-"""Reads a job's input, a packet at a time, and packs it."""
+"""Numbers a job's items, and cuts them into packets."""
 
 import itertools
 import operator
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -11,98 +10,109 @@ from typing import Any
 
 from parallel_magics.errors import CannotSend, ParallelError, UnsafeLoop, headline
 from parallel_magics.jobs.input import sources
+from parallel_magics.jobs.input.blocks import Blocks, blocks_at
 from parallel_magics.jobs.input.packets import Packet
+from parallel_magics.jobs.input.packing import Packer
+from parallel_magics.jobs.input.reader import Reader, Reading
 from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.pickling import pack_flat
-from parallel_magics.transfer.shared import SharedData
 from parallel_magics.transfer.tracking.changes import Watch
-from parallel_magics.worker.messages import SEVERAL_ITEMS
 
 PACKET_BYTES = 16 << 20
 READ_SECONDS = 0.02  # the items of a slow input are not kept waiting for the rest of their packet
-_HEAVY = 16 << 10  # what successive packets both hold is shared, once it is this large
-_BLOCKS = 1024  # seeding takes as long as a hundred tiny items, so a long input has only so many blocks
-_LARGEST_BLOCK = 256
-_HEAD = 64  # a stream's first items are blocks of their own, since their results may turn out to be large
+_CUT_SHORT = "The interrupt came while the input was being read, so it cannot be read on."
 
 
 class Feed:
-    """`error` holds what stopped the input early, to be raised once the items before it are done."""
+    """Gives a job its items in packets, and after a rewind gives those again that are still owed.
+
+    An item that has been read is at all times either in a packet or ahead in the reader, so an interrupt loses none.
+    """
+
+    watches = False  # keep a watch over an iterator's items
 
     def __init__(self, iterable: Iterable[Any], iterator: Iterator[Any] | None = None) -> None:
-        self._iterator = iter(iterable) if iterator is None else iterator
+        self.reader = Reader(iter(iterable) if iterator is None else iterator)
         self._sequence: Any = iterable if type(iterable) in (list, range) else None  # slicing these is quicker
-        self.total = sources.length_of(iterable, self._iterator)
-        self.stored = sources.is_stored(self._iterator)
+        self.total = sources.length_of(iterable, self.reader.iterator)
+        self.stored = sources.is_stored(self.reader.iterator)
         self.taken = 0
-        self.ended = False
+        self.ended = False  # it has nothing to give now but `error`
         self.slow = False
         self.single = False  # every item is a block of its own
         self.bounded = False
-        self.watches = False  # keep a watch over an iterator's items
         # What to send for an item, in a list; or an empty list while the item has to wait.
         self.outgoing: Callable[[int, Any], list[Any]] | None = None
-        self._ahead: deque[Any] = deque()  # read, and not yet taken
         self._gaps: deque[range] = deque()  # after a rewind, the items that need not run again
-        self._raised: BaseException | None = None  # by the input, after the items ahead
-        self._unsendable: ParallelError | None = None  # about the first item ahead
-        self._dry = self._abandoned = False
-        self.passed = sources.InputErrors()
+        self._unsendable: Exception | None = None  # about the first item ahead
         self._gives_atoms = True
-        self._previous: dict[int, Any] | None = None
+        self._packer = Packer()
 
     @property
     def error(self) -> BaseException | None:
-        return self._unsendable or self._raised
+        """What has stopped the input early, to be raised once the items before it are done."""
+        return self._unsendable or self.reader.error
 
     @property
     def unsent(self) -> list[Any]:
         """The item that could not be sent, if that is the error."""
-        return [self._ahead[0]] if self._unsendable else []
+        return [self.reader.ahead[0]] if self._unsendable else []
 
     def peek(self) -> list[Any]:
         """The next item in a list, or an empty list."""
-        if not self._ahead:
-            self._ahead += map(_detached, self._read(1))
-        return [self._ahead[0]] if self._ahead else []
+        ahead = self.reader.ahead
+        if not ahead:
+            try:
+                ahead += map(_detached, self.reader.read(1))
+            except BaseException:
+                self._cut_short()
+                raise
+        return [ahead[0]] if ahead else []
+
+    def _cut_short(self) -> None:
+        if not self.stored:
+            self.reader.abandon(_CUT_SHORT)
 
     def pass_error(self) -> bool:
         """Let the error take the place of an item, and go on if the input can. False if it is no item's."""
-        if isinstance(self._unsendable, UnsafeLoop) or (self._abandoned and not self._unsendable):
+        if isinstance(self._unsendable, UnsafeLoop):
             return False
         if self._unsendable:
-            self._ahead.popleft()
-        elif self._raised:
-            self._dry |= not self.passed.add(self._raised, self.taken, self._iterator)
-            self._raised = None
+            self.reader.ahead.popleft()
+        elif not self.reader.pass_error(self.taken):
+            return False
         self._unsendable, self.ended = None, False
-        self._advance(self.taken + 1)
+        self.advance(self.taken + 1)
         return True
 
     def pause(self) -> None:
         """The job has stopped. What it would have taken stays as it is now, whatever becomes of the list."""
         if self._sequence is not None:
-            self._iterator, self._sequence = iter(self._sequence[self.taken :]), None
-            self._ahead.clear()
+            self.reader, self._sequence = Reader(iter(self._sequence[self.taken :])), None
 
-    def let_go(self, why: str) -> None:
-        """Nothing more will be read."""
-        if not self._dry:
-            self._iterator, self._raised, self._abandoned = iter(()), ParallelError(why), True
+    def release(self) -> None:
+        """Let go of the input for good."""
+        self.reader, self._sequence, self._packer = Reader(iter(())), None, Packer()
+        self._unsendable = self.outgoing = None
+
+    def end_at(self, index: int) -> None:
+        """No item from `index` on is wanted, now or after a resume."""
+        self.release()
+        self.taken, self.ended, self._gaps = index, True, deque()
 
     def rewind(self, owed: dict[int, Any]) -> list[range]:
         """Take these items again, before the rest. Returns the ranges between, which it passes over."""
+        reader = self.reader
         for gap in self._gaps:  # of an earlier rewind
-            owed = owed | {index: self._ahead.popleft() for index in range(self.taken, gap.start)}
+            owed = owed | {index: reader.ahead.popleft() for index in range(self.taken, gap.start)}
             self.taken = gap.stop
-        if self._raised and not self._abandoned:
-            self.let_go(
-                f"The input raised {headline(self._raised)}, so it cannot be read on. Start a new job for the rest."
-            )
+        if reader.state is Reading.RAISED and reader.error:
+            why = f"The input raised {headline(reader.error)}, so it cannot be read on."
+            reader.abandon(f"{why} Start a new job for the rest.")
         bounds = [*sorted(owed), self.taken]
         self._gaps = deque(range(low + 1, high) for low, high in itertools.pairwise(bounds) if low + 1 < high)
-        self._ahead.extendleft(owed[index] for index in reversed(bounds[:-1]))
-        self.taken, self.ended, self._unsendable, self._previous = bounds[0], False, None, None
+        reader.ahead.extendleft(owed[index] for index in reversed(bounds[:-1]))
+        self.taken, self.ended, self._unsendable, self._packer = bounds[0], False, None, Packer()
         return list(self._gaps)
 
     def refresh(self, packet: Packet) -> None:
@@ -115,172 +125,137 @@ class Feed:
                 packet.restore([index - packet.start])
         return packet.item(index)
 
-    def _blocks(self) -> tuple[int, int]:
-        """The size of the next blocks, and the item at which that size ends.
-
-        Both follow from the input alone, never from timing or workers, so that random numbers are repeatable.
-        """
-        if self.single or (self.total is None and not (self.stored or self._gives_atoms)):
-            return 1, sys.maxsize
-        if self.total is None:
-            octave = 1 << max(9, self.taken.bit_length() - 1)
-            return min(octave // 512, _LARGEST_BLOCK), 2 * octave
-        fine = min(max(1, self.total // _BLOCKS), _LARGEST_BLOCK // 4)
-        if fine > 4 and self.bounded and self.taken < _HEAD:
-            return 1, _HEAD
-        coarse_until = 3 * self.total // (16 * fine) * 4 * fine  # only the last quarter decides the balance
-        return (4 * fine, coarse_until) if fine >= 8 and self.taken < coarse_until else (fine, sys.maxsize)
-
-    def _read(self, count: int) -> list[Any]:
-        items = [self._ahead.popleft() for _ in range(min(count, len(self._ahead)))]
-        if len(items) < count and not (self._raised or self._dry):
-            try:
-                items += itertools.islice(self._iterator, count - len(items))  # keeps those before an error
-                self._dry = len(items) < count
-            except Exception as error:
-                self._raised = error
-        return items
-
-    def take(self, count: int, shared: SharedData, exact: bool, largest_block: int | None) -> Packet | None:
-        """Up to about `count` items, in whole blocks; with `exact`, that many.
+    def measure(self, count: int, exact: bool, largest_block: int | None) -> tuple[int, int] | None:
+        """The size of the next packet's blocks, and its length: about `count` items or, with `exact`, that many.
 
         A bounded feed gives no long block while `largest_block` is unknown.
         """
-        block, until = self._blocks()
+        single = self.single or (self.total is None and not (self.stored or self._gives_atoms))
+        block, until = Blocks(size=1) if single else blocks_at(self.taken, self.total, self.bounded)
         if exact:
-            block = min(block, count)
-        else:
-            if self.bounded and block > 4:
-                if largest_block is None:
-                    return None
-                block = min(block, largest_block)
-            count = min(max(block, count - count % block), until - self.taken)
-        packet = Packet(self.taken, block, shared)
-        try:
-            self._fill(packet, min(count, self._gaps[0].start - self.taken) if self._gaps else count, exact)
-        except KeyboardInterrupt:
-            self._ahead.extendleft(reversed(packet.items))
-            if not self.stored:
-                self.let_go("The interrupt came while the input was being read, so it cannot be read on.")
-            raise
-        self._advance(packet.stop)
-        return packet if packet.items else None
+            return min(block, count), count
+        if self.bounded and block > 4:
+            if largest_block is None:
+                return None
+            block = min(block, largest_block)
+        return block, min(max(block, count - count % block), until - self.taken)
 
-    def _advance(self, index: int) -> None:
+    def advance(self, index: int) -> None:
+        """The items before `index` have been taken."""
         self.taken = self._gaps.popleft().stop if self._gaps and self._gaps[0].start == index else index
 
-    def _fill(self, packet: Packet, count: int, exact: bool) -> None:
+    def _before_gap(self, count: int) -> int:
+        return min(count, self._gaps[0].start - self.taken) if self._gaps else count
+
+    def read_into(self, packet: Packet, count: int, use: Callable[[Any], bool]) -> None:
+        """Add up to `count` items to the packet, unpacked. The next is read only once `use` has returned True."""
+        self._sequence, items, in_input = None, packet.items, True
+        stop, count = len(items) + self._before_gap(count), len(items)
+        try:
+            for item in self.reader.rest():
+                items.append(item)
+                in_input, count = False, count + 1
+                if not use(item) or count >= stop:
+                    return
+                in_input = True
+            self.reader.note_end()
+        except BaseException as error:
+            if not in_input:
+                raise
+            if not isinstance(error, Exception):
+                self._cut_short()
+                raise
+            self.reader.note_error(error)
+        self.ended = True
+
+    def note_kinds(self, items: list[Any]) -> None:
+        """A backend that packs nothing tells of its items here, so that it gets the blocks that others would."""
+        self._gives_atoms = self._gives_atoms and all_flat(items)
+
+    def fill(self, packet: Packet, count: int, exact: bool) -> None:
+        """Add up to `count` items to the packet, packed."""
         if self._sequence is not None and not self.outgoing:
             packet.items = packet.sent = self._sequence[packet.start : packet.start + count]
-            self._ahead = deque(self._sequence[packet.stop : packet.stop + 1])
-            self.ended = not self._ahead
+            self.reader.ahead = deque(self._sequence[packet.stop : packet.stop + 1])
+            self.ended = not self.reader.ahead
             self._pack_together(packet)
-            return
-        self._sequence = None
-        if self.outgoing or not self.stored:
+        elif self.outgoing or not self.stored:
             self._fill_one_by_one(packet, count, exact)
         else:
-            packet.items = packet.sent = self._read(count)
+            packet.items = packet.sent = self.reader.read(self._before_gap(count))
             self.ended = not self.peek()
             self._pack_together(packet)
 
     def _pack_together(self, packet: Packet) -> None:
-        started = time.perf_counter()
-        self._pack_all(packet)
+        started, following = time.perf_counter(), list(itertools.islice(self.reader.ahead, 1))
+        if not self._packer.pack(packet, following, may_share=not self.outgoing):
+            all(self._pack_alone(packet, position) for position in range(len(packet.sent)))
         packet.seconds = time.perf_counter() - started
 
-    def _pack_all(self, packet: Packet) -> None:
-        items, shared = packet.sent, packet.shared
-        if type(items) is range or all_flat(items):
-            packet.add(pack_flat(items))
-            return
-        try:
-            packed = shared.pack_items(items, {"items": items})
-            if self._previous is None and packed.originals:
-                self._previous = self._try_next(shared)
-            common = [obj for obj in packed.originals.values() if id(obj) in (self._previous or ())]
-            if sum(map(_size, common)) >= _HEAVY and not self.outgoing:
-                shared.add({SEVERAL_ITEMS: common})
-                packed = shared.pack_items(items, {"items": items})
-        except ParallelError:
-            all(self._pack_alone(packet, position) for position in range(len(items)))
-            return
-        self._previous = {id(obj): obj for obj in packed.originals.values()}
-        packet.add(packed)
-
-    def _try_next(self, shared: SharedData) -> dict[int, Any]:
-        """What the next item holds, so that a large object in every item is shared from the first packet."""
-        try:
-            following = list(itertools.islice(self._ahead, 1))
-            return {id(obj): obj for obj in shared.pack_items(following, {}).originals.values()}
-        except ParallelError:  # it is reported when its turn comes
-            return {}
-
     def _pack_alone(self, packet: Packet, position: int) -> bool:
-        """If the item cannot be sent, the packet ends before it."""
         try:
             packet.add_alone(position)
         except ParallelError as error:
             if isinstance(error, CannotSend):
                 error.add_note(f"It is in item {packet.start + position}.")
-            if self._sequence is not None:
-                self.taken = packet.stop
-                self.pause()
-            self._ahead.extendleft(reversed(packet.items[position:]))
-            self._unsendable, self.ended = error, True
-            del packet.items[position:], packet.sent[position:]
+            self._refuse(packet, position, error)
             return False
         return True
 
-    def _next_items(self) -> Iterator[Any]:
-        waiting = map(deque.popleft, itertools.repeat(self._ahead, len(self._ahead)))
-        return waiting if self._raised or self._dry else itertools.chain(waiting, self._iterator)
+    def _refuse(self, packet: Packet, position: int, error: Exception) -> None:
+        """The item cannot be sent, so the packet ends before it."""
+        if self._sequence is not None:
+            self.taken = packet.stop
+            self.pause()
+        self.reader.ahead.extendleft(reversed(packet.items[position:]))
+        self._unsendable, self.ended = error, True
+        del packet.items[position:], packet.sent[position:]
 
     def _fill_one_by_one(self, packet: Packet, count: int, exact: bool) -> None:
         """An iterator's item is packed before the next is taken, since a generator may reuse its buffer."""
         started, items, outgoing, packed = time.perf_counter(), packet.items, self.outgoing, 0
         sent = packet.sent = [] if outgoing else items
-        try:
-            for item in self._next_items():
-                flat = type(item) in (int, str) or all_flat([item])
-                item = item if flat else _detached(item)
-                if outgoing:
-                    if not (prepared := outgoing(packet.stop, item)):
-                        self._ahead.appendleft(item)
-                        break
-                    sent += prepared
-                    flat = flat and all_flat(prepared)
-                items.append(item)
-                if flat or self.stored:
-                    packet.size += len(item) if type(item) in (str, bytes) else 0
-                else:
-                    self._gives_atoms = False
-                    if packed < len(sent) - 1:
-                        packet.add(pack_flat(sent[packed:-1]))
-                    packed = len(sent)
-                    if not self._pack_alone(packet, packed - 1):
-                        break
-                    if self.watches:
-                        packet.watches[packed - 1] = Watch(skip=packet.shared.known).add(sent[-1:])
-                if len(items) >= count:
-                    break
-                full = not exact and (packet.size >= PACKET_BYTES or time.perf_counter() - started > READ_SECONDS)
-                if full and not len(items) % packet.block:
-                    break
+
+        def use(item: Any) -> bool:
+            nonlocal packed
+            if not (flat := type(item) in (int, str) or all_flat([item])):
+                item = items[-1] = _detached(item)
+            if outgoing:
+                if not (prepared := self._outgoing_last(packet, outgoing)):
+                    return False
+                sent.extend(prepared)
+                flat = flat and all_flat(prepared)
+            if flat or self.stored:
+                packet.size += len(item) if type(item) in (str, bytes) else 0
             else:
-                self.ended, self._dry = True, not self._raised
-        except Exception as error:
-            self._raised, self.ended = error, True
+                self._gives_atoms = False
+                if packed < len(sent) - 1:
+                    packet.add(pack_flat(sent[packed:-1]))
+                packed = len(sent)
+                if not self._pack_alone(packet, packed - 1):
+                    return False
+                if self.watches:
+                    packet.watches[packed - 1] = Watch(skip=packet.shared.known).add(sent[-1:])
+            if exact or len(items) % packet.block:
+                return True
+            return packet.size < PACKET_BYTES and time.perf_counter() - started <= READ_SECONDS
+
+        self.read_into(packet, count, use)
         if self.stored:
             self._pack_together(packet)
         elif packed < len(sent):
             packet.add(pack_flat(sent[packed:]))
         self.slow = time.perf_counter() - started > READ_SECONDS * max(1, len(items))
 
-
-def _size(obj: object) -> int:
-    nbytes = getattr(type(obj), "nbytes", None) and getattr(obj, "nbytes", 0)
-    return max(sys.getsizeof(obj), nbytes if isinstance(nbytes, int) else 0)
+    def _outgoing_last(self, packet: Packet, outgoing: Callable[[int, Any], list[Any]]) -> list[Any]:
+        """What to send for the packet's last item. If there is nothing, the item goes back."""
+        try:
+            if not (prepared := outgoing(packet.stop - 1, packet.items[-1])):
+                self.reader.ahead.appendleft(packet.items.pop())
+        except Exception as error:  # the loop's targets do not fit it
+            self._refuse(packet, len(packet.items) - 1, error)
+            return []
+        return prepared
 
 
 class _Group:

@@ -21,11 +21,12 @@ _were_quick: WeakSet[Any] = WeakSet()  # in their last job; if they are slow now
 
 @dataclass
 class Pace:
+    """Learns what an item costs in time and bytes, and sizes the chunks by that."""
+
     workers: int
     window: int | None  # a limit of the user's or the loop's own
     code: object  # what the items run
     chunk_cost: float  # what the kernel spends on each chunk, for one worker after another
-    copying: float = 0.0  # the kernel's seconds of packing items and opening results, in all
     _working: float = 0.0  # the workers' seconds on items, in all
     _seconds: float | None = None  # for each item, lately
     _bytes: float = 0.0
@@ -44,10 +45,9 @@ class Pace:
         self._bytes = max(size / items, self._bytes / 2)
         self._largest = max(size / items, self._largest)
 
-    @property
-    def is_futile(self) -> bool:
+    def is_futile(self, copying: float) -> bool:
         """True if the items took so little time that one process would have done as well."""
-        return self.copying > max(_FUTILE_SECONDS, self._working * (1 - 1 / self.workers))
+        return copying > max(_FUTILE_SECONDS, self._working * (1 - 1 / self.workers))
 
     @property
     def largest_block(self) -> int | None:

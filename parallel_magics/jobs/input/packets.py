@@ -15,9 +15,9 @@ from parallel_magics.transfer.shared import SharedData
 from parallel_magics.transfer.tracking.changes import Watch
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Packet:
-    """Chunks are ranges of it."""
+    """Holds successive items from when they are taken until they are consumed. Chunks are ranges of it."""
 
     start: int
     block: int
@@ -57,15 +57,15 @@ class Packet:
         self.alone[position] = self.parcels[-1], first
 
     def cargo(self) -> Cargo:
-        return Cargo(self.parcels, self.segment, 0, len(self.items))
+        return Cargo(parcels=self.parcels, segment=self.segment, first_object=0, length=len(self.items))
 
     def cargo_of(self, index: int) -> Cargo:
         """One item, to be run again."""
         if found := self.alone.get(index - self.start):
-            return Cargo([found[0]], self.segment, found[1], 1)
+            return Cargo(parcels=[found[0]], segment=self.segment, first_object=found[1], length=1)
         packed, segment, first = self._pack(index - self.start), Segment(), len(self.objects)
         self.objects += packed.originals.values()
-        return Cargo([packed.seal(segment)], segment, first, 1)
+        return Cargo(parcels=[packed.seal(segment)], segment=segment, first_object=first, length=1)
 
     def open(self, parcel: Parcel, memory: memoryview | None) -> tuple[Any, list[Any]]:
         resolve = references.resolver(self.shared.objects, self.objects)

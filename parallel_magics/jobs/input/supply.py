@@ -9,13 +9,15 @@ from parallel_magics.jobs.input import pace
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.ledger import Ledger
 from parallel_magics.options import Options
-from parallel_magics.pool.accounts import Account
+from parallel_magics.pool.accounts import Account, Cargo
 from parallel_magics.pool.engine import Engine
 from parallel_magics.pool.events import Chunk
 from parallel_magics.pool.modules import own_modules
 
 
 class Supply:
+    """Takes packets from the ledger and submits them to the pool, with the items that are to run again."""
+
     def __init__(
         self,
         engine: Engine,
@@ -23,13 +25,14 @@ class Supply:
         ledger: Ledger,
         options: Options,
         speed: pace.Pace,
-        on_packet: Callable[[Packet], None] | None,
+        on_packet: Callable[[Packet], object],
     ) -> None:
         self._engine, self._account, self._ledger, self._feed = engine, account, ledger, ledger.feed
         self._options, self._pace, self._on_packet = options, speed, on_packet
-        self.end: float = math.inf  # no item from here on is wanted
-        self.opened = False
+        self.opened = False  # the pool has been told of the job
+        self.halted = False  # nothing more is sent
         self._again: deque[tuple[int, int]] = deque()
+        self._whole: list[Chunk] = []
         self._modules_checked = 0
 
     def send_alone(self, items: range, attempt: int) -> None:
@@ -37,26 +40,27 @@ class Supply:
         self._again += ((index, attempt) for index in items)
 
     def send_again(self, chunk: Chunk) -> None:
-        self._submit([chunk] if chunk.start < self.end else [])
+        self._whole.append(chunk)
 
-    def top_up(self) -> None:
+    def top_up(self, end: float) -> None:
+        """No item from `end` on is wanted."""
         feed, options = self._feed, self._options
-        if not self._again and (feed.ended or self.end < math.inf):
+        if self.halted or not (self._again or self._whole or (not feed.ended and end == math.inf)):
             return
         self._pace.workers = self._engine.size_for(self._pace.workers)
-        chunks, started = list[Chunk](), time.perf_counter()
+        chunks, self._whole, started = [each for each in self._whole if each.start < end], [], time.perf_counter()
         wanted = self._pace.chunks_wanted - (self._engine.chunks_of(self._account) if self.opened else 0)
         while self._again and len(chunks) <= wanted:
             index, attempt = self._again.popleft()
-            if index < self.end:
+            if index < end:
                 cargo = self._ledger.packet_of(index).cargo_of(index)
-                chunks.append(Chunk(self._account.id, index, index + 1, index, 1, cargo, options.timeout, attempt))
+                chunks.append(self._chunk(range(index, index + 1), 1, cargo, attempt))
         wanted -= len(chunks)
-        while wanted > 0 and not feed.ended and self.end == math.inf and (room := self._room()):
+        while wanted > 0 and not feed.ended and end == math.inf and (room := self._room()):
             remaining = None if feed.total is None else max(0, feed.total - feed.taken)
             count = min(room, options.chunk or self._pace.chunk_size(remaining))
             largest = self._pace.largest_block or (None if self._ledger.packets else 1)
-            if not (packet := feed.take(count, self._account.shared, options.chunk is not None, largest)):
+            if not (packet := self._take(count, largest)):
                 break
             chunks.append(self._enter(packet))
             wanted -= 1
@@ -66,14 +70,30 @@ class Supply:
                     return
         self._submit(chunks)
 
+    def _take(self, count: int, largest_block: int | None) -> Packet | None:
+        feed, exact = self._feed, self._options.chunk is not None
+        if not (size := feed.measure(count, exact, largest_block)):
+            return None
+        packet = Packet(start=feed.taken, block=size[0], shared=self._account.shared)
+        self._ledger.take(packet, lambda: feed.fill(packet, size[1], exact))
+        return packet if packet.items else None
+
     def _enter(self, packet: Packet) -> Chunk:
-        self._ledger.add_packet(packet)
-        self._pace.copying += packet.seconds
         self._pace.note_size(len(packet.items), packet.size)
-        if self._on_packet:
-            self._on_packet(packet)
-        span = packet.start, packet.stop, packet.start, packet.block
-        return Chunk(self._account.id, *span, packet.cargo(), self._options.timeout)
+        self._on_packet(packet)
+        return self._chunk(range(packet.start, packet.stop), packet.block, packet.cargo(), attempt=0)
+
+    def _chunk(self, items: range, block: int, cargo: Cargo, attempt: int) -> Chunk:
+        return Chunk(
+            job=self._account.id,
+            start=items.start,
+            stop=items.stop,
+            origin=items.start,
+            block=block,
+            cargo=cargo,
+            timeout=self._options.timeout,
+            attempt=attempt,
+        )
 
     def _submit(self, chunks: list[Chunk]) -> None:
         if not chunks:

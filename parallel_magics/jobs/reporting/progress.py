@@ -3,9 +3,12 @@
 import html
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
+from parallel_magics.jobs.ledger import Counts
 from parallel_magics.jobs.reporting.output import shell
+from parallel_magics.jobs.state import Life, State
 from parallel_magics.telemetry.text import duration, is_overdue
 
 DELAY = 0.5
@@ -22,56 +25,60 @@ def counted(count: int, noun: str) -> str:
 
 
 class Progress:
-    """`bars` are the user's own tqdm bars, which take the place of ours."""
+    """Shows a run's counts in the cell: as a bar while it goes on, and as a closing line."""
 
-    def __init__(self, label: str, total: int | None, workers: int, enabled: bool, bars: list[Any], done: int) -> None:
-        """`done` items had finished before a resume."""
-        self._label, self._total, self._workers = label, total, workers
-        self._enabled, self._bars, self._before = enabled, bars, done
+    def __init__(self, label: str, counts: Callable[[], Counts], enabled: bool, bars: list[Any]) -> None:
+        """`bars` are the user's own tqdm bars, which take the place of ours."""
+        self._label, self._counts, self._enabled, self._bars = label, counts, enabled, bars
+        self._before = counts().done  # these had finished before a resume
         self._started = time.perf_counter()
         self._next = self._started + DELAY
         self._counted = 0
-        self._moved = done, self._started  # the count, and since when it has stood
+        self._moved = self._before, self._started  # the count, and since when it has stood
         self._shown = False
         self._handle: Any = None
 
-    def update(self, done: int) -> None:
+    def update(self) -> None:
+        if self._bars:
+            self._update_bars(self._counts())
+        elif self._enabled and (now := time.perf_counter()) >= self._next:
+            self._next = now + _INTERVAL
+            self._show_bar(self._counts(), now)
+
+    def _update_bars(self, counts: Counts) -> None:
         for bar in self._bars:
-            bar.update(done - self._counted)
-        self._counted = done
-        if not self._enabled or self._bars or (now := time.perf_counter()) < self._next:
-            return
-        self._next, seconds = now + _INTERVAL, now - self._started
-        total = self._total if self._total and self._total >= done else None
-        parts = [f"{done:,} of {counted(total, 'item')}" if total else counted(done, "item")]
-        if new := done - self._before:
+            bar.update(counts.done + counts.failed - self._counted)
+        self._counted = counts.done + counts.failed
+
+    def _show_bar(self, counts: Counts, now: float) -> None:
+        done, ended, seconds = counts.done, counts.done + counts.failed, now - self._started
+        total = counts.total if counts.total and counts.total >= ended else None
+        parts = [_of_total(done, total), *([f"{counts.failed:,} failed"] if counts.failed else ())]
+        if (new := done - self._before) > 0:
             parts.append(_rate(new, seconds))
-        self._moved = self._moved if done == self._moved[0] else (done, now)
-        left = (total - done) * seconds / new if total and new else None
+        self._moved = self._moved if ended == self._moved[0] else (ended, now)
+        left = (total - ended) * seconds / new if total and new > 0 else None
         parts.append(
             duration(seconds) if left is None or is_overdue(left, now - self._moved[1]) else f"{duration(left)} left"
         )
-        self._show(", ".join(parts), f'<progress value="{done}" max="{total}">' if total else "<progress>", done, total)
+        self._show(
+            ", ".join(parts), f'<progress value="{ended}" max="{total}">' if total else "<progress>", done, total
+        )
 
     @property
     def lasted(self) -> bool:
         return time.perf_counter() - self._started > DELAY
 
-    def close(self, done: int, complete: bool, remark: str = "", insist: bool = False) -> None:
+    def close(self, life: Life, where: str, remark: str, insist: bool) -> None:
         """With `insist`, the remark is shown even for a short job."""
-        self.update(done) if self._bars else None
+        counts = self._counts()
+        self._counts = lambda: counts  # it lets go of the job
+        self._update_bars(counts)
         for bar in self._bars:
             bar.close()
-        if not (self._shown or (self._enabled and remark and insist)):
-            return
-        seconds = time.perf_counter() - self._started
-        count = counted(done, "item")
-        if complete and self._before:
-            count = f"{count}, the last {done - self._before:,}"
-        if not complete:
-            count = f"stopped after {done:,} of {counted(self._total, 'item')}" if self._total else f"{count} done"
-        rate = f" ({_rate(done - self._before, seconds)})" if done > self._before else ""
-        self._show(f"{count} in {duration(seconds)} on {counted(self._workers, 'worker')}{rate}.{remark}", None)
+        if self._shown or (self._enabled and remark and insist):
+            line = closing_line(life, counts, self._before, time.perf_counter() - self._started, where)
+            self._show(f"{line}{remark}", None, counts.done, counts.total)
 
     def _show(self, text: str, bar: str | None, done: int = 0, total: int | None = None) -> None:
         text, self._shown = f"{self._label}: {text}", True
@@ -93,3 +100,25 @@ class Progress:
         """Other output is about to be written. On a terminal it would mix with the bar."""
         if self._shown and not self._handle and sys.stderr is not None and sys.stderr.isatty():
             print("\033[K", end="", file=sys.stderr, flush=True)
+
+
+def _of_total(count: int, total: int | None) -> str:
+    return f"{count:,} of {counted(total, 'item')}" if total else counted(count, "item")
+
+
+def closing_line(life: Life, counts: Counts, before: int, seconds: float, where: str) -> str:
+    """`before` items had finished when the job was resumed."""
+    done, failed, total, waiting = counts
+    if life.state is not State.FINISHED:
+        count = f"stopped after {_of_total(done, total)}"
+    else:
+        count = _of_total(done, total if failed else None) + (f", the last {done - before:,}" if before else "")
+    rate = f" ({_rate(done + waiting - before, seconds)})" if done + waiting > before else ""
+    words = [f"{count} in {duration(seconds)} {where}{rate}."]
+    if failed:
+        words.append(f"{failed:,} failed.")
+    if waiting:
+        words.append(
+            f"{waiting:,} more had finished out of turn, and a resume applies {'them' if waiting > 1 else 'it'}."
+        )
+    return " ".join(words)

@@ -1,5 +1,6 @@
 """Writes the kernel's state to the status board, and carries out the server's requests."""
 
+import functools
 import json
 import linecache
 import os
@@ -11,7 +12,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from parallel_magics import system
-from parallel_magics.errors import ParallelError
+from parallel_magics.errors import tell_of_fault
 from parallel_magics.jobs.failures import cell_name
 from parallel_magics.jobs.reporting import status
 from parallel_magics.jobs.reporting.output import shell
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 _QUICKEST = 0.25  # between two writes
 _ROUND = 2.0  # of the kernel's own observer
 _DEAD_SECONDS = 60  # for which a dead worker keeps its row
-_CANCELLED = "The job was cancelled from the monitor. What had finished is in pm.last_job(), which can resume it."
+_THREAD = "the thread that keeps the sidebar up to date"
 
 
 class Posting(NamedTuple):
@@ -38,6 +39,8 @@ class Posting(NamedTuple):
 
 
 class Publisher:
+    """Keeps the status board up to date from a thread of its own, and makes the kernel's snapshots."""
+
     def __init__(self) -> None:
         self.post_loaders: Callable[[], Posting] = lambda: Posting([], [], {})  # the layer above sets it
         self._posting = self.post_loaders()
@@ -53,9 +56,15 @@ class Publisher:
 
     def start(self) -> None:
         """In a Jupyter kernel, open the board. Elsewhere there is nobody to read one."""
-        if self._tried or not (ipython := shell()):
-            return
-        self._tried = True
+        if not self._tried and (ipython := shell()):
+            with self._lock:
+                if not self._tried:
+                    try:
+                        self._open_board(ipython)
+                    finally:
+                        self._tried = True
+
+    def _open_board(self, ipython: Any) -> None:
         connection_file = getattr(getattr(getattr(ipython, "kernel", None), "parent", None), "abs_connection_file", "")
         if not connection_file:
             return
@@ -73,8 +82,7 @@ class Publisher:
         self._page.stacks.answer_signals(thread)
         ipython.events.register("pre_run_cell", self._on_cell)
         ipython.events.register("post_run_cell", self._after_cell)
-        with self._lock:
-            self._publish(board)
+        self._publish(board)
 
     def _on_cell(self, info: Any) -> None:
         """The cell may take the GIL at once, and so its source goes out now."""
@@ -90,8 +98,7 @@ class Publisher:
         if pages.board and self._page:
             self._page.activate(None)
             if self._rung:
-                with self._lock, suppress(Exception):
-                    self._publish(pages.board)
+                self._guarded(functools.partial(self._publish, pages.board))
 
     def _add_cell(self, board: Board, file: str, name: str, source: str) -> None:
         self._cells[file] = name
@@ -109,31 +116,49 @@ class Publisher:
             active = self._rung or status.running or self._is_loading()
             due = max(written + _QUICKEST, 0 if active else next_round)
             for request in mailbox.collect(max(0, due - time.perf_counter())).split():
-                self._serve(request, page)
+                try:
+                    self._serve(request, page)
+                except Exception as error:
+                    tell_of_fault("a request from the sidebar", error)
             if time.perf_counter() < written + _QUICKEST:
                 continue
             self._rung, written = False, time.perf_counter()
-            with self._lock, suppress(Exception):  # it reads what other threads change; the next round may do better
-                if written >= next_round:
-                    next_round = written + _ROUND
-                    page.write_figures(figures := own_figures())
-                    busy = any(engine.workers for engine in list(engines)) or self._is_loading()
-                    if figures or busy or self._seen["findings"]:
-                        self._observe(thorough=False)
-                self._publish(board)
+            try:
+                status.look_in()
+            except Exception as error:
+                tell_of_fault("the stopping of a stream", error)
+            if written >= next_round:
+                next_round = written + _ROUND
+                self._guarded(functools.partial(self._look_around, page))
+            self._guarded(functools.partial(self._publish, board))
+
+    def _guarded(self, work: Callable[[], None]) -> None:
+        """It reads what other threads change, so it may fail by chance. What fails twice in a row is a fault."""
+        with self._lock:
+            try:
+                work()
+            except Exception:
+                try:
+                    work()
+                except Exception as error:
+                    tell_of_fault(_THREAD, error)
+
+    def _look_around(self, page: Page) -> None:
+        page.write_figures(figures := own_figures())
+        busy = any(engine.workers for engine in engines()) or self._is_loading()
+        if figures or busy or self._seen["findings"]:
+            self._observe(thorough=False)
 
     def _is_loading(self) -> bool:
         return any(loader["running"] for loader in self._posting.loaders)
 
     def _serve(self, request: bytes, page: Page) -> None:
-        with suppress(ValueError):
-            match json.loads(request):
-                case ["cancel", int(job)] if shown := status.running.get(job):
-                    shown.cancelled = True
-                    shown.engine.abort(shown.account, ParallelError(_CANCELLED))
-                case ["restart", int(serial)]:
-                    for engine in list(engines):
-                        engine.survey(lambda worker, _: worker.kill() if worker.serial == serial else None)
+        match json.loads(request):
+            case ["cancel", int(number)] if job := status.running.get(number):
+                job.cancel()
+            case ["restart", int(serial)]:
+                for engine in engines():
+                    engine.restart(serial)
         page.stacks.take_sample(UNCLAIMED)
 
     def _publish(self, board: Board) -> None:
@@ -147,12 +172,11 @@ class Publisher:
     def _state(self) -> dict[str, Any]:
         workers = [
             worker.entry(engine.number)
-            for engine in sorted(engines, key=lambda engine: engine.number)
+            for engine in engines()
             for worker in sorted([*list(engine.workers.values()), *list(engine.dead)], key=lambda each: each.index)
             if not worker.ended or time.perf_counter() - worker.ended[0] < _DEAD_SECONDS
         ]
-        jobs = [*(shown.entry() for shown in list(status.running.values())[:20]), *list(status.ended)]
-        jobs.sort(key=lambda job: (job["state"] != "running", -job["id"]))
+        jobs = status.entries()
         self._posting = posting = self.post_loaders()
         workers += posting.workers
         return {"format": FORMAT, "pid": os.getpid(), "jobs": jobs, "workers": workers, "loaders": posting.loaders}
@@ -165,7 +189,7 @@ class Publisher:
         if thorough:
             self._page.write_figures(own_figures())
         state = self._state()
-        workers = [worker for engine in list(engines) for worker in list(engine.workers.values())]
+        workers = [worker for engine in engines() for worker in list(engine.workers.values())]
         known = {str(worker.serial): worker.page for worker in workers if worker.page}
         snapshot = self._observer.snapshot(state, known | self._posting.pages | {KERNEL: self._page}, thorough)
         lasting = [each for each in snapshot["findings"] if each["kind"] not in ("stalled", "straggler")]
@@ -174,8 +198,9 @@ class Publisher:
 
     def snapshot(self, thorough: bool = True) -> dict[str, Any]:
         self.start()
-        for engine in list(engines):
+        for engine in engines():
             engine.pump(0)
+        status.look_in()
         with self._lock:
             if pages.board:
                 with suppress(OSError):

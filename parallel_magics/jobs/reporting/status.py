@@ -3,69 +3,93 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 from parallel_magics.errors import headline
-from parallel_magics.jobs.ledger import Ledger
-from parallel_magics.pool.accounts import Account, Arrival
-from parallel_magics.pool.engine import Engine
 from parallel_magics.telemetry.text import cut, glance
 
+if TYPE_CHECKING:
+    from parallel_magics.jobs.job import Job
+
+_MOST_RUNNING = 20
 _MOST_ENDED = 5
 _MOST_FAILURES = 5
 
-running: dict[int, "Status"] = {}
-ended: deque[dict[str, Any]] = deque(maxlen=_MOST_ENDED)
+_new_id = itertools.count().__next__
+running: dict[int, "Job"] = {}
+_statuses: dict[int, "Status"] = {}  # of those
+_ended: deque[dict[str, Any]] = deque(maxlen=_MOST_ENDED)
+
+
+def entries() -> list[dict[str, Any]]:
+    """The running jobs first, and of each kind the latest first. Any thread may ask."""
+    live = [(_statuses.get(key), job) for key, job in list(running.items())[:_MOST_RUNNING]]
+    found = {each["id"]: each for each in [*(status.entry(job) for status, job in live if status), *list(_ended)]}
+    return sorted(found.values(), key=lambda job: (job["state"] != "running", -job["id"]))
+
+
+def look_in() -> None:
+    """Have streams that nobody reads take note of a stop."""
+    for job in list(running.values()):
+        job.look_in()
 
 
 def forget_pool(number: int) -> None:
     """Its jobs were our own."""
-    for entry in [each for each in ended if each["pool"] == number]:
-        ended.remove(entry)
+    for entry in [each for each in list(_ended) if each["pool"] == number]:
+        _forget(entry)
+
+
+def _forget(entry: dict[str, Any]) -> None:
+    with suppress(ValueError):  # later jobs have pushed it out
+        _ended.remove(entry)
 
 
 class Status:
-    """Another thread reads it, at any moment."""
+    """A job's row in the monitor. A resumed job has one row, under a new id, since workers know each run apart."""
 
-    def __init__(self, label: str, engine: Engine, account: Account, ledger: Ledger) -> None:
-        self.engine, self.account, self.label, self._ledger = engine, account, label, ledger
-        self._started, self._before = time.perf_counter(), ledger.done
-        self.cancelled = False
-        self.pending: Callable[[], int] | None = None  # of a job that stays open for further calls
-        self._rested: float | None = None
+    def __init__(self) -> None:
+        self.id = _new_id()
+        self._last: dict[str, Any] | None = None  # as the row stood when the job last ended
 
-    def post(self) -> None:
-        self._started, running[self.account.id] = time.perf_counter(), self
+    def post(self, job: "Job") -> None:
+        if self._last:
+            _forget(self._last)
+            self.id, self._last = _new_id(), None
+        self._pool: int | None = None
+        self._rested: float | None = None  # since when a job that stays open has had no call
+        self._started, self._before = time.perf_counter(), job.ledger.done
+        _statuses[self.id], running[self.id] = self, job
 
-    def withdraw(self, complete: bool, error: BaseException | None) -> None:
-        if running.pop(self.account.id, None):
-            state = "finished" if complete else "cancelled" if self.cancelled else "failed" if error else "stopped"
-            entry = self.entry()
-            entry["state"], entry["ended"] = state, self._rested or time.perf_counter()
-            ended.append(entry)
+    def start(self, job: "Job") -> None:
+        """Its rate counts from here. A job that has waited in a pool's queue shows only now."""
+        self.post(job)
+        self._pool = job.run.pool if job.run else None
 
-    def entry(self) -> dict[str, Any]:
-        ledger, pending = self._ledger, self.pending() if self.pending else None
-        resting, failed = pending == 0, len(ledger.failures) + ledger.forgotten_failures
-        unread = sum(entry.report.done for entry in list(self.account.inbox) if isinstance(entry, Arrival))
+    def withdraw(self, job: "Job") -> None:
+        if self.id in running:
+            self._last = self.entry(job)
+            _ended.append(self._last)
+            del running[self.id], _statuses[self.id]
+
+    def entry(self, job: "Job") -> dict[str, Any]:
+        life, counts, run = job.life, job.counts(), job.run
+        resting = life.is_over or job.consumer.pending() == 0
         self._rested = (self._rested or time.perf_counter()) if resting else None
-        feed = ledger.feed  # a frame's length is that of its rows, and it yields its columns
-        total = feed.taken if feed.total is not None and feed.ended and not feed.error else feed.total
-        failures = list(itertools.islice(ledger.failures.values(), _MOST_FAILURES))
         return {
-            "id": self.account.id,
-            "label": cut(self.label),
-            "state": "finished" if resting else "running",
-            "pool": self.engine.number,
-            "done": ledger.done + unread,
-            "failed": failed,
-            "total": total if pending is None else ledger.done + failed + pending,
+            "id": self.id,
+            "label": cut(job.consumer.label),
+            "state": "finished" if resting and not life.is_over else life.word,
+            "pool": self._pool,
+            "done": counts.done,
+            "failed": counts.failed,
+            "total": counts.total,
             "failures": [
                 {"index": each.index, "item": glance(each.item), "error": cut(headline(each.error))}
-                for each in failures
+                for each in list(itertools.islice(job.ledger.failures.values(), _MOST_FAILURES))
             ],
-            "item_seconds": self.account.usual_seconds,
+            "item_seconds": run.item_seconds if run else 0.0,
             "started": self._started,
             "ended": self._rested,
             "before": self._before,

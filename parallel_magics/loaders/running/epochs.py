@@ -9,13 +9,14 @@ from typing import Any
 
 from parallel_magics import errors
 from parallel_magics.errors import ParallelError
+from parallel_magics.jobs import randomness
 from parallel_magics.jobs.failures import located
-from parallel_magics.jobs.job import current_context
 from parallel_magics.jobs.reporting.output import Output, output_limit
 from parallel_magics.loaders.plan import Plan, Queue, Seeds
 from parallel_magics.loaders.running.audit import Audit
 from parallel_magics.loaders.running.fetching import Again, Begin, EpochTask, Fetch, Fetched
 from parallel_magics.loaders.running.workers import LoaderWorker, loader_workers
+from parallel_magics.pool.context import current_context
 from parallel_magics.pool.modules import own_modules
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.stalls import StallDetector
@@ -29,7 +30,6 @@ from parallel_magics.transfer.scope import Scope
 from parallel_magics.transfer.segment import LastingSegment
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker import resident
-from parallel_magics.worker.environment import rng
 from parallel_magics.worker.messages import JobSpec
 
 _LOOK = 0.2
@@ -117,12 +117,31 @@ class Epochs:
             self.workers = loader_workers.acquire(self._epoch, plan.workers, plan.imports)
             seeds = seeds._replace(base=seeds.base ^ (self._begun - 1) << 16)  # new workers must not repeat the last
         self.cold = not all(worker.process.ready for worker in self.workers)
-        randomness = rng.kernel_entropy(0), 0, (), output_limit(), resident.living_factories()
-        spec = JobSpec(EpochTask(), current_context(), plan.workers, 1, *randomness, watched=False)
-        common = self._epoch, spec, shared.parcels, shared.segment.fd is not None, plan.imports
+        spec = JobSpec(
+            task=EpochTask(),
+            context=current_context(),
+            workers=plan.workers,
+            threads=1,
+            entropy=randomness.of_seed(0),
+            private=(),
+            output_limit=output_limit(),
+            factories=resident.living_factories(),
+            checks_changes=False,
+        )
         with loader_workers.reactor.books():
             for seat, worker in enumerate(self.workers):
-                command = Begin(*common, seat, seeds, plan.is_iterable, hash(__package__), goes_on)
+                command = Begin(
+                    epoch=self._epoch,
+                    spec=spec,
+                    shares=shared.parcels,
+                    mapped=shared.segment.fd is not None,
+                    imports=plan.imports,
+                    seat=seat,
+                    seeds=seeds,
+                    is_iterable=plan.is_iterable,
+                    hash_mark=hash(__package__),
+                    keeps_generators=goes_on,
+                )
                 loader_workers.send(worker, command, [shared.segment, *bequest.descriptors])
 
     def _ask(self, next_keys: NextKeys) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from parallel_magics import system
-from parallel_magics.errors import ParallelError
+from parallel_magics.errors import ParallelError, tell_of_fault
 from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.loaders.running.fetching import End, Fetched, GiveBack
 from parallel_magics.loaders.running.slabs import Mirror
@@ -148,13 +148,19 @@ class LoaderWorkers:
     def _watch(self, launcher: Launcher) -> None:
         while self._launcher is launcher:
             time.sleep(_ROUND)
-            self.reactor.pump(0)
-            with self.reactor.books():
-                self._drop_overdue()
-                for worker in self.workers:
-                    if freed := worker.mirror.take_freed():
-                        self.send(worker, GiveBack(freed))
-                self._dismiss(watchdog.IDLE_SECONDS)
+            try:
+                self._look()
+            except Exception as error:
+                tell_of_fault("the watchdog of the loaders' workers", error)
+
+    def _look(self) -> None:
+        self.reactor.pump(0)
+        with self.reactor.books():
+            self._drop_overdue()
+            for worker in self.workers:
+                if freed := worker.mirror.take_freed():
+                    self.send(worker, GiveBack(freed))
+            self._dismiss(watchdog.IDLE_SECONDS)
 
     def _dismiss(self, idle_seconds: float) -> None:
         for worker in [each for each in self.workers if each.epoch == _NO_EPOCH]:

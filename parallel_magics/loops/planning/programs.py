@@ -19,6 +19,7 @@ WORKER_PARAMETERS = (
     "drain, unwrap, Raised, UNSET, GONE, IN_KERNEL, lookup, settle, enumerate, len"
 )
 KERNEL_PARAMETERS = "items, step, get, bind, unwrap"
+ITEMS = "_pm_plain_items"
 
 
 def _prefixed(parameters: str) -> list[str]:
@@ -184,6 +185,19 @@ for TARGET in _pm_items:
 def binding_code(loop: ast.For, filename: str) -> CodeType:
     """It unpacks `_pm_item` into the loop's targets."""
     module = ast.Module(_code("TARGET = _pm_item", loop, TARGET=loop.target), [])
+    return compile(ast.fix_missing_locations(module), filename, "exec")
+
+
+def without_places(code: CodeType) -> CodeType:
+    """For comparing: two of these are equal if they do the same, wherever they stand in their cells."""
+    constants = tuple(without_places(each) if isinstance(each, CodeType) else each for each in code.co_consts)
+    return code.replace(co_consts=constants, co_firstlineno=1, co_linetable=b"")
+
+
+def plain_code(loop: ast.For, filename: str) -> CodeType:
+    """It runs the loop as it was written over `ITEMS`, and sets that to None unless it ends by `break`."""
+    template = f"for TARGET in {ITEMS}:\n  BODY\nelse:\n  {ITEMS} = None"
+    module = ast.Module(_code(template, loop, TARGET=loop.target, BODY=loop.body), [])
     return compile(ast.fix_missing_locations(module), filename, "exec")
 
 

@@ -1,21 +1,41 @@
 """Runs a cell, with a call in place of each of its loops."""
 
 import ast
-import functools
+import dataclasses
 import itertools
-from collections.abc import Iterable
+import sys
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from parallel_magics.errors import hide_our_frames
+from parallel_magics.errors import ParallelError, hide_our_frames
+from parallel_magics.jobs import failures, latest
 from parallel_magics.jobs.input.sources import without_bar
+from parallel_magics.jobs.job import Job
 from parallel_magics.loops.analysis.usage import callee
+from parallel_magics.loops.planning import mending
 from parallel_magics.loops.planning.remainder import remainder
 from parallel_magics.loops.planning.sites import Site, refuse
+from parallel_magics.loops.runtime.consumer import LoopConsumer
 from parallel_magics.loops.runtime.feed import LoopFeed
-from parallel_magics.loops.runtime.resumable import LoopJob
+from parallel_magics.loops.runtime.unbegun import note_unbegun
 from parallel_magics.options import LoopOptions
+from parallel_magics.pool import interrupts
 
 _serial = itertools.count()
+
+
+class _LastLoop:
+    """Finds the loop that `--resume` goes on with, whatever maps have run since. One that has finished may go."""
+
+    def __init__(self) -> None:
+        self.find: Callable[[], Job | None] = lambda: None
+
+    def note(self, job: Job | None) -> None:
+        self.find = weakref.ref(job) if job and job.is_spent else lambda: job
+
+
+_last_loop = _LastLoop()
 
 
 def _call(runner: str, method: str, *arguments: ast.expr) -> ast.Call:
@@ -30,81 +50,6 @@ def _unbarred(node: ast.expr, runner: str) -> ast.expr:
     return ast.copy_location(_call(runner, "without_bar", node), node)
 
 
-class _Runner:
-    """The cell's code calls this in place of each loop."""
-
-    def __init__(
-        self,
-        sites: list[Site],
-        filename: str,
-        namespace: dict[str, Any],
-        options: LoopOptions,
-        borrowed: dict[str, Any],
-    ) -> None:
-        self._sites, self._filename, self._namespace, self._options = sites, filename, namespace, options
-        self.name, self._borrowed = f"_pm_runner{next(_serial)}", borrowed
-        self.statements: list[ast.stmt] = []  # with calls in place of the loops
-        self.calls: list[ast.Call] = []
-        self._bars: list[Any] = []
-        self._job: LoopJob | None = None
-
-    def without_bar(self, iterable: Any) -> Any:
-        return without_bar(iterable, self._bars)
-
-    def feed(self, iterable: Iterable[Any]) -> LoopFeed:
-        """A call of its own, so that the iterable goes as in `for`: pandas copies on write while a view lives."""
-        try:
-            return LoopFeed(iterable, self._namespace)
-        except BaseException as error:
-            hide_our_frames(error)
-            raise
-
-    def run(self, number: int, feed: LoopFeed) -> Any:
-        site, bars, self._bars = self._sites[number], self._bars, []
-        try:
-            rest = functools.partial(self._resume, number)
-            job = self._job = LoopJob(site.loop, self._filename, self._namespace, self._options, feed, rest)
-            return job.start(bars, site.container and site.container(), site.one_each)
-        except BaseException as error:
-            hide_our_frames(error)
-            raise
-
-    def go_on(self, number: int) -> Any:
-        try:
-            assert self._job is not None
-            return self._job.go_on()
-        except BaseException as error:
-            hide_our_frames(error)
-            raise
-
-    def _resume(self, number: int, job: LoopJob, whole_cell: bool) -> Any:
-        call, self._job = self.calls[number], job
-        again = _call(self.name, "go_on", call.args[0])
-        statements = remainder(self.statements, call, ast.copy_location(again, call), self._namespace, whole_cell)
-        return self.execute(statements)
-
-    def execute(self, statements: list[ast.stmt]) -> Any:
-        """Returns the value of a last expression."""
-        last, namespace, extras = statements[-1], self._namespace, {self.name: self, **self._borrowed}
-        module = ast.fix_missing_locations(ast.Module(statements, []))
-        module.body = statements[:-1] if isinstance(last, ast.Expr) else statements
-        code = compile(module, self._filename, "exec")
-        namespace.update(extras)
-        try:
-            exec(code, namespace)
-            if isinstance(last, ast.Expr):
-                return eval(compile(ast.Expression(last.value), self._filename, "eval"), namespace)
-            return None
-        except BaseException as error:
-            if self._job:
-                self._job.note_end_of_cell(error)
-            raise
-        finally:
-            self._job = None
-            for name in extras:
-                namespace.pop(name, None)
-
-
 def _rewrite(tree: ast.Module, sites: list[Site], runner: str) -> list[ast.Call]:
     calls = {}
     for number, site in enumerate(sites):
@@ -117,7 +62,9 @@ def _rewrite(tree: ast.Module, sites: list[Site], runner: str) -> list[ast.Call]
         def visit(self, node: Any) -> Any:
             self.generic_visit(node)
             if node in calls and isinstance(node, ast.For):
-                return ast.copy_location(ast.If(calls[node], node.orelse or [ast.Pass()], []), node)
+                return ast.copy_location(
+                    ast.If(calls[node], node.orelse or [ast.copy_location(ast.Pass(), node)], []), node
+                )
             if node in calls:
                 node.value = calls[node]
             return node
@@ -126,18 +73,134 @@ def _rewrite(tree: ast.Module, sites: list[Site], runner: str) -> list[ast.Call]
     return list(calls.values())
 
 
-def run_cell(
-    tree: ast.Module,
-    sites: list[Site],
-    filename: str,
-    namespace: dict[str, Any],
-    options: LoopOptions,
-    borrowed: dict[str, Any],
-) -> Any:
-    """Returns the value of a last expression. The `borrowed` variables are in the namespace only meanwhile."""
-    runner = _Runner(sites, filename, namespace, options, borrowed)
-    if not options.job.serial:
-        refuse(tree, sites, namespace, options)
-        compile(tree, filename, "exec")  # a syntax error is reported as the user wrote it
-        runner.calls, runner.statements = _rewrite(tree, sites, runner.name), tree.body
-    return runner.execute(tree.body)
+class Cell:
+    """The code under `%%parallel`. It stands in the namespace while it runs, and is called in place of each loop."""
+
+    def __init__(
+        self,
+        tree: ast.Module,
+        sites: list[Site],
+        filename: str,
+        namespace: dict[str, Any],
+        options: LoopOptions,
+        borrowed: dict[str, Any],
+    ) -> None:
+        """The `borrowed` variables are in the namespace only while it runs. Raises `UnsafeLoop`."""
+        self.sites, self.filename, self.namespace, self.options = sites, filename, namespace, options
+        self._name, self._borrowed = f"_pm_runner{next(_serial)}", borrowed
+        self._tree, self._calls = tree, list[ast.Call]()
+        self._bars: list[Any] = []
+        self._job: Job | None = None  # of the loop that it has come to
+        self._raised: BaseException | None = None  # by that
+        if not options.job.serial:
+            refuse(tree, sites, namespace, options)
+        if not self._is_plain:
+            compile(tree, filename, "exec")  # a syntax error is reported as the user wrote it
+            self._calls = _rewrite(tree, sites, self._name)
+
+    @property
+    def _is_plain(self) -> bool:
+        return self.options.job.serial and not self.options.resume
+
+    def start(self) -> Any:
+        """Returns the value of a last expression."""
+        if self.options.resume:
+            return self._take_over()
+        before = latest.last_job()
+        _last_loop.note(None)  # its statements may reset the variables of that
+        try:
+            if self._is_plain:
+                interrupts.stop_waiting()
+            return self._execute(self._tree.body)
+        except KeyboardInterrupt as interrupt:
+            if latest.last_job() is before:
+                note_unbegun(failures.cell_name(self.filename), interrupt, again=None)
+            raise
+
+    def _take_over(self) -> Any:
+        """Go on with the last loop, in this cell's text."""
+        if (job := _last_loop.find()) is None:
+            raise ParallelError(
+                "--resume has no stopped loop to go on with. Leave it out to run the cell from its top."
+            )
+        job.check_resumable()
+        loop = job.consumer
+        assert isinstance(loop, LoopConsumer) and isinstance(loop.cell, Cell)
+        earlier = loop.cell
+        number = mending.counterpart(earlier.sites, loop.number, self.sites)
+        for line in mending.changed_above(earlier._above(loop.number), self._above(number)):
+            note = "but --resume skips the statements above the loop. If it matters, run it in a cell of its own."
+            print(f"Line {line} has changed, {note}", file=sys.stderr)
+        if job.is_spent:
+            print(
+                "The loop had finished, so only the statements after it run. Without --resume it runs again.",
+                file=sys.stderr,
+            )
+        loop.move_to(self, number)
+        loop.stopped_cell = True
+        return job.go_on(self.options.job)
+
+    def _above(self, number: int) -> list[ast.stmt]:
+        return mending.statements_above(self._tree.body, self.sites[number], self._name)
+
+    def without_bar(self, iterable: Any) -> Any:
+        return without_bar(iterable, self._bars)
+
+    def feed(self, iterable: Iterable[Any]) -> LoopFeed:
+        """A call of its own, so that the iterable goes as in `for`: pandas copies on write while a view lives."""
+        try:
+            return LoopFeed(iterable, self.namespace)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+
+    def run(self, number: int, feed: LoopFeed) -> Any:
+        try:
+            bars, self._bars = self._bars, []
+            self._job = Job(LoopConsumer(self, number, feed, bars), self.options.job)
+            return self.go_on()
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+
+    def go_on(self) -> Any:
+        job = self._job
+        assert job is not None and isinstance(job.consumer, LoopConsumer)
+        try:
+            outcome = job.consumer.run_loop(job)
+            interrupts.checkpoint()  # rather than in the statements after the loop, which can still be resumed
+            return outcome
+        except BaseException as error:
+            self._raised = error
+            hide_our_frames(error)
+            raise
+        finally:
+            _last_loop.note(job)
+
+    def resume(self, number: int, job: Job, whole: bool) -> Any:
+        call, self.options = self._calls[number], dataclasses.replace(self.options, job=job.options)
+        again = ast.copy_location(_call(self._name, "go_on"), call)
+        statements = remainder(self._tree.body, call, again, self.namespace, whole)
+        self._job = job
+        return self._execute(statements)
+
+    def _execute(self, statements: list[ast.stmt]) -> Any:
+        last, namespace, extras = statements[-1], self.namespace, {self._name: self, **self._borrowed}
+        module = ast.fix_missing_locations(ast.Module(statements, []))
+        module.body = statements[:-1] if isinstance(last, ast.Expr) else statements
+        try:
+            code = compile(module, self.filename, "exec")
+            namespace.update(extras)
+            exec(code, namespace)
+            if isinstance(last, ast.Expr):
+                return eval(compile(ast.Expression(last.value), self.filename, "eval"), namespace)
+            return None
+        except BaseException as error:
+            if self._job and isinstance(loop := self._job.consumer, LoopConsumer):
+                loop.stopped_cell = error is self._raised  # else the cell has caught that, and gone on by itself
+                _last_loop.note(self._job)
+            raise
+        finally:
+            self._job = self._raised = None
+            for name in extras:
+                namespace.pop(name, None)

@@ -12,7 +12,7 @@ from parallel_magics.errors import UnsafeLoop
 from parallel_magics.jobs.input.feed import Feed
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.loops.analysis.facts import is_bulk, is_dataframe
-from parallel_magics.loops.analysis.iterable import reach_of
+from parallel_magics.loops.analysis.iterable import Reach, reach_of
 from parallel_magics.loops.analysis.slots import LABELS_AT, ROW_AT, Access, Slots
 from parallel_magics.loops.worker.task import Raised
 from parallel_magics.transfer.tracking.state import has_identity
@@ -94,12 +94,20 @@ class _PendingWrites:
 
 
 class LoopFeed(Feed):
+    """The feed of a loop, whose workers may get some of the targets and slots in place of the item."""
+
+    watches = True
+
     def __init__(self, iterable: Iterable[Any], namespace: dict[str, Any]) -> None:
         iterator = iter(iterable)
         self.reach = reach_of(iterator, namespace)
         super().__init__(iterable, iterator)
-        self.watches = True
         self.line = 0
+        self.forget_plan()
+
+    def release(self) -> None:
+        super().release()
+        self.reach = Reach()
         self.forget_plan()
 
     def forget_plan(self) -> None:

@@ -3,7 +3,7 @@
 import sys
 from typing import Any, NamedTuple
 
-from parallel_magics.jobs.job import ActiveJob
+from parallel_magics.backends.processes.run import PoolRun
 from parallel_magics.loops.worker.history import Candidate, Mark
 from parallel_magics.pool.members import Member
 
@@ -25,15 +25,15 @@ class Final(NamedTuple):
     trouble: str | None = None
 
 
-def _ask(job: ActiveJob, questions: dict[Member, Any]) -> dict[Member, tuple[Any, memoryview | None]]:
-    replies = job.ask(questions).items()
+def _ask(run: PoolRun, questions: dict[Member, Any]) -> dict[Member, tuple[Any, memoryview | None]]:
+    replies = run.ask(questions).items()
     return {worker: (each.message.answer, each.memory) for worker, each in replies if each.message.answer is not None}
 
 
-def collect(job: ActiveJob, limits: dict[str, int]) -> dict[str, Final]:
+def collect(run: PoolRun, limits: dict[str, int]) -> dict[str, Final]:
     """`limits` has, for each temporary, the last iteration that counts."""
-    answers = _ask(job, dict.fromkeys(job.workers, (False, limits))) if limits else {}
-    lost = [last for worker, last in job.workers.items() if worker not in answers]
+    answers = _ask(run, dict.fromkeys(run.workers, (False, limits))) if limits else {}
+    lost = [last for worker, last in run.workers.items() if worker not in answers]
     found: dict[str, Final] = {}
     wanted: dict[Member, dict[str, int]] = {}
     for name, limit in limits.items():
@@ -48,13 +48,18 @@ def collect(job: ActiveJob, limits: dict[str, int]) -> dict[str, Final]:
             found[name] = Final(item, trouble="its worker gave no answer.")
         elif item >= 0:
             found[name] = Final(item, value[0])
-    for worker, ((parcel, troubles), memory) in _ask(job, {each: (True, wanted[each]) for each in wanted}).items():
+    for worker, ((parcel, troubles), memory) in _ask(run, {each: (True, wanted[each]) for each in wanted}).items():
         try:
-            values = job.shared.open(parcel, memory)
+            values = run.shared.open(parcel, memory)
         except Exception as error:
             values, troubles = {}, dict.fromkeys(wanted[worker], f"the kernel cannot rebuild it ({error!r}).")
         found |= {name: Final(found[name].item, values.get(name), troubles.get(name)) for name in wanted[worker]}
     return found
+
+
+def cut_short(limits: dict[str, int]) -> dict[str, Final]:
+    """For when there was no time to collect them: a variable must not keep a value from before the loop."""
+    return {name: Final(limit, trouble="the interrupt came before its last value.") for name, limit in limits.items()}
 
 
 def with_earlier(found: dict[str, Final], earlier: dict[str, Final], limits: dict[str, int]) -> dict[str, Final]:

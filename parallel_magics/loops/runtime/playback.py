@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+from parallel_magics.backends.processes.run import PoolRun
 from parallel_magics.errors import (
     Failure,
     SerialLoopWarning,
@@ -18,7 +19,6 @@ from parallel_magics.errors import (
     warn,
 )
 from parallel_magics.jobs.input.packets import Packet
-from parallel_magics.jobs.job import ActiveJob
 from parallel_magics.jobs.ledger import Piece
 from parallel_magics.loops.planning import programs
 from parallel_magics.loops.planning.plan import FORCED, Plan
@@ -37,15 +37,14 @@ SERIAL_AFTER = 2.0
 
 
 class Playback:
-    def __init__(
-        self, plan: Plan, filename: str, task: LoopTask, job: ActiveJob, guards: Guards, tolerant: bool
-    ) -> None:
-        self._plan, self._filename, self._task, self._job, self._guards = plan, filename, task, job, guards
-        self._tolerant = tolerant
-        self._namespace = namespace = job.shared.namespace
+    """Runs the ordered steps of each iteration, with the values that its worker has recorded for them."""
+
+    def __init__(self, plan: Plan, filename: str, task: LoopTask, run: PoolRun, guards: Guards) -> None:
+        self._plan, self._filename, self._task, self._run, self._guards = plan, filename, task, run, guards
+        self._namespace = namespace = run.shared.namespace
         self._function = FunctionType(programs.kernel_code(plan, filename), namespace)
         self._helpers = functools.partial(finals.bind, namespace), unwrap
-        self.position = job.ledger.position  # the iterations before this one have been applied
+        self.position = run.ledger.position  # the iterations before this one have been applied
         self.broke = False
         self.in_iteration = False  # an exception has stopped iteration `position`
         self.half_applied = False  # and some of its ordered statements had run
@@ -58,7 +57,7 @@ class Playback:
 
     def play(self, piece: Piece, between: Callable[[], object]) -> None:
         """However it ends, the ledger is left with the iterations that have not been applied."""
-        job, self.position = self._job, piece.start
+        run, self.position = self._run, piece.start
         if piece.failure:
             self._leave_out(piece)
             return
@@ -68,34 +67,39 @@ class Playback:
         except BaseException as error:
             failed = self._take_out_failed(piece, len(record)) if self.in_iteration else None
             if not failed or not isinstance(error, Exception) or isinstance(error, UnsafeLoop):
-                job.ledger.reopen(failed) if failed else None
+                if failed:
+                    run.ledger.reopen(failed)
                 raise
             assert failed.packet is not None
-            job.ledger.failures[failed.start] = Failure(failed.start, failed.packet.item(failed.start), error)
-            if not self._tolerant or failed.stop == job.end:  # its worker has stopped at a `break`
-                job.ledger.reopen(failed)
+            run.ledger.failures[failed.start] = failure = Failure(
+                index=failed.start, item=failed.packet.item(failed.start), error=error
+            )
+            if run.options.errors == "raise" or failed.stop == run.end:  # its worker has stopped at a `break`
+                run.ledger.reopen(failed)
                 raise
             hide_our_frames(error)
-            add_note(error, "Its earlier lines had been applied.") if self.half_applied else None
-            job.ledger.done -= 1
-            job.ledger.output.pop(failed.start, None)  # its worker has run on past the failing line
+            if self.half_applied:
+                add_note(error, "Its earlier lines had been applied.")
+            run.ledger.discard(failed)
+            run.ledger.let_pass(failure, failed.packet)
+            run.ledger.output.pop(failed.start, None)  # its worker has run on past the failing line
             self.in_iteration = self.half_applied = False
-            self._leave_out(failed)
+            self._leave_out(run.ledger.pieces[failed.start])
         finally:
-            if job.ledger.pieces.get(piece.start) is piece and self.position > piece.start:
+            if run.ledger.pieces.get(piece.start) is piece and self.position > piece.start:
                 self._cut(piece, self.position)
-                job.consume(piece)
+                run.consume(piece)
 
     def _leave_out(self, piece: Piece) -> None:
-        self._job.output.show_item(piece.start)
-        self._job.consume(piece)
+        self._run.output.show_item(piece.start)
+        self._run.consume(piece)
         self.position = piece.stop
 
     def _cut(self, piece: Piece, at: int) -> Piece:
         """Returns the part that begins at `at`, if there is one."""
         if not piece.start < at < piece.stop:
             return piece
-        return self._job.ledger.split(piece, at, self._task.offset_of(piece.values, at - piece.start))
+        return self._run.ledger.split(piece, at, self._task.offset_of(piece.values, at - piece.start))
 
     def _take_out_failed(self, piece: Piece, unread: int) -> Piece:
         """The iteration that an exception has stopped, as a piece of its own."""
@@ -111,7 +115,7 @@ class Playback:
         return failed
 
     def _play_record(self, piece: Piece, record: deque[Any], between: Callable[[], object]) -> None:
-        job, packet, columns = self._job, piece.packet, self._guards.columns
+        run, packet, columns = self._run, piece.packet, self._guards.columns
         assert packet is not None
         sealed = (self._plan.careful or bool(packet.objects)) and Loose in set(map(type, record))
         watched = self._plan.risky and bool(packet.objects)
@@ -119,7 +123,7 @@ class Playback:
             started, first = time.perf_counter(), self.position
             stop = min(piece.stop, first + self._stride)
             # Now and then one iteration is timed step by step, to learn which line holds the loop back.
-            if sealed or watched or columns.arrays or job.output.pending or stop == first + 1:
+            if sealed or watched or columns.arrays or run.output.pending or stop == first + 1:
                 while self.position < stop and not self.broke:
                     interrupts.checkpoint()
                     columns.check(self.position)
@@ -155,9 +159,9 @@ class Playback:
         self.position += len(items) - operator.length_hint(rest)
 
     def _play_one(self, packet: Packet, record: deque[Any], watched: bool) -> None:
-        job, index, length = self._job, self.position, len(record)
+        run, index, length = self._run, self.position, len(record)
         item, returned = packet.items[index - packet.start], list[Any]()
-        watch = Watch(skip=job.shared.known).add([item]) if watched else None
+        watch = Watch(skip=run.shared.known).add([item]) if watched else None
         last, began = 0, 0.0
 
         def next_step() -> int:
@@ -165,8 +169,8 @@ class Playback:
             if last:
                 self._step_seconds[last] += time.perf_counter() - began
             while True:
-                if index in job.output.pending:
-                    job.output.show_item(index, length - len(record))
+                if index in run.output.pending:
+                    run.output.show_item(index, length - len(record))
                 if type(step := record.popleft()) is not Loose:
                     break
                 if values := self._open(step, packet, returned):
@@ -182,17 +186,17 @@ class Playback:
             self._blame(error, item)
             raise
         self.position += 1
-        if index in job.output.pending:
-            job.output.show_item(index)
+        if index in run.output.pending:
+            run.output.show_item(index)
         if watch and (changed := [obj for obj, _ in watch.changed()]):
-            self._guards.before_change(index, changed, job.ledger.held())
+            self._guards.before_change(index, changed, run.ledger.held())
 
     def _open(self, step: Loose, packet: Packet, returned: list[Any]) -> tuple[Any, ...]:
         resolve = references.resolver(packet.shared.objects, packet.objects, returned)
         (deltas, bindings, values), copies = unpack_loose(step, Scope(self._namespace), resolve)
         returned += copies
         if deltas and packet.objects:
-            self._guards.before_change(self.position, [delta[0] for delta in deltas], self._job.ledger.held())
+            self._guards.before_change(self.position, [delta[0] for delta in deltas], self._run.ledger.held())
         for delta in deltas:
             apply_delta(*delta)
         self._namespace.update(bindings)

@@ -66,6 +66,31 @@ def random_state(source: object) -> Callable[[], bytes]:
     return functools.partial(ctypes.string_at, id(source) + object.__basicsize__, 4 + 624 * 4)
 
 
+_thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+_RECURSION_REMAINING = 3 * ctypes.sizeof(ctypes.c_void_p) + 2 * ctypes.sizeof(ctypes.c_int)  # its offset in 3.11
+
+
+class ShallowRecursion:
+    """Inside this block the thread can go only so many calls deeper, however high the recursion limit is.
+
+    The limit itself belongs to every thread, so this one's own count is changed instead. From Python 3.12, C code
+    has a safe limit of its own.
+    """
+
+    def __init__(self, depth: int) -> None:
+        self._depth, self._taken = depth, 0
+
+    def __enter__(self) -> None:
+        if sys.version_info < (3, 12) and sys.getrecursionlimit() > self._depth:
+            self._remaining = ctypes.c_int.from_address(_thread_state() + _RECURSION_REMAINING)
+            self._taken = max(0, self._remaining.value - self._depth)
+            self._remaining.value -= self._taken
+
+    def __exit__(self, *_: object) -> None:
+        if self._taken:
+            self._remaining.value += self._taken
+
+
 def newline_mode(file: io.TextIOWrapper) -> str | None:
     """The `newline` that a text file was opened with, which only its inner objects show."""
     parts = gc.get_referents(file)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from parallel_magics.transfer import scope
@@ -56,24 +56,34 @@ def _owners() -> Iterator[tuple[Any, Mapping[str, Any]]]:
                 yield subclass, vars(subclass)
 
 
+class _Found(NamedTuple):
+    """The outcome of one search. Any thread may search, so it is replaced as a whole."""
+
+    sign: object
+    sites: list[_Site]
+    held: list[object]  # so that replacing a patch changes the count of references
+
+
 class PatchFinder:
     """Finds notebook functions that are attached to libraries, as fastai's `@patch` does."""
 
     def __init__(self) -> None:
-        self._sites: list[_Site] = []
-        self._held: list[object] = []  # so that replacing a patch changes the count of references
-        self._sign: object = None
+        self._found = _Found(sign=None, sites=[], held=[])
         self.holders = WeakValueDictionary[int, Any]()  # our objects that refer to a `namespace` once, and come and go
 
     def find(self, namespace: dict[str, Any]) -> list[Attachment]:
-        if self._signature(namespace) != self._sign:
-            self._sites = list(self._search(namespace))
-            self._held = [vars(owner)[name] for owner, name in self._sites]
-            self._sign = self._signature(namespace)
+        sign, sites = self._found[:2]
+        if (before := self._signature(namespace)) != sign:
+            sites = list(self._search(namespace))
+            undisturbed = self._signature(namespace) == before  # else another thread may have patched behind it
+            found = self._found = _Found(sign=None, sites=sites, held=[vars(owner).get(name) for owner, name in sites])
+            if undisturbed:
+                self._found = found._replace(sign=self._signature(namespace))
+        patches = ((owner, name, vars(owner).get(name)) for owner, name in sites)
         return [
-            Attachment(*_address(owner), name, vars(owner)[name])
-            for owner, name in self._sites
-            if _is_notebooks(vars(owner).get(name), namespace)
+            Attachment(*_address(owner), name, value)
+            for owner, name, value in patches
+            if _is_notebooks(value, namespace)
         ]
 
     def _signature(self, namespace: dict[str, Any]) -> object:
@@ -112,7 +122,7 @@ def own_modules_behind(names: Iterable[str], seen: set[str]) -> list[str]:
         name = stack.pop()
         if name not in seen and own_file(module := sys.modules.get(name)):
             found.append(name)
-            for value in module_dict(module).values():
+            for value in list(module_dict(module).values()):
                 if isinstance(value, ModuleType):
                     stack.append(module_dict(value).get("__name__", ""))
                 else:

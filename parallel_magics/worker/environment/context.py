@@ -49,7 +49,7 @@ def _shows_figures() -> bool:
 
 
 class Recorder:
-    """Takes the kernel's context. It seldom changes, so the pickle is reused."""
+    """Takes the kernel's context, for one thread at a time. It seldom changes, so the pickle is reused."""
 
     def __init__(self) -> None:
         self._last: Context | None = None
@@ -62,16 +62,16 @@ class Recorder:
         if (raw := cpython.raw_environment()) != self._raw:
             self._raw, self._environment = dict(raw), dict(os.environ)
         now = Context(
-            os.getcwd(),
-            list(sys.path),
-            list(sys.argv),
-            self._environment,
-            own_modules,
-            sys.getrecursionlimit(),
-            list(warnings.filters),
-            _log_levels(),
-            _shows_figures(),
-            settings,
+            folder=os.getcwd(),
+            path=list(sys.path),
+            argv=list(sys.argv),
+            environment=self._environment,
+            own_modules=own_modules,
+            recursion_limit=sys.getrecursionlimit(),
+            filters=list(warnings.filters),
+            log_levels=_log_levels(),
+            shows_figures=_shows_figures(),
+            settings=settings,
         )
         if not _equal(now, self._last):
             filters = [(*each[:2], (each[2].__module__, each[2].__qualname__), *each[3:]) for each in now.filters]

@@ -57,6 +57,12 @@ class Importer:
         else:
             self._hooks.setdefault(name, []).append(hook)
 
+    def forget_hook(self, name: str, hook: Hook) -> None:
+        if left := [each for each in self._hooks.get(name, ()) if each is not hook]:
+            self._hooks[name] = left
+        else:
+            self._hooks.pop(name, None)
+
     def waiting_hooks(self) -> dict[str, list[Hook]]:
         return self._hooks
 

@@ -6,7 +6,7 @@ import os
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import BuiltinMethodType, CellType, FunctionType, MethodType
@@ -16,31 +16,61 @@ from parallel_magics import system
 from parallel_magics.transfer.adapters import cpython, numpy_, torch_
 from parallel_magics.transfer.kinds import ATOMS, loaded
 from parallel_magics.transfer.tracking import state
+from parallel_magics.worker.messages import Entropy
 
 _GOLDEN = 0x9E3779B97F4A7C15  # odd, so a job's seeds differ even in their low 32 bits
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Generator:
-    """The three things that we do with any library's generator."""
+    """What we do with any library's generator."""
 
     source: Any
     seed: Callable[[int], object]
     draw: Callable[[], object]
-    state: Callable[[], object]
+    state: Callable[[], object]  # quick to read, and only good for comparing
+    save: Callable[[], object]
+    restore: Callable[[Any], object]
 
 
 def adapt(source: Any) -> Generator | None:
     if isinstance(source, random.Random) and not isinstance(source, random.SystemRandom):
-        return Generator(source, source.seed, source.random, cpython.random_state(source))
+        return Generator(
+            source=source,
+            seed=source.seed,
+            draw=source.random,
+            state=cpython.random_state(source),
+            save=source.getstate,
+            restore=source.setstate,
+        )
     if isinstance(source, loaded("numpy.random", "RandomState")):
-        read = numpy_.random_state(source)
-        return Generator(source, lambda seed: source.seed(seed & 0xFFFFFFFF), source.random, read)
+        return Generator(
+            source=source,
+            seed=lambda seed: source.seed(seed & 0xFFFFFFFF),
+            draw=source.random,
+            state=numpy_.random_state(source),
+            save=lambda: source.get_state(legacy=False),
+            restore=source.set_state,
+        )
     if isinstance(source, loaded("numpy.random", "Generator")):
         bits = source.bit_generator  # starting it anew also renews what `spawn` derives from
-        return Generator(source, bits.__init__, source.random, lambda: bits.state)
+        return Generator(
+            source=source,
+            seed=bits.__init__,
+            draw=source.random,
+            state=lambda: bits.state,
+            save=bits.__getstate__,
+            restore=bits.__setstate__,
+        )
     if isinstance(source, loaded("torch", "Generator")):
-        return Generator(source, source.manual_seed, lambda: _torch_draw(source), lambda: _torch_state(source))
+        return Generator(
+            source=source,
+            seed=source.manual_seed,
+            draw=lambda: _torch_draw(source),
+            state=lambda: _torch_state(source),
+            save=source.get_state,
+            restore=source.set_state,
+        )
     return None
 
 
@@ -90,6 +120,10 @@ def _hash(data: bytes) -> int:
     return int.from_bytes(hashlib.sha1(data, usedforsecurity=False).digest()[:8])
 
 
+def mix(entropy: int, salt: int) -> int:
+    return _digest((entropy, salt))
+
+
 def kernel_entropy(seed: int | None) -> dict[str, int]:
     """A number for each module's generator that follows from its state. No generator advances."""
     if seed is not None:
@@ -124,25 +158,31 @@ def named_generators(roots: Iterable[object], depth: int = 4) -> Iterator[Genera
         yield from named_generators({id(obj): obj for obj in inner}.values(), depth - 1)
 
 
-class ItemGenerators:
-    """The generators of one job in one worker."""
+def generators_of(variables: Mapping[str, object], roots: Iterable[object]) -> Iterator[Generator]:
+    """Those of a job, in an order that every process agrees on: under a seed, each is known by its place in it."""
+    return named_generators([*(variables[name] for name in sorted(variables)), *roots])
 
-    def __init__(self, entropy: dict[str, int], seed: int | None, salt: int) -> None:
+
+class ItemGenerators:
+    """Seeds the generators for each block of one job, in one process, and notes which of them the items drew from."""
+
+    def __init__(self, entropy: Entropy) -> None:
         self.drawn: set[str | int] = set()
         self.ids: set[int] = set()
-        self._entropy, self._seed, self._salt = entropy, seed, salt
+        self._entropy = entropy
         self._generators: dict[str | int, tuple[Generator, int]] = {}
         self._index: int | None = None
         self._seeded: dict[str | int, object] = {}  # the state of those not drawn from yet, as last seeded
 
     def add_global(self, module: str, _: object = None) -> None:
-        self._add(module, global_generator(module), self._entropy[module])
+        self._add(module, global_generator(module), self._entropy.modules[module])
 
     def add_named(self, reference: int, generator: Generator) -> None:
         if id(generator.source) not in self.ids:
             ordinal = sum(type(key) is int for key in self._generators)
-            origin = generator.state() if self._seed is None else (self._seed, ordinal)
-            self._add(reference, generator, _digest(origin))
+            _, seed, salt = self._entropy
+            base = _digest(generator.state() if seed is None else (seed, ordinal))
+            self._add(reference, generator, mix(base, salt) if salt else base)
 
     def _add(self, key: str | int, generator: Generator, base: int) -> None:
         self._generators[key] = generator, base
@@ -153,14 +193,18 @@ class ItemGenerators:
     def _seed_one(self, key: str | int, index: int) -> None:
         generator, base = self._generators[key]
         generator.seed(_seed_at(base, index))
-        if key == "torch" and _may_use_cuda():  # before CUDA has started, torch keeps the seed for then
-            sys.modules["torch"].cuda.manual_seed_all(_seed_at(base, index))
+        if key == "torch":
+            self._seed_devices(_seed_at(base, index))
         if key not in self.drawn:
             self._seeded[key] = generator.state()
 
+    def _seed_devices(self, seed: int) -> None:
+        if _may_use_cuda():  # before CUDA has started, torch keeps the seed for then
+            sys.modules["torch"].cuda.manual_seed_all(seed)
+
     def begin(self, index: int, attempt: int = 0) -> None:
-        if attempt or self._salt:
-            index += _digest((attempt, self._salt))
+        if attempt:
+            index += mix(attempt, 0)
         self._index = index
         for key in self._generators:
             self._seed_one(key, index)

@@ -1,0 +1,201 @@
+"""Who takes the results of a map: a list, or a stream's reader."""
+
+import functools
+import operator
+import sys
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from types import FunctionType
+from typing import Any
+
+from parallel_magics.backends.kernel import KernelRun
+from parallel_magics.backends.processes.run import PoolRun, Workload
+from parallel_magics.backends.seeding import BorrowedGenerators
+from parallel_magics.errors import hide_our_frames
+from parallel_magics.jobs import functions, pools
+from parallel_magics.jobs.consumer import Consumer
+from parallel_magics.jobs.input import sources
+from parallel_magics.jobs.input.feed import Feed
+from parallel_magics.jobs.job import Job
+from parallel_magics.jobs.ledger import Ledger, Piece
+from parallel_magics.jobs.run import Delivery, Kind, Run, RunSpec
+from parallel_magics.jobs.state import Event
+from parallel_magics.options import whole_number
+from parallel_magics.pool.interrupts import Uninterrupted
+from parallel_magics.transfer.names import Names
+from parallel_magics.transfer.repeats import share_function
+from parallel_magics.worker import resident
+from parallel_magics.worker.mapping import MapTask
+
+_DROPPED = (
+    "This stream was dropped, and has let go of its input. What had finished is in pm.last_job().results. "
+    "A stream that is kept in a variable, or reads a list, can be resumed."
+)
+
+
+class MapConsumer(Consumer):
+    """The work of every map: one function, called on each item by the backend that the options choose."""
+
+    _ordered = False
+    _window: int | None = None
+
+    def __init__(self, fn: Any, iterables: tuple[Any, ...], star: bool = False) -> None:
+        if not callable(fn):
+            raise TypeError(f"the first argument must be a function, not a {type(fn).__name__}")
+        if not iterables:
+            raise TypeError("give at least one iterable after the function")
+        self._fn, self._iterables, self._star = fn, iterables, star or len(iterables) > 1
+        self._today: Callable[[], Any] | None = None  # after a stop, finds the function as it is now defined
+        self._bars: list[Any] = []
+        self.label = str(getattr(fn, "__name__", None) or type(fn).__name__)
+
+    def open_input(self) -> Feed:
+        self._bars = []
+        iterables = [sources.without_bar(iterable, self._bars) for iterable in self._iterables]
+        feed = Feed(zip(*iterables, strict=False) if len(iterables) > 1 else iterables[0])
+        feed.single, feed.bounded, self._iterables = self._window is not None, self.kind is Kind.STREAM, ()
+        return feed
+
+    def prepare(self, spec: RunSpec) -> Run:
+        fn = self._fn = self._today() if self._today else self._fn
+        namespace, options = vars(sys.modules["__main__"]), spec.options
+        self.label, roots = functions.label_of(fn, namespace)
+        delivery = Delivery(kind=self.kind, ordered=self._ordered, window=self._window, bars=self._bars)
+        if options.serial or (resident.identity is not None and options.pool is None):
+            seeding = None if options.seed is None else BorrowedGenerators(options.seed, roots, namespace)
+            return KernelRun(spec, delivery, (lambda item: fn(*item)) if self._star else fn, seeding)
+        for name in options.private:
+            if name not in namespace:
+                raise ValueError(f"private names {name!r}, which is not a variable of the notebook")
+        choice = pools.choose_pool(options)
+        shared = choice.shared_data(namespace)
+        if options.private or choice.engine.setup:
+            shared.add(roots, Names(frozenset(options.private), frozenset(), frozenset()))
+        else:
+            share_function(shared, roots)
+        task = MapTask(label=self.label, star=self._star, by_reference=spec.ledger.feed.stored)
+        code = fn.__code__ if type(fn) is FunctionType else None
+        return PoolRun(spec, delivery, choice, Workload(task=task, shared=shared, code=code))
+
+    def begin(self, run: Run) -> None:
+        self._bars = []  # they close with this run
+
+    def on_end(self, job: Job) -> None:
+        if job.is_spent or job.refusal:  # the last job need not keep the function alive
+            self._fn = self._today = None
+        else:
+            self._today = functions.follow(self._fn)
+
+
+def _by_index(pieces: list[Piece]) -> dict[int, Any]:
+    return {index: value for piece in pieces for index, value in enumerate(piece.values, piece.start)}
+
+
+class ListConsumer(MapConsumer):
+    """Collects the results of `map` and `starmap`, as they come, into one list."""
+
+    kind = Kind.MAP
+
+    def __init__(self, fn: Any, iterables: tuple[Any, ...], star: bool = False) -> None:
+        super().__init__(fn, iterables, star)
+        self._parts: dict[int, list[Any]] = {}  # by their first item
+
+    def deliver(self, job: Job) -> list[Any]:
+        if not job.is_spent:
+            job.complete()
+        parts, results = self._parts | {index: [each] for index, each in job.ledger.failures.items()}, list[Any]()
+        for start in sorted(parts):
+            results += parts[start]
+        return results
+
+    def rewind(self, ledger: Ledger) -> None:
+        ledger.rewind(again=True)
+
+    def take(self, run: Run, piece: Piece) -> None:
+        if not piece.failure:
+            self._parts[piece.start] = piece.values
+        run.consume(piece)
+
+    def results(self, job: Job) -> dict[int, Any]:
+        taken = {index: value for start, part in list(self._parts.items()) for index, value in enumerate(part, start)}
+        return dict(sorted((taken | _by_index(job.ledger.finished() if job.life.is_over else [])).items()))
+
+
+class StreamConsumer(MapConsumer):
+    """Yields the results of `imap`.
+
+    How far the reader has come is kept here and not in the generator, so that no interrupt can lose the place.
+    """
+
+    kind = Kind.STREAM
+
+    def __init__(self, fn: Any, iterables: tuple[Any, ...], ordered: bool, window: int | None) -> None:
+        super().__init__(fn, iterables)
+        self._ordered, self._window = bool(ordered), None if window is None else whole_number("window", window, 1)
+        self._stream: Callable[[], Generator[Any, None, None] | None] = lambda: None
+        self._yielding: tuple[Piece, Iterator[Any]] | None = None  # a piece, and what the reader has not had of it
+
+    def deliver(self, job: Job) -> Iterator[Any]:
+        if job.is_spent:
+            return iter(())
+        job.drive(lambda: job.open().attend())
+        if (stream := self._stream()) is None or stream.gi_frame is None:  # type: ignore[attr-defined]
+            stream = self._generate(job)
+            next(stream)
+            self._stream = weakref.ref(stream)
+        return stream
+
+    def _generate(self, job: Job) -> Generator[Any, None, None]:
+        """Its first value is no result: it only arms the clean-up."""
+        try:
+            yield None
+            while (values := job.drive(functools.partial(self._next_values, job))) is not None:
+                yield from values
+        except GeneratorExit as leaving:
+            job.ask_to_stop(Event.DROP, leaving.with_traceback(None))
+            job.look_in()
+            raise
+        except BaseException as error:
+            job.give_up(error)
+            hide_our_frames(error)
+            raise
+
+    def _next_values(self, job: Job) -> Iterator[Any] | None:
+        run = job.current_run()
+        self._settle(run)
+        run.poll()
+        if piece := run.next_piece():
+            self._yielding = piece, iter(piece.values)
+            return self._yielding[1]
+        job.end(Event.FINISH)
+        return None
+
+    def _settle(self, run: Run) -> None:
+        """Enter in the ledger what the reader has had. Emptying the rest is atomic, so another thread may do this."""
+        with Uninterrupted():
+            if not self._yielding:
+                return
+            (piece, rest), self._yielding = self._yielding, None
+            if had := len(piece.values) - len(list(rest)):
+                if had < len(piece.values):
+                    run.ledger.split(piece, piece.start + had, had)
+                run.ledger.consume(piece)
+        run.output.show_before(run.ledger.position)
+
+    def wind_up(self, run: Run, error: BaseException | None) -> None:
+        self._settle(run)
+
+    def on_end(self, job: Job) -> None:
+        if job.life.cause is Event.DROP and not job.ledger.feed.stored:  # it may be another stream, or hold a camera
+            job.refusal = _DROPPED
+        super().on_end(job)
+
+    def has_work_left(self, ledger: Ledger) -> bool:
+        return False  # its failures have been yielded
+
+    def results(self, job: Job) -> dict[int, Any]:
+        waiting = _by_index(job.ledger.finished())
+        if yielding := self._yielding:
+            for index in range(yielding[0].start, yielding[0].stop - operator.length_hint(yielding[1])):
+                waiting.pop(index, None)
+        return dict(sorted(waiting.items()))

@@ -1,0 +1,28 @@
+"""`per_worker` and `current_worker`. Workers import this too, so it needs nothing of the kernel's half."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from parallel_magics.worker import resident
+
+T = TypeVar("T")
+
+
+def per_worker(factory: Callable[[], T]) -> Callable[[], T]:
+    """A callable that runs `factory` once in each process, and then returns that object.
+
+    Use it for what cannot be sent or is slow to make, such as a connection or a model::
+
+        session = pm.per_worker(requests.Session)
+        pm.map(lambda url: session().get(url).status_code, urls)
+
+    The object is made again once the factory is redefined.
+    """
+    if not callable(factory):
+        raise TypeError(f"per_worker takes a function that makes the object, not a {type(factory).__name__}")
+    return resident.PerWorker(factory)
+
+
+def current_worker() -> resident.Worker | None:
+    """In a worker, its `index` among `count` workers, and the number of its `gpu` under `gpus`. Elsewhere None."""
+    return resident.identity

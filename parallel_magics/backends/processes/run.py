@@ -1,0 +1,312 @@
+"""Runs a job's items on a pool: it sends chunks, and enters what the workers report in the ledger."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import CodeType
+from typing import Any
+
+from parallel_magics.backends.processes import triage
+from parallel_magics.backends.processes.spec import make_spec
+from parallel_magics.errors import ParallelError, warn
+from parallel_magics.jobs import failures, randomness
+from parallel_magics.jobs.input.pace import Pace
+from parallel_magics.jobs.input.packets import Packet
+from parallel_magics.jobs.input.supply import Supply
+from parallel_magics.jobs.ledger import Piece
+from parallel_magics.jobs.pools import PoolChoice
+from parallel_magics.jobs.reporting.progress import counted
+from parallel_magics.jobs.reporting.timeline import Span
+from parallel_magics.jobs.run import Delivery, Kind, Run, RunSpec
+from parallel_magics.pool.accounts import Account, Answer, Arrival, Loss, Stall
+from parallel_magics.pool.members import Member
+from parallel_magics.telemetry.lanes import Stage
+from parallel_magics.telemetry.text import duration, glance
+from parallel_magics.transfer.shared import SharedData
+from parallel_magics.worker.messages import Change, Findings
+from parallel_magics.worker.session import Task
+
+_POLL = 0.1  # the longest wait without a look at the progress bar
+_HURRIED_SECONDS = 0.3  # for an answer, after an interrupt: a worker may be busy with another job
+_MOST_STALLS_TOLD = 5
+_MOST_DEATHS_IN_LOADING = 2  # the first may be chance
+
+
+@dataclass(kw_only=True)
+class Workload:
+    """What the workers are to do, and the checks that go with it."""
+
+    task: Task
+    shared: SharedData
+    code: CodeType | None = None  # by which a quick function is known again
+    may_be_eager: bool = True  # if the job goes on after failures, results leave their worker block by block
+    on_packet: Callable[[Packet], object] = bool
+    on_change: Callable[[Change], object] = bool
+
+
+class _Findings:
+    """What the workers have noticed while they ran the items."""
+
+    def __init__(self) -> None:
+        self.unsettled: set[Member] = set()  # they have more to say at the end
+        self.drawn: set[str | int] = set()
+        self.changes: list[Change] = []  # that have yet to be told
+        self._variables: set[str | None] = set()
+
+    def add(self, findings: Findings, worker: Member) -> None:
+        for change in findings.changes:
+            if change.variable not in self._variables:
+                self._variables.add(change.variable)
+                self.changes.append(change)
+        self.drawn.update(findings.drawn)
+        (self.unsettled.add if findings.unsettled else self.unsettled.discard)(worker)
+
+
+class PoolRun(Run):
+    """A run whose items are packed, and go to the worker processes of a pool."""
+
+    def __init__(self, spec: RunSpec, delivery: Delivery, choice: PoolChoice, workload: Workload) -> None:
+        super().__init__(spec, delivery)
+        self.shared, self.pool = workload.shared, choice.engine.number
+        self.workers: dict[Member, int] = {}  # the last item that each has finished
+        self._engine, self._workload = choice.engine, workload
+        self._findings, self._answers = _Findings(), dict[Member, Answer]()
+        self._answer_seconds = math.inf
+        self._stalls = self._deaths_in_loading = 0
+        self.shared.add_patches()
+        self._claim: randomness.Claim | None = None
+        try:
+            self.account = self._open_account(spec.id, choice)
+        except BaseException:
+            self._release_claim()
+            raise
+        self._pace = Pace(choice.workers, delivery.window, workload.code, choice.engine.chunk_cost)
+        self._supply = Supply(choice.engine, self.account, self.ledger, self.options, self._pace, self._on_packet)
+
+    def _open_account(self, number: int, choice: PoolChoice) -> Account:
+        in_background = self.delivery.kind is Kind.BACKGROUND
+        if self.options.seed is not None:
+            entropy = randomness.of_seed(self.options.seed)
+        elif in_background:
+            entropy = randomness.unique()
+        else:
+            self._claim = randomness.Claim(self.shared)
+            entropy = self._claim.entropy
+        spec = make_spec(
+            self._workload.task,
+            choice,
+            self.options,
+            entropy=entropy,
+            checks_changes=not in_background,
+            may_be_eager=self._workload.may_be_eager,
+        )
+        return Account(id=number, spec=spec, shared=self.shared, stop_early=not self.delivery.ordered)
+
+    @property
+    def where(self) -> str:
+        return f"on {counted(self._pace.workers, 'worker')}"
+
+    @property
+    def may_wait(self) -> bool:
+        return not self._engine.reactor.reentered
+
+    @property
+    def unread(self) -> int:
+        return sum(entry.report.done for entry in list(self.account.inbox) if isinstance(entry, Arrival))
+
+    @property
+    def item_seconds(self) -> float:
+        return self.account.usual_seconds
+
+    @property
+    def remark(self) -> str:
+        remark = ""
+        if self._findings.drawn:
+            remark += " Each item, or a library in it, drew random numbers of its own, not the serial ones."
+        if self._pace.is_futile(self.copying):
+            remark += (
+                f" Copying the items and results took {duration(self.copying)}, more than the workers saved:"
+                " pass paths or indexes, return less, or do more for each item."
+            )
+        return remark
+
+    @property
+    def aborted(self) -> BaseException | None:
+        of_the_pool = (entry for entry in list(self.account.inbox) if isinstance(entry, ParallelError))
+        return self._aborted or next(of_the_pool, None)
+
+    def abort(self, error: BaseException) -> None:
+        super().abort(error)
+        self._engine.abort(self.account)
+
+    def _on_packet(self, packet: Packet) -> None:
+        self.copying += packet.seconds
+        self._workload.on_packet(packet)
+
+    def _advance(self) -> None:
+        self.catch_up()
+        ledger = self.ledger
+        can_hand_over = ledger.pieces and (not self.delivery.ordered or ledger.position in ledger.pieces)
+        if not (self.feed.slow and can_hand_over):
+            self._supply.top_up(self.end)
+        self._warn()
+
+    def poll(self) -> None:
+        self._engine.pump(0)
+        self.attend()
+
+    def _wait(self) -> None:
+        self._engine.pump(_POLL if self._engine.chunks_of(self.account) else 0, until=self.has_news)
+
+    def has_news(self) -> bool:
+        return bool(self.account.inbox) or (self._aborted is not None and self.error is None)
+
+    def _retry(self, items: range, attempt: int) -> None:
+        self._supply.send_alone(items, attempt)
+
+    def _cancel(self, first: int) -> None:
+        self._engine.cancel(self.account, first)
+
+    def catch_up(self) -> None:
+        inbox = self.account.inbox
+        while inbox:
+            entry = inbox.popleft()
+            if isinstance(entry, Arrival):
+                self._findings.add(entry.report.findings, entry.worker)
+                self._on_report(entry)
+            elif isinstance(entry, Answer):
+                self._findings.add(entry.message.findings, entry.worker)
+                self._answers[entry.worker] = entry
+            elif isinstance(entry, Loss):
+                self._on_loss(entry)
+            elif isinstance(entry, ParallelError):
+                self._aborted = self._aborted or entry
+                self.stop(self.ledger.position, entry)
+            elif isinstance(entry, str):
+                self.tell(entry)
+            else:
+                self._tell_of(entry)
+
+    def _on_report(self, arrival: Arrival) -> None:
+        report, memory, worker, chunk = arrival
+        start, stop = report.start, report.start + report.done
+        self.output.add(report.events)
+        if parcel := report.values:
+            size = (len(parcel.data) if isinstance(parcel.data, bytes) else 0) + len(memory or b"")
+            packet = self.ledger.packet_of(start)
+            self.ledger.add(
+                Piece(
+                    start=start,
+                    stop=stop,
+                    packet=packet,
+                    parcel=parcel,
+                    memory=memory,
+                    attempt=chunk.attempt,
+                    size=size,
+                )
+            )
+            self.workers[worker] = max(stop - 1, self.workers.get(worker, 0))
+            self._pace.note_size(report.done, size)
+        if report.unloaded is None and (count := report.done + (report.failure is not None)):
+            self.account.usual_seconds = self._pace.note_time(count, report.seconds)
+            began = report.time - report.seconds
+            between = max(began, report.last_began) if report.failure else report.time
+            self._chart(worker.index, began, between, range(start, stop), failed=False)
+            if report.failure:
+                self._chart(worker.index, between, report.time, range(stop, stop + 1), failed=True)
+        if report.halted:
+            self.stop(stop, None)
+        if report.failure:
+            self._act_on(triage.of_failure(arrival, self.ledger), chunk.attempt)
+
+    def _on_loss(self, loss: Loss) -> None:
+        if loss.stage is Stage.RUNNING:
+            now = time.perf_counter()
+            self._chart(loss.worker, loss.began or now - (loss.chunk.timeout or 0), now, loss.items, failed=True)
+        self._deaths_in_loading += loss.stage is Stage.SHARED
+        if loss.stage is Stage.SHARED and self._deaths_in_loading <= _MOST_DEATHS_IN_LOADING:
+            self._supply.send_again(replace(loss.chunk, start=loss.items.start, stop=loss.items.stop))
+        else:
+            self._act_on(triage.of_loss(loss, self.ledger), loss.chunk.attempt)
+
+    def _act_on(self, verdict: triage.Verdict, attempt: int) -> None:
+        match verdict:
+            case triage.Suspects(items):
+                self._retry(items, attempt)
+            case triage.Culprit(index, error):
+                self.fail(index, error, attempt)
+            case triage.Breakdown(error):
+                self.stop(self.ledger.position, error)
+
+    def _chart(self, worker: int, began: float, ended: float, items: range, *, failed: bool) -> None:
+        if items:
+            text = glance(self.ledger.packet_of(items.start).item(items.start))
+            self.ledger.timeline.add(
+                Span(
+                    worker=worker,
+                    began=began,
+                    ended=ended,
+                    first=items.start,
+                    items=len(items),
+                    text=text,
+                    failed=failed,
+                )
+            )
+
+    def _tell_of(self, stall: Stall) -> None:
+        self._stalls += 1
+        if self._stalls <= _MOST_STALLS_TOLD and not self._supply.halted:
+            index = stall.item
+            item = (
+                [self.ledger.packet_of(index).item(index)] if index is not None and self.ledger.is_open(index) else []
+            )
+            last = "\nFurther stalls of this job are not told." if self._stalls == _MOST_STALLS_TOLD else ""
+            self.tell(failures.stalled(stall, item, self.delivery.kind) + last)
+
+    def _warn(self) -> None:
+        while self._findings.changes:
+            change = self._findings.changes.pop(0)
+            self._workload.on_change(change)
+            warn(failures.lost_change(change, self.delivery.kind))
+
+    def halt(self, hurried: bool) -> None:
+        engine, account, self._supply.halted = self._engine, self.account, True
+        if hurried:
+            self._answer_seconds = _HURRIED_SECONDS
+        if self._supply.opened and engine.chunks_of(account):
+            if self.ledger.position < self.feed.taken:
+                engine.cancel(account)
+            self._until(lambda: not engine.chunks_of(account))
+        self.catch_up()
+
+    def _until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            self._engine.pump(_POLL / 2, until=condition)
+
+    def ask(self, questions: dict[Member, Any], final: bool = False) -> dict[Member, Answer]:
+        """Put a question to the task in each of these workers. Those that have died give no answer."""
+        late = set(self.account.asked)  # they still owe an earlier one
+        if not (questions := {worker: question for worker, question in questions.items() if worker not in late}):
+            return {}
+        self.catch_up()
+        self._answers, deadline = {}, time.perf_counter() + self._answer_seconds
+        self._engine.ask(self.account, questions, final)
+        self._until(lambda: self.account.asked <= late or time.perf_counter() > deadline)
+        self.catch_up()
+        return {worker: answer for worker, answer in self._answers.items() if worker in questions}
+
+    def finish(self) -> None:
+        self.ask(dict.fromkeys(self._findings.unsettled), final=True)
+        super().finish()
+        self._warn()
+
+    def close(self) -> None:
+        self._engine.close(self.account)
+        self.shared.forget_parcels()
+        self._release_claim()
+
+    def _release_claim(self) -> None:
+        if self._claim:
+            self._claim.release(self._findings.drawn)
+            self._claim = None

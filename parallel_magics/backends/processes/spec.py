@@ -1,0 +1,28 @@
+"""What a pool's workers are told of a job."""
+
+from parallel_magics.jobs.pools import PoolChoice
+from parallel_magics.jobs.reporting.output import output_limit
+from parallel_magics.options import Options
+from parallel_magics.pool.context import current_context
+from parallel_magics.worker import resident
+from parallel_magics.worker.messages import Entropy, JobSpec
+from parallel_magics.worker.session import Task
+
+
+def make_spec(
+    task: Task, choice: PoolChoice, options: Options, *, entropy: Entropy, checks_changes: bool, may_be_eager: bool
+) -> JobSpec:
+    tolerant = options.errors == "continue" or options.retries > 0
+    return JobSpec(
+        task=task,
+        context=current_context(),
+        workers=choice.workers,
+        threads=choice.threads,
+        entropy=entropy,
+        private=options.private,
+        output_limit=output_limit(),
+        factories=resident.living_factories(),
+        tolerant=tolerant,
+        eager=may_be_eager and (tolerant or options.timeout is not None),
+        checks_changes=checks_changes,
+    )

@@ -1,0 +1,66 @@
+"""Whose doing a fault in a worker is: one item's, that of one among several, or the job's as a whole."""
+
+from typing import NamedTuple
+
+from parallel_magics.errors import ParallelError, add_note, describe_item
+from parallel_magics.jobs import failures
+from parallel_magics.jobs.ledger import Ledger
+from parallel_magics.pool.accounts import Arrival, Loss
+from parallel_magics.telemetry.lanes import Stage
+
+
+class Culprit(NamedTuple):
+    """One item has failed."""
+
+    item: int
+    error: BaseException
+
+
+class Suspects(NamedTuple):
+    """Any of these items may be the cause, so each runs again by itself."""
+
+    items: range
+
+
+class Breakdown(NamedTuple):
+    """No item can run, so the job ends whatever its options."""
+
+    error: BaseException
+
+
+Verdict = Culprit | Suspects | Breakdown
+
+
+def of_failure(arrival: Arrival, ledger: Ledger) -> Verdict:
+    """A worker has reported an exception."""
+    report, chunk, host = arrival.report, arrival.chunk, arrival.worker.host
+    assert report.failure is not None
+    if report.unloaded is Stage.ITEMS and chunk.cargo.length > 1:
+        return Suspects(range(chunk.start, chunk.stop))
+    index = chunk.start if report.unloaded is not None else report.start + report.done
+    packet = ledger.packet_of(index)
+    try:
+        error = packet.open(report.failure, arrival.memory)[0]
+    except (Exception, SystemExit) as trouble:
+        error = ParallelError(f"An item raised an exception that the kernel cannot rebuild: {trouble!r}")
+    if isinstance(error, SystemExit):
+        error = failures.exited(error, index, packet.item(index), arrival.worker.index)
+    elif report.unloaded is not Stage.SHARED:
+        during = f", on {host}" if host else ""
+        during += "" if report.unloaded is None else ", while a worker unpickled it"
+        add_note(error, f"Raised by {describe_item(index, packet.item(index))}{during}.")
+    if report.unloaded is not Stage.SHARED:
+        return Culprit(item=index, error=error)
+    if host:
+        add_note(error, f"That worker is on {host}, where open files are opened again by path.")
+    return Breakdown(error)
+
+
+def of_loss(loss: Loss, ledger: Ledger) -> Verdict:
+    """A worker has died, or an item has run past its timeout."""
+    index = loss.items.start
+    if loss.stage is Stage.SHARED:
+        return Breakdown(failures.lost(loss, None))
+    if len(loss.items) > 1 or (loss.stage is Stage.ITEMS and loss.chunk.cargo.length > 1):
+        return Suspects(loss.items)
+    return Culprit(item=index, error=failures.lost(loss, ledger.packet_of(index).item(index)))

@@ -1,0 +1,80 @@
+"""Gives items that run in the kernel the random numbers that their `seed` would give them in workers."""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from types import FunctionType
+from typing import Any
+
+from parallel_magics.errors import ParallelError
+from parallel_magics.jobs import randomness
+from parallel_magics.transfer.names import names_in
+from parallel_magics.transfer.shared import SharedData
+from parallel_magics.worker.environment import rng
+from parallel_magics.worker.environment.imports import importer
+
+
+def _variables(roots: Mapping[str, object], namespace: dict[str, Any]) -> dict[str, Any]:
+    """Those that workers would get. Where there could be no workers, those that the function itself names."""
+    with suppress(ParallelError):
+        return SharedData(namespace).needed_by(roots)
+    names = (name for each in roots.values() if isinstance(each, FunctionType) for name in names_in(each.__code__).read)
+    return {name: namespace[name] for name in names if name in namespace}
+
+
+class BorrowedGenerators(rng.ItemGenerators):
+    """The kernel's own generators, which are seeded while items run, and are as the user left them in between."""
+
+    def __init__(self, seed: int, roots: Mapping[str, object], namespace: dict[str, Any]) -> None:
+        super().__init__(randomness.of_seed(seed))
+        self._users: dict[str | int, object] | None = None  # their states, while they are borrowed
+        self._items: dict[str | int, object] = {}  # as the items left them, in the middle of a block
+        for number, generator in enumerate(rng.generators_of(_variables(roots, namespace), roots.values())):
+            self.add_named(number, generator)
+        self._hooks = {module: functools.partial(self.add_global, module) for module in rng.GLOBAL_SOURCES}
+        importer.install()
+        for module, hook in self._hooks.items():
+            importer.when_imported(module, hook)
+
+    def _add(self, key: str | int, generator: rng.Generator, base: int) -> None:
+        if self._users is not None:  # the running item has imported the library
+            self._users[key] = generator.save()
+        super()._add(key, generator, base)
+
+    def around(self, work: Callable[[Any], Any], block: int | None, attempt: int) -> Callable[[Any], Any]:
+        """`work`, with the generators borrowed once its first item has been read, and seeded if a block starts."""
+
+        def seeded(item: Any) -> Any:
+            self._borrow(block, attempt)
+            return work(item)
+
+        return seeded
+
+    def _borrow(self, block: int | None, attempt: int) -> None:
+        if self._users is None:
+            self._users = self._save()
+            if block is None:
+                self._restore(self._items)
+            else:
+                self.begin(block, attempt)
+
+    def give_back(self) -> None:
+        if self._users is not None:
+            self._items, users, self._users, self._index = self._save(), self._users, None, None
+            self._restore(users)
+
+    def _seed_devices(self, seed: int) -> None:
+        """The state of a GPU's generator could not be put back without starting CUDA."""
+
+    def _save(self) -> dict[str | int, object]:
+        return {key: generator.save() for key, (generator, _) in self._generators.items()}
+
+    def _restore(self, states: dict[str | int, object]) -> None:
+        for key, state in states.items():
+            self._generators[key][0].restore(state)
+
+    def close(self) -> None:
+        for module, hook in self._hooks.items():
+            if module not in sys.modules:
+                importer.forget_hook(module, hook)

@@ -1,0 +1,60 @@
+"""Who takes a job's results. This is all that a map, a stream, a loop and a drop-in's call differ in."""
+
+import abc
+from typing import TYPE_CHECKING, Any
+
+from parallel_magics.jobs.input.feed import Feed
+from parallel_magics.jobs.ledger import Ledger, Piece
+from parallel_magics.jobs.run import Kind, Run, RunSpec
+
+if TYPE_CHECKING:
+    from parallel_magics.jobs.job import Job
+
+
+class Consumer(abc.ABC):
+    """Gives a job its input and its work, and takes the finished items.
+
+    The job calls `open_input` once. For each run, the first or a resumed one, it calls `prepare`, `rewind` if it is
+    resumed, `begin`, `wind_up` and `on_end`, in that order.
+    """
+
+    kind: Kind
+    label: str
+
+    @abc.abstractmethod
+    def open_input(self) -> Feed: ...
+
+    @abc.abstractmethod
+    def prepare(self, spec: RunSpec) -> Run:
+        """Make a run, with today's definitions. It leaves the ledger alone, so that a mistake loses nothing."""
+
+    @abc.abstractmethod
+    def deliver(self, job: "Job") -> Any:
+        """Drive the job, and return what the user's call does. A resume does this again."""
+
+    def rewind(self, ledger: Ledger) -> None:
+        ledger.rewind()
+
+    def begin(self, run: Run) -> None:  # noqa: B027
+        """Items are about to run."""
+
+    def take(self, run: Run, piece: Piece) -> None:
+        """`Job.complete` brings each piece here."""
+        run.consume(piece)
+
+    def wind_up(self, run: Run, error: BaseException | None) -> None:  # noqa: B027
+        """No item runs any more, and the workers can still be asked."""
+
+    def on_end(self, job: "Job") -> None:  # noqa: B027
+        """The job has stopped or finished."""
+
+    def results(self, job: "Job") -> dict[int, Any]:
+        return {}
+
+    def has_work_left(self, ledger: Ledger) -> bool:
+        """Whether a job that has finished is worth resuming."""
+        return bool(ledger.failures)
+
+    def pending(self) -> int | None:
+        """How many calls have yet to end, if the job stays open for further ones."""
+        return None

@@ -1,0 +1,53 @@
+"""Packs the items of a packet together, and shares what successive packets both hold."""
+
+import sys
+from typing import Any
+
+from parallel_magics.errors import ParallelError
+from parallel_magics.jobs.input.packets import Packet
+from parallel_magics.transfer.kinds import all_flat
+from parallel_magics.transfer.pickling import pack_flat
+from parallel_magics.transfer.shared import SharedData
+from parallel_magics.worker.messages import SEVERAL_ITEMS
+
+_HEAVY = 16 << 10  # what successive packets both hold is shared, once it is this large
+
+
+class Packer:
+    """Packs the packets of one run. It remembers the objects of the last, so that a large one crosses only once."""
+
+    def __init__(self) -> None:
+        self._previous: dict[int, Any] | None = None
+
+    def pack(self, packet: Packet, following: list[Any], may_share: bool) -> bool:
+        """False if some item cannot be sent. `following` holds the item after the packet, if there is one."""
+        items, shared = packet.sent, packet.shared
+        if type(items) is range or all_flat(items):
+            packet.add(pack_flat(items))
+            return True
+        try:
+            packed = shared.pack_items(items, {"items": items})
+            if self._previous is None and packed.originals:
+                self._previous = _objects_of(following, shared)
+            common = [obj for obj in packed.originals.values() if id(obj) in (self._previous or ())]
+            if sum(map(_size, common)) >= _HEAVY and may_share:
+                shared.add({SEVERAL_ITEMS: common})
+                packed = shared.pack_items(items, {"items": items})
+        except ParallelError:
+            return False
+        self._previous = {id(obj): obj for obj in packed.originals.values()}
+        packet.add(packed)
+        return True
+
+
+def _objects_of(items: list[Any], shared: SharedData) -> dict[int, Any]:
+    """What the next item holds, so that a large object in every item is shared from the first packet."""
+    try:
+        return {id(obj): obj for obj in shared.pack_items(items, {}).originals.values()}
+    except ParallelError:  # it is reported when its turn comes
+        return {}
+
+
+def _size(obj: object) -> int:
+    nbytes = getattr(type(obj), "nbytes", None) and getattr(obj, "nbytes", 0)
+    return max(sys.getsizeof(obj), nbytes if isinstance(nbytes, int) else 0)

@@ -1,0 +1,254 @@
+"""What every backend has in common: the order in which results are handed over, and what becomes of a failure."""
+
+import abc
+import enum
+import math
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from parallel_magics.errors import CannotSend, Failure, add_note, describe_item, hide_our_frames
+from parallel_magics.jobs.ledger import Ledger, Piece
+from parallel_magics.jobs.reporting.output import Output, output_limit
+from parallel_magics.jobs.reporting.progress import Progress
+from parallel_magics.options import Options
+from parallel_magics.pool import interrupts
+
+
+class Kind(enum.Enum):
+    MAP = "It returns all results at once."
+    STREAM = "It yields results, and nobody drives it while its reader is elsewhere."
+    LOOP = "It applies iterations to the notebook. One that has not been applied does not count as done."
+    BACKGROUND = "A thread of ours drives it, for a `Pool`, an `Executor` or joblib. It is never the last job."
+
+
+class RunSpec(NamedTuple):
+    """What a job gives each of its runs."""
+
+    id: int  # by which the monitor and the workers know the run
+    ledger: Ledger
+    options: Options
+
+
+@dataclass(kw_only=True)
+class Delivery:
+    """How a consumer wants its results."""
+
+    kind: Kind
+    ordered: bool  # pieces come in input order, and items before a failure finish first
+    window: int | None = None
+    shows_output: bool = False  # it shows the output of finished items itself
+    live_offset: float = math.inf  # the earliest item's output shows at once, up to this offset
+    bars: list[Any] = field(default_factory=list)
+    on_wait: Callable[[], object] = bool
+
+
+class Run(abc.ABC):
+    """One stretch of a job on one backend, from its start or a resume until it stops or finishes.
+
+    A backend is a subclass. It takes items from the ledger, and for each either adds a piece there or calls `fail`.
+    """
+
+    pool: int | None = None  # its number, for the monitor
+    progress: Progress  # the job sets it when the run starts
+
+    def __init__(self, spec: RunSpec, delivery: Delivery) -> None:
+        self.ledger, self.feed, self.options, self.delivery = spec.ledger, spec.ledger.feed, spec.options, delivery
+        self.output = Output(output_limit(), self.ledger.output)
+        self.end: float = math.inf  # no item from here on is wanted
+        self.error: BaseException | None = None  # what ends the job there
+        self.failure: Failure | None = None  # set if that is an item's doing
+        self.copying = 0.0  # the kernel's seconds of packing items and opening results
+        self._aborted: BaseException | None = None
+
+    @property
+    @abc.abstractmethod
+    def where(self) -> str:
+        """For the closing line: "on 2 workers"."""
+
+    @abc.abstractmethod
+    def _advance(self) -> None:
+        """Bring what has finished into the ledger, and start further items. It never waits."""
+
+    @abc.abstractmethod
+    def _wait(self) -> None:
+        """Return when an item may have ended, and within about a tenth of a second."""
+
+    @abc.abstractmethod
+    def _retry(self, items: range, attempt: int) -> None:
+        """Run these again, each by itself."""
+
+    def _cancel(self, first: int) -> None:  # noqa: B027
+        """Stop the items from `first` on. It never waits."""
+
+    def halt(self, hurried: bool) -> None:  # noqa: B027
+        """Stop the items that still run, and enter what has finished. When `hurried`, a user waits for the end."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free what the backend holds. It never waits, and is called however the run ends."""
+
+    def catch_up(self) -> None:  # noqa: B027
+        """Enter what has finished since the consumer last looked, and start nothing."""
+
+    @property
+    def may_wait(self) -> bool:
+        """False while the garbage collector, which may drop a stream, has cut into the backend's own code."""
+        return True
+
+    @property
+    def unread(self) -> int:
+        """How many items have finished since the consumer last looked. Any thread may ask."""
+        return 0
+
+    @property
+    def item_seconds(self) -> float:
+        """The usual time of an item, or 0 if it is not known."""
+        return 0.0
+
+    @property
+    def remark(self) -> str:
+        """For the end of the closing line."""
+        return ""
+
+    @property
+    def aborted(self) -> BaseException | None:
+        """What has ended the run from outside. Any thread may ask."""
+        return self._aborted
+
+    def abort(self, error: BaseException) -> None:
+        """End the run with `error`. Any thread may call this."""
+        self._aborted = error
+
+    def next_piece(self) -> Piece | None:
+        """Wait for finished items, which the consumer passes to `consume`. None after the last.
+
+        It raises what has stopped the job, once the pieces that come before that have been taken.
+        """
+        ledger = self.ledger
+        while True:
+            self.attend()
+            if piece := self.ready_piece():
+                return piece
+            if self.is_over():
+                if self.error is not None:
+                    raise self.error
+                return None
+            if ledger.position in ledger.output:
+                self.progress.make_way()
+                self.output.show_item(ledger.position, self.delivery.live_offset)
+            self.delivery.on_wait()
+            self._wait()
+
+    def ready_piece(self) -> Piece | None:
+        ledger, delivery = self.ledger, self.delivery
+        while True:
+            if delivery.ordered:
+                piece = ledger.pieces.get(ledger.position) if ledger.position < self.end else None
+            else:
+                piece = None if self.error else next(iter(ledger.pieces.values()), None)
+            if piece is None or self._open(piece):
+                break
+        if piece and ledger.output:
+            self.progress.make_way()
+            if piece.start == ledger.position and not delivery.shows_output:
+                self.output.show_before(piece.stop)
+        return piece
+
+    def _open(self, piece: Piece) -> bool:
+        if piece.packet:
+            self.feed.refresh(piece.packet)
+        try:
+            started = time.perf_counter()
+            self.ledger.open(piece)
+            self.copying += time.perf_counter() - started
+        except (Exception, SystemExit) as trouble:
+            self._on_unopened(piece, trouble)
+            return False
+        return True
+
+    def consume(self, piece: Piece) -> None:
+        self.ledger.consume(piece)
+        if self.ledger.output and not self.delivery.shows_output:
+            self.output.show_before(self.ledger.position)
+
+    def attend(self) -> None:
+        """Keep the backend fed. A consumer that spends long on one piece calls `poll` now and then."""
+        interrupts.checkpoint()
+        if self._aborted:
+            self.stop(self.ledger.position, self._aborted)
+        self._advance()
+        if self.feed.ended and self.feed.error is not None and not self.error:
+            self._on_feed_error()
+        self.progress.update()
+
+    def poll(self) -> None:
+        self.attend()
+
+    def is_over(self) -> bool:
+        if (self.error is not None and not self.delivery.ordered) or self.ledger.position >= self.end:
+            return True
+        return self.feed.ended and self.feed.error is None and self.ledger.position >= self.feed.taken
+
+    def tell(self, words: str) -> None:
+        self.progress.make_way()
+        print(words, file=sys.stderr, flush=True)
+
+    def stop(self, index: int, error: BaseException | None, failure: Failure | None = None) -> None:
+        """No item from `index` on is wanted. Of several reasons the earliest counts, or in a map the first seen."""
+        sooner = index < self.end or (error is None and index == self.end)
+        if sooner and (self.delivery.ordered or not self.error):
+            self.error, self.failure, self.end = error, failure, index
+            self._cancel(index if self.delivery.ordered else 0)
+
+    def fail(self, index: int, error: BaseException, attempt: int) -> None:
+        """An item has failed. By the options it is tried again, let pass, or stops the job."""
+        if index >= self.end and self.delivery.ordered:
+            return
+        if attempt < self.options.retries:
+            self._retry(range(index, index + 1), attempt + 1)
+            return
+        if attempt:
+            add_note(error, f"It was tried {attempt + 1} times.")
+        packet = self.ledger.packet_of(index)
+        failure = Failure(index=index, item=self.feed.as_taken(packet, index), error=error)
+        if self.options.errors == "continue":
+            self.ledger.let_pass(failure, packet)
+        else:
+            self.stop(index, error, failure)
+            if not self.delivery.ordered:
+                self.ledger.failures[index] = failure
+
+    def finish(self) -> None:
+        """After `halt`: enter the failure that has stopped the job, if the consumer has come as far as that."""
+        if self.failure and (not self.delivery.ordered or self.failure.index == self.ledger.position):
+            self.ledger.failures[self.failure.index] = self.failure
+            self.output.show_before(self.failure.index + 1)
+
+    def _on_feed_error(self) -> None:
+        """An item cannot be sent, or the input has raised. In a job that stops, earlier items finish first."""
+        feed = self.feed
+        assert feed.error is not None
+        failure = Failure(index=feed.taken, item=next(iter(feed.unsent), None), error=feed.error)
+        with interrupts.Uninterrupted():
+            if self.options.errors == "continue" and feed.pass_error():
+                self.ledger.let_pass(failure, None)
+            elif self.ledger.position >= feed.taken:
+                self.stop(feed.taken, failure.error, failure if feed.unsent else None)
+
+    def _on_unopened(self, piece: Piece, trouble: BaseException) -> None:
+        """The kernel cannot unpickle these results."""
+        self.ledger.discard(piece)
+        if piece.stop - piece.start > 1:
+            for index in range(piece.start, piece.stop):
+                self.ledger.output.pop(index, None)
+            self._retry(range(piece.start, piece.stop), piece.attempt)
+            return
+        name = describe_item(piece.start, self.ledger.packet_of(piece.start).item(piece.start))
+        error = CannotSend(
+            f"The result of {name} cannot be unpickled in the kernel: {trouble!r}\nReturn plain data instead."
+        )
+        hide_our_frames(trouble)
+        error.__cause__ = trouble
+        self.fail(piece.start, error, piece.attempt)

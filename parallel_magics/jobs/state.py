@@ -1,0 +1,76 @@
+"""The states of a job, and the one table that leads from each to the next. There is no I/O and no clock here.
+
+             START             FINISH
+PREPARING ─────────► RUNNING ─────────► FINISHED ─┐
+  ▲   │                 │                  ▲      │
+  │   └── a cause ──► STOPPING ── FINISH ──┘      │
+  │                     │ SETTLE                  │
+  │                  STOPPED                      │
+  └─────── RESUME ──────┴─────────────────────────┘
+"""
+
+import enum
+from typing import NamedTuple
+
+
+class State(enum.Enum):
+    PREPARING = "It opens its input, plans, and packs what the items need."
+    RUNNING = "Items run, or a stream waits for its reader."
+    STOPPING = "No further item starts, and those that run are being stopped."
+    STOPPED = "Items are still owed."
+    FINISHED = "Every item has a result, or a failure that was let pass."
+
+
+class Event(enum.Enum):
+    START = "It is prepared."
+    FINISH = "The consumer has taken the last item."
+    FAIL = "An item, the input, the consumer or the backend has raised."
+    INTERRUPT = "The user has interrupted the kernel."
+    CANCEL = "The monitor, or the owner of its pool, has called it off."
+    DROP = "Its stream has been closed or dropped."
+    SETTLE = "Nothing of it runs any more."
+    RESUME = "The user wants the rest."
+
+
+CAUSES = Event.FAIL, Event.INTERRUPT, Event.CANCEL, Event.DROP  # of a stop
+
+TRANSITIONS: dict[State, dict[Event, State]] = {
+    State.PREPARING: {Event.START: State.RUNNING, **dict.fromkeys(CAUSES, State.STOPPING)},
+    State.RUNNING: {Event.FINISH: State.FINISHED, **dict.fromkeys(CAUSES, State.STOPPING)},
+    State.STOPPING: {
+        Event.SETTLE: State.STOPPED,
+        # Another thread may cancel just before the job starts, or too late to keep it from finishing.
+        Event.START: State.STOPPING,
+        Event.FINISH: State.FINISHED,
+        **dict.fromkeys(CAUSES, State.STOPPING),
+    },
+    State.STOPPED: {Event.RESUME: State.PREPARING, **dict.fromkeys(CAUSES, State.STOPPED)},
+    State.FINISHED: {Event.RESUME: State.PREPARING, **dict.fromkeys(CAUSES, State.FINISHED)},
+}
+
+_WORDS = {Event.FAIL: "failed", Event.INTERRUPT: "stopped", Event.CANCEL: "cancelled", Event.DROP: "stopped"}
+
+
+class Life(NamedTuple):
+    """Where a job is in its life, and why it stops or has stopped. Of several causes, the first counts."""
+
+    state: State = State.PREPARING
+    cause: Event | None = None
+
+    def after(self, event: Event) -> "Life":
+        """An event that the table does not allow is a fault of ours, and raises `ValueError`."""
+        if (state := TRANSITIONS[self.state].get(event)) is None:
+            raise ValueError(f"a job that is {self.state.name.lower()} cannot {event.name.lower()}")
+        stops = state is State.STOPPING or state is State.STOPPED
+        return Life(state, cause=(self.cause or event) if stops else None)
+
+    @property
+    def is_over(self) -> bool:
+        return self.state is State.STOPPED or self.state is State.FINISHED
+
+    @property
+    def word(self) -> str:
+        """What users see, wherever they look."""
+        if not self.is_over:
+            return "running"
+        return _WORDS[self.cause] if self.cause else "finished"

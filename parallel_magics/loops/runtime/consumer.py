@@ -1,0 +1,178 @@
+"""A loop as the consumer of a job: it applies the iterations to the notebook, in order."""
+
+import dataclasses
+import sys
+from typing import Any, Protocol
+
+from parallel_magics.errors import ParallelWarning, UnsafeLoop, warn
+from parallel_magics.jobs import failures
+from parallel_magics.jobs.consumer import Consumer
+from parallel_magics.jobs.job import Job
+from parallel_magics.jobs.ledger import Ledger, Piece
+from parallel_magics.jobs.run import Kind, Run, RunSpec
+from parallel_magics.jobs.state import State
+from parallel_magics.loops.planning import comprehensions
+from parallel_magics.loops.planning.sites import Site
+from parallel_magics.loops.runtime.feed import LoopFeed
+from parallel_magics.loops.runtime.loop import Ending, Loop
+from parallel_magics.loops.runtime.plain import PlainLoop
+from parallel_magics.loops.runtime.split import SplitLoop
+from parallel_magics.options import LoopOptions, Options
+
+
+class Home(Protocol):
+    """The cell that a loop stands in."""
+
+    sites: list[Site]
+    filename: str
+    namespace: dict[str, Any]
+    options: LoopOptions
+
+    def resume(self, number: int, job: Job, whole: bool) -> Any:
+        """Go on with the job in the place of that loop and then, with `whole`, run the rest of the cell."""
+
+
+class LoopConsumer(Consumer):
+    """Keeps what lasts of a loop from one run to the next, and chooses how each run goes: split, or as plain Python."""
+
+    kind = Kind.LOOP
+
+    def __init__(self, cell: Home, number: int, feed: LoopFeed, bars: list[Any]) -> None:
+        site = cell.sites[number]
+        self._loop = Loop(syntax=site.loop, filename=cell.filename, namespace=cell.namespace, feed=feed)
+        self.move_to(cell, number)
+        self._bars = bars
+        self.stopped_cell = False  # its exception has ended the cell, so the statements after it are owed too
+        self._container: Any = site.container and site.container()  # a comprehension's result
+        self._elements: list[Any] = []  # of a list with one for each item, in the order of the items
+        self._before_late: tuple[dict[int, Any], int] = {}, 0  # those by item, and their number, before a late run
+        self._player: SplitLoop | PlainLoop | None = None  # during a run
+
+    def move_to(self, cell: Home, number: int) -> None:
+        """From now on it has the text of that loop."""
+        self.cell, self.number, loop = cell, number, self._loop
+        loop.syntax, loop.filename = cell.sites[number].loop, cell.filename
+        name, line = failures.cell_name(cell.filename), loop.syntax.lineno
+        self.label, loop.feed.line = f"Loop in {name}, line {line}" if name else f"Loop on line {line}", line
+
+    def open_input(self) -> LoopFeed:
+        return self._loop.feed
+
+    def deliver(self, job: Job) -> Any:
+        if job.is_spent:
+            return self._container
+        whole, self.stopped_cell = self.stopped_cell, False
+        try:
+            return self.cell.resume(self.number, job, whole)
+        except BaseException:
+            self.stopped_cell |= whole and self._loop.ending is Ending.NOT_YET
+            raise
+
+    def run_loop(self, job: Job) -> Any:
+        """Returns the comprehension's result, or else False if the loop has ended by `break`."""
+        loop = self._loop
+        if job.life.state is not State.FINISHED or (job.ledger.failures and loop.ending is Ending.INPUT):
+            self._tell_of_resume(job.ledger)
+            try:
+                job.complete()
+            finally:
+                loop.namespace.pop(comprehensions.RESULT, None)
+        return loop.ending is not Ending.BREAK if self._container is None else self._container
+
+    def _tell_of_resume(self, ledger: Ledger) -> None:
+        loop = self._loop
+        if loop.half_applied is not None:
+            message = (
+                f"Iteration {loop.half_applied} was stopped in the kernel, and now runs again from its first line. "
+                "What its earlier lines did, they do twice."
+            )
+            warn(ParallelWarning(message), (loop.filename, loop.syntax.lineno))
+        if loop.ending is Ending.INPUT and ledger.failures:
+            print("The iterations that were left out run now, after the others.", file=sys.stderr)
+
+    def prepare(self, spec: RunSpec) -> Run:
+        loop = self._loop
+        if self._container is not None:
+            loop.namespace[comprehensions.RESULT] = self._container
+        if not loop.first and not spec.ledger.feed.taken:
+            loop.first = loop.feed.peek()
+        nothing_to_plan = loop.ending is Ending.BREAK or not (loop.first or _may_go_on(loop.feed, spec.options))
+        if spec.options.serial or nothing_to_plan:
+            self._player = PlainLoop(loop, spec, self._bars)
+        else:
+            options = dataclasses.replace(self.cell.options, job=spec.options)
+            self._player = SplitLoop(loop, spec, options, self._bars)
+        return self._player.run
+
+    def rewind(self, ledger: Ledger) -> None:
+        """Records from before a resume are of use only if today's text and definitions split the loop as those did."""
+        assert self._player is not None
+        loop = self._loop
+        ledger.rewind(keep_results=loop.program == self._player.program, again=loop.ending is Ending.INPUT)
+        if not ledger.pieces:
+            loop.waiting = {}
+            loop.feed.forget_plan()
+
+    def begin(self, run: Run) -> None:
+        assert self._player is not None
+        loop, self._bars = self._loop, []  # the bars close with this run
+        loop.program, loop.half_applied = self._player.program, None
+        self._player.begin()
+        if self._one_each and loop.ending is Ending.INPUT:
+            self._before_late = dict(zip(run.ledger.delivered(), self._elements, strict=False)), len(self._container)
+
+    def take(self, run: Run, piece: Piece) -> None:
+        assert self._player is not None
+        self._player.take(piece)
+
+    def wind_up(self, run: Run, error: BaseException | None) -> None:
+        assert self._player is not None
+        try:
+            self._player.wind_up(error)
+        except UnsafeLoop:
+            self._loop.ending = Ending.REFUSED
+            raise
+        finally:
+            self._note_elements(run.ledger)
+            if isinstance(error, UnsafeLoop):
+                self._loop.ending = Ending.REFUSED
+            elif self._player.broke:
+                self._loop.ending = Ending.BREAK
+                run.ledger.end_here()
+
+    @property
+    def _one_each(self) -> bool:
+        return self.cell.sites[self.number].one_each
+
+    def _note_elements(self, ledger: Ledger) -> None:
+        if self._one_each and self._loop.ending is Ending.INPUT:  # the late elements belong in their items' places
+            known, length = self._before_late
+            late = [index for index in ledger.delivered() if index not in known]
+            merged = known | dict(zip(late, self._container[length:], strict=False))
+            self._container[:] = [merged[index] for index in sorted(merged)]
+        if self._one_each:
+            self._elements = list(self._container)
+
+    def on_end(self, job: Job) -> None:
+        loop, self._player = self._loop, None
+        if loop.ending is Ending.REFUSED:
+            job.refusal = "This loop was refused while it ran. Mend it as the message says, and run its cell."
+        elif job.life.state is State.FINISHED and loop.ending is Ending.NOT_YET:
+            loop.ending = Ending.INPUT
+        elif job.life.state is State.FINISHED and loop.ending is Ending.BREAK and job.ledger.failures:
+            job.refusal = "This loop has ended by `break`."
+        if job.is_spent or job.refusal:
+            loop.first, loop.waiting = [], {}
+
+    def has_work_left(self, ledger: Ledger) -> bool:
+        return bool(ledger.failures) or self.stopped_cell
+
+    def results(self, job: Job) -> dict[int, Any]:
+        """An iteration has no value, unless it makes one element of a list."""
+        applied = job.ledger.delivered()
+        return dict(zip(applied, self._elements, strict=False)) if self._one_each else dict.fromkeys(applied)
+
+
+def _may_go_on(feed: LoopFeed, options: Options) -> bool:
+    """Whether items may follow although the input has raised in place of the first."""
+    return feed.taken > 0 or (feed.error is not None and options.errors == "continue")

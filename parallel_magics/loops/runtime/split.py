@@ -1,0 +1,220 @@
+"""One run of a loop that is split between the workers and the kernel."""
+
+import ast
+import math
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from types import FunctionType
+from typing import Any
+
+from parallel_magics.backends.processes.run import PoolRun, Workload
+from parallel_magics.errors import LostChangeWarning, SerialLoopWarning, describe_item, headline, warn
+from parallel_magics.jobs import pools
+from parallel_magics.jobs.ledger import Piece
+from parallel_magics.jobs.run import Delivery, Kind, RunSpec
+from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.facts import Facts
+from parallel_magics.loops.analysis.usage import callee, jumps, walk_scope
+from parallel_magics.loops.planning import programs
+from parallel_magics.loops.planning.plan import Plan, make_plan
+from parallel_magics.loops.planning.subexpressions import text_of
+from parallel_magics.loops.runtime import finals
+from parallel_magics.loops.runtime.guards import Guards
+from parallel_magics.loops.runtime.loop import Loop
+from parallel_magics.loops.runtime.playback import SERIAL_AFTER, Playback
+from parallel_magics.loops.worker.task import BODY, LoopTask
+from parallel_magics.options import LoopOptions, Options
+from parallel_magics.transfer.names import names_in
+
+_NOTICE_AFTER = 0.2
+_LEFTOVER_SECONDS = 0.15  # after an interrupt; what takes longer to apply waits for a resume
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+def _warn_of_settings(plan: Plan, filename: str) -> None:
+    """The worker's code holds steps in place of the ordered statements, so this sees only what workers run."""
+    for call in walk_scope(*plan.body):
+        if isinstance(call, ast.Call) and callee(call) in calls.SETTERS:
+            message = (
+                f"`{ast.unparse(call.func)}` on line {call.lineno} changes a setting in one worker: not in the "
+                "notebook, nor for every later iteration. If that matters, set it before the loop."
+            )
+            warn(LostChangeWarning(message), (filename, call.lineno))
+
+
+def _make_task(plan: Plan, history: int) -> LoopTask:
+    labels = {len(plan.steps) + 1: tuple(plan.handed_over)}
+    for number, step in enumerate(plan.steps, 1):
+        error = ["the exception"] * (step.prelude is not None)
+        labels[number] = (
+            *(text_of(subexpression, plan.slots.texts()) for subexpression in step.subexpressions),
+            *error,
+            *programs.exports(step, plan),
+        )
+    settled = {number for number, step in enumerate(plan.steps, 1) if step.settled} | {len(plan.steps) + 1}
+    local = frozenset(plan.bound - plan.private)
+    return LoopTask(
+        local=local,
+        temporaries=tuple(plan.temporaries),
+        history=history,
+        careful=plan.careful,
+        settled=frozenset(settled),
+        labels=labels,
+    )
+
+
+def _first_targets(loop: Loop, options: Options) -> dict[str, Any]:
+    """As the first item binds them. Unpacking would use an iterator up, and None says nothing of the other items."""
+    if not loop.first or (isinstance(loop.first[0], Iterator) and not isinstance(loop.syntax.target, ast.Name)):
+        return {}
+    try:
+        return {name: value for name, value in loop.targets_of(loop.first[0]).items() if value is not None}
+    except Exception:
+        if options.errors == "raise" and not loop.feed.taken:
+            raise
+        return {}
+
+
+class SplitLoop:
+    """Plans a loop, has workers run their side of each iteration, and plays the kernel's side in order."""
+
+    def __init__(self, loop: Loop, spec: RunSpec, options: LoopOptions, bars: list[Any]) -> None:
+        self._loop, self._namespace = loop, loop.namespace
+        namespace, filename, feed = loop.namespace, loop.filename, loop.feed
+        facts = Facts(namespace, _first_targets(loop, spec.options))
+        self._plan = plan = make_plan(loop.syntax, facts, options, feed.reach)
+        _warn_of_settings(plan, filename)
+        choice = pools.choose_pool(spec.options)
+        self._breaks = any(isinstance(jump, ast.Break) for jump in jumps(plan.loop.body))
+        # A `break` is seen late, so workers must still have the temporaries of every iteration in flight.
+        window = max(64, 4 * choice.workers) if self._breaks and plan.temporaries else None
+        task = _make_task(plan, history=(window or 1) + 1)
+        code = programs.worker_code(plan, filename)
+        self._preparing = None if plan.whole_item else programs.preparing_code(plan, filename)
+        self.program = [programs.without_places(each) for each in (code, self._preparing) if each]
+        shared = choice.shared_data(namespace, task.local, plan.carried.keys() - plan.bound)
+        names = names_in(code)
+        shared.add({BODY: code}, names._replace(read=(names.read - plan.carried.keys()) | plan.private))
+        self._guards = guards = Guards(plan, shared, feed.reach, feed.stored)
+        delivery = Delivery(
+            kind=Kind.LOOP,
+            ordered=True,
+            window=window,
+            shows_output=True,
+            live_offset=math.inf if plan.quiet and not self._breaks else 0,
+            bars=bars,
+            on_wait=self._tell,
+        )
+        workload = Workload(task=task, shared=shared, on_packet=guards.on_packet, on_change=guards.on_worker_change)
+        self.run = PoolRun(spec, delivery, choice, workload)
+        self._task = task
+        self._failed_at: float | None = None
+
+    def begin(self) -> None:
+        plan, namespace, filename, feed = self._plan, self._namespace, self._loop.filename, self._loop.feed
+        feed.single, feed.bounded = self.run.delivery.window is not None, True
+        if self._preparing:
+            feed.prepare_with(FunctionType(self._preparing, namespace), plan.slots, namespace)
+        self._scratch = {name: namespace[name] for name in plan.private}
+        self._playback = Playback(plan, filename, self._task, self.run, self._guards)
+        self._warn_at = time.perf_counter() + SERIAL_AFTER
+
+    def take(self, piece: Piece) -> None:
+        self._playback.play(piece, self._attend)
+        if self.broke:
+            self.run.stop(self.run.ledger.position, None)
+
+    def wind_up(self, error: BaseException | None) -> None:
+        """Leave the notebook's variables where Python would have."""
+        try:
+            if isinstance(error, KeyboardInterrupt) and not self._playback.in_iteration:
+                self._play_leftovers()
+        except BaseException as later:
+            error = later
+            raise
+        finally:
+            self._bind_last_values(error)
+        if error is None:
+            self._guards.check_shared(force=True)
+
+    def _bind_last_values(self, error: BaseException | None) -> None:
+        loop, playback, failure = self._loop, self._playback, self.run.failure
+        frames = traceback.walk_tb(error.__traceback__ if error else None)
+        lines = [line for frame, line in frames if frame.f_code.co_filename == loop.filename]
+        loop.half_applied = playback.position if playback.half_applied else None
+        try:
+            self._fetch_temporaries(lines[0] if lines and playback.in_iteration else None)
+        finally:
+            self._namespace.update(self._scratch)
+        if failure and failure.error is error:
+            with suppress(Exception):  # that may be the very failure
+                self._namespace.update(loop.targets_of(failure.item))
+
+    def _play_leftovers(self) -> None:
+        deadline, playback = time.perf_counter() + _LEFTOVER_SECONDS, self._playback
+
+        def check_time() -> None:
+            if time.perf_counter() + playback.seconds_each > deadline:
+                raise _OutOfTime
+
+        with suppress(_OutOfTime):
+            while not playback.broke and (piece := self.run.ready_piece()):
+                check_time()
+                playback.play(piece, check_time)
+
+    @property
+    def broke(self) -> bool:
+        return self._playback.broke
+
+    def _attend(self) -> None:
+        self._loop.feed.applied(self._playback.position)
+        self._warn_of_waits()
+        self.run.poll()
+
+    def _warn_of_waits(self) -> None:
+        feed = self._loop.feed
+        if feed.lone_items and time.perf_counter() > self._warn_at:
+            [(read, count)] = feed.lone_items.most_common(1)
+            if count > max(2, feed.taken / 2):
+                self._warn_at = math.inf
+                message = (
+                    f"The iterations run one at a time: `{ast.unparse(read)}` on line {read.lineno} reads what an "
+                    "earlier one may write.\nDo the slow work that does not need it in a loop of its own."
+                )
+                warn(SerialLoopWarning(message), (self._loop.filename, read.lineno))
+
+    def _tell(self) -> None:
+        """While earlier iterations finish, say that a later one has failed."""
+        self._loop.feed.applied(self.run.ledger.position)
+        failure, now = self.run.failure, time.perf_counter()
+        if failure and not self._breaks:
+            self._failed_at = self._failed_at or now
+            if now - self._failed_at > _NOTICE_AFTER:
+                self._failed_at = math.inf
+                what, item = headline(failure.error), describe_item(failure.index, failure.item)
+                what = what if item in what else f"{what}, in {item}."
+                print(f"{what} It is raised once the earlier iterations finish.", file=sys.stderr)
+
+    def _fetch_temporaries(self, failing_line: int | None) -> None:
+        """After an error in the kernel's side, its iteration counts as far as that line."""
+        plan, loop, last = self._plan, self._loop, self._playback.position - 1
+        limits = dict.fromkeys(plan.temporaries, last)
+        if failing_line is not None:
+            stores = [node for node in walk_scope(*plan.loop.body) if isinstance(getattr(node, "ctx", None), ast.Store)]
+            later = {node.id for node in stores if isinstance(node, ast.Name) and node.lineno >= failing_line}
+            limits = {name: last if name in later else last + 1 for name in limits}
+        limits = {name: limit for name, limit in limits.items() if limit >= 0}
+        found = finals.cut_short(limits)
+        try:
+            found = finals.with_earlier(finals.collect(self.run, limits), loop.waiting, limits)
+        finally:
+            finals.apply(self._namespace, found)
+        if self.run.ledger.pieces and not self._playback.broke:
+            limits = dict.fromkeys(plan.temporaries, max(piece.stop for piece in self.run.ledger.pieces.values()) - 1)
+            loop.waiting = finals.with_earlier(finals.collect(self.run, limits), loop.waiting, limits)

@@ -1,0 +1,37 @@
+"""The job of a cell that was interrupted before it came to a loop, so that `last_job()` is not an earlier one."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from parallel_magics.errors import ParallelError
+from parallel_magics.jobs.consumer import Consumer
+from parallel_magics.jobs.job import Job
+from parallel_magics.jobs.run import Kind
+from parallel_magics.options import Options
+
+_RUN_AGAIN = "The cell was interrupted outside its loops, so there is no loop to go on with. Run the cell again."
+
+
+class _Unbegun(Consumer):
+    """It has no items. To resume it is to run the cell, if none of its statements has run."""
+
+    kind = Kind.LOOP
+
+    def __init__(self, label: str, again: Callable[[], Any] | None) -> None:
+        self.label, self._again = label, again
+
+    def open_input(self) -> NoReturn:
+        raise ParallelError(_RUN_AGAIN)
+
+    def prepare(self, spec: object) -> NoReturn:
+        raise ParallelError(_RUN_AGAIN)
+
+    def deliver(self, job: Job) -> Any:
+        if self._again is None or job.options != Options():
+            raise ParallelError(_RUN_AGAIN)
+        again, self._again = self._again, None
+        return again()
+
+
+def note_unbegun(cell: str | None, interrupt: KeyboardInterrupt, again: Callable[[], Any] | None) -> None:
+    Job(_Unbegun(f"Loop in {cell}" if cell else "Loop", again), Options()).give_up(interrupt)

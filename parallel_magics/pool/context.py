@@ -1,0 +1,11 @@
+"""The state of the kernel's process that workers take on, as it is now for the calling thread."""
+
+from parallel_magics.pool.modules import own_modules
+from parallel_magics.worker.environment.context import Recorder
+
+_recorder = Recorder()
+
+
+def current_context() -> bytes:
+    with own_modules.lock:  # which also keeps out the filter that it sets while it compiles a module
+        return _recorder.record(own_modules.versions())

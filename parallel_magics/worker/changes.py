@@ -1,0 +1,76 @@
+"""Looks for changes that a job's items have made to the worker's copy of the shared data, and that would be lost."""
+
+from collections.abc import Container, Iterable
+from types import FunctionType
+from typing import Any
+
+from parallel_magics.transfer.pickling import Known
+from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
+from parallel_magics.worker.messages import SEVERAL_ITEMS, Change
+
+
+class LostChanges:
+    """Watches the shared data of one job in one worker, and reports each variable that has changed, once."""
+
+    def __init__(self, shared: Known) -> None:
+        self._shared = shared
+        self.exempt: set[int] = set()  # the objects that may change: private ones, and generators
+        self.variables: dict[str, Any] = {}  # as they came
+        self.unchecked = False  # items have run since the last look
+        self._watch, self._budget = Watch(shared, self.exempt), Budget(free=2e-4)
+        self._held_by_items: dict[int, Any] = {}
+        self._reported: set[object] = set()
+        self._unsent: list[Change] = []
+
+    def watch(self, variables: dict[str, Any], roots: Iterable[tuple[str, Any]]) -> None:
+        watch_variables(self._watch, variables)
+        for label, value in roots:
+            self._watch.add([value], label)
+
+    def note_held(self, objects: Iterable[Any]) -> None:
+        """Items hold these, so a change to one is no variable's."""
+        self._held_by_items.update({id(obj): obj for obj in objects if not isinstance(obj, type)})
+
+    def look(self, namespace: dict[str, Any], own: Iterable[Container[str]], force: bool) -> bool:
+        """Unless that would take too great a share of the time. Returns whether an object has changed in place.
+
+        The variables that are in one of `own` may be assigned.
+        """
+        if not self.unchecked or not self._budget.begin(force):
+            return False
+        changed = self._watch.changed()
+        reached = Watch(self._shared).add(self._held_by_items.values()).entries if changed else {}
+        for obj, label in changed:
+            held = id(obj) in reached or label == SEVERAL_ITEMS
+            self._report(Change(None if held else str(label), type(obj).__name__))
+        for name, value in namespace.items():
+            same = name[:2] == "__" or (name in self.variables and same_value(self.variables[name], value))
+            if not same and not any(name in names for names in own):
+                self._report(Change(name, type(value).__name__))
+        self.unchecked = False
+        self._budget.end()
+        return bool(changed)
+
+    def _report(self, change: Change) -> None:
+        if (key := change.variable or change) not in self._reported:
+            self._reported.add(key)
+            self.add(change)
+
+    def add(self, change: Change) -> None:
+        self._unsent.append(change)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._unsent)
+
+    def take(self) -> tuple[Change, ...]:
+        changes = tuple(self._unsent)
+        del self._unsent[: len(changes)]  # the courier takes them while the main thread adds
+        return changes
+
+
+def watch_variables(watch: Watch, variables: dict[str, Any]) -> Watch:
+    """Data comes first, so that a change is put down to its variable and not to a function that holds it."""
+    for name, value in sorted(variables.items(), key=lambda pair: isinstance(pair[1], FunctionType)):
+        watch.add([value], name)
+    return watch
