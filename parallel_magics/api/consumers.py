@@ -70,7 +70,7 @@ class MapConsumer(Consumer):
         choice = pools.choose_pool(options)
         shared = choice.shared_data(namespace)
         if options.private or choice.engine.setup:
-            shared.add(roots, Names(frozenset(options.private), frozenset(), frozenset()))
+            shared.add(roots, Names(read=frozenset(options.private), written=frozenset(), mentioned=frozenset()))
         else:
             share_function(shared, roots)
         task = MapTask(label=self.label, star=self._star, by_reference=spec.ledger.feed.stored)

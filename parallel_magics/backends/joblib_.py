@@ -24,7 +24,7 @@ _MOST_SHARED = 32
 
 
 class _JoblibCalls(CallsSubmission):
-    """A large array that several tasks take crosses once."""
+    """The calls of one `Parallel`. A large array that several tasks take crosses once."""
 
     def __init__(self, choice: pools.PoolChoice, outbox: Outbox) -> None:
         super().__init__(choice, outbox)
@@ -59,6 +59,8 @@ class _JoblibCalls(CallsSubmission):
 
 
 class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
+    """What joblib knows by the name "parallel_magics": it hands joblib's tasks to the default pool."""
+
     default_n_jobs = -1
     supports_retrieve_callback = True
     supports_inner_max_num_threads = True

@@ -72,7 +72,10 @@ def lost(loss: Loss, item: object) -> ParallelError:
 
 
 def frames_of(error: BaseException) -> list[Frame]:
-    return [Frame(each.file, each.line, each.function) for each in reversed(tracebacks.describe(error.__traceback__))]
+    return [
+        Frame(file=each.file, line=each.line, function=each.function)
+        for each in reversed(tracebacks.describe(error.__traceback__))
+    ]
 
 
 def exited(leaving: SystemExit, index: int, item: object, worker: int) -> WorkerDied:

@@ -86,8 +86,8 @@ class DefaultPool:
         pinned = gpus.resolve(options.gpus or self.defaults.gpus)
         engine = self._pinned_to(pinned) if pinned else self._plain
         defaults = self.defaults if options.gpus in (None, self.defaults.gpus) else Options()
-        counts = shape(options.workers or defaults.workers, options.threads or defaults.threads, pinned)
-        return PoolChoice(engine, *counts)
+        workers, threads = shape(options.workers or defaults.workers, options.threads or defaults.threads, pinned)
+        return PoolChoice(engine=engine, workers=workers, threads=threads)
 
     def _pinned_to(self, pinned: tuple[Gpu, ...]) -> Engine:
         with self._lock:

@@ -18,6 +18,8 @@ from parallel_magics.pool import interrupts
 
 
 class Kind(enum.Enum):
+    """The kinds of consumer, where a job or its messages must tell them apart."""
+
     MAP = "It returns all results at once."
     STREAM = "It yields results, and nobody drives it while its reader is elsewhere."
     LOOP = "It applies iterations to the notebook. One that has not been applied does not count as done."

@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 
 class State(enum.Enum):
+    """Where a job is in its life."""
+
     PREPARING = "It opens its input, plans, and packs what the items need."
     RUNNING = "Items run, or a stream waits for its reader."
     STOPPING = "No further item starts, and those that run are being stopped."
@@ -22,6 +24,8 @@ class State(enum.Enum):
 
 
 class Event(enum.Enum):
+    """What moves a job from one state to another."""
+
     START = "It is prepared."
     FINISH = "The consumer has taken the last item."
     FAIL = "An item, the input, the consumer or the backend has raised."

@@ -61,7 +61,7 @@ class Print(NamedTuple):
 def print_of(sample: object, key: object = None) -> Print:
     parts = list(leaves(sample))
     bad = next((path for path, leaf in parts if not _is_finite(leaf)), None)
-    return Print(key, tuple(digest(leaf) for _, leaf in parts), bad)
+    return Print(key=key, digests=tuple(digest(leaf) for _, leaf in parts), not_finite=bad)
 
 
 def prints_of(samples: object) -> list[Print]:

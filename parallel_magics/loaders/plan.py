@@ -18,6 +18,8 @@ class Source(NamedTuple):
 
 
 class Seeds(NamedTuple):
+    """What torch has drawn for an epoch, from which each worker's seeds follow."""
+
     base: int
     shared: int | None  # of a DataPipe
     rank: int
@@ -50,7 +52,7 @@ class Queue(NamedTuple):
 
 
 class Cursor(Protocol):
-    """A worker tells it what it is at, for errors and for the monitor."""
+    """Follows what a worker is at, for errors and for the monitor."""
 
     def at_sample(self, key: object) -> None: ...
 

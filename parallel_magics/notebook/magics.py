@@ -34,6 +34,8 @@ from parallel_magics.pool.interrupts import Patient
 
 @magics_class
 class ParallelMagics(Magics):
+    """The magics that `%load_ext parallel_magics` adds."""
+
     shell: Any
 
     @no_var_expand

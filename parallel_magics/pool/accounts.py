@@ -25,6 +25,8 @@ class Cargo(NamedTuple):
 
 
 class Arrival(NamedTuple):
+    """A worker's report on a chunk."""
+
     report: Report
     memory: memoryview | None
     worker: Member
@@ -32,6 +34,8 @@ class Arrival(NamedTuple):
 
 
 class Answer(NamedTuple):
+    """A worker's answer to a question of the job's."""
+
     message: Finished
     memory: memoryview | None
     worker: Member
@@ -52,6 +56,8 @@ class Loss(NamedTuple):
 
 
 class Stall(NamedTuple):
+    """A worker makes no progress and uses no CPU."""
+
     item: int | None  # None while the worker starts
     worker: int
     stage: Stage

@@ -15,7 +15,7 @@ from parallel_magics import system
 from parallel_magics.errors import ParallelError
 from parallel_magics.pool import events
 from parallel_magics.pool.accounts import Account, Answer, Arrival, Loss, Setup
-from parallel_magics.pool.members import Member
+from parallel_magics.pool.members import Member, Remains
 from parallel_magics.pool.reactor import Reactor
 from parallel_magics.pool.scheduler import Scheduler
 from parallel_magics.telemetry.lanes import Lane, Stage
@@ -139,7 +139,7 @@ class Engine(abc.ABC):
             for worker, question in questions.items():
                 if self.workers.get(worker.index) is worker and account.id in worker.shares:
                     account.asked.add(worker)
-                    self._send(worker, Finish(account.id, True, final, question))
+                    self._send(worker, Finish(job=account.id, reply=True, final=final, question=question))
                     if final:
                         del worker.shares[account.id]
 
@@ -155,7 +155,7 @@ class Engine(abc.ABC):
             if worker.shares.pop(account.id, None) is None:
                 continue
             if account.spec.task.local or account.shared.segment.size:  # it holds data that is worth freeing
-                self._send(worker, Finish(account.id, False))
+                self._send(worker, Finish(job=account.id, reply=False))
             else:
                 worker.closed.append(account.id)
         self._retire()
@@ -213,7 +213,7 @@ class Engine(abc.ABC):
             self._on_report(worker, message, memory)
         elif isinstance(message, Finished):
             if account := self.accounts.get(message.job):
-                account.inbox.append(Answer(message, memory, worker))
+                account.inbox.append(Answer(message=message, memory=memory, worker=worker))
                 account.asked.discard(worker)
         elif isinstance(message, Hello):
             worker.pid = message.pid
@@ -244,14 +244,16 @@ class Engine(abc.ABC):
             for lost in self._handle(events.Abandoned(place)):
                 if account:
                     chunk = replace(lost.chunk, start=lost.items.start, stop=lost.items.stop)
-                    account.inbox.append(Arrival(report, memory, worker, chunk))
+                    account.inbox.append(Arrival(report=report, memory=memory, worker=worker, chunk=chunk))
             self._handle(events.Resized(self.scheduler.size))
             return
         if account:
-            account.inbox.append(Arrival(report, memory, worker, self.scheduler.chunk_at(place)))
+            account.inbox.append(
+                Arrival(report=report, memory=memory, worker=worker, chunk=self.scheduler.chunk_at(place))
+            )
             if report.halted or (failed and not account.spec.tolerant):  # first, so that no later item goes out
                 self._cancel_after(account, report.start + report.done + failed)
-        if losses := self._handle(events.Reported(place, report.done + failed, report.ended)):
+        if losses := self._handle(events.Reported(place=place, settled=report.done + failed, ended=report.ended)):
             self._announce([_timeout(each, worker) for each in losses])
 
     def _cancel_after(self, account: Account, first: int) -> None:
@@ -286,9 +288,8 @@ class Engine(abc.ABC):
             return
         self._drop(worker)
         by_lane = {each: suspects if each == number else range(0) for each in range(len(worker.lanes))}
-        death = last.stage, cause, last.frames, last.exact, last.since, worker.host
         losses = [
-            _timeout(each, worker) if each.timed_out else Loss(each.chunk, each.items, worker.index, *death)
+            _timeout(each, worker) if each.timed_out else _death(each, worker, cause, last)
             for each in self._handle(events.WorkerExited(worker.index, by_lane))
         ]
         if number is not None or last.on_purpose or self.accounts or self._lasting or not worker.ready:
@@ -334,7 +335,7 @@ class Engine(abc.ABC):
                         return []
                 case events.Trim((index, lane) as place, limit):
                     if (running := self.workers[index].trim(lane, limit)) is not None:
-                        answers.append(events.Trimmed(place, limit, running))
+                        answers.append(events.Trimmed(place=place, limit=limit, running=running))
                 case events.Expire((index, lane)):
                     self.workers[index].note_expiry(lane)
                 case events.Interrupt((index, lane)):
@@ -360,10 +361,20 @@ class Engine(abc.ABC):
         shares = account.shared.parcels[sent:]
         worker.shares[chunk.job] = (sent or 0) + len(shares)
         worker.assign(lane, chunk.job, chunk.stop)
-        span = chunk.start, chunk.stop, chunk.origin, chunk.block, chunk.attempt
-        items = cargo.parcels, cargo.segment.fd is not None, cargo.first_object
         command = RunChunk(
-            chunk.job, lane, *span, *items, shares, account.spec if sent is None else None, worker.closed
+            job=chunk.job,
+            lane=lane,
+            start=chunk.start,
+            stop=chunk.stop,
+            origin=chunk.origin,
+            block=chunk.block,
+            attempt=chunk.attempt,
+            items=cargo.parcels,
+            items_mapped=cargo.segment.fd is not None,
+            first_object=cargo.first_object,
+            shares=shares,
+            spec=account.spec if sent is None else None,
+            closed=worker.closed,
         )
         worker.closed = []
         self._send(worker, command, [account.shared.segment, cargo.segment] if shares else [cargo.segment])
@@ -374,8 +385,24 @@ def _kill_if_busy(worker: Member, lane: Lane | None) -> None:
         worker.kill()
 
 
+def _death(lost: events.Lose, worker: Member, cause: str, last: Remains) -> Loss:
+    return Loss(
+        chunk=lost.chunk,
+        items=lost.items,
+        worker=worker.index,
+        stage=last.stage,
+        cause=cause,
+        frames=last.frames,
+        exact=last.exact,
+        began=last.since,
+        host=worker.host,
+    )
+
+
 def _timeout(lost: events.Lose, worker: Member) -> Loss:
-    return Loss(lost.chunk, lost.items, worker.index, Stage.RUNNING, None, worker.expiry)
+    return Loss(
+        chunk=lost.chunk, items=lost.items, worker=worker.index, stage=Stage.RUNNING, cause=None, frames=worker.expiry
+    )
 
 
 def _stop_all() -> None:

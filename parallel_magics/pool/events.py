@@ -26,27 +26,37 @@ class Chunk:
 
 @dataclass(slots=True)
 class Resized:
+    """The pool is to have this many workers."""
+
     size: int
 
 
 @dataclass(slots=True)
 class WorkerReady:
+    """A worker can take chunks."""
+
     worker: int
 
 
 @dataclass(slots=True)
 class WorkerExited:
+    """A worker has ended."""
+
     worker: int
     suspects: Mapping[int, range]  # for each lane, the items that may have caused it
 
 
 @dataclass(slots=True)
 class Submitted:
+    """A job has a chunk to run."""
+
     chunk: Chunk
 
 
 @dataclass(slots=True)
 class Reported:
+    """A worker has reported on its chunk."""
+
     place: Place
     settled: int  # how many more items have finished or failed
     ended: bool
@@ -61,6 +71,8 @@ class Abandoned:
 
 @dataclass(slots=True)
 class Cancelled:
+    """A job wants none of its items from `first` on."""
+
     job: int
     first: int = 0  # earlier items go on
 
@@ -76,6 +88,8 @@ class Trimmed:
 
 @dataclass(slots=True)
 class Tick:
+    """Time has passed, and these items are running."""
+
     running: Mapping[Place, int]
     untimed: Container[Place] = ()  # they are loading or sending, which is no part of an item's time
 
@@ -85,11 +99,15 @@ Event = Resized | WorkerReady | WorkerExited | Submitted | Reported | Abandoned 
 
 @dataclass(slots=True)
 class Start:
+    """Start this worker."""
+
     worker: int
 
 
 @dataclass(slots=True)
 class Kill:
+    """Kill this worker, which has ignored an interrupt."""
+
     worker: int
 
 
@@ -109,18 +127,24 @@ class Expire:
 
 @dataclass(slots=True)
 class Send:
+    """Send the chunk to this lane."""
+
     place: Place
     chunk: Chunk
 
 
 @dataclass(slots=True)
 class Trim:
+    """Let no block of this lane start at or after `limit`."""
+
     place: Place
     limit: int
 
 
 @dataclass(slots=True)
 class Interrupt:
+    """Stop the item that runs in this lane."""
+
     place: Place
 
 

@@ -37,6 +37,8 @@ class Lines(Protocol):
 
 
 class Employer(Protocol):
+    """Whoever has had a launcher start workers, and is told what they do."""
+
     def on_message(self, worker: WorkerProcess, message: Any, segments: list[Segment]) -> None: ...
 
     def on_exit(self, worker: WorkerProcess, cause: str) -> None:
@@ -47,6 +49,8 @@ class Employer(Protocol):
 
 
 class Launcher:
+    """Starts the clean process that makes workers, asks it for them, and reads what it and they send."""
+
     def __init__(self, lines: Lines, employer: Employer, decode: Callable[[bytearray], Any] = pickle.loads) -> None:
         """`decode` opens the workers' messages."""
         self._lines, self._employer, self._decode = lines, employer, decode

@@ -12,6 +12,8 @@ from parallel_magics.transfer.segment import Segment
 
 
 class LocalEngine(Engine):
+    """Runs a pool whose workers are processes on this machine."""
+
     launcher: Launcher | None
 
     def _start(self, index: int) -> bool:

@@ -24,6 +24,8 @@ class Remains(NamedTuple):
 
 
 class Member(abc.ABC):
+    """A pool's handle on one worker, through which it is steered and looked at."""
+
     lanes: list[Lane]
     page: Page | None
 

@@ -19,6 +19,8 @@ from parallel_magics.transfer.origin import module_dict, own_file
 
 @dataclass
 class _Seen:
+    """What was known of a module when it was first seen, or last reloaded."""
+
     spec: object  # a reload makes a new one
     file: str
     version: int
@@ -66,7 +68,9 @@ class OwnModules:
             if seen is None or seen.spec is not attributes.get("__spec__"):
                 self._versions += 1
                 file = os.path.abspath(attributes["__file__"])
-                seen = self._seen[name] = _Seen(attributes.get("__spec__"), file, self._versions, _stamp(file))
+                seen = self._seen[name] = _Seen(
+                    spec=attributes.get("__spec__"), file=file, version=self._versions, stamp=_stamp(file)
+                )
             found[name] = seen.file, seen.version
         return dict(sorted(found.items(), key=lambda pair: pair[1][1]))
 

@@ -31,6 +31,8 @@ def fork_safe(libraries: Collection[str]) -> list[str]:
 
 
 class WorkerProcess(Member):
+    """A worker on this machine: its link, its page, and the pipe that keeps it alive."""
+
     page: Page
 
     def __init__(
@@ -38,7 +40,7 @@ class WorkerProcess(Member):
     ) -> None:
         super().__init__(index, gpu)
         self._stall_detector, self._launcher_pid = StallDetector(), launcher_pid
-        request = Launch(self.serial, start_method(), tuple(preload), index, gpu)
+        request = Launch(serial=self.serial, start_method=start_method(), preload=tuple(preload), number=index, gpu=gpu)
         self.channel, theirs = Channel.pair()
         life, self._lifeline = map(Segment, os.pipe())
         self.page = pages.new_page(str(self.serial))
@@ -85,4 +87,7 @@ class WorkerProcess(Member):
         if self.page.restarted:
             return Remains(on_purpose=True)
         own = self.lanes[lane]
-        return Remains(False, *own.blame(), *self.page.stacks.last(own.running), self.page.since)
+        (stage, suspects), (frames, exact) = own.blame(), self.page.stacks.last(own.running)
+        return Remains(
+            on_purpose=False, stage=stage, suspects=suspects, frames=frames, exact=exact, since=self.page.since
+        )

@@ -16,6 +16,8 @@ from parallel_magics.transfer.channel import Bell, Channel
 
 
 class _Books(Uninterrupted):
+    """Gives one thread the pool to itself, and then makes the changes that had to wait."""
+
     def __init__(self, owner: "Reactor") -> None:
         self._owner = owner
 
@@ -37,6 +39,8 @@ class _Books(Uninterrupted):
 
 
 class Reactor:
+    """Waits on a pool's channels, in whichever thread asks first, and calls their readers."""
+
     def __init__(self, next_tick: Callable[[], float | None] = lambda: None, tick: Callable[[], object] = bool) -> None:
         self._next_tick, self._tick = next_tick, tick
         self._selector: selectors.BaseSelector = system.links.Selector()

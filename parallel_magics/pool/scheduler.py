@@ -64,12 +64,16 @@ class _Lease:
 
 @dataclass(slots=True)
 class _Worker:
+    """What the scheduler knows of one worker."""
+
     ready: bool = False
     leases: list[_Lease] = field(default_factory=list)  # the first is running
     served: int = 0
 
 
 class Scheduler:
+    """Deals chunks to workers, times their items, and moves work from busy workers to idle ones."""
+
     def __init__(self, quota: int | None = None) -> None:
         """With a `quota`, a worker is replaced after that many chunks, and so chunks stay whole."""
         self.size, self._quota = 0, quota
@@ -160,7 +164,7 @@ class Scheduler:
             return []
         self._requeue(lease, lost.stop, lease.stop)
         self._requeue(lease, lease.next, lost.start)
-        return [Lose(lease.chunk, lost, lease.expired is not None)]
+        return [Lose(chunk=lease.chunk, items=lost, timed_out=lease.expired is not None)]
 
     def _start_missing(self) -> list[Action]:
         missing = [index for index in range(self.size) if index not in self._workers]
@@ -177,7 +181,11 @@ class Scheduler:
                 if self._queue and len(worker.leases) == depth:
                     chunk, taken = self._queue.popleft(), [lease.place[1] for lease in worker.leases]
                     place = index, next(lane for lane in range(LANES) if lane not in taken)
-                    worker.leases.append(_Lease(place, chunk, chunk.start, chunk.stop, chunk.stop, now))
+                    worker.leases.append(
+                        _Lease(
+                            place=place, chunk=chunk, next=chunk.start, stop=chunk.stop, wanted=chunk.stop, since=now
+                        )
+                    )
                     actions.append(Send(place, chunk))
         return actions
 

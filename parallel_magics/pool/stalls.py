@@ -9,6 +9,8 @@ from parallel_magics.telemetry.lanes import Stage
 
 
 class StallWatch:
+    """Looks at a pool's workers once a second, and tells each job of those that have stalled."""
+
     def __init__(self) -> None:
         self._watched: list[Member] = []
         self._told: set[int] = set()
@@ -32,7 +34,9 @@ class StallWatch:
             watched.append(worker)
             seconds = worker.stalled_for((account.id, worker.done, item, stage), account.usual_seconds)
             if seconds and not worker.stalled:
-                account.inbox.append(Stall(item, index, stage, seconds, worker.stack(item or 0)))
+                account.inbox.append(
+                    Stall(item=item, worker=index, stage=stage, seconds=seconds, frames=worker.stack(item or 0))
+                )
             worker.stalled = (
                 (worker.stalled or {"job": account.id, "item": item, "since": time.perf_counter() - seconds})
                 if seconds
@@ -50,5 +54,14 @@ class StallWatch:
         assert worker.stalled is not None
         for job in accounts.keys() - self._told - {chunk.job for _, chunk in running.values()} if running else ():
             item, seconds = worker.stalled["item"], time.perf_counter() - worker.stalled["since"]
-            accounts[job].inbox.append(Stall(item, worker.index, Stage.RUNNING, seconds, worker.stack(item or 0), True))
+            accounts[job].inbox.append(
+                Stall(
+                    item=item,
+                    worker=worker.index,
+                    stage=Stage.RUNNING,
+                    seconds=seconds,
+                    frames=worker.stack(item or 0),
+                    foreign=True,
+                )
+            )
         self._told = set(accounts)

@@ -15,6 +15,8 @@ from parallel_magics.telemetry.observer import empty_snapshot
 
 
 class _Handler(APIHandler):
+    """The base of our routes: it finds the view of the kernel that a request names."""
+
     auth_resource = "kernels"
 
     def initialize(self, views: dict[str, KernelView]) -> None:
@@ -39,6 +41,8 @@ class _Handler(APIHandler):
 
 
 class _Snapshot(_Handler):
+    """Answers with a kernel's snapshot."""
+
     @web.authenticated
     @authorized
     async def get(self, kernel_id: str) -> None:
@@ -51,6 +55,8 @@ class _Snapshot(_Handler):
 
 
 class _Action(_Handler):
+    """Carries out one of the sidebar's buttons."""
+
     @web.authenticated
     @authorized(action="execute")  # type: ignore[untyped-decorator]
     async def post(self, kernel_id: str, action: str, target: str) -> None:

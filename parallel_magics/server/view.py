@@ -28,6 +28,8 @@ def _descends(pid: int, ancestor: int) -> bool:
 
 
 class KernelView:
+    """Follows one kernel's status board, to make its snapshots and to steer its workers."""
+
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self._board: Board | None = None

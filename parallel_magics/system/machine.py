@@ -61,7 +61,7 @@ class Whereabouts(NamedTuple):
 
 def whereabouts(fd: int) -> Whereabouts:
     facts = os.fstat(fd)
-    return Whereabouts(os.getpid(), fd, (facts.st_dev, facts.st_ino))
+    return Whereabouts(pid=os.getpid(), fd=fd, identity=(facts.st_dev, facts.st_ino))
 
 
 def borrow_file(where: Whereabouts) -> int | None:

@@ -25,6 +25,8 @@ def _prefix(connection_file: str) -> str:
 
 
 class Board:
+    """The folder through which a kernel shows its state to the server, and takes its requests."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

@@ -93,7 +93,7 @@ class MemoryWatch:
             held = {each["uuid"] or "": each["memory_bytes"] for each in row["gpus"] if each["memory_bytes"]}
             for uuid, memory in {None: private, **held}.items():
                 trend = self._trends[row["id"], uuid] = trends.get((row["id"], uuid)) or Trend()
-                trend.add(Point(now, memory, batches if row["role"] == "kernel" else row["done"] or 0))
+                trend.add(Point(time=now, memory=memory, done=batches if row["role"] == "kernel" else row["done"] or 0))
                 found += _climbing(row, trend, None if uuid is None else names.get(uuid, "the GPU"), collecting)
             for each in row["gpus"]:
                 if each["unused"] and (each["memory_bytes"] or 0) < _LARGEST_CONTEXT:

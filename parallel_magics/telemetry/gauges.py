@@ -11,6 +11,8 @@ _SHARES_LAST = 10.0
 
 
 class Gauge:
+    """Measures one process's CPU use and memory."""
+
     def __init__(self, pid: int) -> None:
         """Raises `psutil.Error`, as `read` does, once the process has gone."""
         self.process = psutil.Process(pid)

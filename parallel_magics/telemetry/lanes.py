@@ -34,6 +34,8 @@ class Stage(enum.IntEnum):
 
 
 class Lane:
+    """The shared cells of one chunk in a worker's hands: which item runs, and where to stop."""
+
     def __init__(self, cells: memoryview) -> None:
         self.cells = cells  # hot loops store their index straight into `cells[0]`
 

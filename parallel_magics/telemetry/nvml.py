@@ -8,6 +8,8 @@ from parallel_magics.errors import ParallelError
 
 
 class Card(NamedTuple):
+    """One GPU that is installed."""
+
     uuid: str
     name: str
 
@@ -82,9 +84,11 @@ def _device(handle: Any, number: int) -> Device:
         for process in _ask(query, handle) or ():  # one that is in both lists has its whole memory in each
             processes[process.pid] = max(process.usedGpuMemory or 0, processes.get(process.pid) or 0) or None
     memory, load = _ask(nvml.nvmlDeviceGetMemoryInfo, handle), _ask(nvml.nvmlDeviceGetUtilizationRates, handle)
-    figures = getattr(memory, "used", None), getattr(memory, "total", None), getattr(load, "gpu", None)
+    used, total, utilization = getattr(memory, "used", None), getattr(memory, "total", None), getattr(load, "gpu", None)
     uuid, name = _card(handle)
-    return Device(uuid, number, name, *figures, processes)
+    return Device(
+        uuid=uuid, number=number, name=name, used=used, total=total, utilization=utilization, processes=processes
+    )
 
 
 def visible(installed: list[Card], listed: str | None, order: str | None) -> list[str]:

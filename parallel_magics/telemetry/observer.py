@@ -30,7 +30,7 @@ def empty_snapshot() -> dict[str, Any]:
 
 
 class Observer:
-    """It remembers what it saw, for rates and trends. The kernel has one, and the server one for each kernel."""
+    """Makes snapshots, and remembers them for rates and trends. The kernel has one, and the server one for each."""
 
     def __init__(self, cells: Cells) -> None:
         self._cells = cells

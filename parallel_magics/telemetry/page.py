@@ -20,6 +20,8 @@ _FIGURES = _TEXT + 4 * ITEM_LENGTH
 
 
 class Page:
+    """Where a process says what it is doing, for others to read even when it is stuck or dead."""
+
     def __init__(self, fd: int) -> None:
         """It takes over the descriptor."""
         self.fd = fd

@@ -32,12 +32,16 @@ _ENTRY_POINTS = (
 
 
 class Frame(NamedTuple):
+    """One line of a stack."""
+
     file: str
     line: int
     function: str
 
 
 class Sample(NamedTuple):
+    """A stack, as it was at one moment."""
+
     taken: float  # by `perf_counter`, which processes share
     item: int
     frames: list[Frame]
@@ -65,7 +69,7 @@ def _unescaped(text: str) -> str:
 
 
 class Stacks:
-    """Frames are listed innermost first."""
+    """Writes and reads the stack of a page's process. Frames are listed innermost first."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
@@ -93,16 +97,16 @@ class Stacks:
     def take_sample(self, item: int) -> None:
         frame, frames = sys._current_frames().get(threading.main_thread().ident or 0), list[Frame]()
         while frame and len(frames) < _DEPTH:
-            frames.append(Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+            frames.append(Frame(file=frame.f_code.co_filename, line=frame.f_lineno or 0, function=frame.f_code.co_name))
             frame = frame.f_back
-        data = f"{json.dumps(Sample(time.perf_counter(), item, _theirs(frames)))}\n".encode()
+        data = f"{json.dumps(Sample(taken=time.perf_counter(), item=item, frames=_theirs(frames)))}\n".encode()
         with suppress(OSError):
             system.files.write_at(self._fd, data[: DUMPS - SAMPLE], SAMPLE)
 
     def sample(self) -> Sample | None:
         try:
             taken, item, frames = json.loads(system.files.read_at(self._fd, DUMPS - SAMPLE, SAMPLE).partition(b"\n")[0])
-            return Sample(taken, item, [Frame(*frame) for frame in frames])
+            return Sample(taken=taken, item=item, frames=[Frame(*frame) for frame in frames])
         except (ValueError, TypeError):  # there is none yet, or it is half written
             return None
 
@@ -141,7 +145,7 @@ class Stacks:
         tail = system.files.read_at(self._fd, 1 << 18, max(DUMPS, os.fstat(self._fd).st_size - (1 << 18)))
         text = tail.decode(errors="replace").partition("C stack trace")[0].rpartition("most recent call first")[2]
         found = re.findall(r'File "(.*)", line (\d+) in (.*?)\r?\n', text)
-        frames = [Frame(_unescaped(file), int(line), _unescaped(name)) for file, line, name in found]
+        frames = [Frame(file=_unescaped(file), line=int(line), function=_unescaped(name)) for file, line, name in found]
         ends = "  ...\n" in text or any(frame.file.endswith((_WORKER, _KERNEL)) for frame in frames)
         ends |= any(map(_begins_a_child, frames))
         return _theirs(frames) if frames and (ends or not whole) else None

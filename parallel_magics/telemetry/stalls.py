@@ -21,7 +21,7 @@ def _cpu_seconds(pid: int, with_children: bool) -> float:
 
 
 class StallDetector:
-    """For how long a process has made no progress and used no CPU, nor have the children that it may wait for."""
+    """Tells for how long a process has made no progress and used no CPU, nor have its children."""
 
     def __init__(self) -> None:
         self._position: object = None

@@ -10,18 +10,24 @@ _PARTS = 5
 
 
 class Point(NamedTuple):
+    """One reading of a process's memory."""
+
     time: float
     memory: int
     done: int
 
 
 class Climb(NamedTuple):
+    """A steady rise in memory, and the time and the items that it took."""
+
     growth: int
     seconds: float
     items: int
 
 
 class Trend:
+    """Keeps a process's readings, and finds a steady climb in them."""
+
     def __init__(self) -> None:
         self._points: deque[Point] = deque()
 
@@ -50,4 +56,6 @@ class Trend:
         rises = [high.memory - low.memory for low, high in itertools.pairwise(floors)]
         if sum(rises) < LEAST_GROWTH or min(rises) < 0.3 * sum(rises) / len(rises) or rises[-1] < 0.5 * rises[0]:
             return None
-        return Climb(sum(rises), floors[-1].time - floors[0].time, floors[-1].done - floors[0].done)
+        return Climb(
+            growth=sum(rises), seconds=floors[-1].time - floors[0].time, items=floors[-1].done - floors[0].done
+        )

@@ -16,7 +16,10 @@ Delivery = tuple[Any, list[Segment]]
 
 
 class Channel:
-    """On a link that does not block no call waits, and `backlog` holds what is unsent."""
+    """Sends and receives whole messages over a link.
+
+    On a link that does not block no call waits, and `backlog` holds what is unsent.
+    """
 
     def __init__(self, link: system.links.Link) -> None:
         self.link = link

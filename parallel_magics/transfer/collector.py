@@ -4,7 +4,10 @@ import gc
 
 
 class Paused:
-    """Making millions of objects that all stay alive sets off collections that take most of the time."""
+    """Switches the collector off inside its block.
+
+    Making millions of objects that all stay alive sets off collections that take most of the time.
+    """
 
     def __enter__(self) -> None:
         self._was_on = gc.isenabled()

@@ -14,6 +14,8 @@ _WORD = re.compile(r"[^\W\d]\w*")
 
 
 class Names(NamedTuple):
+    """The names that some code reads, assigns, mentions and imports."""
+
     read: frozenset[str]
     written: frozenset[str]
     mentioned: frozenset[str]  # attributes and imports too
@@ -60,7 +62,7 @@ def names_in(code: CodeType) -> Names:
                 imported.add(instruction.argval)
         for text in _strings(part.co_consts):
             read.update(words_of_code(text, not EVALUATORS.isdisjoint(mentioned)))
-    return Names(frozenset(read), frozenset(written), mentioned, frozenset(imported))
+    return Names(read=frozenset(read), written=frozenset(written), mentioned=mentioned, imported=frozenset(imported))
 
 
 def globals_needed(names: Names, namespace: Mapping[str, object]) -> list[str]:

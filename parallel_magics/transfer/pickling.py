@@ -33,6 +33,8 @@ _reducer_for = by_type(reducer_for)
 
 
 class Parcel(NamedTuple):
+    """A pickle as it travels, with its large parts in a segment beside it."""
+
     data: bytes | Span  # a span lies in the segment that travels with the parcel
     buffers: tuple[Span, ...] = ()
     memo_keys: tuple[int, ...] = ()  # where the pickle's memo has the objects that may be referred to later
@@ -65,11 +67,21 @@ class Packed:
 
     def loose(self, snapshot: bool) -> Loose:
         copies = (pickle.PickleBuffer(bytearray(buffer.raw())) for buffer in self.buffers)
-        return Loose(self.data, tuple(copies if snapshot else self.buffers), tuple(self.originals), self.records)
+        return Loose(
+            data=self.data,
+            buffers=tuple(copies if snapshot else self.buffers),
+            memo_keys=tuple(self.originals),
+            records=self.records,
+        )
 
     def seal(self, segment: Segment) -> Parcel:
         data = self.data if len(self.data) < LARGE else segment.add(self.data)
-        return Parcel(data, tuple(map(segment.add, self.buffers)), tuple(self.originals), self.records)
+        return Parcel(
+            data=data,
+            buffers=tuple(map(segment.add, self.buffers)),
+            memo_keys=tuple(self.originals),
+            records=self.records,
+        )
 
 
 @dataclass
@@ -88,6 +100,8 @@ class Packing:
 
 
 class _Pickler(pickle.Pickler):
+    """The C pickler, with our reducers, and with large buffers kept out of band."""
+
     def __init__(self, file: io.BytesIO, how: Packing) -> None:
         self.how = how
         self.buffers: list[pickle.PickleBuffer] = []
@@ -229,7 +243,14 @@ def _pack(value: object, how: Packing, roots: Callable[[], Mapping[str, object]]
             pickler.dump(filling)
             records += 1
         originals = _originals(pickler, deep) if how.track else {}
-        return Packed(file.getvalue(), pickler.buffers, originals, records, pickler.variables, pickler.definitions)
+        return Packed(
+            data=file.getvalue(),
+            buffers=pickler.buffers,
+            originals=originals,
+            records=records,
+            variables=pickler.variables,
+            definitions=pickler.definitions,
+        )
     except Exception as error:
         if (isinstance(error, RecursionError) and not deep) or isinstance(error, ParallelError | MemoryError):
             raise
@@ -251,6 +272,8 @@ def _originals(pickler: _Pickler, deep: Flattener | None) -> dict[int, Any]:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Turns references back into the objects that this side already has."""
+
     resolve: Callable[[int], Any]
 
     def persistent_load(self, reference: Any) -> Any:
@@ -269,7 +292,11 @@ def unpack(
         return memory[span[0] : span[0] + span[1]]
 
     data = parcel.data if isinstance(parcel.data, bytes) else cut(parcel.data)
-    return unpack_loose(Loose(data, tuple(map(cut, parcel.buffers)), parcel.memo_keys, parcel.records), into, resolve)
+    return unpack_loose(
+        Loose(data=data, buffers=tuple(map(cut, parcel.buffers)), memo_keys=parcel.memo_keys, records=parcel.records),
+        into,
+        resolve,
+    )
 
 
 def unpack_loose(parcel: Loose, into: scope.Scope, resolve: Callable[[int], Any]) -> tuple[Any, list[Any]]:

@@ -17,6 +17,8 @@ class Attachment(NamedTuple):
 
 @dataclass
 class Scope:
+    """Where a parcel is opened: the namespace that it fills, and what it leaves to be undone or closed."""
+
     namespace: dict[str, Any]  # the globals of notebook functions
     reuse_classes: bool = False  # state that outlives a job holds instances of the classes made for it
     kept: Container[str] = ()  # variables that are the receiver's own

@@ -18,7 +18,7 @@ _patch_finder = attachments.PatchFinder()
 
 
 class SharedData:
-    """It grows while the job runs, as items turn out to need further classes and variables.
+    """Packs what a job sends once to each worker. It grows as items need further classes and variables.
 
     `local` names are set in the workers, so their old values stay behind. `carried` ones change in the
     kernel while the job runs, so no code that is sent may use them.
@@ -66,11 +66,17 @@ class SharedData:
             wanted.add(name)
             return False
 
-        how = Packing(self.namespace, self.known, note, lambda cls: self.add({cls.__qualname__: cls}), track=True)
+        how = Packing(
+            namespace=self.namespace,
+            known=self.known,
+            claim=note,
+            share=lambda cls: self.add({cls.__qualname__: cls}),
+            track=True,
+        )
         how.reducers = self.item_reducers
         packed = pack(value, how, lambda: roots)
         if wanted := {name for name in wanted if self._claim(name)}:
-            self.add({}, Names(frozenset(wanted), frozenset(), frozenset()))
+            self.add({}, Names(read=frozenset(wanted), written=frozenset(), mentioned=frozenset()))
         self._follow_modules(packed)
         return packed
 
@@ -93,7 +99,9 @@ class SharedData:
         self.segment, self.parcels = Segment(), []
 
     def _packing(self) -> Packing:
-        return Packing(self.namespace, self.known, self._claim, track=True, reducers=self.reducers)
+        return Packing(
+            namespace=self.namespace, known=self.known, claim=self._claim, track=True, reducers=self.reducers
+        )
 
     def _claim(self, name: str) -> bool:
         if name in self._carried:

@@ -16,6 +16,8 @@ from parallel_magics.worker.session import Runner, Session
 
 
 class ChunkRun:
+    """Runs one chunk, block by block, until it ends, fails or is trimmed."""
+
     def __init__(self, command: RunChunk, session: Session, page: Page, channel: Channel, courier: Courier) -> None:
         self._command, self._session, self._lane, self._courier = command, session, page.lanes[command.lane], courier
         self._page, self._reporter = page, Reporter(channel, session, command, page)

@@ -10,6 +10,8 @@ from parallel_magics.worker.session import Session
 
 
 class Services(NamedTuple):
+    """What a worker offers to a command."""
+
     channel: Channel
     page: Page
     prepare: Callable[[Session], object]  # follow the kernel, and open the session's shared data
@@ -17,4 +19,6 @@ class Services(NamedTuple):
 
 
 class Command(Protocol):
+    """A message that brings its own code to run in the worker."""
+
     def run(self, services: Services, segments: list[Segment]) -> None: ...

@@ -14,6 +14,8 @@ INITIALIZER, ARGUMENTS = "initializer", "initargs"  # their labels in the shared
 
 
 class Home:
+    """Runs a pool's initializer, and keeps what it has set from being overwritten by later jobs."""
+
     def __init__(self, session: Session, serial: int) -> None:
         """Run the initializer, and note what it changes."""
         self._session, self._namespace = session, session.namespace  # the session holds what was sent
@@ -32,7 +34,9 @@ class Home:
         touched = {id(obj) for obj, _ in changed}
         kept |= {name for name, value in before.items() if id(value) in touched}
         self.seeded = session.generators.drawn
-        self.lodging = Lodging(session.module, kept, {obj for obj, _ in changed if isinstance(obj, type)})
+        self.lodging = Lodging(
+            module=session.module, kept=kept, kept_classes={obj for obj, _ in changed if isinstance(obj, type)}
+        )
         self.hooks = importer.waiting_hooks()
         self._own = self._others()
 

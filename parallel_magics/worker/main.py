@@ -59,6 +59,8 @@ def serve(launch: Launch, link: int, lifeline: int, page: int) -> None:
 
 
 class _Worker:
+    """Handles the kernel's messages, and switches the process from one job's session to another's."""
+
     def __init__(self, launch: Launch, channel: Channel, page: int, lifeline: int) -> None:
         self._lifeline, self._posed = lifeline, False
         self._launch, self._channel, self._page = launch, channel, Page(page)
@@ -85,7 +87,9 @@ class _Worker:
         elif isinstance(message, Initialize):
             self._initialize(message, segments)
         elif not isinstance(message, Leave):
-            message.run(Services(self._channel, self._page, self._prepare, self._close), segments)
+            message.run(
+                Services(channel=self._channel, page=self._page, prepare=self._prepare, close=self._close), segments
+            )
         else:
             multiprocessing_.finish_process()
             if self._home:
@@ -99,7 +103,9 @@ class _Worker:
         spec, launch = session.spec, self._launch
         kernel = context.load(spec.context)
         sys.modules["__main__"] = session.module
-        resident.identity = resident.Worker(launch.number, spec.workers, launch.gpu and launch.gpu.number)
+        resident.identity = resident.Worker(
+            index=launch.number, count=spec.workers, gpu=launch.gpu and launch.gpu.number
+        )
         capture.shows_figures = kernel.shows_figures
         if self._home:  # the process is the initializer's to set up
             importer.restore_hooks(self._home.hooks)
@@ -193,4 +199,4 @@ class _Worker:
         if command.final:
             self._close(self._sessions.pop(command.job))
         if command.reply:
-            self._channel.send(Finished(command.job, findings, answer), [segment])
+            self._channel.send(Finished(job=command.job, findings=findings, answer=answer), [segment])

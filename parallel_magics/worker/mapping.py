@@ -40,6 +40,8 @@ def joblib_tasks(tasks: JoblibTasks) -> Any:
 
 
 class MapTask(NamedTuple):
+    """Says which function of the shared data to call on each item, and how."""
+
     label: str  # of the function, in the shared data
     star: bool
     by_reference: bool  # whether an unchanged item that is returned goes back as the original
@@ -54,6 +56,8 @@ class MapTask(NamedTuple):
 
 
 class _MapRunner:
+    """Calls the function on each item of a block."""
+
     def __init__(self, task: MapTask, session: Session) -> None:
         self._task, self._session, self._function = task, session, session.roots[task.label]
         self._reported = False
@@ -82,7 +86,7 @@ class _MapRunner:
         if changed and not self._reported:
             self._reported = True
             kind = type(changed[0][0] if isinstance(item, tuple) else item)
-            session.changes.add(Change(None, kind.__name__, index))
+            session.changes.add(Change(variable=None, type_name=kind.__name__, item=index))
         if changed:
             self._work.as_copies = True
         return result

@@ -10,12 +10,14 @@ SEVERAL_ITEMS = "an object that several items hold"  # the label of such objects
 
 
 class Gpu(NamedTuple):
+    """The GPU that a worker is pinned to."""
+
     number: int  # as the kernel counts
     name: str  # for CUDA_VISIBLE_DEVICES
 
 
 class Launch(NamedTuple):
-    """With three descriptors: the worker's socket, lifeline and page."""
+    """Asks the launcher for a worker. With three descriptors: the worker's socket, lifeline and page."""
 
     serial: int
     start_method: str
@@ -25,11 +27,15 @@ class Launch(NamedTuple):
 
 
 class Exited(NamedTuple):
+    """The launcher tells of a worker's end."""
+
     serial: int
     code: int  # negative for a signal
 
 
 class Hello(NamedTuple):
+    """A worker's first message."""
+
     pid: int
 
 
@@ -66,7 +72,7 @@ class Initialize(NamedTuple):
 
 
 class RunChunk(NamedTuple):
-    """With the segments of the shared data and of the items, each only if it has something to add."""
+    """Run these items. With the segments of the shared data and of the items, each if it has something to add."""
 
     job: int
     lane: int
@@ -101,6 +107,8 @@ class Change(NamedTuple):
 
 
 class Findings(NamedTuple):
+    """What a worker has noticed while it ran a job's items."""
+
     changes: tuple[Change, ...] = ()
     drawn: tuple[str | int, ...] = ()  # generators, by module or by reference
     unsettled: bool = False  # the kernel should wait for `Finished`
@@ -108,6 +116,8 @@ class Findings(NamedTuple):
 
 
 class Initialized(NamedTuple):
+    """The answer to `Initialize`."""
+
     events: list[Event]
     failure: Parcel | None
 
@@ -132,6 +142,8 @@ class Report(NamedTuple):
 
 
 class Finish(NamedTuple):
+    """A job has ended, or has a question for its task."""
+
     job: int
     reply: bool
     final: bool = True  # else the job stays open for another question
@@ -139,6 +151,8 @@ class Finish(NamedTuple):
 
 
 class Finished(NamedTuple):
+    """The answer to `Finish`."""
+
     job: int
     findings: Findings
     answer: Any

@@ -35,7 +35,7 @@ class Reporter:
 
     def begin(self, start: int, mutable: bool) -> Work:
         """New work, from this item on."""
-        self.start, self.work, self._sent = start, Work(self.lane.cells, mutable), 0
+        self.start, self.work, self._sent = start, Work(running=self.lane.cells, mutable=mutable), 0
         self.stuck = False  # the courier could not send a result, and leaves it to the main thread
         self.since = time.perf_counter()
         return self.work
@@ -101,20 +101,20 @@ class Reporter:
         first, now = self._sent, time.perf_counter()
         self.lane.set_packing(error is not None)
         report = Report(
-            command.job,
-            command.lane,
-            self.start + first,
-            done - first,
-            packed.seal(segment) if packed else None,
-            events,
-            time.perf_counter() - self.since,
-            time.perf_counter(),
-            self._page.since,
-            ended,
-            None if error is None else pack_error(error, self._session).seal(segment),
-            unloaded,
-            work.halted and packed is not None and done == work.done,
-            self._session.findings(),
+            job=command.job,
+            lane=command.lane,
+            start=self.start + first,
+            done=done - first,
+            values=packed.seal(segment) if packed else None,
+            events=events,
+            seconds=time.perf_counter() - self.since,
+            time=time.perf_counter(),
+            last_began=self._page.since,
+            ended=ended,
+            failure=None if error is None else pack_error(error, self._session).seal(segment),
+            unloaded=unloaded,
+            halted=work.halted and packed is not None and done == work.done,
+            findings=self._session.findings(),
         )
         self.lane.set_packing(False)
         self._page.count(report.done)

@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Worker:
+    """Who a worker is, as `current_worker` tells."""
+
     index: int
     count: int
     gpu: int | None

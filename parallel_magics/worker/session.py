@@ -43,6 +43,8 @@ class Work:
 
 
 class Runner(Protocol):
+    """Runs a task's items in one worker."""
+
     def begin(self, work: Work) -> None: ...
 
     def run(self, items: Sequence[Any], start: int) -> None:
@@ -77,14 +79,21 @@ class Lodging(NamedTuple):
 
 
 class Session:
+    """One job in one worker: its namespace, its copy of the shared data, and its generators."""
+
     def __init__(self, spec: JobSpec, lodging: Lodging | None = None) -> None:
         self.spec = spec
         self.task: Task = spec.task
         self._lodges = lodging is not None
-        self.module, kept, kept_classes = lodging or Lodging(ModuleType("__main__"), (), ())
+        self.module, kept, kept_classes = lodging or Lodging(module=ModuleType("__main__"), kept=(), kept_classes=())
         self.namespace = vars(self.module)
         self.namespace["__builtins__"] = builtins
-        self.scope = Scope(self.namespace, self._lodges or bool(resident.built), kept, kept_classes)
+        self.scope = Scope(
+            namespace=self.namespace,
+            reuse_classes=self._lodges or bool(resident.built),
+            kept=kept,
+            kept_classes=kept_classes,
+        )
         self.generators = ItemGenerators(spec.entropy)
         self.undo = ExitStack()  # of the attachments
         self.roots: dict[str, Any] = {}
@@ -102,7 +111,13 @@ class Session:
 
     def packing(self, with_items: bool = True) -> Packing:
         known = self.known if with_items else {key: n for key, n in list(self.known.items()) if key in self.shared}
-        return Packing(self.namespace, known, views=True, copies_dataframes=self._has_dataframes, cure=self.task.cure)
+        return Packing(
+            namespace=self.namespace,
+            known=known,
+            views=True,
+            copies_dataframes=self._has_dataframes,
+            cure=self.task.cure,
+        )
 
     def share(self, parcel: Parcel, memory: memoryview | None) -> None:
         attachments = len(self.scope.attachments)

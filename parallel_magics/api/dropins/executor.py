@@ -70,7 +70,7 @@ class Executor(concurrent.futures.Executor):
             return super().map(fn, *iterables, timeout=timeout, **more)
         deadline, outlet = None if timeout is None else time.perf_counter() + timeout, Outlet(self)
         items = list(zip(*iterables, strict=False))
-        manner = Manner(True, chunk if chunk > 1 or self._driver.quota else None, ordered=True, eager=True)
+        manner = Manner(star=True, chunk=chunk if chunk > 1 or self._driver.quota else None, ordered=True, eager=True)
         try:
             submission = self._driver.map(fn, items, manner, outlet)
         except Closed:

@@ -105,7 +105,10 @@ class Pool(OwnWorkers):
         elif self._driver.quota:  # a task is a chunk, so their size must be the standard library's
             chunk = -(-len(items) // (4 * self._processes))
         self._submit(
-            func, items, Manner(star, chunk or None, ordered=False, eager=False), Collector(result, len(items))
+            func,
+            items,
+            Manner(star=star, chunk=chunk or None, ordered=False, eager=False),
+            Collector(result, len(items)),
         )
         return result
 
@@ -117,7 +120,9 @@ class Pool(OwnWorkers):
 
     def _stream(self, func: Function, iterable: Iterable[Any], chunk: int, ordered: bool) -> ResultIterator:
         chunk, outlet = whole_number("chunksize", chunk, 1), Outlet(self)
-        manner = Manner(False, chunk if chunk > 1 or self._driver.quota else None, ordered, eager=True)
+        manner = Manner(
+            star=False, chunk=chunk if chunk > 1 or self._driver.quota else None, ordered=ordered, eager=True
+        )
         self._submit(func, iterable, manner, outlet)
         return ResultIterator(outlet)
 

@@ -14,7 +14,7 @@ Callback = Callable[[Any], object] | None
 
 
 class AsyncResult:
-    """As `multiprocessing.pool.AsyncResult`."""
+    """A result that comes later, as `multiprocessing.pool.AsyncResult` is."""
 
     def __init__(self, pool: object, callback: Callback, error_callback: Callback) -> None:
         self._pool, self._callbacks = pool, (callback, error_callback)  # the pool lives until the result has come
@@ -102,6 +102,8 @@ class ResultIterator:
 
 
 class _Raised:
+    """Stands for an exception among the results that wait to be taken."""
+
     def __init__(self, error: BaseException) -> None:
         self.error = error
         if isinstance(error, StopIteration):  # it would end the caller's loop without a word

@@ -61,7 +61,7 @@ class Driver:
             if not (self._calls and self._calls.is_current()):
                 self._queue(calls := self._calls_type(self.choice, self._outbox))
                 self._calls = calls
-            self._calls.add(Call(function, tuple(args), dict(kwargs)), future, owner)
+            self._calls.add(Call(function=function, args=tuple(args), kwargs=dict(kwargs)), future, owner)
         self._wake()
 
     def map(self, fn: Any, items: Iterable[Any], manner: Manner, receiver: Receiver) -> MapSubmission | None:
@@ -195,7 +195,8 @@ class OwningDriver(Driver):
         threads = None if threads is None else FLAGS["threads"].check("threads", threads)
         publisher.start()
         self._engine = engine = LocalEngine(pinned, quota=quota, lasting=True)
-        choice, self.quota = pools.PoolChoice(engine, *pools.shape(size, threads, pinned)), quota
+        size, threads = pools.shape(size, threads, pinned)
+        choice, self.quota = pools.PoolChoice(engine=engine, workers=size, threads=threads), quota
         self._setup = engine.setup = Initializer(initializer, initargs, choice) if initializer else None
         engine.resize(choice.workers)
         if not engine.workers and engine.last_error:

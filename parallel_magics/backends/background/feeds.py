@@ -50,6 +50,8 @@ class OpenFeed(Feed):
 
 
 class _Raise:
+    """Stands for the input's exception among the entries that wait."""
+
     def __init__(self, error: Exception) -> None:
         self.error = error
 
@@ -61,7 +63,7 @@ def _unwrap(entry: Any) -> list[Any]:
 
 
 class ReadFeed(OpenFeed):
-    """A thread reads the iterable, which may wait for the very results that the job is to deliver."""
+    """A feed whose iterable a thread of its own reads, since it may wait for the very results of the job."""
 
     def __init__(self, iterable: Iterable[Any], wake: Callable[[], None]) -> None:
         super().__init__(_unwrap)

@@ -44,7 +44,7 @@ class Initializer:
         )
 
     def command(self) -> tuple[Initialize, list[Segment]]:
-        message = Initialize(self._spec, self.shared.parcels, self.shared.segment.fd is not None)
+        message = Initialize(spec=self._spec, shares=self.shared.parcels, mapped=self.shared.segment.fd is not None)
         return message, [self.shared.segment, *self.bequest.descriptors]
 
     def conclude(self, message: Initialized, memory: memoryview | None) -> ParallelError | None:

@@ -37,7 +37,7 @@ Outbox = deque[Callable[[], object]]  # what may run the user's callbacks, and s
 
 
 class WorkerDied(errors.WorkerDied, BrokenProcessPool):
-    """Old code catches the standard library's class."""
+    """A worker's death, as a drop-in raises it. Old code catches the standard library's class."""
 
 
 class Manner(NamedTuple):
@@ -176,6 +176,8 @@ class MapSubmission(Submission):
 
 
 class _Entry(NamedTuple):
+    """A call that has yet to end, and where its result goes."""
+
     call: Call
     future: "Future[Any]"
     owner: object  # the pool lives while a call is pending
@@ -220,7 +222,7 @@ class CallsSubmission(Submission):
             self._known[id(function)] = function
             self.label = f"Calls of {getattr(function, '__name__', type(function).__name__)}"
         self._follow_variables()
-        self.feed.waiting.append(_Entry(call, future, owner))
+        self.feed.waiting.append(_Entry(call=call, future=future, owner=owner))
 
     def _follow_variables(self) -> None:
         variables = self.run.shared.variables

@@ -24,12 +24,16 @@ _OF_A_MACHINE = {"CUDA_VISIBLE_DEVICES", "PATH", "PYTHONPATH", "PYTHONHASHSEED",
 
 
 class Bundle(NamedTuple):
+    """What goes along with a job to another machine."""
+
     context: bytes
     sources: Sources
     packages: set[str]  # that the machine must have
 
 
 class _File(NamedTuple):
+    """One source file of the user's own, and the packages that it imports."""
+
     source: bytes
     imports: set[str]
     imports_at_once: set[str]
@@ -50,8 +54,8 @@ def _read(file: Path, stamp: object) -> _File:
     source = file.read_bytes()
     with suppress(SyntaxError, ValueError):
         tree = ast.parse(source)
-        return _File(source, _imported(ast.walk(tree)), _imported(tree.body))
-    return _File(source, set(), set())
+        return _File(source=source, imports=_imported(ast.walk(tree)), imports_at_once=_imported(tree.body))
+    return _File(source=source, imports=set(), imports_at_once=set())
 
 
 def _place_of(name: str) -> list[Path] | None:
@@ -134,4 +138,4 @@ def pack_for(pickled: bytes, shared: SharedData) -> Bundle:
         settings={name: each for name, each in context.settings.items() if not name.startswith("multiprocess")},
     )
     packages = {name for name in wanted - sent - _NOT_NEEDED if _place_of(name)}
-    return Bundle(pickle.dumps(abroad, 5), Sources(sources), packages)
+    return Bundle(context=pickle.dumps(abroad, 5), sources=Sources(sources), packages=packages)

@@ -53,10 +53,12 @@ def choose_pool(client: Any) -> PoolChoice:
     publisher.start()
     engine = _engines.get(client) or _engines.setdefault(client, ClusterEngine())
     engine.connect(client)
-    return PoolChoice(engine, engine.size_for(1), 1)
+    return PoolChoice(engine=engine, workers=engine.size_for(1), threads=1)
 
 
 class ClusterEngine(Engine):
+    """Runs a pool whose workers are started by relays on a Dask cluster, as its machines come and go."""
+
     chunk_cost = CHUNK_COST
     launcher: Post | None
 
@@ -157,7 +159,7 @@ class ClusterEngine(Engine):
                 self._send(worker, self._sources)
             if message.shares and segments[0].fd is not None:
                 job, shared = message.job, used.pop(0)
-        worker.link.post(wire.Send(worker.serial, pickle.dumps(message, 5), job, used), shared)
+        worker.link.post(wire.Send(serial=worker.serial, body=pickle.dumps(message, 5), job=job, contents=used), shared)
 
     def _let_go(self, worker: Member) -> None:
         self._remote.pop(worker.serial).link.post(wire.Stop(worker.serial))
@@ -195,7 +197,7 @@ class ClusterEngine(Engine):
                 worker.note_state(news)
             case wire.Trimmed(_, lane, _, limit, running):
                 if worker.note_trim(news) and self.scheduler.holds((worker.index, lane)):
-                    self._handle(events.Trimmed((worker.index, lane), limit, running))
+                    self._handle(events.Trimmed(place=(worker.index, lane), limit=limit, running=running))
             case wire.Expired(_, frames):
                 worker.expiry = frames
             case wire.Exited():
@@ -225,7 +227,9 @@ class ClusterEngine(Engine):
                 item = max(worker.lanes[lane].running, self.scheduler.next_at((worker.index, lane)))
                 self._strikes[chunk.job, item] += 1
                 if self._strikes[chunk.job, item] >= _MOST_MACHINES_LOST:
-                    worker.last[lane] = Remains(False, Stage.RUNNING, range(item, item + 1), worker.stack(item))
+                    worker.last[lane] = Remains(
+                        on_purpose=False, stage=Stage.RUNNING, suspects=range(item, item + 1), frames=worker.stack(item)
+                    )
             self._bury(worker, f"the loss of its Dask worker, {_MOST_MACHINES_LOST} times over")
         with suppress(ConnectionError):  # else it is the scheduler that has gone
             if self.launcher and self.launcher.client:

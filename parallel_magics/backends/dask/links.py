@@ -36,15 +36,21 @@ class Unfit(ParallelError):
 
 
 class Joined(NamedTuple):
+    """Tells the engine that a Dask worker is fit to take our workers."""
+
     link: "Link"
 
 
 class Lost(NamedTuple):
+    """Tells the engine that a Dask worker can no longer be reached."""
+
     link: "Link"
     error: Exception | None  # unless the scheduler no longer lists it
 
 
 class Heard(NamedTuple):
+    """Brings the engine a relay's reply."""
+
     link: "Link"
     reply: wire.Reply
     offset: float  # of our clock from the relay's
@@ -60,6 +66,8 @@ class _Upload:
 
 
 class Link:
+    """The connection to the relay in one Dask worker. It sends commands in order, and polls for news."""
+
     def __init__(self, post: "Post", address: str, capacity: int) -> None:
         self._post, self.address, self.capacity = post, address, capacity
         self.host = self.machine = address
@@ -187,7 +195,7 @@ class Link:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._needed.wait(), _IDLE_SECONDS)
             reply = await self._call("poll", seconds or 0.0, seconds=20 * wire.LEASE_SECONDS)
-            self._post.tell(Heard(self, reply, time.perf_counter() - reply.time))
+            self._post.tell(Heard(link=self, reply=reply, offset=time.perf_counter() - reply.time))
 
     async def check(self) -> None:
         """A large message may take long, so only this short one has to be answered in time."""

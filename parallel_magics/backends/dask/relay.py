@@ -46,13 +46,17 @@ def _is_not_our_call(record: logging.LogRecord) -> bool:
 
 
 class _Charge:
+    """One worker process that a relay has started, and what the kernel is told of its state."""
+
     def __init__(self, serial: int, process: WorkerProcess) -> None:
         self.serial, self.process, self.chunks = serial, process, [0] * len(process.lanes)
         self.gauge: Gauge | None = None
 
     def state(self, gpus: Attribution | None) -> wire.State:
         lanes = [lane.cells.tobytes() for lane in self.process.lanes]
-        return wire.State(self.serial, self.chunks[:], lanes, self._figures(gpus) if gpus else None)
+        return wire.State(
+            serial=self.serial, chunks=self.chunks[:], lanes=lanes, figures=self._figures(gpus) if gpus else None
+        )
 
     def _figures(self, gpus: Attribution) -> dict[str, Any] | None:
         process, page = self.process, self.process.page
@@ -91,6 +95,8 @@ class _Lines:
 
 
 class _Relay:
+    """Starts and directs our worker processes inside one Dask worker, for one kernel."""
+
     def __init__(self, token: str) -> None:
         self._token, self._lines = token, _Lines()
         self._launcher: Launcher | None = None
@@ -170,7 +176,15 @@ class _Relay:
                 charge.chunks[lane] += 1
                 process.assign(lane, job, stop)
             case wire.Trim(serial, lane, limit):
-                self._tell(wire.Trimmed(serial, lane, charge.chunks[lane], limit, process.trim(lane, limit)))
+                self._tell(
+                    wire.Trimmed(
+                        serial=serial,
+                        lane=lane,
+                        chunk=charge.chunks[lane],
+                        limit=limit,
+                        running=process.trim(lane, limit),
+                    )
+                )
             case wire.Interrupt(_, lane):
                 process.interrupt(lane)
             case wire.Expire(serial, lane):
@@ -186,19 +200,31 @@ class _Relay:
             process = self._launcher.start(command.number, command.preload)
             self._charges[command.serial] = _Charge(command.serial, process)
         except (OSError, ValueError) as error:
-            self._tell(wire.Exited(command.serial, str(error), [], [], ""))
+            self._tell(wire.Exited(serial=command.serial, cause=str(error), chunks=[], remains=[], last_words=""))
 
     def _charge_of(self, worker: WorkerProcess) -> _Charge:
         return next(charge for charge in self._charges.values() if charge.process is worker)
 
     def on_message(self, worker: WorkerProcess, message: bytes, segments: list[Segment]) -> None:
         memory = segments[0].map() if segments else None
-        self._tell(wire.Message(self._charge_of(worker).serial, message, memory.tobytes() if memory else None))
+        self._tell(
+            wire.Message(
+                serial=self._charge_of(worker).serial, body=message, content=memory.tobytes() if memory else None
+            )
+        )
 
     def on_exit(self, worker: WorkerProcess, cause: str) -> None:
         assert self._launcher is not None
         charge, remains = self._charge_of(worker), [worker.remains(lane) for lane in range(len(worker.lanes))]
-        self._tell(wire.Exited(charge.serial, cause, charge.chunks, remains, self._launcher.last_words()))
+        self._tell(
+            wire.Exited(
+                serial=charge.serial,
+                cause=cause,
+                chunks=charge.chunks,
+                remains=remains,
+                last_words=self._launcher.last_words(),
+            )
+        )
         self._drop(charge)
 
     def on_breakdown(self, error: OSError | None) -> None:

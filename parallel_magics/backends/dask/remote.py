@@ -15,7 +15,7 @@ _KILL_SECONDS = 0.4  # an interrupt must return even if the machine does not ans
 
 
 class RemoteWorker(Member):
-    """Its lanes are copies, as of the relay's last reply."""
+    """Stands in the kernel for a worker on another machine. Its lanes are copies, as of the relay's last reply."""
 
     def __init__(self, index: int, post: Post, link: Link, preload: list[str]) -> None:
         super().__init__(index, None)
@@ -27,18 +27,18 @@ class RemoteWorker(Member):
         self._asked = [sys.maxsize] * LANES  # the limit of a trim that is not answered yet
         self._figures: dict[str, Any] = {"row": {}, "frames": [], "still": None, "devices": []}
         self._heard = time.perf_counter()
-        link.post(wire.Start(self.serial, index, preload))
+        link.post(wire.Start(serial=self.serial, number=index, preload=preload))
 
     def assign(self, lane: int, job: int, stop: int) -> None:
         self.chunks[lane] += 1
         self._asked[lane] = sys.maxsize
         self.lanes[lane].reset(job, stop)
-        self.link.post(wire.Assign(self.serial, lane, job, stop))
+        self.link.post(wire.Assign(serial=self.serial, lane=lane, job=job, stop=stop))
 
     def trim(self, lane: int, limit: int) -> None:
         if limit < self._asked[lane]:
             self._asked[lane] = limit
-            self.link.post(wire.Trim(self.serial, lane, limit))
+            self.link.post(wire.Trim(serial=self.serial, lane=lane, limit=limit))
 
     def note_trim(self, answer: wire.Trimmed) -> bool:
         """False if it is about an earlier chunk."""
@@ -58,8 +58,16 @@ class RemoteWorker(Member):
 
     def kill(self) -> None:
         self.link.post(wire.Kill(self.serial))
-        end = wire.Exited(self.serial, "SIGKILL", [-1] * LANES, [Remains(on_purpose=True)] * LANES, "")
-        self._post.soon(self._post.tell, Heard(self.link, wire.Reply(0, [end]), 0), delay=_KILL_SECONDS)
+        end = wire.Exited(
+            serial=self.serial,
+            cause="SIGKILL",
+            chunks=[-1] * LANES,
+            remains=[Remains(on_purpose=True)] * LANES,
+            last_words="",
+        )
+        self._post.soon(
+            self._post.tell, Heard(link=self.link, reply=wire.Reply(0, [end]), offset=0), delay=_KILL_SECONDS
+        )
 
     def stack(self, item: int) -> list[Frame]:
         return list(self._figures["frames"])

@@ -20,21 +20,29 @@ def release() -> int:
 
 
 class Welcome(NamedTuple):
+    """A relay's answer to the greeting."""
+
     release: int
     machine: str
 
 
 class Start(NamedTuple):
+    """Start a worker."""
+
     serial: int
     number: int
     preload: list[str]
 
 
 class Stop(NamedTuple):
+    """End a worker, and tell nothing more of it."""
+
     serial: int
 
 
 class Send(NamedTuple):
+    """Pass a message on to a worker."""
+
     serial: int
     body: bytes
     job: int | None  # whose shared data goes with it
@@ -42,6 +50,8 @@ class Send(NamedTuple):
 
 
 class Assign(NamedTuple):
+    """Make a lane ready for the chunk that follows."""
+
     serial: int
     lane: int
     job: int
@@ -49,26 +59,36 @@ class Assign(NamedTuple):
 
 
 class Trim(NamedTuple):
+    """Let no block of a lane start at or after `limit`."""
+
     serial: int
     lane: int
     limit: int
 
 
 class Interrupt(NamedTuple):
+    """Stop the item that runs in a lane."""
+
     serial: int
     lane: int
 
 
 class Expire(NamedTuple):
+    """Take the stack of an item that has passed its timeout."""
+
     serial: int
     lane: int
 
 
 class Kill(NamedTuple):
+    """Kill a worker on purpose, and report its exit."""
+
     serial: int
 
 
 class Forget(NamedTuple):
+    """Free a job's shared data."""
+
     job: int
 
 
@@ -80,12 +100,16 @@ Command = Start | Stop | Send | Assign | Trim | Interrupt | Expire | Kill | Forg
 
 
 class Message(NamedTuple):
+    """What a worker has sent."""
+
     serial: int
     body: bytes
     content: bytes | None
 
 
 class Trimmed(NamedTuple):
+    """The answer to `Trim`."""
+
     serial: int
     lane: int
     chunk: int  # how many that lane had been assigned: the answer may come after the chunk's end
@@ -94,11 +118,15 @@ class Trimmed(NamedTuple):
 
 
 class Expired(NamedTuple):
+    """The answer to `Expire`."""
+
     serial: int
     frames: list[Frame]
 
 
 class Exited(NamedTuple):
+    """A worker has ended."""
+
     serial: int
     cause: str
     chunks: list[int]
@@ -107,6 +135,8 @@ class Exited(NamedTuple):
 
 
 class State(NamedTuple):
+    """A copy of a worker's lanes, and now and then its figures."""
+
     serial: int
     chunks: list[int]
     lanes: list[bytes]
@@ -117,5 +147,7 @@ News = Message | Trimmed | Expired | Exited | State
 
 
 class Reply(NamedTuple):
+    """The answer to a poll."""
+
     time: float  # by the relay's clock
     news: list[News]

@@ -81,7 +81,9 @@ class PoolRun(Run):
         except BaseException:
             self._release_claim()
             raise
-        self._pace = Pace(choice.workers, delivery.window, workload.code, choice.engine.chunk_cost)
+        self._pace = Pace(
+            workers=choice.workers, window=delivery.window, code=workload.code, chunk_cost=choice.engine.chunk_cost
+        )
         self._supply = Supply(choice.engine, self.account, self.ledger, self.options, self._pace, self._on_packet)
 
     def _open_account(self, number: int, choice: PoolChoice) -> Account:

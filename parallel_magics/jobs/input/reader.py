@@ -11,6 +11,8 @@ from parallel_magics.jobs.input.sources import InputErrors
 
 
 class Reading(enum.Enum):
+    """How far the iterator has been read."""
+
     OPEN = "The iterator may have more."
     DRY = "It has given its last item."
     RAISED = "It has raised, and the job has yet to deal with that."

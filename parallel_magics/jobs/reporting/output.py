@@ -30,6 +30,8 @@ def output_limit() -> float:
 
 
 class Output:
+    """Keeps what items have printed, displayed, warned and logged, and shows it when their turn comes."""
+
     def __init__(self, limit: float, pending: Pending | None = None) -> None:
         self.pending: Pending = defaultdict(deque) if pending is None else pending
         self._room = limit

@@ -33,6 +33,8 @@ _THREAD = "the thread that keeps the sidebar up to date"
 
 
 class Posting(NamedTuple):
+    """What the loaders add to the status board."""
+
     loaders: list[dict[str, Any]]
     workers: list[dict[str, Any]]
     pages: dict[str, Page]
@@ -42,7 +44,9 @@ class Publisher:
     """Keeps the status board up to date from a thread of its own, and makes the kernel's snapshots."""
 
     def __init__(self) -> None:
-        self.post_loaders: Callable[[], Posting] = lambda: Posting([], [], {})  # the layer above sets it
+        self.post_loaders: Callable[[], Posting] = lambda: Posting(
+            loaders=[], workers=[], pages={}
+        )  # the layer above sets it
         self._posting = self.post_loaders()
         self._lock = threading.RLock()
         self._tried = False

@@ -11,6 +11,8 @@ _COLOURS = {"finished": "#1976d2", "failed": "#d32f2f"}
 
 
 class Span(NamedTuple):
+    """One bar of the timeline: successive items that one worker ran."""
+
     worker: int
     began: float
     ended: float
@@ -26,6 +28,8 @@ def _as_text(text: str) -> str:
 
 
 class Timeline:
+    """Collects a job's spans, in bounded memory, and draws them."""
+
     def __init__(self) -> None:
         self._origin = time.perf_counter()
         self._spans: list[Span] = []

@@ -99,10 +99,26 @@ def imports() -> tuple[str, ...]:
 
 def plan_of(loader: Any, name: str, iterable: bool, needs: tuple[str, ...], guard: AbstractContextManager[Any]) -> Plan:
     """`loader` is what torch's iterator is made from."""
-    functions = loader.collate_fn, loader.worker_init_fn
-    source = Source(loader.dataset, *functions, is_iterable(loader), loader._auto_collation, loader.drop_last)
-    manner = getattr(loader, "in_order", True), loader.timeout, loader.persistent_workers and owns(loader)
-    return Plan(loader.num_workers, loader.prefetch_factor, *manner, name, iterable, needs, source, guard)
+    source = Source(
+        dataset=loader.dataset,
+        collate_fn=loader.collate_fn,
+        worker_init_fn=loader.worker_init_fn,
+        iterable=is_iterable(loader),
+        batched=loader._auto_collation,
+        drop_last=loader.drop_last,
+    )
+    return Plan(
+        workers=loader.num_workers,
+        prefetch=loader.prefetch_factor,
+        in_order=getattr(loader, "in_order", True),
+        timeout=loader.timeout,
+        persistent=loader.persistent_workers and owns(loader),
+        name=name,
+        is_iterable=iterable,
+        imports=needs,
+        source=source,
+        guard=guard,
+    )
 
 
 def plan(loader: Any) -> Plan:
@@ -134,6 +150,8 @@ def own_iterator() -> Any:
     """A class that draws seeds and keys by torch's own code, and leaves the batches to `epochs`."""
 
     class Iterator(_internals()._BaseDataLoaderIter):  # type: ignore[misc]
+        """Takes the place of torch's forking iterator, with torch's own seeds and keys."""
+
         def __init__(self, loader: Any, epochs: Any, plan: Callable[[Any], Plan]) -> None:
             super().__init__(loader)
             self.epochs, self._plan = epochs, plan
@@ -142,7 +160,12 @@ def own_iterator() -> Any:
         def _reset(self, loader: Any, first_iter: bool = False) -> None:
             earlier = self._shared_seed  # new workers have been given theirs before this draws another
             super()._reset(loader, first_iter)
-            seeds = Seeds(self._base_seed, earlier if first_iter else self._shared_seed, self._rank, self._world_size)
+            seeds = Seeds(
+                base=self._base_seed,
+                shared=earlier if first_iter else self._shared_seed,
+                rank=self._rank,
+                world=self._world_size,
+            )
             self.epochs.begin(self._plan(loader), seeds, self._next_index)
 
         def _next_data(self) -> Any:
@@ -211,7 +234,13 @@ def stock_queue(iterator: Any) -> Queue | None:
     owing = [task[0] for task in tasks if len(task) == 1 and iterator._workers_status[task[0]]]
     capacity, ready = iterator._prefetch_factor * iterator._num_workers, ready_batches(iterator)
     pids = [worker.pid if on else None for worker, on in zip(iterator._workers, iterator._workers_status, strict=True)]
-    return Queue(ready and min(ready, capacity), capacity, next(iter(owing), None), pids, set(owing))
+    return Queue(
+        ready=ready and min(ready, capacity),
+        capacity=capacity,
+        blocker=next(iter(owing), None),
+        pids=pids,
+        owing=set(owing),
+    )
 
 
 def stop_stock_workers(iterator: Any, grace: float) -> None:
@@ -259,6 +288,8 @@ def around_stock_fetches(wrap: Callable[[Any], Any]) -> None:
 @functools.cache
 def _telling_info() -> Any:
     class WorkerInfo(_internals()._utils.worker.WorkerInfo):  # type: ignore[misc]
+        """What `get_worker_info` returns in our workers. It notes whether the dataset has looked at it."""
+
         def __getattribute__(self, name: str) -> Any:
             _asked.add(name)
             return super().__getattribute__(name)

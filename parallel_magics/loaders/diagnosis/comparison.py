@@ -8,6 +8,8 @@ from parallel_magics.loaders.leaves import Print
 
 
 class Differences(NamedTuple):
+    """How the samples that workers gave differ from those of a run that had none."""
+
     compared: int
     duplicated: int = 0
     missing: int = 0
@@ -42,12 +44,16 @@ def compare(reference: Pass, other: Pass, random: set[int], is_iterable: bool) -
         pairs = [(each.key, mark) for each, mark in zip(other.prints, given, strict=True) if repr(each.key) in known]
         wrong = [key for key, mark in pairs if known[repr(key)] != mark]
         missing = len(known.keys() - {repr(key) for key, _ in pairs}) if other.complete else 0
-        return Differences(len(pairs), 0, missing, len(wrong), next(iter(wrong), None))
+        return Differences(
+            compared=len(pairs), duplicated=0, missing=missing, different=len(wrong), first_key=next(iter(wrong), None)
+        )
     expected, found = Counter(wanted), Counter(given)
     surplus = found - expected
     duplicated = sum(count for mark, count in surplus.items() if mark in expected)
     if reference.complete:
         missing = (expected - found).total() if other.complete else 0
-        return Differences(len(given), duplicated, missing, surplus.total() - duplicated)
+        return Differences(
+            compared=len(given), duplicated=duplicated, missing=missing, different=surplus.total() - duplicated
+        )
     unique = len(expected) == len(wanted)  # else a later part of the dataset may rightly hold the same again
-    return Differences(len(given), duplicated if unique else 0)
+    return Differences(compared=len(given), duplicated=duplicated if unique else 0)

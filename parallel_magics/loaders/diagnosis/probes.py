@@ -24,11 +24,15 @@ _READERS = ("__getitem__", "__getitems__", "__iter__", "__next__")
 
 
 class Speed(NamedTuple):
+    """What one timed run of a loader has shown."""
+
     samples_per_s: float
     first_batch: float
 
 
 class Pass(NamedTuple):
+    """The samples of one run through a loader."""
+
     prints: list[Print]
     complete: bool
 

@@ -18,6 +18,8 @@ _COLOURS = {NONE: "#757575", STOCK: "#e08a00", OURS: "#1976d2"}
 
 
 class Trial(NamedTuple):
+    """The speed of one setting."""
+
     kind: str
     workers: int
     samples_per_s: float
@@ -37,7 +39,7 @@ def _time(seconds: float) -> str:
 
 @dataclass(repr=False)
 class Report:
-    """`trials`, `best`, `plot()` and its text are public."""
+    """What `pm.diagnose` has found. `trials`, `best`, `plot()` and its text are public."""
 
     name: str
     dataset: str

@@ -54,6 +54,8 @@ def diagnose(dl: Any, *, seconds: float = 20) -> Report:
 
 
 class _Study:
+    """Runs the probes on one loader within a budget of time, and fills in the report."""
+
     def __init__(self, adapter: Any, loader: Any, name: str, seconds: float) -> None:
         self._adapter, self._loader, own = adapter, loader, adapter.workers_of(loader)
         cpus = min(shape(None, None, ())[0], _MOST_WORKERS)
@@ -61,7 +63,12 @@ class _Study:
         self._slice = seconds / (2 * len(self._counts) + 6)
         self._patience = max(1.0, seconds / 2)  # for one batch
         self._left = 2 * seconds
-        self._report = Report(name, type(loader.dataset).__name__, adapter.is_iterable(loader), adapter is fastai_)
+        self._report = Report(
+            name=name,
+            dataset=type(loader.dataset).__name__,
+            is_iterable=adapter.is_iterable(loader),
+            is_fastai=adapter is fastai_,
+        )
         self._report.current = (OURS if adapter.is_ours(loader) else STOCK) if own else NONE, own
         self._keys = adapter.keys_to_check(self._variant(0, NONE))
 

@@ -25,6 +25,8 @@ _RESEEDERS = frozenset({"seed", "manual_seed", "set_state", "setstate"})
 
 
 class Clues(NamedTuple):
+    """What a worker has noticed in its first batches, for the audit to compare."""
+
     generators: list[tuple[str, int]]  # those that were drawn from: where each lies, and the state that it came with
     parts: list[tuple[int, bool]]  # of an iterable dataset's first batch: each digest, and whether its rows differ
     shards: bool  # the dataset has asked which worker it is in
@@ -65,7 +67,7 @@ def _state(generator: rng.Generator) -> int:
 
 
 class Witness:
-    """In a worker, once `worker_init_fn` has had its chance to seed."""
+    """Gathers the clues in a worker. It is made once `worker_init_fn` has had its chance to seed."""
 
     def __init__(self, dataset: object, variables: dict[str, Any], is_iterable: bool) -> None:
         self._is_iterable, self._batches = is_iterable, 0
@@ -89,14 +91,16 @@ class Witness:
         before, self._before = self._before, now
         if self._is_iterable and self._batches == 1:
             return Clues(
-                [], [(leaves.digest(leaf), leaves.is_varied(leaf)) for _, leaf in leaves.leaves(batch)], shards
+                generators=[],
+                parts=[(leaves.digest(leaf), leaves.is_varied(leaf)) for _, leaf in leaves.leaves(batch)],
+                shards=shards,
             )
         drawn = [(path, first) for (path, _, first), a, b in zip(self._found, before, now, strict=True) if a != b]
-        return Clues(drawn, [], shards, self._hashed)
+        return Clues(generators=drawn, parts=[], shards=shards, hashes=self._hashed)
 
 
 class Audit:
-    """In the kernel, for one loader. It warns of each thing once."""
+    """Compares the clues of one loader's workers in the kernel, and warns of each thing once."""
 
     def __init__(self) -> None:
         self._states: set[tuple[str, int]] = set()

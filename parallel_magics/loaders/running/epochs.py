@@ -39,11 +39,11 @@ NextKeys = Callable[[], Any]  # raises StopIteration after the last
 
 
 class WorkerDied(errors.WorkerDied, RuntimeError):
-    """Old code catches what torch raises."""
+    """The death of a loader's worker. Old code catches what torch raises."""
 
 
 class ItemTimeout(errors.ItemTimeout, RuntimeError):
-    """Likewise."""
+    """A batch has run past the loader's timeout. Old code catches what torch raises."""
 
 
 class Memory:
@@ -55,7 +55,7 @@ class Memory:
 
 
 class Epochs:
-    """It serves one of torch's iterators: one epoch, or all of them if the workers are persistent."""
+    """Gives one of torch's iterators its batches: for one epoch, or all of them if the workers are persistent."""
 
     def __init__(self, memory: Memory) -> None:
         self._memory, self._pid = memory, os.getpid()
@@ -157,12 +157,12 @@ class Epochs:
         else:
             seat = min(itertools.compress(itertools.count(), self._active), key=list(self._owed.values()).count)
         if not all_flat(keys if type(keys) is list else [keys]):
-            how = Packing(self._shared.namespace, self._shared.known)
+            how = Packing(namespace=self._shared.namespace, known=self._shared.known)
             keys = pack(keys, how, lambda: {"the sampler's keys": keys}).loose(snapshot=True)
         number, worker = next(self._numbers), self.workers[seat]
         with loader_workers.reactor.books():
             self._owed[number] = seat
-            loader_workers.send(worker, Fetch(number, keys, worker.mirror.take_freed()))
+            loader_workers.send(worker, Fetch(number=number, keys=keys, freed=worker.mirror.take_freed()))
 
     def next(self, next_keys: NextKeys) -> Any:
         """After an error of the dataset's the epoch can go on, as torch's does."""
@@ -191,7 +191,11 @@ class Epochs:
     def _open(self, message: Fetched, views: list[memoryview]) -> Any:
         data = views.pop() if message.data is None else message.data
         resolve = references.resolver(self._shared.objects)
-        value = unpack_loose(Loose(data, tuple(views), (), message.records), Scope(self._shared.namespace), resolve)[0]
+        value = unpack_loose(
+            Loose(data=data, buffers=tuple(views), memo_keys=(), records=message.records),
+            Scope(self._shared.namespace),
+            resolve,
+        )[0]
         if not message.failed:
             return value
         if isinstance(value, SystemExit):  # raised as it is, it would end the user's own program
@@ -262,7 +266,9 @@ class Epochs:
         there = {*self._arrived.copy(), *(message.number for worker in workers for message, _ in worker.inbox.copy())}
         owing = [seat for number, seat in owed.items() if number not in there]
         capacity = self._plan.prefetch * self._plan.workers
-        return Queue(len(owed) - len(owing), capacity, next(iter(owing), None), [], set(owing))
+        return Queue(
+            ready=len(owed) - len(owing), capacity=capacity, blocker=next(iter(owing), None), pids=[], owing=set(owing)
+        )
 
     def close(self, reason: str | None = None) -> None:
         workers, self.workers, self._owed, self._arrived = self.workers, [], {}, {}

@@ -33,6 +33,8 @@ _shelf = Shelf()
 
 
 class EpochTask(NamedTuple):
+    """Stands for a task in the session of a loader's worker, which runs commands and no chunks."""
+
     local: tuple[str, ...] = ()
     cure: str = "Return tensors, arrays or plain data from the dataset and from collate_fn."
 
@@ -44,6 +46,8 @@ class EpochTask(NamedTuple):
 
 
 class Fetched(NamedTuple):
+    """A worker's answer: a batch, its error, or only news of slabs."""
+
     epoch: int
     number: int
     changes: Changes
@@ -56,7 +60,7 @@ class Fetched(NamedTuple):
 
 
 class Begin(NamedTuple):
-    """With the segment of the shared data if `mapped`, and then passed descriptors."""
+    """Begin an epoch. With the segment of the shared data if `mapped`, and then passed descriptors."""
 
     epoch: int
     spec: JobSpec
@@ -86,6 +90,8 @@ class Again(NamedTuple):
 
 
 class Fetch(NamedTuple):
+    """Make the batch with these keys."""
+
     number: int
     keys: Any  # as they are, or packed
     freed: list[int]
@@ -97,15 +103,19 @@ class Fetch(NamedTuple):
 
 
 class GiveBack(NamedTuple):
+    """The kernel has no more views of these slabs."""
+
     freed: list[int]
 
     def run(self, services: Services, segments: list[Segment]) -> None:
         _shelf.give_back(self.freed)
         if dropped := _shelf.take_dropped():
-            services.channel.send(Fetched(-1, -1, Changes([], dropped)))
+            services.channel.send(Fetched(epoch=-1, number=-1, changes=Changes([], dropped)))
 
 
 class End(NamedTuple):
+    """The epoch has ended, or was left."""
+
     def run(self, services: Services, segments: list[Segment]) -> None:
         global _epoch
         if _epoch:
@@ -119,6 +129,8 @@ class _Abandoned(BaseException):
 
 
 class _Epoch:
+    """One epoch in a loader's worker: it loads the dataset, and makes the batches that it is asked for."""
+
     def __init__(self, command: Begin, services: Services, segments: list[Segment]) -> None:
         self._command, self._services, self._page, self._lane = command, services, services.page, services.page.lanes[0]
         self.session = session = Session(command.spec)
@@ -250,12 +262,22 @@ class _Epoch:
         inline = packed is None or len(packed.data) <= _MOST_INLINE
         buffers = [*packed.buffers, *(() if inline else [packed.data])] if packed else []
         places, new, files = _shelf.lend(buffers)
-        content = packed.data if packed and inline else None, places, packed.records if packed else 0
         changes = Changes(new, _shelf.take_dropped())
         self._page.count(packed is not None and not failed)
         self._rest()
         self._services.channel.send(
-            Fetched(self._command.epoch, number, changes, *content, failed, capture.take(), clues), files
+            Fetched(
+                epoch=self._command.epoch,
+                number=number,
+                changes=changes,
+                data=packed.data if packed and inline else None,
+                places=places,
+                records=packed.records if packed else 0,
+                failed=failed,
+                events=capture.take(),
+                clues=clues,
+            ),
+            files,
         )
         if "torch.cuda" in sys.modules and time.perf_counter() > self._figures_due:
             self._figures_due = time.perf_counter() + _FIGURES_INTERVAL

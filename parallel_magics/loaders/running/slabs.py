@@ -19,6 +19,8 @@ _MOST_MAPPED = 1000  # of one worker's; a kernel that keeps more batches gets co
 
 
 class Place(NamedTuple):
+    """Where a buffer lies in a worker's slabs."""
+
     slab: int
     offset: int
     size: int
@@ -39,6 +41,8 @@ def _lease(memory: memoryview, on_release: Callable[[Any], None], token: object)
 
 
 class _Slab:
+    """One piece of shared memory that batches are written to."""
+
     def __init__(self, number: int, size: int) -> None:
         unit = max(system.machine.PAGE, 1 << max(0, size.bit_length() - 3))  # batches of a like size fit it too
         self.number, self.size, self.users = number, -(-size // unit) * unit, 0
@@ -86,7 +90,7 @@ class Shelf:
         for view, place, offset in zip(views, found, itertools.accumulate(sizes, initial=0), strict=False):
             if place is None and spare:
                 spare.memory[offset : offset + len(view)] = view
-                place = Place(spare.number, offset, len(view))
+                place = Place(slab=spare.number, offset=offset, size=len(view))
             places += [place] if place else []
         new, files = [], []
         for number in {place.slab for place in places}:
@@ -103,7 +107,7 @@ class Shelf:
             return None
         address = ctypes.addressof(ctypes.c_ubyte.from_buffer(view))
         slab = next((slab for slab in self._held.values() if 0 <= address - slab.address < slab.size), None)
-        return Place(slab.number, address - slab.address, len(view)) if slab else None
+        return Place(slab=slab.number, offset=address - slab.address, size=len(view)) if slab else None
 
     def give_back(self, numbers: Iterable[int]) -> None:
         slabs = [self._slabs[number] for number in numbers]

@@ -27,12 +27,16 @@ _NO_EPOCH = -1
 
 
 class Death(NamedTuple):
+    """How a loader's worker has ended."""
+
     cause: str
     words: str  # what the worker was at
     frames: list[Frame]
 
 
 class LoaderWorker:
+    """The kernel's end of one loader worker: the epoch that it serves, and the batches that it has sent."""
+
     def __init__(self, process: WorkerProcess) -> None:
         self.process, self.channel, self.page, self.lane = process, process.channel, process.page, process.lanes[0]
         self.mirror = Mirror()
@@ -52,6 +56,8 @@ class LoaderWorker:
 
 
 class LoaderWorkers:
+    """Starts the workers of all loaders, lends them to epochs, and ends those that stay idle."""
+
     def __init__(self) -> None:
         self.workers: list[LoaderWorker] = []
         self._launcher: Launcher | None = None
@@ -136,7 +142,9 @@ class LoaderWorkers:
         return f"{cause}. {self._launcher.last_words() if self._launcher else ''}".strip()
 
     def _drop(self, worker: LoaderWorker, cause: str) -> None:
-        worker.death = Death(cause, worker.page.text if worker.page.active else "", worker.page.stacks.last(-1)[0])
+        worker.death = Death(
+            cause=cause, words=worker.page.text if worker.page.active else "", frames=worker.page.stacks.last(-1)[0]
+        )
         self.workers.remove(worker)
         if self._launcher:
             self._launcher.drop(worker.process)

@@ -18,7 +18,7 @@ _ids = itertools.count()
 
 @dataclass(eq=False)
 class Tally:
-    """One epoch. It holds no loader and no iterator alive."""
+    """The figures of one epoch. It holds no loader and no iterator alive."""
 
     meter: "Meter"
     workers: int
@@ -65,6 +65,8 @@ class Tally:
 
 
 class Meter:
+    """The figures of one loader over its epochs, and the verdict on it."""
+
     def __init__(self, name: str, variable: bool, kind: str) -> None:
         self.id, self.name, self.variable, self.kind = next(_ids), name, variable, kind
         self.batch_size: int | None = None
@@ -74,7 +76,7 @@ class Meter:
         self._earlier: Tally | None = None
 
     def begin(self, workers: int, ours: bool) -> Tally:
-        self._earlier, self.current = self.shown, Tally(self, workers, ours)
+        self._earlier, self.current = self.shown, Tally(meter=self, workers=workers, ours=ours)
         return self.current
 
     @property

@@ -39,7 +39,7 @@ def _describe(meter: Meter, posting: Posting) -> None:
 
 
 def _post() -> Posting:
-    posting = Posting([], [], {})
+    posting = Posting(loaders=[], workers=[], pages={})
     loader_workers: Any = getattr(sys.modules.get(_WORKERS), "loader_workers", None)
     if loader_workers and loader_workers.workers:
         loader_workers.reactor.pump(0)

@@ -24,6 +24,8 @@ _MOST_METERS = 12
 
 
 class Watcher:
+    """Hooks the libraries' iterators, and keeps a meter for each loader that runs."""
+
     def __init__(self) -> None:
         self.on = False
         self.meters: list[Meter] = []  # the latest first

@@ -75,7 +75,10 @@ def is_pyplot(value: object) -> bool:
 
 
 class Carried:
-    """`reasons` has each carried variable. `changed` has the objects that the loop changes, by variable."""
+    """Works out which variables must stay in the kernel.
+
+    `reasons` has each carried variable. `changed` has the objects that the loop changes, by variable.
+    """
 
     def __init__(
         self, body: list[ast.stmt], facts: Facts, effects: Effects, uses: Uses, exempt: Collection[str]

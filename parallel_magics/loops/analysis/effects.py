@@ -41,7 +41,10 @@ class Write(NamedTuple):
 
 
 class Effects:
-    """`bound` are the names that the loop assigns. What those of `outside` held before the loop counts too."""
+    """Tells which objects a statement may change.
+
+    `bound` are the names that the loop assigns. What those of `outside` held before the loop counts too.
+    """
 
     def __init__(self, body: list[ast.stmt], facts: Facts, bound: Collection[str], outside: Collection[str]) -> None:
         self._facts, self._bound, self._outside = facts, bound, outside
@@ -178,11 +181,11 @@ class Effects:
             for ref in self._refs(changed):
                 for alias in self._aliases(ref):
                     if alias.root not in inner and any(map(applies, one_of_each_type(self.objects(alias)))):
-                        yield Write(alias.root, alias.path, site, alias == ref)
+                        yield Write(root=alias.root, path=alias.path, node=site, direct=alias == ref)
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and self.is_outside(node.func.id):
             method = self._facts.value(node.func.id)  # `add = rows.append`
             if isinstance(method, BuiltinMethodType) and calls.changes_receiver(method.__name__, method.__self__):
-                yield Write(node.func.id, (Lookup("attribute", "__self__"),), node, True)
+                yield Write(root=node.func.id, path=(Lookup("attribute", "__self__"),), node=node, direct=True)
         for child in ast.iter_child_nodes(node):
             yield from self.writes(child, inner)
 

@@ -33,7 +33,7 @@ def lookup_of(node: ast.Attribute | ast.Subscript) -> Lookup:
     if isinstance(node, ast.Attribute):
         return Lookup("attribute", node.attr)
     if isinstance(node.slice, ast.Constant):
-        return Lookup("key", node.slice.value, 1)
+        return Lookup(kind="key", value=node.slice.value, axes=1)
     parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
     return Lookup("item", axes=sum(not isinstance(part, ast.Slice) for part in parts))
 
@@ -83,7 +83,10 @@ def _parts(obj: Any, lookup: Lookup) -> Iterable[Any]:
 
 
 class Facts:
-    """`first` holds the loop targets' values for the first item."""
+    """Answers the planner's questions about the notebook's variables.
+
+    `first` holds the loop targets' values for the first item.
+    """
 
     def __init__(self, namespace: dict[str, Any], first: dict[str, Any] | None = None) -> None:
         self.namespace, self.first = namespace, first or {}

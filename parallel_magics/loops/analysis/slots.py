@@ -31,6 +31,8 @@ _KEY_SYNTAX = (
 
 @dataclass
 class Access:
+    """One read or write of a container at a key."""
+
     container: str
     family: str  # how the key addresses the container
     key: ast.expr  # in terms of the loop's targets
@@ -42,6 +44,8 @@ class Access:
 
 @dataclass
 class Slots:
+    """The reads that the kernel makes as it sends an item, and the writes that they may have to wait for."""
+
     reads: list[Access] = field(default_factory=list)
     writes: list[Access] = field(default_factory=list)
 
@@ -55,6 +59,8 @@ def slot_name(number: int) -> str:
 
 
 class _Replacer(ast.NodeTransformer):
+    """Puts other expressions in place of given nodes."""
+
     def __init__(self, replacements: dict[Any, ast.expr]) -> None:
         self._replacements = replacements
 
@@ -74,6 +80,8 @@ def replaced(body: list[ast.stmt], replacements: list[tuple[ast.expr, ast.expr]]
 
 
 class SlotFinder:
+    """Finds the slots of a loop's body."""
+
     def __init__(
         self, body: list[ast.stmt], facts: Facts, effects: Effects, carried: Carried, targets: Collection[str]
     ) -> None:
@@ -159,7 +167,7 @@ class SlotFinder:
                 return None
             changes = [write for write in writes if _base_chain(write.node, whole)]
             deep = any(write.node is not whole or write.path[family != "plain" :] for write in changes)
-            access = Access(name, family, formula, whole, bool(changes), deep)
+            access = Access(container=name, family=family, key=formula, node=whole, writes=bool(changes), deep=deep)
             written = [
                 part for part in ([key] if key in self._parents else getattr(key, "elts", ())) if part in self._parents
             ]

@@ -14,6 +14,8 @@ DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 @dataclass
 class Usage:
+    """The variables that a piece of syntax reads, binds and deletes."""
+
     reads: set[str] = field(default_factory=set)  # unless the piece itself is sure to have bound them first
     binds: set[str] = field(default_factory=set)  # or deletes
     sure: set[str] = field(default_factory=set)  # bound whenever the piece completes
@@ -79,7 +81,7 @@ def jumps(nodes: Iterable[ast.AST]) -> Iterator[ast.Break | ast.Continue]:
 
 
 class _Visitor(ast.NodeVisitor):
-    """Visits in the order of evaluation."""
+    """Collects a `Usage`, in the order of evaluation."""
 
     def __init__(self) -> None:
         self.found = Usage()

@@ -9,6 +9,8 @@ from parallel_magics.loops.planning.sites import Site
 
 
 class _WithoutBars(ast.NodeTransformer):
+    """Takes tqdm off an iterable, since it gives the same items."""
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
         return self.visit(node.args[0]) if callee(node) == "tqdm" and node.args else self.generic_visit(node)
 

@@ -22,6 +22,8 @@ FORCED = "--ordered names it"
 
 @dataclass
 class Plan:
+    """How one loop is to run: what workers do, the kernel's steps, and what the guards must watch."""
+
     loop: ast.For
     body: list[ast.stmt]  # the worker's, with `Step` nodes where it records a step
     steps: list[Step]
@@ -49,6 +51,8 @@ def make_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable
 
 
 class _Planner:
+    """Makes a plan, by splitting the body until no further variable turns out to be carried."""
+
     def __init__(self, loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach) -> None:
         self._loop, self._facts, self._reach = loop, facts, reach
         self._usage = usage(*loop.body)
@@ -114,16 +118,16 @@ class _Planner:
         viewed = own_key | {access.container for access in slots.writes}
         from_worker = targets | self._assigned_plainly(body)
         setting = Setting(
-            effects,
-            uses,
-            reasons,
-            bound,
-            targets,
-            self._private,
-            constant,
-            viewed,
-            self._made_in_kernel,
-            from_worker,
+            effects=effects,
+            uses=uses,
+            carried=reasons,
+            bound=bound,
+            targets=targets,
+            private=self._private,
+            constant=constant,
+            viewed=viewed,
+            made_in_kernel=self._made_in_kernel,
+            from_worker=from_worker,
         )
         splitter = Splitter(body, setting)
         steps = splitter.steps
@@ -131,21 +135,21 @@ class _Planner:
         in_kernel = own & (splitter.exposed | {name for step in steps for name in step.binds})
         sent = [name for name in self._targets if name not in reasons]
         plan = Plan(
-            self._loop,
-            splitter.body,
-            steps,
-            reasons,
-            sent + slot_names,
-            sent == self._targets and not slot_names,
-            slots,
-            bound,
-            self._usage.binds,
-            self._private,
-            sorted(in_kernel & usage(*splitter.body, *_preludes(steps)).binds),
-            sorted(name for name in own - in_kernel if not name.startswith("_pm_")),
-            self._usage.deletes,
-            {name: objects for name, objects in carried.changed.items() if name not in viewed},
-            carried.dataframes(facts),
+            loop=self._loop,
+            body=splitter.body,
+            steps=steps,
+            carried=reasons,
+            sent_targets=sent + slot_names,
+            whole_item=sent == self._targets and not slot_names,
+            slots=slots,
+            bound=bound,
+            rebound=self._usage.binds,
+            private=self._private,
+            handed_over=sorted(in_kernel & usage(*splitter.body, *_preludes(steps)).binds),
+            temporaries=sorted(name for name in own - in_kernel if not name.startswith("_pm_")),
+            deleted=self._usage.deletes,
+            changed={name: objects for name, objects in carried.changed.items() if name not in viewed},
+            dataframes=carried.dataframes(facts),
             risky=splitter.risky,
         )
         made = [node for step in steps for node in ast.walk(step.kernel) if isinstance(node, ast.Call)]

@@ -27,6 +27,8 @@ def _prefixed(parameters: str) -> list[str]:
 
 
 class _Filler(ast.NodeTransformer):
+    """Puts syntax in place of the names in capitals of a template."""
+
     def __init__(self, parts: dict[str, Any]) -> None:
         self._parts = parts
 
@@ -63,6 +65,8 @@ def _redirect(statements: list[ast.stmt], templates: dict[Any, str]) -> list[ast
     leaving = set(jumps(statements))
 
     class Redirector(ast.NodeTransformer):
+        """Replaces the jumps that leave the loop."""
+
         def visit(self, node: ast.AST) -> Any:
             return _code(templates[type(node)], node) if node in leaving else self.generic_visit(node)
 
@@ -112,6 +116,8 @@ def worker_code(plan: Plan, filename: str) -> CodeType:
     numbers = {step: number for number, step in enumerate(plan.steps, 1)}
 
     class Expander(ast.NodeTransformer):
+        """Puts the code that records each step in its place."""
+
         def visit_Step(self, step: Step) -> Any:
             return _recording(step, numbers[step], plan)
 

@@ -26,7 +26,7 @@ class Site:
 
 
 class _Plain(ast.NodeTransformer):
-    """The body runs inside a function, where a global takes no annotation and needs no declaring."""
+    """Makes a body fit to run inside a function, where a global takes no annotation and needs no declaring."""
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, ast.AnnAssign) and node.value:
@@ -40,10 +40,14 @@ def find_sites(statements: list[ast.stmt]) -> Iterator[Site]:
     for statement in statements:
         if isinstance(statement, ast.For):
             body = [_Plain().visit(each) for each in copy.deepcopy(statement.body)]
-            yield Site(statement, ast.copy_location(ast.For(statement.target, statement.iter, body, []), statement))
+            yield Site(
+                statement=statement,
+                loop=ast.copy_location(ast.For(statement.target, statement.iter, body, []), statement),
+            )
         elif isinstance(value := getattr(statement, "value", None), ast.ListComp | ast.SetComp | ast.DictComp):
             one_each = isinstance(value, ast.ListComp) and len(value.generators) == 1 and not value.generators[0].ifs
-            yield Site(statement, *comprehensions.as_loop(value), one_each)
+            loop, container = comprehensions.as_loop(value)
+            yield Site(statement=statement, loop=loop, container=container, one_each=one_each)
         for block in blocks(statement):
             yield from find_sites(block)
 

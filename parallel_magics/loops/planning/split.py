@@ -29,7 +29,7 @@ class Flow:
     dead: bool = False
 
     def copy(self) -> "Flow":
-        return Flow(dict(self.held), set(self.assigned), self.skipped, self.dead)
+        return Flow(held=dict(self.held), assigned=set(self.assigned), skipped=self.skipped, dead=self.dead)
 
     def become(self, flows: Iterable["Flow"]) -> None:
         """Join paths."""
@@ -68,6 +68,8 @@ _EARLIER = "it may hold a value from an earlier iteration"
 
 
 class Splitter:
+    """Walks a loop's body, and puts a step in place of each statement that must run in the kernel."""
+
     def __init__(self, body: list[ast.stmt], setting: Setting) -> None:
         self.setting = setting
         self.steps: list[Step] = []
@@ -77,7 +79,9 @@ class Splitter:
         self._exits: list[list[Flow]] = []  # the flows at `break` and `continue`, for each inner loop
         self._modes: list[ast.withitem] = []
         start = setting.targets | setting.private
-        self.body = self._block(body, Flow({name: Reason(name, _EARLIER) for name in setting.bound - start}, start))
+        self.body = self._block(
+            body, Flow(held={name: Reason(name, _EARLIER) for name in setting.bound - start}, assigned=start)
+        )
 
     def _mark(self) -> _Mark:
         return _Mark(len(self.steps), len(self._taken))
@@ -283,7 +287,9 @@ class Splitter:
 
     def _cutter(self, flow: Flow) -> Cutter:
         changeable = self.setting.from_worker - self.setting.constant
-        return Cutter(lambda part: not self._obstacle(flow, part), self.setting.effects, changeable)
+        return Cutter(
+            is_free=lambda part: not self._obstacle(flow, part), effects=self.setting.effects, changeable=changeable
+        )
 
     def _keeps_call(self, node: ast.stmt) -> bool:
         return not self.setting.made_in_kernel.isdisjoint(usage(node).binds)

@@ -8,6 +8,8 @@ from parallel_magics.loops.planning.comprehensions import RESULT
 
 
 class Reason(NamedTuple):
+    """Why a statement is ordered, and the variable that makes it so."""
+
     variable: str
     why: str
 

@@ -29,7 +29,10 @@ def text_of(part: ast.expr, stand_ins: dict[str, str]) -> str:
 
 @dataclass
 class Cutter:
-    """Parts are evaluated before the kernel's own, so none is cut that the change of order could affect."""
+    """Moves subexpressions of an ordered statement to the worker.
+
+    Parts are evaluated before the kernel's own, so none is cut that the change of order could affect.
+    """
 
     is_free: Callable[[ast.expr], bool]  # it touches nothing carried
     effects: Effects

@@ -59,6 +59,8 @@ def _rewrite(tree: ast.Module, sites: list[Site], runner: str) -> list[ast.Call]
         calls[site.statement] = call
 
     class Rewriter(ast.NodeTransformer):
+        """Puts each call in place of its loop."""
+
         def visit(self, node: Any) -> Any:
             self.generic_visit(node)
             if node in calls and isinstance(node, ast.For):

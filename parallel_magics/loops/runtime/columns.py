@@ -37,7 +37,10 @@ def _may_hold(dataframe: Any, array: Any) -> bool:
 
 
 class ColumnGuard:
-    """Which rows a write reaches depends on the index, so only running can tell."""
+    """Refuses a write to a row that the loop has yet to read.
+
+    Which rows a write reaches depends on the index, so only running can tell.
+    """
 
     def __init__(self, reach: Reach, dataframes: list[tuple[str, Any]], line: int) -> None:
         """`dataframes` are those that the loop may change, each with the variable that leads to it."""

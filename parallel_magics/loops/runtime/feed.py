@@ -22,6 +22,8 @@ Key = tuple[Hashable, ...]
 
 
 class _Subscripts:
+    """Gives back whatever it is subscripted with, slices too."""
+
     def __getitem__(self, key: Any) -> Any:
         return key
 

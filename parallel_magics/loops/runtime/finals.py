@@ -53,7 +53,10 @@ def collect(run: PoolRun, limits: dict[str, int]) -> dict[str, Final]:
             values = run.shared.open(parcel, memory)
         except Exception as error:
             values, troubles = {}, dict.fromkeys(wanted[worker], f"the kernel cannot rebuild it ({error!r}).")
-        found |= {name: Final(found[name].item, values.get(name), troubles.get(name)) for name in wanted[worker]}
+        found |= {
+            name: Final(item=found[name].item, value=values.get(name), trouble=troubles.get(name))
+            for name in wanted[worker]
+        }
     return found
 
 
@@ -67,7 +70,11 @@ def with_earlier(found: dict[str, Final], earlier: dict[str, Final], limits: dic
     found = dict(found)
     for name in earlier.keys() & limits.keys():
         if (found[name].item if name in found else -1) < min(earlier[name].item, limits[name]):
-            found[name] = earlier[name] if earlier[name].item <= limits[name] else Final(limits[name], None, _FORGOTTEN)
+            found[name] = (
+                earlier[name]
+                if earlier[name].item <= limits[name]
+                else Final(item=limits[name], value=None, trouble=_FORGOTTEN)
+            )
     return found
 
 

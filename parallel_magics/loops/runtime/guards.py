@@ -19,6 +19,8 @@ from parallel_magics.worker.messages import Change
 
 
 class Guards:
+    """Refuses, while a loop runs, a change that the workers' copies or later items would miss."""
+
     def __init__(self, plan: Plan, shared: SharedData, reach: Reach, stored: bool) -> None:
         self._plan, self._shared, self._line = plan, shared, plan.loop.lineno
         self._reached: WeakKeyDictionary[Packet, tuple[dict[int, int], Extents]] = WeakKeyDictionary()

@@ -12,6 +12,8 @@ from parallel_magics.loops.runtime.feed import LoopFeed
 
 
 class Ending(enum.Enum):
+    """Whether a loop has come to an end, and how."""
+
     NOT_YET = "Further iterations are due."
     INPUT = "It has come to the end of its input. Only iterations that were left out can still run."
     BREAK = "An iteration has left it."

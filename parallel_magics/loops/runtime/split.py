@@ -34,7 +34,7 @@ _LEFTOVER_SECONDS = 0.15  # after an interrupt; what takes longer to apply waits
 
 
 class _OutOfTime(Exception):
-    pass
+    """Ends the playing of leftovers, since the user waits for an interrupt."""
 
 
 def _warn_of_settings(plan: Plan, filename: str) -> None:

@@ -13,7 +13,7 @@ _RUN_AGAIN = "The cell was interrupted outside its loops, so there is no loop to
 
 
 class _Unbegun(Consumer):
-    """It has no items. To resume it is to run the cell, if none of its statements has run."""
+    """Stands for a cell that has come to no loop. To resume it is to run it, if none of its statements has run."""
 
     kind = Kind.LOOP
 

@@ -13,6 +13,8 @@ _BLOCKS = 1024
 
 
 class Mark(enum.Enum):
+    """Stands in place of a temporary's value."""
+
     UNSET = "the worker has no value for the variable in this iteration"
     GONE = "it has been deleted"
     IN_KERNEL = "the kernel has been sent this very value"
@@ -31,6 +33,8 @@ def _is_small(value: object) -> bool:
 
 
 class History:
+    """Keeps the few values of one temporary that may turn out to be its last."""
+
     def __init__(self, length: int) -> None:
         self.recent: deque[tuple[int, Any]] = deque(maxlen=length)  # the loop appends (item, value)
         self._latest: tuple[int, Any] = (-1, None)  # chunks may come out of order
@@ -53,4 +57,4 @@ class History:
         item, value = self.last(limit)
         forgotten = limit if len(self._blocks) == _BLOCKS else -1
         doubt = max((min(last, limit) for start, last in self._blocks if start <= limit), default=forgotten)
-        return Candidate(item, doubt, [value] if _is_small(value) else [])
+        return Candidate(item=item, doubt=doubt, value=[value] if _is_small(value) else [])

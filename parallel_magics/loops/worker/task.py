@@ -39,6 +39,8 @@ def drain(value: Any) -> Any:
 
 
 class LoopTask(NamedTuple):
+    """What a worker needs to know of a loop's plan, besides its code."""
+
     local: frozenset[str]
     temporaries: tuple[str, ...]
     history: int  # how many values of each to keep
@@ -69,6 +71,8 @@ class LoopTask(NamedTuple):
 
 
 class _LoopRunner:
+    """Runs the worker's side of the iterations, and writes their record."""
+
     def __init__(self, task: LoopTask, session: Session) -> None:
         self._task, self._session = task, session
         self._function = FunctionType(session.roots[BODY], session.namespace)

@@ -106,7 +106,7 @@ def _map(fd: int, size: int, flags: int, offset: int = 0) -> ctypes.Array[ctypes
 
 
 class Mailbox:
-    """A new path, to which the user's other processes can `post`."""
+    """Receives requests at a new path, to which the user's other processes can `post`."""
 
     def __init__(self, path: Path) -> None:
         os.mkfifo(path, 0o600)

@@ -21,7 +21,7 @@ Selector = selectors.DefaultSelector
 
 
 class Link:
-    """One end. Unless it is `blocking`, a call that would wait raises `BlockingIOError`."""
+    """One end of a connection between processes. Unless `blocking`, a call that would wait raises `BlockingIOError`."""
 
     def __init__(self, fd: int, blocking: bool) -> None:
         """It takes over the descriptor."""

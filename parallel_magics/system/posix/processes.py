@@ -135,7 +135,7 @@ def remove_after_exit(folder: str) -> None:
 
 
 class Heirloom:
-    """A descriptor among the arguments of a `multiprocess` process. The parent calls `close` after the start."""
+    """Passes a descriptor to a new `multiprocess` process. The parent calls `close` after the start."""
 
     def __init__(self, fd: int) -> None:
         from multiprocess.connection import Connection

@@ -26,6 +26,8 @@ for _name in ("CreateEventW", "CreateFileW", "CreateJobObjectW", "CreateNamedPip
 
 
 class _Overlapped(ctypes.Structure):
+    """OVERLAPPED, by which a read and a write can wait on one pipe at once."""
+
     _fields_ = (("own", ctypes.c_size_t * 2), ("offset", ctypes.c_uint64), ("event", Handle))
 
 

@@ -86,7 +86,10 @@ def map_shared(fd: int, size: int, offset: int = 0) -> memoryview:
 
 
 class Mailbox:
-    """A named pipe would not lie in the user's own folder. So this is a plain file, read ten times a second."""
+    """Receives the requests of the user's other processes.
+
+    A named pipe would not lie in the user's own folder. So this is a plain file, read ten times a second.
+    """
 
     def __init__(self, path: Path) -> None:
         self._fd, self._woken = open_private(str(path), os.O_RDWR | os.O_CREAT | os.O_EXCL), threading.Event()

@@ -33,6 +33,8 @@ news = threading.Condition()  # notified when any link has become readable
 
 
 class Link:
+    """One end of a connection between processes: a named pipe, which carries handles too."""
+
     def __init__(self, fd: int, blocking: bool, is_ours: bool = False) -> None:
         self._fd, self._handle, self._blocking, self._closed = fd, api.handle_of(fd), blocking, False
         self._peer = 0  # into which we move handles. The maker of a pair learns it from the first frame.
@@ -162,6 +164,8 @@ def pair(blocking: bool) -> tuple[Link, int]:
 
 
 class Selector(selectors.SelectSelector):
+    """Waits for links, which Windows' own `select` cannot."""
+
     def register(self, fileobj: Any, events: int, data: Any = None) -> selectors.SelectorKey:
         with news:
             news.notify_all()

@@ -143,7 +143,7 @@ def remove_after_exit(folder: str) -> None:
 
 
 class Heirloom:
-    """The child moves the handle out of its parent."""
+    """Passes a descriptor to a new `multiprocess` process. The child moves the handle out of its parent."""
 
     def __init__(self, fd: int) -> None:
         self._pid, self._handle = os.getpid(), files.handle_from(fd)
@@ -157,6 +157,8 @@ class Heirloom:
 
 
 class Children:
+    """Lets the launcher wait for its link and for its children's exits."""
+
     def __init__(self) -> None:
         self._exited = False
         _take_children_along()

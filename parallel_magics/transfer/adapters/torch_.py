@@ -11,7 +11,10 @@ from parallel_magics.transfer.segment import LARGE
 
 
 class _Pinning:
-    """A worker that is pinned to one GPU calls it cuda:0, whatever the kernel calls it."""
+    """Renames devices as tensors arrive and leave.
+
+    A worker that is pinned to one GPU calls it cuda:0, whatever the kernel calls it.
+    """
 
     on = False
     home = "cuda"  # the kernel's device, once a tensor has come from it; until then, its current one

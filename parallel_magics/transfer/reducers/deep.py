@@ -17,7 +17,10 @@ _NEW = copyreg.__newobj__  # type: ignore[attr-defined]
 
 
 class Flattener:
-    """Use `shell` as a pickler's `persistent_id`, and pickle `fillings` after the root."""
+    """Packs a graph that is too deep for recursion.
+
+    Use `shell` as a pickler's `persistent_id`, and pickle `fillings` after the root.
+    """
 
     def __init__(self) -> None:
         self.originals: dict[int, object] = {}  # by the id of the shell

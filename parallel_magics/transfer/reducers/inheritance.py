@@ -45,7 +45,7 @@ def _in_background(work: Callable[[Channel], None], channel: Channel) -> None:
 
 
 class Bequest:
-    """The kernel's side: what one pool's workers inherit."""
+    """Holds the descriptors and locks that one pool's workers inherit, and acts for them on those locks."""
 
     DupFd = _Passed  # with `duplicate_for_child`, what `multiprocessing` asks of a process that is being spawned
 
@@ -128,6 +128,8 @@ class _Link:
 
 
 class _RemoteSemaphore(multiprocessing_.Semaphore):
+    """Stands in a worker for a lock of the kernel's, on which each call is made there."""
+
     def __init__(self, door: int, number: int, kind: int, maxvalue: int) -> None:
         self._door, self._number, self.kind, self.maxvalue = door, number, kind, maxvalue
 

@@ -12,6 +12,8 @@ from parallel_magics.transfer.recipes import Recipe, Refused, call
 
 
 class _Range(NamedTuple):
+    """A part of a file that is mapped for sharing."""
+
     path: str
     inode: int
     offset: int
@@ -32,7 +34,7 @@ def _locate(address: int, size: int) -> object:
         return None
     if found[0] is None:
         raise Refused("shared memory that has no file behind it", "Use multiprocessing.shared_memory for it.")
-    return call(_open, _Range(found[0], found[1], found[2], size))
+    return call(_open, _Range(path=found[0], inode=found[1], offset=found[2], size=size))
 
 
 def _locate_in_file(array: Any, address: int, size: int) -> object:
@@ -41,7 +43,9 @@ def _locate_in_file(array: Any, address: int, size: int) -> object:
         return None
     with open(root.filename, "rb") as file:
         inode = os.fstat(file.fileno()).st_ino
-    return call(_open, _Range(str(root.filename), inode, root.offset + address - root.ctypes.data, size))
+    return call(
+        _open, _Range(path=str(root.filename), inode=inode, offset=root.offset + address - root.ctypes.data, size=size)
+    )
 
 
 def _array(array: Any) -> Recipe | None:

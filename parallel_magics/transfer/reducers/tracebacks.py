@@ -14,6 +14,8 @@ _ENDS = 40  # of a very deep traceback only the two ends are kept
 
 
 class Frame(NamedTuple):
+    """One entry of a traceback, with all that is needed to show its line."""
+
     file: str
     module: str
     function: str
@@ -34,7 +36,14 @@ def _describe(entry: TracebackType) -> Frame:
     code, module = entry.tb_frame.f_code, str(entry.tb_frame.f_globals.get("__name__"))
     span = next(itertools.islice(code.co_positions(), max(0, entry.tb_lasti // 2), None), (None,) * 4)[1:]
     line = entry.tb_lineno or code.co_firstlineno
-    return Frame(code.co_filename, module, code.co_name, min(code.co_firstlineno, line), line, span)
+    return Frame(
+        file=code.co_filename,
+        module=module,
+        function=code.co_name,
+        first_line=min(code.co_firstlineno, line),
+        line=line,
+        span=span,
+    )
 
 
 def rebuild(frames: tuple[Frame, ...]) -> TracebackType | None:

@@ -26,6 +26,8 @@ from parallel_magics.transfer.reducers.registry import CACHED_FUNCTION, reducer_
 
 @dataclass(slots=True)
 class State:
+    """What one object is like at one moment, to compare with a later one."""
+
     parts: list[Any]  # compared by identity; the values of the attributes come last
     names: tuple[str, ...] = ()  # of the attributes
     mark: object = None  # compared by equality
@@ -140,7 +142,7 @@ def read_bytes(obj: Any, _: object) -> State:
 def read_array(obj: Any, sent: Container[int]) -> State:
     state = read_instance(obj, sent)  # a masked array has its mask there
     if obj.dtype.kind == "O":
-        return State([*obj.ravel().tolist(), *state.parts], state.names, obj.shape)
+        return State(parts=[*obj.ravel().tolist(), *state.parts], names=state.names, mark=obj.shape)
     state.mark = _digest(obj.tolist(), (), []) if obj.dtype.hasobject else numpy_.mark(obj)
     return state
 
@@ -183,10 +185,12 @@ def read_opaque(obj: Any, sent: Container[int]) -> State:
         for value in attributes.values()
     ]
     mark = _digest(recipe[1], sent, parts)
-    return State([*parts, *values], tuple(attributes), mark)
+    return State(parts=[*parts, *values], names=tuple(attributes), mark=mark)
 
 
 class _Digester(pickle.Pickler):
+    """Pickles an object only to make a mark of its content."""
+
     sent: Container[int]
     parts: list[Any]
 

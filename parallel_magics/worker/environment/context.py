@@ -17,6 +17,8 @@ from parallel_magics.worker.environment.settings import SETTINGS, worker_variabl
 
 
 class Context(NamedTuple):
+    """All of the kernel's process that workers follow."""
+
     folder: str
     path: list[str]
     argv: list[str]

@@ -27,7 +27,10 @@ class Sources(NamedTuple):
 
 
 class _SentLoader(SourceFileLoader):
-    """The module keeps the kernel's file name, so that tracebacks show its lines there."""
+    """Loads a module from the source that was sent.
+
+    The module keeps the kernel's file name, so that tracebacks show its lines there.
+    """
 
     def get_data(self, path: str) -> bytes:
         return importer.sources[self.name][1] if path == self.path else super().get_data(path)
@@ -112,6 +115,8 @@ def _forget_listings() -> None:
 
 
 class _HookedLoader:
+    """Runs the hooks of a module once its own loader has run it."""
+
     def __init__(self, loader: Any, take_hooks: Callable[[], list[Hook]]) -> None:
         self._loader, self._take_hooks = loader, take_hooks
 

@@ -8,6 +8,8 @@ from parallel_magics.transfer.adapters import pandas_
 
 
 class Setting(NamedTuple):
+    """How to read one library's settings in the kernel, and how to write them in a worker."""
+
     read: Callable[[Any], Any]  # takes the module
     write: Callable[[Any, Any, ExitStack], object]  # the stack is closed when the worker turns to another job
 

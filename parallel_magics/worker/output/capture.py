@@ -45,6 +45,8 @@ class _Descriptor:
 
 
 class _Bytes(io.RawIOBase):
+    """The `buffer` of a worker's stdout or stderr."""
+
     def __init__(self, number: int) -> None:
         self._number = number
 
@@ -56,6 +58,8 @@ class _Bytes(io.RawIOBase):
 
 
 class _Text(io.TextIOBase):
+    """Takes the place of `sys.stdout` or `sys.stderr`."""
+
     encoding = "utf-8"
 
     def __init__(self, name: str, number: int) -> None:
@@ -79,6 +83,8 @@ class _Text(io.TextIOBase):
 
 
 class _Handler(logging.Handler):
+    """Records each log record, for the kernel's own handlers."""
+
     def emit(self, record: logging.LogRecord) -> None:
         fields = {name: value if type(value) in ATOMS else str(value) for name, value in vars(record).items()}
         if record.exc_info and not record.exc_text:
@@ -103,6 +109,8 @@ def _no_terminal(*_: object, **__: object) -> NoReturn:
 
 
 class Capture:
+    """Collects all of a worker's output as events, each marked with the item that made it."""
+
     def __init__(self) -> None:
         self.locate: Callable[[], tuple[int, int]] | None = None  # the running item, and its values so far
         self.room = 0.0  # the kernel would cut anything more
@@ -161,7 +169,9 @@ class Capture:
         merged = []
         for (item, offset, kind), run in itertools.groupby(events, lambda event: event[:3]):
             if kind in ("stdout", "stderr"):
-                merged.append(Event(item, offset, kind, "".join(event.content for event in run)))
+                merged.append(
+                    Event(item=item, offset=offset, kind=kind, content="".join(event.content for event in run))
+                )
             else:
                 merged += run
         return merged

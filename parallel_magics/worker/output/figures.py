@@ -35,6 +35,8 @@ def _show_leftovers() -> None:
 
 
 class FigureManager(FigureManagerBase):  # type: ignore[misc]
+    """Displays a worker's figures, when they are shown or their item ends."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         capture.flush_figures = _show_leftovers
@@ -50,4 +52,6 @@ class FigureManager(FigureManagerBase):  # type: ignore[misc]
 
 
 class FigureCanvas(FigureCanvasAgg):  # type: ignore[misc]
+    """What matplotlib looks for in a back end's module."""
+
     manager_class = FigureManager
