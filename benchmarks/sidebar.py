@@ -13,9 +13,9 @@ from pathlib import Path
 import psutil
 from playwright.sync_api import sync_playwright
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from lab import Lab, Server, launch_browser
+from tests.support.lab import Lab, Server, launch_browser
 
 MOST_PERCENT = 2
 JOB = "import time, parallel_magics as pm\npm.map(time.sleep, [0.5] * 99_999, workers={}, progress=False)"

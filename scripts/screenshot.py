@@ -7,9 +7,9 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 ROOT = Path(__file__).parent.parent
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path.insert(0, str(ROOT))
 
-from lab import Lab, Server, launch_browser  # noqa: E402
+from tests.support.lab import Lab, Server, launch_browser  # noqa: E402
 
 CELLS = [
     """

@@ -1,121 +1,17 @@
 """Real kernels, under both ways of starting workers, or on a Dask cluster.
 
-A file's `engines` mark says which of these its tests run on. A test marked `local` is left out on a cluster.
+A test that takes `notebook` needs no more than cells and their output. It gets a shell in `inprocess`, and a kernel in
+any folder that imports it. An `engines` mark says how that kernel's jobs run; `local` leaves a test out on a cluster.
 """
 
-import os
-import queue
-import re
 import sys
-import textwrap
-import time
-from dataclasses import dataclass, field
 
-import psutil
 import pytest
-from cluster import START_METHOD, Cluster
 
-PRELUDE = "%load_ext parallel_magics\nimport parallel_magics as pm, os, sys, time"
+from tests.support.kernel import Kernel
 
-# They go first, so that no core is left alone with one at the end.
-LONG_FILES = {"data", "fastai", "loops", "resources", "sidebar", "tutorials", "watching"}
-
-# Every job goes to the cluster, whatever number of workers it asks for.
-ONTO_CLUSTER = """
-    from parallel_magics.jobs import pools
-    pools.pool.choose = lambda _, pools=pools, options=pools.Options(pool=client): pools.choose_pool(options)
-"""
-
-
-@dataclass
-class Output:
-    error: str = ""
-    message: str = ""
-    traceback: str = ""
-    stdout: str = ""
-    stderr: str = ""
-    value: str = ""
-    displays: list = field(default_factory=list)  # as they stand at the end
-    updates: list = field(default_factory=list)
-    order: list = field(default_factory=list)  # the text of stdout and displays, as it came
-
-
-class Kernel:
-    def __init__(self, folder, start_method):
-        from jupyter_client import KernelManager  # the tests marked `gpu` run where there is no Jupyter
-
-        env = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
-        self.cluster = Cluster(folder) if (on_cluster := start_method == "dask") else None
-        env.update(
-            PARALLEL_MAGICS_START_METHOD=START_METHOD if on_cluster else start_method,
-            IPYTHONDIR=str(folder / ".ipython"),
-        )
-        env.pop("PYTEST_CURRENT_TEST", None)  # ipykernel behaves otherwise when it sees this
-        self.manager = KernelManager(kernel_name="python3")
-        self.manager.start_kernel(cwd=str(folder), env=env, extra_arguments=["--HistoryManager.hist_file=:memory:"])
-        self.client = self.manager.client()
-        self.client.start_channels()
-        self.client.wait_for_ready(60)
-        self.run(PRELUDE)
-        if self.cluster:
-            self.run(self.cluster.connect)
-            self.run(ONTO_CLUSTER)
-
-    @property
-    def process(self):
-        return psutil.Process(self.manager.provisioner.pid)
-
-    def run(self, code, raises=None, seconds=240, on_stdout=None, on_stderr=None):
-        """Run a cell. It must raise the exception named by `raises`, or none.
-
-        `seconds` is there to end a hang. A slow, busy machine takes half a minute to import fastai.
-        """
-        request = self.client.execute(textwrap.dedent(code).strip("\n"), stop_on_error=False)
-        deadline, output, shown = time.monotonic() + seconds, Output(), {}
-        while True:
-            try:
-                message = self.client.get_iopub_msg(timeout=max(0, deadline - time.monotonic()))
-            except queue.Empty:
-                self.manager.interrupt_kernel()
-                pytest.fail(f"no answer in {seconds} s: {output}")
-            kind, content = message["msg_type"], message["content"]
-            if message["parent_header"].get("msg_id") != request:
-                continue
-            if kind == "status" and content["execution_state"] == "idle":
-                break
-            if kind == "stream":
-                setattr(output, content["name"], getattr(output, content["name"]) + content["text"])
-                if content["name"] == "stdout":
-                    output.order.append(content["text"])
-                    if on_stdout:
-                        on_stdout(output.stdout)
-                elif on_stderr:
-                    on_stderr, _ = None, on_stderr(output.stderr)
-            elif kind == "error":
-                output.traceback = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(content["traceback"]))
-            elif kind == "execute_result":
-                output.value = content["data"]["text/plain"]
-            elif kind == "display_data":
-                shown[content.get("transient", {}).get("display_id")] = len(output.displays)
-                output.displays.append(content["data"])
-                output.order.append(content["data"].get("text/plain", ""))
-            elif kind == "update_display_data" and content["transient"]["display_id"] in shown:
-                output.displays[shown[content["transient"]["display_id"]]] = content["data"]
-                output.updates.append(content["data"])
-        while (reply := self.client.get_shell_msg(timeout=30))["parent_header"]["msg_id"] != request:
-            pass
-        output.error, output.message = reply["content"].get("ename"), reply["content"].get("evalue", "")
-        assert output.error == raises, output.traceback or output.stderr or output
-        return output
-
-    def parallel(self, body, options="", **checks):
-        return self.run(f"%%parallel -n 2 --quiet {options}\n{textwrap.dedent(body).strip()}", **checks)
-
-    def stop(self):
-        self.client.stop_channels()
-        self.manager.shutdown_kernel(now=True)
-        if self.cluster:
-            self.cluster.stop()
+# These go first, so that no core is left alone with one at the end.
+LONG_FILES = ["generated_loops", "tutorials", "sidebar", "contracts", "tensors", "watching", "fastai", "resources"]
 
 
 def pytest_generate_tests(metafunc):
@@ -128,12 +24,12 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
-    items[:] = [
-        item
-        for item in items
-        if not (item.get_closest_marker("local") and item.callspec.params["start_method"] == "dask")
-    ]
-    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in LONG_FILES)
+    def rank(item):
+        name = item.path.stem.removeprefix("test_")
+        return LONG_FILES.index(name) if name in LONG_FILES else len(LONG_FILES)
+
+    items[:] = [item for item in items if not (item.get_closest_marker("local") and item.path.parent.name == "dask")]
+    items.sort(key=rank)
 
 
 @pytest.fixture(scope="module")
@@ -146,8 +42,12 @@ def lasting_kernel(start_method, tmp_path_factory):
 @pytest.fixture
 def kernel(lasting_kernel, tmp_path):
     """An empty namespace and folder, in a kernel whose pool may be warm."""
-    lasting_kernel.run(f"%reset -f\n{PRELUDE}\nos.chdir({str(tmp_path)!r})")
-    return lasting_kernel
+    return lasting_kernel.reset(tmp_path)
+
+
+@pytest.fixture
+def notebook(kernel):
+    return kernel
 
 
 @pytest.fixture

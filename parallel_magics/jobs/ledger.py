@@ -231,7 +231,7 @@ class Ledger:
             passed = {
                 index: each.item for index, each in self.failures.items() if index not in self.feed.reader.passed.places
             }
-            passed = {index: item for index, item in passed.items() if index < self.feed.taken and index not in owed}
+            passed = {index: item for index, item in passed.items() if index != self.feed.taken and index not in owed}
             self.consumed -= len(passed.keys() - self.pieces.keys())
             for index in passed.keys() & self.pieces.keys():
                 del self.pieces[index]

@@ -62,7 +62,7 @@ class Run(abc.ABC):
         self.end: float = math.inf  # no item from here on is wanted
         self.error: BaseException | None = None  # what ends the job there
         self.failure: Failure | None = None  # set if that is an item's doing
-        self.copying = 0.0  # the kernel's seconds of packing items and opening results
+        self.opening = 0.0  # the kernel's seconds of opening results
         self._aborted: BaseException | None = None
 
     @property
@@ -164,7 +164,7 @@ class Run(abc.ABC):
         try:
             started = time.perf_counter()
             self.ledger.open(piece)
-            self.copying += time.perf_counter() - started
+            self.opening += time.perf_counter() - started
         except (Exception, SystemExit) as trouble:
             self._on_unopened(piece, trouble)
             return False

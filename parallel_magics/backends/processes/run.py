@@ -84,7 +84,7 @@ class PoolRun(Run):
         self._pace = Pace(
             workers=choice.workers, window=delivery.window, code=workload.code, chunk_cost=choice.engine.chunk_cost
         )
-        self._supply = Supply(choice.engine, self.account, self.ledger, self.options, self._pace, self._on_packet)
+        self._supply = Supply(choice.engine, self.account, self.ledger, self.options, self._pace, workload.on_packet)
 
     def _open_account(self, number: int, choice: PoolChoice) -> Account:
         in_background = self.delivery.kind is Kind.BACKGROUND
@@ -126,9 +126,9 @@ class PoolRun(Run):
         remark = ""
         if self._findings.drawn:
             remark += " Each item, or a library in it, drew random numbers of its own, not the serial ones."
-        if self._pace.is_futile(self.copying):
+        if self._pace.is_futile(copying := self._supply.packing + self.opening):
             remark += (
-                f" Copying the items and results took {duration(self.copying)}, more than the workers saved:"
+                f" Copying the items and results took {duration(copying)}, more than the workers saved:"
                 " pass paths or indexes, return less, or do more for each item."
             )
         return remark
@@ -141,10 +141,6 @@ class PoolRun(Run):
     def abort(self, error: BaseException) -> None:
         super().abort(error)
         self._engine.abort(self.account)
-
-    def _on_packet(self, packet: Packet) -> None:
-        self.copying += packet.seconds
-        self._workload.on_packet(packet)
 
     def _advance(self) -> None:
         self.catch_up()
@@ -306,6 +302,7 @@ class PoolRun(Run):
     def close(self) -> None:
         self._engine.close(self.account)
         self.shared.forget_parcels()
+        self.delivery.on_wait = bool  # a cycle through the consumer would keep the job's data until a collection
         self._release_claim()
 
     def _release_claim(self) -> None:

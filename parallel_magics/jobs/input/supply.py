@@ -31,6 +31,7 @@ class Supply:
         self._options, self._pace, self._on_packet = options, speed, on_packet
         self.opened = False  # the pool has been told of the job
         self.halted = False  # nothing more is sent
+        self.packing = 0.0  # the kernel's seconds of packing items
         self._again: deque[tuple[int, int]] = deque()
         self._whole: list[Chunk] = []
         self._modules_checked = 0
@@ -80,6 +81,7 @@ class Supply:
 
     def _enter(self, packet: Packet) -> Chunk:
         self._pace.note_size(len(packet.items), packet.size)
+        self.packing += packet.seconds
         self._on_packet(packet)
         return self._chunk(range(packet.start, packet.stop), packet.block, packet.cargo(), attempt=0)
 

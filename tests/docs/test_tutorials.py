@@ -1,0 +1,23 @@
+"""Each tutorial runs, checks its own result, and fits in Binder's memory."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BINDER_MB, JUPYTERLAB_MB = 2048, 150
+
+
+@pytest.mark.parametrize("notebook", sorted((ROOT / "binder").glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_tutorial_runs(notebook, tmp_path):
+    code = [cell for cell in json.loads(notebook.read_text())["cells"] if cell["cell_type"] == "code"]
+    assert not any(cell["outputs"] for cell in code) and any("assert " in "".join(cell["source"]) for cell in code)
+    command = [sys.executable, ROOT / "scripts" / "run_notebook.py", notebook, "--memory"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=540, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "ParallelWarning" not in done.stdout and "LostChangeWarning" not in done.stdout
+    assert int(re.search(r"Peak memory: (\d+)", done.stdout)[1]) < BINDER_MB - JUPYTERLAB_MB

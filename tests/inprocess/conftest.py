@@ -1,0 +1,16 @@
+import pytest
+
+from tests.support.shell import Shell, show_warnings_as_a_kernel_does
+
+
+@pytest.fixture(scope="session")
+def lasting_shell(tmp_path_factory):
+    return Shell(tmp_path_factory.mktemp("ipython"))
+
+
+@pytest.fixture
+def notebook(lasting_shell, tmp_path, monkeypatch):
+    """An empty namespace and folder, in a shell whose pool may be warm."""
+    monkeypatch.chdir(tmp_path)
+    show_warnings_as_a_kernel_does()
+    return lasting_shell.reset(tmp_path)

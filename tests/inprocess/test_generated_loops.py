@@ -1,0 +1,213 @@
+"""Loops from a small grammar leave the same variables and output as plain `exec`, on real workers."""
+
+import ast
+import contextlib
+import io
+import os
+import textwrap
+import warnings
+from unittest import mock
+
+import pytest
+from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import strategies as st
+
+import parallel_magics as pm
+from parallel_magics.loops.planning.sites import find_sites
+from parallel_magics.loops.runtime import cell
+from parallel_magics.options import LoopOptions, Options
+from parallel_magics.transfer.shared import SharedData
+
+SETUP = """
+import contextlib
+class Box:
+    def __init__(self, n): self.n, self.log = n, []
+    def bump(self, by):
+        self.n += by
+        self.log.append(self.n)
+        return self.n
+    def __repr__(self): return f"Box({self.n}, {self.log})"
+def slow(v): return (v * 7 + 3) % 11
+def picky(v):
+    if v % 4 == 3: raise ValueError(v)
+    return v
+def grow(values): values.append(len(values))
+def count_kept(): return len(out)
+def doubled_item(): return 2 * x
+total, best, a, b, tmp = 0, -1, 100, 200, [9]
+out, rows, table, cells, seen, constants = [], [], {}, [0, 1, 2, 3, 4, 5, 6], set(), [5, 6, 7]
+alias, state = out, Box(0)
+numbers = [3, 1, 4, 1, 5, 9, 2]
+boxes = [Box(n) for n in numbers]
+"""
+HEADER = "for i, (x, box) in enumerate(zip(numbers, boxes)):"
+
+CARRIED = "total", "best", "out", "alias", "rows", "table", "cells", "seen", "state", "boxes", "identity"
+
+ATOMS = ["x", "x", "i", "1", "2", "a", "b", "total", "best", "box.n", "len(tmp)", "len(out)", "len(alias)"]
+ATOMS += ["cells[i]", "cells[i - 1]", "table.get(x, 0)", "count_kept()", "doubled_item()", "constants[i % 3]"]
+ATOMS += ["state.n", "box.bump(1)", "sum(tmp)"]
+
+values = st.recursive(
+    st.sampled_from(ATOMS),
+    lambda inner: st.one_of(
+        st.builds("slow({})".format, inner),
+        st.builds("picky({})".format, inner),
+        st.builds("({} + {})".format, inner, inner),
+        st.builds("({} if {} % 2 else {})".format, inner, inner, inner),
+        st.builds("({} and {})".format, inner, inner),
+        st.builds("sum(k + {} for k in range(2))".format, inner),
+        st.builds("(b := {})".format, st.sampled_from(ATOMS)).filter(lambda text: "for" not in text),
+    ),
+    max_leaves=3,
+)
+tests = st.one_of(
+    st.builds("{} % 2".format, values),
+    st.builds("{} > {}".format, values, values),
+    st.sampled_from(["x in table", "x not in seen", "i == 3"]),
+)
+
+TEMPLATES = """
+a = {}
+b = {}
+a += {}
+x = {} % 5
+total += {}
+best = max(best, {})
+out.append({})
+alias.append({})
+out.extend(slow(k) + {} for k in range(2))
+table[x] = {}
+table[{} % 3] = i
+cells[i] = {}
+cells[i] = slow(cells[i]) + {}
+seen.add({})
+state.n = {}
+box.n = {}
+box.bump({})
+tmp = [{}]
+tmp = [{}]; rows.append(tmp); tmp.append(x)
+tmp = [{}]; rows.append(tmp); grow(tmp)
+tmp = [{}]; out.extend(tmp); grow(tmp)
+tmp = [{}]; rows.append(tmp); rows[-1].append(total)
+tmp.append({})
+rows.append((box, {}))
+rows.append(box.log); box.bump({})
+part = table.setdefault("all", []); part.append({})
+print({})
+print(i, {}, end=";")
+a, b = b, {}
+continue
+break
+""".strip().splitlines()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_search_for_patches():
+    """No library is patched here, and the search would take most of each example's time."""
+    with mock.patch.object(SharedData, "add_patches"):
+        yield
+
+
+def indented(lines):
+    return textwrap.indent("\n".join(lines), "    ")
+
+
+def compound(inner):
+    block = st.lists(inner, min_size=1, max_size=3).map(indented)
+    return st.one_of(
+        st.builds("if {}:\n{}".format, tests, block),
+        st.builds("if {}:\n{}\nelse:\n{}".format, tests, block, block),
+        st.builds("for j in range({}):\n{}".format, st.sampled_from(["2", "x % 3", "total % 2"]), block),
+        st.builds("for j in range(2):\n{}\nelse:\n{}".format, block, block),
+        st.builds("try:\n{}\nexcept ValueError as error:\n{}".format, block, block),
+        st.builds("try:\n{}\nexcept ValueError:\n    pass\nelse:\n{}".format, block, block),
+        st.builds("try:\n{}\nfinally:\n    out.append(i)".format, block),
+        st.builds("with contextlib.suppress(ValueError):\n{}".format, block),
+        st.builds("match {} % 3:\n  case 0:\n{}\n  case a:\n{}".format, values, block, block),
+    )
+
+
+simple = st.builds(str.format, st.sampled_from(TEMPLATES), values)
+bodies = st.lists(st.recursive(simple, compound, max_leaves=5), min_size=1, max_size=4).map(indented)
+
+
+def outcome(run):
+    """The printed text, the exception, and every variable. Identity shows as a list of who is who."""
+    namespace, printed, error = {"__name__": "__main__"}, io.StringIO(), None
+    exec(SETUP, namespace)
+    with contextlib.redirect_stdout(printed), warnings.catch_warnings(action="error"):
+        try:
+            run(namespace)
+        except (ValueError, TypeError, IndexError) as raised:
+            error = repr(raised)
+    shown = {name: repr(value) for name, value in namespace.items() if name[0] != "_" and not callable(value)}
+    held = [row[0] if isinstance(row, tuple) else row for row in namespace["rows"]]
+    known = [*namespace["boxes"], *(box.log for box in namespace["boxes"]), *held]
+    shown["identity"] = [[id(other) for other in known].index(id(obj)) for obj in held]
+    return printed.getvalue(), error, shown
+
+
+def applied(found):
+    return {name: found[2][name] for name in CARRIED}
+
+
+def in_parallel(source, namespace, chunk, errors="raise"):
+    tree = ast.parse(source)
+    options = LoopOptions(Options(workers=2, chunk=chunk, errors=errors, progress=False), allow_break=True)
+    cell.Cell(tree, list(find_sites(tree.body)), "<generated>", namespace, options, {}).start()
+
+
+def generated(share, *strategies):
+    count = int(share * int(os.environ.get("GENERATED_LOOPS", 200)))
+    quick = settings(max_examples=count, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    seeded = seed(int(os.environ.get("GENERATED_SEED", 2026)))
+    return lambda test: seeded(quick(given(bodies, st.sampled_from([None, 3]), *strategies)(test)))
+
+
+@generated(1)
+def test_generated_loop_equals_plain_exec(body, chunk):
+    source = f"{HEADER}\n{body}\nelse:\n    out.append('else')"
+    try:
+        compile(source, "", "exec")
+    except SyntaxError:  # `:=` is not allowed in every place
+        return
+    expected = outcome(lambda namespace: exec(source, namespace))
+    got = outcome(lambda namespace: in_parallel(source, namespace, chunk))
+    if expected[1] is None:
+        assert got == expected, source
+        return
+    failed = int(expected[2]["i"])
+    assert (got[1], got[2]["i"]) == (expected[1], str(failed)), source
+    # The kernel's side stops at the failing line, as Python does. A failure in a worker applies none of it.
+    earlier = outcome(lambda namespace: exec(f"{HEADER}\n    if i == {failed}: break\n{body}", namespace))
+    assert applied(got) in (applied(expected), applied(earlier)), source
+
+
+TRIP = """
+import time
+def trip(i):
+    if i == _armed:
+        time.sleep(0.01)  # later iterations finish meanwhile
+        raise ZeroDivisionError
+"""
+
+
+@generated(0.4, st.integers(0, 6))
+def test_generated_loop_that_is_resumed_equals_plain_exec(body, chunk, armed):
+    source = f"{HEADER}\n    trip(i)\n{body}\nelse:\n    out.append('else')\nout.append('after')"
+
+    def stop_and_resume(namespace):
+        exec(f"{TRIP}\n_armed = {armed}", namespace)
+        try:
+            in_parallel(source, namespace, chunk)
+        except ZeroDivisionError:
+            namespace["_armed"] = None
+            pm.last_job().resume()
+
+    try:
+        expected = outcome(lambda namespace: exec(f"{TRIP}\n_armed = None\n{source}", namespace))
+    except SyntaxError:
+        return
+    if expected[1] is None:
+        assert outcome(stop_and_resume) == expected, source

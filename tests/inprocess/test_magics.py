@@ -1,0 +1,107 @@
+"""The magics' options, their help, and cells as people type them."""
+
+import pytest
+
+from parallel_magics.options import FLAGS, LOOP_FLAGS
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "got = []\r\nfor größe in range(3):\r\n\tgot.append(größe)  # note\r\n",
+        "\n\n# 注释\ngot = []\n\nfor 数 in range(3):\n\n    # why\n    got.append(\n 数)\n\n",
+        "    got = []\n    for n in range(3):\n        got.append(n)",
+        ">>> got = []\n>>> for n in range(3):\n...     got.append(n)",
+        "%env SOME=1\ngot = [n for n in range(3)]",
+    ],
+)
+def test_a_cell_as_typed_gives_the_same_result(notebook, body):
+    notebook.run(f"get_ipython().run_cell_magic('parallel', '\\t-n2  # two', {body!r})\nassert got == [0, 1, 2]")
+    notebook.run("assert not [name for name in globals() if name.startswith('_pm_')]")
+
+
+def test_comments_may_stand_above_the_magic(notebook):
+    cell = "# why\n\n  # and how\n%%parallel -n 2\nfor n in range(3):\n    assert pm.current_worker()\n    1 / (n - 2)"
+    assert "line 7" in notebook.run(cell, raises="ZeroDivisionError").traceback
+    assert notebook.run('# a comment\ntext = """\n%%parallel\n"""\ntext').value == repr("\n%%parallel\n")
+
+
+def test_the_line_magic_expands_its_options_and_not_its_code(notebook):
+    notebook.run("""
+        n, k = 1, 99
+        names = %parallel -n {n + 1} --chunk $n [f"{k}$n" for k in range(2)]
+        table = %parallel {k: n for k in "ab"}
+        assert names == ["0$n", "1$n"] and table == {"a": 1, "b": 1} and k == 99
+    """)
+
+
+def test_the_line_magic_sees_a_functions_locals(notebook):
+    notebook.run("""
+        k = "global"
+        def helper(): return k
+        def scaled(k, items):
+            result = %parallel [(k * x, helper()) for x in items]
+            return result
+        assert scaled(3, [1, 2]) == [(3, "global"), (6, "global")]
+    """)
+
+
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("%%parallel --wokers 2\nfor i in []: pass", "no option --wokers. Did you mean -n?"),
+        ("%%parallel --Serial\nfor i in []: pass", "Did you mean --serial?"),
+        ("%%parallel 4\nfor i in []: pass", "no option 4"),
+        ("%%parallel -n two\nfor i in []: pass", "-n takes a whole number, not 'two'"),
+        ("%%parallel -n\nfor i in []: pass", "-n"),
+        ("%%parallel -n {nothing}\nfor i in []: pass", "nothing"),
+        ("%%parallel --chunk 0\nfor i in []: pass", "--chunk must be from 1 to"),
+        ("%%parallel --ordered nothing\nfor i in []: pass", "--ordered names nothing"),
+        ("%%parallel --ordered os --private os\nfor i in []: pass", "cannot be both"),
+        ("%%parallel\nwhile False:\n  for i in []: pass", "no `for` loop"),
+        ("%%parallel\n# only a comment", "no `for` loop"),
+        ("%%parallel\nwhile False: pass", "Write `for item in items:`"),
+        ("%%parallel\ndef f():\n  for i in []: pass", "inside a function"),
+        ("%%parallel\nframe.x.apply(f)", "write `pm.map(f, items)`"),
+        ("%parallel sum(range(3))", "comprehension"),
+        ("%parallel\nfor i in []: pass", "%%parallel, with two signs"),
+        ("out = []\n%%parallel -n 2\nfor i in []: pass", "must be the first line of its cell"),
+    ],
+)
+def test_a_mistake_is_a_usage_error_that_names_the_word(notebook, code, words):
+    assert words in notebook.run(code, raises="UsageError").stderr
+
+
+def test_a_syntax_error_names_the_line_as_the_user_sees_it(notebook):
+    assert "line 4" in notebook.run("%%parallel\n\nfor i in []:\n  1 +", raises="SyntaxError").message
+
+
+def test_the_help_shows_every_option_with_an_example(notebook):
+    shown = notebook.run("print(get_ipython().find_cell_magic('parallel').__doc__)").stdout
+    assert all(f"%%parallel {flag.example}" in shown for flag in (FLAGS | LOOP_FLAGS).values())
+
+
+def test_explain_knows_a_slot_by_its_key(notebook):
+    notebook.run("import pandas as pd\nframe = pd.DataFrame({'x': [1]})")
+    shown = notebook.parallel("for i in frame.index:\n    frame.loc[i, 'y'] = slow(frame['x'][i])", "--explain").stdout
+    assert "^ worker: `slow(frame['x'][i])`" in shown
+
+
+def test_explain_runs_nothing_and_gives_each_lines_side(notebook):
+    cell = """
+        import numpy as np
+        scores, best = [], 0
+        for path in open("never made", "w"):
+            image = np.append(load(path), 0)
+            scores.append(score(image))
+            if scores[-1] > best:
+                best = scores[-1]
+    """
+    rows = notebook.parallel(cell, "--explain").stdout.splitlines()
+    sides = [row.split()[1] for row in rows if row.split()[0].isdecimal()]
+    assert sides == ["kernel"] * 3 + ["worker", "both", "kernel", "kernel"]
+    assert [row.strip() for row in rows[7:9]] == [
+        "^ worker: `score(image)`",
+        "^ kernel: `scores`: this line changes it",
+    ]
+    notebook.run("assert os.listdir() == [] and 'scores' not in globals()")

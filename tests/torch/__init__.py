@@ -1,0 +1,1 @@
+"""Whatever needs torch or fastai, in real kernels."""

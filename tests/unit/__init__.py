@@ -1,0 +1,1 @@
+"""Pure code: no process is started."""

@@ -1,0 +1,116 @@
+"""The private parts of other libraries that we rely on. These fail when one moves."""
+
+import abc
+import dataclasses
+import enum
+import os
+import random
+import signal
+import struct
+import sys
+import threading
+import warnings
+
+import numpy as np
+import pandas as pd
+import plum
+import pytest
+
+from parallel_magics.transfer.adapters import cpython, numpy_, pandas_, plum_, torch_
+
+
+def test_the_raw_environment_is_live(monkeypatch):
+    monkeypatch.setenv("ADAPTER", "x")
+    assert dict(cpython.raw_environment()) == dict(os.environb)
+
+
+def test_abstract_classes():
+    made = type.__new__(abc.ABCMeta, "Made", (), {"f": abc.abstractmethod(lambda: 0)})
+    cpython.init_abc(made)
+    made.register(int)
+    assert made.__abstractmethods__ == {"f"} and cpython.virtual_subclasses(made) == [int]
+    assert set(cpython.class_attributes(made)) >= {"f"} and "_abc_impl" in vars(made)
+
+
+def test_enums_and_dataclasses():
+    level = enum.IntEnum("Level", "LOW")
+    assert cpython.enum_members(level) == {"LOW": level.LOW} and cpython.enum_mixin(level) is int
+    [field] = dataclasses.fields(dataclasses.make_dataclass("Row", ["n"]))
+    assert type(field._field_type) in cpython.DATACLASS_MARKERS
+
+
+def test_signals_and_warning_filters():
+    assert cpython.signals.getsignal(signal.SIGINT) == signal.getsignal(signal.SIGINT)
+    with warnings.catch_warnings(record=True, action="default") as seen:
+        for step in (bool, bool, cpython.warning_filters_changed):
+            step()
+            warnings.warn("again", stacklevel=1)
+    assert len(seen) == 2
+
+
+@pytest.mark.parametrize("newline", [None, "", "\n", "\r\n"])
+def test_a_text_files_newline_mode(newline):
+    with open(__file__, newline=newline) as file:
+        file.readline()
+        assert cpython.newline_mode(file) == newline
+
+
+def test_the_generators_state_is_read_in_place():
+    python, numpy = random.Random(1), np.random.RandomState(1)
+    read_python, read_numpy = cpython.random_state(python), numpy_.random_state(numpy)
+    python.random(), numpy.random()
+    *key, position = python.getstate()[1]
+    assert struct.unpack("625I", read_python()) == (position, *key)
+    assert struct.unpack("625I", read_numpy()) == (*numpy.get_state()[1], numpy.get_state()[2])
+
+
+def test_pandas():
+    frame = pd.DataFrame({"a": [1]})
+    pandas_.overwrite(frame, pd.DataFrame({"b": [2, 3]}))
+    assert frame.to_dict("list") == {"b": [2, 3]}
+    assert [block.tolist() for block in pandas_.blocks(frame)] == [[[2, 3]]]
+    with pd.option_context("display.html.border", 7):
+        assert pandas_.options()["display.html.border"] == 7
+
+
+def test_plum():
+    def first(x: int):
+        return "int"
+
+    def second(x):
+        return "text"
+
+    function = plum.Function(first).dispatch(first)
+    function(1)
+    function.dispatch_multi((str,))(second)
+    make, arguments, state, *_, fill = plum_.reduce_function(function)
+    fill(copy := make(*arguments), state)
+    assert plum_.implementations(function) == [first, second] and (copy(1), copy("a")) == ("int", "text")
+
+
+def test_a_pinned_worker_renames_devices_both_ways():
+    pinning = type(torch_.pinning)()
+    assert pinning.arriving("cuda:3") == pinning.leaving("cuda:3") == "cuda:3"
+    pinning.on = True
+    assert [pinning.leaving("cuda:0"), pinning.arriving("cuda:3"), pinning.leaving("cuda:0")] == [
+        "cuda",
+        "cuda:0",
+        "cuda:3",
+    ]
+    assert pinning.arriving("cpu") == pinning.leaving("cpu") == "cpu"
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="C code has a recursion limit of its own there")
+def test_one_threads_recursion_is_limited_and_the_limit_is_left_alone():
+    def depth():
+        try:
+            return depth() + 1
+        except RecursionError:
+            return 0
+
+    limit, before, elsewhere = sys.getrecursionlimit(), depth(), []
+    with cpython.ShallowRecursion(100):
+        assert 90 < depth() <= 105 and sys.getrecursionlimit() == limit
+        (thread := threading.Thread(target=lambda: elsewhere.append(depth()))).start()
+        thread.join()
+    assert depth() == before <= elsewhere[0]

@@ -1,0 +1,120 @@
+"""The planner alone: from a cell's text and some variables to what runs where. Nothing is run."""
+
+import ast
+import textwrap
+
+import pytest
+
+from parallel_magics.errors import ParallelError, UnsafeLoop
+from parallel_magics.loops.analysis.facts import Facts
+from parallel_magics.loops.analysis.iterable import reach_of
+from parallel_magics.loops.planning import mending, programs
+from parallel_magics.loops.planning.plan import make_plan
+from parallel_magics.loops.planning.sites import find_sites
+from parallel_magics.options import LoopOptions, Options
+
+VARIABLES = """
+def slow(x): return x
+def size(): return len(out)
+items, out, table, total, best, lazy = [0, 1, 2], [], {}, 0, 0, (n for n in [1])
+alias = out
+"""
+
+
+def sites_of(text):
+    return list(find_sites(ast.parse(textwrap.dedent(text)).body))
+
+
+def plan_of(*body, header="for x in items:", **options):
+    namespace = {"__name__": "__main__"}
+    exec(VARIABLES, namespace)
+    [site] = sites_of("\n    ".join([header, *body]))
+    reach = reach_of(iter(namespace["items"]), namespace)
+    return make_plan(site.loop, Facts(namespace, {"x": 0}), LoopOptions(**options), reach)
+
+
+def steps(plan):
+    """Each ordered statement's line in the body, and the parts of it that workers evaluate."""
+    return {step.lineno - 1: [ast.unparse(part) for part in step.subexpressions] for step in plan.steps}
+
+
+SPLITS = {
+    "nothing carried": (["y = slow(x)", "print(y)"], {}),
+    "an append": (["out.append(slow(x))"], {1: ["slow(x)"]}),
+    "a running total": (["y = slow(x)", "total += y"], {2: []}),
+    "a store": (["table[x] = slow(x)"], {1: ["slow(x)"]}),
+    "control that depends on a carried variable": (["y = slow(x)", "if y > best:", "    best = y"], {2: []}),
+    "control that does not": (["if x % 2:", "    out.append(slow(x))"], {2: ["slow(x)"]}),
+    "data that depends on one": (["total += x", "y = slow(total)", "z = slow(x)"], {1: [], 2: []}),
+    "an alias": (["out.append(x)", "y = slow(len(alias))"], {1: [], 2: []}),
+    "a helper that reads one": (["out.append(x)", "y = size()"], {1: [], 2: []}),
+    "what cannot be sent": (["y = slow(lazy)"], {1: []}),
+    "a list of the iteration's own": (["row = []", "row.append(slow(x))"], {}),
+    "a handler around an append": (["try: out.append(slow(x))", "except ValueError: pass"], {1: ["slow(x)"]}),
+}
+
+
+@pytest.mark.parametrize("name", SPLITS)
+def test_the_split(name):
+    body, expected = SPLITS[name]
+    assert steps(plan_of(*body)) == expected
+
+
+def test_each_step_names_the_variable_that_holds_it():
+    plan = plan_of("total += x", "table[x] = x")
+    assert [step.reason.variable for step in plan.steps] == ["total", "table"]
+
+
+def test_only_a_variable_that_stays_in_the_worker_is_a_temporary():
+    assert plan_of("y = slow(x)", "total += y", "z = total").temporaries == ["y"]
+
+
+def test_the_iterations_own_slot_is_read_when_the_item_is_sent():
+    plan = plan_of("table[x] = slow(table[x])")
+    assert [ast.unparse(read.node) for read in plan.slots.reads] == ["table[x]"] and not plan.whole_item
+    assert steps(plan) == {1: ["slow(_pm_unwrap(_pm_slot0))"]}
+
+
+def test_ordered_and_private_overrule_the_analysis():
+    assert steps(plan_of("y = slow(table)", ordered=("table",))) == {1: []}
+    assert steps(plan_of("table[x] = slow(x)", job=Options(private=("table",)))) == {}
+
+
+def test_a_body_that_changes_what_the_loop_reads_is_refused():
+    with pytest.raises(UnsafeLoop, match="Line 2 changes `items`"):
+        plan_of("items.append(x)")
+
+
+def test_programs_are_equal_wherever_they_stand_and_differ_with_the_workers_side():
+    def program(*body):
+        return programs.without_places(programs.worker_code(plan_of(*body), "<cell>"))
+
+    first = program("out.append([slow(k) for k in range(x)])")
+    assert first == program("# mended", "alias.append([slow(k) for k in range(x)])")
+    assert first != program("out.append([slow(k + 1) for k in range(x)])")
+
+
+@pytest.mark.parametrize(
+    ("earlier", "number", "mended", "found"),
+    [
+        ("for x in a: f(x)", 0, "for y in tqdm( a, desc='b' ): g(y)", 0),
+        ("for x in a: 1\nfor x in b: 2", 1, "for x in b: 3", 0),
+        ("for x in a: 1", 0, "r = [x for x in a]\nfor x in b: 2\nif c:\n  for x in a: 3", 2),
+        ("for x in a: 1\nfor x in a: 2", 1, "for x in b: 0\nfor x in a: 1\nfor x in a: 3", 2),
+    ],
+)
+def test_a_mended_cells_loop_is_found_by_what_it_reads(earlier, number, mended, found):
+    assert mending.counterpart(sites_of(earlier), number, sites_of(mended)) == found
+
+
+@pytest.mark.parametrize(
+    ("mended", "words"),
+    [
+        ("for x in a[:5]: 1", "over `a`, and this cell has none"),
+        ("r = [x for x in a]", "has none"),
+        ("for x in a: 1\nfor x in a: 2", "has 2 such"),
+    ],
+)
+def test_another_loop_is_not_taken_for_it(mended, words):
+    with pytest.raises(ParallelError, match=words):
+        mending.counterpart(sites_of("for x in a: 0"), 0, sites_of(mended))

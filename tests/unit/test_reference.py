@@ -1,0 +1,81 @@
+"""The names in the reference are the public ones, and stay as they were released."""
+
+import dataclasses
+import inspect
+import re
+
+import parallel_magics as pm
+from parallel_magics.notebook.magics import ParallelMagics
+from parallel_magics.options import FLAGS, LOOP_FLAGS, Options
+from parallel_magics.worker.resident import Worker
+from tests.docs.test_docs import ROOT
+
+REFERENCE = (ROOT / "docs" / "reference.md").read_text()
+
+
+def option_rows():
+    for keyword, flag in (FLAGS | LOOP_FLAGS).items():
+        spelt = keyword if flag.value else f"{keyword}={keyword != 'progress'}"
+        magic = f"{flag.name} {flag.value or ''}".strip()
+        yield f"| `{magic}` | {f'`{spelt}`' if keyword in FLAGS else ''} | {flag.help} |"
+
+
+def test_the_reference_has_every_option_and_public_name():
+    assert "\n".join(option_rows()) in REFERENCE
+    assert set(re.findall(r"^\| `pm\.(\w+)", REFERENCE, re.M)) == set(pm.__all__)
+
+
+# Programs rely on these. A name or a parameter may be added, and none may go or move.
+SIGNATURES = {
+    "map": "(fn, *iterables, **options)",
+    "starmap": "(fn, iterable, **options)",
+    "imap": "(fn, *iterables, ordered=True, window=None, **options)",
+    "per_worker": "(factory)",
+    "current_worker": "()",
+    "last_job": "()",
+    "snapshot": "()",
+    "loader": "(dl)",
+    "diagnose": "(dl, *, seconds=20)",
+    "Failure": "(index, item, error)",
+    "Pool": "(processes=None, initializer=None, initargs=(), maxtasksperchild=None, context=None, *, gpus=None, "
+    "threads=None)",
+    "Executor": "(max_workers=None, mp_context=None, initializer=None, initargs=(), *, max_tasks_per_child=None, "
+    "gpus=None, threads=None)",
+}
+BASES = {
+    "ParallelError": Exception,
+    **dict.fromkeys(["CannotSend", "UnsafeLoop", "WorkerDied", "ItemTimeout"], pm.ParallelError),
+    "ParallelWarning": UserWarning,
+    **dict.fromkeys(["LostChangeWarning", "SerialLoopWarning"], pm.ParallelWarning),
+}
+KEYWORDS = "workers threads gpus chunk timeout retries errors seed private pool progress serial"
+SPELLINGS = """-n --threads --gpus --chunk --timeout --retries --errors --seed --private --pool --quiet --serial
+    --ordered --allow-break --explain --resume"""
+
+
+def bare_signature(function):
+    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature(parameters))
+
+
+def test_the_public_names_keep_their_signatures_and_bases():
+    assert set(pm.__all__) == {*SIGNATURES, *BASES}
+    assert {name: bare_signature(getattr(pm, name)) for name in SIGNATURES} == SIGNATURES
+    assert {name: getattr(pm, name).__base__ for name in BASES} == BASES
+
+
+def test_the_options_and_the_magics_keep_their_names():
+    assert list(FLAGS) == KEYWORDS.split() == [field.name for field in dataclasses.fields(Options)]
+    assert [flag.name for flag in (FLAGS | LOOP_FLAGS).values()] == SPELLINGS.split()
+    assert {kind: set(names) for kind, names in ParallelMagics.magics.items()} == {
+        "line": {"parallel", "workers", "loaders", "monitor"},
+        "cell": {"parallel"},
+    }
+
+
+def test_a_job_and_a_worker_keep_their_members():
+    assert pm.map(abs, [-1], serial=True) == [1]
+    job = pm.last_job()
+    assert dir(job) == ["failures", "plot", "results", "resume"] and (job.results, job.failures) == ({0: 1}, [])
+    assert (bare_signature(job.resume), bare_signature(job.plot)) == ("(**options)", "()")
+    assert bare_signature(Worker) == "(index, count, gpu)"

@@ -1,0 +1,42 @@
+"""Calls that depend on the operating system. The cgroup files are made up; the rest is real."""
+
+import ctypes
+import os
+import sys
+
+import pytest
+
+from parallel_magics import system
+
+
+@pytest.mark.parametrize(
+    ("files", "cpus"),
+    [
+        ({"cpu.max": "250000 100000\n"}, 3),
+        ({"cpu.max": "max 100000\n"}, sys.maxsize),
+        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, sys.maxsize),
+        ({}, sys.maxsize),
+    ],
+)
+def test_the_cpu_quota(tmp_path, files, cpus):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert system.machine.cpu_quota(tmp_path) == cpus
+
+
+def test_a_private_map_shows_which_pages_were_written():
+    fd = system.files.nameless()
+    os.write(fd, b"a" * 3 * system.machine.PAGE)
+    view = system.files.map_private(fd)
+    address = ctypes.addressof(view.obj)
+    assert view[0] == ord("a") and system.machine.is_untouched(address, len(view))
+    view[2 * system.machine.PAGE] = 0
+    assert system.machine.is_untouched(address, 2 * system.machine.PAGE) and not system.machine.is_untouched(
+        address, len(view)
+    )
+    assert os.pread(fd, 1, 2 * system.machine.PAGE) == b"a"
+    os.close(fd)
+    del view
+    assert not system.machine.is_untouched(address, 1)
