@@ -69,6 +69,7 @@ len(out)"""
     assert "Nothing is left to run" in output.stderr
 
 
+@pytest.mark.local
 def test_an_interrupt_does_not_cut_the_kernels_side_of_an_iteration(kernel):
     cell = "%%parallel --quiet\na, b = [], []\nfor i in range(900_000):\n    a.append(i)\n    b.append(len(a))\n"
     interrupted(
@@ -94,3 +95,24 @@ def test_an_interrupt_keeps_finished_iterations(kernel):
         cell, "--chunk 20", raises="KeyboardInterrupt", on_stdout=lambda _: kernel.manager.interrupt_kernel()
     )
     kernel.run("assert out == list(range(6))")
+
+
+@pytest.mark.local
+def test_a_signal_at_timed_moments_never_leaves_the_job_before(kernel):
+    """`inprocess` chooses the steps. This is the wiring: a kernel's own handler, and a signal from outside."""
+    kernel.run("""
+        import signal, subprocess
+        def work(n): return time.sleep(0.002) or -n
+        for delay in [0.001 * n * n for n in range(1, 13)]:
+            pm.map(abs, [1])
+            earlier, got = pm.last_job(), []
+            def items():
+                subprocess.Popen(["sh", "-c", f"sleep {delay}; kill -INT {os.getpid()}"])
+                yield from range(200)
+            try:
+                got.extend(pm.imap(work, items(), workers=2))
+                time.sleep(600)
+            except KeyboardInterrupt:
+                assert pm.last_job() is not earlier
+                assert got + list(pm.last_job().resume()) == [-n for n in range(200)]
+    """)

@@ -133,3 +133,17 @@ def test_the_timeline_has_each_item_once_and_stays_small(kernel):
         counts = [1 if text.startswith("item") else int(text.split()[0].replace(",", "")) for text in bars.hovertext]
         assert sum(counts) == 9000 and len(counts) <= 4000
     """)
+
+
+def test_a_fault_of_the_publisher_is_told_once_and_it_goes_on(new_kernel):
+    output = new_kernel.run("""
+        from unittest import mock
+        from parallel_magics.jobs.reporting.publisher import pages, status
+        def fail(): raise LookupError("no rows")
+        with mock.patch.object(status, "entries", side_effect=fail) as entries:
+            pm.map(abs, [1])
+            while entries.call_count < 6: pm.map(abs, [1]), time.sleep(0.05)
+        pm.map(len, ["a"])
+        while not any(job["label"] == "len" for job in pages.board.read_state()["jobs"]): time.sleep(0.05)
+    """)
+    assert output.stderr.count("has failed") == output.stderr.count("LookupError: no rows") == 1

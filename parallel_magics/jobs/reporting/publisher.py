@@ -139,13 +139,13 @@ class Publisher:
     def _guarded(self, work: Callable[[], None]) -> None:
         """It reads what other threads change, so it may fail by chance. What fails twice in a row is a fault."""
         with self._lock:
+            with suppress(Exception):
+                work()
+                return
             try:
                 work()
-            except Exception:
-                try:
-                    work()
-                except Exception as error:
-                    tell_of_fault(_THREAD, error)
+            except Exception as error:
+                tell_of_fault(_THREAD, error)
 
     def _look_around(self, page: Page) -> None:
         page.write_figures(figures := own_figures())
