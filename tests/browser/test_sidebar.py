@@ -5,6 +5,7 @@ import re
 import signal
 import textwrap
 import time
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -45,14 +46,34 @@ def browser():
         yield launch_browser(playwright)
 
 
-@pytest.fixture
-def lab(server, browser):
+@contextmanager
+def opened(server, browser):
     page, errors = browser.new_page(viewport={"width": 1300, "height": 900}), []
     page.on("pageerror", lambda error: errors.append(error.stack or ""))
     yield Lab(server, page)
     page.close()
     server.kill_kernels()
     assert not [error for error in errors if "parallel-magics" in error]
+
+
+@pytest.fixture
+def new_lab(server, browser):
+    with opened(server, browser) as lab:
+        yield lab
+
+
+@pytest.fixture(scope="module")
+def lasting_lab(server, browser):
+    with opened(server, browser) as lab:
+        yield lab
+
+
+@pytest.fixture
+def lab(lasting_lab):
+    """A page that has no document open. Loading JupyterLab takes longer than most tests."""
+    yield lasting_lab
+    lasting_lab.close_documents()
+    lasting_lab.server.kill_kernels()
 
 
 def start(lab, name, *cells):
@@ -70,7 +91,8 @@ def outputs(lab):
     return lab.page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-Notebook")
 
 
-def test_workers_change_state_through_a_loop_a_death_and_a_reload(lab):
+def test_workers_change_state_through_a_loop_a_death_and_a_reload(new_lab):
+    lab = new_lab
     lab.open("states.ipynb", SETUP, waiting_loop("states", "--errors continue"))
     lab.page.get_by_title("Show the Parallel sidebar").click()
     expect(lab.panel).to_contain_text("%load_ext parallel_magics")
@@ -119,6 +141,28 @@ def test_stack_restart_and_cancel_work_mid_cell_and_by_keyboard(lab):
     release(lab, "buttons")
     lab.run(2)
     expect(outputs(lab)).to_contain_text("all done")
+
+
+def test_the_cell_and_the_sidebar_count_alike_after_a_cancel(lab):
+    loop = """
+        %%parallel -n 2 --chunk 1
+        out = []
+        for n in range(12):
+            n == 5 and wait_for("never")
+            out.append(n)
+    """
+    stream = "stream = pm.imap(wait_for, ['.', 'never'])\nnext(stream)"
+    start(lab, "counts.ipynb", loop, stream, "print(pm.last_job())")
+    expect(lab.panel.locator(".pm-job")).to_contain_text("11 of 12")
+    lab.command("parallel-magics:cancel")
+    expect(outputs(lab)).to_contain_text(re.compile("stopped after 5 of 12 .* 6 more had finished out of turn"))
+    expect(lab.panel.locator(".pm-job[data-state=cancelled]")).to_contain_text("5 of 12")
+    lab.run(2)
+    expect(lab.panel.locator(".pm-job[data-state=running]")).to_contain_text("1 of 2")
+    lab.panel.get_by_label("Cancel wait_for").click()
+    expect(lab.panel.locator(".pm-job[data-state=cancelled]")).to_have_count(2)
+    lab.run(3)
+    expect(outputs(lab)).to_contain_text("wait_for: cancelled, 1 results")
 
 
 def test_it_goes_on_while_c_code_holds_the_kernels_gil(lab):
@@ -204,15 +248,18 @@ def test_sixty_four_workers_fit_a_narrow_panel(lab):
     start(lab, "many.ipynb", "pm.map(wait_for, ['many'] * 40, workers=64)")
     expect(lab.workers()).to_have_count(64)
     expect(lab.panel.locator(f".pm-overview {in_state('busy')}")).to_have_count(40)
+    usual = lab.panel.bounding_box()["width"]
     lab.set_sidebar_width(100)
     widths = lab.panel.locator(".pm-scroller").evaluate("node => [node.scrollWidth, node.clientWidth]")
     assert widths[0] <= widths[1] < 300
     name = lab.workers().last.locator(".pm-name")
     name.scroll_into_view_if_needed()
     assert name.evaluate("node => node.scrollWidth <= node.clientWidth")
+    lab.set_sidebar_width(usual)
 
 
-def test_the_panel_opens_in_notebook_7(lab):
+def test_the_panel_opens_in_notebook_7(new_lab):
+    lab = new_lab
     lab.server.write_notebook("seven.ipynb", SETUP, waiting_loop("seven"))
     lab.visit("notebooks/seven.ipynb")
     lab.command("parallel-magics:open")

@@ -129,6 +129,9 @@ class Lab:
             self.command("docmanager:open", path=name)
             self.wait_for_kernel(name)
 
+    def close_documents(self):
+        self.page.evaluate("[...window.jupyterapp?.shell.widgets('main') ?? []].forEach(each => each.dispose())")
+
     def wait_for_kernel(self, name=None):
         ready = """name => {
             const context = window.jupyterapp?.shell.currentWidget?.sessionContext, kernel = context?.session?.kernel;

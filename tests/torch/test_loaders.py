@@ -196,9 +196,11 @@ def test_an_interrupt_a_break_and_two_loaders_at_once(kernel):
         slow, other = False, ours(Rows(lambda i: print(i) or i), in_order=False)
         pairs = list(zip(loader, other, strict=True))
         assert torch.cat([a for a, _ in pairs]).tolist() == sorted(torch.cat([b for _, b in pairs]).tolist())
+        def count(): return sum(row["role"] == "loader" for row in pm.snapshot()["workers"])
+        before = count()
         for _ in range(20):
             for batch in ours(Rows(int)): break
-        assert sum(row["role"] == "loader" for row in pm.snapshot()["workers"]) <= 6
+        assert count() <= before + 2, (before, count())
         del loader
     """)
     assert output.stderr == "" and sorted(map(int, output.stdout.split())) == list(range(24))

@@ -1,0 +1,36 @@
+"""A loop is planned alike for any backend, so these are the loops in which something crosses in a way of its own."""
+
+# ruff: noqa: F401
+import pytest
+
+from tests.inprocess.test_loops import (
+    PARALLEL,
+    compare,
+    test_a_death_keeps_earlier_iterations,
+    test_a_failure_keeps_earlier_iterations_and_applies_nothing_of_its_own,
+    test_a_private_buffer_is_read_as_it_was_at_that_point,
+    test_a_temporary_that_cannot_be_sent_is_unbound_with_a_note,
+    test_break_leaves_the_variables_as_python_does,
+    test_only_the_last_value_of_a_temporary_is_sent,
+)
+
+pytestmark = pytest.mark.engines("dask")
+
+CROSSING = [
+    "a temporary that only some iterations set",
+    "a kept array that changes afterwards",
+    "items change themselves",
+    "items that share a constant",
+    "a frame's own slots",
+    "a slot that an earlier item writes",
+    "an exception is raised at its own place",
+    "functions made in the body",
+    "a generator that reuses its buffer",
+    "views stay views",
+    "comprehensions",
+]
+
+
+@pytest.mark.parametrize("name", CROSSING)
+def test_the_serial_answer_with_the_work_in_workers(kernel, name):
+    assert not compare(kernel, PARALLEL[name])
