@@ -625,8 +625,11 @@ def test_what_the_syntax_rules_out_is_refused_before_anything_runs(notebook, cel
 def test_a_mapped_file_is_not_copied_by_a_loop_that_writes_to_a_frame(notebook):
     notebook.run(SETUP + "import tracemalloc\nrows = np.memmap('rows', mode='w+', shape=(200_000, 1000))")
     notebook.run("tracemalloc.start()")
-    notebook.parallel("for i, row in zip(range(6), rows):\n    frame.loc[i, 'y'] = slow(len(row))")
-    notebook.run("assert list(frame.y) == [2000] * 6 and tracemalloc.get_traced_memory()[1] < rows.nbytes / 4")
+    try:
+        notebook.parallel("for i, row in zip(range(6), rows):\n    frame.loc[i, 'y'] = slow(len(row))")
+        notebook.run("assert list(frame.y) == [2000] * 6 and tracemalloc.get_traced_memory()[1] < rows.nbytes / 4")
+    finally:
+        notebook.run("tracemalloc.stop()")
 
 
 def test_a_failure_keeps_earlier_iterations_and_applies_nothing_of_its_own(notebook):

@@ -17,6 +17,7 @@ from parallel_magics.jobs.run import Delivery, Kind, Run
 from parallel_magics.options import Options
 from parallel_magics.pool.stalls import StallWatch
 from parallel_magics.transfer.shared import SharedData
+from parallel_magics.transfer.tracking import attachments
 
 CROWD = """
     import gc, threading, warnings
@@ -31,8 +32,14 @@ CROWD = """
 """
 
 
-def test_the_recursion_limit_and_the_collector_are_never_touched_for_good(notebook):
+@pytest.fixture
+def crowd(notebook, monkeypatch):
+    """The search for patches looks at one module: through all that earlier tests have loaded, it would take minutes."""
+    monkeypatch.setattr(attachments, "_owners", lambda: [(time, vars(time))])
     notebook.run(CROWD)
+
+
+def test_the_recursion_limit_and_the_collector_are_never_touched_for_good(notebook, crowd):
     notebook.run("""
         class Link:
             def __init__(self, after): self.after = after
@@ -48,8 +55,7 @@ def test_the_recursion_limit_and_the_collector_are_never_touched_for_good(notebo
     """)
 
 
-def test_each_thread_gets_its_own_function_and_its_own_settings(notebook):
-    notebook.run(CROWD)
+def test_each_thread_gets_its_own_function_and_its_own_settings(notebook, crowd):
     notebook.run("""
         import decimal
         def first(_): return "first", decimal.getcontext().prec
@@ -60,8 +66,7 @@ def test_each_thread_gets_its_own_function_and_its_own_settings(notebook):
     """)
 
 
-def test_jobs_from_threads_draw_other_numbers(notebook):
-    notebook.run(CROWD)
+def test_jobs_from_threads_draw_other_numbers(notebook, crowd):
     notebook.run("""
         import random
         def draw(_): return random.random()
@@ -69,8 +74,7 @@ def test_jobs_from_threads_draw_other_numbers(notebook):
     """)
 
 
-def test_another_threads_job_does_not_hide_one_that_has_work_left(notebook):
-    notebook.run(CROWD)
+def test_another_threads_job_does_not_hide_one_that_has_work_left(notebook, crowd):
     notebook.run("def work(n): return 1 // n\npm.map(work, [0])", raises="ZeroDivisionError")
     notebook.run("""
         crowd(lambda _: pm.map(abs, [-7]), 1)
