@@ -9,6 +9,7 @@ from parallel_magics.errors import (
     ItemTimeout,
     LostChangeWarning,
     ParallelError,
+    ParallelWarning,
     WorkerDied,
     add_note,
     describe_item,
@@ -103,6 +104,13 @@ def cancelled(kind: Kind) -> ParallelError:
         return ParallelError("This call was cancelled from the monitor. The pool goes on: make the call again.")
     return ParallelError(
         "The job was cancelled from the monitor. What had finished is in pm.last_job(), which can resume it."
+    )
+
+
+def input_edited() -> ParallelWarning:
+    return ParallelWarning(
+        "The input has been changed since the job stopped. It goes on with the items as they were. "
+        "To use the new ones, start it again."
     )
 
 

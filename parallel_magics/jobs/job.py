@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
-from parallel_magics.errors import Failure, ParallelError, hide_our_frames
+from parallel_magics.errors import Failure, ParallelError, hide_our_frames, warn
 from parallel_magics.jobs import failures, latest
 from parallel_magics.jobs.consumer import Consumer
 from parallel_magics.jobs.ledger import Counts, Ledger
@@ -81,7 +81,7 @@ class Job:
     def __repr__(self) -> str:
         self.look_in(catch_up=True)
         done, failed, _, _ = self.counts()
-        return f"<Job {self.consumer.label}: {self.life.word}, {done:,} results, {failed:,} failures>"
+        return f"<Job {self.consumer.label}: {self.life.word}, {done:,} done, {failed:,} failed>"
 
     def counts(self) -> Counts:
         """The one source for the bar, the closing line and the monitor. Any thread may ask."""
@@ -155,6 +155,8 @@ class Job:
         run = self.prepare()
         try:
             if resumed:
+                if self.ledger.feed.ignore_edits():
+                    warn(failures.input_edited())
                 self.consumer.rewind(self.ledger)
             self.start(run)
         finally:

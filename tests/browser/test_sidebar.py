@@ -162,7 +162,7 @@ def test_the_cell_and_the_sidebar_count_alike_after_a_cancel(lab):
     lab.panel.get_by_label("Cancel wait_for").click()
     expect(lab.panel.locator(".pm-job[data-state=cancelled]")).to_have_count(2)
     lab.run(3)
-    expect(outputs(lab)).to_contain_text("wait_for: cancelled, 1 results")
+    expect(outputs(lab)).to_contain_text("wait_for: cancelled, 1 done")
 
 
 def test_it_goes_on_while_c_code_holds_the_kernels_gil(lab):

@@ -54,7 +54,7 @@ def agreed(notebook, lines, form):
     done, failed = re.match(r"(?:stopped after )?(\d+)", lines[-1])[1], re.search(r"(\d+) failed|$", lines[-1])[1]
     assert (int(done), int(failed or 0)) == (row["done"], row["failed"]) and row["total"] == 12
     assert (len(job.results) + yielded, len(job.failures)) == (row["done"], row["failed"])
-    assert f"{row['state']}, {done} results" in repr(job) and (form != "loop" or len(got) == row["done"])
+    assert f"{row['state']}, {done} done" in repr(job) and (form != "loop" or len(got) == row["done"])
     return row["state"], row["done"], row["failed"]
 
 

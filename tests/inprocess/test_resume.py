@@ -216,7 +216,7 @@ def test_a_mistake_in_the_mended_cell_loses_nothing(notebook):
         "over `rows`"
         in notebook.parallel(MENDED.replace("rows", "rows[1:]"), "--resume", raises="ParallelError").message
     )
-    notebook.parallel(MENDED.replace("sizes.append", "rows.append"), "--resume", raises="UnsafeLoop")
+    notebook.parallel(MENDED.replace("sizes.append", "rows.append(1); sizes.append"), "--resume", raises="UnsafeLoop")
     assert "line 4" in notebook.parallel(MENDED.replace(".get", ".got"), "--resume", raises="AttributeError").traceback
     output = notebook.parallel(f"unused = 1\n{MENDED}", "--resume")
     assert output.value == "6" and output.stderr.startswith("Line 2 has changed, but --resume skips")
@@ -273,3 +273,49 @@ def test_a_loop_is_resumed_in_the_kernel_as_plain_python(notebook):
     notebook.run("zero = 4\npm.last_job().resume(serial=True)", raises="ZeroDivisionError")
     assert "they do twice" in notebook.run("zero = -1\npm.last_job().resume()").stderr
     notebook.run("assert [pid == os.getpid() for pid in out] == [False] * 2 + [True] * 6 and n == 6")
+
+
+@pytest.mark.local
+@pytest.mark.parametrize("source", ["ys", "enumerate(ys)", "zip(ys, reversed(ys))", "zip(*[iter(ys)] * 2)"])
+@pytest.mark.parametrize("edit", ["ys.remove(0)", "ys[-1] = 7", "ys = ys[4:]"])
+def test_an_input_that_was_edited_meanwhile_goes_on_as_it_was_with_a_warning(notebook, source, edit):
+    notebook.run(f"ys, out = list(range(-4, 4000)), []\nwanted = list({source})\nbad = wanted[2]")
+    notebook.parallel(f"for each in {source}:\n    out.append(1 / (each != bad) and each)", raises="ZeroDivisionError")
+    notebook.run(edit)
+    output = notebook.parallel(f"for each in {source}:\n    out.append(each)", "--resume")
+    assert "The input has been changed" in output.stderr
+    notebook.run("assert out == wanted")
+
+
+@pytest.mark.local
+def test_an_output_that_has_changed_meanwhile_is_named(notebook):
+    cell = "for n in [4, 0, 1]:\n    out.append(8 // n)\n    total += n"
+    notebook.parallel(f"out, total = [], 0\n{cell}", raises="ZeroDivisionError")
+    notebook.run("out.append(0)\ntotal = 5")
+    told = notebook.parallel(cell.replace("// n", "* n") + "\n    more.add(n)", "--resume", raises="NameError").stderr
+    assert all(words in told for words in ("`out` has changed", "`total` has changed", "`more` is new"))
+
+
+@pytest.mark.local
+def test_a_filter_may_be_added_and_a_bar_entered_again(notebook):
+    cell = "from tqdm import tqdm\nwith tqdm(disable=True) as bar:\n    out = [8 // n for n in [4, 0, 1]]"
+    notebook.parallel(cell, raises="ZeroDivisionError")
+    notebook.parallel(cell.replace("1]]", "1] if n]"), "--resume")
+    notebook.run("assert out == [2, 8]")
+
+
+@pytest.mark.local
+def test_a_later_loop_of_the_cell_does_not_hide_what_an_earlier_one_left_out(notebook):
+    cell = "a = [8 // n for n in [4, 0, 1]]\nb = [-n for n in a]"
+    notebook.parallel(cell, "--errors continue")
+    notebook.parallel(cell.replace("// n", "// (n or 8)"), "--resume")
+    notebook.run("assert (a, b) == ([2, 1, 8], [-2, -1, -8])")
+
+
+@pytest.mark.local
+def test_a_file_that_its_with_has_closed_is_named(notebook):
+    notebook.run("open('lines', 'w').write('1\\n0\\n' * 9000)")
+    cell = "with open('lines') as file:\n    for line in file: 1 / int(line)"
+    notebook.parallel(cell, raises="ZeroDivisionError")
+    output = notebook.parallel(cell.replace("1 /", ""), "--resume", raises="ValueError")
+    assert "loop over list(file)" in output.traceback

@@ -113,8 +113,9 @@ def test_a_mended_cells_loop_is_found_by_what_it_reads(earlier, number, mended, 
         ("for x in a[:5]: 1", "over `a`, and this cell has none"),
         ("r = [x for x in a]", "has none"),
         ("for x in a: 1\nfor x in a: 2", "has 2 such"),
+        ("for x in a: b[x] = 1", "which fills `out`. This one fills `b`"),
     ],
 )
 def test_another_loop_is_not_taken_for_it(mended, words):
     with pytest.raises(ParallelError, match=words):
-        mending.counterpart(sites_of("for x in a: 0"), 0, sites_of(mended))
+        mending.counterpart(sites_of("for x in a: t = []; t.append(x); out.append(t)"), 0, sites_of(mended))

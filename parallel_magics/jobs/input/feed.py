@@ -46,6 +46,8 @@ class Feed:
         self._gaps: deque[range] = deque()  # after a rewind, the items that need not run again
         self._unsendable: Exception | None = None  # about the first item ahead
         self._gives_atoms = True
+        self._lists = sources.lists_read_by(self.reader.iterator)
+        self._paused: list[tuple[list[Any], list[Any]]] = []  # each of those with a copy, while the job is stopped
         self._packer = Packer()
 
     @property
@@ -86,14 +88,26 @@ class Feed:
         return True
 
     def pause(self) -> None:
-        """The job has stopped. What it would have taken stays as it is now, whatever becomes of the list."""
+        """The job has stopped. Items are known by their position, so its lists are remembered as they are now."""
+        self._paused = self._paused or [(each, each[:]) for each in self._lists]
+        self._stop_slicing()
+
+    def _stop_slicing(self) -> None:
         if self._sequence is not None:
             self.reader, self._sequence = Reader(iter(self._sequence[self.taken :])), None
+
+    def ignore_edits(self) -> bool:
+        """Go on with the lists as they were at the pause. Returns whether one has been edited since."""
+        lists, self._paused = self._paused, []
+        if all(len(now) == len(then) and all(map(operator.is_, now, then)) for now, then in lists):
+            return False
+        self.reader.iterator = sources.over_copies(self.reader.iterator, {id(now): then for now, then in lists})
+        return True
 
     def release(self) -> None:
         """Let go of the input for good."""
         self.reader, self._sequence, self._packer = Reader(iter(())), None, Packer()
-        self._unsendable = self.outgoing = None
+        self._unsendable, self.outgoing, self._lists, self._paused = None, None, [], []
 
     def end_at(self, index: int) -> None:
         """No item from `index` on is wanted, now or after a resume."""
@@ -206,7 +220,7 @@ class Feed:
         """The item cannot be sent, so the packet ends before it."""
         if self._sequence is not None:
             self.taken = packet.stop
-            self.pause()
+            self._stop_slicing()
         self.reader.ahead.extendleft(reversed(packet.items[position:]))
         self._unsendable, self.ended = error, True
         del packet.items[position:], packet.sent[position:]

@@ -16,6 +16,7 @@ _DICT = {0: 0}
 _REVERSIBLE: list[Any] = [[], _DICT, _DICT.values(), _DICT.items()]
 _STORED: list[Any] = [*_REVERSIBLE, (), set(), collections.deque(), collections.OrderedDict(), "", "é", b"", range(0)]
 _STORED_ITERATORS = {*(type(iter(each)) for each in _STORED), *(type(reversed(each)) for each in _REVERSIBLE)}
+_OVER_LISTS = type(iter([0])), type(reversed([0]))
 _OVER_TUPLES = (
     itertools.product,
     itertools.permutations,
@@ -43,6 +44,23 @@ def is_stored(iterator: Any) -> bool:
     return type(iterator).__module__ == "builtins" and any(
         isinstance(held, arrays) for held in gc.get_referents(iterator) if type(iterator).__name__ == "iterator"
     )
+
+
+def lists_read_by(iterator: Any) -> list[list[Any]]:
+    if type(iterator) in (zip, enumerate, map):
+        return [found for each in _inner(iterator) for found in lists_read_by(each)]
+    read = iterator.__reduce__()[1] if type(iterator) in _OVER_LISTS else ()
+    return [each for each in read if type(each) is list]
+
+
+def over_copies(iterator: Any, copies: dict[int, Any]) -> Any:
+    """An iterator that is as far as this one, and reads copies in place of lists. `copies` has them by their ids."""
+    if id(iterator) not in copies and lists_read_by(iterator):
+        make, arguments, *state = iterator.__reduce__()
+        copies[id(iterator)] = copy = make(*(over_copies(each, copies) for each in arguments))
+        if state:
+            copy.__setstate__(*state)
+    return copies.get(id(iterator), iterator)
 
 
 def length_of(iterable: Any, iterator: Any) -> int | None:

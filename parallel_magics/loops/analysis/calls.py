@@ -59,7 +59,7 @@ PAIRED_ELEMENTS = _words("zip enumerate items")
 # Context managers that only set a mode, and so can be entered on both sides.
 MODES = _words("no_grad enable_grad set_grad_enabled inference_mode autocast errstate printoptions option_context")
 # Entering these again does what entering them did.
-REPEATABLE = MODES | _words("localcontext rc_context config_context suppress nullcontext threadpool_limits")
+REPEATABLE = MODES | _words("localcontext rc_context config_context suppress nullcontext threadpool_limits tqdm")
 
 SHOWS = _words("print write")
 MAKES_HANDLE = _words("open connect cursor writer DictWriter iter map filter zip")

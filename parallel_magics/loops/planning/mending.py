@@ -3,7 +3,8 @@
 import ast
 
 from parallel_magics.errors import ParallelError
-from parallel_magics.loops.analysis.usage import callee
+from parallel_magics.loops.analysis.calls import MUTATORS
+from parallel_magics.loops.analysis.usage import callee, target_names, usage, walk_scope
 from parallel_magics.loops.planning.remainder import blocks
 from parallel_magics.loops.planning.sites import Site
 
@@ -20,7 +21,35 @@ def _source(site: Site) -> str:
 
 
 def _is_like(site: Site, other: Site) -> bool:
-    return (_source(site), site.container, site.one_each) == (_source(other), other.container, other.one_each)
+    return (_source(site), site.container) == (_source(other), other.container)
+
+
+def outputs(site: Site) -> set[str]:
+    """The variables in which a loop gathers its results, as far as its syntax shows."""
+    if site.container:
+        return usage(site.statement).binds
+    changed, assigned = list[ast.expr](), set(target_names(site.loop.target))
+    for node in walk_scope(*site.loop.body):
+        match node:
+            case ast.AugAssign(target) | (ast.Subscript(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()) as target):
+                changed.append(target)
+            case ast.Call(ast.Attribute(receiver, method)) if method in MUTATORS:
+                changed.append(receiver)
+            case ast.Assign() | ast.withitem():
+                assigned |= usage(node).binds - usage(node).reads
+    return set(map(_root, changed)) - assigned - {""}
+
+
+def _root(node: ast.expr) -> str:
+    return _root(node.value) if isinstance(node, ast.Attribute | ast.Subscript) else getattr(node, "id", "")
+
+
+def _check_outputs(earlier: set[str], mended: set[str]) -> None:
+    if earlier and mended and earlier.isdisjoint(mended):
+        raise ParallelError(
+            f"--resume goes on with the last loop, which fills `{min(earlier)}`. This one fills `{min(mended)}`, which "
+            "would lack the earlier items.\nLeave --resume out to run the cell from its top."
+        )
 
 
 def counterpart(earlier: list[Site], number: int, mended: list[Site]) -> int:
@@ -31,12 +60,11 @@ def counterpart(earlier: list[Site], number: int, mended: list[Site]) -> int:
     stopped = earlier[number]
     twins = [n for n, site in enumerate(earlier) if _is_like(site, stopped)]
     found = [n for n, site in enumerate(mended) if _is_like(site, stopped)]
-    if len(found) == len(twins):
-        return found[twins.index(number)]
-    if len(found) == 1:
-        return found[0]
+    if len(found) in (len(twins), 1):
+        chosen = found[twins.index(number) if len(found) > 1 else 0]
+        _check_outputs(outputs(stopped), outputs(mended[chosen]))
+        return chosen
     form = "`for` loop" if stopped.container is None else f"{stopped.container.__name__} comprehension"
-    form += " with one element for each item" * stopped.one_each
     trouble = f"{len(found)} such, so it cannot tell which" if found else "none"
     raise ParallelError(
         f"--resume goes on with the last loop, a {form} over `{_source(stopped)}`, and this cell has {trouble}.\n"

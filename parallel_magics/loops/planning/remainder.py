@@ -76,7 +76,7 @@ def _entered_again(item: ast.withitem, namespace: dict[str, Any]) -> list[ast.wi
             return [ast.withitem(placed(call, expression))]
     raise ParallelError(
         f"The loop ran under `with {ast.unparse(expression)}` on line {expression.lineno}, which has ended and cannot "
-        "safely be entered again. pm.last_job().results has the iterations that were applied."
+        "safely be entered again. If the rest can do without it, take it out of the cell and add --resume."
     )
 
 

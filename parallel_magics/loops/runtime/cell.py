@@ -133,6 +133,8 @@ class Cell:
         for line in mending.changed_above(earlier._above(loop.number), self._above(number)):
             note = "but --resume skips the statements above the loop. If it matters, run it in a cell of its own."
             print(f"Line {line} has changed, {note}", file=sys.stderr)
+        for name in sorted(mending.outputs(self.sites[number]) - mending.outputs(earlier.sites[loop.number])):
+            print(f"`{name}` is new in the loop, so it gets only the items that are left.", file=sys.stderr)
         if job.is_spent:
             print(
                 "The loop had finished, so only the statements after it run. Without --resume it runs again.",
@@ -177,7 +179,9 @@ class Cell:
             hide_our_frames(error)
             raise
         finally:
-            _last_loop.note(job)
+            last = _last_loop.find()  # since this cell began; one that has left failures out is not displaced
+            if not (job.is_spent and last and last is not job and last.ledger.failures and not last.refusal):
+                _last_loop.note(job)
 
     def resume(self, number: int, job: Job, whole: bool) -> Any:
         call, self.options = self._calls[number], dataclasses.replace(self.options, job=job.options)

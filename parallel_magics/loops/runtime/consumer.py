@@ -4,20 +4,22 @@ import dataclasses
 import sys
 from typing import Any, Protocol
 
-from parallel_magics.errors import ParallelWarning, UnsafeLoop, warn
+from parallel_magics.errors import ParallelWarning, UnsafeLoop, add_note, warn
 from parallel_magics.jobs import failures
 from parallel_magics.jobs.consumer import Consumer
 from parallel_magics.jobs.job import Job
 from parallel_magics.jobs.ledger import Ledger, Piece
 from parallel_magics.jobs.run import Kind, Run, RunSpec
 from parallel_magics.jobs.state import State
-from parallel_magics.loops.planning import comprehensions
+from parallel_magics.loops.analysis.usage import usage
+from parallel_magics.loops.planning import comprehensions, mending
 from parallel_magics.loops.planning.sites import Site
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.loop import Ending, Loop
 from parallel_magics.loops.runtime.plain import PlainLoop
 from parallel_magics.loops.runtime.split import SplitLoop
 from parallel_magics.options import LoopOptions, Options
+from parallel_magics.transfer.tracking.changes import same_value
 
 
 class Home(Protocol):
@@ -40,8 +42,10 @@ class LoopConsumer(Consumer):
     def __init__(self, cell: Home, number: int, feed: LoopFeed, bars: list[Any]) -> None:
         site = cell.sites[number]
         self._loop = Loop(syntax=site.loop, filename=cell.filename, namespace=cell.namespace, feed=feed)
+        self._one_each = True  # in every text that it has had
         self.move_to(cell, number)
         self._bars = bars
+        self._left: dict[str, tuple[Any, int]] = {}  # its input's and its outputs' variables, as it left them
         self.stopped_cell = False  # its exception has ended the cell, so the statements after it are owed too
         self._container: Any = site.container and site.container()  # a comprehension's result
         self._elements: list[Any] = []  # of a list with one for each item, in the order of the items
@@ -52,6 +56,7 @@ class LoopConsumer(Consumer):
         """From now on it has the text of that loop."""
         self.cell, self.number, loop = cell, number, self._loop
         loop.syntax, loop.filename = cell.sites[number].loop, cell.filename
+        self._one_each &= cell.sites[number].one_each
         name, line = failures.cell_name(cell.filename), loop.syntax.lineno
         self.label, loop.feed.line = f"Loop in {name}, line {line}" if name else f"Loop on line {line}", line
 
@@ -87,8 +92,26 @@ class LoopConsumer(Consumer):
                 "What its earlier lines did, they do twice."
             )
             warn(ParallelWarning(message), (loop.filename, loop.syntax.lineno))
+        self._tell_of_changes()
         if loop.ending is Ending.INPUT and ledger.failures:
             print("The iterations that were left out run now, after the others.", file=sys.stderr)
+
+    def _variables(self) -> dict[str, tuple[Any, int]]:
+        site, namespace = self.cell.sites[self.number], self._loop.namespace
+        names = usage(site.loop.iter).reads | (set() if site.container else mending.outputs(site))
+        values = {name: namespace[name] for name in sorted(names) if name in namespace}
+        return {name: (each, len(each) if isinstance(each, list) else 0) for name, each in values.items()}
+
+    def _tell_of_changes(self) -> None:
+        loop, now, outputs = self._loop, self._variables(), mending.outputs(self.cell.sites[self.number])
+        left, self._left = self._left, {}
+        for name in sorted(left.keys() & now.keys()):
+            rebound, where = not same_value(left[name][0], now[name][0]), (loop.filename, loop.syntax.lineno)
+            if name in outputs and (rebound or left[name][1] != now[name][1]):
+                words = f"`{name}` has changed since the loop stopped. The items that are left go into it as it is now."
+                warn(ParallelWarning(words), where)
+            elif rebound and not callable(now[name][0]):
+                warn(failures.input_edited(), where)
 
     def prepare(self, spec: RunSpec) -> Run:
         loop = self._loop
@@ -127,6 +150,8 @@ class LoopConsumer(Consumer):
 
     def wind_up(self, run: Run, error: BaseException | None) -> None:
         assert self._player is not None
+        if isinstance(error, ValueError) and error is run.feed.error and "closed file" in str(error):
+            add_note(error, "A `with` closes its file when the loop stops. To be able to resume, loop over list(file).")
         try:
             self._player.wind_up(error)
         except UnsafeLoop:
@@ -139,10 +164,6 @@ class LoopConsumer(Consumer):
             elif self._player.broke:
                 self._loop.ending = Ending.BREAK
                 run.ledger.end_here()
-
-    @property
-    def _one_each(self) -> bool:
-        return self.cell.sites[self.number].one_each
 
     def _note_elements(self, ledger: Ledger) -> None:
         if self._one_each and self._loop.ending is Ending.INPUT:  # the late elements belong in their items' places
@@ -163,6 +184,8 @@ class LoopConsumer(Consumer):
             job.refusal = "This loop has ended by `break`."
         if job.is_spent or job.refusal:
             loop.first, loop.waiting = [], {}
+        else:
+            self._left = self._variables()
 
     def has_work_left(self, ledger: Ledger) -> bool:
         return bool(ledger.failures) or self.stopped_cell
