@@ -242,8 +242,9 @@ class Job:
         finally:
             self._close(Event.FINISH if event is Event.FINISH else Event.SETTLE)
             if run:
-                run.progress.close(self.life, run.where, run.remark, insist=self.consumer.kind is Kind.LOOP)
-        self._report(error, lasted=run is not None and run.progress.lasted)
+                run.progress.close(self.life, run, insist=self.consumer.kind is Kind.LOOP)
+        if error or self.ledger.failures:
+            self._report(error, lasted=run is not None and run.progress.lasted)
 
     def _wind_up(self, run: Run, error: BaseException | None, hurried: bool) -> None:
         if self.consumer.kind is Kind.BACKGROUND or not run.may_wait:

@@ -184,7 +184,8 @@ class Ledger:
 
     def release(self) -> None:
         """The job will never run again. The counts and the results that wait stay; the items go."""
-        self.pieces = {piece.start: piece for piece in self.finished()}
+        if self.pieces:
+            self.pieces = {piece.start: piece for piece in self.finished()}
         for piece in self.pieces.values():
             piece.packet = None
         self.packets, self._earlier = [], set()

@@ -129,7 +129,7 @@ class Run(abc.ABC):
         It raises what has stopped the job, once the pieces that come before that have been taken.
         """
         ledger = self.ledger
-        while True:
+        while self.error or self._aborted or ledger.pieces or not self.is_over():
             self.attend()
             if piece := self.ready_piece():
                 return piece
@@ -142,6 +142,7 @@ class Run(abc.ABC):
                 self.output.show_item(ledger.position, self.delivery.live_offset)
             self.delivery.on_wait()
             self._wait()
+        return None
 
     def ready_piece(self) -> Piece | None:
         ledger, delivery = self.ledger, self.delivery

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from signal import SIGINT
+from threading import get_ident
 from typing import Any
 
 from parallel_magics import system
@@ -13,14 +14,14 @@ PATIENCE = 0.25
 
 
 def _on_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
+    return get_ident() == threading.main_thread().ident
 
 
 class _Handler:
     """Takes the place of Python's handler of interrupts, and keeps one until it may take effect."""
 
     def __init__(self, usual: Callable[..., object]) -> None:
-        self.usual = usual
+        self.usual, self.thread = usual, get_ident()
         self.blocks: list[Patient] = []  # those that are open
         self.firm: list[list[Any]] = []  # for each open `Uninterrupted` block, the interrupts that it holds
         self.nudge: Callable[[], object] = bool
@@ -49,7 +50,7 @@ class _Handler:
 def _installed() -> _Handler | None:
     """Ours, if this thread is the one that interrupts come to."""
     handler = signals.getsignal(SIGINT)
-    return handler if type(handler) is _Handler and handler.blocks and _on_main_thread() else None
+    return handler if type(handler) is _Handler and handler.blocks and handler.thread == get_ident() else None
 
 
 class Patient:
@@ -93,9 +94,11 @@ def stop_waiting() -> None:
 class Uninterrupted:
     """An interrupt that comes inside this block takes effect when the block ends, however long that takes."""
 
+    _usual: Any = None
+
     def __enter__(self) -> None:
         self._held: list[Any] = []
-        self._patient, self._usual = _installed(), None
+        self._patient = _installed()
         if self._patient:  # which saves two system calls
             self._patient.firm.append(self._held)
         elif _on_main_thread() and callable(signals.getsignal(SIGINT)):
@@ -106,7 +109,7 @@ class Uninterrupted:
             self._patient.firm.pop()
         elif self._usual:
             signals.signal(SIGINT, self._usual)
-        if handler := self._patient or self._usual:
+        if self._held and (handler := self._patient or self._usual):
             for arguments in self._held[:2]:
                 handler(*arguments)
 

@@ -107,8 +107,11 @@ class Reactor:
                 self._bell.close()
             self._bell = None
 
-    def pump(self, timeout: float, until: Callable[[], object] = bool) -> None:
-        """Wait up to `timeout` for messages, unless `until()` holds already, and deal with them."""
+    def pump(self, timeout: float, until: Callable[[], object] = bool, spin: float = 0.0) -> None:
+        """Wait up to `timeout` for messages, unless `until()` holds already, and deal with them.
+
+        For the first `spin` seconds it does not sleep.
+        """
         try:
             with self.turn:
                 if until():
@@ -118,7 +121,11 @@ class Reactor:
                     return
                 self._polling, self.last_pumped = threading.get_ident(), time.perf_counter()
                 tick = self._next_tick()
-            ready = self._selector.select(timeout if tick is None else min(timeout, tick - time.perf_counter()))
+            ready, awake_until = None, self.last_pumped + spin
+            while not ready and time.perf_counter() < awake_until:
+                ready = self._selector.select(0)
+            timeout = timeout if tick is None else min(timeout, tick - time.perf_counter())
+            ready = ready or self._selector.select(timeout)
             if ready or tick is not None:
                 with self.books():
                     self._serve(ready)

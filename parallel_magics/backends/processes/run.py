@@ -28,6 +28,7 @@ from parallel_magics.worker.messages import Change, Findings
 from parallel_magics.worker.session import Task
 
 _POLL = 0.1  # the longest wait without a look at the progress bar
+_SPIN = 0.001  # a job of one chunk may be over so soon that to sleep and be woken would be much of its time
 _HURRIED_SECONDS = 0.3  # for an answer, after an interrupt: a worker may be busy with another job
 _MOST_STALLS_TOLD = 5
 _MOST_DEATHS_IN_LOADING = 2  # the first may be chance
@@ -72,7 +73,7 @@ class PoolRun(Run):
         self.workers: dict[Member, int] = {}  # the last item that each has finished
         self._engine, self._workload = choice.engine, workload
         self._findings, self._answers = _Findings(), dict[Member, Answer]()
-        self._answer_seconds = math.inf
+        self._answer_seconds, self._spin = math.inf, _SPIN
         self._stalls = self._deaths_in_loading = 0
         self.shared.add_patches()
         self._claim: randomness.Claim | None = None
@@ -115,7 +116,8 @@ class PoolRun(Run):
 
     @property
     def unread(self) -> int:
-        return sum(entry.report.done for entry in list(self.account.inbox) if isinstance(entry, Arrival))
+        inbox = self.account.inbox
+        return sum(entry.report.done for entry in list(inbox) if isinstance(entry, Arrival)) if inbox else 0
 
     @property
     def item_seconds(self) -> float:
@@ -155,7 +157,9 @@ class PoolRun(Run):
         self.attend()
 
     def _wait(self) -> None:
-        self._engine.pump(_POLL if self._engine.chunks_of(self.account) else 0, until=self.has_news)
+        chunks = self._engine.chunks_of(self.account)
+        spin, self._spin = self._spin if chunks == 1 and self.feed.ended else 0.0, 0.0
+        self._engine.pump(_POLL if chunks else 0, until=self.has_news, spin=spin)
 
     def has_news(self) -> bool:
         return bool(self.account.inbox) or (self._aborted is not None and self.error is None)
@@ -295,7 +299,8 @@ class PoolRun(Run):
         return {worker: answer for worker, answer in self._answers.items() if worker in questions}
 
     def finish(self) -> None:
-        self.ask(dict.fromkeys(self._findings.unsettled), final=True)
+        if self._findings.unsettled:
+            self.ask(dict.fromkeys(self._findings.unsettled), final=True)
         super().finish()
         self._warn()
 

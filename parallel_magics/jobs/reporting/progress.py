@@ -4,12 +4,15 @@ import html
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from parallel_magics.jobs.ledger import Counts
 from parallel_magics.jobs.reporting.output import shell
 from parallel_magics.jobs.state import Life, State
 from parallel_magics.telemetry.text import duration, is_overdue
+
+if TYPE_CHECKING:
+    from parallel_magics.jobs.run import Run
 
 DELAY = 0.5
 _INTERVAL = 0.2
@@ -22,6 +25,10 @@ def _rate(count: int, seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _no_counts() -> Counts:
+    return Counts(done=0, failed=0, total=None)
 
 
 class Progress:
@@ -69,16 +76,17 @@ class Progress:
     def lasted(self) -> bool:
         return time.perf_counter() - self._started > DELAY
 
-    def close(self, life: Life, where: str, remark: str, insist: bool) -> None:
-        """With `insist`, the remark is shown even for a short job."""
-        counts = self._counts()
-        self._counts = lambda: counts  # it lets go of the job
-        self._update_bars(counts)
-        for bar in self._bars:
-            bar.close()
-        if self._shown or (self._enabled and remark and insist):
-            line = closing_line(life, counts, self._before, time.perf_counter() - self._started, where)
-            self._show(f"{line}{remark}", None, counts.done, counts.total)
+    def close(self, life: Life, run: "Run", insist: bool) -> None:
+        """With `insist`, the run's remark is shown even for a short job."""
+        count, self._counts = self._counts, _no_counts  # it lets go of the job
+        if self._bars:
+            self._update_bars(count())
+            for bar in self._bars:
+                bar.close()
+        if self._shown or (self._enabled and insist and run.remark):
+            counts = count()
+            line = closing_line(life, counts, self._before, time.perf_counter() - self._started, run.where)
+            self._show(f"{line}{run.remark}", None, counts.done, counts.total)
 
     def _show(self, text: str, bar: str | None, done: int = 0, total: int | None = None) -> None:
         text, self._shown = f"{self._label}: {text}", True
