@@ -28,6 +28,10 @@ class ItemTimeout(ParallelError):
     """An item ran past its `timeout`."""
 
 
+class OutOfMemory(ParallelError, MemoryError):
+    """The kernel has no room for a job's results."""
+
+
 @dataclass(frozen=True, repr=False)
 class Failure:
     """An item that failed. With `errors="continue"` it stands in the place of the result."""

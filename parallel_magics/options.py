@@ -208,6 +208,11 @@ class Options:
             raise TypeError(f"unknown option {keyword!r}.{suggest(keyword, list(FLAGS))}")
         return cls(**{key: FLAGS[key].check(key, value) for key, value in given.items() if value is not None})
 
+    @property
+    def kernel_may_run(self) -> bool:
+        """False if these ask for something that only workers can give."""
+        return self.timeout is None and self.pool is None and self.gpus is None and not self.private
+
     def updated(self, given: Mapping[str, Any]) -> "Options":
         """These options, with the given ones in their place. None stands for the default."""
         new = Options.parse(given)

@@ -11,8 +11,8 @@ from typing import Any
 from parallel_magics.backends.kernel import KernelRun
 from parallel_magics.backends.processes.run import PoolRun, Workload
 from parallel_magics.backends.seeding import BorrowedGenerators
-from parallel_magics.errors import hide_our_frames
-from parallel_magics.jobs import functions, pools
+from parallel_magics.errors import CannotSend, hide_our_frames, warn
+from parallel_magics.jobs import failures, functions, pools
 from parallel_magics.jobs.consumer import Consumer
 from parallel_magics.jobs.input import sources
 from parallel_magics.jobs.input.feed import Feed
@@ -22,7 +22,9 @@ from parallel_magics.jobs.run import Delivery, Kind, Run, RunSpec
 from parallel_magics.jobs.state import Event
 from parallel_magics.options import whole_number
 from parallel_magics.pool.interrupts import Uninterrupted
+from parallel_magics.transfer.blame import for_kernel, needs_kernel
 from parallel_magics.transfer.names import Names
+from parallel_magics.transfer.reducers import mapped
 from parallel_magics.transfer.repeats import share_function
 from parallel_magics.worker import resident
 from parallel_magics.worker.mapping import MapTask
@@ -61,18 +63,33 @@ class MapConsumer(Consumer):
         namespace, options = vars(sys.modules["__main__"]), spec.options
         self.label, roots = functions.label_of(fn, namespace)
         delivery = Delivery(kind=self.kind, ordered=self._ordered, window=self._window, bars=self._bars)
-        if options.serial or (resident.identity is not None and options.pool is None):
-            seeding = None if options.seed is None else BorrowedGenerators(options.seed, roots, namespace)
-            return KernelRun(spec, delivery, (lambda item: fn(*item)) if self._star else fn, seeding)
+        if not options.serial and (resident.identity is None or options.pool is not None):
+            try:
+                return self._on_workers(spec, delivery, roots, namespace)
+            except CannotSend as error:
+                if not (needs_kernel(error) and options.kernel_may_run):
+                    raise
+                warn(failures.runs_in_kernel(str(error).partition("\n")[0].rstrip(".")))
+        seeding = None if options.seed is None else BorrowedGenerators(options.seed, roots, namespace)
+        return KernelRun(spec, delivery, (lambda item: fn(*item)) if self._star else fn, seeding)
+
+    def _on_workers(
+        self, spec: RunSpec, delivery: Delivery, roots: dict[str, object], namespace: dict[str, Any]
+    ) -> Run:
+        fn, options = self._fn, spec.options
         for name in options.private:
             if name not in namespace:
                 raise ValueError(f"private names {name!r}, which is not a variable of the notebook")
         choice = pools.choose_pool(options)
         shared = choice.shared_data(namespace)
+        if not options.private and choice.engine.is_local:
+            shared.reducers = shared.item_reducers = mapped.for_files
         if options.private or choice.engine.setup:
             shared.add(roots, Names(read=frozenset(options.private), written=frozenset(), mentioned=frozenset()))
         else:
             share_function(shared, roots)
+        if shared.kernel_state and not choice.engine.setup:
+            raise for_kernel(CannotSend(shared.kernel_state))
         task = MapTask(label=self.label, star=self._star, by_reference=spec.ledger.feed.stored)
         code = fn.__code__ if type(fn) is FunctionType else None
         return PoolRun(spec, delivery, choice, Workload(task=task, shared=shared, code=code))
@@ -110,6 +127,9 @@ class ListConsumer(MapConsumer):
 
     def rewind(self, ledger: Ledger) -> None:
         ledger.rewind(again=True)
+
+    def let_go(self) -> None:
+        self._parts = {}
 
     def take(self, run: Run, piece: Piece) -> None:
         if not piece.failure:
@@ -164,7 +184,7 @@ class StreamConsumer(MapConsumer):
         run = job.current_run()
         self._settle(run)
         run.poll()
-        if piece := run.next_piece():
+        if piece := job.next_piece():
             self._yielding = piece, iter(piece.values)
             return self._yielding[1]
         job.end(Event.FINISH)

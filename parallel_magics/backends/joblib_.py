@@ -1,5 +1,7 @@
 """The joblib back end: its tasks run as calls on the default pool."""
 
+import functools
+import math
 import threading
 import weakref
 from collections.abc import Callable
@@ -9,7 +11,7 @@ from typing import Any
 from joblib import cpu_count
 from joblib._parallel_backends import AutoBatchingMixin, FallbackToBackend, ParallelBackendBase, SequentialBackend
 
-from parallel_magics.backends.background.driver import Driver
+from parallel_magics.backends.background.driver import Driver, OwningDriver
 from parallel_magics.backends.background.submissions import CallsSubmission, Outbox
 from parallel_magics.errors import add_note
 from parallel_magics.jobs import failures, pools
@@ -19,15 +21,17 @@ from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.reducers import mapped
 from parallel_magics.worker.mapping import Call, JoblibTasks, joblib_tasks
 
-_LARGE = 1 << 20  # joblib's own bound, from which an array is shared and read-only
+_HAVE_NO_EFFECT = {"context", "idle_worker_timeout", "prefer", "require", "temp_folder", "verbose"}  # on any result
 _MOST_SHARED = 32
 
 
 class _JoblibCalls(CallsSubmission):
     """The calls of one `Parallel`. A large array that several tasks take crosses once."""
 
-    def __init__(self, choice: pools.PoolChoice, outbox: Outbox) -> None:
+    def __init__(self, choice: pools.PoolChoice, outbox: Outbox, most_copied: float) -> None:
+        """An array of more than `most_copied` bytes is shared, and read-only."""
         super().__init__(choice, outbox)
+        self._most_copied = most_copied
         self.run.shared.item_reducers = mapped.for_variables  # joblib's users collect results in a writable memmap
         self._seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._views: dict[int, tuple[Any, Any]] = {}  # each with its array, so that the id stays its own
@@ -45,7 +49,7 @@ class _JoblibCalls(CallsSubmission):
         self.label = f"joblib: {name.partition('(')[0]}"
 
     def _share(self, array: Any) -> Any:
-        if type(array) not in loaded("numpy", "ndarray") or array.nbytes < _LARGE or array.dtype.hasobject:
+        if type(array) not in loaded("numpy", "ndarray") or array.nbytes <= self._most_copied or array.dtype.hasobject:
             return array
         if id(array) in self._views:
             return self._views[id(array)][0]
@@ -56,6 +60,18 @@ class _JoblibCalls(CallsSubmission):
             self._views[id(array)] = view, array
         self._seen[id(array)] = array
         return view
+
+
+def _most_copied(max_nbytes: int | None, mmap_mode: str | None) -> float:
+    """With "c" a task may write to its array, and no other sees that: so it is with a copy."""
+    if max_nbytes is None or mmap_mode in (None, "c", "copyonwrite"):
+        return math.inf
+    if mmap_mode not in ("r", "readonly"):
+        raise ValueError(
+            f"The parallel_magics backend does not take mmap_mode={mmap_mode!r}. "
+            "For tasks to write to one array, pass them an np.memmap."
+        )
+    return max_nbytes
 
 
 class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
@@ -69,6 +85,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         super().__init__(**options)
         self._lock = threading.Lock()
         self._driver: Driver | None = None
+        self._owner: OwningDriver | None = None  # of the workers that have run an initializer
         self._calls = 0  # of `Parallel`, which may overlap if they return generators
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
@@ -76,10 +93,15 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             raise ValueError("n_jobs must not be 0")
         return 1 if n_jobs is None else n_jobs if n_jobs > 0 else max(1, int(cpu_count()) + 1 + n_jobs)
 
-    def configure(self, n_jobs: int = 1, parallel: Any = None, **_: Any) -> int:
+    def configure(self, n_jobs: int = 1, parallel: Any = None, **given: Any) -> int:
         if (workers := self.effective_n_jobs(n_jobs)) == 1:
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
-        self.parallel = parallel
+        self.parallel, given = parallel, getattr(self, "backend_kwargs", {}) | given
+        self._initializer, self._initargs = given.pop("initializer", None), given.pop("initargs", ())
+        most_copied = _most_copied(given.pop("max_nbytes", None), given.pop("mmap_mode", None))
+        self._calls_type = functools.partial(_JoblibCalls, most_copied=most_copied)
+        for name in sorted(given.keys() - _HAVE_NO_EFFECT):
+            raise TypeError(f"The parallel_magics backend does not take {name}.")
         self._options = Options.parse({"workers": workers, "threads": self.inner_max_num_threads})
         return workers
 
@@ -91,13 +113,21 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         future = Future[Any]()
         if callback:
             future.add_done_callback(callback)
-        with self._lock:
-            driver = self._driver = self._driver or Driver(pools.pool.choose(self._options), _JoblibCalls)
         try:
+            with self._lock:
+                driver = self._driver = self._driver or Driver(self._choose_pool(), self._calls_type)
             driver.call(joblib_tasks, (func,), {}, future, self)
         except Exception as error:  # raised in the driver's thread, it would leave joblib waiting
             future.set_exception(error)
         return future
+
+    def _choose_pool(self) -> pools.PoolChoice:
+        """What an initializer does must not reach other jobs, so it gets workers of its own."""
+        if self._initializer is None:
+            return pools.pool.choose(self._options)
+        workers, threads = self._options.workers, self._options.threads
+        self._owner = self._owner or OwningDriver(workers, self._initializer, self._initargs, None, None, threads)
+        return self._owner.choice
 
     def retrieve_result_callback(self, out: "Future[Any]") -> Any:
         if (error := out.exception()) and (frames := failures.frames_of(error)):  # joblib drops the traceback
@@ -115,6 +145,9 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
     def terminate(self) -> None:
         self.reset_batch_stats()
+        if self._owner and self._calls <= 0:
+            self._owner.terminate()
+            self._owner = None
 
     def _end(self, how: Callable[[Driver], None]) -> None:
         """The workers stay warm."""

@@ -48,6 +48,9 @@ class Consumer(abc.ABC):
     def on_end(self, job: "Job") -> None:  # noqa: B027
         """The job has stopped or finished."""
 
+    def let_go(self) -> None:  # noqa: B027
+        """Free the results that it has taken."""
+
     def results(self, job: "Job") -> dict[int, Any]:
         return {}
 

@@ -4,12 +4,14 @@ import linecache
 import sys
 from typing import Any
 
+from parallel_magics import system
 from parallel_magics.errors import (
     Failure,
     ItemTimeout,
     LostChangeWarning,
     ParallelError,
     ParallelWarning,
+    SerialLoopWarning,
     WorkerDied,
     add_note,
     describe_item,
@@ -27,6 +29,7 @@ from parallel_magics.transfer.origin import is_library_file
 from parallel_magics.transfer.reducers import tracebacks
 from parallel_magics.worker.messages import Change
 
+LET_GO = "Its results have been let go. Return less from each item, or take the results as they come with pm.imap."
 _MOST_FRAMES = 8
 _MOST_LISTED = 10
 _WHILE = {
@@ -105,6 +108,18 @@ def cancelled(kind: Kind) -> ParallelError:
     return ParallelError(
         "The job was cancelled from the monitor. What had finished is in pm.last_job(), which can resume it."
     )
+
+
+def name_limit(error: BaseException) -> None:
+    """Note the limit of the system that may be behind the error, if any."""
+    if isinstance(error, OSError | MemoryError | RuntimeError) and not isinstance(error, ParallelError):
+        words = "MemoryError" if isinstance(error, MemoryError) else headline(error)
+        if (limit := system.limits.behind(words)) and limit not in getattr(error, "__notes__", ()):
+            add_note(error, limit)
+
+
+def runs_in_kernel(why: str) -> SerialLoopWarning:
+    return SerialLoopWarning(f"This job runs in the kernel, one item at a time: {why}.")
 
 
 def input_edited() -> ParallelWarning:

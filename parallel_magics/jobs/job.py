@@ -1,16 +1,17 @@
 """One life for every job."""
 
 import contextvars
+import dataclasses
 import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
-from parallel_magics.errors import Failure, ParallelError, hide_our_frames, warn
+from parallel_magics.errors import Failure, OutOfMemory, ParallelError, add_note, headline, hide_our_frames, warn
 from parallel_magics.jobs import failures, latest
 from parallel_magics.jobs.consumer import Consumer
-from parallel_magics.jobs.ledger import Counts, Ledger
+from parallel_magics.jobs.ledger import Counts, Ledger, Piece
 from parallel_magics.jobs.reporting.progress import Progress
 from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.jobs.reporting.status import Status
@@ -135,12 +136,29 @@ class Job:
         """Run it to its end, for a consumer that takes each piece as it comes."""
 
         def work() -> None:
-            run = self.open()
-            while piece := run.next_piece():
-                self.consumer.take(run, piece)
+            self.open()
+            while piece := self.next_piece():
+                self.consumer.take(self.current_run(), piece)
             self.end(Event.FINISH)
 
         self.drive(work)
+
+    def next_piece(self) -> Piece | None:
+        """That of its run. If workers cannot load the job's data, it goes on in the kernel, which has that already."""
+        run = self.current_run()
+        try:
+            return run.next_piece()
+        except Exception as error:
+            if error is not run.unloadable or not self.options.kernel_may_run:
+                raise
+            warn(failures.runs_in_kernel(f"workers cannot load its functions and data ({headline(error)})"))
+        self.end(Event.FAIL)
+        options, self.options = self.options, dataclasses.replace(self.options, serial=True)
+        try:
+            self.open()
+        finally:
+            self._sound_options = options  # a resume tries the workers again
+        return self.next_piece()
 
     def open(self) -> Run:
         """Start a run, unless there is one. It is called inside `drive`."""
@@ -192,8 +210,22 @@ class Job:
 
     def stop(self, error: BaseException) -> None:
         """End it because of `error`, unless it is over. Only the thread that drives it may call this."""
-        if not self.life.is_over:
+        if self.life.is_over:
+            return
+        failures.name_limit(error)
+        try:
             self.end(_cause_of(error), error)
+        finally:
+            if isinstance(error, OutOfMemory) and self.consumer.kind is not Kind.BACKGROUND:
+                self._let_go()
+                add_note(error, failures.LET_GO)
+
+    def _let_go(self) -> None:
+        """To keep the results for a resume would leave the kernel unable to do anything."""
+        self.refusal = f"This job ran the kernel out of memory. {failures.LET_GO}"
+        self.ledger.pieces.clear()
+        self.ledger.release()
+        self.consumer.let_go()
 
     def give_up(self, error: BaseException) -> None:
         """An interrupt has come between the call and `drive`, or after that. The job is the last one all the same."""
@@ -242,7 +274,7 @@ class Job:
         finally:
             self._close(Event.FINISH if event is Event.FINISH else Event.SETTLE)
             if run:
-                run.progress.close(self.life, run, insist=self.consumer.kind is Kind.LOOP)
+                run.progress.close(self.life, run)
         if error or self.ledger.failures:
             self._report(error, lasted=run is not None and run.progress.lasted)
 

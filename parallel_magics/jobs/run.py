@@ -9,7 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from parallel_magics.errors import CannotSend, Failure, add_note, describe_item, hide_our_frames
+from parallel_magics import system
+from parallel_magics.errors import CannotSend, Failure, OutOfMemory, add_note, describe_item, headline, hide_our_frames
 from parallel_magics.jobs.ledger import Ledger, Piece
 from parallel_magics.jobs.reporting.output import Output, output_limit
 from parallel_magics.jobs.reporting.progress import Progress
@@ -63,6 +64,7 @@ class Run(abc.ABC):
         self.error: BaseException | None = None  # what ends the job there
         self.failure: Failure | None = None  # set if that is an item's doing
         self.opening = 0.0  # the kernel's seconds of opening results
+        self.unloadable: BaseException | None = None  # set if the error is that workers cannot load the job's data
         self._aborted: BaseException | None = None
 
     @property
@@ -113,6 +115,11 @@ class Run(abc.ABC):
     def remark(self) -> str:
         """For the end of the closing line."""
         return ""
+
+    @property
+    def insists(self) -> bool:
+        """Whether the remark calls for a closing line even after a short job."""
+        return self.delivery.kind is Kind.LOOP
 
     @property
     def aborted(self) -> BaseException | None:
@@ -166,6 +173,9 @@ class Run(abc.ABC):
             started = time.perf_counter()
             self.ledger.open(piece)
             self.opening += time.perf_counter() - started
+        except MemoryError as error:
+            words = f"The kernel has no room for further results: {headline(error)}."
+            raise OutOfMemory(f"{words}\n{system.limits.behind(words)}".strip()) from None
         except (Exception, SystemExit) as trouble:
             self._on_unopened(piece, trouble)
             return False

@@ -27,7 +27,7 @@ from parallel_magics.loops.planning.explain import explain
 from parallel_magics.loops.planning.sites import find_sites, refuse
 from parallel_magics.loops.runtime.cell import Cell
 from parallel_magics.loops.runtime.unbegun import note_unbegun
-from parallel_magics.notebook import arguments, loaders, monitor, workers
+from parallel_magics.notebook import arguments, futures, loaders, monitor, workers
 from parallel_magics.options import LoopOptions
 from parallel_magics.pool.interrupts import Patient
 
@@ -86,6 +86,7 @@ class ParallelMagics(Magics):
         filename = shell.compile.cache(source, _cell_number(shell), raw_code=shown)
         linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
         tree = ast.parse(source, filename)
+        futures.follow(tree, shell.compile)
         if body is None and not (
             len(tree.body) == 1 and isinstance(tree.body[0], ast.Expr) and any(find_sites(tree.body))
         ):

@@ -45,6 +45,7 @@ class Starter(Protocol):
 class Engine(abc.ABC):
     """Runs one pool: it starts and ends workers, sends them what the scheduler says, and fills each job's inbox."""
 
+    is_local = True  # its workers see this machine's files as the kernel does
     chunk_cost = 0.0004  # seconds that are spent on each chunk, whatever it holds
 
     def __init__(
@@ -312,6 +313,8 @@ class Engine(abc.ABC):
                 self._remove(self.workers[index])
 
     def _shut_down(self, error: ParallelError) -> None:
+        if limit := system.limits.behind(str(error)):
+            error.args = (f"{error}\n{limit}",)
         for worker in list(self.workers.values()):
             self._drop(worker)
         if self.launcher:

@@ -11,7 +11,7 @@ def resolve(wanted: str | tuple[int, ...] | None) -> tuple[Gpu, ...]:
     if wanted is None:
         return ()
     limit = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = nvml.visible(nvml.cards(), limit, os.environ.get("CUDA_DEVICE_ORDER"))
+    names = nvml.usable(nvml.cards(), limit, os.environ.get("CUDA_DEVICE_ORDER"))
     why = "" if limit is None else f", with CUDA_VISIBLE_DEVICES={limit!r}"
     if not names:
         raise ParallelError(f"No GPU is available{why}. Leave out gpus.")

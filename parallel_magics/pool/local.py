@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from parallel_magics.errors import ParallelError
+from parallel_magics.errors import OutOfMemory, ParallelError
 from parallel_magics.pool.engine import Engine
 from parallel_magics.pool.launcher import Launcher
 from parallel_magics.pool.members import Member
@@ -23,8 +23,8 @@ class LocalEngine(Engine):
                 start_watchdog(self)
             gpu = self.gpus[index % len(self.gpus)] if self.gpus else None
             self.workers[index] = self.launcher.start(index, fork_safe(self._libraries()), gpu)
-        except (OSError, ValueError) as error:
-            cure = " Ask for fewer workers." if isinstance(error, OSError) else ""
+        except (OSError, RuntimeError, ValueError) as error:
+            cure = " Ask for fewer workers." if not isinstance(error, ValueError) else ""
             self._shut_down(ParallelError(f"Worker {index} cannot start: {error}.{cure}"))
             return False
         return True
@@ -34,7 +34,12 @@ class LocalEngine(Engine):
         self.reactor.send(worker.channel, message, segments)
 
     def on_message(self, worker: WorkerProcess, message: object, segments: list[Segment]) -> None:
-        self._on_message(worker, message, segments[0].map() if segments else None)
+        try:
+            memory = segments[0].map() if segments else None
+        except MemoryError as error:
+            self._shut_down(OutOfMemory(f"The kernel has no room for further results: {error}."))
+        else:
+            self._on_message(worker, message, memory)
 
     def on_exit(self, worker: WorkerProcess, cause: str) -> None:
         self._bury(worker, cause)

@@ -1,15 +1,16 @@
-"""Every call that differs between operating systems.
+"""Calls on the machine and the process, with all that differs between operating systems.
 
-`posix/` and `windows/` offer the same three modules, and the first has their documentation. `machine` has the rest.
+`posix/` and `windows/` offer the same three modules, and the first has their documentation.
+The other modules serve both.
 """
 
 import sys
 
-from parallel_magics.system import machine
+from parallel_magics.system import limits, machine
 
 if sys.platform == "win32":
     from parallel_magics.system.windows import files, links, processes
 else:
     from parallel_magics.system.posix import files, links, processes
 
-__all__ = ["files", "links", "machine", "processes"]
+__all__ = ["files", "limits", "links", "machine", "processes"]

@@ -31,12 +31,13 @@ def allowed_cpus() -> int:
 
 def cpu_quota(cgroup_root: Path = Path("/sys/fs/cgroup")) -> int:
     """The CPUs' worth of time that this process's cgroups allow."""
-    count = sys.maxsize
-    own = Path()
+    count, places = sys.maxsize, {"": Path(), "cpu": Path()}  # in version 2, which names no controller, and in 1
     with suppress(OSError):
-        own = Path(_proc("self/cgroup").read_text().rpartition("::/")[2].strip())
-    quotas = [[folder / "cpu.max"] for folder in (own, *own.parents)]
-    quotas.append([Path("cpu/cpu.cfs_quota_us"), Path("cpu/cpu.cfs_period_us")])
+        for _, controllers, place in (line.split(":", 2) for line in _proc("self/cgroup").read_text().splitlines()):
+            places |= dict.fromkeys(controllers.split(","), Path(place.lstrip("/")))
+    quotas = [[folder / "cpu.max"] for folder in (places[""], *places[""].parents)]
+    for folder in (places["cpu"], *places["cpu"].parents):
+        quotas.append([Path("cpu", folder, f"cpu.cfs_{name}_us") for name in ("quota", "period")])
     for files in quotas:
         with suppress(OSError, ValueError):  # no such file, or a quota of "max"
             quota, period = map(int, " ".join((cgroup_root / file).read_text() for file in files).split())

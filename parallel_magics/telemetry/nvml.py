@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from parallel_magics.errors import ParallelError
@@ -12,6 +13,7 @@ class Card(NamedTuple):
 
     uuid: str
     name: str
+    instances: tuple[str, ...] = ()  # under MIG, their UUIDs: CUDA can then use those alone
 
 
 class Device(NamedTuple):
@@ -33,15 +35,17 @@ def _library() -> Any:
 
     try:
         pynvml.nvmlInit()
-    except pynvml.NVMLError as error:
-        return str(error)
+    except (pynvml.NVMLError, UnicodeDecodeError) as error:
+        with suppress(UnicodeDecodeError):  # its words come from the driver too
+            return str(error)
+        return type(error).__name__
     return pynvml
 
 
 def _ask(query: Callable[..., Any], *arguments: object) -> Any:
     try:
         return query(*arguments)
-    except _library().NVMLError:
+    except (_library().NVMLError, UnicodeDecodeError):  # under WSL, a name may come as bytes that are no text
         return None
 
 
@@ -57,25 +61,30 @@ def _card(handle: Any) -> Card:
     return Card(_ask(nvml.nvmlDeviceGetUUID, handle) or "", _ask(nvml.nvmlDeviceGetName, handle) or "GPU")
 
 
+def _instances(handle: Any) -> list[Any]:
+    nvml = _library()
+    if handle is None or not (_ask(nvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
+        return []
+    slots = range(_ask(nvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0)
+    found = [_ask(nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot) for slot in slots]
+    return [each for each in found if each is not None]
+
+
 def cards() -> list[Card]:
     """In the order of the PCI bus. Raises `ParallelError` if there is no driver."""
     if isinstance(why := _library(), str):
         raise ParallelError(f"No GPU is available: NVIDIA's driver does not answer ({why}). Leave out gpus.")
-    return list(map(_card, _handles()))
+    return [
+        _card(handle)._replace(instances=tuple(_card(each).uuid for each in _instances(handle)))
+        for handle in _handles()
+    ]
 
 
 def devices() -> list[Device]:
-    if isinstance(nvml := _library(), str):
+    if isinstance(_library(), str):
         return []
-    found = []
-    for number, handle in enumerate(_handles()):
-        instances = []
-        if handle is not None and (_ask(nvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
-            slots = range(_ask(nvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0)
-            instances = [_ask(nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot) for slot in slots]
-        instances = [each for each in instances if each is not None] or [handle]
-        found += [_device(each, number) for each in instances if each is not None]
-    return found
+    handles = [(number, handle) for number, handle in enumerate(_handles()) if handle is not None]
+    return [_device(each, number) for number, handle in handles for each in _instances(handle) or [handle]]
 
 
 def _device(handle: Any, number: int) -> Device:
@@ -85,7 +94,7 @@ def _device(handle: Any, number: int) -> Device:
             processes[process.pid] = max(process.usedGpuMemory or 0, processes.get(process.pid) or 0) or None
     memory, load = _ask(nvml.nvmlDeviceGetMemoryInfo, handle), _ask(nvml.nvmlDeviceGetUtilizationRates, handle)
     used, total, utilization = getattr(memory, "used", None), getattr(memory, "total", None), getattr(load, "gpu", None)
-    uuid, name = _card(handle)
+    uuid, name, _ = _card(handle)
     return Device(
         uuid=uuid, number=number, name=name, used=used, total=total, utilization=utilization, processes=processes
     )
@@ -101,7 +110,7 @@ def visible(installed: list[Card], listed: str | None, order: str | None) -> lis
     names = []
     for entry in map(str, range(len(uuids))) if listed is None else map(str.strip, listed.split(",")):
         if entry.isdecimal() and int(entry) < len(uuids):
-            names.append(uuids[int(entry)] if by_bus else entry)
+            names.append((uuids[int(entry)] if by_bus else "") or entry)
         elif entry.startswith("MIG-"):
             names.append(entry)
         elif entry.startswith("GPU-") and len(matches := [uuid for uuid in uuids if uuid.startswith(entry)]) == 1:
@@ -109,3 +118,10 @@ def visible(installed: list[Card], listed: str | None, order: str | None) -> lis
         else:  # CUDA stops at the first entry that is not valid
             break
     return names
+
+
+def usable(installed: list[Card], listed: str | None, order: str | None) -> list[str]:
+    """What a worker can be pinned to: those that are `visible`, with its MIG instances in the place of a card."""
+    instances = {card.uuid: card.instances for card in installed if card.instances}
+    names = visible(installed, listed, "PCI_BUS_ID" if instances and listed is None else order)
+    return [each for name in names for each in instances.get(name, [name])]

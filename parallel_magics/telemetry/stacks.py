@@ -17,6 +17,7 @@ from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 from parallel_magics import system
+from parallel_magics.system import collector
 
 SAMPLE, DUMPS = 6 << 10, 32 << 10  # where they begin in the file
 _DEPTH = 60
@@ -62,6 +63,16 @@ def _theirs(frames: list[Frame]) -> list[Frame]:
     return [frame for frame in frames if not frame.file.startswith(_OURS)]
 
 
+def _main_frames() -> list[Frame]:
+    """A collection in the middle of this would run the user's finalizers, while the main thread frees its frames."""
+    with collector.Paused():
+        frame, frames = sys._current_frames().get(threading.main_thread().ident or 0), list[Frame]()
+        while frame is not None and len(frames) < _DEPTH:
+            frames.append(Frame(file=frame.f_code.co_filename, line=frame.f_lineno or 0, function=frame.f_code.co_name))
+            frame = frame.f_back
+    return frames
+
+
 def _unescaped(text: str) -> str:
     """`faulthandler` leaves a backslash of the name itself as it is."""
     escape = r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})"
@@ -95,12 +106,10 @@ class Stacks:
         system.processes.on_fork(stop_in_child)
 
     def take_sample(self, item: int) -> None:
-        frame, frames = sys._current_frames().get(threading.main_thread().ident or 0), list[Frame]()
-        while frame and len(frames) < _DEPTH:
-            frames.append(Frame(file=frame.f_code.co_filename, line=frame.f_lineno or 0, function=frame.f_code.co_name))
-            frame = frame.f_back
-        data = f"{json.dumps(Sample(taken=time.perf_counter(), item=item, frames=_theirs(frames)))}\n".encode()
-        with suppress(OSError):
+        """A failure costs this sample alone: another follows in a tenth of a second."""
+        with suppress(Exception):
+            sample = Sample(taken=time.perf_counter(), item=item, frames=_theirs(_main_frames()))
+            data = f"{json.dumps(sample)}\n".encode()
             system.files.write_at(self._fd, data[: DUMPS - SAMPLE], SAMPLE)
 
     def sample(self) -> Sample | None:

@@ -56,6 +56,16 @@ def path_to(target: object, roots: Mapping[str, object]) -> str | None:
     return None
 
 
+def for_kernel(error: CannotSend) -> CannotSend:
+    """Mark it, so that a map which meets it runs in the kernel if its options allow."""
+    vars(error)["_for_kernel"] = True
+    return error
+
+
+def needs_kernel(error: CannotSend) -> bool:
+    return "_for_kernel" in vars(error)
+
+
 def cannot_send(error: Exception, culprit: object, roots: Mapping[str, object], cure: str) -> CannotSend:
     """`culprit` is what the pickler last took up, and the last of `roots` is what it was working on."""
     last = next(reversed(list(roots)), "the value")
@@ -64,6 +74,7 @@ def cannot_send(error: Exception, culprit: object, roots: Mapping[str, object], 
     path = path_to(culprit, roots)
     where = f"`{path}`" if path else f"part of `{last}`"
     if isinstance(error, Refused):
-        return CannotSend(f"{where} is {error}, which cannot be sent.\n{error.cure or ''} {cure}".replace("\n ", "\n"))
+        words = f"{where} is {error}, which cannot be sent.\n{error.cure or ''} {cure}".replace("\n ", "\n")
+        return for_kernel(CannotSend(words)) if error.for_kernel else CannotSend(words)
     why = str(error) or type(error).__name__
     return CannotSend(f"{where} is a {type(culprit).__name__}, which cannot be sent ({why}).\n{cure}")

@@ -2,11 +2,14 @@
 
 import dis
 import functools
+import itertools
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, ModuleType
 from typing import NamedTuple
+
+from parallel_magics.transfer.adapters import duckdb_
 
 # Callers of these may hold variable names in strings: `eval("K + 1")`, `frame.query("x > @limit")`.
 EVALUATORS = frozenset({"eval", "exec", "globals", "query", "evaluate", "get_type_hints"})
@@ -20,6 +23,7 @@ class Names(NamedTuple):
     written: frozenset[str]
     mentioned: frozenset[str]  # attributes and imports too
     imported: frozenset[str] = frozenset()
+    attributes: frozenset[tuple[str, str]] = frozenset()  # a variable, and one that is read of it
 
 
 def words(text: str) -> list[str]:
@@ -27,8 +31,10 @@ def words(text: str) -> list[str]:
 
 
 def words_of_code(text: str, evaluated: bool) -> list[str]:
-    """The names that a string may stand for. One with `~` may be a model formula, which reads variables."""
-    return words(text) if evaluated or (" ~ " in text and len(text) < 500) else []
+    """The variables that a string may stand for. It may be a model formula, with a `~`, or a query."""
+    if evaluated or (" ~ " in text and len(text) < 500):
+        return words(text)
+    return duckdb_.tables_in(text)
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -46,14 +52,22 @@ def _strings(constants: Iterable[object]) -> Iterator[str]:
             yield from _strings(constant)
 
 
+def strings_in(code: CodeType) -> Iterator[str]:
+    return (text for part in nested_code(code) for text in _strings(part.co_consts))
+
+
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     """The globals of `code` and of the functions, classes and comprehensions inside it."""
     parts = list(nested_code(code))
     mentioned = frozenset(name for part in parts for name in part.co_names)
-    read, written, imported = set(), set(), set()
+    read, written, imported, attributes = set(), set(), set(), set()
     for part in parts:
-        for instruction in dis.get_instructions(part):
+        instructions = [each for each in dis.get_instructions(part) if each.opname != "EXTENDED_ARG"]
+        for first, second in itertools.pairwise(instructions):
+            if second.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM") and isinstance(first.argval, str):
+                attributes.add((first.argval, second.argval))
+        for instruction in instructions:
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
                 read.add(instruction.argval)
             elif instruction.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
@@ -62,7 +76,13 @@ def names_in(code: CodeType) -> Names:
                 imported.add(instruction.argval)
         for text in _strings(part.co_consts):
             read.update(words_of_code(text, not EVALUATORS.isdisjoint(mentioned)))
-    return Names(read=frozenset(read), written=frozenset(written), mentioned=mentioned, imported=frozenset(imported))
+    return Names(
+        read=frozenset(read),
+        written=frozenset(written),
+        mentioned=mentioned,
+        imported=frozenset(imported),
+        attributes=frozenset(attributes),
+    )
 
 
 def globals_needed(names: Names, namespace: Mapping[str, object]) -> list[str]:

@@ -12,8 +12,9 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from parallel_magics.errors import ParallelError
-from parallel_magics.transfer import blame, collector, scope, tokens
-from parallel_magics.transfer.adapters import cpython, numpy_, pandas_
+from parallel_magics.system import collector
+from parallel_magics.transfer import blame, scope, tokens
+from parallel_magics.transfer.adapters import cpython, numba_, numpy_, pandas_
 from parallel_magics.transfer.kinds import ATOMS, all_flat, by_type, dataframe_types, loaded, numpy_nan
 from parallel_magics.transfer.origin import comes_by_value, is_importable
 from parallel_magics.transfer.recipes import Deferred, Recipe, Refused, same
@@ -36,9 +37,26 @@ class Parcel(NamedTuple):
     """A pickle as it travels, with its large parts in a segment beside it."""
 
     data: bytes | Span  # a span lies in the segment that travels with the parcel
-    buffers: tuple[Span, ...] = ()
+    buffers: tuple[bytes | Span, ...] = ()
     memo_keys: tuple[int, ...] = ()  # where the pickle's memo has the objects that may be referred to later
     records: int = 1
+
+    @property
+    def size(self) -> int:
+        """Of what does not lie in the segment."""
+        return sum(len(part) for part in (self.data, *self.buffers) if isinstance(part, bytes))
+
+    def loose(self, memory: memoryview | None) -> "Loose":
+        """`memory` is the mapped segment. Either way, a write to a buffer leaves the parcel as it is."""
+
+        def cut(part: bytes | Span) -> Any:
+            if isinstance(part, bytes):
+                return part if part is self.data else bytearray(part)
+            assert memory is not None
+            return memory[part[0] : part[0] + part[1]]
+
+        buffers = tuple(map(cut, self.buffers))
+        return Loose(data=cut(self.data), buffers=buffers, memo_keys=self.memo_keys, records=self.records)
 
 
 class Loose(NamedTuple):
@@ -75,10 +93,16 @@ class Packed:
         )
 
     def seal(self, segment: Segment) -> Parcel:
-        data = self.data if len(self.data) < LARGE else segment.add(self.data)
+        def place(part: bytes | pickle.PickleBuffer) -> bytes | Span:
+            try:
+                return segment.add(part)
+            except OSError:  # a limit on files, or on their size: it goes through the link, which is slower
+                return pickle.PickleBuffer(part).raw().tobytes()
+
+        data = self.data if len(self.data) < LARGE else place(self.data)
         return Parcel(
             data=data,
-            buffers=tuple(map(segment.add, self.buffers)),
+            buffers=tuple(map(place, self.buffers)),
             memo_keys=tuple(self.originals),
             records=self.records,
         )
@@ -162,6 +186,9 @@ class _Pickler(pickle.Pickler):
         return self.definitions.function(function)
 
     def _class(self, cls: type) -> Recipe | None:
+        if numba_.is_compiled_class(cls) and not is_importable(cls):
+            self.last = cls
+            numba_.refuse_class(cls)
         if not comes_by_value(cls):
             self.definitions.modules.add(cls.__module__)
             return by_dill(cls) if cls.__module__ == "builtins" and not is_importable(cls) else None
@@ -286,20 +313,12 @@ def unpack(
     parcel: Parcel, memory: memoryview | None, into: scope.Scope, resolve: Callable[[int], Any]
 ) -> tuple[Any, list[Any]]:
     """The value, and the copies in the order of the sender's originals. `memory` is the mapped segment."""
-
-    def cut(span: Span) -> memoryview:
-        assert memory is not None
-        return memory[span[0] : span[0] + span[1]]
-
-    data = parcel.data if isinstance(parcel.data, bytes) else cut(parcel.data)
-    return unpack_loose(
-        Loose(data=data, buffers=tuple(map(cut, parcel.buffers)), memo_keys=parcel.memo_keys, records=parcel.records),
-        into,
-        resolve,
-    )
+    is_whole = isinstance(parcel.data, bytes) and not parcel.buffers
+    return unpack_loose(parcel if is_whole else parcel.loose(memory), into, resolve)
 
 
-def unpack_loose(parcel: Loose, into: scope.Scope, resolve: Callable[[int], Any]) -> tuple[Any, list[Any]]:
+def unpack_loose(parcel: Any, into: scope.Scope, resolve: Callable[[int], Any]) -> tuple[Any, list[Any]]:
+    """It takes a `Loose` parcel, or any that holds all its parts."""
     unpickler = _Unpickler(io.BytesIO(parcel.data), buffers=parcel.buffers)
     unpickler.resolve = resolve
     entered = scope.current.set(into)

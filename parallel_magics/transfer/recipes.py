@@ -9,9 +9,10 @@ Recipe = tuple[Any, ...]  # as returned by `__reduce__`
 class Refused(Exception):
     """A reducer will not send this object. The message says what it is: "a file open for writing"."""
 
-    def __init__(self, what: str, cure: str | None = None) -> None:
+    def __init__(self, what: str, cure: str | None = None, for_kernel: bool = False) -> None:
+        """With `for_kernel`, the user has made no mistake, and a map had better run in the kernel than fail."""
         super().__init__(what)
-        self.cure = cure
+        self.cure, self.for_kernel = cure, for_kernel
 
 
 class Deferred:

@@ -21,12 +21,20 @@ class Segment:
         self.size = 0
 
     def add(self, buffer: bytes | PickleBuffer) -> Span:
+        """After an `OSError` the segment is as it was."""
         if self.fd is None:
             self.fd = system.files.nameless()
         view = PickleBuffer(buffer).raw()
         offset, written = self.size, 0
-        while written < len(view):
-            written += system.files.write_at(self.fd, view[written:], offset + written)
+        try:
+            while written < len(view):
+                written += system.files.write_at(self.fd, view[written:], offset + written)
+        except OSError:
+            if offset:
+                os.ftruncate(self.fd, min(offset, os.fstat(self.fd).st_size))
+            else:
+                os.close(self.detach())
+            raise
         self.size += (
             -(-written // system.machine.PAGE) * system.machine.PAGE
         )  # whole pages, so a dirty page has one owner

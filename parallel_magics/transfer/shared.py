@@ -40,6 +40,7 @@ class SharedData:
         self.item_reducers: Callable[[type], Any] | None = None
         self.modules_seen: set[str] = set()  # their data has been shared, or is to be left alone
         self.written: set[str] = set()  # the variables that its code rebinds
+        self.kernel_state: str | None = None  # what its code uses that only the kernel has
 
     def add(self, roots: Mapping[str, object], names: Names | None = None) -> None:
         """Share `roots`, which messages call by their keys, and what code with these `names` needs."""
@@ -88,6 +89,7 @@ class SharedData:
         """Start as a copy of other shared data, which has no segment."""
         self.parcels, self.objects, self.known = other.parcels[:], other.objects[:], dict(other.known)
         self.variables, self.libraries = dict(other.variables), set(other.libraries)
+        self.kernel_state = other.kernel_state
         self.modules_seen, self.written, self.required = (
             set(other.modules_seen),
             set(other.written),
@@ -121,6 +123,7 @@ class SharedData:
 
     def _follow_modules(self, packed: Packed) -> None:
         assert packed.definitions is not None
+        self.kernel_state = self.kernel_state or packed.definitions.kernel_state
         self.written |= packed.definitions.written
         self.required |= packed.definitions.modules | packed.definitions.imported
         used = packed.definitions.modules | packed.definitions.mentioned  # an import inside a function too

@@ -17,6 +17,7 @@ from parallel_magics import system
 from parallel_magics.transfer.channel import Channel, Delivery
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker import main
+from parallel_magics.worker.environment.context import current_folder
 from parallel_magics.worker.messages import Exited, Launch
 
 
@@ -50,6 +51,8 @@ def serve() -> None:
 
 def _start(request: Launch, descriptors: list[Segment], leave: Callable[[], None]) -> Any:
     """A forked child calls `leave`, to let go of what is the launcher's own."""
+    if current_folder() is None:  # spawning asks for it
+        os.chdir(os.sep)
     forks = request.start_method == "forkserver"
     if forks:
         for name in request.preload:

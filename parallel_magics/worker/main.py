@@ -7,8 +7,9 @@ import sys
 from types import FrameType
 
 from parallel_magics import system
+from parallel_magics.system import collector
 from parallel_magics.telemetry.page import Page
-from parallel_magics.transfer import collector, tokens
+from parallel_magics.transfer import tokens
 from parallel_magics.transfer.adapters import multiprocessing_, torch_
 from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.reducers import inheritance
@@ -115,7 +116,7 @@ class _Worker:
             importer.restore_hooks({})
             capture.reset()
             displays.install()
-            self._follower.follow(kernel, spec.threads)
+            self._follower.follow(kernel, spec.threads, session.unfollowed)
             if not self._posed:
                 importer.when_imported(
                     "multiprocessing", functools.partial(self._pose, tokens.pid_of(spec.factories[1]))

@@ -106,6 +106,22 @@ class Change(NamedTuple):
     item: int | None = None
 
 
+class Unfollowed(NamedTuple):
+    """A setting of the kernel's that a worker could not take on."""
+
+    library: str
+    name: str
+    why: str
+
+
+class FileWrite(NamedTuple):
+    """An item has opened a file for writing."""
+
+    path: str
+    item: int
+    empties: bool
+
+
 class Findings(NamedTuple):
     """What a worker has noticed while it ran a job's items."""
 
@@ -113,6 +129,8 @@ class Findings(NamedTuple):
     drawn: tuple[str | int, ...] = ()  # generators, by module or by reference
     unsettled: bool = False  # the kernel should wait for `Finished`
     resident: bool = False  # the worker holds `per_worker` state
+    unfollowed: tuple[Unfollowed, ...] = ()
+    writes: tuple[FileWrite, ...] = ()
 
 
 class Initialized(NamedTuple):

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from parallel_magics.errors import CannotSend, ParallelError, hide_our_frames
+from parallel_magics.errors import CannotSend, ParallelError, hide_our_frames, tell_of_fault
 from parallel_magics.telemetry.gpu_memory import own_figures
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.page import Page
@@ -183,13 +183,19 @@ class Courier:
         while self._awake.wait():
             time.sleep(INTERVAL)
             self._awake.clear()  # before the look, so that no `attend` is missed
-            with self.lock:
-                if self._reporter:
-                    self._awake.set()
-                    self._reporter.describe(running := self._reporter.lane.running)
-                    self._page.stacks.take_sample(running)
-                    self._reporter.interim()
-            if not self._reporter or time.perf_counter() >= due:
-                due = time.perf_counter() + _FIGURES_INTERVAL
-                if figures := own_figures():
-                    self._page.write_figures(figures)
+            try:
+                self._report()
+                if not self._reporter or time.perf_counter() >= due:
+                    due = time.perf_counter() + _FIGURES_INTERVAL
+                    if figures := own_figures():
+                        self._page.write_figures(figures)
+            except Exception as error:
+                tell_of_fault("the thread by which a worker reports", error)
+
+    def _report(self) -> None:
+        with self.lock:
+            if self._reporter:
+                self._awake.set()
+                self._reporter.describe(running := self._reporter.lane.running)
+                self._page.stacks.take_sample(running)
+                self._reporter.interim()

@@ -18,7 +18,8 @@ from parallel_magics.worker import resident
 from parallel_magics.worker.changes import LostChanges
 from parallel_magics.worker.environment import attached
 from parallel_magics.worker.environment.rng import ItemGenerators, generators_of
-from parallel_magics.worker.messages import Findings, JobSpec
+from parallel_magics.worker.files import FileWrites
+from parallel_magics.worker.messages import Findings, JobSpec, Unfollowed
 
 
 @dataclass
@@ -101,6 +102,8 @@ class Session:
         self.shared: Known = {}
         self.known: Known = {}  # these go back as the originals: shared objects and the running chunk's items
         self.changes = LostChanges(self.shared)
+        self.unfollowed: list[Unfollowed] = []
+        self.writes = FileWrites()
         self.runner: Runner | None = None
         self.unopened: list[tuple[Parcel, memoryview | None]] = []  # shared data that waits for a chunk to run
         self.away: dict[str, Any] = {}  # its variables, while another job has the lodging
@@ -182,6 +185,8 @@ class Session:
             drawn=tuple(self.generators.drawn),
             unsettled=self.changes.unchecked or bool(self.scope.closers),
             resident=bool(resident.built),
+            unfollowed=tuple(self.unfollowed),
+            writes=self.writes.take(),
         )
 
     def close(self) -> None:

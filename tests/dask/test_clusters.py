@@ -260,3 +260,18 @@ def test_a_fault_of_a_link_is_told_and_the_job_goes_on(kernel, cluster):
             assert pm.map(abs, [-1, -2], pool=client) == [1, 2] and not faults
     """)
     assert "a link to the Dask cluster has failed" in output.stderr and "LookupError: no greeting" in output.stderr
+
+
+def test_two_jobs_at_once_each_keep_their_modules(kernel, cluster):
+    kernel.run("""
+        import importlib
+        def lazily(name):
+            os.mkdir(name), sys.path.append(os.path.abspath(name))
+            open(f"{name}/{name}.py", "w").write(f"NAME = {name!r}")
+            importlib.invalidate_caches()
+            exec(f"def work(n):\\n    if n >= 20:\\n        import {name}\\n        return {name}.NAME", globals())
+            return pm.imap(work, range(24), pool=client, window=2)
+        first, second = lazily("first_own"), lazily("second_own")
+        for name in ("first_own", "second_own"): os.remove(f"{name}/{name}.py")
+        assert list(zip(first, second))[-1] == ("first_own", "second_own")
+    """)

@@ -61,14 +61,20 @@ def test_handles_that_only_read_are_reopened(notebook):
     """)
 
 
-def test_a_worker_cannot_change_a_mapped_file_or_a_database(notebook):
+def test_a_worker_writes_to_a_mapped_file_unless_it_is_private_and_never_to_a_database(notebook):
     output = notebook.run("""
         import numpy as np, sqlite3
-        mapped = np.memmap("m.bin", "u1", "w+", shape=100_000)
-        pm.map(lambda i: mapped.fill(1), [0])
+        mapped = np.memmap("m.bin", "u1", "w+", shape=(4, 100_000))
+        pm.map(lambda i: mapped.fill(1), [0], private="mapped")
         assert not np.fromfile("m.bin", "u1").any()
+        def fill(i): mapped.T[:, i] += i
+        pm.map(fill, range(4))
+        pm.map(lambda row: row.__iadd__(10).sum(), mapped)
     """)
-    assert "LostChangeWarning: Workers changed `mapped`" in output.stderr
+    assert output.stderr == notebook.parallel("for i in range(4): fill(i)").stderr == ""
+    notebook.run("assert np.fromfile('m.bin', 'u1')[::100_000].tolist() == [10, 12, 14, 16]")
+    notebook.run("copied = np.memmap('m.bin', 'u1', 'c')")
+    assert "LostChangeWarning: Workers changed `copied`" in notebook.run("pm.map(lambda i: copied.fill(1), [0])").stderr
     notebook.run("db = sqlite3.connect('s.db'); db.execute('create table t(x)')")
     notebook.run("pm.map(lambda x: db.execute('insert into t values (1)'), [0])", raises="OperationalError")
 

@@ -4,8 +4,10 @@ import ast
 import contextlib
 import io
 import os
+import tempfile
 import textwrap
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -20,6 +22,8 @@ from parallel_magics.transfer.shared import SharedData
 
 SETUP = """
 import contextlib
+from pathlib import Path
+Path(folder, 'last').write_text('')
 class Box:
     def __init__(self, n): self.n, self.log = n, []
     def bump(self, by):
@@ -42,11 +46,24 @@ boxes = [Box(n) for n in numbers]
 """
 HEADER = "for i, (x, box) in enumerate(zip(numbers, boxes)):"
 
-CARRIED = "total", "best", "out", "alias", "rows", "table", "cells", "seen", "state", "boxes", "identity"
+CARRIED = (
+    "total",
+    "best",
+    "out",
+    "alias",
+    "rows",
+    "table",
+    "cells",
+    "seen",
+    "state",
+    "boxes",
+    "identity",
+    "shared files",
+)
 
 ATOMS = ["x", "x", "i", "1", "2", "a", "b", "total", "best", "box.n", "len(tmp)", "len(out)", "len(alias)"]
 ATOMS += ["cells[i]", "cells[i - 1]", "table.get(x, 0)", "count_kept()", "doubled_item()", "constants[i % 3]"]
-ATOMS += ["state.n", "box.bump(1)", "sum(tmp)"]
+ATOMS += ["state.n", "box.bump(1)", "sum(tmp)", "len(Path(folder, 'last').read_text())"]
 
 values = st.recursive(
     st.sampled_from(ATOMS),
@@ -97,6 +114,10 @@ part = table.setdefault("all", []); part.append({})
 print({})
 print(i, {}, end=";")
 a, b = b, {}
+with open(folder + "/log", "a") as log: log.write(str({}) + ";")
+with open(f"{{folder}}/{{x}}.own", "a") as own: print(i, {}, file=own)
+Path(folder, "last").write_text(str({}))
+place = f"{{folder}}/{{i % 2}}.own"; Path(place).write_text(str({}))
 continue
 break
 """.strip().splitlines()
@@ -133,15 +154,27 @@ bodies = st.lists(st.recursive(simple, compound, max_leaves=5), min_size=1, max_
 
 
 def outcome(run):
-    """The printed text, the exception, and every variable. Identity shows as a list of who is who."""
+    """The printed text, the exception, every variable and every file. Identity shows as a list of who is who."""
     namespace, printed, error = {"__name__": "__main__"}, io.StringIO(), None
-    exec(SETUP, namespace)
-    with contextlib.redirect_stdout(printed), warnings.catch_warnings(action="error"):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stdout(printed),
+        warnings.catch_warnings(action="error"),
+    ):
+        namespace["folder"] = folder
+        exec(SETUP, namespace)
         try:
             run(namespace)
         except (ValueError, TypeError, IndexError) as raised:
             error = repr(raised)
-    shown = {name: repr(value) for name, value in namespace.items() if name[0] != "_" and not callable(value)}
+        files = {path.name: path.read_text() for path in Path(folder).iterdir()}
+    shown = {
+        name: repr(value).replace(folder, "")
+        for name, value in namespace.items()
+        if name[0] != "_" and not callable(value) and not isinstance(value, io.IOBase)
+    }
+    shown["shared files"] = {name: text for name, text in files.items() if not name.endswith(".own")}
+    shown["own files"] = {name: text for name, text in files.items() if name.endswith(".own")}
     held = [row[0] if isinstance(row, tuple) else row for row in namespace["rows"]]
     known = [*namespace["boxes"], *(box.log for box in namespace["boxes"]), *held]
     shown["identity"] = [[id(other) for other in known].index(id(obj)) for obj in held]
@@ -174,6 +207,8 @@ def test_generated_loop_equals_plain_exec(body, chunk):
         return
     expected = outcome(lambda namespace: exec(source, namespace))
     got = outcome(lambda namespace: in_parallel(source, namespace, chunk))
+    if "break" in body:  # later iterations may have started
+        del got[2]["own files"], expected[2]["own files"]
     if expected[1] is None:
         assert got == expected, source
         return
@@ -210,4 +245,6 @@ def test_generated_loop_that_is_resumed_equals_plain_exec(body, chunk, armed):
     except SyntaxError:
         return
     if expected[1] is None:
-        assert outcome(stop_and_resume) == expected, source
+        got = outcome(stop_and_resume)
+        del got[2]["own files"], expected[2]["own files"]  # an iteration that was stopped runs again
+        assert got == expected, source

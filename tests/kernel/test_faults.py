@@ -79,7 +79,7 @@ def test_an_item_that_cannot_cross_costs_itself_alone(kernel, form):
 @pytest.mark.parametrize(("act", "error"), [("refuse", "ValueError"), ("crash", "WorkerDied")])
 def test_shared_data_that_cannot_be_loaded_is_one_error(kernel, act, error):
     kernel.run(f"{TROUBLE}\n    model = AtUnpickle({act})")
-    output = kernel.run("pm.map(lambda _: model, range(500), errors='continue', retries=3)", raises=error)
+    output = kernel.run("pm.map(lambda _: model, range(500), errors='continue', retries=3, timeout=99)", error)
     assert "while it loaded the job's functions and data" in output.traceback
     kernel.run("assert pm.map(abs, [-1]) == [1]")
 

@@ -60,3 +60,26 @@ def test_faults_are_named_and_the_pool_goes_on(kernel):
         with ours(return_as="generator") as parallel:
             for _ in range(2): assert list(parallel(delayed(share)(n) for n in (2, 3) * 500)) == [3, 2] * 500
     """)
+
+
+def test_the_initializer_and_the_sharing_of_arrays_are_as_lokys(kernel):
+    kernel.run("""
+        import joblib, numpy as np
+        from joblib import Parallel, delayed
+        def prepare(word): os.environ["WORD"] = word
+        def look(array): return os.getenv("WORD"), array.flags.writeable
+        def outcome(backend, size, config, options):
+            with joblib.parallel_config(backend, **config):
+                return Parallel(2, **options)(delayed(look)(array) for array in [np.ones(size)] * 3)
+        first = {"initializer": prepare, "initargs": ("ready",)}
+        for size, config, options in [
+            (9, {}, first), (9, first, {}), (200_000, {}, {}), (200_000, {}, {"max_nbytes": None}),
+            (999, {"max_nbytes": "1K"}, {}), (200_000, {}, {"mmap_mode": "c"}),
+        ]:
+            ours, lokys = (outcome(backend, size, config, options) for backend in ("parallel_magics", "loky"))
+            assert ours == lokys, (size, config, options, ours, lokys)
+    """)
+    assert (
+        "mmap_mode='r+'" in kernel.run("outcome('parallel_magics', 9, {}, {'mmap_mode': 'r+'})", "ValueError").message
+    )
+    assert "not take env" in kernel.run("outcome('parallel_magics', 9, {}, {'env': {}})", "TypeError").message

@@ -26,6 +26,16 @@ def test_the_cpu_quota(tmp_path, files, cpus):
     assert system.machine.cpu_quota(tmp_path) == cpus
 
 
+@pytest.mark.parametrize("folder", ["cpu/jobs", "cpu/jobs/mine", "user"])
+def test_the_cpu_quota_of_a_parent(tmp_path, monkeypatch, folder):
+    (tmp_path / "listing").write_text("5:cpuset:/other\n4:cpu,cpuacct:/jobs/mine\n0::/user/session\n")
+    monkeypatch.setattr(system.machine, "_proc", lambda _: tmp_path / "listing")
+    (tmp_path / folder).mkdir(parents=True)
+    for name, text in {"cpu.cfs_quota_us": "200000", "cpu.cfs_period_us": "100000", "cpu.max": "200000 100000"}.items():
+        (tmp_path / folder / name).write_text(text)
+    assert system.machine.cpu_quota(tmp_path) == 2
+
+
 def test_a_private_map_shows_which_pages_were_written():
     fd = system.files.nameless()
     os.write(fd, b"a" * 3 * system.machine.PAGE)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from parallel_magics import system
+from parallel_magics.pool.gpus import resolve
 from parallel_magics.telemetry import findings, gpu_memory, nvml, trends
 from parallel_magics.telemetry.text import ITEM_LENGTH, glance
 from tests.support import STAND_IN
@@ -100,6 +101,25 @@ def test_reordered_devices_are_keyed_by_uuid(gpus):
     unlike = gpus({}, {"name": "Faster"})
     assert held(unlike, 7, books(10, 0)) == [(None, 10, "torch")]
     assert held(unlike, 7, books(10, 0, order="PCI_BUS_ID")) == [("GPU-a", 10, "torch")]
+
+
+@pytest.mark.parametrize(
+    ("listed", "names"),
+    [(None, ["MIG-1", "MIG-2", "GPU-b"]), ("1,0", ["GPU-b", "MIG-1", "MIG-2"]), ("MIG-2", ["MIG-2"])],
+)
+def test_all_gpus_are_a_cards_mig_instances(gpus, monkeypatch, listed, names):
+    gpus({"instances": [{"uuid": f"MIG-{n}", "name": "1g"} for n in (1, 2)]}, {})
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if listed:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
+    assert [each.name for each in resolve("all")] == names
+
+
+@pytest.mark.parametrize("query", ["nvmlDeviceGetName", "nvmlDeviceGetUUID", "nvmlDeviceGetMemoryInfo", "nvmlInit"])
+def test_bytes_from_the_driver_that_are_no_text_cost_one_figure(gpus, monkeypatch, query):
+    monkeypatch.setattr(sys.modules["pynvml"], query, lambda *_: b"\xf8".decode())
+    assert len(gpus({"used": 1, "total": 2}).devices) == (query != "nvmlInit")
+    assert query == "nvmlInit" or resolve("all")[0].name in ("GPU-a", "0")
 
 
 def test_mig_instances_are_the_devices(gpus):

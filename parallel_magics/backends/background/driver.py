@@ -39,7 +39,7 @@ class Closed(Exception):
 class Driver:
     """A thread that advances submissions on some pool's workers, and then runs their callbacks."""
 
-    def __init__(self, choice: pools.PoolChoice, calls: type[CallsSubmission] = CallsSubmission) -> None:
+    def __init__(self, choice: pools.PoolChoice, calls: Callable[..., CallsSubmission] = CallsSubmission) -> None:
         self.choice, self._engine, self._calls_type, self._pid = choice, choice.engine, calls, os.getpid()
         self._turn = threading.Condition(threading.RLock())  # held while submissions are advanced or added
         self._waiting: deque[Submission] = deque()
@@ -199,9 +199,9 @@ class OwningDriver(Driver):
         choice, self.quota = pools.PoolChoice(engine=engine, workers=size, threads=threads), quota
         self._setup = engine.setup = Initializer(initializer, initargs, choice) if initializer else None
         engine.resize(choice.workers)
-        if not engine.workers and engine.last_error:
+        if not engine.workers and (error := engine.last_error):
             self._clean_up()
-            raise engine.last_error
+            raise error
         super().__init__(choice)
 
     def _dismiss(self) -> None:

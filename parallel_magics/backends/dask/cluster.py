@@ -59,6 +59,7 @@ def choose_pool(client: Any) -> PoolChoice:
 class ClusterEngine(Engine):
     """Runs a pool whose workers are started by relays on a Dask cluster, as its machines come and go."""
 
+    is_local = False
     chunk_cost = CHUNK_COST
     launcher: Post | None
 
@@ -67,7 +68,8 @@ class ClusterEngine(Engine):
         self._links: list[Link] = []
         self._vacant: list[int] = []  # workers that the scheduler waits for, and no machine has room for
         self._remote: dict[int, RemoteWorker] = {}  # by serial
-        self._sources = Sources({})
+        self._sources: dict[int, Sources] = {}  # of each open job
+        self._latest_sources = Sources({})  # which workers keep, so that equal ones are not sent again
         self._timed: set[int] = set()  # the jobs that have a timeout
         self._strikes: Counter[tuple[int, int]] = Counter()
         self._empty_since: float | None = None
@@ -111,9 +113,8 @@ class ClusterEngine(Engine):
         account.spec = account.spec._replace(context=packed.context)
         with self._books():
             post.required = post.required | packed.packages
-            of_other_jobs = self._sources.modules if self.accounts else {}
-            modules = of_other_jobs | packed.sources.modules
-            self._sources = self._sources if modules == self._sources.modules else Sources(modules)
+            known = (each for each in (self._latest_sources, *self._sources.values()) if each == packed.sources)
+            self._sources[account.id] = self._latest_sources = next(known, packed.sources)
             if chunks[0].timeout is not None:
                 self._timed.add(account.id)
                 self._tell_all(wire.Wake())
@@ -130,6 +131,7 @@ class ClusterEngine(Engine):
     def _close(self, account: Account) -> None:
         super()._close(account)
         self._timed.discard(account.id)
+        self._sources.pop(account.id, None)
         self._tell_all(wire.Forget(account.id))
         if not self.accounts and self.launcher:
             self.launcher.required = set()
@@ -154,9 +156,9 @@ class ClusterEngine(Engine):
         assert isinstance(worker, RemoteWorker)
         used, job, shared = [each for each in segments if each.fd is not None], None, None
         if isinstance(message, RunChunk):
-            if worker.sources is not self._sources:
-                worker.sources = self._sources
-                self._send(worker, self._sources)
+            if worker.sources is not (sources := self._sources[message.job]):
+                worker.sources = sources
+                self._send(worker, sources)
             if message.shares and segments[0].fd is not None:
                 job, shared = message.job, used.pop(0)
         worker.link.post(wire.Send(serial=worker.serial, body=pickle.dumps(message, 5), job=job, contents=used), shared)

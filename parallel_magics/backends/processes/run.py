@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any
 
 from parallel_magics.backends.processes import triage
+from parallel_magics.backends.processes.notes import Notes
 from parallel_magics.backends.processes.spec import make_spec
 from parallel_magics.errors import ParallelError, warn
 from parallel_magics.jobs import failures, randomness
@@ -24,7 +25,7 @@ from parallel_magics.pool.members import Member
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.text import duration, glance
 from parallel_magics.transfer.shared import SharedData
-from parallel_magics.worker.messages import Change, Findings
+from parallel_magics.worker.messages import Change
 from parallel_magics.worker.session import Task
 
 _POLL = 0.1  # the longest wait without a look at the progress bar
@@ -44,24 +45,7 @@ class Workload:
     may_be_eager: bool = True  # if the job goes on after failures, results leave their worker block by block
     on_packet: Callable[[Packet], object] = bool
     on_change: Callable[[Change], object] = bool
-
-
-class _Findings:
-    """What the workers have noticed while they ran the items."""
-
-    def __init__(self) -> None:
-        self.unsettled: set[Member] = set()  # they have more to say at the end
-        self.drawn: set[str | int] = set()
-        self.changes: list[Change] = []  # that have yet to be told
-        self._variables: set[str | None] = set()
-
-    def add(self, findings: Findings, worker: Member) -> None:
-        for change in findings.changes:
-            if change.variable not in self._variables:
-                self._variables.add(change.variable)
-                self.changes.append(change)
-        self.drawn.update(findings.drawn)
-        (self.unsettled.add if findings.unsettled else self.unsettled.discard)(worker)
+    ordered_paths: Container[str] = ()  # the files that items write one after another
 
 
 class PoolRun(Run):
@@ -72,7 +56,7 @@ class PoolRun(Run):
         self.shared, self.pool = workload.shared, choice.engine.number
         self.workers: dict[Member, int] = {}  # the last item that each has finished
         self._engine, self._workload = choice.engine, workload
-        self._findings, self._answers = _Findings(), dict[Member, Answer]()
+        self._notes, self._answers = Notes(workload.shared, workload.ordered_paths), dict[Member, Answer]()
         self._answer_seconds, self._spin = math.inf, _SPIN
         self._stalls = self._deaths_in_loading = 0
         self.shared.add_patches()
@@ -125,8 +109,8 @@ class PoolRun(Run):
 
     @property
     def remark(self) -> str:
-        remark = ""
-        if self._findings.drawn:
+        remark = self._notes.remark
+        if self._notes.drawn:
             remark += " Each item, or a library in it, drew random numbers of its own, not the serial ones."
         if self._pace.is_futile(copying := self._supply.packing + self.opening):
             remark += (
@@ -134,6 +118,10 @@ class PoolRun(Run):
                 " pass paths or indexes, return less, or do more for each item."
             )
         return remark
+
+    @property
+    def insists(self) -> bool:
+        return self.delivery.kind is Kind.LOOP or bool(self._notes.remark)
 
     @property
     def aborted(self) -> BaseException | None:
@@ -175,10 +163,10 @@ class PoolRun(Run):
         while inbox:
             entry = inbox.popleft()
             if isinstance(entry, Arrival):
-                self._findings.add(entry.report.findings, entry.worker)
+                self._notes.add(entry.report.findings, entry.worker)
                 self._on_report(entry)
             elif isinstance(entry, Answer):
-                self._findings.add(entry.message.findings, entry.worker)
+                self._notes.add(entry.message.findings, entry.worker)
                 self._answers[entry.worker] = entry
             elif isinstance(entry, Loss):
                 self._on_loss(entry)
@@ -195,7 +183,7 @@ class PoolRun(Run):
         start, stop = report.start, report.start + report.done
         self.output.add(report.events)
         if parcel := report.values:
-            size = (len(parcel.data) if isinstance(parcel.data, bytes) else 0) + len(memory or b"")
+            size = parcel.size + len(memory or b"")
             packet = self.ledger.packet_of(start)
             self.ledger.add(
                 Piece(
@@ -238,7 +226,9 @@ class PoolRun(Run):
                 self._retry(items, attempt)
             case triage.Culprit(index, error):
                 self.fail(index, error, attempt)
-            case triage.Breakdown(error):
+            case triage.Breakdown(error, kernel_can):
+                if kernel_can and not self.error:
+                    self.unloadable = error
                 self.stop(self.ledger.position, error)
 
     def _chart(self, worker: int, began: float, ended: float, items: range, *, failed: bool) -> None:
@@ -267,10 +257,12 @@ class PoolRun(Run):
             self.tell(failures.stalled(stall, item, self.delivery.kind) + last)
 
     def _warn(self) -> None:
-        while self._findings.changes:
-            change = self._findings.changes.pop(0)
+        while self._notes.changes:
+            change = self._notes.changes.pop(0)
             self._workload.on_change(change)
             warn(failures.lost_change(change, self.delivery.kind))
+        while self._notes.warnings:
+            warn(self._notes.warnings.pop(0))
 
     def halt(self, hurried: bool) -> None:
         engine, account, self._supply.halted = self._engine, self.account, True
@@ -299,8 +291,8 @@ class PoolRun(Run):
         return {worker: answer for worker, answer in self._answers.items() if worker in questions}
 
     def finish(self) -> None:
-        if self._findings.unsettled:
-            self.ask(dict.fromkeys(self._findings.unsettled), final=True)
+        if self._notes.unsettled:
+            self.ask(dict.fromkeys(self._notes.unsettled), final=True)
         super().finish()
         self._warn()
 
@@ -312,5 +304,5 @@ class PoolRun(Run):
 
     def _release_claim(self) -> None:
         if self._claim:
-            self._claim.release(self._findings.drawn)
+            self._claim.release(self._notes.drawn)
             self._claim = None

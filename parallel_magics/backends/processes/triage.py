@@ -26,6 +26,7 @@ class Breakdown(NamedTuple):
     """No item can run, so the job ends whatever its options."""
 
     error: BaseException
+    kernel_can: bool = False  # only loading the job's data has failed, which the kernel need not do
 
 
 Verdict = Culprit | Suspects | Breakdown
@@ -53,7 +54,7 @@ def of_failure(arrival: Arrival, ledger: Ledger) -> Verdict:
         return Culprit(item=index, error=error)
     if host:
         add_note(error, f"That worker is on {host}, where open files are opened again by path.")
-    return Breakdown(error)
+    return Breakdown(error, kernel_can=not host and isinstance(error, Exception) and not isinstance(error, MemoryError))
 
 
 def of_loss(loss: Loss, ledger: Ledger) -> Verdict:

@@ -75,14 +75,14 @@ class Packet:
         """True if an iterator's item no longer packs as it did when it was taken."""
         if position not in self.alone:
             return False
-        parcel, memory = self.alone[position][0], self.segment.map() or memoryview(b"")
+        then = self.alone[position][0].loose(self.segment.map())
         try:
             now = self._pack(position)
         except ParallelError:
             return True
-        data = parcel.data if isinstance(parcel.data, bytes) else memory[parcel.data[0] : sum(parcel.data)]
-        buffers = [memory[span[0] : sum(span)].tobytes() for span in parcel.buffers]
-        return data != now.data or buffers != [buffer.raw().tobytes() for buffer in now.buffers]
+        return then.data != now.data or list(map(bytes, then.buffers)) != [
+            buffer.raw().tobytes() for buffer in now.buffers
+        ]
 
     def restore(self, positions: Iterable[int]) -> None:
         """Put the copies that were sent in place of these items, which their iterator has since overwritten."""

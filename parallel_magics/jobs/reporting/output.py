@@ -22,10 +22,14 @@ def shell() -> Any:
     return ipython and ipython.get_ipython()
 
 
+def is_terminal(stream: Any) -> bool:
+    """The user's own stream may have no more than `write` and `flush`."""
+    return hasattr(stream, "isatty") and bool(stream.isatty())
+
+
 def output_limit() -> float:
     """Only output for a screen is cut. What goes to a file or a buffer is the user's data."""
-    stream = sys.stdout
-    for_screen = type(stream).__module__.startswith("ipykernel") or (stream is not None and stream.isatty())
+    for_screen = type(sys.stdout).__module__.startswith("ipykernel") or is_terminal(sys.stdout)
     return LIMIT if for_screen else math.inf
 
 
@@ -59,7 +63,8 @@ class Output:
             _log(*content)
         elif self._room >= 0:
             if kind in ("stdout", "stderr"):
-                getattr(sys, kind).write(content if len(content) <= self._room else content[: int(self._room)])
+                if (stream := getattr(sys, kind)) is not None:
+                    stream.write(content if len(content) <= self._room else content[: int(self._room)])
             elif kind == "warning":
                 self._warn(*content)
             else:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from parallel_magics.jobs.ledger import Counts
-from parallel_magics.jobs.reporting.output import shell
+from parallel_magics.jobs.reporting.output import is_terminal, shell
 from parallel_magics.jobs.state import Life, State
 from parallel_magics.telemetry.text import duration, is_overdue
 
@@ -76,14 +76,13 @@ class Progress:
     def lasted(self) -> bool:
         return time.perf_counter() - self._started > DELAY
 
-    def close(self, life: Life, run: "Run", insist: bool) -> None:
-        """With `insist`, the run's remark is shown even for a short job."""
+    def close(self, life: Life, run: "Run") -> None:
         count, self._counts = self._counts, _no_counts  # it lets go of the job
         if self._bars:
             self._update_bars(count())
             for bar in self._bars:
                 bar.close()
-        if self._shown or (self._enabled and insist and run.remark):
+        if self._shown or (self._enabled and run.insists and run.remark):
             counts = count()
             line = closing_line(life, counts, self._before, time.perf_counter() - self._started, run.where)
             self._show(f"{line}{run.remark}", None, counts.done, counts.total)
@@ -100,13 +99,13 @@ class Progress:
                 self._handle.update(data, raw=True, metadata=metadata)
             else:
                 self._handle = display(data, raw=True, metadata=metadata, display_id=True)
-        elif sys.stderr is not None and sys.stderr.isatty():
+        elif is_terminal(sys.stderr):
             # The cursor goes back to the start of the line, so the next output overwrites a running bar.
             print(f"\033[K{text}", end="\r" if bar else "\n", file=sys.stderr, flush=True)
 
     def make_way(self) -> None:
         """Other output is about to be written. On a terminal it would mix with the bar."""
-        if self._shown and not self._handle and sys.stderr is not None and sys.stderr.isatty():
+        if self._shown and not self._handle and is_terminal(sys.stderr):
             print("\033[K", end="", file=sys.stderr, flush=True)
 
 

@@ -67,6 +67,28 @@ MAKES_FIGURE = _words("figure subplots subplot_mosaic")
 GIVES_FIGURE = MAKES_FIGURE | _words("subplot gca gcf add_subplot")  # or a part of one
 ENDS_FIGURE = _words("show close clf")
 
+# These write to the path that is their first argument; some to their second, or their receiver.
+SAVES_OBJECT = _words("save_image save_file write_table")
+PATH_COMES_SECOND = {
+    "save": _words("torch"),
+    "dump": _words("joblib"),
+    **dict.fromkeys(_words("copy copy2 copyfile move"), _words("shutil")),
+    **dict.fromkeys(_words("rename replace"), _words("os")),
+}
+WRITES_FILE = _words(
+    "to_csv to_excel to_feather to_file to_hdf to_html to_json to_latex to_markdown to_netcdf to_parquet to_pickle "
+    "to_stata to_xml to_zarr tofile write_csv write_html write_image write_json write_ndjson write_parquet "
+    "savefig savemat savetxt savez savez_compressed save_npz save_model save_pretrained save_weights imsave imwrite "
+    "mimsave ExcelWriter HDFStore PdfPages"
+).union(SAVES_OBJECT, PATH_COMES_SECOND)
+WRITES_RECEIVER = _words("write_text write_bytes")
+OPENS_FILE = _words("open File ZipFile")  # their mode tells
+PATH_KEYWORDS = _words("file filename fname fp f name path path_or_buf")
+SPELLS_PATH = _words(
+    "Path PurePath abspath basename dirname expanduser format fspath get int join joinpath len lower range replace "
+    "rsplit split splitext str strip upper with_name with_stem with_suffix zfill"
+)
+
 # These change a setting of the process that calls them.
 SETTERS = _words("chdir set_option set_printoptions seterr set_default_dtype set_config setLevel basicConfig")
 

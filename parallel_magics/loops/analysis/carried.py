@@ -11,6 +11,7 @@ from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.effects import Effects, Write
 from parallel_magics.loops.analysis.facts import UNKNOWN, Facts, is_dataframe
 from parallel_magics.loops.analysis.usage import CURRENT_AXES, usage
+from parallel_magics.transfer.adapters import duckdb_
 from parallel_magics.transfer.tracking.memory import Extents, arrays_among
 from parallel_magics.transfer.tracking.state import CONTAINERS, has_identity
 
@@ -107,6 +108,10 @@ class Carried:
                     self.reasons.setdefault(name, f"it shares an object with `{other}`, which the loop changes")
             if survey and survey.obstacle:
                 self.reasons[name] = survey.obstacle
+        for node in (node for statement in body for node in ast.walk(statement)):
+            match node:
+                case ast.Attribute(ast.Name(name), word) if duckdb_.kernel_state((), [(name, word)], facts.namespace):
+                    self.reasons[name] = duckdb_.WHY
         self.pyplot = [name for name in self.names if name == CURRENT_AXES or is_pyplot(facts.value(name))]
         if self.pyplot and not self._makes_own_figure(body, facts):
             self.reasons.update(dict.fromkeys(self.pyplot, "the iterations draw on one figure"))

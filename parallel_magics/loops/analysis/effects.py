@@ -235,9 +235,13 @@ class Effects:
         """True if it may run the user's code, which might change anything that it is given."""
         if self.is_known_call(call):
             return False
+        name = callee(call)
         if not isinstance(call.func, ast.Attribute):
-            return any(map(_is_users_code, self.values_of(call.func)))
-        return any(map(_is_users_code, one_of_each_type(self.values_of(call.func.value))))
+            return name != "open" and any(map(_is_users_code, self.values_of(call.func)))  # IPython wraps that
+        receivers = one_of_each_type(self.values_of(call.func.value))
+        if name in calls.WRITES_FILE | calls.WRITES_RECEIVER and name not in calls.PATH_COMES_SECOND:
+            receivers = [each for each in receivers if each is not UNKNOWN]
+        return any(map(_is_users_code, receivers))
 
 
 def _is_users_code(obj: Any) -> bool:

@@ -9,6 +9,7 @@ from types import BuiltinMethodType, ModuleType
 from typing import Any, NamedTuple
 
 from parallel_magics.errors import CannotSend
+from parallel_magics.transfer.adapters import duckdb_
 from parallel_magics.transfer.kinds import dataframe_types, is_value_type, loaded
 from parallel_magics.transfer.pickling import Packing, pack
 from parallel_magics.transfer.tracking.changes import Watch
@@ -116,6 +117,8 @@ class Facts:
         survey = Survey()
         if is_value_type(type(value)) or isinstance(value, ModuleType):
             return survey
+        if duckdb_.uses_own_connection(value):
+            return Survey(duckdb_.WHY)
         if isinstance(value, loaded("tqdm.std", "tqdm") + loaded("ipywidgets", "Widget")):
             return Survey("it is shown in the notebook")
         if hasattr(type(value), "commit") and hasattr(type(value), "cursor"):
@@ -135,6 +138,7 @@ class Facts:
         survey.reads |= packed.definitions.read  # variables that do not exist yet too
         survey.writes, survey.mentions = packed.definitions.written, packed.definitions.mentioned
         survey.objects = list(packed.originals.values())
+        survey.obstacle = packed.definitions.kernel_state and duckdb_.WHY
         figures = loaded("matplotlib.figure", "Figure")
         if figures and any(isinstance(obj, figures) for obj in survey.objects):
             survey.obstacle = "it belongs to a figure in the kernel"

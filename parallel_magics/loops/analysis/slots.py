@@ -48,6 +48,7 @@ class Slots:
 
     reads: list[Access] = field(default_factory=list)
     writes: list[Access] = field(default_factory=list)
+    paths: list[Access] = field(default_factory=list)  # of files that the item writes, and an earlier one may too
 
     def texts(self) -> dict[str, str]:
         """What stands for each read in the worker's code, and the read itself."""

@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
@@ -10,6 +10,7 @@ from parallel_magics.loops.analysis import calls, iterable
 from parallel_magics.loops.analysis.carried import Carried, Objects, Uses
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.facts import Facts, is_immutable
+from parallel_magics.loops.analysis.files import Files
 from parallel_magics.loops.analysis.slots import SlotFinder, Slots, known_lengths, replaced, slot_name
 from parallel_magics.loops.analysis.usage import callee, target_names, usage, walk_scope
 from parallel_magics.loops.planning import shortcuts
@@ -63,12 +64,17 @@ class _Planner:
         self._forced |= dict.fromkeys(options.ordered, FORCED)
         self._made_in_kernel = set(options.ordered)
         self._exposed: set[str] = set()
+        self._kernel_paths: dict[str, int] = {}
+
+    def _learnt(self) -> object:
+        return len(self._forced), len(self._exposed), dict(self._kernel_paths)
 
     def plan(self) -> Plan:
         """What one split shows may carry more variables, so split until nothing more is learnt."""
         while True:
-            known = len(self._forced), len(self._exposed)
+            known = self._learnt()
             effects = Effects(self._loop.body, self._facts, self._bound, self._exposed)
+            self._files = Files(self._loop, self._facts, effects, dict(self._kernel_paths))
             uses = Uses(self._loop.body, self._facts, self._bound - self._private)
             carried = Carried(self._loop.body, self._facts, effects, uses, self._private)
             rebound = self._usage.binds | self._usage.binds_later
@@ -76,7 +82,7 @@ class _Planner:
             self._settle_reasons(carried, uses, own_key)
             plan, splitter = self._best_split(effects, uses, carried, own_key)
             self._learn(splitter, uses, carried)
-            if known == (len(self._forced), len(self._exposed)):
+            if known == self._learnt():
                 return plan
 
     def _settle_reasons(self, carried: Carried, uses: Uses, own_key: set[str]) -> None:
@@ -120,6 +126,7 @@ class _Planner:
         setting = Setting(
             effects=effects,
             uses=uses,
+            files=self._files,
             carried=reasons,
             bound=bound,
             targets=targets,
@@ -131,6 +138,8 @@ class _Planner:
         )
         splitter = Splitter(body, setting)
         steps = splitter.steps
+        cut = [part for step in steps for part in step.subexpressions]
+        slots = replace(slots, paths=self._files.own_paths([*splitter.body, *_preludes(steps), *cut]))
         own = self._usage.binds - reasons.keys() - self._private
         in_kernel = own & (splitter.exposed | {name for step in steps for name in step.binds})
         sent = [name for name in self._targets if name not in reasons]
@@ -171,6 +180,9 @@ class _Planner:
         needed = {name for step in splitter.steps for name in step.exports}
         for step in splitter.steps:
             reads = usage(step.kernel).reads
+            for path in self._files.written_by(step.original):  # in an inner loop, earlier lines follow it too
+                line = max(each.lineno for each in self._loop.body if each.lineno <= step.lineno)
+                self._kernel_paths[path] = min(line, self._kernel_paths.get(path, line))
             for name in sorted(step.binds & self._private):
                 raise UnsafeLoop(
                     f"Line {step.lineno} runs in the kernel ({step.reason}), so it cannot assign `{name}`, "

@@ -208,7 +208,7 @@ def plain_code(loop: ast.For, filename: str) -> CodeType:
 
 
 def preparing_code(plan: Plan, filename: str) -> CodeType:
-    """The function takes an item, and returns the targets to send and lambdas for the slots' keys and values."""
+    """The function takes an item, and returns the targets to send and lambdas for its slots and its paths."""
     loop, slots = plan.loop, plan.slots
 
     def lambdas(expressions: Iterable[Any]) -> ast.Tuple:
@@ -223,8 +223,9 @@ def preparing_code(plan: Plan, filename: str) -> CodeType:
         "VALUES": lambdas(read.value for read in slots.reads),
         "READS": lambdas(map(key, slots.reads)),
         "WRITES": lambdas(map(key, slots.writes)),
+        "PATHS": lambdas(path.key for path in slots.paths),
     }
     statements = _code(
-        f"TARGET = _pm_item\nreturn ({targets}), VALUES, READS, WRITES", loop, TARGET=loop.target, **parts
+        f"TARGET = _pm_item\nreturn ({targets}), VALUES, READS, WRITES, PATHS", loop, TARGET=loop.target, **parts
     )
     return _function(["_pm_item", "_pm_key"], (), statements, loop, filename)

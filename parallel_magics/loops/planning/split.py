@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.carried import Uses
 from parallel_magics.loops.analysis.effects import Effects
+from parallel_magics.loops.analysis.files import Files
 from parallel_magics.loops.analysis.usage import callee, jumps, placed, sure_if_true, usage, walk_scope
 from parallel_magics.loops.planning import shortcuts
 from parallel_magics.loops.planning.steps import Reason, Step
-from parallel_magics.loops.planning.subexpressions import Cutter
+from parallel_magics.loops.planning.subexpressions import Cutter, only_opens
 
 
 @dataclass
@@ -47,6 +48,7 @@ class Setting:
 
     effects: Effects
     uses: Uses
+    files: Files
     carried: dict[str, str]
     bound: set[str]  # the iteration's own variables, its targets among them
     targets: set[str]
@@ -117,7 +119,8 @@ class Splitter:
         for name, through in reach.items():
             if reason := Reason(name, carried[name]) if name in carried else flow.held.get(name):
                 return reason if through == name else Reason(name, f"{reason.why}; `{through}` uses it")
-        return None
+        why = self.setting.files.obstacle(nodes, reach)
+        return Reason("", why) if why else None
 
     def _run_in_worker(self, flow: Flow, *nodes: ast.AST | None) -> None:
         found = usage(*nodes)
@@ -332,8 +335,9 @@ class Splitter:
         """Whether a step may change an object that the worker also holds, and could read afterwards."""
         setting = self.setting
         own = setting.bound - setting.constant
+        opened = usage(*kernel.items).binds if isinstance(kernel, ast.With) and only_opens(kernel) else set()
         for write in setting.effects.writes(kernel):
-            if write.root in setting.from_worker:
+            if write.root in setting.from_worker - opened:
                 return True
             if write.root.startswith("_pm_part") or (
                 write.root in setting.viewed and shortcuts.is_deep(write, setting.effects)

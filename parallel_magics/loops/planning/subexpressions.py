@@ -27,6 +27,10 @@ def text_of(part: ast.expr, stand_ins: dict[str, str]) -> str:
     return text
 
 
+def only_opens(node: ast.With) -> bool:
+    return all(isinstance(item.context_expr, ast.Call) and callee(item.context_expr) == "open" for item in node.items)
+
+
 @dataclass
 class Cutter:
     """Moves subexpressions of an ordered statement to the worker.
@@ -61,6 +65,9 @@ class Cutter:
                 self._inside(node.iter)
             case ast.With():
                 self._inside(node.items[0].context_expr)
+                if only_opens(node):  # which sets no mode, and swallows no exception
+                    self._rebound |= usage(*node.items).binds
+                    node.body[0] = self.statement(node.body[0], keep_call)
             case ast.Match():
                 node.subject = self._cut(node.subject)
         return node

@@ -3,6 +3,7 @@
 import ast
 import numbers
 import operator
+import os
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
@@ -16,8 +17,10 @@ from parallel_magics.loops.analysis.iterable import Reach, reach_of
 from parallel_magics.loops.analysis.slots import LABELS_AT, ROW_AT, Access, Slots
 from parallel_magics.loops.worker.task import Raised
 from parallel_magics.transfer.tracking.state import has_identity
+from parallel_magics.worker.files import MOST_PATHS
 
 _ANY = object()  # a part of a key that may match any other
+_FILES = "the files"  # stands for a container, whose keys are paths
 Key = tuple[Hashable, ...]
 
 
@@ -95,6 +98,23 @@ class _PendingWrites:
         return any(_may_match(key, other) for bucket in near for other in bucket)
 
 
+class OrderedPaths:
+    """The files for which items wait, so that two which write one of them are no cause for a warning."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, None] = {}
+        self._earlier: dict[str, None] = {}
+
+    def add(self, path: str) -> None:
+        if len(self._latest) >= 2 * MOST_PATHS:
+            self._earlier, self._latest = self._latest, {}
+        self._latest[path] = None
+
+    def __contains__(self, path: Any) -> bool:
+        forms = path, os.path.splitext(path)[0]  # `np.save` adds a suffix
+        return any(each in self._latest or each in self._earlier for each in forms)
+
+
 class LoopFeed(Feed):
     """The feed of a loop, whose workers may get some of the targets and slots in place of the item."""
 
@@ -104,7 +124,7 @@ class LoopFeed(Feed):
         iterator = iter(iterable)
         self.reach = reach_of(iterator, namespace)
         super().__init__(iterable, iterator)
-        self.line = 0
+        self.line, self.paths, self._whole = 0, OrderedPaths(), False
         self.forget_plan()
 
     def release(self) -> None:
@@ -123,7 +143,7 @@ class LoopFeed(Feed):
         """If the iterator has since overwritten an item, the kernel too uses the copy that was sent."""
         watches, packet.watches = packet.watches, {}
         stale = [position for position, watch in watches.items() if watch.changed()]
-        if stale and packet.sent is not packet.items:
+        if stale and packet.sent is not packet.items and not self._whole:
             raise UnsafeLoop(f"The iterable of the loop on line {self.line} reuses its items. Yield copies.")
         packet.restore(stale)
 
@@ -131,11 +151,11 @@ class LoopFeed(Feed):
         self.refresh(packet)
         return packet.item(index)
 
-    def prepare_with(self, prepare: Callable[..., Any], slots: Slots, namespace: dict[str, Any]) -> None:
-        """From now on workers get not the item, but some of the loop's targets and the values of its slots."""
-        self._prepare, self._slots, self._namespace = prepare, slots, namespace
+    def prepare_with(self, prepare: Callable[..., Any], slots: Slots, namespace: dict[str, Any], whole: bool) -> None:
+        """From now on items may wait. Unless they go `whole`, workers get some targets and the values of the slots."""
+        self._prepare, self._slots, self._namespace, self._whole = prepare, slots, namespace, whole
         self.outgoing = self._outgoing
-        self.single = self.single or bool(slots.reads)
+        self.single = self.single or bool(slots.reads or slots.paths)
 
     def applied(self, count: int) -> None:
         self._applied = count
@@ -154,8 +174,17 @@ class LoopFeed(Feed):
             yield access.container, normal
 
     def _outgoing(self, index: int, item: Any) -> list[Any]:
-        targets, values, reads, writes = self._prepare(item, _Subscripts())
+        if self._whole and isinstance(item, Iterator):  # to unpack it would use it up
+            return [item]
+        targets, values, reads, writes, paths = self._prepare(item, _Subscripts())
         if index >= self._cleared:
+            files = {
+                path: access for access, each in zip(self._slots.paths, paths, strict=True) for path in _real(each)
+            }
+            for path, access in files.items():
+                if self._pending.may_write(_FILES, (path,)):
+                    self._held = index, access
+                    return []
             for read, key in zip(self._slots.reads, reads, strict=True):
                 if any(self._pending.may_write(*each) for each in self._keys([read], [key])):
                     self._held = index, read
@@ -164,8 +193,18 @@ class LoopFeed(Feed):
                 self.lone_items[self._held[1].node] += 1
             for key in self._keys(self._slots.writes, writes):
                 self._pending.add(index, *key)
+            for path in files:
+                self._pending.add(index, _FILES, (path,))
+                self.paths.add(path)
             self._cleared = index + 1
-        return [(*targets, *map(_read, values))]
+        return [item if self._whole else (*targets, *map(_read, values))]
+
+
+def _real(evaluate: Callable[[], Any]) -> list[str]:
+    """The path in a list. The list is empty for anything else, such as a buffer."""
+    with suppress(Exception):  # the statement itself raises it, if the iteration gets there
+        return [os.path.realpath(os.fsdecode(evaluate()))]
+    return []
 
 
 def _read(evaluate: Callable[[], Any]) -> Any:

@@ -28,6 +28,7 @@ from parallel_magics.loops.runtime.playback import SERIAL_AFTER, Playback
 from parallel_magics.loops.worker.task import BODY, LoopTask
 from parallel_magics.options import LoopOptions, Options
 from parallel_magics.transfer.names import names_in
+from parallel_magics.transfer.reducers import mapped
 
 _NOTICE_AFTER = 0.2
 _LEFTOVER_SECONDS = 0.15  # after an interrupt; what takes longer to apply waits for a resume
@@ -96,9 +97,11 @@ class SplitLoop:
         window = max(64, 4 * choice.workers) if self._breaks and plan.temporaries else None
         task = _make_task(plan, history=(window or 1) + 1)
         code = programs.worker_code(plan, filename)
-        self._preparing = None if plan.whole_item else programs.preparing_code(plan, filename)
+        self._preparing = None if plan.whole_item and not plan.slots.paths else programs.preparing_code(plan, filename)
         self.program = [programs.without_places(each) for each in (code, self._preparing) if each]
         shared = choice.shared_data(namespace, task.local, plan.carried.keys() - plan.bound)
+        if not plan.private and choice.engine.is_local:  # an item's changes are made in order, by the kernel
+            shared.reducers = mapped.for_files
         names = names_in(code)
         shared.add({BODY: code}, names._replace(read=(names.read - plan.carried.keys()) | plan.private))
         self._guards = guards = Guards(plan, shared, feed.reach, feed.stored)
@@ -111,7 +114,13 @@ class SplitLoop:
             bars=bars,
             on_wait=self._tell,
         )
-        workload = Workload(task=task, shared=shared, on_packet=guards.on_packet, on_change=guards.on_worker_change)
+        workload = Workload(
+            task=task,
+            shared=shared,
+            on_packet=guards.on_packet,
+            on_change=guards.on_worker_change,
+            ordered_paths=feed.paths,
+        )
         self.run = PoolRun(spec, delivery, choice, workload)
         self._task = task
         self._failed_at: float | None = None
@@ -120,7 +129,7 @@ class SplitLoop:
         plan, namespace, filename, feed = self._plan, self._namespace, self._loop.filename, self._loop.feed
         feed.single, feed.bounded = self.run.delivery.window is not None, True
         if self._preparing:
-            feed.prepare_with(FunctionType(self._preparing, namespace), plan.slots, namespace)
+            feed.prepare_with(FunctionType(self._preparing, namespace), plan.slots, namespace, plan.whole_item)
         self._scratch = {name: namespace[name] for name in plan.private}
         self._playback = Playback(plan, filename, self._task, self.run, self._guards)
         self._warn_at = time.perf_counter() + SERIAL_AFTER

@@ -68,7 +68,8 @@ def mapped_root(array: Any) -> Any:
     return array if isinstance(array.base, mmap.mmap) and getattr(array, "filename", None) else None
 
 
-def reduce_memmap(array: Any) -> Recipe | None:
+def reduce_memmap(array: Any, writes_through: bool = False) -> Recipe | None:
+    """Unless it `writes_through`, a writable map comes copy-on-write, so that the receiver cannot change the file."""
     root = mapped_root(array)
     if root is None or root.mode == "c" or not array.size:  # the file does not hold these values
         return reduce_array(array)
@@ -78,15 +79,16 @@ def reduce_memmap(array: Any) -> Recipe | None:
         raise Refused(f"a map of a file that is gone ({str(root.filename)!r})") from None
     start = array.__array_interface__["data"][0] - root.__array_interface__["data"][0]
     layout = array.shape, array.dtype, start, array.strides
-    return _reopen_memmap, (str(root.filename), root.offset, root.nbytes, layout, array.flags.writeable)
+    mode = ("r+" if writes_through else "c") if array.flags.writeable else "r"
+    return _reopen_memmap, (str(root.filename), root.offset, root.nbytes, layout, mode)
 
 
-def _reopen_memmap(path: str, offset: int, size: int, layout: tuple[Any, ...], writeable: bool) -> Any:
-    """A writable map comes copy-on-write, so a worker can never change the file."""
+def _reopen_memmap(path: str, offset: int, size: int, layout: tuple[Any, ...], mode: Any) -> Any:
     import numpy as np
 
-    root = np.memmap(path, "u1", "c" if writeable else "r", offset, (size,))
-    system.machine.note_private_map(root, *bounds(root))
+    root = np.memmap(path, "u1", mode, offset, (size,))
+    if mode == "c":
+        system.machine.note_private_map(root, *bounds(root))
     shape, dtype, start, strides = layout
     array = np.ndarray.__new__(np.memmap, shape, dtype, root, start, strides)
     array.__array_finalize__(root)

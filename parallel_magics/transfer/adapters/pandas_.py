@@ -29,7 +29,7 @@ def options() -> dict[str, Any]:
     """The options that shape results and printing. `get_option` would take a millisecond for them."""
     found = {}
     everything = sys.modules["pandas._config.config"]._global_config
-    groups = [(name, everything[name]) for name in ("display", "mode", "compute", "future")]
+    groups = [(name, everything[name]) for name in ("display", "mode", "compute", "future", "io", "styler", "plotting")]
     for prefix, group in groups:
         for name, value in group.items():
             if type(value) is dict:

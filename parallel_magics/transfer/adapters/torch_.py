@@ -1,6 +1,7 @@
 """PyTorch tensors and devices."""
 
 import ctypes
+import sys
 from pickle import PickleBuffer
 from typing import Any
 
@@ -8,6 +9,9 @@ from parallel_magics.transfer.checksum import checksum
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.recipes import Recipe, Refused, with_state
 from parallel_magics.transfer.segment import LARGE
+
+_WORDS_AT_ONCE = 1 << 21  # a checksum then takes 48 MB of the device's memory
+_ODD = 0x2545F4914F6CDD1D
 
 
 class _Pinning:
@@ -30,6 +34,20 @@ class _Pinning:
 
 
 pinning = _Pinning()
+
+
+def default_device() -> Any:
+    """Or None. `torch.get_default_device` makes a tensor there, and so would start CUDA."""
+    modes = sys.modules["torch.overrides"]._get_current_function_mode_stack()
+    return next((mode.device for mode in reversed(modes) if type(mode).__name__ == "DeviceContext"), None)
+
+
+def print_options() -> dict[str, Any]:
+    return dict(vars(sys.modules["torch._tensor_str"].PRINT_OPTS))
+
+
+def set_print_options(options: dict[str, Any]) -> None:
+    vars(sys.modules["torch._tensor_str"].PRINT_OPTS).update(options)
 
 
 def reduce_device(device: Any) -> Recipe:
@@ -135,7 +153,7 @@ def _tensor(
     import torch
 
     with torch.inference_mode(False):
-        flat = torch.empty(0, dtype=dtype) if buffer is None else torch.frombuffer(buffer, dtype=dtype)
+        flat = torch.empty(0, dtype=dtype, device="cpu") if buffer is None else torch.frombuffer(buffer, dtype=dtype)
         if flat.nbytes < LARGE:
             flat = flat.clone()  # an ordinary storage, aligned and resizable
         tensor = flat.view(shape).permute(axes).to(pinning.arriving(device)).detach()
@@ -154,11 +172,42 @@ def gradient(tensor: Any) -> Any:
 
 def mark(tensor: Any) -> object:
     """Differs once the tensor has changed."""
-    if tensor.is_cpu and _is_dense(tensor):
-        data = _plain(tensor).permute(_memory_order(tensor))
+    if not _is_dense(tensor):
+        content = 0 if tensor.is_inference() else tensor._version
+        return str(tensor.dtype), tensor.requires_grad, content, *map(mark, _dense_parts(tensor))
+    data = _plain(tensor).permute(_memory_order(tensor))
+    if _is_on_host(data):
         content = checksum(data.data_ptr(), data.nbytes, lambda: raw_bytes(data)) if data.numel() else 0
-        return tuple(tensor.shape), tensor.requires_grad, content
-    return tensor.requires_grad, 0 if tensor.is_inference() else tensor._version  # reading it back is slow
+    else:
+        content = _checksum_on_device(data)
+    return tuple(tensor.shape), tensor.dtype, tensor.device, tensor.requires_grad, content
+
+
+def _is_on_host(tensor: Any) -> bool:
+    return bool(tensor.is_cpu)
+
+
+def _dense_parts(tensor: Any) -> list[Any]:
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    return [tensor.detach().values()] if "sparse" in str(tensor.layout) else []
+
+
+def _checksum_on_device(tensor: Any) -> int:
+    """The version counter misses a write through `.data` or by a fused optimizer, and to read it back is slow.
+
+    Each word has an odd weight that is scrambled from its position, so a change to any one word always shows.
+    """
+    import torch
+
+    flat = tensor.contiguous().reshape(-1).view(torch.uint8) if tensor.numel() else tensor.new_empty(0)
+    words = flat.view(torch.int32) if flat.numel() and not (len(flat) % 4 or flat.storage_offset() % 4) else flat
+    total = torch.zeros((), dtype=torch.int64, device=tensor.device)
+    for start in range(0, len(words), _WORDS_AT_ONCE):
+        part = words[start : start + _WORDS_AT_ONCE]
+        weights = torch.arange(start, start + len(part), dtype=torch.int64, device=tensor.device).mul_(_ODD)
+        total += weights.bitwise_xor_(weights >> 29).mul_(_ODD).bitwise_or_(1).mul_(part).sum()
+    return int(total)
 
 
 def as_array(tensor: Any) -> Any:

@@ -15,7 +15,7 @@ from typing import Any
 import dill
 
 from parallel_magics.transfer import scope, tokens
-from parallel_magics.transfer.adapters import cpython
+from parallel_magics.transfer.adapters import cpython, duckdb_
 from parallel_magics.transfer.kinds import ATOMS
 from parallel_magics.transfer.names import Names, globals_needed, names_in, submodules
 from parallel_magics.transfer.origin import is_importable, is_importable_module
@@ -61,6 +61,7 @@ class Definitions:
         self.imported: set[str] = set()  # by its code
         self.read: set[str] = set()
         self.written: set[str] = set()  # the globals that its code rebinds
+        self.kernel_state: str | None = None  # what its code uses that only the kernel has
         self.on_root: Callable[[list[object]], None] = ignore
         self._claim = claim
         self._homes: dict[int, Deferred] = {}
@@ -116,6 +117,7 @@ class Definitions:
         self.read |= names.read
         self.written |= names.written
         needed = globals_needed(names, self.namespace)
+        self.kernel_state = self.kernel_state or duckdb_.kernel_state(needed, names.attributes, self.namespace)
         variables = tuple(self.variable(name) for name in needed)
         return variables, self._submodules([self.namespace[name] for name in needed], names)
 

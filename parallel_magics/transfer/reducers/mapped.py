@@ -1,6 +1,7 @@
 """Memory that the user has made shared between processes. A forked pool would share it, and so the drop-ins do."""
 
 import ctypes
+import functools
 import mmap
 import os
 from typing import Any, NamedTuple
@@ -102,6 +103,11 @@ def _c_value(value: Any) -> Recipe | None:
 
 def _make_c_value(memory: memoryview | None, kind: Any, length: int | None) -> Any:
     return (kind if length is None else kind * length).from_buffer(memory or bytearray())
+
+
+def for_files(cls: type) -> Any:
+    """Of all shared memory, a map or a loop shares only this, since a write to it is a write to a file."""
+    return functools.partial(numpy_.reduce_memmap, writes_through=True) if cls in loaded("numpy", "memmap") else None
 
 
 def for_arguments(cls: type) -> Any:

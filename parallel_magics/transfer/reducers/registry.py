@@ -17,7 +17,7 @@ from typing import Any
 
 import dill
 
-from parallel_magics.transfer.adapters import cpython, multiprocessing_, numpy_, plum_, torch_
+from parallel_magics.transfer.adapters import cpython, multiprocessing_, numba_, numpy_, pint_, plum_, torch_
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.origin import is_importable, is_importable_module, module_dict
 from parallel_magics.transfer.recipes import Deferred, Recipe, Refused, call, with_state
@@ -143,6 +143,19 @@ def _image_file(image: Any) -> None:
         raise Refused("an image file with several frames")
 
 
+def _font(font: Any) -> Recipe | None:
+    """Pillow pickles the file that a font was read from, at its end. Its default font is such a one."""
+    if not hasattr(font, "font_bytes"):
+        return None
+    return type(font), (call(io.BytesIO, font.font_bytes), font.size, font.index, font.encoding, font.layout_engine)
+
+
+def _mpmath_context(context: object) -> Recipe | None:
+    """Its functions are bound to these three, whose precision workers follow."""
+    names = [name for name in ("mp", "fp", "iv") if getattr(sys.modules["mpmath"], name) is context]
+    return attribute_of("mpmath", names[0]) if names else None
+
+
 def _weak_reference(reference: weakref.ref[Any]) -> Recipe:
     target = reference()
     return weakref.ref, (set() if target is None else target,)  # a new set dies at once
@@ -236,6 +249,10 @@ def reducer_for(cls: type) -> Reducer | None:
             _refuse("a lock, queue, pipe or value of multiprocessing", _BY_INITARGS),
         ),
         (loaded("plum", "Function"), plum_.reduce_function),
+        *numba_.reducers(),
+        *pint_.reducers(),
+        (loaded("mpmath.ctx_base", "StandardBaseContext"), _mpmath_context),
+        (loaded("PIL.ImageFont", "FreeTypeFont"), _font),
         (loaded("zipfile", "ZipFile"), handles.reduce_zip),
         (loaded("sqlite3", "Connection"), handles.reduce_sqlite),
         (loaded("h5py", "Group", "Dataset"), handles.reduce_hdf5),

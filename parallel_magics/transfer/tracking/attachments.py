@@ -27,7 +27,7 @@ def attach(*parts: Any) -> None:
     scope.current.get().attachments.append(Attachment(*parts))
 
 
-def _is_notebooks(value: Any, namespace: dict[str, Any], depth: int = 3) -> bool:
+def is_notebooks(value: Any, namespace: dict[str, Any], depth: int = 3) -> bool:
     """True for a notebook function, bare or wrapped."""
     inner: Iterable[object]
     if isinstance(value, FunctionType):
@@ -40,7 +40,7 @@ def _is_notebooks(value: Any, namespace: dict[str, Any], depth: int = 3) -> bool
         inner = [value.fget, value.fset]
     else:
         inner = plum_.implementations(value) if type(value) in loaded("plum", "Function") else []
-    return depth > 0 and any(part is not None and _is_notebooks(part, namespace, depth - 1) for part in inner)
+    return depth > 0 and any(part is not None and is_notebooks(part, namespace, depth - 1) for part in inner)
 
 
 def _owners() -> Iterator[tuple[Any, Mapping[str, Any]]]:
@@ -83,7 +83,7 @@ class PatchFinder:
         return [
             Attachment(*_address(owner), name, value)
             for owner, name, value in patches
-            if _is_notebooks(value, namespace)
+            if is_notebooks(value, namespace)
         ]
 
     def _signature(self, namespace: dict[str, Any]) -> object:
@@ -101,7 +101,7 @@ class PatchFinder:
                         continue
                 elif type(value) not in wrappers:
                     continue
-                if _is_notebooks(value, namespace) and _can_import(owner):
+                if is_notebooks(value, namespace) and _can_import(owner):
                     yield owner, name
 
 

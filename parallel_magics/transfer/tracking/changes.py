@@ -137,7 +137,7 @@ def _cannot_write_back(obj: object) -> UnsafeLoop:
 
 def _delta(obj: Any, before: State, now: State) -> Delta:
     read = reader_for(type(obj))
-    if read is states.read_array:
+    if read is states.read_array or read is states.read_sparse:
         return obj, obj.copy(), None
     if read is states.read_dataframe:
         return obj, obj.copy(deep=True), None
@@ -163,6 +163,9 @@ def apply_delta(obj: Any, content: Any, attributes: dict[str, Any] | None) -> No
         numpy_.overwrite(obj, content)
     elif read is states.read_dataframe:
         pandas_.overwrite(obj, content)
+    elif read is states.read_sparse:
+        vars(obj).clear()
+        vars(obj).update(vars(content))
     elif read is states.read_tensor:
         torch_.overwrite(obj, content)
     elif read is states.read_bytes:

@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from parallel_magics.transfer.adapters import numpy_, pandas_, torch_
+from parallel_magics.transfer.adapters import numpy_, pandas_, pint_, scipy_, torch_
 from parallel_magics.transfer.kinds import ATOMS, all_flat, by_type, dataframe_types, is_value_type, loaded
 from parallel_magics.transfer.origin import comes_by_value, is_importable, is_users
 from parallel_magics.transfer.recipes import Deferred
@@ -162,6 +162,10 @@ def read_dataframe(dataframe: Any, _: object) -> State:
     return State(held, mark=_digest(dataframe.__getstate__(), set(map(id, held)), []))
 
 
+def read_sparse(matrix: Any, _: object) -> State:
+    return State([], mark=scipy_.mark(matrix))
+
+
 def read_file(file: Any, _: object) -> State:
     try:
         return State([], mark=file.tell())
@@ -244,12 +248,15 @@ def reader_for(cls: type) -> Reader | None:
         (loaded("numpy", "ndarray"), read_array),
         (loaded("torch", "Tensor"), read_tensor),
         (dataframe_types(), read_dataframe),
+        (scipy_.sorting_types(), read_sparse),
         ((functools.partial, io.StringIO, io.BytesIO), read_opaque),
         (loaded("numpy.random", "RandomState") + loaded("random", "Random"), read_opaque),
     ]
     for bases, reader in families:
         if issubclass(cls, bases):
             return reader
+    if issubclass(cls, pint_.quantity_types()):
+        return read_instance
     if cls is not object and reducer_for(cls):  # a handle, or a dispatcher with caches
         return _read_nothing
     return read_instance if _pickles_plainly(cls) else read_opaque

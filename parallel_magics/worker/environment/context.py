@@ -5,21 +5,27 @@ import logging
 import os
 import pickle
 import sys
+import tempfile
 import warnings
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+from parallel_magics.errors import CannotSend, headline
 from parallel_magics.transfer.adapters import cpython
-from parallel_magics.transfer.pickling import Packing, pack, unpack_loose
+from parallel_magics.transfer.kinds import ATOMS
+from parallel_magics.transfer.pickling import Loose, Packing, pack, unpack_loose
 from parallel_magics.transfer.scope import Scope
+from parallel_magics.worker.environment import assignments, settings
+from parallel_magics.worker.environment.assignments import Place
 from parallel_magics.worker.environment.imports import importer
 from parallel_magics.worker.environment.settings import SETTINGS, worker_variables
+from parallel_magics.worker.messages import Unfollowed
 
 
 class Context(NamedTuple):
     """All of the kernel's process that workers follow."""
 
-    folder: str
+    folder: str | None  # None if it has been deleted
     path: list[str]
     argv: list[str]
     environment: dict[str, str]
@@ -28,14 +34,31 @@ class Context(NamedTuple):
     filters: list[tuple[Any, ...]]
     log_levels: tuple[int, dict[str, int]]
     shows_figures: bool
-    settings: dict[str, Any]  # a parcel for each library, opened only if the worker imports it
+    settings: dict[str, dict[str, Any]]  # by library and name. They are sealed until the worker imports that.
+    assigned: dict[Place, Any]
     abroad: bool = False  # on another machine, whose own path and environment hold, and folder if need be
 
 
+def current_folder() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
+def _enter(folder: str | None) -> None:
+    """In place of a deleted folder, another such: a relative path must fail here as it does in the kernel."""
+    if folder is None:
+        os.chdir(gone := tempfile.mkdtemp())
+        os.rmdir(gone)
+    else:
+        os.chdir(folder)
+
+
 @functools.cache
-def _own() -> tuple[str, list[str], dict[str, str]]:
+def _own() -> tuple[str | None, list[str], dict[str, str]]:
     """This machine's folder, path and environment: the first job finds them as the worker began."""
-    return os.getcwd(), sys.path[:], dict(os.environ)
+    return current_folder(), sys.path[:], dict(os.environ)
 
 
 def _log_levels() -> tuple[int, dict[str, int]]:
@@ -57,14 +80,15 @@ class Recorder:
         self._last: Context | None = None
         self._pickled = b""
         self._raw: object = None
+        self._assignments = assignments.Finder()
         self._environment: dict[str, str] = {}
 
     def record(self, own_modules: dict[str, tuple[str, int]]) -> bytes:
-        settings = {name: setting.read(sys.modules[name]) for name, setting in SETTINGS.items() if name in sys.modules}
+        found = {name: settings.read(name, sys.modules[name]) for name in SETTINGS if name in sys.modules}
         if (raw := cpython.raw_environment()) != self._raw:
             self._raw, self._environment = dict(raw), dict(os.environ)
         now = Context(
-            folder=os.getcwd(),
+            folder=current_folder(),
             path=list(sys.path),
             argv=list(sys.argv),
             environment=self._environment,
@@ -73,11 +97,12 @@ class Recorder:
             filters=list(warnings.filters),
             log_levels=_log_levels(),
             shows_figures=_shows_figures(),
-            settings=settings,
+            settings=found,
+            assigned=_sealed(self._assignments.values()),  # now, since one may be changed in place
         )
         if not _equal(now, self._last):
             filters = [(*each[:2], (each[2].__module__, each[2].__qualname__), *each[3:]) for each in now.filters]
-            parcels = {name: _pack_setting(name, value) for name, value in settings.items()}
+            parcels = {name: _sealed(values) for name, values in found.items()}
             self._last, self._pickled = now, pickle.dumps(now._replace(filters=filters, settings=parcels), 5)
         return self._pickled
 
@@ -85,12 +110,23 @@ class Recorder:
 def _equal(first: object, second: object) -> bool:
     try:
         return first == second
-    except ValueError:  # a setting holds an array
+    except Exception:  # a setting holds an array
         return False
 
 
-def _pack_setting(name: str, value: object) -> Any:
-    return pack(value, Packing({}), lambda: {f"the settings of {name}": value}).loose(snapshot=True)
+def _sealed(values: dict[Any, Any]) -> dict[Any, Any]:
+    """Each by itself, so that one which cannot cross costs no other."""
+    return {name: value if type(value) in ATOMS else _seal(str(name), value) for name, value in values.items()}
+
+
+def _seal(name: str, value: object) -> Loose | CannotSend:
+    try:
+        return pack(value, Packing({}), lambda: {name: value}).loose(snapshot=True)
+    except CannotSend as error:
+        return _unsent(str(error).partition("\n")[0])
+
+
+_unsent = functools.lru_cache(CannotSend)  # the same object, so that contexts compare equal
 
 
 class _ByName(type):
@@ -110,14 +146,15 @@ def load(pickled: bytes) -> Context:
     ]
     if context.abroad:
         folder, path, environment = _own()
-        folder = context.folder if os.access(context.folder, os.X_OK) else folder
+        folder = context.folder if context.folder and os.access(context.folder, os.X_OK) else folder
         context = context._replace(folder=folder, path=path, environment=environment | context.environment)
     return context._replace(filters=filters)
 
 
-@functools.lru_cache(maxsize=32)
-def _open_setting(parcel: Any) -> Any:
-    return unpack_loose(parcel, Scope({}), int)[0]
+def _unsealed(value: Any) -> Any:
+    if isinstance(value, CannotSend):
+        raise value.with_traceback(None)
+    return unpack_loose(value, Scope({}), int)[0] if isinstance(value, Loose) else value
 
 
 class Follower:
@@ -127,11 +164,14 @@ class Follower:
         self._pin = {"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}
         self._modes = ExitStack()
         self._threads = 1  # as the launcher was started
+        self._met: dict[str, object] = {}  # for each library, settings that were wanted and its own that met them
         self._followed: object = None  # what was last wanted of the environment, and what came of it
 
-    def follow(self, context: Context, threads: int) -> None:
+    def follow(self, context: Context, threads: int, unfollowed: list[Unfollowed]) -> None:
+        """A setting that cannot be applied fails no job. It is added to `unfollowed`."""
         self._modes.close()
-        os.chdir(context.folder)
+        self._unfollowed = unfollowed
+        _enter(context.folder)
         sys.path[:], sys.argv[:] = context.path, context.argv
         self._follow_environment(context, threads)
         importer.follow(context.own_modules)
@@ -139,8 +179,10 @@ class Follower:
         warnings.filters[:] = context.filters  # type: ignore[index]
         cpython.warning_filters_changed()
         self._follow_logging(context)
-        for name, parcel in context.settings.items():
-            importer.when_imported(name, functools.partial(self._follow_setting, name, parcel))
+        for library, values in context.settings.items():
+            importer.when_imported(library, functools.partial(self._follow_settings, library, values))
+        for place, value in context.assigned.items():
+            importer.when_imported(place.module, functools.partial(self._follow_assignment, place, value))
         if threads != self._threads:
             import threadpoolctl
 
@@ -170,7 +212,23 @@ class Follower:
                 if level != levels.get(name):
                     logging.getLogger(name).setLevel(level)
 
-    def _follow_setting(self, name: str, parcel: Any, module: Any) -> None:
-        value = _open_setting(parcel)
-        if not _equal(SETTINGS[name].read(module), value):
-            SETTINGS[name].write(module, value, self._modes)
+    def _follow_settings(self, library: str, values: dict[str, Any], module: Any) -> None:
+        own = settings.read(library, module)
+        if _equal((values, own), self._met.get(library)):
+            return
+        failed, first = len(self._unfollowed), own
+        for name, sealed in values.items():
+            try:
+                if not _equal([own[name]] if name in own else None, [value := _unsealed(sealed)]):
+                    SETTINGS[library].write(module, name, value, self._modes)
+                    own = settings.read(library, module)  # it may have set others
+            except Exception as error:
+                self._unfollowed.append(Unfollowed(library=library, name=f"{library}'s {name}", why=headline(error)))
+        if own is first and failed == len(self._unfollowed):
+            self._met[library] = values, own
+
+    def _follow_assignment(self, place: Place, sealed: Any, module: Any) -> None:
+        try:
+            assignments.assign(module, place, _unsealed(sealed), self._modes)
+        except Exception as error:
+            self._unfollowed.append(Unfollowed(library=place.module, name=str(place), why=headline(error)))

@@ -1,103 +1,128 @@
-"""The global settings and modes of libraries that shape a result or its printing."""
+"""The global settings and modes of libraries, and of Python itself, that shape a result or its printing."""
 
+import locale
+import sys
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from parallel_magics.transfer.adapters import pandas_
+from parallel_magics.worker.environment import torch_settings
+
+_DECIMAL = "prec", "rounding", "Emin", "Emax", "capitals", "clamp"
 
 
-class Setting(NamedTuple):
-    """How to read one library's settings in the kernel, and how to write them in a worker."""
+class Settings(NamedTuple):
+    """How to read one module's settings, each by its name, and how to write one of them in a worker."""
 
-    read: Callable[[Any], Any]  # takes the module
-    write: Callable[[Any, Any, ExitStack], object]  # the stack is closed when the worker turns to another job
+    read: Callable[[Any], dict[str, Any]]  # takes the module
+    write: Callable[[Any, str, Any, ExitStack], object]  # the stack is closed when the worker turns to another job
 
 
-def _read_decimal(decimal: Any) -> Any:
+def _one(name: str, read: Callable[[Any], Any], write: Callable[[Any, Any], object]) -> Settings:
+    return Settings(read=lambda module: {name: read(module)}, write=lambda module, _, value, __: write(module, value))
+
+
+def _read_process(_: object) -> dict[str, Any]:
+    return {
+        "int_max_str_digits": sys.get_int_max_str_digits(),
+        "locale": locale.setlocale(locale.LC_ALL),
+        "time zone": time.tzname,
+    }
+
+
+def _write_process(_: object, name: str, value: Any, __: ExitStack) -> None:
+    if name == "int_max_str_digits":
+        sys.set_int_max_str_digits(value)
+    elif name == "locale":
+        locale.setlocale(locale.LC_ALL, value)
+    else:
+        vars(time)["tzset"]()  # it reads the environment, which has been followed
+
+
+def _read_csv(csv: Any) -> dict[str, Any]:
+    fields = "delimiter", "doublequote", "escapechar", "lineterminator", "quotechar", "quoting", "skipinitialspace"
+    own = [name for name in csv.list_dialects() if name not in ("excel", "excel-tab", "unix")]
+    dialects = {name: {field: getattr(csv.get_dialect(name), field) for field in fields} for name in own}
+    return {"field_size_limit": csv.field_size_limit(), **dialects}
+
+
+def _write_csv(csv: Any, name: str, value: Any, _: ExitStack) -> None:
+    if name == "field_size_limit":
+        csv.field_size_limit(value)
+    else:
+        csv.register_dialect(name, **value)
+
+
+def _read_decimal(decimal: Any) -> dict[str, Any]:
     context = decimal.getcontext()
-    traps = tuple(signal for signal, trapped in context.traps.items() if trapped)
-    return (
-        context.prec,
-        context.rounding,
-        context.Emin,
-        context.Emax,
-        context.capitals,
-        context.clamp,
-        (),
-        traps,
-    )
+    return {"traps": dict(context.traps)} | {name: getattr(context, name) for name in _DECIMAL}
 
 
-def _write_decimal(decimal: Any, value: Any, _: ExitStack) -> None:
-    decimal.setcontext(decimal.Context(*value[:6], [], list(value[7])))
+def _read_numpy(np: Any) -> dict[str, Any]:
+    return {"errcall": np.geterrcall(), "err": np.geterr(), "bufsize": np.getbufsize(), "print": np.get_printoptions()}
 
 
-def _write_numpy(np: Any, value: Any, _: ExitStack) -> None:
-    np.seterr(**value[0])
-    np.set_printoptions(**value[1])
+def _write_numpy(np: Any, name: str, value: Any, _: ExitStack) -> None:
+    if name in ("err", "print"):
+        (np.seterr if name == "err" else np.set_printoptions)(**value)
+    else:
+        getattr(np, f"set{name}")(value)
 
 
-def _read_torch(torch: Any) -> Any:
-    devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
-    return (
-        torch.get_default_dtype(),
-        torch.is_inference_mode_enabled(),
-        torch.is_grad_enabled(),
-        [(device, torch.get_autocast_dtype(device)) for device in devices],
-        torch.are_deterministic_algorithms_enabled(),
-        torch.get_float32_matmul_precision(),
-    )
-
-
-def _write_torch(torch: Any, value: Any, modes: ExitStack) -> None:
-    dtype, inference, grad, autocasts, deterministic, precision = value
-    torch.set_default_dtype(dtype)
-    if inference:
-        modes.enter_context(torch.inference_mode())
-    torch.set_grad_enabled(grad)
-    for autocast in autocasts:
-        modes.enter_context(torch.autocast(*autocast))
-    if deterministic != torch.are_deterministic_algorithms_enabled():  # setting it imports the compiler
-        torch.use_deterministic_algorithms(deterministic)
-    if precision != torch.get_float32_matmul_precision():
-        torch.set_float32_matmul_precision(precision)
-
-
-def _write_pandas(pandas: Any, value: Any, _: ExitStack) -> None:
-    own = pandas_.options()
-    for name, option in value.items():
-        if name in own and own[name] != option:
-            pandas.set_option(name, option)
-
-
-def _read_matplotlib(matplotlib: Any) -> Any:
+def _read_matplotlib(matplotlib: Any) -> dict[str, Any]:
     values = dict(dict.items(matplotlib.rcParams))  # reading "backend" by key would import pyplot
     values.pop("backend", None)
     return values | {"interactive": False}
 
 
+def _write_pandas(pandas: Any, name: str, value: Any, _: ExitStack) -> None:
+    if name in pandas_.options():  # else a plug-in has registered it, which this worker has not imported
+        pandas.set_option(name, value)
+
+
 # A manager's proxies cross without the key that the manager asks for.
-_AUTHKEY = Setting(
+_AUTHKEY = _one(
+    "authkey",
     lambda module: bytes(module.current_process().authkey),
-    lambda module, key, _: setattr(module.current_process(), "authkey", key),
+    lambda module, key: setattr(module.current_process(), "authkey", key),
 )
 
 SETTINGS = {
+    "sys": Settings(read=_read_process, write=_write_process),
     "multiprocessing": _AUTHKEY,
     "multiprocess": _AUTHKEY,
-    "decimal": Setting(_read_decimal, _write_decimal),
-    "numpy": Setting(lambda np: (np.geterr(), np.get_printoptions()), _write_numpy),
-    "torch": Setting(_read_torch, _write_torch),
-    "pandas": Setting(lambda _: pandas_.options(), _write_pandas),
-    "matplotlib": Setting(_read_matplotlib, lambda module, value, _: dict.update(module.rcParams, value)),
-    "sklearn": Setting(lambda module: module.get_config(), lambda module, value, _: module.set_config(**value)),
-    "plotly.io": Setting(lambda io: io.renderers.default, lambda io, value, _: setattr(io.renderers, "default", value)),
+    "calendar": _one("firstweekday", lambda it: it.firstweekday(), lambda it, day: it.setfirstweekday(day)),
+    "csv": Settings(read=_read_csv, write=_write_csv),
+    "socket": _one("timeout", lambda it: it.getdefaulttimeout(), lambda it, seconds: it.setdefaulttimeout(seconds)),
+    "decimal": Settings(read=_read_decimal, write=lambda it, name, value, _: setattr(it.getcontext(), name, value)),
+    "mpmath": _one("precision", lambda it: it.mp.prec, lambda it, bits: setattr(it.mp, "prec", bits)),
+    "numpy": Settings(read=_read_numpy, write=_write_numpy),
+    "torch": Settings(read=torch_settings.read, write=torch_settings.write),
+    "pandas": Settings(read=lambda _: pandas_.options(), write=_write_pandas),
+    "matplotlib": Settings(
+        read=_read_matplotlib, write=lambda it, name, value, _: dict.__setitem__(it.rcParams, name, value)
+    ),
+    "sklearn": Settings(
+        read=lambda it: it.get_config(), write=lambda it, name, value, _: it.set_config(**{name: value})
+    ),
+    "plotly.io": _one(
+        "renderer", lambda it: it.renderers.default, lambda it, name: setattr(it.renderers, "default", name)
+    ),
 }
 
 THREAD_VARIABLES = [f"{library}_NUM_THREADS" for library in ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR")] + [
     "VECLIB_MAXIMUM_THREADS"
 ]
+
+
+def read(library: str, module: Any) -> dict[str, Any]:
+    """None of them, if the module is half imported, or is one of the user's own under the same name."""
+    try:
+        return SETTINGS[library].read(module)
+    except Exception:
+        return {}
 
 
 def worker_variables(threads: int) -> dict[str, str]:

@@ -1,0 +1,215 @@
+"""Finds the files that a loop's body is seen to write: those that all iterations share, and each item's own."""
+
+import ast
+import copy
+import itertools
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import PurePath
+from types import FunctionType, ModuleType
+from typing import Any
+
+from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.effects import Effects
+from parallel_magics.loops.analysis.facts import Facts
+from parallel_magics.loops.analysis.slots import Access
+from parallel_magics.loops.analysis.usage import callee, target_names, usage
+from parallel_magics.transfer.names import strings_in
+
+_GAP = "\0"  # in a path's text, for a part that only running can tell
+_LONGEST = 4096
+_MOST_FORMS = 16
+_SPELLING = (
+    *(ast.Constant, ast.Name, ast.Attribute, ast.Subscript, ast.Slice, ast.JoinedStr, ast.FormattedValue, ast.BinOp),
+    *(ast.UnaryOp, ast.IfExp, ast.Compare, ast.Tuple, ast.keyword, ast.operator, ast.unaryop, ast.cmpop, ast.Load),
+)
+
+
+def _only_spells(node: ast.AST) -> bool:
+    """Whether it only puts a path together, and so may be evaluated early, or twice."""
+    return all(
+        isinstance(part, _SPELLING) or (isinstance(part, ast.Call) and callee(part) in calls.SPELLS_PATH)
+        for part in ast.walk(node)
+    )
+
+
+def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.expr | None]]:
+    """The variables that this very node binds, each with what its value comes from, if that is plain."""
+    match node:
+        case ast.Assign(targets, value):
+            yield from ((name, value) for target in targets for name in target_names(target))
+        case ast.For(target, source) | ast.comprehension(target, source):
+            listed = ast.Tuple(source.elts, ast.Load()) if isinstance(source, ast.List) else source
+            yield from ((name, listed) for name in target_names(target))
+        case ast.AugAssign(target) | ast.AnnAssign(target) | ast.NamedExpr(target) | ast.withitem(_, target) if target:
+            yield from ((name, None) for name in target_names(target))
+        case ast.arg(name):
+            yield name, None
+
+
+class Files:
+    """Tells which statements must run in order because of a file, and for which paths an item may have to wait."""
+
+    def __init__(self, loop: ast.For, facts: Facts, effects: Effects, in_kernel: Mapping[str, int]) -> None:
+        """`in_kernel` has the items' own paths that ordered statements write, each with the line from which that is."""
+        self._facts, self._effects = facts, effects
+        nodes = [node for statement in loop.body for node in ast.walk(statement)]
+        self._shared: dict[str, re.Pattern[str] | None] = {}  # by a path's syntax, what finds its file's name in a text
+        self._formulas: dict[str, list[ast.expr]] = {}  # what is assigned to each temporary
+        self._in_kernel = in_kernel
+        self._paths = paths = list(self._written(nodes))
+        if not paths:
+            return
+        bindings = [pair for node in nodes for pair in _bindings(node)]
+        stores = {name for name, _ in bindings}
+        self._targets = set(target_names(loop.target))
+        for node in nodes:
+            match node:
+                case ast.Assign([ast.Name(name)], value) if _only_spells(value):
+                    self._formulas.setdefault(name, []).append(value)
+        self._rebound = usage(*loop.body).binds | stores
+        varying = self._varying(bindings, self._targets | (self._rebound - stores))
+        for path in paths:
+            if _only_spells(path) and varying.isdisjoint(usage(path).reads) and self._is_path(path):
+                name = re.split(r"[/\\]", text := self._text(path))[-1]
+                finder = rf"(?<![\w.-]){re.escape(name)}(?=$|\.(npy|npz|png)\b|[^\w./\\-])"
+                if text != os.devnull:
+                    self._shared[ast.unparse(path)] = re.compile(finder) if name and _GAP not in name else None
+
+    @staticmethod
+    def _varying(bindings: list[tuple[str, ast.expr | None]], found: set[str]) -> set[str]:
+        """The variables that may depend on the item, or differ from one iteration to the next by a call."""
+        while True:
+            further = {
+                name
+                for name, value in bindings
+                if value is None or not _only_spells(value) or not found.isdisjoint(usage(value).reads)
+            }
+            if further <= found:
+                return found
+            found = found | further
+
+    def _written(self, nodes: Iterable[ast.AST]) -> Iterator[ast.expr]:
+        for call in (node for node in nodes if isinstance(node, ast.Call)):
+            name, receiver = callee(call), getattr(call.func, "value", None)
+            if name not in calls.WRITES_FILE and name not in calls.OPENS_FILE and name not in calls.WRITES_RECEIVER:
+                continue
+            owner = None if receiver is None else self._effects.values_of(receiver)[0]
+            library = owner.__name__.partition(".")[0] if isinstance(owner, ModuleType) else None
+            keywords = {each.arg: each.value for each in call.keywords}
+            is_own_path = receiver is not None and not library and (name == "open" or name in calls.WRITES_RECEIVER)
+            arguments = [receiver, *call.args] if is_own_path and receiver else call.args
+            position = int(library in calls.PATH_COMES_SECOND.get(name, ()) or name in calls.SAVES_OBJECT)
+            if name in calls.OPENS_FILE and not _is_for_writing(keywords.get("mode", next(iter(arguments[1:]), None))):
+                continue
+            if name in calls.PATH_COMES_SECOND and name != "save" and not position:
+                continue
+            given = [keywords[each] for each in calls.PATH_KEYWORDS & keywords.keys()]
+            yield from (arguments[position:] or given)[:1]
+
+    def _is_path(self, node: ast.expr) -> bool:
+        """False for a file object or a buffer, which many of the same calls take."""
+        if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+            is_temporary = any(map(self._effects.is_bound, usage(node).reads))
+            return is_temporary or self._text(node) != _GAP
+        return not isinstance(node, ast.Constant) or isinstance(node.value, str)
+
+    def _text(self, node: ast.AST, depth: int = 8) -> str:
+        """The path that it spells, as far as that can be told now."""
+
+        def of(*parts: ast.AST) -> list[str]:
+            return [self._text(part, depth - 1) if depth else _GAP for part in parts]
+
+        match node:
+            case ast.Constant(str(text)):
+                return text[:_LONGEST]
+            case ast.JoinedStr(parts):
+                return "".join(of(*parts))
+            case ast.FormattedValue(value):
+                return of(value)[0]
+            case ast.BinOp(left, ast.Add() | ast.Div() as operator, right):
+                return ("/" * isinstance(operator, ast.Div)).join(of(left, right))
+            case ast.Call(_, arguments) if arguments and callee(node) in ("Path", "join", "joinpath", "str", "fspath"):
+                return "/".join(of(*arguments))
+            case ast.Name(name) if len(self._formulas.get(name, ())) == 1:
+                return of(*self._formulas[name])[0]
+            case ast.Name() | ast.Attribute() | ast.Subscript():
+                if not any(map(self._effects.is_bound, usage(node).reads)):
+                    return _as_text(self._effects.values_of(node)[0])
+        return _GAP
+
+    def obstacle(self, nodes: Iterable[ast.AST | None], used: Collection[str]) -> str | None:
+        """Why code that uses these variables must run in order: it names a file that the iterations share.
+
+        A read counts too, since in a worker it would come before the kernel's write.
+        """
+        if not (self._shared or self._in_kernel):
+            return None
+        parts = [part for node in filter(None, nodes) for part in ast.walk(node) if isinstance(part, ast.expr)]
+        parts = [part for part in parts if not isinstance(getattr(part, "ctx", None), ast.Store)]
+        spelt = {ast.unparse(part) for part in parts if isinstance(part, (*_SPELLING, ast.Call))}
+        texts = [*map(self._text, parts), *(text for name in used for text in self._texts_of(name))]
+        for path, finder in self._shared.items():
+            if path in spelt or path in used or (finder and any(map(finder.search, texts))):
+                return f"the iterations write to the same file, `{path}`"
+        for part in parts if self._in_kernel else ():
+            for path in self._spellings(part) & self._in_kernel.keys():
+                if getattr(part, "lineno", 0) >= self._in_kernel[path]:
+                    return f"the kernel writes to the file `{path}`"
+        return None
+
+    def _forms(self, node: ast.expr, depth: int = 4) -> list[ast.expr]:
+        """What it may be in terms of the loop's targets and outer variables."""
+        names = sorted(usage(node).reads & self._formulas.keys()) if depth else []
+        choices = ([form for each in self._formulas[name] for form in self._forms(each, depth - 1)] for name in names)
+        chosen = itertools.islice(itertools.product(*choices), _MOST_FORMS)
+        return [_Inliner(dict(zip(names, each, strict=True))).visit(copy.deepcopy(node)) for each in chosen]
+
+    def _spellings(self, node: ast.expr) -> set[str]:
+        return set(map(ast.unparse, [node, *self._forms(node)])) if _only_spells(node) else set()
+
+    def written_by(self, statement: ast.stmt) -> set[str]:
+        """The paths that it writes, but for those that the iterations share."""
+        paths = [path for path in self._written(ast.walk(statement)) if ast.unparse(path) not in self._shared]
+        return {text for path in paths for text in self._spellings(path) if self._text(path) != os.devnull}
+
+    def _texts_of(self, name: str) -> Iterator[str]:
+        if not self._effects.is_bound(name):
+            yield _as_text(value := self._facts.value(name))
+            if isinstance(value, FunctionType) and value.__globals__ is self._facts.namespace:
+                yield from strings_in(value.__code__)
+                yield from map(_as_text, value.__defaults__ or ())
+
+    def own_paths(self, in_worker: Iterable[ast.AST]) -> list[Access]:
+        """The paths that follow from the item alone. There are none to wait for unless workers write some file."""
+        if not (self._paths and any(self._written(node for each in in_worker for node in ast.walk(each)))):
+            return []
+        found = {}
+        for path in self._paths:
+            for form in (forms := self._forms(path)) if ast.unparse(path) not in self._shared else ():
+                reads = usage(form).reads
+                varies = len(forms) > 1 or not self._targets.isdisjoint(reads)
+                if varies and _only_spells(form) and self._rebound.isdisjoint(reads):
+                    found[ast.dump(form)] = Access(container="", family="path", key=form, node=path, writes=True)
+        return list(found.values())
+
+
+class _Inliner(ast.NodeTransformer):
+    """Puts expressions in the place of variables."""
+
+    def __init__(self, values: dict[str, ast.expr]) -> None:
+        self._values = values
+
+    def visit_Name(self, node: ast.Name) -> Any:
+        return copy.deepcopy(self._values.get(node.id, node))
+
+
+def _as_text(value: object) -> str:
+    text = os.fspath(value) if isinstance(value, str | PurePath) else _GAP
+    return text[:_LONGEST]
+
+
+def _is_for_writing(mode: ast.expr | None) -> bool:
+    """One that only running can tell may be."""
+    return mode is not None and not (isinstance(mode, ast.Constant) and set(str(mode.value)[:3]).isdisjoint("wax+"))

@@ -1,0 +1,35 @@
+"""DuckDB finds a dataframe by its name inside a query, and its module's functions share one connection."""
+
+import re
+import sys
+from collections.abc import Iterable, Mapping
+
+WHY = "it uses DuckDB's default connection, whose tables are in the kernel. One from duckdb.connect() can be a worker's"
+_BEFORE_A_TABLE = r"\b(?:from|join|describe|summarize|pivot|unpivot|copy)\b"
+
+
+def tables_in(text: str) -> list[str]:
+    """The words that may name tables, if the text is a query."""
+    if "duckdb" not in sys.modules or not (first := re.search(_BEFORE_A_TABLE, text, re.IGNORECASE)):
+        return []
+    return re.findall(rf"""(?:{_BEFORE_A_TABLE}|,)[\s("]*(?=(\w+))""", text[first.start() :], re.IGNORECASE)
+
+
+def uses_own_connection(function: object) -> bool:
+    """True for `duckdb.sql`, `duckdb.execute` and their kin."""
+    if "duckdb" not in sys.modules or isinstance(function, type) or not callable(function):
+        return False
+    name, module = getattr(function, "__name__", None), sys.modules["duckdb"]
+    is_method = isinstance(name, str) and hasattr(getattr(module, "DuckDBPyConnection", None), name)
+    return (is_method or name == "default_connection") and getattr(module, str(name), None) is function
+
+
+def kernel_state(
+    read: Iterable[str], attributes: Iterable[tuple[str, str]], namespace: Mapping[str, object]
+) -> str | None:
+    """Why code must run in the kernel, if it reads these variables, and these attributes of variables."""
+    if (module := sys.modules.get("duckdb")) is None:
+        return None
+    used = [namespace[name] for name in read]
+    used += [vars(module).get(word) for name, word in attributes if name == "duckdb" or namespace.get(name) is module]
+    return f"The function needs the kernel: {WHY}." if any(map(uses_own_connection, used)) else None

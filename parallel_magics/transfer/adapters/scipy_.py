@@ -1,0 +1,33 @@
+"""SciPy's sparse matrices, which sort and merge their entries in place while they are only being read."""
+
+import weakref
+import zlib
+from typing import Any
+
+from parallel_magics.transfer.adapters import numpy_
+from parallel_magics.transfer.kinds import loaded
+
+_unsorted: dict[int, object] = {}  # the ids of those that were not canonical when they were first seen
+
+
+def sorting_types() -> tuple[Any, ...]:
+    kinds = [f"{layout}_{kind}" for layout in ("bsr", "coo", "csc", "csr") for kind in ("array", "matrix")]
+    return loaded("scipy.sparse", *kinds)
+
+
+def _arrays(matrix: Any) -> tuple[Any, ...]:
+    if matrix.format == "coo":
+        return matrix.data, *(getattr(matrix, "coords", None) or (matrix.row, matrix.col))
+    return matrix.data, matrix.indices, matrix.indptr
+
+
+def mark(matrix: Any) -> object:
+    """Differs once the matrix has other entries, in whatever order it stores them."""
+    if id(matrix) not in _unsorted:
+        if matrix.has_canonical_format:
+            return matrix.shape, *map(numpy_.mark, _arrays(matrix))
+        _unsorted[id(matrix)] = weakref.finalize(matrix, _unsorted.pop, id(matrix))
+    canonical = matrix.copy()
+    canonical.sum_duplicates()
+    data, *places = _arrays(canonical)
+    return matrix.shape, data.dtype.str, zlib.crc32(data.tobytes()), *(zlib.crc32(p.astype("i8")) for p in places)
