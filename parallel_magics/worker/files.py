@@ -1,20 +1,22 @@
 """Notices which files the items open for writing, so that the kernel can tell when two open the same one."""
 
 import functools
+import io
 import os
 import re
 import sys
 from contextlib import suppress
+from types import FrameType, ModuleType
 from typing import Any
 
-from parallel_magics.transfer.origin import is_library_file
+from parallel_magics.transfer.origin import is_library_file, module_dict
 from parallel_magics.worker.messages import FileWrite
 
 MOST_PATHS = 100_000  # that are remembered
+_OPEN = open
 _WRITES = os.O_WRONLY | os.O_RDWR
-_CACHE_OR_LOCK = re.compile(
-    r"cach(?:e|ing)|(?<![a-z])(?:file|inter)?lock|joblib\._store|importlib\._boot", re.IGNORECASE
-)
+_FLAGS = {"w": os.O_WRONLY | os.O_TRUNC, "a": os.O_WRONLY, "x": os.O_EXCL, "+": os.O_RDWR}  # by the letters of a mode
+_CACHE_OR_LOCK = re.compile(r"cach(?:e|ing)|(?<![a-z])(?:file|inter)?lock|joblib\._store", re.IGNORECASE)
 
 
 class FileWrites:
@@ -46,30 +48,61 @@ def listen(writes: FileWrites | None, running: Any) -> None:
     """From now on, add to `writes`. `running[0]` is the item that runs."""
     global _writes, _running
     _writes, _running = writes, running
-    if writes:
-        _install()
 
 
-@functools.cache
-def _install() -> None:
-    sys.addaudithook(_on_event)
+def tell_of(path: Any) -> Any:
+    """The running item is about to replace this file, by whatever means. Returns the path."""
+    _note(path, os.O_WRONLY | os.O_TRUNC, None)
+    return path
 
 
-def _on_event(event: str, arguments: Any) -> None:
-    """Python calls this for every audited event, `id()` among them, so the first test comes alone."""
-    if event == "open":
-        with suppress(Exception):  # it would be raised by the user's `open`
-            _on_open(*arguments)
+class _Opener:
+    """Takes the place of `open` or `os.open`. Like those, and unlike a function, it does not bind as a method.
+
+    An audit hook would see a little more. But Python calls one for each `id()`, which made packing half as slow again.
+    """
+
+    def __init__(self, real: Any, module: ModuleType) -> None:
+        functools.update_wrapper(self, real)
+        self._real, self.__module__ = real, module.__name__
+
+    def __reduce__(self) -> str:
+        return "open"
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        opened = self._real(*arguments, **keywords)
+        if _writes and keywords.get("dir_fd") is None:
+            how = arguments[1] if len(arguments) > 1 else keywords.get("mode" if self._real is _OPEN else "flags", "")
+            flags = how if isinstance(how, int) else sum(_FLAGS.get(letter, 0) for letter in how)
+            if flags & _WRITES and not flags & os.O_EXCL:
+                _note(
+                    arguments[0] if arguments else keywords.get("file", keywords.get("path")), flags, sys._getframe(1)
+                )
+        return opened
 
 
-def _on_open(file: Any, _: object, flags: int) -> None:
-    if not (writes := _writes) or not flags & _WRITES or flags & os.O_EXCL or isinstance(file, int):
-        return
-    path, caller = os.path.realpath(os.fsdecode(file)), sys._getframe(2)
-    if path.endswith((".lock", ".lck")) or (os.path.exists(path) and not os.path.isfile(path)) or path == os.devnull:
-        return
-    if is_library_file(caller.f_code.co_filename):
-        where = path.removeprefix(os.getcwd())
-        if _CACHE_OR_LOCK.search(f"{where} {caller.f_globals.get('__name__')}") or is_library_file(path):
-            return
-    writes.add(FileWrite(path=path, item=_running[0], empties=bool(flags & os.O_TRUNC)))
+def install() -> None:
+    """Once in each worker."""
+    opener = _Opener(_OPEN, io)
+    for name in ("builtins", "io", "bz2", "tarfile"):  # the last two keep their own name for it
+        attributes = module_dict(sys.modules.get(name))
+        attributes.update({key: opener for key, value in attributes.items() if value is _OPEN})
+    low = _Opener(os.open, os)
+    if os.open in os.supports_dir_fd:
+        os.supports_dir_fd.add(low)
+    vars(os)["open"] = low
+
+
+def _note(file: Any, flags: int, caller: FrameType | None) -> None:
+    with suppress(OSError, TypeError, ValueError):  # such as a descriptor, or a buffer
+        path = os.path.realpath(os.fsdecode(file))
+        is_special = path == os.devnull or (os.path.exists(path) and not os.path.isfile(path))
+        if _writes and not (is_special or path.endswith((".lock", ".lck")) or _is_a_librarys_own(path, caller)):
+            _writes.add(FileWrite(path=path, item=_running[0], empties=bool(flags & os.O_TRUNC)))
+
+
+def _is_a_librarys_own(path: str, caller: FrameType | None) -> bool:
+    if caller is None or not is_library_file(caller.f_code.co_filename):
+        return False
+    words = f"{path.removeprefix(os.getcwd())} {caller.f_globals.get('__name__')}"
+    return bool(_CACHE_OR_LOCK.search(words)) or is_library_file(path)

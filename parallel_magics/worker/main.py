@@ -14,7 +14,7 @@ from parallel_magics.transfer.adapters import multiprocessing_, torch_
 from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.reducers import inheritance
 from parallel_magics.transfer.segment import Segment
-from parallel_magics.worker import resident
+from parallel_magics.worker import files, resident
 from parallel_magics.worker.chunks import ChunkRun
 from parallel_magics.worker.commands import Command, Services
 from parallel_magics.worker.environment import attached, context
@@ -43,6 +43,7 @@ def serve(launch: Launch, link: int, lifeline: int, page: int) -> None:
     system.machine.volunteer_for_oom_killer()
     torch_.pinning.on = launch.gpu is not None
     importer.install()
+    files.install()
     channel = Channel.adopt(link)
     worker = _Worker(launch, channel, page, lifeline)
     capture.install()

@@ -3,7 +3,7 @@
 import pytest
 
 SETUP = """
-    import gzip, json, shutil, tempfile, numpy as np, pandas as pd
+    import gzip, json, shutil, subprocess, tempfile, numpy as np, pandas as pd
     from pathlib import Path
     from PIL import Image
     KERNEL, out, LOG, config = os.getpid(), Path("out"), "run.log", {"best": "best.json"}
@@ -11,6 +11,7 @@ SETUP = """
         time.sleep(0.05 * (i % 3 == 0))
         assert serial or os.getpid() != KERNEL
         return i * i
+    command = [sys.executable, '-S', '-c', 'print(open("in" + "put").read())']
     def peek(): return Path("run.log").read_text()
     def files():
         def read(path): return (gzip.decompress if path.suffix == ".gz" else bytes)(path.read_bytes())
@@ -33,6 +34,7 @@ BODIES = {
     "own paths that are equal, and emptied": 'name = f"part{i // 3}"\nnp.save(name, slow(i))',
     "one name, two paths": 'p = f"{i % 2}.npy"\nnp.save(p, slow(i))\np = f"b{i % 2}.npy"\nnp.save(p, i)',
     "an ordered own path": 'seen.append(slow(i))\nnp.save(f"{i}.npy", seen)\nseen.extend(np.load(f"{i}.npy"))',
+    "a program's input": 'Path("input").write_text(str(slow(i)))\nseen.append(subprocess.check_output(command))',
     "nowhere": 'with open(os.devnull, "w") as null:\n    slow(i)\n    slow(i)',
 }
 
@@ -56,7 +58,8 @@ def test_items_that_reuse_a_buffer_may_have_paths_of_their_own(notebook):
 @pytest.mark.parametrize(
     "write",
     [
-        "open('same', 'w').close()",
+        "open(file='same', mode='w+').close()",
+        "__import__('bz2').open('same', 'wt').close()",
         "Path('same').resolve().write_bytes(b'')",
         "pd.Series([i]).to_csv('same', mode='a' if i else 'w')",
         "os.close(os.open(b'./same', os.O_WRONLY | os.O_CREAT | os.O_TRUNC))",
@@ -66,6 +69,11 @@ def test_items_that_reuse_a_buffer_may_have_paths_of_their_own(notebook):
 def test_a_file_that_helpers_empty_is_named_once(notebook, write, job):
     notebook.run(f"{SETUP}\n    def helper(i): {write}")
     assert notebook.run(job).stderr.count("both opened 'same' for writing") == 1
+
+
+def test_a_shown_write_to_a_path_from_a_helper_is_named_though_c_code_opens_it(notebook):
+    notebook.run("import types\nwriter = types.SimpleNamespace(imwrite=len)\ndef name(i): return f'{i % 2}.png'")
+    assert "both opened '0.png'" in notebook.parallel("for i in range(3): writer.imwrite(name(i))").stderr
 
 
 def test_a_file_that_helpers_append_to_is_a_word_in_the_closing_line(notebook, monkeypatch):

@@ -35,7 +35,7 @@ SETTINGS = {
         "string.digits = '0123456789'",
     ),
     "in a function": (
-        "def prepare(to):\n    import PIL.ImageFile\n    PIL.ImageFile.LOAD_TRUNCATED_IMAGES = to\nprepare(True)",
+        "def prepare(to):\n    from PIL import ImageFile\n    ImageFile.LOAD_TRUNCATED_IMAGES = to\nprepare(True)",
         "__import__('PIL.ImageFile').ImageFile.LOAD_TRUNCATED_IMAGES",
         "prepare(False)",
     ),

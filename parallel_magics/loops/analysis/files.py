@@ -3,8 +3,10 @@
 import ast
 import copy
 import itertools
+import math
 import os
 import re
+import subprocess
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import PurePath
 from types import FunctionType, ModuleType
@@ -14,7 +16,7 @@ from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.slots import Access
-from parallel_magics.loops.analysis.usage import callee, target_names, usage
+from parallel_magics.loops.analysis.usage import callee, target_names, usage, walk_scope
 from parallel_magics.transfer.names import strings_in
 
 _GAP = "\0"  # in a path's text, for a part that only running can tell
@@ -58,6 +60,7 @@ class Files:
         self._shared: dict[str, re.Pattern[str] | None] = {}  # by a path's syntax, what finds its file's name in a text
         self._formulas: dict[str, list[ast.expr]] = {}  # what is assigned to each temporary
         self._in_kernel = in_kernel
+        self._overwritten = math.inf  # the first line that replaces what a shared file holds
         self._paths = paths = list(self._written(nodes))
         if not paths:
             return
@@ -76,6 +79,9 @@ class Files:
                 finder = rf"(?<![\w.-]){re.escape(name)}(?=$|\.(npy|npz|png)\b|[^\w./\\-])"
                 if text != os.devnull:
                     self._shared[ast.unparse(path)] = re.compile(finder) if name and _GAP not in name else None
+        for call in (node for node in nodes if isinstance(node, ast.Call) and not _appends(node)):
+            if any(ast.unparse(path) in self._shared for path in self._written([call])):
+                self._overwritten = min(self._overwritten, call.lineno)
 
     @staticmethod
     def _varying(bindings: list[tuple[str, ast.expr | None]], found: set[str]) -> set[str]:
@@ -153,11 +159,24 @@ class Files:
         for path, finder in self._shared.items():
             if path in spelt or path in used or (finder and any(map(finder.search, texts))):
                 return f"the iterations write to the same file, `{path}`"
+        is_later = any(part.lineno >= self._overwritten for part in parts if isinstance(part, ast.Call))
+        if is_later and self._starts_program(parts, used):
+            return f"the program may read the file that line {self._overwritten} writes"
         for part in parts if self._in_kernel else ():
             for path in self._spellings(part) & self._in_kernel.keys():
                 if getattr(part, "lineno", 0) >= self._in_kernel[path]:
                     return f"the kernel writes to the file `{path}`"
         return None
+
+    def _starts_program(self, parts: list[ast.expr], used: Collection[str]) -> bool:
+        values = [self._facts.value(name) for name in used if not self._effects.is_bound(name)]
+        words = {part.attr for part in parts if isinstance(part, ast.Attribute)}
+        words.update(word for each in values if isinstance(each, FunctionType) for word in each.__code__.co_names)
+        if any(each is os for each in values) and not words.isdisjoint(("system", "popen")):
+            return True
+        ways = [subprocess, os.system, os.popen, subprocess.run, subprocess.call, subprocess.Popen]
+        ways += subprocess.check_call, subprocess.check_output
+        return not set(map(id, values)).isdisjoint(map(id, ways))
 
     def _forms(self, node: ast.expr, depth: int = 4) -> list[ast.expr]:
         """What it may be in terms of the loop's targets and outer variables."""
@@ -177,6 +196,8 @@ class Files:
     def _texts_of(self, name: str) -> Iterator[str]:
         if not self._effects.is_bound(name):
             yield _as_text(value := self._facts.value(name))
+            if type(value) in (list, tuple) and len(value) <= _MOST_FORMS:  # such as a command
+                yield from map(_as_text, value)
             if isinstance(value, FunctionType) and value.__globals__ is self._facts.namespace:
                 yield from strings_in(value.__code__)
                 yield from map(_as_text, value.__defaults__ or ())
@@ -188,11 +209,22 @@ class Files:
         found = {}
         for path in self._paths:
             for form in (forms := self._forms(path)) if ast.unparse(path) not in self._shared else ():
-                reads = usage(form).reads
-                varies = len(forms) > 1 or not self._targets.isdisjoint(reads)
-                if varies and _only_spells(form) and self._rebound.isdisjoint(reads):
+                varies = len(forms) > 1 or not self._targets.isdisjoint(usage(form).reads)
+                if varies and self._follows_from_item(form):
                     found[ast.dump(form)] = Access(container="", family="path", key=form, node=path, writes=True)
         return list(found.values())
+
+    def report_the_rest(self, in_worker: list[ast.stmt]) -> None:
+        """Make the worker tell of each path that no item can wait for, since C code may open it unseen."""
+        for call in walk_scope(*in_worker) if self._paths else ():
+            if isinstance(call, ast.Call) and callee(call) in calls.WRITES_FILE and not _appends(call):
+                for path in self._written([call]):
+                    if path in call.args and not any(map(self._follows_from_item, self._forms(path))):
+                        wrapped = ast.Call(ast.copy_location(ast.Name("_pm_writes", ast.Load()), path), [path], [])
+                        call.args[call.args.index(path)] = ast.copy_location(wrapped, path)
+
+    def _follows_from_item(self, form: ast.expr) -> bool:
+        return _only_spells(form) and self._rebound.isdisjoint(usage(form).reads)
 
 
 class _Inliner(ast.NodeTransformer):
@@ -208,6 +240,11 @@ class _Inliner(ast.NodeTransformer):
 def _as_text(value: object) -> str:
     text = os.fspath(value) if isinstance(value, str | PurePath) else _GAP
     return text[:_LONGEST]
+
+
+def _appends(call: ast.Call) -> bool:
+    modes = [*call.args[:2], *(each.value for each in call.keywords if each.arg == "mode")]
+    return callee(call) == "to_hdf" or any(getattr(each, "value", None) in ("a", "ab", "at", "a+") for each in modes)
 
 
 def _is_for_writing(mode: ast.expr | None) -> bool:

@@ -140,6 +140,7 @@ class _Planner:
         steps = splitter.steps
         cut = [part for step in steps for part in step.subexpressions]
         slots = replace(slots, paths=self._files.own_paths([*splitter.body, *_preludes(steps), *cut]))
+        self._files.report_the_rest(splitter.body)
         own = self._usage.binds - reasons.keys() - self._private
         in_kernel = own & (splitter.exposed | {name for step in steps for name in step.binds})
         sent = [name for name in self._targets if name not in reasons]

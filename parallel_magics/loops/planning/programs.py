@@ -16,7 +16,7 @@ from parallel_magics.loops.planning.subexpressions import subexpression_name
 
 WORKER_PARAMETERS = (
     "items, start, running, values, send, close, end, "
-    "drain, unwrap, Raised, UNSET, GONE, IN_KERNEL, lookup, settle, enumerate, len"
+    "drain, unwrap, Raised, UNSET, GONE, IN_KERNEL, lookup, settle, writes, enumerate, len"
 )
 KERNEL_PARAMETERS = "items, step, get, bind, unwrap"
 ITEMS = "_pm_plain_items"

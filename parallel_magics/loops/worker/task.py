@@ -16,6 +16,7 @@ from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.pickling import pack
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.tracking.changes import Watch
+from parallel_magics.worker import files
 from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.session import Session, Work
 
@@ -87,7 +88,17 @@ class _LoopRunner:
         histories = self._histories.items()
         keepers = [self._keeper(name) if work.mutable else each.recent.append for name, each in histories]
         record = (self._send, self._close) if exact else (work.values.extend, None)
-        helpers = drain, unwrap, Raised, *Mark, self._session.namespace.get, capture.drain, enumerate, len
+        helpers = (
+            drain,
+            unwrap,
+            Raised,
+            *Mark,
+            self._session.namespace.get,
+            capture.drain,
+            files.tell_of,
+            enumerate,
+            len,
+        )
         self._arguments = work.running, work.values, *record, work.ends.append, *helpers, *keepers
 
     def run(self, items: Sequence[Any], start: int) -> None:

@@ -19,9 +19,9 @@ def uses_own_connection(function: object) -> bool:
     """True for `duckdb.sql`, `duckdb.execute` and their kin."""
     if "duckdb" not in sys.modules or isinstance(function, type) or not callable(function):
         return False
-    name, module = getattr(function, "__name__", None), sys.modules["duckdb"]
-    is_method = isinstance(name, str) and hasattr(getattr(module, "DuckDBPyConnection", None), name)
-    return (is_method or name == "default_connection") and getattr(module, str(name), None) is function
+    module = sys.modules["duckdb"]
+    names = [name for name, each in list(vars(module).items()) if each is function and name[0] != "_"]
+    return any(name == "default_connection" or hasattr(module.DuckDBPyConnection, name) for name in names)
 
 
 def kernel_state(

@@ -127,13 +127,20 @@ class Finder:
                 case ast.ImportFrom(str(module), names):
                     for each in names:
                         self._imported_from.setdefault(each.asname or each.name, set()).add((module, each.name))
+                case ast.Import(names):
+                    for each in names:
+                        self._imported_from.setdefault(each.asname or each.name, set()).add((each.name, ""))
                 case ast.Call(ast.Attribute(_, "run_cell_magic" | "run_line_magic"), [*_, ast.Constant(str(body))]):
                     self._read(body)
 
     def _locate(self, namespace: dict[str, Any]) -> Iterator[Place]:
         for variable, chains in self._chains.items():
-            value = namespace.get(variable, sys.modules.get(variable))  # a function may import it by itself
-            if start := self._place_of(variable, value):
+            values = [namespace.get(variable), sys.modules.get(variable)]
+            for module, name in self._imported_from.get(variable, ()):  # a function may import it by itself
+                values.append(module_dict(sys.modules.get(module)).get(name) if name else sys.modules.get(module))
+            for start in {self._place_of(variable, value) for value in values}:
+                if start is None:
+                    continue
                 places = (_from_last_module(start, lookups) for lookups in chains)
                 yield from (place for place in places if not _LEFT_ALONE.match(str(place)))
 
