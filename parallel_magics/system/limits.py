@@ -35,7 +35,7 @@ _LIMITS = (
 
 def behind(words: str) -> str:
     """A sentence for each limit that is set, and may be why an error has these words."""
-    found = []
+    found: list[str] = []
     if sys.platform != "win32":
         import resource
 
