@@ -9,6 +9,7 @@ from typing import Any
 
 from parallel_magics.errors import ParallelError
 from parallel_magics.jobs import randomness
+from parallel_magics.transfer.generators import GLOBAL_SOURCES
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.environment import rng
@@ -32,7 +33,7 @@ class BorrowedGenerators(rng.ItemGenerators):
         self._items: dict[str | int, object] = {}  # as the items left them, in the middle of a block
         for number, generator in enumerate(rng.generators_of(_variables(roots, namespace), roots.values())):
             self.add_named(number, generator)
-        self._hooks = {module: functools.partial(self.add_global, module) for module in rng.GLOBAL_SOURCES}
+        self._hooks = {module: functools.partial(self.add_global, module) for module in GLOBAL_SOURCES}
         importer.install()
         for module, hook in self._hooks.items():
             importer.when_imported(module, hook)

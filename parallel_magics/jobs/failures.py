@@ -29,6 +29,10 @@ from parallel_magics.transfer.origin import is_library_file
 from parallel_magics.transfer.reducers import tracebacks
 from parallel_magics.worker.messages import Change
 
+NOT_SERIAL_NUMBERS = (
+    "These are not the serial random numbers: each item drew its own, since the draws are inside a call or depend on "
+    "the slow work. For the serial ones, draw in the loop's body and pass the numbers on, or use --serial."
+)
 LET_GO = "Its results have been let go. Return less from each item, or take the results as they come with pm.imap."
 _MOST_FRAMES = 8
 _MOST_LISTED = 10

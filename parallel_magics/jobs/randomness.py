@@ -8,6 +8,7 @@ from typing import Any
 
 from parallel_magics import system
 from parallel_magics.transfer import references
+from parallel_magics.transfer.generators import is_seeded
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.environment import rng
 from parallel_magics.worker.messages import Entropy
@@ -61,6 +62,10 @@ class Claim:
 
     def _named(self) -> set[int]:
         return {id(obj) for obj in list(self._shared.objects) if rng.adapt(obj)}
+
+    def has_seeded(self, drawn: Iterable[str | int]) -> bool:
+        """Whether the user has seeded one of these generators, and so may expect the serial numbers."""
+        return any(is_seeded(generator.source) for generator in map(self._find, drawn) if generator)
 
     def release(self, drawn: Iterable[str | int]) -> None:
         """Advance the generators that the items drew from, so that the next job draws other numbers."""

@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from parallel_magics.errors import CannotSend
 from parallel_magics.transfer.kinds import ATOMS
@@ -16,6 +17,7 @@ from parallel_magics.transfer.tracking.state import attributes_of
 
 CURE = "Make it in each worker with pm.per_worker(factory), or keep it out of the parallel code."
 _MOST_OBJECTS = 500_000
+_culprits: "WeakKeyDictionary[CannotSend, Culprit]" = WeakKeyDictionary()  # not in the error, which may be sent
 
 
 def _parts(obj: Any) -> Iterator[tuple[str, object]]:
@@ -66,6 +68,17 @@ def needs_kernel(error: CannotSend) -> bool:
     return "_for_kernel" in vars(error)
 
 
+class Culprit(NamedTuple):
+    """The object that cannot be sent, and the way to it from a variable."""
+
+    obj: object
+    path: str
+
+
+def culprit_of(error: CannotSend) -> Culprit | None:
+    return _culprits.get(error)
+
+
 def cannot_send(error: Exception, culprit: object, roots: Mapping[str, object], cure: str) -> CannotSend:
     """`culprit` is what the pickler last took up, and the last of `roots` is what it was working on."""
     last = next(reversed(list(roots)), "the value")
@@ -74,7 +87,10 @@ def cannot_send(error: Exception, culprit: object, roots: Mapping[str, object], 
     path = path_to(culprit, roots)
     where = f"`{path}`" if path else f"part of `{last}`"
     if isinstance(error, Refused):
-        words = f"{where} is {error}, which cannot be sent.\n{error.cure or ''} {cure}".replace("\n ", "\n")
-        return for_kernel(CannotSend(words)) if error.for_kernel else CannotSend(words)
-    why = str(error) or type(error).__name__
-    return CannotSend(f"{where} is a {type(culprit).__name__}, which cannot be sent ({why}).\n{cure}")
+        made = CannotSend(f"{where} is {error}, which cannot be sent.\n{error.cure or ''} {cure}".replace("\n ", "\n"))
+    else:
+        why = str(error) or type(error).__name__
+        made = CannotSend(f"{where} is a {type(culprit).__name__}, which cannot be sent ({why}).\n{cure}")
+    if path:
+        _culprits[made] = Culprit(obj=culprit, path=path)
+    return for_kernel(made) if isinstance(error, Refused) and error.for_kernel else made

@@ -85,6 +85,12 @@ def names_in(code: CodeType) -> Names:
     )
 
 
+def attribute_words(names: Names, namespace: Mapping[str, object]) -> frozenset[str]:
+    """The words that may be attributes of an object, which `log` in `np.log` is not."""
+    plain = {word for owner, word in names.attributes if not isinstance(namespace.get(owner), ModuleType)}
+    return names.mentioned - ({word for _, word in names.attributes} - plain)
+
+
 def globals_needed(names: Names, namespace: Mapping[str, object]) -> list[str]:
     """The variables of `namespace` that code with these names may read."""
     needed = {name for name in names.read if name in namespace}

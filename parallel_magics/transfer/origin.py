@@ -5,7 +5,7 @@ import os
 import site
 import sys
 import sysconfig
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__))
@@ -16,6 +16,22 @@ def _library_folders() -> tuple[str, ...]:
     folders = {sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), OUR_FOLDER}
     folders.discard(sys.prefix)  # Windows lists it, and a project may lie in its environment's folder
     return tuple(os.path.normcase(os.path.join(folder, "")) for folder in folders)
+
+
+class Original:
+    """The last constant of code that we have rewritten. It holds the code as the user wrote it."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.code = code
+
+    def __reduce__(self) -> Any:
+        return tuple, ()
+
+
+def code_of(function: FunctionType) -> CodeType:
+    """As the user wrote it."""
+    code = function.__code__
+    return last.code if code.co_consts and type(last := code.co_consts[-1]) is Original else code
 
 
 def module_dict(module: object) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from parallel_magics.transfer.recipes import Deferred, Recipe, Refused, same
 from parallel_magics.transfer.reducers.deep import Flattener
 from parallel_magics.transfer.reducers.definitions import Definitions
 from parallel_magics.transfer.reducers.registry import by_dill, reduce_single_dispatch, reducer_for
+from parallel_magics.transfer.reducers.withheld import Withheld
 from parallel_magics.transfer.segment import LARGE, Segment, Span
 from parallel_magics.transfer.tracking.state import CONTAINERS, content_of, has_identity
 
@@ -121,6 +122,7 @@ class Packing:
     track: bool = False  # list the originals
     cure: str = blame.CURE
     reducers: Callable[[type], Any] | None = None  # they come first, and may decline with None
+    withheld: dict[int, str] = field(default_factory=dict)  # by id, what goes as a stand-in, and why
 
 
 class _Pickler(pickle.Pickler):
@@ -151,6 +153,8 @@ class _Pickler(pickle.Pickler):
         cls = type(obj)
         if cls is Deferred:
             return obj.recipe()
+        if self.how.withheld and id(obj) in self.how.withheld:
+            return Withheld, (self.how.withheld[id(obj)],)
         if cls is FunctionType and obj.__globals__.get("__package__") in _REBUILDERS and "." not in obj.__qualname__:
             return NotImplemented
         if cls not in self._reducers:

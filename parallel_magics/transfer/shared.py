@@ -2,17 +2,19 @@
 
 import sys
 from collections.abc import Callable, Collection, Mapping
+from types import CodeType
 from typing import Any
 
 from parallel_magics.errors import CannotSend, ParallelWarning, UnsafeLoop, warn
 from parallel_magics.transfer import references
-from parallel_magics.transfer.names import Names
+from parallel_magics.transfer.names import Names, attribute_words, strings_in
 from parallel_magics.transfer.pickling import Known, Lazy, Packed, Packing, Parcel, pack, unpack
 from parallel_magics.transfer.recipes import call
 from parallel_magics.transfer.reducers.definitions import Definitions
 from parallel_magics.transfer.scope import Attachment, Scope
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.tracking import attachments
+from parallel_magics.transfer.withholding import pack_withholding
 
 _patch_finder = attachments.PatchFinder()
 
@@ -54,7 +56,11 @@ class SharedData:
         def build(definitions: Definitions) -> object:
             return tuple(roots.items()), names and definitions.needs(names)
 
-        return pack(Lazy(build), self._packing(), lambda: roots)
+        def uses() -> tuple[Collection[str], list[str]]:
+            strings = [text for each in roots.values() if isinstance(each, CodeType) for text in strings_in(each)]
+            return attribute_words(names, self.namespace) if names else (), strings
+
+        return pack_withholding(Lazy(build), self._packing(), lambda: roots, uses)
 
     def add_patches(self) -> None:
         self._attach(_patch_finder.find(self.namespace), must=True)

@@ -9,6 +9,7 @@ from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.page import Page
 from parallel_magics.transfer import references
 from parallel_magics.transfer.channel import Channel
+from parallel_magics.transfer.reducers import withheld
 from parallel_magics.worker import files
 from parallel_magics.worker.messages import RunChunk
 from parallel_magics.worker.output.capture import capture
@@ -112,7 +113,9 @@ class ChunkRun:
                 self._interruptible = True
                 files.listen(session.writes if spec.checks_changes else None, work.running)
                 if not lane.cancelled:  # the signal may have come already
+                    withheld.forget_touches()
                     runner.run(items[start - origin : stop - origin], start)
+                    withheld.raise_if_touched()
             finally:
                 self._interruptible = False
                 files.listen(None, None)

@@ -12,6 +12,7 @@ from parallel_magics.telemetry.page import Page
 from parallel_magics.transfer import tokens
 from parallel_magics.transfer.adapters import multiprocessing_, torch_
 from parallel_magics.transfer.channel import Channel
+from parallel_magics.transfer.generators import GLOBAL_SOURCES
 from parallel_magics.transfer.reducers import inheritance
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker import files, resident
@@ -19,7 +20,6 @@ from parallel_magics.worker.chunks import ChunkRun
 from parallel_magics.worker.commands import Command, Services
 from parallel_magics.worker.environment import attached, context
 from parallel_magics.worker.environment.imports import importer
-from parallel_magics.worker.environment.rng import GLOBAL_SOURCES
 from parallel_magics.worker.home import Home
 from parallel_magics.worker.messages import (
     Findings,

@@ -87,7 +87,7 @@ def test_a_file_open_for_writing_is_refused_wherever_it_hides(notebook, mode):
         log = open("log", mode); log.write(b"kept" if "b" in mode else "kept"); log.flush()
         class Holder: out = log
         def closure(out=log): return lambda x: out
-        for fn in (lambda x: log, lambda x, out=log: 0, lambda x: Holder, closure(), log.write):
+        for fn in (lambda x: log, lambda x, out=log: 0, lambda x: Holder.out, closure(), log.write):
             try: pm.map(fn, [1])
             except pm.CannotSend as error: assert "open for writing ('log')" in str(error), error
             else: raise AssertionError(fn)
@@ -110,7 +110,9 @@ UNSENDABLE = {
 
 @pytest.mark.parametrize("code", UNSENDABLE)
 def test_what_cannot_be_sent_is_named_by_its_path(notebook, code):
-    notebook.run(f"import h5py, socket, sqlite3, types, zlib\n{code}\ndef helper(): return store")
+    notebook.run(
+        f"import h5py, socket, sqlite3, types, zlib\n{code}\ndef helper(): return store, store.cfg['link'], store['db']"
+    )
     message = notebook.run("pm.map(lambda x: helper(), [1])", raises="CannotSend").message
     assert UNSENDABLE[code] in message and "per_worker" in message
 

@@ -21,7 +21,8 @@ from parallel_magics.options import LoopOptions, Options
 from parallel_magics.transfer.shared import SharedData
 
 SETUP = """
-import contextlib
+import contextlib, io, random
+import numpy as np
 from pathlib import Path
 Path(folder, 'last').write_text('')
 class Box:
@@ -43,6 +44,7 @@ out, rows, table, cells, seen, constants = [], [], {}, [0, 1, 2, 3, 4, 5, 6], se
 alias, state = out, Box(0)
 numbers = [3, 1, 4, 1, 5, 9, 2]
 boxes = [Box(n) for n in numbers]
+count, previous, settings, order = 0, 0, {"k": 0}, [1, 2, 3]
 """
 HEADER = "for i, (x, box) in enumerate(zip(numbers, boxes)):"
 
@@ -191,11 +193,63 @@ def in_parallel(source, namespace, chunk, errors="raise"):
     cell.Cell(tree, list(find_sites(tree.body)), "<generated>", namespace, options, {}).start()
 
 
-def generated(share, *strategies):
+def generated(share, *strategies, bodies=bodies):
     count = int(share * int(os.environ.get("GENERATED_LOOPS", 200)))
     quick = settings(max_examples=count, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     seeded = seed(int(os.environ.get("GENERATED_SEED", 2026)))
     return lambda test: seeded(quick(given(bodies, st.sampled_from([None, 3]), *strategies)(test)))
+
+
+STAGE_SETUP = """
+dice, rng, stream = random.Random(5), np.random.default_rng(5), io.StringIO("0123456789" * 30)
+"""
+EARLY = ["x", "i", "count", "previous", "settings['k']", "order[0]", "dice.randint(0, 9)", "int(rng.integers(9))"]
+EARLY += ["int(stream.read(1))", "sum(dice.randint(0, k) for k in range(3))"]
+early = st.sampled_from(EARLY)
+STAGE_TEMPLATES = """
+count += 1
+count += {0}
+previous = {0}
+a = {0}; previous = a + 1
+settings["k"] = {0}
+dice.shuffle(order)
+order.append({0})
+out.append(slow({0} + {1}))
+out.append(picky({0} + {1}))
+out.append(slow(sum(order) + len(settings)) + {0})
+out.append([slow(k + dice.randint(0, 9)) for k in range({0} % 3)])
+total += slow({0})
+print({0}, slow({1}))
+if {0} % 3 == 0: continue
+if {0} == 7: break
+if {0} % 2: count += {1}
+for j in range({0} % 3): count += 1; out.append(slow(count + {1}))
+""".strip().splitlines()
+staged_bodies = st.lists(st.builds(str.format, st.sampled_from(STAGE_TEMPLATES), early, early), min_size=2, max_size=5)
+
+
+@generated(1, bodies=staged_bodies.map(indented))
+def test_generated_loop_that_reads_counts_and_draws_equals_plain_exec(body, chunk):
+    source = f"{STAGE_SETUP}{HEADER}\n{body}\nelse:\n    out.append('else')"
+
+    def with_states(run):
+        def observed(namespace):
+            try:
+                run(namespace)
+            finally:
+                namespace["dice"], namespace["rng"] = namespace["dice"].random(), namespace["rng"].random()
+
+        return outcome(observed)
+
+    expected = with_states(lambda namespace: exec(source, namespace))
+    with contextlib.redirect_stderr(io.StringIO()) as told:
+        got = with_states(lambda namespace: in_parallel(source, namespace, chunk))
+    assert not told.getvalue(), source
+    if expected[1] is None:
+        assert got == expected, source
+    else:
+        assert (got[1], got[2]["i"]) == (expected[1], expected[2]["i"]), source
+        assert expected[2]["out"].startswith(got[2]["out"][:-1]), source
 
 
 @generated(1)

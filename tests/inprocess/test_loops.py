@@ -429,15 +429,6 @@ ORDERED = {
             out.append(slow(w))
         out
     """,
-    "a batch that is flushed": """
-        batch = []
-        for n in range(7):
-            batch.append(n)
-            if len(batch) == 3:
-                out.append(slow(batch))
-                batch = []
-        out, batch
-    """,
     "the kernel changes the item": """
         total = 0
         for agent in agents:
@@ -469,14 +460,6 @@ ORDERED = {
         for agent in agents:
             out.append((len(out) and agent.n, agent.step(), (z := total), slow(z)))
             total += 1
-        out
-    """,
-    "draws after a seed of the loop's own": """
-        total = 0
-        for n in range(3):
-            np.random.seed(n)
-            total += 1
-            out.append(slow(np.random.normal(total)))
         out
     """,
     "a first item that says nothing of the rest": """

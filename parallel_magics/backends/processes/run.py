@@ -46,6 +46,7 @@ class Workload:
     on_packet: Callable[[Packet], object] = bool
     on_change: Callable[[Change], object] = bool
     ordered_paths: Container[str] = ()  # the files that items write one after another
+    owes_serial_numbers: Callable[[], bool] = bool  # the user has written a plain loop, which does not seed its items
 
 
 class PoolRun(Run):
@@ -59,6 +60,7 @@ class PoolRun(Run):
         self._notes, self._answers = Notes(workload.shared, workload.ordered_paths), dict[Member, Answer]()
         self._answer_seconds, self._spin = math.inf, _SPIN
         self._stalls = self._deaths_in_loading = 0
+        self._told_of_draws = False
         self.shared.add_patches()
         self._claim: randomness.Claim | None = None
         try:
@@ -110,7 +112,7 @@ class PoolRun(Run):
     @property
     def remark(self) -> str:
         remark = self._notes.remark
-        if self._notes.drawn:
+        if self._notes.drawn and not self._told_of_draws:
             remark += " Each item, or a library in it, drew random numbers of its own, not the serial ones."
         if self._pace.is_futile(copying := self._supply.packing + self.opening):
             remark += (
@@ -295,6 +297,9 @@ class PoolRun(Run):
             self.ask(dict.fromkeys(self._notes.unsettled), final=True)
         super().finish()
         self._warn()
+        if self._claim and self._claim.has_seeded(self._notes.drawn) and self._workload.owes_serial_numbers():
+            self._told_of_draws = True
+            self.tell(failures.NOT_SERIAL_NUMBERS)
 
     def close(self) -> None:
         self._engine.close(self.account)

@@ -6,6 +6,7 @@ from collections import deque
 from types import ModuleType
 from typing import Any
 
+from parallel_magics.loops.analysis import estimators
 from parallel_magics.loops.analysis.facts import UNKNOWN, is_dataframe
 from parallel_magics.transfer.kinds import is_value_type, loaded
 
@@ -86,8 +87,36 @@ OPENS_FILE = _words("open File ZipFile")  # their mode tells
 PATH_KEYWORDS = _words("file filename fname fp f name path path_or_buf")
 SPELLS_PATH = _words(
     "Path PurePath abspath basename dirname expanduser format fspath get int join joinpath len lower range replace "
-    "rsplit split splitext str strip upper with_name with_stem with_suffix zfill"
+    "rsplit split splitext str strip upper with_name with_stem with_suffix zfill _pm_unwrap"
 )
+
+# Draws.
+SEEDS = _words("seed manual_seed setstate set_state")
+MAKES_GENERATOR = _words("default_rng spawn get_state getstate get_bit_generator jumped")
+TAKES_GENERATOR = _words("random_state rng generator seed")
+TORCH_DRAWS = SEEDS | _words(
+    "rand rand_like randn randn_like randint randint_like randperm normal bernoulli multinomial poisson"
+)
+SKLEARN_DRAWS = _words("resample shuffle train_test_split")
+# These give one number, with up to so many arguments.
+SCALAR_DRAWS = {
+    **dict.fromkeys(_words("random rand randn standard_normal"), 0),
+    **dict.fromkeys(_words("choice exponential expovariate poisson"), 1),
+    **dict.fromkeys(_words("binomial gauss integers normal normalvariate randint randrange uniform"), 2),
+}
+
+# Reads of a file, a video or a query.
+FETCHES = _words("fetchone fetchmany fetchall fetchdf")
+READS = FETCHES | _words("next read read1 readline readlines readframes grab retrieve get_chunk get_next_data")
+ASKS_READER = _words("isOpened tell get")
+
+# Libraries' calls that change nothing, and take about as long as to copy their arguments.
+QUICK_FUNCTIONS = {
+    "numpy": _words("abs arange array asarray concatenate copy frombuffer full ones ones_like sqrt zeros zeros_like"),
+    "copy": _words("copy deepcopy"),
+    "struct": _words("unpack"),
+}
+QUICK_METHODS = _words("astype clone decode isdigit partition ravel reshape to_numpy")
 
 # These change a setting of the process that calls them.
 SETTERS = _words("chdir set_option set_printoptions seterr set_default_dtype set_config setLevel basicConfig")
@@ -105,6 +134,8 @@ def changes_receiver(method: str, receiver: Any) -> bool:
         return method.endswith("_") and not method.endswith("__")
     if isinstance(receiver, loaded("torch.optim", "Optimizer")):
         return method in ("step", "zero_grad")
+    if estimators.is_estimator(receiver):
+        return method in estimators.CHANGES
     if is_dataframe(receiver):
         return method in _DATAFRAME_MUTATORS
     if isinstance(receiver, io.IOBase):

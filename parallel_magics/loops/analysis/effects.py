@@ -9,6 +9,7 @@ from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.estimators import is_estimator
 from parallel_magics.loops.analysis.facts import ANY_ITEM, UNKNOWN, Facts, Lookup, Path, lookup_of, one_of_each_type
 from parallel_magics.loops.analysis.usage import COMPREHENSIONS, DEFINITIONS, callee, target_names, usage
 from parallel_magics.transfer.kinds import is_value_type
@@ -171,6 +172,17 @@ class Effects:
                     stack.append(held)
         return found
 
+    def keepers(self, name: str, depth: int) -> set[str]:
+        """The other variables that may come to hold this one's object, or a part less than `depth` levels down."""
+        found: set[str] = set()
+        while further := {
+            holder
+            for holder, refs in self._holds.items()
+            if holder not in found and any(r.root in found or (r.root == name and len(r.path) < depth) for r in refs)
+        }:
+            found |= further
+        return found - {name}
+
     def writes(self, node: ast.AST, inner: frozenset[str] = frozenset()) -> Iterator[Write]:
         """The changes that a statement or expression is known to make."""
         if isinstance(node, COMPREHENSIONS):
@@ -227,7 +239,7 @@ class Effects:
         if self.is_pure_call(call):
             return True
         return isinstance(call.func, ast.Attribute) and all(
-            calls.changes_receiver(call.func.attr, obj) and not is_users(type(obj))
+            calls.changes_receiver(call.func.attr, obj) and not is_users(type(obj)) and not is_estimator(obj)
             for obj in one_of_each_type(self.values_of(call.func.value))
         )
 

@@ -2,18 +2,22 @@
 
 import ast
 import builtins
+import functools
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from types import BuiltinMethodType, ModuleType
+from types import BuiltinMethodType, CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from parallel_magics.errors import CannotSend
 from parallel_magics.transfer.adapters import duckdb_
+from parallel_magics.transfer.callees import Callees, callees
 from parallel_magics.transfer.kinds import dataframe_types, is_value_type, loaded
-from parallel_magics.transfer.pickling import Packing, pack
+from parallel_magics.transfer.names import attribute_words, names_in, strings_in
+from parallel_magics.transfer.pickling import Packing
 from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.transfer.tracking.state import attributes_of, objects_in
+from parallel_magics.transfer.withholding import pack_withholding
 
 
 class Lookup(NamedTuple):
@@ -86,12 +90,25 @@ def _parts(obj: Any, lookup: Lookup) -> Iterable[Any]:
 class Facts:
     """Answers the planner's questions about the notebook's variables.
 
-    `first` holds the loop targets' values for the first item.
+    `first` holds the loop targets' values for the first item, and `code` is the loop as it was written.
     """
 
-    def __init__(self, namespace: dict[str, Any], first: dict[str, Any] | None = None) -> None:
-        self.namespace, self.first = namespace, first or {}
+    def __init__(
+        self, namespace: dict[str, Any], first: dict[str, Any] | None = None, code: CodeType | None = None
+    ) -> None:
+        self.namespace, self.first, self._code = namespace, first or {}, code
         self._surveys: dict[str, Survey] = {}
+
+    @functools.cached_property
+    def callees(self) -> Callees:
+        """The user's functions that the loop may call. Its own words and strings count among theirs."""
+        if self._code is None:
+            return Callees()
+        names = names_in(self._code)
+        roots = [*self.first.values(), *map(self.namespace.get, names.read)]
+        found = callees(roots, attribute_words(names, self.namespace))
+        found.strings.update(strings_in(self._code))
+        return found
 
     def value(self, name: str) -> Any:
         if name in self.first:
@@ -128,8 +145,12 @@ class Facts:
             survey.reads.add(variable)
             return False
 
+        def uses() -> tuple[set[str], set[str]]:
+            return self.callees.words - self.callees.of_modules, self.callees.strings
+
         try:
-            packed = pack(value, Packing(self.namespace, claim=note, track=True), lambda: {name: value})
+            how = Packing(self.namespace, claim=note, track=True)
+            packed = pack_withholding(value, how, lambda: {name: value}, uses)
         except CannotSend as error:
             survey.obstacle = str(error).splitlines()[0].rstrip(".")
             survey.objects = list(Watch().add([value]).objects())

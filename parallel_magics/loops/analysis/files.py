@@ -15,7 +15,7 @@ from typing import Any
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.slots import Access
+from parallel_magics.loops.analysis.slots import Access, given_names
 from parallel_magics.loops.analysis.usage import callee, target_names, usage, walk_scope
 from parallel_magics.transfer.names import strings_in
 
@@ -66,7 +66,7 @@ class Files:
             return
         bindings = [pair for node in nodes for pair in _bindings(node)]
         stores = {name for name, _ in bindings}
-        self._targets = set(target_names(loop.target))
+        self._targets = set(target_names(loop.target)) | set(given_names(loop.body))
         for node in nodes:
             match node:
                 case ast.Assign([ast.Name(name)], value) if _only_spells(value):

@@ -22,6 +22,7 @@ from parallel_magics.loops.analysis.usage import (
 )
 
 _FAMILIES = {"loc": "label", "at": "label", "iloc": "position", "iat": "position"}
+GIVEN = "_pm_slot_"
 LABELS_AT, ROW_AT = "the labels at these positions", "the row at this position, and a column's label"
 _KEY_SYNTAX = (
     *(ast.Constant, ast.Tuple, ast.Slice, ast.BinOp, ast.UnaryOp, ast.JoinedStr, ast.FormattedValue),
@@ -57,6 +58,11 @@ class Slots:
 
 def slot_name(number: int) -> str:
     return f"_pm_slot{number}"
+
+
+def given_names(body: list[ast.stmt]) -> list[str]:
+    """The values that this rest of a body is sent from its first stage."""
+    return sorted(name for name in usage(*body).reads if name.startswith(GIVEN))
 
 
 class _Replacer(ast.NodeTransformer):

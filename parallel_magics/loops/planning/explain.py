@@ -84,9 +84,7 @@ def _sides(site: Site, plan: Plan) -> Iterator[tuple[int, str, list[str]]]:
     for step in plan.steps:
         early = {line for each in step.prelude or () for line in range(each.lineno, (each.end_lineno or 0) + 1)}
         for line in set(range(step.lineno, (step.end_lineno or 0) + 1)) - early:
-            parts = ", ".join(
-                f"`{text_of(part, plan.slots.texts())}`" for part in step.subexpressions if part.lineno == line
-            )
+            parts = ", ".join(f"`{text_of(part, plan.texts())}`" for part in step.subexpressions if part.lineno == line)
             reason = str(step.reason).replace(f": line {line} ", ": this line ")
             reason = reason if line == step.lineno else f"under line {step.lineno}"
             yield (line, "both", [f"worker: {parts}", f"kernel: {reason}"]) if parts else (line, "kernel", [reason])

@@ -1,19 +1,22 @@
 """From a loop's syntax and facts about the namespace to a plan. It starts no process and runs no statement."""
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
-from parallel_magics.loops.analysis import calls, iterable
+from parallel_magics.loops.analysis import calls, early, iterable
 from parallel_magics.loops.analysis.carried import Carried, Objects, Uses
+from parallel_magics.loops.analysis.draws import seeded_draws
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.facts import Facts, is_immutable
 from parallel_magics.loops.analysis.files import Files
 from parallel_magics.loops.analysis.slots import SlotFinder, Slots, known_lengths, replaced, slot_name
-from parallel_magics.loops.analysis.usage import callee, target_names, usage, walk_scope
+from parallel_magics.loops.analysis.usage import callee, jumps, target_names, usage, walk_scope
 from parallel_magics.loops.planning import shortcuts
+from parallel_magics.loops.planning.ahead.stage import Ahead, Candidates, variables_that_may_go
+from parallel_magics.loops.planning.ahead.statements import peel
 from parallel_magics.loops.planning.split import Setting, Splitter
 from parallel_magics.loops.planning.steps import Step
 from parallel_magics.options import LoopOptions
@@ -44,22 +47,67 @@ class Plan:
     risky: bool = False  # the kernel may change the item
     hides_changes: bool = False  # the kernel makes calls whose effect we do not know
     quiet: bool = True  # the kernel's steps show nothing
+    cost: int = 0  # how many parts of those steps could be slow
+    ahead: Ahead | None = None  # the first stage. `loop` then has the rest of the body
+
+    def texts(self) -> dict[str, str]:
+        """What stands in its code for each value that the kernel sends, and that as the user wrote it."""
+        return self.slots.texts() | (self.ahead.texts if self.ahead else {})
+
+    @property
+    def breaks(self) -> list[ast.Break]:
+        """Those that are seen only when later iterations may have started."""
+        return [jump for jump in jumps(self.loop.body) if isinstance(jump, ast.Break)]
 
 
-def make_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach) -> Plan:
-    """Raises `UnsafeLoop`."""
-    return _Planner(loop, facts, options, reach).plan()
+def make_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach, staged: bool = True) -> Plan:
+    """With `staged`, it has a first stage if that gains anything. Raises `UnsafeLoop`."""
+    planner = _Planner(loop, facts, options, reach)
+    plain = planner.plan()
+    if not staged:
+        return plain
+    given, stops = planner.candidates(plain), options.job.errors == "raise"
+    if not stops:  # the stage could not know which iterations are left out
+        given = replace(given, variables=set(), readers=set())
+    moving = given.readers & early.moving_readers(loop.body, given.effects)
+    if not (given.draws or moving or plain.breaks or (plain.cost and (given.variables or given.readers))):
+        return plain
+
+    def with_stage(variables: set[str]) -> Plan:
+        if not (ahead := peel(loop, replace(given, variables=variables), takes_breaks=stops)):
+            return plain
+        rest = ast.copy_location(ast.For(loop.target, loop.iter, ahead.rest, []), loop)
+        plan = _Planner(ast.fix_missing_locations(rest), facts, options, reach, ahead.values).plan()
+        plan.temporaries = [name for name in plan.temporaries if name not in ahead.variables - ahead.refitted]
+        return replace(plan, ahead=ahead)
+
+    def shortfall(plan: Plan) -> tuple[int, ...]:
+        draws, readers = (plan.ahead.draws, plan.ahead.readers) if plan.ahead else ({}, set())
+        return len(moving - readers), -len(draws), bool(plan.breaks), plan.cost
+
+    best = with_stage(given.variables)
+    if shortfall(best) >= shortfall(plain):
+        return plain
+    for name in sorted(best.ahead.variables - best.ahead.readers) if best.ahead else ():
+        if best.ahead and shortfall(fewer := with_stage(best.ahead.variables - given.readers - {name})) <= shortfall(
+            best
+        ):
+            best = fewer
+    return best
 
 
 class _Planner:
     """Makes a plan, by splitting the body until no further variable turns out to be carried."""
 
-    def __init__(self, loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach) -> None:
-        self._loop, self._facts, self._reach = loop, facts, reach
+    def __init__(
+        self, loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach, given: Sequence[str] = ()
+    ) -> None:
+        """The `given` values come with each item, from the first stage."""
+        self._loop, self._facts, self._reach, self._options, self._given = loop, facts, reach, options, list(given)
         self._usage = usage(*loop.body)
         self._targets = list(dict.fromkeys(target_names(loop.target)))
         self._private = {name for name in options.job.private if name in facts.namespace} - set(self._targets)
-        self._bound = self._usage.binds | set(self._targets) | self._private
+        self._bound = self._usage.binds | {*self._targets, *given} | self._private
         self._forced = dict.fromkeys(self._usage.binds_later, "a function in the loop assigns it")
         self._forced |= dict.fromkeys(options.ordered, FORCED)
         self._made_in_kernel = set(options.ordered)
@@ -83,7 +131,24 @@ class _Planner:
             plan, splitter = self._best_split(effects, uses, carried, own_key)
             self._learn(splitter, uses, carried)
             if known == self._learnt():
+                self._analysis = effects, uses, carried
                 return plan
+
+    def candidates(self, plan: Plan) -> Candidates:
+        """What may go into a first stage, by the plan that has none."""
+        (effects, uses, carried), body, facts = self._analysis, self._loop.body, self._facts
+        fixed = self._forced.keys() | self._private | set(self._targets) | self._reach.variables
+        fixed |= {name for name in carried.writes if id(facts.value(name)) in self._reach.objects}
+        readers = early.readers(body, facts, effects, plan.carried) - fixed
+        return Candidates(
+            facts=facts,
+            effects=effects,
+            uses=uses,
+            variables=variables_that_may_go(facts, carried, self._exposed) - fixed - readers,
+            readers=readers,
+            draws=seeded_draws(body, effects) if self._options.job.seed is None else {},
+            barred=plan.carried.keys() | self._exposed | self._private,
+        )
 
     def _settle_reasons(self, carried: Carried, uses: Uses, own_key: set[str]) -> None:
         for name in list(carried.reasons):
@@ -110,14 +175,13 @@ class _Planner:
             for read, text in zip(slots.reads, slots.texts(), strict=True)
         ]
         prefetched = self._split(replaced(self._loop.body, lengths + reads), uses, carried, own_key, slots)
-        costs = [sum(shortcuts.cost(step.kernel, effects) for step in plan.steps) for plan, _ in (plain, prefetched)]
-        return prefetched if costs[1] < costs[0] else plain
+        return prefetched if prefetched[0].cost < plain[0].cost else plain
 
     def _split(
         self, body: list[ast.stmt], uses: Uses, carried: Carried, own_key: set[str], slots: Slots
     ) -> tuple[Plan, Splitter]:
         facts, reasons = self._facts, carried.reasons
-        slot_names = [slot_name(number) for number in range(len(slots.reads))]
+        slot_names = [*self._given, *map(slot_name, range(len(slots.reads)))]
         bound, targets = self._bound | set(slot_names), {*self._targets, *slot_names}
         effects = Effects(body, facts, bound, self._exposed)
         constant = {name for name in facts.first if name not in self._usage.binds and is_immutable(facts.value(name))}
@@ -161,6 +225,7 @@ class _Planner:
             changed={name: objects for name, objects in carried.changed.items() if name not in viewed},
             dataframes=carried.dataframes(facts),
             risky=splitter.risky,
+            cost=sum(shortcuts.cost(step.kernel, effects) for step in steps),
         )
         made = [node for step in steps for node in ast.walk(step.kernel) if isinstance(node, ast.Call)]
         plan.hides_changes = splitter.risky or not all(map(effects.is_known_call, made))

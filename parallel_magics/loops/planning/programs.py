@@ -5,14 +5,16 @@ Each declares the loop's variables global, as they are in a cell, so that notebo
 
 import ast
 import copy
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from types import CodeType
 from typing import Any
 
-from parallel_magics.loops.analysis.usage import jumps
+from parallel_magics.loops.analysis.usage import jumps, target_names, usage
+from parallel_magics.loops.planning.ahead.stage import ENDED, UNTIL, Ahead
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.steps import Step
 from parallel_magics.loops.planning.subexpressions import subexpression_name
+from parallel_magics.loops.planning.templates import expression, fill
 
 WORKER_PARAMETERS = (
     "items, start, running, values, send, close, end, "
@@ -20,40 +22,17 @@ WORKER_PARAMETERS = (
 )
 KERNEL_PARAMETERS = "items, step, get, bind, unwrap"
 ITEMS = "_pm_plain_items"
+READ = "_pm_read"
 
 
 def _prefixed(parameters: str) -> list[str]:
     return [f"_pm_{name}" for name in parameters.split(", ")]
 
 
-class _Filler(ast.NodeTransformer):
-    """Puts syntax in place of the names in capitals of a template."""
-
-    def __init__(self, parts: dict[str, Any]) -> None:
-        self._parts = parts
-
-    def visit_Expr(self, node: ast.Expr) -> Any:
-        part = self._parts.get(getattr(node.value, "id", ""))
-        return part if isinstance(part, list) else self.generic_visit(node)
-
-    def visit_Name(self, node: ast.Name) -> Any:
-        return self._parts.get(node.id, node)
-
-
-def _code(template: str, at: Any, **parts: Any) -> list[ast.stmt]:
-    """Statements from a template, placed at the line of `at`. A name in capitals stands for one of `parts`."""
-    tree = ast.parse(template)
-    for node in ast.walk(tree):
-        if hasattr(node, "lineno"):
-            node.lineno = node.end_lineno = at.lineno  # type: ignore[attr-defined]
-            node.col_offset = node.end_col_offset = 0  # type: ignore[attr-defined]
-    return list(_Filler(parts).visit(tree).body)
-
-
 def _function(parameters: list[str], names: Iterable[str], body: list[ast.stmt], at: Any, filename: str) -> CodeType:
     variables = ", ".join(sorted(name for name in names if not name.startswith("_pm_")))
     template = f"def f({', '.join(parameters)}):\n  {f'global {variables}' if variables else 'pass'}\n  BODY"
-    [function] = _code(template, at, BODY=body)
+    [function] = fill(template, at, BODY=body)
     function.lineno = 1  # tracebacks take it for the cell's own code, which starts there
     module = ast.fix_missing_locations(ast.Module([function], []))
     code = next(each for each in compile(module, filename, "exec").co_consts if isinstance(each, CodeType))
@@ -68,7 +47,7 @@ def _redirect(statements: list[ast.stmt], templates: dict[Any, str]) -> list[ast
         """Replaces the jumps that leave the loop."""
 
         def visit(self, node: ast.AST) -> Any:
-            return _code(templates[type(node)], node) if node in leaving else self.generic_visit(node)
+            return fill(templates[type(node)], node) if node in leaving else self.generic_visit(node)
 
     return list(Redirector().visit(ast.Module(statements, [])).body)
 
@@ -88,10 +67,10 @@ def _recording(step: Step, number: int, plan: Plan) -> list[ast.stmt]:
     work = [
         line
         for name, part in zip(subexpressions, step.subexpressions, strict=True)
-        for line in _code(f"{name} = HOLE", part, HOLE=part)
+        for line in fill(f"{name} = HOLE", part, HOLE=part)
     ]
     for key in step.hashed or ():
-        work += _code("{KEY}", step, KEY=copy.deepcopy(key))
+        work += fill("{KEY}", step, KEY=copy.deepcopy(key))
     if step.prelude is not None:  # the exception takes the place of whatever was not reached
         subexpressions.append("_pm_prelude")
         unreached = "".join(f"\n  if {name} is _pm_UNSET: {name} = _pm_Raised(_pm_error)" for name in subexpressions)
@@ -102,13 +81,13 @@ try:
   _pm_prelude = None
   WORK
 except Exception as _pm_error:{unreached}"""
-        work = _code(template, step, PRELUDE=step.prelude, WORK=work)
+        work = fill(template, step, PRELUDE=step.prelude, WORK=work)
     values = ", ".join([str(number), *subexpressions, *(_value(name, plan) for name in names)])
     lines = [] if plan.quiet else ["_pm_settle()"]
     lines.append(f"_pm_send(({values},))")
     lines += [f"_pm_sent_{name} = {_value(name, plan)}" for name in names if name in plan.temporaries]
     lines += [f"{name} = _pm_UNSET" for name in sorted(step.binds - plan.carried.keys())]
-    return work + _code("\n".join(lines), step)
+    return work + fill("\n".join(lines), step)
 
 
 def worker_code(plan: Plan, filename: str) -> CodeType:
@@ -150,8 +129,8 @@ for _pm_running[0], TARGET in _pm_enumerate(_pm_items, _pm_start):
 """
     loop = plan.loop
     names = ast.Tuple([ast.Name(name, ast.Store()) for name in plan.sent_targets], ast.Store())
-    parts = {"BEFORE": _code("\n".join(before), loop), "BODY": body, "AFTER": _code("\n".join(after), loop)}
-    statements = _code(template, loop, TARGET=loop.target if plan.whole_item else names, **parts)
+    parts = {"BEFORE": fill("\n".join(before), loop), "BODY": body, "AFTER": fill("\n".join(after), loop)}
+    statements = fill(template, loop, TARGET=loop.target if plan.whole_item else names, **parts)
     parameters = _prefixed(WORKER_PARAMETERS) + [f"_pm_keep_{name}" for name in plan.temporaries]
     return _function(parameters, plan.bound, statements, loop, filename)
 
@@ -160,7 +139,7 @@ def kernel_code(plan: Plan, filename: str) -> CodeType:
     """The function plays the record of some iterations, and returns True after a `break`."""
     loop, chain = plan.loop, list[ast.stmt]()
     if plan.handed_over:
-        chain = _code("\n".join(f"_pm_bind({name!r}, _pm_get())" for name in plan.handed_over), loop)
+        chain = fill("\n".join(f"_pm_bind({name!r}, _pm_get())" for name in plan.handed_over), loop)
     skips = any(step.leaves for step in plan.steps)
     for number, step in reversed(list(enumerate(plan.steps, 1))):
         lines = [f"{subexpression_name(n)} = _pm_get()" for n in range(len(step.subexpressions))]
@@ -173,8 +152,8 @@ def kernel_code(plan: Plan, filename: str) -> CodeType:
             ast.Continue: "_pm_skip = True; continue",
             ast.Break: "_pm_skip = _pm_broke = True; continue",
         }
-        branch = _code("\n".join(lines), step, STATEMENT=_redirect([step.kernel], templates))
-        chain = _code(f"if _pm_number == {number}:\n  THEN\nelse:\n  ELSE", step, THEN=branch, ELSE=chain)
+        branch = fill("\n".join(lines), step, STATEMENT=_redirect([step.kernel], templates))
+        chain = fill(f"if _pm_number == {number}:\n  THEN\nelse:\n  ELSE", step, THEN=branch, ELSE=chain)
     template = """
 _pm_broke = False
 for TARGET in _pm_items:
@@ -184,13 +163,13 @@ for TARGET in _pm_items:
     pass
   if _pm_broke: return True
 """
-    statements = _code(template, loop, TARGET=loop.target, CHAIN=chain)
+    statements = fill(template, loop, TARGET=loop.target, CHAIN=chain)
     return _function(_prefixed(KERNEL_PARAMETERS), plan.bound, statements, loop, filename)
 
 
 def binding_code(loop: ast.For, filename: str) -> CodeType:
     """It unpacks `_pm_item` into the loop's targets."""
-    module = ast.Module(_code("TARGET = _pm_item", loop, TARGET=loop.target), [])
+    module = ast.Module(fill("TARGET = _pm_item", loop, TARGET=loop.target), [])
     return compile(ast.fix_missing_locations(module), filename, "exec")
 
 
@@ -200,10 +179,10 @@ def without_places(code: CodeType) -> CodeType:
     return code.replace(co_consts=constants, co_firstlineno=1, co_linetable=b"")
 
 
-def plain_code(loop: ast.For, filename: str) -> CodeType:
+def plain_code(loop: ast.For, filename: str, reads: Collection[str] = ()) -> CodeType:
     """It runs the loop as it was written over `ITEMS`, and sets that to None unless it ends by `break`."""
     template = f"for TARGET in {ITEMS}:\n  BODY\nelse:\n  {ITEMS} = None"
-    module = ast.Module(_code(template, loop, TARGET=loop.target, BODY=loop.body), [])
+    module = ast.Module(fill(template, loop, TARGET=loop.target, BODY=taped(loop.body, reads)), [])
     return compile(ast.fix_missing_locations(module), filename, "exec")
 
 
@@ -212,8 +191,7 @@ def preparing_code(plan: Plan, filename: str) -> CodeType:
     loop, slots = plan.loop, plan.slots
 
     def lambdas(expressions: Iterable[Any]) -> ast.Tuple:
-        made = [_code("lambda: VALUE", loop, VALUE=each)[0].value for each in expressions]  # type: ignore[attr-defined]
-        return ast.Tuple(made, ast.Load())
+        return ast.Tuple([expression("lambda: VALUE", loop, VALUE=each) for each in expressions], ast.Load())
 
     def key(access: Any) -> ast.expr:  # a slice is valid only as a subscript
         return ast.Subscript(ast.Name("_pm_key", ast.Load()), access.key, ast.Load())
@@ -225,7 +203,39 @@ def preparing_code(plan: Plan, filename: str) -> CodeType:
         "WRITES": lambdas(map(key, slots.writes)),
         "PATHS": lambdas(path.key for path in slots.paths),
     }
-    statements = _code(
+    statements = fill(
         f"TARGET = _pm_item\nreturn ({targets}), VALUES, READS, WRITES, PATHS", loop, TARGET=loop.target, **parts
     )
-    return _function(["_pm_item", "_pm_key"], (), statements, loop, filename)
+    given = plan.ahead.values if plan.ahead else []
+    return _function(["_pm_item", "_pm_key", "_pm_unwrap", *given], (), statements, loop, filename)
+
+
+def taped(body: list[ast.stmt], reads: Collection[str]) -> list[ast.stmt]:
+    """A copy in which these calls go through `READ`, which may have their results from before."""
+
+    class Taper(ast.NodeTransformer):
+        """Wraps the calls."""
+
+        def visit_Call(self, node: ast.Call) -> Any:
+            if (text := ast.unparse(node)) in reads:
+                return expression(f"{READ}({text!r}, lambda: CALL)", node, CALL=node)
+            return self.generic_visit(node)
+
+    return list(Taper().visit(ast.Module(copy.deepcopy(body), [])).body) if reads else body
+
+
+def ahead_code(plan: Plan, ahead: Ahead, filename: str) -> CodeType:
+    """The function runs the first stage for one item. It returns its values, whether it is the last, and its error."""
+    loop, values = plan.loop, "".join(f"{name}, " for name in ahead.values)
+    template = f"""
+{" = ".join([*ahead.values, "_pm_UNSET"])}
+{ENDED} = False
+try:
+  for TARGET in (_pm_item,):
+    BODY
+except Exception as _pm_error:
+  return ({values}), False, _pm_error
+return ({values}), {ENDED}, None"""
+    statements = fill(template, loop, TARGET=loop.target, BODY=taped(ahead.body, ahead.reads))
+    names = usage(*ahead.body).binds | set(target_names(loop.target))
+    return _function(["_pm_item", UNTIL, "_pm_UNSET", "_pm_snapshot", READ], names, statements, loop, filename)

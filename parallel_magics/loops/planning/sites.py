@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
-from parallel_magics.loops.analysis.usage import DEFINITIONS, jumps, walk_scope
+from parallel_magics.loops.analysis.calls import READS
+from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, jumps, usage, walk_scope
 from parallel_magics.loops.planning import comprehensions
 from parallel_magics.loops.planning.remainder import blocks
 from parallel_magics.options import LoopOptions
@@ -64,14 +65,26 @@ def refuse(tree: ast.Module, sites: list[Site], namespace: dict[str, Any], optio
         if any(isinstance(node, ast.Attribute | ast.Subscript) for node in ast.walk(loop.target)):
             raise UnsafeLoop(f"The target `{ast.unparse(loop.target)}` on line {loop.lineno} must be made of names.")
         for jump in jumps(loop.body):
-            if isinstance(jump, ast.Break) and not options.allow_break:
-                raise UnsafeLoop(
-                    f"Line {jump.lineno} has a `break`, and later iterations may have started by then. "
-                    "If that does no harm, add --allow-break."
-                )
+            if isinstance(jump, ast.Break) and not options.allow_break and not _may_break_ahead(loop):
+                raise late_break(jump)
         for node in (node for statement in loop.body for node in ast.walk(statement)):
             if fault := _fault(node, namespace):
                 raise UnsafeLoop(f"Line {node.lineno} {fault}. Move it out of the loop, or use --serial.")  # type: ignore[attr-defined]
+
+
+def late_break(jump: ast.Break) -> UnsafeLoop:
+    return UnsafeLoop(
+        f"Line {jump.lineno} has a `break`, and later iterations may have started by then. "
+        "If that does no harm, add --allow-break."
+    )
+
+
+def _may_break_ahead(loop: ast.For) -> bool:
+    """If the loop reads or counts, its first stage may come to the `break`. Only the plan can tell."""
+    found = usage(*loop.body)
+    reads = any(isinstance(node, ast.Call) and callee(node) in READS for node in walk_scope(*loop.body))
+    tests = usage(*(node.test for node in walk_scope(*loop.body) if isinstance(node, ast.If)))
+    return reads or not tests.reads.isdisjoint(found.reads & found.binds)
 
 
 def _fault(node: ast.AST, namespace: dict[str, Any]) -> str | None:

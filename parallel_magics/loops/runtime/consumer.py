@@ -18,6 +18,7 @@ from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.loop import Ending, Loop
 from parallel_magics.loops.runtime.plain import PlainLoop
 from parallel_magics.loops.runtime.split import SplitLoop
+from parallel_magics.loops.runtime.tape import Tape
 from parallel_magics.options import LoopOptions, Options
 from parallel_magics.transfer.tracking.changes import same_value
 
@@ -117,6 +118,7 @@ class LoopConsumer(Consumer):
         loop = self._loop
         if self._container is not None:
             loop.namespace[comprehensions.RESULT] = self._container
+        loop.take_back_stage()
         if not loop.first and not spec.ledger.feed.taken:
             loop.first = loop.feed.peek()
         nothing_to_plan = loop.ending is Ending.BREAK or not (loop.first or _may_go_on(loop.feed, spec.options))
@@ -183,7 +185,7 @@ class LoopConsumer(Consumer):
         elif job.life.state is State.FINISHED and loop.ending is Ending.BREAK and job.ledger.failures:
             job.refusal = "This loop has ended by `break`."
         if job.is_spent or job.refusal:
-            loop.first, loop.waiting = [], {}
+            loop.first, loop.waiting, loop.tape, loop.stopped_at = [], {}, Tape(), None
         else:
             self._left = self._variables()
 

@@ -15,7 +15,8 @@ from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.loops.analysis.facts import is_bulk, is_dataframe
 from parallel_magics.loops.analysis.iterable import Reach, reach_of
 from parallel_magics.loops.analysis.slots import LABELS_AT, ROW_AT, Access, Slots
-from parallel_magics.loops.worker.task import Raised
+from parallel_magics.loops.runtime.stage import Stage
+from parallel_magics.loops.worker.task import Raised, unwrap
 from parallel_magics.transfer.tracking.state import has_identity
 from parallel_magics.worker.files import MOST_PATHS
 
@@ -29,6 +30,9 @@ class _Subscripts:
 
     def __getitem__(self, key: Any) -> Any:
         return key
+
+
+_SUBSCRIPTS = _Subscripts()
 
 
 def _label_at(axis: Any, position: Any) -> Any:
@@ -134,6 +138,7 @@ class LoopFeed(Feed):
 
     def forget_plan(self) -> None:
         self._pending, self.outgoing = _PendingWrites(), None
+        self.stage: Stage | None = None
         self._held: tuple[int, Access] | None = None  # the latest item that had to wait, and for which read
         self._applied = 0
         self.lone_items = Counter[ast.expr]()  # for each read, how many items it has held until all before were applied
@@ -160,6 +165,18 @@ class LoopFeed(Feed):
     def applied(self, count: int) -> None:
         self._applied = count
         self._pending.release(count)
+        if self.stage:
+            self.stage.applied(count)
+
+    def read_into(self, packet: Packet, count: int, use: Callable[[Any], bool]) -> None:
+        if not (stage := self.stage):
+            super().read_into(packet, count, use)
+        elif not stage.waits or stage.has_run(self.taken):
+            stage.note_start()
+            try:
+                super().read_into(packet, count, lambda item: use(item) and not stage.waits)
+            finally:
+                stage.note_pause()
 
     def _keys(self, accesses: list[Access], keys: Iterable[Callable[[], Any]]) -> Iterator[tuple[str, Key]]:
         for access, evaluate in zip(accesses, keys, strict=True):
@@ -176,7 +193,8 @@ class LoopFeed(Feed):
     def _outgoing(self, index: int, item: Any) -> list[Any]:
         if self._whole and isinstance(item, Iterator):  # to unpack it would use it up
             return [item]
-        targets, values, reads, writes, paths = self._prepare(item, _Subscripts())
+        given = self.stage.values_for(index, item) if self.stage else ()
+        targets, values, reads, writes, paths = self._prepare(item, _SUBSCRIPTS, unwrap, *given)
         if index >= self._cleared:
             files = {
                 path: access for access, each in zip(self._slots.paths, paths, strict=True) for path in _real(each)
@@ -197,7 +215,7 @@ class LoopFeed(Feed):
                 self._pending.add(index, _FILES, (path,))
                 self.paths.add(path)
             self._cleared = index + 1
-        return [item if self._whole else (*targets, *map(_read, values))]
+        return [item if self._whole else (*targets, *given, *map(_read, values))]
 
 
 def _real(evaluate: Callable[[], Any]) -> list[str]:

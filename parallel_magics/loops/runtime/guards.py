@@ -11,6 +11,7 @@ from parallel_magics.loops.analysis.carried import Objects
 from parallel_magics.loops.analysis.iterable import Reach
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.runtime.columns import ColumnGuard
+from parallel_magics.loops.runtime.stage import Stage
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
 from parallel_magics.transfer.tracking.memory import Extents, arrays_among
@@ -21,7 +22,8 @@ from parallel_magics.worker.messages import Change
 class Guards:
     """Refuses, while a loop runs, a change that the workers' copies or later items would miss."""
 
-    def __init__(self, plan: Plan, shared: SharedData, reach: Reach, stored: bool) -> None:
+    def __init__(self, plan: Plan, shared: SharedData, reach: Reach, stored: bool, stage: Stage | None) -> None:
+        self._stage = stage
         self._plan, self._shared, self._line = plan, shared, plan.loop.lineno
         self._reached: WeakKeyDictionary[Packet, tuple[dict[int, int], Extents]] = WeakKeyDictionary()
         self._shared_arrays: tuple[int, Objects] = (-1, Objects())
@@ -34,6 +36,8 @@ class Guards:
         self._watched: dict[str, Any] = {}
         self._checked_objects, self._budget = 0, Budget()
         self._follow_shared()
+        if stage and self._watch is not None:
+            self._follow({name: shared.namespace[name] for name in stage.inputs & shared.namespace.keys()})
 
     def _follow_shared(self) -> None:
         """The shared data grows as items bring classes of their own."""
@@ -42,8 +46,11 @@ class Guards:
             len(self._shared.objects),
         )
         self._refuse_carried(objects)
+        self._follow(self._shared.variables)
+
+    def _follow(self, variables: dict[str, Any]) -> None:
         if self._watch is not None:
-            new = {name: value for name, value in self._shared.variables.items() if name not in self._watched}
+            new = {name: value for name, value in variables.items() if name not in self._watched}
             new = {name: value for name, value in new.items() if name not in self._plan.private}
             self._watched |= new
             self._skipped.update(id(generator.source) for generator in named_generators(new.values()))
@@ -79,6 +86,11 @@ class Guards:
             self._shared_arrays = len(self._shared.objects), Objects(arrays_among(self._shared.objects))
         reached = [self._reach(packet) for packet in packets if packet.objects and packet.stop > index + 1]
         for obj in objects:
+            if name := self._stage and self._stage.variable_of(obj):
+                raise UnsafeLoop(
+                    f"An iteration of the loop on line {self._line} changed `{name}` inside a call, and later ones "
+                    f"have seen it unchanged. Use --ordered {name}."
+                )
             arrays = arrays_among([obj])
             later = any(
                 last.get(id(obj), -1) > index or any(extents.overlapping(array, index) for array in arrays)

@@ -1,5 +1,6 @@
 """One run of a loop as plain Python, in the kernel: one that is resumed with `serial`, or has no items."""
 
+import ast
 import dataclasses
 import functools
 from types import CodeType
@@ -18,23 +19,24 @@ class PlainLoop:
     def __init__(self, loop: Loop, spec: RunSpec, bars: list[Any]) -> None:
         self._loop, self.program, self.broke = loop, object(), False
         self._inside = False  # the latest iteration has not come to its end
+        loop.check_tape({ast.unparse(node) for node in ast.walk(loop.syntax)} if loop.tape.owed else ())
         once = spec._replace(options=dataclasses.replace(spec.options, retries=0))  # a try cannot be taken back
         self.run = KernelRun(once, Delivery(kind=Kind.LOOP, ordered=True, bars=bars), self._iterate)
 
     @functools.cached_property
     def _code(self) -> CodeType:
-        return programs.plain_code(self._loop.syntax, self._loop.filename)
+        return programs.plain_code(self._loop.syntax, self._loop.filename, self._loop.tape.owed)
 
     def begin(self) -> None:
         pass
 
     def _iterate(self, item: Any) -> None:
         namespace, self._inside = self._loop.namespace, True
-        namespace[programs.ITEMS] = [item]
+        namespace[programs.ITEMS], namespace[programs.READ], self._loop.tape.made = [item], self._loop.tape.read, []
         try:
             exec(self._code, namespace)
         finally:
-            left = namespace.pop(programs.ITEMS)
+            left, _ = namespace.pop(programs.ITEMS), namespace.pop(programs.READ)
         self._inside, self.broke = False, left is not None
         if self.broke:
             raise Enough

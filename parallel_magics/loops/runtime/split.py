@@ -17,14 +17,16 @@ from parallel_magics.jobs.ledger import Piece
 from parallel_magics.jobs.run import Delivery, Kind, RunSpec
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.usage import callee, jumps, walk_scope
+from parallel_magics.loops.analysis.usage import callee, walk_scope
 from parallel_magics.loops.planning import programs
 from parallel_magics.loops.planning.plan import Plan, make_plan
+from parallel_magics.loops.planning.sites import late_break
 from parallel_magics.loops.planning.subexpressions import text_of
 from parallel_magics.loops.runtime import finals
 from parallel_magics.loops.runtime.guards import Guards
-from parallel_magics.loops.runtime.loop import Loop
+from parallel_magics.loops.runtime.loop import Ending, Loop
 from parallel_magics.loops.runtime.playback import SERIAL_AFTER, Playback
+from parallel_magics.loops.runtime.stage import Stage
 from parallel_magics.loops.worker.task import BODY, LoopTask
 from parallel_magics.options import LoopOptions, Options
 from parallel_magics.transfer.names import names_in
@@ -32,6 +34,10 @@ from parallel_magics.transfer.reducers import mapped
 
 _NOTICE_AFTER = 0.2
 _LEFTOVER_SECONDS = 0.15  # after an interrupt; what takes longer to apply waits for a resume
+_DISTURBED = (
+    "These are not the serial random numbers: a call in the kernel drew from the generator that the loop draws ahead "
+    "from. --serial gives those."
+)
 
 
 class _OutOfTime(Exception):
@@ -54,7 +60,7 @@ def _make_task(plan: Plan, history: int) -> LoopTask:
     for number, step in enumerate(plan.steps, 1):
         error = ["the exception"] * (step.prelude is not None)
         labels[number] = (
-            *(text_of(subexpression, plan.slots.texts()) for subexpression in step.subexpressions),
+            *(text_of(subexpression, plan.texts()) for subexpression in step.subexpressions),
             *error,
             *programs.exports(step, plan),
         )
@@ -70,9 +76,13 @@ def _make_task(plan: Plan, history: int) -> LoopTask:
     )
 
 
+def _is_used_up_by_unpacking(loop: Loop) -> bool:
+    return bool(loop.first) and isinstance(loop.first[0], Iterator) and not isinstance(loop.syntax.target, ast.Name)
+
+
 def _first_targets(loop: Loop, options: Options) -> dict[str, Any]:
-    """As the first item binds them. Unpacking would use an iterator up, and None says nothing of the other items."""
-    if not loop.first or (isinstance(loop.first[0], Iterator) and not isinstance(loop.syntax.target, ast.Name)):
+    """As the first item binds them. None says nothing of the other items."""
+    if not loop.first or _is_used_up_by_unpacking(loop):
         return {}
     try:
         return {name: value for name, value in loop.targets_of(loop.first[0]).items() if value is not None}
@@ -88,23 +98,30 @@ class SplitLoop:
     def __init__(self, loop: Loop, spec: RunSpec, options: LoopOptions, bars: list[Any]) -> None:
         self._loop, self._namespace = loop, loop.namespace
         namespace, filename, feed = loop.namespace, loop.filename, loop.feed
-        facts = Facts(namespace, _first_targets(loop, spec.options))
-        self._plan = plan = make_plan(loop.syntax, facts, options, feed.reach)
+        facts = Facts(namespace, _first_targets(loop, spec.options), programs.plain_code(loop.syntax, filename))
+        staged = loop.ending is Ending.NOT_YET and not _is_used_up_by_unpacking(loop)
+        self._plan = plan = make_plan(loop.syntax, facts, options, feed.reach, staged)
+        if plan.breaks and not options.allow_break:
+            raise late_break(plan.breaks[0])
+        loop.check_tape(plan.ahead.reads if plan.ahead else ())
+        self._stage = Stage(plan, plan.ahead, filename, namespace, loop.tape) if plan.ahead else None
         _warn_of_settings(plan, filename)
         choice = pools.choose_pool(spec.options)
-        self._breaks = any(isinstance(jump, ast.Break) for jump in jumps(plan.loop.body))
+        self._breaks = bool(plan.breaks)
         # A `break` is seen late, so workers must still have the temporaries of every iteration in flight.
         window = max(64, 4 * choice.workers) if self._breaks and plan.temporaries else None
         task = _make_task(plan, history=(window or 1) + 1)
         code = programs.worker_code(plan, filename)
         self._preparing = None if plan.whole_item and not plan.slots.paths else programs.preparing_code(plan, filename)
-        self.program = [programs.without_places(each) for each in (code, self._preparing) if each]
+        self.program: list[object] = [programs.without_places(each) for each in (code, self._preparing) if each]
+        if self._stage:  # it runs again for every item that was not applied, so their records are of no use
+            self.program.append(object())
         shared = choice.shared_data(namespace, task.local, plan.carried.keys() - plan.bound)
         if not plan.private and choice.engine.is_local:  # an item's changes are made in order, by the kernel
             shared.reducers = mapped.for_files
         names = names_in(code)
         shared.add({BODY: code}, names._replace(read=(names.read - plan.carried.keys()) | plan.private))
-        self._guards = guards = Guards(plan, shared, feed.reach, feed.stored)
+        self._guards = guards = Guards(plan, shared, feed.reach, feed.stored, self._stage)
         delivery = Delivery(
             kind=Kind.LOOP,
             ordered=True,
@@ -120,6 +137,7 @@ class SplitLoop:
             on_packet=guards.on_packet,
             on_change=guards.on_worker_change,
             ordered_paths=feed.paths,
+            owes_serial_numbers=lambda: calls.SEEDS.isdisjoint(facts.callees.words),
         )
         self.run = PoolRun(spec, delivery, choice, workload)
         self._task = task
@@ -130,9 +148,13 @@ class SplitLoop:
         feed.single, feed.bounded = self.run.delivery.window is not None, True
         if self._preparing:
             feed.prepare_with(FunctionType(self._preparing, namespace), plan.slots, namespace, plan.whole_item)
+        feed.stage = self._stage
+        if plan.ahead and plan.ahead.readers:  # a reader may reuse its buffer, as a generator may
+            feed.stored = False
         self._scratch = {name: namespace[name] for name in plan.private}
         self._playback = Playback(plan, filename, self._task, self.run, self._guards)
-        self._warn_at = time.perf_counter() + SERIAL_AFTER
+        self._started = time.perf_counter()
+        self._warn_at = self._started + SERIAL_AFTER
 
     def take(self, piece: Piece) -> None:
         self._playback.play(piece, self._attend)
@@ -151,6 +173,8 @@ class SplitLoop:
             self._bind_last_values(error)
         if error is None:
             self._guards.check_shared(force=True)
+        if self._stage and self._stage.disturbed:
+            self.run.tell(_DISTURBED)
 
     def _bind_last_values(self, error: BaseException | None) -> None:
         loop, playback, failure = self._loop, self._playback, self.run.failure
@@ -161,6 +185,9 @@ class SplitLoop:
             self._fetch_temporaries(lines[0] if lines and playback.in_iteration else None)
         finally:
             self._namespace.update(self._scratch)
+            if self._stage:
+                stopped = playback.in_iteration or (failure and failure.error is error)
+                loop.stopped_at = self._stage.settle(playback.position, lines[0] if lines and stopped else 0)
         if failure and failure.error is error:
             with suppress(Exception):  # that may be the very failure
                 self._namespace.update(loop.targets_of(failure.item))
@@ -179,12 +206,24 @@ class SplitLoop:
 
     @property
     def broke(self) -> bool:
-        return self._playback.broke
+        return self._playback.broke or bool(self._stage and self._playback.position > self._stage.last)
 
     def _attend(self) -> None:
         self._loop.feed.applied(self._playback.position)
         self._warn_of_waits()
+        self._warn_of_stage()
         self.run.poll()
+
+    def _warn_of_stage(self) -> None:
+        ahead, stage, elapsed = self._plan.ahead, self._stage, time.perf_counter() - self._started
+        if ahead and stage and elapsed > SERIAL_AFTER and stage.seconds > 0.6 * elapsed and ahead.draws:
+            line, self._started = min(place[0] for place in ahead.draws), math.inf
+            message = (
+                f"{stage.seconds / elapsed:.0%} of this loop's time goes to the kernel, which makes the draws from "
+                f"line {line} on in order, so that they are the serial numbers.\n"
+                "With --seed N each item draws numbers of its own, in the workers."
+            )
+            warn(SerialLoopWarning(message), (self._loop.filename, line))
 
     def _warn_of_waits(self) -> None:
         feed = self._loop.feed
@@ -224,6 +263,6 @@ class SplitLoop:
             found = finals.with_earlier(finals.collect(self.run, limits), loop.waiting, limits)
         finally:
             finals.apply(self._namespace, found)
-        if self.run.ledger.pieces and not self._playback.broke:
+        if self.run.ledger.pieces and not self.broke and not self._stage:
             limits = dict.fromkeys(plan.temporaries, max(piece.stop for piece in self.run.ledger.pieces.values()) - 1)
             loop.waiting = finals.with_earlier(finals.collect(self.run, limits), loop.waiting, limits)

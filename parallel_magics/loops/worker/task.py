@@ -5,6 +5,7 @@ may change, a `Loose` parcel takes the place of a step. It holds the step as it 
 changes that the kernel must make before it.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -29,10 +30,16 @@ class Raised(NamedTuple):
     error: Exception
 
 
+class Copy(NamedTuple):
+    """Stands for a copy of an object, which the iteration may change without the kernel having to hear of it."""
+
+    original: Any
+
+
 def unwrap(value: Any) -> Any:
     if type(value) is Raised:
         raise value.error
-    return value
+    return copy.deepcopy(value.original) if type(value) is Copy else value
 
 
 def drain(value: Any) -> Any:

@@ -18,7 +18,7 @@ from parallel_magics.transfer import scope, tokens
 from parallel_magics.transfer.adapters import cpython, duckdb_
 from parallel_magics.transfer.kinds import ATOMS
 from parallel_magics.transfer.names import Names, globals_needed, names_in, submodules
-from parallel_magics.transfer.origin import is_importable, is_importable_module
+from parallel_magics.transfer.origin import code_of, is_importable, is_importable_module
 from parallel_magics.transfer.recipes import Deferred, Recipe, call, ignore, with_state
 from parallel_magics.transfer.reducers import rebuild
 
@@ -92,7 +92,7 @@ class Definitions:
             attributes.append(("__kwdefaults__", function.__kwdefaults__))
         if annotations := cpython.annotations(function):
             attributes.append(("__annotations__", call(dict, tuple(annotations.items()))))
-        code = function.__code__
+        code = code_of(function)
         place, needs = self._home(home, names_in(code))
         arguments = _code_blob(code, code.co_filename), place, function.__closure__, tokens.token_of(function)
         return with_state(rebuild.function, arguments, rebuild.fill, ((*attributes, *vars(function).items()), needs))

@@ -22,6 +22,7 @@ from parallel_magics.transfer.kinds import ATOMS, all_flat, by_type, dataframe_t
 from parallel_magics.transfer.origin import comes_by_value, is_importable, is_users
 from parallel_magics.transfer.recipes import Deferred
 from parallel_magics.transfer.reducers.registry import CACHED_FUNCTION, reducer_for
+from parallel_magics.transfer.reducers.withheld import Withheld
 
 
 @dataclass(slots=True)
@@ -38,6 +39,7 @@ Reader = Callable[[Any, Container[int]], State]  # the container holds the ids o
 CONTAINERS = (list, dict, set, deque)
 _CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
 _INERT = (
+    Withheld,
     Deferred,
     pickle.PickleBuffer,
     memoryview,

@@ -14,6 +14,7 @@ from typing import Any
 
 from parallel_magics import system
 from parallel_magics.transfer.adapters import cpython, numpy_, torch_
+from parallel_magics.transfer.generators import GLOBAL_SOURCES, global_source
 from parallel_magics.transfer.kinds import ATOMS, loaded
 from parallel_magics.transfer.tracking import state
 from parallel_magics.worker.messages import Entropy
@@ -82,16 +83,9 @@ def _torch_state(source: Any) -> bytes:
     return bytes(torch_.raw_bytes(source.get_state()))
 
 
-GLOBAL_SOURCES: dict[str, Callable[[Any], Any]] = {
-    "random": lambda module: module.random.__self__,
-    "numpy.random": lambda module: module.rand.__self__,
-    "torch": lambda module: module.default_generator,
-}
-
-
 @functools.cache
 def global_generator(module: str) -> Generator:
-    generator = adapt(GLOBAL_SOURCES[module](sys.modules[module]))
+    generator = adapt(global_source(module))
     assert generator is not None
     return generator
 

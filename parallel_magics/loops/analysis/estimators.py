@@ -1,0 +1,53 @@
+"""scikit-learn's estimators, whose `fit` forgets the last one."""
+
+import ast
+from typing import Any
+
+from parallel_magics.transfer.generators import is_generator
+from parallel_magics.transfer.kinds import loaded
+from parallel_magics.transfer.origin import is_users
+
+FITS = frozenset({"fit", "fit_transform", "fit_predict"})
+CHANGES = FITS | {"partial_fit", "set_params"}
+
+
+def is_estimator(obj: object) -> bool:
+    """One of the user's own classes may keep anything from one fit to the next."""
+    return isinstance(obj, loaded("sklearn.base", "BaseEstimator")) and not is_users(type(obj))
+
+
+def parts_of(estimator: Any) -> dict[str, Any]:
+    """It, and the estimators inside it, by their parameters' names."""
+    kind = loaded("sklearn.base", "BaseEstimator")
+    return {"": estimator} | {key: each for key, each in estimator.get_params().items() if isinstance(each, kind)}
+
+
+def forgets(estimator: Any) -> bool:
+    """Whether a fit depends on nothing but its data and the parameters."""
+    parameters = estimator.get_params()
+    warm = any(key.endswith("warm_start") and value for key, value in parameters.items())
+    return not warm and not any(map(is_generator, parameters.values()))
+
+
+def method_called(node: ast.AST) -> tuple[str, str]:
+    """The variable and the method in `model.fit(...)`; else two empty strings."""
+    match node:
+        case ast.Call(ast.Attribute(ast.Name(name), method)):
+            return name, method
+    return "", ""
+
+
+def begins_by_fitting(statement: ast.stmt, name: str) -> bool:
+    """Whether the first thing that it does with the variable is to fit it."""
+    if isinstance(statement, ast.For | ast.With):
+        first = next((each for each in ast.iter_child_nodes(statement) if _uses(each, name)), None)
+        return isinstance(first, ast.stmt) and begins_by_fitting(first, name)
+    if not isinstance(statement, ast.Expr | ast.Assign | ast.AugAssign):
+        return False
+    first = min(_uses(statement, name), key=lambda use: (use.lineno, use.col_offset), default=None)
+    parents = (node for node in ast.walk(statement) if isinstance(node, ast.Attribute) and node.value is first)
+    return any(node.attr in FITS for node in parents)
+
+
+def _uses(node: ast.AST, name: str) -> list[ast.Name]:
+    return [part for part in ast.walk(node) if isinstance(part, ast.Name) and part.id == name]

@@ -1,0 +1,170 @@
+"""Moves the draws and reads inside a statement to the first stage, and puts their values in their places."""
+
+import ast
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+from parallel_magics.loops.analysis import calls, early, estimators
+from parallel_magics.loops.analysis.draws import place_of
+from parallel_magics.loops.analysis.slots import GIVEN
+from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, placed, target_names, usage
+from parallel_magics.loops.planning.ahead.stage import Ahead, Candidates
+from parallel_magics.loops.planning.templates import expression, fill
+from parallel_magics.transfer.kinds import is_value_type
+
+
+@dataclass
+class Flow:
+    """What is known at one point of an iteration."""
+
+    known: set[str]  # the iteration's variables whose values the stage has
+    stale: set[str]  # those whose latest values the rest has yet to be given
+    values: list[str]  # that go with this pass of this loop
+    inner: bool = False
+    blocked: bool = False  # whether the iteration gets here depends on the slow part
+
+    def copy(self) -> "Flow":
+        return Flow(set(self.known), set(self.stale), self.values, self.inner, self.blocked)
+
+
+class Hoister:
+    """Tells what the stage can run, and hoists that out of expressions. `needed` are the temporaries that it reads."""
+
+    def __init__(self, loop: ast.For, given: Candidates, ahead: Ahead, needed: set[str]) -> None:
+        self._loop, self._given, self._ahead, self.needed = loop, given, ahead, set(needed)
+        self._effects, self._uses, self._serial = given.effects, given.uses, 0
+        self._body = copy.deepcopy(loop.body)
+        self._changed_by_rest = {
+            name for statement in self._body for name in self._changed_by_slow_part(statement)
+        } - ahead.variables
+
+    def _changed_by_slow_part(self, statement: ast.stmt) -> set[str]:
+        """The variables whose objects it may change, other than by a shuffle that can go ahead."""
+        found = {write.root for write in self._effects.writes(statement) if not self._is_draw(write.node)}
+        for node in ast.walk(statement):
+            match node:
+                case ast.Expr(ast.Call() as call) if not (self._is_draw(call) or self._is_harmless(call)):
+                    parts = [*call.args[:1], getattr(call.func, "value", None)]
+                    found |= {part.id for part in parts if isinstance(part, ast.Name)}
+        totals = {getattr(node.target, "id", "") for node in ast.walk(statement) if isinstance(node, ast.AugAssign)}
+        constant = {name for name, value in self._given.facts.first.items() if is_value_type(type(value))}
+        return {name for name in found - (constant - totals) if self._effects.is_bound(name)}
+
+    def _is_harmless(self, call: ast.Call) -> bool:
+        """Any other call whose result is dropped is there to change something."""
+        return self._effects.is_known_call(call) or callee(call) in calls.WRITES_FILE | {"sleep"}
+
+    def _is_draw(self, node: ast.AST) -> bool:
+        return isinstance(node, ast.Call) and place_of(node) in self._ahead.draws and callee(node) != "_pm_unwrap"
+
+    def _is_effect(self, node: ast.AST) -> bool:
+        """A draw or a read: it must happen once, and in its turn."""
+        reads = isinstance(node, ast.Call) and early.reader_of(node, self._effects) in self._ahead.readers
+        return reads or self._is_draw(node)
+
+    def _has_effect(self, node: ast.AST) -> bool:
+        return any(map(self._is_effect, ast.walk(node)))
+
+    def _is_quick(self, node: ast.AST) -> bool:
+        return early.is_quick(node, self._effects, self._ahead.draws, self._ahead.readers)
+
+    def _changes(self, node: ast.AST) -> set[str]:
+        """The variables that it binds, or changes in place."""
+        fits = {(name, method) for name in self._ahead.refitted for method in estimators.FITS}  # these fit a copy
+        writes = (each for each in self._effects.writes(node) if estimators.method_called(each.node) not in fits)
+        return usage(node).binds | {write.root for write in writes}
+
+    def _can(self, node: ast.AST, flow: Flow) -> bool:
+        """Whether the stage has all that it takes to run this."""
+        if flow.blocked or not self._is_quick(node):
+            return False
+        found, ahead = usage(node), self._ahead
+        for name, through in self._uses.reach(found.reads).items():
+            is_own = self._effects.is_bound(name) or name in self._given.barred
+            if is_own and (name not in flow.known or through != name or name in ahead.refitted - flow.stale):
+                return False
+        writes = list(self._effects.writes(node))
+        if not all(write.direct and write.root in ahead.depths.keys() | ahead.readers for write in writes):
+            return False
+        if not set(target_names(self._loop.target)).isdisjoint(write.root for write in writes):
+            return False
+        keeps = not ahead.variables.isdisjoint(self._changes(node) - ahead.readers)
+        foreign = not found.binds.isdisjoint(self._given.barred - ahead.variables)
+        return not (found.deletes or foreign or (keeps and not self._changed_by_rest.isdisjoint(found.reads)))
+
+    def _new_value(self, flow: Flow) -> tuple[ast.Call, str]:
+        """What stands for a further value in the rest, and its name."""
+        self._serial += 1
+        name = f"_pm_slots{self._serial}" if flow.inner else f"{GIVEN}{self._serial}"
+        flow.values.append(name)
+        return expression(f"_pm_unwrap({name})", self._loop), name
+
+    def _value(self, node: ast.expr, flow: Flow) -> tuple[list[ast.stmt], ast.Call]:
+        value, name = self._new_value(flow)
+        self._ahead.texts[ast.unparse(value)] = ast.unparse(node)
+        return fill(f"{name} = VALUE", node, VALUE=node), placed(value, node)
+
+    def _hoist_all(self, node: ast.stmt, flow: Flow, only: str | None = None) -> list[ast.stmt]:
+        """Put values in place of the draws and reads that the statement is sure to make."""
+        first: list[ast.stmt] = []
+        inner = flow.copy()
+        inner.known -= {part.target.id for part in ast.walk(node) if isinstance(part, ast.NamedExpr)}
+        for name in [only] if only else ["target", "value", "targets"]:
+            self._hoist_field(node, name, inner, first)
+        if first:
+            self._ahead.lines.setdefault(node.lineno, False)
+        return first
+
+    def _hoist_field(self, node: ast.AST, name: str, flow: Flow, first: list[ast.stmt]) -> None:
+        value, consumed = getattr(node, name, None), isinstance(node, ast.Call) and callee(node) in calls.CONSUMERS
+        if isinstance(value, list):
+            value[:] = [self._hoist(each, flow, first, consumed) for each in value]
+        elif isinstance(value, ast.AST):
+            setattr(node, name, self._hoist(value, flow, first, consumed))
+
+    def _hoist(self, node: Any, flow: Flow, first: list[ast.stmt], consumed: bool) -> Any:
+        if not isinstance(node, ast.AST) or not self._has_effect(node) or isinstance(node, ast.Lambda):
+            return node
+        if isinstance(node, ast.GeneratorExp) and not consumed:
+            return node
+        is_whole = self._is_effect(node) or isinstance(node, ast.BoolOp | ast.IfExp | ast.ListComp | ast.DictComp)
+        copies = isinstance(node, ast.expr) and not self._ahead.depths.keys().isdisjoint(usage(node).reads)
+        if is_whole and self._can(node, flow) and not self._changes(node) - self._ahead.readers:
+            self.needed |= usage(node).reads
+            kept: Any = expression("_pm_snapshot(VALUE, 1, None)", node, VALUE=node) if copies else node
+            ours, value = self._value(kept, flow)
+            first += ours
+            return value
+        if isinstance(node, COMPREHENSIONS):
+            return self._hoist_from_comprehension(node, flow, first)
+        if isinstance(node, ast.Dict):
+            for n, entry in enumerate(zip(node.keys, node.values, strict=True)):
+                node.keys[n], node.values[n] = (self._hoist(each, flow, first, False) for each in entry)
+        elif isinstance(node, ast.BoolOp):
+            node.values[0] = self._hoist(node.values[0], flow, first, False)
+        else:
+            sure = ["test"] if isinstance(node, ast.IfExp) else node._fields
+            for name in ["left"] if isinstance(node, ast.Compare) and len(node.ops) > 1 else sure:
+                self._hoist_field(node, name, flow, first)
+        return node
+
+    def _hoist_from_comprehension(self, node: Any, flow: Flow, first: list[ast.stmt]) -> Any:
+        """The stage runs its clauses, and keeps each element's variables and draws."""
+        names = list(dict.fromkeys(name for clause in node.generators for name in target_names(clause.target)))
+        clauses = expression("[None for _ in ()]", node)
+        clauses.generators = node.generators
+        if not self._can(clauses, flow) or self._changes(clauses):
+            node.generators[0].iter = self._hoist(node.generators[0].iter, flow, first, False)
+            return node
+        inner, draws = Flow(flow.known | set(names), set(), [], inner=True), list[Any]()
+        for name in ("key", "value") if isinstance(node, ast.DictComp) else ("elt",):
+            self._hoist_field(node, name, inner, draws)
+        parts = [*(ast.Name(name, ast.Load()) for name in names), *(each.value for each in draws)]
+        clauses.elt = ast.copy_location(ast.Tuple(parts, ast.Load()), node)
+        self.needed |= usage(clauses).reads
+        ours, records = self._value(clauses, flow)
+        first += ours
+        target = ast.Tuple([ast.Name(name, ast.Store()) for name in (*names, *inner.values)], ast.Store())
+        node.generators = [ast.comprehension(placed(target, node), records, [], 0)]
+        return node

@@ -1,0 +1,289 @@
+"""Divides a body's statements between the first stage and the rest."""
+
+import ast
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from parallel_magics.loops.analysis import early, estimators
+from parallel_magics.loops.analysis.draws import place_of
+from parallel_magics.loops.analysis.usage import callee, jumps, placed, target_names, usage
+from parallel_magics.loops.planning.ahead.expressions import Flow, Hoister
+from parallel_magics.loops.planning.ahead.stage import ENDED, UNTIL, Ahead, Candidates
+from parallel_magics.loops.planning.templates import expression, fill
+
+_Halves = tuple[list[ast.stmt], list[ast.stmt]]  # the stage's statements, and the rest's
+
+
+class _Stays(Exception):
+    """These variables and generators cannot go ahead after all."""
+
+    def __init__(self, names: Iterable[str] = (), generators: Iterable[Any] = ()) -> None:
+        self.names, self.generators = set(names), set(map(id, generators))
+
+
+def peel(loop: ast.For, given: Candidates, takes_breaks: bool) -> Ahead | None:
+    """As much of the candidates as can go ahead together."""
+    variables, draws, needed = given.variables | given.readers, dict(given.draws), set[str]()
+    while variables or draws or takes_breaks:
+        ahead = Ahead(variables=variables, readers=given.readers & variables, draws=draws)
+        peeler = _Peeler(loop, given, ahead, needed)
+        try:
+            peeler.run()
+        except _Stays as stays:
+            variables = variables - stays.names
+            draws, needed = {at: each for at, each in draws.items() if id(each) not in stays.generators}, set()
+            continue
+        if peeler.needed <= needed:
+            return ahead if ahead.body else None
+        needed = peeler.needed
+    return None
+
+
+class _Peeler(Hoister):
+    """Walks the body once."""
+
+    def run(self) -> None:
+        ahead = self._ahead
+        known = (set(target_names(self._loop.target)) - self._changed_by_rest) | ahead.variables
+        self._note_depths()
+        ahead.body, ahead.rest = self._block(self._body, Flow(known, ahead.variables - ahead.readers, ahead.values))
+        ahead.rest = ahead.rest or [ast.copy_location(ast.Pass(), self._loop)]
+        self._check_copies()
+        made = (node for statement in ahead.body for node in ast.walk(statement) if isinstance(node, ast.Call))
+        ahead.reads = {ast.unparse(call) for call in made if early.reader_of(call, self._effects) in ahead.readers}
+
+    def _nodes(self) -> list[ast.AST]:
+        return [node for statement in self._body for node in ast.walk(statement)]
+
+    def _note_depths(self) -> None:
+        ahead = self._ahead
+        for node in self._nodes():
+            name, method = estimators.method_called(node)
+            if name in ahead.variables and method in estimators.FITS and not self._effects.is_bound(name):
+                ahead.refitted.add(name)
+            match node:
+                case ast.AugAssign(ast.Name(name)) if name in ahead.variables:
+                    if not early.is_scalar(node.value, self._effects, ahead.draws):
+                        ahead.depths.setdefault(name, 1)
+            if isinstance(node, ast.Expr | ast.Assign | ast.AugAssign | ast.Delete) and self._is_quick(node):
+                for write in self._effects.writes(node):
+                    if write.root in ahead.variables - ahead.readers or _shuffles(write.node):
+                        ahead.depths[write.root] = max(len(write.path) + 1, ahead.depths.get(write.root, 0))
+        for name in ahead.variables - ahead.readers:
+            if estimators.is_estimator(self._given.facts.value(name)):
+                ahead.depths[name] = 1
+
+    def _block(self, statements: list[ast.stmt], flow: Flow) -> _Halves:
+        first, rest = list[ast.stmt](), list[ast.stmt]()
+        for statement in statements:
+            for part in _unchained(statement):
+                ours, theirs = self._statement(part, flow)
+                if ours and not flow.inner:
+                    first += fill(f"if {part.lineno} > {UNTIL}: continue", part)
+                first, rest = first + ours, rest + theirs
+        return first, rest
+
+    def _statement(self, node: ast.stmt, flow: Flow) -> _Halves:
+        handler: Callable[[Any, Flow], _Halves | None] = getattr(self, f"_on_{type(node).__name__}", self._on_other)
+        return (None if flow.blocked else handler(node, flow)) or self._leave(node, flow, [])
+
+    def _on_other(self, node: ast.stmt, flow: Flow) -> None:
+        return None
+
+    def _on_Assign(self, node: ast.Assign | ast.AugAssign | ast.Expr | ast.Delete, flow: Flow) -> _Halves | None:
+        changes = self._changes(node)
+        wanted = self._ahead.variables | self._ahead.depths.keys() | self.needed
+        is_alias = not self._changed_by_rest.isdisjoint(changes) and not self._has_effect(node)
+        if self._can(node, flow) and not is_alias:
+            if not wanted.isdisjoint(changes) or (isinstance(node, ast.Expr) and self._is_effect(node.value)):
+                return self._take(node, flow)
+            known = flow.known | usage(node).sure
+            first = self._hoist_all(node, flow)
+            halves = self._leave(node, flow, first)
+            flow.known = known
+            return halves
+        return self._leave(node, flow, self._hoist_all(node, flow))
+
+    _on_AugAssign = _on_Expr = _on_Delete = _on_Assign
+
+    def _on_Continue(self, node: ast.Continue | ast.Break, flow: Flow) -> _Halves:
+        self._ahead.lines[node.lineno] = True
+        if isinstance(node, ast.Continue) or flow.inner:
+            return [node], [node]
+        self._ahead.breaks = True
+        return fill(f"{ENDED} = True; break", node), fill("continue", node)  # its item is the last
+
+    _on_Break = _on_Continue
+
+    def _on_If(self, node: ast.If, flow: Flow) -> _Halves | None:
+        if not self._can(node.test, flow) or not self._ahead.variables.isdisjoint(usage(node.test).binds):
+            return self._leave(node, flow, self._hoist_all(node, flow, "test"))
+        if not self._concerns_stage(node, flow):
+            return None
+        self.needed |= usage(node.test).reads
+        first, test = self._value(expression("True if TEST else False", node, TEST=node.test), flow)
+        self._ahead.texts[ast.unparse(test)] = ast.unparse(node.test)
+        self._ahead.lines[node.lineno] = True
+        flow.known |= usage(node.test).sure
+        bound = self._give(usage(node.test).sure, node, flow)
+        other = flow.copy()
+        (body, theirs), (orelse, their_else) = self._block(node.body, flow), self._block(node.orelse, other)
+        flow.known, flow.stale, flow.blocked = flow.known & other.known, flow.stale | other.stale, _or(flow, other)
+        nothing = fill("pass", node)
+        ours = ast.copy_location(ast.If(test.args[0], body or nothing, orelse), node)
+        return [*first, *bound[0], ours], [
+            *bound[1],
+            ast.copy_location(ast.If(test, theirs or nothing, their_else), node),
+        ]
+
+    def _on_Try(self, node: ast.Try, flow: Flow) -> _Halves | None:
+        """Only the usual end of a reader: `try: row = next(rows)`, `except StopIteration: break`."""
+        match node:
+            case ast.Try([ast.Assign() as read], [ast.ExceptHandler(kind, None, [ast.Break() as jump])], [], []):
+                if self._has_effect(read) and self._can(read, flow) and (kind is None or self._can(kind, flow)):
+                    flag, name = self._new_value(flow)
+                    (first, rest), (ending, end) = self._take(read, flow), self._on_Continue(jump, flow)
+                    handler = ast.ExceptHandler(kind, None, [*fill(f"{name} = True", jump), *ending])
+                    ours = ast.Try(first, [ast.copy_location(handler, jump)], fill(f"{name} = False", node), [])
+                    self._ahead.lines |= dict.fromkeys((node.lineno, node.handlers[0].lineno), True)
+                    return [ast.copy_location(ours, node)], [ast.copy_location(ast.If(flag, end, []), node), *rest]
+        return None
+
+    def _on_With(self, node: ast.With, flow: Flow) -> _Halves | None:
+        made = [item.context_expr for item in node.items if not item.optional_vars]
+        if len(made) < len(node.items) or not all(isinstance(c, ast.Call) and callee(c) == "no_grad" for c in made):
+            return None
+        first, rest = self._block(node.body, flow)
+        return first, [ast.copy_location(ast.With(node.items, rest or fill("pass", node)), node)]
+
+    def _on_For(self, node: ast.For, flow: Flow) -> _Halves | None:
+        """The stage runs the inner loop too, and the rest goes through its record of each pass."""
+        targets = set(target_names(node.target))
+        clashes = not targets.isdisjoint(self._given.barred | self._ahead.variables)
+        if (
+            node.orelse
+            or clashes
+            or not self._can(node.iter, flow)
+            or not self._concerns_stage(node, flow, jumps=False)
+        ):
+            return self._leave(node, flow, self._hoist_all(node, flow, "iter"))
+        changes = self._changes(node)
+        start = Flow(flow.known | (targets - self._changed_by_rest), flow.stale | (changes & self._ahead.variables), [])
+        start.inner, start.stale = True, start.stale - self._ahead.readers
+        while True:  # until what one pass leaves unknown is so at the start of the next
+            inner = start.copy()
+            inner.values = []
+            first, rest = self._block(copy.deepcopy(node.body), inner)
+            if inner.blocked and any(isinstance(jump, ast.Break) for jump in jumps(node.body)):
+                return None
+            if start.known - targets <= inner.known:
+                break
+            start.known &= inner.known | targets
+        self.needed |= usage(node.iter).reads
+        flow.known, flow.stale = flow.known & inner.known, start.stale | inner.stale
+        records, name = self._new_value(flow)
+        element, values = f"_pm_element{name}", "".join(f"{each}, " for each in inner.values)
+        template = f"""
+_pm_list{name} = []
+for {element} in SOURCE:
+  TARGET = {element}
+  {" = ".join([*inner.values, "None"])}
+  try:
+    BODY
+    pass
+  finally:
+    _pm_list{name}.append(({element}, {values}))
+{name} = _pm_list{name}"""
+        ours = fill(template, node, SOURCE=node.iter, TARGET=copy.deepcopy(node.target), BODY=first)
+        self._ahead.texts[ast.unparse(records)] = ast.unparse(node.iter)
+        self._ahead.lines.setdefault(node.lineno, False)
+        theirs = fill(
+            f"for (TARGET, {values}) in RECORDS:\n  BODY\n  pass", node, TARGET=node.target, RECORDS=records, BODY=rest
+        )
+        return ours, theirs
+
+    def _concerns_stage(self, node: ast.stmt, flow: Flow, jumps: bool = True) -> bool:
+        wanted = self._ahead.variables | self._ahead.depths.keys() | self.needed
+        leaves = jumps and any(isinstance(part, ast.Break | ast.Continue) for part in ast.walk(node))
+        binds = self._changes(node) if jumps else self._changes(node) - self.needed
+        return leaves or self._has_effect(node) or not wanted.isdisjoint(binds)
+
+    def _take(self, node: ast.stmt, flow: Flow) -> _Halves:
+        """The stage runs the whole statement."""
+        found, ahead = usage(node), self._ahead
+        changes = self._changes(node)
+        self.needed |= found.reads
+        flow.known |= found.sure
+        flow.known -= found.binds - found.sure - ahead.variables
+        flow.stale |= (changes & ahead.variables) - ahead.readers
+        ahead.lines |= dict.fromkeys(range(node.lineno, (node.end_lineno or 0) + 1), True)
+        first, rest = self._give(changes - ahead.variables, node, flow)
+        if not rest:  # so that its exception, if any, is raised at this place
+            first, done = self._value(placed(ast.Constant(None), node), flow)
+            rest = [ast.copy_location(ast.Expr(done), node)]
+        return [node, *first], rest
+
+    def _give(self, names: Iterable[str], at: ast.stmt, flow: Flow) -> _Halves:
+        """The rest assigns these variables, as the stage has them at this point."""
+        first, rest = list[ast.stmt](), list[ast.stmt]()
+        for name in sorted(names):
+            depth = self._ahead.depths.get(name)
+            source = expression(f"_pm_snapshot({name}, {depth}, {name!r})" if depth else name, at)
+            ours, value = self._value(source, flow)
+            self._ahead.texts[ast.unparse(value)] = name
+            first, rest = first + ours, rest + fill(f"{name} = VALUE", at, VALUE=value)
+            flow.stale.discard(name)
+        return first, rest
+
+    def _leave(self, node: ast.stmt, flow: Flow, first: list[ast.stmt]) -> _Halves:
+        """The statement stays in the rest. `first` has what was hoisted out of it."""
+        ahead, reads = self._ahead, usage(node).reads
+        used, changes = self._uses.reach(reads).keys(), self._changes(node) | self._uses.rebinds(reads)
+        names = (changes & ahead.variables) | (used & ahead.readers)
+        names |= {name for name in used & ahead.refitted & flow.stale if not estimators.begins_by_fitting(node, name)}
+        generators = [ahead.draws[place_of(call)] for call in ast.walk(node) if self._is_draw(call)]  # type: ignore[arg-type]
+        if names or generators:
+            raise _Stays(names, () if names else generators)
+        given = ([], []) if flow.blocked and not used & flow.stale else self._give(used & flow.stale, node, flow)
+        flow.known -= changes
+        flow.blocked = flow.blocked or any(jumps([node]))
+        return [*given[0], *first], [*given[1], node]
+
+    def _check_copies(self) -> None:
+        """The rest works on copies of what the stage changes in place, so it must neither keep nor change them."""
+        ahead, effects, given = self._ahead, self._effects, self._given
+        for name, depth in ahead.depths.items():
+            keepers = effects.keepers(name, depth)
+            last = max((line for line in ahead.lines if self._changes_on(line, name)), default=0)
+            kept_early = any(keepers & usage(each).binds for each in self._body if each.lineno < last)
+            kept = name in ahead.variables and any(each in given.barred for each in keepers)
+            hidden = name not in ahead.refitted and early.may_be_changed_in_call(name, self._body, given.facts, effects)
+            if kept or kept_early or (hidden and name in ahead.variables):
+                raise _Stays([name], ahead.draws.values() if name not in ahead.variables else ())
+
+    def _changes_on(self, line: int, name: str) -> bool:
+        return any(
+            write.root == name and write.node.lineno == line
+            for each in self._loop.body
+            for write in self._effects.writes(each)
+        )
+
+
+def _or(one: Flow, other: Flow) -> bool:
+    return one.blocked or other.blocked
+
+
+def _shuffles(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and callee(node) == "shuffle"
+
+
+def _unchained(statement: ast.stmt) -> list[ast.stmt]:
+    """`model.set_params(...).fit(...)` as two statements."""
+    node, parent = getattr(statement, "value", None), None
+    while isinstance(node, ast.Call | ast.Attribute):
+        if parent and estimators.method_called(node)[1] == "set_params":
+            parent.value = copy.deepcopy(node.func.value)  # type: ignore[union-attr]
+            return [ast.copy_location(ast.Expr(node), statement), statement]
+        parent, node = (node, node.value) if isinstance(node, ast.Attribute) else (None, node.func)
+    return [statement]

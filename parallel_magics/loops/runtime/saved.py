@@ -1,0 +1,74 @@
+"""Copies of a first stage's variables: for the workers, and to put them back after an error."""
+
+import copy
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from parallel_magics.loops.analysis import estimators
+from parallel_magics.loops.analysis.early import PLAIN_CONTAINERS
+from parallel_magics.transfer.kinds import loaded
+
+
+def _is_array(obj: object) -> bool:
+    return isinstance(obj, loaded("numpy", "ndarray"))
+
+
+def snapshot(obj: Any, depth: int) -> Any:
+    """A copy of its containers, so many levels down."""
+    if not depth or not (type(obj) in PLAIN_CONTAINERS or _is_array(obj)):
+        return copy.deepcopy(obj) if depth and estimators.is_estimator(obj) else obj
+    made = copy.copy(obj)
+    if depth > 1 and isinstance(obj, dict | list):
+        for key, part in obj.items() if isinstance(obj, dict) else enumerate(obj):
+            made[key] = snapshot(part, depth - 1)
+    return made
+
+
+def _contents(obj: Any, depth: int) -> Iterator[tuple[Any, Any]]:
+    if depth and estimators.is_estimator(obj):
+        for part in estimators.parts_of(obj).values():
+            yield from _contents(vars(part), 2)
+    elif depth and (type(obj) in PLAIN_CONTAINERS or _is_array(obj)):
+        yield obj, copy.copy(obj)
+        for part in (obj.values() if isinstance(obj, dict) else obj) if depth > 1 and not _is_array(obj) else ():
+            if type(part) in PLAIN_CONTAINERS or depth > 2 or _is_array(part):
+                yield from _contents(part, depth - 1)
+
+
+class Saved:
+    """Some variables, with what their containers hold now."""
+
+    def __init__(self, variables: dict[str, Any], depths: dict[str, int]) -> None:
+        self.variables = variables
+        self._contents = [
+            pair for name in depths.keys() & variables.keys() for pair in _contents(variables[name], depths[name])
+        ]
+
+    def restore(self, scope: dict[str, Any]) -> None:
+        scope.update(self.variables)
+        for obj, content in self._contents:
+            if _is_array(obj):
+                if obj.flags.writeable:
+                    obj[...] = content
+                continue
+            obj.clear()
+            if isinstance(obj, dict):
+                for key, value in content.items():
+                    obj[key] = value
+            else:
+                (obj.update if isinstance(obj, set) else obj.extend)(content)
+
+
+def unfitted(estimator: Any) -> Any:
+    return sys.modules["sklearn.base"].clone(estimator)
+
+
+def take_fit(estimator: Any, fitted: Any) -> None:
+    """Give it, in place, what its copy has learnt. Its parameters stay its own."""
+    copies = estimators.parts_of(fitted)
+    for key, part in estimators.parts_of(estimator).items():
+        if key in copies and isinstance(copies[key], type(part)):
+            parameters = {name: vars(part)[name] for name in part.get_params(deep=False) if name in vars(part)}
+            vars(part).clear()
+            vars(part).update(vars(copies[key]) | parameters)

@@ -1,0 +1,168 @@
+"""Runs a loop's first stage in the kernel, for each item before it is sent, and takes back what did not count."""
+
+import math
+import time
+from collections import deque
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+from parallel_magics.loops.analysis import estimators
+from parallel_magics.loops.analysis.usage import usage
+from parallel_magics.loops.planning import programs
+from parallel_magics.loops.planning.ahead.stage import Ahead
+from parallel_magics.loops.planning.plan import Plan
+from parallel_magics.loops.runtime import saved
+from parallel_magics.loops.runtime.tape import Read, Tape
+from parallel_magics.loops.worker.task import Copy, Raised
+from parallel_magics.transfer.tracking.changes import same_value
+from parallel_magics.worker.environment import rng
+
+_STRIDE = 64  # items from one checkpoint to the next, once so many have gone by. Those between are run again
+_UNSET = object()
+
+
+class Checkpoint:
+    """A stage's variables and generators, as they are between two items."""
+
+    def __init__(self, scope: dict[str, Any], ahead: Ahead, generators: list[rng.Generator]) -> None:
+        self._saved = saved.Saved({name: scope[name] for name in ahead.variables - ahead.readers}, ahead.depths)
+        self._states = [(each, each.save()) for each in generators]
+
+    def restore(self, scope: dict[str, Any]) -> None:
+        self._saved.restore(scope)
+        for generator, state in self._states:
+            generator.restore(state)
+
+    def is_current(self, scope: dict[str, Any]) -> bool:
+        return all(same_value(scope.get(name), value) for name, value in self._saved.variables.items())
+
+
+@dataclass(slots=True)
+class _Pass:
+    """The stage's run for one item."""
+
+    index: int
+    item: Any
+    before: Checkpoint | None
+    reads: list[Read]
+    values: tuple[Any, ...] = ()
+    copies: list[tuple[Any, str]] | None = None  # of containers, each with its variable
+
+
+class Stage:
+    """It has variables of its own, so that the notebook's are never ahead of the iterations that have been applied.
+
+    Containers and generators it changes in place.
+    """
+
+    def __init__(self, plan: Plan, ahead: Ahead, filename: str, namespace: dict[str, Any], tape: Tape) -> None:
+        self._ahead, self._namespace, self._tape, self._scope = ahead, namespace, tape, dict(namespace)
+        self._function = FunctionType(programs.ahead_code(plan, ahead, filename), self._scope)
+        sources = {id(each): each for each in ahead.draws.values()}.values()
+        self._generators = [each for each in map(rng.adapt, sources) if each]
+        self._passes: deque[_Pass] = deque()
+        self._count, self._applied = 0, 0
+        self._copies: list[tuple[Any, str]] = []
+        self._states: list[object] = []  # of the generators, while others run
+        self._failed = -1  # the latest item for which it raised
+        self.last = math.inf  # the item at which it came to a `break`
+        self.disturbed = False  # other code in the kernel has drawn from one of its generators
+        self.seconds = 0.0
+        self.inputs = usage(*ahead.body).reads - ahead.variables - plan.bound  # which must stay as they are
+
+    @property
+    def waits(self) -> bool:
+        """Whether no further item is wanted, since Python would have left the loop."""
+        return self.last < math.inf or self._applied <= self._failed
+
+    def has_run(self, index: int) -> bool:
+        return bool(self._passes) and index <= self._passes[-1].index
+
+    def note_start(self) -> None:
+        self.seconds -= time.perf_counter()
+        self._look_at_generators()
+
+    def note_pause(self) -> None:
+        self._states = [each.state() for each in self._generators]
+        self.seconds += time.perf_counter()
+
+    def _look_at_generators(self) -> None:
+        if self._states and repr(self._states) != repr([each.state() for each in self._generators]):
+            self.disturbed, self._generators = True, []
+        self._states = []
+
+    def values_for(self, index: int, item: Any) -> tuple[Any, ...]:
+        """An item that had to wait is asked for again."""
+        passes = self._passes
+        if self.has_run(index):
+            return next(each.values for each in reversed(passes) if each.index == index)
+        is_due = self._count < _STRIDE or not self._count % _STRIDE
+        passes.append(made := _Pass(index, item, self._checkpoint() if is_due else None, []))
+        self._count, self._tape.made, self._copies = self._count + 1, made.reads, []
+        values, ended, error = self._function(item, math.inf, _UNSET, self._snapshot, self._tape.read)
+        missing = Raised(error.with_traceback(None)) if error else None
+        made.values, made.copies = tuple([missing if each is _UNSET else each for each in values]), self._copies
+        if error:
+            self._failed = index
+        elif ended:
+            self.last = index
+        return made.values
+
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self._scope, self._ahead, self._generators)
+
+    def _snapshot(self, value: Any, depth: int, name: str | None) -> Any:
+        if name in self._ahead.refitted and estimators.is_estimator(value):
+            return Copy(saved.unfitted(value))
+        made = saved.snapshot(value, depth)
+        if name in self._ahead.variables and made is not value:
+            self._copies.append((made, name))
+        return made
+
+    def variable_of(self, obj: object) -> str | None:
+        """The variable of which an item in flight has this copy."""
+        return next((name for each in self._passes for made, name in each.copies or () if made is obj), None)
+
+    def applied(self, count: int) -> None:
+        """Forget what came before the last checkpoint that can still be needed."""
+        passes, self._applied = self._passes, count
+        while len(passes) > 1 and passes[1].index <= count:
+            step = 1 if passes[1].before else _STRIDE
+            if len(passes) <= step or passes[step].index > count:
+                return
+            for _ in range(step):
+                passes.popleft()
+
+    def settle(self, position: int, line: int) -> tuple[Checkpoint, Checkpoint]:
+        """Leave the variables as after the iterations before `position`, and that one as far as `line`.
+
+        Returns how they were at the start of that iteration, and how they are.
+        """
+        self._look_at_generators()
+        self.applied(position)
+        owed = [each for each in self._passes if each.index >= position]
+        if owed:
+            first = self._passes[0].before
+            assert first is not None
+            first.restore(self._scope)
+            for each in self._passes:
+                if each.index < position:
+                    self._replay(each, math.inf)
+            self._tape.put_back(read for each in owed for read in each.reads)
+        self._take_fits()
+        start = self._checkpoint()
+        if owed and line:
+            self._replay(owed[0], line)
+        self._namespace.update({name: self._scope[name] for name in self._ahead.variables})
+        self._passes.clear()
+        return start, self._checkpoint()
+
+    def _replay(self, made: _Pass, until: float) -> None:
+        self._function(made.item, until, _UNSET, lambda value, *_: value, Tape(made.reads).read)
+
+    def _take_fits(self) -> None:
+        for name in self._ahead.refitted:
+            fitted, estimator = self._namespace.get(name), self._scope[name]
+            if fitted is not estimator and estimators.is_estimator(fitted):
+                saved.take_fit(estimator, fitted)

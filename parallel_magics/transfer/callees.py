@@ -1,0 +1,122 @@
+"""The user's own functions that some code may come to call, as far as names tell."""
+
+import dis
+import functools
+import itertools
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from parallel_magics.transfer.kinds import ATOMS
+from parallel_magics.transfer.names import attribute_words, names_in, nested_code, strings_in
+from parallel_magics.transfer.origin import code_of, is_users, module_dict, own_file
+from parallel_magics.transfer.tracking.state import attributes_of
+
+_SAMPLE = 16  # of a container's elements, by which to judge the rest
+_MOST_OBJECTS = 2000
+_NEVER_IMPLIED = ("__init__", "__post_init__", "__new__", "__del__", "__enter__", "__exit__", "__repr__", "__str__")
+
+
+@dataclass
+class Callees:
+    """Functions of the user's, with the words and strings in their code."""
+
+    functions: list[FunctionType] = field(default_factory=list)
+    words: set[str] = field(default_factory=set)  # globals, attributes and imports
+    strings: set[str] = field(default_factory=set)
+    of_modules: set[str] = field(default_factory=set)  # the words that only ever follow a module, as in `np.log`
+
+
+def callees(roots: Iterable[object], words: Iterable[str] = ()) -> Callees:
+    """`words` are those of the code that holds the `roots`. A method counts once some code mentions its name."""
+    return _Walk(words).run(roots)
+
+
+class _Walk:
+    """Follows names from function to function."""
+
+    def __init__(self, words: Iterable[str]) -> None:
+        self._found = Callees(words=set(words))
+        self._plain_words = set(self._found.words)
+        self._seen: dict[int, object] = {}
+        self._unnamed: list[tuple[str, object]] = []  # methods and modules' members that no code has mentioned yet
+
+    def run(self, roots: Iterable[object]) -> Callees:
+        queue, found = list(roots), self._found
+        while queue and len(self._seen) < _MOST_OBJECTS:
+            for obj in queue:
+                if type(obj) not in ATOMS and id(obj) not in self._seen and len(self._seen) < _MOST_OBJECTS:
+                    self._seen[id(obj)] = obj
+                    queue += self._parts(obj)
+            queue = [obj for name, obj in self._unnamed if name in found.words]
+            self._unnamed = [pair for pair in self._unnamed if pair[0] not in found.words]
+        found.of_modules = found.words - self._plain_words
+        return found
+
+    def _parts(self, obj: Any) -> Iterable[object]:
+        kind = type(obj)
+        if kind is FunctionType:
+            return self._parts_of_function(obj)
+        if kind in (list, tuple, dict):
+            return itertools.islice(obj.values() if kind is dict else obj, _SAMPLE)
+        if kind is functools.partial:
+            return [obj.func, *obj.args, *obj.keywords.values()]
+        if issubclass(kind, MethodType | classmethod | staticmethod):
+            return [obj.__func__, getattr(obj, "__self__", None)]
+        if issubclass(kind, property | functools.cached_property):
+            return [getattr(obj, name, None) for name in ("fget", "fset", "func")]
+        if issubclass(kind, ModuleType):
+            self._unnamed += module_dict(obj).items() if own_file(obj) else ()
+            return ()
+        if issubclass(kind, type):
+            return self._methods(obj, called=True)
+        if is_users(kind):
+            return [*self._methods(kind, called=False), *attributes_of(obj).values()]
+        return [attributes_of(obj).get("__wrapped__")] if callable(obj) else ()
+
+    def _methods(self, cls: type, called: bool) -> Iterator[object]:
+        for base in filter(is_users, cls.__mro__):
+            for name, value in vars(base).items():
+                implied = name == "forward" or (name.startswith("__") and (called or name not in _NEVER_IMPLIED))
+                if implied:
+                    yield value
+                else:
+                    self._unnamed.append((name, value))
+
+    def _parts_of_function(self, function: FunctionType) -> Iterator[object]:
+        yield vars(function).get("__wrapped__")
+        home, found = function.__globals__, self._found
+        if not _is_users_namespace(home):
+            return
+        code = code_of(function)
+        names = names_in(code)
+        found.functions.append(function)
+        found.words |= names.mentioned
+        found.strings.update(strings_in(code))
+        self._plain_words |= attribute_words(names, home)
+        yield from (home.get(name) for name in names.read)
+        yield from function.__defaults__ or ()
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):
+                yield cell.cell_contents
+
+
+def _is_users_namespace(home: Mapping[str, Any]) -> bool:
+    return home.get("__name__") == "__main__" or own_file(sys.modules.get(str(home.get("__name__")))) is not None
+
+
+@functools.lru_cache(maxsize=1024)
+def stored_into(code: CodeType) -> frozenset[str]:
+    """The variables, local or global, with which an assignment to an entry begins: `d` for `d[k][0] = v`."""
+    found = set[object]()
+    for part in nested_code(code):
+        instructions = [each for each in dis.get_instructions(part) if each.positions]
+        starts = [each.positions[::2] for each in instructions if each.positions]
+        stores = {at for each, at in zip(instructions, starts, strict=True) if each.opname.endswith("E_SUBSCR")}
+        for each, at in zip(instructions, starts, strict=True):
+            if at in stores and "LOAD" in each.opname:
+                found.update(each.argval if type(each.argval) is tuple else [each.argval])
+    return frozenset(name for name in found if isinstance(name, str))

@@ -1,0 +1,41 @@
+"""Stands in a worker for an attribute or entry that cannot be sent, and that the work is not seen to use."""
+
+from typing import Any, NoReturn
+
+from parallel_magics.errors import CannotSend
+
+_OPERATIONS = "getattr setattr call iter next len bool getitem setitem contains enter exit str fspath add radd"
+_touched: list[str] = []
+
+
+class Withheld:
+    """Raises `CannotSend` at any use, and notes that, since the user's code may catch the error."""
+
+    __slots__ = ("_why",)
+    _why: str
+
+    def __init__(self, why: str) -> None:
+        object.__setattr__(self, "_why", why)
+
+    def __reduce__(self) -> Any:
+        return Withheld, (self._why,)
+
+
+def _refuse(self: Withheld, *arguments: Any) -> NoReturn:
+    if arguments and type(arguments[0]) is str and arguments[0].startswith("__"):  # a library looks for a protocol
+        raise AttributeError(arguments[0])
+    _touched.append(why := object.__getattribute__(self, "_why"))
+    raise CannotSend(why)
+
+
+for _name in _OPERATIONS.split():
+    setattr(Withheld, f"__{_name}__", _refuse)
+
+
+def forget_touches() -> None:
+    _touched.clear()
+
+
+def raise_if_touched() -> None:
+    if _touched:
+        raise CannotSend(_touched.pop())

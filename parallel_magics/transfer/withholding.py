@@ -1,0 +1,48 @@
+"""Packs a value without the attributes and entries that cannot be sent, if its code is not seen to use them."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+
+from parallel_magics.errors import CannotSend
+from parallel_magics.transfer import blame
+from parallel_magics.transfer.callees import callees
+from parallel_magics.transfer.pickling import Packed, Packing, pack
+
+_MOST = 16
+# Code with one of these may use what it does not name.
+_REFLECTION = frozenset({"vars", "__dict__", "deepcopy", "dump", "dumps", "asdict"})
+_WHOLE_DICT = frozenset({"items", "values"})
+_LOOKUP = re.compile(r"""\.(\w+)|\[(['"])(.*?)\2\]""")
+Uses = Callable[[], tuple[Iterable[str], Iterable[str]]]
+
+
+def pack_withholding(value: object, how: Packing, roots: Callable[[], Mapping[str, object]], uses: Uses) -> Packed:
+    """Like `pack`. `uses` gives the words and the strings of code that uses the value, and is no part of it."""
+    errors: list[CannotSend] = []
+    while True:
+        try:
+            packed = pack(value, how, roots)
+            break
+        except CannotSend as error:
+            culprit = blame.culprit_of(error)
+            if not culprit or not _names_on(culprit.path) or id(culprit.obj) in how.withheld or len(errors) == _MOST:
+                raise (errors[0] if errors and not culprit else error) from None
+            errors.append(error)
+            how.withheld[id(culprit.obj)] = str(error)
+    if errors:
+        words, strings = uses()
+        code = callees([*roots().values(), *packed.variables.values()], words)
+        used = (code.words - code.of_modules) | code.strings | set(strings)
+        for each in errors:
+            culprit = blame.culprit_of(each)
+            assert culprit is not None
+            hidden = _REFLECTION | (_WHOLE_DICT if culprit.path.endswith("]") else frozenset())
+            if used.issuperset(_names_on(culprit.path)) or not hidden.isdisjoint(code.words):
+                raise each
+    return packed
+
+
+def _names_on(path: str) -> list[str]:
+    """The attributes and string keys by which code would have to come to the object."""
+    path = re.sub(r"\.(__self__|<closure>\.\w+|func|args|keywords\[.*?\])|\(\.\.\., .*?\)", "", path)
+    return [match[1] or match[3] for match in _LOOKUP.finditer(path)]
