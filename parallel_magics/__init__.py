@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from parallel_magics.api.dropins.pool import Pool
     from parallel_magics.loaders.diagnosis.study import diagnose
     from parallel_magics.loaders.running.wrap import loader
+    from parallel_magics.loops.places.decorator import parallel
 # Workers seldom need the kernel's half of the package, and start a fifth sooner without it.
 if TYPE_CHECKING or "parallel_magics_launcher" not in sys._xoptions:
     from parallel_magics.api.maps import imap, map, starmap
@@ -40,6 +41,7 @@ _ON_FIRST_USE = {
     "diagnose": "loaders.diagnosis.study",
     "last_job": "jobs.latest",
     "loader": "loaders.running.wrap",
+    "parallel": "loops.places.decorator",
     "snapshot": "jobs.reporting.publisher",
     **dict.fromkeys(("imap", "map", "starmap"), "api.maps"),
 }
@@ -62,6 +64,7 @@ __all__ = [
     "last_job",
     "loader",
     "map",
+    "parallel",
     "per_worker",
     "snapshot",
     "starmap",

@@ -28,6 +28,13 @@ def _whole(least: int, most: int | None = None) -> Check:
     return lambda word, value: whole_number(word, value, least, most)
 
 
+def _workers(word: str, value: Any) -> int:
+    """A negative number counts back from the usable CPUs, as joblib's `n_jobs` does."""
+    if hasattr(value, "__index__") and -MOST_WORKERS <= value < 0:
+        return operator.index(value)
+    return whole_number(word, value, 1, MOST_WORKERS)
+
+
 def _seconds(word: str, value: Any) -> float | None:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{word} takes a number of seconds, not {value!r}")
@@ -85,9 +92,9 @@ FLAGS = {
     "workers": Flag(
         name="-n",
         value="N",
-        help="Number of workers. Default: the usable CPUs.",
+        help="Number of workers; -1 is all usable CPUs, the default, and -2 all but one. Also spelt --workers.",
         example="-n 4",
-        check=_whole(1, MOST_WORKERS),
+        check=_workers,
     ),
     "threads": Flag(
         name="--threads",
@@ -229,6 +236,15 @@ class LoopOptions:
     allow_break: bool = False
     explain: bool = False
     resume: bool = False
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "LoopOptions":
+        """Check the keyword arguments of `pm.parallel`."""
+        own = {key: LOOP_FLAGS[key].check(key, given[key]) for key in ("ordered", "allow_break") if key in given}
+        options = cls(Options.parse({key: value for key, value in given.items() if key not in own}), **own)
+        for name in set(options.ordered) & set(options.job.private):
+            raise ValueError(f"{name} cannot be both ordered and private")
+        return options
 
 
 def suggest(word: str, known: list[str]) -> str:

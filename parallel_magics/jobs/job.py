@@ -310,6 +310,8 @@ class Job:
             return
         if self.life.state is State.FINISHED and ledger.failures:
             failures.list_failures(self.consumer.label, ledger.listed_failures(), self.counts(), kind)
+        elif self.refusal:
+            return
         elif isinstance(error, KeyboardInterrupt) or any(each.error is error for each in ledger.failures.values()):
             failures.advise_resume(error, self.counts(), kind, lasted)
 

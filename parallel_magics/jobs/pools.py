@@ -48,7 +48,7 @@ cluster_pools: list[Callable[[object], PoolChoice | None]] = []  # the layer abo
 
 def shape(workers: int | None, threads: int | None, pinned: tuple[Gpu, ...]) -> tuple[int, int]:
     cpus = min(system.machine.allowed_cpus(), _quota())
-    workers = workers or len(pinned) or cpus
+    workers = max(1, cpus + 1 + workers) if workers and workers < 0 else workers or len(pinned) or cpus
     return workers, threads or max(1, cpus // workers)
 
 
@@ -64,7 +64,7 @@ def choose_pool(options: Options) -> PoolChoice:
         raise TypeError(
             f"pool takes a pm.Pool or a Dask Client, not a {kind.__module__}.{kind.__name__}".replace("builtins.", "")
         )
-    if options.gpus is not None or (options.workers or choice.workers) != choice.workers:
+    if options.gpus is not None or options.workers not in (None, -1, choice.workers):
         raise ValueError(f"The pool sets the number of workers and their GPUs. {whose}")
     return choice._replace(threads=options.threads or choice.threads)
 

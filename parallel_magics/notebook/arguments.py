@@ -14,6 +14,7 @@ from IPython.core.magic_arguments import MagicArgumentParser
 from parallel_magics.options import FLAGS, LOOP_FLAGS, Flag, LoopOptions, Options, suggest
 
 PARALLEL_FLAGS = FLAGS | LOOP_FLAGS
+_OTHER_NAMES = {"workers": ("--workers",)}
 
 
 def parse(magic: str, line: str, flags: Mapping[str, Flag]) -> dict[str, Any]:
@@ -22,7 +23,7 @@ def parse(magic: str, line: str, flags: Mapping[str, Flag]) -> dict[str, Any]:
     parser.allow_abbrev = False  # a later option must not make a short form ambiguous
     for keyword, flag in flags.items():
         action = "append" if flag.repeats else "store" if flag.value else "store_true"
-        parser.add_argument(flag.name, dest=keyword, action=action)
+        parser.add_argument(flag.name, *_OTHER_NAMES.get(keyword, ()), dest=keyword, action=action)
     try:
         given, unknown = parser.parse_known_args(shlex.split(line, comments=True))
         if unknown:
@@ -65,7 +66,7 @@ _WORD = re.compile(r"""\s*((?:\{[^}]*\}|"[^"]*"|'[^']*'|\S)+)""")
 
 def split_line(line: str) -> tuple[str, str]:
     """The options of `%parallel`, and the code after them."""
-    valued = {flag.name for flag in PARALLEL_FLAGS.values() if flag.value}
+    valued = {flag.name for flag in PARALLEL_FLAGS.values() if flag.value} | {"--workers"}
     end = 0
     while (word := _WORD.match(line, end)) and word[1].startswith("-"):
         value = _WORD.match(line, word.end()) if word[1] in valued else None

@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import linecache
+import re
 from collections import ChainMap
 from itertools import takewhile
 from typing import Any
@@ -22,7 +23,8 @@ from IPython.utils.text import DollarFormatter
 
 from parallel_magics.errors import hide_our_frames
 from parallel_magics.jobs import pools
-from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, usage
+from parallel_magics.loops.analysis.usage import usage, walk_scope
+from parallel_magics.loops.places.cell import SearchingCell
 from parallel_magics.loops.planning.explain import explain
 from parallel_magics.loops.planning.sites import find_sites, refuse
 from parallel_magics.loops.runtime.cell import Cell
@@ -30,6 +32,8 @@ from parallel_magics.loops.runtime.unbegun import note_unbegun
 from parallel_magics.notebook import arguments, futures, loaders, monitor, workers
 from parallel_magics.options import LoopOptions
 from parallel_magics.pool.interrupts import Patient
+
+_MEASURING = re.compile(r"\s*%%(time|timeit|capture|prun)\b(.*)\n")
 
 
 @magics_class
@@ -56,6 +60,9 @@ class ParallelMagics(Magics):
         """
         cell = None
         try:
+            if body and (outer := _MEASURING.match(body)):  # it measures the parallel run, as it would from above
+                inner = f"%%parallel {line}\n{body[outer.end() :]}"
+                return self.shell.run_cell_magic(outer[1], outer[2].strip(), inner)
             with Patient(keeps_books=False):
                 cell = self._read(line, body, local_ns or self.shell.user_ns)
                 return cell and cell.start()
@@ -97,8 +104,8 @@ class ParallelMagics(Magics):
         namespace = shell.user_global_ns
         borrowed = _borrow_locals(tree, variables) if body is None and variables is not namespace else {}
         sites = list(find_sites(tree.body))
-        if not sites:
-            raise UsageError(f"%%parallel found no `for` loop or comprehension to run.\n{_why_no_loop(tree)}")
+        if not _has_work(tree):
+            raise UsageError(f"%%parallel found no loop and no call to run.\n{_why_no_loop(tree)}")
         _check_names(magic, tree, namespace, options)
         if options.job.pool is not None or options.job.gpus is not None:
             try:
@@ -106,7 +113,7 @@ class ParallelMagics(Magics):
             except (TypeError, ValueError) as error:
                 raise UsageError(f"{magic}: {error}") from None
         if not options.explain:
-            return Cell(tree, sites, filename, namespace, options, borrowed)
+            return SearchingCell(tree, sites, filename, namespace, options, borrowed)
         namespace.update(borrowed)
         try:
             refuse(tree, sites, namespace, options)
@@ -161,19 +168,14 @@ class ParallelMagics(Magics):
         monitor.show(self.shell)
 
 
+def _has_work(tree: ast.Module) -> bool:
+    return any(isinstance(node, ast.Call | ast.For | ast.While | ast.comprehension) for node in walk_scope(tree))
+
+
 def _why_no_loop(tree: ast.Module) -> str:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.While):
-            return "Each pass of a `while` loop may depend on the last. Write `for item in items:` instead."
-        if isinstance(node, DEFINITIONS) and any(isinstance(each, ast.For) for each in ast.walk(node)):
-            return "A loop inside a function runs where it is called. There, write `results = pm.map(f, items)`."
-        if isinstance(node, ast.Call) and callee(node) in ("apply", "map"):
-            return "In place of `column.apply(f)` or `map(f, items)`, write `pm.map(f, items)`, which gives a list."
-    return (
-        "It looks at the top of the cell, and under `with`, `if` and `try`. "
-        "A comprehension must be a statement's whole value, as in `rows = [...]`. "
-        "Another cell magic, such as %%time, goes above %%parallel."
-    )
+    if any(isinstance(node, ast.FunctionDef) for node in ast.walk(tree)):
+        return "Put it on the cell that calls the function, or put @pm.parallel above the `def`."
+    return "Put it on the cell that takes the time."
 
 
 def _cell_number(shell: Any) -> int:

@@ -17,6 +17,7 @@ from parallel_magics.transfer.tracking.state import attributes_of
 
 _SAMPLE = 16  # of a container's elements, by which to judge the rest
 _MOST_OBJECTS = 2000
+_COMPILERS = ("numba", "jax", "tensorflow", "torch", "joblib")  # their wrappers read the code that they wrap
 _NEVER_IMPLIED = ("__init__", "__post_init__", "__new__", "__del__", "__enter__", "__exit__", "__repr__", "__str__")
 
 
@@ -75,7 +76,8 @@ class _Walk:
             return self._methods(obj, called=True)
         if is_users(kind):
             return [*self._methods(kind, called=False), *attributes_of(obj).values()]
-        return [attributes_of(obj).get("__wrapped__")] if callable(obj) else ()
+        is_compiled = str(kind.__module__).startswith(_COMPILERS)
+        return [attributes_of(obj).get("__wrapped__")] if callable(obj) and not is_compiled else ()
 
     def _methods(self, cls: type, called: bool) -> Iterator[object]:
         for base in filter(is_users, cls.__mro__):

@@ -114,12 +114,17 @@ class PoolRun(Run):
         remark = self._notes.remark
         if self._notes.drawn and not self._told_of_draws:
             remark += " Each item, or a library in it, drew random numbers of its own, not the serial ones."
-        if self._pace.is_futile(copying := self._supply.packing + self.opening):
+        if self.is_futile:
+            copying = self._supply.packing + self.opening
             remark += (
                 f" Copying the items and results took {duration(copying)}, more than the workers saved:"
                 " pass paths or indexes, return less, or do more for each item."
             )
         return remark
+
+    @property
+    def is_futile(self) -> bool:
+        return self._pace.is_futile(self._supply.packing + self.opening)
 
     @property
     def insists(self) -> bool:

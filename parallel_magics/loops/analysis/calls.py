@@ -51,6 +51,19 @@ CONSUMERS = _words(
     "union difference_update intersection_update"
 )
 
+# With these, the same is sure enough to start on later items. Each has the position of that argument.
+READS_TO_END = {
+    **dict.fromkeys(CONSUMERS, 0),
+    **dict.fromkeys(_words("Counter DataFrame OrderedDict Series array concat deque fromiter from_records"), 0),
+    **dict.fromkeys(_words("fmean fsum mean median mode prod pstdev pvariance stdev variance"), 0),
+    **dict.fromkeys(_words("nlargest nsmallest reduce"), 1),
+}
+# pandas' methods that call a function for each value, row, column or group.
+APPLIES = _words(
+    "agg aggregate apply applymap map transform "
+    "progress_aggregate progress_apply progress_applymap progress_map progress_transform"
+)
+
 # What these return is, or holds, parts of their receiver or arguments.
 SAME_OBJECT = _words("reshape ravel view squeeze transpose swapaxes detach numpy asarray asanyarray from_numpy")
 ONE_ELEMENT = _words("get setdefault pop popleft next min max choice")
@@ -120,6 +133,11 @@ QUICK_METHODS = _words("astype clone decode isdigit partition ravel reshape to_n
 
 # These change a setting of the process that calls them.
 SETTERS = _words("chdir set_option set_printoptions seterr set_default_dtype set_config setLevel basicConfig")
+# To call one of these a second time for the same item, or in another process, does harm.
+ONLY_ONCE = _words(
+    "breakpoint commit executemany getpass input post rename rmdir rmtree send sendall sendmail set_trace unlink"
+)
+APPENDING_MODES = _words("a a+ ab at x xb")
 
 
 def changes_receiver(method: str, receiver: Any) -> bool:

@@ -80,7 +80,7 @@ def statements_above(block: list[ast.stmt], site: Site, runner: str) -> list[ast
             break
         if (statement.end_lineno or 0) >= site.statement.lineno:
             found += [each for inner in blocks(statement) for each in statements_above(inner, site, runner)]
-        elif not any(getattr(node, "id", None) == runner for node in ast.walk(statement)):
+        elif not any(getattr(node, "id", "").startswith((runner, "_pm_search")) for node in ast.walk(statement)):
             found.append(statement)
     return found
 

@@ -48,11 +48,17 @@ class Plan:
     hides_changes: bool = False  # the kernel makes calls whose effect we do not know
     quiet: bool = True  # the kernel's steps show nothing
     cost: int = 0  # how many parts of those steps could be slow
+    work: int = 0  # and how many of the worker's
+    uses: set[str] = field(default_factory=set)  # the variables from outside, also through functions
+    is_known: bool = False  # it has been used before
     ahead: Ahead | None = None  # the first stage. `loop` then has the rest of the body
 
     def texts(self) -> dict[str, str]:
         """What stands in its code for each value that the kernel sends, and that as the user wrote it."""
         return self.slots.texts() | (self.ahead.texts if self.ahead else {})
+
+    def workers_side(self) -> list[ast.AST]:
+        return [*self.body, *_preludes(self.steps), *(part for step in self.steps for part in step.subexpressions)]
 
     @property
     def breaks(self) -> list[ast.Break]:
@@ -225,7 +231,9 @@ class _Planner:
             changed={name: objects for name, objects in carried.changed.items() if name not in viewed},
             dataframes=carried.dataframes(facts),
             risky=splitter.risky,
-            cost=sum(shortcuts.cost(step.kernel, effects) for step in steps),
+            cost=sum(step.cost for step in steps),
+            work=sum(shortcuts.cost(part, effects) for part in (*splitter.body, *_preludes(steps), *cut)),
+            uses=set(carried.names),
         )
         made = [node for step in steps for node in ast.walk(step.kernel) if isinstance(node, ast.Call)]
         plan.hides_changes = splitter.risky or not all(map(effects.is_known_call, made))

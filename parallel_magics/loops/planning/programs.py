@@ -5,7 +5,7 @@ Each declares the loop's variables global, as they are in a cell, so that notebo
 
 import ast
 import copy
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from types import CodeType
 from typing import Any
 
@@ -135,7 +135,7 @@ for _pm_running[0], TARGET in _pm_enumerate(_pm_items, _pm_start):
     return _function(parameters, plan.bound, statements, loop, filename)
 
 
-def kernel_code(plan: Plan, filename: str) -> CodeType:
+def kernel_code(plan: Plan, filename: str, hooks: Callable[[list[ast.stmt]], list[ast.stmt]] = list) -> CodeType:
     """The function plays the record of some iterations, and returns True after a `break`."""
     loop, chain = plan.loop, list[ast.stmt]()
     if plan.handed_over:
@@ -152,7 +152,11 @@ def kernel_code(plan: Plan, filename: str) -> CodeType:
             ast.Continue: "_pm_skip = True; continue",
             ast.Break: "_pm_skip = _pm_broke = True; continue",
         }
-        branch = fill("\n".join(lines), step, STATEMENT=_redirect([step.kernel], templates))
+        branch = fill(
+            "\n".join(lines),
+            step,
+            STATEMENT=_redirect(copy.deepcopy(hooks([step.kernel])) if step.cost else [step.kernel], templates),
+        )
         chain = fill(f"if _pm_number == {number}:\n  THEN\nelse:\n  ELSE", step, THEN=branch, ELSE=chain)
     template = """
 _pm_broke = False

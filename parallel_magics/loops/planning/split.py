@@ -118,7 +118,7 @@ class Splitter:
         reach = self.setting.uses.reach(found.reads) | {name: name for name in sorted(found.binds) if name in carried}
         for name, through in reach.items():
             if reason := Reason(name, carried[name]) if name in carried else flow.held.get(name):
-                return reason if through == name else Reason(name, f"{reason.why}; `{through}` uses it")
+                return reason if through == name else reason._replace(why=f"{reason.why}; `{through}` uses it")
         why = self.setting.files.obstacle(nodes, reach)
         return Reason("", why) if why else None
 
@@ -308,6 +308,13 @@ class Splitter:
         setting, step, found = self.setting, ast.copy_location(Step(), node), usage(kernel)
         reads = setting.uses.reach(found.reads).keys()
         step.original, step.subexpressions, step.reason = node, subexpressions, reason
+        costly = [
+            part for part in ast.walk(kernel) if isinstance(part, ast.Call) and not setting.effects.is_known_call(part)
+        ]
+        step.cost = shortcuts.cost(kernel, setting.effects)
+        step.blocker = (
+            not flow.skipped and next(filter(None, (self._obstacle(flow, c) for c in costly)), None)
+        ) or reason
         step.kernel = ast.copy_location(ast.With(self._modes, [kernel]), node) if self._modes else kernel
         step.binds = found.binds | (setting.uses.rebinds(found.reads) & setting.bound)
         overwritten = set() if flow.skipped else found.sure
@@ -325,7 +332,8 @@ class Splitter:
                 self._hold(flow, name, Reason(name, f"line {node.lineno} may change it, in the kernel"))
         for name in sorted(step.binds):
             kept = flow.held.get(name) if name in reads else None
-            self._hold(flow, name, kept or Reason(name, f"line {node.lineno} sets it, in the kernel"))
+            root = step.blocker.root or step.blocker.variable
+            self._hold(flow, name, kept or Reason(name, f"line {node.lineno} sets it, in the kernel", root))
         flow.assigned = (flow.assigned | found.sure) - (found.deletes - found.sure)
         if step.leaves:
             flow.skipped = Reason(reason.variable, f"line {node.lineno}, which is ordered, may skip this line")

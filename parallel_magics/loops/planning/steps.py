@@ -12,6 +12,7 @@ class Reason(NamedTuple):
 
     variable: str
     why: str
+    root: str = ""  # the carried variable from which that one's value comes
 
     def __str__(self) -> str:
         if self.variable == RESULT:
@@ -19,7 +20,8 @@ class Reason(NamedTuple):
         if self.variable == CURRENT_AXES:
             return self.why
         name = "the item" if self.variable.startswith("_pm_") else f"`{self.variable}`"
-        return f"{name}: {self.why}" if self.variable else self.why
+        source = f", from `{self.root}`" if self.root.isidentifier() and self.root[:4] != "_pm_" else ""
+        return f"{name}: {self.why}{source if self.root != self.variable else ''}" if self.variable else self.why
 
 
 class Step(ast.stmt):
@@ -33,6 +35,8 @@ class Step(ast.stmt):
     assigned: set[str]  # those of the exports that are sure to have a value in the worker
     binds: set[str]
     reason: Reason
+    blocker: Reason  # what keeps its costliest part in the kernel
+    cost = 0  # how many of its parts could be slow
     prelude: list[ast.stmt] | None = None  # the start of a `try`: the kernel raises again what this raises
     hashed: list[ast.expr] | None = None  # set if the step cannot fail once the worker has hashed these
     leaves = False  # it may skip the statements after it

@@ -18,6 +18,7 @@ from parallel_magics.loops.planning.remainder import remainder
 from parallel_magics.loops.planning.sites import Site, refuse
 from parallel_magics.loops.runtime.consumer import LoopConsumer
 from parallel_magics.loops.runtime.feed import LoopFeed
+from parallel_magics.loops.runtime.loop import Home
 from parallel_magics.loops.runtime.unbegun import note_unbegun
 from parallel_magics.options import LoopOptions
 from parallel_magics.pool import interrupts
@@ -56,6 +57,7 @@ def _rewrite(tree: ast.Module, sites: list[Site], runner: str) -> list[ast.Call]
         call = _call(runner, "run", ast.Constant(number), _call(runner, "feed", _unbarred(site.loop.iter, runner)))
         call.lineno = call.end_lineno = site.statement.lineno
         call.col_offset = call.end_col_offset = 0
+        vars(call)["is_ours"] = True
         calls[site.statement] = call
 
     class Rewriter(ast.NodeTransformer):
@@ -75,7 +77,7 @@ def _rewrite(tree: ast.Module, sites: list[Site], runner: str) -> list[ast.Call]
     return list(calls.values())
 
 
-class Cell:
+class Cell(Home):
     """The code under `%%parallel`. It stands in the namespace while it runs, and is called in place of each loop."""
 
     def __init__(
@@ -98,7 +100,10 @@ class Cell:
             refuse(tree, sites, namespace, options)
         if not self._is_plain:
             compile(tree, filename, "exec")  # a syntax error is reported as the user wrote it
-            self._calls = _rewrite(tree, sites, self._name)
+            self._rewrite()
+
+    def _rewrite(self) -> None:
+        self._calls = _rewrite(self._tree, self.sites, self._name)
 
     @property
     def _is_plain(self) -> bool:

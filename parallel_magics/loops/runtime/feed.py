@@ -131,6 +131,11 @@ class LoopFeed(Feed):
         self.line, self.paths, self._whole = 0, OrderedPaths(), False
         self.forget_plan()
 
+    def begin_with(self, item: Any, total: int | None) -> None:
+        """This one has been taken from the iterator already, and counts towards the `total`."""
+        self.reader.ahead.append(item)
+        self.total = total
+
     def release(self) -> None:
         super().release()
         self.reach = Reach()

@@ -1,6 +1,6 @@
 """Checks, while a loop runs, for what its syntax cannot show: objects that two sides or iterations share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import GeneratorType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -24,6 +24,7 @@ class Guards:
 
     def __init__(self, plan: Plan, shared: SharedData, reach: Reach, stored: bool, stage: Stage | None) -> None:
         self._stage = stage
+        self.on_stale: Callable[[], object] = bool
         self._plan, self._shared, self._line = plan, shared, plan.loop.lineno
         self._reached: WeakKeyDictionary[Packet, tuple[dict[int, int], Extents]] = WeakKeyDictionary()
         self._shared_arrays: tuple[int, Objects] = (-1, Objects())
@@ -124,6 +125,7 @@ class Guards:
         namespace = self._shared.namespace
         names = [name for name, value in self._watched.items() if not same_value(namespace.get(name), value)]
         for name in names or [str(label) for _, label in self._watch.changed()]:
+            self.on_stale()
             raise UnsafeLoop(
                 f"`{name}` changed in the kernel during the loop on line {self._line}, while workers used a copy of "
                 f"it, so the results so far may be wrong.\nIf the body changes it, use --ordered {name}. "

@@ -1,18 +1,26 @@
 """What lasts from one run of a loop to the next."""
 
+import abc
 import ast
 import enum
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 from parallel_magics.errors import ParallelError
+from parallel_magics.jobs.job import Job
+from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.usage import target_names
 from parallel_magics.loops.planning import programs
+from parallel_magics.loops.planning.memo import PlanMemo
+from parallel_magics.loops.planning.plan import Plan, make_plan
+from parallel_magics.loops.planning.sites import Site
 from parallel_magics.loops.runtime import finals
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.stage import Checkpoint
 from parallel_magics.loops.runtime.tape import Tape
+from parallel_magics.options import LoopOptions, Options
 
 
 class Ending(enum.Enum):
@@ -24,10 +32,42 @@ class Ending(enum.Enum):
     REFUSED = "A guard has found that it would not give the serial answer."
 
 
+class Home(abc.ABC):
+    """What a loop stands in: a cell, or a place that was found."""
+
+    sites: list[Site]
+    filename: str
+    namespace: dict[str, Any]
+    options: LoopOptions
+    tentative = False  # at any trouble, the loop gives the rest of its items back
+    refusal: str | None = None  # why its loops cannot be resumed
+    memo: PlanMemo | None = None
+
+    @abc.abstractmethod
+    def resume(self, number: int, job: Job, whole: bool) -> Any:
+        """Go on with the job in the place of that loop and then, with `whole`, run the rest of the cell."""
+
+    def with_hooks(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        """These are about to run in the kernel, and the repeated work in them may be shared."""
+        return statements
+
+    def inner_jobs(self) -> int:
+        """How often that has happened."""
+        return 0
+
+    def shares_inside(self, loop: "Loop", options: Options) -> bool:
+        """Whether the loop had better run in the kernel, and leave the workers to a loop inside it."""
+        return False
+
+    def should_tell_of_draws(self) -> bool:
+        return True
+
+
 @dataclass(kw_only=True)
 class Loop:
     """One loop of a cell, with what its earlier runs have left for the next."""
 
+    home: Home
     syntax: ast.For
     filename: str
     namespace: dict[str, Any]
@@ -41,6 +81,46 @@ class Loop:
     stopped_at: tuple[Checkpoint, Checkpoint] | None = (
         None  # its first stage: before that iteration, and as it was left
     )
+
+    planned: tuple[Plan, Facts] | None = None  # for its next run
+    trouble: str | None = None  # why a tentative loop has given items back
+    left: Iterator[Any] = iter(())  # those
+    is_tainted: bool = False  # iterations that have been applied may be wrong
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether plain Python could go on from where it has stopped."""
+        return self.half_applied is None and not self.is_tainted
+
+    def _is_used_up_by_unpacking(self) -> bool:
+        return bool(self.first) and isinstance(self.first[0], Iterator) and not isinstance(self.syntax.target, ast.Name)
+
+    def first_targets(self, options: Options) -> dict[str, Any]:
+        """As the first item binds them. None says nothing of the other items."""
+        if not self.first or self._is_used_up_by_unpacking():
+            return {}
+        try:
+            return {name: value for name, value in self.targets_of(self.first[0]).items() if value is not None}
+        except Exception:
+            if options.errors == "raise" and not self.feed.taken:
+                raise
+            return {}
+
+    def plan(self, options: LoopOptions) -> tuple[Plan, Facts]:
+        """Raises `UnsafeLoop`."""
+        facts = Facts(self.namespace, self.first_targets(options.job), programs.plain_code(self.syntax, self.filename))
+        staged = self.ending is Ending.NOT_YET and not self._is_used_up_by_unpacking()
+        return make_plan(self.syntax, facts, options, self.feed.reach, staged), facts
+
+    def run_plainly(self, item: Any, code: CodeType | None = None) -> bool:
+        """Run one iteration whole, on the notebook's own variables. Returns whether it has ended by `break`."""
+        namespace, code = self.namespace, code or programs.plain_code(self.syntax, self.filename, self.tape.owed)
+        namespace[programs.ITEMS], namespace[programs.READ], self.tape.made = [item], self.tape.read, []
+        try:
+            exec(code, namespace)
+        finally:
+            left, _ = namespace.pop(programs.ITEMS), namespace.pop(programs.READ)
+        return left is not None
 
     def take_back_stage(self) -> None:
         """The iteration that was stopped runs again from its first line, so it must not count or draw twice."""

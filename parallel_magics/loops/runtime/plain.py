@@ -1,6 +1,7 @@
 """One run of a loop as plain Python, in the kernel: one that is resumed with `serial`, or has no items."""
 
 import ast
+import copy
 import dataclasses
 import functools
 from types import CodeType
@@ -25,19 +26,18 @@ class PlainLoop:
 
     @functools.cached_property
     def _code(self) -> CodeType:
-        return programs.plain_code(self._loop.syntax, self._loop.filename, self._loop.tape.owed)
+        loop = self._loop
+        syntax = copy.copy(loop.syntax)
+        syntax.body = loop.home.with_hooks(syntax.body)
+        return programs.plain_code(syntax, loop.filename, loop.tape.owed)
 
     def begin(self) -> None:
         pass
 
     def _iterate(self, item: Any) -> None:
-        namespace, self._inside = self._loop.namespace, True
-        namespace[programs.ITEMS], namespace[programs.READ], self._loop.tape.made = [item], self._loop.tape.read, []
-        try:
-            exec(self._code, namespace)
-        finally:
-            left, _ = namespace.pop(programs.ITEMS), namespace.pop(programs.READ)
-        self._inside, self.broke = False, left is not None
+        self._inside = True
+        self.broke = self._loop.run_plainly(item, self._code)
+        self._inside = False
         if self.broke:
             raise Enough
 

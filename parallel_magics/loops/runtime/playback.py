@@ -20,11 +20,12 @@ from parallel_magics.errors import (
 )
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.ledger import Piece
-from parallel_magics.loops.planning import programs
-from parallel_magics.loops.planning.plan import FORCED, Plan
-from parallel_magics.loops.planning.steps import Reason
+from parallel_magics.loops.planning import advice, programs
+from parallel_magics.loops.planning.plan import Plan
+from parallel_magics.loops.planning.steps import Step
 from parallel_magics.loops.runtime import finals
 from parallel_magics.loops.runtime.guards import Guards
+from parallel_magics.loops.runtime.loop import Home
 from parallel_magics.loops.worker.task import LoopTask, unwrap
 from parallel_magics.pool import interrupts
 from parallel_magics.transfer import references
@@ -39,10 +40,11 @@ SERIAL_AFTER = 2.0
 class Playback:
     """Runs the ordered steps of each iteration, with the values that its worker has recorded for them."""
 
-    def __init__(self, plan: Plan, filename: str, task: LoopTask, run: PoolRun, guards: Guards) -> None:
-        self._plan, self._filename, self._task, self._run, self._guards = plan, filename, task, run, guards
+    def __init__(self, plan: Plan, home: Home, task: LoopTask, run: PoolRun, guards: Guards) -> None:
+        self._plan, self._home, self._task, self._run, self._guards = plan, home, task, run, guards
         self._namespace = namespace = run.shared.namespace
-        self._function = FunctionType(programs.kernel_code(plan, filename), namespace)
+        self._function = FunctionType(programs.kernel_code(plan, home.filename, home.with_hooks), namespace)
+        self._inner_jobs = home.inner_jobs()
         self._helpers = functools.partial(finals.bind, namespace), unwrap
         self.position = run.ledger.position  # the iterations before this one have been applied
         self.broke = False
@@ -207,27 +209,21 @@ class Playback:
         if isinstance(error, Exception) and not isinstance(error, UnsafeLoop):
             add_note(error, f"Raised by {describe_item(self.position, item)}.")
 
+    def holding_step(self, after: float) -> Step | None:
+        """The one that takes the most time, if so many seconds have passed and most of them went to the kernel."""
+        elapsed, steps = time.perf_counter() - self._started, dict(enumerate(self._plan.steps, 1))
+        timed = steps.keys() & self._step_seconds.keys() if elapsed >= after and self._busy >= elapsed / 2 else None
+        return steps[max(timed, key=self._step_seconds.__getitem__)] if timed else None
+
     def _warn_if_serial(self) -> None:
-        elapsed = time.perf_counter() - self._started
-        if self._warned or elapsed < SERIAL_AFTER or self._busy < elapsed / 2:
+        home = self._home
+        if self._warned or home.tentative or not (step := self.holding_step(SERIAL_AFTER)):
             return
-        steps = dict(enumerate(self._plan.steps, 1))
-        if timed := steps.keys() & self._step_seconds.keys():
-            self._warned, step = True, steps[max(timed, key=self._step_seconds.__getitem__)]
+        self._warned = True
+        if home.inner_jobs() == self._inner_jobs:
+            share = self._busy / (time.perf_counter() - self._started)
             message = (
-                f"{self._busy / elapsed:.0%} of this loop's time goes to the kernel, most of it to line {step.lineno}, "
-                f"which must run in order ({step.reason}).\n{_cures(step.reason)}For an inner loop, use pm.map."
+                f"{share:.0%} of this loop's time goes to the kernel, most of it to line {step.lineno}, "
+                f"which must run in order ({step.blocker}).\n{advice.cure(step, self._plan)}"
             )
-            warn(SerialLoopWarning(message), (self._filename, step.lineno))
-
-
-def _cures(reason: Reason) -> str:
-    name = reason.variable
-    if not name.isidentifier() or name.startswith("_pm_"):
-        return "Give the slow work a line of its own. "
-    if reason.why.startswith(FORCED):
-        return f"Have the slow code return what it makes, and put that into `{name}` in the loop. "
-    return (
-        f"If the slow work can do without `{name}`, give it a line of its own, and copy what it needs of `{name}` "
-        f"before the loop. If `{name}` is only scratch, --private {name} throws the loop's changes to it away. "
-    )
+            warn(SerialLoopWarning(message), (home.filename, step.lineno))

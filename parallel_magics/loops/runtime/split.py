@@ -1,38 +1,39 @@
 """One run of a loop that is split between the workers and the kernel."""
 
 import ast
+import functools
 import math
 import sys
 import time
 import traceback
-from collections.abc import Iterator
 from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
 from parallel_magics.backends.processes.run import PoolRun, Workload
+from parallel_magics.backends.processes.tentative import TentativeRun
 from parallel_magics.errors import LostChangeWarning, SerialLoopWarning, describe_item, headline, warn
 from parallel_magics.jobs import pools
 from parallel_magics.jobs.ledger import Piece
 from parallel_magics.jobs.run import Delivery, Kind, RunSpec
 from parallel_magics.loops.analysis import calls
-from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.usage import callee, walk_scope
+from parallel_magics.loops.analysis.usage import callee, usage, walk_scope
 from parallel_magics.loops.planning import programs
-from parallel_magics.loops.planning.plan import Plan, make_plan
+from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.sites import late_break
 from parallel_magics.loops.planning.subexpressions import text_of
 from parallel_magics.loops.runtime import finals
 from parallel_magics.loops.runtime.guards import Guards
-from parallel_magics.loops.runtime.loop import Ending, Loop
+from parallel_magics.loops.runtime.loop import Loop
 from parallel_magics.loops.runtime.playback import SERIAL_AFTER, Playback
 from parallel_magics.loops.runtime.stage import Stage
 from parallel_magics.loops.worker.task import BODY, LoopTask
-from parallel_magics.options import LoopOptions, Options
+from parallel_magics.options import LoopOptions
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.reducers import mapped
 
 _NOTICE_AFTER = 0.2
+_TRIAL_SECONDS = 0.5
 _LEFTOVER_SECONDS = 0.15  # after an interrupt; what takes longer to apply waits for a resume
 _DISTURBED = (
     "These are not the serial random numbers: a call in the kernel drew from the generator that the loop draws ahead "
@@ -76,31 +77,14 @@ def _make_task(plan: Plan, history: int) -> LoopTask:
     )
 
 
-def _is_used_up_by_unpacking(loop: Loop) -> bool:
-    return bool(loop.first) and isinstance(loop.first[0], Iterator) and not isinstance(loop.syntax.target, ast.Name)
-
-
-def _first_targets(loop: Loop, options: Options) -> dict[str, Any]:
-    """As the first item binds them. None says nothing of the other items."""
-    if not loop.first or _is_used_up_by_unpacking(loop):
-        return {}
-    try:
-        return {name: value for name, value in loop.targets_of(loop.first[0]).items() if value is not None}
-    except Exception:
-        if options.errors == "raise" and not loop.feed.taken:
-            raise
-        return {}
-
-
 class SplitLoop:
     """Plans a loop, has workers run their side of each iteration, and plays the kernel's side in order."""
 
     def __init__(self, loop: Loop, spec: RunSpec, options: LoopOptions, bars: list[Any]) -> None:
         self._loop, self._namespace = loop, loop.namespace
         namespace, filename, feed = loop.namespace, loop.filename, loop.feed
-        facts = Facts(namespace, _first_targets(loop, spec.options), programs.plain_code(loop.syntax, filename))
-        staged = loop.ending is Ending.NOT_YET and not _is_used_up_by_unpacking(loop)
-        self._plan = plan = make_plan(loop.syntax, facts, options, feed.reach, staged)
+        (plan, facts), loop.planned, home = loop.planned or loop.plan(options), None, loop.home
+        self._plan = plan
         if plan.breaks and not options.allow_break:
             raise late_break(plan.breaks[0])
         loop.check_tape(plan.ahead.reads if plan.ahead else ())
@@ -122,12 +106,13 @@ class SplitLoop:
         names = names_in(code)
         shared.add({BODY: code}, names._replace(read=(names.read - plan.carried.keys()) | plan.private))
         self._guards = guards = Guards(plan, shared, feed.reach, feed.stored, self._stage)
+        guards.on_stale = functools.partial(setattr, loop, "is_tainted", True)
         delivery = Delivery(
             kind=Kind.LOOP,
             ordered=True,
             window=window,
             shows_output=True,
-            live_offset=math.inf if plan.quiet and not self._breaks else 0,
+            live_offset=-1 if home.tentative else math.inf if plan.quiet and not self._breaks else 0,
             bars=bars,
             on_wait=self._tell,
         )
@@ -137,9 +122,9 @@ class SplitLoop:
             on_packet=guards.on_packet,
             on_change=guards.on_worker_change,
             ordered_paths=feed.paths,
-            owes_serial_numbers=lambda: calls.SEEDS.isdisjoint(facts.callees.words),
+            owes_serial_numbers=lambda: calls.SEEDS.isdisjoint(facts.callees.words) and home.should_tell_of_draws(),
         )
-        self.run = PoolRun(spec, delivery, choice, workload)
+        self.run = (TentativeRun if home.tentative else PoolRun)(spec, delivery, choice, workload)
         self._task = task
         self._failed_at: float | None = None
 
@@ -152,7 +137,7 @@ class SplitLoop:
         if plan.ahead and plan.ahead.readers:  # a reader may reuse its buffer, as a generator may
             feed.stored = False
         self._scratch = {name: namespace[name] for name in plan.private}
-        self._playback = Playback(plan, filename, self._task, self.run, self._guards)
+        self._playback = Playback(plan, self._loop.home, self._task, self.run, self._guards)
         self._started = time.perf_counter()
         self._warn_at = self._started + SERIAL_AFTER
 
@@ -160,6 +145,13 @@ class SplitLoop:
         self._playback.play(piece, self._attend)
         if self.broke:
             self.run.stop(self.run.ledger.position, None)
+        elif isinstance(run := self.run, TentativeRun) and not run.is_over() and (why := self._why_futile()):
+            run.give_back(why)
+
+    def _why_futile(self) -> str | None:
+        if step := self._playback.holding_step(_TRIAL_SECONDS):
+            return f"line {step.lineno} must run in order ({step.blocker})"
+        return "its items and results take longer to copy than to run" if self.run.is_futile else None
 
     def wind_up(self, error: BaseException | None) -> None:
         """Leave the notebook's variables where Python would have."""
@@ -170,6 +162,7 @@ class SplitLoop:
             error = later
             raise
         finally:
+            self._loop.trouble = self.run.trouble if isinstance(self.run, TentativeRun) and not self.broke else None
             self._bind_last_values(error)
         if error is None:
             self._guards.check_shared(force=True)
@@ -262,7 +255,8 @@ class SplitLoop:
         try:
             found = finals.with_earlier(finals.collect(self.run, limits), loop.waiting, limits)
         finally:
-            finals.apply(self._namespace, found)
+            redone = usage(*plan.loop.body).sure if loop.trouble else set()  # the kernel's next iteration sets these
+            finals.apply(self._namespace, {n: each for n, each in found.items() if not (each.trouble and n in redone)})
         if self.run.ledger.pieces and not self.broke and not self._stage:
             limits = dict.fromkeys(plan.temporaries, max(piece.stop for piece in self.run.ledger.pieces.values()) - 1)
             loop.waiting = finals.with_earlier(finals.collect(self.run, limits), loop.waiting, limits)

@@ -57,6 +57,12 @@ def enum_mixin(cls: Any) -> Any:
     return next(base for base in cls._member_type_.__mro__ if base.__module__ == "builtins")
 
 
+def store_locals(frame: Any) -> None:
+    """Make a running function see what was assigned in its `f_locals`. From Python 3.13 it does by itself."""
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 1)
+
+
 def warning_filters_changed() -> None:
     sys.modules["warnings"]._filters_mutated()
 

@@ -1,0 +1,234 @@
+"""pandas' `apply` and its kin. pandas itself makes the calls and the result, and we answer the calls from workers."""
+
+import functools
+import itertools
+import operator
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
+from types import FrameType, FunctionType, MethodType
+from typing import Any, Protocol
+
+from parallel_magics.errors import add_note
+from parallel_magics.loops.places.trial import Costs, Trial
+from parallel_magics.loops.runtime.feed import LoopFeed
+from parallel_magics.loops.worker.arguments import Grouped, Plain, Rows
+from parallel_magics.loops.worker.task import Raised, unwrap
+from parallel_magics.telemetry.text import glance
+from parallel_magics.transfer.kinds import all_flat, dataframe_types, loaded
+from parallel_magics.transfer.origin import is_users
+
+_MOST_KEPT = 1 << 14  # calls whose outcomes are kept, so that pandas can be led the same way again
+_OWN_KEYWORDS = ("func", "arg")
+
+
+class Sharer(Protocol):
+    """The place of a method's call."""
+
+    costs: Costs
+    why: str | None
+
+    @property
+    def workers(self) -> int: ...
+
+    def note(self, trial: Trial, count: int, seconds: float) -> None: ...
+
+    def share(self, feed: LoopFeed, frame: FrameType, function: Any, each: float) -> Generator[Any, None, Any]: ...
+
+
+def _is_groupby(obj: object) -> bool:
+    return isinstance(obj, loaded("pandas.api.typing", "DataFrameGroupBy", "SeriesGroupBy"))
+
+
+def takes(method: Any) -> bool:
+    owner = getattr(method, "__self__", None)
+    return isinstance(owner, dataframe_types()) or _is_groupby(owner)
+
+
+def _is_python(function: Any) -> bool:
+    """pandas has quicker ways with a name, a ufunc or a builtin, and looks for those by identity."""
+    is_object = callable(function) and is_users(type(function)) and not isinstance(function, dict)
+    return (
+        is_object
+        or isinstance(function, FunctionType | MethodType | functools.partial)
+        or hasattr(function, "cache_info")
+    )
+
+
+def call(place: Sharer, method: Any, frame: FrameType, /, *arguments: Any, **keywords: Any) -> Any:
+    key = None if arguments else next((word for word in _OWN_KEYWORDS if word in keywords), None)
+    function = arguments[0] if arguments else keywords.get(key or "")
+    if not _is_python(function) or keywords.get("engine"):
+        return method(*arguments, **keywords)
+
+    def with_function(which: Any, other: Any) -> Any:
+        return which(**keywords | {key: other}) if key else which(other, *arguments[1:], **keywords)
+
+    axis = keywords.get("axis", next(iter(arguments[1:]), 0))
+    owner, name = method.__self__, getattr(method, "__name__", "")
+    by_rows = name in ("apply", "inner") and getattr(owner, "ndim", 0) == 2 and not _is_groupby(owner)
+    calls = _Calls(place, frame, owner, function, by_rows and axis in (1, "columns") and not keywords.get("raw"))
+    calls.again = functools.partial(with_function, _without_bar(method))
+    try:
+        return with_function(method, calls.stand_in)
+    except Exception as error:
+        with suppress(Exception):
+            add_note(error, f"Raised by {_describe(owner, _argument_in(error, function, calls.latest))}.")
+        raise
+    finally:
+        calls.close()
+
+
+def _without_bar(method: Any) -> Any:
+    """tqdm's `progress_apply` is a closure over the name of pandas' own method."""
+    function = method.__func__
+    if not str(function.__module__).startswith("tqdm"):
+        return method
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
+    return getattr(method.__self__, cells["df_function"].cell_contents)
+
+
+def _identity(argument: Any) -> object:
+    """Tells a call from those around it, although pandas makes its argument anew each time."""
+    if not isinstance(argument, dataframe_types()):
+        return None
+    first = argument.index[0] if len(argument) else None
+    return argument.shape, repr(argument.name if argument.ndim == 1 else vars(argument).get("name")), repr(first)
+
+
+class _Calls:
+    """Gets the calls that pandas makes in one `apply`. It times the first, and may have workers make the rest."""
+
+    again: Callable[[Any], Any]  # makes pandas do it all again, with another function
+
+    def __init__(self, place: Sharer, frame: FrameType, owner: Any, function: Any, by_rows: bool) -> None:
+        self._place, self._frame, self._owner, self._function, self._by_rows = place, frame, owner, function, by_rows
+        self._trial, self._outcomes = Trial(place.costs), list[Any]()
+        self._stretch, self._due, self._seconds = 0, 0, 0.0
+        self._job: Generator[Any, None, Any] | None = None
+        self._answers: Iterator[tuple[Any, object]] = iter(())
+        self.latest: list[Any] = []
+        self.stand_in = functools.partial(self._timed)
+        vars(self.stand_in)["__name__"] = getattr(function, "__name__", type(function).__name__)
+
+    def _pass_to(self, function: Any) -> None:
+        """A `partial` costs pandas next to nothing, and can be told to call another function."""
+        self.stand_in.__setstate__((function, (), None, vars(self.stand_in)))  # type: ignore[attr-defined]
+
+    def close(self) -> None:
+        self._pass_to(self._function)
+        if self._job:
+            self._job.close()
+        del self.again
+
+    def _total(self) -> int:
+        owner = self._owner
+        if _is_groupby(owner):
+            return int(owner.ngroups)
+        whole = owner.ndim == 1 or self._by_rows
+        return len(owner) if whole else owner.shape[1] if self._is_by_columns else int(owner.size)
+
+    def _timed(self, argument: Any, /, *more: Any, **keywords: Any) -> Any:
+        if len(self._outcomes) >= self._due and self._look(argument, more, keywords):
+            return self.stand_in(argument, *more, **keywords)
+        self.latest, started = [argument], time.perf_counter()
+        try:
+            self._outcomes.append(value := self._function(argument, *more, **keywords))
+        except Exception as error:  # which pandas may catch, to try another way
+            self._outcomes.append(Raised(error))
+            raise
+        finally:
+            self._seconds += time.perf_counter() - started
+        return value
+
+    def _look(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+        """Returns whether the trial is over."""
+        trial, place, done = self._trial, self._place, len(self._outcomes)
+        if self._stretch:
+            place.note(trial, self._stretch, self._seconds)
+        self._is_by_columns = not all_flat([argument]) and hasattr(argument, "shape")
+        left = max(1, self._total() - done)
+        is_probing = (
+            _is_groupby(self._owner) and self._owner.ndim == 2 and getattr(argument, "ndim", 2) == 1 and done < 2
+        )
+        if not is_probing and trial.is_worth_a_job(left, self._by_rows or all_flat([argument])) and place.workers > 1:
+            self._start(argument, more, keywords)
+        elif done >= _MOST_KEPT or place.why or (done > 256 and trial.each < 1e-6):
+            self._pass_to(self._function)
+        else:
+            self._stretch, self._seconds = trial.next_stretch(left), 0.0
+            self._due = done + self._stretch
+            return False
+        self.latest, self._outcomes = [], []
+        return True
+
+    def _start(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        done, identities = len(self._outcomes), itertools.repeat(None)
+        rows = Rows(self._function, more, keywords, self._owner) if self._by_rows else None
+        if rows and rows.row(done).dtype == argument.dtype:
+            function: Any = rows
+            items: Any = range(done, len(self._owner))
+        elif self._by_rows:
+            self._pass_to(self._function)
+            return
+        elif _is_groupby(self._owner):
+            items = self._coming_arguments()
+            function, identities = Grouped(self._function, more, keywords), map(_identity, items)  # type: ignore[assignment]
+            items = [(vars(group).get("name"), group) for group in items]
+        else:
+            items = self._coming_arguments()
+            function = Plain(self._function, more, keywords) if more or keywords else self._function
+        identities = list(identities) if _is_groupby(self._owner) else identities  # type: ignore[assignment]
+        self._job = self._place.share(LoopFeed(items, self._frame.f_globals), self._frame, function, self._trial.each)
+        values = itertools.chain.from_iterable(map(operator.itemgetter(1), self._job))
+        self._answers = zip(values, identities, strict=False)
+        self._pass_to(self._answer)
+
+    def _coming_arguments(self) -> list[Any]:
+        """pandas goes through its calls once more, and is given placeholders for those that have not been made."""
+        outcomes, found = iter(self._outcomes), list[Any]()
+        same_shape = _is_groupby(self._owner) and "transform" in str(self.again.args[0].__name__)  # type: ignore[attr-defined]
+
+        def record(argument: Any, /, *_: Any, **__: Any) -> Any:
+            for outcome in outcomes:
+                return unwrap(outcome) if same_shape else False
+            found.append(argument)
+            return argument if same_shape else False
+
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):  # it may not like the placeholders
+            self.again(record)
+        return found
+
+    def _answer(self, argument: Any, /, *more: Any, **keywords: Any) -> Any:
+        for value, identity in self._answers:
+            if identity is None or identity == _identity(argument):
+                return value
+            break
+        self._pass_to(self._function)
+        return self._function(argument, *more, **keywords)
+
+
+def _argument_in(error: Exception, function: Any, latest: list[Any]) -> Any:
+    """Raises `StopIteration` if the error is not the function's."""
+    code = getattr(function, "__code__", None)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if latest and any(frame.f_code is _Calls._timed.__code__ for frame in frames):
+        return latest[0]
+    frame = next(frame for frame in frames if frame.f_code is code)
+    return frame.f_locals[frame.f_code.co_varnames[isinstance(function, MethodType)]]
+
+
+def _describe(owner: Any, argument: Any) -> str:
+    if _is_groupby(owner):
+        keys = [key for key, labels in owner.groups.items() if labels.equals(argument.index)]
+        return f"the group {glance(keys[0] if len(keys) == 1 else argument.name)}"
+    if isinstance(argument, sys.modules["pandas"].Series):
+        return f"the {'row' if argument.index.equals(owner.columns) else 'column'} {glance(argument.name)}"
+    for _, column in [(None, owner)] if owner.ndim == 1 else owner.items():
+        for label, value in column.items():
+            if value is argument or (all_flat([value]) and repr(value) == repr(argument)):
+                return f"the row {glance(label)}"
+    raise LookupError

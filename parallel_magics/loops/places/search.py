@@ -1,0 +1,122 @@
+"""Keeps the places of one cell, or of one decorated function."""
+
+import ast
+import functools
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Generator, Iterable
+from types import CodeType, FunctionType
+from typing import Any
+
+from parallel_magics.loops.places import functions
+from parallel_magics.loops.places.place import Place
+from parallel_magics.loops.planning import forms
+from parallel_magics.loops.planning.forms import Form
+from parallel_magics.loops.planning.templates import expression
+from parallel_magics.options import LoopOptions
+from parallel_magics.transfer.callees import callees
+from parallel_magics.transfer.origin import code_of
+from parallel_magics.worker import resident
+
+_serial = itertools.count()
+# Given a function, these read its code or its source, in which a hook has no place.
+_READ_CODE = frozenset({"jit", "njit", "guvectorize", "cfunc", "script", "getsource", "Memory", "lprun"})
+
+
+class Search:
+    """Puts hooks around the repeated work of statements, and of the notebook's functions that they may call."""
+
+    def __init__(self, options: LoopOptions) -> None:
+        self.options, self.name = options, f"_pm_search{next(_serial)}"
+        self.places: list[Place] = []
+        self.thread: int | None = None  # the only one whose work is shared, if any
+        self.follows_calls = False
+        self.jobs = self.sharing = 0
+        self.has_told_of_draws = False
+        self._process, self._open = os.getpid(), weakref.WeakSet[Generator[Any, None, None]]()
+        self._by_syntax: dict[object, int] = {}
+        self._hooked: dict[FunctionType, tuple[CodeType, list[Place]] | None] = {}
+        self._codes: dict[tuple[CodeType, str], tuple[CodeType, list[Place]] | None] = {}
+
+    def may_share(self) -> bool:
+        here = os.getpid() == self._process and resident.identity is None
+        return here and self.thread in (None, threading.get_ident())
+
+    def keep(self, job: Generator[Any, None, None]) -> None:
+        self._open.add(job)
+
+    def new_place(self, form: Form, filename: str, function: ast.AST | None = None) -> Place:
+        self.places.append(Place(form, filename, self, function))
+        return self.places[-1]
+
+    def with_hooks(self, statements: list[ast.stmt], filename: str, namespace: dict[str, Any]) -> list[ast.stmt]:
+        """For statements that are about to run with `name` among their globals."""
+        self.follow(statements, namespace)
+        return self.hooked(statements, filename)
+
+    def hooked(self, statements: list[ast.stmt], filename: str) -> list[ast.stmt]:
+        def hook(form: Form) -> ast.expr:
+            key = filename, form.node.lineno, form.node.col_offset, ast.dump(form.node)
+            if key not in self._by_syntax:
+                self._by_syntax[key] = len(self.places)
+                self.new_place(form, filename)
+            return expression(f"{self.name}.places[{self._by_syntax[key]}]", form.node)  # type: ignore[no-any-return]
+
+        return forms.with_hooks(statements, hook)
+
+    def follow(self, statements: Iterable[ast.AST], namespace: dict[str, Any]) -> None:
+        """Until it is closed, the functions that these statements may call have hooks."""
+        nodes = [node for statement in statements for node in ast.walk(statement)] if self.follows_calls else []
+        if not any(isinstance(node, ast.Call) for node in nodes):
+            return
+        words = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+        names = {node.id for node in nodes if isinstance(node, ast.Name)}
+        found = callees([namespace.get(name) for name in sorted(names)], words | names)
+        for function in found.functions if _READ_CODE.isdisjoint(found.words) else ():
+            if function.__globals__ is namespace and function not in self._hooked:
+                self._hooked[function] = self._code_for(function)
+                self._swap(function)
+
+    def _code_for(self, function: FunctionType) -> tuple[CodeType, list[Place]] | None:
+        code = function.__code__
+        if code is not code_of(function) or not functions.may_repeat(code):
+            return None
+        key = code, code.co_filename
+        if key not in self._codes:
+            self._codes[key] = self.places_in(code)
+        for place in ((hooked := self._codes[key]) and hooked[1]) or ():
+            place.on_rest = functools.partial(self._swap, function)
+        return hooked
+
+    def places_in(self, code: CodeType) -> tuple[CodeType, list[Place]] | None:
+        """The code with hooks, and its places."""
+        made = functions.rewritten(code, code.co_filename)
+        if not made or not made.forms:
+            return None
+        places = [self.new_place(form, code.co_filename, made.syntax) for form in made.forms]
+        return made.with_places(places, code), places
+
+    def _swap(self, function: FunctionType) -> None:
+        """A function whose places all rest gets its own code back, and costs nothing."""
+        if hooked := self._hooked.get(function):
+            code, places = hooked
+            if code_of(function) is code.co_consts[-1].code:  # the cell may have given it another
+                function.__code__ = code if any(place.on for place in places) else code_of(function)
+
+    def wake(self) -> None:
+        for place in list(self.places):
+            place.wake()
+        for function in list(self._hooked):
+            self._swap(function)
+
+    def close(self) -> None:
+        """Every function is as it was. The places stay, for a resume."""
+        for place in self.places:
+            place.on = False
+        for function in self._hooked:
+            self._swap(function)
+        self._hooked = {}
+        for job in list(self._open):
+            job.close()

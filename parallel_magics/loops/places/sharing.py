@@ -1,0 +1,150 @@
+"""Runs what is left of a place's items as a loop's job."""
+
+import ast
+import dataclasses
+from collections.abc import Generator, Iterator
+from typing import Any, NoReturn, Protocol
+
+from parallel_magics.errors import CannotSend, ParallelError, UnsafeLoop
+from parallel_magics.jobs.job import Job
+from parallel_magics.jobs.state import Event
+from parallel_magics.loops.analysis.usage import callee, usage, walk_scope
+from parallel_magics.loops.places import hazards
+from parallel_magics.loops.places.variables import Variables
+from parallel_magics.loops.planning import comprehensions
+from parallel_magics.loops.planning.plan import Plan
+from parallel_magics.loops.planning.sites import Site
+from parallel_magics.loops.runtime.consumer import LoopConsumer
+from parallel_magics.loops.runtime.feed import LoopFeed
+from parallel_magics.loops.runtime.loop import Ending, Home
+from parallel_magics.options import LoopOptions
+
+_NOT_RESUMABLE = (
+    "This job ran inside a call or a statement, which has ended with it. Run that again. "
+    "A `for` loop at the top of a %%parallel cell can be resumed."
+)
+
+
+class Hooks(Protocol):
+    """Watches the repeated work inside the kernel's side of a loop."""
+
+    name: str  # by which that code finds it
+    jobs: int
+    has_told_of_draws: bool
+
+    def with_hooks(self, statements: list[ast.stmt], filename: str, namespace: dict[str, Any]) -> list[ast.stmt]: ...
+
+
+class Sharing(Home):
+    """One job of a place. It stands for the cell that a loop would have."""
+
+    refusal = _NOT_RESUMABLE
+
+    def __init__(
+        self, site: Site, filename: str, variables: Variables, options: LoopOptions, hooks: Hooks, tentative: bool
+    ) -> None:
+        self.sites, self.filename, self.namespace = [site], filename, variables.namespace
+        self.tentative, self._variables, self._hooks = tentative, variables, hooks
+        job, name = options.job, variables.names.get
+        job = dataclasses.replace(job, private=tuple(name(each, each) for each in job.private))
+        if tentative:
+            job = dataclasses.replace(job, errors="raise", retries=0)
+        self.options = dataclasses.replace(options, job=job, ordered=tuple(name(n, n) for n in options.ordered))
+        self.trouble: str | None = None  # why the kernel must do the rest
+        self.left: Iterator[Any] = iter(())
+        self.applied, self.item_seconds = 0, 0.0
+        variables.add(comprehensions.RESULT)
+        variables.add(hooks.name, hooks)
+
+    def resume(self, number: int, job: Job, whole: bool) -> NoReturn:
+        raise ParallelError(_NOT_RESUMABLE)
+
+    def with_hooks(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        return self._hooks.with_hooks(statements, self.filename, self.namespace)
+
+    def inner_jobs(self) -> int:
+        return self._hooks.jobs
+
+    def should_tell_of_draws(self) -> bool:
+        told, self._hooks.has_told_of_draws = self._hooks.has_told_of_draws, True
+        return not told
+
+    def prepare(self, feed: LoopFeed, filled: str, inner: bool) -> str | None:
+        """Plans it. With `inner`, work inside it has been shared. Returns why it would be unsafe, or of no use."""
+        self._consumer = consumer = LoopConsumer(self, 0, feed, [])
+        if not self.tentative:
+            return None
+        with self._variables.lent():
+            try:
+                plan, facts = consumer.plan_early()
+            except Exception as error:
+                return str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
+            if plan.is_known:
+                return None
+            in_worker = plan.workers_side()
+            if plan.cost and (inner or not plan.work):
+                return _why_ordered(plan)
+            if plan.breaks and not self.options.allow_break:
+                return f"line {plan.breaks[0].lineno} may leave the loop, and only running tells when"
+            if filled in facts.callees.words | usage(*plan.loop.body).reads:
+                return f"it reads `{filled}` while it fills it"
+            for name in sorted(self._variables.of_module & {self._original(n) for n in (*plan.carried, *plan.bound)}):
+                if any(name in function.__code__.co_names for function in facts.callees.functions):
+                    return f"it changes `{name}`, which other functions of its module use"
+            words = [callee(node) for node in walk_scope(*in_worker) if isinstance(node, ast.Call)]
+            names = {*facts.first, *plan.uses} - plan.carried.keys()
+            return hazards.in_code(facts.callees, words) or hazards.in_data(facts, names)
+
+    def _original(self, name: str) -> str:
+        return next((old for old, new in self._variables.names.items() if new == name), name)
+
+    def run(self) -> Generator[list[Any], None, None]:
+        """Yields a comprehension's values as they come. Afterwards `left` has the items that did not count."""
+        consumer, variables = self._consumer, self._variables
+        job, over = Job(consumer, self.options.job), False
+
+        def step() -> bool:
+            run = job.open()
+            if piece := job.next_piece():
+                consumer.take(job.current_run(), piece)
+                self.applied, self.item_seconds = job.ledger.position, run.item_seconds
+            if piece and not (job.current_run().is_over() and job.current_run().error is None):
+                return False
+            job.end(Event.FINISH)
+            return True
+
+        try:
+            while not over:
+                with variables.lent():
+                    try:
+                        over = job.drive(step)
+                    except (UnsafeLoop, CannotSend) as error:
+                        if not (self.tentative and consumer.loop.is_intact):
+                            raise
+                        self.trouble, over = str(error).partition("\n")[0].rstrip("."), True
+                    if over:
+                        self._finish()
+                if values := consumer.take_values():
+                    yield values
+        except GeneratorExit as leaving:
+            with variables.lent():
+                job.give_up(leaving)
+            raise
+        finally:
+            variables.give_back()
+
+    def _finish(self) -> None:
+        loop = self._consumer.loop
+        self.trouble = self.trouble or loop.trouble
+        self.left = left = iter(()) if loop.ending is Ending.BREAK else loop.left
+        for item in left if loop.tape.owed else ():  # what was read ahead must be used up first
+            if loop.run_plainly(item):
+                self.left = iter(())
+                return
+            if not loop.tape.owed:
+                return
+
+
+def _why_ordered(plan: Plan) -> str:
+    step = max(plan.steps, key=lambda each: each.cost)
+    return f"line {step.lineno} must run in order ({step.blocker})"

@@ -1,0 +1,69 @@
+"""Times a place's first items in the kernel, and tells whether the rest are worth a job."""
+
+import math
+
+LEAST_ITEM = 5e-6  # a quicker item takes longer to send than to run
+_LEAST_OBJECT = 1e-4  # the same for an item that is no number or string
+_LEAST_WORK = 0.1  # for the first job, which may have to start the workers
+_LEAST_AGAIN = 0.004
+_LEAST_SAMPLE = 0.001
+_LONGEST_STRETCH = 1 << 20
+
+
+class Costs:
+    """What one place has cost in all its entries so far."""
+
+    def __init__(self) -> None:
+        self.spent = 0.0  # on items that could be worth sending
+        self.each: float | None = None  # an item's seconds, once a job has shown that it pays
+        self._least = _LEAST_AGAIN
+        self._losses = 0
+
+    def is_enough(self, work: float) -> bool:
+        return work >= (self._least if self.spent >= _LEAST_WORK else max(self._least, _LEAST_WORK))
+
+    def note_job(self, items: int, each: float, seconds: float) -> None:
+        """After three jobs in a row that gained nothing, it takes twice as much work to start another."""
+        self.spent, self.each = self.spent + items * each, each
+        self._losses = self._losses + 1 if seconds > items * each else 0
+        if self._losses >= 3:
+            self._least, self._losses, self.each = 2 * items * each, 0, None
+
+
+class Trial:
+    """One entry into a place. Its items run in stretches, between which the place decides."""
+
+    def __init__(self, costs: Costs) -> None:
+        self._costs = costs
+        self.done, self.seconds, self.each = 0, 0.0, costs.each or 0.0
+        self._stretch = 0
+
+    def note(self, count: int, seconds: float) -> None:
+        self.done, self.seconds, self.each, self._stretch = (
+            self.done + count,
+            self.seconds + seconds,
+            seconds / count,
+            count,
+        )
+        if self.each >= LEAST_ITEM:
+            self._costs.spent += seconds
+
+    def next_stretch(self, left: int | None) -> int:
+        longest = max(16, left // 4) if left else _LONGEST_STRETCH
+        timely = max(0.005, self.seconds / 4) / self.each if self.each else math.inf
+        return max(1, int(min(4 * self._stretch, longest, timely)))
+
+    @property
+    def is_hopeless(self) -> bool:
+        return self.done >= 10_000 and self.each < LEAST_ITEM / 5
+
+    def is_worth_a_job(self, left: int | None, flat: bool) -> bool:
+        """Of an input with no length, as much is taken to be left as has gone by."""
+        if self.each < (LEAST_ITEM if flat else _LEAST_OBJECT) or (left is not None and left < 2):
+            return False
+        if not self.done:
+            return left is not None and self._costs.is_enough(self.each * left)
+        may_be_warming_up = self.done == 1 and (left or 0) > 64 and self._costs.each is None
+        if self.seconds < _LEAST_SAMPLE or may_be_warming_up:
+            return False
+        return self._costs.is_enough(self.seconds if left is None else self.each * left)

@@ -1,0 +1,208 @@
+"""Finds the repeated work that may stand anywhere in some statements, and puts hooks around it.
+
+The work stays where it is, as plain Python. Its hook sees the items go by, and may take the rest to the workers.
+"""
+
+import ast
+import copy
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, jumps, usage, walk_scope
+from parallel_magics.loops.planning.templates import expression, fill
+
+PASS = "_pm_pass"  # the target of a `while` loop, which becomes a `for`
+_SEES_FRAME = frozenset({"super", "locals", "vars", "dir", "eval", "exec"})
+_LOOPS = (ast.For, ast.While)
+_SUSPENDS = (ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFor, ast.AsyncWith)
+
+
+class Shape(enum.Enum):
+    """The ways in which repeated work is written."""
+
+    LOOP = "A `for` or a `while`."
+    COMPREHENSION = "A list, set or dict comprehension."
+    GENERATOR = "A generator expression that is read to its end."
+    MAP = "A `map` that is read to its end."
+    METHOD = "A method that may be one of pandas', such as `apply`."
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """One piece of repeated work, as the user wrote it."""
+
+    shape: Shape
+    node: Any
+    outermost: bool = False  # no other form of its statements is around it
+    is_whole_value: bool = False  # of a statement
+    filled: str = ""  # the variable into which its values go as they come: `seen` in `seen.update(...)`
+
+
+Hook = Callable[[Form], ast.expr]  # gives an expression for the object that watches a form
+
+
+def with_hooks(statements: list[ast.stmt], hook: Hook) -> list[ast.stmt]:
+    """The given syntax stays as it is, and what has no repeated work in it is not copied."""
+    return _Rewriter(hook).visit_all(statements)
+
+
+def returns_in(loop: ast.For | ast.While) -> list[ast.Return]:
+    return [node for node in walk_scope(*loop.body) if isinstance(node, ast.Return)]
+
+
+def _can_move(*nodes: ast.AST) -> bool:
+    """Whether it means the same in a function of its own."""
+    for node in (part for each in nodes for part in ast.walk(each)):
+        word = getattr(node, "attr", None) or getattr(node, "id", "")
+        is_mangled = word.startswith("__") and not word.endswith("__")
+        is_ours = word.startswith(("_pm_slot", "_pm_part"))
+        if isinstance(node, _SUSPENDS) or getattr(node, "is_async", 0) or is_mangled or is_ours:
+            return False
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in _SEES_FRAME:
+            return False
+    return True
+
+
+def _changed(node: Any, **fields: Any) -> Any:
+    node = copy.copy(node)
+    vars(node).update(fields)
+    return node
+
+
+class _Rewriter:
+    """Visits syntax, and returns it with hooks."""
+
+    def __init__(self, hook: Hook) -> None:
+        self._hook, self._depth = hook, 0
+        self._value: object = None  # of the statement that it is in
+
+    def visit_all(self, nodes: list[Any]) -> list[Any]:
+        made = [part for node in nodes for part in _as_list(self.visit(node))]
+        return nodes if len(made) == len(nodes) and all(a is b for a, b in zip(made, nodes, strict=True)) else made
+
+    def visit(self, node: Any) -> Any:
+        if not isinstance(node, ast.AST) or isinstance(node, DEFINITIONS) or getattr(node, "is_ours", False):
+            return node
+        if isinstance(node, ast.stmt):
+            self._value = getattr(node, "value", None)
+        return getattr(self, f"_on_{type(node).__name__}", self._on_other)(node)
+
+    def _on_other(self, node: Any, **done: Any) -> Any:
+        for name, value in ast.iter_fields(node):
+            if name not in done:
+                done[name] = self.visit_all(value) if isinstance(value, list) else self.visit(value)
+        same = all(value is getattr(node, name) for name, value in done.items())
+        return node if same else _changed(node, **done)
+
+    def _on_For(self, node: ast.For | ast.While) -> Any:
+        returns, inner = returns_in(node), [each for each in walk_scope(*node.body) if isinstance(each, _LOOPS)]
+        leaves = isinstance(node, ast.While) or returns or any(isinstance(j, ast.Break) for j in jumps(node.body))
+        header = node.target if isinstance(node, ast.For) else node.test
+        takes = not (leaves and node.orelse) and not any(map(returns_in, inner)) and _can_move(header, *node.body)
+        place = self._hook(Form(Shape.LOOP, node, outermost=not self._depth)) if takes else None
+        self._depth += 1
+        body = self.visit_all(node.body)
+        self._depth -= 1
+        made = self._on_other(node, body=body)
+        if place is None:
+            return made
+        if isinstance(node, ast.For):
+            source = expression("PLACE.items(ITEMS) if PLACE.on else ITEMS", node.iter, PLACE=place, ITEMS=made.iter)
+            made = _changed(made, iter=source)
+        else:
+            template = (
+                f"for {PASS} in PLACE.items(PLACE.passes) if PLACE.on else PLACE.passes:\n  if not TEST: break\n  BODY"
+            )
+            [made] = fill(template, node, PLACE=place, TEST=made.test, BODY=body)
+            made.end_lineno = node.end_lineno
+        ending = "if PLACE.returns and (_pm_returned := PLACE.returned()): return _pm_returned[0]"
+        return [made, *(fill(ending, node, PLACE=place) if returns else ())]
+
+    _on_While = _on_For
+
+    def _on_ListComp(self, node: Any, consumed: bool = False, filled: str = "", bounds: Any = None) -> Any:
+        first, *others = node.generators
+        items = self.visit(first.iter)
+        plain = node if items is first.iter else _changed(node, generators=[_changed(first, iter=items), *others])
+        is_lazy = isinstance(node, ast.GeneratorExp)
+        inside = _changed(node, generators=[_changed(first, iter=expression("_pm_items", first.iter)), *others])
+        if (is_lazy and not consumed) or (bounds and others) or usage(node).binds or not _can_move(inside):
+            return plain
+        shape = Shape.GENERATOR if is_lazy else Shape.COMPREHENSION
+        place = self._hook(
+            Form(shape, node, outermost=not self._depth, is_whole_value=node is self._value, filled=filled)
+        )
+        call = (
+            "stream(ITEMS, lambda _pm_items: INSIDE, BOUNDS)" if is_lazy else "gather(ITEMS, lambda _pm_items: INSIDE)"
+        )
+        parts = {"PLACE": place, "ITEMS": items, "INSIDE": inside, "PLAIN": plain, "BOUNDS": _bounds(bounds, node)}
+        return expression(f"PLACE.{call} if PLACE.on else PLAIN", node, **parts)
+
+    _on_SetComp = _on_DictComp = _on_GeneratorExp = _on_ListComp
+
+    def _consumed(self, node: Any, filled: str = "", bounds: list[ast.expr] | None = None) -> Any:
+        """It is read to its end here; with `bounds`, if none of those is shorter."""
+        if isinstance(node, ast.GeneratorExp):
+            return self._on_ListComp(node, True, filled, bounds)
+        if not isinstance(node, ast.Call) or not node.args or any(isinstance(a, ast.Starred) for a in node.args):
+            return self.visit(node)
+        name, (first, *rest) = getattr(node.func, "id", ""), node.args
+        if name == "map" and rest and not node.keywords:
+            place = self._hook(Form(Shape.MAP, node, outermost=not self._depth, filled=filled))
+            parts = {"PLACE": place, "MAP": node.func, "BOUNDS": _bounds(bounds, node)}
+            return self._on_other(node, func=expression("PLACE.map(MAP, BOUNDS) if PLACE.on else MAP", node, **parts))
+        if name in ("enumerate", "tqdm"):
+            return self._on_other(node, args=[self._consumed(first, filled, bounds), *self.visit_all(rest)])
+        lazy = [each for each in node.args if not _is_plain(each)]
+        if name == "zip" and len(lazy) == 1:
+            others = [*(bounds or ()), *(each for each in node.args if each is not lazy[0])]
+            arguments = [self._consumed(each, filled, others) if each is lazy[0] else each for each in node.args]
+            return self._on_other(node, args=arguments)
+        return self.visit(node)
+
+    def _on_Call(self, node: ast.Call) -> Any:
+        name = callee(node)
+        if isinstance(node.func, ast.Attribute) and name in calls.APPLIES and (node.args or node.keywords):
+            place, method = self._hook(Form(Shape.METHOD, node)), self.visit(node.func)
+            return self._on_other(node, func=expression("PLACE.method(METHOD)", node.func, PLACE=place, METHOD=method))
+        position = calls.READS_TO_END.get(name, len(node.args))
+        stops_early = name == "fromiter" and (node.args[2:] or any(each.arg == "count" for each in node.keywords))
+        if position >= len(node.args) or stops_early or (name in ("min", "max") and node.args[1:]):
+            return self._on_other(node)
+        filled = min(usage(node.func).reads, default="") if name in calls.MUTATORS else ""
+        arguments = [self._consumed(a, filled) if n == position else self.visit(a) for n, a in enumerate(node.args)]
+        return self._on_other(node, args=node.args if arguments == node.args else arguments)
+
+    def _on_Starred(self, node: ast.Starred) -> Any:
+        return self._on_other(node, value=self._consumed(node.value))
+
+    def _on_Assign(self, node: ast.Assign) -> Any:
+        unpacks = all(isinstance(target, ast.Tuple | ast.List) for target in node.targets)
+        return self._on_other(node, value=self._consumed(node.value)) if unpacks else self._on_other(node)
+
+    def _on_AugAssign(self, node: ast.AugAssign) -> Any:
+        if not isinstance(node.op, ast.Add):
+            return self._on_other(node)
+        filled = next(part.id for part in (*ast.walk(node.target), ast.Name("")) if isinstance(part, ast.Name))
+        return self._on_other(node, value=self._consumed(node.value, filled))
+
+
+def _as_list(made: Any) -> list[Any]:
+    return made if isinstance(made, list) else [made]
+
+
+def _is_plain(node: ast.expr) -> bool:
+    """Whether to evaluate it a second time does no harm."""
+    return all(
+        isinstance(part, ast.Name | ast.Constant | ast.Attribute | ast.Load | ast.List | ast.Tuple)
+        or (isinstance(part, ast.Call) and callee(part) in ("range", "len", "keys", "values"))
+        for part in ast.walk(node)
+    )
+
+
+def _bounds(bounds: list[ast.expr] | None, at: ast.expr) -> Any:
+    listed = ast.copy_location(ast.Tuple(bounds or [], ast.Load()), at)
+    return expression("lambda: BOUNDS" if bounds else "None", at, BOUNDS=listed)

@@ -1,0 +1,110 @@
+"""Each form of repeated work as a `for` loop, so that the one planner plans it."""
+
+import ast
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from parallel_magics.errors import UnsafeLoop
+from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, usage, walk_scope
+from parallel_magics.loops.planning.forms import PASS, Form, Shape, returns_in
+from parallel_magics.loops.planning.sites import Site, find_sites
+from parallel_magics.loops.planning.templates import fill
+from parallel_magics.transfer.names import EVALUATORS, words_of_code
+
+FUNCTION = "the_function"  # of a `map`, or of a library's loop
+RETURNED = "the_returned_value"
+_KEEPS_FUNCTION = calls.MUTATORS | {"partial", "map", "filter", "dict"}
+
+
+def site_of(form: Form, names: Mapping[str, str]) -> Site:
+    """`names` has other names for some variables."""
+    node = form.node
+    if form.shape in (Shape.MAP, Shape.METHOD):
+        [node] = fill(f"[{FUNCTION}(_pm_argument) for _pm_argument in ()]", node)
+    elif form.shape is Shape.LOOP:
+        node = _as_for(copy.deepcopy(node))
+    else:
+        node = copy.deepcopy(node)
+        element = ast.Tuple([node.key, node.value], ast.Load()) if isinstance(node, ast.DictComp) else node.elt
+        node = ast.copy_location(ast.Expr(ast.copy_location(ast.ListComp(element, node.generators), node)), node)
+    _rename(node, names)
+    site = next(find_sites([ast.fix_missing_locations(node)]))
+    site.one_each = False  # its values are handed on as they come
+    return site
+
+
+class _Breaker(ast.NodeTransformer):
+    """Makes a `break` of each `return`."""
+
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, ast.Return):
+            return fill(f"{RETURNED} = (VALUE,); break", node, VALUE=node.value or ast.Constant(None))
+        return node if isinstance(node, DEFINITIONS) else self.generic_visit(node)
+
+
+def _as_for(node: ast.For | ast.While) -> ast.stmt:
+    node = _Breaker().visit(node) if returns_in(node) else node
+    if isinstance(node, ast.For):
+        return node
+    test = "" if getattr(node.test, "value", None) in (True, 1) else "if not TEST: break\n  "
+    [loop] = fill(f"for {PASS} in ():\n  {test}BODY", node, TEST=node.test, BODY=node.body)
+    return loop
+
+
+def _rename(tree: ast.AST, names: Mapping[str, str]) -> None:
+    nodes = list(ast.walk(tree)) if names else []
+    evaluates = any(isinstance(node, ast.Call) and callee(node) in EVALUATORS for node in nodes)
+    for node in nodes:
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            for word in names.keys() & words_of_code(node.value, evaluates):
+                raise UnsafeLoop(f"A string on line {node.lineno} names `{word}`, which is a global variable too.")
+        elif isinstance(node, ast.alias):
+            node.asname = names.get(node.asname or node.name, node.asname)
+        elif not isinstance(node, ast.keyword):
+            for field in ("id", "arg", "name", "rest"):
+                if getattr(node, field, None) in names:
+                    setattr(node, field, names[getattr(node, field)])
+
+
+def variables_of(form: Form) -> tuple[set[str], set[str]]:
+    """Those that it uses, and those among them that it assigns."""
+    if form.shape in (Shape.MAP, Shape.METHOD):
+        return {FUNCTION}, set()
+    found = usage(_as_for(copy.deepcopy(form.node)) if form.shape is Shape.LOOP else form.node)
+    return found.reads | found.binds, found.binds - {PASS}
+
+
+def check_closures(form: Form, function: ast.AST | None, local: set[str]) -> None:
+    """While a loop runs as a job, its variables are not those of its function's closures. Raises `UnsafeLoop`."""
+    assigned, inside = variables_of(form)[1], list(walk_scope(form.node))
+    for node in walk_scope(*getattr(function, "body", ())):
+        if isinstance(node, (*DEFINITIONS, ast.GeneratorExp)) and node not in inside:
+            named = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)} - _own_names(node)
+            named |= {name for part in ast.walk(node) if isinstance(part, ast.Nonlocal) for name in part.names}
+            is_done = isinstance(node, ast.GeneratorExp) and _is_used_at_once(node, list(walk_scope(*function.body)))  # type: ignore[union-attr]
+            for name in sorted(named & assigned) if not is_done else ():
+                raise UnsafeLoop(f"The loop assigns `{name}`, which the function on line {node.lineno} uses too.")
+        if isinstance(node, ast.Nonlocal):
+            for name in sorted(assigned.intersection(node.names)):
+                raise UnsafeLoop(f"The loop assigns `{name}`, which belongs to an outer function.")
+        if isinstance(node, DEFINITIONS):
+            for part in (part for part in ast.walk(node) if isinstance(part, ast.Nonlocal)):
+                for name in sorted(variables_of(form)[0].intersection(part.names)):
+                    raise UnsafeLoop(f"The loop uses `{name}`, which the function on line {node.lineno} assigns.")
+    for node in inside[1:]:
+        if isinstance(node, (*DEFINITIONS, ast.GeneratorExp)) and not _is_used_at_once(node, inside):
+            for name in sorted(usage(node).later & local):
+                raise UnsafeLoop(f"The function that line {node.lineno} makes uses `{name}`, and may outlive the loop.")
+
+
+def _own_names(node: ast.AST) -> set[str]:
+    parameters = {part.arg for part in ast.walk(node) if isinstance(part, ast.arg)}
+    return parameters | {p.id for p in ast.walk(node) if isinstance(p, ast.Name) and isinstance(p.ctx, ast.Store)}
+
+
+def _is_used_at_once(node: ast.AST, around: list[ast.AST]) -> bool:
+    keeping = _KEEPS_FUNCTION - calls.CONSUMERS if isinstance(node, ast.GeneratorExp) else _KEEPS_FUNCTION - {"sort"}
+    made = (each for each in around if isinstance(each, ast.Call) and callee(each) not in keeping)
+    return any(node in (*call.args, *(keyword.value for keyword in call.keywords)) for call in made)
