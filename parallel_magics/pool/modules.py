@@ -14,7 +14,7 @@ from types import CodeType, FunctionType
 from parallel_magics import system
 from parallel_magics.errors import ParallelWarning, warn
 from parallel_magics.transfer.names import nested_code
-from parallel_magics.transfer.origin import module_dict, own_file
+from parallel_magics.transfer.origin import code_of, module_dict, own_file
 
 
 @dataclass
@@ -94,7 +94,7 @@ def _live_code(attributes: Iterable[object], file: str) -> Iterator[CodeType]:
         if isinstance(value, type):
             yield from _live_code([each for each in vars(value).values() if not isinstance(each, type)], file)
         elif isinstance(value, FunctionType) and os.path.abspath(value.__code__.co_filename) == file:
-            yield value.__code__
+            yield code_of(value)
 
 
 def _differs_from_file(name: str, file: str) -> bool:

@@ -9,7 +9,7 @@ from parallel_magics.errors import ParallelError, UnsafeLoop
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.iterable import reach_of
 from parallel_magics.loops.planning import mending, programs
-from parallel_magics.loops.planning.plan import make_plan
+from parallel_magics.loops.planning.choice import make_plan
 from parallel_magics.loops.planning.sites import find_sites
 from parallel_magics.options import LoopOptions, Options
 

@@ -116,6 +116,12 @@ class Carried:
         if self.pyplot and not self._makes_own_figure(body, facts):
             self.reasons.update(dict.fromkeys(self.pyplot, "the iterations draw on one figure"))
 
+    def unshared(self, facts: Facts, excluded: Collection[str]) -> list[str]:
+        """The changed variables that have no alias, and that no function uses."""
+        used_by_functions = set().union(*(facts.survey(name).reads for name in self.names))
+        shared = {*excluded, *self.aliases, *self.aliases.values(), *used_by_functions}
+        return [name for name in self.writes if name not in shared]
+
     def dataframes(self, facts: Facts) -> list[tuple[str, Any]]:
         """The carried dataframes, and those that the loop changes inside other variables."""
         inside = [(name, obj) for name, objects in self.changed.items() for obj in objects.by_id.values()]

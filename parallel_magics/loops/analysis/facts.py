@@ -98,6 +98,7 @@ class Facts:
     ) -> None:
         self.namespace, self.first, self._code = namespace, first or {}, code
         self._surveys: dict[str, Survey] = {}
+        self.stand_ins: dict[str, Any] = {}  # variables that the plan would bring with it
 
     @functools.cached_property
     def callees(self) -> Callees:
@@ -113,7 +114,7 @@ class Facts:
     def value(self, name: str) -> Any:
         if name in self.first:
             return self.first[name]
-        return self.namespace.get(name, vars(builtins).get(name, UNKNOWN))
+        return self.namespace.get(name, self.stand_ins.get(name, vars(builtins).get(name, UNKNOWN)))
 
     def resolve(self, name: str, path: Path) -> list[Any]:
         """The objects that the path may lead to from a variable."""
@@ -126,7 +127,7 @@ class Facts:
 
     def survey(self, name: str) -> Survey:
         if name not in self._surveys:
-            known = name in self.first or name in self.namespace
+            known = name in self.first or name in self.namespace or name in self.stand_ins
             self._surveys[name] = self._take_survey(name, self.value(name)) if known else Survey()
         return self._surveys[name]
 

@@ -13,6 +13,7 @@ from parallel_magics.loops.analysis.carried import Carried, Objects
 from parallel_magics.loops.analysis.effects import Write
 from parallel_magics.loops.analysis.facts import Facts, Lookup, lookup_of
 from parallel_magics.loops.analysis.usage import callee
+from parallel_magics.transfer.adapters import pandas_
 from parallel_magics.transfer.kinds import ATOMS
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import is_users
@@ -41,7 +42,7 @@ def reach_of(iterator: Any, namespace: dict[str, Any]) -> Reach:
             reach.objects[id(obj)] = obj
             code = home = None
             if isinstance(obj, GeneratorType):
-                if obj.gi_frame:
+                if obj.gi_frame and not pandas_.yields_groups(obj):
                     code, home = obj.gi_code, obj.gi_frame.f_globals
                     deeper += obj.gi_frame.f_locals.values()
             elif isinstance(obj, FunctionType):

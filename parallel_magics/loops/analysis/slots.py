@@ -104,12 +104,10 @@ class SlotFinder:
                         self._formulas[name] = statement, formula
 
     def find(self, excluded: Collection[str]) -> Slots:
-        slots, carried = Slots(), self._carried
-        used_by_functions = set().union(*(self._facts.survey(name).reads for name in carried.names))
-        shared = {*excluded, *carried.aliases, *carried.aliases.values(), *used_by_functions}
-        for name in carried.writes:
+        slots = Slots()
+        for name in self._carried.unshared(self._facts, excluded):
             value = self._facts.value(name)
-            if name in shared or self._effects.is_bound(name):
+            if self._effects.is_bound(name):
                 continue
             if (type(value) in (dict, list, set, OrderedDict, Counter) or is_bulk(value)) and (
                 accesses := self._accesses(name, by_label=False) or self._accesses(name, by_label=True)
@@ -195,7 +193,7 @@ class SlotFinder:
             case ast.Attribute(_, word), ast.Subscript(value, key) if value is parent and word in _FAMILIES:
                 if is_dataframe(container):
                     return _FAMILIES[word], key, outer
-            case ast.Attribute(_, word, ast.Load()), _ if _is_column(container, word):
+            case ast.Attribute(_, word, ast.Load()), _ if is_column(container, word):
                 return "plain", ast.copy_location(ast.Constant(word), parent), parent
             case ast.Compare(key, [ast.In() | ast.NotIn()], [value]), _ if value is node:
                 if isinstance(container, dict | set):
@@ -250,7 +248,7 @@ class SlotFinder:
         return _position(write.node) < _position(read.node) or isinstance(common, ast.expr)
 
 
-def _is_column(dataframe: Any, word: str) -> bool:
+def is_column(dataframe: Any, word: str) -> bool:
     return is_dataframe(dataframe) and not hasattr(type(dataframe), word) and word in getattr(dataframe, "columns", ())
 
 

@@ -115,7 +115,7 @@ class Place(Inert):
             return make
         frame = sys._getframe(1)
 
-        def mapped(function: Any, *iterables: Iterable[Any]) -> Iterator[Any]:
+        def mapped(function: Any, *iterables: Iterable[Any]) -> Any:
             if len(iterables) == 1:
                 return self.values(iterables[0], functools.partial(map, function), frame, bounds, function)
             items, plainly = zip(*iterables, strict=False), functools.partial(itertools.starmap, function)

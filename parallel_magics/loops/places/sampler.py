@@ -79,4 +79,5 @@ def _words(line: Line, seconds: float, whole: float, why: str) -> str:
     code, number = line
     cell, name = cell_name(code.co_filename), code.co_qualname.partition(".<")[0]
     where = f"line {number}" if name.startswith("<") else f"`{name}` ({f'{cell}, ' if cell else ''}line {number})"
-    return f"%%parallel: {duration(seconds)} of {duration(whole)} went to {where}, in the kernel: {why[0].lower()}{why[1:]}."
+    why = why[0].lower() + why[1:]
+    return f"%%parallel: {duration(seconds)} of {duration(whole)} went to {where}, in the kernel: {why}."

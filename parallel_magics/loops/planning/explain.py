@@ -11,7 +11,8 @@ from typing import Any
 from parallel_magics.loops.analysis.facts import UNKNOWN, Facts
 from parallel_magics.loops.analysis.iterable import Reach, reach_of
 from parallel_magics.loops.analysis.usage import callee, target_names, usage, walk_scope
-from parallel_magics.loops.planning.plan import Plan, make_plan
+from parallel_magics.loops.planning.choice import make_plan
+from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.sites import Site
 from parallel_magics.loops.planning.subexpressions import text_of
 from parallel_magics.options import LoopOptions

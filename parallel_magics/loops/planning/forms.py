@@ -59,7 +59,7 @@ def _can_move(*nodes: ast.AST) -> bool:
         word = getattr(node, "attr", None) or getattr(node, "id", "")
         is_mangled = word.startswith("__") and not word.endswith("__")
         is_ours = word.startswith(("_pm_slot", "_pm_part"))
-        if isinstance(node, _SUSPENDS) or getattr(node, "is_async", 0) or is_mangled or is_ours:
+        if isinstance(node, _SUSPENDS) or getattr(node, "is_async", None) or is_mangled or is_ours:
             return False
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in _SEES_FRAME:
             return False

@@ -9,7 +9,7 @@ from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.iterable import Reach
 from parallel_magics.loops.analysis.usage import callee, target_names, usage
 from parallel_magics.loops.planning import shortcuts
-from parallel_magics.loops.planning.plan import make_plan
+from parallel_magics.loops.planning.choice import make_plan
 from parallel_magics.loops.planning.sites import find_sites
 from parallel_magics.options import LoopOptions
 
@@ -24,7 +24,7 @@ def _length(node: ast.expr, facts: Facts, own: set[str]) -> int:
         bounds = [_value(each, facts, own) for each in node.args]
         return len(range(*bounds)) if all(type(each) is int for each in bounds) and 0 not in bounds[2:] else 0
     value = _value(node, facts, own)
-    return len(value) if isinstance(value, list | tuple | dict | set | range) or getattr(value, "ndim", 0) else 0
+    return len(value) if isinstance(value, list | tuple | dict | set | range) or getattr(value, "ndim", None) else 0
 
 
 def _value(node: ast.expr, facts: Facts, own: set[str]) -> Any:

@@ -1,25 +1,15 @@
-"""From a loop's syntax and facts about the namespace to a plan. It starts no process and runs no statement."""
+"""How one loop is to run."""
 
 import ast
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-from parallel_magics.errors import UnsafeLoop
-from parallel_magics.loops.analysis import calls, early, iterable
-from parallel_magics.loops.analysis.carried import Carried, Objects, Uses
-from parallel_magics.loops.analysis.draws import seeded_draws
-from parallel_magics.loops.analysis.effects import Effects
-from parallel_magics.loops.analysis.facts import Facts, is_immutable
-from parallel_magics.loops.analysis.files import Files
-from parallel_magics.loops.analysis.slots import SlotFinder, Slots, known_lengths, replaced, slot_name
-from parallel_magics.loops.analysis.usage import callee, jumps, target_names, usage, walk_scope
-from parallel_magics.loops.planning import shortcuts
-from parallel_magics.loops.planning.ahead.stage import Ahead, Candidates, variables_that_may_go
-from parallel_magics.loops.planning.ahead.statements import peel
-from parallel_magics.loops.planning.split import Setting, Splitter
-from parallel_magics.loops.planning.steps import Step
-from parallel_magics.options import LoopOptions
+from parallel_magics.loops.analysis.carried import Objects
+from parallel_magics.loops.analysis.columns import ReadColumns
+from parallel_magics.loops.analysis.slots import Slots
+from parallel_magics.loops.analysis.usage import jumps
+from parallel_magics.loops.planning.ahead.stage import Ahead
+from parallel_magics.loops.planning.steps import Step, preludes
 
 FORCED = "--ordered names it"
 
@@ -51,272 +41,18 @@ class Plan:
     work: int = 0  # and how many of the worker's
     uses: set[str] = field(default_factory=set)  # the variables from outside, also through functions
     is_known: bool = False  # it has been used before
+    columns: list[ReadColumns] = field(default_factory=list)
+    stand_ins: dict[str, str] = field(default_factory=dict)  # names for those and for own entries, with their texts
     ahead: Ahead | None = None  # the first stage. `loop` then has the rest of the body
 
     def texts(self) -> dict[str, str]:
         """What stands in its code for each value that the kernel sends, and that as the user wrote it."""
-        return self.slots.texts() | (self.ahead.texts if self.ahead else {})
+        return self.slots.texts() | self.stand_ins | (self.ahead.texts if self.ahead else {})
 
     def workers_side(self) -> list[ast.AST]:
-        return [*self.body, *_preludes(self.steps), *(part for step in self.steps for part in step.subexpressions)]
+        return [*self.body, *preludes(self.steps), *(part for step in self.steps for part in step.subexpressions)]
 
     @property
     def breaks(self) -> list[ast.Break]:
         """Those that are seen only when later iterations may have started."""
         return [jump for jump in jumps(self.loop.body) if isinstance(jump, ast.Break)]
-
-
-def make_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach, staged: bool = True) -> Plan:
-    """With `staged`, it has a first stage if that gains anything. Raises `UnsafeLoop`."""
-    planner = _Planner(loop, facts, options, reach)
-    plain = planner.plan()
-    if not staged:
-        return plain
-    given, stops = planner.candidates(plain), options.job.errors == "raise"
-    if not stops:  # the stage could not know which iterations are left out
-        given = replace(given, variables=set(), readers=set())
-    moving = given.readers & early.moving_readers(loop.body, given.effects)
-    if not (given.draws or moving or plain.breaks or (plain.cost and (given.variables or given.readers))):
-        return plain
-
-    def with_stage(variables: set[str]) -> Plan:
-        if not (ahead := peel(loop, replace(given, variables=variables), takes_breaks=stops)):
-            return plain
-        rest = ast.copy_location(ast.For(loop.target, loop.iter, ahead.rest, []), loop)
-        plan = _Planner(ast.fix_missing_locations(rest), facts, options, reach, ahead.values).plan()
-        plan.temporaries = [name for name in plan.temporaries if name not in ahead.variables - ahead.refitted]
-        return replace(plan, ahead=ahead)
-
-    def shortfall(plan: Plan) -> tuple[int, ...]:
-        draws, readers = (plan.ahead.draws, plan.ahead.readers) if plan.ahead else ({}, set())
-        return len(moving - readers), -len(draws), bool(plan.breaks), plan.cost
-
-    best = with_stage(given.variables)
-    if shortfall(best) >= shortfall(plain):
-        return plain
-    for name in sorted(best.ahead.variables - best.ahead.readers) if best.ahead else ():
-        if best.ahead and shortfall(fewer := with_stage(best.ahead.variables - given.readers - {name})) <= shortfall(
-            best
-        ):
-            best = fewer
-    return best
-
-
-class _Planner:
-    """Makes a plan, by splitting the body until no further variable turns out to be carried."""
-
-    def __init__(
-        self, loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach, given: Sequence[str] = ()
-    ) -> None:
-        """The `given` values come with each item, from the first stage."""
-        self._loop, self._facts, self._reach, self._options, self._given = loop, facts, reach, options, list(given)
-        self._usage = usage(*loop.body)
-        self._targets = list(dict.fromkeys(target_names(loop.target)))
-        self._private = {name for name in options.job.private if name in facts.namespace} - set(self._targets)
-        self._bound = self._usage.binds | {*self._targets, *given} | self._private
-        self._forced = dict.fromkeys(self._usage.binds_later, "a function in the loop assigns it")
-        self._forced |= dict.fromkeys(options.ordered, FORCED)
-        self._made_in_kernel = set(options.ordered)
-        self._exposed: set[str] = set()
-        self._kernel_paths: dict[str, int] = {}
-
-    def _learnt(self) -> object:
-        return len(self._forced), len(self._exposed), dict(self._kernel_paths)
-
-    def plan(self) -> Plan:
-        """What one split shows may carry more variables, so split until nothing more is learnt."""
-        while True:
-            known = self._learnt()
-            effects = Effects(self._loop.body, self._facts, self._bound, self._exposed)
-            self._files = Files(self._loop, self._facts, effects, dict(self._kernel_paths))
-            uses = Uses(self._loop.body, self._facts, self._bound - self._private)
-            carried = Carried(self._loop.body, self._facts, effects, uses, self._private)
-            rebound = self._usage.binds | self._usage.binds_later
-            own_key = iterable.check(self._loop, self._reach, self._facts, carried, rebound)
-            self._settle_reasons(carried, uses, own_key)
-            plan, splitter = self._best_split(effects, uses, carried, own_key)
-            self._learn(splitter, uses, carried)
-            if known == self._learnt():
-                self._analysis = effects, uses, carried
-                return plan
-
-    def candidates(self, plan: Plan) -> Candidates:
-        """What may go into a first stage, by the plan that has none."""
-        (effects, uses, carried), body, facts = self._analysis, self._loop.body, self._facts
-        fixed = self._forced.keys() | self._private | set(self._targets) | self._reach.variables
-        fixed |= {name for name in carried.writes if id(facts.value(name)) in self._reach.objects}
-        readers = early.readers(body, facts, effects, plan.carried) - fixed
-        return Candidates(
-            facts=facts,
-            effects=effects,
-            uses=uses,
-            variables=variables_that_may_go(facts, carried, self._exposed) - fixed - readers,
-            readers=readers,
-            draws=seeded_draws(body, effects) if self._options.job.seed is None else {},
-            barred=plan.carried.keys() | self._exposed | self._private,
-        )
-
-    def _settle_reasons(self, carried: Carried, uses: Uses, own_key: set[str]) -> None:
-        for name in list(carried.reasons):
-            if name in self._targets:
-                if carried.aliases.get(name) in own_key and not self._facts.survey(name).obstacle:
-                    del carried.reasons[name], carried.aliases[name]
-            elif name in self._bound:  # the splitter follows these from line to line
-                del carried.reasons[name]
-        carried.reasons |= self._forced
-        for target in self._targets:
-            for name in sorted(uses.reach([target]).keys() & carried.reasons.keys()):
-                carried.reasons.setdefault(target, f"its class uses `{name}`, which stays in the kernel")
-
-    def _best_split(self, effects: Effects, uses: Uses, carried: Carried, own_key: set[str]) -> tuple[Plan, Splitter]:
-        """An item whose slot is read may have to wait, so slots are read only if that moves work to workers."""
-        fixed = usage(self._loop.iter).reads - self._bound - carried.reasons.keys()
-        lengths = known_lengths(self._loop.body, self._facts, fixed)
-        plain = self._split(replaced(self._loop.body, lengths), uses, carried, own_key, Slots())
-        slots = SlotFinder(self._loop.body, self._facts, effects, carried, self._targets).find(self._forced)
-        if not slots.reads:
-            return plain
-        reads = [
-            (read.node, ast.parse(text, mode="eval").body)
-            for read, text in zip(slots.reads, slots.texts(), strict=True)
-        ]
-        prefetched = self._split(replaced(self._loop.body, lengths + reads), uses, carried, own_key, slots)
-        return prefetched if prefetched[0].cost < plain[0].cost else plain
-
-    def _split(
-        self, body: list[ast.stmt], uses: Uses, carried: Carried, own_key: set[str], slots: Slots
-    ) -> tuple[Plan, Splitter]:
-        facts, reasons = self._facts, carried.reasons
-        slot_names = [*self._given, *map(slot_name, range(len(slots.reads)))]
-        bound, targets = self._bound | set(slot_names), {*self._targets, *slot_names}
-        effects = Effects(body, facts, bound, self._exposed)
-        constant = {name for name in facts.first if name not in self._usage.binds and is_immutable(facts.value(name))}
-        viewed = own_key | {access.container for access in slots.writes}
-        from_worker = targets | self._assigned_plainly(body)
-        setting = Setting(
-            effects=effects,
-            uses=uses,
-            files=self._files,
-            carried=reasons,
-            bound=bound,
-            targets=targets,
-            private=self._private,
-            constant=constant,
-            viewed=viewed,
-            made_in_kernel=self._made_in_kernel,
-            from_worker=from_worker,
-        )
-        splitter = Splitter(body, setting)
-        steps = splitter.steps
-        cut = [part for step in steps for part in step.subexpressions]
-        slots = replace(slots, paths=self._files.own_paths([*splitter.body, *_preludes(steps), *cut]))
-        self._files.report_the_rest(splitter.body)
-        own = self._usage.binds - reasons.keys() - self._private
-        in_kernel = own & (splitter.exposed | {name for step in steps for name in step.binds})
-        sent = [name for name in self._targets if name not in reasons]
-        plan = Plan(
-            loop=self._loop,
-            body=splitter.body,
-            steps=steps,
-            carried=reasons,
-            sent_targets=sent + slot_names,
-            whole_item=sent == self._targets and not slot_names,
-            slots=slots,
-            bound=bound,
-            rebound=self._usage.binds,
-            private=self._private,
-            handed_over=sorted(in_kernel & usage(*splitter.body, *_preludes(steps)).binds),
-            temporaries=sorted(name for name in own - in_kernel if not name.startswith("_pm_")),
-            deleted=self._usage.deletes,
-            changed={name: objects for name, objects in carried.changed.items() if name not in viewed},
-            dataframes=carried.dataframes(facts),
-            risky=splitter.risky,
-            cost=sum(step.cost for step in steps),
-            work=sum(shortcuts.cost(part, effects) for part in (*splitter.body, *_preludes(steps), *cut)),
-            uses=set(carried.names),
-        )
-        made = [node for step in steps for node in ast.walk(step.kernel) if isinstance(node, ast.Call)]
-        plan.hides_changes = splitter.risky or not all(map(effects.is_known_call, made))
-        plan.quiet = not plan.hides_changes and not any(callee(call) in calls.SHOWS for call in made)
-        _mark_settled(plan.body, effects, changes_later=False)
-        plan.careful = not all(step.settled for step in steps) or bool(self._private)
-        return plan, splitter
-
-    def _assigned_plainly(self, body: list[ast.stmt]) -> set[str]:
-        """A running total, which the loop only ever adds to, never holds an object of the worker's."""
-        totals = [node.target for node in walk_scope(*body) if isinstance(node, ast.AugAssign)]
-        stores = (node for node in walk_scope(*body) if isinstance(node, ast.Name) and node not in totals)
-        plain = {node.id for node in stores if isinstance(node.ctx, ast.Store)}
-        return self._bound - ({getattr(total, "id", "") for total in totals} - plain - self._private)
-
-    def _learn(self, splitter: Splitter, uses: Uses, carried: Carried) -> None:
-        self._exposed |= splitter.exposed
-        needed = {name for step in splitter.steps for name in step.exports}
-        for step in splitter.steps:
-            reads = usage(step.kernel).reads
-            for path in self._files.written_by(step.original):  # in an inner loop, earlier lines follow it too
-                line = max(each.lineno for each in self._loop.body if each.lineno <= step.lineno)
-                self._kernel_paths[path] = min(line, self._kernel_paths.get(path, line))
-            for name in sorted(step.binds & self._private):
-                raise UnsafeLoop(
-                    f"Line {step.lineno} runs in the kernel ({step.reason}), so it cannot assign `{name}`, "
-                    "which --private gives to the workers."
-                )
-            for name in uses.rebinds(reads):
-                self._forced.setdefault(name, f"a function that line {step.lineno} calls in the kernel assigns it")
-            if not set(carried.pyplot).isdisjoint(uses.reach(reads)) or self._figures() & set(step.exports):
-                why = f"line {step.lineno} draws on the figure in the kernel"
-                for name in [*carried.pyplot, *self._figures()]:
-                    self._forced.setdefault(name, why)
-        for module in _random_modules(self._loop.body, seeding=True):
-            for step in splitter.steps:
-                if module in _random_modules([step.kernel], seeding=False):
-                    self._forced.setdefault(module, f"the loop seeds it, and line {step.lineno} draws in the kernel")
-        for name in needed & self._assigned_from(_makes_handle):
-            self._forced.setdefault(name, "the kernel needs it, and it cannot be sent")
-            self._made_in_kernel.add(name)
-
-    def _figures(self) -> set[str]:
-        return self._assigned_from(lambda value: isinstance(value, ast.Call) and callee(value) in calls.GIVES_FIGURE)
-
-    def _assigned_from(self, matches: Callable[[ast.expr], bool]) -> set[str]:
-        assignments = (node for node in walk_scope(*self._loop.body) if isinstance(node, ast.Assign))
-        return {name for node in assignments if matches(node.value) for name in usage(node).binds}
-
-
-def _makes_handle(value: ast.expr) -> bool:
-    return isinstance(value, ast.GeneratorExp) or (isinstance(value, ast.Call) and callee(value) in calls.MAKES_HANDLE)
-
-
-def _random_modules(statements: list[ast.stmt], seeding: bool) -> set[str]:
-    """The variables through which these statements seed a global generator, or else draw from one."""
-    called = [ast.unparse(node.func) for node in walk_scope(*statements) if isinstance(node, ast.Call)]
-    matching = [text for text in called if (text.endswith("seed") if seeding else "rand" in text) and "." in text]
-    return {text.partition(".")[0] for text in matching}
-
-
-def _preludes(steps: list[Step]) -> list[ast.stmt]:
-    return [statement for step in steps for statement in step.prelude or ()]
-
-
-def _mark_settled(nodes: list[Any], effects: Effects, changes_later: bool) -> bool:
-    """Walk the worker's code backwards. Returns whether any of it, or what follows it, may change an object."""
-    for node in reversed(nodes):
-        if isinstance(node, Step):
-            node.settled = not changes_later
-            own = [*node.subexpressions, *(node.prelude or ())]
-            changes_later = changes_later or any(shortcuts.may_change_objects(part, effects) for part in own)
-        elif not any(isinstance(part, Step) for part in ast.walk(node)):
-            changes_later = changes_later or shortcuts.may_change_objects(node, effects)
-        else:
-            children = list(ast.iter_child_nodes(node))
-            if isinstance(node, ast.For | ast.While):  # its next pass follows each of its statements
-                again = [*node.body, node.test if isinstance(node, ast.While) else node.target]
-                lazy = (
-                    isinstance(node, ast.For)
-                    and isinstance(node.iter, ast.Call)
-                    and not effects.is_pure_call(node.iter)
-                )
-                changes_later = _mark_settled(again, effects, changes_later or lazy)
-            changes_later = _mark_settled(children, effects, changes_later)
-    return changes_later

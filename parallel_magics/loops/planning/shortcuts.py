@@ -82,7 +82,7 @@ def may_change_objects(node: ast.AST, effects: Effects) -> bool:
     return any(effects.writes(node)) or not all(map(effects.is_pure_call, calls))
 
 
-def cost(statement: ast.stmt, effects: Effects) -> int:
+def cost(statement: ast.AST, effects: Effects) -> int:
     """How many parts of it could be slow."""
     slow = (ast.For, ast.While, ast.MatMult, *COMPREHENSIONS)
     return sum(

@@ -41,3 +41,7 @@ class Step(ast.stmt):
     hashed: list[ast.expr] | None = None  # set if the step cannot fail once the worker has hashed these
     leaves = False  # it may skip the statements after it
     settled = False  # no later code of the worker can change an object
+
+
+def preludes(steps: list[Step]) -> list[ast.stmt]:
+    return [statement for step in steps for statement in step.prelude or ()]

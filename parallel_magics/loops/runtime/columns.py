@@ -7,6 +7,7 @@ from typing import Any
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.analysis.facts import is_dataframe
 from parallel_magics.loops.analysis.iterable import CURE, Reach
+from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.transfer.adapters import numpy_, pandas_
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.tracking.changes import same_content
@@ -37,21 +38,29 @@ def _may_hold(dataframe: Any, array: Any) -> bool:
 
 
 class ColumnGuard:
-    """Refuses a write to a row that the loop has yet to read.
+    """Refuses a write to a row that the loop has yet to read, or to a column of which workers have a copy.
 
     Which rows a write reaches depends on the index, so only running can tell.
     """
 
-    def __init__(self, reach: Reach, dataframes: list[tuple[str, Any]], line: int) -> None:
-        """`dataframes` are those that the loop may change, each with the variable that leads to it."""
-        self._line = line
+    def __init__(self, reach: Reach, plan: Plan) -> None:
+        self._line, dataframes = plan.loop.lineno, plan.dataframes
+        self._copies = [each for each in plan.columns if each.may_grow or each.may_be_written]
         self.arrays: list[tuple[str, Any, Any]] = []
         for array in _arrays_read(reach.objects.values()) if dataframes else ():
             if names := sorted({f"`{name}`" for name, dataframe in dataframes if _may_hold(dataframe, array)}):
                 self.arrays.append((" or ".join(names), array, array.copy()))
 
+    def __bool__(self) -> bool:
+        return bool(self.arrays or self._copies)
+
     def check(self, index: int) -> None:
         """Before this iteration is applied."""
+        for name in (each.variable for each in self._copies if each.is_stale()):
+            raise UnsafeLoop(
+                f"The loop on line {self._line} has changed a column of `{name}` that it also reads, or added a row, "
+                f"while workers read a copy. Use --ordered {name}."
+            )
         for names, array, before in self.arrays:
             if index < len(array) and (now := array[index]) is not (then := before[index]) and not _same(now, then):
                 raise UnsafeLoop(

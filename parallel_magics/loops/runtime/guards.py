@@ -31,7 +31,7 @@ class Guards:
         self._walks = any(
             isinstance(obj, GeneratorType) and obj.__name__.lstrip("_f") == "walk" for obj in reach.objects.values()
         )
-        self.columns = ColumnGuard(reach, plan.dataframes, self._line)
+        self.columns = ColumnGuard(reach, plan)
         self._skipped: set[int] = set()
         self._watch = Watch(shared.known, self._skipped) if plan.hides_changes or not stored else None
         self._watched: dict[str, Any] = {}

@@ -13,8 +13,9 @@ from parallel_magics.jobs.job import Job
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.usage import target_names
 from parallel_magics.loops.planning import programs
+from parallel_magics.loops.planning.choice import make_plan
 from parallel_magics.loops.planning.memo import PlanMemo
-from parallel_magics.loops.planning.plan import Plan, make_plan
+from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.sites import Site
 from parallel_magics.loops.runtime import finals
 from parallel_magics.loops.runtime.feed import LoopFeed
@@ -78,13 +79,11 @@ class Loop:
     waiting: dict[str, finals.Final] = field(default_factory=dict)  # the temporaries that go with those records
     half_applied: int | None = None  # the iteration that the kernel's side was stopped in
     tape: Tape = field(default_factory=Tape)
-    stopped_at: tuple[Checkpoint, Checkpoint] | None = (
-        None  # its first stage: before that iteration, and as it was left
-    )
-
+    # Its first stage: before the iteration that was stopped, and as it was left.
+    stopped_at: tuple[Checkpoint, Checkpoint] | None = None
     planned: tuple[Plan, Facts] | None = None  # for its next run
     trouble: str | None = None  # why a tentative loop has given items back
-    left: Iterator[Any] = iter(())  # those
+    left: Iterator[Any] = field(default_factory=lambda: iter(()))  # those
     is_tainted: bool = False  # iterations that have been applied may be wrong
 
     @property

@@ -125,7 +125,7 @@ class Playback:
             started, first = time.perf_counter(), self.position
             stop = min(piece.stop, first + self._stride)
             # Now and then one iteration is timed step by step, to learn which line holds the loop back.
-            if sealed or watched or columns.arrays or run.output.pending or stop == first + 1:
+            if sealed or watched or columns or run.output.pending or stop == first + 1:
                 while self.position < stop and not self.broke:
                     interrupts.checkpoint()
                     columns.check(self.position)

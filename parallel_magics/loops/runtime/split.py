@@ -17,6 +17,7 @@ from parallel_magics.jobs import pools
 from parallel_magics.jobs.ledger import Piece
 from parallel_magics.jobs.run import Delivery, Kind, RunSpec
 from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.usage import callee, usage, walk_scope
 from parallel_magics.loops.planning import programs
 from parallel_magics.loops.planning.plan import Plan
@@ -82,9 +83,21 @@ class SplitLoop:
 
     def __init__(self, loop: Loop, spec: RunSpec, options: LoopOptions, bars: list[Any]) -> None:
         self._loop, self._namespace = loop, loop.namespace
+        (self._plan, facts), loop.planned = loop.planned or loop.plan(options), None
+        try:
+            loop.namespace.update({each.stand_in: each.copy for each in self._plan.columns})
+            self._set_up(facts, spec, options, bars)
+        except BaseException:
+            self._forget_stand_ins()
+            raise
+
+    def _forget_stand_ins(self) -> None:
+        for name in self._plan.stand_ins:
+            self._namespace.pop(name, None)
+
+    def _set_up(self, facts: Facts, spec: RunSpec, options: LoopOptions, bars: list[Any]) -> None:
+        loop, plan, home = self._loop, self._plan, self._loop.home
         namespace, filename, feed = loop.namespace, loop.filename, loop.feed
-        (plan, facts), loop.planned, home = loop.planned or loop.plan(options), None, loop.home
-        self._plan = plan
         if plan.breaks and not options.allow_break:
             raise late_break(plan.breaks[0])
         loop.check_tape(plan.ahead.reads if plan.ahead else ())
@@ -129,7 +142,7 @@ class SplitLoop:
         self._failed_at: float | None = None
 
     def begin(self) -> None:
-        plan, namespace, filename, feed = self._plan, self._namespace, self._loop.filename, self._loop.feed
+        plan, namespace, feed = self._plan, self._namespace, self._loop.feed
         feed.single, feed.bounded = self.run.delivery.window is not None, True
         if self._preparing:
             feed.prepare_with(FunctionType(self._preparing, namespace), plan.slots, namespace, plan.whole_item)
@@ -155,6 +168,12 @@ class SplitLoop:
 
     def wind_up(self, error: BaseException | None) -> None:
         """Leave the notebook's variables where Python would have."""
+        try:
+            self._wind_up(error)
+        finally:
+            self._forget_stand_ins()
+
+    def _wind_up(self, error: BaseException | None) -> None:
         try:
             if isinstance(error, KeyboardInterrupt) and not self._playback.in_iteration:
                 self._play_leftovers()

@@ -17,6 +17,12 @@ def blocks(dataframe: Any) -> list[Any]:
     return [block.values for block in dataframe._mgr.blocks]
 
 
+def yields_groups(generator: Any) -> bool:
+    """A groupby's generator cuts its groups from a copy, which it makes for the first of them."""
+    module = str(generator.gi_frame.f_globals.get("__name__"))
+    return module == "pandas.core.groupby.ops" and str(generator.__name__) == "get_iterator"
+
+
 def reduce_copy(dataframe: Any) -> Any:
     """A recipe that shares no array with the dataframe."""
     copy = dataframe.copy(deep=True)

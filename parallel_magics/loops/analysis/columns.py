@@ -1,0 +1,174 @@
+"""A dataframe that a loop reads in some columns and writes in others. Workers get a copy of those that are read."""
+
+import ast
+import itertools
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from parallel_magics.loops.analysis.facts import Facts
+from parallel_magics.loops.analysis.slots import is_column, replaced
+from parallel_magics.loops.analysis.usage import COMPREHENSIONS, DEFINITIONS, callee, usage
+from parallel_magics.transfer.kinds import loaded
+
+_serial = itertools.count()
+_MAKES_MASK = frozenset({"isin", "isna", "notna", "isnull", "notnull", "between", "eq", "contains", "startswith"})
+
+
+@dataclass(kw_only=True)
+class ReadColumns:
+    """The copy, and what only running can tell about it."""
+
+    variable: str
+    stand_in: str  # the copy's name in the loop's code
+    frame: Any
+    copy: Any
+    may_be_written: bool
+    may_grow: bool
+
+    def is_stale(self) -> bool:
+        frame, copy = self.frame, self.copy
+        if self.may_grow and len(frame) != len(copy):
+            return True
+        return self.may_be_written and not frame[copy.columns].equals(copy)
+
+
+class _Use(NamedTuple):
+    """One mention of the dataframe."""
+
+    name: ast.Name
+    column: ast.expr | None  # None if it needs only the index
+    row: ast.expr | None = None
+    statement: ast.AST | None = None  # that stores there
+
+
+def with_read_columns(
+    body: list[ast.stmt], facts: Facts, variables: Collection[str], carried: Collection[str]
+) -> tuple[list[ast.stmt], list[ReadColumns]]:
+    """No function, and no other variable, reaches what the `variables` hold."""
+    found, renamed = [], list[tuple[ast.expr, ast.expr]]()
+    for name in sorted(variables):
+        frame = facts.value(name)
+        is_plain = type(frame) in loaded("pandas", "DataFrame") and len(frame) and _has_plain_labels(frame)
+        if is_plain and (made := _Finder(body, facts, name, carried).find()):
+            found.append(made[0])
+            renamed += [(node, ast.Name(made[0].stand_in, ast.Load())) for node in made[1]]
+    return replaced(body, renamed) if found else body, found
+
+
+def _has_plain_labels(frame: Any) -> bool:
+    return bool(frame.columns.is_unique and all(axis.nlevels == 1 for axis in frame.axes))
+
+
+class _Finder:
+    """Sorts the uses of one dataframe."""
+
+    def __init__(self, body: list[ast.stmt], facts: Facts, name: str, carried: Collection[str]) -> None:
+        self._facts, self._name, self._frame = facts, name, facts.value(name)
+        self._nodes = [node for top in body for node in ast.walk(top)]
+        self._parents = {child: node for node in self._nodes for child in ast.iter_child_nodes(node)}
+        self._unknown = {*carried, *facts.first, *usage(*body).binds}
+        self._unknown |= {n.id for n in self._nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+
+    def find(self) -> tuple[ReadColumns, list[ast.Name]] | None:
+        """The copy, and the mentions that can read it."""
+        every = [self._use(node) for node in self._nodes if isinstance(node, ast.Name) and node.id == self._name]
+        uses = [use for use in every if use]
+        writes = [use for use in uses if use.statement]
+        if len(uses) < len(every) or not writes:
+            return None
+        written = {label for use in writes for label in self._labels(use.column) or ()}
+        usable = set(self._frame.columns) - written
+        labels = {use.name: self._labels(use.column) for use in uses if not use.statement}
+        reads = {name: each for name, each in labels.items() if each is not None and usable.issuperset(each)}
+        columns = [label for label in self._frame.columns if any(label in each for each in reads.values())]
+        may_hit = [use for use in writes if self._may_name(use.column, columns)]
+        may_grow = [use for use in writes if use.row and not self._selects(use.row)]
+        if any(use in may_grow for use in may_hit):  # to check each cell's write would cost too much
+            return None
+        early = [name for name in reads if all(self._precedes(name, use.statement) for use in may_hit + may_grow)]
+        if not early:
+            return None
+        return ReadColumns(
+            variable=self._name,
+            stand_in=f"_pm_columns{next(_serial)}_",
+            frame=self._frame,
+            copy=self._frame[columns].copy(),
+            may_be_written=bool(may_hit),
+            may_grow=bool(may_grow),
+        ), early
+
+    def _ancestors(self, node: Any) -> list[ast.AST]:
+        return [node, *self._ancestors(self._parents[node])] if node in self._parents else [node]
+
+    def _use(self, node: ast.Name) -> _Use | None:
+        parent = self._parents[node]
+        row: ast.expr | None
+        whole: ast.AST
+        if any(isinstance(each, DEFINITIONS) for each in self._ancestors(node)):
+            return None
+        match parent, self._parents.get(parent):
+            case ast.Subscript(value, column), _ if value is node and not isinstance(column, ast.Slice):
+                whole, row = parent, None
+            case ast.Attribute(_, "loc" | "at"), ast.Subscript(value, ast.Tuple([row, column])) if value is parent:
+                whole = self._parents[parent]
+            case (ast.Attribute(_, "index", ast.Load()), _) | (ast.Call(ast.Name("len")), _):
+                return _Use(node, None)
+            case ast.Attribute(_, word, ast.Load()), _ if is_column(self._frame, word):
+                return _Use(node, ast.Constant(word))
+            case _:
+                return None
+        context = getattr(whole, "ctx", None)
+        if isinstance(context, ast.Del) or (not row and self._selects(column)):
+            return None
+        statement = next(each for each in self._ancestors(whole) if isinstance(each, ast.stmt))
+        return _Use(name=node, column=column, row=row, statement=statement if isinstance(context, ast.Store) else None)
+
+    def _labels(self, column: ast.expr | None) -> list[Any] | None:
+        """None if only running can tell."""
+        if isinstance(column, ast.Name) and column.id not in self._unknown:
+            value = self._facts.value(column.id)
+        elif isinstance(column, ast.List):
+            value = [getattr(each, "value", None) for each in column.elts]
+        else:
+            value = column.value if isinstance(column, ast.Constant) else None if column else []
+        labels = value if type(value) is list else [value]
+        return labels if all(type(label) in (str, int) for label in labels) else None
+
+    def _may_name(self, column: Any, columns: list[Any]) -> bool:
+        return self._labels(column) is None and any(re.fullmatch(_pattern(column), str(c), re.S) for c in columns)
+
+    def _selects(self, row: ast.expr) -> bool:
+        """Whether it picks among the rows that there are. A label that is new would add one."""
+        if isinstance(row, ast.Name):
+            stores = [n for n in self._nodes if getattr(n, "id", "") == row.id and isinstance(n.ctx, ast.Store)]  # type: ignore[attr-defined]
+            assignment = self._parents[stores[0]] if len(stores) == 1 else None
+            is_above = isinstance(assignment, ast.Assign) and (assignment.end_lineno or 0) < row.lineno
+            return is_above and self._selects(assignment.value)  # type: ignore[union-attr]
+        if isinstance(row, ast.BinOp):
+            return isinstance(row.op, ast.BitAnd | ast.BitOr) and self._selects(row.left)
+        if isinstance(row, ast.UnaryOp):
+            return self._selects(row.operand)
+        if isinstance(row, ast.Call):
+            return callee(row) in _MAKES_MASK
+        return isinstance(row, ast.Compare | ast.Slice) or getattr(row, "attr", "") == "index"
+
+    def _precedes(self, read: ast.Name, write: Any) -> bool:
+        """Whether an iteration makes this read before that write. The guard looks only between iterations."""
+        around = self._ancestors(read)
+        if any(isinstance(each, (ast.For, ast.While, *COMPREHENSIONS)) for each in self._ancestors(write)):
+            return False
+        return write in around or read.lineno < write.lineno
+
+
+def _pattern(name: ast.expr) -> str:
+    """Matches every string that the expression may give."""
+    match name:
+        case ast.Constant(str(text)):
+            return re.escape(text)
+        case ast.JoinedStr(parts):
+            return "".join(map(_pattern, parts))
+        case ast.BinOp(left, ast.Add(), right):
+            return _pattern(left) + _pattern(right)
+    return ".*"

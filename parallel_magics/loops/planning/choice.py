@@ -1,0 +1,71 @@
+"""From a loop's syntax and facts about the namespace to the best plan. It runs no statement."""
+
+import ast
+from dataclasses import replace
+
+from parallel_magics.loops.analysis import early, iterable
+from parallel_magics.loops.analysis.columns import with_read_columns
+from parallel_magics.loops.analysis.entries import with_own_entries
+from parallel_magics.loops.analysis.facts import Facts
+from parallel_magics.loops.analysis.usage import usage
+from parallel_magics.loops.planning.ahead.statements import peel
+from parallel_magics.loops.planning.plan import Plan
+from parallel_magics.loops.planning.planner import Planner
+from parallel_magics.options import LoopOptions
+
+
+def make_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach, staged: bool = True) -> Plan:
+    """With `staged`, it has a first stage if that gains anything. Raises `UnsafeLoop`."""
+    planner = Planner(loop, facts, options, reach)
+    plain = planner.plan()
+    best = _staged(planner, plain, facts, options, reach) if staged else plain
+    if not best.cost:
+        return best
+    alone = planner.reached_only_by_name()
+    body, entries = with_own_entries(loop.body, facts, alone, plain.carried)
+    body, columns = with_read_columns(body, facts, alone, plain.carried)
+    if not (entries or columns):
+        return best
+    facts.stand_ins.update({each.stand_in: each.copy for each in columns})
+    planner = Planner(_with_body(loop, body), facts, options, reach)
+    plain = planner.plan()
+    other = _staged(planner, plain, facts, options, reach) if staged else plain
+    stand_ins = entries | {each.stand_in: each.variable for each in columns}
+    in_kernel = {*plain.carried, *(name for step in other.steps for name in step.binds)}
+    in_kernel |= usage(*other.ahead.body).binds if other.ahead else set()
+    if other.cost >= best.cost or (other.risky and entries) or not in_kernel.isdisjoint(stand_ins):
+        return best
+    return replace(other, columns=columns, stand_ins=stand_ins)
+
+
+def _with_body(loop: ast.For, body: list[ast.stmt]) -> ast.For:
+    return ast.fix_missing_locations(ast.copy_location(ast.For(loop.target, loop.iter, body, []), loop))
+
+
+def _staged(planner: Planner, plain: Plan, facts: Facts, options: LoopOptions, reach: iterable.Reach) -> Plan:
+    loop = plain.loop
+    given, stops = planner.candidates(plain), options.job.errors == "raise"
+    if not stops:  # the stage could not know which iterations are left out
+        given = replace(given, variables=set(), readers=set())
+    moving = given.readers & early.moving_readers(loop.body, given.effects)
+    if not (given.draws or moving or plain.breaks or (plain.cost and (given.variables or given.readers))):
+        return plain
+
+    def with_stage(variables: set[str]) -> Plan:
+        if not (ahead := peel(loop, replace(given, variables=variables), takes_breaks=stops)):
+            return plain
+        plan = Planner(_with_body(loop, ahead.rest), facts, options, reach, ahead.values).plan()
+        plan.temporaries = [name for name in plan.temporaries if name not in ahead.variables - ahead.refitted]
+        return replace(plan, ahead=ahead)
+
+    def shortfall(plan: Plan) -> tuple[int, ...]:
+        draws, readers = (plan.ahead.draws, plan.ahead.readers) if plan.ahead else ({}, set())
+        return len(moving - readers), -len(draws), bool(plan.breaks), plan.cost
+
+    best = with_stage(given.variables)
+    if shortfall(best) >= shortfall(plain):
+        return plain
+    for name in sorted(best.ahead.variables - best.ahead.readers) if best.ahead else ():
+        fewer = with_stage(best.ahead.variables - given.readers - {name}) if best.ahead else best
+        best = min(fewer, best, key=shortfall)
+    return best
