@@ -14,7 +14,7 @@ import pytest
 
 import parallel_magics as pm
 from parallel_magics.backends.processes import run
-from parallel_magics.loops.runtime import split
+from parallel_magics.loops.runtime import loop
 from parallel_magics.pool import interrupts
 from parallel_magics.transfer.shared import SharedData
 
@@ -145,14 +145,14 @@ def test_a_stream(notebook, options):
 
 
 def test_a_loop(notebook, monkeypatch):
-    def unprofiled(*arguments, make_plan=split.make_plan):
+    def unprofiled(*arguments, make_plan=loop.make_plan):
         steps = sys.getprofile()
         sys.setprofile(None)
         plan = make_plan(*arguments)
         sys.setprofile(steps)
         return plan
 
-    monkeypatch.setattr(split, "make_plan", unprofiled)  # it has no step, and takes most of the time
+    monkeypatch.setattr(loop, "make_plan", unprofiled)  # it has no step, and takes most of the time
     cell = (
         "out, total = [], 0\nfor row in items:\n    y = [row[0] ** 2]\n    out.append(y[0])\n    total += 1\nends += 1"
     )

@@ -45,7 +45,10 @@ SPLITS = {
     "a store": (["table[x] = slow(x)"], {1: ["slow(x)"]}),
     "control that depends on a carried variable": (["y = slow(x)", "if y > best:", "    best = y"], {2: []}),
     "control that does not": (["if x % 2:", "    out.append(slow(x))"], {2: ["slow(x)"]}),
-    "data that depends on one": (["total += slow(x)", "y = slow(total)", "z = slow(x)"], {1: ["slow(x)"], 2: []}),
+    "data that depends on one": (
+        ["total = total + slow(x)", "y = slow(total)", "z = slow(x)"],
+        {1: ["slow(x)"], 2: []},
+    ),
     "an alias": (["out.append(x)", "y = slow(len(alias))"], {1: [], 2: []}),
     "a helper that reads one": (["out.append(slow(x))", "y = size()"], {1: ["slow(x)"], 2: []}),
     "what cannot be sent": (["y = slow(lazy)"], {1: []}),

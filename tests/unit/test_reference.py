@@ -30,6 +30,7 @@ SIGNATURES = {
     "map": "(fn, *iterables, **options)",
     "starmap": "(fn, iterable, **options)",
     "imap": "(fn, *iterables, ordered=True, window=None, **options)",
+    "parallel": "(fn=None, /, **options)",
     "per_worker": "(factory)",
     "current_worker": "()",
     "last_job": "()",

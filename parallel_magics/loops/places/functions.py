@@ -8,14 +8,12 @@ from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
-from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.planning.forms import Form, with_hooks
 from parallel_magics.transfer.names import nested_code
 from parallel_magics.transfer.origin import Original
 
 _MARK = "\0place "  # with its number, it is the constant that stands for a place
 _COMPILERS = ("jit", "vectorize", "compile", "stencil", "kernel", "tf.function", "cfunc")
-_BACKWARDS = {code for name, code in dis.opmap.items() if "BACKWARD" in name or name == "GET_ITER"}
 _FUTURES = 0x1000000  # the flag of `from __future__ import annotations`
 
 
@@ -30,10 +28,6 @@ class Rewritten(NamedTuple):
         marks = {f"{_MARK}{number}": place for number, place in enumerate(places)}
         constants = [marks.get(each, each) if type(each) is str else each for each in self.code.co_consts]
         return self.code.replace(co_consts=(*constants, Original(original)), co_qualname=original.co_qualname)
-
-
-def may_repeat(code: CodeType) -> bool:
-    return not _BACKWARDS.isdisjoint(code.co_code[::2]) or not calls.APPLIES.isdisjoint(code.co_names)
 
 
 @functools.lru_cache(maxsize=64)

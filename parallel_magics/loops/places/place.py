@@ -97,9 +97,10 @@ class Place(Inert):
         return self.returns.pop(threading.get_ident(), None)
 
     def gather(self, iterable: Iterable[Any], plainly: Callable[[Iterable[Any]], Any]) -> Any:
+        is_set = isinstance(self.form.node, ast.SetComp)
         if not self.enter():
-            return plainly(iterable)
-        result = plainly(())
+            return set(plainly(iterable)) if is_set else plainly(iterable)
+        result: Any = set() if is_set else plainly(())
         add = result.extend if type(result) is list else result.update
         for is_done, content in self._stretches(iter(iterable), iterable, sys._getframe(1)):
             add(content if is_done else plainly(content))
@@ -124,9 +125,8 @@ class Place(Inert):
         return mapped
 
     def method(self, method: Any) -> Any:
-        if self.on and applies.takes(method) and self.enter():
+        if self.on and self.enter() and applies.takes(method):
             return functools.partial(applies.call, self, method, sys._getframe(1))
-        self.rest()
         return method
 
     def values(self, iterable: Any, plainly: Any, frame: FrameType, bounds: Bounds, function: Any = None) -> Any:

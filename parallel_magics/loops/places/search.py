@@ -81,7 +81,7 @@ class Search:
 
     def _code_for(self, function: FunctionType) -> tuple[CodeType, list[Place]] | None:
         code = function.__code__
-        if code is not code_of(function) or not functions.may_repeat(code):
+        if code is not code_of(function) or not forms.may_repeat(code):
             return None
         key = code, code.co_filename
         if key not in self._codes:

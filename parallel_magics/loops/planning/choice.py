@@ -19,7 +19,7 @@ def make_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable
     planner = Planner(loop, facts, options, reach)
     plain = planner.plan()
     best = _staged(planner, plain, facts, options, reach) if staged else plain
-    if not best.cost:
+    if not plain.cost:
         return best
     alone = planner.reached_only_by_name()
     body, entries = with_own_entries(loop.body, facts, alone, plain.carried)
@@ -28,12 +28,13 @@ def make_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable
         return best
     facts.stand_ins.update({each.stand_in: each.copy for each in columns})
     planner = Planner(_with_body(loop, body), facts, options, reach)
-    plain = planner.plan()
-    other = _staged(planner, plain, facts, options, reach) if staged else plain
+    looser = planner.plan()
+    other = _staged(planner, looser, facts, options, reach) if staged else looser
     stand_ins = entries | {each.stand_in: each.variable for each in columns}
-    in_kernel = {*plain.carried, *(name for step in other.steps for name in step.binds)}
+    in_kernel = {*looser.carried, *(name for step in other.steps for name in step.binds)}
     in_kernel |= usage(*other.ahead.body).binds if other.ahead else set()
-    if other.cost >= best.cost or (other.risky and entries) or not in_kernel.isdisjoint(stand_ins):
+    gains = other.cost < plain.cost and other.cost <= best.cost
+    if not gains or (other.risky and entries) or not in_kernel.isdisjoint(stand_ins):
         return best
     return replace(other, columns=columns, stand_ins=stand_ins)
 

@@ -12,12 +12,23 @@ from parallel_magics.loops.analysis.facts import UNKNOWN, Facts
 from parallel_magics.loops.analysis.iterable import Reach, reach_of
 from parallel_magics.loops.analysis.usage import callee, target_names, usage, walk_scope
 from parallel_magics.loops.planning.choice import make_plan
+from parallel_magics.loops.planning.forms import Shape, forms_in, may_repeat
 from parallel_magics.loops.planning.plan import Plan
-from parallel_magics.loops.planning.sites import Site
+from parallel_magics.loops.planning.programs import plain_code
+from parallel_magics.loops.planning.sites import Site, late_break
 from parallel_magics.loops.planning.subexpressions import text_of
 from parallel_magics.options import LoopOptions
+from parallel_magics.transfer.callees import callees
+from parallel_magics.transfer.origin import code_of
 
 _WIDTH = 88  # of a notebook between two sidebars
+_KINDS = {
+    Shape.LOOP: "the loop",
+    Shape.COMPREHENSION: "the comprehension",
+    Shape.GENERATOR: "the generator",
+    Shape.MAP: "the map",
+    Shape.METHOD: "a method of pandas'",
+}
 _EMPTY: dict[Any, Any] = {
     ast.List: list,
     ast.ListComp: list,
@@ -82,13 +93,44 @@ def _sides(site: Site, plan: Plan) -> Iterator[tuple[int, str, list[str]]]:
     slots = ", ".join(dict.fromkeys(f"`{ast.unparse(read.node)}`" for read in plan.slots.reads))
     if loop.body[0].lineno > loop.lineno:
         yield loop.lineno, "kernel", [f"takes the items, and reads {slots} for each" if slots else "takes the items"]
+    ahead = plan.ahead.lines if plan.ahead else {}
+    for line, is_whole in ahead.items():
+        yield (line, "ahead", []) if is_whole else (line, "both", [_ahead_note(site, plan, line)])
     for step in plan.steps:
         early = {line for each in step.prelude or () for line in range(each.lineno, (each.end_lineno or 0) + 1)}
         for line in set(range(step.lineno, (step.end_lineno or 0) + 1)) - early:
             parts = ", ".join(f"`{text_of(part, plan.texts())}`" for part in step.subexpressions if part.lineno == line)
-            reason = str(step.reason).replace(f": line {line} ", ": this line ")
+            reason = str(step.blocker).replace(f": line {line} ", ": this line ")
             reason = reason if line == step.lineno else f"under line {step.lineno}"
-            yield (line, "both", [f"worker: {parts}", f"kernel: {reason}"]) if parts else (line, "kernel", [reason])
+            notes = [_ahead_note(site, plan, line)] * (line in ahead)
+            notes += [f"worker: {parts}", f"kernel: {reason}"] if parts else [f"kernel: {reason}" if notes else reason]
+            yield line, "both" if parts else "kernel", notes
+
+
+def _ahead_note(site: Site, plan: Plan, line: int) -> str:
+    values = plan.ahead.texts.values() if plan.ahead else ()
+    texts = {ast.unparse(node) for node in walk_scope(*site.loop.body) if getattr(node, "lineno", 0) == line}
+    return f"ahead: {', '.join(dict.fromkeys(f'`{text}`' for text in values if text in texts)) or 'a part of it'}"
+
+
+def _watched(tree: ast.Module, sites: list[Site], namespace: dict[str, Any]) -> Iterator[tuple[int, str]]:
+    """The lines whose repeated work starts in the kernel, with a note for each."""
+    inside = {node for site in sites for node in ast.walk(site.statement)}
+    for form in forms_in(tree.body):
+        if form.node not in inside:
+            yield (
+                form.node.lineno,
+                f"{_KINDS[form.shape]} goes to workers, if that is safe and its first items are slow",
+            )
+    for call in (node for node in walk_scope(tree) if isinstance(node, ast.Call) and node not in inside):
+        roots = [namespace.get(name) for name in sorted(usage(call.func).reads)]
+        called = callees(roots, {callee(call)}).functions
+        if names := [f"`{each.__qualname__}`" for each in called if _repeats(each, namespace)]:
+            yield call.lineno, f"the loops in {', '.join(names)} go to workers, if that is safe and they are slow"
+
+
+def _repeats(function: FunctionType, namespace: dict[str, Any]) -> bool:
+    return function.__globals__ is namespace and may_repeat(code_of(function))
 
 
 def explain(
@@ -99,8 +141,13 @@ def explain(
         seen = _foreseen(tree, site.loop.lineno, namespace)
         source: Any = seen.get(getattr(site.loop.iter, "id", ""))
         reach = reach_of(iter(source), seen) if type(source) in (list, tuple, dict, set) else Reach()
-        plan = make_plan(site.loop, Facts(seen, dict.fromkeys(_keys_among_targets(site.loop), 0)), options, reach)
+        facts = Facts(seen, dict.fromkeys(_keys_among_targets(site.loop), 0), plain_code(site.loop, ""))
+        plan = make_plan(site.loop, facts, options, reach)
+        if plan.breaks and not options.allow_break:
+            raise late_break(plan.breaks[0])
         sides.update({line: (side, notes) for line, side, notes in _sides(site, plan)})
+    for number, note in dict.fromkeys(_watched(tree, sites, namespace)):
+        sides[number] = "either", [*sides.get(number, ("", []))[1], note]
     rows = ["Line  Side    Code"]
     for number, line in enumerate(lines, 1):
         if number >= tree.body[0].lineno and (text := line.expandtabs(4).rstrip()).lstrip()[:1] not in ("", "#"):

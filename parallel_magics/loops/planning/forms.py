@@ -5,9 +5,11 @@ The work stays where it is, as plain Python. Its hook sees the items go by, and 
 
 import ast
 import copy
+import dis
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 from parallel_magics.loops.analysis import calls
@@ -16,6 +18,7 @@ from parallel_magics.loops.planning.templates import expression, fill
 
 PASS = "_pm_pass"  # the target of a `while` loop, which becomes a `for`
 _SEES_FRAME = frozenset({"super", "locals", "vars", "dir", "eval", "exec"})
+_BACKWARDS = {code for name, code in dis.opmap.items() if "BACKWARD" in name or name == "GET_ITER"}
 _LOOPS = (ast.For, ast.While)
 _SUSPENDS = (ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFor, ast.AsyncWith)
 
@@ -47,6 +50,22 @@ Hook = Callable[[Form], ast.expr]  # gives an expression for the object that wat
 def with_hooks(statements: list[ast.stmt], hook: Hook) -> list[ast.stmt]:
     """The given syntax stays as it is, and what has no repeated work in it is not copied."""
     return _Rewriter(hook).visit_all(statements)
+
+
+def forms_in(statements: list[ast.stmt]) -> list[Form]:
+    found = list[Form]()
+
+    def note(form: Form) -> ast.expr:
+        found.append(form)
+        return ast.Constant(None)
+
+    with_hooks(statements, note)
+    return found
+
+
+def may_repeat(code: CodeType) -> bool:
+    """A quick test of whether a function may have any form in it."""
+    return not _BACKWARDS.isdisjoint(code.co_code[::2]) or not calls.APPLIES.isdisjoint(code.co_names)
 
 
 def returns_in(loop: ast.For | ast.While) -> list[ast.Return]:
@@ -131,6 +150,8 @@ class _Rewriter:
         inside = _changed(node, generators=[_changed(first, iter=expression("_pm_items", first.iter)), *others])
         if (is_lazy and not consumed) or (bounds and others) or usage(node).binds or not _can_move(inside):
             return plain
+        if isinstance(node, ast.SetComp):  # a set's order depends on how it has grown, so it gets one value at a time
+            inside = ast.copy_location(ast.GeneratorExp(inside.elt, inside.generators), node)
         shape = Shape.GENERATOR if is_lazy else Shape.COMPREHENSION
         place = self._hook(
             Form(shape, node, outermost=not self._depth, is_whole_value=node is self._value, filled=filled)

@@ -1,0 +1,47 @@
+"""A real kernel to measure in, with the libraries loaded that users have."""
+
+import ast
+import tempfile
+from contextlib import contextmanager
+
+from jupyter_client.manager import start_new_kernel
+
+PRELUDE = """
+%load_ext parallel_magics
+import time, numpy as np, pandas as pd, sklearn.ensemble, torch, parallel_magics as pm
+"""
+
+
+class Kernel:
+    def __init__(self, client):
+        self._client, self.stdout, self.stderr = client, "", ""
+
+    def run(self, code):
+        """Returns the seconds that the cell took."""
+        self.stdout = self.stderr = ""
+        reply = self._client.execute_interactive(code, output_hook=self._note, timeout=600)
+        if reply["content"]["status"] != "ok":
+            raise RuntimeError("{ename}: {evalue}".format_map(reply["content"]))
+        return (reply["header"]["date"] - reply["parent_header"]["date"]).total_seconds()
+
+    def value(self, expression):
+        self.run(f"print(repr({expression}))")
+        return ast.literal_eval(self.stdout)
+
+    def _note(self, message):
+        if message["msg_type"] == "stream":
+            name, text = message["content"]["name"], message["content"]["text"]
+            setattr(self, name, getattr(self, name) + text)
+
+
+@contextmanager
+def kernel():
+    with tempfile.TemporaryDirectory() as folder:
+        manager, client = start_new_kernel(cwd=folder)
+        try:
+            made = Kernel(client)
+            made.run(PRELUDE)
+            yield made
+        finally:
+            client.stop_channels()
+            manager.shutdown_kernel(now=True)

@@ -1,0 +1,168 @@
+"""Found places, own entries and dataframes from a small grammar leave what plain `exec` leaves, on real workers."""
+
+import ast
+import contextlib
+import io
+import linecache
+import sys
+from unittest import mock
+
+from hypothesis import strategies as st
+
+import parallel_magics as pm
+from parallel_magics.loops.places.cell import SearchingCell
+from parallel_magics.loops.places.trial import Trial
+from parallel_magics.loops.planning.sites import find_sites
+from parallel_magics.options import LoopOptions, Options
+from tests.inprocess.test_generated_loops import (
+    HEADER,
+    bodies,
+    generated,
+    in_parallel,
+    indented,
+    no_search_for_patches,  # noqa: F401
+    outcome,
+)
+
+FILE = "<generated>"
+
+
+class Main:
+    def __init__(self, namespace):
+        self.__dict__ = namespace
+
+
+def searching(source, namespace, chunk, after):
+    """Each place goes to the workers after so many items, however cheap they are."""
+    linecache.cache[FILE] = len(source), None, source.splitlines(keepends=True), FILE
+    tree = ast.parse(source)
+    options = LoopOptions(Options(workers=2, chunk=chunk, progress=False))
+    with (
+        mock.patch.object(Trial, "is_worth_a_job", lambda trial, *_: trial.done >= after),
+        mock.patch.dict(sys.modules, __main__=Main(namespace)),
+    ):
+        SearchingCell(tree, list(find_sites(tree.body)), FILE, namespace, options, {}).start()
+
+
+def compare(source, run):
+    try:
+        expected = outcome(lambda namespace: exec(source, namespace))
+    except SyntaxError:
+        return
+    got = outcome(run)
+    for each in expected, got:  # later items may have started
+        del each[2]["own files"]
+    assert got[1] == expected[1], source
+    if expected[1] is None:
+        assert got == expected, source
+
+
+ELEMENTS = ["slow(k)", "picky(k + 1)", "slow(k) + len(out)", "state.bump(k)", "print(k) or k", "slow(k + a)"]
+ELEMENTS += ["grow(tmp) or k", "sum(slow(j) for j in range(k))", "boxes[k % 7].bump(1)"]
+FORMS = """
+total += sum({0} for k in {1})
+out.extend({0} for k in {1} if k % 3)
+out.append(sorted([{0} for k in {1}]))
+table.update({{k: {0} for k in {1}}})
+seen = seen | {{{0} for k in {1}}}
+rows.append([*map(lambda k: {0}, {1})])
+out.append(max(map(lambda k, j: {0} + j, {1}, numbers)))
+table.update(dict(zip("abcdefghi", ({0} for k in {1}))))
+table.update(dict(zip("ab", ({0} for k in {1}))))
+a, *_ = ({0} for k in {1})
+out.append(next({0} for k in {1}))
+out.append(any({0} > 5 for k in {1}))
+out.append(np.array([{0} + j for j in range(2) for k in {1}]).tolist())
+out.append(",".join(str({0}) for k in {1}))
+out.append(pd.Series(list({1})).apply(lambda k: {0}).to_dict())
+out.append(pd.DataFrame({{"k": list({1}), "s": "x"}}).apply(lambda row: (lambda k: {0})(row.k), axis=1).tolist())
+out.append(pd.Series(list({1})).groupby(lambda n: n // 2).agg(lambda s: (lambda k: {0})(int(s.sum()))).to_dict())
+out.append(pd.Series(list({1})).groupby(lambda n: n // 2).transform(lambda s: s + (lambda k: {0})(len(s))).tolist())
+""".strip().splitlines()
+sources = st.sampled_from(["range(6)", "numbers", "iter(numbers)"])
+forms = st.builds(str.format, st.sampled_from(FORMS), st.sampled_from(ELEMENTS), sources)
+AROUND = [
+    "if True:\n{}",
+    "while count < 2:\n    count += 1\n{}",
+    "def run(a):\n    global total, seen\n{}\n    return a\nb = run(3)",
+    "class Runner:\n  def go(self, a):\n    global total, seen\n{}\n    return a\nb = (lambda: Runner().go(3))()",
+]
+
+
+@generated(0.5, st.sampled_from(AROUND), st.integers(0, 2), bodies=st.lists(forms, min_size=1, max_size=2))
+def test_generated_forms_equal_plain_exec(lines, chunk, around, after):
+    source = "import pandas as pd\n" + around.format(indented(lines))
+    compare(source, lambda namespace: searching(source, namespace, chunk, after))
+
+
+LOOPS = [
+    HEADER,
+    "i = -1\n    while (i := i + 1) < 7:\n        x, box = numbers[i], boxes[i]",
+    HEADER + "\n        if slow(x) == 5: return 'early', total",
+]
+
+
+@generated(0.5, st.sampled_from(LOOPS), st.integers(0, 2), bodies=bodies.filter(lambda body: "doubled" not in body))
+def test_generated_loop_in_a_function_equals_plain_exec(body, chunk, header, after):
+    start = "def run(total, best, a):\n    b, tmp = 2, [8]"
+    source = (
+        f"{start}\n    {header}\n{indented([body])}\n    return total, best, a, b, tmp, i, x\nanswer = run(1, 2, 3)"
+    )
+    compare(source, lambda namespace: searching(source, namespace, chunk, after))
+
+
+ENTRY_LINES = """
+table[{0}] = []
+table[{0}] = [slow(x)]
+table[{0}].append(slow(i))
+table[{0}] += [slow(len(table[{0}]))]
+table[{0}] = table[{0}] + [slow(x)]
+out.append(slow(sum(table[{0}])))
+for j in range(3): table[{0}].append(slow(j + len(table[{0}])))
+if slow(len(table[{0}])) % 2: continue
+rows.append(table[{0}])
+grow(table[{0}])
+total += slow(len(table))
+x = slow(x) % 2
+""".strip().splitlines()
+entry_lines = st.builds(str.format, st.sampled_from(ENTRY_LINES), st.sampled_from(["x", "x", "x", "x", "i", "1"]))
+
+
+@generated(0.4, bodies=st.lists(entry_lines, min_size=1, max_size=4).map(indented))
+def test_generated_loop_with_its_own_entry_equals_plain_exec(body, chunk):
+    source = f"table = {{n: [] for n in range(10)}}\n{HEADER}\n    table[x] = [i]\n{body}"
+    if "grow" in body and "table[x] = [i]\n    grow(table[x])" not in source:
+        source = source.replace("grow(", "len(")  # a change hidden in a call, to another's entry, is a lost change
+    compare(source, lambda namespace: in_parallel(source, namespace, chunk))
+
+
+FRAME = """
+import pandas as pd
+frame = pd.DataFrame({"shop": list("abcabc"), "sold": range(6), "c1": 1.5})
+features = ["sold", "c1"]
+def work(column): return column * 2 + column.sum()
+"""
+FRAME_LOOPS = [
+    "for k, shop in enumerate(frame.shop.unique()):\n    mask = frame.shop == shop",
+    "for k, (shop, group) in enumerate(frame.groupby('shop')):\n    mask = group.index",
+]
+READ = ["frame['sold']", "frame.sold", "frame.loc[mask, 'sold']", "frame.loc[mask, features].sum(axis=1)", "frame.c1"]
+READ += ["frame[frame.shop == shop].sum(axis=1, numeric_only=True)", "frame.loc[frame.sold > k, 'c1']"]
+WRITTEN = ["frame['new']", "frame[f'times{k}']", "frame[f'c{k}']", "frame.loc[mask, 'new']", "frame['c1']", "a"]
+WRITTEN += ["frame.loc[mask, 'c' + str(k)]", "frame[['x', 'y', 'sold'][k]]"]
+frame_lines = st.builds("{} = work({}) * 1.0".format, st.sampled_from(WRITTEN), st.sampled_from(READ))
+new_row = st.sampled_from(["", "", "frame.loc[k + 5, 'new'] = work(frame.sold).sum()"])
+frame_bodies = st.builds(
+    lambda lines, last: indented([*lines, last]), st.lists(frame_lines, min_size=1, max_size=3), new_row
+)
+
+
+@generated(0.4, st.sampled_from(FRAME_LOOPS), bodies=frame_bodies)
+def test_generated_loop_over_a_frame_equals_plain_exec_or_is_refused(body, chunk, header):
+    source = f"{FRAME}{header}\n{body}"
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            compare(source, lambda namespace: in_parallel(source, namespace, chunk))
+    except pm.UnsafeLoop as error:
+        assert "--ordered frame" in str(error), source
+        assert any(text in body for text in ("'c{k}'", "'c' +", "][k]", "k + 5")), source
