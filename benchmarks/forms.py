@@ -10,14 +10,18 @@ from typing import NamedTuple
 from kernel import kernel
 
 SETUP = """
-import random
+import itertools, random
+# pandarallel imports these by names that pandas 3.1 has changed.
+for kind in ("Expanding", "Rolling"):
+    setattr(getattr(pd.core.window, kind.lower()), f"{kind}Groupby", getattr(pd.api.typing, f"{kind}GroupBy"))
 from pandarallel import pandarallel
 pandarallel.initialize(nb_workers=2, verbose=0)
 
 def spin(count):
-    total = 0
-    for n in range(count):
-        total += n * n % 7
+    # It makes no object: with new integers, its speed would vary by half with the state of the heap.
+    total = 1
+    for _ in itertools.repeat(None, count):
+        total = (total * 3 + 1) % 7
     return total
 
 def seconds_to_spin():

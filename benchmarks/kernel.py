@@ -1,6 +1,7 @@
 """A real kernel to measure in, with the libraries loaded that users have."""
 
 import ast
+import subprocess
 import tempfile
 from contextlib import contextmanager
 
@@ -37,7 +38,7 @@ class Kernel:
 @contextmanager
 def kernel():
     with tempfile.TemporaryDirectory() as folder:
-        manager, client = start_new_kernel(cwd=folder)
+        manager, client = start_new_kernel(cwd=folder, stderr=subprocess.DEVNULL)
         try:
             made = Kernel(client)
             made.run(PRELUDE)

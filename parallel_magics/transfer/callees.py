@@ -122,3 +122,15 @@ def stored_into(code: CodeType) -> frozenset[str]:
             if at in stores and "LOAD" in each.opname:
                 found.update(each.argval if type(each.argval) is tuple else [each.argval])
     return frozenset(name for name in found if isinstance(name, str))
+
+
+@functools.lru_cache(maxsize=1024)
+def given_attributes(code: CodeType) -> frozenset[str]:
+    """The globals with which an assignment to an attribute begins: `pd` for `pd.Series.f = g`."""
+    found, root = set[str](), ""
+    for each in itertools.chain.from_iterable(map(dis.get_instructions, nested_code(code))):
+        if each.opname == "STORE_ATTR" and root:
+            found.add(root)
+        if each.opname not in ("LOAD_ATTR", "EXTENDED_ARG"):
+            root = each.argval if each.opname in ("LOAD_GLOBAL", "LOAD_NAME") else ""
+    return frozenset(found)

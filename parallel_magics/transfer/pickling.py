@@ -153,6 +153,8 @@ class _Pickler(pickle.Pickler):
         cls = type(obj)
         if cls is Deferred:
             return obj.recipe()
+        if cls is Withheld:
+            obj.refuse()
         if self.how.withheld and id(obj) in self.how.withheld:
             return Withheld, (self.how.withheld[id(obj)],)
         if cls is FunctionType and obj.__globals__.get("__package__") in _REBUILDERS and "." not in obj.__qualname__:

@@ -62,8 +62,8 @@ class SharedData:
 
         return pack_withholding(Lazy(build), self._packing(), lambda: roots, uses)
 
-    def add_patches(self) -> None:
-        self._attach(_patch_finder.find(self.namespace), must=True)
+    def add_patches(self, search: bool = True) -> None:
+        self._attach(_patch_finder.find(self.namespace, search), must=True)
 
     def pack_items(self, value: object, roots: Mapping[str, object]) -> Packed:
         """Pack items. The classes and variables that they need are shared, not packed with them."""

@@ -77,7 +77,9 @@ def no_hurry(monkeypatch):
     """On a busy machine these would run out by the clock, and the steps would no longer be ours to choose."""
     monkeypatch.setattr(interrupts, "PATIENCE", 60)
     monkeypatch.setattr(run, "_HURRIED_SECONDS", 60)
-    monkeypatch.setattr(SharedData, "add_patches", lambda _: None)  # it has no step, and is slow under a profiler
+    monkeypatch.setattr(
+        SharedData, "add_patches", lambda *_, **__: None
+    )  # it has no step, and is slow under a profiler
 
 
 def interrupt_at_each_step(start, carry_on):

@@ -46,6 +46,8 @@ class Workload:
     on_packet: Callable[[Packet], object] = bool
     on_change: Callable[[Change], object] = bool
     ordered_paths: Container[str] = ()  # the files that items write one after another
+    item_seconds: float | None = None  # if it is known already
+    may_be_patched: bool = True  # since the last job, so that the libraries must be searched
     owes_serial_numbers: Callable[[], bool] = bool  # the user has written a plain loop, which does not seed its items
 
 
@@ -61,7 +63,7 @@ class PoolRun(Run):
         self._answer_seconds, self._spin = math.inf, _SPIN
         self._stalls = self._deaths_in_loading = 0
         self._told_of_draws = False
-        self.shared.add_patches()
+        self.shared.add_patches(search=workload.may_be_patched)
         self._claim: randomness.Claim | None = None
         try:
             self.account = self._open_account(spec.id, choice)
@@ -71,6 +73,7 @@ class PoolRun(Run):
         self._pace = Pace(
             workers=choice.workers, window=delivery.window, code=workload.code, chunk_cost=choice.engine.chunk_cost
         )
+        self._pace.expect(workload.item_seconds, self.feed.total)
         self._supply = Supply(choice.engine, self.account, self.ledger, self.options, self._pace, workload.on_packet)
 
     def _open_account(self, number: int, choice: PoolChoice) -> Account:

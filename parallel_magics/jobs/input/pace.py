@@ -32,6 +32,13 @@ class Pace:
     _bytes: float = 0.0
     _largest: float = 1.0
     _last: int = 1
+    _share: int = 0
+
+    def expect(self, seconds: float | None, items: int | None) -> None:
+        """A short job whose items' cost is known goes out at once, in equal shares."""
+        self._seconds = seconds
+        if seconds and items and not self.window and seconds * items < self.workers * _CHUNK_SECONDS / 2:
+            self._share = min(_MOST_ITEMS, -(-items // self.workers))
 
     def note_time(self, items: int, seconds: float) -> float:
         """Returns the usual time of an item."""
@@ -62,6 +69,8 @@ class Pace:
     def chunk_size(self, remaining: int | None) -> int:
         if self._seconds is None:  # a handful of quick items is not worth waking a second worker for
             return remaining if remaining and remaining <= _HANDFUL and self.code in _were_quick else 1
+        if self._share:
+            return self._share
         least = 2.5 * self.chunk_cost
         limits = [
             max(_CHUNK_SECONDS, least * self.workers) / max(self._seconds, 1e-9),

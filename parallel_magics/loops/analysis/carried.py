@@ -69,6 +69,11 @@ class Objects:
         return next(([array] for array in arrays if self._extents.overlapping(array)), [])
 
 
+def changed_by(writes: Iterable[list[Any]]) -> Objects:
+    """Each write is given by the objects that it may be made to."""
+    return Objects(each for objects in writes for obj in objects for each in calls.changed_with(obj))
+
+
 def is_pyplot(value: object) -> bool:
     if isinstance(value, ModuleType):
         return value.__name__ in _PYPLOT
@@ -91,12 +96,7 @@ class Carried:
             if effects.is_outside(write.root) and write.root not in exempt:
                 self.writes[write.root].append(write)
                 self.reasons.setdefault(write.root, f"line {write.node.lineno} changes it")
-        self.changed = {
-            name: Objects(
-                each for write in writes for obj in effects.objects(write) for each in calls.changed_with(obj)
-            )
-            for name, writes in self.writes.items()
-        }
+        self.changed = {name: changed_by(map(effects.objects, writes)) for name, writes in self.writes.items()}
         uses.skipped |= {name for name in self.writes if type(facts.value(name)) in CONTAINERS}
         self.names = [name for name in uses.surveyed(usage(*body).reads) if name not in exempt]
         for name in {*self.names, *self.writes}:

@@ -108,6 +108,8 @@ class Facts:
         names = names_in(self._code)
         roots = [*self.first.values(), *map(self.namespace.get, names.read)]
         found = callees(roots, attribute_words(names, self.namespace))
+        found.of_modules |= names.mentioned - found.words
+        found.words |= names.mentioned
         found.strings.update(strings_in(self._code))
         return found
 

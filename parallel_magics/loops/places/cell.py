@@ -30,6 +30,7 @@ class SearchingCell(Cell):
         self._search.follows_calls = True
         self._borrowed = {**self._borrowed, self._search.name: self._search}
         self._has_calls = False
+        self._search.note_patches(compile(self._tree, self.filename, "exec"), self.namespace)
         super()._rewrite()
         self._tree.body = self._search.hooked(self._following(self._tree.body), self.filename)
 

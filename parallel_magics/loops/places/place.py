@@ -18,13 +18,13 @@ from parallel_magics.jobs import pools
 from parallel_magics.jobs.input import sources
 from parallel_magics.loops.places import applies
 from parallel_magics.loops.places.sharing import Hooks, Sharing
-from parallel_magics.loops.places.trial import Costs, Trial
+from parallel_magics.loops.places.trial import LEAST_ITEM, Costs, Trial
 from parallel_magics.loops.places.variables import Variables
 from parallel_magics.loops.planning import found
 from parallel_magics.loops.planning.forms import Form, Shape
-from parallel_magics.loops.planning.memo import PlanMemo
 from parallel_magics.loops.planning.sites import Site, refuse
 from parallel_magics.loops.runtime.feed import LoopFeed
+from parallel_magics.loops.runtime.memo import Memo
 from parallel_magics.options import LoopOptions
 from parallel_magics.transfer.kinds import all_flat
 
@@ -82,7 +82,7 @@ class Place(Inert):
         self.on_rest: Callable[[], object] = bool
         self.returns: dict[int, tuple[Any]] = {}  # type: ignore[assignment]  # by thread
         self.costs, self._idle, self._jobs, self._busy = Costs(), 0, 0, threading.Lock()
-        self._sites: dict[object, tuple[Site, PlanMemo]] = {}
+        self._sites: dict[object, tuple[Site, Memo]] = {}
 
     def __reduce__(self) -> Any:
         return Inert, ()
@@ -157,7 +157,7 @@ class Place(Inert):
 
     def note(self, trial: Trial, count: int, seconds: float) -> None:
         trial.note(count, seconds)
-        if trial.seconds > 0.001:
+        if trial.seconds > 0.001 and trial.each >= LEAST_ITEM:
             self._idle = 0
 
     @property
@@ -214,6 +214,7 @@ class Place(Inert):
                     raise
                 self.decline(str(error).partition(". ")[0].rstrip("."))
                 return feed.reader.rest()
+            sharing.item_seconds = self.costs.each
             if why := sharing.prepare(feed, self.form.filled, inner):
                 self.decline(why)
                 return feed.reader.rest()
@@ -248,7 +249,7 @@ class Place(Inert):
                 refuse(ast.Module([], []), [site], variables.namespace, dataclasses.replace(options, allow_break=True))
             if self._function:
                 found.check_closures(self.form, self._function, variables.local)
-            self._sites[key] = site, PlanMemo()
+            self._sites[key] = site, Memo()
         if quiet:
             options = dataclasses.replace(options, job=dataclasses.replace(options.job, progress=False))
         site, memo = self._sites[key]

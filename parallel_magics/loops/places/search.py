@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Generator, Iterable
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from parallel_magics.loops.places import functions
@@ -16,7 +16,7 @@ from parallel_magics.loops.planning import forms
 from parallel_magics.loops.planning.forms import Form
 from parallel_magics.loops.planning.templates import expression
 from parallel_magics.options import LoopOptions
-from parallel_magics.transfer.callees import callees
+from parallel_magics.transfer.callees import callees, given_attributes
 from parallel_magics.transfer.origin import code_of
 from parallel_magics.worker import resident
 
@@ -34,11 +34,15 @@ class Search:
         self.thread: int | None = None  # the only one whose work is shared, if any
         self.follows_calls = False
         self.jobs = self.sharing = 0
-        self.has_told_of_draws = False
+        self.has_told_of_draws = self._has_seen_patch = False
         self._process, self._open = os.getpid(), weakref.WeakSet[Generator[Any, None, None]]()
         self._by_syntax: dict[object, int] = {}
         self._hooked: dict[FunctionType, tuple[CodeType, list[Place]] | None] = {}
         self._codes: dict[tuple[CodeType, str], tuple[CodeType, list[Place]] | None] = {}
+
+    @property
+    def may_patch(self) -> bool:
+        return self._has_seen_patch or not self.follows_calls
 
     def may_share(self) -> bool:
         here = os.getpid() == self._process and resident.identity is None
@@ -74,10 +78,18 @@ class Search:
         words = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
         names = {node.id for node in nodes if isinstance(node, ast.Name)}
         found = callees([namespace.get(name) for name in sorted(names)], words | names)
+        self._has_seen_patch |= any("patch" in word or word == "setattr" for word in found.words)
+        for function in found.functions:
+            self.note_patches(code_of(function), function.__globals__)
         for function in found.functions if _READ_CODE.isdisjoint(found.words) else ():
             if function.__globals__ is namespace and function not in self._hooked:
                 self._hooked[function] = self._code_for(function)
                 self._swap(function)
+
+    def note_patches(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        """An import may come later in the cell, so a name that has no value yet may be a library's."""
+        owners = (namespace.get(name, type) for name in given_attributes(code))
+        self._has_seen_patch |= any(isinstance(owner, ModuleType | type) for owner in owners)
 
     def _code_for(self, function: FunctionType) -> tuple[CodeType, list[Place]] | None:
         code = function.__code__

@@ -32,6 +32,10 @@ class Hooks(Protocol):
     jobs: int
     has_told_of_draws: bool
 
+    @property
+    def may_patch(self) -> bool:
+        """Whether that code may put a function on a library."""
+
     def with_hooks(self, statements: list[ast.stmt], filename: str, namespace: dict[str, Any]) -> list[ast.stmt]: ...
 
 
@@ -44,7 +48,7 @@ class Sharing(Home):
         self, site: Site, filename: str, variables: Variables, options: LoopOptions, hooks: Hooks, tentative: bool
     ) -> None:
         self.sites, self.filename, self.namespace = [site], filename, variables.namespace
-        self.tentative, self._variables, self._hooks = tentative, variables, hooks
+        self.tentative, self._variables, self._hooks, self.may_patch = tentative, variables, hooks, hooks.may_patch
         job, name = options.job, variables.names.get
         job = dataclasses.replace(job, private=tuple(name(each, each) for each in job.private))
         if tentative:
@@ -52,7 +56,7 @@ class Sharing(Home):
         self.options = dataclasses.replace(options, job=job, ordered=tuple(name(n, n) for n in options.ordered))
         self.trouble: str | None = None  # why the kernel must do the rest
         self.left: Iterator[Any] = iter(())
-        self.applied, self.item_seconds = 0, 0.0
+        self.applied = 0
         variables.add(comprehensions.RESULT)
         variables.add(hooks.name, hooks)
 
@@ -76,12 +80,12 @@ class Sharing(Home):
             return None
         with self._variables.lent():
             try:
-                plan, facts = consumer.plan_early()
+                program, facts = consumer.plan_early()
             except Exception as error:
                 return str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
-            if plan.is_known:
+            if program.is_repeat:
                 return None
-            in_worker = plan.workers_side()
+            plan, in_worker = program.plan, program.plan.workers_side()
             if plan.cost and (inner or not plan.work):
                 return _why_ordered(plan)
             if plan.breaks and not self.options.allow_break:

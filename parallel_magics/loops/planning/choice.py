@@ -66,7 +66,8 @@ def _staged(planner: Planner, plain: Plan, facts: Facts, options: LoopOptions, r
     best = with_stage(given.variables)
     if shortfall(best) >= shortfall(plain):
         return plain
-    for name in sorted(best.ahead.variables - best.ahead.readers) if best.ahead else ():
+    counters = {name for name in given.variables if type(facts.value(name)) is int}  # these cost nothing
+    for name in sorted(best.ahead.variables - best.ahead.readers - counters) if best.ahead else ():
         fewer = with_stage(best.ahead.variables - given.readers - {name}) if best.ahead else best
         best = min(fewer, best, key=shortfall)
     return best

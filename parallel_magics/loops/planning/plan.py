@@ -6,6 +6,7 @@ from typing import Any
 
 from parallel_magics.loops.analysis.carried import Objects
 from parallel_magics.loops.analysis.columns import ReadColumns
+from parallel_magics.loops.analysis.facts import Path
 from parallel_magics.loops.analysis.slots import Slots
 from parallel_magics.loops.analysis.usage import jumps
 from parallel_magics.loops.planning.ahead.stage import Ahead
@@ -32,6 +33,7 @@ class Plan:
     temporaries: list[str]  # those whose last value is fetched when the loop ends
     deleted: set[str]
     changed: dict[str, Objects] = field(default_factory=dict)  # no item may hold these
+    paths: dict[str, list[Path]] = field(default_factory=dict)  # that lead to them
     dataframes: list[tuple[str, Any]] = field(default_factory=list)  # that the kernel may change, by variable
     careful: bool = False  # the worker may change a value after recording it
     risky: bool = False  # the kernel may change the item
@@ -40,7 +42,6 @@ class Plan:
     cost: int = 0  # how many parts of those steps could be slow
     work: int = 0  # and how many of the worker's
     uses: set[str] = field(default_factory=set)  # the variables from outside, also through functions
-    is_known: bool = False  # it has been used before
     columns: list[ReadColumns] = field(default_factory=list)
     stand_ins: dict[str, str] = field(default_factory=dict)  # names for those and for own entries, with their texts
     ahead: Ahead | None = None  # the first stage. `loop` then has the rest of the body

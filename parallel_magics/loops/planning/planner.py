@@ -154,6 +154,7 @@ class Planner:
             temporaries=sorted(name for name in own - in_kernel if not name.startswith("_pm_")),
             deleted=self._usage.deletes,
             changed={name: objects for name, objects in carried.changed.items() if name not in viewed},
+            paths={name: [w.path for w in writes] for name, writes in carried.writes.items() if name not in viewed},
             dataframes=carried.dataframes(facts),
             risky=splitter.risky,
             cost=sum(step.cost for step in steps),

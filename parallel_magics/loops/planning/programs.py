@@ -5,6 +5,7 @@ Each declares the loop's variables global, as they are in a cell, so that notebo
 
 import ast
 import copy
+import functools
 from collections.abc import Callable, Collection, Iterable
 from types import CodeType
 from typing import Any
@@ -171,6 +172,7 @@ for TARGET in _pm_items:
     return _function(_prefixed(KERNEL_PARAMETERS), plan.bound, statements, loop, filename)
 
 
+@functools.lru_cache(maxsize=32)
 def binding_code(loop: ast.For, filename: str) -> CodeType:
     """It unpacks `_pm_item` into the loop's targets."""
     module = ast.Module(fill("TARGET = _pm_item", loop, TARGET=loop.target), [])

@@ -16,10 +16,10 @@ from parallel_magics.jobs.state import State
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.usage import usage
 from parallel_magics.loops.planning import comprehensions, mending
-from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.loop import Ending, Home, Loop
 from parallel_magics.loops.runtime.plain import PlainLoop
+from parallel_magics.loops.runtime.program import Program
 from parallel_magics.loops.runtime.split import SplitLoop
 from parallel_magics.loops.runtime.tape import Tape
 from parallel_magics.loops.worker.task import Raised, unwrap
@@ -117,12 +117,12 @@ class LoopConsumer(Consumer):
         if self._container is not None:
             self.loop.namespace[comprehensions.RESULT] = self._container
 
-    def plan_early(self) -> tuple[Plan, Facts]:
-        """The plan that its first run will have, before there is a job."""
+    def plan_early(self) -> tuple[Program, Facts]:
+        """The program that its first run will have, before there is a job."""
         self._show_container()
         self.loop.first = self.loop.feed.peek()
-        self.loop.planned = self.loop.plan(self.cell.options)
-        return self.loop.planned
+        self.loop.planned, facts = self.loop.plan(self.cell.options)
+        return self.loop.planned, facts
 
     def prepare(self, spec: RunSpec) -> Run:
         loop = self.loop

@@ -14,11 +14,11 @@ from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.usage import target_names
 from parallel_magics.loops.planning import programs
 from parallel_magics.loops.planning.choice import make_plan
-from parallel_magics.loops.planning.memo import PlanMemo
-from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.sites import Site
 from parallel_magics.loops.runtime import finals
 from parallel_magics.loops.runtime.feed import LoopFeed
+from parallel_magics.loops.runtime.memo import Memo
+from parallel_magics.loops.runtime.program import Program
 from parallel_magics.loops.runtime.stage import Checkpoint
 from parallel_magics.loops.runtime.tape import Tape
 from parallel_magics.options import LoopOptions, Options
@@ -42,7 +42,9 @@ class Home(abc.ABC):
     options: LoopOptions
     tentative = False  # at any trouble, the loop gives the rest of its items back
     refusal: str | None = None  # why its loops cannot be resumed
-    memo: PlanMemo | None = None
+    memo: Memo | None = None
+    item_seconds: float | None = None  # if it is known before the job
+    may_patch = True  # libraries may have been patched since its last job
 
     @abc.abstractmethod
     def resume(self, number: int, job: Job, whole: bool) -> Any:
@@ -81,7 +83,7 @@ class Loop:
     tape: Tape = field(default_factory=Tape)
     # Its first stage: before the iteration that was stopped, and as it was left.
     stopped_at: tuple[Checkpoint, Checkpoint] | None = None
-    planned: tuple[Plan, Facts] | None = None  # for its next run
+    planned: Program | None = None  # for its next run
     trouble: str | None = None  # why a tentative loop has given items back
     left: Iterator[Any] = field(default_factory=lambda: iter(()))  # those
     is_tainted: bool = False  # iterations that have been applied may be wrong
@@ -105,11 +107,17 @@ class Loop:
                 raise
             return {}
 
-    def plan(self, options: LoopOptions) -> tuple[Plan, Facts]:
+    def plan(self, options: LoopOptions) -> tuple[Program, Facts]:
         """Raises `UnsafeLoop`."""
-        facts = Facts(self.namespace, self.first_targets(options.job), programs.plain_code(self.syntax, self.filename))
+        first, memo = self.first_targets(options.job), self.home.memo
+        if memo and (program := memo.recall(facts := Facts(self.namespace, first), self.feed.reach)):
+            return program, facts
+        facts = Facts(self.namespace, first, programs.plain_code(self.syntax, self.filename))
         staged = self.ending is Ending.NOT_YET and not self._is_used_up_by_unpacking()
-        return make_plan(self.syntax, facts, options, self.feed.reach, staged), facts
+        program = Program(make_plan(self.syntax, facts, options, self.feed.reach, staged), facts, self.filename)
+        if memo:
+            memo.keep(program, facts, self.syntax)
+        return program, facts
 
     def run_plainly(self, item: Any, code: CodeType | None = None) -> bool:
         """Run one iteration whole, on the notebook's own variables. Returns whether it has ended by `break`."""
@@ -136,6 +144,8 @@ class Loop:
             )
 
     def targets_of(self, item: object) -> dict[str, Any]:
+        if isinstance(self.syntax.target, ast.Name):
+            return {self.syntax.target.id: item}
         variables = {"_pm_item": item}
         exec(programs.binding_code(self.syntax, self.filename), {}, variables)
         return {name: variables[name] for name in target_names(self.syntax.target)}

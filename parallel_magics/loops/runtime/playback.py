@@ -20,12 +20,12 @@ from parallel_magics.errors import (
 )
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.ledger import Piece
-from parallel_magics.loops.planning import advice, programs
-from parallel_magics.loops.planning.plan import Plan
+from parallel_magics.loops.planning import advice
 from parallel_magics.loops.planning.steps import Step
 from parallel_magics.loops.runtime import finals
 from parallel_magics.loops.runtime.guards import Guards
 from parallel_magics.loops.runtime.loop import Home
+from parallel_magics.loops.runtime.program import Program
 from parallel_magics.loops.worker.task import LoopTask, unwrap
 from parallel_magics.pool import interrupts
 from parallel_magics.transfer import references
@@ -40,10 +40,10 @@ SERIAL_AFTER = 2.0
 class Playback:
     """Runs the ordered steps of each iteration, with the values that its worker has recorded for them."""
 
-    def __init__(self, plan: Plan, home: Home, task: LoopTask, run: PoolRun, guards: Guards) -> None:
-        self._plan, self._home, self._task, self._run, self._guards = plan, home, task, run, guards
+    def __init__(self, program: Program, home: Home, task: LoopTask, run: PoolRun, guards: Guards) -> None:
+        self._plan, self._home, self._task, self._run, self._guards = program.plan, home, task, run, guards
         self._namespace = namespace = run.shared.namespace
-        self._function = FunctionType(programs.kernel_code(plan, home.filename, home.with_hooks), namespace)
+        self._function = FunctionType(program.kernel(home.with_hooks), namespace)
         self._inner_jobs = home.inner_jobs()
         self._helpers = functools.partial(finals.bind, namespace), unwrap
         self.position = run.ledger.position  # the iterations before this one have been applied

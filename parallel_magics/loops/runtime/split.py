@@ -17,18 +17,15 @@ from parallel_magics.jobs import pools
 from parallel_magics.jobs.ledger import Piece
 from parallel_magics.jobs.run import Delivery, Kind, RunSpec
 from parallel_magics.loops.analysis import calls
-from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.usage import callee, usage, walk_scope
-from parallel_magics.loops.planning import programs
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.sites import late_break
-from parallel_magics.loops.planning.subexpressions import text_of
 from parallel_magics.loops.runtime import finals
 from parallel_magics.loops.runtime.guards import Guards
 from parallel_magics.loops.runtime.loop import Loop
 from parallel_magics.loops.runtime.playback import SERIAL_AFTER, Playback
 from parallel_magics.loops.runtime.stage import Stage
-from parallel_magics.loops.worker.task import BODY, LoopTask
+from parallel_magics.loops.worker.task import BODY
 from parallel_magics.options import LoopOptions
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.reducers import mapped
@@ -57,36 +54,16 @@ def _warn_of_settings(plan: Plan, filename: str) -> None:
             warn(LostChangeWarning(message), (filename, call.lineno))
 
 
-def _make_task(plan: Plan, history: int) -> LoopTask:
-    labels = {len(plan.steps) + 1: tuple(plan.handed_over)}
-    for number, step in enumerate(plan.steps, 1):
-        error = ["the exception"] * (step.prelude is not None)
-        labels[number] = (
-            *(text_of(subexpression, plan.texts()) for subexpression in step.subexpressions),
-            *error,
-            *programs.exports(step, plan),
-        )
-    settled = {number for number, step in enumerate(plan.steps, 1) if step.settled} | {len(plan.steps) + 1}
-    local = frozenset(plan.bound - plan.private)
-    return LoopTask(
-        local=local,
-        temporaries=tuple(plan.temporaries),
-        history=history,
-        careful=plan.careful,
-        settled=frozenset(settled),
-        labels=labels,
-    )
-
-
 class SplitLoop:
     """Plans a loop, has workers run their side of each iteration, and plays the kernel's side in order."""
 
     def __init__(self, loop: Loop, spec: RunSpec, options: LoopOptions, bars: list[Any]) -> None:
         self._loop, self._namespace = loop, loop.namespace
-        (self._plan, facts), loop.planned = loop.planned or loop.plan(options), None
+        self._program, loop.planned = loop.planned or loop.plan(options)[0], None
+        self._plan = self._program.plan
         try:
             loop.namespace.update({each.stand_in: each.copy for each in self._plan.columns})
-            self._set_up(facts, spec, options, bars)
+            self._set_up(spec, options, bars)
         except BaseException:
             self._forget_stand_ins()
             raise
@@ -95,22 +72,21 @@ class SplitLoop:
         for name in self._plan.stand_ins:
             self._namespace.pop(name, None)
 
-    def _set_up(self, facts: Facts, spec: RunSpec, options: LoopOptions, bars: list[Any]) -> None:
-        loop, plan, home = self._loop, self._plan, self._loop.home
+    def _set_up(self, spec: RunSpec, options: LoopOptions, bars: list[Any]) -> None:
+        loop, program, plan, home = self._loop, self._program, self._plan, self._loop.home
         namespace, filename, feed = loop.namespace, loop.filename, loop.feed
         if plan.breaks and not options.allow_break:
             raise late_break(plan.breaks[0])
         loop.check_tape(plan.ahead.reads if plan.ahead else ())
         self._stage = Stage(plan, plan.ahead, filename, namespace, loop.tape) if plan.ahead else None
-        _warn_of_settings(plan, filename)
+        if not program.is_repeat:
+            _warn_of_settings(plan, filename)
         choice = pools.choose_pool(spec.options)
         self._breaks = bool(plan.breaks)
         # A `break` is seen late, so workers must still have the temporaries of every iteration in flight.
         window = max(64, 4 * choice.workers) if self._breaks and plan.temporaries else None
-        task = _make_task(plan, history=(window or 1) + 1)
-        code = programs.worker_code(plan, filename)
-        self._preparing = None if plan.whole_item and not plan.slots.paths else programs.preparing_code(plan, filename)
-        self.program: list[object] = [programs.without_places(each) for each in (code, self._preparing) if each]
+        task, code = program.task._replace(history=(window or 1) + 1), program.worker
+        self.program: list[object] = [*program.identity]
         if self._stage:  # it runs again for every item that was not applied, so their records are of no use
             self.program.append(object())
         shared = choice.shared_data(namespace, task.local, plan.carried.keys() - plan.bound)
@@ -135,7 +111,9 @@ class SplitLoop:
             on_packet=guards.on_packet,
             on_change=guards.on_worker_change,
             ordered_paths=feed.paths,
-            owes_serial_numbers=lambda: calls.SEEDS.isdisjoint(facts.callees.words) and home.should_tell_of_draws(),
+            owes_serial_numbers=lambda: not program.seeds_itself and home.should_tell_of_draws(),
+            item_seconds=home.item_seconds,
+            may_be_patched=home.may_patch or not program.is_repeat,
         )
         self.run = (TentativeRun if home.tentative else PoolRun)(spec, delivery, choice, workload)
         self._task = task
@@ -144,13 +122,13 @@ class SplitLoop:
     def begin(self) -> None:
         plan, namespace, feed = self._plan, self._namespace, self._loop.feed
         feed.single, feed.bounded = self.run.delivery.window is not None, True
-        if self._preparing:
-            feed.prepare_with(FunctionType(self._preparing, namespace), plan.slots, namespace, plan.whole_item)
+        if preparing := self._program.preparing:
+            feed.prepare_with(FunctionType(preparing, namespace), plan.slots, namespace, plan.whole_item)
         feed.stage = self._stage
         if plan.ahead and plan.ahead.readers:  # a reader may reuse its buffer, as a generator may
             feed.stored = False
         self._scratch = {name: namespace[name] for name in plan.private}
-        self._playback = Playback(plan, self._loop.home, self._task, self.run, self._guards)
+        self._playback = Playback(self._program, self._loop.home, self._task, self.run, self._guards)
         self._started = time.perf_counter()
         self._warn_at = self._started + SERIAL_AFTER
 

@@ -69,6 +69,7 @@ class Stage:
         self.last = math.inf  # the item at which it came to a `break`
         self.disturbed = False  # other code in the kernel has drawn from one of its generators
         self.seconds = 0.0
+        self._temporaries = {name for name in usage(*ahead.body).binds - ahead.variables if name[:4] != "_pm_"}
         self.inputs = usage(*ahead.body).reads - ahead.variables - plan.bound  # which must stay as they are
 
     @property
@@ -153,7 +154,9 @@ class Stage:
         self._take_fits()
         start = self._checkpoint()
         if owed and line:
+            self._scope.update(dict.fromkeys(self._temporaries, _UNSET))
             self._replay(owed[0], line)
+            self._namespace.update({n: self._scope[n] for n in self._temporaries if self._scope[n] is not _UNSET})
         self._namespace.update({name: self._scope[name] for name in self._ahead.variables})
         self._passes.clear()
         return start, self._checkpoint()

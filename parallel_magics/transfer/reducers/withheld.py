@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 from parallel_magics.errors import CannotSend
 
-_OPERATIONS = "getattr setattr call iter next len bool getitem setitem contains enter exit str fspath add radd"
+_OPERATIONS = "getattr setattr call iter next len bool getitem setitem contains enter exit str format fspath add radd"
 _touched: list[str] = []
 
 
@@ -19,6 +19,9 @@ class Withheld:
 
     def __reduce__(self) -> Any:
         return Withheld, (self._why,)
+
+    def refuse(self) -> NoReturn:
+        raise CannotSend(self._why)
 
 
 def _refuse(self: Withheld, *arguments: Any) -> NoReturn:

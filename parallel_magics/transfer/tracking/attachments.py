@@ -69,11 +69,13 @@ class PatchFinder:
 
     def __init__(self) -> None:
         self._found = _Found(sign=None, sites=[], held=[])
+        self._clean: dict[int, list[object]] = {}  # by owner, attributes among which there was no patch
         self.holders = WeakValueDictionary[int, Any]()  # our objects that refer to a `namespace` once, and come and go
 
-    def find(self, namespace: dict[str, Any]) -> list[Attachment]:
+    def find(self, namespace: dict[str, Any], search: bool) -> list[Attachment]:
+        """Without `search`, it looks only where it has found some before."""
         sign, sites = self._found[:2]
-        if (before := self._signature(namespace)) != sign:
+        if search and (before := self._signature(namespace)) != sign:
             sites = list(self._search(namespace))
             undisturbed = self._signature(namespace) == before  # else another thread may have patched behind it
             found = self._found = _Found(sign=None, sites=sites, held=[vars(owner).get(name) for owner, name in sites])
@@ -87,22 +89,44 @@ class PatchFinder:
         ]
 
     def _signature(self, namespace: dict[str, Any]) -> object:
-        """A search takes up to 100 ms. Making a function or attaching one shows in these reference counts."""
+        """A search takes long. Making a function or attaching one shows in these reference counts."""
         functions = [value for value in list(namespace.values()) if type(value) is FunctionType]
         ours = sum(each.namespace is namespace for held in self.holders.valuerefs() if (each := held()))
         return id(namespace), sys.getrefcount(namespace) - ours, sum(map(sys.getrefcount, functions))
 
     def _search(self, namespace: dict[str, Any]) -> Iterator[_Site]:
-        wrappers = {classmethod, staticmethod, property, MethodType, *loaded("plum", "Function")}
+        """Only the first goes through every attribute. Later ones pass over the owners that have not changed."""
+        growing = loaded("plum", "Function")  # these take further functions in
+        wrappers, known, clean = {classmethod, staticmethod, property, MethodType, *growing}, self._clean, {}
         for owner, attributes in _owners():
+            values = list(attributes.values())
+            try:
+                is_clean = values == known.get(id(owner))
+            except Exception:  # an array has been replaced
+                is_clean = False
+            if is_clean:
+                clean[id(owner)] = values
+                continue
+            is_clean = set(growing).isdisjoint(map(type, values)) and not _is_passing(owner)
             for name, value in list(attributes.items()):
                 if type(value) is FunctionType:
                     if value.__globals__ is not namespace and not hasattr(value, "__wrapped__"):
                         continue
                 elif type(value) not in wrappers:
                     continue
-                if is_notebooks(value, namespace) and _can_import(owner):
-                    yield owner, name
+                if is_notebooks(value, namespace):
+                    is_clean = False
+                    yield from [(owner, name)] * _can_import(owner)
+            if is_clean:
+                clean[id(owner)] = values
+        self._clean = clean
+
+
+def _is_passing(owner: Any) -> bool:
+    """To remember its attributes would keep the user's data, or a class that nothing else needs, alive."""
+    if issubclass(type(owner), type):
+        return vars(owner).get("__module__") == "__main__" or "<locals>" in owner.__qualname__
+    return own_file(owner) is not None or module_dict(owner).get("__name__") == "builtins"
 
 
 def _can_import(owner: Any) -> bool:

@@ -1,0 +1,77 @@
+"""Remembers the program of a loop inside steps in time. To plan it for each step would take longer than the step."""
+
+import ast
+from collections.abc import Sized
+from pathlib import PurePath
+from types import FunctionType, ModuleType
+from typing import Any
+
+from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.facts import Facts, is_bulk
+from parallel_magics.loops.analysis.iterable import Reach
+from parallel_magics.loops.analysis.usage import callee, usage
+from parallel_magics.loops.runtime.program import Program
+from parallel_magics.transfer.generators import is_generator
+from parallel_magics.transfer.origin import code_of
+
+_PLAIN = frozenset({int, float, str, bool, list, tuple, dict, set})
+_TRAITS = ("ndim", "dtype", "device", "requires_grad")
+
+
+class Memo:
+    """A program serves again while the variables are alike in all that the planner has asked about them.
+
+    What may differ inside them, the guards see.
+    """
+
+    def __init__(self) -> None:
+        self._program: Program | None = None
+        self._names: list[str] = []
+        self._measured: set[str] = set()  # the variables whose lengths or values may stand in the plan
+        self._has_files = False
+        self._likeness: object = None
+
+    def keep(self, program: Program, facts: Facts, loop: ast.For) -> None:
+        plan, nodes = program.plan, list(ast.walk(ast.Module(loop.body, [])))
+        made = [node for node in nodes if isinstance(node, ast.Call)]
+        self._has_files = any(callee(call) in calls.OPENS_FILE | calls.WRITES_FILE for call in made)
+        if plan.ahead or plan.stand_ins or plan.dataframes or plan.slots.reads or plan.private:
+            self._program = None
+            return
+        self._measured = usage(*(call for call in made if callee(call) == "len")).reads & usage(loop.iter).reads
+        self._measured |= usage(*(node.iter for node in nodes if isinstance(node, ast.For))).reads
+        self._names = sorted((plan.uses | usage(*loop.body).reads) - (plan.bound - plan.carried.keys()))
+        self._program, self._likeness = program.for_objects_of(Facts({})), self._describe(facts)
+
+    def recall(self, facts: Facts, reach: Reach) -> Program | None:
+        if not self._program or self._describe(facts) != self._likeness:
+            return None
+        program, read = self._program.for_objects_of(facts), list(reach.objects.values())
+        is_read = reach.variables & program.plan.rebound or any(c.match(read) for c in program.plan.changed.values())
+        return None if is_read else program
+
+    def _describe(self, facts: Facts) -> object:
+        values = [facts.value(name) for name in self._names]
+        holders = {id(value): name for name, value in zip(self._names, values, strict=True) if isinstance(value, Sized)}
+        aliases = [holders.get(id(value)) for value in values]
+        paths = [value for value in values if isinstance(value, str | PurePath)] if self._has_files else []
+        sizes = [_size(facts.value(name)) for name in self._measured]
+        return [*map(_kind, (*facts.first.values(), *values))], aliases, paths, sizes
+
+
+def _kind(value: Any) -> object:
+    if type(value) in _PLAIN:
+        return type(value)
+    if isinstance(value, FunctionType):
+        return code_of(value)
+    if isinstance(value, type | ModuleType) or is_generator(value):
+        return id(value)
+    return type(value), is_bulk(value) and [getattr(value, trait, None) for trait in _TRAITS]
+
+
+def _size(value: Any) -> object:
+    if type(value) is int:
+        return value
+    if type(value) in (list, tuple, dict, set, range, str):
+        return len(value)
+    return value.shape if is_bulk(value) else None

@@ -1,0 +1,61 @@
+"""A plan, compiled."""
+
+import ast
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from types import CodeType
+
+from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.carried import changed_by
+from parallel_magics.loops.analysis.facts import Facts
+from parallel_magics.loops.planning import programs
+from parallel_magics.loops.planning.plan import Plan
+from parallel_magics.loops.planning.subexpressions import text_of
+from parallel_magics.loops.worker.task import LoopTask
+
+
+class Program:
+    """The code of each side of a loop. It holds no object of the notebook's, but for those in its plan."""
+
+    def __init__(self, plan: Plan, facts: Facts, filename: str) -> None:
+        self.plan, self._filename = plan, filename
+        self.is_repeat = False  # an earlier job has run it
+        self.seeds_itself = not calls.SEEDS.isdisjoint(facts.callees.words)
+        self.worker = programs.worker_code(plan, filename)
+        self.preparing = None if plan.whole_item and not plan.slots.paths else programs.preparing_code(plan, filename)
+        self.identity = [programs.without_places(each) for each in (self.worker, self.preparing) if each]
+        self.task = _make_task(plan)
+        self._kernel: list[CodeType] = []
+
+    def kernel(self, hooks: Callable[[list[ast.stmt]], list[ast.stmt]]) -> CodeType:
+        if not self._kernel:
+            self._kernel.append(programs.kernel_code(self.plan, self._filename, hooks))
+        return self._kernel[0]
+
+    def for_objects_of(self, facts: Facts) -> "Program":
+        """The same, for another time that Python comes to the loop."""
+        again = copy.copy(self)
+        changed = {name: changed_by(facts.resolve(name, p) for p in each) for name, each in self.plan.paths.items()}
+        again.plan, again.is_repeat = replace(self.plan, changed=changed), True
+        return again
+
+
+def _make_task(plan: Plan) -> LoopTask:
+    labels = {len(plan.steps) + 1: tuple(plan.handed_over)}
+    for number, step in enumerate(plan.steps, 1):
+        error = ["the exception"] * (step.prelude is not None)
+        labels[number] = (
+            *(text_of(subexpression, plan.texts()) for subexpression in step.subexpressions),
+            *error,
+            *programs.exports(step, plan),
+        )
+    settled = {number for number, step in enumerate(plan.steps, 1) if step.settled} | {len(plan.steps) + 1}
+    return LoopTask(
+        local=frozenset(plan.bound - plan.private),
+        temporaries=tuple(plan.temporaries),
+        history=2,
+        careful=plan.careful,
+        settled=frozenset(settled),
+        labels=labels,
+    )

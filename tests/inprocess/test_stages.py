@@ -1,0 +1,144 @@
+"""What goes ahead of a loop's slow part, and what else the kernel need not hold."""
+
+import pytest
+
+from tests.inprocess.test_places import SLOW
+
+
+@pytest.fixture
+def notebook(notebook):
+    notebook.run(SLOW)
+    return notebook
+
+
+READING = """
+    import io
+    file, got, count = io.StringIO("".join(f"{n}\\n" for n in range(12))), [], 0
+"""
+READER = """
+    for _ in range(100):
+        line = file.readline()
+        if not line:
+            break
+        count += 1
+        got.append(slow(check(int(line))))
+"""
+
+
+def test_a_reader_and_its_break_go_ahead(notebook):
+    notebook.run(READING + "    check = int")
+    notebook.parallel(READER)
+    notebook.run("assert shared(got) and count == len(got) == 12 and line == ''")
+
+
+def test_after_an_error_the_counter_is_pythons_and_a_resume_loses_no_line(notebook):
+    notebook.run(READING + "    check = lambda n: n + 0 // (n - 5)")
+    notebook.parallel(READER, raises="ZeroDivisionError")
+    notebook.run("assert (count, len(got), line) == (6, 5, '5\\n')\ncheck = int\npm.last_job().resume()")
+    notebook.run("assert shared(got) and count == len(got) == 12")
+
+
+def test_a_batch_that_is_flushed_goes_to_a_worker(notebook):
+    notebook.parallel("""
+        batch, got = [], []
+        for x in range(25):
+            batch.append(x)
+            if len(batch) == 3:
+                got.append(slow(sum(batch) // 9))
+                batch = []
+    """)
+    notebook.run("assert shared(got) and len(got) == 8 and batch == [24]")
+
+
+DRAWS = {
+    "random": ("random.seed(1)", "random.gauss(0, 1)", "random.random()"),
+    "NumPy's own": ("np.random.seed(1)", "np.random.rand(2).tolist()", "np.random.rand()"),
+    "a generator": ("rng = np.random.default_rng(1)", "rng.choice(9, 3).tolist()", "rng.random()"),
+    "a sample": ("np.random.seed(1)", "list(column[column > 1].sample(3))", "np.random.rand()"),
+    "random_state": ("rng = np.random.RandomState(1)", "list(column.sample(3, random_state=rng))", "rng.rand()"),
+    "a seed of the loop's own": ("", "random.seed(i) or random.random()", "0"),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_seeded_draws_are_the_serial_numbers(notebook, name):
+    seeding, draw, after = DRAWS[name]
+    notebook.run("import random, numpy as np, pandas as pd\ncolumn = pd.Series(range(9))")
+    cell = f"{seeding}\ngot = []\nfor i in range(6):\n    got.append(slow({draw}))\nnext_draw = {after}"
+    notebook.run(f"{cell}\nexpected = [(x, True) for x, _ in got], next_draw")
+    assert not notebook.parallel(cell).stderr
+    notebook.run("assert (got, next_draw) == expected")
+
+
+def test_seeded_draws_hidden_in_a_call_are_said_not_to_be_serial(notebook):
+    notebook.run("import random\ndef trial(): return random.random()\nrandom.seed(1)")
+    assert "not the serial" in notebook.parallel("got = [trial() for _ in range(4)]").stderr
+
+
+def test_an_estimator_is_fitted_in_the_workers_and_ends_as_the_last_fold_left_it(notebook):
+    notebook.run("import numpy as np\nfrom sklearn.linear_model import Ridge\nX = np.arange(20.0).reshape(10, 2) ** 2")
+    cell = """
+        model, got = Ridge(), []
+        for k in range(4, 9):
+            model.set_params(alpha=k)
+            model.fit(X[:k], X[:k, 0])
+            got.append((model.score(X, X[:, 0]), slow(0)[1]))
+    """
+    notebook.run(cell + "    expected = [(x, True) for x, _ in got], model.coef_.tolist()")
+    assert not notebook.parallel(cell).stderr
+    notebook.run("assert (got, model.coef_.tolist()) == expected and model.alpha == 8")
+
+
+FRAME = "import pandas as pd\nframe = pd.DataFrame({'shop': list('abcd') * 2, 'sold': range(8)})"
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "for shop in 'abcd':\n  mask = frame.shop == shop\n  frame.loc[mask, 'y'] = away(frame.loc[mask, 'sold'])",
+        "for shop, group in frame.groupby('shop'):\n  frame.loc[group.index, 'y'] = away(group.sold)",
+        "for k in range(4):\n  name = slow('y')[0]\n  frame[name] = away(frame.sold)",
+    ],
+)
+def test_a_frame_is_read_in_some_columns_and_written_in_others(notebook, cell):
+    notebook.run(f"{FRAME}\ndef away(column): return column + 100 * slow(0)[1]")
+    notebook.parallel(cell)
+    notebook.run("assert list(frame.y) == list(range(100, 108)) and not [n for n in globals() if n[:4] == '_pm_']")
+
+
+def test_a_written_column_that_turns_out_to_be_read_is_refused_and_the_cure_works(notebook):
+    cell = "for k in range(4):\n  name = slow('sold')[0]\n  frame[name] = slow(frame.sold + 1)[0]"
+    notebook.run(FRAME)
+    assert "--ordered frame" in notebook.parallel(cell, raises="UnsafeLoop").message
+    notebook.run(f"assert frame.sold[0] == 1\n{FRAME}")
+    notebook.parallel(cell, "--ordered frame")
+    notebook.run("assert frame.sold[0] == 4")
+
+
+def test_the_iterations_own_entry_is_built_in_a_worker(notebook):
+    notebook.parallel("""
+        history = {}
+        for k in range(4):
+            history[k] = []
+            while len(history[k]) < 3:
+                history[k].append(slow(len(history[k])))
+    """)
+    notebook.run("assert list(history) == [0, 1, 2, 3] and all(map(shared, history.values()))")
+
+
+HOLDER = """
+    class Model:
+        def __init__(self): self.scale, self.lines = 2, (n for n in range(9))
+        def run(self, x): return slow(x * self.scale // 2)
+        def peek(self, x):
+            try: return getattr(self, "li" + "nes"[:x + 9])
+            except Exception: return None
+    model = Model()
+"""
+
+
+def test_an_attribute_that_cannot_be_sent_stops_only_work_that_touches_it(notebook):
+    notebook.run(HOLDER)
+    notebook.parallel("got = [model.run(x) for x in range(6)]")
+    notebook.run("assert shared(got) and next(model.lines) == 0")
+    assert "lines" in notebook.run("pm.map(model.peek, range(3))", raises="CannotSend").message
