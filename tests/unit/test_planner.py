@@ -6,6 +6,7 @@ import textwrap
 import pytest
 
 from parallel_magics.errors import ParallelError, UnsafeLoop
+from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.iterable import reach_of
 from parallel_magics.loops.planning import mending, programs
@@ -122,3 +123,11 @@ def test_a_mended_cells_loop_is_found_by_what_it_reads(earlier, number, mended, 
 def test_another_loop_is_not_taken_for_it(mended, words):
     with pytest.raises(ParallelError, match=words):
         mending.counterpart(sites_of("for x in a: t = []; t.append(x); out.append(t)"), 0, sites_of(mended))
+
+
+def test_a_copy_of_syntax_does_not_follow_the_parents_that_a_traceback_leaves(monkeypatch):
+    tree = ast.parse("a = b + 1")
+    monkeypatch.setattr(tree.body[0].value.left.ctx, "parent", (each for each in ()), raising=False)
+    made = copied(tree)
+    assert ast.dump(made, include_attributes=True) == ast.dump(tree, include_attributes=True)
+    assert made.body[0].value.left is not tree.body[0].value.left

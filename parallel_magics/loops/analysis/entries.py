@@ -1,12 +1,12 @@
 """The iteration's own entry, as in `history[k] = []`, becomes a temporary, so that a worker can fill it."""
 
 import ast
-import copy
 import itertools
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection
 from typing import Any
 
+from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, placed
 
@@ -21,7 +21,7 @@ def with_own_entries(
 
     No function, and no other variable, reaches one of the `containers`.
     """
-    module, texts = ast.Module(copy.deepcopy(body), []), dict[str, str]()
+    module, texts = ast.Module(copied(body), []), dict[str, str]()
     plain = {name for name in containers if type(facts.value(name)) in (dict, defaultdict, OrderedDict, list)}
     for node in ast.walk(module):
         block = getattr(node, "body", None)

@@ -1,7 +1,6 @@
 """Finds the files that a loop's body is seen to write: those that all iterations share, and each item's own."""
 
 import ast
-import copy
 import itertools
 import math
 import os
@@ -13,6 +12,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.slots import Access, given_names
@@ -183,7 +183,7 @@ class Files:
         names = sorted(usage(node).reads & self._formulas.keys()) if depth else []
         choices = ([form for each in self._formulas[name] for form in self._forms(each, depth - 1)] for name in names)
         chosen = itertools.islice(itertools.product(*choices), _MOST_FORMS)
-        return [_Inliner(dict(zip(names, each, strict=True))).visit(copy.deepcopy(node)) for each in chosen]
+        return [_Inliner(dict(zip(names, each, strict=True))).visit(copied(node)) for each in chosen]
 
     def _spellings(self, node: ast.expr) -> set[str]:
         return set(map(ast.unparse, [node, *self._forms(node)])) if _only_spells(node) else set()
@@ -234,7 +234,7 @@ class _Inliner(ast.NodeTransformer):
         self._values = values
 
     def visit_Name(self, node: ast.Name) -> Any:
-        return copy.deepcopy(self._values.get(node.id, node))
+        return copied(self._values.get(node.id, node))
 
 
 def _as_text(value: object) -> str:

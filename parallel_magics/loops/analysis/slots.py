@@ -1,7 +1,6 @@
 """Finds the reads of carried containers that the kernel can make when it sends an item."""
 
 import ast
-import copy
 from collections import Counter, OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any
 
 from parallel_magics.loops.analysis.calls import CHANGES_ARGUMENT, CHANGES_KEYWORD
 from parallel_magics.loops.analysis.carried import Carried
+from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.facts import UNKNOWN, Facts, is_bulk, is_dataframe, is_immutable
 from parallel_magics.loops.analysis.usage import (
@@ -74,14 +74,14 @@ class _Replacer(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
         key = node.id if isinstance(node, ast.Name) and node.id in self._replacements else id(node)
         if key in self._replacements:
-            return ast.copy_location(copy.deepcopy(self._replacements[key]), node)
+            return ast.copy_location(copied(self._replacements[key]), node)
         return self.generic_visit(node)
 
 
 def replaced(body: list[ast.stmt], replacements: list[tuple[ast.expr, ast.expr]]) -> list[ast.stmt]:
     """A copy of the body, with other expressions in place of some of its nodes."""
     copies: dict[int, Any] = {}
-    module = copy.deepcopy(ast.Module(body, []), copies)
+    module = copied(ast.Module(body, []), copies)
     module = _Replacer({id(copies[id(old)]): placed(new, old) for old, new in replacements}).visit(module)
     return list(ast.fix_missing_locations(module).body)
 
@@ -135,7 +135,7 @@ class SlotFinder:
                     return None
             elif not isinstance(part, _KEY_SYNTAX) and not (lists and isinstance(part, ast.List)):
                 return None
-        result: ast.expr = _Replacer(formulas).visit(copy.deepcopy(node))
+        result: ast.expr = _Replacer(formulas).visit(copied(node))
         return result
 
     def _ancestors(self, node: ast.AST) -> list[ast.AST]:

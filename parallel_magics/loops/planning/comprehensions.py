@@ -1,11 +1,11 @@
 """A comprehension as a loop. Each iteration runs the comprehension itself over one item, so its names stay its own."""
 
 import ast
-import copy
 from collections.abc import Callable
 from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
+from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.usage import placed, target_names, usage
 
 RESULT = "_pm_result"
@@ -22,9 +22,9 @@ def as_loop(node: ast.ListComp | ast.SetComp | ast.DictComp) -> tuple[ast.For, C
     template, container = _FORMS[type(node)]
     loop = placed(ast.parse(f"for _pm_each in 0:\n  {template}").body[0], node)
     element = ast.Tuple([node.key, node.value], ast.Load()) if isinstance(node, ast.DictComp) else node.elt
-    clauses = copy.deepcopy(node.generators)
+    clauses = copied(node.generators)
     loop.iter, clauses[0].iter = clauses[0].iter, ast.Tuple([ast.Name("_pm_each", ast.Load())], ast.Load())
-    loop.body[0].iter = ast.copy_location(ast.ListComp(copy.deepcopy(element), clauses), node)
+    loop.body[0].iter = ast.copy_location(ast.ListComp(copied(element), clauses), node)
     return ast.fix_missing_locations(loop), container
 
 

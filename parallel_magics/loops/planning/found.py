@@ -1,12 +1,12 @@
 """Each form of repeated work as a `for` loop, so that the one planner plans it."""
 
 import ast
-import copy
 from collections.abc import Mapping
 from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, usage, walk_scope
 from parallel_magics.loops.planning.forms import PASS, Form, Shape, returns_in
 from parallel_magics.loops.planning.sites import Site, find_sites
@@ -24,9 +24,9 @@ def site_of(form: Form, names: Mapping[str, str]) -> Site:
     if form.shape in (Shape.MAP, Shape.METHOD):
         [node] = fill(f"[{FUNCTION}(_pm_argument) for _pm_argument in ()]", node)
     elif form.shape is Shape.LOOP:
-        node = _as_for(copy.deepcopy(node))
+        node = _as_for(copied(node))
     else:
-        node = copy.deepcopy(node)
+        node = copied(node)
         element = ast.Tuple([node.key, node.value], ast.Load()) if isinstance(node, ast.DictComp) else node.elt
         node = ast.copy_location(ast.Expr(ast.copy_location(ast.ListComp(element, node.generators), node)), node)
     _rename(node, names)
@@ -72,7 +72,7 @@ def variables_of(form: Form) -> tuple[set[str], set[str]]:
     """Those that it uses, and those among them that it assigns."""
     if form.shape in (Shape.MAP, Shape.METHOD):
         return {FUNCTION}, set()
-    found = usage(_as_for(copy.deepcopy(form.node)) if form.shape is Shape.LOOP else form.node)
+    found = usage(_as_for(copied(form.node)) if form.shape is Shape.LOOP else form.node)
     return found.reads | found.binds, found.binds - {PASS}
 
 

@@ -4,12 +4,12 @@ Each declares the loop's variables global, as they are in a cell, so that notebo
 """
 
 import ast
-import copy
 import functools
 from collections.abc import Callable, Collection, Iterable
 from types import CodeType
 from typing import Any
 
+from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.usage import jumps, target_names, usage
 from parallel_magics.loops.planning.ahead.stage import ENDED, UNTIL, Ahead
 from parallel_magics.loops.planning.plan import Plan
@@ -71,7 +71,7 @@ def _recording(step: Step, number: int, plan: Plan) -> list[ast.stmt]:
         for line in fill(f"{name} = HOLE", part, HOLE=part)
     ]
     for key in step.hashed or ():
-        work += fill("{KEY}", step, KEY=copy.deepcopy(key))
+        work += fill("{KEY}", step, KEY=copied(key))
     if step.prelude is not None:  # the exception takes the place of whatever was not reached
         subexpressions.append("_pm_prelude")
         unreached = "".join(f"\n  if {name} is _pm_UNSET: {name} = _pm_Raised(_pm_error)" for name in subexpressions)
@@ -156,7 +156,7 @@ def kernel_code(plan: Plan, filename: str, hooks: Callable[[list[ast.stmt]], lis
         branch = fill(
             "\n".join(lines),
             step,
-            STATEMENT=_redirect(copy.deepcopy(hooks([step.kernel])) if step.cost else [step.kernel], templates),
+            STATEMENT=_redirect(copied(hooks([step.kernel])) if step.cost else [step.kernel], templates),
         )
         chain = fill(f"if _pm_number == {number}:\n  THEN\nelse:\n  ELSE", step, THEN=branch, ELSE=chain)
     template = """
@@ -227,7 +227,7 @@ def taped(body: list[ast.stmt], reads: Collection[str]) -> list[ast.stmt]:
                 return expression(f"{READ}({text!r}, lambda: CALL)", node, CALL=node)
             return self.generic_visit(node)
 
-    return list(Taper().visit(ast.Module(copy.deepcopy(body), [])).body) if reads else body
+    return list(Taper().visit(ast.Module(copied(body), [])).body) if reads else body
 
 
 def ahead_code(plan: Plan, ahead: Ahead, filename: str) -> CodeType:

@@ -8,6 +8,7 @@ from typing import Any
 
 from parallel_magics.errors import ParallelError
 from parallel_magics.loops.analysis.calls import REPEATABLE
+from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, placed
 
 
@@ -82,7 +83,7 @@ def _entered_again(item: ast.withitem, namespace: dict[str, Any]) -> list[ast.wi
 
 def _newline(call: ast.expr) -> ast.expr:
     given = [keyword.value for keyword in getattr(call, "keywords", ()) if keyword.arg == "newline"]
-    return copy.deepcopy(given[0]) if given else ast.Constant(None)
+    return copied(given[0]) if given else ast.Constant(None)
 
 
 def appending(file: Any, newline: str | None) -> Any:

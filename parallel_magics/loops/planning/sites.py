@@ -1,13 +1,13 @@
 """Finds the loops of a cell, and refuses what the syntax alone rules out."""
 
 import ast
-import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.analysis.calls import READS
+from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, jumps, usage, walk_scope
 from parallel_magics.loops.planning import comprehensions
 from parallel_magics.loops.planning.remainder import blocks
@@ -40,7 +40,7 @@ class _Plain(ast.NodeTransformer):
 def find_sites(statements: list[ast.stmt]) -> Iterator[Site]:
     for statement in statements:
         if isinstance(statement, ast.For):
-            body = [_Plain().visit(each) for each in copy.deepcopy(statement.body)]
+            body = [_Plain().visit(each) for each in copied(statement.body)]
             yield Site(
                 statement=statement,
                 loop=ast.copy_location(ast.For(statement.target, statement.iter, body, []), statement),

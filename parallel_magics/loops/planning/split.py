@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.carried import Uses
+from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.files import Files
 from parallel_magics.loops.analysis.usage import callee, jumps, placed, sure_if_true, usage, walk_scope
@@ -278,7 +279,7 @@ class Splitter:
             inner = trial
         rest, cutter = node.body[len(prelude) :], self._cutter(inner)
         cutter.may_raise = True
-        kernel = copy.deepcopy(node)
+        kernel = copied(node)
         first = [cutter.statement(rest[0], self._keeps_call(rest[0]))] if rest else []
         resume = placed(ast.parse("_pm_unwrap(_pm_prelude)").body[0], node)
         kernel.body = [resume, *first, *kernel.body[len(prelude) + 1 :]]
@@ -299,7 +300,7 @@ class Splitter:
 
     def _order(self, node: ast.stmt, flow: Flow, reason: Reason, cut: bool = True) -> Step:
         cutter = self._cutter(flow)
-        kernel = cutter.statement(node, self._keeps_call(node)) if cut else copy.deepcopy(node)
+        kernel = cutter.statement(node, self._keeps_call(node)) if cut else copied(node)
         return self._record(node, kernel, cutter.subexpressions, flow, reason)
 
     def _record(

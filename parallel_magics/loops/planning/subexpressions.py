@@ -1,11 +1,11 @@
 """Cuts out of an ordered statement the subexpressions that a worker can evaluate."""
 
 import ast
-import copy
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, usage, walk_scope
 from parallel_magics.loops.planning import shortcuts
@@ -49,7 +49,7 @@ class Cutter:
 
     def statement(self, original: ast.stmt, keep_call: bool) -> ast.stmt:
         """A copy with names in place of the parts. With `keep_call`, an assigned value is made in the kernel."""
-        node = copy.deepcopy(original)
+        node = copied(original)
         match node:
             case ast.Assign():
                 node.value = self._inside(node.value) if keep_call else self._cut(node.value)

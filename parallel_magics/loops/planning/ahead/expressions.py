@@ -1,11 +1,11 @@
 """Moves the draws and reads inside a statement to the first stage, and puts their values in their places."""
 
 import ast
-import copy
 from dataclasses import dataclass
 from typing import Any
 
 from parallel_magics.loops.analysis import calls, early, estimators
+from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.draws import place_of
 from parallel_magics.loops.analysis.slots import GIVEN
 from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, placed, target_names, usage
@@ -34,7 +34,7 @@ class Hoister:
     def __init__(self, loop: ast.For, given: Candidates, ahead: Ahead, needed: set[str]) -> None:
         self._loop, self._given, self._ahead, self.needed = loop, given, ahead, set(needed)
         self._effects, self._uses, self._serial = given.effects, given.uses, 0
-        self._body = copy.deepcopy(loop.body)
+        self._body = copied(loop.body)
         self._changed_by_rest = {
             name for statement in self._body for name in self._changed_by_slow_part(statement)
         } - ahead.variables

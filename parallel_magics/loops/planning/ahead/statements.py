@@ -1,11 +1,11 @@
 """Divides a body's statements between the first stage and the rest."""
 
 import ast
-import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from parallel_magics.loops.analysis import early, estimators
+from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.draws import place_of
 from parallel_magics.loops.analysis.usage import callee, jumps, placed, target_names, usage
 from parallel_magics.loops.planning.ahead.expressions import Flow, Hoister
@@ -174,7 +174,7 @@ class _Peeler(Hoister):
         while True:  # until what one pass leaves unknown is so at the start of the next
             inner = start.copy()
             inner.values = []
-            first, rest = self._block(copy.deepcopy(node.body), inner)
+            first, rest = self._block(copied(node.body), inner)
             if inner.blocked and any(isinstance(jump, ast.Break) for jump in jumps(node.body)):
                 return None
             if start.known - targets <= inner.known:
@@ -195,7 +195,7 @@ for {element} in SOURCE:
   finally:
     _pm_list{name}.append(({element}, {values}))
 {name} = _pm_list{name}"""
-        ours = fill(template, node, SOURCE=node.iter, TARGET=copy.deepcopy(node.target), BODY=first)
+        ours = fill(template, node, SOURCE=node.iter, TARGET=copied(node.target), BODY=first)
         self._ahead.texts[ast.unparse(records)] = ast.unparse(node.iter)
         self._ahead.lines.setdefault(node.lineno, False)
         theirs = fill(
@@ -283,7 +283,7 @@ def _unchained(statement: ast.stmt) -> list[ast.stmt]:
     node, parent = getattr(statement, "value", None), None
     while isinstance(node, ast.Call | ast.Attribute):
         if parent and estimators.method_called(node)[1] == "set_params":
-            parent.value = copy.deepcopy(node.func.value)  # type: ignore[union-attr]
+            parent.value = copied(node.func.value)  # type: ignore[union-attr]
             return [ast.copy_location(ast.Expr(node), statement), statement]
         parent, node = (node, node.value) if isinstance(node, ast.Attribute) else (None, node.func)
     return [statement]
