@@ -38,10 +38,10 @@ CALLED = {
 @pytest.mark.parametrize("name", CALLED)
 def test_a_call_is_followed_and_the_function_is_then_as_it_was(notebook, name):
     notebook.run(CALLED[name])
-    notebook.run("code, names = run.__code__, {*globals(), 'names', 'got'}")
+    notebook.run("code, names = run.__code__, {*globals(), 'code', 'names', 'got'}")
     assert not notebook.parallel("got = run(16)").stderr
     notebook.run("assert shared(got) and run.__code__ is code and not shared(run(2))")
-    notebook.run("assert {name for name in globals() if not (name.lstrip('_i') or '0').isdigit()} <= names")
+    notebook.run("left = [name for name in globals().keys() - names if not name[2:].isdigit()]; assert not left, left")
 
 
 def test_a_cheap_place_starts_no_job(notebook):

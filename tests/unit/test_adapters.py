@@ -64,6 +64,29 @@ def test_the_generators_state_is_read_in_place():
     assert struct.unpack("625I", read_numpy()) == (*numpy.get_state()[1], numpy.get_state()[2])
 
 
+def test_a_frames_variables_are_stored():
+    def run():
+        count = 1
+        frame = sys._getframe()
+        frame.f_locals["count"] = 2
+        cpython.store_locals(frame)
+        return count
+
+    assert run() == 2
+
+
+def test_a_series_is_filled_again_whatever_was_done_to_it():
+    row = pd.Series([1.0, 2.0], ["a", "b"], name=0)
+    refill = pandas_.refiller(row)
+    row["c"] = 3.0
+    pd.testing.assert_series_equal(refill(np.array([4.0, 5.0]), 7), pd.Series([4.0, 5.0], ["a", "b"], name=7))
+
+
+def test_a_groupbys_generator_is_known():
+    frame = pd.DataFrame({"a": [1, 2]})
+    assert pandas_.yields_groups(iter(frame.groupby("a"))) and not pandas_.yields_groups(frame.iterrows())
+
+
 def test_pandas():
     frame = pd.DataFrame({"a": [1]})
     pandas_.overwrite(frame, pd.DataFrame({"b": [2, 3]}))

@@ -3,23 +3,26 @@
 import functools
 import itertools
 import operator
+import pickle
 import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from types import FrameType, FunctionType, MethodType
 from typing import Any, Protocol
 
 from parallel_magics.errors import add_note
-from parallel_magics.loops.places.trial import Costs, Trial
+from parallel_magics.loops.places.trial import LEAST_ITEM, Costs, Trial
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.worker.arguments import Grouped, Plain, Rows
 from parallel_magics.loops.worker.task import Raised, unwrap
 from parallel_magics.telemetry.text import glance
+from parallel_magics.transfer.adapters import pandas_
+from parallel_magics.transfer.callees import callees, stored_into
 from parallel_magics.transfer.kinds import all_flat, dataframe_types, loaded
-from parallel_magics.transfer.origin import is_users
+from parallel_magics.transfer.origin import code_of, is_users
 
 _MOST_KEPT = 1 << 14  # calls whose outcomes are kept, so that pandas can be led the same way again
 _OWN_KEYWORDS = ("func", "arg")
@@ -99,6 +102,36 @@ def _identity(argument: Any) -> object:
     return argument.shape, repr(argument.name if argument.ndim == 1 else vars(argument).get("name")), repr(first)
 
 
+def _writes_through(owner: Any, function: Any) -> bool:
+    """Before pandas 3, to store into a row or a column may change the frame, which a worker could not."""
+    if _is_groupby(owner) or owner.ndim == 1 or int(sys.modules["pandas"].__version__.partition(".")[0]) >= 3:
+        return False
+    is_view = len(pandas_.blocks(owner)) == 1
+    codes = [code_of(each) for each in callees([function]).functions]
+    return is_view and any(not stored_into(code).isdisjoint(code.co_varnames[: code.co_argcount]) for code in codes)
+
+
+def _is_plain(dataframe: Any) -> bool:
+    """Whether plain pickling does for it: no object in it has an identity, or a class of the notebook's."""
+    blocks = pandas_.blocks(dataframe)
+    cells = (block.ravel().tolist() for block in blocks if block.dtype == object)
+    return type(dataframe) in dataframe_types() and not dataframe.attrs and all(map(all_flat, cells))
+
+
+class _Named:
+    """Groups as `Grouped` takes them."""
+
+    def __init__(self, groups: list[Any], is_plain: bool) -> None:
+        self._groups, self._is_plain = groups, is_plain
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def __iter__(self) -> Iterator[Any]:
+        named = ((vars(group).get("name"), group) for group in self._groups)
+        return map(pickle.dumps, named) if self._is_plain else named
+
+
 class _Calls:
     """Gets the calls that pandas makes in one `apply`. It times the first, and may have workers make the rest."""
 
@@ -156,7 +189,7 @@ class _Calls:
         )
         if not is_probing and trial.is_worth_a_job(left, self._by_rows or all_flat([argument])) and place.workers > 1:
             self._start(argument, more, keywords)
-        elif done >= _MOST_KEPT or place.why or (done > 256 and trial.each < 1e-6):
+        elif done >= _MOST_KEPT or place.why or (done > 256 and trial.each < LEAST_ITEM / 2):
             self._pass_to(self._function)
         else:
             self._stretch, self._seconds = trial.next_stretch(left), 0.0
@@ -166,22 +199,24 @@ class _Calls:
         return True
 
     def _start(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        done, identities = len(self._outcomes), itertools.repeat(None)
-        rows = Rows(self._function, more, keywords, self._owner) if self._by_rows else None
-        if rows and rows.row(done).dtype == argument.dtype:
-            function: Any = rows
-            items: Any = range(done, len(self._owner))
-        elif self._by_rows:
-            self._pass_to(self._function)
+        done, owner, function = len(self._outcomes), self._owner, self._function
+        identities: Iterable[object] = itertools.repeat(None)
+        items: Iterable[Any]
+        if _writes_through(owner, function):
+            self._pass_to(function)
             return
-        elif _is_groupby(self._owner):
-            items = self._coming_arguments()
-            function, identities = Grouped(self._function, more, keywords), map(_identity, items)  # type: ignore[assignment]
-            items = [(vars(group).get("name"), group) for group in items]
+        if self._by_rows:
+            function, items = Rows(function, more, keywords, owner), range(done, len(owner))
+            if function.row(done).dtype != argument.dtype:
+                self._pass_to(self._function)
+                return
+        elif _is_groupby(owner):
+            groups = self._coming_arguments()
+            function, identities = Grouped(function, more, keywords), list(map(_identity, groups))
+            items = _Named(groups, is_plain=_is_plain(owner.obj))
         else:
             items = self._coming_arguments()
-            function = Plain(self._function, more, keywords) if more or keywords else self._function
-        identities = list(identities) if _is_groupby(self._owner) else identities  # type: ignore[assignment]
+            function = Plain(function, more, keywords) if more or keywords else function
         self._job = self._place.share(LoopFeed(items, self._frame.f_globals), self._frame, function, self._trial.each)
         values = itertools.chain.from_iterable(map(operator.itemgetter(1), self._job))
         self._answers = zip(values, identities, strict=False)

@@ -1,6 +1,7 @@
 """Runs a loop's first stage in the kernel, for each item before it is sent, and takes back what did not count."""
 
 import math
+import sys
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -14,12 +15,18 @@ from parallel_magics.loops.planning.ahead.stage import Ahead
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.runtime import saved
 from parallel_magics.loops.runtime.tape import Read, Tape
-from parallel_magics.loops.worker.task import Copy, Raised
+from parallel_magics.loops.worker.task import Copy, Raised, flattened
+from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.tracking.changes import same_value
 from parallel_magics.worker.environment import rng
 
 _STRIDE = 64  # items from one checkpoint to the next, once so many have gone by. Those between are run again
 _UNSET = object()
+
+
+def _is_small_array(value: Any) -> bool:
+    is_own = type(value) in loaded("numpy", "ndarray") and value.flags.owndata and value.flags.c_contiguous
+    return bool(is_own and value.dtype.kind in "biufc" and 0 < value.nbytes <= 1 << 16)
 
 
 class Checkpoint:
@@ -103,7 +110,9 @@ class Stage:
         self._count, self._tape.made, self._copies = self._count + 1, made.reads, []
         values, ended, error = self._function(item, math.inf, _UNSET, self._snapshot, self._tape.read)
         missing = Raised(error.with_traceback(None)) if error else None
-        made.values, made.copies = tuple([missing if each is _UNSET else each for each in values]), self._copies
+        # The references to a fresh draw are those of `values`, `each` and the call.
+        sent = [flattened(each) if sys.getrefcount(each) == 3 and _is_small_array(each) else each for each in values]
+        made.values, made.copies = tuple([missing if each is _UNSET else each for each in sent]), self._copies
         if error:
             self._failed = index
         elif ended:

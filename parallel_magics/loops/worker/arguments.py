@@ -1,7 +1,12 @@
 """Calls a user's function in a worker with the argument that pandas would have given it."""
 
+import pickle
 import sys
 from typing import Any
+
+from parallel_magics.transfer.adapters import pandas_
+
+_WINDOW = 512  # rows that a worker converts at a time
 
 
 class Plain:
@@ -15,10 +20,10 @@ class Plain:
 
 
 class Grouped(Plain):
-    """A group comes with its name, which pickling loses."""
+    """A group comes with its name, which pickling loses. As bytes, it is spared the watch for changes."""
 
-    def __call__(self, named: tuple[Any, Any]) -> Any:
-        name, group = named
+    def __call__(self, named: tuple[Any, Any] | bytes) -> Any:
+        name, group = pickle.loads(named) if isinstance(named, bytes) else named
         if name is not None:
             object.__setattr__(group, "name", name)
         return self.function(group, *self.more, **self.keywords)
@@ -36,14 +41,18 @@ class Rows(Plain):
         return vars(self) | {"_cached": []}
 
     def row(self, position: int) -> Any:
-        if not self._cached:
-            first = self.frame.iloc[0]
-            plain = isinstance(first.dtype, sys.modules["numpy"].dtype) and first.dtype.kind not in "mM"
-            self._cached += self.frame.to_numpy() if plain else None, first, list(self.frame.index)
-        values, first, labels = self._cached
+        """One Series serves for all, as in pandas: to make one takes longer than many a function."""
+        if not self._cached or not 0 <= position - self._cached[0] < _WINDOW:
+            part = self.frame.iloc[position : position + _WINDOW]
+            first = part.iloc[0].copy()
+            is_plain = isinstance(first.dtype, sys.modules["numpy"].dtype) and first.dtype.kind not in "mM"
+            values = part.to_numpy(first.dtype) if is_plain else None
+            self._cached[:] = position, values, list(part.index), pandas_.refiller(first)
+        start, values, labels, refill = self._cached
         if values is None:
             return self.frame.iloc[position]
-        return type(first)(values[position].copy(), first.index, values.dtype, labels[position], copy=False)
+        return refill(values[position - start].copy(), labels[position - start])
 
     def __call__(self, position: int) -> Any:
-        return self.function(self.row(position), *self.more, **self.keywords)
+        value = self.function(row := self.row(position), *self.more, **self.keywords)
+        return value.copy(deep=False) if value is row else value

@@ -6,6 +6,7 @@ changes that the kernel must make before it.
 """
 
 import copy
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.session import Session, Work
 
 BODY = "the loop's body"  # the label of its code in the shared data
+_FLAT_ARRAY = b"\0parallel_magics array"
 
 
 class Raised(NamedTuple):
@@ -36,7 +38,14 @@ class Copy(NamedTuple):
     original: Any
 
 
+def flattened(array: Any) -> tuple[Any, ...]:
+    """Stands for an array that nothing else holds, so that neither side has to watch it for changes."""
+    return _FLAT_ARRAY, array.dtype.str, array.shape, array.tobytes()
+
+
 def unwrap(value: Any) -> Any:
+    if type(value) is tuple and value and type(value[0]) is bytes and value[0] == _FLAT_ARRAY:
+        return importlib.import_module("numpy").frombuffer(value[3], value[1]).reshape(value[2]).copy()
     if type(value) is Raised:
         raise value.error
     return copy.deepcopy(value.original) if type(value) is Copy else value

@@ -1,6 +1,7 @@
 """pandas dataframes and options."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 
@@ -15,6 +16,19 @@ def overwrite(dataframe: Any, new: Any) -> None:
 def blocks(dataframe: Any) -> list[Any]:
     """The arrays that hold its cells. Each row of one that has two axes is a column."""
     return [block.values for block in dataframe._mgr.blocks]
+
+
+def refiller(series: Any) -> Callable[[Any, Any], Any]:
+    """The function gives that series other values and another name, whatever was done to it meanwhile."""
+    manager = series._mgr
+
+    def refill(values: Any, name: Any) -> Any:
+        series._mgr = manager
+        manager.set_values(values)
+        object.__setattr__(series, "_name", name)
+        return series
+
+    return refill
 
 
 def yields_groups(generator: Any) -> bool:
