@@ -19,6 +19,17 @@ def test_arrays_of_every_layout_cross_both_ways(notebook):
     """)
 
 
+def test_a_long_column_of_text_keeps_its_layout_and_its_missing_values(notebook):
+    notebook.run("""
+        import numpy as np
+        cells = np.array(["a", np.nan, None, float("nan"), 1.5, "\\ud800"] * 400, object)
+        for text in (cells, cells.reshape(6, -1).T, cells[::2], cells.reshape(3, -1), np.full(1000, "a", object)):
+            [back] = pm.map(lambda _: text.copy("K"), [0])
+            assert repr(back.tolist()) == repr(text.tolist()) and back.flags.f_contiguous >= text.flags.f_contiguous
+            assert [cell is np.nan for cell in back.flat] == [cell is np.nan for cell in text.flat]
+    """)
+
+
 def test_what_many_items_hold_crosses_once(notebook):
     notebook.run("""
         class World:

@@ -44,6 +44,17 @@ def test_a_call_is_followed_and_the_function_is_then_as_it_was(notebook, name):
     notebook.run("left = [name for name in globals().keys() - names if not name[2:].isdigit()]; assert not left, left")
 
 
+@pytest.mark.parametrize(
+    "call", ["max(XS, key=KEY)", "min(XS, key=KEY, default=0)", "sorted(XS, key=KEY, reverse=True)"]
+)
+def test_a_slow_key_is_worked_out_in_workers(notebook, call):
+    call = call.replace("XS", "range(16)").replace("KEY", "lambda x: slow(x)[0] % 5")
+    notebook.run(f"def run(): return {call}\nbefore = pm.last_job()")
+    notebook.parallel("got = run()")
+    notebook.run("assert got == run() and pm.last_job() is not before")
+    notebook.run("%%parallel\nmax([1, 2], key=lambda x: next(iter([1] * (x - 1))))", raises="StopIteration")
+
+
 def test_a_cheap_place_starts_no_job(notebook):
     notebook.run("pm.map(abs, [1], serial=True); before = pm.last_job()")
     output = notebook.parallel("text = ', '.join(str(x) for x in range(1000))")
@@ -68,6 +79,19 @@ def test_a_place_that_workers_would_spoil_stays_in_the_kernel_with_no_message(no
     notebook.run(STAYING[name][0])
     assert not notebook.parallel("got = list(f(x) for x in range(12))").stderr
     notebook.run(f"assert [x for x, _ in got] == list(range(12)) and {STAYING[name][1]}")
+
+
+def test_a_loop_whose_method_changes_its_object_leaves_the_workers_to_the_loop_inside(notebook):
+    notebook.run("""
+        class Study:
+            def one(self, name): self.found[name] = [slow(i) for i in range(16)]
+            def all(self):
+                self.found = {}
+                for name in "abc": self.one(name)
+        study = Study()
+    """)
+    assert not notebook.parallel("study.all()").stderr
+    notebook.run("assert list(study.found) == list('abc') and all(map(shared, study.found.values()))")
 
 
 def test_an_error_in_a_called_loop_is_pythons_own_and_leaves_its_variables(notebook):
@@ -133,6 +157,9 @@ APPLIES = [
     "frame.groupby('key')[['n', 'x']].apply(lambda group: marked(group.assign(of=group.name)))",
     "frame.groupby('key').n.transform(lambda group: marked(group - group.mean()))",
     "frame.groupby('key')[['n', 'x']].agg(lambda column: marked(column.max()))",
+    "frame[['n', 'x']].rolling(3).apply(lambda window: marked(window.iloc[0] * window.size))",
+    "frame.n.expanding().apply(lambda window: marked(window[0] - window[-1]), raw=True)",
+    "frame.groupby('key').n.rolling(1).apply(lambda window: marked(window.sum()))",
     "frame.groupby(['key', 'x']).n.progress_apply(lambda group: marked(group.name))",
 ]
 
@@ -163,9 +190,8 @@ def test_an_error_in_pandas_names_the_row_or_the_group(notebook, call, words):
 
 def test_a_function_that_changes_its_row_or_group_changes_what_it_would_in_pandas(notebook):
     notebook.run(FRAME + "    def change(row):\n        row['x'] = marked(row['n'])\n        return row['x']")
-    notebook.run(
-        "plain = frame[['n', 'x']].astype(float); other = plain.copy(); expected = plain.apply(change, axis=1)"
-    )
+    notebook.run("plain = frame[['n', 'x']].astype(float); other = frame[['n', 'x']].astype(float)")
+    notebook.run("expected = plain.apply(change, axis=1)")
     notebook.parallel("got = other.apply(change, axis=1)")
     notebook.run("assert got.equals(expected) and other.equals(plain)")
 

@@ -7,6 +7,8 @@ from parallel_magics.errors import Failure, ItemTimeout, WorkerDied, headline, w
 from parallel_magics.pool.accounts import Arrival
 from parallel_magics.pool.members import Member
 
+_LEAST_COPYING = 0.15
+
 
 class TentativeRun(PoolRun):
     """It hands results over only once their worker has looked for lost changes, and ends quietly at any trouble.
@@ -18,6 +20,15 @@ class TentativeRun(PoolRun):
         self._unchecked: dict[Member, list[Arrival]] = {}
         self.trouble: str | None = None  # why it has given the rest back
         super().__init__(*arguments)
+
+    @property
+    def is_futile(self) -> bool:
+        """The kernel can take over at once, so it is judged early, and by the cost of one item."""
+        packing, ledger = self._supply.packing, self.ledger
+        if packing + self.opening < _LEAST_COPYING or not ledger.consumed:
+            return False
+        each = packing / self.feed.taken + self.opening / ledger.consumed
+        return each > self.item_seconds * (1 - 1 / self._pace.workers)
 
     def give_back(self, trouble: str, index: int | None = None) -> None:
         if index is None or index < self.end:

@@ -46,12 +46,16 @@ def _is_groupby(obj: object) -> bool:
     return isinstance(obj, loaded("pandas.api.typing", "DataFrameGroupBy", "SeriesGroupBy"))
 
 
+def _is_window(obj: object) -> bool:
+    return isinstance(obj, loaded("pandas.api.typing", "Rolling", "Expanding"))
+
+
 def takes(method: Any) -> bool:
     owner = getattr(method, "__self__", None)
-    return isinstance(owner, dataframe_types()) or _is_groupby(owner)
+    return isinstance(owner, dataframe_types()) or _is_groupby(owner) or _is_window(owner)
 
 
-def _is_python(function: Any) -> bool:
+def is_python(function: Any) -> bool:
     """pandas has quicker ways with a name, a ufunc or a builtin, and looks for those by identity."""
     is_object = callable(function) and is_users(type(function)) and not isinstance(function, dict)
     return (
@@ -64,7 +68,7 @@ def _is_python(function: Any) -> bool:
 def call(place: Sharer, method: Any, frame: FrameType, /, *arguments: Any, **keywords: Any) -> Any:
     key = None if arguments else next((word for word in _OWN_KEYWORDS if word in keywords), None)
     function = arguments[0] if arguments else keywords.get(key or "")
-    if not _is_python(function) or keywords.get("engine"):
+    if not is_python(function) or keywords.get("engine"):
         return method(*arguments, **keywords)
 
     def with_function(which: Any, other: Any) -> Any:
@@ -72,7 +76,7 @@ def call(place: Sharer, method: Any, frame: FrameType, /, *arguments: Any, **key
 
     axis = keywords.get("axis", next(iter(arguments[1:]), 0))
     owner, name = method.__self__, getattr(method, "__name__", "")
-    by_rows = name in ("apply", "inner") and getattr(owner, "ndim", 0) == 2 and not _is_groupby(owner)
+    by_rows = name in ("apply", "inner") and isinstance(owner, dataframe_types()) and owner.ndim == 2
     calls = _Calls(place, frame, owner, function, by_rows and axis in (1, "columns") and not keywords.get("raw"))
     calls.again = functools.partial(with_function, _without_bar(method))
     try:
@@ -103,12 +107,13 @@ def _identity(argument: Any) -> object:
 
 
 def _writes_through(owner: Any, function: Any) -> bool:
-    """Before pandas 3, to store into a row or a column may change the frame, which a worker could not."""
-    if _is_groupby(owner) or owner.ndim == 1 or int(sys.modules["pandas"].__version__.partition(".")[0]) >= 3:
-        return False
-    is_view = len(pandas_.blocks(owner)) == 1
+    """To store into a row, a column or a window may change the frame, or raise, which in a worker it would not."""
+    if not _is_window(owner):
+        is_old = int(sys.modules["pandas"].__version__.partition(".")[0]) < 3
+        if _is_groupby(owner) or owner.ndim == 1 or not (is_old or len(pandas_.blocks(owner)) == 1):
+            return False
     codes = [code_of(each) for each in callees([function]).functions]
-    return is_view and any(not stored_into(code).isdisjoint(code.co_varnames[: code.co_argcount]) for code in codes)
+    return any(not stored_into(code).isdisjoint(code.co_varnames[: code.co_argcount]) for code in codes)
 
 
 def _is_plain(dataframe: Any) -> bool:
@@ -161,6 +166,8 @@ class _Calls:
         owner = self._owner
         if _is_groupby(owner):
             return int(owner.ngroups)
+        if _is_window(owner):
+            return int(owner.obj.size)
         whole = owner.ndim == 1 or self._by_rows
         return len(owner) if whole else owner.shape[1] if self._is_by_columns else int(owner.size)
 
@@ -187,7 +194,7 @@ class _Calls:
         is_probing = (
             _is_groupby(self._owner) and self._owner.ndim == 2 and getattr(argument, "ndim", 2) == 1 and done < 2
         )
-        if not is_probing and trial.is_worth_a_job(left, self._by_rows or all_flat([argument])) and place.workers > 1:
+        if not is_probing and trial.is_worth_a_job(left, done if self._by_rows else argument) and place.workers > 1:
             self._start(argument, more, keywords)
         elif done >= _MOST_KEPT or place.why or (done > 256 and trial.each < LEAST_ITEM / 2):
             self._pass_to(self._function)
@@ -214,6 +221,8 @@ class _Calls:
             groups = self._coming_arguments()
             function, identities = Grouped(function, more, keywords), list(map(_identity, groups))
             items = _Named(groups, is_plain=_is_plain(owner.obj))
+        elif _is_window(owner) and isinstance(argument, dataframe_types()):
+            function, items = Grouped(function, more, keywords), _Named(self._coming_arguments(), is_plain=True)
         else:
             items = self._coming_arguments()
             function = Plain(function, more, keywords) if more or keywords else function

@@ -26,7 +26,6 @@ from parallel_magics.loops.planning.sites import Site, refuse
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.memo import Memo
 from parallel_magics.options import LoopOptions
-from parallel_magics.transfer.kinds import all_flat
 
 _MOST_IDLE = 16  # cheap entries in a row, after which a place stops looking
 _SHOWN_FROM = 1.0  # seconds of work, for a place's later jobs to show their progress
@@ -124,6 +123,21 @@ class Place(Inert):
 
         return mapped
 
+    def keyed(self, choose: Any) -> Any:
+        if not any(choose is each for each in (max, min, sorted)) or not self.enter():
+            return choose
+        frame = sys._getframe(1)
+
+        def chosen(iterable: Iterable[Any], /, *, key: Any, **keywords: Any) -> Any:
+            if not applies.is_python(key) or not (choose is sorted or isinstance(iterable, Sized)):
+                return choose(iterable, key=key, **keywords)
+            items = list(iterable)
+            keys = list(self.values(items, functools.partial(map, key), frame, None, key))
+            is_whole = len(keys) == len(items)  # else `map` has taken a `StopIteration` of the key's for the end
+            return choose(items, key=functools.partial(next, iter(keys)) if is_whole else key, **keywords)
+
+        return chosen
+
     def method(self, method: Any) -> Any:
         if self.on and self.enter() and applies.takes(method):
             return functools.partial(applies.call, self, method, sys._getframe(1))
@@ -178,7 +192,7 @@ class Place(Inert):
         total = None if iterable is self.passes else sources.length_of(iterable, iterator)
         for first in iterator:
             left = None if total is None else max(1, total - trial.done)
-            is_worth = eager or trial.is_worth_a_job(left, all_flat([first]) or type(first) is tuple)
+            is_worth = eager or trial.is_worth_a_job(left, first)
             if is_worth and _are_long_enough(bounds, total):
                 is_better_inside = self.owner.jobs > jobs and (left or 0) < self.workers
                 if self.standing is Standing.CHOSEN or not (is_better_inside or self.workers == 1):

@@ -66,13 +66,17 @@ class Sampler:
             code = next(code for code, line in lines if code.co_filename == place.filename and first <= line <= last)
             return _words((code, first), spent[place], whole, str(place.why))
         own = {line: self._seconds(line[0].co_filename, line[1], line[1]) for line in lines}
-        line = max(
-            lines, key=lambda each: (own[each] > plain / 2, own[each] > plain / 2 and self._depth(each), own[each])
-        )
-        return _words(line, own[line], whole, "it has no loop of the notebook's whose items are slow enough to share")
+        inside = {code: self._seconds_in(code) for code, _ in lines}
+        code = max(inside, key=lambda each: (inside[each] > plain / 2 and self._depth(each), inside[each]))
+        line = max((line for line in lines if line[0] is code), key=own.__getitem__)
+        seconds = own[line] if code.co_name == "<module>" else inside[code]
+        return _words(line, seconds, whole, "it has no loop whose items are slow enough to share")
 
-    def _depth(self, line: Line) -> int:
-        return max(stack.index(line) for stack in self._stacks if line in stack)
+    def _seconds_in(self, code: CodeType) -> float:
+        return sum(seconds for stack, seconds in self._stacks.items() if any(each is code for each, _ in stack))
+
+    def _depth(self, code: CodeType) -> int:
+        return max(depth for stack in self._stacks for depth, (each, _) in enumerate(stack, 1) if each is code)
 
 
 def _words(line: Line, seconds: float, whole: float, why: str) -> str:

@@ -95,9 +95,13 @@ class Sharing(Home):
             for name in sorted(self._variables.of_module & {self._original(n) for n in (*plan.carried, *plan.bound)}):
                 if any(name in function.__code__.co_names for function in facts.callees.functions):
                     return f"it changes `{name}`, which other functions of its module use"
-            words = [callee(node) for node in walk_scope(*in_worker) if isinstance(node, ast.Call)]
+            made = [node for node in walk_scope(*in_worker) if isinstance(node, ast.Call)]
             names = {*facts.first, *plan.uses} - plan.carried.keys()
-            return hazards.in_code(facts.callees, words) or hazards.in_data(facts, names)
+            return (
+                hazards.in_code(facts.callees, map(callee, made))
+                or hazards.in_methods(made, facts, plan.bound)
+                or hazards.in_data(facts, names)
+            )
 
     def _original(self, name: str) -> str:
         return next((old for old, new in self._variables.names.items() if new == name), name)

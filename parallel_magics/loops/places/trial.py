@@ -2,12 +2,22 @@
 
 import math
 
+from parallel_magics.transfer.kinds import all_flat, dataframe_types
+
 LEAST_ITEM = 5e-6  # a quicker item takes longer to send than to run
 _LEAST_OBJECT = 1e-4  # the same for an item that is no number or string
+_LEAST_DATAFRAME = 1e-3  # and for a group, a window or a row
 _LEAST_WORK = 0.1  # for the first job, which may have to start the workers
 _LEAST_AGAIN = 0.004
 _LEAST_SAMPLE = 0.001
 _LONGEST_STRETCH = 1 << 20
+
+
+def _least_for(item: object) -> float:
+    if all_flat([item]):
+        return LEAST_ITEM
+    parts = item if type(item) is tuple else (item,)
+    return _LEAST_DATAFRAME if any(isinstance(part, dataframe_types()) for part in parts) else _LEAST_OBJECT
 
 
 class Costs:
@@ -57,9 +67,9 @@ class Trial:
     def is_hopeless(self) -> bool:
         return self.done >= 10_000 and self.each < LEAST_ITEM / 5
 
-    def is_worth_a_job(self, left: int | None, flat: bool) -> bool:
+    def is_worth_a_job(self, left: int | None, item: object) -> bool:
         """Of an input with no length, as much is taken to be left as has gone by."""
-        if self.each < (LEAST_ITEM if flat else _LEAST_OBJECT) or (left is not None and left < 2):
+        if self.each < LEAST_ITEM or self.each < _least_for(item) or (left is not None and left < 2):
             return False
         if not self.done:
             return left is not None and self._costs.is_enough(self.each * left)

@@ -19,6 +19,7 @@ from parallel_magics.loops.planning.templates import expression, fill
 PASS = "_pm_pass"  # the target of a `while` loop, which becomes a `for`
 _SEES_FRAME = frozenset({"super", "locals", "vars", "dir", "eval", "exec"})
 _BACKWARDS = {code for name, code in dis.opmap.items() if "BACKWARD" in name or name == "GET_ITER"}
+_TAKES_KEY = frozenset({"max", "min", "sorted"})
 _LOOPS = (ast.For, ast.While)
 _SUSPENDS = (ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFor, ast.AsyncWith)
 
@@ -29,7 +30,7 @@ class Shape(enum.Enum):
     LOOP = "A `for` or a `while`."
     COMPREHENSION = "A list, set or dict comprehension."
     GENERATOR = "A generator expression that is read to its end."
-    MAP = "A `map` that is read to its end."
+    MAP = "A `map` that is read to its end, or the `key` of `max`, `min` or `sorted`."
     METHOD = "A method that may be one of pandas', such as `apply`."
 
 
@@ -65,7 +66,8 @@ def forms_in(statements: list[ast.stmt]) -> list[Form]:
 
 def may_repeat(code: CodeType) -> bool:
     """A quick test of whether a function may have any form in it."""
-    return not _BACKWARDS.isdisjoint(code.co_code[::2]) or not calls.APPLIES.isdisjoint(code.co_names)
+    has_key = not _TAKES_KEY.isdisjoint(code.co_names) and any(type(c) is tuple and "key" in c for c in code.co_consts)
+    return has_key or not _BACKWARDS.isdisjoint(code.co_code[::2]) or not calls.APPLIES.isdisjoint(code.co_names)
 
 
 def returns_in(loop: ast.For | ast.While) -> list[ast.Return]:
@@ -195,7 +197,12 @@ class _Rewriter:
             return self._on_other(node)
         filled = min(usage(node.func).reads, default="") if name in calls.MUTATORS else ""
         arguments = [self._consumed(a, filled) if n == position else self.visit(a) for n, a in enumerate(node.args)]
-        return self._on_other(node, args=node.args if arguments == node.args else arguments)
+        done: dict[str, Any] = {"args": node.args if arguments == node.args else arguments}
+        has_key = getattr(node.func, "id", "") in _TAKES_KEY and any(each.arg == "key" for each in node.keywords)
+        if has_key and len(node.args) == 1 and not isinstance(node.args[0], ast.Starred):
+            parts = {"PLACE": self._hook(Form(Shape.MAP, node)), "CHOOSE": node.func}
+            done["func"] = expression("PLACE.keyed(CHOOSE) if PLACE.on else CHOOSE", node, **parts)
+        return self._on_other(node, **done)
 
     def _on_Starred(self, node: ast.Starred) -> Any:
         return self._on_other(node, value=self._consumed(node.value))

@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import mmap
+import pickle
+import sys
 from collections.abc import Callable, Container
 from pickle import PickleBuffer
 from typing import Any
@@ -21,12 +23,32 @@ def _raw(array: Any) -> Any:
 
 def reduce_array(array: Any) -> Recipe | None:
     """NumPy's own recipe keeps strided arrays and dates in band, where they are copied several times."""
+    if array.dtype == object and array.size >= 1000:
+        return _reduce_strings(array)
     if array.dtype.hasobject or not array.nbytes or array.dtype.kind not in "biufcmMSUV":
         return None
     order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
     simple = array.dtype.isbuiltin == 1
     dtype = array.dtype.char if simple else array.dtype
     return _array, (PickleBuffer(_raw(array)), dtype, array.shape, order, array.flags.writeable, array.flags.forc)
+
+
+def _reduce_strings(array: Any) -> Recipe | None:
+    """A column of text needs none of our pickler's care, which costs several times the pickling."""
+    nan, order = sys.modules["numpy"].nan, "F" if array.flags.f_contiguous else "C"
+    cells = array.ravel(order).tolist()
+    if not (types := set(map(type, cells))) <= {str, float, type(None)}:
+        return None
+    missing = bytes([cell is nan for cell in cells]) if float in types else b""
+    return _strings, (pickle.dumps(cells, 5), missing, array.shape, order)
+
+
+def _strings(cells: bytes, missing: bytes, shape: tuple[int, ...], order: Any) -> Any:
+    import numpy as np
+
+    flat = np.fromiter(pickle.loads(cells), object)
+    flat[np.frombuffer(missing, bool).nonzero()] = np.array(np.nan, object)
+    return np.array(flat.reshape(shape, order=order), order=order)
 
 
 def _array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: str, writeable: bool, same_layout: bool) -> Any:

@@ -6,6 +6,7 @@ from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+from parallel_magics.system import collector
 from parallel_magics.transfer import scope
 from parallel_magics.transfer.adapters import plum_
 from parallel_magics.transfer.kinds import is_value_type, loaded
@@ -76,7 +77,8 @@ class PatchFinder:
         """Without `search`, it looks only where it has found some before."""
         sign, sites = self._found[:2]
         if search and (before := self._signature(namespace)) != sign:
-            sites = list(self._search(namespace))
+            with collector.Paused():  # its many lists would set off a collection of all that is loaded
+                sites = list(self._search(namespace))
             undisturbed = self._signature(namespace) == before  # else another thread may have patched behind it
             found = self._found = _Found(sign=None, sites=sites, held=[vars(owner).get(name) for owner, name in sites])
             if undisturbed:
