@@ -203,6 +203,18 @@ def test_a_joblib_loop_is_shared_only_if_n_jobs_is_unset(notebook):
     notebook.run("assert shared(got[0]) and not shared(plain) and Parallel.__call__ is call")
 
 
+def test_a_search_over_a_pipeline_is_fitted_in_workers(notebook):
+    notebook.run("""
+        import numpy as np
+        from sklearn import dummy, model_selection, pipeline, preprocessing
+        model = pipeline.make_pipeline(preprocessing.StandardScaler(), dummy.DummyRegressor(strategy="quantile"))
+        grid, X = {"dummyregressor__quantile": [0.1, 0.3, 0.5, 0.7]}, np.arange(20.0)[:, None]
+        search = model_selection.GridSearchCV(model, grid, scoring=lambda *_: float(slow(0)[1]))
+    """)
+    notebook.parallel("search.fit(X, X[:, 0])")
+    notebook.run("assert search.cv_results_['mean_test_score'].mean() > 0.5")
+
+
 MODULE = """
     import parallel_magics as pm
     OFFSET = 100

@@ -11,12 +11,15 @@ import sys
 import threading
 import warnings
 
+import joblib
 import numpy as np
 import pandas as pd
 import plum
 import pytest
+from sklearn.dummy import DummyRegressor
+from sklearn.model_selection import GridSearchCV
 
-from parallel_magics.transfer.adapters import cpython, numpy_, pandas_, plum_, torch_
+from parallel_magics.transfer.adapters import cpython, numpy_, pandas_, plum_, sklearn_, torch_
 
 
 def test_the_raw_environment_is_live(monkeypatch):
@@ -85,6 +88,17 @@ def test_a_series_is_filled_again_whatever_was_done_to_it():
 def test_a_groupbys_generator_is_known():
     frame = pd.DataFrame({"a": [1, 2]})
     assert pandas_.yields_groups(iter(frame.groupby("a"))) and not pandas_.yields_groups(frame.iterrows())
+
+
+def test_scikit_learns_tasks_lose_torchs_filters_and_their_empty_callbacks(monkeypatch):
+    seen, call = [], joblib.Parallel.__call__
+    monkeypatch.setattr(joblib.Parallel, "__call__", lambda self, tasks: call(self, seen.extend(tasks) or seen))
+    category = type("TracerWarning", (Warning,), {"__module__": "torch.jit"})
+    with warnings.catch_warnings(action="ignore", category=category):
+        GridSearchCV(DummyRegressor(), {"strategy": ["mean"]}, cv=2).fit(np.eye(4), np.arange(4))
+    assert seen[0][0].warning_filters[0][2] is category and seen[0][2]["callback_ctx"] is not None
+    function, _, keywords = sklearn_.lightened(seen[0])
+    assert function.warning_filters[0][2] is not category and keywords["callback_ctx"] is None
 
 
 def test_pandas():

@@ -11,12 +11,13 @@ from weakref import WeakSet
 
 from parallel_magics.loops.places.place import Place
 from parallel_magics.loops.planning.forms import Form, Shape
+from parallel_magics.transfer.adapters import sklearn_
 from parallel_magics.worker.environment.imports import importer
 
 _FOR_JOBLIB = ("backend", "require", "verbose", "timeout")
 
 
-def _run(task: tuple[Any, tuple[Any, ...], dict[str, Any]]) -> Any:
+def _run(task: sklearn_.Task) -> Any:
     function, arguments, keywords = task
     return function(*arguments, **keywords)
 
@@ -70,7 +71,7 @@ class JoblibLoops:
             self._places[key] = self._new_place(Form(Shape.MAP, line), frame.f_code.co_filename)
         if not (place := self._places[key]).enter():
             return plainly(tasks)
-        iterator = iter(tasks)  # as many as a search has are listed, so that it is known how many are left
+        iterator = map(sklearn_.lightened, tasks)  # as many as a search has are listed, so that their number is known
         listed = list(itertools.islice(iterator, 1000))
         tasks = listed if len(listed) < 1000 else itertools.chain(listed, iterator)
         return list(place.values(tasks, functools.partial(map, _run), frame, None, _run))
