@@ -96,9 +96,9 @@ ROWS = [
 ]
 
 
-def measure(notebook, row, rounds=5):
+def measure(notebook, row, options="-n 2", rounds=5):
     """They take turns, and must agree."""
-    times, cells = ([], []), (f"%%parallel -n 2\n{row.cell}", row.peers_cell or row.cell)
+    times, cells = ([], []), (f"%%parallel {options}\n{row.cell}", row.peers_cell or row.cell)
     for number in range(rounds):
         answers = []
         for seconds, cell in list(zip(times, cells, strict=True))[:: (-1) ** number]:

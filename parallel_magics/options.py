@@ -5,12 +5,27 @@ import difflib
 import math
 import numbers
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 MOST_WORKERS = 1024
 LARGEST_CHUNK = 10_000_000
+MOST_IN_FLIGHT = 10_000
+
+_RATE = re.compile(r"(\d[\d_]*(?:\.\d*)?|\.\d+)\s*(?:/|per\b)\s*([a-z]+)")
+_UNITS = {
+    **dict.fromkeys(("s", "sec", "second"), 1),
+    **dict.fromkeys(("min", "minute"), 60),
+    **dict.fromkeys(("h", "hr", "hour"), 3600),
+}
+_NOT_WITH_IO = {
+    "gpus": "threads share the kernel's GPUs",
+    "pool": "its threads run in the kernel",
+    "private": "threads share every object. Make one in the loop's body instead",
+    "seed": "threads share the generators. Make one for each item instead",
+}
 
 Check = Callable[[str, Any], Any]  # returns a value in its plain form, or raises an error that uses the word
 
@@ -41,6 +56,16 @@ def _seconds(word: str, value: Any) -> float | None:
     if not float(value) > 0:
         raise ValueError(f"{word} must be more than 0 seconds, not {value}")
     return None if math.isinf(value) else float(value)
+
+
+def _rate(word: str, value: Any) -> float:
+    """Items a second."""
+    match = _RATE.fullmatch(value.strip().lower()) if isinstance(value, str) else None
+    if not match or match[2] not in _UNITS:
+        raise ValueError(f"{word} takes a number of items for each s, min or h, such as 10/s or 600/min; not {value!r}")
+    if not 0 < float(match[1]) < math.inf:
+        raise ValueError(f"{word} must be more than 0, not {value!r}")
+    return float(match[1]) / _UNITS[match[2]]
 
 
 def _policy(word: str, value: Any) -> str:
@@ -163,6 +188,20 @@ FLAGS = {
     "serial": Flag(
         name="--serial", value=None, help="Run in the kernel, so that the debugger works.", example="--serial"
     ),
+    "io": Flag(
+        name="--io",
+        value="N",
+        help="For items that wait: run N at a time in threads of the kernel or, if they await, on its event loop.",
+        example="--io 32",
+        check=_whole(1, MOST_IN_FLIGHT),
+    ),
+    "rate": Flag(
+        name="--rate",
+        value="R",
+        help="Start items evenly, and no faster than this: 10/s, 600/min or 1000/h. Tries count.",
+        example="--rate 10/s",
+        check=_rate,
+    ),
 }
 
 LOOP_FLAGS = {
@@ -207,13 +246,23 @@ class Options:
     pool: Any = None
     progress: bool = True
     serial: bool = False
+    io: int | None = None
+    rate: float | None = None  # items a second
+
+    def checked(self, prefix: str = "") -> "Options":
+        """Raises `ValueError` for two that cannot go together, each spelt with the prefix."""
+        for keyword, why in _NOT_WITH_IO.items() if self.io else ():
+            if getattr(self, keyword) is not None and getattr(self, keyword) != ():
+                raise ValueError(f"{prefix}io cannot go with {prefix}{keyword}: {why}.")
+        return self
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
         """Check keyword arguments. A mistake is a `TypeError` or `ValueError` that names the keyword."""
         for keyword in given.keys() - FLAGS.keys():
             raise TypeError(f"unknown option {keyword!r}.{suggest(keyword, list(FLAGS))}")
-        return cls(**{key: FLAGS[key].check(key, value) for key, value in given.items() if value is not None})
+        values = {key: FLAGS[key].check(key, value) for key, value in given.items() if value is not None}
+        return cls(**values).checked()
 
     @property
     def kernel_may_run(self) -> bool:
@@ -224,7 +273,7 @@ class Options:
         """These options, with the given ones in their place. None stands for the default."""
         new = Options.parse(given)
         keywords = [*given, *(("workers", "gpus") if new.pool is not None else ())]  # a pool has its own
-        return dataclasses.replace(self, **{key: getattr(new, key) for key in keywords})
+        return dataclasses.replace(self, **{key: getattr(new, key) for key in keywords}).checked()
 
 
 @dataclass(frozen=True)

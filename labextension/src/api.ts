@@ -14,6 +14,10 @@ export interface Job {
   seconds: number;
   seconds_left: number | null;
   failures: { index: number; item: string; error: string }[];
+  in_flight: number | null;
+  retries: number;
+  pause_seconds: number | null;
+  stalled_calls: { index: number; item: string; seconds: number; stack: string[] }[];
 }
 
 export interface Holding {

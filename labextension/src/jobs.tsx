@@ -4,7 +4,7 @@ import React from 'react';
 import { Job } from './api';
 import * as format from './format';
 import { MonitorModel } from './model';
-import { Bar, IconButton, Section } from './parts';
+import { Bar, IconButton, Prose, Section } from './parts';
 
 function JobRow({ job, model }: { job: Job; model: MonitorModel }): JSX.Element {
   const running = job.state === 'running';
@@ -13,6 +13,11 @@ function JobRow({ job, model }: { job: Job; model: MonitorModel }): JSX.Element 
     figures.push(format.rate(job.items_per_s));
   }
   figures.push(job.seconds_left === null ? format.duration(job.seconds) : `${format.duration(job.seconds_left)} left`);
+  const waits = [
+    job.in_flight !== null && `${format.count(job.in_flight)} in flight`,
+    job.retries > 0 && `${format.count(job.retries)} ${job.retries === 1 ? 'retry' : 'retries'}`,
+    job.pause_seconds !== null && `paused for ${format.duration(job.pause_seconds)}`
+  ].filter(Boolean);
   return (
     <li className="pm-job" data-state={job.state}>
       <div className="pm-line">
@@ -33,6 +38,17 @@ function JobRow({ job, model }: { job: Job; model: MonitorModel }): JSX.Element 
         <Bar label={job.label} parts={{ done: job.done / job.total, failed: job.failed / job.total }} />
       )}
       <div className="pm-quiet">{figures.join(' · ')}</div>
+      {waits.length > 0 && <div className="pm-quiet pm-waits">{waits.join(' · ')}</div>}
+      {job.stalled_calls.slice(0, 1).map(({ index, item, seconds, stack }) => (
+        <div className="pm-stack" key={index}>
+          <p className="pm-quiet">{`#${index}: ${item}, for ${format.duration(seconds)}`}</p>
+          {stack.map((line, n) => (
+            <p key={n}>
+              <Prose text={line} />
+            </p>
+          ))}
+        </div>
+      ))}
       {job.failed > 0 && (
         <details className="pm-failures">
           <summary>{format.count(job.failed)} failed</summary>

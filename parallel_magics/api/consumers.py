@@ -1,6 +1,7 @@
 """Who takes the results of a map: a list, or a stream's reader."""
 
 import functools
+import inspect
 import operator
 import sys
 import weakref
@@ -11,6 +12,8 @@ from typing import Any
 from parallel_magics.backends.kernel import KernelRun
 from parallel_magics.backends.processes.run import PoolRun, Workload
 from parallel_magics.backends.seeding import BorrowedGenerators
+from parallel_magics.backends.threads.calls import Work
+from parallel_magics.backends.threads.run import ThreadRun
 from parallel_magics.errors import CannotSend, hide_our_frames, warn
 from parallel_magics.jobs import failures, functions, pools
 from parallel_magics.jobs.consumer import Consumer
@@ -63,6 +66,16 @@ class MapConsumer(Consumer):
         namespace, options = vars(sys.modules["__main__"]), spec.options
         self.label, roots = functions.label_of(fn, namespace)
         delivery = Delivery(kind=self.kind, ordered=self._ordered, window=self._window, bars=self._bars)
+        apply = (lambda item: fn(*item)) if self._star else fn
+        awaits = inspect.iscoroutinefunction(fn)
+        if options.io and not options.serial:
+            return ThreadRun(spec, delivery, Work(function=lambda call: apply(call.argument), awaits=awaits))
+        if options.io:
+            from parallel_magics.backends.threads.event_loop import outcome
+
+            return KernelRun(spec, delivery, lambda item: outcome(apply(item)))
+        if awaits and not options.serial:
+            raise CannotSend(f"`{self.label}` makes a coroutine, which cannot be sent. Pass io=N to await N at a time.")
         if not options.serial and (resident.identity is None or options.pool is not None):
             try:
                 return self._on_workers(spec, delivery, roots, namespace)
@@ -71,7 +84,7 @@ class MapConsumer(Consumer):
                     raise
                 warn(failures.runs_in_kernel(str(error).partition("\n")[0].rstrip(".")))
         seeding = None if options.seed is None else BorrowedGenerators(options.seed, roots, namespace)
-        return KernelRun(spec, delivery, (lambda item: fn(*item)) if self._star else fn, seeding)
+        return KernelRun(spec, delivery, apply, seeding)
 
     def _on_workers(
         self, spec: RunSpec, delivery: Delivery, roots: dict[str, object], namespace: dict[str, Any]

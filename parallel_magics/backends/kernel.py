@@ -43,6 +43,12 @@ class KernelRun(Run):
     def _wait(self) -> None:
         self._deadline = 0 if self.delivery.kind is Kind.STREAM else time.perf_counter() + _TURN
         interrupts.checkpoint(self._end_turn)
+        if self._resting or (self.throttle.wait and (self._again or self.feed.peek())):
+            time.sleep(self.nap)
+            return
+        if self.throttle.interval and (self._again or self.feed.peek()):
+            self._deadline = 0
+            self.throttle.note_start()
         if self._again:
             index, attempt = self._again.pop(0)
             packet = self.ledger.packet_of(index)

@@ -19,7 +19,7 @@ from parallel_magics.errors import (
 )
 from parallel_magics.jobs.ledger import Counts
 from parallel_magics.jobs.reporting.output import shell
-from parallel_magics.jobs.run import Kind
+from parallel_magics.jobs.run import Flight, Kind
 from parallel_magics.pool.accounts import Loss, Stall
 from parallel_magics.pool.launcher import OUT_OF_MEMORY
 from parallel_magics.telemetry.lanes import Stage
@@ -31,7 +31,8 @@ from parallel_magics.worker.messages import Change
 
 NOT_SERIAL_NUMBERS = (
     "These are not the serial random numbers: each item drew its own, since the draws are inside a call or depend on "
-    "the slow work. For the serial ones, draw in the loop's body and pass the numbers on, or use --serial."
+    "the slow work. For the serial ones, draw in the loop's body and pass the numbers on; give the call a seed of its "
+    "own, such as random_state=0; or use --serial."
 )
 LET_GO = "Its results have been let go. Return less from each item, or take the results as they come with pm.imap."
 _MOST_FRAMES = 8
@@ -58,11 +59,15 @@ def describe_stack(frames: list[Frame], most: int = _MOST_FRAMES) -> list[str]:
     return lines if len(lines) <= most else [*lines[: most // 2], "  ...", *lines[-most // 2 :]]
 
 
+def own_place(frames: list[Frame]) -> str | None:
+    """The user's own innermost line."""
+    return describe_place(next((f for f in frames if not is_library_file(f.file)), frames[0])) if frames else None
+
+
 def located(opening: str, frames: list[Frame], *advice: str, exact: bool = True) -> str:
     """`opening`, the user's own innermost line, and the whole stack."""
     if frames:
-        own = next((frame for frame in frames if not is_library_file(frame.file)), frames[0])
-        opening += f", {'' if exact else 'last seen '}{describe_place(own)}"
+        opening += f", {'' if exact else 'last seen '}{own_place(frames)}"
     return "\n".join([f"{opening}.", *(describe_stack(frames) if len(frames) > 1 else ()), *advice])
 
 
@@ -90,6 +95,22 @@ def exited(leaving: SystemExit, index: int, item: object, worker: int) -> Worker
     """Raised as it is, it would end the user's own program."""
     opening = f"{describe_item(index, item)} called sys.exit({leaving.code!r}) in worker {worker}"
     return WorkerDied(located(opening, frames_of(leaving)))
+
+
+def left_call(leaving: BaseException, name: str) -> ParallelError:
+    """Raised as it is, it would pass for the end of the user's program, or for an interrupt."""
+    return ParallelError(located(f"{name} ended with {leaving!r}", frames_of(leaving)))
+
+
+def given_up(index: int, item: object, timeout: float, frames: list[Frame], goes_on: bool) -> ItemTimeout:
+    advice = ["A thread cannot be stopped, so its call may go on. Give the call a timeout of its own."] * goes_on
+    return ItemTimeout(located(f"{describe_item(index, item)} ran past its timeout of {timeout:g} s", frames, *advice))
+
+
+def stalled_call(flight: Flight) -> str:
+    opening = f"The call for {describe_item(flight.index, flight.item)} has not returned in {duration(flight.seconds)}"
+    advice = "The job goes on. An interrupt keeps what has finished; timeout=S gives such calls up."
+    return located(opening, flight.frames, advice)
 
 
 def stalled(stall: Stall, item: list[object], kind: Kind) -> str:

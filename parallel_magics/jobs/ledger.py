@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from parallel_magics.errors import Failure
 from parallel_magics.jobs.input.feed import Feed
@@ -44,6 +44,13 @@ class Piece:
     size: int = 0
 
 
+class Leftovers(Protocol):
+    """Items that a stopped run could not stop, and that may finish later."""
+
+    def enter(self, ledger: "Ledger") -> None:
+        """Add those that have."""
+
+
 class Ledger:
     """Records where each item of a job stands, so that none is lost and none is handed over twice.
 
@@ -63,6 +70,8 @@ class Ledger:
         self.done = 0  # how many have finished
         self.consumed = 0
         self.bytes = 0
+        self.retries = 0
+        self.leftovers: Leftovers | None = None
         self._earlier: set[Packet] = set()
         self._later: dict[int, int] = {}  # the bounds of what was consumed out of order
 
@@ -118,9 +127,9 @@ class Ledger:
                     self.packets.append(packet)
                     self.bytes += packet.size
 
-    def add_values(self, packet: Packet, start: int, values: list[Any]) -> None:
-        """Successive items have these results, which were never packed."""
-        self.add(Piece(start=start, stop=start + len(values), packet=packet, values=values))
+    def add_values(self, packet: Packet, start: int, values: list[Any], count: int = 0) -> None:
+        """Successive items have these results, which were never packed. A loop's records come with their `count`."""
+        self.add(Piece(start=start, stop=start + (count or len(values)), packet=packet, values=values))
 
     def let_pass(self, failure: Failure, packet: Packet | None) -> None:
         """The failure takes the place of its item's result."""
@@ -168,6 +177,9 @@ class Ledger:
 
     def finished(self) -> list[Piece]:
         """The pieces that wait with results, opened. One that cannot be opened has not finished."""
+        if self.leftovers:
+            with Uninterrupted():
+                self.leftovers.enter(self)
         pieces = list(self.pieces.values())
         for piece in pieces:
             with suppress(Exception, SystemExit):
@@ -188,7 +200,7 @@ class Ledger:
             self.pieces = {piece.start: piece for piece in self.finished()}
         for piece in self.pieces.values():
             piece.packet = None
-        self.packets, self._earlier = [], set()
+        self.packets, self._earlier, self.leftovers = [], set(), None
         self.feed.release()
 
     def end_here(self) -> None:
@@ -197,7 +209,7 @@ class Ledger:
             self.discard(piece)
         for index in [index for index in self.failures if index >= self.position]:
             del self.failures[index]
-        self.packets, self._earlier, self.bytes = [], set(), 0
+        self.packets, self._earlier, self.bytes, self.leftovers = [], set(), 0, None
         self.output.clear()
         self.feed.end_at(self.position)
 

@@ -2,20 +2,27 @@
 
 import abc
 import enum
+import heapq
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from parallel_magics import system
 from parallel_magics.errors import CannotSend, Failure, OutOfMemory, add_note, describe_item, headline, hide_our_frames
+from parallel_magics.jobs import backoff
 from parallel_magics.jobs.ledger import Ledger, Piece
 from parallel_magics.jobs.reporting.output import Output, output_limit
 from parallel_magics.jobs.reporting.progress import Progress
+from parallel_magics.jobs.throttle import Throttle
 from parallel_magics.options import Options
 from parallel_magics.pool import interrupts
+from parallel_magics.telemetry.stacks import Frame
+from parallel_magics.telemetry.text import duration
+
+_LONGEST_NAP = 0.1  # without a look at the progress bar
 
 
 class Kind(enum.Enum):
@@ -33,6 +40,15 @@ class RunSpec(NamedTuple):
     id: int  # by which the monitor and the workers know the run
     ledger: Ledger
     options: Options
+
+
+class Flight(NamedTuple):
+    """An item that a thread or a task of the kernel is at."""
+
+    index: int  # type: ignore[assignment]
+    item: Any
+    seconds: float
+    frames: list[Frame]
 
 
 @dataclass(kw_only=True)
@@ -65,7 +81,9 @@ class Run(abc.ABC):
         self.failure: Failure | None = None  # set if that is an item's doing
         self.opening = 0.0  # the kernel's seconds of opening results
         self.unloadable: BaseException | None = None  # set if the error is that workers cannot load the job's data
+        self.throttle = Throttle(spec.options.rate)
         self._aborted: BaseException | None = None
+        self._resting: list[tuple[float, int, int]] = []  # a heap of when to try which item again, and its attempt
 
     @property
     @abc.abstractmethod
@@ -110,6 +128,31 @@ class Run(abc.ABC):
     def item_seconds(self) -> float:
         """The usual time of an item, or 0 if it is not known."""
         return 0.0
+
+    @property
+    def in_flight(self) -> int | None:
+        """How many calls threads or tasks are making. Any thread may ask."""
+        return None
+
+    def flights(self, stalled: bool) -> Iterator[Flight]:
+        """Those calls, the oldest first. Any thread may ask."""
+        return iter(())
+
+    @property
+    def hint(self) -> str:
+        """For the end of the progress bar."""
+        return ""
+
+    @property
+    def is_held(self) -> bool:
+        """Whether items wait for their time to start."""
+        return bool(self._resting or self.throttle.wait)
+
+    @property
+    def nap(self) -> float:
+        """For how long it may sleep, if no item ends."""
+        until_retry = self._resting[0][0] - time.perf_counter() if self._resting else math.inf
+        return max(0, min(_LONGEST_NAP, until_retry, self.throttle.wait or math.inf))
 
     @property
     def remark(self) -> str:
@@ -191,10 +234,13 @@ class Run(abc.ABC):
         interrupts.checkpoint()
         if self._aborted:
             self.stop(self.ledger.position, self._aborted)
+        while self._resting and self._resting[0][0] <= time.perf_counter():
+            _, index, attempt = heapq.heappop(self._resting)
+            self._retry(range(index, index + 1), attempt)
         self._advance()
         if self.feed.ended and self.feed.error is not None and not self.error:
             self._on_feed_error()
-        self.progress.update()
+        self.progress.update(self)
 
     def poll(self) -> None:
         self.attend()
@@ -219,14 +265,25 @@ class Run(abc.ABC):
         """An item has failed. By the options it is tried again, let pass, or stops the job."""
         if index >= self.end and self.delivery.ordered:
             return
-        if attempt < self.options.retries:
-            self._retry(range(index, index + 1), attempt + 1)
+        goes_on = attempt < self.options.retries or self.options.errors == "continue"
+        asked = backoff.retry_after(error) if goes_on else None
+        if is_hopeless := (asked or 0) > backoff.LONGEST_PAUSE:
+            wait = duration(min(asked or 0, 1e9))
+            add_note(error, f"The server asks for a pause of {wait}, so the job has stopped. Resume it after that.")
+        elif asked:
+            self.throttle.pause_for(asked)
+        if attempt < self.options.retries and not is_hopeless:
+            self.ledger.retries += 1
+            if delay := 0 if asked else backoff.delay(error, attempt):
+                heapq.heappush(self._resting, (time.perf_counter() + delay, index, attempt + 1))
+            else:
+                self._retry(range(index, index + 1), attempt + 1)
             return
         if attempt:
             add_note(error, f"It was tried {attempt + 1} times.")
         packet = self.ledger.packet_of(index)
         failure = Failure(index=index, item=self.feed.as_taken(packet, index), error=error)
-        if self.options.errors == "continue":
+        if self.options.errors == "continue" and not is_hopeless:
             self.ledger.let_pass(failure, packet)
         else:
             self.stop(index, error, failure)

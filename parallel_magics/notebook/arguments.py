@@ -54,6 +54,10 @@ def parse_loop_options(magic: str, line: str, variables: Mapping[str, Any]) -> L
             raise UsageError(f"{magic}: --pool names {given['pool']}, which is not a variable.")
         given["pool"] = variables[given["pool"]]
     options = LoopOptions(Options(**{key: given.pop(key) for key in FLAGS if key in given}), **given)
+    try:
+        options.job.checked("--")
+    except ValueError as error:
+        raise UsageError(f"{magic}: {error}") from None
     for name in set(options.ordered) & set(options.job.private):
         raise UsageError(f"{magic}: {name} cannot be both --ordered and --private")
     if options.resume and options.explain:

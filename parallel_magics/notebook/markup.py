@@ -46,10 +46,13 @@ def _job(job: Row) -> list[str]:
     count = f"{job['done']:,}" + (f" of {job['total']:,}" if job["total"] is not None else "")
     running = job["total"] and job["state"] == "running"
     bar = f'<progress value="{job["done"] + job["failed"]}" max="{job["total"]}"></progress> ' if running else ""
+    waits = [] if job["in_flight"] is None else [f"{job['in_flight']:,} in flight"]
+    waits += [f"{job['retries']:,} retried"] if job["retries"] else []
+    waits += [f"paused for {duration(job['pause_seconds'])}"] if job["pause_seconds"] else []
     return [
         _text(job["label"]),
         _state(job["state"]),
-        bar + count,
+        bar + ", ".join([count, *waits]),
         f"{job['failed']:,}",
         _known(job["items_per_s"], lambda each: f"{rate(each)}/s"),
         _known(job["seconds_left"], duration),
@@ -124,6 +127,7 @@ def render(snapshot: dict[str, Any], remark: str = "") -> str:
         parts += [
             f"<div {_QUIET}>{_text('item {index} ({item}): {error}'.format(**each))}</div>" for each in job["failures"]
         ]
+        parts += [f"<div {_QUIET}>{_text(line)}</div>" for call in job["stalled_calls"][:1] for line in call["stack"]]
     parts += [_loader(loader, history) for loader in snapshot["loaders"]]
     first_pool = next((row["pool"] for row in snapshot["workers"] if row["pool"] is not None), None)
     rows = [

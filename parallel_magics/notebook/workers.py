@@ -1,13 +1,16 @@
 """The commands of `%workers`."""
 
 import functools
+import itertools
 from contextlib import suppress
 
 import psutil
 from IPython.core.error import UsageError
 
+from parallel_magics.errors import describe_item
 from parallel_magics.jobs import pools
 from parallel_magics.jobs.failures import describe_stack
+from parallel_magics.jobs.reporting import status
 from parallel_magics.notebook import arguments
 from parallel_magics.options import FLAGS, Options, suggest
 from parallel_magics.pool import gpus
@@ -15,9 +18,10 @@ from parallel_magics.pool.engine import engines
 from parallel_magics.pool.members import Member
 from parallel_magics.telemetry.gauges import Gauge
 from parallel_magics.telemetry.lanes import UNCLAIMED, Lane
-from parallel_magics.telemetry.text import size
+from parallel_magics.telemetry.text import duration, size
 
 _COMMANDS = ["status", "start", "stop", "restart", "stacks"]
+_MOST_CALLS = 5  # of a job in threads; the oldest
 _NONE = "No workers are running. They start with the next job."
 
 
@@ -68,6 +72,10 @@ def _stacks() -> str:
     for engine in sorted(engines(), key=lambda engine: engine not in pools.pool.engines):
         whose = "" if engine in pools.pool.engines else " of a pool of your own"
         found += engine.survey(functools.partial(_stack, whose))
+    for job in list(status.running.values()):
+        for call in itertools.islice(job.run.flights(stalled=False) if job.run else (), _MOST_CALLS):
+            title = f"{job.consumer.label}: {describe_item(call.index, call.item)}, for {duration(call.seconds)}"
+            found.append("\n".join([title, *describe_stack(call.frames, most=30)]))
     return "\n".join(found) or _NONE
 
 

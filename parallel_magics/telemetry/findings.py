@@ -4,6 +4,7 @@ import time
 
 import psutil
 
+from parallel_magics.telemetry.board import KERNEL
 from parallel_magics.telemetry.rows import Row
 from parallel_magics.telemetry.stalls import USUAL_TIMES
 from parallel_magics.telemetry.text import duration, size
@@ -41,6 +42,20 @@ def stalled(row: Row, seconds: float, place: str | None, usual: float) -> Row:
         f"{_name(row)} has stalled on {_item(row)}{where}: no progress and no CPU use for {duration(seconds)}. "
         f"{doubt}Look at its stack, and then restart it or cancel the job. A timeout would end such items.",
     )
+
+
+def stalled_calls(job: Row) -> list[Row]:
+    doubt = "" if job["item_seconds"] else "If its calls are meant to wait so long, nothing is wrong. "
+    return [
+        _finding(
+            "stalled",
+            {"id": KERNEL},
+            f"The call for item {call['index']} ({call['item']}) has not returned in {duration(call['seconds'])}"
+            f"{', ' + call['place'] if call['place'] else ''}. {doubt}A timeout would give such calls up.",
+            f"{job['id']} {call['index']}",
+        )
+        for call in job["stalled_calls"][:1]
+    ]
 
 
 def loader_stalled(loader: Row, row: Row, seconds: float, place: str | None) -> Row:

@@ -71,8 +71,9 @@ class Observer:
         held_up = {each["worker"] for each in found if each["kind"] in ("stalled", "straggler")}
         for job in jobs:
             own = [row for row in rows if row["job"] == job["id"]]
+            found += (stalled := findings.stalled_calls(job))
             waited = max((row["item_seconds"] or 0 for row in own), default=0)
-            if any(row["id"] in held_up for row in own) or text.is_overdue(job["seconds_left"] or 0, waited):
+            if stalled or any(row["id"] in held_up for row in own) or text.is_overdue(job["seconds_left"] or 0, waited):
                 job["seconds_left"] = None
         self._extend_history(rows, loaders)
         # The kernel's own observer has watched for longer.

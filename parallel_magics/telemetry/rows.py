@@ -28,7 +28,12 @@ def remote_row(entry: Row) -> Row:
 
 
 def job_row(entry: Row) -> Row:
-    job = dict(entry)
+    job: Row = {
+        "in_flight": None,
+        "retries": 0,
+        "pause_seconds": None,
+        "stalled_calls": [],
+    } | entry  # an older kernel's lacks these
     started, ended, before = job.pop("started"), job.pop("ended"), job.pop("before")
     job["seconds"] = (ended or time.perf_counter()) - started
     rate = job["items_per_s"] = (job["done"] - before) / job["seconds"] if job["done"] > before else None

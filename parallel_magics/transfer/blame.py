@@ -11,11 +11,12 @@ from weakref import WeakKeyDictionary
 
 from parallel_magics.errors import CannotSend
 from parallel_magics.transfer.kinds import ATOMS
-from parallel_magics.transfer.origin import comes_by_value
+from parallel_magics.transfer.origin import comes_by_value, is_users
 from parallel_magics.transfer.recipes import Refused
 from parallel_magics.transfer.tracking.state import attributes_of
 
 CURE = "Make it in each worker with pm.per_worker(factory), or keep it out of the parallel code."
+_PLAIN = ("builtins", "collections", "types", "argparse", "functools")
 _MOST_OBJECTS = 500_000
 _culprits: "WeakKeyDictionary[CannotSend, Culprit]" = WeakKeyDictionary()  # not in the error, which may be sent
 
@@ -45,16 +46,18 @@ def _parts(obj: Any) -> Iterator[tuple[str, object]]:
     yield "type(\0)", type(obj)
 
 
-def path_to(target: object, roots: Mapping[str, object]) -> str | None:
-    queue, seen = deque(roots.items()), set[int]()
+def _find(target: object, roots: Mapping[str, object]) -> "Culprit | None":
+    queue, seen = deque((path, "", obj) for path, obj in roots.items()), set[int]()
     while queue and len(seen) < _MOST_OBJECTS:
-        path, obj = queue.popleft()
+        path, own_path, obj = queue.popleft()
         if obj is target:
-            return path
+            return Culprit(obj=obj, path=path, own_path=own_path or path)
         if type(obj) not in ATOMS and id(obj) not in seen:
             seen.add(id(obj))
             path = path if len(path) < 200 else f"{path[:90]}...{path[-90:]}"
-            queue.extend((template.replace("\0", path), part) for template, part in _parts(obj))
+            is_own = type(obj).__module__ in _PLAIN or is_users(type(obj))
+            own_path = own_path or ("" if is_own else path)
+            queue.extend((template.replace("\0", path), own_path, part) for template, part in _parts(obj))
     return None
 
 
@@ -73,6 +76,7 @@ class Culprit(NamedTuple):
 
     obj: object
     path: str
+    own_path: str  # as far as the first object of a library's, whose code may use whatever it holds
 
 
 def culprit_of(error: CannotSend) -> Culprit | None:
@@ -84,13 +88,17 @@ def cannot_send(error: Exception, culprit: object, roots: Mapping[str, object], 
     last = next(reversed(list(roots)), "the value")
     if isinstance(error, RecursionError):
         return CannotSend(f"`{last}` is nested too deeply to be sent. Link its parts by lists or instances.")
-    path = path_to(culprit, roots)
-    where = f"`{path}`" if path else f"part of `{last}`"
+    found = _find(culprit, roots)
+    where = f"`{found.path}`" if found else f"part of `{last}`"
     if isinstance(error, Refused):
         made = CannotSend(f"{where} is {error}, which cannot be sent.\n{error.cure or ''} {cure}".replace("\n ", "\n"))
     else:
         why = str(error) or type(error).__name__
         made = CannotSend(f"{where} is a {type(culprit).__name__}, which cannot be sent ({why}).\n{cure}")
-    if path:
-        _culprits[made] = Culprit(obj=culprit, path=path)
+    if type(culprit).__module__ in ("ssl", "socket", "asyncio.unix_events", "_asyncio"):
+        made.args = (
+            f"{made} If the items wait for a server, --io 32 or io=32 runs them in threads, and sends nothing.",
+        )
+    if found:
+        _culprits[made] = found
     return for_kernel(made) if isinstance(error, Refused) and error.for_kernel else made

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -122,6 +123,26 @@ def stored_into(code: CodeType) -> frozenset[str]:
             if at in stores and "LOAD" in each.opname:
                 found.update(each.argval if type(each.argval) is tuple else [each.argval])
     return frozenset(name for name in found if isinstance(name, str))
+
+
+def changes_itself(cls: type, method: str, depth: int = 3) -> bool:
+    """Whether a method of the user's is seen to change its object, or to call one that does."""
+    function = inspect.getattr_static(cls, method, None) if is_users(cls) else None
+    if not isinstance(function, FunctionType) or not (code := code_of(function)).co_argcount:
+        return False
+    own, steps = code.co_varnames[0], [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    uses = [(after, last) for each, after, last in zip(steps, steps[1:], steps[2:], strict=False) if _loads(each, own)]
+    if own in stored_into(code) or any(after.opname in ("STORE_ATTR", "COPY") for after, _ in uses):
+        return True
+    if any(last.argval in ("append", "extend", "add", "update") and "LOAD" in last.opname for _, last in uses):
+        return True
+    return depth > 0 and any(changes_itself(cls, str(after.argval), depth - 1) for after, _ in uses)
+
+
+def _loads(step: dis.Instruction, name: str) -> bool:
+    """Later Pythons load two variables in one step."""
+    last = step.argval[-1] if type(step.argval) is tuple and step.argval else step.argval
+    return ("LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF") and last == name
 
 
 @functools.lru_cache(maxsize=1024)

@@ -25,7 +25,12 @@ def pack_withholding(value: object, how: Packing, roots: Callable[[], Mapping[st
             break
         except CannotSend as error:
             culprit = blame.culprit_of(error)
-            if not culprit or not _names_on(culprit.path) or id(culprit.obj) in how.withheld or len(errors) == _MOST:
+            if (
+                not culprit
+                or not _names_on(culprit.own_path)
+                or id(culprit.obj) in how.withheld
+                or len(errors) == _MOST
+            ):
                 raise (errors[0] if errors and not culprit else error) from None
             errors.append(error)
             how.withheld[id(culprit.obj)] = str(error)
@@ -36,10 +41,22 @@ def pack_withholding(value: object, how: Packing, roots: Callable[[], Mapping[st
         for each in errors:
             culprit = blame.culprit_of(each)
             assert culprit is not None
-            hidden = _REFLECTION | (_WHOLE_DICT if culprit.path.endswith("]") else frozenset())
-            if used.issuperset(_names_on(culprit.path)) or not hidden.isdisjoint(code.words):
+            hidden = _REFLECTION | (_WHOLE_DICT if culprit.own_path.endswith("]") else frozenset())
+            if used.issuperset(_names_on(culprit.own_path)) or not hidden.isdisjoint(code.words):
                 raise each
     return packed
+
+
+def pack_what_can(value: object, how: Packing, roots: Callable[[], Mapping[str, object]]) -> Packed:
+    """Without whatever cannot be sent, to learn what the rest of it holds and uses."""
+    while True:
+        try:
+            return pack(value, how, roots)
+        except CannotSend as error:
+            culprit = blame.culprit_of(error)
+            if not culprit or id(culprit.obj) in how.withheld or len(how.withheld) == _MOST:
+                raise
+            how.withheld[id(culprit.obj)] = str(error)
 
 
 def _names_on(path: str) -> list[str]:

@@ -1,12 +1,19 @@
 """Looks for changes that a job's items have made to the worker's copy of the shared data, and that would be lost."""
 
+from collections import deque
 from collections.abc import Container, Iterable
 from types import FunctionType
 from typing import Any
 
+from parallel_magics.transfer.adapters import cpython
+from parallel_magics.transfer.generators import is_generator
 from parallel_magics.transfer.pickling import Known
+from parallel_magics.transfer.reducers.registry import CACHED_FUNCTION
 from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
 from parallel_magics.worker.messages import SEVERAL_ITEMS, Change
+
+_CONTAINERS = (list, dict, set, deque)
+_MOST_CACHED = 64  # the watch keeps them alive
 
 
 class LostChanges:
@@ -20,6 +27,7 @@ class LostChanges:
         self._watch, self._budget = Watch(shared, self.exempt), Budget(free=2e-4)
         self._held_by_items: dict[int, Any] = {}
         self._reported: set[object] = set()
+        self._cached: set[int] = set()
         self._unsent: list[Change] = []
 
     def watch(self, variables: dict[str, Any], roots: Iterable[tuple[str, Any]]) -> None:
@@ -47,9 +55,20 @@ class LostChanges:
             same = name[:2] == "__" or (name in self.variables and same_value(self.variables[name], value))
             if not same and not any(name in names for names in own):
                 self._report(Change(name, type(value).__name__))
+        self._watch_caches()
         self.unchecked = False
         self._budget.end()
         return bool(changed)
+
+    def _watch_caches(self) -> None:
+        """In Python, all items would share the list or the generator that a cached function returns."""
+        for name, function in self.variables.items():
+            if type(function) is CACHED_FUNCTION and 0 < function.cache_info().currsize <= _MOST_CACHED:
+                results = cpython.cached_results(function)
+                if len(self._cached) < _MOST_CACHED:
+                    kept = [each for each in results if isinstance(each, _CONTAINERS) or is_generator(each)]
+                    self._cached.update(map(id, kept))
+                    self._watch.add(kept, name)
 
     def _report(self, change: Change) -> None:
         if (key := change.variable or change) not in self._reported:

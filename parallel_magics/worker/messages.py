@@ -150,6 +150,7 @@ class Report(NamedTuple):
     values: Parcel | None
     events: list[Event]
     seconds: float
+    cpu_seconds: float  # with those of the subprocesses that have ended
     time: float  # when it was sent, by `perf_counter`
     last_began: float  # when the latest item did, or about then
     ended: bool

@@ -1,5 +1,6 @@
 """Turns a chunk's work into reports for the kernel."""
 
+import os
 import threading
 import time
 import traceback
@@ -23,6 +24,10 @@ INTERVAL = 0.1
 _FIGURES_INTERVAL = 1.0
 
 
+def _cpu_seconds() -> float:
+    return sum(os.times()[:4])
+
+
 class Reporter:
     """Reports on one chunk. The main thread and the courier both call it, under the courier's lock."""
 
@@ -37,7 +42,7 @@ class Reporter:
         """New work, from this item on."""
         self.start, self.work, self._sent = start, Work(running=self.lane.cells, mutable=mutable), 0
         self.stuck = False  # the courier could not send a result, and leaves it to the main thread
-        self.since = time.perf_counter()
+        self.since, self._cpu = time.perf_counter(), _cpu_seconds()
         return self.work
 
     def describe(self, index: int) -> None:
@@ -98,7 +103,7 @@ class Reporter:
         work, command, segment, events = self.work, self._command, Segment(), capture.take()
         if not (ended or packed or events or error is not None or self._session.changes.has_news):
             return
-        first, now = self._sent, time.perf_counter()
+        first, now, cpu = self._sent, time.perf_counter(), _cpu_seconds()
         self.lane.set_packing(error is not None)
         report = Report(
             job=command.job,
@@ -108,6 +113,7 @@ class Reporter:
             values=packed.seal(segment) if packed else None,
             events=events,
             seconds=time.perf_counter() - self.since,
+            cpu_seconds=cpu - self._cpu,
             time=time.perf_counter(),
             last_began=self._page.since,
             ended=ended,
@@ -125,7 +131,7 @@ class Reporter:
             low, high = work.end_of(first), work.end_of(done)
             work.values[low:high] = [None] * (high - low)
         if packed or error is not None:
-            self._sent, self.since = done + (error is not None), now
+            self._sent, self.since, self._cpu = done + (error is not None), now, cpu
             self.failed |= error is not None
 
 

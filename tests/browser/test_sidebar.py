@@ -121,6 +121,33 @@ def test_a_row_shows_a_paths_name(lab):
     expect(lab.panel.locator(".pm-job[data-state=finished]")).to_contain_text("2 of 2")
 
 
+WAITING = """
+import types
+class Busy(Exception):
+    response = types.SimpleNamespace(status_code=429, headers={"Retry-After": "60"})
+def fetch(n):
+    if n == 2:
+        wait_for("calls")
+    if n == 400:
+        raise Busy
+    time.sleep(0.2)
+pm.map(fetch, range(1000), io=200, retries=1)
+"""
+
+
+def test_a_job_in_threads_is_one_row_with_its_pause_and_the_stack_of_a_stalled_call(lab):
+    start(lab, "calls.ipynb", WAITING)
+    job = lab.panel.locator(".pm-job")
+    expect(job.locator(".pm-waits")).to_contain_text(re.compile(r"^1 in flight · 1 retry · paused for \d+ s"))
+    expect(lab.workers()).to_have_count(0)
+    expect(outputs(lab)).to_contain_text(re.compile(r"1 in flight, 1 retry, paused for"))
+    expect(job.locator(".pm-stack")).to_contain_text(re.compile(r"#2: 2.*wait_for, at.*fetch, at"))
+    expect(lab.panel).to_contain_text("The call for item 2 (2) has not returned in")
+    lab.page.screenshot(path=os.environ.get("SHOT"))
+    lab.panel.get_by_label("Cancel fetch").click()
+    expect(outputs(lab)).to_contain_text("cancelled from the monitor")
+
+
 def test_stack_restart_and_cancel_work_mid_cell_and_by_keyboard(lab):
     start(lab, "buttons.ipynb", waiting_loop("buttons"), "pm.last_job().resume()")
     expect(lab.workers("busy")).to_have_count(2)

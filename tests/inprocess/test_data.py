@@ -161,6 +161,14 @@ def check_lost_change(notebook, setup, change):
     assert notebook.run("pm.map(f, range(40), private='held');").stderr == ""
 
 
+@pytest.mark.parametrize("size", [None, 8])
+def test_a_change_to_what_a_cached_function_returns_is_reported(notebook, size):
+    notebook.run(f"import functools\n@functools.lru_cache({size})\ndef bucket(key): return {{}}")
+    assert not notebook.run("pm.map(lambda n: len(bucket(n % 3)), range(20))").stderr
+    told = notebook.run("pm.map(lambda n: bucket(0).update({n: n}), range(20))").stderr
+    assert "LostChangeWarning" in told and "`bucket`" in told
+
+
 def test_a_changed_item_is_reported_and_returned_as_changed(notebook):
     output = notebook.run("""
         import pandas as pd

@@ -588,7 +588,7 @@ REFUSED_AT_ONCE = {
     "for n in range(3):\n    eval('n')": "Line 4 calls eval()",
     "for n in range(3):\n    globals()['a'] = n": "globals()",
     "for n in range(3):\n    %time n": "magic",
-    "for n in range(3):\n    await n": "await",
+    "for n in range(3):\n    await n": "--io",
     "for out[0] in range(3):\n    pass": "`out[0]`",
 }
 

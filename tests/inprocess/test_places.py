@@ -67,6 +67,14 @@ STAYING = {
     "a global": ("calls = 0\ndef f(x):\n  global calls\n  calls += 1\n  return slow(x)", "calls == 12"),
     "what cannot be sent": ("lazy = iter(k for k in range(12))\ndef f(x): return slow(next(lazy))", "True"),
     "a result that cannot": ("def f(x): return slow(x)[0], (k for k in ())", "True"),
+    "a global, by work that leaves files": (
+        "bad = []\ndef f(x):\n  os.mkdir(f'd{x}')\n  if x == 9: bad.append(x)\n  return slow(x)",
+        "bad == [9]",
+    ),
+    "a file that is added to, by a mode in a default": (
+        "def f(x, mode='a'):\n  with open('log', mode) as log: log.write(f'{x} ')\n  return slow(x)",
+        "open('log').read().split() == list(map(str, range(12)))",
+    ),
     "a file that is added to": (
         "def f(x):\n  with open('log', 'a') as log: log.write(f'{x} ')\n  return slow(x)",
         "open('log').read().split() == list(map(str, range(12)))",
@@ -92,6 +100,30 @@ def test_a_loop_whose_method_changes_its_object_leaves_the_workers_to_the_loop_i
     """)
     assert not notebook.parallel("study.all()").stderr
     notebook.run("assert list(study.found) == list('abc') and all(map(shared, study.found.values()))")
+
+
+def test_an_item_that_leaves_a_file_and_fails_is_not_run_again(notebook):
+    notebook.run("""
+        def f(x):
+            if os.path.exists(f"{x}.txt"): return 0
+            with open(f"{x}.txt", "w") as file: file.write(str(slow(x)[1]))
+            return 1 / (x - 12)
+    """)
+    output = notebook.parallel("total = sum(f(x) for x in range(20))", raises="ZeroDivisionError")
+    assert "Raised by item 12 (12)." in output.traceback
+    notebook.run("assert open('12.txt').read() == 'True'")
+
+
+def test_agents_whose_method_changes_them_are_stepped_in_workers(notebook):
+    notebook.run("""
+        class Agent:
+            def __init__(self, x): self.x, self.away = x, False
+            def move(self): self.x, self.away = slow(self.x + 1)
+            def step(self): self.move()
+        agents = [Agent(x) for x in range(10)]
+    """)
+    assert not notebook.parallel("for t in range(4):\n    for agent in agents: agent.step()").stderr
+    notebook.run("assert [each.x for each in agents] == list(range(4, 14)) and agents[-1].away")
 
 
 def test_an_error_in_a_called_loop_is_pythons_own_and_leaves_its_variables(notebook):
@@ -156,6 +188,7 @@ APPLIES = [
     "frame.progress_apply(lambda row: marked(row.key * row.n), axis=1)",
     "frame.groupby('key')[['n', 'x']].apply(lambda group: marked(group.assign(of=group.name)))",
     "frame.groupby('key').n.transform(lambda group: marked(group - group.mean()))",
+    "frame.groupby('key')[['n', 'x']].transform(lambda part: marked(part - part.mean()))",
     "frame.groupby('key')[['n', 'x']].agg(lambda column: marked(column.max()))",
     "frame[['n', 'x']].rolling(3).apply(lambda window: marked(window.iloc[0] * window.size))",
     "frame.n.expanding().apply(lambda window: marked(window[0] - window[-1]), raw=True)",

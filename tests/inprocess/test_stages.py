@@ -137,6 +137,12 @@ HOLDER = """
 """
 
 
+def test_what_a_librarys_object_holds_is_never_withheld(notebook):
+    notebook.run("import csv, types; run = types.SimpleNamespace(rows=csv.DictReader(f'{n}' for n in range(9)))")
+    notebook.parallel("got = [run.rows.fieldnames + [n] for n in range(3)]")
+    notebook.run("assert got == [['0', n] for n in range(3)]")
+
+
 def test_an_attribute_that_cannot_be_sent_stops_only_work_that_touches_it(notebook):
     notebook.run(HOLDER)
     notebook.parallel("got = [model.run(x) for x in range(6)]")

@@ -1,6 +1,7 @@
 """The private parts of other libraries that we rely on. These fail when one moves."""
 
 import abc
+import asyncio
 import dataclasses
 import enum
 import os
@@ -19,7 +20,7 @@ import pytest
 from sklearn.dummy import DummyRegressor
 from sklearn.model_selection import GridSearchCV
 
-from parallel_magics.transfer.adapters import cpython, numpy_, pandas_, plum_, sklearn_, torch_
+from parallel_magics.transfer.adapters import asyncio_, cpython, numpy_, pandas_, plum_, sklearn_, torch_
 
 
 def test_the_raw_environment_is_live(monkeypatch):
@@ -151,3 +152,17 @@ def test_one_threads_recursion_is_limited_and_the_limit_is_left_alone():
         (thread := threading.Thread(target=lambda: elsewhere.append(depth()))).start()
         thread.join()
     assert depth() == before <= elsewhere[0]
+
+
+def test_a_running_event_loop_is_turned_from_inside_a_task():
+    async def outer():
+        loop, task, seen = asyncio.get_running_loop(), asyncio.current_task(), []
+        inner = loop.create_task(asyncio.sleep(0.01, "done"))
+        loop.call_soon(seen.append, 1)
+        asyncio_.turn(loop, inner.done, 30)
+        return inner.result(), seen, asyncio.current_task() is task
+
+    async def both():
+        return await asyncio.gather(outer(), asyncio.sleep(0, "beside"))
+
+    assert asyncio.run(both()) == [("done", [1], True), "beside"]

@@ -49,9 +49,9 @@ BASES = {
     "ParallelWarning": UserWarning,
     **dict.fromkeys(["LostChangeWarning", "SerialLoopWarning"], pm.ParallelWarning),
 }
-KEYWORDS = "workers threads gpus chunk timeout retries errors seed private pool progress serial"
+KEYWORDS = "workers threads gpus chunk timeout retries errors seed private pool progress serial io rate"
 SPELLINGS = """-n --threads --gpus --chunk --timeout --retries --errors --seed --private --pool --quiet --serial
-    --ordered --allow-break --explain --resume"""
+    --io --rate --ordered --allow-break --explain --resume"""
 
 
 def bare_signature(function):

@@ -28,10 +28,11 @@ from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.messages import Change
 from parallel_magics.worker.session import Task
 
-_POLL = 0.1  # the longest wait without a look at the progress bar
+_POLL = 0.05
 _SPIN = 0.001  # a job of one chunk may be over so soon that to sleep and be woken would be much of its time
 _HURRIED_SECONDS = 0.3  # for an answer, after an interrupt: a worker may be busy with another job
 _MOST_STALLS_TOLD = 5
+_LEAST_WAITING = 4.0  # seconds of items, before it is said that they use no CPU
 _MOST_DEATHS_IN_LOADING = 2  # the first may be chance
 
 
@@ -63,6 +64,7 @@ class PoolRun(Run):
         self._answer_seconds, self._spin = math.inf, _SPIN
         self._stalls = self._deaths_in_loading = 0
         self._told_of_draws = False
+        self._seconds = self._cpu_seconds = 0.0  # of the items that have finished
         self.shared.add_patches(search=workload.may_be_patched)
         self._claim: randomness.Claim | None = None
         try:
@@ -74,7 +76,9 @@ class PoolRun(Run):
             workers=choice.workers, window=delivery.window, code=workload.code, chunk_cost=choice.engine.chunk_cost
         )
         self._pace.expect(workload.item_seconds, self.feed.total)
-        self._supply = Supply(choice.engine, self.account, self.ledger, self.options, self._pace, workload.on_packet)
+        self._supply = Supply(
+            choice.engine, self.account, self.ledger, self.options, self._pace, workload.on_packet, self.throttle
+        )
 
     def _open_account(self, number: int, choice: PoolChoice) -> Account:
         in_background = self.delivery.kind is Kind.BACKGROUND
@@ -113,8 +117,17 @@ class PoolRun(Run):
         return self.account.usual_seconds
 
     @property
+    def hint(self) -> str:
+        waits = self._seconds > _LEAST_WAITING and self._cpu_seconds < self._seconds / 10
+        is_plain = self.options.pool is None and self.options.gpus is None and not self.options.rate
+        if not (waits and is_plain and (self.feed.total or self.feed.taken) >= 4 * self._pace.workers):
+            return ""
+        option = "--io 32" if self.delivery.kind is Kind.LOOP else "io=32"
+        return f". The workers mostly wait: {option} would run 32 items at a time, in threads."
+
+    @property
     def remark(self) -> str:
-        remark = self._notes.remark
+        remark = self._notes.remark + self.hint[1:]
         if self._notes.drawn and not self._told_of_draws:
             remark += " Each item, or a library in it, drew random numbers of its own, not the serial ones."
         if self.is_futile:
@@ -157,7 +170,7 @@ class PoolRun(Run):
     def _wait(self) -> None:
         chunks = self._engine.chunks_of(self.account)
         spin, self._spin = self._spin if chunks == 1 and self.feed.ended else 0.0, 0.0
-        self._engine.pump(_POLL if chunks else 0, until=self.has_news, spin=spin)
+        self._engine.pump(self.nap if chunks or self.is_held else 0, until=self.has_news, spin=spin)
 
     def has_news(self) -> bool:
         return bool(self.account.inbox) or (self._aborted is not None and self.error is None)
@@ -210,6 +223,7 @@ class PoolRun(Run):
             self._pace.note_size(report.done, size)
         if report.unloaded is None and (count := report.done + (report.failure is not None)):
             self.account.usual_seconds = self._pace.note_time(count, report.seconds)
+            self._seconds, self._cpu_seconds = self._seconds + report.seconds, self._cpu_seconds + report.cpu_seconds
             began = report.time - report.seconds
             between = max(began, report.last_began) if report.failure else report.time
             self._chart(worker.index, began, between, range(start, stop), failed=False)
@@ -286,7 +300,7 @@ class PoolRun(Run):
 
     def _until(self, condition: Callable[[], object]) -> None:
         while not condition():
-            self._engine.pump(_POLL / 2, until=condition)
+            self._engine.pump(_POLL, until=condition)
 
     def ask(self, questions: dict[Member, Any], final: bool = False) -> dict[Member, Answer]:
         """Put a question to the task in each of these workers. Those that have died give no answer."""

@@ -200,6 +200,21 @@ class Feed:
             self.ended = not self.peek()
             self._pack_together(packet)
 
+    def fill_unpacked(self, packet: Packet, count: int) -> None:
+        """Add up to `count` items to the packet, for threads. A slow iterator gives one at a time."""
+        items, outgoing, deadline = packet.items, self.outgoing, time.perf_counter() + READ_SECONDS
+        sent = packet.sent = [] if outgoing else items
+
+        def use(item: Any) -> bool:
+            items[-1] = _detached(item)
+            if outgoing:
+                if not (prepared := self._outgoing_last(packet, outgoing)):
+                    return False
+                sent.extend(prepared)
+            return time.perf_counter() < deadline
+
+        self.read_into(packet, count, use)
+
     def _pack_together(self, packet: Packet) -> None:
         started, following = time.perf_counter(), list(itertools.islice(self.reader.ahead, 1))
         if not self._packer.pack(packet, following, may_share=not self.outgoing):

@@ -1,5 +1,6 @@
 """Keeps the workers supplied with a job's chunks, as far as its consumer has room."""
 
+import dataclasses
 import math
 import time
 from collections import deque
@@ -8,11 +9,15 @@ from collections.abc import Callable
 from parallel_magics.jobs.input import pace
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.ledger import Ledger
+from parallel_magics.jobs.throttle import Throttle
 from parallel_magics.options import Options
 from parallel_magics.pool.accounts import Account, Cargo
 from parallel_magics.pool.engine import Engine
 from parallel_magics.pool.events import Chunk
 from parallel_magics.pool.modules import own_modules
+from parallel_magics.telemetry.lanes import Stage
+
+_LATENCY = 0.02  # from sending an item to its start, at most, in a worker that is ready
 
 
 class Supply:
@@ -26,9 +31,13 @@ class Supply:
         options: Options,
         speed: pace.Pace,
         on_packet: Callable[[Packet], object],
+        throttle: Throttle,
     ) -> None:
         self._engine, self._account, self._ledger, self._feed = engine, account, ledger, ledger.feed
         self._options, self._pace, self._on_packet = options, speed, on_packet
+        self._throttle = throttle
+        if throttle.interval:
+            self._options = dataclasses.replace(options, chunk=1)
         self.opened = False  # the pool has been told of the job
         self.halted = False  # nothing more is sent
         self.packing = 0.0  # the kernel's seconds of packing items
@@ -51,7 +60,9 @@ class Supply:
         self._pace.workers = self._engine.size_for(self._pace.workers)
         chunks, self._whole, started = [each for each in self._whole if each.start < end], [], time.perf_counter()
         wanted = self._pace.chunks_wanted - (self._engine.chunks_of(self._account) if self.opened else 0)
-        while self._again and len(chunks) <= wanted:
+        if is_paced := bool(self._throttle.interval or self._throttle.wait):
+            wanted = int(self._may_start())
+        while self._again and len(chunks) + is_paced <= wanted:
             index, attempt = self._again.popleft()
             if index < end:
                 cargo = self._ledger.packet_of(index).cargo_of(index)
@@ -70,6 +81,20 @@ class Supply:
                 if feed.slow:
                     return
         self._submit(chunks)
+
+    def _may_start(self) -> bool:
+        """An item that is sent must start at once. Several that waited for a worker would start together."""
+        throttle, engine, account = self._throttle, self._engine, self._account
+        if not (self._again or self._feed.peek()):
+            return True  # it only finds the end
+        if throttle.wait or (sent := engine.chunks_of(account) if self.opened else 0) >= self._pace.workers:
+            return False
+        begun = self._ledger.done + self._ledger.retries  # another machine's lanes are known too late
+        if sent and engine.is_local:
+            starting = (Stage.SHARED, Stage.ITEMS)
+            begun = sum(engine.survey(lambda _, at: bool(at and at.job == account.id and at.stage not in starting)))
+        throttle.note_start()
+        return sent - begun <= _LATENCY / (throttle.interval or math.inf)
 
     def _take(self, count: int, largest_block: int | None) -> Packet | None:
         feed, exact = self._feed, self._options.chunk is not None

@@ -45,19 +45,19 @@ class Progress:
         self._shown = False
         self._handle: Any = None
 
-    def update(self) -> None:
+    def update(self, run: "Run") -> None:
         if self._bars:
             self._update_bars(self._counts())
         elif self._enabled and (now := time.perf_counter()) >= self._next:
             self._next = now + _INTERVAL
-            self._show_bar(self._counts(), now)
+            self._show_bar(self._counts(), now, run)
 
     def _update_bars(self, counts: Counts) -> None:
         for bar in self._bars:
             bar.update(counts.done + counts.failed - self._counted)
         self._counted = counts.done + counts.failed
 
-    def _show_bar(self, counts: Counts, now: float) -> None:
+    def _show_bar(self, counts: Counts, now: float, run: "Run") -> None:
         done, ended, seconds = counts.done, counts.done + counts.failed, now - self._started
         total = counts.total if counts.total and counts.total >= ended else None
         parts = [_of_total(done, total), *([f"{counts.failed:,} failed"] if counts.failed else ())]
@@ -68,8 +68,12 @@ class Progress:
         parts.append(
             duration(seconds) if left is None or is_overdue(left, now - self._moved[1]) else f"{duration(left)} left"
         )
+        parts += _waits(run)
         self._show(
-            ", ".join(parts), f'<progress value="{ended}" max="{total}">' if total else "<progress>", done, total
+            ", ".join(parts) + run.hint,
+            f'<progress value="{ended}" max="{total}">' if total else "<progress>",
+            done,
+            total,
         )
 
     @property
@@ -85,7 +89,8 @@ class Progress:
         if self._shown or (self._enabled and run.insists and run.remark):
             counts = count()
             line = closing_line(life, counts, self._before, time.perf_counter() - self._started, run.where)
-            self._show(f"{line}{run.remark}", None, counts.done, counts.total)
+            retries = f" {_retries(run)}." if run.ledger.retries else ""
+            self._show(f"{line}{retries}{run.remark}", None, counts.done, counts.total)
 
     def _show(self, text: str, bar: str | None, done: int = 0, total: int | None = None) -> None:
         text, self._shown = f"{self._label}: {text}", True
@@ -107,6 +112,16 @@ class Progress:
         """Other output is about to be written. On a terminal it would mix with the bar."""
         if self._shown and not self._handle and is_terminal(sys.stderr):
             print("\033[K", end="", file=sys.stderr, flush=True)
+
+
+def _retries(run: "Run") -> str:
+    return f"{run.ledger.retries:,} {'retry' if run.ledger.retries == 1 else 'retries'}"
+
+
+def _waits(run: "Run") -> list[str]:
+    parts = [] if (calls := run.in_flight) is None else [f"{calls:,} in flight"]
+    parts += [_retries(run)] if run.ledger.retries else []
+    return parts + ([f"paused for {duration(pause)}, as the server asks"] if (pause := run.throttle.pause) else [])
 
 
 def _of_total(count: int, total: int | None) -> str:

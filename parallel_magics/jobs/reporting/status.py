@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from parallel_magics.errors import headline
-from parallel_magics.telemetry.text import cut, glance
+from parallel_magics.jobs.failures import describe_stack, own_place
+from parallel_magics.telemetry.text import LINE_LENGTH, cut, glance
 
 if TYPE_CHECKING:
     from parallel_magics.jobs.job import Job
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 _MOST_RUNNING = 20
 _MOST_ENDED = 5
 _MOST_FAILURES = 5
+_MOST_STALLED = 3
 
 _new_id = itertools.count().__next__
 running: dict[int, "Job"] = {}
@@ -90,6 +92,19 @@ class Status:
                 for each in list(itertools.islice(job.ledger.failures.values(), _MOST_FAILURES))
             ],
             "item_seconds": run.item_seconds if run else 0.0,
+            "in_flight": run and run.in_flight,
+            "retries": job.ledger.retries,
+            "pause_seconds": (run and run.throttle.pause) or None,
+            "stalled_calls": [
+                {
+                    "index": each.index,
+                    "item": glance(each.item),
+                    "seconds": round(each.seconds),
+                    "place": own_place(each.frames),
+                    "stack": [cut(line.strip(), LINE_LENGTH) for line in describe_stack(each.frames, most=30)],
+                }
+                for each in itertools.islice(run.flights(stalled=True) if run else (), _MOST_STALLED)
+            ],
             "started": self._started,
             "ended": self._rested,
             "before": self._before,

@@ -3,6 +3,7 @@
 import array
 import io
 from collections import deque
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -22,6 +23,7 @@ MUTATORS = _words(
     "symmetric_difference_update write writelines writerow writerows writeheader put put_nowait push "
     "add_node add_nodes_from add_edge add_edges_from __setitem__ __delitem__"
 )
+_OF_DATA = _words("array builtins collections numpy pandas pathlib re scipy torch")
 _ARRAY_MUTATORS = _words("sort fill put resize partition itemset setfield setflags")
 _DATAFRAME_MUTATORS = _words("update insert pop")
 _FILE_MUTATORS = _words("write writelines truncate")
@@ -137,11 +139,20 @@ SETTERS = _words("chdir set_option set_printoptions seterr set_default_dtype set
 ONLY_ONCE = _words(
     "breakpoint commit executemany getpass input post rename rmdir rmtree send sendall sendmail set_trace unlink"
 )
+WRITING_MODES = _words("w w+ wb wb+ w+b wt r+ rb+ r+b")
+CHANGES_WORLD = _words("copy2 copyfile copytree execute makedirs mkdir symlink_to to_sql touch")
 APPENDING_MODES = _words("a a+ ab at x xb")
+
+
+def is_data(obj: Any) -> bool:
+    """As far as is known, it only holds values. The `get` of anything else, such as a client, may be the slow part."""
+    return isinstance(obj, Mapping) or type(obj).__module__.partition(".")[0] in _OF_DATA or is_value_type(type(obj))
 
 
 def changes_receiver(method: str, receiver: Any) -> bool:
     """Whether the call is known to change an object of this type: `rows.append` does, `np.append` does not."""
+    if method == "put" and hasattr(type(receiver), "post"):  # an HTTP client's
+        return False
     if receiver is UNKNOWN:
         return method in MUTATORS
     if isinstance(receiver, ModuleType | type | tuple | frozenset) or is_value_type(type(receiver)):

@@ -15,6 +15,7 @@ from parallel_magics.transfer.adapters import duckdb_
 from parallel_magics.transfer.tracking.memory import Extents, arrays_among
 from parallel_magics.transfer.tracking.state import CONTAINERS, has_identity
 
+OWN_GLOBAL = "of which each thread has its own"
 _PYPLOT = ("matplotlib.pyplot", "pylab", "seaborn")
 
 
@@ -108,12 +109,16 @@ class Carried:
                     self.reasons.setdefault(name, f"it shares an object with `{other}`, which the loop changes")
             if survey and survey.obstacle:
                 self.reasons[name] = survey.obstacle
+            for own in (
+                sorted(filter(effects.is_bound, survey.reads | survey.writes)) if survey and facts.in_threads else ()
+            ):
+                self.reasons.setdefault(name, f"it uses the global `{own}`, {OWN_GLOBAL}")
         for node in (node for statement in body for node in ast.walk(statement)):
             match node:
                 case ast.Attribute(ast.Name(name), word) if duckdb_.kernel_state((), [(name, word)], facts.namespace):
                     self.reasons[name] = duckdb_.WHY
         self.pyplot = [name for name in self.names if name == CURRENT_AXES or is_pyplot(facts.value(name))]
-        if self.pyplot and not self._makes_own_figure(body, facts):
+        if self.pyplot and (facts.in_threads or not self._makes_own_figure(body, facts)):
             self.reasons.update(dict.fromkeys(self.pyplot, "the iterations draw on one figure"))
 
     def unshared(self, facts: Facts, excluded: Collection[str]) -> list[str]:

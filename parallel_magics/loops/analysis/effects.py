@@ -12,6 +12,7 @@ from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.estimators import is_estimator
 from parallel_magics.loops.analysis.facts import ANY_ITEM, UNKNOWN, Facts, Lookup, Path, lookup_of, one_of_each_type
 from parallel_magics.loops.analysis.usage import COMPREHENSIONS, DEFINITIONS, callee, target_names, usage
+from parallel_magics.transfer.callees import changes_itself
 from parallel_magics.transfer.kinds import is_value_type
 from parallel_magics.transfer.origin import is_users, own_file
 
@@ -51,6 +52,8 @@ class Effects:
         self._facts, self._bound, self._outside = facts, bound, outside
         self._holds: defaultdict[str, set[Ref]] = defaultdict(set)
         self._nodes = [node for statement in body for node in ast.walk(statement)]
+        loops = (node for node in self._nodes if isinstance(node, ast.For))
+        self._inner_targets = {name for loop in loops for name in target_names(loop.target)}
         for node in self._nodes:
             self._learn(node)
 
@@ -212,6 +215,8 @@ class Effects:
             if isinstance(node.func, ast.Attribute):
                 in_place = getattr(keywords.get("inplace"), "value", "inplace" in keywords) is not False
                 yield node.func.value, node, lambda obj: in_place or calls.changes_receiver(name, obj)
+                if getattr(node.func.value, "id", None) in self._inner_targets:  # each agent, in each step
+                    yield node.func.value, node, lambda obj: changes_itself(type(obj), name)
             if not self.is_users_call(node) or self.values_of(node.func)[0] is UNKNOWN:
                 changed = [value for keyword, value in keywords.items() if keyword in calls.CHANGES_KEYWORD]
                 if name in calls.CHANGES_ARGUMENT:
@@ -231,7 +236,7 @@ class Effects:
         if [getattr(obj, "__name__", None) for obj in receivers if isinstance(obj, ModuleType)] == ["math"]:
             return True
         return call.func.attr in calls.PURE_METHODS and not any(
-            isinstance(obj, ModuleType) or is_users(type(obj)) for obj in receivers
+            isinstance(obj, ModuleType) or is_users(type(obj)) or not calls.is_data(obj) for obj in receivers
         )
 
     def is_known_call(self, call: ast.Call) -> bool:

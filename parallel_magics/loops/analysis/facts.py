@@ -3,8 +3,9 @@
 import ast
 import builtins
 import functools
+import io
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import BuiltinMethodType, CodeType, ModuleType
 from typing import Any, NamedTuple
@@ -14,10 +15,11 @@ from parallel_magics.transfer.adapters import duckdb_
 from parallel_magics.transfer.callees import Callees, callees
 from parallel_magics.transfer.kinds import dataframe_types, is_value_type, loaded
 from parallel_magics.transfer.names import attribute_words, names_in, strings_in
+from parallel_magics.transfer.origin import is_users
 from parallel_magics.transfer.pickling import Packing
 from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.transfer.tracking.state import attributes_of, objects_in
-from parallel_magics.transfer.withholding import pack_withholding
+from parallel_magics.transfer.withholding import pack_what_can, pack_withholding
 
 
 class Lookup(NamedTuple):
@@ -98,6 +100,7 @@ class Facts:
     ) -> None:
         self.namespace, self.first, self._code = namespace, first or {}, code
         self._surveys: dict[str, Survey] = {}
+        self.in_threads = False  # nothing will be sent, and all iterations share each object
         self.stand_ins: dict[str, Any] = {}  # variables that the plan would bring with it
 
     @functools.cached_property
@@ -144,6 +147,9 @@ class Facts:
         if hasattr(type(value), "commit") and hasattr(type(value), "cursor"):
             return Survey("it is a database connection")
 
+        if self.in_threads and (why := _why_not_shared(value)):
+            return Survey(why)
+
         def note(variable: str) -> bool:
             survey.reads.add(variable)
             return False
@@ -153,9 +159,10 @@ class Facts:
 
         try:
             how = Packing(self.namespace, claim=note, track=True)
-            packed = pack_withholding(value, how, lambda: {name: value}, uses)
+            roots = {name: value}.copy
+            packed = pack_what_can(value, how, roots) if self.in_threads else pack_withholding(value, how, roots, uses)
         except CannotSend as error:
-            survey.obstacle = str(error).splitlines()[0].rstrip(".")
+            survey.obstacle = None if self.in_threads else str(error).splitlines()[0].rstrip(".")
             survey.objects = list(Watch().add([value]).objects())
             return survey
         assert packed.definitions is not None
@@ -167,6 +174,15 @@ class Facts:
         if figures and any(isinstance(obj, figures) for obj in survey.objects):
             survey.obstacle = "it belongs to a figure in the kernel"
         return survey
+
+
+def _why_not_shared(value: Any) -> str | None:
+    """Threads would read or write it in no fixed order."""
+    for part in [value, *(getattr(value, "__dict__", {}).values() if is_users(type(value)) else ())]:
+        is_file = isinstance(part, io.IOBase) or type(part).__module__ in ("csv", "_csv")
+        if is_file or isinstance(part, (Iterator, *loaded("sqlite3", "Connection"))):
+            return f"threads would use {'it' if part is value else f'its {type(part).__name__}'} out of turn"
+    return None
 
 
 def _any_bulk(objects: list[Any]) -> bool:

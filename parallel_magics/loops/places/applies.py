@@ -14,9 +14,10 @@ from types import FrameType, FunctionType, MethodType
 from typing import Any, Protocol
 
 from parallel_magics.errors import add_note
+from parallel_magics.loops.places.sharing import ITEM_NOTE
 from parallel_magics.loops.places.trial import LEAST_ITEM, Costs, Trial
 from parallel_magics.loops.runtime.feed import LoopFeed
-from parallel_magics.loops.worker.arguments import Grouped, Plain, Rows
+from parallel_magics.loops.worker.arguments import FreshRows, Grouped, Plain, Rows
 from parallel_magics.loops.worker.task import Raised, unwrap
 from parallel_magics.telemetry.text import glance
 from parallel_magics.transfer.adapters import pandas_
@@ -37,9 +38,12 @@ class Sharer(Protocol):
     @property
     def workers(self) -> int: ...
 
+    @property
+    def in_threads(self) -> bool: ...
+
     def note(self, trial: Trial, count: int, seconds: float) -> None: ...
 
-    def share(self, feed: LoopFeed, frame: FrameType, function: Any, each: float) -> Generator[Any, None, Any]: ...
+    def share(self, feed: LoopFeed, frame: FrameType, function: Any, trial: Trial) -> Generator[Any, None, Any]: ...
 
 
 def _is_groupby(obj: object) -> bool:
@@ -83,7 +87,9 @@ def call(place: Sharer, method: Any, frame: FrameType, /, *arguments: Any, **key
         return with_function(method, calls.stand_in)
     except Exception as error:
         with suppress(Exception):
-            add_note(error, f"Raised by {_describe(owner, _argument_in(error, function, calls.latest))}.")
+            note = f"Raised by {_describe(owner, _argument_in(error, function, calls.latest))}."
+            if note not in getattr(error, "__notes__", ()):
+                add_note(error, note)
         raise
     finally:
         calls.close()
@@ -148,6 +154,7 @@ class _Calls:
         self._stretch, self._due, self._seconds = 0, 0, 0.0
         self._job: Generator[Any, None, Any] | None = None
         self._answers: Iterator[tuple[Any, object]] = iter(())
+        self._first_labels: str | None = None
         self.latest: list[Any] = []
         self.stand_in = functools.partial(self._timed)
         vars(self.stand_in)["__name__"] = getattr(function, "__name__", type(function).__name__)
@@ -191,10 +198,9 @@ class _Calls:
             place.note(trial, self._stretch, self._seconds)
         self._is_by_columns = not all_flat([argument]) and hasattr(argument, "shape")
         left = max(1, self._total() - done)
-        is_probing = (
-            _is_groupby(self._owner) and self._owner.ndim == 2 and getattr(argument, "ndim", 2) == 1 and done < 2
-        )
-        if not is_probing and trial.is_worth_a_job(left, done if self._by_rows else argument) and place.workers > 1:
+        is_probing = self._is_probing(argument)
+        is_alone = place.workers == 1 and not place.costs.waits
+        if not (is_probing or is_alone) and trial.is_worth_a_job(left, done if self._by_rows else argument):
             self._start(argument, more, keywords)
         elif done >= _MOST_KEPT or place.why or (done > 256 and trial.each < LEAST_ITEM / 2):
             self._pass_to(self._function)
@@ -205,6 +211,18 @@ class _Calls:
         self.latest, self._outcomes = [], []
         return True
 
+    def _is_probing(self, argument: Any) -> bool:
+        """With the first group of a frame, pandas tries the function in several ways, and chooses by the results."""
+        if not (_is_groupby(self._owner) and self._owner.ndim == 2 and len(getattr(argument, "shape", ()))):
+            return False
+        labels = repr(argument.index[:1]) if hasattr(argument, "index") else None
+        self._first_labels = self._first_labels or labels
+        return labels == self._first_labels and (self._is_transform or len(self._outcomes) < 2)
+
+    @property
+    def _is_transform(self) -> bool:
+        return _is_groupby(self._owner) and "transform" in str(self.again.args[0].__name__)  # type: ignore[attr-defined]
+
     def _start(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         done, owner, function = len(self._outcomes), self._owner, self._function
         identities: Iterable[object] = itertools.repeat(None)
@@ -213,7 +231,8 @@ class _Calls:
             self._pass_to(function)
             return
         if self._by_rows:
-            function, items = Rows(function, more, keywords, owner), range(done, len(owner))
+            rows = FreshRows if self._place.in_threads else Rows
+            function, items = rows(function, more, keywords, owner), range(done, len(owner))
             if function.row(done).dtype != argument.dtype:
                 self._pass_to(self._function)
                 return
@@ -226,7 +245,7 @@ class _Calls:
         else:
             items = self._coming_arguments()
             function = Plain(function, more, keywords) if more or keywords else function
-        self._job = self._place.share(LoopFeed(items, self._frame.f_globals), self._frame, function, self._trial.each)
+        self._job = self._place.share(LoopFeed(items, self._frame.f_globals), self._frame, function, self._trial)
         values = itertools.chain.from_iterable(map(operator.itemgetter(1), self._job))
         self._answers = zip(values, identities, strict=False)
         self._pass_to(self._answer)
@@ -234,7 +253,7 @@ class _Calls:
     def _coming_arguments(self) -> list[Any]:
         """pandas goes through its calls once more, and is given placeholders for those that have not been made."""
         outcomes, found = iter(self._outcomes), list[Any]()
-        same_shape = _is_groupby(self._owner) and "transform" in str(self.again.args[0].__name__)  # type: ignore[attr-defined]
+        same_shape = self._is_transform
 
         def record(argument: Any, /, *_: Any, **__: Any) -> Any:
             for outcome in outcomes:
@@ -247,10 +266,17 @@ class _Calls:
         return found
 
     def _answer(self, argument: Any, /, *more: Any, **keywords: Any) -> Any:
-        for value, identity in self._answers:
-            if identity is None or identity == _identity(argument):
-                return value
-            break
+        try:
+            for value, identity in self._answers:
+                if identity is None or identity == _identity(argument):
+                    return value
+                break
+        except Exception as error:
+            notes = getattr(error, "__notes__", [])
+            if notes and ITEM_NOTE.match(notes[-1]):  # pandas' own word for it is of more use
+                with suppress(Exception):
+                    notes[-1] = f"Raised by {_describe(self._owner, argument)}."
+            raise
         self._pass_to(self._function)
         return self._function(argument, *more, **keywords)
 

@@ -13,7 +13,7 @@ from parallel_magics.loops.places.joblib_ import JoblibLoops
 from parallel_magics.loops.places.place import Standing
 from parallel_magics.loops.places.sampler import Sampler
 from parallel_magics.loops.places.search import Search
-from parallel_magics.loops.planning import nesting
+from parallel_magics.loops.planning import awaits, nesting
 from parallel_magics.loops.planning.forms import PASS
 from parallel_magics.loops.planning.remainder import blocks
 from parallel_magics.loops.planning.templates import fill
@@ -30,7 +30,7 @@ class SearchingCell(Cell):
         self._search.follows_calls = True
         self._borrowed = {**self._borrowed, self._search.name: self._search}
         self._has_calls = False
-        self._search.note_patches(compile(self._tree, self.filename, "exec"), self.namespace)
+        self._search.note_patches(awaits.compiled(self._tree, self.filename), self.namespace)
         super()._rewrite()
         self._tree.body = self._search.hooked(self._following(self._tree.body), self.filename)
 

@@ -1,19 +1,19 @@
 """What workers would do differently, and no check of theirs would notice in time."""
 
 import ast
-import inspect
 import sys
 from collections.abc import Collection, Iterable
-from types import FunctionType
 from typing import Any
 
 from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.early import PLAIN_CONTAINERS
 from parallel_magics.loops.analysis.estimators import method_called
 from parallel_magics.loops.analysis.facts import Facts, one_of_each_type
-from parallel_magics.transfer.callees import Callees, stored_into
+from parallel_magics.loops.analysis.traces import strings_of
+from parallel_magics.transfer.callees import Callees, changes_itself, stored_into
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.names import names_in
-from parallel_magics.transfer.origin import code_of, is_users
+from parallel_magics.transfer.origin import code_of
 
 _CHANGES_FILES = {("os", "remove"), ("os", "replace"), ("os", "system"), ("shutil", "move")}
 
@@ -29,7 +29,7 @@ def in_code(code: Callees, in_worker: Iterable[str]) -> str | None:
         return f"it calls `{word}`, which must not happen twice, or out of turn"
     for function, each in zip(code.functions, names, strict=True):
         opens = not each.mentioned.isdisjoint(calls.OPENS_FILE | calls.WRITES_FILE)
-        if opens and any(type(text) is str and text in calls.APPENDING_MODES for text in code_of(function).co_consts):
+        if opens and strings_of(function) & calls.APPENDING_MODES:
             return f"`{function.__name__}` adds to a file"
     return None
 
@@ -37,11 +37,19 @@ def in_code(code: Callees, in_worker: Iterable[str]) -> str | None:
 def in_methods(made: Iterable[ast.Call], facts: Facts, own: Collection[str]) -> str | None:
     """Workers would notice that a method changes a shared object, but only once they had run whole items."""
     for name, word in sorted(set(map(method_called, made))):
-        if name and name not in own and is_users(cls := type(facts.value(name))):
-            method = inspect.getattr_static(cls, word, None)
-            code = code_of(method) if isinstance(method, FunctionType) else None
-            if code and code.co_argcount and code.co_varnames[0] in stored_into(code):
-                return f"`{word}` changes `{name}`, which all items share"
+        if name and name not in own and changes_itself(type(facts.value(name)), word):
+            return f"`{word}` changes `{name}`, which all items share"
+    return None
+
+
+def in_globals(code: Callees) -> str | None:
+    """Work that leaves traces cannot be taken back, so a change that it might lose must be ruled out beforehand."""
+    for function in code.functions:
+        own, names = code_of(function), names_in(code_of(function))
+        changed = stored_into(own) | {owner for owner, word in names.attributes if word in calls.MUTATORS}
+        shared = {name for name in names.read if isinstance(function.__globals__.get(name), PLAIN_CONTAINERS)}
+        for name in sorted(names.written | (changed & {*shared, *own.co_freevars})):
+            return f"`{function.__name__}` changes `{name}`"
     return None
 
 

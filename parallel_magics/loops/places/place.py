@@ -13,7 +13,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
-from parallel_magics.errors import UnsafeLoop, add_note
+from parallel_magics.errors import ParallelWarning, UnsafeLoop, add_note, warn
 from parallel_magics.jobs import pools
 from parallel_magics.jobs.input import sources
 from parallel_magics.loops.places import applies
@@ -80,7 +80,12 @@ class Place(Inert):
         self.why: str | None = None  # it stays in the kernel for good
         self.on_rest: Callable[[], object] = bool
         self.returns: dict[int, tuple[Any]] = {}  # type: ignore[assignment]  # by thread
-        self.costs, self._idle, self._jobs, self._busy = Costs(), 0, 0, threading.Lock()
+        self.costs, self._idle, self._jobs, self._busy = (
+            Costs(bool(owner.options.job.io or owner.options.job.rate)),
+            0,
+            0,
+            threading.Lock(),
+        )
         self._sites: dict[object, tuple[Site, Memo]] = {}
 
     def __reduce__(self) -> Any:
@@ -166,6 +171,9 @@ class Place(Inert):
             self.on, self._idle = True, _MOST_IDLE - 2
 
     def decline(self, why: str) -> None:
+        if self.owner.options.job.rate:
+            words = f"This loop runs in the kernel, where `rate` does not pace it: {why[0].lower()}{why[1:]}."
+            warn(ParallelWarning(words), (self.filename, self.form.node.lineno))
         self.why = why
         self.rest()
 
@@ -176,7 +184,11 @@ class Place(Inert):
 
     @property
     def workers(self) -> int:
-        return pools.choose_pool(self.owner.options.job).workers
+        return self.owner.options.job.io or pools.choose_pool(self.owner.options.job).workers
+
+    @property
+    def in_threads(self) -> bool:
+        return bool(self.owner.options.job.io)
 
     def _is_eager(self) -> bool:
         """With `--seed`, the numbers must not depend on how long a trial took."""
@@ -194,11 +206,12 @@ class Place(Inert):
             left = None if total is None else max(1, total - trial.done)
             is_worth = eager or trial.is_worth_a_job(left, first)
             if is_worth and _are_long_enough(bounds, total):
-                is_better_inside = self.owner.jobs > jobs and (left or 0) < self.workers
-                if self.standing is Standing.CHOSEN or not (is_better_inside or self.workers == 1):
+                is_better_inside = self.owner.jobs > jobs and (self.costs.waits or (left or 0) < self.workers)
+                is_alone = self.workers == 1 and not self.costs.waits
+                if self.standing is Standing.CHOSEN or not (is_better_inside or is_alone):
                     feed = LoopFeed(iterator, frame.f_globals)
                     feed.begin_with(first, left)
-                    rest = yield from self.share(feed, frame, function, trial.each, inner=self.owner.jobs > jobs)
+                    rest = yield from self.share(feed, frame, function, trial, inner=self.owner.jobs > jobs)
                     yield _Stretch(False, rest)
                     return
             if trial.is_hopeless or self.why:
@@ -210,12 +223,12 @@ class Place(Inert):
             self.note(trial, min(count, left or count), time.perf_counter() - started)
 
     def share(
-        self, feed: LoopFeed, frame: FrameType, function: Any, each: float, inner: bool = False
+        self, feed: LoopFeed, frame: FrameType, function: Any, trial: Trial, inner: bool = False
     ) -> Generator[_Stretch, None, Iterator[Any]]:
         """Yields the values that workers make, and returns the items that the kernel must still run."""
         if not self._busy.acquire(blocking=False):
             return feed.reader.rest()
-        owner, started = self.owner, time.perf_counter()
+        owner, each, started = self.owner, trial.each, time.perf_counter()
         owner.sharing += 1
         try:
             variables = Variables(frame, *self._variables, {found.FUNCTION: function} if function else {})
@@ -228,9 +241,9 @@ class Place(Inert):
                     raise
                 self.decline(str(error).partition(". ")[0].rstrip("."))
                 return feed.reader.rest()
-            sharing.item_seconds = self.costs.each
+            sharing.item_seconds, sharing.before = self.costs.each, trial.done
             if why := sharing.prepare(feed, self.form.filled, inner):
-                self.decline(why)
+                self.decline(variables.as_written(why))
                 return feed.reader.rest()
             self._jobs, self._idle, job = self._jobs + 1, 0, sharing.run()
             owner.keep(job)
@@ -239,7 +252,7 @@ class Place(Inert):
             if result := variables.get(found.RETURNED):
                 self.returns[threading.get_ident()] = result
             if sharing.trouble:
-                self.decline(sharing.trouble)
+                self.decline(variables.as_written(sharing.trouble))
             elif sharing.applied:
                 owner.jobs += 1
                 self.costs.note_job(sharing.applied, sharing.item_seconds or each, time.perf_counter() - started)

@@ -2,10 +2,11 @@
 
 import ast
 import dataclasses
+import re
 from collections.abc import Generator, Iterator
 from typing import Any, NoReturn, Protocol
 
-from parallel_magics.errors import CannotSend, ParallelError, UnsafeLoop
+from parallel_magics.errors import CannotSend, ParallelError, ParallelWarning, UnsafeLoop, headline, warn
 from parallel_magics.jobs.job import Job
 from parallel_magics.jobs.state import Event
 from parallel_magics.loops.analysis.usage import callee, usage, walk_scope
@@ -19,10 +20,12 @@ from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.loop import Ending, Home
 from parallel_magics.options import LoopOptions
 
+ITEM_NOTE = re.compile(r"Raised by item (\d+)")
 _NOT_RESUMABLE = (
     "This job ran inside a call or a statement, which has ended with it. Run that again. "
     "A `for` loop at the top of a %%parallel cell can be resumed."
 )
+_REPEATED = "This loop goes on in the kernel ({}). The items that were begun run there again, and may write twice."
 
 
 class Hooks(Protocol):
@@ -52,11 +55,12 @@ class Sharing(Home):
         job, name = options.job, variables.names.get
         job = dataclasses.replace(job, private=tuple(name(each, each) for each in job.private))
         if tentative:
-            job = dataclasses.replace(job, errors="raise", retries=0)
+            job = dataclasses.replace(job, errors="raise", retries=job.retries if job.io else 0)
         self.options = dataclasses.replace(options, job=job, ordered=tuple(name(n, n) for n in options.ordered))
         self.trouble: str | None = None  # why the kernel must do the rest
         self.left: Iterator[Any] = iter(())
-        self.applied = 0
+        self.applied, self._has_begun = 0, False
+        self.before = 0  # the items that the kernel has run
         variables.add(comprehensions.RESULT)
         variables.add(hooks.name, hooks)
 
@@ -83,6 +87,7 @@ class Sharing(Home):
                 program, facts = consumer.plan_early()
             except Exception as error:
                 return str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
+            self.may_repeat_items = not (self.options.job.io or program.leaves_traces)
             if program.is_repeat:
                 return None
             plan, in_worker = program.plan, program.plan.workers_side()
@@ -95,12 +100,15 @@ class Sharing(Home):
             for name in sorted(self._variables.of_module & {self._original(n) for n in (*plan.carried, *plan.bound)}):
                 if any(name in function.__code__.co_names for function in facts.callees.functions):
                     return f"it changes `{name}`, which other functions of its module use"
+            if self.options.job.io:  # nothing is copied, and no item runs twice
+                return None
             made = [node for node in walk_scope(*in_worker) if isinstance(node, ast.Call)]
             names = {*facts.first, *plan.uses} - plan.carried.keys()
             return (
                 hazards.in_code(facts.callees, map(callee, made))
                 or hazards.in_methods(made, facts, plan.bound)
                 or hazards.in_data(facts, names)
+                or (hazards.in_globals(facts.callees) if program.leaves_traces else None)
             )
 
     def _original(self, name: str) -> str:
@@ -113,6 +121,7 @@ class Sharing(Home):
 
         def step() -> bool:
             run = job.open()
+            self._has_begun = True
             if piece := job.next_piece():
                 consumer.take(job.current_run(), piece)
                 self.applied, self.item_seconds = job.ledger.position, run.item_seconds
@@ -129,7 +138,15 @@ class Sharing(Home):
                     except (UnsafeLoop, CannotSend) as error:
                         if not (self.tentative and consumer.loop.is_intact):
                             raise
+                        if not self.may_repeat_items and self._has_begun:
+                            warn(
+                                ParallelWarning(_REPEATED.format(headline(error))),
+                                (self.filename, self.sites[0].loop.lineno),
+                            )
                         self.trouble, over = str(error).partition("\n")[0].rstrip("."), True
+                    except Exception as error:
+                        self._renumber(error)
+                        raise
                     if over:
                         self._finish()
                 if values := consumer.take_values():
@@ -140,6 +157,12 @@ class Sharing(Home):
             raise
         finally:
             variables.give_back()
+
+    def _renumber(self, error: Exception) -> None:
+        """Its note counts the items that the kernel ran before the job too."""
+        notes = getattr(error, "__notes__", [])
+        if notes and (match := ITEM_NOTE.match(notes[-1])):
+            notes[-1] = f"Raised by item {int(match[1]) + self.before}{notes[-1][match.end() :]}"
 
     def _finish(self) -> None:
         loop = self._consumer.loop

@@ -7,6 +7,7 @@ from parallel_magics.transfer.kinds import all_flat, dataframe_types
 LEAST_ITEM = 5e-6  # a quicker item takes longer to send than to run
 _LEAST_OBJECT = 1e-4  # the same for an item that is no number or string
 _LEAST_DATAFRAME = 1e-3  # and for a group, a window or a row
+_LEAST_WAIT = 1e-3
 _LEAST_WORK = 0.1  # for the first job, which may have to start the workers
 _LEAST_AGAIN = 0.004
 _LEAST_SAMPLE = 0.001
@@ -23,7 +24,8 @@ def _least_for(item: object) -> float:
 class Costs:
     """What one place has cost in all its entries so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, waits: bool) -> None:
+        self.waits = waits  # the user has said that items wait, by `io` or `rate`
         self.spent = 0.0  # on items that could be worth sending
         self.each: float | None = None  # an item's seconds, once a job has shown that it pays
         self._least = _LEAST_AGAIN
@@ -69,6 +71,8 @@ class Trial:
 
     def is_worth_a_job(self, left: int | None, item: object) -> bool:
         """Of an input with no length, as much is taken to be left as has gone by."""
+        if self._costs.waits:
+            return self.each >= _LEAST_WAIT and (left is None or left + self.done > 1)
         if self.each < LEAST_ITEM or self.each < _least_for(item) or (left is not None and left < 2):
             return False
         if not self.done:

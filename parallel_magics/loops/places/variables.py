@@ -2,6 +2,7 @@
 
 import builtins
 import inspect
+import re
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -43,6 +44,12 @@ class Variables:
 
     def get(self, name: str) -> Any:
         return None if (value := self._values[name]) is _UNBOUND else value
+
+    def as_written(self, words: str) -> str:
+        """A message, with the user's own names for the variables."""
+        for name, other in self.names.items():
+            words = re.sub(rf"\b{other}\b", name, words)
+        return words
 
     def _swap(self) -> None:
         namespace, values = self.namespace, self._values

@@ -2,18 +2,24 @@
 
 import ast
 
+from parallel_magics.loops.analysis.carried import OWN_GLOBAL
 from parallel_magics.loops.analysis.usage import usage, walk_scope
 from parallel_magics.loops.planning.plan import FORCED, Plan
 from parallel_magics.loops.planning.steps import Step
 
 
-def cure(step: Step, plan: Plan) -> str:
+def cure(step: Step, plan: Plan, waits: bool) -> str:
+    """With `waits`, the step uses little CPU, and the job is not in threads."""
     reason = step.blocker
     name = reason.root or reason.variable
     if not name.isidentifier() or name.startswith("_pm_"):
         return "Give the slow work a line of its own, above the lines that must run in order."
     if plan.carried.get(name, "").startswith(FORCED):
         return f"Have the slow code return what it makes, and put that into `{name}` in the loop."
+    if waits and "cannot be sent" in plan.carried.get(name, ""):
+        return f"That line mostly waits. With --io 32, 32 items run at a time in threads, which share `{name}`."
+    if OWN_GLOBAL in plan.carried.get(name, ""):
+        return f"Pass that variable to `{name}` as an argument."
     if "may skip this line" in reason.why:
         return f"Move the slow work above the line that may skip it, if it can do without `{name}`."
     words = (

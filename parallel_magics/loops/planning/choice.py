@@ -16,6 +16,14 @@ from parallel_magics.options import LoopOptions
 
 def make_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach, staged: bool = True) -> Plan:
     """With `staged`, it has a first stage if that gains anything. Raises `UnsafeLoop`."""
+    facts.in_threads = bool(options.job.io)
+    plan = _best_plan(loop, facts, options, reach, staged)
+    if facts.in_threads:  # it costs nothing to hand them over in each iteration
+        plan.handed_over, plan.temporaries = sorted({*plan.handed_over, *plan.temporaries}), []
+    return plan
+
+
+def _best_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach, staged: bool) -> Plan:
     planner = Planner(loop, facts, options, reach)
     plain = planner.plan()
     best = _staged(planner, plain, facts, options, reach) if staged else plain

@@ -1,6 +1,7 @@
 """Shows where each line of a cell would run, without running any."""
 
 import ast
+import re
 import sys
 import textwrap
 from collections.abc import Iterator
@@ -129,6 +130,10 @@ def _watched(tree: ast.Module, sites: list[Site], namespace: dict[str, Any]) -> 
             yield call.lineno, f"the loops in {', '.join(names)} go to workers, if that is safe and they are slow"
 
 
+def _in_threads(words: str) -> str:
+    return re.sub(r"^worker|(?<= to )worker(?=s,)", "thread", words)
+
+
 def _repeats(function: FunctionType, namespace: dict[str, Any]) -> bool:
     return function.__globals__ is namespace and may_repeat(code_of(function))
 
@@ -148,6 +153,8 @@ def explain(
         sides.update({line: (side, notes) for line, side, notes in _sides(site, plan)})
     for number, note in dict.fromkeys(_watched(tree, sites, namespace)):
         sides[number] = "either", [*sides.get(number, ("", []))[1], note]
+    if options.job.io:
+        sides = {n: (_in_threads(side), list(map(_in_threads, notes))) for n, (side, notes) in sides.items()}
     rows = ["Line  Side    Code"]
     for number, line in enumerate(lines, 1):
         if number >= tree.body[0].lineno and (text := line.expandtabs(4).rstrip()).lstrip()[:1] not in ("", "#"):

@@ -41,6 +41,7 @@ class Plan:
     quiet: bool = True  # the kernel's steps show nothing
     cost: int = 0  # how many parts of those steps could be slow
     work: int = 0  # and how many of the worker's
+    makes_calls: bool = True  # the worker's side may make one that we do not know to be quick
     uses: set[str] = field(default_factory=set)  # the variables from outside, also through functions
     columns: list[ReadColumns] = field(default_factory=list)
     stand_ins: dict[str, str] = field(default_factory=dict)  # names for those and for own entries, with their texts

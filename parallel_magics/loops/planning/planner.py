@@ -130,6 +130,7 @@ class Planner:
             viewed=viewed,
             made_in_kernel=self._made_in_kernel,
             from_worker=from_worker,
+            in_threads=facts.in_threads,
         )
         splitter = Splitter(body, setting)
         steps = splitter.steps
@@ -162,6 +163,9 @@ class Planner:
             uses=set(carried.names),
         )
         made = [node for step in steps for node in ast.walk(step.kernel) if isinstance(node, ast.Call)]
+        own_calls = (node for node in walk_scope(*plan.workers_side()) if isinstance(node, ast.Call | ast.Await))
+        plan.makes_calls = any(isinstance(node, ast.Await) or not effects.is_known_call(node) for node in own_calls)
+        plan.makes_calls |= not all(calls.is_data(facts.value(n)) for n in usage(*plan.workers_side()).reads)
         plan.hides_changes = splitter.risky or not all(map(effects.is_known_call, made))
         plan.quiet = not plan.hides_changes and not any(callee(call) in calls.SHOWS for call in made)
         _mark_settled(plan.body, effects, changes_later=False)

@@ -11,6 +11,7 @@ from typing import Any
 
 from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.usage import jumps, target_names, usage
+from parallel_magics.loops.planning import awaits
 from parallel_magics.loops.planning.ahead.stage import ENDED, UNTIL, Ahead
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.steps import Step
@@ -33,7 +34,7 @@ def _prefixed(parameters: str) -> list[str]:
 def _function(parameters: list[str], names: Iterable[str], body: list[ast.stmt], at: Any, filename: str) -> CodeType:
     variables = ", ".join(sorted(name for name in names if not name.startswith("_pm_")))
     template = f"def f({', '.join(parameters)}):\n  {f'global {variables}' if variables else 'pass'}\n  BODY"
-    [function] = fill(template, at, BODY=body)
+    [function] = fill("async " * bool(awaits.first_in(body)) + template, at, BODY=awaits.restored(body))
     function.lineno = 1  # tracebacks take it for the cell's own code, which starts there
     module = ast.fix_missing_locations(ast.Module([function], []))
     code = next(each for each in compile(module, filename, "exec").co_consts if isinstance(each, CodeType))
@@ -189,7 +190,7 @@ def plain_code(loop: ast.For, filename: str, reads: Collection[str] = ()) -> Cod
     """It runs the loop as it was written over `ITEMS`, and sets that to None unless it ends by `break`."""
     template = f"for TARGET in {ITEMS}:\n  BODY\nelse:\n  {ITEMS} = None"
     module = ast.Module(fill(template, loop, TARGET=loop.target, BODY=taped(loop.body, reads)), [])
-    return compile(ast.fix_missing_locations(module), filename, "exec")
+    return awaits.compiled(module, filename)
 
 
 def preparing_code(plan: Plan, filename: str) -> CodeType:

@@ -14,7 +14,7 @@ from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, placed
 
 def blocks(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
     """The blocks of a statement in which a loop still counts as outermost."""
-    if isinstance(statement, ast.For):
+    if isinstance(statement, ast.For | ast.AsyncFor):
         yield statement.orelse
     elif not isinstance(statement, (ast.While, *DEFINITIONS)):
         for holder in (statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ())):
@@ -50,7 +50,7 @@ def _within(
     statement: ast.stmt, block: list[ast.stmt], rest: list[ast.stmt], namespace: dict[str, Any], whole: bool
 ) -> list[ast.stmt]:
     """`rest` is what is left of one of the statement's blocks."""
-    if isinstance(statement, ast.With):
+    if isinstance(statement, ast.With | ast.AsyncWith):
         items = [item for each in statement.items for item in _entered_again(each, namespace)]
         return [_altered(statement, items=items, body=rest)] if items else rest
     if isinstance(statement, ast.Try | ast.TryStar) and whole:

@@ -84,7 +84,7 @@ def may_change_objects(node: ast.AST, effects: Effects) -> bool:
 
 def cost(statement: ast.AST, effects: Effects) -> int:
     """How many parts of it could be slow."""
-    slow = (ast.For, ast.While, ast.MatMult, *COMPREHENSIONS)
+    slow = (ast.For, ast.While, ast.MatMult, ast.Await, *COMPREHENSIONS)
     return sum(
         isinstance(node, slow) or (isinstance(node, ast.Call) and not effects.is_known_call(node))
         for node in ast.walk(statement)

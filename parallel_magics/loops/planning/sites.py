@@ -9,7 +9,7 @@ from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.analysis.calls import READS
 from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, jumps, usage, walk_scope
-from parallel_magics.loops.planning import comprehensions
+from parallel_magics.loops.planning import awaits, comprehensions
 from parallel_magics.loops.planning.remainder import blocks
 from parallel_magics.options import LoopOptions
 
@@ -34,6 +34,8 @@ class _Plain(ast.NodeTransformer):
             return ast.copy_location(ast.Assign([node.target], node.value), node)
         if isinstance(node, ast.AnnAssign | ast.Global):
             return ast.copy_location(ast.Pass(), node)
+        if isinstance(node, ast.AsyncWith | ast.AsyncFor):
+            node = awaits.as_plain(node)
         return node if isinstance(node, DEFINITIONS) else self.generic_visit(node)
 
 
@@ -46,6 +48,8 @@ def find_sites(statements: list[ast.stmt]) -> Iterator[Site]:
                 loop=ast.copy_location(ast.For(statement.target, statement.iter, body, []), statement),
             )
         elif isinstance(value := getattr(statement, "value", None), ast.ListComp | ast.SetComp | ast.DictComp):
+            if value.generators[0].is_async:
+                continue
             one_each = isinstance(value, ast.ListComp) and len(value.generators) == 1 and not value.generators[0].ifs
             loop, container = comprehensions.as_loop(value)
             yield Site(statement=statement, loop=loop, container=container, one_each=one_each)
@@ -55,9 +59,8 @@ def find_sites(statements: list[ast.stmt]) -> Iterator[Site]:
 
 def refuse(tree: ast.Module, sites: list[Site], namespace: dict[str, Any], options: LoopOptions) -> None:
     """Raises `UnsafeLoop`."""
-    for node in walk_scope(tree):
-        if isinstance(node, ast.Await | ast.AsyncFor | ast.AsyncWith):
-            raise UnsafeLoop(f"Line {node.lineno} uses `await`, which %%parallel cannot run. Move it to another cell.")
+    if not options.job.io and (node := awaits.first_in([tree])):
+        raise UnsafeLoop(f"Line {node.lineno} uses `await`, which workers cannot. Add --io N, to await N at a time.")
     for site in sites:
         loop = site.loop
         if site.container:

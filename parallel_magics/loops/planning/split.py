@@ -58,6 +58,7 @@ class Setting:
     viewed: set[str]  # carried variables of which the iteration holds parts
     made_in_kernel: set[str]  # carried variables whose values cannot be sent
     from_worker: set[str]  # variables that may hold an object which came from the worker
+    in_threads: bool  # a step gets the iteration's very objects, and later
 
 
 class _Mark(NamedTuple):
@@ -68,6 +69,17 @@ class _Mark(NamedTuple):
 
 
 _EARLIER = "it may hold a value from an earlier iteration"
+
+
+def _recorded(name: str) -> str:
+    """It is held in place of the variable."""
+    return f"{name}, as a step has it"
+
+
+def _handed_on(step: Step) -> set[str]:
+    """The variables whose objects, or parts of them, the step gets."""
+    paths = (part for part in step.subexpressions if isinstance(part, ast.Attribute | ast.Subscript))
+    return {*step.exports, *usage(*paths).reads}
 
 
 class Splitter:
@@ -120,6 +132,10 @@ class Splitter:
         for name, through in reach.items():
             if reason := Reason(name, carried[name]) if name in carried else flow.held.get(name):
                 return reason if through == name else reason._replace(why=f"{reason.why}; `{through}` uses it")
+        for node in filter(None, nodes) if self.setting.in_threads else ():
+            for write in self.setting.effects.writes(node):  # an earlier step may have yet to look at it
+                if reason := flow.held.get(_recorded(write.root)):
+                    return reason
         why = self.setting.files.obstacle(nodes, reach)
         return Reason("", why) if why else None
 
@@ -134,6 +150,7 @@ class Splitter:
         flow.assigned.update(names)
         for name in names:
             flow.held.pop(name, None)
+            flow.held.pop(_recorded(name), None)
 
     def _hold(self, flow: Flow, name: str, reason: Reason) -> None:
         flow.held[name] = reason
@@ -326,6 +343,9 @@ class Splitter:
             isinstance(part, ast.Raise) for part in walk_scope(node)
         )
         self.steps.append(step)
+        if setting.in_threads and step.hashed is None:
+            for name in sorted(_handed_on(step) & setting.from_worker - setting.constant):
+                self._hold(flow, _recorded(name), Reason(name, f"line {node.lineno} must see it as it was"))
         self.exposed |= (reads & setting.bound) - flow.assigned
         if self._may_change_own(kernel, reads, bool(subexpressions)):
             self.risky = True

@@ -13,9 +13,10 @@ from parallel_magics.jobs import failures, latest
 from parallel_magics.jobs.input.sources import without_bar
 from parallel_magics.jobs.job import Job
 from parallel_magics.loops.analysis.usage import callee
-from parallel_magics.loops.planning import mending
+from parallel_magics.loops.planning import awaits, mending
 from parallel_magics.loops.planning.remainder import remainder
 from parallel_magics.loops.planning.sites import Site, refuse
+from parallel_magics.loops.runtime import threads
 from parallel_magics.loops.runtime.consumer import LoopConsumer
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.loop import Home
@@ -99,7 +100,7 @@ class Cell(Home):
         if not options.job.serial:
             refuse(tree, sites, namespace, options)
         if not self._is_plain:
-            compile(tree, filename, "exec")  # a syntax error is reported as the user wrote it
+            awaits.compiled(tree, filename)  # a syntax error is reported as the user wrote it
             self._rewrite()
 
     def _rewrite(self) -> None:
@@ -107,7 +108,7 @@ class Cell(Home):
 
     @property
     def _is_plain(self) -> bool:
-        return self.options.job.serial and not self.options.resume
+        return self.options.job.serial and not (self.options.resume or self.options.job.rate)
 
     def start(self) -> Any:
         """Returns the value of a last expression."""
@@ -200,11 +201,11 @@ class Cell(Home):
         module = ast.fix_missing_locations(ast.Module(statements, []))
         module.body = statements[:-1] if isinstance(last, ast.Expr) else statements
         try:
-            code = compile(module, self.filename, "exec")
+            code = awaits.compiled(module, self.filename)
             namespace.update(extras)
-            exec(code, namespace)
+            threads.evaluate(code, namespace)
             if isinstance(last, ast.Expr):
-                return eval(compile(ast.Expression(last.value), self.filename, "eval"), namespace)
+                return threads.evaluate(awaits.compiled(ast.Expression(last.value), self.filename), namespace)
             return None
         except BaseException as error:
             if self._job and isinstance(loop := self._job.consumer, LoopConsumer):

@@ -15,7 +15,7 @@ from parallel_magics.loops.analysis.usage import target_names
 from parallel_magics.loops.planning import programs
 from parallel_magics.loops.planning.choice import make_plan
 from parallel_magics.loops.planning.sites import Site
-from parallel_magics.loops.runtime import finals
+from parallel_magics.loops.runtime import finals, threads
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.memo import Memo
 from parallel_magics.loops.runtime.program import Program
@@ -41,6 +41,7 @@ class Home(abc.ABC):
     namespace: dict[str, Any]
     options: LoopOptions
     tentative = False  # at any trouble, the loop gives the rest of its items back
+    may_repeat_items = False  # so a failure or a lost change counts as such trouble
     refusal: str | None = None  # why its loops cannot be resumed
     memo: Memo | None = None
     item_seconds: float | None = None  # if it is known before the job
@@ -124,7 +125,7 @@ class Loop:
         namespace, code = self.namespace, code or programs.plain_code(self.syntax, self.filename, self.tape.owed)
         namespace[programs.ITEMS], namespace[programs.READ], self.tape.made = [item], self.tape.read, []
         try:
-            exec(code, namespace)
+            threads.evaluate(code, namespace)
         finally:
             left, _ = namespace.pop(programs.ITEMS), namespace.pop(programs.READ)
         return left is not None

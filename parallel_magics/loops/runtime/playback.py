@@ -5,10 +5,10 @@ import operator
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 from parallel_magics.backends.processes.run import PoolRun
+from parallel_magics.backends.threads.run import ThreadRun
 from parallel_magics.errors import (
     Failure,
     SerialLoopWarning,
@@ -22,7 +22,7 @@ from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.ledger import Piece
 from parallel_magics.loops.planning import advice
 from parallel_magics.loops.planning.steps import Step
-from parallel_magics.loops.runtime import finals
+from parallel_magics.loops.runtime import finals, threads
 from parallel_magics.loops.runtime.guards import Guards
 from parallel_magics.loops.runtime.loop import Home
 from parallel_magics.loops.runtime.program import Program
@@ -40,10 +40,10 @@ SERIAL_AFTER = 2.0
 class Playback:
     """Runs the ordered steps of each iteration, with the values that its worker has recorded for them."""
 
-    def __init__(self, program: Program, home: Home, task: LoopTask, run: PoolRun, guards: Guards) -> None:
+    def __init__(self, program: Program, home: Home, task: LoopTask, run: PoolRun | ThreadRun, guards: Guards) -> None:
         self._plan, self._home, self._task, self._run, self._guards = program.plan, home, task, run, guards
-        self._namespace = namespace = run.shared.namespace
-        self._function = FunctionType(program.kernel(home.with_hooks), namespace)
+        self._namespace = namespace = home.namespace
+        self._function = threads.function_of(program.kernel(home.with_hooks), namespace)
         self._inner_jobs = home.inner_jobs()
         self._helpers = functools.partial(finals.bind, namespace), unwrap
         self.position = run.ledger.position  # the iterations before this one have been applied
@@ -52,7 +52,7 @@ class Playback:
         self.half_applied = False  # and some of its ordered statements had run
         self.seconds_each = 0.0  # of the latest iterations
         self._stride = 1
-        self._started = time.perf_counter()
+        self._started, self._cpu = time.perf_counter(), time.thread_time()
         self._busy = 0.0
         self._step_seconds: defaultdict[int, float] = defaultdict(float)
         self._warned = False
@@ -222,8 +222,9 @@ class Playback:
         self._warned = True
         if home.inner_jobs() == self._inner_jobs:
             share = self._busy / (time.perf_counter() - self._started)
+            waits = time.thread_time() - self._cpu < self._busy / 2 and not self._run.options.io
             message = (
                 f"{share:.0%} of this loop's time goes to the kernel, most of it to line {step.lineno}, "
-                f"which must run in order ({step.blocker}).\n{advice.cure(step, self._plan)}"
+                f"which must run in order ({step.blocker}).\n{advice.cure(step, self._plan, waits)}"
             )
             warn(SerialLoopWarning(message), (home.filename, step.lineno))

@@ -9,10 +9,13 @@ from types import CodeType
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.carried import changed_by
 from parallel_magics.loops.analysis.facts import Facts
+from parallel_magics.loops.analysis.traces import leaves_traces
 from parallel_magics.loops.planning import programs
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.subexpressions import text_of
 from parallel_magics.loops.worker.task import LoopTask
+from parallel_magics.transfer.names import names_in
+from parallel_magics.transfer.origin import code_of
 
 
 class Program:
@@ -22,6 +25,9 @@ class Program:
         self.plan, self._filename = plan, filename
         self.is_repeat = False  # an earlier job has run it
         self.seeds_itself = not calls.SEEDS.isdisjoint(facts.callees.words)
+        written = (names_in(code_of(function)).written for function in facts.callees.functions)
+        self.rebound_by_helpers = frozenset[str]().union(*written)
+        self.leaves_traces = leaves_traces(facts.callees)
         self.worker = programs.worker_code(plan, filename)
         self.preparing = None if plan.whole_item and not plan.slots.paths else programs.preparing_code(plan, filename)
         self.identity = [programs.without_places(each) for each in (self.worker, self.preparing) if each]

@@ -1,6 +1,7 @@
 """One run of a loop that is split between the workers and the kernel."""
 
 import ast
+import dataclasses
 import functools
 import math
 import sys
@@ -12,6 +13,7 @@ from typing import Any
 
 from parallel_magics.backends.processes.run import PoolRun, Workload
 from parallel_magics.backends.processes.tentative import TentativeRun
+from parallel_magics.backends.threads.run import ThreadRun
 from parallel_magics.errors import LostChangeWarning, SerialLoopWarning, describe_item, headline, warn
 from parallel_magics.jobs import pools
 from parallel_magics.jobs.ledger import Piece
@@ -20,7 +22,7 @@ from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.usage import callee, usage, walk_scope
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.sites import late_break
-from parallel_magics.loops.runtime import finals
+from parallel_magics.loops.runtime import finals, threads
 from parallel_magics.loops.runtime.guards import Guards
 from parallel_magics.loops.runtime.loop import Loop
 from parallel_magics.loops.runtime.playback import SERIAL_AFTER, Playback
@@ -29,6 +31,7 @@ from parallel_magics.loops.worker.task import BODY
 from parallel_magics.options import LoopOptions
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.reducers import mapped
+from parallel_magics.transfer.shared import SharedData
 
 _NOTICE_AFTER = 0.2
 _TRIAL_SECONDS = 0.5
@@ -37,19 +40,24 @@ _DISTURBED = (
     "These are not the serial random numbers: a call in the kernel drew from the generator that the loop draws ahead "
     "from. --serial gives those."
 )
+_OUT_OF_TURN = (
+    "These may not be the serial random numbers: the threads share a seeded generator, and draw from it in no fixed "
+    "order. Draw in the loop's body and pass the numbers on, or make a generator for each item."
+)
 
 
 class _OutOfTime(Exception):
     """Ends the playing of leftovers, since the user waits for an interrupt."""
 
 
-def _warn_of_settings(plan: Plan, filename: str) -> None:
+def _warn_of_settings(plan: Plan, filename: str, in_threads: bool) -> None:
     """The worker's code holds steps in place of the ordered statements, so this sees only what workers run."""
     for call in walk_scope(*plan.body):
         if isinstance(call, ast.Call) and callee(call) in calls.SETTERS:
+            where = "in one worker: not in the notebook, nor for every later iteration"
             message = (
-                f"`{ast.unparse(call.func)}` on line {call.lineno} changes a setting in one worker: not in the "
-                "notebook, nor for every later iteration. If that matters, set it before the loop."
+                f"`{ast.unparse(call.func)}` on line {call.lineno} changes a setting "
+                f"{'while other iterations run' if in_threads else where}. If that matters, set it before the loop."
             )
             warn(LostChangeWarning(message), (filename, call.lineno))
 
@@ -61,6 +69,8 @@ class SplitLoop:
         self._loop, self._namespace = loop, loop.namespace
         self._program, loop.planned = loop.planned or loop.plan(options)[0], None
         self._plan = self._program.plan
+        self.run: PoolRun | ThreadRun
+        self._draws: threads.SharedDraws | None = None
         try:
             loop.namespace.update({each.stand_in: each.copy for each in self._plan.columns})
             self._set_up(spec, options, bars)
@@ -74,37 +84,54 @@ class SplitLoop:
 
     def _set_up(self, spec: RunSpec, options: LoopOptions, bars: list[Any]) -> None:
         loop, program, plan, home = self._loop, self._program, self._plan, self._loop.home
-        namespace, filename, feed = loop.namespace, loop.filename, loop.feed
+        namespace, filename = loop.namespace, loop.filename
         if plan.breaks and not options.allow_break:
             raise late_break(plan.breaks[0])
         loop.check_tape(plan.ahead.reads if plan.ahead else ())
         self._stage = Stage(plan, plan.ahead, filename, namespace, loop.tape) if plan.ahead else None
         if not program.is_repeat:
-            _warn_of_settings(plan, filename)
-        choice = pools.choose_pool(spec.options)
-        self._breaks = bool(plan.breaks)
-        # A `break` is seen late, so workers must still have the temporaries of every iteration in flight.
-        window = max(64, 4 * choice.workers) if self._breaks and plan.temporaries else None
-        task, code = program.task._replace(history=(window or 1) + 1), program.worker
+            _warn_of_settings(plan, filename, bool(spec.options.io))
+        self._breaks, self._task = bool(plan.breaks), program.task
+        self._failed_at: float | None = None
         self.program: list[object] = [*program.identity]
         if self._stage:  # it runs again for every item that was not applied, so their records are of no use
             self.program.append(object())
+        if not (plan.makes_calls or plan.cost):  # such a loop only prepares or gathers, and asks nothing of a server
+            spec = spec._replace(options=dataclasses.replace(spec.options, rate=None))
+        delivery = Delivery(
+            kind=Kind.LOOP,
+            ordered=True,
+            shows_output=True,
+            live_offset=-1 if home.may_repeat_items else math.inf if plan.quiet and not self._breaks else 0,
+            bars=bars,
+            on_wait=self._tell,
+        )
+        self.run = self._in_threads(spec, delivery) if spec.options.io else self._on_workers(spec, delivery)
+
+    def _guard(self, shared: SharedData) -> Guards:
+        loop = self._loop
+        self._guards = Guards(self._plan, shared, loop.feed.reach, loop.feed.stored, self._stage)
+        self._guards.on_stale = functools.partial(setattr, loop, "is_tainted", True)
+        return self._guards
+
+    def _in_threads(self, spec: RunSpec, delivery: Delivery) -> ThreadRun:
+        delivery.window = spec.options.io if self._breaks else None  # calls past a `break` may cost money
+        self._guard(SharedData(self._namespace))
+        self._draws = threads.SharedDraws(self._program, self._namespace)
+        return ThreadRun(spec, delivery, threads.iterations(self._program, self._namespace, bool(self._stage)))
+
+    def _on_workers(self, spec: RunSpec, delivery: Delivery) -> PoolRun:
+        program, plan, home, feed = self._program, self._plan, self._loop.home, self._loop.feed
+        choice, namespace = pools.choose_pool(spec.options), self._namespace
+        # A `break` is seen late, so workers must still have the temporaries of every iteration in flight.
+        window = delivery.window = max(64, 4 * choice.workers) if self._breaks and plan.temporaries else None
+        task, code = program.task._replace(history=(window or 1) + 1), program.worker
         shared = choice.shared_data(namespace, task.local, plan.carried.keys() - plan.bound)
         if not plan.private and choice.engine.is_local:  # an item's changes are made in order, by the kernel
             shared.reducers = mapped.for_files
         names = names_in(code)
         shared.add({BODY: code}, names._replace(read=(names.read - plan.carried.keys()) | plan.private))
-        self._guards = guards = Guards(plan, shared, feed.reach, feed.stored, self._stage)
-        guards.on_stale = functools.partial(setattr, loop, "is_tainted", True)
-        delivery = Delivery(
-            kind=Kind.LOOP,
-            ordered=True,
-            window=window,
-            shows_output=True,
-            live_offset=-1 if home.tentative else math.inf if plan.quiet and not self._breaks else 0,
-            bars=bars,
-            on_wait=self._tell,
-        )
+        self._task, guards = task, self._guard(shared)
         workload = Workload(
             task=task,
             shared=shared,
@@ -115,9 +142,7 @@ class SplitLoop:
             item_seconds=home.item_seconds,
             may_be_patched=home.may_patch or not program.is_repeat,
         )
-        self.run = (TentativeRun if home.tentative else PoolRun)(spec, delivery, choice, workload)
-        self._task = task
-        self._failed_at: float | None = None
+        return (TentativeRun if home.may_repeat_items else PoolRun)(spec, delivery, choice, workload)
 
     def begin(self) -> None:
         plan, namespace, feed = self._plan, self._namespace, self._loop.feed
@@ -136,13 +161,13 @@ class SplitLoop:
         self._playback.play(piece, self._attend)
         if self.broke:
             self.run.stop(self.run.ledger.position, None)
-        elif isinstance(run := self.run, TentativeRun) and not run.is_over() and (why := self._why_futile()):
+        elif isinstance(run := self.run, TentativeRun) and not run.is_over() and (why := self._why_futile(run)):
             run.give_back(why)
 
-    def _why_futile(self) -> str | None:
+    def _why_futile(self, run: TentativeRun) -> str | None:
         if step := self._playback.holding_step(_TRIAL_SECONDS):
             return f"line {step.lineno} must run in order ({step.blocker})"
-        return "its items and results take longer to copy than to run" if self.run.is_futile else None
+        return "its items and results take longer to copy than to run" if run.is_futile else None
 
     def wind_up(self, error: BaseException | None) -> None:
         """Leave the notebook's variables where Python would have."""
@@ -165,6 +190,8 @@ class SplitLoop:
             self._guards.check_shared(force=True)
         if self._stage and self._stage.disturbed:
             self.run.tell(_DISTURBED)
+        elif self._draws and self._draws.have_moved and self._loop.home.should_tell_of_draws():
+            self.run.tell(_OUT_OF_TURN)
 
     def _bind_last_values(self, error: BaseException | None) -> None:
         loop, playback, failure = self._loop, self._playback, self.run.failure
@@ -242,6 +269,8 @@ class SplitLoop:
     def _fetch_temporaries(self, failing_line: int | None) -> None:
         """After an error in the kernel's side, its iteration counts as far as that line."""
         plan, loop, last = self._plan, self._loop, self._playback.position - 1
+        if not isinstance(self.run, PoolRun):  # each iteration has handed its own over
+            return
         limits = dict.fromkeys(plan.temporaries, last)
         if failing_line is not None:
             stores = [node for node in walk_scope(*plan.loop.body) if isinstance(getattr(node, "ctx", None), ast.Store)]

@@ -56,3 +56,10 @@ class Rows(Plain):
     def __call__(self, position: int) -> Any:
         value = self.function(row := self.row(position), *self.more, **self.keywords)
         return value.copy(deep=False) if value is row else value
+
+
+class FreshRows(Rows):
+    """For threads, each of which needs a Series of its own."""
+
+    def row(self, position: int) -> Any:
+        return self.frame.iloc[position]

@@ -55,6 +55,9 @@ def drain(value: Any) -> Any:
     return list(value) if isinstance(value, Iterator) else value
 
 
+HELPERS = drain, unwrap, Raised, *Mark  # of the worker's code, wherever it runs
+
+
 class LoopTask(NamedTuple):
     """What a worker needs to know of a loop's plan, besides its code."""
 
@@ -104,17 +107,7 @@ class _LoopRunner:
         histories = self._histories.items()
         keepers = [self._keeper(name) if work.mutable else each.recent.append for name, each in histories]
         record = (self._send, self._close) if exact else (work.values.extend, None)
-        helpers = (
-            drain,
-            unwrap,
-            Raised,
-            *Mark,
-            self._session.namespace.get,
-            capture.drain,
-            files.tell_of,
-            enumerate,
-            len,
-        )
+        helpers = *HELPERS, self._session.namespace.get, capture.drain, files.tell_of, enumerate, len
         self._arguments = work.running, work.values, *record, work.ends.append, *helpers, *keepers
 
     def run(self, items: Sequence[Any], start: int) -> None:

@@ -101,3 +101,12 @@ def newline_mode(file: io.TextIOWrapper) -> str | None:
     """The `newline` that a text file was opened with, which only its inner objects show."""
     parts = gc.get_referents(file)
     return next((part for part in parts if type(part) is str and part in ("", "\n", "\r", "\r\n")), None)
+
+
+def cached_results(function: Any) -> list[Any]:
+    """What an `lru_cache` holds, among some other things."""
+    parts = [part for part in gc.get_referents(function) if part is not vars(function)]
+    if function.cache_parameters()["maxsize"] is None:
+        return [result for part in parts if type(part) is dict for result in part.values()]
+    links = "_lru_list_elem"  # the values of the cache's own dict
+    return [p for p in parts if type(p) is not dict or not any(type(v).__name__ == links for v in p.values())]

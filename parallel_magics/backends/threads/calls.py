@@ -1,0 +1,114 @@
+"""One try of one item, in a thread or a task."""
+
+import contextvars
+import enum
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator
+from dataclasses import dataclass
+from queue import SimpleQueue
+from types import FrameType
+from typing import Any
+
+from parallel_magics.errors import is_ours
+from parallel_magics.jobs.input.packets import Packet
+from parallel_magics.telemetry.stacks import Frame
+from parallel_magics.worker.messages import Event
+
+current = contextvars.ContextVar["Call | None"]("the call that this code runs in", default=None)
+
+
+class Outcome(enum.Enum):
+    """How far a call has come."""
+
+    PENDING = "It has not ended."
+    RETURNED = "It has its result."
+    RAISED = "Its result is the exception."
+    AWAITS = "Its thread has returned a coroutine, which is yet to run."
+
+
+@dataclass(kw_only=True)
+class Work:
+    """What each call does."""
+
+    function: Callable[["Call"], Any]
+    awaits: bool = False  # it is known to return a coroutine
+    records: bool = False  # it fills the call's `values`, and returns whether no later item is wanted
+    identity: object = None  # a call from before a resume serves only work with an equal one
+    varies: bool = False  # a resume may give an item another argument, and drops what has finished
+
+
+class Call:
+    """It holds all that the try has made, since it may outlive its run."""
+
+    __slots__ = (
+        *("argument", "attempt", "ended", "events", "inbox", "index"),
+        *("outcome", "packet", "result", "runner", "started", "values"),
+    )
+    inbox: SimpleQueue["Call"]  # it goes there when it ends
+    result: Any
+
+    def __init__(self, packet: Packet, index: int, attempt: int) -> None:
+        self.packet, self.index, self.attempt = packet, index, attempt
+        self.argument = packet.sent[index - packet.start]
+        self.outcome, self.started, self.ended = Outcome.PENDING, 0.0, 0.0
+        self.values: list[Any] = []
+        self.events: deque[Event] | None = None
+        self.runner: Any = None  # its thread's number, or its task
+
+    def run(self, work: Work) -> None:
+        """In a thread."""
+        current.set(self)
+        self.runner = threading.get_ident()
+        try:
+            result = work.function(self)
+        except BaseException as error:
+            self._end(Outcome.RAISED, error)
+        else:
+            self._end(Outcome.AWAITS if isinstance(result, Coroutine) else Outcome.RETURNED, result)
+
+    async def run_as_task(self, work: Work, begun: Any = None) -> None:
+        current.set(self)
+        try:
+            result = begun or work.function(self)
+            result = await result if begun or isinstance(result, Coroutine) else result
+        except BaseException as error:
+            self._end(Outcome.RAISED, error)
+        else:
+            self._end(Outcome.RETURNED, result)
+
+    def _end(self, outcome: Outcome, result: Any) -> None:
+        self.result, self.ended, self.runner, self.outcome = result, time.perf_counter(), None, outcome
+        self.inbox.put(self)
+
+    def emit(self, kind: str, content: object) -> None:
+        if self.events is None:
+            self.events = deque()
+        self.events.append(Event(self.index, len(self.values), kind, content))
+
+    def take_events(self) -> list[Event]:
+        events = self.events
+        return [events.popleft() for _ in range(len(events))] if events else []
+
+    def stack(self) -> list[Frame]:
+        """Innermost first. Any thread may ask."""
+        runner = self.runner
+        frames = _of_thread(runner) if type(runner) is int else [*_of_task(runner)][::-1]
+        theirs = (frame for frame in frames if not is_ours(frame))
+        return [Frame(each.f_code.co_filename, each.f_lineno or 0, each.f_code.co_name) for each in theirs]
+
+
+def _of_thread(number: int) -> Iterator[FrameType]:
+    frame = sys._current_frames().get(number)
+    while frame and frame.f_code is not Call.run.__code__:
+        yield frame
+        frame = frame.f_back
+
+
+def _of_task(task: Any) -> Iterator[FrameType]:
+    awaited = task and task.get_coro()
+    while frame := getattr(awaited, "cr_frame", None) or getattr(awaited, "gi_frame", None):
+        yield frame
+        awaited = getattr(awaited, "cr_await", None) or getattr(awaited, "gi_yieldfrom", None)

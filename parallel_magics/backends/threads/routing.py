@@ -1,0 +1,73 @@
+"""Gives what a call prints or displays to that call, so that it can be shown in the order of the items."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from parallel_magics.backends.threads import calls
+from parallel_magics.jobs.reporting.output import shell
+
+
+class _Diverted:
+    """Stands on a stream in place of one method. Log handlers hold the stream itself, so that must stay."""
+
+    def __init__(self, owner: Any, name: str, kind: str, content: Callable[..., Any]) -> None:
+        self.owner, self.name, self._kind, self._content = owner, name, kind, content
+        self._usual, self._earlier = getattr(owner, name), vars(owner).get(name)
+        self.users: set[object] = set()
+        vars(owner)[name] = self
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        call = calls.current.get()
+        if call is None or call.outcome is not calls.Outcome.PENDING:
+            return self._usual(*arguments, **keywords)
+        call.emit(self._kind, content := self._content(*arguments, **keywords))
+        return len(content) if type(content) is str else None
+
+    def leave(self, user: object) -> None:
+        self.users.discard(user)
+        if not self.users and vars(self.owner).get(self.name) is self:
+            del vars(self.owner)[self.name]
+            if self._earlier:
+                vars(self.owner)[self.name] = self._earlier
+
+
+def _text(text: str) -> str:
+    return str.__str__(text)  # which raises for anything else
+
+
+def _display(data: Any, metadata: Any = None, **options: Any) -> object:
+    return data, metadata, options
+
+
+class Routing:
+    """Diverts the output of calls for one run."""
+
+    def __init__(self) -> None:
+        self._diverted: list[_Diverted] = []
+
+    def renew(self) -> None:
+        """A stream outlasts a cell, and each cell may have other files."""
+        if any(vars(each.owner).get("write") is each and each.owner is sys.stdout for each in self._diverted):
+            return
+        self.close()
+        ways: list[tuple[Any, str, str, Callable[..., Any]]] = [
+            (sys.stdout, "write", "stdout", _text),
+            (sys.stderr, "write", "stderr", _text),
+        ]
+        if publisher := getattr(shell(), "display_pub", None):
+            ways += (publisher, "publish", "display", _display), (publisher, "clear_output", "clear", _wait)
+        for owner, name, kind, content in ways:
+            with suppress(TypeError, AttributeError):  # there is no such file, or it takes no attributes
+                found = vars(owner).get(name)
+                self._diverted.append(found if type(found) is _Diverted else _Diverted(owner, name, kind, content))
+                self._diverted[-1].users.add(self)
+
+    def close(self) -> None:
+        while self._diverted:
+            self._diverted.pop().leave(self)
+
+
+def _wait(wait: bool = False) -> bool:
+    return wait

@@ -1,0 +1,260 @@
+"""Runs a job's items in the kernel, many at a time. Nothing is copied."""
+
+import itertools
+import math
+import operator
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from parallel_magics.backends.threads.calls import Call, Outcome, Work
+from parallel_magics.backends.threads.crew import Crew
+from parallel_magics.backends.threads.leftovers import Leftovers
+from parallel_magics.backends.threads.routing import Routing
+from parallel_magics.errors import ParallelError, UnsafeLoop, add_note, describe_item, hide_our_frames
+from parallel_magics.jobs import failures
+from parallel_magics.jobs.input.packets import Packet
+from parallel_magics.jobs.reporting.progress import counted
+from parallel_magics.jobs.reporting.publisher import publisher
+from parallel_magics.jobs.reporting.timeline import Span
+from parallel_magics.jobs.run import Delivery, Flight, Kind, Run, RunSpec
+from parallel_magics.pool.interrupts import Uninterrupted
+from parallel_magics.telemetry import stalls
+from parallel_magics.telemetry.text import glance
+from parallel_magics.transfer.kinds import all_flat
+from parallel_magics.transfer.shared import SharedData
+from parallel_magics.transfer.tracking.changes import Watch
+
+_LEAST_AHEAD = 4096  # items that may finish while an earlier one holds a loop or a stream up
+_MOST_STALLS_TOLD = 5
+_LANES = 16  # of the timeline
+_INDEX = operator.attrgetter("index")
+_REUSED = "The input overwrites each item with the next, while threads still use it. Make it yield copies."
+
+
+class ThreadRun(Run):
+    """The thread that drives the job starts every call, so no call starts once a pause or a stop is known."""
+
+    def __init__(self, spec: RunSpec, delivery: Delivery, work: Work) -> None:
+        super().__init__(spec, delivery)
+        publisher.start()
+        self.shared = SharedData({})  # which stays empty
+        self._work, self._limit, self._awaits = work, spec.options.io or 1, work.awaits
+        self._crew, self._routing, self._inbox = Crew(), Routing(), SimpleQueue[Call]()
+        self._queued: deque[Call] = deque()
+        self._running: dict[int, Call] = {}  # the oldest first
+        self._arrived: list[Call] = []
+        self._finished: dict[int, Call] = {}  # if a resume would drop their results
+        self._usual, self._told = 0.0, set[int]()
+        self._is_input_checked = self.feed.stored
+
+    @property
+    def where(self) -> str:
+        return f"in {counted(self._limit, 'task' if self._awaits else 'thread')}"
+
+    @property
+    def item_seconds(self) -> float:
+        return self._usual
+
+    @property
+    def unread(self) -> int:
+        return 0 if self._inbox.empty() else sum(c.outcome is Outcome.RETURNED for c in list(self._running.values()))
+
+    @property
+    def in_flight(self) -> int:
+        return sum(call.outcome is Outcome.PENDING for call in list(self._running.values()))
+
+    def flights(self, stalled: bool) -> Iterator[Flight]:
+        least = max(stalls.LEAST_SECONDS, stalls.USUAL_TIMES * self._usual) if stalled else 0
+        for call in list(self._running.values()):
+            if (seconds := time.perf_counter() - call.started) < least:
+                return
+            if call.outcome is Outcome.PENDING:
+                yield Flight(index=call.index, item=call.packet.item(call.index), seconds=seconds, frames=call.stack())
+
+    def _advance(self) -> None:
+        self._routing.renew()
+        with Uninterrupted():
+            self.catch_up()
+        if first := next(iter(self._running.values()), None):
+            self._look_at(first)
+        while len(self._running) < self._limit and (self._queued or self._take()) and not self.throttle.wait:
+            with Uninterrupted():
+                self._start_some()
+        if not self._queued and self.throttle.wait:  # so that the end of the input is not waited for
+            self._take()
+
+    def poll(self) -> None:
+        if self._awaits:
+            _event_loop().turn(bool, 0)
+        self.attend()
+
+    def _wait(self) -> None:
+        seconds = self.nap
+        if self.options.timeout and (first := next(iter(self._running.values()), None)):
+            seconds = max(0, min(seconds, first.started + self.options.timeout - time.perf_counter()))
+        if self._awaits:
+            _event_loop().turn(self._inbox.qsize, seconds)
+        else:
+            with suppress(Empty):
+                self._arrived.append(self._inbox.get(timeout=seconds))
+
+    def _take(self) -> bool:
+        """Queue further items. An iterator is read no further than there are free places."""
+        feed, ledger = self.feed, self.ledger
+        count = self._limit if feed.stored and not feed.outgoing else self._limit - len(self._running)
+        if feed.bounded:
+            window = self.delivery.window or max(_LEAST_AHEAD, 4 * self._limit)
+            count = min(count, window - (feed.taken - ledger.consumed))
+        if feed.ended or self.end < math.inf or count <= 0:
+            return False
+        packet = Packet(start=feed.taken, block=1, shared=self.shared)
+        count = count if self._is_input_checked and not self.throttle.interval else 1
+        ledger.take(packet, lambda: feed.fill_unpacked(packet, count))
+        if packet.items and not self._is_input_checked:
+            self._check_input(packet.items[0])
+        self._queued += [Call(packet, index, 0) for index in range(packet.start, packet.stop)]
+        return bool(packet.items)
+
+    def _check_input(self, item: Any) -> None:
+        self._is_input_checked = True
+        if not all_flat([item]):
+            watch = Watch().add([item])
+            self.feed.peek()
+            if watch.changed():
+                raise (UnsafeLoop if self.delivery.kind is Kind.LOOP else ParallelError)(_REUSED)
+
+    def _start_some(self) -> None:
+        running, queued, throttle, leftovers = self._running, self._queued, self.throttle, self.ledger.leftovers
+        loop = _event_loop().current() if self._awaits else None
+        while queued and len(running) < self._limit:
+            call = queued.popleft()
+            if call.index >= self.end or (self.error and not self.delivery.ordered):
+                continue
+            earlier = leftovers.take(call, self._work) if isinstance(leftovers, Leftovers) else None
+            packet, call = call.packet, earlier or call
+            call.packet, call.inbox, call.started = packet, self._inbox, time.perf_counter()
+            running[call.index] = call
+            if earlier:
+                self._awaits |= call.runner is not None and type(call.runner) is not int
+                self._arrived += [call] * (call.outcome is not Outcome.PENDING)
+                continue
+            if loop:
+                call.runner = loop.create_task(call.run_as_task(self._work))
+            else:
+                self._crew.start(call, self._work)
+            if throttle.interval:
+                throttle.note_start()
+                return
+
+    def _retry(self, items: range, attempt: int) -> None:
+        self._queued.extendleft(Call(self.ledger.packet_of(index), index, attempt) for index in items)
+
+    def catch_up(self) -> None:
+        arrived, self._arrived, returned = self._arrived, [], []
+        arrived += [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
+        self._crew.busy.difference_update(arrived)
+        for call in arrived:
+            if self._running.get(call.index) is not call or call.outcome is Outcome.PENDING:  # it was given up
+                continue
+            if call.outcome is Outcome.AWAITS:
+                self._awaits, call.outcome = True, Outcome.PENDING
+                call.runner = _event_loop().current().create_task(call.run_as_task(self._work, call.result))
+                continue
+            del self._running[call.index]
+            if call.events:
+                self.output.add(call.take_events())
+            if call.outcome is Outcome.RETURNED:
+                returned.append(call)
+            else:
+                self._fail(call, call.result)
+        self._enter(returned)
+        if earliest := self._running.get(self.ledger.position):
+            self.output.add(earliest.take_events())
+
+    def _enter(self, returned: list[Call]) -> None:
+        """Successive items make one piece."""
+        returned.sort(key=_INDEX)
+        for (packet, _), group in itertools.groupby(enumerate(returned), lambda e: (e[1].packet, e[1].index - e[0])):
+            calls = [call for _, call in group]
+            first, values = calls[0], [call.result for call in calls]
+            if self._work.records:
+                for call in itertools.compress(calls, values):
+                    self.stop(call.index + 1, None)
+                values = [value for call in calls for value in call.values]
+            self.ledger.add_values(packet, first.index, values, count=len(calls))
+            seconds = max(0, first.ended - first.started)
+            self._usual += (seconds - self._usual) * (0.2 if self._usual else 1)
+            self._chart(first, len(calls), failed=False)
+        if self._work.varies and returned:
+            self._finished.update({call.index: call for call in returned})
+            while self._finished and (oldest := next(iter(self._finished))) < self.ledger.position:
+                del self._finished[oldest]
+
+    def _fail(self, call: Call, error: BaseException) -> None:
+        self._chart(call, 1, failed=True)
+        if isinstance(error, KeyboardInterrupt) and self._awaits:  # it came while the task held the loop
+            self.abort(error)
+            return
+        hide_our_frames(error)
+        name = describe_item(call.index, call.packet.item(call.index))
+        if not isinstance(error, Exception):
+            error = failures.left_call(error, name)
+        elif call.outcome is Outcome.RAISED:
+            add_note(error, f"Raised by {name}.")
+        self.fail(call.index, error, call.attempt)
+
+    def _chart(self, call: Call, items: int, *, failed: bool) -> None:
+        text, ended = glance(call.packet.item(call.index)), max(call.started, call.ended or time.perf_counter())
+        self.ledger.timeline.add(Span(call.index % _LANES, call.started, ended, call.index, items, text, failed))
+
+    def _look_at(self, oldest: Call) -> None:
+        """Give up the calls that have run past their timeout, and tell of those that have stalled."""
+        timeout, now = self.options.timeout or math.inf, time.perf_counter()
+        most_told = _MOST_STALLS_TOLD if self._usual else 1  # all calls may be meant to take so long
+        if now - oldest.started >= timeout:
+            with Uninterrupted():
+                for call in [each for each in self._running.values() if now - each.started >= timeout]:
+                    self._give_up(call, timeout)
+        elif now - oldest.started > stalls.LEAST_SECONDS and len(self._told) < most_told:
+            for flight in itertools.islice(self.flights(stalled=True), most_told):
+                if flight.index not in self._told and len(self._told) < most_told:
+                    self._told.add(flight.index)
+                    self.tell(failures.stalled_call(flight))
+
+    def _give_up(self, call: Call, timeout: float) -> None:
+        frames, runner = call.stack(), call.runner
+        if call.outcome is Outcome.PENDING:
+            del self._running[call.index]
+            if hasattr(runner, "cancel"):
+                runner.cancel()
+            self.output.add(call.take_events())
+            item = call.packet.item(call.index)
+            error = failures.given_up(call.index, item, timeout, frames, goes_on=not hasattr(runner, "cancel"))
+            self._chart(call, 1, failed=True)
+            self.fail(call.index, error, call.attempt)
+
+    def halt(self, hurried: bool) -> None:
+        with Uninterrupted():
+            self.catch_up()
+
+    def close(self) -> None:
+        self._crew.dismiss()
+        self._routing.close()
+        self.delivery.on_wait, ledger, earlier = bool, self.ledger, self.ledger.leftovers
+        is_same = isinstance(earlier, Leftovers) and earlier.identity == self._work.identity
+        calls = (earlier.calls if is_same else {}) | self._finished | self._running  # type: ignore[union-attr]
+        owed = {index: call for index, call in calls.items() if index >= ledger.position}
+        owed = {index: call for index, call in owed.items() if index not in ledger.failures}
+        if calls:
+            ledger.leftovers = Leftovers(self._work, owed) if owed else None
+
+
+def _event_loop() -> Any:
+    """asyncio takes a while to import, and a job of threads has no need of it."""
+    from parallel_magics.backends.threads import event_loop
+
+    return event_loop

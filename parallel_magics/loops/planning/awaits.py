@@ -1,0 +1,67 @@
+"""`async with` and `async for` are planned as `with` and `for`, over a marked `await`, and compiled as they were."""
+
+import ast
+import inspect
+from collections.abc import Iterable
+from types import CodeType
+from typing import Any
+
+from parallel_magics.loops.analysis.copying import copied
+from parallel_magics.loops.analysis.usage import DEFINITIONS, walk_scope
+
+_MARK = "is_entered"
+_SUSPENDS = (ast.Await, ast.AsyncFor, ast.AsyncWith)
+
+
+def first_in(nodes: Iterable[ast.AST]) -> Any:
+    """The first piece of syntax that awaits, or None."""
+    for node in walk_scope(*nodes):
+        if isinstance(node, _SUSPENDS):
+            return node
+        if isinstance(node, ast.comprehension) and node.is_async:
+            return node.iter
+    return None
+
+
+def _marked(node: ast.expr) -> ast.expr:
+    made = ast.copy_location(ast.Await(node), node)
+    vars(made)[_MARK] = True
+    return made
+
+
+def as_plain(node: ast.AsyncWith | ast.AsyncFor) -> ast.stmt:
+    if isinstance(node, ast.AsyncFor):
+        return ast.copy_location(ast.For(node.target, _marked(node.iter), node.body, node.orelse), node)
+    items = [ast.withitem(_marked(item.context_expr), item.optional_vars) for item in node.items]
+    return ast.copy_location(ast.With(items, node.body), node)
+
+
+class _Restorer(ast.NodeTransformer):
+    """Undoes `as_plain`."""
+
+    def visit(self, node: Any) -> Any:
+        if not isinstance(node, DEFINITIONS):
+            self.generic_visit(node)
+        if isinstance(node, ast.For) and isinstance(node.iter, ast.Await) and hasattr(node.iter, _MARK):
+            return ast.copy_location(ast.AsyncFor(node.target, node.iter.value, node.body, node.orelse), node)
+        if isinstance(node, ast.With) and hasattr(node.items[0].context_expr, _MARK):
+            items = [ast.withitem(vars(item.context_expr)["value"], item.optional_vars) for item in node.items]
+            return ast.copy_location(ast.AsyncWith(items, node.body), node)
+        return node
+
+
+def restored(statements: list[ast.stmt]) -> list[ast.stmt]:
+    return [_Restorer().visit(each) for each in copied(statements)] if first_in(statements) else statements
+
+
+def compiled(tree: ast.Module | ast.Expression, filename: str) -> CodeType:
+    """As a cell's code is, which may await. `eval` then returns a coroutine."""
+    if isinstance(tree, ast.Module):
+        tree = ast.Module(restored(tree.body), [])
+    mode = "exec" if isinstance(tree, ast.Module) else "eval"
+    code: CodeType = compile(ast.fix_missing_locations(tree), filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    return code
+
+
+def is_coroutine(code: CodeType) -> bool:
+    return bool(code.co_flags & inspect.CO_COROUTINE)

@@ -1,0 +1,26 @@
+"""Turns an event loop from inside one of its own callbacks, as a cell's code is."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any
+
+
+def turn(loop: Any, until: Callable[[], object], seconds: float) -> None:
+    """Run its callbacks, once at least, until the condition holds or the time is up. It runs in this thread."""
+    deadline, task, ready = time.perf_counter() + seconds, asyncio.current_task(loop), loop._ready
+    owed, alarm = len(ready), loop.call_later(seconds, bool)
+    if task:
+        asyncio._leave_task(loop, task)
+    try:
+        loop._run_once()
+        while not until() and time.perf_counter() < deadline:
+            if alarm.when() <= loop.time():
+                alarm = loop.call_later(0.001, bool)  # the two clocks may differ
+            loop._run_once()
+    finally:
+        alarm.cancel()
+        if task:
+            asyncio._enter_task(loop, task)
+        for _ in range(owed - len(ready)):  # the turn around this one has counted on so many
+            ready.append(alarm)
