@@ -22,6 +22,7 @@ from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.jobs.reporting.timeline import Span
 from parallel_magics.jobs.run import Delivery, Flight, Kind, Run, RunSpec
 from parallel_magics.pool.interrupts import Uninterrupted
+from parallel_magics.system import collector
 from parallel_magics.telemetry import stalls
 from parallel_magics.telemetry.text import glance
 from parallel_magics.transfer.kinds import all_flat
@@ -82,7 +83,7 @@ class ThreadRun(Run):
         if first := next(iter(self._running.values()), None):
             self._look_at(first)
         while len(self._running) < self._limit and (self._queued or self._take()) and not self.throttle.wait:
-            with Uninterrupted():
+            with Uninterrupted(), collector.Paused():
                 self._start_some()
         if not self._queued and self.throttle.wait:  # so that the end of the input is not waited for
             self._take()
@@ -97,7 +98,8 @@ class ThreadRun(Run):
         if self.options.timeout and (first := next(iter(self._running.values()), None)):
             seconds = max(0, min(seconds, first.started + self.options.timeout - time.perf_counter()))
         if self._awaits:
-            _event_loop().turn(self._inbox.qsize, seconds)
+            with collector.Paused():  # each burst of tasks would set off a collection of all that is loaded
+                _event_loop().turn(self._inbox.qsize, seconds)
         else:
             with suppress(Empty):
                 self._arrived.append(self._inbox.get(timeout=seconds))
