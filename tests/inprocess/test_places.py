@@ -155,7 +155,7 @@ def test_the_loop_inside_steps_in_time_is_shared_and_sees_each_step(notebook):
             state = [x for x, _ in made]
             seen.append(sum(away for _, away in made))
     """)
-    notebook.run("assert state == list(range(35, 43)) and min(seen[2:]) >= 7")
+    notebook.run("assert state == list(range(35, 43)) and max(seen[1:]) == 8")
     assert not output.stderr
 
 

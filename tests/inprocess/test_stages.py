@@ -148,3 +148,27 @@ def test_an_attribute_that_cannot_be_sent_stops_only_work_that_touches_it(notebo
     notebook.parallel("got = [model.run(x) for x in range(6)]")
     notebook.run("assert shared(got) and next(model.lines) == 0")
     assert "lines" in notebook.run("pm.map(model.peek, range(3))", raises="CannotSend").message
+
+
+@pytest.mark.parametrize(
+    ("items", "goes_ahead"), [("range(8)", True), ("range(20_000)", False), ("(n for n in range(8))", False)]
+)
+def test_a_growing_container_is_copied_for_each_item_only_of_a_short_input(notebook, items, goes_ahead):
+    notebook.run("def count(history): return len(history), os.getpid()")
+    notebook.parallel(
+        f"history, made = [], []\nfor n in {items}:\n    history.append(n)\n    made.append(count(history))"
+    )
+    notebook.run("assert [n for n, _ in made] == [n + 1 for n in history] == list(range(1, len(made) + 1))")
+    notebook.run(f"assert (os.getpid() not in dict(made).values()) is {goes_ahead}")
+
+
+def test_an_error_puts_a_large_container_back_from_a_distant_checkpoint(notebook):
+    cell = """
+        seen, made = set(range(-9000, 0)), []
+        for n in range(3000):
+            if n // 2 in seen: continue
+            seen.add(n // 2)
+            made.append((lambda: 1 / (2500 - n))())
+    """
+    notebook.parallel(cell, raises="ZeroDivisionError")
+    notebook.run("assert seen == set(range(-9000, 1251)) and len(made) == 1250")

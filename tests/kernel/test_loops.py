@@ -33,7 +33,7 @@ def test_a_loop_that_runs_mostly_in_the_kernel_says_which_line(kernel):
         "state, out = 0, []\nfor n in range(12):\n    out.append(n)\n    state = advance(state)\nstate"
     )
     assert output.value == "12" and output.stderr.count("SerialLoopWarning") == 1
-    assert "line 5" in output.stderr and "--private state throws the loop's changes to it away" in output.stderr
+    assert "line 5" in output.stderr and "can do without the latest `state`" in output.stderr
 
 
 @pytest.mark.parametrize("name", ["the best so far", "items change themselves", "a frame's own slots"])

@@ -251,4 +251,6 @@ def test_what_it_cannot_take(kernel):
     assert "stays in the kernel" in kernel.run("assert len(list(pm.loader(DataLoader(range(3))))) == 3").stderr
     assert "not a list" in kernel.run("pm.loader([1])", raises="TypeError").message
     kernel.run("data = Rows(int)\ndata.log = open('log', 'w')")
+    kernel.run("assert len(list(ours(data))) == 6  # no item uses it")
+    kernel.run("class Logs(Rows):\n    def __getitem__(self, i): return self.log.write('x')\ndata.__class__ = Logs")
     assert "dataset.log" in kernel.run("list(ours(data))", raises="CannotSend").message

@@ -20,6 +20,9 @@ from parallel_magics.transfer.origin import code_of, is_users
 
 PLAIN_CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, Counter)
 _LARGEST = 100_000  # elements of a container of which each item gets a copy
+_MOST_GROWING = 10_000  # items, if that container grows with each of them
+_ADDS = frozenset({"append", "appendleft", "add", "extend", "insert", "update", "setdefault"})
+_REMOVES = frozenset({"pop", "popleft", "popitem", "remove", "discard", "clear"})
 _SELECT = re.compile(r"\s*(select|with)\b", re.IGNORECASE)
 _SQL_WRITES = re.compile(r"\b(insert|update|delete|into|nextval)\b", re.IGNORECASE)
 _NEVER = (ast.Lambda, ast.Await, ast.Yield, ast.YieldFrom, ast.MatMult)
@@ -31,6 +34,28 @@ def can_be_copied(value: Any) -> bool:
     if estimators.is_estimator(value):
         return estimators.forgets(value)
     return is_value_type(type(value)) or (type(value) in PLAIN_CONTAINERS and len(value) <= _LARGEST)
+
+
+def outgrows_copies(name: str, body: list[ast.stmt], facts: Facts) -> bool:
+    """Whether copies of this container for each item would take time in the square of a long input."""
+    value = facts.value(name)
+    is_short = facts.items is not None and facts.items <= _MOST_GROWING
+    if is_short or type(value) not in PLAIN_CONTAINERS or getattr(value, "maxlen", None):
+        return False
+    grows = False
+    for node in (node for statement in body for node in ast.walk(statement)):
+        match node:
+            case ast.Attribute(ast.Name(owner), word) if owner == name and word in _REMOVES:
+                return False
+            case ast.Assign([ast.Name(owner)]) | ast.Subscript(ast.Name(owner), _, ast.Del()) if owner == name:
+                return False
+            case ast.Attribute(ast.Name(owner), word) if owner == name:
+                grows |= word in _ADDS
+            case ast.Subscript(ast.Name(owner), key, ast.Store()) if owner == name:
+                grows |= isinstance(value, dict) and not isinstance(key, ast.Constant)
+            case ast.AugAssign(ast.Name(owner)) if owner == name:
+                grows = True
+    return grows
 
 
 def reader_of(call: ast.Call, effects: Effects) -> str | None:

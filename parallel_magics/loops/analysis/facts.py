@@ -100,6 +100,7 @@ class Facts:
     ) -> None:
         self.namespace, self.first, self._code = namespace, first or {}, code
         self._surveys: dict[str, Survey] = {}
+        self.items: int | None = 0  # how many the loop has. None if its input has no length
         self.in_threads = False  # nothing will be sent, and all iterations share each object
         self.stand_ins: dict[str, Any] = {}  # variables that the plan would bring with it
 

@@ -114,6 +114,7 @@ class Loop:
         if memo and (program := memo.recall(facts := Facts(self.namespace, first), self.feed.reach)):
             return program, facts
         facts = Facts(self.namespace, first, programs.plain_code(self.syntax, self.filename))
+        facts.items = self.feed.total
         staged = self.ending is Ending.NOT_YET and not self._is_used_up_by_unpacking()
         program = Program(make_plan(self.syntax, facts, options, self.feed.reach, staged), facts, self.filename)
         if memo:

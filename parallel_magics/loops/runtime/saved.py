@@ -44,6 +44,7 @@ class Saved:
         self._contents = [
             pair for name in depths.keys() & variables.keys() for pair in _contents(variables[name], depths[name])
         ]
+        self.elements = sum(len(content) for _, content in self._contents if not _is_array(content))
 
     def restore(self, scope: dict[str, Any]) -> None:
         scope.update(self.variables)

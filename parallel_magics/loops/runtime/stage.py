@@ -21,6 +21,7 @@ from parallel_magics.transfer.tracking.changes import same_value
 from parallel_magics.worker.environment import rng
 
 _STRIDE = 64  # items from one checkpoint to the next, once so many have gone by. Those between are run again
+_SAVED_FOR_EACH = 16  # elements; checkpoints of larger containers are further apart
 _UNSET = object()
 
 
@@ -35,6 +36,7 @@ class Checkpoint:
     def __init__(self, scope: dict[str, Any], ahead: Ahead, generators: list[rng.Generator]) -> None:
         self._saved = saved.Saved({name: scope[name] for name in ahead.variables - ahead.readers}, ahead.depths)
         self._states = [(each, each.save()) for each in generators]
+        self.stride = max(_STRIDE, self._saved.elements // _SAVED_FOR_EACH)
 
     def restore(self, scope: dict[str, Any]) -> None:
         self._saved.restore(scope)
@@ -69,7 +71,8 @@ class Stage:
         sources = {id(each): each for each in ahead.draws.values()}.values()
         self._generators = [each for each in map(rng.adapt, sources) if each]
         self._passes: deque[_Pass] = deque()
-        self._count, self._applied = 0, 0
+        self._count = self._applied = self._due = 0
+        self._checkpoints: deque[int] = deque()  # the items that have one
         self._copies: list[tuple[Any, str]] = []
         self._states: list[object] = []  # of the generators, while others run
         self._failed = -1  # the latest item for which it raised
@@ -105,8 +108,10 @@ class Stage:
         passes = self._passes
         if self.has_run(index):
             return next(each.values for each in reversed(passes) if each.index == index)
-        is_due = self._count < _STRIDE or not self._count % _STRIDE
-        passes.append(made := _Pass(index, item, self._checkpoint() if is_due else None, []))
+        passes.append(made := _Pass(index, item, self._checkpoint() if self._count >= self._due else None, []))
+        if made.before:
+            self._due = self._count + (1 if self._count < _STRIDE else made.before.stride)
+            self._checkpoints.append(index)
         self._count, self._tape.made, self._copies = self._count + 1, made.reads, []
         values, ended, error = self._function(item, math.inf, _UNSET, self._snapshot, self._tape.read)
         missing = Raised(error.with_traceback(None)) if error else None
@@ -136,13 +141,11 @@ class Stage:
 
     def applied(self, count: int) -> None:
         """Forget what came before the last checkpoint that can still be needed."""
-        passes, self._applied = self._passes, count
-        while len(passes) > 1 and passes[1].index <= count:
-            step = 1 if passes[1].before else _STRIDE
-            if len(passes) <= step or passes[step].index > count:
-                return
-            for _ in range(step):
-                passes.popleft()
+        passes, checkpoints, self._applied = self._passes, self._checkpoints, count
+        while len(checkpoints) > 1 and checkpoints[1] <= count:
+            checkpoints.popleft()
+        while passes and checkpoints and passes[0].index < checkpoints[0]:
+            passes.popleft()
 
     def settle(self, position: int, line: int) -> tuple[Checkpoint, Checkpoint]:
         """Leave the variables as after the iterations before `position`, and that one as far as `line`.
@@ -168,6 +171,7 @@ class Stage:
             self._namespace.update({n: self._scope[n] for n in self._temporaries if self._scope[n] is not _UNSET})
         self._namespace.update({name: self._scope[name] for name in self._ahead.variables})
         self._passes.clear()
+        self._checkpoints.clear()
         return start, self._checkpoint()
 
     def _replay(self, made: _Pass, until: float) -> None:

@@ -229,6 +229,8 @@ for {element} in SOURCE:
         first, rest = list[ast.stmt](), list[ast.stmt]()
         for name in sorted(names):
             depth = self._ahead.depths.get(name)
+            if depth and name in self._ahead.variables and early.outgrows_copies(name, self._body, self._given.facts):
+                raise _Stays([name])
             source = expression(f"_pm_snapshot({name}, {depth}, {name!r})" if depth else name, at)
             ours, value = self._value(source, flow)
             self._ahead.texts[ast.unparse(value)] = name
