@@ -5,6 +5,7 @@ import difflib
 import math
 import numbers
 import operator
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -68,6 +69,15 @@ def _rate(word: str, value: Any) -> float:
     return float(match[1]) / _UNITS[match[2]]
 
 
+def _folder(word: str, value: Any) -> str:
+    """It is made absolute at once, since the working folder may change while the job runs."""
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise TypeError(f"{word} takes the path of a folder, not {value!r}")
+    if not (path := os.fsdecode(value)).strip() or "\0" in path:
+        raise ValueError(f"{word} takes the path of a folder, not {path!r}")
+    return os.path.abspath(os.path.expanduser(path))
+
+
 def _policy(word: str, value: Any) -> str:
     if not isinstance(value, str) or value.lower() not in ("raise", "continue"):
         raise ValueError(f"{word} takes raise or continue, not {value!r}")
@@ -111,6 +121,10 @@ class Flag:
     @property
     def repeats(self) -> bool:
         return self.check is _names
+
+    @property
+    def is_text(self) -> bool:
+        return self.check is _folder
 
 
 FLAGS = {
@@ -202,6 +216,19 @@ FLAGS = {
         example="--rate 10/s",
         check=_rate,
     ),
+    "keep": Flag(
+        name="--keep",
+        value="DIR",
+        help="Write finished items to this folder, and do not run again those that it has.",
+        example="--keep results",
+        check=_folder,
+    ),
+    "reuse": Flag(
+        name="--reuse",
+        value=None,
+        help="Use what is kept for the same items, although the code or the shared values have changed.",
+        example="--keep results --reuse",
+    ),
 }
 
 LOOP_FLAGS = {
@@ -248,21 +275,28 @@ class Options:
     serial: bool = False
     io: int | None = None
     rate: float | None = None  # items a second
+    keep: str | None = None
+    reuse: bool = False
 
     def checked(self, prefix: str = "") -> "Options":
         """Raises `ValueError` for two that cannot go together, each spelt with the prefix."""
         for keyword, why in _NOT_WITH_IO.items() if self.io else ():
             if getattr(self, keyword) is not None and getattr(self, keyword) != ():
                 raise ValueError(f"{prefix}io cannot go with {prefix}{keyword}: {why}.")
+        if self.reuse and self.keep is None:
+            raise ValueError(f"{prefix}reuse needs {prefix}keep, which names the folder.")
         return self
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
         """Check keyword arguments. A mistake is a `TypeError` or `ValueError` that names the keyword."""
+        return cls._each_checked(given).checked()
+
+    @classmethod
+    def _each_checked(cls, given: Mapping[str, Any]) -> "Options":
         for keyword in given.keys() - FLAGS.keys():
             raise TypeError(f"unknown option {keyword!r}.{suggest(keyword, list(FLAGS))}")
-        values = {key: FLAGS[key].check(key, value) for key, value in given.items() if value is not None}
-        return cls(**values).checked()
+        return cls(**{key: FLAGS[key].check(key, value) for key, value in given.items() if value is not None})
 
     @property
     def kernel_may_run(self) -> bool:
@@ -271,7 +305,7 @@ class Options:
 
     def updated(self, given: Mapping[str, Any]) -> "Options":
         """These options, with the given ones in their place. None stands for the default."""
-        new = Options.parse(given)
+        new = self._each_checked(given)
         keywords = [*given, *(("workers", "gpus") if new.pool is not None else ())]  # a pool has its own
         return dataclasses.replace(self, **{key: getattr(new, key) for key in keywords}).checked()
 

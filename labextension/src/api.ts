@@ -16,6 +16,7 @@ export interface Job {
   failures: { index: number; item: string; error: string }[];
   in_flight: number | null;
   retries: number;
+  kept: number;
   pause_seconds: number | null;
   stalled_calls: { index: number; item: string; seconds: number; stack: string[] }[];
 }

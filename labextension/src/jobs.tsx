@@ -9,6 +9,9 @@ import { Bar, IconButton, Prose, Section } from './parts';
 function JobRow({ job, model }: { job: Job; model: MonitorModel }): JSX.Element {
   const running = job.state === 'running';
   const figures = [format.progress(job.done, job.total)];
+  if (job.kept > 0) {
+    figures.push(`${format.count(job.kept)} kept`);
+  }
   if (running && job.items_per_s !== null) {
     figures.push(format.rate(job.items_per_s));
   }

@@ -23,6 +23,8 @@ from parallel_magics.jobs.job import Job
 from parallel_magics.jobs.ledger import Ledger, Piece
 from parallel_magics.jobs.run import Delivery, Kind, Run, RunSpec
 from parallel_magics.jobs.state import Event
+from parallel_magics.jobs.store import keeping
+from parallel_magics.jobs.store.versions import Version
 from parallel_magics.options import whole_number
 from parallel_magics.pool.interrupts import Uninterrupted
 from parallel_magics.transfer.blame import for_kernel, needs_kernel
@@ -62,6 +64,15 @@ class MapConsumer(Consumer):
         return feed
 
     def prepare(self, spec: RunSpec) -> Run:
+        run = self._choose_run(spec)
+        if spec.options.keep:
+            namespace, (setup, local) = vars(sys.modules["__main__"]), pools.setup_of(spec.options)
+            version = Version((self._fn, self._star), namespace, local)
+            version.add(setup)
+            keeping.start(run, keeping.Work(self.label, version, namespace, local), isinstance(run, PoolRun))
+        return run
+
+    def _choose_run(self, spec: RunSpec) -> Run:
         fn = self._fn = self._today() if self._today else self._fn
         namespace, options = vars(sys.modules["__main__"]), spec.options
         self.label, roots = functions.label_of(fn, namespace)

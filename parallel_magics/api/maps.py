@@ -17,7 +17,7 @@ def map(fn: Callable[..., T], *iterables: Iterable[Any], **options: Any) -> list
 
     `fn` may be a lambda, a method or any notebook function. The first failure is raised at once, and
     `pm.last_job()` then has what finished. The options are `workers`, `threads`, `gpus`, `chunk`, `timeout`,
-    `retries`, `errors`, `seed`, `private`, `pool`, `progress`, `serial`, `io` and `rate`::
+    `retries`, `errors`, `seed`, `private`, `pool`, `progress`, `serial`, `io`, `rate`, `keep` and `reuse`::
 
         sizes = pm.map(lambda path: len(path.read_bytes()), paths, workers=4, errors="continue")
     """

@@ -6,10 +6,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from parallel_magics.backends import kept_calls
 from parallel_magics.backends.seeding import BorrowedGenerators
 from parallel_magics.errors import add_note, describe_item, hide_our_frames
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.run import Delivery, Kind, Run, RunSpec
+from parallel_magics.jobs.store.keeping import Keeping
 from parallel_magics.pool import interrupts
 from parallel_magics.transfer.shared import SharedData
 
@@ -43,6 +45,9 @@ class KernelRun(Run):
     def _wait(self) -> None:
         self._deadline = 0 if self.delivery.kind is Kind.STREAM else time.perf_counter() + _TURN
         interrupts.checkpoint(self._end_turn)
+        if self.keeping and not (self._again or self._resting or self.feed.ended):
+            self._sift_next(self.keeping)
+            return
         if self._resting or (self.throttle.wait and (self._again or self.feed.peek())):
             time.sleep(self.nap)
             return
@@ -55,6 +60,11 @@ class KernelRun(Run):
             self._run(packet, index, attempt, lambda use: use(packet.item(index)), starts_block=True)
         elif not self.feed.ended:
             self._run_next()
+
+    def _sift_next(self, keeping: Keeping) -> None:
+        packet = Packet(start=self.feed.taken, block=1, shared=self._nothing_shared)
+        self.ledger.take(packet, lambda: self.feed.fill_unpacked(packet, 1))
+        self._again += ((index, 0) for index in keeping.sift(packet))
 
     def _end_turn(self) -> None:
         self._deadline = 0
@@ -90,6 +100,8 @@ class KernelRun(Run):
     ) -> None:
         """`give` passes items to a function, one after another, for as long as that returns True."""
         work, values, now = self._work, list[Any](), time.perf_counter
+        if self.keeping:
+            work = kept_calls.around(work, self.keeping, packet, start, has_seed=bool(self._seeding))
         if self._seeding:
             work = self._seeding.around(work, start if starts_block else None, attempt)
 

@@ -81,7 +81,7 @@ class Job:
 
     def __repr__(self) -> str:
         self.look_in(catch_up=True)
-        done, failed, _, _ = self.counts()
+        done, failed, *_ = self.counts()
         return f"<Job {self.consumer.label}: {self.life.word}, {done:,} done, {failed:,} failed>"
 
     def counts(self) -> Counts:
@@ -90,7 +90,8 @@ class Job:
         waiting = ledger.waiting if self.consumer.kind is Kind.LOOP and self.life.is_over else 0
         done, failed = ledger.done - waiting, ledger.failed
         total = ledger.total if pending is None else done + failed + pending
-        return Counts(done=done + (run.unread if run else 0), failed=failed, total=total, waiting=waiting)
+        done += run.unread if run else 0
+        return Counts(done=done, failed=failed, total=total, waiting=waiting, kept=ledger.kept)
 
     @property
     def is_spent(self) -> bool:
@@ -293,6 +294,8 @@ class Job:
             try:
                 if self.run:
                     self.run.close()
+                    if self.run.keeping:
+                        self.run.keeping.close()
             finally:
                 self.run = None
                 self._on(event)

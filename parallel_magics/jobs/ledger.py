@@ -27,6 +27,7 @@ class Counts(NamedTuple):
     failed: int
     total: int | None
     waiting: int = 0  # of a loop that has stopped: the iterations that had finished out of turn
+    kept: int = 0  # of those that are done, or wait: the items that came from a store
 
 
 @dataclass(eq=False, kw_only=True)
@@ -42,6 +43,7 @@ class Piece:
     failure: Failure | None = None
     attempt: int = 0
     size: int = 0
+    is_kept: bool = False  # it comes from a store
 
 
 class Leftovers(Protocol):
@@ -71,6 +73,8 @@ class Ledger:
         self.consumed = 0
         self.bytes = 0
         self.retries = 0
+        self.kept = 0  # how many of those that have finished came from a store
+        self.repeats: dict[bytes, int | list[int]] = {}  # for a store: the positions of the items with each digest
         self.leftovers: Leftovers | None = None
         self._earlier: set[Packet] = set()
         self._later: dict[int, int] = {}  # the bounds of what was consumed out of order
@@ -143,11 +147,13 @@ class Ledger:
         self.pieces[piece.start] = piece
         self.bytes += piece.size
         self.done += 0 if piece.failure else piece.stop - piece.start
+        self.kept += piece.stop - piece.start if piece.is_kept else 0
 
     def discard(self, piece: Piece) -> None:
         del self.pieces[piece.start]
         self.bytes -= piece.size
         self.done -= 0 if piece.failure else piece.stop - piece.start
+        self.kept -= piece.stop - piece.start if piece.is_kept else 0
 
     def open(self, piece: Piece) -> None:
         if piece.parcel and piece.packet:
@@ -156,7 +162,9 @@ class Ledger:
 
     def split(self, piece: Piece, at: int, offset: int) -> Piece:
         """Cut an open piece before item `at`, whose values begin at `offset`. Returns the second part."""
-        rest = Piece(start=at, stop=piece.stop, packet=piece.packet, values=piece.values[offset:])
+        rest = Piece(
+            start=at, stop=piece.stop, packet=piece.packet, values=piece.values[offset:], is_kept=piece.is_kept
+        )
         self.pieces[at], piece.stop, piece.values = rest, at, piece.values[:offset]
         return rest
 
@@ -200,7 +208,7 @@ class Ledger:
             self.pieces = {piece.start: piece for piece in self.finished()}
         for piece in self.pieces.values():
             piece.packet = None
-        self.packets, self._earlier, self.leftovers = [], set(), None
+        self.packets, self._earlier, self.leftovers, self.repeats = [], set(), None, {}
         self.feed.release()
 
     def end_here(self) -> None:

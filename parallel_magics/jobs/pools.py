@@ -36,6 +36,12 @@ class PoolChoice(NamedTuple):
         return shared
 
 
+def setup_of(options: Options) -> tuple[dict[str, Any], set[str]]:
+    """What the initializer of the job's pool is and takes, and the variables that it sets."""
+    setup = options.pool._choice().engine.setup if isinstance(options.pool, OwnWorkers) else None
+    return ({"the pool's initializer": setup.call}, setup.shared.written) if setup else ({}, set())
+
+
 class OwnWorkers:
     """The base of what the `pool` option takes."""
 

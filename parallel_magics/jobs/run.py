@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from parallel_magics import system
 from parallel_magics.errors import CannotSend, Failure, OutOfMemory, add_note, describe_item, headline, hide_our_frames
@@ -21,6 +21,9 @@ from parallel_magics.options import Options
 from parallel_magics.pool import interrupts
 from parallel_magics.telemetry.stacks import Frame
 from parallel_magics.telemetry.text import duration
+
+if TYPE_CHECKING:
+    from parallel_magics.jobs.store.keeping import Finished, Keeping
 
 _LONGEST_NAP = 0.1  # without a look at the progress bar
 
@@ -72,6 +75,7 @@ class Run(abc.ABC):
 
     pool: int | None = None  # its number, for the monitor
     progress: Progress  # the job sets it when the run starts
+    keeping: "Keeping | None" = None
 
     def __init__(self, spec: RunSpec, delivery: Delivery) -> None:
         self.ledger, self.feed, self.options, self.delivery = spec.ledger, spec.ledger.feed, spec.options, delivery
@@ -113,6 +117,20 @@ class Run(abc.ABC):
 
     def catch_up(self) -> None:  # noqa: B027
         """Enter what has finished since the consumer last looked, and start nothing."""
+
+    def keep_in(self, keeping: "Keeping") -> None:
+        """Before it starts. The backend then has each packet sifted, and puts each item that finishes."""
+        self.keeping, keeping.on_kept = keeping, self._on_kept
+
+    def _on_kept(self, index: int, item: "Finished") -> None:
+        self.output.add(item.events)
+        if item.halts:
+            self.stop(index + 1, None)
+
+    @property
+    def kept_remark(self) -> str:
+        """For the closing line, which it calls for even after a short job."""
+        return self.keeping.remark if self.keeping else ""
 
     @property
     def may_wait(self) -> bool:
@@ -238,6 +256,8 @@ class Run(abc.ABC):
             _, index, attempt = heapq.heappop(self._resting)
             self._retry(range(index, index + 1), attempt)
         self._advance()
+        if self.keeping:
+            self.keeping.attend()
         if self.feed.ended and self.feed.error is not None and not self.error:
             self._on_feed_error()
         self.progress.update(self)
@@ -295,6 +315,8 @@ class Run(abc.ABC):
         if self.failure and (not self.delivery.ordered or self.failure.index == self.ledger.position):
             self.ledger.failures[self.failure.index] = self.failure
             self.output.show_before(self.failure.index + 1)
+        for words in self.keeping.finish() if self.keeping else ():
+            self.tell(words)
 
     def _on_feed_error(self) -> None:
         """An item cannot be sent, or the input has raised. In a job that stops, earlier items finish first."""

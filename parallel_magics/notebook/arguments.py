@@ -25,7 +25,7 @@ def parse(magic: str, line: str, flags: Mapping[str, Flag]) -> dict[str, Any]:
         action = "append" if flag.repeats else "store" if flag.value else "store_true"
         parser.add_argument(flag.name, *_OTHER_NAMES.get(keyword, ()), dest=keyword, action=action)
     try:
-        given, unknown = parser.parse_known_args(shlex.split(line, comments=True))
+        given, unknown = parser.parse_known_args(_words(line))
         if unknown:
             names = [flag.name for flag in flags.values()]
             spelt = {f"--{keyword}": flag.name for keyword, flag in flags.items() if flag.value}
@@ -33,13 +33,19 @@ def parse(magic: str, line: str, flags: Mapping[str, Flag]) -> dict[str, Any]:
             close = difflib.get_close_matches(word.lower(), [*names, *spelt], 1, 0.75)
             hint = f" Did you mean {spelt.get(close[0], close[0])}?" if close else suggest("", names)
             raise UsageError(f"{magic} has no option {word}.{hint}")
-        return {key: flags[key].check(flags[key].name, _typed(value)) for key, value in vars(given).items()}
+        return {key: flags[key].check(flags[key].name, _typed(flags[key], value)) for key, value in vars(given).items()}
     except (TypeError, ValueError) as error:
         raise UsageError(f"{magic}: {error}") from None
 
 
-def _typed(text: Any) -> Any:
-    for number in (int, float) if isinstance(text, str) else ():
+def _words(line: str) -> list[str]:
+    lexer = shlex.shlex(line, posix=True)
+    lexer.whitespace_split, lexer.escape = True, ""  # a backslash is part of a path on Windows
+    return list(lexer)
+
+
+def _typed(flag: Flag, text: Any) -> Any:
+    for number in (int, float) if isinstance(text, str) and not flag.is_text else ():
         with suppress(ValueError):
             return number(text)
     return text

@@ -21,8 +21,9 @@ from IPython.core.magic import (
 )
 from IPython.utils.text import DollarFormatter
 
-from parallel_magics.errors import hide_our_frames
+from parallel_magics.errors import ParallelWarning, hide_our_frames, warn
 from parallel_magics.jobs import pools
+from parallel_magics.jobs.store import folder
 from parallel_magics.loops.analysis.usage import usage, walk_scope
 from parallel_magics.loops.places.cell import SearchingCell
 from parallel_magics.loops.planning.explain import explain
@@ -113,6 +114,10 @@ class ParallelMagics(Magics):
             except (TypeError, ValueError) as error:
                 raise UsageError(f"{magic}: {error}") from None
         if not options.explain:
+            if options.job.keep and options.job.serial:
+                warn(ParallelWarning("With --serial the cell is plain Python, so --keep does nothing."))
+            elif options.job.keep:
+                folder.claim(options.job.keep)  # before any statement runs
             return SearchingCell(tree, sites, filename, namespace, options, borrowed)
         namespace.update(borrowed)
         try:

@@ -46,7 +46,8 @@ def _job(job: Row) -> list[str]:
     count = f"{job['done']:,}" + (f" of {job['total']:,}" if job["total"] is not None else "")
     running = job["total"] and job["state"] == "running"
     bar = f'<progress value="{job["done"] + job["failed"]}" max="{job["total"]}"></progress> ' if running else ""
-    waits = [] if job["in_flight"] is None else [f"{job['in_flight']:,} in flight"]
+    waits = [f"{job['kept']:,} kept"] if job["kept"] else []
+    waits += [] if job["in_flight"] is None else [f"{job['in_flight']:,} in flight"]
     waits += [f"{job['retries']:,} retried"] if job["retries"] else []
     waits += [f"paused for {duration(job['pause_seconds'])}"] if job["pause_seconds"] else []
     return [

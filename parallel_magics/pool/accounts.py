@@ -2,7 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from parallel_magics.errors import ParallelError
 from parallel_magics.pool.events import Chunk
@@ -83,6 +83,7 @@ class Setup(Protocol):
     """What each new worker does before it takes chunks."""
 
     shared: SharedData
+    call: Any  # its function and arguments
 
     def command(self) -> tuple[Initialize, list[Segment]]: ...
 

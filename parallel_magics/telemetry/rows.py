@@ -31,6 +31,7 @@ def job_row(entry: Row) -> Row:
     job: Row = {
         "in_flight": None,
         "retries": 0,
+        "kept": 0,
         "pause_seconds": None,
         "stalled_calls": [],
     } | entry  # an older kernel's lacks these

@@ -19,6 +19,15 @@ from parallel_magics.transfer.withholding import pack_withholding
 _patch_finder = attachments.PatchFinder()
 
 
+def library_patches(namespace: dict[str, Any]) -> dict[str, Any]:
+    """The notebook's functions that stand on libraries, by where."""
+    return _by_place(_patch_finder.find(namespace, search=True))
+
+
+def _by_place(found: list[Attachment]) -> dict[str, Any]:
+    return {".".join((each.module, *each.path, each.name)): each.value for each in found}
+
+
 class SharedData:
     """Packs what a job sends once to each worker. It grows as items need further classes and variables.
 
@@ -141,7 +150,7 @@ class SharedData:
     def _attach(self, found: list[Attachment], must: bool) -> None:
         if not found:
             return
-        roots = {".".join((each.module, *each.path, each.name)): each.value for each in found}
+        roots = _by_place(found)
         value = (), tuple(call(attachments.attach, *each) for each in found)
         try:
             self._append(pack(value, self._packing(), lambda: roots))

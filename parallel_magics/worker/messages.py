@@ -7,6 +7,7 @@ from parallel_magics.transfer.pickling import Parcel
 from parallel_magics.transfer.tokens import Token
 
 SEVERAL_ITEMS = "an object that several items hold"  # the label of such objects in the shared data
+TEMPORARIES = "temporaries"  # the kind of an event that is no output, but tells a store of an iteration's variables
 
 
 class Gpu(NamedTuple):

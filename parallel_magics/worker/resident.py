@@ -27,17 +27,17 @@ class PerWorker(Generic[T]):
     """Calls a factory once in each process, and from then on returns what it made."""
 
     def __init__(self, factory: Callable[[], T]) -> None:
-        self._factory = factory
+        self.factory = factory
         self._token = tokens.token_of(factory if isinstance(factory, FunctionType | type) else self)
 
     def __call__(self) -> T:
         if self._token not in built:
-            built[self._token] = self._factory()
+            built[self._token] = self.factory()
         made: T = built[self._token]
         return made
 
     def __repr__(self) -> str:
-        return f"pm.per_worker({self._factory!r})"
+        return f"pm.per_worker({self.factory!r})"
 
 
 def living_factories() -> tuple[frozenset[tokens.Token], int]:

@@ -166,9 +166,9 @@ def test_an_error_puts_a_large_container_back_from_a_distant_checkpoint(notebook
     cell = """
         seen, made = set(range(-9000, 0)), []
         for n in range(3000):
-            if n // 2 in seen: continue
-            seen.add(n // 2)
-            made.append((lambda: 1 / (2500 - n))())
+            seen.add(n)
+            if len(seen) % 2: continue
+            made.append((lambda: (os.getpid(), 1 / (2501 - n)))())
     """
     notebook.parallel(cell, raises="ZeroDivisionError")
-    notebook.run("assert seen == set(range(-9000, 1251)) and len(made) == 1250")
+    notebook.run("assert seen == set(range(-9000, 2502)) and len(made) == 1250 and os.getpid() not in dict(made)")

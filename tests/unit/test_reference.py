@@ -49,9 +49,9 @@ BASES = {
     "ParallelWarning": UserWarning,
     **dict.fromkeys(["LostChangeWarning", "SerialLoopWarning"], pm.ParallelWarning),
 }
-KEYWORDS = "workers threads gpus chunk timeout retries errors seed private pool progress serial io rate"
+KEYWORDS = "workers threads gpus chunk timeout retries errors seed private pool progress serial io rate keep reuse"
 SPELLINGS = """-n --threads --gpus --chunk --timeout --retries --errors --seed --private --pool --quiet --serial
-    --io --rate --ordered --allow-break --explain --resume"""
+    --io --rate --keep --reuse --ordered --allow-break --explain --resume"""
 
 
 def bare_signature(function):

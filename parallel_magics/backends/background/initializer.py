@@ -28,12 +28,12 @@ class Initializer:
     """Packs a pool's initializer once, for each new worker to run, and turns its failure into the pool's error."""
 
     def __init__(self, function: Callable[..., object], arguments: Iterable[Any], choice: PoolChoice) -> None:
-        self.bequest = Bequest()
+        self.bequest, self.call = Bequest(), (function, arguments := tuple(arguments))
         self.shared = shared = SharedData(vars(sys.modules["__main__"]))
         shared.reducers = self.bequest.reducer_for
         try:
             with multiprocessing_.spawning(self.bequest):
-                shared.add({ARGUMENTS: tuple(arguments), INITIALIZER: function})
+                shared.add({ARGUMENTS: arguments, INITIALIZER: function})
         except BaseException:
             self.bequest.close()
             raise

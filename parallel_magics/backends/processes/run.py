@@ -8,6 +8,7 @@ from types import CodeType
 from typing import Any
 
 from parallel_magics.backends.processes import triage
+from parallel_magics.backends.processes.keeping import KeptReports
 from parallel_magics.backends.processes.notes import Notes
 from parallel_magics.backends.processes.spec import make_spec
 from parallel_magics.errors import ParallelError, warn
@@ -20,12 +21,13 @@ from parallel_magics.jobs.pools import PoolChoice
 from parallel_magics.jobs.reporting.progress import counted
 from parallel_magics.jobs.reporting.timeline import Span
 from parallel_magics.jobs.run import Delivery, Kind, Run, RunSpec
+from parallel_magics.jobs.store.keeping import Finished, Keeping
 from parallel_magics.pool.accounts import Account, Answer, Arrival, Loss, Stall
 from parallel_magics.pool.members import Member
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.text import duration, glance
 from parallel_magics.transfer.shared import SharedData
-from parallel_magics.worker.messages import Change
+from parallel_magics.worker.messages import TEMPORARIES, Change
 from parallel_magics.worker.session import Task
 
 _POLL = 0.05
@@ -54,6 +56,8 @@ class Workload:
 
 class PoolRun(Run):
     """A run whose items are packed, and go to the worker processes of a pool."""
+
+    _kept_reports: KeptReports | None = None
 
     def __init__(self, spec: RunSpec, delivery: Delivery, choice: PoolChoice, workload: Workload) -> None:
         super().__init__(spec, delivery)
@@ -99,6 +103,18 @@ class PoolRun(Run):
         )
         return Account(id=number, spec=spec, shared=self.shared, stop_early=not self.delivery.ordered)
 
+    def keep_in(self, keeping: Keeping) -> None:
+        super().keep_in(keeping)
+        self._kept_reports = reports = KeptReports(keeping, self.ledger, self.account.inbox)
+        self._supply.sift, keeping.on_tick = keeping.sift, reports.look_ahead
+        self.feed.single = True  # so that an item's random numbers do not depend on which others are kept
+
+    def _on_kept(self, index: int, item: Finished) -> None:
+        """The kernel's generators move on as if it had run."""
+        super()._on_kept(index, item)
+        known = (each if isinstance(each, str) else self.shared.known.get(id(each)) for each in item.drawn)
+        self._notes.drawn.update(filter(None, known))
+
     @property
     def where(self) -> str:
         return f"on {counted(self._pace.workers, 'worker')}"
@@ -140,7 +156,7 @@ class PoolRun(Run):
 
     @property
     def is_futile(self) -> bool:
-        return self._pace.is_futile(self._supply.packing + self.opening)
+        return not self.ledger.kept and self._pace.is_futile(self._supply.packing + self.opening)
 
     @property
     def insists(self) -> bool:
@@ -170,7 +186,8 @@ class PoolRun(Run):
     def _wait(self) -> None:
         chunks = self._engine.chunks_of(self.account)
         spin, self._spin = self._spin if chunks == 1 and self.feed.ended else 0.0, 0.0
-        self._engine.pump(self.nap if chunks or self.is_held else 0, until=self.has_news, spin=spin)
+        waits = (chunks or self.is_held) and not self._supply.is_reading_kept
+        self._engine.pump(self.nap if waits else 0, until=self.has_news, spin=spin)
 
     def has_news(self) -> bool:
         return bool(self.account.inbox) or (self._aborted is not None and self.error is None)
@@ -182,6 +199,13 @@ class PoolRun(Run):
         self._engine.cancel(self.account, first)
 
     def catch_up(self) -> None:
+        if self._kept_reports:
+            with self._kept_reports.lock:
+                self._empty_inbox()
+        else:
+            self._empty_inbox()
+
+    def _empty_inbox(self) -> None:
         inbox = self.account.inbox
         while inbox:
             entry = inbox.popleft()
@@ -204,7 +228,11 @@ class PoolRun(Run):
     def _on_report(self, arrival: Arrival) -> None:
         report, memory, worker, chunk = arrival
         start, stop = report.start, report.start + report.done
-        self.output.add(report.events)
+        events = report.events
+        if self._kept_reports:
+            self._kept_reports.add(arrival)
+            events = [event for event in events if event.kind != TEMPORARIES]
+        self.output.add(events)
         if parcel := report.values:
             size = parcel.size + len(memory or b"")
             packet = self.ledger.packet_of(start)
@@ -238,6 +266,8 @@ class PoolRun(Run):
         if loss.stage is Stage.RUNNING:
             now = time.perf_counter()
             self._chart(loss.worker, loss.began or now - (loss.chunk.timeout or 0), now, loss.items, failed=True)
+        if self._kept_reports:
+            self._kept_reports.forget(loss.items)
         self._deaths_in_loading += loss.stage is Stage.SHARED
         if loss.stage is Stage.SHARED and self._deaths_in_loading <= _MOST_DEATHS_IN_LOADING:
             self._supply.send_again(replace(loss.chunk, start=loss.items.start, stop=loss.items.stop))
@@ -284,7 +314,10 @@ class PoolRun(Run):
         while self._notes.changes:
             change = self._notes.changes.pop(0)
             self._workload.on_change(change)
-            warn(failures.lost_change(change, self.delivery.kind))
+            warning = failures.lost_change(change, self.delivery.kind)
+            if self.keeping:
+                self.keeping.note_warning(warning)
+            warn(warning)
         while self._notes.warnings:
             warn(self._notes.warnings.pop(0))
 

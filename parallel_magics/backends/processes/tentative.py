@@ -4,6 +4,7 @@ from typing import Any
 
 from parallel_magics.backends.processes.run import PoolRun
 from parallel_magics.errors import Failure, ItemTimeout, WorkerDied, headline, warn
+from parallel_magics.jobs.store.keeping import Keeping
 from parallel_magics.pool.accounts import Arrival
 from parallel_magics.pool.members import Member
 
@@ -25,10 +26,14 @@ class TentativeRun(PoolRun):
     def is_futile(self) -> bool:
         """The kernel can take over at once, so it is judged early, and by the cost of one item."""
         packing, ledger = self._supply.packing, self.ledger
-        if packing + self.opening < _LEAST_COPYING or not ledger.consumed:
+        if packing + self.opening < _LEAST_COPYING or not ledger.consumed or self.keeping:
             return False
         each = packing / self.feed.taken + self.opening / ledger.consumed
         return each > self.item_seconds * (1 - 1 / self._pace.workers)
+
+    def keep_in(self, keeping: Keeping) -> None:
+        super().keep_in(keeping)
+        keeping.on_tick = bool  # a result is kept only once it has been checked
 
     def give_back(self, trouble: str, index: int | None = None) -> None:
         if index is None or index < self.end:

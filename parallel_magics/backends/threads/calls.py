@@ -5,7 +5,6 @@ import enum
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from queue import SimpleQueue
@@ -38,6 +37,7 @@ class Work:
     records: bool = False  # it fills the call's `values`, and returns whether no later item is wanted
     identity: object = None  # a call from before a resume serves only work with an equal one
     varies: bool = False  # a resume may give an item another argument, and drops what has finished
+    on_return: Callable[["Call", Any], object] | None = None  # it is called where the call ran, with its result
 
 
 class Call:
@@ -45,7 +45,7 @@ class Call:
 
     __slots__ = (
         *("argument", "attempt", "ended", "events", "inbox", "index"),
-        *("outcome", "packet", "result", "runner", "started", "values"),
+        *("outcome", "packet", "result", "runner", "shown", "started", "values"),
     )
     inbox: SimpleQueue["Call"]  # it goes there when it ends
     result: Any
@@ -55,7 +55,8 @@ class Call:
         self.argument = packet.sent[index - packet.start]
         self.outcome, self.started, self.ended = Outcome.PENDING, 0.0, 0.0
         self.values: list[Any] = []
-        self.events: deque[Event] | None = None
+        self.events: list[Event] | None = None
+        self.shown = 0  # how many of those have been taken
         self.runner: Any = None  # its thread's number, or its task
 
     def run(self, work: Work) -> None:
@@ -64,6 +65,8 @@ class Call:
         self.runner = threading.get_ident()
         try:
             result = work.function(self)
+            if work.on_return and not isinstance(result, Coroutine):
+                work.on_return(self, result)
         except BaseException as error:
             self._end(Outcome.RAISED, error)
         else:
@@ -74,6 +77,8 @@ class Call:
         try:
             result = begun or work.function(self)
             result = await result if begun or isinstance(result, Coroutine) else result
+            if work.on_return:
+                work.on_return(self, result)
         except BaseException as error:
             self._end(Outcome.RAISED, error)
         else:
@@ -85,12 +90,13 @@ class Call:
 
     def emit(self, kind: str, content: object) -> None:
         if self.events is None:
-            self.events = deque()
+            self.events = []
         self.events.append(Event(self.index, len(self.values), kind, content))
 
     def take_events(self) -> list[Event]:
-        events = self.events
-        return [events.popleft() for _ in range(len(events))] if events else []
+        events = self.events[self.shown :] if self.events else []
+        self.shown += len(events)
+        return events
 
     def stack(self) -> list[Frame]:
         """Innermost first. Any thread may ask."""

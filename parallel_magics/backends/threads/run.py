@@ -21,6 +21,7 @@ from parallel_magics.jobs.reporting.progress import counted
 from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.jobs.reporting.timeline import Span
 from parallel_magics.jobs.run import Delivery, Flight, Kind, Run, RunSpec
+from parallel_magics.jobs.store.keeping import Finished, Keeping
 from parallel_magics.pool.interrupts import Uninterrupted
 from parallel_magics.system import collector
 from parallel_magics.telemetry import stalls
@@ -31,6 +32,7 @@ from parallel_magics.transfer.tracking.changes import Watch
 
 _LEAST_AHEAD = 4096  # items that may finish while an earlier one holds a loop or a stream up
 _MOST_STALLS_TOLD = 5
+_TURN = 0.02  # of taking items that turn out to be kept
 _LANES = 16  # of the timeline
 _INDEX = operator.attrgetter("index")
 _REUSED = "The input overwrites each item with the next, while threads still use it. Make it yield copies."
@@ -51,6 +53,18 @@ class ThreadRun(Run):
         self._finished: dict[int, Call] = {}  # if a resume would drop their results
         self._usual, self._told = 0.0, set[int]()
         self._is_input_checked = self.feed.stored
+        self._is_reading_kept = False  # it has more to take, and has stopped only to let the job look around
+
+    def keep_in(self, keeping: Keeping) -> None:
+        """Each call puts itself, so that one which ends after an interrupt is kept too."""
+        super().keep_in(keeping)
+        records = self._work.records
+
+        def put(call: Call, result: Any) -> None:
+            values, halts = (call.values, bool(result)) if records else ([result], False)
+            keeping.put(call.packet, call.index, Finished(values=values, events=call.events or (), halts=halts))
+
+        self._work.on_return = put
 
     @property
     def where(self) -> str:
@@ -82,7 +96,11 @@ class ThreadRun(Run):
             self.catch_up()
         if first := next(iter(self._running.values()), None):
             self._look_at(first)
+        deadline = time.perf_counter() + _TURN
         while len(self._running) < self._limit and (self._queued or self._take()) and not self.throttle.wait:
+            self._is_reading_kept = not self._queued and time.perf_counter() > deadline
+            if self._is_reading_kept:
+                return
             with Uninterrupted(), collector.Paused():
                 self._start_some()
         if not self._queued and self.throttle.wait:  # so that the end of the input is not waited for
@@ -94,7 +112,7 @@ class ThreadRun(Run):
         self.attend()
 
     def _wait(self) -> None:
-        seconds = self.nap
+        seconds, self._is_reading_kept = 0 if self._is_reading_kept else self.nap, False
         if self.options.timeout and (first := next(iter(self._running.values()), None)):
             seconds = max(0, min(seconds, first.started + self.options.timeout - time.perf_counter()))
         if self._awaits:
@@ -118,7 +136,8 @@ class ThreadRun(Run):
         ledger.take(packet, lambda: feed.fill_unpacked(packet, count))
         if packet.items and not self._is_input_checked:
             self._check_input(packet.items[0])
-        self._queued += [Call(packet, index, 0) for index in range(packet.start, packet.stop)]
+        to_run = self.keeping.sift(packet) if self.keeping else range(packet.start, packet.stop)
+        self._queued += [Call(packet, index, 0) for index in to_run]
         return bool(packet.items)
 
     def _check_input(self, item: Any) -> None:

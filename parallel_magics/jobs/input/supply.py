@@ -17,6 +17,8 @@ from parallel_magics.pool.events import Chunk
 from parallel_magics.pool.modules import own_modules
 from parallel_magics.telemetry.lanes import Stage
 
+_TURN = 0.02  # of taking items that turn out to be kept
+_MOST_KEPT, _MOST_KEPT_BYTES = 256, 1 << 20  # in a packet
 _LATENCY = 0.02  # from sending an item to its start, at most, in a worker that is ready
 
 
@@ -44,6 +46,9 @@ class Supply:
         self._again: deque[tuple[int, int]] = deque()
         self._whole: list[Chunk] = []
         self._modules_checked = 0
+        self.sift: Callable[[Packet], list[int]] | None = None  # gives the items that have to run
+        self._kept = 0  # how many items to take next, while all are kept
+        self.is_reading_kept = False  # it has more to take, and has stopped only to let the job look around
 
     def send_alone(self, items: range, attempt: int) -> None:
         """These go again, each packed by itself, so that a fault shows whose it is."""
@@ -54,7 +59,7 @@ class Supply:
 
     def top_up(self, end: float) -> None:
         """No item from `end` on is wanted."""
-        feed, options = self._feed, self._options
+        feed, options, self.is_reading_kept = self._feed, self._options, False
         if self.halted or not (self._again or self._whole or (not feed.ended and end == math.inf)):
             return
         self._pace.workers = self._engine.size_for(self._pace.workers)
@@ -72,15 +77,32 @@ class Supply:
             remaining = None if feed.total is None else max(0, feed.total - feed.taken)
             count = min(room, options.chunk or self._pace.chunk_size(remaining))
             largest = self._pace.largest_block or (None if self._ledger.packets else 1)
-            if not (packet := self._take(count, largest)):
+            if not (packet := self._take(max(count, min(room, self._kept)), largest)):
                 break
-            chunks.append(self._enter(packet))
+            self._enter(packet)
+            if self.sift and not self._is_all_to_run(packet, count, self.sift(packet)):
+                self.is_reading_kept = time.perf_counter() - started > _TURN
+                if self._again or self.is_reading_kept:
+                    break
+                continue
+            chunks.append(self._chunk(range(packet.start, packet.stop), packet.block, packet.cargo(), attempt=0))
             wanted -= 1
             if time.perf_counter() - started > 0.001:  # no worker waits while the next packet is made
                 self._submit(chunks)
                 if feed.slow:
                     return
         self._submit(chunks)
+        if wanted > 0 and self._again and self.sift and not is_paced:
+            self.top_up(end)
+
+    def _is_all_to_run(self, packet: Packet, count: int, missing: list[int]) -> bool:
+        """If not, or if it has over `count` items, those that are `missing` go one by one."""
+        length = len(packet.items)
+        self._kept = 0 if missing else min(2 * length, _MOST_KEPT, length * _MOST_KEPT_BYTES // (packet.size or 1))
+        if len(missing) == length <= count:
+            return True
+        self._again += ((index, 0) for index in missing)
+        return False
 
     def _may_start(self) -> bool:
         """An item that is sent must start at once. Several that waited for a worker would start together."""
@@ -89,11 +111,12 @@ class Supply:
             return True  # it only finds the end
         if throttle.wait or (sent := engine.chunks_of(account) if self.opened else 0) >= self._pace.workers:
             return False
-        begun = self._ledger.done + self._ledger.retries  # another machine's lanes are known too late
+        begun = (
+            self._ledger.done - self._ledger.kept + self._ledger.retries
+        )  # another machine's lanes are known too late
         if sent and engine.is_local:
             starting = (Stage.SHARED, Stage.ITEMS)
             begun = sum(engine.survey(lambda _, at: bool(at and at.job == account.id and at.stage not in starting)))
-        throttle.note_start()
         return sent - begun <= _LATENCY / (throttle.interval or math.inf)
 
     def _take(self, count: int, largest_block: int | None) -> Packet | None:
@@ -104,11 +127,10 @@ class Supply:
         self._ledger.take(packet, lambda: feed.fill(packet, size[1], exact))
         return packet if packet.items else None
 
-    def _enter(self, packet: Packet) -> Chunk:
+    def _enter(self, packet: Packet) -> None:
         self._pace.note_size(len(packet.items), packet.size)
         self.packing += packet.seconds
         self._on_packet(packet)
-        return self._chunk(range(packet.start, packet.stop), packet.block, packet.cargo(), attempt=0)
 
     def _chunk(self, items: range, block: int, cargo: Cargo, attempt: int) -> Chunk:
         return Chunk(
@@ -125,6 +147,8 @@ class Supply:
     def _submit(self, chunks: list[Chunk]) -> None:
         if not chunks:
             return
+        if self._throttle.interval:
+            self._throttle.note_start()
         if self.opened:
             self._engine.submit(chunks)
         else:

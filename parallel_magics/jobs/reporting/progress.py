@@ -37,7 +37,7 @@ class Progress:
     def __init__(self, label: str, counts: Callable[[], Counts], enabled: bool, bars: list[Any]) -> None:
         """`bars` are the user's own tqdm bars, which take the place of ours."""
         self._label, self._counts, self._enabled, self._bars = label, counts, enabled, bars
-        self._before = counts().done  # these had finished before a resume
+        self._before = counts().done - counts().kept  # these had run before a resume
         self._started = time.perf_counter()
         self._next = self._started + DELAY
         self._counted = 0
@@ -61,7 +61,8 @@ class Progress:
         done, ended, seconds = counts.done, counts.done + counts.failed, now - self._started
         total = counts.total if counts.total and counts.total >= ended else None
         parts = [_of_total(done, total), *([f"{counts.failed:,} failed"] if counts.failed else ())]
-        if (new := done - self._before) > 0:
+        parts += [f"{counts.kept:,} kept"] if counts.kept else []
+        if (new := done - counts.kept - self._before) > 0:
             parts.append(_rate(new, seconds))
         self._moved = self._moved if ended == self._moved[0] else (ended, now)
         left = (total - ended) * seconds / new if total and new > 0 else None
@@ -70,7 +71,7 @@ class Progress:
         )
         parts += _waits(run)
         self._show(
-            ", ".join(parts) + run.hint,
+            ", ".join(parts) + (run.hint or (run.keeping.hint if run.keeping else "")),
             f'<progress value="{ended}" max="{total}">' if total else "<progress>",
             done,
             total,
@@ -86,11 +87,11 @@ class Progress:
             self._update_bars(count())
             for bar in self._bars:
                 bar.close()
-        if self._shown or (self._enabled and run.insists and run.remark):
+        if self._shown or (self._enabled and ((run.insists and run.remark) or run.kept_remark)):
             counts = count()
             line = closing_line(life, counts, self._before, time.perf_counter() - self._started, run.where)
             retries = f" {_retries(run)}." if run.ledger.retries else ""
-            self._show(f"{line}{retries}{run.remark}", None, counts.done, counts.total)
+            self._show(f"{line}{retries}{run.kept_remark}{run.remark}", None, counts.done, counts.total)
 
     def _show(self, text: str, bar: str | None, done: int = 0, total: int | None = None) -> None:
         text, self._shown = f"{self._label}: {text}", True
@@ -129,14 +130,15 @@ def _of_total(count: int, total: int | None) -> str:
 
 
 def closing_line(life: Life, counts: Counts, before: int, seconds: float, where: str) -> str:
-    """`before` items had finished when the job was resumed."""
-    done, failed, total, waiting = counts
+    """`before` items had run when the job was resumed."""
+    done, failed, total, waiting, kept = counts
     if life.state is not State.FINISHED:
         count = f"stopped after {_of_total(done, total)}"
     else:
         count = _of_total(done, total if failed else None) + (f", the last {done - before:,}" if before else "")
-    rate = f" ({_rate(done + waiting - before, seconds)})" if done + waiting > before else ""
-    words = [f"{count} in {duration(seconds)} {where}{rate}."]
+    ran = done + waiting - kept - before
+    how = f" {where} ({_rate(ran, seconds)})" if ran > 0 else "" if kept else f" {where}"
+    words = [f"{count} in {duration(seconds)}{how}."]
     if failed:
         words.append(f"{failed:,} failed.")
     if waiting:

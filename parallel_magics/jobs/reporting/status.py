@@ -61,7 +61,7 @@ class Status:
             self.id, self._last = _new_id(), None
         self._pool: int | None = None
         self._rested: float | None = None  # since when a job that stays open has had no call
-        self._started, self._before = time.perf_counter(), job.ledger.done
+        self._started, self._before = time.perf_counter(), job.ledger.done - job.ledger.kept
         _statuses[self.id], running[self.id] = self, job
 
     def start(self, job: "Job") -> None:
@@ -86,6 +86,7 @@ class Status:
             "pool": self._pool,
             "done": counts.done,
             "failed": counts.failed,
+            "kept": counts.kept,
             "total": counts.total,
             "failures": [
                 {"index": each.index, "item": glance(each.item), "error": cut(headline(each.error))}
@@ -107,5 +108,5 @@ class Status:
             ],
             "started": self._started,
             "ended": self._rested,
-            "before": self._before,
+            "before": self._before + counts.kept,
         }

@@ -36,7 +36,7 @@ class Sharer(Protocol):
     why: str | None
 
     @property
-    def workers(self) -> int: ...
+    def is_alone(self) -> bool: ...
 
     @property
     def in_threads(self) -> bool: ...
@@ -199,8 +199,7 @@ class _Calls:
         self._is_by_columns = not all_flat([argument]) and hasattr(argument, "shape")
         left = max(1, self._total() - done)
         is_probing = self._is_probing(argument)
-        is_alone = place.workers == 1 and not place.costs.waits
-        if not (is_probing or is_alone) and trial.is_worth_a_job(left, done if self._by_rows else argument):
+        if not (is_probing or place.is_alone) and trial.is_worth_a_job(left, done if self._by_rows else argument):
             self._start(argument, more, keywords)
         elif done >= _MOST_KEPT or place.why or (done > 256 and trial.each < LEAST_ITEM / 2):
             self._pass_to(self._function)

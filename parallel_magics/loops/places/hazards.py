@@ -18,7 +18,7 @@ from parallel_magics.transfer.origin import code_of
 _CHANGES_FILES = {("os", "remove"), ("os", "replace"), ("os", "system"), ("shutil", "move")}
 
 
-def in_code(code: Callees, in_worker: Iterable[str]) -> str | None:
+def in_code(code: Callees, in_worker: Iterable[str], may_append: bool) -> str | None:
     """Why work with these helpers, and these words of its own, must not be tried in workers."""
     names = [names_in(code_of(function)) for function in code.functions]
     words = set(in_worker).union(*(each.mentioned for each in names))
@@ -29,7 +29,7 @@ def in_code(code: Callees, in_worker: Iterable[str]) -> str | None:
         return f"it calls `{word}`, which must not happen twice, or out of turn"
     for function, each in zip(code.functions, names, strict=True):
         opens = not each.mentioned.isdisjoint(calls.OPENS_FILE | calls.WRITES_FILE)
-        if opens and strings_of(function) & calls.APPENDING_MODES:
+        if opens and not may_append and strings_of(function) & calls.APPENDING_MODES:
             return f"`{function.__name__}` adds to a file"
     return None
 

@@ -86,6 +86,9 @@ class Place(Inert):
             0,
             threading.Lock(),
         )
+        self.number = 0  # in its search
+        has_call = form.shape in (Shape.MAP, Shape.METHOD) or any(isinstance(n, ast.Call) for n in ast.walk(form.node))
+        self.costs.is_to_keep = bool(owner.options.job.keep) and function is None and has_call
         self._sites: dict[object, tuple[Site, Memo]] = {}
 
     def __reduce__(self) -> Any:
@@ -171,8 +174,9 @@ class Place(Inert):
             self.on, self._idle = True, _MOST_IDLE - 2
 
     def decline(self, why: str) -> None:
-        if self.owner.options.job.rate:
-            words = f"This loop runs in the kernel, where `rate` does not pace it: {why[0].lower()}{why[1:]}."
+        if (options := self.owner.options.job).rate or options.keep:
+            loss = "`rate` does not pace it" if options.rate else "its items are not kept"
+            words = f"This loop runs in the kernel, where {loss}: {why[0].lower()}{why[1:]}."
             warn(ParallelWarning(words), (self.filename, self.form.node.lineno))
         self.why = why
         self.rest()
@@ -185,6 +189,11 @@ class Place(Inert):
     @property
     def workers(self) -> int:
         return self.owner.options.job.io or pools.choose_pool(self.owner.options.job).workers
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether a job would gain nothing."""
+        return self.workers == 1 and not (self.costs.waits or self.owner.options.job.keep)
 
     @property
     def in_threads(self) -> bool:
@@ -207,8 +216,7 @@ class Place(Inert):
             is_worth = eager or trial.is_worth_a_job(left, first)
             if is_worth and _are_long_enough(bounds, total):
                 is_better_inside = self.owner.jobs > jobs and (self.costs.waits or (left or 0) < self.workers)
-                is_alone = self.workers == 1 and not self.costs.waits
-                if self.standing is Standing.CHOSEN or not (is_better_inside or is_alone):
+                if self.standing is Standing.CHOSEN or not (is_better_inside or self.is_alone):
                     feed = LoopFeed(iterator, frame.f_globals)
                     feed.begin_with(first, left)
                     rest = yield from self.share(feed, frame, function, trial, inner=self.owner.jobs > jobs)
@@ -229,7 +237,7 @@ class Place(Inert):
         if not self._busy.acquire(blocking=False):
             return feed.reader.rest()
         owner, each, started = self.owner, trial.each, time.perf_counter()
-        owner.sharing += 1
+        owner.sharing, self.costs.is_to_keep = owner.sharing + 1, False
         try:
             variables = Variables(frame, *self._variables, {found.FUNCTION: function} if function else {})
             variables.add(found.RETURNED)
@@ -279,9 +287,11 @@ class Place(Inert):
             self._sites[key] = site, Memo()
         if quiet:
             options = dataclasses.replace(options, job=dataclasses.replace(options.job, progress=False))
+        if self._jobs and options.job.reuse:  # it would be given the results of its own earlier entries
+            options = dataclasses.replace(options, job=dataclasses.replace(options.job, reuse=False))
         site, memo = self._sites[key]
         sharing = Sharing(site, self.filename, variables, options, self.owner, self.standing is not Standing.CHOSEN)
-        sharing.memo = memo
+        sharing.memo, sharing.number = memo, self.number
         return sharing
 
 

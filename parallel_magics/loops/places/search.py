@@ -53,6 +53,7 @@ class Search:
 
     def new_place(self, form: Form, filename: str, function: ast.AST | None = None) -> Place:
         self.places.append(Place(form, filename, self, function))
+        self.places[-1].number = len(self.places)
         return self.places[-1]
 
     def with_hooks(self, statements: list[ast.stmt], filename: str, namespace: dict[str, Any]) -> list[ast.stmt]:

@@ -17,7 +17,7 @@ from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.sites import Site
 from parallel_magics.loops.runtime.consumer import LoopConsumer
 from parallel_magics.loops.runtime.feed import LoopFeed
-from parallel_magics.loops.runtime.loop import Ending, Home
+from parallel_magics.loops.runtime.loop import Ending, Home, Loop
 from parallel_magics.options import LoopOptions
 
 ITEM_NOTE = re.compile(r"Raised by item (\d+)")
@@ -46,6 +46,7 @@ class Sharing(Home):
     """One job of a place. It stands for the cell that a loop would have."""
 
     refusal = _NOT_RESUMABLE
+    number = 0  # of its place in the search
 
     def __init__(
         self, site: Site, filename: str, variables: Variables, options: LoopOptions, hooks: Hooks, tentative: bool
@@ -72,6 +73,9 @@ class Sharing(Home):
 
     def inner_jobs(self) -> int:
         return self._hooks.jobs
+
+    def name_of(self, loop: Loop) -> str:
+        return f"place {self.number}, {super().name_of(loop)}"
 
     def should_tell_of_draws(self) -> bool:
         told, self._hooks.has_told_of_draws = self._hooks.has_told_of_draws, True
@@ -105,7 +109,7 @@ class Sharing(Home):
             made = [node for node in walk_scope(*in_worker) if isinstance(node, ast.Call)]
             names = {*facts.first, *plan.uses} - plan.carried.keys()
             return (
-                hazards.in_code(facts.callees, map(callee, made))
+                hazards.in_code(facts.callees, map(callee, made), may_append=bool(self.options.job.keep))
                 or hazards.in_methods(made, facts, plan.bound)
                 or hazards.in_data(facts, names)
                 or (hazards.in_globals(facts.callees) if program.leaves_traces else None)

@@ -11,6 +11,7 @@ _LEAST_WAIT = 1e-3
 _LEAST_WORK = 0.1  # for the first job, which may have to start the workers
 _LEAST_AGAIN = 0.004
 _LEAST_SAMPLE = 0.001
+_MOST_UNTRIED = 100_000  # items; more are unlikely to be slow, and would be slow to keep
 _LONGEST_STRETCH = 1 << 20
 
 
@@ -26,6 +27,7 @@ class Costs:
 
     def __init__(self, waits: bool) -> None:
         self.waits = waits  # the user has said that items wait, by `io` or `rate`
+        self.is_to_keep = False  # its next entry needs no trial, whose items a store would not get
         self.spent = 0.0  # on items that could be worth sending
         self.each: float | None = None  # an item's seconds, once a job has shown that it pays
         self._least = _LEAST_AGAIN
@@ -71,6 +73,8 @@ class Trial:
 
     def is_worth_a_job(self, left: int | None, item: object) -> bool:
         """Of an input with no length, as much is taken to be left as has gone by."""
+        if self._costs.is_to_keep and (left or 0) <= _MOST_UNTRIED:
+            return True
         if self._costs.waits:
             return self.each >= _LEAST_WAIT and (left is None or left + self.done > 1)
         if self.each < LEAST_ITEM or self.each < _least_for(item) or (left is not None and left < 2):

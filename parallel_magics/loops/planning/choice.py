@@ -18,6 +18,7 @@ def make_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable
     """With `staged`, it has a first stage if that gains anything. Raises `UnsafeLoop`."""
     facts.in_threads = bool(options.job.io)
     plan = _best_plan(loop, facts, options, reach, staged)
+    plan.incidental = plan.temporaries
     if facts.in_threads:  # it costs nothing to hand them over in each iteration
         plan.handed_over, plan.temporaries = sorted({*plan.handed_over, *plan.temporaries}), []
     return plan

@@ -32,6 +32,7 @@ class Plan:
     handed_over: list[str]  # variables that go to the kernel at the end of each iteration that assigns them
     temporaries: list[str]  # those whose last value is fetched when the loop ends
     deleted: set[str]
+    incidental: list[str] = field(default_factory=list)  # the temporaries, even where they are handed over
     changed: dict[str, Objects] = field(default_factory=dict)  # no item may hold these
     paths: dict[str, list[Path]] = field(default_factory=dict)  # that lead to them
     dataframes: list[tuple[str, Any]] = field(default_factory=list)  # that the kernel may change, by variable

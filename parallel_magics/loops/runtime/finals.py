@@ -1,6 +1,8 @@
 """Gives a loop's temporaries their last values, which only the workers have."""
 
 import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from parallel_magics.backends.processes.run import PoolRun
@@ -23,6 +25,12 @@ class Final(NamedTuple):
     item: int
     value: Any = None
     trouble: str | None = None
+
+
+class Stored(NamedTuple):
+    """Stands for a temporary's value until the loop ends: the store may have that, if it was the last."""
+
+    load: Callable[[], Sequence[Any]]
 
 
 def _ask(run: PoolRun, questions: dict[Member, Any]) -> dict[Member, tuple[Any, memoryview | None]]:
@@ -75,6 +83,16 @@ def with_earlier(found: dict[str, Final], earlier: dict[str, Final], limits: dic
                 if earlier[name].item <= limits[name]
                 else Final(item=limits[name], value=None, trouble=_FORGOTTEN)
             )
+    return found
+
+
+def of_store(namespace: dict[str, Any], names: Iterable[str]) -> dict[str, Final]:
+    found = {}
+    for name in names:
+        if type(stored := namespace.get(name)) is Stored:
+            found[name] = Final(0, trouble="its last value is from a kept iteration, and was not kept with it.")
+            with suppress(Exception):
+                found[name] = Final(0, stored.load()[0])
     return found
 
 

@@ -66,6 +66,11 @@ class Home(abc.ABC):
     def should_tell_of_draws(self) -> bool:
         return True
 
+    def name_of(self, loop: "Loop") -> str:
+        """By which a store knows the loop when its body has changed."""
+        number = next(n for n, site in enumerate(self.sites) if site.loop is loop.syntax)
+        return f"{number}: {ast.unparse(loop.syntax.target)}"
+
 
 @dataclass(kw_only=True)
 class Loop:
@@ -116,7 +121,8 @@ class Loop:
         facts = Facts(self.namespace, first, programs.plain_code(self.syntax, self.filename))
         facts.items = self.feed.total
         staged = self.ending is Ending.NOT_YET and not self._is_used_up_by_unpacking()
-        program = Program(make_plan(self.syntax, facts, options, self.feed.reach, staged), facts, self.filename)
+        plan = make_plan(self.syntax, facts, options, self.feed.reach, staged)
+        program = Program(plan, facts, self.filename, is_kept=bool(options.job.keep))
         if memo:
             memo.keep(program, facts, self.syntax)
         return program, facts

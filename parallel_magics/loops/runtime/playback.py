@@ -26,7 +26,8 @@ from parallel_magics.loops.runtime import finals, threads
 from parallel_magics.loops.runtime.guards import Guards
 from parallel_magics.loops.runtime.loop import Home
 from parallel_magics.loops.runtime.program import Program
-from parallel_magics.loops.worker.task import LoopTask, unwrap
+from parallel_magics.loops.worker.history import Mark
+from parallel_magics.loops.worker.task import LoopTask, Opened, unwrap
 from parallel_magics.pool import interrupts
 from parallel_magics.transfer import references
 from parallel_magics.transfer.pickling import Loose, unpack_loose
@@ -35,6 +36,15 @@ from parallel_magics.transfer.tracking.changes import Watch, apply_delta
 
 _TURN = 0.01  # the pool is attended to at least this often, if the iterations allow
 SERIAL_AFTER = 2.0
+_SEALED = frozenset({Loose, Opened})
+
+
+def open_step(step: Loose, packet: Packet, namespace: dict[str, Any], returned: list[Any]) -> Opened:
+    """`returned` has the objects of the iteration's earlier steps, and gets this one's."""
+    resolve = references.resolver(packet.shared.objects, packet.objects, returned)
+    parts, copies = unpack_loose(step, Scope(namespace), resolve)
+    returned += copies
+    return Opened(*parts)
 
 
 class Playback:
@@ -51,6 +61,7 @@ class Playback:
         self.in_iteration = False  # an exception has stopped iteration `position`
         self.half_applied = False  # and some of its ordered statements had run
         self.seconds_each = 0.0  # of the latest iterations
+        self.bound_at: dict[str, int] = {}  # the last kept iteration that has bound each variable
         self._stride = 1
         self._started, self._cpu = time.perf_counter(), time.thread_time()
         self._busy = 0.0
@@ -119,7 +130,8 @@ class Playback:
     def _play_record(self, piece: Piece, record: deque[Any], between: Callable[[], object]) -> None:
         run, packet, columns = self._run, piece.packet, self._guards.columns
         assert packet is not None
-        sealed = (self._plan.careful or bool(packet.objects)) and Loose in set(map(type, record))
+        may_be_sealed = self._plan.careful or packet.objects or piece.is_kept
+        sealed = may_be_sealed and not _SEALED.isdisjoint(map(type, record))
         watched = self._plan.risky and bool(packet.objects)
         while self.position < piece.stop and not self.broke:
             started, first = time.perf_counter(), self.position
@@ -173,7 +185,7 @@ class Playback:
             while True:
                 if index in run.output.pending:
                     run.output.show_item(index, length - len(record))
-                if type(step := record.popleft()) is not Loose:
+                if type(step := record.popleft()) not in _SEALED:
                     break
                 if values := self._open(step, packet, returned):
                     record.extendleft(reversed(values[1:]))
@@ -193,15 +205,18 @@ class Playback:
         if watch and (changed := [obj for obj, _ in watch.changed()]):
             self._guards.before_change(index, changed, run.ledger.held())
 
-    def _open(self, step: Loose, packet: Packet, returned: list[Any]) -> tuple[Any, ...]:
-        resolve = references.resolver(packet.shared.objects, packet.objects, returned)
-        (deltas, bindings, values), copies = unpack_loose(step, Scope(self._namespace), resolve)
-        returned += copies
+    def _open(self, step: Loose | Opened, packet: Packet, returned: list[Any]) -> tuple[Any, ...]:
+        if isinstance(step, Opened):
+            deltas, bindings, values = step
+            self.bound_at.update({name: self.position for name, value in bindings if value is not Mark.UNSET})
+        else:
+            deltas, bindings, values = open_step(step, packet, self._namespace, returned)
         if deltas and packet.objects:
             self._guards.before_change(self.position, [delta[0] for delta in deltas], self._run.ledger.held())
         for delta in deltas:
             apply_delta(*delta)
-        self._namespace.update(bindings)
+        for name, value in bindings:
+            finals.bind(self._namespace, name, value)
         return tuple(values)
 
     def _blame(self, error: BaseException, item: object) -> None:
@@ -211,6 +226,8 @@ class Playback:
 
     def holding_step(self, after: float) -> Step | None:
         """The one that takes the most time, if so many seconds have passed and most of them went to the kernel."""
+        if self._run.ledger.kept:  # the workers have had less to do
+            return None
         elapsed, steps = time.perf_counter() - self._started, dict(enumerate(self._plan.steps, 1))
         timed = steps.keys() & self._step_seconds.keys() if elapsed >= after and self._busy >= elapsed / 2 else None
         return steps[max(timed, key=self._step_seconds.__getitem__)] if timed else None

@@ -13,6 +13,7 @@ from parallel_magics.loops.analysis.traces import leaves_traces
 from parallel_magics.loops.planning import programs
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.subexpressions import text_of
+from parallel_magics.loops.runtime.kept.layout import Layout
 from parallel_magics.loops.worker.task import LoopTask
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of
@@ -21,8 +22,9 @@ from parallel_magics.transfer.origin import code_of
 class Program:
     """The code of each side of a loop. It holds no object of the notebook's, but for those in its plan."""
 
-    def __init__(self, plan: Plan, facts: Facts, filename: str) -> None:
+    def __init__(self, plan: Plan, facts: Facts, filename: str, is_kept: bool) -> None:
         self.plan, self._filename = plan, filename
+        self.layout = Layout(plan) if is_kept else None  # first, since compiling changes the plan's syntax
         self.is_repeat = False  # an earlier job has run it
         self.seeds_itself = not calls.SEEDS.isdisjoint(facts.callees.words)
         written = (names_in(code_of(function)).written for function in facts.callees.functions)

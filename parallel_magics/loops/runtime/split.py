@@ -14,16 +14,18 @@ from typing import Any
 from parallel_magics.backends.processes.run import PoolRun, Workload
 from parallel_magics.backends.processes.tentative import TentativeRun
 from parallel_magics.backends.threads.run import ThreadRun
-from parallel_magics.errors import LostChangeWarning, SerialLoopWarning, describe_item, headline, warn
+from parallel_magics.errors import LostChangeWarning, SerialLoopWarning, UnsafeLoop, describe_item, headline, warn
 from parallel_magics.jobs import pools
 from parallel_magics.jobs.ledger import Piece
 from parallel_magics.jobs.run import Delivery, Kind, RunSpec
+from parallel_magics.jobs.store import keeping
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.usage import callee, usage, walk_scope
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.sites import late_break
 from parallel_magics.loops.runtime import finals, threads
 from parallel_magics.loops.runtime.guards import Guards
+from parallel_magics.loops.runtime.kept.iterations import Iterations
 from parallel_magics.loops.runtime.loop import Loop
 from parallel_magics.loops.runtime.playback import SERIAL_AFTER, Playback
 from parallel_magics.loops.runtime.stage import Stage
@@ -70,6 +72,7 @@ class SplitLoop:
         self._program, loop.planned = loop.planned or loop.plan(options)[0], None
         self._plan = self._program.plan
         self.run: PoolRun | ThreadRun
+        self._kept: Iterations | None = None
         self._draws: threads.SharedDraws | None = None
         try:
             loop.namespace.update({each.stand_in: each.copy for each in self._plan.columns})
@@ -107,6 +110,11 @@ class SplitLoop:
             on_wait=self._tell,
         )
         self.run = self._in_threads(spec, delivery) if spec.options.io else self._on_workers(spec, delivery)
+        if spec.options.keep:
+            setup, local = pools.setup_of(spec.options)
+            self._kept = work = Iterations(home.name_of(loop), program, namespace, local)
+            work.version.add(setup)
+            work.keeping, work.ledger = keeping.start(self.run, work, not spec.options.io), spec.ledger
 
     def _guard(self, shared: SharedData) -> Guards:
         loop = self._loop
@@ -125,7 +133,7 @@ class SplitLoop:
         choice, namespace = pools.choose_pool(spec.options), self._namespace
         # A `break` is seen late, so workers must still have the temporaries of every iteration in flight.
         window = delivery.window = max(64, 4 * choice.workers) if self._breaks and plan.temporaries else None
-        task, code = program.task._replace(history=(window or 1) + 1), program.worker
+        task, code = program.task._replace(history=(window or 1) + 1, is_kept=bool(spec.options.keep)), program.worker
         shared = choice.shared_data(namespace, task.local, plan.carried.keys() - plan.bound)
         if not plan.private and choice.engine.is_local:  # an item's changes are made in order, by the kernel
             shared.reducers = mapped.for_files
@@ -146,7 +154,7 @@ class SplitLoop:
 
     def begin(self) -> None:
         plan, namespace, feed = self._plan, self._namespace, self._loop.feed
-        feed.single, feed.bounded = self.run.delivery.window is not None, True
+        feed.single, feed.bounded = self.run.delivery.window is not None or bool(self._kept), True
         if preparing := self._program.preparing:
             feed.prepare_with(FunctionType(preparing, namespace), plan.slots, namespace, plan.whole_item)
         feed.stage = self._stage
@@ -173,7 +181,14 @@ class SplitLoop:
         """Leave the notebook's variables where Python would have."""
         try:
             self._wind_up(error)
+            if self._kept and error is None:
+                self._kept.keep_temporaries()
+        except UnsafeLoop as later:
+            error = later
+            raise
         finally:
+            if self._kept and isinstance(error, UnsafeLoop):
+                self._kept.keeping.take_back()
             self._forget_stand_ins()
 
     def _wind_up(self, error: BaseException | None) -> None:
@@ -201,6 +216,7 @@ class SplitLoop:
         try:
             self._fetch_temporaries(lines[0] if lines and playback.in_iteration else None)
         finally:
+            finals.apply(self._namespace, finals.of_store(self._namespace, self._plan.incidental))
             self._namespace.update(self._scratch)
             if self._stage:
                 stopped = playback.in_iteration or (failure and failure.error is error)
@@ -233,7 +249,14 @@ class SplitLoop:
 
     def _warn_of_stage(self) -> None:
         ahead, stage, elapsed = self._plan.ahead, self._stage, time.perf_counter() - self._started
-        if ahead and stage and elapsed > SERIAL_AFTER and stage.seconds > 0.6 * elapsed and ahead.draws:
+        if (
+            ahead
+            and stage
+            and not self.run.ledger.kept
+            and elapsed > SERIAL_AFTER
+            and stage.seconds > 0.6 * elapsed
+            and ahead.draws
+        ):
             line, self._started = min(place[0] for place in ahead.draws), math.inf
             message = (
                 f"{stage.seconds / elapsed:.0%} of this loop's time goes to the kernel, which makes the draws from "
@@ -281,6 +304,7 @@ class SplitLoop:
         try:
             found = finals.with_earlier(finals.collect(self.run, limits), loop.waiting, limits)
         finally:
+            found = {n: each for n, each in found.items() if each.item > self._playback.bound_at.get(n, -1)}
             redone = usage(*plan.loop.body).sure if loop.trouble else set()  # the kernel's next iteration sets these
             finals.apply(self._namespace, {n: each for n, each in found.items() if not (each.trouble and n in redone)})
         if self.run.ledger.pieces and not self.broke and not self._stage:

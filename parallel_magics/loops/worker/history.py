@@ -9,6 +9,8 @@ from collections import deque
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from parallel_magics.transfer.kinds import all_flat
+
 _BLOCKS = 1024
 
 
@@ -18,6 +20,7 @@ class Mark(enum.Enum):
     UNSET = "the worker has no value for the variable in this iteration"
     GONE = "it has been deleted"
     IN_KERNEL = "the kernel has been sent this very value"
+    LARGE = "it is not kept with each iteration"
 
 
 class Candidate(NamedTuple):
@@ -30,6 +33,13 @@ class Candidate(NamedTuple):
 
 def _is_small(value: object) -> bool:
     return type(value) in (Mark, bool, int, float, type(None)) or (type(value) is str and len(value) < 1000)
+
+
+def is_brief(value: Any) -> bool:
+    """Whether a store keeps this value of a temporary with each iteration."""
+    if isinstance(value, str | bytes | tuple):
+        return _is_small(value) or (type(value) is tuple and len(value) < 20 and {*map(type, value)} <= {int, float})
+    return all_flat([value]) and not hasattr(type(value), "__len__")
 
 
 class History:

@@ -12,13 +12,14 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from parallel_magics.errors import CannotSend
-from parallel_magics.loops.worker.history import History, Mark
+from parallel_magics.loops.worker.history import History, Mark, is_brief
 from parallel_magics.transfer import references
 from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.pickling import pack
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.worker import files
+from parallel_magics.worker.messages import TEMPORARIES
 from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.session import Session, Work
 
@@ -38,6 +39,14 @@ class Copy(NamedTuple):
     original: Any
 
 
+class Opened(NamedTuple):
+    """Takes the place of a `Loose` parcel in a record that comes from a store."""
+
+    deltas: tuple[Any, ...]
+    bindings: tuple[tuple[str, Any], ...]
+    step: tuple[Any, ...]
+
+
 def flattened(array: Any) -> tuple[Any, ...]:
     """Stands for an array that nothing else holds, so that neither side has to watch it for changes."""
     return _FLAT_ARRAY, array.dtype.str, array.shape, array.tobytes()
@@ -55,7 +64,7 @@ def drain(value: Any) -> Any:
     return list(value) if isinstance(value, Iterator) else value
 
 
-HELPERS = drain, unwrap, Raised, *Mark  # of the worker's code, wherever it runs
+HELPERS = drain, unwrap, Raised, Mark.UNSET, Mark.GONE, Mark.IN_KERNEL  # of the worker's code, wherever it runs
 
 
 class LoopTask(NamedTuple):
@@ -67,6 +76,7 @@ class LoopTask(NamedTuple):
     careful: bool
     settled: frozenset[int]  # the steps after which nothing can change
     labels: dict[int, tuple[str, ...]]  # the source text of each step's values
+    is_kept: bool = False  # a store must be told of each iteration's temporaries
 
     cure: str = "Assign it to a variable and name that with --ordered, so that the kernel makes it."
 
@@ -77,9 +87,8 @@ class LoopTask(NamedTuple):
                 found.update(zip(self.labels[step], record, strict=False))
         return found
 
-    def offset_of(self, values: list[Any], iterations: int) -> int:
+    def offset_of(self, values: list[Any], iterations: int, offset: int = 0) -> int:
         """Where the record of the next iteration begins, after so many."""
-        offset = 0
         for _ in range(iterations):
             while step := values[offset]:
                 offset += 1 + (len(self.labels[step]) if type(step) is int else 0)
@@ -125,6 +134,13 @@ class _LoopRunner:
             self._forget_iteration()
             for history in self._histories.values():
                 history.end_block(start, start + len(items))
+            if self._task.is_kept and self._histories:  # each iteration is then a block
+                capture.emit(TEMPORARIES, list(self._temporaries(start)))
+
+    def _temporaries(self, index: int) -> Iterator[tuple[str, Any]]:
+        for name, history in self._histories.items():
+            if history.recent and (last := history.recent[-1])[0] == index:
+                yield name, last[1] if type(last[1]) is Mark or is_brief(last[1]) else Mark.LARGE
 
     def _keeper(self, name: str) -> Callable[[tuple[int, Any]], None]:
         """A value that is part of the item goes to the kernel now, while both sides know it by its number."""

@@ -48,6 +48,10 @@ def class_attributes(cls: type) -> dict[str, Any]:
     return own
 
 
+def dataclass_options(cls: Any) -> list[bool]:
+    return [getattr(cls.__dataclass_params__, name) for name in ("init", "repr", "eq", "order", "frozen")]
+
+
 def enum_members(cls: type) -> dict[str, Any]:
     return dict(vars(cls).get("_member_map_", {}))
 

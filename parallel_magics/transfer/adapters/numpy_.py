@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import mmap
+import os
 import pickle
 import sys
 from collections.abc import Callable, Container
@@ -88,6 +89,11 @@ def mapped_root(array: Any) -> Any:
     while hasattr(array.base, "base"):
         array = array.base
     return array if isinstance(array.base, mmap.mmap) and getattr(array, "filename", None) else None
+
+
+def file_stamp(root: Any) -> object:
+    facts = os.stat(root.filename)
+    return os.path.basename(root.filename), facts.st_size, facts.st_mtime_ns
 
 
 def reduce_memmap(array: Any, writes_through: bool = False) -> Recipe | None:

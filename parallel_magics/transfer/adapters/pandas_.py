@@ -18,6 +18,11 @@ def blocks(dataframe: Any) -> list[Any]:
     return [block.values for block in dataframe._mgr.blocks]
 
 
+def own_attributes(dataframe: Any) -> list[Any]:
+    """The values of those that a subclass adds."""
+    return [getattr(dataframe, name, None) for name in dataframe._metadata if name not in ("name", "_name")]
+
+
 def refiller(series: Any) -> Callable[[Any, Any], Any]:
     """The function gives that series other values and another name, whatever was done to it meanwhile."""
     manager = series._mgr

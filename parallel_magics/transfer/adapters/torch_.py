@@ -183,6 +183,18 @@ def mark(tensor: Any) -> object:
     return tuple(tensor.shape), tensor.dtype, tensor.device, tensor.requires_grad, content
 
 
+def contents(tensor: Any) -> list[Any]:
+    """The bytes that make up its value, whatever its layout."""
+    if tensor.is_quantized:
+        return contents(tensor.dequantize())
+    if tensor.is_nested:
+        return [part for each in tensor.unbind() for part in contents(each)]
+    if "sparse" in str(tensor.layout):
+        entries = tensor.detach().to_sparse_coo().coalesce()
+        return [*contents(entries.indices()), *contents(entries.values())]
+    return [raw_bytes(_plain(tensor).to_dense())] if tensor.numel() and not tensor.is_meta else []
+
+
 def _is_on_host(tensor: Any) -> bool:
     return bool(tensor.is_cpu)
 

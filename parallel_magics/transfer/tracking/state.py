@@ -88,7 +88,7 @@ def attributes_of(obj: object) -> dict[str, Any]:
 is_library_class = by_type(lambda cls: not is_users(cls))
 
 
-def _without_caches(cls: type, attributes: dict[str, Any]) -> dict[str, Any]:
+def without_caches(cls: type, attributes: dict[str, Any]) -> dict[str, Any]:
     if not is_library_class(cls):
         return attributes
     return {name: value for name, value in attributes.items() if not _CACHE_NAME.search(str(name))}
@@ -109,7 +109,7 @@ def _read_dict(obj: Any, _: object) -> State:
 
 
 def read_instance(obj: Any, _: object) -> State:
-    attributes = _without_caches(type(obj), attributes_of(obj))
+    attributes = without_caches(type(obj), attributes_of(obj))
     return State([*content_of(obj), *attributes.values()], tuple(attributes))
 
 
@@ -185,7 +185,7 @@ def read_opaque(obj: Any, sent: Container[int]) -> State:
         return State([])
     parts: list[Any] = []
     state = recipe[2] if len(recipe) > 2 else None
-    attributes = _without_caches(type(obj), state if type(state) is dict else {"": state})
+    attributes = without_caches(type(obj), state if type(state) is dict else {"": state})
     values = [
         value if type(value) in ATOMS or (id(value) in sent and value is not obj) else _digest(value, sent, parts)
         for value in attributes.values()

@@ -15,9 +15,9 @@ from typing import Any, NoReturn
 from parallel_magics import system
 from parallel_magics.errors import ParallelError
 from parallel_magics.transfer.kinds import ATOMS
-from parallel_magics.worker.messages import Event
+from parallel_magics.worker.messages import TEMPORARIES, Event
 
-_WEIGHTS = {"display": 1000, "warning": 100, "clear": 10, "log": 0}
+_WEIGHTS = {"display": 1000, "warning": 100, "clear": 10, "log": 0, TEMPORARIES: 0}
 
 
 def weight(kind: str, content: Any) -> int:
@@ -158,7 +158,7 @@ class Capture:
                     self._record(descriptor.name, descriptor.read(os.lseek(descriptor.fd, 0, os.SEEK_END)))
 
     def _record(self, kind: str, content: object) -> None:
-        if (locate := self.locate) and (self.room >= 0 or kind == "log"):
+        if (locate := self.locate) and (self.room >= 0 or kind in ("log", TEMPORARIES)):
             self.room -= weight(kind, content)
             self._events.append(Event(*locate(), kind, content))
 

@@ -1,0 +1,49 @@
+"""Keeps the items that run in the job's own thread."""
+
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
+from typing import Any
+
+from parallel_magics.jobs.input.packets import Packet
+from parallel_magics.jobs.store.keeping import Finished, Keeping
+from parallel_magics.transfer.generators import GLOBAL_SOURCES, is_seeded
+from parallel_magics.worker.environment import rng
+from parallel_magics.worker.messages import Event
+
+
+class _Copying:
+    """Stands for a stream, and notes what is written to it."""
+
+    def __init__(self, name: str, index: int, events: list[Event]) -> None:
+        self._stream, self._name, self._index, self._events = getattr(sys, name), name, index, events
+
+    def write(self, text: str) -> Any:
+        self._events.append(Event(self._index, 0, self._name, text))
+        return self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _generators(keeping: Keeping) -> list[rng.Generator]:
+    return [*map(rng.global_generator, GLOBAL_SOURCES.keys() & sys.modules.keys()), *keeping.generators]
+
+
+def around(
+    work: Callable[[Any], Any], keeping: Keeping, packet: Packet, index: int, has_seed: bool
+) -> Callable[[Any], Any]:
+    """What the item prints shows at once, since the user may be in the debugger."""
+
+    def kept(item: Any) -> Any:
+        events, before = list[Event](), [(each, repr(each.state())) for each in _generators(keeping)]
+        with redirect_stdout(_Copying("stdout", index, events)), redirect_stderr(_Copying("stderr", index, events)):
+            result = work(item)
+        drawn = [each.source for each, state in before if repr(each.state()) != state]
+        if has_seed or not any(map(is_seeded, drawn)):
+            keeping.put(packet, index, Finished(values=[result], events=events, drawn=["the kernel"] * bool(drawn)))
+        else:
+            keeping.leave_out(index, "in the kernel, later items would repeat its seeded draws. Pass seed=N")
+        return result
+
+    return kept

@@ -1,0 +1,63 @@
+"""Puts what workers report into the store, even while the job's own thread is busy with something else."""
+
+import threading
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from parallel_magics.jobs.ledger import Ledger
+from parallel_magics.jobs.store.keeping import Finished, Keeping
+from parallel_magics.pool.accounts import Arrival
+from parallel_magics.transfer import references
+from parallel_magics.worker.messages import Event
+
+
+class KeptReports:
+    """It opens its own copy of each result, so that nothing which the notebook does to a result reaches the store."""
+
+    def __init__(self, keeping: Keeping, ledger: Ledger, inbox: deque[Any]) -> None:
+        self._keeping, self._ledger, self._inbox = keeping, ledger, inbox
+        self.lock = threading.RLock()  # the job's thread holds it while it empties the inbox
+        self._early: set[int] = set()  # the reports in the inbox that have been kept
+        self._events: defaultdict[int, list[Event]] = defaultdict(list)  # of the items that still run
+
+    def look_ahead(self) -> None:
+        with self.lock:
+            for entry in list(self._inbox):
+                if isinstance(entry, Arrival) and id(entry) not in self._early:
+                    self._early.add(id(entry))
+                    self._keep(entry)
+
+    def add(self, arrival: Arrival) -> None:
+        with self.lock:
+            if id(arrival) in self._early:
+                self._early.remove(id(arrival))
+            else:
+                self._keep(arrival)
+
+    def forget(self, items: Iterable[int]) -> None:
+        """Their tries have come to nothing."""
+        for index in items:
+            self._events.pop(index, None)
+
+    def _keep(self, arrival: Arrival) -> None:
+        report, stop = arrival.report, arrival.report.start + arrival.report.done
+        for event in report.events:
+            self._events[event.item].append(event)
+        if report.failure:
+            self.forget([stop])
+        if not report.values:
+            return
+        packet, values = next(p for p in list(self._ledger.packets) if p.start <= report.start < p.stop), None
+        with suppress(Exception, SystemExit):  # the run tells of that when it opens its own
+            values = packet.open(report.values, arrival.memory)[0]
+        if values is None:
+            return self.forget(range(report.start, stop))
+        resolve = references.resolver(packet.shared.objects)
+        drawn = [each if isinstance(each, str) else resolve(each) for each in report.findings.drawn]
+        self._keeping.written.update(write.path for write in report.findings.writes)
+        for index, own in enumerate(self._keeping.work.divide(values, report.done), report.start):
+            halts = report.halted and index == stop - 1
+            item = Finished(values=own, events=self._events.pop(index, ()), drawn=drawn, halts=halts)
+            self._keeping.put(packet, index, item)

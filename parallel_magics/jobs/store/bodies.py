@@ -1,0 +1,122 @@
+"""The body of a record: a plain pickle, in which the notebook's objects and the item's are references."""
+
+import functools
+import importlib
+import io
+import os
+import pickle
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from types import FunctionType
+from typing import Any
+
+from parallel_magics.jobs.store.digests import Seen
+from parallel_magics.jobs.store.secrets import Secrets
+from parallel_magics.jobs.store.versions import Version
+from parallel_magics.transfer.kinds import all_flat, numpy_nan
+from parallel_magics.transfer.tracking.state import has_identity
+
+_PLAIN, _REFERRING, _CUT = b"p", b"r", b"c"
+_FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
+Reference = tuple[Any, ...]
+
+
+def _has_name(obj: Any) -> bool:
+    """Then the pickle finds today's class or function of that name."""
+    if not isinstance(obj, type | FunctionType):
+        return False
+    path = obj.__qualname__.split(".")
+    return (
+        functools.reduce(lambda owner, name: getattr(owner, name, None), path, sys.modules.get(obj.__module__)) is obj
+    )
+
+
+def _references(space: str, seen: Seen | None) -> Iterator[tuple[Reference, Any]]:
+    """An object is known by its digest, and by how many equal ones come before it."""
+    counts = Counter[bytes]()
+    for obj, found in (seen or {}).values():
+        if has_identity(obj) and not _has_name(obj):
+            yield (space, found, counts[found]), obj
+            counts[found] += 1
+
+
+def _closed_file(name: str, is_text: bool) -> Any:
+    with io.FileIO(os.devnull) as raw:
+        raw.name = name
+        return io.TextIOWrapper(io.BufferedReader(raw), "utf-8") if is_text else io.BufferedReader(raw)
+
+
+class _Pickler(pickle.Pickler):
+    """Writes references for the objects that the reader will have."""
+
+    known: tuple[dict[int, Reference], ...]
+
+    def persistent_id(self, obj: Any) -> Reference | None:
+        if type(obj) in _FILES and obj.closed:  # as a `with` leaves its variable
+            return "closed file", obj.name, isinstance(obj, io.TextIOWrapper)
+        return self.known[0].get(id(obj)) or self.known[1].get(id(obj))
+
+
+class _Unpickler(pickle.Unpickler):
+    """Turns them back."""
+
+    bodies: "Bodies"
+    item: Seen | None
+
+    @functools.cached_property
+    def _of_item(self) -> dict[Reference, Any]:
+        return dict(_references("item", self.item))
+
+    def persistent_load(self, reference: Reference) -> Any:
+        if reference[0] == "nan":
+            return importlib.import_module("numpy").nan
+        if reference[0] == "closed file":
+            return _closed_file(reference[1], reference[2])
+        objects = self._of_item if reference[0] == "item" else self.bodies.shared
+        if reference not in objects:
+            raise LookupError("it holds an object of the notebook's that has changed")
+        return objects[reference]
+
+
+class Bodies:
+    """Packs and opens the records of one run."""
+
+    def __init__(self, version: Version, marks: Mapping[str, object]) -> None:
+        """The `marks` are further objects that go by name."""
+        self._version, self._marks, self.secrets = version, marks, Secrets(version.values)
+
+    @functools.cached_property
+    def shared(self) -> dict[Reference, Any]:
+        variables = self._version.values.items()
+        return {
+            **dict(_references("shared", self._version.seen)),
+            **{("variable", name): obj for name, obj in variables if has_identity(obj) and not _has_name(obj)},
+            **{("mark", name): obj for name, obj in self._marks.items()},
+        }
+
+    @functools.cached_property
+    def _known(self) -> dict[int, Reference]:
+        return {id(obj): reference for reference, obj in self.shared.items()}
+
+    def pack(self, value: tuple[Any, ...], item: Seen | None, strictly: bool = False) -> bytes:
+        if all_flat(value):
+            body = _PLAIN + pickle.dumps(value, 5)
+        else:
+            pickler = _Pickler(file := io.BytesIO(), 5)
+            of_item = {id(obj): reference for reference, obj in _references("item", item)}
+            pickler.known = of_item | {id(numpy_nan()): ("nan",)}, self._known
+            file.write(_REFERRING)
+            pickler.dump(value)
+            body = file.getvalue()
+        return _CUT + pickle.dumps(pieces, 5) if (pieces := self.secrets.cut(body, strictly)) else body
+
+    def open(self, body: bytes, item: Seen | None) -> Any:
+        if body.startswith(_PLAIN):
+            return pickle.loads(memoryview(body)[1:])
+        (file := io.BytesIO(body)).seek(1)
+        if body.startswith(_CUT):
+            return self.open(self.secrets.restore(pickle.load(file)), item)
+        unpickler = _Unpickler(file)
+        unpickler.bodies, unpickler.item = self, item
+        return unpickler.load()

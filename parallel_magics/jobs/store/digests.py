@@ -1,0 +1,109 @@
+"""Digests that follow from values alone, and so are the same in every process."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from types import FunctionType, ModuleType, NoneType
+from typing import Any
+
+from parallel_magics.jobs.store.parts import BY_TYPE, Parts, splitter
+
+_LITERAL = frozenset({NoneType, bool, int, float, complex, str})
+_ATOMS = _LITERAL | {bytes, range}
+_DEFINITIONS = (FunctionType, type, ModuleType)
+_LARGE = 1 << 16
+
+Seen = dict[int, tuple[Any, bytes]]  # by id, each object with its digest
+
+
+def digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()[:16]
+
+
+def of_atom(value: Any) -> bytes | None:
+    """None for any other object."""
+    cls = type(value)
+    if cls is int:
+        return digest(b"int %x" % value)
+    if cls is str:
+        return digest(b"str " + value.encode(errors="surrogatepass"))
+    if cls is bytes:
+        return digest(b"bytes " + value)
+    return digest(f"atom {value!a}".encode()) if cls in _ATOMS else None
+
+
+def _of_literals(parts: Parts) -> bytes | None:
+    if _LITERAL.issuperset(map(type, parts.values)):
+        with suppress(ValueError):  # a number with too many digits
+            values = sorted(map(ascii, parts.values)) if parts.unordered else list(parts.values)
+            return digest(f"{parts.tag} {values!a}".encode())
+    return None
+
+
+class Digester:
+    """Walks values, and remembers what it has met."""
+
+    def __init__(self, outside: Callable[[Any], bytes | None] | None = None, earlier: Seen | None = None) -> None:
+        """`outside` may give a definition's digest. The large arrays in `earlier` have not changed since."""
+        self._outside, self._earlier = outside, earlier or {}
+        self.seen: Seen = {}
+        self.large: Seen = {}
+        self.definitions: list[Any] = []
+        self.texts: list[str] = []
+        self.opaque: set[int] = set()  # the objects that count by their type
+
+    def of(self, root: object) -> bytes:
+        """It does not recurse, since a linked list may be long. A cycle counts by how far back it leads."""
+        done, depths = list[bytes](), dict[int, int]()
+        stack: list[tuple[Any, Parts, Iterator[Any], list[bytes]]] = [(None, Parts(""), iter([root]), done)]
+        while not done:
+            owner, parts, rest, digests = stack[-1]
+            for obj in rest:
+                if id(obj) in depths:
+                    digests.append(digest(b"cycle %d" % (len(stack) - depths[id(obj)])))
+                elif isinstance(found := self._begin(obj), bytes):
+                    digests.append(found)
+                else:
+                    depths[id(obj)] = len(stack)
+                    stack.append((obj, found, iter(list(found.values)), []))
+                    break
+            else:
+                if stack.pop() and stack:
+                    del depths[id(owner)]
+                    joined = b"".join(sorted(digests) if parts.unordered else digests)
+                    stack[-1][3].append(self._note(owner, parts, digest(f"{parts.tag}:".encode() + joined)))
+        return done[0]
+
+    def _begin(self, obj: Any) -> bytes | Parts:
+        if type(obj) in _ATOMS:
+            if type(obj) is str:
+                self.texts.append(obj)
+            return of_atom(obj) or b""
+        if entry := self.seen.get(id(obj)):
+            return entry[1]
+        if entry := self._earlier.get(id(obj)):
+            self.seen[id(obj)] = self.large[id(obj)] = entry
+            return entry[1]
+        if issubclass(type(obj), _DEFINITIONS):
+            self.definitions.append(obj)
+            if self._outside and (found := self._outside(obj)):
+                self.seen[id(obj)] = obj, found
+                return found
+        parts = splitter(type(obj))(obj)
+        if found := _of_literals(parts):
+            if self._outside:
+                self.texts += [each for each in parts.values if type(each) is str]
+            return self._note(obj, parts, found)
+        return parts
+
+    def _note(self, obj: Any, parts: Parts, found: bytes) -> bytes:
+        self.seen[id(obj)] = obj, found
+        if parts.tag == BY_TYPE:
+            self.opaque.add(id(obj))
+        elif parts.tag == "bulk" and _elements(obj) >= _LARGE:
+            self.large[id(obj)] = obj, found
+        return found
+
+
+def _elements(obj: Any) -> int:
+    return int(obj.numel() if hasattr(type(obj), "numel") else obj.size)

@@ -1,0 +1,78 @@
+"""A store's folder, and the names of its files."""
+
+import errno
+import os
+import re
+import time
+from typing import NamedTuple
+
+from parallel_magics.errors import ParallelError
+
+FORMAT = 1
+_MARKER = re.compile(r"parallel-magics-store-(\d+)\.txt")
+_SEGMENT = re.compile(r"(map|loop)-([0-9a-f]{8})-([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{8}\.kept")
+_OF_THE_SYSTEM = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|\.nfs\w+|\.fuse_hidden\w+|lost\+found")
+_OF_TOOLS = (".ipynb_checkpoints", ".gitignore", ".gitkeep")
+_ABOUT = "parallel_magics keeps finished items here. Delete the folder to clear them. Trust it as you would a pickle.\n"
+
+
+class Segment(NamedTuple):
+    """A file of records, by what its name tells."""
+
+    path: str
+    kind: str
+    work: str  # a digest of what the work is called
+    version: str
+    time: str
+
+
+def new_segment(folder: str, kind: str, work: str, version: str) -> str:
+    return os.path.join(folder, f"{kind}-{work}-{version}-{time.time_ns():016x}-{os.urandom(4).hex()}.kept")
+
+
+def private(path: str, flags: int) -> int:
+    """An `opener` for files that only the user may read."""
+    return os.open(path, flags, 0o600)
+
+
+def claim(folder: str) -> list[Segment]:
+    """Make a store of the folder, unless it is one. Returns its segments, the oldest first."""
+    try:
+        os.makedirs(folder, 0o700, exist_ok=True)
+        names = os.listdir(folder)
+        _check(folder, names)
+        if not any(map(_MARKER.fullmatch, names)):
+            _mark(folder)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # the first write tells of those
+            why = "it is a file" if os.path.isfile(folder) else error.strerror
+            raise ParallelError(f"Results cannot be kept in {folder!r}: {why}.") from None
+        return []
+    matches = filter(None, map(_SEGMENT.fullmatch, names))
+    found = (Segment(os.path.join(folder, match[0]), *match.groups()) for match in matches)
+    return sorted(found, key=lambda segment: segment.time)
+
+
+def _check(folder: str, names: list[str]) -> None:
+    for marker in filter(None, map(_MARKER.fullmatch, names)):
+        if int(marker[1]) > FORMAT:
+            raise ParallelError(
+                f"The store {folder!r} has format {marker[1]}, from a later version of parallel_magics. "
+                f"This one reads format {FORMAT}. Upgrade it, or name another folder."
+            )
+    for name in sorted(names):
+        if not (name in _OF_TOOLS or any(each.fullmatch(name) for each in (_SEGMENT, _MARKER, _OF_THE_SYSTEM))):
+            raise ParallelError(
+                f"Results cannot be kept in {folder!r}, which holds other files, such as {name!r}. "
+                "Name a new or an empty folder."
+            )
+
+
+def _mark(folder: str) -> None:
+    try:
+        os.chmod(folder, 0o700)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):  # a mounted drive may have no modes
+            raise
+    with open(os.path.join(folder, f"parallel-magics-store-{FORMAT}.txt"), "w", opener=private) as file:
+        file.write(_ABOUT)

@@ -1,0 +1,296 @@
+"""One run's use of a store: it finds the items that are kept, and keeps those that finish."""
+
+import functools
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from parallel_magics.errors import LostChangeWarning, ParallelWarning, headline, tell_of_fault, warn
+from parallel_magics.jobs.input.packets import Packet
+from parallel_magics.jobs.ledger import Ledger, Piece
+from parallel_magics.jobs.run import Run
+from parallel_magics.jobs.store import folder, records, words
+from parallel_magics.jobs.store.bodies import Bodies
+from parallel_magics.jobs.store.digests import digest
+from parallel_magics.jobs.store.keys import Key, Keys
+from parallel_magics.jobs.store.shelf import Shelf
+from parallel_magics.jobs.store.versions import Version
+from parallel_magics.options import Options
+from parallel_magics.pool.interrupts import Uninterrupted
+from parallel_magics.transfer.generators import GLOBAL_SOURCES, global_source, is_seeded
+from parallel_magics.transfer.shared import library_patches
+from parallel_magics.transfer.tracking.changes import Watch, apply_delta
+from parallel_magics.worker.environment import rng
+from parallel_magics.worker.messages import Event
+
+_INTERVAL = 0.25
+_WARNING = digest(b"warning")  # the key of what the run that made a version was warned of
+
+
+class NotKept(Exception):
+    """Says why an item cannot be kept, or why what is kept of it is of no use."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Finished:
+    """An item that has run, or that is played from the store."""
+
+    values: list[Any]
+    events: Collection[Event] = ()
+    changes: Collection[Any] = ()  # the deltas of the item, if it ran in the kernel
+    drawn: Collection[Any] = ()  # the generators that it may have drawn from: modules' names, or objects
+    halts: bool = False  # no later item is wanted
+
+
+class Work:
+    """What is kept, and how. This is a map; a loop overrides the methods."""
+
+    kind = "map"
+    marks: Mapping[str, object] = {}
+
+    def __init__(self, name: str, version: Version, namespace: dict[str, Any], local: Collection[str] = ()) -> None:
+        self.name, self.version, self.namespace, self.local = name, version, namespace, local
+
+    def describe(self, part: str) -> str:
+        return f"`{part or self.name}`"
+
+    def divide(self, values: list[Any], count: int) -> Iterable[list[Any]]:
+        """The values of each of some successive items."""
+        return ([value] for value in values)
+
+    def to_record(self, packet: Packet, index: int, key: Key, item: Finished) -> tuple[Any, ...]:
+        """The result, the output, and the changes. It may raise `NotKept`."""
+        return item.values[0], tuple(event[1:] for event in item.events), tuple(item.changes)
+
+    def from_record(self, packet: Packet, index: int, key: Key, record: tuple[Any, ...]) -> Finished:
+        """It may raise `NotKept`."""
+        if len(record) == 1:
+            return Finished(values=[record[0]])
+        for delta in record[2]:
+            apply_delta(*delta)
+        return Finished(values=[record[0]], events=[Event(index, *each) for each in record[1]])
+
+
+class _Pending(NamedTuple):
+    """An item that has to run."""
+
+    key: Key
+    watch: Watch | None
+
+
+def start(run: Run, work: Work, copies_items: bool) -> "Keeping":
+    """Have a run that has not begun keep its items. Raises `ParallelError`."""
+    try:
+        run.keep_in(keeping := Keeping(run.options, run.ledger, work, copies_items))
+    except BaseException:
+        run.close()
+        raise
+    return keeping
+
+
+def _seeds(options: Options) -> bytes:
+    """What the user has chosen of the random numbers."""
+    if options.seed is not None:
+        return digest(b"seed %d" % options.seed)
+    seeded = [name for name in GLOBAL_SOURCES if name in sys.modules and is_seeded(global_source(name))]
+    return digest(ascii([(name, rng.kernel_entropy(None)[name]) for name in seeded]).encode())
+
+
+class Keeping:
+    """Only `put` may be called from other threads than the job's, and after the run has ended."""
+
+    def __init__(self, options: Options, ledger: Ledger, work: Work, copies_items: bool) -> None:
+        """Unless the run `copies_items`, what it changes in them is kept too. Raises `ParallelError`."""
+        assert options.keep is not None
+        self._folder, self._reuse, self._ledger, self.work = options.keep, options.reuse, ledger, work
+        segments, version = folder.claim(options.keep), work.version
+        version.add(library_patches(work.namespace))
+        version.complete()
+        self._shelves = [  # the second is for the items that draw random numbers
+            Shelf(options.keep, segments, work.kind, work.name, version.parts | more)
+            for more in ({}, {words.SEED: _seeds(options)})
+        ]
+        others = [
+            each for each in self._shelves[0].others(options.reuse) if each.paths != self._shelves[1].reader.paths
+        ]
+        self._readers = [shelf.reader for shelf in self._shelves if shelf.reader.places]
+        self._changes: dict[records.Reader, list[str]] = {}
+        for other in others if options.reuse else ():
+            self._readers.append(reader := records.Reader(other.paths))
+            self._changes[reader] = other.changed
+        self.bodies, self._copies_items = Bodies(version, work.marks), copies_items
+        self._keys = Keys(work.namespace, work.local, ledger.repeats, ledger.feed.stored and not ledger.feed.outgoing)
+        self._pending: dict[int, _Pending] = {}
+        self._used: set[records.Reader] = set()
+        self._account = words.Account(work.describe, others[0].changed if others else [])
+        self._closed, self._is_void = threading.Event(), False
+        self._thread: threading.Thread | None = None
+        self._has_told_of_disk = False
+        self.on_kept: Callable[[int, Finished], object] = lambda index, item: None
+        self.on_tick: Callable[[], object] = bool  # in its own thread, before each write
+        self.written: set[str] = set()  # the files that items are known to have written
+
+    @property
+    def remark(self) -> str:
+        return self._account.remark(self._ledger.kept)
+
+    @property
+    def hint(self) -> str:
+        return self._account.hint
+
+    def sift(self, packet: Packet) -> list[int]:
+        """Enter the packet's kept items in the ledger as finished. Returns the others."""
+        missing, piece = list[int](), None
+        for index, item in enumerate(packet.sent, packet.start):
+            key = self._keys.of(index, item)
+            if found := self._readers and self._find(packet, index, key):
+                kept, size = found
+                piece = piece or Piece(start=index, stop=index, packet=packet, values=[], is_kept=True)
+                piece.stop, piece.size = index + 1, piece.size + size
+                piece.values += kept.values
+                if kept.events or kept.halts or kept.drawn:
+                    self.on_kept(index, kept)
+                continue
+            self._enter(piece)
+            piece = None
+            is_watched = key.seen and not self._copies_items
+            self._pending[index] = _Pending(key, Watch(key.seen or (), key.opaque).add([item]) if is_watched else None)
+            missing.append(index)
+        self._enter(piece)
+        self._account.missing += len(missing)
+        if missing and not self._thread:
+            self._thread = threading.Thread(target=self._write, name="parallel-magics store", daemon=True)
+            self._thread.start()
+        return missing
+
+    def _enter(self, piece: Piece | None) -> None:
+        if piece:
+            with Uninterrupted():
+                self._ledger.add(piece)
+
+    def _find(self, packet: Packet, index: int, key: Key) -> tuple[Finished, int] | None:
+        for reader in self._readers:
+            if (body := reader.read(key.digest) or reader.read(_at(key.digest, index))) is None:
+                continue
+            try:
+                record = self.bodies.open(body, key.seen)
+                kept = self.work.from_record(packet, index, key, record)
+            except Exception as error:
+                is_ours = type(error) in (NotKept, LookupError)
+                self._account.unusable = str(error) if is_ours else f"they cannot be opened ({headline(error)})"
+                continue
+            if len(record) > 3:
+                kept.drawn = record[3]
+            if reader not in self._used:
+                self._begin_to_use(reader)
+            if reader in self._changes:
+                self._account.reused += 1
+            return kept, len(body)
+        return None
+
+    def _begin_to_use(self, reader: records.Reader) -> None:
+        self._used.add(reader)
+        self._account.note_use(self._changes.get(reader))
+        if (text := reader.read(_WARNING)) and reader not in self._changes:
+            warn(LostChangeWarning(f"When the kept items ran: {text.decode()}"))
+
+    def put(self, packet: Packet, index: int, item: Finished) -> None:
+        """Keep an item that `sift` has returned."""
+        if (pending := self._pending.pop(index, None)) is None or self._is_void:
+            return
+        key = pending.key
+        try:
+            if pending.watch:
+                item.changes = pending.watch.deltas()
+            key.digest = key.afterwards(self.written)
+            record = (*self.work.to_record(packet, index, key, item), tuple(item.drawn))
+            body = self.bodies.pack(record if any(record[1:]) else record[:1], key.seen)
+        except Exception as error:
+            if why := str(error) if type(error) is NotKept else f"`pickle` cannot take it ({headline(error)})":
+                self._account.note_unkept(why)
+            return
+        writer = self._shelves[bool(item.drawn)].writer
+        writer.add(_at(key.digest, index) if item.drawn else key.digest, body)
+        if self._closed.is_set():
+            writer.flush()
+
+    def leave_out(self, index: int, why: str) -> None:
+        self._pending.pop(index, None)
+        self._account.note_unkept(why)
+
+    @functools.cached_property
+    def generators(self) -> list[rng.Generator]:
+        """Those that the work names."""
+        return list(rng.named_generators(self.work.version.values.values()))
+
+    def put_extra(self, key: Key, name: str, value: tuple[Any, ...], most_bytes: int) -> None:
+        """Keep something beside an item, with none of the shared strings. It raises if that cannot be."""
+        if len(body := self.bodies.pack(value, key.seen, strictly=True)) > most_bytes:
+            raise NotKept
+        if not self._is_void:
+            self._shelves[0].writer.add(digest(key.digest + name.encode()), body)
+
+    def has_extra(self, key: Key, name: str) -> bool:
+        readers = (self._shelves[0].reader, *self._changes)
+        return any(digest(key.digest + name.encode()) in reader.places for reader in readers)
+
+    def extra(self, key: Key, name: str) -> Any:
+        for reader in (self._shelves[0].reader, *self._changes):
+            if body := reader.read(digest(key.digest + name.encode())):
+                return self.bodies.open(body, key.seen)
+        return ()
+
+    def note_warning(self, warning: Warning) -> None:
+        """It is repeated to whoever uses these results."""
+        for shelf in self._shelves:
+            if shelf.writer.paths or shelf is self._shelves[0]:
+                shelf.writer.add(_WARNING, str(warning).encode(errors="replace"))
+
+    def take_back(self) -> None:
+        """This run's results may be wrong."""
+        self._is_void = True
+        for shelf in self._shelves:
+            shelf.writer.take_back()
+
+    def _write(self) -> None:
+        while not self._closed.wait(_INTERVAL):
+            try:
+                self.on_tick()
+            except Exception as error:
+                tell_of_fault("the thread that keeps results", error)
+            self._flush(sync=True)
+
+    def _flush(self, sync: bool = False) -> None:
+        for shelf in self._shelves:
+            shelf.writer.flush(sync)
+
+    def attend(self) -> None:
+        if not self._has_told_of_disk and (error := self._shelves[0].writer.error or self._shelves[1].writer.error):
+            self._has_told_of_disk = True
+            warn(ParallelWarning(words.cannot_write(self._folder, error)))
+
+    def finish(self) -> Iterator[str]:
+        """Write the rest, and yield what the user must be told."""
+        self._flush()
+        self.attend()
+        readers = {*self._readers, *(shelf.reader for shelf in self._shelves)}
+        damaged = set(itertools.chain.from_iterable(reader.damaged for reader in readers))
+        if damaged and self._account.missing:
+            yield words.damaged(self._folder, len(damaged))
+        if self._account.unkept:
+            warn(ParallelWarning(self._account.about_unkept()))
+
+    def close(self) -> None:
+        self._closed.set()
+        self.on_kept, self.on_tick = lambda index, item: None, bool
+        self._flush()
+        for reader in (*self._readers, self._shelves[0].reader):
+            reader.close()
+            reader.places = {}
+
+
+def _at(key: bytes, index: int) -> bytes:
+    return digest(key + b"position %d" % index)

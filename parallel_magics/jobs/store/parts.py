@@ -1,0 +1,195 @@
+"""Takes an object apart into the values that make it what it is, with nothing of the process that it is in."""
+
+import copyreg
+import dataclasses
+import enum
+import functools
+import os
+import re
+from collections.abc import Callable, Collection
+from pathlib import PurePath
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from parallel_magics.jobs.store import bulk, syntax
+from parallel_magics.transfer.adapters import cpython
+from parallel_magics.transfer.generators import GLOBAL_SOURCES, global_source, is_generator, is_seeded
+from parallel_magics.transfer.kinds import ATOMS, by_type
+from parallel_magics.transfer.origin import code_of, is_importable, is_library_file, is_users
+from parallel_magics.transfer.recipes import Deferred
+from parallel_magics.transfer.reducers import handles
+from parallel_magics.transfer.reducers.registry import reducer_for
+from parallel_magics.transfer.tracking.state import attributes_of, without_caches
+from parallel_magics.worker.resident import PerWorker
+
+BY_TYPE = "by type"
+_OURS = __name__.partition(".")[0]
+_CLIENT = re.compile(r".*(Client|ClientSession|PoolManager)|(requests|boto3)\..*Session|sqlalchemy\..*Engine")
+_MACHINERY = re.compile(r"(_?thread(ing)?|_?queue|_?asyncio|concurrent|multiprocess(ing)?|tqdm|ipywidgets|logging)\..*")
+_BEHAVIOUR = (FunctionType, classmethod, staticmethod, property)
+_TELLING = ("__annotations__", "__slots__", "__doc__", "__pydantic_fields__")  # of a class's other dunder attributes
+_FILLED_LATER = ("_value2member_map_", "_hashable_values_")
+
+
+class Parts(NamedTuple):
+    """What an object is made of."""
+
+    tag: str
+    values: Collection[Any] = ()
+    unordered: bool = False
+
+
+def stamp(path: str | bytes) -> tuple[int, int] | None:
+    """A file's size and time. None for anything else."""
+    try:
+        facts = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return (facts.st_size, facts.st_mtime_ns) if facts.st_mode >> 12 == 8 else None
+
+
+def public_name(definition: Any) -> str:
+    """Libraries move their definitions between private modules."""
+    module = str(getattr(definition, "__module__", None)).split(".")
+    if module[0] == _OURS:
+        return _OURS
+    return ".".join([module[0], *(each for each in module[1:] if each[:1] != "_"), definition.__qualname__])
+
+
+def is_written_by_user(function: FunctionType) -> bool:
+    """A library's wrapper takes the name and the module of the function that it wraps."""
+    return not is_library_file(code_of(function).co_filename) and not (
+        isinstance(home := function.__globals__.get("__file__"), str)
+        and is_library_file(home)
+        and function.__globals__.get("__name__") != "__main__"
+    )
+
+
+def _function(function: FunctionType) -> Parts:
+    cells = function.__closure__ or ()
+    held = [function.__defaults__, function.__kwdefaults__, *cells]
+    if is_written_by_user(function):
+        return Parts("function", [syntax.text_of(code_of(function)), *held, *sorted(vars(function).items())])
+    if (wrapped := vars(function).get("__wrapped__")) is not None:  # the rest of what it holds may be statistics
+        settings = [cell for cell in cells if ATOMS.issuperset(map(type, _cell(cell).values))]
+        registry = dict(vars(function).get("registry", ())) if hasattr(function, "dispatch") else None
+        return Parts("wrapper", [code_of(function).co_name, wrapped, registry, *settings])
+    return Parts("name", [public_name(function), *(() if is_importable(function) else held)])
+
+
+def _cell(cell: CellType) -> Parts:
+    try:
+        return Parts("cell", [cell.cell_contents])
+    except ValueError:
+        return Parts("cell")
+
+
+def _is_written(name: str, value: object) -> bool:
+    """Whether a class's attribute stands in its source. Others differ with the Python, or hold addresses."""
+    if not (name.startswith("__") and name.endswith("__")):
+        return name not in _FILLED_LATER
+    if isinstance(value, FunctionType):
+        return is_written_by_user(value) and value.__code__.co_filename != "<string>"
+    return isinstance(value, _BEHAVIOUR) or (name in _TELLING and bool(value))
+
+
+def _class(cls: Any) -> Parts:
+    if not is_users(cls) and (is_importable(cls) or not cls.__flags__ & 1 << 9 or "<locals>" not in cls.__qualname__):
+        return Parts("name", [public_name(cls), tuple(getattr(cls, "_fields", ()) if issubclass(cls, tuple) else ())])
+    own, name = (
+        {key: value for key, value in cpython.class_attributes(cls).items() if _is_written(key, value)},
+        cls.__name__,
+    )
+    if dataclasses.is_dataclass(cls):
+        fields = dataclasses.fields(cls)
+        given = [[each for each in (f.default, f.default_factory) if each is not dataclasses.MISSING] for f in fields]
+        own["__dataclass__"] = given, [(f.init, f.repr, f.compare) for f in fields], cpython.dataclass_options(cls)
+        if str(own.get("__doc__")).startswith(f"{name}("):
+            del own["__doc__"]
+    return Parts("class", [cls.__qualname__, type(cls), cls.__bases__, *sorted(own.items())])
+
+
+def _builtin(function: Any) -> Parts:
+    owner = function.__self__
+    return Parts("builtin", [public_name(function), None if isinstance(owner, ModuleType) else owner])
+
+
+def _generator(source: Any) -> Parts:
+    """Where the user has chosen no seed, any numbers will do."""
+    if any(source is global_source(module) for module in GLOBAL_SOURCES) or not is_seeded(source):
+        return Parts(BY_TYPE, [type(source)])
+    if hasattr(source, "bit_generator"):
+        return Parts("generator", [source.bit_generator.state, source.bit_generator.seed_seq])
+    return Parts("generator", [source.getstate() if hasattr(source, "getstate") else source.get_state()])
+
+
+def _state(cls: type, state: Any) -> Any:
+    is_attributes = type(state) is dict and all(type(name) is str for name in state)
+    return sorted(without_caches(cls, state).items()) if is_attributes else state
+
+
+def _reduced(obj: Any) -> Parts:
+    """As it would be sent. What cannot be counts by its type."""
+    cls = type(obj)
+    if is_generator(obj):
+        return _generator(obj)
+    if callable(obj) and not is_users(cls) and (wrapped := attributes_of(obj).get("__wrapped__")) is not None:
+        return Parts("wrapper", [cls, wrapped])
+    try:
+        reducer = reducer_for(cls) or copyreg.dispatch_table.get(cls)
+        recipe: Any = (reducer and reducer(obj)) or obj.__reduce_ex__(4)
+        if isinstance(recipe, str):
+            return Parts("singleton", [cls, getattr(obj, "__module__", None), recipe])
+        make, arguments, state, elements, entries = (*recipe, None, None, None)[:5]
+        assert arguments is not None
+        if getattr(make, "__module__", None) == handles.__name__:  # an open file
+            return Parts("handle", [cls, arguments, *(stamp(each) for each in arguments[:1] if isinstance(each, str))])
+        maker = make if isinstance(make, MethodType | functools.partial) else None
+        return Parts("object", [cls, maker, arguments, _state(cls, state), list(elements or ()), list(entries or ())])
+    except Exception:
+        return Parts("object", [cls, _state(cls, attributes_of(obj))]) if is_users(cls) else Parts(BY_TYPE, [cls])
+
+
+_EXACT: dict[type, Callable[[Any], Parts]] = {
+    list: lambda values: Parts("list", values),
+    tuple: lambda values: Parts("tuple", values),
+    dict: lambda entries: Parts("dict", [*entries, *entries.values()]),
+    set: lambda values: Parts("set", values, unordered=True),
+    frozenset: lambda values: Parts("frozenset", values, unordered=True),
+    FunctionType: _function,
+    CellType: _cell,
+    BuiltinFunctionType: _builtin,
+    CodeType: lambda code: Parts("code", [syntax.text_of(code)]),
+    MethodType: lambda method: Parts("method", [method.__self__, method.__func__]),
+    functools.partial: lambda call: Parts("partial", [call.func, call.args, call.keywords]),
+    functools.cached_property: lambda cached: Parts("cached", [cached.func]),
+    Deferred: lambda deferred: Parts("call", deferred.recipe()[:2]),
+    PerWorker: lambda made: Parts("per worker", [made.factory]),
+    object: lambda _: Parts("sentinel"),
+}
+
+
+def counts_by_type(cls: type) -> bool:
+    """A library's client, lock or pool changes as it is used, and says nothing of the results."""
+    names = [f"{base.__module__}.{base.__name__}" for base in cls.__mro__]
+    return not is_users(cls) and any(_CLIENT.fullmatch(name) or _MACHINERY.fullmatch(name) for name in names)
+
+
+@by_type
+def splitter(cls: type) -> Callable[[Any], Parts]:
+    if cls in _EXACT:
+        return _EXACT[cls]
+    if describe := bulk.describer(cls):
+        return lambda obj: Parts("bulk", describe(obj))
+    families: list[tuple[Any, Callable[[Any], Parts]]] = [
+        (type, _class),
+        (ModuleType, lambda module: Parts("module", [module.__name__])),
+        (PurePath, lambda path: Parts("path", [os.fspath(path)])),
+        (os.DirEntry, lambda entry: Parts("path", [entry.path])),
+        (enum.Enum, lambda member: Parts("member", [type(member), member.name, member.value])),
+        (set | frozenset, lambda it: Parts("set of", [type(it), set(it), _state(type(it), attributes_of(it))])),
+    ]
+    for bases, split in families:
+        if issubclass(cls, bases):
+            return split
+    return (lambda obj: Parts(BY_TYPE, [type(obj)])) if counts_by_type(cls) else _reduced

@@ -1,0 +1,162 @@
+"""Segments: files of checksummed records. Each has one writer, which only appends, so none needs a lock."""
+
+import os
+import struct
+import threading
+import zlib
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import BinaryIO
+
+from parallel_magics.jobs.store.folder import private
+
+ABOUT = bytes(16)  # the key of a segment's first record
+_MARK = b"\xf7pm\x01"
+_FIELDS = struct.Struct("<4s16sQI")  # the mark, the key, and the body's length and checksum
+_HEAD = struct.Struct(_FIELDS.format + "I")  # and the checksum of those
+_LARGEST_SEGMENT = 64 << 20  # a drive that is mounted from a cloud sends the whole file after each write
+_MOST_WAITING = 8 << 20
+_SEARCH = 1 << 16
+
+
+def _seed(offset: int) -> int:
+    """A head is valid only in its place, so a result that holds a copy of a segment is not taken for records."""
+    return offset & 0xFFFFFFFF
+
+
+def _head(key: bytes, body: bytes, offset: int) -> bytes:
+    fields = _FIELDS.pack(_MARK, key, len(body), zlib.crc32(body))
+    return fields + zlib.crc32(fields, _seed(offset)).to_bytes(4, "little")
+
+
+def _read_head(file: BinaryIO, offset: int) -> tuple[bytes, int, int] | None:
+    file.seek(offset)
+    if len(head := file.read(_HEAD.size)) == _HEAD.size:
+        _, key, length, of_body, of_head = _HEAD.unpack(head)
+        if zlib.crc32(head[:-4], _seed(offset)) == of_head and head.startswith(_MARK):
+            return key, length, of_body
+    return None
+
+
+def _read_body(file: BinaryIO, offset: int, key: bytes) -> bytes | None:
+    head = _read_head(file, offset)
+    return body if head and head[0] == key and zlib.crc32(body := file.read(head[1])) == head[2] else None
+
+
+def _next_mark(file: BinaryIO, offset: int, size: int) -> int:
+    for start in range(offset + 1, size, _SEARCH):
+        file.seek(start)
+        if (found := file.read(_SEARCH + len(_MARK) - 1).find(_MARK)) >= 0:
+            return start + found
+    return size
+
+
+def about(path: str) -> bytes | None:
+    with suppress(OSError), open(path, "rb") as file:
+        return _read_body(file, 0, ABOUT)
+    return None
+
+
+class Reader:
+    """Finds the records of some segments by their heads alone. Of two with one key, the later counts."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self.paths = list(paths)
+        self.places: dict[bytes, int] = {}  # by key: the offset times the number of segments, plus the segment's
+        self.damaged: set[str] = set()
+        self._open: tuple[int, BinaryIO] | None = None
+        for number, path in enumerate(self.paths):
+            try:
+                with open(path, "rb") as file:
+                    self._scan(file, number)
+            except FileNotFoundError:  # the user has cleared it just now
+                pass
+            except OSError:
+                self.damaged.add(path)
+
+    def _scan(self, file: BinaryIO, number: int) -> None:
+        offset, size, count, is_whole = 0, os.fstat(file.fileno()).st_size, len(self.paths), True
+        while offset < size:
+            head = _read_head(file, offset)
+            if head and (end := offset + _HEAD.size + head[1]) <= size:
+                self.places[head[0]], offset = offset * count + number, end
+            else:
+                offset, is_whole = size if head else _next_mark(file, offset, size), False
+        if not is_whole and os.fstat(file.fileno()).st_size == size:  # else another kernel is in the middle of a write
+            self.damaged.add(self.paths[number])
+
+    def read(self, key: bytes) -> bytes | None:
+        if (place := self.places.get(key)) is None:
+            return None
+        offset, number = divmod(place, len(self.paths))
+        try:
+            if not self._open or self._open[0] != number:
+                self.close()
+                self._open = number, open(self.paths[number], "rb")  # noqa: SIM115
+            if (body := _read_body(self._open[1], offset, key)) is not None:
+                return body
+        except FileNotFoundError:
+            return None
+        except OSError:
+            pass
+        self.damaged.add(self.paths[number])
+        return None
+
+    def close(self) -> None:
+        if self._open:
+            file, self._open = self._open[1], None
+            file.close()
+
+
+class Writer:
+    """Appends records to segments of its own. Any thread may call it. After an error it writes no more."""
+
+    def __init__(self, new_path: Callable[[], str], about: bytes) -> None:
+        self._new_path, self._about, self._lock = new_path, about, threading.RLock()
+        self._waiting: list[tuple[bytes, bytes]] = []
+        self._waiting_bytes = self._size = 0
+        self.paths: list[str] = []
+        self.error: OSError | None = None
+
+    def add(self, key: bytes, body: bytes) -> None:
+        with self._lock:
+            self._waiting.append((key, body))
+            self._waiting_bytes += len(body)
+            if self._waiting_bytes > _MOST_WAITING:
+                self.flush()
+
+    def flush(self, sync: bool = False) -> None:
+        """The file is closed after each write, since a network drive may send nothing until then."""
+        with self._lock:
+            records, self._waiting, self._waiting_bytes = self._waiting, [], 0
+            if not records or self.error:
+                return
+            if not 0 < self._size < _LARGEST_SEGMENT:
+                self.paths.append(self._new_path())
+                self._size, records = 0, [(ABOUT, self._about), *records]
+            start, self._size, parts = self._size, 0, list[bytes]()  # after an interrupt, a new segment begins
+            end = start
+            for key, body in records:
+                parts += _head(key, body, end), body
+                end += _HEAD.size + len(body)
+            try:
+                with open(self.paths[-1], "r+b" if start else "xb", opener=private) as file:
+                    file.seek(start)
+                    file.writelines([b"".join(parts)] if end - start < 2 * _MOST_WAITING else parts)
+                    file.flush()
+                    if sync:
+                        with suppress(OSError):  # not every drive can
+                            os.fsync(file.fileno())
+                self._size = end
+            except OSError as error:
+                self.error = error.with_traceback(None)
+                with suppress(OSError):
+                    os.truncate(self.paths[-1], start) if start else os.remove(self.paths[-1])
+
+    def take_back(self) -> None:
+        """Remove all that it has written."""
+        with self._lock:
+            self._waiting, self._size = [], 0
+            while self.paths:
+                with suppress(OSError):
+                    os.remove(self.paths.pop())

@@ -1,0 +1,96 @@
+"""Cuts keys and passwords out of a record, and puts them back from the kernel that reads it."""
+
+import functools
+import itertools
+import os
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from parallel_magics.jobs.store.digests import digest
+from parallel_magics.transfer.tracking.state import attributes_of
+
+_NAME = re.compile(r"key|token|secret|passw|pwd|auth|credential|cookie", re.IGNORECASE)
+_LOOK = re.compile(rb"(?:Bearer|Basic) \S+|(?:sk|hf|gh[a-z]|xox[a-z])[-_][\w-]{8,}|AKIA\w+|\w+://\S*:\S+@\S+")
+_SHORTEST, _LONGEST = 6, 8192
+_MOST_STEPS = 1000  # for each variable
+_MOST_TEXTS = 200
+_WIDEST = 50
+
+
+def _inside(obj: Any) -> Iterator[tuple[str, Any]]:
+    """What it holds, each with a name. In a sequence that is the string before, as in a list of headers."""
+    if isinstance(obj, dict):
+        yield from ((key if isinstance(key, str) else "", value) for key, value in obj.items())
+    elif isinstance(obj, list | tuple | set | frozenset):
+        is_pair = isinstance(obj, tuple) and len(obj) <= 3 and obj and isinstance(obj[0], str | bytes)
+        yield from ((repr(obj[0]) if is_pair and n else "", each) for n, each in enumerate(obj))  # type: ignore[index]
+    elif isinstance(obj, FunctionType):
+        code, defaults = obj.__code__, obj.__defaults__ or ()
+        yield from zip(code.co_varnames[: code.co_argcount][::-1], defaults[::-1], strict=False)
+        yield from (obj.__kwdefaults__ or {}).items()
+        for name, cell in zip(code.co_freevars, obj.__closure__ or (), strict=True):
+            yield from ((name, each) for each in _contents(cell))
+    elif isinstance(obj, functools.partial):
+        yield from (("", obj.func), ("", obj.args), ("", obj.keywords))
+    elif isinstance(obj, MethodType):
+        yield "", obj.__self__
+    elif not isinstance(obj, ModuleType):
+        yield from attributes_of(obj).items()
+
+
+def _contents(cell: Any) -> list[Any]:
+    try:
+        return [cell.cell_contents]
+    except ValueError:
+        return []
+
+
+def _texts(name: str, root: object) -> Iterator[tuple[bytes, bool]]:
+    """The strings near the root, each with whether its name or its look is that of a secret."""
+    queue, seen = deque([(bool(_NAME.search(name)), root)]), set[int]()
+    for _ in range(_MOST_STEPS):
+        if not queue:
+            return
+        is_named, obj = queue.popleft()
+        if isinstance(obj, str | bytes):
+            if _SHORTEST <= len(obj) <= _LONGEST:
+                text = obj.encode(errors="surrogatepass") if isinstance(obj, str) else obj
+                yield text, is_named or bool(_LOOK.fullmatch(text))
+        elif id(obj) not in seen:
+            seen.add(id(obj))
+            passes_on = is_named and isinstance(obj, list | tuple | dict | set)
+            held = itertools.islice(_inside(obj), _WIDEST)
+            queue += ((passes_on or bool(_NAME.search(str(label))), each) for label, each in held)
+
+
+class Secrets:
+    """The strings of a job's shared values, and the environment's keys."""
+
+    def __init__(self, values: Mapping[str, object]) -> None:
+        of_environment = {name: value for name, value in os.environ.items() if _NAME.search(name)}
+        found = [each for name, value in {**of_environment, **values}.items() for each in _texts(name, value)]
+        self._secret = sorted({text for text, is_secret in found if is_secret}, key=len, reverse=True)[:_MOST_TEXTS]
+        others = itertools.islice(dict.fromkeys(text for text, is_secret in found if not is_secret), _MOST_TEXTS)
+        self._all = sorted({*self._secret, *others}, key=len, reverse=True)
+        self._by_digest = {digest(text): text for text, _ in found}
+
+    def are_in(self, text: str) -> bool:
+        """Whether it holds any shared string."""
+        return any(map(text.encode(errors="surrogatepass").__contains__, self._all))
+
+    def cut(self, data: bytes, strictly: bool) -> list[bytes] | None:
+        """Stretches of the data with a digest between each two, or None. `strictly` cuts every shared string."""
+        if not (found := list(filter(data.__contains__, self._all if strictly else self._secret))):
+            return None
+        pieces = re.split(b"(" + b"|".join(map(re.escape, found)) + b")", data)
+        pieces[1::2] = map(digest, pieces[1::2])
+        return pieces
+
+    def restore(self, pieces: list[bytes]) -> bytes:
+        """Raises `LookupError` if this kernel lacks one."""
+        if not all(each in self._by_digest for each in pieces[1::2]):
+            raise LookupError("a key or password in it has changed")
+        return b"".join(self._by_digest[piece] if n % 2 else piece for n, piece in enumerate(pieces))

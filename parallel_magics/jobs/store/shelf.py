@@ -1,0 +1,57 @@
+"""What a folder holds for one version of some work, and how that differs from its other versions."""
+
+import functools
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from parallel_magics.jobs.store import folder, records
+from parallel_magics.jobs.store.digests import digest
+
+_MOST_COMPARED = 50  # of the other versions, the latest
+_reused: set[tuple[str, str]] = set()  # the works that have run with `reuse`, by folder
+
+
+class Other(NamedTuple):
+    """Another version."""
+
+    changed: list[str]  # the names of the parts that differ
+    paths: list[str]
+
+
+class Shelf:
+    """Reads and writes the records of one version."""
+
+    def __init__(
+        self, path: str, segments: list[folder.Segment], kind: str, name: str, parts: dict[str, bytes]
+    ) -> None:
+        self._folder, self._kind, self._work = path, kind, digest(name.encode(errors="replace")).hex()[:8]
+        self._parts = {part: parts[part].hex() for part in sorted(parts)}
+        about = json.dumps(self._parts).encode()
+        self._version, self._segments = digest(about).hex(), [each for each in segments if each.kind == kind]
+        self.reader = records.Reader(each.path for each in self._segments if each.version == self._version)
+        new_path = functools.partial(folder.new_segment, path, kind, self._work, self._version)
+        self.writer = records.Writer(new_path, about)
+
+    def others(self, for_reuse: bool) -> list[Other]:
+        """Those of the same work, the nearest first and then the latest."""
+        works = {each.work for each in self._segments}
+        work = self._work
+        if for_reuse:
+            _reused.add((self._folder, work))
+            if len(works) == 1 and (self._folder, min(works)) not in _reused:  # it has been renamed
+                work = min(works)
+        paths = defaultdict[str, list[str]](list)
+        for segment in reversed(self._segments):
+            if segment.work == work and segment.version != self._version:
+                paths[segment.version].insert(0, segment.path)
+        found = list(self._compared(list(paths.values())[:_MOST_COMPARED]))
+        return sorted(found, key=lambda other: len(other.changed))
+
+    def _compared(self, versions: list[list[str]]) -> Iterator[Other]:
+        for paths in versions:
+            if about := next(filter(None, map(records.about, paths)), None):
+                theirs, ours = json.loads(about), self._parts
+                changed = [name for name in ours if name in theirs and ours[name] != theirs[name]]
+                yield Other(changed or sorted(ours.keys() ^ theirs.keys()), paths)

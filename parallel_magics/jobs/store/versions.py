@@ -1,0 +1,115 @@
+"""A version of some work: its code, with every helper and value that the code reaches."""
+
+import dis
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from parallel_magics.jobs.store.digests import Digester, digest
+from parallel_magics.jobs.store.parts import is_written_by_user
+from parallel_magics.transfer.names import Names, globals_needed, names_in, nested_code, strings_in
+from parallel_magics.transfer.origin import code_of, is_library_file, module_dict, own_file
+
+ROOT = ""  # the name of the part that is the work itself
+_REFLECTION = frozenset({"getattr", "vars", "__dict__", "getmembers"})
+
+
+@functools.lru_cache(maxsize=1024)
+def _imports(code: CodeType) -> list[tuple[str, tuple[str, ...]]]:
+    """Each module that it imports, with dots if relative, and the names that it takes from that."""
+    found = []
+    for part in nested_code(code):
+        steps = [each for each in dis.get_instructions(part) if each.opname != "EXTENDED_ARG"]
+        for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                found.append(("." * level.argval + step.argval, names.argval or ()))
+    return found
+
+
+def _is_own_package(name: str) -> bool:
+    if own_file(sys.modules.get(name)):
+        return True
+    spec = importlib.util.find_spec(name)
+    places = spec and ([spec.origin] if spec.has_location else list(spec.submodule_search_locations or ()))
+    return any(not is_library_file(str(place)) for place in places or ())
+
+
+def _own_imports(code: CodeType, package: str | None) -> Iterator[ModuleType]:
+    """The user's modules that it imports. They are imported here too, as they would be in a serial run."""
+    for written, names in _imports(code):
+        with suppress(Exception):  # the item raises it, if it gets there
+            name = importlib.util.resolve_name(written, package)
+            if _is_own_package(top := name.partition(".")[0]):
+                importlib.__import__(name, fromlist=names)
+                yield from (sys.modules[top], sys.modules[name])
+
+
+def _is_own(module: ModuleType) -> bool:
+    attributes = module_dict(module)
+    if attributes.get("__file__") is None and "__path__" in attributes:  # a folder with no __init__.py
+        return not all(map(is_library_file, attributes["__path__"]))
+    return own_file(module) is not None or attributes.get("__name__") == "__main__"
+
+
+class Version:
+    """The digest of each part, by the name that users know it by, and one digest of them all."""
+
+    def __init__(self, root: object, namespace: dict[str, Any], local: Collection[str] = ()) -> None:
+        """The `local` variables are set while the work runs, so their present values do not count."""
+        self._namespace, self._local, self._digester = namespace, local, Digester()
+        self.values: dict[str, Any] = {}
+        self.parts: dict[str, bytes] = {}
+        self.seen = self._digester.seen
+        self._waiting: dict[str, Any] = {ROOT: root}
+        self._modules: dict[str, dict[str, Any]] = {}
+        self._words: set[str] = set()
+
+    def add(self, values: Mapping[str, object]) -> None:
+        for name, value in values.items():
+            while name in self.values and self.values[name] is not value:  # a module was loaded twice
+                name += "'"
+            if name not in self.values:
+                self._waiting[name] = value
+
+    def add_code(self, code: CodeType, home: dict[str, Any], names: Names | None = None) -> None:
+        """Add what it reads of its globals."""
+        names = names or names_in(code)
+        self._words |= names.mentioned | {text for text in strings_in(code) if text.isidentifier()}
+        self._add_globals(globals_needed(names, home), home)
+        for module in _own_imports(code, home.get("__package__")):
+            self._modules[module.__name__] = vars(module)
+
+    def _add_globals(self, names: Collection[str], home: dict[str, Any]) -> None:
+        if home is self._namespace:
+            self.add({name: home[name] for name in names if name not in self._local})
+        else:
+            self.add({f"{home.get('__name__')}.{name}": home[name] for name in names if name[:2] != "__"})
+
+    def complete(self) -> bytes:
+        """Follow all that the parts reach, and return the digest. Of a module, the attributes that code names count."""
+        definitions = self._digester.definitions
+        while self._waiting:
+            name = min(self._waiting)
+            self.values[name] = self._waiting.pop(name)
+            self.parts[name] = self._digester.of(self.values[name])
+            self._digester.texts.clear()
+            while definitions:
+                self._follow(definitions.pop())
+            for attributes in [] if self._waiting else self._modules.values():
+                is_open = not _REFLECTION.isdisjoint(self._words) and attributes is not self._namespace
+                self._add_globals([name for name in attributes if is_open or name in self._words], attributes)
+        return digest(b"".join(digest(name.encode()) + self.parts[name] for name in sorted(self.parts)))
+
+    def _follow(self, definition: Any) -> None:
+        if isinstance(definition, FunctionType) and is_written_by_user(definition):
+            code = code_of(definition)
+            names = names_in(code)
+            hooks = {name for name in names.read if name.startswith("_pm_")}
+            self.add_code(code, definition.__globals__, names._replace(read=names.read - hooks))
+        elif isinstance(definition, ModuleType) and _is_own(definition):
+            self._modules[definition.__name__] = vars(definition)

@@ -1,0 +1,67 @@
+"""What users are told of a store."""
+
+from collections.abc import Callable
+
+SEED = "the random seed"  # the name of that part of a version
+_MOST_NAMED = 4
+
+
+def cannot_write(folder: str, error: OSError) -> str:
+    return f"No further results are kept, since {folder!r} cannot be written to: {error.strerror}. The job goes on."
+
+
+def damaged(folder: str, files: int) -> str:
+    count = "A file" if files == 1 else f"{files} files"
+    return f"{count} in {folder!r} {'is' if files == 1 else 'are'} damaged. The items that were lost have run again."
+
+
+def _were(count: int) -> str:
+    return f"{count:,} {'was' if count == 1 else 'were'}"
+
+
+class Account:
+    """What one run has found in the store, and what it could not put there."""
+
+    def __init__(self, describe: Callable[[str], str], changed: list[str]) -> None:
+        """The `changed` parts are those by which the nearest other version differs."""
+        self._describe, self._changed = describe, changed
+        self._overlooked: dict[str, None] = {}  # the changes in spite of which results were reused
+        self._has_found = False
+        self.missing = self.reused = self.unkept = 0
+        self.unusable = ""  # why a record that was found could not be used
+        self._why_unkept = ""
+
+    def note_use(self, changed: list[str] | None) -> None:
+        self._has_found = True
+        self._overlooked |= dict.fromkeys(changed or ())
+
+    def note_unkept(self, why: str) -> None:
+        self.unkept, self._why_unkept = self.unkept + 1, self._why_unkept or why
+
+    def _have_changed(self, parts: list[str]) -> str:
+        names = [SEED if part == SEED else self._describe(part) for part in parts[:_MOST_NAMED]]
+        names += [f"{len(parts) - _MOST_NAMED} more"] * (len(parts) > _MOST_NAMED)
+        return f"{', '.join(names[:-1])} and {names[-1]} have changed" if names[1:] else f"{names[0]} has changed"
+
+    @property
+    def _why_none(self) -> str:
+        if self.missing and self.unusable:
+            return f"Kept items ran again: {self.unusable.rstrip('.')}."
+        if self.missing and self._changed and not self._has_found:
+            return f"Nothing that was kept is used: {self._have_changed(self._changed)}."
+        return ""
+
+    @property
+    def hint(self) -> str:
+        return self._why_none and f". {self._why_none}"
+
+    def remark(self, kept: int) -> str:
+        """For the closing line."""
+        sentences = [f"{_were(kept)} kept from before."] if kept else []
+        if self.reused and self._overlooked:
+            sentences.append(f"{_were(self.reused)} reused although {self._have_changed(list(self._overlooked))}.")
+        return "".join(f" {each}" for each in (*sentences, self._why_none) if each)
+
+    def about_unkept(self) -> str:
+        count = "1 item was" if self.unkept == 1 else f"{self.unkept:,} items were"
+        return f"{count} not kept, and will run again: {self._why_unkept.rstrip('.')}."

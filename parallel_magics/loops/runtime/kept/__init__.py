@@ -1,0 +1,1 @@
+"""A loop's iterations in a store."""

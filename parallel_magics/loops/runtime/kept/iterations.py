@@ -1,0 +1,191 @@
+"""What is kept of an iteration: its steps, its output, and its temporaries."""
+
+import ast
+import bisect
+import functools
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from parallel_magics.jobs.input.packets import Packet
+from parallel_magics.jobs.ledger import Ledger
+from parallel_magics.jobs.store import syntax
+from parallel_magics.jobs.store.digests import digest
+from parallel_magics.jobs.store.keeping import Finished, Keeping, NotKept, Work
+from parallel_magics.jobs.store.keys import Key
+from parallel_magics.jobs.store.versions import Version
+from parallel_magics.loops.analysis.usage import target_names
+from parallel_magics.loops.runtime.finals import Stored
+from parallel_magics.loops.runtime.kept.steps import Translator, Visit
+from parallel_magics.loops.runtime.playback import open_step
+from parallel_magics.loops.runtime.program import Program
+from parallel_magics.loops.worker.history import Mark, is_brief
+from parallel_magics.loops.worker.task import Opened, Raised
+from parallel_magics.transfer.names import names_in, words_of_code
+from parallel_magics.transfer.pickling import Loose
+from parallel_magics.worker.messages import TEMPORARIES, Event
+
+_LARGEST_TEMPORARY = 256 << 20
+
+
+def _names(nodes: list[Any]) -> set[str]:
+    parts = [part for node in nodes for part in ast.walk(node)]
+    texts = (part.value for part in parts if isinstance(part, ast.Constant) and isinstance(part.value, str))
+    return {part.id for part in parts if isinstance(part, ast.Name)}.union(*(words_of_code(t, True) for t in texts))
+
+
+class Iterations(Work):
+    """A small temporary is kept with each iteration. A large one is kept once, when the loop has ended."""
+
+    kind = "loop"
+    marks = {"unset": Mark.UNSET, "deleted": Mark.GONE, "large": Mark.LARGE}  # noqa: RUF012
+
+    def __init__(self, name: str, program: Program, namespace: dict[str, Any], local: set[str]) -> None:
+        plan, layout = program.plan, program.layout
+        assert layout is not None
+        self._plan, self._task, self._layout = plan, program.task, layout
+        local = local | plan.carried.keys() | self._task.local
+        super().__init__(name, Version(layout.text, namespace, local), namespace, local)
+        quick = [part for step in layout.steps for part in step.labels if not isinstance(part, str)]
+        names = names_in(program.worker)
+        read = (names.read - (_names(quick) - _names(layout.work))) | plan.private
+        self.version.add_code(program.worker, namespace, names._replace(read=read))
+        steps = [(step.place, list(map(self._label, step.labels))) for step in layout.steps]
+        self._outline = json.dumps([digest(layout.text.encode()).hex()[:8], steps], separators=(",", ":"))
+        self._translators: dict[str, Translator] = {}
+        self._latest: dict[str, tuple[int, Key | None]] = {}  # who assigned each last; with a key if it is to be kept
+        self.keeping: Keeping
+        self.ledger: Ledger
+
+    def _label(self, part: str | ast.expr) -> str:
+        if isinstance(part, str):
+            return part
+        version = Version(syntax.dump(part), self.namespace, self.local)
+        version.add({name: self.namespace[name] for name in _names([part]) & self.namespace.keys() - set(self.local)})
+        return "=" + version.complete().hex()
+
+    def describe(self, part: str) -> str:
+        return f"`{self._plan.stand_ins.get(part, part)}`" if part else "the loop's body"
+
+    def divide(self, values: list[Any], count: int) -> Iterator[list[Any]]:
+        start = 0
+        for _ in range(count):
+            stop = self._task.offset_of(values, 1, start)
+            yield values[start:stop]
+            start = stop
+
+    def _visits(
+        self, packet: Packet, values: list[Any], variables: dict[str, Any], key: Key
+    ) -> Iterator[tuple[int, Visit]]:
+        """Each with where it ends in the record. What is bound on the way goes into `variables`."""
+        offset, returned = 0, list[Any]()
+        while step := values[offset]:
+            if type(step) is Loose:
+                deltas, bindings, sent = open_step(step, packet, self.namespace, returned)
+                variables.update(bindings)
+                offset += 1
+            else:
+                deltas, sent = (), tuple(values[offset : offset + 1 + len(self._task.labels[step])])
+                offset += len(sent)
+            number, *rest = sent or (0,)
+            if any(type(each) is Raised for each in rest):
+                raise NotKept
+            if number > len(self._plan.steps):
+                variables.update(zip(self._plan.handed_over, rest, strict=True))
+                number, rest = 0, []
+            if not all(id(each[0]) in (key.seen or ()) or id(each[0]) in map(id, returned) for each in deltas):
+                raise NotKept("it has changed an object that a later kernel could not find")
+            yield offset, Visit(number, tuple(rest), tuple(deltas))
+
+    def to_record(self, packet: Packet, index: int, key: Key, item: Finished) -> tuple[Any, ...]:
+        variables: dict[str, Any] = {}
+        found = [(0, Visit(0, (), tuple(item.changes))), *self._visits(packet, item.values, variables, key)]
+        ends, visits = [end for end, each in found if any(each)], [each for _, each in found if any(each)]
+        for event in item.events:
+            if event.kind == TEMPORARIES:
+                variables = {
+                    n: self._exported(n, visits) if v is Mark.IN_KERNEL else v for n, v in event.content
+                } | variables
+        self._leave_out_large(variables, visits, index, key)
+        output = tuple(
+            (bisect.bisect(ends, at), kind, what) for _, at, kind, what in item.events if kind != TEMPORARIES
+        )
+        return (self._outline, tuple(map(tuple, visits)), tuple(variables.items()), item.halts), output, ()
+
+    def _exported(self, name: str, visits: list[Visit]) -> Any:
+        pairs = (zip(self._task.labels[each.number], each.values, strict=True) for each in visits if each.number)
+        return {label: value for some in pairs for label, value in some}.get(name, Mark.LARGE)
+
+    def _leave_out_large(self, variables: dict[str, Any], visits: list[Visit], index: int, key: Key) -> None:
+        """Also those that hold a shared string: nobody has asked for them to be kept."""
+        sent, secrets = {id(value) for visit in visits for value in visit.values}, self.keeping.bodies.secrets
+        for name in self._plan.incidental:
+            if (value := variables.get(name, Mark.UNSET)) is Mark.UNSET:
+                variables.pop(name, None)
+                continue
+            is_known = type(value) is Mark or id(value) in sent or id(value) in (key.seen or ())
+            if not is_known and not (is_brief(value) and not (isinstance(value, str) and secrets.are_in(value))):
+                variables[name] = Mark.LARGE
+            self._note_assigned(name, index, key if variables[name] is Mark.LARGE else None)
+
+    def _note_assigned(self, name: str, index: int, key: Key | None) -> None:
+        if index >= self._latest.get(name, (0,))[0]:
+            self._latest[name] = index, key
+
+    def keep_temporaries(self) -> None:
+        """The loop has ended, and the notebook has their last values."""
+        for name, (index, key) in self._latest.items():
+            if key and index < self.ledger.position and index not in self.ledger.failures:
+                with suppress(Exception):
+                    self.keeping.put_extra(key, name, (self.namespace[name],), _LARGEST_TEMPORARY)
+                    continue
+                self.keeping.put_extra(key, name, (), _LARGEST_TEMPORARY)
+
+    def from_record(self, packet: Packet, index: int, key: Key, record: tuple[Any, ...]) -> Finished:
+        (outline, kept, pairs, halts), output = record[0], record[1] if record[1:] else ()
+        visits, variables, plan = [Visit(*each) for each in kept], dict(pairs), self._plan
+        counts: Any = range(len(visits) + 1)
+        if (translator := self._translator(outline)).is_needed:
+            small = {name: value for name, value in variables.items() if value is not Mark.LARGE}
+            visits, counts = translator.translate(visits, self._targets(packet.sent[index - packet.start]) | small)
+        values, ends = list[Any](), [0]
+        for number, sent, deltas in visits:
+            step = (number, *sent) if number else ()
+            values += [Opened(deltas, (), step)] if deltas else step
+            ends.append(len(values))
+        if needed := [n for n in plan.handed_over if n not in plan.incidental and variables.get(n) is Mark.LARGE]:
+            raise NotKept(f"the ordered statements now need `{needed[0]}`")
+        names = [name for name in {*plan.handed_over, *plan.incidental} if name in variables]
+        if bindings := tuple((name, self._value(name, variables[name], index, key)) for name in names):
+            values.append(Opened((), bindings, ()))
+        for name in names:
+            self._note_assigned(name, index, None)
+        events = [Event(index, ends[counts[at]], kind, what) for at, kind, what in output]
+        return Finished(values=[*values, 0], events=events, halts=halts)
+
+    def _value(self, name: str, value: Any, index: int, key: Key) -> Any:
+        if value is not Mark.LARGE:
+            return value
+        if index + 1 == self.ledger.total and not self.keeping.has_extra(key, name):
+            raise NotKept(f"the last one must give `{name}` its value")
+        return Stored(functools.partial(self.keeping.extra, key, name))
+
+    def _translator(self, outline: str) -> Translator:
+        if outline not in self._translators:
+            is_own = self._plan.bound.__contains__
+            self._translators[outline] = Translator(outline, self._outline, self._layout, is_own, self.namespace)
+        return self._translators[outline]
+
+    def _targets(self, sent: Any) -> dict[str, Any]:
+        """Those that the body does not assign."""
+        plan, target = self._plan, self._plan.loop.target
+        if not plan.whole_item:
+            found = dict(zip(plan.sent_targets, sent, strict=True))
+        elif isinstance(target, ast.Name):
+            found = {target.id: sent}
+        elif type(sent) in (tuple, list) and all(isinstance(each, ast.Name) for each in getattr(target, "elts", [0])):
+            found = dict(zip(target_names(target), sent, strict=False))
+        else:
+            found = {}
+        return {name: value for name, value in found.items() if name not in plan.rebound}
