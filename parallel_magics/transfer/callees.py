@@ -22,6 +22,10 @@ _COMPILERS = ("numba", "jax", "tensorflow", "torch", "joblib")  # their wrappers
 _NEVER_IMPLIED = ("__init__", "__post_init__", "__new__", "__del__", "__enter__", "__exit__", "__repr__", "__str__")
 
 
+class Caller:
+    """The base of our objects that call the user's functions which they hold."""
+
+
 @dataclass
 class Callees:
     """Functions of the user's, with the words and strings in their code."""
@@ -75,7 +79,7 @@ class _Walk:
             return ()
         if issubclass(kind, type):
             return self._methods(obj, called=True)
-        if is_users(kind):
+        if is_users(kind) or issubclass(kind, Caller):
             return [*self._methods(kind, called=False), *attributes_of(obj).values()]
         is_compiled = str(kind.__module__).startswith(_COMPILERS)
         return [attributes_of(obj).get("__wrapped__")] if callable(obj) and not is_compiled else ()

@@ -2,8 +2,11 @@
 
 import ast
 import contextlib
+import functools
 import io
 import os
+import re
+import shutil
 import tempfile
 import textwrap
 import warnings
@@ -155,7 +158,7 @@ simple = st.builds(str.format, st.sampled_from(TEMPLATES), values)
 bodies = st.lists(st.recursive(simple, compound, max_leaves=5), min_size=1, max_size=4).map(indented)
 
 
-def outcome(run):
+def outcome(run, lasting_folder=None):
     """The printed text, the exception, every variable and every file. Identity shows as a list of who is who."""
     namespace, printed, error = {"__name__": "__main__"}, io.StringIO(), None
     with (
@@ -163,6 +166,8 @@ def outcome(run):
         contextlib.redirect_stdout(printed),
         warnings.catch_warnings(action="error"),
     ):
+        if lasting_folder:  # its name is then the same value each time
+            shutil.rmtree(folder := lasting_folder), os.mkdir(folder)
         namespace["folder"] = folder
         exec(SETUP, namespace)
         try:
@@ -187,9 +192,9 @@ def applied(found):
     return {name: found[2][name] for name in CARRIED}
 
 
-def in_parallel(source, namespace, chunk, errors="raise"):
+def in_parallel(source, namespace, chunk, errors="raise", **more):
     tree = ast.parse(source)
-    options = LoopOptions(Options(workers=2, chunk=chunk, errors=errors, progress=False), allow_break=True)
+    options = LoopOptions(Options(workers=2, chunk=chunk, errors=errors, progress=False, **more), allow_break=True)
     cell.Cell(tree, list(find_sites(tree.body)), "<generated>", namespace, options, {}).start()
 
 
@@ -271,6 +276,30 @@ def test_generated_loop_equals_plain_exec(body, chunk):
     # The kernel's side stops at the failing line, as Python does. A failure in a worker applies none of it.
     earlier = outcome(lambda namespace: exec(f"{HEADER}\n    if i == {failed}: break\n{body}", namespace))
     assert applied(got) in (applied(expected), applied(earlier)), source
+
+
+ORDERED = ["total += x", "out.append(a)", "out.append((i, b * 2))", "rows.append(tmp)", "best = max(best, a)"]
+
+
+@generated(0.1, st.sampled_from(ORDERED), st.integers(0, 4), st.booleans(), bodies=bodies | staged_bodies.map(indented))
+def test_generated_loop_that_is_kept_equals_plain_exec(body, chunk, ordered, at, in_threads):
+    """Some items are kept first, then all are, and then one more ordered statement comes in."""
+    lines = body.splitlines()
+    gaps = [n for n, line in enumerate([*lines, "    x"]) if re.match(r"    (?!\s|el(se|if)|except|finally)", line)]
+    at = gaps[at % len(gaps)]
+    longer = "\n".join([*lines[:at], f"    {ordered}", *lines[at:]])
+    with tempfile.TemporaryDirectory() as store, tempfile.TemporaryDirectory() as folder:
+        for text, items, io_ in [(body, 4, None), (body, 7, 3 * in_threads), (body, 7, None), (longer, 7, None)]:
+            source = f"{STAGE_SETUP}del numbers[{items}:]\n{HEADER}\n{text}\nelse:\n    out.append('else')"
+            try:
+                expected = outcome(functools.partial(exec, source), folder)
+            except SyntaxError:
+                return
+            with contextlib.redirect_stderr(io.StringIO()) as told:
+                got = outcome(lambda variables: in_parallel(source, variables, chunk, keep=store, io=io_), folder)  # noqa: B023
+            for name in ["own files", "dice", "rng", *re.findall(r"`(\w+)` is unbound", told.getvalue())]:
+                got[2].pop(name, None), expected[2].pop(name, None)
+            assert got == expected if expected[1] is None else got[1] == expected[1], source
 
 
 TRIP = """

@@ -307,3 +307,16 @@ def test_the_number_of_workers_as_joblib_spells_it(notebook, options):
     assert "Wall time" in notebook.run(cell).stdout
     cpus = notebook.variables["pm"].map(lambda _: __import__("parallel_magics").current_worker().count, [0])[0]
     assert notebook.variables["got"][0] == {"-n -1": cpus, "--workers 2": 2}.get(options, max(1, cpus - 1))
+
+
+@pytest.mark.parametrize("call", ["frame.apply(logged, axis=1)", "frame.groupby('n').apply(logged)"])
+def test_an_apply_whose_helper_adds_to_a_file_runs_each_row_once_and_in_order(notebook, call):
+    notebook.run("""
+        import pandas as pd
+        frame = pd.DataFrame({"n": range(12), "x": range(12)})
+        def logged(part):
+            with open("log", "a") as log: print(slow(int(part.x.sum()))[0], file=log)
+    """)
+    notebook.run(f"{call}\nexpected = open('log').read()\nos.remove('log')")
+    notebook.parallel(call)
+    notebook.run("assert open('log').read() == expected")

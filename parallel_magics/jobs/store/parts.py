@@ -134,7 +134,8 @@ def _reduced(obj: Any) -> Parts:
     if is_generator(obj):
         return _generator(obj)
     if callable(obj) and not is_users(cls) and (wrapped := attributes_of(obj).get("__wrapped__")) is not None:
-        return Parts("wrapper", [cls, wrapped])
+        settings = ((name, value) for name, value in attributes_of(obj).items() if type(value) in ATOMS)
+        return Parts("wrapper", [cls, wrapped, *sorted(each for each in settings if each[0][0] != "_")])
     try:
         reducer = reducer_for(cls) or copyreg.dispatch_table.get(cls)
         recipe: Any = (reducer and reducer(obj)) or obj.__reduce_ex__(4)

@@ -5,11 +5,12 @@ import sys
 from typing import Any
 
 from parallel_magics.transfer.adapters import pandas_
+from parallel_magics.transfer.callees import Caller
 
 _WINDOW = 512  # rows that a worker converts at a time
 
 
-class Plain:
+class Plain(Caller):
     """A function, with the further arguments of each call."""
 
     def __init__(self, function: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> None:
