@@ -19,9 +19,9 @@ from parallel_magics.transfer.withholding import pack_withholding
 _patch_finder = attachments.PatchFinder()
 
 
-def library_patches(namespace: dict[str, Any]) -> dict[str, Any]:
-    """The notebook's functions that stand on libraries, by where."""
-    return _by_place(_patch_finder.find(namespace, search=True))
+def library_patches(namespace: dict[str, Any], search: bool) -> dict[str, Any]:
+    """The notebook's functions that stand on libraries, by where. Without `search`, those that were last found."""
+    return _by_place(_patch_finder.find(namespace, search))
 
 
 def _by_place(found: list[Attachment]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 import pytest
 
+from tests.inprocess.test_keeping import LOOPS, NOTING, ran
 from tests.inprocess.test_loops import (
     PARALLEL,
     compare,
@@ -34,3 +35,12 @@ CROSSING = [
 @pytest.mark.parametrize("name", CROSSING)
 def test_the_serial_answer_with_the_work_in_workers(kernel, name):
     assert not compare(kernel, PARALLEL[name])
+
+
+def test_a_kept_loop_runs_once(kernel, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        kernel.reset(tmp_path).run(NOTING.replace('"ran.txt"', repr(str(tmp_path / "ran.txt"))))
+        kernel.parallel(LOOPS["items that change"], "--keep k")
+        kernel.run("assert same and rows[5] == {'n': 5, 'seen': ['here'], 'square': 25}")
+    assert ran() == list(range(6))

@@ -14,7 +14,7 @@ from typing import Any
 from parallel_magics.jobs.store.digests import Seen
 from parallel_magics.jobs.store.secrets import Secrets
 from parallel_magics.jobs.store.versions import Version
-from parallel_magics.transfer.kinds import all_flat, numpy_nan
+from parallel_magics.transfer.kinds import numpy_nan
 from parallel_magics.transfer.tracking.state import has_identity
 
 _PLAIN, _REFERRING, _CUT = b"p", b"r", b"c"
@@ -51,11 +51,16 @@ class _Pickler(pickle.Pickler):
     """Writes references for the objects that the reader will have."""
 
     known: tuple[dict[int, Reference], ...]
+    has_referred = False
 
     def persistent_id(self, obj: Any) -> Reference | None:
+        found: Reference | None
         if type(obj) in _FILES and obj.closed:  # as a `with` leaves its variable
-            return "closed file", obj.name, isinstance(obj, io.TextIOWrapper)
-        return self.known[0].get(id(obj)) or self.known[1].get(id(obj))
+            found = "closed file", obj.name, isinstance(obj, io.TextIOWrapper)
+        elif not (found := self.known[0].get(id(obj)) or self.known[1].get(id(obj))):
+            return None
+        self.has_referred = True
+        return found
 
 
 class _Unpickler(pickle.Unpickler):
@@ -99,15 +104,18 @@ class Bodies:
     def _known(self) -> dict[int, Reference]:
         return {id(obj): reference for reference, obj in self.shared.items()}
 
-    def pack(self, value: tuple[Any, ...], item: Seen | None, strictly: bool = False) -> bytes:
-        if all_flat(value):
+    def pack(self, value: tuple[Any, ...], item: Seen | None, is_flat: bool, strictly: bool = False) -> bytes:
+        """A value that `is_flat` is known to hold only values, and goes a quicker way."""
+        if is_flat:
             body = _PLAIN + pickle.dumps(value, 5)
         else:
             pickler = _Pickler(file := io.BytesIO(), 5)
-            of_item = {id(obj): reference for reference, obj in _references("item", item)}
+            of_item = {id(obj): reference for reference, obj in _references("item", item)} if item else {}
             pickler.known = of_item | {id(numpy_nan()): ("nan",)}, self._known
             file.write(_REFERRING)
             pickler.dump(value)
+            file.seek(0)
+            file.write(_REFERRING if pickler.has_referred else _PLAIN)
             body = file.getvalue()
         return _CUT + pickle.dumps(pieces, 5) if (pieces := self.secrets.cut(body, strictly)) else body
 

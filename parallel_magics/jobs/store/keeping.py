@@ -4,6 +4,7 @@ import functools
 import itertools
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from parallel_magics.jobs.store.versions import Version
 from parallel_magics.options import Options
 from parallel_magics.pool.interrupts import Uninterrupted
 from parallel_magics.transfer.generators import GLOBAL_SOURCES, global_source, is_seeded
+from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.shared import library_patches
 from parallel_magics.transfer.tracking.changes import Watch, apply_delta
 from parallel_magics.worker.environment import rng
@@ -43,6 +45,7 @@ class Finished:
     changes: Collection[Any] = ()  # the deltas of the item, if it ran in the kernel
     drawn: Collection[Any] = ()  # the generators that it may have drawn from: modules' names, or objects
     halts: bool = False  # no later item is wanted
+    is_flat: bool = False  # its record is known to hold only values
 
 
 class Work:
@@ -50,6 +53,7 @@ class Work:
 
     kind = "map"
     marks: Mapping[str, object] = {}
+    keeping: "Keeping"
 
     def __init__(self, name: str, version: Version, namespace: dict[str, Any], local: Collection[str] = ()) -> None:
         self.name, self.version, self.namespace, self.local = name, version, namespace, local
@@ -63,6 +67,7 @@ class Work:
 
     def to_record(self, packet: Packet, index: int, key: Key, item: Finished) -> tuple[Any, ...]:
         """The result, the output, and the changes. It may raise `NotKept`."""
+        item.is_flat = not (item.events or item.changes) and all_flat(item.values)
         return item.values[0], tuple(event[1:] for event in item.events), tuple(item.changes)
 
     def from_record(self, packet: Packet, index: int, key: Key, record: tuple[Any, ...]) -> Finished:
@@ -81,14 +86,13 @@ class _Pending(NamedTuple):
     watch: Watch | None
 
 
-def start(run: Run, work: Work, copies_items: bool) -> "Keeping":
+def start(run: Run, work: Work, copies_items: bool) -> None:
     """Have a run that has not begun keep its items. Raises `ParallelError`."""
     try:
-        run.keep_in(keeping := Keeping(run.options, run.ledger, work, copies_items))
+        run.keep_in(Keeping(run.options, run.ledger, work, copies_items))
     except BaseException:
         run.close()
         raise
-    return keeping
 
 
 def _seeds(options: Options) -> bytes:
@@ -105,9 +109,10 @@ class Keeping:
     def __init__(self, options: Options, ledger: Ledger, work: Work, copies_items: bool) -> None:
         """Unless the run `copies_items`, what it changes in them is kept too. Raises `ParallelError`."""
         assert options.keep is not None
-        self._folder, self._reuse, self._ledger, self.work = options.keep, options.reuse, ledger, work
+        self._folder, self.ledger, self.work = options.keep, ledger, work
+        work.keeping = weakref.proxy(self)  # a cycle would keep the job's data until a collection
         segments, version = folder.claim(options.keep), work.version
-        version.add(library_patches(work.namespace))
+        version.add(library_patches(work.namespace, search=not copies_items))
         version.complete()
         self._shelves = [  # the second is for the items that draw random numbers
             Shelf(options.keep, segments, work.kind, work.name, version.parts | more)
@@ -135,7 +140,7 @@ class Keeping:
 
     @property
     def remark(self) -> str:
-        return self._account.remark(self._ledger.kept)
+        return self._account.remark(self.ledger.kept)
 
     @property
     def hint(self) -> str:
@@ -169,7 +174,7 @@ class Keeping:
     def _enter(self, piece: Piece | None) -> None:
         if piece:
             with Uninterrupted():
-                self._ledger.add(piece)
+                self.ledger.add(piece)
 
     def _find(self, packet: Packet, index: int, key: Key) -> tuple[Finished, int] | None:
         for reader in self._readers:
@@ -207,7 +212,9 @@ class Keeping:
                 item.changes = pending.watch.deltas()
             key.digest = key.afterwards(self.written)
             record = (*self.work.to_record(packet, index, key, item), tuple(item.drawn))
-            body = self.bodies.pack(record if any(record[1:]) else record[:1], key.seen)
+            body = self.bodies.pack(
+                record if any(record[1:]) else record[:1], key.seen, item.is_flat and not item.drawn
+            )
         except Exception as error:
             if why := str(error) if type(error) is NotKept else f"`pickle` cannot take it ({headline(error)})":
                 self._account.note_unkept(why)
@@ -228,7 +235,7 @@ class Keeping:
 
     def put_extra(self, key: Key, name: str, value: tuple[Any, ...], most_bytes: int) -> None:
         """Keep something beside an item, with none of the shared strings. It raises if that cannot be."""
-        if len(body := self.bodies.pack(value, key.seen, strictly=True)) > most_bytes:
+        if len(body := self.bodies.pack(value, key.seen, is_flat=False, strictly=True)) > most_bytes:
             raise NotKept
         if not self._is_void:
             self._shelves[0].writer.add(digest(key.digest + name.encode()), body)

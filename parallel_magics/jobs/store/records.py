@@ -4,7 +4,7 @@ import os
 import struct
 import threading
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import BinaryIO
 
@@ -14,46 +14,51 @@ ABOUT = bytes(16)  # the key of a segment's first record
 _MARK = b"\xf7pm\x01"
 _FIELDS = struct.Struct("<4s16sQI")  # the mark, the key, and the body's length and checksum
 _HEAD = struct.Struct(_FIELDS.format + "I")  # and the checksum of those
+_HEAD_SIZE, _LOW_BITS = _HEAD.size, 0xFFFFFFFF
 _LARGEST_SEGMENT = 64 << 20  # a drive that is mounted from a cloud sends the whole file after each write
 _MOST_WAITING = 8 << 20
-_SEARCH = 1 << 16
-
-
-def _seed(offset: int) -> int:
-    """A head is valid only in its place, so a result that holds a copy of a segment is not taken for records."""
-    return offset & 0xFFFFFFFF
+_WINDOW = 1 << 13
 
 
 def _head(key: bytes, body: bytes, offset: int) -> bytes:
+    """It is valid only in its place, so a result that holds a copy of a segment is not taken for records."""
     fields = _FIELDS.pack(_MARK, key, len(body), zlib.crc32(body))
-    return fields + zlib.crc32(fields, _seed(offset)).to_bytes(4, "little")
+    return fields + zlib.crc32(fields, offset & _LOW_BITS).to_bytes(4, "little")
 
 
-def _read_head(file: BinaryIO, offset: int) -> tuple[bytes, int, int] | None:
+def _heads(file: BinaryIO, offset: int) -> Iterator[tuple[bytes, int, int, int]]:
+    """The key, and the body's offset, length and checksum, of each record up to the first head that is not valid."""
+    window, at, unpack, crc32 = b"", 0, _HEAD.unpack_from, zlib.crc32
+    while True:
+        if at + _HEAD_SIZE > len(window):
+            file.seek(offset)
+            window, at = file.read(_WINDOW), 0
+            if len(window) < _HEAD_SIZE:
+                return
+        mark, key, length, of_body, of_head = unpack(window, at)
+        if mark != _MARK or crc32(window[at : at + _FIELDS.size], offset & _LOW_BITS) != of_head:
+            return
+        yield key, offset + _HEAD_SIZE, length, of_body
+        at, offset = at + _HEAD_SIZE + length, offset + _HEAD_SIZE + length
+
+
+def _body(file: BinaryIO, offset: int, length: int, checksum: int) -> bytes | None:
     file.seek(offset)
-    if len(head := file.read(_HEAD.size)) == _HEAD.size:
-        _, key, length, of_body, of_head = _HEAD.unpack(head)
-        if zlib.crc32(head[:-4], _seed(offset)) == of_head and head.startswith(_MARK):
-            return key, length, of_body
-    return None
-
-
-def _read_body(file: BinaryIO, offset: int, key: bytes) -> bytes | None:
-    head = _read_head(file, offset)
-    return body if head and head[0] == key and zlib.crc32(body := file.read(head[1])) == head[2] else None
+    return body if zlib.crc32(body := file.read(length)) == checksum and len(body) == length else None
 
 
 def _next_mark(file: BinaryIO, offset: int, size: int) -> int:
-    for start in range(offset + 1, size, _SEARCH):
+    for start in range(offset + 1, size, _WINDOW):
         file.seek(start)
-        if (found := file.read(_SEARCH + len(_MARK) - 1).find(_MARK)) >= 0:
+        if (found := file.read(_WINDOW + len(_MARK) - 1).find(_MARK)) >= 0:
             return start + found
     return size
 
 
 def about(path: str) -> bytes | None:
     with suppress(OSError), open(path, "rb") as file:
-        return _read_body(file, 0, ABOUT)
+        for key, offset, length, checksum in _heads(file, 0):
+            return _body(file, offset, length, checksum) if key == ABOUT else None
     return None
 
 
@@ -62,7 +67,7 @@ class Reader:
 
     def __init__(self, paths: Iterable[str]) -> None:
         self.paths = list(paths)
-        self.places: dict[bytes, int] = {}  # by key: the offset times the number of segments, plus the segment's
+        self.places: dict[bytes, tuple[int, int, int, int]] = {}  # by key: the segment, and the body in it
         self.damaged: set[str] = set()
         self._open: tuple[int, BinaryIO] | None = None
         for number, path in enumerate(self.paths):
@@ -75,25 +80,25 @@ class Reader:
                 self.damaged.add(path)
 
     def _scan(self, file: BinaryIO, number: int) -> None:
-        offset, size, count, is_whole = 0, os.fstat(file.fileno()).st_size, len(self.paths), True
-        while offset < size:
-            head = _read_head(file, offset)
-            if head and (end := offset + _HEAD.size + head[1]) <= size:
-                self.places[head[0]], offset = offset * count + number, end
-            else:
-                offset, is_whole = size if head else _next_mark(file, offset, size), False
+        end, size, places, is_whole = 0, os.fstat(file.fileno()).st_size, self.places, True
+        while end < size:
+            for key, offset, length, checksum in _heads(file, end):
+                if (end := offset + length) <= size:
+                    places[key] = number, offset, length, checksum
+            if end != size:
+                end, is_whole = _next_mark(file, end, size), False
         if not is_whole and os.fstat(file.fileno()).st_size == size:  # else another kernel is in the middle of a write
             self.damaged.add(self.paths[number])
 
     def read(self, key: bytes) -> bytes | None:
         if (place := self.places.get(key)) is None:
             return None
-        offset, number = divmod(place, len(self.paths))
+        number, offset, length, checksum = place
         try:
             if not self._open or self._open[0] != number:
                 self.close()
                 self._open = number, open(self.paths[number], "rb")  # noqa: SIM115
-            if (body := _read_body(self._open[1], offset, key)) is not None:
+            if (body := _body(self._open[1], offset, length, checksum)) is not None:
                 return body
         except FileNotFoundError:
             return None

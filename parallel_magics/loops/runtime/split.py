@@ -114,7 +114,7 @@ class SplitLoop:
             setup, local = pools.setup_of(spec.options)
             self._kept = work = Iterations(home.name_of(loop), program, namespace, local)
             work.version.add(setup)
-            work.keeping, work.ledger = keeping.start(self.run, work, not spec.options.io), spec.ledger
+            keeping.start(self.run, work, copies_items=not spec.options.io)
 
     def _guard(self, shared: SharedData) -> Guards:
         loop = self._loop

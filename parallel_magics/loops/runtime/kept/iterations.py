@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import Any
 
 from parallel_magics.jobs.input.packets import Packet
-from parallel_magics.jobs.ledger import Ledger
 from parallel_magics.jobs.store import syntax
 from parallel_magics.jobs.store.digests import digest
 from parallel_magics.jobs.store.keeping import Finished, Keeping, NotKept, Work
@@ -22,6 +21,7 @@ from parallel_magics.loops.runtime.playback import open_step
 from parallel_magics.loops.runtime.program import Program
 from parallel_magics.loops.worker.history import Mark, is_brief
 from parallel_magics.loops.worker.task import Opened, Raised
+from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.names import names_in, words_of_code
 from parallel_magics.transfer.pickling import Loose
 from parallel_magics.worker.messages import TEMPORARIES, Event
@@ -55,8 +55,6 @@ class Iterations(Work):
         self._outline = json.dumps([digest(layout.text.encode()).hex()[:8], steps], separators=(",", ":"))
         self._translators: dict[str, Translator] = {}
         self._latest: dict[str, tuple[int, Key | None]] = {}  # who assigned each last; with a key if it is to be kept
-        self.keeping: Keeping
-        self.ledger: Ledger
 
     def _label(self, part: str | ast.expr) -> str:
         if isinstance(part, str):
@@ -111,6 +109,8 @@ class Iterations(Work):
         output = tuple(
             (bisect.bisect(ends, at), kind, what) for _, at, kind, what in item.events if kind != TEMPORARIES
         )
+        is_plain = not (output or item.changes or any(type(each) is Mark for each in variables.values()))
+        item.is_flat = is_plain and all_flat([*item.values, *variables.values()], depth=1)
         return (self._outline, tuple(map(tuple, visits)), tuple(variables.items()), item.halts), output, ()
 
     def _exported(self, name: str, visits: list[Visit]) -> Any:
@@ -136,7 +136,7 @@ class Iterations(Work):
     def keep_temporaries(self) -> None:
         """The loop has ended, and the notebook has their last values."""
         for name, (index, key) in self._latest.items():
-            if key and index < self.ledger.position and index not in self.ledger.failures:
+            if key and index < self.keeping.ledger.position and index not in self.keeping.ledger.failures:
                 with suppress(Exception):
                     self.keeping.put_extra(key, name, (self.namespace[name],), _LARGEST_TEMPORARY)
                     continue
@@ -167,9 +167,9 @@ class Iterations(Work):
     def _value(self, name: str, value: Any, index: int, key: Key) -> Any:
         if value is not Mark.LARGE:
             return value
-        if index + 1 == self.ledger.total and not self.keeping.has_extra(key, name):
+        if index + 1 == self.keeping.ledger.total and not self.keeping.has_extra(key, name):
             raise NotKept(f"the last one must give `{name}` its value")
-        return Stored(functools.partial(self.keeping.extra, key, name))
+        return Stored(functools.partial(Keeping.extra, self.keeping, key, name))
 
     def _translator(self, outline: str) -> Translator:
         if outline not in self._translators:
