@@ -32,7 +32,7 @@ if TYPE_CHECKING or "parallel_magics_launcher" not in sys._xoptions:
     from parallel_magics.jobs.reporting.publisher import snapshot
 
     _hooks.install()
-    for _magic in ("parallel", "%parallel", "workers", "monitor", "loaders") if _shell() else ():
+    for _magic in ("parallel", "%parallel", "workers", "monitor", "loaders", "memory") if _shell() else ():
         _shell().magics_manager.register_lazy(_magic, __name__)  # its first use loads the extension
 
 _ON_FIRST_USE = {
@@ -82,6 +82,7 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
+    from parallel_magics.jobs import debugging
     from parallel_magics.jobs.reporting.publisher import publisher
     from parallel_magics.loaders.watching import posting
     from parallel_magics.loaders.watching.watch import watcher
@@ -93,3 +94,4 @@ def load_ipython_extension(shell: Any) -> None:
     posting.start()
     shell.register_magics(ParallelMagics)
     placement.install(shell)
+    debugging.install(shell)

@@ -91,7 +91,7 @@ class Job:
         done, failed = ledger.done - waiting, ledger.failed
         total = ledger.total if pending is None else done + failed + pending
         done += run.unread if run else 0
-        return Counts(done=done, failed=failed, total=total, waiting=waiting, kept=ledger.kept)
+        return Counts(done=done, failed=failed, total=total, waiting=0 if self.refusal else waiting, kept=ledger.kept)
 
     @property
     def is_spent(self) -> bool:

@@ -30,6 +30,10 @@ class Throttle:
     def pause_for(self, seconds: float) -> None:
         self._paused_until = max(self._paused_until, time.perf_counter() + seconds)
 
+    def take_back(self) -> None:
+        """The item that started last has asked nothing of anybody, so the next may have its turn."""
+        self._next -= self.interval
+
     def note_start(self) -> None:
         if self.interval:
             now = _latest[self.interval] = time.perf_counter()

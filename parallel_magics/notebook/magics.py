@@ -1,4 +1,4 @@
-"""`%%parallel`, `%parallel`, `%workers`, `%loaders` and `%monitor`."""
+"""`%%parallel`, `%parallel`, `%workers`, `%loaders`, `%memory` and `%monitor`."""
 
 import ast
 import functools
@@ -26,14 +26,20 @@ from parallel_magics.jobs import pools
 from parallel_magics.jobs.store import folder
 from parallel_magics.loops.analysis.usage import usage, walk_scope
 from parallel_magics.loops.places.cell import SearchingCell
+from parallel_magics.loops.planning import lifting
 from parallel_magics.loops.planning.explain import explain
 from parallel_magics.loops.planning.sites import find_sites, refuse
 from parallel_magics.loops.runtime.cell import Cell
 from parallel_magics.loops.runtime.unbegun import note_unbegun
+from parallel_magics.memory.notebook import Reports
 from parallel_magics.notebook import arguments, futures, loaders, monitor, workers
 from parallel_magics.options import LoopOptions
 from parallel_magics.pool.interrupts import Patient
 
+_GATHERS = (
+    "This starts all its calls at once: --io, --rate and --retries do not reach them. "
+    "Write `results = [await f(x) for x in items]` in its place."
+)
 _MEASURING = re.compile(r"\s*%%(time|timeit|capture|prun)\b(.*)\n")
 
 
@@ -104,6 +110,10 @@ class ParallelMagics(Magics):
             )
         namespace = shell.user_global_ns
         borrowed = _borrow_locals(tree, variables) if body is None and variables is not namespace else {}
+        if options.job.io:
+            lifting.lift_awaiting(tree.body)
+            if line_number := lifting.gathering_line(tree.body):
+                warn(ParallelWarning(_GATHERS), (filename, line_number))
         sites = list(find_sites(tree.body))
         if not _has_work(tree):
             raise UsageError(f"%%parallel found no loop and no call to run.\n{_why_no_loop(tree)}")
@@ -159,6 +169,17 @@ class ParallelMagics(Magics):
         %loaders on          the default
         """
         print(loaders.command(line))
+
+    @line_magic
+    def memory(self, line: str) -> None:
+        """Show what holds tensors and large arrays, by device, with the growth since the last call and the cure."""
+        if word := line.partition("#")[0].strip():
+            raise UsageError(f"%memory takes no options, but was given {word}")
+        print(self._memory.make(self.shell.user_ns))
+
+    @functools.cached_property
+    def _memory(self) -> Reports:
+        return Reports()
 
     @line_magic
     def monitor(self, line: str) -> None:

@@ -17,7 +17,7 @@ from parallel_magics.pool import gpus
 from parallel_magics.pool.engine import engines
 from parallel_magics.pool.members import Member
 from parallel_magics.telemetry.gauges import Gauge
-from parallel_magics.telemetry.lanes import UNCLAIMED, Lane
+from parallel_magics.telemetry.lanes import UNCLAIMED, Lane, Stage
 from parallel_magics.telemetry.text import duration, size
 
 _COMMANDS = ["status", "start", "stop", "restart", "stacks"]
@@ -58,6 +58,8 @@ def command(line: str) -> str:
 def _state(worker: Member, lane: Lane | None) -> str:
     if worker.ready and not lane:
         return "idle"
+    if lane and lane.stage is Stage.PAUSED:
+        return "paused"
     return "stalled" if worker.stalled else "busy" if worker.ready else "starting"
 
 

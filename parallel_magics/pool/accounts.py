@@ -66,6 +66,13 @@ class Stall(NamedTuple):
     foreign: bool = False  # the item is another job's, behind which this one waits
 
 
+class Breakpoint(NamedTuple):
+    """An item has stopped in the debugger."""
+
+    worker: Member
+    item: int
+
+
 @dataclass(eq=False, kw_only=True)
 class Account:
     """All that a pool knows of one run of a job: what to tell its workers, and where to put their answers."""
@@ -74,7 +81,7 @@ class Account:
     spec: JobSpec
     shared: SharedData
     stop_early: bool  # a failure cancels earlier items too
-    inbox: deque[Arrival | Answer | Loss | Stall | str | ParallelError] = field(default_factory=deque)
+    inbox: deque[Arrival | Answer | Loss | Stall | Breakpoint | str | ParallelError] = field(default_factory=deque)
     asked: set[Member] = field(default_factory=set)  # those that owe it an answer
     usual_seconds: float = 0.0  # of an item
 

@@ -2,6 +2,7 @@
 
 import abc
 import atexit
+import functools
 import itertools
 import math
 import time
@@ -14,13 +15,25 @@ from weakref import WeakValueDictionary
 from parallel_magics import system
 from parallel_magics.errors import ParallelError
 from parallel_magics.pool import events
-from parallel_magics.pool.accounts import Account, Answer, Arrival, Loss, Setup
+from parallel_magics.pool.accounts import Account, Answer, Arrival, Breakpoint, Loss, Setup
+from parallel_magics.pool.contact import Contact
 from parallel_magics.pool.members import Member, Remains
 from parallel_magics.pool.reactor import Reactor
 from parallel_magics.pool.scheduler import Scheduler
 from parallel_magics.telemetry.lanes import Lane, Stage
 from parallel_magics.transfer.segment import Segment
-from parallel_magics.worker.messages import Finish, Finished, Gpu, Hello, Initialized, Leave, Report, RunChunk
+from parallel_magics.worker.messages import (
+    Finish,
+    Finished,
+    Gpu,
+    Hello,
+    Initialized,
+    Leave,
+    Prompt,
+    Reply,
+    Report,
+    RunChunk,
+)
 
 _MOST_FALSE_STARTS = 3  # for each worker, in a row
 _JUST_NOW = 0.01
@@ -188,6 +201,14 @@ class Engine(abc.ABC):
             lanes = {index: self.workers[index].lanes[lane] for index, (lane, _) in self.scheduler.running().items()}
             return [look(worker, lanes.get(index)) for index, worker in sorted(self.workers.items())]
 
+    def contact(self, worker: Member) -> Contact:
+        return Contact(
+            worker=worker,
+            reactor=self.reactor,
+            post=functools.partial(self._send, worker),
+            is_alive=lambda: self.workers.get(worker.index) is worker,
+        )
+
     def restart(self, serial: int) -> None:
         """A new worker takes the place of this one."""
         with self._books():
@@ -216,6 +237,8 @@ class Engine(abc.ABC):
             if account := self.accounts.get(message.job):
                 account.inbox.append(Answer(message=message, memory=memory, worker=worker))
                 account.asked.discard(worker)
+        elif isinstance(message, Prompt | Reply):
+            self._on_reply(worker, message)
         elif isinstance(message, Hello):
             worker.pid = message.pid
             if self.setup:
@@ -227,6 +250,13 @@ class Engine(abc.ABC):
                 self.stop(error)
             else:
                 self._on_ready(worker)
+
+    def _on_reply(self, worker: Member, message: Prompt | Reply) -> None:
+        if isinstance(message, Prompt) and message.paused:
+            worker.replies.clear()
+            if account := self.accounts.get(message.paused[0]):
+                account.inbox.append(Breakpoint(worker, message.paused[1]))
+        worker.replies.append(message)
 
     def _on_ready(self, worker: Member) -> None:
         worker.ready = True

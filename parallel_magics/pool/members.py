@@ -2,6 +2,7 @@
 
 import abc
 import itertools
+from collections import deque
 from typing import Any, NamedTuple
 
 from parallel_magics.telemetry.lanes import Lane, Stage
@@ -41,6 +42,7 @@ class Member(abc.ABC):
         self.ended: tuple[float, str] | None = None  # when it died, and of what
         self.expiry: list[Frame] = []  # its stack when an item last timed out
         self.closed: list[int] = []  # jobs that have ended, which it learns with its next chunk
+        self.replies: deque[Any] = deque()  # to commands, and the debugger's prompts
         self.shares: dict[int, int] = {}  # for each job that it has open, how many parcels it has been sent
 
     @abc.abstractmethod

@@ -29,6 +29,9 @@ class StallWatch:
             elif index in running and running[index][1].job in accounts:
                 lane, chunk = worker.lanes[running[index][0]], running[index][1]
                 account, item, stage = accounts[chunk.job], max(lane.running, chunk.start), lane.stage
+                if stage is Stage.PAUSED:
+                    worker.stalled_for(None, 0)  # its time starts anew
+                    continue
             else:
                 continue
             watched.append(worker)

@@ -78,7 +78,13 @@ def stragglers(jobs: list[Row], workers: list[Row]) -> list[Row]:
     for job in jobs:
         pool = [row for row in workers if row["pool"] == job["pool"] and row["state"] != "dead"]
         busy = [row for row in pool if row["state"] != "idle"]
-        if job["state"] != "running" or len(busy) != 1 or len(pool) < 2 or not job["done"]:
+        if (
+            job["state"] != "running"
+            or len(busy) != 1
+            or len(pool) < 2
+            or not job["done"]
+            or busy[0]["state"] == "paused"
+        ):
             continue
         row, seconds = busy[0], busy[0]["item_seconds"] or 0
         if row["job"] == job["id"] and seconds >= max(STRAGGLER_SECONDS, USUAL_TIMES * job["item_seconds"]):
@@ -130,6 +136,7 @@ def _climbing(row: Row, trend: Trend, gpu: str | None, collecting: bool) -> list
         cure = "At this rate it runs out within minutes. Keep less of each result, or use pm.imap."
     elif row["role"] == "kernel":
         cure = "If that is not meant, look for a list or cache that keeps growing."
+    cure += " `%memory` names what holds it." * (row["role"] == "kernel" and not collecting)
     what = f"memory on {gpu}" if gpu else "memory"
     each = climb.growth / climb.items / 1e6 if row["role"] == "kernel" and climb.items >= _LEAST_ITEMS else None
     amount = f"{size(climb.growth)} in {duration(climb.seconds)}" + (f", {each:.3g} MB with each step" if each else "")

@@ -31,6 +31,7 @@ class Stage(enum.IntEnum):
     RUNNING = 2
     BETWEEN = 3  # our own code, between two blocks
     RESULTS = 4  # packing or opening results
+    PAUSED = 5  # the debugger waits for the user
 
 
 class Lane:

@@ -114,7 +114,9 @@ class Observer:
 
     def _check_stall(self, row: Row, entry: Row, page: Page, gauge: Gauge, jobs: list[Row]) -> list[Row]:
         seconds, usual = None, next((job["item_seconds"] for job in jobs if job["id"] == row["job"]), 0)
-        if row["state"] == "busy":
+        if row["state"] == "paused":
+            gauge.stall_detector.stalled_for(row["pid"], None, usual)  # its time starts anew
+        elif row["state"] == "busy":
             position = row["job"], row["item_index"], row["done"]
             told = entry["stalled"] and (entry["stalled"]["job"], entry["stalled"]["item"]) == position[:2]
             seconds = time.perf_counter() - entry["stalled"]["since"] if told else None

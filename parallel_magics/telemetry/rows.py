@@ -57,6 +57,8 @@ def worker_row(entry: Row, page: Page | None, gauge: Gauge | None) -> Row:
     if not (page and (lane := page.active)):
         return row | {"state": "idle" if is_kernel or entry["ready"] else "starting"}
     row |= {"state": "busy", "item_seconds": max(0, time.perf_counter() - page.since)}
+    if lane.stage is Stage.PAUSED:
+        row["state"] = "paused"
     if not is_kernel and (index := lane.running) != UNCLAIMED:
         loading = lane.stage in (Stage.SHARED, Stage.ITEMS)
         described = page.described == index or (page.described >= 0 and time.perf_counter() - page.since < 0.3)

@@ -149,6 +149,11 @@ def _loads(step: dis.Instruction, name: str) -> bool:
     return ("LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF") and last == name
 
 
+def stored_attributes(code: CodeType) -> set[str]:
+    steps = itertools.chain.from_iterable(map(dis.get_instructions, nested_code(code)))
+    return {each.argval for each in steps if each.opname == "STORE_ATTR"}
+
+
 @functools.lru_cache(maxsize=1024)
 def given_attributes(code: CodeType) -> frozenset[str]:
     """The globals with which an assignment to an attribute begins: `pd` for `pd.Series.f = g`."""

@@ -11,6 +11,7 @@ from parallel_magics.transfer import references
 from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.reducers import withheld
 from parallel_magics.worker import files
+from parallel_magics.worker.debugging.debugger import debugger
 from parallel_magics.worker.messages import RunChunk
 from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.reports import INTERVAL, Courier, Reporter
@@ -83,6 +84,8 @@ class ChunkRun:
                 if self._lane.cancelled:
                     return None
                 work.cutoff = min(work.done, self._lane.running - start)  # its figures may be what failed
+                if self._session.spec.holds_failures:
+                    debugger.hold((self._command.job, start + work.done), error, self._session.namespace)
                 start += work.done + 1
                 if not self._session.spec.tolerant or start == self._command.stop:
                     return error
@@ -110,7 +113,7 @@ class ChunkRun:
                 reporter.describe(start)
             try:
                 lane.enter(Stage.RUNNING)
-                self._interruptible = True
+                self._interruptible, debugger.lane = True, lane
                 files.listen(session.writes if spec.checks_changes else None, work.running)
                 if not lane.cancelled:  # the signal may have come already
                     withheld.forget_touches()
@@ -118,6 +121,7 @@ class ChunkRun:
                     withheld.raise_if_touched()
             finally:
                 self._interruptible = False
+                debugger.end_tracing()
                 files.listen(None, None)
                 session.generators.end()
                 capture.settle()

@@ -18,9 +18,11 @@ from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker import files, resident
 from parallel_magics.worker.chunks import ChunkRun
 from parallel_magics.worker.commands import Command, Services
+from parallel_magics.worker.debugging.debugger import debugger
 from parallel_magics.worker.environment import attached, context
 from parallel_magics.worker.environment.imports import importer
 from parallel_magics.worker.home import Home
+from parallel_magics.worker.mail import Mail
 from parallel_magics.worker.messages import (
     Findings,
     Finish,
@@ -31,6 +33,7 @@ from parallel_magics.worker.messages import (
     Launch,
     Leave,
     RunChunk,
+    Typed,
 )
 from parallel_magics.worker.output import displays
 from parallel_magics.worker.output.capture import capture
@@ -45,15 +48,14 @@ def serve(launch: Launch, link: int, lifeline: int, page: int) -> None:
     importer.install()
     files.install()
     channel = Channel.adopt(link)
-    worker = _Worker(launch, channel, page, lifeline)
+    worker, mail = _Worker(launch, channel, page, lifeline), Mail(channel)
     capture.install()
+    debugger.install(mail, worker.send)
     signal.signal(signal.SIGINT, worker.on_interrupt)
     channel.send(Hello(os.getpid()))
     try:
         while True:
-            deliveries = channel.receive()
-            while deliveries:
-                worker.handle(*deliveries.pop(0))
+            worker.handle(*mail.next())
     except SystemExit as leaving:
         os._exit(leaving.code if isinstance(leaving.code, int) else 1)
     finally:
@@ -79,7 +81,16 @@ class _Worker:
         if self._chunk:
             self._chunk.interrupt(frame)
 
-    def handle(self, message: RunChunk | Finish | Initialize | Leave | Command, segments: list[Segment]) -> None:
+    def send(self, message: object) -> None:
+        """While an item runs, when the courier may be sending too."""
+        with self._courier.lock:
+            self._channel.send(message)
+
+    def handle(
+        self, message: RunChunk | Finish | Initialize | Leave | Typed | Command, segments: list[Segment]
+    ) -> None:
+        if isinstance(message, Typed):  # the debugger has ended meanwhile
+            return
         if isinstance(message, RunChunk):
             self._run(message, segments)
             for job in message.closed:
@@ -144,6 +155,7 @@ class _Worker:
 
     def _run(self, command: RunChunk, segments: list[Segment]) -> None:
         if command.spec:
+            debugger.let_go()
             resident.keep_only(*command.spec.factories)
             self._sessions[command.job] = Session(command.spec, self._home.lodging if self._home else None)
         session = self._sessions[command.job]

@@ -61,6 +61,7 @@ class JobSpec(NamedTuple):
     factories: tuple[frozenset[Token], int]  # those of `per_worker` that live, and what stands for the kernel
     tolerant: bool = False  # a failure does not end its chunk
     eager: bool = False  # results leave after each block, so that a death takes none with it
+    holds_failures: bool = False  # for `%debug`
     checks_changes: bool = True  # look for lost changes; without that, no copy can stand for its original
 
 
@@ -180,3 +181,28 @@ class Finished(NamedTuple):
 
 class Leave(NamedTuple):
     """Exit as a process of `multiprocessing` does, with queues flushed."""
+
+
+FailureId = tuple[int, int]  # a run or an epoch, and its item or batch
+
+
+class Prompt(NamedTuple):
+    """What the debugger has written. With a `prompt` it waits for `Typed`, and without one it is done."""
+
+    text: str
+    prompt: str | None = None
+    paused: tuple[int, int] | None = None  # at the first prompt of a breakpoint: the job, and the item
+    is_gone: bool = False  # it no longer has the frames that were asked for
+
+
+class Typed(NamedTuple):
+    """The user's line for the debugger. None quits."""
+
+    line: str | None
+    refused: bool = False  # nobody can be asked
+
+
+class Reply(NamedTuple):
+    """The answer to a command."""
+
+    content: Any

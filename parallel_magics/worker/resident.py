@@ -28,12 +28,12 @@ class PerWorker(Generic[T]):
 
     def __init__(self, factory: Callable[[], T]) -> None:
         self.factory = factory
-        self._token = tokens.token_of(factory if isinstance(factory, FunctionType | type) else self)
+        self.token = tokens.token_of(factory if isinstance(factory, FunctionType | type) else self)
 
     def __call__(self) -> T:
-        if self._token not in built:
-            built[self._token] = self.factory()
-        made: T = built[self._token]
+        if self.token not in built:
+            built[self.token] = self.factory()
+        made: T = built[self.token]
         return made
 
     def __repr__(self) -> str:

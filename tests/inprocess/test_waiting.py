@@ -278,3 +278,46 @@ BAD += ["--rate 5", "--rate 0/s", "--rate 5/fortnight", "--rate=-1/s", "--rate 1
 def test_bad_options_are_refused_by_name(notebook, options):
     message = notebook.parallel("for n in range(2): pass", options, raises="UsageError").message
     assert all(word.partition("=")[0] in message for word in options.split() if word.startswith("--"))
+
+
+def test_what_a_call_leaves_on_a_shared_object_is_read_in_order(notebook):
+    notebook.run("""
+        class Jar(dict):
+            def set(self, key, value): self[key] = value
+        class Model:
+            def ask(self, n):
+                self.last = n
+                time.sleep(0.01)
+        jar, model = Jar(), Model()
+        def sent(): return time.sleep(0.01) or jar["n"]
+    """)
+    for body in ("jar.set('n', n)\n    out.append(sent())", "model.ask(n)\n    out.append(model.last)"):
+        notebook.run(f"%%parallel --io 8\nout = []\nfor n in range(8):\n    {body}")
+        notebook.run("assert out == list(range(8))")
+
+
+def test_a_file_that_a_helper_writes_for_each_item_is_named(notebook):
+    notebook.run("usual = open\ndef save(n):\n    with open('scratch.json', 'w') as file: file.write(str(n))")
+    assert "both opened 'scratch.json'" in notebook.run("%%parallel --io 4\nfor n in range(4): save(n)").stderr
+    notebook.run(
+        "import builtins, io\nassert open is usual and builtins.open is io.open and type(io.open) is type(len)"
+    )
+
+
+def test_skipped_items_do_not_use_up_the_rate(notebook):
+    body = "if n % 1500: continue\n    out.append(time.time())"
+    notebook.run(f"%%parallel --io 4 --rate 4/s\nout = []\nfor n in range(1501):\n    {body}")
+    notebook.run("assert len(out) == 2 and out[1] - out[0] > 0.24")
+
+
+def test_all_calls_are_in_flight_under_a_short_outer_loop_and_inside_a_call(notebook):
+    notebook.run("""
+        import asyncio, threading
+        barrier, gate = threading.Barrier(6, timeout=20), asyncio.Barrier(6)
+        async def meet(n): return await asyncio.wait_for(gate.wait(), 20) * 0 + n
+    """)
+    body = "for n in range(6):\n        out.append(barrier.wait() * 0 + n)"
+    notebook.run(f"%%parallel --io 6\nout = []\nfor model in 'ab':\n    {body}")
+    notebook.run("%%parallel --io 6\nmore = tuple([await meet(n) for n in range(6)]).count(3)")
+    notebook.run("assert out == [*range(6)] * 2 and more == 1 and 'the_awaited_values' not in dir()")
+    assert "do not reach them" in notebook.run("%%parallel --io 2\nout = await asyncio.gather(asyncio.sleep(0))").stderr

@@ -135,5 +135,5 @@ def test_a_loops_failure_is_told_while_earlier_iterations_finish(kernel):
     assert "ZeroDivisionError: division by zero, in item 1" in output.stderr
 
 
-def test_the_debugger_points_to_serial(kernel):
-    assert "--serial" in kernel.parallel("for i in range(2): breakpoint()", raises="ParallelError").message
+def test_input_points_to_serial(kernel):
+    assert "--serial" in kernel.parallel("for i in range(2): input()", raises="ParallelError").message

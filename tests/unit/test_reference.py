@@ -69,7 +69,7 @@ def test_the_options_and_the_magics_keep_their_names():
     assert list(FLAGS) == KEYWORDS.split() == [field.name for field in dataclasses.fields(Options)]
     assert [flag.name for flag in (FLAGS | LOOP_FLAGS).values()] == SPELLINGS.split()
     assert {kind: set(names) for kind, names in ParallelMagics.magics.items()} == {
-        "line": {"parallel", "workers", "loaders", "monitor"},
+        "line": {"parallel", "workers", "loaders", "memory", "monitor"},
         "cell": {"parallel"},
     }
 

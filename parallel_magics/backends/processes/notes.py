@@ -35,7 +35,7 @@ class Notes:
         for setting in findings.unfollowed:
             self._on_unfollowed(setting)
         for write in findings.writes:
-            self._on_write(write, worker.host)
+            self.on_write(write, worker.host)
         self.drawn.update(findings.drawn)
         (self.unsettled.add if findings.unsettled else self.unsettled.discard)(worker)
 
@@ -46,7 +46,7 @@ class Notes:
             words = f"Workers run without the notebook's setting of {setting.name} ({setting.why.rstrip('.')})."
             self.warnings.append(ParallelWarning(f"{words} If it matters, set it in the function."))
 
-    def _on_write(self, write: FileWrite, host: str | None) -> None:
+    def on_write(self, write: FileWrite, host: str | None) -> None:
         if len(self._writes) >= MOST_PATHS:
             self._writes.clear()
         other = self._writes.setdefault((host, write.path), write)

@@ -11,8 +11,8 @@ from parallel_magics.backends.processes import triage
 from parallel_magics.backends.processes.keeping import KeptReports
 from parallel_magics.backends.processes.notes import Notes
 from parallel_magics.backends.processes.spec import make_spec
-from parallel_magics.errors import ParallelError, warn
-from parallel_magics.jobs import failures, randomness
+from parallel_magics.errors import ParallelError, describe_item, warn
+from parallel_magics.jobs import debugging, failures, randomness
 from parallel_magics.jobs.input.pace import Pace
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.input.supply import Supply
@@ -22,7 +22,7 @@ from parallel_magics.jobs.reporting.progress import counted
 from parallel_magics.jobs.reporting.timeline import Span
 from parallel_magics.jobs.run import Delivery, Kind, Run, RunSpec
 from parallel_magics.jobs.store.keeping import Finished, Keeping
-from parallel_magics.pool.accounts import Account, Answer, Arrival, Loss, Stall
+from parallel_magics.pool.accounts import Account, Answer, Arrival, Breakpoint, Loss, Stall
 from parallel_magics.pool.members import Member
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.text import duration, glance
@@ -66,6 +66,8 @@ class PoolRun(Run):
         self._engine, self._workload = choice.engine, workload
         self._notes, self._answers = Notes(workload.shared, workload.ordered_paths), dict[Member, Answer]()
         self._answer_seconds, self._spin = math.inf, _SPIN
+        self._breakpoints: list[Breakpoint] = []  # that wait for their turn
+        self.failed_in: dict[int, Member] = {}  # the worker of each item that may stop the job
         self._stalls = self._deaths_in_loading = 0
         self._told_of_draws = False
         self._seconds = self._cpu_seconds = 0.0  # of the items that have finished
@@ -173,11 +175,24 @@ class PoolRun(Run):
 
     def _advance(self) -> None:
         self.catch_up()
+        if self._breakpoints:
+            self._attend_breakpoint()
         ledger = self.ledger
         can_hand_over = ledger.pieces and (not self.delivery.ordered or ledger.position in ledger.pieces)
         if not (self.feed.slow and can_hand_over):
             self._supply.top_up(self.end)
         self._warn()
+
+    def _attend_breakpoint(self) -> None:
+        self._breakpoints.sort(key=lambda each: each.item)
+        worker, index = self._breakpoints.pop(0)
+        if index < self.end and not (self.error and not self.delivery.ordered):  # else it is being stopped
+            self.progress.make_way()
+            self.output.show_item(index)
+            debugging.attend(self._engine.contact(worker), self._describe(index))
+
+    def _describe(self, index: int) -> str:
+        return describe_item(index, self.ledger.packet_of(index).item(index))
 
     def poll(self) -> None:
         self._engine.pump(0)
@@ -186,7 +201,7 @@ class PoolRun(Run):
     def _wait(self) -> None:
         chunks = self._engine.chunks_of(self.account)
         spin, self._spin = self._spin if chunks == 1 and self.feed.ended else 0.0, 0.0
-        waits = (chunks or self.is_held) and not self._supply.is_reading_kept
+        waits = (chunks or self.is_held) and not (self._supply.is_reading_kept or self._breakpoints)
         self._engine.pump(self.nap if waits else 0, until=self.has_news, spin=spin)
 
     def has_news(self) -> bool:
@@ -220,6 +235,8 @@ class PoolRun(Run):
             elif isinstance(entry, ParallelError):
                 self._aborted = self._aborted or entry
                 self.stop(self.ledger.position, entry)
+            elif isinstance(entry, Breakpoint):
+                self._breakpoints.append(entry)
             elif isinstance(entry, str):
                 self.tell(entry)
             else:
@@ -260,7 +277,13 @@ class PoolRun(Run):
         if report.halted:
             self.stop(stop, None)
         if report.failure:
-            self._act_on(triage.of_failure(arrival, self.ledger), chunk.attempt)
+            verdict = triage.of_failure(arrival, self.ledger)
+            if isinstance(verdict, triage.Culprit) and self.options.errors == "raise":
+                index, self.failed_in[verdict.item] = verdict.item, worker
+                debugging.note_origin(
+                    verdict.error, self._engine.contact(worker), (report.job, index), self._describe(index)
+                )
+            self._act_on(verdict, chunk.attempt)
 
     def _on_loss(self, loss: Loss) -> None:
         if loss.stage is Stage.RUNNING:

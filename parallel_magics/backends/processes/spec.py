@@ -1,7 +1,7 @@
 """What a pool's workers are told of a job."""
 
 from parallel_magics.jobs.pools import PoolChoice
-from parallel_magics.jobs.reporting.output import output_limit
+from parallel_magics.jobs.reporting.output import output_limit, shell
 from parallel_magics.options import Options
 from parallel_magics.pool.context import current_context
 from parallel_magics.worker import resident
@@ -24,5 +24,6 @@ def make_spec(
         factories=resident.living_factories(),
         tolerant=tolerant,
         eager=may_be_eager and (tolerant or options.timeout is not None),
+        holds_failures=options.errors == "raise" and shell() is not None,
         checks_changes=checks_changes,
     )

@@ -5,7 +5,7 @@ import enum
 import sys
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Container, Coroutine, Iterator
 from dataclasses import dataclass
 from queue import SimpleQueue
 from types import FrameType
@@ -37,6 +37,9 @@ class Work:
     records: bool = False  # it fills the call's `values`, and returns whether no later item is wanted
     identity: object = None  # a call from before a resume serves only work with an equal one
     varies: bool = False  # a resume may give an item another argument, and drops what has finished
+    may_write: bool = False  # to files
+    ordered_paths: Container[str] = ()  # the files that calls write one after another
+    is_idle: Callable[["Call"], bool] = lambda _: False  # whether one that has returned has skipped its item
     on_return: Callable[["Call", Any], object] | None = None  # it is called where the call ran, with its result
 
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+import sys
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -10,11 +11,13 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from parallel_magics.backends.processes.notes import Notes
 from parallel_magics.backends.threads.calls import Call, Outcome, Work
 from parallel_magics.backends.threads.crew import Crew
+from parallel_magics.backends.threads.files import OpenedFiles
 from parallel_magics.backends.threads.leftovers import Leftovers
 from parallel_magics.backends.threads.routing import Routing
-from parallel_magics.errors import ParallelError, UnsafeLoop, add_note, describe_item, hide_our_frames
+from parallel_magics.errors import ParallelError, UnsafeLoop, add_note, describe_item, hide_our_frames, warn
 from parallel_magics.jobs import failures
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.reporting.progress import counted
@@ -50,9 +53,12 @@ class ThreadRun(Run):
         self._queued: deque[Call] = deque()
         self._running: dict[int, Call] = {}  # the oldest first
         self._arrived: list[Call] = []
+        self._latest: Call | None = None  # that the throttle has let start
         self._finished: dict[int, Call] = {}  # if a resume would drop their results
         self._usual, self._told = 0.0, set[int]()
         self._is_input_checked = self.feed.stored
+        self._files = OpenedFiles(vars(sys.modules["__main__"])) if work.may_write else None
+        self._notes = Notes(self.shared, work.ordered_paths)
         self._is_reading_kept = False  # it has more to take, and has stopped only to let the job look around
 
     def keep_in(self, keeping: Keeping) -> None:
@@ -94,6 +100,7 @@ class ThreadRun(Run):
         self._routing.renew()
         with Uninterrupted():
             self.catch_up()
+        self._warn()
         if first := next(iter(self._running.values()), None):
             self._look_at(first)
         deadline = time.perf_counter() + _TURN
@@ -105,6 +112,20 @@ class ThreadRun(Run):
                 self._start_some()
         if not self._queued and self.throttle.wait:  # so that the end of the input is not waited for
             self._take()
+
+    def _warn(self) -> None:
+        while self._files and self._files.writes:
+            self._notes.on_write(self._files.writes.popleft(), None)
+        while self._notes.warnings:
+            warn(self._notes.warnings.pop(0))
+
+    def finish(self) -> None:
+        super().finish()
+        self._warn()
+
+    @property
+    def remark(self) -> str:
+        return self._notes.remark
 
     def poll(self) -> None:
         if self._awaits:
@@ -169,6 +190,7 @@ class ThreadRun(Run):
                 self._crew.start(call, self._work)
             if throttle.interval:
                 throttle.note_start()
+                self._latest = call
                 return
 
     def _retry(self, items: range, attempt: int) -> None:
@@ -190,6 +212,8 @@ class ThreadRun(Run):
                 self.output.add(call.take_events())
             if call.outcome is Outcome.RETURNED:
                 returned.append(call)
+                if self.throttle.interval and call is self._latest and self._work.is_idle(call):
+                    self.throttle.take_back()
             else:
                 self._fail(call, call.result)
         self._enter(returned)
@@ -264,6 +288,8 @@ class ThreadRun(Run):
 
     def close(self) -> None:
         self._crew.dismiss()
+        if self._files:
+            self._files.close()
         self._routing.close()
         self.delivery.on_wait, ledger, earlier = bool, self.ledger, self.ledger.leftovers
         is_same = isinstance(earlier, Leftovers) and earlier.identity == self._work.identity

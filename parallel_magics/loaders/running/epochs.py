@@ -9,9 +9,9 @@ from typing import Any
 
 from parallel_magics import errors
 from parallel_magics.errors import ParallelError
-from parallel_magics.jobs import randomness
+from parallel_magics.jobs import debugging, randomness
 from parallel_magics.jobs.failures import located
-from parallel_magics.jobs.reporting.output import Output, output_limit
+from parallel_magics.jobs.reporting.output import Output, output_limit, shell
 from parallel_magics.loaders.plan import Plan, Queue, Seeds
 from parallel_magics.loaders.running.audit import Audit
 from parallel_magics.loaders.running.fetching import Again, Begin, EpochTask, Fetch, Fetched
@@ -126,6 +126,7 @@ class Epochs:
             private=(),
             output_limit=output_limit(),
             factories=resident.living_factories(),
+            holds_failures=shell() is not None,
             checks_changes=False,
         )
         with loader_workers.reactor.books():
@@ -181,14 +182,14 @@ class Epochs:
             if message.clues:
                 self._memory.audit.add(message.clues, self._plan.name, self._plan.workers)
             if message.records:
-                return self._open(message, views)
+                return self._open(message, views, seat)
         if self._stopped:
             raise ParallelError(f"This epoch has ended, because {self._stopped}. Iterate over the loader again.")
         if not self._plan.persistent:
             self.close(None)
         raise StopIteration
 
-    def _open(self, message: Fetched, views: list[memoryview]) -> Any:
+    def _open(self, message: Fetched, views: list[memoryview], seat: int) -> Any:
         data = views.pop() if message.data is None else message.data
         resolve = references.resolver(self._shared.objects)
         value = unpack_loose(
@@ -200,6 +201,8 @@ class Epochs:
             return value
         if isinstance(value, SystemExit):  # raised as it is, it would end the user's own program
             raise WorkerDied(f"The dataset called sys.exit({value.code!r}).") from value
+        contact = loader_workers.contact(self.workers[seat])
+        debugging.note_origin(value, contact, (message.epoch, message.number), f"batch {message.number}")
         raise value
 
     def _collect(self) -> int | None:
@@ -221,6 +224,9 @@ class Epochs:
                 if self.workers[seat].death and not self.workers[seat].inbox:
                     raise self._death(seat)
             loader_workers.reactor.pump(min(_LOOK, self._plan.timeout or _LOOK), until=self._has_mail)
+            if (worker := self.workers[awaited[0]]).lane.stage is Stage.PAUSED and worker.process.replies:
+                debugging.attend(loader_workers.contact(worker), worker.page.text)
+                since, detector = time.perf_counter(), StallDetector()
             worker, now = self.workers[awaited[0]], time.perf_counter()
             if now - looked < min(_LOOK, self._plan.timeout or _LOOK) or worker.inbox or worker.death:
                 continue

@@ -21,6 +21,7 @@ from parallel_magics.transfer.pickling import Loose, Packed, Parcel, pack, unpac
 from parallel_magics.transfer.reducers import inheritance
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.commands import Services
+from parallel_magics.worker.debugging.debugger import debugger
 from parallel_magics.worker.messages import Event, JobSpec
 from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.reports import pack_error
@@ -76,6 +77,7 @@ class Begin(NamedTuple):
     def run(self, services: Services, segments: list[Segment]) -> None:
         global _epoch
         End().run(services, [])
+        debugger.let_go()
         _epoch = _Epoch(self, services, segments)
 
 
@@ -212,6 +214,7 @@ class _Epoch:
         self._number, self._keys, clues = number, [], None
         self._lane.enter(Stage.RUNNING)
         self._lane.claim(number)
+        debugger.lane = self._lane
         self._page.activate(0)
         try:
             self.at(f"batch {number}")
@@ -221,7 +224,11 @@ class _Epoch:
             self._rest()
             return
         except BaseException as error:
+            if self._command.spec.holds_failures:
+                debugger.hold((self._command.epoch, number), error, self.session.namespace)
             packed, failed = pack_error(self._explain(error), self.session), True
+        finally:
+            debugger.end_tracing()
         self._send(number, packed, failed, clues)
 
     def _make(self, keys: Any) -> tuple[Packed | None, Clues | None]:

@@ -1,6 +1,7 @@
 """The loaders' workers. Each epoch acquires some, so that a training and a validation loader take turns on the same."""
 
 import atexit
+import functools
 import threading
 import time
 from collections import deque
@@ -13,13 +14,14 @@ from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.loaders.running.fetching import End, Fetched, GiveBack
 from parallel_magics.loaders.running.slabs import Mirror
 from parallel_magics.pool import watchdog
+from parallel_magics.pool.contact import Contact
 from parallel_magics.pool.launcher import Launcher
 from parallel_magics.pool.processes import WorkerProcess
 from parallel_magics.pool.reactor import Reactor
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.stacks import Frame
 from parallel_magics.transfer.segment import Segment
-from parallel_magics.worker.messages import Hello
+from parallel_magics.worker.messages import Hello, Prompt
 
 _GRACE = 2.0  # for a worker to finish the sample of an epoch that was left
 _ROUND = 0.25
@@ -49,7 +51,7 @@ class LoaderWorker:
     @property
     def lingers(self) -> bool:
         """It is still in the user's code, for an epoch that was left."""
-        return self.epoch == _NO_EPOCH and self.lane.stage is Stage.RUNNING
+        return self.epoch == _NO_EPOCH and self.lane.stage in (Stage.RUNNING, Stage.PAUSED)
 
     def entry(self) -> dict[str, Any]:
         return self.process.entry(0) | {"role": "loader", "pool": None, "index": self.seat, "loader": self.loader}
@@ -104,6 +106,10 @@ class LoaderWorkers:
         if not worker.death:
             self.reactor.send(worker.channel, command, segments)
 
+    def contact(self, worker: LoaderWorker) -> Contact:
+        post = functools.partial(self.send, worker)
+        return Contact(worker=worker.process, reactor=self.reactor, post=post, is_alive=lambda: not worker.death)
+
     def release(self, workers: list[LoaderWorker]) -> None:
         """It never waits. The garbage collector may call it."""
 
@@ -120,9 +126,14 @@ class LoaderWorkers:
     def _worker_of(self, process: WorkerProcess) -> LoaderWorker:
         return next(worker for worker in self.workers if worker.process is process)
 
-    def on_message(self, process: WorkerProcess, message: Hello | Fetched, segments: list[Segment]) -> None:
+    def on_message(self, process: WorkerProcess, message: Hello | Fetched | Prompt, segments: list[Segment]) -> None:
         if isinstance(message, Hello):
             process.ready = True
+            return
+        if isinstance(message, Prompt):
+            if message.paused:
+                process.replies.clear()
+            process.replies.append(message)
             return
         worker = self._worker_of(process)
         worker.mirror.follow(message.changes, segments)

@@ -84,7 +84,7 @@ GIVES_FIGURE = MAKES_FIGURE | _words("subplot gca gcf add_subplot")  # or a part
 ENDS_FIGURE = _words("show close clf")
 
 # These write to the path that is their first argument; some to their second, or their receiver.
-SAVES_OBJECT = _words("save_image save_file write_table")
+SAVES_OBJECT = _words("save_image save_file urlretrieve write_table")
 PATH_COMES_SECOND = {
     "save": _words("torch"),
     "dump": _words("joblib"),

@@ -12,6 +12,8 @@ from parallel_magics.loops.analysis.effects import Effects, Write
 from parallel_magics.loops.analysis.facts import UNKNOWN, Facts, is_dataframe
 from parallel_magics.loops.analysis.usage import CURRENT_AXES, usage
 from parallel_magics.transfer.adapters import duckdb_
+from parallel_magics.transfer.callees import stored_attributes
+from parallel_magics.transfer.origin import code_of, is_users
 from parallel_magics.transfer.tracking.memory import Extents, arrays_among
 from parallel_magics.transfer.tracking.state import CONTAINERS, has_identity
 
@@ -113,10 +115,15 @@ class Carried:
                 sorted(filter(effects.is_bound, survey.reads | survey.writes)) if survey and facts.in_threads else ()
             ):
                 self.reasons.setdefault(name, f"it uses the global `{own}`, {OWN_GLOBAL}")
+        helpers = [each for each in facts.callees.functions if each.__name__ != "__init__"] if facts.in_threads else []
+        stored = set[str]().union(*(stored_attributes(code_of(each)) for each in helpers))
         for node in (node for statement in body for node in ast.walk(statement)):
             match node:
                 case ast.Attribute(ast.Name(name), word) if duckdb_.kernel_state((), [(name, word)], facts.namespace):
                     self.reasons[name] = duckdb_.WHY
+                case ast.Attribute(ast.Name(name), word, ast.Load()) if word in stored and effects.is_outside(name):
+                    if is_users(type(facts.value(name))) and name not in exempt:
+                        self.reasons.setdefault(name, f"a call sets `{name}.{word}`, which line {node.lineno} reads")
         self.pyplot = [name for name in self.names if name == CURRENT_AXES or is_pyplot(facts.value(name))]
         if self.pyplot and (facts.in_threads or not self._makes_own_figure(body, facts)):
             self.reasons.update(dict.fromkeys(self.pyplot, "the iterations draw on one figure"))

@@ -215,6 +215,8 @@ class Effects:
             if isinstance(node.func, ast.Attribute):
                 in_place = getattr(keywords.get("inplace"), "value", "inplace" in keywords) is not False
                 yield node.func.value, node, lambda obj: in_place or calls.changes_receiver(name, obj)
+                if name == "set" and self._facts.in_threads:  # a cookie, say, which the other threads would send too
+                    yield node.func.value, node, _is_changeable
                 if getattr(node.func.value, "id", None) in self._inner_targets:  # each agent, in each step
                     yield node.func.value, node, lambda obj: changes_itself(type(obj), name)
             if not self.is_users_call(node) or self.values_of(node.func)[0] is UNKNOWN:

@@ -1,6 +1,7 @@
 """A cell whose other repeated work is watched too, in its own statements and in the functions that they call."""
 
 import ast
+import dataclasses
 import sys
 import threading
 from contextlib import ExitStack
@@ -67,7 +68,11 @@ class SearchingCell(Cell):
             loop.feed.total,
             Options(workers=options.workers, threads=options.threads, progress=options.progress),
         )
-        if options != usual or self.options.ordered or not total or 2 * total > pools.choose_pool(options).workers:
+        if options.io and not awaits.first_in(loop.syntax.body):
+            usual = dataclasses.replace(usual, io=options.io, rate=options.rate, retries=options.retries)
+        if options != usual or self.options.ordered or not total:
+            return False
+        if 2 * total > (options.io or pools.choose_pool(options).workers):
             return False
         facts = Facts(self.namespace, loop.first_targets(options))
         if not (inner := nesting.better_inner_loop(loop.syntax, facts, self.options, total)):

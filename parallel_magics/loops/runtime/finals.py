@@ -68,6 +68,18 @@ def collect(run: PoolRun, limits: dict[str, int]) -> dict[str, Final]:
     return found
 
 
+def of_failure(run: PoolRun, index: int) -> dict[str, Final]:
+    """What that iteration had assigned when it failed."""
+    found = {}
+    for (parcel, troubles), memory in _ask(
+        run, {run.failed_in[index]: index} if index in run.failed_in else {}
+    ).values():
+        with suppress(Exception):
+            found = {name: Final(index, value) for name, value in run.shared.open(parcel, memory).items()}
+        found |= {name: Final(index, trouble=why) for name, why in troubles.items()}
+    return found
+
+
 def cut_short(limits: dict[str, int]) -> dict[str, Final]:
     """For when there was no time to collect them: a variable must not keep a value from before the loop."""
     return {name: Final(limit, trouble="the interrupt came before its last value.") for name, limit in limits.items()}

@@ -14,7 +14,15 @@ from typing import Any
 from parallel_magics.backends.processes.run import PoolRun, Workload
 from parallel_magics.backends.processes.tentative import TentativeRun
 from parallel_magics.backends.threads.run import ThreadRun
-from parallel_magics.errors import LostChangeWarning, SerialLoopWarning, UnsafeLoop, describe_item, headline, warn
+from parallel_magics.errors import (
+    Failure,
+    LostChangeWarning,
+    SerialLoopWarning,
+    UnsafeLoop,
+    describe_item,
+    headline,
+    warn,
+)
 from parallel_magics.jobs import pools
 from parallel_magics.jobs.ledger import Piece
 from parallel_magics.jobs.run import Delivery, Kind, RunSpec
@@ -29,7 +37,7 @@ from parallel_magics.loops.runtime.kept.iterations import Iterations
 from parallel_magics.loops.runtime.loop import Loop
 from parallel_magics.loops.runtime.playback import SERIAL_AFTER, Playback
 from parallel_magics.loops.runtime.stage import Stage
-from parallel_magics.loops.worker.task import BODY
+from parallel_magics.loops.worker.task import BODY, assigned
 from parallel_magics.options import LoopOptions
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.reducers import mapped
@@ -126,7 +134,8 @@ class SplitLoop:
         delivery.window = spec.options.io if self._breaks else None  # calls past a `break` may cost money
         self._guard(SharedData(self._namespace))
         self._draws = threads.SharedDraws(self._program, self._namespace)
-        return ThreadRun(spec, delivery, threads.iterations(self._program, self._namespace, bool(self._stage)))
+        work = threads.iterations(self._program, self._namespace, bool(self._stage), self._loop.feed.paths)
+        return ThreadRun(spec, delivery, work)
 
     def _on_workers(self, spec: RunSpec, delivery: Delivery) -> PoolRun:
         program, plan, home, feed = self._program, self._plan, self._loop.home, self._loop.feed
@@ -214,7 +223,8 @@ class SplitLoop:
         lines = [line for frame, line in frames if frame.f_code.co_filename == loop.filename]
         loop.half_applied = playback.position if playback.half_applied else None
         try:
-            self._fetch_temporaries(lines[0] if lines and playback.in_iteration else None)
+            of_failure = self._temporaries_of(failure) if failure and failure.error is error else {}
+            self._fetch_temporaries(lines[0] if lines and playback.in_iteration else None, of_failure)
         finally:
             finals.apply(self._namespace, finals.of_store(self._namespace, self._plan.incidental))
             self._namespace.update(self._scratch)
@@ -289,22 +299,31 @@ class SplitLoop:
                 what = what if item in what else f"{what}, in {item}."
                 print(f"{what} It is raised once the earlier iterations finish.", file=sys.stderr)
 
-    def _fetch_temporaries(self, failing_line: int | None) -> None:
+    def _temporaries_of(self, failure: Failure) -> dict[str, finals.Final]:
+        if isinstance(self.run, PoolRun):
+            return finals.of_failure(self.run, failure.index) if self._plan.temporaries else {}
+        left = threads.variables_at(failure.error, self._program)
+        return {name: finals.Final(failure.index, each) for name, each in assigned(left, self._plan.incidental).items()}
+
+    def _fetch_temporaries(self, failing_line: int | None, of_failure: dict[str, finals.Final]) -> None:
         """After an error in the kernel's side, its iteration counts as far as that line."""
         plan, loop, last = self._plan, self._loop, self._playback.position - 1
         if not isinstance(self.run, PoolRun):  # each iteration has handed its own over
+            finals.apply(self._namespace, of_failure)
             return
         limits = dict.fromkeys(plan.temporaries, last)
         if failing_line is not None:
             stores = [node for node in walk_scope(*plan.loop.body) if isinstance(getattr(node, "ctx", None), ast.Store)]
             later = {node.id for node in stores if isinstance(node, ast.Name) and node.lineno >= failing_line}
             limits = {name: last if name in later else last + 1 for name in limits}
-        limits = {name: limit for name, limit in limits.items() if limit >= 0}
+        limits = {name: limit for name, limit in limits.items() if limit >= 0 and name not in of_failure}
         found = finals.cut_short(limits)
         try:
             found = finals.with_earlier(finals.collect(self.run, limits), loop.waiting, limits)
         finally:
-            found = {n: each for n, each in found.items() if each.item > self._playback.bound_at.get(n, -1)}
+            found = {
+                n: each for n, each in found.items() if each.item > self._playback.bound_at.get(n, -1)
+            } | of_failure
             redone = usage(*plan.loop.body).sure if loop.trouble else set()  # the kernel's next iteration sets these
             finals.apply(self._namespace, {n: each for n, each in found.items() if not (each.trouble and n in redone)})
         if self.run.ledger.pieces and not self.broke and not self._stage:

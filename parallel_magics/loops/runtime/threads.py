@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Container
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -14,6 +15,7 @@ from parallel_magics.transfer.generators import GLOBAL_SOURCES, is_seeded
 from parallel_magics.transfer.names import names_in, nested_code
 from parallel_magics.worker.environment import rng
 
+_IDLE_SECONDS = 0.001
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
 
 
@@ -21,9 +23,9 @@ def _same(value: Any) -> Any:
     return value
 
 
-def iterations(program: Program, namespace: dict[str, Any], has_stage: bool) -> Work:
+def iterations(program: Program, namespace: dict[str, Any], has_stage: bool, paths: Container[str]) -> Work:
     """Each has globals of its own, behind which stand the notebook's."""
-    code, is_coroutine = program.worker, awaits.is_coroutine(program.worker)
+    code, is_coroutine, steps = program.worker, awaits.is_coroutine(program.worker), len(program.plan.steps)
     scope_type = type("Scope", (dict,), {"__missing__": staticmethod(namespace.__getitem__), "__slots__": ()})
     names = (names_in(code).read | {"__name__", "__builtins__"}) - program.rebound_by_helpers - program.plan.bound
     start = {name: namespace[name] for name in names & namespace.keys()}
@@ -45,7 +47,26 @@ def iterations(program: Program, namespace: dict[str, Any], has_stage: bool) -> 
         scope.clear()
         return made
 
-    return Work(function=iterate, awaits=is_coroutine, records=True, identity=program.identity, varies=has_stage)
+    def is_idle(call: Call) -> bool:
+        """It has come to none of the ordered statements, and so soon that it cannot have waited."""
+        return bool(steps) and call.values[0] not in range(1, steps + 1) and call.ended - call.started < _IDLE_SECONDS
+
+    return Work(
+        function=iterate,
+        awaits=is_coroutine,
+        records=True,
+        identity=program.identity,
+        varies=has_stage,
+        may_write=program.leaves_traces,
+        ordered_paths=paths,
+        is_idle=is_idle,
+    )
+
+
+def variables_at(error: BaseException, program: Program) -> dict[str, Any]:
+    """Those of the iteration that has raised it."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return next((frame.f_globals for frame in frames if frame.f_code is program.worker), {})
 
 
 class SharedDraws:

@@ -7,7 +7,7 @@ changes that the kernel must make before it.
 
 import copy
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -64,6 +64,11 @@ def drain(value: Any) -> Any:
     return list(value) if isinstance(value, Iterator) else value
 
 
+def assigned(variables: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Those that the running iteration has assigned so far."""
+    return {name: value for name in names if (value := variables.get(name, Mark.UNSET)) is not Mark.UNSET}
+
+
 HELPERS = drain, unwrap, Raised, Mark.UNSET, Mark.GONE, Mark.IN_KERNEL  # of the worker's code, wherever it runs
 
 
@@ -109,6 +114,7 @@ class _LoopRunner:
         self._watch: Watch | None = None
         self._returned: list[Any] = []
         self._bindings: list[tuple[str, Any]] = []
+        self._failed: dict[int, dict[str, Any]] = {}
 
     def begin(self, work: Work) -> None:
         self._work, work.ends = work, []
@@ -130,12 +136,21 @@ class _LoopRunner:
                 if self._function((item,), index, *self._arguments):
                     work.halted = True
                     return
+        except Exception as error:
+            self._note_failure(error)
+            raise
         finally:
             self._forget_iteration()
             for history in self._histories.values():
                 history.end_block(start, start + len(items))
             if self._task.is_kept and self._histories:  # each iteration is then a block
                 capture.emit(TEMPORARIES, list(self._temporaries(start)))
+
+    def _note_failure(self, error: Exception) -> None:
+        """The temporaries that it had assigned, unless memory is short."""
+        self._failed = {}
+        if not isinstance(error, MemoryError):
+            self._failed[self._work.running[0]] = assigned(self._session.namespace, self._task.temporaries)
 
     def _temporaries(self, index: int) -> Iterator[tuple[str, Any]]:
         for name, history in self._histories.items():
@@ -183,8 +198,13 @@ class _LoopRunner:
             self._session.known.pop(id(obj), None)
         self._watch, self._returned, self._bindings = None, [], []
 
-    def answer(self, question: tuple[bool, dict[str, int]], segment: Segment) -> Any:
-        """About the temporaries' last values, each up to some item: which this worker has, or the values."""
+    def answer(self, question: tuple[bool, dict[str, int]] | int, segment: Segment) -> Any:
+        """About the temporaries' last values, each up to some item: which this worker has, or the values.
+
+        A number asks for those of that iteration, which has failed.
+        """
+        if isinstance(question, int):
+            return self._pack_values(self._failed.get(question, {}), segment)
         fetch, limits = question
         if fetch:
             return self._pack_values(

@@ -85,6 +85,22 @@ def bounds(array: Any) -> tuple[int, int]:
     return low, high - low + array.itemsize if array.size else 0
 
 
+def holdings(array: Any) -> tuple[tuple[int, int, int] | None, list[Any]]:
+    """The address and size of the block that it keeps alive, with its own size; and the objects that it holds.
+
+    It runs no code of a subclass's. A mapped file is no block.
+    """
+    ndarray = sys.modules["numpy"].ndarray
+    root = array
+    while issubclass(type(held := ndarray.base.__get__(root)), ndarray):
+        root = held
+    if issubclass(type(root), sys.modules["numpy"].memmap):
+        return None, []
+    root, plain = (each if type(each) is ndarray else ndarray.view(each, ndarray) for each in (root, array))
+    cells = plain.ravel().tolist() if plain.dtype == object else []
+    return (root.__array_interface__["data"][0], root.nbytes, plain.nbytes), [held, *cells]
+
+
 def mapped_root(array: Any) -> Any:
     while hasattr(array.base, "base"):
         array = array.base

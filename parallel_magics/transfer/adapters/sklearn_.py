@@ -1,8 +1,29 @@
-"""The tasks that scikit-learn gives joblib."""
+"""scikit-learn's estimators, and the tasks that it gives joblib."""
 
 from typing import Any
 
+from parallel_magics.transfer.kinds import loaded
+
 Task = tuple[Any, tuple[Any, ...], dict[str, Any]]
+
+
+PASSING = frozenset({"_stop_words_id", "_callback_fit_ctx"})  # an address, and a random number
+
+
+def tree_types() -> tuple[Any, ...]:
+    """These never change, but for counts of their queries."""
+    return loaded("sklearn.neighbors", "KDTree", "BallTree")
+
+
+def tree_content(tree: Any) -> list[Any]:
+    return [part for part in tree.__getstate__() if type(part) is not int]
+
+
+def without_timings(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Of a search that has been fitted."""
+    if not isinstance(results := attributes.get("cv_results_"), dict):
+        return attributes
+    return attributes | {"refit_time_": None, "cv_results_": {k: v for k, v in results.items() if "_time" not in k}}
 
 
 def _is_torchs(category: object) -> bool:

@@ -1,7 +1,10 @@
 """PyTorch tensors and devices."""
 
 import ctypes
+import functools
 import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pickle import PickleBuffer
 from typing import Any
 
@@ -220,6 +223,54 @@ def _checksum_on_device(tensor: Any) -> int:
         weights = torch.arange(start, start + len(part), dtype=torch.int64, device=tensor.device).mul_(_ODD)
         total += weights.bitwise_xor_(weights >> 29).mul_(_ODD).bitwise_or_(1).mul_(part).sum()
     return int(total)
+
+
+def without_overrides() -> AbstractContextManager[Any]:
+    """Inside it no subclass's `__torch_function__` runs."""
+    return sys.modules["torch"]._C.DisableTorchFunction() if loaded("torch", "Tensor") else nullcontext()
+
+
+def holdings(tensor: Any) -> tuple[list[tuple[str, int, int, int]], Any, Any]:
+    """The blocks that it keeps alive, its `grad_fn`, and its gradient. It runs no code of a subclass's.
+
+    A block has a device, an address, a size, and the size of the part that is in view.
+    """
+    torch = sys.modules["torch"]
+    if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
+        base = torch.Tensor.__mro__[1]
+        is_leaf = (node := base.grad_fn.__get__(tensor)) is None
+        gradient = base.grad.__get__(tensor) if is_leaf else None
+        is_wrapper = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+        return [] if is_wrapper else holdings(base.data.__get__(tensor).as_subclass(torch.Tensor))[0], node, gradient
+    try:
+        node, storage = tensor.grad_fn, tensor.untyped_storage()
+        device = "cpu" if tensor.is_cpu else str(tensor.device)
+        blocks = [] if device == "meta" else [(device, storage.data_ptr(), storage.nbytes(), tensor.nbytes)]
+    except RuntimeError:  # it is sparse, or a view whose base has changed
+        node, blocks = None, [block for part in _dense_parts(tensor) for block in holdings(part)[0]]
+    return blocks, node, tensor.grad if node is None and tensor.requires_grad and tensor.is_leaf else None
+
+
+@functools.cache
+def _saved_names(cls: Any) -> list[str]:
+    return [name for name in dir(cls) if name.startswith("_raw_saved_")]
+
+
+def saved_by(first: Any, seen: dict[int, Any]) -> Iterator[Any]:
+    """What an autograd graph keeps alive. It is read as it was packed, since to unpack it may run a hook."""
+    stack = [first]
+    while stack:
+        if (node := stack.pop()) is None or id(node) in seen:
+            continue
+        seen[id(node)] = node
+        stack += [following for following, _ in node.next_functions]
+        yield from (
+            [node.variable] if type(node).__name__ == "AccumulateGrad" else getattr(node, "__dict__", {}).values()
+        )
+        for name in _saved_names(node.__class__):
+            with suppress(RuntimeError):  # a backward pass has freed it
+                saved = getattr(node, name)
+                yield from (getattr(each, "data", None) for each in (saved if type(saved) is tuple else [saved]))
 
 
 def as_array(tensor: Any) -> Any:

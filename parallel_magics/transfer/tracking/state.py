@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from parallel_magics.transfer.adapters import numpy_, pandas_, pint_, scipy_, torch_
+from parallel_magics.transfer.adapters import numpy_, pandas_, pint_, scipy_, sklearn_, torch_
 from parallel_magics.transfer.kinds import ATOMS, all_flat, by_type, dataframe_types, is_value_type, loaded
 from parallel_magics.transfer.origin import comes_by_value, is_importable, is_users
 from parallel_magics.transfer.recipes import Deferred
@@ -88,10 +88,14 @@ def attributes_of(obj: object) -> dict[str, Any]:
 is_library_class = by_type(lambda cls: not is_users(cls))
 
 
+def _is_cache(name: str) -> bool:
+    return name in sklearn_.PASSING or bool(_CACHE_NAME.search(name))
+
+
 def without_caches(cls: type, attributes: dict[str, Any]) -> dict[str, Any]:
     if not is_library_class(cls):
         return attributes
-    return {name: value for name, value in attributes.items() if not _CACHE_NAME.search(str(name))}
+    return {name: value for name, value in attributes.items() if not _is_cache(str(name))}
 
 
 def content_of(obj: Any) -> list[Any]:
@@ -206,6 +210,8 @@ class _Digester(pickle.Pickler):
         if id(obj) in self.sent:
             self.parts.append(obj)
             return 0
+        if isinstance(obj, loaded("pandas.arrays", "DatetimeArray", "TimedeltaArray")):  # these pickle their caches
+            return repr((str(obj.dtype), numpy_.mark(obj.asi8)))
         reader = reader_for(type(obj))
         if reader in (read_array, read_tensor, read_file) and getattr(obj, "dtype", None) != "O":
             return repr(reader(obj, ()).mark)
@@ -251,6 +257,7 @@ def reader_for(cls: type) -> Reader | None:
         (loaded("torch", "Tensor"), read_tensor),
         (dataframe_types(), read_dataframe),
         (scipy_.sorting_types(), read_sparse),
+        (sklearn_.tree_types(), _read_nothing),
         ((functools.partial, io.StringIO, io.BytesIO), read_opaque),
         (loaded("numpy.random", "RandomState") + loaded("random", "Random"), read_opaque),
     ]

@@ -105,7 +105,7 @@ def _show_warning(message: Any, category: type, filename: str, lineno: int, *_: 
 
 
 def _no_terminal(*_: object, **__: object) -> NoReturn:
-    raise ParallelError("A worker cannot take input or stop in the debugger. Use --serial, or serial=True.")
+    raise ParallelError("A worker cannot take input. Use --serial or serial=True, or breakpoint() for the debugger.")
 
 
 class Capture:
@@ -126,7 +126,7 @@ class Capture:
         for file in (sys.stdout, sys.stderr):
             file.reconfigure(write_through=True)  # type: ignore[union-attr]
         self._files = _Text("stdout", 1), _Text("stderr", 2)
-        sys.breakpointhook = builtins.input = _no_terminal
+        builtins.input = _no_terminal
         self._handler = _Handler()
 
     def reset(self) -> None:

@@ -1,0 +1,97 @@
+"""The kernel's end of the debugger: `%debug` after a worker's failure, and a worker's `breakpoint()`."""
+
+import functools
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from parallel_magics.errors import ItemTimeout, WorkerDied
+from parallel_magics.jobs.reporting.output import shell
+from parallel_magics.pool.contact import Contact
+from parallel_magics.worker.debugging.debugger import PostMortem
+from parallel_magics.worker.messages import FailureId, Prompt, Typed
+
+_ORIGIN = "__worker__"  # among the globals of a frame that was rebuilt from a worker's
+_ANSWER_SECONDS = 10.0
+_LINES_ONLY = "The debugger has only the lines. To see the variables, run that item again with --serial or serial=True."
+
+
+class _Origin(NamedTuple):
+    """Where the real frames of a failure are."""
+
+    contact: Contact
+    failure: FailureId
+    item: str
+
+
+def note_origin(error: BaseException, contact: Contact, failure: FailureId, item: str) -> None:
+    """From now on `%debug` on this error goes to that worker."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if frames and (ipython := shell()):
+        frames[-1].f_globals[_ORIGIN] = _Origin(contact, failure, item)
+        install(ipython)
+
+
+def install(ipython: Any) -> None:
+    """`%debug` and `%pdb` both come to this method of the shell."""
+    if getattr(ipython.debugger, "func", None) is not _debug:
+        ipython.debugger = functools.partial(_debug, ipython, ipython.debugger)
+
+
+def _debug(ipython: Any, usual: Callable[..., object], force: bool = False) -> None:
+    if force or ipython.call_pdb:
+        frames = traceback.walk_tb(getattr(sys, "last_traceback", None))
+        origin = next((frame.f_globals[_ORIGIN] for frame, _ in frames if _ORIGIN in frame.f_globals), None)
+        if origin and not (why := _open(origin)):
+            return
+        if origin:
+            print(f"The variables of {origin.item} are gone: {why}. {_LINES_ONLY}", file=sys.stderr)
+        elif isinstance(error := getattr(sys, "last_value", None), WorkerDied | ItemTimeout):
+            print(f"The worker's frames are gone. This is what is known of them:\n{error}", file=sys.stderr)
+    usual(force=force)
+
+
+def _open(origin: _Origin) -> str | None:
+    """Returns why it cannot be done."""
+    contact = origin.contact
+    contact.reactor.pump(0)
+    contact.worker.replies.clear()
+    contact.send(PostMortem(origin.failure))
+    if (prompt := contact.receive(_ANSWER_SECONDS)) is None:
+        contact.send(Typed(None))
+        return "its worker is busy with another job" if contact.is_alive() else "its worker has ended"
+    if prompt.is_gone:
+        return "a worker keeps them only until its next job, for two minutes on a GPU, and not when memory has run out"
+    print(f"In worker {contact.worker.index}, where {origin.item} failed.")
+    _converse(contact, prompt, is_traced=False)
+    return None
+
+
+def attend(contact: Contact, item: str) -> None:
+    """The worker has stopped at a breakpoint. It returns when the user lets the item go on."""
+    if not (prompt := contact.receive(0)):
+        return
+    if threading.current_thread() is threading.main_thread():
+        print(f"Worker {contact.worker.index} has stopped in {item}.")
+        _converse(contact, prompt, is_traced=True)
+    else:
+        contact.send(Typed(None, refused=True))
+        contact.receive(_ANSWER_SECONDS)
+
+
+def _converse(contact: Contact, prompt: Prompt | None, is_traced: bool) -> None:
+    while prompt:
+        print(prompt.text, end="", flush=True)
+        if prompt.prompt is None:
+            return
+        typed = Typed(None)
+        try:
+            typed = Typed(input(prompt.prompt))
+        except (EOFError, OSError, NotImplementedError):  # the last is a front end that takes no input
+            typed = Typed(None, refused=is_traced)
+        finally:
+            contact.send(typed)
+        prompt = contact.receive()
+    print("The worker has ended.", file=sys.stderr)

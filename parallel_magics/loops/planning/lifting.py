@@ -1,0 +1,46 @@
+"""Gives an awaiting comprehension inside a call a statement of its own, where it is a loop of the cell."""
+
+import ast
+
+from parallel_magics.loops.analysis.usage import callee, walk_scope
+from parallel_magics.loops.planning import awaits
+from parallel_magics.loops.planning.remainder import blocks
+from parallel_magics.loops.planning.templates import fill
+
+_NAME = "the_awaited_values"
+
+
+def _is_name(node: ast.expr) -> bool:
+    return isinstance(node, ast.Name) or (isinstance(node, ast.Attribute) and _is_name(node.value))
+
+
+def _lifted(node: ast.expr) -> ast.expr | None:
+    """Puts the name in place of the comprehension, if nothing but names is evaluated before that."""
+    while isinstance(node, ast.Call | ast.Attribute):
+        if isinstance(node, ast.Attribute) or not _is_name(node.func):
+            node = node.value if isinstance(node, ast.Attribute) else node.func
+        elif not node.args:
+            break
+        elif isinstance(first := node.args[0], ast.ListComp | ast.SetComp | ast.DictComp) and awaits.first_in([first]):
+            node.args[0] = ast.copy_location(ast.Name(_NAME, ast.Load()), first)
+            return first
+        else:
+            node = first
+    return None
+
+
+def lift_awaiting(block: list[ast.stmt]) -> None:
+    """Not inside a loop, whose own plan covers them."""
+    for statement in list(block):
+        if isinstance(statement, ast.Assign) and (found := _lifted(statement.value)):
+            at = block.index(statement)
+            block[at : at + 1] = fill(f"{_NAME} = FOUND\nREST\ndel {_NAME}", statement, FOUND=found, REST=[statement])
+        for inner in () if isinstance(statement, ast.For | ast.While) else blocks(statement):
+            lift_awaiting(inner)
+
+
+def gathering_line(statements: list[ast.stmt]) -> int | None:
+    """Of a call outside any loop that starts many coroutines at once."""
+    outside = (node for each in statements if not isinstance(each, ast.For) for node in walk_scope(each))
+    made = (node for node in outside if isinstance(node, ast.Call) and callee(node) in ("gather", "as_completed"))
+    return next((call.lineno for call in made), None)

@@ -1,0 +1,1 @@
+"""`%memory`: what holds tensors and large arrays."""

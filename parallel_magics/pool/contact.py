@@ -1,0 +1,34 @@
+"""A way to talk to one worker outside the chunks of a job."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from parallel_magics.pool.members import Member
+from parallel_magics.pool.reactor import Reactor
+
+_LOOK = 0.1
+
+
+@dataclass(kw_only=True)
+class Contact:
+    """It serves a pool's worker and a loader's alike."""
+
+    worker: Member
+    reactor: Reactor
+    post: Callable[[object], object]
+    is_alive: Callable[[], bool]
+
+    def send(self, message: object) -> None:
+        with self.reactor.books():
+            if self.is_alive():
+                self.post(message)
+
+    def receive(self, seconds: float = math.inf) -> Any:
+        """The worker's next reply. None if it has died, or the time is up."""
+        replies, deadline = self.worker.replies, time.perf_counter() + seconds
+        while not replies and self.is_alive() and time.perf_counter() < deadline:
+            self.reactor.pump(_LOOK, until=replies.__len__)
+        return replies.popleft() if replies else None

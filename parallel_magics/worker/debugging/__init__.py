@@ -1,0 +1,1 @@
+"""The debugger in a worker, whose prompts the kernel relays."""
