@@ -155,14 +155,14 @@ def test_no_key_reaches_the_disk(notebook, io, monkeypatch):
         out = []
         for n in range(3):
             url = f"https://example.org/?say={GREETING}"
-            headers = {"Authorization": "Bearer " + API_KEY, "say": GREETING}
+            headers = {"secret": "with " + API_KEY, "say": GREETING}
             print("calling with", API_KEY, os.environ["SERVICE_TOKEN"])
-            out.append((work(n), headers["Authorization"]))
+            out.append((work(n), headers["secret"]))
     """
     for _ in range(2):
         restart(notebook, setup)
         assert loop(notebook, cell, io).stdout == "calling with hunter2-hunter2 from-the-environment\n" * 3
-        notebook.run("assert out[2] == (4, 'Bearer ' + API_KEY) and headers['say'] == GREETING and GREETING in url")
+        notebook.run("assert out[2] == (4, 'with ' + API_KEY) and headers['say'] == GREETING and GREETING in url")
     assert ran() == [0, 1, 2] and not any(word in stored() for word in (b"hunter2", b"ordinary", b"environment"))
 
 
@@ -411,3 +411,57 @@ def test_bad_folders_and_options_are_refused_before_anything_runs(notebook):
     assert "path of a folder" in notebook.run("pm.map(work, [1], keep=True)", raises="TypeError").message
     assert "path of a folder" in notebook.run("pm.map(work, [1], keep='')", raises="ValueError").message
     assert ran() == [] and os.listdir("mine") == ["a.csv"] and Path("mine").stat().st_mode == mode
+
+
+def test_reuse_gives_no_call_the_results_of_another(notebook):
+    body = "first, second = [], []\nfor n in range(3):\n    {}\n    {}"
+    one, other = "first.append(work(n))", "second.append(-work(n + 1))"
+    loop(notebook, body.format(one, other))
+    loop(notebook, body.format(other, one), options="--reuse")
+    notebook.run("assert (first, second) == ([0, 1, 4], [-1, -4, -9])")
+    loop(notebook, body.format(other, ""), options="--reuse")
+    notebook.run("assert second == [-1, -4, -9]")
+    assert len(ran()) == 6
+
+
+def test_paths_in_an_array_count_and_so_does_a_seed_in_threads(notebook):
+    for text in ("one", "three"):
+        Path("a.txt").write_text(text)
+        notebook.run(
+            f"import numpy as np\nassert pm.map(lambda p: open(p).read(), np.array(['a.txt']), keep='k') == [{text!r}]"
+        )
+    call = "np.random.seed({})\nmade += pm.map(lambda n: note(n) or np.random.rand(), [0], keep='k', io=1)"
+    notebook.run("\n".join(["made = []", *map(call.format, (1, 2, 1)), "np.random.seed(None)"]))
+    notebook.run("assert made[0] == made[2] != made[1]")
+    assert len(ran()) == 2
+
+
+def test_models_that_are_fitted_again_are_equal_and_reading_them_is_no_change(notebook):
+    pytest.importorskip("sklearn")
+    setup = """
+        import numpy as np, pandas as pd
+        from sklearn.feature_extraction.text import CountVectorizer
+        from sklearn.model_selection import GridSearchCV
+        from sklearn.neighbors import KNeighborsClassifier
+        words, X = CountVectorizer().fit(["aa bb", "cc"]), np.arange(40.0).reshape(20, 2)
+        search = GridSearchCV(KNeighborsClassifier(), {"n_neighbors": [1, 3]}, cv=2).fit(X, [0, 1] * 10)
+        frame = pd.DataFrame({"n": range(3), "at": pd.date_range("2020", periods=3, tz="UTC")})
+        def use(n): return work(n), words.transform(["aa"]).sum(), search.predict(X[:1])[0], len(frame.query("n > 0"))
+    """
+    for _ in range(2):
+        restart(notebook, setup)
+        assert "Warning" not in notebook.run("pm.map(use, range(2), keep='k')").stderr
+    assert ran() == [0, 1]
+
+
+def test_a_temporary_with_credentials_is_not_kept(notebook):
+    notebook.run("import base64, urllib.parse\nAPI_KEY = 'abc/def+123456=='")
+    cell = """
+        for n in range(2):
+            request = {"Authorization": "Basic " + base64.b64encode(b"me:literal").decode()}
+            print("at ?key=" + urllib.parse.quote_plus(API_KEY), "sk-written0in0the0code")
+    """
+    assert (
+        loop(notebook, cell).stdout == (again := loop(notebook, cell)).stdout and "`request` is unbound" in again.stderr
+    )
+    assert not any(word in stored() for word in (b"Basic", b"123456", b"written0"))

@@ -89,7 +89,7 @@ class Bodies:
 
     def __init__(self, version: Version, marks: Mapping[str, object]) -> None:
         """The `marks` are further objects that go by name."""
-        self._version, self._marks, self.secrets = version, marks, Secrets(version.values)
+        self._version, self._marks, self.secrets = version, marks, Secrets(version.values, version.strings)
 
     @functools.cached_property
     def shared(self) -> dict[Reference, Any]:

@@ -14,7 +14,7 @@ def _cells(array: Any) -> Any:
     """A digest of the numbers, or the objects in a list."""
     if array.dtype.names:  # the gaps between its fields hold anything
         return [_cells(array[name]) for name in array.dtype.names]
-    if array.dtype.kind in "OT":
+    if array.dtype.kind in "OTU":
         return array.ravel().tolist()
     return hashlib.sha256(array.ravel().view("u1") if array.nbytes else b"").digest()
 

@@ -17,6 +17,7 @@ from parallel_magics.jobs.store import folder, records, words
 from parallel_magics.jobs.store.bodies import Bodies
 from parallel_magics.jobs.store.digests import digest
 from parallel_magics.jobs.store.keys import Key, Keys
+from parallel_magics.jobs.store.secrets import has_credentials
 from parallel_magics.jobs.store.shelf import Shelf
 from parallel_magics.jobs.store.versions import Version
 from parallel_magics.options import Options
@@ -99,8 +100,11 @@ def _seeds(options: Options) -> bytes:
     """What the user has chosen of the random numbers."""
     if options.seed is not None:
         return digest(b"seed %d" % options.seed)
-    seeded = [name for name in GLOBAL_SOURCES if name in sys.modules and is_seeded(global_source(name))]
-    return digest(ascii([(name, rng.kernel_entropy(None)[name]) for name in seeded]).encode())
+    return digest(ascii([(name, rng.kernel_entropy(None)[name]) for name in _seeded()]).encode())
+
+
+def _seeded() -> list[str]:
+    return [name for name in GLOBAL_SOURCES if name in sys.modules and is_seeded(global_source(name))]
 
 
 class Keeping:
@@ -114,6 +118,8 @@ class Keeping:
         segments, version = folder.claim(options.keep), work.version
         version.add(library_patches(work.namespace, search=not copies_items))
         version.complete()
+        may_draw = options.io and any("rand" in word for word in version.words)
+        self._all_draw = bool(may_draw and _seeded())  # in threads it is not known which calls do
         self._shelves = [  # the second is for the items that draw random numbers
             Shelf(options.keep, segments, work.kind, work.name, version.parts | more)
             for more in ({}, {words.SEED: _seeds(options)})
@@ -206,7 +212,7 @@ class Keeping:
         """Keep an item that `sift` has returned."""
         if (pending := self._pending.pop(index, None)) is None or self._is_void:
             return
-        key = pending.key
+        key, item.drawn = pending.key, item.drawn or ["threads"] * self._all_draw
         try:
             if pending.watch:
                 item.changes = pending.watch.deltas()
@@ -235,7 +241,9 @@ class Keeping:
 
     def put_extra(self, key: Key, name: str, value: tuple[Any, ...], most_bytes: int) -> None:
         """Keep something beside an item, with none of the shared strings. It raises if that cannot be."""
-        if len(body := self.bodies.pack(value, key.seen, is_flat=False, strictly=True)) > most_bytes:
+        if len(body := self.bodies.pack(value, key.seen, is_flat=False, strictly=True)) > most_bytes or has_credentials(
+            body
+        ):
             raise NotKept
         if not self._is_void:
             self._shelves[0].writer.add(digest(key.digest + name.encode()), body)

@@ -6,16 +6,17 @@ import enum
 import functools
 import os
 import re
+import sys
 from collections.abc import Callable, Collection
 from pathlib import PurePath
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from parallel_magics.jobs.store import bulk, syntax
-from parallel_magics.transfer.adapters import cpython
+from parallel_magics.transfer.adapters import cpython, sklearn_
 from parallel_magics.transfer.generators import GLOBAL_SOURCES, global_source, is_generator, is_seeded
 from parallel_magics.transfer.kinds import ATOMS, by_type
-from parallel_magics.transfer.origin import code_of, is_importable, is_library_file, is_users
+from parallel_magics.transfer.origin import code_of, is_importable, is_library_file, is_users, module_dict
 from parallel_magics.transfer.recipes import Deferred
 from parallel_magics.transfer.reducers import handles
 from parallel_magics.transfer.reducers.registry import reducer_for
@@ -49,10 +50,12 @@ def stamp(path: str | bytes) -> tuple[int, int] | None:
 
 
 def public_name(definition: Any) -> str:
-    """Libraries move their definitions between private modules."""
+    """Libraries move their definitions between modules."""
     module = str(getattr(definition, "__module__", None)).split(".")
     if module[0] == _OURS:
         return _OURS
+    if module_dict(sys.modules.get(module[0])).get(definition.__qualname__) is definition:
+        del module[1:]
     return ".".join([module[0], *(each for each in module[1:] if each[:1] != "_"), definition.__qualname__])
 
 
@@ -104,8 +107,8 @@ def _class(cls: Any) -> Parts:
         fields = dataclasses.fields(cls)
         given = [[each for each in (f.default, f.default_factory) if each is not dataclasses.MISSING] for f in fields]
         own["__dataclass__"] = given, [(f.init, f.repr, f.compare) for f in fields], cpython.dataclass_options(cls)
-        if str(own.get("__doc__")).startswith(f"{name}("):
-            del own["__doc__"]
+        if not isinstance(text := own.get("__doc__"), str) or text.startswith(f"{name}("):  # it was generated
+            own.pop("__doc__", None)
     return Parts("class", [cls.__qualname__, type(cls), cls.__bases__, *sorted(own.items())])
 
 
@@ -125,7 +128,7 @@ def _generator(source: Any) -> Parts:
 
 def _state(cls: type, state: Any) -> Any:
     is_attributes = type(state) is dict and all(type(name) is str for name in state)
-    return sorted(without_caches(cls, state).items()) if is_attributes else state
+    return sorted(sklearn_.without_timings(without_caches(cls, state)).items()) if is_attributes else state
 
 
 def _reduced(obj: Any) -> Parts:
@@ -185,6 +188,7 @@ def splitter(cls: type) -> Callable[[Any], Parts]:
     families: list[tuple[Any, Callable[[Any], Parts]]] = [
         (type, _class),
         (ModuleType, lambda module: Parts("module", [module.__name__])),
+        (sklearn_.tree_types(), lambda tree: Parts("tree", [type(tree), *sklearn_.tree_content(tree)])),
         (PurePath, lambda path: Parts("path", [os.fspath(path)])),
         (os.DirEntry, lambda entry: Parts("path", [entry.path])),
         (enum.Enum, lambda member: Parts("member", [type(member), member.name, member.value])),

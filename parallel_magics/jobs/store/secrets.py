@@ -5,15 +5,17 @@ import itertools
 import os
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
+from urllib.parse import quote, quote_plus
 
 from parallel_magics.jobs.store.digests import digest
 from parallel_magics.transfer.tracking.state import attributes_of
 
 _NAME = re.compile(r"key|token|secret|passw|pwd|auth|credential|cookie", re.IGNORECASE)
 _LOOK = re.compile(rb"(?:Bearer|Basic) \S+|(?:sk|hf|gh[a-z]|xox[a-z])[-_][\w-]{8,}|AKIA\w+|\w+://\S*:\S+@\S+")
+_CREDENTIALS = re.compile(rb"[Aa]uthorization|Bearer |[Aa]pi[-_]?[Kk]ey|[?&](?:key|\w*token)=|[Ss]et-[Cc]ookie")
 _SHORTEST, _LONGEST = 6, 8192
 _MOST_STEPS = 1000  # for each variable
 _MOST_TEXTS = 200
@@ -66,20 +68,32 @@ def _texts(name: str, root: object) -> Iterator[tuple[bytes, bool]]:
             queue += ((passes_on or bool(_NAME.search(str(label))), each) for label, each in held)
 
 
+def _in_urls(text: bytes) -> set[str]:
+    return {quote(text), quote(text, safe=""), quote_plus(text)}
+
+
+def has_credentials(data: bytes) -> bool:
+    """Whether it may hold a request's, in a form that could not be cut out."""
+    return bool(_CREDENTIALS.search(data))
+
+
 class Secrets:
     """The strings of a job's shared values, and the environment's keys."""
 
-    def __init__(self, values: Mapping[str, object]) -> None:
+    def __init__(self, values: Mapping[str, object], literals: Iterable[str]) -> None:
         of_environment = {name: value for name, value in os.environ.items() if _NAME.search(name)}
         found = [each for name, value in {**of_environment, **values}.items() for each in _texts(name, value)]
+        found += [each for text in literals for each in _texts("", text) if each[1]]
+        found += [(form.encode(), True) for text, is_secret in found if is_secret for form in _in_urls(text)]
         self._secret = sorted({text for text, is_secret in found if is_secret}, key=len, reverse=True)[:_MOST_TEXTS]
         others = itertools.islice(dict.fromkeys(text for text, is_secret in found if not is_secret), _MOST_TEXTS)
         self._all = sorted({*self._secret, *others}, key=len, reverse=True)
         self._by_digest = {digest(text): text for text, _ in found}
 
     def are_in(self, text: str) -> bool:
-        """Whether it holds any shared string."""
-        return any(map(text.encode(errors="surrogatepass").__contains__, self._all))
+        """Whether it holds any shared string, or credentials."""
+        data = text.encode(errors="surrogatepass")
+        return any(map(data.__contains__, self._all)) or has_credentials(data)
 
     def cut(self, data: bytes, strictly: bool) -> list[bytes] | None:
         """Stretches of the data with a digest between each two, or None. `strictly` cuts every shared string."""

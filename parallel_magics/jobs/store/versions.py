@@ -49,6 +49,11 @@ def _own_imports(code: CodeType, package: str | None) -> Iterator[ModuleType]:
                 yield from (sys.modules[top], sys.modules[name])
 
 
+def _is_ipythons(name: str, home: dict[str, Any]) -> bool:
+    """It puts a wrapper of `open` in the notebook, which differs with its version."""
+    return name == "open" and getattr(home[name], "__module__", None) in ("io", "_io")
+
+
 def _is_own(module: ModuleType) -> bool:
     attributes = module_dict(module)
     if attributes.get("__file__") is None and "__path__" in attributes:  # a folder with no __init__.py
@@ -67,7 +72,8 @@ class Version:
         self.seen = self._digester.seen
         self._waiting: dict[str, Any] = {ROOT: root}
         self._modules: dict[str, dict[str, Any]] = {}
-        self._words: set[str] = set()
+        self.words: set[str] = set()  # of its code
+        self.strings: set[str] = set()
 
     def add(self, values: Mapping[str, object]) -> None:
         for name, value in values.items():
@@ -79,8 +85,9 @@ class Version:
     def add_code(self, code: CodeType, home: dict[str, Any], names: Names | None = None) -> None:
         """Add what it reads of its globals."""
         names = names or names_in(code)
-        self._words |= names.mentioned | {text for text in strings_in(code) if text.isidentifier()}
-        self._add_globals(globals_needed(names, home), home)
+        self.strings |= (strings := set(strings_in(code)))
+        self.words |= names.mentioned | set(filter(str.isidentifier, strings))
+        self._add_globals([name for name in globals_needed(names, home) if not _is_ipythons(name, home)], home)
         for module in _own_imports(code, home.get("__package__")):
             self._modules[module.__name__] = vars(module)
 
@@ -101,8 +108,8 @@ class Version:
             while definitions:
                 self._follow(definitions.pop())
             for attributes in [] if self._waiting else self._modules.values():
-                is_open = not _REFLECTION.isdisjoint(self._words) and attributes is not self._namespace
-                self._add_globals([name for name in attributes if is_open or name in self._words], attributes)
+                is_open = not _REFLECTION.isdisjoint(self.words) and attributes is not self._namespace
+                self._add_globals([name for name in attributes if is_open or name in self.words], attributes)
         return digest(b"".join(digest(name.encode()) + self.parts[name] for name in sorted(self.parts)))
 
     def _follow(self, definition: Any) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parallel_magics.jobs.store import syntax
+from parallel_magics.jobs.store.digests import digest
 from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, jumps, usage
 from parallel_magics.loops.planning import programs
 from parallel_magics.loops.planning.plan import Plan
@@ -27,12 +28,18 @@ def _undrained(part: ast.expr) -> ast.expr:
     return part.args[0] if isinstance(part, ast.Call) and callee(part) == "_pm_drain" else part
 
 
+def _mark(part: ast.expr) -> str:
+    return digest(syntax.dump(part).encode()).hex()[:8]
+
+
 @dataclass
 class Recorded:
     """Where a step is recorded, and what of."""
 
     place: Place
-    labels: list[str | ast.expr] = field(default_factory=list)  # a variable, "#2" for slow work, or a quick expression
+    labels: list[str | ast.expr] = field(
+        default_factory=list
+    )  # a variable, slow work ("#2" and a digest), or a quick expression
 
 
 class Layout:
@@ -59,8 +66,8 @@ class Layout:
                         recorded.labels.append(part)
                     else:
                         made.append(ast.Expr(ast.Yield(_undrained(part))))  # which no body can hold
-                        recorded.labels.append(f"#{(slow := slow + 1)}")
-                recorded.labels += [f"#{(slow := slow + 1)}"] if node.prelude is not None else []
+                        recorded.labels.append(f"#{(slow := slow + 1)} {_mark(_undrained(part))}")
+                recorded.labels += [f"#{(slow := slow + 1)} error"] if node.prelude is not None else []
                 recorded.labels += programs.exports(node, self._plan)
             else:
                 made.append(twin := copy.copy(node))

@@ -47,6 +47,19 @@ class Translator:
         self._places = dict(zip(places, places if self._is_same_work else self._ours, strict=False))
         self._fits = self._is_same_work or len(places) == len(self._ours)
         self._fits &= not (self._new and (layout.may_skip or any(len(place) > 1 for place in self._new)))
+        if self._fits and not self._is_same_work:
+            renamed = {place: self._renaming(place, self._ours[ours]) for place, ours in self._places.items()}
+            self._theirs = [(place, [renamed[place].get(n, n) for n in labels]) for place, labels in self._theirs]
+
+    def _renaming(self, place: Place, ours: list[tuple[int, list[str]]]) -> dict[str, str]:
+        """Slow work goes by its text. Where that has changed it goes by its order, unless some has come or gone."""
+        old = [label for at, labels in self._theirs if at == place for label in labels if label[0] == "#"]
+        new = [label for _, labels in ours for label in labels if label[0] == "#"]
+        found = dict.fromkeys(old, "")
+        for label in old:
+            found[label] = next((n for n in new if n.split()[1] == label.split()[1] and n not in found.values()), "")
+        left, free = [label for label in old if not found[label]], [n for n in new if n not in found.values()]
+        return found | (dict(zip(left, free, strict=True)) if len(left) == len(free) else {})
 
     def _stops(self, visits: list[Visit]) -> Iterator[tuple[Place | None, dict[str, Any], tuple[Any, ...], int]]:
         """Each place that the iteration came to, with the values and changes there, and how many visits it took."""
