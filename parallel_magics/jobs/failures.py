@@ -76,7 +76,7 @@ def lost(loss: Loss, item: object) -> ParallelError:
     if loss.cause is None:
         return ItemTimeout(located(f"{name} ran past its timeout of {loss.chunk.timeout:g} s", loss.frames))
     advice = {
-        OUT_OF_MEMORY: ["Use fewer workers, or smaller items."],
+        OUT_OF_MEMORY: ["With retries it runs again alone. Or use fewer workers, or smaller items."],
         "SIGKILL": ["Another process may have sent it, for example to free memory."],
     }.get(loss.cause, [])
     who = f"{loss.worker} on {loss.host}" if loss.host else loss.worker

@@ -6,11 +6,11 @@ The other modules serve both.
 
 import sys
 
-from parallel_magics.system import limits, machine
+from parallel_magics.system import limits, machine, memory
 
 if sys.platform == "win32":
     from parallel_magics.system.windows import files, links, processes
 else:
     from parallel_magics.system.posix import files, links, processes
 
-__all__ = ["files", "limits", "links", "machine", "processes"]
+__all__ = ["files", "limits", "links", "machine", "memory", "processes"]

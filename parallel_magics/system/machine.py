@@ -29,14 +29,19 @@ def allowed_cpus() -> int:
     return os.cpu_count() or 1
 
 
-def cpu_quota(cgroup_root: Path = Path("/sys/fs/cgroup")) -> int:
-    """The CPUs' worth of time that this process's cgroups allow."""
-    count, places = sys.maxsize, {"": Path(), "cpu": Path()}  # in version 2, which names no controller, and in 1
+def cgroups(controller: str) -> list[Path]:
+    """This process's cgroup and those above it. In version 2 the controller has no name."""
+    own = Path()
     with suppress(OSError):
         for _, controllers, place in (line.split(":", 2) for line in _proc("self/cgroup").read_text().splitlines()):
-            places |= dict.fromkeys(controllers.split(","), Path(place.lstrip("/")))
-    quotas = [[folder / "cpu.max"] for folder in (places[""], *places[""].parents)]
-    for folder in (places["cpu"], *places["cpu"].parents):
+            own = Path(place.lstrip("/")) if controller in controllers.split(",") else own
+    return [own, *own.parents]
+
+
+def cpu_quota(cgroup_root: Path = Path("/sys/fs/cgroup")) -> int:
+    """The CPUs' worth of time that this process's cgroups allow."""
+    count, quotas = sys.maxsize, [[folder / "cpu.max"] for folder in cgroups("")]
+    for folder in cgroups("cpu"):
         quotas.append([Path("cpu", folder, f"cpu.cfs_{name}_us") for name in ("quota", "period")])
     for files in quotas:
         with suppress(OSError, ValueError):  # no such file, or a quota of "max"

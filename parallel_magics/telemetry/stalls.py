@@ -5,16 +5,25 @@ from contextlib import suppress
 
 LEAST_SECONDS = 10.0
 USUAL_TIMES = 10
+_MOST_BEYOND = 20.0  # seconds after the usual time
 _NOISE_SECONDS, _NOISE_SHARE = 0.03, 0.01  # of CPU time: clock ticks, and our own courier
 
 
-def _cpu_seconds(pid: int, with_children: bool) -> float:
+def patience(usual: float) -> float:
+    """For how long it may be still, if an item usually takes so many seconds."""
+    return max(LEAST_SECONDS, min(USUAL_TIMES * usual, usual + _MOST_BEYOND))
+
+
+def _cpu_seconds(pid: int, with_children: bool, thread: int | None) -> float:
     import psutil
 
     total = 0.0
     with suppress(psutil.Error):
         process = psutil.Process(pid)
-        for each in (process, *(process.children(recursive=True) if with_children else ())):
+        total += (
+            sum(each.user_time + each.system_time for each in process.threads() if each.id == thread) if thread else 0
+        )
+        for each in (*([] if thread else [process]), *(process.children(recursive=True) if with_children else ())):
             with suppress(psutil.Error):
                 total += sum(each.cpu_times()[:4])
     return total
@@ -29,23 +38,24 @@ class StallDetector:
         self._own: float | None = None  # not read until the position has lasted from one look to the next
         self._family: float | None = None  # listing children is slow, so it waits until the process itself is still
 
-    def stalled_for(self, pid: int, position: object, usual: float) -> float | None:
+    def stalled_for(self, pid: int, position: object, usual: float, thread: int | None = None) -> float | None:
+        """With a `thread`, the process's other threads do not count."""
         now = time.perf_counter()
         if position != self._position:
             self._position, self._since, self._own, self._family = position, now, None, None
             return None
-        own, noise = _cpu_seconds(pid, False), _NOISE_SECONDS + _NOISE_SHARE * (now - self._since)
+        own, noise = _cpu_seconds(pid, False, thread), _NOISE_SECONDS + _NOISE_SHARE * (now - self._since)
         if self._own is None:
             self._own = own
         elif own - self._own > noise:
             self._own, self._family, self._since = own, None, now
         elif now - self._since > LEAST_SECONDS / 2:
-            family = _cpu_seconds(pid, True)
+            family = _cpu_seconds(pid, True, thread)
             if self._family is None:
                 self._family = family
                 return None
             if abs(family - self._family) > noise:
                 self._own, self._family, self._since = own, family, now
-            elif now - self._since >= max(LEAST_SECONDS, USUAL_TIMES * usual):
+            elif now - self._since >= patience(usual):
                 return now - self._since
         return None

@@ -9,7 +9,7 @@ from parallel_magics.backends.dask.links import Heard, Link, Post
 from parallel_magics.pool.members import Member, Remains
 from parallel_magics.telemetry.lanes import LANES, Lane
 from parallel_magics.telemetry.stacks import Frame
-from parallel_magics.telemetry.stalls import USUAL_TIMES
+from parallel_magics.telemetry.stalls import patience
 
 _KILL_SECONDS = 0.4  # an interrupt must return even if the machine does not answer
 
@@ -74,7 +74,7 @@ class RemoteWorker(Member):
 
     def stalled_for(self, position: object, usual: float) -> float | None:
         seconds: float | None = self._figures["still"]
-        return seconds if seconds and seconds >= USUAL_TIMES * usual else None
+        return seconds if seconds and seconds >= patience(usual) else None
 
     def remains(self, lane: int) -> Remains:
         return self.last[lane]

@@ -9,6 +9,7 @@ from typing import Any
 
 from parallel_magics.backends.processes import triage
 from parallel_magics.backends.processes.keeping import KeptReports
+from parallel_magics.backends.processes.memory import MemoryGuard
 from parallel_magics.backends.processes.notes import Notes
 from parallel_magics.backends.processes.spec import make_spec
 from parallel_magics.errors import ParallelError, describe_item, warn
@@ -23,6 +24,7 @@ from parallel_magics.jobs.reporting.timeline import Span
 from parallel_magics.jobs.run import Delivery, Kind, Run, RunSpec
 from parallel_magics.jobs.store.keeping import Finished, Keeping
 from parallel_magics.pool.accounts import Account, Answer, Arrival, Breakpoint, Loss, Stall
+from parallel_magics.pool.launcher import OUT_OF_MEMORY
 from parallel_magics.pool.members import Member
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.text import duration, glance
@@ -70,6 +72,7 @@ class PoolRun(Run):
         self.failed_in: dict[int, Member] = {}  # the worker of each item that may stop the job
         self._stalls = self._deaths_in_loading = 0
         self._told_of_draws = False
+        self._killed_for_memory: int | None = None  # the latest item that was
         self._seconds = self._cpu_seconds = 0.0  # of the items that have finished
         self.shared.add_patches(search=workload.may_be_patched)
         self._claim: randomness.Claim | None = None
@@ -82,6 +85,8 @@ class PoolRun(Run):
             workers=choice.workers, window=delivery.window, code=workload.code, chunk_cost=choice.engine.chunk_cost
         )
         self._pace.expect(workload.item_seconds, self.feed.total)
+        minds_memory = choice.engine.is_local and choice.workers > 1 and delivery.kind is not Kind.BACKGROUND
+        self._memory = MemoryGuard(choice.engine, self._pace) if minds_memory else None
         self._supply = Supply(
             choice.engine, self.account, self.ledger, self.options, self._pace, workload.on_packet, self.throttle
         )
@@ -119,7 +124,7 @@ class PoolRun(Run):
 
     @property
     def where(self) -> str:
-        return f"on {counted(self._pace.workers, 'worker')}"
+        return f"on {counted(self._memory.wanted if self._memory else self._pace.workers, 'worker')}"
 
     @property
     def may_wait(self) -> bool:
@@ -136,6 +141,8 @@ class PoolRun(Run):
 
     @property
     def hint(self) -> str:
+        if self._memory and self._memory.remark:
+            return f".{self._memory.remark}"
         waits = self._seconds > _LEAST_WAITING and self._cpu_seconds < self._seconds / 10
         is_plain = self.options.pool is None and self.options.gpus is None and not self.options.rate
         if not (waits and is_plain and (self.feed.total or self.feed.taken) >= 4 * self._pace.workers):
@@ -162,7 +169,7 @@ class PoolRun(Run):
 
     @property
     def insists(self) -> bool:
-        return self.delivery.kind is Kind.LOOP or bool(self._notes.remark)
+        return self.delivery.kind is Kind.LOOP or bool(self._notes.remark or (self._memory and self._memory.remark))
 
     @property
     def aborted(self) -> BaseException | None:
@@ -179,9 +186,19 @@ class PoolRun(Run):
             self._attend_breakpoint()
         ledger = self.ledger
         can_hand_over = ledger.pieces and (not self.delivery.ordered or ledger.position in ledger.pieces)
-        if not (self.feed.slow and can_hand_over):
+        if self._memory and time.perf_counter() >= self._memory.due:
+            self._memory.look(self.item_seconds)
+        if self._memory and self._memory.alone:
+            self._run_alone(self._memory.alone)
+        elif not (self.feed.slow and can_hand_over):
             self._supply.top_up(self.end)
         self._warn()
+
+    def _run_alone(self, waiting: list[tuple[int, int]]) -> None:
+        if not self._engine.chunks_of(self.account):
+            index, attempt = waiting.pop(0)
+            self._supply.send_alone(range(index, index + 1), attempt)
+            self._supply.top_up(min(self.end, self.feed.taken))
 
     def _attend_breakpoint(self) -> None:
         self._breakpoints.sort(key=lambda each: each.item)
@@ -202,13 +219,17 @@ class PoolRun(Run):
         chunks = self._engine.chunks_of(self.account)
         spin, self._spin = self._spin if chunks == 1 and self.feed.ended else 0.0, 0.0
         waits = (chunks or self.is_held) and not (self._supply.is_reading_kept or self._breakpoints)
-        self._engine.pump(self.nap if waits else 0, until=self.has_news, spin=spin)
+        nap = min(self.nap, max(0, self._memory.due - time.perf_counter())) if self._memory else self.nap
+        self._engine.pump(nap if waits else 0, until=self.has_news, spin=spin)
 
     def has_news(self) -> bool:
         return bool(self.account.inbox) or (self._aborted is not None and self.error is None)
 
     def _retry(self, items: range, attempt: int) -> None:
-        self._supply.send_alone(items, attempt)
+        if self._memory and attempt and items.start == self._killed_for_memory:
+            self._memory.alone.append((items.start, attempt))
+        else:
+            self._supply.send_alone(items, attempt)
 
     def _cancel(self, first: int) -> None:
         self._engine.cancel(self.account, first)
@@ -291,6 +312,9 @@ class PoolRun(Run):
             self._chart(loss.worker, loss.began or now - (loss.chunk.timeout or 0), now, loss.items, failed=True)
         if self._kept_reports:
             self._kept_reports.forget(loss.items)
+        if self._memory and loss.cause == OUT_OF_MEMORY:
+            self._killed_for_memory = loss.items.start
+            self._memory.on_kill()
         self._deaths_in_loading += loss.stage is Stage.SHARED
         if loss.stage is Stage.SHARED and self._deaths_in_loading <= _MOST_DEATHS_IN_LOADING:
             self._supply.send_again(replace(loss.chunk, start=loss.items.start, stop=loss.items.stop))
@@ -381,6 +405,8 @@ class PoolRun(Run):
 
     def close(self) -> None:
         self._engine.close(self.account)
+        if self._memory:
+            self._memory.close()
         self.shared.forget_parcels()
         self.delivery.on_wait = bool  # a cycle through the consumer would keep the job's data until a collection
         self._release_claim()

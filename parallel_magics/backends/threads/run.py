@@ -89,7 +89,7 @@ class ThreadRun(Run):
         return sum(call.outcome is Outcome.PENDING for call in list(self._running.values()))
 
     def flights(self, stalled: bool) -> Iterator[Flight]:
-        least = max(stalls.LEAST_SECONDS, stalls.USUAL_TIMES * self._usual) if stalled else 0
+        least = stalls.patience(self._usual) if stalled else 0
         for call in list(self._running.values()):
             if (seconds := time.perf_counter() - call.started) < least:
                 return

@@ -1,0 +1,81 @@
+"""How many items may run at a time, so that memory does not run out. It has no clock and reads nothing itself."""
+
+from collections import deque
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+_LEAST_ITEM = 32 << 20  # smaller ones are not what memory is short for
+_MOST_RESERVE = 256 << 20
+_FASTEST = 4e9  # bytes a second that one worker can take
+_QUICKEST_LOOK, _SLOWEST_LOOK = 0.005, 0.1
+_MEMORY_SECONDS = 5.0
+
+
+class Reading(NamedTuple):
+    """The memory at one moment."""
+
+    time: float
+    available: int
+    total: int
+    workers: Mapping[int, int]  # what each has to itself
+    running: Collection[int]
+
+
+class Ration:
+    """Learns how large items become, and lowers the number of workers that run them, or raises it again."""
+
+    def __init__(self, workers: int) -> None:
+        self.wanted = self.allowed = self.fewest = workers
+        self.item_bytes = 0  # the most that was seen while it held workers back
+        self.stopped = 0  # how many items have had to start again
+        self.next_look = _SLOWEST_LOOK
+        self._idle_bytes: int | None = None
+        self._peaks: deque[tuple[float, int]] = deque()  # falling
+        self._last: Reading | None = None
+        self._held_until, self._patience = 0.0, _MEMORY_SECONDS
+
+    def look(self, now: Reading, item_seconds: float) -> list[int]:
+        """Returns the workers to stop at once, since the system would otherwise kill one."""
+        last, self._last = self._last or now, now
+        reserve = min(_MOST_RESERVE, now.total // 16)
+        self.next_look = min(
+            _SLOWEST_LOOK, max(_QUICKEST_LOOK, (now.available - reserve) / _FASTEST / self.allowed / 2)
+        )
+        if not now.workers:
+            return []
+        idle = self._idle_bytes = min(*now.workers.values(), self._idle_bytes or now.total)
+        used = {index: now.workers[index] - idle for index in now.running if index in now.workers}
+        item = self._peak(now.time, max(used.values(), default=0), max(_MEMORY_SECONDS, 3 * item_seconds))
+        if item < _LEAST_ITEM:
+            self._allow(self.wanted, now.time, item)
+            return []
+        falling = max(0, last.available - now.available) / max(now.time - last.time, _QUICKEST_LOOK)
+        large = sorted(index for index, count in used.items() if count >= _LEAST_ITEM)
+        if len(large) > 1 and falling and now.available - 2 * falling * self.next_look < reserve:
+            self.hold(len(large) // 2, now.time, item)
+            self.stopped += len(victims := [index for index in used if index >= self.allowed])
+            return victims
+        self._allow((now.available + sum(used.values()) - reserve) // item, now.time, item)
+        return []
+
+    def _peak(self, time: float, size: int, seconds: float) -> int:
+        """The largest of the last so many seconds."""
+        peaks = self._peaks
+        while peaks and peaks[-1][1] <= size:
+            peaks.pop()
+        peaks.append((time, size))
+        while peaks[0][0] < time - seconds:
+            peaks.popleft()
+        return peaks[0][1]
+
+    def _allow(self, count: int, time: float, item: int) -> None:
+        count = max(1, min(self.wanted, count))
+        if count < self.allowed or time >= self._held_until:
+            self.allowed, self.fewest = count, min(self.fewest, count)
+        if self.allowed < self.wanted:
+            self.item_bytes = max(self.item_bytes, item)
+
+    def hold(self, count: int, time: float, item: int = 0) -> None:
+        """Memory has all but run out. Each time it takes twice as long before more workers are tried."""
+        self._held_until, self._patience = time + self._patience, 2 * self._patience
+        self._allow(min(count, self.allowed), time, item)

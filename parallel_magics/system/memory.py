@@ -1,0 +1,49 @@
+"""How much memory is left, on the machine and in the process's cgroups. Only Linux tells."""
+
+import functools
+from contextlib import suppress
+from pathlib import Path
+
+from parallel_magics.system import machine
+
+_VERSIONS = (  # the controller's folder; the files of the limit and the use; the caches that count as used
+    ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+)
+
+
+def _figures(path: Path | str) -> dict[str, str]:
+    with open(path) as file:
+        return {words[0]: words[1] for line in file if len(words := line.split()) > 1}
+
+
+@functools.cache
+def _limited(root: Path, total: int) -> list[tuple[Path, int, str, tuple[str, ...]]]:
+    """The cgroups whose limits are below the machine's memory."""
+    found: list[tuple[Path, int, str, tuple[str, ...]]] = []
+    for controller, limit, use, caches in _VERSIONS:
+        for place in machine.cgroups(controller):
+            with suppress(OSError, ValueError):  # no such file, or a limit of "max"
+                if (most := int((folder := root / controller / place).joinpath(limit).read_text())) < total:
+                    found.append((folder, most, use, caches))
+    return found
+
+
+def room(root: Path = Path("/sys/fs/cgroup")) -> tuple[int, int] | None:
+    """The bytes that can still be had, and of how many, under the tightest limit."""
+    with suppress(OSError, KeyError, ValueError):
+        of_machine = _figures("/proc/meminfo") if machine.LINUX else {}
+        found = [(1024 * int(of_machine["MemAvailable:"]), total := 1024 * int(of_machine["MemTotal:"]))]
+        for folder, most, use, caches in _limited(root, total):
+            stat = _figures(folder / "memory.stat")
+            found.append((most - int((folder / use).read_text()) + sum(int(stat[name]) for name in caches), most))
+        return min(found)
+    return None
+
+
+def private_to(pid: int) -> int:
+    """The bytes that no file backs. 0 once it has ended."""
+    with suppress(OSError, ValueError), open(f"/proc/{pid}/statm") as file:
+        _, resident, shared, *_ = map(int, file.read().split())
+        return (resident - shared) * machine.PAGE
+    return 0
