@@ -91,6 +91,8 @@ def load_ipython_extension(shell: Any) -> None:
 
     publisher.start()
     watcher.start()
+    shell.events.register("pre_run_cell", watcher.before_cell)
+    shell.events.register("post_run_cell", watcher.after_cell)
     posting.start()
     shell.register_magics(ParallelMagics)
     placement.install(shell)

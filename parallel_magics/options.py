@@ -199,9 +199,7 @@ FLAGS = {
         check=lambda _, pool: pool,
     ),
     "progress": Flag(name="--quiet", value=None, help="Show no progress.", example="--quiet"),
-    "serial": Flag(
-        name="--serial", value=None, help="Run in the kernel, so that the debugger works.", example="--serial"
-    ),
+    "serial": Flag(name="--serial", value=None, help="Run in the kernel, one item at a time.", example="--serial"),
     "io": Flag(
         name="--io",
         value="N",

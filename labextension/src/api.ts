@@ -13,7 +13,7 @@ export interface Job {
   items_per_s: number | null;
   seconds: number;
   seconds_left: number | null;
-  failures: { index: number; item: string; error: string }[];
+  failures: { index: number; item: string; error: string; traceback?: string }[];
   in_flight: number | null;
   retries: number;
   kept: number;
@@ -35,7 +35,7 @@ export interface Worker {
   pool: number | null;
   host: string | null;
   loader: string | null;
-  state: 'starting' | 'idle' | 'busy' | 'stalled' | 'dead';
+  state: 'starting' | 'idle' | 'busy' | 'paused' | 'stalled' | 'dead';
   ended: string | null;
   item: string | null;
   item_index: number | null;

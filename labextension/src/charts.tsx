@@ -52,7 +52,9 @@ function draw(node: HTMLElement, history: Point[], figure: Figure): [Data[], Par
   const clock = new Intl.DateTimeFormat(undefined, { timeStyle: step < 60 ? 'medium' : 'short', hourCycle: 'h23' });
   const trace: Data = {
     type: 'scatter',
-    mode: 'lines',
+    mode: values.some((value, n) => n > 0 && value !== null && values[n - 1] !== null) ? 'lines' : 'markers',
+    cliponaxis: false,
+    marker: { color: colour('--pm-accent'), size: 5 },
     x: history.map(point => point.time - now),
     y: values,
     line: { color: colour('--pm-accent'), width: 1.5 },
@@ -147,7 +149,7 @@ export function Charts(props: { history: Point[]; theme: string; running: boolea
     ['GPU memory', { read: point => point.gpu_memory_bytes, unit: 'B' }]
   ];
   const known = charts.filter(([, figure]) => history.some(point => figure.read(point) !== null));
-  return history.length < 2 ? null : (
+  return known.length === 0 ? null : (
     <Section title="Last minutes">
       {known.map(([title, figure]) => (
         <Chart key={title} title={title} history={history} figure={figure} theme={theme} />

@@ -1,6 +1,7 @@
 /** Figures as short text. */
 
 const UNKNOWN = '–';
+const LONGEST_PATH = 20;
 const whole = new Intl.NumberFormat(undefined, { maximumFractionDigits: 0 });
 const compact = new Intl.NumberFormat(undefined, { notation: 'compact', maximumSignificantDigits: 3 });
 
@@ -36,9 +37,11 @@ export function rate(perSecond: number): string {
   return perSecond >= 0.95 || perSecond === 0 ? `${compact.format(perSecond)}/s` : `1 per ${duration(1 / perSecond)}`;
 }
 
-/** A quoted path as its file's name, which a narrow row would otherwise cut off. */
-export function fileName(item: string | null): string | undefined {
-  return item?.match(/^'[^']*[/\\]([^'/\\]+\.\w+)'$/)?.[1];
+/** A long path without its folders, since a narrow row would otherwise cut off the file's name. A URL stays whole. */
+export function shortItem(item: string): string {
+  return item.length > LONGEST_PATH && !item.includes('://')
+    ? item.replace(/^'[^'<> ]*([/\\][^'/\\]+\.\w+)'$/, "'…$1'")
+    : item;
 }
 
 export function progress(done: number, total: number | null): string {

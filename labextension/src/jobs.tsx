@@ -1,4 +1,4 @@
-import { stopIcon } from '@jupyterlab/ui-components';
+import { stopIcon, UseSignal } from '@jupyterlab/ui-components';
 import React from 'react';
 
 import { Job } from './api';
@@ -6,9 +6,11 @@ import * as format from './format';
 import { MonitorModel } from './model';
 import { Bar, IconButton, Prose, Section } from './parts';
 
-function JobRow({ job, model }: { job: Job; model: MonitorModel }): JSX.Element {
+/** The cell's own bar may be ahead of the last poll. */
+function Counts({ job, model }: { job: Job; model: MonitorModel }): JSX.Element {
   const running = job.state === 'running';
-  const figures = [format.progress(job.done, job.total)];
+  const done = running && model.announced?.job === job.id ? Math.max(job.done, model.announced.done) : job.done;
+  const figures = [format.progress(done, job.total)];
   if (job.kept > 0) {
     figures.push(`${format.count(job.kept)} kept`);
   }
@@ -16,6 +18,18 @@ function JobRow({ job, model }: { job: Job; model: MonitorModel }): JSX.Element 
     figures.push(format.rate(job.items_per_s));
   }
   figures.push(job.seconds_left === null ? format.duration(job.seconds) : `${format.duration(job.seconds_left)} left`);
+  return (
+    <>
+      {running && !!job.total && (
+        <Bar label={job.label} parts={{ done: done / job.total, failed: job.failed / job.total }} />
+      )}
+      <div className="pm-quiet">{figures.join(' · ')}</div>
+    </>
+  );
+}
+
+function JobRow({ job, model }: { job: Job; model: MonitorModel }): JSX.Element {
+  const running = job.state === 'running';
   const waits = [
     job.in_flight !== null && `${format.count(job.in_flight)} in flight`,
     job.retries > 0 && `${format.count(job.retries)} ${job.retries === 1 ? 'retry' : 'retries'}`,
@@ -37,10 +51,7 @@ function JobRow({ job, model }: { job: Job; model: MonitorModel }): JSX.Element 
           <span className="pm-state">{running ? 'cancelling' : job.state}</span>
         )}
       </div>
-      {running && !!job.total && (
-        <Bar label={job.label} parts={{ done: job.done / job.total, failed: job.failed / job.total }} />
-      )}
-      <div className="pm-quiet">{figures.join(' · ')}</div>
+      <UseSignal signal={model.progressed}>{() => <Counts job={job} model={model} />}</UseSignal>
       {waits.length > 0 && <div className="pm-quiet pm-waits">{waits.join(' · ')}</div>}
       {job.stalled_calls.slice(0, 1).map(({ index, item, seconds, stack }) => (
         <div className="pm-stack" key={index}>
@@ -55,8 +66,11 @@ function JobRow({ job, model }: { job: Job; model: MonitorModel }): JSX.Element 
       {job.failed > 0 && (
         <details className="pm-failures">
           <summary>{format.count(job.failed)} failed</summary>
-          {job.failures.map(({ index, item, error }) => (
-            <p key={index}>{error.includes(`item ${index} (`) ? error : `item ${index} (${item}): ${error}`}</p>
+          {job.failures.map(({ index, item, error, traceback }) => (
+            <details key={index} className="pm-failure">
+              <summary>{error.includes(`item ${index} (`) ? error : `item ${index} (${item}): ${error}`}</summary>
+              <pre>{traceback ?? error}</pre>
+            </details>
           ))}
           {job.failed > job.failures.length && <p>The others are in pm.last_job().failures, or in their futures.</p>}
         </details>

@@ -8,6 +8,7 @@ import { Poll } from '@lumino/polling';
 import { act, Action, fetchSnapshot, Snapshot } from './api';
 
 export interface Progress {
+  job?: number;
   running: boolean;
   done: number;
   total: number | null;
@@ -30,6 +31,8 @@ export class MonitorModel extends VDomModel {
   readonly cancelled = new Set<string>();
   /** From the progress bar's own messages, so the status bar needs no polling. */
   announced: Progress | null = null;
+  /** Only the counts follow it, so that the whole panel is not drawn five times a second. */
+  readonly progressed = new VDomModel().stateChanged;
   session: ISessionContext | null = null;
 
   private _visible = false;
@@ -164,9 +167,7 @@ export class MonitorModel extends VDomModel {
         this._soon();
       }
       this.announced = metadata.parallel_magics;
-      if (!this._visible) {
-        this.stateChanged.emit();
-      }
+      (this._visible ? this.progressed : this.stateChanged).emit();
     }
   };
 

@@ -34,14 +34,16 @@ function StackView({ stack }: { stack: Stack | null }): JSX.Element {
   );
 }
 
-function activity(worker: Worker): string {
+function activity(worker: Worker, shorten = (item: string) => item): string {
   if (worker.state === 'dead') {
     return worker.ended && worker.ended !== '?' ? worker.ended : '';
   }
   if (worker.role === 'loader' && worker.item_index !== null) {
     return worker.item ?? 'a batch';
   }
-  return worker.item_index === null ? '' : `#${worker.item_index}${worker.item === null ? '' : `: ${worker.item}`}`;
+  return worker.item_index === null
+    ? ''
+    : `#${worker.item_index}${worker.item === null ? '' : `: ${shorten(worker.item)}`}`;
 }
 
 export function WorkerRow({ worker, gpus, model }: { worker: Worker; gpus: Gpu[]; model: MonitorModel }): JSX.Element {
@@ -67,7 +69,7 @@ export function WorkerRow({ worker, gpus, model }: { worker: Worker; gpus: Gpu[]
           {worker.item_seconds !== null && ` ${format.duration(worker.item_seconds)}`}
         </span>
         <span className="pm-item" title={activity(worker)}>
-          {format.fileName(worker.item) ?? activity(worker)}
+          {activity(worker, format.shortItem)}
         </span>
         {alive && worker.role === 'pool' && (
           <IconButton

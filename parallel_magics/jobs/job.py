@@ -195,6 +195,7 @@ class Job:
 
     def start(self, run: Run) -> None:
         run.progress = Progress(self.consumer.label, self.counts, self.options.progress, run.delivery.bars)
+        run.progress.job = self._status.id
         self.consumer.begin(run)
         with Uninterrupted():
             self.run, self._sound_options = run, self.options
@@ -290,6 +291,7 @@ class Job:
         run.finish()
 
     def _close(self, event: Event) -> None:
+        may_wait = self.run is None or self.run.may_wait
         with Uninterrupted():
             try:
                 if self.run:
@@ -305,7 +307,10 @@ class Job:
                     self.ledger.release()
                 else:
                     self.ledger.pause()
-        publisher.ring()
+        if self.consumer.kind is Kind.BACKGROUND or not may_wait:
+            publisher.ring()
+        else:
+            publisher.tell_of_end(self._status.id)
 
     def _report(self, error: BaseException | None, lasted: bool) -> None:
         ledger, kind = self.ledger, self.consumer.kind

@@ -11,7 +11,7 @@ Row = dict[str, Any]
 
 _COLOURS = {
     **dict.fromkeys(("busy", "running", "model-bound"), "#2e9e44"),
-    **dict.fromkeys(("stalled", "loader-bound"), "#e08a00"),
+    **dict.fromkeys(("stalled", "paused", "loader-bound"), "#e08a00"),
     **dict.fromkeys(("dead", "failed"), "#d32f2f"),
 }
 _QUIET = 'style="opacity:.7"'
@@ -20,6 +20,11 @@ _QUIET = 'style="opacity:.7"'
 def _text(value: object) -> str:
     """A span of this class is left alone by MathJax, which would read dollar signs."""
     return f'<span class="tex2jax_ignore mathjax_ignore">{escape(str(value))}</span>'
+
+
+def _prose(text: str) -> str:
+    """Our own words, which have code between backticks."""
+    return "".join(f"<code>{_text(part)}</code>" if n % 2 else _text(part) for n, part in enumerate(text.split("`")))
 
 
 def _known(value: Any, form: Any = "{:,}".format) -> str:
@@ -80,7 +85,7 @@ def _loader(loader: Row, history: list[Row]) -> str:
     return (
         f'<div style="margin:6px 0"><b>{_text(loader["name"])}</b> {_state(loader["verdict"] or "starting")}'
         f"<div>{fill}{_text(', '.join(figures(loader)))}</div>"
-        + "".join(f"<div {_QUIET}>{_text(line)}</div>" for line in loader["stack"] or [loader["advice"] or ""])
+        + "".join(f"<div {_QUIET}>{_prose(line)}</div>" for line in loader["stack"] or [loader["advice"] or ""])
         + _spark("Samples a second", rates, rate)
         + "</div>"
     )
@@ -118,7 +123,7 @@ def _spark(title: str, values: list[float], form: Any) -> str:
 def render(snapshot: dict[str, Any], remark: str = "") -> str:
     gpus, history = snapshot["gpus"], snapshot["history"]
     note = '<div style="border-left:3px solid #e08a00;padding:2px 8px;margin:4px 0">{}</div>'
-    parts = [note.format(_text(finding["text"])) for finding in snapshot["findings"]]
+    parts = [note.format(_prose(finding["text"])) for finding in snapshot["findings"]]
     parts += [f"<div {_QUIET}>{escape(remark)}</div>"] if remark else []
     if snapshot["jobs"]:
         parts.append(_table(["Job", "State", "Done", "Failed", "Rate", "Left"], map(_job, snapshot["jobs"]), 3))
@@ -128,7 +133,7 @@ def render(snapshot: dict[str, Any], remark: str = "") -> str:
         parts += [
             f"<div {_QUIET}>{_text('item {index} ({item}): {error}'.format(**each))}</div>" for each in job["failures"]
         ]
-        parts += [f"<div {_QUIET}>{_text(line)}</div>" for call in job["stalled_calls"][:1] for line in call["stack"]]
+        parts += [f"<div {_QUIET}>{_prose(line)}</div>" for call in job["stalled_calls"][:1] for line in call["stack"]]
     parts += [_loader(loader, history) for loader in snapshot["loaders"]]
     first_pool = next((row["pool"] for row in snapshot["workers"] if row["pool"] is not None), None)
     rows = [

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Iterator
 from contextlib import suppress
 
 import psutil
@@ -11,6 +12,7 @@ from parallel_magics.errors import describe_item
 from parallel_magics.jobs import pools
 from parallel_magics.jobs.failures import describe_stack
 from parallel_magics.jobs.reporting import status
+from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.notebook import arguments
 from parallel_magics.options import FLAGS, Options, suggest
 from parallel_magics.pool import gpus
@@ -74,11 +76,24 @@ def _stacks() -> str:
     for engine in sorted(engines(), key=lambda engine: engine not in pools.pool.engines):
         whose = "" if engine in pools.pool.engines else " of a pool of your own"
         found += engine.survey(functools.partial(_stack, whose))
+    found += _of_loaders()
     for job in list(status.running.values()):
         for call in itertools.islice(job.run.flights(stalled=False) if job.run else (), _MOST_CALLS):
             title = f"{job.consumer.label}: {describe_item(call.index, call.item)}, for {duration(call.seconds)}"
             found.append("\n".join([title, *describe_stack(call.frames, most=30)]))
     return "\n".join(found) or _NONE
+
+
+def _of_loaders() -> Iterator[str]:
+    snapshot, pages = publisher.snapshot(thorough=False), publisher.post_loaders().pages
+    names = {loader["id"]: loader["name"] for loader in snapshot["loaders"]}
+    for row in (each for each in snapshot["workers"] if each["role"] == "loader" and each["state"] != "dead"):
+        page = pages.get(row["id"])
+        frames = page.stacks.now(page.pid, row["item_index"]) if page and page.active else []
+        title = (
+            f"Worker {row['index']} of {names.get(row['loader'], 'a loader')}, pid {row['pid'] or '-'}: {row['state']}"
+        )
+        yield "\n".join([f"{title}, on {row['item']}" if row["item"] else title, *describe_stack(frames, most=30)])
 
 
 def _stack(whose: str, worker: Member, lane: Lane | None) -> str:

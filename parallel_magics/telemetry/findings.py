@@ -73,6 +73,16 @@ def loader_stalled(loader: Row, row: Row, seconds: float, place: str | None) -> 
     )
 
 
+def dataset_stalled(loader: Row, seconds: float, place: str | None) -> Row:
+    return _finding(
+        "stalled",
+        {"id": KERNEL},
+        f"`{loader['name']}` has stalled{f', {place}' if place else ''}: its dataset has made no progress and used no "
+        f"CPU for {duration(seconds)}. Interrupt the cell, and look at that sample with %debug.",
+        loader["id"],
+    )
+
+
 def stragglers(jobs: list[Row], workers: list[Row]) -> list[Row]:
     found = []
     for job in jobs:

@@ -17,6 +17,7 @@ from parallel_magics.telemetry.gpu_memory import Attribution
 from parallel_magics.telemetry.page import Page
 from parallel_magics.telemetry.rows import Row, device_rows, job_row, remote_row, worker_row
 from parallel_magics.telemetry.stacks import Frame
+from parallel_magics.telemetry.stalls import StallDetector
 
 HISTORY_SECONDS = 300
 INTERVAL = 2.0  # between two points of the history
@@ -37,6 +38,7 @@ class Observer:
         self._gauges: dict[str, Gauge] = {}
         self._memory = MemoryWatch()
         self._stall_stacks: dict[str, list[Frame]] = {}
+        self._loader_stalls: dict[str, StallDetector] = {}  # of those with no workers
         self._history: deque[Row] = deque(maxlen=int(HISTORY_SECONDS / INTERVAL))
         self._counts: tuple[float, dict[str, int]] = 0.0, {}
         self._credit, self._looked = 0.0, 0.0
@@ -145,9 +147,17 @@ class Observer:
         return _place(own[0], cells) if own else None
 
     def _check_loader(self, loader: Row, rows: list[Row], pages: Mapping[str, Page]) -> list[Row]:
-        """A loader has stalled when the worker whose batch comes next has."""
+        """A loader has stalled when the worker whose batch comes next has or, with none, the thread that reads it."""
         found, usual = [], loader["batch_seconds"]
         loader["stack"] = []
+        if (wait := loader.pop("wait", None)) and (kernel := self._gauges.get(KERNEL)):
+            detector = self._loader_stalls.setdefault(loader["id"], StallDetector())
+            if seconds := detector.stalled_for(kernel.process.pid, wait["since"], usual, wait["thread"]):
+                frames = [Frame(*frame) for frame in wait["frames"]]
+                found.append(findings.dataset_stalled(loader, seconds, self._own_place(frames)))
+                loader |= {"verdict": "stalled", "advice": found[-1]["text"], "stack": self.describe(frames)}
+        else:
+            self._loader_stalls.pop(loader["id"], None)
         for row in rows:
             position, seconds = (row["state"], row["item_index"], row["item"], row["done"]), None
             if row["id"] in self._gauges:

@@ -39,7 +39,7 @@ def job_row(entry: Row) -> Row:
     job["seconds"] = (ended or time.perf_counter()) - started
     rate = job["items_per_s"] = (job["done"] - before) / job["seconds"] if job["done"] > before else None
     left = None if job["total"] is None or ended else max(0, job["total"] - job["done"] - job["failed"])
-    job["seconds_left"] = left / rate if rate and left is not None else None
+    job["seconds_left"] = left / rate + (job["pause_seconds"] or 0) if rate and left is not None else None
     return job
 
 

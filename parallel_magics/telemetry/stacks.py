@@ -63,10 +63,15 @@ def _theirs(frames: list[Frame]) -> list[Frame]:
     return [frame for frame in frames if not frame.file.startswith(_OURS)]
 
 
-def _main_frames() -> list[Frame]:
-    """A collection in the middle of this would run the user's finalizers, while the main thread frees its frames."""
+def of_thread(thread: threading.Thread) -> list[Frame]:
+    """The user's part of its stack."""
+    return _theirs(_frames(thread))
+
+
+def _frames(thread: threading.Thread) -> list[Frame]:
+    """A collection in the middle of this would run the user's finalizers, while that thread frees its frames."""
     with collector.Paused():
-        frame, frames = sys._current_frames().get(threading.main_thread().ident or 0), list[Frame]()
+        frame, frames = sys._current_frames().get(thread.ident or 0), list[Frame]()
         while frame is not None and len(frames) < _DEPTH:
             frames.append(Frame(file=frame.f_code.co_filename, line=frame.f_lineno or 0, function=frame.f_code.co_name))
             frame = frame.f_back
@@ -108,7 +113,7 @@ class Stacks:
     def take_sample(self, item: int) -> None:
         """A failure costs this sample alone: another follows in a tenth of a second."""
         with suppress(Exception):
-            sample = Sample(taken=time.perf_counter(), item=item, frames=_theirs(_main_frames()))
+            sample = Sample(taken=time.perf_counter(), item=item, frames=of_thread(threading.main_thread()))
             data = f"{json.dumps(sample)}\n".encode()
             system.files.write_at(self._fd, data[: DUMPS - SAMPLE], SAMPLE)
 

@@ -113,12 +113,43 @@ def test_workers_change_state_through_a_loop_a_death_and_a_reload(new_lab):
     expect(lab.panel.locator(".pm-job[data-state=finished]")).to_contain_text("2 of 3")
 
 
-def test_a_row_shows_a_paths_name(lab):
-    paths = "['/data/' * 30 + 'scan_7.tif', pathlib.Path('/data/scan_8.tif')]"
-    start(lab, "paths.ipynb", f"import pathlib\npm.map(lambda _: wait_for('paths'), {paths}, workers=2);")
-    expect(lab.panel.locator(".pm-worker[data-role=pool] .pm-item")).to_have_text([re.compile(r"^scan_[78]\.tif$")] * 2)
+def test_an_item_keeps_its_index_and_shows_where_it_is_cut(lab):
+    items = "[pathlib.Path('/data' * 30, 'scan_7.tif'), 'https://example.org/a/index.html', '<a>x</a>.txt']"
+    start(lab, "paths.ipynb", f"import pathlib\npm.map(lambda _: wait_for('paths'), {items}, workers=3);")
+    for text in ("#0: '…/scan_7.tif'", "#1: 'https://example.org/a/index.html'", "#2: '<a>x</a>.txt'"):
+        expect(lab.panel.locator(".pm-item").get_by_text(text, exact=True)).to_be_visible()
     release(lab, "paths")
-    expect(lab.panel.locator(".pm-job[data-state=finished]")).to_contain_text("2 of 2")
+    expect(lab.panel.locator(".pm-job[data-state=finished]")).to_contain_text("3 of 3")
+
+
+FAILING = """
+def parse(n):
+    divisor = n - 7
+    if not divisor:
+        raise ValueError("words " * 40 + "and the cause at their end")
+pm.map(parse, range(9), workers=2)
+"""
+
+
+def test_a_failure_opens_to_its_traceback_and_the_debugger_reads_the_workers_variable(lab):
+    start(lab, "debug.ipynb", FAILING, "%debug")
+    lab.panel.get_by_text("1 failed").click()
+    lab.panel.locator(".pm-failure summary").click()
+    expect(lab.panel.locator(".pm-failure pre")).to_contain_text(
+        re.compile(r"last\):\s+cell \[2\], line 4, in parse.*the cause at", re.S)
+    )
+    lab.run(2)
+    for line, shown in (("p divisor + 4000 + n", "4007"), ("q", "(Pdb)  q")):
+        prompt = outputs(lab).locator(".jp-Stdin-input:visible")
+        expect(prompt).to_have_count(1)
+        prompt.fill(line)
+        prompt.press("Enter")
+        expect(outputs(lab)).to_contain_text(shown)
+
+
+def test_a_job_that_ends_just_before_a_long_call_in_c_is_finished(lab):
+    start(lab, "ended.ipynb", "pm.map(time.sleep, [0.1] * 20, workers=2)\nctypes.PyDLL(None).sleep(60)")
+    expect(lab.panel.locator(".pm-job[data-state=finished]")).to_contain_text("20 of 20", timeout=30_000)
 
 
 WAITING = """
@@ -143,9 +174,24 @@ def test_a_job_in_threads_is_one_row_with_its_pause_and_the_stack_of_a_stalled_c
     expect(outputs(lab)).to_contain_text(re.compile(r"1 in flight, 1 retry, paused for"))
     expect(job.locator(".pm-stack")).to_contain_text(re.compile(r"#2: 2.*wait_for, at.*fetch, at"))
     expect(lab.panel).to_contain_text("The call for item 2 (2) has not returned in")
-    lab.page.screenshot(path=os.environ.get("SHOT"))
     lab.panel.get_by_label("Cancel fetch").click()
     expect(outputs(lab)).to_contain_text("cancelled from the monitor")
+
+
+KEEPING = """
+def score(n):
+    wait_for("kept") if n > 31 else time.sleep(0.1 * (n > 29))
+pm.map(score, range(30), keep="scores", progress=False)
+pm.map(score, range(34), workers=2, keep="scores");
+"""
+
+
+def test_kept_items_are_counted_apart(lab):
+    start(lab, "kept.ipynb", KEEPING)
+    expect(lab.panel.locator(".pm-job[data-state=running]")).to_contain_text("32 of 34 · 30 kept")
+    expect(outputs(lab)).to_contain_text("32 of 34 items, 30 kept")
+    release(lab, "kept")
+    expect(outputs(lab)).to_contain_text("30 were kept from before.")
 
 
 def test_stack_restart_and_cancel_work_mid_cell_and_by_keyboard(lab):

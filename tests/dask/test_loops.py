@@ -14,6 +14,7 @@ from tests.inprocess.test_loops import (
     test_break_leaves_the_variables_as_python_does,
     test_only_the_last_value_of_a_temporary_is_sent,
 )
+from tests.kernel.test_debugger import test_pdb_on_opens_it_at_once
 
 pytestmark = pytest.mark.engines("dask")
 

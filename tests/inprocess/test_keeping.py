@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from parallel_magics.jobs.reporting import progress
+from parallel_magics.jobs.reporting import line, progress
 
 NOTING = """
     def note(n):
@@ -26,7 +26,7 @@ BACKENDS = pytest.mark.parametrize("io", [None, 4], ids=["processes", "threads"]
 @pytest.fixture
 def notebook(notebook, monkeypatch):
     """Closing lines go to stderr, as on a terminal."""
-    monkeypatch.setattr(progress, "is_terminal", lambda _: True)
+    monkeypatch.setattr(line, "is_terminal", lambda _: True)
     monkeypatch.setattr(progress, "DELAY", 600)
     notebook.run(NOTING)
     return notebook
@@ -37,7 +37,7 @@ def ran():
     file = Path("ran.txt")
     lines = file.read_text().split() if file.exists() else []
     file.unlink(missing_ok=True)
-    return sorted(int(line) if line.isdigit() else line for line in lines)
+    return sorted(map(int, lines))
 
 
 def restart(notebook, *cells):

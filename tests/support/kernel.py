@@ -44,17 +44,23 @@ class Kernel(Notebook):
     def process(self):
         return psutil.Process(self.manager.provisioner.pid)
 
-    def run(self, code, raises=None, seconds=240, on_stdout=None, on_stderr=None):
-        """Run a cell. It must raise the exception named by `raises`, or none.
+    def run(self, code, raises=None, seconds=240, on_stdout=None, on_stderr=None, typed=()):
+        """Run a cell. It must raise the exception named by `raises`, or none. Its prompts are answered from `typed`.
 
         `seconds` is there to end a hang. A slow, busy machine takes half a minute to import fastai.
         """
-        request = self.client.execute(textwrap.dedent(code).strip("\n"), stop_on_error=False)
-        deadline, output, shown = time.monotonic() + seconds, Output(), {}
+        request = self.client.execute(textwrap.dedent(code).strip("\n"), stop_on_error=False, allow_stdin=bool(typed))
+        deadline, output, shown, typed = time.monotonic() + seconds, Output(), {}, list(typed)
         while True:
+            if typed and self.client.stdin_channel.msg_ready():
+                self.client.get_stdin_msg()
+                answer = typed.pop(0)
+                answer() if callable(answer) else self.client.input(answer)
             try:
-                message = self.client.get_iopub_msg(timeout=max(0, deadline - time.monotonic()))
+                message = self.client.get_iopub_msg(timeout=0.02 if typed else max(0, deadline - time.monotonic()))
             except queue.Empty:
+                if time.monotonic() < deadline:
+                    continue
                 self.manager.interrupt_kernel()
                 pytest.fail(f"no answer in {seconds} s: {output}")
             kind, content = message["msg_type"], message["content"]

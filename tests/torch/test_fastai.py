@@ -102,6 +102,14 @@ def test_diagnose_names_transforms_and_lost_samples(kernel):
         report = pm.diagnose(dls, seconds=6)
         assert next(iter(report.steps)) == "Slow" and dls.train.rng.getstate() == state and not report.failed, report
     """)
+    output = kernel.run("""
+        class Late(Transform):
+            def encodes(self, x: TensorImageBW): return time.sleep(0.3) or x
+        report = pm.diagnose(loaders(batch_tfms=Late()), seconds=3)
+        assert next(iter(report.steps)) == "after_batch" and "Most of that time is after_batch" in str(report), report
+        assert pm.snapshot()["jobs"] == []
+    """)
+    assert any("trying it with 2 workers" in each["text/plain"] for each in output.updates)
     kernel.run("""
         class Stream(torch.utils.data.IterableDataset):
             def __len__(self): return 32

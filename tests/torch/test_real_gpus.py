@@ -67,3 +67,16 @@ def test_a_loader_pins_its_batches_and_its_workers_hold_no_gpu_memory():
         assert all(a.is_pinned() and torch.equal(a, b) for [a], [b] in zip(pm.loader(stock), stock, strict=True))
         assert [row["gpus"] for row in pm.snapshot()["workers"] if row["role"] == "loader"] == [[], []]
     """)
+
+
+def test_memory_names_a_graph_on_the_device_and_what_it_cannot_explain():
+    run("""
+        import builtins, re
+        from parallel_magics.memory.notebook import Reports
+        weights = torch.ones(5_000_000, device="cuda", requires_grad=True)
+        losses = [weights.exp().sum() for _ in range(3)]
+        builtins.hidden = torch.ones(25_000_000, device="cuda")
+        text = Reports().make(globals())
+        assert re.search(r"cuda:0: 80 MB\\n  losses +60 MB", text), text
+        assert re.search(r"10\\d MB is not explained", text), text
+    """)

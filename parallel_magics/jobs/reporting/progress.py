@@ -1,13 +1,11 @@
 """A job's progress bar. It appears after half a second, and ends as one line."""
 
-import html
-import sys
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from parallel_magics.jobs.ledger import Counts
-from parallel_magics.jobs.reporting.output import is_terminal, shell
+from parallel_magics.jobs.reporting.line import Line
 from parallel_magics.jobs.state import Life, State
 from parallel_magics.telemetry.text import duration, is_overdue
 
@@ -42,8 +40,8 @@ class Progress:
         self._next = self._started + DELAY
         self._counted = 0
         self._moved = self._before, self._started  # the count, and since when it has stood
-        self._shown = False
-        self._handle: Any = None
+        self.job: int | None = None  # by which the status bar and the sidebar know whose counts its messages bring
+        self._line = Line()
 
     def update(self, run: "Run") -> None:
         if self._bars:
@@ -65,7 +63,7 @@ class Progress:
         if (new := done - counts.kept - self._before) > 0:
             parts.append(_rate(new, seconds))
         self._moved = self._moved if ended == self._moved[0] else (ended, now)
-        left = (total - ended) * seconds / new if total and new > 0 else None
+        left = (total - ended) * seconds / new + run.throttle.pause if total and new > 0 else None
         parts.append(
             duration(seconds) if left is None or is_overdue(left, now - self._moved[1]) else f"{duration(left)} left"
         )
@@ -87,32 +85,19 @@ class Progress:
             self._update_bars(count())
             for bar in self._bars:
                 bar.close()
-        if self._shown or (self._enabled and ((run.insists and run.remark) or run.kept_remark)):
+        if self._line.is_shown or (self._enabled and ((run.insists and run.remark) or run.kept_remark)):
             counts = count()
             line = closing_line(life, counts, self._before, time.perf_counter() - self._started, run.where)
             retries = f" {_retries(run)}." if run.ledger.retries else ""
             self._show(f"{line}{retries}{run.kept_remark}{run.remark}", None, counts.done, counts.total)
 
     def _show(self, text: str, bar: str | None, done: int = 0, total: int | None = None) -> None:
-        text, self._shown = f"{self._label}: {text}", True
-        if getattr(shell(), "kernel", None):
-            from IPython.display import display
-
-            markup = f"{bar}</progress> " if bar else ""
-            data = {"text/plain": text, "text/html": f"<div>{markup}<small>{html.escape(text)}</small></div>"}
-            metadata = {"parallel_magics": {"running": bool(bar), "done": done, "total": total}}  # for the status bar
-            if self._handle:
-                self._handle.update(data, raw=True, metadata=metadata)
-            else:
-                self._handle = display(data, raw=True, metadata=metadata, display_id=True)
-        elif is_terminal(sys.stderr):
-            # The cursor goes back to the start of the line, so the next output overwrites a running bar.
-            print(f"\033[K{text}", end="\r" if bar else "\n", file=sys.stderr, flush=True)
+        self._line.show(
+            f"{self._label}: {text}", bar, {"job": self.job, "running": bool(bar), "done": done, "total": total}
+        )
 
     def make_way(self) -> None:
-        """Other output is about to be written. On a terminal it would mix with the bar."""
-        if self._shown and not self._handle and is_terminal(sys.stderr):
-            print("\033[K", end="", file=sys.stderr, flush=True)
+        self._line.make_way()
 
 
 def _retries(run: "Run") -> str:

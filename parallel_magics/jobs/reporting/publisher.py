@@ -57,6 +57,7 @@ class Publisher:
         self._cells: dict[str, str] = {}  # the name under which each has been published
         self._seen: dict[str, Any] = {"findings": [], "history": []}
         self._written: object = None
+        self._shown_running: set[int] = set()
 
     def start(self) -> None:
         """In a Jupyter kernel, open the board. Elsewhere there is nobody to read one."""
@@ -113,6 +114,12 @@ class Publisher:
         if self._mailbox and not self._rung:
             self._rung = True
             self._mailbox.wake()
+
+    def tell_of_end(self, job: int) -> None:
+        """At once if the board shows it running: the cell's next line may hold the GIL for long."""
+        if pages.board and job in self._shown_running:
+            self._guarded(functools.partial(self._publish, pages.board))
+        self.ring()
 
     def _run(self, board: Board, page: Page, mailbox: system.files.Mailbox) -> None:
         next_round = written = 0.0
@@ -172,6 +179,7 @@ class Publisher:
         if (state := self._state() | self._seen) != self._written:
             board.write_state(state)
             self._written = state
+            self._shown_running = {job["id"] for job in state["jobs"] if job["state"] == "running"}
 
     def _state(self) -> dict[str, Any]:
         workers = [

@@ -1,14 +1,17 @@
 """The jobs that the monitor shows: those that run, and the last few that have ended."""
 
 import itertools
+import re
 import time
+import traceback
 from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from parallel_magics.errors import headline
-from parallel_magics.jobs.failures import describe_stack, own_place
+from parallel_magics.errors import Failure, headline
+from parallel_magics.jobs.failures import cell_name, describe_stack, own_place
 from parallel_magics.telemetry.text import LINE_LENGTH, cut, glance
+from parallel_magics.transfer.origin import OUR_FOLDER
 
 if TYPE_CHECKING:
     from parallel_magics.jobs.job import Job
@@ -17,10 +20,12 @@ _MOST_RUNNING = 20
 _MOST_ENDED = 5
 _MOST_FAILURES = 5
 _MOST_STALLED = 3
+_LONGEST_TRACEBACK = 20_000
 
 _new_id = itertools.count().__next__
 running: dict[int, "Job"] = {}
 _statuses: dict[int, "Status"] = {}  # of those
+_hidden: set[int] = set()  # pools
 _ended: deque[dict[str, Any]] = deque(maxlen=_MOST_ENDED)
 
 
@@ -28,7 +33,8 @@ def entries() -> list[dict[str, Any]]:
     """The running jobs first, and of each kind the latest first. Any thread may ask."""
     live = [(_statuses.get(key), job) for key, job in list(running.items())[:_MOST_RUNNING]]
     found = {each["id"]: each for each in [*(status.entry(job) for status, job in live if status), *list(_ended)]}
-    return sorted(found.values(), key=lambda job: (job["state"] != "running", -job["id"]))
+    shown = (each for each in found.values() if each["pool"] not in _hidden)
+    return sorted(shown, key=lambda job: (job["state"] != "running", -job["id"]))
 
 
 def look_in() -> None:
@@ -37,15 +43,22 @@ def look_in() -> None:
         job.look_in()
 
 
-def forget_pool(number: int) -> None:
-    """Its jobs were our own."""
-    for entry in [each for each in list(_ended) if each["pool"] == number]:
-        _forget(entry)
+def hide_pool(number: int) -> None:
+    """Its jobs are our own."""
+    _hidden.add(number)
 
 
 def _forget(entry: dict[str, Any]) -> None:
     with suppress(ValueError):  # later jobs have pushed it out
         _ended.remove(entry)
+
+
+def _traceback(error: BaseException) -> str:
+    """Without our frames, which it has while it is being raised."""
+    entries = (each for each in traceback.format_exception(error) if not each.startswith(f'  File "{OUR_FOLDER}'))
+    text = re.sub(r'File "(.+?)"', lambda found: cell_name(found[1]) or found[0], "".join(entries))
+    half = _LONGEST_TRACEBACK // 2
+    return text if len(text) <= 2 * half else f"{text[:half]}\n…\n{text[-half:]}"
 
 
 class Status:
@@ -60,6 +73,7 @@ class Status:
             _forget(self._last)
             self.id, self._last = _new_id(), None
         self._pool: int | None = None
+        self._failures: dict[object, dict[str, Any]] = {}
         self._rested: float | None = None  # since when a job that stays open has had no call
         self._started, self._before = time.perf_counter(), job.ledger.done - job.ledger.kept
         _statuses[self.id], running[self.id] = self, job
@@ -72,8 +86,21 @@ class Status:
     def withdraw(self, job: "Job") -> None:
         if self.id in running:
             self._last = self.entry(job)
-            _ended.append(self._last)
+            if self._pool not in _hidden:
+                _ended.append(self._last)
             del running[self.id], _statuses[self.id]
+
+    def _failure(self, failure: Failure) -> dict[str, Any]:
+        """It is worded once, since that reads the sources."""
+        key = failure.index, id(failure.error)
+        if key not in self._failures:
+            words = {
+                "item": glance(failure.item),
+                "error": cut(headline(failure.error)),
+                "traceback": _traceback(failure.error),
+            }
+            self._failures[key] = {"index": failure.index, **words}
+        return self._failures[key]
 
     def entry(self, job: "Job") -> dict[str, Any]:
         life, counts, run = job.life, job.counts(), job.run
@@ -88,10 +115,7 @@ class Status:
             "failed": counts.failed,
             "kept": counts.kept,
             "total": counts.total,
-            "failures": [
-                {"index": each.index, "item": glance(each.item), "error": cut(headline(each.error))}
-                for each in list(itertools.islice(job.ledger.failures.values(), _MOST_FAILURES))
-            ],
+            "failures": list(map(self._failure, list(itertools.islice(job.ledger.failures.values(), _MOST_FAILURES)))),
             "item_seconds": run.item_seconds if run else 0.0,
             "in_flight": run and run.in_flight,
             "retries": job.ledger.retries,

@@ -99,6 +99,18 @@ def variant(loader: Any, workers: int, ours: bool, timeout: float) -> Any:
     return made
 
 
+def after_batch_of(loader: Any) -> Callable[[Any], None]:
+    """A copy of what the kernel does to each batch, which returns when a GPU has done it too."""
+    transform, device = copy.deepcopy(loader.after_batch), loader.device
+
+    def run(batch: Any) -> None:
+        transform(batch if device is None else sys.modules["fastai.torch_core"].to_device(batch, device))
+        if (cuda := sys.modules["torch"].cuda).is_initialized():
+            cuda.synchronize()
+
+    return run
+
+
 def keys_to_check(made: Any) -> None:
     """A print says its own key."""
 

@@ -26,7 +26,7 @@ class Trial(NamedTuple):
     first_batch_seconds: float
 
 
-def _setting(kind: str, workers: int) -> str:
+def setting(kind: str, workers: int) -> str:
     plural = f"{workers} worker{'s' * (workers != 1)}"
     return {NONE: "With no workers", STOCK: f"With {plural}, stock", OURS: f"With {plural} of pm.loader"}[kind]
 
@@ -58,6 +58,21 @@ class Report:
     cold_start: float | None = None
     cut_short: bool = False
     depends_on_process: bool = False
+    after_batch: float = 0.0  # fastai's, in seconds a sample
+
+    def count_after_batch(self, seconds: float) -> None:
+        """The kernel runs it: while workers load, or else after it has loaded the batch itself."""
+        self.after_batch, alone = (
+            seconds,
+            next((1 / each.samples_per_s for each in self.trials if each.kind == NONE), 0),
+        )
+        for n, each in enumerate(self.trials):
+            own = 1 / each.samples_per_s
+            self.trials[n] = each._replace(samples_per_s=1 / (max(own, seconds) if each.workers else own + seconds))
+        if self.steps and alone:
+            share = seconds / (alone + seconds)
+            steps = {name: each * (1 - share) for name, each in self.steps.items()} | {"after_batch": share}
+            self.steps = dict(sorted(steps.items(), key=lambda step: -step[1]))
 
     @property
     def best(self) -> Trial | None:
@@ -76,7 +91,9 @@ class Report:
         now = next((each for each in self.trials if each[:2] == self.current), None)
         gain = f", against {rate(now.samples_per_s)} now" if now and now is not best else ""
         lines = [f"{'Keep' if now is best else 'Use'} {how}: {rate(best.samples_per_s)} samples a second{gain}."]
-        if best.kind == NONE and not self.failed:
+        if self.after_batch * best.samples_per_s > 0.5:
+            lines.append("Most of that time is after_batch, which no worker runs. Make it cheaper, or run it on a GPU.")
+        elif best.kind == NONE and not self.failed:
             lines.append("Workers load while the model runs, so they may still gain. %loaders tells during training.")
         return lines
 
@@ -87,9 +104,9 @@ class Report:
             cure = (
                 " A fork may have inherited a locked thread pool." if forked else " If it is only slow, raise seconds."
             )
-            lines.append(f"{_setting(kind, workers)}, it failed: {words}.{cure * late}")
+            lines.append(f"{setting(kind, workers)}, it failed: {words}.{cure * late}")
         for kind, (workers, found) in self.differences.items():
-            lines.append(f"{_setting(kind, workers)}, {self._compared(kind, found)}")
+            lines.append(f"{setting(kind, workers)}, {self._compared(kind, found)}")
         if self.has_random_parts and any(found for _, found in self.differences.values()):
             lines.append("Parts of a sample that are random were left out of that comparison.")
         if bad := self.not_finite:
@@ -132,7 +149,7 @@ class Report:
         return [table for table in (speeds, steps) if len(table) > 1]
 
     def _notes(self) -> list[str]:
-        notes = ["fastai's after_batch is left out, since workers do not run it."] * self.is_fastai
+        notes = []
         if self.cold_start and self.cold_start > 1:
             notes.append(f"pm.loader's workers took {_time(self.cold_start)} to start, which is paid once.")
         return notes

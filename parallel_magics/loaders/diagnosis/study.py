@@ -3,6 +3,7 @@
 Runs with no workers happen in a helper process, so that they cannot change the dataset or hang the kernel.
 """
 
+import itertools
 import multiprocessing
 import sys
 import time
@@ -14,12 +15,13 @@ from parallel_magics.api.dropins.pool import Pool
 from parallel_magics.errors import ParallelWarning, headline, hide_our_frames
 from parallel_magics.jobs.pools import choose_pool, shape
 from parallel_magics.jobs.reporting import status
+from parallel_magics.jobs.reporting.line import Line
 from parallel_magics.loaders.adapters import fastai_, torch_
 from parallel_magics.loaders.diagnosis import comparison, probes
-from parallel_magics.loaders.diagnosis.report import NONE, OURS, STOCK, Report, Trial
+from parallel_magics.loaders.diagnosis.report import NONE, OURS, STOCK, Report, Trial, setting
 from parallel_magics.loaders.running import audit, wrap
 from parallel_magics.loaders.watching.names import name_of
-from parallel_magics.loaders.watching.watch import watcher
+from parallel_magics.loaders.watching.watch import count_samples, watcher
 from parallel_magics.options import FLAGS, Options
 from parallel_magics.worker.environment import rng
 
@@ -62,7 +64,7 @@ class _Study:
         self._counts = sorted({1, 2, cpus // 4, cpus // 2, cpus, own} - {0})
         self._slice = seconds / (2 * len(self._counts) + 6)
         self._patience = max(1.0, seconds / 2)  # for one batch
-        self._left = 2 * seconds
+        self._left, self._begun, self._line = 2 * seconds, 0, Line()
         self._report = Report(
             name=name,
             dataset=type(loader.dataset).__name__,
@@ -73,9 +75,21 @@ class _Study:
         self._keys = adapter.keys_to_check(self._variant(0, NONE))
 
     def run(self) -> Report:
+        try:
+            self._probe()
+            return self._report
+        finally:
+            self._line.show("", None)
+
+    def _show(self, doing: str) -> None:
+        most = 2 * len(self._counts) + 7
+        self._line.show(f"pm.diagnose: {doing}", f'<progress value="{min(self._begun, most - 1)}" max="{most}">')
+
+    def _probe(self) -> None:
         report = self._report
         with Pool(1, threads=sys.modules["torch"].get_num_threads()) as helper:
-            pool = choose_pool(Options(pool=helper)).engine.number
+            status.hide_pool(choose_pool(Options(pool=helper)).engine.number)
+            self._show("starting")
             helper.apply_async(probes.load, [self._adapter.imports()]).get(_START_SECONDS)
 
             def aside(probe: Any, loader: Any) -> Any:
@@ -87,13 +101,31 @@ class _Study:
                 self._patience = max(self._patience, 2 * speed.first_batch)
             passes = aside(probes.read_twice, self._checker(0, NONE))
             report.steps = aside(probes.profile, self._variant(0, NONE)) or {}
-        status.forget_pool(pool)
         self._try_workers(STOCK)
         if not (NONE in report.failed and report.failed[NONE][2]):  # else its very unpickling may be what hangs
             self._try_workers(OURS)
         if passes:
             self._check_samples(*(_keyed(each, self._keys) for each in passes))
-        return report
+        if report.is_fastai and (best := report.best):
+            source = self._variant(max(1, best.workers), STOCK if best.kind == STOCK else OURS)
+            seconds = self._attempt(STOCK if best.kind == STOCK else OURS, 1, lambda: self._time_after_batch(source))
+            report.count_after_batch(seconds or 0.0)
+
+    def _time_after_batch(self, source: Any) -> float:
+        """The seconds for each sample, on batches from workers. The first may have to start a GPU."""
+        transform, size, times = (
+            fastai_.after_batch_of(self._loader),
+            self._adapter.batch_size_of(source),
+            list[float](),
+        )
+        deadline = time.perf_counter() + self._slice
+        for batch in itertools.islice(source, 4):
+            started = time.perf_counter()
+            transform(batch)
+            times.append((time.perf_counter() - started) / count_samples(batch, size))
+            if times[1:] and time.perf_counter() > deadline:
+                break
+        return min(times, default=0.0)
 
     def _variant(self, workers: int, kind: str) -> Any:
         return self._adapter.variant(self._loader, workers, kind == OURS, self._patience)
@@ -107,6 +139,8 @@ class _Study:
         self._report.cut_short |= self._left <= 0
         if kind in self._report.failed or self._report.cut_short:
             return None
+        self._show(setting(kind, workers).lower().replace("with", "trying it with", 1))
+        self._begun += 1
         iterators, started, grace = list[Any](), time.perf_counter(), _SHORT_GRACE
         try:
             with watcher.looking_away(iterators):

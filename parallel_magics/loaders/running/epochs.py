@@ -261,7 +261,7 @@ class Epochs:
         death, who = self.workers[seat].death, f"worker {seat} of {self._plan.name}"
         assert death is not None
         opening = f"{death.words} killed {who} with {death.cause}" if death.words else f"{who} ended with {death.cause}"
-        advice = "The next epoch has a new worker. With num_workers=0 the dataset runs in the kernel, to be debugged."
+        advice = "The next epoch has a new worker. A breakpoint() in the dataset lets you step through that sample."
         return WorkerDied(located(opening, death.frames, advice))
 
     def queue(self) -> Queue | None:

@@ -1,6 +1,7 @@
 """A loader's figures, and the verdict that follows from them."""
 
 import itertools
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -14,6 +15,17 @@ _RUNNING_SECONDS = 3.0  # since the last batch, or ten steps
 
 now = time.perf_counter
 _ids = itertools.count()
+
+
+class _Thread(threading.local):
+    """What one thread has done with all loaders."""
+
+    waited = 0.0
+    depth = 0  # one loader may read another
+    cell_began = 0.0
+
+
+thread = _Thread()
 
 
 @dataclass(eq=False)
@@ -31,11 +43,16 @@ class Tally:
     waited: float = 0.0
     worked: float = 0.0
     fetched: float = 0.0  # of the wait, what went to torch's iterator
-    startup: float = 0.0  # of the wait, what came before the first batch
+    startup: float = 0.0  # of the wait, what came before the first batch, or after the last
+    elsewhere: float = 0.0  # between its batches, what went to waiting for other loaders
     ready: int = 0  # the sum of what was ready at each request
     capacity: int | None = None
     asked: float | None = None
     given: float | None = None
+    asker: threading.Thread | None = None
+    parked: bool = False  # the cell that took the last batch has ended
+    _waited_in_all: float = 0.0  # by its thread, at that batch
+    _had: int = 0  # batches, when it was asked
     depth: int = 0  # fastai's iterator has torch's inside it
     ended: bool = False
     cold: bool = False  # its workers' start is paid once, and says nothing of the loader
@@ -43,18 +60,35 @@ class Tally:
     def ask(self) -> None:
         self.depth += 1
         if self.depth == 1:
-            self.asked = now()
-            self.worked += self.asked - self.given if self.given else 0
+            if self.parked:
+                self.given, self.parked, self._waited_in_all = thread.cell_began or None, False, thread.waited
+            self.asked, self.asker, self._had = now(), threading.current_thread(), self.batches
+            self._note_step(self.asked)
+            thread.depth += 1
+
+    def _note_step(self, end: float) -> None:
+        if self.given:
+            others = min(end - self.given, max(0, thread.waited - self._waited_in_all))
+            self.worked, self.elsewhere = self.worked + end - self.given - others, self.elsewhere + others
+
+    def park(self) -> None:
+        """The cell has ended. The time until the next is the user's, and not the model's."""
+        if self.given and self.asked is None and not self.ended and self.asker is threading.current_thread():
+            self._note_step(now())
+            self.given, self.parked = None, True
 
     def give(self) -> None:
         self.depth -= 1
         if not self.depth and self.asked:
             moment = now()
-            self.waited += moment - self.asked
-            self.asked, self.given = None, moment if self.batches else None
-            if self.batches == 1 and not self.worked:
+            waited, thread.depth = moment - self.asked, max(0, thread.depth - 1)
+            self.waited, thread.waited = self.waited + waited, thread.waited + waited * (not thread.depth)
+            self.asked, self.given, self._waited_in_all = None, moment if self.batches else None, thread.waited
+            if self.batches == 1 and not self._had:
                 self.waited, self.fetched = (0, 0) if self.cold else (self.waited, self.fetched)
                 self.startup = self.waited
+            elif self.batches == self._had > 0:
+                self.startup += waited
 
     @property
     def running(self) -> bool:
@@ -67,7 +101,9 @@ class Tally:
 class Meter:
     """The figures of one loader over its epochs, and the verdict on it."""
 
-    def __init__(self, name: str, variable: bool, kind: str) -> None:
+    def __init__(self, name: str, variable: bool, kind: str, site: object) -> None:
+        """Unless it is a `variable` of the notebook, a loader is known by its name and the `site` where it ran."""
+        self.identity, self.epochs, self.is_alive = (name, None if variable else site), 0, True
         self.id, self.name, self.variable, self.kind = next(_ids), name, variable, kind
         self.batch_size: int | None = None
         self.total = 0  # samples, over all epochs
@@ -76,6 +112,7 @@ class Meter:
         self._earlier: Tally | None = None
 
     def begin(self, workers: int, ours: bool) -> Tally:
+        self.epochs += 1
         self._earlier, self.current = self.shown, Tally(meter=self, workers=workers, ours=ours)
         return self.current
 
@@ -94,9 +131,16 @@ class Meter:
         assert tally is not None
         asked, counted = tally.asked, tally.samples
         waited = tally.waited + (now() - asked if asked is not None and tally.batches else 0)
-        seconds = waited + tally.worked
-        share = waited / seconds if tally.worked and tally.batches > 1 else None
-        verdict = None if share is None else _verdict(share, tally.workers)
+        rest = tally.worked + tally.elsewhere
+        seconds, share, verdict = waited + rest, None, None
+        if rest and (tally.batches > 1 or tally.ended):
+            if tally.workers and tally.batches > 1 and not self._starts_slowly(tally):
+                waited -= tally.startup
+            share, of_all = waited / (waited + rest), (waited + tally.elsewhere) / (waited + rest)
+            is_culprit = tally.elsewhere > 0 and waited >= tally.elsewhere / 2
+            verdict = _verdict(of_all if is_culprit else share, tally.workers)
+            if verdict == "model-bound" and tally.elsewhere > tally.worked:
+                verdict = "balanced"
         return {
             "id": str(self.id),
             "name": self.name,
@@ -110,7 +154,7 @@ class Meter:
             "total_batches": self.batches,
             "samples_per_s": counted / seconds if counted and share is not None else None,
             "wait_share": share,
-            "batch_seconds": (tally.waited - tally.startup) * tally.workers / max(1, tally.batches),  # at least
+            "batch_seconds": (tally.waited - tally.startup) * max(1, tally.workers) / max(1, tally.batches),  # at least
             "ready": round(tally.ready / tally.batches) if tally.capacity and tally.batches else None,
             "capacity": tally.capacity,
             "verdict": verdict,
@@ -119,12 +163,17 @@ class Meter:
             "blocker": None,
         }
 
+    def _starts_slowly(self, tally: Tally) -> bool:
+        """Whether the workers' start and end hold up epoch after epoch."""
+        return tally.ended and self.epochs > 1 and tally.startup > (tally.worked + tally.elsewhere) / 2
+
     def _advice(self, tally: Tally, verdict: str | None, share: float) -> str:
         opening, name = f"The loop waits for batches {share:.0%} of the time.", self.name if self.variable else "..."
         if verdict == "model-bound":
             return f"{opening} The rest goes to its own step, so more workers would not help."
         if verdict == "balanced":
-            return f"{opening} A faster loader would save no more than that."
+            other = " It waits longer for another loader." * (tally.elsewhere > max(tally.worked, tally.waited))
+            return f"{opening} A faster loader would save no more than that.{other}"
         cpus = shape(None, None, ())[0]
         if tally.fetched < tally.waited / 2 and self.kind == "fastai":
             cure = "Most of that is `after_batch`, which runs in the kernel. Make it cheaper, or run it on a GPU."

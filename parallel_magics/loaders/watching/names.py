@@ -4,11 +4,12 @@ import itertools
 import sys
 from collections import deque
 from collections.abc import Iterator
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from parallel_magics.loaders.adapters import fastai_
 from parallel_magics.transfer.kinds import ATOMS
+from parallel_magics.transfer.origin import is_library_file
 
 _DEPTH, _WIDTH, _MOST_LOOKS = 3, 64, 5000
 _DEAD_ENDS = (type, ModuleType, FunctionType, BuiltinFunctionType)
@@ -42,3 +43,16 @@ def name_of(loader: object) -> str | None:
             except (AttributeError, RuntimeError):  # it has no plain attributes, or another thread is changing it
                 continue
     return None
+
+
+def in_callers(loader: object) -> tuple[str | None, object]:
+    """Its name in the outermost of the user's functions that has one, and the user's line that iterates over it."""
+    name, site = None, None
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if not is_library_file((code := frame.f_code).co_filename):
+            site = site or (code.co_name, frame.f_lineno)
+            own = frame.f_locals if frame.f_locals is not frame.f_globals else {}
+            name = next((f"{key} in {code.co_name}" for key, value in own.items() if value is loader), name)
+        frame = frame.f_back
+    return name, site

@@ -5,8 +5,9 @@ from typing import Any
 
 from parallel_magics.jobs.reporting.publisher import Posting, publisher
 from parallel_magics.loaders.adapters import torch_
-from parallel_magics.loaders.watching.meters import Meter
+from parallel_magics.loaders.watching.meters import Meter, now
 from parallel_magics.loaders.watching.watch import watcher
+from parallel_magics.telemetry import stacks, stalls
 from parallel_magics.telemetry.page import Page
 
 _WORKERS = "parallel_magics.loaders.running.workers"  # it is imported once `pm.loader` is used
@@ -17,6 +18,9 @@ def _describe(meter: Meter, posting: Posting) -> None:
     if not (meter.variable or entry["running"] or meter.batches > 1):  # such as that of one `predict`
         return
     posting.loaders.append(entry)
+    if tally and not tally.workers and (asked := tally.asked) is not None and (asker := tally.asker):
+        frames = stacks.of_thread(asker) if now() - asked > stalls.LEAST_SECONDS / 2 else []
+        entry["wait"] = {"thread": asker.native_id, "since": asked, "frames": frames}
     if not (tally and tally.iterator and (iterator := tally.iterator()) is not None):
         return
     epochs = vars(iterator).get("epochs") if tally.ours else None

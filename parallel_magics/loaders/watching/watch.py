@@ -12,8 +12,8 @@ from parallel_magics.errors import ParallelWarning, headline, hide_our_frames, w
 from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.loaders.adapters import adapter_of, fastai_, torch_
 from parallel_magics.loaders.watching import forks
-from parallel_magics.loaders.watching.meters import Meter, Tally, now
-from parallel_magics.loaders.watching.names import name_of
+from parallel_magics.loaders.watching.meters import Meter, Tally, now, thread
+from parallel_magics.loaders.watching.names import in_callers, name_of
 from parallel_magics.telemetry.text import cut
 from parallel_magics.worker.environment.imports import importer
 
@@ -73,15 +73,28 @@ class Watcher:
             return None
         if (meter := self._by_loader.get(id(loader))) is None:
             variable = name_of(loader)
-            name = cut(variable or f"{type(loader).__name__} of {type(loader.dataset).__name__}")
-            meter = self._by_loader[id(loader)] = Meter(name, bool(variable), adapter.KIND)
-            weakref.finalize(loader, self._by_loader.pop, id(loader), None)
+            local, site = (None, None) if variable else in_callers(loader)
+            name = cut(variable or local or f"{type(loader).__name__} of {type(loader.dataset).__name__}")
+            meter = self._by_loader[id(loader)] = Meter(name, bool(variable), adapter.KIND, None if local else site)
+            weakref.finalize(loader, self._forget, id(loader))
         meter.batch_size = adapter.batch_size_of(loader)
         tally = meter.begin(adapter.workers_of(loader), adapter.is_ours(loader))
-        others = [each for each in self.meters if each.name != meter.name or (each is not meter and _runs(each))]
+        others = [each for each in self.meters if each is not meter and not _gives_way(each, meter)]
         self.meters = [meter, *others][:_MOST_METERS]
         publisher.ring()
         return tally
+
+    def _forget(self, loader: int) -> None:
+        if meter := self._by_loader.pop(loader, None):
+            meter.is_alive = False
+
+    def before_cell(self, _: object) -> None:
+        thread.cell_began = now()
+
+    def after_cell(self, _: object) -> None:
+        for meter in self.meters:
+            if meter.current:
+                meter.current.park()
 
     def attach(self, iterator: Any, source: Any) -> Tally | None:
         """`source` is a torch loader, or the feeder of a fastai loader, whose epoch may have begun."""
@@ -105,8 +118,10 @@ class Watcher:
         self.on = False
 
 
-def _runs(meter: Meter) -> bool:
-    return bool(meter.current and meter.current.running)
+def _gives_way(earlier: Meter, later: Meter) -> bool:
+    """Whether the later one is the same loader, made again."""
+    runs = bool(earlier.current and earlier.current.running)
+    return earlier.identity == later.identity and not runs and (later.variable or not earlier.is_alive)
 
 
 watcher = Watcher()

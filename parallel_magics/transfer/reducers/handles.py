@@ -1,5 +1,6 @@
 """Open files and databases. Those that only read are reopened by path; the rest are refused."""
 
+import gc
 import io
 import os
 import stat
@@ -123,6 +124,8 @@ def reduce_hdf5(node: Any) -> Recipe:
     file = node.file
     if file.mode != "r":
         raise Refused(f"part of an HDF5 file open for writing ({file.filename!r})", 'Open it with mode "r".')
+    if file.driver == "fileobj" and node.name is not None:
+        return _reopen_hdf5, (_file_shown_as(file.filename), False, None if isinstance(node, type(file)) else node.name)
     if file.driver not in ("sec2", "stdio", "windows") or node.name is None:
         raise Refused("an HDF5 object that has no path on disk")
     path = system.files.path_of(file.id.get_vfd_handle()) if file.driver != "stdio" else ""
@@ -130,7 +133,21 @@ def reduce_hdf5(node: Any) -> Recipe:
     return _reopen_hdf5, (path, file.swmr_mode, None if isinstance(node, type(file)) else node.name)
 
 
-def _reopen_hdf5(path: str, swmr: bool, name: str | None) -> Any:
+def _file_shown_as(text: str) -> Any:
+    """h5py holds the file object out of reach, and tells only its `repr`."""
+    objects = gc.get_objects()
+    types = {cls for cls in set(map(type, objects)) if issubclass(cls, io.RawIOBase | io.BufferedIOBase)}
+    found = [obj for obj in objects if type(obj) in types and _is_shown_as(obj, text) and not obj.closed]
+    if len({_path_of(each) if isinstance(each, io.BufferedReader | io.FileIO) else id(each) for each in found}) != 1:
+        raise Refused(f"an HDF5 file that was opened through a file object ({text})", "Open it by its path.")
+    return found[0]
+
+
+def _is_shown_as(file: object, text: str) -> bool:
+    return repr(file).encode("ascii", "replace").decode() == text
+
+
+def _reopen_hdf5(path: Any, swmr: bool, name: str | None) -> Any:
     import h5py
 
     file = closed_after_job(h5py.File(path, "r", swmr=swmr))
