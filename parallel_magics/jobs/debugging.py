@@ -69,23 +69,26 @@ def _open(origin: _Origin) -> str | None:
     return None
 
 
-def attend(contact: Contact, item: str) -> None:
-    """The worker has stopped at a breakpoint. It returns when the user lets the item go on."""
+def attend(contact: Contact, item: str) -> bool:
+    """The worker has stopped at a breakpoint. It returns when the user is done, and says whether they quit."""
+    replies = contact.worker.replies
+    while len(replies) > 1:  # the earlier ones are of jobs that were stopped
+        replies.popleft()
     if not (prompt := contact.receive(0)):
-        return
+        return False
     if threading.current_thread() is threading.main_thread():
         print(f"Worker {contact.worker.index} has stopped in {item}.")
-        _converse(contact, prompt, is_traced=True)
-    else:
-        contact.send(Typed(None, refused=True))
-        contact.receive(_ANSWER_SECONDS)
+        return _converse(contact, prompt, is_traced=True)
+    contact.send(Typed(None, refused=True))
+    contact.receive(_ANSWER_SECONDS)
+    return False
 
 
-def _converse(contact: Contact, prompt: Prompt | None, is_traced: bool) -> None:
+def _converse(contact: Contact, prompt: Prompt | None, is_traced: bool) -> bool:
     while prompt:
         print(prompt.text, end="", flush=True)
         if prompt.prompt is None:
-            return
+            return prompt.has_quit
         typed = Typed(None)
         try:
             typed = Typed(input(prompt.prompt))
@@ -93,5 +96,11 @@ def _converse(contact: Contact, prompt: Prompt | None, is_traced: bool) -> None:
             typed = Typed(None, refused=is_traced)
         finally:
             contact.send(typed)
-        prompt = contact.receive()
+        try:
+            prompt = contact.receive()
+        except KeyboardInterrupt:
+            if not is_traced:  # no job would stop the user's command, and the next would wait behind it
+                contact.worker.kill()
+            raise
     print("The worker has ended.", file=sys.stderr)
+    return False

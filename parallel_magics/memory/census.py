@@ -29,6 +29,11 @@ class Holder:
     arrays: int = 0
     others: Counter["Holder"] = field(default_factory=Counter)  # the later ones that hold the same, with how much
 
+    def is_akin_to(self, other: "Holder") -> bool:
+        """Whether one's path leads through the other's."""
+        shorter, longer = sorted((self.path, other.path), key=len)
+        return longer.startswith((f"{shorter}.", f"{shorter}["))
+
 
 class Census:
     """It runs none of the user's code: no property, no `__iter__`, no `__torch_function__` and no hook."""
@@ -79,7 +84,11 @@ class Census:
         stack, seen, visitors, named = [root], self._seen, self._visitors, self._named
         while stack:
             obj = stack.pop()
-            if (kind := id(type(obj))) in _NOTHING or named.get(id(obj), holder) is not holder:
+            if (kind := id(type(obj))) in _NOTHING:
+                continue
+            if (owner := named.get(id(obj), holder)) is not holder:
+                if not is_saved and not owner.is_akin_to(holder):
+                    owner.others[holder] = sys.maxsize
                 continue
             if kind not in visitors:
                 visitors[kind] = self._visitor(type(obj))

@@ -11,6 +11,7 @@ from parallel_magics.memory import parts, report, workers
 from parallel_magics.memory.census import Census
 from parallel_magics.system import collector
 from parallel_magics.telemetry.text import size
+from parallel_magics.transfer.adapters import matplotlib_
 from parallel_magics.worker.resident import PerWorker
 
 _OF_IPYTHON = re.compile(r"_{1,3}|_i{0,3}\d*|_[iod]h|In|Out|__\w+__|exit|quit|get_ipython")
@@ -44,6 +45,7 @@ class Reports:
             census.add((name, f"del {name}", value) for name, value in variables.items())
             census.add((f"Out[{number}]", "%reset -f out", value) for number, value in outputs.items())
             census.add(workers.roots(names, ""))
+            census.add([("pyplot's open figures", 'plt.close("all")', matplotlib_.open_figures())])
             census.add(_of_traceback())
             census.add([("pm.last_job()", "The next job frees it.", last_job())])
             census.add_graphs()

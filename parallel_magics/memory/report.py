@@ -9,6 +9,7 @@ from parallel_magics.telemetry.text import cut, size
 
 LEAST_BYTES = 1_000_000
 _MOST_ROWS = 12
+_IN_CYCLES = "  What you have let go may wait in a reference cycle, unlisted, until gc.collect()."
 Sizes = dict[tuple[str, str], int]  # by device and path
 
 
@@ -38,7 +39,11 @@ def _cure(holder: Holder) -> str:
         return "Keep .detach() or .item() of it, or compute it under torch.no_grad()."
     if holder.unseen > whole / 2:
         return f"It is a view that keeps a larger block alive: keep a .{'clone' if holder.tensors else 'copy'}() of it."
-    others = [other for other, shared in holder.others.items() if shared > whole / 2]
+    chain = [holder]
+    for each in chain:  # such as a model, its optimizer, and that one's scheduler
+        chain += [other for other, shared in each.others.items() if shared > whole / 2 and other not in chain][:3]
+        if len(others := chain[1:]) >= 3:
+            break
     words = "; ".join(dict.fromkeys(each.release for each in (holder, *others[:3]) if each.release))
     words += f" ({', '.join(each.path for each in others[:3])} too {'hold' if others[1:] else 'holds'} it)" * bool(
         others
@@ -106,4 +111,5 @@ def sections(rows: list[Row], before: Sizes | None, whose: str = "") -> Iterator
         if cells or change or device != "cpu":
             title = f"{whose}{device.upper() if device == 'cpu' else device}: {size(total)}"
             lines = [title + f", {change} since the last %memory" * bool(change), *_table(cells)]
+            lines += [_IN_CYCLES] * (change.startswith("-") and not whose)
             yield "\n".join(lines + ([] if whose else _unexplained(device, total)))

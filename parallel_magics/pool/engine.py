@@ -252,10 +252,8 @@ class Engine(abc.ABC):
                 self._on_ready(worker)
 
     def _on_reply(self, worker: Member, message: Prompt | Reply) -> None:
-        if isinstance(message, Prompt) and message.paused:
-            worker.replies.clear()
-            if account := self.accounts.get(message.paused[0]):
-                account.inbox.append(Breakpoint(worker, message.paused[1]))
+        if isinstance(message, Prompt) and message.paused and (account := self.accounts.get(message.paused[0])):
+            account.inbox.append(Breakpoint(worker, message.paused[1]))
         worker.replies.append(message)
 
     def _on_ready(self, worker: Member) -> None:

@@ -193,6 +193,7 @@ class Prompt(NamedTuple):
     prompt: str | None = None
     paused: tuple[int, int] | None = None  # at the first prompt of a breakpoint: the job, and the item
     is_gone: bool = False  # it no longer has the frames that were asked for
+    has_quit: bool = False  # the user wants the job to stop
 
 
 class Typed(NamedTuple):

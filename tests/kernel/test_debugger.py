@@ -77,6 +77,27 @@ def test_the_temporaries_are_those_of_the_iteration_that_failed(kernel, options)
     kernel.run("assert (n, before, after, out) == (5, [5], '1.0', [0, 1, 2, 3, 4])")
 
 
+@pytest.mark.local
+def test_an_interrupt_of_a_slow_command_frees_the_pool(kernel):
+    kernel.run(FAILING)
+    kernel.run("pm.map(outer, [7], workers=1)", raises="ZeroDivisionError")
+
+    def never_ending():
+        kernel.client.input("!import time; time.sleep(600)")
+        time.sleep(0.5)
+        kernel.manager.interrupt_kernel()
+
+    kernel.run("%debug", raises="KeyboardInterrupt", typed=[never_ending])
+    kernel.run("assert pm.map(abs, [-1, -2], workers=1) == [1, 2]")
+
+
+def test_a_loops_frame_has_the_loops_variables_and_commands_are_no_timeout(kernel):
+    typed = ["!import time; time.sleep(2)", "p [each for each in dir() if each in ('low', 'high', '_pm_items')]"]
+    body = "out = []\nfor n in [1]:\n    low = n + 1\n    breakpoint()\n    high = low * 2\n    out.append(high)"
+    assert "['low']" in kernel.run(f"%%parallel --timeout 1\n{body}", typed=[*typed, "!low = 50", "c"]).stdout
+    kernel.run("assert out == [100], out")
+
+
 def test_breakpoints_take_turns_and_their_pause_is_no_timeout(kernel):
     kernel.run(STOPPING)
 
@@ -96,6 +117,7 @@ def test_breakpoints_take_turns_and_their_pause_is_no_timeout(kernel):
 def test_a_breakpoint_ends_by_quit_by_an_interrupt_or_for_want_of_a_user(kernel):
     kernel.run(STOPPING)
     kernel.run("pm.map(work, range(6), workers=2)", raises="BdbQuit", typed=["q"])
+    kernel.run("pm.map(work, [2, 3] * 3, workers=2, errors='continue', retries=1)", raises="BdbQuit", typed=["q"])
     kernel.run("pm.map(work, range(6), workers=2)", raises="KeyboardInterrupt", typed=[kernel.manager.interrupt_kernel])
     output = kernel.parallel("for n in range(6): work(n)", raises="ParallelError")
     assert "nobody to answer" in output.message and "bdb.py" not in output.traceback

@@ -48,6 +48,20 @@ def test_each_holder_has_its_path_size_and_cure(kernel):
     assert later["history['valid']"][1].split()[:2] == ["+9", "MB"] and not any("traceback" in path for path in later)
 
 
+def test_the_cure_names_every_holder(kernel):
+    kernel.run(SETUP)
+    kernel.run("""
+        import matplotlib.pyplot as plt
+        plt.switch_backend("agg")
+        optimizer = torch.optim.SGD(model.parameters())
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        plt.imshow(np.ones((1000, 1000)));
+    """)
+    found = rows(kernel)
+    assert "del model; del optimizer; del schedule" in found["model"][1] and found["pyplot's open figures"][0] == 8
+    assert "gc.collect()" in kernel.run("plt.close('all')\n%memory").stdout
+
+
 def test_it_runs_none_of_the_users_code(kernel):
     kernel.run("""
         import numpy as np, torch

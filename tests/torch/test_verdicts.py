@@ -32,6 +32,10 @@ TABLE = {
     "a slow model with our workers": (["train(pm.loader(make(0.01, num_workers=2)), 0.1)"], [MODEL]),
     "one slow batch": (["whole = make(0.02, batch_size=8)\ntrain(whole, 0.002, 2)"], [LOADER]),
     "one batch for a slow model": (["whole = make(0, batch_size=8)\ntrain(whole, 0.2, 2)"], [MODEL]),
+    "a new iterator at each step": (
+        ["one = make(0.04)\nfor _ in range(5): next(iter(one)), time.sleep(0.002)"],
+        [LOADER],
+    ),
     "two slow loaders under zip": (["for _ in zip(make(0.03), make(0.03)): pass"], [LOADER, LOADER]),
     "a slow and a quick one under zip": (
         ["for _ in zip(make(0.05), make(0)): time.sleep(0.002)"],

@@ -206,7 +206,10 @@ class PoolRun(Run):
         if index < self.end and not (self.error and not self.delivery.ordered):  # else it is being stopped
             self.progress.make_way()
             self.output.show_item(index)
-            debugging.attend(self._engine.contact(worker), self._describe(index))
+            if debugging.attend(self._engine.contact(worker), self._describe(index)):
+                from bdb import BdbQuit
+
+                self.abort(BdbQuit())
 
     def _describe(self, index: int) -> str:
         return describe_item(index, self.ledger.packet_of(index).item(index))

@@ -6,12 +6,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from parallel_magics.jobs.pools import shape
 from parallel_magics.telemetry.page import Page
 
 _RUNNING_SECONDS = 3.0  # since the last batch, or ten steps
+_FEWEST_RESTARTS = 3  # fewer are looks at a batch
 
 now = time.perf_counter
 _ids = itertools.count()
@@ -98,6 +99,14 @@ class Tally:
         return self.asked is not None or (self.given is not None and now() - self.given < patience)
 
 
+class _Restarts(NamedTuple):
+    """Epochs in a row that one cell has left after their first batch."""
+
+    epochs: int = 0
+    waited: float = 0.0
+    worked: float = 0.0
+
+
 class Meter:
     """The figures of one loader over its epochs, and the verdict on it."""
 
@@ -106,6 +115,7 @@ class Meter:
         self.identity, self.epochs, self.is_alive = (name, None if variable else site), 0, True
         self.id, self.name, self.variable, self.kind = next(_ids), name, variable, kind
         self.batch_size: int | None = None
+        self.is_iterable, self._restarts = False, _Restarts()
         self.total = 0  # samples, over all epochs
         self.batches = 0
         self.current: Tally | None = None
@@ -113,6 +123,9 @@ class Meter:
 
     def begin(self, workers: int, ours: bool) -> Tally:
         self.epochs += 1
+        last, (epochs, waited, worked), self._restarts = self.current, self._restarts, _Restarts()
+        if last and last.batches == 1 and last.given and not last.ended:
+            self._restarts = _Restarts(epochs + 1, waited + last.waited, worked + now() - last.given)
         self._earlier, self.current = self.shown, Tally(meter=self, workers=workers, ours=ours)
         return self.current
 
@@ -141,6 +154,12 @@ class Meter:
             verdict = _verdict(of_all if is_culprit else share, tally.workers)
             if verdict == "model-bound" and tally.elsewhere > tally.worked:
                 verdict = "balanced"
+        advice = None if share is None else self._advice(tally, verdict, share)
+        if (restarts := self._restarts).epochs >= _FEWEST_RESTARTS and self.current and self.current.batches <= 1:
+            seconds = (restarts.waited + restarts.worked) / restarts.epochs * max(1, tally.batches)
+            verdict = _verdict(share := restarts.waited / (restarts.waited + restarts.worked), workers=0)
+            advice = self._advice(tally, verdict, share)
+            advice += " Each step starts the loader anew, as `next(iter(loader))` does. Make the iterator once."
         return {
             "id": str(self.id),
             "name": self.name,
@@ -158,7 +177,7 @@ class Meter:
             "ready": round(tally.ready / tally.batches) if tally.capacity and tally.batches else None,
             "capacity": tally.capacity,
             "verdict": verdict,
-            "advice": None if share is None else self._advice(tally, verdict, share),
+            "advice": advice,
             "call": f"pm.loader({self.name.removesuffix('.train').removesuffix('.valid') if self.variable else '...'})",
             "blocker": None,
         }
@@ -183,6 +202,7 @@ class Meter:
             cure = (
                 f"Try num_workers={min(cpus, max(2, 2 * tally.workers))}. `pm.diagnose({name})` finds the best number."
             )
+            cure += " First make the dataset give each worker its own share." * (self.is_iterable and tally.workers < 2)
         else:
             cure = (
                 f"Every CPU has a worker, so make samples cheaper. `pm.diagnose({name})` shows where their time goes."

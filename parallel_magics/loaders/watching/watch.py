@@ -78,6 +78,7 @@ class Watcher:
             meter = self._by_loader[id(loader)] = Meter(name, bool(variable), adapter.KIND, None if local else site)
             weakref.finalize(loader, self._forget, id(loader))
         meter.batch_size = adapter.batch_size_of(loader)
+        meter.is_iterable = adapter.is_iterable(loader)
         tally = meter.begin(adapter.workers_of(loader), adapter.is_ours(loader))
         others = [each for each in self.meters if each is not meter and not _gives_way(each, meter)]
         self.meters = [meter, *others][:_MOST_METERS]

@@ -2,16 +2,17 @@
 
 import io
 import pdb
-from collections.abc import Callable
-from contextlib import redirect_stderr, redirect_stdout
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from types import FrameType
 from typing import Any
 
 from parallel_magics.errors import ParallelError
 from parallel_magics.worker.messages import Typed
 
-_NOBODY = (
-    "breakpoint() in a worker has nobody to answer it here. Run the job from a cell of a notebook, or use --serial."
-)
+_NOBODY = "breakpoint() in a worker has nobody to answer it here. Run the job from a cell of a live notebook."
+_UNSET = "_pm_UNSET"  # a local of a loop's own frame: what its temporaries are until the iteration binds them
 
 
 class _Terminal(io.StringIO):
@@ -34,11 +35,27 @@ class _Terminal(io.StringIO):
         return "" if typed.line is None else f"{typed.line}\n"
 
 
-class Console(pdb.Pdb):
-    """`ask` shows some text, whose last line is the prompt. `leave` shows the last, when the user is done."""
+@contextmanager
+def _without_unset(frame: FrameType) -> Iterator[None]:
+    variables, unset = frame.f_globals, frame.f_locals[_UNSET]
+    hidden = {name: variables.pop(name) for name, value in list(variables.items()) if value is unset}
+    try:
+        yield
+    finally:
+        variables.update(hidden | variables)
 
-    def __init__(self, ask: Callable[[str], Typed], leave: Callable[[str], object]) -> None:
-        self._terminal, self._leave, self._is_done = _Terminal(ask), leave, False
+
+class Console(pdb.Pdb):
+    """`ask` shows some text, whose last line is the prompt. `leave` shows the last, and says whether the user quit."""
+
+    def __init__(
+        self,
+        ask: Callable[[str], Typed],
+        leave: Callable[[str, bool], object],
+        paused: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._terminal, self._leave, self._paused, self._is_done = _Terminal(ask), leave, paused, False
+        self._undoing = ExitStack()
         ours = [__name__.partition(".")[0] + ".*"]
         super().__init__(stdin=self._terminal, stdout=self._terminal, skip=ours, nosigint=True, readrc=False)
         self.use_rawinput = False
@@ -46,14 +63,22 @@ class Console(pdb.Pdb):
     def interaction(self, frame: Any, traceback: Any) -> None:
         self._is_done = frame is None
         try:
-            with redirect_stdout(self._terminal), redirect_stderr(self._terminal):
+            with self._paused(), redirect_stdout(self._terminal), redirect_stderr(self._terminal), self._undoing:
                 super().interaction(frame, traceback)
         finally:
             if self._is_done:
                 self.leave()
 
+    def precmd(self, line: str) -> str:
+        """A loop's variables are globals, and the locals of its frame are ours."""
+        if self.curframe and _UNSET in self.curframe.f_code.co_varnames:
+            self._undoing.enter_context(_without_unset(self.curframe))
+            if sys.version_info < (3, 14):  # later ones always read the frame
+                self.curframe_locals = self.curframe.f_globals
+        return super().precmd(line)
+
     def leave(self) -> None:
-        self._leave(self._terminal.take())
+        self._leave(self._terminal.take(), self.quitting)
 
     def set_continue(self) -> None:
         self._is_done = True

@@ -3,7 +3,8 @@
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 _MOST_HELD = 3  # an item may fail after the one that stops the job
 _GPU_SECONDS = 120.0
-_NOT_IN_ITEM = "breakpoint() works in a worker only in an item's own thread. Use --serial, or serial=True."
+_NOT_IN_ITEM = "breakpoint() works in a worker only in an item's own thread."
 
 
 class _Held(NamedTuple):
@@ -92,7 +93,7 @@ class Debugger:
     def _new_console(self) -> "Console":
         from parallel_magics.worker.debugging.console import Console
 
-        return Console(self._ask, self._leave)
+        return Console(self._ask, self._leave, self._paused)
 
     def _stop(self, *_: object, **__: object) -> None:
         if os.environ.get("PYTHONBREAKPOINT") == "0":
@@ -111,25 +112,31 @@ class Debugger:
             console.clear_all_breaks()
             console.leave()
 
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        """The time of the user's commands is not the item's either."""
+        if lane := self.lane:
+            lane.enter(Stage.PAUSED)
+        try:
+            yield
+        finally:
+            if lane:
+                lane.enter(Stage.RUNNING)
+
     def _ask(self, text: str) -> Typed:
         shown, newline, prompt = text.rpartition("\n")
         opens, self._is_talking, lane = not self._is_talking, True, self.lane
-        if lane:
-            lane.enter(Stage.PAUSED)
         try:
             paused = (lane.job, lane.running) if lane and opens else None
             self._send(Prompt(text=shown + newline, prompt=prompt, paused=paused))
             return self._mail.wait_for(Typed)
         except KeyboardInterrupt:  # its job has stopped
             return Typed(None)
-        finally:
-            if lane:
-                lane.enter(Stage.RUNNING)
 
-    def _leave(self, text: str) -> None:
+    def _leave(self, text: str, has_quit: bool = False) -> None:
         if self._is_talking:
             self._is_talking = False
-            self._send(Prompt(text=text))
+            self._send(Prompt(text=text, has_quit=has_quit))
 
 
 def _without_ours(entry: TracebackType | None) -> TracebackType | None:

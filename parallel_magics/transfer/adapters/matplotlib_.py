@@ -1,0 +1,10 @@
+"""What we need of matplotlib's private parts."""
+
+import sys
+from typing import Any
+
+
+def open_figures() -> list[Any]:
+    """pyplot's managers. Its own way to reach a figure would make that the current one."""
+    helpers = sys.modules.get("matplotlib._pylab_helpers")
+    return list(helpers.Gcf.get_all_fig_managers()) if helpers else []
