@@ -230,6 +230,8 @@ def test_the_cell_and_the_sidebar_count_alike_after_a_cancel(lab):
     lab.command("parallel-magics:cancel")
     expect(outputs(lab)).to_contain_text(re.compile("stopped after 5 of 12 .* 6 more had finished out of turn"))
     expect(lab.panel.locator(".pm-job[data-state=cancelled]")).to_contain_text("5 of 12")
+    expect(outputs(lab)).to_contain_text("cancelled from the monitor")  # its error would abort a cell that came sooner
+    lab.page.wait_for_function("jupyterapp.shell.currentWidget.sessionContext.session.kernel.status == 'idle'")
     lab.run(2)
     expect(lab.panel.locator(".pm-job[data-state=running]")).to_contain_text("1 of 2")
     lab.panel.get_by_label("Cancel wait_for").click()

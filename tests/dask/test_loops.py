@@ -8,7 +8,7 @@ from tests.inprocess.test_loops import (
     PARALLEL,
     compare,
     test_a_death_keeps_earlier_iterations,
-    test_a_failure_keeps_earlier_iterations_and_applies_nothing_of_its_own,
+    test_a_failure_keeps_earlier_iterations_and_leaves_only_its_temporaries,
     test_a_private_buffer_is_read_as_it_was_at_that_point,
     test_a_temporary_that_cannot_be_sent_is_unbound_with_a_note,
     test_break_leaves_the_variables_as_python_does,

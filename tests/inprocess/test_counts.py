@@ -35,8 +35,9 @@ def lines(notebook, monkeypatch):
     """What the bar shows, which it does from the start."""
     shown = []
     monkeypatch.setattr(progress, "DELAY", 0)
+    show = progress.Progress._show
     monkeypatch.setattr(
-        progress.Progress, "_show", lambda self, text, *_: shown.append(text) or setattr(self, "_shown", 1)
+        progress.Progress, "_show", lambda self, text, *rest: shown.append(text) or show(self, text, *rest)
     )
     notebook.run(SETUP)
     return shown

@@ -615,7 +615,7 @@ def test_a_mapped_file_is_not_copied_by_a_loop_that_writes_to_a_frame(notebook):
         notebook.run("tracemalloc.stop()")
 
 
-def test_a_failure_keeps_earlier_iterations_and_applies_nothing_of_its_own(notebook):
+def test_a_failure_keeps_earlier_iterations_and_leaves_only_its_temporaries(notebook):
     cell = """
         out = []
         for n in range(50):
@@ -625,7 +625,7 @@ def test_a_failure_keeps_earlier_iterations_and_applies_nothing_of_its_own(noteb
             1 / (n - 5)
     """
     notebook.parallel(cell, raises="ZeroDivisionError")
-    notebook.run("assert (out, n, square) == ([0, 1, 2, 3, 4], 5, 16)")
+    notebook.run("assert (out, n, square) == ([0, 1, 2, 3, 4], 5, 25)")
 
 
 def test_a_failure_in_the_kernels_side_stops_at_its_line(notebook):

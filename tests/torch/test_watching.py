@@ -99,7 +99,8 @@ def test_diagnose_finds_the_slow_transform_the_nan_and_the_setting(kernel):
         assert next(iter(report.steps)) == "Slow"
         report
     """)
-    text, plot = output.displays
+    progress, text, plot = output.displays
+    assert output.updates[0]["text/plain"] and not progress["text/plain"]
     assert "Sample 3 is the first that holds NaN" in text["text/plain"] and text["text/plain"].count("agree") == 2
     assert "<b>'" not in text["text/html"] and "application/vnd.plotly.v1+json" in plot and output.stderr == ""
 
@@ -111,7 +112,7 @@ def test_diagnose_finds_wrong_samples(kernel):
         report = pm.diagnose(DataLoader(Stream(), 4, num_workers=2), seconds=6)
         assert report.best.workers <= 1
         report
-    """).displays[0]["text/plain"]
+    """).displays[1]["text/plain"]
     assert "40 duplicated" in text and "get_worker_info" in text
     text = kernel.run("""
         with open("rows", "wb") as file: file.write(bytes(range(64)))
@@ -120,7 +121,7 @@ def test_diagnose_finds_wrong_samples(kernel):
         report = pm.diagnose(DataLoader(Rows(read, 64), 4, num_workers=2), seconds=6)
         assert report.best.kind != "stock"
         report
-    """).displays[0]["text/plain"]
+    """).displays[1]["text/plain"]
     assert " different. The first is sample" in " ".join(text.split()) and "share open files" in " ".join(text.split())
 
 
