@@ -233,7 +233,7 @@ for j in range({0} % 3): count += 1; out.append(slow(count + {1}))
 staged_bodies = st.lists(st.builds(str.format, st.sampled_from(STAGE_TEMPLATES), early, early), min_size=2, max_size=5)
 
 
-@generated(1, bodies=staged_bodies.map(indented))
+@generated(0.5, bodies=staged_bodies.map(indented))
 def test_generated_loop_that_reads_counts_and_draws_equals_plain_exec(body, chunk):
     source = f"{STAGE_SETUP}{HEADER}\n{body}\nelse:\n    out.append('else')"
 

@@ -19,6 +19,7 @@ from parallel_magics.loops.places.trial import LEAST_ITEM, Costs, Trial
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.worker.arguments import FreshRows, Grouped, Plain, Rows
 from parallel_magics.loops.worker.task import Raised, unwrap
+from parallel_magics.system import collector
 from parallel_magics.telemetry.text import glance
 from parallel_magics.transfer.adapters import pandas_
 from parallel_magics.transfer.callees import callees, stored_into
@@ -260,7 +261,8 @@ class _Calls:
             found.append(argument)
             return argument if same_shape else False
 
-        with suppress(Exception), warnings.catch_warnings(action="ignore"):  # it may not like the placeholders
+        # It may not like the placeholders.
+        with suppress(Exception), warnings.catch_warnings(action="ignore"), collector.Paused():
             self.again(record)
         return found
 
