@@ -4,9 +4,11 @@ import ast
 import subprocess
 import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 from jupyter_client.manager import start_new_kernel
 
+HERE = Path(__file__).parent
 PRELUDE = """
 %load_ext parallel_magics
 import time, numpy as np, pandas as pd, sklearn.ensemble, torch, parallel_magics as pm
@@ -29,6 +31,11 @@ class Kernel:
         self.run(f"print(repr({expression}))")
         return ast.literal_eval(self.stdout)
 
+    def load(self, name):
+        """Run a file of this folder as a cell, so that its functions are the notebook's own."""
+        self.run(f"import sys\nsys.path.append({str(HERE)!r})")
+        self.run((HERE / name).read_text())
+
     def _note(self, message):
         if message["msg_type"] == "stream":
             name, text = message["content"]["name"], message["content"]["text"]
@@ -36,13 +43,21 @@ class Kernel:
 
 
 @contextmanager
-def kernel():
+def kernel(prelude=PRELUDE):
     with tempfile.TemporaryDirectory() as folder:
         manager, client = start_new_kernel(cwd=folder, stderr=subprocess.DEVNULL)
         try:
             made = Kernel(client)
-            made.run(PRELUDE)
+            made.run(prelude)
             yield made
         finally:
             client.stop_channels()
             manager.shutdown_kernel(now=True)
+
+
+def rounded(figure):
+    return f"{float(f'{figure:.3g}'):,g}"
+
+
+def verdict(ratio, most):
+    return f"{ratio:.3g}: {'met' if ratio <= most else 'MISSED'} (≤ {most:.3g})"

@@ -1,6 +1,7 @@
 """Each pool behind one interface, with two workers and its own default chunking."""
 
 import functools
+import importlib
 import logging
 
 WORKERS = 2
@@ -23,11 +24,35 @@ class Peer:
         pass
 
 
+class Plain(Peer):
+    def map(self, fn, items):
+        return [fn(item) for item in items]
+
+
 class ParallelMagics(Peer):
     def __init__(self):
+        import IPython
+
         import parallel_magics
 
         self.map = functools.partial(parallel_magics.map, workers=WORKERS)
+        self.stop = functools.partial(IPython.get_ipython().run_line_magic, "workers", "stop")
+
+
+class Standard(Peer):
+    """A class with the interface of `multiprocessing.Pool` or of `ProcessPoolExecutor`."""
+
+    def __init__(self, module, name):
+        self.make = getattr(importlib.import_module(module), name)
+
+    def start(self):
+        self.pool = self.make(WORKERS)
+        self.stop = getattr(self.pool, "terminate", None) or self.pool.shutdown
+
+    def map(self, fn, items):
+        if hasattr(self.pool, "submit"):
+            return [future.result() for future in [self.pool.submit(fn, item) for item in items]]
+        return self.pool.map(fn, items)
 
 
 class Joblib(Peer):
@@ -42,16 +67,8 @@ class Joblib(Peer):
     def map_with(self, fn, array, items):
         return self.joblib.Parallel(WORKERS)(self.joblib.delayed(fn)(array, item) for item in items)
 
-
-class Multiprocess(Peer):
-    def __init__(self):
-        import multiprocess.pool
-
-        self.library = multiprocess
-
-    def start(self):
-        pool = self.library.Pool(WORKERS)
-        self.map, self.stop = pool.map, pool.terminate
+    def stop(self):
+        self.joblib.externals.loky.get_reusable_executor().shutdown()
 
 
 class Mpire(Peer):
@@ -112,8 +129,13 @@ class Dask(Peer):
 PEERS = {
     "parallel-magics": ParallelMagics,
     "joblib": Joblib,
-    "multiprocess": Multiprocess,
+    "multiprocess": functools.partial(Standard, "multiprocess", "Pool"),
     "mpire": Mpire,
     "ipyparallel": Ipyparallel,
     "Dask": Dask,
+    "plain Python": Plain,
+    "`pm.Pool`": functools.partial(Standard, "parallel_magics", "Pool"),
+    "`multiprocessing.Pool`": functools.partial(Standard, "multiprocessing", "Pool"),
+    "`pm.Executor`": functools.partial(Standard, "parallel_magics", "Executor"),
+    "`ProcessPoolExecutor`": functools.partial(Standard, "concurrent.futures", "ProcessPoolExecutor"),
 }

@@ -1,14 +1,31 @@
-"""Holds one peer. For each workload named on a line of input, it prints a figure on a line of output.
-
-The functions live in `__main__`, as a notebook's do. Every result is checked.
-"""
+"""The pool's workloads. This file is run as a cell. Each gives a peer's figure, and checks its results."""
 
 import math
+import multiprocessing
+import random
 import statistics
-import sys
+import string
 import time
 
+import numpy as np
+import own_module
+from IPython import get_ipython
 from peers import PEERS, WORKERS
+
+running = {}
+
+
+def peer(name):
+    if name not in running:
+        running[name] = PEERS[name]()
+        running[name].start()
+        running[name].map(nap, [0.1] * 2 * WORKERS)  # until every worker is up
+    return running[name]
+
+
+def stop_all():
+    while running:
+        running.popitem()[1].stop()
 
 
 def increment(x):
@@ -20,7 +37,7 @@ def root(x):
 
 
 def through_helper(x):
-    return root(x) + 1
+    return root(x) + np.pi
 
 
 def nap(seconds):
@@ -29,13 +46,16 @@ def nap(seconds):
 
 
 def make_array(i):
-    import numpy
-
-    return numpy.full(4_000_000, float(i))
+    return np.full(4_000_000, float(i))
 
 
 def read_slice(array, i):
-    return float(array[i * 2_000_000 : (i + 1) * 2_000_000].sum())
+    share = len(array) // 16
+    return float(array[i * share : (i + 1) * share].sum())
+
+
+def read_records(i):
+    return sum(record["count"] for record in records[i : i + 1000])
 
 
 def spin(seconds):
@@ -46,7 +66,7 @@ def spin(seconds):
     return total
 
 
-def timed(run, expected, repeats):
+def timed(run, expected, repeats=1):
     """The median seconds of `run()`."""
     times = []
     for _ in range(repeats):
@@ -57,74 +77,119 @@ def timed(run, expected, repeats):
     return statistics.median(times)
 
 
-def per_item(peer, fn, count):
-    items, repeats = list(range(count)), 3 if count >= 100_000 else 1
-    return timed(lambda: peer.map(fn, items), [fn(x) for x in items], repeats) / count * 1e6
-
-
-def as_loop(count):
-    from IPython.core.interactiveshell import InteractiveShell
-
-    shell = InteractiveShell.instance()
-    shell.extension_manager.load_extension("parallel_magics")
-    shell.user_ns["items"] = list(range(count))
-    cell = "out = []\nfor x in items:\n    out.append(x + 1)\nout"
-    expected = list(range(1, count + 1))
-    return timed(lambda: shell.run_cell_magic("parallel", f"-n {WORKERS} --quiet", cell), expected, 3) / count * 1e6
-
-
 def cold(peer):
-    seconds = timed(lambda: peer.start() or peer.map(increment, [1]), [2], 1)
-    peer.map(nap, [0.2] * 2 * WORKERS)  # until every worker is up
-    return seconds
+    peer.stop()
+    return timed(lambda: peer.start() or peer.map(increment, [1]), [2])
 
 
-def helper(peer, count):
-    import numpy
+def warm(peer, fn=increment):
+    return timed(lambda: peer.map(fn, [1, 2]), [2, 3], 101) * 1e3
 
-    assert peer.map(make_array, [1] * 2 * WORKERS)[0].dtype == numpy.float64  # the workers import NumPy too
-    return per_item(peer, through_helper, count)
+
+def warm_from_module(peer):
+    return warm(peer, own_module.increment)
+
+
+def per_item(peer, fn=increment, count=100_000):
+    items = list(range(count))
+    return timed(lambda: peer.map(fn, items), [fn(x) for x in items], 3) / count * 1e6
+
+
+def as_loop(count=100_000):
+    shell, cell = get_ipython(), "out = []\nfor x in numbers:\n    out.append(x + 1)\nout"
+    shell.user_ns["numbers"], expected = list(range(count)), list(range(1, count + 1))
+    return timed(lambda: shell.run_cell_magic("parallel", f"-n {WORKERS} --quiet", cell), expected, 3) / count * 1e6
 
 
 def skewed(peer):
     naps = [0.001] * 184 + [0.1] * 16
-    return timed(lambda: peer.map(nap, naps), naps, 1) / (sum(naps) / WORKERS)
+    return timed(lambda: peer.map(nap, naps), naps)
+
+
+def python(peer):
+    return timed(lambda: peer.map(spin, [0.01] * 200), [spin(0.01)] * 200)
 
 
 def results(peer):
     """The time includes reading them, since a mapped result costs nothing until it is read."""
     sums = [4e6 * i for i in range(16)]
-    return timed(lambda: [each.sum() for each in peer.map(make_array, list(range(16)))], sums, 3)
+    return timed(lambda: [each.sum() for each in peer.map(make_array, list(range(16)))], sums)
 
 
-def shared(peer):
-    import numpy
-
-    array = numpy.ones(32_000_000)
-    repeats = 1 if isinstance(peer, PEERS["multiprocess"]) else 3  # it takes ten seconds
-    return peer.map_with and timed(lambda: peer.map_with(read_slice, array, list(range(16))), [2e6] * 16, repeats)
-
-
-def serve(name):
-    peer, count = PEERS[name](), 2000 if name == "Dask" else 100_000
-    workloads = {
-        "cold": lambda: cold(peer),
-        "warm": lambda: timed(lambda: peer.map(increment, [1, 2]), [2, 3], 41) * 1e3,
-        "tiny": lambda: per_item(peer, increment, count),
-        "tiny x10": lambda: per_item(peer, increment, 10 * count),
-        "loop": lambda: as_loop(count),
-        "loop x10": lambda: as_loop(10 * count),
-        "helper": lambda: helper(peer, count),
-        "skewed": lambda: skewed(peer),
-        "results": lambda: results(peer),
-        "shared": lambda: shared(peer),
-        "python": lambda: timed(lambda: peer.map(spin, [0.01] * 200), [spin(0.01)] * 200, 1),
-    }
-    answers, sys.stdout = sys.stdout, sys.stderr  # a peer may print
-    for line in sys.stdin:
-        print(workloads[line.strip()]() or "", file=answers, flush=True)
-    peer.stop()
+def array_job(peer, earlier_jobs, megabytes=256):
+    array = np.full(megabytes * 125_000, value := float(random.randrange(1000)))
+    expected = [value * len(array) / 16] * 16
+    times = [timed(lambda: peer.map_with(read_slice, array, range(16)), expected) for _ in range(earlier_jobs + 1)]
+    return times[-1]
 
 
-if __name__ == "__main__":
-    serve(sys.argv[1])
+records = []
+
+
+def new_records(count=1_000_000):
+    global records
+    records = [{"count": i, "price": random.random(), "name": f"item {i}"} for i in range(count)]
+
+
+def records_job(peer):
+    return timed(lambda: peer.map(read_records, range(16)), [read_records(i) for i in range(16)])
+
+
+def own_megabytes(_=None):
+    import psutil
+
+    return psutil.Process().memory_full_info().uss / 1e6
+
+
+def megabytes_with_records(peer):
+    return max(peer.map(lambda i: read_records(i) and own_megabytes(), range(16)))
+
+
+def megabytes_of_plain_process():
+    import pickle
+    import subprocess
+    import sys
+
+    code = (
+        "import pickle, psutil, sys; r = pickle.load(sys.stdin.buffer); print(psutil.Process().memory_full_info().uss)"
+    )
+    return float(subprocess.check_output([sys.executable, "-c", code], input=pickle.dumps(records, 5))) / 1e6
+
+
+def new_words(count=2_500_000):
+    global words
+    letters = np.array(list(string.ascii_lowercase))[np.random.default_rng(0).integers(0, 26, (count, 8))]
+    words = set(letters.view("U8").ravel().tolist())
+
+
+def is_likely(word):
+    return (
+        (sum(letter in "aeiou" for letter in word) > 3 and word[::-1] != word)
+        or len(set(word)) < 4
+        or sorted(word)[0] > "q"
+    )
+
+
+def echo(link):
+    while True:
+        link.send(link.recv())
+
+
+def pipe_round_trip():
+    ours, theirs = multiprocessing.Pipe()
+    child = multiprocessing.Process(target=echo, args=[theirs], daemon=True)
+    child.start()
+    milliseconds = timed(lambda: ours.send([1, 2]) or ours.recv(), [1, 2], 1001) * 1e3
+    child.kill()
+    return milliseconds
+
+
+def step(x):
+    return nap(0.002) and x + 1
+
+
+def cost_of_inner_job(steps=200):
+    """What a step takes beyond the four sleeps that each worker has in it."""
+    cell = f"state = [0] * 8\nfor _ in range({steps}):\n    state = [step(x) for x in state]\nstate"
+    seconds = timed(lambda: get_ipython().run_cell_magic("parallel", "-n 2 --quiet", cell), [steps] * 8)
+    return (seconds / steps - 4 * timed(lambda: step(0), 1, 11)) * 1e3

@@ -86,7 +86,7 @@ def load_ipython_extension(shell: Any) -> None:
     from parallel_magics.jobs.reporting.publisher import publisher
     from parallel_magics.loaders.watching import posting
     from parallel_magics.loaders.watching.watch import watcher
-    from parallel_magics.notebook import placement
+    from parallel_magics.notebook import placement, preloading
     from parallel_magics.notebook.magics import ParallelMagics
 
     publisher.start()
@@ -96,4 +96,5 @@ def load_ipython_extension(shell: Any) -> None:
     posting.start()
     shell.register_magics(ParallelMagics)
     placement.install(shell)
+    preloading.install(shell)
     debugging.install(shell)

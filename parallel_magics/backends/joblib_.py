@@ -28,6 +28,8 @@ _MOST_SHARED = 32
 class _JoblibCalls(CallsSubmission):
     """The calls of one `Parallel`. A large array that several tasks take crosses once."""
 
+    chunk = 1  # joblib has made batches of them
+
     def __init__(self, choice: pools.PoolChoice, outbox: Outbox, most_copied: float) -> None:
         """An array of more than `most_copied` bytes is shared, and read-only."""
         super().__init__(choice, outbox)

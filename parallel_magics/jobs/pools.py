@@ -29,9 +29,9 @@ class PoolChoice(NamedTuple):
     ) -> SharedData:
         """What the pool's initializer sets in the workers is not sent."""
         if self.engine.setup is None:
-            return SharedData(namespace, local, carried)
+            return SharedData(namespace, local, carried, uses_spares=self.engine.is_local)
         theirs = self.engine.setup.shared
-        shared = SharedData(namespace, {*local, *theirs.written}, carried)
+        shared = SharedData(namespace, {*local, *theirs.written}, carried, uses_spares=True)
         shared.modules_seen.update(theirs.own_modules)
         return shared
 
@@ -116,6 +116,13 @@ class DefaultPool:
             self.defaults = Options()
             raise engine.last_error
         publisher.ring()
+
+    def preload(self, modules: list[str], launcher_only: bool = False) -> bool:
+        return self._plain.preload(modules, launcher_only)
+
+    def forget_preloads(self) -> None:
+        if not self._plain.workers:
+            self._plain.stop()
 
     def stop(self) -> None:
         self.defaults = Options()

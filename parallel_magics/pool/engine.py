@@ -65,7 +65,7 @@ class Engine(abc.ABC):
         self, gpus: tuple[Gpu, ...] = (), setup: Setup | None = None, quota: int | None = None, lasting: bool = False
     ) -> None:
         """Idle workers exit, unless the pool is `lasting`."""
-        self.gpus, self.setup, self._quota, self._lasting = gpus, setup, quota, lasting
+        self.gpus, self.setup, self.quota, self._lasting = gpus, setup, quota, lasting
         self.number = next(_numbers)
         self.scheduler = Scheduler(quota)
         self.dead: deque[Member] = deque(maxlen=4)  # the last that an item or a stranger has killed
@@ -168,7 +168,9 @@ class Engine(abc.ABC):
         for worker in self.workers.values():
             if worker.shares.pop(account.id, None) is None:
                 continue
-            if account.spec.task.local or account.shared.segment.size:  # it holds data that is worth freeing
+            if (
+                account.spec.task.local or account.shared.segment.size or account.shared.trees
+            ):  # it holds data that is worth freeing
                 self._send(worker, Finish(job=account.id, reply=False))
             else:
                 worker.closed.append(account.id)
@@ -347,7 +349,7 @@ class Engine(abc.ABC):
             self._drop(worker)
         if self.launcher:
             self.launcher.stop()
-        self.launcher, self.scheduler, self.last_error = None, Scheduler(self._quota), error
+        self.launcher, self.scheduler, self.last_error = None, Scheduler(self.quota), error
         for account in self.accounts.values():
             account.inbox.append(error)
         self.accounts.clear()
@@ -391,6 +393,7 @@ class Engine(abc.ABC):
         sent = worker.shares.get(chunk.job)
         shares = account.shared.parcels[sent:]
         worker.shares[chunk.job] = (sent or 0) + len(shares)
+        worker.trees.update(parcel.tree for parcel in shares if parcel.tree)
         worker.assign(lane, chunk.job, chunk.stop)
         command = RunChunk(
             job=chunk.job,

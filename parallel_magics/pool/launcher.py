@@ -1,22 +1,24 @@
 """The kernel's end of the launcher. It reads the links of that process and its workers, and tells their employer."""
 
 import functools
+import itertools
 import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Protocol
 
 from parallel_magics import system
 from parallel_magics.pool import pages
 from parallel_magics.pool.members import Member
 from parallel_magics.pool.processes import WorkerProcess
-from parallel_magics.transfer.channel import Channel
+from parallel_magics.transfer.channel import Channel, Delivery
 from parallel_magics.transfer.origin import OUR_FOLDER
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.environment.settings import worker_variables
-from parallel_magics.worker.messages import Exited, Gpu
+from parallel_magics.worker.messages import Exited, Gpu, report_of
+from parallel_magics.worker.preloading import Preload
 
 OUT_OF_MEMORY = "SIGKILL from the out-of-memory killer"
 _BOOT = """import gc, sys
@@ -24,6 +26,26 @@ gc.disable()
 sys.path[:] = sys.argv[1:]
 from parallel_magics.worker.launcher import serve
 serve()"""
+
+
+def _environment() -> dict[str, str]:
+    """It has one hash seed, so that spawned workers agree on the order of a set, as forked ones do."""
+    return {"PYTHONHASHSEED": "1"} | dict(os.environ) | worker_variables(threads=1)
+
+
+def _path() -> list[str]:
+    return [*(each for each in sys.path if isinstance(each, str) and os.path.isabs(each)), os.path.dirname(OUR_FOLDER)]
+
+
+def preload_of(modules: list[str]) -> Preload:
+    return Preload(modules=modules, path=_path(), environment=_environment())
+
+
+def _with_briefs_joined(deliveries: list[Delivery]) -> Iterator[Delivery]:
+    """A chunk's last report is no brief, so those in a row are of one chunk."""
+    for is_brief, group in itertools.groupby(deliveries, lambda each: type(each[0]) is tuple):
+        some = list(group)
+        yield from [(report_of([each[0] for each in some]), [])] if is_brief else some
 
 
 class Lines(Protocol):
@@ -58,13 +80,10 @@ class Launcher:
         self._oom_kills = system.machine.oom_kills()
         self._log = Segment(system.files.nameless())
         self._channel, theirs = Channel.pair()
-        # One hash seed, so that spawned workers agree on the order of a set, as forked ones do.
-        environment = {"PYTHONHASHSEED": "1"} | dict(os.environ) | worker_variables(threads=1)
-        path = [entry for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry)]
         flags = ["-O"] * sys.flags.optimize + ["-X", f"utf8={sys.flags.utf8_mode}", "-X", "parallel_magics_launcher"]
         self._process = subprocess.Popen(
-            [sys.executable, *flags, "-c", _BOOT, *path, os.path.dirname(OUR_FOLDER)],
-            env=environment,
+            [sys.executable, *flags, "-c", _BOOT, *_path()],
+            env=_environment(),
             stdin=theirs.fd,
             stdout=subprocess.DEVNULL,
             stderr=self._log.fd,
@@ -78,6 +97,10 @@ class Launcher:
         self._lines.connect(worker.channel, functools.partial(self._read, worker))
         self._lines.watch_backlog(self._channel)
         return worker
+
+    def preload(self, command: Preload) -> None:
+        self._channel.send(command)
+        self._lines.watch_backlog(self._channel)
 
     def drop(self, worker: Member) -> None:
         """Kill it, and tell nothing more of it."""
@@ -101,7 +124,7 @@ class Launcher:
             self._employer.on_breakdown(error)
             return False
         worker.pid = worker.pid or worker.page.pid
-        for message, segments in deliveries:
+        for message, segments in _with_briefs_joined(deliveries):
             if worker.serial in self._workers:
                 self._employer.on_message(worker, message, segments)
         return worker.serial in self._workers

@@ -1,14 +1,20 @@
 """A pool of processes on this machine."""
 
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 
+from parallel_magics import system
 from parallel_magics.errors import OutOfMemory, ParallelError
 from parallel_magics.pool.engine import Engine
-from parallel_magics.pool.launcher import Launcher
+from parallel_magics.pool.launcher import Launcher, preload_of
 from parallel_magics.pool.members import Member
-from parallel_magics.pool.processes import WorkerProcess, fork_safe
+from parallel_magics.pool.processes import WorkerProcess, fork_safe, start_method
 from parallel_magics.pool.watchdog import start_watchdog
 from parallel_magics.transfer.segment import Segment
+from parallel_magics.transfer.spares import spares
+
+_PRELOADED_BYTES = 512 << 20  # at most, in one process
 
 
 class LocalEngine(Engine):
@@ -16,13 +22,34 @@ class LocalEngine(Engine):
 
     launcher: Launcher | None
 
+    def _launched(self) -> Launcher:
+        if self.launcher is None:
+            self.launcher = Launcher(self.reactor, self)
+            start_watchdog(self)
+        return self.launcher
+
+    def preload(self, modules: list[str], launcher_only: bool) -> bool:
+        """Have its idle workers import these or, if there are none, the launcher. Returns whether any does."""
+        room, command = system.memory.room(), preload_of(modules)
+        with self._books():
+            if self.accounts or (room and room[0] < 4 * _PRELOADED_BYTES * max(1, len(self.workers))):
+                return False
+            if not self.workers:
+                with suppress(OSError, ValueError):  # a job tells of it
+                    if start_method() == "forkserver":
+                        self._last_used = time.perf_counter()
+                        self._launched().preload(command)
+                        return True
+            elif not launcher_only:
+                for worker in self.workers.values():
+                    self._send(worker, command._replace(jobs=tuple(lane.job for lane in worker.lanes)))
+                return True
+        return False
+
     def _start(self, index: int) -> bool:
         try:
-            if self.launcher is None:
-                self.launcher = Launcher(self.reactor, self)
-                start_watchdog(self)
             gpu = self.gpus[index % len(self.gpus)] if self.gpus else None
-            self.workers[index] = self.launcher.start(index, fork_safe(self._libraries()), gpu)
+            self.workers[index] = self._launched().start(index, fork_safe(self._libraries()), gpu)
         except (OSError, RuntimeError, ValueError) as error:
             cure = " Ask for fewer workers." if not isinstance(error, ValueError) else ""
             self._shut_down(ParallelError(f"Worker {index} cannot start: {error}.{cure}"))
@@ -59,6 +86,15 @@ class LocalEngine(Engine):
     def look_around(self) -> None:
         if self.launcher and not self.accounts:
             self.launcher.forget_oom_kills()
+            spares.review()
+            for worker in self.workers.values():
+                if command := worker.trees_to_keep():
+                    self._send(worker, command)
+
+    def _shut_down(self, error: ParallelError) -> None:
+        if self.launcher:
+            spares.clear()  # its watchdog would have seen to them
+        super()._shut_down(error)
 
     def disown(self) -> None:
         if self.launcher:

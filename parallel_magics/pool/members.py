@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 from parallel_magics.telemetry.lanes import Lane, Stage
 from parallel_magics.telemetry.page import Page
 from parallel_magics.telemetry.stacks import Frame
+from parallel_magics.transfer.spares import spares
 from parallel_magics.worker.messages import Gpu
+from parallel_magics.worker.spares import KeepOnly
 
 new_serial = itertools.count().__next__
 
@@ -43,6 +45,7 @@ class Member(abc.ABC):
         self.expiry: list[Frame] = []  # its stack when an item last timed out
         self.closed: list[int] = []  # jobs that have ended, which it learns with its next chunk
         self.replies: deque[Any] = deque()  # to commands, and the debugger's prompts
+        self.trees: set[int] = set()  # those that it may have kept
         self.shares: dict[int, int] = {}  # for each job that it has open, how many parcels it has been sent
 
     @abc.abstractmethod
@@ -72,6 +75,13 @@ class Member(abc.ABC):
 
     @abc.abstractmethod
     def remains(self, lane: int) -> Remains: ...
+
+    def trees_to_keep(self) -> KeepOnly | None:
+        """What to send it, if the kernel has let go of one that it may have."""
+        if self.trees <= (numbers := spares.numbers()):
+            return None
+        self.trees &= numbers
+        return KeepOnly(numbers)
 
     def entry(self, pool: int) -> dict[str, Any]:
         """For the status board."""

@@ -116,6 +116,14 @@ def is_untouched(address: int, size: int) -> bool:
     return bool(tops) and not any(top & 0xC0 and not top & 0x20 for top in tops)
 
 
+def wake_without_preempting() -> None:
+    """A worker that took the kernel's core as soon as it had its chunk would keep the others waiting for theirs."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def volunteer_for_oom_killer() -> None:
     """When memory runs out, a worker should go before the kernel, which holds the finished work."""
     with suppress(OSError):

@@ -1,7 +1,7 @@
 """A cheap mark of some memory's content, to compare with a later one in the same process."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from parallel_magics import system
@@ -13,3 +13,8 @@ def checksum(address: int, size: int, content: Callable[[], Any]) -> int:
     if size >= LARGE and system.machine.is_untouched(address, size):
         return -1
     return zlib.crc32(content())
+
+
+def digest(parts: Iterable[bytes]) -> int:
+    """Of many small buffers. Python's own hash of bytes has 64 bits, and needs no call from Python for each."""
+    return hash(tuple(map(hash, parts)))

@@ -76,7 +76,11 @@ def is_importable(definition: object) -> bool:
     return found is definition
 
 
+def is_mutable_class(cls: type) -> bool:
+    heap, immutable = 1 << 9, 1 << 8
+    return cls.__flags__ & (heap | immutable) == heap
+
+
 def comes_by_value(cls: type) -> bool:
     """True for a class that was made at run time and cannot be imported."""
-    heap, immutable = 1 << 9, 1 << 8
-    return cls.__flags__ & (heap | immutable) == heap and not is_importable(cls)
+    return is_mutable_class(cls) and not is_importable(cls)

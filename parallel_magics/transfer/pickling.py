@@ -7,7 +7,7 @@ import io
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -23,11 +23,13 @@ from parallel_magics.transfer.reducers.definitions import Definitions
 from parallel_magics.transfer.reducers.registry import by_dill, reduce_single_dispatch, reducer_for
 from parallel_magics.transfer.reducers.withheld import Withheld
 from parallel_magics.transfer.segment import LARGE, Segment, Span
+from parallel_magics.transfer.tracking import trees
 from parallel_magics.transfer.tracking.state import CONTAINERS, content_of, has_identity
 
 Known = dict[int, int]  # id of an object -> the reference by which the other side knows it
 
 _SAFE_DEPTH = 3000  # the C pickler overflows the stack long before a raised recursion limit stops it
+_WORDS_AT_ONCE, _LONGEST_WORD = 256, 32
 _NAN = "np.nan"
 _REBUILDERS = __package__, f"{__package__}.reducers", f"{__package__}.tracking"  # their functions go by name
 _PLAIN_VALUES = ATOMS | {tuple}
@@ -41,6 +43,7 @@ class Parcel(NamedTuple):
     buffers: tuple[bytes | Span, ...] = ()
     memo_keys: tuple[int, ...] = ()  # where the pickle's memo has the objects that may be referred to later
     records: int = 1
+    tree: int = 0  # its number, if it holds the list of a tree's objects
 
     @property
     def size(self) -> int:
@@ -79,6 +82,7 @@ class Packed:
     records: int = 1
     variables: dict[str, Any] = field(default_factory=dict)
     definitions: Definitions | None = None
+    sources: list[Any] = field(default_factory=list)  # the objects whose memory the buffers are
 
     @property
     def size(self) -> int:
@@ -123,6 +127,7 @@ class Packing:
     cure: str = blame.CURE
     reducers: Callable[[type], Any] | None = None  # they come first, and may decline with None
     withheld: dict[int, str] = field(default_factory=dict)  # by id, what goes as a stand-in, and why
+    share_tree: Callable[[Any], int | None] | None = None  # makes a large container known, if it is a tree
 
 
 class _Pickler(pickle.Pickler):
@@ -134,6 +139,7 @@ class _Pickler(pickle.Pickler):
         self.variables: dict[str, Any] = {}
         self.definitions = Definitions(how.namespace, self._claim)
         self.last: object = None
+        self.sources: list[Any] = []
         self._reducers: dict[type, Any] = {}
         super().__init__(file, 5, buffer_callback=self._in_band)
 
@@ -141,6 +147,7 @@ class _Pickler(pickle.Pickler):
         if buffer.raw().nbytes < LARGE:
             return True
         self.buffers.append(buffer)
+        self.sources.append(numpy_.owner_of(self.last))
         return False
 
     def _claim(self, name: str) -> bool:
@@ -235,6 +242,28 @@ def pack_flat(value: object) -> Packed:
     return Packed(pickle.dumps(value, 5))
 
 
+class _Text(NamedTuple):
+    """Stands in a pickle for a list of strings."""
+
+    joined: str
+
+    def __reduce__(self) -> Recipe:
+        return str.split, (self.joined, "\0")
+
+
+def pack_words(items: Any) -> Packed | None:
+    """A quick way for many short strings. They may lie anywhere in memory, so each slice is read while it is cached."""
+    if len(items) < _WORDS_AT_ONCE or type(items[0]) is not str:
+        return None
+    texts = []
+    for some in (items[start : start + _WORDS_AT_ONCE] for start in range(0, len(items), _WORDS_AT_ONCE)):
+        if set(map(type, some)) != {str} or sum(map(len, some)) > _LONGEST_WORD * len(some):
+            return None
+        texts.append("\0".join(some))
+    joined = "\0".join(texts)
+    return pack_flat(_Text(joined)) if joined.count("\0") < len(items) else None
+
+
 def pack_record(item: Any) -> Packed | None:
     """A quick way for the commonest item of an iterator, a list or dict of values. It packs `[item]`."""
     if type(item) not in (list, dict) or not all_flat(content_of(item)):
@@ -259,10 +288,12 @@ class Lazy(NamedTuple):
 
 
 def _pack(value: object, how: Packing, roots: Callable[[], Mapping[str, object]], deep: Flattener | None) -> Packed:
-    file, find, nan = io.BytesIO(), how.known.get, numpy_nan()
+    file, find, nan, known = io.BytesIO(), how.known.get, numpy_nan(), len(how.known)
     if deep:
         pickler: _Pickler = _Referring(file, how, lambda o: _NAN if o is nan else find(id(o)) or deep.shell(o))
         pickler.definitions.on_root = deep.allow
+    elif how.share_tree:
+        pickler = _Referring(file, how, _tree_finder(how.share_tree, find, nan))
     elif how.known or how.share or "numpy" in sys.modules:
         pickler = _Referring(file, how, lambda obj: _NAN if obj is nan else find(id(obj)))
     else:
@@ -275,6 +306,8 @@ def _pack(value: object, how: Packing, roots: Callable[[], Mapping[str, object]]
         for filling in deep.fillings() if deep else ():
             pickler.dump(filling)
             records += 1
+        if len(how.known) > known and how.share_tree and any(map(find, pickler.memo.copy())):
+            return _pack(value, replace(how, share_tree=None), roots, deep)  # a part of a tree came before its root
         originals = _originals(pickler, deep) if how.track else {}
         return Packed(
             data=file.getvalue(),
@@ -283,6 +316,7 @@ def _pack(value: object, how: Packing, roots: Callable[[], Mapping[str, object]]
             records=records,
             variables=pickler.variables,
             definitions=pickler.definitions,
+            sources=pickler.sources,
         )
     except Exception as error:
         if (isinstance(error, RecursionError) and not deep) or isinstance(error, ParallelError | MemoryError):
@@ -290,6 +324,20 @@ def _pack(value: object, how: Packing, roots: Callable[[], Mapping[str, object]]
         raise blame.cannot_send(error, pickler.last, {**roots(), **pickler.variables}, how.cure) from None
     finally:
         pickler.release()
+
+
+def _tree_finder(share: Callable[[Any], int | None], find: Callable[[int], Any], nan: object) -> Callable[[Any], Any]:
+    asked, roots, least = set[int](), trees.ROOTS, trees.LEAST
+
+    def hook(obj: Any) -> object:
+        if (reference := find(id(obj))) or type(obj) not in roots:
+            return _NAN if obj is nan else reference
+        if len(obj) < least or id(obj) in asked:
+            return None
+        asked.add(id(obj))
+        return share(obj)
+
+    return hook
 
 
 def _originals(pickler: _Pickler, deep: Flattener | None) -> dict[int, Any]:

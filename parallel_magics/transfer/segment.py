@@ -62,6 +62,7 @@ class LastingSegment(Segment):
         super().__init__()
         self._unused: dict[int, deque[Span]] = {}  # by size: those of the last sending that this one has not matched
         self._used: list[Span] = []
+        self.files = 0  # how many it has given up. Until that changes, a span has the same content.
 
     def renewed(self) -> "LastingSegment":
         """The segment for the next sending. Nothing is overwritten, so a new one starts when half is waste."""
@@ -77,12 +78,16 @@ class LastingSegment(Segment):
         view = PickleBuffer(buffer).raw()
         candidates = self._unused.get(len(view))
         span = candidates.popleft() if candidates else None
-        self._used.append(span if span and self._holds(span[0], view) else super().add(buffer))
-        return self._used[-1]
+        if not (span and self._holds(span[0], view)):
+            if not self._used and self.size and 2 * len(view) >= self.size:  # the old file would be mostly waste
+                os.close(self.detach())
+                self.size, self._unused = 0, {}
+                self.files += 1
+            span = super().add(buffer)
+        self._used.append(span)
+        return span
 
     def _holds(self, offset: int, view: memoryview) -> bool:
         assert self.fd is not None
         pieces = ((start, view[start : start + _PIECE]) for start in range(0, len(view), _PIECE))
-        return all(
-            system.files.read_at(self.fd, len(piece), offset + start) == piece.tobytes() for start, piece in pieces
-        )
+        return all(system.files.read_at(self.fd, len(piece), offset + at).startswith(piece) for at, piece in pieces)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from types import CodeType
 from typing import Any
 
+from parallel_magics import system
 from parallel_magics.errors import CannotSend, ParallelWarning, UnsafeLoop, warn
 from parallel_magics.transfer import references
 from parallel_magics.transfer.names import Names, attribute_words, strings_in
@@ -12,11 +13,14 @@ from parallel_magics.transfer.pickling import Known, Lazy, Packed, Packing, Parc
 from parallel_magics.transfer.recipes import call
 from parallel_magics.transfer.reducers.definitions import Definitions
 from parallel_magics.transfer.scope import Attachment, Scope
-from parallel_magics.transfer.segment import Segment
+from parallel_magics.transfer.segment import LARGE, LastingSegment, Segment
+from parallel_magics.transfer.spares import MOST_TREES, spares
 from parallel_magics.transfer.tracking import attachments
+from parallel_magics.transfer.tracking.trees import Tree
 from parallel_magics.transfer.withholding import pack_withholding
 
 _patch_finder = attachments.PatchFinder()
+system.processes.on_fork(_patch_finder.after_fork)
 
 
 def library_patches(namespace: dict[str, Any], search: bool) -> dict[str, Any]:
@@ -32,11 +36,20 @@ class SharedData:
     """Packs what a job sends once to each worker. It grows as items need further classes and variables.
 
     `local` names are set in the workers, so their old values stay behind. `carried` ones change in the
-    kernel while the job runs, so no code that is sent may use them.
+    kernel while the job runs, so no code that is sent may use them. With `uses_spares`, large data that an earlier
+    job has sent is compared, and neither packed nor opened again.
     """
 
-    def __init__(self, namespace: dict[str, Any], local: Collection[str] = (), carried: Collection[str] = ()) -> None:
-        self.namespace = namespace
+    def __init__(
+        self,
+        namespace: dict[str, Any],
+        local: Collection[str] = (),
+        carried: Collection[str] = (),
+        uses_spares: bool = False,
+    ) -> None:
+        self.namespace, self._uses_spares = namespace, uses_spares
+        self.trees: dict[int, Tree] = {}  # by the id of the root
+        self._sources: list[Any] | None = None  # of the buffers, once it has taken the spare segment
         _patch_finder.holders[id(self)] = self
         self.segment = Segment()
         self.parcels: list[Parcel] = []
@@ -69,7 +82,31 @@ class SharedData:
             strings = [text for each in roots.values() if isinstance(each, CodeType) for text in strings_in(each)]
             return attribute_words(names, self.namespace) if names else (), strings
 
-        return pack_withholding(Lazy(build), self._packing(), lambda: roots, uses)
+        how = self._packing()
+        how.share_tree = self._share_tree if self._uses_spares else None
+        return pack_withholding(Lazy(build), how, lambda: roots, uses)
+
+    def _share_tree(self, root: Any) -> int | None:
+        if len(self.trees) == MOST_TREES or not (spare := spares.tree_of(root)):
+            return None
+        numbers = spare.references(len(self.objects))
+        if not self.known.keys().isdisjoint(numbers.keys()):
+            return None
+        self.parcels.append(self._seal(spare.packed)._replace(tree=spare.number))
+        self.known.update(numbers)
+        self.objects += spare.tree.objects
+        self.trees[id(root)] = spare.tree
+        if spare.packed.definitions:
+            self._follow_modules(spare.packed)
+        return numbers[id(root)]
+
+    def _seal(self, packed: Packed) -> Parcel:
+        is_large = packed.buffers or len(packed.data) >= LARGE
+        if is_large and self._uses_spares and type(self.segment) is Segment and not self.segment.size:
+            self.segment, self._sources = spares.take_segment(), []
+        if self._sources is not None:
+            self._sources += packed.sources
+        return packed.seal(self.segment)
 
     def add_patches(self, search: bool = True) -> None:
         self._attach(_patch_finder.find(self.namespace, search), must=True)
@@ -113,7 +150,9 @@ class SharedData:
 
     def forget_parcels(self) -> None:
         """No more workers will need them. What has come back can still be opened."""
-        self.segment, self.parcels = Segment(), []
+        if self._sources is not None and isinstance(self.segment, LastingSegment):
+            spares.keep_segment(self.segment, self._sources)
+        self.segment, self.parcels, self._sources, self._uses_spares = Segment(), [], None, False
 
     def _packing(self) -> Packing:
         return Packing(
@@ -129,7 +168,7 @@ class SharedData:
         return name not in self.variables and name not in self._local
 
     def _append(self, packed: Packed) -> None:
-        self.parcels.append(packed.seal(self.segment))
+        self.parcels.append(self._seal(packed))
         originals = list(packed.originals.values())
         self.known.update(references.number(originals, references.SHARED, len(self.objects)))
         self.objects += originals

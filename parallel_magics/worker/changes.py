@@ -1,7 +1,7 @@
 """Looks for changes that a job's items have made to the worker's copy of the shared data, and that would be lost."""
 
 from collections import deque
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -10,6 +10,7 @@ from parallel_magics.transfer.generators import is_generator
 from parallel_magics.transfer.pickling import Known
 from parallel_magics.transfer.reducers.registry import CACHED_FUNCTION
 from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
+from parallel_magics.transfer.tracking.trees import Tree
 from parallel_magics.worker.messages import SEVERAL_ITEMS, Change
 
 _CONTAINERS = (list, dict, set, deque)
@@ -19,12 +20,12 @@ _MOST_CACHED = 64  # the watch keeps them alive
 class LostChanges:
     """Watches the shared data of one job in one worker, and reports each variable that has changed, once."""
 
-    def __init__(self, shared: Known) -> None:
+    def __init__(self, shared: Known, trees: Mapping[int, Tree]) -> None:
         self._shared = shared
         self.exempt: set[int] = set()  # the objects that may change: private ones, and generators
         self.variables: dict[str, Any] = {}  # as they came
         self.unchecked = False  # items have run since the last look
-        self._watch, self._budget = Watch(shared, self.exempt), Budget(free=2e-4)
+        self._watch, self._budget = Watch(shared, self.exempt, trees), Budget(free=2e-4)
         self._held_by_items: dict[int, Any] = {}
         self._reported: set[object] = set()
         self._cached: set[int] = set()

@@ -56,7 +56,8 @@ class ChunkRun:
                 numbers = references.number(
                     copies if session.spec.checks_changes else (), references.ITEMS, command.first_object
                 )
-                session.known.update(numbers)
+                if numbers:
+                    session.known.update(numbers)
                 self._reporter.items = items
                 error = self._run_items(runner, items, mutable=bool(numbers))
             lane.enter(Stage.RESULTS)
@@ -98,7 +99,8 @@ class ChunkRun:
     def _flush(self, error: BaseException | None = None) -> None:
         self._lane.enter(Stage.RESULTS)
         with self._courier.lock:
-            self._reporter.flush(error)
+            if error is not None or self._reporter.stuck or not self._reporter.flush_briefly():
+                self._reporter.flush(error)
 
     def _run_blocks(self, runner: Runner, items: Any) -> None:
         command, session, lane, reporter = self._command, self._session, self._lane, self._reporter

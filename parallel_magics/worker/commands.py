@@ -16,6 +16,7 @@ class Services(NamedTuple):
     page: Page
     prepare: Callable[[Session], object]  # follow the kernel, and open the session's shared data
     close: Callable[[Session], None]
+    rest: Callable[[], None]  # take off what the last job has put on libraries, or waits to
 
 
 class Command(Protocol):

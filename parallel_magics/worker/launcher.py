@@ -17,8 +17,11 @@ from parallel_magics import system
 from parallel_magics.transfer.channel import Channel, Delivery
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker import main
+from parallel_magics.worker.environment import dormant
 from parallel_magics.worker.environment.context import current_folder
+from parallel_magics.worker.environment.imports import importer
 from parallel_magics.worker.messages import Exited, Launch
+from parallel_magics.worker.preloading import Preload
 
 
 def serve() -> None:
@@ -27,25 +30,34 @@ def serve() -> None:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     children, running, requests = system.processes.Children(), dict[int, Any](), list[Delivery]()
+    preloads: list[str] = []
 
     def leave() -> None:
         children.leave()
         channel.close()
         requests.clear()
 
+    importer.install()
     with suppress(EOFError):
         while True:
-            if children.wait(channel.link, writes=bool(channel.backlog)):
+            if children.wait(channel.link, writes=bool(channel.backlog), only_looks=bool(preloads)):
                 requests += channel.receive()
             channel.flush()
             while requests:
                 request, descriptors = requests.pop(0)
+                if isinstance(request, Preload):
+                    request.prepare()
+                    preloads += request.modules
+                    continue
+                preloads.clear()  # they would take a core from the job, and delay the news of a death
                 running[request.serial] = _start(request, descriptors, leave)
                 children.add(running[request.serial])
             for serial, child in list(running.items()):
                 if child.exitcode is not None:
                     channel.send(Exited(serial, child.exitcode))
                     running.pop(serial).close()
+            if preloads:
+                dormant.load(preloads.pop(0))
     os._exit(0)  # the kernel has gone, and the workers end with it
 
 

@@ -44,6 +44,7 @@ from parallel_magics.worker.session import Runner, Session
 def serve(launch: Launch, link: int, lifeline: int, page: int) -> None:
     system.processes.die_with_owner(lifeline)
     system.machine.volunteer_for_oom_killer()
+    system.machine.wake_without_preempting()
     torch_.pinning.on = launch.gpu is not None
     importer.install()
     files.install()
@@ -100,9 +101,10 @@ class _Worker:
         elif isinstance(message, Initialize):
             self._initialize(message, segments)
         elif not isinstance(message, Leave):
-            message.run(
-                Services(channel=self._channel, page=self._page, prepare=self._prepare, close=self._close), segments
+            services = Services(
+                channel=self._channel, page=self._page, prepare=self._prepare, close=self._close, rest=self._rest
             )
+            message.run(services, segments)
         else:
             multiprocessing_.finish_process()
             if self._home:
@@ -152,6 +154,10 @@ class _Worker:
             if self._home:
                 self._home.see_out(self._active)
         self._active = None
+
+    def _rest(self) -> None:
+        self._deactivate()
+        importer.restore_hooks({})
 
     def _run(self, command: RunChunk, segments: list[Segment]) -> None:
         if command.spec:

@@ -67,16 +67,16 @@ class _MapRunner:
         work.as_copies = not self._task.by_reference
 
     def run(self, items: Sequence[Any], start: int) -> None:
-        function, append, running = self._function, self._work.values.append, self._work.running
+        function, values, running = self._function, self._work.values, self._work.running
         if self._work.mutable:
             for running[0], item in enumerate(items, start):
-                append(self._run_watched(running[0], item))
+                values.append(self._run_watched(running[0], item))
         elif self._task.star:
             for running[0], item in enumerate(items, start):
-                append(function(*item))
+                values.append(function(*item))
         else:
             for running[0], item in enumerate(items, start):
-                append(function(item))
+                values.append(function(item))
 
     def _run_watched(self, index: int, item: Any) -> Any:
         session = self._session

@@ -1,9 +1,10 @@
 """What the kernel, the launcher and the workers say to each other."""
 
+import time
 from typing import Any, NamedTuple
 
 from parallel_magics.telemetry.lanes import Stage
-from parallel_magics.transfer.pickling import Parcel
+from parallel_magics.transfer.pickling import Parcel, pack_flat
 from parallel_magics.transfer.tokens import Token
 
 SEVERAL_ITEMS = "an object that several items hold"  # the label of such objects in the shared data
@@ -59,6 +60,7 @@ class JobSpec(NamedTuple):
     private: tuple[str, ...]
     output_limit: float
     factories: tuple[frozenset[Token], int]  # those of `per_worker` that live, and what stands for the kernel
+    trees: frozenset[int] = frozenset()  # those that the kernel holds
     tolerant: bool = False  # a failure does not end its chunk
     eager: bool = False  # results leave after each block, so that a death takes none with it
     holds_failures: bool = False  # for `%debug`
@@ -160,6 +162,33 @@ class Report(NamedTuple):
     unloaded: Stage | None  # set if the failure came before any item ran, and so may be any item's
     halted: bool  # the last of these items asked that no later one should run
     findings: Findings
+
+
+# A report that only brings flat results, as a bare tuple: the job, the lane, the first item, the values, the seconds.
+Brief = tuple[int, int, int, list[Any], float]
+
+
+def report_of(briefs: list[Brief]) -> Report:
+    """Successive ones of one chunk."""
+    values, now = [value for each in briefs for value in each[3]], time.perf_counter()
+    (job, lane, start, _, _), seconds = briefs[0], sum(each[4] for each in briefs)
+    return Report(
+        job=job,
+        lane=lane,
+        start=start,
+        done=len(values),
+        values=Parcel(pack_flat(values).data),
+        events=[],
+        seconds=seconds,
+        cpu_seconds=seconds,
+        time=now,
+        last_began=now,
+        ended=False,
+        failure=None,
+        unloaded=None,
+        halted=False,
+        findings=Findings(),
+    )
 
 
 class Finish(NamedTuple):

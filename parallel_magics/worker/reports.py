@@ -73,6 +73,19 @@ class Reporter:
                 self._send(position, self._pack(position), fault)
         self._send(done, packed, error, ended, unloaded)
 
+    def flush_briefly(self) -> bool:
+        """For a pool's own calls, each of whose results leaves at once. False if there is more to tell."""
+        work, first, now = self.work, self._sent, time.perf_counter()
+        values = work.values[first : work.done]
+        if self._session.spec.checks_changes or capture.has_events or not all_flat(values):
+            return False
+        if values:
+            self._page.count(len(values))
+            self._channel.send((self._command.job, self._command.lane, self.start + first, values, now - self.since))
+            work.values[first : work.done] = [None] * len(values)
+            self._sent, self.since = work.done, now
+        return True
+
     def _pack(self, stop: int, first: int | None = None) -> Packed | None:
         work, first = self.work, self._sent if first is None else first
         if first >= stop:

@@ -14,7 +14,8 @@ from parallel_magics.transfer.pickling import Known, Packing, Parcel, unpack
 from parallel_magics.transfer.scope import Scope
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.tracking.changes import Watch
-from parallel_magics.worker import resident
+from parallel_magics.transfer.tracking.trees import Tree
+from parallel_magics.worker import resident, spares
 from parallel_magics.worker.changes import LostChanges
 from parallel_magics.worker.environment import attached
 from parallel_magics.worker.environment.rng import ItemGenerators, generators_of
@@ -99,9 +100,13 @@ class Session:
         self.undo = ExitStack()  # of the attachments
         self.roots: dict[str, Any] = {}
         self.objects: list[Any] = []
-        self.shared: Known = {}
-        self.known: Known = {}  # these go back as the originals: shared objects and the running chunk's items
-        self.changes = LostChanges(self.shared)
+        self._shared: Known = {}
+        self._known: Known = {}
+        self._trees: dict[int, Tree] = {}  # by number
+        self._watched_trees: dict[int, Tree] = {}  # by the id of the root
+        self._unnumbered: list[tuple[Tree, int]] = []  # with their first positions among the objects
+        self.changes = LostChanges(self._shared, self._watched_trees)
+        spares.keep_only(spec.trees)
         self.unfollowed: list[Unfollowed] = []
         self.writes = FileWrites()
         self.runner: Runner | None = None
@@ -111,6 +116,27 @@ class Session:
         self.output_room = spec.output_limit
         self.has_run = False
         self._has_dataframes = False
+
+    @property
+    def shared(self) -> Known:
+        """The objects of the shared data."""
+        return self._numbered(self._shared)
+
+    @property
+    def known(self) -> Known:
+        """These go back as the originals: shared objects and the running chunk's items."""
+        return self._numbered(self._known) if self.spec.checks_changes else self._known
+
+    def _numbered(self, wanted: Known) -> Known:
+        """The numbers of a tree's objects take a third of its memory, and a job with flat results never needs them."""
+        while unnumbered := self._unnumbered[:1]:  # the courier may be at it too
+            [(tree, first)] = unnumbered
+            numbers = references.number(tree.objects, references.SHARED, first)
+            self._shared.update(numbers)
+            if self.spec.checks_changes:
+                self._known.update(numbers)
+            self._unnumbered = [each for each in self._unnumbered if each[0] is not tree]
+        return wanted
 
     def packing(self, with_items: bool = True) -> Packing:
         known = self.known if with_items else {key: n for key, n in list(self.known.items()) if key in self.shared}
@@ -123,6 +149,8 @@ class Session:
         )
 
     def share(self, parcel: Parcel, memory: memoryview | None) -> None:
+        if parcel.tree:
+            return self._share_tree(parcel, memory)
         attachments = len(self.scope.attachments)
         (roots, _), copies = unpack(parcel, memory, self.scope, references.resolver(self.objects))
         for attachment in self.scope.attachments[attachments:]:
@@ -132,9 +160,9 @@ class Session:
         self.objects += copies
         self._note_dataframes(copies)
         self.roots.update(roots)
-        self.shared.update(numbers)
+        self._shared.update(numbers)
         for generator in generators_of(variables, dict(roots).values()):
-            if reference := self.shared.get(id(generator.source)):
+            if reference := self._shared.get(id(generator.source)):
                 self.generators.add_named(reference, generator)
         private = [variables.pop(name) for name in self.spec.private if name in variables]
         self.changes.variables.update(variables)
@@ -143,9 +171,19 @@ class Session:
         if not self.spec.checks_changes:
             self.known.update({id(obj): numbers[id(obj)] for obj in copies if isinstance(obj, type)})
             return
-        self.known.update({key: number for key, number in numbers.items() if key not in self.changes.exempt})
+        self._known.update({key: number for key, number in numbers.items() if key not in self.changes.exempt})
+        for key in self.changes.exempt if self._trees and private else ():
+            self.known.pop(key, None)
         self.changes.exempt |= self.generators.ids
         self.changes.watch(variables, roots)
+
+    def _share_tree(self, parcel: Parcel, memory: memoryview | None) -> None:
+        tree = self._trees[parcel.tree] = spares.take(parcel.tree) or Tree(unpack(parcel, memory, self.scope, int)[0])
+        self._shared.update(references.number(tree.objects[:1], references.SHARED, len(self.objects)))
+        self._unnumbered.append((tree, len(self.objects)))
+        self.objects += tree.objects
+        if not self.spec.private:  # of which any part may change
+            self._watched_trees[id(tree.objects[0])] = tree
 
     def inherit(self, variables: dict[str, Any]) -> None:
         """These are in the namespace, though the job has not sent them."""
@@ -195,6 +233,7 @@ class Session:
         self.runner, self.away = None, {}
         if resident.built:  # its objects may go on using this job's globals and handles
             return
+        spares.put_back({number: tree for number, tree in self._trees.items() if number in self.spec.trees})
         for close in self.scope.closers:
             close()
         if not self._lodges:

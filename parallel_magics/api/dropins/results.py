@@ -76,8 +76,10 @@ class Collector:
 
     def conclude(self, error: BaseException | None) -> None:
         error = self._first.error if self._first else error
-        values = [value for _, part in sorted(self._parts.items()) for value in part] if error is None else None
-        self._result._settle(values, error)
+        values: list[Any] = []
+        for start in sorted(self._parts):
+            values += self._parts[start]
+        self._result._settle(values if error is None else None, error)
 
 
 class ResultIterator:

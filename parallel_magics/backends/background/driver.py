@@ -25,6 +25,7 @@ from parallel_magics.jobs.input.feed import Feed
 from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.options import FLAGS, LARGEST_CHUNK
 from parallel_magics.pool import gpus
+from parallel_magics.pool.context import current_context
 from parallel_magics.pool.local import LocalEngine
 from parallel_magics.worker.mapping import Call
 
@@ -56,13 +57,16 @@ class Driver:
         return self._engine.last_error if self._engine.broken and not self.closed else None
 
     def call(self, function: Any, args: Iterable[Any], kwargs: Any, future: "Future[Any]", owner: object) -> None:
+        context = current_context()  # the pool's thread need not wait for this
         with self._turn:
             self._check_open()
-            if not (self._calls and self._calls.is_current()):
+            if not (self._calls and self._calls.is_current(context)):
                 self._queue(calls := self._calls_type(self.choice, self._outbox))
                 self._calls = calls
             self._calls.add(Call(function=function, args=tuple(args), kwargs=dict(kwargs)), future, owner)
-        self._wake()
+            is_first = len(self._calls.feed.waiting) == 1  # else the thread comes back for those before it
+        if is_first:
+            self._wake()
 
     def map(self, fn: Any, items: Iterable[Any], manner: Manner, receiver: Receiver) -> MapSubmission | None:
         iterator = iter(items)
@@ -84,7 +88,7 @@ class Driver:
 
     def _check_open(self) -> None:
         """Each submission holds a copy of its variables, so a caller who is far ahead waits."""
-        while not self.closed and threading.current_thread() is not self._thread:
+        while self._waiting and not self.closed and threading.current_thread() is not self._thread:
             sizes = [size for submission in self._waiting if (size := submission.run.shared.segment.size)][:-1]
             if sum(sizes) < _MOST_WAITING_BYTES and len(sizes) < pace.MOST_PACKETS_WITH_FILES:
                 break

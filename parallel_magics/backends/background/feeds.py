@@ -9,8 +9,10 @@ from parallel_magics.jobs.input.feed import Feed
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.input.reader import Reading
 from parallel_magics.transfer.kinds import all_flat
+from parallel_magics.transfer.pickling import Packed
 
 _MOST_WAITING = 1024
+_MOST_CALLS = 128  # in a chunk
 
 
 class _Tap:
@@ -47,6 +49,25 @@ class OpenFeed(Feed):
         if self.reader.state is Reading.DRY:
             self.reader.state = Reading.OPEN
         self.ended = self.error is not None or (closed and not self.waiting)
+
+
+class CallFeed(OpenFeed):
+    """A feed of single calls. Those that share no object that can change are packed together."""
+
+    def __init__(self, admit: Callable[[Any], list[Any]]) -> None:
+        super().__init__(admit)
+        self.plain: set[int] = set()  # the ids of the functions that hold no state, and can be sent
+        self.finished = 0  # calls of the latest function
+
+    def fill(self, packet: Packet, count: int, exact: bool) -> None:
+        """A call that is sent can no longer be cancelled, so chunks grow only over a long series."""
+        super().fill(packet, min(count, 1 + self.finished // 16, _MOST_CALLS), exact)
+
+    def _may_join(self, item: Any) -> bool:
+        return id(item.function) in self.plain and all_flat((*item.args, *item.kwargs.values()))
+
+    def _joined(self, packet: Packet, items: list[Any]) -> Packed:
+        return packet.shared.pack_items(items, {"calls": items})
 
 
 class _Raise:

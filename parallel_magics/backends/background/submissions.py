@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from parallel_magics import errors
-from parallel_magics.backends.background.feeds import OpenFeed, ReadFeed
+from parallel_magics.backends.background.feeds import CallFeed, OpenFeed, ReadFeed
 from parallel_magics.backends.processes.run import PoolRun, Workload
 from parallel_magics.errors import Failure, ParallelError
 from parallel_magics.jobs import functions
@@ -25,7 +25,6 @@ from parallel_magics.jobs.pools import PoolChoice
 from parallel_magics.jobs.run import Delivery, Kind, Run, RunSpec
 from parallel_magics.jobs.state import Event
 from parallel_magics.options import Options
-from parallel_magics.pool.context import current_context
 from parallel_magics.transfer.reducers import mapped
 from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
 from parallel_magics.worker.changes import watch_variables
@@ -186,22 +185,25 @@ class _Entry(NamedTuple):
 class CallsSubmission(Submission):
     """Successive single calls, as one job. They share one copy of the notebook's variables, until those change."""
 
+    chunk: int | None = None
+
     def __init__(self, choice: PoolChoice, outbox: Outbox) -> None:
-        self.feed = OpenFeed(self._admit)
-        super().__init__(choice, outbox, make_call, self.feed, Manner(star=False, chunk=1, ordered=False, eager=True))
+        self.feed = CallFeed(self._admit)
+        manner = Manner(star=False, chunk=1 if choice.engine.quota else self.chunk, ordered=False, eager=True)
+        super().__init__(choice, outbox, make_call, self.feed, manner)
         self._running: dict[int, _Entry] = {}
         self._admitted = 0
         self._known: dict[int, object] = {}  # the functions whose variables have been shared
         self._watched: dict[str, Any] = {}
-        self._watch, self._budget = Watch(self.run.shared.known), Budget(free=0.002)
+        self._watch, self._budget = Watch(self.run.shared.known, (), self.run.shared.trees), Budget(free=0.002)
 
     def pending(self) -> int:
         return len(self._running) + len(self.feed.waiting)
 
-    def is_current(self) -> bool:
+    def is_current(self, context: bytes) -> bool:
         """Comparing large data is slow, so in a burst of calls it is done only now and then."""
         shared = self.run.shared
-        if self.feed.closed or current_context() != self.run.account.spec.context:
+        if self.feed.closed or context != self.run.account.spec.context:
             return False
         if not all(same_value(shared.namespace.get(name), value) for name, value in self._watched.items()):
             return False
@@ -215,11 +217,14 @@ class CallsSubmission(Submission):
         """The arguments are packed when their turn comes, as the standard library does."""
         shared, function = self.run.shared, getattr(call.function, "__func__", call.function)
         if id(function) not in self._known:
-            with suppress(ParallelError):  # it is reported through the future
-                shared.pack_items([function], {})
             if len(self._known) == _MOST_KNOWN:
                 self._known.clear()
-            self._known[id(function)] = function
+                self.feed.plain.clear()
+            with suppress(ParallelError):  # it is reported through the future
+                held = shared.pack_items([function], {}).originals.values()
+                if sum(each is not function for each in held) == 1:  # the list around it
+                    self.feed.plain.add(id(function))
+            self._known[id(function)], self.feed.finished = function, 0
             self.label = f"Calls of {getattr(function, '__name__', type(function).__name__)}"
         self._follow_variables()
         self.feed.waiting.append(_Entry(call=call, future=future, owner=owner))
@@ -241,11 +246,13 @@ class CallsSubmission(Submission):
 
     def receive(self, piece: Piece) -> None:
         self._follow_variables()
-        future = self._running.pop(piece.start).future
+        self.feed.finished += piece.stop - piece.start
+        futures = [self._running.pop(index).future for index in range(piece.start, piece.stop)]
         if piece.failure:
-            self._post(future.set_exception, piece.failure.error)
+            self._post(futures[0].set_exception, piece.failure.error)
         else:
-            self._post(future.set_result, piece.values[0])
+            for future, value in zip(futures, piece.values, strict=True):
+                self._post(future.set_result, value)
 
     def conclude(self, error: BaseException | None) -> None:
         self.feed.closed = True

@@ -26,7 +26,7 @@ from parallel_magics.pool.watchdog import start_watchdog
 from parallel_magics.telemetry.lanes import LANES, Stage
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.environment.imports import Sources
-from parallel_magics.worker.messages import Report, RunChunk
+from parallel_magics.worker.messages import Report, RunChunk, report_of
 
 CHUNK_COST = 0.004  # two calls through Dask's scheduler
 _MOST_MACHINES_LOST = 3  # under one item, which is then taken for the cause
@@ -191,7 +191,10 @@ class ClusterEngine(Engine):
         match news:
             case wire.Message(_, body, content):
                 message = pickle.loads(body)
-                if isinstance(message, Report):
+                if type(message) is tuple:
+                    message = report_of([message])
+                    worker.note_progress()
+                elif isinstance(message, Report):
                     message = message._replace(time=message.time + offset, last_began=message.last_began + offset)
                     worker.note_progress() if message.done or message.ended else None
                 self._on_message(worker, message, memoryview(bytearray(content)) if content else None)

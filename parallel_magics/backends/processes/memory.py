@@ -15,9 +15,10 @@ _FIRST_LOOK = 0.005  # a shorter job is spared it
 class MemoryGuard:
     """Reads the memory while a run waits, and carries out what its ration says."""
 
-    def __init__(self, engine: Engine, pace: Pace) -> None:
+    def __init__(self, engine: Engine, pace: Pace, is_tried: bool) -> None:
+        """Items that have been tried in the kernel are known not to take all its memory at once."""
         self._engine, self._pace, self._ration = engine, pace, Ration(pace.workers)
-        self.due = time.perf_counter() + _FIRST_LOOK
+        self.due = time.perf_counter() + _FIRST_LOOK * (10 if is_tried else 1)
         self.alone: list[tuple[int, int]] = []  # the items that wait to run with no other, each with its attempt
 
     @property

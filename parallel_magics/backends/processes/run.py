@@ -86,7 +86,7 @@ class PoolRun(Run):
         )
         self._pace.expect(workload.item_seconds, self.feed.total)
         minds_memory = choice.engine.is_local and choice.workers > 1 and delivery.kind is not Kind.BACKGROUND
-        self._memory = MemoryGuard(choice.engine, self._pace) if minds_memory else None
+        self._memory = MemoryGuard(choice.engine, self._pace, bool(workload.item_seconds)) if minds_memory else None
         self._supply = Supply(
             choice.engine, self.account, self.ledger, self.options, self._pace, workload.on_packet, self.throttle
         )

@@ -15,7 +15,7 @@ from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.input.packing import Packer
 from parallel_magics.jobs.input.reader import Reader, Reading
 from parallel_magics.transfer.kinds import all_flat
-from parallel_magics.transfer.pickling import pack_flat
+from parallel_magics.transfer.pickling import Packed, pack_flat
 from parallel_magics.transfer.tracking.changes import Watch
 
 PACKET_BYTES = 16 << 20
@@ -41,6 +41,7 @@ class Feed:
         self.slow = False
         self.single = False  # every item is a block of its own
         self.bounded = False
+        self.least_block = 1  # where random numbers need not be repeatable, quick items may have longer blocks
         # What to send for an item, in a list; or an empty list while the item has to wait.
         self.outgoing: Callable[[int, Any], list[Any]] | None = None
         self._gaps: deque[range] = deque()  # after a rewind, the items that need not run again
@@ -146,6 +147,7 @@ class Feed:
         """
         single = self.single or (self.total is None and not (self.stored or self._gives_atoms))
         block, until = Blocks(size=1) if single else blocks_at(self.taken, self.total, self.bounded)
+        block = block if single else max(block, self.least_block)
         if exact:
             return min(block, count), count
         if self.bounded and block > 4:
@@ -254,12 +256,12 @@ class Feed:
                     return False
                 sent.extend(prepared)
                 flat = flat and all_flat(prepared)
-            if flat or self.stored:
+            if flat or self.stored or self._may_join(item):
                 packet.size += len(item) if type(item) in (str, bytes) else 0
             else:
                 self._gives_atoms = False
                 if packed < len(sent) - 1:
-                    packet.add(pack_flat(sent[packed:-1]))
+                    packet.add(self._joined(packet, sent[packed:-1]))
                 packed = len(sent)
                 if not self._pack_alone(packet, packed - 1):
                     return False
@@ -273,8 +275,15 @@ class Feed:
         if self.stored:
             self._pack_together(packet)
         elif packed < len(sent):
-            packet.add(pack_flat(sent[packed:]))
+            packet.add(self._joined(packet, sent[packed:]))
         self.slow = time.perf_counter() - started > READ_SECONDS * max(1, len(items))
+
+    def _may_join(self, item: Any) -> bool:
+        """Whether it can be packed with its neighbours, as a flat item can."""
+        return False
+
+    def _joined(self, packet: Packet, items: list[Any]) -> Packed:
+        return pack_flat(items)
 
     def _outgoing_last(self, packet: Packet, outgoing: Callable[[int, Any], list[Any]]) -> list[Any]:
         """What to send for the packet's last item. If there is nothing, the item goes back."""

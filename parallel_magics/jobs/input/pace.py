@@ -62,6 +62,15 @@ class Pace:
         return None if self._seconds is None else 1 << max(0, int(_BLOCK_BYTES / self._largest).bit_length() - 1)
 
     @property
+    def quick_block(self) -> int:
+        """So many items take a moment."""
+        return (
+            1
+            if self._seconds is None
+            else min(_MOST_ITEMS // 4, max(1, int(_QUICK_SECONDS / max(self._seconds, 1e-9))))
+        )
+
+    @property
     def chunks_wanted(self) -> int:
         """One for each worker to run and one to follow it, once we know how large to make them."""
         return self.workers * (1 if self._seconds is None else 2)

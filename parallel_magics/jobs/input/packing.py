@@ -6,7 +6,7 @@ from typing import Any
 from parallel_magics.errors import ParallelError
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.transfer.kinds import all_flat
-from parallel_magics.transfer.pickling import pack_flat
+from parallel_magics.transfer.pickling import pack_flat, pack_words
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.messages import SEVERAL_ITEMS
 
@@ -22,8 +22,8 @@ class Packer:
     def pack(self, packet: Packet, following: list[Any], may_share: bool) -> bool:
         """False if some item cannot be sent. `following` holds the item after the packet, if there is one."""
         items, shared = packet.sent, packet.shared
-        if type(items) is range or all_flat(items):
-            packet.add(pack_flat(items))
+        if (words := pack_words(items)) or type(items) is range or all_flat(items):
+            packet.add(words or pack_flat(items))
             return True
         try:
             packed = shared.pack_items(items, {"items": items})

@@ -77,6 +77,8 @@ class Supply:
             remaining = None if feed.total is None else max(0, feed.total - feed.taken)
             count = min(room, options.chunk or self._pace.chunk_size(remaining))
             largest = self._pace.largest_block or (None if self._ledger.packets else 1)
+            if not (self._account.spec.checks_changes or self._account.spec.eager):
+                feed.least_block = self._pace.quick_block
             if not (packet := self._take(max(count, min(room, self._kept)), largest)):
                 break
             self._enter(packet)

@@ -29,6 +29,7 @@ from parallel_magics.transfer.reducers.inheritance import Bequest
 from parallel_magics.transfer.scope import Scope
 from parallel_magics.transfer.segment import LastingSegment
 from parallel_magics.transfer.shared import SharedData
+from parallel_magics.transfer.spares import spares
 from parallel_magics.worker import resident
 from parallel_magics.worker.messages import JobSpec
 
@@ -65,6 +66,7 @@ class Epochs:
         self._arrived: dict[int, tuple[Fetched, list[memoryview]]] = {}
         self._numbers = itertools.count()
         self._begun = 0
+        self._sent: object = None  # what tells whether the dataset is the same
         self._stopped: str | None = None
         self.cold = False  # this epoch had to start workers
 
@@ -82,7 +84,7 @@ class Epochs:
             raise
 
     def _pack(self, plan: Plan, bequest: Bequest) -> SharedData:
-        shared = SharedData(vars(sys.modules["__main__"]))
+        shared = SharedData(vars(sys.modules["__main__"]), uses_spares=True)
         shared.segment = self._memory.segment = self._memory.segment.renewed()
         shared.reducers = bequest.reducer_for
         with plan.guard, multiprocessing_.spawning(bequest):
@@ -96,14 +98,15 @@ class Epochs:
         loader_workers.reactor.pump(0)
         if len(self.workers) != plan.workers or any(worker.death for worker in self.workers):
             self.close(None)
-        bequest, goes_on = Bequest(), bool(self.workers)
+        bequest, goes_on, sent = Bequest(), bool(self.workers), self._sent
         try:
             shared = self._pack(plan, bequest)
         except BaseException:
             bequest.close()
             raise
         self._begun += 1
-        if goes_on and shared.parcels == self._shared.parcels and shared.segment is self._shared.segment:
+        self._sent = shared.parcels, self._memory.segment, self._memory.segment.files
+        if goes_on and self._sent == sent:
             bequest.close()
             self.cold = False
             with loader_workers.reactor.books():
@@ -126,6 +129,7 @@ class Epochs:
             private=(),
             output_limit=output_limit(),
             factories=resident.living_factories(),
+            trees=spares.numbers(),
             holds_failures=shell() is not None,
             checks_changes=False,
         )
@@ -143,6 +147,7 @@ class Epochs:
                     hash_mark=hash(__package__),
                     keeps_generators=goes_on,
                 )
+                worker.process.trees.update(parcel.tree for parcel in shared.parcels if parcel.tree)
                 loader_workers.send(worker, command, [shared.segment, *bequest.descriptors])
 
     def _ask(self, next_keys: NextKeys) -> None:

@@ -21,6 +21,7 @@ from parallel_magics.pool.reactor import Reactor
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.stacks import Frame
 from parallel_magics.transfer.segment import Segment
+from parallel_magics.transfer.spares import spares
 from parallel_magics.worker.messages import Hello, Prompt
 
 _GRACE = 2.0  # for a worker to finish the sample of an epoch that was left
@@ -176,7 +177,10 @@ class LoaderWorkers:
         self.reactor.pump(0)
         with self.reactor.books():
             self._drop_overdue()
+            spares.review()
             for worker in self.workers:
+                if worker.epoch == _NO_EPOCH and (command := worker.process.trees_to_keep()):
+                    self.send(worker, command)
                 if freed := worker.mirror.take_freed():
                     self.send(worker, GiveBack(freed))
             self._dismiss(watchdog.IDLE_SECONDS)
@@ -196,6 +200,7 @@ class LoaderWorkers:
             self._drop(worker, cause)
         if self._launcher:
             self._launcher.stop()
+            spares.clear()
         self._launcher = None
 
     def stop(self) -> None:

@@ -17,6 +17,7 @@ from parallel_magics.transfer.kinds import dataframe_types, is_value_type, loade
 from parallel_magics.transfer.names import attribute_words, names_in, strings_in
 from parallel_magics.transfer.origin import is_users
 from parallel_magics.transfer.pickling import Packing
+from parallel_magics.transfer.tracking import trees
 from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.transfer.tracking.state import attributes_of, objects_in
 from parallel_magics.transfer.withholding import pack_what_can, pack_withholding
@@ -150,6 +151,9 @@ class Facts:
 
         if self.in_threads and (why := _why_not_shared(value)):
             return Survey(why)
+        is_large = type(value) in trees.ROOTS and len(value) >= trees.LEAST
+        if is_large and (found := trees.survey(value)):
+            return Survey(objects=found.objects)
 
         def note(variable: str) -> bool:
             survey.reads.add(variable)

@@ -30,18 +30,22 @@ class Costs:
         self.is_to_keep = False  # its next entry needs no trial, whose items a store would not get
         self.spent = 0.0  # on items that could be worth sending
         self.each: float | None = None  # an item's seconds, once a job has shown that it pays
+        self.tried = 0.0  # an item's seconds in the last trial: an entry of two items has none to spare for another
         self._least = _LEAST_AGAIN
-        self._losses = 0
+        self._losses, self._doubted_until = 0, math.inf
 
     def is_enough(self, work: float) -> bool:
+        if self.spent > self._doubted_until:
+            self._least, self._doubted_until = _LEAST_AGAIN, math.inf
         return work >= (self._least if self.spent >= _LEAST_WORK else max(self._least, _LEAST_WORK))
 
     def note_job(self, items: int, each: float, seconds: float) -> None:
-        """After three jobs in a row that gained nothing, it takes twice as much work to start another."""
+        """After three jobs in a row that gained nothing, it takes twice as much work to start another, for a while."""
         self.spent, self.each = self.spent + items * each, each
         self._losses = self._losses + 1 if seconds > items * each else 0
         if self._losses >= 3:
             self._least, self._losses, self.each = 2 * items * each, 0, None
+            self._doubted_until = 2 * self.spent + 10 * seconds
 
 
 class Trial:
@@ -49,7 +53,7 @@ class Trial:
 
     def __init__(self, costs: Costs) -> None:
         self._costs = costs
-        self.done, self.seconds, self.each = 0, 0.0, costs.each or 0.0
+        self.done, self.seconds, self.each = 0, 0.0, costs.each or (costs.tried if costs.spent >= _LEAST_WORK else 0.0)
         self._stretch = 0
 
     def note(self, count: int, seconds: float) -> None:
@@ -59,6 +63,7 @@ class Trial:
             seconds / count,
             count,
         )
+        self._costs.tried = self.each
         if self.each >= LEAST_ITEM:
             self._costs.spent += seconds
 

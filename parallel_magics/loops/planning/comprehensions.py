@@ -28,6 +28,14 @@ def as_loop(node: ast.ListComp | ast.SetComp | ast.DictComp) -> tuple[ast.For, C
     return ast.fix_missing_locations(loop), container
 
 
+def are_elements(part: ast.expr) -> bool:
+    """Whether it is the list of those that one item gives, in such a loop."""
+    match part:
+        case ast.ListComp(_, [ast.comprehension(_, ast.Tuple([ast.Name("_pm_each")])), *_]):
+            return True
+    return False
+
+
 def refuse_late_binding(node: ast.ListComp | ast.SetComp | ast.DictComp) -> None:
     """In Python such lambdas all see the last item; here each would see its own."""
     kept = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]

@@ -13,6 +13,7 @@ from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.usage import jumps, target_names, usage
 from parallel_magics.loops.planning import awaits
 from parallel_magics.loops.planning.ahead.stage import ENDED, UNTIL, Ahead
+from parallel_magics.loops.planning.comprehensions import are_elements
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.steps import Step
 from parallel_magics.loops.planning.subexpressions import subexpression_name
@@ -86,7 +87,10 @@ except Exception as _pm_error:{unreached}"""
         work = fill(template, step, PRELUDE=step.prelude, WORK=work)
     values = ", ".join([str(number), *subexpressions, *(_value(name, plan) for name in names)])
     lines = [] if plan.quiet else ["_pm_settle()"]
-    lines.append(f"_pm_send(({values},))")
+    if values == f"{number}, {subexpression_name(0)}" and are_elements(step.subexpressions[0]):
+        lines.append(f"if {subexpressions[0]}: _pm_send(({number}, (*{subexpressions[0]},)))")  # a tuple may be flat
+    else:
+        lines.append(f"_pm_send(({values},))")
     lines += [f"_pm_sent_{name} = {_value(name, plan)}" for name in names if name in plan.temporaries]
     lines += [f"{name} = _pm_UNSET" for name in sorted(step.binds - plan.carried.keys())]
     return work + fill("\n".join(lines), step)

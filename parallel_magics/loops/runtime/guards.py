@@ -33,7 +33,7 @@ class Guards:
         )
         self.columns = ColumnGuard(reach, plan)
         self._skipped: set[int] = set()
-        self._watch = Watch(shared.known, self._skipped) if plan.hides_changes or not stored else None
+        self._watch = Watch(shared.known, self._skipped, shared.trees) if plan.hides_changes or not stored else None
         self._watched: dict[str, Any] = {}
         self._checked_objects, self._budget = 0, Budget()
         self._follow_shared()

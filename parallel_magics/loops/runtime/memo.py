@@ -10,6 +10,7 @@ from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.facts import Facts, is_bulk
 from parallel_magics.loops.analysis.iterable import Reach
 from parallel_magics.loops.analysis.usage import callee, usage
+from parallel_magics.loops.planning import comprehensions
 from parallel_magics.loops.runtime.program import Program
 from parallel_magics.transfer.generators import is_generator
 from parallel_magics.transfer.origin import code_of
@@ -39,7 +40,8 @@ class Memo:
             self._program = None
             return
         self._measured = usage(*(call for call in made if callee(call) == "len")).reads & usage(loop.iter).reads
-        self._measured |= usage(*(node.iter for node in nodes if isinstance(node, ast.For))).reads
+        inner = (node.iter for node in nodes if isinstance(node, ast.For) and not comprehensions.are_elements(node.iter))
+        self._measured |= usage(*inner).reads
         self._names = sorted((plan.uses | usage(*loop.body).reads) - (plan.bound - plan.carried.keys()))
         self._program, self._likeness = program.for_objects_of(Facts({})), self._describe(facts)
 

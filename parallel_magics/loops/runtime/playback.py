@@ -35,6 +35,7 @@ from parallel_magics.transfer.scope import Scope
 from parallel_magics.transfer.tracking.changes import Watch, apply_delta
 
 _TURN = 0.01  # the pool is attended to at least this often, if the iterations allow
+_AT_ONCE = 512  # items, which stay in the processor's cache from their slicing to their iterations
 SERIAL_AFTER = 2.0
 _SEALED = frozenset({Loose, Opened})
 
@@ -144,7 +145,9 @@ class Playback:
                     self._play_one(packet, record, watched)
             else:
                 self._play_one(packet, record, watched=False)
-                self._play_many(list(packet.items[self.position - packet.start : stop - packet.start]), record)
+                while self.position < stop and not self.broke:
+                    offset = self.position - packet.start
+                    self._play_many(list(packet.items[offset : min(offset + _AT_ONCE, stop - packet.start)]), record)
             seconds = time.perf_counter() - started
             self._busy += seconds
             self.seconds_each = seconds / (self.position - first)
@@ -155,8 +158,6 @@ class Playback:
                 between()
 
     def _play_many(self, items: list[Any], record: deque[Any]) -> None:
-        if self.broke:
-            return
         rest = iter(items)
 
         def end_with_this_iteration() -> None:

@@ -162,9 +162,11 @@ class Children:
     def add(self, child: Any) -> None:
         pass
 
-    def wait(self, link: links.Link, writes: bool) -> bool:
+    def wait(self, link: links.Link, writes: bool, only_looks: bool) -> bool:
         """If we have something to write, room for it ends the wait too. Returns whether there is something to read."""
-        ready = select.select([self._wake.fileno(), link.fileno()], [link] if writes else [], [])[0]
+        ready = select.select(
+            [self._wake.fileno(), link.fileno()], [link] if writes else [], [], 0 if only_looks else None
+        )[0]
         if self._wake.fileno() in ready:
             self._wake.recv(4096)
         return link.fileno() in ready

@@ -175,9 +175,9 @@ class Children:
 
         _in_background(watch)
 
-    def wait(self, link: links.Link, writes: bool) -> bool:
+    def wait(self, link: links.Link, writes: bool, only_looks: bool) -> bool:
         with links.news:
-            links.news.wait_for(lambda: self._exited or link.readable)
+            links.news.wait_for(lambda: self._exited or link.readable or only_looks)
             self._exited = False
         return link.readable
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 _abc: Any = abc
+_WORD = ctypes.sizeof(ctypes.c_void_p)
 # `signal` tries to turn every handler into an enum, which takes ten times as long as setting it.
 signals: Any = sys.modules["_signal"]
 # Made anew with the class, or filled on demand.
@@ -114,3 +115,37 @@ def cached_results(function: Any) -> list[Any]:
         return [result for part in parts if type(part) is dict for result in part.values()]
     links = "_lru_list_elem"  # the values of the cache's own dict
     return [p for p in parts if type(p) is not dict or not any(type(v).__name__ == links for v in p.values())]
+
+
+def addresses(objects: list[Any]) -> bytes:
+    """Those of a list's members, read in place: two lists that have the same ones hold the same objects."""
+    members = ctypes.c_void_p.from_address(id(objects) + object.__basicsize__ + _WORD).value
+    return ctypes.string_at(members, len(objects) * _WORD) if members else b""
+
+
+def own_dict(cls: type) -> dict[str, Any]:
+    """What stands behind a class's `__dict__`."""
+    [found] = gc.get_referents(vars(cls))
+    return found  # type: ignore[no-any-return]
+
+
+class _Compared:
+    """Stands for a dict's version where Python keeps none."""
+
+    def __init__(self, attributes: dict[str, Any]) -> None:
+        self._attributes, self._count, self._addresses = attributes, 0, b""
+
+    @property
+    def value(self) -> int:
+        values = list(self._attributes.values())
+        if (now := addresses(values)) != self._addresses:
+            self._count, self._addresses = self._count + 1, now
+            self._held = list(filter(callable, values))  # so that no other function gets one's address
+        return self._count
+
+
+def version_of(attributes: dict[str, Any]) -> Any:
+    """An object whose `value` changes with the dict. The caller must keep the dict alive."""
+    if sys.version_info >= (3, 14):
+        return _Compared(attributes)
+    return ctypes.c_uint64.from_address(id(attributes) + object.__basicsize__ + _WORD)

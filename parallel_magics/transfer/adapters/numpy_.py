@@ -7,12 +7,15 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Container
+from operator import attrgetter
 from pickle import PickleBuffer
 from typing import Any
 
 from parallel_magics import system
-from parallel_magics.transfer.checksum import checksum
+from parallel_magics.transfer.checksum import checksum, digest
+from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.recipes import Recipe, Refused
+from parallel_magics.transfer.segment import LARGE
 
 
 def _raw(array: Any) -> Any:
@@ -101,6 +104,14 @@ def holdings(array: Any) -> tuple[tuple[int, int, int] | None, list[Any]]:
     return (root.__array_interface__["data"][0], root.nbytes, plain.nbytes), [held, *cells]
 
 
+def owner_of(obj: Any) -> Any:
+    """For a view, the array that it is a view of."""
+    arrays = loaded("numpy", "ndarray")
+    while isinstance(obj, arrays) and isinstance(obj.base, arrays):
+        obj = obj.base
+    return obj
+
+
 def mapped_root(array: Any) -> Any:
     while hasattr(array.base, "base"):
         array = array.base
@@ -148,6 +159,15 @@ def mark(array: Any) -> object:
         return array.shape, hash(tuple(array.ravel().tolist()))
     content = checksum(*bounds(array), lambda: _raw(array)) if array.nbytes else 0
     return array.shape, array.dtype.str, content
+
+
+def mark_of_small(arrays: list[Any]) -> object:
+    """Differs once one of them has changed. None if one is large, or holds objects."""
+    dtypes = list(map(attrgetter("dtype"), arrays))
+    if max(map(attrgetter("nbytes"), arrays)) >= LARGE or any(each.kind not in "biufcmMSU" for each in set(dtypes)):
+        return None
+    layouts = map(attrgetter("shape", "strides", "flags.writeable"), arrays)
+    return hash((*dtypes, *layouts)), digest(map(type(arrays[0]).tobytes, arrays))
 
 
 def overwrite(array: Any, new: Any) -> None:

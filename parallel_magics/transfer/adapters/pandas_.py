@@ -2,7 +2,10 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
+
+_last_options: tuple[object, dict[str, Any]] = None, {}  # as pandas held them, and by their full names
 
 
 def overwrite(dataframe: Any, new: Any) -> None:
@@ -52,13 +55,22 @@ def reduce_copy(dataframe: Any) -> Any:
 
 def options() -> dict[str, Any]:
     """The options that shape results and printing. `get_option` would take a millisecond for them."""
-    found = {}
-    everything = sys.modules["pandas._config.config"]._global_config
-    groups = [(name, everything[name]) for name in ("display", "mode", "compute", "future", "io", "styler", "plotting")]
+    global _last_options
+    everything, (copies, found) = sys.modules["pandas._config.config"]._global_config, _last_options
+    with suppress(Exception):  # one holds an array
+        if everything == copies:
+            return found
+    copies, found = _nested_copy(everything), {}
+    groups = [(name, copies[name]) for name in ("display", "mode", "compute", "future", "io", "styler", "plotting")]
     for prefix, group in groups:
         for name, value in group.items():
             if type(value) is dict:
                 groups.append((f"{prefix}.{name}", value))
             else:
                 found[f"{prefix}.{name}"] = value
+    _last_options = copies, found
     return found
+
+
+def _nested_copy(group: dict[str, Any]) -> dict[str, Any]:
+    return {name: _nested_copy(value) if type(value) is dict else value for name, value in group.items()}

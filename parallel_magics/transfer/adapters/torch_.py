@@ -5,10 +5,11 @@ import functools
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
+from operator import attrgetter
 from pickle import PickleBuffer
 from typing import Any
 
-from parallel_magics.transfer.checksum import checksum
+from parallel_magics.transfer.checksum import checksum, digest
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.recipes import Recipe, Refused, with_state
 from parallel_magics.transfer.segment import LARGE
@@ -184,6 +185,20 @@ def mark(tensor: Any) -> object:
     else:
         content = _checksum_on_device(data)
     return tuple(tensor.shape), tensor.dtype, tensor.device, tensor.requires_grad, content
+
+
+def mark_of_small(tensors: list[Any]) -> object:
+    """Differs once one of them has changed. None if one is large, or is more than a block of numbers on the CPU."""
+    torch = sys.modules["torch"]
+    traits = attrgetter("is_cpu", "layout", "requires_grad", "is_nested", "is_quantized")
+    if set(map(traits, tensors)) != {(True, torch.strided, False, False, False)} or any(map(vars, tensors)):
+        return None
+    sizes, tensor = list(map(attrgetter("nbytes"), tensors)), torch.Tensor
+    is_plain = all(map(tensor.is_contiguous, tensors)) and set(map(attrgetter("grad"), tensors)) == {None}
+    if max(sizes) >= LARGE or not is_plain or any(map(tensor.is_conj, tensors)) or any(map(tensor.is_neg, tensors)):
+        return None
+    content = digest(map(ctypes.string_at, map(tensor.data_ptr, tensors), sizes))
+    return hash(tuple(map(attrgetter("shape", "dtype"), tensors))), content
 
 
 def contents(tensor: Any) -> list[Any]:

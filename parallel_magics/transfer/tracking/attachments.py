@@ -1,18 +1,22 @@
 """What the kernel has put on imported modules and classes, which a worker's own import would lack."""
 
+import operator
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Iterable, Iterator
+from itertools import compress, count
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from parallel_magics.system import collector
 from parallel_magics.transfer import scope
-from parallel_magics.transfer.adapters import plum_
+from parallel_magics.transfer.adapters import cpython, plum_
 from parallel_magics.transfer.kinds import is_value_type, loaded
 from parallel_magics.transfer.origin import (
     is_importable,
     is_importable_module,
+    is_mutable_class,
     is_users,
     module_dict,
     own_file,
@@ -22,6 +26,7 @@ from parallel_magics.transfer.tracking import state
 from parallel_magics.transfer.tracking.changes import Watch
 
 _Site = tuple[Any, str]  # a module or class, and an attribute of it
+_WRAPPERS = frozenset({classmethod, staticmethod, property, MethodType})
 
 
 def attach(*parts: Any) -> None:
@@ -44,17 +49,63 @@ def is_notebooks(value: Any, namespace: dict[str, Any], depth: int = 3) -> bool:
     return depth > 0 and any(part is not None and is_notebooks(part, namespace, depth - 1) for part in inner)
 
 
-def _owners() -> Iterator[tuple[Any, Mapping[str, Any]]]:
-    for name, module in list(sys.modules.items()):
-        if name not in ("__main__", "sys"):  # `sys` holds this process's own hooks
-            yield module, module_dict(module)
-    classes, seen = [object], set()
-    for cls in classes:
-        for subclass in type.__subclasses__(cls):
-            if id(subclass) not in seen:
-                seen.add(id(subclass))
-                classes.append(subclass)
-                yield subclass, vars(subclass)
+class _Owners:
+    """The modules and their classes, each searched again only when its attributes have changed."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.namespace = namespace
+        self._known: set[int] = set()
+        self._owners: list[tuple[Any, dict[str, Any]]] = []
+        self._versions: list[Any] = []
+        self._seen: list[int | None] = []  # the version at which each was searched
+        self._sites: dict[int, list[_Site]] = {}
+
+    def _enrol(self, owner: Any, attributes: dict[str, Any]) -> None:
+        self._known.add(id(owner))
+        self._owners.append((owner, attributes))
+        self._versions.append(cpython.version_of(attributes))
+        self._seen.append(None)
+
+    def search(self) -> list[_Site]:
+        modules = list(sys.modules.values())
+        for module in compress(modules, map(operator.not_, map(self._known.__contains__, map(id, modules)))):
+            # `sys` holds this process's own hooks.
+            if module is not sys and module_dict(module).get("__name__", "__main__") != "__main__":
+                self._enrol(module, module_dict(module))
+        done = 0
+        while done < len(self._owners):  # a search may find further classes
+            now = list(map(operator.attrgetter("value"), self._versions[done:]))
+            for position in compress(count(done), map(operator.ne, now, self._seen[done:])):
+                self._search_one(position, now[position - done])
+            done += len(now)
+        return [site for sites in self._sites.values() for site in sites if _can_import(site[0])]
+
+    def _search_one(self, position: int, version: int | None) -> None:
+        (owner, attributes), namespace, sites = self._owners[position], self.namespace, list[_Site]()
+        growing = loaded("plum", "Function")  # these take further functions in, and so are searched each time
+        for name, value in list(attributes.items()):
+            if (cls := type(value)) is FunctionType:
+                if value.__globals__ is not namespace and not hasattr(value, "__wrapped__"):
+                    continue
+            elif issubclass(cls, type):
+                if id(value) not in self._known and _may_be_patched(value):
+                    self._enrol(value, cpython.own_dict(value))
+                continue
+            elif cls in growing:
+                version = None
+            elif cls not in _WRAPPERS:
+                continue
+            if is_notebooks(value, namespace):
+                sites.append((owner, name))
+        self._sites.pop(position, None)
+        if sites:
+            self._sites[position] = sites
+        self._seen[position] = version
+
+
+def _may_be_patched(cls: type) -> bool:
+    """A notebook's class goes by value, and must not be kept alive."""
+    return is_mutable_class(cls) and cpython.own_dict(cls).get("__module__") != "__main__"
 
 
 class _Found(NamedTuple):
@@ -70,7 +121,8 @@ class PatchFinder:
 
     def __init__(self) -> None:
         self._found = _Found(sign=None, sites=[], held=[])
-        self._clean: dict[int, list[object]] = {}  # by owner, attributes among which there was no patch
+        self._owners: _Owners | None = None
+        self._lock = threading.RLock()
         self.holders = WeakValueDictionary[int, Any]()  # our objects that refer to a `namespace` once, and come and go
 
     def find(self, namespace: dict[str, Any], search: bool) -> list[Attachment]:
@@ -78,7 +130,7 @@ class PatchFinder:
         sign, sites = self._found[:2]
         if search and (before := self._signature(namespace)) != sign:
             with collector.Paused():  # its many lists would set off a collection of all that is loaded
-                sites = list(self._search(namespace))
+                sites = self._search(namespace)
             undisturbed = self._signature(namespace) == before  # else another thread may have patched behind it
             found = self._found = _Found(sign=None, sites=sites, held=[vars(owner).get(name) for owner, name in sites])
             if undisturbed:
@@ -94,41 +146,19 @@ class PatchFinder:
         """A search takes long. Making a function or attaching one shows in these reference counts."""
         functions = [value for value in list(namespace.values()) if type(value) is FunctionType]
         ours = sum(each.namespace is namespace for held in self.holders.valuerefs() if (each := held()))
+        ours += bool(self._owners and self._owners.namespace is namespace)
         return id(namespace), sys.getrefcount(namespace) - ours, sum(map(sys.getrefcount, functions))
 
-    def _search(self, namespace: dict[str, Any]) -> Iterator[_Site]:
-        """Only the first goes through every attribute. Later ones pass over the owners that have not changed."""
-        growing = loaded("plum", "Function")  # these take further functions in
-        wrappers, known, clean = {classmethod, staticmethod, property, MethodType, *growing}, self._clean, {}
-        for owner, attributes in _owners():
-            values = list(attributes.values())
-            try:
-                is_clean = values == known.get(id(owner))
-            except Exception:  # an array has been replaced
-                is_clean = False
-            if is_clean:
-                clean[id(owner)] = values
-                continue
-            is_clean = set(growing).isdisjoint(map(type, values)) and not _is_passing(owner)
-            for name, value in list(attributes.items()):
-                if type(value) is FunctionType:
-                    if value.__globals__ is not namespace and not hasattr(value, "__wrapped__"):
-                        continue
-                elif type(value) not in wrappers:
-                    continue
-                if is_notebooks(value, namespace):
-                    is_clean = False
-                    yield from [(owner, name)] * _can_import(owner)
-            if is_clean:
-                clean[id(owner)] = values
-        self._clean = clean
+    def _search(self, namespace: dict[str, Any]) -> list[_Site]:
+        with self._lock:
+            owners, self._owners = self._owners, None  # an interrupt may leave them half searched
+            if not owners or owners.namespace is not namespace:
+                owners = _Owners(namespace)
+            sites, self._owners = owners.search(), owners
+            return sites
 
-
-def _is_passing(owner: Any) -> bool:
-    """To remember its attributes would keep the user's data, or a class that nothing else needs, alive."""
-    if issubclass(type(owner), type):
-        return vars(owner).get("__module__") == "__main__" or "<locals>" in owner.__qualname__
-    return own_file(owner) is not None or module_dict(owner).get("__name__") == "builtins"
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
 
 
 def _can_import(owner: Any) -> bool:

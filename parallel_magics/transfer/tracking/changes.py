@@ -5,15 +5,16 @@ import io
 import pickle
 import time
 from collections import OrderedDict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from operator import is_
-from typing import Any
+from typing import Any, cast
 
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.transfer.adapters import numpy_, pandas_, torch_
 from parallel_magics.transfer.kinds import ATOMS, all_flat
 from parallel_magics.transfer.tracking import state as states
 from parallel_magics.transfer.tracking.state import Reader, State, attributes_of, reader_for
+from parallel_magics.transfer.tracking.trees import Slice, Tree
 
 Delta = tuple[Any, Any, dict[str, Any] | None]  # the object, its new content, its new attributes
 
@@ -38,20 +39,26 @@ class Budget:
 class Watch:
     """The state of every object that some roots reach, to compare with later.
 
-    `sent` holds the ids of the objects that crossed; `skip` those of the objects to stop at.
+    `sent` holds the ids of the objects that crossed; `skip` those of the objects to stop at. `trees` has, by the id
+    of the root, those whose state has just been read. Their objects get entries only once a part of them has changed.
     """
 
-    def __init__(self, sent: Container[int] = (), skip: Container[int] = ()) -> None:
+    def __init__(self, sent: Container[int] = (), skip: Container[int] = (), trees: Mapping[int, Tree] = {}) -> None:
+        self._trees, self._slices = trees, dict[Slice, object]()
         self.entries: dict[int, tuple[Any, Reader, State, object]] = {}
         self._sent, self._skip = sent, skip
 
     def add(self, roots: Iterable[object], label: object = None) -> "Watch":
-        entries, sent, skip, stack = self.entries, self._sent, self._skip, list(roots)
+        entries, sent, skip, trees, stack = self.entries, self._sent, self._skip, self._trees, list(roots)
         while stack:
             obj = stack.pop()
             if type(obj) in ATOMS or id(obj) in entries or id(obj) in skip:
                 continue
-            if read := reader_for(type(obj)):
+            if trees and (tree := trees.get(id(obj))):
+                if tree.slices[0] not in self._slices:
+                    self._slices.update(dict.fromkeys(tree.slices, label))
+                    stack += tree.leaves
+            elif read := reader_for(type(obj)):
                 state = read(obj, sent)
                 entries[id(obj)] = obj, read, state, label
                 if not (ATOMS.issuperset(map(type, state.parts)) or (len(state.parts) > 8 and all_flat(state.parts))):
@@ -80,6 +87,10 @@ class Watch:
 
     def _compare(self) -> list[tuple[Any, object, State]]:
         found = []
+        for changed in [each for each in self._slices if not each.is_unchanged()]:
+            label = self._slices.pop(changed)
+            for obj, parts in changed.as_they_were():
+                self.entries.setdefault(id(obj), (obj, cast(Reader, reader_for(type(obj))), State(parts), label))
         for key, (obj, read, before, label) in self.entries.items():
             if type(obj) is tuple:
                 continue

@@ -61,10 +61,26 @@ def _own() -> tuple[str | None, list[str], dict[str, str]]:
     return current_folder(), sys.path[:], dict(os.environ)
 
 
-def _log_levels() -> tuple[int, dict[str, int]]:
-    loggers = list(logging.root.manager.loggerDict.items())
-    levels = {name: logger.level for name, logger in loggers if isinstance(logger, logging.Logger) and logger.level}
-    return logging.root.manager.disable, levels | {"": logging.root.level}
+class _LogLevels:
+    """Reads the levels that are set. Libraries make hundreds of loggers, which seldom change."""
+
+    def __init__(self) -> None:
+        self._entries: list[object] = []
+        self._loggers: list[logging.Logger] = []
+        self._levels: list[int] = []
+        self._set: dict[str, int] = {}
+
+    def __call__(self) -> tuple[int, dict[str, int]]:
+        if (entries := [logging.root, *logging.root.manager.loggerDict.values()]) != self._entries:
+            self._entries, self._levels = list(entries), []
+            self._loggers = [each for each in entries if isinstance(each, logging.Logger)]
+        if (levels := [logger.level for logger in self._loggers]) != self._levels:
+            named = {each.name: level for each, level in zip(self._loggers[1:], levels[1:], strict=True) if level}
+            self._levels, self._set = levels, named | {"": levels[0]}
+        return logging.root.manager.disable, self._set
+
+
+_log_levels = _LogLevels()
 
 
 def _shows_figures() -> bool:

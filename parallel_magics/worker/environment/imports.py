@@ -11,6 +11,8 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from parallel_magics.worker.environment import dormant
+
 Hook = Callable[[ModuleType], object]
 
 
@@ -96,6 +98,8 @@ class Importer:
             spec = importlib.util.spec_from_file_location(name, file, loader=_SentLoader(name, file))
         elif any(sent.startswith(f"{name}.") for sent in self.sources):  # a folder with no __init__.py
             spec = ModuleSpec(name, None, is_package=True)
+        if not spec and dormant.position_of(name) is not None:
+            return ModuleSpec(name, dormant.Waker(self._run_hooks))  # type: ignore[arg-type]
         if name in self._hooks:
             finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
             others = (finder.find_spec(name, path, target) for finder in finders)
@@ -103,6 +107,11 @@ class Importer:
             if spec and spec.loader:
                 spec.loader = _HookedLoader(spec.loader, lambda: self._hooks.pop(name, []))  # type: ignore[assignment]
         return spec
+
+    def _run_hooks(self, names: list[str]) -> None:
+        for name in names:
+            for hook in self._hooks.pop(name, []):
+                hook(sys.modules[name])
 
 
 def _forget_listings() -> None:

@@ -1,5 +1,6 @@
 """Gives each block of items its own random numbers, which do not depend on the worker that runs it."""
 
+import ctypes
 import functools
 import hashlib
 import os
@@ -13,7 +14,7 @@ from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any
 
 from parallel_magics import system
-from parallel_magics.transfer.adapters import cpython, numpy_, torch_
+from parallel_magics.transfer.adapters import cpython, numpy_
 from parallel_magics.transfer.generators import GLOBAL_SOURCES, global_source
 from parallel_magics.transfer.kinds import ATOMS, loaded
 from parallel_magics.transfer.tracking import state
@@ -80,7 +81,8 @@ def _torch_draw(source: Any) -> object:
 
 
 def _torch_state(source: Any) -> bytes:
-    return bytes(torch_.raw_bytes(source.get_state()))
+    saved = source.get_state()
+    return ctypes.string_at(saved.data_ptr(), saved.nbytes)
 
 
 @functools.cache

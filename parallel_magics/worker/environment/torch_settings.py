@@ -97,8 +97,17 @@ def _each_that_works(work: dict[str, Callable[[], Any]]) -> dict[str, Any]:
     return found
 
 
+@functools.cache
+def _readers(torch: Any) -> dict[str, Callable[[], Any]]:
+    return {name: switch[0] for name, switch in _switches(torch).items()}
+
+
 def read(torch: Any) -> dict[str, Any]:
-    return _each_that_works({name: switch[0] for name, switch in _switches(torch).items()})
+    readers = _readers(torch)
+    try:
+        return dict(zip(readers, map(operator.call, readers.values()), strict=True))
+    except (AttributeError, RuntimeError):
+        return _each_that_works(readers)
 
 
 def write(torch: Any, name: str, value: Any, modes: ExitStack) -> None:

@@ -162,6 +162,10 @@ class Capture:
             self.room -= weight(kind, content)
             self._events.append(Event(*locate(), kind, content))
 
+    @property
+    def has_events(self) -> bool:
+        return bool(self._events)
+
     def take(self) -> list[Event]:
         with self._lock:
             self.drain()
