@@ -1,11 +1,11 @@
 """Dask and joblib: ours beside each one's own way. It exits with 1 if a target is missed."""
 
 import statistics
-import sys
 import time
 
 import joblib
 from distributed import Client
+from kernel import exit_after_running_in_kernel
 from sklearn.datasets import load_digits
 from sklearn.model_selection import GridSearchCV
 from sklearn.svm import SVC
@@ -58,5 +58,4 @@ def main():
     return not met
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+exit_after_running_in_kernel("engines.py", main)

@@ -2,6 +2,7 @@
 
 import ast
 import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,7 @@ import time, numpy as np, pandas as pd, sklearn.ensemble, torch, parallel_magics
 class Kernel:
     def __init__(self, client):
         self._client, self.stdout, self.stderr = client, "", ""
+        self.echo = False
 
     def run(self, code):
         """Returns the seconds that the cell took."""
@@ -40,6 +42,8 @@ class Kernel:
         if message["msg_type"] == "stream":
             name, text = message["content"]["name"], message["content"]["text"]
             setattr(self, name, getattr(self, name) + text)
+            if self.echo:
+                print(text, end="", flush=True)
 
 
 @contextmanager
@@ -61,3 +65,14 @@ def rounded(figure):
 
 def verdict(ratio, most):
     return f"{ratio:.3g}: {'met' if ratio <= most else 'MISSED'} (≤ {most:.3g})"
+
+
+def exit_after_running_in_kernel(name, main):
+    """For a script of this folder that is its own cell. In the kernel it does nothing."""
+    if "ipykernel" not in sys.modules:
+        with kernel() as notebook:
+            notebook.load(name)
+            notebook.echo = True
+            notebook.run(f"sys.argv[:] = {sys.argv!r}; status = {main.__name__}()")
+            notebook.echo = False
+            sys.exit(notebook.value("bool(status)"))

@@ -2,7 +2,6 @@
 
 import argparse
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -10,12 +9,13 @@ from pathlib import Path
 import numpy as np
 import torch
 from fastai.vision.all import CategoryBlock, DataBlock, ImageBlock, IndexSplitter, set_seed
+from IPython import get_ipython
+from kernel import exit_after_running_in_kernel
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 import parallel_magics as pm
-from parallel_magics.loaders.watching.watch import watcher
 
 WATCHING_TARGET = 20  # µs a batch
 
@@ -34,6 +34,17 @@ class Dicts(Dataset):
 
     def __getitem__(self, i):
         return {name: torch.full((128,), i) for name in "abcdef"}
+
+
+class Rows(Dataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, i):
+        return self.rows[i]
 
 
 class Photos(Dataset):
@@ -70,10 +81,11 @@ def workloads(folder):
     stored = [Dicts()[i] for i in range(6400)]
     yield "2,048 cheap 3×224×224 floats, batch 32", lambda: torch_loader(Floats(), 32), 4  # noqa: RUF001
     yield "6,400 dicts of six 128-element tensors, batch 16", lambda: torch_loader(Dicts(), 16), 4
-    yield "The same dicts, kept in a list", lambda: torch_loader(stored, 16), None
+    yield "The same dicts, kept in a list", lambda: torch_loader(stored, 16), 4
+    yield "The same list of dicts, inside a `Dataset`", lambda: torch_loader(Rows(stored), 16), 1
     name = "1,024 JPEGs of 500×375, random crop to 224, batch 32"  # noqa: RUF001
-    yield name, lambda: torch_loader(Photos(pictures(folder, "jpg", (500, 375))), 32), 1.1
-    yield "fastai, 1,024 PNGs of 32 px, batch 64", lambda: fastai_loader(pictures(folder, "png", (32, 32))), 1.1
+    yield name, lambda: torch_loader(Photos(pictures(folder, "jpg", (500, 375))), 32), 1.3
+    yield "fastai, 1,024 PNGs of 32 px, batch 64", lambda: fastai_loader(pictures(folder, "png", (32, 32))), 1.25
 
 
 def parts(batch):
@@ -106,11 +118,11 @@ def row(name, make, target, rounds):
     rates = [[epoch(loader) for loader in loaders] for _ in range(rounds + 1)][1:]
     ours, stock, persistent, alone = map(statistics.median, zip(*rates, strict=True))
     ratio = ours / max(stock, persistent)
-    verdict = "" if target is None else f": {'met' if ratio >= target else 'MISSED'} (≥ {target})"
+    verdict = f": {'met' if ratio >= target else 'MISSED'} (≥ {target})"
     print(
         f"| {name} | {ours:,.0f} | {stock:,.0f} | {persistent:,.0f} | {alone:,.0f} | {ratio:.2f}{verdict} |", flush=True
     )
-    return target is None or ratio >= target
+    return ratio >= target
 
 
 def watching(rounds):
@@ -126,8 +138,9 @@ def watching(rounds):
             times.append((time.thread_time() - started) / 300 * 1e6)
         return statistics.median(times)
 
+    get_ipython().run_line_magic("loaders", "off")
     before = [cost(workers) for workers in (0, 2)]
-    watcher.start()
+    get_ipython().run_line_magic("loaders", "on")
     added = [cost(workers) - plain for workers, plain in zip((0, 2), before, strict=True)]
     met = max(added) <= WATCHING_TARGET
     verdict = f"{'met' if met else 'MISSED'} (≤ {WATCHING_TARGET})"
@@ -149,5 +162,4 @@ def main():
     return not all(met)
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+exit_after_running_in_kernel("loaders.py", main)

@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.support.lab import Lab, Server, launch_browser
 
 MOST_PERCENT = 2
-JOB = "import time, parallel_magics as pm\npm.map(time.sleep, [0.5] * 99_999, workers={}, progress=False)"
+JOB = "import time, parallel_magics as pm\npm.map(time.sleep, [0.5] * {}, workers={}, progress=False)"
 
 
 def cpu_seconds(server):
@@ -28,11 +28,15 @@ def cpu_seconds(server):
 
 
 def percents(lab, seconds):
+    """Over one job, from its start."""
     server = psutil.Process(lab.server.process.pid)
-    time.sleep(5)
+    time.sleep(3)
     before = cpu_seconds(server)
+    lab.run(0)
     time.sleep(seconds)
-    return Counter({name: 100 * (spent - before[name]) / seconds for name, spent in cpu_seconds(server).items()})
+    spent = cpu_seconds(server)
+    time.sleep(3)
+    return Counter({name: 100 * (each - before[name]) / seconds for name, each in spent.items()})
 
 
 def main():
@@ -41,7 +45,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    job = JOB.format(options.workers)
+    job = JOB.format(int(2 * options.seconds * options.workers), options.workers)
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         server = Server(folder)
         try:
@@ -50,7 +54,7 @@ def main():
             lab.command("parallel-magics:open")
             lab.run(0)
             lab.panel.locator(".js-plotly-plot").first.wait_for()
-            time.sleep(60)  # the page has just loaded, and is still compiling and collecting
+            time.sleep(options.seconds + 15)  # the page has just loaded, and is still compiling and collecting
             cost = Counter()
             for _ in range(options.rounds):
                 cost.update(percents(lab, options.seconds))

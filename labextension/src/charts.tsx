@@ -9,7 +9,7 @@ import { Section } from './parts';
 
 const HEIGHT = 72;
 const DRAWING_SHARE = 0.003;
-const MOST_CREDIT_MS = 400;
+const MOST_CREDIT_MS = 120;
 
 /** Drawing costs more than all else in the panel. After a lively start, it gets a fixed share of the time. */
 class Budget {
@@ -30,7 +30,7 @@ class Budget {
   async spend(work: () => Promise<unknown>): Promise<void> {
     const started = performance.now();
     await work();
-    this._credit -= Math.min(MOST_CREDIT_MS / 8, performance.now() - started);
+    this._credit -= Math.min(MOST_CREDIT_MS / 3, performance.now() - started);
   }
 }
 

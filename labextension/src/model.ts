@@ -73,7 +73,7 @@ export class MonitorModel extends VDomModel {
 
   private _pace(): void {
     const running = this.snapshot?.jobs.filter(job => job.state === 'running') ?? [];
-    const long = running.length > 0 && running.every(job => job.seconds > 30);
+    const long = running.length > 0 && running.every(job => job.seconds > 6);
     const seconds = this._seconds ?? Math.max(long ? 3 : 2, (this.snapshot?.workers.length ?? 0) / 6);
     this._poll.frequency = { interval: 1000 * Math.min(60, seconds), max: 60_000, backoff: false };
   }

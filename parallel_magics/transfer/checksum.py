@@ -16,5 +16,5 @@ def checksum(address: int, size: int, content: Callable[[], Any]) -> int:
 
 
 def digest(parts: Iterable[bytes]) -> int:
-    """Of many small buffers. Python's own hash of bytes has 64 bits, and needs no call from Python for each."""
-    return hash(tuple(map(hash, parts)))
+    """Of many small buffers."""
+    return hash(tuple(map(zlib.crc32, parts)))

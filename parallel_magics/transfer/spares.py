@@ -57,20 +57,21 @@ class Spares:
     """Holds packed trees, and the segment of the last job that had large buffers. Any thread may use it."""
 
     def __init__(self) -> None:
-        self._trees: dict[int, PackedTree] = {}  # by the id of the root, the latest last
+        self._trees: dict[int, PackedTree] = {}  # by the id of the root
         self._segment: tuple[LastingSegment, list[weakref.ref[Any]], float] | None = None
         self._lock = threading.RLock()
 
     def tree_of(self, root: Any) -> PackedTree | None:
         """None if it is no tree."""
-        found = self._trees.pop(id(root), None)
+        found = self._trees.get(id(root))
         if not (found and found.tree.is_unchanged()):
             found = None  # before the next is made
+            self._trees.pop(id(root), None)
             with collector.Paused():
                 found = _pack_tree(root)
         if found:
             found.used, self._trees[id(root)] = time.perf_counter(), found
-            for key in list(self._trees)[:-MOST_TREES]:
+            for key, _ in sorted(self._trees.copy().items(), key=lambda pair: pair[1].used)[:-MOST_TREES]:
                 self._trees.pop(key, None)
         return found
 

@@ -1,5 +1,6 @@
 """The kernel's messages to one worker."""
 
+import time
 from collections import deque
 from typing import TypeVar
 
@@ -7,16 +8,24 @@ from parallel_magics.transfer.channel import Channel, Delivery
 
 T = TypeVar("T")
 
+_AWAKE = 0.002
+
 
 class Mail:
     """Gives them in order. One who waits for a certain kind leaves the others for later."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel, self._waiting = channel, deque[Delivery]()
+        self._is_brisk = False  # the last message came so soon that to sleep and be woken would be much of the wait
 
     def next(self) -> Delivery:
-        while not self._waiting:
-            self._waiting += self._channel.receive()
+        if not self._waiting:
+            since = time.perf_counter()
+            while self._is_brisk and not self._channel.link.peek() and time.perf_counter() < since + _AWAKE:
+                pass
+            while not self._waiting:
+                self._waiting += self._channel.receive()
+            self._is_brisk = time.perf_counter() < since + _AWAKE
         return self._waiting.popleft()
 
     def wait_for(self, kind: type[T]) -> T:

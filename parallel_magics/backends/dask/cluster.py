@@ -1,6 +1,7 @@
 """A pool on a Dask cluster: one worker of ours for each thread of each Dask worker."""
 
 import functools
+import math
 import pickle
 import sys
 import time
@@ -28,7 +29,7 @@ from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.environment.imports import Sources
 from parallel_magics.worker.messages import Report, RunChunk, report_of
 
-CHUNK_COST = 0.004  # two calls through Dask's scheduler
+CALL_COST = 0.0018  # seconds, through Dask's scheduler
 _MOST_MACHINES_LOST = 3  # under one item, which is then taken for the cause
 _EMPTY_SECONDS = 3.0
 _WAITING = "The Dask cluster has no workers, so the job waits for one. An interrupt keeps what has finished."
@@ -56,11 +57,16 @@ def choose_pool(client: Any) -> PoolChoice:
     return PoolChoice(engine=engine, workers=engine.size_for(1), threads=1)
 
 
+def chunk_cost(workers_per_link: float) -> float:
+    """A chunk takes a call each way, which it shares with some of those for the same Dask worker."""
+    return Engine.chunk_cost + 2 * CALL_COST / math.sqrt(workers_per_link)
+
+
 class ClusterEngine(Engine):
     """Runs a pool whose workers are started by relays on a Dask cluster, as its machines come and go."""
 
     is_local = False
-    chunk_cost = CHUNK_COST
+    chunk_cost = chunk_cost(1)
     launcher: Post | None
 
     def __init__(self) -> None:
@@ -213,6 +219,7 @@ class ClusterEngine(Engine):
 
     def _on_joined(self, link: Link) -> None:
         self._links.append(link)
+        self.chunk_cost = chunk_cost(max(1, sum(each.capacity for each in self._links) / len(self._links)))
         vacant, self._vacant = self._vacant, []
         for index in vacant:
             self._start(index)

@@ -14,6 +14,7 @@ MOST_PACKETS_WITH_FILES = 128  # each holds a descriptor
 _BLOCK_BYTES = 32 << 20
 _FUTILE_SECONDS = 1.0
 _HANDFUL = 8
+_LONG_ROUND = 0.2  # seconds of one chunk for each worker
 _QUICK_SECONDS = 0.0002
 
 _were_quick: WeakSet[Any] = WeakSet()  # in their last job; if they are slow now, idle workers take over
@@ -70,10 +71,17 @@ class Pace:
             else min(_MOST_ITEMS // 4, max(1, int(_QUICK_SECONDS / max(self._seconds, 1e-9))))
         )
 
-    @property
-    def chunks_wanted(self) -> int:
-        """One for each worker to run and one to follow it, once we know how large to make them."""
-        return self.workers * (1 if self._seconds is None else 2)
+    def chunks_wanted(self, elapsed: float) -> int:
+        """One for each worker to run and one to follow it, once we know how large to make them.
+
+        Until then they hold one item each. Where it takes long to reach all workers, so many go as can have gone by
+        now, so that the first report does not wait behind them, and the rest have their proper size.
+        """
+        if self._seconds is not None:
+            return 2 * self.workers
+        if self.workers * self.chunk_cost < _LONG_ROUND:
+            return self.workers
+        return min(self.workers, _HANDFUL + int(2 * elapsed / self.chunk_cost))
 
     def chunk_size(self, remaining: int | None) -> int:
         if self._seconds is None:  # a handful of quick items is not worth waking a second worker for

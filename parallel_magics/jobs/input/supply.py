@@ -41,6 +41,7 @@ class Supply:
         if throttle.interval:
             self._options = dataclasses.replace(options, chunk=1)
         self.opened = False  # the pool has been told of the job
+        self._began = time.perf_counter()
         self.halted = False  # nothing more is sent
         self.packing = 0.0  # the kernel's seconds of packing items
         self._again: deque[tuple[int, int]] = deque()
@@ -64,7 +65,9 @@ class Supply:
             return
         self._pace.workers = self._engine.size_for(self._pace.workers)
         chunks, self._whole, started = [each for each in self._whole if each.start < end], [], time.perf_counter()
-        wanted = self._pace.chunks_wanted - (self._engine.chunks_of(self._account) if self.opened else 0)
+        wanted = self._pace.chunks_wanted(started - self._began) - (
+            self._engine.chunks_of(self._account) if self.opened else 0
+        )
         if is_paced := bool(self._throttle.interval or self._throttle.wait):
             wanted = int(self._may_start())
         while self._again and len(chunks) + is_paced <= wanted:

@@ -14,6 +14,7 @@ from parallel_magics.jobs.failures import located
 from parallel_magics.jobs.reporting.output import Output, output_limit, shell
 from parallel_magics.loaders.plan import Plan, Queue, Seeds
 from parallel_magics.loaders.running.audit import Audit
+from parallel_magics.loaders.running.columns import stacked
 from parallel_magics.loaders.running.fetching import Again, Begin, EpochTask, Fetch, Fetched
 from parallel_magics.loaders.running.workers import LoaderWorker, loader_workers
 from parallel_magics.pool.context import current_context
@@ -88,7 +89,7 @@ class Epochs:
         shared.segment = self._memory.segment = self._memory.segment.renewed()
         shared.reducers = bequest.reducer_for
         with plan.guard, multiprocessing_.spawning(bequest):
-            shared.add(plan.source._asdict())
+            shared.add(stacked(plan.source)._asdict())
         shared.add_patches()
         own_modules.warn_of_edits(shared.own_modules)
         return shared

@@ -8,6 +8,7 @@ from typing import Any
 
 from parallel_magics.loaders.adapters import torch_
 from parallel_magics.loaders.plan import COLLATING, Cursor, Source
+from parallel_magics.loaders.running.columns import Columns
 from parallel_magics.transfer.kinds import loaded
 
 
@@ -80,7 +81,7 @@ def _followed(source: Source, cursor: Cursor) -> Source:
 def _can_gather(source: Source) -> bool:
     torch, whole = sys.modules["torch"], _whole_of(source.dataset, [])[0]
     return (
-        type(whole) is torch.utils.data.TensorDataset
+        type(whole) in (torch.utils.data.TensorDataset, Columns)
         and source.batched
         and source.collate_fn is torch.utils.data.default_collate
         and all(type(each) is torch.Tensor and each.layout is torch.strided for each in whole.tensors)
@@ -94,5 +95,6 @@ def _gather(dataset: Any, fetch: Callable[[Any], Any], keys: Any) -> Any:
         whole, rows = _whole_of(dataset, keys)
         if rows and all(type(row) is int for row in rows):
             index = sys.modules["torch"].tensor(rows, device="cpu")
-            return [tensor.index_select(0, index).contiguous() for tensor in whole.tensors]
+            parts = [tensor.index_select(0, index).contiguous() for tensor in whole.tensors]
+            return whole.arrange(parts) if type(whole) is Columns else parts
     return fetch(keys)

@@ -40,7 +40,9 @@ class Memo:
             self._program = None
             return
         self._measured = usage(*(call for call in made if callee(call) == "len")).reads & usage(loop.iter).reads
-        inner = (node.iter for node in nodes if isinstance(node, ast.For) and not comprehensions.are_elements(node.iter))
+        inner = (
+            node.iter for node in nodes if isinstance(node, ast.For) and not comprehensions.are_elements(node.iter)
+        )
         self._measured |= usage(*inner).reads
         self._names = sorted((plan.uses | usage(*loop.body).reads) - (plan.bound - plan.carried.keys()))
         self._program, self._likeness = program.for_objects_of(Facts({})), self._describe(facts)

@@ -52,6 +52,17 @@ class Link:
             raise OSError("too many open files to receive shared memory")
         return scratch[:size], fds
 
+    def peek(self) -> bool:
+        """Whether `receive` would return at once. If not, another process may have the core."""
+        try:
+            self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            os.sched_yield()
+            return False
+        except ConnectionError:
+            pass
+        return True
+
     def catch_up(self) -> None:
         """The other process has ended. After this, `receive` has all that it sent."""
 

@@ -118,6 +118,10 @@ class Link:
         data, handles = self._read() if self._blocking else self._inbox.popleft()
         return data, list(map(api.descriptor_for, handles))
 
+    def peek(self) -> bool:
+        """Whether to go on to `receive`. Here it always is, since a thread of ours must have the GIL to read."""
+        return True
+
     def catch_up(self) -> None:
         self._ended.wait(_CATCH_UP_SECONDS)
 

@@ -90,7 +90,9 @@ class Slice:
 
     def is_unchanged(self) -> bool:
         then = cpython.addresses(self._head[0]) * self._head[1] + cpython.addresses(self._rest)
-        return then == cpython.addresses(_parts_of(self.containers)) and self._lengths == array("I", map(len, self.containers))
+        return then == cpython.addresses(_parts_of(self.containers)) and self._lengths == array(
+            "I", map(len, self.containers)
+        )
 
     def as_they_were(self) -> Iterator[tuple[Any, list[Any]]]:
         """Each container with its parts: of a dict, the keys and then the values."""

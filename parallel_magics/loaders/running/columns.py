@@ -1,0 +1,63 @@
+"""Stacks a list of like samples into a few tensors, which reach a worker many times as fast as the samples would."""
+
+import sys
+from operator import attrgetter, itemgetter
+from typing import Any
+
+from parallel_magics.loaders.plan import Source
+from parallel_magics.transfer.segment import LARGE
+
+_LEAST = 1024  # samples
+_TRAITS = attrgetter("shape", "dtype", "layout", "is_cpu", "requires_grad", "is_quantized")
+
+
+class Columns:
+    """A dataset whose batches are those of the list that it was made from."""
+
+    def __init__(self, tensors: list[Any], names: tuple[Any, ...] | None) -> None:
+        self.tensors, self._names = tensors, names
+
+    def __len__(self) -> int:
+        return len(self.tensors[0])
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.arrange([tensor[range(len(self))[key]] for tensor in self.tensors])
+
+    def arrange(self, parts: list[Any]) -> Any:
+        return parts if self._names is None else dict(zip(self._names, parts, strict=True))
+
+
+def stacked(source: Source) -> Source:
+    """The same, unless no code of the user's sees its samples and they are tuples or dicts of small tensors or numbers."""
+    is_plain = source.batched and source.collate_fn is sys.modules["torch"].utils.data.default_collate
+    found = _of(source.dataset) if is_plain and source.worker_init_fn is None else None
+    return source if found is None else source._replace(dataset=found)
+
+
+def _of(samples: Any) -> Any:
+    if type(samples) is sys.modules["torch"].utils.data.Subset:
+        whole = _of(samples.dataset)
+        return whole and type(samples)(whole, samples.indices)
+    if type(samples) is not list or len(samples) < _LEAST or len(kinds := set(map(type, samples))) > 1:
+        return None
+    names = tuple(samples[0]) if kinds == {dict} else None
+    if not (kinds <= {dict, tuple, list} and len(set(map(len if names is None else tuple, samples))) == 1):
+        return None
+    tensors = []
+    for key in names or range(len(samples[0])):
+        if (tensor := _column(list(map(itemgetter(key), samples)))) is None:
+            return None
+        tensors.append(tensor)
+    return Columns(tensors, names) if tensors else None
+
+
+def _column(values: list[Any]) -> Any:
+    torch, types = sys.modules["torch"], set(map(type, values))
+    try:
+        if types in ({int}, {float}):
+            return torch.tensor(values, dtype=torch.int64 if types == {int} else torch.float64, device="cpu")
+        if types != {torch.Tensor} or values[0].nbytes >= LARGE or len(traits := set(map(_TRAITS, values))) > 1:
+            return None
+        return torch.stack(values).contiguous() if traits.pop()[2:] == (torch.strided, True, False, False) else None
+    except (RuntimeError, ValueError, OverflowError):  # the worker meets the same error, and names the samples
+        return None
