@@ -30,8 +30,11 @@ if TYPE_CHECKING or "parallel_magics_launcher" not in sys._xoptions:
     from parallel_magics.jobs.latest import last_job
     from parallel_magics.jobs.reporting.output import shell as _shell
     from parallel_magics.jobs.reporting.publisher import snapshot
+    from parallel_magics.transfer.adapters import ipython_ as _ipython
 
     _hooks.install()
+    if _shell():
+        _ipython.show_notes(_shell())
     for _magic in ("parallel", "%parallel", "workers", "monitor", "loaders", "memory") if _shell() else ():
         _shell().magics_manager.register_lazy(_magic, __name__)  # its first use loads the extension
 
@@ -89,6 +92,7 @@ def load_ipython_extension(shell: Any) -> None:
     from parallel_magics.notebook import placement, preloading
     from parallel_magics.notebook.magics import ParallelMagics
 
+    _ipython.show_notes(shell)
     publisher.start()
     watcher.start()
     shell.events.register("pre_run_cell", watcher.before_cell)

@@ -4,11 +4,14 @@ A test that takes `notebook` needs no more than cells and their output. It gets 
 any folder that imports it. An `engines` mark says how that kernel's jobs run; `local` leaves a test out on a cluster.
 """
 
+import os
 import sys
 
 import pytest
 
 from tests.support.kernel import Kernel
+
+os.environ.setdefault("PARALLEL_MAGICS_PRELOAD", "0")  # it would import ahead for every test; its own turn it on
 
 # These go first, so that no core is left alone with one at the end.
 LONG_FILES = ["generated_loops", "tutorials", "sidebar", "contracts", "tensors", "watching", "fastai", "resources"]

@@ -106,6 +106,7 @@ class MapConsumer(Consumer):
                 raise ValueError(f"private names {name!r}, which is not a variable of the notebook")
         choice = pools.choose_pool(options)
         shared = choice.shared_data(namespace)
+        shared.withholds_in_variables = False
         if not options.private and choice.engine.is_local:
             shared.reducers = shared.item_reducers = mapped.for_files
         if options.private or choice.engine.setup:

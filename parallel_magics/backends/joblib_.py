@@ -84,7 +84,9 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     supports_inner_max_num_threads = True
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
+        known = {name: options.pop(name, None) for name in ("nesting_level", "inner_max_num_threads")}
+        super().__init__(**known)  # before 1.5, joblib takes no others here
+        self._given = options
         self._lock = threading.Lock()
         self._driver: Driver | None = None
         self._owner: OwningDriver | None = None  # of the workers that have run an initializer
@@ -98,7 +100,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     def configure(self, n_jobs: int = 1, parallel: Any = None, **given: Any) -> int:
         if (workers := self.effective_n_jobs(n_jobs)) == 1:
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
-        self.parallel, given = parallel, getattr(self, "backend_kwargs", {}) | given
+        self.parallel, given = parallel, self._given | given
         self._initializer, self._initargs = given.pop("initializer", None), given.pop("initargs", ())
         most_copied = _most_copied(given.pop("max_nbytes", None), given.pop("mmap_mode", None))
         self._calls_type = functools.partial(_JoblibCalls, most_copied=most_copied)
@@ -122,6 +124,10 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         except Exception as error:  # raised in the driver's thread, it would leave joblib waiting
             future.set_exception(error)
         return future
+
+    def apply_async(self, func: Any, callback: Callable[["Future[Any]"], object] | None = None) -> "Future[Any]":
+        """What joblib calls `submit` from 1.5 on."""
+        return self.submit(func, callback)
 
     def _choose_pool(self) -> pools.PoolChoice:
         """What an initializer does must not reach other jobs, so it gets workers of its own."""

@@ -25,6 +25,7 @@ from parallel_magics.pool.launcher import OUT_OF_MEMORY
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.stacks import Frame
 from parallel_magics.telemetry.text import duration, place
+from parallel_magics.transfer.adapters import ipython_
 from parallel_magics.transfer.origin import is_library_file
 from parallel_magics.transfer.reducers import tracebacks
 from parallel_magics.worker.messages import Change
@@ -45,8 +46,8 @@ _WHILE = {
 
 
 def cell_name(file: str) -> str | None:
-    named = shell() and shell().compile.format_code_name(file)
-    return f"cell {named[1].removeprefix('In')}" if named else None
+    label = shell() and ipython_.cell_label(shell(), file)
+    return f"cell {label}" if label else None
 
 
 def describe_place(frame: Frame) -> str:

@@ -3,7 +3,6 @@
 import ast
 import functools
 import inspect
-import linecache
 import re
 from collections import ChainMap
 from itertools import takewhile
@@ -17,7 +16,6 @@ from IPython.core.magic import (
     magics_class,
     needs_local_scope,
     no_var_expand,
-    output_can_be_silenced,
 )
 from IPython.utils.text import DollarFormatter
 
@@ -35,6 +33,7 @@ from parallel_magics.memory.notebook import Reports
 from parallel_magics.notebook import arguments, futures, loaders, monitor, workers
 from parallel_magics.options import LoopOptions
 from parallel_magics.pool.interrupts import Patient
+from parallel_magics.transfer.adapters import ipython_
 
 _GATHERS = (
     "This starts all its calls at once: --io, --rate and --retries do not reach them. "
@@ -50,7 +49,6 @@ class ParallelMagics(Magics):
     shell: Any
 
     @no_var_expand
-    @output_can_be_silenced
     @needs_local_scope
     @line_cell_magic
     def parallel(self, line: str, body: str | None = None, local_ns: dict[str, Any] | None = None) -> Any:
@@ -72,7 +70,9 @@ class ParallelMagics(Magics):
                 return self.shell.run_cell_magic(outer[1], outer[2].strip(), inner)
             with Patient(keeps_books=False):
                 cell = self._read(line, body, local_ns or self.shell.user_ns)
-                return cell and cell.start()
+                value = cell and cell.start()
+            is_hidden = cell is None or value is None or ipython_.is_silenced(cell.filename)
+            return None if is_hidden else value
         except BaseException as error:
             if cell is None and isinstance(error, KeyboardInterrupt):
                 note_unbegun(
@@ -97,8 +97,7 @@ class ParallelMagics(Magics):
         shown = code if body is None else f"%%parallel {line}\n{code}"
         blank = len(list(takewhile(str.isspace, code.splitlines(keepends=True))))  # IPython drops these
         source = "\n" * (blank + (body is not None)) + shell.transform_cell(code)
-        filename = shell.compile.cache(source, _cell_number(shell), raw_code=shown)
-        linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
+        filename = ipython_.add_cell(shell, source, shown)
         tree = ast.parse(source, filename)
         futures.follow(tree, shell.compile)
         if body is None and not (
@@ -185,12 +184,10 @@ class ParallelMagics(Magics):
     def monitor(self, line: str) -> None:
         """Show the jobs, workers and GPUs in this cell's output, live while later cells run.
 
-        It is for front ends that have no sidebar, such as VS Code and Colab.
+        It is for front ends that have no sidebar, such as VS Code and Colab. A terminal gets the figures once, as text.
         """
         if word := line.partition("#")[0].strip():
             raise UsageError(f"%monitor takes no options, but was given {word}")
-        if not hasattr(self.shell, "kernel"):
-            raise UsageError("%monitor needs a notebook. In a terminal, use %workers or pm.snapshot().")
         monitor.show(self.shell)
 
 
@@ -201,13 +198,7 @@ def _has_work(tree: ast.Module) -> bool:
 def _why_no_loop(tree: ast.Module) -> str:
     if any(isinstance(node, ast.FunctionDef) for node in ast.walk(tree)):
         return "Put it on the cell that calls the function, or put @pm.parallel above the `def`."
-    return "Put it on the cell that takes the time."
-
-
-def _cell_number(shell: Any) -> int:
-    """While a cell runs, IPython 9 has counted it already and IPython 8 has not."""
-    running = getattr(shell.displayhook, "exec_result", None)
-    return int(getattr(running, "execution_count", None) or shell.execution_count)
+    return "Put it on the cell that takes the time: one with a `for` loop, a comprehension or a slow call."
 
 
 def _check_names(magic: str, tree: ast.Module, namespace: dict[str, Any], options: LoopOptions) -> None:

@@ -7,11 +7,12 @@ import contextvars
 import threading
 from typing import Any
 
-from IPython.display import HTML, display
+from IPython.display import display
 
 from parallel_magics.errors import tell_of_fault
 from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.notebook.markup import render
+from parallel_magics.notebook.plain import as_text
 
 _INTERVAL = 1.0
 
@@ -62,17 +63,13 @@ class Monitor:
             if live and not self._live:
                 self._handle.update(self._bundle(), raw=True)
             elif not live:
-                self._handle.update(HTML(markup))
+                self._handle.update(_static(markup), raw=True)
             self._live = live
 
     def _bundle(self) -> dict[str, Any]:
         """With HTML for the viewers of a notebook that was saved mid-cell."""
         view = {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}
-        return {
-            "application/vnd.jupyter.widget-view+json": view,
-            "text/html": self._widget.value,
-            "text/plain": "%monitor",
-        }
+        return {"application/vnd.jupyter.widget-view+json": view, **_static(self._widget.value)}
 
     def close(self) -> None:
         self._closed.set()
@@ -82,9 +79,15 @@ class Monitor:
         self._widget.close()
 
 
+def _static(markup: str) -> dict[str, str]:
+    return {"text/html": markup, "text/plain": as_text(markup)}
+
+
 def show(shell: Any) -> None:
-    """An earlier monitor stays as it last was."""
+    """An earlier monitor stays as it last was. A terminal gets the figures once."""
     global _current
+    if not hasattr(shell, "kernel"):
+        return print(as_text(render(publisher.snapshot())))
     if _current:
         _current.close()
     _current = Monitor(shell)

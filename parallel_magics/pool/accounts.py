@@ -84,6 +84,7 @@ class Account:
     inbox: deque[Arrival | Answer | Loss | Stall | Breakpoint | str | ParallelError] = field(default_factory=deque)
     asked: set[Member] = field(default_factory=set)  # those that owe it an answer
     usual_seconds: float = 0.0  # of an item
+    items_left: int = 0  # as far as a cluster should plan for
 
 
 class Setup(Protocol):

@@ -47,17 +47,17 @@ def _parts(obj: Any) -> Iterator[tuple[str, object]]:
 
 
 def _find(target: object, roots: Mapping[str, object]) -> "Culprit | None":
-    queue, seen = deque((path, "", obj) for path, obj in roots.items()), set[int]()
+    queue, seen = deque((path, path, "", obj) for path, obj in roots.items()), set[int]()
     while queue and len(seen) < _MOST_OBJECTS:
-        path, own_path, obj = queue.popleft()
+        root, path, own_path, obj = queue.popleft()
         if obj is target:
-            return Culprit(obj=obj, path=path, own_path=own_path or path)
+            return Culprit(obj=obj, root=root, path=path, own_path=own_path or path)
         if type(obj) not in ATOMS and id(obj) not in seen:
             seen.add(id(obj))
             path = path if len(path) < 200 else f"{path[:90]}...{path[-90:]}"
             is_own = type(obj).__module__ in _PLAIN or is_users(type(obj))
             own_path = own_path or ("" if is_own else path)
-            queue.extend((template.replace("\0", path), own_path, part) for template, part in _parts(obj))
+            queue.extend((root, template.replace("\0", path), own_path, part) for template, part in _parts(obj))
     return None
 
 
@@ -75,6 +75,7 @@ class Culprit(NamedTuple):
     """The object that cannot be sent, and the way to it from a variable."""
 
     obj: object
+    root: str
     path: str
     own_path: str  # as far as the first object of a library's, whose code may use whatever it holds
 

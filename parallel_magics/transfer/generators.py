@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from parallel_magics.transfer.adapters import ipython_
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.origin import module_dict, own_file
 
@@ -50,4 +51,4 @@ def _users_sources() -> Iterator[str]:
     """The user's modules, the script, and then the cells as they were run."""
     files = [*map(own_file, list(sys.modules.values())), module_dict(sys.modules["__main__"]).get("__file__")]
     yield from ("".join(linecache.getlines(file)) for file in files if file)
-    yield from ("".join(entry[2]) for entry in list(linecache.cache.values()) if len(entry) == 4 and entry[1] is None)
+    yield from (source for _, source in ipython_.cells())

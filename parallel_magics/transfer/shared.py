@@ -64,6 +64,7 @@ class SharedData:
         self.item_reducers: Callable[[type], Any] | None = None
         self.modules_seen: set[str] = set()  # their data has been shared, or is to be left alone
         self.written: set[str] = set()  # the variables that its code rebinds
+        self.withholds_in_variables = True  # a loop has no other way to name less than a variable
         self.kernel_state: str | None = None  # what its code uses that only the kernel has
 
     def add(self, roots: Mapping[str, object], names: Names | None = None) -> None:
@@ -84,7 +85,7 @@ class SharedData:
 
         how = self._packing()
         how.share_tree = self._share_tree if self._uses_spares else None
-        return pack_withholding(Lazy(build), how, lambda: roots, uses)
+        return pack_withholding(Lazy(build), how, lambda: roots, uses, self.withholds_in_variables)
 
     def _share_tree(self, root: Any) -> int | None:
         if len(self.trees) == MOST_TREES or not (spare := spares.tree_of(root)):

@@ -16,8 +16,13 @@ _LOOKUP = re.compile(r"""\.(\w+)|\[(['"])(.*?)\2\]""")
 Uses = Callable[[], tuple[Iterable[str], Iterable[str]]]
 
 
-def pack_withholding(value: object, how: Packing, roots: Callable[[], Mapping[str, object]], uses: Uses) -> Packed:
-    """Like `pack`. `uses` gives the words and the strings of code that uses the value, and is no part of it."""
+def pack_withholding(
+    value: object, how: Packing, roots: Callable[[], Mapping[str, object]], uses: Uses, in_variables: bool = True
+) -> Packed:
+    """Like `pack`. `uses` gives the words and the strings of code that uses the value, and is no part of it.
+
+    Without `in_variables`, only parts of the roots themselves are withheld, and none of a variable that they name.
+    """
     errors: list[CannotSend] = []
     while True:
         try:
@@ -28,6 +33,7 @@ def pack_withholding(value: object, how: Packing, roots: Callable[[], Mapping[st
             if (
                 not culprit
                 or not _names_on(culprit.own_path)
+                or not (in_variables or culprit.root in roots())
                 or id(culprit.obj) in how.withheld
                 or len(errors) == _MOST
             ):

@@ -52,9 +52,11 @@ def test_a_crash_runs_once_and_the_client_is_left_as_it_was(kernel, cluster):
         before = client.run(footprint)
         got = pm.map(lambda i: i == 7 and (note("runs"), os.abort()) or i, range(20), pool=client, errors="continue")
         assert got[8:] == list(range(8, 20)) and open("runs").read() == "x"
-        assert client.run(footprint) == before and not client.futures
         rows = [row for row in pm.snapshot()["workers"] if row["host"]]
         assert {row["host"] for row in rows} == {os.uname().nodename} and "dead" in {row["state"] for row in rows}
+        deadline = time.time() + 30  # the tasks that stand for the job end a little after it
+        while (client.run(footprint) != before or client.futures) and time.time() < deadline: time.sleep(0.1)
+        assert client.run(footprint) == before and not client.futures
     """)
     assert f"on {os.uname().nodename} with SIGABRT" in output.stderr
     log = (cluster.folder / "worker0" / "log").read_text()

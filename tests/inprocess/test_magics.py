@@ -1,5 +1,7 @@
 """The magics' options, their help, and cells as people type them."""
 
+import re
+
 import pytest
 
 from parallel_magics.options import FLAGS, LOOP_FLAGS
@@ -103,3 +105,18 @@ def test_explain_runs_nothing_and_gives_each_lines_side(notebook):
         "^ kernel: `scores`: this line changes it",
     ]
     notebook.run("assert os.listdir() == [] and 'scores' not in globals()")
+
+
+def test_a_last_semicolon_hides_the_cells_value(notebook):
+    values = [notebook.parallel(f"[abs(n) for n in [-1]]{end}").value for end in ("", ";", ";  # hidden\n", " # a;")]
+    assert values == ["[1]", "", "", "[1]"]
+
+
+def test_a_traceback_names_the_item_once(notebook):
+    assert notebook.run("pm.map(int, ['1', 'x'])", raises="ValueError").traceback.count("Raised by item 1 ('x')") == 1
+
+
+def test_a_message_names_the_cell_of_a_function(notebook):
+    notebook.run("def die(n):\n    os.abort()\n\n")
+    message = notebook.parallel("for n in [0]:\n    die(n)", raises="WorkerDied").message
+    assert len(set(re.findall(r"cell \[(\d+)\], line", message))) == 2 and "os.abort()" in message

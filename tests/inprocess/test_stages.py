@@ -147,6 +147,8 @@ def test_an_attribute_that_cannot_be_sent_stops_only_work_that_touches_it(notebo
     notebook.run(HOLDER)
     notebook.parallel("got = [model.run(x) for x in range(6)]")
     notebook.run("assert shared(got) and next(model.lines) == 0")
+    notebook.run("assert shared(pm.map(model.run, range(6)))")
+    assert "model.lines" in notebook.run("pm.map(lambda x: model.scale * x, [1])", raises="CannotSend").message
     assert "lines" in notebook.run("pm.map(model.peek, range(3))", raises="CannotSend").message
 
 

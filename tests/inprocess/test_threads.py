@@ -17,7 +17,6 @@ from parallel_magics.jobs.run import Delivery, Kind, Run
 from parallel_magics.options import Options
 from parallel_magics.pool.stalls import StallWatch
 from parallel_magics.transfer.shared import SharedData
-from parallel_magics.transfer.tracking import attachments
 
 CROWD = """
     import gc, threading, warnings
@@ -33,9 +32,7 @@ CROWD = """
 
 
 @pytest.fixture
-def crowd(notebook, monkeypatch):
-    """The search for patches looks at one module: through all that earlier tests have loaded, it would take minutes."""
-    monkeypatch.setattr(attachments, "_owners", lambda: [(time, vars(time))])
+def crowd(notebook):
     notebook.run(CROWD)
 
 

@@ -291,3 +291,19 @@ def test_the_pool_option_takes_only_a_pool(kernel):
     assert "not a variable" in kernel.run("%parallel --pool nothing [x for x in 'a']", raises="UsageError").stderr
     kernel.run("with pm.Pool(3) as pool: assert pm.map(lambda _: pm.current_worker().count, [0], pool=pool) == [3]")
     kernel.run("pm.map(abs, [1], pool=pool)", raises="ValueError")
+
+
+def test_in_a_burst_of_calls_a_death_and_a_cancel_each_cost_their_own(kernel):
+    kernel.run("""
+        def work(n):
+            with open("ran", "a") as ran: print(n, file=ran)
+            while n < 2 and not os.path.exists("go"): time.sleep(0.01)
+            return os._exit(1) if n == 300 else n
+        with pm.Executor(2) as executor:
+            futures = [executor.submit(work, n) for n in range(600)]
+            cancelled = [n for n in range(500, 600, 7) if futures[n].cancel()]
+            open("go", "w").close()
+        rest = [n for n in range(600) if n not in cancelled]
+        assert cancelled and sorted(map(int, open("ran"))) == rest
+        assert type(futures[rest.pop(300)].exception()) is pm.WorkerDied and [futures[n].result() for n in rest] == rest
+    """)

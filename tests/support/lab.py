@@ -18,6 +18,15 @@ import psutil
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
 PANEL = "#parallel-magics-panel"
 _QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-gpu"]
+_CLASSIC = ["--NotebookApp.base_url=/some/base/"]
+_LAB = [
+    "--ServerApp.base_url=/some/base/",
+    "--expose-app-in-browser",
+    "--LabApp.extension_manager=readonly",
+    "--JupyterNotebookApp.expose_app_in_browser=True",
+    "--LabApp.news_url=",
+    "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+]
 
 
 def in_state(state):
@@ -30,7 +39,7 @@ def launch_browser(playwright):
 
 
 class Server:
-    def __init__(self, folder, *options, environment=None):
+    def __init__(self, folder, *options, environment=None, classic=False):
         self.folder, self.token = Path(folder), secrets.token_hex(16)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
@@ -41,26 +50,8 @@ class Server:
         env |= {"JUPYTER_RUNTIME_DIR": str(self.runtime), "JUPYTER_TOKEN": self.token, **(environment or {})}
         env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
         self.set("@jupyterlab/apputils-extension:notification", fetchNews="false", checkForUpdates=False)
-        command = [
-            sys.executable,
-            "-m",
-            "jupyterlab",
-            "--no-browser",
-            "--allow-root",
-            "--ip=127.0.0.1",
-            f"--port={port}",
-        ]
-        command += [
-            "--ServerApp.base_url=/some/base/",
-            "--expose-app-in-browser",
-            "--LabApp.extension_manager=readonly",
-        ]
-        command += [
-            "--JupyterNotebookApp.expose_app_in_browser=True",
-            "--LabApp.news_url=",
-            "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-            *options,
-        ]
+        command = [sys.executable, "-m", "notebook" if classic else "jupyterlab", "--no-browser", "--allow-root"]
+        command += ["--ip=127.0.0.1", f"--port={port}", *(_CLASSIC if classic else _LAB), *options]
         with open(self.folder / ".log", "w") as log:
             self.process = subprocess.Popen(command, cwd=self.folder, env=env, stdout=log, stderr=log)
         deadline = time.monotonic() + 90

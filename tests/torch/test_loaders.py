@@ -36,6 +36,9 @@ LOADERS = {
     "tensors": "Subset(TensorDataset(torch.rand(40, 2, 3).mT, torch.arange(40)), range(3, 30)), 4, shuffle=True",
     "large and mixed": "Rows(lambda i: {'a': torch.rand(9000).half(), 'k': Key(i), 's': 'x'}, 12), 4",
     "own collate": "Rows(lambda i: np.full(20_000, i), 12), 4, collate_fn=lambda b: (b, default_collate(b)[1:])",
+    "stored dicts": "[{'x': torch.rand(2, 3).T, 'n': i, 'w': i / 3} for i in range(1100)], 300, shuffle=True",
+    "stored pairs": "Subset([(torch.rand(2).half(), i) for i in range(1100)], range(5, 40)), 8",
+    "stored, and unlike": "[(torch.tensor(i), i if i < 1000 else i + 0.5, i > 7) for i in range(1100)], 500",
     "a dataset that counts": "Counting(), 4",
 }
 

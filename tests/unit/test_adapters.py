@@ -68,6 +68,21 @@ def test_the_generators_state_is_read_in_place():
     assert struct.unpack("625I", read_numpy()) == (*numpy.get_state()[1], numpy.get_state()[2])
 
 
+def test_a_lists_addresses_are_read_in_place():
+    objects = [1.5, "a", []]
+    assert struct.unpack("3P", cpython.addresses(objects)) == tuple(map(id, objects)) and cpython.addresses([]) == b""
+
+
+def test_a_classs_dict_has_a_version_that_follows_its_changes():
+    made = type("Made", (), {"f": len})
+    attributes = cpython.own_dict(made)
+    version, seen = cpython.version_of(attributes), []
+    for change in (bool, lambda: made.f, lambda: setattr(made, "f", abs), lambda: setattr(made, "g", abs)):
+        change()
+        seen.append(version.value)
+    assert attributes["g"] is abs and seen[0] == seen[1] and len(set(seen)) == 3
+
+
 def test_a_frames_variables_are_stored():
     def run():
         count = 1

@@ -14,6 +14,7 @@ from typing import Any
 from parallel_magics import system
 from parallel_magics.backends.dask import bundle, wire
 from parallel_magics.backends.dask.links import Heard, Joined, Link, Lost, Post, Unfit, lost_scheduler
+from parallel_magics.backends.dask.presence import TASK_SECONDS, Backlog
 from parallel_magics.backends.dask.remote import RemoteWorker
 from parallel_magics.errors import ParallelError, headline
 from parallel_magics.jobs.pools import PoolChoice
@@ -79,12 +80,14 @@ class ClusterEngine(Engine):
         self._timed: set[int] = set()  # the jobs that have a timeout
         self._strikes: Counter[tuple[int, int]] = Counter()
         self._empty_since: float | None = None
+        self._opened: dict[int, float] = {}  # when each open job was
+        self._first_joined = 0.0  # when the cluster last ceased to be empty
 
     def connect(self, client: Any) -> None:
         with self._books():
             self._last_used = time.perf_counter()
             if self.launcher is None:
-                self.launcher = Post(client, self._patience)
+                self.launcher = Post(client, self._patience, self._backlog)
                 self.reactor.connect(self.launcher.bell, functools.partial(self._read, self.launcher))
                 start_watchdog(self)
             post = self.launcher
@@ -104,6 +107,16 @@ class ClusterEngine(Engine):
         """A timeout needs to know soon which item runs."""
         return 0.1 if self._timed else 1.0 if self.accounts or self.scheduler.busy else None
 
+    def _backlog(self) -> Backlog:
+        """Until an item has ended, each is taken to need as long as the workers have been at it."""
+        items, seconds = 0, 0.0
+        for account in list(self.accounts.values()):
+            left = account.items_left
+            began = max(self._opened.get(account.id, 0.0), self._first_joined) if self._links else math.inf
+            items += left
+            seconds += left * (account.usual_seconds or max(TASK_SECONDS, time.perf_counter() - began))
+        return Backlog(items=items, seconds=seconds)
+
     def size_for(self, wanted: int) -> int:
         return max(1, self.scheduler.size, sum(link.capacity for link in self._links))
 
@@ -119,6 +132,7 @@ class ClusterEngine(Engine):
         account.spec = account.spec._replace(context=packed.context)
         with self._books():
             post.required = post.required | packed.packages
+            self._opened[account.id] = time.perf_counter()
             known = (each for each in (self._latest_sources, *self._sources.values()) if each == packed.sources)
             self._sources[account.id] = self._latest_sources = next(known, packed.sources)
             if chunks[0].timeout is not None:
@@ -126,6 +140,7 @@ class ClusterEngine(Engine):
                 self._tell_all(wire.Wake())
         if self.launcher is post:
             super().open(account, self.size_for(size), chunks)
+            post.soon(post.show_work)
         else:
             account.inbox.append(self.last_error or lost_scheduler())
 
@@ -138,9 +153,11 @@ class ClusterEngine(Engine):
         super()._close(account)
         self._timed.discard(account.id)
         self._sources.pop(account.id, None)
+        self._opened.pop(account.id, None)
         self._tell_all(wire.Forget(account.id))
         if not self.accounts and self.launcher:
             self.launcher.required = set()
+            self.launcher.soon(self.launcher.show_work)
             self._strikes.clear()
             self._tell_all(wire.Wake())
 
@@ -218,6 +235,8 @@ class ClusterEngine(Engine):
                 self._bury(worker, news.cause)
 
     def _on_joined(self, link: Link) -> None:
+        if not self._links:
+            self._first_joined = time.perf_counter()
         self._links.append(link)
         self.chunk_cost = chunk_cost(max(1, sum(each.capacity for each in self._links) / len(self._links)))
         vacant, self._vacant = self._vacant, []

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from parallel_magics import system
 from parallel_magics.backends.dask import wire
+from parallel_magics.backends.dask.presence import Backlog, Presence, waiting_tasks
 from parallel_magics.backends.dask.relay import parallel_magics_call
 from parallel_magics.errors import ParallelError, headline, tell_of_fault
 from parallel_magics.transfer.channel import Bell
@@ -71,7 +72,7 @@ class Link:
     def __init__(self, post: "Post", address: str, capacity: int) -> None:
         self._post, self.address, self.capacity = post, address, capacity
         self.host = self.machine = address
-        self._token = secrets.token_hex(8)
+        self.token = secrets.token_hex(8)
         self._queue: deque[tuple[wire.Command, Segment | None]] = deque()
         self._filled, self._needed = asyncio.Event(), asyncio.Event()
         self._uploads: dict[int, _Upload] = {}
@@ -96,7 +97,7 @@ class Link:
         return self.lost or not (self._queue or self._sending or self._calls)
 
     async def _call(self, method: str, *arguments: Any, seconds: float = wire.LEASE_SECONDS) -> Any:
-        if (answer := await self._run(parallel_magics_call, self._token, method, *arguments, seconds=seconds)) is None:
+        if (answer := await self._run(parallel_magics_call, self.token, method, *arguments, seconds=seconds)) is None:
             raise ConnectionError("its relay has ended")
         return answer[0]
 
@@ -194,6 +195,8 @@ class Link:
                 self._needed.clear()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._needed.wait(), _IDLE_SECONDS)
+                if (seconds := self._post.patience()) is None and not await self._post.client.nthreads([self.address]):
+                    return self.lose()  # the cluster has shrunk, and would log a call to this worker as an error
             reply = await self._call("poll", seconds or 0.0, seconds=20 * wire.LEASE_SECONDS)
             self._post.tell(Heard(link=self, reply=reply, offset=time.perf_counter() - reply.time))
 
@@ -208,9 +211,10 @@ class Link:
 class Post:
     """All the links of one client. To the engine it stands where the launcher does."""
 
-    def __init__(self, client: Any, patience: Callable[[], float | None]) -> None:
+    def __init__(self, client: Any, patience: Callable[[], float | None], backlog: Callable[[], Backlog]) -> None:
         """`patience` says for how long a poll may wait for news; None while there is no job."""
         self._client, self._loop, self.patience = weakref.ref(client), client.loop.asyncio_loop, patience
+        self._backlog, self._presence = backlog, Presence()
         self.links: dict[str, Link] = {}
         self.uploads: dict[tuple[str, int], _Upload] = {}
         self.required: set[str] = set()
@@ -269,7 +273,8 @@ class Post:
             await link.require(self.required)
         except Unfit as error:
             self._unfit.add(link.address)
-            self.tell(f"{error} The job goes on without it.")
+            is_alone = not self.links and len(self._greetings) == 1 and self.patience() is not None
+            self.tell(ParallelError(str(error)) if is_alone else f"{error} The job goes on without it.")
             raise
         except Exception as error:  # it is leaving, or else the next roll call tries again
             self.tell_if_fault(error)
@@ -278,6 +283,7 @@ class Post:
             self.links[link.address] = link
             link.open()
             self.tell(Joined(link))
+            self.show_work()
         finally:
             del self._greetings[link.address]
 
@@ -294,6 +300,17 @@ class Post:
             if isinstance(error, Unfit):
                 raise error
 
+    def show_work(self) -> None:
+        """Bring the tasks that stand for the jobs up to date."""
+        if self.patience() is None:
+            return self._presence.withdraw()
+        links = [link for link in self.links.values() if not link.lost]
+        tasks = waiting_tasks(self._backlog(), sum(link.capacity for link in links))
+        try:
+            self._presence.show(self.client, {link.token: link.address for link in links}, tasks)
+        except Exception as error:
+            self.tell_if_fault(error)
+
     def settle(self) -> None:
         """The user may close the cluster right after a job, and Dask would log a call that is under way."""
         deadline = time.perf_counter() + _SETTLE_SECONDS
@@ -305,6 +322,7 @@ class Post:
         next_check = 0.0
         while True:
             await asyncio.sleep(_ROLL_CALL_SECONDS)
+            self.show_work()
             if self.patience() is None:
                 continue
             try:
@@ -330,6 +348,7 @@ class Post:
             await asyncio.gather(*(link.close() for link in self.links.values()))
 
         self.bell.close()
+        self._presence = Presence()
         with suppress(OSError, RuntimeError):  # the client, or its loop, has closed
             self._watching.cancel()
             if self.client:

@@ -6,6 +6,7 @@ Dask cannot stop running code, and tries a crashing task four times, so items ne
 import asyncio
 import importlib.util
 import logging
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -38,6 +39,14 @@ async def parallel_magics_call(token: str, method: str, *arguments: Any) -> Any:
         return None
     relay.heard = time.perf_counter()
     return [await getattr(relay, method)(*arguments)]
+
+
+def parallel_magics_hold(token: str) -> None:
+    """A task that lasts while a relay has a job. It leaves its thread to the user's own tasks."""
+    sys.modules["distributed"].secede()
+    time.sleep(1)  # the job's first poll may come after it
+    while (relay := _relays.get(token)) and relay.has_job:
+        time.sleep(0.1)
 
 
 def _is_not_our_call(record: logging.LogRecord) -> bool:
@@ -105,7 +114,7 @@ class _Relay:
         self._news: list[wire.News] = []
         self._woken = asyncio.Event()
         self._figures_due = 0.0
-        self.heard = time.perf_counter()
+        self.heard, self.has_job = time.perf_counter(), False
         self._guard = asyncio.create_task(self._outlast_kernel())
         _LOG.addFilter(_is_not_our_call)
 
@@ -133,6 +142,8 @@ class _Relay:
         system.files.write_at(self._shared[job].fd or 0, data, offset)
 
     async def poll(self, seconds: float) -> wire.Reply:
+        """Between jobs `seconds` is 0."""
+        self.has_job = seconds > 0
         with suppress(TimeoutError):
             await asyncio.wait_for(self._woken.wait(), seconds)
         self._woken.clear()

@@ -61,6 +61,8 @@ class Supply:
     def top_up(self, end: float) -> None:
         """No item from `end` on is wanted."""
         feed, options, self.is_reading_kept = self._feed, self._options, False
+        if not self._engine.is_local:
+            self._account.items_left = self._items_left()
         if self.halted or not (self._again or self._whole or (not feed.ended and end == math.inf)):
             return
         self._pace.workers = self._engine.size_for(self._pace.workers)
@@ -99,6 +101,12 @@ class Supply:
         self._submit(chunks)
         if wanted > 0 and self._again and self.sift and not is_paced:
             self.top_up(end)
+
+    def _items_left(self) -> int:
+        """An input of unknown length is taken to have as many again. A chunk that is out counts as one."""
+        feed = self._feed
+        untaken = 0 if feed.ended else max(1, feed.taken if feed.total is None else feed.total - feed.taken)
+        return untaken + (self._engine.chunks_of(self._account) if self.opened else 0)
 
     def _is_all_to_run(self, packet: Packet, count: int, missing: list[int]) -> bool:
         """If not, or if it has over `count` items, those that are `missing` go one by one."""

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import linecache
 import os
 import sys
 import threading
@@ -22,6 +21,7 @@ from parallel_magics.telemetry.board import FORMAT, KERNEL, Board
 from parallel_magics.telemetry.gpu_memory import own_figures
 from parallel_magics.telemetry.lanes import UNCLAIMED
 from parallel_magics.telemetry.page import Page
+from parallel_magics.transfer.adapters import ipython_
 
 if TYPE_CHECKING:
     from parallel_magics.telemetry.observer import Observer
@@ -173,9 +173,9 @@ class Publisher:
         page.stacks.take_sample(UNCLAIMED)
 
     def _publish(self, board: Board) -> None:
-        for file, entry in list(linecache.cache.items()):
-            if len(entry) == 4 and entry[1] is None and (name := cell_name(file)) and self._cells.get(file) != name:
-                self._add_cell(board, file, name, "".join(entry[2]))
+        for file, source in ipython_.cells():
+            if (name := cell_name(file)) and self._cells.get(file) != name:
+                self._add_cell(board, file, name, source)
         if (state := self._state() | self._seen) != self._written:
             board.write_state(state)
             self._written = state

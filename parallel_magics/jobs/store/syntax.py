@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import linecache
 import os
 import warnings
 from collections import defaultdict
@@ -10,6 +9,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
+from parallel_magics.transfer.adapters import ipython_
 from parallel_magics.transfer.names import nested_code
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -57,10 +57,9 @@ def _parsed(text: str | bytes, filename: str) -> _Source:
 
 
 def _source(filename: str) -> _Source | None:
-    entry = linecache.cache.get(filename, ())
     try:
-        if len(entry) == 4 and entry[1] is None:  # a cell has no mtime
-            return _parsed("".join(entry[2]), filename)
+        if (source := ipython_.cell_source(filename)) is not None:
+            return _parsed(source, filename)
         return _parsed(Path(filename).read_bytes(), filename) if os.path.isfile(filename) else None
     except (OSError, SyntaxError, ValueError):
         return None

@@ -28,7 +28,7 @@ class Columns:
 
 
 def stacked(source: Source) -> Source:
-    """The same, unless no code of the user's sees its samples and they are tuples or dicts of small tensors or numbers."""
+    """With `Columns` for its dataset, if no code of the user's sees the samples, and they are alike."""
     is_plain = source.batched and source.collate_fn is sys.modules["torch"].utils.data.default_collate
     found = _of(source.dataset) if is_plain and source.worker_init_fn is None else None
     return source if found is None else source._replace(dataset=found)

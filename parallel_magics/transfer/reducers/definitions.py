@@ -4,7 +4,6 @@ import abc
 import enum
 import functools
 import importlib
-import linecache
 import marshal
 import operator
 import sys
@@ -15,7 +14,7 @@ from typing import Any
 import dill
 
 from parallel_magics.transfer import scope, tokens
-from parallel_magics.transfer.adapters import cpython, duckdb_
+from parallel_magics.transfer.adapters import cpython, duckdb_, ipython_
 from parallel_magics.transfer.kinds import ATOMS
 from parallel_magics.transfer.names import Names, globals_needed, names_in, submodules
 from parallel_magics.transfer.origin import code_of, is_importable, is_importable_module
@@ -29,8 +28,7 @@ _BEHAVIOUR = (FunctionType, classmethod, staticmethod, property)
 
 @functools.lru_cache(maxsize=4096)
 def _code_blob(code: CodeType, filename: str) -> bytes:  # code from different cells can compare equal
-    entry = linecache.cache.get(filename, ())
-    source = "".join(entry[2]) if len(entry) == 4 and entry[1] is None else ""  # a cell has no mtime
+    source = ipython_.cell_source(filename) or ""
     known_to_dill = sys.version_info < (3, 15)  # it reads `co_lnotab`, which has gone
     return bytes(dill.dumps((code if known_to_dill else marshal.dumps(code), source)))
 

@@ -14,6 +14,7 @@ from contextlib import ExitStack, suppress
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from parallel_magics.transfer.adapters import ipython_
 from parallel_magics.transfer.origin import is_importable, is_importable_module, module_dict, own_file
 from parallel_magics.transfer.tracking.attachments import is_notebooks
 from parallel_magics.transfer.tracking.changes import same_content
@@ -106,13 +107,12 @@ class Finder:
         return {place: value for place, value in found.items() if not is_notebooks(value, namespace)}  # or a patch
 
     def _read_new_cells(self, namespace: dict[str, Any]) -> None:
-        entries = list(linecache.cache.items())
-        cells = {file: entry[2] for file, entry in entries if len(entry) == 4 and entry[1] is None}  # none has an mtime
+        cells = dict(ipython_.cells(without=self._cells))
         if isinstance(script := namespace.get("__file__"), str) and script not in self._cells:
-            cells[script] = linecache.getlines(script)
-        for file in [each for each in cells if each not in self._cells]:
+            cells[script] = "".join(linecache.getlines(script))
+        for file, source in cells.items():
             self._cells.add(file)
-            self._read("".join(cells[file]))
+            self._read(source)
 
     def _read(self, source: str) -> None:
         try:

@@ -6,6 +6,7 @@ import functools
 import io
 from typing import Any
 
+from parallel_magics.transfer.adapters import ipython_
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.worker.environment.imports import importer
 from parallel_magics.worker.output.capture import capture
@@ -13,11 +14,13 @@ from parallel_magics.worker.output.capture import capture
 
 def install() -> None:
     vars(builtins)["display"] = display  # as in a kernel
-    importer.when_imported("IPython.core.display_functions", _redirect)
+    for name in ipython_.DISPLAY_MODULES:
+        importer.when_imported(name, _redirect)
 
 
 def _redirect(module: Any) -> None:
-    module.display, module.publish_display_data, module.clear_output = display, publish, clear_output
+    if "clear_output" in vars(module):
+        module.display, module.publish_display_data, module.clear_output = display, publish, clear_output
 
 
 @functools.cache

@@ -1,0 +1,60 @@
+"""Makes a job look like work to Dask, which knows only of tasks. Items never run in these."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from parallel_magics.backends.dask.relay import parallel_magics_hold
+
+TASK_SECONDS = 0.5  # what Dask reckons for a task of a kind that has never run
+_TASKS_FOR_A_CORE = 10  # at Dask's usual target of 5 s
+_FIRST_CORES = 8
+_NOWHERE = {"parallel-magics-waiting": 1}  # a resource that no worker has
+
+
+class Backlog(NamedTuple):
+    """The work that the open jobs have left."""
+
+    items: int
+    seconds: float
+
+
+def waiting_tasks(backlog: Backlog, cores: int) -> int:
+    """How many stand for the backlog. They ask for no more cores than it has items, and at most for twice as many."""
+    if not backlog.items or backlog.seconds < cores:
+        return 0
+    most_cores = min(backlog.items, 2 * cores + _FIRST_CORES)
+    return max(1, min(int(backlog.seconds / TASK_SECONDS), _TASKS_FOR_A_CORE * most_cores))
+
+
+class Presence:
+    """The tasks that stand for one client's jobs. It is used in the client's event loop.
+
+    One on each machine keeps that from being retired, and the scheduler from closing as idle. Others, which can run
+    nowhere, make an adaptive cluster grow.
+    """
+
+    def __init__(self) -> None:
+        self._holds: dict[str, Any] = {}  # by the token of a link
+        self._waiting: list[Any] = []
+
+    def show(self, client: Any, addresses: Mapping[str, str], tasks: int) -> None:
+        """`addresses` are those of the Dask workers, by token."""
+        self._holds = {token: hold for token, hold in self._holds.items() if token in addresses and not hold.done()}
+        for token in addresses.keys() - self._holds.keys():
+            self._holds[token] = client.submit(
+                parallel_magics_hold, token, key=_key("job"), workers=[addresses[token]], priority=1 << 30
+            )
+        if (more := tasks - len(self._waiting)) > len(self._waiting) / 4:
+            keys = [_key("waiting") for _ in range(more)]
+            self._waiting += client.map(abs, range(more), key=keys, resources=_NOWHERE)
+        del self._waiting[tasks:]
+
+    def withdraw(self) -> None:
+        """No job is open. Each hold ends by itself within seconds, unless another job follows."""
+        self._holds = {token: hold for token, hold in self._holds.items() if not hold.done()}
+        self._waiting = []
+
+
+def _key(kind: str) -> str:
+    return f"parallel-magics-{kind}-{secrets.token_hex(16)}"

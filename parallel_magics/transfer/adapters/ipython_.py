@@ -1,0 +1,71 @@
+"""Where IPython keeps its cells and what it calls them, which differs by its version."""
+
+import functools
+import io
+import linecache
+import sys
+import tokenize
+from collections.abc import Callable, Container, Iterator
+from typing import Any
+
+DISPLAY_MODULES = ("IPython.core.display_functions", "IPython.core.display")  # the second in IPython 7
+_UNSEEN = (tokenize.ENDMARKER, tokenize.NL, tokenize.NEWLINE, tokenize.COMMENT, tokenize.DEDENT)
+
+_numbers: dict[str, int] = {}  # of the cells by their source, where IPython does not remember them
+_counted = 0
+
+
+def cell_source(file: str) -> str | None:
+    """None unless it is code that has no file on disk. Such code has no mtime, except in IPython 7."""
+    entry: Any = linecache.cache.get(file, ())
+    is_cell = len(entry) == 4 and (entry[1] is None or file in getattr(linecache, "_ipython_cache", ()))
+    return "".join(entry[2]) if is_cell else None
+
+
+def cells(without: Container[str] = ()) -> Iterator[tuple[str, str]]:
+    """The file name and the source of each."""
+    files = (file for file in list(linecache.cache) if file not in without)
+    return ((file, source) for file in files if (source := cell_source(file)) is not None)
+
+
+def add_cell(shell: Any, source: str, shown: str) -> str:
+    """Register `source` as the running cell, which the user sees as `shown`. Returns its file name."""
+    running = getattr(shell.displayhook, "exec_result", None)  # IPython 9 has counted it already
+    number = int(getattr(running, "execution_count", None) or shell.execution_count)
+    file: str = shell.compile.cache(source, number, raw_code=shown)
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    if not hasattr(shell.compile, "format_code_name"):
+        _numbers[source.rstrip()] = number
+    return file
+
+
+def cell_label(shell: Any, file: str) -> str | None:
+    """Such as `[4]`."""
+    global _counted
+    if hasattr(shell.compile, "format_code_name"):
+        return named[1].removeprefix("In") if (named := shell.compile.format_code_name(file)) else None
+    history = shell.history_manager.input_hist_parsed
+    start, _counted = _counted if _counted <= len(history) else 0, len(history)
+    _numbers.update((source.rstrip(), number) for number, source in enumerate(history[start:], start))
+    number = _numbers.get((cell_source(file) or "").rstrip())
+    return f"[{number}]" if number else None
+
+
+def show_notes(shell: Any) -> None:
+    """An error's notes name the item that failed. IPython 7, and the early releases of 8, leave them out."""
+    tracebacks = shell.InteractiveTB
+    if sys.modules["IPython"].version_info < (9,) and "structured_traceback" not in vars(tracebacks):
+        tracebacks.structured_traceback = functools.partial(_with_notes, tracebacks.structured_traceback)
+
+
+def _with_notes(usual: Callable[..., Any], kind: Any = None, error: Any = None, *rest: Any, **options: Any) -> Any:
+    lines = usual(kind, error, *rest, **options)
+    notes = getattr(error, "__notes__", None)
+    return lines + [note for note in map(str, notes) if note not in "\n".join(lines)] if type(notes) is list else lines
+
+
+def is_silenced(file: str) -> bool:
+    """A last semicolon hides a cell's value. IPython 7 does not look for one in a magic's code."""
+    lines = io.StringIO(cell_source(file))
+    tokens = [each for each in tokenize.generate_tokens(lines.readline) if each.type not in _UNSEEN]
+    return bool(tokens) and tokens[-1].string == ";"
