@@ -17,6 +17,7 @@ dependencies:
   - distributed
   - fastai
   - h5py
+  - pandas
   - pytorch-cpu
   - scikit-learn
   - torchvision=*=cpu*

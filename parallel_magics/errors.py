@@ -9,7 +9,11 @@ from typing import Any
 
 
 class ParallelError(Exception):
-    """The base of every error that this package raises."""
+    """The base of every error that this package raises.
+
+    It is raised itself when workers cannot start, a GPU is missing, a cluster is unfit or lost, or a job cannot be
+    resumed.
+    """
 
 
 class CannotSend(ParallelError):
@@ -21,11 +25,11 @@ class UnsafeLoop(ParallelError):
 
 
 class WorkerDied(ParallelError):
-    """A signal or an exit ended a worker while it ran an item."""
+    """A signal or an exit ended a worker while it ran an item. It names the item, the cause and the last stack."""
 
 
 class ItemTimeout(ParallelError):
-    """An item ran past its `timeout`."""
+    """An item ran past its `timeout`. It names the item and its stack."""
 
 
 class OutOfMemory(ParallelError, MemoryError):
@@ -45,7 +49,13 @@ class Failure:
 
 
 class ParallelWarning(UserWarning):
-    """The base of our warnings. Only a filter that names one of these classes hides them."""
+    """The base of our warnings. `filterwarnings("ignore")` does not hide them: a filter must name their class.
+
+    It is given itself for a file that two items empty, a setting that is not followed, a module that was edited and
+    not reloaded, an iteration that a resume runs twice, a variable that changed before it, a `@pm.parallel` function
+    with no loop, a found loop that `rate` cannot pace or whose items run twice, and a loader's repeated stream,
+    copied generator or lack of workers.
+    """
 
 
 class LostChangeWarning(ParallelWarning):
@@ -53,7 +63,10 @@ class LostChangeWarning(ParallelWarning):
 
 
 class SerialLoopWarning(ParallelWarning):
-    """Most of a loop's time goes to statements that must run in the kernel."""
+    """A loop has run for 2 s, mostly in the kernel or one iteration at a time. It names the line and the variable.
+
+    It is also given when a whole job has to run in the kernel.
+    """
 
 
 _BRIEF = reprlib.Repr()

@@ -24,5 +24,8 @@ def per_worker(factory: Callable[[], T]) -> Callable[[], T]:
 
 
 def current_worker() -> resident.Worker | None:
-    """In a worker, its `index` among `count` workers, and the number of its `gpu` under `gpus`. Elsewhere None."""
+    """In a worker, an object with its `index` among `count` workers, and its `gpu`. Elsewhere None.
+
+    `gpu` is the GPU's number in a job with `gpus`, and otherwise None.
+    """
     return resident.identity

@@ -335,13 +335,16 @@ def test_sixty_four_workers_fit_a_narrow_panel(lab):
 
 def test_the_panel_opens_in_notebook_7(new_lab):
     lab = new_lab
-    lab.server.write_notebook("seven.ipynb", SETUP, waiting_loop("seven"))
+    lab.server.write_notebook("seven.ipynb", SETUP, "%monitor", waiting_loop("seven"))
     lab.visit("notebooks/seven.ipynb")
     lab.command("parallel-magics:open")
-    lab.run(0)
-    lab.run(1)
+    for cell in range(3):
+        lab.run(cell)
     expect(lab.page.locator(PANEL)).to_be_visible()
     expect(lab.workers("busy")).to_have_count(2)
+    expect(lab.page.locator(".parallel-magics-monitor")).to_contain_text("#1: 'b'")
+    expect(lab.page.locator(".jp-OutputArea").last).to_contain_text("0 of 3 items")
+    lab.page.screenshot(path=lab.server.folder / "seven.png")
 
 
 def test_routes_need_a_token_and_reach_only_that_kernel(lab):

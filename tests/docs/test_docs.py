@@ -1,17 +1,28 @@
-"""The manual's examples run, and it agrees with the code."""
+"""The manual's examples run, and print what is shown."""
 
 import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FOR_LOOKING_UP = {"architecture", "benchmarks", "differences", "reference", "store", "troubleshooting"}
 
 
-def test_the_examples_run_and_print_what_is_shown(new_kernel):
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
-        for code, shown in re.findall(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", page.read_text(), re.S):
+def test_each_task_opens_with_an_example():
+    opening = {page.stem for page in PAGES if "```python" in page.read_text().partition("\n## ")[0]}
+    assert opening == {page.stem for page in PAGES} - FOR_LOOKING_UP
+
+
+def test_each_pages_examples_run_by_themselves_and_print_what_is_shown(new_kernel):
+    for page in PAGES:
+        examples = re.findall(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", page.read_text(), re.S)
+        if any(re.search(r"^%|= %", code, re.M) for code, _ in examples):
+            assert examples[0][0].startswith("%load_ext parallel_magics"), page
+        new_kernel.run("%reset -f\n__import__('gc').freeze()\n__spec__ = None")  # multiprocessing reads it
+        for code, shown in examples:
             raised = re.fullmatch(r"(\w+Error): (.*)\n", shown)
             output = new_kernel.run(code, raises=raised and raised[1])
             if raised:
                 assert output.message == raised[2], page
             else:
-                assert shown in (output.stderr or output.stdout) and (shown or not output.stderr), page
+                assert shown in (output.stderr or output.stdout) and (shown or not output.stderr), (page, code)

@@ -305,5 +305,6 @@ def test_in_a_burst_of_calls_a_death_and_a_cancel_each_cost_their_own(kernel):
             open("go", "w").close()
         rest = [n for n in range(600) if n not in cancelled]
         assert cancelled and sorted(map(int, open("ran"))) == rest
-        assert type(futures[rest.pop(300)].exception()) is pm.WorkerDied and [futures[n].result() for n in rest] == rest
+        assert isinstance(futures[rest.pop(300)].exception(), pm.WorkerDied)
+        assert [futures[n].result() for n in rest] == rest
     """)

@@ -14,7 +14,7 @@ CELLS = [
     "%%parallel -n 2\nout = []\nfor n in range(6):\n    out.append(slow(n))",
 ]
 CLOSING = r"6 items in [\d.]+ s on 2 workers"
-TABLE = r"Job +State +Done.*\s+for n in range\(6\) +● finished +6 of 6"
+TABLE = r"Job +State +Done.*\s+Loop in cell \[\d\], line 3 +● finished +6 of 6"
 
 
 def test_a_notebook_run_by_nbclient_keeps_a_closing_line_and_the_monitors_table(tmp_path):

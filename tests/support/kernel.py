@@ -3,6 +3,8 @@
 import os
 import queue
 import re
+import sys
+import tempfile
 import textwrap
 import time
 
@@ -30,7 +32,9 @@ class Kernel(Notebook):
             IPYTHONDIR=str(folder / ".ipython"),
         )
         env.pop("PYTEST_CURRENT_TEST", None)  # ipykernel behaves otherwise when it sees this
-        self.manager = KernelManager(kernel_name="python3")
+        self._sockets = tempfile.TemporaryDirectory()  # two kernels that start at once can pick the same TCP port
+        place = {} if sys.platform == "win32" else {"transport": "ipc", "ip": f"{self._sockets.name}/kernel"}
+        self.manager = KernelManager(kernel_name="python3", **place)
         self.manager.start_kernel(cwd=str(folder), env=env, extra_arguments=["--HistoryManager.hist_file=:memory:"])
         self.client = self.manager.client()
         self.client.start_channels()
@@ -96,5 +100,6 @@ class Kernel(Notebook):
     def stop(self):
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
+        self._sockets.cleanup()
         if self.cluster:
             self.cluster.stop()

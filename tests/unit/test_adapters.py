@@ -15,7 +15,6 @@ import warnings
 import joblib
 import numpy as np
 import pandas as pd
-import plum
 import pytest
 from sklearn.dummy import DummyRegressor
 from sklearn.model_selection import GridSearchCV
@@ -127,6 +126,8 @@ def test_pandas():
 
 
 def test_plum():
+    plum = pytest.importorskip("plum")  # fastai 2.7 does without
+
     def first(x: int):
         return "int"
 

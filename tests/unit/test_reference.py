@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+import runpy
 
 import parallel_magics as pm
 from parallel_magics.notebook.magics import ParallelMagics
@@ -10,19 +11,14 @@ from parallel_magics.options import FLAGS, LOOP_FLAGS, Options
 from parallel_magics.worker.resident import Worker
 from tests.docs.test_docs import ROOT
 
-REFERENCE = (ROOT / "docs" / "reference.md").read_text()
+REFERENCE = runpy.run_path(ROOT / "scripts" / "reference.py")
+bare_signature = REFERENCE["bare_signature"]
 
 
-def option_rows():
-    for keyword, flag in (FLAGS | LOOP_FLAGS).items():
-        spelt = keyword if flag.value else f"{keyword}={keyword != 'progress'}"
-        magic = f"{flag.name} {flag.value or ''}".strip()
-        yield f"| `{magic}` | {f'`{spelt}`' if keyword in FLAGS else ''} | {flag.help} |"
-
-
-def test_the_reference_has_every_option_and_public_name():
-    assert "\n".join(option_rows()) in REFERENCE
-    assert set(re.findall(r"^\| `pm\.(\w+)", REFERENCE, re.M)) == set(pm.__all__)
+def test_the_reference_is_that_of_todays_docstrings_and_has_every_public_name():
+    page = REFERENCE["PAGE"].read_text()
+    assert page == REFERENCE["page"](), "run scripts/reference.py"
+    assert set(re.findall(r"^### `pm\.(\w+)", page, re.M)) == set(pm.__all__)
 
 
 # Programs rely on these. A name or a parameter may be added, and none may go or move.
@@ -52,11 +48,6 @@ BASES = {
 KEYWORDS = "workers threads gpus chunk timeout retries errors seed private pool progress serial io rate keep reuse"
 SPELLINGS = """-n --threads --gpus --chunk --timeout --retries --errors --seed --private --pool --quiet --serial
     --io --rate --keep --reuse --ordered --allow-break --explain --resume"""
-
-
-def bare_signature(function):
-    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
-    return str(inspect.Signature(parameters))
 
 
 def test_the_public_names_keep_their_signatures_and_bases():

@@ -44,9 +44,15 @@ async def parallel_magics_call(token: str, method: str, *arguments: Any) -> Any:
 def parallel_magics_hold(token: str) -> None:
     """A task that lasts while a relay has a job. It leaves its thread to the user's own tasks."""
     sys.modules["distributed"].secede()
+    logging.getLogger("distributed.worker.state_machine").addFilter(_is_not_our_hold)
     time.sleep(1)  # the job's first poll may come after it
     while (relay := _relays.get(token)) and relay.has_job:
         time.sleep(0.1)
+
+
+def _is_not_our_hold(record: logging.LogRecord) -> bool:
+    """Dask warns of each task that still runs when its worker closes, as a hold does right after a job."""
+    return "execute('parallel-magics-job-" not in record.getMessage()
 
 
 def _is_not_our_call(record: logging.LogRecord) -> bool:

@@ -17,7 +17,7 @@ from typing import Any
 
 import dill
 
-from parallel_magics.transfer.adapters import cpython, multiprocessing_, numba_, numpy_, pint_, plum_, torch_
+from parallel_magics.transfer.adapters import cpython, fastcore_, multiprocessing_, numba_, numpy_, pint_, plum_, torch_
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.origin import is_importable, is_importable_module, module_dict
 from parallel_magics.transfer.recipes import Deferred, Recipe, Refused, call, with_state
@@ -249,6 +249,7 @@ def reducer_for(cls: type) -> Reducer | None:
             _refuse("a lock, queue, pipe or value of multiprocessing", _BY_INITARGS),
         ),
         (loaded("plum", "Function"), plum_.reduce_function),
+        (fastcore_.dispatch_types(), fastcore_.reduce_dispatch),
         *numba_.reducers(),
         *pint_.reducers(),
         (loaded("mpmath.ctx_base", "StandardBaseContext"), _mpmath_context),

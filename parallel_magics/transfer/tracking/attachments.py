@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 from parallel_magics.system import collector
 from parallel_magics.transfer import scope
-from parallel_magics.transfer.adapters import cpython, plum_
+from parallel_magics.transfer.adapters import cpython, fastcore_, plum_
 from parallel_magics.transfer.kinds import is_value_type, loaded
 from parallel_magics.transfer.origin import (
     is_importable,
@@ -44,6 +44,8 @@ def is_notebooks(value: Any, namespace: dict[str, Any], depth: int = 3) -> bool:
         inner = [value.__func__]
     elif isinstance(value, property):
         inner = [value.fget, value.fset]
+    elif type(value) in fastcore_.dispatch_types():
+        inner = fastcore_.implementations(value)
     else:
         inner = plum_.implementations(value) if type(value) in loaded("plum", "Function") else []
     return depth > 0 and any(part is not None and is_notebooks(part, namespace, depth - 1) for part in inner)
@@ -82,7 +84,8 @@ class _Owners:
 
     def _search_one(self, position: int, version: int | None) -> None:
         (owner, attributes), namespace, sites = self._owners[position], self.namespace, list[_Site]()
-        growing = loaded("plum", "Function")  # these take further functions in, and so are searched each time
+        # These take further functions in, and so are searched each time.
+        growing = loaded("plum", "Function") + fastcore_.dispatch_types()
         for name, value in list(attributes.items()):
             if (cls := type(value)) is FunctionType:
                 if value.__globals__ is not namespace and not hasattr(value, "__wrapped__"):

@@ -1,0 +1,32 @@
+"""fastcore's `TypeDispatch`, which up to fastai 2.7 holds the `encodes` and `decodes` of a `Transform`."""
+
+import sys
+from typing import Any
+
+from parallel_magics.transfer.kinds import loaded
+from parallel_magics.transfer.recipes import Recipe, with_state
+
+_MODULE = "fastcore.dispatch"
+
+
+def dispatch_types() -> tuple[Any, ...]:
+    return loaded(_MODULE, "TypeDispatch")
+
+
+def implementations(dispatch: Any) -> list[Any]:
+    """With those of its bases: a subclass holds on to its base's own object, which a worker's patch replaces."""
+    own = [function for table in dispatch.funcs.d.values() for function in table.d.values()]
+    return own + [each for base in dispatch.bases if type(base) is type(dispatch) for each in implementations(base)]
+
+
+def reduce_dispatch(dispatch: Any) -> Recipe:
+    """Without its caches, and the transform that has last used it."""
+    tables = tuple((first, tuple(table.d.items())) for first, table in dispatch.funcs.d.items())
+    return with_state(type(dispatch), (), _fill, (tables, tuple(dispatch.bases)))
+
+
+def _fill(dispatch: Any, state: tuple[Any, Any]) -> None:
+    tables, dispatch.bases = state
+    for first, pairs in tables:
+        dispatch.funcs.d[first] = table = sys.modules[_MODULE]._TypeDict()
+        table.d.update(pairs)
