@@ -96,7 +96,7 @@ def is_ours(frame: FrameType) -> bool:
 
 def _cell_of(entry: TracebackType) -> str | None:
     code = entry.tb_frame.f_code
-    return code.co_filename if code.co_name == "<module>" else None
+    return code.co_filename if code.co_qualname == "<module>" else None  # IPython 7 changes co_name
 
 
 def hide_our_frames(error: BaseException) -> None:

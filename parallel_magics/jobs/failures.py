@@ -24,7 +24,7 @@ from parallel_magics.pool.accounts import Loss, Stall
 from parallel_magics.pool.launcher import OUT_OF_MEMORY
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.stacks import Frame
-from parallel_magics.telemetry.text import duration, place
+from parallel_magics.telemetry.text import TOP_LEVEL, duration, place
 from parallel_magics.transfer.adapters import ipython_
 from parallel_magics.transfer.origin import is_library_file
 from parallel_magics.transfer.reducers import tracebacks
@@ -56,7 +56,7 @@ def describe_place(frame: Frame) -> str:
 
 def describe_stack(frames: list[Frame], most: int = _MOST_FRAMES) -> list[str]:
     """Innermost first."""
-    lines = [f"  {frame.function.replace('<module>', 'the loop')}, {describe_place(frame)}" for frame in frames]
+    lines = [f"  {TOP_LEVEL.sub('the loop', frame.function)}, {describe_place(frame)}" for frame in frames]
     return lines if len(lines) <= most else [*lines[: most // 2], "  ...", *lines[-most // 2 :]]
 
 

@@ -159,10 +159,10 @@ def has_opened_cuda(pid: int) -> bool | None:
     return None
 
 
-def keep_freed_memory() -> None:
-    """A loader's worker frees a batch of samples and at once needs as much again. glibc would fault it in anew."""
+def keep_freed_memory(most: int) -> None:
+    """A worker frees an item's arrays, and at once needs as much again. glibc would fault it in anew."""
     if LINUX and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        libc.mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
+        libc.mallopt(-1, most)  # M_TRIM_THRESHOLD
         libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
 
 

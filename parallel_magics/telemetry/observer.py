@@ -18,6 +18,7 @@ from parallel_magics.telemetry.page import Page
 from parallel_magics.telemetry.rows import Row, device_rows, job_row, remote_row, worker_row
 from parallel_magics.telemetry.stacks import Frame
 from parallel_magics.telemetry.stalls import StallDetector
+from parallel_magics.telemetry.text import TOP_LEVEL
 
 HISTORY_SECONDS = 300
 INTERVAL = 2.0  # between two points of the history
@@ -174,7 +175,7 @@ class Observer:
 
     def describe(self, frames: list[Frame]) -> list[str]:
         cells = self._cells()
-        names = [frame.function.replace("<module>", "the cell") for frame in frames]
+        names = [TOP_LEVEL.sub("the cell", frame.function) for frame in frames]
         return [
             text.cut(f"{name}, {_place(frame, cells)}", text.LINE_LENGTH)
             for name, frame in zip(names, frames, strict=True)

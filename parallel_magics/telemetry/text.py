@@ -1,9 +1,11 @@
 """Short texts for the monitor."""
 
 import os
+import re
 from typing import Any
 
 ITEM_LENGTH = 120  # characters, of an item or a label
+TOP_LEVEL = re.compile(r"<module>|<cell line: \d+>")  # the name of a cell's own code; the second in IPython 7
 LINE_LENGTH = 300  # of a line of a stack
 
 

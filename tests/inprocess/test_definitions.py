@@ -104,6 +104,16 @@ DEFINITIONS = {
             def tidy(cls, tags): return tags[LOW:]
         def f(x): return Outer(inner={"n": str(x)}, tags=["a", "b"])
     """,
+    "a pydantic model that a function has made": """
+        import pydantic, socket
+        def make():
+            link = make.link = socket.socket()
+            class Row(pydantic.BaseModel):
+                n: int
+            return Row
+        Row = make()
+        def f(x): return Row(n=str(x))
+    """,
     "caches, dispatch and wrappers": """
         import contextlib, functools
         @functools.cache
@@ -158,7 +168,8 @@ DEFINITIONS = {
         def f(x, default=MISSING): return default is MISSING, MISSING, Any, Parameter.empty, type(f), type({}.keys())
     """,
     "a fastai transform that has been called": """
-        from fasttransform import Pipeline, Transform
+        try: from fasttransform import Pipeline, Transform
+        except ImportError: from fastcore.transform import Pipeline, Transform  # up to fastai 2.7
         class Double(Transform):
             def encodes(self, x: int): return 2 * x
             def encodes(self, x: str): return x.upper()

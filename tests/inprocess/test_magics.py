@@ -24,7 +24,7 @@ def test_a_cell_as_typed_gives_the_same_result(notebook, body):
 
 def test_comments_may_stand_above_the_magic(notebook):
     cell = "# why\n\n  # and how\n%%parallel -n 2\nfor n in range(3):\n    assert pm.current_worker()\n    1 / (n - 2)"
-    assert "line 7" in notebook.run(cell, raises="ZeroDivisionError").traceback
+    assert "-> 7 " in notebook.run(cell, raises="ZeroDivisionError").traceback
     assert notebook.run('# a comment\ntext = """\n%%parallel\n"""\ntext').value == repr("\n%%parallel\n")
 
 

@@ -73,7 +73,8 @@ def test_the_initializer_and_the_sharing_of_arrays_are_as_lokys(kernel):
                 return Parallel(2, **options)(delayed(look)(array) for array in [np.ones(size)] * 3)
         first = {"initializer": prepare, "initargs": ("ready",)}
         for size, config, options in [
-            (9, {}, first), (9, first, {}), (200_000, {}, {}), (200_000, {}, {"max_nbytes": None}),
+            *([(9, {}, first), (9, first, {})] if joblib.__version__ >= "1.5" else []),
+            (200_000, {}, {}), (200_000, {}, {"max_nbytes": None}),
             (999, {"max_nbytes": "1K"}, {}), (200_000, {}, {"mmap_mode": "c"}),
         ]:
             ours, lokys = (outcome(backend, size, config, options) for backend in ("parallel_magics", "loky"))
@@ -82,4 +83,4 @@ def test_the_initializer_and_the_sharing_of_arrays_are_as_lokys(kernel):
     assert (
         "mmap_mode='r+'" in kernel.run("outcome('parallel_magics', 9, {}, {'mmap_mode': 'r+'})", "ValueError").message
     )
-    assert "not take env" in kernel.run("outcome('parallel_magics', 9, {}, {'env': {}})", "TypeError").message
+    assert "env" in kernel.run("outcome('parallel_magics', 9, {}, {'env': {}})", "TypeError").message

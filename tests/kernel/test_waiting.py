@@ -1,5 +1,7 @@
 """Loops that wait, where a kernel's own event loop, output and progress bar are involved."""
 
+import pytest
+
 from tests.inprocess.test_waiting import (  # noqa: F401
     server,
     test_a_body_awaits_through_a_client_that_an_earlier_cell_has_used,
@@ -34,3 +36,10 @@ def test_a_client_that_keeps_a_loop_in_the_kernel_and_workers_that_wait_bring_th
     assert "--io" in kernel.parallel("got = [client.get('/?wait=0.3').text for _ in range(9)]").stderr
     assert "io=" in kernel.run("pm.map(fetch, range(2))", raises="CannotSend").message
     assert "io=32" in kernel.run("pm.map(time.sleep, [0.3] * 16, workers=2)").displays[0]["text/plain"]
+
+
+def test_a_body_awaits_on_a_loop_that_nest_asyncio_has_patched(new_kernel):
+    pytest.importorskip("nest_asyncio")
+    new_kernel.run("import asyncio, nest_asyncio; nest_asyncio.apply()")
+    new_kernel.parallel("got = [await asyncio.sleep(0.01, n) for n in range(20)]", "--io 5")
+    new_kernel.run("assert got == list(range(20)) == asyncio.run(asyncio.sleep(0, got))")

@@ -99,7 +99,7 @@ def test_diagnose_finds_the_slow_transform_the_nan_and_the_setting(kernel):
         assert next(iter(report.steps)) == "Slow"
         report
     """)
-    progress, text, plot = output.displays
+    progress, text, *_, plot = output.displays  # plotly 5 first displays its script
     assert output.updates[0]["text/plain"] and not progress["text/plain"]
     assert "Sample 3 is the first that holds NaN" in text["text/plain"] and text["text/plain"].count("agree") == 2
     assert "<b>'" not in text["text/html"] and "application/vnd.plotly.v1+json" in plot and output.stderr == ""

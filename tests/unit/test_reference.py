@@ -1,7 +1,6 @@
 """The names in the reference are the public ones, and stay as they were released."""
 
 import dataclasses
-import inspect
 import re
 import runpy
 

@@ -19,7 +19,12 @@ from parallel_magics.transfer.origin import is_library_file
 _LEAST_SECONDS, _ENOUGH_EPOCHS = 0.4, 2
 _INTERVAL = 0.001
 _CONTAINERS = ("Compose", "Pipeline", "Sequential")
-_PLUMBING = ("torch/nn/modules/module.py", "fasttransform/transform.py", "fastcore/transform.py", "fastcore/dispatch.py")
+_PLUMBING = (
+    "torch/nn/modules/module.py",
+    "fasttransform/transform.py",
+    "fastcore/transform.py",
+    "fastcore/dispatch.py",
+)
 _READERS = ("__getitem__", "__getitems__", "__iter__", "__next__")
 
 

@@ -69,7 +69,7 @@ class Sampler:
         inside = {code: self._seconds_in(code) for code, _ in lines}
         code = max(inside, key=lambda each: (inside[each] > plain / 2 and self._depth(each), inside[each]))
         line = max((line for line in lines if line[0] is code), key=own.__getitem__)
-        seconds = own[line] if code.co_name == "<module>" else inside[code]
+        seconds = own[line] if code.co_qualname == "<module>" else inside[code]
         return _words(line, seconds, whole, "it has no loop whose items are slow enough to share")
 
     def _seconds_in(self, code: CodeType) -> float:

@@ -8,11 +8,11 @@ from typing import Any
 
 
 def _owed() -> int:
-    """How many more callbacks the turn that we are inside has counted on."""
+    """How many more callbacks the turn that we are inside has counted on. That of nest_asyncio counts on none."""
     frame: Any = sys._getframe()
     while frame and frame.f_code.co_name != "_run_once":
         frame = frame.f_back
-    return int(frame.f_locals["ntodo"] - frame.f_locals["i"] - 1) if frame else 0
+    return int(frame.f_locals["ntodo"] - frame.f_locals["i"] - 1) if frame and "ntodo" in frame.f_locals else 0
 
 
 def turn(loop: Any, until: Callable[[], object], seconds: float) -> None:

@@ -60,8 +60,10 @@ def show_notes(shell: Any) -> None:
 
 def _with_notes(usual: Callable[..., Any], kind: Any = None, error: Any = None, *rest: Any, **options: Any) -> Any:
     lines = usual(kind, error, *rest, **options)
-    notes = getattr(error, "__notes__", None)
-    return lines + [note for note in map(str, notes) if note not in "\n".join(lines)] if type(notes) is list else lines
+    notes = (getattr(each, "__notes__", None) for each in (getattr(error, "__cause__", None), error))
+    return lines + [
+        str(note) for some in notes if type(some) is list for note in some if str(note) not in "".join(lines)
+    ]
 
 
 def is_silenced(file: str) -> bool:

@@ -285,7 +285,27 @@ def saved_by(first: Any, seen: dict[int, Any]) -> Iterator[Any]:
         for name in _saved_names(node.__class__):
             with suppress(RuntimeError):  # a backward pass has freed it
                 saved = getattr(node, name)
-                yield from (getattr(each, "data", None) for each in (saved if type(saved) is tuple else [saved]))
+                parts = saved if type(saved) is tuple else (saved,)
+                if all(each is None or hasattr(type(each), "data") for each in parts):
+                    yield from (getattr(each, "data", None) for each in parts)
+                else:
+                    saved = _unpacked(node, name.removeprefix("_raw"))
+                    yield from saved if type(saved) is tuple else (saved,)
+
+
+def _unpacked(node: Any, name: str) -> Any:
+    """torch 2.6 does not show what it has packed. A hook is stopped before its first line, by an error."""
+
+    def stop(_: object, event: str, __: object) -> None:
+        if event == "call":
+            raise RuntimeError("it has a hook")
+
+    usual = sys.getprofile()
+    sys.setprofile(stop)
+    try:
+        return getattr(node, name)
+    finally:
+        sys.setprofile(usual)
 
 
 def as_array(tensor: Any) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 import dill
 
 from parallel_magics.transfer import scope, tokens
-from parallel_magics.transfer.adapters import cpython, duckdb_, ipython_
+from parallel_magics.transfer.adapters import cpython, duckdb_, ipython_, pydantic_
 from parallel_magics.transfer.kinds import ATOMS
 from parallel_magics.transfer.names import Names, globals_needed, names_in, submodules
 from parallel_magics.transfer.origin import code_of, is_importable, is_importable_module
@@ -137,7 +137,7 @@ class Definitions:
 
     def class_(self, cls: type) -> Recipe:
         self._open.append(cls)
-        own = cpython.class_attributes(cls)
+        own = pydantic_.without_surroundings(cpython.class_attributes(cls))
         body: list[tuple[str, object]] = [(name, own.pop(name)) for name in _CLASS_BODY if name in own]
         body.append(("__qualname__", cls.__qualname__))
         behaviour: list[tuple[str, object]] = []
