@@ -31,7 +31,7 @@ class Kernel:
 
     def value(self, expression):
         self.run(f"print(repr({expression}))")
-        return ast.literal_eval(self.stdout)
+        return ast.literal_eval(self.stdout.splitlines()[-1])
 
     def load(self, name):
         """Run a file of this folder as a cell, so that its functions are the notebook's own."""

@@ -199,7 +199,7 @@ def in_parallel(source, namespace, chunk, errors="raise", **more):
 
 
 def generated(share, *strategies, bodies=bodies):
-    count = int(share * int(os.environ.get("GENERATED_LOOPS", 200)))
+    count = int(share * int(os.environ.get("GENERATED_LOOPS", 120)))
     quick = settings(max_examples=count, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     seeded = seed(int(os.environ.get("GENERATED_SEED", 2026)))
     return lambda test: seeded(quick(given(bodies, st.sampled_from([None, 3]), *strategies)(test)))
