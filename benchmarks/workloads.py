@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+import os
 import random
 import statistics
 import string
@@ -184,12 +185,18 @@ def pipe_round_trip():
     return milliseconds
 
 
-def step(x):
-    return nap(0.002) and x + 1
+def step(_):
+    return nap(0.015) and os.getpid()
 
 
-def cost_of_inner_job(steps=200):
-    """What a step takes beyond the four sleeps that each worker has in it."""
-    cell = f"state = [0] * 8\nfor _ in range({steps}):\n    state = [step(x) for x in state]\nstate"
-    seconds = timed(lambda: get_ipython().run_cell_magic("parallel", "-n 2 --quiet", cell), [steps] * 8)
-    return (seconds / steps - 4 * timed(lambda: step(0), 1, 11)) * 1e3
+def cost_of_inner_job(steps=60):
+    """What a step takes beyond the two sleeps that each worker has in it. The first ten set the place up."""
+    cell = f"""
+state, marks = [0] * 4, []
+for _ in range({steps}):
+    state = [step(x) for x in state]
+    marks.append((time.perf_counter(), set(state)))
+marks[10:]"""
+    times, pids = zip(*get_ipython().run_cell_magic("parallel", "-n 2 --quiet", cell), strict=True)
+    assert os.getpid() not in set().union(*pids)
+    return (float(np.median(np.diff(times))) - 2 * timed(lambda: step(0), os.getpid(), 11)) * 1e3

@@ -174,3 +174,33 @@ def test_an_error_puts_a_large_container_back_from_a_distant_checkpoint(notebook
     """
     notebook.parallel(cell, raises="ZeroDivisionError")
     notebook.run("assert seen == set(range(-9000, 2502)) and len(made) == 1250 and os.getpid() not in dict(made)")
+
+
+@pytest.mark.parametrize("clock", ["time.time()", "perf_counter()", "datetime.now()"])
+def test_a_clock_times_the_steps_that_the_kernel_runs(notebook, clock):
+    notebook.run("""
+        from datetime import datetime
+        from time import perf_counter
+        def advance(state): return time.sleep(0.02) or state + 1
+    """)
+    notebook.parallel(f"""
+        state, spans = 0, []
+        for _ in range(4):
+            began = {clock}
+            state = advance(state)
+            spans.append((began, {clock}))
+    """)
+    notebook.run("moments = [each for span in spans for each in span]; assert moments == sorted(moments)")
+    notebook.run("assert all((b - a) / (moments[-1] - moments[0]) > 0.001 for a, b in spans) and state == 4")
+
+
+def test_a_clock_around_a_workers_call_is_read_there(notebook):
+    notebook.parallel("""
+        got = []
+        for n in range(6):
+            began = time.time()
+            value = slow(n)
+            seconds = time.time() - began
+            got.append(value)
+    """)
+    notebook.run("assert shared(got) and seconds > 0")

@@ -77,6 +77,10 @@ MODES = _words("no_grad enable_grad set_grad_enabled inference_mode autocast err
 # Entering these again does what entering them did.
 REPEATABLE = MODES | _words("localcontext rc_context config_context suppress nullcontext threadpool_limits tqdm")
 
+CLOCKS = frozenset(
+    {"now", "utcnow", "default_timer", "timer"}
+    | {name + unit for name in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")}
+)
 SHOWS = _words("print write")
 MAKES_HANDLE = _words("open connect cursor writer DictWriter iter map filter zip")
 MAKES_FIGURE = _words("figure subplots subplot_mosaic")

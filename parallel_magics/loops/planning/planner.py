@@ -56,6 +56,7 @@ class Planner:
             self._settle_reasons(carried, uses, own_key)
             plan, splitter = self._best_split(effects, uses, carried, own_key)
             self._learn(splitter, uses, carried)
+            self._order_clocks(plan, effects)
             if known == self._learnt():
                 self._analysis = effects, uses, carried
                 return plan
@@ -205,6 +206,14 @@ class Planner:
         for name in needed & self._assigned_from(_makes_handle):
             self._forced.setdefault(name, "the kernel needs it, and it cannot be sent")
             self._made_in_kernel.add(name)
+
+    def _order_clocks(self, plan: Plan, effects: Effects) -> None:
+        """If all that may be slow is in the kernel, a worker would read the clock long before the work that it times."""
+        made = (node for node in walk_scope(*plan.workers_side()) if isinstance(node, ast.Call))
+        clocks = [call for call in made if callee(call) in calls.CLOCKS and not call.args]
+        if plan.cost and clocks and plan.work <= sum(shortcuts.cost(call, effects) for call in clocks):
+            for name in usage(*clocks).reads - self._bound:
+                self._forced.setdefault(name, "its clock times work that runs in the kernel")
 
     def _figures(self) -> set[str]:
         return self._assigned_from(lambda value: isinstance(value, ast.Call) and callee(value) in calls.GIVES_FIGURE)
