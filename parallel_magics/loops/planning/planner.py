@@ -208,7 +208,7 @@ class Planner:
             self._made_in_kernel.add(name)
 
     def _order_clocks(self, plan: Plan, effects: Effects) -> None:
-        """If all that may be slow is in the kernel, a worker would read the clock long before the work that it times."""
+        """If all that may be slow is in the kernel, a worker would read the clock long before what it times."""
         made = (node for node in walk_scope(*plan.workers_side()) if isinstance(node, ast.Call))
         clocks = [call for call in made if callee(call) in calls.CLOCKS and not call.args]
         if plan.cost and clocks and plan.work <= sum(shortcuts.cost(call, effects) for call in clocks):
