@@ -52,9 +52,10 @@ class ParallelWarning(UserWarning):
     """The base of our warnings. `filterwarnings("ignore")` does not hide them: a filter must name their class.
 
     It is given itself for a file that two items empty, a setting that is not followed, a module that was edited and
-    not reloaded, an iteration that a resume runs twice, a variable that changed before it, a `@pm.parallel` function
-    with no loop, a found loop that `rate` cannot pace or whose items run twice, and a loader's repeated stream,
-    copied generator or lack of workers.
+    not reloaded, a `per_worker` object that is out of date, an option that `--serial` cannot follow, an iteration
+    that a resume runs twice, a variable that changed before it, a `@pm.parallel` function with no loop, a found
+    loop that `rate` cannot pace or whose items run twice, and a loader's repeated stream, copied generator or lack
+    of workers.
     """
 
 

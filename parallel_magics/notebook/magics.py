@@ -123,8 +123,8 @@ class ParallelMagics(Magics):
             except (TypeError, ValueError) as error:
                 raise UsageError(f"{magic}: {error}") from None
         if not options.explain:
-            if options.job.keep and options.job.serial:
-                warn(ParallelWarning("With --serial the cell is plain Python, so --keep does nothing."))
+            if idle := _idle_under_serial(options):
+                warn(ParallelWarning(f"With --serial the cell is plain Python, so {idle} nothing."), (filename, 1))
             elif options.job.keep:
                 folder.claim(options.job.keep)  # before any statement runs
             return SearchingCell(tree, sites, filename, namespace, options, borrowed)
@@ -189,6 +189,15 @@ class ParallelMagics(Magics):
         if word := line.partition("#")[0].strip():
             raise UsageError(f"%monitor takes no options, but was given {word}")
         monitor.show(self.shell)
+
+
+def _idle_under_serial(options: LoopOptions) -> str:
+    """The options that were given in vain, with their verb. A loop that is paced or resumed still has a job."""
+    job, is_plain = options.job, not (options.resume or options.job.rate)
+    given: dict[str, object] = {"--keep": job.keep, "--timeout": job.timeout, "--retries": job.retries}
+    given["--errors"] = is_plain and job.errors == "continue"
+    names = [name for name, value in given.items() if value and job.serial]
+    return f"{' and '.join(names)} {'do' if names[1:] else 'does'}" if names else ""
 
 
 def _has_work(tree: ast.Module) -> bool:

@@ -276,3 +276,13 @@ def test_per_worker_builds_once_until_redefined(notebook):
         model = pm.per_worker(lambda: 5)
         assert pm.map(lambda _: model(), [0], workers=1) == [5] == [model()]
     """)
+
+
+@pytest.mark.parametrize(("change", "name"), [("SCALE = 7", "SCALE"), ("def helper(): return SCALE + 2", "helper")])
+def test_a_per_worker_object_that_is_out_of_date_is_named(notebook, change, name):
+    helper, job = "def helper(): return SCALE + 0", "got = pm.map(lambda _: model(), range(3), workers=1)"
+    notebook.run(f"SCALE = 5\n{helper}\ndef load(): return helper()\nmodel = pm.per_worker(load)")
+    assert notebook.run(f"{job}\n{helper}\n{job}").stderr == ""
+    for _ in range(2):
+        assert notebook.run(f"{change}\n{job}").stderr.count(f"before `{name}` changed") == 1
+    assert notebook.run(f"%workers stop\n{job}\nassert got == [7] * 3").stderr == ""

@@ -120,3 +120,14 @@ def test_a_message_names_the_cell_of_a_function(notebook):
     notebook.run("def die(n):\n    os.abort()\n\n")
     message = notebook.parallel("for n in [0]:\n    die(n)", raises="WorkerDied").message
     assert len(set(re.findall(r"cell \[(\d+)\], line", message))) == 2 and "os.abort()" in message
+
+
+def test_options_that_a_serial_cell_cannot_follow_are_named(notebook):
+    output = notebook.parallel("got = [abs(n) for n in [1]]", "--serial --errors continue --retries 2")
+    assert "--retries and --errors do nothing" in output.stderr
+
+
+def test_explain_tells_of_the_loop_inside_each_step(notebook):
+    notebook.run("def move(x): return x\nstate = [1, 2]")
+    shown = notebook.parallel("for _ in range(9):\n    state = [move(x) for x in state]", "--explain").stdout
+    assert re.search(r"3 +either .*the comprehension goes to workers", shown, re.S)

@@ -114,15 +114,16 @@ def _ahead_note(site: Site, plan: Plan, line: int) -> str:
     return f"ahead: {', '.join(dict.fromkeys(f'`{text}`' for text in values if text in texts)) or 'a part of it'}"
 
 
+def _found(shape: Shape) -> str:
+    return f"{_KINDS[shape]} goes to workers, if that is safe and its first items are slow"
+
+
 def _watched(tree: ast.Module, sites: list[Site], namespace: dict[str, Any]) -> Iterator[tuple[int, str]]:
     """The lines whose repeated work starts in the kernel, with a note for each."""
     inside = {node for site in sites for node in ast.walk(site.statement)}
     for form in forms_in(tree.body):
         if form.node not in inside:
-            yield (
-                form.node.lineno,
-                f"{_KINDS[form.shape]} goes to workers, if that is safe and its first items are slow",
-            )
+            yield form.node.lineno, _found(form.shape)
     for call in (node for node in walk_scope(tree) if isinstance(node, ast.Call) and node not in inside):
         roots = [namespace.get(name) for name in sorted(usage(call.func).reads)]
         called = callees(roots, {callee(call)}).functions
@@ -151,6 +152,8 @@ def explain(
         if plan.breaks and not options.allow_break:
             raise late_break(plan.breaks[0])
         sides.update({line: (side, notes) for line, side, notes in _sides(site, plan)})
+        for form in forms_in([step.original for step in plan.steps if step.cost and not site.container]):
+            sides[form.node.lineno] = "either", [*sides[form.node.lineno][1], _found(form.shape)]
     for number, note in dict.fromkeys(_watched(tree, sites, namespace)):
         sides[number] = "either", [*sides.get(number, ("", []))[1], note]
     if options.job.io:

@@ -78,7 +78,8 @@ class Guards:
         return UnsafeLoop(
             f"An iteration of the loop on line {self._line} changed an object of type {type_name} that other "
             "iterations also reach, so they may have seen it unchanged.\n"
-            "Collect the changes in the loop and make them afterwards, or name the item's variable with --ordered."
+            "Collect the changes in the loop and make them afterwards, or name the item's variable with --ordered; "
+            "and the container too, if the body reaches the items through it."
         )
 
     def before_change(self, index: int, objects: Iterable[Any], packets: list[Packet]) -> None:
