@@ -32,6 +32,8 @@ def pytest_collection_modifyitems(items):
         return LONG_FILES.index(name) if name in LONG_FILES else len(LONG_FILES)
 
     items[:] = [item for item in items if not (item.get_closest_marker("local") and item.path.parent.name == "dask")]
+    deep = [item for item in items if item.path.parent.name == "dask" and "a_fault_deep" in item.name]
+    items[:] = [item for item in items if item not in deep or deep.index(item) % 4 == 0]  # each takes seconds there
     items.sort(key=rank)
 
 

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from tests.support.shell import Shell, show_warnings_as_a_kernel_does
@@ -14,3 +16,11 @@ def notebook(lasting_shell, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     show_warnings_as_a_kernel_does()
     return lasting_shell.reset(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def usual_handler():
+    """A shell starts its background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

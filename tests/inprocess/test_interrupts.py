@@ -65,14 +65,6 @@ class Steps:
 
 
 @pytest.fixture(autouse=True)
-def usual_handler():
-    """A shell starts its background jobs with SIGINT ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
-@pytest.fixture(autouse=True)
 def no_hurry(monkeypatch):
     """On a busy machine these would run out by the clock, and the steps would no longer be ours to choose."""
     monkeypatch.setattr(interrupts, "PATIENCE", 60)

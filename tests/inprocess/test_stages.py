@@ -204,3 +204,24 @@ def test_a_clock_around_a_workers_call_is_read_there(notebook):
             got.append(value)
     """)
     notebook.run("assert shared(got) and seconds > 0")
+
+
+REBINDS = """
+    last, rows = [], []
+    for n in range(6):
+        last = [len(last)]
+        rows.append({})
+"""
+
+
+def test_a_rebinding_does_not_go_ahead_of_a_helper_that_changes_its_object(notebook):
+    notebook.run("def grow(values): return values.append(9) or values[0]")
+    notebook.parallel(REBINDS.format("grow(last)"))
+    notebook.run("assert rows == [0, 2, 2, 2, 2, 2] and last == [2, 9], (rows, last)")
+
+
+def test_such_a_change_that_no_syntax_shows_is_refused_and_a_mere_read_is_shared(notebook):
+    notebook.run("import operator; grow = [operator.methodcaller('append', 9)]")
+    assert "--ordered last" in notebook.parallel(REBINDS.format("grow[0](last)"), raises="UnsafeLoop").message
+    notebook.parallel(REBINDS.format("slow(n * len(last))"))
+    notebook.run("assert shared(rows)")

@@ -16,7 +16,7 @@ from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.runtime import saved
 from parallel_magics.loops.runtime.tape import Read, Tape
 from parallel_magics.loops.worker.task import Copy, Raised, flattened
-from parallel_magics.transfer.kinds import loaded
+from parallel_magics.transfer.kinds import ATOMS, loaded
 from parallel_magics.transfer.tracking.changes import same_value
 from parallel_magics.worker.environment import rng
 
@@ -130,13 +130,13 @@ class Stage:
     def _snapshot(self, value: Any, depth: int, name: str | None) -> Any:
         if name in self._ahead.refitted and estimators.is_estimator(value):
             return Copy(saved.unfitted(value))
-        made = saved.snapshot(value, depth)
-        if name in self._ahead.variables and made is not value:
+        made = saved.snapshot(value, depth) if depth else value
+        if name in self._ahead.variables and (made is not value or not (depth or type(value) in ATOMS)):
             self._copies.append((made, name))
         return made
 
     def variable_of(self, obj: object) -> str | None:
-        """The variable of which an item in flight has this copy."""
+        """The variable of which an item in flight has this value, or this copy."""
         return next((name for each in self._passes for made, name in each.copies or () if made is obj), None)
 
     def applied(self, count: int) -> None:

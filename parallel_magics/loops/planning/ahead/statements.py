@@ -231,7 +231,8 @@ for {element} in SOURCE:
             depth = self._ahead.depths.get(name)
             if depth and name in self._ahead.variables and early.outgrows_copies(name, self._body, self._given.facts):
                 raise _Stays([name])
-            source = expression(f"_pm_snapshot({name}, {depth}, {name!r})" if depth else name, at)
+            is_followed = depth or name in self._ahead.variables & self.needed  # a later item depends on its content
+            source = expression(f"_pm_snapshot({name}, {depth or 0}, {name!r})" if is_followed else name, at)
             ours, value = self._value(source, flow)
             self._ahead.texts[ast.unparse(value)] = name
             first, rest = first + ours, rest + fill(f"{name} = VALUE", at, VALUE=value)
@@ -255,6 +256,10 @@ for {element} in SOURCE:
     def _check_copies(self) -> None:
         """The rest works on copies of what the stage changes in place, so it must neither keep nor change them."""
         ahead, effects, given = self._ahead, self._effects, self._given
+        for name in (ahead.variables & self.needed) - ahead.readers - ahead.depths.keys():
+            is_scalar = type(given.facts.value(name)) in (int, float, str, bytes)
+            if not is_scalar and early.may_be_changed_in_call(name, self._body, given.facts, effects):
+                raise _Stays([name])
         for name, depth in ahead.depths.items():
             keepers = effects.keepers(name, depth)
             last = max((line for line in ahead.lines if self._changes_on(line, name)), default=0)
