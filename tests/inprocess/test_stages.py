@@ -225,3 +225,9 @@ def test_such_a_change_that_no_syntax_shows_is_refused_and_a_mere_read_is_shared
     assert "--ordered last" in notebook.parallel(REBINDS.format("grow[0](last)"), raises="UnsafeLoop").message
     notebook.parallel(REBINDS.format("slow(n * len(last))"))
     notebook.run("assert shared(rows)")
+
+
+@pytest.mark.parametrize("body", ["break", "got.append(slow(n)); break", "y = slow(n); got.append(y); break"])
+def test_a_break_with_no_condition_ends_the_loop(notebook, body):
+    notebook.parallel(f"got = []\nfor n in range(9):\n    {body}\nelse:\n    got = None", "--allow-break")
+    notebook.run(f"assert n == 0 and len(got) == {int(body != 'break')}")

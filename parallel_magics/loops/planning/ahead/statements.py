@@ -112,7 +112,9 @@ class _Peeler(Hoister):
         if isinstance(node, ast.Continue) or flow.inner:
             return [node], [node]
         self._ahead.breaks = True
-        return fill(f"{ENDED} = True; break", node), fill("continue", node)  # its item is the last
+        first, done = self._value(placed(ast.Constant(None), node), flow)  # a stage that gives no value is not run
+        rest = [ast.copy_location(ast.Expr(done), node), *fill("continue", node)]  # its item is the last
+        return first + fill(f"{ENDED} = True; break", node), rest
 
     _on_Break = _on_Continue
 
