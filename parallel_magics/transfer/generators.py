@@ -51,4 +51,4 @@ def _users_sources() -> Iterator[str]:
     """The user's modules, the script, and then the cells as they were run."""
     files = [*map(own_file, list(sys.modules.values())), module_dict(sys.modules["__main__"]).get("__file__")]
     yield from ("".join(linecache.getlines(file)) for file in files if file)
-    yield from (source for _, source in ipython_.cells())
+    yield from ("".join(lines) for _, lines in ipython_.cells())

@@ -67,9 +67,7 @@ class Supply:
             return
         self._pace.workers = self._engine.size_for(self._pace.workers)
         chunks, self._whole, started = [each for each in self._whole if each.start < end], [], time.perf_counter()
-        wanted = self._pace.chunks_wanted(started - self._began) - (
-            self._engine.chunks_of(self._account) if self.opened else 0
-        )
+        wanted = self._pace.chunks_wanted(started - self._began) - self._chunks_out
         if is_paced := bool(self._throttle.interval or self._throttle.wait):
             wanted = int(self._may_start())
         while self._again and len(chunks) + is_paced <= wanted:
@@ -102,11 +100,15 @@ class Supply:
         if wanted > 0 and self._again and self.sift and not is_paced:
             self.top_up(end)
 
+    @property
+    def _chunks_out(self) -> int:
+        return self._engine.chunks_of(self._account) if self.opened else 0
+
     def _items_left(self) -> int:
         """An input of unknown length is taken to have as many again. A chunk that is out counts as one."""
         feed = self._feed
         untaken = 0 if feed.ended else max(1, feed.taken if feed.total is None else feed.total - feed.taken)
-        return untaken + (self._engine.chunks_of(self._account) if self.opened else 0)
+        return untaken + self._chunks_out
 
     def _is_all_to_run(self, packet: Packet, count: int, missing: list[int]) -> bool:
         """If not, or if it has over `count` items, those that are `missing` go one by one."""
@@ -122,7 +124,7 @@ class Supply:
         throttle, engine, account = self._throttle, self._engine, self._account
         if not (self._again or self._feed.peek()):
             return True  # it only finds the end
-        if throttle.wait or (sent := engine.chunks_of(account) if self.opened else 0) >= self._pace.workers:
+        if throttle.wait or (sent := self._chunks_out) >= self._pace.workers:
             return False
         begun = (
             self._ledger.done - self._ledger.kept + self._ledger.retries

@@ -173,9 +173,9 @@ class Publisher:
         page.stacks.take_sample(UNCLAIMED)
 
     def _publish(self, board: Board) -> None:
-        for file, source in ipython_.cells():
+        for file, lines in ipython_.cells():
             if (name := cell_name(file)) and self._cells.get(file) != name:
-                self._add_cell(board, file, name, source)
+                self._add_cell(board, file, name, "".join(lines))
         if (state := self._state() | self._seen) != self._written:
             board.write_state(state)
             self._written = state

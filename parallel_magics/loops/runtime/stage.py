@@ -130,7 +130,7 @@ class Stage:
     def _snapshot(self, value: Any, depth: int, name: str | None) -> Any:
         if name in self._ahead.refitted and estimators.is_estimator(value):
             return Copy(saved.unfitted(value))
-        made = saved.snapshot(value, depth) if depth else value
+        made = saved.snapshot(value, depth)
         if name in self._ahead.variables and (made is not value or not (depth or type(value) in ATOMS)):
             self._copies.append((made, name))
         return made

@@ -5,7 +5,7 @@ import io
 import linecache
 import sys
 import tokenize
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 DISPLAY_MODULES = ("IPython.core.display_functions", "IPython.core.display")  # the second in IPython 7
@@ -15,17 +15,20 @@ _numbers: dict[str, int] = {}  # of the cells by their source, where IPython doe
 _counted = 0
 
 
-def cell_source(file: str) -> str | None:
+def _lines(file: str) -> list[str] | None:
     """None unless it is code that has no file on disk. Such code has no mtime, except in IPython 7."""
     entry: Any = linecache.cache.get(file, ())
     is_cell = len(entry) == 4 and (entry[1] is None or file in getattr(linecache, "_ipython_cache", ()))
-    return "".join(entry[2]) if is_cell else None
+    return entry[2] if is_cell else None
 
 
-def cells(without: Container[str] = ()) -> Iterator[tuple[str, str]]:
-    """The file name and the source of each."""
-    files = (file for file in list(linecache.cache) if file not in without)
-    return ((file, source) for file in files if (source := cell_source(file)) is not None)
+def cell_source(file: str) -> str | None:
+    return None if (lines := _lines(file)) is None else "".join(lines)
+
+
+def cells() -> Iterator[tuple[str, list[str]]]:
+    """The file name and the lines of each."""
+    return ((file, lines) for file in list(linecache.cache) if (lines := _lines(file)) is not None)
 
 
 def add_cell(shell: Any, source: str, shown: str) -> str:

@@ -107,12 +107,12 @@ class Finder:
         return {place: value for place, value in found.items() if not is_notebooks(value, namespace)}  # or a patch
 
     def _read_new_cells(self, namespace: dict[str, Any]) -> None:
-        cells = dict(ipython_.cells(without=self._cells))
+        cells = dict(ipython_.cells())
         if isinstance(script := namespace.get("__file__"), str) and script not in self._cells:
-            cells[script] = "".join(linecache.getlines(script))
-        for file, source in cells.items():
+            cells[script] = linecache.getlines(script)
+        for file in [each for each in cells if each not in self._cells]:
             self._cells.add(file)
-            self._read(source)
+            self._read("".join(cells[file]))
 
     def _read(self, source: str) -> None:
         try:

@@ -112,9 +112,8 @@ class _Peeler(Hoister):
         if isinstance(node, ast.Continue) or flow.inner:
             return [node], [node]
         self._ahead.breaks = True
-        first, done = self._value(placed(ast.Constant(None), node), flow)  # a stage that gives no value is not run
-        rest = [ast.copy_location(ast.Expr(done), node), *fill("continue", node)]  # its item is the last
-        return first + fill(f"{ENDED} = True; break", node), rest
+        first, rest = self._give_nothing(node, flow)  # a stage that gives no value is not run
+        return first + fill(f"{ENDED} = True; break", node), rest + fill("continue", node)  # its item is the last
 
     _on_Break = _on_Continue
 
@@ -222,9 +221,13 @@ for {element} in SOURCE:
         ahead.lines |= dict.fromkeys(range(node.lineno, (node.end_lineno or 0) + 1), True)
         first, rest = self._give(changes - ahead.variables, node, flow)
         if not rest:  # so that its exception, if any, is raised at this place
-            first, done = self._value(placed(ast.Constant(None), node), flow)
-            rest = [ast.copy_location(ast.Expr(done), node)]
+            first, rest = self._give_nothing(node, flow)
         return [node, *first], rest
+
+    def _give_nothing(self, at: ast.stmt, flow: Flow) -> _Halves:
+        """The rest takes a value here that only shows that the stage has come this far."""
+        first, done = self._value(placed(ast.Constant(None), at), flow)
+        return first, [ast.copy_location(ast.Expr(done), at)]
 
     def _give(self, names: Iterable[str], at: ast.stmt, flow: Flow) -> _Halves:
         """The rest assigns these variables, as the stage has them at this point."""
