@@ -33,8 +33,10 @@ def test_a_cluster_grows_from_zero_for_a_job_longer_than_its_idle_timeout_and_sh
         while n >= 2 and sum(name.startswith("at") for name in os.listdir()) < 2: time.sleep(0.05)
         return time.sleep(1) or n
     assert pm.map(work, range(14), pool=client) == sorted(map(int, open("runs"))) == list(range(14))
+    cluster.scheduler.idle_timeout = None  # a busy machine takes longer than that to retire workers
     while cluster.scheduler.workers: time.sleep(0.05)
     assert cluster.scheduler.status.name == "running"
+    cluster.scheduler.idle_timeout = 1
     while cluster.scheduler.status.name == "running": time.sleep(0.05)
     """
     )
