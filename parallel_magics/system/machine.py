@@ -1,6 +1,5 @@
 """What Linux tells of the machine and its processes, with a cautious answer for every other system."""
 
-import ctypes
 import math
 import mmap
 import os
@@ -157,13 +156,6 @@ def has_opened_cuda(pid: int) -> bool | None:
         if os.path.exists("/dev/nvidia-uvm"):
             return b"/dev/nvidia" in _proc(f"{pid}/maps").read_bytes()
     return None
-
-
-def keep_freed_memory(most: int) -> None:
-    """A worker frees an item's arrays, and at once needs as much again. glibc would fault it in anew."""
-    if LINUX and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        libc.mallopt(-1, most)  # M_TRIM_THRESHOLD
-        libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
 
 
 def start_methods() -> tuple[str, ...]:

@@ -1,6 +1,8 @@
-"""How much memory is left, on the machine and in the process's cgroups. Only Linux tells."""
+"""How much memory is left, on the machine and in the process's cgroups, and what the process keeps. Linux only."""
 
+import ctypes
 import functools
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,3 +49,31 @@ def private_to(pid: int) -> int:
         _, resident, shared, *_ = map(int, file.read().split())
         return (resident - shared) * machine.PAGE
     return 0
+
+
+class Heap:
+    """Bounds the memory that this process has freed and not given back. Only glibc is told."""
+
+    def __init__(self) -> None:
+        self._libc: ctypes.CDLL | None = None
+        self._most = self._trimmed = 0
+
+    def keep(self, most: int) -> None:
+        """A worker frees an item's arrays, and at once needs as much again. glibc would fault it in anew."""
+        if machine.LINUX and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+            libc.mallopt(-1, most)  # M_TRIM_THRESHOLD
+            libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
+            self._libc, self._most, self._trimmed = libc, most, private_to(os.getpid())
+
+    def trim(self) -> None:
+        """By itself glibc gives back only the top of the heap, so one live object there holds on to all below it."""
+        if self._libc:
+            size = private_to(os.getpid())
+            if size > self._trimmed + self._most:
+                self._libc.malloc_trim(0)
+                self._trimmed = private_to(os.getpid())
+            else:
+                self._trimmed = min(self._trimmed, size)
+
+
+heap = Heap()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from parallel_magics import system
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.page import Page
 from parallel_magics.transfer import references
@@ -16,6 +17,8 @@ from parallel_magics.worker.messages import RunChunk
 from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.reports import INTERVAL, Courier, Reporter
 from parallel_magics.worker.session import Runner, Session
+
+_BRIEF = 0.01  # a shorter chunk cannot have taken much memory
 
 
 class ChunkRun:
@@ -44,6 +47,7 @@ class ChunkRun:
         error = unloaded = None
         capture.room = session.output_room
         if lane.claim(command.start):
+            started = time.perf_counter()
             self._page.activate(command.lane)
             self._courier.attend(self._reporter)
             try:
@@ -62,6 +66,8 @@ class ChunkRun:
                 error = self._run_items(runner, items, mutable=bool(numbers))
             lane.enter(Stage.RESULTS)
             self._courier.dismiss()
+            if time.perf_counter() > started + _BRIEF:  # before the report, or the next job counts it as its items'
+                system.memory.heap.trim()
         self._reporter.flush(error, ended=True, unloaded=unloaded)
         capture.locate, session.output_room = None, capture.room
         for key in numbers:

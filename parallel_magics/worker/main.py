@@ -45,7 +45,7 @@ def serve(launch: Launch, link: int, lifeline: int, page: int) -> None:
     system.processes.die_with_owner(lifeline)
     system.machine.volunteer_for_oom_killer()
     system.machine.wake_without_preempting()
-    system.machine.keep_freed_memory(64 << 20)  # as much as glibc comes to keep in a kernel that has been at work
+    system.memory.heap.keep(64 << 20)  # as much as glibc comes to keep in a kernel that has been at work
     torch_.pinning.on = launch.gpu is not None
     importer.install()
     files.install()

@@ -17,6 +17,7 @@ LARGE = """
         for _ in range(megabytes // 5):
             blocks.append(b"x" * (5 << 20))
             time.sleep(pause)
+        os.__dict__.setdefault("cache", []).append(b"x" * (1 << 20))  # it outlives the item, at the top of the heap
         time.sleep(0.2)
         return n
 """

@@ -162,7 +162,7 @@ class _Epoch:
     def _set_up(self) -> None:
         command, session = self._command, self.session
         self.at("the loading of the dataset")
-        system.machine.keep_freed_memory(256 << 20)
+        system.memory.heap.keep(256 << 20)
         for name in command.imports:
             importlib.import_module(name)
         self._services.prepare(session)
