@@ -56,17 +56,18 @@ class Kernel(Notebook):
         request = self.client.execute(textwrap.dedent(code).strip("\n"), stop_on_error=False, allow_stdin=bool(typed))
         deadline, output, shown, typed = time.monotonic() + seconds, Output(), {}, list(typed)
         while True:
+            if time.monotonic() > deadline:
+                self.manager.interrupt_kernel()
+                pytest.fail(f"no answer in {seconds} s: {output}")
             if typed and self.client.stdin_channel.msg_ready():
                 self.client.get_stdin_msg()
                 answer = typed.pop(0)
                 answer() if callable(answer) else self.client.input(answer)
             try:
-                message = self.client.get_iopub_msg(timeout=0.02 if typed else max(0, deadline - time.monotonic()))
+                message = self.client.get_iopub_msg(timeout=0.02 if typed else 1)
             except queue.Empty:
-                if time.monotonic() < deadline:
-                    continue
-                self.manager.interrupt_kernel()
-                pytest.fail(f"no answer in {seconds} s: {output}")
+                assert self.manager.is_alive(), f"the kernel has died: {output}"
+                continue
             kind, content = message["msg_type"], message["content"]
             if message["parent_header"].get("msg_id") != request:
                 continue
