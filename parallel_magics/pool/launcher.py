@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from typing import Any, Protocol
 
 from parallel_magics import system
@@ -78,6 +79,7 @@ class Launcher:
         self._lines, self._employer, self._decode = lines, employer, decode
         self._workers: dict[int, WorkerProcess] = {}  # by serial
         self._oom_kills = system.machine.oom_kills()
+        self._cause = ""  # of its own end
         self._log = Segment(system.files.nameless())
         self._channel, theirs = Channel.pair()
         flags = ["-O"] * sys.flags.optimize + ["-X", f"utf8={sys.flags.utf8_mode}", "-X", "parallel_magics_launcher"]
@@ -134,9 +136,12 @@ class Launcher:
             exits: list[Exited] = [message for message, _ in self._channel.receive()]
         except BlockingIOError:
             return
-        except (EOFError, OSError) as error:
-            self._employer.on_breakdown(error if isinstance(error, OSError) else None)
-            return
+        except EOFError:
+            with suppress(subprocess.TimeoutExpired):
+                self._cause = self._explain(self._process.wait(1))
+            return self._employer.on_breakdown(None)
+        except OSError as error:
+            return self._employer.on_breakdown(error)
         for serial, code in exits:
             if worker := self._workers.get(serial):
                 cause = self._explain(code)
@@ -158,7 +163,9 @@ class Launcher:
         self._oom_kills = system.machine.oom_kills()
 
     def last_words(self) -> str:
-        """The end of what it, or a worker that was starting, wrote to stderr."""
+        """The end of what it, or a worker that was starting, wrote to stderr; or that memory ran out."""
+        if self._cause == OUT_OF_MEMORY:
+            return f"It was ended by {OUT_OF_MEMORY}."
         assert self._log.fd is not None
         text = system.files.read_at(self._log.fd, 2000, max(0, os.fstat(self._log.fd).st_size - 2000))
         return "\n".join(text.decode(errors="replace").splitlines()[-5:])

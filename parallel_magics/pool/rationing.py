@@ -38,9 +38,8 @@ class Ration:
         """Returns the workers to stop at once, since the system would otherwise kill one."""
         last, self._last = self._last or now, now
         reserve = min(_MOST_RESERVE, now.total // 16)
-        self.next_look = min(
-            _SLOWEST_LOOK, max(_QUICKEST_LOOK, (now.available - reserve) / _FASTEST / self.allowed / 2)
-        )
+        quickest = _QUICKEST_LOOK if max(self.allowed, len(now.running)) > 1 else _SLOWEST_LOOK  # one is never stopped
+        self.next_look = min(_SLOWEST_LOOK, max(quickest, (now.available - reserve) / _FASTEST / self.allowed / 2))
         if not now.workers:
             return []
         idle = self._idle_bytes = min(*now.workers.values(), self._idle_bytes or now.total)

@@ -123,11 +123,11 @@ def wake_without_preempting() -> None:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def volunteer_for_oom_killer() -> None:
-    """When memory runs out, a worker should go before the kernel, which holds the finished work."""
+def volunteer_for_oom_killer(thousandths: int) -> None:
+    """Count as larger by this share of the memory, so as to go before the kernel, which holds the finished work."""
     with suppress(OSError):
         score = _proc("self/oom_score_adj")
-        score.write_text(str(min(1000, int(score.read_text()) + 500)))
+        score.write_text(str(min(1000, int(score.read_text()) + thousandths)))
 
 
 def oom_kills() -> int:

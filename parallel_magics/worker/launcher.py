@@ -27,6 +27,7 @@ from parallel_magics.worker.preloading import Preload
 def serve() -> None:
     """Its link to the kernel comes as stdin."""
     channel = Channel.adopt(os.dup(0), blocking=False)
+    system.machine.volunteer_for_oom_killer(450)  # Linux may take a second victim while the first is still ending
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     children, running, requests = system.processes.Children(), dict[int, Any](), list[Delivery]()

@@ -43,7 +43,7 @@ from parallel_magics.worker.session import Runner, Session
 
 def serve(launch: Launch, link: int, lifeline: int, page: int) -> None:
     system.processes.die_with_owner(lifeline)
-    system.machine.volunteer_for_oom_killer()
+    system.machine.volunteer_for_oom_killer(50)  # on top of the launcher's
     system.machine.wake_without_preempting()
     system.memory.heap.keep(64 << 20)  # as much as glibc comes to keep in a kernel that has been at work
     torch_.pinning.on = launch.gpu is not None

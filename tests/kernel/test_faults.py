@@ -70,7 +70,7 @@ def test_an_item_that_cannot_cross_costs_itself_alone(kernel, form):
         errors = {{f.index: type(f.error).__name__ for f in pm.last_job().failures}}
         assert errors == {{50: "CannotSend", 51: "ValueError", 170: "WorkerDied", 299: "WorkerDied"}}, errors
         assert all(got[i].item is bad[i] for i in bad)
-        items[50] = items[51] = [0]
+        items[50] = items[51] = items[299] = [0]
     """)
     message = kernel.run(f"pm.map(len, {form}, chunk=99, workers=1)", raises="WorkerDied").message
     assert "item 170" in message and "SIGSEGV while the item was unpickled" in message
@@ -128,9 +128,19 @@ def test_the_out_of_memory_killer_is_named(kernel):
         with mock.patch("parallel_magics.system.machine.oom_kills", lambda: real + os.path.exists("victim")):
             [failure] = pm.map(work, [0], errors="continue")
         assert "SIGKILL from the out-of-memory killer" in str(failure.error)
-        def score(_): return int(open("/proc/self/oom_score_adj").read())
-        assert pm.map(score, [0]) == [min(1000, score(0) + 500)]
+        def score(whose): return int(open(f"/proc/{whose()}/oom_score_adj").read())
+        assert pm.map(score, [os.getpid, os.getppid]) == [min(1000, score(os.getpid) + more) for more in (500, 450)]
+        def work(_): open("second", "w").close(), os.kill(os.getppid(), 9), time.sleep(600)
     """)
+    told = kernel.run(
+        """
+        with mock.patch("parallel_magics.system.machine.oom_kills", lambda: real + 9 * os.path.exists("second")):
+            pm.map(work, [0])
+        """,
+        raises="ParallelError",
+    )
+    assert "starts workers has ended" in told.message and "out-of-memory killer" in told.message
+    kernel.run("assert pm.map(abs, [-1]) == [1]")
 
 
 @pytest.mark.local

@@ -63,4 +63,7 @@ def test_an_item_that_the_system_kills_runs_again_alone(limited):
     """Nobody reads the stream while its items grow, so nothing holds them back."""
     limited.run("stream = pm.imap(large, range(4), workers=2, retries=1)\ntime.sleep(2.5)")
     limited.run("assert list(stream) == [0, 1, 2, 3] and pm.snapshot()['jobs'][0]['retries'] >= 1")
-    assert "out-of-memory" in limited.run("pm.map(large, [0], [2000], [0], workers=2)", raises="WorkerDied").message
+    output = limited.run("try: pm.map(large, [0], [2000], [0], workers=2)\nexcept pm.ParallelError as end: print(end)")
+    assert "out-of-memory" in output.stdout and "at a time" not in str(
+        output.displays
+    )  # the launcher may have gone too

@@ -140,9 +140,13 @@ class PoolRun(Run):
         return self.account.usual_seconds
 
     @property
+    def _memory_remark(self) -> str:
+        return self._memory.remark if self._memory and self.feed.total != 1 else ""
+
+    @property
     def hint(self) -> str:
-        if self._memory and self._memory.remark:
-            return f".{self._memory.remark}"
+        if self._memory_remark:
+            return f".{self._memory_remark}"
         waits = self._seconds > _LEAST_WAITING and self._cpu_seconds < self._seconds / 10
         is_plain = self.options.pool is None and self.options.gpus is None and not self.options.rate
         if not (waits and is_plain and (self.feed.total or self.feed.taken) >= 4 * self._pace.workers):
@@ -169,7 +173,7 @@ class PoolRun(Run):
 
     @property
     def insists(self) -> bool:
-        return self.delivery.kind is Kind.LOOP or bool(self._notes.remark or (self._memory and self._memory.remark))
+        return self.delivery.kind is Kind.LOOP or bool(self._notes.remark or self._memory_remark)
 
     @property
     def aborted(self) -> BaseException | None:
