@@ -28,7 +28,7 @@ def follow_memory():
             with suppress(psutil.Error):
                 total += process.memory_full_info().pss
         peak = max(peak, total)
-        time.sleep(0.5)
+        time.sleep(1)
 
 
 measures = "--memory" in sys.argv

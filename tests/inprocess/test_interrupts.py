@@ -74,12 +74,12 @@ def no_hurry(monkeypatch):
     )  # it has no step, and is slow under a profiler
 
 
-def interrupt_at_each_step(start, carry_on):
+def interrupt_at_each_step(start, carry_on, stride=1):
     """`start(steps)` runs the job under `steps`. `carry_on(job)` resumes it, and checks what it gives."""
     start(Steps())
     start(dry := Steps())
-    fired = 0
-    for target in dry.chosen():
+    fired, targets = 0, dry.chosen()[SEED % stride :: stride]
+    for target in targets:
         pm.map(abs, [-1], serial=True)
         earlier, steps = pm.last_job(), Steps(target)
         try:
@@ -96,7 +96,7 @@ def interrupt_at_each_step(start, carry_on):
         else:
             assert not steps.fired
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    assert fired > 0.7 * len(dry.chosen()) > 40
+    assert fired > 0.7 * len(targets) > 40
 
 
 def rows():
@@ -164,4 +164,4 @@ def test_a_loop(notebook, monkeypatch):
         job.resume()
         check()
 
-    interrupt_at_each_step(start, carry_on)
+    interrupt_at_each_step(start, carry_on, stride=2)  # an odd and an even INTERRUPT_SEED take the two halves

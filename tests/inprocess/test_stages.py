@@ -70,6 +70,25 @@ def test_seeded_draws_are_the_serial_numbers(notebook, name):
     notebook.run("assert (got, next_draw) == expected")
 
 
+@pytest.mark.parametrize(
+    "step",
+    ["sum(dice.randint(0, k) for k in range(3))", "max(0, dice.gauss(0, 1))", "1 if dice.random() < 0.5 else -1"],
+)
+def test_a_total_of_draws_that_a_shuffled_list_keeps_has_the_serial_numbers(notebook, step):
+    cell = f"""
+        import random
+        dice, total, totals, got = random.Random(1), 0, [], []
+        for i in range(6):
+            total += {step}
+            totals.append(total)
+            dice.shuffle(totals)
+            got.append(slow(totals[0]))
+    """
+    notebook.run(cell + "    expected = [(x, True) for x, _ in got], totals")
+    assert not notebook.parallel(cell).stderr
+    notebook.run("assert (got, totals) == expected")
+
+
 def test_seeded_draws_hidden_in_a_call_are_said_not_to_be_serial(notebook):
     notebook.run("import random\ndef trial(): return random.random()\nrandom.seed(1)")
     assert "not the serial" in notebook.parallel("got = [trial() for _ in range(4)]").stderr

@@ -12,7 +12,7 @@ from parallel_magics.loops.analysis import calls, estimators
 from parallel_magics.loops.analysis.draws import Place, place_of
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.usage import callee, usage
+from parallel_magics.loops.analysis.usage import callee, target_names, usage
 from parallel_magics.transfer.callees import stored_into
 from parallel_magics.transfer.kinds import is_value_type, loaded
 from parallel_magics.transfer.names import names_in
@@ -165,17 +165,31 @@ def may_be_changed_in_call(name: str, body: list[ast.stmt], facts: Facts, effect
     return False
 
 
-def is_scalar(node: ast.expr, effects: Effects, draws: Collection[Place]) -> bool:
+def is_scalar(node: ast.expr, effects: Effects, draws: Collection[Place], counters: Collection[str] = ()) -> bool:
     """Whether it is sure to be a number or a string, so that to add it to one changes nothing in place."""
+
+    def all_are(*parts: ast.expr) -> bool:
+        return all(is_scalar(part, effects, draws, counters) for part in parts)
+
     match node:
         case ast.Call(ast.Name("len" | "int" | "float" | "round" | "str")) | ast.Constant() | ast.JoinedStr():
             return True
-        case ast.BinOp(left, _, right):
-            return is_scalar(left, effects, draws) and is_scalar(right, effects, draws)
+        case ast.Name(name) if name in counters:
+            return True
+        case ast.BinOp(left, _, right) | ast.IfExp(_, left, right):
+            return all_are(left, right)
+        case ast.Compare(left, _, others):
+            return all_are(left, *others)
         case ast.UnaryOp(_, operand):
-            return is_scalar(operand, effects, draws)
+            return all_are(operand)
+        case ast.Call(ast.Name("sum" | "min" | "max" | "abs"), arguments, []) if effects.is_pure_call(node):
+            match arguments:
+                case [ast.GeneratorExp(element, clauses) | ast.ListComp(element, clauses)]:
+                    names = [name for clause in clauses for name in target_names(clause.target)]
+                    counts = all(isinstance(each.iter, ast.Call) and callee(each.iter) == "range" for each in clauses)
+                    return counts and is_scalar(element, effects, draws, [*counters, *names])
+            return all_are(*arguments)
         case ast.Call(_, arguments, []) if place_of(node) in draws:
-            most = calls.SCALAR_DRAWS.get(callee(node), -1)
             listed = [part for each in arguments for part in getattr(each, "elts", [each])]
-            return len(arguments) <= most and all(is_scalar(each, effects, draws) for each in listed)
+            return len(arguments) <= calls.SCALAR_DRAWS.get(callee(node), -1) and all_are(*listed)
     return all(is_value_type(type(value)) for value in effects.values_of(node))
