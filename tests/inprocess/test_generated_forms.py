@@ -58,7 +58,7 @@ def compare(source, run):
 
 
 ELEMENTS = ["slow(k)", "picky(k + 1)", "slow(k) + len(out)", "state.bump(k)", "print(k) or k", "slow(k + a)"]
-ELEMENTS += ["grow(tmp) or k", "sum(slow(j) for j in range(k))", "boxes[k % 7].bump(1)"]
+ELEMENTS += ["grow(tmp) or k", "sum(slow(j) for j in range(k))", "boxes[k % 7].bump(1)", "slow(k) + len(alias)"]
 FORMS = """
 total += sum({0} for k in {1})
 out.extend({0} for k in {1} if k % 3)

@@ -297,7 +297,14 @@ def test_generated_loop_that_is_kept_equals_plain_exec(body, chunk, ordered, at,
                 return
             with contextlib.redirect_stderr(io.StringIO()) as told:
                 got = outcome(lambda variables: in_parallel(source, variables, chunk, keep=store, io=io_), folder)  # noqa: B023
-            for name in ["own files", "dice", "rng", *re.findall(r"`(\w+)` is unbound", told.getvalue())]:
+            changed_early = ["boxes"] if io_ and "break" in text else []  # threads change their items at once
+            for name in [
+                "own files",
+                "dice",
+                "rng",
+                *changed_early,
+                *re.findall(r"`(\w+)` is unbound", told.getvalue()),
+            ]:
                 got[2].pop(name, None), expected[2].pop(name, None)
             assert got == expected if expected[1] is None else got[1] == expected[1], source
 

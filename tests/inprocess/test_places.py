@@ -89,6 +89,51 @@ def test_a_place_that_workers_would_spoil_stays_in_the_kernel_with_no_message(no
     notebook.run(f"assert [x for x, _ in got] == list(range(12)) and {STAYING[name][1]}")
 
 
+FILLING = {
+    "its name": "out.extend(see(out) for _ in range(12))",
+    "an alias": "out.extend(see(alias) for _ in range(12))",
+    "an attribute": "out.extend(see(holder.rows) for _ in range(12))",
+    "a filled attribute": "holder.rows.extend(see(out) for _ in range(12))",
+    "a filled entry": "table[key].extend(see(out) for _ in range(12))",
+    "a filled result of a call": "get().extend(see(out) for _ in range(12))",
+    "a bound method": "extend(see(out) for _ in range(12))",
+    "a helper": "out.extend(see(get()) for _ in range(12))",
+    "a closure": "out.extend(map(closure, range(12)))",
+    "a module": "out.extend(see(own.get()) for _ in range(12))",
+    "an addition": "rows = alias; rows += (see(out) for _ in range(12))",
+    "the iterable": "out.append(0); out.extend(see(range(n + 1)) for n in alias if n < 11)",
+    "a late item": "out.extend(see(each) for each in [*map(range, range(10)), out, out])",
+}
+
+
+@pytest.mark.parametrize("name", FILLING)
+def test_a_generator_sees_the_container_that_it_fills_grow(notebook, name):
+    notebook.run("""
+        import types, sys
+        with open("own.py", "w") as file: file.write("def get(): return rows")
+        sys.modules.pop("own", None); sys.path.insert(0, os.getcwd())
+        import own
+        del sys.path[0]
+        out = alias = own.rows = []
+        holder, table, key, extend = types.SimpleNamespace(rows=out), {1: out}, 1, out.extend
+        def see(rows): return slow(len(rows))[0]
+        def get(): return alias
+        closure = (lambda rows: lambda _: see(rows))(out)
+    """)
+    local = f"def run(out=out, alias=alias): {FILLING[name]}"
+    notebook.run(local)
+    for cell in FILLING[name], "run()":
+        assert not notebook.parallel(cell).stderr
+        notebook.run("assert out == list(range(12)), out; out.clear()")
+    notebook.run(f"@pm.parallel\n{local}\nrun()\nassert out == list(range(12)), out")
+
+
+def test_a_generator_that_only_fills_a_container_runs_in_workers(notebook):
+    notebook.run("from collections import defaultdict; table, key = defaultdict(list), 1")
+    notebook.parallel("table[key].extend(slow(i) for i in range(16))")
+    notebook.run("assert shared(table[1])")
+
+
 def test_a_loop_whose_method_changes_its_object_leaves_the_workers_to_the_loop_inside(notebook):
     notebook.run("""
         class Study:

@@ -165,6 +165,10 @@ def may_be_changed_in_call(name: str, body: list[ast.stmt], facts: Facts, effect
     return False
 
 
+def _is_range(node: ast.expr, effects: Effects) -> bool:
+    return isinstance(node, ast.Call) and getattr(node.func, "id", "") == "range" and effects.is_pure_call(node)
+
+
 def is_scalar(node: ast.expr, effects: Effects, draws: Collection[Place], counters: Collection[str] = ()) -> bool:
     """Whether it is sure to be a number or a string, so that to add it to one changes nothing in place."""
 
@@ -186,7 +190,7 @@ def is_scalar(node: ast.expr, effects: Effects, draws: Collection[Place], counte
             match arguments:
                 case [ast.GeneratorExp(element, clauses) | ast.ListComp(element, clauses)]:
                     names = [name for clause in clauses for name in target_names(clause.target)]
-                    counts = all(isinstance(each.iter, ast.Call) and callee(each.iter) == "range" for each in clauses)
+                    counts = all(_is_range(each.iter, effects) for each in clauses)
                     return counts and is_scalar(element, effects, draws, [*counters, *names])
             return all_are(*arguments)
         case ast.Call(_, arguments, []) if place_of(node) in draws:

@@ -17,6 +17,7 @@ from parallel_magics.errors import ParallelWarning, UnsafeLoop, add_note, warn
 from parallel_magics.jobs import pools
 from parallel_magics.jobs.input import sources
 from parallel_magics.loops.places import applies
+from parallel_magics.loops.places.filling import Filled
 from parallel_magics.loops.places.sharing import Hooks, Sharing
 from parallel_magics.loops.places.trial import LEAST_ITEM, Costs, Trial
 from parallel_magics.loops.places.variables import Variables
@@ -250,7 +251,8 @@ class Place(Inert):
                 self.decline(str(error).partition(". ")[0].rstrip("."))
                 return feed.reader.rest()
             sharing.item_seconds, sharing.before = self.costs.each, trial.done
-            if why := sharing.prepare(feed, self.form.filled, inner):
+            filled = Filled(self.form.filled, frame) if self.form.filled else None
+            if why := sharing.prepare(feed, filled, inner):
                 self.decline(variables.as_written(why))
                 return feed.reader.rest()
             self._jobs, self._idle, job = self._jobs + 1, 0, sharing.run()

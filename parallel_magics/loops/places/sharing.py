@@ -9,8 +9,9 @@ from typing import Any, NoReturn, Protocol
 from parallel_magics.errors import CannotSend, ParallelError, ParallelWarning, UnsafeLoop, headline, warn
 from parallel_magics.jobs.job import Job
 from parallel_magics.jobs.state import Event
-from parallel_magics.loops.analysis.usage import callee, usage, walk_scope
+from parallel_magics.loops.analysis.usage import callee, walk_scope
 from parallel_magics.loops.places import hazards
+from parallel_magics.loops.places.filling import Filled
 from parallel_magics.loops.places.variables import Variables
 from parallel_magics.loops.planning import comprehensions
 from parallel_magics.loops.planning.plan import Plan
@@ -81,7 +82,7 @@ class Sharing(Home):
         told, self._hooks.has_told_of_draws = self._hooks.has_told_of_draws, True
         return not told
 
-    def prepare(self, feed: LoopFeed, filled: str, inner: bool) -> str | None:
+    def prepare(self, feed: LoopFeed, filled: Filled | None, inner: bool) -> str | None:
         """Plans it. With `inner`, work inside it has been shared. Returns why it would be unsafe, or of no use."""
         self._consumer = consumer = LoopConsumer(self, 0, feed, [])
         if not self.tentative:
@@ -92,6 +93,8 @@ class Sharing(Home):
             except Exception as error:
                 return str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
             self.may_repeat_items = not (self.options.job.io or program.leaves_traces)
+            if filled and (why := filled.guard(program, facts, feed.reach)):
+                return why
             if program.is_repeat:
                 return None
             plan, in_worker = program.plan, program.plan.workers_side()
@@ -99,8 +102,6 @@ class Sharing(Home):
                 return _why_ordered(plan)
             if plan.breaks and not self.options.allow_break:
                 return f"line {plan.breaks[0].lineno} may leave the loop, and only running tells when"
-            if filled in facts.callees.words | usage(*plan.loop.body).reads:
-                return f"it reads `{filled}` while it fills it"
             for name in sorted(self._variables.of_module & {self._original(n) for n in (*plan.carried, *plan.bound)}):
                 if any(name in function.__code__.co_names for function in facts.callees.functions):
                     return f"it changes `{name}`, which other functions of its module use"

@@ -42,7 +42,7 @@ class Form:
     node: Any
     outermost: bool = False  # no other form of its statements is around it
     is_whole_value: bool = False  # of a statement
-    filled: str = ""  # the variable into which its values go as they come: `seen` in `seen.update(...)`
+    filled: ast.expr | None = None  # what its values go into as they come: `seen` in `seen.update(...)`
 
 
 Hook = Callable[[Form], ast.expr]  # gives an expression for the object that watches a form
@@ -144,7 +144,9 @@ class _Rewriter:
 
     _on_While = _on_For
 
-    def _on_ListComp(self, node: Any, consumed: bool = False, filled: str = "", bounds: Any = None) -> Any:
+    def _on_ListComp(
+        self, node: Any, consumed: bool = False, filled: ast.expr | None = None, bounds: Any = None
+    ) -> Any:
         first, *others = node.generators
         items = self.visit(first.iter)
         plain = node if items is first.iter else _changed(node, generators=[_changed(first, iter=items), *others])
@@ -155,9 +157,8 @@ class _Rewriter:
         if isinstance(node, ast.SetComp):  # a set's order depends on how it has grown, so it gets one value at a time
             inside = ast.copy_location(ast.GeneratorExp(inside.elt, inside.generators), node)
         shape = Shape.GENERATOR if is_lazy else Shape.COMPREHENSION
-        place = self._hook(
-            Form(shape, node, outermost=not self._depth, is_whole_value=node is self._value, filled=filled)
-        )
+        is_whole_value = node is self._value and not filled
+        place = self._hook(Form(shape, node, outermost=not self._depth, is_whole_value=is_whole_value, filled=filled))
         call = (
             "stream(ITEMS, lambda _pm_items: INSIDE, BOUNDS)" if is_lazy else "gather(ITEMS, lambda _pm_items: INSIDE)"
         )
@@ -166,7 +167,7 @@ class _Rewriter:
 
     _on_SetComp = _on_DictComp = _on_GeneratorExp = _on_ListComp
 
-    def _consumed(self, node: Any, filled: str = "", bounds: list[ast.expr] | None = None) -> Any:
+    def _consumed(self, node: Any, filled: ast.expr | None = None, bounds: list[ast.expr] | None = None) -> Any:
         """It is read to its end here; with `bounds`, if none of those is shorter."""
         if isinstance(node, ast.GeneratorExp):
             return self._on_ListComp(node, True, filled, bounds)
@@ -195,7 +196,7 @@ class _Rewriter:
         stops_early = name == "fromiter" and (node.args[2:] or any(each.arg == "count" for each in node.keywords))
         if position >= len(node.args) or stops_early or (name in ("min", "max") and node.args[1:]):
             return self._on_other(node)
-        filled = min(usage(node.func).reads, default="") if name in calls.MUTATORS else ""
+        filled = _receiver(node.func) if name in calls.MUTATORS else None
         arguments = [self._consumed(a, filled) if n == position else self.visit(a) for n, a in enumerate(node.args)]
         done: dict[str, Any] = {"args": node.args if arguments == node.args else arguments}
         has_key = getattr(node.func, "id", "") in _TAKES_KEY and any(each.arg == "key" for each in node.keywords)
@@ -214,8 +215,11 @@ class _Rewriter:
     def _on_AugAssign(self, node: ast.AugAssign) -> Any:
         if not isinstance(node.op, ast.Add):
             return self._on_other(node)
-        filled = next(part.id for part in (*ast.walk(node.target), ast.Name("")) if isinstance(part, ast.Name))
-        return self._on_other(node, value=self._consumed(node.value, filled))
+        return self._on_other(node, value=self._consumed(node.value, _changed(node.target, ctx=ast.Load())))
+
+
+def _receiver(method: ast.expr) -> ast.expr:
+    return method.value if isinstance(method, ast.Attribute) else ast.Attribute(method, "__self__", ast.Load())
 
 
 def _as_list(made: Any) -> list[Any]:

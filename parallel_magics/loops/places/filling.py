@@ -1,0 +1,42 @@
+"""The container that a generator's values go into one by one, so that a later item may see an earlier one's."""
+
+import ast
+from types import FrameType
+
+from parallel_magics.loops.analysis.carried import Uses, changed_by
+from parallel_magics.loops.analysis.effects import Effects
+from parallel_magics.loops.analysis.facts import UNKNOWN, Facts
+from parallel_magics.loops.analysis.iterable import Reach
+from parallel_magics.loops.analysis.usage import usage
+from parallel_magics.loops.planning.plan import Plan
+from parallel_magics.loops.runtime.program import Program
+from parallel_magics.transfer.names import names_in
+from parallel_magics.transfer.origin import code_of
+
+
+class Filled:
+    """What `receiver` stands for in a frame: the set, for `seen` in `seen.update(...)`."""
+
+    def __init__(self, receiver: ast.expr, frame: FrameType) -> None:
+        self._text, scopes = ast.unparse(receiver), (frame.f_globals, frame.f_locals)
+        values = {name: scope[name] for scope in scopes for name in usage(receiver).reads if name in scope}
+        found = Effects([], Facts(values), (), ()).values_of(receiver)
+        self._is_known = any(each is not UNKNOWN for each in found)
+        self._objects = changed_by([found])
+
+    def guard(self, program: Program, facts: Facts, reach: Reach) -> str | None:
+        """Has the job watch for it in what is sent. Returns why there must be no job."""
+        if not self._is_known:
+            return f"only running tells what `{self._text}` is, which it fills"
+        in_iterable = self._objects.match(reach.objects.values())
+        if in_iterable or (not program.is_repeat and self._is_used_by(program.plan, facts)):
+            return f"it reads `{self._text}` while it fills it"
+        program.plan.changed[self._text] = self._objects
+        return None
+
+    def _is_used_by(self, plan: Plan, facts: Facts) -> bool:
+        """Whether the body reaches it, through any variable, attribute or helper."""
+        names = Uses(plan.loop.body, facts, plan.bound).surveyed(usage(*plan.loop.body).reads)
+        of_helpers = [f.__globals__.get(name) for f in facts.callees.functions for name in names_in(code_of(f)).read]
+        of_names = ([facts.value(name), *facts.survey(name).objects] for name in names)
+        return any(map(self._objects.match, (of_helpers, *of_names)))
