@@ -133,7 +133,10 @@ def test_generated_loop_with_its_own_entry_equals_plain_exec(body, chunk):
     source = f"table = {{n: [] for n in range(10)}}\n{HEADER}\n    table[x] = [i]\n{body}"
     if "grow" in body and "table[x] = [i]\n    grow(table[x])" not in source:
         source = source.replace("grow(", "len(")  # a change hidden in a call, to another's entry, is a lost change
-    compare(source, lambda namespace: in_parallel(source, namespace, chunk))
+    try:
+        compare(source, lambda namespace: in_parallel(source, namespace, chunk))
+    except pm.UnsafeLoop as error:
+        assert "grow" in source and "that other iterations also reach" in str(error), source
 
 
 FRAME = """

@@ -279,6 +279,7 @@ def test_generated_loop_equals_plain_exec(body, chunk):
 
 
 ORDERED = ["total += x", "out.append(a)", "out.append((i, b * 2))", "rows.append(tmp)", "best = max(best, a)"]
+ORDERED += ["a += total", "if total % 2: x = 1"]
 
 
 @generated(0.1, st.sampled_from(ORDERED), st.integers(0, 4), st.booleans(), bodies=bodies | staged_bodies.map(indented))

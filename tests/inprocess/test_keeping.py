@@ -261,6 +261,24 @@ def test_the_ordered_statements_do_not_count(notebook, ordered, io):
     assert (told.value, told.stdout, ran()) == (expected.value, expected.stdout, [])
 
 
+REBINDING = [
+    "",
+    "value += total",
+    "value = total",
+    "if total % 2: value = -1",
+    "if total % 2: value = -1\n    out.append(value)",
+    "value += total\n    total += value\n    value -= total",
+]
+
+
+def test_an_ordered_statement_that_assigns_a_workers_variable_may_come_or_go(notebook):
+    body = "out, total = [], 1\nfor n in range(4):\n    value = work(n)\n    {}\n    other = work(n + 1)\n    {}"
+    for ordered in REBINDING:
+        for last in "total += other", "total += other; out.append((value, other))":
+            cell = body.format(ordered, last) + "\nout, total, value"
+            assert loop(notebook, cell).value == notebook.run(cell).value, cell
+
+
 def test_an_ordered_statement_that_needs_what_was_not_kept_says_so(notebook):
     body = "out = []\nfor n in range(3):\n    parts = [work(n)]\n    size = len(parts)\n    out.append({})"
     loop(notebook, body.format("size"))

@@ -47,13 +47,22 @@ class Layout:
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._by_step = plan, dict[Step, Recorded]()
+        self.of_kernel = (
+            plan.bound - usage(*plan.workers_side()).binds - set(plan.sent_targets)
+        )  # no worker assigns these
         self.work = self._without_steps(plan.body, ())
         self.steps = [self._by_step[step] for step in plan.steps]
-        self._statements = [each for each in plan.body if not isinstance(each, Step)]
+        self._statements = [
+            part for each in plan.body for part in (self._taken(each) if isinstance(each, Step) else [each])
+        ]
         self.may_skip = any(jumps(self.work))
-        self.of_kernel = plan.bound - usage(*self.work).binds - set(plan.sent_targets)  # no worker assigns these
         targets = plan.loop.target if plan.whole_item else plan.sent_targets
         self.text = syntax.dump([targets, self.work])
+
+    def _taken(self, step: Step) -> list[ast.stmt]:
+        """A worker gives up a variable of its own that the step assigns. That is work, since its record shows it."""
+        names = sorted(step.binds - self.of_kernel - self._plan.carried.keys())
+        return [ast.Assign([ast.Name(name, ast.Store()) for name in names], ast.Yield())] if names else []
 
     def _without_steps(self, block: list[Any], path: Place) -> list[Any]:
         made, count, slow = list[Any](), 0, 0
@@ -69,6 +78,8 @@ class Layout:
                         recorded.labels.append(f"#{(slow := slow + 1)} {_mark(_undrained(part))}")
                 recorded.labels += [f"#{(slow := slow + 1)} error"] if node.prelude is not None else []
                 recorded.labels += programs.exports(node, self._plan)
+                if taken := self._taken(node):
+                    made, count, slow = made + taken, count + 1, 0
             else:
                 made.append(twin := copy.copy(node))
                 for name in _BLOCKS:
