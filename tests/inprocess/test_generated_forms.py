@@ -22,6 +22,7 @@ from tests.inprocess.test_generated_loops import (
     indented,
     no_search_for_patches,  # noqa: F401
     outcome,
+    same_examples,  # noqa: F401
 )
 
 FILE = "<generated>"

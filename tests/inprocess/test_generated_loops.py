@@ -16,6 +16,7 @@ from unittest import mock
 import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 
 import parallel_magics as pm
 from parallel_magics.loops.planning.sites import find_sites
@@ -133,6 +134,21 @@ def no_search_for_patches():
     """No library is patched here, and the search would take most of each example's time."""
     with mock.patch.object(SharedData, "add_patches"):
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def same_examples():
+    """Hypothesis also draws constants from our loaded modules, so its examples would depend on the tests before."""
+    with mock.patch.object(providers, "_get_local_constants", providers.Constants):
+        providers.CONSTANTS_CACHE.cache.clear()
+        yield
+
+
+def is_same_error(got, expected, source):
+    """Of two errors in one iteration, the worker's is raised."""
+    return got == expected or (
+        source.count("picky") > 1 and all(str(e).startswith("ValueError") for e in (got, expected))
+    )
 
 
 def indented(lines):
@@ -266,20 +282,20 @@ def test_generated_loop_equals_plain_exec(body, chunk):
         return
     expected = outcome(lambda namespace: exec(source, namespace))
     got = outcome(lambda namespace: in_parallel(source, namespace, chunk))
-    if "break" in body:  # later iterations may have started
+    if "break" in body or "x = " in body:  # later iterations may have started, or a result makes the path
         del got[2]["own files"], expected[2]["own files"]
     if expected[1] is None:
         assert got == expected, source
         return
     failed = int(expected[2]["i"])
-    assert (got[1], got[2]["i"]) == (expected[1], str(failed)), source
+    assert is_same_error(got[1], expected[1], source) and got[2]["i"] == str(failed), source
     # The kernel's side stops at the failing line, as Python does. A failure in a worker applies none of it.
     earlier = outcome(lambda namespace: exec(f"{HEADER}\n    if i == {failed}: break\n{body}", namespace))
     assert applied(got) in (applied(expected), applied(earlier)), source
 
 
 ORDERED = ["total += x", "out.append(a)", "out.append((i, b * 2))", "rows.append(tmp)", "best = max(best, a)"]
-ORDERED += ["a += total", "if total % 2: x = 1"]
+ORDERED += ["a += total", "if total % 2: b = 1"]
 
 
 @generated(0.1, st.sampled_from(ORDERED), st.integers(0, 4), st.booleans(), bodies=bodies | staged_bodies.map(indented))
@@ -307,7 +323,7 @@ def test_generated_loop_that_is_kept_equals_plain_exec(body, chunk, ordered, at,
                 *re.findall(r"`(\w+)` is unbound", told.getvalue()),
             ]:
                 got[2].pop(name, None), expected[2].pop(name, None)
-            assert got == expected if expected[1] is None else got[1] == expected[1], source
+            assert got == expected if expected[1] is None else is_same_error(got[1], expected[1], source), source
 
 
 TRIP = """
