@@ -279,6 +279,13 @@ def test_an_ordered_statement_that_assigns_a_workers_variable_may_come_or_go(not
             assert loop(notebook, cell).value == notebook.run(cell).value, cell
 
 
+@pytest.mark.parametrize("binding", ["a = work(n)", "match work(n):\n        case a: pass", "import os as a"])
+def test_a_new_ordered_statement_above_a_binding_sees_the_iteration_before(notebook, binding):
+    body = "out, a = [], -1\nfor n in range(3):\n    {}\n    " + binding + "\nout"
+    for cell in body.format(""), body.format("out.append(str(a))"):
+        assert loop(notebook, cell).value == notebook.run(cell).value
+
+
 def test_an_ordered_statement_that_needs_what_was_not_kept_says_so(notebook):
     body = "out = []\nfor n in range(3):\n    parts = [work(n)]\n    size = len(parts)\n    out.append({})"
     loop(notebook, body.format("size"))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.estimators import is_estimator
 from parallel_magics.loops.analysis.facts import ANY_ITEM, UNKNOWN, Facts, Lookup, Path, lookup_of, one_of_each_type
-from parallel_magics.loops.analysis.usage import COMPREHENSIONS, DEFINITIONS, callee, target_names, usage
+from parallel_magics.loops.analysis.usage import COMPREHENSIONS, DEFINITIONS, bound_by, callee, target_names, usage
 from parallel_magics.transfer.callees import changes_itself
 from parallel_magics.transfer.kinds import is_value_type
 from parallel_magics.transfer.origin import is_users, own_file
@@ -62,10 +62,7 @@ class Effects:
 
     def is_counter(self, name: str) -> bool:
         """True for a number that the loop only ever adds constants to."""
-        stores = sum(
-            isinstance(node, ast.Name) and node.id == name and not isinstance(node.ctx, ast.Load)
-            for node in self._nodes
-        )
+        stores = list(bound_by(self._nodes)).count(name)
         additions = [
             node for node in self._nodes if isinstance(node, ast.AugAssign) and getattr(node.target, "id", "") == name
         ]

@@ -8,7 +8,7 @@ from typing import Any
 
 from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, placed
+from parallel_magics.loops.analysis.usage import DEFINITIONS, bound_by, callee, placed
 
 _KEY_SYNTAX = (ast.Name, ast.Constant, ast.Tuple, ast.BinOp, ast.JoinedStr, ast.FormattedValue, ast.operator, ast.Load)
 _MAKES_CONTAINER = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp, ast.Constant, ast.Call)
@@ -41,8 +41,7 @@ def _is_only_way_in(entry: Any, rest: list[ast.stmt], carried: Collection[str]) 
     nodes = list(itertools.chain.from_iterable(map(ast.walk, rest)))
     key, text = list(ast.walk(entry.slice)), ast.unparse(entry)
     names = {part.id for part in key if isinstance(part, ast.Name)}
-    rebound = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
-    if not all(isinstance(part, _KEY_SYNTAX) for part in key) or not names or names & {*rebound, *carried}:
+    if not all(isinstance(part, _KEY_SYNTAX) for part in key) or not names or names & {*bound_by(nodes), *carried}:
         return False
     own = [node for node in nodes if isinstance(node, ast.Subscript) and ast.unparse(node) == text]
     stores: list[ast.expr] = [node.target for node in nodes if isinstance(node, ast.AugAssign)]

@@ -61,6 +61,20 @@ def target_names(target: ast.AST) -> list[str]:
     return [node.id for node in ast.walk(target) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
 
 
+def bound_by(nodes: Iterable[ast.AST]) -> Iterator[str]:
+    """A name for each of these very nodes that binds or deletes one, as a pattern or an import does too."""
+    for node in nodes:
+        match node:
+            case ast.Name(name, ast.Store() | ast.Del()) | ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
+                yield name
+            case ast.ClassDef(name) | ast.ExceptHandler(name=str(name)):
+                yield name
+            case ast.MatchAs(name=str(name)) | ast.MatchStar(str(name)) | ast.MatchMapping(rest=str(name)):
+                yield name
+            case ast.alias(name, other):
+                yield other or name.partition(".")[0]
+
+
 def walk_scope(*nodes: ast.AST) -> Iterator[ast.AST]:
     """Like `ast.walk`, but not into functions and classes."""
     for node in nodes:

@@ -13,7 +13,7 @@ from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.facts import Facts, is_immutable
 from parallel_magics.loops.analysis.files import Files
 from parallel_magics.loops.analysis.slots import SlotFinder, Slots, known_lengths, replaced, slot_name
-from parallel_magics.loops.analysis.usage import callee, target_names, usage, walk_scope
+from parallel_magics.loops.analysis.usage import bound_by, callee, target_names, usage, walk_scope
 from parallel_magics.loops.planning import shortcuts
 from parallel_magics.loops.planning.ahead.stage import Candidates, variables_that_may_go
 from parallel_magics.loops.planning.plan import FORCED, Plan
@@ -176,8 +176,7 @@ class Planner:
     def _assigned_plainly(self, body: list[ast.stmt]) -> set[str]:
         """A running total, which the loop only ever adds to, never holds an object of the worker's."""
         totals = [node.target for node in walk_scope(*body) if isinstance(node, ast.AugAssign)]
-        stores = (node for node in walk_scope(*body) if isinstance(node, ast.Name) and node not in totals)
-        plain = {node.id for node in stores if isinstance(node.ctx, ast.Store)}
+        plain = set(bound_by(node for node in walk_scope(*body) if node not in totals))
         return self._bound - ({getattr(total, "id", "") for total in totals} - plain - self._private)
 
     def _learn(self, splitter: Splitter, uses: Uses, carried: Carried) -> None:

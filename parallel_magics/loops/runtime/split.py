@@ -28,7 +28,7 @@ from parallel_magics.jobs.ledger import Piece
 from parallel_magics.jobs.run import Delivery, Kind, RunSpec
 from parallel_magics.jobs.store import keeping
 from parallel_magics.loops.analysis import calls
-from parallel_magics.loops.analysis.usage import callee, usage, walk_scope
+from parallel_magics.loops.analysis.usage import bound_by, callee, usage, walk_scope
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.sites import late_break
 from parallel_magics.loops.runtime import finals, threads
@@ -313,8 +313,7 @@ class SplitLoop:
             return
         limits = dict.fromkeys(plan.temporaries, last)
         if failing_line is not None:
-            stores = [node for node in walk_scope(*plan.loop.body) if isinstance(getattr(node, "ctx", None), ast.Store)]
-            later = {node.id for node in stores if isinstance(node, ast.Name) and node.lineno >= failing_line}
+            later = set(bound_by(n for n in walk_scope(*plan.loop.body) if getattr(n, "lineno", 0) >= failing_line))
             limits = {name: last if name in later else last + 1 for name in limits}
         limits = {name: limit for name, limit in limits.items() if limit >= 0 and name not in of_failure}
         found = finals.cut_short(limits)

@@ -7,7 +7,7 @@ from typing import Any
 
 from parallel_magics.jobs.store import syntax
 from parallel_magics.jobs.store.digests import digest
-from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, jumps, usage
+from parallel_magics.loops.analysis.usage import COMPREHENSIONS, bound_by, callee, jumps, usage
 from parallel_magics.loops.planning import programs
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.steps import Step
@@ -92,6 +92,5 @@ class Layout:
         """The variables that the worker may assign after it has been at that place."""
         steps = [step for step, recorded in self._by_step.items() if recorded.place[0] >= place[0]]
         later = self._statements[place[0] :]
-        stores = (node for each in later for node in ast.walk(each) if isinstance(node, ast.Name))
         preludes = usage(*(statement for step in steps for statement in step.prelude or ())).binds
-        return {node.id for node in stores if not isinstance(node.ctx, ast.Load)} | preludes
+        return preludes.union(bound_by(node for each in later for node in ast.walk(each)))
