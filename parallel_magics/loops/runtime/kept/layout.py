@@ -47,9 +47,8 @@ class Layout:
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._by_step = plan, dict[Step, Recorded]()
-        self.of_kernel = (
-            plan.bound - usage(*plan.workers_side()).binds - set(plan.sent_targets)
-        )  # no worker assigns these
+        # No worker assigns these.
+        self.of_kernel = plan.bound - usage(*plan.workers_side()).binds - set(plan.sent_targets)
         self.work = self._without_steps(plan.body, ())
         self.steps = [self._by_step[step] for step in plan.steps]
         self._statements = [
