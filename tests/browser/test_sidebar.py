@@ -91,6 +91,13 @@ def outputs(lab):
     return lab.page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-Notebook")
 
 
+def run_after_error(lab, words, cell):
+    """The error would abort a cell that came sooner."""
+    expect(outputs(lab)).to_contain_text(words)
+    lab.page.wait_for_function("jupyterapp.shell.currentWidget.sessionContext.session.kernel.status == 'idle'")
+    lab.run(cell)
+
+
 def test_workers_change_state_through_a_loop_a_death_and_a_reload(new_lab):
     lab = new_lab
     lab.open("states.ipynb", SETUP, waiting_loop("states", "--errors continue"))
@@ -138,7 +145,7 @@ def test_a_failure_opens_to_its_traceback_and_the_debugger_reads_the_workers_var
     expect(lab.panel.locator(".pm-failure pre")).to_contain_text(
         re.compile(r"last\):\s+cell \[2\], line 4, in parse.*the cause at", re.S)
     )
-    lab.run(2)
+    run_after_error(lab, "Raised by item 7", 2)
     for line, shown in (("p divisor + 4000 + n", "4007"), ("q", "(Pdb)  q")):
         prompt = outputs(lab).locator(".jp-Stdin-input:visible")
         expect(prompt).to_have_count(1)
@@ -212,7 +219,7 @@ def test_stack_restart_and_cancel_work_mid_cell_and_by_keyboard(lab):
     expect(outputs(lab)).to_contain_text("cancelled from the monitor")
     expect(lab.panel.locator(".pm-job[data-state=cancelled]")).to_be_visible()
     release(lab, "buttons")
-    lab.run(2)
+    run_after_error(lab, "cancelled from the monitor", 2)
     expect(outputs(lab)).to_contain_text("all done")
 
 
@@ -227,12 +234,11 @@ def test_the_cell_and_the_sidebar_count_alike_after_a_cancel(lab):
     stream = "stream = pm.imap(wait_for, ['.', 'never'])\nnext(stream)"
     start(lab, "counts.ipynb", loop, stream, "print(pm.last_job())")
     expect(lab.panel.locator(".pm-job")).to_contain_text("11 of 12")
+    expect(outputs(lab)).to_contain_text("11 of 12 items")  # a job that ends before it has a bar gets no closing line
     lab.command("parallel-magics:cancel")
     expect(outputs(lab)).to_contain_text(re.compile("stopped after 5 of 12 .* 6 more had finished out of turn"))
     expect(lab.panel.locator(".pm-job[data-state=cancelled]")).to_contain_text("5 of 12")
-    expect(outputs(lab)).to_contain_text("cancelled from the monitor")  # its error would abort a cell that came sooner
-    lab.page.wait_for_function("jupyterapp.shell.currentWidget.sessionContext.session.kernel.status == 'idle'")
-    lab.run(2)
+    run_after_error(lab, "cancelled from the monitor", 2)
     expect(lab.panel.locator(".pm-job[data-state=running]")).to_contain_text("1 of 2")
     lab.panel.get_by_label("Cancel wait_for").click()
     expect(lab.panel.locator(".pm-job[data-state=cancelled]")).to_have_count(2)
