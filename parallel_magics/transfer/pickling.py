@@ -119,6 +119,7 @@ class Packing:
 
     namespace: dict[str, Any]
     known: Known = field(default_factory=dict)  # these go as references
+    own: dict[str, Any] = field(default_factory=dict)  # further variables that the code may name, such as locals
     claim: Callable[[str], bool] = lambda _: False  # whether to carry a variable that the code names
     share: Callable[[type], object] | None = None  # makes a notebook class known, instead of carrying it
     views: bool = False  # a view of a known array goes as a view of its original
@@ -137,7 +138,7 @@ class _Pickler(pickle.Pickler):
         self.how = how
         self.buffers: list[pickle.PickleBuffer] = []
         self.variables: dict[str, Any] = {}
-        self.definitions = Definitions(how.namespace, self._claim)
+        self.definitions = Definitions(how.namespace, how.own, self._claim)
         self.last: object = None
         self.sources: list[Any] = []
         self._reducers: dict[type, Any] = {}

@@ -48,6 +48,7 @@ class SharedData:
         uses_spares: bool = False,
     ) -> None:
         self.namespace, self._uses_spares = namespace, uses_spares
+        self.own: dict[str, Any] = {}  # variables that the job's code sees besides the notebook's, such as locals
         self.trees: dict[int, Tree] = {}  # by the id of the root
         self._sources: list[Any] | None = None  # of the buffers, once it has taken the spare segment
         _patch_finder.holders[id(self)] = self
@@ -157,7 +158,12 @@ class SharedData:
 
     def _packing(self) -> Packing:
         return Packing(
-            namespace=self.namespace, known=self.known, claim=self._claim, track=True, reducers=self.reducers
+            namespace=self.namespace,
+            own=self.own,
+            known=self.known,
+            claim=self._claim,
+            track=True,
+            reducers=self.reducers,
         )
 
     def _claim(self, name: str) -> bool:

@@ -102,7 +102,7 @@ def readers(body: list[ast.stmt], facts: Facts, effects: Effects, carried: Colle
         name
         for name in found
         if not effects.is_bound(name)
-        and name in facts.namespace
+        and name in facts.variables
         and all(other == name or source != sources[name] for other, source in sources.items())
     }
 

@@ -227,7 +227,7 @@ class Effects:
         if isinstance(call.func, ast.Name):
             name = call.func.id
             return name.startswith("_pm_") or (
-                name in calls.PURE_BUILTINS and name not in self._bound and name not in self._facts.namespace
+                name in calls.PURE_BUILTINS and name not in self._bound and name not in self._facts.variables
             )
         if not isinstance(call.func, ast.Attribute):
             return False

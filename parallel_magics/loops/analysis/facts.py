@@ -4,8 +4,8 @@ import ast
 import builtins
 import functools
 import io
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections import ChainMap, deque
+from collections.abc import Iterable, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from types import BuiltinMethodType, CodeType, ModuleType
 from typing import Any, NamedTuple
@@ -93,12 +93,18 @@ def _parts(obj: Any, lookup: Lookup) -> Iterable[Any]:
 class Facts:
     """Answers the planner's questions about the notebook's variables.
 
-    `first` holds the loop targets' values for the first item, and `code` is the loop as it was written.
+    `first` holds the loop targets' values for the first item, and `code` is the loop as it was written. `own` has
+    the variables that only the loop sees, such as the locals of its function. `variables` has those and the notebook's.
     """
 
     def __init__(
-        self, namespace: dict[str, Any], first: dict[str, Any] | None = None, code: CodeType | None = None
+        self,
+        namespace: dict[str, Any],
+        first: dict[str, Any] | None = None,
+        code: CodeType | None = None,
+        own: dict[str, Any] | None = None,
     ) -> None:
+        self.variables: MutableMapping[str, Any] = ChainMap(own, namespace) if own else namespace
         self.namespace, self.first, self._code = namespace, first or {}, code
         self._surveys: dict[str, Survey] = {}
         self.items: int | None = 0  # how many the loop has. None if its input has no length
@@ -111,8 +117,8 @@ class Facts:
         if self._code is None:
             return Callees()
         names = names_in(self._code)
-        roots = [*self.first.values(), *map(self.namespace.get, names.read)]
-        found = callees(roots, attribute_words(names, self.namespace))
+        roots = [*self.first.values(), *map(self.variables.get, names.read)]
+        found = callees(roots, attribute_words(names, self.variables))
         found.of_modules |= names.mentioned - found.words
         found.words |= names.mentioned
         found.strings.update(strings_in(self._code))
@@ -121,7 +127,7 @@ class Facts:
     def value(self, name: str) -> Any:
         if name in self.first:
             return self.first[name]
-        return self.namespace.get(name, self.stand_ins.get(name, vars(builtins).get(name, UNKNOWN)))
+        return self.variables.get(name, self.stand_ins.get(name, vars(builtins).get(name, UNKNOWN)))
 
     def resolve(self, name: str, path: Path) -> list[Any]:
         """The objects that the path may lead to from a variable."""
@@ -134,7 +140,7 @@ class Facts:
 
     def survey(self, name: str) -> Survey:
         if name not in self._surveys:
-            known = name in self.first or name in self.namespace or name in self.stand_ins
+            known = name in self.first or name in self.variables or name in self.stand_ins
             self._surveys[name] = self._take_survey(name, self.value(name)) if known else Survey()
         return self._surveys[name]
 

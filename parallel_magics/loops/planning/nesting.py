@@ -41,7 +41,7 @@ def better_inner_loop(outer: ast.For, facts: Facts, options: LoopOptions, items:
         return None
     if _length(sites[0].loop.iter, facts, own) <= items:
         return None
-    known = {name: value for name, value in facts.namespace.items() if name not in own} | facts.first
+    known = {name: value for name, value in facts.variables.items() if name not in own} | facts.first
     try:
         plan = make_plan(sites[0].loop, Facts(known), options, Reach())
     except UnsafeLoop:

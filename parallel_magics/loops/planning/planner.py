@@ -32,7 +32,7 @@ class Planner:
         self._loop, self._facts, self._reach, self._options, self._given = loop, facts, reach, options, list(given)
         self._usage = usage(*loop.body)
         self._targets = list(dict.fromkeys(target_names(loop.target)))
-        self._private = {name for name in options.job.private if name in facts.namespace} - set(self._targets)
+        self._private = {name for name in options.job.private if name in facts.variables} - set(self._targets)
         self._bound = self._usage.binds | {*self._targets, *given} | self._private
         self._forced = dict.fromkeys(self._usage.binds_later, "a function in the loop assigns it")
         self._forced |= dict.fromkeys(options.ordered, FORCED)

@@ -32,13 +32,20 @@ def _prefixed(parameters: str) -> list[str]:
     return [f"_pm_{name}" for name in parameters.split(", ")]
 
 
-def _function(parameters: list[str], names: Iterable[str], body: list[ast.stmt], at: Any, filename: str) -> CodeType:
-    variables = ", ".join(sorted(name for name in names if not name.startswith("_pm_")))
-    template = f"def f({', '.join(parameters)}):\n  {f'global {variables}' if variables else 'pass'}\n  BODY"
+def function_code(
+    parameters: list[str], names: Iterable[str], body: list[ast.stmt], at: Any, filename: str, own: Collection[str] = ()
+) -> CodeType:
+    """Compile a function that assigns `names` outside itself. Those in `own` are free variables, the others globals."""
+    outside = sorted(name for name in names if not name.startswith("_pm_"))
+    declared = [f"{'nonlocal' if name in own else 'global'} {name}" for name in outside]
+    template = f"def f({', '.join(parameters)}):\n  {'; '.join(declared) or 'pass'}\n  BODY"
     [function] = fill("async " * bool(awaits.first_in(body)) + template, at, BODY=awaits.restored(body))
     function.lineno = 1  # tracebacks take it for the cell's own code, which starts there
-    module = ast.fix_missing_locations(ast.Module([function], []))
-    code = next(each for each in compile(module, filename, "exec").co_consts if isinstance(each, CodeType))
+    if own:
+        [function] = fill(f"def outer({', '.join(own)}):\n  INNER", at, INNER=[function])
+    code = compile(ast.fix_missing_locations(ast.Module([function], [])), filename, "exec")
+    for _ in range(2 if own else 1):
+        code = next(each for each in code.co_consts if isinstance(each, CodeType))
     return code.replace(co_name="<module>", co_qualname="<module>")
 
 
@@ -138,10 +145,12 @@ for _pm_running[0], TARGET in _pm_enumerate(_pm_items, _pm_start):
     parts = {"BEFORE": fill("\n".join(before), loop), "BODY": body, "AFTER": fill("\n".join(after), loop)}
     statements = fill(template, loop, TARGET=loop.target if plan.whole_item else names, **parts)
     parameters = _prefixed(WORKER_PARAMETERS) + [f"_pm_keep_{name}" for name in plan.temporaries]
-    return _function(parameters, plan.bound, statements, loop, filename)
+    return function_code(parameters, plan.bound, statements, loop, filename)
 
 
-def kernel_code(plan: Plan, filename: str, hooks: Callable[[list[ast.stmt]], list[ast.stmt]] = list) -> CodeType:
+def kernel_code(
+    plan: Plan, filename: str, hooks: Callable[[list[ast.stmt]], list[ast.stmt]] = list, own: Collection[str] = ()
+) -> CodeType:
     """The function plays the record of some iterations, and returns True after a `break`."""
     loop, chain = plan.loop, list[ast.stmt]()
     if plan.handed_over:
@@ -174,7 +183,7 @@ for TARGET in _pm_items:
   if _pm_broke: return True
 """
     statements = fill(template, loop, TARGET=loop.target, CHAIN=chain)
-    return _function(_prefixed(KERNEL_PARAMETERS), plan.bound, statements, loop, filename)
+    return function_code(_prefixed(KERNEL_PARAMETERS), plan.bound, statements, loop, filename, own)
 
 
 @functools.lru_cache(maxsize=32)
@@ -197,7 +206,7 @@ def plain_code(loop: ast.For, filename: str, reads: Collection[str] = ()) -> Cod
     return awaits.compiled(module, filename)
 
 
-def preparing_code(plan: Plan, filename: str) -> CodeType:
+def preparing_code(plan: Plan, filename: str, own: Collection[str] = ()) -> CodeType:
     """The function takes an item, and returns the targets to send and lambdas for its slots and its paths."""
     loop, slots = plan.loop, plan.slots
 
@@ -218,7 +227,7 @@ def preparing_code(plan: Plan, filename: str) -> CodeType:
         f"TARGET = _pm_item\nreturn ({targets}), VALUES, READS, WRITES, PATHS", loop, TARGET=loop.target, **parts
     )
     given = plan.ahead.values if plan.ahead else []
-    return _function(["_pm_item", "_pm_key", "_pm_unwrap", *given], (), statements, loop, filename)
+    return function_code(["_pm_item", "_pm_key", "_pm_unwrap", *given], (), statements, loop, filename, own)
 
 
 def taped(body: list[ast.stmt], reads: Collection[str]) -> list[ast.stmt]:
@@ -249,4 +258,4 @@ except Exception as _pm_error:
 return ({values}), {ENDED}, None"""
     statements = fill(template, loop, TARGET=loop.target, BODY=taped(ahead.body, ahead.reads))
     names = usage(*ahead.body).binds | set(target_names(loop.target))
-    return _function(["_pm_item", UNTIL, "_pm_UNSET", "_pm_snapshot", READ], names, statements, loop, filename)
+    return function_code(["_pm_item", UNTIL, "_pm_UNSET", "_pm_snapshot", READ], names, statements, loop, filename)

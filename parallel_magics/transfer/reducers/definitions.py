@@ -7,7 +7,8 @@ import importlib
 import marshal
 import operator
 import sys
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from types import CellType, CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -52,8 +53,9 @@ class Definitions:
     unpickling an instance may already run its methods.
     """
 
-    def __init__(self, namespace: dict[str, Any], claim: Callable[[str], bool]) -> None:
+    def __init__(self, namespace: dict[str, Any], own: dict[str, Any], claim: Callable[[str], bool]) -> None:
         self.namespace = namespace
+        self._variables: Mapping[str, Any] = ChainMap(own, namespace) if own else namespace
         self.modules: set[str] = set()  # those that the pickle refers to
         self.mentioned: set[str] = set()  # every name in its code
         self.imported: set[str] = set()  # by its code
@@ -114,10 +116,10 @@ class Definitions:
         self.imported |= names.imported
         self.read |= names.read
         self.written |= names.written
-        needed = globals_needed(names, self.namespace)
+        needed = globals_needed(names, self._variables)
         self.kernel_state = self.kernel_state or duckdb_.kernel_state(needed, names.attributes, self.namespace)
         variables = tuple(self.variable(name) for name in needed)
-        return variables, self._submodules([self.namespace[name] for name in needed], names)
+        return variables, self._submodules([self._variables[name] for name in needed], names)
 
     def _submodules(self, values: list[object], names: Names) -> tuple[ModuleType, ...]:
         modules = [value for value in values if isinstance(value, ModuleType)]
@@ -125,7 +127,7 @@ class Definitions:
 
     def variable(self, name: str) -> Deferred:
         def recipe() -> Recipe:
-            value = self.namespace[name]
+            value = self._variables[name]
             if self._open and type(value) not in ATOMS and not isinstance(value, ModuleType | FunctionType):
                 self._waiting.append(name)
             elif self._claim(name):
