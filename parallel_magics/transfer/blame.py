@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from parallel_magics.errors import CannotSend
+from parallel_magics.transfer.attributes import attributes_of
 from parallel_magics.transfer.kinds import ATOMS
 from parallel_magics.transfer.origin import comes_by_value, is_users
 from parallel_magics.transfer.recipes import Refused
-from parallel_magics.transfer.tracking.state import attributes_of
 
 CURE = "Make it in each worker with pm.per_worker(factory), or keep it out of the parallel code."
 _PLAIN = ("builtins", "collections", "types", "argparse", "functools")

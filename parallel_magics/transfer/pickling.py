@@ -15,16 +15,18 @@ from parallel_magics.errors import ParallelError
 from parallel_magics.system import collector
 from parallel_magics.transfer import blame, scope, tokens
 from parallel_magics.transfer.adapters import cpython, numba_, numpy_, pandas_
-from parallel_magics.transfer.kinds import ATOMS, all_flat, by_type, dataframe_types, loaded, numpy_nan
+from parallel_magics.transfer.attributes import CONTAINERS, content_of
+from parallel_magics.transfer.handlers import handler_for
+from parallel_magics.transfer.kinds import ATOMS, all_flat, dataframe_types, loaded, numpy_nan
 from parallel_magics.transfer.origin import comes_by_value, is_importable
 from parallel_magics.transfer.recipes import Deferred, Recipe, Refused, same
+from parallel_magics.transfer.reducers.common import by_dill, reduce_single_dispatch
 from parallel_magics.transfer.reducers.deep import Flattener
 from parallel_magics.transfer.reducers.definitions import Definitions
-from parallel_magics.transfer.reducers.registry import by_dill, reduce_single_dispatch, reducer_for
 from parallel_magics.transfer.reducers.withheld import Withheld
 from parallel_magics.transfer.segment import LARGE, Segment, Span
 from parallel_magics.transfer.tracking import trees
-from parallel_magics.transfer.tracking.state import CONTAINERS, content_of, has_identity
+from parallel_magics.transfer.tracking.state import has_identity
 
 Known = dict[int, int]  # id of an object -> the reference by which the other side knows it
 
@@ -33,7 +35,6 @@ _WORDS_AT_ONCE, _LONGEST_WORD = 256, 32
 _NAN = "np.nan"
 _REBUILDERS = __package__, f"{__package__}.reducers", f"{__package__}.tracking"  # their functions go by name
 _PLAIN_VALUES = ATOMS | {tuple}
-_reducer_for = by_type(reducer_for)
 
 
 class Parcel(NamedTuple):
@@ -192,7 +193,7 @@ class _Pickler(pickle.Pickler):
             return functools.partial(numpy_.reduce_view, known=self.how.known)
         if self.how.copies_dataframes and issubclass(cls, dataframe_types()):
             return pandas_.reduce_copy
-        return self.definitions.enum_member if issubclass(cls, enum.Enum) else _reducer_for(cls)
+        return self.definitions.enum_member if issubclass(cls, enum.Enum) else handler_for(cls).reduce
 
     def _function(self, function: FunctionType) -> Recipe | None:
         if "registry" in vars(function) and hasattr(function, "dispatch") and not is_importable(function):

@@ -6,7 +6,8 @@ from contextlib import suppress
 from types import FunctionType, ModuleType, NoneType
 from typing import Any
 
-from parallel_magics.jobs.store.parts import BY_TYPE, Parts, splitter
+from parallel_magics.jobs.store.parts import BY_TYPE, parts_for
+from parallel_magics.transfer.contents import Parts
 
 _LITERAL = frozenset({NoneType, bool, int, float, complex, str})
 _ATOMS = _LITERAL | {bytes, range}
@@ -89,7 +90,7 @@ class Digester:
             if self._outside and (found := self._outside(obj)):
                 self.seen[id(obj)] = obj, found
                 return found
-        parts = splitter(type(obj))(obj)
+        parts = parts_for(type(obj))(obj)
         if found := _of_literals(parts):
             if self._outside:
                 self.texts += [each for each in parts.values if type(each) is str]

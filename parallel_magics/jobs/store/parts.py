@@ -1,26 +1,27 @@
-"""Takes an object apart into the values that make it what it is, with nothing of the process that it is in."""
+"""Takes definitions and ordinary objects apart, into values that are the same in every process.
+
+The types of data that need parts of their own have them in the table of `transfer/handlers.py`.
+"""
 
 import copyreg
 import dataclasses
-import enum
 import functools
 import os
 import re
 import sys
-from collections.abc import Callable, Collection
-from pathlib import PurePath
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
 
-from parallel_magics.jobs.store import bulk, syntax
-from parallel_magics.transfer.adapters import cpython, sklearn_
+from parallel_magics.jobs.store import syntax
+from parallel_magics.transfer.adapters import cpython
+from parallel_magics.transfer.attributes import attributes_of
+from parallel_magics.transfer.contents import Parts, of_cell, stable_state
 from parallel_magics.transfer.generators import GLOBAL_SOURCES, global_source, is_generator, is_seeded
+from parallel_magics.transfer.handlers import handler_for
 from parallel_magics.transfer.kinds import ATOMS, by_type
 from parallel_magics.transfer.origin import code_of, is_importable, is_library_file, is_users, module_dict
-from parallel_magics.transfer.recipes import Deferred
 from parallel_magics.transfer.reducers import handles
-from parallel_magics.transfer.reducers.registry import reducer_for
-from parallel_magics.transfer.tracking.state import attributes_of, without_caches
 from parallel_magics.worker.resident import PerWorker
 
 BY_TYPE = "by type"
@@ -30,14 +31,6 @@ _MACHINERY = re.compile(r"(_?thread(ing)?|_?queue|_?asyncio|concurrent|multiproc
 _BEHAVIOUR = (FunctionType, classmethod, staticmethod, property)
 _TELLING = ("__annotations__", "__slots__", "__doc__", "__pydantic_fields__")  # of a class's other dunder attributes
 _FILLED_LATER = ("_value2member_map_", "_hashable_values_")
-
-
-class Parts(NamedTuple):
-    """What an object is made of."""
-
-    tag: str
-    values: Collection[Any] = ()
-    unordered: bool = False
 
 
 def stamp(path: str | bytes) -> tuple[int, int] | None:
@@ -74,17 +67,10 @@ def _function(function: FunctionType) -> Parts:
     if is_written_by_user(function):
         return Parts("function", [syntax.text_of(code_of(function)), *held, *sorted(vars(function).items())])
     if (wrapped := vars(function).get("__wrapped__")) is not None:  # the rest of what it holds may be statistics
-        settings = [cell for cell in cells if ATOMS.issuperset(map(type, _cell(cell).values))]
+        settings = [cell for cell in cells if ATOMS.issuperset(map(type, of_cell(cell).values))]
         registry = dict(vars(function).get("registry", ())) if hasattr(function, "dispatch") else None
         return Parts("wrapper", [code_of(function).co_name, wrapped, registry, *settings])
     return Parts("name", [public_name(function), *(() if is_importable(function) else held)])
-
-
-def _cell(cell: CellType) -> Parts:
-    try:
-        return Parts("cell", [cell.cell_contents])
-    except ValueError:
-        return Parts("cell")
 
 
 def _is_written(name: str, value: object) -> bool:
@@ -126,11 +112,6 @@ def _generator(source: Any) -> Parts:
     return Parts("generator", [source.getstate() if hasattr(source, "getstate") else source.get_state()])
 
 
-def _state(cls: type, state: Any) -> Any:
-    is_attributes = type(state) is dict and all(type(name) is str for name in state)
-    return sorted(sklearn_.without_timings(without_caches(cls, state)).items()) if is_attributes else state
-
-
 def _reduced(obj: Any) -> Parts:
     """As it would be sent. What cannot be counts by its type."""
     cls = type(obj)
@@ -140,7 +121,7 @@ def _reduced(obj: Any) -> Parts:
         settings = ((name, value) for name, value in attributes_of(obj).items() if type(value) in ATOMS)
         return Parts("wrapper", [cls, wrapped, *sorted(each for each in settings if each[0][0] != "_")])
     try:
-        reducer = reducer_for(cls) or copyreg.dispatch_table.get(cls)
+        reducer = handler_for(cls).reduce or copyreg.dispatch_table.get(cls)
         recipe: Any = (reducer and reducer(obj)) or obj.__reduce_ex__(4)
         if isinstance(recipe, str):
             return Parts("singleton", [cls, getattr(obj, "__module__", None), recipe])
@@ -149,27 +130,18 @@ def _reduced(obj: Any) -> Parts:
         if getattr(make, "__module__", None) == handles.__name__:  # an open file
             return Parts("handle", [cls, arguments, *(stamp(each) for each in arguments[:1] if isinstance(each, str))])
         maker = make if isinstance(make, MethodType | functools.partial) else None
-        return Parts("object", [cls, maker, arguments, _state(cls, state), list(elements or ()), list(entries or ())])
+        return Parts(
+            "object", [cls, maker, arguments, stable_state(cls, state), list(elements or ()), list(entries or ())]
+        )
     except Exception:
-        return Parts("object", [cls, _state(cls, attributes_of(obj))]) if is_users(cls) else Parts(BY_TYPE, [cls])
+        return Parts("object", [cls, stable_state(cls, attributes_of(obj))]) if is_users(cls) else Parts(BY_TYPE, [cls])
 
 
-_EXACT: dict[type, Callable[[Any], Parts]] = {
-    list: lambda values: Parts("list", values),
-    tuple: lambda values: Parts("tuple", values),
-    dict: lambda entries: Parts("dict", [*entries, *entries.values()]),
-    set: lambda values: Parts("set", values, unordered=True),
-    frozenset: lambda values: Parts("frozenset", values, unordered=True),
+_OF_CODE: dict[type, Callable[[Any], Parts]] = {
     FunctionType: _function,
-    CellType: _cell,
     BuiltinFunctionType: _builtin,
     CodeType: lambda code: Parts("code", [syntax.text_of(code)]),
-    MethodType: lambda method: Parts("method", [method.__self__, method.__func__]),
-    functools.partial: lambda call: Parts("partial", [call.func, call.args, call.keywords]),
-    functools.cached_property: lambda cached: Parts("cached", [cached.func]),
-    Deferred: lambda deferred: Parts("call", deferred.recipe()[:2]),
     PerWorker: lambda made: Parts("per worker", [made.factory]),
-    object: lambda _: Parts("sentinel"),
 }
 
 
@@ -180,21 +152,10 @@ def counts_by_type(cls: type) -> bool:
 
 
 @by_type
-def splitter(cls: type) -> Callable[[Any], Parts]:
-    if cls in _EXACT:
-        return _EXACT[cls]
-    if describe := bulk.describer(cls):
-        return lambda obj: Parts("bulk", describe(obj))
-    families: list[tuple[Any, Callable[[Any], Parts]]] = [
-        (type, _class),
-        (ModuleType, lambda module: Parts("module", [module.__name__])),
-        (sklearn_.tree_types(), lambda tree: Parts("tree", [type(tree), *sklearn_.tree_content(tree)])),
-        (PurePath, lambda path: Parts("path", [os.fspath(path)])),
-        (os.DirEntry, lambda entry: Parts("path", [entry.path])),
-        (enum.Enum, lambda member: Parts("member", [type(member), member.name, member.value])),
-        (set | frozenset, lambda it: Parts("set of", [type(it), set(it), _state(type(it), attributes_of(it))])),
-    ]
-    for bases, split in families:
-        if issubclass(cls, bases):
-            return split
+def parts_for(cls: type) -> Callable[[Any], Parts]:
+    """The function that takes an object of this type apart."""
+    if issubclass(cls, type):
+        return _class
+    if found := _OF_CODE.get(cls) or handler_for(cls).parts:
+        return found
     return (lambda obj: Parts(BY_TYPE, [type(obj)])) if counts_by_type(cls) else _reduced

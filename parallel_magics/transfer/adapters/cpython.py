@@ -18,7 +18,8 @@ signals: Any = sys.modules["_signal"]
 # Made anew with the class, or filled on demand.
 _CLASS_INTERNALS = ("_abc_impl", "__slotnames__", "__dict__", "__weakref__", "__annotate_func__")
 
-DATACLASS_MARKERS = [type(vars(dataclasses)[name]) for name in ("_FIELD", "_HAS_DEFAULT_FACTORY")]
+CACHED_FUNCTION = type(functools.lru_cache(abs))
+DATACLASS_MARKERS = [type(vars(dataclasses)[name]) for name in ("MISSING", "KW_ONLY", "_FIELD", "_HAS_DEFAULT_FACTORY")]
 
 
 def raw_environment() -> Mapping[object, object]:

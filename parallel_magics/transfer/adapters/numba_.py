@@ -17,13 +17,8 @@ from parallel_magics.transfer.recipes import Recipe, Refused, with_state
 _numbered_apart: set[int] = set()  # the processes that have taken compiled code
 
 
-def reducers() -> list[tuple[tuple[Any, ...], Any]]:
-    return [
-        (loaded("numba.core.registry", "CPUDispatcher"), _function),
-        (loaded("numba.np.ufunc.dufunc", "DUFunc"), lambda ufunc: _refuse_if_stale(ufunc._dispatcher)),
-        (loaded("numba.experimental.jitclass._box", "Box"), refuse_class),
-        (loaded("numba.typed.typeddict", "Dict") + loaded("numba.typed.typedlist", "List"), _container),
-    ]
+def container_types() -> tuple[Any, ...]:
+    return loaded("numba.typed.typeddict", "Dict") + loaded("numba.typed.typedlist", "List")
 
 
 def is_compiled_class(cls: type) -> bool:
@@ -36,7 +31,7 @@ def refuse_class(_: object) -> NoReturn:
     raise Refused("a numba jitclass", for_kernel=True)
 
 
-def _container(container: Any) -> Recipe:
+def reduce_container(container: Any) -> Recipe:
     kind = container._numba_type_ if container._typed else None
     is_dict = hasattr(container, "items")
     return _make_container, (type(container), pickle.dumps(kind), list(container.items() if is_dict else container))
@@ -55,7 +50,11 @@ def _can_cross(result: Any) -> bool:
     return not (result.objectmode or result.lifted or result.library.has_dynamic_globals)
 
 
-def _function(dispatcher: Any) -> Recipe | None:
+def reduce_ufunc(ufunc: Any) -> None:
+    _refuse_if_stale(ufunc._dispatcher)
+
+
+def reduce_function(dispatcher: Any) -> Recipe | None:
     results = list(dispatcher.overloads.values())
     if not all(map(_can_cross, results)):
         _refuse_if_stale(dispatcher)

@@ -4,20 +4,11 @@ import sys
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.origin import comes_by_value, module_dict, own_file
 from parallel_magics.transfer.recipes import Recipe, call, with_state
 
 
-def quantity_types() -> tuple[Any, ...]:
-    return loaded("pint.facets.plain", "PlainQuantity", "PlainUnit")
-
-
-def reducers() -> list[tuple[tuple[Any, ...], Any]]:
-    return [(quantity_types(), _quantity), (loaded("pint.facets.plain", "GenericPlainRegistry"), _registry)]
-
-
-def _registry(registry: Any) -> Recipe | None:
+def reduce_registry(registry: Any) -> Recipe | None:
     """One that a module of the user's own has made is the receiver's own, which that module's functions use."""
     for name, module in list(sys.modules.items()):
         for attribute, value in list(module_dict(module).items()) if own_file(module) else ():
@@ -26,7 +17,7 @@ def _registry(registry: Any) -> Recipe | None:
     return None
 
 
-def _quantity(quantity: Any) -> Recipe | None:
+def reduce_quantity(quantity: Any) -> Recipe | None:
     """Each registry has classes of its own, which cross once and come back as themselves."""
     cls = type(quantity)
     if not comes_by_value(cls) or cls._REGISTRY is sys.modules["pint"].get_application_registry().get():
@@ -40,7 +31,7 @@ def _fill(quantity: Any, state: tuple[tuple[str, Any], ...]) -> None:
 
 def _class_of(cls: Any) -> Any:
     if cls not in _named:
-        _named[cls] = _registry(cls._REGISTRY)
+        _named[cls] = reduce_registry(cls._REGISTRY)
     recipe = _named[cls]
     is_own = recipe and getattr(cls._REGISTRY, cls.__name__, None) is cls
     return call(getattr, call(recipe[0], *recipe[1]), cls.__name__) if recipe and is_own else cls

@@ -1,1 +1,1 @@
-"""How each kind of object crosses. `registry` chooses the reducer for a class."""
+"""How each kind of object crosses. The table in `transfer/handlers.py` chooses the reducer for a class."""

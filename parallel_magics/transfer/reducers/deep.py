@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
+from parallel_magics.transfer.handlers import handler_for
 from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import is_users
 from parallel_magics.transfer.recipes import Deferred, Recipe, call, with_state
-from parallel_magics.transfer.reducers.registry import reducer_for
 
 _CONTAINERS = (list, dict, set, deque)
 _NEW = copyreg.__newobj__  # type: ignore[attr-defined]
@@ -56,7 +56,7 @@ class Flattener:
 
     def _can_flatten(self, cls: type) -> bool:
         if cls not in self._flattens:
-            ordinary = cls.__module__ != "builtins" and not issubclass(cls, type) and not reducer_for(cls)
+            ordinary = cls.__module__ != "builtins" and not issubclass(cls, type) and not handler_for(cls).reduce
             self._flattens[cls] = ordinary and (is_users(cls) or not hasattr(cls, "__setstate__"))
         return self._flattens[cls]
 

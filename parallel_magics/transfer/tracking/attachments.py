@@ -12,6 +12,8 @@ from weakref import WeakValueDictionary
 from parallel_magics.system import collector
 from parallel_magics.transfer import scope
 from parallel_magics.transfer.adapters import cpython, fastcore_, plum_
+from parallel_magics.transfer.attributes import CONTAINERS
+from parallel_magics.transfer.handlers import tracker_for
 from parallel_magics.transfer.kinds import is_value_type, loaded
 from parallel_magics.transfer.origin import (
     is_importable,
@@ -22,7 +24,7 @@ from parallel_magics.transfer.origin import (
     own_file,
 )
 from parallel_magics.transfer.scope import Attachment
-from parallel_magics.transfer.tracking import state
+from parallel_magics.transfer.tracking import trackers
 from parallel_magics.transfer.tracking.changes import Watch
 
 _Site = tuple[Any, str]  # a module or class, and an attribute of it
@@ -194,13 +196,13 @@ def is_plain_data(value: object) -> bool:
     """True for values, containers, arrays and simple records, with no definition or handle inside."""
     if is_value_type(type(value)):
         return True
-    readers = state.read_array, state.read_tensor, state.read_dataframe, state.read_bytes
+    of_data = trackers.ArrayTracker, trackers.TensorTracker, trackers.DataFrameTracker, trackers.BytesTracker
     reached = list(Watch().add([value]).objects())
     return bool(reached) and all(
         type(obj).__module__ in ("collections", "argparse")
-        or type(obj) in (*state.CONTAINERS, tuple, frozenset, SimpleNamespace)
-        or state.reader_for(type(obj)) in readers
-        or (state.reader_for(type(obj)) is state.read_instance and is_users(type(obj)))
+        or type(obj) in (*CONTAINERS, tuple, frozenset, SimpleNamespace)
+        or type(tracker_for(type(obj))) in of_data
+        or (type(tracker_for(type(obj))) is trackers.InstanceTracker and is_users(type(obj)))
         for obj in reached
     )
 

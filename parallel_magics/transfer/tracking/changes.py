@@ -4,21 +4,19 @@ import functools
 import io
 import pickle
 import time
-from collections import OrderedDict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from operator import is_
 from typing import Any, cast
 
 from parallel_magics.errors import UnsafeLoop
-from parallel_magics.transfer.adapters import numpy_, pandas_, torch_
+from parallel_magics.transfer.attributes import attributes_of, is_library_class, set_attributes
+from parallel_magics.transfer.handlers import tracker_for
 from parallel_magics.transfer.kinds import ATOMS, all_flat
-from parallel_magics.transfer.tracking import state as states
-from parallel_magics.transfer.tracking.state import Reader, State, attributes_of, reader_for
+from parallel_magics.transfer.tracking.state import reader_for
+from parallel_magics.transfer.tracking.trackers import Reader, State
 from parallel_magics.transfer.tracking.trees import Slice, Tree
 
 Delta = tuple[Any, Any, dict[str, Any] | None]  # the object, its new content, its new attributes
-
-_BARE_CONTAINERS = (OrderedDict, *states.CONTAINERS)
 
 
 class Budget:
@@ -136,7 +134,7 @@ def _is_filled_cache(obj: object, name: str, before: object, now: object) -> boo
     if isinstance(descriptor, functools.cached_property):
         return True
     private = str(name).startswith("_")
-    return states.is_library_class(type(obj)) and (private or hasattr(type(descriptor), "__get__"))
+    return is_library_class(type(obj)) and (private or hasattr(type(descriptor), "__get__"))
 
 
 def _cannot_write_back(obj: object) -> UnsafeLoop:
@@ -147,68 +145,16 @@ def _cannot_write_back(obj: object) -> UnsafeLoop:
 
 
 def _delta(obj: Any, before: State, now: State) -> Delta:
-    read = reader_for(type(obj))
-    if read is states.read_array or read is states.read_sparse:
-        return obj, obj.copy(), None
-    if read is states.read_dataframe:
-        return obj, obj.copy(deep=True), None
-    if read is states.read_tensor:
-        return obj, torch_.content(obj), None
-    if read is states.read_bytes:
-        return obj, obj[:], None
-    if read is states.read_file and now.mark != "iterated":
-        return obj, now.mark, None
-    if read is states.read_opaque and before.mark == now.mark:
-        state = (*obj.__reduce_ex__(5), None)[2]
-        if hasattr(obj, "__setstate__") or type(state) is dict:
-            return obj, dict(state) if type(state) is dict else state, None
-    elif isinstance(obj, states.CONTAINERS) or read is states.read_instance:
-        content = tuple(obj.items()) if isinstance(obj, dict) else tuple(states.content_of(obj))
-        return obj, content, None if type(obj) in states.CONTAINERS else attributes_of(obj)
-    raise _cannot_write_back(obj)
+    if not (tracker := tracker_for(type(obj))) or not (saved := tracker.save(obj, before, now)):
+        raise _cannot_write_back(obj)
+    return obj, *saved
 
 
 def apply_delta(obj: Any, content: Any, attributes: dict[str, Any] | None) -> None:
-    read = reader_for(type(obj))
-    if read is states.read_array:
-        numpy_.overwrite(obj, content)
-    elif read is states.read_dataframe:
-        pandas_.overwrite(obj, content)
-    elif read is states.read_sparse:
-        vars(obj).clear()
-        vars(obj).update(vars(content))
-    elif read is states.read_tensor:
-        torch_.overwrite(obj, content)
-    elif read is states.read_bytes:
-        obj[:] = content
-    elif read is states.read_file:
-        obj.close() if content == "closed" else obj.seek(content)
-    elif read is states.read_opaque:
-        obj.__setstate__(content) if hasattr(obj, "__setstate__") else vars(obj).update(content)
-    elif isinstance(obj, states.CONTAINERS):
-        # A subclass's overrides have run in the worker, and their effects are in the delta.
-        base: Any = next(cls for cls in type(obj).__mro__ if cls in _BARE_CONTAINERS)
-        base.clear(obj)
-        if issubclass(base, dict):
-            for key, value in content:
-                base.__setitem__(obj, key, value)
-        else:
-            getattr(base, "update" if base is set else "extend")(obj, content)
+    if tracker := tracker_for(type(obj)):
+        tracker.restore(obj, content)
     if attributes is not None:
-        _set_attributes(obj, attributes)
-
-
-def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
-    slots = states.slots_of(type(obj))
-    for name in slots:
-        if name in attributes:
-            object.__setattr__(obj, name, attributes[name])
-        elif name in attributes_of(obj):
-            object.__delattr__(obj, name)
-    if type(obj).__dictoffset__:
-        own = object.__getattribute__(obj, "__dict__")
-        own.clear()
-        own.update({name: value for name, value in attributes.items() if name not in slots})
+        set_attributes(obj, attributes)
 
 
 def same_content(first: object, second: object) -> bool:

@@ -6,17 +6,18 @@ from operator import itemgetter
 from typing import Any
 
 from parallel_magics.transfer.adapters import numpy_, torch_
-from parallel_magics.transfer.tracking import state
+from parallel_magics.transfer.handlers import tracker_for
+from parallel_magics.transfer.tracking.trackers import ArrayTracker, TensorTracker
 
 
 def arrays_among(objects: Iterable[object]) -> list[Any]:
     """A NumPy view of each array and CPU tensor."""
     found = []
     for obj in objects:
-        read = state.reader_for(type(obj))
-        if read is state.read_array:
+        kind = type(tracker_for(type(obj)))
+        if kind is ArrayTracker:
             found.append(obj)
-        elif read is state.read_tensor and (view := torch_.as_array(obj)) is not None:
+        elif kind is TensorTracker and (view := torch_.as_array(obj)) is not None:
             found.append(view)
     return found
 

@@ -1,13 +1,46 @@
-"""The content of arrays, tensors and dataframes, whatever their layout in memory."""
+"""Takes data apart into the values that `--keep` digests, leaving out its layout in memory.
+
+These parts belong to the stored format: a change to any of them, or to a tag, needs a new format.
+"""
 
 import hashlib
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Collection
+from types import CellType
+from typing import Any, NamedTuple
 
-from parallel_magics.transfer.adapters import numpy_, pandas_, torch_
-from parallel_magics.transfer.kinds import dataframe_types, loaded
-from parallel_magics.transfer.tracking.state import attributes_of
+from parallel_magics.transfer.adapters import numpy_, pandas_, sklearn_, torch_
+from parallel_magics.transfer.attributes import attributes_of, without_caches
+from parallel_magics.transfer.kinds import loaded
+
+
+class Parts(NamedTuple):
+    """What an object is made of."""
+
+    tag: str
+    values: Collection[Any] = ()
+    unordered: bool = False
+
+
+def stable_state(cls: type, state: Any) -> Any:
+    """The state of an object, without the caches and timings that differ from run to run."""
+    is_attributes = type(state) is dict and all(type(name) is str for name in state)
+    return sorted(sklearn_.without_timings(without_caches(cls, state)).items()) if is_attributes else state
+
+
+def of_cell(cell: CellType) -> Parts:
+    try:
+        return Parts("cell", [cell.cell_contents])
+    except ValueError:
+        return Parts("cell")
+
+
+def of_set_subclass(members: Any) -> Parts:
+    return Parts("set of", [type(members), set(members), stable_state(type(members), attributes_of(members))])
+
+
+def of_search_tree(tree: Any) -> Parts:
+    return Parts("tree", [type(tree), *sklearn_.tree_content(tree)])
 
 
 def _cells(array: Any) -> Any:
@@ -31,6 +64,14 @@ def _array(array: Any) -> list[Any]:
     return [*layout, _cells(plain), *sorted(extra.items())]
 
 
+def of_array(array: Any) -> Parts:
+    return Parts("bulk", _array(array))
+
+
+def of_scalar(scalar: Any) -> Parts:
+    return Parts("bulk", _array(sys.modules["numpy"].asarray(scalar))[1:])
+
+
 def _column(values: Any) -> list[Any]:
     """Of a series or an index."""
     dtype = values.dtype
@@ -46,33 +87,24 @@ def _index(index: Any) -> list[Any]:
     return [list(index.names), getattr(index, "freqstr", None), *map(_column, levels)]
 
 
-def _dataframe(frame: Any) -> list[Any]:
+def of_index(index: Any) -> Parts:
+    return Parts("bulk", _index(index))
+
+
+def of_dataframe(frame: Any) -> Parts:
     columns = [frame] if frame.ndim == 1 else [column for _, column in frame.items()]
     name = frame.name if frame.ndim == 1 else vars(frame).get("name")
     own = pandas_.own_attributes(frame)
-    return [type(frame), name, frame.attrs, own, *map(_index, frame.axes), *map(_column, columns)]
+    return Parts("bulk", [type(frame), name, frame.attrs, own, *map(_index, frame.axes), *map(_column, columns)])
 
 
-def _tensor(tensor: Any) -> list[Any]:
+def of_tensor(tensor: Any) -> Parts:
     role = [type(tensor), str(tensor.dtype), tuple(tensor.shape), tensor.device.type, tensor.requires_grad]
-    return [*role, *(hashlib.sha256(part).digest() for part in torch_.contents(tensor))]
+    return Parts("bulk", [*role, *(hashlib.sha256(part).digest() for part in torch_.contents(tensor))])
 
 
-def _sparse(matrix: Any) -> list[Any]:
+def of_sparse(matrix: Any) -> Parts:
     entries = matrix.tocoo(copy=True)
     entries.sum_duplicates()
     places = entries.coords if hasattr(entries, "coords") else (entries.row, entries.col)
-    return [type(matrix), matrix.shape, *places, entries.data]
-
-
-def describer(cls: type) -> Callable[[Any], list[Any]] | None:
-    """What gives the parts that make up such an object's value."""
-    families: list[tuple[tuple[type, ...], Callable[[Any], list[Any]]]] = [
-        (loaded("numpy", "ndarray"), _array),
-        (loaded("numpy", "generic"), lambda scalar: _array(sys.modules["numpy"].asarray(scalar))[1:]),
-        (dataframe_types(), _dataframe),
-        (loaded("pandas", "Index"), _index),
-        (loaded("torch", "Tensor"), _tensor),
-        (loaded("scipy.sparse", "spmatrix", "sparray"), _sparse),
-    ]
-    return next((describe for bases, describe in families if issubclass(cls, bases)), None)
+    return Parts("bulk", [type(matrix), matrix.shape, *places, entries.data])

@@ -1,0 +1,63 @@
+"""Reads an object's attributes and members, without running its `__getattr__` or its properties."""
+
+import re
+import types
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from parallel_magics.transfer.adapters import sklearn_
+from parallel_magics.transfer.kinds import by_type
+from parallel_magics.transfer.origin import is_users
+
+CONTAINERS = (list, dict, set, deque)
+_CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
+
+
+@by_type
+def slots_of(cls: type) -> tuple[str, ...]:
+    own = [vars(base) for base in cls.__mro__ if "__slots__" in vars(base)]
+    return tuple(n for attrs in own for n, value in attrs.items() if isinstance(value, types.MemberDescriptorType))
+
+
+def attributes_of(obj: object) -> dict[str, Any]:
+    try:
+        attributes = dict(object.__getattribute__(obj, "__dict__"))
+    except (AttributeError, TypeError):
+        attributes = {}
+    for name in slots_of(type(obj)):
+        with suppress(AttributeError):
+            attributes[name] = object.__getattribute__(obj, name)
+    return attributes
+
+
+is_library_class = by_type(lambda cls: not is_users(cls))
+
+
+def _is_cache(name: str) -> bool:
+    return name in sklearn_.PASSING or bool(_CACHE_NAME.search(name))
+
+
+def without_caches(cls: type, attributes: dict[str, Any]) -> dict[str, Any]:
+    if not is_library_class(cls):
+        return attributes
+    return {name: value for name, value in attributes.items() if not _is_cache(str(name))}
+
+
+def content_of(obj: Any) -> list[Any]:
+    if isinstance(obj, dict):
+        return [*dict.keys(obj), *dict.values(obj)] if type(obj) is dict else [*obj.keys(), *obj.values()]
+    return list(obj) if isinstance(obj, (*CONTAINERS, tuple, frozenset)) else []
+
+
+def set_attributes(obj: object, attributes: dict[str, Any]) -> None:
+    slots = slots_of(type(obj))
+    for name in slots:
+        if name in attributes:
+            object.__setattr__(obj, name, attributes[name])
+        elif name in attributes_of(obj):
+            object.__delattr__(obj, name)
+    if type(obj).__dictoffset__:
+        own = object.__getattribute__(obj, "__dict__")
+        own.clear()
+        own.update({name: value for name, value in attributes.items() if name not in slots})

@@ -1,0 +1,209 @@
+"""Reducers for the types that need only a few lines, where the plain pickler would fail or do harm."""
+
+import _thread
+import builtins
+import functools
+import importlib
+import io
+import os
+import random
+import sys
+import types
+import typing
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import dill
+
+from parallel_magics.transfer.origin import is_importable, is_importable_module, module_dict
+from parallel_magics.transfer.recipes import Recipe, Refused, call, with_state
+from parallel_magics.transfer.reducers import handles, rebuild
+
+Reducer = Callable[[Any], Recipe | None]  # None leaves the object to the pickler
+
+_PLAIN_FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
+
+
+def attribute_of(module: str, name: str) -> Recipe:
+    """The receiver's own object of that name."""
+    return getattr, (call(importlib.import_module, module), name)
+
+
+def by_dill(obj: object) -> Recipe:
+    """For the interpreter's own nameless types and descriptors, which hold no user data."""
+    return dill.loads, (dill.dumps(obj),)
+
+
+def refuse(what: str, cure: str | None = None) -> Reducer:
+    def reducer(_: object) -> Recipe:
+        raise Refused(what, cure)
+
+    return reducer
+
+
+def reduce_file(file: Any) -> Recipe | None:
+    for name in ("stdout", "stderr"):
+        if file is getattr(sys, name) or file is getattr(sys, f"__{name}__"):
+            return attribute_of("sys", name)
+    return handles.reduce_file(file) if isinstance(file, _PLAIN_FILES) else None
+
+
+def reduce_random(generator: object) -> Recipe | None:
+    """The generator behind a module's functions is the receiver's own, which is seeded for each item."""
+    for module, function in (("random", "random"), ("numpy.random", "rand")):
+        if generator is getattr(getattr(sys.modules.get(module), function, None), "__self__", None):
+            return _owner_of, (module, function)
+    return (type(generator), ()) if isinstance(generator, random.SystemRandom) else None
+
+
+def _owner_of(module: str, function: str) -> Any:
+    return getattr(importlib.import_module(module), function).__self__
+
+
+def reduce_sentinel(marker: object) -> Recipe | None:
+    """Code compares these by identity, so one that belongs to a module must be the receiver's own."""
+    homes = ["dataclasses"] if type(marker).__module__ == "dataclasses" else list(sys.modules)
+    for module in homes:
+        attributes = module_dict(sys.modules.get(module))
+        if id(marker) in map(id, list(attributes.values())) and is_importable_module(module):
+            return attribute_of(module, next(name for name, value in attributes.items() if value is marker))
+    return None
+
+
+def reduce_builtin(function: Any) -> Recipe | None:
+    owner = function.__self__
+    if owner is builtins or not isinstance(owner, types.ModuleType) or is_importable(function):
+        return None
+    return attribute_of(function.__module__, function.__name__)  # the notebook has wrapped it
+
+
+def reduce_method(method: types.MethodType) -> Recipe | None:
+    """By name, a method that `super()` found or the class has since replaced would be another one."""
+    owner, function = method.__self__, method.__func__
+    named = getattr(owner, getattr(function, "__name__", ""), None)
+    if is_importable(type(owner)) and not isinstance(owner, type) and getattr(named, "__func__", None) is function:
+        return None
+    if isinstance(owner, type) and is_importable(owner) and named == method:
+        return None
+    return _bind, (owner, function)
+
+
+def _bind(owner: object, function: Any) -> types.MethodType:
+    return types.MethodType(function, owner)
+
+
+def reduce_cached_function(function: Any) -> Recipe | None:
+    if is_importable(function):
+        return None
+    settings = function.cache_parameters()
+    return _cache, (function.__wrapped__, settings["maxsize"], settings["typed"])
+
+
+def _cache(function: Any, maxsize: int | None, typed: bool) -> Any:
+    return functools.lru_cache(maxsize, typed)(function)
+
+
+def reduce_single_dispatch(function: Any) -> Recipe:
+    return with_state(functools.singledispatch, (function.__wrapped__,), _register, tuple(function.registry.items()))
+
+
+def _register(function: Any, registry: tuple[tuple[type, Any], ...]) -> None:
+    for cls, implementation in registry:
+        function.register(cls, implementation)
+
+
+def reduce_type_variable(variable: Any) -> Recipe | None:
+    if getattr(sys.modules.get(variable.__module__), variable.__name__, None) is variable and (
+        is_importable_module(variable.__module__)
+    ):
+        return None
+    keywords = {name: getattr(variable, f"__{name}__", None) for name in ("bound", "covariant", "contravariant")}
+    cls: Any = type(variable)
+    make = functools.partial(cls, **{name: value for name, value in keywords.items() if value})
+    return make, (variable.__name__, *getattr(variable, "__constraints__", ()))
+
+
+def reduce_type_alias(alias: Any) -> Recipe | None:
+    if is_importable_module(alias.__module__):
+        return None
+    cls: Any = type(alias)
+    return functools.partial(cls, type_params=alias.__type_params__), (alias.__name__, alias.__value__)
+
+
+def reduce_image_file(image: Any) -> None:
+    if getattr(image, "is_animated", False):  # its pickle holds one frame
+        raise Refused("an image file with several frames")
+
+
+def reduce_font(font: Any) -> Recipe | None:
+    """Pillow pickles the file that a font was read from, at its end. Its default font is such a one."""
+    if not hasattr(font, "font_bytes"):
+        return None
+    return type(font), (call(io.BytesIO, font.font_bytes), font.size, font.index, font.encoding, font.layout_engine)
+
+
+def reduce_mpmath_context(context: object) -> Recipe | None:
+    """Its functions are bound to these three, whose precision workers follow."""
+    names = [name for name in ("mp", "fp", "iv") if getattr(sys.modules["mpmath"], name) is context]
+    return attribute_of("mpmath", names[0]) if names else None
+
+
+def reduce_weak_reference(reference: weakref.ref[Any]) -> Recipe:
+    target = reference()
+    return weakref.ref, (set() if target is None else target,)  # a new set dies at once
+
+
+def reduce_weak_mapping(mapping: Any) -> Recipe:
+    return type(mapping), (), None, None, iter(list(mapping.items()))
+
+
+def reduce_dict_view(view: Any) -> Recipe:
+    method = type(view).__name__.rpartition("_")[2]
+    return _call_method, (call(dict, tuple(view.mapping.items())), method)
+
+
+def _call_method(owner: object, name: str) -> Any:
+    return getattr(owner, name)()
+
+
+def reduce_mapping_proxy(proxy: Any) -> Recipe:
+    return _read_only, (dict(proxy),)
+
+
+def _read_only(mapping: dict[Any, Any]) -> Any:
+    return types.MappingProxyType(mapping)
+
+
+def reduce_memoryview(view: memoryview) -> Recipe | None:
+    if view.format != "B" or view.ndim != 1:
+        return None
+    return memoryview, (view.tobytes() if view.readonly else bytearray(view),)
+
+
+def reduce_environment(environ: object) -> Recipe:
+    return attribute_of("os", "environ" if environ is os.environ else "environb")
+
+
+def reduce_new_type(new: Any) -> Recipe | None:
+    return None if is_importable(new) else (typing.NewType, (new.__name__, new.__supertype__))
+
+
+def reduce_lock(lock: object) -> Recipe:
+    return _lock, ("RLock" if type(lock) is _thread.RLock else "lock",)
+
+
+def _lock(kind: str) -> Any:
+    return _thread.RLock() if kind == "RLock" else _thread.allocate_lock()
+
+
+def reduce_property(descriptor: property) -> Recipe:
+    parts = descriptor.fget, descriptor.fset, descriptor.fdel, descriptor.__doc__
+    state = tuple(getattr(descriptor, "__dict__", {}).items())
+    return with_state(_make_property, (type(descriptor), *parts), rebuild.fill, (state, None))
+
+
+def _make_property(cls: type[property], *parts: Any) -> property:
+    descriptor = property.__new__(cls)
+    property.__init__(descriptor, *parts)
+    return descriptor

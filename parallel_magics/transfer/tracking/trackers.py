@@ -1,0 +1,295 @@
+"""Trackers notice that an object has changed in one process, and make the same change to its original in another.
+
+There is one class for each way of doing so. The table in `transfer/handlers.py` says which types use which.
+"""
+
+import io
+import pickle
+import types
+import zlib
+from collections import OrderedDict
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from typing import Any
+
+from parallel_magics.transfer.adapters import numpy_, pandas_, scipy_, torch_
+from parallel_magics.transfer.attributes import CONTAINERS, attributes_of, content_of, without_caches
+from parallel_magics.transfer.kinds import ATOMS, all_flat, is_value_type, loaded
+
+_BARE_CONTAINERS = (OrderedDict, *CONTAINERS)
+
+
+@dataclass(slots=True)
+class State:
+    """What one object is like at one moment, to compare with a later one."""
+
+    parts: list[Any]  # compared by identity; the values of the attributes come last
+    names: tuple[str, ...] = ()  # of the attributes
+    mark: object = None  # compared by equality
+
+
+Reader = Callable[[Any, Container[int]], State]
+Saved = tuple[Any, dict[str, Any] | None]  # an object's new content, and its new attributes; `--keep` stores these
+
+
+class Tracker:
+    """The base of all trackers. Used as it is, it suits an object that has an identity but no state to compare."""
+
+    def __init__(self, tracker_for: "Callable[[type], Tracker | None]") -> None:
+        """`tracker_for` finds the trackers of the objects inside this one."""
+        self._tracker_for = tracker_for
+
+    def read(self, obj: Any, sent: Container[int]) -> State:
+        """Return the object's shallow state. `sent` holds the ids of the objects that crossed between processes."""
+        return State([])
+
+    def save(self, obj: Any, before: State, now: State) -> Saved | None:
+        """Return what the original needs to catch up with this changed copy, or None if it cannot."""
+        return None
+
+    def restore(self, obj: Any, content: Any) -> None:
+        """Give the original the content that `save` returned."""
+
+
+class Untracked(Tracker):
+    """Marks the types whose changes, if they have any, are not changes to the notebook's data."""
+
+
+class InstanceTracker(Tracker):
+    """Tracks an object's attributes, and its members if it is a container."""
+
+    def read(self, obj: Any, sent: Container[int]) -> State:
+        attributes = without_caches(type(obj), attributes_of(obj))
+        return State([*content_of(obj), *attributes.values()], tuple(attributes))
+
+    def save(self, obj: Any, before: State, now: State) -> Saved:
+        content = tuple(obj.items()) if isinstance(obj, dict) else tuple(content_of(obj))
+        return content, None if type(obj) in CONTAINERS else attributes_of(obj)
+
+    def restore(self, obj: Any, content: Any) -> None:
+        if not isinstance(obj, CONTAINERS):
+            return
+        # A subclass's overrides have run in the worker, and their effects are in the content.
+        base: Any = next(cls for cls in type(obj).__mro__ if cls in _BARE_CONTAINERS)
+        base.clear(obj)
+        if issubclass(base, dict):
+            for key, value in content:
+                base.__setitem__(obj, key, value)
+        else:
+            getattr(base, "update" if base is set else "extend")(obj, content)
+
+
+class CollectionTracker(InstanceTracker):
+    """A quicker tracker for a plain list, tuple, set or deque, which has no attributes."""
+
+    def read(self, obj: Any, sent: Container[int]) -> State:
+        return State(list(obj))
+
+
+class DictTracker(InstanceTracker):
+    """A quicker tracker for a plain dict, which has no attributes."""
+
+    def read(self, obj: Any, sent: Container[int]) -> State:
+        return State([*obj, *obj.values()])
+
+
+class ClassTracker(Tracker):
+    """Tracks the attributes of a class that the notebook defines."""
+
+    def read(self, obj: Any, sent: Container[int]) -> State:
+        own = vars(obj) if obj.__module__ == "__main__" else {}
+        attributes = {n: value for n, value in own.items() if not n.startswith("_abc") and n[0] + n[-1] != "__"}
+        return State(list(attributes.values()), tuple(attributes))
+
+
+class FunctionTracker(Tracker):
+    """Tracks the closure, defaults and attributes of a function that the notebook defines."""
+
+    def read(self, obj: Any, sent: Container[int]) -> State:
+        if obj.__globals__.get("__name__") != "__main__":  # a library's wrapper may keep caches
+            return State([getattr(obj, "__wrapped__", None)])
+        held = *(obj.__closure__ or ()), obj.__defaults__, obj.__kwdefaults__
+        return State([*held, *vars(obj).values()], tuple(vars(obj)))
+
+
+class CellTracker(Tracker):
+    """Tracks one variable of a closure."""
+
+    def read(self, obj: types.CellType, sent: Container[int]) -> State:
+        try:
+            return State([obj.cell_contents])
+        except ValueError:
+            return State([])
+
+
+class MethodTracker(Tracker):
+    """Leads from a bound method, which cannot change, to its object and function, which can."""
+
+    def read(self, obj: Any, sent: Container[int]) -> State:
+        return State([obj.__self__, getattr(obj, "__func__", None)])
+
+
+class BytesTracker(Tracker):
+    """Tracks a `bytearray` or an `array.array` by its checksum."""
+
+    def read(self, obj: Any, sent: Container[int]) -> State:
+        return State([], mark=zlib.crc32(obj))
+
+    def save(self, obj: Any, before: State, now: State) -> Saved:
+        return obj[:], None
+
+    def restore(self, obj: Any, content: Any) -> None:
+        obj[:] = content
+
+
+class FileTracker(Tracker):
+    """Tracks the position of an open file, and whether it has been closed."""
+
+    def read(self, obj: Any, sent: Container[int]) -> State:
+        try:
+            return State([], mark=obj.tell())
+        except (OSError, ValueError):
+            return State([], mark="closed" if obj.closed else "iterated")
+
+    def save(self, obj: Any, before: State, now: State) -> Saved | None:
+        return None if now.mark == "iterated" else (now.mark, None)
+
+    def restore(self, obj: Any, content: Any) -> None:
+        obj.close() if content == "closed" else obj.seek(content)
+
+
+class ArrayTracker(Tracker):
+    """Tracks a NumPy array by its checksum, or by its elements if they are objects."""
+
+    def read(self, obj: Any, sent: Container[int]) -> State:
+        attributes = without_caches(type(obj), attributes_of(obj))  # a masked array has its mask there
+        if obj.dtype.kind == "O":
+            return State([*obj.ravel().tolist(), *attributes.values()], tuple(attributes), obj.shape)
+        mark = _checksum(obj.tolist(), (), [], self._tracker_for) if obj.dtype.hasobject else numpy_.mark(obj)
+        return State([*attributes.values()], tuple(attributes), mark)
+
+    def save(self, obj: Any, before: State, now: State) -> Saved:
+        return obj.copy(), None
+
+    def restore(self, obj: Any, content: Any) -> None:
+        numpy_.overwrite(obj, content)
+
+
+class TensorTracker(Tracker):
+    """Tracks a PyTorch tensor and its gradient."""
+
+    def read(self, obj: Any, sent: Container[int]) -> State:
+        return State([torch_.gradient(obj)], mark=torch_.mark(obj))
+
+    def save(self, obj: Any, before: State, now: State) -> Saved:
+        return torch_.content(obj), None
+
+    def restore(self, obj: Any, content: Any) -> None:
+        torch_.overwrite(obj, content)
+
+
+class DataFrameTracker(Tracker):
+    """Tracks a pandas dataframe or series."""
+
+    def mutable_cells(self, obj: Any) -> list[Any]:
+        """The cells that can change, such as lists. A copy of the dataframe, or of a row, holds the very same ones."""
+        blocks = (block.ravel().tolist() for block in pandas_.blocks(obj) if block.dtype == object)
+        return [cell for cells in blocks if not all_flat(cells) for cell in cells if self._tracker_for(type(cell))]
+
+    def read(self, obj: Any, sent: Container[int]) -> State:
+        held = self.mutable_cells(obj)
+        return State(held, mark=_checksum(obj.__getstate__(), set(map(id, held)), [], self._tracker_for))
+
+    def save(self, obj: Any, before: State, now: State) -> Saved:
+        return obj.copy(deep=True), None
+
+    def restore(self, obj: Any, content: Any) -> None:
+        pandas_.overwrite(obj, content)
+
+
+class SparseTracker(Tracker):
+    """Tracks the entries of a SciPy sparse matrix, whatever order it stores them in."""
+
+    def read(self, obj: Any, sent: Container[int]) -> State:
+        return State([], mark=scipy_.mark(obj))
+
+    def save(self, obj: Any, before: State, now: State) -> Saved:
+        return obj.copy(), None
+
+    def restore(self, obj: Any, content: Any) -> None:
+        vars(obj).clear()
+        vars(obj).update(vars(content))
+
+
+class PickleTracker(Tracker):
+    """Tracks an object that decides for itself what is pickled. Its state is what its pickle would hold."""
+
+    def read(self, obj: Any, sent: Container[int]) -> State:
+        try:
+            recipe = obj.__reduce_ex__(5)
+        except Exception:
+            return InstanceTracker(self._tracker_for).read(obj, sent)
+        if isinstance(recipe, str):
+            return State([])
+        parts: list[Any] = []
+        state = recipe[2] if len(recipe) > 2 else None
+        attributes = without_caches(type(obj), state if type(state) is dict else {"": state})
+        values = [
+            value
+            if type(value) in ATOMS or (id(value) in sent and value is not obj)
+            else _checksum(value, sent, parts, self._tracker_for)
+            for value in attributes.values()
+        ]
+        mark = _checksum(recipe[1], sent, parts, self._tracker_for)
+        return State(parts=[*parts, *values], names=tuple(attributes), mark=mark)
+
+    def save(self, obj: Any, before: State, now: State) -> Saved | None:
+        if before.mark != now.mark:  # the arguments of its constructor have changed
+            return None
+        state = (*obj.__reduce_ex__(5), None)[2]
+        if type(state) is dict:
+            return dict(state), None
+        return (state, None) if hasattr(obj, "__setstate__") else None
+
+    def restore(self, obj: Any, content: Any) -> None:
+        obj.__setstate__(content) if hasattr(obj, "__setstate__") else vars(obj).update(content)
+
+
+_READ_AS_MARKS = frozenset({ArrayTracker, TensorTracker, FileTracker})
+_OF_DEFINITIONS = frozenset({ClassTracker, FunctionTracker})
+
+
+class _ChecksumPickler(pickle.Pickler):
+    """Pickles an object only to make a checksum of its content."""
+
+    sent: Container[int]
+    parts: list[Any]
+    tracker_for: Callable[[type], Tracker | None]
+
+    def persistent_id(self, obj: Any) -> Any:
+        if type(obj) in ATOMS or type(obj) is tuple:
+            return None
+        if id(obj) in self.sent:
+            self.parts.append(obj)
+            return 0
+        if isinstance(obj, loaded("pandas.arrays", "DatetimeArray", "TimedeltaArray")):  # these pickle their caches
+            return repr((str(obj.dtype), numpy_.mark(obj.asi8)))
+        if (tracker := self.tracker_for(type(obj))) is None:
+            return None if is_value_type(type(obj)) else 0
+        if type(tracker) in _READ_AS_MARKS and getattr(obj, "dtype", None) != "O":
+            return repr(tracker.read(obj, ()).mark)
+        return 0 if type(tracker) in _OF_DEFINITIONS else None
+
+
+def _checksum(
+    value: object, sent: Container[int], parts: list[Any], tracker_for: Callable[[type], Tracker | None]
+) -> int | None:
+    """A checksum of `value`, down to objects that were sent: those are added to `parts`."""
+    file = io.BytesIO()
+    pickler = _ChecksumPickler(file, 5)
+    pickler.sent, pickler.parts, pickler.tracker_for = sent, parts, tracker_for
+    try:
+        pickler.dump(value)
+    except Exception:
+        return None
+    return zlib.crc32(file.getbuffer())
