@@ -1,4 +1,8 @@
-"""The private parts of Python's own library that we rely on."""
+"""The private parts of Python's own library that we rely on.
+
+Some functions here take a shortcut through the interpreter's memory, whose layout no version promises. Each has a
+self-test that runs at first use, and says what it does when that test fails.
+"""
 
 import abc
 import ctypes
@@ -7,12 +11,24 @@ import functools
 import gc
 import io
 import os
+import random
+import struct
 import sys
+import threading
+import traceback
 from collections.abc import Callable, Mapping
-from typing import Any
+from types import FrameType
+from typing import Any, ClassVar
+
+from parallel_magics.transfer.adapters.self_tests import self_test
+from parallel_magics.transfer.recipes import Refused
 
 _abc: Any = abc
 _WORD = ctypes.sizeof(ctypes.c_void_p)
+_HEADER = object.__basicsize__  # an object's own fields come after so many bytes
+_RECURSION_REMAINING = 3 * _WORD + 2 * ctypes.sizeof(ctypes.c_int)  # its offset in a thread's state, in Python 3.11
+_TWISTER = struct.Struct("625I")  # the position and the key of a Mersenne Twister
+_NEWLINES = ("", "\n", "\r", "\r\n")
 # `signal` tries to turn every handler into an enum, which takes ten times as long as setting it.
 signals: Any = sys.modules["_signal"]
 # Made anew with the class, or filled on demand.
@@ -63,54 +79,133 @@ def enum_mixin(cls: Any) -> Any:
     return next(base for base in cls._member_type_.__mro__ if base.__module__ == "builtins")
 
 
-def store_locals(frame: Any) -> None:
-    """Make a running function see what was assigned in its `f_locals`. From Python 3.13 it does by itself."""
-    if sys.version_info < (3, 13):
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 1)
-
-
 def warning_filters_changed() -> None:
     sys.modules["warnings"]._filters_mutated()
 
 
-def random_state(source: object) -> Callable[[], bytes]:
-    """A reader of a `random.Random`'s position and key, in place: `getstate` takes longer than seeding does."""
-    return functools.partial(ctypes.string_at, id(source) + object.__basicsize__, 4 + 624 * 4)
+def _store_locals(frame: FrameType) -> None:
+    if sys.version_info < (3, 13):  # from then on, `f_locals` writes through
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 1)
 
 
-_thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
-_RECURSION_REMAINING = 3 * ctypes.sizeof(ctypes.c_void_p) + 2 * ctypes.sizeof(ctypes.c_int)  # its offset in 3.11
+@self_test
+def can_store_locals() -> bool:
+    """Whether `store_locals` works, both for a plain variable and for one that a closure shares."""
+
+    def assign(frame: FrameType) -> None:
+        frame.f_locals.update({"plain": 1, "shared": 1})
+        _store_locals(frame)
+
+    plain = shared = 0
+    assign(sys._getframe())
+    return plain == (lambda: shared)() == 1
+
+
+def store_locals(frame: FrameType) -> None:
+    """Make a running function see what was assigned in its `f_locals`.
+
+    There is no portable way, so ask `can_store_locals` before starting work that depends on this.
+    """
+    if not can_store_locals():
+        raise RuntimeError("This Python cannot assign to the variables of a running function.")
+    _store_locals(frame)
+
+
+def _twister_in_place(source: random.Random) -> Callable[[], bytes]:
+    return functools.partial(ctypes.string_at, id(source) + _HEADER, _TWISTER.size)
+
+
+def _twister_copied(source: random.Random) -> bytes:
+    *key, position = random.Random.getstate(source)[1]
+    return _TWISTER.pack(position, *key)
+
+
+@self_test
+def _can_read_twister() -> bool:
+    (source := random.Random(1)).random()
+    fits = type(source).__basicsize__ >= _HEADER + _TWISTER.size
+    return fits and _twister_in_place(source)() == _twister_copied(source)
+
+
+def random_state(source: random.Random) -> Callable[[], bytes]:
+    """Return a function that reads a generator's state, in place if possible: `getstate` is slower than seeding.
+
+    Both ways give the same bytes, since the seeds of items are derived from them.
+    """
+    return _twister_in_place(source) if _can_read_twister() else functools.partial(_twister_copied, source)
+
+
+@functools.cache
+def _thread_state_getter() -> Callable[[], int]:
+    return ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+
+
+def _calls_remaining() -> ctypes.c_int:
+    return ctypes.c_int.from_address(_thread_state_getter()() + _RECURSION_REMAINING)
+
+
+@self_test
+def _can_limit_one_thread() -> bool:
+    def read(depth: int) -> int:
+        return read(depth - 1) if depth else remaining.value
+
+    remaining = _calls_remaining()
+    return read(0) - read(3) == 3
 
 
 class ShallowRecursion:
     """Inside this block the thread can go only so many calls deeper, however high the recursion limit is.
 
-    The limit itself belongs to every thread, so this one's own count is changed instead. From Python 3.12, C code
-    has a safe limit of its own.
+    The limit belongs to every thread, so this thread's own count is changed if possible. Otherwise the limit is lowered
+    until the last thread leaves such a block. From Python 3.12, C code has a safe limit of its own.
     """
 
+    _lock = threading.Lock()
+    _limits_found: ClassVar[list[int]] = []  # one for each open block that has lowered the limit
+
     def __init__(self, depth: int) -> None:
-        self._depth, self._taken = depth, 0
+        self._depth, self._taken, self._has_lowered_limit = depth, 0, False
 
     def __enter__(self) -> None:
-        if sys.version_info < (3, 12) and sys.getrecursionlimit() > self._depth:
-            self._remaining = ctypes.c_int.from_address(_thread_state() + _RECURSION_REMAINING)
-            self._taken = max(0, self._remaining.value - self._depth)
-            self._remaining.value -= self._taken
+        if sys.version_info < (3, 12) and (sys.getrecursionlimit() > self._depth or self._limits_found):
+            if _can_limit_one_thread():
+                self._remaining = _calls_remaining()
+                self._taken = max(0, self._remaining.value - self._depth)
+                self._remaining.value -= self._taken
+            else:
+                with self._lock:
+                    self._limits_found.append(sys.getrecursionlimit())
+                    self._has_lowered_limit, depth = True, len(list(traceback.walk_stack(sys._getframe())))
+                    sys.setrecursionlimit(min(self._limits_found[0], depth + self._depth))
 
     def __exit__(self, *_: object) -> None:
         if self._taken:
             self._remaining.value += self._taken
+        elif self._has_lowered_limit:
+            with self._lock:
+                limit = self._limits_found.pop()
+                if not self._limits_found:
+                    sys.setrecursionlimit(limit)
+
+
+def _newline_among_referents(file: io.TextIOWrapper) -> str | None:
+    return next((part for part in gc.get_referents(file) if type(part) is str and part in _NEWLINES), None)
+
+
+@self_test
+def _can_read_newline() -> bool:
+    files = {mode: io.TextIOWrapper(io.BytesIO(), "utf-8", newline=mode) for mode in (None, *_NEWLINES)}
+    return all(_newline_among_referents(file) == mode for mode, file in files.items())
 
 
 def newline_mode(file: io.TextIOWrapper) -> str | None:
-    """The `newline` that a text file was opened with, which only its inner objects show."""
-    parts = gc.get_referents(file)
-    return next((part for part in parts if type(part) is str and part in ("", "\n", "\r", "\r\n")), None)
+    """The `newline` that a text file was opened with. There is no portable way, and a guess could change its lines."""
+    if not _can_read_newline():
+        raise Refused("an open text file, which this Python cannot describe", "Pass its path, and open it in the work.")
+    return _newline_among_referents(file)
 
 
-def cached_results(function: Any) -> list[Any]:
-    """What an `lru_cache` holds, among some other things."""
+def _results_among_referents(function: Any) -> list[Any]:
     parts = [part for part in gc.get_referents(function) if part is not vars(function)]
     if function.cache_parameters()["maxsize"] is None:
         return [result for part in parts if type(part) is dict for result in part.values()]
@@ -118,22 +213,58 @@ def cached_results(function: Any) -> list[Any]:
     return [p for p in parts if type(p) is not dict or not any(type(v).__name__ == links for v in p.values())]
 
 
-def addresses(objects: list[Any]) -> bytes:
-    """Those of a list's members, read in place: two lists that have the same ones hold the same objects."""
-    members = ctypes.c_void_p.from_address(id(objects) + object.__basicsize__ + _WORD).value
+@self_test
+def _can_read_caches() -> bool:
+    functions = [functools.lru_cache(maxsize)(lambda key: [key]) for maxsize in (None, 2)]
+    return all(id(function(1)) in map(id, _results_among_referents(function)) for function in functions)
+
+
+def cached_results(function: Any) -> list[Any]:
+    """What an `lru_cache` holds, among some other things. There is no portable way, so the list may be empty."""
+    return _results_among_referents(function) if _can_read_caches() else []
+
+
+def _addresses_in_place(objects: list[Any]) -> bytes:
+    members = ctypes.c_void_p.from_address(id(objects) + _HEADER + _WORD).value
     return ctypes.string_at(members, len(objects) * _WORD) if members else b""
 
 
-def own_dict(cls: type) -> dict[str, Any]:
-    """What stands behind a class's `__dict__`."""
-    [found] = gc.get_referents(vars(cls))
-    return found  # type: ignore[no-any-return]
+def _addresses_copied(objects: list[Any]) -> bytes:
+    return struct.pack(f"{len(objects)}P", *map(id, objects))
 
 
-class _Compared:
-    """Stands for a dict's version where Python keeps none."""
+@self_test
+def _can_read_lists() -> bool:
+    """A wrong pointer would crash the process, so the fields around it are checked before it is followed."""
+    sample = [None, True, False]
+    if list.__basicsize__ != _HEADER + 3 * _WORD:
+        return False
+    length, _, capacity = (ctypes.c_size_t * 3).from_address(id(sample) + _HEADER)
+    fits = length == len(sample) and capacity * _WORD == sample.__sizeof__() - list.__basicsize__
+    return fits and _addresses_in_place(sample) == _addresses_copied(sample)
 
-    def __init__(self, attributes: dict[str, Any]) -> None:
+
+def addresses(objects: list[Any]) -> bytes:
+    """The addresses of a list's members. Two lists that have the same ones hold the same objects."""
+    return _addresses_in_place(objects) if _can_read_lists() else _addresses_copied(objects)
+
+
+@self_test
+def _can_reach_class_dict() -> bool:
+    [found] = gc.get_referents(vars(sample := type("Sample", (), {})))
+    sample.added = True  # type: ignore[attr-defined]
+    return type(found) is dict and "added" in found
+
+
+def own_dict(cls: type) -> Mapping[str, Any]:
+    """A class's live attributes: if possible the dict behind its `__dict__`, whose version is quick to read."""
+    return gc.get_referents(vars(cls))[0] if _can_reach_class_dict() else vars(cls)
+
+
+class _CountedVersion:
+    """Counts the changes to a mapping by comparing its values, where Python's own count cannot be read."""
+
+    def __init__(self, attributes: Mapping[str, Any]) -> None:
         self._attributes, self._count, self._addresses = attributes, 0, b""
 
     @property
@@ -145,8 +276,33 @@ class _Compared:
         return self._count
 
 
-def version_of(attributes: dict[str, Any]) -> Any:
-    """An object whose `value` changes with the dict. The caller must keep the dict alive."""
-    if sys.version_info >= (3, 14):
-        return _Compared(attributes)
-    return ctypes.c_uint64.from_address(id(attributes) + object.__basicsize__ + _WORD)
+def _version_in_place(attributes: Mapping[str, Any]) -> ctypes.c_uint64:
+    return ctypes.c_uint64.from_address(id(attributes) + _HEADER + _WORD)
+
+
+@self_test
+def _can_read_versions() -> bool:
+    """This fails from Python 3.14, whose dicts have no version."""
+    sample = {"a": 0}
+    version, seen = _version_in_place(sample), []
+    for key, value in (("a", 1), ("a", 2), ("b", 2)):
+        sample[key] = value
+        seen.append(version.value)
+    return seen[0] < seen[1] < seen[2] == version.value
+
+
+def version_of(attributes: Mapping[str, Any]) -> Any:
+    """An object whose `value` changes with the mapping. The caller must keep the mapping alive."""
+    is_readable = type(attributes) is dict and _can_read_versions()
+    return _version_in_place(attributes) if is_readable else _CountedVersion(attributes)
+
+
+@self_test
+def can_count_references() -> bool:
+    """Whether reference counts show that a function has been made with some globals, or been attached to a class."""
+    namespace: dict[str, Any] = {}
+    before = sys.getrefcount(namespace)
+    function = eval("lambda: None", namespace)
+    unattached = sys.getrefcount(function)
+    _owner = type("Owner", (), {"method": function})
+    return sys.getrefcount(namespace) > before and sys.getrefcount(function) > unattached

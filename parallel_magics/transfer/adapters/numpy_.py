@@ -5,6 +5,7 @@ import functools
 import mmap
 import os
 import pickle
+import struct
 import sys
 from collections.abc import Callable, Container
 from operator import attrgetter
@@ -12,6 +13,7 @@ from pickle import PickleBuffer
 from typing import Any
 
 from parallel_magics import system
+from parallel_magics.transfer.adapters.self_tests import self_test
 from parallel_magics.transfer.checksum import checksum, digest
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.recipes import Recipe, Refused
@@ -185,9 +187,27 @@ def overlap(first: Any, second: Any) -> bool:
         return True
 
 
+def _twister_in_place(bits: Any) -> Callable[[], bytes]:
+    return functools.partial(ctypes.string_at, bits.ctypes.state_address, 624 * 4 + 4)  # the key, and the position
+
+
+def _twister_copied(bits: Any) -> bytes:
+    state = bits.state["state"]
+    return struct.pack("625I", *state["key"].tolist(), state["pos"])
+
+
+@self_test
+def _can_read_twister() -> bool:
+    (bits := sys.modules["numpy.random"].MT19937(1)).random_raw()
+    return _twister_in_place(bits)() == _twister_copied(bits)
+
+
 def random_state(source: Any) -> Callable[[], object]:
-    """A reader of a `RandomState`'s state. `get_state` takes 65 µs, so the Mersenne Twister's is read in place."""
+    """Return a function that reads a `RandomState`'s state, in place if possible: `get_state` takes 65 µs.
+
+    Both ways give the same bytes, since the seeds of items are derived from them.
+    """
     bits = source._bit_generator
     if type(bits).__name__ != "MT19937":
         return lambda: bits.state
-    return functools.partial(ctypes.string_at, bits.ctypes.state_address, 624 * 4 + 4)  # the key, and the position
+    return _twister_in_place(bits) if _can_read_twister() else functools.partial(_twister_copied, bits)

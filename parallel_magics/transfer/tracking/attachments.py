@@ -3,7 +3,7 @@
 import operator
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import compress, count
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -59,12 +59,12 @@ class _Owners:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.namespace = namespace
         self._known: set[int] = set()
-        self._owners: list[tuple[Any, dict[str, Any]]] = []
+        self._owners: list[tuple[Any, Mapping[str, Any]]] = []
         self._versions: list[Any] = []
         self._seen: list[int | None] = []  # the version at which each was searched
         self._sites: dict[int, list[_Site]] = {}
 
-    def _enrol(self, owner: Any, attributes: dict[str, Any]) -> None:
+    def _enrol(self, owner: Any, attributes: Mapping[str, Any]) -> None:
         self._known.add(id(owner))
         self._owners.append((owner, attributes))
         self._versions.append(cpython.version_of(attributes))
@@ -149,6 +149,8 @@ class PatchFinder:
 
     def _signature(self, namespace: dict[str, Any]) -> object:
         """A search takes long. Making a function or attaching one shows in these reference counts."""
+        if not cpython.can_count_references():
+            return object()  # equal to no other signature, so every job searches
         functions = [value for value in list(namespace.values()) if type(value) is FunctionType]
         ours = sum(each.namespace is namespace for held in self.holders.valuerefs() if (each := held()))
         ours += bool(self._owners and self._owners.namespace is namespace)
