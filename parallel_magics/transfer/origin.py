@@ -5,10 +5,13 @@ import os
 import site
 import sys
 import sysconfig
+from contextlib import suppress
+from importlib.machinery import all_suffixes
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_MODULE_SUFFIXES = tuple(all_suffixes())
 
 
 @functools.cache
@@ -49,7 +52,45 @@ def own_file(module: object) -> str | None:
 
 
 def is_library_file(file: str) -> bool:
-    return os.path.normcase(file).startswith((*_library_folders(), "<frozen ")) or f"-packages{os.sep}" in file
+    """Whether a file or folder belongs to Python, to this package or to an installed library."""
+    is_in_usual_place = os.path.normcase(file).startswith((*_library_folders(), "<frozen "))
+    return is_in_usual_place or f"-packages{os.sep}" in file or _is_installed_elsewhere(file)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _is_installed_elsewhere(file: str) -> bool:
+    """Whether an installer has put this module or package in a folder on `sys.path`, as `pip --target` does."""
+    if not (file.rstrip(os.sep).endswith(_MODULE_SUFFIXES) or os.path.isdir(file)):
+        return False
+    for entry in sys.path:
+        with suppress(OSError, TypeError):  # the entry is an archive, or is gone, or is no path
+            path, folder = (os.path.normcase(os.path.abspath(each)) for each in (file, entry))
+            if path.startswith(os.path.join(folder, "")) and path in _installed_in(folder, os.stat(folder).st_mtime_ns):
+                return True
+    return False
+
+
+@functools.lru_cache(maxsize=64)
+def _installed_in(folder: str, modified: int) -> set[str]:
+    """The modules and packages that the distributions in a folder have installed. A later install changes `modified`.
+
+    The user's files may lie beside them, so only what a `RECORD` lists counts. That of an editable install does not
+    list the sources, and the `.egg-info` in a project's own folder has none.
+    """
+    found: set[str] = set()
+    for name in os.listdir(folder):
+        if name.endswith(".dist-info"):
+            import csv  # these are slow to import, and most folders have no use for them
+            from importlib.metadata import Distribution
+
+            with suppress(OSError, ValueError, csv.Error):  # `Distribution.files` would take many times as long
+                record = Distribution.at(os.path.join(folder, name)).read_text("RECORD") or ""
+                for file, *_ in filter(None, csv.reader(record.splitlines())):
+                    path = os.path.normcase(os.path.normpath(os.path.join(folder, file)))
+                    while file.endswith(_MODULE_SUFFIXES) and len(path) > len(folder) and path not in found:
+                        found.add(path)
+                        path = os.path.dirname(path)
+    return found
 
 
 def is_users(cls: type | FunctionType) -> bool:
