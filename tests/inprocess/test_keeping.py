@@ -252,13 +252,21 @@ GATHER = "out, total = [], 0\nfor n in range(6):\n    text = str(n)\n    value =
     "ordered",
     ["total += value", "out.append((n, value * 2, text))", "total -= round(value / 3)\n    out.append(value)", "pass"],
 )
-def test_the_ordered_statements_do_not_count(notebook, ordered, io):
-    end = "" if ordered == "pass" else f"    {ordered}"
-    expected = notebook.run(f"{GATHER}{end}\nout, total, value, text")
-    loop(notebook, GATHER + "    out.append(value)", io)
-    restart(notebook), ran()
-    told = loop(notebook, f"{GATHER}{end}\nout, total, value, text", io)
-    assert (told.value, told.stdout, ran()) == (expected.value, expected.stdout, [])
+def test_an_edited_loop_runs_again_and_going_back_finds_the_old_results(notebook, ordered, io):
+    first, edited = (f"{GATHER}    {each}\nout, total, value, text" for each in ("out.append(value)", ordered))
+    expected = {cell: notebook.run(cell) for cell in (first, edited)}
+    for cell, runs in (first, True), (edited, True), (first, False), (edited, False):
+        restart(notebook), ran()
+        told = loop(notebook, cell, io)
+        assert (told.value, told.stdout) == (expected[cell].value, expected[cell].stdout)
+        assert ran() == list(range(6)) * runs
+        assert ("is used: the loop's body has changed." in told.stderr) == (runs and cell == edited)
+
+
+def test_comments_and_the_rest_of_the_cell_do_not_count(notebook):
+    loop(notebook, "out = []\nfor n in range(3):\n    out.append(work(n))"), ran()
+    loop(notebook, "\nout = [7]\n\nfor n in (2, 0):\n    # a comment\n    out.append( work(n) )\nout.append(8)")
+    assert ran() == [] and notebook.variables["out"] == [7, 4, 0, 8]
 
 
 REBINDING = [
@@ -286,29 +294,24 @@ def test_a_new_ordered_statement_above_a_binding_sees_the_iteration_before(noteb
         assert loop(notebook, cell).value == notebook.run(cell).value
 
 
-def test_an_ordered_statement_that_needs_what_was_not_kept_says_so(notebook):
-    body = "out = []\nfor n in range(3):\n    parts = [work(n)]\n    size = len(parts)\n    out.append({})"
-    loop(notebook, body.format("size"))
-    assert "now need `parts`" in loop(notebook, body.format("parts")).stderr and len(ran()) == 6
-    notebook.run("assert out == [[0], [1], [4]]")
-
-
-def test_a_value_that_only_a_quick_expression_reads_gives_no_old_answer(notebook):
-    for scale in (2, 3):
+def test_a_value_that_only_a_quick_expression_reads_is_named_and_gives_no_old_answer(notebook):
+    for scale, runs in (2, True), (3, True), (2, False):
         notebook.run(f"scale = {scale}")
-        loop(notebook, "out = []\nfor n in range(3):\n    value = work(n)\n    out.append(value * scale)")
+        told = loop(notebook, "out = []\nfor n in range(3):\n    value = work(n)\n    out.append(value * scale)")
         notebook.run("assert out == [0, scale, 4 * scale]")
-    assert ran() == [0, 1, 2]
+        assert ran() == [0, 1, 2] * runs and ("is used: `scale` has changed." in told.stderr) == (scale == 3)
 
 
 @BACKENDS
-def test_a_mended_body_is_named_or_reused(notebook, io):
-    loop(notebook, "out = []\nfor n in range(2):\n    out.append(work(n))", io)
-    mended = "out = []\nfor n in range(3):\n    m = n + 1\n    out.append(work(m))"
-    assert "2 were reused although the loop's body has changed" in loop(notebook, mended, io, "--reuse").stderr
-    notebook.run("assert out == [0, 1, 9]")
-    loop(notebook, mended, io)
-    notebook.run("assert out == [1, 4, 9]")
+def test_reuse_overlooks_a_mended_helper_but_not_other_work_in_the_body(notebook, io):
+    body = "out = []\nfor n in range({}):\n    out.append(step({}))"
+    notebook.run("def step(n): return work(n)")
+    loop(notebook, body.format(2, "n"), io)
+    notebook.run("def step(n): return -work(n)")
+    assert "2 were reused although `step` has changed" in loop(notebook, body.format(3, "n"), io, "--reuse").stderr
+    notebook.run("assert out == [0, 1, -4]")
+    assert "ran again: the loop's statements" in loop(notebook, body.format(3, "n + 1"), io, "--reuse").stderr
+    notebook.run("assert out == [-1, -4, -9]")
 
 
 def test_the_last_item_runs_again_for_a_large_temporary_that_was_not_kept(notebook):
@@ -446,7 +449,7 @@ def test_reuse_gives_no_call_the_results_of_another(notebook):
     notebook.run("assert (first, second) == ([0, 1, 4], [-1, -4, -9])")
     loop(notebook, body.format(other, ""), options="--reuse")
     notebook.run("assert second == [-1, -4, -9]")
-    assert len(ran()) == 6
+    assert len(ran()) == 15
 
 
 def test_paths_in_an_array_count_and_so_does_a_seed_in_threads(notebook):

@@ -63,3 +63,80 @@ def test_format_1(notebook, name):
     told = notebook.run(cell)
     assert (told.stdout, told.stderr) == (printed, "")
     notebook.run(f"assert {check}")
+
+
+# The store `1-loops` has these. Each leaves its answer in `out`.
+LOOPS = {
+    "quick expressions of a shared value": "for a in range(3):\n    v = work(a)\n    out.append((v * SCALE, len(out)))",
+    "branches and an inner loop": """
+        for b in range(4):
+            if b == 1: continue
+            for j in range(b):
+                out.append(work(j))
+            out.append(-work(b))
+    """,
+    "an ordered statement that assigns a temporary": """
+        for c in range(3):
+            v = work(c)
+            v += len(out)
+            other = work(c + 1)
+            out.append((v, other))
+    """,
+    "a value that changes after it was gathered": """
+        for d in range(3):
+            made = [work(d)]
+            out.append(made)
+            made.append(len(made))
+    """,
+    "a first stage": "count = 0\nfor e in range(3):\n    count += 2\n    out.append(work(e + count))",
+    "a try": """
+        for f in range(3):
+            try:
+                v = work(f)
+                out.append(v)
+            except KeyError:
+                out.append(None)
+    """,
+    "a large temporary": "for g in range(3):\n    big = list(range(work(g) * 100))\nout = len(big)",
+    "random numbers": "for h in range(3):\n    v = work(h)\n    out.append(int(draw(h)) + v)",
+    "a comprehension": "out = {i: work(i) for i in range(4) if i != 2}",
+    "a found loop": "out = sum(work(k) for k in range(4))",
+    "a function's locals": """
+        def squares(step):
+            found = []
+            for m in range(3):
+                found.append(work(m * step) + 1)
+            return found
+        out = pm.parallel(squares, keep="k")(2)
+    """,
+}
+
+
+def run_with_store(notebook, cell, **checks):
+    notebook.run(SETUP)
+    notebook.run("SCALE, out = 3, []")
+    return notebook.run(cell, **checks) if "keep=" in cell else notebook.parallel(cell, "--keep k --seed 1", **checks)
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_each_kind_of_loop_finds_its_records_of_format_1(notebook, name):
+    shutil.copytree(STORES / "1-loops", "k")
+    assert run_with_store(notebook, LOOPS[name]).stderr == ""
+    found = notebook.variables["out"]
+    Path("may run").touch()
+    notebook.run("out = []")
+    notebook.run(LOOPS[name].replace('pm.parallel(squares, keep="k")', "squares"))
+    assert found == notebook.variables["out"]
+
+
+def test_an_edited_loop_leaves_the_stored_records_to_their_own_cell(notebook):
+    shutil.copytree(STORES / "1-loops", "k")
+    cell = LOOPS["quick expressions of a shared value"]
+    edited = cell.replace("v * SCALE", "v - SCALE")
+    assert "not found" in run_with_store(notebook, edited, raises="AssertionError").message
+    Path("may run").touch()
+    run_with_store(notebook, edited)
+    Path("may run").unlink()
+    for each, expected in (cell, [(0, 0), (3, 1), (12, 2)]), (edited, [(-3, 0), (-2, 1), (1, 2)]):
+        run_with_store(notebook, each)
+        assert notebook.variables["out"] == expected

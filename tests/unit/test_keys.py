@@ -12,6 +12,7 @@ import pytest
 
 from parallel_magics.jobs.store import syntax
 from parallel_magics.jobs.store.versions import Version
+from parallel_magics.transfer.names import names_in
 
 PRELUDE = """
 import collections, dataclasses, datetime, decimal, enum, fractions, functools, pathlib, re, threading, types
@@ -150,3 +151,28 @@ def test_syntax_is_written_as_the_format_says():
     assert (
         syntax.dump(ast.parse("f(x, 10)").body) == "[1] Expr(value) Call(func,args) Name(id) 'f' [2] Name(id) 'x' 0xa"
     )
+
+
+def parts_of_loop(source, namespace, own=None, local=()):
+    code, version = compile(source, "<loop>", "exec"), Version("the loop", namespace, local, own)
+    version.add_code(code, names_in(code))
+    version.complete()
+    return version.parts
+
+
+def test_a_loops_own_variables_count_as_if_they_stood_in_the_namespace():
+    own = {"step": 2, "rows": [[1], [2]], "total": 5, "unused": 0}
+    parts = parts_of_loop("total + rows[step] + rate", {"rate": 0.5}, own, local={"total"})
+    assert parts == parts_of_loop("total + rows[step] + rate", {"rate": 0.5, **own}, local={"total"})
+    assert parts.keys() == {"", "step", "rows", "rate"}
+
+
+@pytest.mark.parametrize("local", [(), ("x",)])
+def test_a_helper_reads_the_notebooks_variable_although_the_loop_has_one_of_that_name(local):
+    def parts(notebooks, loops):
+        namespace = {"__name__": "__main__", "x": notebooks}
+        exec("def helper(): return x", namespace)
+        return parts_of_loop("helper() + x", namespace, {"x": loops}, local)
+
+    assert parts(1, 1) != parts(2, 1)
+    assert (parts(1, 1) == parts(1, 2)) == bool(local)

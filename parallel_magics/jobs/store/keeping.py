@@ -56,8 +56,21 @@ class Work:
     marks: Mapping[str, object] = {}
     keeping: "Keeping"
 
-    def __init__(self, name: str, version: Version, namespace: dict[str, Any], local: Collection[str] = ()) -> None:
-        self.name, self.version, self.namespace, self.local = name, version, namespace, local
+    def __init__(
+        self,
+        name: str,
+        version: Version,
+        namespace: dict[str, Any],
+        local: Collection[str] = (),
+        own: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`namespace`, `local` and `own` are as for `Version`."""
+        self.name, self.version, self.namespace, self.local, self.own = name, version, namespace, local, own
+        self.further_parts: dict[str, bytes] = {}  # these count too, but a store may have versions without them
+
+    def digest_definition(self, definition: Any) -> bytes:
+        """Return the digest of a function or class, with all that it reaches."""
+        return Version(definition, self.namespace, self.local, self.own).complete()
 
     def describe(self, part: str) -> str:
         return f"`{part or self.name}`"
@@ -120,20 +133,22 @@ class Keeping:
         version.complete()
         may_draw = options.io and any("rand" in word for word in version.words)
         self._all_draw = bool(may_draw and _seeded())  # in threads it is not known which calls do
-        self._shelves = [  # the second is for the items that draw random numbers
-            Shelf(options.keep, segments, work.kind, work.name, version.parts | more)
-            for more in ({}, {words.SEED: _seeds(options)})
+        seeds = _seeds(options)
+        shelves = [
+            Shelf(options.keep, segments, work.kind, work.name, version.parts | further | seed)
+            for further in ([work.further_parts, {}] if work.further_parts else [{}])
+            for seed in ({}, {words.SEED: seeds})
         ]
-        others = [
-            each for each in self._shelves[0].others(options.reuse) if each.paths != self._shelves[1].reader.paths
-        ]
-        self._readers = [shelf.reader for shelf in self._shelves if shelf.reader.places]
+        self._shelves = shelves[:2]  # these are written to; the second is for the items that draw random numbers
+        ours = [shelf.reader.paths for shelf in shelves]
+        others = [each for each in shelves[0].others(options.reuse) if each.paths not in ours]
+        self._readers = [shelf.reader for shelf in shelves if shelf.reader.places]
         self._changes: dict[records.Reader, list[str]] = {}
         for other in others if options.reuse else ():
             self._readers.append(reader := records.Reader(other.paths))
             self._changes[reader] = other.changed
         self.bodies, self._copies_items = Bodies(version, work.marks), copies_items
-        self._keys = Keys(work.namespace, work.local, ledger.repeats, ledger.feed.stored and not ledger.feed.outgoing)
+        self._keys = Keys(work.digest_definition, ledger.repeats, ledger.feed.stored and not ledger.feed.outgoing)
         self._pending: dict[int, _Pending] = {}
         self._used: set[records.Reader] = set()
         self._account = words.Account(work.describe, others[0].changed if others else [])
@@ -249,11 +264,10 @@ class Keeping:
             self._shelves[0].writer.add(digest(key.digest + name.encode()), body)
 
     def has_extra(self, key: Key, name: str) -> bool:
-        readers = (self._shelves[0].reader, *self._changes)
-        return any(digest(key.digest + name.encode()) in reader.places for reader in readers)
+        return any(digest(key.digest + name.encode()) in reader.places for reader in self._readers)
 
     def extra(self, key: Key, name: str) -> Any:
-        for reader in (self._shelves[0].reader, *self._changes):
+        for reader in self._readers:
             if body := reader.read(digest(key.digest + name.encode())):
                 return self.bodies.open(body, key.seen)
         return ()

@@ -2,14 +2,13 @@
 
 import bisect
 import os
-from collections.abc import Collection, Container
+from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
 from parallel_magics.jobs.store.digests import Digester, Seen, digest, of_atom
 from parallel_magics.jobs.store.parts import stamp
-from parallel_magics.jobs.store.versions import Version
 from parallel_magics.transfer.origin import is_users
 
 _LONGEST_PATH = 1024
@@ -55,9 +54,9 @@ def _paths(texts: list[str]) -> list[str]:
 class Keys:
     """Makes the keys of one run's items."""
 
-    def __init__(self, namespace: dict[str, Any], local: Collection[str], repeats: Repeats, lasting: bool) -> None:
+    def __init__(self, digest_definition: Callable[[Any], bytes], repeats: Repeats, lasting: bool) -> None:
         """If the items are `lasting`, a large array that successive ones hold is read once."""
-        self._namespace, self._local, self._repeats, self._lasting = namespace, local, repeats, lasting
+        self._digest_definition, self._repeats, self._lasting = digest_definition, repeats, lasting
         self._definitions: Seen = {}
         self._large: Seen = {}
 
@@ -89,7 +88,7 @@ class Keys:
         if isinstance(definition, type) and not is_users(definition):
             return None
         if id(definition) not in self._definitions:
-            found = Version(definition, self._namespace, self._local).complete()
+            found = self._digest_definition(definition)
             if isinstance(definition, FunctionType) and definition.__closure__:  # each item may have its own
                 return found
             self._definitions[id(definition)] = definition, found

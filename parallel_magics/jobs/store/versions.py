@@ -5,10 +5,11 @@ import functools
 import importlib
 import importlib.util
 import sys
+from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 from parallel_magics.jobs.store.digests import Digester, digest
 from parallel_magics.jobs.store.parts import is_written_by_user
@@ -49,7 +50,7 @@ def _own_imports(code: CodeType, package: str | None) -> Iterator[ModuleType]:
                 yield from (sys.modules[top], sys.modules[name])
 
 
-def _is_ipythons(name: str, home: dict[str, Any]) -> bool:
+def _is_ipythons(name: str, home: Mapping[str, Any]) -> bool:
     """It puts a wrapper of `open` in the notebook, which differs with its version."""
     return name == "open" and getattr(home[name], "__module__", None) in ("io", "_io")
 
@@ -64,9 +65,19 @@ def _is_own(module: ModuleType) -> bool:
 class Version:
     """The digest of each part, by the name that users know it by, and one digest of them all."""
 
-    def __init__(self, root: object, namespace: dict[str, Any], local: Collection[str] = ()) -> None:
-        """The `local` variables are set while the work runs, so their present values do not count."""
+    def __init__(
+        self, root: object, namespace: dict[str, Any], local: Collection[str] = (), own: Mapping[str, Any] | None = None
+    ) -> None:
+        """The `local` variables are set while the work runs, so their present values do not count.
+
+        `own` has the variables that only a loop's own code sees, such as the locals of its function. They count
+        under the same names as if they stood in the namespace.
+        """
         self._namespace, self._local, self._digester = namespace, local, Digester()
+        self._own = {} if own is None else own
+        self.variables: Mapping[str, Any] = ChainMap(
+            cast(dict[str, Any], self._own), namespace
+        )  # as the loop sees them
         self.values: dict[str, Any] = {}
         self.parts: dict[str, bytes] = {}
         self.seen = self._digester.seen
@@ -82,20 +93,24 @@ class Version:
             if name not in self.values:
                 self._waiting[name] = value
 
-    def add_code(self, code: CodeType, home: dict[str, Any], names: Names | None = None) -> None:
-        """Add what it reads of its globals."""
-        names = names or names_in(code)
+    def add_code(self, code: CodeType, names: Names) -> None:
+        """Add the variables that a loop's own code reads."""
+        read = self._read_code(code, self.variables, names)
+        self.add({name: self.variables[name] for name in read if name not in self._local})
+
+    def _read_code(self, code: CodeType, home: Mapping[str, Any], names: Names) -> list[str]:
+        """Note the code's words and imports, and return the variables of `home` that it may read."""
         self.strings |= (strings := set(strings_in(code)))
         self.words |= names.mentioned | set(filter(str.isidentifier, strings))
-        self._add_globals([name for name in globals_needed(names, home) if not _is_ipythons(name, home)], home)
         for module in _own_imports(code, home.get("__package__")):
             self._modules[module.__name__] = vars(module)
+        return [name for name in globals_needed(names, home) if not _is_ipythons(name, home)]
 
     def _add_globals(self, names: Collection[str], home: dict[str, Any]) -> None:
         if home is self._namespace:
-            self.add({name: home[name] for name in names if name not in self._local})
-        else:
-            self.add({f"{home.get('__name__')}.{name}": home[name] for name in names if name[:2] != "__"})
+            self.add({name: home[name] for name in names if name not in self._local and name not in self._own})
+            names = [name for name in names if name in self._own]  # the loop has another variable of that name
+        self.add({f"{home.get('__name__')}.{name}": home[name] for name in names if name[:2] != "__"})
 
     def complete(self) -> bytes:
         """Follow all that the parts reach, and return the digest. Of a module, the attributes that code names count."""
@@ -117,6 +132,7 @@ class Version:
             code = code_of(definition)
             names = names_in(code)
             hooks = {name for name in names.read if name.startswith("_pm_")}
-            self.add_code(code, definition.__globals__, names._replace(read=names.read - hooks))
+            home = definition.__globals__
+            self._add_globals(self._read_code(code, home, names._replace(read=names.read - hooks)), home)
         elif isinstance(definition, ModuleType) and _is_own(definition):
             self._modules[definition.__name__] = vars(definition)

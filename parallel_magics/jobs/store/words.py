@@ -39,8 +39,8 @@ class Account:
         self.unkept, self._why_unkept = self.unkept + 1, self._why_unkept or why
 
     def _have_changed(self, parts: list[str]) -> str:
-        names = [SEED if part == SEED else self._describe(part) for part in parts[:_MOST_NAMED]]
-        names += [f"{len(parts) - _MOST_NAMED} more"] * (len(parts) > _MOST_NAMED)
+        described = list(dict.fromkeys(SEED if part == SEED else self._describe(part) for part in parts))
+        names = described[:_MOST_NAMED] + [f"{len(described) - _MOST_NAMED} more"] * (len(described) > _MOST_NAMED)
         return f"{', '.join(names[:-1])} and {names[-1]} have changed" if names[1:] else f"{names[0]} has changed"
 
     @property

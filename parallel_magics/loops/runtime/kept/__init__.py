@@ -1,1 +1,1 @@
-"""A loop's iterations in a store."""
+"""Saves a loop's iterations for `--keep`, and finds them again."""

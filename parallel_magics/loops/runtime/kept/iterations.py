@@ -1,22 +1,20 @@
-"""What is kept of an iteration: its steps, its output, and its temporaries."""
+"""Turns a finished iteration into a record for the store, and a record back into a finished iteration."""
 
 import ast
 import bisect
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.store import syntax
 from parallel_magics.jobs.store.digests import digest
 from parallel_magics.jobs.store.keeping import Finished, Keeping, NotKept, Work
 from parallel_magics.jobs.store.keys import Key
-from parallel_magics.jobs.store.versions import Version
-from parallel_magics.loops.analysis.usage import target_names
+from parallel_magics.jobs.store.versions import ROOT, Version
 from parallel_magics.loops.runtime.finals import Stored
-from parallel_magics.loops.runtime.kept.steps import Translator, Visit
 from parallel_magics.loops.runtime.playback import open_step
 from parallel_magics.loops.runtime.program import Program
 from parallel_magics.loops.worker.history import Mark, is_brief
@@ -27,6 +25,15 @@ from parallel_magics.transfer.pickling import Loose
 from parallel_magics.worker.messages import TEMPORARIES, Event
 
 _LARGEST_TEMPORARY = 256 << 20
+_BODY = "the loop's body"  # the name of that part of a version
+
+
+class Visit(NamedTuple):
+    """One time that an iteration came to an ordered statement, with the values that it recorded there."""
+
+    number: int  # 0 if it only brings changes
+    values: tuple[Any, ...]
+    deltas: tuple[Any, ...]
 
 
 def _names(nodes: list[Any]) -> set[str]:
@@ -36,35 +43,51 @@ def _names(nodes: list[Any]) -> set[str]:
 
 
 class Iterations(Work):
-    """A small temporary is kept with each iteration. A large one is kept once, when the loop has ended."""
+    """What is saved of a loop: the values for its ordered statements, its output and its temporaries.
+
+    A small temporary is saved with each iteration. A large one is saved once, when the loop has ended.
+    """
 
     kind = "loop"
     marks = {"unset": Mark.UNSET, "deleted": Mark.GONE, "large": Mark.LARGE}  # noqa: RUF012
 
-    def __init__(self, name: str, program: Program, namespace: dict[str, Any], local: set[str]) -> None:
+    def __init__(
+        self,
+        name: str,
+        program: Program,
+        namespace: dict[str, Any],
+        local: set[str],
+        own: Mapping[str, Any] | None = None,
+    ) -> None:
         plan, layout = program.plan, program.layout
         assert layout is not None
-        self._plan, self._task, self._layout = plan, program.task, layout
+        self._plan, self._task = plan, program.task
         local = local | plan.carried.keys() | self._task.local
-        super().__init__(name, Version(layout.text, namespace, local), namespace, local)
+        super().__init__(name, Version(layout.work_text, namespace, local, own), namespace, local, own)
         quick = [part for step in layout.steps for part in step.labels if not isinstance(part, str)]
+        only_in_quick = _names(quick) - _names(layout.work)
         names = names_in(program.worker)
-        read = (names.read - (_names(quick) - _names(layout.work))) | plan.private
-        self.version.add_code(program.worker, namespace, names._replace(read=read))
-        steps = [(step.place, list(map(self._label, step.labels))) for step in layout.steps]
-        self._outline = json.dumps([digest(layout.text.encode()).hex()[:8], steps], separators=(",", ":"))
-        self._translators: dict[str, Translator] = {}
+        self.version.add_code(program.worker, names._replace(read=(names.read - only_in_quick) | plan.private))
+        self.further_parts = {each: self._digest("", {each}) for each in self._values_of(only_in_quick)}
+        self.further_parts[_BODY] = digest(layout.body_text.encode())
+        steps = [(step.position, list(map(self._label, step.labels))) for step in layout.steps]
+        self._outline = json.dumps([digest(layout.work_text.encode()).hex()[:8], steps], separators=(",", ":"))
         self._latest: dict[str, tuple[int, Key | None]] = {}  # who assigned each last; with a key if it is to be kept
 
+    def _values_of(self, names: set[str]) -> dict[str, Any]:
+        variables = self.version.variables
+        return {name: variables[name] for name in names if name in variables and name not in self.local}
+
+    def _digest(self, text: str, names: set[str]) -> bytes:
+        version = Version(text, self.namespace, self.local, self.own)
+        version.add(self._values_of(names))
+        return version.complete()
+
     def _label(self, part: str | ast.expr) -> str:
-        if isinstance(part, str):
-            return part
-        version = Version(syntax.dump(part), self.namespace, self.local)
-        version.add({name: self.namespace[name] for name in _names([part]) & self.namespace.keys() - set(self.local)})
-        return "=" + version.complete().hex()
+        return part if isinstance(part, str) else "=" + self._digest(syntax.dump(part), _names([part])).hex()
 
     def describe(self, part: str) -> str:
-        return f"`{self._plan.stand_ins.get(part, part)}`" if part else "the loop's body"
+        return _BODY if part in (ROOT, _BODY) else f"`{self._plan.stand_ins.get(part, part)}`"
 
     def divide(self, values: list[Any], count: int) -> Iterator[list[Any]]:
         start = 0
@@ -76,7 +99,7 @@ class Iterations(Work):
     def _visits(
         self, packet: Packet, values: list[Any], variables: dict[str, Any], key: Key
     ) -> Iterator[tuple[int, Visit]]:
-        """Each with where it ends in the record. What is bound on the way goes into `variables`."""
+        """Yield each visit with the offset at which it ends in `values`, and add what it binds to `variables`."""
         offset, returned = 0, list[Any]()
         while step := values[offset]:
             if type(step) is Loose:
@@ -118,7 +141,7 @@ class Iterations(Work):
         return {label: value for some in pairs for label, value in some}.get(name, Mark.LARGE)
 
     def _leave_out_large(self, variables: dict[str, Any], visits: list[Visit], index: int, key: Key) -> None:
-        """Also those that hold a shared string: nobody has asked for them to be kept."""
+        """Put a mark in place of each temporary that is large, or that holds a string which may be a secret."""
         sent, secrets = {id(value) for visit in visits for value in visit.values}, self.keeping.bodies.secrets
         for name in self._plan.incidental:
             if (value := variables.get(name, Mark.UNSET)) is Mark.UNSET:
@@ -134,21 +157,19 @@ class Iterations(Work):
             self._latest[name] = index, key
 
     def keep_temporaries(self) -> None:
-        """The loop has ended, and the notebook has their last values."""
+        """Save the last value of each large temporary. Call this once the loop has ended."""
         for name, (index, key) in self._latest.items():
             if key and index < self.keeping.ledger.position and index not in self.keeping.ledger.failures:
                 with suppress(Exception):
-                    self.keeping.put_extra(key, name, (self.namespace[name],), _LARGEST_TEMPORARY)
+                    self.keeping.put_extra(key, name, (self.version.variables[name],), _LARGEST_TEMPORARY)
                     continue
                 self.keeping.put_extra(key, name, (), _LARGEST_TEMPORARY)
 
     def from_record(self, packet: Packet, index: int, key: Key, record: tuple[Any, ...]) -> Finished:
-        (outline, kept, pairs, halts), output = record[0], record[1] if record[1:] else ()
-        visits, variables, plan = [Visit(*each) for each in kept], dict(pairs), self._plan
-        counts: Any = range(len(visits) + 1)
-        if (translator := self._translator(outline)).is_needed:
-            small = {name: value for name, value in variables.items() if value is not Mark.LARGE}
-            visits, counts = translator.translate(visits, self._targets(packet.sent[index - packet.start]) | small)
+        (outline, visits, pairs, halts), output = record[0], record[1] if record[1:] else ()
+        if outline != self._outline:
+            raise NotKept("the loop's statements, or a value that its ordered statements read, have changed")
+        variables, plan = dict(pairs), self._plan
         values, ends = list[Any](), [0]
         for number, sent, deltas in visits:
             step = (number, *sent) if number else ()
@@ -161,7 +182,7 @@ class Iterations(Work):
             values.append(Opened((), bindings, ()))
         for name in names:
             self._note_assigned(name, index, None)
-        events = [Event(index, ends[counts[at]], kind, what) for at, kind, what in output]
+        events = [Event(index, ends[at], kind, what) for at, kind, what in output]
         return Finished(values=[*values, 0], events=events, halts=halts)
 
     def _value(self, name: str, value: Any, index: int, key: Key) -> Any:
@@ -170,22 +191,3 @@ class Iterations(Work):
         if index + 1 == self.keeping.ledger.total and not self.keeping.has_extra(key, name):
             raise NotKept(f"the last one must give `{name}` its value")
         return Stored(functools.partial(Keeping.extra, self.keeping, key, name))
-
-    def _translator(self, outline: str) -> Translator:
-        if outline not in self._translators:
-            is_own = self._plan.bound.__contains__
-            self._translators[outline] = Translator(outline, self._outline, self._layout, is_own, self.namespace)
-        return self._translators[outline]
-
-    def _targets(self, sent: Any) -> dict[str, Any]:
-        """Those that the body does not assign."""
-        plan, target = self._plan, self._plan.loop.target
-        if not plan.whole_item:
-            found = dict(zip(plan.sent_targets, sent, strict=True))
-        elif isinstance(target, ast.Name):
-            found = {target.id: sent}
-        elif type(sent) in (tuple, list) and all(isinstance(each, ast.Name) for each in getattr(target, "elts", [0])):
-            found = dict(zip(target_names(target), sent, strict=False))
-        else:
-            found = {}
-        return {name: value for name, value in found.items() if name not in plan.rebound}
