@@ -85,20 +85,12 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    from parallel_magics.jobs import debugging
-    from parallel_magics.jobs.reporting.publisher import publisher
-    from parallel_magics.loaders.watching import posting
-    from parallel_magics.loaders.watching.watch import watcher
-    from parallel_magics.notebook import placement, preloading
-    from parallel_magics.notebook.magics import ParallelMagics
+    from parallel_magics.notebook import extension
 
-    _ipython.show_notes(shell)
-    publisher.start()
-    watcher.start()
-    shell.events.register("pre_run_cell", watcher.before_cell)
-    shell.events.register("post_run_cell", watcher.after_cell)
-    posting.start()
-    shell.register_magics(ParallelMagics)
-    placement.install(shell)
-    preloading.install(shell)
-    debugging.install(shell)
+    extension.load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    from parallel_magics.notebook import extension
+
+    extension.unload()

@@ -3,14 +3,23 @@
 from typing import Any
 
 from parallel_magics.jobs import pools
+from parallel_magics.patches import Patches
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.worker.environment.imports import importer
 
+_patches = Patches()
+
 
 def install() -> None:
-    pools.cluster_pools.append(_dask_pool)
-    importer.install()
-    importer.when_imported("joblib", lambda joblib: joblib.register_parallel_backend("parallel_magics", _backend))
+    if _dask_pool not in pools.cluster_pools:
+        pools.cluster_pools.append(_dask_pool)
+    if not _patches.are_applied:
+        importer.patch_when_imported("joblib", _register_backend, _patches)
+
+
+def _register_backend(joblib: Any) -> None:
+    joblib.register_parallel_backend("parallel_magics", _backend)
+    _patches.on_undo(joblib.parallel.BACKENDS.pop, "parallel_magics", None)
 
 
 def _dask_pool(pool: object) -> pools.PoolChoice | None:

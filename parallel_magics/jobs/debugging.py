@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from parallel_magics.errors import ItemTimeout, WorkerDied
 from parallel_magics.jobs.reporting.output import shell
+from parallel_magics.patches import Patches
 from parallel_magics.pool.contact import Contact
 from parallel_magics.worker.debugging.debugger import PostMortem
 from parallel_magics.worker.messages import FailureId, Prompt, Typed
@@ -37,7 +38,7 @@ def note_origin(error: BaseException, contact: Contact, failure: FailureId, item
 def install(ipython: Any) -> None:
     """`%debug` and `%pdb` both come to this method of the shell."""
     if getattr(ipython.debugger, "func", None) is not _debug:
-        ipython.debugger = functools.partial(_debug, ipython, ipython.debugger)
+        Patches().set(ipython, "debugger", functools.partial(_debug, ipython, ipython.debugger))
 
 
 def _debug(ipython: Any, usual: Callable[..., object], force: bool = False) -> None:

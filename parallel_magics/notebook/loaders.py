@@ -23,7 +23,7 @@ def command(line: str) -> str:
         watcher.start()
         return "Loaders are watched, from their next epoch."
     if name == "off":
-        watcher.on = False
+        watcher.stop()
         publisher.ring()
     if not watcher.on:
         return _OFF

@@ -88,6 +88,13 @@ def show(shell: Any) -> None:
     global _current
     if not hasattr(shell, "kernel"):
         return print(as_text(render(publisher.snapshot())))
+    close()
+    _current = Monitor(shell)
+
+
+def close() -> None:
+    """Stop updating the latest monitor, if there is one."""
+    global _current
     if _current:
         _current.close()
-    _current = Monitor(shell)
+        _current = None

@@ -5,13 +5,20 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
+from parallel_magics.patches import Patches
+
 _MAGIC = re.compile(r"%%parallel(\s|$)")
 
 
-def install(shell: Any) -> None:
-    if _lift_over_comments not in shell.input_transformers_cleanup:
-        shell.input_transformers_cleanup.append(_lift_over_comments)
+def install(shell: Any, patches: Patches) -> None:
+    shell.input_transformers_cleanup.append(_lift_over_comments)
+    patches.on_undo(_remove_transformer, shell)
     shell.register_magic_function(_misplaced, magic_name="%parallel")  # what IPython takes it for, further down
+
+
+def _remove_transformer(shell: Any) -> None:
+    if _lift_over_comments in shell.input_transformers_cleanup:
+        shell.input_transformers_cleanup.remove(_lift_over_comments)
 
 
 def _lift_over_comments(lines: list[str]) -> list[str]:

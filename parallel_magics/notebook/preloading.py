@@ -51,9 +51,12 @@ class Preloader:
         self._modules = 0
         self._timer: threading.Timer | None = None
 
-    def before_cell(self, info: Any) -> None:
+    def cancel(self) -> None:
         if self._timer:
             self._timer.cancel()
+
+    def before_cell(self, info: Any) -> None:
+        self.cancel()
         if "import" in info.raw_cell and any(name in info.raw_cell for name in SLOW) and _is_on():
             parts = (name.split(".") for name in leading_imports(info.raw_cell))
             names = [name for each in parts for name in (each[0], ".".join(each[:2])) if is_wanted(name)]
@@ -94,9 +97,3 @@ def _loaded() -> list[str]:
 def _in_order(names: Iterable[str]) -> list[str]:
     """A job that needs one wakes those before it too, so what costs each job most comes last."""
     return ["numpy", "numpy.random", *sorted(dict.fromkeys(names), key=lambda name: name == "torch")]
-
-
-def install(shell: Any) -> None:
-    preloader = Preloader(shell.user_global_ns)
-    shell.events.register("pre_run_cell", preloader.before_cell)
-    shell.events.register("post_run_cell", preloader.after_cell)

@@ -54,6 +54,58 @@ def test_watching_changes_nothing_and_keeps_nothing(kernel):
     )
 
 
+ATTRIBUTES = """
+    import fastai.data.load, torch.utils.data.dataloader
+    def attributes():
+        modules = [fastai.data.load, torch.utils.data.dataloader]
+        classes = [each for module in modules for each in vars(module).values() if isinstance(each, type)]
+        return {(owner, name): id(value) for owner in modules + classes for name, value in vars(owner).items()}
+    def changed():
+        ignored = ("__slotnames__", "__warningregistry__")  # Python's own caches
+        return {name for (_, name), _ in attributes().items() ^ original.items() if name not in ignored}
+    def batches():
+        return [len(list(each(range(4), num_workers=1))) for each in (DataLoader, fastai.data.load.DataLoader)]
+"""
+
+
+def test_switching_off_and_unloading_leave_torch_and_fastai_as_they_were(new_kernel):
+    new_kernel.run("%unload_ext parallel_magics\nfrom torch.utils.data import DataLoader")
+    new_kernel.run(ATTRIBUTES)
+    new_kernel.run("""
+        original = attributes()
+        %load_ext parallel_magics
+        assert batches() == [4, 4] and {"__next__", "__iter__"} <= changed()
+        %loaders off
+        assert not changed(), changed()
+        assert "pm.loader" in repr(pm.diagnose(DataLoader(range(8), num_workers=1), seconds=30))
+        assert not changed(), changed()
+        ours = pm.loader(DataLoader(range(4), num_workers=1))
+        %loaders on
+        %loaders off
+        assert "Multi" not in type(iter(ours)).__name__ and changed() == {"_get_iterator", "_loaders", "new"}
+        %loaders on
+        %unload_ext parallel_magics
+        assert not changed(), changed()
+        assert batches() == [4, 4] and len(list(ours)) == 4
+    """)
+
+
+def test_switching_off_keeps_a_later_patch_and_switching_on_counts_each_batch_once(kernel):
+    kernel.run("""
+        from unittest import mock
+        base, calls, loader = torch.utils.data.dataloader._BaseDataLoaderIter, [], DataLoader(range(5))
+        watching = base.__next__
+        with mock.patch.object(base, "__next__", lambda self: calls.append(1) or watching(self)):
+            %loaders off
+            assert len(list(loader)) == 5 and len(calls) == 6
+            %loaders on
+            assert len(list(loader)) == 5 and seen("loader")["batches"] == 5
+        %loaders off
+        assert base.__next__ is watching.__wrapped__
+        %loaders on
+    """)
+
+
 def test_a_moved_private_part_switches_it_off_and_training_goes_on(kernel):
     told = kernel.run("""
         from unittest import mock

@@ -1,7 +1,6 @@
 """Notices which files the calls open for writing, as workers do of their items."""
 
 import builtins
-import functools
 import io
 import os
 from collections import deque
@@ -10,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from parallel_magics.backends.threads import calls
+from parallel_magics.patches import Patches
 from parallel_magics.worker.messages import FileWrite
 
 
@@ -18,13 +18,12 @@ class OpenedFiles:
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.writes: deque[FileWrite] = deque()
-        homes = [each for each in (vars(builtins), vars(io), namespace) if _is_open(each.get("open"))]
-        self._replaced = [(home, home["open"], self._watching(home["open"])) for home in homes]
-        for home, _, ours in self._replaced:
-            home["open"] = ours
+        self._patches = Patches()
+        for home in (vars(builtins), vars(io), namespace):
+            if _is_open(home.get("open")):
+                self._patches.wrap(home, "open", self._watching)
 
     def _watching(self, usual: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(usual)
         def watched(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
             opened = usual(file, mode, *arguments, **keywords)
             if (call := calls.current.get()) and ("w" in mode or "a" in mode):
@@ -36,9 +35,7 @@ class OpenedFiles:
         return watched
 
     def close(self) -> None:
-        for home, usual, ours in self._replaced:
-            if home.get("open") is ours:
-                home["open"] = usual
+        self._patches.undo()
 
 
 def _is_open(function: Any) -> bool:

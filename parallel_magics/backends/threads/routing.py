@@ -7,16 +7,17 @@ from typing import Any
 
 from parallel_magics.backends.threads import calls
 from parallel_magics.jobs.reporting.output import shell
+from parallel_magics.patches import Patches
 
 
 class _Diverted:
     """Stands on a stream in place of one method. Log handlers hold the stream itself, so that must stay."""
 
     def __init__(self, owner: Any, name: str, kind: str, content: Callable[..., Any]) -> None:
-        self.owner, self.name, self._kind, self._content = owner, name, kind, content
-        self._usual, self._earlier = getattr(owner, name), vars(owner).get(name)
+        self.owner, self._kind, self._content = owner, kind, content
+        self._usual, self._patches = getattr(owner, name), Patches()
         self.users: set[object] = set()
-        vars(owner)[name] = self
+        self._patches.set(vars(owner), name, self)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         call = calls.current.get()
@@ -27,10 +28,8 @@ class _Diverted:
 
     def leave(self, user: object) -> None:
         self.users.discard(user)
-        if not self.users and vars(self.owner).get(self.name) is self:
-            del vars(self.owner)[self.name]
-            if self._earlier:
-                vars(self.owner)[self.name] = self._earlier
+        if not self.users:
+            self._patches.undo()
 
 
 def _text(text: str) -> str:

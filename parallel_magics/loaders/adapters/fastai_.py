@@ -16,6 +16,7 @@ from parallel_magics.errors import hide_our_frames
 from parallel_magics.loaders.adapters import torch_
 from parallel_magics.loaders.leaves import Print, print_of
 from parallel_magics.loaders.plan import COLLATING, Cursor, Plan
+from parallel_magics.patches import Patches
 from parallel_magics.transfer.kinds import loaded
 
 KIND = "fastai"
@@ -164,24 +165,36 @@ def plan(feeder: Any) -> Plan:
     )
 
 
-def pass_on_marks() -> None:
-    """`get_preds`, `test_dl` and `export` make new loaders from old ones."""
-    cls = sys.modules[MODULE].DataLoader
-    new = cls.new
+def divert(patches: Patches, choose: Callable[[Any], Any]) -> None:
+    """Wherever fastai would fork workers for a loader of ours, use the iterator `choose(feeder)`."""
+    module = sys.modules[MODULE]
+    forking, single = module._loaders
 
-    @functools.wraps(new)
-    def marking(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        made = new(self, *arguments, **keywords)
+    def make_iterator(feeder: Any) -> Any:
+        try:
+            return choose(feeder) if torch_.is_ours(feeder) else forking(feeder)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+
+    patches.set(module, "_loaders", (make_iterator, single))
+    patches.wrap(module.DataLoader, "new", _passing_on_mark)
+
+
+def _passing_on_mark(usual: Any) -> Any:
+    """`get_preds`, `test_dl` and `export` make new loaders from old ones, and those must be ours too."""
+
+    def new(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        made = usual(self, *arguments, **keywords)
         if is_ours(self):
             vars(made.fake_l)[torch_.MARK] = True
         return made
 
-    cls.new = marking
+    return new
 
 
-def hook(iterating: Callable[[Any], Any]) -> None:
-    cls = sys.modules[MODULE].DataLoader
-    cls.__iter__ = functools.wraps(cls.__iter__)(iterating(cls.__iter__))
+def hook(patches: Patches, iterating: Callable[[Any], Any]) -> None:
+    patches.wrap(sys.modules[MODULE].DataLoader, "__iter__", iterating)
 
 
 def follow_samples(feeder: Any, cursor: Cursor) -> Any:

@@ -15,6 +15,7 @@ from typing import Any
 from parallel_magics.errors import hide_our_frames
 from parallel_magics.loaders.leaves import prints_of
 from parallel_magics.loaders.plan import Plan, Queue, Seeds, Source
+from parallel_magics.patches import Patches
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.segment import LARGE
 from parallel_magics.worker.environment import rng
@@ -185,26 +186,37 @@ def own_iterator() -> Any:
     return Iterator
 
 
-def divert(choose: Callable[[Any], Any]) -> None:
-    """Wherever torch or fastai would fork workers, `choose(loader)` may give another iterator."""
-    stock = _internals()._MultiProcessingDataLoaderIter
+def divert(patches: Patches, choose: Callable[[Any], Any]) -> None:
+    """Wherever torch would fork workers for a loader of ours, use the iterator `choose(loader)`.
 
-    def new(cls: type, *arguments: Any, **_: Any) -> Any:
-        ours = choose(arguments[0]) if cls is stock and arguments else None
-        return object.__new__(cls) if ours is None else ours
+    Patching the `__new__` of torch's iterator would cover fastai too, but CPython cannot undo a patch of `__new__`.
+    """
 
-    stock.__new__ = staticmethod(new)
+    def diverting(usual: Any) -> Any:
+        def get_iterator(loader: Any) -> Any:
+            try:
+                if not (loader.num_workers and is_ours(loader)):
+                    return usual(loader)
+                loader.check_worker_number_rationality()
+                return choose(loader)
+            except BaseException as error:
+                hide_our_frames(error)
+                raise
+
+        return get_iterator
+
+    patches.wrap(_internals().DataLoader, "_get_iterator", diverting)
 
 
-def hook(starting: Any, resetting: Any, stepping: Any, drawing: Any) -> None:
-    """Each takes a method of torch's iterators, and returns the one to put in its place."""
+def hook(patches: Patches, starting: Any, resetting: Any, stepping: Any, drawing: Any) -> None:
+    """Wrap the methods of torch's iterators. Each function takes a method, and returns the one to put in its place."""
     parts, ours = _internals(), own_iterator()
     base, stock = parts._BaseDataLoaderIter, parts._MultiProcessingDataLoaderIter
     places = [(cls, "__init__", starting) for cls in (parts._SingleProcessDataLoaderIter, stock, ours)]
     places += [(stock, "_reset", resetting), (ours, "_reset", resetting)]
     places += [(base, "__next__", stepping), (base, "_next_index", drawing)]
-    for cls, name, method in [(cls, name, wrap(vars(cls)[name])) for cls, name, wrap in places]:
-        setattr(cls, name, functools.wraps(vars(cls)[name])(method))
+    for cls, name, make_wrapper in places:
+        patches.wrap(cls, name, make_wrapper)
 
 
 def has_keyed_batches(loader: Any) -> bool:

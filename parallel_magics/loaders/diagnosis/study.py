@@ -23,6 +23,7 @@ from parallel_magics.loaders.running import audit, wrap
 from parallel_magics.loaders.watching.names import name_of
 from parallel_magics.loaders.watching.watch import count_samples, watcher
 from parallel_magics.options import FLAGS, Options
+from parallel_magics.patches import Patches
 from parallel_magics.worker.environment import rng
 
 _MOST_WORKERS = 16
@@ -36,14 +37,14 @@ def diagnose(dl: Any, *, seconds: float = 20) -> Report:
     It has the throughput at several worker counts, with the setting to use; where a sample's time goes; samples
     that workers duplicate, lose or change; and the first that holds NaN. The loader is left as it was.
     """
+    patches = Patches()
     try:
         if (budget := FLAGS["timeout"].check("seconds", seconds)) is None:
             raise ValueError("seconds must be finite")
         group = fastai_.members(dl)
         loader = group[0] if group else dl
         adapter = wrap.checked_adapter("diagnose", loader)
-        wrap.install()
-        watcher.install()
+        wrap.install(patches)
         with rng.restoring_globals(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("ignore")  # ours come all the same
             report = _Study(adapter, loader, name_of(dl) or "dl", budget).run()
@@ -53,6 +54,8 @@ def diagnose(dl: Any, *, seconds: float = 20) -> Report:
     except BaseException as error:
         hide_our_frames(error)
         raise
+    finally:
+        patches.undo()
 
 
 class _Study:

@@ -1,6 +1,5 @@
 """`pm.loader`."""
 
-import functools
 import weakref
 from typing import Any, TypeVar
 
@@ -8,11 +7,13 @@ from parallel_magics.errors import ParallelWarning, hide_our_frames, warn
 from parallel_magics.loaders.adapters import adapter_of, fastai_, torch_
 from parallel_magics.loaders.running.epochs import Epochs, Memory
 from parallel_magics.loaders.watching import posting
+from parallel_magics.patches import Patches
 from parallel_magics.worker.environment.imports import importer
 
 T = TypeVar("T")
 
 _memories: dict[int, Memory] = {}  # by the id of the loader, which may not be hashable
+_patches = Patches()
 
 
 def loader(dl: T) -> T:
@@ -27,7 +28,7 @@ def loader(dl: T) -> T:
         members = fastai_.members(dl)
         loaders = [dl] if members is None else members
         adapters = [checked_adapter("loader", each) for each in loaders]
-        install()
+        install(_patches)
         if not any(adapter.workers_of(each) for adapter, each in zip(adapters, loaders, strict=True)):
             warn(
                 ParallelWarning(
@@ -50,26 +51,20 @@ def checked_adapter(function: str, dl: object) -> Any:
     return adapter
 
 
-@functools.cache
-def install() -> None:
-    posting.start()
-    torch_.divert(_choose)
-    importer.install()
-    importer.when_imported(fastai_.MODULE, lambda _: fastai_.pass_on_marks())
+def install(patches: Patches) -> None:
+    """Make torch and fastai use our workers for the loaders that are marked as ours."""
+    if not patches.are_applied:
+        posting.start()
+        torch_.divert(patches, _make_iterator)
+        importer.patch_when_imported(fastai_.MODULE, lambda _: fastai_.divert(patches, _make_iterator), patches)
 
 
-def _choose(source: Any) -> Any:
+def _make_iterator(source: Any) -> Any:
     """`source` is a torch loader, or a fastai loader's feeder."""
-    if not torch_.is_ours(source):
-        return None
     if id(source) not in _memories:
         _memories[id(source)] = Memory()
         weakref.finalize(source, _memories.pop, id(source))
     epochs = Epochs(_memories[id(source)])
-    try:
-        iterator = torch_.own_iterator()(source, epochs, fastai_.plan if fastai_.is_feeder(source) else torch_.plan)
-    except BaseException as error:
-        hide_our_frames(error)
-        raise
+    iterator = torch_.own_iterator()(source, epochs, fastai_.plan if fastai_.is_feeder(source) else torch_.plan)
     weakref.finalize(iterator, epochs.close).atexit = False
     return iterator

@@ -14,6 +14,7 @@ from parallel_magics.loaders.adapters import adapter_of, fastai_, torch_
 from parallel_magics.loaders.watching import forks
 from parallel_magics.loaders.watching.meters import Meter, Tally, now, thread
 from parallel_magics.loaders.watching.names import in_callers, name_of
+from parallel_magics.patches import Patches
 from parallel_magics.telemetry.text import cut
 from parallel_magics.worker.environment.imports import importer
 
@@ -30,20 +31,27 @@ class Watcher:
         self.on = False
         self.meters: list[Meter] = []  # the latest first
         self._by_loader: dict[int, Meter] = {}
-        self._installed = False
+        self._patches = Patches()
         self._aside = threading.local()
 
     def start(self) -> None:
         self.on = True
-        self.install()
+        self._install()
 
-    def install(self) -> None:
-        if not self._installed:
-            self._installed = True
-            importer.install()
+    def stop(self) -> None:
+        """Stop watching, and give torch and fastai their own methods back."""
+        self.on = False
+        self._patches.undo()
+
+    def _install(self) -> None:
+        if not (patches := self._patches).are_applied:
+            patches.on_undo(setattr, self, "on", False)
             hooks = _starting, _resetting, _advancing, _drawing
-            importer.when_imported(torch_.MODULE, lambda _: self.safely(torch_.hook, *hooks))
-            importer.when_imported(fastai_.MODULE, lambda _: self.safely(fastai_.hook, _iterating))
+            importer.patch_when_imported(torch_.MODULE, lambda _: self.safely(torch_.hook, patches, *hooks), patches)
+            if patches.are_applied:  # a failure above has undone them
+                importer.patch_when_imported(
+                    fastai_.MODULE, lambda _: self.safely(fastai_.hook, patches, _iterating), patches
+                )
 
     def safely(self, function: Callable[..., T], *arguments: Any) -> T | None:
         """Training must go on, whatever a library has changed."""
@@ -51,7 +59,7 @@ class Watcher:
             return function(*arguments)
         except Exception as error:
             if self.on:
-                self.on = False
+                self.stop()
                 words = f"Loaders are no longer watched: this version of torch or fastai differs ({headline(error)})."
                 try:
                     warn(ParallelWarning(f"{words} They run as before."))
@@ -64,9 +72,12 @@ class Watcher:
         """This thread's epochs are not counted. Their iterators are added to the list."""
         self._aside.iterators = iterators
         try:
+            self._install()
             yield
         finally:
             self._aside.iterators = None
+            if not self.on:
+                self.stop()
 
     def begin(self, loader: Any) -> Tally | None:
         if not (adapter := adapter_of(loader)) or getattr(self._aside, "iterators", None) is not None:

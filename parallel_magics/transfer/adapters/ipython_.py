@@ -8,6 +8,8 @@ import tokenize
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from parallel_magics.patches import Patches
+
 DISPLAY_MODULES = ("IPython.core.display_functions", "IPython.core.display")  # the second in IPython 7
 _UNSEEN = (tokenize.ENDMARKER, tokenize.NL, tokenize.NEWLINE, tokenize.COMMENT, tokenize.DEDENT)
 
@@ -58,7 +60,7 @@ def show_notes(shell: Any) -> None:
     """An error's notes name the item that failed. IPython 7, and the early releases of 8, leave them out."""
     tracebacks = shell.InteractiveTB
     if sys.modules["IPython"].version_info < (9,) and "structured_traceback" not in vars(tracebacks):
-        tracebacks.structured_traceback = functools.partial(_with_notes, tracebacks.structured_traceback)
+        Patches().wrap(tracebacks, "structured_traceback", lambda usual: functools.partial(_with_notes, usual))
 
 
 def _with_notes(usual: Callable[..., Any], kind: Any = None, error: Any = None, *rest: Any, **options: Any) -> Any:
@@ -67,6 +69,16 @@ def _with_notes(usual: Callable[..., Any], kind: Any = None, error: Any = None, 
     return lines + [
         str(note) for some in notes if type(some) is list for note in some if str(note) not in "".join(lines)
     ]
+
+
+def remove_magics(shell: Any, package: str) -> None:
+    """Remove a package's magics, and the placeholders by which their first use would load it."""
+    manager = shell.magics_manager
+    for table in (*manager.magics.values(), manager.lazy_magics, manager.registry):
+        for name, entry in list(table.items()):
+            module = entry if isinstance(entry, str) else getattr(entry, "spec", getattr(entry, "__module__", None))
+            if str(module).partition(".")[0] == package:
+                del table[name]
 
 
 def is_silenced(file: str) -> bool:

@@ -11,6 +11,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from parallel_magics.patches import Patches
 from parallel_magics.worker.environment import dormant
 
 Hook = Callable[[ModuleType], object]
@@ -54,6 +55,17 @@ class Importer:
     def install(self) -> None:
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
+            Patches().on_undo(self._uninstall)
+
+    def _uninstall(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def patch_when_imported(self, name: str, hook: Hook, patches: Patches) -> None:
+        """Like `when_imported`, for a hook that adds to `patches`. Undoing those cancels the hook if it still waits."""
+        self.install()
+        patches.on_undo(self.forget_hook, name, hook)
+        self.when_imported(name, hook)
 
     def when_imported(self, name: str, hook: Hook) -> None:
         """Run `hook` now, or once the module is imported: a job should not pay for libraries it ignores."""

@@ -1,0 +1,46 @@
+"""What `%load_ext parallel_magics` adds to IPython, and `%unload_ext` takes away again."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from parallel_magics import patches
+from parallel_magics.backends import hooks
+from parallel_magics.jobs import debugging, pools
+from parallel_magics.jobs.reporting.publisher import publisher
+from parallel_magics.loaders.watching import posting
+from parallel_magics.loaders.watching.watch import watcher
+from parallel_magics.notebook import monitor, placement
+from parallel_magics.notebook.magics import ParallelMagics
+from parallel_magics.notebook.preloading import Preloader
+from parallel_magics.transfer.adapters import ipython_
+
+
+def load(shell: Any) -> None:
+    changes, preloader = patches.Patches(), Preloader(shell.user_global_ns)
+    hooks.install()
+    ipython_.show_notes(shell)
+    publisher.start()
+    watcher.start()
+    posting.start()
+    for listener in (watcher, preloader):
+        for event, callback in (("pre_run_cell", listener.before_cell), ("post_run_cell", listener.after_cell)):
+            shell.events.register(event, callback)
+            changes.on_undo(_unregister, shell, event, callback)
+    changes.on_undo(preloader.cancel)
+    shell.register_magics(ParallelMagics)
+    changes.on_undo(ipython_.remove_magics, shell, __name__.partition(".")[0])
+    placement.install(shell, changes)
+    debugging.install(shell)
+
+
+def unload() -> None:
+    """Undo every patch, and stop the default pool's workers."""
+    patches.undo_all()
+    monitor.close()
+    pools.pool.stop()
+
+
+def _unregister(shell: Any, event: str, callback: Callable[..., object]) -> None:
+    with suppress(ValueError):  # the user has removed it
+        shell.events.unregister(event, callback)

@@ -1,0 +1,47 @@
+"""`%unload_ext` takes back what the extension has done to IPython and to other libraries."""
+
+STATE = """
+    import builtins, io, joblib
+    shell = get_ipython()
+    def state():
+        callbacks = [each for some in shell.events.callbacks.values() for each in some]
+        return {
+            "finders": list(sys.meta_path),
+            "callbacks": [each for each in callbacks if "Publisher" not in repr(each)],  # the sidebar stays
+            "transformers": list(shell.input_transformers_cleanup),
+            "magics": {kind: set(table) for kind, table in shell.magics_manager.magics.items()},
+            "methods": (shell.debugger, shell.InteractiveTB.structured_traceback, shell.display_pub.publish),
+            "output": (sys.stdout.write, sys.stderr.write),
+            "open": (builtins.open, io.open, open),
+            "backends": set(joblib.parallel.BACKENDS),
+        }
+"""
+
+
+def test_unloading_undoes_every_patch_and_stops_the_workers(new_kernel):
+    new_kernel.run("%unload_ext parallel_magics")
+    new_kernel.run(STATE)
+    new_kernel.run("""
+        assert not any(word in repr(state()) for word in ("parallel", "loaders")), state()
+        original = state()
+        %load_ext parallel_magics
+    """)
+    new_kernel.parallel("pids = []\nfor n in range(4):\n    pids.append(os.getpid())")
+    writing = "opens = []\nfor n in range(2):\n    open(f'{n}.txt', 'w').close()\n    opens.append(builtins.open)"
+    new_kernel.run(f"%%parallel --io 2\n{writing}")
+    new_kernel.run("""
+        assert builtins.open not in opens
+        stream = pm.imap(abs, range(100), io=2, window=2)
+        next(stream)
+        unchanged = [name for name, value in state().items() if value == original[name]]
+        assert unchanged == ["open"], unchanged  # that patch ends with its loop
+        %unload_ext parallel_magics
+        assert state() == original
+        assert shell.find_cell_magic("parallel") is None
+        import psutil
+        assert os.getpid() not in pids
+        deadline = time.time() + 20
+        while any(map(psutil.pid_exists, pids)):
+            assert time.time() < deadline
+            time.sleep(0.05)
+    """)
