@@ -4,6 +4,7 @@ A worker needs none of this, since its changes end with its process.
 """
 
 import functools
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,13 +20,20 @@ class _Replacement:
     owner: Any
     name: str
     before: Any
-    ours: Any
+    ours: Callable[[], Any]  # returns the value, or None once someone has replaced it and nobody holds it
     is_wanted: bool = True
 
 
 # Both are in the order in which they were made. Removing from a dict is atomic, so any thread may undo.
 _replacements: dict[_Replacement, bool] = {}
 _callbacks: dict[Callable[[], object], "Patches"] = {}
+
+
+def _reference(value: Any) -> Callable[[], Any]:
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
 
 
 def _read(owner: Any, name: str) -> Any:
@@ -61,11 +69,11 @@ class Patches:
         current = _read(owner, name)
         for earlier in list(_replacements):
             if earlier.group is self and earlier.owner is owner and earlier.name == name:
-                if current is not earlier.before:
+                if current is not earlier.before and earlier.ours() is not None:
                     earlier.is_wanted = True
                     return
                 _replacements.pop(earlier, False)
-        _replacements[_Replacement(self, owner, name, current, value)] = True
+        _replacements[_Replacement(self, owner, name, current, _reference(value))] = True
         _write(owner, name, value)
 
     def wrap(self, owner: Any, name: str, make_wrapper: Callable[[Any], Any]) -> None:
@@ -79,12 +87,14 @@ class Patches:
 
     def undo(self) -> None:
         for callback, group in reversed(list(_callbacks.items())):
-            if group is self and _callbacks.pop(callback, None):
+            if group is self and _callbacks.pop(callback, None) is not None:
                 callback()
         for each in reversed(list(_replacements)):
             if each.group is self:
                 each.is_wanted = False
-            if not each.is_wanted and _read(each.owner, each.name) is each.ours and _replacements.pop(each, False):
+            if (ours := each.ours()) is None:
+                _replacements.pop(each, False)
+            elif not each.is_wanted and _read(each.owner, each.name) is ours and _replacements.pop(each, False):
                 _write(each.owner, each.name, each.before)
 
 

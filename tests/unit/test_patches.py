@@ -1,6 +1,7 @@
 """Undoing a patch restores the original, and never removes a patch that someone else made later."""
 
 import itertools
+import weakref
 
 import pytest
 
@@ -58,6 +59,17 @@ def test_a_patch_is_made_again_if_someone_has_put_the_original_back(cls):
         assert cls().word() == "xa"
     patches.undo()
     assert cls.word is original
+
+
+def test_a_patch_that_someone_has_replaced_outright_is_forgotten(cls):
+    """IPython does this to the `write` of the output streams, after every cell."""
+    patches, instance = Patches(), cls()
+    patches.wrap(instance, "word", adding("a"))
+    instance.word = theirs = lambda: "y"
+    patches.undo()
+    assert instance.word is theirs
+    reference, instance = weakref.ref(instance), None
+    assert reference() is None
 
 
 def test_callbacks_run_once_and_the_latest_first():
