@@ -25,9 +25,9 @@ if TYPE_CHECKING:
     from parallel_magics.loops.places.decorator import parallel
 # Workers seldom need the kernel's half of the package, and start a fifth sooner without it.
 if TYPE_CHECKING or "parallel_magics_launcher" not in sys._xoptions:
+    from parallel_magics.api.jobs import last_job
     from parallel_magics.api.maps import imap, map, starmap
     from parallel_magics.backends import hooks as _hooks
-    from parallel_magics.jobs.latest import last_job
     from parallel_magics.jobs.reporting.output import shell as _shell
     from parallel_magics.jobs.reporting.publisher import snapshot
     from parallel_magics.transfer.adapters import ipython_ as _ipython
@@ -42,7 +42,7 @@ _ON_FIRST_USE = {
     "Executor": "api.dropins.executor",
     "Pool": "api.dropins.pool",
     "diagnose": "loaders.diagnosis.study",
-    "last_job": "jobs.latest",
+    "last_job": "api.jobs",
     "loader": "loaders.running.wrap",
     "parallel": "loops.places.decorator",
     "snapshot": "jobs.reporting.publisher",

@@ -1,14 +1,11 @@
 """Who takes a job's results. This is all that a map, a stream, a loop and a drop-in's call differ in."""
 
 import abc
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from parallel_magics.jobs.input.feed import Feed
 from parallel_magics.jobs.ledger import Ledger, Piece
 from parallel_magics.jobs.run import Kind, Run, RunSpec
-
-if TYPE_CHECKING:
-    from parallel_magics.jobs.job import Job
 
 
 class Consumer(abc.ABC):
@@ -16,6 +13,8 @@ class Consumer(abc.ABC):
 
     The job calls `open_input` once. For each run, the first or a resumed one, it calls `prepare`, `rewind` if it is
     resumed, `begin`, `wind_up` and `on_end`, in that order.
+
+    Each `job` is the `Job` that holds this consumer. That class depends on this one, so only subclasses name its type.
     """
 
     kind: Kind
@@ -29,7 +28,7 @@ class Consumer(abc.ABC):
         """Make a run, with today's definitions. It leaves the ledger alone, so that a mistake loses nothing."""
 
     @abc.abstractmethod
-    def deliver(self, job: "Job") -> Any:
+    def deliver(self, job: Any) -> Any:
         """Drive the job, and return what the user's call does. A resume does this again."""
 
     def rewind(self, ledger: Ledger) -> None:
@@ -45,13 +44,13 @@ class Consumer(abc.ABC):
     def wind_up(self, run: Run, error: BaseException | None) -> None:  # noqa: B027
         """No item runs any more, and the workers can still be asked."""
 
-    def on_end(self, job: "Job") -> None:  # noqa: B027
+    def on_end(self, job: Any) -> None:  # noqa: B027
         """The job has stopped or finished."""
 
     def let_go(self) -> None:  # noqa: B027
         """Free the results that it has taken."""
 
-    def results(self, job: "Job") -> dict[int, Any]:
+    def results(self, job: Any) -> dict[int, Any]:
         return {}
 
     def has_work_left(self, ledger: Ledger) -> bool:

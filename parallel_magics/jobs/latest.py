@@ -1,27 +1,28 @@
-"""`last_job`."""
+"""Remembers the latest job, of each thread and of the whole process, for `pm.last_job`."""
 
 import threading
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from parallel_magics.jobs.job import Job
 
-_latest: "Job | None" = None  # of any thread
+class Resumable(Protocol):
+    """What this module needs to know of a job."""
+
+    @property
+    def is_spent(self) -> bool: ...
+
+
+_latest: Resumable | None = None  # of any thread
 _own = threading.local()
 
 
-def note(job: "Job") -> None:
+def note(job: Resumable) -> None:
     global _latest
     _latest = _own.job = job
 
 
-def last_job() -> "Job | None":
-    """The latest map or loop, with its `results` and `failures`, and `resume()` to run the rest.
-
-    The next job takes its place, so keep it in a variable if you want to try something first. A thread that has
-    run a job gets its own. The main thread sees other threads' jobs too, unless its own has work left.
-    """
-    own: Job | None = getattr(_own, "job", None)
+def last_job() -> Resumable | None:
+    """Return this thread's latest job. The main thread gets that of any thread, unless its own has work left."""
+    own: Resumable | None = getattr(_own, "job", None)
     if own is None or (threading.current_thread() is threading.main_thread() and own.is_spent):
         return _latest
     return own

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from parallel_magics import system
 from parallel_magics.errors import CannotSend, Failure, OutOfMemory, add_note, describe_item, headline, hide_our_frames
@@ -16,14 +16,12 @@ from parallel_magics.jobs import backoff
 from parallel_magics.jobs.ledger import Ledger, Piece
 from parallel_magics.jobs.reporting.output import Output, output_limit
 from parallel_magics.jobs.reporting.progress import Progress
+from parallel_magics.jobs.store.keeping import Finished, Keeping
 from parallel_magics.jobs.throttle import Throttle
 from parallel_magics.options import Options
 from parallel_magics.pool import interrupts
 from parallel_magics.telemetry.stacks import Frame
 from parallel_magics.telemetry.text import duration
-
-if TYPE_CHECKING:
-    from parallel_magics.jobs.store.keeping import Finished, Keeping
 
 _LONGEST_NAP = 0.1  # without a look at the progress bar
 
@@ -75,7 +73,7 @@ class Run(abc.ABC):
 
     pool: int | None = None  # its number, for the monitor
     progress: Progress  # the job sets it when the run starts
-    keeping: "Keeping | None" = None
+    keeping: Keeping | None = None
 
     def __init__(self, spec: RunSpec, delivery: Delivery) -> None:
         self.ledger, self.feed, self.options, self.delivery = spec.ledger, spec.ledger.feed, spec.options, delivery
@@ -118,11 +116,11 @@ class Run(abc.ABC):
     def catch_up(self) -> None:  # noqa: B027
         """Enter what has finished since the consumer last looked, and start nothing."""
 
-    def keep_in(self, keeping: "Keeping") -> None:
+    def keep_in(self, keeping: Keeping) -> None:
         """Before it starts. The backend then has each packet sifted, and puts each item that finishes."""
         self.keeping, keeping.on_kept = keeping, self._on_kept
 
-    def _on_kept(self, index: int, item: "Finished") -> None:
+    def _on_kept(self, index: int, item: Finished) -> None:
         self.output.add(item.events)
         if item.halts:
             self.stop(index + 1, None)

@@ -2,18 +2,43 @@
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from parallel_magics.jobs.ledger import Counts
+from parallel_magics.jobs.ledger import Counts, Ledger
 from parallel_magics.jobs.reporting.line import Line
 from parallel_magics.jobs.state import Life, State
+from parallel_magics.jobs.store.keeping import Keeping
+from parallel_magics.jobs.throttle import Throttle
 from parallel_magics.telemetry.text import duration, is_overdue
-
-if TYPE_CHECKING:
-    from parallel_magics.jobs.run import Run
 
 DELAY = 0.5
 _INTERVAL = 0.2
+
+
+class ShownRun(Protocol):
+    """What the progress bar and the closing line need of a run."""
+
+    ledger: Ledger
+    throttle: Throttle
+    keeping: Keeping | None
+
+    @property
+    def where(self) -> str: ...
+
+    @property
+    def in_flight(self) -> int | None: ...
+
+    @property
+    def hint(self) -> str: ...
+
+    @property
+    def remark(self) -> str: ...
+
+    @property
+    def kept_remark(self) -> str: ...
+
+    @property
+    def insists(self) -> bool: ...
 
 
 def _rate(count: int, seconds: float) -> str:
@@ -43,7 +68,7 @@ class Progress:
         self.job: int | None = None  # by which the status bar and the sidebar know whose counts its messages bring
         self._line = Line()
 
-    def update(self, run: "Run") -> None:
+    def update(self, run: ShownRun) -> None:
         if self._bars:
             self._update_bars(self._counts())
         elif self._enabled and (now := time.perf_counter()) >= self._next:
@@ -55,7 +80,7 @@ class Progress:
             bar.update(counts.done + counts.failed - self._counted)
         self._counted = counts.done + counts.failed
 
-    def _show_bar(self, counts: Counts, now: float, run: "Run") -> None:
+    def _show_bar(self, counts: Counts, now: float, run: ShownRun) -> None:
         done, ended, seconds = counts.done, counts.done + counts.failed, now - self._started
         total = counts.total if counts.total and counts.total >= ended else None
         parts = [_of_total(done, total), *([f"{counts.failed:,} failed"] if counts.failed else ())]
@@ -79,7 +104,7 @@ class Progress:
     def lasted(self) -> bool:
         return time.perf_counter() - self._started > DELAY
 
-    def close(self, life: Life, run: "Run") -> None:
+    def close(self, life: Life, run: ShownRun) -> None:
         count, self._counts = self._counts, _no_counts  # it lets go of the job
         if self._bars:
             self._update_bars(count())
@@ -100,11 +125,11 @@ class Progress:
         self._line.make_way()
 
 
-def _retries(run: "Run") -> str:
+def _retries(run: ShownRun) -> str:
     return f"{run.ledger.retries:,} {'retry' if run.ledger.retries == 1 else 'retries'}"
 
 
-def _waits(run: "Run") -> list[str]:
+def _waits(run: ShownRun) -> list[str]:
     parts = [] if (calls := run.in_flight) is None else [f"{calls:,} in flight"]
     parts += [_retries(run)] if run.ledger.retries else []
     return parts + ([f"paused for {duration(pause)}, as the server asks"] if (pause := run.throttle.pause) else [])

@@ -6,15 +6,16 @@ import time
 import traceback
 from collections import deque
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from parallel_magics.errors import Failure, headline
+from parallel_magics.jobs.consumer import Consumer
 from parallel_magics.jobs.failures import cell_name, describe_stack, own_place
+from parallel_magics.jobs.ledger import Counts, Ledger
+from parallel_magics.jobs.run import Run
+from parallel_magics.jobs.state import Life
 from parallel_magics.telemetry.text import LINE_LENGTH, cut, glance
 from parallel_magics.transfer.origin import OUR_FOLDER
-
-if TYPE_CHECKING:
-    from parallel_magics.jobs.job import Job
 
 _MOST_RUNNING = 20
 _MOST_ENDED = 5
@@ -22,8 +23,24 @@ _MOST_FAILURES = 5
 _MOST_STALLED = 3
 _LONGEST_TRACEBACK = 20_000
 
+
+class ShownJob(Protocol):
+    """What the monitor needs of a job."""
+
+    consumer: Consumer
+    ledger: Ledger
+    life: Life
+    run: Run | None
+
+    def counts(self) -> Counts: ...
+
+    def look_in(self) -> None: ...
+
+    def cancel(self) -> None: ...
+
+
 _new_id = itertools.count().__next__
-running: dict[int, "Job"] = {}
+running: dict[int, ShownJob] = {}
 _statuses: dict[int, "Status"] = {}  # of those
 _hidden: set[int] = set()  # pools
 _ended: deque[dict[str, Any]] = deque(maxlen=_MOST_ENDED)
@@ -68,7 +85,7 @@ class Status:
         self.id = _new_id()
         self._last: dict[str, Any] | None = None  # as the row stood when the job last ended
 
-    def post(self, job: "Job") -> None:
+    def post(self, job: ShownJob) -> None:
         if self._last:
             _forget(self._last)
             self.id, self._last = _new_id(), None
@@ -78,12 +95,12 @@ class Status:
         self._started, self._before = time.perf_counter(), job.ledger.done - job.ledger.kept
         _statuses[self.id], running[self.id] = self, job
 
-    def start(self, job: "Job") -> None:
+    def start(self, job: ShownJob) -> None:
         """Its rate counts from here. A job that has waited in a pool's queue shows only now."""
         self.post(job)
         self._pool = job.run.pool if job.run else None
 
-    def withdraw(self, job: "Job") -> None:
+    def withdraw(self, job: ShownJob) -> None:
         if self.id in running:
             self._last = self.entry(job)
             if self._pool not in _hidden:
@@ -102,7 +119,7 @@ class Status:
             self._failures[key] = {"index": failure.index, **words}
         return self._failures[key]
 
-    def entry(self, job: "Job") -> dict[str, Any]:
+    def entry(self, job: ShownJob) -> dict[str, Any]:
         life, counts, run = job.life, job.counts(), job.run
         resting = life.is_over or job.consumer.pending() == 0
         self._rested = (self._rested or time.perf_counter()) if resting else None

@@ -7,12 +7,11 @@ import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from parallel_magics.errors import LostChangeWarning, ParallelWarning, headline, tell_of_fault, warn
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.ledger import Ledger, Piece
-from parallel_magics.jobs.run import Run
 from parallel_magics.jobs.store import folder, records, words
 from parallel_magics.jobs.store.bodies import Bodies
 from parallel_magics.jobs.store.digests import digest
@@ -100,7 +99,18 @@ class _Pending(NamedTuple):
     watch: Watch | None
 
 
-def start(run: Run, work: Work, copies_items: bool) -> None:
+class KeepableRun(Protocol):
+    """What `start` needs of a run."""
+
+    options: Options
+    ledger: Ledger
+
+    def keep_in(self, keeping: "Keeping") -> None: ...
+
+    def close(self) -> None: ...
+
+
+def start(run: KeepableRun, work: Work, copies_items: bool) -> None:
     """Have a run that has not begun keep its items. Raises `ParallelError`."""
     try:
         run.keep_in(Keeping(run.options, run.ledger, work, copies_items))
