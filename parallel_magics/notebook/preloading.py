@@ -54,6 +54,8 @@ class Preloader:
     def cancel(self) -> None:
         if self._timer:
             self._timer.cancel()
+            self._timer.join(0.02)  # long enough for it to end, unless its work has begun
+            self._timer = None
 
     def before_cell(self, info: Any) -> None:
         self.cancel()
