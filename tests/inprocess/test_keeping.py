@@ -263,6 +263,20 @@ def test_an_edited_loop_runs_again_and_going_back_finds_the_old_results(notebook
         assert ("is used: the loop's body has changed." in told.stderr) == (runs and cell == edited)
 
 
+def test_a_functions_loop_is_found_whatever_variables_the_notebook_has(notebook):
+    notebook.run("""
+        @pm.parallel(keep="k")
+        def squares():
+            out = []
+            for n in range(3):
+                out.append(work(n))
+            return out
+        out = squares()
+        assert squares() == out == [0, 1, 4]
+    """)
+    assert ran() == [0, 1, 2]
+
+
 def test_comments_and_the_rest_of_the_cell_do_not_count(notebook):
     loop(notebook, "out = []\nfor n in range(3):\n    out.append(work(n))"), ran()
     loop(notebook, "\nout = [7]\n\nfor n in (2, 0):\n    # a comment\n    out.append( work(n) )\nout.append(8)")

@@ -10,6 +10,7 @@ from typing import Any
 
 from parallel_magics.jobs.store import syntax
 from parallel_magics.jobs.store.digests import digest
+from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, usage
 from parallel_magics.loops.planning import programs
 from parallel_magics.loops.planning.plan import Plan
@@ -34,6 +35,15 @@ def _short_digest(part: ast.expr) -> str:
     return digest(syntax.dump(part).encode()).hex()[:8]
 
 
+def _body_text(plan: Plan) -> str:
+    """Carried variables are numbered, since a function's local gets another name if the notebook has one like it."""
+    body, numbers = copied(plan.loop.body), dict[str, int]()
+    for node in (node for statement in body for node in ast.walk(statement)):
+        if isinstance(node, ast.Name) and node.id in plan.carried:
+            node.id = str(numbers.setdefault(node.id, len(numbers)))
+    return syntax.dump([plan.loop.target, body])
+
+
 @dataclass
 class StepLayout:
     """Where a worker records an ordered statement, and which values it records for it.
@@ -54,7 +64,7 @@ class Layout:
         self.work = self._without_steps(plan.body, ())  # the worker's statements and the slow expressions
         self.steps = [self._by_step[step] for step in plan.steps]
         self.work_text = syntax.dump([plan.loop.target if plan.whole_item else plan.sent_targets, self.work])
-        self.body_text = syntax.dump([plan.loop.target, plan.loop.body])
+        self.body_text = _body_text(plan)
 
     def _reassigned(self, step: Step) -> list[ast.stmt]:
         """Return a statement that stands for the worker's variables which the step assigns, if there are any."""
