@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from parallel_magics.backends.kernel import KernelRun
+from parallel_magics.backends.processes.checked import CheckedRun
 from parallel_magics.backends.processes.run import PoolRun, Workload
 from parallel_magics.backends.seeding import BorrowedGenerators
 from parallel_magics.backends.threads.calls import Work
@@ -21,7 +22,7 @@ from parallel_magics.jobs.input import sources
 from parallel_magics.jobs.input.feed import Feed
 from parallel_magics.jobs.job import Job
 from parallel_magics.jobs.ledger import Ledger, Piece
-from parallel_magics.jobs.run import Delivery, Kind, Run, RunSpec
+from parallel_magics.jobs.run import Delivery, Kind, Run, RunSpec, Setback
 from parallel_magics.jobs.state import Event
 from parallel_magics.jobs.store import keeping
 from parallel_magics.jobs.store.versions import Version
@@ -54,6 +55,7 @@ class MapConsumer(Consumer):
         self._fn, self._iterables, self._star = fn, iterables, star or len(iterables) > 1
         self._today: Callable[[], Any] | None = None  # after a stop, finds the function as it is now defined
         self._bars: list[Any] = []
+        self._is_set_back = False  # so the kernel runs the rest; a resume tries the workers again
         self.label = str(getattr(fn, "__name__", None) or type(fn).__name__)
 
     def open_input(self) -> Feed:
@@ -87,7 +89,7 @@ class MapConsumer(Consumer):
             return KernelRun(spec, delivery, lambda item: outcome(apply(item)))
         if awaits and not options.serial:
             raise CannotSend(f"`{self.label}` makes a coroutine, which cannot be sent. Pass io=N to await N at a time.")
-        if not options.serial and (resident.identity is None or options.pool is not None):
+        if not (options.serial or self._is_set_back) and (resident.identity is None or options.pool is not None):
             try:
                 return self._on_workers(spec, delivery, roots, namespace)
             except CannotSend as error:
@@ -117,12 +119,19 @@ class MapConsumer(Consumer):
             raise for_kernel(CannotSend(shared.kernel_state))
         task = MapTask(label=self.label, star=self._star, by_reference=spec.ledger.feed.stored)
         code = fn.__code__ if type(fn) is FunctionType else None
-        return PoolRun(spec, delivery, choice, Workload(task=task, shared=shared, code=code))
+        kind = CheckedRun if options.kernel_may_run else PoolRun
+        return kind(spec, delivery, choice, Workload(task=task, shared=shared, code=code))
+
+    def learn(self, setback: Setback, ledger: Ledger) -> bool:
+        self._is_set_back = True
+        warn(failures.runs_in_kernel(setback.why, setback.advice))
+        return True
 
     def begin(self, run: Run) -> None:
         self._bars = []  # they close with this run
 
     def on_end(self, job: Job) -> None:
+        self._is_set_back = False
         if job.is_spent or job.refusal:  # the last job need not keep the function alive
             self._fn = self._today = None
         else:
@@ -144,6 +153,7 @@ class ListConsumer(MapConsumer):
 
     def deliver(self, job: Job) -> list[Any]:
         if not job.is_spent:
+            job.ledger.may_take_back = True
             job.complete()
         parts, results = self._parts | {index: [each] for index, each in job.ledger.failures.items()}, list[Any]()
         for start in sorted(parts):
@@ -152,6 +162,11 @@ class ListConsumer(MapConsumer):
 
     def rewind(self, ledger: Ledger) -> None:
         ledger.rewind(again=True)
+
+    def learn(self, setback: Setback, ledger: Ledger) -> bool:
+        kept = set(ledger.delivered())
+        self._parts = {start: part for start, part in self._parts.items() if start in kept}
+        return super().learn(setback, ledger)
 
     def let_go(self) -> None:
         self._parts = {}

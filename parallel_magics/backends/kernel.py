@@ -25,8 +25,6 @@ class Enough(BaseException):
 class KernelRun(Run):
     """A run that calls `work` on each item where the consumer would wait. Nothing is copied, and nothing read ahead."""
 
-    where = "in the kernel"
-
     def __init__(
         self, spec: RunSpec, delivery: Delivery, work: Callable[[Any], Any], seeding: BorrowedGenerators | None = None
     ) -> None:
@@ -35,6 +33,10 @@ class KernelRun(Run):
         self._again: list[tuple[int, int]] = []  # an item and its attempt
         self._block_starts = range(0)  # of the items that a pool would have been sent together
         self._deadline = 0.0
+
+    @property
+    def where(self) -> str:
+        return "in the kernel"
 
     def _advance(self) -> None:
         pass

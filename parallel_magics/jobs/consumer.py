@@ -5,14 +5,14 @@ from typing import Any
 
 from parallel_magics.jobs.input.feed import Feed
 from parallel_magics.jobs.ledger import Ledger, Piece
-from parallel_magics.jobs.run import Kind, Run, RunSpec
+from parallel_magics.jobs.run import Kind, Run, RunSpec, Setback
 
 
 class Consumer(abc.ABC):
     """Gives a job its input and its work, and takes the finished items.
 
     The job calls `open_input` once. For each run, the first or a resumed one, it calls `prepare`, `rewind` if it is
-    resumed, `begin`, `wind_up` and `on_end`, in that order.
+    resumed, `begin`, `wind_up` and `on_end`, in that order. After a setback, `learn` takes the place of `on_end`.
 
     Each `job` is the `Job` that holds this consumer. That class depends on this one, so only subclasses name its type.
     """
@@ -43,6 +43,10 @@ class Consumer(abc.ABC):
 
     def wind_up(self, run: Run, error: BaseException | None) -> None:  # noqa: B027
         """No item runs any more, and the workers can still be asked."""
+
+    def learn(self, setback: Setback, ledger: Ledger) -> bool:
+        """Choose how to go on, now that the feed gives the owed items again. False if its caller runs those itself."""
+        raise NotImplementedError
 
     def on_end(self, job: Any) -> None:  # noqa: B027
         """The job has stopped or finished."""

@@ -12,6 +12,7 @@ from parallel_magics.errors import (
     ParallelError,
     ParallelWarning,
     SerialLoopWarning,
+    UnsafeLoop,
     WorkerDied,
     add_note,
     describe_item,
@@ -19,7 +20,7 @@ from parallel_magics.errors import (
 )
 from parallel_magics.jobs.ledger import Counts
 from parallel_magics.jobs.reporting.output import shell
-from parallel_magics.jobs.run import Flight, Kind
+from parallel_magics.jobs.run import Flight, Kind, Setback
 from parallel_magics.pool.accounts import Loss, Stall
 from parallel_magics.pool.launcher import OUT_OF_MEMORY
 from parallel_magics.telemetry.lanes import Stage
@@ -144,8 +145,16 @@ def name_limit(error: BaseException) -> None:
             add_note(error, limit)
 
 
-def runs_in_kernel(why: str) -> SerialLoopWarning:
-    return SerialLoopWarning(f"This job runs in the kernel, one item at a time: {why}.")
+def runs_in_kernel(why: str, advice: str = "") -> SerialLoopWarning:
+    return SerialLoopWarning(f"This job runs in the kernel, one item at a time: {why}.\n{advice}".strip())
+
+
+def too_late(setback: Setback, action: str, position: int) -> UnsafeLoop:
+    cure = f"--ordered {setback.variable}" if setback.variable else "--serial"
+    return UnsafeLoop(
+        f"The work has stopped before item {position}: {setback.why}. The kernel cannot take over, since {action}, "
+        f"which must not happen twice.\nUndo that if need be, and run it again with {cure}, or a map with serial=True."
+    )
 
 
 def input_edited() -> ParallelWarning:

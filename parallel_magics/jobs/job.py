@@ -1,21 +1,20 @@
 """One life for every job."""
 
 import contextvars
-import dataclasses
 import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
-from parallel_magics.errors import Failure, OutOfMemory, ParallelError, add_note, headline, hide_our_frames, warn
+from parallel_magics.errors import Failure, OutOfMemory, ParallelError, add_note, hide_our_frames, warn
 from parallel_magics.jobs import failures, latest
 from parallel_magics.jobs.consumer import Consumer
 from parallel_magics.jobs.ledger import Counts, Ledger, Piece
 from parallel_magics.jobs.reporting.progress import Progress
 from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.jobs.reporting.status import Status
-from parallel_magics.jobs.run import Kind, Run, RunSpec
+from parallel_magics.jobs.run import Kind, Run, RunSpec, Setback
 from parallel_magics.jobs.state import Event, Life, State
 from parallel_magics.options import Options
 from parallel_magics.pool.interrupts import Patient, Uninterrupted
@@ -39,6 +38,8 @@ class Job:
         self._sound_options = options  # those of its last start: a mistake in a resume's must not stay
         self.life = Life()
         self.run: Run | None = None
+        self._wound_up: Run | None = None  # the run, once its consumer has been told of its end
+        self._released: Run | None = None  # and once it has been closed
         self.refusal: str | None = None  # why it cannot be resumed
         self._status = Status()
         self._request: BaseException | None = None  # to stop, from another thread than the one that drives it
@@ -145,21 +146,28 @@ class Job:
         self.drive(work)
 
     def next_piece(self) -> Piece | None:
-        """That of its run. If workers cannot load the job's data, it goes on in the kernel, which has that already."""
-        run = self.current_run()
-        try:
-            return run.next_piece()
-        except Exception as error:
-            if error is not run.unloadable or not self.options.kernel_may_run:
-                raise
-            warn(failures.runs_in_kernel(f"workers cannot load its functions and data ({headline(error)})"))
-        self.end(Event.FAIL)
-        options, self.options = self.options, dataclasses.replace(self.options, serial=True)
-        try:
-            self.open()
-        finally:
-            self._sound_options = options  # a resume tries the workers again
-        return self.next_piece()
+        """Wait for finished items. A run that meets a setback is followed by another, until no item is left."""
+        while not (piece := (run := self.current_run()).next_piece()):
+            if run.setback is None or run is self._wound_up or not self._follow(run, run.setback):
+                return None
+        return piece
+
+    def _follow(self, run: Run, setback: Setback) -> bool:
+        """Throw away the run's unused tries, and start the run that the consumer wants next, if any."""
+        run.halt(hurried=False)
+        if action := run.lasting_action:
+            raise failures.too_late(setback, action, self.ledger.position)
+        self._wind_up(run, None, hurried=False)
+        if run.keeping and not setback.is_about_speed:
+            run.keeping.take_back()
+        self._release(run)
+        run.output.expect_again(self.ledger.position)
+        self.ledger.take_back()
+        if not self.consumer.learn(setback, self.ledger):
+            return False
+        self._status.renew(self)
+        self._start_owned(self.prepare(), run)
+        return True
 
     def open(self) -> Run:
         """Start a run, unless there is one. It is called inside `drive`."""
@@ -171,17 +179,20 @@ class Job:
                 self._request, self._context = None, contextvars.copy_context()
                 self._on(Event.RESUME)
             self._announce()
-        run = self.prepare()
+        self._start_owned(run := self.prepare(), rewinds=resumed)
+        return run
+
+    def _start_owned(self, run: Run, earlier: Run | None = None, rewinds: bool = False) -> None:
+        """Start the run, or else close it."""
         try:
-            if resumed:
+            if rewinds:
                 if self.ledger.feed.ignore_edits():
                     warn(failures.input_edited())
                 self.consumer.rewind(self.ledger)
-            self.start(run)
+            self.start(run, earlier)
         finally:
             if self.run is not run:
                 run.close()
-        return run
 
     def _announce(self) -> None:
         latest.note(self)
@@ -193,14 +204,20 @@ class Job:
             self.ledger.feed = self.consumer.open_input()
         return self.consumer.prepare(RunSpec(id=self._status.id, ledger=self.ledger, options=self.options))
 
-    def start(self, run: Run) -> None:
-        run.progress = Progress(self.consumer.label, self.counts, self.options.progress, run.delivery.bars)
+    def start(self, run: Run, earlier: Run | None = None) -> None:
+        """A run that follows an `earlier` one goes on with its progress bar."""
+        if earlier:
+            run.progress = earlier.progress
+            run.progress.note_change(earlier.where)
+        else:
+            run.progress = Progress(self.consumer.label, self.counts, self.options.progress, run.delivery.bars)
         run.progress.job = self._status.id
         self.consumer.begin(run)
         with Uninterrupted():
-            self.run, self._sound_options = run, self.options
-            self._on(Event.START)
-            self._status.start(self)
+            self.run, self._sound_options, self._wound_up = run, self.options, None
+            if not earlier:
+                self._on(Event.START)
+                self._status.start(self)
         if self._request:
             run.abort(self._request)
 
@@ -268,7 +285,7 @@ class Job:
         try:
             if event is not Event.FINISH:
                 self._on(event)
-            if run:
+            if run and run is not self._wound_up:
                 self._wind_up(run, error, hurried or event is Event.INTERRUPT)
         except BaseException as later:
             self._on(event := _cause_of(later))
@@ -276,11 +293,12 @@ class Job:
         finally:
             self._close(Event.FINISH if event is Event.FINISH else Event.SETTLE)
             if run:
-                run.progress.close(self.life, run)
+                run.progress.close(self.life, run, run.setback.why if run.setback and event is Event.FINISH else "")
         if error or self.ledger.failures:
             self._report(error, lasted=run is not None and run.progress.lasted)
 
     def _wind_up(self, run: Run, error: BaseException | None, hurried: bool) -> None:
+        self._wound_up = run
         if self.consumer.kind is Kind.BACKGROUND or not run.may_wait:
             self.consumer.wind_up(run, error)
             return
@@ -290,16 +308,22 @@ class Job:
             self.consumer.wind_up(run, error)
         run.finish()
 
+    def _release(self, run: Run) -> None:
+        if run is not self._released:
+            with Uninterrupted():
+                self._released = run
+                run.close()
+                if run.keeping:
+                    run.keeping.close()
+
     def _close(self, event: Event) -> None:
         may_wait = self.run is None or self.run.may_wait
         with Uninterrupted():
             try:
                 if self.run:
-                    self.run.close()
-                    if self.run.keeping:
-                        self.run.keeping.close()
+                    self._release(self.run)
             finally:
-                self.run = None
+                self.run = self._wound_up = self._released = None
                 self._on(event)
                 self.consumer.on_end(self)
                 self._status.withdraw(self)

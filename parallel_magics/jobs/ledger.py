@@ -1,6 +1,7 @@
 """Where each item of a job stands. It outlives a stop, so that the job can be resumed."""
 
 import bisect
+import heapq
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -76,7 +77,10 @@ class Ledger:
         self.kept = 0  # how many of those that have finished came from a store
         self.repeats: dict[bytes, int | list[int]] = {}  # for a store: the positions of the items with each digest
         self.leftovers: Leftovers | None = None
+        self.may_take_back = False  # its consumer can forget the results that it has taken out of order
+        self._passed: list[tuple[int, Packet]] = []  # a heap of the packets of those, by where they stop
         self._earlier: set[Packet] = set()
+        self._rewound = 0  # the items before this one were first taken before a resume
         self._later: dict[int, int] = {}  # the bounds of what was consumed out of order
 
     @property
@@ -182,6 +186,17 @@ class Ledger:
                 if packet.settled == len(packet.items) and packet in self.packets:
                     self.bytes -= packet.size
                     self.packets.remove(packet)
+                    if self.may_take_back and packet.stop > self.position:
+                        bare = Packet(start=packet.start, block=1, shared=packet.shared, items=packet.items)
+                        heapq.heappush(self._passed, (packet.stop, bare))
+            while self._passed and self._passed[0][0] <= self.position:
+                heapq.heappop(self._passed)
+
+    def skip(self, count: int) -> None:
+        """Record that the kernel has run the next `count` items, and applied them, with no packet and no piece."""
+        with Uninterrupted():
+            self.position, self.done, self.consumed = self.position + count, self.done + count, self.consumed + count
+            self.feed.advance(self.position)
 
     def finished(self) -> list[Piece]:
         """The pieces that wait with results, opened. One that cannot be opened has not finished."""
@@ -208,7 +223,7 @@ class Ledger:
             self.pieces = {piece.start: piece for piece in self.finished()}
         for piece in self.pieces.values():
             piece.packet = None
-        self.packets, self._earlier, self.leftovers, self.repeats = [], set(), None, {}
+        self.packets, self._passed, self._earlier, self.leftovers, self.repeats = [], [], set(), None, {}
         self.feed.release()
 
     def end_here(self) -> None:
@@ -229,8 +244,25 @@ class Ledger:
             packet = Packet(start=piece.start, block=1, shared=piece.packet.shared, items=items)
             bisect.insort(self.packets, packet, key=lambda each: each.start)
 
+    def take_back(self) -> None:
+        """Throw away the results from `position` on, and make the feed give those items again."""
+        if self.may_take_back:
+            for start, stop in self._later.items():
+                if start >= self._rewound:
+                    self.consumed -= stop - start
+                    self.done -= sum(index not in self.failures for index in range(start, stop))
+            self._later = {start: stop for start, stop in self._later.items() if start < self._rewound}
+            self.packets = sorted([*self.packets, *(each for _, each in self._passed)], key=lambda each: each.start)
+        self.feed.stop_slicing()
+        self._rewind(keep_results=False, again=False)
+
     def rewind(self, keep_results: bool = True, again: bool = False) -> None:
         """Make the feed give all that has not finished; with `again`, also the failures that were let pass."""
+        self._rewound = self.feed.taken
+        self.feed.give_up_after_error()
+        self._rewind(keep_results, again)
+
+    def _rewind(self, keep_results: bool, again: bool) -> None:
         kept = set(self.finished() if keep_results else ())
         with Uninterrupted():
             for piece in [*self.pieces.values()]:
@@ -266,6 +298,7 @@ class Ledger:
         """What the feed passes over has been consumed, unless it waits here."""
         starts = sorted(self.pieces)
         self.position, self._later, self.packets = min([self.feed.taken, *starts]), {}, []
+        self._passed = []
         self._earlier = {piece.packet for piece in self.pieces.values() if piece.packet}
         self.bytes = sum(piece.size for piece in self.pieces.values())
         for gap in [range(self.position, self.feed.taken), *gaps]:

@@ -1,6 +1,7 @@
 """Chooses the workers of a job: a pool of the user's own, or the default pool."""
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -11,10 +12,12 @@ from parallel_magics.options import Options
 from parallel_magics.pool import gpus
 from parallel_magics.pool.engine import Engine
 from parallel_magics.pool.local import LocalEngine
+from parallel_magics.transfer.origin import own_file
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.messages import Gpu
 
 _quota = functools.cache(system.machine.cpu_quota)
+_QUICK = {*sys.stdlib_module_names, "__main__", "parallel_magics"}  # to import
 
 
 class PoolChoice(NamedTuple):
@@ -23,6 +26,18 @@ class PoolChoice(NamedTuple):
     engine: Engine
     workers: int
     threads: int  # in each
+
+    def get_ready(self, modules: Collection[str]) -> float:
+        """Prepare the workers for a job with these modules, and leave a core to the kernel meanwhile.
+
+        Returns about how many seconds that job would wait for them now.
+        """
+        slow = sorted(
+            name
+            for name in modules
+            if name.partition(".")[0] not in _QUICK and name in sys.modules and not own_file(sys.modules[name])
+        )
+        return self.engine.get_ready(self.workers, slow, at_once=max(1, shape(None, None, ())[0] - 1))
 
     def shared_data(
         self, namespace: dict[str, Any], local: Collection[str] = (), carried: Collection[str] = ()

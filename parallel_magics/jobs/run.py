@@ -4,6 +4,7 @@ import abc
 import enum
 import heapq
 import math
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -41,6 +42,21 @@ class RunSpec(NamedTuple):
     id: int  # by which the monitor and the workers know the run
     ledger: Ledger
     options: Options
+
+
+class Setback(NamedTuple):
+    """Why a run ends early, and leaves the rest of its job's items to another run."""
+
+    why: str  # a clause, such as "each item changes `log`"
+    advice: str = ""  # a sentence
+    variable: str | None = None  # the rest may still be shared, if the lines that use this variable run in order
+    is_about_speed: bool = False  # nothing was wrong with the results
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Setback":
+        """The first sentence of the error's message is the cause, and the rest is advice."""
+        why, *advice = re.split(r"\.\s+|\n", str(error).strip(), maxsplit=1)
+        return cls(why[:1].lower() + why[1:].rstrip("."), " ".join("".join(advice).split()))
 
 
 class Flight(NamedTuple):
@@ -82,7 +98,7 @@ class Run(abc.ABC):
         self.error: BaseException | None = None  # what ends the job there
         self.failure: Failure | None = None  # set if that is an item's doing
         self.opening = 0.0  # the kernel's seconds of opening results
-        self.unloadable: BaseException | None = None  # set if the error is that workers cannot load the job's data
+        self.setback: Setback | None = None  # set if the items from `end` on are left to another run
         self.throttle = Throttle(spec.options.rate)
         self._aborted: BaseException | None = None
         self._resting: list[tuple[float, int, int]] = []  # a heap of when to try which item again, and its attempt
@@ -136,6 +152,11 @@ class Run(abc.ABC):
         return True
 
     @property
+    def is_unproven(self) -> bool:
+        """Whether its first item may yet have to run again, so that output which would show twice should wait."""
+        return False
+
+    @property
     def unread(self) -> int:
         """How many items have finished since the consumer last looked. Any thread may ask."""
         return 0
@@ -181,6 +202,11 @@ class Run(abc.ABC):
         return self.delivery.kind is Kind.LOOP
 
     @property
+    def lasting_action(self) -> str | None:
+        """What an item that has not been handed over has done outside, if that must not be done twice."""
+        return None
+
+    @property
     def aborted(self) -> BaseException | None:
         """What has ended the run from outside. Any thread may ask."""
         return self._aborted
@@ -205,7 +231,7 @@ class Run(abc.ABC):
                 return None
             if ledger.position in ledger.output:
                 self.progress.make_way()
-                self.output.show_item(ledger.position, self.delivery.live_offset)
+                self.output.show_live(ledger.position, self.delivery.live_offset, self.is_unproven)
             self.delivery.on_wait()
             self._wait()
         return None
@@ -216,7 +242,7 @@ class Run(abc.ABC):
             if delivery.ordered:
                 piece = ledger.pieces.get(ledger.position) if ledger.position < self.end else None
             else:
-                piece = None if self.error else next(iter(ledger.pieces.values()), None)
+                piece = None if self.error or self.setback else next(iter(ledger.pieces.values()), None)
             if piece is None or self._open(piece):
                 break
         if piece and ledger.output:
@@ -256,7 +282,7 @@ class Run(abc.ABC):
         self._advance()
         if self.keeping:
             self.keeping.attend()
-        if self.feed.ended and self.feed.error is not None and not self.error:
+        if self.feed.ended and self.feed.error is not None and not (self.error or self.setback):
             self._on_feed_error()
         self.progress.update(self)
 
@@ -276,8 +302,21 @@ class Run(abc.ABC):
         """No item from `index` on is wanted. Of several reasons the earliest counts, or in a map the first seen."""
         sooner = index < self.end or (error is None and index == self.end)
         if sooner and (self.delivery.ordered or not self.error):
-            self.error, self.failure, self.end = error, failure, index
+            self.error, self.failure, self.end, self.setback = error, failure, index, None
             self._cancel(index if self.delivery.ordered else 0)
+
+    def set_back(self, setback: Setback, index: int) -> None:
+        """Leave the items from `index` on to another run, unless the job ends sooner. Their tries are thrown away."""
+        index = index if self.delivery.ordered else self.ledger.position
+        if self._aborted is None and (index < self.end or (index == self.end and self.failure)):
+            self.error = None
+            Run.stop(self, index, None)
+            self.setback = setback
+
+    def wind_down(self, setback: Setback) -> None:
+        """Finish the items that have been sent, so that none runs twice, and leave the others to another run."""
+        if self.end == math.inf and not self.feed.ended:
+            self.set_back(setback, self.feed.taken)
 
     def fail(self, index: int, error: BaseException, attempt: int) -> None:
         """An item has failed. By the options it is tried again, let pass, or stops the job."""
@@ -310,7 +349,7 @@ class Run(abc.ABC):
 
     def finish(self) -> None:
         """After `halt`: enter the failure that has stopped the job, if the consumer has come as far as that."""
-        if self.failure and (not self.delivery.ordered or self.failure.index == self.ledger.position):
+        if self.failure and (not self.delivery.ordered or self.end == self.ledger.position):
             self.ledger.failures[self.failure.index] = self.failure
             self.output.show_before(self.failure.index + 1)
         for words in self.keeping.finish() if self.keeping else ():

@@ -22,11 +22,11 @@ from IPython.utils.text import DollarFormatter
 from parallel_magics.errors import ParallelWarning, hide_our_frames, warn
 from parallel_magics.jobs import pools
 from parallel_magics.jobs.store import folder
-from parallel_magics.loops.analysis.usage import usage, walk_scope
+from parallel_magics.loops.analysis.usage import usage
 from parallel_magics.loops.places.cell import SearchingCell
 from parallel_magics.loops.planning import lifting
 from parallel_magics.loops.planning.explain import explain
-from parallel_magics.loops.planning.sites import find_sites, refuse
+from parallel_magics.loops.planning.sites import find_sites
 from parallel_magics.loops.runtime.cell import Cell
 from parallel_magics.loops.runtime.unbegun import note_unbegun
 from parallel_magics.memory.notebook import Reports
@@ -108,14 +108,12 @@ class ParallelMagics(Magics):
                 "For a `for` loop, put %%parallel, with two signs, on the first line of its cell."
             )
         namespace = shell.user_global_ns
-        borrowed = _borrow_locals(tree, variables) if body is None and variables is not namespace else {}
+        caller = _locals_of_caller(tree, variables) if body is None and variables is not namespace else {}
         if options.job.io:
             lifting.lift_awaiting(tree.body)
             if line_number := lifting.gathering_line(tree.body):
                 warn(ParallelWarning(_GATHERS), (filename, line_number))
         sites = list(find_sites(tree.body))
-        if not _has_work(tree):
-            raise UsageError(f"%%parallel found no loop and no call to run.\n{_why_no_loop(tree)}")
         _check_names(magic, tree, namespace, options)
         if options.job.pool is not None or options.job.gpus is not None:
             try:
@@ -127,15 +125,9 @@ class ParallelMagics(Magics):
                 warn(ParallelWarning(f"With --serial the cell is plain Python, so {idle} nothing."), (filename, 1))
             elif options.job.keep:
                 folder.claim(options.job.keep)  # before any statement runs
-            return SearchingCell(tree, sites, filename, namespace, options, borrowed)
-        namespace.update(borrowed)
-        try:
-            refuse(tree, sites, namespace, options)
-            print(explain(shown.splitlines(), tree, sites, namespace, options))
-            return None
-        finally:
-            for name in borrowed:
-                del namespace[name]
+            return SearchingCell(tree, sites, filename, namespace, options, caller)
+        print(explain(shown.splitlines(), tree, sites, namespace, caller, options))
+        return None
 
     def _expand(self, words: str, variables: dict[str, Any]) -> str:
         try:
@@ -200,16 +192,6 @@ def _idle_under_serial(options: LoopOptions) -> str:
     return f"{' and '.join(names)} {'do' if names[1:] else 'does'}" if names else ""
 
 
-def _has_work(tree: ast.Module) -> bool:
-    return any(isinstance(node, ast.Call | ast.For | ast.While | ast.comprehension) for node in walk_scope(tree))
-
-
-def _why_no_loop(tree: ast.Module) -> str:
-    if any(isinstance(node, ast.FunctionDef) for node in ast.walk(tree)):
-        return "Put it on the cell that calls the function, or put @pm.parallel above the `def`."
-    return "Put it on the cell that takes the time: one with a `for` loop, a comprehension or a slow call."
-
-
 def _check_names(magic: str, tree: ast.Module, namespace: dict[str, Any], options: LoopOptions) -> None:
     assigned = usage(tree).binds
     for flag, names in (("--ordered", options.ordered), ("--private", options.job.private)):
@@ -218,8 +200,8 @@ def _check_names(magic: str, tree: ast.Module, namespace: dict[str, Any], option
                 raise UsageError(f"{magic}: {flag} names {name}, which is not a variable.")
 
 
-def _borrow_locals(tree: ast.Module, variables: dict[str, Any]) -> dict[str, Any]:
-    """Inside a function, `%parallel` sees its locals: they become globals for a while, under other names."""
+def _locals_of_caller(tree: ast.Module, variables: dict[str, Any]) -> dict[str, Any]:
+    """Inside a function, `%parallel` sees its locals. They get other names, which no global of the notebook has."""
     names = {name: f"{name}_of_caller" for name in usage(tree).reads if name in variables}
     for node in ast.walk(tree):
         if isinstance(node, ast.Name):

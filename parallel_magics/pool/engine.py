@@ -29,6 +29,7 @@ from parallel_magics.worker.messages import (
     Hello,
     Initialized,
     Leave,
+    Preloaded,
     Prompt,
     Reply,
     Report,
@@ -102,6 +103,13 @@ class Engine(abc.ABC):
     def size_for(self, wanted: int) -> int:
         """How many workers a job has now."""
         return wanted
+
+    def get_ready(self, size: int, modules: list[str], at_once: int) -> float:
+        """Start workers, and have `at_once` at a time import the modules. It never waits.
+
+        Returns about how many seconds a job would wait for them now.
+        """
+        return 0.0
 
     def open(self, account: Account, size: int, chunks: list[events.Chunk]) -> None:
         if time.perf_counter() - self.reactor.last_pumped > _JUST_NOW:
@@ -241,6 +249,8 @@ class Engine(abc.ABC):
                 account.asked.discard(worker)
         elif isinstance(message, Prompt | Reply):
             self._on_reply(worker, message)
+        elif isinstance(message, Preloaded):
+            worker.modules, worker.is_importing = worker.modules | set(message.modules), False
         elif isinstance(message, Hello):
             worker.pid = message.pid
             if self.setup:
@@ -393,6 +403,8 @@ class Engine(abc.ABC):
         sent = worker.shares.get(chunk.job)
         shares = account.shared.parcels[sent:]
         worker.shares[chunk.job] = (sent or 0) + len(shares)
+        if shares:
+            worker.modules |= account.shared.required
         worker.trees.update(parcel.tree for parcel in shares if parcel.tree)
         worker.assign(lane, chunk.job, chunk.stop)
         command = RunChunk(

@@ -15,6 +15,7 @@ from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.spares import spares
 
 _PRELOADED_BYTES = 512 << 20  # at most, in one process
+_START_SECONDS, _IMPORT_SECONDS = 0.4, 3.0  # on the slow side of the usual
 
 
 class LocalEngine(Engine):
@@ -45,6 +46,20 @@ class LocalEngine(Engine):
                     self._send(worker, command._replace(jobs=tuple(lane.job for lane in worker.lanes)))
                 return True
         return False
+
+    def get_ready(self, size: int, modules: list[str], at_once: int) -> float:
+        self.pump(0)
+        with self._books():
+            if self.accounts or self.setup:
+                return 0.0
+            self._resize(size)
+            workers = list(self.workers.values())
+            lacking = [each for each in workers if each.is_importing or not each.modules.issuperset(modules)]
+            for worker in lacking[:at_once]:
+                if worker.ready and not worker.is_importing:
+                    worker.is_importing = True
+                    self._send(worker, preload_of(modules)._replace(jobs=tuple(lane.job for lane in worker.lanes)))
+        return _IMPORT_SECONDS if lacking else 0.0 if all(each.ready for each in workers) else _START_SECONDS
 
     def _start(self, index: int) -> bool:
         try:

@@ -45,6 +45,8 @@ class Member(abc.ABC):
         self.expiry: list[Frame] = []  # its stack when an item last timed out
         self.closed: list[int] = []  # jobs that have ended, which it learns with its next chunk
         self.replies: deque[Any] = deque()  # to commands, and the debugger's prompts
+        self.modules: set[str] = set()  # those that a job or a preload has had it import
+        self.is_importing = False
         self.trees: set[int] = set()  # those that it may have kept
         self.shares: dict[int, int] = {}  # for each job that it has open, how many parcels it has been sent
 

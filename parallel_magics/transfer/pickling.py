@@ -155,7 +155,7 @@ class _Pickler(pickle.Pickler):
     def _claim(self, name: str) -> bool:
         if name in self.variables or not self.how.claim(name):
             return False
-        self.variables[name] = self.how.namespace[name]
+        self.variables[name] = (self.how.own if name in self.how.own else self.how.namespace)[name]
         return True
 
     def reducer_override(self, obj: Any) -> Any:

@@ -8,7 +8,6 @@ from typing import Any
 from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.generators import is_generator
 from parallel_magics.transfer.pickling import Known
-from parallel_magics.transfer.reducers.registry import CACHED_FUNCTION
 from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
 from parallel_magics.transfer.tracking.trees import Tree
 from parallel_magics.worker.messages import SEVERAL_ITEMS, Change
@@ -64,7 +63,7 @@ class LostChanges:
     def _watch_caches(self) -> None:
         """In Python, all items would share the list or the generator that a cached function returns."""
         for name, function in self.variables.items():
-            if type(function) is CACHED_FUNCTION and 0 < function.cache_info().currsize <= _MOST_CACHED:
+            if type(function) is cpython.CACHED_FUNCTION and 0 < function.cache_info().currsize <= _MOST_CACHED:
                 results = cpython.cached_results(function)
                 if len(self._cached) < _MOST_CACHED:
                     kept = [each for each in results if isinstance(each, _CONTAINERS) or is_generator(each)]

@@ -11,13 +11,15 @@ from parallel_magics.telemetry.page import Page
 from parallel_magics.transfer import references
 from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.reducers import withheld
-from parallel_magics.worker import files
+from parallel_magics.worker import actions, files
 from parallel_magics.worker.debugging.debugger import debugger
 from parallel_magics.worker.messages import RunChunk
 from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.reports import INTERVAL, Courier, Reporter
 from parallel_magics.worker.session import Runner, Session
 
+_WORTH_A_LOOK = 0.005  # after a longer block, the worker looks for lost changes at once
+_WORTH_A_COUNT = 0.0002  # a shorter block is unlikely to have written to disk
 _BRIEF = 0.01  # a shorter chunk cannot have taken much memory
 
 
@@ -28,6 +30,7 @@ class ChunkRun:
         self._command, self._session, self._lane, self._courier = command, session, page.lanes[command.lane], courier
         self._page, self._reporter = page, Reporter(channel, session, command, page)
         self._interruptible = False
+        self._block_seconds = _WORTH_A_COUNT  # of the latest block
 
     def interrupt(self, frame: FrameType | None) -> None:
         """Called on SIGINT, which may be meant for the other lane."""
@@ -83,7 +86,7 @@ class ChunkRun:
             capture.locate = self._locate
             try:
                 self._run_blocks(runner, items)
-                self._session.check()
+                self._check(force=work.halted)
                 return None
             except BaseException as error:
                 if self._lane.stage is not Stage.RUNNING:
@@ -91,12 +94,21 @@ class ChunkRun:
                 if self._lane.cancelled:
                     return None
                 work.cutoff = min(work.done, self._lane.running - start)  # its figures may be what failed
+                self._check(force=not self._session.spec.tolerant)
                 if self._session.spec.holds_failures:
                     debugger.hold((self._command.job, start + work.done), error, self._session.namespace)
                 start += work.done + 1
                 if not self._session.spec.tolerant or start == self._command.stop:
                     return error
                 self._flush(error)
+
+    def _check(self, force: bool = False) -> None:
+        """Look for lost changes, if there is time. The kernel applies only results that such a look has covered."""
+        session, started = self._session, time.perf_counter()
+        session.check(force)
+        session.bookkeeping += time.perf_counter() - started
+        if not session.changes.unchecked:
+            self._reporter.work.checked = self._reporter.work.done
 
     def _locate(self) -> tuple[int, int]:
         running, work = self._lane.running, self._reporter.work
@@ -119,10 +131,13 @@ class ChunkRun:
             session.generators.begin(start, command.attempt)
             if command.block == 1 or start == reporter.start:  # the courier follows longer blocks
                 reporter.describe(start)
+            counts_writes = spec.checks_changes and self._block_seconds >= _WORTH_A_COUNT
+            disk, began = actions.DiskWrites(session.actions) if counts_writes else None, time.perf_counter()
             try:
                 lane.enter(Stage.RUNNING)
                 self._interruptible, debugger.lane = True, lane
                 files.listen(session.writes if spec.checks_changes else None, work.running)
+                actions.listen(session.actions if spec.checks_changes else None, work.running)
                 if not lane.cancelled:  # the signal may have come already
                     withheld.forget_touches()
                     runner.run(items[start - origin : stop - origin], start)
@@ -131,14 +146,19 @@ class ChunkRun:
                 self._interruptible = False
                 debugger.end_tracing()
                 files.listen(None, None)
+                actions.listen(None, None)
+                self._block_seconds = time.perf_counter() - began
+                if disk:
+                    disk.look(lane.running)
                 session.generators.end()
                 capture.settle()
             lane.enter(Stage.BETWEEN)
             work.ready += 1
             if stop == command.stop or lane.cancelled:
                 return
-            if first:
-                session.check()
-            if spec.eager or reporter.stuck or time.perf_counter() - reporter.since > INTERVAL:
+            is_due = spec.eager or reporter.stuck or time.perf_counter() - reporter.since > INTERVAL
+            if first or is_due or self._block_seconds > _WORTH_A_LOOK:
+                self._check()
+            if is_due or session.changes.has_news:
                 self._flush()
             start = stop

@@ -6,16 +6,23 @@ import os
 import re
 import sys
 from contextlib import suppress
+from operator import or_
 from types import FrameType, ModuleType
 from typing import Any
 
 from parallel_magics.transfer.origin import is_library_file, module_dict
+from parallel_magics.worker import actions
 from parallel_magics.worker.messages import FileWrite
 
 MOST_PATHS = 100_000  # that are remembered
 _OPEN = open
 _WRITES = os.O_WRONLY | os.O_RDWR
-_FLAGS = {"w": os.O_WRONLY | os.O_TRUNC, "a": os.O_WRONLY, "x": os.O_EXCL, "+": os.O_RDWR}  # by the letters of a mode
+_FLAGS = {
+    "w": os.O_WRONLY | os.O_TRUNC,
+    "a": os.O_WRONLY,
+    "x": os.O_WRONLY | os.O_EXCL,
+    "+": os.O_RDWR,
+}  # by the letters of a mode
 _CACHE_OR_LOCK = re.compile(r"cach(?:e|ing)|(?<![a-z])(?:file|inter)?lock|joblib\._store", re.IGNORECASE)
 
 
@@ -52,7 +59,8 @@ def listen(writes: FileWrites | None, running: Any) -> None:
 
 def tell_of(path: Any) -> Any:
     """The running item is about to replace this file, by whatever means. Returns the path."""
-    _note(path, os.O_WRONLY | os.O_TRUNC, None)
+    if _writes and (write := _announce(path, os.O_WRONLY | os.O_TRUNC, None)):
+        _writes.add(write)
     return path
 
 
@@ -70,14 +78,16 @@ class _Opener:
         return "open"
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        opened = self._real(*arguments, **keywords)
+        write = None
         if _writes and keywords.get("dir_fd") is None:
             how = arguments[1] if len(arguments) > 1 else keywords.get("mode" if self._real is _OPEN else "flags", "")
-            flags = how if isinstance(how, int) else sum(_FLAGS.get(letter, 0) for letter in how)
-            if flags & _WRITES and not flags & os.O_EXCL:
-                _note(
-                    arguments[0] if arguments else keywords.get("file", keywords.get("path")), flags, sys._getframe(1)
-                )
+            flags = how if isinstance(how, int) else functools.reduce(or_, (_FLAGS.get(c, 0) for c in str(how)), 0)
+            if flags & _WRITES:
+                file = arguments[0] if arguments else keywords.get("file", keywords.get("path"))
+                write = _announce(file, flags, sys._getframe(1))
+        opened = self._real(*arguments, **keywords)
+        if _writes and write:
+            _writes.add(write)
         return opened
 
 
@@ -91,14 +101,20 @@ def install() -> None:
     if os.open in os.supports_dir_fd:
         os.supports_dir_fd.add(low)
     vars(os)["open"] = low
+    actions.install()
 
 
-def _note(file: Any, flags: int, caller: FrameType | None) -> None:
+def _announce(file: Any, flags: int, caller: FrameType | None) -> FileWrite | None:
+    """Note the action before it happens. Returns the write, if another item's could get in its way."""
     with suppress(OSError, TypeError, ValueError):  # such as a descriptor, or a buffer
-        path = os.path.realpath(os.fsdecode(file))
+        path, empties = os.path.realpath(os.fsdecode(file)), bool(flags & os.O_TRUNC)
         is_special = path == os.devnull or (os.path.exists(path) and not os.path.isfile(path))
-        if _writes and not (is_special or path.endswith((".lock", ".lck")) or _is_a_librarys_own(path, caller)):
-            _writes.add(FileWrite(path=path, item=_running[0], empties=bool(flags & os.O_TRUNC)))
+        if is_special or path.endswith((".lock", ".lck")) or _is_a_librarys_own(path, caller):
+            actions.excuse_disk_writes()
+            return None
+        actions.note(f"{'write' if empties else 'add'} to {os.fsdecode(file)!r}", empties, caller, made=path)
+        return None if flags & os.O_EXCL else FileWrite(path=path, item=_running[0], empties=empties)
+    return None
 
 
 def _is_a_librarys_own(path: str, caller: FrameType | None) -> bool:

@@ -1,5 +1,6 @@
 """What the kernel, the launcher and the workers say to each other."""
 
+import enum
 import time
 from typing import Any, NamedTuple
 
@@ -41,12 +42,26 @@ class Hello(NamedTuple):
     pid: int
 
 
+class Preloaded(NamedTuple):
+    """A worker has tried to import these modules ahead of a job."""
+
+    modules: list[str]
+
+
 class Entropy(NamedTuple):
     """What the random numbers of a job's items follow from."""
 
     modules: dict[str, int]  # a number for the global generator of each
     seed: int | None = None  # without one, a generator that the code names goes by its own state
     salt: int = 0  # tells apart jobs that find such a generator in the same state
+
+
+class Permission(enum.IntEnum):
+    """What a job's items may do outside their process. A worker stops an item just before it would do more."""
+
+    NOTHING = 0
+    REPEATABLE = 1  # what does no harm if it is done again, such as to write a whole file or to fetch a page
+    ANYTHING = 2
 
 
 class JobSpec(NamedTuple):
@@ -65,6 +80,7 @@ class JobSpec(NamedTuple):
     eager: bool = False  # results leave after each block, so that a death takes none with it
     holds_failures: bool = False  # for `%debug`
     checks_changes: bool = True  # look for lost changes; without that, no copy can stand for its original
+    permission: Permission = Permission.ANYTHING
 
 
 class Initialize(NamedTuple):
@@ -126,6 +142,13 @@ class FileWrite(NamedTuple):
     empties: bool
 
 
+class Action(NamedTuple):
+    """An item has done something outside its process, or was about to."""
+
+    item: int
+    words: str  # they follow "it would", as in "remove 'old.csv'"
+
+
 class Findings(NamedTuple):
     """What a worker has noticed while it ran a job's items."""
 
@@ -135,6 +158,9 @@ class Findings(NamedTuple):
     resident: bool = False  # the worker holds `per_worker` state
     unfollowed: tuple[Unfollowed, ...] = ()
     writes: tuple[FileWrite, ...] = ()
+    lasting: Action | None = None  # the action of the highest item that must not be done twice
+    forbidden: Action | None = None  # that of the lowest item that was stopped for lack of permission
+    bookkeeping: float = 0.0  # the seconds that have gone to copying items and watching them, in the whole job
 
 
 class Initialized(NamedTuple):
@@ -162,6 +188,7 @@ class Report(NamedTuple):
     unloaded: Stage | None  # set if the failure came before any item ran, and so may be any item's
     halted: bool  # the last of these items asked that no later one should run
     findings: Findings
+    is_checked: bool = True  # the worker has looked for lost changes since these items, and its earlier ones, ended
 
 
 # A report that only brings flat results, as a bare tuple: the job, the lane, the first item, the values, the seconds.

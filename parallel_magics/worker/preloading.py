@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from parallel_magics.worker.commands import Services
 from parallel_magics.worker.environment import dormant
+from parallel_magics.worker.messages import Preloaded
 
 
 class Preload(NamedTuple):
@@ -29,3 +30,4 @@ class Preload(NamedTuple):
         for name in self.modules:
             if tuple(lane.job for lane in services.page.lanes) == self.jobs:
                 dormant.load(name)
+        services.channel.send(Preloaded(self.modules))

@@ -25,7 +25,7 @@ _FIGURES_INTERVAL = 1.0
 
 
 def _cpu_seconds() -> float:
-    return sum(os.times()[:4])
+    return time.process_time() + sum(os.times()[2:4])
 
 
 class Reporter:
@@ -41,6 +41,7 @@ class Reporter:
     def begin(self, start: int, mutable: bool) -> Work:
         """New work, from this item on."""
         self.start, self.work, self._sent = start, Work(running=self.lane.cells, mutable=mutable), 0
+        self.work.checked = -1 if self._session.changes.unchecked else 0
         self.stuck = False  # the courier could not send a result, and leaves it to the main thread
         self.since, self._cpu = time.perf_counter(), _cpu_seconds()
         return self.work
@@ -95,7 +96,10 @@ class Reporter:
             return pack_flat(values)
         session = self._session
         self.lane.set_packing(True)  # it stays set if this ends the process
-        return pack(values, session.packing(not work.as_copies), lambda: session.task.label_values(values))
+        started = time.perf_counter()
+        packed = pack(values, session.packing(not work.as_copies), lambda: session.task.label_values(values))
+        session.bookkeeping += time.perf_counter() - started
+        return packed
 
     def _first_unsendable(self, done: int, whole: CannotSend) -> tuple[int, CannotSend]:
         for position in range(self._sent, done):
@@ -133,6 +137,7 @@ class Reporter:
             failure=None if error is None else pack_error(error, self._session).seal(segment),
             unloaded=unloaded,
             halted=work.halted and packed is not None and done == work.done,
+            is_checked=done <= work.checked,  # read before the findings, which the look adds to
             findings=self._session.findings(),
         )
         self.lane.set_packing(False)

@@ -16,6 +16,7 @@ from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.transfer.tracking.trees import Tree
 from parallel_magics.worker import resident, spares
+from parallel_magics.worker.actions import Actions
 from parallel_magics.worker.changes import LostChanges
 from parallel_magics.worker.environment import attached
 from parallel_magics.worker.environment.rng import ItemGenerators, generators_of
@@ -34,6 +35,7 @@ class Work:
     halted: bool = False
     ready: int = 0  # the courier may report this many: a block's last item waits for its figures
     cutoff: int = sys.maxsize  # an item that swallows an interrupt has not finished
+    checked: int = 0  # how many the last look for lost changes has covered; -1 while an earlier chunk's are left
     as_copies: bool = False  # send items back by value, not as the originals
 
     @property
@@ -108,7 +110,8 @@ class Session:
         self.changes = LostChanges(self._shared, self._watched_trees)
         spares.keep_only(spec.trees)
         self.unfollowed: list[Unfollowed] = []
-        self.writes = FileWrites()
+        self.writes, self.actions = FileWrites(), Actions(spec.permission)
+        self.bookkeeping = 0.0
         self.runner: Runner | None = None
         self.unopened: list[tuple[Parcel, memoryview | None]] = []  # shared data that waits for a chunk to run
         self.away: dict[str, Any] = {}  # its variables, while another job has the lodging
@@ -225,6 +228,9 @@ class Session:
             resident=bool(resident.built),
             unfollowed=tuple(self.unfollowed),
             writes=self.writes.take(),
+            lasting=self.actions.lasting,
+            forbidden=self.actions.forbidden,
+            bookkeeping=self.bookkeeping,
         )
 
     def close(self) -> None:

@@ -61,19 +61,36 @@ def test_items_that_reuse_a_buffer_may_have_paths_of_their_own(notebook):
         "open(file='same', mode='w+').close()",
         "__import__('bz2').open('same', 'wt').close()",
         "Path('same').resolve().write_bytes(b'')",
-        "pd.Series([i]).to_csv('same', mode='a' if i else 'w')",
+        "pd.Series([i]).to_csv('same')",
         "os.close(os.open(b'./same', os.O_WRONLY | os.O_CREAT | os.O_TRUNC))",
     ],
 )
-@pytest.mark.parametrize("job", ["pm.map(helper, range(6))", "%%parallel\nfor i in range(6): helper(i)"])
-def test_a_file_that_helpers_empty_is_named_once(notebook, write, job):
-    notebook.run(f"{SETUP}\n    def helper(i): {write}")
-    assert notebook.run(job).stderr.count("both opened 'same' for writing") == 1
+@pytest.mark.parametrize("job", ["pm.map(helper, range(6))", "%%parallel\n[helper(i) for i in range(6)]"])
+def test_items_that_empty_one_file_are_left_to_the_kernel(notebook, write, job):
+    notebook.run(f"{SETUP}\n    def helper(i): time.sleep(0.2 * (i == 0)); {write}; return os.getpid()")
+    assert notebook.run(job).value == notebook.run("[os.getpid()] * 6").value
 
 
-def test_a_shown_write_to_a_path_from_a_helper_is_named_though_c_code_opens_it(notebook):
-    notebook.run("import types\nwriter = types.SimpleNamespace(imwrite=len)\ndef name(i): return f'{i % 2}.png'")
-    assert "both opened '0.png'" in notebook.parallel("for i in range(3): writer.imwrite(name(i))").stderr
+def test_a_shown_write_to_a_path_from_a_helper_counts_though_c_code_opens_it(notebook):
+    notebook.run("""
+        import types
+        writer = types.SimpleNamespace(imwrite=lambda path: time.sleep(0.1) or os.getpid())
+        def name(i): return f'{i % 2}.png'
+    """)
+    notebook.parallel("pids = [writer.imwrite(name(i)) for i in range(8)]")
+    notebook.run("assert pids[-1] == os.getpid()")
+
+
+def test_a_conflict_after_a_later_item_has_acted_stops_the_loop_and_says_what_was_done(notebook):
+    notebook.run("""
+        class Tally: count = 0
+        tally = Tally()
+        def helper(i):
+            if i: os.system("exit 0")
+            else: time.sleep(1); setattr(tally, "count", 1)
+    """)
+    message = notebook.parallel("for i in range(4): helper(i)", "--chunk 1", raises="UnsafeLoop").message
+    assert "change `tally`" in message and "has already gone on to run another program" in message
 
 
 def test_a_file_that_helpers_append_to_is_a_word_in_the_closing_line(notebook, monkeypatch):

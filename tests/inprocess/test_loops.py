@@ -495,7 +495,7 @@ def compare(notebook, cell, options=""):
     """Returns whether `slow` ran in the kernel."""
     notebook.run(SETUP)
     expected = notebook.run(cell)
-    notebook.run(SETUP + "for name in os.listdir(): os.remove(name)")
+    notebook.run(SETUP + "for name in filter(os.path.isfile, os.listdir()): os.remove(name)")
     got = notebook.parallel(cell, options)
     assert (got.value, got.stdout, got.stderr) == (expected.value, expected.stdout, "")
     assert got.value
@@ -539,70 +539,101 @@ def test_a_private_buffer_is_read_as_it_was_at_that_point(notebook):
     notebook.run("assert not buffer.any()")
 
 
-def test_ordered_and_serial_run_hidden_changes_in_the_kernel(notebook):
+def test_a_hidden_change_comes_out_as_in_python_with_or_without_a_hint(notebook):
     cell = "one = Agent(1)\nfor n in range(4):\n    one.step()\none"
-    notebook.run(SETUP)
-    assert "use --ordered one" in notebook.parallel(cell).stderr.replace("Use", "use")
-    assert compare(notebook, cell, "--ordered one") and compare(notebook, cell, "--serial")
+    assert all(compare(notebook, cell, options) for options in ("", "--ordered one", "--serial"))
 
 
-def test_a_value_that_cannot_be_sent_back_names_a_cure_that_works(notebook):
+def test_a_value_that_cannot_be_sent_back_is_made_in_the_kernel_unless_an_option_forbids_that(notebook):
     notebook.run("def count(n): yield n\nout = []")
-    message = notebook.parallel("for n in range(2):\n    out.append(count(n))", raises="CannotSend").message
-    assert "`count(n)` is a generator" in message and "--ordered" in message
-    notebook.parallel("for n in range(2):\n    made = count(n)\n    out.append(made)", "--ordered made")
+    cell = "for n in range(2):\n    out.append(count(n))"
+    assert "`count(n)` is a generator" in notebook.parallel(cell, "--timeout 60", raises="CannotSend").message
+    notebook.parallel(cell)
     notebook.run("assert [list(each) for each in out] == [[0], [1]]")
 
 
-def test_a_setting_changed_in_a_worker_is_reported(notebook):
-    assert "`os.chdir` on line 3 changes a setting" in notebook.parallel("for n in range(2):\n    os.chdir('.')").stderr
+def test_a_setting_that_the_body_changes_is_the_kernels(notebook):
+    notebook.parallel("os.makedirs('a/a')\nfor n in range(2):\n    os.chdir('a')")
+    notebook.run("assert os.getcwd().endswith(os.path.join('a', 'a'))")
 
 
-UNSAFE = {
-    "for i, x in enumerate(frame.x):\n    frame.loc[5, 'x'] = 9": "changed `frame` at position 5",
-    "for i, x in zip(frame.index, frame.x.values):\n    frame.iat[i + 1, 0] += 1": "at position 1",
-    "frame.index = [0, 1] * 3\nfor row in frame.itertuples():\n    frame.loc[row.Index, 'x'] = 9": "at position 2",
-    "text = pd.Series(words, dtype='string')\nfor i, w in text.items():\n    text[5] = 'z'": "`text` at position 5",
-    "for x in frame['x']:\n    frame.loc[5, 'x'] = 9": "changed `frame` at position 5",
-    "sets = {'a': frame}\nfor x in sets['a'].x:\n    sets['a'].loc[5, 'x'] = 9": "changed `sets` at position 5",
-    "one = Agent(frame)\nfor x in one.n['x']:\n    one.n.iat[4, 0] = 9": "changed `one` at position 4",
-    "for n in out:\n    out.append(n)": "Line 3 changes `out`",
-    "for n in (k for k in range(9) if k not in out):\n    out.append(n + 1)": "Line 3 changes `out`",
-    "for i, w in enumerate(words, 1):\n    words[i % 6] = w": "Line 3 changes `words`",
-    "for row in grid:\n    grid[0] = row": "Line 3 changes `grid`",
-    "low = 0\nfor n in (k for k in range(9) if k > low):\n    low = n + 1": "assigns `low`",
-    "for a, b in zip(agents, agents[1:]):\n    b.n += a.n": "type Agent",
-    "for a, b in zip(agents, agents[1:]):\n    b.n = a.n + len(out)\n    out.append(1)": "type Agent",
-    "for a in agents:\n    a.n = max(b.n for b in agents) + 1": "type Agent",
-    "for window in [grid[i : i + 2] for i in range(5)]:\n    window += window.sum()": "type ndarray",
-    "last = agents[-1]\nfor a in agents:\n    last.n += slow(a.n)": "through `last`",
-    "one = Agent(1)\nfor n in range(9):\n    out.append(slow(one.n))\n    if out[-1]: one.step()": "--ordered one",
-    "one = Agent(1)\nfor _ in (one.step() for _ in range(9)):\n    out.append(slow(one.n))": "`one` changed",
-    "os.makedirs('a/b'); os.mkdir('c')\nfor _, folders, _ in os.walk('.'):\n    folders.clear()": "os.walk",
-    "fs = [lambda: n for n in range(3)]": "would share `n`",
-}
+# Workers alone would get these wrong, or could not run them.
+NOT_FOR_WORKERS = [
+    "for i, x in enumerate(frame.x):\n    frame.loc[5, 'x'] = 9\n    out.append(slow(x))",
+    "for i, x in zip(frame.index[:5], frame.x.values):\n    frame.iat[i + 1, 0] += slow(x) + 1",
+    "frame.index = [0, 1] * 3\nfor row in frame.itertuples():\n    frame.loc[row.Index, 'x'] = slow(row.x) + 9",
+    "text = pd.Series(words, dtype='string')\nfor i, w in text.items():\n    text[5] = 'z'\n    out.append(slow(w))",
+    "for x in frame['x']:\n    frame.loc[5, 'x'] = 9\n    out.append(slow(x))",
+    "sets = {'a': frame}\nfor x in sets['a'].x:\n    sets['a'].loc[5, 'x'] = 9\n    out.append(slow(x))",
+    "one = Agent(frame)\nfor x in one.n['x']:\n    one.n.iat[4, 0] = 9\n    out.append(slow(x))",
+    "for n in out:\n    if n < 500: out.append(slow(n))",
+    "for n in (k for k in range(9) if k not in out):\n    out.append(slow(n) + 1)",
+    "for i, w in enumerate(words, 1):\n    words[i % 6] = slow(w)",
+    "for row in grid:\n    grid[3] = slow(row)",
+    "low = 0\nfor n in (k for k in range(9) if k > low):\n    low = n + 1\n    out.append(slow(n))",
+    "for a, b in zip(agents, agents[1:]):\n    b.n += slow(a.n)",
+    "for a, b in zip(agents, agents[1:]):\n    b.n = slow(a.n) + len(out)\n    out.append(1)",
+    "for a in agents:\n    a.n = slow(max(b.n for b in agents)) + 1",
+    "for window in [grid[i : i + 2] for i in range(5)]:\n    window += slow(window.sum())",
+    "last = agents[-1]\nfor a in agents:\n    last.n += slow(a.n)",
+    "one = Agent(1)\nfor n in range(9):\n    out.append(slow(one.n))\n    if out[-1]: one.step()",
+    "one = Agent(1)\nfor _ in (one.step() for _ in range(9)):\n    out.append(slow(one.n))",
+    """
+    for name in ('a/b', 'c'): os.makedirs(name, exist_ok=True)
+    for top, folders, _ in os.walk('.'):
+        folders.clear()
+        out.append(slow(top))
+    """,
+    "fs = [lambda: slow(n) for n in range(3)]\nout = [f() for f in fs]",
+    "for n in range(3):\n    out.append(slow(eval('n')))",
+    "for n in range(3):\n    exec('made = slow(n)')\n    out.append(made)",
+    "for n in range(3):\n    globals()['made'] = slow(n)\nout.append(made)",
+    "for n in range(3):\n    %config InteractiveShell.ast_node_interactivity = 'last_expr'\n    out.append(slow(n))",
+    "for out[0] in range(3):\n    out.append(slow(out[0]))",
+    "for n in range(3):\n    from math import *\n    out.append(slow(floor(n)))",
+    "for n in range(3):\n    out.append(" + " + ".join(["slow(n)"] * 400) + ")",
+    "".join(f"{' ' * n}for n{n} in range(1 + ({n} < 2)):\n" for n in range(19)) + " " * 19 + "out.append(slow(n1))",
+    """
+    def count():
+        total = 0
+        def add():
+            nonlocal total
+            for n in range(5):
+                total += slow(n)
+        add()
+        return total
+    out.append(count())
+    """,
+    """
+    for n in range(3):
+        def make(k):
+            def add():
+                nonlocal k
+                k += 1
+            add()
+            return k
+        out.append(slow(make(n)))
+    """,
+]
 
 
-REFUSED_AT_ONCE = {
-    "for n in range(3):\n    break": "--allow-break",
-    "for n in range(3):\n    eval('n')": "Line 4 calls eval()",
-    "for n in range(3):\n    globals()['a'] = n": "globals()",
-    "for n in range(3):\n    %time n": "magic",
-    "for n in range(3):\n    await n": "--io",
-    "for out[0] in range(3):\n    pass": "`out[0]`",
-}
+@pytest.mark.parametrize("cell", NOT_FOR_WORKERS, ids=lambda cell: " ".join(cell.split())[:70])
+def test_no_loop_is_refused(notebook, cell):
+    compare(notebook, f"out = [1]\n{textwrap.dedent(cell).strip()}\nout, words, agents, grid.tolist(), frame.to_dict()")
 
 
-@pytest.mark.parametrize("cell", UNSAFE)
-def test_what_cannot_give_the_serial_answer_is_refused(notebook, cell):
-    notebook.run(SETUP + "out = [1]")
-    assert UNSAFE[cell] in notebook.parallel(cell, raises="UnsafeLoop").message
+def test_a_loop_that_only_computes_may_break_with_no_flag(notebook):
+    cell = (
+        "out = []\nfor n in range(500):\n    found = os.getpid(), 2 * n\n    if found[1] > 70: break\n    out.append(n)"
+    )
+    notebook.parallel(cell)
+    notebook.run("assert (n, found[1], out) == (36, 72, list(range(36))) and found[0] != os.getpid()")
 
 
-@pytest.mark.parametrize("cell", REFUSED_AT_ONCE)
-def test_what_the_syntax_rules_out_is_refused_before_anything_runs(notebook, cell):
-    output = notebook.parallel(f"print('ran')\n{cell}", raises="UnsafeLoop")
-    assert REFUSED_AT_ONCE[cell] in output.message and output.stdout == ""
+def test_no_item_past_a_break_leaves_a_file(notebook):
+    notebook.run(SETUP + "def save(n):\n    getattr(io, 'op' + 'en')(f'{n}.txt', 'w').close()\n    return n")
+    notebook.parallel("for n in range(50):\n    if save(n) == 3: break")
+    notebook.run("assert sorted(os.listdir()) == ['0.txt', '1.txt', '2.txt', '3.txt']")
 
 
 def test_a_mapped_file_is_not_copied_by_a_loop_that_writes_to_a_frame(notebook):

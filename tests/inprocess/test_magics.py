@@ -60,9 +60,6 @@ def test_the_line_magic_sees_a_functions_locals(notebook):
         ("%%parallel --chunk 0\nfor i in []: pass", "--chunk must be from 1 to"),
         ("%%parallel --ordered nothing\nfor i in []: pass", "--ordered names nothing"),
         ("%%parallel --ordered os --private os\nfor i in []: pass", "cannot be both"),
-        ("%%parallel\n# only a comment", "no loop and no call"),
-        ("%%parallel\nx = 1", "the cell that takes the time"),
-        ("%%parallel\ndef f():\n  for i in []: pass", "@pm.parallel above the `def`"),
         ("%parallel sum(range(3))", "comprehension"),
         ("%parallel\nfor i in []: pass", "%%parallel, with two signs"),
         ("out = []\n%%parallel -n 2\nfor i in []: pass", "must be the first line of its cell"),
@@ -70,6 +67,12 @@ def test_the_line_magic_sees_a_functions_locals(notebook):
 )
 def test_a_mistake_is_a_usage_error_that_names_the_word(notebook, code, words):
     assert words in notebook.run(code, raises="UsageError").stderr
+
+
+def test_a_cell_with_no_loop_and_no_call_just_runs(notebook):
+    notebook.run("%%parallel\n# only a comment")
+    assert notebook.run("%%parallel\nx = 1\ndef f():\n  for i in [x]: return i\nx").value == "1"
+    assert notebook.run("f()").value == "1"
 
 
 def test_a_syntax_error_names_the_line_as_the_user_sees_it(notebook):

@@ -14,9 +14,15 @@ SLOW = """
 """
 
 
+# The kernel runs a found loop's items while workers start and import, which could leave them none.
+WARM_UP = """
+    pm.map(lambda _: (time.sleep(0.01), {}) and None, range(4), chunk=1, progress=False)
+"""
+
+
 @pytest.fixture
 def notebook(notebook):
-    notebook.run(SLOW)
+    notebook.run(SLOW + WARM_UP.format("time"))
     return notebook
 
 
@@ -222,7 +228,7 @@ FRAME = """
     def marked(value):
         if slow(0)[1]: open(f"away{os.getpid()}-{time.time_ns()}", "w").close()
         return value
-"""
+""" + WARM_UP.format("pd")
 APPLIES = [
     "frame.n.apply(lambda n, k: marked(n * k), args=(2,))",
     "frame.n.map(lambda n: marked(None if n % 2 else n))",
@@ -288,6 +294,7 @@ def test_a_search_over_a_pipeline_is_fitted_in_workers(notebook):
         model = pipeline.make_pipeline(preprocessing.StandardScaler(), dummy.DummyRegressor(strategy="quantile"))
         grid, X = {"dummyregressor__quantile": [0.1, 0.3, 0.5, 0.7]}, np.arange(20.0)[:, None]
         search = model_selection.GridSearchCV(model, grid, scoring=lambda *_: float(slow(0)[1]))
+        pm.map(lambda _: time.sleep(0.01) or search.fit and None, range(4), chunk=1, progress=False)
     """)
     notebook.parallel("search.fit(X, X[:, 0])")
     notebook.run("assert search.cv_results_['mean_test_score'].mean() > 0.5")
@@ -335,8 +342,11 @@ def test_the_decorator_names_what_is_wrong(notebook):
     assert "has no loop" in notebook.run("@pm.parallel\ndef one(): return 1").stderr
     assert "takes a function" in notebook.run("pm.parallel(int)", raises="TypeError").message
     assert "wokers" in notebook.run("pm.parallel(wokers=2)", raises="TypeError").message
-    leaves = "@pm.parallel\ndef find():\n    for n in range(9):\n        if slow(n)[0] > 3: return n\nfind()"
-    assert "allow_break=True" in notebook.run(leaves, raises="UnsafeLoop").traceback
+
+
+def test_a_decorated_loop_that_only_computes_may_return_with_no_option(notebook):
+    leaves = "@pm.parallel\ndef find():\n    for n in range(9):\n        if slow(n)[0] > 3: return slow(n)\nfind()"
+    assert notebook.run(leaves).value == "(4, True)"
 
 
 def test_explain_marks_the_watched_places_and_the_first_stage(notebook):

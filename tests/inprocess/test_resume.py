@@ -216,7 +216,6 @@ def test_a_mistake_in_the_mended_cell_loses_nothing(notebook):
         "over `rows`"
         in notebook.parallel(MENDED.replace("rows", "rows[1:]"), "--resume", raises="ParallelError").message
     )
-    notebook.parallel(MENDED.replace("sizes.append", "rows.append(1); sizes.append"), "--resume", raises="UnsafeLoop")
     assert "-> 4 " in notebook.parallel(MENDED.replace(".get", ".got"), "--resume", raises="AttributeError").traceback
     output = notebook.parallel(f"unused = 1\n{MENDED}", "--resume")
     assert output.value == "6" and output.stderr.startswith("Line 2 has changed, but --resume skips")

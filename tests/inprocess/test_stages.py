@@ -1,5 +1,7 @@
 """What goes ahead of a loop's slow part, and what else the kernel need not hold."""
 
+import textwrap
+
 import pytest
 
 from tests.inprocess.test_places import SLOW
@@ -89,9 +91,11 @@ def test_a_total_of_draws_that_a_shuffled_list_keeps_has_the_serial_numbers(note
     notebook.run("assert (got, totals) == expected")
 
 
-def test_seeded_draws_hidden_in_a_call_are_said_not_to_be_serial(notebook):
-    notebook.run("import random\ndef trial(): return random.random()\nrandom.seed(1)")
-    assert "not the serial" in notebook.parallel("got = [trial() for _ in range(4)]").stderr
+def test_seeded_draws_hidden_in_a_call_are_the_serial_numbers(notebook):
+    notebook.run("import random\ndef trial(): return getattr(random, 'random')()")
+    for count in 4, 400:
+        cell = f"random.seed(1)\ngot = [trial() for _ in range({count})]\ngot, random.random()"
+        assert notebook.parallel(cell).value == notebook.run(cell).value
 
 
 def test_an_estimator_is_fitted_in_the_workers_and_ends_as_the_last_fold_left_it(notebook):
@@ -125,13 +129,12 @@ def test_a_frame_is_read_in_some_columns_and_written_in_others(notebook, cell):
     notebook.run("assert list(frame.y) == list(range(100, 108)) and not [n for n in globals() if n[:4] == '_pm_']")
 
 
-def test_a_written_column_that_turns_out_to_be_read_is_refused_and_the_cure_works(notebook):
+def test_a_written_column_that_turns_out_to_be_read_ends_as_in_python(notebook):
     cell = "for k in range(4):\n  name = slow('sold')[0]\n  frame[name] = slow(frame.sold + 1)[0]"
-    notebook.run(FRAME)
-    assert "--ordered frame" in notebook.parallel(cell, raises="UnsafeLoop").message
-    notebook.run(f"assert frame.sold[0] == 1\n{FRAME}")
-    notebook.parallel(cell, "--ordered frame")
-    notebook.run("assert frame.sold[0] == 4")
+    for options in "", "--ordered frame":
+        notebook.run(FRAME)
+        notebook.parallel(cell, options)
+        notebook.run("assert frame.sold[0] == 4")
 
 
 def test_the_iterations_own_entry_is_built_in_a_worker(notebook):
@@ -239,9 +242,10 @@ def test_a_rebinding_does_not_go_ahead_of_a_helper_that_changes_its_object(noteb
     notebook.run("assert rows == [0, 2, 2, 2, 2, 2] and last == [2, 9], (rows, last)")
 
 
-def test_such_a_change_that_no_syntax_shows_is_refused_and_a_mere_read_is_shared(notebook):
+def test_such_a_change_that_no_syntax_shows_ends_as_in_python_and_a_mere_read_is_shared(notebook):
     notebook.run("import operator; grow = [operator.methodcaller('append', 9)]")
-    assert "--ordered last" in notebook.parallel(REBINDS.format("grow[0](last)"), raises="UnsafeLoop").message
+    cell = textwrap.dedent(REBINDS.format("grow[0](last)")) + "\nrows, last"
+    assert notebook.parallel(cell).value == notebook.run(cell).value
     notebook.parallel(REBINDS.format("slow(n * len(last))"))
     notebook.run("assert shared(rows)")
 

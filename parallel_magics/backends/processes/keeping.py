@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +19,7 @@ class KeptReports:
     def __init__(self, keeping: Keeping, ledger: Ledger, inbox: deque[Any]) -> None:
         self._keeping, self._ledger, self._inbox = keeping, ledger, inbox
         self.lock = threading.RLock()  # the job's thread holds it while it empties the inbox
+        self.may_keep: Callable[[Arrival], bool] = lambda _: True  # before the run itself has looked at it
         self._early: set[int] = set()  # the reports in the inbox that have been kept
         self._events: defaultdict[int, list[Event]] = defaultdict(list)  # of the items that still run
 
@@ -26,6 +27,8 @@ class KeptReports:
         with self.lock:
             for entry in list(self._inbox):
                 if isinstance(entry, Arrival) and id(entry) not in self._early:
+                    if not self.may_keep(entry):
+                        return
                     self._early.add(id(entry))
                     self._keep(entry)
 

@@ -1,5 +1,6 @@
 """Gathers what a run's workers have noticed, and words what the user must be told of it."""
 
+import math
 import os
 from collections.abc import Container
 
@@ -23,11 +24,19 @@ class Notes:
         self.changes: list[Change] = []  # that have yet to be told
         self.warnings: list[ParallelWarning] = []  # the same
         self.remark = ""  # for the closing line
+        self.collided = math.inf  # the later of the last two items that have emptied one file
+        self._is_forgotten = False
         self._told: set[object] = set()
         self._writes: dict[tuple[str | None, str], FileWrite] = {}  # by host and path; one that empties it, if any
         self._emptied: set[str] = set()
 
+    def forget(self) -> None:
+        """The run's tries have been thrown away, so nothing that they did is told, and no generator moves on."""
+        self.remark, self.drawn, self._is_forgotten = "", set(), True
+
     def add(self, findings: Findings, worker: Member) -> None:
+        if self._is_forgotten:
+            return
         for change in findings.changes:
             if change.variable not in self._told:
                 self._told.add(change.variable)
@@ -60,6 +69,7 @@ class Notes:
         elif len(self._emptied) < _MOST_FILES_TOLD:
             self._emptied.add(write.path)
             first, second = sorted((other.item, write.item))
+            self.collided = second
             self.warnings.append(
                 ParallelWarning(
                     f"Items {first} and {second} both opened {name!r} for writing, and that empties it. They run in no "

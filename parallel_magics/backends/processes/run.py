@@ -29,7 +29,7 @@ from parallel_magics.pool.members import Member
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.text import duration, glance
 from parallel_magics.transfer.shared import SharedData
-from parallel_magics.worker.messages import TEMPORARIES, Change
+from parallel_magics.worker.messages import TEMPORARIES, Change, Findings, Permission
 from parallel_magics.worker.session import Task
 
 _POLL = 0.05
@@ -48,12 +48,14 @@ class Workload:
     shared: SharedData
     code: CodeType | None = None  # by which a quick function is known again
     may_be_eager: bool = True  # if the job goes on after failures, results leave their worker block by block
-    on_packet: Callable[[Packet], object] = bool
+    on_packet: Callable[[Packet], object] = bool  # its answer says whether the packet may be sent
     on_change: Callable[[Change], object] = bool
     ordered_paths: Container[str] = ()  # the files that items write one after another
     item_seconds: float | None = None  # if it is known already
     may_be_patched: bool = True  # since the last job, so that the libraries must be searched
-    owes_serial_numbers: Callable[[], bool] = bool  # the user has written a plain loop, which does not seed its items
+    owes_serial_numbers: bool = False  # the user has written a plain loop, which does not seed its items
+    permission: Permission = Permission.ANYTHING
+    repeats_failures: bool = False  # the kernel runs an item again that has failed, and so raises what Python would
 
 
 class PoolRun(Run):
@@ -84,7 +86,7 @@ class PoolRun(Run):
         self._pace = Pace(
             workers=choice.workers, window=delivery.window, code=workload.code, chunk_cost=choice.engine.chunk_cost
         )
-        self._pace.expect(workload.item_seconds, self.feed.total)
+        self._pace.expect(workload.item_seconds, self.feed.total and self.feed.total - self.feed.taken)
         minds_memory = choice.engine.is_local and choice.workers > 1 and delivery.kind is not Kind.BACKGROUND
         self._memory = MemoryGuard(choice.engine, self._pace, bool(workload.item_seconds)) if minds_memory else None
         self._supply = Supply(
@@ -107,6 +109,7 @@ class PoolRun(Run):
             entropy=entropy,
             checks_changes=not in_background,
             may_be_eager=self._workload.may_be_eager,
+            permission=self._workload.permission,
         )
         return Account(id=number, spec=spec, shared=self.shared, stop_early=not self.delivery.ordered)
 
@@ -159,17 +162,12 @@ class PoolRun(Run):
         remark = self._notes.remark + self.hint[1:]
         if self._notes.drawn and not self._told_of_draws:
             remark += " Each item, or a library in it, drew random numbers of its own, not the serial ones."
-        if self.is_futile:
-            copying = self._supply.packing + self.opening
+        if not self.ledger.kept and self._pace.is_futile(copying := self._supply.packing + self.opening):
             remark += (
                 f" Copying the items and results took {duration(copying)}, more than the workers saved:"
                 " pass paths or indexes, return less, or do more for each item."
             )
         return remark
-
-    @property
-    def is_futile(self) -> bool:
-        return not self.ledger.kept and self._pace.is_futile(self._supply.packing + self.opening)
 
     @property
     def insists(self) -> bool:
@@ -253,10 +251,10 @@ class PoolRun(Run):
         while inbox:
             entry = inbox.popleft()
             if isinstance(entry, Arrival):
-                self._notes.add(entry.report.findings, entry.worker)
+                self._on_findings(entry.report.findings, entry.worker, entry.report.start)
                 self._on_report(entry)
             elif isinstance(entry, Answer):
-                self._notes.add(entry.message.findings, entry.worker)
+                self._on_findings(entry.message.findings, entry.worker, self.feed.taken)
                 self._answers[entry.worker] = entry
             elif isinstance(entry, Loss):
                 self._on_loss(entry)
@@ -269,6 +267,10 @@ class PoolRun(Run):
                 self.tell(entry)
             else:
                 self._tell_of(entry)
+
+    def _on_findings(self, findings: Findings, worker: Member, first: int) -> None:
+        """They came with the report of the items from `first` on."""
+        self._notes.add(findings, worker)
 
     def _on_report(self, arrival: Arrival) -> None:
         report, memory, worker, chunk = arrival
@@ -335,9 +337,10 @@ class PoolRun(Run):
             case triage.Culprit(index, error):
                 self.fail(index, error, attempt)
             case triage.Breakdown(error, kernel_can):
-                if kernel_can and not self.error:
-                    self.unloadable = error
-                self.stop(self.ledger.position, error)
+                self._on_breakdown(error, kernel_can)
+
+    def _on_breakdown(self, error: BaseException, kernel_can: bool) -> None:
+        self.stop(self.ledger.position, error)
 
     def _chart(self, worker: int, began: float, ended: float, items: range, *, failed: bool) -> None:
         if items:
@@ -406,7 +409,7 @@ class PoolRun(Run):
             self.ask(dict.fromkeys(self._notes.unsettled), final=True)
         super().finish()
         self._warn()
-        if self._claim and self._claim.has_seeded(self._notes.drawn) and self._workload.owes_serial_numbers():
+        if self._claim and self._claim.has_seeded(self._notes.drawn) and self._workload.owes_serial_numbers:
             self._told_of_draws = True
             self.tell(failures.NOT_SERIAL_NUMBERS)
 

@@ -6,12 +6,19 @@ from parallel_magics.options import Options
 from parallel_magics.pool.context import current_context
 from parallel_magics.transfer.spares import spares
 from parallel_magics.worker import resident
-from parallel_magics.worker.messages import Entropy, JobSpec
+from parallel_magics.worker.messages import Entropy, JobSpec, Permission
 from parallel_magics.worker.session import Task
 
 
 def make_spec(
-    task: Task, choice: PoolChoice, options: Options, *, entropy: Entropy, checks_changes: bool, may_be_eager: bool
+    task: Task,
+    choice: PoolChoice,
+    options: Options,
+    *,
+    entropy: Entropy,
+    checks_changes: bool,
+    may_be_eager: bool,
+    permission: Permission = Permission.ANYTHING,
 ) -> JobSpec:
     tolerant = options.errors == "continue" or options.retries > 0
     return JobSpec(
@@ -28,4 +35,5 @@ def make_spec(
         eager=may_be_eager and (tolerant or options.timeout is not None),
         holds_failures=options.errors == "raise" and shell() is not None,
         checks_changes=checks_changes,
+        permission=permission,
     )

@@ -10,6 +10,7 @@ from typing import Any
 
 from parallel_magics.backends.threads import calls
 from parallel_magics.patches import Patches
+from parallel_magics.transfer.adapters import ipython_
 from parallel_magics.worker.messages import FileWrite
 
 
@@ -20,7 +21,7 @@ class OpenedFiles:
         self.writes: deque[FileWrite] = deque()
         self._patches = Patches()
         for home in (vars(builtins), vars(io), namespace):
-            if _is_open(home.get("open")):
+            if ipython_.is_its_open(home.get("open")):
                 self._patches.wrap(home, "open", self._watching)
 
     def _watching(self, usual: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,7 +37,3 @@ class OpenedFiles:
 
     def close(self) -> None:
         self._patches.undo()
-
-
-def _is_open(function: Any) -> bool:
-    return getattr(function, "__module__", None) in ("io", "_io") and function.__name__ == "open"

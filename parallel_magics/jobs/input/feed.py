@@ -66,7 +66,7 @@ class Feed:
         ahead = self.reader.ahead
         if not ahead:
             try:
-                ahead += map(_detached, self.reader.read(1))
+                ahead += map(detached, self.reader.read(1))
             except BaseException:
                 self._cut_short()
                 raise
@@ -91,11 +91,14 @@ class Feed:
     def pause(self) -> None:
         """The job has stopped. Items are known by their position, so its lists are remembered as they are now."""
         self._paused = self._paused or [(each, each[:]) for each in self._lists]
-        self._stop_slicing()
+        self.stop_slicing()
 
-    def _stop_slicing(self) -> None:
+    def stop_slicing(self) -> None:
+        """Read a list or a range through an iterator from now on."""
         if self._sequence is not None:
-            self.reader, self._sequence = Reader(iter(self._sequence[self.taken :])), None
+            iterator: Any = iter(self._sequence)
+            iterator.__setstate__(self.taken)
+            self.reader, self._sequence = Reader(iterator), None
 
     def ignore_edits(self) -> bool:
         """Go on with the lists as they were at the pause. Returns whether one has been edited since."""
@@ -115,15 +118,23 @@ class Feed:
         self.release()
         self.taken, self.ended, self._gaps = index, True, deque()
 
+    def give_up_after_error(self) -> None:
+        """An input that has raised, and so stopped its job, is not read again by a resume."""
+        if self.reader.state is Reading.RAISED and self.reader.error:
+            why = f"The input raised {headline(self.reader.error)}, so it cannot be read on."
+            self.reader.abandon(f"{why} Start a new job for the rest.")
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether it passes over items that need not run again."""
+        return bool(self._gaps)
+
     def rewind(self, owed: dict[int, Any]) -> list[range]:
         """Take these items again, before the rest. Returns the ranges between, which it passes over."""
         reader = self.reader
         for gap in self._gaps:  # of an earlier rewind
             owed = owed | {index: reader.ahead.popleft() for index in range(self.taken, gap.start)}
             self.taken = gap.stop
-        if reader.state is Reading.RAISED and reader.error:
-            why = f"The input raised {headline(reader.error)}, so it cannot be read on."
-            reader.abandon(f"{why} Start a new job for the rest.")
         bounds = [*sorted(owed), self.taken]
         self._gaps = deque(range(low + 1, high) for low, high in itertools.pairwise(bounds) if low + 1 < high)
         reader.ahead.extendleft(owed[index] for index in reversed(bounds[:-1]))
@@ -208,7 +219,7 @@ class Feed:
         sent = packet.sent = [] if outgoing else items
 
         def use(item: Any) -> bool:
-            items[-1] = _detached(item)
+            items[-1] = detached(item)
             if outgoing:
                 if not (prepared := self._outgoing_last(packet, outgoing)):
                     return False
@@ -237,7 +248,7 @@ class Feed:
         """The item cannot be sent, so the packet ends before it."""
         if self._sequence is not None:
             self.taken = packet.stop
-            self._stop_slicing()
+            self.stop_slicing()
         self.reader.ahead.extendleft(reversed(packet.items[position:]))
         self._unsendable, self.ended = error, True
         del packet.items[position:], packet.sent[position:]
@@ -250,7 +261,7 @@ class Feed:
         def use(item: Any) -> bool:
             nonlocal packed
             if not (flat := type(item) in (int, str) or all_flat([item])):
-                item = items[-1] = _detached(item)
+                item = items[-1] = detached(item)
             if outgoing:
                 if not (prepared := self._outgoing_last(packet, outgoing)):
                     return False
@@ -315,8 +326,8 @@ class _Group:
 _GROUPER = type(next(itertools.groupby([0]))[1])
 
 
-def _detached(item: Any) -> Any:
+def detached(item: Any) -> Any:
     if type(item) is tuple:
-        parts = tuple(map(_detached, item))
+        parts = tuple(map(detached, item))
         return item if all(map(operator.is_, parts, item)) else parts
     return _Group(item) if type(item) is _GROUPER else item

@@ -14,6 +14,7 @@ MOST_PACKETS_WITH_FILES = 128  # each holds a descriptor
 _BLOCK_BYTES = 32 << 20
 _FUTILE_SECONDS = 1.0
 _HANDFUL = 8
+_FIRST_CHUNK = 64
 _LONG_ROUND = 0.2  # seconds of one chunk for each worker
 _QUICK_SECONDS = 0.0002
 
@@ -28,12 +29,14 @@ class Pace:
     window: int | None  # a limit of the user's or the loop's own
     code: object  # what the items run
     chunk_cost: float  # what the kernel spends on each chunk, for one worker after another
+    is_cautious: bool = False  # chunks grow step by step, so that little is lost if sending does not pay
     _working: float = 0.0  # the workers' seconds on items, in all
     _seconds: float | None = None  # for each item, lately
     _bytes: float = 0.0
     _largest: float = 1.0
     _last: int = 1
     _share: int = 0
+    _reported: int = 0  # how many items have finished
 
     def expect(self, seconds: float | None, items: int | None) -> None:
         """A short job whose items' cost is known goes out at once, in equal shares."""
@@ -43,7 +46,7 @@ class Pace:
 
     def note_time(self, items: int, seconds: float) -> float:
         """Returns the usual time of an item."""
-        cost, self._working = seconds / items, self._working + seconds
+        cost, self._working, self._reported = seconds / items, self._working + seconds, self._reported + items
         if self._seconds is None and self.code is not None:
             _were_quick.discard(self.code) if cost > _QUICK_SECONDS else _were_quick.add(self.code)
         self._seconds = cost if self._seconds is None else (self._seconds + cost) / 2
@@ -102,6 +105,8 @@ class Pace:
                 least, min(self.chunk_cost * self.workers, (self.chunk_cost * remaining * self._seconds) ** 0.5)
             )
             limits.append(max(remaining / (2 * self.workers), least / max(self._seconds, 1e-9)))
+        if self.is_cautious:
+            limits.append(max(_FIRST_CHUNK, 2 * self._last))
         if self.window:
             limits.append(self.window / (2 * self.workers))
         self._last = max(1, int(min(limits)))
@@ -110,4 +115,6 @@ class Pace:
     def items_ahead(self, consumed: int, stored: bool) -> int:
         if self.window:
             return self.window
+        if self.is_cautious and (self._seconds or 0) < _QUICK_SECONDS:
+            return min(MOST_AHEAD, max(1024, 4 * self.workers) + self._reported // 2)
         return MOST_AHEAD if stored else min(MOST_AHEAD, max(1024, 4 * self.workers) + 4 * consumed)

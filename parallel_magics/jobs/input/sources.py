@@ -1,6 +1,7 @@
 """What can be known of an iterable without reading it."""
 
 import collections
+import copy
 import gc
 import itertools
 import operator
@@ -9,6 +10,7 @@ from types import GeneratorType
 from typing import Any
 
 from parallel_magics.errors import add_note
+from parallel_magics.transfer.adapters import pandas_
 from parallel_magics.transfer.kinds import loaded
 
 _MOST_ERRORS_IN_A_ROW = 100  # an input such as a closed file raises for ever
@@ -17,6 +19,7 @@ _REVERSIBLE: list[Any] = [[], _DICT, _DICT.values(), _DICT.items()]
 _STORED: list[Any] = [*_REVERSIBLE, (), set(), collections.deque(), collections.OrderedDict(), "", "é", b"", range(0)]
 _STORED_ITERATORS = {*(type(iter(each)) for each in _STORED), *(type(reversed(each)) for each in _REVERSIBLE)}
 _OVER_LISTS = type(iter([0])), type(reversed([0]))
+_BY_POSITION = *_OVER_LISTS, type(iter(())), type(iter(range(0)))
 _OVER_TUPLES = (
     itertools.product,
     itertools.permutations,
@@ -57,10 +60,30 @@ def over_copies(iterator: Any, copies: dict[int, Any]) -> Any:
     """An iterator that is as far as this one, and reads copies in place of lists. `copies` has them by their ids."""
     if id(iterator) not in copies and lists_read_by(iterator):
         make, arguments, *state = iterator.__reduce__()
-        copies[id(iterator)] = copy = make(*(over_copies(each, copies) for each in arguments))
+        copies[id(iterator)] = made = make(*(over_copies(each, copies) for each in arguments))
         if state:
-            copy.__setstate__(*state)
+            made.__setstate__(*state)
     return copies.get(id(iterator), iterator)
+
+
+def twin_of(iterator: Any) -> Iterator[Any] | None:
+    """A second iterator that is as far as this one, and reads the same containers. None if that would run any code."""
+    if type(iterator) in _BY_POSITION or (type(iterator).__name__ == "iterator" and is_stored(iterator)):
+        return copy.copy(iterator)  # type: ignore[no-any-return]
+    if isinstance(iterator, GeneratorType):
+        return pandas_.twin_of(iterator)
+    if type(iterator) not in (zip, enumerate, map):
+        return None
+    make, arguments, *state = iterator.__reduce__()
+    if make is map and getattr(arguments[0], "__name__", None) not in ("item", "_make"):  # pandas' rows and columns
+        return None
+    twins = {id(each): twin_of(each) for each in _inner(iterator)}
+    if None in twins.values():
+        return None
+    twin = make(*(twins.get(id(each), each) for each in arguments))
+    if state:
+        twin.__setstate__(*state)
+    return twin  # type: ignore[no-any-return]
 
 
 def length_of(iterable: Any, iterator: Any) -> int | None:

@@ -84,7 +84,8 @@ class Supply:
                 feed.least_block = self._pace.quick_block
             if not (packet := self._take(max(count, min(room, self._kept)), largest)):
                 break
-            self._enter(packet)
+            if not self._enter(packet):
+                break
             if self.sift and not self._is_all_to_run(packet, count, self.sift(packet)):
                 self.is_reading_kept = time.perf_counter() - started > _TURN
                 if self._again or self.is_reading_kept:
@@ -142,10 +143,11 @@ class Supply:
         self._ledger.take(packet, lambda: feed.fill(packet, size[1], exact))
         return packet if packet.items else None
 
-    def _enter(self, packet: Packet) -> None:
+    def _enter(self, packet: Packet) -> bool:
+        """Returns whether the packet may be sent."""
         self._pace.note_size(len(packet.items), packet.size)
         self.packing += packet.seconds
-        self._on_packet(packet)
+        return bool(self._on_packet(packet))
 
     def _chunk(self, items: range, block: int, cargo: Cargo, attempt: int) -> Chunk:
         return Chunk(

@@ -6,12 +6,14 @@ import sys
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from parallel_magics.worker.messages import Event
 from parallel_magics.worker.output.capture import weight
 
 LIMIT = 2_000_000  # characters
+_STREAMS = ("stdout", "stderr")
 
 Pending = defaultdict[int, deque[Event]]  # output that is not shown yet, by item
 
@@ -40,6 +42,7 @@ class Output:
         self.pending: Pending = defaultdict(deque) if pending is None else pending
         self._room = limit
         self._warned: set[object] = set()
+        self._live: list[Event] = []  # the text that the earliest running item has shown
 
     def add(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -48,6 +51,24 @@ class Output:
     def show_before(self, stop: float) -> None:
         for item in sorted(item for item in self.pending if item < stop):
             self.show_item(item)
+
+    def show_live(self, item: int, offset: float, text_only: bool) -> None:
+        """Show what an item that still runs has written so far."""
+        if self._live and self._live[0].item != item:
+            self._live = []
+        events = self.pending[item]
+        while events and events[0].offset <= offset and (events[0].kind in _STREAMS or not text_only):
+            self._live += [events[0]] * (events[0].kind in _STREAMS and self._room >= 0)
+            self._show(events.popleft())
+        if not events:
+            del self.pending[item]
+
+    def expect_again(self, item: int) -> None:
+        """The item is about to run a second time. The text that it has shown already is left out then."""
+        for name in _STREAMS:
+            if text := "".join(each.content for each in self._live if each.item == item and each.kind == name):
+                with suppress(AttributeError):
+                    _skip(getattr(sys, name), text)
 
     def show_item(self, item: int, offset: float = math.inf) -> None:
         """Show what an item wrote before it had produced more than `offset` values."""
@@ -62,7 +83,7 @@ class Output:
         if kind == "log":
             _log(*content)
         elif self._room >= 0:
-            if kind in ("stdout", "stderr"):
+            if kind in _STREAMS:
                 if (stream := getattr(sys, kind)) is not None:
                     stream.write(content if len(content) <= self._room else content[: int(self._room)])
             elif kind == "warning":
@@ -81,6 +102,23 @@ class Output:
         if always or (text, category, filename, lineno) not in self._warned:  # once in all, not once a worker
             self._warned.add((text, category, filename, lineno))
             warnings.showwarning(text, category, filename, lineno)
+
+
+def _skip(stream: Any, shown: str) -> None:
+    """Have the stream drop what is written to it next, for as long as that repeats `shown`."""
+    position, own = 0, vars(stream).get("write")
+
+    def write(text: str) -> int:
+        nonlocal position
+        count = min(len(text), len(shown) - position)
+        repeats = shown.startswith(text[:count], position)
+        position += count
+        if not repeats or position == len(shown):
+            vars(stream).update(write=own) if own else vars(stream).pop("write", None)
+            stream.write(text[count:] if repeats else text)
+        return len(text)
+
+    stream.write = write
 
 
 def _log(logger: str, fields: dict[str, Any]) -> None:

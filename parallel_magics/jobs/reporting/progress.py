@@ -67,6 +67,14 @@ class Progress:
         self._moved = self._before, self._started  # the count, and since when it has stood
         self.job: int | None = None  # by which the status bar and the sidebar know whose counts its messages bring
         self._line = Line()
+        self._places: list[str] = []  # where earlier runs have finished items
+        self._placed = counts().done  # how many were done when the latest run began
+
+    def note_change(self, where: str) -> None:
+        """Record that the items so far ran `where`, and that the next run elsewhere."""
+        if (done := self._counts().done) > self._placed and where not in self._places:
+            self._places.append(where)
+        self._placed = done
 
     def update(self, run: ShownRun) -> None:
         if self._bars:
@@ -104,7 +112,8 @@ class Progress:
     def lasted(self) -> bool:
         return time.perf_counter() - self._started > DELAY
 
-    def close(self, life: Life, run: ShownRun) -> None:
+    def close(self, life: Life, run: ShownRun, handed_back: str = "") -> None:
+        """`handed_back` says why the job has left items to the code around it."""
         count, self._counts = self._counts, _no_counts  # it lets go of the job
         if self._bars:
             self._update_bars(count())
@@ -112,7 +121,11 @@ class Progress:
                 bar.close()
         if self._line.is_shown or (self._enabled and ((run.insists and run.remark) or run.kept_remark)):
             counts = count()
-            line = closing_line(life, counts, self._before, time.perf_counter() - self._started, run.where)
+            places = [*self._places, run.where] if counts.done > self._placed or not self._places else self._places
+            where = " and ".join(dict.fromkeys(places))
+            line = closing_line(life, counts, self._before, time.perf_counter() - self._started, where)
+            if handed_back:
+                line += f" The kernel runs the rest: {handed_back}."
             retries = f" {_retries(run)}." if run.ledger.retries else ""
             self._show(f"{line}{retries}{run.kept_remark}{run.remark}", None, counts.done, counts.total)
 

@@ -100,6 +100,12 @@ class Status:
         self.post(job)
         self._pool = job.run.pool if job.run else None
 
+    def renew(self, job: ShownJob) -> None:
+        """Give the row a new id, for a run that follows another at once."""
+        old, self.id = self.id, _new_id()
+        _statuses[self.id], running[self.id] = self, job
+        del running[old], _statuses[old]
+
     def withdraw(self, job: ShownJob) -> None:
         if self.id in running:
             self._last = self.entry(job)
@@ -121,6 +127,7 @@ class Status:
 
     def entry(self, job: ShownJob) -> dict[str, Any]:
         life, counts, run = job.life, job.counts(), job.run
+        self._pool = run.pool if run else self._pool
         resting = life.is_over or job.consumer.pending() == 0
         self._rested = (self._rested or time.perf_counter()) if resting else None
         return {

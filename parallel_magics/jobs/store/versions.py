@@ -13,6 +13,7 @@ from typing import Any, cast
 
 from parallel_magics.jobs.store.digests import Digester, digest
 from parallel_magics.jobs.store.parts import is_written_by_user
+from parallel_magics.transfer.adapters import ipython_
 from parallel_magics.transfer.names import Names, globals_needed, names_in, nested_code, strings_in
 from parallel_magics.transfer.origin import code_of, is_library_file, module_dict, own_file
 
@@ -52,7 +53,7 @@ def _own_imports(code: CodeType, package: str | None) -> Iterator[ModuleType]:
 
 def _is_ipythons(name: str, home: Mapping[str, Any]) -> bool:
     """It puts a wrapper of `open` in the notebook, which differs with its version."""
-    return name == "open" and getattr(home[name], "__module__", None) in ("io", "_io")
+    return name == "open" and ipython_.is_its_open(home[name])
 
 
 def _is_own(module: ModuleType) -> bool:

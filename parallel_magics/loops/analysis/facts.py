@@ -106,6 +106,7 @@ class Facts:
     ) -> None:
         self.variables: MutableMapping[str, Any] = ChainMap(own, namespace) if own else namespace
         self.namespace, self.first, self._code = namespace, first or {}, code
+        self.changed_by_calls: dict[str, str] = {}  # variables that the syntax does not show to change, with the reason
         self._surveys: dict[str, Survey] = {}
         self.items: int | None = 0  # how many the loop has. None if its input has no length
         self.in_threads = False  # nothing will be sent, and all iterations share each object

@@ -14,7 +14,7 @@ from types import FrameType, FunctionType, MethodType
 from typing import Any, Protocol
 
 from parallel_magics.errors import add_note
-from parallel_magics.loops.places.sharing import ITEM_NOTE
+from parallel_magics.jobs.run import Setback
 from parallel_magics.loops.places.trial import LEAST_ITEM, Costs, Trial
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.worker.arguments import FreshRows, Grouped, Plain, Rows
@@ -34,7 +34,7 @@ class Sharer(Protocol):
     """The place of a method's call."""
 
     costs: Costs
-    why: str | None
+    why: Setback | None
 
     @property
     def is_alone(self) -> bool: ...
@@ -43,6 +43,8 @@ class Sharer(Protocol):
     def in_threads(self) -> bool: ...
 
     def note(self, trial: Trial, count: int, seconds: float) -> None: ...
+
+    def has_workers(self, trial: Trial, left: int | None) -> bool: ...
 
     def share(self, feed: LoopFeed, frame: FrameType, function: Any, trial: Trial) -> Generator[Any, None, Any]: ...
 
@@ -200,14 +202,16 @@ class _Calls:
         self._is_by_columns = not all_flat([argument]) and hasattr(argument, "shape")
         left = max(1, self._total() - done)
         is_probing = self._is_probing(argument)
-        if not (is_probing or place.is_alone) and trial.is_worth_a_job(left, done if self._by_rows else argument):
-            self._start(argument, more, keywords)
-        elif done >= _MOST_KEPT or place.why or (done > 256 and trial.each < LEAST_ITEM / 2):
+        is_worth = not (is_probing or place.is_alone) and trial.is_worth_a_job(
+            left, done if self._by_rows else argument
+        )
+        if not (is_worth and place.has_workers(trial, left) and self._start(argument, more, keywords)):
+            is_hopeless = place.why or (done > 256 and trial.each < LEAST_ITEM / 2)
+            if not is_hopeless and (done < _MOST_KEPT or trial.is_waiting):
+                self._stretch, self._seconds = trial.next_stretch(left), 0.0
+                self._due = done + self._stretch
+                return False
             self._pass_to(self._function)
-        else:
-            self._stretch, self._seconds = trial.next_stretch(left), 0.0
-            self._due = done + self._stretch
-            return False
         self.latest, self._outcomes = [], []
         return True
 
@@ -223,19 +227,20 @@ class _Calls:
     def _is_transform(self) -> bool:
         return _is_groupby(self._owner) and "transform" in str(self.again.args[0].__name__)  # type: ignore[attr-defined]
 
-    def _start(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    def _start(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+        """Returns False if the kernel is to make further calls first."""
         done, owner, function = len(self._outcomes), self._owner, self._function
         identities: Iterable[object] = itertools.repeat(None)
-        items: Iterable[Any]
+        items: range | list[Any] | _Named
         if _writes_through(owner, function):
             self._pass_to(function)
-            return
+            return True
         if self._by_rows:
             rows = FreshRows if self._place.in_threads else Rows
             function, items = rows(function, more, keywords, owner), range(done, len(owner))
             if function.row(done).dtype != argument.dtype:
                 self._pass_to(self._function)
-                return
+                return True
         elif _is_groupby(owner):
             groups = self._coming_arguments()
             function, identities = Grouped(function, more, keywords), list(map(_identity, groups))
@@ -245,10 +250,15 @@ class _Calls:
         else:
             items = self._coming_arguments()
             function = Plain(function, more, keywords) if more or keywords else function
-        self._job = self._place.share(LoopFeed(items, self._frame.f_globals), self._frame, function, self._trial)
+        feed = LoopFeed(iterator := iter(items), self._frame.f_globals, iterator, done)
+        feed.total = done + len(items)
+        self._job = self._place.share(feed, self._frame, function, self._trial)
+        if next(self._job, None) is None and self._trial.is_waiting:
+            return False
         values = itertools.chain.from_iterable(map(operator.itemgetter(1), self._job))
         self._answers = zip(values, identities, strict=False)
         self._pass_to(self._answer)
+        return True
 
     def _coming_arguments(self) -> list[Any]:
         """pandas goes through its calls once more, and is given placeholders for those that have not been made."""
@@ -274,7 +284,7 @@ class _Calls:
                 break
         except Exception as error:
             notes = getattr(error, "__notes__", [])
-            if notes and ITEM_NOTE.match(notes[-1]):  # pandas' own word for it is of more use
+            if notes and notes[-1].startswith("Raised by item "):  # pandas' own word for it is of more use
                 with suppress(Exception):
                     notes[-1] = f"Raised by {_describe(self._owner, argument)}."
             raise

@@ -1,36 +1,31 @@
 """A cell whose other repeated work is watched too, in its own statements and in the functions that they call."""
 
 import ast
-import dataclasses
 import sys
 import threading
 from contextlib import ExitStack
 from typing import Any
 
-from parallel_magics.jobs import pools
-from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.usage import walk_scope
 from parallel_magics.loops.places.joblib_ import JoblibLoops
-from parallel_magics.loops.places.place import Standing
 from parallel_magics.loops.places.sampler import Sampler
 from parallel_magics.loops.places.search import Search
-from parallel_magics.loops.planning import awaits, nesting
+from parallel_magics.loops.planning import awaits
 from parallel_magics.loops.planning.forms import PASS
 from parallel_magics.loops.planning.remainder import blocks
 from parallel_magics.loops.planning.templates import fill
 from parallel_magics.loops.runtime.cell import Cell
-from parallel_magics.loops.runtime.loop import Loop
-from parallel_magics.options import Options
 
 
 class SearchingCell(Cell):
     """While it runs, the notebook's functions that it calls have hooks. Afterwards they are as they were."""
 
+    def _make_hooks(self) -> Search:
+        self._search = Search(self.options, follows_calls=True)
+        return self._search
+
     def _rewrite(self) -> None:
-        self._search, self._followed = Search(self.options), list[list[ast.AST]]()
-        self._search.follows_calls = True
-        self._borrowed = {**self._borrowed, self._search.name: self._search}
-        self._has_calls = False
+        self._followed, self._has_calls = list[list[ast.AST]](), False
         self._search.note_patches(awaits.compiled(self._tree, self.filename), self.namespace)
         super()._rewrite()
         self._tree.body = self._search.hooked(self._following(self._tree.body), self.filename)
@@ -53,35 +48,7 @@ class SearchingCell(Cell):
         return made
 
     def follow(self, number: int) -> None:
-        self._search.follow(self._followed[number], self.namespace)
-
-    def with_hooks(self, statements: list[ast.stmt]) -> list[ast.stmt]:
-        if self._is_plain or self.options.job.serial:
-            return statements
-        return self._search.with_hooks(statements, self.filename, self.namespace)
-
-    def inner_jobs(self) -> int:
-        return 0 if self._is_plain else self._search.jobs + self._search.sharing
-
-    def shares_inside(self, loop: Loop, options: Options) -> bool:
-        total, usual = (
-            loop.feed.total,
-            Options(workers=options.workers, threads=options.threads, progress=options.progress),
-        )
-        if options.io and not awaits.first_in(loop.syntax.body):
-            usual = dataclasses.replace(usual, io=options.io, rate=options.rate, retries=options.retries)
-        if options != usual or self.options.ordered or not total:
-            return False
-        if 2 * total > (options.io or pools.choose_pool(options).workers):
-            return False
-        facts = Facts(self.namespace, loop.first_targets(options))
-        if not (inner := nesting.better_inner_loop(loop.syntax, facts, self.options, total)):
-            return False
-        self.with_hooks(loop.syntax.body)
-        for place in self._search.places:
-            if place.form.node is inner:
-                place.standing = Standing.AWAITED
-        return True
+        self._search.follow(self._followed[number], self.namespace, self.namespace)
 
     def _execute(self, statements: list[ast.stmt]) -> Any:
         if self._is_plain:

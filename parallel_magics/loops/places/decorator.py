@@ -6,7 +6,6 @@ from types import FunctionType
 from typing import Any, TypeVar, overload
 
 from parallel_magics.errors import ParallelWarning, warn
-from parallel_magics.loops.places.place import Standing
 from parallel_magics.loops.places.search import Search
 from parallel_magics.loops.planning.forms import Shape
 from parallel_magics.options import LoopOptions
@@ -41,7 +40,7 @@ def parallel(fn: Any = None, /, **options: Any) -> Any:
         raise TypeError(f"pm.parallel takes a function, not a {type(fn).__name__}. Put it directly above the `def`.")
     if parsed.job.serial or resident.identity is not None:
         return fn
-    search = Search(parsed)
+    search = Search(parsed, follows_calls=False)
     if not (hooked := search.places_in(code_of(fn))):
         why = "has no loop that can run in workers, or its source cannot be read"
         warn(
@@ -51,8 +50,7 @@ def parallel(fn: Any = None, /, **options: Any) -> Any:
     code, places = hooked
     for place in places:
         is_for = place.form.shape is Shape.LOOP and hasattr(place.form.node, "target")
-        if place.form.outermost and (is_for or place.form.is_whole_value):
-            place.standing = Standing.CHOSEN
+        place.is_chosen = place.form.outermost and (is_for or place.form.is_whole_value)
     made = FunctionType(code, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
     made.__kwdefaults__ = fn.__kwdefaults__
     functools.update_wrapper(made, fn)

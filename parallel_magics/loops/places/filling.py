@@ -3,6 +3,7 @@
 import ast
 from types import FrameType
 
+from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.analysis.carried import Uses, changed_by
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.facts import UNKNOWN, Facts
@@ -24,15 +25,14 @@ class Filled:
         self._is_known = any(each is not UNKNOWN for each in found)
         self._objects = changed_by([found])
 
-    def guard(self, program: Program, facts: Facts, reach: Reach) -> str | None:
-        """Has the job watch for it in what is sent. Returns why there must be no job."""
+    def guard(self, program: Program, facts: Facts, reach: Reach) -> None:
+        """Have the job watch for the container in what is sent. Raises `UnsafeLoop` if there must be no job."""
         if not self._is_known:
-            return f"only running tells what `{self._text}` is, which it fills"
+            raise UnsafeLoop(f"Only running tells what `{self._text}` is, which it fills.")
         in_iterable = self._objects.match(reach.objects.values())
         if in_iterable or (not program.is_repeat and self._is_used_by(program.plan, facts)):
-            return f"it reads `{self._text}` while it fills it"
+            raise UnsafeLoop(f"It reads `{self._text}` while it fills it.")
         program.plan.changed[self._text] = self._objects
-        return None
 
     def _is_used_by(self, plan: Plan, facts: Facts) -> bool:
         """Whether the body reaches it, through any variable, attribute or helper."""

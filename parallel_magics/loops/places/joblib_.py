@@ -5,12 +5,12 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from typing import Any
 from weakref import WeakSet
 
 from parallel_magics.loops.places.place import Place
 from parallel_magics.loops.planning.forms import Form, Shape
+from parallel_magics.patches import Patches
 from parallel_magics.transfer.adapters import sklearn_
 from parallel_magics.worker.environment.imports import importer
 
@@ -26,15 +26,15 @@ class JoblibLoops:
     """While it is open, a `Parallel` whose `n_jobs` is left unset gives its tasks to a place."""
 
     def __init__(self, new_place: Callable[[Form, str], Place], namespace: dict[str, Any]) -> None:
-        self._new_place, self._namespace, self._undo = new_place, namespace, ExitStack()
+        self._new_place, self._namespace, self._undo = new_place, namespace, Patches()
         self._unset: WeakSet[Any] = WeakSet()
         self._places: dict[object, Place] = {}
         hook = self._wrap
-        self._undo.callback(importer.forget_hook, "joblib", hook)
+        self._undo.on_undo(importer.forget_hook, "joblib", hook)
         importer.when_imported("joblib", hook)
 
     def close(self) -> None:
-        self._undo.close()
+        self._undo.undo()
 
     def _wrap(self, joblib: Any) -> None:
         cls = joblib.Parallel
@@ -53,9 +53,8 @@ class JoblibLoops:
                 return call(parallel, tasks)
             return self._values(tasks, functools.partial(call, parallel))
 
-        for name, usual, ours in (("__init__", make, made), ("__call__", call, called)):
-            self._undo.callback(setattr, cls, name, usual)
-            setattr(cls, name, ours)
+        self._undo.set(cls, "__init__", made)
+        self._undo.set(cls, "__call__", called)
 
     def _values(self, tasks: Iterable[Any], plainly: Callable[[Iterable[Any]], list[Any]]) -> list[Any]:
         frame: Any = sys._getframe(2)

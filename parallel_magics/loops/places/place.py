@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import enum
 import functools
 import itertools
 import operator
@@ -13,34 +12,33 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
-from parallel_magics.errors import ParallelWarning, UnsafeLoop, add_note, warn
+from parallel_magics.errors import CannotSend, SerialLoopWarning, UnsafeLoop, warn
 from parallel_magics.jobs import pools
 from parallel_magics.jobs.input import sources
+from parallel_magics.jobs.job import Job
+from parallel_magics.jobs.run import Setback
+from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.places import applies
 from parallel_magics.loops.places.filling import Filled
-from parallel_magics.loops.places.sharing import Hooks, Sharing
+from parallel_magics.loops.places.frames import FrameVariables
 from parallel_magics.loops.places.trial import LEAST_ITEM, Costs, Trial
-from parallel_magics.loops.places.variables import Variables
 from parallel_magics.loops.planning import found
 from parallel_magics.loops.planning.forms import Form, Shape
-from parallel_magics.loops.planning.sites import Site, refuse
+from parallel_magics.loops.planning.sites import Site
+from parallel_magics.loops.runtime import foresight, split
+from parallel_magics.loops.runtime.consumer import LoopConsumer
 from parallel_magics.loops.runtime.feed import LoopFeed
+from parallel_magics.loops.runtime.loop import Hooks, Loop
 from parallel_magics.loops.runtime.memo import Memo
+from parallel_magics.loops.runtime.plain import warn_of_idle_options
+from parallel_magics.loops.runtime.program import Program
 from parallel_magics.options import LoopOptions
+from parallel_magics.transfer.adapters import cpython
+from parallel_magics.transfer.kinds import all_flat
 
 _MOST_IDLE = 16  # cheap entries in a row, after which a place stops looking
 _SHOWN_FROM = 1.0  # seconds of work, for a place's later jobs to show their progress
-_DRAWING = frozenset({"random", "rand", "randn", "normal", "choice", "sample", "shuffle", "integers", "uniform"})
-_KEYWORDS = "With @pm.parallel these options are keywords, such as allow_break=True, and `return` counts as `break`."
 Bounds = Callable[[], Iterable[Any]] | None
-
-
-class Standing(enum.Enum):
-    """How far a place is trusted."""
-
-    FOUND = "Its first items run in the kernel. It goes to workers if that pays, and comes back at any trouble."
-    AWAITED = "The same, but it is known to be slow, so that no item need run in the kernel first."
-    CHOSEN = "The user has asked for it, so it runs as a cell's loop does."
 
 
 class Owner(Hooks, Protocol):
@@ -77,8 +75,11 @@ class Place(Inert):
 
     def __init__(self, form: Form, filename: str, owner: Owner, function: ast.AST | None = None) -> None:
         self.form, self.filename, self.owner, self._function = form, filename, owner, function
-        self.on, self.standing = True, Standing.FOUND
-        self.why: str | None = None  # it stays in the kernel for good
+        self.on = True
+        self.is_chosen = False  # the user has asked for it, so it runs as a cell's own loop does
+        self.is_known_slow = False  # so no item need run in the kernel first
+        self.why: Setback | None = None  # it stays in the kernel for good
+        self._modules: set[str] | None = None  # that its workers need, once its data has been packed
         self.on_rest: Callable[[], object] = bool
         self.returns: dict[int, tuple[Any]] = {}  # type: ignore[assignment]  # by thread
         self.costs, self._idle, self._jobs, self._busy = (
@@ -159,7 +160,7 @@ class Place(Inert):
 
     def enter(self) -> bool:
         """Whether this entry is to be watched."""
-        self._idle += self.standing is not Standing.CHOSEN
+        self._idle += not self.is_chosen
         if self._idle > _MOST_IDLE:
             self.rest()
         return self.on and not self._busy.locked() and self.owner.may_share()
@@ -174,12 +175,12 @@ class Place(Inert):
         if not self.on and not self.why:
             self.on, self._idle = True, _MOST_IDLE - 2
 
-    def decline(self, why: str) -> None:
-        if (options := self.owner.options.job).rate or options.keep:
-            loss = "`rate` does not pace it" if options.rate else "its items are not kept"
-            words = f"This loop runs in the kernel, where {loss}: {why[0].lower()}{why[1:]}."
-            warn(ParallelWarning(words), (self.filename, self.form.node.lineno))
-        self.why = why
+    def decline(self, setback: Setback, variables: FrameVariables) -> None:
+        """Leave it to the kernel for good."""
+        why, advice = variables.as_written(setback.why), variables.as_written(setback.advice)
+        self.why, place = Setback(why, advice), (self.filename, self.form.node.lineno)
+        if not warn_of_idle_options(self.owner.options.job, self.why, place, is_paced=False) and self.is_chosen:
+            warn(SerialLoopWarning(f"This loop runs in the kernel: {why}."), place)
         self.rest()
 
     def note(self, trial: Trial, count: int, seconds: float) -> None:
@@ -202,10 +203,10 @@ class Place(Inert):
 
     def _is_eager(self) -> bool:
         """With `--seed`, the numbers must not depend on how long a trial took."""
-        if self.standing is not Standing.FOUND:
+        if self.is_chosen or self.is_known_slow:
             return True
         words = (getattr(node, "attr", "") for node in ast.walk(self.form.node))
-        return self.owner.options.job.seed is not None and not _DRAWING.isdisjoint(words)
+        return self.owner.options.job.seed is not None and not foresight.DRAWING.isdisjoint(words)
 
     def _stretches(
         self, iterator: Iterator[Any], iterable: Any, frame: FrameType, bounds: Bounds = None, function: Any = None
@@ -214,15 +215,16 @@ class Place(Inert):
         total = None if iterable is self.passes else sources.length_of(iterable, iterator)
         for first in iterator:
             left = None if total is None else max(1, total - trial.done)
-            is_worth = eager or trial.is_worth_a_job(left, first)
+            is_worth = eager or (trial.is_worth_a_job(left, first) and self.has_workers(trial, left))
             if is_worth and _are_long_enough(bounds, total):
-                is_better_inside = self.owner.jobs > jobs and (self.costs.waits or (left or 0) < self.workers)
-                if self.standing is Standing.CHOSEN or not (is_better_inside or self.is_alone):
-                    feed = LoopFeed(iterator, frame.f_globals)
-                    feed.begin_with(first, left)
-                    rest = yield from self.share(feed, frame, function, trial, inner=self.owner.jobs > jobs)
-                    yield _Stretch(False, rest)
-                    return
+                is_inside = self.owner.jobs > jobs  # a loop inside it has been shared
+                is_better_inside = is_inside and (self.costs.waits or (left or 0) < self.workers)
+                if self.is_chosen or not (is_better_inside or self.is_alone):
+                    feed = LoopFeed(iterable, frame.f_globals, iterator, trial.done)
+                    feed.begin_with(first, left and trial.done + left)
+                    if (rest := (yield from self.share(feed, frame, function, trial, is_inside))) is not None:
+                        yield _Stretch(False, rest)
+                        return
             if trial.is_hopeless or self.why:
                 yield _Stretch(False, (first,))
                 yield _Stretch(False, iterator)
@@ -231,70 +233,129 @@ class Place(Inert):
             yield _Stretch(False, itertools.chain((first,), itertools.islice(iterator, count - 1)))
             self.note(trial, min(count, left or count), time.perf_counter() - started)
 
+    def has_workers(self, trial: Trial, left: int | None) -> bool:
+        """False while the workers start or import, and the kernel does better to run further items meanwhile."""
+        if self._modules is None or self.in_threads:
+            return True
+        wait = pools.choose_pool(self.owner.options.job).get_ready(self._modules)
+        trial.is_waiting = bool(wait) and not trial.outlasts(wait, left, self.workers)
+        return not trial.is_waiting
+
     def share(
-        self, feed: LoopFeed, frame: FrameType, function: Any, trial: Trial, inner: bool = False
-    ) -> Generator[_Stretch, None, Iterator[Any]]:
-        """Yields the values that workers make, and returns the items that the kernel must still run."""
+        self, feed: LoopFeed, frame: FrameType, function: Any, trial: Trial, is_inside: bool = False
+    ) -> Generator[_Stretch, None, Iterator[Any] | None]:
+        """Yields the values that workers make, and returns the items that the kernel must still run.
+
+        None says that it has done nothing, since the workers are not ready.
+        """
         if not self._busy.acquire(blocking=False):
             return feed.reader.rest()
-        owner, each, started = self.owner, trial.each, time.perf_counter()
-        owner.sharing, self.costs.is_to_keep = owner.sharing + 1, False
+        owner, started, variables = self.owner, time.perf_counter(), FrameVariables(frame, *self._variables)
+        owner.sharing, was_to_keep, self.costs.is_to_keep = owner.sharing + 1, self.costs.is_to_keep, False
         try:
-            variables = Variables(frame, *self._variables, {found.FUNCTION: function} if function else {})
-            variables.add(found.RETURNED)
             try:
-                sharing = self._sharing(variables, quiet=bool(self._jobs) and each * (feed.total or 0) < _SHOWN_FROM)
-            except UnsafeLoop as error:
-                if self.standing is Standing.CHOSEN:
-                    add_note(error, _KEYWORDS)
-                    raise
-                self.decline(str(error).partition(". ")[0].rstrip("."))
+                consumer = LoopConsumer(loop := self._loop(feed, frame, variables, function, trial, is_inside))
+                if not (self.is_chosen or self._prepare(loop, trial, waits=not (was_to_keep or self._is_eager()))):
+                    return feed.reader.rest() if self.why or len(feed.reader.ahead) > 1 else None
+            except (CannotSend, UnsafeLoop) as error:
+                self.decline(Setback.of(error), variables)
                 return feed.reader.rest()
-            sharing.item_seconds, sharing.before = self.costs.each, trial.done
-            filled = Filled(self.form.filled, frame) if self.form.filled else None
-            if why := sharing.prepare(feed, filled, inner):
-                self.decline(variables.as_written(why))
-                return feed.reader.rest()
-            self._jobs, self._idle, job = self._jobs + 1, 0, sharing.run()
-            owner.keep(job)
-            for values in job:
-                yield _Stretch(True, values)
+            yield _Stretch(True, ())  # so that its reader learns that there is a job, before any item can fail
+            job, self._jobs, self._idle = Job(consumer, loop.options.job), self._jobs + 1, 0
+            job.ledger.feed = feed
+            job.ledger.skip(trial.done)
+            owner.keep(values := consumer.stream(job))
+            try:
+                yield from map(functools.partial(_Stretch, True), values)
+            finally:
+                values.close()
+                variables.write_back()
             if result := variables.get(found.RETURNED):
                 self.returns[threading.get_ident()] = result
-            if sharing.trouble:
-                self.decline(variables.as_written(sharing.trouble))
-            elif sharing.applied:
+            if loop.setback and loop.setback.is_about_speed and self.is_chosen:
+                self.is_chosen = False  # later calls start in the kernel
+            elif loop.setback and not self.is_chosen:
+                self.decline(loop.setback, variables)
+            elif (count := job.ledger.position - trial.done) and not loop.setback:
                 owner.jobs += 1
-                self.costs.note_job(sharing.applied, sharing.item_seconds or each, time.perf_counter() - started)
-            return sharing.left
+                self.costs.note_job(count, loop.item_seconds or trial.each, time.perf_counter() - started)
+            return consumer.left
         finally:
             owner.sharing -= 1
             self._busy.release()
+
+    def _prepare(self, loop: Loop, trial: Trial, waits: bool) -> bool:
+        """Plan a found loop and pack its data. Returns whether its job is to start now."""
+        options, feed = loop.options.job, loop.feed
+        if not (program := loop.choose(options)):
+            assert loop.setback is not None and isinstance(loop.variables, FrameVariables)
+            self.decline(loop.setback, loop.variables)
+            return False
+        if self.in_threads or self._modules is not None:
+            return True
+        shared = loop.packed = split.pack(loop, program, pools.choose_pool(options))
+        if not all_flat(loop.first) and program.plan.whole_item:
+            shared.pack_items(loop.first, {"item": loop.first[0]})
+        self._modules = set(shared.required)
+        return (
+            not waits or len(feed.reader.ahead) > 1 or self.has_workers(trial, feed.total and feed.total - trial.done)
+        )
 
     @functools.cached_property
     def _variables(self) -> tuple[set[str], set[str]]:
         return found.variables_of(self.form)
 
-    def _sharing(self, variables: Variables, quiet: bool) -> Sharing:
-        """Raises `UnsafeLoop`."""
-        options, key = self.owner.options, tuple(variables.names.items())
-        if key not in self._sites:
-            site = found.site_of(self.form, variables.names)
-            if self.form.shape is not Shape.LOOP or self.standing is Standing.CHOSEN:
-                refuse(ast.Module([], []), [site], variables.namespace, options)
-            else:  # only the plan can tell whether a `break` goes ahead
-                refuse(ast.Module([], []), [site], variables.namespace, dataclasses.replace(options, allow_break=True))
+    def _loop(
+        self, feed: LoopFeed, frame: FrameType, variables: FrameVariables, function: Any, trial: Trial, is_inside: bool
+    ) -> Loop:
+        """Describe this entry for the driver. Raises `UnsafeLoop`."""
+        if (key := tuple(variables.names.items())) not in self._sites:
+            if variables.local and not cpython.can_store_locals():
+                raise UnsafeLoop("This Python has no way to assign the variables of a running function.")
             if self._function:
                 found.check_closures(self.form, self._function, variables.local)
-            self._sites[key] = site, Memo()
-        if quiet:
-            options = dataclasses.replace(options, job=dataclasses.replace(options.job, progress=False))
-        if self._jobs and options.job.reuse:  # it would be given the results of its own earlier entries
-            options = dataclasses.replace(options, job=dataclasses.replace(options.job, reuse=False))
-        site, memo = self._sites[key]
-        sharing = Sharing(site, self.filename, variables, options, self.owner, self.standing is not Standing.CHOSEN)
-        sharing.memo, sharing.number = memo, self.number
-        return sharing
+            self._sites[key] = found.site_of(self.form, variables.names), Memo()
+        (site, memo), filled = self._sites[key], Filled(self.form.filled, frame) if self.form.filled else None
+        variables.declare(found.RETURNED)
+        variables.add(self.owner.name, self.owner)
+        if function:
+            variables.add(found.FUNCTION, function)
+
+        def check(program: Program, facts: Facts) -> None:
+            plan = program.plan
+            if filled:
+                filled.guard(program, facts, feed.reach)
+            if program.is_repeat:
+                return
+            if is_inside and plan.cost:
+                raise UnsafeLoop(foresight.why_ordered(plan).why)
+            for name in sorted(variables.of_module):
+                is_changed = variables.names.get(name, name) in plan.carried.keys() | plan.bound
+                if is_changed and any(name in each.__code__.co_names for each in facts.callees.functions):
+                    raise UnsafeLoop(f"It changes `{name}`, which other functions of its module use.")
+
+        return Loop(
+            site=site,
+            filename=self.filename,
+            name=f"place {self.number}, 0: {ast.unparse(site.loop.target)}",
+            variables=variables,
+            options=self._options(variables.names, trial.each * (feed.total or 0)),
+            hooks=self.owner,
+            feed=feed,
+            is_chosen=self.is_chosen,
+            check=check,
+            memo=memo,
+            item_seconds=self.costs.each,
+        )
+
+    def _options(self, names: dict[str, str], seconds: float) -> LoopOptions:
+        options, job = self.owner.options, self.owner.options.job
+        job = dataclasses.replace(job, private=tuple(names.get(name, name) for name in job.private))
+        if not self.is_chosen:  # the code around it expects every item
+            job = dataclasses.replace(job, errors="raise", retries=job.retries if job.io else 0)
+        if self._jobs:  # it would be given the kept results of its own earlier entries
+            job = dataclasses.replace(job, reuse=False, progress=job.progress and seconds >= _SHOWN_FROM)
+        return dataclasses.replace(options, job=job, ordered=tuple(names.get(name, name) for name in options.ordered))
 
 
 def _call_with(function: Any, arguments: tuple[Any, ...]) -> Any:

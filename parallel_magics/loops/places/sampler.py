@@ -61,10 +61,10 @@ class Sampler:
         }
         place = max(spent, key=lambda each: round(spent[each] / plain, 1), default=None)
         lines = list(dict.fromkeys(line for stack in self._stacks for line in stack))
-        if place and spent[place] > plain / 2:
+        if place and place.why and spent[place] > plain / 2:
             first, last = place.form.node.lineno, place.form.node.end_lineno
             code = next(code for code, line in lines if code.co_filename == place.filename and first <= line <= last)
-            return _words((code, first), spent[place], whole, str(place.why))
+            return _words((code, first), spent[place], whole, f"{place.why.why}. {place.why.advice}".strip(". "))
         own = {line: self._seconds(line[0].co_filename, line[1], line[1]) for line in lines}
         inside = {code: self._seconds_in(code) for code, _ in lines}
         code = max(inside, key=lambda each: (inside[each] > plain / 2 and self._depth(each), inside[each]))

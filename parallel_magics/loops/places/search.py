@@ -1,21 +1,26 @@
 """Keeps the places of one cell, or of one decorated function."""
 
 import ast
+import dataclasses
 import functools
 import itertools
 import os
 import threading
 import weakref
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from parallel_magics.jobs import pools
+from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.places import functions
 from parallel_magics.loops.places.place import Place
-from parallel_magics.loops.planning import forms
+from parallel_magics.loops.planning import awaits, forms, nesting
 from parallel_magics.loops.planning.forms import Form
 from parallel_magics.loops.planning.templates import expression
-from parallel_magics.options import LoopOptions
+from parallel_magics.loops.runtime.loop import Loop
+from parallel_magics.loops.runtime.variables import Variables
+from parallel_magics.options import LoopOptions, Options
 from parallel_magics.transfer.callees import callees, given_attributes
 from parallel_magics.transfer.origin import code_of
 from parallel_magics.worker import resident
@@ -28,12 +33,12 @@ _READ_CODE = frozenset({"jit", "njit", "guvectorize", "cfunc", "script", "getsou
 class Search:
     """Puts hooks around the repeated work of statements, and of the notebook's functions that they may call."""
 
-    def __init__(self, options: LoopOptions) -> None:
+    def __init__(self, options: LoopOptions, follows_calls: bool) -> None:
         self.options, self.name = options, f"_pm_search{next(_serial)}"
         self.places: list[Place] = []
         self.thread: int | None = None  # the only one whose work is shared, if any
-        self.follows_calls = False
-        self.jobs = self.sharing = 0
+        self._follows_calls = follows_calls
+        self.jobs = self.sharing = 0  # how many its places have had, and how many of those are open
         self.has_told_of_draws = self._has_seen_patch = False
         self._process, self._open = os.getpid(), weakref.WeakSet[Generator[Any, None, None]]()
         self._by_syntax: dict[object, int] = {}
@@ -42,7 +47,7 @@ class Search:
 
     @property
     def may_patch(self) -> bool:
-        return self._has_seen_patch or not self.follows_calls
+        return self._has_seen_patch or not self._follows_calls
 
     def may_share(self) -> bool:
         here = os.getpid() == self._process and resident.identity is None
@@ -56,10 +61,27 @@ class Search:
         self.places[-1].number = len(self.places)
         return self.places[-1]
 
-    def with_hooks(self, statements: list[ast.stmt], filename: str, namespace: dict[str, Any]) -> list[ast.stmt]:
-        """For statements that are about to run with `name` among their globals."""
-        self.follow(statements, namespace)
+    def with_hooks(self, statements: list[ast.stmt], filename: str, variables: Variables) -> list[ast.stmt]:
+        """Put hooks into statements that are about to run with `name` among their variables."""
+        if self.options.job.serial:
+            return statements
+        self.follow(statements, variables.namespace, variables)
         return self.hooked(statements, filename)
+
+    def prefers_inner_loop(self, loop: Loop, options: LoopOptions) -> bool:
+        job, total = options.job, loop.feed.total
+        usual = Options(workers=job.workers, threads=job.threads, progress=job.progress)
+        if job.io and not awaits.first_in(loop.syntax.body):
+            usual = dataclasses.replace(usual, io=job.io, rate=job.rate, retries=job.retries)
+        if job != usual or options.ordered or not total or 2 * total > (job.io or pools.choose_pool(job).workers):
+            return False
+        facts = Facts(loop.variables.namespace, loop.first_targets(), own=loop.variables.own())
+        if not (inner := nesting.better_inner_loop(loop.syntax, facts, options, total)):
+            return False
+        loop.with_hooks(loop.syntax.body)
+        for place in self.places:
+            place.is_known_slow |= place.form.node is inner
+        return True
 
     def hooked(self, statements: list[ast.stmt], filename: str) -> list[ast.stmt]:
         def hook(form: Form) -> ast.expr:
@@ -71,14 +93,14 @@ class Search:
 
         return forms.with_hooks(statements, hook)
 
-    def follow(self, statements: Iterable[ast.AST], namespace: dict[str, Any]) -> None:
+    def follow(self, statements: Iterable[ast.AST], namespace: dict[str, Any], variables: Mapping[str, Any]) -> None:
         """Until it is closed, the functions that these statements may call have hooks."""
-        nodes = [node for statement in statements for node in ast.walk(statement)] if self.follows_calls else []
+        nodes = [node for statement in statements for node in ast.walk(statement)] if self._follows_calls else []
         if not any(isinstance(node, ast.Call) for node in nodes):
             return
         words = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
         names = {node.id for node in nodes if isinstance(node, ast.Name)}
-        found = callees([namespace.get(name) for name in sorted(names)], words | names)
+        found = callees([variables.get(name) for name in sorted(names)], words | names)
         self._has_seen_patch |= any("patch" in word or word == "setattr" for word in found.words)
         for function in found.functions:
             self.note_patches(code_of(function), function.__globals__)

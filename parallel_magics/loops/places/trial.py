@@ -10,6 +10,7 @@ _LEAST_DATAFRAME = 1e-3  # and for a group, a window or a row
 _LEAST_WAIT = 1e-3
 _LEAST_WORK = 0.1  # for the first job, which may have to start the workers
 _LEAST_AGAIN = 0.004
+_LONG_ITEM = 0.25
 _LEAST_SAMPLE = 0.001
 _MOST_UNTRIED = 100_000  # items; more are unlikely to be slow, and would be slow to keep
 _LONGEST_STRETCH = 1 << 20
@@ -55,6 +56,7 @@ class Trial:
         self._costs = costs
         self.done, self.seconds, self.each = 0, 0.0, costs.each or (costs.tried if costs.spent >= _LEAST_WORK else 0.0)
         self._stretch = 0
+        self.is_waiting = False  # for the workers, so it asks again soon
 
     def note(self, count: int, seconds: float) -> None:
         self.done, self.seconds, self.each, self._stretch = (
@@ -69,8 +71,12 @@ class Trial:
 
     def next_stretch(self, left: int | None) -> int:
         longest = max(16, left // 4) if left else _LONGEST_STRETCH
-        timely = max(0.005, self.seconds / 4) / self.each if self.each else math.inf
+        timely = max(0.005, 0 if self.is_waiting else self.seconds / 4) / self.each if self.each else math.inf
         return max(1, int(min(4 * self._stretch, longest, timely)))
+
+    def outlasts(self, wait: float, left: int | None, workers: int) -> bool:
+        """Whether its items are so slow that to wait for workers costs less than to run one more in the kernel."""
+        return self.each > _LONG_ITEM and self.each * (left or 0) * (1 - 1 / workers) > wait
 
     @property
     def is_hopeless(self) -> bool:

@@ -1,12 +1,14 @@
 """A comprehension as a loop. Each iteration runs the comprehension itself over one item, so its names stay its own."""
 
 import ast
+import copy
 from collections.abc import Callable
 from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.usage import placed, target_names, usage
+from parallel_magics.loops.planning.templates import fill
 
 RESULT = "_pm_result"
 
@@ -36,8 +38,24 @@ def are_elements(part: ast.expr) -> bool:
     return False
 
 
-def refuse_late_binding(node: ast.ListComp | ast.SetComp | ast.DictComp) -> None:
-    """In Python such lambdas all see the last item; here each would see its own."""
+def over_items(node: ast.ListComp | ast.SetComp | ast.DictComp, items: str) -> list[ast.stmt]:
+    """A statement that runs the comprehension over the variable `items`, and adds its values to the result."""
+    first = copy.copy(node.generators[0])
+    first.iter = ast.copy_location(ast.Name(items, ast.Load()), first.iter)
+    made = ast.ListComp(node.elt, []) if isinstance(node, ast.SetComp) else copy.copy(node)  # a set grows one by one
+    made.generators = [first, *node.generators[1:]]
+    method = "extend" if isinstance(node, ast.ListComp) else "update"
+    return fill(f"{RESULT}.{method}(VALUES)", node, VALUES=ast.copy_location(made, node))
+
+
+def must_run_whole(node: ast.expr) -> bool:
+    """Whether it makes functions, which must all share its variables, or generators, which it hands out."""
+    element = getattr(node, "elt", None) or getattr(node, "value", None)
+    return isinstance(element, ast.GeneratorExp) or any(isinstance(part, ast.Lambda) for part in ast.walk(node))
+
+
+def check_late_binding(node: ast.ListComp | ast.SetComp | ast.DictComp) -> None:
+    """In Python such lambdas all see the last item; in workers each would see its own. Raises `UnsafeLoop`."""
     kept = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
     for part in kept:
         kept += getattr(part, "elts", [])
@@ -45,5 +63,5 @@ def refuse_late_binding(node: ast.ListComp | ast.SetComp | ast.DictComp) -> None
             parameters = {each.arg for each in ast.walk(part.args) if isinstance(each, ast.arg)}
             for name in sorted((usage(part.body).reads - parameters) & set(target_names(node.generators[0].target))):
                 raise UnsafeLoop(
-                    f"The lambdas on line {part.lineno} would share `{name}`. Bind it: lambda {name}={name}: ..."
+                    f"The lambdas on line {part.lineno} share `{name}`. Bind it: lambda {name}={name}: ..."
                 )

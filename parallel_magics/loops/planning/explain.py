@@ -9,6 +9,7 @@ from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Any
 
+from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.analysis.facts import UNKNOWN, Facts
 from parallel_magics.loops.analysis.iterable import Reach, reach_of
 from parallel_magics.loops.analysis.usage import callee, target_names, usage, walk_scope
@@ -16,7 +17,7 @@ from parallel_magics.loops.planning.choice import make_plan
 from parallel_magics.loops.planning.forms import Shape, forms_in, may_repeat
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.programs import plain_code
-from parallel_magics.loops.planning.sites import Site, late_break
+from parallel_magics.loops.planning.sites import Site, check
 from parallel_magics.loops.planning.subexpressions import text_of
 from parallel_magics.options import LoopOptions
 from parallel_magics.transfer.callees import callees
@@ -118,15 +119,14 @@ def _found(shape: Shape) -> str:
     return f"{_KINDS[shape]} goes to workers, if that is safe and its first items are slow"
 
 
-def _watched(tree: ast.Module, sites: list[Site], namespace: dict[str, Any]) -> Iterator[tuple[int, str]]:
-    """The lines whose repeated work starts in the kernel, with a note for each."""
-    inside = {node for site in sites for node in ast.walk(site.statement)}
-    for form in forms_in(tree.body):
+def _watched(statements: list[ast.stmt], inside: set[ast.AST], namespace: dict[str, Any]) -> Iterator[tuple[int, str]]:
+    """The lines whose repeated work starts in the kernel, with a note for each. Those `inside` are left out."""
+    for form in forms_in(statements):
         if form.node not in inside:
             yield form.node.lineno, _found(form.shape)
-    for call in (node for node in walk_scope(tree) if isinstance(node, ast.Call) and node not in inside):
-        roots = [namespace.get(name) for name in sorted(usage(call.func).reads)]
-        called = callees(roots, {callee(call)}).functions
+    for call in (node for node in walk_scope(*statements) if isinstance(node, ast.Call) and node not in inside):
+        words = {node.attr for node in ast.walk(call) if isinstance(node, ast.Attribute)}
+        called = callees([namespace.get(name) for name in sorted(usage(call).reads)], words).functions
         if names := [f"`{each.__qualname__}`" for each in called if _repeats(each, namespace)]:
             yield call.lineno, f"the loops in {', '.join(names)} go to workers, if that is safe and they are slow"
 
@@ -140,27 +140,44 @@ def _repeats(function: FunctionType, namespace: dict[str, Any]) -> bool:
 
 
 def explain(
-    lines: list[str], tree: ast.Module, sites: list[Site], namespace: dict[str, Any], options: LoopOptions
+    lines: list[str],
+    tree: ast.Module,
+    sites: list[Site],
+    namespace: dict[str, Any],
+    caller: dict[str, Any],
+    options: LoopOptions,
 ) -> str:
+    """`caller` has the locals that the code reads, if it stands in a function."""
     sides: dict[int, tuple[str, list[str]]] = {}
     for site in sites:
         seen = _foreseen(tree, site.loop.lineno, namespace)
+        seen.update(caller)
         source: Any = seen.get(getattr(site.loop.iter, "id", ""))
         reach = reach_of(iter(source), seen) if type(source) in (list, tuple, dict, set) else Reach()
         facts = Facts(seen, dict.fromkeys(_keys_among_targets(site.loop), 0), plain_code(site.loop, ""))
-        plan = make_plan(site.loop, facts, options, reach)
-        if plan.breaks and not options.allow_break:
-            raise late_break(plan.breaks[0])
-        sides.update({line: (side, notes) for line, side, notes in _sides(site, plan)})
-        for form in forms_in([step.original for step in plan.steps if step.cost and not site.container]):
-            sides[form.node.lineno] = "either", [*sides[form.node.lineno][1], _found(form.shape)]
-    for number, note in dict.fromkeys(_watched(tree, sites, namespace)):
+        try:
+            check(site, seen, options)
+            plan = make_plan(site.loop, facts, options, reach)
+        except UnsafeLoop as error:
+            sides[site.loop.lineno], in_kernel = ("kernel", [str(error)]), site.loop.body
+        else:
+            sides.update({line: (side, notes) for line, side, notes in _sides(site, plan)})
+            in_kernel = [step.kernel for step in plan.steps if step.cost]
+        for number, note in dict.fromkeys(_watched(in_kernel, set(), seen)) if not site.container else ():
+            sides[number] = "either", [*sides.get(number, ("", []))[1], note]
+    inside = {node for site in sites for node in ast.walk(site.statement)}
+    seen = _foreseen(tree, len(lines) + 1, namespace)
+    for number, note in dict.fromkeys(_watched(tree.body, inside, seen)):
         sides[number] = "either", [*sides.get(number, ("", []))[1], note]
     if options.job.io:
         sides = {n: (_in_threads(side), list(map(_in_threads, notes))) for n, (side, notes) in sides.items()}
     rows = ["Line  Side    Code"]
     for number, line in enumerate(lines, 1):
-        if number >= tree.body[0].lineno and (text := line.expandtabs(4).rstrip()).lstrip()[:1] not in ("", "#"):
+        if (
+            tree.body
+            and number >= tree.body[0].lineno
+            and (text := line.expandtabs(4).rstrip()).lstrip()[:1] not in ("", "#")
+        ):
             side, notes = sides.get(number, ("kernel", []))
             rows.append(f"{number:>4}  {side:<6}  {text}")
             margin = " " * (len(rows[-1]) - len(text.lstrip()))

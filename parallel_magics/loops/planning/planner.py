@@ -35,8 +35,8 @@ class Planner:
         self._private = {name for name in options.job.private if name in facts.variables} - set(self._targets)
         self._bound = self._usage.binds | {*self._targets, *given} | self._private
         self._forced = dict.fromkeys(self._usage.binds_later, "a function in the loop assigns it")
-        self._forced |= dict.fromkeys(options.ordered, FORCED)
-        self._made_in_kernel = set(options.ordered)
+        self._forced |= facts.changed_by_calls | dict.fromkeys(options.ordered, FORCED)
+        self._made_in_kernel = {*options.ordered, *facts.changed_by_calls}
         self._exposed: set[str] = set()
         self._kernel_paths: dict[str, int] = {}
 

@@ -1,14 +1,13 @@
-"""Finds the loops of a cell, and refuses what the syntax alone rules out."""
+"""Finds the loops of a cell, and what in their syntax keeps them from workers."""
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
-from parallel_magics.loops.analysis.calls import READS
 from parallel_magics.loops.analysis.copying import copied
-from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, jumps, usage, walk_scope
+from parallel_magics.loops.analysis.usage import DEFINITIONS
 from parallel_magics.loops.planning import awaits, comprehensions
 from parallel_magics.loops.planning.remainder import blocks
 from parallel_magics.options import LoopOptions
@@ -22,7 +21,8 @@ class Site:
 
     statement: ast.stmt
     loop: ast.For
-    container: Callable[[], Any] | None = None  # makes a comprehension's result
+    comprehension: ast.ListComp | ast.SetComp | ast.DictComp | None = None  # that the loop stands for
+    container: Callable[[], Any] | None = None  # makes its result
     one_each: bool = False  # that is a list with one element for each item
 
 
@@ -52,45 +52,35 @@ def find_sites(statements: list[ast.stmt]) -> Iterator[Site]:
                 continue
             one_each = isinstance(value, ast.ListComp) and len(value.generators) == 1 and not value.generators[0].ifs
             loop, container = comprehensions.as_loop(value)
-            yield Site(statement=statement, loop=loop, container=container, one_each=one_each)
+            yield Site(statement=statement, loop=loop, comprehension=value, container=container, one_each=one_each)
         for block in blocks(statement):
             yield from find_sites(block)
 
 
-def refuse(tree: ast.Module, sites: list[Site], namespace: dict[str, Any], options: LoopOptions) -> None:
-    """Raises `UnsafeLoop`."""
-    if not options.job.io and (node := awaits.first_in([tree])):
+def check(site: Site, variables: Container[str], options: LoopOptions) -> None:
+    """Raises `UnsafeLoop` if the syntax alone keeps the loop in the kernel."""
+    loop = site.loop
+    if not options.job.io and (node := awaits.first_in(loop.body)):
         raise UnsafeLoop(f"Line {node.lineno} uses `await`, which workers cannot. Add --io N, to await N at a time.")
-    for site in sites:
-        loop = site.loop
-        if site.container:
-            comprehensions.refuse_late_binding(site.statement.value)  # type: ignore[attr-defined]
-        if any(isinstance(node, ast.Attribute | ast.Subscript) for node in ast.walk(loop.target)):
-            raise UnsafeLoop(f"The target `{ast.unparse(loop.target)}` on line {loop.lineno} must be made of names.")
-        for jump in jumps(loop.body):
-            if isinstance(jump, ast.Break) and not options.allow_break and not _may_break_ahead(loop):
-                raise late_break(jump)
-        for node in (node for statement in loop.body for node in ast.walk(statement)):
-            if fault := _fault(node, namespace):
-                raise UnsafeLoop(f"Line {node.lineno} {fault}. Move it out of the loop, or use --serial.")  # type: ignore[attr-defined]
+    if site.comprehension:
+        comprehensions.check_late_binding(site.comprehension)
+    if not has_plain_targets(loop):
+        raise UnsafeLoop(f"The target `{ast.unparse(loop.target)}` on line {loop.lineno} is not made of names.")
+    for node in (node for statement in loop.body for node in ast.walk(statement)):
+        if fault := _fault(node, variables):
+            raise UnsafeLoop(f"Line {node.lineno} {fault}. Move it out of the loop.")  # type: ignore[attr-defined]
 
 
-def late_break(jump: ast.Break) -> UnsafeLoop:
-    return UnsafeLoop(
-        f"Line {jump.lineno} has a `break`, and later iterations may have started by then. "
-        "If that does no harm, add --allow-break."
-    )
+def has_plain_targets(loop: ast.For) -> bool:
+    return not any(isinstance(node, ast.Attribute | ast.Subscript) for node in ast.walk(loop.target))
 
 
-def _may_break_ahead(loop: ast.For) -> bool:
-    """If the loop reads or counts, its first stage may come to the `break`. Only the plan can tell."""
-    found = usage(*loop.body)
-    reads = any(isinstance(node, ast.Call) and callee(node) in READS for node in walk_scope(*loop.body))
-    tests = usage(*(node.test for node in walk_scope(*loop.body) if isinstance(node, ast.If)))
-    return reads or not tests.reads.isdisjoint(found.reads & found.binds)
+def needs_top_level(loop: ast.For, variables: Container[str]) -> bool:
+    """Whether the body would mean something else inside a function."""
+    return any(_fault(node, variables) for statement in loop.body for node in ast.walk(statement))
 
 
-def _fault(node: ast.AST, namespace: dict[str, Any]) -> str | None:
+def _fault(node: ast.AST, variables: Container[str]) -> str | None:
     if isinstance(node, ast.alias) and node.name == "*":
         return "has `import *`, which hides the variables that it sets"
     if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name):
@@ -98,6 +88,6 @@ def _fault(node: ast.AST, namespace: dict[str, Any]) -> str | None:
     name = "locals" if node.func.id in ("vars", "dir") and not node.args else node.func.id
     if name == "get_ipython":
         return "has a magic or a shell command, which only the kernel can run"
-    if name in _OPAQUE and name not in namespace:
+    if name in _OPAQUE and name not in variables:
         return f"calls {name}(), which hides the variables that it uses"
     return None

@@ -1,5 +1,6 @@
 """Runs a cell, with a call in place of each of its loops."""
 
+import abc
 import ast
 import dataclasses
 import itertools
@@ -15,12 +16,13 @@ from parallel_magics.jobs.job import Job
 from parallel_magics.loops.analysis.usage import callee
 from parallel_magics.loops.planning import awaits, mending
 from parallel_magics.loops.planning.remainder import remainder
-from parallel_magics.loops.planning.sites import Site, refuse
+from parallel_magics.loops.planning.sites import Site
 from parallel_magics.loops.runtime import threads
 from parallel_magics.loops.runtime.consumer import LoopConsumer
 from parallel_magics.loops.runtime.feed import LoopFeed
-from parallel_magics.loops.runtime.loop import Home
+from parallel_magics.loops.runtime.loop import Hooks, Loop
 from parallel_magics.loops.runtime.unbegun import note_unbegun
+from parallel_magics.loops.runtime.variables import Variables
 from parallel_magics.options import LoopOptions
 from parallel_magics.pool import interrupts
 
@@ -78,7 +80,7 @@ def _rewrite(tree: ast.Module, sites: list[Site], runner: str) -> list[ast.Call]
     return list(calls.values())
 
 
-class Cell(Home):
+class Cell(abc.ABC):
     """The code under `%%parallel`. It stands in the namespace while it runs, and is called in place of each loop."""
 
     def __init__(
@@ -88,20 +90,22 @@ class Cell(Home):
         filename: str,
         namespace: dict[str, Any],
         options: LoopOptions,
-        borrowed: dict[str, Any],
+        caller: dict[str, Any],
     ) -> None:
-        """The `borrowed` variables are in the namespace only while it runs. Raises `UnsafeLoop`."""
+        """`caller` has the locals that the code reads, if it stands in a function."""
         self.sites, self.filename, self.namespace, self.options = sites, filename, namespace, options
-        self._name, self._borrowed = f"_pm_runner{next(_serial)}", borrowed
+        self._name, self._caller = f"_pm_runner{next(_serial)}", caller
+        self._hooks = self._make_hooks()
         self._tree, self._calls = tree, list[ast.Call]()
         self._bars: list[Any] = []
         self._job: Job | None = None  # of the loop that it has come to
         self._raised: BaseException | None = None  # by that
-        if not options.job.serial:
-            refuse(tree, sites, namespace, options)
         if not self._is_plain:
             awaits.compiled(tree, filename)  # a syntax error is reported as the user wrote it
             self._rewrite()
+
+    @abc.abstractmethod
+    def _make_hooks(self) -> Hooks: ...
 
     def _rewrite(self) -> None:
         self._calls = _rewrite(self._tree, self.sites, self._name)
@@ -132,23 +136,31 @@ class Cell(Home):
                 "--resume has no stopped loop to go on with. Leave it out to run the cell from its top."
             )
         job.check_resumable()
-        loop = job.consumer
-        assert isinstance(loop, LoopConsumer) and isinstance(loop.cell, Cell)
-        earlier = loop.cell
-        number = mending.counterpart(earlier.sites, loop.number, self.sites)
-        for line in mending.changed_above(earlier._above(loop.number), self._above(number)):
+        consumer = job.consumer
+        assert isinstance(consumer, LoopConsumer) and isinstance(consumer.cell, Cell)
+        earlier, loop = consumer.cell, consumer.loop
+        number = mending.counterpart(earlier.sites, earlier._number_of(loop), self.sites)
+        for line in mending.changed_above(earlier._above(earlier._number_of(loop)), self._above(number)):
             note = "but --resume skips the statements above the loop. If it matters, run it in a cell of its own."
             print(f"Line {line} has changed, {note}", file=sys.stderr)
-        for name in sorted(mending.outputs(self.sites[number]) - mending.outputs(earlier.sites[loop.number])):
+        for name in sorted(mending.outputs(self.sites[number]) - mending.outputs(loop.site)):
             print(f"`{name}` is new in the loop, so it gets only the items that are left.", file=sys.stderr)
         if job.is_spent:
             print(
                 "The loop had finished, so only the statements after it run. Without --resume it runs again.",
                 file=sys.stderr,
             )
-        loop.move_to(self, number)
-        loop.stopped_cell = True
+        loop.site, loop.filename, loop.name = self.sites[number], self.filename, self._name_of(number)
+        loop.options, loop.hooks, loop.learnt = self.options, self._hooks, {}
+        consumer.cell, consumer.stopped_cell = self, True
+        consumer.note_text()
         return job.go_on(self.options.job)
+
+    def _number_of(self, loop: Loop) -> int:
+        return next(number for number, site in enumerate(self.sites) if site is loop.site)
+
+    def _name_of(self, number: int) -> str:
+        return f"{number}: {ast.unparse(self.sites[number].loop.target)}"
 
     def _above(self, number: int) -> list[ast.stmt]:
         return mending.statements_above(self._tree.body, self.sites[number], self._name)
@@ -167,7 +179,17 @@ class Cell(Home):
     def run(self, number: int, feed: LoopFeed) -> Any:
         try:
             bars, self._bars = self._bars, []
-            self._job = Job(LoopConsumer(self, number, feed, bars), self.options.job)
+            loop = Loop(
+                site=self.sites[number],
+                filename=self.filename,
+                name=self._name_of(number),
+                variables=Variables(self.namespace, self._caller),
+                options=self.options,
+                hooks=self._hooks,
+                feed=feed,
+                is_chosen=True,
+            )
+            self._job = Job(LoopConsumer(loop, self, bars), self.options.job)
             return self.go_on()
         except BaseException as error:
             hide_our_frames(error)
@@ -189,15 +211,19 @@ class Cell(Home):
             if not (job.is_spent and last and last is not job and last.ledger.failures and not last.refusal):
                 _last_loop.note(job)
 
-    def resume(self, number: int, job: Job, whole: bool) -> Any:
-        call, self.options = self._calls[number], dataclasses.replace(self.options, job=job.options)
+    def resume(self, job: Job, whole: bool) -> Any:
+        assert isinstance(job.consumer, LoopConsumer)
+        call = self._calls[self._number_of(job.consumer.loop)]
+        self.options = dataclasses.replace(self.options, job=job.options)
         again = ast.copy_location(_call(self._name, "go_on"), call)
         statements = remainder(self._tree.body, call, again, self.namespace, whole)
         self._job = job
         return self._execute(statements)
 
     def _execute(self, statements: list[ast.stmt]) -> Any:
-        last, namespace, extras = statements[-1], self.namespace, {self._name: self, **self._borrowed}
+        if not statements:
+            return None
+        last, namespace, extras = statements[-1], self.namespace, {self._name: self, self._hooks.name: self._hooks}
         module = ast.fix_missing_locations(ast.Module(statements, []))
         module.body = statements[:-1] if isinstance(last, ast.Expr) else statements
         try:
@@ -205,7 +231,8 @@ class Cell(Home):
             namespace.update(extras)
             threads.evaluate(code, namespace)
             if isinstance(last, ast.Expr):
-                return threads.evaluate(awaits.compiled(ast.Expression(last.value), self.filename), namespace)
+                scope = namespace | self._caller if self._caller else namespace
+                return threads.evaluate(awaits.compiled(ast.Expression(last.value), self.filename), scope)
             return None
         except BaseException as error:
             if self._job and isinstance(loop := self._job.consumer, LoopConsumer):

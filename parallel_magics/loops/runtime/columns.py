@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from types import BuiltinMethodType, GeneratorType
 from typing import Any
 
-from parallel_magics.errors import UnsafeLoop
+from parallel_magics.jobs.run import Setback
 from parallel_magics.loops.analysis.facts import is_dataframe
-from parallel_magics.loops.analysis.iterable import CURE, Reach
+from parallel_magics.loops.analysis.iterable import Reach
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.transfer.adapters import numpy_, pandas_
 from parallel_magics.transfer.kinds import loaded
@@ -38,13 +38,13 @@ def _may_hold(dataframe: Any, array: Any) -> bool:
 
 
 class ColumnGuard:
-    """Refuses a write to a row that the loop has yet to read, or to a column of which workers have a copy.
+    """Finds a write to a row that the loop has yet to read, or to a column of which workers have a copy.
 
     Which rows a write reaches depends on the index, so only running can tell.
     """
 
     def __init__(self, reach: Reach, plan: Plan) -> None:
-        self._line, dataframes = plan.loop.lineno, plan.dataframes
+        dataframes = plan.dataframes
         self._copies = [each for each in plan.columns if each.may_grow or each.may_be_written]
         self.arrays: list[tuple[str, Any, Any]] = []
         for array in _arrays_read(reach.objects.values()) if dataframes else ():
@@ -54,19 +54,14 @@ class ColumnGuard:
     def __bool__(self) -> bool:
         return bool(self.arrays or self._copies)
 
-    def check(self, index: int) -> None:
-        """Before this iteration is applied."""
+    def check(self, index: int) -> Setback | None:
+        """Why this iteration must not be applied, if so."""
         for name in (each.variable for each in self._copies if each.is_stale()):
-            raise UnsafeLoop(
-                f"The loop on line {self._line} has changed a column of `{name}` that it also reads, or added a row, "
-                f"while workers read a copy. Use --ordered {name}."
-            )
+            return Setback(f"it changes a column of `{name}` that it also reads, or adds a row", variable=name)
         for names, array, before in self.arrays:
             if index < len(array) and (now := array[index]) is not (then := before[index]) and not _same(now, then):
-                raise UnsafeLoop(
-                    f"The loop on line {self._line} has changed {names} at position {index}, which it had yet to read. "
-                    f"{CURE}"
-                )
+                return Setback(f"it changes {names} in rows that it has yet to read", "Loop over a copy.")
+        return None
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -1,67 +1,77 @@
 """A loop as the consumer of a job: it applies the iterations to the notebook, in order."""
 
-import dataclasses
 import itertools
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, Protocol
 
-from parallel_magics.errors import ParallelWarning, UnsafeLoop, add_note, warn
+from parallel_magics.errors import CannotSend, ParallelWarning, UnsafeLoop, add_note, warn
 from parallel_magics.jobs import failures
 from parallel_magics.jobs.consumer import Consumer
 from parallel_magics.jobs.job import Job
 from parallel_magics.jobs.ledger import Ledger, Piece
-from parallel_magics.jobs.run import Kind, Run, RunSpec
-from parallel_magics.jobs.state import State
-from parallel_magics.loops.analysis.facts import Facts
+from parallel_magics.jobs.run import Kind, Run, RunSpec, Setback
+from parallel_magics.jobs.state import Event, State
 from parallel_magics.loops.analysis.usage import usage
 from parallel_magics.loops.planning import comprehensions, mending
+from parallel_magics.loops.runtime import foresight
 from parallel_magics.loops.runtime.feed import LoopFeed
-from parallel_magics.loops.runtime.loop import Ending, Home, Loop
-from parallel_magics.loops.runtime.plain import PlainLoop
-from parallel_magics.loops.runtime.program import Program
+from parallel_magics.loops.runtime.loop import Ending, Loop
+from parallel_magics.loops.runtime.plain import PlainLoop, plain_function
 from parallel_magics.loops.runtime.split import SplitLoop
 from parallel_magics.loops.runtime.tape import Tape
 from parallel_magics.loops.worker.task import Raised, unwrap
 from parallel_magics.options import Options
 from parallel_magics.transfer.tracking.changes import same_value
 
+_NOT_RESUMABLE = (
+    "This job ran inside a call or a statement, which has ended with it. Run that again. "
+    "A `for` loop at the top of a %%parallel cell can be resumed."
+)
+
+
+class Resumable(Protocol):
+    """The cell that a loop stands in."""
+
+    def resume(self, job: Job, whole: bool) -> Any:
+        """Go on with the job in the place of its loop and then, with `whole`, run the rest of the cell."""
+
 
 class LoopConsumer(Consumer):
-    """Keeps what lasts of a loop from one run to the next, and chooses how each run goes: split, or as plain Python."""
+    """Applies a loop's iterations in order, and chooses how each of its runs goes: in workers, or as plain Python."""
 
     kind = Kind.LOOP
 
-    def __init__(self, cell: Home, number: int, feed: LoopFeed, bars: list[Any]) -> None:
-        site = cell.sites[number]
-        self.loop = Loop(home=cell, syntax=site.loop, filename=cell.filename, namespace=cell.namespace, feed=feed)
+    def __init__(self, loop: Loop, cell: Resumable | None = None, bars: list[Any] | None = None) -> None:
+        self.loop, self.cell, self._bars = loop, cell, bars or []
         self._one_each = True  # in every text that it has had
-        self.move_to(cell, number)
-        self._bars = bars
+        self.note_text()
         self._left: dict[str, tuple[Any, int]] = {}  # its input's and its outputs' variables, as it left them
         self.stopped_cell = False  # its exception has ended the cell, so the statements after it are owed too
-        self._container: Any = site.container and site.container()  # a comprehension's result
+        self._container: Any = loop.site.container and loop.site.container()  # a comprehension's result
         self._elements: list[Any] = []  # of a list with one for each item, in the order of the items
         self._before_late: tuple[dict[int, Any], int] = {}, 0  # those by item, and their number, before a late run
         self._player: SplitLoop | PlainLoop | None = None  # during a run
+        self.left: Iterator[Any] = iter(())  # the items that it has handed back to the code around it
+        if self._container is not None:
+            loop.variables.add(comprehensions.RESULT, self._container)
 
-    def move_to(self, cell: Home, number: int) -> None:
-        """From now on it has the text of that loop."""
-        self.cell, self.number, loop = cell, number, self.loop
-        loop.home, loop.syntax, loop.filename = cell, cell.sites[number].loop, cell.filename
-        self._one_each &= cell.sites[number].one_each
-        name, line = failures.cell_name(cell.filename), loop.syntax.lineno
+    def note_text(self) -> None:
+        """Call it whenever the loop has been given another text."""
+        loop = self.loop
+        self._one_each &= loop.site.one_each
+        name, line = failures.cell_name(loop.filename), loop.syntax.lineno
         self.label, loop.feed.line = f"Loop in {name}, line {line}" if name else f"Loop on line {line}", line
 
     def open_input(self) -> LoopFeed:
         return self.loop.feed
 
     def deliver(self, job: Job) -> Any:
-        if job.is_spent:
+        if job.is_spent or not self.cell:
             return self._container
         whole, self.stopped_cell = self.stopped_cell, False
         try:
-            return self.cell.resume(self.number, job, whole)
+            return self.cell.resume(job, whole)
         except BaseException:
             self.stopped_cell |= whole and self.loop.ending is Ending.NOT_YET
             raise
@@ -71,10 +81,7 @@ class LoopConsumer(Consumer):
         loop = self.loop
         if job.life.state is not State.FINISHED or (job.ledger.failures and loop.ending is Ending.INPUT):
             self._tell_of_resume(job.ledger)
-            try:
-                job.complete()
-            finally:
-                loop.namespace.pop(comprehensions.RESULT, None)
+            job.complete()
         return loop.ending is not Ending.BREAK if self._container is None else self._container
 
     def _tell_of_resume(self, ledger: Ledger) -> None:
@@ -90,13 +97,13 @@ class LoopConsumer(Consumer):
             print("The iterations that were left out run now, after the others.", file=sys.stderr)
 
     def _variables(self) -> dict[str, tuple[Any, int]]:
-        site, namespace = self.cell.sites[self.number], self.loop.namespace
+        site, namespace = self.loop.site, self.loop.variables
         names = usage(site.loop.iter).reads | (set() if site.container else mending.outputs(site))
         values = {name: namespace[name] for name in sorted(names) if name in namespace}
         return {name: (each, len(each) if isinstance(each, list) else 0) for name, each in values.items()}
 
     def _tell_of_changes(self) -> None:
-        loop, now, outputs = self.loop, self._variables(), mending.outputs(self.cell.sites[self.number])
+        loop, now, outputs = self.loop, self._variables(), mending.outputs(self.loop.site)
         left, self._left = self._left, {}
         for name in sorted(left.keys() & now.keys()):
             rebound, where = not same_value(left[name][0], now[name][0]), (loop.filename, loop.syntax.lineno)
@@ -106,37 +113,70 @@ class LoopConsumer(Consumer):
             elif rebound and not callable(now[name][0]):
                 warn(failures.input_edited(), where)
 
-    def take_values(self) -> list[Any]:
-        """Those that a comprehension has made since the last call."""
-        values = list(self._container or ())
-        if values:
-            self._container.clear()
-        return values
+    def stream(self, job: Job) -> Generator[list[Any], None, None]:
+        """Drive the job of a found loop, and yield a comprehension's values as they come."""
 
-    def _show_container(self) -> None:
-        if self._container is not None:
-            self.loop.namespace[comprehensions.RESULT] = self._container
+        def step() -> bool:
+            job.open()
+            if piece := job.next_piece():
+                self.take(run := job.current_run(), piece)
+                if run.error or run.setback or not run.is_over():
+                    return True
+            job.end(Event.FINISH)
+            return False
 
-    def plan_early(self) -> tuple[Program, Facts]:
-        """The program that its first run will have, before there is a job."""
-        self._show_container()
-        self.loop.first = self.loop.feed.peek()
-        self.loop.planned, facts = self.loop.plan(self.cell.options)
-        return self.loop.planned, facts
+        try:
+            goes_on = True
+            while goes_on:
+                goes_on = job.drive(step)
+                if values := list(self._container or ()):
+                    self._container.clear()
+                    yield values
+        except GeneratorExit as leaving:
+            job.give_up(leaving)
+            raise
 
     def prepare(self, spec: RunSpec) -> Run:
-        loop = self.loop
-        self._show_container()
+        loop, options = self.loop, spec.options
         loop.take_back_stage()
-        if not loop.first and not spec.ledger.feed.taken:
+        if not loop.first and not loop.feed.taken:
             loop.first = loop.feed.peek()
-        nothing_to_plan = loop.ending is Ending.BREAK or not (loop.first or _may_go_on(loop.feed, spec.options))
-        if spec.options.serial or nothing_to_plan or self.cell.shares_inside(loop, spec.options):
+        has_items = loop.ending is not Ending.BREAK and (loop.first or _may_go_on(loop.feed, options))
+        program, self._player = loop.choose(options) if has_items and not options.serial else None, None
+        loop.planned = None
+        try:
+            self._player = SplitLoop(loop, program, spec, self._bars) if program else None
+        except (CannotSend, UnsafeLoop) as error:
+            if not loop.may_fall_back(options):
+                raise
+            loop.setback = Setback.of(error)
+        if not self._player:
             self._player = PlainLoop(loop, spec, self._bars)
-        else:
-            options = dataclasses.replace(self.cell.options, job=spec.options)
-            self._player = SplitLoop(loop, spec, options, self._bars)
+            if loop.setback and not loop.is_chosen:  # the code around it runs the items, and sees each value at once
+                self._player.set_back(loop.setback, spec.ledger.position)
         return self._player.run
+
+    def learn(self, setback: Setback, ledger: Ledger) -> bool:
+        loop = self.loop
+        loop.waiting = {}
+        loop.feed.forget_plan()
+        if foresight.is_private(loop.syntax.iter, loop.feed, loop.variables):
+            loop.feed.read_afresh()
+        loop.learn(setback)
+        if loop.is_chosen or loop.choose(loop.options.job):
+            return True
+        self.left = self._hand_back()
+        return False
+
+    def _hand_back(self) -> Iterator[Any]:
+        """The rest of the input, and then its error, if any. What the loop has read ahead is used up first."""
+        loop, reader = self.loop, self.loop.feed.reader
+        error = [Raised(reader.error)] if isinstance(reader.error, Exception) else []
+        left = itertools.chain(reader.rest(), map(unwrap, error))
+        loop.take_back_stage()
+        if loop.tape.owed and plain_function(loop)(_while(lambda: bool(loop.tape.owed), left)):
+            return iter(())
+        return left
 
     def rewind(self, ledger: Ledger) -> None:
         """Records from before a resume are of use only if today's text and definitions split the loop as those did."""
@@ -187,14 +227,16 @@ class LoopConsumer(Consumer):
 
     def on_end(self, job: Job) -> None:
         loop, self._player = self.loop, None
-        if self.cell.refusal:
-            loop.first, job.refusal = [], self.cell.refusal
-            loop.left = _unapplied(job.ledger, loop.feed) if self.cell.tentative else iter(())
-            if job.life.state is State.FINISHED and self.cell.tentative:
+        if not self.cell:
+            loop.first, job.refusal = [], _NOT_RESUMABLE
+            if job.life.state is State.FINISHED:
                 job.ledger.end_here()
             return
+        loop.setback = None  # a resume may have mended the cause
         if loop.ending is Ending.REFUSED:
-            job.refusal = "This loop was refused while it ran. Mend it as the message says, and run its cell."
+            job.refusal = (
+                "This loop has met a conflict that could not be undone. Mend it as the message says, and run its cell."
+            )
         elif job.life.state is State.FINISHED and loop.ending is Ending.NOT_YET:
             loop.ending = Ending.INPUT
         elif job.life.state is State.FINISHED and loop.ending is Ending.BREAK and job.ledger.failures:
@@ -213,20 +255,12 @@ class LoopConsumer(Consumer):
         return dict(zip(applied, self._elements, strict=False)) if self._one_each else dict.fromkeys(applied)
 
 
-def _unapplied(ledger: Ledger, feed: LoopFeed) -> Iterator[Any]:
-    """The rest of the input, from the first iteration that has not been applied, and then its error, if any."""
-    packets = sorted(ledger.packets, key=lambda packet: packet.start)
-    for packet in packets:
-        packet.restore(
-            [position for position, watch in packet.watches.items() if watch.changed() and packet.sent is packet.items]
-        )
-    taken = [
-        packet.item(index) for packet in packets for index in range(max(packet.start, ledger.position), packet.stop)
-    ]
-    error = feed.reader.error
-    return itertools.chain(
-        taken, feed.reader.rest(), map(unwrap, [Raised(error)] if isinstance(error, Exception) else ())
-    )
+def _while(condition: Callable[[], bool], items: Iterator[Any]) -> Iterator[Any]:
+    """Take no item once the condition fails, which `itertools.takewhile` would."""
+    for item in items:
+        yield item
+        if not condition():
+            return
 
 
 def _may_go_on(feed: LoopFeed, options: Options) -> bool:

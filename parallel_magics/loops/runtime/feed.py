@@ -1,22 +1,31 @@
 """A loop's input. It reads an item's slots as it sends it, and holds it back while an earlier one may write them."""
 
 import ast
+import copy
+import itertools
 import numbers
 import operator
 import os
+import time
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, ItemsView, Iterable, Iterator, Mapping, ValuesView
 from contextlib import suppress
+from types import GeneratorType
 from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
-from parallel_magics.jobs.input.feed import Feed
+from parallel_magics.jobs.input import sources
+from parallel_magics.jobs.input.feed import Feed, detached
 from parallel_magics.jobs.input.packets import Packet
+from parallel_magics.jobs.input.reader import Reader
 from parallel_magics.loops.analysis.facts import is_bulk, is_dataframe
 from parallel_magics.loops.analysis.iterable import Reach, reach_of
 from parallel_magics.loops.analysis.slots import LABELS_AT, ROW_AT, Access, Slots
 from parallel_magics.loops.runtime.stage import Stage
 from parallel_magics.loops.worker.task import Raised, unwrap
+from parallel_magics.transfer.adapters import pandas_
+from parallel_magics.transfer.kinds import all_flat
+from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.transfer.tracking.state import has_identity
 from parallel_magics.worker.files import MOST_PATHS
 
@@ -124,26 +133,65 @@ class LoopFeed(Feed):
 
     watches = True
 
-    def __init__(self, iterable: Iterable[Any], namespace: dict[str, Any]) -> None:
-        iterator = iter(iterable)
-        self.reach = reach_of(iterator, namespace)
-        super().__init__(iterable, iterator)
+    def __init__(
+        self, iterable: Iterable[Any], namespace: dict[str, Any], iterator: Iterator[Any] | None = None, done: int = 0
+    ) -> None:
+        """A loop that has begun in the kernel gives its `iterator`, of which it has run `done` items."""
+        is_new, iterator = iterator is None, iter(iterable) if iterator is None else iterator
+        self.reach, self.was_iterator = reach_of(iterator, namespace), iterator is iterable
+        super().__init__(iterable if is_new else iterator, iterator)
         self.line, self.paths, self._whole = 0, OrderedPaths(), False
+        self.reading_seconds = 0.0  # that an iterator has spent on making its items
+        self._twin = _twin_of(iterable, iterator, done)  # with the index of its next item
+        self.is_pure = self.stored or self._twin is not None or type(iterator) is itertools.count
         self.forget_plan()
 
     def begin_with(self, item: Any, total: int | None) -> None:
-        """This one has been taken from the iterator already, and counts towards the `total`."""
+        """This item has been taken from the iterator already. It and those before it count towards the `total`."""
         self.reader.ahead.append(item)
         self.total = total
+        if self._twin and self._twin[1] is not None:
+            self._twin = self._twin[0], self._twin[1] + 1
+
+    @property
+    def can_read_afresh(self) -> bool:
+        return self._twin is not None
+
+    def read_afresh(self) -> None:
+        """Forget the items that were taken ahead, if the input can give them again. The loop may have changed it."""
+        if self._twin and not self.has_gaps:
+            (twin, position), ahead = self._twin, self.reader.ahead
+            self.reader, self._twin, position = Reader(twin), None, position or 0
+            self.reader.ahead.extend(itertools.islice(ahead, max(0, position - self.taken)))
+            try:
+                deque(itertools.islice(twin, max(0, self.taken - position)), maxlen=0)
+            except RuntimeError as error:  # a dict has changed its size
+                self.reader.note_error(error)
+            self._twin = _twin_of(twin, twin, self.taken + len(self.reader.ahead))
+
+    def overwrites_items(self) -> bool:
+        """Take a second item, to see whether that changes the first. If so, a copy takes the first one's place."""
+        ahead = self.reader.ahead
+        if self.is_pure or len(ahead) != 1 or all_flat(ahead):
+            return False
+        with suppress(Exception):
+            watch, copied = Watch().add(ahead), copy.deepcopy(ahead[0])
+            ahead.extend(list(map(detached, self.reader.read(2))))
+            if watch.changed():
+                ahead[0] = copied
+                return True
+        return False
 
     def release(self) -> None:
         super().release()
-        self.reach = Reach()
+        self.reach, self._twin = Reach(), None
         self.forget_plan()
 
     def forget_plan(self) -> None:
         self._pending, self.outgoing = _PendingWrites(), None
         self.stage: Stage | None = None
+        self.may_send: Callable[[int], bool] = lambda _: True  # asked when an iterator has made that item
+        self._is_shut = False  # it has said no
         self._held: tuple[int, Access] | None = None  # the latest item that had to wait, and for which read
         self._applied = 0
         self.lone_items = Counter[ast.expr]()  # for each read, how many items it has held until all before were applied
@@ -161,7 +209,9 @@ class LoopFeed(Feed):
         self.refresh(packet)
         return packet.item(index)
 
-    def prepare_with(self, prepare: Callable[..., Any], slots: Slots, namespace: dict[str, Any], whole: bool) -> None:
+    def prepare_with(
+        self, prepare: Callable[..., Any], slots: Slots, namespace: Mapping[str, Any], whole: bool
+    ) -> None:
         """From now on items may wait. Unless they go `whole`, workers get some targets and the values of the slots."""
         self._prepare, self._slots, self._namespace, self._whole = prepare, slots, namespace, whole
         self.outgoing = self._outgoing
@@ -174,6 +224,9 @@ class LoopFeed(Feed):
             self.stage.applied(count)
 
     def read_into(self, packet: Packet, count: int, use: Callable[[Any], bool]) -> None:
+        if self._is_shut:
+            return
+        use = use if self.stored else self._checking(packet, use)
         if not (stage := self.stage):
             super().read_into(packet, count, use)
         elif not stage.waits or stage.has_run(self.taken):
@@ -182,6 +235,22 @@ class LoopFeed(Feed):
                 super().read_into(packet, count, lambda item: use(item) and not stage.waits)
             finally:
                 stage.note_pause()
+
+    def _checking(self, packet: Packet, use: Callable[[Any], bool]) -> Callable[[Any], bool]:
+        """Time the iterator, and put its item back if to make it has changed what the workers hold copies of."""
+        asked = time.perf_counter()
+
+        def checked(item: Any) -> bool:
+            nonlocal asked
+            self.reading_seconds += time.perf_counter() - asked
+            if not self.may_send(packet.stop - 1):
+                self.reader.ahead.appendleft(packet.items.pop())
+                self._is_shut = True
+                return False
+            goes_on, asked = use(item), time.perf_counter()
+            return goes_on
+
+        return checked
 
     def _keys(self, accesses: list[Access], keys: Iterable[Callable[[], Any]]) -> Iterator[tuple[str, Key]]:
         for access, evaluate in zip(accesses, keys, strict=True):
@@ -221,6 +290,20 @@ class LoopFeed(Feed):
                 self.paths.add(path)
             self._cleared = index + 1
         return [item if self._whole else (*targets, *given, *map(_read, values))]
+
+
+def _twin_of(iterable: Any, iterator: Iterator[Any], done: int) -> tuple[Iterator[Any], int | None] | None:
+    """A second iterator over the same containers, with the index of its next item, or None for that at their start."""
+    if twin := sources.twin_of(iterator):
+        return twin, done
+    if isinstance(iterable, dict | ItemsView | ValuesView) and sources.is_stored(iterator):
+        return iter(iterable), None
+    if isinstance(iterator, GeneratorType) and iterator.__name__ == "iterrows" and iterator.gi_frame:
+        frame: Any = iterator.gi_frame.f_locals.get("self")
+        if is_dataframe(frame) and len(pandas_.blocks(frame)) == 1:  # of several, pandas makes a copy
+            rows = frame.iterrows()
+            return itertools.chain(list(itertools.islice(rows, 1)), rows), None
+    return None
 
 
 def _real(evaluate: Callable[[], Any]) -> list[str]:

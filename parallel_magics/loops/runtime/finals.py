@@ -1,7 +1,7 @@
 """Gives a loop's temporaries their last values, which only the workers have."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from parallel_magics.pool.members import Member
 _FORGOTTEN = "no worker still has its last value."
 
 
-def bind(namespace: dict[str, Any], name: str, value: object) -> None:
+def bind(namespace: MutableMapping[str, Any], name: str, value: object) -> None:
     if value is Mark.GONE:
         namespace.pop(name, None)
     elif type(value) is not Mark:
@@ -98,7 +98,7 @@ def with_earlier(found: dict[str, Final], earlier: dict[str, Final], limits: dic
     return found
 
 
-def of_store(namespace: dict[str, Any], names: Iterable[str]) -> dict[str, Final]:
+def of_store(namespace: MutableMapping[str, Any], names: Iterable[str]) -> dict[str, Final]:
     found = {}
     for name in names:
         if type(stored := namespace.get(name)) is Stored:
@@ -108,7 +108,7 @@ def of_store(namespace: dict[str, Any], names: Iterable[str]) -> dict[str, Final
     return found
 
 
-def apply(namespace: dict[str, Any], found: dict[str, Final]) -> None:
+def apply(namespace: MutableMapping[str, Any], found: dict[str, Final]) -> None:
     for name, final in found.items():
         bind(namespace, name, Mark.GONE if final.trouble else final.value)
         if final.trouble:

@@ -1,53 +1,65 @@
 """Checks, while a loop runs, for what its syntax cannot show: objects that two sides or iterations share."""
 
+import time
 from collections.abc import Callable, Iterable
-from types import GeneratorType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.jobs.input.packets import Packet
+from parallel_magics.jobs.run import Setback
 from parallel_magics.loops.analysis.carried import Objects
-from parallel_magics.loops.analysis.iterable import Reach
-from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.runtime.columns import ColumnGuard
+from parallel_magics.loops.runtime.feed import LoopFeed
+from parallel_magics.loops.runtime.foresight import is_private
+from parallel_magics.loops.runtime.program import Program
 from parallel_magics.loops.runtime.stage import Stage
+from parallel_magics.loops.runtime.variables import Variables
+from parallel_magics.transfer.origin import is_users
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
 from parallel_magics.transfer.tracking.memory import Extents, arrays_among
 from parallel_magics.worker.environment.rng import named_generators
-from parallel_magics.worker.messages import Change
+
+_FIRST_LOOKS = 4  # these are made whatever they cost, since most changes show at once
+_LOOKING_SHARE = 0.1  # of an item's time
 
 
 class Guards:
-    """Refuses, while a loop runs, a change that the workers' copies or later items would miss."""
+    """Finds a change that the workers' copies or later items would miss, and has the run set back before them."""
 
-    def __init__(self, plan: Plan, shared: SharedData, reach: Reach, stored: bool, stage: Stage | None) -> None:
-        self._stage = stage
-        self.on_stale: Callable[[], object] = bool
-        self._plan, self._shared, self._line = plan, shared, plan.loop.lineno
+    set_back: Callable[[Setback, int], object]  # the items from that index on must not be applied
+
+    def __init__(
+        self, program: Program, shared: SharedData, variables: Variables, feed: LoopFeed, stage: Stage | None
+    ) -> None:
+        plan, self._read_after_steps = program.plan, program.read_after_steps
+        self._plan, self._shared, self._variables, self._stage = plan, shared, variables, stage
         self._reached: WeakKeyDictionary[Packet, tuple[dict[int, int], Extents]] = WeakKeyDictionary()
         self._shared_arrays: tuple[int, Objects] = (-1, Objects())
-        self._walks = any(
-            isinstance(obj, GeneratorType) and obj.__name__.lstrip("_f") == "walk" for obj in reach.objects.values()
-        )
-        self.columns = ColumnGuard(reach, plan)
+        self.columns = ColumnGuard(feed.reach, plan)
+        if self.columns.arrays and not (feed.can_read_afresh and is_private(plan.loop.iter, feed, variables)):
+            raise UnsafeLoop(
+                f"It may change {self.columns.arrays[0][0]} in rows that it has yet to read. Loop over a copy."
+            )
         self._skipped: set[int] = set()
-        self._watch = Watch(shared.known, self._skipped, shared.trees) if plan.hides_changes or not stored else None
+        self._watch = (
+            Watch(shared.known, self._skipped, shared.trees) if plan.hides_changes or not feed.stored else None
+        )
         self._watched: dict[str, Any] = {}
         self._checked_objects, self._budget = 0, Budget()
-        self._follow_shared()
+        self._looks, self._look_seconds = 0, 0.0
+        self._unseen = 0  # the iterations and the items of an iterator since the last look
+        if setback := self._follow_shared():
+            raise UnsafeLoop(f"{setback.why}. {setback.advice}")
         if stage and self._watch is not None:
-            self._follow({name: shared.namespace[name] for name in stage.inputs & shared.namespace.keys()})
+            self._follow({name: variables[name] for name in stage.inputs if name in variables})
 
-    def _follow_shared(self) -> None:
+    def _follow_shared(self) -> Setback | None:
         """The shared data grows as items bring classes of their own."""
-        objects, self._checked_objects = (
-            self._shared.objects[self._checked_objects :],
-            len(self._shared.objects),
-        )
-        self._refuse_carried(objects)
+        objects, self._checked_objects = self._shared.objects[self._checked_objects :], len(self._shared.objects)
         self._follow(self._shared.variables)
+        return self._find_carried(objects)
 
     def _follow(self, variables: dict[str, Any]) -> None:
         if self._watch is not None:
@@ -58,53 +70,41 @@ class Guards:
             for name, value in new.items():
                 self._watch.add([value], name)
 
-    def _refuse_carried(self, objects: list[Any]) -> None:
+    def _find_carried(self, objects: list[Any]) -> Setback | None:
         for name, changed in self._plan.changed.items() if objects else ():
             if found := changed.match(objects):
-                raise UnsafeLoop(
-                    f"The loop on line {self._line} changes a {type(found[0]).__name__} through `{name}`, and an "
-                    "item holds the same object. Name the item's variable with --ordered."
+                return Setback(
+                    f"it changes a {type(found[0]).__name__} through `{name}`, and an item holds the same one"
                 )
+        return None
 
-    def on_packet(self, packet: Packet) -> None:
-        self._refuse_carried(packet.objects)
-        self._follow_shared()
-
-    def on_worker_change(self, change: Change) -> None:
-        if change.variable is None:
-            raise self._conflict(change.type_name)
-
-    def _conflict(self, type_name: str) -> UnsafeLoop:
-        return UnsafeLoop(
-            f"An iteration of the loop on line {self._line} changed an object of type {type_name} that other "
-            "iterations also reach, so they may have seen it unchanged.\n"
-            "Collect the changes in the loop and make them afterwards, or name the item's variable with --ordered; "
-            "and the container too, if the body reaches the items through it."
-        )
+    def may_send(self, packet: Packet) -> bool:
+        if setback := self._find_carried(packet.objects) or self._follow_shared():
+            self.set_back(setback, packet.start)
+        return not setback
 
     def before_change(self, index: int, objects: Iterable[Any], packets: list[Packet]) -> None:
-        """Iteration `index` changes these objects. Later items that are on their way must not hold them."""
+        """Iteration `index` is about to change these objects. Later items that are on their way must not hold them.
+
+        Raises `Doubt` if not even this iteration can be trusted.
+        """
         if self._shared_arrays[0] != len(self._shared.objects):
             self._shared_arrays = len(self._shared.objects), Objects(arrays_among(self._shared.objects))
         reached = [self._reach(packet) for packet in packets if packet.objects and packet.stop > index + 1]
         for obj in objects:
             if name := self._stage and self._stage.variable_of(obj):
-                raise UnsafeLoop(
-                    f"An iteration of the loop on line {self._line} changed `{name}` inside a call, and later ones "
-                    f"have seen it unchanged. Use --ordered {name}."
-                )
-            arrays = arrays_among([obj])
-            later = any(
+                raise Doubt(Setback(f"its items change `{name}`", variable=name))
+            arrays, setback = (
+                arrays_among([obj]),
+                Setback(f"an item changes a {type(obj).__name__} that others hold too"),
+            )
+            if arrays and self._shared_arrays[1].match(arrays):
+                raise Doubt(setback)
+            if any(
                 last.get(id(obj), -1) > index or any(extents.overlapping(array, index) for array in arrays)
                 for last, extents in reached
-            )
-            if later or (arrays and self._shared_arrays[1].match(arrays)):
-                raise self._conflict(type(obj).__name__)
-            if self._walks and type(obj) is list:
-                raise UnsafeLoop(
-                    f"The loop on line {self._line} changes a list from os.walk, which has read ahead and cannot "
-                    "be steered. Collect the paths in an ordinary loop first."
-                )
+            ):
+                self.set_back(setback, index + 1)
 
     def _reach(self, packet: Packet) -> tuple[dict[int, int], Extents]:
         """For each object in a packet, the last item that holds it."""
@@ -119,17 +119,62 @@ class Guards:
             self._reached[packet] = last, Extents(arrays)
         return self._reached[packet]
 
-    def check_shared(self, force: bool = False) -> None:
-        """The kernel's side, or the iterable, may have changed what the workers hold copies of."""
+    def looks_each_time(self, item_seconds: float) -> bool:
+        """Whether there is time to compare the shared data after every iteration."""
+        is_cheap = self._looks < _FIRST_LOOKS or self._look_seconds < _LOOKING_SHARE * item_seconds
+        return self._watch is not None and is_cheap
+
+    def after_iterations(self, count: int, position: int, item_seconds: float) -> None:
+        """The kernel's side of `count` iterations may have changed what the workers hold copies of."""
+        if self._plan.hides_changes and (name := self._look(count, self.looks_each_time(item_seconds))):
+            if self._is_read_after_steps(name):
+                raise self._too_late(name)
+            self.set_back(Setback(f"a call in the kernel changes `{name}`", variable=name), position)
+
+    def after_reading(self, index: int, item_seconds: float) -> bool:
+        """So may an iterator have, while it made that item. Returns whether the item may be sent."""
+        if name := self._look(1, self.looks_each_time(item_seconds)):
+            self.set_back(Setback(f"its iterable changes `{name}`", "Make it yield what the body needs."), index)
+        return not name
+
+    def at_end(self) -> None:
+        if self._unseen > 1:
+            self._look(0, force=True)
+
+    def _look(self, count: int, force: bool) -> str | None:
+        """A variable that has changed just now. Raises `UnsafeLoop` if that may have been before applied iterations."""
+        self._unseen += count
         if self._watch is None or not self._budget.begin(force):
-            return
-        namespace = self._shared.namespace
-        names = [name for name, value in self._watched.items() if not same_value(namespace.get(name), value)]
+            return None
+        started, variables = time.perf_counter(), self._variables
+        names = [name for name, value in self._watched.items() if not same_value(variables.get(name), value)]
         for name in names or [str(label) for _, label in self._watch.changed()]:
-            self.on_stale()
-            raise UnsafeLoop(
-                f"`{name}` changed in the kernel during the loop on line {self._line}, while workers used a copy of "
-                f"it, so the results so far may be wrong.\nIf the body changes it, use --ordered {name}. "
-                "If the iterable does, make it yield what the body needs."
-            )
+            self._watch = None
+            if self._unseen > 1:
+                raise self._too_late(name)
+            return name
         self._budget.end()
+        self._looks, self._look_seconds, self._unseen = self._looks + 1, time.perf_counter() - started, 0
+        return None
+
+    def _is_read_after_steps(self, name: str) -> bool:
+        """Whether a worker may have read its old copy later in the very iteration that has changed the variable."""
+        reads = self._read_after_steps
+        values = [self._watched[each] for each in reads if each in self._watched]
+        return name in reads or any(
+            is_users(v if callable(v) and hasattr(v, "__qualname__") else type(v)) for v in values
+        )
+
+    def _too_late(self, name: str) -> UnsafeLoop:
+        return UnsafeLoop(
+            f"`{name}` changed in the kernel during the loop on line {self._plan.loop.lineno}, while workers used a "
+            f"copy of it, so the results so far may be wrong.\nIf the body changes it, use --ordered {name}. "
+            "If the iterable does, make it yield what the body needs."
+        )
+
+
+class Doubt(Exception):
+    """Stops the playing of an iteration whose record may be wrong."""
+
+    def __init__(self, setback: Setback) -> None:
+        self.setback = setback

@@ -1,27 +1,32 @@
-"""What lasts from one run of a loop to the next."""
+"""One loop, with what lasts from one of its runs to the next, and the choice of where the next one goes."""
 
-import abc
 import ast
+import dataclasses
 import enum
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from types import CodeType
-from typing import Any
+from typing import Any, Protocol
 
-from parallel_magics.errors import ParallelError
-from parallel_magics.jobs.job import Job
+from parallel_magics.errors import ParallelError, UnsafeLoop
+from parallel_magics.jobs.run import Setback
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.usage import target_names
-from parallel_magics.loops.planning import programs
+from parallel_magics.loops.planning import programs, sites
 from parallel_magics.loops.planning.choice import make_plan
-from parallel_magics.loops.planning.sites import Site
-from parallel_magics.loops.runtime import finals, threads
+from parallel_magics.loops.runtime import finals, foresight
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.memo import Memo
 from parallel_magics.loops.runtime.program import Program
 from parallel_magics.loops.runtime.stage import Checkpoint
 from parallel_magics.loops.runtime.tape import Tape
+from parallel_magics.loops.runtime.variables import Variables
 from parallel_magics.options import LoopOptions, Options
+from parallel_magics.transfer.shared import SharedData
+
+_MOST_PLANS = 4
+_SLOW_ITEM = 0.001
+TOO_QUICK = Setback("its items are too quick to be worth sending", is_about_speed=True)
 
 
 class Ending(enum.Enum):
@@ -30,58 +35,48 @@ class Ending(enum.Enum):
     NOT_YET = "Further iterations are due."
     INPUT = "It has come to the end of its input. Only iterations that were left out can still run."
     BREAK = "An iteration has left it."
-    REFUSED = "A guard has found that it would not give the serial answer."
+    REFUSED = "A conflict has shown too late for the kernel to take over."
 
 
-class Home(abc.ABC):
-    """What a loop stands in: a cell, or a place that was found."""
+class Hooks(Protocol):
+    """Watches the repeated work inside those statements of a loop that run in the kernel."""
 
-    sites: list[Site]
-    filename: str
-    namespace: dict[str, Any]
-    options: LoopOptions
-    tentative = False  # at any trouble, the loop gives the rest of its items back
-    may_repeat_items = False  # so a failure or a lost change counts as such trouble
-    refusal: str | None = None  # why its loops cannot be resumed
-    memo: Memo | None = None
-    item_seconds: float | None = None  # if it is known before the job
-    may_patch = True  # libraries may have been patched since its last job
+    name: str  # of the variable by which the rewritten code finds it
+    jobs: int  # how often such work has been shared
+    has_told_of_draws: bool
 
-    @abc.abstractmethod
-    def resume(self, number: int, job: Job, whole: bool) -> Any:
-        """Go on with the job in the place of that loop and then, with `whole`, run the rest of the cell."""
+    @property
+    def may_patch(self) -> bool:
+        """Whether the cell may have put a function on a library."""
 
-    def with_hooks(self, statements: list[ast.stmt]) -> list[ast.stmt]:
-        """These are about to run in the kernel, and the repeated work in them may be shared."""
-        return statements
+    def with_hooks(self, statements: list[ast.stmt], filename: str, variables: Variables) -> list[ast.stmt]: ...
 
-    def inner_jobs(self) -> int:
-        """How often that has happened."""
-        return 0
-
-    def shares_inside(self, loop: "Loop", options: Options) -> bool:
+    def prefers_inner_loop(self, loop: "Loop", options: LoopOptions) -> bool:
         """Whether the loop had better run in the kernel, and leave the workers to a loop inside it."""
-        return False
-
-    def should_tell_of_draws(self) -> bool:
-        return True
-
-    def name_of(self, loop: "Loop") -> str:
-        """By which a store knows the loop when its body has changed."""
-        number = next(n for n, site in enumerate(self.sites) if site.loop is loop.syntax)
-        return f"{number}: {ast.unparse(loop.syntax.target)}"
 
 
 @dataclass(kw_only=True)
 class Loop:
-    """One loop of a cell, with what its earlier runs have left for the next."""
+    """A cell's own loop or a found one. They have the same plans, checks and fallback."""
 
-    home: Home
-    syntax: ast.For
+    site: sites.Site
     filename: str
-    namespace: dict[str, Any]
+    name: str  # by which a store knows it
+    variables: Variables
+    options: LoopOptions
+    hooks: Hooks
     feed: LoopFeed
+    is_chosen: bool  # the user has pointed at it, so it starts in the workers, and its job covers all its items
+    check: Callable[[Program, Facts], object] = lambda *_: None  # raises `UnsafeLoop` if a plan does not suit its place
+    memo: Memo | None = None
+    item_seconds: float | None = None  # as far as it has been measured
+
     ending: Ending = Ending.NOT_YET
+    setback: Setback | None = None  # why the kernel runs its items
+    share_above: float = math.inf  # the seconds of an item from which workers get another try
+    learnt: dict[str, Setback] = field(default_factory=dict)  # the variables that calls have been found to change
+    planned: Program | None = None  # for its next run
+    packed: SharedData | None = None  # the same
     first: list[Any] = field(default_factory=list)  # holds the first item, by which the planner judges the others
     program: object = None  # what the records in the ledger were made by
     waiting: dict[str, finals.Final] = field(default_factory=dict)  # the temporaries that go with those records
@@ -89,58 +84,122 @@ class Loop:
     tape: Tape = field(default_factory=Tape)
     # Its first stage: before the iteration that was stopped, and as it was left.
     stopped_at: tuple[Checkpoint, Checkpoint] | None = None
-    planned: Program | None = None  # for its next run
-    trouble: str | None = None  # why a tentative loop has given items back
-    left: Iterator[Any] = field(default_factory=lambda: iter(()))  # those
-    is_tainted: bool = False  # iterations that have been applied may be wrong
 
     @property
-    def is_intact(self) -> bool:
-        """Whether plain Python could go on from where it has stopped."""
-        return self.half_applied is None and not self.is_tainted
+    def syntax(self) -> ast.For:
+        return self.site.loop
+
+    def may_fall_back(self, options: Options) -> bool:
+        """False if an option ties the loop to workers."""
+        return options.kernel_may_run or not self.is_chosen
+
+    def with_hooks(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        return self.hooks.with_hooks(statements, self.filename, self.variables)
+
+    def learn(self, setback: Setback) -> None:
+        """Plan again if ordering one more variable may do, and else leave the rest to the kernel."""
+        name, options = setback.variable, self.options.job
+        if name and name in self.variables and name not in self.learnt and len(self.learnt) < _MOST_PLANS:
+            self.learnt[name], self.setback = setback, None
+            if self.memo:
+                self.memo.forget()
+        elif setback.is_about_speed and self.setback:  # the kernel has found that the items have become slower
+            self.setback = None
+        else:
+            self.setback = setback
+            is_about_size = setback.is_about_speed and not setback.advice and foresight.is_free(options)
+            self.share_above = max(_SLOW_ITEM, 10 * (self.item_seconds or 0)) if is_about_size else math.inf
+
+    def choose(self, options: Options) -> Program | None:
+        """The program for workers, or else None, with the reason in `setback`. Raises `UnsafeLoop` for a tied loop."""
+        if self.planned or self.setback:
+            return self.planned
+        self.first = self.first or self.feed.peek()
+        try:
+            self.planned = self._plan(dataclasses.replace(self.options, job=options))
+        except UnsafeLoop as error:
+            if not self.may_fall_back(options):
+                raise
+            self.setback = Setback.of(error)
+        except (RecursionError, SyntaxError) as error:
+            why = "it is too deeply nested" if isinstance(error, RecursionError) else str(error.msg)
+            self.setback = Setback(f"Python cannot compile its parts for workers ({why})")
+        return self.planned
+
+    def _plan(self, options: LoopOptions) -> Program | None:
+        try:
+            first = self.first_targets()
+        except Exception:
+            if options.job.errors == "raise":  # the kernel raises it, as Python would
+                self.setback = Setback("its first item does not fit its targets")
+                return None
+            first = {}
+        facts = Facts(self.variables.namespace, first, own=self.variables.own())
+        if self.memo and (program := self.memo.recall(facts, self.feed.reach)):
+            self.check(program, facts)
+            foresight.check_input(program.plan, self.feed, self.variables, options)
+            return program
+        sites.check(self.site, self.variables, options)
+        if self.is_chosen and self.hooks.prefers_inner_loop(self, options):
+            self.setback = Setback("it leaves the workers to its inner loop")
+            return None
+        program, facts = self._make_program(options, first)
+        if self.may_fall_back(options.job) and not options.job.io:
+            if (
+                changed := foresight.changed_by_calls(program, facts, self.feed, self.is_chosen).keys()
+                - options.ordered
+            ):
+                self.learnt |= {name: Setback(f"its items change `{name}`", variable=name) for name in changed}
+                program, facts = self._make_program(options, first)
+            foresight.check_work(program, facts, self.feed, options, self.is_chosen)
+        self.check(program, facts)
+        foresight.check_input(program.plan, self.feed, self.variables, options)
+        if self._has_nothing_for_workers(program, options.job):
+            return None
+        if self.memo:
+            self.memo.keep(program, facts, self.syntax)
+        return program
+
+    def _make_program(self, options: LoopOptions, first: dict[str, Any]) -> tuple[Program, Facts]:
+        variables, code = self.variables, programs.plain_code(self.syntax, self.filename)
+        facts = Facts(variables.namespace, first, code, variables.own())
+        facts.items = self.feed.total
+        facts.changed_by_calls = dict.fromkeys(self.learnt, "a call in the loop changes it")
+        staged = self.ending is Ending.NOT_YET and not self._is_used_up_by_unpacking()
+        plan = make_plan(self.syntax, facts, options, self.feed.reach, staged)
+        own = {*variables.cells, *plan.stand_ins}
+        return Program(plan, facts, self.filename, own, is_kept=bool(options.job.keep)), facts
+
+    def _has_nothing_for_workers(self, program: Program, options: Options) -> bool:
+        plan = program.plan
+        if plan.work or (self.is_chosen and not foresight.is_free(options) and not self.learnt):
+            return False
+        if plan.cost and not (plan.makes_calls and self.is_chosen and not self.learnt):
+            self.setback = foresight.why_ordered(plan)
+        elif not plan.makes_calls and self.item_seconds is None and self.is_chosen:
+            self.setback, self.share_above = TOO_QUICK, _SLOW_ITEM
+        return self.setback is not None
 
     def _is_used_up_by_unpacking(self) -> bool:
         return bool(self.first) and isinstance(self.first[0], Iterator) and not isinstance(self.syntax.target, ast.Name)
 
-    def first_targets(self, options: Options) -> dict[str, Any]:
-        """As the first item binds them. None says nothing of the other items."""
-        if not self.first or self._is_used_up_by_unpacking():
+    def first_targets(self) -> dict[str, Any]:
+        """The loop's targets, as the first item binds them. None says nothing of the other items."""
+        if not self.first or self._is_used_up_by_unpacking() or not sites.has_plain_targets(self.syntax):
             return {}
-        try:
-            return {name: value for name, value in self.targets_of(self.first[0]).items() if value is not None}
-        except Exception:
-            if options.errors == "raise" and not self.feed.taken:
-                raise
-            return {}
+        return {name: value for name, value in self.targets_of(self.first[0]).items() if value is not None}
 
-    def plan(self, options: LoopOptions) -> tuple[Program, Facts]:
-        """Raises `UnsafeLoop`."""
-        first, memo = self.first_targets(options.job), self.home.memo
-        if memo and (program := memo.recall(facts := Facts(self.namespace, first), self.feed.reach)):
-            return program, facts
-        facts = Facts(self.namespace, first, programs.plain_code(self.syntax, self.filename))
-        facts.items = self.feed.total
-        staged = self.ending is Ending.NOT_YET and not self._is_used_up_by_unpacking()
-        plan = make_plan(self.syntax, facts, options, self.feed.reach, staged)
-        program = Program(plan, facts, self.filename, is_kept=bool(options.job.keep))
-        if memo:
-            memo.keep(program, facts, self.syntax)
-        return program, facts
-
-    def run_plainly(self, item: Any, code: CodeType | None = None) -> bool:
-        """Run one iteration whole, on the notebook's own variables. Returns whether it has ended by `break`."""
-        namespace, code = self.namespace, code or programs.plain_code(self.syntax, self.filename, self.tape.owed)
-        namespace[programs.ITEMS], namespace[programs.READ], self.tape.made = [item], self.tape.read, []
-        try:
-            threads.evaluate(code, namespace)
-        finally:
-            left, _ = namespace.pop(programs.ITEMS), namespace.pop(programs.READ)
-        return left is not None
+    def targets_of(self, item: object) -> dict[str, Any]:
+        if isinstance(self.syntax.target, ast.Name):
+            return {self.syntax.target.id: item}
+        variables = {"_pm_item": item}
+        exec(programs.binding_code(self.syntax, self.filename), {}, variables)
+        return {name: variables[name] for name in target_names(self.syntax.target)}
 
     def take_back_stage(self) -> None:
         """The iteration that was stopped runs again from its first line, so it must not count or draw twice."""
-        if self.stopped_at and self.stopped_at[1].is_current(self.namespace):
-            self.stopped_at[0].restore(self.namespace)
+        if self.stopped_at and self.stopped_at[1].is_current(self.variables):
+            self.stopped_at[0].restore(self.variables)
         self.stopped_at = None
 
     def check_tape(self, reads: Collection[str]) -> None:
@@ -150,10 +209,3 @@ class Loop:
                 f"The loop had read ahead with `{call}`, and what that gave would now be lost. "
                 "Keep that call and the options as they were, or run the cell from its top."
             )
-
-    def targets_of(self, item: object) -> dict[str, Any]:
-        if isinstance(self.syntax.target, ast.Name):
-            return {self.syntax.target.id: item}
-        variables = {"_pm_item": item}
-        exec(programs.binding_code(self.syntax, self.filename), {}, variables)
-        return {name: variables[name] for name in target_names(self.syntax.target)}

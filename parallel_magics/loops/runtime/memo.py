@@ -47,6 +47,9 @@ class Memo:
         self._names = sorted((plan.uses | usage(*loop.body).reads) - (plan.bound - plan.carried.keys()))
         self._program, self._likeness = program.for_objects_of(Facts({})), self._describe(facts)
 
+    def forget(self) -> None:
+        self._program = None
+
     def recall(self, facts: Facts, reach: Reach) -> Program | None:
         if not self._program or self._describe(facts) != self._likeness:
             return None

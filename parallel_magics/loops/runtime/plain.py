@@ -1,51 +1,231 @@
-"""One run of a loop as plain Python, in the kernel: one that is resumed with `serial`, or has no items."""
+"""One run of a loop as plain Python, in the kernel."""
 
 import ast
-import copy
 import dataclasses
 import functools
-from types import CodeType
+import itertools
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from parallel_magics.backends.kernel import Enough, KernelRun
+from parallel_magics.backends.seeding import BorrowedGenerators
+from parallel_magics.errors import ParallelWarning, SerialLoopWarning, add_note, describe_item, hide_our_frames, warn
+from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.ledger import Piece
-from parallel_magics.jobs.run import Delivery, Kind, RunSpec
-from parallel_magics.loops.planning import programs
+from parallel_magics.jobs.run import Delivery, Kind, RunSpec, Setback
+from parallel_magics.loops.analysis.usage import usage
+from parallel_magics.loops.planning import comprehensions, programs, sites
+from parallel_magics.loops.planning.templates import fill
+from parallel_magics.loops.runtime import threads
 from parallel_magics.loops.runtime.loop import Loop
+from parallel_magics.loops.runtime.playback import SERIAL_AFTER
+from parallel_magics.options import Options
+
+_STRETCH_SECONDS = 0.005
+_FRESH_STRETCH_SECONDS = 0.0005  # a stretch keeps its items alive, and those that an iterator makes may be large
+_LONGEST_STRETCH = 8192
+_WORTH_A_TRY = 0.5  # seconds of work
+_SLOWER = Setback("its items have become slow enough for workers", is_about_speed=True)
 
 
-class PlainLoop:
-    """Runs each iteration whole, on the notebook's own variables, so that to run one is to apply it."""
+def plain_function(loop: Loop) -> Callable[[Iterable[Any]], bool]:
+    """Make a function that runs the loop as it was written over some items, and returns True after a `break`."""
+    site, variables, syntax = loop.site, loop.variables, loop.syntax
+    if site.comprehension:
+        body = comprehensions.over_items(site.comprehension, "_pm_items")
+    else:
+        statements = programs.taped(loop.with_hooks(syntax.body), loop.tape.owed)
+        if sites.needs_top_level(syntax, variables) and not variables.cells:
+            return functools.partial(_at_top_level, loop, statements)
+        template = "for TARGET in _pm_items:\n  BODY\nelse:\n  return False\nreturn True"
+        body = fill(template, syntax, TARGET=syntax.target, BODY=statements)
+    names = usage(*body).binds
+    code = programs.function_code(["_pm_items", programs.READ], names, body, syntax, loop.filename, variables.cells)
+    function = threads.completing(variables.function(code))
+    return lambda items: bool(function(items, loop.tape.read))
+
+
+def _at_top_level(loop: Loop, body: list[ast.stmt], items: Iterable[Any]) -> bool:
+    """For a body that would mean something else inside a function, such as one with `exec` or `import *`."""
+    namespace, syntax = loop.variables.namespace, loop.syntax
+    code = programs.plain_code(ast.copy_location(ast.For(syntax.target, syntax.iter, body, []), syntax), loop.filename)
+    namespace[programs.ITEMS], namespace[programs.READ] = items, loop.tape.read
+    try:
+        threads.evaluate(code, namespace)
+    finally:
+        left, _ = namespace.pop(programs.ITEMS, None), namespace.pop(programs.READ, None)
+    return left is not None
+
+
+def warn_of_idle_options(options: Options, setback: Setback, place: tuple[str, int], is_paced: bool) -> bool:
+    """Say at once what the options cannot do for a loop that runs in the kernel. Returns whether there was any."""
+    losses = {"its items are not kept": options.keep, "`rate` does not pace it": options.rate and not is_paced}
+    if lost := " and ".join(words for words, is_lost in losses.items() if is_lost):
+        warn(ParallelWarning(f"This loop runs in the kernel, where {lost}: {setback.why}."), place)
+    return bool(lost)
+
+
+class PlainLoop(KernelRun):
+    """Runs each iteration whole, on the loop's real variables, so that to run one is to apply it.
+
+    Python's own loop goes through the items. The job is attended to between stretches of them, so that a quick item
+    costs next to nothing more. Only where an option concerns each item, they run one by one.
+    """
 
     def __init__(self, loop: Loop, spec: RunSpec, bars: list[Any]) -> None:
-        self._loop, self.program, self.broke = loop, object(), False
-        self._inside = False  # the latest iteration has not come to its end
         loop.check_tape({ast.unparse(node) for node in ast.walk(loop.syntax)} if loop.tape.owed else ())
-        once = spec._replace(options=dataclasses.replace(spec.options, retries=0))  # a try cannot be taken back
-        self.run = KernelRun(once, Delivery(kind=Kind.LOOP, ordered=True, bars=bars), self._iterate)
+        options, seeding = dataclasses.replace(spec.options, retries=0), None  # a try cannot be taken back
+        if options.seed is not None and not options.serial:
+            used = {name: loop.variables[name] for name in usage(*loop.syntax.body).reads if name in loop.variables}
+            seeding = BorrowedGenerators(options.seed, dict(sorted(used.items())), loop.variables.namespace)
+        delivery = Delivery(kind=Kind.LOOP, ordered=True, bars=bars)
+        super().__init__(spec._replace(options=options), delivery, self._iterate, seeding)
+        self.run, self.program, self.broke = self, object(), False
+        self._loop, self._inner_jobs, self._started = loop, loop.hooks.jobs, time.perf_counter()
+        self._inside = False  # the latest iteration has not come to its end
+        self._stretch: list[Any] = []  # the items that Python has taken, and that the ledger does not have yet
+        self._has_told = False
 
     @functools.cached_property
-    def _code(self) -> CodeType:
-        loop = self._loop
-        syntax = copy.copy(loop.syntax)
-        syntax.body = loop.home.with_hooks(syntax.body)
-        return programs.plain_code(syntax, loop.filename, loop.tape.owed)
+    def _function(self) -> Callable[[Iterable[Any]], bool]:
+        return plain_function(self._loop)
+
+    @property
+    def insists(self) -> bool:
+        return False
+
+    @property
+    def remark(self) -> str:
+        setback = self._loop.setback
+        is_news = setback and not self._has_told and self._loop.hooks.jobs == self._inner_jobs
+        return f" {setback.why[0].upper()}{setback.why[1:]}. {setback.advice}".rstrip() if setback and is_news else ""
+
+    @property
+    def where(self) -> str:
+        return "in the kernel" + ", with inner loops in workers" * (self._loop.hooks.jobs > self._inner_jobs)
 
     def begin(self) -> None:
-        pass
+        loop = self._loop
+        self.feed.stop_slicing()
+        if loop.setback:
+            self._has_told = warn_of_idle_options(self.options, loop.setback, self._place, is_paced=True)
+
+    @property
+    def _place(self) -> tuple[str, int]:
+        return self._loop.filename, self._loop.syntax.lineno
+
+    def _advance(self) -> None:
+        loop, setback = self._loop, self._loop.setback
+        is_due = not self._has_told and time.perf_counter() > self._started + SERIAL_AFTER
+        if (
+            setback
+            and is_due
+            and loop.hooks.jobs == self._inner_jobs
+            and (setback.advice or not setback.is_about_speed)
+        ):
+            self._has_told = True
+            warn(
+                SerialLoopWarning(f"This loop runs in the kernel: {setback.why}.\n{setback.advice}".strip()),
+                self._place,
+            )
 
     def _iterate(self, item: Any) -> None:
-        self._inside = True
-        self.broke = self._loop.run_plainly(item, self._code)
+        self._inside, self._loop.tape.made = True, []
+        self.broke = self._function((item,))
         self._inside = False
         if self.broke:
             raise Enough
 
+    def _wait(self) -> None:
+        options, ledger = self.options, self.ledger
+        is_one_by_one = options.errors == "continue" or options.rate or self._seeding or self.feed.has_gaps
+        if is_one_by_one or ledger.pieces or ledger.position != self.feed.taken or self.feed.ended:
+            return super()._wait()
+        try:
+            self._run_stretches()
+        except BaseException as error:
+            if self._stretch:
+                self._blame(error)
+            if not (isinstance(error, Exception) and self.failure):
+                raise
+
+    def _run_stretches(self) -> None:
+        site = self._loop.site
+        if not site.comprehension:
+            self.broke = self._function(itertools.chain.from_iterable(self._stretches()))
+        elif comprehensions.must_run_whole(site.comprehension):
+            self._function(itertools.filterfalse(self._stretch.append, self._items()))
+            self._enter_stretch(is_last=True)
+        else:  # one comprehension for each stretch, so that an error loses the values of one stretch at most
+            for stretch in self._stretches():
+                self._function(stretch)
+        if self.broke:
+            self._enter_stretch(is_last=False)
+            self.stop(self.ledger.position, None)
+
+    def _items(self) -> Iterator[Any]:
+        rest = self.feed.reader.rest()
+        return rest if self.feed.stored else self._noting_errors(rest)
+
+    def _noting_errors(self, items: Iterator[Any]) -> Iterator[Any]:
+        """An error of the input ends the items, and the job raises it as it would for workers."""
+        try:
+            yield from items
+        except Exception as error:
+            self.feed.reader.note_error(error)
+
+    def _stretches(self) -> Iterator[Iterable[Any]]:
+        items, count, slow_seconds, loop = self._items(), 1, 0.0, self._loop
+        target = _STRETCH_SECONDS if self.feed.stored else _FRESH_STRETCH_SECONDS
+        while not self.is_over():
+            started = time.perf_counter()
+            yield itertools.filterfalse(self._stretch.append, itertools.islice(items, count))
+            each, loop.tape.made = (time.perf_counter() - started) / count, []
+            self._enter_stretch(is_last=len(self._stretch) < count)
+            slow_seconds = slow_seconds + each * count if each > loop.share_above else 0.0
+            left = slow_seconds if self.feed.total is None else each * (self.feed.total - self.feed.taken)
+            if slow_seconds > max(0.05, 1.5 * each) and left > max(_WORTH_A_TRY, 1.5 * each):
+                loop.item_seconds = each
+                self.wind_down(_SLOWER)
+            self.attend()
+            count = max(1, min(4 * count, _LONGEST_STRETCH, int(target / (each + 1e-9))))
+
+    def _enter_stretch(self, is_last: bool) -> None:
+        count, self._stretch = len(self._stretch), []
+        self.ledger.skip(count)
+        if is_last:
+            self.feed.reader.note_end()
+            self.feed.ended = True
+
+    def _blame(self, error: BaseException) -> None:
+        """The stretch's last item was running. A comprehension has lost the values of the others too."""
+        items, self._stretch, ledger = self._stretch, [], self.ledger
+        index, item = ledger.position + len(items) - 1, items[-1]
+        if not self._loop.site.container:
+            ledger.skip(len(items) - 1)
+            items, self._inside = [item], True
+        packet = Packet(start=ledger.position, block=1, shared=self._nothing_shared)
+        ledger.take(packet, lambda: packet.items.extend(items))
+        if isinstance(error, Exception):
+            hide_our_frames(error)
+            add_note(error, f"Raised by {describe_item(index, item)}.")
+            self.fail(index, error, 0)
+            self.end = ledger.position
+
     def take(self, piece: Piece) -> None:
-        self.run.consume(piece)
+        self.consume(piece)
 
     def wind_up(self, error: BaseException | None) -> None:
-        while piece := self.run.ready_piece():
-            self.run.consume(piece)
-        if self._inside and self.run.ledger.position < self.run.feed.taken:
-            self._loop.half_applied = self.run.ledger.position
+        while piece := self.ready_piece():
+            self.consume(piece)
+        if self._inside and self.ledger.position < self.feed.taken and not self._is_from_first_statement(error):
+            self._loop.half_applied = self.ledger.position
+
+    def _is_from_first_statement(self, error: BaseException | None) -> bool:
+        frames = traceback.walk_tb(error.__traceback__ if error else None)
+        first = self._loop.syntax.body[0]
+        lines = [line for frame, line in frames if frame.f_code.co_filename == self._loop.filename]
+        inside = [line for line in lines if line >= first.lineno]
+        return bool(inside) and not hasattr(first, "body") and inside[0] <= (first.end_lineno or 0)

@@ -23,8 +23,8 @@ from parallel_magics.jobs.ledger import Piece
 from parallel_magics.loops.planning import advice
 from parallel_magics.loops.planning.steps import Step
 from parallel_magics.loops.runtime import finals, threads
-from parallel_magics.loops.runtime.guards import Guards
-from parallel_magics.loops.runtime.loop import Home
+from parallel_magics.loops.runtime.guards import Doubt, Guards
+from parallel_magics.loops.runtime.loop import Loop
 from parallel_magics.loops.runtime.program import Program
 from parallel_magics.loops.worker.history import Mark
 from parallel_magics.loops.worker.task import LoopTask, Opened, unwrap
@@ -37,6 +37,7 @@ from parallel_magics.transfer.tracking.changes import Watch, apply_delta
 _TURN = 0.01  # the pool is attended to at least this often, if the iterations allow
 _AT_ONCE = 512  # items, which stay in the processor's cache from their slicing to their iterations
 SERIAL_AFTER = 2.0
+_STEP_SECONDS, _TIMED_STEP_SECONDS = 4e-8, 3e-7  # that it costs to read a value of a record, and to time a step
 _SEALED = frozenset({Loose, Opened})
 
 
@@ -51,12 +52,12 @@ def open_step(step: Loose, packet: Packet, namespace: dict[str, Any], returned: 
 class Playback:
     """Runs the ordered steps of each iteration, with the values that its worker has recorded for them."""
 
-    def __init__(self, program: Program, home: Home, task: LoopTask, run: PoolRun | ThreadRun, guards: Guards) -> None:
-        self._plan, self._home, self._task, self._run, self._guards = program.plan, home, task, run, guards
-        self._namespace = namespace = home.namespace
-        self._function = threads.function_of(program.kernel(home.with_hooks), namespace)
-        self._inner_jobs = home.inner_jobs()
-        self._helpers = functools.partial(finals.bind, namespace), unwrap
+    def __init__(self, program: Program, loop: Loop, task: LoopTask, run: PoolRun | ThreadRun, guards: Guards) -> None:
+        self._plan, self._loop, self._task, self._run, self._guards = program.plan, loop, task, run, guards
+        self._variables = variables = loop.variables
+        self._function = threads.completing(variables.function(program.kernel(loop.with_hooks)))
+        self._inner_jobs = loop.hooks.jobs
+        self._helpers = functools.partial(finals.bind, variables if variables.cells else variables.namespace), unwrap
         self.position = run.ledger.position  # the iterations before this one have been applied
         self.broke = False
         self.in_iteration = False  # an exception has stopped iteration `position`
@@ -66,6 +67,7 @@ class Playback:
         self._stride = 1
         self._started, self._cpu = time.perf_counter(), time.thread_time()
         self._busy = 0.0
+        self.own_seconds = 0.0  # that have gone to the user's statements
         self._step_seconds: defaultdict[int, float] = defaultdict(float)
         self._warned = False
 
@@ -78,6 +80,8 @@ class Playback:
         record: Any = deque(piece.values)
         try:
             self._play_record(piece, record, between)
+        except Doubt as doubt:
+            self._guards.set_back(doubt.setback, self.position)
         except BaseException as error:
             failed = self._take_out_failed(piece, len(record)) if self.in_iteration else None
             if not failed or not isinstance(error, Exception) or isinstance(error, UnsafeLoop):
@@ -134,14 +138,16 @@ class Playback:
         may_be_sealed = self._plan.careful or packet.objects or piece.is_kept
         sealed = may_be_sealed and not _SEALED.isdisjoint(map(type, record))
         watched = self._plan.risky and bool(packet.objects)
-        while self.position < piece.stop and not self.broke:
-            started, first = time.perf_counter(), self.position
-            stop = min(piece.stop, first + self._stride)
+        while self.position < min(piece.stop, run.end) and not self.broke:
+            started, first, item_seconds = time.perf_counter(), self.position, run.item_seconds + self.seconds_each
+            is_careful = self._plan.hides_changes and self._guards.looks_each_time(item_seconds)
+            stop = int(min(piece.stop, run.end, first + (1 if is_careful else self._stride)))
             # Now and then one iteration is timed step by step, to learn which line holds the loop back.
             if sealed or watched or columns or run.output.pending or stop == first + 1:
-                while self.position < stop and not self.broke:
+                while self.position < min(stop, run.end) and not self.broke:
                     interrupts.checkpoint()
-                    columns.check(self.position)
+                    if columns and (setback := columns.check(self.position)):
+                        raise Doubt(setback)
                     self._play_one(packet, record, watched)
             else:
                 self._play_one(packet, record, watched=False)
@@ -152,13 +158,13 @@ class Playback:
             self._busy += seconds
             self.seconds_each = seconds / (self.position - first)
             self._stride = max(1, min(4 * self._stride, 16_384, int(_TURN / (self.seconds_each + 1e-12))))
-            self._guards.check_shared()
+            self._guards.after_iterations(self.position - first, self.position, item_seconds)
             self._warn_if_serial()
             if not self.broke:
                 between()
 
     def _play_many(self, items: list[Any], record: deque[Any]) -> None:
-        rest = iter(items)
+        rest, length, started = iter(items), len(record), time.perf_counter()
 
         def end_with_this_iteration() -> None:
             del items[len(items) - operator.length_hint(rest) :]
@@ -172,6 +178,7 @@ class Playback:
             self._blame(error, items[max(0, begun - 1)])
             raise
         self.position += len(items) - operator.length_hint(rest)
+        self.own_seconds += max(0, time.perf_counter() - started - _STEP_SECONDS * (length - len(record)))
 
     def _play_one(self, packet: Packet, record: deque[Any], watched: bool) -> None:
         run, index, length = self._run, self.position, len(record)
@@ -182,13 +189,14 @@ class Playback:
         def next_step() -> int:
             nonlocal last, began
             if last:
-                self._step_seconds[last] += time.perf_counter() - began
+                self._step_seconds[last] += (seconds := time.perf_counter() - began)
+                self.own_seconds += max(0, seconds - _TIMED_STEP_SECONDS)
             while True:
                 if index in run.output.pending:
                     run.output.show_item(index, length - len(record))
                 if type(step := record.popleft()) not in _SEALED:
                     break
-                if values := self._open(step, packet, returned):
+                if values := self._open(step, packet, returned, is_first=not last):
                     record.extendleft(reversed(values[1:]))
                     step = values[0]
                     break
@@ -197,6 +205,8 @@ class Playback:
 
         try:
             self.broke = bool(self._function((item,), next_step, record.popleft, *self._helpers))
+        except Doubt:
+            raise
         except BaseException as error:
             self._blame(error, item)
             raise
@@ -204,20 +214,29 @@ class Playback:
         if index in run.output.pending:
             run.output.show_item(index)
         if watch and (changed := [obj for obj, _ in watch.changed()]):
-            self._guards.before_change(index, changed, run.ledger.held())
+            self._before_change(index, changed, is_first=False)
 
-    def _open(self, step: Loose | Opened, packet: Packet, returned: list[Any]) -> tuple[Any, ...]:
+    def _before_change(self, index: int, objects: list[Any], is_first: bool) -> None:
+        """An iteration can be left to the kernel only before its first step."""
+        try:
+            self._guards.before_change(index, objects, self._run.ledger.held())
+        except Doubt as doubt:
+            if is_first:
+                raise
+            self._guards.set_back(doubt.setback, index + 1)
+
+    def _open(self, step: Loose | Opened, packet: Packet, returned: list[Any], is_first: bool) -> tuple[Any, ...]:
         if isinstance(step, Opened):
             deltas, bindings, values = step
             self.bound_at.update({name: self.position for name, value in bindings if value is not Mark.UNSET})
         else:
-            deltas, bindings, values = open_step(step, packet, self._namespace, returned)
+            deltas, bindings, values = open_step(step, packet, self._variables.namespace, returned)
         if deltas and packet.objects:
-            self._guards.before_change(self.position, [delta[0] for delta in deltas], self._run.ledger.held())
+            self._before_change(self.position, [delta[0] for delta in deltas], is_first)
         for delta in deltas:
             apply_delta(*delta)
         for name, value in bindings:
-            finals.bind(self._namespace, name, value)
+            finals.bind(self._variables, name, value)
         return tuple(values)
 
     def _blame(self, error: BaseException, item: object) -> None:
@@ -234,15 +253,15 @@ class Playback:
         return steps[max(timed, key=self._step_seconds.__getitem__)] if timed else None
 
     def _warn_if_serial(self) -> None:
-        home = self._home
-        if self._warned or home.tentative or not (step := self.holding_step(SERIAL_AFTER)):
+        loop = self._loop
+        if self._warned or not loop.is_chosen or not (step := self.holding_step(SERIAL_AFTER)):
             return
         self._warned = True
-        if home.inner_jobs() == self._inner_jobs:
+        if loop.hooks.jobs == self._inner_jobs:
             share = self._busy / (time.perf_counter() - self._started)
             waits = time.thread_time() - self._cpu < self._busy / 2 and not self._run.options.io
             message = (
                 f"{share:.0%} of this loop's time goes to the kernel, most of it to line {step.lineno}, "
                 f"which must run in order ({step.blocker}).\n{advice.cure(step, self._plan, waits)}"
             )
-            warn(SerialLoopWarning(message), (home.filename, step.lineno))
+            warn(SerialLoopWarning(message), (loop.filename, step.lineno))

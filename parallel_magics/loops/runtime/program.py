@@ -2,7 +2,8 @@
 
 import ast
 import copy
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from types import CodeType
 
@@ -10,8 +11,10 @@ from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.carried import changed_by
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.traces import leaves_traces
+from parallel_magics.loops.analysis.usage import usage
 from parallel_magics.loops.planning import programs
 from parallel_magics.loops.planning.plan import Plan
+from parallel_magics.loops.planning.steps import Step, preludes
 from parallel_magics.loops.planning.subexpressions import text_of
 from parallel_magics.loops.runtime.kept.layout import Layout
 from parallel_magics.loops.worker.task import LoopTask
@@ -22,23 +25,26 @@ from parallel_magics.transfer.origin import code_of
 class Program:
     """The code of each side of a loop. It holds no object of the notebook's, but for those in its plan."""
 
-    def __init__(self, plan: Plan, facts: Facts, filename: str, is_kept: bool) -> None:
-        self.plan, self._filename = plan, filename
+    def __init__(self, plan: Plan, facts: Facts, filename: str, own: Collection[str], is_kept: bool) -> None:
+        """The variables in `own` are not the notebook's, but the loop's."""
+        self.plan, self._filename, self._own = plan, filename, sorted(own)
         self.layout = Layout(plan) if is_kept else None  # first, since compiling changes the plan's syntax
+        self.read_after_steps = _read_after_steps(plan.body)
         self.is_repeat = False  # an earlier job has run it
         self.seeds_itself = not calls.SEEDS.isdisjoint(facts.callees.words)
         written = (names_in(code_of(function)).written for function in facts.callees.functions)
         self.rebound_by_helpers = frozenset[str]().union(*written)
         self.leaves_traces = leaves_traces(facts.callees)
         self.worker = programs.worker_code(plan, filename)
-        self.preparing = None if plan.whole_item and not plan.slots.paths else programs.preparing_code(plan, filename)
+        needs_preparing = not plan.whole_item or plan.slots.paths
+        self.preparing = programs.preparing_code(plan, filename, self._own) if needs_preparing else None
         self.identity = [programs.without_places(each) for each in (self.worker, self.preparing) if each]
         self.task = _make_task(plan)
         self._kernel: list[CodeType] = []
 
     def kernel(self, hooks: Callable[[list[ast.stmt]], list[ast.stmt]]) -> CodeType:
         if not self._kernel:
-            self._kernel.append(programs.kernel_code(self.plan, self._filename, hooks))
+            self._kernel.append(programs.kernel_code(self.plan, self._filename, hooks, self._own))
         return self._kernel[0]
 
     def for_objects_of(self, facts: Facts) -> "Program":
@@ -47,6 +53,14 @@ class Program:
         changed = {name: changed_by(facts.resolve(name, p) for p in each) for name, each in self.plan.paths.items()}
         again.plan, again.is_repeat = replace(self.plan, changed=changed), True
         return again
+
+
+def _read_after_steps(body: list[ast.stmt]) -> set[str]:
+    """The variables that a worker may read after the first ordered statement of an iteration."""
+    later = list(itertools.dropwhile(lambda each: not any(isinstance(node, Step) for node in ast.walk(each)), body))
+    later = later[1:] if later and isinstance(later[0], Step) else later
+    steps = [node for each in later for node in ast.walk(each) if isinstance(node, Step)]
+    return usage(*later, *preludes(steps), *(part for step in steps for part in step.subexpressions)).reads
 
 
 def _make_task(plan: Plan) -> LoopTask:

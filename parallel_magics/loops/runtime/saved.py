@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 from parallel_magics.loops.analysis import estimators
@@ -46,7 +46,7 @@ class Saved:
         ]
         self.elements = sum(len(content) for _, content in self._contents if not _is_array(content))
 
-    def restore(self, scope: dict[str, Any]) -> None:
+    def restore(self, scope: MutableMapping[str, Any]) -> None:
         scope.update(self.variables)
         for obj, content in self._contents:
             if _is_array(obj):

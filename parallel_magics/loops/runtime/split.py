@@ -2,17 +2,15 @@
 
 import ast
 import dataclasses
-import functools
 import math
 import sys
 import time
 import traceback
 from contextlib import suppress
-from types import FunctionType
 from typing import Any
 
+from parallel_magics.backends.processes.checked import CheckedRun
 from parallel_magics.backends.processes.run import PoolRun, Workload
-from parallel_magics.backends.processes.tentative import TentativeRun
 from parallel_magics.backends.threads.run import ThreadRun
 from parallel_magics.errors import (
     Failure,
@@ -25,26 +23,27 @@ from parallel_magics.errors import (
 )
 from parallel_magics.jobs import pools
 from parallel_magics.jobs.ledger import Piece
-from parallel_magics.jobs.run import Delivery, Kind, RunSpec
+from parallel_magics.jobs.run import Delivery, Kind, RunSpec, Setback
 from parallel_magics.jobs.store import keeping
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.usage import bound_by, callee, usage, walk_scope
+from parallel_magics.loops.planning import advice
 from parallel_magics.loops.planning.plan import Plan
-from parallel_magics.loops.planning.sites import late_break
-from parallel_magics.loops.runtime import finals, threads
+from parallel_magics.loops.runtime import finals, foresight, threads
 from parallel_magics.loops.runtime.guards import Guards
 from parallel_magics.loops.runtime.kept.iterations import Iterations
 from parallel_magics.loops.runtime.loop import Loop
+from parallel_magics.loops.runtime.payoff import Payoff
 from parallel_magics.loops.runtime.playback import SERIAL_AFTER, Playback
+from parallel_magics.loops.runtime.program import Program
 from parallel_magics.loops.runtime.stage import Stage
 from parallel_magics.loops.worker.task import BODY, assigned
-from parallel_magics.options import LoopOptions
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.reducers import mapped
 from parallel_magics.transfer.shared import SharedData
+from parallel_magics.worker.messages import Change, Permission
 
 _NOTICE_AFTER = 0.2
-_TRIAL_SECONDS = 0.5
 _LEFTOVER_SECONDS = 0.15  # after an interrupt; what takes longer to apply waits for a resume
 _DISTURBED = (
     "These are not the serial random numbers: a call in the kernel drew from the generator that the loop draws ahead "
@@ -72,36 +71,45 @@ def _warn_of_settings(plan: Plan, filename: str, in_threads: bool) -> None:
             warn(LostChangeWarning(message), (filename, call.lineno))
 
 
-class SplitLoop:
-    """Plans a loop, has workers run their side of each iteration, and plays the kernel's side in order."""
+def pack(loop: Loop, program: Program, choice: pools.PoolChoice) -> SharedData:
+    """Pack what the workers need besides the items. Raises `CannotSend` and `UnsafeLoop`."""
+    plan, variables, code = program.plan, loop.variables, program.worker
+    shared = choice.shared_data(variables.namespace, program.task.local, plan.carried.keys() - plan.bound)
+    shared.own = variables.own() | {each.stand_in: each.copy for each in plan.columns}
+    if not plan.private and choice.engine.is_local:  # an item's changes are made in order, by the kernel
+        shared.reducers = mapped.for_files
+    names = names_in(code)
+    shared.add({BODY: code}, names._replace(read=(names.read - plan.carried.keys()) | plan.private))
+    return shared
 
-    def __init__(self, loop: Loop, spec: RunSpec, options: LoopOptions, bars: list[Any]) -> None:
-        self._loop, self._namespace = loop, loop.namespace
-        self._program, loop.planned = loop.planned or loop.plan(options)[0], None
-        self._plan = self._program.plan
+
+class SplitLoop:
+    """Has workers try their side of each iteration, and plays the kernel's side in order."""
+
+    def __init__(self, loop: Loop, program: Program, spec: RunSpec, bars: list[Any]) -> None:
+        self._loop, self._variables, self._program, self._plan = loop, loop.variables, program, program.plan
         self.run: PoolRun | ThreadRun
         self._kept: Iterations | None = None
         self._draws: threads.SharedDraws | None = None
+        self._payoff: Payoff | None = None
+        self._variables.declare(*self._plan.stand_ins)
+        self._variables.update({each.stand_in: each.copy for each in self._plan.columns})
         try:
-            loop.namespace.update({each.stand_in: each.copy for each in self._plan.columns})
-            self._set_up(spec, options, bars)
+            self._set_up(spec, bars)
         except BaseException:
             self._forget_stand_ins()
             raise
 
     def _forget_stand_ins(self) -> None:
         for name in self._plan.stand_ins:
-            self._namespace.pop(name, None)
+            self._variables.cells.pop(name, None)
 
-    def _set_up(self, spec: RunSpec, options: LoopOptions, bars: list[Any]) -> None:
-        loop, program, plan, home = self._loop, self._program, self._plan, self._loop.home
-        namespace, filename = loop.namespace, loop.filename
-        if plan.breaks and not options.allow_break:
-            raise late_break(plan.breaks[0])
+    def _set_up(self, spec: RunSpec, bars: list[Any]) -> None:
+        loop, program, plan, variables = self._loop, self._program, self._plan, self._variables
         loop.check_tape(plan.ahead.reads if plan.ahead else ())
-        self._stage = Stage(plan, plan.ahead, filename, namespace, loop.tape) if plan.ahead else None
+        self._stage = Stage(plan, plan.ahead, loop.filename, variables, loop.tape) if plan.ahead else None
         if not program.is_repeat:
-            _warn_of_settings(plan, filename, bool(spec.options.io))
+            _warn_of_settings(plan, loop.filename, bool(spec.options.io))
         self._breaks, self._task = bool(plan.breaks), program.task
         self._failed_at: float | None = None
         self.program: list[object] = [*program.identity]
@@ -113,78 +121,104 @@ class SplitLoop:
             kind=Kind.LOOP,
             ordered=True,
             shows_output=True,
-            live_offset=-1 if home.may_repeat_items else math.inf if plan.quiet and not self._breaks else 0,
+            live_offset=math.inf if plan.quiet and not self._breaks else 0,
             bars=bars,
             on_wait=self._tell,
         )
         self.run = self._in_threads(spec, delivery) if spec.options.io else self._on_workers(spec, delivery)
         if spec.options.keep:
             setup, local = pools.setup_of(spec.options)
-            self._kept = work = Iterations(home.name_of(loop), program, namespace, local)
+            self._kept = work = Iterations(loop.name, program, variables.namespace, local, variables.own())
             work.version.add(setup)
             keeping.start(self.run, work, copies_items=not spec.options.io)
 
     def _guard(self, shared: SharedData) -> Guards:
-        loop = self._loop
-        self._guards = Guards(self._plan, shared, loop.feed.reach, loop.feed.stored, self._stage)
-        self._guards.on_stale = functools.partial(setattr, loop, "is_tainted", True)
+        self._guards = Guards(self._program, shared, self._variables, self._loop.feed, self._stage)
+        self._guards.set_back = self._set_back
         return self._guards
+
+    def _set_back(self, setback: Setback, index: int) -> None:
+        """Threads have acted on the real objects, and an option may tie the loop to workers. Then the loop stops."""
+        if not isinstance(self.run, CheckedRun):
+            cure = f"Use --ordered {setback.variable}." if setback.variable else setback.advice or "Use --serial."
+            words = f"The loop on line {self._plan.loop.lineno} has stopped at item {index}: {setback.why}"
+            raise UnsafeLoop(f"{words}, and later iterations may have seen it unchanged.\n{cure}")
+        self.run.set_back(setback, index)
 
     def _in_threads(self, spec: RunSpec, delivery: Delivery) -> ThreadRun:
         delivery.window = spec.options.io if self._breaks else None  # calls past a `break` may cost money
-        self._guard(SharedData(self._namespace))
-        self._draws = threads.SharedDraws(self._program, self._namespace)
-        work = threads.iterations(self._program, self._namespace, bool(self._stage), self._loop.feed.paths)
+        self._guard(SharedData(self._variables.namespace))
+        self._draws = threads.SharedDraws(self._program, self._variables)
+        work = threads.iterations(self._program, self._variables, bool(self._stage), self._loop.feed.paths)
         return ThreadRun(spec, delivery, work)
 
     def _on_workers(self, spec: RunSpec, delivery: Delivery) -> PoolRun:
-        program, plan, home, feed = self._program, self._plan, self._loop.home, self._loop.feed
-        choice, namespace = pools.choose_pool(spec.options), self._namespace
+        program, plan, loop, options = self._program, self._plan, self._loop, spec.options
+        choice = pools.choose_pool(options)
         # A `break` is seen late, so workers must still have the temporaries of every iteration in flight.
         window = delivery.window = max(64, 4 * choice.workers) if self._breaks and plan.temporaries else None
-        task, code = program.task._replace(history=(window or 1) + 1, is_kept=bool(spec.options.keep)), program.worker
-        shared = choice.shared_data(namespace, task.local, plan.carried.keys() - plan.bound)
-        if not plan.private and choice.engine.is_local:  # an item's changes are made in order, by the kernel
-            shared.reducers = mapped.for_files
-        names = names_in(code)
-        shared.add({BODY: code}, names._replace(read=(names.read - plan.carried.keys()) | plan.private))
-        self._task, guards = task, self._guard(shared)
+        self._task = program.task._replace(history=(window or 1) + 1, is_kept=bool(options.keep))
+        shared, loop.packed = loop.packed or pack(loop, program, choice), None
+        permission = Permission.ANYTHING if loop.is_chosen else Permission.REPEATABLE
         workload = Workload(
-            task=task,
+            task=self._task,
             shared=shared,
-            on_packet=guards.on_packet,
-            on_change=guards.on_worker_change,
-            ordered_paths=feed.paths,
-            owes_serial_numbers=lambda: not program.seeds_itself and home.should_tell_of_draws(),
-            item_seconds=home.item_seconds,
-            may_be_patched=home.may_patch or not program.is_repeat,
+            on_packet=self._guard(shared).may_send,
+            on_change=self._on_lost_change,
+            ordered_paths=loop.feed.paths,
+            owes_serial_numbers=not program.seeds_itself,
+            item_seconds=loop.item_seconds,
+            may_be_patched=loop.hooks.may_patch or not program.is_repeat,
+            permission=Permission.NOTHING if self._breaks and not loop.options.allow_break else permission,
+            repeats_failures=not (loop.is_chosen or program.leaves_traces),
         )
-        return (TentativeRun if home.may_repeat_items else PoolRun)(spec, delivery, choice, workload)
+        if not loop.may_fall_back(options):
+            return PoolRun(spec, delivery, choice, workload)
+        run = CheckedRun(spec, delivery, choice, workload)
+        self._payoff = Payoff(run, choice.workers) if foresight.is_free(options) else None
+        return run
+
+    def _on_lost_change(self, change: Change) -> None:
+        if change.variable is None:
+            self._set_back(
+                Setback(f"an item changes a {change.type_name} that others hold too"), self._playback.position
+            )
 
     def begin(self) -> None:
-        plan, namespace, feed = self._plan, self._namespace, self._loop.feed
-        feed.single, feed.bounded = self.run.delivery.window is not None or bool(self._kept), True
+        plan, variables, feed, run = self._plan, self._variables, self._loop.feed, self.run
+        feed.single, feed.bounded = run.delivery.window is not None or bool(self._kept), True
         if preparing := self._program.preparing:
-            feed.prepare_with(FunctionType(preparing, namespace), plan.slots, namespace, plan.whole_item)
-        feed.stage = self._stage
+            feed.prepare_with(variables.function(preparing), plan.slots, variables, plan.whole_item)
+        feed.stage, feed.may_send = self._stage, lambda index: self._guards.after_reading(index, run.item_seconds)
         if plan.ahead and plan.ahead.readers:  # a reader may reuse its buffer, as a generator may
             feed.stored = False
-        self._scratch = {name: namespace[name] for name in plan.private}
-        self._playback = Playback(self._program, self._loop.home, self._task, self.run, self._guards)
-        self._started = time.perf_counter()
+        self._scratch = {name: variables[name] for name in plan.private}
+        self._playback = Playback(self._program, self._loop, self._task, run, self._guards)
+        self._started, self._first = time.perf_counter(), run.ledger.position
         self._warn_at = self._started + SERIAL_AFTER
 
     def take(self, piece: Piece) -> None:
         self._playback.play(piece, self._attend)
         if self.broke:
             self.run.stop(self.run.ledger.position, None)
-        elif isinstance(run := self.run, TentativeRun) and not run.is_over() and (why := self._why_futile(run)):
-            run.give_back(why)
+            return
+        in_kernel = self._playback.own_seconds + self._loop.feed.reading_seconds
+        if self._payoff and self._payoff.is_losing(in_kernel + (self._stage.own_seconds if self._stage else 0)):
+            self._loop.item_seconds = self._payoff.item_seconds
+            self.run.wind_down(self._why_slower()._replace(is_about_speed=True))
+            self._payoff = None
 
-    def _why_futile(self, run: TentativeRun) -> str | None:
-        if step := self._playback.holding_step(_TRIAL_SECONDS):
-            return f"line {step.lineno} must run in order ({step.blocker})"
-        return "its items and results take longer to copy than to run" if run.is_futile else None
+    def _why_slower(self) -> Setback:
+        playback, feed = self._playback, self._loop.feed
+        if feed.lone_items.total() > (feed.taken - self._first) / 2:
+            [(read, _)] = feed.lone_items.most_common(1)
+            why = f"`{ast.unparse(read)}` on line {read.lineno} reads what an earlier iteration may write"
+            return Setback(why, "Do the slow work that does not need it in a loop of its own.")
+        if playback.own_seconds > (time.perf_counter() - self._started) / 2 and (step := playback.holding_step(0)):
+            return Setback(
+                f"line {step.lineno} must run in order ({step.blocker})", advice.cure(step, self._plan, False)
+            )
+        return Setback("its items and results take longer to copy than to run")
 
     def wind_up(self, error: BaseException | None) -> None:
         """Leave the notebook's variables where Python would have."""
@@ -208,13 +242,15 @@ class SplitLoop:
             error = later
             raise
         finally:
-            self._loop.trouble = self.run.trouble if isinstance(self.run, TentativeRun) and not self.broke else None
+            if not self.run.setback:
+                self._loop.item_seconds = self.run.item_seconds or self._loop.item_seconds
             self._bind_last_values(error)
         if error is None:
-            self._guards.check_shared(force=True)
+            self._guards.at_end()
         if self._stage and self._stage.disturbed:
             self.run.tell(_DISTURBED)
-        elif self._draws and self._draws.have_moved and self._loop.home.should_tell_of_draws():
+        elif self._draws and self._draws.have_moved and not self._loop.hooks.has_told_of_draws:
+            self._loop.hooks.has_told_of_draws = True
             self.run.tell(_OUT_OF_TURN)
 
     def _bind_last_values(self, error: BaseException | None) -> None:
@@ -226,14 +262,14 @@ class SplitLoop:
             of_failure = self._temporaries_of(failure) if failure and failure.error is error else {}
             self._fetch_temporaries(lines[0] if lines and playback.in_iteration else None, of_failure)
         finally:
-            finals.apply(self._namespace, finals.of_store(self._namespace, self._plan.incidental))
-            self._namespace.update(self._scratch)
+            finals.apply(self._variables, finals.of_store(self._variables, self._plan.incidental))
+            self._variables.update(self._scratch)
             if self._stage:
                 stopped = playback.in_iteration or (failure and failure.error is error)
                 loop.stopped_at = self._stage.settle(playback.position, lines[0] if lines and stopped else 0)
         if failure and failure.error is error:
             with suppress(Exception):  # that may be the very failure
-                self._namespace.update(loop.targets_of(failure.item))
+                self._variables.update(loop.targets_of(failure.item))
 
     def _play_leftovers(self) -> None:
         deadline, playback = time.perf_counter() + _LEFTOVER_SECONDS, self._playback
@@ -279,7 +315,7 @@ class SplitLoop:
         feed = self._loop.feed
         if feed.lone_items and time.perf_counter() > self._warn_at:
             [(read, count)] = feed.lone_items.most_common(1)
-            if count > max(2, feed.taken / 2):
+            if count > max(2, (feed.taken - self._first) / 2):
                 self._warn_at = math.inf
                 message = (
                     f"The iterations run one at a time: `{ast.unparse(read)}` on line {read.lineno} reads what an "
@@ -309,13 +345,13 @@ class SplitLoop:
         """After an error in the kernel's side, its iteration counts as far as that line."""
         plan, loop, last = self._plan, self._loop, self._playback.position - 1
         if not isinstance(self.run, PoolRun):  # each iteration has handed its own over
-            finals.apply(self._namespace, of_failure)
+            finals.apply(self._variables, of_failure)
             return
         limits = dict.fromkeys(plan.temporaries, last)
         if failing_line is not None:
             later = set(bound_by(n for n in walk_scope(*plan.loop.body) if getattr(n, "lineno", 0) >= failing_line))
             limits = {name: last if name in later else last + 1 for name in limits}
-        limits = {name: limit for name, limit in limits.items() if limit >= 0 and name not in of_failure}
+        limits = {name: limit for name, limit in limits.items() if limit >= self._first and name not in of_failure}
         found = finals.cut_short(limits)
         try:
             found = finals.with_earlier(finals.collect(self.run, limits), loop.waiting, limits)
@@ -323,8 +359,10 @@ class SplitLoop:
             found = {
                 n: each for n, each in found.items() if each.item > self._playback.bound_at.get(n, -1)
             } | of_failure
-            redone = usage(*plan.loop.body).sure if loop.trouble else set()  # the kernel's next iteration sets these
-            finals.apply(self._namespace, {n: each for n, each in found.items() if not (each.trouble and n in redone)})
-        if self.run.ledger.pieces and not self.broke and not self._stage:
+            redone = (
+                usage(*plan.loop.body).sure if self.run.setback else set()
+            )  # the kernel's next iteration sets these
+            finals.apply(self._variables, {n: each for n, each in found.items() if not (each.trouble and n in redone)})
+        if self.run.ledger.pieces and not (self.broke or self._stage or self.run.setback):
             limits = dict.fromkeys(plan.temporaries, max(piece.stop for piece in self.run.ledger.pieces.values()) - 1)
             loop.waiting = finals.with_earlier(finals.collect(self.run, limits), loop.waiting, limits)

@@ -4,6 +4,7 @@ import math
 import sys
 import time
 from collections import deque
+from collections.abc import MutableMapping
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -15,6 +16,7 @@ from parallel_magics.loops.planning.ahead.stage import Ahead
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.runtime import saved
 from parallel_magics.loops.runtime.tape import Read, Tape
+from parallel_magics.loops.runtime.variables import Variables
 from parallel_magics.loops.worker.task import Copy, Raised, flattened
 from parallel_magics.transfer.kinds import ATOMS, loaded
 from parallel_magics.transfer.tracking.changes import same_value
@@ -38,12 +40,12 @@ class Checkpoint:
         self._states = [(each, each.save()) for each in generators]
         self.stride = max(_STRIDE, self._saved.elements // _SAVED_FOR_EACH)
 
-    def restore(self, scope: dict[str, Any]) -> None:
+    def restore(self, scope: MutableMapping[str, Any]) -> None:
         self._saved.restore(scope)
         for generator, state in self._states:
             generator.restore(state)
 
-    def is_current(self, scope: dict[str, Any]) -> bool:
+    def is_current(self, scope: MutableMapping[str, Any]) -> bool:
         return all(same_value(scope.get(name), value) for name, value in self._saved.variables.items())
 
 
@@ -65,8 +67,8 @@ class Stage:
     Containers and generators it changes in place.
     """
 
-    def __init__(self, plan: Plan, ahead: Ahead, filename: str, namespace: dict[str, Any], tape: Tape) -> None:
-        self._ahead, self._namespace, self._tape, self._scope = ahead, namespace, tape, dict(namespace)
+    def __init__(self, plan: Plan, ahead: Ahead, filename: str, variables: Variables, tape: Tape) -> None:
+        self._ahead, self._namespace, self._tape, self._scope = ahead, variables, tape, variables.merged()
         self._function = FunctionType(programs.ahead_code(plan, ahead, filename), self._scope)
         sources = {id(each): each for each in ahead.draws.values()}.values()
         self._generators = [each for each in map(rng.adapt, sources) if each]
@@ -79,6 +81,7 @@ class Stage:
         self.last = math.inf  # the item at which it came to a `break`
         self.disturbed = False  # other code in the kernel has drawn from one of its generators
         self.seconds = 0.0
+        self.own_seconds = 0.0  # the part of those that went to the user's statements
         self._temporaries = {name for name in usage(*ahead.body).binds - ahead.variables if name[:4] != "_pm_"}
         self.inputs = usage(*ahead.body).reads - ahead.variables - plan.bound  # which must stay as they are
 
@@ -113,7 +116,9 @@ class Stage:
             self._due = self._count + (1 if self._count < _STRIDE else made.before.stride)
             self._checkpoints.append(index)
         self._count, self._tape.made, self._copies = self._count + 1, made.reads, []
+        started = time.perf_counter()
         values, ended, error = self._function(item, math.inf, _UNSET, self._snapshot, self._tape.read)
+        self.own_seconds += time.perf_counter() - started
         missing = Raised(error.with_traceback(None)) if error else None
         # The references to a fresh draw are those of `values`, `each` and the call.
         sent = [flattened(each) if sys.getrefcount(each) == 3 and _is_small_array(each) else each for each in values]

@@ -3,7 +3,7 @@
 import functools
 import sys
 import traceback
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -23,12 +23,12 @@ def _same(value: Any) -> Any:
     return value
 
 
-def iterations(program: Program, namespace: dict[str, Any], has_stage: bool, paths: Container[str]) -> Work:
+def iterations(program: Program, namespace: Mapping[str, Any], has_stage: bool, paths: Container[str]) -> Work:
     """Each has globals of its own, behind which stand the notebook's."""
     code, is_coroutine, steps = program.worker, awaits.is_coroutine(program.worker), len(program.plan.steps)
     scope_type = type("Scope", (dict,), {"__missing__": staticmethod(namespace.__getitem__), "__slots__": ()})
     names = (names_in(code).read | {"__name__", "__builtins__"}) - program.rebound_by_helpers - program.plan.bound
-    start = {name: namespace[name] for name in names & namespace.keys()}
+    start = {name: namespace[name] for name in names if name in namespace}
     makes_functions = any(each.co_name not in _COMPREHENSIONS for each in nested_code(code) if each is not code)
 
     def iterate(call: Call) -> Any:
@@ -72,7 +72,7 @@ def variables_at(error: BaseException, program: Program) -> dict[str, Any]:
 class SharedDraws:
     """Sees whether a seeded generator has moved that all threads share."""
 
-    def __init__(self, program: Program, namespace: dict[str, Any]) -> None:
+    def __init__(self, program: Program, namespace: Mapping[str, Any]) -> None:
         plan = program.plan
         ahead = set(map(id, plan.ahead.draws.values())) if plan.ahead else set()
         named = rng.named_generators(namespace.get(name) for name in plan.uses - plan.carried.keys())
@@ -92,10 +92,9 @@ def _completed(function: Callable[..., Any], *arguments: Any) -> Any:
     return event_loop.complete(function(*arguments))
 
 
-def function_of(code: CodeType, namespace: dict[str, Any]) -> Callable[..., Any]:
-    """It returns when the code has ended, even if that awaits."""
-    function = FunctionType(code, namespace)
-    return functools.partial(_completed, function) if awaits.is_coroutine(code) else function
+def completing(function: FunctionType) -> Callable[..., Any]:
+    """Wrap the function so that it returns when its code has ended, even if that awaits."""
+    return functools.partial(_completed, function) if awaits.is_coroutine(function.__code__) else function
 
 
 def evaluate(code: CodeType, namespace: dict[str, Any]) -> Any:

@@ -7,6 +7,7 @@ changes that the kernel must make before it.
 
 import copy
 import importlib
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -132,7 +133,9 @@ class _LoopRunner:
                 work.halted = bool(self._function(items, start, *self._arguments))
                 return
             for index, item in enumerate(items, start):
+                started = time.perf_counter()
                 self._watch = Watch(self._session.known, self._session.shared).add([item])
+                self._session.bookkeeping += time.perf_counter() - started
                 if self._function((item,), index, *self._arguments):
                     work.halted = True
                     return
@@ -169,6 +172,11 @@ class _LoopRunner:
         return keep
 
     def _send(self, step: tuple[Any, ...]) -> None:
+        started = time.perf_counter()
+        self._record(step)
+        self._session.bookkeeping += time.perf_counter() - started
+
+    def _record(self, step: tuple[Any, ...]) -> None:
         session, settled = self._session, not step or step[0] in self._task.settled
         deltas = self._watch.deltas() if self._watch else []
         if settled:

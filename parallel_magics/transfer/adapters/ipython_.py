@@ -86,3 +86,8 @@ def is_silenced(file: str) -> bool:
     lines = io.StringIO(cell_source(file))
     tokens = [each for each in tokenize.generate_tokens(lines.readline) if each.type not in _UNSEEN]
     return bool(tokens) and tokens[-1].string == ";"
+
+
+def is_its_open(function: object) -> bool:
+    """IPython gives each notebook an `open` of its own, which only keeps users from closing the kernel's streams."""
+    return getattr(function, "__module__", None) in ("io", "_io") and getattr(function, "__name__", None) == "open"

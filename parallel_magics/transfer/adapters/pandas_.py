@@ -1,7 +1,9 @@
 """pandas dataframes and options."""
 
+import copy
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +21,16 @@ def overwrite(dataframe: Any, new: Any) -> None:
 def blocks(dataframe: Any) -> list[Any]:
     """The arrays that hold its cells. Each row of one that has two axes is a column."""
     return [block.values for block in dataframe._mgr.blocks]
+
+
+def twin_of(rows: Any) -> Iterator[Any] | None:
+    """A second iterator for a generator with which pandas goes through an index or a column. None for any other."""
+    frame = rows.gi_frame
+    if not frame or rows.__name__ != "__iter__" or not frame.f_globals.get("__name__", "").startswith("pandas."):
+        return None
+    if inspect.getgeneratorstate(rows) == inspect.GEN_CREATED:
+        return iter(frame.f_locals["self"])  # type: ignore[no-any-return]
+    return copy.copy(rows.gi_yieldfrom) if type(rows.gi_yieldfrom) is type(iter(range(0))) else None
 
 
 def own_attributes(dataframe: Any) -> list[Any]:

@@ -117,6 +117,10 @@ class Definitions:
         self.read |= names.read
         self.written |= names.written
         needed = globals_needed(names, self._variables)
+        if "open" in needed and ipython_.is_its_open(
+            self._variables["open"]
+        ):  # each worker would import IPython for it
+            needed.remove("open")
         self.kernel_state = self.kernel_state or duckdb_.kernel_state(needed, names.attributes, self.namespace)
         variables = tuple(self.variable(name) for name in needed)
         return variables, self._submodules([self._variables[name] for name in needed], names)

@@ -1,0 +1,55 @@
+"""Copies the variables of a running function for a loop inside it, and writes back what the loop has assigned."""
+
+import builtins
+import inspect
+import re
+import sys
+from collections.abc import Collection
+from types import FrameType
+
+from parallel_magics.loops.runtime.variables import Variables
+from parallel_magics.transfer.adapters import cpython
+
+
+class FrameVariables(Variables):
+    """The variables of one entry into a place. Its function's locals, and its module's globals, are the loop's own.
+
+    A worker has one namespace for all, so such a variable gets another name if the notebook has one by its name.
+    """
+
+    def __init__(self, frame: FrameType, used: Collection[str], assigned: Collection[str]) -> None:
+        code, home = frame.f_code, frame.f_globals
+        self._frame, self._assigned = frame, assigned
+        super().__init__(namespace := home if home.get("__name__") == "__main__" else vars(sys.modules["__main__"]))
+        in_function = code.co_flags & inspect.CO_OPTIMIZED
+        self.local = {*code.co_varnames, *code.co_cellvars, *code.co_freevars} & set(used) if in_function else set()
+        self.of_module: set[str] = set()
+        if home is not namespace:
+            self.of_module = {n for n in used if n not in self.local and (n in home or n in namespace or n in assigned)}
+        own, suffix = frame.f_locals if self.local else {}, "".join(filter(str.isalnum, code.co_name))
+        self.names: dict[str, str] = {}  # the other names
+        for name in sorted(self.local | self.of_module):
+            other = name
+            while other in namespace or hasattr(builtins, other) or (other != name and other in used):
+                other = self.names[name] = f"{other}_of_{suffix}"
+            self.declare(other)
+            for scope in (own,) if name in self.local else (vars(builtins), home):
+                if name in scope:
+                    self[other] = scope[name]
+
+    def as_written(self, words: str) -> str:
+        """Put the user's own names for the variables into a message."""
+        for name, other in self.names.items():
+            words = re.sub(rf"\b{other}\b", name, words)
+        return words
+
+    def write_back(self) -> None:
+        own = self._frame.f_locals if self.local else {}
+        for name in (self.local | self.of_module).intersection(self._assigned):
+            scope, other = own if name in self.local else self._frame.f_globals, self.names.get(name, name)
+            if other in self:
+                scope[name] = self[other]
+            elif type(scope) is dict:
+                scope.pop(name, None)
+        if self.local:
+            cpython.store_locals(self._frame)

@@ -1,0 +1,48 @@
+"""Measures whether sharing a loop pays, while it runs."""
+
+import time
+from typing import NamedTuple
+
+from parallel_magics.backends.processes.checked import CheckedRun
+
+_FORGIVEN_SECONDS, _FORGIVEN_SHARE = 0.01, 0.03  # a smaller loss is not worth ending a run for
+_RECORDING = 1.5e-7  # the seconds that a worker needs to record even the simplest iteration
+
+
+class _Reading(NamedTuple):
+    """The clock, and the time that plain Python would have needed, when so many items had been applied."""
+
+    wall: float
+    serial: float
+    position: int
+
+
+class Payoff:
+    """Compares the time that a run has taken with the time that plain Python would have needed for the same items.
+
+    The count starts once the workers have started and loaded their data, since that cost cannot be won back.
+    """
+
+    def __init__(self, run: CheckedRun, workers: int) -> None:
+        self._run, self._workers, self._first = run, workers, run.ledger.position
+        self._start: _Reading | None = None
+        self._pieces = 0
+        self.item_seconds = 0.0  # in plain Python
+
+    def is_losing(self, kernel_seconds: float) -> bool:
+        """Call it after each piece, with what the kernel has spent on the loop's own statements and its input."""
+        run, effort, now = self._run, self._run.effort, time.perf_counter()
+        waits = effort.cpu_seconds < effort.seconds / 2  # else its workers may only have waited for a free core
+        seconds = effort.seconds if waits else min(effort.seconds, effort.cpu_seconds)
+        working = seconds * max(0, 1 - effort.bookkeeping / (effort.seconds or 1)) - _RECORDING * effort.items
+        position, self._pieces = run.ledger.position, self._pieces + 1
+        if self._start is None:
+            if len(run.workers) >= self._workers or self._pieces > 2 * self._workers:
+                applied = (position - self._first) / max(1, effort.items)
+                self._start = _Reading(now, kernel_seconds + working * applied, position)
+            return False
+        wall, serial = now - self._start.wall, max(0, kernel_seconds + working - self._start.serial)
+        count = max(1, position - self._start.position)
+        self.item_seconds, total = serial / count, run.feed.total
+        coming = (wall - serial) * (1 if total is None else (total - run.feed.taken) / count)
+        return wall - serial > _FORGIVEN_SECONDS + _FORGIVEN_SHARE * wall and coming > _FORGIVEN_SECONDS

@@ -1,0 +1,63 @@
+"""The variables that a loop sees: those of the notebook, and some of its own."""
+
+from collections.abc import Iterator, MutableMapping
+from contextlib import suppress
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+
+class Variables(MutableMapping[str, Any]):
+    """Reads and assigns a loop's variables by name, and makes functions that do the same at full speed.
+
+    A loop's own variables, such as copies of its function's locals, live in closure cells. The notebook's namespace
+    never holds them.
+    """
+
+    def __init__(self, namespace: dict[str, Any], own: dict[str, Any] | None = None) -> None:
+        self.namespace = namespace
+        self.cells = {name: CellType(value) for name, value in (own or {}).items()}
+
+    def declare(self, *names: str) -> None:
+        """Make these the loop's own variables, as yet without a value."""
+        self.cells.update({name: CellType() for name in names})
+
+    def add(self, name: str, value: Any) -> None:
+        """Give the loop a variable of its own."""
+        self.cells[name] = CellType(value)
+
+    def own(self) -> dict[str, Any]:
+        """The loop's own variables that have a value now."""
+        return {name: self[name] for name in self.cells if name in self}
+
+    def merged(self) -> dict[str, Any]:
+        """A copy of all the variables."""
+        return self.namespace | self.own()
+
+    def function(self, code: CodeType) -> FunctionType:
+        """Make a function of code whose free variables are among the loop's own."""
+        return FunctionType(code, self.namespace, closure=tuple(self.cells[name] for name in code.co_freevars))
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.cells:
+            return self.namespace[name]
+        with suppress(ValueError):
+            return self.cells[name].cell_contents
+        raise KeyError(name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name in self.cells:
+            self.cells[name].cell_contents = value
+        else:
+            self.namespace[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        if name in self.cells:
+            del self.cells[name].cell_contents
+        else:
+            del self.namespace[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.merged())
+
+    def __len__(self) -> int:
+        return len(self.merged())
