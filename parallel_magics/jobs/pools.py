@@ -40,13 +40,13 @@ class PoolChoice(NamedTuple):
         return self.engine.get_ready(self.workers, slow, at_once=max(1, shape(None, None, ())[0] - 1))
 
     def shared_data(
-        self, namespace: dict[str, Any], local: Collection[str] = (), carried: Collection[str] = ()
+        self, namespace: dict[str, Any], local: Collection[str] = (), carried: Collection[str] = (), spares: bool = True
     ) -> SharedData:
         """What the pool's initializer sets in the workers is not sent."""
         if self.engine.setup is None:
-            return SharedData(namespace, local, carried, uses_spares=self.engine.is_local)
+            return SharedData(namespace, local, carried, uses_spares=spares and self.engine.is_local)
         theirs = self.engine.setup.shared
-        shared = SharedData(namespace, {*local, *theirs.written}, carried, uses_spares=True)
+        shared = SharedData(namespace, {*local, *theirs.written}, carried, uses_spares=spares)
         shared.modules_seen.update(theirs.own_modules)
         return shared
 

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from parallel_magics.transfer.origin import is_library_file
 from parallel_magics.worker.messages import Action, Permission
@@ -44,10 +44,14 @@ class Actions:
     def add(self, action: Action, is_repeatable: bool) -> None:
         """Raises `Forbidden`."""
         if self.permission < (Permission.REPEATABLE if is_repeatable else Permission.ANYTHING):
-            self.forbidden = min(self.forbidden or action, action)
-            raise Forbidden(action.words)
+            self.forbid(action)
         if not is_repeatable:
             self.lasting = max(self.lasting or action, action)
+
+    def forbid(self, action: Action) -> NoReturn:
+        """Stop the running item, and leave it to the kernel."""
+        self.forbidden = min(self.forbidden or action, action)
+        raise Forbidden(action.words)
 
 
 _actions: Actions | None = None

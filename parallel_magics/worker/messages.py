@@ -9,6 +9,7 @@ from parallel_magics.transfer.pickling import Parcel, pack_flat
 from parallel_magics.transfer.tokens import Token
 
 SEVERAL_ITEMS = "an object that several items hold"  # the label of such objects in the shared data
+GIVES_UP = "give up"  # the words of an `Action`, for an item that is not worth sending
 TEMPORARIES = "temporaries"  # the kind of an event that is no output, but tells a store of an iteration's variables
 
 

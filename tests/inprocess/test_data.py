@@ -85,7 +85,8 @@ def test_a_worker_writes_to_a_mapped_file_unless_it_is_private_and_never_to_a_da
     assert output.stderr == notebook.parallel("for i in range(4): fill(i)").stderr == ""
     notebook.run("assert np.fromfile('m.bin', 'u1')[::100_000].tolist() == [10, 12, 14, 16]")
     notebook.run("copied = np.memmap('m.bin', 'u1', 'c')")
-    assert "LostChangeWarning: Workers changed `copied`" in notebook.run("pm.map(lambda i: copied.fill(1), [0])").stderr
+    assert "its items change `copied`" in notebook.run("pm.map(lambda i: copied.fill(1), [0])").stderr
+    notebook.run("assert (copied == 1).all()")
     notebook.run("db = sqlite3.connect('s.db'); db.execute('create table t(x)')")
     notebook.run("pm.map(lambda x: db.execute('insert into t values (1)'), [0])", raises="OperationalError")
 
@@ -157,8 +158,11 @@ def test_a_lost_change_is_reported_once_unless_private(notebook, name):
 
 def check_lost_change(notebook, setup, change):
     notebook.run(f"import numpy as np, pandas as pd, sklearn.linear_model\n{setup}\ndef f(x): {change}")
-    assert notebook.run("pm.map(f, range(40));").stderr.count("LostChangeWarning: Workers changed `held`") == 1
+    tied = notebook.run("pm.map(f, range(40), timeout=60);")
+    assert tied.stderr.count("LostChangeWarning: Workers changed `held`") == 1
     assert notebook.run("pm.map(f, range(40), private='held');").stderr == ""
+    free = notebook.run("pm.map(f, range(40));")
+    assert free.stderr.count("runs in the kernel, one item at a time: its items change `held`") == 1
 
 
 @pytest.mark.parametrize("size", [None, 8])
@@ -166,7 +170,8 @@ def test_a_change_to_what_a_cached_function_returns_is_reported(notebook, size):
     notebook.run(f"import functools\n@functools.lru_cache({size})\ndef bucket(key): return {{}}")
     assert not notebook.run("pm.map(lambda n: len(bucket(n % 3)), range(20))").stderr
     told = notebook.run("pm.map(lambda n: bucket(0).update({n: n}), range(20))").stderr
-    assert "LostChangeWarning" in told and "`bucket`" in told
+    assert "its items change `bucket`" in told
+    notebook.run("assert list(bucket(0)) == list(range(20))")
 
 
 def test_a_changed_item_is_reported_and_returned_as_changed(notebook):
@@ -176,13 +181,14 @@ def test_a_changed_item_is_reported_and_returned_as_changed(notebook):
         def fill(frame):
             frame.loc[0, "a"] = 9
             return frame
-        assert [f.a[0] for f in pm.map(fill, frames) + frames] == [9, 9, 9, 1, 1, 1]
+        assert [f.a[0] for f in pm.map(fill, frames, timeout=60) + frames] == [9, 9, 9, 1, 1, 1]
     """)
     assert output.stderr.count("LostChangeWarning") == 1 and "of type DataFrame" in output.stderr
+    notebook.run("assert [f.a[0] for f in pm.map(fill, frames) + frames] == [9] * 6")
 
 
 def test_only_a_filter_that_names_our_class_hides_a_warning(notebook):
-    notebook.run("import warnings\nseen = []\ndef run(): pm.map(lambda x: seen.append(x), [1])")
+    notebook.run("import warnings\nseen = []\ndef run(): pm.map(lambda x: seen.append(x), [1], timeout=60)")
     assert "LostChange" in notebook.run("with warnings.catch_warnings(action='ignore'): run()").stderr
     filtered = "with warnings.catch_warnings(action={!r}, category=pm.ParallelWarning): run()"
     assert notebook.run(filtered.format("ignore")).stderr == ""

@@ -1,19 +1,11 @@
 """Found places, own entries and dataframes from a small grammar leave what plain `exec` leaves, on real workers."""
 
-import ast
-import contextlib
-import io
-import linecache
-import sys
 from unittest import mock
 
 from hypothesis import strategies as st
 
-import parallel_magics as pm
-from parallel_magics.loops.places.cell import SearchingCell
+from parallel_magics.loops.places.place import Place
 from parallel_magics.loops.places.trial import Trial
-from parallel_magics.loops.planning.sites import find_sites
-from parallel_magics.options import LoopOptions, Options
 from tests.inprocess.test_generated_loops import (
     HEADER,
     bodies,
@@ -25,24 +17,14 @@ from tests.inprocess.test_generated_loops import (
     same_examples,  # noqa: F401
 )
 
-FILE = "<generated>"
-
-
-class Main:
-    def __init__(self, namespace):
-        self.__dict__ = namespace
-
 
 def searching(source, namespace, chunk, after):
     """Each place goes to the workers after so many items, however cheap they are."""
-    linecache.cache[FILE] = len(source), None, source.splitlines(keepends=True), FILE
-    tree = ast.parse(source)
-    options = LoopOptions(Options(workers=2, chunk=chunk, progress=False))
     with (
         mock.patch.object(Trial, "is_worth_a_job", lambda trial, *_: trial.done >= after),
-        mock.patch.dict(sys.modules, __main__=Main(namespace)),
+        mock.patch.object(Place, "has_workers", return_value=True),
     ):
-        SearchingCell(tree, list(find_sites(tree.body)), FILE, namespace, options, {}).start()
+        in_parallel(source, namespace, chunk)
 
 
 def compare(source, run):
@@ -51,8 +33,6 @@ def compare(source, run):
     except SyntaxError:
         return
     got = outcome(run)
-    for each in expected, got:  # later items may have started
-        del each[2]["own files"]
     assert got[1] == expected[1], source
     if expected[1] is None:
         assert got == expected, source
@@ -132,12 +112,7 @@ entry_lines = st.builds(str.format, st.sampled_from(ENTRY_LINES), st.sampled_fro
 @generated(0.4, bodies=st.lists(entry_lines, min_size=1, max_size=4).map(indented))
 def test_generated_loop_with_its_own_entry_equals_plain_exec(body, chunk):
     source = f"table = {{n: [] for n in range(10)}}\n{HEADER}\n    table[x] = [i]\n{body}"
-    if "grow" in body and "table[x] = [i]\n    grow(table[x])" not in source:
-        source = source.replace("grow(", "len(")  # a change hidden in a call, to another's entry, is a lost change
-    try:
-        compare(source, lambda namespace: in_parallel(source, namespace, chunk))
-    except pm.UnsafeLoop as error:
-        assert "grow" in source and "that other iterations also reach" in str(error), source
+    compare(source, lambda namespace: in_parallel(source, namespace, chunk))
 
 
 FRAME = """
@@ -162,11 +137,6 @@ frame_bodies = st.builds(
 
 
 @generated(0.4, st.sampled_from(FRAME_LOOPS), bodies=frame_bodies)
-def test_generated_loop_over_a_frame_equals_plain_exec_or_is_refused(body, chunk, header):
+def test_generated_loop_over_a_frame_equals_plain_exec(body, chunk, header):
     source = f"{FRAME}{header}\n{body}"
-    try:
-        with contextlib.redirect_stderr(io.StringIO()):
-            compare(source, lambda namespace: in_parallel(source, namespace, chunk))
-    except pm.UnsafeLoop as error:
-        assert "--ordered frame" in str(error), source
-        assert any(text in body for text in ("'c{k}'", "'c' +", "][k]", "k + 5")), source
+    compare(source, lambda namespace: in_parallel(source, namespace, chunk))

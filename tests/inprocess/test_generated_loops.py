@@ -4,9 +4,11 @@ import ast
 import contextlib
 import functools
 import io
+import linecache
 import os
 import re
 import shutil
+import sys
 import tempfile
 import textwrap
 import warnings
@@ -19,8 +21,9 @@ from hypothesis import strategies as st
 from hypothesis.internal.conjecture import providers
 
 import parallel_magics as pm
+from parallel_magics.loops.places.cell import SearchingCell
 from parallel_magics.loops.planning.sites import find_sites
-from parallel_magics.loops.runtime import cell
+from parallel_magics.loops.runtime.playback import Playback
 from parallel_magics.options import LoopOptions, Options
 from parallel_magics.transfer.shared import SharedData
 
@@ -43,6 +46,10 @@ def picky(v):
 def grow(values): values.append(len(values))
 def count_kept(): return len(out)
 def doubled_item(): return 2 * x
+def note(v): noted.append(v); return len(noted)
+def roll(): return hidden_dice.randint(0, 9)
+def save(name, v): Path(folder, f"{name}.own").write_text(str(v))
+noted, hidden_dice, grid = [], random.Random(7), np.arange(14).reshape(7, 2)
 total, best, a, b, tmp = 0, -1, 100, 200, [9]
 out, rows, table, cells, seen, constants = [], [], {}, [0, 1, 2, 3, 4, 5, 6], set(), [5, 6, 7]
 alias, state = out, Box(0)
@@ -50,6 +57,7 @@ numbers = [3, 1, 4, 1, 5, 9, 2]
 boxes = [Box(n) for n in numbers]
 count, previous, settings, order = 0, 0, {"k": 0}, [1, 2, 3]
 """
+FILE = "<generated>"
 HEADER = "for i, (x, box) in enumerate(zip(numbers, boxes)):"
 
 CARRIED = (
@@ -65,11 +73,13 @@ CARRIED = (
     "boxes",
     "identity",
     "shared files",
+    "noted",
 )
 
 ATOMS = ["x", "x", "i", "1", "2", "a", "b", "total", "best", "box.n", "len(tmp)", "len(out)", "len(alias)"]
 ATOMS += ["cells[i]", "cells[i - 1]", "table.get(x, 0)", "count_kept()", "doubled_item()", "constants[i % 3]"]
 ATOMS += ["state.n", "box.bump(1)", "sum(tmp)", "len(Path(folder, 'last').read_text())"]
+ATOMS += ["note(x)", "roll()", "int(grid[i].sum())"]
 
 values = st.recursive(
     st.sampled_from(ATOMS),
@@ -124,6 +134,12 @@ with open(folder + "/log", "a") as log: log.write(str({}) + ";")
 with open(f"{{folder}}/{{x}}.own", "a") as own: print(i, {}, file=own)
 Path(folder, "last").write_text(str({}))
 place = f"{{folder}}/{{i % 2}}.own"; Path(place).write_text(str({}))
+note({})
+save(f"saved{{i}}", {})
+view = grid[i]; view += {}
+view = grid[max(i - 1, 0)]; grid[i] = view + {}
+b = {}; del b; b = i
+import math as maths; a = maths.gcd(6, {})
 continue
 break
 """.strip().splitlines()
@@ -161,6 +177,8 @@ def compound(inner):
         st.builds("if {}:\n{}".format, tests, block),
         st.builds("if {}:\n{}\nelse:\n{}".format, tests, block, block),
         st.builds("for j in range({}):\n{}".format, st.sampled_from(["2", "x % 3", "total % 2"]), block),
+        st.builds("j = 0\nwhile (j := j + 1) < x % 4:\n{}".format, block),
+        st.builds("def local(k):\n    return k + {}\na = local(i)".format, values),
         st.builds("for j in range(2):\n{}\nelse:\n{}".format, block, block),
         st.builds("try:\n{}\nexcept ValueError as error:\n{}".format, block, block),
         st.builds("try:\n{}\nexcept ValueError:\n    pass\nelse:\n{}".format, block, block),
@@ -182,6 +200,7 @@ def outcome(run, lasting_folder=None):
         contextlib.redirect_stdout(printed),
         warnings.catch_warnings(action="error"),
     ):
+        warnings.simplefilter("ignore", pm.SerialLoopWarning)  # it goes by the clock
         if lasting_folder:  # its name is then the same value each time
             shutil.rmtree(folder := lasting_folder), os.mkdir(folder)
         namespace["folder"] = folder
@@ -196,6 +215,7 @@ def outcome(run, lasting_folder=None):
         for name, value in namespace.items()
         if name[0] != "_" and not callable(value) and not isinstance(value, io.IOBase)
     }
+    shown |= {name: value.random() for name, value in namespace.items() if name in ("dice", "hidden_dice", "rng")}
     shown["shared files"] = {name: text for name, text in files.items() if not name.endswith(".own")}
     shown["own files"] = {name: text for name, text in files.items() if name.endswith(".own")}
     held = [row[0] if isinstance(row, tuple) else row for row in namespace["rows"]]
@@ -208,17 +228,43 @@ def applied(found):
     return {name: found[2][name] for name in CARRIED}
 
 
-def in_parallel(source, namespace, chunk, errors="raise", **more):
-    tree = ast.parse(source)
-    options = LoopOptions(Options(workers=2, chunk=chunk, errors=errors, progress=False, **more), allow_break=True)
-    cell.Cell(tree, list(find_sites(tree.body)), "<generated>", namespace, options, {}).start()
+class Main:
+    def __init__(self, namespace):
+        self.__dict__ = namespace
+
+
+def in_parallel(source, namespace, chunk, **more):
+    """Run it as the magic does."""
+    linecache.cache[FILE] = len(source), None, source.splitlines(keepends=True), FILE
+    tree, options = ast.parse(source), LoopOptions(Options(workers=2, chunk=chunk, progress=False, **more))
+    with mock.patch.dict(sys.modules, __main__=Main(namespace)):
+        SearchingCell(tree, list(find_sites(tree.body)), FILE, namespace, options, {}).start()
+
+
+def seeded(count, *strategies):
+    quick = settings(max_examples=count, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    return lambda test: seed(int(os.environ.get("GENERATED_SEED", 2026)))(quick(given(*strategies)(test)))
 
 
 def generated(share, *strategies, bodies=bodies):
-    count = int(share * int(os.environ.get("GENERATED_LOOPS", 120)))
-    quick = settings(max_examples=count, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-    seeded = seed(int(os.environ.get("GENERATED_SEED", 2026)))
-    return lambda test: seeded(quick(given(bodies, st.sampled_from([None, 3]), *strategies)(test)))
+    """The test also fails if few of its examples have applied a worker's record, as they would with no planner."""
+
+    def decorate(test):
+        count, shared = int(share * int(os.environ.get("GENERATED_LOOPS", 120))), []
+
+        @seeded(count, st.tuples(bodies, st.sampled_from([None, 3]), *strategies))
+        def example(arguments):
+            with mock.patch.object(Playback, "play", autospec=True, side_effect=Playback.play) as play:
+                test(*arguments)
+            shared.append(play.called)
+
+        def all_examples():
+            example()
+            assert sum(shared) > len(shared) / 4
+
+        return all_examples
+
+    return decorate
 
 
 STAGE_SETUP = """
@@ -253,18 +299,9 @@ staged_bodies = st.lists(st.builds(str.format, st.sampled_from(STAGE_TEMPLATES),
 def test_generated_loop_that_reads_counts_and_draws_equals_plain_exec(body, chunk):
     source = f"{STAGE_SETUP}{HEADER}\n{body}\nelse:\n    out.append('else')"
 
-    def with_states(run):
-        def observed(namespace):
-            try:
-                run(namespace)
-            finally:
-                namespace["dice"], namespace["rng"] = namespace["dice"].random(), namespace["rng"].random()
-
-        return outcome(observed)
-
-    expected = with_states(lambda namespace: exec(source, namespace))
+    expected = outcome(lambda namespace: exec(source, namespace))
     with contextlib.redirect_stderr(io.StringIO()) as told:
-        got = with_states(lambda namespace: in_parallel(source, namespace, chunk))
+        got = outcome(lambda namespace: in_parallel(source, namespace, chunk))
     assert not told.getvalue(), source
     if expected[1] is None:
         assert got == expected, source
@@ -282,8 +319,6 @@ def test_generated_loop_equals_plain_exec(body, chunk):
         return
     expected = outcome(lambda namespace: exec(source, namespace))
     got = outcome(lambda namespace: in_parallel(source, namespace, chunk))
-    if "break" in body or "x = " in body:  # later iterations may have started, or a result makes the path
-        del got[2]["own files"], expected[2]["own files"]
     if expected[1] is None:
         assert got == expected, source
         return
@@ -312,17 +347,9 @@ def test_generated_loop_that_is_kept_equals_plain_exec(body, chunk, ordered, at,
                 expected = outcome(functools.partial(exec, source), folder)
             except SyntaxError:
                 return
-            with contextlib.redirect_stderr(io.StringIO()) as told:
+            with contextlib.redirect_stderr(io.StringIO()):
                 got = outcome(lambda variables: in_parallel(source, variables, chunk, keep=store, io=io_), folder)  # noqa: B023
-            changed_early = ["boxes"] if io_ and "break" in text else []  # threads change their items at once
-            for name in [
-                "own files",
-                "dice",
-                "rng",
-                *changed_early,
-                *re.findall(r"`(\w+)` is unbound", told.getvalue()),
-            ]:
-                got[2].pop(name, None), expected[2].pop(name, None)
+            del got[2]["own files"], expected[2]["own files"]  # a kept item does not run, so it writes nothing
             assert got == expected if expected[1] is None else is_same_error(got[1], expected[1], source), source
 
 

@@ -393,13 +393,13 @@ def test_a_result_that_cannot_be_pickled_is_returned_and_told_of(notebook):
     assert "3 items were not kept" in told.stderr
 
 
-def test_a_warning_of_a_lost_change_is_repeated_and_a_refused_loop_keeps_nothing(notebook):
+def test_a_warning_of_a_lost_change_is_repeated_and_a_try_that_was_thrown_away_is_not_kept(notebook):
     notebook.run("log = []\ndef logs(n): log.append(n)")
     for _ in range(2):
-        assert "LostChangeWarning" in notebook.run("pm.map(logs, range(4), keep='other')").stderr
-    cell = "inner = []\nrows = [[inner], [inner], [inner]]\nfor row in rows:\n    row[0].append(1)"
+        assert "LostChangeWarning" in notebook.run("pm.map(logs, range(4), keep='other', timeout=60)").stderr
+    cell = "inner = []\nrows = [[inner], [inner], [inner]]\nfor row in rows:\n    row[0].append(len(row[0]))\ninner"
     for _ in range(2):
-        loop(notebook, cell, raises="UnsafeLoop")
+        assert loop(notebook, cell).value == "[0, 1, 2]"
 
 
 def test_random_damage_never_gives_a_wrong_value(notebook):

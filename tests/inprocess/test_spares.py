@@ -50,7 +50,7 @@ def test_a_worker_keeps_its_copy_until_the_notebook_lets_go(notebook):
 @pytest.mark.parametrize("change", ["rows[7]['n'] += 1", "rows[7]['pair'][1].clear()", "rows[7]['xy'][0] = 1"])
 def test_a_change_in_a_worker_is_named_and_reaches_no_later_job(notebook, change):
     notebook.run(ROWS)
-    output = notebook.run(f"def spoil(_): {change}\npm.map(spoil, [0], workers=1)")
+    output = notebook.run(f"def spoil(_): {change}\npm.map(spoil, [0], workers=1, timeout=60)")
     assert "LostChangeWarning" in output.stderr and "rows" in output.stderr
     notebook.run("assert pm.map(lambda _: repr(rows[7]), [0], workers=1) == [repr(rows[7])]")
 

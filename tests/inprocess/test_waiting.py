@@ -144,7 +144,7 @@ def test_the_rest_of_a_cell_and_its_ordered_statements_may_await_too(notebook, s
     assert notebook.parallel(cell, "--io 6").value == "3" and server.most >= 3
     notebook.run("assert got == pages == text.split() and session.is_closed")
     assert notebook.parallel(cell, "--io 6 --serial").value == "3"
-    assert "--io" in notebook.parallel(cell, raises="UnsafeLoop").message
+    assert notebook.parallel(cell).value == "3"
 
 
 def test_a_thousand_coroutines_are_in_flight_at_once(notebook):

@@ -9,12 +9,13 @@ from parallel_magics.jobs.run import Kind, Setback
 from parallel_magics.jobs.store.keeping import Keeping
 from parallel_magics.pool.accounts import Arrival, Loss
 from parallel_magics.pool.members import Member
-from parallel_magics.worker.messages import Action, Change, Findings, Permission
+from parallel_magics.worker.messages import GIVES_UP, Action, Change, Findings, Permission
 
 DRAWS = Setback(
     "its items draw from a seeded generator inside calls, and only the kernel can give the serial numbers",
     "With --seed N each item draws numbers of its own, in the workers.",
 )
+DEAR_COPIES = Setback("its items and results take longer to copy than to run", is_about_speed=True)
 _UNPROVEN_SECONDS = 2.0
 
 
@@ -131,6 +132,8 @@ class CheckedRun(PoolRun):
         return self._owed
 
     def _for_action(self, action: Action) -> Setback:
+        if action.words == GIVES_UP:
+            return DEAR_COPIES
         if self._workload.permission is Permission.NOTHING:
             why = f"its items {action.words}, which one past a `break` must not do"
             return Setback(why, "If that would do no harm, add --allow-break.")

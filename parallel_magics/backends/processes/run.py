@@ -216,6 +216,10 @@ class PoolRun(Run):
     def _describe(self, index: int) -> str:
         return describe_item(index, self.ledger.packet_of(index).item(index))
 
+    def lift_window(self) -> None:
+        """From now on, any number of items may be ahead of the consumer."""
+        self._pace.window = None
+
     def poll(self) -> None:
         self._engine.pump(0)
         self.attend()

@@ -8,10 +8,13 @@ import operator
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
+from parallel_magics.backends.processes.checked import DEAR_COPIES
 from parallel_magics.errors import CannotSend, SerialLoopWarning, UnsafeLoop, warn
 from parallel_magics.jobs import pools
 from parallel_magics.jobs.input import sources
@@ -21,7 +24,8 @@ from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.places import applies
 from parallel_magics.loops.places.filling import Filled
 from parallel_magics.loops.places.frames import FrameVariables
-from parallel_magics.loops.places.trial import LEAST_ITEM, Costs, Trial
+from parallel_magics.loops.places.head_start import HeadStart
+from parallel_magics.loops.places.trial import LEAST_ITEM, Costs, Trial, seconds_to_return
 from parallel_magics.loops.planning import found
 from parallel_magics.loops.planning.forms import Form, Shape
 from parallel_magics.loops.planning.sites import Site
@@ -46,6 +50,7 @@ class Owner(Hooks, Protocol):
 
     options: LoopOptions
     sharing: int  # how many jobs of its places are open
+    head_starts: list[HeadStart]  # of the loops that are at their first item, the outermost first
 
     def may_share(self) -> bool: ...
 
@@ -111,14 +116,28 @@ class Place(Inert):
             return set(plainly(iterable)) if is_set else plainly(iterable)
         result: Any = set() if is_set else plainly(())
         add = result.extend if type(result) is list else result.update
-        for is_done, content in self._stretches(iter(iterable), iterable, sys._getframe(1)):
+        before = 0
+
+        def returning() -> float:
+            return seconds_to_return(len(result) - before, result)
+
+        for is_done, content in self._stretches(iter(iterable), iterable, sys._getframe(1), returning=returning):
+            before = len(result)
             add(content if is_done else plainly(content))
         return result
 
     def stream(self, iterable: Iterable[Any], plainly: Callable[[Iterable[Any]], Any], bounds: Bounds) -> Any:
         if not self.enter():
             return plainly(iterable)
-        return self.values(iterable, plainly, sys._getframe(1), bounds)
+        if len(self.form.node.generators) == 1:
+            return self.values(iterable, plainly, sys._getframe(1), bounds)
+        counts = [itertools.count()]  # with several clauses, an item may give many values
+
+        def counted(items: Iterable[Any]) -> Iterable[Any]:
+            counts[0] = itertools.count()
+            return map(operator.itemgetter(0), zip(plainly(items), counts[0], strict=False))
+
+        return self.values(iterable, counted, sys._getframe(1), None, None, lambda: seconds_to_return(next(counts[0])))
 
     def map(self, make: Any, bounds: Bounds) -> Any:
         if make is not map or not self.enter():
@@ -153,8 +172,16 @@ class Place(Inert):
             return functools.partial(applies.call, self, method, sys._getframe(1))
         return method
 
-    def values(self, iterable: Any, plainly: Any, frame: FrameType, bounds: Bounds, function: Any = None) -> Any:
-        stretches = self._stretches(iter(iterable), iterable, frame, bounds, function)
+    def values(
+        self,
+        iterable: Any,
+        plainly: Any,
+        frame: FrameType,
+        bounds: Bounds,
+        function: Any = None,
+        returning: Callable[[], float] = float,
+    ) -> Any:
+        stretches = self._stretches(iter(iterable), iterable, frame, bounds, function, returning)
         made = (content if is_done else plainly(content) for is_done, content in stretches)
         return itertools.chain.from_iterable(made)
 
@@ -185,8 +212,19 @@ class Place(Inert):
 
     def note(self, trial: Trial, count: int, seconds: float) -> None:
         trial.note(count, seconds)
-        if trial.seconds > 0.001 and trial.each >= LEAST_ITEM:
+        if trial.seconds > 0.001 and trial.each >= LEAST_ITEM and not self.costs.has_dear_results:
             self._idle = 0
+
+    @property
+    def reason(self) -> Setback:
+        """Why the kernel has run its items."""
+        if self.why or self.costs.has_dear_results:
+            return self.why or DEAR_COPIES
+        if self.is_alone:
+            return Setback("there is only one worker")
+        if self._modules is not None and not self._jobs:
+            return Setback("its loop had ended before the workers had started and imported its libraries")
+        return Setback(self.costs.shortfall)
 
     @property
     def workers(self) -> int:
@@ -209,8 +247,15 @@ class Place(Inert):
         return self.owner.options.job.seed is not None and not foresight.DRAWING.isdisjoint(words)
 
     def _stretches(
-        self, iterator: Iterator[Any], iterable: Any, frame: FrameType, bounds: Bounds = None, function: Any = None
+        self,
+        iterator: Iterator[Any],
+        iterable: Any,
+        frame: FrameType,
+        bounds: Bounds = None,
+        function: Any = None,
+        returning: Callable[[], float] = float,
     ) -> Iterator[_Stretch]:
+        """`returning` says how long workers would have taken to hand over the values of the latest stretch."""
         trial, jobs, eager = Trial(self.costs), self.owner.jobs, self._is_eager()
         total = None if iterable is self.passes else sources.length_of(iterable, iterator)
         for first in iterator:
@@ -225,13 +270,48 @@ class Place(Inert):
                     if (rest := (yield from self.share(feed, frame, function, trial, is_inside))) is not None:
                         yield _Stretch(False, rest)
                         return
-            if trial.is_hopeless or self.why:
+            if trial.is_hopeless or self.why or (self.costs.has_dear_results and trial.done > 64):
                 yield _Stretch(False, (first,))
                 yield _Stretch(False, iterator)
                 return
             count, started = trial.next_stretch(left), time.perf_counter()
-            yield _Stretch(False, itertools.chain((first,), itertools.islice(iterator, count - 1)))
-            self.note(trial, min(count, left or count), time.perf_counter() - started)
+            with self._head_start(iterator, iterable, frame, function, trial, bounds) as head_start:
+                yield _Stretch(False, itertools.chain((first,), itertools.islice(iterator, count - 1)))
+                self.note(trial, min(count, left or count), seconds := time.perf_counter() - started)
+                self.costs.weigh_results(seconds, returning)
+                job = head_start and head_start.take_over()
+            if job:
+                deque(iterator, maxlen=0)  # the job reads its twin
+                yield _Stretch(False, (yield from self._drive(job, trial)))
+                return
+
+    @contextmanager
+    def _head_start(
+        self, iterator: Iterator[Any], iterable: Any, frame: FrameType, function: Any, trial: Trial, bounds: Bounds
+    ) -> Iterator[HeadStart | None]:
+        """Offer the other items to the sampler's thread, while the kernel runs a first one of unknown length."""
+        if trial.done or trial.each or bounds or not foresight.is_free(self.owner.options.job):
+            yield None
+            return
+        jobs = self.owner.jobs
+
+        def make_loop() -> Loop:
+            twin, variables = sources.twin_of(iterator), FrameVariables(frame, *self._variables)
+            if not twin or self.is_alone or self.owner.sharing or self.owner.jobs > jobs:
+                raise UnsafeLoop("The other items cannot be had, or a loop inside it has the workers.")
+            feed = LoopFeed(iterable, frame.f_globals, twin, done=1)
+            feed.was_iterator, feed.total = iterator is iterable, (sources.length_of(twin, twin) or 0) + 1
+            loop = self._loop(feed, frame, variables, function, trial, is_inside=False)
+            if not (feed.peek() and foresight.is_private(loop.syntax.iter, feed, variables)):
+                raise UnsafeLoop("It has no other items, or other code may read them.")
+            return loop
+
+        self.owner.head_starts.append(head_start := HeadStart(make_loop))
+        try:
+            yield head_start
+        finally:
+            self.owner.head_starts.remove(head_start)
+            head_start.close()
 
     def has_workers(self, trial: Trial, left: int | None) -> bool:
         """False while the workers start or import, and the kernel does better to run further items meanwhile."""
@@ -248,41 +328,49 @@ class Place(Inert):
 
         None says that it has done nothing, since the workers are not ready.
         """
-        if not self._busy.acquire(blocking=False):
+        if self._busy.locked():
             return feed.reader.rest()
-        owner, started, variables = self.owner, time.perf_counter(), FrameVariables(frame, *self._variables)
-        owner.sharing, was_to_keep, self.costs.is_to_keep = owner.sharing + 1, self.costs.is_to_keep, False
+        variables = FrameVariables(frame, *self._variables)
+        was_to_keep, self.costs.is_to_keep = self.costs.is_to_keep, False
         try:
-            try:
-                consumer = LoopConsumer(loop := self._loop(feed, frame, variables, function, trial, is_inside))
-                if not (self.is_chosen or self._prepare(loop, trial, waits=not (was_to_keep or self._is_eager()))):
-                    return feed.reader.rest() if self.why or len(feed.reader.ahead) > 1 else None
-            except (CannotSend, UnsafeLoop) as error:
-                self.decline(Setback.of(error), variables)
-                return feed.reader.rest()
-            yield _Stretch(True, ())  # so that its reader learns that there is a job, before any item can fail
-            job, self._jobs, self._idle = Job(consumer, loop.options.job), self._jobs + 1, 0
-            job.ledger.feed = feed
-            job.ledger.skip(trial.done)
-            owner.keep(values := consumer.stream(job))
-            try:
-                yield from map(functools.partial(_Stretch, True), values)
-            finally:
-                values.close()
-                variables.write_back()
-            if result := variables.get(found.RETURNED):
-                self.returns[threading.get_ident()] = result
-            if loop.setback and loop.setback.is_about_speed and self.is_chosen:
-                self.is_chosen = False  # later calls start in the kernel
-            elif loop.setback and not self.is_chosen:
-                self.decline(loop.setback, variables)
-            elif (count := job.ledger.position - trial.done) and not loop.setback:
-                owner.jobs += 1
-                self.costs.note_job(count, loop.item_seconds or trial.each, time.perf_counter() - started)
-            return consumer.left
+            consumer = LoopConsumer(loop := self._loop(feed, frame, variables, function, trial, is_inside))
+            if not (self.is_chosen or self._prepare(loop, trial, waits=not (was_to_keep or self._is_eager()))):
+                return feed.reader.rest() if self.why or len(feed.reader.ahead) > 1 else None
+        except (CannotSend, UnsafeLoop) as error:
+            self.decline(Setback.of(error), variables)
+            return feed.reader.rest()
+        yield _Stretch(True, ())  # so that its reader learns that there is a job, before any item can fail
+        job = Job(consumer, loop.options.job)
+        job.ledger.feed = feed
+        job.ledger.skip(trial.done)
+        return (yield from self._drive(job, trial))
+
+    def _drive(self, job: Job, trial: Trial) -> Generator[_Stretch, None, Iterator[Any]]:
+        """Run a job of this place, and learn from it. Returns the items that it has left."""
+        consumer, owner, started = job.consumer, self.owner, time.perf_counter()
+        assert isinstance(consumer, LoopConsumer) and isinstance(consumer.loop.variables, FrameVariables)
+        variables = consumer.loop.variables
+        if not self._busy.acquire(blocking=False):  # another thread has come first
+            return consumer.loop.feed.reader.rest()
+        loop, owner.sharing, self._jobs, self._idle = consumer.loop, owner.sharing + 1, self._jobs + 1, 0
+        owner.keep(values := consumer.stream(job))
+        try:
+            yield from map(functools.partial(_Stretch, True), values)
         finally:
             owner.sharing -= 1
             self._busy.release()
+            values.close()
+            variables.write_back()
+        if result := variables.get(found.RETURNED):
+            self.returns[threading.get_ident()] = result
+        if loop.setback and loop.setback.is_about_speed and self.is_chosen:
+            self.is_chosen = False  # later calls start in the kernel
+        elif loop.setback and not self.is_chosen:
+            self.decline(loop.setback, variables)
+        elif (count := job.ledger.position - trial.done) and not loop.setback:
+            owner.jobs += 1
+            self.costs.note_job(count, loop.item_seconds or trial.each, time.perf_counter() - started)
+        return consumer.left
 
     def _prepare(self, loop: Loop, trial: Trial, waits: bool) -> bool:
         """Plan a found loop and pack its data. Returns whether its job is to start now."""

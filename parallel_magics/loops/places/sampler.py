@@ -1,27 +1,40 @@
 """Sees where a cell spends its time in the kernel, so that it can be said why that was not shared."""
 
+import dis
+import inspect
 import sys
 import threading
 import time
 from collections import defaultdict
-from types import CodeType
-from typing import Any
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
+from parallel_magics.errors import is_ours
 from parallel_magics.jobs.failures import cell_name
+from parallel_magics.loops.places.head_start import HeadStart
 from parallel_magics.loops.places.search import Search
 from parallel_magics.telemetry.text import duration
 
 _INTERVAL = 0.05
 _SLOW = 1.0
-Line = tuple[CodeType, int]
+
+
+class _Line(NamedTuple):
+    """A line of the notebook's code that was running."""
+
+    code: CodeType
+    number: int
+    callee: str  # the function outside the notebook that it was calling, if any
 
 
 class Sampler:
-    """A thread that looks at the cell's stack. Now and then it also wakes the places that rest."""
+    """A thread that looks at the cell's stack. It also wakes the places that rest, and attends to head starts."""
 
     def __init__(self, search: Search, namespace: dict[str, Any]) -> None:
         self._search, self._namespace, self._watched = search, namespace, threading.get_ident()
-        self._stacks: defaultdict[tuple[Line, ...], float] = defaultdict(float)  # each from the cell inwards
+        self._stacks: defaultdict[tuple[_Line, ...], float] = defaultdict(float)  # each from the cell inwards
+        self._outside = sys._getframe(1)  # the frames from here up are not the cell's
         self._started, self._stop = time.perf_counter(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="parallel_magics sampler", daemon=True)
         self._thread.start()
@@ -29,59 +42,85 @@ class Sampler:
     def _run(self) -> None:
         last, wake_at = self._started, 0.5
         while not self._stop.wait(_INTERVAL):
-            now, frame, stack = time.perf_counter(), sys._current_frames().get(self._watched), []
-            while frame:
-                if frame.f_globals is self._namespace and frame.f_lineno:
-                    stack.append((frame.f_code, frame.f_lineno))
-                frame = frame.f_back
+            now, stack = time.perf_counter(), self._stack(sys._current_frames().get(self._watched))
             if stack and not self._search.sharing:
-                self._stacks[tuple(reversed(stack))] += now - last
+                outermost = next(filter(HeadStart.attend, list(self._search.head_starts)), None)
+                if not (outermost and outermost.has_job):
+                    self._stacks[stack] += now - last
             last = now
             if now - self._started > wake_at:
                 wake_at = 1.5 * (now - self._started)
                 self._search.wake()
 
+    def _stack(self, frame: FrameType | None) -> tuple[_Line, ...]:
+        stack, callee = list[_Line](), ""
+        while frame and frame is not self._outside:
+            if frame.f_globals is self._namespace:
+                stack, callee = [_Line(frame.f_code, frame.f_lineno or 0, callee), *stack], ""
+            elif not is_ours(frame):
+                callee = f"{str(frame.f_globals.get('__name__')).partition('.')[0]}'s `{frame.f_code.co_qualname}`"
+            else:
+                callee = ""
+            frame = frame.f_back
+        return tuple(stack)
+
     def stop(self) -> None:
         self._stop.set()
         self._thread.join()
+        del self._outside
 
-    def _seconds(self, filename: str, first: int, last: int) -> float:
-        inside = lambda line: line[0].co_filename == filename and first <= line[1] <= last  # noqa: E731
-        return sum(seconds for stack, seconds in self._stacks.items() if any(map(inside, stack)))
+    def _seconds(self, is_wanted: Callable[[_Line], bool]) -> float:
+        return sum(seconds for stack, seconds in self._stacks.items() if any(map(is_wanted, stack)))
 
     def verdict(self) -> str | None:
         """One line, if the cell was slow and most of that was in the kernel."""
         whole, plain = time.perf_counter() - self._started, sum(self._stacks.values())
         if plain < max(_SLOW, whole / 2):
             return None
-        spent = {
-            place: self._seconds(place.filename, place.form.node.lineno, place.form.node.end_lineno)
-            for place in self._search.places
-            if place.why
-        }
-        place = max(spent, key=lambda each: round(spent[each] / plain, 1), default=None)
-        lines = list(dict.fromkeys(line for stack in self._stacks for line in stack))
-        if place and place.why and spent[place] > plain / 2:
-            first, last = place.form.node.lineno, place.form.node.end_lineno
-            code = next(code for code, line in lines if code.co_filename == place.filename and first <= line <= last)
-            return _words((code, first), spent[place], whole, f"{place.why.why}. {place.why.advice}".strip(". "))
-        own = {line: self._seconds(line[0].co_filename, line[1], line[1]) for line in lines}
-        inside = {code: self._seconds_in(code) for code, _ in lines}
-        code = max(inside, key=lambda each: (inside[each] > plain / 2 and self._depth(each), inside[each]))
-        line = max((line for line in lines if line[0] is code), key=own.__getitem__)
-        seconds = own[line] if code.co_qualname == "<module>" else inside[code]
-        return _words(line, seconds, whole, "it has no loop whose items are slow enough to share")
+        stack, last = max(self._stacks, key=self._stacks.__getitem__), None
+        for line in stack:
+            if (seconds := self._seconds(lambda each: each.code is line.code)) > plain / 2:  # noqa: B023
+                last = line, seconds
+                if found := self._loop_at(line, plain) or self._loop_unseen(line, line is stack[-1], seconds):
+                    return _words(*found, whole)
+        line, seconds = last or (stack[0], plain)
+        if line.callee:
+            return _words(line, seconds, f"it calls {line.callee}, whose work cannot be divided from outside", whole)
+        if _is_in_loop(line):
+            return _words(line, seconds, "its loop cannot leave its function, as with `else` or `eval`", whole)
+        return _words(line, seconds, "it has no loop that takes most of that time", whole)
 
-    def _seconds_in(self, code: CodeType) -> float:
-        return sum(seconds for stack, seconds in self._stacks.items() if any(each is code for each, _ in stack))
+    def _loop_at(self, line: _Line, plain: float) -> tuple[_Line, float, str] | None:
+        """The outermost place around that line which has taken most of the time."""
+        for place in self._search.places:
+            lines = range(place.form.node.lineno, place.form.node.end_lineno + 1)
+            if place.filename == line.code.co_filename and line.number in lines and (place.why or place.costs.tried):
+                seconds = self._seconds(lambda each: each.code is line.code and each.number in lines)  # noqa: B023
+                if seconds > plain / 2 and (place.why or place.costs.most_items > 1):
+                    return line._replace(number=lines[0]), seconds, ". ".join(place.reason[:2]).strip(". ")
+        return None
 
-    def _depth(self, code: CodeType) -> int:
-        return max(depth for stack in self._stacks for depth, (each, _) in enumerate(stack, 1) if each is code)
+    def _loop_unseen(self, line: _Line, is_innermost: bool, seconds: float) -> tuple[_Line, float, str] | None:
+        """Repeated work that no hook can take."""
+        if line.code.co_flags & inspect.CO_GENERATOR and _is_in_loop(line):
+            return (
+                line,
+                seconds,
+                "a generator makes each item only when it is asked for. Make a list instead",
+            )
+        if line.callee and not is_innermost:
+            return line, seconds, f"{line.callee} makes the calls. If they do not need each other, write a `for` loop"
+        return None
 
 
-def _words(line: Line, seconds: float, whole: float, why: str) -> str:
-    code, number = line
-    cell, name = cell_name(code.co_filename), code.co_qualname.partition(".<")[0]
-    where = f"line {number}" if name.startswith("<") else f"`{name}` ({f'{cell}, ' if cell else ''}line {number})"
-    why = why[0].lower() + why[1:]
+def _is_in_loop(line: _Line) -> bool:
+    steps = list(dis.get_instructions(line.code))
+    offsets = [each.offset for each in steps if each.positions and each.positions.lineno == line.number]
+    return any(jump.argval <= at <= jump.offset for jump in steps if "BACKWARD" in jump.opname for at in offsets)
+
+
+def _words(line: _Line, seconds: float, why: str, whole: float) -> str:
+    cell, name = cell_name(line.code.co_filename), line.code.co_qualname.partition(".<")[0]
+    where = f"line {line.number}"
+    where = where if name.startswith("<") else f"`{name}` ({f'{cell}, ' if cell else ''}{where})"
     return f"%%parallel: {duration(seconds)} of {duration(whole)} went to {where}, in the kernel: {why}."

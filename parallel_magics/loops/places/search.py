@@ -14,6 +14,7 @@ from typing import Any
 from parallel_magics.jobs import pools
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.places import functions
+from parallel_magics.loops.places.head_start import HeadStart
 from parallel_magics.loops.places.place import Place
 from parallel_magics.loops.planning import awaits, forms, nesting
 from parallel_magics.loops.planning.forms import Form
@@ -36,6 +37,7 @@ class Search:
     def __init__(self, options: LoopOptions, follows_calls: bool) -> None:
         self.options, self.name = options, f"_pm_search{next(_serial)}"
         self.places: list[Place] = []
+        self.head_starts: list[HeadStart] = []
         self.thread: int | None = None  # the only one whose work is shared, if any
         self._follows_calls = follows_calls
         self.jobs = self.sharing = 0  # how many its places have had, and how many of those are open

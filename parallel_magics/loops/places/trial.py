@@ -1,6 +1,11 @@
 """Times a place's first items in the kernel, and tells whether the rest are worth a job."""
 
 import math
+import pickle
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from itertools import islice
 
 from parallel_magics.transfer.kinds import all_flat, dataframe_types
 
@@ -10,8 +15,10 @@ _LEAST_DATAFRAME = 1e-3  # and for a group, a window or a row
 _LEAST_WAIT = 1e-3
 _LEAST_WORK = 0.1  # for the first job, which may have to start the workers
 _LEAST_AGAIN = 0.004
-_LONG_ITEM = 0.25
+LONG_ITEM = 0.25
 _LEAST_SAMPLE = 0.001
+_VALUE_SECONDS = 2e-6  # that it takes to bring even the simplest value from a worker into a result
+_TIMES_PICKLING = 4  # a value is tracked, pickled, sent and opened
 _MOST_UNTRIED = 100_000  # items; more are unlikely to be slow, and would be slow to keep
 _LONGEST_STRETCH = 1 << 20
 
@@ -23,6 +30,15 @@ def _least_for(item: object) -> float:
     return _LEAST_DATAFRAME if any(isinstance(part, dataframe_types()) for part in parts) else _LEAST_OBJECT
 
 
+def seconds_to_return(count: int, result: Collection[object] = ()) -> float:
+    """About how long workers would take to hand over `count` values, such as the last ones in `result`."""
+    values = result.values() if isinstance(result, dict) else result if isinstance(result, list) else ()
+    sample, started = list(islice(reversed(values), min(32, -(-count // 8)))), time.perf_counter()
+    with suppress(Exception):  # the job finds out what is wrong with them
+        pickle.dumps(sample, 5, buffer_callback=lambda _: False)
+    return count * (_VALUE_SECONDS + _TIMES_PICKLING * (time.perf_counter() - started) / (len(sample) or math.inf))
+
+
 class Costs:
     """What one place has cost in all its entries so far."""
 
@@ -32,8 +48,24 @@ class Costs:
         self.spent = 0.0  # on items that could be worth sending
         self.each: float | None = None  # an item's seconds, once a job has shown that it pays
         self.tried = 0.0  # an item's seconds in the last trial: an entry of two items has none to spare for another
-        self._least = _LEAST_AGAIN
+        self.most_items = 0  # that the kernel has run in one entry
+        self.least_item = LEAST_ITEM  # the seconds from which an item of its kind is worth sending
+        self.has_dear_results = False  # they take longer to send than to make
+        self._least, self._weighed_at = _LEAST_AGAIN, 0.0
         self._losses, self._doubted_until = 0, math.inf
+
+    def weigh_results(self, seconds: float, returning: Callable[[], float]) -> None:
+        """Compare the seconds of some items with those of sending their values, each time that the work has doubled."""
+        if seconds >= _LEAST_SAMPLE and self.spent >= 2 * self._weighed_at and not self.waits:
+            self._weighed_at, self.has_dear_results = self.spent, returning() > seconds / 2
+
+    @property
+    def shortfall(self) -> str:
+        """Why no job was started, if that was for too little work."""
+        each = f"{self.tried * 1e6:.1f} µs" if self.tried < 1e-3 else f"{self.tried * 1e3:,.0f} ms"
+        if self.tried < self.least_item:
+            return f"its loop's items take {each} each, which is too quick to be worth sending"
+        return f"its loop has too few items at a time, of {each} each, to be worth a job"
 
     def is_enough(self, work: float) -> bool:
         if self.spent > self._doubted_until:
@@ -65,7 +97,7 @@ class Trial:
             seconds / count,
             count,
         )
-        self._costs.tried = self.each
+        self._costs.tried, self._costs.most_items = self.each, max(self._costs.most_items, self.done)
         if self.each >= LEAST_ITEM:
             self._costs.spent += seconds
 
@@ -76,7 +108,7 @@ class Trial:
 
     def outlasts(self, wait: float, left: int | None, workers: int) -> bool:
         """Whether its items are so slow that to wait for workers costs less than to run one more in the kernel."""
-        return self.each > _LONG_ITEM and self.each * (left or 0) * (1 - 1 / workers) > wait
+        return self.each > LONG_ITEM and self.each * (left or 0) * (1 - 1 / workers) > wait
 
     @property
     def is_hopeless(self) -> bool:
@@ -88,7 +120,10 @@ class Trial:
             return True
         if self._costs.waits:
             return self.each >= _LEAST_WAIT and (left is None or left + self.done > 1)
-        if self.each < LEAST_ITEM or self.each < _least_for(item) or (left is not None and left < 2):
+        if self.each < LEAST_ITEM or self._costs.has_dear_results or (left is not None and left < 2):
+            return False
+        self._costs.least_item = _least_for(item)
+        if self.each < self._costs.least_item:
             return False
         if not self.done:
             return left is not None and self._costs.is_enough(self.each * left)

@@ -71,6 +71,7 @@ class Loop:
     memo: Memo | None = None
     item_seconds: float | None = None  # as far as it has been measured
 
+    is_early: bool = False  # its run has started before the kernel had finished the first item
     ending: Ending = Ending.NOT_YET
     setback: Setback | None = None  # why the kernel runs its items
     share_above: float = math.inf  # the seconds of an item from which workers get another try
@@ -99,7 +100,9 @@ class Loop:
     def learn(self, setback: Setback) -> None:
         """Plan again if ordering one more variable may do, and else leave the rest to the kernel."""
         name, options = setback.variable, self.options.job
-        if name and name in self.variables and name not in self.learnt and len(self.learnt) < _MOST_PLANS:
+        if self.is_early:  # that run had less permission than the next will have
+            self.is_early = False
+        elif name and name in self.variables and name not in self.learnt and len(self.learnt) < _MOST_PLANS:
             self.learnt[name], self.setback = setback, None
             if self.memo:
                 self.memo.forget()

@@ -9,7 +9,7 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
-from parallel_magics.backends.processes.checked import CheckedRun
+from parallel_magics.backends.processes.checked import DEAR_COPIES, CheckedRun
 from parallel_magics.backends.processes.run import PoolRun, Workload
 from parallel_magics.backends.threads.run import ThreadRun
 from parallel_magics.errors import (
@@ -71,15 +71,17 @@ def _warn_of_settings(plan: Plan, filename: str, in_threads: bool) -> None:
             warn(LostChangeWarning(message), (filename, call.lineno))
 
 
-def pack(loop: Loop, program: Program, choice: pools.PoolChoice) -> SharedData:
+def pack(loop: Loop, program: Program, choice: pools.PoolChoice, uses_spares: bool = True) -> SharedData:
     """Pack what the workers need besides the items. Raises `CannotSend` and `UnsafeLoop`."""
     plan, variables, code = program.plan, loop.variables, program.worker
-    shared = choice.shared_data(variables.namespace, program.task.local, plan.carried.keys() - plan.bound)
+    shared = choice.shared_data(variables.namespace, program.task.local, plan.carried.keys() - plan.bound, uses_spares)
     shared.own = variables.own() | {each.stand_in: each.copy for each in plan.columns}
     if not plan.private and choice.engine.is_local:  # an item's changes are made in order, by the kernel
         shared.reducers = mapped.for_files
     names = names_in(code)
-    shared.add({BODY: code}, names._replace(read=(names.read - plan.carried.keys()) | plan.private))
+    shared.add(
+        {BODY: code}, names._replace(read=(names.read - plan.carried.keys() - program.task.local) | plan.private)
+    )
     return shared
 
 
@@ -157,9 +159,14 @@ class SplitLoop:
         choice = pools.choose_pool(options)
         # A `break` is seen late, so workers must still have the temporaries of every iteration in flight.
         window = delivery.window = max(64, 4 * choice.workers) if self._breaks and plan.temporaries else None
-        self._task = program.task._replace(history=(window or 1) + 1, is_kept=bool(options.keep))
+        may_give_up = foresight.is_free(options) and not loop.is_chosen  # its later items cannot have acted outside
+        self._task = program.task._replace(
+            history=(window or 1) + 1, is_kept=bool(options.keep), may_give_up=may_give_up
+        )
         shared, loop.packed = loop.packed or pack(loop, program, choice), None
-        permission = Permission.ANYTHING if loop.is_chosen else Permission.REPEATABLE
+        permission = Permission.ANYTHING if loop.is_chosen or options.keep else Permission.REPEATABLE
+        if loop.is_early:  # it leaves a core to the kernel
+            delivery.window, permission = choice.workers - 1, Permission.NOTHING
         workload = Workload(
             task=self._task,
             shared=shared,
@@ -218,7 +225,7 @@ class SplitLoop:
             return Setback(
                 f"line {step.lineno} must run in order ({step.blocker})", advice.cure(step, self._plan, False)
             )
-        return Setback("its items and results take longer to copy than to run")
+        return DEAR_COPIES
 
     def wind_up(self, error: BaseException | None) -> None:
         """Leave the notebook's variables where Python would have."""

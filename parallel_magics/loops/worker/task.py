@@ -20,11 +20,12 @@ from parallel_magics.transfer.pickling import pack
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.worker import files
-from parallel_magics.worker.messages import TEMPORARIES
+from parallel_magics.worker.messages import GIVES_UP, TEMPORARIES, Action
 from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.session import Session, Work
 
 BODY = "the loop's body"  # the label of its code in the shared data
+_FAIR_TRY_STEPS, _FAIR_TRY_SECONDS = 50, 0.01  # of recording, before a worker gives up
 _FLAT_ARRAY = b"\0parallel_magics array"
 
 
@@ -83,6 +84,7 @@ class LoopTask(NamedTuple):
     settled: frozenset[int]  # the steps after which nothing can change
     labels: dict[int, tuple[str, ...]]  # the source text of each step's values
     is_kept: bool = False  # a store must be told of each iteration's temporaries
+    may_give_up: bool = False  # on an iteration whose steps take longer to record than to run
 
     cure: str = "Assign it to a variable and name that with --ordered, so that the kernel makes it."
 
@@ -127,7 +129,7 @@ class _LoopRunner:
         self._arguments = work.running, work.values, *record, work.ends.append, *helpers, *keepers
 
     def run(self, items: Sequence[Any], start: int) -> None:
-        work = self._work
+        work, self._steps, self._recording, self._began = self._work, 0, 0.0, time.perf_counter()
         try:
             if not work.mutable:
                 work.halted = bool(self._function(items, start, *self._arguments))
@@ -174,7 +176,14 @@ class _LoopRunner:
     def _send(self, step: tuple[Any, ...]) -> None:
         started = time.perf_counter()
         self._record(step)
-        self._session.bookkeeping += time.perf_counter() - started
+        session, now = self._session, time.perf_counter()
+        session.bookkeeping += now - started
+        self._steps, self._recording = self._steps + 1, self._recording + now - started
+        is_losing = self._steps > _FAIR_TRY_STEPS and self._recording > max(
+            _FAIR_TRY_SECONDS, 0.6 * (now - self._began)
+        )
+        if is_losing and self._task.may_give_up:
+            session.actions.forbid(Action(self._work.running[0], GIVES_UP))
 
     def _record(self, step: tuple[Any, ...]) -> None:
         session, settled = self._session, not step or step[0] in self._task.settled

@@ -1,0 +1,113 @@
+"""Starts later items in workers while the kernel is still at a found loop's long first item."""
+
+import contextvars
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from parallel_magics.backends.processes.run import PoolRun
+from parallel_magics.errors import UnsafeLoop
+from parallel_magics.jobs import pools
+from parallel_magics.jobs.job import Job
+from parallel_magics.loops.places.trial import LONG_ITEM
+from parallel_magics.loops.planning.comprehensions import RESULT
+from parallel_magics.loops.runtime import split
+from parallel_magics.loops.runtime.consumer import LoopConsumer
+from parallel_magics.loops.runtime.loop import Loop
+from parallel_magics.pool.context import current_context
+from parallel_magics.transfer.shared import SharedData
+
+
+class HeadStart:
+    """Another thread sends the items that follow the first, with their data as it is in the middle of that item.
+
+    So these are tries that may not act outside their workers. When the first item has ended, the same is packed again.
+    The job goes on only if that gives the very bytes that the workers have got.
+    """
+
+    def __init__(self, make_loop: Callable[[], Loop]) -> None:
+        """`make_loop` describes the loop from its second item on, with its variables as they are then."""
+        self._make_loop, self._began, self._context = make_loop, time.perf_counter(), contextvars.copy_context()
+        self._lock, self._is_over = threading.Lock(), False
+        self._modules: set[str] | None = None
+        self._job: Job | None = None
+
+    @property
+    def has_job(self) -> bool:
+        return self._job is not None
+
+    def attend(self) -> bool:
+        """Start the job when it is time, and keep it going. Returns False if there will be none."""
+        with self._lock:
+            if not self._is_over and time.perf_counter() > self._began + LONG_ITEM:
+                try:
+                    self._context.run(self._advance)
+                except Exception:  # such as of data that changed while it was packed; the usual way finds real trouble
+                    self._is_over = True
+            return not self._is_over
+
+    def _advance(self) -> None:
+        if self._job:
+            self._job.drive(self._job.current_run().poll)
+            return
+        consumer = LoopConsumer(loop := self._make_loop())
+        choice, shared = pools.choose_pool(loop.options.job), None
+        if self._modules is None:
+            self._modules = (shared := _pack(loop)).required
+        gain = (time.perf_counter() - self._began) * ((loop.feed.total or 0) - 1) * (1 - 1 / choice.workers)
+        if choice.get_ready(self._modules) < gain:
+            loop.packed, loop.is_early = shared or _pack(loop), True
+            self._job = job = Job(consumer, loop.options.job)
+            job.ledger.feed = loop.feed
+            job.ledger.skip(1)
+            job.drive(lambda: job.open().poll())
+
+    def take_over(self) -> Job | None:
+        """Call it when the first item has ended. Returns the job, if there is one and it is sound."""
+        with self._lock:
+            self._is_over, job = True, self._job
+        if not (job and isinstance(job.run, PoolRun) and isinstance(job.consumer, LoopConsumer)):
+            return None
+        run, early = job.run, job.consumer.loop
+        with suppress(Exception):
+            shared = _pack(loop := LoopConsumer(self._make_loop()).loop)
+            shared.add_patches(search=loop.hooks.may_patch)
+            is_same_loop = loop.planned and loop.planned.identity == early.program and loop.feed.total == run.feed.total
+            if is_same_loop and run.account.spec.context == current_context() and _is_same(shared, run.shared):
+                loop.variables.cells.pop(RESULT, None)
+                for name in loop.variables.cells:
+                    early.variables.pop(name, None)
+                early.variables.update(loop.variables.own())
+                run.lift_window()
+                self._job = None
+                return job
+        return None
+
+    def close(self) -> None:
+        """Stop a job that has not been taken over."""
+        with self._lock:
+            self._is_over, job, self._job = True, self._job, None
+        if job:
+            job.give_up(GeneratorExit())
+
+
+def _pack(loop: Loop) -> SharedData:
+    """Pack the loop's data together with the items that may start early. Raises `UnsafeLoop` and `CannotSend`."""
+    choice, program = pools.choose_pool(loop.options.job), loop.choose(loop.options.job)
+    if not program or program.leaves_traces:
+        raise UnsafeLoop("It cannot be tried.")
+    plan, reader = program.plan, loop.feed.reader
+    if plan.ahead or plan.breaks or plan.private or plan.columns or plan.slots.reads or plan.slots.paths:
+        raise UnsafeLoop("To send an item, the kernel must have finished those before it.")
+    shared = split.pack(loop, program, choice, uses_spares=False)
+    reader.ahead.extend(items := reader.read(choice.workers - 1))
+    shared.add({f"item {number}": item for number, item in enumerate(items, 1)})
+    if any(objects.match(shared.objects) for objects in plan.changed.values()):
+        raise UnsafeLoop("The loop changes what the workers would hold.")
+    return shared
+
+
+def _is_same(one: SharedData, other: SharedData) -> bool:
+    same_objects = list(map(id, one.objects)) == list(map(id, other.objects))
+    return same_objects and one.parcels == other.parcels and one.segment.map() == other.segment.map()
