@@ -1,6 +1,5 @@
 """The user's own functions that some code may come to call, as far as names tell."""
 
-import dis
 import functools
 import inspect
 import itertools
@@ -12,7 +11,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from parallel_magics.transfer.kinds import ATOMS
-from parallel_magics.transfer.names import attribute_words, names_in, nested_code, strings_in
+from parallel_magics.transfer.names import attribute_words, names_in, strings_in
 from parallel_magics.transfer.origin import code_of, is_users, module_dict, own_file
 from parallel_magics.transfer.tracking.state import attributes_of
 
@@ -34,6 +33,7 @@ class Callees:
     words: set[str] = field(default_factory=set)  # globals, attributes and imports
     strings: set[str] = field(default_factory=set)
     of_modules: set[str] = field(default_factory=set)  # the words that only ever follow a module, as in `np.log`
+    scopes: list[tuple[CodeType, Mapping[str, Any]]] = field(default_factory=list)  # each code, with its globals
 
 
 def callees(roots: Iterable[object], words: Iterable[str] = ()) -> Callees:
@@ -101,6 +101,7 @@ class _Walk:
         code = code_of(function)
         names = names_in(code)
         found.functions.append(function)
+        found.scopes.append((code, home))
         found.words |= names.mentioned
         found.strings.update(strings_in(code))
         self._plain_words |= attribute_words(names, home)
@@ -115,52 +116,15 @@ def _is_users_namespace(home: Mapping[str, Any]) -> bool:
     return home.get("__name__") == "__main__" or own_file(sys.modules.get(str(home.get("__name__")))) is not None
 
 
-@functools.lru_cache(maxsize=1024)
 def stored_into(code: CodeType) -> frozenset[str]:
     """The variables, local or global, with which an assignment to an entry begins: `d` for `d[k][0] = v`."""
-    found = set[object]()
-    for part in nested_code(code):
-        instructions = [each for each in dis.get_instructions(part) if each.positions]
-        starts = [each.positions[::2] for each in instructions if each.positions]
-        stores = {at for each, at in zip(instructions, starts, strict=True) if each.opname.endswith("E_SUBSCR")}
-        for each, at in zip(instructions, starts, strict=True):
-            if at in stores and "LOAD" in each.opname:
-                found.update(each.argval if type(each.argval) is tuple else [each.argval])
-    return frozenset(name for name in found if isinstance(name, str))
+    return names_in(code).stored_into
 
 
 def changes_itself(cls: type, method: str, depth: int = 3) -> bool:
     """Whether a method of the user's is seen to change its object, or to call one that does."""
     function = inspect.getattr_static(cls, method, None) if is_users(cls) else None
-    if not isinstance(function, FunctionType) or not (code := code_of(function)).co_argcount:
+    if not isinstance(function, FunctionType):
         return False
-    own, steps = code.co_varnames[0], [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    uses = [(after, last) for each, after, last in zip(steps, steps[1:], steps[2:], strict=False) if _loads(each, own)]
-    if own in stored_into(code) or any(after.opname in ("STORE_ATTR", "COPY") for after, _ in uses):
-        return True
-    if any(last.argval in ("append", "extend", "add", "update") and "LOAD" in last.opname for _, last in uses):
-        return True
-    return depth > 0 and any(changes_itself(cls, str(after.argval), depth - 1) for after, _ in uses)
-
-
-def _loads(step: dis.Instruction, name: str) -> bool:
-    """Later Pythons load two variables in one step."""
-    last = step.argval[-1] if type(step.argval) is tuple and step.argval else step.argval
-    return ("LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF") and last == name
-
-
-def stored_attributes(code: CodeType) -> set[str]:
-    steps = itertools.chain.from_iterable(map(dis.get_instructions, nested_code(code)))
-    return {each.argval for each in steps if each.opname == "STORE_ATTR"}
-
-
-@functools.lru_cache(maxsize=1024)
-def given_attributes(code: CodeType) -> frozenset[str]:
-    """The globals with which an assignment to an attribute begins: `pd` for `pd.Series.f = g`."""
-    found, root = set[str](), ""
-    for each in itertools.chain.from_iterable(map(dis.get_instructions, nested_code(code))):
-        if each.opname == "STORE_ATTR" and root:
-            found.add(root)
-        if each.opname not in ("LOAD_ATTR", "EXTENDED_ARG"):
-            root = each.argval if each.opname in ("LOAD_GLOBAL", "LOAD_NAME") else ""
-    return frozenset(found)
+    names = names_in(code_of(function))
+    return names.changes_own or (depth > 0 and any(changes_itself(cls, n, depth - 1) for n in names.own_attributes))

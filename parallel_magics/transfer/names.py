@@ -1,29 +1,41 @@
-"""The names that a piece of code uses."""
+"""Summarises a function's bytecode: the names that it uses, and what it is seen to change."""
 
 import dis
 import functools
-import itertools
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from parallel_magics.transfer.adapters import duckdb_
 
 # Callers of these may hold variable names in strings: `eval("K + 1")`, `frame.query("x > @limit")`.
 EVALUATORS = frozenset({"eval", "exec", "globals", "query", "evaluate", "get_type_hints"})
 _WORD = re.compile(r"[^\W\d]\w*")
+_ADDS = ("append", "extend", "add", "update")
+_FIELDS = {
+    **dict.fromkeys(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"), "read"),
+    **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL"), "written"),
+    "IMPORT_NAME": "imported",
+    "STORE_ATTR": "stored_attributes",
+}
 
 
 class Names(NamedTuple):
-    """The names that some code reads, assigns, mentions and imports."""
+    """The summary of some code, and of the functions, classes and comprehensions inside it."""
 
     read: frozenset[str]
     written: frozenset[str]
     mentioned: frozenset[str]  # attributes and imports too
     imported: frozenset[str] = frozenset()
     attributes: frozenset[tuple[str, str]] = frozenset()  # a variable, and one that is read of it
+    stored_into: frozenset[str] = frozenset()  # local or global: `d` for `d[k][0] = v`
+    stored_attributes: frozenset[str] = frozenset()  # `f` for `pd.Series.f = g`
+    given_attributes: frozenset[str] = frozenset()  # the globals with which such assignments begin: `pd`
+    own_attributes: frozenset[str] = frozenset()  # those that it reads of its first parameter, `self`
+    changes_own: bool = False  # it stores into that parameter, or adds to one of its attributes
 
 
 def words(text: str) -> list[str]:
@@ -58,31 +70,53 @@ def strings_in(code: CodeType) -> Iterator[str]:
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
-    """The globals of `code` and of the functions, classes and comprehensions inside it."""
+    """Summarise the code. This is the only place that reads its instructions."""
+    found: defaultdict[str, set[Any]] = defaultdict(set)
     parts = list(nested_code(code))
     mentioned = frozenset(name for part in parts for name in part.co_names)
-    read, written, imported, attributes = set(), set(), set(), set()
-    for part in parts:
-        instructions = [each for each in dis.get_instructions(part) if each.opname != "EXTENDED_ARG"]
-        for first, second in itertools.pairwise(instructions):
-            if second.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM") and isinstance(first.argval, str):
-                attributes.add((first.argval, second.argval))
-        for instruction in instructions:
-            if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
-                read.add(instruction.argval)
-            elif instruction.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-                written.add(instruction.argval)
-            elif instruction.opname == "IMPORT_NAME" and instruction.argval:
-                imported.add(instruction.argval)
-        for text in _strings(part.co_consts):
-            read.update(words_of_code(text, not EVALUATORS.isdisjoint(mentioned)))
+    steps = [[each for each in dis.get_instructions(part) if each.opname != "EXTENDED_ARG"] for part in parts]
+    for each in steps:
+        _note_names(each, found)
+    read = found.pop("read", set())
+    for text in strings_in(code):
+        read.update(words_of_code(text, not EVALUATORS.isdisjoint(mentioned)))
+    own = code.co_varnames[0] if code.co_argcount else ""
+    triples = zip(steps[0], steps[0][1:], steps[0][2:], strict=False)
+    uses = [(after, last) for each, after, last in triples if _loads(each, own)]
+    stores = own in found["stored_into"] or any(after.opname in ("STORE_ATTR", "COPY") for after, _ in uses)
     return Names(
         read=frozenset(read),
-        written=frozenset(written),
+        written=frozenset(found.pop("written", ())),
         mentioned=mentioned,
-        imported=frozenset(imported),
-        attributes=frozenset(attributes),
+        own_attributes=frozenset(str(after.argval) for after, _ in uses),
+        changes_own=stores or any("LOAD" in last.opname and last.argval in _ADDS for _, last in uses),
+        **{field: frozenset(names) for field, names in found.items()},
     )
+
+
+def _note_names(steps: list[dis.Instruction], found: defaultdict[str, set[Any]]) -> None:
+    """Add the names that one code object uses to `found`, under the fields of `Names`."""
+    stores = {step.positions[::2] for step in steps if step.positions and step.opname.endswith("E_SUBSCR")}
+    previous, root = None, None
+    for step in steps:
+        operation, name = step.opname, step.argval
+        if operation in _FIELDS and name:
+            found[_FIELDS[operation]].add(name)
+        if operation in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM") and isinstance(previous, str):
+            found["attributes"].add((previous, name))
+        if stores and "LOAD" in operation and step.positions and step.positions[::2] in stores:
+            found["stored_into"].update(_strings([name]))  # it is loaded where the assignment's target begins
+        if operation == "STORE_ATTR" and root:
+            found["given_attributes"].add(root)
+        if operation != "LOAD_ATTR":
+            root = name if operation in ("LOAD_GLOBAL", "LOAD_NAME") else None
+        previous = name
+
+
+def _loads(step: dis.Instruction, name: str) -> bool:
+    """Whether the step leaves this local variable on top of the stack. Later Pythons load two in one step."""
+    last = step.argval[-1] if type(step.argval) is tuple and step.argval else step.argval
+    return ("LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF") and last == name
 
 
 def attribute_words(names: Names, namespace: Mapping[str, object]) -> frozenset[str]:

@@ -1,179 +1,273 @@
-"""The calls whose effect we know."""
+"""The registry of what calls are known to do. It names libraries in strings, and imports none of them."""
 
 import array
-import io
+import enum
+import functools
+import operator
+import sys
 from collections import deque
-from collections.abc import Mapping
-from types import ModuleType
+from collections.abc import Iterable, Mapping
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from parallel_magics.loops.analysis import estimators
-from parallel_magics.loops.analysis.facts import UNKNOWN, is_dataframe
+from parallel_magics.loops.analysis.facts import UNKNOWN
+from parallel_magics.transfer.callees import Callees
 from parallel_magics.transfer.kinds import is_value_type, loaded
+from parallel_magics.transfer.names import names_in
+from parallel_magics.transfer.origin import is_users, module_dict, own_file
+from parallel_magics.transfer.tracking.state import attributes_of
 
 
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
+class Effect(enum.Flag):
+    """What a call does. "First" and "second" are its positional arguments, and the receiver is a method's object."""
+
+    CHANGES_RECEIVER = enum.auto()
+    CHANGES_FIRST = enum.auto()
+    CHANGES_SECOND = enum.auto()
+    PURE = enum.auto()  # changes nothing, and takes no time worth moving to a worker
+    QUICK = enum.auto()  # changes nothing, and takes about as long as a copy of its arguments
+    HARMLESS = enum.auto()  # leaves its first argument as it was, although its result is dropped
+    CONSUMES = enum.auto()  # reads any iterator that it is given to the end, at once
+    READS_ALL_OF_FIRST = enum.auto()
+    READS_ALL_OF_SECOND = enum.auto()
+    APPLIES = enum.auto()  # calls a function for each value, row, column or group
+    GIVES_VIEW = enum.auto()  # of its receiver or first argument
+    GIVES_ELEMENT = enum.auto()
+    GIVES_ELEMENTS = enum.auto()  # in a new container
+    GIVES_PAIRS = enum.auto()  # of elements
+    GIVES_ITERATOR = enum.auto()  # which does its work only when it is read
+    GIVES_HANDLE = enum.auto()  # which cannot be sent
+    GIVES_FIGURE = enum.auto()  # or a part of one
+    MAKES_FIGURE = enum.auto()
+    ENDS_FIGURE = enum.auto()
+    SETS_MODE = enum.auto()  # a context manager that does nothing else, so both sides can enter it
+    REPEATABLE = enum.auto()  # a context manager that can be entered again
+    SETS_PROCESS = enum.auto()  # changes a setting of the whole process
+    READS_CLOCK = enum.auto()
+    SHOWS = enum.auto()
+    SPELLS_PATH = enum.auto()  # only puts a path together
+    OPENS = enum.auto()  # a file, for writing if its mode says so
+    WRITES_FIRST = enum.auto()  # which is a path
+    WRITES_SECOND = enum.auto()
+    WRITES_RECEIVER = enum.auto()
+    WRITES_ELSEWHERE = enum.auto()  # a folder or a database
+    STARTS_PROGRAM = enum.auto()
+    READS_NEXT = enum.auto()  # the next part of a file, a video, an iterator or a query
+    FETCHES = enum.auto()  # the rows of a query
+    ASKS_READER = enum.auto()  # about its state
+    SEEDS = enum.auto()
+    DRAWS = enum.auto()  # from its library's global generator
+    KEEPS_GENERATOR = enum.auto()  # without drawing from it
+
+    WRITES_PATH = WRITES_FIRST | WRITES_SECOND
 
 
-# Methods that change their receiver, whatever its class.
-MUTATORS = _words(
-    "append appendleft extend extendleft insert add update setdefault pop popleft popitem remove discard clear "
-    "sort reverse rotate subtract move_to_end difference_update intersection_update "
-    "symmetric_difference_update write writelines writerow writerows writeheader put put_nowait push "
-    "add_node add_nodes_from add_edge add_edges_from __setitem__ __delitem__"
-)
-_OF_DATA = _words("array builtins collections numpy pandas pathlib re scipy torch")
-_ARRAY_MUTATORS = _words("sort fill put resize partition itemset setfield setflags")
-_DATAFRAME_MUTATORS = _words("update insert pop")
-_FILE_MUTATORS = _words("write writelines truncate")
+E, NOTHING = Effect, Effect(0)
+CHANGES_KEYWORD = frozenset({"out", "file", "fp"})  # a library's call changes the argument that it is given as these
 
-# Functions that change an argument, with its position.
-CHANGES_ARGUMENT = {
-    **dict.fromkeys(_words("heappush heappop heappushpop heapreplace heapify insort insort_left insort_right"), 0),
-    **dict.fromkeys(_words("shuffle copyto place putmask fill_diagonal put_along_axis setattr delattr next at"), 0),
-    "dump": 1,
+# Python's conventions for methods, which the user's own classes follow too.
+_ANY_CLASS = {
+    E.CHANGES_RECEIVER: """append appendleft extend extendleft insert add update setdefault pop popleft popitem remove
+        discard clear sort reverse rotate subtract move_to_end difference_update intersection_update
+        symmetric_difference_update write writelines writerow writerows writeheader put put_nowait push add_node
+        add_nodes_from add_edge add_edges_from __setitem__ __delitem__""",
+    E.CHANGES_FIRST: "shuffle",
+    E.CHANGES_SECOND | E.HARMLESS: "dump",
+    E.CONSUMES | E.READS_ALL_OF_FIRST: """extend extendleft update subtract writelines writerows join union
+        difference_update intersection_update""",
+    E.GIVES_ELEMENT: "get setdefault pop popleft next choice",
+    E.GIVES_ELEMENTS: "copy values",
+    E.GIVES_PAIRS: "items",
+    E.SHOWS: "write",
+    E.SPELLS_PATH: "get",
+    E.READS_NEXT: "next read read1 readline readlines readframes grab retrieve get_chunk get_next_data",
+    E.READS_NEXT | E.FETCHES: "fetchone fetchmany fetchall fetchdf",
+    E.ASKS_READER: "isOpened tell get",
 }
-CHANGES_KEYWORD = _words("out file fp")
-
-# Builtins and methods that change nothing and take no time worth moving to a worker.
-PURE_BUILTINS = _words(
-    "abs all any ascii bin bool bytes callable chr complex dict divmod enumerate float format frozenset getattr "
-    "hasattr hash hex id int isinstance issubclass len list max min oct ord pow print range repr reversed round "
-    "set slice sorted str sum tuple type zip"
-)
-PURE_METHODS = _words(
-    "get items keys values copy count index format join split rsplit strip lstrip rstrip lower upper title replace "
-    "startswith endswith encode item tolist sum mean std min max any all argmax argmin most_common"
-)
-
-# These read an iterator to its end at once.
-CONSUMERS = _words(
-    "extend extendleft update subtract writelines writerows list tuple set frozenset dict sum min max sorted join "
-    "union difference_update intersection_update"
-)
-
-# With these, the same is sure enough to start on later items. Each has the position of that argument.
-READS_TO_END = {
-    **dict.fromkeys(CONSUMERS, 0),
-    **dict.fromkeys(_words("Counter DataFrame OrderedDict Series array concat deque fromiter from_records"), 0),
-    **dict.fromkeys(_words("fmean fsum mean median mode prod pstdev pvariance stdev variance"), 0),
-    **dict.fromkeys(_words("nlargest nsmallest reduce"), 1),
+# Names that mean the same in every library which has them. They say nothing about the user's own code.
+_ANY_LIBRARY = {
+    E.PURE: """get items keys values copy count index format join split rsplit strip lstrip rstrip lower upper title
+        replace startswith endswith encode item tolist sum mean std min max any all argmax argmin most_common""",
+    E.QUICK: "astype clone decode isdigit partition ravel reshape to_numpy",
+    E.CONSUMES | E.READS_ALL_OF_FIRST: "list tuple set frozenset dict sum min max sorted",
+    E.GIVES_VIEW: "reshape ravel view squeeze transpose swapaxes detach numpy asarray asanyarray from_numpy",
+    E.GIVES_ELEMENT: "min max",
+    E.GIVES_ELEMENTS: "list tuple sorted reversed iter filter dict tqdm",
+    E.GIVES_ITERATOR: "map filter zip iter enumerate reversed open",
+    E.GIVES_HANDLE: "open connect cursor writer DictWriter iter map filter zip",
+    E.GIVES_FIGURE: "subplot gca gcf add_subplot",
+    E.GIVES_FIGURE | E.MAKES_FIGURE: "figure subplots subplot_mosaic",
+    E.ENDS_FIGURE: "show close clf",
+    E.SETS_MODE | E.REPEATABLE: "no_grad enable_grad set_grad_enabled inference_mode autocast option_context",
+    E.REPEATABLE: "localcontext rc_context config_context suppress nullcontext threadpool_limits tqdm",
+    E.SETS_PROCESS: "set_option set_printoptions set_default_dtype set_config",
+    E.READS_CLOCK: """now utcnow default_timer timer time time_ns perf_counter perf_counter_ns monotonic monotonic_ns
+        process_time process_time_ns""",
+    E.SHOWS: "print",
+    E.SPELLS_PATH: """Path PurePath abspath basename dirname expanduser format fspath int join joinpath len lower range
+        replace rsplit split splitext str strip upper with_name with_stem with_suffix zfill _pm_unwrap""",
+    E.OPENS: "open File ZipFile",
+    E.WRITES_FIRST: """to_csv to_excel to_feather to_file to_hdf to_html to_json to_latex to_markdown to_netcdf
+        to_parquet to_pickle to_stata to_xml to_zarr tofile write_csv write_html write_image write_json write_ndjson
+        write_parquet save savefig savemat savetxt savez savez_compressed save_npz save_model save_pretrained
+        save_weights imsave imwrite mimsave ExcelWriter HDFStore PdfPages""",
+    E.WRITES_SECOND: "save_image save_file urlretrieve write_table",
+    E.WRITES_RECEIVER: "write_text write_bytes",
+    E.WRITES_ELSEWHERE: "copy2 copyfile copytree execute makedirs mkdir symlink_to to_sql touch",
+    E.SEEDS: "seed manual_seed setstate set_state",
 }
-# pandas' methods that call a function for each value, row, column or group.
-APPLIES = _words(
-    "agg aggregate apply applymap map transform "
-    "progress_aggregate progress_apply progress_applymap progress_map progress_transform"
-)
-
-# What these return is, or holds, parts of their receiver or arguments.
-SAME_OBJECT = _words("reshape ravel view squeeze transpose swapaxes detach numpy asarray asanyarray from_numpy")
-ONE_ELEMENT = _words("get setdefault pop popleft next min max choice")
-SAME_ELEMENTS = _words("list tuple sorted reversed iter filter dict copy values tqdm")
-PAIRED_ELEMENTS = _words("zip enumerate items")
-
-# Context managers that only set a mode, and so can be entered on both sides.
-MODES = _words("no_grad enable_grad set_grad_enabled inference_mode autocast errstate printoptions option_context")
-# Entering these again does what entering them did.
-REPEATABLE = MODES | _words("localcontext rc_context config_context suppress nullcontext threadpool_limits tqdm")
-
-CLOCKS = frozenset(
-    {"now", "utcnow", "default_timer", "timer"}
-    | {name + unit for name in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")}
-)
-SHOWS = _words("print write")
-MAKES_HANDLE = _words("open connect cursor writer DictWriter iter map filter zip")
-MAKES_FIGURE = _words("figure subplots subplot_mosaic")
-GIVES_FIGURE = MAKES_FIGURE | _words("subplot gca gcf add_subplot")  # or a part of one
-ENDS_FIGURE = _words("show close clf")
-
-# These write to the path that is their first argument; some to their second, or their receiver.
-SAVES_OBJECT = _words("save_image save_file urlretrieve write_table")
-PATH_COMES_SECOND = {
-    "save": _words("torch"),
-    "dump": _words("joblib"),
-    **dict.fromkeys(_words("copy copy2 copyfile move"), _words("shutil")),
-    **dict.fromkeys(_words("rename replace"), _words("os")),
+# The functions and methods of one library, by the name of its package.
+_LIBRARIES = {
+    "builtins": {
+        E.PURE: """abs all any ascii bin bool bytes callable chr complex dict divmod enumerate float format frozenset
+            getattr hasattr hash hex id int isinstance issubclass len list max min oct ord pow print range repr reversed
+            round set slice sorted str sum tuple type zip""",
+        E.CHANGES_FIRST: "setattr delattr next",
+        E.GIVES_PAIRS: "zip enumerate",
+    },
+    "bisect": {E.CHANGES_FIRST: "insort insort_left insort_right"},
+    "collections": {E.READS_ALL_OF_FIRST: "Counter OrderedDict deque"},
+    "copy": {E.QUICK: "copy deepcopy"},
+    "functools": {E.READS_ALL_OF_SECOND: "reduce"},
+    "heapq": {
+        E.CHANGES_FIRST: "heappush heappop heappushpop heapreplace heapify",
+        E.READS_ALL_OF_SECOND: "nlargest nsmallest",
+    },
+    "joblib": {E.WRITES_SECOND: "dump"},
+    "logging": {E.SETS_PROCESS: "setLevel basicConfig"},
+    "math": {E.READS_ALL_OF_FIRST: "fsum prod"},
+    "numpy": {
+        E.CHANGES_FIRST: "copyto place putmask fill_diagonal put_along_axis at",
+        E.QUICK: "abs arange array asarray concatenate copy frombuffer full ones ones_like sqrt zeros zeros_like",
+        E.READS_ALL_OF_FIRST: "array fromiter",
+        E.SETS_MODE | E.REPEATABLE: "errstate printoptions",
+        E.SETS_PROCESS: "seterr",
+        E.KEEPS_GENERATOR: "default_rng spawn get_state get_bit_generator jumped",
+    },
+    "os": {E.WRITES_SECOND: "rename replace", E.STARTS_PROGRAM: "system popen", E.SETS_PROCESS: "chdir"},
+    "pandas": {
+        E.READS_ALL_OF_FIRST: "DataFrame Series concat from_records",
+        E.APPLIES: """agg aggregate apply applymap map transform progress_aggregate progress_apply progress_applymap
+            progress_map progress_transform""",
+    },
+    "random": {E.KEEPS_GENERATOR: "getstate"},
+    "shutil": {E.WRITES_SECOND: "copy copy2 copyfile move"},
+    "sklearn": {E.DRAWS: "resample shuffle train_test_split"},
+    "statistics": {E.READS_ALL_OF_FIRST: "fmean mean median mode pstdev pvariance stdev variance"},
+    "struct": {E.QUICK: "unpack"},
+    "subprocess": {E.STARTS_PROGRAM: "run call Popen check_call check_output"},
+    "time": {E.HARMLESS: "sleep"},
+    "torch": {
+        E.WRITES_SECOND: "save",
+        E.DRAWS: """seed manual_seed rand rand_like randn randn_like randint randint_like randperm normal bernoulli
+            multinomial poisson""",
+        E.KEEPS_GENERATOR: "get_state",
+    },
 }
-WRITES_FILE = _words(
-    "to_csv to_excel to_feather to_file to_hdf to_html to_json to_latex to_markdown to_netcdf to_parquet to_pickle "
-    "to_stata to_xml to_zarr tofile write_csv write_html write_image write_json write_ndjson write_parquet "
-    "savefig savemat savetxt savez savez_compressed save_npz save_model save_pretrained save_weights imsave imwrite "
-    "mimsave ExcelWriter HDFStore PdfPages"
-).union(SAVES_OBJECT, PATH_COMES_SECOND)
-WRITES_RECEIVER = _words("write_text write_bytes")
-OPENS_FILE = _words("open File ZipFile")  # their mode tells
-PATH_KEYWORDS = _words("file filename fname fp f name path path_or_buf")
-SPELLS_PATH = _words(
-    "Path PurePath abspath basename dirname expanduser format fspath get int join joinpath len lower range replace "
-    "rsplit split splitext str strip upper with_name with_stem with_suffix zfill _pm_unwrap"
-)
-
-# Draws.
-SEEDS = _words("seed manual_seed setstate set_state")
-MAKES_GENERATOR = _words("default_rng spawn get_state getstate get_bit_generator jumped")
-TAKES_GENERATOR = _words("random_state rng generator seed")
-TORCH_DRAWS = SEEDS | _words(
-    "rand rand_like randn randn_like randint randint_like randperm normal bernoulli multinomial poisson"
-)
-SKLEARN_DRAWS = _words("resample shuffle train_test_split")
-# These give one number, with up to so many arguments.
-SCALAR_DRAWS = {
-    **dict.fromkeys(_words("random rand randn standard_normal"), 0),
-    **dict.fromkeys(_words("choice exponential expovariate poisson"), 1),
-    **dict.fromkeys(_words("binomial gauss integers normal normalvariate randint randrange uniform"), 2),
+# For these classes, the methods that change the receiver are all listed here, whatever the convention is.
+_CHANGING_METHODS = {
+    ("numpy", "ndarray"): "sort fill put resize partition itemset setfield setflags",
+    ("pandas", "DataFrame", "Series"): "update insert pop",
+    ("torch.optim", "Optimizer"): "step zero_grad",
+    ("sklearn.base", "BaseEstimator"): " ".join(estimators.CHANGES),
+    ("io", "IOBase"): "write writelines truncate",
 }
+# A name alone does not show these effects of one library's function: most calls of `rename` are not `os.rename`.
+_NEEDS_OWNER = E.PURE | E.QUICK | E.DRAWS | E.WRITES_SECOND | E.STARTS_PROGRAM
+# A user's function with such a name wraps the library's, as a rule. At worst, to believe so keeps a line in the kernel.
+_HINTS = E.READS_CLOCK | E.GIVES_HANDLE | E.GIVES_ITERATOR | E.GIVES_FIGURE
+_OF_METHODS = E.CHANGES_RECEIVER | E.PURE | E.QUICK  # `rows.sort()` and `rows.sum()`, but not `np.sort` and `np.sum`
+_DATA_LIBRARIES = frozenset({"array", "builtins", "collections", "numpy", "pandas", "pathlib", "re", "scipy", "torch"})
 
-# Reads of a file, a video or a query.
-FETCHES = _words("fetchone fetchmany fetchall fetchdf")
-READS = FETCHES | _words("next read read1 readline readlines readframes grab retrieve get_chunk get_next_data")
-ASKS_READER = _words("isOpened tell get")
 
-# Libraries' calls that change nothing, and take about as long as to copy their arguments.
-QUICK_FUNCTIONS = {
-    "numpy": _words("abs arange array asarray concatenate copy frombuffer full ones ones_like sqrt zeros zeros_like"),
-    "copy": _words("copy deepcopy"),
-    "struct": _words("unpack"),
-}
-QUICK_METHODS = _words("astype clone decode isdigit partition ravel reshape to_numpy")
+def _union(effects: Iterable[Effect]) -> Effect:
+    return functools.reduce(operator.or_, effects, NOTHING)
 
-# These change a setting of the process that calls them.
-SETTERS = _words("chdir set_option set_printoptions seterr set_default_dtype set_config setLevel basicConfig")
-# To call one of these a second time for the same item, or in another process, does harm.
-ONLY_ONCE = _words(
-    "breakpoint commit executemany getpass input post rename rmdir rmtree send sendall sendmail set_trace unlink"
-)
-WRITING_MODES = _words("w w+ wb wb+ w+b wt r+ rb+ r+b")
-CHANGES_WORLD = _words("copy2 copyfile copytree execute makedirs mkdir symlink_to to_sql touch")
-APPENDING_MODES = _words("a a+ ab at x xb")
+
+def _listed(row: dict[Effect, str], name: str) -> Effect:
+    return _union(effect for effect, names in row.items() if name in names.split())
+
+
+@functools.lru_cache(maxsize=4096)
+def _of_library(module: str, name: str, is_method: bool = False) -> Effect:
+    package = module.partition(".")[0].lstrip("_")  # `heapq` has its functions from `_heapq`
+    own = _listed(_LIBRARIES.get("os" if package in ("posix", "nt") else package, {}), name)
+    common = _listed(_ANY_CLASS, name) | _listed(_ANY_LIBRARY, name)
+    return common | (own & ~_NEEDS_OWNER) if is_method else own | (common & ~_OF_METHODS)
+
+
+@functools.lru_cache(maxsize=4096)
+def of_name(name: str) -> Effect:
+    """What a call may do when only its name is known."""
+    return _union(_of_library(library, name, is_method=True) for library in _LIBRARIES)
+
+
+def of_function(function: Any, name: str) -> Effect:
+    """What a call of this object does. `name` is the variable that holds it."""
+    if not isinstance(function, FunctionType | BuiltinFunctionType | MethodType | type):
+        if (inner := attributes_of(function).get("__wrapped__")) is not None:  # as by `functools.cache`
+            return of_function(inner, name)
+        return of_name(name) & (_HINTS if is_users(type(function)) else ~_OF_METHODS)
+    own_name, module = getattr(function, "__name__", name), function.__module__
+    if (receiver := getattr(function, "__self__", None)) is not None and not isinstance(receiver, ModuleType):
+        return of_method(receiver, own_name)
+    if module == "__main__" or own_file(sys.modules.get(str(module))):
+        return of_name(name) & _HINTS
+    return _of_library(str(module), own_name) | _of_library(str(module), name)
+
+
+def of_method(receiver: Any, name: str) -> Effect:
+    """What `receiver.name(...)` does: `rows.append` changes its receiver, and `np.append` does not."""
+    if receiver is UNKNOWN:
+        return of_name(name)
+    if isinstance(receiver, ModuleType):
+        if own_file(receiver):
+            return of_function(module_dict(receiver).get(name), name)
+        return _of_library(receiver.__name__, name)
+    kind = receiver if isinstance(receiver, type) else type(receiver)
+    definer = next((base for base in kind.__mro__ if name in vars(base)), None)
+    found = of_name(name) if definer is None else _of_library(str(definer.__module__), name, is_method=True)
+    if definer is not None and is_users(definer):
+        found = _listed(_ANY_CLASS, name) | (found & _HINTS)
+    return found | E.CHANGES_RECEIVER if _changes(receiver, name) else found & ~E.CHANGES_RECEIVER
+
+
+def _changes(receiver: Any, method: str) -> bool:
+    kind = type(receiver)
+    is_request = method == "put" and hasattr(kind, "post")  # by an HTTP client
+    if is_request or isinstance(receiver, type | tuple | frozenset) or is_value_type(kind):
+        return False
+    if isinstance(receiver, loaded("torch", "Tensor")):
+        return method.endswith("_") and not method.endswith("__")
+    for classes, methods in _CHANGING_METHODS.items():
+        if isinstance(receiver, loaded(*classes)) and not (classes[0] == "sklearn.base" and is_users(kind)):
+            return method in methods.split()
+    return E.CHANGES_RECEIVER in of_name(method) and hasattr(kind, method)
+
+
+def of_code(code: Callees) -> Effect:
+    """All that the calls in some work, and in the user's functions that it reaches, may do."""
+    found, resolved = NOTHING, set[str]()
+    for each, variables in code.scopes:
+        names = names_in(each)
+        for name in names.read & names.mentioned:
+            if callable(value := variables.get(name)):
+                found |= of_function(value, name)
+                resolved.add(name)
+        for owner, word in names.attributes:
+            value = variables.get(owner) if owner in names.read else None
+            if isinstance(value, ModuleType):
+                found |= of_method(value, word)
+            else:
+                found |= _of_library(owner, word) if owner in names.imported else of_name(word)
+    return found | _union(map(of_name, code.words - code.of_modules - resolved))
 
 
 def is_data(obj: Any) -> bool:
     """As far as is known, it only holds values. The `get` of anything else, such as a client, may be the slow part."""
-    return isinstance(obj, Mapping) or type(obj).__module__.partition(".")[0] in _OF_DATA or is_value_type(type(obj))
-
-
-def changes_receiver(method: str, receiver: Any) -> bool:
-    """Whether the call is known to change an object of this type: `rows.append` does, `np.append` does not."""
-    if method == "put" and hasattr(type(receiver), "post"):  # an HTTP client's
-        return False
-    if receiver is UNKNOWN:
-        return method in MUTATORS
-    if isinstance(receiver, ModuleType | type | tuple | frozenset) or is_value_type(type(receiver)):
-        return False
-    if isinstance(receiver, loaded("numpy", "ndarray")):
-        return method in _ARRAY_MUTATORS
-    if isinstance(receiver, loaded("torch", "Tensor")):
-        return method.endswith("_") and not method.endswith("__")
-    if isinstance(receiver, loaded("torch.optim", "Optimizer")):
-        return method in ("step", "zero_grad")
-    if estimators.is_estimator(receiver):
-        return method in estimators.CHANGES
-    if is_dataframe(receiver):
-        return method in _DATAFRAME_MUTATORS
-    if isinstance(receiver, io.IOBase):
-        return method in _FILE_MUTATORS
-    return method in MUTATORS and hasattr(type(receiver), method)
+    kind = type(obj)
+    return isinstance(obj, Mapping) or kind.__module__.partition(".")[0] in _DATA_LIBRARIES or is_value_type(kind)
 
 
 def changed_with(obj: Any) -> list[Any]:

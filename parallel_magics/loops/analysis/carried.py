@@ -8,11 +8,17 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.effects import Effects, Write
 from parallel_magics.loops.analysis.facts import UNKNOWN, Facts, is_dataframe
-from parallel_magics.loops.analysis.usage import CURRENT_AXES, usage
+from parallel_magics.loops.analysis.usage import (
+    CURRENT_AXES,
+    remembered,
+    usage,
+    walk,
+)
 from parallel_magics.transfer.adapters import duckdb_
-from parallel_magics.transfer.callees import stored_attributes
+from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of, is_users
 from parallel_magics.transfer.tracking.memory import Extents, arrays_among
 from parallel_magics.transfer.tracking.state import CONTAINERS, has_identity
@@ -28,7 +34,7 @@ class Uses:
         self._facts, self._bound = facts, bound
         self.skipped: set[str] = set()  # containers that the loop fills; they may be huge, and hold no code
         self._later: defaultdict[str, set[str]] = defaultdict(set)  # for functions that the loop makes
-        for node in (node for statement in body for node in ast.walk(statement)):
+        for node in walk(*body):
             if isinstance(node, ast.Assign | ast.NamedExpr | ast.FunctionDef | ast.ClassDef):
                 found = usage(node)
                 for name in found.binds:
@@ -45,8 +51,8 @@ class Uses:
             further = set(self._later.get(name, ()))
             if self._surveyed(name):
                 further |= self._facts.survey(name).reads | self._facts.survey(name).writes
-            queue += sorted(further - found.keys())
-            found.update(dict.fromkeys(sorted(further - found.keys()), found[name]))
+            queue += (new := sorted(each for each in further if each not in found))
+            found.update(dict.fromkeys(new, found[name]))
         return found
 
     def rebinds(self, names: Iterable[str]) -> set[str]:
@@ -99,14 +105,17 @@ class Carried:
             if effects.is_outside(write.root) and write.root not in exempt:
                 self.writes[write.root].append(write)
                 self.reasons.setdefault(write.root, f"line {write.node.lineno} changes it")
-        self.changed = {name: changed_by(map(effects.objects, writes)) for name, writes in self.writes.items()}
+        self.changed = {
+            name: changed_by({w.path: effects.objects(w) for w in writes}.values())
+            for name, writes in self.writes.items()
+        }
         uses.skipped |= {name for name in self.writes if type(facts.value(name)) in CONTAINERS}
         self.names = [name for name in uses.surveyed(usage(*body).reads) if name not in exempt]
         for name in {*self.names, *self.writes}:
             survey = facts.survey(name) if name not in uses.skipped else None
             objects = survey.objects if survey else [facts.value(name)]
-            for other, changed in self.changed.items():
-                if other != name and changed.match(objects):
+            for other in self._changed_among(objects, 0, len(self.changed)):
+                if other != name:
                     self.aliases[name] = other
                     self.reasons.setdefault(name, f"it shares an object with `{other}`, which the loop changes")
             if survey and survey.obstacle:
@@ -116,8 +125,8 @@ class Carried:
             ):
                 self.reasons.setdefault(name, f"it uses the global `{own}`, {OWN_GLOBAL}")
         helpers = [each for each in facts.callees.functions if each.__name__ != "__init__"] if facts.in_threads else []
-        stored = set[str]().union(*(stored_attributes(code_of(each)) for each in helpers))
-        for node in (node for statement in body for node in ast.walk(statement)):
+        stored = set[str]().union(*(names_in(code_of(each)).stored_attributes for each in helpers))
+        for node in walk(*body):
             match node:
                 case ast.Attribute(ast.Name(name), word) if duckdb_.kernel_state((), [(name, word)], facts.namespace):
                     self.reasons[name] = duckdb_.WHY
@@ -127,6 +136,21 @@ class Carried:
         self.pyplot = [name for name in self.names if name == CURRENT_AXES or is_pyplot(facts.value(name))]
         if self.pyplot and (facts.in_threads or not self._makes_own_figure(body, facts)):
             self.reasons.update(dict.fromkeys(self.pyplot, "the iterations draw on one figure"))
+
+    def _changed_among(self, objects: list[Any], start: int, stop: int) -> list[str]:
+        """Those of a range of the changed variables that change one of the objects. They are found by halving."""
+        names, changed = self._changed_in(start, stop)
+        if not (found := changed.match(objects)) or len(names) == 1:
+            return names if found else []
+        middle = (start + stop) // 2
+        return self._changed_among(objects, start, middle) + self._changed_among(objects, middle, stop)
+
+    @remembered
+    def _changed_in(self, start: int, stop: int) -> tuple[list[str], Objects]:
+        names = list(self.changed)[start:stop]
+        if len(names) == 1:
+            return names, self.changed[names[0]]
+        return names, Objects(obj for name in names for obj in self.changed[name].by_id.values())
 
     def unshared(self, facts: Facts, excluded: Collection[str]) -> list[str]:
         """The changed variables that have no alias, and that no function uses."""
@@ -142,7 +166,7 @@ class Carried:
 
     def _makes_own_figure(self, body: list[ast.stmt], facts: Facts) -> bool:
         mentioned = {name for name in self.pyplot if isinstance(facts.value(name), FunctionType)}
-        for node in (node for statement in body for node in ast.walk(statement)):
+        for node in walk(*body):
             if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in self.pyplot:
                 mentioned.add(node.attr)
         for name in self.names:
@@ -150,4 +174,5 @@ class Carried:
                 mentioned |= facts.survey(name).mentions
         pyplot = sys.modules.get("matplotlib.pyplot")
         prepared = pyplot is not None and pyplot.get_fignums()  # the first iteration would draw on that one
-        return not mentioned.isdisjoint(calls.MAKES_FIGURE if prepared else calls.MAKES_FIGURE | calls.ENDS_FIGURE)
+        wanted = Effect.MAKES_FIGURE if prepared else Effect.MAKES_FIGURE | Effect.ENDS_FIGURE
+        return any(calls.of_name(word) & wanted for word in mentioned)

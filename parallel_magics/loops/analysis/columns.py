@@ -7,9 +7,15 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from parallel_magics.loops.analysis.copying import replaced
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.slots import is_column, replaced
-from parallel_magics.loops.analysis.usage import COMPREHENSIONS, DEFINITIONS, callee, usage
+from parallel_magics.loops.analysis.slots import is_column
+from parallel_magics.loops.analysis.usage import (
+    DEFINITIONS,
+    Index,
+    callee,
+    index_of,
+)
 from parallel_magics.transfer.kinds import loaded
 
 _serial = itertools.count()
@@ -40,21 +46,22 @@ class _Use(NamedTuple):
     name: ast.Name
     column: ast.expr | None  # None if it needs only the index
     row: ast.expr | None = None
-    statement: ast.AST | None = None  # that stores there
+    statement: ast.stmt | None = None  # that stores there
 
 
 def with_read_columns(
     body: list[ast.stmt], facts: Facts, variables: Collection[str], carried: Collection[str]
 ) -> tuple[list[ast.stmt], list[ReadColumns]]:
     """No function, and no other variable, reaches what the `variables` hold."""
-    found, renamed = [], list[tuple[ast.expr, ast.expr]]()
+    found, renamed, index = [], dict[ast.AST, ast.expr](), index_of(*body)
+    varying = {*carried, *facts.first, *(name for name, nodes in index.binders.items() if nodes)}
     for name in sorted(variables):
         frame = facts.value(name)
         is_plain = type(frame) in loaded("pandas", "DataFrame") and len(frame) and _has_plain_labels(frame)
-        if is_plain and (made := _Finder(body, facts, name, carried).find()):
+        if is_plain and (made := _Finder(index, facts, name, varying).find()):
             found.append(made[0])
-            renamed += [(node, ast.Name(made[0].stand_in, ast.Load())) for node in made[1]]
-    return replaced(body, renamed) if found else body, found
+            renamed |= {node: ast.Name(made[0].stand_in, ast.Load()) for node in made[1]}
+    return replaced(body, renamed), found
 
 
 def _has_plain_labels(frame: Any) -> bool:
@@ -64,16 +71,13 @@ def _has_plain_labels(frame: Any) -> bool:
 class _Finder:
     """Sorts the uses of one dataframe."""
 
-    def __init__(self, body: list[ast.stmt], facts: Facts, name: str, carried: Collection[str]) -> None:
-        self._facts, self._name, self._frame = facts, name, facts.value(name)
-        self._nodes = [node for top in body for node in ast.walk(top)]
-        self._parents = {child: node for node in self._nodes for child in ast.iter_child_nodes(node)}
-        self._unknown = {*carried, *facts.first, *usage(*body).binds}
-        self._unknown |= {n.id for n in self._nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    def __init__(self, index: Index, facts: Facts, name: str, varying: Collection[str]) -> None:
+        self._index, self._facts, self._name, self._frame = index, facts, name, facts.value(name)
+        self._parents, self._varying = index.parents, varying
 
     def find(self) -> tuple[ReadColumns, list[ast.Name]] | None:
         """The copy, and the mentions that can read it."""
-        every = [self._use(node) for node in self._nodes if isinstance(node, ast.Name) and node.id == self._name]
+        every = [self._use(node) for node in self._index.mentions[self._name]]
         uses = [use for use in every if use]
         writes = [use for use in uses if use.statement]
         if len(uses) < len(every) or not writes:
@@ -82,12 +86,16 @@ class _Finder:
         usable = set(self._frame.columns) - written
         labels = {use.name: self._labels(use.column) for use in uses if not use.statement}
         reads = {name: each for name, each in labels.items() if each is not None and usable.issuperset(each)}
-        columns = [label for label in self._frame.columns if any(label in each for each in reads.values())]
+        read = set().union(*reads.values())
+        columns = [label for label in self._frame.columns if label in read]
         may_hit = [use for use in writes if self._may_name(use.column, columns)]
         may_grow = [use for use in writes if use.row and not self._selects(use.row)]
-        if any(use in may_grow for use in may_hit):  # to check each cell's write would cost too much
+        if not set(may_grow).isdisjoint(may_hit):  # to check each cell's write would cost too much
             return None
-        early = [name for name in reads if all(self._precedes(name, use.statement) for use in may_hit + may_grow)]
+        stores = sorted({use.statement for use in may_hit + may_grow if use.statement}, key=lambda each: each.lineno)
+        if any(self._index.is_inside(each, ast.For, ast.While) for each in stores):
+            return None  # the guard looks only between iterations
+        early = [name for name in reads if all(self._precedes(name, each) for each in stores[:2])]
         if not early:
             return None
         return ReadColumns(
@@ -99,14 +107,11 @@ class _Finder:
             may_grow=bool(may_grow),
         ), early
 
-    def _ancestors(self, node: Any) -> list[ast.AST]:
-        return [node, *self._ancestors(self._parents[node])] if node in self._parents else [node]
-
     def _use(self, node: ast.Name) -> _Use | None:
         parent = self._parents[node]
         row: ast.expr | None
         whole: ast.AST
-        if any(isinstance(each, DEFINITIONS) for each in self._ancestors(node)):
+        if self._index.is_inside(node, *DEFINITIONS):
             return None
         match parent, self._parents.get(parent):
             case ast.Subscript(value, column), _ if value is node and not isinstance(column, ast.Slice):
@@ -122,12 +127,12 @@ class _Finder:
         context = getattr(whole, "ctx", None)
         if isinstance(context, ast.Del) or (not row and self._selects(column)):
             return None
-        statement = next(each for each in self._ancestors(whole) if isinstance(each, ast.stmt))
+        statement = next(each for each in self._index.ancestors(whole) if isinstance(each, ast.stmt))
         return _Use(name=node, column=column, row=row, statement=statement if isinstance(context, ast.Store) else None)
 
     def _labels(self, column: ast.expr | None) -> list[Any] | None:
         """None if only running can tell."""
-        if isinstance(column, ast.Name) and column.id not in self._unknown:
+        if isinstance(column, ast.Name) and column.id not in self._varying:
             value = self._facts.value(column.id)
         elif isinstance(column, ast.List):
             value = [getattr(each, "value", None) for each in column.elts]
@@ -142,8 +147,8 @@ class _Finder:
     def _selects(self, row: ast.expr) -> bool:
         """Whether it picks among the rows that there are. A label that is new would add one."""
         if isinstance(row, ast.Name):
-            stores = [n for n in self._nodes if getattr(n, "id", "") == row.id and isinstance(n.ctx, ast.Store)]  # type: ignore[attr-defined]
-            assignment = self._parents[stores[0]] if len(stores) == 1 else None
+            stores = self._index.binders[row.id]
+            assignment = self._parents.get(stores[0]) if len(stores) == 1 else None
             is_above = isinstance(assignment, ast.Assign) and (assignment.end_lineno or 0) < row.lineno
             return is_above and self._selects(assignment.value)  # type: ignore[union-attr]
         if isinstance(row, ast.BinOp):
@@ -154,12 +159,8 @@ class _Finder:
             return callee(row) in _MAKES_MASK
         return isinstance(row, ast.Compare | ast.Slice) or getattr(row, "attr", "") == "index"
 
-    def _precedes(self, read: ast.Name, write: Any) -> bool:
-        """Whether an iteration makes this read before that write. The guard looks only between iterations."""
-        around = self._ancestors(read)
-        if any(isinstance(each, (ast.For, ast.While, *COMPREHENSIONS)) for each in self._ancestors(write)):
-            return False
-        return write in around or read.lineno < write.lineno
+    def _precedes(self, read: ast.Name, write: ast.stmt) -> bool:
+        return read.lineno < write.lineno or write in self._index.ancestors(read)
 
 
 def _pattern(name: ast.expr) -> str:

@@ -1,23 +1,72 @@
-"""Copies syntax."""
+"""Makes changed copies of syntax. The planner never changes a node, so what it has learnt about one stays true."""
 
 import ast
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar, cast
+
+from parallel_magics.loops.analysis.usage import children, placed
 
 T = TypeVar("T")
 
 
-def copied(syntax: T, copies: dict[int, Any] | None = None) -> T:
-    """A copy of a node or a list of them. `copies` gets each node's copy, by the original's id.
+def altered(node: T, **fields: Any) -> T:
+    """A new node with these fields, which shares its other fields with `node`."""
+    made = type(node).__new__(type(node))
+    vars(made).update(vars(node), **fields)
+    return made
+
+
+def rewritten(nodes: Iterable[Any], change: Callable[[Any], Any]) -> list[Any]:
+    """The nodes with some of their parts replaced. Whatever holds no such part is shared with the original.
+
+    `change` returns a node or a list of statements to put in a part's place, or None to look inside the part.
+    """
+    nodes, new, entered = list(nodes), dict[Any, Any](), []
+    queue = list(nodes)
+    for node in queue:
+        if (replacement := change(node)) is not None:
+            new[node] = replacement
+        else:
+            entered.append((node, inside := children(node)))
+            queue += inside
+
+    def updated(value: Any) -> Any:
+        if not isinstance(value, list):
+            return new.get(value, value)
+        return [part for each in map(updated, value) for part in (each if isinstance(each, list) else [each])]
+
+    for node, inside in reversed(entered):
+        if not new.keys().isdisjoint(inside):
+            new[node] = altered(node, **{name: updated(value) for name, value in ast.iter_fields(node)})
+    return list(updated(nodes))
+
+
+def replaced(nodes: Iterable[Any], replacements: Mapping[ast.AST, ast.expr]) -> list[Any]:
+    """The nodes with copies of other expressions in the place of some of their parts."""
+    new = {old: placed(copied(each), old) for old, each in replacements.items()}
+    return rewritten(nodes, new.get) if new else list(nodes)
+
+
+def substituted(node: ast.expr, values: Mapping[str, ast.expr]) -> ast.expr:
+    """The expression with other expressions in the place of some variables."""
+    [found] = rewritten([node], lambda part: values.get(part.id) if isinstance(part, ast.Name) else None)
+    return cast(ast.expr, found)
+
+
+def copied(syntax: T) -> T:
+    """A copy of a node, or of a list of them, that shares nothing which could be changed.
 
     `deepcopy` will not do. The parser shares one `Load` among all trees, and IPython's tracebacks give it a parent,
     which leads to the whole syntax of some other file.
     """
-    made: Any = syntax
-    if isinstance(syntax, list):
-        made = [copied(each, copies) for each in syntax]
-    elif isinstance(syntax, ast.AST) and (syntax._fields or syntax._attributes):
-        made = type(syntax).__new__(type(syntax))
-        vars(made).update(vars(syntax), **{name: copied(value, copies) for name, value in ast.iter_fields(syntax)})
-        if copies is not None:
-            copies[id(syntax)] = made
-    return made  # type: ignore[no-any-return]
+    queue: list[Any] = []
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, ast.AST) and (value._fields or value._attributes):
+            queue.append(value := altered(value))
+        return list(map(copy, value)) if isinstance(value, list) else value
+
+    made: T = copy(syntax)
+    for node in queue:
+        vars(node).update({name: copy(value) for name, value in ast.iter_fields(node)})
+    return made

@@ -4,16 +4,23 @@ import ast
 import io
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from types import ModuleType
 from typing import Any
 
 from parallel_magics.loops.analysis import calls, estimators
+from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.draws import Place, place_of
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.usage import callee, target_names, usage
-from parallel_magics.transfer.callees import stored_into
+from parallel_magics.loops.analysis.usage import (
+    callee,
+    calls_in,
+    remembered,
+    target_names,
+    usage,
+    walk,
+)
 from parallel_magics.transfer.kinds import is_value_type, loaded
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of, is_users
@@ -25,6 +32,12 @@ _ADDS = frozenset({"append", "appendleft", "add", "extend", "insert", "update", 
 _REMOVES = frozenset({"pop", "popleft", "popitem", "remove", "discard", "clear"})
 _SELECT = re.compile(r"\s*(select|with)\b", re.IGNORECASE)
 _SQL_WRITES = re.compile(r"\b(insert|update|delete|into|nextval)\b", re.IGNORECASE)
+# These draws give one number, with up to so many arguments.
+_SCALAR_DRAWS = {
+    **dict.fromkeys(("random", "rand", "randn", "standard_normal"), 0),
+    **dict.fromkeys(("choice", "exponential", "expovariate", "poisson"), 1),
+    **dict.fromkeys(("binomial", "gauss", "integers", "normal", "normalvariate", "randint", "randrange", "uniform"), 2),
+}
 _NEVER = (ast.Lambda, ast.Await, ast.Yield, ast.YieldFrom, ast.MatMult)
 
 
@@ -36,28 +49,30 @@ def can_be_copied(value: Any) -> bool:
     return is_value_type(type(value)) or (type(value) in PLAIN_CONTAINERS and len(value) <= _LARGEST)
 
 
-def outgrows_copies(name: str, body: list[ast.stmt], facts: Facts) -> bool:
+@remembered
+def outgrows_copies(name: str, facts: Facts, effects: Effects) -> bool:
     """Whether copies of this container for each item would take time in the square of a long input."""
     value = facts.value(name)
     is_short = facts.items is not None and facts.items <= _MOST_GROWING
     if is_short or type(value) not in PLAIN_CONTAINERS or getattr(value, "maxlen", None):
         return False
     grows = False
-    for node in (node for statement in body for node in ast.walk(statement)):
-        match node:
-            case ast.Attribute(ast.Name(owner), word) if owner == name and word in _REMOVES:
+    for mention in effects.index.mentions[name]:
+        match effects.index.parents[mention]:
+            case ast.Attribute(_, word) if word in _REMOVES:
                 return False
-            case ast.Assign([ast.Name(owner)]) | ast.Subscript(ast.Name(owner), _, ast.Del()) if owner == name:
+            case ast.Assign([owner]) | ast.Subscript(owner, _, ast.Del()) if owner is mention:
                 return False
-            case ast.Attribute(ast.Name(owner), word) if owner == name:
+            case ast.Attribute(_, word):
                 grows |= word in _ADDS
-            case ast.Subscript(ast.Name(owner), key, ast.Store()) if owner == name:
+            case ast.Subscript(owner, key, ast.Store()) if owner is mention:
                 grows |= isinstance(value, dict) and not isinstance(key, ast.Constant)
-            case ast.AugAssign(ast.Name(owner)) if owner == name:
+            case ast.AugAssign(owner) if owner is mention:
                 grows = True
     return grows
 
 
+@remembered
 def reader_of(call: ast.Call, effects: Effects) -> str | None:
     """The variable that it reads from: a file, a video, an iterator, a cursor or a connection."""
     match call:
@@ -67,10 +82,12 @@ def reader_of(call: ast.Call, effects: Effects) -> str | None:
             return name if _only_selects(query, effects) else None
         case ast.Call(ast.Attribute(ast.Name(name), "execute"), [query, *_]):
             return name if _only_selects(query, effects) else None
-        case ast.Call(ast.Attribute(ast.Call() as inner, word)) if word in calls.FETCHES:
+        case ast.Call(ast.Attribute(ast.Call() as inner)) if Effect.FETCHES in effects.of(call):
             return reader_of(inner, effects)
-        case ast.Call(ast.Attribute(ast.Name(name), word)) if word in calls.READS | calls.ASKS_READER:
-            return None if isinstance(effects.values_of(ast.Name(name))[0], ModuleType) else name
+        case ast.Call(ast.Attribute(ast.Name(name) as owner)) if effects.of(call) & (
+            Effect.READS_NEXT | Effect.ASKS_READER
+        ):
+            return None if isinstance(effects.values_of(owner)[0], ModuleType) else name
     return None
 
 
@@ -82,12 +99,12 @@ def _only_selects(query: ast.expr, effects: Effects) -> bool:
     return bool(_SELECT.match(text)) and not _SQL_WRITES.search(text)
 
 
-def moving_readers(body: list[ast.stmt], effects: Effects) -> set[str]:
+def moving_readers(effects: Effects) -> set[str]:
     """The variables from outside whose every read gives something new, as is plain when it names no place."""
     return {
         name
-        for call in _calls_in(body)
-        if callee(call) in calls.READS
+        for call in effects.index.calls
+        if Effect.READS_NEXT in effects.of(call)
         and (name := reader_of(call, effects))
         and not any(map(effects.is_bound, usage(call).reads))
     }
@@ -95,16 +112,11 @@ def moving_readers(body: list[ast.stmt], effects: Effects) -> set[str]:
 
 def readers(body: list[ast.stmt], facts: Facts, effects: Effects, carried: Collection[str]) -> set[str]:
     """The variables from which it may read early. No other of its variables leads to the same file or database."""
-    asked = {reader_of(call, effects) for call in _calls_in(body) if callee(call) not in calls.ASKS_READER}
-    found = {name for name in asked if name and name in carried} | moving_readers(body, effects)
-    sources = {name: _source_of(facts.value(name)) for name in usage(*body).reads}
-    return {
-        name
-        for name in found
-        if not effects.is_bound(name)
-        and name in facts.variables
-        and all(other == name or source != sources[name] for other, source in sources.items())
-    }
+    asked = {reader_of(call, effects) for call in effects.index.calls if Effect.ASKS_READER not in effects.of(call)}
+    found = {name for name in asked if name and name in carried} | moving_readers(effects)
+    sources = Counter(_source_of(facts.value(name)) for name in usage(*body).reads)
+    outer = (name for name in found if not effects.is_bound(name) and name in facts.variables)
+    return {name for name in outer if sources[_source_of(facts.value(name))] <= 1}
 
 
 def _source_of(value: Any) -> object:
@@ -113,20 +125,12 @@ def _source_of(value: Any) -> object:
     return "a database" if hasattr(type(value), "execute") else id(value)
 
 
-def _calls_in(body: list[ast.stmt]) -> Iterator[ast.Call]:
-    return (node for statement in body for node in ast.walk(statement) if isinstance(node, ast.Call))
-
-
 def is_quick(node: ast.AST, effects: Effects, draws: Collection[Place], readers: Collection[str]) -> bool:
     """Whether it makes only these draws and reads, and calls that are quick and change no more than a container."""
-    for part in ast.walk(node):
-        if isinstance(part, _NEVER):
-            return False
-        if isinstance(part, ast.Call) and not (
-            place_of(part) in draws or reader_of(part, effects) in readers or _is_quick_call(part, effects)
-        ):
-            return False
-    return True
+    return not any(isinstance(part, _NEVER) for part in walk(node)) and all(
+        place_of(call) in draws or reader_of(call, effects) in readers or _is_quick_call(call, effects)
+        for call in calls_in(node)
+    )
 
 
 def _is_quick_call(call: ast.Call, effects: Effects) -> bool:
@@ -138,31 +142,28 @@ def _is_quick_call(call: ast.Call, effects: Effects) -> bool:
     if not isinstance(call.func, ast.Attribute):
         return False
     receiver = effects.values_of(call.func.value)[0]
-    if isinstance(receiver, ModuleType):
-        return name in calls.QUICK_FUNCTIONS.get(receiver.__name__, ())
-    changes_container = isinstance(receiver, PLAIN_CONTAINERS) and name in calls.MUTATORS
+    changes_container = isinstance(receiver, PLAIN_CONTAINERS) and Effect.CHANGES_RECEIVER in effects.of(call)
     sets_parameters = name == "set_params" and estimators.is_estimator(receiver)
-    return changes_container or sets_parameters or (name in calls.QUICK_METHODS and not is_users(type(receiver)))
+    return changes_container or sets_parameters or (Effect.QUICK in effects.of(call) and not is_users(type(receiver)))
 
 
-def may_be_changed_in_call(name: str, body: list[ast.stmt], facts: Facts, effects: Effects) -> bool:
-    """Whether a function of the user's is seen to change this container, by its name or as a parameter."""
-    arguments = (
-        argument
-        for call in _calls_in(body)
-        if effects.is_users_call(call)
-        for argument in (*call.args, *(keyword.value for keyword in call.keywords if keyword.arg))
-    )
-    is_passed = any(getattr(argument, "id", None) == name for argument in arguments)
+@remembered
+def changed_in_calls(facts: Facts, effects: Effects) -> set[str]:
+    """The containers that a function of the user's is seen to change, by their names or as parameters."""
+    found, changes_parameter = set[str](), False
     for code in map(code_of, facts.callees.functions):
-        changing = calls.MUTATORS | estimators.CHANGES
-        changed = stored_into(code) | {owner for owner, word in names_in(code).attributes if word in changing}
-        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if is_passed else ()
-        if name in changed & names_in(code).read or not changed.isdisjoint(parameters):
-            return True
-        if parameters and "shuffle" in code.co_names:
-            return True
-    return False
+        names, parameters = names_in(code), code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        changed = names.stored_into | {owner for owner, word in names.attributes if _may_change_receiver(word)}
+        found |= changed & names.read
+        changes_parameter |= not changed.isdisjoint(parameters) or bool(parameters and "shuffle" in code.co_names)
+    for call in filter(effects.is_users_call, effects.index.calls) if changes_parameter else ():
+        arguments = (*call.args, *(keyword.value for keyword in call.keywords if keyword.arg))
+        found |= {each.id for each in arguments if isinstance(each, ast.Name)}
+    return found
+
+
+def _may_change_receiver(method: str) -> bool:
+    return Effect.CHANGES_RECEIVER in calls.of_name(method) or method in estimators.CHANGES
 
 
 def _is_range(node: ast.expr, effects: Effects) -> bool:
@@ -189,11 +190,11 @@ def is_scalar(node: ast.expr, effects: Effects, draws: Collection[Place], counte
         case ast.Call(ast.Name("sum" | "min" | "max" | "abs"), arguments, []) if effects.is_pure_call(node):
             match arguments:
                 case [ast.GeneratorExp(element, clauses) | ast.ListComp(element, clauses)]:
-                    names = [name for clause in clauses for name in target_names(clause.target)]
+                    names = target_names(*(clause.target for clause in clauses))
                     counts = all(_is_range(each.iter, effects) for each in clauses)
                     return counts and is_scalar(element, effects, draws, [*counters, *names])
             return all_are(*arguments)
         case ast.Call(_, arguments, []) if place_of(node) in draws:
             listed = [part for each in arguments for part in getattr(each, "elts", [each])]
-            return len(arguments) <= calls.SCALAR_DRAWS.get(callee(node), -1) and all_are(*listed)
+            return len(arguments) <= _SCALAR_DRAWS.get(callee(node), -1) and all_are(*listed)
     return all(is_value_type(type(value)) for value in effects.values_of(node))

@@ -1,7 +1,9 @@
-"""Which objects a loop's statements change, through whichever aliases."""
+"""What a loop's calls do, and which objects its statements change, through whichever aliases."""
 
 import ast
 import functools
+import math
+import operator
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -9,14 +11,28 @@ from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.estimators import is_estimator
 from parallel_magics.loops.analysis.facts import ANY_ITEM, UNKNOWN, Facts, Lookup, Path, lookup_of, one_of_each_type
-from parallel_magics.loops.analysis.usage import COMPREHENSIONS, DEFINITIONS, bound_by, callee, target_names, usage
+from parallel_magics.loops.analysis.usage import (
+    COMPREHENSIONS,
+    DEFINITIONS,
+    callee,
+    children,
+    index_of,
+    reachable,
+    remembered,
+    target_names,
+    usage,
+    walk,
+    walk_scope,
+)
 from parallel_magics.transfer.callees import changes_itself
 from parallel_magics.transfer.kinds import is_value_type
 from parallel_magics.transfer.origin import is_users, own_file
 
 _LONGEST_PATH = 6
+_SCOPES = (*COMPREHENSIONS, *DEFINITIONS)
 
 
 class Ref(NamedTuple):
@@ -40,6 +56,7 @@ class Write(NamedTuple):
     path: Path
     node: ast.expr  # the expression that is stored into, or the call
     direct: bool  # `node` names `root` itself, not an alias of it
+    changed: ast.expr  # the part of `node` that gives the object
 
 
 class Effects:
@@ -51,23 +68,21 @@ class Effects:
     def __init__(self, body: list[ast.stmt], facts: Facts, bound: Collection[str], outside: Collection[str]) -> None:
         self._facts, self._bound, self._outside = facts, bound, outside
         self._holds: defaultdict[str, set[Ref]] = defaultdict(set)
-        self._nodes = [node for statement in body for node in ast.walk(statement)]
-        loops = (node for node in self._nodes if isinstance(node, ast.For))
-        self._inner_targets = {name for loop in loops for name in target_names(loop.target)}
-        for node in self._nodes:
+        self.index = index_of(*body)
+        loops = (node.target for node in self.index.nodes if isinstance(node, ast.For))
+        self._inner_targets = set(target_names(*loops))
+        for node in self.index.nodes:
             self._learn(node)
 
     def is_bound(self, name: str) -> bool:
         return name in self._bound
 
+    @remembered
     def is_counter(self, name: str) -> bool:
         """True for a number that the loop only ever adds constants to."""
-        stores = list(bound_by(self._nodes)).count(name)
-        additions = [
-            node for node in self._nodes if isinstance(node, ast.AugAssign) and getattr(node.target, "id", "") == name
-        ]
-        numbers = [getattr(node.value, "value", None) for node in additions]
-        return stores == len(additions) and all(type(n) in (int, float) for n in [self._facts.value(name), *numbers])
+        stores = [self.index.parents.get(node) for node in self.index.binders[name]]
+        numbers = [getattr(each.value, "value", None) if isinstance(each, ast.AugAssign) else None for each in stores]
+        return all(type(number) in (int, float) for number in [self._facts.value(name), *numbers])
 
     def is_outside(self, name: str) -> bool:
         return name not in self._bound or name in self._outside
@@ -76,10 +91,36 @@ class Effects:
         known = self.is_outside(ref.root) or ref.root in self._facts.first
         return self._facts.resolve(ref.root, ref.path) if known else [UNKNOWN]
 
+    def of(self, call: ast.Call) -> Effect:
+        """What the call may do, by the registry."""
+        return functools.reduce(operator.or_, self._of_each(call))
+
+    @remembered
+    def _of_each(self, call: ast.Call) -> list[Effect]:
+        """The effects for each kind of object that it may be made on."""
+        name = callee(call)
+        if isinstance(call.func, ast.Attribute):
+            return [calls.of_method(obj, name) for obj in self._receivers(call.func)]
+        if self.is_bound(name) and any(isinstance(each, DEFINITIONS) for each in self.index.binders[name]):
+            return [calls.NOTHING]
+        return [calls.of_function(UNKNOWN if self.is_bound(name) else self._facts.value(name), name)]
+
+    @remembered
+    def _receivers(self, method: ast.Attribute) -> list[Any]:
+        return one_of_each_type(self.values_of(method.value))
+
+    def outer_value(self, node: ast.expr) -> Any:
+        """The one object that an expression stands for in every iteration, or `UNKNOWN`."""
+        if isinstance(node, ast.Call) or any(map(self.is_bound, usage(node).reads)):
+            return UNKNOWN
+        values = self.values_of(node)
+        return values[0] if len(values) == 1 else UNKNOWN
+
     def values_of(self, node: ast.expr) -> list[Any]:
         """The objects that an expression may stand for."""
         return [obj for ref in self._refs(node) if not ref.wraps for obj in self.objects(ref)] or [UNKNOWN]
 
+    @remembered
     def _refs(self, node: ast.expr | None) -> list[Ref]:
         match node:
             case ast.Name(id=name):
@@ -110,17 +151,17 @@ class Effects:
         return [ref.follow(ANY_ITEM) for ref in self._refs(node)]
 
     def _refs_of_call(self, call: ast.Call) -> list[Ref]:
-        name, sources = callee(call), list(call.args)
+        name, effects, sources = callee(call), self.of(call), list(call.args)
         if isinstance(call.func, ast.Attribute) and not isinstance(self.values_of(call.func.value)[0], ModuleType):
             sources = [call.func.value]
-        if name in calls.SAME_OBJECT:
+        if Effect.GIVES_VIEW in effects:
             return self._refs(sources[0]) if sources else []
         if name == "copy" and sources and not all(isinstance(o, list | dict) for o in self.values_of(sources[0])):
             return []
         if name in ("min", "max") and sources != call.args:  # an array's own
             return []
-        for names, levels in ((calls.ONE_ELEMENT, 0), (calls.SAME_ELEMENTS, 1), (calls.PAIRED_ELEMENTS, 2)):
-            if name in names:
+        for levels, effect in enumerate((Effect.GIVES_ELEMENT, Effect.GIVES_ELEMENTS, Effect.GIVES_PAIRS)):
+            if effect in effects:
                 return [ref.wrapped(levels) for source in sources for ref in self._elements(source)]
         return []
 
@@ -135,8 +176,8 @@ class Effects:
                 self._assign(target, None, self._elements(source))
             case ast.withitem(context_expr=value, optional_vars=ast.expr() as target):
                 self._assign(target, value, self._refs(value))
-            case ast.Call(func=ast.Attribute(value=receiver, attr=method)) if method in calls.MUTATORS:
-                spread = method in calls.CONSUMERS
+            case ast.Call(ast.Attribute(receiver, method)) if Effect.CHANGES_RECEIVER in calls.of_name(method):
+                spread = Effect.CONSUMES in calls.of_name(method)
                 kept = [ref for part in node.args for ref in (self._elements(part) if spread else self._refs(part))]
                 self._keep(receiver, kept)
 
@@ -159,6 +200,12 @@ class Effects:
         for place in self._refs(holder):
             self._holds[place.root].update(ref.wrapped(len(place.path) + 1) for ref in kept)
 
+    @remembered
+    def _held(self, name: str, levels: int) -> list[Ref]:
+        """What the variable holds, no more than so many levels down."""
+        return [ref for ref in self._holds.get(name, ()) if ref.wraps <= levels]
+
+    @remembered
     def _aliases(self, ref: Ref) -> set[Ref]:
         """Every way to name the object, from any variable."""
         found, stack = set(), [ref]
@@ -166,7 +213,7 @@ class Effects:
             ref = stack.pop()
             if ref not in found and not ref.wraps and len(ref.path) <= _LONGEST_PATH:
                 found.add(ref)
-                for held in self._holds.get(ref.root, ()):
+                for held in self._held(ref.root, len(ref.path)):
                     for lookup in ref.path:
                         held = held.follow(lookup)
                     stack.append(held)
@@ -174,90 +221,100 @@ class Effects:
 
     def keepers(self, name: str, depth: int) -> set[str]:
         """The other variables that may come to hold this one's object, or a part less than `depth` levels down."""
-        found: set[str] = set()
-        while further := {
-            holder
-            for holder, refs in self._holds.items()
-            if holder not in found and any(r.root in found or (r.root == name and len(r.path) < depth) for r in refs)
-        }:
-            found |= further
-        return found - {name}
+        holders = self._holders
+        first = (holder for holder, paths in holders[name].items() if min(map(len, paths)) < depth)
+        return reachable(first, holders) - {name}
 
-    def writes(self, node: ast.AST, inner: frozenset[str] = frozenset()) -> Iterator[Write]:
+    @functools.cached_property
+    def _holders(self) -> defaultdict[str, dict[str, list[Path]]]:
+        """For each variable, the others that may hold its object or its parts, with the paths to those."""
+        found: defaultdict[str, dict[str, list[Path]]] = defaultdict(dict)
+        for holder, refs in self._holds.items():
+            for ref in refs:
+                found[ref.root].setdefault(holder, []).append(ref.path)
+        return found
+
+    @remembered
+    def writes(self, top: ast.AST) -> list[Write]:
         """The changes that a statement or expression is known to make."""
-        if isinstance(node, COMPREHENSIONS):
-            inner |= {name for clause in node.generators for name in target_names(clause.target)}
-        elif isinstance(node, DEFINITIONS):
-            inner |= {part.id for part in ast.walk(node) if isinstance(part, ast.Name)} - usage(node).later
-        for changed, site, applies in self._changes(node):
-            for ref in self._refs(changed):
-                for alias in self._aliases(ref):
-                    if alias.root not in inner and any(map(applies, one_of_each_type(self.objects(alias)))):
-                        yield Write(root=alias.root, path=alias.path, node=site, direct=alias == ref)
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and self.is_outside(node.func.id):
-            method = self._facts.value(node.func.id)  # `add = rows.append`
-            if isinstance(method, BuiltinMethodType) and calls.changes_receiver(method.__name__, method.__self__):
-                yield Write(root=node.func.id, path=(Lookup("attribute", "__self__"),), node=node, direct=True)
-        for child in ast.iter_child_nodes(node):
-            yield from self.writes(child, inner)
+        found = []
+        for node in walk_scope(top, skipped=_SCOPES):
+            if isinstance(node, _SCOPES):
+                if isinstance(node, COMPREHENSIONS):
+                    own = set(target_names(*(clause.target for clause in node.generators)))
+                else:
+                    own = {part.id for part in walk(node) if isinstance(part, ast.Name)} - usage(node).later
+                found += [write for part in children(node) for write in self.writes(part) if write.root not in own]
+            elif isinstance(node, ast.Call | ast.AugAssign | ast.Attribute | ast.Subscript):
+                found += self._own_writes(node)
+        return found
 
-    def _changes(self, node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr, Any]]:
-        """What may be changed, where, and a test of whether an object of a given type is."""
-        if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
-            yield node.value, node, _always
-        elif isinstance(node, ast.AugAssign):
-            yield node.target, node.target, calls.changes_in_place
+    @remembered
+    def _own_writes(self, node: Any) -> list[Write]:
+        site = node.target if isinstance(node, ast.AugAssign) else node
+        found = [
+            Write(alias.root, alias.path, site, direct=alias == ref, changed=changed)
+            for changed, applies in self._changes(node)
+            for ref in self._refs(changed)
+            for alias in self._aliases(ref)
+            if any(map(applies, one_of_each_type(self.objects(alias))))
+        ]
+        is_named = isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
+        if is_named and self.is_outside(name := node.func.id):  # `add = rows.append`
+            method = self._facts.value(name)
+            if isinstance(method, BuiltinMethodType) and Effect.CHANGES_RECEIVER in calls.of_function(method, name):
+                found.append(Write(name, (Lookup("attribute", "__self__"),), node, direct=True, changed=node.func))
+        return found
+
+    def _changes(self, node: Any) -> Iterator[tuple[ast.expr, Any]]:
+        """What this very node may change, and a test of whether it does change an object of a given type."""
+        if isinstance(node, ast.AugAssign):
+            yield node.target, calls.changes_in_place
         elif isinstance(node, ast.Call):
             name, keywords = callee(node), {each.arg: each.value for each in node.keywords}
             if isinstance(node.func, ast.Attribute):
                 in_place = getattr(keywords.get("inplace"), "value", "inplace" in keywords) is not False
-                yield node.func.value, node, lambda obj: in_place or calls.changes_receiver(name, obj)
+                yield node.func.value, lambda obj: in_place or Effect.CHANGES_RECEIVER in calls.of_method(obj, name)
                 if name == "set" and self._facts.in_threads:  # a cookie, say, which the other threads would send too
-                    yield node.func.value, node, _is_changeable
+                    yield node.func.value, _is_changeable
                 if getattr(node.func.value, "id", None) in self._inner_targets:  # each agent, in each step
-                    yield node.func.value, node, lambda obj: changes_itself(type(obj), name)
-            if not self.is_users_call(node) or self.values_of(node.func)[0] is UNKNOWN:
-                changed = [value for keyword, value in keywords.items() if keyword in calls.CHANGES_KEYWORD]
-                if name in calls.CHANGES_ARGUMENT:
-                    changed += node.args[calls.CHANGES_ARGUMENT[name] :][:1]
-                for argument in changed:
-                    yield argument, node, _is_changeable
+                    yield node.func.value, lambda obj: changes_itself(type(obj), name)
+            changed = [value for keyword, value in keywords.items() if keyword in calls.CHANGES_KEYWORD]
+            for argument, effect in zip(node.args, (Effect.CHANGES_FIRST, Effect.CHANGES_SECOND), strict=False):
+                changed += [argument] * (effect in self.of(node))
+            if changed and (not self.is_users_call(node) or self.values_of(node.func)[0] is UNKNOWN):
+                yield from ((argument, _is_changeable) for argument in changed)
+        elif not isinstance(node.ctx, ast.Load):
+            yield node.value, lambda _: True
 
+    @remembered
     def is_pure_call(self, call: ast.Call) -> bool:
-        if isinstance(call.func, ast.Name):
-            name = call.func.id
-            return name.startswith("_pm_") or (
-                name in calls.PURE_BUILTINS and name not in self._bound and name not in self._facts.variables
-            )
+        """True if it changes nothing, and takes no time worth moving to a worker."""
         if not isinstance(call.func, ast.Attribute):
-            return False
-        receivers = one_of_each_type(self.values_of(call.func.value))
-        if [getattr(obj, "__name__", None) for obj in receivers if isinstance(obj, ModuleType)] == ["math"]:
+            name = callee(call)
+            return name.startswith("_pm_") or (name not in self._facts.variables and Effect.PURE in self.of(call))
+        receivers = self._receivers(call.func)
+        if any(each is math for each in receivers):
             return True
-        return call.func.attr in calls.PURE_METHODS and not any(
-            isinstance(obj, ModuleType) or is_users(type(obj)) or not calls.is_data(obj) for obj in receivers
-        )
+        is_data = all(calls.is_data(obj) and not is_users(type(obj)) for obj in receivers)
+        return is_data and all(Effect.PURE in each for each in self._of_each(call))
 
+    @remembered
     def is_known_call(self, call: ast.Call) -> bool:
         """True if it changes nothing but what `writes` lists."""
-        if self.is_pure_call(call):
-            return True
-        return isinstance(call.func, ast.Attribute) and all(
-            calls.changes_receiver(call.func.attr, obj) and not is_users(type(obj)) and not is_estimator(obj)
-            for obj in one_of_each_type(self.values_of(call.func.value))
-        )
+        if self.is_pure_call(call) or not isinstance(call.func, ast.Attribute):
+            return self.is_pure_call(call)
+        hides_more = any(is_users(type(obj)) or is_estimator(obj) for obj in self._receivers(call.func))
+        return not hides_more and all(Effect.CHANGES_RECEIVER in each for each in self._of_each(call))
 
     def is_users_call(self, call: ast.Call) -> bool:
         """True if it may run the user's code, which might change anything that it is given."""
         if self.is_known_call(call):
             return False
-        name = callee(call)
         if not isinstance(call.func, ast.Attribute):
-            return name != "open" and any(map(_is_users_code, self.values_of(call.func)))  # IPython wraps that
-        receivers = one_of_each_type(self.values_of(call.func.value))
-        if name in calls.WRITES_FILE | calls.WRITES_RECEIVER and name not in calls.PATH_COMES_SECOND:
-            receivers = [each for each in receivers if each is not UNKNOWN]
-        return any(map(_is_users_code, receivers))
+            return callee(call) != "open" and any(map(_is_users_code, self.values_of(call.func)))  # IPython wraps that
+        saves = callee(call) != "save" and self.of(call) & (Effect.WRITES_PATH | Effect.WRITES_RECEIVER)
+        return any(not saves if each is UNKNOWN else _is_users_code(each) for each in self._receivers(call.func))
 
 
 def _is_users_code(obj: Any) -> bool:
@@ -267,10 +324,6 @@ def _is_users_code(obj: Any) -> bool:
         return own_file(obj) is not None
     wrapper = isinstance(obj, functools.partial) or hasattr(obj, "__wrapped__")
     return obj is UNKNOWN or wrapper or is_users(obj if isinstance(obj, type | FunctionType) else type(obj))
-
-
-def _always(_: object) -> bool:
-    return True
 
 
 def _is_changeable(obj: object) -> bool:

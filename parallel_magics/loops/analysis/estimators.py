@@ -3,6 +3,7 @@
 import ast
 from typing import Any
 
+from parallel_magics.loops.analysis.usage import index_of
 from parallel_magics.transfer.generators import is_generator
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.origin import is_users
@@ -39,15 +40,10 @@ def method_called(node: ast.AST) -> tuple[str, str]:
 
 def begins_by_fitting(statement: ast.stmt, name: str) -> bool:
     """Whether the first thing that it does with the variable is to fit it."""
-    if isinstance(statement, ast.For | ast.With):
-        first = next((each for each in ast.iter_child_nodes(statement) if _uses(each, name)), None)
-        return isinstance(first, ast.stmt) and begins_by_fitting(first, name)
-    if not isinstance(statement, ast.Expr | ast.Assign | ast.AugAssign):
+    index = index_of(statement)
+    first = min(index.mentions[name], key=lambda use: (use.lineno, use.col_offset), default=None)
+    if first is None or getattr(index.parents[first], "attr", None) not in FITS:
         return False
-    first = min(_uses(statement, name), key=lambda use: (use.lineno, use.col_offset), default=None)
-    parents = (node for node in ast.walk(statement) if isinstance(node, ast.Attribute) and node.value is first)
-    return any(node.attr in FITS for node in parents)
-
-
-def _uses(node: ast.AST, name: str) -> list[ast.Name]:
-    return [part for part in ast.walk(node) if isinstance(part, ast.Name) and part.id == name]
+    innermost, *outer = [each for each in index.ancestors(first) if isinstance(each, ast.stmt)]
+    is_simple = isinstance(innermost, ast.Expr | ast.Assign | ast.AugAssign)
+    return is_simple and all(isinstance(each, ast.For | ast.With) for each in outer)

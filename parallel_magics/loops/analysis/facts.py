@@ -11,6 +11,7 @@ from types import BuiltinMethodType, CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from parallel_magics.errors import CannotSend
+from parallel_magics.loops.analysis.usage import remembered
 from parallel_magics.transfer.adapters import duckdb_
 from parallel_magics.transfer.callees import Callees, callees
 from parallel_magics.transfer.kinds import dataframe_types, is_value_type, loaded
@@ -122,6 +123,7 @@ class Facts:
         found = callees(roots, attribute_words(names, self.variables))
         found.of_modules |= names.mentioned - found.words
         found.words |= names.mentioned
+        found.scopes.append((self._code, self.variables))
         found.strings.update(strings_in(self._code))
         return found
 
@@ -130,6 +132,7 @@ class Facts:
             return self.first[name]
         return self.variables.get(name, self.stand_ins.get(name, vars(builtins).get(name, UNKNOWN)))
 
+    @remembered
     def resolve(self, name: str, path: Path) -> list[Any]:
         """The objects that the path may lead to from a variable."""
         ends, found = [], [self.value(name)]

@@ -5,49 +5,42 @@ import itertools
 import math
 import os
 import re
-import subprocess
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import PurePath
 from types import FunctionType, ModuleType
-from typing import Any
 
 from parallel_magics.loops.analysis import calls
-from parallel_magics.loops.analysis.copying import copied
+from parallel_magics.loops.analysis.calls import Effect
+from parallel_magics.loops.analysis.copying import rewritten, substituted
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.slots import Access, given_names
-from parallel_magics.loops.analysis.usage import callee, target_names, usage, walk_scope
+from parallel_magics.loops.analysis.usage import (
+    Index,
+    bound_by,
+    callee,
+    calls_in,
+    reachable,
+    remembered,
+    target_names,
+    usage,
+    walk,
+    walk_scope,
+)
+from parallel_magics.transfer.callees import callees
 from parallel_magics.transfer.names import strings_in
 
 _GAP = "\0"  # in a path's text, for a part that only running can tell
 _LONGEST = 4096
 _MOST_FORMS = 16
+_PATH_KEYWORDS = ("file", "filename", "fname", "fp", "f", "name", "path", "path_or_buf")
+_WRITES = Effect.WRITES_PATH | Effect.WRITES_RECEIVER | Effect.OPENS
+_TARGETS = (ast.Name, ast.Tuple, ast.List, ast.Starred)
 _SPELLING = (
     *(ast.Constant, ast.Name, ast.Attribute, ast.Subscript, ast.Slice, ast.JoinedStr, ast.FormattedValue, ast.BinOp),
     *(ast.UnaryOp, ast.IfExp, ast.Compare, ast.Tuple, ast.keyword, ast.operator, ast.unaryop, ast.cmpop, ast.Load),
 )
-
-
-def _only_spells(node: ast.AST) -> bool:
-    """Whether it only puts a path together, and so may be evaluated early, or twice."""
-    return all(
-        isinstance(part, _SPELLING) or (isinstance(part, ast.Call) and callee(part) in calls.SPELLS_PATH)
-        for part in ast.walk(node)
-    )
-
-
-def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.expr | None]]:
-    """The variables that this very node binds, each with what its value comes from, if that is plain."""
-    match node:
-        case ast.Assign(targets, value):
-            yield from ((name, value) for target in targets for name in target_names(target))
-        case ast.For(target, source) | ast.comprehension(target, source):
-            listed = ast.Tuple(source.elts, ast.Load()) if isinstance(source, ast.List) else source
-            yield from ((name, listed) for name in target_names(target))
-        case ast.AugAssign(target) | ast.AnnAssign(target) | ast.NamedExpr(target) | ast.withitem(_, target) if target:
-            yield from ((name, None) for name in target_names(target))
-        case ast.arg(name):
-            yield name, None
 
 
 class Files:
@@ -56,63 +49,70 @@ class Files:
     def __init__(self, loop: ast.For, facts: Facts, effects: Effects, in_kernel: Mapping[str, int]) -> None:
         """`in_kernel` has the items' own paths that ordered statements write, each with the line from which that is."""
         self._facts, self._effects = facts, effects
-        nodes = [node for statement in loop.body for node in ast.walk(statement)]
+        index = effects.index
         self._shared: dict[str, re.Pattern[str] | None] = {}  # by a path's syntax, what finds its file's name in a text
         self._formulas: dict[str, list[ast.expr]] = {}  # what is assigned to each temporary
         self._in_kernel = in_kernel
         self._overwritten = math.inf  # the first line that replaces what a shared file holds
-        self._paths = paths = list(self._written(nodes))
+        self._paths = paths = self._written(index.calls)
         if not paths:
             return
-        bindings = [pair for node in nodes for pair in _bindings(node)]
-        stores = {name for name, _ in bindings}
         self._targets = set(target_names(loop.target)) | set(given_names(loop.body))
-        for node in nodes:
+        for node in index.nodes:
             match node:
-                case ast.Assign([ast.Name(name)], value) if _only_spells(value):
+                case ast.Assign([ast.Name(name)], value) if self._only_spells(value):
                     self._formulas.setdefault(name, []).append(value)
-        self._rebound = usage(*loop.body).binds | stores
-        varying = self._varying(bindings, self._targets | (self._rebound - stores))
+        parameters = {node.arg for node in index.nodes if isinstance(node, ast.arg)}
+        self._rebound = parameters.union(bound_by(index.nodes))
+        varying = self._varying(index, self._targets | parameters)
         for path in paths:
-            if _only_spells(path) and varying.isdisjoint(usage(path).reads) and self._is_path(path):
+            if self._only_spells(path) and varying.isdisjoint(usage(path).reads) and self._is_path(path):
                 name = re.split(r"[/\\]", text := self._text(path))[-1]
                 finder = rf"(?<![\w.-]){re.escape(name)}(?=$|\.(npy|npz|png)\b|[^\w./\\-])"
                 if text != os.devnull:
                     self._shared[ast.unparse(path)] = re.compile(finder) if name and _GAP not in name else None
-        for call in (node for node in nodes if isinstance(node, ast.Call) and not _appends(node)):
+        for call in itertools.filterfalse(_appends, index.calls):
             if any(ast.unparse(path) in self._shared for path in self._written([call])):
                 self._overwritten = min(self._overwritten, call.lineno)
 
-    @staticmethod
-    def _varying(bindings: list[tuple[str, ast.expr | None]], found: set[str]) -> set[str]:
-        """The variables that may depend on the item, or differ from one iteration to the next by a call."""
-        while True:
-            further = {
-                name
-                for name, value in bindings
-                if value is None or not _only_spells(value) or not found.isdisjoint(usage(value).reads)
-            }
-            if further <= found:
-                return found
-            found = found | further
+    @remembered
+    def _only_spells(self, node: ast.AST) -> bool:
+        """Whether it only puts a path together, and so may be evaluated early, or twice."""
+        return all(
+            Effect.SPELLS_PATH in self._effects.of(part) if isinstance(part, ast.Call) else isinstance(part, _SPELLING)
+            for part in walk(node)
+        )
 
-    def _written(self, nodes: Iterable[ast.AST]) -> Iterator[ast.expr]:
-        for call in (node for node in nodes if isinstance(node, ast.Call)):
-            name, receiver = callee(call), getattr(call.func, "value", None)
-            if name not in calls.WRITES_FILE and name not in calls.OPENS_FILE and name not in calls.WRITES_RECEIVER:
+    def _varying(self, index: Index, known: set[str]) -> set[str]:
+        """The variables that may depend on the `known` ones, or differ from one iteration to the next by a call."""
+        found, dependents = set(known), defaultdict[str, set[str]](set)
+        for name, binder in ((name, each) for name, binders in index.binders.items() for each in binders):
+            match next(each for each in index.ancestors(binder) if not isinstance(each, _TARGETS)):
+                case ast.Assign(_, source) | ast.For(_, source) | ast.comprehension(_, source) as holder:
+                    is_list = isinstance(source, ast.List) and not isinstance(holder, ast.Assign)
+                    if not all(map(self._only_spells, getattr(source, "elts", []) if is_list else [source])):
+                        found.add(name)
+                    for read in usage(source).reads:
+                        dependents[read].add(name)
+                case other if not isinstance(other, ast.Delete):
+                    found.add(name)
+        return reachable(found, dependents)
+
+    def _written(self, made: Iterable[ast.Call]) -> list[ast.expr]:
+        """The paths that these calls write to."""
+        found = []
+        for call in made:
+            effects, arguments = self._effects.of(call), call.args
+            if not effects & _WRITES:
                 continue
-            owner = None if receiver is None else self._effects.values_of(receiver)[0]
-            library = owner.__name__.partition(".")[0] if isinstance(owner, ModuleType) else None
+            if isinstance(call.func, ast.Attribute) and (callee(call) == "open" or Effect.WRITES_RECEIVER in effects):
+                is_module = isinstance(self._effects.values_of(call.func.value)[0], ModuleType)
+                arguments = arguments if is_module else [call.func.value, *arguments]
             keywords = {each.arg: each.value for each in call.keywords}
-            is_own_path = receiver is not None and not library and (name == "open" or name in calls.WRITES_RECEIVER)
-            arguments = [receiver, *call.args] if is_own_path and receiver else call.args
-            position = int(library in calls.PATH_COMES_SECOND.get(name, ()) or name in calls.SAVES_OBJECT)
-            if name in calls.OPENS_FILE and not _is_for_writing(keywords.get("mode", next(iter(arguments[1:]), None))):
-                continue
-            if name in calls.PATH_COMES_SECOND and name != "save" and not position:
-                continue
-            given = [keywords[each] for each in calls.PATH_KEYWORDS & keywords.keys()]
-            yield from (arguments[position:] or given)[:1]
+            if Effect.OPENS not in effects or _is_for_writing(keywords.get("mode", next(iter(arguments[1:]), None))):
+                given = [keywords[each] for each in _PATH_KEYWORDS if each in keywords]
+                found += (arguments[Effect.WRITES_SECOND in effects :] or given)[:1]
+        return found
 
     def _is_path(self, node: ast.expr) -> bool:
         """False for a file object or a buffer, which many of the same calls take."""
@@ -152,15 +152,15 @@ class Files:
         """
         if not (self._shared or self._in_kernel):
             return None
-        parts = [part for node in filter(None, nodes) for part in ast.walk(node) if isinstance(part, ast.expr)]
+        parts = [part for part in walk(*filter(None, nodes)) if isinstance(part, ast.expr)]
         parts = [part for part in parts if not isinstance(getattr(part, "ctx", None), ast.Store)]
         spelt = {ast.unparse(part) for part in parts if isinstance(part, (*_SPELLING, ast.Call))}
         texts = [*map(self._text, parts), *(text for name in used for text in self._texts_of(name))]
         for path, finder in self._shared.items():
             if path in spelt or path in used or (finder and any(map(finder.search, texts))):
                 return f"the iterations write to the same file, `{path}`"
-        is_later = any(part.lineno >= self._overwritten for part in parts if isinstance(part, ast.Call))
-        if is_later and self._starts_program(parts, used):
+        made = [part for part in parts if isinstance(part, ast.Call)]
+        if any(call.lineno >= self._overwritten for call in made) and self._starts_program(made, used):
             return f"the program may read the file that line {self._overwritten} writes"
         for part in parts if self._in_kernel else ():
             for path in self._spellings(part) & self._in_kernel.keys():
@@ -168,29 +168,24 @@ class Files:
                     return f"the kernel writes to the file `{path}`"
         return None
 
-    def _starts_program(self, parts: list[ast.expr], used: Collection[str]) -> bool:
-        values = [self._facts.value(name) for name in used if not self._effects.is_bound(name)]
-        words = {part.attr for part in parts if isinstance(part, ast.Attribute)}
-        words.update(word for each in values if isinstance(each, FunctionType) for word in each.__code__.co_names)
-        if any(each is os for each in values) and not words.isdisjoint(("system", "popen")):
-            return True
-        ways = [subprocess, os.system, os.popen, subprocess.run, subprocess.call, subprocess.Popen]
-        ways += subprocess.check_call, subprocess.check_output
-        return not set(map(id, values)).isdisjoint(map(id, ways))
+    def _starts_program(self, made: list[ast.Call], used: Collection[str]) -> bool:
+        helpers = callees(self._facts.value(name) for name in used if not self._effects.is_bound(name))
+        return any(Effect.STARTS_PROGRAM in each for each in (calls.of_code(helpers), *map(self._effects.of, made)))
 
+    @remembered
     def _forms(self, node: ast.expr, depth: int = 4) -> list[ast.expr]:
         """What it may be in terms of the loop's targets and outer variables."""
         names = sorted(usage(node).reads & self._formulas.keys()) if depth else []
         choices = ([form for each in self._formulas[name] for form in self._forms(each, depth - 1)] for name in names)
         chosen = itertools.islice(itertools.product(*choices), _MOST_FORMS)
-        return [_Inliner(dict(zip(names, each, strict=True))).visit(copied(node)) for each in chosen]
+        return [substituted(node, dict(zip(names, each, strict=True))) for each in chosen]
 
     def _spellings(self, node: ast.expr) -> set[str]:
-        return set(map(ast.unparse, [node, *self._forms(node)])) if _only_spells(node) else set()
+        return set(map(ast.unparse, [node, *self._forms(node)])) if self._only_spells(node) else set()
 
     def written_by(self, statement: ast.stmt) -> set[str]:
         """The paths that it writes, but for those that the iterations share."""
-        paths = [path for path in self._written(ast.walk(statement)) if ast.unparse(path) not in self._shared]
+        paths = [path for path in self._written(calls_in(statement)) if ast.unparse(path) not in self._shared]
         return {text for path in paths for text in self._spellings(path) if self._text(path) != os.devnull}
 
     def _texts_of(self, name: str) -> Iterator[str]:
@@ -204,7 +199,7 @@ class Files:
 
     def own_paths(self, in_worker: Iterable[ast.AST]) -> list[Access]:
         """The paths that follow from the item alone. There are none to wait for unless workers write some file."""
-        if not (self._paths and any(self._written(node for each in in_worker for node in ast.walk(each)))):
+        if not (self._paths and self._written(calls_in(*in_worker))):
             return []
         found = {}
         for path in self._paths:
@@ -214,27 +209,19 @@ class Files:
                     found[ast.dump(form)] = Access(container="", family="path", key=form, node=path, writes=True)
         return list(found.values())
 
-    def report_the_rest(self, in_worker: list[ast.stmt]) -> None:
+    def with_reports(self, in_worker: list[ast.stmt]) -> list[ast.stmt]:
         """Make the worker tell of each path that no item can wait for, since C code may open it unseen."""
+        reports = {}
         for call in walk_scope(*in_worker) if self._paths else ():
-            if isinstance(call, ast.Call) and callee(call) in calls.WRITES_FILE and not _appends(call):
+            if isinstance(call, ast.Call) and self._effects.of(call) & Effect.WRITES_PATH and not _appends(call):
                 for path in self._written([call]):
                     if path in call.args and not any(map(self._follows_from_item, self._forms(path))):
-                        wrapped = ast.Call(ast.copy_location(ast.Name("_pm_writes", ast.Load()), path), [path], [])
-                        call.args[call.args.index(path)] = ast.copy_location(wrapped, path)
+                        name = ast.copy_location(ast.Name("_pm_writes", ast.Load()), path)
+                        reports[path] = ast.copy_location(ast.Call(name, [path], []), path)
+        return rewritten(in_worker, reports.get) if reports else in_worker
 
     def _follows_from_item(self, form: ast.expr) -> bool:
-        return _only_spells(form) and self._rebound.isdisjoint(usage(form).reads)
-
-
-class _Inliner(ast.NodeTransformer):
-    """Puts expressions in the place of variables."""
-
-    def __init__(self, values: dict[str, ast.expr]) -> None:
-        self._values = values
-
-    def visit_Name(self, node: ast.Name) -> Any:
-        return copied(self._values.get(node.id, node))
+        return self._only_spells(form) and self._rebound.isdisjoint(usage(form).reads)
 
 
 def _as_text(value: object) -> str:

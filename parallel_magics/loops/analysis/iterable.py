@@ -1,4 +1,4 @@
-"""Refuses a loop whose body changes what its iterable reads, since items are taken ahead of time."""
+"""Finds out whether a loop's body changes what its iterable reads. Its items could then not be taken ahead of time."""
 
 import ast
 import gc
@@ -11,15 +11,19 @@ from typing import Any
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.analysis.carried import Carried, Objects
 from parallel_magics.loops.analysis.effects import Write
-from parallel_magics.loops.analysis.facts import Facts, Lookup, lookup_of
-from parallel_magics.loops.analysis.usage import callee
+from parallel_magics.loops.analysis.facts import Facts, lookup_of
+from parallel_magics.loops.analysis.usage import (
+    callee,
+    calls_in,
+    lookups,
+)
 from parallel_magics.transfer.adapters import pandas_
 from parallel_magics.transfer.kinds import ATOMS
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import is_users
 from parallel_magics.transfer.tracking.state import attributes_of
 
-CURE = "Items are taken ahead of time. Loop over a copy, such as list(...), or use --serial."
+CURE = "To share the loop, go over a copy, such as list(...), since workers take their items ahead of time."
 _DEPTH = 8
 
 
@@ -92,11 +96,9 @@ def _own_keys(target: ast.expr, source: ast.expr, facts: Facts) -> Iterator[tupl
 
 
 def _containers(node: ast.expr, facts: Facts) -> list[Any]:
-    path: list[Lookup] = []
-    while isinstance(node, ast.Attribute | ast.Subscript):
-        path.insert(0, lookup_of(node))
-        node = node.value
-    return facts.resolve(node.id, tuple(path)) if isinstance(node, ast.Name) else [None]
+    root, *path = reversed(lookups(node))
+    is_path = isinstance(root, ast.Name) and not any(isinstance(each, ast.Call) for each in path)
+    return facts.resolve(root.id, tuple(map(lookup_of, path))) if is_path else [None]
 
 
 def _is_range(node: ast.expr) -> bool:
@@ -130,12 +132,12 @@ def _is_at_own_key(write: Write, own: set[tuple[str, str]]) -> bool:
 
 def check(loop: ast.For, reach: Reach, facts: Facts, carried: Carried, rebound: set[str]) -> set[str]:
     """Returns the variables that the iterable reads and the body stores into, at the item's own key."""
-    for name in sorted(reach.variables & rebound):
-        raise UnsafeLoop(f"The loop on line {loop.lineno} assigns `{name}`, which its iterable reads. {CURE}")
+    if assigned := reach.variables & rebound:
+        raise UnsafeLoop(f"The loop on line {loop.lineno} assigns `{min(assigned)}`, which its iterable reads. {CURE}")
     dataframes = [
         obj
-        for call in ast.walk(loop.iter)
-        if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.func.attr == "itertuples"
+        for call in calls_in(loop.iter)
+        if isinstance(call.func, ast.Attribute) and call.func.attr == "itertuples"
         for obj in _containers(call.func.value, facts)
     ]
     read, found = Objects([*reach.objects.values(), *dataframes]), set()

@@ -1,29 +1,31 @@
 """Finds the reads of carried containers that the kernel can make when it sends an item."""
 
 import ast
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from parallel_magics.loops.analysis.calls import CHANGES_ARGUMENT, CHANGES_KEYWORD
 from parallel_magics.loops.analysis.carried import Carried
-from parallel_magics.loops.analysis.copying import copied
-from parallel_magics.loops.analysis.effects import Effects
+from parallel_magics.loops.analysis.copying import replaced, substituted
+from parallel_magics.loops.analysis.effects import Effects, Write
 from parallel_magics.loops.analysis.facts import UNKNOWN, Facts, is_bulk, is_dataframe, is_immutable
 from parallel_magics.loops.analysis.usage import (
     COMPREHENSIONS,
     DEFINITIONS,
+    Index,
     callee,
-    placed,
+    lookups,
     target_names,
     usage,
-    walk_scope,
+    walk,
 )
 
 _FAMILIES = {"loc": "label", "at": "label", "iloc": "position", "iat": "position"}
 GIVEN = "_pm_slot_"
 LABELS_AT, ROW_AT = "the labels at these positions", "the row at this position, and a column's label"
+_LARGEST_FORMULA = 500  # nodes. A chain of temporaries can double its size with each line
+_MOST_PAIRS = 10_000  # of one container's reads and writes, each of which is compared
 _KEY_SYNTAX = (
     *(ast.Constant, ast.Tuple, ast.Slice, ast.BinOp, ast.UnaryOp, ast.JoinedStr, ast.FormattedValue),
     *(ast.Attribute, ast.Subscript, ast.operator, ast.unaryop, ast.expr_context),
@@ -65,27 +67,6 @@ def given_names(body: list[ast.stmt]) -> list[str]:
     return sorted(name for name in usage(*body).reads if name.startswith(GIVEN))
 
 
-class _Replacer(ast.NodeTransformer):
-    """Puts other expressions in place of given nodes."""
-
-    def __init__(self, replacements: dict[Any, ast.expr]) -> None:
-        self._replacements = replacements
-
-    def visit(self, node: ast.AST) -> Any:
-        key = node.id if isinstance(node, ast.Name) and node.id in self._replacements else id(node)
-        if key in self._replacements:
-            return ast.copy_location(copied(self._replacements[key]), node)
-        return self.generic_visit(node)
-
-
-def replaced(body: list[ast.stmt], replacements: list[tuple[ast.expr, ast.expr]]) -> list[ast.stmt]:
-    """A copy of the body, with other expressions in place of some of its nodes."""
-    copies: dict[int, Any] = {}
-    module = copied(ast.Module(body, []), copies)
-    module = _Replacer({id(copies[id(old)]): placed(new, old) for old, new in replacements}).visit(module)
-    return list(ast.fix_missing_locations(module).body)
-
-
 class SlotFinder:
     """Finds the slots of a loop's body."""
 
@@ -93,35 +74,40 @@ class SlotFinder:
         self, body: list[ast.stmt], facts: Facts, effects: Effects, carried: Carried, targets: Collection[str]
     ) -> None:
         self._body, self._facts, self._effects, self._carried = body, facts, effects, carried
-        self._parents = {child: node for top in body for node in ast.walk(top) for child in ast.iter_child_nodes(node)}
-        self._stores = Counter(name for top in body for node in ast.walk(top) for name in _bound_by(node))
-        self._targets = {name for name in targets if not self._stores[name] and name not in carried.reasons}
+        self._index, self._parents, self._all_targets = effects.index, effects.index.parents, targets
+        self._targets = {name for name in targets if not self._index.binders[name] and name not in carried.reasons}
         self._formulas: dict[str, tuple[ast.stmt, ast.expr]] = {}  # temporaries that follow from the item
-        for statement in body:
+
+    def _find_formulas(self) -> None:
+        for statement in self._body:
             match statement:
-                case ast.Assign([ast.Name(name)], value) if self._stores[name] == 1 and name not in targets:
-                    if (formula := self._from_item(value, lists=False)) is not None:  # a list may change
+                case ast.Assign([ast.Name(name)], value) if len(self._index.binders[name]) == 1:
+                    formula = None if name in self._all_targets else self._from_item(value, lists=False)
+                    if formula is not None and len(walk(formula)) <= _LARGEST_FORMULA:
                         self._formulas[name] = statement, formula
 
     def find(self, excluded: Collection[str]) -> Slots:
-        slots = Slots()
-        for name in self._carried.unshared(self._facts, excluded):
-            value = self._facts.value(name)
-            if self._effects.is_bound(name):
-                continue
-            if (type(value) in (dict, list, set, OrderedDict, Counter) or is_bulk(value)) and (
-                accesses := self._accesses(name, by_label=False) or self._accesses(name, by_label=True)
-            ):
-                writes = [access for access in accesses if access.writes]
-                reads = [a for a in accesses if not a.writes and not any(self._may_precede(w, a) for w in writes)]
+        slots, names = Slots(), list(filter(self._has_slots, self._carried.unshared(self._facts, excluded)))
+        if names:
+            self._find_formulas()
+        for name in names:
+            accesses = self._accesses(name, by_label=False) or self._accesses(name, by_label=True) or []
+            writes, reads = [each for each in accesses if each.writes], [each for each in accesses if not each.writes]
+            if len(reads) * len(writes) <= _MOST_PAIRS:
+                reads = [read for read in reads if not any(self._may_precede(write, read) for write in writes)]
                 slots.reads += reads
                 slots.writes += writes if reads else []
         return slots
 
+    def _has_slots(self, name: str) -> bool:
+        value = self._facts.value(name)
+        is_container = type(value) in (dict, list, set, OrderedDict, Counter) or is_bulk(value)
+        return is_container and not self._effects.is_bound(name)
+
     def _from_item(self, node: ast.expr, lists: bool = True) -> ast.expr | None:
-        """The expression in terms of the targets, if nothing in the iteration can affect it."""
-        formulas: dict[Any, ast.expr] = {}
-        for part in ast.walk(node):
+        """The expression in terms of the targets, if nothing in the iteration can affect it. A list may be changed."""
+        formulas = {}
+        for part in walk(node):
             if isinstance(part, ast.Name):
                 if part.id in self._formulas and _position(self._formulas[part.id][0]) < _position(part):
                     formulas[part.id] = self._formulas[part.id][1]
@@ -135,14 +121,7 @@ class SlotFinder:
                     return None
             elif not isinstance(part, _KEY_SYNTAX) and not (lists and isinstance(part, ast.List)):
                 return None
-        result: ast.expr = _Replacer(formulas).visit(copied(node))
-        return result
-
-    def _ancestors(self, node: ast.AST) -> list[ast.AST]:
-        found = [node]
-        while found[-1] in self._parents:
-            found.append(self._parents[found[-1]])
-        return found
+        return substituted(node, formulas)
 
     def _accesses(self, name: str, by_label: bool) -> list[Access] | None:
         """Every use of the container, if each is of a slot whose key follows from the item.
@@ -156,28 +135,29 @@ class SlotFinder:
             obj is UNKNOWN for write in writes for obj in self._effects.objects(write)
         ):
             return None  # it changes an object in a cell, which any other cell or row may hold too
-        accesses = []
-        for node in (node for top in self._body for node in ast.walk(top) if getattr(node, "id", None) == name):
+        accesses, writes_through = [], defaultdict[ast.AST, list[Write]](list)
+        for write in writes:
+            arguments = getattr(write.node, "args", [])  # any of them may be a view of the one that is changed
+            for part in [write.node, *(arguments if write.changed in arguments else [write.changed])]:
+                for each in lookups(part):
+                    writes_through[each].append(write)
+        for node in self._index.mentions[name]:
             parent = self._parents[node]
             if isinstance(parent, ast.Call) and callee(parent) == "len":
                 continue
-            scopes = [each for each in self._ancestors(node) if isinstance(each, DEFINITIONS + COMPREHENSIONS)]
+            scopes = [each for each in self._index.ancestors(node) if isinstance(each, DEFINITIONS + COMPREHENSIONS)]
             family, key, whole = self._slot(node, name)
             if by_label:
                 family, key, whole = self._by_label(self._facts.value(name), family, key, whole)
             if key is None or any(isinstance(scope, DEFINITIONS) for scope in scopes):
                 return None
-            inner = {each for scope in scopes for each in target_names(scope)}
-            if inner & usage(key).reads or (formula := self._from_item(key)) is None:
+            if usage(key).reads.intersection(target_names(*scopes)) or (formula := self._from_item(key)) is None:
                 return None
-            changes = [write for write in writes if _base_chain(write.node, whole)]
+            changes = writes_through[whole]
             deep = any(write.node is not whole or write.path[family != "plain" :] for write in changes)
             access = Access(container=name, family=family, key=formula, node=whole, writes=bool(changes), deep=deep)
-            written = [
-                part for part in ([key] if key in self._parents else getattr(key, "elts", ())) if part in self._parents
-            ]
-            inlined = [(part, self._from_item(part) or part) for part in written]
-            access.value = replaced([ast.Expr(whole)], inlined)[0].value  # type: ignore[attr-defined]
+            written = [key] if key in self._parents else getattr(key, "elts", [])
+            [access.value] = replaced([whole], {part: self._from_item(part) or part for part in written})
             accesses.append(access)
         return accesses if by_label or len({access.family for access in accesses}) == 1 else None
 
@@ -237,7 +217,7 @@ class SlotFinder:
         for one, other in parts:
             if all(isinstance(getattr(part, "value", 0), str) for part in (one, other)) and one.value != other.value:
                 return False
-        around_write, around_read = self._ancestors(write.node), self._ancestors(read.node)
+        around_write, around_read = self._index.ancestors(write.node), self._index.ancestors(read.node)
         common = next((node for node in around_read if node in around_write), None)
         if any(
             isinstance(node, (ast.For, ast.While, *COMPREHENSIONS)) and node in around_write for node in around_read
@@ -256,38 +236,13 @@ def _position(node: Any) -> tuple[int, int]:
     return node.lineno, node.col_offset
 
 
-def _bound_by(node: ast.AST) -> list[str]:
-    if isinstance(node, ast.Name):
-        return [] if isinstance(node.ctx, ast.Load) else [node.id]
-    names = getattr(node, "asname", None), getattr(node, "name", None), getattr(node, "rest", None)
-    return [name for name in names if isinstance(name, str)]
-
-
-def _base_chain(node: ast.AST, base: ast.AST) -> bool:
-    """Whether `node` is `base`, or stores into or calls on something that is reached from it."""
-    if isinstance(node, ast.Call) and node is not base:
-        changed: list[ast.expr] = [node.func] if isinstance(node.func, ast.Attribute) else []
-        if callee(node) in CHANGES_ARGUMENT:
-            changed += node.args
-        changed += [keyword.value for keyword in node.keywords if keyword.arg in CHANGES_KEYWORD]
-        return any(_base_chain(each, base) for each in changed)
-    return node is base or (isinstance(node, ast.Attribute | ast.Subscript) and _base_chain(node.value, base))
-
-
-def known_lengths(body: list[ast.stmt], facts: Facts, fixed: Collection[str]) -> list[tuple[ast.expr, ast.expr]]:
+def known_lengths(index: Index, facts: Facts, fixed: Collection[str]) -> dict[ast.AST, ast.expr]:
     """Constants for `len(rows)`, so that the workers need no second copy of the very items that they change."""
-    found: list[tuple[ast.expr, ast.expr]] = []
-    inner = {
-        name
-        for top in body
-        for node in ast.walk(top)
-        if isinstance(node, COMPREHENSIONS)
-        for name in target_names(node)
-    }
-    uses = Counter(node.id for top in body for node in ast.walk(top) if isinstance(node, ast.Name))
-    for name in sorted(set(fixed) - inner):
-        value = facts.value(name)
-        if facts.value("len") is len and (type(value) in (list, tuple, dict, set) or (is_bulk(value) and value.ndim)):
-            lengths = [n for n in walk_scope(*body) if isinstance(n, ast.Call) and ast.unparse(n) == f"len({name})"]
-            found += [(call, ast.Constant(len(value))) for call in lengths if len(lengths) == uses[name]]
+    found: dict[ast.AST, ast.expr] = {}
+    for name in fixed if facts.value("len") is len else ():
+        value, uses = facts.value(name), [index.parents[each] for each in index.mentions[name]]
+        if type(value) in (list, tuple, dict, set) or (is_bulk(value) and value.ndim):
+            lengths = (each for each in uses if isinstance(each, ast.Call) and not index.is_inside(each, *DEFINITIONS))
+            if sum(ast.unparse(each) == f"len({name})" for each in lengths) == len(uses):
+                found |= dict.fromkeys(uses, ast.Constant(len(value)))
     return found

@@ -1,15 +1,169 @@
-"""Which variables a piece of syntax reads and binds."""
+"""Which variables a piece of syntax reads and binds, and ways to look through syntax.
+
+Nothing here recurses into an expression, since a long sum is a tree as deep as it has terms.
+"""
 
 import ast
-from collections.abc import Iterable, Iterator
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar, cast
 
-from parallel_magics.transfer.names import EVALUATORS, names_in, words_of_code
+from parallel_magics.transfer.names import EVALUATORS, Names, names_in, words_of_code
 
 CURRENT_AXES = "the current axes"  # read like a variable by what draws on them without naming pyplot
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+_BINDERS = (*DEFINITIONS[:3], ast.ExceptHandler, ast.MatchAs, ast.MatchStar)
+
+F = TypeVar("F", bound=Callable[..., Any])
+_answers: ContextVar[dict[Any, Any] | None] = ContextVar("answers", default=None)
+
+
+@contextmanager
+def remembering() -> Iterator[None]:
+    """Inside this block, each `remembered` function works out an answer only once. So no node may be changed there."""
+    token = _answers.set({})
+    try:
+        yield
+    finally:
+        _answers.reset(token)
+
+
+def remembered(function: F) -> F:
+    """Cache a function for as long as a `remembering` block lasts. Callers must not change what it returns."""
+
+    @functools.wraps(function)
+    def answer(*arguments: Any) -> Any:
+        if (answers := _answers.get()) is None:
+            return function(*arguments)
+        if (key := (function, arguments)) not in answers:
+            answers[key] = function(*arguments)
+        return answers[key]
+
+    return cast(F, answer)
+
+
+@remembered
+def children(node: ast.AST) -> list[ast.AST]:
+    found: list[Any] = []
+    for name in node._fields:
+        found += value if type(value := getattr(node, name, None)) is list else [value]
+    return [each for each in found if isinstance(each, ast.AST)]
+
+
+@remembered
+def walk(*nodes: ast.AST) -> list[Any]:
+    """What `ast.walk` gives for each of the nodes in turn."""
+    if len(nodes) != 1:
+        return [part for node in nodes for part in walk(node)]
+    found = list(nodes)
+    for node in found:
+        found += children(node)
+    return found
+
+
+def walk_scope(*nodes: ast.AST, skipped: tuple[type, ...] = DEFINITIONS) -> Iterator[ast.AST]:
+    """Each node and then its parts, but not the parts of functions and classes."""
+    stack = list(reversed(nodes))
+    while stack:
+        yield (node := stack.pop())
+        if not isinstance(node, skipped):
+            stack += reversed(children(node))
+
+
+@remembered
+def calls_in(*nodes: ast.AST) -> list[ast.Call]:
+    return [node for node in walk(*nodes) if isinstance(node, ast.Call)]
+
+
+def jumps(nodes: Iterable[ast.AST]) -> Iterator[ast.Break | ast.Continue]:
+    """The `break` and `continue` statements that leave these statements."""
+    for node in walk_scope(*nodes, skipped=(*DEFINITIONS, ast.expr, ast.For, ast.While)):
+        if isinstance(node, ast.Break | ast.Continue):
+            yield node
+        elif isinstance(node, ast.For | ast.While):
+            yield from jumps(node.orelse)
+
+
+def callee(call: ast.Call) -> str:
+    """The last word of what is called: `append` for `rows.append(x)`."""
+    return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
+
+
+def lookups(node: ast.expr) -> list[Any]:
+    """The expression and all that it is reached from: `a.b[0]()`, `a.b[0]`, `a.b` and `a`."""
+    found = [node]
+    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
+        found.append(node := node.func if isinstance(node, ast.Call) else node.value)
+    return found
+
+
+def placed(node: Any, at: ast.AST) -> Any:
+    """Give all parts of `node`, which must be new, the place of `at`."""
+    for part in ast.walk(node):
+        ast.copy_location(part, at)
+    return node
+
+
+def reachable(names: Iterable[str], edges: Mapping[str, Iterable[str]]) -> set[str]:
+    """The names, and all that the edges lead to from them."""
+    queue = list(found := set(names))
+    for name in queue:
+        queue += (further := set(edges.get(name, ())) - found)
+        found |= further
+    return found
+
+
+def _name_bound_by(node: ast.AST) -> str | None:
+    """The one answer to which variable this very node binds or deletes."""
+    if isinstance(node, ast.Name):
+        return None if isinstance(node.ctx, ast.Load) else node.id
+    if isinstance(node, ast.alias):
+        return node.asname or node.name.partition(".")[0]
+    return node.name if isinstance(node, _BINDERS) else node.rest if isinstance(node, ast.MatchMapping) else None
+
+
+def bound_by(nodes: Iterable[ast.AST]) -> Iterator[str]:
+    """A name for each of these very nodes that binds or deletes one, as a pattern or an import does too."""
+    return filter(None, map(_name_bound_by, nodes))
+
+
+def target_names(*targets: ast.AST) -> list[str]:
+    return list(bound_by(walk(*targets)))
+
+
+class Index:
+    """The nodes of some statements, arranged so that no question about one variable needs a further walk."""
+
+    def __init__(self, *statements: ast.stmt) -> None:
+        self.nodes, self.calls = walk(*statements), calls_in(*statements)
+        self.parents: dict[ast.AST, Any] = {child: node for node in self.nodes for child in children(node)}
+        self.mentions: defaultdict[str, list[ast.Name]] = defaultdict(list)
+        self.binders: defaultdict[str, list[Any]] = defaultdict(list)  # in any scope
+        for node in self.nodes:
+            if isinstance(node, ast.Name):
+                self.mentions[node.id].append(node)
+            if name := _name_bound_by(node):
+                self.binders[name].append(node)
+
+    def ancestors(self, node: ast.AST) -> list[Any]:
+        """The node, and then each that holds it."""
+        found = [node]
+        while found[-1] in self.parents:
+            found.append(self.parents[found[-1]])
+        return found
+
+    def is_inside(self, node: ast.AST, *kinds: type) -> bool:
+        return any(isinstance(each, kinds) for each in self.ancestors(node))
+
+
+@remembered
+def index_of(*statements: ast.stmt) -> Index:
+    return Index(*statements)
 
 
 @dataclass
@@ -24,10 +178,19 @@ class Usage:
     binds_later: set[str] = field(default_factory=set)  # by `global` in such a function
 
 
+@remembered
 def usage(*nodes: ast.AST | None) -> Usage:
-    visitor = _Visitor()
-    visitor.all(nodes)
-    return visitor.found
+    reader, stack = _Reader(), [iter(nodes)]
+    while stack:
+        for node in stack[-1]:
+            if isinstance(node, ast.Name):
+                reader.name(node)
+            elif node and node._fields:
+                stack.append(reader.parts(node))
+                break
+        else:
+            stack.pop()
+    return reader.found
 
 
 def sure_if_true(test: ast.expr) -> set[str]:
@@ -35,11 +198,6 @@ def sure_if_true(test: ast.expr) -> set[str]:
     if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
         return set().union(*map(sure_if_true, test.values))
     return usage(test).sure
-
-
-def callee(call: ast.Call) -> str:
-    """The last word of what is called: `append` for `rows.append(x)`."""
-    return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
 
 
 def _is_pandas_plot(call: ast.Call) -> bool:
@@ -50,193 +208,103 @@ def _is_pandas_plot(call: ast.Call) -> bool:
     return all(isinstance(each, ast.Constant) for each in call.args) and all(k.arg != "ax" for k in call.keywords)
 
 
-def placed(node: Any, at: ast.AST) -> Any:
-    """`node`, with all its parts at the place of `at`."""
-    for part in ast.walk(node):
-        ast.copy_location(part, at)
-    return node
+@remembered
+def _globals_of(definition: Any) -> Names:
+    statement = ast.Expr(definition) if isinstance(definition, ast.Lambda) else definition
+    return names_in(compile(ast.fix_missing_locations(ast.Module([statement], [])), "", "exec"))
 
 
-def target_names(target: ast.AST) -> list[str]:
-    return [node.id for node in ast.walk(target) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
-
-
-def bound_by(nodes: Iterable[ast.AST]) -> Iterator[str]:
-    """A name for each of these very nodes that binds or deletes one, as a pattern or an import does too."""
-    for node in nodes:
-        match node:
-            case ast.Name(name, ast.Store() | ast.Del()) | ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
-                yield name
-            case ast.ClassDef(name) | ast.ExceptHandler(name=str(name)):
-                yield name
-            case ast.MatchAs(name=str(name)) | ast.MatchStar(str(name)) | ast.MatchMapping(rest=str(name)):
-                yield name
-            case ast.alias(name, other):
-                yield other or name.partition(".")[0]
-
-
-def walk_scope(*nodes: ast.AST) -> Iterator[ast.AST]:
-    """Like `ast.walk`, but not into functions and classes."""
-    for node in nodes:
-        yield node
-        if not isinstance(node, DEFINITIONS):
-            yield from walk_scope(*ast.iter_child_nodes(node))
-
-
-def jumps(nodes: Iterable[ast.AST]) -> Iterator[ast.Break | ast.Continue]:
-    """The `break` and `continue` statements that leave these statements."""
-    for node in nodes:
-        if isinstance(node, ast.Break | ast.Continue):
-            yield node
-        elif isinstance(node, ast.For | ast.While):
-            yield from jumps(node.orelse)
-        elif not isinstance(node, DEFINITIONS):
-            yield from jumps(ast.iter_child_nodes(node))
-
-
-class _Visitor(ast.NodeVisitor):
+class _Reader:
     """Collects a `Usage`, in the order of evaluation."""
 
     def __init__(self) -> None:
         self.found = Usage()
         self._inner: set[str] = set()  # the variables of the comprehensions that we are in
 
-    def all(self, nodes: Iterable[ast.AST | None]) -> None:
-        for node in filter(None, nodes):
-            self.visit(node)
-
-    def maybe(self, *nodes: ast.AST | None) -> None:
-        sure = set(self.found.sure)
-        self.all(nodes)
-        self.found.sure &= sure
-
-    def read(self, names: Iterable[str]) -> None:
+    def _read(self, names: Iterable[str]) -> None:
         self.found.reads.update(name for name in names if name not in self._inner and name not in self.found.sure)
 
-    def bind(self, name: str | None) -> None:
-        if name:
-            self.found.binds.add(name)
-            self.found.sure.add(name)
-
-    def delete(self, name: str) -> None:
-        self.found.binds.add(name)
-        self.found.deletes.add(name)
-        self.found.sure.discard(name)
-
-    def visit_Name(self, node: ast.Name) -> None:
+    def name(self, node: ast.Name) -> None:
         if not isinstance(node.ctx, ast.Store):
-            self.read([node.id])
-        if isinstance(node.ctx, ast.Del):
-            self.delete(node.id)
-        elif isinstance(node.ctx, ast.Store) and node.id not in self._inner:
-            self.bind(node.id)
+            self._read([node.id])
+        if not isinstance(node.ctx, ast.Load) and node.id not in self._inner:
+            self._bind(node, deletes=isinstance(node.ctx, ast.Del))
 
-    def visit_Constant(self, node: ast.Constant) -> None:
-        if isinstance(node.value, str):
-            self.read(words_of_code(node.value, evaluated=False))
+    def _bind(self, node: ast.AST, deletes: bool = False) -> None:
+        if name := _name_bound_by(node):
+            self.found.binds.add(name)
+            (self.found.deletes if deletes else self.found.sure).add(name)
+            if deletes:
+                self.found.sure.discard(name)
 
-    def visit_Call(self, node: ast.Call) -> None:
-        self.generic_visit(node)
-        if _is_pandas_plot(node):
-            self.read([CURRENT_AXES])
-        if callee(node) in EVALUATORS:
-            for part in ast.walk(node):
-                if isinstance(part, ast.Constant) and isinstance(part.value, str):
-                    self.read(words_of_code(part.value, evaluated=True))
-
-    def visit_Assign(self, node: ast.Assign) -> None:
-        self.all([node.value, *node.targets])
-
-    def visit_NamedExpr(self, node: ast.NamedExpr) -> None:
-        self.all([node.value, node.target])
-
-    def visit_AugAssign(self, node: ast.AugAssign) -> None:
-        if isinstance(node.target, ast.Name):
-            self.read([node.target.id])
-        self.all([node.value, node.target])
-
-    def visit_Dict(self, node: ast.Dict) -> None:
-        self.all(part for pair in zip(node.keys, node.values, strict=True) for part in pair)
-
-    def visit_alias(self, node: ast.alias) -> None:
-        self.bind(node.asname or node.name.partition(".")[0])
-
-    def visit_BoolOp(self, node: ast.BoolOp) -> None:
-        self.visit(node.values[0])
-        self.maybe(*node.values[1:])
-
-    def visit_Compare(self, node: ast.Compare) -> None:
-        self.all([node.left, node.comparators[0]])
-        self.maybe(*node.comparators[1:])
-
-    def visit_IfExp(self, node: ast.IfExp) -> None:
-        self.visit(node.test)
-        self.maybe(node.body)
-        self.maybe(node.orelse)
-
-    def visit_Assert(self, node: ast.Assert) -> None:
-        self.visit(node.test)
-        self.maybe(node.msg)
-
-    def visit_If(self, node: ast.If | ast.While) -> None:
-        self.visit(node.test)
-        self.maybe(*node.body)
-        self.maybe(*node.orelse)
-
-    visit_While = visit_If
-
-    def visit_For(self, node: ast.For) -> None:
-        self.visit(node.iter)
-        self.maybe(node.target, *node.body)
-        self.maybe(*node.orelse)
-
-    def visit_With(self, node: ast.With) -> None:
-        self.all(node.items)
-        self.maybe(*node.body)  # the manager may swallow an exception
-
-    def visit_Try(self, node: ast.Try | ast.TryStar) -> None:
-        self.maybe(*node.body, *node.orelse)
-        self.all(node.handlers)
-        self.maybe(*node.finalbody)
-
-    visit_TryStar = visit_Try
-
-    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> None:
-        self.maybe(node.type, ast.Name(node.name, ast.Store()) if node.name else None, *node.body)
-        if node.name:
-            self.delete(node.name)
-
-    def visit_match_case(self, node: ast.match_case) -> None:
-        self.maybe(node.pattern, node.guard, *node.body)
-
-    def visit_MatchAs(self, node: ast.MatchAs | ast.MatchStar | ast.MatchMapping) -> None:
-        self.generic_visit(node)
-        self.bind(node.rest if isinstance(node, ast.MatchMapping) else node.name)
-
-    visit_MatchStar = visit_MatchMapping = visit_MatchAs
-
-    def visit_ListComp(self, node: ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp) -> None:
-        self.visit(node.generators[0].iter)
-        outer, sure = self._inner, set(self.found.sure)
-        self._inner = outer | {name for clause in node.generators for name in target_names(clause.target)}
-        for clause in node.generators:
-            self.all([clause.iter if clause is not node.generators[0] else None, clause.target, *clause.ifs])
-            self.found.sure.update(*map(sure_if_true, clause.ifs))
-        self.all([node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt])
-        if isinstance(node, ast.GeneratorExp):
-            self.found.later |= {part.id for part in ast.walk(node) if isinstance(part, ast.Name)} - self._inner
-        self._inner = outer
+    def _maybe(self, *nodes: ast.AST | None) -> Iterator[ast.AST | None]:
+        """These may not run, so what they bind is not sure."""
+        sure = set(self.found.sure)
+        yield from nodes
         self.found.sure &= sure
 
-    visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_ListComp
+    def parts(self, node: ast.AST) -> Iterator[ast.AST | None]:
+        """Note what the node itself does. Each of its parts is yielded at the moment when Python would evaluate it."""
+        match node:
+            case ast.Constant(value):
+                self._read(words_of_code(value, evaluated=False) if isinstance(value, str) else ())
+            case ast.Call():
+                yield from children(node)
+                self._read([CURRENT_AXES] * _is_pandas_plot(node))
+                for part in walk(node) if callee(node) in EVALUATORS else ():
+                    if isinstance(part, ast.Constant) and isinstance(part.value, str):
+                        self._read(words_of_code(part.value, evaluated=True))
+            case ast.Assign(targets, value):
+                yield from (value, *targets)
+            case ast.AugAssign(target, _, value) | ast.NamedExpr(target, value):
+                self._read([target.id] if isinstance(node, ast.AugAssign) and isinstance(target, ast.Name) else ())
+                yield from (value, target)
+            case ast.Dict(keys, values):
+                yield from (part for pair in zip(keys, values, strict=True) for part in pair)
+            case ast.BoolOp(_, [first, *rest]) | ast.Compare(_, _, [first, *rest]):
+                yield from (getattr(node, "left", None), first)
+                yield from self._maybe(*rest)
+            case ast.IfExp(test) | ast.Assert(test):
+                yield test
+                for branch in children(node)[1:]:
+                    yield from self._maybe(branch)
+            case ast.If(test, body, orelse) | ast.While(test, body, orelse) | ast.For(_, test, body, orelse):
+                yield test
+                yield from self._maybe(getattr(node, "target", None), *body)
+                yield from self._maybe(*orelse)
+            case ast.With(items, body):
+                yield from items
+                yield from self._maybe(*body)  # the manager may swallow an exception
+            case ast.Try() | ast.TryStar():
+                yield from self._maybe(*node.body, *node.orelse)
+                yield from node.handlers
+                yield from self._maybe(*node.finalbody)
+            case ast.ExceptHandler(kind, name, body):
+                yield from self._maybe(kind, ast.Name(name, ast.Store()) if name else None, *body)
+                self._bind(node, deletes=True)
+            case ast.match_case():
+                yield from self._maybe(*children(node))
+            case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
+                yield from self._comprehension(node)
+            case ast.Lambda() | ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                names = _globals_of(node)
+                self._read(names.read - {_name_bound_by(node)})
+                self.found.later |= names.read - self._inner
+                self.found.binds_later |= names.written
+                self._bind(node)
+            case _:
+                yield from children(node)
+                self._bind(node)
 
-    def visit_Lambda(self, node: ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> None:
-        statement = ast.Expr(node) if isinstance(node, ast.Lambda) else node
-        names = names_in(compile(ast.fix_missing_locations(ast.Module([statement], [])), "", "exec"))
-        name = getattr(node, "name", None)
-        self.read(names.read - {name})
-        self.found.later |= names.read - self._inner
-        self.found.binds_later |= names.written
-        self.bind(name)
-
-    visit_FunctionDef = visit_AsyncFunctionDef = visit_ClassDef = visit_Lambda
+    def _comprehension(self, node: Any) -> Iterator[ast.AST | None]:
+        yield node.generators[0].iter
+        outer, sure = self._inner, set(self.found.sure)
+        self._inner = outer.union(target_names(*(clause.target for clause in node.generators)))
+        for clause in node.generators:
+            yield from (clause.iter if clause is not node.generators[0] else None, clause.target, *clause.ifs)
+            self.found.sure.update(*map(sure_if_true, clause.ifs))
+        yield from [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
+        if isinstance(node, ast.GeneratorExp):
+            self.found.later |= {part.id for part in walk(node) if isinstance(part, ast.Name)} - self._inner
+        self._inner = outer
+        self.found.sure &= sure

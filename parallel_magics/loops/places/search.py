@@ -22,7 +22,8 @@ from parallel_magics.loops.planning.templates import expression
 from parallel_magics.loops.runtime.loop import Loop
 from parallel_magics.loops.runtime.variables import Variables
 from parallel_magics.options import LoopOptions, Options
-from parallel_magics.transfer.callees import callees, given_attributes
+from parallel_magics.transfer.callees import callees
+from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of
 from parallel_magics.worker import resident
 
@@ -113,7 +114,7 @@ class Search:
 
     def note_patches(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """An import may come later in the cell, so a name that has no value yet may be a library's."""
-        owners = (namespace.get(name, type) for name in given_attributes(code))
+        owners = (namespace.get(name, type) for name in names_in(code).given_attributes)
         self._has_seen_patch |= any(isinstance(owner, ModuleType | type) for owner in owners)
 
     def _code_for(self, function: FunctionType) -> tuple[CodeType, list[Place]] | None:

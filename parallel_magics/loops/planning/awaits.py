@@ -6,8 +6,10 @@ from collections.abc import Iterable
 from types import CodeType
 from typing import Any
 
-from parallel_magics.loops.analysis.copying import copied
-from parallel_magics.loops.analysis.usage import DEFINITIONS, walk_scope
+from parallel_magics.loops.analysis.copying import rewritten
+from parallel_magics.loops.analysis.usage import (
+    walk_scope,
+)
 
 _MARK = "is_entered"
 _SUSPENDS = (ast.Await, ast.AsyncFor, ast.AsyncWith)
@@ -36,22 +38,20 @@ def as_plain(node: ast.AsyncWith | ast.AsyncFor) -> ast.stmt:
     return ast.copy_location(ast.With(items, node.body), node)
 
 
-class _Restorer(ast.NodeTransformer):
-    """Undoes `as_plain`."""
+def restored(statements: list[ast.stmt]) -> list[ast.stmt]:
+    """Undo `as_plain`."""
 
-    def visit(self, node: Any) -> Any:
-        if not isinstance(node, DEFINITIONS):
-            self.generic_visit(node)
-        if isinstance(node, ast.For) and isinstance(node.iter, ast.Await) and hasattr(node.iter, _MARK):
-            return ast.copy_location(ast.AsyncFor(node.target, node.iter.value, node.body, node.orelse), node)
+    def restore(node: Any) -> Any:
+        if isinstance(node, ast.For) and hasattr(node.iter, _MARK):
+            source = vars(node.iter)["value"]
+            loop = ast.AsyncFor(node.target, source, restored(node.body), restored(node.orelse))
+            return ast.copy_location(loop, node)
         if isinstance(node, ast.With) and hasattr(node.items[0].context_expr, _MARK):
             items = [ast.withitem(vars(item.context_expr)["value"], item.optional_vars) for item in node.items]
-            return ast.copy_location(ast.AsyncWith(items, node.body), node)
-        return node
+            return ast.copy_location(ast.AsyncWith(items, restored(node.body)), node)
+        return None
 
-
-def restored(statements: list[ast.stmt]) -> list[ast.stmt]:
-    return [_Restorer().visit(each) for each in copied(statements)] if first_in(statements) else statements
+    return rewritten(statements, restore) if first_in(statements) else statements
 
 
 def compiled(tree: ast.Module | ast.Expression, filename: str) -> CodeType:

@@ -7,8 +7,13 @@ from parallel_magics.loops.analysis import early, iterable
 from parallel_magics.loops.analysis.columns import with_read_columns
 from parallel_magics.loops.analysis.entries import with_own_entries
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.usage import usage
+from parallel_magics.loops.analysis.usage import (
+    remembering,
+    usage,
+)
+from parallel_magics.loops.planning import programs
 from parallel_magics.loops.planning.ahead.statements import peel
+from parallel_magics.loops.planning.limits import is_near_limits, spare_walks, within_limits
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.planner import Planner
 from parallel_magics.options import LoopOptions
@@ -17,7 +22,13 @@ from parallel_magics.options import LoopOptions
 def make_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach, staged: bool = True) -> Plan:
     """With `staged`, it has a first stage if that gains anything. Raises `UnsafeLoop`."""
     facts.in_threads = bool(options.job.io)
-    plan = _best_plan(loop, facts, options, reach, staged)
+    with remembering(), within_limits(loop.body):
+        plan = _best_plan(ast.fix_missing_locations(loop), facts, options, reach, staged)
+        if is_near_limits(loop.body):  # find out now, while nothing has run, whether Python can compile each side
+            programs.worker_code(plan, "")
+            programs.kernel_code(plan, "")
+            if plan.ahead:
+                programs.ahead_code(plan, plan.ahead, "")
     plan.incidental = plan.temporaries
     if facts.in_threads:  # it costs nothing to hand them over in each iteration
         plan.handed_over, plan.temporaries = sorted({*plan.handed_over, *plan.temporaries}), []
@@ -54,15 +65,14 @@ def _with_body(loop: ast.For, body: list[ast.stmt]) -> ast.For:
 
 def _staged(planner: Planner, plain: Plan, facts: Facts, options: LoopOptions, reach: iterable.Reach) -> Plan:
     loop = plain.loop
-    given, stops = planner.candidates(plain), options.job.errors == "raise"
-    if not stops:  # the stage could not know which iterations are left out
-        given = replace(given, variables=set(), readers=set())
-    moving = given.readers & early.moving_readers(loop.body, given.effects)
+    if not (given := planner.candidates(plain)):
+        return plain
+    moving = given.readers & early.moving_readers(given.effects)
     if not (given.draws or moving or plain.breaks or (plain.cost and (given.variables or given.readers))):
         return plain
 
     def with_stage(variables: set[str]) -> Plan:
-        if not (ahead := peel(loop, replace(given, variables=variables), takes_breaks=stops)):
+        if not (ahead := peel(loop, replace(given, variables=variables), takes_breaks=options.job.errors == "raise")):
             return plain
         plan = Planner(_with_body(loop, ahead.rest), facts, options, reach, ahead.values).plan()
         plan.temporaries = [name for name in plan.temporaries if name not in ahead.variables - ahead.refitted]
@@ -76,7 +86,9 @@ def _staged(planner: Planner, plain: Plan, facts: Facts, options: LoopOptions, r
     if shortfall(best) >= shortfall(plain):
         return plain
     counters = {name for name in given.variables if type(facts.value(name)) is int}  # these cost nothing
-    for name in sorted(best.ahead.variables - best.ahead.readers - counters) if best.ahead else ():
+    for name in (
+        sorted(best.ahead.variables - best.ahead.readers - counters)[: spare_walks(loop.body)] if best.ahead else ()
+    ):
         fewer = with_stage(best.ahead.variables - given.readers - {name}) if best.ahead else best
         best = min(fewer, best, key=shortfall)
     return best

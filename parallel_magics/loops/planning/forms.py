@@ -13,6 +13,7 @@ from types import CodeType
 from typing import Any
 
 from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, jumps, usage, walk_scope
 from parallel_magics.loops.planning.templates import expression, fill
 
@@ -67,7 +68,8 @@ def forms_in(statements: list[ast.stmt]) -> list[Form]:
 def may_repeat(code: CodeType) -> bool:
     """A quick test of whether a function may have any form in it."""
     has_key = not _TAKES_KEY.isdisjoint(code.co_names) and any(type(c) is tuple and "key" in c for c in code.co_consts)
-    return has_key or not _BACKWARDS.isdisjoint(code.co_code[::2]) or not calls.APPLIES.isdisjoint(code.co_names)
+    applies = (Effect.APPLIES in calls.of_name(name) for name in code.co_names)
+    return has_key or not _BACKWARDS.isdisjoint(code.co_code[::2]) or any(applies)
 
 
 def returns_in(loop: ast.For | ast.While) -> list[ast.Return]:
@@ -188,15 +190,17 @@ class _Rewriter:
         return self.visit(node)
 
     def _on_Call(self, node: ast.Call) -> Any:
-        name = callee(node)
-        if isinstance(node.func, ast.Attribute) and name in calls.APPLIES and (node.args or node.keywords):
+        name, effects = callee(node), calls.of_name(callee(node))
+        if isinstance(node.func, ast.Attribute) and Effect.APPLIES in effects and (node.args or node.keywords):
             place, method = self._hook(Form(Shape.METHOD, node)), self.visit(node.func)
             return self._on_other(node, func=expression("PLACE.method(METHOD)", node.func, PLACE=place, METHOD=method))
-        position = calls.READS_TO_END.get(name, len(node.args))
+        position = int(Effect.READS_ALL_OF_SECOND in effects)
+        if not effects & (Effect.READS_ALL_OF_FIRST | Effect.READS_ALL_OF_SECOND):
+            return self._on_other(node)
         stops_early = name == "fromiter" and (node.args[2:] or any(each.arg == "count" for each in node.keywords))
         if position >= len(node.args) or stops_early or (name in ("min", "max") and node.args[1:]):
             return self._on_other(node)
-        filled = _receiver(node.func) if name in calls.MUTATORS else None
+        filled = _receiver(node.func) if Effect.CHANGES_RECEIVER in effects else None
         arguments = [self._consumed(a, filled) if n == position else self.visit(a) for n, a in enumerate(node.args)]
         done: dict[str, Any] = {"args": node.args if arguments == node.args else arguments}
         has_key = getattr(node.func, "id", "") in _TAKES_KEY and any(each.arg == "key" for each in node.keywords)

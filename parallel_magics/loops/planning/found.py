@@ -6,6 +6,7 @@ from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, usage, walk_scope
 from parallel_magics.loops.planning.forms import PASS, Form, Shape, returns_in
@@ -15,7 +16,7 @@ from parallel_magics.transfer.names import EVALUATORS, words_of_code
 
 FUNCTION = "the_function"  # of a `map`, or of a library's loop
 RETURNED = "the_returned_value"
-_KEEPS_FUNCTION = calls.MUTATORS | {"partial", "map", "filter", "dict"}
+_KEEPS_FUNCTION = {"partial", "map", "filter", "dict"}
 
 
 def site_of(form: Form, names: Mapping[str, str]) -> Site:
@@ -105,6 +106,10 @@ def _own_names(node: ast.AST) -> set[str]:
 
 
 def _is_used_at_once(node: ast.AST, around: list[ast.AST]) -> bool:
-    keeping = _KEEPS_FUNCTION - calls.CONSUMERS if isinstance(node, ast.GeneratorExp) else _KEEPS_FUNCTION - {"sort"}
-    made = (each for each in around if isinstance(each, ast.Call) and callee(each) not in keeping)
+    def keeps(name: str) -> bool:
+        effects = calls.of_name(name)
+        uses = Effect.CONSUMES in effects if isinstance(node, ast.GeneratorExp) else name == "sort"
+        return not uses and (name in _KEEPS_FUNCTION or Effect.CHANGES_RECEIVER in effects)
+
+    made = (each for each in around if isinstance(each, ast.Call) and not keeps(callee(each)))
     return any(node in (*call.args, *(keyword.value for keyword in call.keywords)) for call in made)

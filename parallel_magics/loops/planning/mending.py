@@ -3,21 +3,27 @@
 import ast
 
 from parallel_magics.errors import ParallelError
-from parallel_magics.loops.analysis.calls import MUTATORS
-from parallel_magics.loops.analysis.usage import callee, target_names, usage, walk_scope
+from parallel_magics.loops.analysis.copying import rewritten
+from parallel_magics.loops.analysis.effects import Effects
+from parallel_magics.loops.analysis.facts import Facts
+from parallel_magics.loops.analysis.usage import (
+    callee,
+    target_names,
+    usage,
+    walk_scope,
+)
 from parallel_magics.loops.planning.remainder import blocks
 from parallel_magics.loops.planning.sites import Site
 
 
-class _WithoutBars(ast.NodeTransformer):
-    """Takes tqdm off an iterable, since it gives the same items."""
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        return self.visit(node.args[0]) if callee(node) == "tqdm" and node.args else self.generic_visit(node)
+def _without_bar(node: ast.AST) -> ast.AST | None:
+    """Take tqdm off an iterable, since it gives the same items."""
+    is_bar = isinstance(node, ast.Call) and callee(node) == "tqdm"
+    return next(iter(rewritten(getattr(node, "args", [])[:1], _without_bar)), None) if is_bar else None
 
 
 def _source(site: Site) -> str:
-    return ast.unparse(_WithoutBars().visit(ast.parse(ast.unparse(site.loop.iter), mode="eval")))
+    return ast.unparse(rewritten([site.loop.iter], _without_bar)[0])
 
 
 def _is_like(site: Site, other: Site) -> bool:
@@ -28,20 +34,11 @@ def outputs(site: Site) -> set[str]:
     """The variables in which a loop gathers its results, as far as its syntax shows."""
     if site.container:
         return usage(site.statement).binds
-    changed, assigned = list[ast.expr](), set(target_names(site.loop.target))
-    for node in walk_scope(*site.loop.body):
-        match node:
-            case ast.AugAssign(target) | (ast.Subscript(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()) as target):
-                changed.append(target)
-            case ast.Call(ast.Attribute(receiver, method)) if method in MUTATORS:
-                changed.append(receiver)
-            case ast.Assign() | ast.withitem():
-                assigned |= usage(node).binds - usage(node).reads
-    return set(map(_root, changed)) - assigned - {""}
-
-
-def _root(node: ast.expr) -> str:
-    return _root(node.value) if isinstance(node, ast.Attribute | ast.Subscript) else getattr(node, "id", "")
+    body = site.loop.body
+    effects = Effects(body, Facts({}), (), ())
+    changed = {write.root for statement in body for write in effects.writes(statement) if write.direct}
+    assignments = (usage(node) for node in walk_scope(*body) if isinstance(node, ast.Assign | ast.withitem))
+    return changed.difference(target_names(site.loop.target), *(each.binds - each.reads for each in assignments))
 
 
 def _check_outputs(earlier: set[str], mended: set[str]) -> None:

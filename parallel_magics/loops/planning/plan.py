@@ -10,7 +10,7 @@ from parallel_magics.loops.analysis.facts import Path
 from parallel_magics.loops.analysis.slots import Slots
 from parallel_magics.loops.analysis.usage import jumps
 from parallel_magics.loops.planning.ahead.stage import Ahead
-from parallel_magics.loops.planning.steps import Step, preludes
+from parallel_magics.loops.planning.steps import Step
 
 FORCED = "--ordered names it"
 
@@ -53,7 +53,7 @@ class Plan:
         return self.slots.texts() | self.stand_ins | (self.ahead.texts if self.ahead else {})
 
     def workers_side(self) -> list[ast.AST]:
-        return [*self.body, *preludes(self.steps), *(part for step in self.steps for part in step.subexpressions)]
+        return [*self.body, *(part for step in self.steps for part in step.workers_part())]
 
     @property
     def breaks(self) -> list[ast.Break]:

@@ -1,24 +1,37 @@
 """Splits one text of a loop, by facts about the namespace. It starts no process and runs no statement."""
 
 import ast
-from collections.abc import Callable, Sequence
+import bisect
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.analysis import calls, early, iterable
+from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.carried import Carried, Uses
+from parallel_magics.loops.analysis.copying import replaced
 from parallel_magics.loops.analysis.draws import seeded_draws
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.facts import Facts, is_immutable
 from parallel_magics.loops.analysis.files import Files
-from parallel_magics.loops.analysis.slots import SlotFinder, Slots, known_lengths, replaced, slot_name
-from parallel_magics.loops.analysis.usage import bound_by, callee, target_names, usage, walk_scope
+from parallel_magics.loops.analysis.slots import SlotFinder, Slots, known_lengths, slot_name
+from parallel_magics.loops.analysis.usage import (
+    bound_by,
+    calls_in,
+    children,
+    lookups,
+    target_names,
+    usage,
+    walk,
+    walk_scope,
+)
 from parallel_magics.loops.planning import shortcuts
 from parallel_magics.loops.planning.ahead.stage import Candidates, variables_that_may_go
 from parallel_magics.loops.planning.plan import FORCED, Plan
 from parallel_magics.loops.planning.split import Setting, Splitter
-from parallel_magics.loops.planning.steps import Step, preludes
+from parallel_magics.loops.planning.steps import Step
+from parallel_magics.loops.planning.templates import expression
 from parallel_magics.options import LoopOptions
 
 
@@ -47,7 +60,7 @@ class Planner:
         """What one split shows may carry more variables, so split until nothing more is learnt."""
         while True:
             known = self._learnt()
-            effects = Effects(self._loop.body, self._facts, self._bound, self._exposed)
+            effects = Effects(self._loop.body, self._facts, self._bound, set(self._exposed))
             self._files = Files(self._loop, self._facts, effects, dict(self._kernel_paths))
             uses = Uses(self._loop.body, self._facts, self._bound - self._private)
             carried = Carried(self._loop.body, self._facts, effects, uses, self._private)
@@ -55,27 +68,26 @@ class Planner:
             own_key = iterable.check(self._loop, self._reach, self._facts, carried, rebound)
             self._settle_reasons(carried, uses, own_key)
             plan, splitter = self._best_split(effects, uses, carried, own_key)
-            self._learn(splitter, uses, carried)
+            self._learn(splitter, effects, uses, carried)
             self._order_clocks(plan, effects)
             if known == self._learnt():
                 self._analysis = effects, uses, carried
                 return plan
 
-    def candidates(self, plan: Plan) -> Candidates:
-        """What may go into a first stage, by the plan that has none."""
-        (effects, uses, carried), body, facts = self._analysis, self._loop.body, self._facts
+    def candidates(self, plan: Plan) -> Candidates | None:
+        """What may go into a first stage, by the plan that has none. None if a stage could gain nothing."""
+        (effects, uses, carried), facts, job = self._analysis, self._facts, self._options.job
+        draws = seeded_draws(effects) if job.seed is None else {}
+        if not (draws or plan.cost or plan.breaks or early.moving_readers(effects)):
+            return None
         fixed = self._forced.keys() | self._private | set(self._targets) | self._reach.variables
         fixed |= {name for name in carried.writes if id(facts.value(name)) in self._reach.objects}
-        readers = early.readers(body, facts, effects, plan.carried) - fixed
-        return Candidates(
-            facts=facts,
-            effects=effects,
-            uses=uses,
-            variables=variables_that_may_go(facts, carried, self._exposed) - fixed - readers,
-            readers=readers,
-            draws=seeded_draws(body, effects) if self._options.job.seed is None else {},
-            barred=plan.carried.keys() | self._exposed | self._private,
-        )
+        variables, readers = set[str](), set[str]()
+        if job.errors == "raise":  # otherwise the stage could not know which iterations are left out
+            readers = early.readers(self._loop.body, facts, effects, plan.carried) - fixed
+            variables = variables_that_may_go(facts, carried, self._exposed) - fixed - readers
+        barred = plan.carried.keys() | self._exposed | self._private
+        return Candidates(facts, effects, uses, variables=variables, readers=readers, draws=draws, barred=barred)
 
     def reached_only_by_name(self) -> set[str]:
         """The variables that the body changes, and whose objects no function and no other variable reaches."""
@@ -97,25 +109,25 @@ class Planner:
     def _best_split(self, effects: Effects, uses: Uses, carried: Carried, own_key: set[str]) -> tuple[Plan, Splitter]:
         """An item whose slot is read may have to wait, so slots are read only if that moves work to workers."""
         fixed = usage(self._loop.iter).reads - self._bound - carried.reasons.keys()
-        lengths = known_lengths(self._loop.body, self._facts, fixed)
-        plain = self._split(replaced(self._loop.body, lengths), uses, carried, own_key, Slots())
+        lengths = known_lengths(effects.index, self._facts, fixed)
+        plain = self._split(lengths, effects, uses, carried, own_key, Slots())
+        if not plain[0].cost:
+            return plain
         slots = SlotFinder(self._loop.body, self._facts, effects, carried, self._targets).find(self._forced)
         if not slots.reads:
             return plain
-        reads = [
-            (read.node, ast.parse(text, mode="eval").body)
-            for read, text in zip(slots.reads, slots.texts(), strict=True)
-        ]
-        prefetched = self._split(replaced(self._loop.body, lengths + reads), uses, carried, own_key, slots)
+        reads = {read.node: expression(text, read.node) for read, text in zip(slots.reads, slots.texts(), strict=True)}
+        prefetched = self._split(lengths | reads, effects, uses, carried, own_key, slots)
         return prefetched if prefetched[0].cost < plain[0].cost else plain
 
     def _split(
-        self, body: list[ast.stmt], uses: Uses, carried: Carried, own_key: set[str], slots: Slots
+        self, known: dict[Any, Any], effects: Effects, uses: Uses, carried: Carried, own_key: set[str], slots: Slots
     ) -> tuple[Plan, Splitter]:
-        facts, reasons = self._facts, carried.reasons
+        """Split the body, with the `known` expressions in place of some of its nodes."""
+        facts, reasons, body = self._facts, carried.reasons, replaced(self._loop.body, known)
         slot_names = [*self._given, *map(slot_name, range(len(slots.reads)))]
         bound, targets = self._bound | set(slot_names), {*self._targets, *slot_names}
-        effects = Effects(body, facts, bound, self._exposed)
+        effects = Effects(body, facts, bound, self._exposed) if known else effects
         constant = {name for name in facts.first if name not in self._usage.binds and is_immutable(facts.value(name))}
         viewed = own_key | {access.container for access in slots.writes}
         from_worker = targets | self._assigned_plainly(body)
@@ -135,15 +147,15 @@ class Planner:
         )
         splitter = Splitter(body, setting)
         steps = splitter.steps
-        cut = [part for step in steps for part in step.subexpressions]
-        slots = replace(slots, paths=self._files.own_paths([*splitter.body, *preludes(steps), *cut]))
-        self._files.report_the_rest(splitter.body)
+        body = self._files.with_reports(splitter.body)
+        in_worker = [*body, *(part for step in steps for part in step.workers_part())]
+        slots = replace(slots, paths=self._files.own_paths(in_worker))
         own = self._usage.binds - reasons.keys() - self._private
         in_kernel = own & (splitter.exposed | {name for step in steps for name in step.binds})
         sent = [name for name in self._targets if name not in reasons]
         plan = Plan(
             loop=self._loop,
-            body=splitter.body,
+            body=body,
             steps=steps,
             carried=reasons,
             sent_targets=sent + slot_names,
@@ -152,7 +164,7 @@ class Planner:
             bound=bound,
             rebound=self._usage.binds,
             private=self._private,
-            handed_over=sorted(in_kernel & usage(*splitter.body, *preludes(steps)).binds),
+            handed_over=sorted(in_kernel & usage(*in_worker).binds),
             temporaries=sorted(name for name in own - in_kernel if not name.startswith("_pm_")),
             deleted=self._usage.deletes,
             changed={name: objects for name, objects in carried.changed.items() if name not in viewed},
@@ -160,97 +172,98 @@ class Planner:
             dataframes=carried.dataframes(facts),
             risky=splitter.risky,
             cost=sum(step.cost for step in steps),
-            work=sum(shortcuts.cost(part, effects) for part in (*splitter.body, *preludes(steps), *cut)),
+            work=sum(shortcuts.cost(part, effects) for part in in_worker),
             uses=set(carried.names),
         )
-        made = [node for step in steps for node in ast.walk(step.kernel) if isinstance(node, ast.Call)]
-        own_calls = (node for node in walk_scope(*plan.workers_side()) if isinstance(node, ast.Call | ast.Await))
+        made = calls_in(*(step.kernel for step in steps))
+        own_calls = (node for node in walk_scope(*in_worker) if isinstance(node, ast.Call | ast.Await))
         plan.makes_calls = any(isinstance(node, ast.Await) or not effects.is_known_call(node) for node in own_calls)
-        plan.makes_calls |= not all(calls.is_data(facts.value(n)) for n in usage(*plan.workers_side()).reads)
+        plan.makes_calls |= not all(calls.is_data(facts.value(n)) for n in usage(*in_worker).reads)
         plan.hides_changes = splitter.risky or not all(map(effects.is_known_call, made))
-        plan.quiet = not plan.hides_changes and not any(callee(call) in calls.SHOWS for call in made)
+        plan.quiet = not plan.hides_changes and not any(Effect.SHOWS in effects.of(call) for call in made)
         _mark_settled(plan.body, effects, changes_later=False)
         plan.careful = not all(step.settled for step in steps) or bool(self._private)
         return plan, splitter
 
     def _assigned_plainly(self, body: list[ast.stmt]) -> set[str]:
         """A running total, which the loop only ever adds to, never holds an object of the worker's."""
-        totals = [node.target for node in walk_scope(*body) if isinstance(node, ast.AugAssign)]
+        totals = {node.target for node in walk_scope(*body) if isinstance(node, ast.AugAssign)}
         plain = set(bound_by(node for node in walk_scope(*body) if node not in totals))
         return self._bound - ({getattr(total, "id", "") for total in totals} - plain - self._private)
 
-    def _learn(self, splitter: Splitter, uses: Uses, carried: Carried) -> None:
+    def _learn(self, splitter: Splitter, effects: Effects, uses: Uses, carried: Carried) -> None:
         self._exposed |= splitter.exposed
         needed = {name for step in splitter.steps for name in step.exports}
+        figures, lines = self._assigned_from(effects, Effect.GIVES_FIGURE), sorted(s.lineno for s in self._loop.body)
+        seeded = _random_modules(self._loop.body, seeding=True)
         for step in splitter.steps:
             reads = usage(step.kernel).reads
             for path in self._files.written_by(step.original):  # in an inner loop, earlier lines follow it too
-                line = max(each.lineno for each in self._loop.body if each.lineno <= step.lineno)
+                line = lines[bisect.bisect(lines, step.lineno) - 1]
                 self._kernel_paths[path] = min(line, self._kernel_paths.get(path, line))
-            for name in sorted(step.binds & self._private):
+            if private := step.binds & self._private:
                 raise UnsafeLoop(
-                    f"Line {step.lineno} runs in the kernel ({step.reason}), so it cannot assign `{name}`, "
-                    "which --private gives to the workers."
+                    f"Line {step.lineno} runs in the kernel ({step.reason}), so it cannot assign `{min(private)}`, "
+                    f"which --private gives to the workers. Take `{min(private)}` out of --private."
                 )
             for name in uses.rebinds(reads):
                 self._forced.setdefault(name, f"a function that line {step.lineno} calls in the kernel assigns it")
-            if not set(carried.pyplot).isdisjoint(uses.reach(reads)) or self._figures() & set(step.exports):
+            if not set(carried.pyplot).isdisjoint(uses.reach(reads)) or not figures.isdisjoint(step.exports):
                 why = f"line {step.lineno} draws on the figure in the kernel"
-                for name in [*carried.pyplot, *self._figures()]:
+                for name in [*carried.pyplot, *figures]:
                     self._forced.setdefault(name, why)
-        for module in _random_modules(self._loop.body, seeding=True):
-            for step in splitter.steps:
-                if module in _random_modules([step.kernel], seeding=False):
-                    self._forced.setdefault(module, f"the loop seeds it, and line {step.lineno} draws in the kernel")
-        for name in needed & self._assigned_from(_makes_handle):
+        for step in splitter.steps if seeded else ():
+            for module in seeded & _random_modules([step.kernel], seeding=False):
+                self._forced.setdefault(module, f"the loop seeds it, and line {step.lineno} draws in the kernel")
+        for name in needed & self._assigned_from(effects, Effect.GIVES_HANDLE):
             self._forced.setdefault(name, "the kernel needs it, and it cannot be sent")
             self._made_in_kernel.add(name)
 
     def _order_clocks(self, plan: Plan, effects: Effects) -> None:
         """If all that may be slow is in the kernel, a worker would read the clock long before what it times."""
         made = (node for node in walk_scope(*plan.workers_side()) if isinstance(node, ast.Call))
-        clocks = [call for call in made if callee(call) in calls.CLOCKS and not call.args]
+        clocks = [call for call in made if not call.args and Effect.READS_CLOCK in effects.of(call)]
         if plan.cost and clocks and plan.work <= sum(shortcuts.cost(call, effects) for call in clocks):
             for name in usage(*clocks).reads - self._bound:
                 self._forced.setdefault(name, "its clock times work that runs in the kernel")
 
-    def _figures(self) -> set[str]:
-        return self._assigned_from(lambda value: isinstance(value, ast.Call) and callee(value) in calls.GIVES_FIGURE)
-
-    def _assigned_from(self, matches: Callable[[ast.expr], bool]) -> set[str]:
-        assignments = (node for node in walk_scope(*self._loop.body) if isinstance(node, ast.Assign))
-        return {name for node in assignments if matches(node.value) for name in usage(node).binds}
-
-
-def _makes_handle(value: ast.expr) -> bool:
-    return isinstance(value, ast.GeneratorExp) or (isinstance(value, ast.Call) and callee(value) in calls.MAKES_HANDLE)
+    def _assigned_from(self, effects: Effects, wanted: Effect) -> set[str]:
+        """The variables that are assigned what such a call gives. A generator expression counts as a handle."""
+        found = set()
+        for node in walk_scope(*self._loop.body):
+            match node:
+                case ast.Assign(_, ast.Call() as call) if wanted in effects.of(call):
+                    found |= usage(node).binds
+                case ast.Assign(_, ast.GeneratorExp()) if wanted is Effect.GIVES_HANDLE:
+                    found |= usage(node).binds
+        return found
 
 
 def _random_modules(statements: list[ast.stmt], seeding: bool) -> set[str]:
     """The variables through which these statements seed a global generator, or else draw from one."""
-    called = [ast.unparse(node.func) for node in walk_scope(*statements) if isinstance(node, ast.Call)]
-    matching = [text for text in called if (text.endswith("seed") if seeding else "rand" in text) and "." in text]
-    return {text.partition(".")[0] for text in matching}
+    found = set()
+    for call in (node for node in walk_scope(*statements) if isinstance(node, ast.Call)):
+        words = [getattr(each, "attr", getattr(each, "id", "")) for each in lookups(call.func)]
+        if len(words) > 1 and (words[0].endswith("seed") if seeding else "rand" in " ".join(words)):
+            found.add(words[-1])
+    return found - {""}
 
 
-def _mark_settled(nodes: list[Any], effects: Effects, changes_later: bool) -> bool:
-    """Walk the worker's code backwards. Returns whether any of it, or what follows it, may change an object."""
+def _mark_settled(nodes: list[Any], effects: Effects, changes_later: bool) -> None:
+    """Mark the steps after which no code of the worker's can change an object, by walking that code backwards."""
     for node in reversed(nodes):
         if isinstance(node, Step):
             node.settled = not changes_later
-            own = [*node.subexpressions, *(node.prelude or ())]
-            changes_later = changes_later or any(shortcuts.may_change_objects(part, effects) for part in own)
-        elif not any(isinstance(part, Step) for part in ast.walk(node)):
-            changes_later = changes_later or shortcuts.may_change_objects(node, effects)
-        else:
-            children = list(ast.iter_child_nodes(node))
-            if isinstance(node, ast.For | ast.While):  # its next pass follows each of its statements
-                again = [*node.body, node.test if isinstance(node, ast.While) else node.target]
-                lazy = (
-                    isinstance(node, ast.For)
-                    and isinstance(node.iter, ast.Call)
-                    and not effects.is_pure_call(node.iter)
-                )
-                changes_later = _mark_settled(again, effects, changes_later or lazy)
-            changes_later = _mark_settled(children, effects, changes_later)
-    return changes_later
+        elif isinstance(node, ast.For | ast.While):  # its next pass follows each of its statements
+            again = [*node.body, node.test if isinstance(node, ast.While) else node.target]
+            source = getattr(node, "iter", None)
+            lazy = isinstance(source, ast.Call) and not effects.is_pure_call(source)
+            _mark_settled(children(node), effects, changes_later or lazy or any(_changes(n, effects) for n in again))
+        elif not isinstance(node, ast.expr):
+            _mark_settled(children(node), effects, changes_later)
+        changes_later = changes_later or _changes(node, effects)
+
+
+def _changes(node: ast.AST, effects: Effects) -> bool:
+    parts = (part for each in walk(node) if isinstance(each, Step) for part in each.workers_part())
+    return any(shortcuts.may_change_objects(part, effects) for part in (node, *parts))

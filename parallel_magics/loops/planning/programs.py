@@ -9,11 +9,16 @@ from collections.abc import Callable, Collection, Iterable
 from types import CodeType
 from typing import Any
 
-from parallel_magics.loops.analysis.copying import copied
-from parallel_magics.loops.analysis.usage import jumps, target_names, usage
+from parallel_magics.loops.analysis.copying import copied, rewritten
+from parallel_magics.loops.analysis.usage import (
+    jumps,
+    target_names,
+    usage,
+)
 from parallel_magics.loops.planning import awaits
 from parallel_magics.loops.planning.ahead.stage import ENDED, UNTIL, Ahead
 from parallel_magics.loops.planning.comprehensions import are_elements
+from parallel_magics.loops.planning.limits import within_limits
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.steps import Step
 from parallel_magics.loops.planning.subexpressions import subexpression_name
@@ -39,11 +44,13 @@ def function_code(
     outside = sorted(name for name in names if not name.startswith("_pm_"))
     declared = [f"{'nonlocal' if name in own else 'global'} {name}" for name in outside]
     template = f"def f({', '.join(parameters)}):\n  {'; '.join(declared) or 'pass'}\n  BODY"
-    [function] = fill("async " * bool(awaits.first_in(body)) + template, at, BODY=awaits.restored(body))
+    is_async = bool(awaits.first_in(body))
+    [function] = fill("async " * is_async + template, at, BODY=awaits.restored(body) if is_async else body)
     function.lineno = 1  # tracebacks take it for the cell's own code, which starts there
     if own:
         [function] = fill(f"def outer({', '.join(own)}):\n  INNER", at, INNER=[function])
-    code = compile(ast.fix_missing_locations(ast.Module([function], [])), filename, "exec")
+    with within_limits(body):
+        code = compile(ast.fix_missing_locations(ast.Module([function], [])), filename, "exec")
     for _ in range(2 if own else 1):
         code = next(each for each in code.co_consts if isinstance(each, CodeType))
     return code.replace(co_name="<module>", co_qualname="<module>")
@@ -51,15 +58,8 @@ def function_code(
 
 def _redirect(statements: list[ast.stmt], templates: dict[Any, str]) -> list[ast.stmt]:
     """Put other statements in place of the jumps that leave the parallel loop."""
-    leaving = set(jumps(statements))
-
-    class Redirector(ast.NodeTransformer):
-        """Replaces the jumps that leave the loop."""
-
-        def visit(self, node: ast.AST) -> Any:
-            return fill(templates[type(node)], node) if node in leaving else self.generic_visit(node)
-
-    return list(Redirector().visit(ast.Module(statements, [])).body)
+    leaving = {jump: fill(templates[type(jump)], jump) for jump in jumps(statements)}
+    return rewritten(statements, leaving.get) if leaving else statements
 
 
 def _value(name: str, plan: Plan) -> str:
@@ -68,8 +68,7 @@ def _value(name: str, plan: Plan) -> str:
 
 def exports(step: Step, plan: Plan) -> list[str]:
     """The kernel binds the targets itself, from the original item."""
-    fixed = set(plan.sent_targets) - plan.rebound - {name for name in plan.sent_targets if name.startswith("_pm_")}
-    return [name for name in step.exports if name not in fixed]
+    return [n for n in step.exports if n in plan.rebound or n.startswith("_pm_") or n not in plan.sent_targets]
 
 
 def _recording(step: Step, number: int, plan: Plan) -> list[ast.stmt]:
@@ -80,7 +79,7 @@ def _recording(step: Step, number: int, plan: Plan) -> list[ast.stmt]:
         for line in fill(f"{name} = HOLE", part, HOLE=part)
     ]
     for key in step.hashed or ():
-        work += fill("{KEY}", step, KEY=copied(key))
+        work += fill("{KEY}", step, KEY=key)
     if step.prelude is not None:  # the exception takes the place of whatever was not reached
         subexpressions.append("_pm_prelude")
         unreached = "".join(f"\n  if {name} is _pm_UNSET: {name} = _pm_Raised(_pm_error)" for name in subexpressions)
@@ -99,21 +98,14 @@ except Exception as _pm_error:{unreached}"""
     else:
         lines.append(f"_pm_send(({values},))")
     lines += [f"_pm_sent_{name} = {_value(name, plan)}" for name in names if name in plan.temporaries]
-    lines += [f"{name} = _pm_UNSET" for name in sorted(step.binds - plan.carried.keys())]
+    lines += [f"{name} = _pm_UNSET" for name in sorted(step.binds) if name not in plan.carried]
     return work + fill("\n".join(lines), step)
 
 
 def worker_code(plan: Plan, filename: str) -> CodeType:
     """Besides `WORKER_PARAMETERS`, the function takes one callable for each temporary, which keeps its value."""
-    numbers = {step: number for number, step in enumerate(plan.steps, 1)}
-
-    class Expander(ast.NodeTransformer):
-        """Puts the code that records each step in its place."""
-
-        def visit_Step(self, step: Step) -> Any:
-            return _recording(step, numbers[step], plan)
-
-    body = Expander().visit(ast.Module(plan.body, [])).body
+    recordings = {step: _recording(step, number, plan) for number, step in enumerate(plan.steps, 1)}
+    body = rewritten(plan.body, recordings.get)
     body = _redirect(body, {ast.Continue: "break", ast.Break: "_pm_halt = True; break"})
     exported = {name for step in plan.steps for name in step.exports}
     own = (plan.rebound - plan.carried.keys() - plan.private) - set(plan.sent_targets)
@@ -152,11 +144,9 @@ def kernel_code(
     plan: Plan, filename: str, hooks: Callable[[list[ast.stmt]], list[ast.stmt]] = list, own: Collection[str] = ()
 ) -> CodeType:
     """The function plays the record of some iterations, and returns True after a `break`."""
-    loop, chain = plan.loop, list[ast.stmt]()
-    if plan.handed_over:
-        chain = fill("\n".join(f"_pm_bind({name!r}, _pm_get())" for name in plan.handed_over), loop)
+    loop, branches = plan.loop, []
     skips = any(step.leaves for step in plan.steps)
-    for number, step in reversed(list(enumerate(plan.steps, 1))):
+    for step in plan.steps:
         lines = [f"{subexpression_name(n)} = _pm_get()" for n in range(len(step.subexpressions))]
         lines += ["_pm_prelude = _pm_get()"] * (step.prelude is not None)
         for name in exports(step, plan):
@@ -167,23 +157,30 @@ def kernel_code(
             ast.Continue: "_pm_skip = True; continue",
             ast.Break: "_pm_skip = _pm_broke = True; continue",
         }
-        branch = fill(
-            "\n".join(lines),
-            step,
-            STATEMENT=_redirect(copied(hooks([step.kernel])) if step.cost else [step.kernel], templates),
-        )
-        chain = fill(f"if _pm_number == {number}:\n  THEN\nelse:\n  ELSE", step, THEN=branch, ELSE=chain)
+        statements = hooks([copied(step.kernel)]) if step.cost else [step.kernel]
+        branches.append(fill("\n".join(lines), step, STATEMENT=_redirect(statements, templates)))
+    if plan.handed_over:
+        branches.append(fill("\n".join(f"_pm_bind({name!r}, _pm_get())" for name in plan.handed_over), loop))
     template = """
 _pm_broke = False
 for TARGET in _pm_items:
   _pm_skip = False
   while _pm_number := _pm_step():
-    CHAIN
+    CHOICE
     pass
   if _pm_broke: return True
 """
-    statements = fill(template, loop, TARGET=loop.target, CHAIN=chain)
+    statements = fill(template, loop, TARGET=loop.target, CHOICE=_choice(branches, 1, loop))
     return function_code(_prefixed(KERNEL_PARAMETERS), plan.bound, statements, loop, filename, own)
+
+
+def _choice(branches: list[list[ast.stmt]], first: int, at: ast.AST) -> list[ast.stmt]:
+    """Run the branch whose number is `_pm_number`. It is found by halving, since Python limits a chain of `elif`."""
+    if len(branches) <= 1:
+        return branches[0] if branches else []
+    half = len(branches) // 2
+    lower, upper = _choice(branches[:half], first, at), _choice(branches[half:], first + half, at)
+    return fill(f"if _pm_number < {first + half}:\n  LOWER\nelse:\n  UPPER", at, LOWER=lower, UPPER=upper)
 
 
 @functools.lru_cache(maxsize=32)
@@ -203,7 +200,8 @@ def plain_code(loop: ast.For, filename: str, reads: Collection[str] = ()) -> Cod
     """It runs the loop as it was written over `ITEMS`, and sets that to None unless it ends by `break`."""
     template = f"for TARGET in {ITEMS}:\n  BODY\nelse:\n  {ITEMS} = None"
     module = ast.Module(fill(template, loop, TARGET=loop.target, BODY=taped(loop.body, reads)), [])
-    return awaits.compiled(module, filename)
+    with within_limits(loop.body):
+        return awaits.compiled(module, filename)
 
 
 def preparing_code(plan: Plan, filename: str, own: Collection[str] = ()) -> CodeType:
@@ -233,15 +231,11 @@ def preparing_code(plan: Plan, filename: str, own: Collection[str] = ()) -> Code
 def taped(body: list[ast.stmt], reads: Collection[str]) -> list[ast.stmt]:
     """A copy in which these calls go through `READ`, which may have their results from before."""
 
-    class Taper(ast.NodeTransformer):
-        """Wraps the calls."""
+    def tape(node: ast.AST) -> Any:
+        is_read = isinstance(node, ast.Call) and (text := ast.unparse(node)) in reads
+        return expression(f"{READ}({text!r}, lambda: CALL)", node, CALL=node) if is_read else None
 
-        def visit_Call(self, node: ast.Call) -> Any:
-            if (text := ast.unparse(node)) in reads:
-                return expression(f"{READ}({text!r}, lambda: CALL)", node, CALL=node)
-            return self.generic_visit(node)
-
-    return list(Taper().visit(ast.Module(copied(body), [])).body) if reads else body
+    return copied(rewritten(body, tape)) if reads else body
 
 
 def ahead_code(plan: Plan, ahead: Ahead, filename: str) -> CodeType:

@@ -1,15 +1,19 @@
 """The rest of a cell, from one of its loops on."""
 
 import ast
-import copy
 import io
 from collections.abc import Iterator
 from typing import Any
 
 from parallel_magics.errors import ParallelError
-from parallel_magics.loops.analysis.calls import REPEATABLE
-from parallel_magics.loops.analysis.copying import copied
-from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, placed
+from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.calls import Effect
+from parallel_magics.loops.analysis.copying import altered, copied
+from parallel_magics.loops.analysis.usage import (
+    DEFINITIONS,
+    callee,
+    placed,
+)
 
 
 def blocks(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
@@ -29,9 +33,9 @@ def remainder(
         rest: list[ast.stmt] = []
         for field in ("test", "value"):
             if getattr(statement, field, None) is call:
-                rest = [_altered(statement, **{field: instead})]
+                rest = [altered(statement, **{field: instead})]
         if rest and not whole:  # the cell has moved on, and only an assignment is still owed
-            rest = [_altered(rest[0], body=[ast.Pass()])] if isinstance(statement, ast.If) else rest
+            rest = [altered(rest[0], body=[ast.Pass()])] if isinstance(statement, ast.If) else rest
         for inner in () if rest else blocks(statement):
             if found := remainder(inner, call, instead, namespace, whole):
                 rest = _within(statement, inner, found, namespace, whole)
@@ -40,22 +44,16 @@ def remainder(
     return []
 
 
-def _altered(node: ast.stmt, **fields: Any) -> ast.stmt:
-    node = copy.copy(node)
-    vars(node).update(fields)
-    return node
-
-
 def _within(
     statement: ast.stmt, block: list[ast.stmt], rest: list[ast.stmt], namespace: dict[str, Any], whole: bool
 ) -> list[ast.stmt]:
     """`rest` is what is left of one of the statement's blocks."""
     if isinstance(statement, ast.With | ast.AsyncWith):
         items = [item for each in statement.items for item in _entered_again(each, namespace)]
-        return [_altered(statement, items=items, body=rest)] if items else rest
+        return [altered(statement, items=items, body=rest)] if items else rest
     if isinstance(statement, ast.Try | ast.TryStar) and whole:
         if block is statement.body:
-            return [_altered(statement, body=rest)]
+            return [altered(statement, body=rest)]
         if statement.finalbody and block is not statement.finalbody:
             return [ast.copy_location(ast.Try(rest, [], [], statement.finalbody), statement)]
     return rest
@@ -64,7 +62,7 @@ def _within(
 def _entered_again(item: ast.withitem, namespace: dict[str, Any]) -> list[ast.withitem]:
     """The exception has ended the `with`. To evaluate it anew might empty a file, or hide a rollback."""
     expression, name = item.context_expr, getattr(item.optional_vars, "id", "")
-    if isinstance(expression, ast.Call) and callee(expression) in REPEATABLE:
+    if isinstance(expression, ast.Call) and Effect.REPEATABLE in calls.of_name(callee(expression)):
         return [item]
     file = namespace.get(name)
     if type(file) in (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter) and hasattr(file, "mode"):

@@ -4,10 +4,15 @@ import ast
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection
 
-from parallel_magics.loops.analysis.calls import SHOWS
+from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.effects import Effects, Write
 from parallel_magics.loops.analysis.facts import is_bulk, is_dataframe
-from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee
+from parallel_magics.loops.analysis.usage import (
+    COMPREHENSIONS,
+    callee,
+    calls_in,
+    walk,
+)
 
 
 def runs_at_least_once(loop: ast.For | ast.While, effects: Effects, carried: Collection[str]) -> bool:
@@ -33,8 +38,7 @@ def runs_at_least_once(loop: ast.For | ast.While, effects: Effects, carried: Col
 
 def is_inert(statement: ast.stmt, effects: Effects) -> bool:
     """True if no context manager around it could matter: it prints nothing, and makes only calls that we know."""
-    made = (node for node in ast.walk(statement) if isinstance(node, ast.Call))
-    return all(effects.is_known_call(call) and callee(call) not in SHOWS for call in made)
+    return all(effects.is_known_call(call) and Effect.SHOWS not in effects.of(call) for call in calls_in(statement))
 
 
 def keys_if_infallible(statement: ast.stmt, effects: Effects, in_worker: Collection[str]) -> list[ast.expr] | None:
@@ -78,8 +82,7 @@ def is_deep(write: Write, effects: Effects) -> bool:
 
 
 def may_change_objects(node: ast.AST, effects: Effects) -> bool:
-    calls = (part for part in ast.walk(node) if isinstance(part, ast.Call))
-    return any(effects.writes(node)) or not all(map(effects.is_pure_call, calls))
+    return bool(effects.writes(node)) or not all(map(effects.is_pure_call, calls_in(node)))
 
 
 def cost(statement: ast.AST, effects: Effects) -> int:
@@ -87,5 +90,5 @@ def cost(statement: ast.AST, effects: Effects) -> int:
     slow = (ast.For, ast.While, ast.MatMult, ast.Await, *COMPREHENSIONS)
     return sum(
         isinstance(node, slow) or (isinstance(node, ast.Call) and not effects.is_known_call(node))
-        for node in ast.walk(statement)
+        for node in walk(statement)
     )

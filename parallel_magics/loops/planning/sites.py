@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
-from parallel_magics.loops.analysis.copying import copied
+from parallel_magics.loops.analysis.copying import copied, rewritten
 from parallel_magics.loops.analysis.usage import DEFINITIONS
 from parallel_magics.loops.planning import awaits, comprehensions
 from parallel_magics.loops.planning.remainder import blocks
@@ -26,23 +26,22 @@ class Site:
     one_each: bool = False  # that is a list with one element for each item
 
 
-class _Plain(ast.NodeTransformer):
+def _plain(node: ast.AST) -> Any:
     """Makes a body fit to run inside a function, where a global takes no annotation and needs no declaring."""
-
-    def visit(self, node: ast.AST) -> Any:
-        if isinstance(node, ast.AnnAssign) and node.value:
-            return ast.copy_location(ast.Assign([node.target], node.value), node)
-        if isinstance(node, ast.AnnAssign | ast.Global):
-            return ast.copy_location(ast.Pass(), node)
-        if isinstance(node, ast.AsyncWith | ast.AsyncFor):
-            node = awaits.as_plain(node)
-        return node if isinstance(node, DEFINITIONS) else self.generic_visit(node)
+    if isinstance(node, ast.AnnAssign) and node.value:
+        return ast.copy_location(ast.Assign([node.target], node.value), node)
+    if isinstance(node, ast.AnnAssign | ast.Global):
+        return ast.copy_location(ast.Pass(), node)
+    if isinstance(node, ast.AsyncWith | ast.AsyncFor):
+        [node] = rewritten([awaits.as_plain(node)], _plain)
+        return node
+    return node if isinstance(node, (*DEFINITIONS, ast.expr)) else None
 
 
 def find_sites(statements: list[ast.stmt]) -> Iterator[Site]:
     for statement in statements:
         if isinstance(statement, ast.For):
-            body = [_Plain().visit(each) for each in copied(statement.body)]
+            body = rewritten(copied(statement.body), _plain)
             yield Site(
                 statement=statement,
                 loop=ast.copy_location(ast.For(statement.target, statement.iter, body, []), statement),

@@ -5,17 +5,25 @@ statement, it records the step's number and the values that the step needs; the 
 """
 
 import ast
-import copy
+import itertools
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.carried import Uses
-from parallel_magics.loops.analysis.copying import copied
+from parallel_magics.loops.analysis.copying import altered
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.files import Files
-from parallel_magics.loops.analysis.usage import callee, jumps, placed, sure_if_true, usage, walk_scope
+from parallel_magics.loops.analysis.usage import (
+    callee,
+    calls_in,
+    jumps,
+    placed,
+    sure_if_true,
+    usage,
+    walk_scope,
+)
 from parallel_magics.loops.planning import shortcuts
 from parallel_magics.loops.planning.steps import Reason, Step
 from parallel_magics.loops.planning.subexpressions import Cutter, only_opens
@@ -69,6 +77,7 @@ class _Mark(NamedTuple):
 
 
 _EARLIER = "it may hold a value from an earlier iteration"
+_MOST_PASSES = 16  # over an inner loop. One that takes more is ordered as a whole
 
 
 def _recorded(name: str) -> str:
@@ -93,6 +102,10 @@ class Splitter:
         self._taken: list[tuple[str, Reason]] = []  # each time that a variable came to be held
         self._exits: list[list[Flow]] = []  # the flows at `break` and `continue`, for each inner loop
         self._modes: list[ast.withitem] = []
+        # Nested blocks are walked again and again. What an earlier walk found keeps that from doubling at each level.
+        self._held_in: dict[ast.stmt, dict[str, Reason]] = {}  # what each inner loop hands to the kernel
+        self._with_steps: dict[ast.stmt, dict[str, Reason]] = {}  # the same for each statement that has a step
+        self._changeable = setting.from_worker - setting.constant
         start = setting.targets | setting.private
         self.body = self._block(
             body, Flow(held={name: Reason(name, _EARLIER) for name in setting.bound - start}, assigned=start)
@@ -116,14 +129,18 @@ class Splitter:
     def _statement(self, node: ast.stmt, flow: Flow) -> ast.stmt:
         if flow.skipped:
             return self._order(node, flow, flow.skipped, cut=False)
-        handler = _HANDLERS.get(type(node), Splitter._simple)
-        before, mark = flow.copy(), self._mark()
-        outcome = handler(self, node, flow)
-        if not isinstance(outcome, Reason):
-            return outcome
-        del self.steps[mark.steps :], self._taken[mark.taken :]
-        flow.become([before])
-        return self._ordered_try(node, flow, outcome) if isinstance(node, ast.Try) else self._order(node, flow, outcome)
+        handler, mark = _HANDLERS.get(type(node)), self._mark()
+        before = flow.copy() if handler else flow
+        outcome = (handler or Splitter._simple)(self, node, flow)
+        if isinstance(outcome, Reason):
+            del self.steps[mark.steps :], self._taken[mark.taken :]
+            vars(flow).update(vars(before))
+            order: Callable[..., ast.stmt] = self._ordered_try if isinstance(node, ast.Try) else self._order
+            outcome = order(node, flow, outcome)
+        self._with_steps.pop(node, None)
+        if len(self.steps) > mark.steps:
+            self._with_steps[node] = self._held_since(mark)
+        return outcome
 
     def _obstacle(self, flow: Flow, *nodes: ast.AST | None) -> Reason | None:
         """Why these cannot be evaluated in a worker."""
@@ -185,12 +202,13 @@ class Splitter:
             return reason
         self._run_in_worker(flow, node.subject)
         flows = [flow.copy() for _ in node.cases]
-        for header, case, inner in zip(headers, node.cases, flows, strict=True):
+        cases = []
+        for case, inner in zip(node.cases, flows, strict=True):
             self._run_in_worker(inner, case.pattern, case.guard)
-            header.body = self._block(case.body, inner)
+            cases.append(altered(case, body=self._block(case.body, inner)))
         catches_all = isinstance(last := headers[-1].pattern, ast.MatchAs) and not (last.pattern or headers[-1].guard)
         flow.become(flows if catches_all else [flow, *flows])
-        return ast.copy_location(ast.Match(node.subject, headers), node)
+        return ast.copy_location(ast.Match(node.subject, cases), node)
 
     def _for(self, node: ast.For | ast.While, flow: Flow) -> ast.stmt | Reason:
         if isinstance(node, ast.For):
@@ -198,8 +216,11 @@ class Splitter:
                 return reason
             self._run_in_worker(flow, node.iter)
         header = node.target if isinstance(node, ast.For) else node.test
-        mark, split = self._mark(), copy.copy(node)
-        while True:  # until what one pass hands to the kernel is known at the start of the next
+        mark, split, held = self._mark(), altered(node), self._held_in.setdefault(node, {})
+        for name, known in held.items():
+            if name not in flow.held:
+                self._hold(flow, name, known)
+        for passes in itertools.count(1):  # until what one pass hands to the kernel is known at the start of the next
             del self.steps[mark.steps :]
             if reason := self._obstacle(flow, header):
                 return reason
@@ -214,7 +235,10 @@ class Splitter:
             flow.assigned -= usage(node).deletes
             if not taken:
                 break
+            if passes == _MOST_PASSES:
+                return taken.popitem()[1]
             flow.held |= taken
+            held |= taken
         flow.become(
             [inner, *exits]
             if shortcuts.runs_at_least_once(node, self.setting.effects, self.setting.carried)
@@ -232,20 +256,21 @@ class Splitter:
             return reason
         self._run_in_worker(flow, *node.items)
         before, mark = flow.copy(), self._mark()
-        kinds = [callee(item.context_expr) if isinstance(item.context_expr, ast.Call) else "" for item in node.items]
+        made = [item.context_expr for item in node.items if isinstance(item.context_expr, ast.Call)]
+        kinds, effects = list(map(callee, made)), self.setting.effects
         modes = [
-            ast.withitem(item.context_expr, None)
-            for item, kind in zip(node.items, kinds, strict=True)
-            if kind in calls.MODES and self.setting.bound.isdisjoint(usage(item.context_expr).reads)
+            ast.withitem(call, None)
+            for call in made
+            if Effect.SETS_MODE in effects.of(call) and self.setting.bound.isdisjoint(usage(call).reads)
         ]
         outer, self._modes = self._modes, self._modes + modes
         split = ast.copy_location(ast.With(node.items, self._block(node.body, flow)), node)
         self._modes = outer
-        harmless = len(modes) + kinds.count("open") == len(kinds)
+        harmless = len(modes) + kinds.count("open") == len(node.items)
         for step in self.steps[mark.steps :]:  # it will run when the worker has left the block
             needs_manager = not usage(*node.items).binds.isdisjoint(step.exports)
             fails = "suppress" in kinds and step.hashed is None
-            if needs_manager or fails or not (harmless or shortcuts.is_inert(step.kernel, self.setting.effects)):
+            if needs_manager or fails or not (harmless or shortcuts.is_inert(step.kernel, effects)):
                 return step.reason
         if "suppress" in kinds:
             before.held |= self._held_since(mark)
@@ -253,7 +278,7 @@ class Splitter:
         return split
 
     def _try(self, node: ast.Try | ast.TryStar, flow: Flow) -> ast.stmt | Reason:
-        before, mark, split = flow.copy(), self._mark(), copy.copy(node)
+        before, mark, split = flow.copy(), self._mark(), altered(node)
         if reason := self._obstacle(flow, *(handler.type for handler in node.handlers)):
             return reason
         split.body = self._block(node.body, flow)
@@ -267,8 +292,7 @@ class Splitter:
             if handler.name in self.setting.carried:
                 return Reason(handler.name, self.setting.carried[handler.name])
             self._assign(inner, [handler.name] if handler.name else [])
-            split.handlers.append(copy.copy(handler))
-            split.handlers[-1].body = self._block(handler.body, inner)
+            split.handlers.append(altered(handler, body=self._block(handler.body, inner)))
             self._run_in_worker(inner, ast.Name(handler.name, ast.Del()) if handler.name else None)
         flow.become(flows)
         if node.finalbody:
@@ -287,6 +311,9 @@ class Splitter:
         """The kernel runs the `try`, since its own statements may raise; the worker runs the start of it."""
         inner, prelude, mark = flow.copy(), list[ast.stmt](), self._mark()
         for statement in node.body:
+            if statement in self._with_steps:
+                self._taken += self._with_steps[statement].items()
+                break
             trial = inner.copy()
             split = self._statement(statement, trial)
             if len(self.steps) > mark.steps or (node.finalbody and any(jumps([statement]))):
@@ -296,10 +323,9 @@ class Splitter:
             inner = trial
         rest, cutter = node.body[len(prelude) :], self._cutter(inner)
         cutter.may_raise = True
-        kernel = copied(node)
         first = [cutter.statement(rest[0], self._keeps_call(rest[0]))] if rest else []
         resume = placed(ast.parse("_pm_unwrap(_pm_prelude)").body[0], node)
-        kernel.body = [resume, *first, *kernel.body[len(prelude) + 1 :]]
+        kernel = altered(node, body=[resume, *first, *rest[1:]])
         flow.held |= self._held_since(mark)
         flow.assigned -= usage(*node.body).deletes
         step = self._record(node, kernel, cutter.subexpressions, flow, reason)
@@ -307,17 +333,14 @@ class Splitter:
         return step
 
     def _cutter(self, flow: Flow) -> Cutter:
-        changeable = self.setting.from_worker - self.setting.constant
-        return Cutter(
-            is_free=lambda part: not self._obstacle(flow, part), effects=self.setting.effects, changeable=changeable
-        )
+        return Cutter(lambda part: not self._obstacle(flow, part), self.setting.effects, self._changeable)
 
     def _keeps_call(self, node: ast.stmt) -> bool:
         return not self.setting.made_in_kernel.isdisjoint(usage(node).binds)
 
     def _order(self, node: ast.stmt, flow: Flow, reason: Reason, cut: bool = True) -> Step:
         cutter = self._cutter(flow)
-        kernel = cutter.statement(node, self._keeps_call(node)) if cut else copied(node)
+        kernel = cutter.statement(node, self._keeps_call(node)) if cut else node
         return self._record(node, kernel, cutter.subexpressions, flow, reason)
 
     def _record(
@@ -326,9 +349,7 @@ class Splitter:
         setting, step, found = self.setting, ast.copy_location(Step(), node), usage(kernel)
         reads = setting.uses.reach(found.reads).keys()
         step.original, step.subexpressions, step.reason = node, subexpressions, reason
-        costly = [
-            part for part in ast.walk(kernel) if isinstance(part, ast.Call) and not setting.effects.is_known_call(part)
-        ]
+        costly = [call for call in calls_in(kernel) if not setting.effects.is_known_call(call)]
         step.cost = shortcuts.cost(kernel, setting.effects)
         step.blocker = (
             not flow.skipped and next(filter(None, (self._obstacle(flow, c) for c in costly)), None)
@@ -336,17 +357,18 @@ class Splitter:
         step.kernel = ast.copy_location(ast.With(self._modes, [kernel]), node) if self._modes else kernel
         step.binds = found.binds | (setting.uses.rebinds(found.reads) & setting.bound)
         overwritten = set() if flow.skipped else found.sure
-        step.exports = sorted((reads | (step.binds - overwritten)) & setting.bound - setting.carried.keys())
-        step.assigned = flow.assigned - flow.held.keys()
+        own = setting.bound.intersection(reads | (step.binds - overwritten))
+        step.exports = sorted(name for name in own if name not in setting.carried)
+        step.assigned = {name for name in own if name in flow.assigned and name not in flow.held}
         step.hashed = shortcuts.keys_if_infallible(kernel, setting.effects, step.assigned)
         step.leaves = any(jumps([node] if isinstance(node, ast.Break | ast.Continue) else [kernel])) or any(
             isinstance(part, ast.Raise) for part in walk_scope(node)
         )
         self.steps.append(step)
         if setting.in_threads and step.hashed is None:
-            for name in sorted(_handed_on(step) & setting.from_worker - setting.constant):
+            for name in sorted(_handed_on(step) & self._changeable):
                 self._hold(flow, _recorded(name), Reason(name, f"line {node.lineno} must see it as it was"))
-        self.exposed |= (reads & setting.bound) - flow.assigned
+        self.exposed |= setting.bound.intersection(reads) - flow.assigned
         if self._may_change_own(kernel, reads, bool(subexpressions)):
             self.risky = True
             for name in sorted(setting.bound - setting.constant - setting.private - flow.held.keys()):
@@ -355,7 +377,8 @@ class Splitter:
             kept = flow.held.get(name) if name in reads else None
             root = step.blocker.root or step.blocker.variable
             self._hold(flow, name, kept or Reason(name, f"line {node.lineno} sets it, in the kernel", root))
-        flow.assigned = (flow.assigned | found.sure) - (found.deletes - found.sure)
+        flow.assigned -= found.deletes
+        flow.assigned |= found.sure
         if step.leaves:
             flow.skipped = Reason(reason.variable, f"line {node.lineno}, which is ordered, may skip this line")
         return step
@@ -363,19 +386,16 @@ class Splitter:
     def _may_change_own(self, kernel: ast.stmt, reads: Collection[str], has_subexpressions: bool) -> bool:
         """Whether a step may change an object that the worker also holds, and could read afterwards."""
         setting = self.setting
-        own = setting.bound - setting.constant
         opened = usage(*kernel.items).binds if isinstance(kernel, ast.With) and only_opens(kernel) else set()
         for write in setting.effects.writes(kernel):
-            if write.root in setting.from_worker - opened:
+            if write.root in setting.from_worker and write.root not in opened:
                 return True
             if write.root.startswith("_pm_part") or (
                 write.root in setting.viewed and shortcuts.is_deep(write, setting.effects)
             ):
                 return True
-        given = has_subexpressions or not own.isdisjoint(reads)
-        return given and any(
-            isinstance(part, ast.Call) and setting.effects.is_users_call(part) for part in ast.walk(kernel)
-        )
+        given = has_subexpressions or not setting.bound.intersection(reads) <= setting.constant
+        return given and any(map(setting.effects.is_users_call, calls_in(kernel)))
 
 
 _HANDLERS: dict[type, Callable[[Splitter, Any, Flow], ast.stmt | Reason]] = {

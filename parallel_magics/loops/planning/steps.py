@@ -42,6 +42,6 @@ class Step(ast.stmt):
     leaves = False  # it may skip the statements after it
     settled = False  # no later code of the worker can change an object
 
-
-def preludes(steps: list[Step]) -> list[ast.stmt]:
-    return [statement for step in steps for statement in step.prelude or ()]
+    def workers_part(self) -> list[ast.AST]:
+        """What the worker runs before it records the step."""
+        return [*(self.prelude or ()), *self.subexpressions]

@@ -1,17 +1,23 @@
 """Cuts out of an ordered statement the subexpressions that a worker can evaluate."""
 
 import ast
+import bisect
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from parallel_magics.loops.analysis import calls
-from parallel_magics.loops.analysis.copying import copied
+from parallel_magics.loops.analysis.calls import Effect
+from parallel_magics.loops.analysis.copying import altered
 from parallel_magics.loops.analysis.effects import Effects
-from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, usage, walk_scope
+from parallel_magics.loops.analysis.usage import (
+    COMPREHENSIONS,
+    callee,
+    usage,
+    walk_scope,
+)
 from parallel_magics.loops.planning import shortcuts
 
 _DISPLAYS = (ast.Tuple, ast.List, ast.Set, ast.Dict, ast.Starred, ast.Slice, ast.FormattedValue)
-_LAZY = ("map", "filter", "zip", "iter", "enumerate", "reversed", "open")
 _WORK = (ast.Call, ast.BinOp, *COMPREHENSIONS)
 
 
@@ -21,7 +27,10 @@ def subexpression_name(number: int) -> str:
 
 def text_of(part: ast.expr, stand_ins: dict[str, str]) -> str:
     """The part as the user wrote it."""
-    text = ast.unparse(part.args[0] if isinstance(part, ast.Call) and callee(part) == "_pm_drain" else part)
+    try:
+        text = ast.unparse(part.args[0] if isinstance(part, ast.Call) and callee(part) == "_pm_drain" else part)
+    except RecursionError:
+        return f"the long expression on line {part.lineno}"
     for ours, theirs in stand_ins.items():
         text = text.replace(ours, theirs)
     return text
@@ -47,29 +56,28 @@ class Cutter:
     _inspected: bool = False  # those parts look at the iteration's objects
     _changed: bool = False  # or may change them
 
-    def statement(self, original: ast.stmt, keep_call: bool) -> ast.stmt:
-        """A copy with names in place of the parts. With `keep_call`, an assigned value is made in the kernel."""
-        node = copied(original)
+    def statement(self, node: ast.stmt, keep_call: bool) -> ast.stmt:
+        """The statement with names in place of the parts. With `keep_call`, an assigned value is made in the kernel."""
         match node:
-            case ast.Assign():
-                node.value = self._inside(node.value) if keep_call else self._cut(node.value)
-                node.targets = [self._inside(target) for target in node.targets]
-            case ast.AugAssign():
-                self._inside(node.target)
-                node.value = self._cut(node.value, consumed=True)
-            case ast.Expr():
-                node.value = self._cut(node.value)
-            case ast.If() | ast.Assert():
-                node.test = self._cut(node.test)
-            case ast.For():
-                self._inside(node.iter)
-            case ast.With():
-                self._inside(node.items[0].context_expr)
+            case ast.Assign(targets, value):
+                value = self._inside(value) if keep_call else self._cut(value)
+                return altered(node, value=value, targets=list(map(self._inside, targets)))
+            case ast.AugAssign(target, _, value):
+                return altered(node, target=self._inside(target), value=self._cut(value, consumed=True))
+            case ast.Expr(value):
+                return altered(node, value=self._cut(value))
+            case ast.If(test) | ast.Assert(test):
+                return altered(node, test=self._cut(test))
+            case ast.For(_, source):
+                return altered(node, iter=self._inside(source))
+            case ast.With([item, *items], [first, *rest]):
+                item = altered(item, context_expr=self._inside(item.context_expr))
                 if only_opens(node):  # which sets no mode, and swallows no exception
-                    self._rebound |= usage(*node.items).binds
-                    node.body[0] = self.statement(node.body[0], keep_call)
-            case ast.Match():
-                node.subject = self._cut(node.subject)
+                    self._rebound |= usage(item, *items).binds
+                    first = self.statement(first, keep_call)
+                return altered(node, items=[item, *items], body=[first, *rest])
+            case ast.Match(subject):
+                return altered(node, subject=self._cut(subject))
         return node
 
     def _is_worthwhile(self, node: ast.expr) -> bool:
@@ -102,9 +110,10 @@ class Cutter:
             self._changed = self._changed or shortcuts.may_change_objects(node, self.effects)
 
     def _cut(self, node: ast.expr, consumed: bool = False) -> ast.expr:
-        lazy = isinstance(node, ast.GeneratorExp) or (isinstance(node, ast.Call) and callee(node) in _LAZY)
+        effects = self.effects.of(node) if isinstance(node, ast.Call) else calls.NOTHING
+        lazy = isinstance(node, ast.GeneratorExp) or Effect.GIVES_ITERATOR in effects
         if (lazy and not consumed) or not self._is_worthwhile(node) or not self._may_move(node):
-            self._note_kernels(self._inside(node))
+            self._note_kernels(node := self._inside(node))
             return node
         drain = ast.copy_location(ast.Call(ast.Name("_pm_drain", ast.Load()), [node], []), node)
         self.subexpressions.append(drain if consumed and isinstance(node, ast.Call | ast.GeneratorExp) else node)
@@ -116,45 +125,59 @@ class Cutter:
         """Cut among the operands that are sure to be evaluated."""
         match node:
             case ast.Lambda():
-                pass
-            case ast.BoolOp():
-                node.values[0] = self._cut(node.values[0])
-            case ast.IfExp():
-                node.test = self._cut(node.test)
-            case ast.Compare():
-                node.left, node.comparators[0] = self._cut(node.left), self._cut(node.comparators[0])
+                return node
+            case ast.BinOp():
+                return self._inside_chain(node)
+            case ast.BoolOp(_, [first, *rest]):
+                return altered(node, values=[self._cut(first), *rest])
+            case ast.IfExp(test):
+                return altered(node, test=self._cut(test))
+            case ast.Compare(left, _, [first, *rest]):
+                return altered(node, left=self._cut(left), comparators=[self._cut(first), *rest])
             case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
-                whole = not isinstance(node, ast.GeneratorExp)
-                node.generators[0].iter = self._cut(node.generators[0].iter, consumed=whole)
-            case ast.Starred(ctx=ast.Load()):
-                node.value = self._cut(node.value, consumed=True)
-            case ast.Call():
-                self._receiver(node.func)
-                node.args = [self._cut(each, consumed=callee(node) in calls.CONSUMERS) for each in node.args]
-                for keyword in node.keywords:
-                    changed = keyword.arg in calls.CHANGES_KEYWORD
-                    keyword.value = self._receiver(keyword.value) if changed else self._cut(keyword.value)
+                source = self._cut(node.generators[0].iter, consumed=not isinstance(node, ast.GeneratorExp))
+                return altered(node, generators=[altered(node.generators[0], iter=source), *node.generators[1:]])
+            case ast.Starred(value, ast.Load()):
+                return altered(node, value=self._cut(value, consumed=True))
+            case ast.Call(function, arguments, keywords):
+                function, consumes = self._receiver(function), Effect.CONSUMES in self.effects.of(node)
+                arguments = [self._cut(each, consumes) for each in arguments]
+                return altered(node, func=function, args=arguments, keywords=list(map(self._keyword, keywords)))
             case ast.Attribute() | ast.Subscript() if not isinstance(node.ctx, ast.Load):
-                self._receiver(node)
-            case ast.JoinedStr():
-                for part in node.values:
-                    self._inside(part)
-            case ast.FormattedValue():
-                node.value = self._cut(node.value)
-            case _:
-                cut = self._cut if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) else self._inside
-                for name, value in ast.iter_fields(node):
-                    if isinstance(value, ast.expr):
-                        setattr(node, name, cut(value))
-                    elif isinstance(value, list):
-                        value[:] = [cut(each) if isinstance(each, ast.expr) else each for each in value]
-        return node
+                return self._receiver(node)
+            case ast.JoinedStr(parts):
+                return altered(node, values=list(map(self._inside, parts)))
+            case ast.FormattedValue(value):
+                return altered(node, value=self._cut(value))
+        cut = self._cut if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) else self._inside
+        fields = dict(ast.iter_fields(node))
+        for name, operand in fields.items():
+            if isinstance(operand, ast.expr):
+                fields[name] = cut(operand)
+            elif isinstance(operand, list):
+                fields[name] = [cut(each) if isinstance(each, ast.expr) else each for each in operand]
+        return altered(node, **fields)
+
+    def _inside_chain(self, node: ast.BinOp) -> ast.expr:
+        """Cut the longest start of `a + b + c` that can move, and then each further operand. The chain may be long."""
+        links = [node]
+        while isinstance(links[-1].left, ast.BinOp):
+            links.append(links[-1].left)
+        del links[bisect.bisect_left(links, True, lo=1, key=self._may_move) :]
+        made = operand = self._cut(links[-1].left)
+        examples = {}  # of the operands so far, one for each way in which they matter to `_note_kernels`
+        for link in reversed(links):
+            looks = not usage(operand).reads.isdisjoint(self.changeable)
+            examples[looks, shortcuts.may_change_objects(operand, self.effects)] = operand
+            made = altered(link, left=made, right=(operand := self._cut(link.right)))
+            self._note_kernels(altered(made, left=ast.Tuple(list(examples.values()), ast.Load())))
+        return made
+
+    def _keyword(self, node: ast.keyword) -> ast.keyword:
+        return altered(node, value=(self._receiver if node.arg in calls.CHANGES_KEYWORD else self._cut)(node.value))
 
     def _receiver(self, node: ast.expr) -> ast.expr:
         """An object that may be changed must be reached from its variable, so only keys and calls are cut."""
-        if isinstance(node, ast.Attribute | ast.Subscript):
-            node.value = self._receiver(node.value)
-            if isinstance(node, ast.Subscript):
-                node.slice = self._cut(node.slice)
-            return node
-        return self._cut(node)
+        if isinstance(node, ast.Subscript):
+            return altered(node, value=self._receiver(node.value), slice=self._cut(node.slice))
+        return altered(node, value=self._receiver(node.value)) if isinstance(node, ast.Attribute) else self._cut(node)

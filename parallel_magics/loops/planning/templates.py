@@ -1,31 +1,32 @@
 """Makes syntax from a template of text."""
 
 import ast
+import functools
 from typing import Any
 
 
-class _Filler(ast.NodeTransformer):
-    """Puts syntax in place of the names in capitals of a template."""
-
-    def __init__(self, parts: dict[str, Any]) -> None:
-        self._parts = parts
-
-    def visit_Expr(self, node: ast.Expr) -> Any:
-        part = self._parts.get(getattr(node.value, "id", ""))
-        return part if isinstance(part, list) else self.generic_visit(node)
-
-    def visit_Name(self, node: ast.Name) -> Any:
-        return self._parts.get(node.id, node)
+@functools.lru_cache(maxsize=256)
+def _parse(template: str) -> list[ast.stmt]:
+    return ast.parse(template).body
 
 
 def fill(template: str, at: Any, **parts: Any) -> list[ast.stmt]:
     """Statements from a template, placed at the line of `at`. A name in capitals stands for one of `parts`."""
-    tree = ast.parse(template)
-    for node in ast.walk(tree):
-        if hasattr(node, "lineno"):
-            node.lineno = node.end_lineno = at.lineno  # type: ignore[attr-defined]
-            node.col_offset = node.end_col_offset = 0  # type: ignore[attr-defined]
-    return list(_Filler(parts).visit(tree).body)
+    place = {"lineno": at.lineno, "end_lineno": at.lineno, "col_offset": 0, "end_col_offset": 0}
+
+    def made(node: Any) -> Any:
+        if isinstance(node, list):
+            return [part for each in map(made, node) for part in (each if isinstance(each, list) else [each])]
+        if not isinstance(node, ast.AST) or not (node._fields or node._attributes):
+            return node
+        if isinstance(node, ast.Name) and node.id in parts:
+            return parts[node.id]
+        fields = {name: made(getattr(node, name)) for name in node._fields}
+        if isinstance(node, ast.Expr) and isinstance(fields["value"], list):
+            return fields["value"]
+        return type(node)(**fields, **(place if node._attributes else {}))
+
+    return list(made(_parse(template)))
 
 
 def expression(template: str, at: Any, **parts: Any) -> Any:

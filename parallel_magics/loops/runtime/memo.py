@@ -7,6 +7,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.facts import Facts, is_bulk
 from parallel_magics.loops.analysis.iterable import Reach
 from parallel_magics.loops.analysis.usage import callee, usage
@@ -35,7 +36,7 @@ class Memo:
     def keep(self, program: Program, facts: Facts, loop: ast.For) -> None:
         plan, nodes = program.plan, list(ast.walk(ast.Module(loop.body, [])))
         made = [node for node in nodes if isinstance(node, ast.Call)]
-        self._has_files = any(callee(call) in calls.OPENS_FILE | calls.WRITES_FILE for call in made)
+        self._has_files = any(calls.of_name(callee(call)) & (Effect.OPENS | Effect.WRITES_PATH) for call in made)
         if plan.ahead or plan.stand_ins or plan.dataframes or plan.slots.reads or plan.private:
             self._program = None
             return

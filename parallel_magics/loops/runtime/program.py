@@ -8,6 +8,7 @@ from dataclasses import replace
 from types import CodeType
 
 from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.carried import changed_by
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.traces import leaves_traces
@@ -28,10 +29,10 @@ class Program:
     def __init__(self, plan: Plan, facts: Facts, filename: str, own: Collection[str], is_kept: bool) -> None:
         """The variables in `own` are not the notebook's, but the loop's."""
         self.plan, self._filename, self._own = plan, filename, sorted(own)
-        self.layout = Layout(plan) if is_kept else None  # first, since compiling changes the plan's syntax
+        self.layout = Layout(plan) if is_kept else None
         self.read_after_steps = _read_after_steps(plan.body)
         self.is_repeat = False  # an earlier job has run it
-        self.seeds_itself = not calls.SEEDS.isdisjoint(facts.callees.words)
+        self.seeds_itself = Effect.SEEDS in calls.of_code(facts.callees)
         written = (names_in(code_of(function)).written for function in facts.callees.functions)
         self.rebound_by_helpers = frozenset[str]().union(*written)
         self.leaves_traces = leaves_traces(facts.callees)

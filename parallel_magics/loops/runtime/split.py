@@ -26,6 +26,7 @@ from parallel_magics.jobs.ledger import Piece
 from parallel_magics.jobs.run import Delivery, Kind, RunSpec, Setback
 from parallel_magics.jobs.store import keeping
 from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.usage import bound_by, callee, usage, walk_scope
 from parallel_magics.loops.planning import advice
 from parallel_magics.loops.planning.plan import Plan
@@ -62,7 +63,7 @@ class _OutOfTime(Exception):
 def _warn_of_settings(plan: Plan, filename: str, in_threads: bool) -> None:
     """The worker's code holds steps in place of the ordered statements, so this sees only what workers run."""
     for call in walk_scope(*plan.body):
-        if isinstance(call, ast.Call) and callee(call) in calls.SETTERS:
+        if isinstance(call, ast.Call) and Effect.SETS_PROCESS in calls.of_name(callee(call)):
             where = "in one worker: not in the notebook, nor for every later iteration"
             message = (
                 f"`{ast.unparse(call.func)}` on line {call.lineno} changes a setting "

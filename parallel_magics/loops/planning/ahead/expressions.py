@@ -1,14 +1,24 @@
 """Moves the draws and reads inside a statement to the first stage, and puts their values in their places."""
 
 import ast
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
-from parallel_magics.loops.analysis import calls, early, estimators
-from parallel_magics.loops.analysis.copying import copied
+from parallel_magics.loops.analysis import early, estimators
+from parallel_magics.loops.analysis.calls import Effect
+from parallel_magics.loops.analysis.copying import altered
 from parallel_magics.loops.analysis.draws import place_of
 from parallel_magics.loops.analysis.slots import GIVEN
-from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, placed, target_names, usage
+from parallel_magics.loops.analysis.usage import (
+    COMPREHENSIONS,
+    callee,
+    calls_in,
+    placed,
+    target_names,
+    usage,
+    walk,
+)
 from parallel_magics.loops.planning.ahead.stage import Ahead, Candidates
 from parallel_magics.loops.planning.templates import expression, fill
 from parallel_magics.transfer.kinds import is_value_type
@@ -34,26 +44,26 @@ class Hoister:
     def __init__(self, loop: ast.For, given: Candidates, ahead: Ahead, needed: set[str]) -> None:
         self._loop, self._given, self._ahead, self.needed = loop, given, ahead, set(needed)
         self._effects, self._uses, self._serial = given.effects, given.uses, 0
-        self._body = copied(loop.body)
-        self._changed_by_rest = {
-            name for statement in self._body for name in self._changed_by_slow_part(statement)
-        } - ahead.variables
+        self._body, self._targets = loop.body, set(target_names(loop.target))
+        self._changing = ahead.variables - ahead.readers  # those of which the rest is given values
+        self._changed_by_rest = set().union(*map(self._changed_by_slow_part, self._body)) - ahead.variables
 
     def _changed_by_slow_part(self, statement: ast.stmt) -> set[str]:
         """The variables whose objects it may change, other than by a shuffle that can go ahead."""
         found = {write.root for write in self._effects.writes(statement) if not self._is_draw(write.node)}
-        for node in ast.walk(statement):
+        for node in walk(statement):
             match node:
                 case ast.Expr(ast.Call() as call) if not (self._is_draw(call) or self._is_harmless(call)):
                     parts = [*call.args[:1], getattr(call.func, "value", None)]
                     found |= {part.id for part in parts if isinstance(part, ast.Name)}
-        totals = {getattr(node.target, "id", "") for node in ast.walk(statement) if isinstance(node, ast.AugAssign)}
+        totals = {getattr(node.target, "id", "") for node in walk(statement) if isinstance(node, ast.AugAssign)}
         constant = {name for name, value in self._given.facts.first.items() if is_value_type(type(value))}
         return {name for name in found - (constant - totals) if self._effects.is_bound(name)}
 
     def _is_harmless(self, call: ast.Call) -> bool:
         """Any other call whose result is dropped is there to change something."""
-        return self._effects.is_known_call(call) or callee(call) in calls.WRITES_FILE | {"sleep"}
+        saves = self._effects.of(call) & (Effect.HARMLESS | Effect.WRITES_PATH)
+        return bool(saves) or self._effects.is_known_call(call)
 
     def _is_draw(self, node: ast.AST) -> bool:
         return isinstance(node, ast.Call) and place_of(node) in self._ahead.draws and callee(node) != "_pm_unwrap"
@@ -64,16 +74,19 @@ class Hoister:
         return reads or self._is_draw(node)
 
     def _has_effect(self, node: ast.AST) -> bool:
-        return any(map(self._is_effect, ast.walk(node)))
+        return any(map(self._is_effect, calls_in(node)))
 
     def _is_quick(self, node: ast.AST) -> bool:
         return early.is_quick(node, self._effects, self._ahead.draws, self._ahead.readers)
 
     def _changes(self, node: ast.AST) -> set[str]:
         """The variables that it binds, or changes in place."""
-        fits = {(name, method) for name in self._ahead.refitted for method in estimators.FITS}  # these fit a copy
-        writes = (each for each in self._effects.writes(node) if estimators.method_called(each.node) not in fits)
-        return usage(node).binds | {write.root for write in writes}
+        found = set(usage(node).binds)
+        for write in self._effects.writes(node):
+            name, method = estimators.method_called(write.node)
+            if not (name in self._ahead.refitted and method in estimators.FITS):  # which fits a copy
+                found.add(write.root)
+        return found
 
     def _can(self, node: ast.AST, flow: Flow) -> bool:
         """Whether the stage has all that it takes to run this."""
@@ -82,15 +95,15 @@ class Hoister:
         found, ahead = usage(node), self._ahead
         for name, through in self._uses.reach(found.reads).items():
             is_own = self._effects.is_bound(name) or name in self._given.barred
-            if is_own and (name not in flow.known or through != name or name in ahead.refitted - flow.stale):
+            is_fitted = name in ahead.refitted and name not in flow.stale
+            if is_own and (name not in flow.known or through != name or is_fitted):
                 return False
-        writes = list(self._effects.writes(node))
-        if not all(write.direct and write.root in ahead.depths.keys() | ahead.readers for write in writes):
-            return False
-        if not set(target_names(self._loop.target)).isdisjoint(write.root for write in writes):
-            return False
-        keeps = not ahead.variables.isdisjoint(self._changes(node) - ahead.readers)
-        foreign = not found.binds.isdisjoint(self._given.barred - ahead.variables)
+        for write in self._effects.writes(node):
+            is_followed = write.root in ahead.depths or write.root in ahead.readers
+            if not (write.direct and is_followed) or write.root in self._targets:
+                return False
+        keeps = not self._changing.isdisjoint(self._changes(node))
+        foreign = not found.binds & self._given.barred <= ahead.variables
         return not (found.deletes or foreign or (keeps and not self._changed_by_rest.isdisjoint(found.reads)))
 
     def _new_value(self, flow: Flow) -> tuple[ast.Call, str]:
@@ -105,25 +118,25 @@ class Hoister:
         self._ahead.texts[ast.unparse(value)] = ast.unparse(node)
         return fill(f"{name} = VALUE", node, VALUE=node), placed(value, node)
 
-    def _hoist_all(self, node: ast.stmt, flow: Flow, only: str | None = None) -> list[ast.stmt]:
-        """Put values in place of the draws and reads that the statement is sure to make."""
+    def _hoist_all(self, node: ast.stmt, flow: Flow, *fields: str) -> tuple[ast.stmt, list[ast.stmt]]:
+        """The statement with values in place of the draws and reads that it is sure to make, and what makes those."""
         first: list[ast.stmt] = []
-        inner = flow.copy()
-        inner.known -= {part.target.id for part in ast.walk(node) if isinstance(part, ast.NamedExpr)}
-        for name in [only] if only else ["target", "value", "targets"]:
-            self._hoist_field(node, name, inner, first)
+        if self._has_effect(node):
+            assigned = {part.target.id for part in walk(node) if isinstance(part, ast.NamedExpr)}
+            inner = replace(flow, known=flow.known - assigned) if assigned else flow
+            node = self._hoist_fields(node, fields, inner, first)
         if first:
             self._ahead.lines.setdefault(node.lineno, False)
-        return first
+        return node, first
 
-    def _hoist_field(self, node: ast.AST, name: str, flow: Flow, first: list[ast.stmt]) -> None:
-        value, consumed = getattr(node, name, None), isinstance(node, ast.Call) and callee(node) in calls.CONSUMERS
-        if isinstance(value, list):
-            value[:] = [self._hoist(each, flow, first, consumed) for each in value]
-        elif isinstance(value, ast.AST):
-            setattr(node, name, self._hoist(value, flow, first, consumed))
+    def _hoist_fields(self, node: Any, names: Iterable[str], flow: Flow, first: list[ast.stmt]) -> Any:
+        consumed = isinstance(node, ast.Call) and Effect.CONSUMES in self._effects.of(node)
+        fields = {name: getattr(node, name) for name in names if hasattr(node, name)}
+        return altered(node, **{name: self._hoist(value, flow, first, consumed) for name, value in fields.items()})
 
-    def _hoist(self, node: Any, flow: Flow, first: list[ast.stmt], consumed: bool) -> Any:
+    def _hoist(self, node: Any, flow: Flow, first: list[ast.stmt], consumed: bool = False) -> Any:
+        if isinstance(node, list):
+            return [self._hoist(each, flow, first, consumed) for each in node]
         if not isinstance(node, ast.AST) or not self._has_effect(node) or isinstance(node, ast.Lambda):
             return node
         if isinstance(node, ast.GeneratorExp) and not consumed:
@@ -139,32 +152,27 @@ class Hoister:
         if isinstance(node, COMPREHENSIONS):
             return self._hoist_from_comprehension(node, flow, first)
         if isinstance(node, ast.Dict):
-            for n, entry in enumerate(zip(node.keys, node.values, strict=True)):
-                node.keys[n], node.values[n] = (self._hoist(each, flow, first, False) for each in entry)
-        elif isinstance(node, ast.BoolOp):
-            node.values[0] = self._hoist(node.values[0], flow, first, False)
-        else:
-            sure = ["test"] if isinstance(node, ast.IfExp) else node._fields
-            for name in ["left"] if isinstance(node, ast.Compare) and len(node.ops) > 1 else sure:
-                self._hoist_field(node, name, flow, first)
-        return node
+            entries = [self._hoist(list(entry), flow, first) for entry in zip(node.keys, node.values, strict=True)]
+            return altered(node, keys=[key for key, _ in entries], values=[value for _, value in entries])
+        if isinstance(node, ast.BoolOp):
+            return altered(node, values=[self._hoist(node.values[0], flow, first), *node.values[1:]])
+        is_chain = isinstance(node, ast.Compare) and len(node.ops) > 1
+        sure = ["test"] if isinstance(node, ast.IfExp) else ["left"] if is_chain else node._fields
+        return self._hoist_fields(node, sure, flow, first)
 
     def _hoist_from_comprehension(self, node: Any, flow: Flow, first: list[ast.stmt]) -> Any:
         """The stage runs its clauses, and keeps each element's variables and draws."""
-        names = list(dict.fromkeys(name for clause in node.generators for name in target_names(clause.target)))
-        clauses = expression("[None for _ in ()]", node)
-        clauses.generators = node.generators
+        names = list(dict.fromkeys(target_names(*(clause.target for clause in node.generators))))
+        clauses = altered(expression("[None for _ in ()]", node), generators=node.generators)
         if not self._can(clauses, flow) or self._changes(clauses):
-            node.generators[0].iter = self._hoist(node.generators[0].iter, flow, first, False)
-            return node
+            outermost = self._hoist_fields(node.generators[0], ["iter"], flow, first)
+            return altered(node, generators=[outermost, *node.generators[1:]])
         inner, draws = Flow(flow.known | set(names), set(), [], inner=True), list[Any]()
-        for name in ("key", "value") if isinstance(node, ast.DictComp) else ("elt",):
-            self._hoist_field(node, name, inner, draws)
+        node = self._hoist_fields(node, ("key", "value", "elt"), inner, draws)
         parts = [*(ast.Name(name, ast.Load()) for name in names), *(each.value for each in draws)]
-        clauses.elt = ast.copy_location(ast.Tuple(parts, ast.Load()), node)
+        clauses = altered(clauses, elt=ast.copy_location(ast.Tuple(parts, ast.Load()), node))
         self.needed |= usage(clauses).reads
         ours, records = self._value(clauses, flow)
         first += ours
         target = ast.Tuple([ast.Name(name, ast.Store()) for name in (*names, *inner.values)], ast.Store())
-        node.generators = [ast.comprehension(placed(target, node), records, [], 0)]
-        return node
+        return altered(node, generators=[ast.comprehension(placed(target, node), records, [], 0)])

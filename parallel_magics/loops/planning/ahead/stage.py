@@ -32,7 +32,7 @@ class Ahead:
     breaks: bool = False
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Candidates:
     """What may go ahead, and what the rest of the loop is like."""
 

@@ -1,42 +1,52 @@
 """Divides a body's statements between the first stage and the rest."""
 
 import ast
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from parallel_magics.loops.analysis import early, estimators
-from parallel_magics.loops.analysis.copying import copied
+from parallel_magics.loops.analysis.copying import replaced
 from parallel_magics.loops.analysis.draws import place_of
-from parallel_magics.loops.analysis.usage import callee, jumps, placed, target_names, usage
+from parallel_magics.loops.analysis.usage import (
+    callee,
+    calls_in,
+    jumps,
+    lookups,
+    placed,
+    reachable,
+    target_names,
+    usage,
+    walk,
+)
 from parallel_magics.loops.planning.ahead.expressions import Flow, Hoister
 from parallel_magics.loops.planning.ahead.stage import ENDED, UNTIL, Ahead, Candidates
+from parallel_magics.loops.planning.limits import spare_walks
 from parallel_magics.loops.planning.templates import expression, fill
 
 _Halves = tuple[list[ast.stmt], list[ast.stmt]]  # the stage's statements, and the rest's
-
-
-class _Stays(Exception):
-    """These variables and generators cannot go ahead after all."""
-
-    def __init__(self, names: Iterable[str] = (), generators: Iterable[Any] = ()) -> None:
-        self.names, self.generators = set(names), set(map(id, generators))
+_USUAL_WALKS = 6  # over the body, to settle what goes ahead
+_MOST_PASSES = 16  # over an inner loop in one walk. Without a limit, each level of nesting could double them
 
 
 def peel(loop: ast.For, given: Candidates, takes_breaks: bool) -> Ahead | None:
     """As much of the candidates as can go ahead together."""
     variables, draws, needed = given.variables | given.readers, dict(given.draws), set[str]()
-    while variables or draws or takes_breaks:
+    for _ in range(_USUAL_WALKS + spare_walks(loop.body)):
+        if not (variables or draws or takes_breaks):
+            break
         ahead = Ahead(variables=variables, readers=given.readers & variables, draws=draws)
         peeler = _Peeler(loop, given, ahead, needed)
-        try:
-            peeler.run()
-        except _Stays as stays:
-            variables = variables - stays.names
-            draws, needed = {at: each for at, each in draws.items() if id(each) not in stays.generators}, set()
-            continue
-        if peeler.needed <= needed:
+        peeler.run()
+        if peeler.staying:
+            variables, needed = variables - peeler.staying, set()
+        elif peeler.staying_generators:
+            draws, needed = {at: g for at, g in draws.items() if id(g) not in peeler.staying_generators}, set()
+        elif peeler.needed <= needed:
             return ahead if ahead.body else None
-        needed = peeler.needed
+        else:
+            needed = reachable(peeler.needed, peeler.sources)
     return None
 
 
@@ -45,20 +55,22 @@ class _Peeler(Hoister):
 
     def run(self) -> None:
         ahead = self._ahead
-        known = (set(target_names(self._loop.target)) - self._changed_by_rest) | ahead.variables
+        self.staying: set[str] = set()  # the variables that cannot go ahead after all
+        self.staying_generators: set[int] = set()  # by their ids
+        self.sources: defaultdict[str, set[str]] = defaultdict(set)  # what the stage would need to make a temporary
+        self._passes = Counter[ast.For]()
         self._note_depths()
-        ahead.body, ahead.rest = self._block(self._body, Flow(known, ahead.variables - ahead.readers, ahead.values))
+        known = (self._targets - self._changed_by_rest) | ahead.variables
+        ahead.body, ahead.rest = self._block(self._body, Flow(known, set(self._changing), ahead.values))
         ahead.rest = ahead.rest or [ast.copy_location(ast.Pass(), self._loop)]
-        self._check_copies()
-        made = (node for statement in ahead.body for node in ast.walk(statement) if isinstance(node, ast.Call))
-        ahead.reads = {ast.unparse(call) for call in made if early.reader_of(call, self._effects) in ahead.readers}
-
-    def _nodes(self) -> list[ast.AST]:
-        return [node for statement in self._body for node in ast.walk(statement)]
+        if not (self.staying or self.staying_generators):
+            self._check_copies()
+        reads = (call for call in calls_in(*ahead.body) if early.reader_of(call, self._effects) in ahead.readers)
+        ahead.reads = set(map(ast.unparse, reads))
 
     def _note_depths(self) -> None:
         ahead = self._ahead
-        for node in self._nodes():
+        for node in walk(*self._body):
             name, method = estimators.method_called(node)
             if name in ahead.variables and method in estimators.FITS and not self._effects.is_bound(name):
                 ahead.refitted.add(name)
@@ -68,9 +80,9 @@ class _Peeler(Hoister):
                         ahead.depths.setdefault(name, 1)
             if isinstance(node, ast.Expr | ast.Assign | ast.AugAssign | ast.Delete) and self._is_quick(node):
                 for write in self._effects.writes(node):
-                    if write.root in ahead.variables - ahead.readers or _shuffles(write.node):
+                    if write.root in self._changing or _shuffles(write.node):
                         ahead.depths[write.root] = max(len(write.path) + 1, ahead.depths.get(write.root, 0))
-        for name in ahead.variables - ahead.readers:
+        for name in self._changing:
             if estimators.is_estimator(self._given.facts.value(name)):
                 ahead.depths[name] = 1
 
@@ -81,29 +93,30 @@ class _Peeler(Hoister):
                 ours, theirs = self._statement(part, flow)
                 if ours and not flow.inner:
                     first += fill(f"if {part.lineno} > {UNTIL}: continue", part)
-                first, rest = first + ours, rest + theirs
+                first += ours
+                rest += theirs
         return first, rest
 
     def _statement(self, node: ast.stmt, flow: Flow) -> _Halves:
         handler: Callable[[Any, Flow], _Halves | None] = getattr(self, f"_on_{type(node).__name__}", self._on_other)
-        return (None if flow.blocked else handler(node, flow)) or self._leave(node, flow, [])
+        return (None if flow.blocked else handler(node, flow)) or self._leave(node, [], flow)
 
     def _on_other(self, node: ast.stmt, flow: Flow) -> None:
         return None
 
     def _on_Assign(self, node: ast.Assign | ast.AugAssign | ast.Expr | ast.Delete, flow: Flow) -> _Halves | None:
-        changes = self._changes(node)
-        wanted = self._ahead.variables | self._ahead.depths.keys() | self.needed
+        changes, found = self._changes(node), usage(node)
         is_alias = not self._changed_by_rest.isdisjoint(changes) and not self._has_effect(node)
-        if self._can(node, flow) and not is_alias:
-            if not wanted.isdisjoint(changes) or (isinstance(node, ast.Expr) and self._is_effect(node.value)):
-                return self._take(node, flow)
-            known = flow.known | usage(node).sure
-            first = self._hoist_all(node, flow)
-            halves = self._leave(node, flow, first)
-            flow.known = known
-            return halves
-        return self._leave(node, flow, self._hoist_all(node, flow))
+        can = self._can(node, flow) and not is_alias
+        if can and (self._is_wanted(changes) or (isinstance(node, ast.Expr) and self._is_effect(node.value))):
+            return self._take(node, flow)
+        known = (flow.known & changes) | found.sure
+        halves = self._leave(*self._hoist_all(node, flow, "target", "value", "targets"), flow)
+        if can:  # it would be taken if a later line turned out to need it
+            flow.known |= known
+            for name in changes:
+                self.sources[name] |= found.reads
+        return halves
 
     _on_AugAssign = _on_Expr = _on_Delete = _on_Assign
 
@@ -119,7 +132,7 @@ class _Peeler(Hoister):
 
     def _on_If(self, node: ast.If, flow: Flow) -> _Halves | None:
         if not self._can(node.test, flow) or not self._ahead.variables.isdisjoint(usage(node.test).binds):
-            return self._leave(node, flow, self._hoist_all(node, flow, "test"))
+            return self._leave(*self._hoist_all(node, flow, "test"), flow)
         if not self._concerns_stage(node, flow):
             return None
         self.needed |= usage(node.test).reads
@@ -130,7 +143,8 @@ class _Peeler(Hoister):
         bound = self._give(usage(node.test).sure, node, flow)
         other = flow.copy()
         (body, theirs), (orelse, their_else) = self._block(node.body, flow), self._block(node.orelse, other)
-        flow.known, flow.stale, flow.blocked = flow.known & other.known, flow.stale | other.stale, _or(flow, other)
+        flow.known, flow.stale = flow.known & other.known, flow.stale | other.stale
+        flow.blocked |= other.blocked
         nothing = fill("pass", node)
         ours = ast.copy_location(ast.If(test.args[0], body or nothing, orelse), node)
         return [*first, *bound[0], ours], [
@@ -161,21 +175,24 @@ class _Peeler(Hoister):
     def _on_For(self, node: ast.For, flow: Flow) -> _Halves | None:
         """The stage runs the inner loop too, and the rest goes through its record of each pass."""
         targets = set(target_names(node.target))
-        clashes = not targets.isdisjoint(self._given.barred | self._ahead.variables)
+        clashes = targets & self._given.barred or targets & self._ahead.variables
         if (
             node.orelse
             or clashes
             or not self._can(node.iter, flow)
             or not self._concerns_stage(node, flow, jumps=False)
         ):
-            return self._leave(node, flow, self._hoist_all(node, flow, "iter"))
+            return self._leave(*self._hoist_all(node, flow, "iter"), flow)
         changes = self._changes(node)
         start = Flow(flow.known | (targets - self._changed_by_rest), flow.stale | (changes & self._ahead.variables), [])
         start.inner, start.stale = True, start.stale - self._ahead.readers
         while True:  # until what one pass leaves unknown is so at the start of the next
+            self._passes[node] += 1
+            if self._passes[node] > _MOST_PASSES:
+                return None
             inner = start.copy()
             inner.values = []
-            first, rest = self._block(copied(node.body), inner)
+            first, rest = self._block(node.body, inner)
             if inner.blocked and any(isinstance(jump, ast.Break) for jump in jumps(node.body)):
                 return None
             if start.known - targets <= inner.known:
@@ -196,7 +213,7 @@ for {element} in SOURCE:
   finally:
     _pm_list{name}.append(({element}, {values}))
 {name} = _pm_list{name}"""
-        ours = fill(template, node, SOURCE=node.iter, TARGET=copied(node.target), BODY=first)
+        ours = fill(template, node, SOURCE=node.iter, TARGET=node.target, BODY=first)
         self._ahead.texts[ast.unparse(records)] = ast.unparse(node.iter)
         self._ahead.lines.setdefault(node.lineno, False)
         theirs = fill(
@@ -205,10 +222,12 @@ for {element} in SOURCE:
         return ours, theirs
 
     def _concerns_stage(self, node: ast.stmt, flow: Flow, jumps: bool = True) -> bool:
-        wanted = self._ahead.variables | self._ahead.depths.keys() | self.needed
-        leaves = jumps and any(isinstance(part, ast.Break | ast.Continue) for part in ast.walk(node))
+        leaves = jumps and any(isinstance(part, ast.Break | ast.Continue) for part in walk(node))
         binds = self._changes(node) if jumps else self._changes(node) - self.needed
-        return leaves or self._has_effect(node) or not wanted.isdisjoint(binds)
+        return leaves or self._has_effect(node) or self._is_wanted(binds)
+
+    def _is_wanted(self, names: set[str]) -> bool:
+        return any(name in self._ahead.variables or name in self._ahead.depths or name in self.needed for name in names)
 
     def _take(self, node: ast.stmt, flow: Flow) -> _Halves:
         """The stage runs the whole statement."""
@@ -234,9 +253,10 @@ for {element} in SOURCE:
         first, rest = list[ast.stmt](), list[ast.stmt]()
         for name in sorted(names):
             depth = self._ahead.depths.get(name)
-            if depth and name in self._ahead.variables and early.outgrows_copies(name, self._body, self._given.facts):
-                raise _Stays([name])
-            is_followed = depth or name in self._ahead.variables & self.needed  # a later item depends on its content
+            is_carried = name in self._ahead.variables
+            if depth and is_carried and early.outgrows_copies(name, self._given.facts, self._effects):
+                self.staying.add(name)
+            is_followed = depth or (is_carried and name in self.needed)  # a later item depends on its content
             source = expression(f"_pm_snapshot({name}, {depth or 0}, {name!r})" if is_followed else name, at)
             ours, value = self._value(source, flow)
             self._ahead.texts[ast.unparse(value)] = name
@@ -244,16 +264,15 @@ for {element} in SOURCE:
             flow.stale.discard(name)
         return first, rest
 
-    def _leave(self, node: ast.stmt, flow: Flow, first: list[ast.stmt]) -> _Halves:
+    def _leave(self, node: ast.stmt, first: list[ast.stmt], flow: Flow) -> _Halves:
         """The statement stays in the rest. `first` has what was hoisted out of it."""
         ahead, reads = self._ahead, usage(node).reads
-        used, changes = self._uses.reach(reads).keys(), self._changes(node) | self._uses.rebinds(reads)
+        used, changes = set(self._uses.reach(reads)), self._changes(node) | self._uses.rebinds(reads)
         names = (changes & ahead.variables) | (used & ahead.readers)
         names |= {name for name in used & ahead.refitted & flow.stale if not estimators.begins_by_fitting(node, name)}
-        generators = [ahead.draws[place_of(call)] for call in ast.walk(node) if self._is_draw(call)]  # type: ignore[arg-type]
-        if names or generators:
-            raise _Stays(names, () if names else generators)
-        given = ([], []) if flow.blocked and not used & flow.stale else self._give(used & flow.stale, node, flow)
+        self.staying |= names
+        self.staying_generators |= {id(ahead.draws[place_of(call)]) for call in calls_in(node) if self._is_draw(call)}
+        given = self._give(used & flow.stale, node, flow)
         flow.known -= changes
         flow.blocked = flow.blocked or any(jumps([node]))
         return [*given[0], *first], [*given[1], node]
@@ -261,29 +280,21 @@ for {element} in SOURCE:
     def _check_copies(self) -> None:
         """The rest works on copies of what the stage changes in place, so it must neither keep nor change them."""
         ahead, effects, given = self._ahead, self._effects, self._given
-        for name in (ahead.variables & self.needed) - ahead.readers - ahead.depths.keys():
+        for name in (self._changing & self.needed) - ahead.depths.keys():
             is_scalar = type(given.facts.value(name)) in (int, float, str, bytes)
-            if not is_scalar and early.may_be_changed_in_call(name, self._body, given.facts, effects):
-                raise _Stays([name])
+            if not is_scalar and name in early.changed_in_calls(given.facts, effects):
+                self.staying.add(name)
+        writes = sorted((write.node.lineno, write.root) for each in self._body for write in effects.writes(each))
+        last_changed = {name: line for line, name in writes if line in ahead.lines}
+        first_bound = {name: each.lineno for each in reversed(self._body) for name in usage(each).binds}
         for name, depth in ahead.depths.items():
             keepers = effects.keepers(name, depth)
-            last = max((line for line in ahead.lines if self._changes_on(line, name)), default=0)
-            kept_early = any(keepers & usage(each).binds for each in self._body if each.lineno < last)
-            kept = name in ahead.variables and any(each in given.barred for each in keepers)
-            hidden = name not in ahead.refitted and early.may_be_changed_in_call(name, self._body, given.facts, effects)
-            if kept or kept_early or (hidden and name in ahead.variables):
-                raise _Stays([name], ahead.draws.values() if name not in ahead.variables else ())
-
-    def _changes_on(self, line: int, name: str) -> bool:
-        return any(
-            write.root == name and write.node.lineno == line
-            for each in self._loop.body
-            for write in self._effects.writes(each)
-        )
-
-
-def _or(one: Flow, other: Flow) -> bool:
-    return one.blocked or other.blocked
+            kept_early = any(first_bound[each] < last_changed.get(name, 0) for each in keepers if each in first_bound)
+            if name in ahead.variables:
+                is_hidden = name not in ahead.refitted and name in early.changed_in_calls(given.facts, effects)
+                self.staying.update([name] if kept_early or is_hidden or keepers & given.barred else [])
+            elif kept_early:
+                self.staying_generators.update(map(id, ahead.draws.values()))
 
 
 def _shuffles(node: ast.AST) -> bool:
@@ -292,10 +303,8 @@ def _shuffles(node: ast.AST) -> bool:
 
 def _unchained(statement: ast.stmt) -> list[ast.stmt]:
     """`model.set_params(...).fit(...)` as two statements."""
-    node, parent = getattr(statement, "value", None), None
-    while isinstance(node, ast.Call | ast.Attribute):
-        if parent and estimators.method_called(node)[1] == "set_params":
-            parent.value = copied(node.func.value)  # type: ignore[union-attr]
-            return [ast.copy_location(ast.Expr(node), statement), statement]
-        parent, node = (node, node.value) if isinstance(node, ast.Attribute) else (None, node.func)
+    chain = lookups(value) if isinstance(value := getattr(statement, "value", None), ast.expr) else []
+    for parent, node in itertools.pairwise(itertools.takewhile(lambda n: not isinstance(n, ast.Subscript), chain)):
+        if isinstance(parent, ast.Attribute) and estimators.method_called(node)[1] == "set_params":
+            return [ast.copy_location(ast.Expr(node), statement), *replaced([statement], {node: node.func.value})]
     return [statement]
