@@ -116,11 +116,6 @@ def _is_users_namespace(home: Mapping[str, Any]) -> bool:
     return home.get("__name__") == "__main__" or own_file(sys.modules.get(str(home.get("__name__")))) is not None
 
 
-def stored_into(code: CodeType) -> frozenset[str]:
-    """The variables, local or global, with which an assignment to an entry begins: `d` for `d[k][0] = v`."""
-    return names_in(code).stored_into
-
-
 def changes_itself(cls: type, method: str, depth: int = 3) -> bool:
     """Whether a method of the user's is seen to change its object, or to call one that does."""
     function = inspect.getattr_static(cls, method, None) if is_users(cls) else None

@@ -14,7 +14,7 @@ from parallel_magics.loops.analysis import estimators
 from parallel_magics.loops.analysis.facts import UNKNOWN
 from parallel_magics.transfer.callees import Callees
 from parallel_magics.transfer.kinds import is_value_type, loaded
-from parallel_magics.transfer.names import names_in
+from parallel_magics.transfer.names import Names, names_in
 from parallel_magics.transfer.origin import is_users, module_dict, own_file
 from parallel_magics.transfer.tracking.state import attributes_of
 
@@ -262,6 +262,11 @@ def of_code(code: Callees) -> Effect:
             else:
                 found |= _of_library(owner, word) if owner in names.imported else of_name(word)
     return found | _union(map(of_name, code.words - code.of_modules - resolved))
+
+
+def changed_variables(names: Names) -> frozenset[str]:
+    """The variables, local or global, whose objects a function is seen to change: by `d[k] = v`, or `rows.pop()`."""
+    return names.stored_into | {owner for owner, word in names.attributes if E.CHANGES_RECEIVER in of_name(word)}
 
 
 def is_data(obj: Any) -> bool:

@@ -10,12 +10,7 @@ from typing import Any, NamedTuple
 from parallel_magics.loops.analysis.copying import replaced
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.slots import is_column
-from parallel_magics.loops.analysis.usage import (
-    DEFINITIONS,
-    Index,
-    callee,
-    index_of,
-)
+from parallel_magics.loops.analysis.usage import DEFINITIONS, Index, callee, index_of
 from parallel_magics.transfer.kinds import loaded
 
 _serial = itertools.count()

@@ -7,10 +7,7 @@ from typing import Any
 from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.facts import UNKNOWN, is_dataframe
-from parallel_magics.loops.analysis.usage import (
-    callee,
-    lookups,
-)
+from parallel_magics.loops.analysis.usage import callee, lookups
 from parallel_magics.transfer.generators import global_source, is_generator, is_seeded
 
 _GENERATOR_KEYWORDS = ("random_state", "rng", "generator", "seed")

@@ -13,14 +13,7 @@ from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.draws import Place, place_of
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.usage import (
-    callee,
-    calls_in,
-    remembered,
-    target_names,
-    usage,
-    walk,
-)
+from parallel_magics.loops.analysis.usage import callee, calls_in, remembered, target_names, usage, walk
 from parallel_magics.transfer.kinds import is_value_type, loaded
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of, is_users

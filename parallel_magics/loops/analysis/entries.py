@@ -7,14 +7,7 @@ from typing import Any
 
 from parallel_magics.loops.analysis.copying import copied, rewritten
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.usage import (
-    DEFINITIONS,
-    bound_by,
-    callee,
-    index_of,
-    placed,
-    walk,
-)
+from parallel_magics.loops.analysis.usage import DEFINITIONS, bound_by, callee, index_of, placed, walk
 
 _KEY_SYNTAX = (ast.Name, ast.Constant, ast.Tuple, ast.BinOp, ast.JoinedStr, ast.FormattedValue, ast.operator, ast.Load)
 _MAKES_CONTAINER = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp, ast.Constant, ast.Call)

@@ -12,11 +12,7 @@ from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.analysis.carried import Carried, Objects
 from parallel_magics.loops.analysis.effects import Write
 from parallel_magics.loops.analysis.facts import Facts, lookup_of
-from parallel_magics.loops.analysis.usage import (
-    callee,
-    calls_in,
-    lookups,
-)
+from parallel_magics.loops.analysis.usage import callee, calls_in, lookups
 from parallel_magics.transfer.adapters import pandas_
 from parallel_magics.transfer.kinds import ATOMS
 from parallel_magics.transfer.names import names_in

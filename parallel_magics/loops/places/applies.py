@@ -22,8 +22,9 @@ from parallel_magics.loops.worker.task import Raised, unwrap
 from parallel_magics.system import collector
 from parallel_magics.telemetry.text import glance
 from parallel_magics.transfer.adapters import pandas_
-from parallel_magics.transfer.callees import callees, stored_into
+from parallel_magics.transfer.callees import callees
 from parallel_magics.transfer.kinds import all_flat, dataframe_types, loaded
+from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of, is_users
 
 _MOST_KEPT = 1 << 14  # calls whose outcomes are kept, so that pandas can be led the same way again
@@ -122,7 +123,7 @@ def _writes_through(owner: Any, function: Any) -> bool:
         if _is_groupby(owner) or owner.ndim == 1 or not (is_old or len(pandas_.blocks(owner)) == 1):
             return False
     codes = [code_of(each) for each in callees([function]).functions]
-    return any(not stored_into(code).isdisjoint(code.co_varnames[: code.co_argcount]) for code in codes)
+    return any(not names_in(code).stored_into.isdisjoint(code.co_varnames[: code.co_argcount]) for code in codes)
 
 
 def _is_plain(dataframe: Any) -> bool:

@@ -7,9 +7,7 @@ from types import CodeType
 from typing import Any
 
 from parallel_magics.loops.analysis.copying import rewritten
-from parallel_magics.loops.analysis.usage import (
-    walk_scope,
-)
+from parallel_magics.loops.analysis.usage import walk_scope
 
 _MARK = "is_entered"
 _SUSPENDS = (ast.Await, ast.AsyncFor, ast.AsyncWith)

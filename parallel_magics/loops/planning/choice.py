@@ -7,10 +7,7 @@ from parallel_magics.loops.analysis import early, iterable
 from parallel_magics.loops.analysis.columns import with_read_columns
 from parallel_magics.loops.analysis.entries import with_own_entries
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.usage import (
-    remembering,
-    usage,
-)
+from parallel_magics.loops.analysis.usage import remembering, usage
 from parallel_magics.loops.planning import programs
 from parallel_magics.loops.planning.ahead.statements import peel
 from parallel_magics.loops.planning.limits import is_near_limits, spare_walks, within_limits

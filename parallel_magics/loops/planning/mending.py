@@ -6,12 +6,7 @@ from parallel_magics.errors import ParallelError
 from parallel_magics.loops.analysis.copying import rewritten
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.usage import (
-    callee,
-    target_names,
-    usage,
-    walk_scope,
-)
+from parallel_magics.loops.analysis.usage import callee, target_names, usage, walk_scope
 from parallel_magics.loops.planning.remainder import blocks
 from parallel_magics.loops.planning.sites import Site
 

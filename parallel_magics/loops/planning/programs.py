@@ -10,11 +10,7 @@ from types import CodeType
 from typing import Any
 
 from parallel_magics.loops.analysis.copying import copied, rewritten
-from parallel_magics.loops.analysis.usage import (
-    jumps,
-    target_names,
-    usage,
-)
+from parallel_magics.loops.analysis.usage import jumps, target_names, usage
 from parallel_magics.loops.planning import awaits
 from parallel_magics.loops.planning.ahead.stage import ENDED, UNTIL, Ahead
 from parallel_magics.loops.planning.comprehensions import are_elements

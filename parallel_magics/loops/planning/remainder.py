@@ -9,11 +9,7 @@ from parallel_magics.errors import ParallelError
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.copying import altered, copied
-from parallel_magics.loops.analysis.usage import (
-    DEFINITIONS,
-    callee,
-    placed,
-)
+from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, placed
 
 
 def blocks(statement: ast.stmt) -> Iterator[list[ast.stmt]]:

@@ -7,12 +7,7 @@ from collections.abc import Collection
 from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.effects import Effects, Write
 from parallel_magics.loops.analysis.facts import is_bulk, is_dataframe
-from parallel_magics.loops.analysis.usage import (
-    COMPREHENSIONS,
-    callee,
-    calls_in,
-    walk,
-)
+from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, calls_in, walk
 
 
 def runs_at_least_once(loop: ast.For | ast.While, effects: Effects, carried: Collection[str]) -> bool:

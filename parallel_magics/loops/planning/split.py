@@ -15,15 +15,7 @@ from parallel_magics.loops.analysis.carried import Uses
 from parallel_magics.loops.analysis.copying import altered
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.files import Files
-from parallel_magics.loops.analysis.usage import (
-    callee,
-    calls_in,
-    jumps,
-    placed,
-    sure_if_true,
-    usage,
-    walk_scope,
-)
+from parallel_magics.loops.analysis.usage import callee, calls_in, jumps, placed, sure_if_true, usage, walk_scope
 from parallel_magics.loops.planning import shortcuts
 from parallel_magics.loops.planning.steps import Reason, Step
 from parallel_magics.loops.planning.subexpressions import Cutter, only_opens

@@ -9,12 +9,7 @@ from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.copying import altered
 from parallel_magics.loops.analysis.effects import Effects
-from parallel_magics.loops.analysis.usage import (
-    COMPREHENSIONS,
-    callee,
-    usage,
-    walk_scope,
-)
+from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, usage, walk_scope
 from parallel_magics.loops.planning import shortcuts
 
 _DISPLAYS = (ast.Tuple, ast.List, ast.Set, ast.Dict, ast.Starred, ast.Slice, ast.FormattedValue)

@@ -25,7 +25,7 @@ from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.program import Program
 from parallel_magics.options import LoopOptions, Options
-from parallel_magics.transfer.callees import callees, changes_itself, stored_into
+from parallel_magics.transfer.callees import callees, changes_itself
 from parallel_magics.transfer.generators import GLOBAL_SOURCES, global_source, is_seeded
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.names import names_in
@@ -72,7 +72,7 @@ def changed_by_calls(program: Program, facts: Facts, feed: LoopFeed, is_chosen: 
     for function in _helpers(plan, facts):
         code, home = code_of(function), function.__globals__
         used = names_in(code)
-        changed = stored_into(code) | {owner for owner, word in used.attributes if word in calls.MUTATORS}
+        changed = calls.changed_variables(used)
         if home is facts.namespace:
             names |= used.written | {name for name in changed & used.read if type(home.get(name)) in PLAIN_CONTAINERS}
     return dict.fromkeys(sorted(names - plan.private - plan.carried.keys()))
@@ -83,7 +83,7 @@ def check_work(program: Program, facts: Facts, feed: LoopFeed, options: LoopOpti
     plan = program.plan
     words = set(map(callee, _calls_in_workers(plan)))
     words = words.union(*(names_in(code_of(each)).mentioned for each in _helpers(plan, facts)))
-    for word in sorted(words & calls.SETTERS):
+    for word in sorted(word for word in words if calls.Effect.SETS_PROCESS in calls.of_name(word)):
         raise UnsafeLoop(f"`{word}` changes a setting of its own process. Set it before the loop.")
     if (not is_chosen and words & _COMMITS) or (plan.breaks and not options.allow_break and program.leaves_traces):
         cure = "If later items may do so before the `break` is known, add --allow-break." * bool(plan.breaks)

@@ -15,7 +15,7 @@ from parallel_magics.loops.analysis.traces import leaves_traces
 from parallel_magics.loops.analysis.usage import usage
 from parallel_magics.loops.planning import programs
 from parallel_magics.loops.planning.plan import Plan
-from parallel_magics.loops.planning.steps import Step, preludes
+from parallel_magics.loops.planning.steps import Step
 from parallel_magics.loops.planning.subexpressions import text_of
 from parallel_magics.loops.runtime.kept.layout import Layout
 from parallel_magics.loops.worker.task import LoopTask
@@ -61,7 +61,7 @@ def _read_after_steps(body: list[ast.stmt]) -> set[str]:
     later = list(itertools.dropwhile(lambda each: not any(isinstance(node, Step) for node in ast.walk(each)), body))
     later = later[1:] if later and isinstance(later[0], Step) else later
     steps = [node for each in later for node in ast.walk(each) if isinstance(node, Step)]
-    return usage(*later, *preludes(steps), *(part for step in steps for part in step.subexpressions)).reads
+    return usage(*later, *(part for step in steps for part in step.workers_part())).reads
 
 
 def _make_task(plan: Plan) -> LoopTask:

@@ -10,15 +10,7 @@ from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.copying import altered
 from parallel_magics.loops.analysis.draws import place_of
 from parallel_magics.loops.analysis.slots import GIVEN
-from parallel_magics.loops.analysis.usage import (
-    COMPREHENSIONS,
-    callee,
-    calls_in,
-    placed,
-    target_names,
-    usage,
-    walk,
-)
+from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, calls_in, placed, target_names, usage, walk
 from parallel_magics.loops.planning.ahead.stage import Ahead, Candidates
 from parallel_magics.loops.planning.templates import expression, fill
 from parallel_magics.transfer.kinds import is_value_type
