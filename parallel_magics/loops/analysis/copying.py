@@ -20,15 +20,16 @@ def rewritten(nodes: Iterable[Any], change: Callable[[Any], Any]) -> list[Any]:
     """The nodes with some of their parts replaced. Whatever holds no such part is shared with the original.
 
     `change` returns a node or a list of statements to put in a part's place, or None to look inside the part.
+    It sees the parts in the order of the source.
     """
     nodes, new, entered = list(nodes), dict[Any, Any](), []
-    queue = list(nodes)
-    for node in queue:
-        if (replacement := change(node)) is not None:
-            new[node] = replacement
+    stack = nodes[::-1]
+    while stack:
+        if (replacement := change(node := stack.pop())) is not None:
+            new.update({} if replacement is node else {node: replacement})
         else:
             entered.append((node, inside := children(node)))
-            queue += inside
+            stack += reversed(inside)
 
     def updated(value: Any) -> Any:
         if not isinstance(value, list):

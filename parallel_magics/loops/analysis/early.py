@@ -146,17 +146,15 @@ def changed_in_calls(facts: Facts, effects: Effects) -> set[str]:
     found, changes_parameter = set[str](), False
     for code in map(code_of, facts.callees.functions):
         names, parameters = names_in(code), code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        changed = names.stored_into | {owner for owner, word in names.attributes if _may_change_receiver(word)}
+        changed = calls.changed_variables(names) | {
+            name for name, word in names.attributes if word in estimators.CHANGES
+        }
         found |= changed & names.read
         changes_parameter |= not changed.isdisjoint(parameters) or bool(parameters and "shuffle" in code.co_names)
     for call in filter(effects.is_users_call, effects.index.calls) if changes_parameter else ():
         arguments = (*call.args, *(keyword.value for keyword in call.keywords if keyword.arg))
         found |= {each.id for each in arguments if isinstance(each, ast.Name)}
     return found
-
-
-def _may_change_receiver(method: str) -> bool:
-    return Effect.CHANGES_RECEIVER in calls.of_name(method) or method in estimators.CHANGES
 
 
 def _is_range(node: ast.expr, effects: Effects) -> bool:

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from parallel_magics.loops.analysis import early, iterable
 from parallel_magics.loops.analysis.columns import with_read_columns
+from parallel_magics.loops.analysis.copying import altered
 from parallel_magics.loops.analysis.entries import with_own_entries
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.usage import remembering, usage
 from parallel_magics.loops.planning import programs
 from parallel_magics.loops.planning.ahead.statements import peel
-from parallel_magics.loops.planning.limits import is_near_limits, spare_walks, within_limits
+from parallel_magics.loops.planning.limits import spare_walks, within_limits
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.planner import Planner
 from parallel_magics.options import LoopOptions
@@ -20,12 +21,11 @@ def make_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable
     """With `staged`, it has a first stage if that gains anything. Raises `UnsafeLoop`."""
     facts.in_threads = bool(options.job.io)
     with remembering(), within_limits(loop.body):
-        plan = _best_plan(ast.fix_missing_locations(loop), facts, options, reach, staged)
-        if is_near_limits(loop.body):  # find out now, while nothing has run, whether Python can compile each side
-            programs.worker_code(plan, "")
-            programs.kernel_code(plan, "")
-            if plan.ahead:
-                programs.ahead_code(plan, plan.ahead, "")
+        plan = _best_plan(loop, facts, options, reach, staged)
+        programs.worker_code(plan, "")  # find out now, while nothing has run, whether Python can compile each side
+        programs.kernel_code(plan, "")
+        if plan.ahead:
+            programs.ahead_code(plan, plan.ahead, "")
     plan.incidental = plan.temporaries
     if facts.in_threads:  # it costs nothing to hand them over in each iteration
         plan.handed_over, plan.temporaries = sorted({*plan.handed_over, *plan.temporaries}), []
@@ -44,7 +44,7 @@ def _best_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterabl
     if not (entries or columns):
         return best
     facts.stand_ins.update({each.stand_in: each.copy for each in columns})
-    planner = Planner(_with_body(loop, body), facts, options, reach)
+    planner = Planner(altered(loop, body=body), facts, options, reach)
     looser = planner.plan()
     other = _staged(planner, looser, facts, options, reach) if staged else looser
     stand_ins = entries | {each.stand_in: each.variable for each in columns}
@@ -54,10 +54,6 @@ def _best_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterabl
     if not gains or (other.risky and entries) or not in_kernel.isdisjoint(stand_ins):
         return best
     return replace(other, columns=columns, stand_ins=stand_ins)
-
-
-def _with_body(loop: ast.For, body: list[ast.stmt]) -> ast.For:
-    return ast.fix_missing_locations(ast.copy_location(ast.For(loop.target, loop.iter, body, []), loop))
 
 
 def _staged(planner: Planner, plain: Plan, facts: Facts, options: LoopOptions, reach: iterable.Reach) -> Plan:
@@ -71,7 +67,7 @@ def _staged(planner: Planner, plain: Plan, facts: Facts, options: LoopOptions, r
     def with_stage(variables: set[str]) -> Plan:
         if not (ahead := peel(loop, replace(given, variables=variables), takes_breaks=options.job.errors == "raise")):
             return plain
-        plan = Planner(_with_body(loop, ahead.rest), facts, options, reach, ahead.values).plan()
+        plan = Planner(altered(loop, body=ahead.rest), facts, options, reach, ahead.values).plan()
         plan.temporaries = [name for name in plan.temporaries if name not in ahead.variables - ahead.refitted]
         return replace(plan, ahead=ahead)
 

@@ -4,7 +4,6 @@ The work stays where it is, as plain Python. Its hook sees the items go by, and 
 """
 
 import ast
-import copy
 import dis
 import enum
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from typing import Any
 
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.calls import Effect
+from parallel_magics.loops.analysis.copying import altered, rewritten
 from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, jumps, usage, walk_scope
 from parallel_magics.loops.planning.templates import expression, fill
 
@@ -89,12 +89,6 @@ def _can_move(*nodes: ast.AST) -> bool:
     return True
 
 
-def _changed(node: Any, **fields: Any) -> Any:
-    node = copy.copy(node)
-    vars(node).update(fields)
-    return node
-
-
 class _Rewriter:
     """Visits syntax, and returns it with hooks."""
 
@@ -103,22 +97,25 @@ class _Rewriter:
         self._value: object = None  # of the statement that it is in
 
     def visit_all(self, nodes: list[Any]) -> list[Any]:
-        made = [part for node in nodes for part in _as_list(self.visit(node))]
-        return nodes if len(made) == len(nodes) and all(a is b for a, b in zip(made, nodes, strict=True)) else made
+        return rewritten(nodes, self._change)
 
     def visit(self, node: Any) -> Any:
-        if not isinstance(node, ast.AST) or isinstance(node, DEFINITIONS) or getattr(node, "is_ours", False):
+        return self.visit_all([node])[0]
+
+    def _change(self, node: Any) -> Any:
+        if isinstance(node, DEFINITIONS) or getattr(node, "is_ours", False):
             return node
         if isinstance(node, ast.stmt):
             self._value = getattr(node, "value", None)
-        return getattr(self, f"_on_{type(node).__name__}", self._on_other)(node)
+        handler = getattr(self, f"_on_{type(node).__name__}", None)
+        return handler and handler(node)
 
     def _on_other(self, node: Any, **done: Any) -> Any:
+        """The node with the fields that are `done`, and with hooks in the others."""
         for name, value in ast.iter_fields(node):
-            if name not in done:
+            if name not in done and isinstance(value, list | ast.AST):
                 done[name] = self.visit_all(value) if isinstance(value, list) else self.visit(value)
-        same = all(value is getattr(node, name) for name, value in done.items())
-        return node if same else _changed(node, **done)
+        return node if all(value == getattr(node, name) for name, value in done.items()) else altered(node, **done)
 
     def _on_For(self, node: ast.For | ast.While) -> Any:
         returns, inner = returns_in(node), [each for each in walk_scope(*node.body) if isinstance(each, _LOOPS)]
@@ -134,7 +131,7 @@ class _Rewriter:
             return made
         if isinstance(node, ast.For):
             source = expression("PLACE.items(ITEMS) if PLACE.on else ITEMS", node.iter, PLACE=place, ITEMS=made.iter)
-            made = _changed(made, iter=source)
+            made = altered(made, iter=source)
         else:
             template = (
                 f"for {PASS} in PLACE.items(PLACE.passes) if PLACE.on else PLACE.passes:\n  if not TEST: break\n  BODY"
@@ -151,9 +148,9 @@ class _Rewriter:
     ) -> Any:
         first, *others = node.generators
         items = self.visit(first.iter)
-        plain = node if items is first.iter else _changed(node, generators=[_changed(first, iter=items), *others])
+        plain = node if items is first.iter else altered(node, generators=[altered(first, iter=items), *others])
         is_lazy = isinstance(node, ast.GeneratorExp)
-        inside = _changed(node, generators=[_changed(first, iter=expression("_pm_items", first.iter)), *others])
+        inside = altered(node, generators=[altered(first, iter=expression("_pm_items", first.iter)), *others])
         if (is_lazy and not consumed) or (bounds and others) or usage(node).binds or not _can_move(inside):
             return plain
         if isinstance(node, ast.SetComp):  # a set's order depends on how it has grown, so it gets one value at a time
@@ -195,14 +192,13 @@ class _Rewriter:
             place, method = self._hook(Form(Shape.METHOD, node)), self.visit(node.func)
             return self._on_other(node, func=expression("PLACE.method(METHOD)", node.func, PLACE=place, METHOD=method))
         position = int(Effect.READS_ALL_OF_SECOND in effects)
-        if not effects & (Effect.READS_ALL_OF_FIRST | Effect.READS_ALL_OF_SECOND):
-            return self._on_other(node)
         stops_early = name == "fromiter" and (node.args[2:] or any(each.arg == "count" for each in node.keywords))
-        if position >= len(node.args) or stops_early or (name in ("min", "max") and node.args[1:]):
-            return self._on_other(node)
+        reads_all = effects & (Effect.READS_ALL_OF_FIRST | Effect.READS_ALL_OF_SECOND) and node.args[position:]
+        if not reads_all or stops_early or (name in ("min", "max") and node.args[1:]):
+            return None
         filled = _receiver(node.func) if Effect.CHANGES_RECEIVER in effects else None
         arguments = [self._consumed(a, filled) if n == position else self.visit(a) for n, a in enumerate(node.args)]
-        done: dict[str, Any] = {"args": node.args if arguments == node.args else arguments}
+        done: dict[str, Any] = {"args": arguments}
         has_key = getattr(node.func, "id", "") in _TAKES_KEY and any(each.arg == "key" for each in node.keywords)
         if has_key and len(node.args) == 1 and not isinstance(node.args[0], ast.Starred):
             parts = {"PLACE": self._hook(Form(Shape.MAP, node)), "CHOOSE": node.func}
@@ -214,20 +210,16 @@ class _Rewriter:
 
     def _on_Assign(self, node: ast.Assign) -> Any:
         unpacks = all(isinstance(target, ast.Tuple | ast.List) for target in node.targets)
-        return self._on_other(node, value=self._consumed(node.value)) if unpacks else self._on_other(node)
+        return self._on_other(node, value=self._consumed(node.value)) if unpacks else None
 
     def _on_AugAssign(self, node: ast.AugAssign) -> Any:
         if not isinstance(node.op, ast.Add):
-            return self._on_other(node)
-        return self._on_other(node, value=self._consumed(node.value, _changed(node.target, ctx=ast.Load())))
+            return None
+        return self._on_other(node, value=self._consumed(node.value, altered(node.target, ctx=ast.Load())))
 
 
 def _receiver(method: ast.expr) -> ast.expr:
     return method.value if isinstance(method, ast.Attribute) else ast.Attribute(method, "__self__", ast.Load())
-
-
-def _as_list(made: Any) -> list[Any]:
-    return made if isinstance(made, list) else [made]
 
 
 def _is_plain(node: ast.expr) -> bool:

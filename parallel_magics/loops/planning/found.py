@@ -7,9 +7,9 @@ from typing import Any
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.calls import Effect
-from parallel_magics.loops.analysis.copying import copied
-from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, usage, walk_scope
-from parallel_magics.loops.planning.forms import PASS, Form, Shape, returns_in
+from parallel_magics.loops.analysis.copying import copied, rewritten
+from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, usage, walk, walk_scope
+from parallel_magics.loops.planning.forms import PASS, Form, Shape
 from parallel_magics.loops.planning.sites import Site, find_sites
 from parallel_magics.loops.planning.templates import fill
 from parallel_magics.transfer.names import EVALUATORS, words_of_code
@@ -36,17 +36,14 @@ def site_of(form: Form, names: Mapping[str, str]) -> Site:
     return site
 
 
-class _Breaker(ast.NodeTransformer):
-    """Makes a `break` of each `return`."""
-
-    def visit(self, node: Any) -> Any:
-        if isinstance(node, ast.Return):
-            return fill(f"{RETURNED} = (VALUE,); break", node, VALUE=node.value or ast.Constant(None))
-        return node if isinstance(node, DEFINITIONS) else self.generic_visit(node)
+def _as_break(node: ast.AST) -> Any:
+    if isinstance(node, ast.Return):
+        return fill(f"{RETURNED} = (VALUE,); break", node, VALUE=node.value or ast.Constant(None))
+    return node if isinstance(node, DEFINITIONS) else None
 
 
 def _as_for(node: ast.For | ast.While) -> ast.stmt:
-    node = _Breaker().visit(node) if returns_in(node) else node
+    [node] = rewritten([node], _as_break)
     if isinstance(node, ast.For):
         return node
     test = "" if getattr(node.test, "value", None) in (True, 1) else "if not TEST: break\n  "
@@ -73,36 +70,29 @@ def variables_of(form: Form) -> tuple[set[str], set[str]]:
     """Those that it uses, and those among them that it assigns."""
     if form.shape in (Shape.MAP, Shape.METHOD):
         return {FUNCTION}, set()
-    found = usage(_as_for(copied(form.node)) if form.shape is Shape.LOOP else form.node)
+    found = usage(_as_for(form.node) if form.shape is Shape.LOOP else form.node)
     return found.reads | found.binds, found.binds - {PASS}
 
 
 def check_closures(form: Form, function: ast.AST | None, local: set[str]) -> None:
     """While a loop runs as a job, its variables are not those of its function's closures. Raises `UnsafeLoop`."""
-    assigned, inside = variables_of(form)[1], list(walk_scope(form.node))
-    for node in walk_scope(*getattr(function, "body", ())):
-        if isinstance(node, (*DEFINITIONS, ast.GeneratorExp)) and node not in inside:
-            named = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)} - _own_names(node)
-            named |= {name for part in ast.walk(node) if isinstance(part, ast.Nonlocal) for name in part.names}
-            is_done = isinstance(node, ast.GeneratorExp) and _is_used_at_once(node, list(walk_scope(*function.body)))  # type: ignore[union-attr]
-            for name in sorted(named & assigned) if not is_done else ():
-                raise UnsafeLoop(f"The loop assigns `{name}`, which the function on line {node.lineno} uses too.")
+    (used, assigned), inside = variables_of(form), set(walk_scope(form.node))
+    nodes: list[Any] = list(dict.fromkeys(walk_scope(*getattr(function, "body", ()), form.node)))
+    for node in nodes:
+        clash = set[str]()
         if isinstance(node, ast.Nonlocal):
-            for name in sorted(assigned.intersection(node.names)):
-                raise UnsafeLoop(f"The loop assigns `{name}`, which belongs to an outer function.")
-        if isinstance(node, DEFINITIONS):
-            for part in (part for part in ast.walk(node) if isinstance(part, ast.Nonlocal)):
-                for name in sorted(variables_of(form)[0].intersection(part.names)):
-                    raise UnsafeLoop(f"The loop uses `{name}`, which the function on line {node.lineno} assigns.")
-    for node in inside[1:]:
-        if isinstance(node, (*DEFINITIONS, ast.GeneratorExp)) and not _is_used_at_once(node, inside):
-            for name in sorted(usage(node).later & local):
-                raise UnsafeLoop(f"The function that line {node.lineno} makes uses `{name}`, and may outlive the loop.")
-
-
-def _own_names(node: ast.AST) -> set[str]:
-    parameters = {part.arg for part in ast.walk(node) if isinstance(part, ast.arg)}
-    return parameters | {p.id for p in ast.walk(node) if isinstance(p, ast.Name) and isinstance(p.ctx, ast.Store)}
+            clash = assigned.intersection(node.names)
+        elif isinstance(node, (*DEFINITIONS, ast.GeneratorExp)):
+            parts, is_generator = walk(node), isinstance(node, ast.GeneratorExp)
+            clash = used & {name for part in parts if isinstance(part, ast.Nonlocal) for name in part.names}
+            if node in inside:
+                clash |= set() if node is form.node or _is_used_at_once(node, nodes) else usage(node).later & local
+            elif not (is_generator and _is_used_at_once(node, nodes)):
+                own = {part.arg for part in parts if isinstance(part, ast.arg)}
+                own |= {part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)}
+                clash |= assigned & {part.id for part in parts if isinstance(part, ast.Name)} - own
+        if clash:
+            raise UnsafeLoop(f"The loop shares `{min(clash)}` with another function, on line {node.lineno}.")
 
 
 def _is_used_at_once(node: ast.AST, around: list[ast.AST]) -> bool:

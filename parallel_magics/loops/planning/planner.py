@@ -42,6 +42,7 @@ class Planner:
         self, loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach, given: Sequence[str] = ()
     ) -> None:
         """The `given` values come with each item, from the first stage."""
+        ast.fix_missing_locations(loop)
         self._loop, self._facts, self._reach, self._options, self._given = loop, facts, reach, options, list(given)
         self._usage = usage(*loop.body)
         self._targets = list(dict.fromkeys(target_names(loop.target)))

@@ -3,6 +3,8 @@
 import ast
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
 
 from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.effects import Effects, Write
@@ -10,25 +12,25 @@ from parallel_magics.loops.analysis.facts import is_bulk, is_dataframe
 from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, calls_in, walk
 
 
-def runs_at_least_once(loop: ast.For | ast.While, effects: Effects, carried: Collection[str]) -> bool:
-    """Then what the inner loop assigns is sure to be this iteration's."""
+def known_items(loop: ast.For | ast.While, effects: Effects, carried: Collection[str] = ()) -> Any:
+    """What an inner loop goes over in every iteration, or a list that is no longer. None if only running can tell."""
 
-    def fixed(node: ast.expr) -> object:
+    def fixed(node: ast.expr) -> Any:
         if isinstance(node, ast.Name) and not effects.is_bound(node.id) and node.id not in carried:
             return effects.values_of(node)[0]
         return node.value if isinstance(node, ast.Constant) else None
 
     if isinstance(loop, ast.While):
-        return fixed(loop.test) in (True, 1) if isinstance(loop.test, ast.Constant) else False
+        return [True] if isinstance(loop.test, ast.Constant) and loop.test.value == 1 else None
     source = loop.iter
     while isinstance(source, ast.Call) and callee(source) in ("enumerate", "tqdm") and source.args:
         source = source.args[0]
-    if isinstance(source, ast.Call) and callee(source) == "range" and effects.is_pure_call(source):
-        bounds = [bound for bound in map(fixed, source.args) if type(bound) is int]
-        return 0 < len(bounds) == len(source.args) <= 3 and 0 not in bounds[2:] and bool(range(*bounds))
     if isinstance(source, ast.List | ast.Tuple):
-        return any(not isinstance(part, ast.Starred) for part in source.elts)
-    return isinstance(value := fixed(source), list | tuple | dict | range | str) and bool(value)
+        return [part for part in source.elts if not isinstance(part, ast.Starred)]
+    if isinstance(source, ast.Call) and callee(source) == "range" and effects.is_pure_call(source):
+        with suppress(TypeError, ValueError):
+            return range(*map(fixed, source.args))
+    return fixed(source)
 
 
 def is_inert(statement: ast.stmt, effects: Effects) -> bool:

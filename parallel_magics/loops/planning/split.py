@@ -231,11 +231,8 @@ class Splitter:
                 return taken.popitem()[1]
             flow.held |= taken
             held |= taken
-        flow.become(
-            [inner, *exits]
-            if shortcuts.runs_at_least_once(node, self.setting.effects, self.setting.carried)
-            else [flow]
-        )
+        items = shortcuts.known_items(node, self.setting.effects, self.setting.carried)
+        flow.become([inner, *exits] if isinstance(items, list | tuple | dict | range | str) and items else [flow])
         flow.dead = False
         if node.orelse:
             broken = flow.copy()
