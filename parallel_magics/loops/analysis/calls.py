@@ -51,7 +51,7 @@ class Effect(enum.Flag):
     WRITES_FIRST = enum.auto()  # which is a path
     WRITES_SECOND = enum.auto()
     WRITES_RECEIVER = enum.auto()
-    WRITES_ELSEWHERE = enum.auto()  # a folder or a database
+    WRITES_ELSEWHERE = enum.auto()  # a folder, a database or a server
     STARTS_PROGRAM = enum.auto()
     READS_NEXT = enum.auto()  # the next part of a file, a video, an iterator or a query
     FETCHES = enum.auto()  # the rows of a query
@@ -134,6 +134,7 @@ _LIBRARIES = {
         E.CHANGES_FIRST: "heappush heappop heappushpop heapreplace heapify",
         E.READS_ALL_OF_SECOND: "nlargest nsmallest",
     },
+    "httpx": {E.WRITES_ELSEWHERE: "post put patch delete"},
     "joblib": {E.WRITES_SECOND: "dump"},
     "logging": {E.SETS_PROCESS: "setLevel basicConfig"},
     "math": {E.READS_ALL_OF_FIRST: "fsum prod"},
@@ -152,6 +153,7 @@ _LIBRARIES = {
             progress_map progress_transform""",
     },
     "random": {E.KEEPS_GENERATOR: "getstate"},
+    "requests": {E.WRITES_ELSEWHERE: "post put patch delete"},
     "shutil": {E.WRITES_SECOND: "copy copy2 copyfile move"},
     "sklearn": {E.DRAWS: "resample shuffle train_test_split"},
     "statistics": {E.READS_ALL_OF_FIRST: "fmean mean median mode pstdev pvariance stdev variance"},
@@ -174,7 +176,7 @@ _CHANGING_METHODS = {
     ("io", "IOBase"): "write writelines truncate",
 }
 # A name alone does not show these effects of one library's function: most calls of `rename` are not `os.rename`.
-_NEEDS_OWNER = E.PURE | E.QUICK | E.DRAWS | E.WRITES_SECOND | E.STARTS_PROGRAM
+_NEEDS_OWNER = E.PURE | E.QUICK | E.DRAWS | E.WRITES_SECOND | E.WRITES_ELSEWHERE | E.STARTS_PROGRAM
 # A user's function with such a name wraps the library's, as a rule. At worst, to believe so keeps a line in the kernel.
 _HINTS = E.READS_CLOCK | E.GIVES_HANDLE | E.GIVES_ITERATOR | E.GIVES_FIGURE
 _OF_METHODS = E.CHANGES_RECEIVER | E.PURE | E.QUICK  # `rows.sort()` and `rows.sum()`, but not `np.sort` and `np.sum`

@@ -48,6 +48,11 @@ def replaced(nodes: Iterable[Any], replacements: Mapping[ast.AST, ast.expr]) -> 
     return rewritten(nodes, new.get) if new else list(nodes)
 
 
+def called(function: str, argument: ast.expr) -> ast.expr:
+    """A call of one of our functions, which stands where its argument does."""
+    return altered(placed(ast.Call(ast.Name(function, ast.Load()), [], []), argument), args=[argument])
+
+
 def substituted(node: ast.expr, values: Mapping[str, ast.expr]) -> ast.expr:
     """The expression with other expressions in the place of some variables."""
     [found] = rewritten([node], lambda part: values.get(part.id) if isinstance(part, ast.Name) else None)

@@ -91,9 +91,11 @@ class Effects:
         known = self.is_outside(ref.root) or ref.root in self._facts.first
         return self._facts.resolve(ref.root, ref.path) if known else [UNKNOWN]
 
-    def of(self, call: ast.Call) -> Effect:
-        """What the call may do, by the registry."""
-        return functools.reduce(operator.or_, self._of_each(call))
+    def of(self, node: ast.AST) -> Effect:
+        """What a call may do, by the registry. A generator expression does what `iter` does."""
+        if isinstance(node, ast.GeneratorExp):
+            return Effect.GIVES_ITERATOR | Effect.GIVES_HANDLE
+        return functools.reduce(operator.or_, self._of_each(node)) if isinstance(node, ast.Call) else calls.NOTHING
 
     @remembered
     def _of_each(self, call: ast.Call) -> list[Effect]:

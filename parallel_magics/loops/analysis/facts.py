@@ -137,8 +137,9 @@ class Facts:
         """The objects that the path may lead to from a variable."""
         ends, found = [], [self.value(name)]
         for position, lookup in enumerate(path):
-            ends += [_part_of_bulk(obj, path[position:]) for obj in found if is_bulk(obj)] if _any_bulk(found) else []
-            holders = [obj for obj in found if not is_bulk(obj)] if ends else found
+            bulk = {type(obj) for obj in one_of_each_type(found) if is_bulk(obj)}
+            ends += [_part_of_bulk(obj, path[position:]) for obj in found if type(obj) in bulk]
+            holders = (obj for obj in found if type(obj) not in bulk)
             found = list({id(part): part for obj in holders for part in _parts(obj, lookup)}.values())
         return ends + found
 
@@ -198,10 +199,6 @@ def _why_not_shared(value: Any) -> str | None:
         if is_file or isinstance(part, (Iterator, *loaded("sqlite3", "Connection"))):
             return f"threads would use {'it' if part is value else f'its {type(part).__name__}'} out of turn"
     return None
-
-
-def _any_bulk(objects: list[Any]) -> bool:
-    return any(map(is_bulk, one_of_each_type(objects)))
 
 
 def one_of_each_type(objects: list[Any]) -> list[Any]:

@@ -12,7 +12,7 @@ from types import FunctionType, ModuleType
 
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.calls import Effect
-from parallel_magics.loops.analysis.copying import rewritten, substituted
+from parallel_magics.loops.analysis.copying import called, rewritten, substituted
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.slots import Access, given_names
@@ -21,12 +21,12 @@ from parallel_magics.loops.analysis.usage import (
     bound_by,
     callee,
     calls_in,
+    own_calls,
     reachable,
     remembered,
     target_names,
     usage,
     walk,
-    walk_scope,
 )
 from parallel_magics.transfer.callees import callees
 from parallel_magics.transfer.names import strings_in
@@ -212,12 +212,11 @@ class Files:
     def with_reports(self, in_worker: list[ast.stmt]) -> list[ast.stmt]:
         """Make the worker tell of each path that no item can wait for, since C code may open it unseen."""
         reports = {}
-        for call in walk_scope(*in_worker) if self._paths else ():
-            if isinstance(call, ast.Call) and self._effects.of(call) & Effect.WRITES_PATH and not _appends(call):
+        for call in own_calls(*in_worker) if self._paths else ():
+            if self._effects.of(call) & Effect.WRITES_PATH and not _appends(call):
                 for path in self._written([call]):
                     if path in call.args and not any(map(self._follows_from_item, self._forms(path))):
-                        name = ast.copy_location(ast.Name("_pm_writes", ast.Load()), path)
-                        reports[path] = ast.copy_location(ast.Call(name, [path], []), path)
+                        reports[path] = called("_pm_writes", path)
         return rewritten(in_worker, reports.get) if reports else in_worker
 
     def _follows_from_item(self, form: ast.expr) -> bool:

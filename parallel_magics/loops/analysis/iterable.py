@@ -3,6 +3,7 @@
 import ast
 import gc
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FunctionType, GeneratorType, MethodType, ModuleType
@@ -113,16 +114,14 @@ def _sequences(sources: list[ast.expr]) -> Iterator[ast.expr]:
 
 
 def _is_at_own_key(write: Write, own: set[tuple[str, str]]) -> bool:
-    node = write.node.func if isinstance(write.node, ast.Call) else write.node
-    while write.direct and isinstance(node, ast.Attribute | ast.Subscript):
+    for node in lookups(write.node) if write.direct else ():
+        if isinstance(node, ast.Call) and node is not write.node:
+            break
         if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Del):
-            container = node.value
-            if isinstance(container, ast.Attribute) and container.attr in ("loc", "iloc", "at", "iat"):
-                container = container.value
+            container = re.sub(r"\.i?(loc|at)$", "", ast.unparse(node.value))
             keys = [node.slice, *getattr(node.slice, "elts", [])[:1]]
-            if any((ast.unparse(container), ast.unparse(key)) in own for key in keys):
+            if any((container, ast.unparse(key)) in own for key in keys):
                 return True
-        node = node.value
     return False
 
 

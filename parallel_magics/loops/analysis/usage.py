@@ -80,6 +80,11 @@ def calls_in(*nodes: ast.AST) -> list[ast.Call]:
     return [node for node in walk(*nodes) if isinstance(node, ast.Call)]
 
 
+def own_calls(*nodes: ast.AST) -> list[ast.Call]:
+    """The calls that are not inside a function or a class."""
+    return [node for node in walk_scope(*nodes) if isinstance(node, ast.Call)]
+
+
 def jumps(nodes: Iterable[ast.AST]) -> Iterator[ast.Break | ast.Continue]:
     """The `break` and `continue` statements that leave these statements."""
     for node in walk_scope(*nodes, skipped=(*DEFINITIONS, ast.expr, ast.For, ast.While)):

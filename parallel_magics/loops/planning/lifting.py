@@ -2,7 +2,7 @@
 
 import ast
 
-from parallel_magics.loops.analysis.usage import callee, walk_scope
+from parallel_magics.loops.analysis.usage import callee, own_calls
 from parallel_magics.loops.planning import awaits
 from parallel_magics.loops.planning.remainder import blocks
 from parallel_magics.loops.planning.templates import fill
@@ -41,6 +41,6 @@ def lift_awaiting(block: list[ast.stmt]) -> None:
 
 def gathering_line(statements: list[ast.stmt]) -> int | None:
     """Of a call outside any loop that starts many coroutines at once."""
-    outside = (node for each in statements if not isinstance(each, ast.For) for node in walk_scope(each))
-    made = (node for node in outside if isinstance(node, ast.Call) and callee(node) in ("gather", "as_completed"))
+    outside = own_calls(*(each for each in statements if not isinstance(each, ast.For)))
+    made = (call for call in outside if callee(call) in ("gather", "as_completed"))
     return next((call.lineno for call in made), None)

@@ -13,7 +13,7 @@ from parallel_magics.loops.analysis.carried import Carried, Uses
 from parallel_magics.loops.analysis.copying import replaced
 from parallel_magics.loops.analysis.draws import seeded_draws
 from parallel_magics.loops.analysis.effects import Effects
-from parallel_magics.loops.analysis.facts import Facts, is_immutable
+from parallel_magics.loops.analysis.facts import UNKNOWN, Facts, is_immutable
 from parallel_magics.loops.analysis.files import Files
 from parallel_magics.loops.analysis.slots import SlotFinder, Slots, known_lengths, slot_name
 from parallel_magics.loops.analysis.usage import (
@@ -21,13 +21,14 @@ from parallel_magics.loops.analysis.usage import (
     calls_in,
     children,
     lookups,
+    own_calls,
     target_names,
     usage,
     walk,
     walk_scope,
 )
-from parallel_magics.loops.planning import shortcuts
-from parallel_magics.loops.planning.ahead.stage import Candidates, variables_that_may_go
+from parallel_magics.loops.planning import awaits, shortcuts
+from parallel_magics.loops.planning.ahead.stage import Candidates
 from parallel_magics.loops.planning.plan import FORCED, Plan
 from parallel_magics.loops.planning.split import Setting, Splitter
 from parallel_magics.loops.planning.steps import Step
@@ -61,23 +62,16 @@ class Planner:
         """What one split shows may carry more variables, so split until nothing more is learnt."""
         while True:
             known = self._learnt()
-            effects = Effects(self._loop.body, self._facts, self._bound, set(self._exposed))
-            self._files = Files(self._loop, self._facts, effects, dict(self._kernel_paths))
-            uses = Uses(self._loop.body, self._facts, self._bound - self._private)
-            carried = Carried(self._loop.body, self._facts, effects, uses, self._private)
-            rebound = self._usage.binds | self._usage.binds_later
-            own_key = iterable.check(self._loop, self._reach, self._facts, carried, rebound)
-            self._settle_reasons(carried, uses, own_key)
-            plan, splitter = self._best_split(effects, uses, carried, own_key)
-            self._learn(splitter, effects, uses, carried)
-            self._order_clocks(plan, effects)
+            self._analyse()
+            plan, splitter = self._best_split()
+            self._learn(splitter)
+            self._order_clocks(plan)
             if known == self._learnt():
-                self._analysis = effects, uses, carried
                 return plan
 
     def candidates(self, plan: Plan) -> Candidates | None:
         """What may go into a first stage, by the plan that has none. None if a stage could gain nothing."""
-        (effects, uses, carried), facts, job = self._analysis, self._facts, self._options.job
+        effects, carried, facts, job = self._effects, self._carried, self._facts, self._options.job
         draws = seeded_draws(effects) if job.seed is None else {}
         if not (draws or plan.cost or plan.breaks or early.moving_readers(effects)):
             return None
@@ -86,16 +80,25 @@ class Planner:
         variables, readers = set[str](), set[str]()
         if job.errors == "raise":  # otherwise the stage could not know which iterations are left out
             readers = early.readers(self._loop.body, facts, effects, plan.carried) - fixed
-            variables = variables_that_may_go(facts, carried, self._exposed) - fixed - readers
+            rebound = {name for name in self._exposed - carried.writes.keys() if facts.value(name) is not UNKNOWN}
+            copyable = {name for name in carried.writes if early.can_be_copied(facts.value(name))}
+            variables = (rebound | copyable) - {*carried.aliases, *carried.aliases.values(), *fixed, *readers}
+            variables = {name for name in variables if not facts.survey(name).obstacle}
         barred = plan.carried.keys() | self._exposed | self._private
-        return Candidates(facts, effects, uses, variables=variables, readers=readers, draws=draws, barred=barred)
+        return Candidates(facts, effects, self._uses, variables, readers, draws, barred)
 
     def reached_only_by_name(self) -> set[str]:
         """The variables that the body changes, and whose objects no function and no other variable reaches."""
-        effects, _, carried = self._analysis
-        return {name for name in carried.unshared(self._facts, self._forced) if not effects.is_bound(name)}
+        return set(self._carried.unshared(self._facts, self._forced)) - self._bound
 
-    def _settle_reasons(self, carried: Carried, uses: Uses, own_key: set[str]) -> None:
+    def _analyse(self) -> None:
+        """Work out which variables are carried, by what has been learnt so far."""
+        loop, facts, rebound = self._loop, self._facts, self._usage.binds | self._usage.binds_later
+        self._effects = effects = Effects(loop.body, facts, self._bound, set(self._exposed))
+        self._files = Files(loop, facts, effects, dict(self._kernel_paths))
+        self._uses = uses = Uses(loop.body, facts, self._bound - self._private)
+        self._carried = carried = Carried(loop.body, facts, effects, uses, self._private)
+        self._own_key = own_key = iterable.check(loop, self._reach, facts, carried, rebound)
         for name in list(carried.reasons):
             if name in self._targets:
                 if carried.aliases.get(name) in own_key and not self._facts.survey(name).obstacle:
@@ -107,34 +110,32 @@ class Planner:
             for name in sorted(uses.reach([target]).keys() & carried.reasons.keys()):
                 carried.reasons.setdefault(target, f"its class uses `{name}`, which stays in the kernel")
 
-    def _best_split(self, effects: Effects, uses: Uses, carried: Carried, own_key: set[str]) -> tuple[Plan, Splitter]:
+    def _best_split(self) -> tuple[Plan, Splitter]:
         """An item whose slot is read may have to wait, so slots are read only if that moves work to workers."""
-        fixed = usage(self._loop.iter).reads - self._bound - carried.reasons.keys()
-        lengths = known_lengths(effects.index, self._facts, fixed)
-        plain = self._split(lengths, effects, uses, carried, own_key, Slots())
+        fixed = usage(self._loop.iter).reads - self._bound - self._carried.reasons.keys()
+        lengths = known_lengths(self._effects.index, self._facts, fixed)
+        plain = self._split(lengths, Slots())
         if not plain[0].cost:
             return plain
-        slots = SlotFinder(self._loop.body, self._facts, effects, carried, self._targets).find(self._forced)
+        slots = SlotFinder(self._loop.body, self._facts, self._effects, self._carried, self._targets).find(self._forced)
         if not slots.reads:
             return plain
         reads = {read.node: expression(text, read.node) for read, text in zip(slots.reads, slots.texts(), strict=True)}
-        prefetched = self._split(lengths | reads, effects, uses, carried, own_key, slots)
+        prefetched = self._split(lengths | reads, slots)
         return prefetched if prefetched[0].cost < plain[0].cost else plain
 
-    def _split(
-        self, known: dict[Any, Any], effects: Effects, uses: Uses, carried: Carried, own_key: set[str], slots: Slots
-    ) -> tuple[Plan, Splitter]:
+    def _split(self, known: dict[Any, Any], slots: Slots) -> tuple[Plan, Splitter]:
         """Split the body, with the `known` expressions in place of some of its nodes."""
-        facts, reasons, body = self._facts, carried.reasons, replaced(self._loop.body, known)
+        facts, carried, reasons = self._facts, self._carried, self._carried.reasons
+        body = replaced(self._loop.body, known)
         slot_names = [*self._given, *map(slot_name, range(len(slots.reads)))]
         bound, targets = self._bound | set(slot_names), {*self._targets, *slot_names}
-        effects = Effects(body, facts, bound, self._exposed) if known else effects
+        effects = Effects(body, facts, bound, self._exposed) if known else self._effects
         constant = {name for name in facts.first if name not in self._usage.binds and is_immutable(facts.value(name))}
-        viewed = own_key | {access.container for access in slots.writes}
-        from_worker = targets | self._assigned_plainly(body)
+        viewed = self._own_key | {access.container for access in slots.writes}
         setting = Setting(
             effects=effects,
-            uses=uses,
+            uses=self._uses,
             files=self._files,
             carried=reasons,
             bound=bound,
@@ -143,7 +144,7 @@ class Planner:
             constant=constant,
             viewed=viewed,
             made_in_kernel=self._made_in_kernel,
-            from_worker=from_worker,
+            from_worker=targets | self._assigned_plainly(body),
             in_threads=facts.in_threads,
         )
         splitter = Splitter(body, setting)
@@ -177,8 +178,9 @@ class Planner:
             uses=set(carried.names),
         )
         made = calls_in(*(step.kernel for step in steps))
-        own_calls = (node for node in walk_scope(*in_worker) if isinstance(node, ast.Call | ast.Await))
-        plan.makes_calls = any(isinstance(node, ast.Await) or not effects.is_known_call(node) for node in own_calls)
+        plan.makes_calls = bool(awaits.first_in(in_worker)) or not all(
+            map(effects.is_known_call, own_calls(*in_worker))
+        )
         plan.makes_calls |= not all(calls.is_data(facts.value(n)) for n in usage(*in_worker).reads)
         plan.hides_changes = splitter.risky or not all(map(effects.is_known_call, made))
         plan.quiet = not plan.hides_changes and not any(Effect.SHOWS in effects.of(call) for call in made)
@@ -192,10 +194,11 @@ class Planner:
         plain = set(bound_by(node for node in walk_scope(*body) if node not in totals))
         return self._bound - ({getattr(total, "id", "") for total in totals} - plain - self._private)
 
-    def _learn(self, splitter: Splitter, effects: Effects, uses: Uses, carried: Carried) -> None:
+    def _learn(self, splitter: Splitter) -> None:
+        uses, carried = self._uses, self._carried
         self._exposed |= splitter.exposed
         needed = {name for step in splitter.steps for name in step.exports}
-        figures, lines = self._assigned_from(effects, Effect.GIVES_FIGURE), sorted(s.lineno for s in self._loop.body)
+        figures, lines = self._assigned_from(Effect.GIVES_FIGURE), sorted(s.lineno for s in self._loop.body)
         seeded = _random_modules(self._loop.body, seeding=True)
         for step in splitter.steps:
             reads = usage(step.kernel).reads
@@ -216,34 +219,28 @@ class Planner:
         for step in splitter.steps if seeded else ():
             for module in seeded & _random_modules([step.kernel], seeding=False):
                 self._forced.setdefault(module, f"the loop seeds it, and line {step.lineno} draws in the kernel")
-        for name in needed & self._assigned_from(effects, Effect.GIVES_HANDLE):
+        for name in needed & self._assigned_from(Effect.GIVES_HANDLE):
             self._forced.setdefault(name, "the kernel needs it, and it cannot be sent")
             self._made_in_kernel.add(name)
 
-    def _order_clocks(self, plan: Plan, effects: Effects) -> None:
+    def _order_clocks(self, plan: Plan) -> None:
         """If all that may be slow is in the kernel, a worker would read the clock long before what it times."""
-        made = (node for node in walk_scope(*plan.workers_side()) if isinstance(node, ast.Call))
+        made, effects = own_calls(*plan.workers_side()), self._effects
         clocks = [call for call in made if not call.args and Effect.READS_CLOCK in effects.of(call)]
         if plan.cost and clocks and plan.work <= sum(shortcuts.cost(call, effects) for call in clocks):
             for name in usage(*clocks).reads - self._bound:
                 self._forced.setdefault(name, "its clock times work that runs in the kernel")
 
-    def _assigned_from(self, effects: Effects, wanted: Effect) -> set[str]:
-        """The variables that are assigned what such a call gives. A generator expression counts as a handle."""
-        found = set()
-        for node in walk_scope(*self._loop.body):
-            match node:
-                case ast.Assign(_, ast.Call() as call) if wanted in effects.of(call):
-                    found |= usage(node).binds
-                case ast.Assign(_, ast.GeneratorExp()) if wanted is Effect.GIVES_HANDLE:
-                    found |= usage(node).binds
-        return found
+    def _assigned_from(self, wanted: Effect) -> set[str]:
+        """The variables that are assigned what such a call gives."""
+        assignments = (node for node in walk_scope(*self._loop.body) if isinstance(node, ast.Assign))
+        return {name for node in assignments if wanted in self._effects.of(node.value) for name in usage(node).binds}
 
 
 def _random_modules(statements: list[ast.stmt], seeding: bool) -> set[str]:
     """The variables through which these statements seed a global generator, or else draw from one."""
     found = set()
-    for call in (node for node in walk_scope(*statements) if isinstance(node, ast.Call)):
+    for call in own_calls(*statements):
         words = [getattr(each, "attr", getattr(each, "id", "")) for each in lookups(call.func)]
         if len(words) > 1 and (words[0].endswith("seed") if seeding else "rand" in " ".join(words)):
             found.add(words[-1])

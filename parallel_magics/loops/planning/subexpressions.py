@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.calls import Effect
-from parallel_magics.loops.analysis.copying import altered
+from parallel_magics.loops.analysis.copying import altered, called
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, usage, walk_scope
 from parallel_magics.loops.planning import shortcuts
@@ -105,16 +105,14 @@ class Cutter:
             self._changed = self._changed or shortcuts.may_change_objects(node, self.effects)
 
     def _cut(self, node: ast.expr, consumed: bool = False) -> ast.expr:
-        effects = self.effects.of(node) if isinstance(node, ast.Call) else calls.NOTHING
-        lazy = isinstance(node, ast.GeneratorExp) or Effect.GIVES_ITERATOR in effects
+        lazy = Effect.GIVES_ITERATOR in self.effects.of(node)
         if (lazy and not consumed) or not self._is_worthwhile(node) or not self._may_move(node):
             self._note_kernels(node := self._inside(node))
             return node
-        drain = ast.copy_location(ast.Call(ast.Name("_pm_drain", ast.Load()), [node], []), node)
-        self.subexpressions.append(drain if consumed and isinstance(node, ast.Call | ast.GeneratorExp) else node)
+        drains = consumed and isinstance(node, ast.Call | ast.GeneratorExp)
+        self.subexpressions.append(called("_pm_drain", node) if drains else node)
         name = ast.copy_location(ast.Name(subexpression_name(len(self.subexpressions) - 1), ast.Load()), node)
-        opened = ast.Call(ast.Name("_pm_unwrap", ast.Load()), [name], [])
-        return ast.copy_location(opened, node) if self.may_raise else name
+        return called("_pm_unwrap", name) if self.may_raise else name
 
     def _inside(self, node: ast.expr) -> ast.expr:
         """Cut among the operands that are sure to be evaluated."""

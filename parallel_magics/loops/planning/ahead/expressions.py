@@ -122,7 +122,7 @@ class Hoister:
         return node, first
 
     def _hoist_fields(self, node: Any, names: Iterable[str], flow: Flow, first: list[ast.stmt]) -> Any:
-        consumed = isinstance(node, ast.Call) and Effect.CONSUMES in self._effects.of(node)
+        consumed = Effect.CONSUMES in self._effects.of(node)
         fields = {name: getattr(node, name) for name in names if hasattr(node, name)}
         return altered(node, **{name: self._hoist(value, flow, first, consumed) for name, value in fields.items()})
 

@@ -4,11 +4,10 @@ import ast
 from dataclasses import dataclass, field
 from typing import Any
 
-from parallel_magics.loops.analysis import early
-from parallel_magics.loops.analysis.carried import Carried, Uses
+from parallel_magics.loops.analysis.carried import Uses
 from parallel_magics.loops.analysis.draws import Place
 from parallel_magics.loops.analysis.effects import Effects
-from parallel_magics.loops.analysis.facts import UNKNOWN, Facts
+from parallel_magics.loops.analysis.facts import Facts
 
 ENDED = "_pm_ended"  # the stage sets it at a `break`
 UNTIL = "_pm_until"  # and runs no statement below this line
@@ -43,11 +42,3 @@ class Candidates:
     readers: set[str]
     draws: dict[Place, Any]
     barred: set[str]  # the kernel's own variables, which the stage must not read
-
-
-def variables_that_may_go(facts: Facts, carried: Carried, exposed: set[str]) -> set[str]:
-    """Those that are rebound, or are changed in place and can be copied for each item."""
-    shared = carried.aliases.keys() | carried.aliases.values()
-    rebound = {name for name in exposed if facts.value(name) is not UNKNOWN and name not in carried.writes}
-    changed = {name for name in carried.writes if early.can_be_copied(facts.value(name))}
-    return {name for name in (rebound | changed) - shared if not facts.survey(name).obstacle}

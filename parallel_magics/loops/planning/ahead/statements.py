@@ -3,8 +3,7 @@
 import ast
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 from parallel_magics.loops.analysis import early, estimators
 from parallel_magics.loops.analysis.copying import replaced
@@ -98,11 +97,8 @@ class _Peeler(Hoister):
         return first, rest
 
     def _statement(self, node: ast.stmt, flow: Flow) -> _Halves:
-        handler: Callable[[Any, Flow], _Halves | None] = getattr(self, f"_on_{type(node).__name__}", self._on_other)
-        return (None if flow.blocked else handler(node, flow)) or self._leave(node, [], flow)
-
-    def _on_other(self, node: ast.stmt, flow: Flow) -> None:
-        return None
+        handler = None if flow.blocked else getattr(self, f"_on_{type(node).__name__}", None)
+        return (handler and handler(node, flow)) or self._leave(node, [], flow)
 
     def _on_Assign(self, node: ast.Assign | ast.AugAssign | ast.Expr | ast.Delete, flow: Flow) -> _Halves | None:
         changes, found = self._changes(node), usage(node)
