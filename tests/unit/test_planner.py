@@ -1,16 +1,23 @@
 """The planner alone: from a cell's text and some variables to what runs where. Nothing is run."""
 
 import ast
+import cProfile
+import os
 import textwrap
+from types import ModuleType
 
 import pytest
 
 from parallel_magics.errors import ParallelError, UnsafeLoop
+from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.iterable import reach_of
+from parallel_magics.loops.analysis.usage import usage
 from parallel_magics.loops.planning import mending, programs
 from parallel_magics.loops.planning.choice import make_plan
+from parallel_magics.loops.planning.forms import forms_in
 from parallel_magics.loops.planning.sites import find_sites
 from parallel_magics.options import LoopOptions, Options
 
@@ -131,3 +138,72 @@ def test_a_copy_of_syntax_does_not_follow_the_parents_that_a_traceback_leaves(mo
     made = copied(tree)
     assert ast.dump(made, include_attributes=True) == ast.dump(tree, include_attributes=True)
     assert made.body[0].value.left is not tree.body[0].value.left
+
+
+def nested(header, depth, innermost):
+    return [*("    " * n + header.format(n) for n in range(depth)), "    " * depth + innermost]
+
+
+def calls_made(function):
+    """How many calls it makes, which stands for its time."""
+    profile = cProfile.Profile()
+    profile.runcall(function)
+    return sum(entry.callcount for entry in profile.getstats())
+
+
+LONG_BODIES = {
+    "ordered lines": lambda n: [f"out.append(slow(x + {k}))" for k in range(n)],
+    "temporaries": lambda n: ["v0 = total", *(f"v{k + 1} = slow(v{k})" for k in range(n)), f"total = v{n}"],
+    "branches": lambda n: [f"if x > {k}: out.append(slow(x))" for k in range(n)],
+    "files": lambda n: [f"open('log{k}', 'w').write(slow(x))" for k in range(n)],
+    "a sum": lambda n: ["total = total" + " + slow(x)" * n],
+}
+
+
+@pytest.mark.parametrize("name", LONG_BODIES)
+def test_twice_the_body_takes_twice_the_work(name):
+    _, short, long = (calls_made(lambda n=n: plan_of(*LONG_BODIES[name](n))) for n in (1, 100, 200))
+    assert long < 2.2 * short
+
+
+@pytest.mark.parametrize("innermost", ["total += slow(x)", "total += 1; out.append(slow(total))"])
+def test_the_work_does_not_double_with_each_level_of_nesting(innermost):
+    _, shallow, deep = (
+        calls_made(lambda n=n: plan_of(*nested("for j{} in range(x):", n, innermost))) for n in (1, 4, 8)
+    )
+    assert deep < 8 * shallow
+
+
+def test_a_long_sum_is_planned_and_searched_for_repeated_work():
+    line = "total = total" + " + slow(x)" * 400
+    assert steps(plan_of(line)) == {1: ["slow(x)"] * 400}
+    assert len(forms_in(ast.parse(f"{line} + sum(k for k in items)").body)) == 1
+
+
+def test_blocks_that_python_could_not_compile_with_ours_keep_the_loop_in_the_kernel():
+    with pytest.raises(UnsafeLoop, match="inside too many blocks"):
+        plan_of(*nested("for j{} in range(x):", 19, "y = slow(x)"))
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("import a.b, c.d as e", "ae"),
+        ("from a import b", "b"),
+        ("def f(a): b = a", "f"),
+        ("class C: a = 1", "C"),
+        ("match s:\n  case [a, *b] | {1: a, **b}: pass", "ab"),
+        ("try: pass\nexcept E as e: pass", "e"),
+        ("a = [(b := c) for c in s]", "ab"),
+    ],
+)
+def test_what_a_statement_binds(text, names):
+    assert usage(*ast.parse(text).body).binds == set(names)
+
+
+def test_an_effect_belongs_to_what_is_called_and_not_to_its_name():
+    assert Effect.WRITES_SECOND in calls.of_method(os, "rename") & calls.of_function(os.rename, "move_it")
+    assert not calls.of_method(pytest.importorskip("pandas").DataFrame(), "rename")
+    assert not calls.of_name("rename") and not calls.of_name("delete")
+    requests = ModuleType("requests")
+    assert calls.of_method(requests, "delete") == calls.of_method(requests, "post") == Effect.WRITES_ELSEWHERE

@@ -50,7 +50,7 @@ def replaced(nodes: Iterable[Any], replacements: Mapping[ast.AST, ast.expr]) -> 
 
 def called(function: str, argument: ast.expr) -> ast.expr:
     """A call of one of our functions, which stands where its argument does."""
-    return altered(placed(ast.Call(ast.Name(function, ast.Load()), [], []), argument), args=[argument])
+    return ast.copy_location(ast.Call(placed(ast.Name(function, ast.Load()), argument), [argument], []), argument)
 
 
 def substituted(node: ast.expr, values: Mapping[str, ast.expr]) -> ast.expr:

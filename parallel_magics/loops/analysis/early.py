@@ -146,9 +146,8 @@ def changed_in_calls(facts: Facts, effects: Effects) -> set[str]:
     found, changes_parameter = set[str](), False
     for code in map(code_of, facts.callees.functions):
         names, parameters = names_in(code), code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        changed = calls.changed_variables(names) | {
-            name for name, word in names.attributes if word in estimators.CHANGES
-        }
+        fitted = {name for name, word in names.attributes if word in estimators.CHANGES}
+        changed = calls.changed_variables(names) | fitted
         found |= changed & names.read
         changes_parameter |= not changed.isdisjoint(parameters) or bool(parameters and "shuffle" in code.co_names)
     for call in filter(effects.is_users_call, effects.index.calls) if changes_parameter else ():

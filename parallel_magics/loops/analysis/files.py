@@ -50,7 +50,8 @@ class Files:
         """`in_kernel` has the items' own paths that ordered statements write, each with the line from which that is."""
         self._facts, self._effects = facts, effects
         index = effects.index
-        self._shared: dict[str, re.Pattern[str] | None] = {}  # by a path's syntax, what finds its file's name in a text
+        self._shared: set[str] = set()  # the syntax of each path that does not depend on the item
+        self._names: dict[str, str] = {}  # one of those for each file's name that is known
         self._formulas: dict[str, list[ast.expr]] = {}  # what is assigned to each temporary
         self._in_kernel = in_kernel
         self._overwritten = math.inf  # the first line that replaces what a shared file holds
@@ -68,9 +69,12 @@ class Files:
         for path in paths:
             if self._only_spells(path) and varying.isdisjoint(usage(path).reads) and self._is_path(path):
                 name = re.split(r"[/\\]", text := self._text(path))[-1]
-                finder = rf"(?<![\w.-]){re.escape(name)}(?=$|\.(npy|npz|png)\b|[^\w./\\-])"
                 if text != os.devnull:
-                    self._shared[ast.unparse(path)] = re.compile(finder) if name and _GAP not in name else None
+                    self._shared.add(ast.unparse(path))
+                    if name and _GAP not in name:
+                        self._names.setdefault(name, ast.unparse(path))
+        names = "|".join(map(re.escape, self._names))
+        self._finder = re.compile(rf"(?<![\w.-])({names})(?=$|\.(?:npy|npz|png)\b|[^\w./\\-])")
         for call in itertools.filterfalse(_appends, index.calls):
             if any(ast.unparse(path) in self._shared for path in self._written([call])):
                 self._overwritten = min(self._overwritten, call.lineno)
@@ -156,9 +160,9 @@ class Files:
         parts = [part for part in parts if not isinstance(getattr(part, "ctx", None), ast.Store)]
         spelt = {ast.unparse(part) for part in parts if isinstance(part, (*_SPELLING, ast.Call))}
         texts = [*map(self._text, parts), *(text for name in used for text in self._texts_of(name))]
-        for path, finder in self._shared.items():
-            if path in spelt or path in used or (finder and any(map(finder.search, texts))):
-                return f"the iterations write to the same file, `{path}`"
+        named = [self._names[name] for text in texts for name in self._finder.findall(text)] if self._names else []
+        if paths := self._shared & {*spelt, *used, *named}:
+            return f"the iterations write to the same file, `{min(paths)}`"
         made = [part for part in parts if isinstance(part, ast.Call)]
         if any(call.lineno >= self._overwritten for call in made) and self._starts_program(made, used):
             return f"the program may read the file that line {self._overwritten} writes"

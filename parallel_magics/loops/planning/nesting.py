@@ -22,10 +22,8 @@ def better_inner_loop(outer: ast.For, facts: Facts, options: LoopOptions, items:
     if len(costly) != 1 or not sites or sites[0].statement is not costly[0]:
         return None
     inner = shortcuts.known_items(sites[0].loop, effects)
-    if (
-        not (isinstance(inner, list | tuple | dict | set | range) or getattr(inner, "ndim", None))
-        or len(inner) <= items
-    ):
+    is_sized = isinstance(inner, list | tuple | dict | set | range) or getattr(inner, "ndim", None)
+    if not is_sized or len(inner) <= items:
         return None
     known = {name: value for name, value in facts.variables.items() if name not in own} | facts.first
     try:

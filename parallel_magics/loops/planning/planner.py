@@ -178,9 +178,8 @@ class Planner:
             uses=set(carried.names),
         )
         made = calls_in(*(step.kernel for step in steps))
-        plan.makes_calls = bool(awaits.first_in(in_worker)) or not all(
-            map(effects.is_known_call, own_calls(*in_worker))
-        )
+        plan.makes_calls = not all(map(effects.is_known_call, own_calls(*in_worker)))
+        plan.makes_calls |= bool(awaits.first_in(in_worker))
         plan.makes_calls |= not all(calls.is_data(facts.value(n)) for n in usage(*in_worker).reads)
         plan.hides_changes = splitter.risky or not all(map(effects.is_known_call, made))
         plan.quiet = not plan.hides_changes and not any(Effect.SHOWS in effects.of(call) for call in made)
