@@ -207,3 +207,8 @@ def test_an_effect_belongs_to_what_is_called_and_not_to_its_name():
     assert not calls.of_name("rename") and not calls.of_name("delete")
     requests = ModuleType("requests")
     assert calls.of_method(requests, "delete") == calls.of_method(requests, "post") == Effect.WRITES_ELSEWHERE
+
+
+def test_a_function_with_nonlocal_assigns_only_the_variables_that_it_does_not_hold():
+    found = usage(*ast.parse("def f(a):\n  def g():\n    nonlocal a, b\n    a = b = c").body)
+    assert (found.later, found.binds_later) == ({"b", "c"}, {"b"})

@@ -215,8 +215,16 @@ def _is_pandas_plot(call: ast.Call) -> bool:
 
 @remembered
 def _globals_of(definition: Any) -> Names:
+    """The outer variables that it uses. With `nonlocal`, it compiles only inside a function that has them."""
     statement = ast.Expr(definition) if isinstance(definition, ast.Lambda) else definition
-    return names_in(compile(ast.fix_missing_locations(ast.Module([statement], [])), "", "exec"))
+    shared = {name for node in walk(definition) if isinstance(node, ast.Nonlocal) for name in node.names}
+    module: Any = ast.Module([statement], [])
+    if shared:
+        module = ast.parse(f"def outer({', '.join(shared)}): pass")
+        module.body[0].body = [statement]
+    code = compile(ast.fix_missing_locations(module), "", "exec")
+    names, cells = names_in(code), frozenset(code.co_consts[0].co_cellvars if shared else ())
+    return names._replace(read=names.read | cells, written=names.written | (cells & shared))
 
 
 class _Reader:
