@@ -32,12 +32,13 @@ class PoolChoice(NamedTuple):
 
         Returns about how many seconds that job would wait for them now.
         """
-        slow = sorted(
-            name
-            for name in modules
-            if name.partition(".")[0] not in _QUICK and name in sys.modules and not own_file(sys.modules[name])
-        )
-        return self.engine.get_ready(self.workers, slow, at_once=max(1, shape(None, None, ())[0] - 1))
+        return self.engine.get_ready(self.workers, _slow(modules), at_once=max(1, shape(None, None, ())[0] - 1))
+
+    def is_cold(self, modules: Collection[str]) -> bool:
+        """Whether workers would have to start, or to import a library that no job has needed yet."""
+        workers = list(self.engine.workers.values())
+        known = {name.partition(".")[0] for worker in workers for name in list(worker.modules)}
+        return self.engine.is_local and not (workers and known >= {name.partition(".")[0] for name in _slow(modules)})
 
     def shared_data(
         self, namespace: dict[str, Any], local: Collection[str] = (), carried: Collection[str] = (), spares: bool = True
@@ -49,6 +50,12 @@ class PoolChoice(NamedTuple):
         shared = SharedData(namespace, {*local, *theirs.written}, carried, uses_spares=spares)
         shared.modules_seen.update(theirs.own_modules)
         return shared
+
+
+def _slow(modules: Collection[str]) -> list[str]:
+    """Those that may take long to import."""
+    libraries = (name for name in modules if name.partition(".")[0] not in _QUICK and name in sys.modules)
+    return sorted(name for name in libraries if not own_file(sys.modules[name]))
 
 
 def setup_of(options: Options) -> tuple[dict[str, Any], set[str]]:

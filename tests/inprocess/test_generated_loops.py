@@ -57,6 +57,7 @@ numbers = [3, 1, 4, 1, 5, 9, 2]
 boxes = [Box(n) for n in numbers]
 count, previous, settings, order = 0, 0, {"k": 0}, [1, 2, 3]
 """
+WHILE = "{0} = x % 3\nwhile ({0} := {0} - 1) >= 0:\n{1}"
 FILE = "<generated>"
 HEADER = "for i, (x, box) in enumerate(zip(numbers, boxes)):"
 
@@ -177,7 +178,7 @@ def compound(inner):
         st.builds("if {}:\n{}".format, tests, block),
         st.builds("if {}:\n{}\nelse:\n{}".format, tests, block, block),
         st.builds("for j in range({}):\n{}".format, st.sampled_from(["2", "x % 3", "total % 2"]), block),
-        st.builds("j = 0\nwhile (j := j + 1) < x % 4:\n{}".format, block),
+        block.map(lambda text: WHILE.format(f"left{text.count('while')}", text)),
         st.builds("def local(k):\n    return k + {}\na = local(i)".format, values),
         st.builds("for j in range(2):\n{}\nelse:\n{}".format, block, block),
         st.builds("try:\n{}\nexcept ValueError as error:\n{}".format, block, block),
@@ -201,6 +202,7 @@ def outcome(run, lasting_folder=None):
         warnings.catch_warnings(action="error"),
     ):
         warnings.simplefilter("ignore", pm.SerialLoopWarning)  # it goes by the clock
+        warnings.filterwarnings("ignore", ".* in the kernel, where its items are not kept", pm.ParallelWarning)
         if lasting_folder:  # its name is then the same value each time
             shutil.rmtree(folder := lasting_folder), os.mkdir(folder)
         namespace["folder"] = folder
@@ -336,6 +338,7 @@ ORDERED += ["a += total", "if total % 2: b = 1"]
 @generated(0.1, st.sampled_from(ORDERED), st.integers(0, 4), st.booleans(), bodies=bodies | staged_bodies.map(indented))
 def test_generated_loop_that_is_kept_equals_plain_exec(body, chunk, ordered, at, in_threads):
     """Some items are kept first, then all are, and then one more ordered statement comes in."""
+    in_threads = in_threads and "roll()" not in body and "note(" not in body  # threads make such calls in any order
     lines = body.splitlines()
     gaps = [n for n, line in enumerate([*lines, "    x"]) if re.match(r"    (?!\s|el(se|if)|except|finally)", line)]
     at = gaps[at % len(gaps)]

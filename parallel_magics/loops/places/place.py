@@ -42,6 +42,7 @@ from parallel_magics.transfer.kinds import all_flat
 
 _MOST_IDLE = 16  # cheap entries in a row, after which a place stops looking
 _SHOWN_FROM = 1.0  # seconds of work, for a place's later jobs to show their progress
+_WORTH_NEW_WORKERS = 0.7  # seconds of work, for workers to be started or to import a library
 Bounds = Callable[[], Iterable[Any]] | None
 
 
@@ -317,8 +318,12 @@ class Place(Inert):
         """False while the workers start or import, and the kernel does better to run further items meanwhile."""
         if self._modules is None or self.in_threads:
             return True
-        wait = pools.choose_pool(self.owner.options.job).get_ready(self._modules)
-        trial.is_waiting = bool(wait) and not trial.outlasts(wait, left, self.workers)
+        choice = pools.choose_pool(self.owner.options.job)
+        if self.costs.spent + trial.each * (left or 0) < _WORTH_NEW_WORKERS and choice.is_cold(self._modules):
+            trial.is_waiting = True
+        else:
+            wait = choice.get_ready(self._modules)
+            trial.is_waiting = bool(wait) and not trial.outlasts(wait, left, self.workers)
         return not trial.is_waiting
 
     def share(

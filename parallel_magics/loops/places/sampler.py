@@ -77,18 +77,26 @@ class Sampler:
         whole, plain = time.perf_counter() - self._started, sum(self._stacks.values())
         if plain < max(_SLOW, whole / 2):
             return None
-        stack, last = max(self._stacks, key=self._stacks.__getitem__), None
-        for line in stack:
-            if (seconds := self._seconds(lambda each: each.code is line.code)) > plain / 2:  # noqa: B023
-                last = line, seconds
-                if found := self._loop_at(line, plain) or self._loop_unseen(line, line is stack[-1], seconds):
-                    return _words(*found, whole)
-        line, seconds = last or (stack[0], plain)
-        if line.callee:
-            return _words(line, seconds, f"it calls {line.callee}, whose work cannot be divided from outside", whole)
-        if _is_in_loop(line):
-            return _words(line, seconds, "its loop cannot leave its function, as with `else` or `eval`", whole)
-        return _words(line, seconds, "it has no loop that takes most of that time", whole)
+        stack = max(self._stacks, key=self._stacks.__getitem__)
+        spent = {line: self._seconds(lambda each: each.code is line.code) for line in stack}  # noqa: B023
+        slow = [line for line in stack if spent[line] > plain / 2] or [stack[0]]
+        for line in slow:
+            if line.code.co_flags & inspect.CO_GENERATOR and _is_in_loop(line):
+                why = "a generator makes each item only when it is asked for. Make a list instead"
+            elif found := self._loop_at(line, plain):
+                return _words(*found, whole)
+            elif line.callee and line is not stack[-1]:
+                why = f"{line.callee} makes the calls. If they do not need each other, write a `for` loop"
+            elif line is not slow[-1]:
+                continue
+            elif line.callee:
+                why = f"it calls {line.callee}, whose work cannot be divided from outside"
+            elif _is_in_loop(line):
+                why = "its loop cannot leave its function, as with `else` or `eval`"
+            else:
+                why = "it has no loop that takes most of that time"
+            return _words(line, spent[line], why, whole)
+        return None
 
     def _loop_at(self, line: _Line, plain: float) -> tuple[_Line, float, str] | None:
         """The outermost place around that line which has taken most of the time."""
@@ -98,18 +106,6 @@ class Sampler:
                 seconds = self._seconds(lambda each: each.code is line.code and each.number in lines)  # noqa: B023
                 if seconds > plain / 2 and (place.why or place.costs.most_items > 1):
                     return line._replace(number=lines[0]), seconds, ". ".join(place.reason[:2]).strip(". ")
-        return None
-
-    def _loop_unseen(self, line: _Line, is_innermost: bool, seconds: float) -> tuple[_Line, float, str] | None:
-        """Repeated work that no hook can take."""
-        if line.code.co_flags & inspect.CO_GENERATOR and _is_in_loop(line):
-            return (
-                line,
-                seconds,
-                "a generator makes each item only when it is asked for. Make a list instead",
-            )
-        if line.callee and not is_innermost:
-            return line, seconds, f"{line.callee} makes the calls. If they do not need each other, write a `for` loop"
         return None
 
 

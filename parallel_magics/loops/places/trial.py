@@ -17,6 +17,7 @@ _LEAST_WORK = 0.1  # for the first job, which may have to start the workers
 _LEAST_AGAIN = 0.004
 LONG_ITEM = 0.25
 _LEAST_SAMPLE = 0.001
+_LONGEST_PAUSE = 0.1  # as for the garbage collector; a shorter stretch counts as slow only if the one before was too
 _VALUE_SECONDS = 2e-6  # that it takes to bring even the simplest value from a worker into a result
 _TIMES_PICKLING = 4  # a value is tracked, pickled, sent and opened
 _MOST_UNTRIED = 100_000  # items; more are unlikely to be slow, and would be slow to keep
@@ -33,10 +34,13 @@ def _least_for(item: object) -> float:
 def seconds_to_return(count: int, result: Collection[object] = ()) -> float:
     """About how long workers would take to hand over `count` values, such as the last ones in `result`."""
     values = result.values() if isinstance(result, dict) else result if isinstance(result, list) else ()
-    sample, started = list(islice(reversed(values), min(32, -(-count // 8)))), time.perf_counter()
+    sample = list(islice(reversed(values), min(32, -(-count // 8))))
+    if all_flat(sample):
+        return count * _VALUE_SECONDS
+    started = time.perf_counter()
     with suppress(Exception):  # the job finds out what is wrong with them
         pickle.dumps(sample, 5, buffer_callback=lambda _: False)
-    return count * (_VALUE_SECONDS + _TIMES_PICKLING * (time.perf_counter() - started) / (len(sample) or math.inf))
+    return count * (_VALUE_SECONDS + _TIMES_PICKLING * (time.perf_counter() - started) / len(sample))
 
 
 class Costs:
@@ -48,11 +52,13 @@ class Costs:
         self.spent = 0.0  # on items that could be worth sending
         self.each: float | None = None  # an item's seconds, once a job has shown that it pays
         self.tried = 0.0  # an item's seconds in the last trial: an entry of two items has none to spare for another
+        self.latest = math.inf  # an item's seconds in the last stretch, which a pause may have drawn out
         self.most_items = 0  # that the kernel has run in one entry
         self.least_item = LEAST_ITEM  # the seconds from which an item of its kind is worth sending
         self.has_dear_results = False  # they take longer to send than to make
         self._least, self._weighed_at = _LEAST_AGAIN, 0.0
         self._losses, self._doubted_until = 0, math.inf
+        self._jobs, self._next_trial = 0, 1
 
     def weigh_results(self, seconds: float, returning: Callable[[], float]) -> None:
         """Compare the seconds of some items with those of sending their values, each time that the work has doubled."""
@@ -62,7 +68,7 @@ class Costs:
     @property
     def shortfall(self) -> str:
         """Why no job was started, if that was for too little work."""
-        each = f"{self.tried * 1e6:.1f} µs" if self.tried < 1e-3 else f"{self.tried * 1e3:,.0f} ms"
+        each = f"{self.tried * 1e6:.3g} µs" if self.tried < 1e-3 else f"{self.tried * 1e3:,.0f} ms"
         if self.tried < self.least_item:
             return f"its loop's items take {each} each, which is too quick to be worth sending"
         return f"its loop has too few items at a time, of {each} each, to be worth a job"
@@ -74,11 +80,15 @@ class Costs:
 
     def note_job(self, items: int, each: float, seconds: float) -> None:
         """After three jobs in a row that gained nothing, it takes twice as much work to start another, for a while."""
-        self.spent, self.each = self.spent + items * each, each
+        each = min(each, self.tried or each)  # a worker's time includes our own
+        self.spent, self.each, self._jobs = self.spent + items * each, each, self._jobs + 1
         self._losses = self._losses + 1 if seconds > items * each else 0
+        self._losses += self._jobs > 1 and seconds > 2 * items * each  # so heavy a loss is no chance
         if self._losses >= 3:
             self._least, self._losses, self.each = 2 * items * each, 0, None
             self._doubted_until = 2 * self.spent + 10 * seconds
+        if self._jobs >= self._next_trial and each < _LEAST_SAMPLE:  # only the kernel can tell what Python would take
+            self._next_trial, self.each, self.tried = 4 * self._jobs, None, 0.0
 
 
 class Trial:
@@ -91,19 +101,16 @@ class Trial:
         self.is_waiting = False  # for the workers, so it asks again soon
 
     def note(self, count: int, seconds: float) -> None:
-        self.done, self.seconds, self.each, self._stretch = (
-            self.done + count,
-            self.seconds + seconds,
-            seconds / count,
-            count,
-        )
+        self.done, self.seconds, self._stretch = self.done + count, self.seconds + seconds, count
+        before, self._costs.latest = self._costs.latest, max(seconds, 1e-9) / count
+        self.each = min(before, self._costs.latest) if seconds < _LONGEST_PAUSE else self._costs.latest
         self._costs.tried, self._costs.most_items = self.each, max(self._costs.most_items, self.done)
         if self.each >= LEAST_ITEM:
             self._costs.spent += seconds
 
     def next_stretch(self, left: int | None) -> int:
         longest = max(16, left // 4) if left else _LONGEST_STRETCH
-        timely = max(0.005, 0 if self.is_waiting else self.seconds / 4) / self.each if self.each else math.inf
+        timely = max(0.005, 0 if self.is_waiting else self.seconds / 4) / self._costs.latest if self.done else math.inf
         return max(1, int(min(4 * self._stretch, longest, timely)))
 
     def outlasts(self, wait: float, left: int | None, workers: int) -> bool:

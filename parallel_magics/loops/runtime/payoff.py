@@ -6,7 +6,6 @@ from typing import NamedTuple
 from parallel_magics.backends.processes.checked import CheckedRun
 
 _FORGIVEN_SECONDS, _FORGIVEN_SHARE = 0.01, 0.03  # a smaller loss is not worth ending a run for
-_RECORDING = 1.5e-7  # the seconds that a worker needs to record even the simplest iteration
 
 
 class _Reading(NamedTuple):
@@ -34,7 +33,7 @@ class Payoff:
         run, effort, now = self._run, self._run.effort, time.perf_counter()
         waits = effort.cpu_seconds < effort.seconds / 2  # else its workers may only have waited for a free core
         seconds = effort.seconds if waits else min(effort.seconds, effort.cpu_seconds)
-        working = seconds * max(0, 1 - effort.bookkeeping / (effort.seconds or 1)) - _RECORDING * effort.items
+        working = seconds * max(0, 1 - effort.bookkeeping / (effort.seconds or 1))
         position, self._pieces = run.ledger.position, self._pieces + 1
         if self._start is None:
             if len(run.workers) >= self._workers or self._pieces > 2 * self._workers:

@@ -233,7 +233,7 @@ class SplitLoop:
         try:
             self._wind_up(error)
             if self._kept and error is None:
-                self._kept.keep_temporaries()
+                self._kept.keep_temporaries(self._variables)
         except UnsafeLoop as later:
             error = later
             raise

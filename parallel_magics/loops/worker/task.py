@@ -26,6 +26,8 @@ from parallel_magics.worker.session import Session, Work
 
 BODY = "the loop's body"  # the label of its code in the shared data
 _FAIR_TRY_STEPS, _FAIR_TRY_SECONDS = 50, 0.01  # of recording, before a worker gives up
+_TIMED_STEPS = 8
+_SMALL = frozenset({int, float, bool, str, type(None), Mark})
 _FLAT_ARRAY = b"\0parallel_magics array"
 
 
@@ -83,6 +85,7 @@ class LoopTask(NamedTuple):
     careful: bool
     settled: frozenset[int]  # the steps after which nothing can change
     labels: dict[int, tuple[str, ...]]  # the source text of each step's values
+    is_quiet: bool  # its steps show nothing, so output need not be collected before each
     is_kept: bool = False  # a store must be told of each iteration's temporaries
     may_give_up: bool = False  # on an iteration whose steps take longer to record than to run
 
@@ -118,6 +121,23 @@ class _LoopRunner:
         self._returned: list[Any] = []
         self._bindings: list[tuple[str, Any]] = []
         self._failed: dict[int, dict[str, Any]] = {}
+        self._steps, self._recording, self._busy = 0, 0.0, 0.0  # the last two are seconds
+        self._value_seconds = self._time_recording()
+
+    def _time_recording(self) -> float:
+        """What it costs to record even the simplest value. That is too little to time as it happens."""
+        self._work, task = Work(running=[0]), self._task
+        send = self._send if task.careful else self._work.values.extend
+
+        def time_some() -> float:
+            started = time.perf_counter()
+            for _ in range(_TIMED_STEPS):
+                if not task.is_quiet:
+                    capture.drain()
+                send((1, 0))
+            return (time.perf_counter() - started) / (2 * _TIMED_STEPS)
+
+        return min(time_some() for _ in range(3))
 
     def begin(self, work: Work) -> None:
         self._work, work.ends = work, []
@@ -129,8 +149,10 @@ class _LoopRunner:
         self._arguments = work.running, work.values, *record, work.ends.append, *helpers, *keepers
 
     def run(self, items: Sequence[Any], start: int) -> None:
-        work, self._steps, self._recording, self._began = self._work, 0, 0.0, time.perf_counter()
+        work, length, self._began = self._work, len(self._work.values), time.perf_counter()
         try:
+            work.running[0] = start
+            self._give_up_if_losing()
             if not work.mutable:
                 work.halted = bool(self._function(items, start, *self._arguments))
                 return
@@ -146,6 +168,8 @@ class _LoopRunner:
             raise
         finally:
             self._forget_iteration()
+            self._note_recording(count := max(0, len(work.values) - length), count * self._value_seconds)
+            self._busy += time.perf_counter() - self._began
             for history in self._histories.values():
                 history.end_block(start, start + len(items))
             if self._task.is_kept and self._histories:  # each iteration is then a block
@@ -174,16 +198,27 @@ class _LoopRunner:
         return keep
 
     def _send(self, step: tuple[Any, ...]) -> None:
+        if not (self._watch or self._bindings) and _SMALL.issuperset(map(type, step)):
+            self._work.values += step
+            return
         started = time.perf_counter()
         self._record(step)
-        session, now = self._session, time.perf_counter()
-        session.bookkeeping += now - started
-        self._steps, self._recording = self._steps + 1, self._recording + now - started
-        is_losing = self._steps > _FAIR_TRY_STEPS and self._recording > max(
-            _FAIR_TRY_SECONDS, 0.6 * (now - self._began)
-        )
-        if is_losing and self._task.may_give_up:
-            session.actions.forbid(Action(self._work.running[0], GIVES_UP))
+        self._note_recording(1, time.perf_counter() - started)
+        self._give_up_if_losing()
+
+    def _note_recording(self, steps: int, seconds: float) -> None:
+        self._steps, self._recording = self._steps + steps, self._recording + seconds
+        self._session.bookkeeping += seconds
+
+    def _give_up_if_losing(self) -> None:
+        """The kernel takes about as long to play a step as a worker to record it, so more workers would not help."""
+        busy = self._busy + time.perf_counter() - self._began
+        if (
+            self._task.may_give_up
+            and self._steps > _FAIR_TRY_STEPS
+            and self._recording > max(_FAIR_TRY_SECONDS, busy / 2)
+        ):
+            self._session.actions.forbid(Action(self._work.running[0], GIVES_UP))
 
     def _record(self, step: tuple[Any, ...]) -> None:
         session, settled = self._session, not step or step[0] in self._task.settled

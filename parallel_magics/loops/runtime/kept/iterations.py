@@ -6,6 +6,7 @@ import functools
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from parallel_magics.jobs.input.packets import Packet
@@ -156,12 +157,14 @@ class Iterations(Work):
         if index >= self._latest.get(name, (0,))[0]:
             self._latest[name] = index, key
 
-    def keep_temporaries(self) -> None:
+    def keep_temporaries(self, variables: Mapping[str, Any]) -> None:
         """Save the last value of each large temporary. Call this once the loop has ended."""
         for name, (index, key) in self._latest.items():
+            if isinstance(variables.get(name), FunctionType | type):  # only its name would be saved, so its item reruns
+                continue
             if key and index < self.keeping.ledger.position and index not in self.keeping.ledger.failures:
                 with suppress(Exception):
-                    self.keeping.put_extra(key, name, (self.version.variables[name],), _LARGEST_TEMPORARY)
+                    self.keeping.put_extra(key, name, (variables[name],), _LARGEST_TEMPORARY)
                     continue
                 self.keeping.put_extra(key, name, (), _LARGEST_TEMPORARY)
 
