@@ -33,6 +33,7 @@ nav:
       - troubleshooting.md
       - differences.md
       - reference.md
+      - changelog.md
       - benchmarks.md
       - store.md
       - architecture.md

@@ -21,7 +21,7 @@ class CannotSend(ParallelError):
 
 
 class UnsafeLoop(ParallelError):
-    """Run in parallel, the loop would not give the serial answer."""
+    """Workers cannot give the serial answer, and it is too late for the kernel, or an option ties them to the job."""
 
 
 class WorkerDied(ParallelError):
@@ -53,14 +53,14 @@ class ParallelWarning(UserWarning):
 
     It is given itself for a file that two items empty, a setting that is not followed, a module that was edited and
     not reloaded, a `per_worker` object that is out of date, an option that `--serial` cannot follow, an iteration
-    that a resume runs twice, a variable that changed before it, a `@pm.parallel` function with no loop, a found
-    loop that `rate` cannot pace or whose items run twice, and a loader's repeated stream, copied generator or lack
-    of workers.
+    that a resume runs twice, a variable that changed before it, a `@pm.parallel` function with no loop, a loop
+    in the kernel that `rate` cannot pace or `keep` cannot keep, and a loader's repeated stream, copied generator
+    or lack of workers.
     """
 
 
 class LostChangeWarning(ParallelWarning):
-    """Workers changed an object, and the notebook's copy did not change."""
+    """Workers changed an object, and the notebook's copy did not change. An option kept the job in the workers."""
 
 
 class SerialLoopWarning(ParallelWarning):

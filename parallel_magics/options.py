@@ -240,7 +240,7 @@ LOOP_FLAGS = {
     "allow_break": Flag(
         name="--allow-break",
         value=None,
-        help="Allow `break`, though later iterations may have started.",
+        help="Let later iterations write files, send requests or read on, before a `break` is known.",
         example="--allow-break",
     ),
     "explain": Flag(

@@ -1,0 +1,137 @@
+"""The choices between workers and the kernel that go by the clock, and the reasons that are given for them.
+
+They assert where items ran, and never how long they took.
+"""
+
+from unittest import mock
+
+import pytest
+
+from parallel_magics.jobs.reporting import progress
+from parallel_magics.loops.places import sampler
+
+SETUP = """
+    KERNEL = os.getpid()
+    def wait_for_job(before):
+        "Returns whether a job has begun meanwhile, and has finished an item."
+        deadline = time.time() + 30
+        while time.time() < deadline:
+            if (job := pm.last_job()) is not before and job.counts().done > 1: return True
+            time.sleep(0.01)
+    pm.map(lambda _: time.sleep(0.01), range(4), chunk=1, progress=False)
+    before = pm.last_job()
+"""
+
+
+@pytest.fixture
+def notebook(notebook):
+    notebook.run(SETUP)
+    return notebook
+
+
+FIRST_WAITS = """
+    import builtins
+    builtins.first_item = lambda: wait_for_job(before)
+    settings = {"scale": 1}
+    def work(n):
+        if n == 0: getattr(builtins, "first_item")()
+        return n * settings["scale"], os.getpid() != KERNEL
+    def sweep(count):
+        found = {}
+        for n in range(count):
+            value = work(n)
+            found[n] = value
+        return found, value
+"""
+
+
+def test_later_items_start_beside_a_long_first_one(notebook, monkeypatch):
+    monkeypatch.setattr("builtins.first_item", None, raising=False)
+    notebook.run(FIRST_WAITS)
+    notebook.parallel("found, last = sweep(2)")
+    notebook.run("assert found == {0: (0, False), 1: (1, True)} and last == (1, True)")
+
+
+def test_items_that_started_early_run_again_if_the_first_has_since_changed_their_data(notebook, monkeypatch):
+    monkeypatch.setattr("builtins.first_item", None, raising=False)
+    notebook.run(FIRST_WAITS)
+    notebook.run("builtins.first_item = lambda: (started.append(wait_for_job(before)), settings.update(scale=10))")
+    notebook.run("started = []")
+    notebook.parallel("found, _ = sweep(3)")
+    notebook.run("assert started == [True] and [value for value, _ in found.values()] == [0, 10, 20]")
+
+
+def test_a_loop_of_cheap_items_over_large_data_comes_back_to_the_kernel(notebook):
+    notebook.run("rows = [{'n': n, 'parts': [n]} for n in range(200_000)]\ndef pid(row): return os.getpid()")
+    notebook.parallel("pids = []\nfor row in rows:\n    pids.append(pid(row))")
+    notebook.run("assert len(pids) == len(rows) and pids[0] != KERNEL and pids.count(KERNEL) > len(rows) / 2")
+    notebook.run("assert list(pm.last_job().results) == list(range(len(rows)))")
+
+
+def test_such_a_loop_goes_to_workers_again_when_its_items_become_slow(notebook):
+    notebook.run("""
+        rows = [{"n": n, "parts": [n]} for n in range(60_000)]
+        def pid(row):
+            if row["n"] >= 40_000 and os.getpid() == KERNEL: time.sleep(0.002)
+            elif row["n"] >= 40_000 and row["n"] % 100 == 0: time.sleep(0.01)
+            return os.getpid()
+    """)
+    notebook.parallel("pids = []\nfor row in rows:\n    pids.append(pid(row))")
+    notebook.run("assert len(pids) == len(rows) and set(pids[pids.index(KERNEL):]) != {KERNEL}")
+
+
+def test_a_found_loop_whose_values_are_dear_to_send_starts_no_job(notebook):
+    notebook.run("""
+        def grow(n, base):
+            rest = grow(n - 1, base) if n else {"": 1}
+            return {a + b: base[a] * rest[b] for a in base for b in rest}
+    """)
+    notebook.parallel("table = grow(18, {'h': 0.25, 't': 0.75})")
+    notebook.run("assert len(table) == 2**19 and pm.last_job() is before")
+
+
+def test_a_functions_locals_never_stand_in_the_notebooks_namespace(notebook):
+    notebook.run("""
+        seen = []
+        def lent(): return {"scale", "n"} & vars(sys.modules["__main__"]).keys() if seen else set()
+        def run(scale):
+            for n in range(16):
+                seen.append((time.sleep(0.02), n * scale, lent()))
+    """)
+    notebook.parallel("run(2)")
+    notebook.run("assert [each[1:] for each in seen] == [(2 * n, set()) for n in range(16)]")
+    notebook.run("assert pm.last_job() is not before")
+
+
+REASONS = {
+    "def rows():\n  for n in range(10):\n    yield time.sleep(0.05)\ndef run(): list(rows())": "a generator makes each",
+    "import numpy as np\ndef run(): np.vectorize(lambda n: time.sleep(0.05) or 0)(range(10))": "numpy's `vectorize",
+    "def run():\n  for n in range(10):\n    if time.sleep(0.05): break\n  else: pass": "its loop cannot leave",
+    "def run():\n  x = 0\n  for n in range(10): x = time.sleep(0.05 + x) or 0": "line 3 must run in order",
+    "def run(): time.sleep(0.5)": "it has no loop",
+    "import threading\ndef run(): threading.Event().wait(0.5)": "it calls threading's `Event.wait`",
+}
+
+
+@pytest.mark.parametrize("definition", REASONS)
+def test_a_slow_cell_gives_the_real_cause(notebook, monkeypatch, definition):
+    monkeypatch.setattr(sampler, "_SLOW", 0.2)
+    notebook.run(definition)
+    assert REASONS[definition] in notebook.run("%%parallel -n 2\nrun()").stderr
+
+
+def test_slow_items_are_not_called_quick_when_there_is_one_worker(notebook, monkeypatch):
+    monkeypatch.setattr(sampler, "_SLOW", 0.2)
+    notebook.run("def run(): return [time.sleep(0.05) for _ in range(10)]")
+    assert "there is only one worker" in notebook.run("%%parallel -n 1\nrun()").stderr
+
+
+def test_the_closing_line_names_the_kernel_when_it_has_done_the_work(notebook):
+    with mock.patch.object(progress, "closing_line", wraps=progress.closing_line) as closing_line:
+        notebook.run("%%parallel -n 2\nx = 0\nfor n in range(8):\n    x = time.sleep(0.1 + x) or 0")
+    assert closing_line.call_args.args[-1] == "in the kernel"
+
+
+def test_explain_does_not_say_kernel_of_a_call_whose_loop_is_shared(notebook):
+    notebook.run("def run(): return [time.sleep(0.05) for _ in range(10)]")
+    assert "either  got = run()" in notebook.parallel("got = run()", "--explain").stdout
