@@ -157,7 +157,7 @@ class ChunkRun:
             if stop == command.stop or lane.cancelled:
                 return
             is_due = spec.eager or reporter.stuck or time.perf_counter() - reporter.since > INTERVAL
-            if first or is_due or self._block_seconds > _WORTH_A_LOOK:
+            if first or is_due or command.block == 1 or self._block_seconds > _WORTH_A_LOOK:  # the next may take long
                 self._check()
             if is_due or session.changes.has_news:
                 self._flush()

@@ -161,7 +161,8 @@ def check_lost_change(notebook, setup, change):
     tied = notebook.run("pm.map(f, range(40), timeout=60);")
     assert tied.stderr.count("LostChangeWarning: Workers changed `held`") == 1
     assert notebook.run("pm.map(f, range(40), private='held');").stderr == ""
-    free = notebook.run("pm.map(f, range(40));")
+    shown = "with __import__('warnings').catch_warnings(action='always', category=pm.SerialLoopWarning):"
+    free = notebook.run(f"{shown} pm.map(f, range(40))")  # an earlier test in the same kernel may have hidden it
     assert free.stderr.count("runs in the kernel, one item at a time: its items change `held`") == 1
 
 

@@ -589,6 +589,7 @@ NOT_FOR_WORKERS = [
     "for n in range(3):\n    exec('made = slow(n)')\n    out.append(made)",
     "for n in range(3):\n    globals()['made'] = slow(n)\nout.append(made)",
     "for n in range(3):\n    %config InteractiveShell.ast_node_interactivity = 'last_expr'\n    out.append(slow(n))",
+    "f = (lambda seen: lambda x: seen.append(x) or len(seen))([])\nout = [f(n) for n in range(20)]",
     "for out[0] in range(3):\n    out.append(slow(out[0]))",
     "for n in range(3):\n    from math import *\n    out.append(slow(floor(n)))",
     "for n in range(3):\n    out.append(" + " + ".join(["slow(n)"] * 400) + ")",
@@ -666,9 +667,8 @@ def test_a_failure_in_the_kernels_side_stops_at_its_line(notebook):
 
 
 def test_a_death_keeps_earlier_iterations(notebook):
-    notebook.parallel(
-        "out = []\nfor n in range(5000):\n    n == 4321 and os._exit(1)\n    out.append(n)", raises="WorkerDied"
-    )
+    cell = "out = []\nfor n in range(5000):\n    n == 4321 and os._exit(1)\n    out.append(n)"
+    notebook.parallel(cell, "--timeout 600", raises="WorkerDied")  # else the kernel would take such quick items back
     notebook.run("assert out == list(range(4321)) and n == 4321")
 
 

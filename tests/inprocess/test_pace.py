@@ -128,10 +128,19 @@ def test_slow_items_are_not_called_quick_when_there_is_one_worker(notebook, monk
 
 def test_the_closing_line_names_the_kernel_when_it_has_done_the_work(notebook):
     with mock.patch.object(progress, "closing_line", wraps=progress.closing_line) as closing_line:
-        notebook.run("%%parallel -n 2\nx = 0\nfor n in range(8):\n    x = time.sleep(0.1 + x) or 0")
-    assert closing_line.call_args.args[-1] == "in the kernel"
+        output = notebook.run("%%parallel -n 2\nx = 0\nfor n in range(8):\n    x = time.sleep(0.1 + x) or 0")
+    assert (
+        closing_line.call_args.args[-1] == "in the kernel"
+        and "Line 4 must run in order" in output.stderr + output.stdout
+    )
 
 
 def test_explain_does_not_say_kernel_of_a_call_whose_loop_is_shared(notebook):
     notebook.run("def run(): return [time.sleep(0.05) for _ in range(10)]")
     assert "either  got = run()" in notebook.parallel("got = run()", "--explain").stdout
+    notebook.run("class Study:\n    def run(self): self.got = [time.sleep(0.05) for _ in range(10)]\nstudy = Study()")
+    assert "either  study.run()" in notebook.parallel("study.run()", "--explain").stdout
+    assert (
+        "both        y ="
+        in notebook.parallel("out = []\nfor n in range(9):\n    y = run(); out.append(y)", "--explain").stdout
+    )

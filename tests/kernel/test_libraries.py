@@ -78,7 +78,9 @@ def test_a_setting_that_cannot_cross_is_named_to_a_job_that_uses_its_library(ker
     )
     kernel.run("pd.set_option('display.float_format', lambda x, link=link: '')")
     try:
-        output = kernel.run("assert pm.map(lambda _: (json.dumps(1), pd.options.display.width), [0]) == [('1', 77)]")
+        job = "assert pm.map(lambda _: (json.dumps(1), pd.options.display.width), [0], timeout={}) == [('1', 77)]"
+        assert "runs in the kernel" in kernel.run(job.format(None)).stderr
+        output = kernel.run(job.format(60))
         assert "json.link" in output.stderr and "pandas's display.float_format" in output.stderr
         assert kernel.run("assert pm.map(abs, [-1]) == [1]").stderr == ""
     finally:
@@ -173,6 +175,6 @@ def test_a_sparse_matrix_may_sort_itself_but_a_change_is_told(kernel, layout):
     """)
     for _ in ("as it was made", "in order"):
         same(kernel, "def work(i): return int(matrix.max() + (matrix @ matrix).sum())")
-        assert "changed `matrix`" in kernel.run("pm.map(lambda _: matrix.data.fill(0), [0])").stderr
+        assert "changed `matrix`" in kernel.run("pm.map(lambda _: matrix.data.fill(0), [0], timeout=60)").stderr
     kernel.parallel("items = [sp.eye_array(3, format='csr') for _ in 'ab']\nfor each in items: each.data *= 2")
     kernel.run("assert [each.sum() for each in items] == [6, 6]")

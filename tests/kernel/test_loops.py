@@ -42,7 +42,6 @@ def test_the_serial_answer_with_the_work_in_workers(kernel, name):
 
 
 def test_a_refusal_and_a_usage_error_reach_the_front_end(kernel):
-    assert (
-        "Line 3 changes `out`" in kernel.parallel("out = [1]\nfor n in out: out.append(n)", raises="UnsafeLoop").message
-    )
+    tied = kernel.parallel("out = [1]\nfor n in out: n < 9 and out.append(n + 1)", "--timeout 60", raises="UnsafeLoop")
+    assert "Line 3 changes `out`" in tied.message
     assert "Did you mean -n?" in kernel.parallel("for i in []: pass", "--wokers 2", raises="UsageError").stderr

@@ -81,7 +81,7 @@ def test_large_data_crosses_both_ways_and_a_write_to_it_is_seen(kernel):
         assert all((got == table + i).all() for i, got in enumerate(pm.map(lambda i: table + i, range(4), workers=2)))
         assert pm.map(len, [bytes(range(256)) * 9000, "\\r\\n\\x1a" * 99_999]) == [2_304_000, 299_997]
     """)
-    assert "Workers changed `table`" in kernel.run("pm.map(table.fill, [0]); assert table[9] == 9").stderr
+    assert "its items change `table`" in kernel.run("pm.map(table.fill, [0]); assert table[9] == 0").stderr
 
 
 def test_a_pool_shares_a_writable_memmap(kernel):

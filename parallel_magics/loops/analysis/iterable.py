@@ -20,7 +20,7 @@ from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import is_users
 from parallel_magics.transfer.tracking.state import attributes_of
 
-CURE = "To share the loop, go over a copy, such as list(...), since workers take their items ahead of time."
+CURE = "Workers take their items ahead of time. If it need not see the change, loop over a copy, such as list(...)."
 _DEPTH = 8
 
 

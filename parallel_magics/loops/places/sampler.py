@@ -48,6 +48,7 @@ class Sampler:
                 if not (outermost and outermost.has_job):
                     self._stacks[stack] += now - last
             last = now
+            self._search.on_tick()
             if now - self._started > wake_at:
                 wake_at = 1.5 * (now - self._started)
                 self._search.wake()

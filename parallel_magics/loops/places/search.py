@@ -7,7 +7,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -38,6 +38,7 @@ class Search:
     def __init__(self, options: LoopOptions, follows_calls: bool) -> None:
         self.options, self.name = options, f"_pm_search{next(_serial)}"
         self.places: list[Place] = []
+        self.on_tick: Callable[[], object] = bool
         self.head_starts: list[HeadStart] = []
         self.thread: int | None = None  # the only one whose work is shared, if any
         self._follows_calls = follows_calls
@@ -155,6 +156,6 @@ class Search:
             place.on = False
         for function in self._hooked:
             self._swap(function)
-        self._hooked = {}
+        self._hooked, self.on_tick = {}, bool
         for job in list(self._open):
             job.close()

@@ -6,7 +6,7 @@ from parallel_magics.loops.planning.steps import Step
 
 
 def cure(step: Step, plan: Plan, waits: bool) -> str:
-    """With `waits`, the step uses little CPU, and the job is not in threads."""
+    """With `waits`, the step may use little CPU, and the job is not in threads."""
     reason = step.blocker
     name = reason.root or reason.variable
     if not name.isidentifier() or name.startswith("_pm_"):
@@ -14,7 +14,7 @@ def cure(step: Step, plan: Plan, waits: bool) -> str:
     if plan.carried.get(name, "").startswith(FORCED):
         return f"Have the slow code return what it makes, and put that into `{name}` in the loop."
     if waits and "cannot be sent" in plan.carried.get(name, ""):
-        return f"That line mostly waits. With --io 32, 32 items run at a time in threads, which share `{name}`."
+        return f"If that line mostly waits, add --io 32: 32 items then run at a time in threads, which share `{name}`."
     if OWN_GLOBAL in plan.carried.get(name, ""):
         return f"Pass that variable to `{name}` as an argument."
     if "may skip this line" in reason.why:

@@ -98,6 +98,8 @@ def _sides(site: Site, plan: Plan) -> Iterator[tuple[int, str, list[str]]]:
     ahead = plan.ahead.lines if plan.ahead else {}
     for line, is_whole in ahead.items():
         yield (line, "ahead", []) if is_whole else (line, "both", [_ahead_note(site, plan, line)])
+    simple = (node for node in walk_scope(*plan.body) if isinstance(node, ast.Assign | ast.Expr))
+    of_workers = {node.lineno for node in simple}  # a semicolon may put an ordered statement on the same line
     for step in plan.steps:
         early = {line for each in step.prelude or () for line in range(each.lineno, (each.end_lineno or 0) + 1)}
         for line in set(range(step.lineno, (step.end_lineno or 0) + 1)) - early:
@@ -106,7 +108,7 @@ def _sides(site: Site, plan: Plan) -> Iterator[tuple[int, str, list[str]]]:
             reason = reason if line == step.lineno else f"under line {step.lineno}"
             notes = [_ahead_note(site, plan, line)] * (line in ahead)
             notes += [f"worker: {parts}", f"kernel: {reason}"] if parts else [f"kernel: {reason}" if notes else reason]
-            yield line, "both" if parts else "kernel", notes
+            yield line, "both" if parts or line in of_workers else "kernel", notes
 
 
 def _ahead_note(site: Site, plan: Plan, line: int) -> str:
@@ -127,7 +129,7 @@ def _watched(statements: list[ast.stmt], inside: set[ast.AST], namespace: dict[s
     for call in (node for node in walk_scope(*statements) if isinstance(node, ast.Call) and node not in inside):
         words = {node.attr for node in ast.walk(call) if isinstance(node, ast.Attribute)}
         called = callees([namespace.get(name) for name in sorted(usage(call).reads)], words).functions
-        if names := [f"`{each.__qualname__}`" for each in called if _repeats(each, namespace)]:
+        if names := [f"`{each.__qualname__}`" for each in called if _repeats(each)]:
             yield call.lineno, f"the loops in {', '.join(names)} go to workers, if that is safe and they are slow"
 
 
@@ -135,8 +137,8 @@ def _in_threads(words: str) -> str:
     return re.sub(r"^worker|(?<= to )worker(?=s,)", "thread", words)
 
 
-def _repeats(function: FunctionType, namespace: dict[str, Any]) -> bool:
-    return function.__globals__ is namespace and may_repeat(code_of(function))
+def _repeats(function: FunctionType) -> bool:
+    return function.__globals__.get("__name__") == "__main__" and may_repeat(code_of(function))
 
 
 def explain(

@@ -39,7 +39,8 @@ def function_code(
     """Compile a function that assigns `names` outside itself. Those in `own` are free variables, the others globals."""
     outside = sorted(name for name in names if not name.startswith("_pm_"))
     declared = [f"{'nonlocal' if name in own else 'global'} {name}" for name in outside]
-    template = f"def f({', '.join(parameters)}):\n  {'; '.join(declared) or 'pass'}\n  BODY"
+    name = "_pm_function" if own else "f"  # inside another function, its name would hide a variable of the user's
+    template = f"def {name}({', '.join(parameters)}):\n  {'; '.join(declared) or 'pass'}\n  BODY"
     is_async = bool(awaits.first_in(body))
     [function] = fill("async " * is_async + template, at, BODY=awaits.restored(body) if is_async else body)
     function.lineno = 1  # tracebacks take it for the cell's own code, which starts there

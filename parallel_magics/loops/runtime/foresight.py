@@ -45,9 +45,11 @@ def is_free(options: Options) -> bool:
     return options.kernel_may_run and options.errors == "raise" and not is_special
 
 
-def why_ordered(plan: Plan) -> Setback:
+def why_ordered(plan: Plan, in_threads: bool = False) -> Setback:
     step = max(plan.steps, key=lambda each: each.cost)
-    return Setback(f"line {step.lineno} must run in order ({step.blocker})", advice.cure(step, plan, waits=False))
+    return Setback(
+        f"line {step.lineno} must run in order ({step.blocker})", advice.cure(step, plan, waits=not in_threads)
+    )
 
 
 def _calls_in_workers(plan: Plan) -> list[ast.Call]:

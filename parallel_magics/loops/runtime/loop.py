@@ -44,6 +44,7 @@ class Hooks(Protocol):
     name: str  # of the variable by which the rewritten code finds it
     jobs: int  # how often such work has been shared
     has_told_of_draws: bool
+    on_tick: Callable[[], object]  # another thread calls it several times a second, if the cell makes any call
 
     @property
     def may_patch(self) -> bool:
@@ -178,7 +179,7 @@ class Loop:
         if plan.work or (self.is_chosen and not foresight.is_free(options) and not self.learnt):
             return False
         if plan.cost and not (plan.makes_calls and self.is_chosen and not self.learnt):
-            self.setback = foresight.why_ordered(plan)
+            self.setback = foresight.why_ordered(plan, bool(options.io))
         elif not plan.makes_calls and self.item_seconds is None and self.is_chosen:
             self.setback, self.share_above = TOO_QUICK, _SLOW_ITEM
         return self.setback is not None

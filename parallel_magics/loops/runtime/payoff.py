@@ -12,6 +12,7 @@ class _Reading(NamedTuple):
     """The clock, and the time that plain Python would have needed, when so many items had been applied."""
 
     wall: float
+    busy: float  # all that the kernel and the workers have spent
     serial: float
     position: int
 
@@ -34,13 +35,15 @@ class Payoff:
         waits = effort.cpu_seconds < effort.seconds / 2  # else its workers may only have waited for a free core
         seconds = effort.seconds if waits else min(effort.seconds, effort.cpu_seconds)
         working = seconds * max(0, 1 - effort.bookkeeping / (effort.seconds or 1))
+        busy = time.thread_time() + seconds
         position, self._pieces = run.ledger.position, self._pieces + 1
         if self._start is None:
             if len(run.workers) >= self._workers or self._pieces > 2 * self._workers:
                 applied = (position - self._first) / max(1, effort.items)
-                self._start = _Reading(now, kernel_seconds + working * applied, position)
+                self._start = _Reading(now, busy, kernel_seconds + working * applied, position)
             return False
-        wall, serial = now - self._start.wall, max(0, kernel_seconds + working - self._start.serial)
+        wall = min(now - self._start.wall, busy - self._start.busy)  # more than that has gone to other programs
+        serial = max(0, kernel_seconds + working - self._start.serial)
         count = max(1, position - self._start.position)
         self.item_seconds, total = serial / count, run.feed.total
         coming = (wall - serial) * (1 if total is None else (total - run.feed.taken) / count)

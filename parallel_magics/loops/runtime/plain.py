@@ -22,6 +22,7 @@ from parallel_magics.loops.runtime import threads
 from parallel_magics.loops.runtime.loop import Loop
 from parallel_magics.loops.runtime.playback import SERIAL_AFTER
 from parallel_magics.options import Options
+from parallel_magics.pool import interrupts
 
 _STRETCH_SECONDS = 0.005
 _FRESH_STRETCH_SECONDS = 0.0005  # a stretch keeps its items alive, and those that an iterator makes may be large
@@ -86,7 +87,7 @@ class PlainLoop(KernelRun):
         self._loop, self._inner_jobs, self._started = loop, loop.hooks.jobs, time.perf_counter()
         self._inside = False  # the latest iteration has not come to its end
         self._stretch: list[Any] = []  # the items that Python has taken, and that the ledger does not have yet
-        self._has_told = False
+        self._has_told, self._cause = False, loop.setback
 
     @functools.cached_property
     def _function(self) -> Callable[[Iterable[Any]], bool]:
@@ -98,7 +99,7 @@ class PlainLoop(KernelRun):
 
     @property
     def remark(self) -> str:
-        setback = self._loop.setback
+        setback = self._cause
         is_news = setback and not self._has_told and self._loop.hooks.jobs == self._inner_jobs
         return f" {setback.why[0].upper()}{setback.why[1:]}. {setback.advice}".rstrip() if setback and is_news else ""
 
@@ -180,10 +181,13 @@ class PlainLoop(KernelRun):
         items, count, slow_seconds, loop = self._items(), 1, 0.0, self._loop
         target = _STRETCH_SECONDS if self.feed.stored else _FRESH_STRETCH_SECONDS
         while not self.is_over():
-            started = time.perf_counter()
-            yield itertools.filterfalse(self._stretch.append, itertools.islice(items, count))
+            turns, started = [items] * count, time.perf_counter()
+            interrupts.checkpoint(turns.clear)  # that ends the stretch with the running iteration
+            loop.hooks.on_tick = turns.clear
+            yield itertools.filterfalse(self._stretch.append, map(next, turns))
+            is_last, count = len(self._stretch) < len(turns), len(self._stretch) or 1
             each, loop.tape.made = (time.perf_counter() - started) / count, []
-            self._enter_stretch(is_last=len(self._stretch) < count)
+            self._enter_stretch(is_last)
             slow_seconds = slow_seconds + each * count if each > loop.share_above else 0.0
             left = slow_seconds if self.feed.total is None else each * (self.feed.total - self.feed.taken)
             if slow_seconds > max(0.05, 1.5 * each) and left > max(_WORTH_A_TRY, 1.5 * each):
