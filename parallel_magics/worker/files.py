@@ -19,7 +19,7 @@ _OPEN = open
 _WRITES = os.O_WRONLY | os.O_RDWR
 _FLAGS = {
     "w": os.O_WRONLY | os.O_TRUNC,
-    "a": os.O_WRONLY,
+    "a": os.O_WRONLY | os.O_APPEND,
     "x": os.O_WRONLY | os.O_EXCL,
     "+": os.O_RDWR,
 }  # by the letters of a mode
@@ -112,7 +112,9 @@ def _announce(file: Any, flags: int, caller: FrameType | None) -> FileWrite | No
         if is_special or path.endswith((".lock", ".lck")) or _is_a_librarys_own(path, caller):
             actions.excuse_disk_writes()
             return None
-        actions.note(f"{'write' if empties else 'add'} to {os.fsdecode(file)!r}", empties, caller, made=path)
+        is_repeatable = empties or not flags & (os.O_APPEND | os.O_EXCL | os.O_RDWR)  # as `Path.touch` is
+        words = f"{'write' if is_repeatable else 'add'} to {os.fsdecode(file)!r}"
+        actions.note(words, is_repeatable, caller, made=path if empties or not is_repeatable else None)
         return None if flags & os.O_EXCL else FileWrite(path=path, item=_running[0], empties=empties)
     return None
 

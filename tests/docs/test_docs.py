@@ -5,7 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FOR_LOOKING_UP = {"architecture", "benchmarks", "differences", "reference", "store", "troubleshooting"}
+FOR_LOOKING_UP = {"architecture", "benchmarks", "changelog", "differences", "reference", "store", "troubleshooting"}
 
 
 def test_each_task_opens_with_an_example():

@@ -134,6 +134,12 @@ def test_a_generator_sees_the_container_that_it_fills_grow(notebook, name):
     notebook.run(f"@pm.parallel\n{local}\nrun()\nassert out == list(range(12)), out")
 
 
+def test_items_that_touch_a_file_are_shared(notebook):
+    notebook.run("import pathlib\ndef f(x): return pathlib.Path(f'{x}.done').touch() or slow(x)")
+    notebook.parallel("got = list(f(x) for x in range(16))")
+    notebook.run("assert shared(got) and len(os.listdir()) == 16")
+
+
 def test_a_generator_that_only_fills_a_container_runs_in_workers(notebook):
     notebook.run("from collections import defaultdict; table, key = defaultdict(list), 1")
     notebook.parallel("table[key].extend(slow(i) for i in range(16))")
