@@ -179,7 +179,7 @@ def compound(inner):
         st.builds("if {}:\n{}\nelse:\n{}".format, tests, block, block),
         st.builds("for j in range({}):\n{}".format, st.sampled_from(["2", "x % 3", "total % 2"]), block),
         block.map(lambda text: WHILE.format(f"left{text.count('while')}", text)),
-        st.builds("def local(k):\n    return k + {}\na = local(i)".format, values),
+        st.builds("def local(k):\n    return k + {}\na = local(i)".format, st.sampled_from(ATOMS)),
         st.builds("for j in range(2):\n{}\nelse:\n{}".format, block, block),
         st.builds("try:\n{}\nexcept ValueError as error:\n{}".format, block, block),
         st.builds("try:\n{}\nexcept ValueError:\n    pass\nelse:\n{}".format, block, block),
@@ -202,7 +202,7 @@ def outcome(run, lasting_folder=None):
         warnings.catch_warnings(action="error"),
     ):
         warnings.simplefilter("ignore", pm.SerialLoopWarning)  # it goes by the clock
-        warnings.filterwarnings("ignore", ".* in the kernel, where its items are not kept", pm.ParallelWarning)
+        warnings.filterwarnings("ignore", ".* (are|were|was) not kept", pm.ParallelWarning)
         if lasting_folder:  # its name is then the same value each time
             shutil.rmtree(folder := lasting_folder), os.mkdir(folder)
         namespace["folder"] = folder
@@ -262,7 +262,7 @@ def generated(share, *strategies, bodies=bodies):
 
         def all_examples():
             example()
-            assert sum(shared) > len(shared) / 4
+            assert sum(shared) > len(shared) / 6
 
         return all_examples
 

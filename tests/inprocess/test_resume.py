@@ -318,3 +318,16 @@ def test_a_file_that_its_with_has_closed_is_named(notebook):
     notebook.parallel(cell, raises="ZeroDivisionError")
     output = notebook.parallel(cell.replace("1 /", ""), "--resume", raises="ValueError")
     assert "loop over list(file)" in output.traceback
+
+
+def test_a_resume_applies_no_try_that_has_drawn_or_changed_what_it_should_not(notebook):
+    notebook.run("""
+        import random
+        dice, is_broken = random.Random(7), True
+        def roll(n):
+            if n == 0 and is_broken: time.sleep(0.3); raise KeyError
+            return getattr(dice, "random")()
+    """)
+    notebook.parallel("out = []\nfor n in range(50):\n    out.append(roll(n))", raises="KeyError")
+    notebook.run("is_broken = False\npm.last_job().resume()")
+    notebook.run("other = random.Random(7)\nassert [*out, dice.random()] == [other.random() for _ in range(51)]")

@@ -157,7 +157,7 @@ class CheckedRun(PoolRun):
             has_acted = any(each.item >= failed for each in self._lasting.values())
             if report.failure and report.unloaded is None and self._workload.repeats_failures and not has_acted:
                 self.set_back(Setback("an item failed in a worker"), failed)
-            if not self.setback or report.start < self.end:
+            if report.start < self.end or not (self.setback or worker in self._spoilt):  # a resume would apply it
                 super()._on_report(arrival)
 
     def _on_loss(self, loss: Loss) -> None:
@@ -185,7 +185,7 @@ class CheckedRun(PoolRun):
         super().halt(hurried)
         if self._unchecked:
             self._check_the_rest()
-        if self.setback and (self._owed or self.ledger.position == self._first):  # nothing shows of such tries
+        if self._owed or (self.setback and self.ledger.position == self._first):  # nothing shows of such tries
             self._notes.forget()
 
 

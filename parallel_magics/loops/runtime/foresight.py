@@ -26,7 +26,7 @@ from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.program import Program
 from parallel_magics.options import LoopOptions, Options
 from parallel_magics.transfer.callees import callees, changes_itself
-from parallel_magics.transfer.generators import GLOBAL_SOURCES, global_source, is_seeded
+from parallel_magics.transfer.generators import GLOBAL_SOURCES, global_source, is_generator, is_seeded
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of
@@ -91,7 +91,10 @@ def check_work(program: Program, facts: Facts, feed: LoopFeed, options: LoopOpti
         cure = "If later items may do so before the `break` is known, add --allow-break." * bool(plan.breaks)
         raise UnsafeLoop(f"Its items write files or rows, which must not happen twice, or out of turn. {cure}")
     may_draw = words & DRAWING and options.job.seed is None and not program.seeds_itself
-    if may_draw and (not is_chosen or (feed.total or _FEW_ITEMS) < _FEW_ITEMS) and _names_seeded_generator(words, plan):
+    is_dear_to_try = program.leaves_traces or not is_chosen or (feed.total or _FEW_ITEMS) < _FEW_ITEMS
+    named = (facts.value(name) for name in plan.uses - plan.carried.keys() if program.leaves_traces)
+    seeded = (is_generator(each) and is_seeded(each) for each in named)
+    if may_draw and is_dear_to_try and (_names_seeded_generator(words, plan) or any(seeded)):
         raise UnsafeLoop(f"{DRAWS.why}. {DRAWS.advice}")
     tensors = loaded("torch", "Tensor")
     for name in sorted({*facts.first, *plan.uses} - plan.carried.keys()) if tensors and not is_chosen else ():
