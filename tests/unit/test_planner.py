@@ -1,6 +1,7 @@
 """The planner alone: from a cell's text and some variables to what runs where. Nothing is run."""
 
 import ast
+import contextlib
 import cProfile
 import os
 import textwrap
@@ -181,8 +182,13 @@ def test_a_long_sum_is_planned_and_searched_for_repeated_work():
 
 
 def test_blocks_that_python_could_not_compile_with_ours_keep_the_loop_in_the_kernel():
+    def compiles(depth):  # the limit differs by Python's version
+        with contextlib.suppress(SyntaxError):
+            return compile("\n".join(nested("for j{} in x:", depth, "pass")), "", "exec")
+
+    deepest = max(filter(compiles, range(1, 60)))
     with pytest.raises(UnsafeLoop, match="inside too many blocks"):
-        plan_of(*nested("for j{} in range(x):", 19, "y = slow(x)"))
+        plan_of(*nested("for j{} in range(x):", deepest - 1, "y = slow(x)"))
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def within_limits(body: list[ast.stmt]) -> Iterator[None]:
         if "too many statically nested blocks" not in error.msg:
             raise
         raise UnsafeLoop(
-            f"Line {error.lineno} is inside too many blocks: Python allows 20, and to share a loop adds a few. "
+            f"Line {error.lineno} is inside too many blocks: Python limits them, and to share a loop adds a few. "
             "Move the innermost blocks into a function."
         ) from None
     except RecursionError:
