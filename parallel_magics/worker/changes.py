@@ -55,8 +55,9 @@ class LostChanges:
             same = name[:2] == "__" or (name in self.variables and same_value(self.variables[name], value))
             if not same and not any(name in names for names in own):
                 self._report(Change(name, type(value).__name__))
+        cached = len(self._cached)
         self._watch_caches()
-        self.unchecked = False
+        self.unchecked = len(self._cached) > cached  # only a further item can show that such an object gets changed
         self._budget.end()
         return bool(changed)
 

@@ -168,7 +168,7 @@ def check_lost_change(notebook, setup, change):
 
 @pytest.mark.parametrize("size", [None, 8])
 def test_a_change_to_what_a_cached_function_returns_is_reported(notebook, size):
-    notebook.run(f"import functools\n@functools.lru_cache({size})\ndef bucket(key): return {{}}\nbucket(0)")
+    notebook.run(f"import functools\n@functools.lru_cache({size})\ndef bucket(key): return {{}}")
     assert not notebook.run("pm.map(lambda n: len(bucket(n % 3)), range(20))").stderr
     told = notebook.run("pm.map(lambda n: bucket(0).update({n: n}), range(20))").stderr
     assert "its items change `bucket`" in told

@@ -127,12 +127,10 @@ def test_slow_items_are_not_called_quick_when_there_is_one_worker(notebook, monk
 
 
 def test_the_closing_line_names_the_kernel_when_it_has_done_the_work(notebook):
-    with mock.patch.object(progress, "closing_line", wraps=progress.closing_line) as closing_line:
-        output = notebook.run("%%parallel -n 2\nx = 0\nfor n in range(8):\n    x = time.sleep(0.1 + x) or 0")
-    assert (
-        closing_line.call_args.args[-1] == "in the kernel"
-        and "Line 4 must run in order" in output.stderr + output.stdout
-    )
+    with mock.patch.object(progress.Progress, "_show", autospec=True, side_effect=progress.Progress._show) as show:
+        notebook.run("%%parallel -n 2\nx = 0\nfor n in range(8):\n    x = time.sleep(0.1 + x) or 0")
+    line = show.call_args.args[1]
+    assert line.startswith("8 items") and "in the kernel" in line and "Line 4 must run in order" in line
 
 
 def test_explain_does_not_say_kernel_of_a_call_whose_loop_is_shared(notebook):
