@@ -48,8 +48,12 @@ FIRST_WAITS = """
 def test_later_items_start_beside_a_long_first_one(notebook, monkeypatch):
     monkeypatch.setattr("builtins.first_item", None, raising=False)
     notebook.run(FIRST_WAITS)
-    notebook.parallel("found, last = sweep(2)")
-    notebook.run("assert found == {0: (0, False), 1: (1, True)} and last == (1, True)")
+    for _ in range(3):  # an early result is dropped if anything that workers follow has changed meanwhile
+        notebook.parallel("before = pm.last_job()\nfound, last = sweep(2)")
+        notebook.run("assert [value for value, _ in found.values()] == [0, 1] and last == found[1]")
+        if notebook.variables["last"][1]:
+            break
+    notebook.run("assert found == {0: (0, False), 1: (1, True)}")
 
 
 def test_items_that_started_early_run_again_if_the_first_has_since_changed_their_data(notebook, monkeypatch):
