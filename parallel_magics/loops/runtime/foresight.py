@@ -18,7 +18,7 @@ from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.early import PLAIN_CONTAINERS
 from parallel_magics.loops.analysis.estimators import method_called
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.usage import callee, target_names, usage, walk_scope
+from parallel_magics.loops.analysis.usage import callee, own_calls, target_names, usage, walk_scope
 from parallel_magics.loops.planning import advice
 from parallel_magics.loops.planning.forms import PASS
 from parallel_magics.loops.planning.plan import Plan
@@ -52,8 +52,9 @@ def why_ordered(plan: Plan, in_threads: bool = False) -> Setback:
     )
 
 
-def _calls_in_workers(plan: Plan) -> list[ast.Call]:
-    return [node for node in walk_scope(*plan.workers_side()) if isinstance(node, ast.Call)]
+def _is_try_costly(program: Program, feed: LoopFeed, is_chosen: bool) -> bool:
+    """Whether a try that is thrown away would leave files behind, or make the loop noticeably slower."""
+    return program.leaves_traces or not is_chosen or (feed.total or _FEW_ITEMS) < _FEW_ITEMS
 
 
 def _helpers(plan: Plan, facts: Facts) -> list[Any]:
@@ -66,9 +67,9 @@ def _helpers(plan: Plan, facts: Facts) -> list[Any]:
 def changed_by_calls(program: Program, facts: Facts, feed: LoopFeed, is_chosen: bool) -> dict[str, None]:
     """The variables that the workers' calls seem to change, if a try would cost too much or could not be undone."""
     plan, names = program.plan, set[str]()
-    if is_chosen and not program.leaves_traces and (feed.total or _FEW_ITEMS) >= _FEW_ITEMS:
+    if not _is_try_costly(program, feed, is_chosen):
         return {}
-    for name, method in map(method_called, _calls_in_workers(plan)):
+    for name, method in map(method_called, own_calls(*plan.workers_side())):
         if name and name not in plan.bound and changes_itself(type(facts.value(name)), method):
             names.add(name)
     for function in _helpers(plan, facts):
@@ -83,7 +84,7 @@ def changed_by_calls(program: Program, facts: Facts, feed: LoopFeed, is_chosen: 
 def check_work(program: Program, facts: Facts, feed: LoopFeed, options: LoopOptions, is_chosen: bool) -> None:
     """Raises `UnsafeLoop` if the workers' side would do something that no check of theirs sees, or sees in time."""
     plan = program.plan
-    words = set(map(callee, _calls_in_workers(plan)))
+    words = set(map(callee, own_calls(*plan.workers_side())))
     words = words.union(*(names_in(code_of(each)).mentioned for each in _helpers(plan, facts)))
     for word in sorted(word for word in words if calls.Effect.SETS_PROCESS in calls.of_name(word)):
         raise UnsafeLoop(f"`{word}` changes a setting of its own process. Set it before the loop.")
@@ -91,10 +92,10 @@ def check_work(program: Program, facts: Facts, feed: LoopFeed, options: LoopOpti
         cure = "If later items may do so before the `break` is known, add --allow-break." * bool(plan.breaks)
         raise UnsafeLoop(f"Its items write files or rows, which must not happen twice, or out of turn. {cure}")
     may_draw = words & DRAWING and options.job.seed is None and not program.seeds_itself
-    is_dear_to_try = program.leaves_traces or not is_chosen or (feed.total or _FEW_ITEMS) < _FEW_ITEMS
+    is_costly = _is_try_costly(program, feed, is_chosen)
     named = (facts.value(name) for name in plan.uses - plan.carried.keys() if program.leaves_traces)
     seeded = (is_generator(each) and is_seeded(each) for each in named)
-    if may_draw and is_dear_to_try and (_names_seeded_generator(words, plan) or any(seeded)):
+    if may_draw and is_costly and (_names_seeded_generator(words, plan) or any(seeded)):
         raise UnsafeLoop(f"{DRAWS.why}. {DRAWS.advice}")
     tensors = loaded("torch", "Tensor")
     for name in sorted({*facts.first, *plan.uses} - plan.carried.keys()) if tensors and not is_chosen else ():
