@@ -46,6 +46,7 @@ def test_a_timeout_interrupts_a_sleep_and_spares_the_worker(kernel):
 
 
 def test_an_interrupt_keeps_what_has_finished_and_each_item_runs_once(kernel):
+    """The seed keeps these quick items in workers. In the kernel, Windows would not interrupt the sleep."""
     cell = """
         out = []
         for i in range(600):
@@ -53,9 +54,9 @@ def test_an_interrupt_keeps_what_has_finished_and_each_item_runs_once(kernel):
             with open(f"runs {os.getpid()}", "a") as runs: runs.write(f"{i} ")
             out.append(i)
     """
-    kernel.parallel(cell, raises="KeyboardInterrupt", on_stdout=lambda _: kernel.manager.interrupt_kernel())
+    kernel.parallel(cell, "--seed 0", raises="KeyboardInterrupt", on_stdout=lambda _: kernel.manager.interrupt_kernel())
     kernel.run("""
-        assert out == list(range(400))
+        assert out == list(range(400)) and not os.path.exists(f"runs {os.getpid()}")
         open("go", "w").close()
         pm.last_job().resume()
         runs = [int(word) for name in os.listdir() for word in open(name).read().split()]
