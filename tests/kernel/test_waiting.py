@@ -43,3 +43,32 @@ def test_a_body_awaits_on_a_loop_that_nest_asyncio_has_patched(new_kernel):
     new_kernel.run("import asyncio, nest_asyncio; nest_asyncio.apply()")
     new_kernel.parallel("got = [await asyncio.sleep(0.01, n) for n in range(20)]", "--io 5")
     new_kernel.run("assert got == list(range(20)) == asyncio.run(asyncio.sleep(0, got))")
+
+
+def test_cells_that_are_queued_behind_a_loop_that_awaits_run_in_order(kernel):
+    kernel.run("import asyncio; order = []")
+    cells = ["%%parallel --io 2\nfor n in range(4): order.append(await asyncio.sleep(0.2, n))"]
+    requests = [kernel.client.execute(cell) for cell in [*cells, "order.append('b')", "order.append('c')"]]
+    assert [kernel.client.get_shell_msg(timeout=30)["parent_header"]["msg_id"] for _ in requests] == requests
+    kernel.run("assert order == [0, 1, 2, 3, 'b', 'c'], order")
+
+
+@pytest.mark.parametrize("work", ["out.append(await step(n))", "out.append(await step(len(out)))"])
+def test_a_timeout_around_a_loop_that_awaits_cancels_it_once(kernel, work):
+    kernel.run("""
+        import asyncio
+        async def step(n):
+            try: return await asyncio.sleep(600 * (n >= 2), n)
+            finally: ended.append(n)
+    """)
+    cell = f"""
+        out, ended = [], []
+        try:
+            async with asyncio.timeout(1):
+                for n in range(3):
+                    {work}
+        except TimeoutError:
+            out.append(await asyncio.sleep(0.05, "late"))
+    """
+    kernel.parallel(cell, "--io 3")
+    kernel.run("assert out == [0, 1, 'late'] and sorted(ended) == [0, 1, 2], (out, ended)")

@@ -2,7 +2,9 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine
+import types
+from collections.abc import Callable, Coroutine, Generator
+from contextlib import suppress
 from typing import Any
 
 from parallel_magics.errors import ParallelError
@@ -12,6 +14,7 @@ from parallel_magics.transfer.adapters import asyncio_
 _CLEAN_UP_SECONDS = 0.5
 
 _own = threading.local()
+_cancelled_early: dict[object, bool] = {}  # for each task of `complete`: `turn` has raised a cancel that is pending
 
 
 def current() -> asyncio.AbstractEventLoop:
@@ -32,15 +35,45 @@ def current() -> asyncio.AbstractEventLoop:
 
 
 def turn(until: Callable[[], object], seconds: float) -> None:
-    """Let its tasks run, until the condition holds or the time is up."""
+    """Let its tasks run, until the condition holds or the time is up.
+
+    To the user's code a loop that awaits is an `await`, so this raises if that code is cancelled, as by a timeout.
+    """
 
     async def inside() -> None:
         asyncio_.turn(loop, until, seconds)
 
-    if (loop := current()).is_running():
-        asyncio_.turn(loop, until, seconds)
-    else:
+    if not (loop := current()).is_running():
         loop.run_until_complete(inside())
+    elif (task := asyncio.current_task(loop)) and task in _cancelled_early:
+        cancels = task.cancelling()
+        asyncio_.turn(loop, lambda: until() or task.cancelling() > cancels, seconds)
+        if task.cancelling() > cancels:
+            _cancelled_early[task] = True
+            raise asyncio.CancelledError
+    else:
+        asyncio_.turn(loop, until, seconds)
+
+
+@types.coroutine
+def _cancelled_once(coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    """Await the coroutine. asyncio would throw a cancel that `turn` has raised a second time, at the next `await`."""
+    task, step, value = asyncio.current_task(), coroutine.send, None
+    while True:
+        _cancelled_early[task] = False
+        try:
+            awaited = step(value)
+        except StopIteration as end:
+            return end.value
+        finally:
+            is_pending = _cancelled_early.pop(task)
+        if is_pending:
+            with suppress(asyncio.CancelledError):
+                yield
+        try:
+            step, value = coroutine.send, (yield awaited)
+        except BaseException as error:
+            step, value = coroutine.throw, error  # type: ignore[assignment]
 
 
 def complete(coroutine: Coroutine[Any, Any, Any]) -> Any:
@@ -49,7 +82,7 @@ def complete(coroutine: Coroutine[Any, Any, Any]) -> Any:
 
     async def caught() -> None:
         try:
-            values.append(await coroutine)
+            values.append(await _cancelled_once(coroutine))
         except BaseException as error:  # a task would throw an interrupt out of the loop itself
             errors.append(error)
 

@@ -6,7 +6,7 @@ import operator
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -129,8 +129,17 @@ class ThreadRun(Run):
 
     def poll(self) -> None:
         if self._awaits:
-            _event_loop().turn(bool, 0)
+            self._turn(bool, 0)
         self.attend()
+
+    def _turn(self, until: Callable[[], object], seconds: float) -> None:
+        """If the code around the job is cancelled, so are its tasks."""
+        try:
+            _event_loop().turn(until, seconds)
+        except sys.modules["asyncio"].CancelledError:
+            for call in [each for each in self._running.values() if hasattr(each.runner, "cancel")]:
+                self._running.pop(call.index).runner.cancel()
+            raise
 
     def _wait(self) -> None:
         seconds, self._is_reading_kept = 0 if self._is_reading_kept else self.nap, False
@@ -138,7 +147,7 @@ class ThreadRun(Run):
             seconds = max(0, min(seconds, first.started + self.options.timeout - time.perf_counter()))
         if self._awaits:
             with collector.Paused():  # each burst of tasks would set off a collection of all that is loaded
-                _event_loop().turn(self._inbox.qsize, seconds)
+                self._turn(self._inbox.qsize, seconds)
         else:
             with suppress(Empty):
                 self._arrived.append(self._inbox.get(timeout=seconds))

@@ -1,6 +1,7 @@
 """Turns an event loop from inside one of its own callbacks, as a cell's code is."""
 
 import asyncio
+import contextvars
 import sys
 import time
 from collections.abc import Callable
@@ -15,20 +16,39 @@ def _owed() -> int:
     return int(frame.f_locals["ntodo"] - frame.f_locals["i"] - 1) if frame and "ntodo" in frame.f_locals else 0
 
 
+def _is_entered(context: contextvars.Context) -> bool:
+    try:
+        return context.run(bool)
+    except RuntimeError:
+        return True
+
+
+def _run_once(loop: Any, held: list[Any]) -> None:
+    """Run the ready callbacks, but add those to `held` whose context is in use further up the stack.
+
+    ipykernel 7 runs every cell in one context. The callback of a queued cell would fail here, and the cell be lost.
+    """
+    for handle in [each for each in list(loop._ready) if not each.cancelled() and _is_entered(each._context)]:
+        loop._ready.remove(handle)
+        held.append(handle)
+    loop._run_once()
+
+
 def turn(loop: Any, until: Callable[[], object], seconds: float) -> None:
     """Run its callbacks, once at least, until the condition holds or the time is up. It runs in this thread."""
     deadline, task, ready = time.perf_counter() + seconds, asyncio.current_task(loop), loop._ready
-    owed, alarm = _owed(), loop.call_later(seconds, bool)
+    owed, alarm, held = _owed(), loop.call_later(seconds, bool), list[Any]()
     if task:
         asyncio._leave_task(loop, task)
     try:
-        loop._run_once()
+        _run_once(loop, held)
         while not until() and time.perf_counter() < deadline:
             if alarm.when() <= loop.time():
                 alarm = loop.call_later(0.001, bool)  # the two clocks may differ
-            loop._run_once()
+            _run_once(loop, held)
     finally:
         alarm.cancel()
+        ready.extendleft(reversed(held))
         if task:
             asyncio._enter_task(loop, task)
         for _ in range(owed - len(ready)):
