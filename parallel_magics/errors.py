@@ -95,9 +95,11 @@ def is_ours(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] == __package__
 
 
-def _cell_of(entry: TracebackType) -> str | None:
-    code = entry.tb_frame.f_code
-    return code.co_filename if code.co_qualname == "<module>" else None  # IPython 7 changes co_name
+def _is_loop_of(outer: TracebackType, inner: TracebackType) -> bool:
+    """Whether the inner frame runs a loop of the outer one's code. IPython 7 changes a cell's `co_name`."""
+    around, code = outer.tb_frame.f_code, inner.tb_frame.f_code
+    is_same = (around.co_filename, around.co_qualname) == (code.co_filename, code.co_qualname)
+    return is_same and (code.co_qualname == "<module>" or "_pm_items" in code.co_varnames)
 
 
 def hide_our_frames(error: BaseException) -> None:
@@ -106,7 +108,7 @@ def hide_our_frames(error: BaseException) -> None:
     entry = error.__traceback__
     while entry:
         if not is_ours(entry.tb_frame):
-            if kept and _cell_of(kept[-1]) and _cell_of(kept[-1]) == _cell_of(entry):
+            if kept and _is_loop_of(kept[-1], entry):
                 kept.pop()  # a parallel loop's header, and then its body: Python shows one frame
             kept.append(entry)
         entry = entry.tb_next

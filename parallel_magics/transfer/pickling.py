@@ -20,7 +20,7 @@ from parallel_magics.transfer.handlers import handler_for
 from parallel_magics.transfer.kinds import ATOMS, all_flat, dataframe_types, loaded, numpy_nan
 from parallel_magics.transfer.origin import comes_by_value, is_importable
 from parallel_magics.transfer.recipes import Deferred, Recipe, Refused, same
-from parallel_magics.transfer.reducers.common import by_dill, reduce_single_dispatch
+from parallel_magics.transfer.reducers.common import by_dill, has_markers, reduce_marker, reduce_single_dispatch
 from parallel_magics.transfer.reducers.deep import Flattener
 from parallel_magics.transfer.reducers.definitions import Definitions
 from parallel_magics.transfer.reducers.withheld import Withheld
@@ -193,7 +193,7 @@ class _Pickler(pickle.Pickler):
             return functools.partial(numpy_.reduce_view, known=self.how.known)
         if self.how.copies_dataframes and issubclass(cls, dataframe_types()):
             return pandas_.reduce_copy
-        return self.definitions.enum_member if issubclass(cls, enum.Enum) else handler_for(cls).reduce
+        return self.definitions.enum_member if issubclass(cls, enum.Enum) else _reducer_of(cls)
 
     def _function(self, function: FunctionType) -> Recipe | None:
         if "registry" in vars(function) and hasattr(function, "dispatch") and not is_importable(function):
@@ -219,6 +219,10 @@ class _Pickler(pickle.Pickler):
         self.definitions.release()
         self.__dict__.clear()
         super().__init__(io.BytesIO())
+
+
+def _reducer_of(cls: type) -> Any:
+    return handler_for(cls).reduce or (reduce_marker if has_markers(cls) else None)
 
 
 def _original(token: tokens.Token, name: str) -> Any:

@@ -11,8 +11,10 @@ from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.effects import Effects, Write
 from parallel_magics.loops.analysis.facts import UNKNOWN, Facts, is_dataframe
-from parallel_magics.loops.analysis.usage import CURRENT_AXES, remembered, usage, walk
+from parallel_magics.loops.analysis.usage import CURRENT_AXES, callee, remembered, usage, walk
 from parallel_magics.transfer.adapters import duckdb_
+from parallel_magics.loops.analysis.estimators import method_called
+from parallel_magics.transfer.callees import changes_itself
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of, is_users
 from parallel_magics.transfer.tracking.memory import Extents, arrays_among
@@ -119,6 +121,8 @@ class Carried:
                 sorted(filter(effects.is_bound, survey.reads | survey.writes)) if survey and facts.in_threads else ()
             ):
                 self.reasons.setdefault(name, f"it uses the global `{own}`, {OWN_GLOBAL}")
+        if facts.in_threads:
+            self._carry_holders_of_changed_items(body, facts, effects)
         helpers = [each for each in facts.callees.functions if each.__name__ != "__init__"] if facts.in_threads else []
         stored = set[str]().union(*(names_in(code_of(each)).stored_attributes for each in helpers))
         for node in walk(*body):
@@ -131,6 +135,21 @@ class Carried:
         self.pyplot = [name for name in self.names if name == CURRENT_AXES or is_pyplot(facts.value(name))]
         if self.pyplot and (facts.in_threads or not self._makes_own_figure(body, facts)):
             self.reasons.update(dict.fromkeys(self.pyplot, "the iterations draw on one figure"))
+
+    def _carry_holders_of_changed_items(self, body: list[ast.stmt], facts: Facts, effects: Effects) -> None:
+        """A thread changes its item at once, so another must not read that item through a variable."""
+        writes = [write for statement in body for write in effects.writes(statement) if write.root in facts.first]
+        changed = {write.root: effects.objects(write) for write in writes}
+        for name, method in map(method_called, effects.index.calls):
+            if name in facts.first and changes_itself(type(facts.value(name)), method):
+                changed[name] = [facts.value(name)]
+        for name in self.names if changed else ():
+            parents = [effects.index.parents.get(each) for each in effects.index.mentions[name]]
+            is_only_measured = parents and all(isinstance(each, ast.Call) and callee(each) == "len" for each in parents)
+            for target, objects in () if is_only_measured or name in facts.first else changed.items():
+                if Objects(objects).match(facts.survey(name).objects):
+                    self.reasons.setdefault(name, f"it holds `{target}`, which the loop changes")
+                    self.reasons.setdefault(target, f"the loop changes it, and reads it through `{name}`")
 
     def _changed_among(self, objects: list[Any], start: int, stop: int) -> list[str]:
         """Those of a range of the changed variables that change one of the objects. They are found by halving."""

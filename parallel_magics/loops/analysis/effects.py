@@ -27,6 +27,7 @@ from parallel_magics.loops.analysis.usage import (
     walk,
     walk_scope,
 )
+from parallel_magics.transfer.attributes import CONTAINERS
 from parallel_magics.transfer.callees import changes_itself
 from parallel_magics.transfer.kinds import is_value_type
 from parallel_magics.transfer.origin import is_users, own_file
@@ -57,6 +58,11 @@ class Write(NamedTuple):
     node: ast.expr  # the expression that is stored into, or the call
     direct: bool  # `node` names `root` itself, not an alias of it
     changed: ast.expr  # the part of `node` that gives the object
+
+    @property
+    def is_later(self) -> bool:
+        """Whether it only takes a method, by which another line makes the change."""
+        return isinstance(self.node, ast.Attribute) and isinstance(self.node.ctx, ast.Load)
 
 
 class Effects:
@@ -288,6 +294,9 @@ class Effects:
                 yield from ((argument, _is_changeable) for argument in changed)
         elif not isinstance(node.ctx, ast.Load):
             yield node.value, lambda _: True
+        elif isinstance(node, ast.Attribute) and getattr(self.index.parents.get(node), "func", None) is not node:
+            is_in_body = node in self.index.parents  # as in `push = rows.append`, which is called later
+            yield node.value, lambda obj: is_in_body and type(obj) in CONTAINERS and _is_changing(obj, node.attr)
 
     @remembered
     def is_pure_call(self, call: ast.Call) -> bool:
@@ -326,6 +335,10 @@ def _is_users_code(obj: Any) -> bool:
         return own_file(obj) is not None
     wrapper = isinstance(obj, functools.partial) or hasattr(obj, "__wrapped__")
     return obj is UNKNOWN or wrapper or is_users(obj if isinstance(obj, type | FunctionType) else type(obj))
+
+
+def _is_changing(obj: object, method: str) -> bool:
+    return Effect.CHANGES_RECEIVER in calls.of_method(obj, method)
 
 
 def _is_changeable(obj: object) -> bool:

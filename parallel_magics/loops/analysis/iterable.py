@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import FunctionType, GeneratorType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
@@ -50,7 +50,7 @@ def reach_of(iterator: Any, namespace: dict[str, Any]) -> Reach:
                 code, home = obj.__code__, obj.__globals__
             elif is_users(type(obj)):
                 deeper += [*attributes_of(obj).values(), getattr(type(obj), "__next__", None)]
-            elif isinstance(obj, Iterator | MethodType):
+            elif isinstance(obj, Iterator | MethodType | BuiltinMethodType | MethodWrapperType):
                 deeper += [*gc.get_referents(obj), *attributes_of(obj).values()]
             elif type(obj) is tuple and len(obj) <= 16:  # the arguments of `zip` or `chain`, or else the items
                 chained = any(type(each) is itertools.chain for each in reach.objects.values()) and depth > 1

@@ -19,7 +19,7 @@ class FrameVariables(Variables):
 
     def __init__(self, frame: FrameType, used: Collection[str], assigned: Collection[str]) -> None:
         code, home = frame.f_code, frame.f_globals
-        self._frame, self._assigned = frame, assigned
+        self._frame, self._assigned, self.home = frame, assigned, (code.co_name, code.co_qualname)
         super().__init__(namespace := home if home.get("__name__") == "__main__" else vars(sys.modules["__main__"]))
         in_function = code.co_flags & inspect.CO_OPTIMIZED
         self.local = {*code.co_varnames, *code.co_cellvars, *code.co_freevars} & set(used) if in_function else set()

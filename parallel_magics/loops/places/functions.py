@@ -39,15 +39,15 @@ def _first_line(node: Any) -> int:
     return int(min(each.lineno for each in (node, *getattr(node, "decorator_list", ()))))
 
 
-def _compiled(statement: ast.stmt, code: CodeType) -> CodeType | None:
+def _compiled(statement: ast.stmt, line: int, code: CodeType) -> CodeType | None:
     module = ast.fix_missing_locations(ast.Module([statement], []))
     whole = compile(module, code.co_filename, "exec", code.co_flags & _FUTURES, dont_inherit=True)
-    found = [each for each in nested_code(whole) if _key(each) == _key(code)]
+    found = [each for each in nested_code(whole) if each.co_firstlineno == line and _key(each) == _key(code)]
     return found[0] if len(found) == 1 else None
 
 
 def _key(code: CodeType) -> object:
-    return code.co_name, code.co_firstlineno, code.co_freevars, code.co_argcount, code.co_kwonlyargcount
+    return code.co_name, code.co_freevars, code.co_argcount, code.co_kwonlyargcount
 
 
 def _content(code: CodeType) -> object:
@@ -66,18 +66,24 @@ def _content(code: CodeType) -> object:
 @functools.lru_cache(maxsize=512)
 def rewritten(code: CodeType, filename: str) -> Rewritten | None:
     """None if the source cannot be had, is no longer that of the code, or is another compiler's to read."""
+    linecache.checkcache(filename)
     try:
         tree = _parsed("".join(linecache.getlines(filename)))
     except (SyntaxError, ValueError):
         return None
-    for statement in tree.body:
-        if _first_line(statement) <= code.co_firstlineno <= (statement.end_lineno or 0):
-            for node in ast.walk(statement):
-                name = "<lambda>" if isinstance(node, ast.Lambda) else getattr(node, "name", None)
-                is_function = isinstance(node, ast.FunctionDef | ast.Lambda)
-                if is_function and name == code.co_name and _first_line(node) == code.co_firstlineno:
-                    return _rewrite(node, functools.partial(_compiled, statement, code), code)
-    return None
+    here = [each for each in tree.body if _first_line(each) <= code.co_firstlineno <= (each.end_lineno or 0)]
+    found = [pair for pair in _definitions(here, code.co_name) if _first_line(pair[1]) == code.co_firstlineno][:1]
+    if not found and code.co_name != "<lambda>":  # `%autoreload` compiles a function by itself, from line 1
+        found = _definitions(tree.body, code.co_name)
+    made = (_rewrite(node, functools.partial(_compiled, top, _first_line(node), code), code) for top, node in found)
+    return next(filter(None, made), None)
+
+
+def _definitions(statements: list[ast.stmt], name: str) -> list[tuple[ast.stmt, Any]]:
+    """The functions of that name, each after the statement that holds it."""
+    nodes = ((top, node) for top in statements for node in ast.walk(top))
+    functions = ((top, node) for top, node in nodes if isinstance(node, ast.FunctionDef | ast.Lambda))
+    return [(top, node) for top, node in functions if getattr(node, "name", "<lambda>") == name]
 
 
 def _rewrite(node: Any, compiled: Callable[[], CodeType | None], code: CodeType) -> Rewritten | None:

@@ -77,6 +77,7 @@ class Planner:
             return None
         fixed = self._forced.keys() | self._private | set(self._targets) | self._reach.variables
         fixed |= {name for name in carried.writes if id(facts.value(name)) in self._reach.objects}
+        fixed |= {name for name, writes in carried.writes.items() if any(each.is_later for each in writes)}
         variables, readers = set[str](), set[str]()
         if job.errors == "raise":  # otherwise the stage could not know which iterations are left out
             readers = early.readers(self._loop.body, facts, effects, plan.carried) - fixed

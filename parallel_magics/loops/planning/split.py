@@ -5,6 +5,7 @@ statement, it records the step's number and the values that the step needs; the 
 """
 
 import ast
+import builtins
 import itertools
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -69,6 +70,7 @@ class _Mark(NamedTuple):
 
 
 _EARLIER = "it may hold a value from an earlier iteration"
+_OF_THE_PROCESS = frozenset({"id", "hash"})
 _MOST_PASSES = 16  # over an inner loop. One that takes more is ordered as a whole
 
 
@@ -145,6 +147,9 @@ class Splitter:
             for write in self.setting.effects.writes(node):  # an earlier step may have yet to look at it
                 if reason := flow.held.get(_recorded(write.root)):
                     return reason
+        for name in () if self.setting.in_threads else sorted(found.reads & _OF_THE_PROCESS):
+            if self.setting.effects.values_of(ast.Name(name))[0] is vars(builtins)[name]:
+                return Reason("", f"a worker's `{name}` is not the kernel's")
         why = self.setting.files.obstacle(nodes, reach)
         return Reason("", why) if why else None
 

@@ -172,7 +172,9 @@ class Loop:
         staged = self.ending is Ending.NOT_YET and not self._is_used_up_by_unpacking()
         plan = make_plan(self.syntax, facts, options, self.feed.reach, staged)
         own = {*variables.cells, *plan.stand_ins}
-        return Program(plan, facts, self.filename, own, is_kept=bool(options.job.keep)), facts
+        program = Program(plan, facts, self.filename, own, is_kept=bool(options.job.keep))
+        program.worker = variables.named(program.worker)
+        return program, facts
 
     def _has_nothing_for_workers(self, program: Program, options: Options) -> bool:
         plan = program.plan

@@ -13,6 +13,8 @@ class Variables(MutableMapping[str, Any]):
     never holds them.
     """
 
+    home = "<module>", "<module>"  # the name and the qualified name of the code that the loop stands in
+
     def __init__(self, namespace: dict[str, Any], own: dict[str, Any] | None = None) -> None:
         self.namespace = namespace
         self.cells = {name: CellType(value) for name, value in (own or {}).items()}
@@ -35,7 +37,12 @@ class Variables(MutableMapping[str, Any]):
 
     def function(self, code: CodeType) -> FunctionType:
         """Make a function of code whose free variables are among the loop's own."""
-        return FunctionType(code, self.namespace, closure=tuple(self.cells[name] for name in code.co_freevars))
+        closure = tuple(self.cells[name] for name in code.co_freevars)
+        return FunctionType(self.named(code), self.namespace, closure=closure)
+
+    def named(self, code: CodeType) -> CodeType:
+        """Give a loop's code the name that log records and tracebacks would show for it in plain Python."""
+        return code.replace(co_name=self.home[0], co_qualname=self.home[1])
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.cells:

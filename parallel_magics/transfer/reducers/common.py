@@ -16,6 +16,8 @@ from typing import Any
 
 import dill
 
+from parallel_magics.transfer.attributes import attributes_of
+from parallel_magics.transfer.kinds import by_type
 from parallel_magics.transfer.origin import is_importable, is_importable_module, module_dict
 from parallel_magics.transfer.recipes import Recipe, Refused, call, with_state
 from parallel_magics.transfer.reducers import handles, rebuild
@@ -69,6 +71,20 @@ def reduce_sentinel(marker: object) -> Recipe | None:
         if id(marker) in map(id, list(attributes.values())) and is_importable_module(module):
             return attribute_of(module, next(name for name, value in attributes.items() if value is marker))
     return None
+
+
+@by_type
+def has_markers(cls: type) -> bool:
+    """Whether a library's class has instances with no state, as a library makes to stand for "no value"."""
+    is_bare = cls.__bases__ == (object,) and cls.__new__ is object.__new__ and cls.__reduce__ is object.__reduce__
+    return is_bare and cls.__init__ is object.__init__ and is_importable(cls)  # type: ignore[misc]
+
+
+def reduce_marker(marker: object) -> Recipe | None:
+    """Such an instance is compared by identity too, so one that stands beside its class is the receiver's own."""
+    module = type(marker).__module__
+    names = () if attributes_of(marker) else [n for n, v in module_dict(sys.modules[module]).items() if v is marker]
+    return attribute_of(module, names[0]) if names else None
 
 
 def reduce_builtin(function: Any) -> Recipe | None:

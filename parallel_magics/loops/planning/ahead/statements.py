@@ -103,7 +103,8 @@ class _Peeler(Hoister):
     def _on_Assign(self, node: ast.Assign | ast.AugAssign | ast.Expr | ast.Delete, flow: Flow) -> _Halves | None:
         changes, found = self._changes(node), usage(node)
         is_alias = not self._changed_by_rest.isdisjoint(changes) and not self._has_effect(node)
-        can = self._can(node, flow) and not is_alias
+        may_not_bind = found.binds - found.sure - found.deletes - self._ahead.variables  # a skipped `:=`
+        can = self._can(node, flow) and not (is_alias or may_not_bind)
         if can and (self._is_wanted(changes) or (isinstance(node, ast.Expr) and self._is_effect(node.value))):
             return self._take(node, flow)
         known = (flow.known & changes) | found.sure

@@ -1,0 +1,51 @@
+"""Python's own rules of scope, identity and iteration hold in a loop that is shared."""
+
+import pytest
+
+SETUP = """
+    import itertools, logging, numpy as np
+    def slow(x): time.sleep(0.03 * (x % 2 == 0)); return x + 1
+    class Cell:
+        def __init__(self): self.level = 0
+        def fill(self, level): self.level = slow(level)
+    @np.errstate(divide="ignore")
+    def inverse(x): return float(np.float64(1) / x)
+    def start():
+        global out, seen, rows, cells
+        out, seen, rows, cells = [], set(), [[0] for _ in range(6)], [Cell() for _ in range(6)]
+"""
+LOOPS = {
+    "the id of an item": "for each in cells: out.append((slow(1), id(each)))\nout = [id(c) == o[1] for c, o in zip(cells, out)]",
+    "the hash of a word": "for word in 'abc': out.append((slow(1), hash(word)))",
+    "a skipped walrus": "for i in range(6):\n a = slow(i)\n out.append([(a := 9) for _ in range((len(out) + 1) % 2)])\nout.append(a)",
+    "a bound method in the iterable": "for x in itertools.filterfalse(seen.__contains__, [1, 1, 2, 2]):\n out.append(slow(x))\n seen.add(x)",
+    "a method under another name": "for i in range(6):\n push = out.append\n push(slow(i))",
+    "an item that the next one reads": "for i, row in enumerate(rows): row[0] = slow(rows[i - 1][0])\nout = rows",
+    "the same by a method": "for i, each in enumerate(cells): each.fill(cells[i - 1].level)\nout = [c.level for c in cells]",
+    "a library's marker in a decorator": "out = [inverse(x) for x in range(3)]",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("options", ["", "--io 4"])
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_loop_gives_what_python_does(notebook, name, options):
+    notebook.run(SETUP)
+    expected = notebook.run(f"start()\n{LOOPS[name]}\nout").value
+    assert notebook.parallel(f"start()\n{LOOPS[name]}\nout", options).value == expected
+
+
+def test_a_found_loop_names_its_function_in_logs_and_tracebacks(notebook):
+    notebook.run(f"""{SETUP}
+    records = []
+    log = logging.getLogger("found")
+    log.handlers[:], log.propagate = [logging.Handler()], False
+    log.handlers[0].emit = records.append
+    @pm.parallel(workers=2)
+    def survey():
+        for i in range(6):
+            log.warning(slow(i))
+            records.append(1 // (5 - i)) if i > 4 else None
+    """)
+    traceback = notebook.run("survey()", raises="ZeroDivisionError").traceback
+    assert {each.funcName for each in notebook.variables["records"]} == {"survey"}
+    assert traceback.count("in survey") >= 1 and traceback.count("in <module>") == 0
