@@ -9,6 +9,8 @@ from collections.abc import Callable, Generator, Iterator
 from types import FunctionType
 from typing import Any
 
+from parallel_magics.backends.checks.lessons import Lessons, Part
+from parallel_magics.backends.checks.traces import Terms
 from parallel_magics.backends.kernel import KernelRun
 from parallel_magics.backends.processes.checked import CheckedRun
 from parallel_magics.backends.processes.run import PoolRun, Workload
@@ -29,6 +31,7 @@ from parallel_magics.jobs.store.versions import Version
 from parallel_magics.options import whole_number
 from parallel_magics.pool.interrupts import Uninterrupted
 from parallel_magics.transfer.blame import for_kernel, needs_kernel
+from parallel_magics.transfer.callees import callees
 from parallel_magics.transfer.names import Names
 from parallel_magics.transfer.reducers import mapped
 from parallel_magics.transfer.repeats import share_function
@@ -56,6 +59,7 @@ class MapConsumer(Consumer):
         self._today: Callable[[], Any] | None = None  # after a stop, finds the function as it is now defined
         self._bars: list[Any] = []
         self._is_set_back = False  # so the kernel runs the rest; a resume tries the workers again
+        self._lessons = Lessons()
         self.label = str(getattr(fn, "__name__", None) or type(fn).__name__)
 
     def open_input(self) -> Feed:
@@ -82,7 +86,8 @@ class MapConsumer(Consumer):
         apply = (lambda item: fn(*item)) if self._star else fn
         awaits = inspect.iscoroutinefunction(fn)
         if options.io and not options.serial:
-            return ThreadRun(spec, delivery, Work(function=lambda call: apply(call.argument), awaits=awaits))
+            work = Work(function=lambda call: apply(call.argument), awaits=awaits, helpers=callees([fn]))
+            return ThreadRun(spec, delivery, work)
         if options.io:
             from parallel_magics.backends.threads.event_loop import outcome
 
@@ -95,7 +100,7 @@ class MapConsumer(Consumer):
             except CannotSend as error:
                 if not (needs_kernel(error) and options.kernel_may_run):
                     raise
-                warn(failures.runs_in_kernel(str(error).partition("\n")[0].rstrip(".")))
+                warn(failures.runs_in_kernel(*Setback.of(error)[:2]))
         seeding = None if options.seed is None else BorrowedGenerators(options.seed, roots, namespace)
         return KernelRun(spec, delivery, apply, seeding)
 
@@ -111,7 +116,8 @@ class MapConsumer(Consumer):
         shared.withholds_in_variables = False
         if not options.private and choice.engine.is_local:
             shared.reducers = shared.item_reducers = mapped.for_files
-        if options.private or choice.engine.setup:
+        self._lessons.add_stand_ins(shared)
+        if options.private or choice.engine.setup or self._lessons.records:
             shared.add(roots, Names(read=frozenset(options.private), written=frozenset(), mentioned=frozenset()))
         else:
             share_function(shared, roots)
@@ -119,23 +125,30 @@ class MapConsumer(Consumer):
             raise for_kernel(CannotSend(shared.kernel_state))
         task = MapTask(label=self.label, star=self._star, by_reference=spec.ledger.feed.stored)
         code = fn.__code__ if type(fn) is FunctionType else None
-        kind = CheckedRun if options.kernel_may_run else PoolRun
-        return kind(spec, delivery, choice, Workload(task=task, shared=shared, code=code))
+        may_record = functools.partial(_is_apart_from_input, spec.ledger.feed, bool(options.keep))
+        terms = Terms(lessons=self._lessons, is_tied=not options.kernel_may_run, may_record=may_record)
+        return CheckedRun(spec, delivery, choice, Workload(task=task, shared=shared, code=code), terms)
 
     def learn(self, setback: Setback, ledger: Ledger) -> bool:
-        self._is_set_back = True
-        warn(failures.runs_in_kernel(setback.why, setback.advice))
+        if not setback.is_cured:
+            self._is_set_back = True
+            warn(failures.runs_in_kernel(setback.why, setback.advice))
         return True
 
     def begin(self, run: Run) -> None:
         self._bars = []  # they close with this run
 
     def on_end(self, job: Job) -> None:
-        self._is_set_back = False
+        self._is_set_back, self._lessons = False, Lessons()
         if job.is_spent or job.refusal:  # the last job need not keep the function alive
             self._fn = self._today = None
         else:
             self._today = functions.follow(self._fn)
+
+
+def _is_apart_from_input(feed: Feed, is_kept: bool, _: str, parts: list[Part]) -> bool:
+    """Items are taken ahead, so their input must not read what they change. A store has no place for edits."""
+    return feed.stored and not is_kept and not any(feed.reads(owner) for owner, _ in parts)
 
 
 def _by_index(pieces: list[Piece]) -> dict[int, Any]:

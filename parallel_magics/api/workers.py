@@ -16,11 +16,17 @@ def per_worker(factory: Callable[[], T]) -> Callable[[], T]:
         session = pm.per_worker(requests.Session)
         pm.map(lambda url: session().get(url).status_code, urls)
 
-    The object is made again once the factory is redefined.
+    The object is made again once the factory, or a variable or a file that it reads, has changed.
     """
     if not callable(factory):
         raise TypeError(f"per_worker takes a function that makes the object, not a {type(factory).__name__}")
-    return resident.PerWorker(factory)
+    return resident.PerWorker(factory, _digest)
+
+
+def _digest(factory: object) -> bytes:
+    from parallel_magics.jobs.store.versions import digest_of_inputs
+
+    return digest_of_inputs(factory)
 
 
 def current_worker() -> resident.Worker | None:

@@ -1,15 +1,19 @@
 """Keeps the items that run in the job's own thread."""
 
+import os
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
+from types import FrameType
 from typing import Any
 
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.store.keeping import Finished, Keeping
 from parallel_magics.transfer.generators import GLOBAL_SOURCES, is_seeded
+from parallel_magics.worker import accesses
+from parallel_magics.worker.accesses import Use
 from parallel_magics.worker.environment import rng
-from parallel_magics.worker.messages import Event
+from parallel_magics.worker.messages import Event, Trace
 
 
 class _Copying:
@@ -26,6 +30,21 @@ class _Copying:
         return getattr(self._stream, name)
 
 
+class Facts:
+    """Listens to an item that runs in the kernel, and makes the events by which a store knows what it has used."""
+
+    def __init__(self, emit: Callable[[str, object], object]) -> None:
+        self._emit = emit
+
+    def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> None:
+        if use is not Use.READ or not os.path.isdir(path):
+            self._emit(Trace.PATH, (path, use, accesses.stamp(path, use) if use < Use.REPLACE else None))
+
+    def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
+        if not is_set:
+            self._emit(Trace.VARIABLE, (name, None, by_user))
+
+
 def _generators(keeping: Keeping) -> list[rng.Generator]:
     return [*map(rng.global_generator, GLOBAL_SOURCES.keys() & sys.modules.keys()), *keeping.generators]
 
@@ -38,7 +57,11 @@ def around(
     def kept(item: Any) -> Any:
         events, before = list[Event](), [(each, repr(each.state())) for each in _generators(keeping)]
         with redirect_stdout(_Copying("stdout", index, events)), redirect_stderr(_Copying("stderr", index, events)):
-            result = work(item)
+            listening = accesses.current.set(Facts(lambda kind, what: events.append(Event(index, 0, kind, what))))
+            try:
+                result = work(item)
+            finally:
+                accesses.current.reset(listening)
         drawn = [each.source for each, state in before if repr(each.state()) != state]
         if has_seed or not any(map(is_seeded, drawn)):
             keeping.put(packet, index, Finished(values=[result], events=events, drawn=["the kernel"] * bool(drawn)))

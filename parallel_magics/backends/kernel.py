@@ -12,8 +12,10 @@ from parallel_magics.errors import add_note, describe_item, hide_our_frames
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.run import Delivery, Kind, Run, RunSpec
 from parallel_magics.jobs.store.keeping import Keeping
+from parallel_magics.patches import Patches
 from parallel_magics.pool import interrupts
 from parallel_magics.transfer.shared import SharedData
+from parallel_magics.worker import accesses
 
 _TURN = 0.05  # of running items, between two looks at the progress bar
 
@@ -32,11 +34,15 @@ class KernelRun(Run):
         self._work, self._seeding, self._nothing_shared = work, seeding, SharedData({})
         self._again: list[tuple[int, int]] = []  # an item and its attempt
         self._block_starts = range(0)  # of the items that a pool would have been sent together
-        self._deadline = 0.0
+        self._deadline, self._patches = 0.0, Patches()
 
     @property
     def where(self) -> str:
         return "in the kernel"
+
+    def keep_in(self, keeping: Keeping) -> None:
+        super().keep_in(keeping)
+        accesses.watch_in_kernel(self._patches, keeping.work.namespace)
 
     def _advance(self) -> None:
         pass
@@ -128,5 +134,6 @@ class KernelRun(Run):
                 self.ledger.add_values(packet, start, values)
 
     def close(self) -> None:
+        self._patches.undo()
         if self._seeding:
             self._seeding.close()

@@ -18,6 +18,7 @@ from parallel_magics.jobs.run import Kind, Run, RunSpec, Setback
 from parallel_magics.jobs.state import Event, Life, State
 from parallel_magics.options import Options
 from parallel_magics.pool.interrupts import Patient, Uninterrupted
+from parallel_magics.worker import resident
 
 T = TypeVar("T")
 
@@ -200,6 +201,8 @@ class Job:
         publisher.ring()
 
     def prepare(self) -> Run:
+        resident.begin_period()
+        resident.is_kept = resident.is_kept if resident.identity else bool(self.options.keep)
         if not self.ledger.has_input:
             self.ledger.feed = self.consumer.open_input()
         return self.consumer.prepare(RunSpec(id=self._status.id, ledger=self.ledger, options=self.options))

@@ -17,6 +17,7 @@ from parallel_magics.jobs.reporting.timeline import Timeline
 from parallel_magics.pool.interrupts import Uninterrupted
 from parallel_magics.transfer.pickling import Parcel
 from parallel_magics.transfer.segment import Segment
+from parallel_magics.worker.messages import Event
 
 _NO_INPUT = Feed(iter(int, 0))
 
@@ -76,6 +77,8 @@ class Ledger:
         self.retries = 0
         self.kept = 0  # how many of those that have finished came from a store
         self.repeats: dict[bytes, int | list[int]] = {}  # for a store: the positions of the items with each digest
+        self.traces: dict[int, list[Event]] = {}  # of waiting items, from one run to that of a resume
+        self.gone_files: set[str] = set()  # that kept items had written
         self.leftovers: Leftovers | None = None
         self.may_take_back = False  # its consumer can forget the results that it has taken out of order
         self._passed: list[tuple[int, Packet]] = []  # a heap of the packets of those, by where they stop
@@ -114,6 +117,9 @@ class Ledger:
         later = itertools.starmap(range, sorted(self._later.items()))
         return (index for index in itertools.chain(range(self.position), *later) if index not in self.failures)
 
+    def is_consumed(self, index: int) -> bool:
+        return index < self.position or any(start <= index < stop for start, stop in self._later.items())
+
     def packet_of(self, index: int) -> Packet:
         return self.packets[bisect.bisect(self.packets, index, key=lambda packet: packet.start) - 1]
 
@@ -126,6 +132,7 @@ class Ledger:
 
     def take(self, packet: Packet, fill: Callable[[], object]) -> None:
         """`fill` moves items from the feed to the packet. Those that it has moved are taken, even if it raises."""
+        packet.begun_after = self.position
         try:
             fill()
         finally:

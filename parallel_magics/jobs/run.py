@@ -51,6 +51,7 @@ class Setback(NamedTuple):
     advice: str = ""  # a sentence
     variable: str | None = None  # the rest may still be shared, if the lines that use this variable run in order
     is_about_speed: bool = False  # nothing was wrong with the results
+    is_cured: bool = False  # the same workers go on, with what the job has learnt
 
     @classmethod
     def of(cls, error: BaseException) -> "Setback":
@@ -79,6 +80,7 @@ class Delivery:
     live_offset: float = math.inf  # the earliest item's output shows at once, up to this offset
     bars: list[Any] = field(default_factory=list)
     on_wait: Callable[[], object] = bool
+    on_failure: Callable[[], object] = bool  # just before an item's error is raised, which it may replace
 
 
 class Run(abc.ABC):
@@ -119,6 +121,10 @@ class Run(abc.ABC):
     @abc.abstractmethod
     def _retry(self, items: range, attempt: int) -> None:
         """Run these again, each by itself."""
+
+    def _redo(self, items: range, attempt: int) -> None:
+        """Throw away the tries of these items, which have not failed by their own doing, and run them again."""
+        self._retry(items, attempt)
 
     def _cancel(self, first: int) -> None:  # noqa: B027
         """Stop the items from `first` on. It never waits."""
@@ -226,6 +232,8 @@ class Run(abc.ABC):
             if piece := self.ready_piece():
                 return piece
             if self.is_over():
+                if self.failure and self.failure.error is self.error:
+                    self.delivery.on_failure()
                 if self.error is not None:
                     raise self.error
                 return None
@@ -372,7 +380,7 @@ class Run(abc.ABC):
         if piece.stop - piece.start > 1:
             for index in range(piece.start, piece.stop):
                 self.ledger.output.pop(index, None)
-            self._retry(range(piece.start, piece.stop), piece.attempt)
+            self._redo(range(piece.start, piece.stop), piece.attempt)
             return
         name = describe_item(piece.start, self.ledger.packet_of(piece.start).item(piece.start))
         error = CannotSend(

@@ -15,7 +15,7 @@ _ANSWER_SECONDS = 3.0
 
 
 def roots(names: dict[Token, str], release: str) -> Iterator[tuple[str, str, Any]]:
-    return ((f"{names.get(token, 'per_worker(...)')}()", release, made) for token, made in resident.built.items())
+    return ((f"{names.get(token, 'per_worker(...)')}()", release, made.value) for token, made in resident.built.items())
 
 
 class Count(NamedTuple):

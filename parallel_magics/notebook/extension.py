@@ -13,12 +13,15 @@ from parallel_magics.loaders.watching.watch import watcher
 from parallel_magics.notebook import monitor, placement
 from parallel_magics.notebook.magics import ParallelMagics
 from parallel_magics.notebook.preloading import Preloader
+from parallel_magics.transfer import generators
 from parallel_magics.transfer.adapters import ipython_
+from parallel_magics.worker import resident
 
 
 def load(shell: Any) -> None:
     changes, preloader = patches.Patches(), Preloader(shell.user_global_ns)
     hooks.install()
+    generators.watch_seeding()
     ipython_.show_notes(shell)
     publisher.start()
     watcher.start()
@@ -27,6 +30,8 @@ def load(shell: Any) -> None:
         for event, callback in (("pre_run_cell", listener.before_cell), ("post_run_cell", listener.after_cell)):
             shell.events.register(event, callback)
             changes.on_undo(_unregister, shell, event, callback)
+    shell.events.register("pre_run_cell", resident.begin_period)
+    changes.on_undo(_unregister, shell, "pre_run_cell", resident.begin_period)
     changes.on_undo(preloader.cancel)
     shell.register_magics(ParallelMagics)
     changes.on_undo(ipython_.remove_magics, shell, __name__.partition(".")[0])

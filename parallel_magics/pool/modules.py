@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,9 +13,13 @@ from pathlib import Path
 from types import CodeType, FunctionType
 
 from parallel_magics import system
-from parallel_magics.errors import ParallelWarning, warn
+from parallel_magics.errors import CannotSend, ParallelWarning, warn
+from parallel_magics.transfer.blame import for_kernel
 from parallel_magics.transfer.names import nested_code
 from parallel_magics.transfer.origin import code_of, module_dict, own_file
+from parallel_magics.transfer.recompiling import content_of
+
+_EDITED = "has been edited since the kernel imported it"
 
 
 @dataclass
@@ -74,19 +79,29 @@ class OwnModules:
             found[name] = seen.file, seen.version
         return dict(sorted(found.items(), key=lambda pair: pair[1][1]))
 
+    def edited(self, names: Iterable[str]) -> list[str]:
+        """Those whose files no longer have the kernel's code. Workers reload one that `%autoreload` has patched."""
+        found = []
+        with self.lock:  # it swaps the warning filters, and two threads at once would leave them swapped
+            self.versions()
+            for name, seen in ((each, self._seen[each]) for each in names if each in self._seen):
+                if (stamp := _stamp(seen.file)) != seen.stamp or seen.edited is not False:
+                    seen.edited = _differs_from_file(name, seen.file)
+                if stamp != seen.stamp and not seen.edited:
+                    self._versions += 1
+                    seen.version, seen.stamp = self._versions, stamp
+                found += [name] * seen.edited
+        return found
+
+    def check(self, names: Iterable[str]) -> None:
+        """Raises `CannotSend` if only the kernel has the code of one of these."""
+        for name in self.edited(names):
+            raise for_kernel(CannotSend(f"The module {name} {_EDITED}.\nCall importlib.reload({name})."))
+
     def warn_of_edits(self, names: Iterable[str]) -> None:
-        for name in names:
-            if seen := self._seen.get(name):
-                with self.lock:  # it swaps the warning filters, and two threads at once would leave them swapped
-                    if seen.edited is None:
-                        seen.edited = _differs_from_file(name, seen.file)
-                if seen.edited or _stamp(seen.file) != seen.stamp:
-                    warn(
-                        ParallelWarning(
-                            f"The module {name} has been edited since the kernel imported it, so workers may run "
-                            f"another version of it. Call importlib.reload({name})."
-                        )
-                    )
+        for name in self.edited(names):
+            words = f"The module {name} {_EDITED}, so workers may run another version of it."
+            warn(ParallelWarning(f"{words} Call importlib.reload({name})."))
 
 
 def _live_code(attributes: Iterable[object], file: str) -> Iterator[CodeType]:
@@ -107,9 +122,11 @@ def _differs_from_file(name: str, file: str) -> bool:
     attributes = module_dict(sys.modules.get(name))
     if not isinstance(attributes.get("__loader__"), SourceFileLoader):  # an import hook may rewrite the code
         return False
-    on_disk = set(nested_code(compiled))
-    names = {code.co_qualname for code in on_disk}  # a reload leaves deleted functions in the module
-    return any(code not in on_disk and code.co_qualname in names for code in _live_code(attributes.values(), file))
+    on_disk = defaultdict[str, list[CodeType]](list)  # a reload leaves deleted functions in the module
+    for code in nested_code(compiled):
+        on_disk[code.co_name].append(code)
+    live = (code for code in _live_code(attributes.values(), file) if code not in on_disk.get(code.co_name, [code]))
+    return any(content_of(code) not in map(content_of, on_disk[code.co_name]) for code in live)
 
 
 own_modules = OwnModules()

@@ -163,3 +163,12 @@ def start_methods() -> tuple[str, ...]:
     if sys.platform == "win32":
         return ("spawn",)
     return ("forkserver", "spawn") if LINUX else ("spawn", "forkserver")
+
+
+def thread_waits() -> int | None:
+    """How often this thread has blocked so far. None where the system does not tell."""
+    if sys.platform == "linux":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    return None

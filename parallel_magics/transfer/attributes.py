@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from parallel_magics.transfer.adapters import sklearn_
-from parallel_magics.transfer.kinds import by_type
+from parallel_magics.transfer.kinds import by_type, loaded
 from parallel_magics.transfer.origin import is_users
 
 CONTAINERS = (list, dict, set, deque)
@@ -34,14 +34,22 @@ def attributes_of(obj: object) -> dict[str, Any]:
 is_library_class = by_type(lambda cls: not is_users(cls))
 
 
-def _is_cache(name: str) -> bool:
-    return name in sklearn_.PASSING or bool(_CACHE_NAME.search(name))
+@by_type
+def holds_users_data(cls: type) -> bool:
+    """Whether the user, and no library, decides what the attributes of such an object are."""
+    return is_users(cls) or issubclass(cls, (types.SimpleNamespace, *loaded("argparse", "Namespace")))
 
 
-def without_caches(cls: type, attributes: dict[str, Any]) -> dict[str, Any]:
-    if not is_library_class(cls):
+def is_cache_name(name: object) -> bool:
+    return bool(_CACHE_NAME.search(str(name)))
+
+
+def without_caches(cls: type, attributes: dict[str, Any], prefix: str = "_") -> dict[str, Any]:
+    """Leave out the caches of a library's object whose names have this prefix: by default, its private ones."""
+    if not is_library_class(cls) or (prefix and holds_users_data(cls)):
         return attributes
-    return {name: value for name, value in attributes.items() if not _is_cache(str(name))}
+    caches = {name for name in attributes if str(name).startswith(prefix) and is_cache_name(name)} | sklearn_.PASSING
+    return {name: value for name, value in attributes.items() if name not in caches}
 
 
 def content_of(obj: Any) -> list[Any]:

@@ -33,6 +33,7 @@ class Callees:
     words: set[str] = field(default_factory=set)  # globals, attributes and imports
     strings: set[str] = field(default_factory=set)
     of_modules: set[str] = field(default_factory=set)  # the words that only ever follow a module, as in `np.log`
+    objects: list[Any] = field(default_factory=list)  # all that the walk has met
     scopes: list[tuple[CodeType, Mapping[str, Any]]] = field(default_factory=list)  # each code, with its globals
 
 
@@ -59,7 +60,7 @@ class _Walk:
                     queue += self._parts(obj)
             queue = [obj for name, obj in self._unnamed if name in found.words]
             self._unnamed = [pair for pair in self._unnamed if pair[0] not in found.words]
-        found.of_modules = found.words - self._plain_words
+        found.of_modules, found.objects = found.words - self._plain_words, list(self._seen.values())
         return found
 
     def _parts(self, obj: Any) -> Iterable[object]:

@@ -25,7 +25,7 @@ class Parts(NamedTuple):
 def stable_state(cls: type, state: Any) -> Any:
     """The state of an object, without the caches and timings that differ from run to run."""
     is_attributes = type(state) is dict and all(type(name) is str for name in state)
-    return sorted(sklearn_.without_timings(without_caches(cls, state)).items()) if is_attributes else state
+    return sorted(sklearn_.without_timings(without_caches(cls, state, prefix="")).items()) if is_attributes else state
 
 
 def of_cell(cell: CellType) -> Parts:

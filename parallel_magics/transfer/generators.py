@@ -1,13 +1,18 @@
 """Which objects are random generators, and whether the user has seeded one."""
 
+import ast
+import functools
 import linecache
 import random
 import re
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from parallel_magics.transfer.adapters import ipython_
+from parallel_magics.patches import Patches
+from parallel_magics.transfer.adapters import cpython, ipython_
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.origin import module_dict, own_file
 
@@ -16,9 +21,11 @@ GLOBAL_SOURCES: dict[str, Callable[[Any], Any]] = {
     "numpy.random": lambda module: module.rand.__self__,
     "torch": lambda module: module.default_generator,
 }
-_SEEDING = re.compile(r"([\w.]*seed\w*)\(\s*(\)|None\b)?", re.IGNORECASE)
 _OF_ANOTHER_LIBRARY = re.compile(r"(np|numpy|torch|tf)\.|SeedSequence")
 _CHOSEN_BITS = 64  # a seed from the operating system has more
+_patches = Patches()
+_chosen = WeakKeyDictionary[Any, bool]()  # whether the latest seed of each `random.Random` was the user's choice
+_earlier_sources: list[str] = []
 
 
 def global_source(module: str) -> Any:
@@ -31,12 +38,38 @@ def is_generator(obj: object) -> bool:
     return issubclass(type(obj), kinds) and not isinstance(obj, random.SystemRandom)
 
 
+def watch_seeding() -> None:
+    """From now on, note which of Python's own generators are seeded. For the time before, only the code can tell."""
+    if not _patches.are_applied:
+        _chosen.clear()
+        _earlier_sources[:] = _users_sources()
+        cpython.watch_seeding(_patches, note_seeding)
+
+
+def note_seeding(generator: object, is_chosen: bool) -> None:
+    with suppress(TypeError):  # a subclass may have no hash
+        _chosen[generator] = is_chosen
+
+
+@functools.cache
+def _has_seeding(source: str) -> bool:
+    """Whether it has a call that may give `random` a seed. Code that Python cannot parse has not run."""
+    with suppress(SyntaxError, ValueError, RecursionError):
+        for node in ast.walk(ast.parse(source)) if "seed" in source.lower() or "setstate" in source else ():
+            name = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+            is_ours = re.search(r"(?i)(seed\w*|setstate)$", name) and not _OF_ANOTHER_LIBRARY.match(name)
+            if is_ours and ast.unparse(node) not in ("random.seed()", "seed()"):
+                return True
+    return False
+
+
 def is_seeded(generator: Any) -> bool:
     """Whether it has serial numbers that people could compare. In doubt it has."""
-    if generator is global_source("random"):  # which keeps no trace of a seed
-        calls = (call for text in _users_sources() for call in _SEEDING.finditer(text))
-        ours = [call for call in calls if not _OF_ANOTHER_LIBRARY.match(call[1])]
-        return bool(ours) and not (ours[-1][2] and ours[-1][1] == "random.seed")
+    if isinstance(generator, random.Random):
+        watch_seeding()
+        if (known := _chosen.get(generator)) is not None or generator is not global_source("random"):
+            return known is not False
+        return any(map(_has_seeding, _earlier_sources))
     if generator is global_source("numpy.random"):
         return getattr(sys.modules["numpy.random"].get_bit_generator(), "seed_seq", None) is None
     if generator is global_source("torch"):

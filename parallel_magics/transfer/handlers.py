@@ -38,12 +38,13 @@ from parallel_magics.transfer.attributes import CONTAINERS
 from parallel_magics.transfer.contents import Parts
 from parallel_magics.transfer.kinds import by_type, dataframe_types, is_value_type, loaded
 from parallel_magics.transfer.recipes import Deferred
-from parallel_magics.transfer.reducers import common, handles
+from parallel_magics.transfer.reducers import common, handles, sets
 from parallel_magics.transfer.reducers.common import Reducer, refuse
 from parallel_magics.transfer.reducers.definitions import reduce_cell, reduce_code
 from parallel_magics.transfer.reducers.exceptions import reduce_exception
 from parallel_magics.transfer.reducers.withheld import Withheld
 from parallel_magics.transfer.tracking import trackers
+from parallel_magics.transfer.tracking.recorders import StandIn
 from parallel_magics.transfer.tracking.trackers import (
     CollectionTracker,
     InstanceTracker,
@@ -74,7 +75,7 @@ _EXACT: dict[type, Handler] = {
     tuple: Handler(track=CollectionTracker, parts=lambda values: Parts("tuple", values)),
     set: Handler(track=CollectionTracker, parts=lambda values: Parts("set", values, unordered=True)),
     frozenset: Handler(track=CollectionTracker, parts=lambda values: Parts("frozenset", values, unordered=True)),
-    deque: Handler(track=CollectionTracker),
+    **dict.fromkeys((deque, sets.SetInOrder, sets.FrozenSetInOrder), Handler(track=CollectionTracker)),
     dict: Handler(track=trackers.DictTracker, parts=lambda entries: Parts("dict", [*entries, *entries.values()])),
     **dict.fromkeys((type({}.keys()), type({}.values()), type({}.items())), Handler(common.reduce_dict_view)),
     types.MappingProxyType: Handler(common.reduce_mapping_proxy, Untracked),
@@ -108,7 +109,7 @@ _EXACT: dict[type, Handler] = {
 
 # These rows hold for subclasses too. Where several match, each field comes from the first row that has it.
 _INHERITED: list[tuple[type | tuple[type, ...] | Callable[[], tuple[type, ...]], Handler]] = [
-    ((Withheld, pickle.PickleBuffer, logging.Logger, type(os.environ)), Handler(track=Untracked)),
+    ((StandIn, Withheld, pickle.PickleBuffer, logging.Logger, type(os.environ)), Handler(track=Untracked)),
     ((types.FrameType, types.TracebackType, types.GenericAlias, types.UnionType), Handler(track=Untracked)),
     ((types.MethodDescriptorType, types.WrapperDescriptorType, types.MemberDescriptorType), Handler(track=Untracked)),
     ((cpython.CACHED_FUNCTION, classmethod, staticmethod), Handler(track=Untracked)),

@@ -1,5 +1,6 @@
 """Which objects are values: they cannot change, and a copy is as good as the original."""
 
+import numbers
 import sys
 from collections.abc import Callable, Collection
 from itertools import chain
@@ -79,3 +80,10 @@ def all_flat(objects: Collection[object], depth: int = 4) -> bool:
     if not depth or not all(cls is tuple or is_value_type(cls) for cls in types):
         return False
     return all_flat(list(chain.from_iterable([obj for obj in objects if type(obj) is tuple])), depth - 1)
+
+
+def has_fixed_hash(value: object) -> bool:
+    """Whether its hash is the same in every process."""
+    if type(value) in (tuple, frozenset):
+        return all(map(has_fixed_hash, value))  # type: ignore[call-overload]
+    return isinstance(value, numbers.Number) and value == value

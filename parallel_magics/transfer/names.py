@@ -14,7 +14,7 @@ from parallel_magics.transfer.adapters import duckdb_
 # Callers of these may hold variable names in strings: `eval("K + 1")`, `frame.query("x > @limit")`.
 EVALUATORS = frozenset({"eval", "exec", "globals", "query", "evaluate", "get_type_hints"})
 _WORD = re.compile(r"[^\W\d]\w*")
-_ADDS = ("append", "extend", "add", "update")
+ADDS = ("append", "extend", "add", "update")
 _FIELDS = {
     **dict.fromkeys(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"), "read"),
     **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL"), "written"),
@@ -89,7 +89,7 @@ def names_in(code: CodeType) -> Names:
         written=frozenset(found.pop("written", ())),
         mentioned=mentioned,
         own_attributes=frozenset(str(after.argval) for after, _ in uses),
-        changes_own=stores or any("LOAD" in last.opname and last.argval in _ADDS for _, last in uses),
+        changes_own=stores or any("LOAD" in last.opname and last.argval in ADDS for _, last in uses),
         **{field: frozenset(names) for field, names in found.items()},
     )
 

@@ -20,6 +20,7 @@ from parallel_magics.transfer.handlers import handler_for
 from parallel_magics.transfer.kinds import ATOMS, all_flat, dataframe_types, loaded, numpy_nan
 from parallel_magics.transfer.origin import comes_by_value, is_importable
 from parallel_magics.transfer.recipes import Deferred, Recipe, Refused, same
+from parallel_magics.transfer.reducers import sets
 from parallel_magics.transfer.reducers.common import by_dill, has_markers, reduce_marker, reduce_single_dispatch
 from parallel_magics.transfer.reducers.deep import Flattener
 from parallel_magics.transfer.reducers.definitions import Definitions
@@ -129,6 +130,7 @@ class Packing:
     cure: str = blame.CURE
     reducers: Callable[[type], Any] | None = None  # they come first, and may decline with None
     withheld: dict[int, str] = field(default_factory=dict)  # by id, what goes as a stand-in, and why
+    orders_sets: bool = False  # the receiver goes through each in the sender's order
     share_tree: Callable[[Any], int | None] | None = None  # makes a large container known, if it is a tree
 
 
@@ -295,15 +297,17 @@ class Lazy(NamedTuple):
 
 def _pack(value: object, how: Packing, roots: Callable[[], Mapping[str, object]], deep: Flattener | None) -> Packed:
     file, find, nan, known = io.BytesIO(), how.known.get, numpy_nan(), len(how.known)
+    ordered: dict[int, sets.Ordered] = {}
+    hook: Callable[[Any], object] | None = None
     if deep:
-        pickler: _Pickler = _Referring(file, how, lambda o: _NAN if o is nan else find(id(o)) or deep.shell(o))
-        pickler.definitions.on_root = deep.allow
-    elif how.share_tree:
-        pickler = _Referring(file, how, _tree_finder(how.share_tree, find, nan))
+        hook = lambda obj: _NAN if obj is nan else find(id(obj)) or deep.shell(obj)  # noqa: E731
+    elif how.share_tree or how.orders_sets:
+        hook = _container_finder(how, ordered, nan)
     elif how.known or how.share or "numpy" in sys.modules:
-        pickler = _Referring(file, how, lambda obj: _NAN if obj is nan else find(id(obj)))
-    else:
-        pickler = _Pickler(file, how)
+        hook = lambda obj: _NAN if obj is nan else find(id(obj))  # noqa: E731
+    pickler = _Referring(file, how, hook) if hook else _Pickler(file, how)
+    if deep:
+        pickler.definitions.on_root = deep.allow
     try:
         root = value.build(pickler.definitions) if isinstance(value, Lazy) else value
         pickler.definitions.on_root([root])
@@ -332,16 +336,23 @@ def _pack(value: object, how: Packing, roots: Callable[[], Mapping[str, object]]
         pickler.release()
 
 
-def _tree_finder(share: Callable[[Any], int | None], find: Callable[[int], Any], nan: object) -> Callable[[Any], Any]:
-    asked, roots, least = set[int](), trees.ROOTS, trees.LEAST
+def _container_finder(how: Packing, ordered: dict[int, sets.Ordered], nan: object) -> Callable[[Any], Any]:
+    """A hook that shares trees, and gives sets their order."""
+    asked, find, share, least = set[int](), how.known.get, how.share_tree, trees.LEAST
+    special = {*(trees.ROOTS if share else ()), *((set, frozenset) if how.orders_sets else ())}
 
     def hook(obj: Any) -> object:
-        if (reference := find(id(obj))) or type(obj) not in roots:
+        if (reference := find(id(obj))) or type(obj) not in special:
             return _NAN if obj is nan else reference
-        if len(obj) < least or id(obj) in asked:
-            return None
-        asked.add(id(obj))
-        return share(obj)
+        if share and len(obj) >= least and id(obj) not in asked and type(obj) in trees.ROOTS:
+            asked.add(id(obj))
+            if reference := share(obj):
+                return reference
+        if how.orders_sets and type(obj) in (set, frozenset):
+            if id(obj) not in ordered and not sets.keeps_its_order(obj):
+                ordered[id(obj)] = sets.Ordered(obj)
+            return ordered.get(id(obj))
+        return None
 
     return hook
 
@@ -350,6 +361,7 @@ def _originals(pickler: _Pickler, deep: Flattener | None) -> dict[int, Any]:
     entries: Iterable[tuple[int, Any]] = pickler.memo.copy().values()
     if deep:
         entries = [(key, deep.originals.get(id(obj), obj)) for key, obj in entries]
+    entries = [(key, obj.original if type(obj) is sets.Ordered else obj) for key, obj in entries]
     known = pickler.how.known
     return {
         key: obj

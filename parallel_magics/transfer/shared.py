@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from types import CodeType
 from typing import Any
 
@@ -65,12 +66,20 @@ class SharedData:
         self.item_reducers: Callable[[type], Any] | None = None
         self.modules_seen: set[str] = set()  # their data has been shared, or is to be left alone
         self.written: set[str] = set()  # the variables that its code rebinds
+        self.read: set[str] = set()  # and those that it reads, whether they exist or not
         self.withholds_in_variables = True  # a loop has no other way to name less than a variable
         self.kernel_state: str | None = None  # what its code uses that only the kernel has
 
     def add(self, roots: Mapping[str, object], names: Names | None = None) -> None:
         """Share `roots`, which messages call by their keys, and what code with these `names` needs."""
         self._append(self._pack(roots, names))
+
+    def add_stand_ins(self, blanks: list[tuple[Any, object]]) -> None:
+        """Wherever one of these objects is sent from now on, workers get what its blank unpickles to."""
+        packed, originals = pack(((), tuple(blank for _, blank in blanks)), self._packing(), dict), dict[int, Any]()
+        for key, blank in packed.originals.items():
+            originals[key] = next((obj for obj, each in blanks if each is blank), blank)
+        self._append(replace(packed, originals=originals))
 
     def needed_by(self, roots: Mapping[str, object]) -> dict[str, Any]:
         """The variables that `add` would share along with these."""
@@ -127,6 +136,7 @@ class SharedData:
             claim=note,
             share=lambda cls: self.add({cls.__qualname__: cls}),
             track=True,
+            orders_sets=True,
         )
         how.reducers = self.item_reducers
         packed = pack(value, how, lambda: roots)
@@ -164,6 +174,7 @@ class SharedData:
             claim=self._claim,
             track=True,
             reducers=self.reducers,
+            orders_sets=True,
         )
 
     def _claim(self, name: str) -> bool:
@@ -186,6 +197,7 @@ class SharedData:
         assert packed.definitions is not None
         self.kernel_state = self.kernel_state or packed.definitions.kernel_state
         self.written |= packed.definitions.written
+        self.read |= packed.definitions.read
         self.required |= packed.definitions.modules | packed.definitions.imported
         used = packed.definitions.modules | packed.definitions.mentioned  # an import inside a function too
         found = attachments.own_modules_behind(used, self.modules_seen)

@@ -49,7 +49,7 @@ def _pack_tree(root: Any) -> PackedTree | None:
     if not (survey := trees.survey(root)):
         return None
     tree = trees.Tree(survey.objects)  # first, so that a change by another thread makes it differ
-    packed = pack_flat(tree.objects) if survey.is_builtin else pack(tree.objects, Packing({}), dict)
+    packed = pack_flat(tree.objects) if survey.is_builtin else pack(tree.objects, Packing({}, orders_sets=True), dict)
     return PackedTree(tree=tree, packed=replace(packed, sources=[]))
 
 

@@ -1,6 +1,6 @@
 """Notices what items do outside their worker, so that the kernel knows which of them may be run again.
 
-It wraps the few calls that start a program, send to a server, or remove, rename and make a path. `files` adds `open`.
+It wraps the few calls that start a program or send to a server. Most changes to files can be undone, and do not count.
 """
 
 import functools
@@ -10,11 +10,14 @@ import re
 import socket
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
+from parallel_magics import system
 from parallel_magics.transfer.origin import is_library_file
 from parallel_magics.worker.messages import Action, Permission
 
@@ -22,9 +25,8 @@ from parallel_magics.worker.messages import Action, Permission
 _HOUSEKEEPERS = re.compile(
     r"^(importlib|tempfile|platform|ctypes|uuid|joblib|threadpoolctl|numba)\b|font_manager|cach(e|ing)|(file|inter)lock"
 )
-_MOST_PATHS = 100_000
 _COUNTERS = "/proc/thread-self/io"
-_BYTES_WRITTEN = re.compile(rb"^write_bytes: (\d+)", re.MULTILINE)
+_BYTES_WRITTEN, _WRITE_CALLS = (re.compile(rb"^%s: (\d+)" % name, re.MULTILINE) for name in (b"write_bytes", b"syscw"))
 
 
 class Forbidden(BaseException):
@@ -34,16 +36,20 @@ class Forbidden(BaseException):
 class Actions:
     """What the items of one job have done outside this worker."""
 
-    def __init__(self, permission: Permission) -> None:
-        self.permission = permission
+    def __init__(self, permission: Permission, is_doubtful: Callable[[], bool]) -> None:
+        """While the running item `is_doubtful`, it may do nothing that lasts."""
+        self.permission, self._is_doubtful = permission, is_doubtful
         self.lasting: Action | None = None
         self.forbidden: Action | None = None
+        self.may_have_acted = False  # in the first block, which the kernel may run again to compare
+        self.sleeps = 0
         self.count = 0  # of the wrapped calls, which explain why the disk was written to
-        self.own_paths: set[str] = set()  # the items have made these, so a second run would make them again
 
     def add(self, action: Action, is_repeatable: bool) -> None:
         """Raises `Forbidden`."""
         if self.permission < (Permission.REPEATABLE if is_repeatable else Permission.ANYTHING):
+            self.forbid(action)
+        if not is_repeatable and self._is_doubtful():
             self.forbid(action)
         if not is_repeatable:
             self.lasting = max(self.lasting or action, action)
@@ -64,14 +70,12 @@ def listen(actions: Actions | None, running: Any) -> None:
     _actions, _running = actions, running
 
 
-def note(words: str, is_repeatable: bool, caller: FrameType | None, made: str | None = None) -> None:
-    """Record what the running item is about to do, and the path that it thereby makes. Raises `Forbidden`."""
+def _note(words: str, is_repeatable: bool, caller: FrameType | None) -> None:
+    """Record what the running item is about to do. Raises `Forbidden`."""
     if actions := _actions:
         excuse_disk_writes()
-        if not (is_scratch := _is_housekeeping(caller)):
-            actions.add(Action(_running[0], words), is_repeatable or made in actions.own_paths)
-        if made and (is_scratch or is_repeatable) and len(actions.own_paths) < _MOST_PATHS:
-            actions.own_paths.add(made)
+        if not is_housekeeping(caller):
+            actions.add(Action(_running[0], words), is_repeatable)
 
 
 def excuse_disk_writes() -> None:
@@ -80,7 +84,7 @@ def excuse_disk_writes() -> None:
         _actions.count += 1
 
 
-def _is_housekeeping(frame: FrameType | None) -> bool:
+def is_housekeeping(frame: FrameType | None) -> bool:
     while frame and is_library_file(frame.f_code.co_filename):
         if _HOUSEKEEPERS.search(str(frame.f_globals.get("__name__")).lstrip("_").removeprefix("frozen_")):
             return True
@@ -92,14 +96,34 @@ class DiskWrites:
     """Notices that compiled code, such as a database's, has written to disk during a block of items. Linux only."""
 
     def __init__(self, actions: Actions) -> None:
-        self._actions, self._before = actions, (_bytes_written(), actions.count, len(sys.modules))
+        self._actions, self._before = actions, (_count_of(_BYTES_WRITTEN), actions.count, len(sys.modules))
 
     def look(self, item: int) -> None:
         """An import writes its cache, and a wrapped call has been noted already."""
         actions, (written, *explanations) = self._actions, self._before
-        if explanations == [actions.count, len(sys.modules)] and _bytes_written() > written:
+        if explanations == [actions.count, len(sys.modules)] and _count_of(_BYTES_WRITTEN) > written:
             action = Action(item, "write to a file or a database")
             actions.lasting = max(actions.lasting or action, action)
+
+
+class Waits:
+    """Notices that a block has written, or waited for something other than `sleep`. Compiled code may have acted."""
+
+    def __init__(self, actions: Actions) -> None:
+        self._actions, self._before = actions, (system.machine.thread_waits(), actions.count, actions.sleeps)
+        self._started, self._writes = time.perf_counter(), _count_of(_WRITE_CALLS)
+
+    def look(self) -> None:
+        """The thread that reports takes the GIL ten times a second, which makes this one wait too."""
+        actions, (waits, count, sleeps), seconds = self._actions, self._before, time.perf_counter() - self._started
+        explained = actions.sleeps - sleeps + 8 * int(seconds / 0.1)
+        is_unknown = waits is None or (system.machine.thread_waits() or 0) - waits > explained
+        actions.may_have_acted |= is_unknown or actions.count > count or _count_of(_WRITE_CALLS) > self._writes
+
+
+def _on_sleep(*_: Any) -> None:
+    if _actions and threading.current_thread() is threading.main_thread():
+        _actions.sleeps += 1
 
 
 @functools.cache
@@ -107,32 +131,20 @@ def _counters() -> int | None:
     return os.open(_COUNTERS, os.O_RDONLY) if os.access(_COUNTERS, os.R_OK) else None
 
 
-def _bytes_written() -> int:
+def _count_of(counter: re.Pattern[bytes]) -> int:
     if sys.platform == "linux" and (descriptor := _counters()) is not None:
         with suppress(OSError):
-            return int(found[1]) if (found := _BYTES_WRITTEN.search(os.pread(descriptor, 512, 0))) else 0
+            return int(found[1]) if (found := counter.search(os.pread(descriptor, 512, 0))) else 0
     return 0
 
 
-def _on_removal(caller: FrameType, path: Any = "", *_: Any, dir_fd: int | None = None, **__: Any) -> None:
-    if dir_fd is not None or os.path.lexists(path):
-        is_own = _actions is not None and os.path.realpath(os.fsdecode(path)) in _actions.own_paths
-        note(f"remove or rename {os.fsdecode(path)!r}", is_own, caller)
-
-
-def _on_new_folder(caller: FrameType, path: Any = "", *_: Any, **__: Any) -> None:
-    if not os.path.lexists(path):
-        may_exist = is_library_file(caller.f_code.co_filename) and bool(caller.f_locals.get("exist_ok"))
-        note(f"make the folder {os.fsdecode(path)!r}", may_exist, caller)
-
-
 def _on_program(caller: FrameType, *_: Any, **__: Any) -> None:
-    note("run another program", False, caller)
+    _note("run another program", False, caller)
 
 
 def _on_sending(caller: FrameType, link: socket.socket, data: Any = b"", *_: Any, **__: Any) -> None:
     if link.family in (socket.AF_INET, socket.AF_INET6):
-        note("send a request to a server", bytes(memoryview(data)[:5]).startswith((b"GET ", b"HEAD ")), caller)
+        _note("send a request to a server", bytes(memoryview(data)[:5]).startswith((b"GET ", b"HEAD ")), caller)
 
 
 def _wrap(owner: Any, name: str, before: Callable[..., None]) -> None:
@@ -145,18 +157,26 @@ def _wrap(owner: Any, name: str, before: Callable[..., None]) -> None:
                 before(sys._getframe(1), *arguments, **keywords)
         return real(*arguments, **keywords)
 
-    if owner is os:
-        wrapped.__module__ = "os"  # where pickle finds it
-        if real in os.supports_dir_fd:
-            os.supports_dir_fd.add(wrapped)
-    setattr(owner, name, wrapped)
+    setattr(owner, name, _Builtin(wrapped, owner.__name__) if isinstance(owner, ModuleType) else wrapped)
+
+
+class _Builtin:
+    """Like a built-in function, it does not bind as a method, and pickle finds it in its module."""
+
+    def __init__(self, function: Callable[..., Any], module: str) -> None:
+        functools.update_wrapper(self, function)
+        self._function, self.__module__ = function, module
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._function(*arguments, **keywords)
+
+    def __reduce__(self) -> str:
+        return self._function.__name__
 
 
 def install() -> None:
     """Wrap the calls, once in each worker."""
-    for name in ("remove", "unlink", "rmdir", "rename", "replace"):
-        _wrap(os, name, _on_removal)
-    _wrap(os, "mkdir", _on_new_folder)
+    _wrap(time, "sleep", _on_sleep)
     _wrap(os, "system", _on_program)
     _wrap(subprocess.Popen, "__init__", _on_program)
     for name in ("send", "sendall", "sendto"):

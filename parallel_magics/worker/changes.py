@@ -1,12 +1,14 @@
 """Looks for changes that a job's items have made to the worker's copy of the shared data, and that would be lost."""
 
+import sys
 from collections import deque
 from collections.abc import Container, Iterable, Mapping
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.generators import is_generator
+from parallel_magics.transfer.origin import module_dict
 from parallel_magics.transfer.pickling import Known
 from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
 from parallel_magics.transfer.tracking.trees import Tree
@@ -28,12 +30,19 @@ class LostChanges:
         self._held_by_items: dict[int, Any] = {}
         self._reported: set[object] = set()
         self._cached: set[int] = set()
+        self._modules: dict[str, dict[str, Any]] = {}  # the variables of each, as they were
         self._unsent: list[Change] = []
 
     def watch(self, variables: dict[str, Any], roots: Iterable[tuple[str, Any]]) -> None:
         watch_variables(self._watch, variables)
         for label, value in roots:
             self._watch.add([value], label)
+
+    def watch_module(self, module: ModuleType, names: Iterable[str]) -> None:
+        """Watch the variables of a module of the user's own, and the data in those of these `names`."""
+        variables = self._modules[module.__name__] = dict(vars(module))
+        for name in variables.keys() & names:
+            self._watch.add([variables[name]], f"{module.__name__}.{name}")
 
     def note_held(self, objects: Iterable[Any]) -> None:
         """Items hold these, so a change to one is no variable's."""
@@ -46,15 +55,26 @@ class LostChanges:
         """
         if not self.unchecked or not self._budget.begin(force):
             return False
-        changed = self._watch.changed()
+        changed, found = self._watch.changed_parts(), dict[tuple[str | None, str], list[Any]]()
         reached = Watch(self._shared).add(self._held_by_items.values()).entries if changed else {}
-        for obj, label in changed:
+        for obj, label, names in changed:
             held = id(obj) in reached or label == SEVERAL_ITEMS
-            self._report(Change(None if held else str(label), type(obj).__name__))
+            parts = found.setdefault((None if held else str(label), type(obj).__name__), [])
+            parts += ((self._shared.get(id(obj), 0), name) for name in names)
         for name, value in namespace.items():
             same = name[:2] == "__" or (name in self.variables and same_value(self.variables[name], value))
             if not same and not any(name in names for names in own):
-                self._report(Change(name, type(value).__name__))
+                found.setdefault((name, type(value).__name__), []).append((None, name))
+        for module, before in self._modules.items():
+            for name, value in list(module_dict(sys.modules.get(module)).items()):
+                if (
+                    not same_value(before.get(name, before), value)
+                    and name[:2] != "__"
+                    and type(value) is not ModuleType
+                ):
+                    found.setdefault((f"{module}.{name}", type(value).__name__), []).append((module, name))
+        for (variable, kind), parts in found.items():
+            self._report(Change(variable, kind, parts=tuple(parts)))
         cached = len(self._cached)
         self._watch_caches()
         self.unchecked = len(self._cached) > cached  # only a further item can show that such an object gets changed
@@ -72,8 +92,8 @@ class LostChanges:
                     self._watch.add(kept, name)
 
     def _report(self, change: Change) -> None:
-        if (key := change.variable or change) not in self._reported:
-            self._reported.add(key)
+        if change not in self._reported:
+            self._reported.add(change)
             self.add(change)
 
     def add(self, change: Change) -> None:

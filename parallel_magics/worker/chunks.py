@@ -11,7 +11,7 @@ from parallel_magics.telemetry.page import Page
 from parallel_magics.transfer import references
 from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.reducers import withheld
-from parallel_magics.worker import actions, files
+from parallel_magics.worker import accesses, actions
 from parallel_magics.worker.debugging.debugger import debugger
 from parallel_magics.worker.messages import RunChunk
 from parallel_magics.worker.output.capture import capture
@@ -105,7 +105,7 @@ class ChunkRun:
     def _check(self, force: bool = False) -> None:
         """Look for lost changes, if there is time. The kernel applies only results that such a look has covered."""
         session, started = self._session, time.perf_counter()
-        session.check(force)
+        session.check(force or bool(session.spec.checks.shared_paths))  # another item may wait for this one
         session.bookkeeping += time.perf_counter() - started
         if not session.changes.unchecked:
             self._reporter.work.checked = self._reporter.work.done
@@ -120,24 +120,41 @@ class ChunkRun:
             if error is not None or self._reporter.stuck or not self._reporter.flush_briefly():
                 self._reporter.flush(error)
 
+    def _listen(self) -> None:
+        session, running = self._session, self._reporter.work.running
+        if session.spec.checks_changes:
+            session.accesses.running, accesses.for_all_threads = running, session.accesses
+            actions.listen(session.actions, running)
+        if session.journal:
+            session.journal.begin_item()
+
+    def _report_traces(self, start: int) -> None:
+        """What concerns a whole block is told as an event of its first item."""
+        session, count = self._session, max(1, self._lane.running + 1 - start)
+        capture.locate = lambda: (start, 0)
+        session.generators.end(count)
+        session.accesses.end_block()
+        session.bookkeeping += session.journal.end_item() if session.journal else 0
+        capture.locate = self._locate
+
     def _run_blocks(self, runner: Runner, items: Any) -> None:
         command, session, lane, reporter = self._command, self._session, self._lane, self._reporter
         start, origin, work, spec = reporter.start, command.origin, reporter.work, session.spec
         while not work.halted and (spec.tolerant or not reporter.failed) and lane.claim(start):
             stop = min(command.stop, start + command.block - (start - origin) % command.block)
-            first = not session.has_run
+            first, entered = not session.has_run, time.perf_counter()
             session.changes.unchecked = session.has_run = True
             work.ready = stop - reporter.start - 1
             session.generators.begin(start, command.attempt)
             if command.block == 1 or start == reporter.start:  # the courier follows longer blocks
                 reporter.describe(start)
             counts_writes = spec.checks_changes and self._block_seconds >= _WORTH_A_COUNT
+            waits = actions.Waits(session.actions) if first and spec.checks_changes else None
             disk, began = actions.DiskWrites(session.actions) if counts_writes else None, time.perf_counter()
             try:
                 lane.enter(Stage.RUNNING)
                 self._interruptible, debugger.lane = True, lane
-                files.listen(session.writes if spec.checks_changes else None, work.running)
-                actions.listen(session.actions if spec.checks_changes else None, work.running)
+                self._listen()
                 if not lane.cancelled:  # the signal may have come already
                     withheld.forget_touches()
                     runner.run(items[start - origin : stop - origin], start)
@@ -145,13 +162,16 @@ class ChunkRun:
             finally:
                 self._interruptible = False
                 debugger.end_tracing()
-                files.listen(None, None)
+                accesses.for_all_threads = None
                 actions.listen(None, None)
                 self._block_seconds = time.perf_counter() - began
+                if waits:
+                    waits.look()
                 if disk:
                     disk.look(lane.running)
-                session.generators.end()
+                self._report_traces(start)
                 capture.settle()
+                session.bookkeeping += time.perf_counter() - entered - self._block_seconds
             lane.enter(Stage.BETWEEN)
             work.ready += 1
             if stop == command.stop or lane.cancelled:

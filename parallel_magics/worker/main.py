@@ -7,6 +7,7 @@ import sys
 from types import FrameType
 
 from parallel_magics import system
+from parallel_magics.patches import Patches
 from parallel_magics.system import collector
 from parallel_magics.telemetry.page import Page
 from parallel_magics.transfer import tokens
@@ -15,7 +16,7 @@ from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.generators import GLOBAL_SOURCES
 from parallel_magics.transfer.reducers import inheritance
 from parallel_magics.transfer.segment import Segment
-from parallel_magics.worker import files, resident
+from parallel_magics.worker import accesses, actions, resident
 from parallel_magics.worker.chunks import ChunkRun
 from parallel_magics.worker.commands import Command, Services
 from parallel_magics.worker.debugging.debugger import debugger
@@ -48,7 +49,8 @@ def serve(launch: Launch, link: int, lifeline: int, page: int) -> None:
     system.memory.heap.keep(64 << 20)  # as much as glibc comes to keep in a kernel that has been at work
     torch_.pinning.on = launch.gpu is not None
     importer.install()
-    files.install()
+    accesses.install(Patches())
+    actions.install()
     channel = Channel.adopt(link)
     worker, mail = _Worker(launch, channel, page, lifeline), Mail(channel)
     capture.install()
@@ -75,6 +77,7 @@ class _Worker:
         self._page.announce()
         self._follower = context.Follower(launch.gpu and launch.gpu.name)
         self._sessions: dict[int, Session] = {}
+        self._patches = Patches()  # which are never undone
         self._home: Home | None = None
         self._active: Session | None = None
         self._chunk: ChunkRun | None = None
@@ -122,6 +125,7 @@ class _Worker:
         resident.identity = resident.Worker(
             index=launch.number, count=spec.workers, gpu=launch.gpu and launch.gpu.number
         )
+        resident.is_kept = spec.checks.is_kept
         capture.shows_figures = kernel.shows_figures
         if self._home:  # the process is the initializer's to set up
             importer.restore_hooks(self._home.hooks)
@@ -139,6 +143,9 @@ class _Worker:
         for module in GLOBAL_SOURCES:
             if not (self._home and module in self._home.seeded):
                 importer.when_imported(module, functools.partial(session.generators.add_global, module))
+        if spec.checks_changes:
+            accesses.watch_libraries(importer.when_imported, self._patches)
+            session.generators.watch_seeding(session.undo)
         for attachment in session.scope.attachments:
             attached.attach(attachment, session.undo)
         self._active = session

@@ -7,6 +7,7 @@ from parallel_magics.errors import brief
 from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.worker.messages import Change
 from parallel_magics.worker.session import Session, Work
+from parallel_magics.worker.tries.journal import Edited
 
 
 class Call(NamedTuple):
@@ -68,7 +69,10 @@ class _MapRunner:
 
     def run(self, items: Sequence[Any], start: int) -> None:
         function, values, running = self._function, self._work.values, self._work.running
-        if self._work.mutable:
+        if journal := self._session.journal:
+            for running[0], item in enumerate(items, start):
+                values.append(Edited(self._run_watched(running[0], item), journal.take_edits()))
+        elif self._work.mutable:
             for running[0], item in enumerate(items, start):
                 values.append(self._run_watched(running[0], item))
         elif self._task.star:

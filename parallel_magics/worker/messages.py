@@ -10,6 +10,8 @@ from parallel_magics.transfer.tokens import Token
 
 SEVERAL_ITEMS = "an object that several items hold"  # the label of such objects in the shared data
 GIVES_UP = "give up"  # the words of an `Action`, for an item that is not worth sending
+NEEDS_HASH = "call `hash` on what only the kernel can give the hash of"  # the same
+LATER = "later"  # the kind of an event that is no output, but an action that a thread has put off until its turn
 TEMPORARIES = "temporaries"  # the kind of an event that is no output, but tells a store of an iteration's variables
 
 
@@ -65,6 +67,38 @@ class Permission(enum.IntEnum):
     ANYTHING = 2
 
 
+class Trace(enum.StrEnum):
+    """The kinds of event that are no output, but tell the kernel what a try has used."""
+
+    PATH = "path"  # with its use, and its stamp if that is a read
+    VARIABLE = "variable"  # of the environment, with its value, and whether the user's own code has read it
+    SETS_VARIABLE = "sets variable"  # with its value
+    ENTRIES = "entries"  # of a table, as `recorders.Journal` has read them
+    DRAWS = "draws"  # a `draws.Drawn`, as a tuple
+
+
+TRACES = frozenset(Trace)
+
+
+class SerialDraws(NamedTuple):
+    """How a worker is to find the state in which plain Python would begin each block of items."""
+
+    first: int  # the item before which the generators have their `origins`
+    origins: dict[str | int, Any]  # of the seeded ones, by module or by reference
+    patterns: dict[str | int, Any]  # what each item is expected to draw
+    learns: bool  # whether to record the draws of its first block
+
+
+class Checks(NamedTuple):
+    """What a worker must record and observe, so that the kernel can check its tries."""
+
+    folder: str | None = None  # for the log of changes to files, unless the worker is on another machine
+    shared_paths: frozenset[str] = frozenset()  # an item waits for its turn before it uses one of these
+    is_kept: bool = False
+    draws: SerialDraws | None = None
+    hash_of_a_string: int | None = None  # the kernel's, of "hash", if it can run an item that needs its hashes
+
+
 class JobSpec(NamedTuple):
     """A job's particulars, sent with a worker's first chunk of it."""
 
@@ -82,6 +116,7 @@ class JobSpec(NamedTuple):
     holds_failures: bool = False  # for `%debug`
     checks_changes: bool = True  # look for lost changes; without that, no copy can stand for its original
     permission: Permission = Permission.ANYTHING
+    checks: Checks = Checks()
 
 
 class Initialize(NamedTuple):
@@ -125,6 +160,9 @@ class Change(NamedTuple):
     variable: str | None  # None for an object that items hold
     type_name: str
     item: int | None = None
+    # Each changed object, by its reference or its module's name, with the attribute. None for a notebook's variable.
+    parts: tuple[tuple[int | str | None, str | None], ...] = ()
+    is_use: bool = False  # nothing has changed, but an item has needed a value that a recorder does not have
 
 
 class Unfollowed(NamedTuple):
@@ -133,14 +171,6 @@ class Unfollowed(NamedTuple):
     library: str
     name: str
     why: str
-
-
-class FileWrite(NamedTuple):
-    """An item has opened a file for writing."""
-
-    path: str
-    item: int
-    empties: bool
 
 
 class Action(NamedTuple):
@@ -158,9 +188,9 @@ class Findings(NamedTuple):
     unsettled: bool = False  # the kernel should wait for `Finished`
     resident: bool = False  # the worker holds `per_worker` state
     unfollowed: tuple[Unfollowed, ...] = ()
-    writes: tuple[FileWrite, ...] = ()
     lasting: Action | None = None  # the action of the highest item that must not be done twice
     forbidden: Action | None = None  # that of the lowest item that was stopped for lack of permission
+    may_have_acted: bool = False  # its first block has made a wrapped call, has waited, or has `per_worker` state
     bookkeeping: float = 0.0  # the seconds that have gone to copying items and watching them, in the whole job
 
 

@@ -1,18 +1,16 @@
 """A worker's identity, and state that stays in it from one job to the next."""
 
-import zlib
-from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass
-from pathlib import PurePath
-from types import FunctionType
+import os
+import sys
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from types import FrameType, FunctionType
 from typing import Any, Generic, TypeVar
 
-from parallel_magics.errors import ParallelWarning, warn
+from parallel_magics.patches import Patches
 from parallel_magics.transfer import tokens
-from parallel_magics.transfer.callees import callees
-from parallel_magics.transfer.kinds import ATOMS
-from parallel_magics.transfer.names import names_in
-from parallel_magics.transfer.origin import code_of
+from parallel_magics.worker import accesses
+from parallel_magics.worker.accesses import Use
 
 T = TypeVar("T")
 
@@ -26,66 +24,93 @@ class Worker:
     gpu: int | None
 
 
+@dataclass
+class _Made:
+    """What a factory has made, and from what. It listens while the factory runs."""
+
+    listener: accesses.Listener | None
+    inputs: bytes = b""  # the digest of all that the factory reaches
+    value: Any = None
+    files: dict[tuple[str, Use], object] = field(default_factory=dict)  # that it has read, with their stamps
+    variables: dict[str, str | None] = field(default_factory=dict)  # of the environment
+    written: set[str] = field(default_factory=set)
+    checked_for: object = None
+
+    def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> Any:
+        if use < Use.REPLACE:
+            self.files.setdefault((path, use), accesses.stamp(path, use))
+        else:
+            self.written.update((path, os.path.dirname(path)))
+        return self.listener and self.listener.on_path(path, use, caller, opens)
+
+    def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
+        if by_user and not is_set:
+            self.variables.setdefault(name, os.environ.get(name))
+        if self.listener:
+            self.listener.on_variable(name, is_set, by_user)
+
+    def is_current(self, inputs: bytes) -> bool:
+        files = (accesses.stamp(*key) == each for key, each in self.files.items() if key[0] not in self.written)
+        variables = (os.environ.get(name) == each for name, each in self.variables.items())
+        return inputs == self.inputs and all(files) and all(variables)
+
+    def tell_of_reads(self) -> None:
+        """An item that uses the object depends on what the factory has read."""
+        for path, use in self.files:
+            accesses.tell(path, use, sys._getframe(2))
+        for name in self.variables:
+            os.environ.get(name)
+
+
 identity: Worker | None = None
-built: dict[tokens.Token, Any] = {}  # by the token of the factory
-
-Inputs = tuple[tuple[str, object], ...]  # variables, each with a mark of its value
-_made_from: dict[tokens.Token, Inputs] = {}
-_compared: dict[tokens.Token, Inputs] = {}  # each job brings its own, which are compared once
+built: dict[tokens.Token, _Made] = {}  # by the token of the factory
+period = object()  # the kernel has another for each job and each cell, and checks its own objects once in each
+is_kept = False  # the running job keeps its results
 
 
-def _inputs(factory: object) -> Iterator[tuple[str, object]]:
-    """The numbers, strings, paths and functions among the global variables that it reaches, and does not assign."""
-    functions = callees([factory]).functions
-    written = {name for function in functions for name in names_in(code_of(function)).written}
-    for function in functions:
-        for name in sorted(names_in(code_of(function)).read - written):
-            value = function.__globals__.get(name)
-            if type(value) is FunctionType and value.__globals__ is function.__globals__:
-                yield name, zlib.crc32(code_of(value).co_code + repr(_constants(value)).encode())
-            elif type(value) in (int, bool, float):
-                yield name, value if value == value else "nan"
-            elif type(value) in ATOMS or isinstance(value, PurePath):
-                yield name, zlib.crc32(ascii(value).encode())
-
-
-def _constants(function: FunctionType) -> list[object]:
-    code = code_of(function)
-    return [code.co_names, *(each for each in code.co_consts if type(each) in ATOMS)]
+def begin_period(*_: object) -> None:
+    global period
+    period = object()
 
 
 class PerWorker(Generic[T]):
-    """Calls a factory once in each process, and from then on returns what it made."""
+    """Calls a factory once in each process, and returns what it made until something that the factory reads changes."""
 
-    inputs: Inputs = ()  # as the kernel had them when it sent this
-
-    def __init__(self, factory: Callable[[], T]) -> None:
-        self.factory = factory
+    def __init__(self, factory: Callable[[], T], digest: Callable[[Any], bytes]) -> None:
+        self.factory, self._digest, self._inputs = factory, digest, b""
         self.token = tokens.token_of(factory if isinstance(factory, FunctionType | type) else self)
 
     def __call__(self) -> T:
-        if self.token not in built:
-            built[self.token] = self.factory()
-            _made_from[self.token] = self.inputs
-        elif _compared.get(self.token) is not self.inputs:
-            _compared[self.token] = self.inputs
-            self._warn_if_stale()
-        made: T = built[self.token]
+        made, now = built.get(self.token), (self if identity else period)
+        if made and made.checked_for is not now and not made.is_current(self._current_inputs()):
+            made = None
+            del built[self.token]  # before the next is made
+        made = made or self._make()
+        made.checked_for = now
+        if is_kept:
+            made.tell_of_reads()
+        value: T = made.value
+        return value
+
+    def _make(self) -> _Made:
+        made, patches = _Made(accesses.current.get() or accesses.for_all_threads), Patches()
+        if not identity:
+            accesses.watch_in_kernel(patches, vars(sys.modules["__main__"]))
+        listening = accesses.current.set(made)
+        try:
+            made.value = self.factory()
+        finally:
+            accesses.current.reset(listening)
+            patches.undo()
+        made.inputs, made.listener, built[self.token] = self._current_inputs(), None, made
         return made
 
-    def _warn_if_stale(self) -> None:
-        then = dict(_made_from.get(self.token, ()))
-        if changed := [f"`{name}`" for name, mark in dict(self.inputs).items() if then.get(name, mark) != mark]:
-            name = getattr(self.factory, "__name__", "the factory")
-            warn(
-                ParallelWarning(
-                    f"A worker made its per_worker object before {' and '.join(changed)} changed, and still uses it. "
-                    f"Define `{name}` again, or run `%workers restart`. With keep, use a new folder too."
-                )
-            )
+    def _current_inputs(self) -> bytes:
+        """A worker is told by the kernel, unless the factory is an item's own."""
+        return self._inputs if identity else self._digest(self.factory)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | ({} if identity else {"inputs": tuple(_inputs(self.factory))})
+        return vars(self) | {"_digest": None, "_inputs": self._current_inputs()}
 
     def __repr__(self) -> str:
         return f"pm.per_worker({self.factory!r})"
@@ -102,5 +127,4 @@ def keep_only(alive: Container[tokens.Token], kernel: int) -> None:
     """Free the objects whose factories the kernel no longer has."""
     for token in list(built):
         if token[0] == kernel and token not in alive:
-            for table in (built, _made_from, _compared):
-                table.pop(token, None)
+            built.pop(token, None)

@@ -1,17 +1,22 @@
 """One job, as a worker holds it: its namespace, its copy of the shared data, and a watch on that copy."""
 
 import builtins
+import functools
 import sys
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, Protocol
 
 from parallel_magics.transfer import references
-from parallel_magics.transfer.kinds import dataframe_types
+from parallel_magics.transfer.adapters import cpython
+from parallel_magics.transfer.kinds import dataframe_types, has_fixed_hash
+from parallel_magics.transfer.names import nested_code
+from parallel_magics.transfer.origin import own_file
 from parallel_magics.transfer.pickling import Known, Packing, Parcel, unpack
-from parallel_magics.transfer.scope import Scope
+from parallel_magics.transfer.scope import Attachment, Scope
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.transfer.tracking.trees import Tree
@@ -19,9 +24,12 @@ from parallel_magics.worker import resident, spares
 from parallel_magics.worker.actions import Actions
 from parallel_magics.worker.changes import LostChanges
 from parallel_magics.worker.environment import attached
-from parallel_magics.worker.environment.rng import ItemGenerators, generators_of
-from parallel_magics.worker.files import FileWrites
-from parallel_magics.worker.messages import Findings, JobSpec, Unfollowed
+from parallel_magics.worker.environment.imports import importer
+from parallel_magics.worker.environment.rng import generators_of
+from parallel_magics.worker.messages import NEEDS_HASH, Action, Findings, JobSpec, Unfollowed
+from parallel_magics.worker.tries.draws import SerialGenerators
+from parallel_magics.worker.tries.files import ItemAccesses
+from parallel_magics.worker.tries.journal import RECORDED, ItemJournal
 
 
 @dataclass
@@ -82,6 +90,11 @@ class Lodging(NamedTuple):
     kept_classes: Collection[type]
 
 
+def _calls_hash(obj: object) -> bool:
+    is_function = type(obj) is FunctionType and obj.__name__ != "__hash__"
+    return is_function and any("hash" in code.co_names for code in nested_code(obj.__code__))  # type: ignore[attr-defined]
+
+
 class Session:
     """One job in one worker: its namespace, its copy of the shared data, and its generators."""
 
@@ -98,7 +111,7 @@ class Session:
             kept=kept,
             kept_classes=kept_classes,
         )
-        self.generators = ItemGenerators(spec.entropy)
+        self.generators = SerialGenerators(spec.entropy, spec.checks.draws, self.namespace)
         self.undo = ExitStack()  # of the attachments
         self.roots: dict[str, Any] = {}
         self.objects: list[Any] = []
@@ -110,7 +123,9 @@ class Session:
         self.changes = LostChanges(self._shared, self._watched_trees)
         spares.keep_only(spec.trees)
         self.unfollowed: list[Unfollowed] = []
-        self.writes, self.actions = FileWrites(), Actions(spec.permission)
+        self.actions = Actions(spec.permission, lambda: self.generators.has_drawn_seeded)
+        self.accesses = ItemAccesses(spec.checks, self.actions, self._note_wait)
+        self.journal: ItemJournal | None = None
         self.bookkeeping = 0.0
         self.runner: Runner | None = None
         self.unopened: list[tuple[Parcel, memoryview | None]] = []  # shared data that waits for a chunk to run
@@ -163,6 +178,8 @@ class Session:
         self.objects += copies
         self._note_dataframes(copies)
         self.roots.update(roots)
+        if recorded := dict(roots).get(RECORDED):
+            self.journal, roots = ItemJournal(recorded, self.namespace, self.changes.add), ()
         self._shared.update(numbers)
         for generator in generators_of(variables, dict(roots).values()):
             if reference := self._shared.get(id(generator.source)):
@@ -179,6 +196,33 @@ class Session:
             self.known.pop(key, None)
         self.changes.exempt |= self.generators.ids
         self.changes.watch(variables, roots)
+        for each in variables.values() if self.spec.checks.is_kept else ():
+            if type(each) is cpython.CACHED_FUNCTION and type(each.__wrapped__) is FunctionType:
+                self.accesses.cached_code.add(each.__wrapped__.__code__)
+        self._watch_modules(self.scope.attachments[attachments:])
+        has_other_hashes = self.spec.checks.hash_of_a_string not in (None, hash("hash"))
+        if has_other_hashes and "hash" not in self.namespace and any(map(_calls_hash, copies)):
+            self.namespace["hash"] = self.changes.variables["hash"] = self._hash
+
+    def _watch_modules(self, attachments: list[Attachment]) -> None:
+        names = defaultdict[str, set[str]](set)
+        for each in attachments:
+            names[each.module].update([] if each.path else [each.name])
+        for module in names:
+            importer.when_imported(module, functools.partial(self._watch_module, names[module]))
+
+    def _watch_module(self, names: set[str], module: ModuleType) -> None:
+        if own_file(module):
+            self.changes.watch_module(module, names)
+
+    def _hash(self, value: object) -> int:
+        """Each process has a secret of its own in the hash of a string, and addresses in that of most objects."""
+        if not has_fixed_hash(value) and sys._getframe(1).f_code.co_name != "__hash__":
+            self.actions.forbid(Action(self.accesses.running[0], NEEDS_HASH))
+        return hash(value)
+
+    def _note_wait(self, seconds: float) -> None:
+        self.bookkeeping += seconds
 
     def _share_tree(self, parcel: Parcel, memory: memoryview | None) -> None:
         tree = self._trees[parcel.tree] = spares.take(parcel.tree) or Tree(unpack(parcel, memory, self.scope, int)[0])
@@ -227,9 +271,9 @@ class Session:
             unsettled=self.changes.unchecked or bool(self.scope.closers),
             resident=bool(resident.built),
             unfollowed=tuple(self.unfollowed),
-            writes=self.writes.take(),
             lasting=self.actions.lasting,
             forbidden=self.actions.forbidden,
+            may_have_acted=self.actions.may_have_acted or bool(resident.built),
             bookkeeping=self.bookkeeping,
         )
 

@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 import pytest
 
+from tests.inprocess import test_hidden_changes as hidden
 from tests.inprocess.test_keeping import LOOPS, NOTING, ran
 from tests.inprocess.test_loops import (
     PARALLEL,
@@ -15,6 +16,7 @@ from tests.inprocess.test_loops import (
     test_only_the_last_value_of_a_temporary_is_sent,
 )
 from tests.kernel.test_debugger import test_pdb_on_opens_it_at_once
+from tests.support import serial
 
 pytestmark = pytest.mark.engines("dask")
 
@@ -45,3 +47,8 @@ def test_a_kept_loop_runs_once(kernel, tmp_path, monkeypatch):
         kernel.parallel(LOOPS["items that change"], "--keep k")
         kernel.run("assert same and rows[5] == {'n': 5, 'seen': ['here'], 'square': 25}")
     assert ran() == list(range(6))
+
+
+@pytest.mark.parametrize("name", ["a list", "groups", "a table of answers", "a setting"])
+def test_a_hidden_change_comes_out_as_in_python(kernel, name):
+    assert serial.compare(kernel, hidden.setup_of(name), hidden.LOOP, "held, out") == 0

@@ -137,16 +137,16 @@ def test_an_item_or_result_that_cannot_be_sent_is_named(notebook):
     assert "`item['s']` is a socket" in output.message and "item 7" in output.traceback
 
 
+# Workers cannot record these.
 CHANGES = {
-    "a list": ("held = []", "held.append(x)"),
-    "a nested dict": ("held = {'a': {}}", "held['a'][x] = 1"),
-    "a global number": ("held = 0", "global held; held += 1"),
-    "a class attribute": ("class held: n = 0", "held.n += 1"),
+    "a list that is read": ("held = []", "held.append(len(held))"),
+    "a global number that is read": ("held = 1", "global held; held *= 2"),
+    "a class attribute that is read": ("class held: n = 1", "held.n *= 2"),
     "a small array": ("held = np.zeros(3)", "held[0] = 1"),
     "one page of a large array": ("held = np.zeros(3_000_000)", "held[1_234_567] = 1"),
     "a frame": ("held = pd.DataFrame({'a': [1.0]})", "held['b'] = 2"),
     "a file's position": ("open('f', 'w').write('a\\nb'); held = open('f')", "held.readline()"),
-    "an estimator": ("held = sklearn.linear_model.Ridge()", "held.fit([[0], [1]], [0, 1])"),
+    "an estimator": ("held = sklearn.linear_model.SGDRegressor(random_state=0)", "held.partial_fit([[x]], [1])"),
     "the last of many items": ("held = [[i] for i in range(30_000)]", "x == 39 and held[-1].append(1)"),
 }
 
@@ -189,7 +189,7 @@ def test_a_changed_item_is_reported_and_returned_as_changed(notebook):
 
 
 def test_only_a_filter_that_names_our_class_hides_a_warning(notebook):
-    notebook.run("import warnings\nseen = []\ndef run(): pm.map(lambda x: seen.append(x), [1], timeout=60)")
+    notebook.run("import warnings\nseen = []\ndef run(): pm.map(lambda x: seen.insert(0, x), [1], timeout=60)")
     assert "LostChange" in notebook.run("with warnings.catch_warnings(action='ignore'): run()").stderr
     filtered = "with warnings.catch_warnings(action={!r}, category=pm.ParallelWarning): run()"
     assert notebook.run(filtered.format("ignore")).stderr == ""

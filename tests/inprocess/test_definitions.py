@@ -278,11 +278,28 @@ def test_per_worker_builds_once_until_redefined(notebook):
     """)
 
 
-@pytest.mark.parametrize(("change", "name"), [("SCALE = 7", "SCALE"), ("def helper(): return SCALE + 2", "helper")])
-def test_a_per_worker_object_that_is_out_of_date_is_named(notebook, change, name):
-    helper, job = "def helper(): return SCALE + 0", "got = pm.map(lambda _: model(), range(3), workers=1)"
-    notebook.run(f"SCALE = 5\n{helper}\ndef load(): return helper()\nmodel = pm.per_worker(load)")
-    assert notebook.run(f"{job}\n{helper}\n{job}").stderr == ""
-    for _ in range(2):
-        assert notebook.run(f"{change}\n{job}").stderr.count(f"before `{name}` changed") == 1
-    assert notebook.run(f"%workers stop\n{job}\nassert got == [7] * 3").stderr == ""
+INPUTS = {
+    "a number": "SCALE = 7",
+    "a helper": "def helper(): return SCALE + 2",
+    "an entry of a dict": "config['extra'] = 2",
+    "a file": "open('weight', 'w').write('+2')",
+    "a variable of the environment": "os.environ['TEST_BONUS'] = '2'",
+}
+
+
+@pytest.mark.parametrize("name", INPUTS)
+def test_a_per_worker_object_is_made_again_when_what_it_reads_has_changed(notebook, name):
+    helper = "def helper(): return SCALE + 0"
+    job = "got = [*pm.map(lambda _: model(), range(3), workers=1), model()]"
+    notebook.run(f"""
+        SCALE, config, os.environ["TEST_BONUS"] = 5, {{"extra": 0}}, "0"
+        open("weight", "w").write("0")
+        {helper}
+        def load():
+            value = helper() + config["extra"] + int(open("weight").read()) + int(os.environ["TEST_BONUS"])
+            return value, os.urandom(8)
+        model = pm.per_worker(load)
+    """)
+    notebook.run(f"{job}\nfirst = got\n{helper}\n{job}\nassert got == first and got[0][0] == 5")
+    notebook.run(INPUTS[name])
+    assert notebook.run(f"{job}\nassert [value for value, _ in got] == [7] * 4 and len(set(got)) == 2").stderr == ""

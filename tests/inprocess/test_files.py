@@ -1,6 +1,8 @@
-"""Files that iterations write end as Python leaves them, or the job names the file."""
+"""Files that iterations write end as Python leaves them."""
 
 import pytest
+
+from tests.support.serial import compare
 
 SETUP = """
     import gzip, json, shutil, subprocess, tempfile, numpy as np, pandas as pd
@@ -66,19 +68,93 @@ def test_items_that_reuse_a_buffer_may_have_paths_of_their_own(notebook):
     ],
 )
 @pytest.mark.parametrize("job", ["pm.map(helper, range(6))", "%%parallel\n[helper(i) for i in range(6)]"])
-def test_items_that_empty_one_file_are_left_to_the_kernel(notebook, write, job):
-    notebook.run(f"{SETUP}\n    def helper(i): time.sleep(0.2 * (i == 0)); {write}; return os.getpid()")
-    assert notebook.run(job).value == notebook.run("[os.getpid()] * 6").value
-
-
-def test_a_shown_write_to_a_path_from_a_helper_counts_though_c_code_opens_it(notebook):
-    notebook.run("""
-        import types
-        writer = types.SimpleNamespace(imwrite=lambda path: time.sleep(0.1) or os.getpid())
-        def name(i): return f'{i % 2}.png'
+def test_items_that_empty_one_file_take_turns(notebook, write, job):
+    notebook.run(f"""{SETUP}
+    def helper(i):
+        time.sleep(0.2 * (i == 0))
+        {write}
+        return time.time(), os.path.getsize("same")
     """)
-    notebook.parallel("pids = [writer.imwrite(name(i)) for i in range(8)]")
-    notebook.run("assert pids[-1] == os.getpid()")
+    notebook.run(job)
+    notebook.run("assert _ == sorted(_)")
+
+
+HELPERS = {
+    "an append": "with open('log', 'a') as log: log.write(f'{work(n)} {n};')",
+    "a header first": "had = os.path.exists('log'); work(n)\n    with open('log', 'a') as f: f.write(f'{had};')",
+    "an overwrite": "Path('old').write_text(str(work(n) + n))",
+    "a scratch file": "Path('scratch').write_text(str(n)); work(n); return Path('scratch').read_text()",
+    "a scratch file that is removed": "Path('s').write_text(str(n)); work(n); return open('s').read(), os.remove('s')",
+    "the file of the item before": "Path(f'{n + 1}').write_text(Path(f'{n}').read_text() + str(work(n)))",
+    "a rename": "Path(f'new{n}').write_text(str(work(n) + n)); os.replace(f'new{n}', 'old')",
+    "a change in place": "work(n)\n    with open('old', 'r+') as file: file.seek(n % 3); file.write(str(n))",
+    "a listing": "work(n); Path('out', f'{n}').touch(); return len(os.listdir('out'))",
+    "one folder": "work(n); os.makedirs('made/deep', exist_ok=True); Path('made/deep', f'{n}').touch()",
+    "NumPy": "np.save('best', n); work(n); return int(np.load('best.npy'))",
+}
+FILES = """
+import numpy as np
+from pathlib import Path
+Path("old").write_text("the user's own"), Path("0").write_text("first"), os.mkdir("out")
+def step(n):
+    """
+LOOP = "out = [step(n) for n in range(10)]"
+
+
+@pytest.mark.parametrize("name", HELPERS)
+def test_files_that_a_helper_shares_end_as_in_python(notebook, name):
+    compare(notebook, FILES + HELPERS[name], LOOP, "out")
+    compare(notebook, FILES + HELPERS[name], "out = spread(step, range(10))", "out", None)
+
+
+@pytest.mark.parametrize("name", ["an append", "an overwrite", "a scratch file", "a scratch file that is removed"])
+def test_threads_take_turns_at_a_file_too(notebook, name):
+    compare(notebook, FILES + HELPERS[name], LOOP, "out", "--io 4")
+
+
+IN_COMPILED_CODE = {
+    "h5py": ("with h5py.File('best', 'w') as file: file['n'] = n", "with h5py.File('best') as file: m = file['n'][()]"),
+    "cv2": ("cv2.imwrite('best.png', np.full((1, 1), n, 'u1'))", "m = cv2.imread('best.png').max()"),
+    "pyarrow.parquet": (
+        "pyarrow.parquet.write_table(pyarrow.table({'n': [n]}), 'best')",
+        "m = pyarrow.parquet.read_table('best')['n'][0].as_py()",
+    ),
+}
+
+
+@pytest.mark.parametrize("library", IN_COMPILED_CODE)
+def test_no_item_loads_the_checkpoint_of_another(notebook, library):
+    pytest.importorskip(library)
+    save, load = IN_COMPILED_CODE[library]
+    compare(notebook, f"import {library}{FILES}{save}\n    work(n)\n    {load}\n    return int(m)", LOOP, "out")
+
+
+WRITES = (
+    "Path('out', f'{n}').write_text('new'); os.mkdir(f'd{n}'); Path(f'old{n}').write_text('new'); os.remove(f'x{n}')"
+)
+OLD_FILES = "\nfor n in range(12): Path(f'old{n}').write_text('mine'), Path(f'x{n}').write_text('mine too')"
+
+
+@pytest.mark.parametrize(
+    ("last", "cell", "raises"),
+    [
+        ("return work(n, 0.1)", "for n in range(12):\n    if step(n) == 0: break", None),
+        ("return 1 / work(n, 0.1)", "for n in range(12): step(n)", "ZeroDivisionError"),
+        (
+            "work(n, 0.05); n or getattr(grid, 'fill')(1); return grid.sum()",
+            "print([step(n) for n in range(12)])",
+            None,
+        ),
+    ],
+    ids=["a break", "an error", "a conflict"],
+)
+def test_a_try_that_is_thrown_away_leaves_no_file_and_loses_none(notebook, last, cell, raises):
+    compare(notebook, f"{FILES}{WRITES}\n    {last}{OLD_FILES}\ngrid = np.zeros(2)", cell, "0", raises=raises)
+
+
+def test_items_with_paths_of_their_own_stay_in_workers(notebook):
+    setup = f"{FILES}Path('out', f'{{n}}').write_text(Path('old').read_text() + str(work(n)))"
+    assert compare(notebook, setup, LOOP, "out") == 0
 
 
 def test_a_conflict_after_a_later_item_has_acted_stops_the_loop_and_says_what_was_done(notebook):
@@ -99,7 +175,7 @@ def test_a_file_that_helpers_append_to_is_a_word_in_the_closing_line(notebook, m
         "parallel_magics.jobs.reporting.progress.Progress._show", lambda _, line, *__: lines.append(line)
     )
     assert notebook.run("pm.map(lambda i: open('same', 'a').close(), range(6))").stderr == ""
-    assert lines[-1].endswith("Several items wrote to 'same', in no fixed order.")
+    assert lines[-1].endswith("The items took turns at 'same'. A path for each item would be faster.")
 
 
 def test_caches_locks_scratch_files_and_retries_raise_no_alarm(notebook):
@@ -116,3 +192,9 @@ def test_caches_locks_scratch_files_and_retries_raise_no_alarm(notebook):
     pm.map(helper, range(6), retries=1)
     """)
     assert output.stderr == ""
+
+
+def test_a_worker_that_has_gone_on_past_a_failing_ordered_statement_loses_no_file(notebook):
+    setup = f"{FILES}os.remove(f'x{{n}}'){OLD_FILES}\nseen = {{n: 0 for n in range(4)}}"
+    cell = "for n in range(12):\n    Path(f'new{n}').touch()\n    seen[n] += work(n)\n    step(n)"
+    compare(notebook, setup, cell, "seen", raises="KeyError")

@@ -32,10 +32,7 @@ def compare(source, run):
         expected = outcome(lambda namespace: exec(source, namespace))
     except SyntaxError:
         return
-    got = outcome(run)
-    assert got[1] == expected[1], source
-    if expected[1] is None:
-        assert got == expected, source
+    assert outcome(run) == expected, source
 
 
 ELEMENTS = ["slow(k)", "picky(k + 1)", "slow(k) + len(out)", "state.bump(k)", "print(k) or k", "slow(k + a)"]

@@ -28,7 +28,7 @@ from parallel_magics.options import LoopOptions, Options
 from parallel_magics.transfer.shared import SharedData
 
 SETUP = """
-import contextlib, io, random
+import collections, contextlib, io, random, types
 import numpy as np
 from pathlib import Path
 Path(folder, 'last').write_text('')
@@ -48,6 +48,23 @@ def count_kept(): return len(out)
 def doubled_item(): return 2 * x
 def note(v): noted.append(v); return len(noted)
 def roll(): return hidden_dice.randint(0, 9)
+def count_call(v):
+    global calls
+    calls += 1
+    return v
+def tally(v): tallies[v % 3] += 1; return v
+def recall(v):
+    if v not in answers: answers[v] = slow(v)
+    return answers[v]
+def scaled(v): config.by = v % 3; return config.by * v
+def reseeded(v): hidden_dice.seed(v); return roll()
+def journal(v):
+    with open(folder + "/journal", "a") as file: file.write(f"{v};")
+    return v
+def through_file(v):
+    Path(folder, "scratch").write_text(str(v))
+    return int(Path(folder, "scratch").read_text())
+calls, tallies, answers, config = 0, collections.Counter(), {}, types.SimpleNamespace(by=0)
 def save(name, v): Path(folder, f"{name}.own").write_text(str(v))
 noted, hidden_dice, grid = [], random.Random(7), np.arange(14).reshape(7, 2)
 total, best, a, b, tmp = 0, -1, 100, 200, [9]
@@ -61,26 +78,28 @@ WHILE = "{0} = x % 3\nwhile ({0} := {0} - 1) >= 0:\n{1}"
 FILE = "<generated>"
 HEADER = "for i, (x, box) in enumerate(zip(numbers, boxes)):"
 
-CARRIED = (
-    "total",
-    "best",
-    "out",
-    "alias",
-    "rows",
-    "table",
-    "cells",
-    "seen",
-    "state",
-    "boxes",
-    "identity",
-    "shared files",
-    "noted",
-)
+# If an ordered statement raises, its worker has gone on, and may have changed these.
+# So they are not compared after an error.
+RUN_AHEAD = [
+    "hidden_dice",
+    "a",
+    "b",
+    "j",
+    "x",
+    "tmp",
+    "view",
+    "place",
+    "part",
+    "maths",
+    "error",
+    *(f"left{n}" for n in range(9)),
+]
 
 ATOMS = ["x", "x", "i", "1", "2", "a", "b", "total", "best", "box.n", "len(tmp)", "len(out)", "len(alias)"]
 ATOMS += ["cells[i]", "cells[i - 1]", "table.get(x, 0)", "count_kept()", "doubled_item()", "constants[i % 3]"]
 ATOMS += ["state.n", "box.bump(1)", "sum(tmp)", "len(Path(folder, 'last').read_text())"]
-ATOMS += ["note(x)", "roll()", "int(grid[i].sum())"]
+ATOMS += ["note(x)", "roll()", "int(grid[i].sum())", "count_call(x)", "calls", "tally(x)", "recall(x)", "scaled(i)"]
+ATOMS += ["reseeded(x)", "journal(i)", "through_file(x)"]
 
 values = st.recursive(
     st.sampled_from(ATOMS),
@@ -161,13 +180,6 @@ def same_examples():
         yield
 
 
-def is_same_error(got, expected, source):
-    """Of two errors in one iteration, the worker's is raised."""
-    return got == expected or (
-        source.count("picky") > 1 and all(str(e).startswith("ValueError") for e in (got, expected))
-    )
-
-
 def indented(lines):
     return textwrap.indent("\n".join(lines), "    ")
 
@@ -218,16 +230,13 @@ def outcome(run, lasting_folder=None):
         if name[0] != "_" and not callable(value) and not isinstance(value, io.IOBase)
     }
     shown |= {name: value.random() for name, value in namespace.items() if name in ("dice", "hidden_dice", "rng")}
-    shown["shared files"] = {name: text for name, text in files.items() if not name.endswith(".own")}
-    shown["own files"] = {name: text for name, text in files.items() if name.endswith(".own")}
+    for name in RUN_AHEAD if error else ():
+        shown.pop(name, None)
+    shown["files"] = files
     held = [row[0] if isinstance(row, tuple) else row for row in namespace["rows"]]
     known = [*namespace["boxes"], *(box.log for box in namespace["boxes"]), *held]
     shown["identity"] = [[id(other) for other in known].index(id(obj)) for obj in held]
     return printed.getvalue(), error, shown
-
-
-def applied(found):
-    return {name: found[2][name] for name in CARRIED}
 
 
 class Main:
@@ -305,11 +314,7 @@ def test_generated_loop_that_reads_counts_and_draws_equals_plain_exec(body, chun
     with contextlib.redirect_stderr(io.StringIO()) as told:
         got = outcome(lambda namespace: in_parallel(source, namespace, chunk))
     assert not told.getvalue(), source
-    if expected[1] is None:
-        assert got == expected, source
-    else:
-        assert (got[1], got[2]["i"]) == (expected[1], expected[2]["i"]), source
-        assert expected[2]["out"].startswith(got[2]["out"][:-1]), source
+    assert got == expected, source
 
 
 @generated(1)
@@ -321,14 +326,7 @@ def test_generated_loop_equals_plain_exec(body, chunk):
         return
     expected = outcome(lambda namespace: exec(source, namespace))
     got = outcome(lambda namespace: in_parallel(source, namespace, chunk))
-    if expected[1] is None:
-        assert got == expected, source
-        return
-    failed = int(expected[2]["i"])
-    assert is_same_error(got[1], expected[1], source) and got[2]["i"] == str(failed), source
-    # The kernel's side stops at the failing line, as Python does. A failure in a worker applies none of it.
-    earlier = outcome(lambda namespace: exec(f"{HEADER}\n    if i == {failed}: break\n{body}", namespace))
-    assert applied(got) in (applied(expected), applied(earlier)), source
+    assert got == expected, source
 
 
 ORDERED = ["total += x", "out.append(a)", "out.append((i, b * 2))", "rows.append(tmp)", "best = max(best, a)"]
@@ -338,7 +336,6 @@ ORDERED += ["a += total", "if total % 2: b = 1"]
 @generated(0.1, st.sampled_from(ORDERED), st.integers(0, 4), st.booleans(), bodies=bodies | staged_bodies.map(indented))
 def test_generated_loop_that_is_kept_equals_plain_exec(body, chunk, ordered, at, in_threads):
     """Some items are kept first, then all are, and then one more ordered statement comes in."""
-    in_threads = in_threads and "roll()" not in body and "note(" not in body  # threads make such calls in any order
     lines = body.splitlines()
     gaps = [n for n, line in enumerate([*lines, "    x"]) if re.match(r"    (?!\s|el(se|if)|except|finally)", line)]
     at = gaps[at % len(gaps)]
@@ -352,8 +349,8 @@ def test_generated_loop_that_is_kept_equals_plain_exec(body, chunk, ordered, at,
                 return
             with contextlib.redirect_stderr(io.StringIO()):
                 got = outcome(lambda variables: in_parallel(source, variables, chunk, keep=store, io=io_), folder)  # noqa: B023
-            del got[2]["own files"], expected[2]["own files"]  # a kept item does not run, so it writes nothing
-            assert got == expected if expected[1] is None else is_same_error(got[1], expected[1], source), source
+            is_cut_short = io_ and expected[1]  # the threads that are in flight go on
+            assert got[1] == expected[1] if is_cut_short else got == expected, source
 
 
 TRIP = """
@@ -381,7 +378,4 @@ def test_generated_loop_that_is_resumed_equals_plain_exec(body, chunk, armed):
         expected = outcome(lambda namespace: exec(f"{TRIP}\n_armed = None\n{source}", namespace))
     except SyntaxError:
         return
-    if expected[1] is None:
-        got = outcome(stop_and_resume)
-        del got[2]["own files"], expected[2]["own files"]  # an iteration that was stopped runs again
-        assert got == expected, source
+    assert outcome(stop_and_resume) == expected, source

@@ -1,4 +1,7 @@
-"""`keep` and `reuse`, for maps, streams and loops. Each item notes in a file that it has really run."""
+"""`keep` and `reuse`, for maps, streams and loops.
+
+Each item notes in a file that it has really run. It does so through `io.FileIO`, which `keep` does not see.
+"""
 
 import errno
 import os
@@ -15,7 +18,7 @@ from parallel_magics.jobs.reporting import line, progress
 
 NOTING = """
     def note(n):
-        with open("ran.txt", "a") as ran: ran.write(f"{n}\\n")
+        with io.FileIO("ran.txt", "a") as ran: ran.write(b"%d\\n" % n)
     def work(n):
         note(n)
         return n * n
@@ -444,9 +447,9 @@ def test_a_folder_is_private_and_may_have_any_name(notebook):
 
 def test_bad_folders_and_options_are_refused_before_anything_runs(notebook):
     Path("mine").mkdir(), Path("mine/a.csv").touch(), Path("later").mkdir()
-    Path("later/parallel-magics-store-2.txt").touch()
+    Path("later/parallel-magics-store-3.txt").touch()
     mode = Path("mine").stat().st_mode
-    for folder, words in {"mine": "'a.csv'", "mine/a.csv": "it is a file", "later": "format 2, from a later"}.items():
+    for folder, words in {"mine": "'a.csv'", "mine/a.csv": "it is a file", "later": "format 3, from a later"}.items():
         assert words in notebook.run(f"pm.map(work, [1], keep={folder!r})", raises="ParallelError").message
         notebook.run(f"%%parallel --keep {folder}\nwork(0)\nfor n in [1]: work(n)", raises="ParallelError")
     assert "reuse needs keep" in notebook.run("pm.map(work, [1], reuse=True)", raises="ValueError").message

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support.serial import compare
+
 SETUP = """
     import itertools, logging, numpy as np
     def slow(x): time.sleep(0.03 * (x % 2 == 0)); return x + 1
@@ -15,15 +17,17 @@ SETUP = """
         out, seen, rows, cells = [], set(), [[0] for _ in range(6)], [Cell() for _ in range(6)]
 """
 LOOPS = {
-    "the id of an item": "for each in cells: out.append((slow(1), id(each)))\nout = [id(c) == o[1] for c, o in zip(cells, out)]",
+    "the id of an item": "for c in cells: seen.add((slow(1), id(c)))\nout = [(2, id(c)) in seen for c in cells]",
     "the hash of a word": "for word in 'abc': out.append((slow(1), hash(word)))",
-    "a skipped walrus": "for i in range(6):\n a = slow(i)\n out.append([(a := 9) for _ in range((len(out) + 1) % 2)])\nout.append(a)",
-    "a bound method in the iterable": "for x in itertools.filterfalse(seen.__contains__, [1, 1, 2, 2]):\n out.append(slow(x))\n seen.add(x)",
+    "a skipped walrus": "for i in range(6):\n a = slow(i)\n out += [(a := 9) for _ in [0] * (not out)]\nout = a",
+    "a method in the iterable": (
+        "for x in itertools.filterfalse(seen.__contains__, [1, 1, 2, 2]):\n out.append(slow(x))\n seen.add(x)"
+    ),
     "a method under another name": "for i in range(6):\n push = out.append\n push(slow(i))",
     "an item that the next one reads": "for i, row in enumerate(rows): row[0] = slow(rows[i - 1][0])\nout = rows",
-    "the same by a method": "for i, each in enumerate(cells): each.fill(cells[i - 1].level)\nout = [c.level for c in cells]",
+    "the same by a method": "for i, c in enumerate(cells): c.fill(cells[i - 1].level)\nout = [c.level for c in cells]",
     "a library's marker in a decorator": "out = [inverse(x) for x in range(3)]",
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("options", ["", "--io 4"])
@@ -49,3 +53,32 @@ def test_a_found_loop_names_its_function_in_logs_and_tracebacks(notebook):
     traceback = notebook.run("survey()", raises="ZeroDivisionError").traceback
     assert {each.funcName for each in notebook.variables["records"]} == {"survey"}
     assert traceback.count("in survey") >= 1 and traceback.count("in <module>") == 0
+
+
+WORDS = "words = [f'word{n}' for n in range(30)]\nvocabulary, frozen = set(words), frozenset(words)\n"
+
+
+@pytest.mark.parametrize(
+    "use", ["list(vocabulary)", "[*frozen]", "next(iter(vocabulary))", "repr(vocabulary)", "hash(words[n]) % 64"]
+)
+def test_a_helper_sees_the_kernels_hashes_and_order_of_a_set(notebook, use):
+    compare(notebook, f"{WORDS}def step(n): return work(n), {use}", "out = [step(n) for n in range(8)]", "out")
+
+
+def test_a_shared_set_is_still_a_set_and_comes_back_as_the_original(notebook):
+    setup = (
+        f"{WORDS}def step(n): return work(n), vocabulary, isinstance(vocabulary, set), len(vocabulary & {{'word1'}})"
+    )
+    shown = "[(each[1] is vocabulary, *each[2:]) for each in out]"
+    assert compare(notebook, setup, "out = [step(n) for n in range(24)]", shown) < 12
+
+
+def test_a_call_that_has_configured_a_library_is_found_by_comparing_with_the_kernel(notebook):
+    setup = "import mimetypes\nmimetypes.add_type('image/x-test', '.mine')"
+    cell = "out = [(work(n), mimetypes.guess_type(f'{n}.mine')[0]) for n in range(24)]"
+    assert compare(notebook, setup, cell, "out") >= 24
+
+
+def test_a_result_that_holds_a_time_is_no_difference(notebook):
+    compare(notebook, "def step(n): return work(n), time.time()", "out = [step(n) for n in range(24)]", "len(out)")
+    assert compare(notebook, "", "out = [(work(n), os.urandom(4)) for n in range(24)]", "len(out)") <= 2

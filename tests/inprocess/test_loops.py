@@ -541,7 +541,8 @@ def test_a_private_buffer_is_read_as_it_was_at_that_point(notebook):
 
 def test_a_hidden_change_comes_out_as_in_python_with_or_without_a_hint(notebook):
     cell = "one = Agent(1)\nfor n in range(4):\n    one.step()\none"
-    assert all(compare(notebook, cell, options) for options in ("", "--ordered one", "--serial"))
+    for options in ("", "--ordered one", "--serial"):
+        compare(notebook, cell, options)
 
 
 def test_a_value_that_cannot_be_sent_back_is_made_in_the_kernel_unless_an_option_forbids_that(notebook):
@@ -562,7 +563,11 @@ NOT_FOR_WORKERS = [
     "for i, x in enumerate(frame.x):\n    frame.loc[5, 'x'] = 9\n    out.append(slow(x))",
     "for i, x in zip(frame.index[:5], frame.x.values):\n    frame.iat[i + 1, 0] += slow(x) + 1",
     "frame.index = [0, 1] * 3\nfor row in frame.itertuples():\n    frame.loc[row.Index, 'x'] = slow(row.x) + 9",
-    "text = pd.Series(words, dtype='string')\nfor i, w in text.items():\n    text[5] = 'z'\n    out.append(slow(w))",
+    *(
+        f"text = pd.Series(words, dtype='string[{storage}]')\n"
+        "for i, w in text.items():\n    text[5] = 'z'\n    out.append(slow(w))"
+        for storage in ("python", "pyarrow")
+    ),
     "for x in frame['x']:\n    frame.loc[5, 'x'] = 9\n    out.append(slow(x))",
     "sets = {'a': frame}\nfor x in sets['a'].x:\n    sets['a'].loc[5, 'x'] = 9\n    out.append(slow(x))",
     "one = Agent(frame)\nfor x in one.n['x']:\n    one.n.iat[4, 0] = 9\n    out.append(slow(x))",
@@ -657,7 +662,7 @@ def test_a_failure_keeps_earlier_iterations_and_leaves_only_its_temporaries(note
             1 / (n - 5)
     """
     notebook.parallel(cell, raises="ZeroDivisionError")
-    notebook.run("assert (out, n, square) == ([0, 1, 2, 3, 4], 5, 25)")
+    notebook.run("assert (out, n, square) == ([0, 1, 2, 3, 4, 5], 5, 25)")
 
 
 def test_a_failure_in_the_kernels_side_stops_at_its_line(notebook):

@@ -234,7 +234,7 @@ FRAME = """
     def marked(value):
         if slow(0)[1]: open(f"away{os.getpid()}-{time.time_ns()}", "w").close()
         return value
-""" + WARM_UP.format("np, pd")
+""" + WARM_UP.format("np, frame")
 APPLIES = [
     "frame.n.apply(lambda n, k: marked(n * k), args=(2,))",
     "frame.n.map(lambda n: marked(None if n % 2 else n))",

@@ -4,8 +4,8 @@ import pytest
 
 NOTES = """
     def note(i):
-        with open("runs", "a") as runs: runs.write(f"{i} ")
-    def runs(): return sorted(map(int, open("runs").read().split()))
+        with io.FileIO("runs", "a") as runs: runs.write(b"%d " % i)
+    def runs(): return sorted(map(int, io.FileIO("runs").read().split()))
     def hold(others):
         while not os.path.exists("runs") or len(runs()) < others: time.sleep(0.02)
         time.sleep(0.4)
@@ -331,3 +331,43 @@ def test_a_resume_applies_no_try_that_has_drawn_or_changed_what_it_should_not(no
     notebook.parallel("out = []\nfor n in range(50):\n    out.append(roll(n))", raises="KeyError")
     notebook.run("is_broken = False\npm.last_job().resume()")
     notebook.run("other = random.Random(7)\nassert [*out, dice.random()] == [other.random() for _ in range(51)]")
+
+
+def test_a_failed_iteration_has_run_as_far_as_its_error_and_a_resume_takes_that_back(notebook):
+    notebook.run("import numpy as np\nrows, names, sums, count = [{'n': n} for n in range(6)], [], np.zeros(2), 0")
+    cell = """
+        for row in rows:
+            names.append(row["n"])
+            row["seen"] = row.get("seen", 0) + 1
+            sums += row["n"]
+            count += len(names)
+            row["share"] = share(row["n"])
+    """
+    notebook.run("def share(n): return 6 // (n - 3)")
+    notebook.parallel(cell, raises="ZeroDivisionError")
+    notebook.run("assert (names, list(sums), count, rows[3]) == ([0, 1, 2, 3], [6, 6], 10, {'n': 3, 'seen': 1})")
+    assert notebook.run("share = abs\npm.last_job().resume()").stderr == ""
+    notebook.run("assert (names, list(sums), count) == ([*range(6)], [15, 15], 21) and rows[3]['seen'] == 1")
+
+
+def test_a_resume_warns_if_what_the_failed_iteration_did_cannot_be_taken_back(notebook):
+    notebook.run("log = io.StringIO()\ndef share(n): return 6 // (n - 1)")
+    notebook.parallel("for n in range(3):\n    log.write(str(n))\n    share(n)", raises="ZeroDivisionError")
+    assert "they do twice" in notebook.run("assert log.getvalue() == '01'\nshare = abs\npm.last_job().resume()").stderr
+
+
+def test_of_two_errors_in_one_iteration_the_first_is_raised(notebook):
+    cell = "table = {}\nfor n in range(3):\n    table[n] += len(table)\n    print(n)\n    abs(1 / 0)"
+    told = notebook.parallel(cell, raises="KeyError")
+    assert told.stdout == "" and "ZeroDivisionError" not in told.traceback
+
+
+def test_a_resume_leaves_the_generator_as_the_last_run_of_a_sweep_did(notebook):
+    notebook.run("""
+        import random
+        def run(n): return (n or time.sleep(0.3) or 1 / divisor), random.seed(n), random.random()
+        divisor = 0
+    """)
+    notebook.parallel("out = [run(n) for n in range(4)]", raises="ZeroDivisionError")
+    notebook.run("divisor = 1\npm.last_job().resume()\nother = random.Random(3)\nother.random()")
+    notebook.run("found = random.random()\nrandom.seed()\nassert found == other.random()")

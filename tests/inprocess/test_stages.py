@@ -194,7 +194,7 @@ def test_an_error_puts_a_large_container_back_from_a_distant_checkpoint(notebook
             if len(seen) % 2: continue
             made.append((lambda: (os.getpid(), 1 / (2501 - n)))())
     """
-    notebook.parallel(cell, raises="ZeroDivisionError")
+    notebook.parallel(cell, "--timeout 60", raises="ZeroDivisionError")  # which keeps such quick items in workers
     notebook.run("assert seen == set(range(-9000, 2502)) and len(made) == 1250 and os.getpid() not in dict(made)")
 
 

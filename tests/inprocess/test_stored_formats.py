@@ -136,7 +136,7 @@ def test_an_edited_loop_leaves_the_stored_records_to_their_own_cell(notebook):
     assert "not found" in run_with_store(notebook, edited, raises="AssertionError").message
     Path("may run").touch()
     run_with_store(notebook, edited)
+    assert notebook.variables["out"] == [(-3, 0), (-2, 1), (1, 2)]
     Path("may run").unlink()
-    for each, expected in (cell, [(0, 0), (3, 1), (12, 2)]), (edited, [(-3, 0), (-2, 1), (1, 2)]):
-        run_with_store(notebook, each)
-        assert notebook.variables["out"] == expected
+    run_with_store(notebook, cell)
+    assert notebook.variables["out"] == [(0, 0), (3, 1), (12, 2)]

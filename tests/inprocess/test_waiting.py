@@ -97,12 +97,13 @@ def test_an_input_that_overwrites_its_items_is_refused(notebook):
     assert "yield copies" in notebook.run("pm.map(sum, rows([0]), io=2)", raises="ParallelError").message
 
 
-def test_seeded_draws_are_the_serial_ones_or_are_said_not_to_be(notebook):
+def test_seeded_draws_are_the_serial_ones(notebook):
     notebook.run("import random; rng = random.Random(1); expected = [rng.random() for _ in range(6)]; rng.seed(1)")
     cell = "got = []\nfor _ in range(6):\n    x = rng.random()\n    time.sleep(x / 50)\n    got.append(x)"
     assert not notebook.parallel(cell, "--io 3").stderr
-    notebook.run("assert got == expected\ndef draw(): return rng.random()")
-    assert "serial random numbers" in notebook.parallel("got = [draw() for _ in range(6)]", "--io 3").stderr
+    notebook.run("assert got == expected\ndef draw(n): return time.sleep(0.05 * (n == 0)) or rng.random()")
+    notebook.parallel("rng.seed(1)\ngot = [draw(n) for n in range(6)]", "--io 3")
+    notebook.run("assert got == expected")
 
 
 AWAITS = {
@@ -296,9 +297,9 @@ def test_what_a_call_leaves_on_a_shared_object_is_read_in_order(notebook):
         notebook.run("assert out == list(range(8))")
 
 
-def test_a_file_that_a_helper_writes_for_each_item_is_named(notebook):
+def test_open_is_as_it_was_after_the_calls_have_been_watched(notebook):
     notebook.run("usual = open\ndef save(n):\n    with open('scratch.json', 'w') as file: file.write(str(n))")
-    assert "both opened 'scratch.json'" in notebook.run("%%parallel --io 4\nfor n in range(4): save(n)").stderr
+    notebook.run("%%parallel --io 4\nfor n in range(4): save(n)\nassert open('scratch.json').read() == '3'")
     notebook.run(
         "import builtins, io\nassert open is usual and builtins.open is io.open and type(io.open) is type(len)"
     )

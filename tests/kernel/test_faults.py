@@ -13,7 +13,7 @@ TROUBLE = """
         def __init__(self, act): self.act = act
         def __reduce__(self): return self.act, ()
     def note(i):
-        with open("runs", "a") as runs: runs.write(f"{i} ")
+        with io.FileIO("runs", "a") as runs: runs.write(b"%d " % i)
     def runs(): return sorted(map(int, open("runs").read().split()))
 """
 

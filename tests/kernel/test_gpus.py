@@ -16,7 +16,7 @@ FAKE_NVML = """
     def pins(**options):
         def look(_):
             me = pm.current_worker()
-            open(f"{me.index}.met", "a").close()
+            io.FileIO(f"{me.index}.met", "a").close()
             while sum(name.endswith(".met") for name in os.listdir()) < me.count: time.sleep(0.01)
             assert early == os.environ.get("CUDA_VISIBLE_DEVICES")
             return me.index, me.gpu, early

@@ -14,7 +14,7 @@ from tests.support.kernel import Kernel
 WORK = """
     def work(n):
         time.sleep(0.03)
-        with open("ran.txt", "a") as ran: ran.write(f"{n}\\n")
+        with io.FileIO("ran.txt", "a") as ran: ran.write(b"%d\\n" % n)
         return [n] * 20_000
 """
 CELL = """%%parallel {} --keep k

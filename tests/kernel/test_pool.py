@@ -65,7 +65,7 @@ def test_workers_that_stay_keep_their_process(kernel):
     kernel.run("""
         def pids(n):
             def meet(i):
-                open(f"{n}-{os.getpid()}", "w").close()
+                io.FileIO(f"{n}-{os.getpid()}", "w").close()
                 while sum(name.startswith(f"{n}-") for name in os.listdir()) < n: time.sleep(0.01)
                 return os.getpid()
             return set(pm.map(meet, range(n), workers=n))
@@ -79,7 +79,7 @@ def test_no_item_waits_behind_a_slow_one(kernel):
     kernel.run("""
         def work(i):
             while i == 3 and len(os.listdir()) < 39: time.sleep(0.01)
-            open(str(i), "w").close()
+            io.FileIO(str(i), "w").close()
             return i
         assert pm.map(work, range(40), workers=2, chunk=10) == list(range(40))
     """)
@@ -89,7 +89,7 @@ def test_each_item_runs_once_however_chunks_are_divided(kernel):
     kernel.run("""
         def work(i):
             time.sleep(0.02 if i % 97 == 0 else 0)
-            with open("runs", "a") as runs: runs.write(f"{i} ")
+            with io.FileIO("runs", "a") as runs: runs.write(b"%d " % i)
         pm.map(work, range(3000), workers=3, chunk=700)
         assert sorted(map(int, open("runs").read().split())) == list(range(3000))
     """)

@@ -90,7 +90,7 @@ def test_idle_workers_exit_unless_they_hold_state(new_kernel):
         sys.modules["parallel_magics.pool.watchdog"].IDLE_SECONDS = 1
         state = pm.per_worker(lambda: [])
         def meet(i):
-            open(str(i), "w").close()
+            io.FileIO(str(i), "w").close()
             while not os.path.exists(str(1 - i)): time.sleep(0.01)
             return i or state(), os.getpid()
         (_, holder), (_, other) = pm.map(meet, range(2), workers=2)

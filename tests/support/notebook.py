@@ -3,7 +3,8 @@
 import textwrap
 from dataclasses import dataclass, field
 
-PRELUDE = "%load_ext parallel_magics\nimport parallel_magics as pm, os, sys, time"
+# Items take turns at a file that they are seen to share. So those that signal to each other write with `io.FileIO`.
+PRELUDE = "%load_ext parallel_magics\nimport parallel_magics as pm, io, os, sys, time"
 
 
 @dataclass

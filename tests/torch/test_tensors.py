@@ -83,7 +83,7 @@ def test_reading_raises_no_alarm(kernel):
         counts = collections.Counter("aab")
         def read(_):
             frame.groupby("b")["a"].sum(), frame.describe(), frame.values, frame.loc[0], frame.index.is_unique
-            (sparse @ sparse).sum(), sparse.has_sorted_indices, law.cdf(0), law.rvs(), str(path), hash(path)
+            (sparse @ sparse).sum(), sparse.has_sorted_indices, law.cdf(0), law.rvs(), str(path), {path}
             net(torch.ones(2)), pattern.match("a"), log.debug("x"), counts["z"]
         pm.map(read, range(4));
     """)

@@ -1,22 +1,32 @@
 """A run in which a worker's result is only a try, which is checked before it is handed over."""
 
+import dataclasses
+import operator
+import sys
 import time
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
-from parallel_magics.backends.processes.run import PoolRun
-from parallel_magics.errors import CannotSend, Failure, UnsafeLoop, headline, warn
-from parallel_magics.jobs.run import Kind, Setback
-from parallel_magics.jobs.store.keeping import Keeping
+from parallel_magics.backends.checks import reasons
+from parallel_magics.backends.checks.lessons import Part
+from parallel_magics.backends.checks.traces import Terms, Traces
+from parallel_magics.backends.processes.run import PoolRun, Workload
+from parallel_magics.errors import CannotSend, Failure, UnsafeLoop, headline
+from parallel_magics.jobs import failures
+from parallel_magics.jobs.ledger import Piece
+from parallel_magics.jobs.pools import PoolChoice
+from parallel_magics.jobs.run import Delivery, Kind, RunSpec, Setback
+from parallel_magics.jobs.store.keeping import Finished, Keeping
 from parallel_magics.pool.accounts import Arrival, Loss
 from parallel_magics.pool.members import Member
-from parallel_magics.worker.messages import GIVES_UP, Action, Change, Findings, Permission
+from parallel_magics.pool.modules import own_modules
+from parallel_magics.transfer import references
+from parallel_magics.worker.messages import Action, Change, Event, Findings, Permission
 
-DRAWS = Setback(
-    "its items draw from a seeded generator inside calls, and only the kernel can give the serial numbers",
-    "With --seed N each item draws numbers of its own, in the workers.",
-)
-DEAR_COPIES = Setback("its items and results take longer to copy than to run", is_about_speed=True)
 _UNPROVEN_SECONDS = 2.0
+_JUDGED_SECONDS = 0.2
+_BLOCK_SECONDS, _LONGEST_BLOCK = 0.02, 1024
+_PAYING_SECONDS = 0.25  # of items that a run has applied, so that to start another costs little beside it
 
 
 class Effort(NamedTuple):
@@ -31,19 +41,40 @@ class Effort(NamedTuple):
 class CheckedRun(PoolRun):
     """Holds results back until their worker has looked for lost changes. Any trouble is a setback, and no error.
 
-    The job then throws away the tries from the first doubtful item on, and goes on in another way.
+    The job then throws away the tries from the first doubtful item on, and goes on in another way. If an option ties
+    the job to workers, only what they can cure is a setback.
     """
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, spec: RunSpec, delivery: Delivery, choice: PoolChoice, workload: Workload, terms: Terms) -> None:
         self._unchecked: dict[Member, list[Arrival]] = {}
         self._spoilt: dict[Member, Setback] = {}  # the workers whose later results cannot be trusted either
         self._lasting: dict[Member, Action] = {}
         self._bookkeeping: dict[Member, float] = {}
-        self._judged: set[str | int] = set()  # the generators of which it has asked whether they are seeded
-        self._owed = False  # one of them is
-        self.effort, self._started = Effort(), time.perf_counter()
-        super().__init__(*arguments)
-        self._first, self._pace.is_cautious = self.ledger.position, self.delivery.kind is Kind.LOOP
+        self._verdicts: dict[str | None, Setback | None] = {}  # for each variable that items have changed
+        self._terms, self._lessons, self.is_tied = terms, terms.lessons, terms.is_tied
+        self._has_waited = False  # an item has, perhaps for a server that compiled code has called
+        self._may_run_again: bool | None = None
+        self.effort, self._started, self._first = Effort(), time.perf_counter(), spec.ledger.position
+        self._judged = Effort()  # when it last asked whether the run gains anything
+        self._has_break = workload.permission is Permission.NOTHING
+        (own_modules.edited if self.is_tied else own_modules.check)(workload.shared.own_modules)
+        self.traces = traces = Traces(self, terms, spec, workload.shared, choice.engine.is_local)
+        if traces.is_a_guess and not self.is_tied:
+            workload.permission = min(workload.permission, Permission.REPEATABLE)
+        if traces.needs_order:
+            delivery.ordered = spec.ledger.feed.single = True
+        if self._lessons.shared_paths:  # an item that waits for its turn must never be ahead of an earlier one
+            delivery.window = 1 if spec.options.retries else min(choice.workers, delivery.window or sys.maxsize)
+            spec, spec.ledger.feed.bounded = spec._replace(options=dataclasses.replace(spec.options, chunk=1)), True
+        workload.checks = traces.checks
+        try:
+            super().__init__(spec, delivery, choice, workload)
+        except BaseException:
+            traces.close()
+            raise
+        self._pace.is_cautious = delivery.kind is Kind.LOOP
+        if any(pattern.words for _, pattern in self._lessons.patterns.values()):  # each chunk begins with a jump
+            self._pace.chunk_seconds *= 3
 
     @property
     def unread(self) -> int:
@@ -60,12 +91,30 @@ class CheckedRun(PoolRun):
             return f"item {action.item} has already gone on to {action.words}"
         return None
 
+    @property
+    def remark(self) -> str:
+        return self.traces.remark + super().remark
+
+    @property
+    def insists(self) -> bool:
+        return super().insists or bool(self.traces.remark)
+
+    def has_only_computed(self, index: int) -> bool:
+        """Whether nothing shows that a second run of this item could be noticed, or could give another result."""
+        shows = any(each.kind not in ("stdout", "stderr") for each in self.output.pending.get(index, ()))
+        is_plain = not (self._notes.drawn or self._lasting or self.traces.has_seen_effects or self._has_waited)
+        return is_plain and not shows
+
     def keep_in(self, keeping: Keeping) -> None:
         super().keep_in(keeping)
         assert self._kept_reports is not None
         self._kept_reports.may_keep = lambda arrival: (
             self._is_sound(arrival) and not self._unchecked.get(arrival.worker)
         )
+
+    def _on_kept(self, index: int, item: Finished) -> None:
+        item.events = self.traces.take(list(item.events), None)
+        super()._on_kept(index, item)
 
     def _is_sound(self, arrival: Arrival) -> bool:
         findings = arrival.report.findings
@@ -79,13 +128,21 @@ class CheckedRun(PoolRun):
 
     def _is_ours(self, error: BaseException) -> bool:
         """Whether plain Python would not have raised it. A map keeps its `CannotSend`."""
-        return self.delivery.kind is Kind.LOOP and isinstance(error, CannotSend | UnsafeLoop)
+        return self.delivery.kind is Kind.LOOP and isinstance(error, CannotSend | UnsafeLoop) and not self.is_tied
 
     def fail(self, index: int, error: BaseException, attempt: int) -> None:
         if self._is_ours(error):
             self.set_back(Setback.of(error), index)
+        elif isinstance(error, FileNotFoundError) and self._would_stop_at_once(index):
+            self._lessons.needs_order = True  # an earlier item may be about to make that file
+            self.set_back(self.cured(reasons.ITEM_FAILED, bool), index)
         elif not self.setback or index < self.end:
             super().fail(index, error, attempt)
+
+    def _would_stop_at_once(self, index: int) -> bool:
+        """Whether this item's failure would end a map while earlier items still run, which could all run again."""
+        goes_on = self.options.retries or self.options.errors == "continue"
+        return not (goes_on or self.delivery.ordered or self._lasting or self.keeping) and index > self.ledger.position
 
     def _on_feed_error(self) -> None:
         if (error := self.feed.error) is not None and self.feed.unsent and self._is_ours(error):
@@ -94,7 +151,7 @@ class CheckedRun(PoolRun):
             super()._on_feed_error()
 
     def _on_breakdown(self, error: BaseException, kernel_can: bool) -> None:
-        if kernel_can and not self.error:
+        if kernel_can and not (self.error or self.is_tied):
             self.set_back(Setback(f"workers cannot load its functions and data ({headline(error)})"), 0)
         else:
             super()._on_breakdown(error, kernel_can)
@@ -102,42 +159,81 @@ class CheckedRun(PoolRun):
     def set_back(self, setback: Setback, index: int) -> None:
         super().set_back(setback, max(index, self.ledger.position))
 
+    def cured(self, setback: Setback, give_up: Callable[[], object]) -> Setback:
+        """The setback with which workers try again, unless too many runs have been in vain."""
+        if self._may_run_again is None:
+            applied = self.ledger.position - self._first
+            has_paid = applied > 2 * self._pace.workers and applied * self.item_seconds > _PAYING_SECONDS
+            self._may_run_again = self._lessons.may_run_again(has_paid)
+        return setback._replace(is_cured=True) if self._may_run_again else self.given_up(setback, give_up)
+
+    def given_up(self, setback: Setback, give_up: Callable[[], object]) -> Setback:
+        """Workers cannot give the serial answer. Those of a tied job go on without that, and warn."""
+        give_up()
+        return setback._replace(is_cured=self.is_tied)
+
     def _on_findings(self, findings: Findings, worker: Member, first: int) -> None:
         super()._on_findings(findings, worker, first)
         first = min([first, *(each.report.start for each in self._unchecked.get(worker, ()))])
         self._bookkeeping[worker] = findings.bookkeeping
+        self._has_waited |= findings.may_have_acted
         if findings.lasting:
             self._lasting[worker] = findings.lasting
-            if self._workload.permission is Permission.NOTHING:
-                self.wind_down(self._for_action(findings.lasting))
+            if self._has_break and not self.is_tied:
+                self.wind_down(reasons.for_action(findings.lasting, True))
         if findings.forbidden:
-            self.set_back(self._for_action(findings.forbidden), findings.forbidden.item)
-        if findings.changes:
-            self._spoilt.setdefault(worker, _for_change(findings.changes[0]))
-        elif findings.drawn and self._has_drawn_serial_numbers(findings):
-            self._spoilt.setdefault(worker, DRAWS)
+            self._on_forbidden(findings.forbidden)
+        verdicts = [each for each in map(self._judge, findings.changes) if each]
+        if verdicts:
+            self._spoilt.setdefault(worker, min(verdicts, key=lambda each: each.is_cured))
+            self._notes.changes.clear()
         if worker in self._spoilt:
             self.set_back(self._spoilt[worker], first)
-        self._notes.changes.clear()
-        while self._notes.warnings:  # such as that two items have written one file
-            warning = self._notes.warnings.pop(0)
-            self.set_back(Setback.of(warning), 0)
-            if self._notes.collided < self.ledger.position:  # both had been applied
-                warn(warning)
+        while self._notes.warnings and not self.is_tied:  # a setting could not be followed
+            self.set_back(Setback.of(self._notes.warnings.pop(0)), 0)
 
-    def _has_drawn_serial_numbers(self, findings: Findings) -> bool:
-        new = set(findings.drawn) - self._judged
-        self._judged |= new
-        self._owed |= bool(new and self._workload.owes_serial_numbers and self._claim and self._claim.has_seeded(new))
-        return self._owed
+    def _on_forbidden(self, action: Action) -> None:
+        if not self.is_tied:
+            self.set_back(reasons.for_action(action, self._has_break), action.item)
+        elif not self._has_break:  # it has drawn from a state that was only a guess
+            self.set_back(self.traces.without_serial_numbers(), action.item)
 
-    def _for_action(self, action: Action) -> Setback:
-        if action.words == GIVES_UP:
-            return DEAR_COPIES
-        if self._workload.permission is Permission.NOTHING:
-            why = f"its items {action.words}, which one past a `break` must not do"
-            return Setback(why, "If that would do no harm, add --allow-break.")
-        return Setback(f"its items {action.words}, which must not happen twice, or out of turn")
+    def _judge(self, change: Change) -> Setback | None:
+        """Learn what the next run can do about a change. None if a tied job can only warn of it."""
+        lessons, name, setback = self._lessons, change.variable, reasons.for_change(change)
+        if change.is_use and name in self._verdicts:  # another worker has met the same
+            return self._verdicts[name]
+        verdict = None if self.is_tied else setback
+        if name and not (self.is_tied and self.lasting_action and not lessons.records):
+            parts, was_recorded = self._parts_of(change), name in self.traces.recorded
+            if change.is_use and name not in lessons.read:
+                lessons.read.add(name)
+                verdict = self.cured(setback, lambda: lessons.refuse(name))
+            elif parts and self._terms.may_record(name, parts) and lessons.record(name, parts):
+                verdict = self.cured(setback, lambda: lessons.refuse(name))
+            elif parts and (earlier := self._verdicts.get(name)) and lessons.has(parts):
+                verdict = earlier
+            elif was_recorded or name in lessons.variables:
+                verdict = self.given_up(setback, lambda: lessons.refuse(name))
+        self._verdicts[name] = verdict
+        return verdict
+
+    def _parts_of(self, change: Change) -> list[Part]:
+        """The notebook's own objects. A worker has no reference for data that a module of the user's has made."""
+        resolve, parts = references.resolver(self.shared.objects), list[Part]()
+        module, _, variable = str(change.variable).rpartition(".")
+        for owner, name in change.parts:
+            if owner == 0:
+                original = getattr(sys.modules.get(module), variable, None)
+                if type(original).__name__ != change.type_name or len({each for each, _ in change.parts}) > 1:
+                    return []
+                parts.append((original, name))
+            else:
+                parts.append((resolve(owner) if type(owner) is int else owner, name))
+        return parts
+
+    def _on_events(self, events: list[Event], worker: Member) -> None:
+        self.output.add(self.traces.take(events, worker.host) if events else events)
 
     def _on_report(self, arrival: Arrival) -> None:
         report, worker, before = arrival.report, arrival.worker, self.effort
@@ -149,30 +245,65 @@ class CheckedRun(PoolRun):
             self._release(worker)
         elif report.done:
             self._pace.note_time(report.done, report.seconds)
+        if (burden := self.traces.burden) and not self.is_tied and self._gains_nothing():
+            self.wind_down(burden)
+
+    def _gains_nothing(self) -> bool:
+        """Whether recording, waiting or skipping leave the workers together no more time than one process has."""
+        (items, seconds, _, bookkeeping), workers = map(operator.sub, self.effort, self._judged), self._pace.workers
+        if items < 2 * workers or seconds < _JUDGED_SECONDS * workers:
+            return False
+        is_warm, self._judged = self._judged.items or not self._lessons.patterns, self.effort
+        return bool(is_warm and (seconds - bookkeeping) * workers < 1.1 * seconds)
 
     def _release(self, worker: Member) -> None:
         for arrival in self._unchecked.pop(worker, ()):
             report = arrival.report
             failed = report.start + report.done
-            has_acted = any(each.item >= failed for each in self._lasting.values())
-            if report.failure and report.unloaded is None and self._workload.repeats_failures and not has_acted:
-                self.set_back(Setback("an item failed in a worker"), failed)
+            if report.failure and report.unloaded is None and not self._is_set_back_before(failed):
+                self._doubt_failure(failed)
             if report.start < self.end or not (self.setback or worker in self._spoilt):  # a resume would apply it
                 super()._on_report(arrival)
+
+    def _is_set_back_before(self, index: int) -> bool:
+        return self.setback is not None and self.end <= index
+
+    def _doubt_failure(self, index: int) -> None:
+        """A stand-in may be what has made an item fail, and the item's edits have not come with its exception."""
+        if any(each.item >= index for each in self._lasting.values()):
+            return
+        if recorded := self.traces.recorded:
+            self.set_back(self.given_up(reasons.ITEM_FAILED, lambda: list(map(self._lessons.refuse, recorded))), index)
+        elif self._terms.repeats_failures:
+            self.set_back(reasons.ITEM_FAILED, index)
+
+    def _retry(self, items: range, attempt: int) -> None:
+        self.traces.forget(items)
+        super()._retry(items, attempt)
+
+    def _redo(self, items: range, attempt: int) -> None:
+        if self._lessons.shared_paths:  # a later item may be waiting in the only worker
+            self.set_back(self.cured(reasons.ITEM_FAILED, self._lessons.shared_paths.clear), items.start)
+        else:
+            self.traces.undo_files(items.__contains__)
+            self._retry(items, attempt)
 
     def _on_loss(self, loss: Loss) -> None:
         """A worker that has died cannot check its last results, so those items run again if they may."""
         for worker in [each for each in self._unchecked if each.index == loss.worker]:
-            if worker in self._lasting or not loss.cause:
+            if worker in self._lasting or not loss.cause or self.is_tied:
                 self._release(worker)
             for report, _, _, chunk in self._unchecked.pop(worker, ()):
-                self._retry(range(report.start, report.start + report.done + bool(report.failure)), chunk.attempt)
+                self._redo(range(report.start, report.start + report.done + bool(report.failure)), chunk.attempt)
         super()._on_loss(loss)
 
     def _advance(self) -> None:
+        if self._lessons.patterns and self.item_seconds:  # each block brings its generators' state
+            self.feed.least_block = max(1, min(_LONGEST_BLOCK, int(_BLOCK_SECONDS / self.item_seconds)))
         super()._advance()
         if self._unchecked and not self._engine.chunks_of(self.account):
             self._check_the_rest()
+        self.traces.attend()
 
     def _check_the_rest(self) -> None:
         answers = self.ask(dict.fromkeys(self._unchecked))
@@ -181,19 +312,28 @@ class CheckedRun(PoolRun):
                 self._release(worker)
         self._unchecked.clear()
 
+    def ready_piece(self) -> Piece | None:
+        """A loop checks and applies each item's traces itself, between its ordered statements."""
+        piece = super().ready_piece()
+        if piece and self.delivery.kind is not Kind.LOOP and self.traces.needs_order:
+            return self.traces.apply_to_results(piece)
+        return piece
+
     def halt(self, hurried: bool) -> None:
         super().halt(hurried)
         if self._unchecked:
             self._check_the_rest()
-        if self._owed or (self.setback and self.ledger.position == self._first):  # nothing shows of such tries
+        if self.setback and self.ledger.position == self._first:  # nothing shows of such tries
             self._notes.forget()
 
+    def finish(self) -> None:
+        super().finish()
+        self._notes.drawn -= self.traces.finish(may_undo=not self.lasting_action)
+        if self._lessons.draws_own_numbers and self._claim and self._claim.has_seeded(self._notes.drawn):
+            self._told_of_draws = True
+            self.tell(failures.NOT_SERIAL_NUMBERS)
 
-def _for_change(change: Change) -> Setback:
-    name = change.variable
-    if name is None:
-        whose = "that other items hold too" if change.item is None else "in place"
-        return Setback(f"an item changes a {change.type_name} {whose}")
-    if not name.isidentifier():
-        return Setback(f"its items change {name}", "Return the values instead.")
-    return Setback(f"its items change `{name}`", "Return the values instead.", variable=name)
+    def close(self) -> None:
+        super().close()
+        self.traces.close()
+        self.feed.least_block = 1

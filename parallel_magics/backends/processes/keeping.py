@@ -59,7 +59,6 @@ class KeptReports:
             return self.forget(range(report.start, stop))
         resolve = references.resolver(packet.shared.objects)
         drawn = [each if isinstance(each, str) else resolve(each) for each in report.findings.drawn]
-        self._keeping.written.update(write.path for write in report.findings.writes)
         for index, own in enumerate(self._keeping.work.divide(values, report.done), report.start):
             halts = report.halted and index == stop - 1
             item = Finished(values=own, events=self._events.pop(index, ()), drawn=drawn, halts=halts)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any
@@ -29,7 +29,7 @@ from parallel_magics.pool.members import Member
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.text import duration, glance
 from parallel_magics.transfer.shared import SharedData
-from parallel_magics.worker.messages import TEMPORARIES, Change, Findings, Permission
+from parallel_magics.worker.messages import TEMPORARIES, Change, Checks, Event, Findings, Permission
 from parallel_magics.worker.session import Task
 
 _POLL = 0.05
@@ -50,12 +50,10 @@ class Workload:
     may_be_eager: bool = True  # if the job goes on after failures, results leave their worker block by block
     on_packet: Callable[[Packet], object] = bool  # its answer says whether the packet may be sent
     on_change: Callable[[Change], object] = bool
-    ordered_paths: Container[str] = ()  # the files that items write one after another
     item_seconds: float | None = None  # if it is known already
     may_be_patched: bool = True  # since the last job, so that the libraries must be searched
-    owes_serial_numbers: bool = False  # the user has written a plain loop, which does not seed its items
     permission: Permission = Permission.ANYTHING
-    repeats_failures: bool = False  # the kernel runs an item again that has failed, and so raises what Python would
+    checks: Checks | None = None
 
 
 class PoolRun(Run):
@@ -68,7 +66,7 @@ class PoolRun(Run):
         self.shared, self.pool = workload.shared, choice.engine.number
         self.workers: dict[Member, int] = {}  # the last item that each has finished
         self._engine, self._workload = choice.engine, workload
-        self._notes, self._answers = Notes(workload.shared, workload.ordered_paths), dict[Member, Answer]()
+        self._notes, self._answers = Notes(workload.shared), dict[Member, Answer]()
         self._answer_seconds, self._spin = math.inf, _SPIN
         self._breakpoints: list[Breakpoint] = []  # that wait for their turn
         self.failed_in: dict[int, Member] = {}  # the worker of each item that may stop the job
@@ -110,6 +108,7 @@ class PoolRun(Run):
             checks_changes=not in_background,
             may_be_eager=self._workload.may_be_eager,
             permission=self._workload.permission,
+            checks=self._workload.checks,
         )
         return Account(id=number, spec=spec, shared=self.shared, stop_early=not self.delivery.ordered)
 
@@ -159,7 +158,7 @@ class PoolRun(Run):
 
     @property
     def remark(self) -> str:
-        remark = self._notes.remark + self.hint[1:]
+        remark = self.hint[1:]
         if self._notes.drawn and not self._told_of_draws:
             remark += " Each item, or a library in it, drew random numbers of its own, not the serial ones."
         if not self.ledger.kept and self._pace.is_futile(copying := self._supply.packing + self.opening):
@@ -171,7 +170,7 @@ class PoolRun(Run):
 
     @property
     def insists(self) -> bool:
-        return self.delivery.kind is Kind.LOOP or bool(self._notes.remark or self._memory_remark)
+        return self.delivery.kind is Kind.LOOP or bool(self._memory_remark)
 
     @property
     def aborted(self) -> BaseException | None:
@@ -276,6 +275,9 @@ class PoolRun(Run):
         """They came with the report of the items from `first` on."""
         self._notes.add(findings, worker)
 
+    def _on_events(self, events: list[Event], worker: Member) -> None:
+        self.output.add(events)
+
     def _on_report(self, arrival: Arrival) -> None:
         report, memory, worker, chunk = arrival
         start, stop = report.start, report.start + report.done
@@ -283,7 +285,7 @@ class PoolRun(Run):
         if self._kept_reports:
             self._kept_reports.add(arrival)
             events = [event for event in events if event.kind != TEMPORARIES]
-        self.output.add(events)
+        self._on_events(events, worker)
         if parcel := report.values:
             size = parcel.size + len(memory or b"")
             packet = self.ledger.packet_of(start)
@@ -337,7 +339,7 @@ class PoolRun(Run):
     def _act_on(self, verdict: triage.Verdict, attempt: int) -> None:
         match verdict:
             case triage.Suspects(items):
-                self._retry(items, attempt)
+                self._redo(items, attempt)
             case triage.Culprit(index, error):
                 self.fail(index, error, attempt)
             case triage.Breakdown(error, kernel_can):
@@ -413,16 +415,13 @@ class PoolRun(Run):
             self.ask(dict.fromkeys(self._notes.unsettled), final=True)
         super().finish()
         self._warn()
-        if self._claim and self._claim.has_seeded(self._notes.drawn) and self._workload.owes_serial_numbers:
-            self._told_of_draws = True
-            self.tell(failures.NOT_SERIAL_NUMBERS)
 
     def close(self) -> None:
         self._engine.close(self.account)
         if self._memory:
             self._memory.close()
         self.shared.forget_parcels()
-        self.delivery.on_wait = bool  # a cycle through the consumer would keep the job's data until a collection
+        self.delivery.on_wait = self.delivery.on_failure = bool  # a cycle would keep the job's data until a collection
         self._release_claim()
 
     def _release_claim(self) -> None:

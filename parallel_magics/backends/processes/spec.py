@@ -6,7 +6,7 @@ from parallel_magics.options import Options
 from parallel_magics.pool.context import current_context
 from parallel_magics.transfer.spares import spares
 from parallel_magics.worker import resident
-from parallel_magics.worker.messages import Entropy, JobSpec, Permission
+from parallel_magics.worker.messages import Checks, Entropy, JobSpec, Permission
 from parallel_magics.worker.session import Task
 
 
@@ -19,6 +19,7 @@ def make_spec(
     checks_changes: bool,
     may_be_eager: bool,
     permission: Permission = Permission.ANYTHING,
+    checks: Checks | None = None,
 ) -> JobSpec:
     tolerant = options.errors == "continue" or options.retries > 0
     return JobSpec(
@@ -36,4 +37,5 @@ def make_spec(
         holds_failures=options.errors == "raise" and shell() is not None,
         checks_changes=checks_changes,
         permission=permission,
+        checks=checks or Checks(),
     )

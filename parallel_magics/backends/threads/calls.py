@@ -5,8 +5,8 @@ import enum
 import sys
 import threading
 import time
-from collections.abc import Callable, Container, Coroutine, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Coroutine, Iterator
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 from types import FrameType
 from typing import Any
@@ -14,7 +14,9 @@ from typing import Any
 from parallel_magics.errors import is_ours
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.telemetry.stacks import Frame
-from parallel_magics.worker.messages import Event
+from parallel_magics.transfer.callees import Callees
+from parallel_magics.worker import accesses
+from parallel_magics.worker.messages import TRACES, Event
 
 current = contextvars.ContextVar["Call | None"]("the call that this code runs in", default=None)
 
@@ -37,9 +39,10 @@ class Work:
     records: bool = False  # it fills the call's `values`, and returns whether no later item is wanted
     identity: object = None  # a call from before a resume serves only work with an equal one
     varies: bool = False  # a resume may give an item another argument, and drops what has finished
-    may_write: bool = False  # to files
-    ordered_paths: Container[str] = ()  # the files that calls write one after another
+    helpers: Callees = field(default_factory=Callees)  # the user's functions that it may call
+    arguments: tuple[Any, ...] = ()  # shared containers that it hands to one of those, and uses in no other way
     is_idle: Callable[["Call"], bool] = lambda _: False  # whether one that has returned has skipped its item
+    listener: accesses.Listener | None = None
     on_return: Callable[["Call", Any], object] | None = None  # it is called where the call ran, with its result
 
 
@@ -47,7 +50,7 @@ class Call:
     """It holds all that the try has made, since it may outlive its run."""
 
     __slots__ = (
-        *("argument", "attempt", "ended", "events", "inbox", "index"),
+        *("argument", "attempt", "ended", "events", "has_turn", "inbox", "index", "is_waiting", "on_end", "owed"),
         *("outcome", "packet", "result", "runner", "shown", "started", "values"),
     )
     inbox: SimpleQueue["Call"]  # it goes there when it ends
@@ -60,11 +63,15 @@ class Call:
         self.values: list[Any] = []
         self.events: list[Event] | None = None
         self.shown = 0  # how many of those have been taken
+        self.has_turn = self.is_waiting = False  # for the calls before it to be applied
+        self.owed: list[Callable[[], None]] = []  # what it has put off until then
+        self.on_end: list[Callable[[], None]] = []
         self.runner: Any = None  # its thread's number, or its task
 
     def run(self, work: Work) -> None:
         """In a thread."""
         current.set(self)
+        accesses.current.set(work.listener)
         self.runner = threading.get_ident()
         try:
             result = work.function(self)
@@ -77,6 +84,7 @@ class Call:
 
     async def run_as_task(self, work: Work, begun: Any = None) -> None:
         current.set(self)
+        accesses.current.set(work.listener)
         try:
             result = begun or work.function(self)
             result = await result if begun or isinstance(result, Coroutine) else result
@@ -88,6 +96,8 @@ class Call:
             self._end(Outcome.RETURNED, result)
 
     def _end(self, outcome: Outcome, result: Any) -> None:
+        for action in self.on_end:
+            action()
         self.result, self.ended, self.runner, self.outcome = result, time.perf_counter(), None, outcome
         self.inbox.put(self)
 
@@ -99,7 +109,7 @@ class Call:
     def take_events(self) -> list[Event]:
         events = self.events[self.shown :] if self.events else []
         self.shown += len(events)
-        return events
+        return [each for each in events if each.kind not in TRACES]
 
     def stack(self) -> list[Frame]:
         """Innermost first. Any thread may ask."""

@@ -73,7 +73,7 @@ def _cancelled_once(coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, Any, 
         try:
             step, value = coroutine.send, (yield awaited)
         except BaseException as error:
-            step, value = coroutine.throw, error  # type: ignore[assignment]
+            step, value = coroutine.throw, error
 
 
 def complete(coroutine: Coroutine[Any, Any, Any]) -> Any:

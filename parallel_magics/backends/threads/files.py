@@ -1,39 +1,116 @@
-"""Notices which files the calls open for writing, as workers do of their items."""
+"""Has the calls of one run take turns at a file that several of them use."""
 
-import builtins
+import functools
 import io
 import os
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from types import FrameType
 from typing import Any
 
+from parallel_magics import system
+from parallel_magics.backends.checks.meetings import Meeting
+from parallel_magics.backends.kept_calls import Facts
 from parallel_magics.backends.threads import calls
-from parallel_magics.patches import Patches
-from parallel_magics.transfer.adapters import ipython_
-from parallel_magics.worker.messages import FileWrite
+from parallel_magics.backends.threads.calls import Call, Outcome
+from parallel_magics.backends.threads.turns import Turns
+from parallel_magics.worker.accesses import Use
 
 
-class OpenedFiles:
-    """It stands in for `open` until it is closed. IPython puts an `open` of its own in the notebook."""
+class CallAccesses:
+    """Listens to all calls. A call cannot be run again, so a read that has come too early is only told of."""
 
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self.writes: deque[FileWrite] = deque()
-        self._patches = Patches()
-        for home in (vars(builtins), vars(io), namespace):
-            if ipython_.is_its_open(home.get("open")):
-                self._patches.wrap(home, "open", self._watching)
+    def __init__(self, turns: Turns, is_kept: bool) -> None:
+        self._turns, self._is_kept = turns, is_kept
+        self._users: dict[str, dict[Call, Use]] = {}  # of each path, with the most that each has done to it
+        self._visitors: dict[str, list[Call]] = {}
+        self._order: deque[tuple[int, str]] = deque()
+        self.too_late: deque[Meeting] = deque()
+        self.shared_path: str | None = None  # at which a call has waited
 
-    def _watching(self, usual: Callable[..., Any]) -> Callable[..., Any]:
-        def watched(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
-            opened = usual(file, mode, *arguments, **keywords)
-            if (call := calls.current.get()) and ("w" in mode or "a" in mode):
-                with suppress(TypeError, ValueError):  # a descriptor
-                    if os.path.isfile(path := os.path.realpath(os.fsdecode(file))):
-                        self.writes.append(FileWrite(path=path, item=call.index, empties="w" in mode))
-            return opened
+    def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
+        if self._is_kept and (call := calls.current.get()):
+            Facts(call.emit).on_variable(name, is_set, by_user)
 
-        return watched
+    def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> Callable[[Any], object] | None:
+        if not (call := calls.current.get()) or use is Use.MAKE_FOLDER:
+            return None
+        if self._is_kept:
+            Facts(call.emit).on_path(path, use, caller, opens)
+        if use is Use.LIST:
+            return None
+        with self._turns.changed:
+            self._forget_applied()
+            users = self._users.setdefault(path, {})
+            others = {each: its for each, its in users.items() if each is not call and max(use, its) > Use.READ}
+            own, users[call] = users.get(call), max(use, users.get(call, use))
+            self._order += [(call.index, path)] * (own is None)
+        if use is Use.APPEND and opens and not call.has_turn and own in (None, Use.APPEND):
+            return functools.partial(self._divert, call, path)
+        if own is Use.APPEND or any(self._turns.position <= each.index < call.index for each in others):
+            self.shared_path = path if others else self.shared_path
+            self._turns.take(call)
+        for later, its in others.items():
+            if later.index > call.index and own is None and its is not Use.APPEND and later in self._been_at(path):
+                self._get_ahead_of(later, its, call, path, use)
+        self._been_at(path).append(call)
+        return None
 
-    def close(self) -> None:
-        self._patches.undo()
+    def _been_at(self, path: str) -> list[Call]:
+        """The calls that have really used the path, and not only waited for it. The latest comes last."""
+        return self._visitors.setdefault(path, [])
+
+    def _forget_applied(self) -> None:
+        while self._order and self._order[0][0] < self._turns.position:
+            index, path = self._order.popleft()
+            self._users[path] = {each: use for each, use in self._users.get(path, {}).items() if each.index != index}
+            if not self._users[path]:
+                del self._users[path]
+                self._visitors.pop(path, None)
+
+    def _get_ahead_of(self, later: Call, its: Use, call: Call, path: str, use: Use) -> None:
+        """A later call has been at the path already. If both replace the file, its content is put back in its turn."""
+        if not (use is its is Use.REPLACE and self._turns.may_wait and type(call.runner) is int):
+            self.too_late.append(Meeting(path, call.index, later.index, False))
+            return
+        with self._turns.changed:
+            while later.outcome is Outcome.PENDING and not later.is_waiting:
+                self._turns.changed.wait(0.01)
+            if self._been_at(path)[-1] is later and os.path.isfile(path):
+                with io.FileIO(path) as file:
+                    self._turns.put_off_for(later, functools.partial(_replace, path, file.readall()))
+
+    def _divert(self, call: Call, path: str, file: Any) -> None:
+        """What the call appends goes to a file with no name, and from there to the real one in the call's turn."""
+        spool, start = system.files.nameless(), os.path.getsize(path) or int(call.index > self._turns.position)
+        os.lseek(spool, start, os.SEEK_SET)  # by which code tells whether to write a header
+        os.dup2(spool, file.fileno(), inheritable=False)
+        held = _Appended(path, spool, start, file)
+        call.on_end += [held.take_in]
+        self._turns.put_off(call, held.append)
+
+
+def _replace(path: str, content: bytes) -> None:
+    with io.FileIO(path, "w") as file:
+        file.write(content)
+
+
+class _Appended:
+    """What one call has appended to a file."""
+
+    def __init__(self, path: str, spool: int, start: int, file: Any) -> None:
+        self._path, self._spool, self._start, self._file, self._data = path, spool, start, file, b""
+
+    def take_in(self, even_if_open: bool = False) -> None:
+        """Thousands of calls may wait for their turn, which is more than there are descriptors."""
+        if self._spool >= 0 and (even_if_open or self._file.closed):
+            spool, self._spool = self._spool, -1
+            self._data = system.files.read_at(spool, max(0, os.fstat(spool).st_size - self._start), self._start)
+            os.close(spool)
+
+    def append(self) -> None:
+        with io.FileIO(self._path, "a") as real:
+            self.take_in(even_if_open=True)
+            real.write(self._data)
+            if not self._file.closed:  # it goes on into the real file
+                os.dup2(real.fileno(), self._file.fileno(), inheritable=False)

@@ -11,12 +11,15 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from parallel_magics.backends.processes.notes import Notes
+from parallel_magics.backends.checks import reasons
+from parallel_magics.backends.checks.meetings import name_of
+from parallel_magics.backends.threads import shared_data
 from parallel_magics.backends.threads.calls import Call, Outcome, Work
 from parallel_magics.backends.threads.crew import Crew
-from parallel_magics.backends.threads.files import OpenedFiles
+from parallel_magics.backends.threads.files import CallAccesses
 from parallel_magics.backends.threads.leftovers import Leftovers
 from parallel_magics.backends.threads.routing import Routing
+from parallel_magics.backends.threads.turns import Turns
 from parallel_magics.errors import ParallelError, UnsafeLoop, add_note, describe_item, hide_our_frames, warn
 from parallel_magics.jobs import failures
 from parallel_magics.jobs.input.packets import Packet
@@ -25,6 +28,7 @@ from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.jobs.reporting.timeline import Span
 from parallel_magics.jobs.run import Delivery, Flight, Kind, Run, RunSpec
 from parallel_magics.jobs.store.keeping import Finished, Keeping
+from parallel_magics.patches import Patches
 from parallel_magics.pool.interrupts import Uninterrupted
 from parallel_magics.system import collector
 from parallel_magics.telemetry import stalls
@@ -32,6 +36,8 @@ from parallel_magics.telemetry.text import glance
 from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.transfer.tracking.changes import Watch
+from parallel_magics.worker import accesses
+from parallel_magics.worker.messages import LATER
 
 _LEAST_AHEAD = 4096  # items that may finish while an earlier one holds a loop or a stream up
 _MOST_STALLS_TOLD = 5
@@ -55,10 +61,14 @@ class ThreadRun(Run):
         self._arrived: list[Call] = []
         self._latest: Call | None = None  # that the throttle has let start
         self._finished: dict[int, Call] = {}  # if a resume would drop their results
+        self.failed_records: dict[int, list[Any]] = {}  # as far as each of these iterations had come
         self._usual, self._told = 0.0, set[int]()
         self._is_input_checked = self.feed.stored
-        self._files = OpenedFiles(vars(sys.modules["__main__"])) if work.may_write else None
-        self._notes = Notes(self.shared, work.ordered_paths)
+        self._turns = Turns(self.ledger.position, may_wait=not (work.awaits or shared_data.has_locks(work.helpers)))
+        self._turns.running, self._patches, self._told_paths = self._running, Patches(), set[str]()
+        work.listener = self._files = CallAccesses(self._turns, is_kept=bool(spec.options.keep))
+        accesses.watch_in_kernel(self._patches, vars(sys.modules["__main__"]))
+        shared_data.rewrite_helpers(work, self._turns, self._patches)
         self._is_reading_kept = False  # it has more to take, and has stopped only to let the job look around
 
     def keep_in(self, keeping: Keeping) -> None:
@@ -68,7 +78,8 @@ class ThreadRun(Run):
 
         def put(call: Call, result: Any) -> None:
             values, halts = (call.values, bool(result)) if records else ([result], False)
-            keeping.put(call.packet, call.index, Finished(values=values, events=call.events or (), halts=halts))
+            events = [each for each in call.events or () if each.kind != LATER]
+            keeping.put(call.packet, call.index, Finished(values=values, events=events, halts=halts))
 
         self._work.on_return = put
 
@@ -100,11 +111,12 @@ class ThreadRun(Run):
         self._routing.renew()
         with Uninterrupted():
             self.catch_up()
+        self._turns.advance(self.ledger.position)
         self._warn()
         if first := next(iter(self._running.values()), None):
             self._look_at(first)
         deadline = time.perf_counter() + _TURN
-        while len(self._running) < self._limit and (self._queued or self._take()) and not self.throttle.wait:
+        while self._has_room and (self._queued or self._take()) and not self.throttle.wait:
             self._is_reading_kept = not self._queued and time.perf_counter() > deadline
             if self._is_reading_kept:
                 return
@@ -113,11 +125,17 @@ class ThreadRun(Run):
         if not self._queued and self.throttle.wait:  # so that the end of the input is not waited for
             self._take()
 
+    @property
+    def _has_room(self) -> bool:
+        """All the others may be waiting for the earliest item, which is to be tried again."""
+        is_due = bool(self._queued) and self._queued[0].index == self.ledger.position
+        return len(self._running) < self._limit or (is_due and any(each.is_waiting for each in self._running.values()))
+
     def _warn(self) -> None:
-        while self._files and self._files.writes:
-            self._notes.on_write(self._files.writes.popleft(), None)
-        while self._notes.warnings:
-            warn(self._notes.warnings.pop(0))
+        while self._files.too_late:
+            if (meeting := self._files.too_late.popleft()).path not in self._told_paths and len(self._told_paths) < 3:
+                self._told_paths.add(meeting.path)
+                warn(reasons.out_of_turn(meeting))
 
     def finish(self) -> None:
         super().finish()
@@ -125,7 +143,7 @@ class ThreadRun(Run):
 
     @property
     def remark(self) -> str:
-        return self._notes.remark
+        return reasons.remark_on_turns(name_of(path)) if (path := self._files.shared_path) else ""
 
     def poll(self) -> None:
         if self._awaits:
@@ -181,7 +199,7 @@ class ThreadRun(Run):
     def _start_some(self) -> None:
         running, queued, throttle, leftovers = self._running, self._queued, self.throttle, self.ledger.leftovers
         loop = _event_loop().current() if self._awaits else None
-        while queued and len(running) < self._limit:
+        while queued and self._has_room:
             call = queued.popleft()
             if call.index >= self.end or (self.error and not self.delivery.ordered):
                 continue
@@ -225,6 +243,9 @@ class ThreadRun(Run):
                     self.throttle.take_back()
             else:
                 self._fail(call, call.result)
+        while self._turns.late_events:
+            event = self._turns.late_events.popleft()
+            self.output.pending[event.item].appendleft(event)
         self._enter(returned)
         if earliest := self._running.get(self.ledger.position):
             self.output.add(earliest.take_events())
@@ -259,6 +280,8 @@ class ThreadRun(Run):
             error = failures.left_call(error, name)
         elif call.outcome is Outcome.RAISED:
             add_note(error, f"Raised by {name}.")
+            if self.options.errors == "raise":
+                self.failed_records[call.index] = call.values
         self.fail(call.index, error, call.attempt)
 
     def _chart(self, call: Call, items: int, *, failed: bool) -> None:
@@ -297,10 +320,11 @@ class ThreadRun(Run):
 
     def close(self) -> None:
         self._crew.dismiss()
-        if self._files:
-            self._files.close()
+        self._turns.close()
+        self._patches.undo()
         self._routing.close()
-        self.delivery.on_wait, ledger, earlier = bool, self.ledger, self.ledger.leftovers
+        self.delivery.on_wait = self.delivery.on_failure = bool
+        ledger, earlier = self.ledger, self.ledger.leftovers
         is_same = isinstance(earlier, Leftovers) and earlier.identity == self._work.identity
         calls = (earlier.calls if is_same else {}) | self._finished | self._running  # type: ignore[union-attr]
         owed = {index: call for index, call in calls.items() if index >= ledger.position}

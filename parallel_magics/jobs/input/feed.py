@@ -1,5 +1,6 @@
 """Numbers a job's items, and cuts them into packets."""
 
+import gc
 import itertools
 import operator
 import time
@@ -41,6 +42,7 @@ class Feed:
         self.slow = False
         self.single = False  # every item is a block of its own
         self.bounded = False
+        self.may_end_early = False  # as at a `break`, so its length says little of how many items will run
         self.least_block = 1  # where random numbers need not be repeatable, quick items may have longer blocks
         # What to send for an item, in a list; or an empty list while the item has to wait.
         self.outgoing: Callable[[int, Any], list[Any]] | None = None
@@ -60,6 +62,10 @@ class Feed:
     def unsent(self) -> list[Any]:
         """The item that could not be sent, if that is the error."""
         return [self.reader.ahead[0]] if self._unsendable else []
+
+    def reads(self, container: object) -> bool:
+        """Whether it takes its items from this very container."""
+        return any(each is container for each in (*self._lists, *gc.get_referents(self.reader.iterator)))
 
     def peek(self) -> list[Any]:
         """The next item in a list, or an empty list."""
@@ -157,7 +163,8 @@ class Feed:
         A bounded feed gives no long block while `largest_block` is unknown.
         """
         single = self.single or (self.total is None and not (self.stored or self._gives_atoms))
-        block, until = Blocks(size=1) if single else blocks_at(self.taken, self.total, self.bounded)
+        total = None if self.may_end_early else self.total
+        block, until = Blocks(size=1) if single else blocks_at(self.taken, total, self.bounded)
         block = block if single else max(block, self.least_block)
         if exact:
             return min(block, count), count

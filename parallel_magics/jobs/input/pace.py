@@ -30,6 +30,7 @@ class Pace:
     code: object  # what the items run
     chunk_cost: float  # what the kernel spends on each chunk, for one worker after another
     is_cautious: bool = False  # chunks grow step by step, so that little is lost if sending does not pay
+    chunk_seconds: float = _CHUNK_SECONDS
     _working: float = 0.0  # the workers' seconds on items, in all
     _seconds: float | None = None  # for each item, lately
     _bytes: float = 0.0
@@ -93,7 +94,7 @@ class Pace:
             return self._share
         least = 2.5 * self.chunk_cost
         limits = [
-            max(_CHUNK_SECONDS, least * self.workers) / max(self._seconds, 1e-9),
+            max(self.chunk_seconds, least * self.workers) / max(self._seconds, 1e-9),
             PACKET_BYTES / max(self._bytes, 1),
             _MOST_ITEMS,
         ]

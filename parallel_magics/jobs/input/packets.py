@@ -22,6 +22,7 @@ class Packet:
     start: int
     block: int
     shared: SharedData
+    begun_after: int = 0  # the items before this had been consumed when it was taken
     items: Any = field(default_factory=list)
     sent: Any = None  # what the workers get of each item
     parcels: list[Parcel] = field(default_factory=list)

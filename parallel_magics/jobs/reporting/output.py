@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from parallel_magics.worker.messages import Event
+from parallel_magics.worker.messages import LATER, Event
 from parallel_magics.worker.output.capture import weight
 
 LIMIT = 2_000_000  # characters
@@ -82,6 +82,8 @@ class Output:
         kind, content = event.kind, event.content
         if kind == "log":
             _log(*content)
+        elif kind == LATER:
+            content()
         elif self._room >= 0:
             if kind in _STREAMS:
                 if (stream := getattr(sys, kind)) is not None:

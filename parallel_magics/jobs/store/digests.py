@@ -6,6 +6,7 @@ from contextlib import suppress
 from types import FunctionType, ModuleType, NoneType
 from typing import Any
 
+from parallel_magics.jobs.store.details import details_of
 from parallel_magics.jobs.store.parts import BY_TYPE, parts_for
 from parallel_magics.transfer.contents import Parts
 
@@ -52,6 +53,8 @@ class Digester:
         self.definitions: list[Any] = []
         self.texts: list[str] = []
         self.opaque: set[int] = set()  # the objects that count by their type
+        self.details: list[Any] = []  # of what it has met since they were last taken
+        self.sentinels: dict[int, int] = {}  # numbered as it has met them
 
     def of(self, root: object) -> bytes:
         """It does not recurse, since a linked list may be long. A cycle counts by how far back it leads."""
@@ -80,6 +83,8 @@ class Digester:
             if type(obj) is str:
                 self.texts.append(obj)
             return of_atom(obj) or b""
+        if type(obj) is object:  # only its identity tells one from another
+            self.details.append(self.sentinels.setdefault(id(obj), len(self.sentinels)))
         if entry := self.seen.get(id(obj)):
             return entry[1]
         if entry := self._earlier.get(id(obj)):
@@ -91,11 +96,21 @@ class Digester:
                 self.seen[id(obj)] = obj, found
                 return found
         parts = parts_for(type(obj))(obj)
+        self._note_details(obj, parts)
         if found := _of_literals(parts):
             if self._outside:
                 self.texts += [each for each in parts.values if type(each) is str]
             return self._note(obj, parts, found)
         return parts
+
+    def _note_details(self, obj: Any, parts: Parts) -> None:
+        if parts.tag in ("object", "class", BY_TYPE) and (found := details_of(obj, parts, parts.tag == BY_TYPE)):
+            self.details.append(found)
+
+    def take_details(self) -> bytes:
+        """The digest of the details, or nothing if there are none."""
+        details, self.details = self.details, []
+        return Digester().of(details) if details else b""
 
     def _note(self, obj: Any, parts: Parts, found: bytes) -> bytes:
         self.seen[id(obj)] = obj, found

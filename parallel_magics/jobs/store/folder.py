@@ -4,11 +4,13 @@ import errno
 import os
 import re
 import time
+from contextlib import suppress
 from typing import NamedTuple
 
 from parallel_magics.errors import ParallelError
 
-FORMAT = 1
+FORMAT = 2
+_NAME = f"parallel-magics-store-{FORMAT}.txt"
 _MARKER = re.compile(r"parallel-magics-store-(\d+)\.txt")
 _SEGMENT = re.compile(r"(map|loop)-([0-9a-f]{8})-([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{8}\.kept")
 _OF_THE_SYSTEM = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|\.nfs\w+|\.fuse_hidden\w+|lost\+found")
@@ -43,6 +45,9 @@ def claim(folder: str) -> list[Segment]:
         _check(folder, names)
         if not any(map(_MARKER.fullmatch, names)):
             _mark(folder)
+        elif _NAME not in names:
+            with suppress(OSError):  # a store of an earlier format may be read-only
+                _mark(folder)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # the first write tells of those
             why = "it is a file" if os.path.isfile(folder) else error.strerror
@@ -74,5 +79,5 @@ def _mark(folder: str) -> None:
     except OSError as error:
         if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):  # a mounted drive may have no modes
             raise
-    with open(os.path.join(folder, f"parallel-magics-store-{FORMAT}.txt"), "w", opener=private) as file:
+    with open(os.path.join(folder, _NAME), "w", opener=private) as file:
         file.write(_ABOUT)

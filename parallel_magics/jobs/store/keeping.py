@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from parallel_magics.errors import LostChangeWarning, ParallelWarning, headline, tell_of_fault, warn
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.ledger import Ledger, Piece
-from parallel_magics.jobs.store import folder, records, words
+from parallel_magics.jobs.store import facts, folder, records, words
 from parallel_magics.jobs.store.bodies import Bodies
 from parallel_magics.jobs.store.digests import digest
 from parallel_magics.jobs.store.keys import Key, Keys
@@ -25,8 +25,9 @@ from parallel_magics.transfer.generators import GLOBAL_SOURCES, global_source, i
 from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.shared import library_patches
 from parallel_magics.transfer.tracking.changes import Watch, apply_delta
+from parallel_magics.worker.accesses import Use
 from parallel_magics.worker.environment import rng
-from parallel_magics.worker.messages import Event
+from parallel_magics.worker.messages import TRACES, Event, Trace
 
 _INTERVAL = 0.25
 _WARNING = digest(b"warning")  # the key of what the run that made a version was warned of
@@ -144,21 +145,26 @@ class Keeping:
         may_draw = options.io and any("rand" in word for word in version.words)
         self._all_draw = bool(may_draw and _seeded())  # in threads it is not known which calls do
         seeds = _seeds(options)
+        versions = [version.detailed_parts | work.further_parts | {words.FORMAT: b"\2"}]
+        versions += [version.parts | work.further_parts, version.parts][: 1 + bool(work.further_parts)]  # of format 1
         shelves = [
-            Shelf(options.keep, segments, work.kind, work.name, version.parts | further | seed)
-            for further in ([work.further_parts, {}] if work.further_parts else [{}])
+            Shelf(options.keep, segments, work.kind, work.name, parts | seed)
+            for parts in versions
             for seed in ({}, {words.SEED: seeds})
         ]
         self._shelves = shelves[:2]  # these are written to; the second is for the items that draw random numbers
         ours = [shelf.reader.paths for shelf in shelves]
         others = [each for each in shelves[0].others(options.reuse) if each.paths not in ours]
         self._readers = [shelf.reader for shelf in shelves if shelf.reader.places]
+        self._of_format_2 = [shelf.reader for shelf in self._shelves]
         self._changes: dict[records.Reader, list[str]] = {}
         for other in others if options.reuse else ():
             self._readers.append(reader := records.Reader(other.paths))
             self._changes[reader] = other.changed
         self.bodies, self._copies_items = Bodies(version, work.marks), copies_items
-        self._keys = Keys(work.digest_definition, ledger.repeats, ledger.feed.stored and not ledger.feed.outgoing)
+        self._keys = Keys(
+            work.digest_definition, ledger.repeats, ledger.feed.stored and not ledger.feed.outgoing, version.sentinels
+        )
         self._pending: dict[int, _Pending] = {}
         self._used: set[records.Reader] = set()
         self._account = words.Account(work.describe, others[0].changed if others else [])
@@ -167,7 +173,6 @@ class Keeping:
         self._has_told_of_disk = False
         self.on_kept: Callable[[int, Finished], object] = lambda index, item: None
         self.on_tick: Callable[[], object] = bool  # in its own thread, before each write
-        self.written: set[str] = set()  # the files that items are known to have written
 
     @property
     def remark(self) -> str:
@@ -213,7 +218,13 @@ class Keeping:
                 continue
             try:
                 record = self.bodies.open(body, key.seen)
+                details, used, draws = (record[4:] and record[4]) or (b"", (), ())
+                if why := None if reader in self._changes else facts.changed(used, self.ledger.gone_files):
+                    raise NotKept(why)
+                if details != key.details and reader in self._of_format_2:
+                    raise NotKept("an item has changed")
                 kept = self.work.from_record(packet, index, key, record)
+                kept.events = [*kept.events, *(Event(index, 0, Trace.DRAWS, each) for each in draws)]
             except Exception as error:
                 is_ours = type(error) in (NotKept, LookupError)
                 self._account.unusable = str(error) if is_ours else f"they cannot be opened ({headline(error)})"
@@ -241,8 +252,16 @@ class Keeping:
         try:
             if pending.watch:
                 item.changes = pending.watch.deltas()
-            key.digest = key.afterwards(self.written)
-            record = (*self.work.to_record(packet, index, key, item), tuple(item.drawn))
+            traces = [each for each in item.events if each.kind in TRACES]
+            item.events = [each for each in item.events if each.kind not in TRACES]
+            key.digest = key.afterwards(
+                {e.content[0] for e in traces if e.kind == Trace.PATH and e.content[1] > Use.LIST}
+            )
+            draws = [each.content for each in traces if each.kind == Trace.DRAWS and each.content[3] is not None]
+            if any(type(each[0]) is not str or each[2] is not None for each in draws):
+                raise NotKept("it has used a seeded generator that it has not seeded itself, or that is no module's")
+            used = key.details, tuple(facts.facts_of(traces)), tuple(draws)
+            record = (*self.work.to_record(packet, index, key, item), tuple(item.drawn), used if any(used) else ())
             body = self.bodies.pack(
                 record if any(record[1:]) else record[:1], key.seen, item.is_flat and not item.drawn
             )

@@ -27,6 +27,7 @@ class Key:
     stamps: dict[str, tuple[int, int] | None] | None = None  # of the strings in it that may name files
     seen: Seen | None = None
     opaque: Collection[int] = field(default=())
+    details: bytes = b""
 
     def afterwards(self, written: Container[str]) -> bytes:
         """A file that the item has made or written counts as the item has left it."""
@@ -54,8 +55,11 @@ def _paths(texts: list[str]) -> list[str]:
 class Keys:
     """Makes the keys of one run's items."""
 
-    def __init__(self, digest_definition: Callable[[Any], bytes], repeats: Repeats, lasting: bool) -> None:
+    def __init__(
+        self, digest_definition: Callable[[Any], bytes], repeats: Repeats, lasting: bool, sentinels: dict[int, int]
+    ) -> None:
         """If the items are `lasting`, a large array that successive ones hold is read once."""
+        self._sentinels = sentinels  # those of the work, by which an item's are numbered
         self._digest_definition, self._repeats, self._lasting = digest_definition, repeats, lasting
         self._definitions: Seen = {}
         self._large: Seen = {}
@@ -65,7 +69,9 @@ class Keys:
             key, texts = Key(found, found), [item] if type(item) is str else None
         else:
             digester = Digester(self._of_definition, self._large)
+            digester.sentinels.update(self._sentinels)
             key, texts = Key(found := digester.of(item), found), digester.texts
+            key.details = digester.take_details()
             key.seen, key.opaque, self._large = digester.seen, digester.opaque, digester.large if self._lasting else {}
         if self._repeats.setdefault(found, index) != index:
             key.digest = key.of_value = self._of_repeat(found, index)

@@ -72,6 +72,11 @@ def _in_urls(text: bytes) -> set[str]:
     return {quote(text), quote(text, safe=""), quote_plus(text)}
 
 
+def is_secret_variable(name: str) -> bool:
+    """Whether a variable of the environment holds a key or a password. The shell's `PWD` is a folder."""
+    return bool(_NAME.search(name)) and name not in ("PWD", "OLDPWD")
+
+
 def has_credentials(data: bytes) -> bool:
     """Whether it may hold a request's, in a form that could not be cut out."""
     return bool(_CREDENTIALS.search(data))
@@ -81,7 +86,7 @@ class Secrets:
     """The strings of a job's shared values, and the environment's keys."""
 
     def __init__(self, values: Mapping[str, object], literals: Iterable[str]) -> None:
-        of_environment = {name: value for name, value in os.environ.items() if _NAME.search(name)}
+        of_environment = {name: value for name, value in os.environ.items() if is_secret_variable(name)}
         found = [each for name, value in {**of_environment, **values}.items() for each in _texts(name, value)]
         found += [each for text in literals for each in _texts("", text) if each[1]]
         found += [(form.encode(), True) for text, is_secret in found if is_secret for form in _in_urls(text)]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from parallel_magics.jobs.store import folder, records
 from parallel_magics.jobs.store.digests import digest
+from parallel_magics.jobs.store.words import FORMAT
 
 _MOST_COMPARED = 50  # of the other versions, the latest
 _reused: set[tuple[str, str]] = set()  # the works that have run with `reuse`, by folder
@@ -54,4 +55,4 @@ class Shelf:
             if about := next(filter(None, map(records.about, paths)), None):
                 theirs, ours = json.loads(about), self._parts
                 changed = [name for name in ours if name in theirs and ours[name] != theirs[name]]
-                yield Other(changed or sorted(ours.keys() ^ theirs.keys()), paths)
+                yield Other(changed or sorted((ours.keys() ^ theirs.keys()) - {FORMAT}), paths)

@@ -14,7 +14,8 @@ from typing import Any, cast
 from parallel_magics.jobs.store.digests import Digester, digest
 from parallel_magics.jobs.store.parts import is_written_by_user
 from parallel_magics.transfer.adapters import ipython_
-from parallel_magics.transfer.names import Names, globals_needed, names_in, nested_code, strings_in
+from parallel_magics.transfer.callees import callees
+from parallel_magics.transfer.names import ADDS, Names, globals_needed, names_in, nested_code, strings_in
 from parallel_magics.transfer.origin import code_of, is_library_file, module_dict, own_file
 
 ROOT = ""  # the name of the part that is the work itself
@@ -81,7 +82,8 @@ class Version:
         )  # as the loop sees them
         self.values: dict[str, Any] = {}
         self.parts: dict[str, bytes] = {}
-        self.seen = self._digester.seen
+        self.details: dict[str, bytes] = {}  # of the parts that have any
+        self.seen, self.sentinels = self._digester.seen, self._digester.sentinels
         self._waiting: dict[str, Any] = {ROOT: root}
         self._modules: dict[str, dict[str, Any]] = {}
         self.words: set[str] = set()  # of its code
@@ -121,12 +123,22 @@ class Version:
             self.values[name] = self._waiting.pop(name)
             self.parts[name] = self._digester.of(self.values[name])
             self._digester.texts.clear()
+            if details := self._digester.take_details():
+                self.details[name] = details
             while definitions:
                 self._follow(definitions.pop())
             for attributes in [] if self._waiting else self._modules.values():
                 is_open = not _REFLECTION.isdisjoint(self.words) and attributes is not self._namespace
                 self._add_globals([name for name in attributes if is_open or name in self.words], attributes)
         return digest(b"".join(digest(name.encode()) + self.parts[name] for name in sorted(self.parts)))
+
+    @property
+    def detailed_parts(self) -> dict[str, bytes]:
+        """The digests of the parts, with their details."""
+        return self.parts | {name: digest(self.parts[name] + each) for name, each in self.details.items()}
+
+    def complete_in_detail(self) -> bytes:
+        return digest(self.complete() + b"".join(self.details[name] for name in sorted(self.details)))
 
     def _follow(self, definition: Any) -> None:
         if isinstance(definition, FunctionType) and is_written_by_user(definition):
@@ -137,3 +149,11 @@ class Version:
             self._add_globals(self._read_code(code, home, names._replace(read=names.read - hooks)), home)
         elif isinstance(definition, ModuleType) and _is_own(definition):
             self._modules[definition.__name__] = vars(definition)
+
+
+def digest_of_inputs(function: object) -> bytes:
+    """The digest of all that a function reaches, but for the variables that it changes itself, such as a count."""
+    own = set[str]()
+    for names in (names_in(code_of(each)) for each in callees([function]).functions):
+        own |= names.written | names.stored_into | {name for name, word in names.attributes if word in ADDS}
+    return Version(function, vars(sys.modules["__main__"]), own).complete_in_detail()

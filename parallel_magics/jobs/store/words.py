@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+FORMAT = "the format"  # the name of a part that every version of format 2 has
 SEED = "the random seed"  # the name of that part of a version
 _MOST_NAMED = 4
 

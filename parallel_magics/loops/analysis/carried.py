@@ -10,10 +10,10 @@ from typing import Any
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.effects import Effects, Write
+from parallel_magics.loops.analysis.estimators import method_called
 from parallel_magics.loops.analysis.facts import UNKNOWN, Facts, is_dataframe
 from parallel_magics.loops.analysis.usage import CURRENT_AXES, callee, remembered, usage, walk
 from parallel_magics.transfer.adapters import duckdb_
-from parallel_magics.loops.analysis.estimators import method_called
 from parallel_magics.transfer.callees import changes_itself
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of, is_users

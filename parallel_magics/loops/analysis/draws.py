@@ -1,16 +1,21 @@
 """The calls in a loop's body that are seen to draw random numbers, and from which generator."""
 
 import ast
+import re
 from types import ModuleType
 from typing import Any
 
 from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.effects import Effects
-from parallel_magics.loops.analysis.facts import UNKNOWN, is_dataframe
-from parallel_magics.loops.analysis.usage import callee, lookups
+from parallel_magics.loops.analysis.facts import UNKNOWN, Facts, is_dataframe
+from parallel_magics.loops.analysis.usage import callee, lookups, usage
 from parallel_magics.transfer.generators import global_source, is_generator, is_seeded
 
 _GENERATOR_KEYWORDS = ("random_state", "rng", "generator", "seed")
+_DRAWING = re.compile(
+    r"rand|seed|shuffle|permut|sample|choice|dropout|loader|train|^(rvs|normal|uniform|integers|fit|backward|forward)$",
+    re.IGNORECASE,
+)
 Place = tuple[int, int, int | None]  # of a call in its cell, which outlasts a copy of the syntax
 
 
@@ -24,6 +29,13 @@ def seeded_draws(effects: Effects) -> dict[Place, Any]:
     reseeded = {id(source) for call, source in found if Effect.SEEDS in effects.of(call)}
     seeded = {key for key, source in {id(each): each for _, each in found}.items() if is_seeded(source)} - reseeded
     return {place_of(call): source for call, source in found if id(source) in seeded}
+
+
+def may_draw(nodes: list[Any], facts: Facts) -> bool:
+    """Whether this part of a loop is likely to draw, itself or in its calls. No run relies on the answer no."""
+    code, names = facts.called_by(nodes), usage(*nodes).reads
+    values = [*map(facts.value, names), *(home.get(word) for _, home in code.scopes for word in code.words)]
+    return any(map(_DRAWING.search, code.words | names)) or any(map(is_generator, values))
 
 
 def _generator_of(call: ast.Call, effects: Effects) -> Any:

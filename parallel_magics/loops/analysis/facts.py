@@ -5,13 +5,13 @@ import builtins
 import functools
 import io
 from collections import ChainMap, deque
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Container, Iterable, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from types import BuiltinMethodType, CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from parallel_magics.errors import CannotSend
-from parallel_magics.loops.analysis.usage import remembered
+from parallel_magics.loops.analysis.usage import remembered, usage, walk
 from parallel_magics.transfer.adapters import duckdb_
 from parallel_magics.transfer.callees import Callees, callees
 from parallel_magics.transfer.kinds import dataframe_types, is_value_type, loaded
@@ -126,6 +126,12 @@ class Facts:
         found.scopes.append((self._code, self.variables))
         found.strings.update(strings_in(self._code))
         return found
+
+    def called_by(self, nodes: list[Any], skipped: Container[str] = ()) -> Callees:
+        """The user's functions that this part of the loop may call, with their words and its own."""
+        names = [name for name in sorted(usage(*nodes).reads) if name not in skipped]
+        words = {node.attr for node in walk(*nodes) if isinstance(node, ast.Attribute)}
+        return callees([*self.first.values(), *map(self.value, names)], words)
 
     def value(self, name: str) -> Any:
         if name in self.first:

@@ -3,6 +3,7 @@
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.transfer.callees import Callees
+from parallel_magics.transfer.names import Names
 
 _WRITING_MODES = frozenset({"w", "w+", "wb", "wb+", "w+b", "wt", "r+", "rb+", "r+b", "a", "a+", "ab", "at", "x", "xb"})
 
@@ -15,3 +16,9 @@ def leaves_traces(code: Callees) -> bool:
     defaults = (each for f in code.functions for each in (*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()))
     strings = code.strings.union(each for each in defaults if type(each) is str)
     return Effect.OPENS in effects and not strings.isdisjoint(_WRITING_MODES)
+
+
+def uses_files(names: Names) -> bool:
+    """Whether a function is seen to read or write any file."""
+    on_files = Effect.OPENS | Effect.WRITES_PATH | Effect.WRITES_RECEIVER
+    return any(calls.of_name(word) & on_files or word.startswith(("read_", "load")) for word in names.mentioned)

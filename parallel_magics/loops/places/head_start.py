@@ -95,7 +95,7 @@ class HeadStart:
 def _pack(loop: Loop) -> SharedData:
     """Pack the loop's data together with the items that may start early. Raises `UnsafeLoop` and `CannotSend`."""
     choice, program = pools.choose_pool(loop.options.job), loop.choose(loop.options.job)
-    if not program or program.leaves_traces:
+    if not program or program.leaves_traces or loop.lessons.records:
         raise UnsafeLoop("It cannot be tried.")
     plan, reader = program.plan, loop.feed.reader
     if plan.ahead or plan.breaks or plan.private or plan.columns or plan.slots.reads or plan.slots.paths:

@@ -14,12 +14,14 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
-from parallel_magics.backends.processes.checked import DEAR_COPIES
+from parallel_magics.backends.checks.lessons import Lessons
+from parallel_magics.backends.checks.reasons import DEAR_COPIES
 from parallel_magics.errors import CannotSend, SerialLoopWarning, UnsafeLoop, warn
 from parallel_magics.jobs import pools
 from parallel_magics.jobs.input import sources
 from parallel_magics.jobs.job import Job
 from parallel_magics.jobs.run import Setback
+from parallel_magics.loops.analysis.draws import may_draw
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.places import applies
 from parallel_magics.loops.places.filling import Filled
@@ -97,6 +99,8 @@ class Place(Inert):
         self.number = 0  # in its search
         has_call = form.shape in (Shape.MAP, Shape.METHOD) or any(isinstance(n, ast.Call) for n in ast.walk(form.node))
         self.costs.is_to_keep = bool(owner.options.job.keep) and function is None and has_call
+        self._lessons = Lessons()
+        self._may_draw: bool | None = None
         self._sites: dict[object, tuple[Site, Memo]] = {}
 
     def __reduce__(self) -> Any:
@@ -240,12 +244,13 @@ class Place(Inert):
     def in_threads(self) -> bool:
         return bool(self.owner.options.job.io)
 
-    def _is_eager(self) -> bool:
+    def _is_eager(self, frame: FrameType) -> bool:
         """With `--seed`, the numbers must not depend on how long a trial took."""
         if self.is_chosen or self.is_known_slow:
             return True
-        words = (getattr(node, "attr", "") for node in ast.walk(self.form.node))
-        return self.owner.options.job.seed is not None and not foresight.DRAWING.isdisjoint(words)
+        if self.owner.options.job.seed is not None and self._may_draw is None:
+            self._may_draw = may_draw([self.form.node], Facts(frame.f_globals, own=dict(frame.f_locals)))
+        return bool(self._may_draw)
 
     def _stretches(
         self,
@@ -257,7 +262,7 @@ class Place(Inert):
         returning: Callable[[], float] = float,
     ) -> Iterator[_Stretch]:
         """`returning` says how long workers would have taken to hand over the values of the latest stretch."""
-        trial, jobs, eager = Trial(self.costs), self.owner.jobs, self._is_eager()
+        trial, jobs, eager = Trial(self.costs), self.owner.jobs, self._is_eager(frame)
         total = None if iterable is self.passes else sources.length_of(iterable, iterator)
         for first in iterator:
             left = None if total is None else max(1, total - trial.done)
@@ -339,7 +344,7 @@ class Place(Inert):
         was_to_keep, self.costs.is_to_keep = self.costs.is_to_keep, False
         try:
             consumer = LoopConsumer(loop := self._loop(feed, frame, variables, function, trial, is_inside))
-            if not (self.is_chosen or self._prepare(loop, trial, waits=not (was_to_keep or self._is_eager()))):
+            if not (self.is_chosen or self._prepare(loop, trial, waits=not (was_to_keep or self._is_eager(frame)))):
                 return feed.reader.rest() if self.why or len(feed.reader.ahead) > 1 else None
         except (CannotSend, UnsafeLoop) as error:
             self.decline(Setback.of(error), variables)
@@ -438,6 +443,7 @@ class Place(Inert):
             is_chosen=self.is_chosen,
             check=check,
             memo=memo,
+            lessons=self._lessons,
             item_seconds=self.costs.each,
         )
 

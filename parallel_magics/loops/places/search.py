@@ -43,7 +43,7 @@ class Search:
         self.thread: int | None = None  # the only one whose work is shared, if any
         self._follows_calls = follows_calls
         self.jobs = self.sharing = 0  # how many its places have had, and how many of those are open
-        self.has_told_of_draws = self._has_seen_patch = False
+        self._has_seen_patch = False
         self._process, self._open = os.getpid(), weakref.WeakSet[Generator[Any, None, None]]()
         self._by_syntax: dict[object, int] = {}
         self._hooked: dict[FunctionType, tuple[CodeType, list[Place]] | None] = {}
@@ -141,7 +141,7 @@ class Search:
         """A function whose places all rest gets its own code back, and costs nothing."""
         if hooked := self._hooked.get(function):
             code, places = hooked
-            if code_of(function) is code.co_consts[-1].code:  # the cell may have given it another
+            if function.__code__ in (code, code.co_consts[-1].code):  # the cell, or threads, may have given it another
                 function.__code__ = code if any(place.on for place in places) else code_of(function)
 
     def wake(self) -> None:

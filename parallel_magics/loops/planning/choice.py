@@ -14,6 +14,7 @@ from parallel_magics.loops.planning.ahead.statements import peel
 from parallel_magics.loops.planning.limits import spare_walks, within_limits
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.planner import Planner
+from parallel_magics.loops.planning.steps import draws_in_calls
 from parallel_magics.options import LoopOptions
 
 
@@ -69,7 +70,9 @@ def _staged(planner: Planner, plain: Plan, facts: Facts, options: LoopOptions, r
             return plain
         plan = Planner(altered(loop, body=ahead.rest), facts, options, reach, ahead.values).plan()
         plan.temporaries = [name for name in plan.temporaries if name not in ahead.variables - ahead.refitted]
-        return replace(plan, ahead=ahead)
+        if ahead.draws and draws_in_calls(plan.steps, facts):  # those would come after the draws of later items
+            return plain
+        return replace(plan, ahead=ahead, kernel_uses=plan.kernel_uses | usage(*ahead.body).reads)
 
     def shortfall(plan: Plan) -> tuple[int, ...]:
         draws, readers = (plan.ahead.draws, plan.ahead.readers) if plan.ahead else ({}, set())

@@ -44,6 +44,7 @@ class Plan:
     work: int = 0  # and how many of the worker's
     makes_calls: bool = True  # the worker's side may make one that we do not know to be quick
     uses: set[str] = field(default_factory=set)  # the variables from outside, also through functions
+    kernel_uses: set[str] = field(default_factory=set)  # those that its steps and its first stage use
     columns: list[ReadColumns] = field(default_factory=list)
     stand_ins: dict[str, str] = field(default_factory=dict)  # names for those and for own entries, with their texts
     ahead: Ahead | None = None  # the first stage. `loop` then has the rest of the body

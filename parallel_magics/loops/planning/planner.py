@@ -2,6 +2,7 @@
 
 import ast
 import bisect
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -34,6 +35,8 @@ from parallel_magics.loops.planning.split import Setting, Splitter
 from parallel_magics.loops.planning.steps import Step
 from parallel_magics.loops.planning.templates import expression
 from parallel_magics.options import LoopOptions
+from parallel_magics.transfer.names import names_in
+from parallel_magics.transfer.origin import code_of
 
 
 class Planner:
@@ -146,6 +149,7 @@ class Planner:
             viewed=viewed,
             made_in_kernel=self._made_in_kernel,
             from_worker=targets | self._assigned_plainly(body),
+            added_to_by_calls=_added_to_by_calls(facts) if facts.in_threads else set(),
             in_threads=facts.in_threads,
         )
         splitter = Splitter(body, setting)
@@ -177,6 +181,7 @@ class Planner:
             cost=sum(step.cost for step in steps),
             work=sum(shortcuts.cost(part, effects) for part in in_worker),
             uses=set(carried.names),
+            kernel_uses=set(self._uses.reach(usage(*(step.kernel for step in steps)).reads)),
         )
         made = calls_in(*(step.kernel for step in steps))
         plan.makes_calls = not all(map(effects.is_known_call, own_calls(*in_worker)))
@@ -235,6 +240,13 @@ class Planner:
         """The variables that are assigned what such a call gives."""
         assignments = (node for node in walk_scope(*self._loop.body) if isinstance(node, ast.Assign))
         return {name for node in assignments if wanted in self._effects.of(node.value) for name in usage(node).binds}
+
+
+def _added_to_by_calls(facts: Facts) -> set[str]:
+    """The lists and counters among the notebook's variables that its functions change."""
+    summaries = [names_in(code_of(each)) for each in facts.callees.functions if each.__globals__ is facts.namespace]
+    names = {name for each in summaries for name in each.written | (calls.changed_variables(each) & each.read)}
+    return {name for name in names if isinstance(facts.namespace.get(name), list | deque | int | float)}
 
 
 def _random_modules(statements: list[ast.stmt], seeding: bool) -> set[str]:

@@ -59,6 +59,7 @@ class Setting:
     viewed: set[str]  # carried variables of which the iteration holds parts
     made_in_kernel: set[str]  # carried variables whose values cannot be sent
     from_worker: set[str]  # variables that may hold an object which came from the worker
+    added_to_by_calls: set[str]  # with threads, the additions are made between the steps
     in_threads: bool  # a step gets the iteration's very objects, and later
 
 
@@ -147,6 +148,8 @@ class Splitter:
             for write in self.setting.effects.writes(node):  # an earlier step may have yet to look at it
                 if reason := flow.held.get(_recorded(write.root)):
                     return reason
+        for name in sorted(found.reads & self.setting.added_to_by_calls):
+            return Reason(name, "a call adds to it, in order")
         for name in () if self.setting.in_threads else sorted(found.reads & _OF_THE_PROCESS):
             if self.setting.effects.values_of(ast.Name(name))[0] is vars(builtins)[name]:
                 return Reason("", f"a worker's `{name}` is not the kernel's")

@@ -3,6 +3,8 @@
 import ast
 from typing import NamedTuple
 
+from parallel_magics.loops.analysis.draws import may_draw
+from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.usage import CURRENT_AXES
 from parallel_magics.loops.planning.comprehensions import RESULT
 
@@ -45,3 +47,8 @@ class Step(ast.stmt):
     def workers_part(self) -> list[ast.AST]:
         """What the worker runs before it records the step."""
         return [*(self.prelude or ()), *self.subexpressions]
+
+
+def draws_in_calls(steps: list[Step], facts: Facts) -> bool:
+    """Whether the kernel is likely to draw random numbers while it runs these."""
+    return may_draw([step.kernel for step in steps if step.cost], facts) if any(step.cost for step in steps) else False

@@ -1,10 +1,12 @@
 """A loop as the consumer of a job: it applies the iterations to the notebook, in order."""
 
+import ast
 import itertools
 import sys
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Protocol
 
+from parallel_magics.backends.checks.lessons import Lessons
 from parallel_magics.errors import CannotSend, ParallelWarning, UnsafeLoop, add_note, warn
 from parallel_magics.jobs import failures
 from parallel_magics.jobs.consumer import Consumer
@@ -12,7 +14,7 @@ from parallel_magics.jobs.job import Job
 from parallel_magics.jobs.ledger import Ledger, Piece
 from parallel_magics.jobs.run import Kind, Run, RunSpec, Setback
 from parallel_magics.jobs.state import Event, State
-from parallel_magics.loops.analysis.usage import usage
+from parallel_magics.loops.analysis.usage import jumps, usage
 from parallel_magics.loops.planning import comprehensions, mending
 from parallel_magics.loops.runtime import foresight
 from parallel_magics.loops.runtime.feed import LoopFeed
@@ -60,6 +62,7 @@ class LoopConsumer(Consumer):
         """Call it whenever the loop has been given another text."""
         loop = self.loop
         self._one_each &= loop.site.one_each
+        loop.feed.may_end_early = any(isinstance(each, ast.Break) for each in jumps(loop.syntax.body))
         name, line = failures.cell_name(loop.filename), loop.syntax.lineno
         self.label, loop.feed.line = f"Loop in {name}, line {line}" if name else f"Loop on line {line}", line
 
@@ -88,7 +91,7 @@ class LoopConsumer(Consumer):
         loop = self.loop
         if loop.half_applied is not None:
             message = (
-                f"Iteration {loop.half_applied} was stopped in the kernel, and now runs again from its first line. "
+                f"Iteration {loop.half_applied} was stopped halfway, and now runs again from its first line. "
                 "What its earlier lines did, they do twice."
             )
             warn(ParallelWarning(message), (loop.filename, loop.syntax.lineno))
@@ -138,7 +141,7 @@ class LoopConsumer(Consumer):
 
     def prepare(self, spec: RunSpec) -> Run:
         loop, options = self.loop, spec.options
-        loop.take_back_stage()
+        loop.take_back_iteration()
         if not loop.first and not loop.feed.taken:
             loop.first = loop.feed.peek()
         has_items = loop.ending is not Ending.BREAK and (loop.first or _may_go_on(loop.feed, options))
@@ -173,7 +176,7 @@ class LoopConsumer(Consumer):
         loop, reader = self.loop, self.loop.feed.reader
         error = [Raised(reader.error)] if isinstance(reader.error, Exception) else []
         left = itertools.chain(reader.rest(), map(unwrap, error))
-        loop.take_back_stage()
+        loop.take_back_iteration()
         if loop.tape.owed and plain_function(loop)(_while(lambda: bool(loop.tape.owed), left)):
             return iter(())
         return left
@@ -232,7 +235,7 @@ class LoopConsumer(Consumer):
             if job.life.state is State.FINISHED:
                 job.ledger.end_here()
             return
-        loop.setback = None  # a resume may have mended the cause
+        loop.setback, loop.lessons = None, Lessons()  # a resume may have mended the cause
         if loop.ending is Ending.REFUSED:
             job.refusal = (
                 "This loop has met a conflict that could not be undone. Mend it as the message says, and run its cell."
@@ -242,7 +245,8 @@ class LoopConsumer(Consumer):
         elif job.life.state is State.FINISHED and loop.ending is Ending.BREAK and job.ledger.failures:
             job.refusal = "This loop has ended by `break`."
         if job.is_spent or job.refusal:
-            loop.first, loop.waiting, loop.tape, loop.stopped_at = [], {}, Tape(), None
+            loop.first, loop.waiting, loop.tape = [], {}, Tape()
+            loop.stopped_at = loop.unfinished = None
         else:
             self._left = self._variables()
 

@@ -27,7 +27,6 @@ from parallel_magics.transfer.adapters import pandas_
 from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.transfer.tracking.state import has_identity
-from parallel_magics.worker.files import MOST_PATHS
 
 _ANY = object()  # a part of a key that may match any other
 _FILES = "the files"  # stands for a container, whose keys are paths
@@ -111,23 +110,6 @@ class _PendingWrites:
         return any(_may_match(key, other) for bucket in near for other in bucket)
 
 
-class OrderedPaths:
-    """The files for which items wait, so that two which write one of them are no cause for a warning."""
-
-    def __init__(self) -> None:
-        self._latest: dict[str, None] = {}
-        self._earlier: dict[str, None] = {}
-
-    def add(self, path: str) -> None:
-        if len(self._latest) >= 2 * MOST_PATHS:
-            self._earlier, self._latest = self._latest, {}
-        self._latest[path] = None
-
-    def __contains__(self, path: Any) -> bool:
-        forms = path, os.path.splitext(path)[0]  # `np.save` adds a suffix
-        return any(each in self._latest or each in self._earlier for each in forms)
-
-
 class LoopFeed(Feed):
     """The feed of a loop, whose workers may get some of the targets and slots in place of the item."""
 
@@ -140,7 +122,7 @@ class LoopFeed(Feed):
         is_new, iterator = iterator is None, iter(iterable) if iterator is None else iterator
         self.reach, self.was_iterator = reach_of(iterator, namespace), iterator is iterable
         super().__init__(iterable if is_new else iterator, iterator)
-        self.line, self.paths, self._whole = 0, OrderedPaths(), False
+        self.line, self._whole = 0, False
         self.reading_seconds = 0.0  # that an iterator has spent on making its items
         self._twin = _twin_of(iterable, iterator, done)  # with the index of its next item
         self.is_pure = self.stored or self._twin is not None or type(iterator) is itertools.count
@@ -287,7 +269,6 @@ class LoopFeed(Feed):
                 self._pending.add(index, *key)
             for path in files:
                 self._pending.add(index, _FILES, (path,))
-                self.paths.add(path)
             self._cleared = index + 1
         return [item if self._whole else (*targets, *given, *map(_read, values))]
 

@@ -8,35 +8,33 @@ import builtins
 import itertools
 import sys
 from collections.abc import Iterator, Mapping
-from types import GeneratorType
+from types import BuiltinMethodType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
-from parallel_magics.backends.processes.checked import DRAWS
+from parallel_magics.backends.checks.lessons import Part
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.jobs.run import Setback
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.early import PLAIN_CONTAINERS
 from parallel_magics.loops.analysis.estimators import method_called
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.usage import callee, own_calls, target_names, usage, walk_scope
+from parallel_magics.loops.analysis.usage import callee, own_calls, target_names, usage
 from parallel_magics.loops.planning import advice
 from parallel_magics.loops.planning.forms import PASS
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.program import Program
 from parallel_magics.options import LoopOptions, Options
-from parallel_magics.transfer.callees import callees, changes_itself
-from parallel_magics.transfer.generators import GLOBAL_SOURCES, global_source, is_generator, is_seeded
+from parallel_magics.transfer.attributes import attributes_of
+from parallel_magics.transfer.callees import changes_itself
+from parallel_magics.transfer.generators import global_source, is_generator, is_seeded
 from parallel_magics.transfer.kinds import loaded
-from parallel_magics.transfer.names import names_in
+from parallel_magics.transfer.names import Names, names_in
 from parallel_magics.transfer.origin import code_of
 
 _FEW_ITEMS = 40  # with fewer, one wasted try for each worker would make a loop noticeably slower
 _COMMITS = frozenset({"commit", "executemany"})  # a database's driver does these in C, where no worker can stop it
 _VIEWS = frozenset({"items", "keys", "values", "iterrows", "itertuples", "tqdm"})
-DRAWING = frozenset(
-    {"random", "rand", "randn", "randint", "normal", "choice", "sample", "shuffle", "integers", "uniform", "rvs"}
-)
 
 
 def is_free(options: Options) -> bool:
@@ -59,29 +57,56 @@ def _is_try_costly(program: Program, feed: LoopFeed, is_chosen: bool) -> bool:
 
 def _helpers(plan: Plan, facts: Facts) -> list[Any]:
     """The user's functions that workers may call."""
-    nodes = list(walk_scope(*plan.workers_side()))
-    roots = [*facts.first.values(), *map(facts.value, sorted(usage(*plan.workers_side()).reads - plan.carried.keys()))]
-    return callees(roots, {node.attr for node in nodes if isinstance(node, ast.Attribute)}).functions
+    return facts.called_by(plan.workers_side(), skipped=plan.carried).functions
 
 
-def changed_by_calls(program: Program, facts: Facts, feed: LoopFeed, is_chosen: bool) -> dict[str, None]:
-    """The variables that the workers' calls seem to change, if a try would cost too much or could not be undone."""
-    plan, names = program.plan, set[str]()
+def changed_by_calls(program: Program, facts: Facts, feed: LoopFeed, is_chosen: bool) -> dict[str, list[Part]]:
+    """The variables that the workers' calls seem to change, if a try would cost too much or could not be undone.
+
+    Each has the parts that workers might record, or none if that is unlikely to work.
+    """
+    plan, found = program.plan, dict[str, list[Part]]()
     if not _is_try_costly(program, feed, is_chosen):
         return {}
+    helpers = [(each, names_in(code_of(each))) for each in _helpers(plan, facts)]
     for name, method in map(method_called, own_calls(*plan.workers_side())):
-        if name and name not in plan.bound and changes_itself(type(facts.value(name)), method):
-            names.add(name)
-    for function in _helpers(plan, facts):
-        code, home = code_of(function), function.__globals__
-        used = names_in(code)
-        changed = calls.changed_variables(used)
-        if home is facts.namespace:
-            names |= used.written | {name for name in changed & used.read if type(home.get(name)) in PLAIN_CONTAINERS}
-    return dict.fromkeys(sorted(names - plan.private - plan.carried.keys()))
+        if name and name not in plan.bound and changes_itself(type(obj := facts.value(name)), method):
+            own = [used for each, used in helpers if vars(type(obj)).get(each.__name__) is each]
+            found[name] = _changed_parts(obj, own, may_store=is_chosen)
+    for function, used in helpers:
+        if (home := function.__globals__) is facts.namespace:
+            changed = calls.changed_variables(used) & used.read
+            found |= {name: [(home[name], None)] for name in changed if type(home.get(name)) in PLAIN_CONTAINERS}
+            found |= {name: [(None, name)] for name in used.written}
+    return {name: found[name] for name in sorted(found.keys() - plan.private - plan.carried.keys())}
 
 
-def check_work(program: Program, facts: Facts, feed: LoopFeed, options: LoopOptions, is_chosen: bool) -> None:
+def changed_by_steps(plan: Plan, facts: Facts) -> set[str]:
+    """The variables that calls in the kernel are seen to change, and that workers use. A check could come too late."""
+    changed = set[str]()
+    names = (
+        [ast.Name(name, ast.Load()) for name in plan.kernel_uses] if plan.cost else []
+    )  # also through local functions
+    for function in facts.called_by([*names, *(step.kernel for step in plan.steps if step.cost)]).functions:
+        if function.__globals__ is facts.namespace:
+            used = names_in(code_of(function))
+            changed |= (calls.changed_variables(used) | used.given_attributes) & used.read
+    if not (changed := {name for name in changed if not isinstance(facts.value(name), ModuleType)}):
+        return changed
+    read = usage(*plan.workers_side()).reads.union(*(names_in(code_of(each)).read for each in _helpers(plan, facts)))
+    return changed & read - plan.private - plan.carried.keys()
+
+
+def _changed_parts(obj: object, methods: list[Names], may_store: bool) -> list[Part]:
+    attributes = attributes_of(obj)
+    stored = attributes.keys() & set[str]().union(*(each.stored_attributes for each in methods))
+    changed = attributes.keys() & set[str]().union(*map(calls.changed_variables, methods))
+    containers = [attributes[name] for name in sorted(changed - stored) if type(attributes[name]) in PLAIN_CONTAINERS]
+    parts: list[Part] = [*((obj, name) for name in sorted(stored)), *((each, None) for each in containers)]
+    return parts if may_store or not stored else []
+
+
+def check_work(program: Program, facts: Facts, options: LoopOptions, is_chosen: bool) -> None:
     """Raises `UnsafeLoop` if the workers' side would do something that no check of theirs sees, or sees in time."""
     plan = program.plan
     words = set(map(callee, own_calls(*plan.workers_side())))
@@ -91,12 +116,6 @@ def check_work(program: Program, facts: Facts, feed: LoopFeed, options: LoopOpti
     if (not is_chosen and words & _COMMITS) or (plan.breaks and not options.allow_break and program.leaves_traces):
         cure = "If later items may do so before the `break` is known, add --allow-break." * bool(plan.breaks)
         raise UnsafeLoop(f"Its items write files or rows, which must not happen twice, or out of turn. {cure}")
-    may_draw = words & DRAWING and options.job.seed is None and not program.seeds_itself
-    is_costly = _is_try_costly(program, feed, is_chosen)
-    named = (facts.value(name) for name in plan.uses - plan.carried.keys() if program.leaves_traces)
-    seeded = (is_generator(each) and is_seeded(each) for each in named)
-    if may_draw and is_costly and (_names_seeded_generator(words, plan) or any(seeded)):
-        raise UnsafeLoop(f"{DRAWS.why}. {DRAWS.advice}")
     tensors = loaded("torch", "Tensor")
     for name in sorted({*facts.first, *plan.uses} - plan.carried.keys()) if tensors and not is_chosen else ():
         for tensor in (obj for obj in facts.survey(name).objects if isinstance(obj, tensors)):
@@ -106,11 +125,23 @@ def check_work(program: Program, facts: Facts, feed: LoopFeed, options: LoopOpti
                 raise UnsafeLoop(f"`{name}` takes gradients. If none are needed, use torch.no_grad().")
 
 
-def _names_seeded_generator(words: set[str], plan: Plan) -> bool:
-    """Whether the code names a module of random numbers, and all such modules are seeded."""
-    sources = [global_source(name) for name in GLOBAL_SOURCES if name != "torch" and name in sys.modules]
-    makes_its_own = not words.isdisjoint({"default_rng", "RandomState", "Random", "Generator"})
-    return "random" in words | plan.uses and not makes_its_own and all(map(is_seeded, sources))
+def check_threads(plan: Plan, facts: Facts) -> None:
+    """Raises `UnsafeLoop` if the threads are seen to draw from a seeded generator, which they would share."""
+    code = facts.called_by(plan.workers_side(), skipped=plan.carried)
+    sources = [
+        getattr(each, "__self__", each) if isinstance(each, MethodType | BuiltinMethodType) else each
+        for each in code.objects
+    ]
+    modules = {each.__name__ for each in code.objects if isinstance(each, ModuleType)}
+    modules |= {"numpy.random"} if "numpy" in modules and "random" in code.words else set()
+    sources += [global_source(name) for name in ("random", "numpy.random") if name in modules]
+    if code.words.isdisjoint({"Random", "default_rng"}) and any(
+        is_generator(each) and is_seeded(each) for each in sources
+    ):
+        raise UnsafeLoop(
+            "Its calls draw from a seeded generator, and threads would do so out of turn. "
+            "Draw in the loop's body and pass the numbers on, or from a new generator, such as random.Random()."
+        )
 
 
 def check_input(plan: Plan, feed: LoopFeed, variables: Mapping[str, Any], options: LoopOptions) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from parallel_magics.backends.checks.lessons import Lessons
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.run import Setback
@@ -31,7 +32,13 @@ class Guards:
     set_back: Callable[[Setback, int], object]  # the items from that index on must not be applied
 
     def __init__(
-        self, program: Program, shared: SharedData, variables: Variables, feed: LoopFeed, stage: Stage | None
+        self,
+        program: Program,
+        shared: SharedData,
+        variables: Variables,
+        feed: LoopFeed,
+        stage: Stage | None,
+        lessons: Lessons,
     ) -> None:
         plan, self._read_after_steps = program.plan, program.read_after_steps
         self._plan, self._shared, self._variables, self._stage = plan, shared, variables, stage
@@ -42,7 +49,9 @@ class Guards:
             raise UnsafeLoop(
                 f"It may change {self.columns.arrays[0][0]} in rows that it has yet to read. Loop over a copy."
             )
-        self._skipped: set[int] = set()
+        slots = [slot for slot, _ in lessons.slots.values()]  # which the workers' edits change
+        self._skipped = {*lessons.containers, *(id(slot.owner) for slot in slots)}
+        self._unwatched = plan.private | {slot.name for slot in slots if slot.owner is None}
         self._watch = (
             Watch(shared.known, self._skipped, shared.trees) if plan.hides_changes or not feed.stored else None
         )
@@ -64,7 +73,7 @@ class Guards:
     def _follow(self, variables: dict[str, Any]) -> None:
         if self._watch is not None:
             new = {name: value for name, value in variables.items() if name not in self._watched}
-            new = {name: value for name, value in new.items() if name not in self._plan.private}
+            new = {name: value for name, value in new.items() if name not in self._unwatched}
             self._watched |= new
             self._skipped.update(id(generator.source) for generator in named_generators(new.values()))
             for name, value in new.items():

@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from parallel_magics.backends.checks import reasons
+from parallel_magics.backends.checks.lessons import Lessons, Part
 from parallel_magics.errors import ParallelError, UnsafeLoop
 from parallel_magics.jobs.run import Setback
 from parallel_magics.loops.analysis.facts import Facts
@@ -20,9 +22,11 @@ from parallel_magics.loops.runtime.memo import Memo
 from parallel_magics.loops.runtime.program import Program
 from parallel_magics.loops.runtime.stage import Checkpoint
 from parallel_magics.loops.runtime.tape import Tape
+from parallel_magics.loops.runtime.unfinished import Unfinished
 from parallel_magics.loops.runtime.variables import Variables
 from parallel_magics.options import LoopOptions, Options
 from parallel_magics.transfer.shared import SharedData
+from parallel_magics.transfer.tracking.changes import Watch
 
 _MOST_PLANS = 4
 _SLOW_ITEM = 0.001
@@ -43,7 +47,6 @@ class Hooks(Protocol):
 
     name: str  # of the variable by which the rewritten code finds it
     jobs: int  # how often such work has been shared
-    has_told_of_draws: bool
     on_tick: Callable[[], object]  # another thread calls it several times a second, if the cell makes any call
 
     @property
@@ -77,12 +80,14 @@ class Loop:
     setback: Setback | None = None  # why the kernel runs its items
     share_above: float = math.inf  # the seconds of an item from which workers get another try
     learnt: dict[str, Setback] = field(default_factory=dict)  # the variables that calls have been found to change
+    lessons: Lessons = field(default_factory=Lessons)
     planned: Program | None = None  # for its next run
     packed: SharedData | None = None  # the same
     first: list[Any] = field(default_factory=list)  # holds the first item, by which the planner judges the others
     program: object = None  # what the records in the ledger were made by
     waiting: dict[str, finals.Final] = field(default_factory=dict)  # the temporaries that go with those records
     half_applied: int | None = None  # the iteration that the kernel's side was stopped in
+    unfinished: Unfinished | None = None  # what the iteration that has failed in a worker has done in the kernel
     tape: Tape = field(default_factory=Tape)
     # Its first stage: before the iteration that was stopped, and as it was left.
     stopped_at: tuple[Checkpoint, Checkpoint] | None = None
@@ -101,10 +106,11 @@ class Loop:
     def learn(self, setback: Setback) -> None:
         """Plan again if ordering one more variable may do, and else leave the rest to the kernel."""
         name, options = setback.variable, self.options.job
-        if self.is_early:  # that run had less permission than the next will have
+        if self.is_early or setback.is_cured:  # an early run had less permission than the next will have
             self.is_early = False
         elif name and name in self.variables and name not in self.learnt and len(self.learnt) < _MOST_PLANS:
             self.learnt[name], self.setback = setback, None
+            self.lessons.refuse(name)
             if self.memo:
                 self.memo.forget()
         elif setback.is_about_speed and self.setback:  # the kernel has found that the items have become slower
@@ -148,14 +154,19 @@ class Loop:
             self.setback = Setback("it leaves the workers to its inner loop")
             return None
         program, facts = self._make_program(options, first)
+        for name, parts in self._changed_by_calls(program, facts, options).items():
+            if not (parts and self.may_record(program, name, parts) and self.lessons.foresee(name, parts)):
+                self.learnt |= {name: reasons.for_variable(name)} if self.may_fall_back(options.job) else {}
+        if self.learnt.keys() != facts.changed_by_calls.keys():
+            program, facts = self._make_program(options, first)
+        while names := foresight.changed_by_steps(program.plan, facts) - self.learnt.keys():
+            self.learnt |= {name: reasons.for_variable(name) for name in sorted(names)}
+            program, facts = self._make_program(options, first)
+        self.lessons.learns_draws |= program.may_draw and not options.job.keep
         if self.may_fall_back(options.job) and not options.job.io:
-            if (
-                changed := foresight.changed_by_calls(program, facts, self.feed, self.is_chosen).keys()
-                - options.ordered
-            ):
-                self.learnt |= {name: Setback(f"its items change `{name}`", variable=name) for name in changed}
-                program, facts = self._make_program(options, first)
-            foresight.check_work(program, facts, self.feed, options, self.is_chosen)
+            foresight.check_work(program, facts, options, self.is_chosen)
+        elif options.job.io:
+            foresight.check_threads(program.plan, facts)
         self.check(program, facts)
         foresight.check_input(program.plan, self.feed, self.variables, options)
         if self._has_nothing_for_workers(program, options.job):
@@ -163,6 +174,19 @@ class Loop:
         if self.memo:
             self.memo.keep(program, facts, self.syntax)
         return program
+
+    def _changed_by_calls(self, program: Program, facts: Facts, options: LoopOptions) -> dict[str, list[Part]]:
+        found = {} if options.job.io else foresight.changed_by_calls(program, facts, self.feed, self.is_chosen)
+        return {name: parts for name, parts in found.items() if name not in options.ordered}
+
+    def may_record(self, program: Program, name: str, parts: list[Part]) -> bool:
+        """Whether only the workers' side uses these parts of a variable. A store has no place for their edits."""
+        names, reach = program.plan.kernel_uses, self.feed.reach
+        if self.options.job.keep or name in names or name in reach.variables:
+            return False
+        values = self.variables.merged() | self.first_targets()
+        in_kernel = Watch().add(values[each] for each in names if each in values).entries.keys() | reach.objects.keys()
+        return not any(id(owner) in in_kernel for owner, _ in parts if owner is not None)
 
     def _make_program(self, options: LoopOptions, first: dict[str, Any]) -> tuple[Program, Facts]:
         variables, code = self.variables, programs.plain_code(self.syntax, self.filename)
@@ -202,11 +226,13 @@ class Loop:
         exec(programs.binding_code(self.syntax, self.filename), {}, variables)
         return {name: variables[name] for name in target_names(self.syntax.target)}
 
-    def take_back_stage(self) -> None:
+    def take_back_iteration(self) -> None:
         """The iteration that was stopped runs again from its first line, so it must not count or draw twice."""
+        if self.unfinished:
+            self.unfinished.take_back()
         if self.stopped_at and self.stopped_at[1].is_current(self.variables):
             self.stopped_at[0].restore(self.variables)
-        self.stopped_at = None
+        self.stopped_at = self.unfinished = None
 
     def check_tape(self, reads: Collection[str]) -> None:
         """What was read ahead must go to a run that makes these reads."""

@@ -1,13 +1,14 @@
 """Plays the workers' records in the kernel, in the order of the iterations."""
 
 import functools
+import math
 import operator
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
-from parallel_magics.backends.processes.run import PoolRun
+from parallel_magics.backends.processes.checked import CheckedRun
 from parallel_magics.backends.threads.run import ThreadRun
 from parallel_magics.errors import (
     Failure,
@@ -28,11 +29,13 @@ from parallel_magics.loops.runtime.loop import Loop
 from parallel_magics.loops.runtime.program import Program
 from parallel_magics.loops.worker.history import Mark
 from parallel_magics.loops.worker.task import LoopTask, Opened, unwrap
+from parallel_magics.patches import Patches
 from parallel_magics.pool import interrupts
 from parallel_magics.transfer import references
 from parallel_magics.transfer.pickling import Loose, unpack_loose
 from parallel_magics.transfer.scope import Scope
 from parallel_magics.transfer.tracking.changes import Watch, apply_delta
+from parallel_magics.worker import accesses
 
 _TURN = 0.01  # the pool is attended to at least this often, if the iterations allow
 _AT_ONCE = 512  # items, which stay in the processor's cache from their slicing to their iterations
@@ -52,7 +55,9 @@ def open_step(step: Loose, packet: Packet, namespace: dict[str, Any], returned: 
 class Playback:
     """Runs the ordered steps of each iteration, with the values that its worker has recorded for them."""
 
-    def __init__(self, program: Program, loop: Loop, task: LoopTask, run: PoolRun | ThreadRun, guards: Guards) -> None:
+    def __init__(
+        self, program: Program, loop: Loop, task: LoopTask, run: CheckedRun | ThreadRun, guards: Guards
+    ) -> None:
         self._plan, self._loop, self._task, self._run, self._guards = program.plan, loop, task, run, guards
         self._variables = variables = loop.variables
         self._function = threads.completing(variables.function(program.kernel(loop.with_hooks)))
@@ -64,18 +69,29 @@ class Playback:
         self.half_applied = False  # and some of its ordered statements had run
         self.seconds_each = 0.0  # of the latest iterations
         self.bound_at: dict[str, int] = {}  # the last kept iteration that has bound each variable
+        self.begun: list[Step] | None = None  # the steps of an iteration that has failed in a worker
         self._stride = 1
         self._started, self._cpu = time.perf_counter(), time.thread_time()
         self._busy = 0.0
         self.own_seconds = 0.0  # that have gone to the user's statements
         self._step_seconds: defaultdict[int, float] = defaultdict(float)
         self._warned = False
+        self._traces = run.traces if isinstance(run, CheckedRun) else None
+        self.has_drawn_early = False  # an ordered statement has, before the draws that a worker made for a later line
+        self._patches = Patches()
+        if self._traces and self._plan.cost and (program.leaves_traces or program.kernel_uses_files):
+            self._traces.playing = lambda: self.position
+            accesses.watch_in_kernel(self._patches, variables.namespace)
+
+    def close(self) -> None:
+        self._patches.undo()
 
     def play(self, piece: Piece, between: Callable[[], object]) -> None:
         """However it ends, the ledger is left with the iterations that have not been applied."""
         run, self.position = self._run, piece.start
         if piece.failure:
-            self._leave_out(piece)
+            if not self._traces or self._traces.apply(piece.start):
+                self._leave_out(piece)
             return
         record: Any = deque(piece.values)
         try:
@@ -108,6 +124,17 @@ class Playback:
                 self._cut(piece, self.position)
                 run.consume(piece)
 
+    def play_part(self, record: list[Any]) -> None:
+        """Run the steps that the next iteration had come to when it failed. They are left in `begun`."""
+        index = self.position = self._run.ledger.position
+        self.begun, rest = [], deque([*record, 0])
+        try:
+            self._play_one(self._run.ledger.packet_of(index), rest, watched=False)
+        finally:
+            if self._traces and rest:
+                self._traces.note_failed_step(index, len(record) + 1 - len(rest))
+            self.position = index
+
     def _leave_out(self, piece: Piece) -> None:
         self._run.output.show_item(piece.start)
         self._run.consume(piece)
@@ -130,25 +157,33 @@ class Playback:
         )
         self.half_applied = read > 0 and not (simple and read <= 1 + len(self._task.labels[first]))
         self._cut(failed, self.position + 1)
+        if self._traces and self._run.options.errors == "raise":
+            self._traces.note_failed_step(self.position, read)
         return failed
 
     def _play_record(self, piece: Piece, record: deque[Any], between: Callable[[], object]) -> None:
         run, packet, columns = self._run, piece.packet, self._guards.columns
         assert packet is not None
-        may_be_sealed = self._plan.careful or packet.objects or piece.is_kept
+        traces, is_listened_to = self._traces, self._patches.are_applied
+        may_be_sealed = self._plan.careful or packet.objects or piece.is_kept or (traces and traces.originals)
         sealed = may_be_sealed and not _SEALED.isdisjoint(map(type, record))
         watched = self._plan.risky and bool(packet.objects)
         while self.position < min(piece.stop, run.end) and not self.broke:
             started, first, item_seconds = time.perf_counter(), self.position, run.item_seconds + self.seconds_each
             is_careful = self._plan.hides_changes and self._guards.looks_each_time(item_seconds)
             stop = int(min(piece.stop, run.end, first + (1 if is_careful else self._stride)))
+            checked = traces.next_item(first) if traces else math.inf
+            stop = first + 1 if checked == first else int(min(stop, checked))
             # Now and then one iteration is timed step by step, to learn which line holds the loop back.
-            if sealed or watched or columns or run.output.pending or stop == first + 1:
+            if sealed or watched or columns or is_listened_to or run.output.pending or stop == first + 1:
                 while self.position < min(stop, run.end) and not self.broke:
                     interrupts.checkpoint()
                     if columns and (setback := columns.check(self.position)):
                         raise Doubt(setback)
+                    if traces and checked == first and not traces.apply(first):
+                        return
                     self._play_one(packet, record, watched)
+                    self.has_drawn_early |= bool(traces and traces.has_kernel_drawn_early)
             else:
                 self._play_one(packet, record, watched=False)
                 while self.position < stop and not self.broke:
@@ -200,9 +235,12 @@ class Playback:
                     record.extendleft(reversed(values[1:]))
                     step = values[0]
                     break
+            if self.begun is not None and step:
+                self.begun.append(self._plan.steps[step - 1])
             last, began = int(step), time.perf_counter()
             return last
 
+        listening = accesses.current.set(self._traces if self._traces and self._traces.playing else None)
         try:
             self.broke = bool(self._function((item,), next_step, record.popleft, *self._helpers))
         except Doubt:
@@ -210,6 +248,8 @@ class Playback:
         except BaseException as error:
             self._blame(error, item)
             raise
+        finally:
+            accesses.current.reset(listening)
         self.position += 1
         if index in run.output.pending:
             run.output.show_item(index)
@@ -227,14 +267,16 @@ class Playback:
 
     def _open(self, step: Loose | Opened, packet: Packet, returned: list[Any], is_first: bool) -> tuple[Any, ...]:
         if isinstance(step, Opened):
-            deltas, bindings, values = step
+            deltas, bindings, values, edits = step
             self.bound_at.update({name: self.position for name, value in bindings if value is not Mark.UNSET})
         else:
-            deltas, bindings, values = open_step(step, packet, self._variables.namespace, returned)
+            deltas, bindings, values, edits = open_step(step, packet, self._variables.namespace, returned)
         if deltas and packet.objects:
             self._before_change(self.position, [delta[0] for delta in deltas], is_first)
         for delta in deltas:
             apply_delta(*delta)
+        if edits and self._traces and self._traces.originals:
+            self._traces.originals.apply(edits)
         for name, value in bindings:
             finals.bind(self._variables, name, value)
         return tuple(values)

@@ -7,20 +7,22 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from types import CodeType
 
-from parallel_magics.loops.analysis import calls
-from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.carried import changed_by
+from parallel_magics.loops.analysis.draws import may_draw
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.traces import leaves_traces
+from parallel_magics.loops.analysis.traces import leaves_traces, uses_files
 from parallel_magics.loops.analysis.usage import usage
 from parallel_magics.loops.planning import programs
 from parallel_magics.loops.planning.plan import Plan
-from parallel_magics.loops.planning.steps import Step
+from parallel_magics.loops.planning.steps import Step, draws_in_calls
 from parallel_magics.loops.planning.subexpressions import text_of
 from parallel_magics.loops.runtime.kept.layout import Layout
 from parallel_magics.loops.worker.task import LoopTask
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of
+
+# Code with one of these means to give something else in each process, or would do something that shows.
+_VARYING = frozenset({"current_worker", "getpid", "get_ident", "gethostname", "current_process", "id", "breakpoint"})
 
 
 class Program:
@@ -32,10 +34,17 @@ class Program:
         self.layout = Layout(plan) if is_kept else None
         self.read_after_steps = _read_after_steps(plan.body)
         self.is_repeat = False  # an earlier job has run it
-        self.seeds_itself = Effect.SEEDS in calls.of_code(facts.callees)
+        self.may_draw, self.kernel_may_draw = may_draw(plan.workers_side(), facts), draws_in_calls(plan.steps, facts)
+        helpers = facts.called_by([step.kernel for step in plan.steps if step.cost])
+        self.kernel_uses_files = any(uses_files(names_in(code_of(each))) for each in helpers.functions)
+        self.kernel_uses_files &= plan.cost > 0
         written = (names_in(code_of(function)).written for function in facts.callees.functions)
         self.rebound_by_helpers = frozenset[str]().union(*written)
         self.leaves_traces = leaves_traces(facts.callees)
+        reads_loop_variables = any(names_in(code_of(each)).read & plan.bound for each in facts.callees.functions)
+        self.can_be_compared = _VARYING.isdisjoint(facts.callees.words) and not (
+            self.leaves_traces or reads_loop_variables
+        )
         self.worker = programs.worker_code(plan, filename)
         needs_preparing = not plan.whole_item or plan.slots.paths
         self.preparing = programs.preparing_code(plan, filename, self._own) if needs_preparing else None

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import functools
 import math
 import sys
 import time
@@ -9,7 +10,10 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
-from parallel_magics.backends.processes.checked import DEAR_COPIES, CheckedRun
+from parallel_magics.backends.checks.draws import KernelDraws
+from parallel_magics.backends.checks.reasons import DEAR_COPIES
+from parallel_magics.backends.checks.traces import Terms
+from parallel_magics.backends.processes.checked import CheckedRun
 from parallel_magics.backends.processes.run import PoolRun, Workload
 from parallel_magics.backends.threads.run import ThreadRun
 from parallel_magics.errors import (
@@ -30,7 +34,7 @@ from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.usage import bound_by, callee, usage, walk_scope
 from parallel_magics.loops.planning import advice
 from parallel_magics.loops.planning.plan import Plan
-from parallel_magics.loops.runtime import finals, foresight, threads
+from parallel_magics.loops.runtime import comparison, finals, foresight, threads
 from parallel_magics.loops.runtime.guards import Guards
 from parallel_magics.loops.runtime.kept.iterations import Iterations
 from parallel_magics.loops.runtime.loop import Loop
@@ -38,8 +42,10 @@ from parallel_magics.loops.runtime.payoff import Payoff
 from parallel_magics.loops.runtime.playback import SERIAL_AFTER, Playback
 from parallel_magics.loops.runtime.program import Program
 from parallel_magics.loops.runtime.stage import Stage
-from parallel_magics.loops.worker.task import BODY, assigned
+from parallel_magics.loops.runtime.unfinished import Unfinished
+from parallel_magics.loops.worker.task import BODY, STEPS, assigned
 from parallel_magics.transfer.names import names_in
+from parallel_magics.transfer.pickling import Loose
 from parallel_magics.transfer.reducers import mapped
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.messages import Change, Permission
@@ -47,12 +53,8 @@ from parallel_magics.worker.messages import Change, Permission
 _NOTICE_AFTER = 0.2
 _LEFTOVER_SECONDS = 0.15  # after an interrupt; what takes longer to apply waits for a resume
 _DISTURBED = (
-    "These are not the serial random numbers: a call in the kernel drew from the generator that the loop draws ahead "
-    "from. --serial gives those."
-)
-_OUT_OF_TURN = (
-    "These may not be the serial random numbers: the threads share a seeded generator, and draw from it in no fixed "
-    "order. Draw in the loop's body and pass the numbers on, or make a generator for each item."
+    "A call in the kernel has drawn from a seeded generator out of turn, so the results may not be the serial ones.\n"
+    "Run the cell again with --seed N, or with --serial."
 )
 
 
@@ -80,6 +82,7 @@ def pack(loop: Loop, program: Program, choice: pools.PoolChoice, uses_spares: bo
     if not plan.private and choice.engine.is_local:  # an item's changes are made in order, by the kernel
         shared.reducers = mapped.for_files
     names = names_in(code)
+    loop.lessons.add_stand_ins(shared)
     shared.add(
         {BODY: code}, names._replace(read=(names.read - plan.carried.keys() - program.task.local) | plan.private)
     )
@@ -91,9 +94,8 @@ class SplitLoop:
 
     def __init__(self, loop: Loop, program: Program, spec: RunSpec, bars: list[Any]) -> None:
         self._loop, self._variables, self._program, self._plan = loop, loop.variables, program, program.plan
-        self.run: PoolRun | ThreadRun
+        self.run: CheckedRun | ThreadRun
         self._kept: Iterations | None = None
-        self._draws: threads.SharedDraws | None = None
         self._payoff: Payoff | None = None
         self._variables.declare(*self._plan.stand_ins)
         self._variables.update({each.stand_in: each.copy for each in self._plan.columns})
@@ -115,6 +117,7 @@ class SplitLoop:
             _warn_of_settings(plan, loop.filename, bool(spec.options.io))
         self._breaks, self._task = bool(plan.breaks), program.task
         self._failed_at: float | None = None
+        self._of_failure: dict[str, finals.Final] = {}  # the temporaries of the iteration that has failed
         self.program: list[object] = [*program.identity]
         if self._stage:  # it runs again for every item that was not applied, so their records are of no use
             self.program.append(object())
@@ -127,6 +130,7 @@ class SplitLoop:
             live_offset=math.inf if plan.quiet and not self._breaks else 0,
             bars=bars,
             on_wait=self._tell,
+            on_failure=self._apply_failed,
         )
         self.run = self._in_threads(spec, delivery) if spec.options.io else self._on_workers(spec, delivery)
         if spec.options.keep:
@@ -136,13 +140,13 @@ class SplitLoop:
             keeping.start(self.run, work, copies_items=not spec.options.io)
 
     def _guard(self, shared: SharedData) -> Guards:
-        self._guards = Guards(self._program, shared, self._variables, self._loop.feed, self._stage)
+        self._guards = Guards(self._program, shared, self._variables, self._loop.feed, self._stage, self._loop.lessons)
         self._guards.set_back = self._set_back
         return self._guards
 
     def _set_back(self, setback: Setback, index: int) -> None:
         """Threads have acted on the real objects, and an option may tie the loop to workers. Then the loop stops."""
-        if not isinstance(self.run, CheckedRun):
+        if not isinstance(self.run, CheckedRun) or self.run.is_tied:
             cure = f"Use --ordered {setback.variable}." if setback.variable else setback.advice or "Use --serial."
             words = f"The loop on line {self._plan.loop.lineno} has stopped at item {index}: {setback.why}"
             raise UnsafeLoop(f"{words}, and later iterations may have seen it unchanged.\n{cure}")
@@ -151,11 +155,10 @@ class SplitLoop:
     def _in_threads(self, spec: RunSpec, delivery: Delivery) -> ThreadRun:
         delivery.window = spec.options.io if self._breaks else None  # calls past a `break` may cost money
         self._guard(SharedData(self._variables.namespace))
-        self._draws = threads.SharedDraws(self._program, self._variables)
-        work = threads.iterations(self._program, self._variables, bool(self._stage), self._loop.feed.paths)
+        work = threads.iterations(self._program, self._variables, self._loop.first_targets(), bool(self._stage))
         return ThreadRun(spec, delivery, work)
 
-    def _on_workers(self, spec: RunSpec, delivery: Delivery) -> PoolRun:
+    def _on_workers(self, spec: RunSpec, delivery: Delivery) -> CheckedRun:
         program, plan, loop, options = self._program, self._plan, self._loop, spec.options
         choice = pools.choose_pool(options)
         # A `break` is seen late, so workers must still have the temporaries of every iteration in flight.
@@ -173,17 +176,22 @@ class SplitLoop:
             shared=shared,
             on_packet=self._guard(shared).may_send,
             on_change=self._on_lost_change,
-            ordered_paths=loop.feed.paths,
-            owes_serial_numbers=not program.seeds_itself,
             item_seconds=loop.item_seconds,
             may_be_patched=loop.hooks.may_patch or not program.is_repeat,
             permission=Permission.NOTHING if self._breaks and not loop.options.allow_break else permission,
-            repeats_failures=not (loop.is_chosen or program.leaves_traces),
         )
-        if not loop.may_fall_back(options):
-            return PoolRun(spec, delivery, choice, workload)
-        run = CheckedRun(spec, delivery, choice, workload)
-        self._payoff = Payoff(run, choice.workers) if foresight.is_free(options) else None
+        draws = KernelDraws(program.kernel_may_draw, tuple(plan.ahead.draws.values()) if plan.ahead else ())
+        terms = Terms(
+            lessons=loop.lessons,
+            is_tied=not loop.may_fall_back(options),
+            may_record=functools.partial(loop.may_record, program),
+            repeats_failures=not (loop.is_chosen or program.leaves_traces),
+            draws=draws if options.seed is None else None,
+            kernel_uses_files=program.kernel_uses_files,
+            is_early=loop.is_early,
+        )
+        run = CheckedRun(spec, delivery, choice, workload, terms)
+        self._payoff = Payoff(run, choice.workers) if foresight.is_free(options) and not loop.lessons.patterns else None
         return run
 
     def _on_lost_change(self, change: Change) -> None:
@@ -194,18 +202,38 @@ class SplitLoop:
 
     def begin(self) -> None:
         plan, variables, feed, run = self._plan, self._variables, self._loop.feed, self.run
-        feed.single, feed.bounded = run.delivery.window is not None or bool(self._kept), True
+        feed.single, feed.bounded = (
+            run.delivery.window is not None or bool(self._kept or self._loop.lessons.records),
+            True,
+        )
         if preparing := self._program.preparing:
             feed.prepare_with(variables.function(preparing), plan.slots, variables, plan.whole_item)
         feed.stage, feed.may_send = self._stage, lambda index: self._guards.after_reading(index, run.item_seconds)
         if plan.ahead and plan.ahead.readers:  # a reader may reuse its buffer, as a generator may
             feed.stored = False
+        self._compares = self._program.can_be_compared and not self._program.is_repeat and self._payoff is not None
         self._scratch = {name: variables[name] for name in plan.private}
         self._playback = Playback(self._program, self._loop, self._task, run, self._guards)
         self._started, self._first = time.perf_counter(), run.ledger.position
         self._warn_at = self._started + SERIAL_AFTER
 
+    def _compare(self, piece: Piece) -> None:
+        """Have the kernel try the piece's first item too, if that can do no harm and costs little."""
+        run, program, self._compares = self.run, self._program, False
+        is_cheap = (run.feed.total or 0) >= comparison.LEAST_ITEMS or run.item_seconds < comparison.QUICK_SECONDS
+        if not (isinstance(run, CheckedRun) and is_cheap and run.has_only_computed(piece.start) and piece.packet):
+            return
+        record = piece.values[: self._task.offset_of(piece.values, 1)]
+        item = piece.packet.sent[piece.start - piece.packet.start]
+        has_changed_item = any(type(each) is Loose for each in record)
+        if has_changed_item or piece.is_kept or (piece.packet.objects and not run.feed.stored):
+            return
+        if comparison.differs_in_kernel(program, self._variables.merged(), piece.start, item, record):
+            run.set_back(comparison.DIFFERS, piece.start)
+
     def take(self, piece: Piece) -> None:
+        if self._compares and not piece.failure:
+            self._compare(piece)
         self._playback.play(piece, self._attend)
         if self.broke:
             self.run.stop(self.run.ledger.position, None)
@@ -238,6 +266,7 @@ class SplitLoop:
             error = later
             raise
         finally:
+            self._playback.close()
             if self._kept and isinstance(error, UnsafeLoop):
                 self._kept.keeping.take_back()
             self._forget_stand_ins()
@@ -255,11 +284,8 @@ class SplitLoop:
             self._bind_last_values(error)
         if error is None:
             self._guards.at_end()
-        if self._stage and self._stage.disturbed:
-            self.run.tell(_DISTURBED)
-        elif self._draws and self._draws.have_moved and not self._loop.hooks.has_told_of_draws:
-            self._loop.hooks.has_told_of_draws = True
-            self.run.tell(_OUT_OF_TURN)
+        if error is None and (self._playback.has_drawn_early or (self._stage and self._stage.disturbed)):
+            raise UnsafeLoop(_DISTURBED)
 
     def _bind_last_values(self, error: BaseException | None) -> None:
         loop, playback, failure = self._loop, self._playback, self.run.failure
@@ -267,17 +293,15 @@ class SplitLoop:
         lines = [line for frame, line in frames if frame.f_code.co_filename == loop.filename]
         loop.half_applied = playback.position if playback.half_applied else None
         try:
-            of_failure = self._temporaries_of(failure) if failure and failure.error is error else {}
-            self._fetch_temporaries(lines[0] if lines and playback.in_iteration else None, of_failure)
+            is_workers = failure and failure.error is error
+            line = lines[0] if lines and playback.in_iteration and not is_workers else None
+            self._fetch_temporaries(line, self._of_failure)
         finally:
             finals.apply(self._variables, finals.of_store(self._variables, self._plan.incidental))
             self._variables.update(self._scratch)
             if self._stage:
                 stopped = playback.in_iteration or (failure and failure.error is error)
                 loop.stopped_at = self._stage.settle(playback.position, lines[0] if lines and stopped else 0)
-        if failure and failure.error is error:
-            with suppress(Exception):  # that may be the very failure
-                self._variables.update(loop.targets_of(failure.item))
 
     def _play_leftovers(self) -> None:
         deadline, playback = time.perf_counter() + _LEFTOVER_SECONDS, self._playback
@@ -343,11 +367,45 @@ class SplitLoop:
                 what = what if item in what else f"{what}, in {item}."
                 print(f"{what} It is raised once the earlier iterations finish.", file=sys.stderr)
 
+    def _apply_failed(self) -> None:
+        """Python would have run the failed iteration as far as its error, or to one of an ordered statement above."""
+        run, playback, variables, failure = self.run, self._playback, self._variables, self.run.failure
+        assert failure is not None
+        run.halt(hurried=False)
+        if run.failure is not failure:
+            return
+        left = self._of_failure = self._temporaries_of(failure)
+        record = left.pop(STEPS).value if STEPS in left else None
+        with suppress(Exception):  # that may be the very failure
+            variables.update(self._loop.targets_of(failure.item))
+        if not isinstance(record, list) or not record:
+            return
+        names = self._plan.kernel_uses | self._plan.carried.keys()
+        unfinished = self._loop.unfinished = Unfinished(variables, names, failure.item)
+        try:
+            playback.play_part(record)
+        except Exception as error:
+            error.__suppress_context__ |= error.__context__ is failure.error
+            run.error, run.failure = error, dataclasses.replace(failure, error=error)
+            run.output.pending.pop(failure.index, None)
+            for name in self._bound_from(playback.begun[-1].lineno) if playback.begun else ():
+                left.pop(name, None)
+        finally:
+            unfinished.settle()
+            begun = playback.begun or []
+            playback.half_applied = not unfinished.is_whole or any(step.cost for step in begun)
+            for name in {name for step in begun for name in step.binds if name in variables} - left.keys():
+                left[name] = finals.Final(failure.index, variables[name])
+
+    def _bound_from(self, line: int) -> set[str]:
+        return set(bound_by(node for node in walk_scope(*self._plan.loop.body) if getattr(node, "lineno", 0) >= line))
+
     def _temporaries_of(self, failure: Failure) -> dict[str, finals.Final]:
         if isinstance(self.run, PoolRun):
-            return finals.of_failure(self.run, failure.index) if self._plan.temporaries else {}
-        left = threads.variables_at(failure.error, self._program)
-        return {name: finals.Final(failure.index, each) for name, each in assigned(left, self._plan.incidental).items()}
+            return finals.of_failure(self.run, failure.index)
+        left = assigned(threads.variables_at(failure.error, self._program), self._plan.incidental)
+        left[STEPS] = self.run.failed_records.get(failure.index)
+        return {name: finals.Final(failure.index, each) for name, each in left.items()}
 
     def _fetch_temporaries(self, failing_line: int | None, of_failure: dict[str, finals.Final]) -> None:
         """After an error in the kernel's side, its iteration counts as far as that line."""
@@ -357,7 +415,7 @@ class SplitLoop:
             return
         limits = dict.fromkeys(plan.temporaries, last)
         if failing_line is not None:
-            later = set(bound_by(n for n in walk_scope(*plan.loop.body) if getattr(n, "lineno", 0) >= failing_line))
+            later = self._bound_from(failing_line)
             limits = {name: last if name in later else last + 1 for name in limits}
         limits = {name: limit for name, limit in limits.items() if limit >= self._first and name not in of_failure}
         found = finals.cut_short(limits)
@@ -367,9 +425,7 @@ class SplitLoop:
             found = {
                 n: each for n, each in found.items() if each.item > self._playback.bound_at.get(n, -1)
             } | of_failure
-            redone = (
-                usage(*plan.loop.body).sure if self.run.setback else set()
-            )  # the kernel's next iteration sets these
+            redone = usage(*plan.loop.body).sure if self.run.setback else set()  # by the kernel's next iteration
             finals.apply(self._variables, {n: each for n, each in found.items() if not (each.trouble and n in redone)})
         if self.run.ledger.pieces and not (self.broke or self._stage or self.run.setback):
             limits = dict.fromkeys(plan.temporaries, max(piece.stop for piece in self.run.ledger.pieces.values()) - 1)

@@ -1,19 +1,22 @@
 """Runs the worker's side of an iteration in a thread or a task of the kernel, and code that awaits in the cell's."""
 
+import ast
 import functools
-import sys
 import traceback
-from collections.abc import Callable, Container, Mapping
+from collections import Counter
+from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
 from parallel_magics.backends.threads.calls import Call, Work
+from parallel_magics.loops.analysis.early import PLAIN_CONTAINERS
+from parallel_magics.loops.analysis.facts import Facts
+from parallel_magics.loops.analysis.usage import calls_in, walk
 from parallel_magics.loops.planning import awaits
 from parallel_magics.loops.runtime.program import Program
+from parallel_magics.loops.runtime.variables import Variables
 from parallel_magics.loops.worker.task import HELPERS
-from parallel_magics.transfer.generators import GLOBAL_SOURCES, is_seeded
 from parallel_magics.transfer.names import names_in, nested_code
-from parallel_magics.worker.environment import rng
 
 _IDLE_SECONDS = 0.001
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
@@ -23,13 +26,18 @@ def _same(value: Any) -> Any:
     return value
 
 
-def iterations(program: Program, namespace: Mapping[str, Any], has_stage: bool, paths: Container[str]) -> Work:
+def iterations(program: Program, namespace: Variables, first: dict[str, Any], has_stage: bool) -> Work:
     """Each has globals of its own, behind which stand the notebook's."""
     code, is_coroutine, steps = program.worker, awaits.is_coroutine(program.worker), len(program.plan.steps)
     scope_type = type("Scope", (dict,), {"__missing__": staticmethod(namespace.__getitem__), "__slots__": ()})
     names = (names_in(code).read | {"__name__", "__builtins__"}) - program.rebound_by_helpers - program.plan.bound
     start = {name: namespace[name] for name in names if name in namespace}
     makes_functions = any(each.co_name not in _COMPREHENSIONS for each in nested_code(code) if each is not code)
+
+    side = program.plan.workers_side()
+    mentions = Counter(node.id for node in walk(*program.plan.loop.body) if isinstance(node, ast.Name))
+    arguments = (each for call in calls_in(*side) for each in call.args if isinstance(each, ast.Name))
+    passed = [each.id for each in arguments if mentions[each.id] == 1 and each.id not in program.plan.bound]
 
     def iterate(call: Call) -> Any:
         scope, values = scope_type(start), call.values
@@ -57,8 +65,8 @@ def iterations(program: Program, namespace: Mapping[str, Any], has_stage: bool, 
         records=True,
         identity=program.identity,
         varies=has_stage,
-        may_write=program.leaves_traces,
-        ordered_paths=paths,
+        helpers=Facts(namespace.namespace, first, own=namespace.own()).called_by(side, skipped=program.plan.carried),
+        arguments=tuple(namespace[name] for name in passed if type(namespace.get(name)) in PLAIN_CONTAINERS),
         is_idle=is_idle,
     )
 
@@ -67,23 +75,6 @@ def variables_at(error: BaseException, program: Program) -> dict[str, Any]:
     """Those of the iteration that has raised it."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     return next((frame.f_globals for frame in frames if frame.f_code is program.worker), {})
-
-
-class SharedDraws:
-    """Sees whether a seeded generator has moved that all threads share."""
-
-    def __init__(self, program: Program, namespace: Mapping[str, Any]) -> None:
-        plan = program.plan
-        ahead = set(map(id, plan.ahead.draws.values())) if plan.ahead else set()
-        named = rng.named_generators(namespace.get(name) for name in plan.uses - plan.carried.keys())
-        found = [*map(rng.global_generator, GLOBAL_SOURCES.keys() & sys.modules.keys()), *named]
-        self._states = [(each, repr(each.state())) for each in found if id(each.source) not in ahead]
-        self._seeds_itself = program.seeds_itself
-
-    @property
-    def have_moved(self) -> bool:
-        moved = (each for each, state in self._states if repr(each.state()) != state)
-        return any(self._seeds_itself or is_seeded(each.source) for each in moved)
 
 
 def _completed(function: Callable[..., Any], *arguments: Any) -> Any:

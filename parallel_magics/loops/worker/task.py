@@ -9,6 +9,7 @@ import copy
 import importlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -19,14 +20,16 @@ from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.pickling import pack
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.tracking.changes import Watch
-from parallel_magics.worker import files
 from parallel_magics.worker.messages import GIVES_UP, TEMPORARIES, Action
 from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.session import Session, Work
+from parallel_magics.worker.tries import files
 
 BODY = "the loop's body"  # the label of its code in the shared data
+STEPS = "the steps so far"  # stands among the temporaries of an iteration that has failed
 _FAIR_TRY_STEPS, _FAIR_TRY_SECONDS = 50, 0.01  # of recording, before a worker gives up
 _TIMED_STEPS = 8
+_EARLIER_FAILURES = 3  # a worker may fail again before the kernel has come to the first
 _SMALL = frozenset({int, float, bool, str, type(None), Mark})
 _FLAT_ARRAY = b"\0parallel_magics array"
 
@@ -49,6 +52,7 @@ class Opened(NamedTuple):
     deltas: tuple[Any, ...]
     bindings: tuple[tuple[str, Any], ...]
     step: tuple[Any, ...]
+    edits: tuple[Any, ...] = ()  # of the shared data, since the step before
 
 
 def flattened(array: Any) -> tuple[Any, ...]:
@@ -122,7 +126,7 @@ class _LoopRunner:
         self._bindings: list[tuple[str, Any]] = []
         self._failed: dict[int, dict[str, Any]] = {}
         self._steps, self._recording, self._busy = 0, 0.0, 0.0  # the last two are seconds
-        self._value_seconds = self._time_recording()
+        self._value_seconds = 0.0 if session.journal else self._time_recording()
 
     def _time_recording(self) -> float:
         """What it costs to record even the simplest value. That is too little to time as it happens."""
@@ -141,11 +145,11 @@ class _LoopRunner:
 
     def begin(self, work: Work) -> None:
         self._work, work.ends = work, []
-        exact = self._task.careful or work.mutable
+        exact = self._task.careful or work.mutable or self._session.journal
         histories = self._histories.items()
         keepers = [self._keeper(name) if work.mutable else each.recent.append for name, each in histories]
         record = (self._send, self._close) if exact else (work.values.extend, None)
-        helpers = *HELPERS, self._session.namespace.get, capture.drain, files.tell_of, enumerate, len
+        helpers = *HELPERS, self._session.namespace.get, self._settle, files.tell_of, enumerate, len
         self._arguments = work.running, work.values, *record, work.ends.append, *helpers, *keepers
 
     def run(self, items: Sequence[Any], start: int) -> None:
@@ -175,11 +179,19 @@ class _LoopRunner:
             if self._task.is_kept and self._histories:  # each iteration is then a block
                 capture.emit(TEMPORARIES, list(self._temporaries(start)))
 
+    def _settle(self) -> None:
+        """An ordered statement is next, which may print or draw."""
+        capture.drain()
+        self._session.generators.note_step()
+
     def _note_failure(self, error: Exception) -> None:
-        """The temporaries that it had assigned, unless memory is short."""
-        self._failed = {}
+        """The temporaries that it had assigned and the steps that it had come to, unless memory is short."""
+        self._failed, work = dict(list(self._failed.items())[-_EARLIER_FAILURES:]), self._work
         if not isinstance(error, MemoryError):
-            self._failed[self._work.running[0]] = assigned(self._session.namespace, self._task.temporaries)
+            left = self._failed[work.running[0]] = assigned(self._session.namespace, self._task.temporaries)
+            with suppress(Exception):  # the iteration's own error matters more
+                self._close()
+                left[STEPS] = work.values[work.end_of(len(work.ends or ())) :]
 
     def _temporaries(self, index: int) -> Iterator[tuple[str, Any]]:
         for name, history in self._histories.items():
@@ -198,7 +210,7 @@ class _LoopRunner:
         return keep
 
     def _send(self, step: tuple[Any, ...]) -> None:
-        if not (self._watch or self._bindings) and _SMALL.issuperset(map(type, step)):
+        if not (self._watch or self._bindings or self._session.journal) and _SMALL.issuperset(map(type, step)):
             self._work.values += step
             return
         started = time.perf_counter()
@@ -222,26 +234,28 @@ class _LoopRunner:
 
     def _record(self, step: tuple[Any, ...]) -> None:
         session, settled = self._session, not step or step[0] in self._task.settled
-        deltas = self._watch.deltas() if self._watch else []
+        deltas, edits = self._watch.deltas() if self._watch else [], session.journal and session.journal.take_edits()
         if settled:
             self._watch = None
-        if not (deltas or self._bindings) and all_flat(step):
+        if not (deltas or self._bindings or edits) and all_flat(step):
             self._work.values += step
             return
         how = session.packing()
         how.track = True
         bindings, self._bindings = tuple(self._bindings), []
         roots = {"the item": deltas} | self._task.label_values(list(step))
-        packed = pack((tuple(deltas), bindings, step), how, lambda: roots)
+        packed = pack((tuple(deltas), bindings, step, edits or ()), how, lambda: roots)
         self._work.values.append(packed.loose(snapshot=not settled or bool(session.spec.private)))
         made = list(packed.originals.values())
         session.known.update(references.number(made, references.RETURNED, len(self._returned)))
         self._returned += made
         if not settled:
-            self._watch = (self._watch or Watch(session.known, session.shared)).add([step, *(p[1:] for p in deltas)])
+            self._watch = (self._watch or Watch(session.known, session.shared)).add(
+                [step, edits, *(p[1:] for p in deltas)]
+            )
 
     def _close(self) -> None:
-        if self._watch or self._bindings:
+        if self._watch or self._bindings or self._session.journal:
             self._send(())
         self._forget_iteration()
 

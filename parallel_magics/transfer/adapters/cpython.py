@@ -20,6 +20,8 @@ from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any, ClassVar
 
+from parallel_magics.errors import is_ours
+from parallel_magics.patches import Patches
 from parallel_magics.transfer.adapters.self_tests import self_test
 from parallel_magics.transfer.recipes import Refused
 
@@ -125,6 +127,25 @@ def _can_read_twister() -> bool:
     (source := random.Random(1)).random()
     fits = type(source).__basicsize__ >= _HEADER + _TWISTER.size
     return fits and _twister_in_place(source)() == _twister_copied(source)
+
+
+def watch_seeding(patches: Patches, on_seeding: Callable[[random.Random, bool], object]) -> None:
+    """Tell `on_seeding` of each `random.Random` that is about to get a state, and whether the caller has chosen that.
+
+    A generator keeps no trace of that. A wrapper of `random.seed` would miss `from random import seed`, and numba would
+    not know it. But both `seed` and `setstate` look up `super` in their module.
+    """
+
+    def watched(*arguments: Any) -> Any:
+        if arguments:
+            return super(*arguments)
+        frame = sys._getframe(1)
+        name, variables = frame.f_code.co_name, frame.f_locals
+        if name in ("seed", "setstate") and not (frame.f_back and is_ours(frame.f_back)):
+            on_seeding(variables["self"], name == "setstate" or variables["a"] is not None)
+        return super(variables["__class__"], variables[frame.f_code.co_varnames[0]])
+
+    patches.set(random, "super", watched)
 
 
 def random_state(source: random.Random) -> Callable[[], bytes]:

@@ -202,12 +202,17 @@ def _can_read_twister() -> bool:
     return _twister_in_place(bits)() == _twister_copied(bits)
 
 
+def bit_generator(source: Any) -> Any:
+    """That of a `Generator` or a `RandomState`."""
+    return source._bit_generator
+
+
 def random_state(source: Any) -> Callable[[], object]:
     """Return a function that reads a `RandomState`'s state, in place if possible: `get_state` takes 65 µs.
 
     Both ways give the same bytes, since the seeds of items are derived from them.
     """
-    bits = source._bit_generator
+    bits = bit_generator(source)
     if type(bits).__name__ != "MT19937":
-        return lambda: bits.state
+        return lambda: repr(bits.state)
     return _twister_in_place(bits) if _can_read_twister() else functools.partial(_twister_copied, bits)

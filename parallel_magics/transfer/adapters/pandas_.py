@@ -29,7 +29,9 @@ def twin_of(rows: Any) -> Iterator[Any] | None:
     if not frame or rows.__name__ != "__iter__" or not frame.f_globals.get("__name__", "").startswith("pandas."):
         return None
     if inspect.getgeneratorstate(rows) == inspect.GEN_CREATED:
-        return iter(frame.f_locals["self"])  # type: ignore[no-any-return]
+        values = frame.f_locals["self"]
+        is_snapshot = getattr(getattr(values, "dtype", None), "storage", None) == "pyarrow"  # a write replaces its data
+        return iter(values[:] if is_snapshot else values)  # type: ignore[no-any-return]
     return copy.copy(rows.gi_yieldfrom) if type(rows.gi_yieldfrom) is type(iter(range(0))) else None
 
 

@@ -76,8 +76,8 @@ def reduce_sentinel(marker: object) -> Recipe | None:
 @by_type
 def has_markers(cls: type) -> bool:
     """Whether a library's class has instances with no state, as a library makes to stand for "no value"."""
-    is_bare = cls.__bases__ == (object,) and cls.__new__ is object.__new__ and cls.__reduce__ is object.__reduce__
-    return is_bare and cls.__init__ is object.__init__ and is_importable(cls)  # type: ignore[misc]
+    is_bare = vars(cls).keys().isdisjoint(("__new__", "__init__", "__reduce__", "__reduce_ex__"))
+    return is_bare and cls.__bases__ == (object,) and is_importable(cls)
 
 
 def reduce_marker(marker: object) -> Recipe | None:

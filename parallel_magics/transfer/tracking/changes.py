@@ -9,7 +9,7 @@ from operator import is_
 from typing import Any, cast
 
 from parallel_magics.errors import UnsafeLoop
-from parallel_magics.transfer.attributes import attributes_of, is_library_class, set_attributes
+from parallel_magics.transfer.attributes import attributes_of, holds_users_data, set_attributes
 from parallel_magics.transfer.handlers import tracker_for
 from parallel_magics.transfer.kinds import ATOMS, all_flat
 from parallel_magics.transfer.tracking.state import reader_for
@@ -74,6 +74,16 @@ class Watch:
         """The objects that differ from the last look, with the labels of their roots."""
         return [(obj, label) for obj, label, _ in self._compare()]
 
+    def changed_parts(self) -> list[tuple[Any, object, list[str | None]]]:
+        """The same, each with the names of the attributes that differ, and None if its content does."""
+        found = []
+        for obj, label, before in self._compare():
+            (old_content, old), (content, new) = _divide(before), _divide(now := self.entries[id(obj)][2])
+            names = [name for name in {**old, **new} if not same_value(old.get(name, old), new.get(name, new))]
+            is_same = before.mark == now.mark and same_value(old_content, content)
+            found.append((obj, label, [*names, *[None] * (not is_same)]))
+        return found
+
     def deltas(self) -> list[Delta]:
         """What the other side must do to its originals to catch up with the last look."""
         deltas = []
@@ -134,7 +144,7 @@ def _is_filled_cache(obj: object, name: str, before: object, now: object) -> boo
     if isinstance(descriptor, functools.cached_property):
         return True
     private = str(name).startswith("_")
-    return is_library_class(type(obj)) and (private or hasattr(type(descriptor), "__get__"))
+    return not holds_users_data(type(obj)) and (private or hasattr(type(descriptor), "__get__"))
 
 
 def _cannot_write_back(obj: object) -> UnsafeLoop:

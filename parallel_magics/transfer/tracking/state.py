@@ -6,6 +6,7 @@ from parallel_magics.transfer.attributes import CONTAINERS, attributes_of
 from parallel_magics.transfer.handlers import tracker_for
 from parallel_magics.transfer.kinds import by_type
 from parallel_magics.transfer.origin import comes_by_value, is_importable
+from parallel_magics.transfer.reducers.sets import FrozenSetInOrder
 from parallel_magics.transfer.tracking.trackers import (
     ClassTracker,
     DataFrameTracker,
@@ -33,4 +34,4 @@ def has_identity(obj: Any) -> bool:
         return not is_importable(obj)
     if kind is ClassTracker:
         return comes_by_value(obj)
-    return kind is not MethodTracker and type(obj) not in (tuple, frozenset)
+    return kind is not MethodTracker and type(obj) not in (tuple, frozenset, FrozenSetInOrder)

@@ -85,6 +85,9 @@ class CollectionTracker(InstanceTracker):
     def read(self, obj: Any, sent: Container[int]) -> State:
         return State(list(obj))
 
+    def save(self, obj: Any, before: State, now: State) -> Saved:
+        return tuple(obj), None
+
 
 class DictTracker(InstanceTracker):
     """A quicker tracker for a plain dict, which has no attributes."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from parallel_magics.transfer.adapters import cpython, numpy_, torch_
 from parallel_magics.transfer.kinds import ATOMS, is_value_type, loaded, numpy_nan
 from parallel_magics.transfer.origin import is_importable
+from parallel_magics.transfer.reducers.sets import SetInOrder, keeps_its_order
 
 ROOTS = frozenset({list, dict, set, tuple})
 LEAST = 4096  # members of the root
@@ -53,7 +54,8 @@ def survey(root: Any) -> Survey | None:
         is_builtin = is_builtin and not (others or (float in types and any(map(is_, parts, repeat(numpy_nan())))))
         if not (inner := types & (_BRANCHES | leaves)):
             objects = [root, *_of_types(list(found.values())[1:], _MUTABLE | leaves)]
-            return Survey(objects=objects, is_builtin=is_builtin)
+            all_sets = _of_types(found.values(), {set, frozenset})
+            return Survey(objects=objects, is_builtin=is_builtin and all(map(keeps_its_order, all_sets)))
         parts, before = _of_types(parts, inner), len(found)
         found.update(zip(map(id, parts), parts, strict=True))
         level = list(islice(found.values(), before, None))
@@ -106,7 +108,7 @@ class Tree:
 
     def __init__(self, objects: list[Any]) -> None:
         self.objects, self.leaves = objects, _of_types(objects, _leaf_types())
-        containers = _of_types(objects, _BRANCHES) if self.leaves else objects
+        containers = _of_types(objects, _BRANCHES | {SetInOrder}) if self.leaves else objects
         rest = (containers[start : start + _SLICE] for start in range(1, len(containers), _SLICE))
         self.slices = list(map(Slice, (containers[:1], *rest)))
         self._mark = _mark(self.leaves)

@@ -7,6 +7,7 @@ import os
 import pickle
 import random
 import sys
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -33,6 +34,19 @@ class Generator:
     state: Callable[[], object]  # quick to read, and only good for comparing
     save: Callable[[], object]
     restore: Callable[[Any], object]
+    words: Callable[[int], bytes]  # draws so many of its raw words
+    spare: Callable[[], object] = lambda: None  # what `state` leaves out: a cached normal, or how often it has spawned
+
+    def mark(self) -> int:
+        """A number that is the same in every process for the same state. It is never 0."""
+        state = self.state()
+        return 1 + zlib.crc32(
+            ascii(self.spare()).encode(), _hash(state if type(state) is bytes else _text(state)) >> 32
+        )
+
+
+def _text(state: Any) -> bytes:
+    return b"".join(map(_text, state.values())) if type(state) is dict else pickle.dumps(state)
 
 
 def adapt(source: Any) -> Generator | None:
@@ -44,6 +58,8 @@ def adapt(source: Any) -> Generator | None:
             state=cpython.random_state(source),
             save=source.getstate,
             restore=source.setstate,
+            words=lambda count: source.randbytes(4 * count),
+            spare=lambda: vars(source).get("gauss_next"),
         )
     if isinstance(source, loaded("numpy.random", "RandomState")):
         return Generator(
@@ -53,6 +69,8 @@ def adapt(source: Any) -> Generator | None:
             state=numpy_.random_state(source),
             save=lambda: source.get_state(legacy=False),
             restore=source.set_state,
+            words=lambda count: numpy_.bit_generator(source).random_raw(count).tobytes(),
+            spare=lambda: _cached_normal(source.get_state(legacy=False)),
         )
     if isinstance(source, loaded("numpy.random", "Generator")):
         bits = source.bit_generator  # starting it anew also renews what `spawn` derives from
@@ -60,9 +78,11 @@ def adapt(source: Any) -> Generator | None:
             source=source,
             seed=bits.__init__,
             draw=source.random,
-            state=lambda: bits.state,
+            state=lambda: _comparable(bits.state),
             save=bits.__getstate__,
             restore=bits.__setstate__,
+            words=lambda count: bits.random_raw(count).tobytes(),
+            spare=lambda: getattr(bits.seed_seq, "n_children_spawned", 0),
         )
     if isinstance(source, loaded("torch", "Generator")):
         return Generator(
@@ -72,8 +92,24 @@ def adapt(source: Any) -> Generator | None:
             state=lambda: _torch_state(source),
             save=source.get_state,
             restore=source.set_state,
+            words=lambda count: _torch_words(source, count),
         )
     return None
+
+
+def _comparable(state: dict[str, Any]) -> object:
+    """The state of some bit generators holds arrays, which `==` cannot take."""
+    return state if state["bit_generator"].startswith("PCG") else _text(state)
+
+
+def _cached_normal(state: dict[str, Any]) -> float | None:
+    return float(state["gauss"]) if state["has_gauss"] else None
+
+
+def _torch_words(source: Any, count: int) -> bytes:
+    torch = sys.modules["torch"]
+    words = torch.empty(count, dtype=torch.int32, device="cpu").random_(generator=source)
+    return ctypes.string_at(words.data_ptr(), words.nbytes)
 
 
 def _torch_draw(source: Any) -> object:
@@ -205,15 +241,20 @@ class ItemGenerators:
         for key in self._generators:
             self._seed_one(key, index)
 
-    def end(self) -> None:
+    def end(self, items: int = 1) -> None:
         """Note which generators the block drew from."""
         while self._seeded:
             key, seeded = self._seeded.popitem()
             if self._generators[key][0].state() != seeded:
                 self.drawn.add(key)
-        if "torch" in self._generators and sys.modules["torch"].cuda.is_initialized():
-            self.drawn.add("torch")  # asking the device would wait for it
+        if "torch" in self._generators and self._has_drawn_on_device():
+            self.drawn.add("torch")
         self._index = None
+
+    def _has_drawn_on_device(self) -> bool:
+        """Seeding sets a device's offset to 0. It is counted on the host, so to ask does not wait for the device."""
+        cuda = sys.modules["torch"].cuda
+        return bool(cuda.is_initialized()) and any(each.get_offset() for each in cuda.default_generators)
 
 
 @functools.cache

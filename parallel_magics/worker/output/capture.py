@@ -15,14 +15,15 @@ from typing import Any, NoReturn
 from parallel_magics import system
 from parallel_magics.errors import ParallelError
 from parallel_magics.transfer.kinds import ATOMS
-from parallel_magics.worker.messages import TEMPORARIES, Event
+from parallel_magics.worker.messages import TEMPORARIES, TRACES, Event
 
-_WEIGHTS = {"display": 1000, "warning": 100, "clear": 10, "log": 0, TEMPORARIES: 0}
+_WEIGHTS = {"display": 1000, "warning": 100, "clear": 10}
+_NEVER_CUT = TRACES | {"log", TEMPORARIES}
 
 
 def weight(kind: str, content: Any) -> int:
     """How many characters an event counts for. Log records may be bound for a file, so they are never cut."""
-    return len(content) if kind in ("stdout", "stderr") else _WEIGHTS[kind]
+    return len(content) if kind in ("stdout", "stderr") else _WEIGHTS.get(kind, 0)
 
 
 class _Descriptor:
@@ -158,7 +159,7 @@ class Capture:
                     self._record(descriptor.name, descriptor.read(os.lseek(descriptor.fd, 0, os.SEEK_END)))
 
     def _record(self, kind: str, content: object) -> None:
-        if (locate := self.locate) and (self.room >= 0 or kind in ("log", TEMPORARIES)):
+        if (locate := self.locate) and (self.room >= 0 or kind in _NEVER_CUT):
             self.room -= weight(kind, content)
             self._events.append(Event(*locate(), kind, content))
 

@@ -104,7 +104,7 @@ class Iterations(Work):
         offset, returned = 0, list[Any]()
         while step := values[offset]:
             if type(step) is Loose:
-                deltas, bindings, sent = open_step(step, packet, self.namespace, returned)
+                deltas, bindings, sent, _ = open_step(step, packet, self.namespace, returned)
                 variables.update(bindings)
                 offset += 1
             else:

@@ -1,0 +1,109 @@
+"""Checks that each block of a loop has begun with the generators as the block before has left them."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from parallel_magics.backends.checks.lessons import Lessons
+from parallel_magics.transfer import references
+from parallel_magics.transfer.generators import GLOBAL_SOURCES, is_seeded, note_seeding
+from parallel_magics.transfer.shared import SharedData
+from parallel_magics.worker.environment import rng
+from parallel_magics.worker.messages import SerialDraws
+from parallel_magics.worker.tries.draws import Drawn, Key
+
+
+class KernelDraws(NamedTuple):
+    """What a loop draws outside its workers."""
+
+    may_draw: bool = False  # in its ordered statements
+    ahead: tuple[Any, ...] = ()  # the generators from which its first stage draws
+
+
+class _Block(NamedTuple):
+    """A block that is being applied, with the state in which it has found its generator."""
+
+    items: range
+    before: object
+    drawn: Drawn
+
+
+class DrawChain:
+    """Moves the kernel's generators along with the blocks that are applied."""
+
+    def __init__(self, lessons: Lessons, shared: SharedData, first: int, kernel: KernelDraws) -> None:
+        self._lessons, self._shared, self._kernel = lessons, shared, kernel
+        found: dict[Key, rng.Generator] = {
+            name: rng.global_generator(name) for name in GLOBAL_SOURCES if name in sys.modules
+        }
+        for each in rng.generators_of(shared.variables, ()):
+            if id(each.source) in shared.known and not any(each.source is other.source for other in found.values()):
+                found[shared.known[id(each.source)]] = each
+        self._generators = found
+        self.seeded = {key for key, each in found.items() if is_seeded(each.source)}
+        sources = {key: id(found[key].source) for key in self.seeded}
+        self.for_workers = SerialDraws(
+            first=first,
+            origins={key: found[key].save() if type(key) is str else None for key in self.seeded},
+            patterns={key: lessons.patterns[each][1] for key, each in sources.items() if each in lessons.patterns},
+            learns=lessons.learns_draws and not lessons.patterns,
+        )
+        self._blocks: dict[Key, _Block] = {}
+        self._expected: list[tuple[rng.Generator, int]] = []  # while the kernel's own statements must not draw
+
+    def _generator(self, key: Key) -> rng.Generator:
+        if key not in self._generators:
+            if type(key) is str:
+                __import__(key)  # as the item has
+            found = rng.global_generator(key) if type(key) is str else None
+            found = found or rng.adapt(references.resolver(self._shared.objects)(int(key)))
+            assert found is not None
+            self._generators[key] = found
+        return self._generators[key]
+
+    def cannot_follow(self, blocks: Iterable[Drawn]) -> bool:
+        """Whether no further try could give the serial numbers either."""
+        for each in blocks:
+            if each.seeds or each.key in self.seeded:
+                is_ahead = any(self._generator(each.key).source is source for source in self._kernel.ahead)
+                is_lost = each.end is None and each.start != 0
+                if is_ahead or is_lost or (each.after_step and self._kernel.may_draw):
+                    return True
+        return False
+
+    def is_broken(self, blocks: Iterable[Drawn]) -> bool:
+        """Whether the next block has begun in another state than the kernel's."""
+        guessed = (each for each in blocks if each.key in self.seeded and each.start is not None)
+        return any(each.start != self._generator(each.key).mark() for each in guessed)
+
+    def apply(self, index: int, blocks: Iterable[Drawn]) -> bool:
+        """Returns whether they have taught what later items will draw."""
+        has_taught, self._expected = False, []
+        for each in (each for each in blocks if each.end is not None):
+            generator = self._generator(each.key)
+            self._blocks[each.key] = _Block(range(index, index + each.items), generator.save(), each)
+            if each.key not in self.seeded:  # NumPy and `random` do not tell it by the state
+                generator.seed(0)
+                note_seeding(generator.source, True)
+                self.seeded.add(each.key)
+            generator.restore(each.end)
+            self._expected += [(generator, generator.mark())] if each.after_step else []
+            if each.pattern:
+                self._lessons.patterns[id(generator.source)], has_taught = (generator.source, each.pattern), True
+        return has_taught
+
+    @property
+    def is_disturbed(self) -> bool:
+        """Whether an ordered statement has drawn, although its iteration's worker had gone on drawing after it."""
+        expected, self._expected = self._expected, []
+        return any(generator.mark() != mark for generator, mark in expected)
+
+    def stop_at(self, position: int) -> None:
+        """No item from `position` on is applied after all."""
+        for key, (items, before, drawn) in self._blocks.items():
+            pattern = self.for_workers.patterns.get(key) or drawn.pattern
+            if position == items.start or (position in items and pattern):
+                self._generators[key].restore(before)
+                if pattern and position > items.start:
+                    pattern.skip(self._generators[key], position - items.start)
+        self._blocks = {}

@@ -1,0 +1,94 @@
+"""The kernel's side of the files that one run's workers change: it gives turns, and undoes what tries have done."""
+
+import io
+import os
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from operator import attrgetter
+
+from parallel_magics import system
+from parallel_magics.worker.accesses import Use
+from parallel_magics.worker.tries.undo import TURN, Entry, UndoReader
+
+_root: str | None = None
+
+
+def _private_folder() -> str | None:
+    """One for the whole process, which goes when that ends. None if it cannot be made."""
+    global _root
+    if not (_root and os.path.isdir(_root)):  # the system may clear old files
+        try:
+            _root = tempfile.mkdtemp(prefix="parallel-magics-")
+        except OSError:
+            return None
+        system.processes.remove_after_exit(_root)
+    return _root
+
+
+class ChangedFiles:
+    """Holds the entries of the items that have not been applied."""
+
+    def __init__(self, run: int, gives_turns: bool) -> None:
+        self.folder = (root := _private_folder()) and os.path.join(root, f"{os.getpid()}-{run}")
+        self._reader = UndoReader(self.folder) if self.folder else None
+        self._entries: defaultdict[int, list[Entry]] = defaultdict(list)
+        self._needed_folders: set[str] = set()  # by items that have been applied
+        self._turn, self._position = None, -1
+        self.failed_at: tuple[int, int] | None = None  # an item whose ordered statement has raised, and its offset
+        if self.folder and gives_turns:
+            os.mkdir(self.folder, 0o700)
+            self._turn = io.FileIO(os.path.join(self.folder, TURN), "w")
+
+    def read_log(self) -> list[Entry]:
+        """Returns the entries that are new."""
+        entries = self._reader.new_entries() if self._reader else []
+        for each in entries:
+            self._entries[each.item].append(each)
+        return entries
+
+    def has_written(self, item: int) -> bool:
+        return item in self._entries
+
+    def advance(self, position: int) -> None:
+        """The items before it have been applied."""
+        if position == self._position:
+            return
+        self._position = position
+        if self._turn:
+            self._turn.seek(0)
+            self._turn.write(position.to_bytes(8, "little"))
+        for item in [each for each in self._entries if each < position]:
+            self._settle(item)
+
+    def _settle(self, item: int) -> None:
+        for each in self._entries.pop(item):
+            self._needed_folders.update([each.path] * (each.use is Use.MAKE_FOLDER))
+            if each.copy:
+                with suppress(OSError):
+                    os.remove(each.copy)
+
+    def undo(self, is_thrown_away: Callable[[int], bool]) -> Iterator[OSError]:
+        """Undo what these items have done, the latest change first. They must have stopped. Yields what goes wrong."""
+        self.read_log()
+        items = [each for each in self._entries if is_thrown_away(each)]
+        entries = [entry for item in items for entry in self._entries.pop(item)]
+        if self.failed_at and (item := self.failed_at[0]) in self._entries:  # its worker has gone on after that
+            entries += [each for each in self._entries[item] if each.offset >= self.failed_at[1]]
+            self._entries[item] = [each for each in self._entries[item] if each.offset < self.failed_at[1]]
+        staying = (each for some in self._entries.values() for each in some if each.use is Use.MAKE_FOLDER)
+        needed = self._needed_folders.union(each.path for each in staying) if entries else set()
+        for each in sorted(entries, key=attrgetter("time"), reverse=True):
+            if each.use is not Use.MAKE_FOLDER or not (each.existed or each.path in needed):
+                try:
+                    each.undo()
+                except OSError as error:
+                    yield error
+
+    def close(self) -> None:
+        if self._turn:
+            self._turn.close()
+        if self.folder and os.path.isdir(self.folder):
+            shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,0 +1,56 @@
+"""The setbacks that the checks of a try lead to, in the user's words."""
+
+from parallel_magics.backends.checks.meetings import Meeting
+from parallel_magics.errors import ParallelWarning
+from parallel_magics.jobs.run import Setback
+from parallel_magics.worker.messages import GIVES_UP, NEEDS_HASH, Action, Change
+
+DRAWS = Setback(
+    "its items draw from a seeded generator inside calls, and only the kernel can give the serial numbers",
+    "With --seed N each item draws numbers of its own, in the workers.",
+)
+DEAR_COPIES = Setback("its items and results take longer to copy than to run", is_about_speed=True)
+ITEM_FAILED = Setback("an item failed in a worker")
+FILES_ON_BOTH_SIDES = Setback("its iterations use files both in a worker and, before that, in an ordered call")
+_OWN_PATHS = "A path for each item would be faster."
+
+
+def for_variable(name: str) -> Setback:
+    return Setback(f"its items change `{name}`", "Return the values instead.", name if name.isidentifier() else None)
+
+
+def for_change(change: Change) -> Setback:
+    name = change.variable
+    if name is None:
+        whose = "that other items hold too" if change.item is None else "in place"
+        return Setback(f"an item changes a {change.type_name} {whose}")
+    if not name.replace(".", "").isidentifier():
+        return Setback(f"its items change {name}", "Return the values instead.")
+    return for_variable(name)
+
+
+def for_action(action: Action, has_break: bool) -> Setback:
+    if action.words == GIVES_UP:
+        return DEAR_COPIES
+    if action.words == NEEDS_HASH:
+        return Setback(f"its items {action.words}", "zlib.crc32(text.encode()) is the same in every process.")
+    if has_break:
+        why = f"its items {action.words}, which one past a `break` must not do"
+        return Setback(why, "If that would do no harm, add --allow-break.")
+    return Setback(f"its items {action.words}, which must not happen twice, or out of turn")
+
+
+def for_path(name: str) -> Setback:
+    return Setback(f"its items take turns at {name}", _OWN_PATHS)
+
+
+def remark_on_turns(name: str) -> str:
+    return f" The items took turns at {name}. {_OWN_PATHS}"
+
+
+def out_of_turn(meeting: Meeting) -> ParallelWarning:
+    return ParallelWarning(
+        f"Items {meeting.first} and {meeting.second} have both used {meeting.name}, and not in turn. "
+        "So the file, and what was read from it, may be wrong.\n"
+        "Give each item a path of its own, or return the data and write it afterwards."
+    )

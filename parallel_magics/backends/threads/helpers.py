@@ -1,0 +1,147 @@
+"""Finds what the user's functions do to shared variables, and rewrites those statements so that they keep their order.
+
+Threads work on the real objects, and a call cannot be thrown away. So unlike for workers, this rests on the syntax.
+"""
+
+import ast
+import copy
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+from parallel_magics.transfer.origin import code_of
+from parallel_magics.transfer.recompiling import Source, source_of
+
+MARK = "\0shared data"  # the constant that stands for a `SharedUses`
+_ADDING = frozenset({"append", "appendleft", "extend", "extendleft", "add", "update"})
+_CHANGING = _ADDING | {"clear", "discard", "insert", "pop", "popleft", "remove", "setdefault", "sort"}
+_OPERATORS = {ast.Add: "iadd", ast.Sub: "isub", ast.Mult: "imul", ast.BitOr: "ior"}
+
+Variable = tuple[str, str]  # "global", "local" or "attribute", and a name
+
+
+class Helper:
+    """One function of the user's, with its syntax."""
+
+    def __init__(self, function: FunctionType, source: Source) -> None:
+        self.function, self._source, code = function, source, code_of(function)
+        self._locals = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+        self._given = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_freevars}
+        self.added_to, self.changed, self.rebound, self.used = (set[Variable]() for _ in range(4))
+        for statement in source.body:
+            self._read(statement)
+
+    @classmethod
+    def of(cls, function: FunctionType) -> "Helper | None":
+        source = source_of(code := code_of(function), code.co_filename)
+        return source and cls(function, source)
+
+    def variable(self, node: ast.AST) -> Variable | None:
+        if isinstance(node, ast.Attribute):
+            return "attribute", node.attr
+        if isinstance(node, ast.Name) and (node.id in self._given or node.id not in self._locals):
+            return "local" if node.id in self._given else "global", node.id
+        return None
+
+    def addition(self, node: ast.AST) -> tuple[Any, list[tuple[str, list[Any]]]] | None:
+        """For a statement that only adds to a variable or stores into it: that variable, and the calls that do so."""
+        target: Any
+        match node:
+            case ast.Expr(ast.Call(ast.Attribute(target, name), [value], [])) if name in _ADDING:
+                calls = [(name, [value])]
+            case ast.Assign([ast.Subscript(target, key)], value):
+                calls = [("__setitem__", [key, value])]
+            case ast.AugAssign(ast.Subscript(target, key), operation, value) if type(operation) in _OPERATORS:
+                calls = [("sum", [key, ast.Constant(_OPERATORS[type(operation)]), value])]
+            case ast.AugAssign(target, operation, value) if type(operation) in _OPERATORS:
+                is_outside = (self.variable(target) or ("local",))[0] != "local"
+                return (target, [(_OPERATORS[type(operation)], [value])]) if is_outside else None
+            case _:
+                return None
+        match target:
+            case ast.Subscript(target, key):
+                calls.insert(0, ("__getitem__", [key]))
+            case ast.Call(ast.Attribute(target, "setdefault"), [key, default], []):
+                calls.insert(0, ("setdefault", [key, default]))
+        is_plain = not any(isinstance(each, ast.Slice | ast.Starred) for _, some in calls for each in some)
+        return (target, calls) if is_plain and self.variable(target) else None
+
+    def _read(self, node: ast.AST) -> None:
+        parts: Any = ast.iter_child_nodes(node)
+        if addition := self.addition(node):
+            target, calls = addition
+            self.added_to.add(self.variable(target))  # type: ignore[arg-type]
+            parts = [*ast.iter_child_nodes(target), *(each for _, some in calls for each in some)]
+        elif variable := self.variable(node):
+            self.used.add(variable)
+            if not isinstance(node.ctx, ast.Load) and variable[0] != "local":  # type: ignore[attr-defined]
+                self.rebound.add(variable)
+        match node:
+            case ast.Attribute(owner, name) if name in _CHANGING and (variable := self.variable(owner)):
+                self.changed.add(variable)
+            case ast.Subscript(owner, _, ast.Store() | ast.Del()) if variable := self.variable(owner):
+                self.changed.add(variable)
+        for part in parts:
+            self._read(part)
+
+    def rewritten(self, variables: set[Variable], rebound: set[Variable]) -> Any:
+        """Its code with calls of `SharedUses` for these variables, of which some are `rebound`."""
+        rewriter = _Rewriter(self, variables, rebound)
+        return self._source.compiled_with([rewriter.visit(each) for each in copy.deepcopy(self._source.body)])
+
+
+def _call(method: str, *arguments: ast.expr) -> ast.Call:
+    return ast.Call(ast.Attribute(ast.Constant(MARK), method, ast.Load()), list(arguments), [])
+
+
+class _Rewriter(ast.NodeTransformer):
+    """Rewrites each use of the variables in one function."""
+
+    def __init__(self, helper: Helper, variables: set[Variable], rebound: set[Variable]) -> None:
+        self._helper, self._variables, self._rebound = helper, variables, rebound
+
+    def _is_shared(self, node: ast.AST) -> bool:
+        return self._helper.variable(node) in self._variables
+
+    def _is_fixed(self, node: ast.AST) -> bool:
+        """Whether it always gives the same object, so that it may be read at any time."""
+        return self._is_shared(node) and self._helper.variable(node) not in self._rebound
+
+    def visit(self, node: Any) -> Any:
+        return ast.copy_location(self._replacement(node) or self.generic_visit(node), node)
+
+    def _replacement(self, node: Any) -> Any:
+        if (addition := self._helper.addition(node)) and self._is_shared(addition[0]):
+            return self._put_off(node, *addition)
+        match node:
+            case ast.Compare(_, [ast.In() | ast.NotIn()], [table]) if self._is_fixed(table):
+                return ast.Compare(self.visit(node.left), node.ops, [_call("entries", self.generic_visit(table))])  # type: ignore[arg-type]
+            case ast.Subscript(table, key, ast.Load()) | ast.Attribute(table, "get" as key) if self._is_fixed(table):
+                is_state = isinstance(key, ast.Constant)  # which one item leaves for the next
+                node.value = _call("use" if is_state else "entries", self.generic_visit(table))  # type: ignore[arg-type]
+                if isinstance(node, ast.Subscript):
+                    node.slice = self.visit(key)
+                return node
+            case ast.Assign([ast.Name() as target], value) if self._is_shared(target):
+                return ast.Assign([target], _call("in_turn", self.visit(value)))
+            case ast.Name(_, ast.Load()) if self._is_fixed(node):
+                return _call("use", node)
+            case ast.Name(_, ast.Load()) if self._is_shared(node):
+                return ast.BoolOp(ast.Or(), [_call("in_turn", ast.Constant(None)), node])
+            case ast.Attribute(owner, name, context) if self._is_shared(node):
+                return ast.Attribute(_call("owner", self.visit(owner)), name, context)
+        return None
+
+    def _put_off(self, node: ast.stmt, target: Any, calls: list[tuple[str, list[Any]]]) -> Any:
+        if isinstance(node, ast.AugAssign) and node.target is target:
+            owner = self.visit(target.value) if isinstance(target, ast.Attribute) else ast.Constant(None)
+            name, (operation, [value]) = self._helper.variable(target)[1], calls[0]  # type: ignore[index]
+            return ast.Expr(_call("total", owner, ast.Constant(name), ast.Constant(operation), self.visit(value)))
+        if not self._is_fixed(target):
+            return None
+        chain = (ast.Tuple([ast.Constant(name), *map(self.visit, some)], ast.Load()) for name, some in calls)
+        return ast.Expr(_call("edit", self.generic_visit(target), *chain))  # type: ignore[arg-type]
+
+
+def helpers_of(functions: list[FunctionType]) -> Iterator[Helper]:
+    return filter(None, map(Helper.of, functions))

@@ -1,0 +1,189 @@
+"""Keeps the order of the items in what the user's functions do to shared data, while threads run them."""
+
+import _thread
+import functools
+import operator
+import threading
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from parallel_magics.backends.threads import calls
+from parallel_magics.backends.threads.calls import Call, Outcome, Work
+from parallel_magics.backends.threads.helpers import MARK, Helper, Variable, helpers_of
+from parallel_magics.backends.threads.turns import Turns
+from parallel_magics.patches import Patches
+from parallel_magics.transfer.attributes import attributes_of, holds_users_data
+from parallel_magics.transfer.callees import Callees
+from parallel_magics.transfer.names import names_in
+from parallel_magics.transfer.origin import code_of
+from parallel_magics.transfer.recompiling import with_constants
+from parallel_magics.transfer.tracking.recorders import ADDING, TABLES
+
+_CONTAINERS = (*ADDING, *TABLES)
+_LOCKS = (_thread.LockType, _thread.RLock, threading.Condition, threading.Semaphore, threading.Barrier, threading.Event)
+_ABSENT = object()
+
+
+def has_locks(code: Callees) -> bool:
+    return any(issubclass(type(each), _LOCKS) for each in code.objects)
+
+
+def _may_change(code: Callees) -> bool:
+    """A quick test, which spares most functions from being parsed."""
+    found = [names_in(code_of(each)) for each in code.functions]
+    has_stores = any(each.written or each.stored_into or each.stored_attributes for each in found)
+    return has_stores or any(type(each) in _CONTAINERS for each in code.objects)
+
+
+def rewrite_helpers(work: Work, turns: Turns, patches: Patches) -> None:
+    """Until the patches are undone, the functions that use changing variables have code that keeps their order."""
+    code = work.helpers
+    helpers = list(helpers_of(code.functions)) if _may_change(code) else []
+    owners = [each for each in code.objects if holds_users_data(each if isinstance(each, type) else type(each))]
+    added, changed, rebound, used = (
+        {each for helper in helpers for each in getattr(helper, kind) if _counts(helper, each)}
+        for kind in ("added_to", "changed", "rebound", "used")
+    )
+    homes = [each.function.__globals__ for each in helpers]
+    holders = {"global": homes, "attribute": list(map(attributes_of, owners))}
+    variables, containers = set[Variable](), {id(each) for each in work.arguments}
+    for variable in (added | changed | rebound) if turns.may_wait else added - used:
+        values = [each[variable[1]] for each in holders.get(variable[0], ()) if variable[1] in each]
+        found = {id(each) for each in values if type(each) in _CONTAINERS}
+        is_counted = variable in added and any(isinstance(each, int | float | str) for each in values)
+        if found or is_counted or variable in rebound or (variable[0] == "local" and work.arguments):
+            variables.add(variable)
+            containers |= found
+        if is_counted and variable[0] == "global":  # `+=` gives it a new object
+            rebound.add(variable)
+    tables, owner_ids = dict[int, _Table](), set(map(id, owners))
+    for helper in (each for each in helpers if not variables.isdisjoint(each.added_to | each.used)):
+        uses = SharedUses(turns, helper.function.__globals__, containers, owner_ids, tables)
+        with warnings.catch_warnings(action="ignore"):  # the compiler takes the mark for a mistake
+            made = helper.rewritten(variables, rebound)
+        if made:
+            function = helper.function
+            patches.on_undo(
+                _put_back, function, function.__code__, made := with_constants(made, {MARK: uses}, code_of(function))
+            )
+            function.__code__ = made
+
+
+def _counts(helper: Helper, variable: Variable) -> bool:
+    """A constructor sets the attributes of a new object."""
+    return not (helper.function.__name__ in ("__init__", "__post_init__") and variable[0] == "attribute")
+
+
+def _put_back(function: Any, before: object, ours: object) -> None:
+    if function.__code__ is ours:
+        function.__code__ = before
+
+
+class _Table:
+    """Who is at which keys of one dict or set."""
+
+    def __init__(self) -> None:
+        self.readers: set[int] = set()  # the items that have come to it
+        self.claims: dict[Any, int] = {}  # the latest item that has stored each key, or may be about to
+        self.own: dict[int, dict[Any, Any]] = {}  # what each item has stored. `_ABSENT` if its value is not known
+
+
+class SharedUses:
+    """The rewritten code calls this. Outside a call, and for an object that is not shared, each method acts at once."""
+
+    def __init__(
+        self, turns: Turns, home: dict[str, Any], containers: set[int], owners: set[int], tables: dict[int, _Table]
+    ) -> None:
+        self._turns, self._home, self._containers, self._owners, self._tables = turns, home, containers, owners, tables
+
+    def in_turn(self, value: Any) -> Any:
+        if call := calls.current.get():
+            self._turns.take(call)
+        return value
+
+    def use(self, container: Any) -> Any:
+        return self.in_turn(container) if id(container) in self._containers else container
+
+    def owner(self, owner: Any) -> Any:
+        return self.in_turn(owner) if id(owner) in self._owners else owner
+
+    def total(self, owner: Any, name: str, operation: str, value: object) -> None:
+        def add() -> None:
+            if owner is None:
+                self._home[name] = getattr(operator, operation)(self._home[name], value)
+            else:
+                setattr(owner, name, getattr(operator, operation)(getattr(owner, name), value))
+
+        call = calls.current.get()
+        self._turns.put_off(call, add) if call and (owner is None or id(owner) in self._owners) else add()
+
+    def edit(self, container: Any, *chain: tuple[Any, ...]) -> None:
+        """Each link is a method's name and its arguments."""
+        if not (call := calls.current.get()) or id(container) not in self._containers:
+            return _edit(container, chain)
+        (name, key, *rest), last = chain[0], chain[-1]
+        if last[0].startswith(("extend", "update")):  # the call may change what it has passed
+            chain = (*chain[:-1], (last[0], last[1].copy() if isinstance(last[1], dict) else list(last[1])))
+        if isinstance(container, dict | set):
+            with self._turns.changed:
+                table = self._tables.setdefault(id(container), _Table())
+                keys: Iterable[Any] = list(chain[0][1]) if name == "update" else [key]
+                for each in keys:
+                    table.claims[each] = max(call.index, table.claims.get(each, 0))
+                    table.own.setdefault(call.index, {})[each] = rest[0] if name == "__setitem__" else _ABSENT
+        self._turns.put_off(call, functools.partial(_edit, container, chain))
+
+    def entries(self, container: Any) -> Any:
+        if not (call := calls.current.get()) or call.has_turn or id(container) not in self._containers:
+            return container
+        if not isinstance(container, dict | set):
+            return self.in_turn(container)
+        return _Entries(self._turns, call, container, self._tables.setdefault(id(container), _Table()))
+
+
+def _edit(container: Any, chain: tuple[tuple[Any, ...], ...]) -> None:
+    for name, *arguments in chain:
+        if name == "sum":
+            container[arguments[0]] = getattr(operator, arguments[1])(container[arguments[0]], arguments[2])
+        else:
+            container = getattr(container, name)(*arguments)
+
+
+class _Entries:
+    """A dict or a set as one call reads it. The call waits only if an earlier one is at the same key."""
+
+    def __init__(self, turns: Turns, call: Call, container: Any, table: _Table) -> None:
+        self._turns, self._call, self._container, self._table = turns, call, container, table
+
+    def _earlier_have_come(self) -> bool:
+        earlier = (each for index, each in list(self._turns.running.items()) if index < self._call.index)
+        return all(each.index in self._table.readers or each.outcome is not Outcome.PENDING for each in earlier)
+
+    def _holder(self, key: object) -> Any:
+        """Where the key is to be looked up."""
+        turns, table, index = self._turns, self._table, self._call.index
+        if (own := table.own.get(index, {}).get(key, _ABSENT)) is not _ABSENT:
+            return {key: own}
+        with turns.changed:
+            if index not in table.readers:
+                turns.wait(self._call, self._earlier_have_come)
+                table.readers.add(index)
+                turns.changed.notify_all()
+            claimant = table.claims.get(key, -1)
+            is_contested = key in table.own.get(index, ()) or (claimant >= turns.position and claimant != index)
+            value = self._container.get(key, _ABSENT) if isinstance(self._container, dict) else None
+            if key not in self._container or isinstance(value, int | float):  # it may be about to store the key
+                table.claims[key] = max(index, claimant)
+        if is_contested or (value is _ABSENT and getattr(self._container, "default_factory", None)):
+            turns.take(self._call)
+        return self._container
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._holder(key)
+
+    def __getitem__(self, key: object) -> Any:
+        return self._holder(key)[key]
+
+    def get(self, key: object, default: object = None) -> Any:
+        return self._holder(key).get(key, default)

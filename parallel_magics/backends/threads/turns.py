@@ -1,0 +1,81 @@
+"""Puts what calls do to shared data and files into the order of the items.
+
+An addition is put off: it becomes an event of its call, and is made when that call's output is shown. Before any other
+use, a call waits until all earlier ones have been applied.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from parallel_magics.backends.threads.calls import Call, Outcome
+from parallel_magics.worker.messages import LATER, Event
+
+_PATIENCE = 120.0  # seconds in which no item has been applied; the earliest may need a lock that a waiting one holds
+
+
+class _Once:
+    """An action that the call itself or the job's thread may come to first."""
+
+    def __init__(self, action: Callable[[], object], lock: threading.Condition) -> None:
+        self._action: Callable[[], object] = action
+        self._lock = lock
+
+    def __call__(self) -> None:
+        with self._lock:
+            action, self._action = self._action, bool
+            action()
+
+
+class Turns:
+    """The calls of one run wait here."""
+
+    def __init__(self, position: int, may_wait: bool) -> None:
+        """Tasks cannot wait, and nor may threads that could be holding a lock of the user's."""
+        self.position, self.may_wait, self.changed = position, may_wait, threading.Condition()
+        self.running: dict[int, Call] = {}  # the run's own
+        self.late_events: deque[Event] = deque()
+        self._is_over = False
+
+    def advance(self, position: int) -> None:
+        with self.changed:
+            self.position = position
+            self.changed.notify_all()
+
+    def close(self) -> None:
+        with self.changed:
+            self._is_over = True
+            self.changed.notify_all()
+
+    def put_off(self, call: Call, action: Callable[[], object]) -> None:
+        if call.has_turn or self._is_over or call.outcome is not Outcome.PENDING:
+            action()
+        else:
+            call.owed.append(once := _Once(action, self.changed))
+            call.emit(LATER, once)
+
+    def put_off_for(self, call: Call, action: Callable[[], object]) -> None:
+        """For another call, which may have ended, and whose events the job may have taken."""
+        call.owed.append(once := _Once(action, self.changed))
+        self.late_events.append(Event(call.index, 0, LATER, once))
+
+    def wait(self, call: Call, condition: Callable[[], bool]) -> None:
+        """Wait until the condition holds, or the call's turn has come."""
+        with self.changed:
+            call.is_waiting, since, position = True, time.perf_counter(), self.position
+            self.changed.notify_all()
+            while self.may_wait and type(call.runner) is int and not (self._is_over or self.position >= call.index):
+                since, position = (since if position == self.position else time.perf_counter()), self.position
+                if condition() or time.perf_counter() > since + _PATIENCE:
+                    break
+                self.changed.wait(0.1)
+            call.is_waiting = False
+
+    def take(self, call: Call) -> None:
+        """Wait for the call's turn, and do what it has put off."""
+        if not call.has_turn:
+            self.wait(call, bool)
+            call.has_turn = True
+            for action in call.owed:
+                action()

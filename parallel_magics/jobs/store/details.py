@@ -1,0 +1,50 @@
+"""What code can see of an object, although its digest leaves it out.
+
+Format 1 has only the digests, and its records must still be found by them. So these details are digested apart.
+"""
+
+import dataclasses
+from contextlib import suppress
+from typing import Any
+
+from parallel_magics.transfer.attributes import (
+    attributes_of,
+    holds_users_data,
+    is_cache_name,
+    is_library_class,
+    without_caches,
+)
+from parallel_magics.transfer.contents import Parts
+from parallel_magics.transfer.kinds import loaded
+from parallel_magics.transfer.origin import is_users
+
+_ADDRESSES = ("base_url", "_base_url", "api_base", "endpoint", "endpoint_url", "url", "host", "port", "model")
+
+
+def details_of(obj: Any, parts: Parts, is_opaque: bool) -> list[Any]:
+    """`parts` are those of its digest. An object `is_opaque` if only its type counts there."""
+    cls = type(obj)
+    if isinstance(obj, type):
+        fields = dataclasses.fields(obj) if is_users(obj) and dataclasses.is_dataclass(obj) else ()
+        return [(each.name, dict(each.metadata)) for each in fields if each.metadata]
+    if is_opaque:
+        return [getattr(obj, "value", None)] if isinstance(obj, loaded("ipywidgets", "Widget")) else _address(obj)
+    has_attributes = parts.tag == "object" and (is_users(cls) or type(list(parts.values)[3]) is list)
+    if not has_attributes:  # to ask would give some objects a `__dict__`, which changes their pickle
+        return []
+    attributes = attributes_of(obj)
+    found: list[Any] = [tuple(attributes)] if holds_users_data(cls) and len(attributes) > 1 else []
+    if is_library_class(cls):
+        found += [(name, each) for name, each in without_caches(cls, attributes).items() if is_cache_name(name)]
+    return found
+
+
+def _address(client: object) -> list[Any]:
+    """boto3 has it in `meta`. SQLAlchemy leaves the password out of its text."""
+    found = []
+    for holder in (client, attributes_of(client).get("meta")):
+        for name in _ADDRESSES:
+            with suppress(Exception):
+                if isinstance(value := getattr(holder, name), str | int) or "URL" in type(value).__name__:
+                    found.append((name, str(value)))
+    return found

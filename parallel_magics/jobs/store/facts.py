@@ -1,0 +1,57 @@
+"""What a kept item has used besides its code and values: files, and variables of the environment."""
+
+import os
+from collections.abc import Collection, Iterable
+
+from parallel_magics.jobs.store.digests import digest
+from parallel_magics.jobs.store.secrets import is_secret_variable
+from parallel_magics.worker import accesses
+from parallel_magics.worker.accesses import Use
+from parallel_magics.worker.messages import Event, Trace
+
+Fact = tuple[str, str, object]  # a kind, a path or a name, and what must still be so
+_OF_THE_SESSION = ("JPY_", "PYTEST_", "SSH_", "TERM")  # libraries read these, and each kernel has others
+
+
+def _variable(name: str) -> bytes | None:
+    return None if (value := os.environ.get(name)) is None else digest(value.encode(errors="surrogateescape"))
+
+
+def _movable(path: str) -> str:
+    """A project may move to another folder, with its store."""
+    return path.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def facts_of(events: Iterable[Event]) -> list[Fact]:
+    """Call it when the item has ended. A file that it has written counts as it has left it."""
+    facts: dict[tuple[str, str], object] = {}
+    written: dict[str, None] = {}
+    for _, _, kind, content in events:
+        if kind == Trace.VARIABLE:
+            name, _, by_user = content
+            if not is_secret_variable(name) and (by_user or not name.startswith(_OF_THE_SESSION)):
+                facts["variable", name] = _variable(name)
+        elif kind == Trace.PATH and content[1] < Use.REPLACE:
+            facts.setdefault(("listed" if content[1] is Use.LIST else "read", content[0]), content[2])
+        elif kind == Trace.PATH:
+            written[content[0]] = None
+    for path in written:
+        facts.pop(("listed", os.path.dirname(path)), None)
+        facts.pop(("read", path), None)
+        facts.update({("written", path): True} if os.path.exists(path) else {})
+    for kind, path in [key for key, value in facts.items() if key[0] == "read" and value is None]:
+        facts[kind, path] = accesses.stamp(path)  # a program that it has started may have made the file
+    return [(kind, name if kind == "variable" else _movable(name), value) for (kind, name), value in facts.items()]
+
+
+def changed(facts: Collection[Fact], gone: set[str]) -> str | None:
+    """Why the item must run again, if it must. It adds to the files that were `gone`, which an item may make anew."""
+    gone.update(name for kind, name, _ in facts if kind == "written" and not os.path.exists(name))
+    for kind, name, value in facts:
+        if kind == "variable" and _variable(name) != value:
+            return f"the variable {name} of the environment has changed"
+        if kind == "written" and name in gone:
+            return f"the file {name!r}, which one wrote, is gone"
+        if kind in ("read", "listed") and accesses.stamp(name, Use.LIST if kind == "listed" else Use.READ) != value:
+            return f"{name!r} has changed"
+    return None

@@ -1,0 +1,53 @@
+"""Takes back what a failed iteration has done in the kernel, so that a resume can run it from its first line."""
+
+import io
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from parallel_magics.loops.runtime import finals
+from parallel_magics.loops.runtime.variables import Variables
+from parallel_magics.loops.worker.history import Mark
+from parallel_magics.transfer.handlers import tracker_for
+from parallel_magics.transfer.tracking.changes import Delta, Watch, apply_delta, same_value
+
+_LARGEST_COPIED = 256 << 20  # bytes of an array or a tensor
+
+
+class Unfinished:
+    """Some variables and an item, as they were before the iteration's ordered statements ran."""
+
+    def __init__(self, variables: Variables, names: Iterable[str], item: object) -> None:
+        self._variables, self._before = variables, {name: variables.get(name, Mark.GONE) for name in names}
+        self._after: dict[str, Any] = {}
+        self._watch = Watch().add([item, *self._before.values()])
+        self._earlier: dict[int, Delta] = {}
+        self.is_whole = True  # all that the statements have changed can be taken back
+        for key, (obj, _, state, _) in self._watch.entries.items():
+            with suppress(Exception):
+                if _can_be_copied(obj):
+                    self._earlier[key] = obj, *tracker_for(type(obj)).save(obj, state, state)  # type: ignore[union-attr, misc]
+
+    def settle(self) -> None:
+        """Call it when the statements have run. It keeps only what they have changed."""
+        now = {name: self._variables.get(name, Mark.GONE) for name in self._before}
+        self._after = {name: value for name, value in now.items() if not same_value(value, self._before[name])}
+        self._before = {name: self._before[name] for name in self._after}
+        changed = [id(obj) for obj, _ in self._watch.changed()]
+        self._earlier = {key: self._earlier[key] for key in changed if key in self._earlier}
+        self._watch.entries = {key: self._watch.entries[key] for key in self._earlier}
+        self.is_whole = len(self._earlier) == len(changed)
+
+    def take_back(self) -> None:
+        """What the user has changed since stays as it is."""
+        edited = {id(obj) for obj, _ in self._watch.changed()}
+        for key in self._earlier.keys() - edited:
+            apply_delta(*self._earlier[key])
+        for name, value in self._after.items():
+            if same_value(self._variables.get(name, Mark.GONE), value):
+                finals.bind(self._variables, name, self._before[name])
+
+
+def _can_be_copied(obj: Any) -> bool:
+    """To put a file's position back would not take back what was written."""
+    return not (isinstance(obj, io.IOBase) or (hasattr(type(obj), "nbytes") and obj.nbytes > _LARGEST_COPIED))

@@ -1,0 +1,279 @@
+"""Sees which files and variables of the environment an item uses, in a worker or in the kernel.
+
+It wraps the few functions that do so. An audit hook would see a little more, but Python calls one for each `id()`,
+which made packing half as slow again.
+"""
+
+import builtins
+import enum
+import functools
+import io
+import os
+import re
+import stat
+import sys
+import sysconfig
+import threading
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from contextvars import ContextVar
+from operator import or_
+from types import FrameType, ModuleType
+from typing import Any, Protocol
+
+from parallel_magics import system
+from parallel_magics.patches import Patches
+from parallel_magics.transfer.adapters import ipython_
+from parallel_magics.transfer.origin import is_library_file, module_dict
+from parallel_magics.worker.environment.imports import importer
+
+_STAT, _LISTDIR = os.stat, os.listdir
+_MODES = {"w": os.O_WRONLY | os.O_TRUNC, "a": os.O_WRONLY | os.O_APPEND, "x": os.O_WRONLY | os.O_EXCL, "+": os.O_RDWR}
+_NO_DATA = ("/proc/", "/sys/", "/dev/fd/", "/dev/null", "/dev/std", os.path.join(sysconfig.get_path("stdlib"), ""))
+_CACHE_OR_LOCK = re.compile(r"cach(?:e|ing)|(?<![a-z])(?:file|inter)?lock|joblib\._store", re.IGNORECASE)
+_OF_MAPPINGS = ("os", "collections.abc")  # the modules through which `os.getenv` and `environ.get` come
+
+
+class Use(enum.IntEnum):
+    """What an item does with a path. Those from `REPLACE` on change something."""
+
+    READ = 0  # or only asks whether the file is there
+    LIST = 1
+    REPLACE = 2
+    APPEND = 3
+    UPDATE = 4  # in place
+    REMOVE = 5
+    MAKE_FOLDER = 6
+
+
+class Listener(Protocol):
+    """Is told of each access just before it happens, and may raise to prevent it."""
+
+    def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> Callable[[Any], object] | None:
+        """If the call `opens` a file object, this may return a function that is to be given that."""
+
+    def on_variable(self, name: str, is_set: bool, by_user: bool) -> None: ...
+
+
+current = ContextVar[Listener | None]("who is told of this code's accesses", default=None)
+for_all_threads: Listener | None = None  # a worker's, since an item may start threads
+_inside = threading.local()  # a listener's own accesses do not count
+_in_kernel, _users, _lock = Patches(), 0, threading.RLock()  # several jobs may watch at once
+
+
+def stamp(path: str, use: Use = Use.READ) -> tuple[int, int] | None:
+    """What tells that a file, or the list of a folder, has changed. None if there is no such thing."""
+    with suppress(OSError, ValueError):
+        if use is Use.LIST:
+            return len(names := sorted(_LISTDIR(path))), zlib.crc32(ascii(names).encode())
+        if stat.S_ISREG((facts := _STAT(path)).st_mode):
+            return facts.st_size, facts.st_mtime_ns
+    return None
+
+
+def _listener() -> Listener | None:
+    return None if getattr(_inside, "is_busy", False) else current.get() or for_all_threads
+
+
+def tell(file: Any, use: Use, caller: FrameType, opens: bool = False) -> Callable[[Any], object] | None:
+    """Tell the listener, unless `file` is no path to the user's data."""
+    if not (listener := _listener()) or not isinstance(file, str | bytes | os.PathLike):
+        return None
+    _inside.is_busy = True
+    try:
+        path = _real(os.fsdecode(file), use)
+        is_data = not (path.startswith(_NO_DATA) or f"-packages{os.sep}" in path or _is_a_librarys(path, caller))
+        return listener.on_path(path, use, caller, opens) if is_data else None
+    except (TypeError, ValueError, FileNotFoundError):  # the real call says what is wrong with the path
+        return None
+    finally:
+        _inside.is_busy = False
+
+
+def _real(path: str, use: Use) -> str:
+    folder, name = os.path.split(path if os.path.isabs(path) else os.path.join(os.getcwd(), path))
+    path = os.path.join(_real_folder(folder), name)
+    follows = name in ("", ".", "..") or (use is not Use.REMOVE and os.path.islink(path))
+    return os.path.realpath(path) if follows else path
+
+
+_real_folder = functools.lru_cache(maxsize=1024)(os.path.realpath)
+forget_folders = _real_folder.cache_clear  # a link may have changed since the last job
+
+
+def _is_a_librarys(path: str, caller: FrameType) -> bool:
+    """Libraries make their own locks and caches safe for several processes."""
+    if path.endswith((".lock", ".lck")):
+        return True
+    module = str(caller.f_globals.get("__name__"))
+    if module.startswith(("pathlib", "genericpath", "shutil", "os")) and caller.f_back:  # they act for their caller
+        return _is_a_librarys(path, caller.f_back)
+    is_hidden = f"{os.sep}.cache" in path.removeprefix(os.getcwd()) or "__pycache__" in path
+    return is_library_file(caller.f_code.co_filename) and (is_hidden or bool(_CACHE_OR_LOCK.search(module)))
+
+
+Uses = Callable[..., Iterator[tuple[Any, Use]]]  # takes the arguments of a call, and yields what that does to paths
+
+
+def _use_of(how: object) -> Use:
+    flags = how if isinstance(how, int) else functools.reduce(or_, (_MODES.get(each, 0) for each in str(how)), 0)
+    if flags & os.O_TRUNC:
+        return Use.REPLACE
+    if flags & os.O_APPEND and not flags & os.O_RDWR:
+        return Use.APPEND
+    return Use.UPDATE if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT) else Use.READ
+
+
+def _opens(file: Any = None, mode: Any = "r", *_: Any, **named: Any) -> Iterator[tuple[Any, Use]]:
+    yield named.get("path", file), _use_of(named.get("flags", mode))
+
+
+def _opens_hdf5(_: Any, name: Any = None, mode: str = "r", *__: Any, **___: Any) -> Iterator[tuple[Any, Use]]:
+    yield name, {"r": Use.READ, "w": Use.REPLACE}.get(mode, Use.UPDATE)
+
+
+def _renames(src: Any = None, dst: Any = None, **_: Any) -> Iterator[tuple[Any, Use]]:
+    yield from ((src, Use.REMOVE), (dst, Use.REMOVE))
+
+
+def _takes(use: Use, position: int, keyword: str = "path") -> Uses:
+    def uses(*arguments: Any, **named: Any) -> Iterator[tuple[Any, Use]]:
+        yield arguments[position] if position < len(arguments) else named.get(keyword, "." * (use is Use.LIST)), use
+
+    return uses
+
+
+_OF_OS: dict[str, Uses] = {
+    "open": _opens,
+    **dict.fromkeys(("stat", "access"), _takes(Use.READ, 0)),
+    **dict.fromkeys(("listdir", "scandir"), _takes(Use.LIST, 0)),
+    **dict.fromkeys(("remove", "unlink", "rmdir"), _takes(Use.REMOVE, 0)),
+    "rename": _renames,
+    "replace": _renames,
+    **dict.fromkeys(("link", "symlink"), _takes(Use.REMOVE, 1, "dst")),
+    "mkdir": _takes(Use.MAKE_FOLDER, 0),
+}
+# These open their files in compiled code.
+_OF_LIBRARIES: dict[str, dict[str, Uses]] = {
+    "torch": dict.fromkeys(("save", "serialization.save"), _takes(Use.REPLACE, 1, "f")),
+    "h5py": {"File.__init__": _opens_hdf5},
+    "cv2": {
+        "imwrite": _takes(Use.REPLACE, 0, "filename"),
+        "imread": _takes(Use.READ, 0, "filename"),
+    },
+    "pyarrow.parquet": {
+        "ParquetWriter.__init__": _takes(Use.REPLACE, 1, "where"),
+        **dict.fromkeys(("ParquetFile.__init__", "ParquetDataset.__init__"), _takes(Use.READ, 1, "source")),
+    },
+    "pyarrow.feather": {"write_feather": _takes(Use.REPLACE, 1, "dest"), "read_table": _takes(Use.READ, 0, "source")},
+    "pyarrow.csv": {"write_csv": _takes(Use.REPLACE, 1, "output_file"), "read_csv": _takes(Use.READ, 0, "input_file")},
+}
+
+
+class _Watched:
+    """Takes the place of a function. Like a built-in one, it does not bind as a method."""
+
+    def __init__(self, real: Any, uses: Uses, module: str, name: str) -> None:
+        functools.update_wrapper(self, real)
+        self._real, self._uses, self.__module__, self.__name__ = real, uses, module, name
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        on_opened = None
+        if _listener():
+            is_relative = any(named.get(each) is not None for each in ("dir_fd", "src_dir_fd", "dst_dir_fd"))
+            for file, use in self._uses(*arguments, **named):
+                opens = self._uses is _opens and self.__module__ != "os"
+                on_opened = tell(_in_folder(file, named) if is_relative else file, use, sys._getframe(1), opens)
+        result = self._real(*arguments, **named)
+        if on_opened:
+            on_opened(result)
+        return result
+
+
+def _in_folder(file: Any, named: dict[str, Any]) -> str | None:
+    """The path of a name that is given with the descriptor of its folder, as `shutil.rmtree` gives it."""
+    with suppress(OSError, TypeError):
+        return os.path.join(system.files.path_of(named.get("dir_fd") or named["src_dir_fd"]), os.fsdecode(file))
+    return None
+
+
+class _WatchedMethod(_Watched):
+    """Takes the place of a method."""
+
+    def __get__(self, instance: object, _: object = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+
+def _watch_library(patches: Patches, module: ModuleType) -> None:
+    for path, uses in _OF_LIBRARIES[module.__name__].items():
+        *inner, name = path.split(".")
+        owner: Any = getattr(module, inner[0], None) if inner else module
+        if (real := getattr(owner, name, None)) and not isinstance(real, _Watched):
+            kind, home = (_WatchedMethod, module) if isinstance(owner, type) else (_Watched, owner)
+            patches.set(owner, name, kind(real, uses, home.__name__, name))
+
+
+def watch_libraries(when_imported: Callable[[str, Any], object], patches: Patches) -> None:
+    """Those that are not loaded yet are watched once they are."""
+    for name in _OF_LIBRARIES:
+        when_imported(name, functools.partial(_watch_library, patches))
+
+
+def _watching_environment(is_set: bool, real: Callable[..., Any]) -> Callable[..., Any]:
+    def watched(environment: Any, name: Any, *value: Any) -> Any:
+        if environment is os.environ and type(name) is str and (listener := _listener()):
+            frame = sys._getframe(1)
+            is_whole = frame.f_code.co_name in ("__iter__", "copy")
+            while frame.f_back and frame.f_globals.get("__name__") in _OF_MAPPINGS:
+                frame = frame.f_back
+            if not is_whole:
+                _inside.is_busy = True
+                try:
+                    listener.on_variable(name, is_set, not is_library_file(frame.f_code.co_filename))
+                finally:
+                    _inside.is_busy = False
+        return real(environment, name, *value)
+
+    return watched
+
+
+def watch_in_kernel(patches: Patches, namespace: dict[str, Any]) -> None:
+    """Watch until the patches are undone. IPython puts an `open` of its own in the notebook's namespace."""
+    global _users
+    with _lock:
+        _users += 1
+        patches.on_undo(_leave)
+        if not _in_kernel.are_applied:
+            forget_folders()
+            install(_in_kernel)
+            watch_libraries(functools.partial(importer.patch_when_imported, patches=_in_kernel), _in_kernel)
+            if ipython_.is_its_open(usual := namespace.get("open")):
+                _in_kernel.set(namespace, "open", _Watched(usual, _opens, "_io", "open"))
+
+
+def _leave() -> None:
+    global _users
+    with _lock:
+        _users -= 1
+        if not _users:
+            _in_kernel.undo()
+
+
+def install(patches: Patches) -> None:
+    usual = builtins.open
+    watched = _Watched(usual, _opens, io.__name__, "open")
+    for module in ("builtins", "io", "bz2", "tarfile"):  # the last two keep their own name for it
+        for name in [name for name, value in module_dict(sys.modules.get(module)).items() if value is usual]:
+            patches.set(sys.modules[module], name, watched)
+    for name, uses in _OF_OS.items():
+        patches.set(os, name, watched := _Watched(real := getattr(os, name), uses, "os", name))
+        for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
+            if real in functions:
+                functions.add(watched)
+                patches.on_undo(functions.discard, watched)
+    for name in ("__getitem__", "__setitem__", "__delitem__"):
+        patches.wrap(type(os.environ), name, functools.partial(_watching_environment, name != "__getitem__"))

@@ -1,0 +1,156 @@
+"""Gives each block of a loop the generators' states that plain Python would have, as far as those can be foreseen.
+
+The worker only guesses. It reports where each block has begun and ended, and the kernel checks that these join up.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from parallel_magics.patches import Patches
+from parallel_magics.transfer.adapters import cpython
+from parallel_magics.transfer.generators import global_source
+from parallel_magics.worker.environment.imports import importer
+from parallel_magics.worker.environment.rng import ItemGenerators
+from parallel_magics.worker.messages import Entropy, SerialDraws, Trace
+from parallel_magics.worker.output.capture import capture
+from parallel_magics.worker.tries.patterns import Pattern, Recording
+
+Key = str | int
+_SEEDING = {"numpy.random": ["seed"], "torch": ["manual_seed", "random.manual_seed"]}
+_patches = Patches()
+_on_seeding: Callable[[object], object] = bool
+
+
+class Drawn(NamedTuple):
+    """What one block has done with one generator. `--keep` stores it as a tuple."""
+
+    key: Key
+    items: int
+    start: int | None  # the mark of its first state. None if the block began by seeding it, and 0 if that was ours
+    end: Any  # None if the block has drawn numbers of its own, or has used it in a way that no state shows
+    seeds: bool  # the block has seeded it
+    after_step: bool  # it was used after one of the block's ordered statements
+    pattern: Pattern | None = None
+
+
+class SerialGenerators(ItemGenerators):
+    """With no `SerialDraws`, as in a map, it gives each block numbers of its own."""
+
+    def __init__(self, entropy: Entropy, draws: SerialDraws | None, namespace: dict[str, Any]) -> None:
+        super().__init__(entropy)
+        self._draws, self._namespace, self._learns = draws, namespace, bool(draws and draws.learns)
+        self._origins = dict(draws.origins) if draws else {}
+        self._next: dict[Key, int] = {}  # the item before which each seeded generator stands
+        self._marks: dict[Key, tuple[object, int]] = {}  # its spare and its mark there
+        self._starts: dict[Key, object] = {}  # the state of every generator, as the block has found it
+        self._at_step: dict[Key, object] | None = None  # and as its first ordered statement has
+        self._reseeded: dict[Key, bool] = {}  # with whether that came before any draw
+        self._recordings: dict[Key, tuple[Recording, object]] = {}
+        self._item = 0
+
+    def watch_seeding(self, undo: ExitStack) -> None:
+        global _on_seeding
+        if self._draws:
+            _on_seeding = self._note_seeding
+            undo.callback(globals().__setitem__, "_on_seeding", bool)
+            if not _patches.are_applied:
+                cpython.watch_seeding(_patches, lambda source, _: _on_seeding(source))
+            for module in _SEEDING:
+                importer.when_imported(module, _watch_library)
+
+    def _note_seeding(self, source: object) -> None:
+        for key, start in self._starts.items():
+            if (generator := self._generators[key][0]).source is source:
+                self._reseeded.setdefault(key, generator.state() == start)
+
+    def begin(self, index: int, attempt: int = 0) -> None:
+        self._item, self._at_step, self._reseeded = index, None, {}
+        super().begin(index, attempt)
+
+    def _seed_one(self, key: Key, index: int) -> None:
+        generator = self._generators[key][0]
+        if key in self._origins:
+            self._position(key)
+            if key == "torch":
+                self._seed_devices(index)
+        else:
+            super()._seed_one(key, index)
+        if self._draws:
+            self._starts[key] = self._seeded.pop(key, None) or generator.state()
+
+    def _position(self, key: Key) -> None:
+        assert self._draws is not None
+        generator, pattern = self._generators[key][0], self._draws.patterns.get(key)
+        if self._origins[key] is None:  # it has come with the shared data
+            self._origins[key] = generator.save()
+        if (at := self._next.get(key)) is None or at > self._item or (at < self._item and not pattern):
+            generator.restore(self._origins[key])
+            self._marks.pop(key, None)
+            at = self._draws.first
+        if pattern and at < self._item:
+            pattern.skip(generator, self._item - at)
+            self._marks.pop(key, None)
+        if key not in self._marks:
+            self._marks[key] = generator.spare(), generator.mark()
+        if self._learns:
+            self._recordings[key] = Recording(generator, self._namespace), generator.save()
+
+    def note_step(self) -> None:
+        """The running item has come to an ordered statement."""
+        if self._at_step is None:
+            self._at_step = {key: self._generators[key][0].state() for key in self._starts}
+
+    def end(self, items: int = 1) -> None:
+        starts, self._starts, self._learns = self._starts, {}, False
+        for recording, _ in self._recordings.values():
+            recording.stop()
+        for key, start in starts.items():
+            if drawn := self._drawn(key, start, items):
+                capture.emit(Trace.DRAWS, tuple(drawn))
+        self._recordings = {}
+        super().end()
+
+    def _drawn(self, key: Key, start: object, items: int) -> Drawn | None:
+        generator, is_foreseen, seeds = self._generators[key][0], key in self._origins, key in self._reseeded
+        state, (spare, mark) = generator.state(), self._marks.get(key, (None, 0))
+        on_device = key == "torch" and self._has_drawn_on_device() and not seeds
+        self._next[key] = self._item + items
+        if state == start and not on_device and (spare is None or generator.spare() == spare):
+            return None
+        after_step = self._at_step is not None and self._at_step.get(key) != state
+        if not (is_foreseen or seeds):
+            self.drawn.add(key)
+            return Drawn(key, items, 0, None, False, after_step)
+        end, has_spawned = generator.save(), type(spare) is int and generator.spare() != spare
+        if is_foreseen:
+            self._marks[key] = generator.spare(), generator.mark()
+        if self._reseeded.get(key):
+            return Drawn(key, items, None, end, True, after_step)
+        recording, saved = self._recordings.get(key, (None, None))
+        pattern = recording.pattern(saved, end, items) if recording and not seeds else None
+        return Drawn(key, items, mark, None if on_device or has_spawned else end, seeds, after_step, pattern)
+
+    @property
+    def has_drawn_seeded(self) -> bool:
+        """Whether the running block has used a seeded generator in a state that was only a guess."""
+        is_guess = self._draws is not None and self._item != self._draws.first
+        unseeded = (key for key in self._origins.keys() & self._starts.keys() if not self._reseeded.get(key))
+        return is_guess and any(self._generators[key][0].state() != self._starts[key] for key in unseeded)
+
+
+def _watch_library(module: Any) -> None:
+    def telling(real: Callable[..., Any]) -> Callable[..., Any]:
+        def seed(*arguments: Any, **keywords: Any) -> Any:
+            _on_seeding(global_source(module.__name__))
+            return real(*arguments, **keywords)
+
+        return seed
+
+    for path in _SEEDING[module.__name__]:
+        *inner, name = path.split(".")
+        owner = functools.reduce(getattr, inner, module)
+        if "numba" not in sys.modules:  # which knows the real function
+            _patches.wrap(owner, name, telling)

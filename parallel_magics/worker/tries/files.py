@@ -1,0 +1,115 @@
+"""Records what a worker's items do with files and the environment, and has them take turns at a shared file."""
+
+import io
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from types import CodeType, FrameType
+from typing import Any
+
+from parallel_magics.transfer.origin import is_library_file
+from parallel_magics.worker import accesses, actions
+from parallel_magics.worker.accesses import Use
+from parallel_magics.worker.actions import Actions
+from parallel_magics.worker.messages import Action, Checks, Permission, Trace
+from parallel_magics.worker.output.capture import capture
+from parallel_magics.worker.tries.undo import TURN, UndoLog
+
+_NAP = 0.0005
+_WORDS = {Use.APPEND: "add to", Use.UPDATE: "change", Use.REMOVE: "remove or rename", Use.MAKE_FOLDER: "make"}
+
+
+def tell_of(path: Any) -> Any:
+    """The running item is about to replace this file, by whatever means. Returns the path."""
+    accesses.tell(path, Use.REPLACE, sys._getframe(1))
+    return path
+
+
+def _may_exist(caller: FrameType) -> bool:
+    return is_library_file(caller.f_code.co_filename) and bool(caller.f_locals.get("exist_ok"))
+
+
+class ItemAccesses:
+    """Listens to the items of one job. Each access goes to the kernel as an event of its item, or into the log."""
+
+    def __init__(self, checks: Checks, item_actions: Actions, on_wait: Callable[[float], object]) -> None:
+        self._checks, self._actions, self._on_wait = checks, item_actions, on_wait
+        self._log = UndoLog(checks.folder) if checks.folder else None
+        self.running: Any = [0]  # holds the number of the running item
+        self._item, self._seen = -1, set[object]()
+        self._set_variables: set[str] = set()  # by the running block
+        self.cached_code: set[CodeType] = set()  # of the job's functions that have a cache
+        self._cached_reads: dict[str, tuple[str, Use, object]] = {}  # on which any later item may depend
+        accesses.forget_folders()
+
+    def _is_new(self, access: object) -> bool:
+        if self._item != self.running[0]:
+            self._item, self._seen = self.running[0], set()
+        is_new = access not in self._seen
+        self._seen.add(access)
+        return is_new
+
+    def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> None:
+        is_read, shared = use < Use.REPLACE, self._checks.shared_paths
+        if shared and (path in shared or (not is_read and os.path.dirname(path) in shared)):  # others list its folder
+            self._wait_for_turn()
+        if not is_read:
+            actions.excuse_disk_writes()
+        offset = capture.locate()[1] if capture.locate else 0  # what follows an ordered statement is undone by itself
+        is_covered = not self._is_new((path, use, offset))
+        if is_covered or (use is not Use.REPLACE and (path, Use.REPLACE, offset) in self._seen):
+            return
+        if is_read:
+            if use is Use.LIST or not os.path.isdir(path):
+                capture.emit(Trace.PATH, read := (path, use, accesses.stamp(path, use)))
+                if self.cached_code and any(
+                    frame.f_code in self.cached_code for frame, _ in traceback.walk_stack(caller)
+                ):
+                    self._cached_reads[path] = read
+        elif not (os.path.exists(path) and not os.path.isfile(path) and use < Use.REMOVE):  # such as a pipe
+            self._before_change(path, use, offset, caller)
+
+    def _before_change(self, path: str, use: Use, offset: int, caller: FrameType) -> None:
+        is_harmless = use is Use.MAKE_FOLDER and _may_exist(caller)
+        action = Action(self._item, f"{_WORDS.get(use, 'write to')} {os.path.basename(path)!r}")
+        is_scratch = (is_harmless and os.path.isdir(path)) or actions.is_housekeeping(caller)
+        if self._actions.permission is Permission.NOTHING and not is_scratch:
+            self._actions.forbid(action)
+        is_new = not os.path.lexists(path)
+        can_be_undone = self._log and self._log.add(self._item, offset, path, use, is_harmless)
+        if is_new and use is not Use.MAKE_FOLDER:  # to undo that undoes all that follows
+            self._seen.add((path, Use.REPLACE, offset))
+        if not (can_be_undone or is_scratch):
+            self._actions.add(action, is_repeatable=use in (Use.REPLACE, Use.MAKE_FOLDER))
+        if use is not Use.MAKE_FOLDER:
+            capture.emit(Trace.PATH, (path, use, None))
+
+    def _wait_for_turn(self) -> None:
+        assert self._checks.folder is not None
+        started = time.perf_counter()
+        while True:
+            with suppress(OSError), io.FileIO(os.path.join(self._checks.folder, TURN)) as file:
+                if int.from_bytes(file.read(8), "little") >= self.running[0]:
+                    break
+            time.sleep(_NAP)
+        self._on_wait(time.perf_counter() - started)
+
+    def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
+        if is_set and by_user:
+            self._set_variables.add(name)
+        elif (
+            not is_set and (by_user or self._checks.is_kept) and self._is_new(name) and name not in self._set_variables
+        ):
+            capture.emit(Trace.VARIABLE, (name, os.environ.get(name), by_user))
+
+    def end_block(self) -> None:
+        """Report the variables that it has set."""
+        for name in sorted(self._set_variables):
+            capture.emit(Trace.SETS_VARIABLE, (name, os.environ.get(name)))
+        self._set_variables.clear()
+        for read in self._cached_reads.values():
+            capture.emit(Trace.PATH, read)
+        self._item = -1

@@ -1,0 +1,93 @@
+"""Runs a worker's items with stand-ins in place of the shared data that they change, and collects their edits."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from parallel_magics.transfer.tracking.recorders import Call, Journal, StandIn, Table, Unknown, is_summable
+from parallel_magics.transfer.tracking.slots import Slot
+from parallel_magics.worker.actions import Forbidden
+from parallel_magics.worker.messages import Change, Trace
+from parallel_magics.worker.output.capture import capture
+
+RECORDED = "the data that items change"  # the label of a `Recorded` in the shared data
+_USE_SECONDS = 1e-6  # that it takes to record one use of a stand-in, and to make it again in the kernel
+Edit = tuple[int, tuple[Call, ...]]
+
+
+class Recorded(NamedTuple):
+    """What a run records. Edits number the containers first, and then the slots."""
+
+    containers: tuple[Any, ...]
+    slots: tuple[Slot, ...]
+    hidden: tuple[bool, ...]  # for each slot, whether an `Unknown` stands in it; else items may read its first value
+    variables: tuple[str, ...]  # through which each container and slot is reached
+
+
+class Edited(NamedTuple):
+    """The result of a map's item, with its edits. They cross together, since both may hold one object."""
+
+    result: Any
+    edits: tuple[Edit, ...]
+
+
+class ItemJournal:
+    """The stand-ins of one job. Between items every slot is as the kernel has sent it."""
+
+    def __init__(self, recorded: Recorded, namespace: dict[str, Any], report: Callable[[Change], object]) -> None:
+        self._recorded, self._namespace, self._report = recorded, namespace, report
+        self._journal = Journal(self._on_use)
+        for number, each in enumerate(recorded.containers):
+            StandIn.join(each, self._journal, number)
+        self._slots = list(enumerate(recorded.slots, len(recorded.containers)))
+        self._first = {number: slot.get(namespace) for number, slot in self._slots}
+        self._hidden = {number for (number, _), hides in zip(self._slots, recorded.hidden, strict=True) if hides}
+        self._now: dict[int, Any] = {}  # what each slot held at the last look
+
+    def _on_use(self, number: int) -> NoReturn:
+        self._report_use(number)
+        raise Forbidden
+
+    def _report_use(self, number: int) -> None:
+        self._report(Change(self._recorded.variables[number], "value", is_use=True))
+
+    def _hide(self, number: int, slot: Slot) -> None:
+        self._now[number] = unknown = Unknown(self._journal, number, adds=is_summable(self._first[number]))
+        slot.set(self._namespace, unknown)
+
+    def begin_item(self) -> None:
+        self._now = dict(self._first)
+        for number, slot in self._slots:
+            if number in self._hidden:
+                self._hide(number, slot)
+
+    def take_edits(self) -> tuple[Edit, ...]:
+        """Those since the last call."""
+        edits, self._journal.edits = self._journal.edits, []
+        for number, slot in self._slots:
+            if (value := slot.get(self._namespace)) is (before := self._now[number]):
+                continue
+            if type(value) is not Unknown:
+                edits.append((number, (("set", (value,)),)))
+                self._now[number] = value
+            elif type(before) is Unknown and value.origin is before.origin:
+                edits.append((number, (("sum", (value.steps(),)),)))
+                self._hide(number, slot)
+            else:
+                self._on_use(number)
+        return tuple(edits)
+
+    def end_item(self) -> float:
+        """Returns about how many seconds the stand-ins have cost."""
+        journal = self._journal
+        if journal.reads:
+            capture.emit(Trace.ENTRIES, journal.reads)
+        for number, slot in self._slots:
+            slot.set(self._namespace, self._first[number])
+        for each in self._recorded.containers:
+            if type(each) is Table:
+                each.end_item()
+        self._now = {}
+        for number in +journal.lent:  # a result, an edit or a variable holds one
+            self._report_use(number)
+        uses, journal.uses, journal.reads, journal.edits = journal.uses, 0, [], []
+        return uses * _USE_SECONDS

@@ -1,0 +1,176 @@
+"""Learns what one item draws from a generator, and moves the generator past other items without running them."""
+
+import importlib.util
+import pickle
+import random
+import sys
+import time
+from collections.abc import Callable, Iterable, Sized
+from contextlib import suppress
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from parallel_magics.patches import Patches
+from parallel_magics.transfer.adapters import numpy_
+from parallel_magics.transfer.generators import GLOBAL_SOURCES, global_source
+from parallel_magics.transfer.kinds import loaded
+from parallel_magics.transfer.origin import is_users, module_dict, own_file
+from parallel_magics.transfer.recipes import same
+from parallel_magics.worker.environment.rng import Generator
+from parallel_magics.worker.tries import twister
+
+_MOST_CALLS = 20_000  # an item that makes more spends much of its time on them
+_FIXED_AMOUNT = frozenset({"random", "random_sample", "rand", "ranf", "uniform", "getrandbits", "expovariate"})
+_TAKES_POPULATION = frozenset({"choice", "choices", "sample", "shuffle", "permutation"})
+_NO_DRAWS = frozenset({"seed", "getstate", "setstate", "get_state", "set_state", "spawn"})
+_SLAB = 1 << 16  # words
+
+Call = tuple[str, tuple[Any, ...], dict[str, Any]]
+
+
+class Pattern(NamedTuple):
+    """What each item is expected to draw: the same calls, or else the same number of words."""
+
+    calls: bytes = b""  # a pickled list
+    words: int = 0
+
+    def skip(self, generator: Generator, items: int) -> None:
+        if not self.calls:
+            return _skip_words(generator, items * self.words)
+        calls = [(getattr(generator.source, name), *rest) for name, *rest in pickle.loads(self.calls)]
+        for _ in range(items):
+            for method, arguments, keywords in calls:
+                method(*arguments, **keywords)
+
+
+def _skip_words(generator: Generator, count: int) -> None:
+    source, far = generator.source, twister.WORDS << twister.LEAST_POWER
+    bits = getattr(source, "bit_generator", None)
+    if type(bits).__name__.startswith("PCG64") and not bits.state["has_uint32"]:  # type: ignore[union-attr]
+        state = bits.state  # type: ignore[union-attr]
+        bits.state = state | {"state": bits.advance(count).state["state"]}  # type: ignore[union-attr]
+        return
+    if states := max(0, count - 2 * twister.WORDS) // far << twister.LEAST_POWER:
+        saved: Any = generator.save()
+        if isinstance(source, random.Random) and importlib.util.find_spec("numpy"):
+            source.setstate((saved[0], (*twister.jumped(saved[1][:-1], states).tolist(), saved[1][-1]), saved[2]))
+            count -= states * twister.WORDS
+        elif type(saved) is dict and saved.get("bit_generator") == "MT19937":
+            generator.restore(
+                saved | {"state": saved["state"] | {"key": twister.jumped(saved["state"]["key"], states)}}
+            )
+            count -= states * twister.WORDS
+    for done in range(0, count, _SLAB):
+        generator.words(min(_SLAB, count - done))
+
+
+def _words_between(generator: Generator, start: object, end: object, seconds: float) -> int | None:
+    """Find the words that follow `end` among those that follow `start`, which a block has drawn in `seconds`."""
+    generator.restore(end)
+    wanted, passed, deadline = generator.words(4), 0, time.perf_counter() + 5 * seconds + 0.02
+    generator.restore(start)
+    width, slab, count = len(wanted) // 4, generator.words(4), 256
+    while (found := slab.find(wanted)) < 0:
+        if time.perf_counter() > deadline and count == _SLAB:
+            return None
+        passed, count = passed + len(slab) // width - 4, min(4 * count, _SLAB)
+        slab = slab[-len(wanted) :] + generator.words(count)
+    return passed + found // width
+
+
+class Recording:
+    """Notes the calls that are made on one generator, through its module and through the variables that hold it."""
+
+    def __init__(self, generator: Generator, namespace: dict[str, Any]) -> None:
+        self._generator, self._patches, self._started = generator, Patches(), time.perf_counter()
+        self._calls: list[Call] = []
+        self._depth = 0  # a method of `random.Random` calls others
+        source = generator.source
+        if "numba" in sys.modules or isinstance(source, loaded("torch", "Generator")):  # it knows the real functions
+            return
+        modules = [each for name in GLOBAL_SOURCES if source is global_source(name) for each in _homes(name)]
+        objects = [each for each in namespace.values() if is_users(type(each)) or own_file(each)]
+        for variables in (namespace, *modules, *(vars(each) for each in objects if hasattr(each, "__dict__"))):
+            for name, value in list(variables.items()):
+                if value is source and not isinstance(source, random.Random):
+                    self._patches.set(variables, name, self._twin())
+                elif not isinstance(value, type | FunctionType) and _owner_of(value) is source:
+                    self._patches.set(variables, name, self._noting(value.__name__))
+        for name in _methods(source) if isinstance(source, random.Random) else ():
+            self._patches.set(vars(source), name, self._noting(name))
+
+    def _noting(self, name: str) -> Callable[..., Any]:
+        source = self._generator.source
+        method = getattr(type(source), name).__get__(source)
+        if name in _NO_DRAWS:
+            return method  # type: ignore[no-any-return]
+
+        def noted(_: object, *arguments: Any, **keywords: Any) -> Any:
+            if self._depth or len(self._calls) > _MOST_CALLS:
+                return method(*arguments, **keywords)
+            self._calls.append((name, _without_data(name, arguments), keywords))
+            if len(self._calls) > _MOST_CALLS:
+                self.stop()
+            self._depth += 1
+            try:
+                return method(*arguments, **keywords)
+            finally:
+                self._depth -= 1
+
+        noted.__name__ = name
+        return MethodType(noted, source)
+
+    def _twin(self) -> Any:
+        """An instance of a subclass of NumPy's generator, which hands each call on."""
+        source = self._generator.source
+        methods: dict[str, Any] = {name: staticmethod(self._noting(name)) for name in _methods(source)}
+        methods["__reduce_ex__"] = lambda *_: (same, (source,))
+        return type(type(source).__name__, (type(source),), methods)(numpy_.bit_generator(source))
+
+    def stop(self) -> None:
+        self._patches.undo()
+
+    def pattern(self, start: object, end: object, items: int) -> Pattern | None:
+        """What explains the step from `start` to `end`, if anything does. It leaves the generator at `end`."""
+        generator, seconds, wanted = self._generator, time.perf_counter() - self._started, self._generator.mark()
+        try:
+            for pattern in self._guesses(start, end, items, seconds):
+                generator.restore(start)
+                with suppress(Exception):
+                    pattern.skip(generator, items)
+                    if generator.mark() == wanted:
+                        return pattern
+            return None
+        finally:
+            generator.restore(end)
+
+    def _guesses(self, start: object, end: object, items: int, seconds: float) -> Iterable[Pattern]:
+        calls = self._calls
+        if len(calls) <= _MOST_CALLS and not all(name in _FIXED_AMOUNT for name, *_ in calls):
+            with suppress(Exception):
+                yield Pattern(calls=pickle.dumps(calls[: len(calls) // items]))
+        elif words := _words_between(self._generator, start, end, seconds):
+            yield Pattern(words=words // items)
+
+
+def _homes(module: str) -> list[dict[str, Any]]:
+    """The globals that hold a module's generator, or its methods."""
+    return [module_dict(sys.modules.get(name)) for name in (module, f"{module}.mtrand")]
+
+
+def _owner_of(value: object) -> object:
+    is_method = type(value).__name__ in ("method", "builtin_function_or_method")
+    return value.__self__ if is_method else None  # type: ignore[attr-defined]
+
+
+def _methods(source: object) -> list[str]:
+    return [name for name in dir(type(source)) if name[0] != "_" and callable(getattr(type(source), name))]
+
+
+def _without_data(name: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Only the length of a population decides how much is drawn."""
+    if name not in _TAKES_POPULATION or not arguments or not isinstance(arguments[0], Sized):
+        return arguments
+    if isinstance(arguments[0], loaded("numpy", "ndarray")):
+        return sys.modules["numpy"].arange(len(arguments[0])), *arguments[1:]
+    return (list(range(len(arguments[0]))) if name == "shuffle" else range(len(arguments[0]))), *arguments[1:]

@@ -1,0 +1,112 @@
+"""The log by which the kernel undoes what thrown-away tries have done to files.
+
+A worker writes an entry before it changes a file, so the log is whole even if the worker is killed.
+"""
+
+import io
+import itertools
+import os
+import pickle
+import shutil
+import stat
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from parallel_magics.worker.accesses import Use
+
+_LARGEST_UPDATED = 256 << 20  # to copy a larger file would take much longer than to change a part of it
+LOG, TURN = ".log", "turn"  # in a run's folder: each worker's log, and the number of the item whose turn it is
+
+
+class Entry(NamedTuple):
+    """An item is about to change a path."""
+
+    time: float
+    item: int
+    offset: int  # how many values the item had recorded by then
+    path: str
+    use: Use
+    existed: bool
+    is_harmless: bool = False  # it makes a folder only if there is none
+    copy: str | None = None  # where the old file is
+    length: int = 0  # of a file that is appended to
+    modified: int = 0
+    is_notice: bool = False  # it only announces the entry that follows
+
+    def undo(self) -> None:
+        """Raises `OSError`."""
+        if self.is_notice:
+            return
+        if self.use is Use.MAKE_FOLDER:
+            with suppress(OSError):  # it holds files that stay
+                os.rmdir(self.path)
+        elif not self.existed:
+            with suppress(FileNotFoundError):
+                shutil.rmtree(self.path) if os.path.isdir(self.path) else os.remove(self.path)
+        elif self.use is Use.APPEND:
+            os.truncate(self.path, self.length)
+            os.utime(self.path, ns=(time.time_ns(), self.modified))
+        elif self.copy is None:
+            os.makedirs(self.path, exist_ok=True)
+        else:
+            if self.use is Use.REMOVE and os.path.lexists(self.path):
+                os.remove(self.path)
+            shutil.copy2(self.copy, self.path, follow_symlinks=False)
+
+
+class UndoLog:
+    """One worker's part of a run's log."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._stem = folder, os.path.join(folder, f"{os.getpid()}")
+        self._numbers = itertools.count()
+
+    def add(self, item: int, offset: int, path: str, use: Use, is_harmless: bool) -> bool:
+        """Save what the path holds. Returns False if that cannot be done, so that the change would be for good.
+
+        The notice comes first. So either the kernel learns of it before it applies an earlier item, or that item
+        has finished, and what it has written is saved. The time comes last, so the earliest copy has no try's change.
+        """
+        try:
+            with suppress(FileExistsError):
+                os.mkdir(self._folder, 0o700)
+            with io.FileIO(self._stem + LOG, "a") as log:
+                notice = Entry(0.0, item, offset, path, use, existed=False, is_harmless=is_harmless, is_notice=True)
+                log.write(pickle.dumps(notice) if use is not Use.MAKE_FOLDER else b"")
+                if entry := self._saved(notice._replace(existed=os.path.lexists(path), is_notice=False)):
+                    log.write(pickle.dumps(entry._replace(time=time.perf_counter())))
+        except OSError:
+            return False
+        return entry is not None
+
+    def _saved(self, entry: Entry) -> Entry | None:
+        if not entry.existed or entry.use is Use.MAKE_FOLDER:
+            return entry
+        if stat.S_ISDIR((facts := os.lstat(entry.path)).st_mode):
+            return None if os.listdir(entry.path) else entry
+        if entry.use is Use.APPEND:
+            return entry._replace(length=facts.st_size, modified=facts.st_mtime_ns)
+        copy = f"{self._stem}-{next(self._numbers)}"
+        if facts.st_size > (_LARGEST_UPDATED if entry.use is Use.UPDATE else shutil.disk_usage(self._folder).free / 4):
+            return None
+        shutil.copy2(entry.path, copy, follow_symlinks=False)
+        return entry._replace(copy=copy)
+
+
+class UndoReader:
+    """Reads the entries of all workers of a run, as they come."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._read = folder, dict[str, int]()
+
+    def new_entries(self) -> list[Entry]:
+        entries = []
+        with suppress(FileNotFoundError):  # no item has written anything
+            for name in [each for each in os.listdir(self._folder) if each.endswith(LOG)]:
+                with open(os.path.join(self._folder, name), "rb") as log, suppress(EOFError, pickle.UnpicklingError):
+                    log.seek(self._read.get(name, 0))
+                    while True:
+                        entries.append(pickle.load(log))
+                        self._read[name] = log.tell()
+        return entries

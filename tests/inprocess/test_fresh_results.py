@@ -1,0 +1,105 @@
+"""A kept item runs again once anything that it has used is different, and only then."""
+
+from pathlib import Path
+
+import pytest
+
+SETUP = """
+    import dataclasses, glob, types
+    from pathlib import Path
+    os.environ["TEST_MODEL"] = "small"
+    os.environ.pop("TEST_UNSET", None)
+    Path("data").mkdir(), Path("data/a").write_text("1")
+    FIRST, SECOND = object(), object()
+    def fields(unit):
+        return dataclasses.make_dataclass(
+            "Row", [("x", int, dataclasses.field(metadata={"unit": unit}))], namespace={"__module__": "__main__"}
+        )
+    class Holder:
+        def __init__(self, **given): vars(self).update(given)
+    Row, holder, chosen, space = fields("m"), Holder(a=1, b=2, _cache=3), FIRST, types.SimpleNamespace(cache_size=1)
+"""
+# Each has what an item works out, and a change after which that is something else.
+CHANGES = {
+    "a file that the code finds": ("open(os.path.join('data', 'a')).read()", "Path('data/a').write_text('22')"),
+    "a file that was missing": ("os.path.exists('data/b')", "Path('data/b').touch()"),
+    "a folder's list": ("glob.glob('data/*')", "Path('data/b').touch()"),
+    "a variable of the environment": ("os.environ['TEST_MODEL']", "os.environ['TEST_MODEL'] = 'large'"),
+    "one that was not set": ("os.getenv('TEST_UNSET')", "os.environ['TEST_UNSET'] = ''"),
+    "the order of attributes": ("list(vars(holder))", "holder = Holder(b=2, a=1, _cache=3)"),
+    "an attribute that is called a cache": ("holder._cache", "holder._cache = 4"),
+    "the same in a library's object": ("space.cache_size", "space.cache_size = 2"),
+    "which sentinel": ("(chosen is FIRST, chosen is SECOND)", "chosen = SECOND"),
+    "a field's metadata": ("dataclasses.fields(Row)[0].metadata['unit']", "Row = fields('km')"),
+}
+JOBS = {
+    "a map": "out = pm.map(step, range(2), keep='k')",
+    "a map in the kernel": "out = pm.map(step, range(2), keep='k', serial=True)",
+    "a loop": "%%parallel --keep k\nout = [step(n) for n in range(2)]",
+    "a loop in threads": "%%parallel --keep k --io 2\nout = [step(n) for n in range(2)]",
+}
+
+
+@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("name", CHANGES)
+def test_an_item_runs_again_after_a_change(notebook, name, job):
+    use, change = CHANGES[name]
+    notebook.run(f"{SETUP}\n    def step(n): return {use}, os.urandom(8)")
+    for cell in (JOBS[job], "first = out", JOBS[job], "assert out == first", change, JOBS[job]):
+        notebook.run(cell)
+    notebook.run("assert out[0][0] == out[1][0] == step(0)[0] != first[0][0]")
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_an_item_runs_again_if_its_file_is_gone(notebook, job):
+    notebook.run("def step(n):\n    with open(f'{n}.out', 'w'): return os.urandom(8)")
+    for cell in (JOBS[job], "first = out\nos.remove('1.out')", JOBS[job]):
+        notebook.run(cell)
+    notebook.run("assert out[0] == first[0] and out[1] != first[1] and os.path.exists('1.out')")
+
+
+def test_a_file_that_is_read_once_counts_for_every_item(notebook):
+    notebook.run("""
+        import functools
+        def read(): return open("weights").read()
+        cached, lasting = functools.cache(read), pm.per_worker(read)
+    """)
+    for text in ("1", "22"):
+        Path("weights").write_text(text)
+        for use in ("cached", "lasting"):
+            notebook.run(f"assert pm.map(lambda n: {use}(), range(6), keep='k') == [{text!r}] * 6")
+
+
+def test_a_clients_address_counts_and_its_key_does_not(notebook):
+    pytest.importorskip("httpx")
+    job = "made += pm.map(lambda n: (client.base_url.host, os.urandom(8)), [0], keep='k', io=1)"
+    notebook.run("import httpx\nmade = []")
+    for host, key in [("first", "one-secret"), ("first", "other-secret"), ("second", "one-secret")]:
+        notebook.run(f"client = httpx.Client(base_url='http://{host}.invalid', headers={{'X-Key': '{key}'}})\n{job}")
+    notebook.run("assert made[0] == made[1] and made[2][0] == 'second.invalid'")
+
+
+def test_a_key_in_the_environment_does_not_count_and_the_folder_is_no_password(notebook, monkeypatch):
+    monkeypatch.setenv("PWD", "/the/first/folder")
+    notebook.run("def step(n): return os.environ['SERVICE_KEY'] and '/the/first/folder/a.csv', os.urandom(8)")
+    monkeypatch.setenv("SERVICE_KEY", "the-first-key")
+    notebook.run("first = pm.map(step, [0], keep='k')")
+    monkeypatch.setenv("SERVICE_KEY", "the-second-key")
+    monkeypatch.setenv("PWD", "/another/folder")
+    notebook.run("assert pm.map(step, [0], keep='k') == first")
+
+
+def test_a_kept_sweep_leaves_the_generator_as_its_last_run_did(notebook):
+    notebook.run("import random\ndef step(n): return random.seed(n) or random.random()")
+    cell = "out = [step(n) for n in range(4)]\nout, random.random()"
+    expected = notebook.run(cell).value
+    for _ in range(2):
+        notebook.run("random.seed()")
+        assert notebook.parallel(cell, "--keep k").value == expected
+    notebook.run("random.seed()")
+
+
+def test_every_item_that_has_added_to_a_file_runs_again_if_that_is_gone(notebook):
+    notebook.run("def step(n):\n    with open('log', 'a') as log: log.write(str(n))")
+    for _ in range(2):
+        notebook.run("pm.map(step, range(9), keep='k')\nassert open('log').read() == '012345678'\nos.remove('log')")

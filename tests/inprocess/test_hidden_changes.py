@@ -1,0 +1,163 @@
+"""What a call does to shared data comes out as in Python, and the work stays shared where it can."""
+
+import textwrap
+
+import pytest
+
+from tests.support.serial import compare
+
+IMPORTS = "import types, numpy as np\nfrom collections import Counter, OrderedDict, defaultdict, deque\n"
+LOOP = "out = []\nfor n in range(24):\n    out.append(step(n))"
+
+# Each has its data, and the body of the function that changes it.
+ADDITIONS = {
+    "a list": ("held = [9]", "held.append(work(n)); held.extend([n, -n])"),
+    "a deque with a limit": ("held = deque(maxlen=5)", "held.append(work(n)); held.appendleft(n)"),
+    "a set": ("held = set()", "held.add(work(n))"),
+    "a count": ("held = 0", "global held; work(n); held += 1"),
+    "a sum whose order matters": ("held = 0.0", "global held; held += [1e16, 1.0, -1e16, work(n) / 9][n % 4]"),
+    "a text": ("held = ''", "global held; held += str(work(n))"),
+    "a tally": ("held = Counter()", "held[work(n)] += 1"),
+    "groups": ("held = defaultdict(list)", "held[work(n)].append(n)"),
+    "groups by setdefault": ("held = {}", "held.setdefault(work(n), []).append(n)"),
+    "entries": ("held = {}", "held[n % 5] = work(n)"),
+    "a list in a dict": ("held = {'rows': []}", "held['rows'].append(work(n))"),
+    "an object's list and count": (
+        "class Log:\n    def __init__(self): self.rows, self.count = [], 0\n"
+        "    def add(self, x): self.rows.append(x); self.count += 1\n"
+        "    def __repr__(self): return repr(vars(self))\nheld = Log()",
+        "held.add(work(n))",
+    ),
+}
+TABLES = {
+    "a table of answers": ("held = {}", "key = n % 20\nif key not in held: held[key] = work(key)\nreturn held[key]"),
+    "an attribute with 'cache' in its name": (
+        "held = types.SimpleNamespace(_cache={})",
+        "if n not in held._cache: held._cache[n] = work(n)\nreturn held._cache[n]",
+    ),
+}
+SCRATCH = {
+    "a setting": ("held = types.SimpleNamespace(rate=0)", "held.rate = n; return work(held.rate)"),
+    "a fresh list": ("held = types.SimpleNamespace(rows=[])", "held.rows = []; held.rows.append(work(n))"),
+    "a global": ("held = 0", "global held; held = work(n); return held + 1"),
+    "the environment": (
+        "class Held:\n    def __repr__(self): return os.environ.pop('TEST_RUN')\nheld = Held()",
+        "os.environ['TEST_RUN'] = str(n); return work(int(os.environ['TEST_RUN']))",
+    ),
+}
+OTHERS = {
+    "a list that is read": ("held = []", "held.append(work(n)); return len(held)"),
+    "a count that is read": ("held = 0", "global held; held += work(n); return held"),
+    "an entry that feeds the next item": ("held = {'level': 1}", "held['level'] = held['level'] * 3 % 11 + work(n)"),
+    "a late change": ("held = {'best': 0}", "if n == 17: held['best'] = 5\nreturn work(n) + held['best']"),
+    "a tally that a late item reads": ("held = Counter()", "held[work(n)] += 1; return n == 20 and dict(held)"),
+    "a list that a late item sorts": ("held = []", "held.append(work(n)); n == 19 and held.sort()"),
+    "a read that a try swallows": ("held = []", "held.append(work(n))\ntry: return held[-1]\nexcept: return 'lost'"),
+    "an array": ("held = np.zeros(3)", "held[n % 3] += work(n)"),
+    "the order of a dict": ("held = OrderedDict(a=1, b=2)", "held.move_to_end('ab'[work(n) % 2])"),
+    "a flag": ("held = None", "global held; first = held is None; held = work(n); return first"),
+}
+SHARED = ADDITIONS | TABLES | SCRATCH
+
+
+def setup_of(name):
+    data, body = (SHARED | OTHERS)[name]
+    return f"{IMPORTS}{data}\ndef step(n):\n{textwrap.indent(body, '    ')}"
+
+
+@pytest.mark.parametrize("name", SHARED | OTHERS)
+def test_in_a_loop(notebook, name):
+    in_kernel = compare(notebook, setup_of(name), LOOP, "held, out")
+    assert in_kernel < 12 or name in OTHERS
+
+
+@pytest.mark.parametrize("name", SHARED | OTHERS)
+def test_in_a_map(notebook, name):
+    in_kernel = compare(notebook, setup_of(name), "out = spread(step, range(24))", "held, out", None)
+    assert in_kernel < 12 or name in OTHERS
+
+
+@pytest.mark.parametrize("name", ["a list", "a tally", "a table of answers", "a setting", "a list that is read"])
+def test_in_a_loop_that_is_found(notebook, name):
+    setup = f"{setup_of(name)}\ndef run(): return [step(n) for n in range(24)]"
+    compare(notebook, setup, "out = run()", "held, out")
+
+
+@pytest.mark.parametrize("name", ["a list", "a count", "groups", "a table of answers", "a setting"])
+def test_in_a_loop_that_an_option_ties_to_workers(notebook, name):
+    assert compare(notebook, setup_of(name), LOOP, "held, out", "--timeout 60") == 0
+
+
+@pytest.mark.parametrize("name", [*ADDITIONS, *TABLES, "a list that is read", "a count that is read", "a late change"])
+def test_in_threads(notebook, name):
+    compare(notebook, setup_of(name), LOOP, "held, out", "--io 6")
+
+
+def test_threads_that_only_add_still_wait_side_by_side(notebook):
+    notebook.run("""
+        import threading
+        gate, held = threading.Barrier(4, timeout=20), []
+        sys.modules["gates"] = __import__("types").SimpleNamespace(wait=gate.wait)
+        def step(n):
+            held.append(n)
+            sys.modules["gates"].wait()
+            held.append(-n)
+    """)
+    notebook.parallel("for n in range(1, 5): step(n)", "--io 4")
+    notebook.run("del sys.modules['gates']\nassert held == [1, -1, 2, -2, 3, -3, 4, -4]")
+
+
+def test_a_cheap_call_that_changes_its_object_is_ordered_and_its_argument_is_shared(notebook):
+    setup = """
+        class Mean:
+            count = value = 0
+            def learn(self, x):
+                self.count += 1
+                self.value += (x - self.value) / self.count
+        mean = Mean()
+    """
+    assert compare(notebook, setup, "for n in range(24): mean.learn(work(n))", "vars(mean)") < 12
+
+
+def test_the_body_sees_what_a_call_has_added_so_far(notebook):
+    cell = "out = []\nfor n in range(24):\n    step(n)\n    out.append(len(held))"
+    compare(notebook, setup_of("a list"), cell, "held, out")
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "held = 0\ndef step(n):\n    global held\n    held += work(n)\n    return held",
+        "held = {0: [], 1: []}\ndef step(n):\n    held[n % 2].append(work(n))\n    return held[n % 2]",
+    ],
+)
+def test_a_temporary_gets_the_real_value_of_what_a_call_has_added_to(notebook, setup):
+    compare(notebook, setup, "for n in range(24):\n    last = step(n)", "held, last")
+
+
+def test_an_added_object_is_the_one_that_the_item_returns(notebook):
+    setup = "held = []\ndef step(n):\n    held.append(row := [work(n)])\n    return row"
+    assert compare(notebook, setup, LOOP, "held, [a is b for a, b in zip(held, out)]") < 12
+
+
+@pytest.mark.parametrize(("stop", "raises"), [("if n == 13: break", None), ("fail(n)", "ZeroDivisionError")])
+def test_nothing_is_added_past_a_break_or_an_error(notebook, stop, raises):
+    setup = f"{setup_of('a list')}\ndef fail(n): return 1 / (n - 13)"
+    compare(notebook, setup, f"for n in range(24):\n    step(n)\n    {stop}", "held, n", raises=raises)
+
+
+def test_a_module_of_the_users_own_keeps_its_list_and_its_count(notebook, tmp_path, monkeypatch):
+    text = "seen, calls = [], 0\ndef note(x):\n    global calls\n    calls += 1\n    seen.append(x)\n"
+    (tmp_path / "notes_of_mine.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    setup = "import notes_of_mine as notes\nnotes.seen.clear(); notes.calls = 0\ndef step(n): notes.note(work(n))"
+    compare(notebook, setup, LOOP, "notes.seen, notes.calls")
+    notebook.run("del sys.modules['notes_of_mine']")
+
+
+def test_a_call_in_the_kernel_that_sets_what_a_later_line_reads_is_ordered_with_it(notebook):
+    setup = (
+        f"{IMPORTS}held = types.SimpleNamespace(by=0)\ndef tune(total): held.by = total\ndef step(n): return held.by"
+    )
+    cell = "out = []\nfor n in range(9):\n    if len(out) > 5: tune(sum(out) + 1)\n    out.append(step(n) + work(n))"
+    compare(notebook, setup, cell, "held, out")

@@ -1,0 +1,78 @@
+"""The parts by which a try is checked or undone, each by itself."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+
+from parallel_magics.backends.checks.meetings import Meetings
+from parallel_magics.worker.accesses import Use
+from parallel_magics.worker.environment import rng
+from parallel_magics.worker.tries import twister
+from parallel_magics.worker.tries.patterns import Pattern, Recording
+from parallel_magics.worker.tries.undo import UndoLog, UndoReader
+
+FAR = (twister.WORDS << twister.LEAST_POWER) * 3 + 12_345
+SOURCES = {
+    "random": (lambda: random.Random(1), lambda source, n: source.getrandbits(32 * n)),
+    "RandomState": (lambda: np.random.RandomState(1), lambda source, n: source.bytes(4 * n)),
+    "PCG64": (lambda: np.random.default_rng(1), lambda source, n: source.random(n)),
+}
+
+
+@pytest.mark.parametrize("words", [1, 623, 625, FAR])
+@pytest.mark.parametrize("name", SOURCES)
+def test_to_skip_words_is_the_same_as_to_draw_them(name, words):
+    make, draw = SOURCES[name]
+    drawn, skipped = make(), make()
+    draw(drawn, 5), draw(skipped, 5), draw(drawn, words)
+    Pattern(words=words).skip(rng.adapt(skipped), 1)
+    assert [skipped.random() for _ in range(700)] == [drawn.random() for _ in range(700)]
+
+
+@pytest.mark.parametrize("item", ["dice.random()", "dice.normal(size=3), dice.integers(5)", "dice.shuffle([1, 2, 3])"])
+def test_what_one_item_has_drawn_tells_where_the_tenth_begins(item):
+    variables, plain = {"dice": (source := np.random.default_rng(2))}, {"dice": np.random.default_rng(2)}
+    generator = rng.adapt(source)
+    start, recording = generator.save(), Recording(generator, variables)
+    exec(item, variables)
+    recording.stop()
+    recording.pattern(start, generator.save(), 1).skip(generator, 9)
+    exec(f"for _ in range(10): {item}", plain)
+    assert variables["dice"] is source and source.random() == plain["dice"].random()
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "meets"),
+    [
+        (Use.READ, Use.READ, False),
+        (Use.READ, Use.REPLACE, True),
+        (Use.APPEND, Use.APPEND, True),
+        (Use.REPLACE, Use.READ, True),
+    ],
+)
+def test_two_items_meet_at_a_path_if_either_writes_and_they_overlap(first, second, meets):
+    for item, begun_after, expected in [(1, 0, meets), (0, 0, False), (1, 1, False)]:
+        meetings = Meetings()
+        assert meetings.add(0, "a", first, 0, 0) is None
+        assert bool(meetings.add(item, "a", second, begun_after, begun_after)) == expected
+
+
+CHANGES = {
+    Use.REPLACE: lambda path: path.write_text("new"),
+    Use.APPEND: lambda path: path.write_text(path.read_text() + "more"),
+    Use.UPDATE: lambda path: path.write_text("Mine"),
+    Use.REMOVE: lambda path: path.unlink(),
+}
+
+
+@pytest.mark.parametrize("use", CHANGES)
+def test_an_undone_file_has_its_content_and_its_time(tmp_path, use):
+    old, new, log = tmp_path / "old", tmp_path / "new", UndoLog(str(tmp_path / "log"))
+    old.write_text("mine"), os.utime(old, (1e9, 1e9))
+    assert log.add(0, 0, str(old), use, False) and log.add(0, 0, str(new), use, False)
+    CHANGES[use](old), new.touch()
+    for entry in UndoReader(str(tmp_path / "log")).new_entries():
+        entry.undo()
+    assert (old.read_text(), old.stat().st_mtime, new.exists()) == ("mine", 1e9, False)
