@@ -51,11 +51,11 @@ class Failure:
 class ParallelWarning(UserWarning):
     """The base of our warnings. `filterwarnings("ignore")` does not hide them: a filter must name their class.
 
-    It is given itself for a file that two items empty, a setting that is not followed, a module that was edited and
-    not reloaded, a `per_worker` object that is out of date, an option that `--serial` cannot follow, an iteration
-    that a resume runs twice, a variable that changed before it, a `@pm.parallel` function with no loop, a loop
-    in the kernel that `rate` cannot pace or `keep` cannot keep, and a loader's repeated stream, copied generator
-    or lack of workers.
+    It is given itself where an option keeps a job from the serial answer: for a file that two items share, a setting
+    that is not followed, or a module that was edited and not reloaded. It is also given for an option that `--serial`
+    cannot follow, an iteration that a resume runs twice, a variable that changed before it, a `@pm.parallel` function
+    with no loop, a loop in the kernel that `rate` cannot pace or `keep` cannot keep, and a loader's repeated stream,
+    copied generator or lack of workers.
     """
 
 
