@@ -2,10 +2,12 @@
 
 import math
 import random
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import UTC
+from types import SimpleNamespace
 from typing import Any
 
 from parallel_magics.errors import ItemTimeout, WorkerDied
@@ -18,7 +20,13 @@ _OF_CONNECTION = frozenset(
     {"ConnectionError", "TimeoutError", "gaierror", "SSLError", "IncompleteRead"}  # the standard library; requests
     | {"TransportError", "Timeout", "ChunkedEncodingError", "APIConnectionError"}  # httpx; requests; API clients
     | {"ClientConnectionError", "ClientPayloadError", "MaxRetryError", "ProtocolError"}  # aiohttp; urllib3
+    | {"RetryError", "HTTPClientError", "IncompleteReadError"}  # requests, once its own tries are used up; botocore
 )
+# Amazon's services give most of these the status 400.
+_AMAZONS_CODES = re.compile(
+    r"Throttl|LimitExceeded|TooManyRequests|ThroughputExceeded|SlowDown|RequestTimeout|InProgress"
+)
+_USED_UP_LIMIT = re.compile(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d+)")  # in a RateLimit header: none remains, for t seconds
 
 _jitter = random.SystemRandom().uniform  # the user's own generator must not move
 
@@ -27,10 +35,21 @@ def _carriers(error: BaseException) -> Iterator[Any]:
     """The error, those that it was raised from, and their responses."""
     cause: Any = error
     for _ in range(5):
-        yield from (each for each in (cause, _attribute(cause, "response")) if each is not None)
+        response = _attribute(cause, "response")
+        yield from (each for each in (cause, _of_botocore(response) or response) if each is not None)
         cause = getattr(cause, "__cause__", None) or _attribute(cause, "reason")
         if not isinstance(cause, BaseException):
             return
+
+
+def _of_botocore(response: Any) -> SimpleNamespace | None:
+    """Its response is a dict."""
+    match response:
+        case {"Error": dict(error)}:
+            facts = response.get("ResponseMetadata", {})
+            status = 429 if _AMAZONS_CODES.search(str(error.get("Code"))) else facts.get("HTTPStatusCode")
+            return SimpleNamespace(status=status, headers=facts.get("HTTPHeaders", {}))
+    return None
 
 
 def _attribute(obj: object, name: str) -> Any:
@@ -55,9 +74,10 @@ def is_passing(error: BaseException) -> bool:
 def retry_after(error: BaseException) -> float | None:
     """The seconds that the response asks us to wait, if it is a refusal that says so."""
     for each in _carriers(error) if is_passing(error) else ():
-        with suppress(Exception):  # it has no headers, or one that is neither seconds nor a date
-            headers = {name.lower(): value for name, value in each.headers.items()}
-            return max(0.0, _seconds(headers["retry-after"], headers.get("date")))
+        for name, read in _HEADERS.items():
+            with suppress(Exception):  # it has no such header, or one that cannot be read
+                headers = {key.lower(): value for key, value in each.headers.items()}
+                return max(0.0, read(headers[name], headers.get("date")))
     return None
 
 
@@ -74,6 +94,13 @@ def _moment(date: str) -> float:
 
     parsed = parsedate_to_datetime(date)
     return parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()
+
+
+_HEADERS: dict[str, Callable[[Any, str | None], float]] = {  # the most exact first
+    "retry-after-ms": lambda text, today: _seconds(float(text), today) / 1000,
+    "retry-after": _seconds,
+    "ratelimit": lambda text, _: max(map(float, _USED_UP_LIMIT.findall(text))),
+}
 
 
 def delay(error: BaseException, attempt: int) -> float:

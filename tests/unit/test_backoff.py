@@ -41,3 +41,36 @@ def test_retry_after_is_seconds_or_a_date_by_the_servers_clock(value, seconds):
 @pytest.mark.parametrize("text", ["2/s", " 120 / MIN ", "7200/h", "2.0/sec", "120 per minute"])
 def test_a_rate_is_read_as_people_write_it(text):
     assert Options.parse({"rate": text}).rate == 2
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"retry-after-ms": "1500", "Retry-After": "2"}, 1.5),
+        ({"retry-after-ms": "soon", "Retry-After": "2"}, 2),
+        ({"RateLimit": '"api";r=0;t=55'}, 55),
+        ({"RateLimit": '"hour";r=9;t=3000, "minute"; r=0; t=7'}, 7),
+        ({"RateLimit": '"api";r=10;t=55'}, None),
+    ],
+)
+def test_other_headers_that_ask_for_a_pause(headers, seconds):
+    assert backoff.retry_after(refusal(429, **headers)) == seconds
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "is_passing"),
+    [
+        ("ThrottlingException", 400, True),
+        ("SlowDown", 503, True),
+        ("InternalError", 500, True),
+        ("NoSuchKey", 404, False),
+    ],
+)
+def test_a_response_in_the_form_that_botocore_gives_it(code, status, is_passing):
+    error, facts = Exception(), {"HTTPStatusCode": status, "HTTPHeaders": {"retry-after": "4"}}
+    error.response = {"Error": {"Code": code}, "ResponseMetadata": facts}
+    assert (backoff.is_passing(error), backoff.retry_after(error)) == (is_passing, 4 if is_passing else None)
+
+
+def test_requests_has_used_up_its_own_tries():
+    assert backoff.is_passing(pytest.importorskip("requests").exceptions.RetryError())
