@@ -56,14 +56,12 @@ def _handles() -> list[Any]:
 
 def _card(handle: Any) -> Card:
     nvml = _library()
-    if handle is None:
-        return Card("", "")
     return Card(_ask(nvml.nvmlDeviceGetUUID, handle) or "", _ask(nvml.nvmlDeviceGetName, handle) or "GPU")
 
 
 def _instances(handle: Any) -> list[Any]:
     nvml = _library()
-    if handle is None or not (_ask(nvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
+    if not (_ask(nvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
         return []
     slots = range(_ask(nvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0)
     found = [_ask(nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot) for slot in slots]
@@ -74,9 +72,9 @@ def cards() -> list[Card]:
     """In the order of the PCI bus. Raises `ParallelError` if there is no driver."""
     if isinstance(why := _library(), str):
         raise ParallelError(f"No GPU is available: NVIDIA's driver does not answer ({why}). Leave out gpus.")
+    handles = [each for each in _handles() if each is not None]  # CUDA does not count a card that we may not open
     return [
-        _card(handle)._replace(instances=tuple(_card(each).uuid for each in _instances(handle)))
-        for handle in _handles()
+        _card(handle)._replace(instances=tuple(_card(each).uuid for each in _instances(handle))) for handle in handles
     ]
 
 

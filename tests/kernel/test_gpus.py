@@ -49,3 +49,12 @@ def test_asking_for_a_gpu_that_is_not_there_is_a_clear_error(new_kernel):
     for code in ("pm.map(abs, [1], gpus='all')", "pm.Pool(gpus=[0])", "%workers start --gpus 0"):
         assert "No GPU is available" in new_kernel.run(code, raises="ParallelError").message
     new_kernel.run("assert pm.map(abs, [-1]) == [1]")
+
+
+def test_a_card_that_we_may_not_open_is_not_counted(new_kernel):
+    new_kernel.run(f"sys.path.insert(0, {str(STAND_IN)!r})")
+    new_kernel.run(FAKE_NVML)
+    new_kernel.run("""
+        with open("nvml.json", "w") as file: json.dump([{"forbidden": True}, {"uuid": "GPU-1f", "name": "A"}], file)
+        assert pins(gpus="all") == [(0, "GPU-1f")]
+    """)

@@ -1,7 +1,7 @@
 """A stand-in for NVML, for machines without a GPU. It answers from the JSON file that STAND_IN_NVML names.
 
 The file has a list of devices, each with `uuid`, `name`, and optionally `used`, `total`, `load`, `compute` and
-`graphics` (pairs of pid and bytes) and `instances` (MIG devices). What a device lacks is not supported.
+`graphics` (pairs of pid and bytes) and `instances` (MIG devices), or `forbidden`. What a device lacks is not supported.
 """
 
 import json
@@ -41,7 +41,9 @@ def nvmlDeviceGetCount():
 
 
 def nvmlDeviceGetHandleByIndex(index):
-    return _get(_devices(), index)
+    if (device := _get(_devices(), index)).get("forbidden"):
+        raise NVMLError("Insufficient Permissions")
+    return device
 
 
 def nvmlDeviceGetUUID(device):
