@@ -30,8 +30,15 @@ serve()"""
 
 
 def _environment() -> dict[str, str]:
-    """It has one hash seed, so that spawned workers agree on the order of a set, as forked ones do."""
-    return {"PYTHONHASHSEED": "1"} | dict(os.environ) | worker_variables(threads=1)
+    """It has one hash seed, so that spawned workers agree on the order of a set, as forked ones do.
+
+    pandas imports pyarrow, whose allocator would start a thread. With that, a fork would not be safe.
+    """
+    return (
+        {"PYTHONHASHSEED": "1", "JE_ARROW_MALLOC_CONF": "background_thread:false"}
+        | dict(os.environ)
+        | worker_variables(threads=1)
+    )
 
 
 def _path() -> list[str]:
