@@ -78,8 +78,16 @@ def brief(item: object) -> str:
     return " ".join(_BRIEF.repr(item).split())[:120]
 
 
+def message_of(error: BaseException) -> str:
+    """The user's `__str__` may raise, which must not hide the error that it belongs to."""
+    try:
+        return str(error)
+    except Exception:
+        return "<exception str() failed>"  # as Python's own tracebacks have it
+
+
 def headline(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}".removesuffix(": ")
+    return f"{type(error).__name__}: {message_of(error).partition(chr(10))[0][:200]}".removesuffix(": ")
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.kernel import Kernel
 
+pytest.register_assert_rewrite("tests.support.serial")
 os.environ.setdefault("PARALLEL_MAGICS_PRELOAD", "0")  # it would import ahead for every test; its own turn it on
 
 # These go first, so that no core is left alone with one at the end.

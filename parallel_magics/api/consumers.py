@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterator
 from types import FunctionType
 from typing import Any
 
+from parallel_magics.backends.checks.comparison import Comparison, can_be_compared
 from parallel_magics.backends.checks.lessons import Lessons, Part
 from parallel_magics.backends.checks.traces import Terms
 from parallel_magics.backends.kernel import KernelRun
@@ -59,6 +60,7 @@ class MapConsumer(Consumer):
         self._today: Callable[[], Any] | None = None  # after a stop, finds the function as it is now defined
         self._bars: list[Any] = []
         self._is_set_back = False  # so the kernel runs the rest; a resume tries the workers again
+        self._untold: Setback | None = None
         self._lessons = Lessons()
         self.label = str(getattr(fn, "__name__", None) or type(fn).__name__)
 
@@ -101,6 +103,7 @@ class MapConsumer(Consumer):
                 if not (needs_kernel(error) and options.kernel_may_run):
                     raise
                 warn(failures.runs_in_kernel(*Setback.of(error)[:2]))
+        delivery.on_wait = functools.partial(self._tell_of_setback, spec.ledger)
         seeding = None if options.seed is None else BorrowedGenerators(options.seed, roots, namespace)
         return KernelRun(spec, delivery, apply, seeding)
 
@@ -127,19 +130,30 @@ class MapConsumer(Consumer):
         code = fn.__code__ if type(fn) is FunctionType else None
         may_record = functools.partial(_is_apart_from_input, spec.ledger.feed, bool(options.keep))
         terms = Terms(lessons=self._lessons, is_tied=not options.kernel_may_run, may_record=may_record)
-        return CheckedRun(spec, delivery, choice, Workload(task=task, shared=shared, code=code), terms)
+        run = CheckedRun(spec, delivery, choice, Workload(task=task, shared=shared, code=code), terms)
+        is_free = options.kernel_may_run and options.seed is None and not (options.keep or options.rate)
+        if is_free and run.is_doubtful and can_be_compared(callees([fn])):
+            star = self._star
+            run.comparison = Comparison(lambda _, item: fn(*item) if star else fn(item), lambda piece: piece.values)
+        return run
 
     def learn(self, setback: Setback, ledger: Ledger) -> bool:
         if not setback.is_cured:
-            self._is_set_back = True
-            warn(failures.runs_in_kernel(setback.why, setback.advice))
+            self._is_set_back, self._untold = True, setback
+            self._tell_of_setback(ledger)
         return True
+
+    def _tell_of_setback(self, ledger: Ledger) -> None:
+        if (setback := self._untold) and (setback.failed is None or setback.failed < ledger.position):
+            self._untold = None
+            warn(failures.runs_in_kernel(setback.why, setback.advice))
 
     def begin(self, run: Run) -> None:
         self._bars = []  # they close with this run
 
     def on_end(self, job: Job) -> None:
-        self._is_set_back, self._lessons = False, Lessons()
+        self._tell_of_setback(job.ledger)
+        self._is_set_back, self._untold, self._lessons = False, None, Lessons()
         if job.is_spent or job.refusal:  # the last job need not keep the function alive
             self._fn = self._today = None
         else:

@@ -9,11 +9,14 @@ from typing import Any
 
 from parallel_magics.errors import ParallelError
 from parallel_magics.jobs import randomness
+from parallel_magics.transfer.adapters import cuda_
 from parallel_magics.transfer.generators import GLOBAL_SOURCES
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.environment import rng
 from parallel_magics.worker.environment.imports import importer
+
+_GPUS = "cuda"  # the key of their generators' states
 
 
 def _variables(roots: Mapping[str, object], namespace: dict[str, Any]) -> dict[str, Any]:
@@ -41,6 +44,8 @@ class BorrowedGenerators(rng.ItemGenerators):
     def _add(self, key: str | int, generator: rng.Generator, base: int) -> None:
         if self._users is not None:  # the running item has imported the library
             self._users[key] = generator.save()
+            if key == "torch" and rng.may_use_cuda():
+                self._users[_GPUS] = cuda_.save_generators()
         super()._add(key, generator, base)
 
     def around(self, work: Callable[[Any], Any], block: int | None, attempt: int) -> Callable[[Any], Any]:
@@ -65,15 +70,17 @@ class BorrowedGenerators(rng.ItemGenerators):
             self._items, users, self._users, self._index = self._save(), self._users, None, None
             self._restore(users)
 
-    def _seed_devices(self, seed: int) -> None:
-        """The state of a GPU's generator could not be put back without starting CUDA."""
-
     def _save(self) -> dict[str | int, object]:
-        return {key: generator.save() for key, (generator, _) in self._generators.items()}
+        on_gpus: dict[str | int, object] = {_GPUS: cuda_.save_generators()} if self._has_gpus else {}
+        return on_gpus | {key: generator.save() for key, (generator, _) in self._generators.items()}
+
+    @property
+    def _has_gpus(self) -> bool:
+        return "torch" in self._generators and rng.may_use_cuda()
 
     def _restore(self, states: dict[str | int, object]) -> None:
         for key, state in states.items():
-            self._generators[key][0].restore(state)
+            cuda_.restore_generators(state) if key == _GPUS else self._generators[key][0].restore(state)
 
     def close(self) -> None:
         for module, hook in self._hooks.items():

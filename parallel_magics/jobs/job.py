@@ -3,12 +3,13 @@
 import contextvars
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
 from parallel_magics.errors import Failure, OutOfMemory, ParallelError, add_note, hide_our_frames, warn
-from parallel_magics.jobs import failures, latest
+from parallel_magics.jobs import backoff, failures, latest
 from parallel_magics.jobs.consumer import Consumer
 from parallel_magics.jobs.ledger import Counts, Ledger, Piece
 from parallel_magics.jobs.reporting.progress import Progress
@@ -18,6 +19,7 @@ from parallel_magics.jobs.run import Kind, Run, RunSpec, Setback
 from parallel_magics.jobs.state import Event, Life, State
 from parallel_magics.options import Options
 from parallel_magics.pool.interrupts import Patient, Uninterrupted
+from parallel_magics.telemetry.text import duration
 from parallel_magics.worker import resident
 
 T = TypeVar("T")
@@ -116,6 +118,10 @@ class Job:
     def go_on(self, options: Options) -> Any:
         """Resume, for every kind of job."""
         self.check_resumable()
+        if (pause := self.ledger.paused_until - time.perf_counter()) > backoff.LONGEST_PAUSE:
+            self.ledger.paused_until = 0.0
+            words = f"The server has asked for a pause, of which {duration(min(pause, 1e9))} are left."
+            raise ParallelError(f"{words} To go on even so, resume once more.")
         if self.is_spent:
             print(f"Nothing is left to run: {self.consumer.label} had finished.", file=sys.stderr)
         elif options != self.options and not self.life.is_over:  # a stream that waits for its reader

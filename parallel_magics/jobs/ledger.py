@@ -75,6 +75,7 @@ class Ledger:
         self.consumed = 0
         self.bytes = 0
         self.retries = 0
+        self.paused_until = 0.0  # as a server has asked, which holds for a resume too
         self.kept = 0  # how many of those that have finished came from a store
         self.repeats: dict[bytes, int | list[int]] = {}  # for a store: the positions of the items with each digest
         self.traces: dict[int, list[Event]] = {}  # of waiting items, from one run to that of a resume

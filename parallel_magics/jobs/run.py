@@ -52,6 +52,7 @@ class Setback(NamedTuple):
     variable: str | None = None  # the rest may still be shared, if the lines that use this variable run in order
     is_about_speed: bool = False  # nothing was wrong with the results
     is_cured: bool = False  # the same workers go on, with what the job has learnt
+    failed: int | None = None  # the cause holds only once the kernel has run this item with no error
 
     @classmethod
     def of(cls, error: BaseException) -> "Setback":
@@ -101,7 +102,7 @@ class Run(abc.ABC):
         self.failure: Failure | None = None  # set if that is an item's doing
         self.opening = 0.0  # the kernel's seconds of opening results
         self.setback: Setback | None = None  # set if the items from `end` on are left to another run
-        self.throttle = Throttle(spec.options.rate)
+        self.throttle = Throttle(spec.options.rate, self.ledger.paused_until)
         self._aborted: BaseException | None = None
         self._resting: list[tuple[float, int, int]] = []  # a heap of when to try which item again, and its attempt
 
@@ -331,7 +332,9 @@ class Run(abc.ABC):
         if index >= self.end and self.delivery.ordered:
             return
         goes_on = attempt < self.options.retries or self.options.errors == "continue"
-        asked = backoff.retry_after(error) if goes_on else None
+        if asked := backoff.retry_after(error):
+            self.ledger.paused_until = max(self.ledger.paused_until, time.perf_counter() + asked)
+        asked = asked if goes_on else None
         if is_hopeless := (asked or 0) > backoff.LONGEST_PAUSE:
             wait = duration(min(asked or 0, 1e9))
             add_note(error, f"The server asks for a pause of {wait}, so the job has stopped. Resume it after that.")
@@ -384,7 +387,7 @@ class Run(abc.ABC):
             return
         name = describe_item(piece.start, self.ledger.packet_of(piece.start).item(piece.start))
         error = CannotSend(
-            f"The result of {name} cannot be unpickled in the kernel: {trouble!r}\nReturn plain data instead."
+            f"The result of {name} cannot be unpickled in the kernel: {headline(trouble)}\nReturn plain data instead."
         )
         hide_our_frames(trouble)
         error.__cause__ = trouble

@@ -11,10 +11,10 @@ _latest: dict[float, float] = {}  # the last start at each rate, so that one job
 class Throttle:
     """Spaces the starts of items evenly."""
 
-    def __init__(self, rate: float | None) -> None:
+    def __init__(self, rate: float | None, paused_until: float = 0.0) -> None:
         self.interval = 1 / rate if rate else 0.0
         self._next = _latest[self.interval] + self.interval if self.interval in _latest else 0.0
-        self._paused_until = 0.0
+        self._paused_until = paused_until
 
     @property
     def wait(self) -> float:

@@ -1,6 +1,7 @@
 """Gets ready for the first job while the notebook imports its libraries, or waits for the user."""
 
 import ast
+import importlib.util
 import os
 import sys
 import threading
@@ -12,18 +13,21 @@ from typing import Any
 from parallel_magics.errors import tell_of_fault
 from parallel_magics.jobs import pools
 from parallel_magics.jobs.reporting import status
+from parallel_magics.transfer.origin import SLOW, is_library_file
 from parallel_magics.transfer.shared import library_patches
 
 SWITCH = "PARALLEL_MAGICS_PRELOAD"
-# Importing one takes long, and with one thread starts no other and no GPU, so that a fork is safe afterwards.
-SLOW = ("pandas", "scipy", "sklearn", "skimage", "statsmodels", "matplotlib", "seaborn", "networkx", "sympy", "torch")
+_TOP_ALONE = ("torch", "datasets", "transformers")
 _PAUSE = 0.5
 _HARMLESS_MAGICS = ("%load_ext", "%matplotlib", "%autoreload", "%config")
 
 
 def is_wanted(name: str) -> bool:
     top, _, rest = name.partition(".")
-    return top in SLOW and not (rest and (top == "torch" or rest[0] == "_" or "." in rest))
+    if top not in SLOW or (rest and (top in _TOP_ALONE or rest[0] == "_" or "." in rest)):
+        return False
+    spec = importlib.util.find_spec(top) if top == "datasets" else None  # many projects have a module of that name
+    return top != "datasets" or bool(spec and spec.origin and is_library_file(spec.origin))
 
 
 def leading_imports(cell: str) -> Iterator[str]:
@@ -98,4 +102,6 @@ def _loaded() -> list[str]:
 
 def _in_order(names: Iterable[str]) -> list[str]:
     """A job that needs one wakes those before it too, so what costs each job most comes last."""
-    return ["numpy", "numpy.random", *sorted(dict.fromkeys(names), key=lambda name: name == "torch")]
+    names = sorted(dict.fromkeys(names), key=lambda name: (name == "transformers", name == "torch"))
+    with_models = ["transformers.modeling_utils"] * ("transformers" in names and "torch" in names)  # it imports lazily
+    return ["numpy", "numpy.random", *names, *with_models]

@@ -165,6 +165,16 @@ def start_methods() -> tuple[str, ...]:
     return ("forkserver", "spawn") if LINUX else ("spawn", "forkserver")
 
 
+def open_sockets() -> int:
+    """How many this process has. Only Linux tells."""
+    count = 0
+    with suppress(OSError), os.scandir("/proc/self/fd") as descriptors:
+        for each in descriptors:
+            with suppress(OSError):
+                count += os.readlink(each.path).startswith("socket:")
+    return count
+
+
 def thread_waits() -> int | None:
     """How often this thread has blocked so far. None where the system does not tell."""
     if sys.platform == "linux":

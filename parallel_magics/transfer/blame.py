@@ -9,7 +9,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from parallel_magics.errors import CannotSend
+from parallel_magics.errors import CannotSend, message_of
 from parallel_magics.transfer.attributes import attributes_of
 from parallel_magics.transfer.kinds import ATOMS
 from parallel_magics.transfer.origin import comes_by_value, is_users
@@ -94,7 +94,7 @@ def cannot_send(error: Exception, culprit: object, roots: Mapping[str, object], 
     if isinstance(error, Refused):
         made = CannotSend(f"{where} is {error}, which cannot be sent.\n{error.cure or ''} {cure}".replace("\n ", "\n"))
     else:
-        why = str(error) or type(error).__name__
+        why = message_of(error) or type(error).__name__
         made = CannotSend(f"{where} is a {type(culprit).__name__}, which cannot be sent ({why}).\n{cure}")
     if type(culprit).__module__ in ("ssl", "socket", "asyncio.unix_events", "_asyncio"):
         made.args = (

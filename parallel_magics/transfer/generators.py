@@ -3,6 +3,7 @@
 import ast
 import functools
 import linecache
+import pickle
 import random
 import re
 import sys
@@ -14,7 +15,7 @@ from weakref import WeakKeyDictionary
 from parallel_magics.patches import Patches
 from parallel_magics.transfer.adapters import cpython, ipython_
 from parallel_magics.transfer.kinds import loaded
-from parallel_magics.transfer.origin import module_dict, own_file
+from parallel_magics.transfer.origin import is_library, module_dict, own_file, package_of
 
 GLOBAL_SOURCES: dict[str, Callable[[Any], Any]] = {
     "random": lambda module: module.random.__self__,
@@ -26,6 +27,9 @@ _CHOSEN_BITS = 64  # a seed from the operating system has more
 _patches = Patches()
 _chosen = WeakKeyDictionary[Any, bool]()  # whether the latest seed of each `random.Random` was the user's choice
 _earlier_sources: list[str] = []
+_WITHOUT_OWN = {*sys.stdlib_module_names, "numpy", "pandas", "scipy", "sklearn", "torch", "IPython", "parallel_magics"}
+_searched: set[str] = set()  # the modules
+_in_libraries: list[tuple[str, str]] = []
 
 
 def global_source(module: str) -> Any:
@@ -36,6 +40,22 @@ def global_source(module: str) -> Any:
 def is_generator(obj: object) -> bool:
     kinds = random.Random, *loaded("numpy.random", "RandomState", "Generator"), *loaded("torch", "Generator")
     return issubclass(type(obj), kinds) and not isinstance(obj, random.SystemRandom)
+
+
+def of_libraries() -> dict[int, tuple[str, str]]:
+    """The module and the name of each generator that a library keeps for itself, as Faker does, by its id."""
+    if len(_searched) != len(sys.modules):
+        kinds = {random.Random, *loaded("numpy.random", "RandomState", "Generator")}
+        modules = dict(sys.modules)
+        for name in [name for name in modules if name not in _searched and package_of(name) not in _WITHOUT_OWN]:
+            variables = dict(module_dict(modules[name]))
+            if not kinds.isdisjoint(map(type, variables.values())) and is_library(modules[name]):
+                _in_libraries.extend((name, key) for key, value in variables.items() if type(value) in kinds)
+        _searched.intersection_update(modules)
+        _searched.update(modules)
+    found = ((module_dict(sys.modules.get(module)).get(name), (module, name)) for module, name in _in_libraries[::-1])
+    usual = [global_source(module) for module in GLOBAL_SOURCES] if _in_libraries else ()
+    return {id(each): place for each, place in found if is_generator(each) and each not in usual}
 
 
 def watch_seeding() -> None:
@@ -85,3 +105,15 @@ def _users_sources() -> Iterator[str]:
     files = [*map(own_file, list(sys.modules.values())), module_dict(sys.modules["__main__"]).get("__file__")]
     yield from ("".join(linecache.getlines(file)) for file in files if file)
     yield from ("".join(lines) for _, lines in ipython_.cells())
+
+
+def with_state_of(generator: Any, copy: Any) -> Any:
+    """Give the receiver's own generator the state of the sender's, which has come as the pickle of a `copy`."""
+    other = pickle.loads(copy)
+    if isinstance(generator, random.Random):
+        generator.setstate(other.getstate())
+    elif hasattr(generator, "set_state"):
+        generator.set_state(other.get_state(legacy=False))
+    else:
+        generator.bit_generator.state = other.bit_generator.state
+    return generator

@@ -28,8 +28,10 @@ from parallel_magics.transfer.adapters import (
     multiprocessing_,
     numba_,
     numpy_,
+    pillow_,
     pint_,
     plum_,
+    rdkit_,
     scipy_,
     sklearn_,
     torch_,
@@ -38,7 +40,7 @@ from parallel_magics.transfer.attributes import CONTAINERS
 from parallel_magics.transfer.contents import Parts
 from parallel_magics.transfer.kinds import by_type, dataframe_types, is_value_type, loaded
 from parallel_magics.transfer.recipes import Deferred
-from parallel_magics.transfer.reducers import common, handles, sets
+from parallel_magics.transfer.reducers import common, handles, sets, whole
 from parallel_magics.transfer.reducers.common import Reducer, refuse
 from parallel_magics.transfer.reducers.definitions import reduce_cell, reduce_code
 from parallel_magics.transfer.reducers.exceptions import reduce_exception
@@ -60,6 +62,7 @@ class Handler(NamedTuple):
     reduce: Reducer | None = None  # how it is sent to another process
     track: type[Tracker] | None = None  # how a change to it is noticed, and made to its original
     parts: Callable[[Any], Parts] | None = None  # what `--keep` digests; by default, what is sent
+    complete: Reducer | None = None  # adds what its own pickle drops, for a store too, unless `reduce` has a recipe
 
 
 def _library(module: str, *names: str) -> Callable[[], tuple[type, ...]]:
@@ -136,7 +139,7 @@ _INHERITED: list[tuple[type | tuple[type, ...] | Callable[[], tuple[type, ...]],
     (sklearn_.tree_types, Handler(track=Tracker, parts=contents.of_search_tree)),
     ((functools.partial, io.StringIO, io.BytesIO), Handler(track=PickleTracker)),
     (random.Random, Handler(common.reduce_random, PickleTracker)),
-    (_library("numpy.random", "RandomState"), Handler(common.reduce_random, PickleTracker)),
+    (_library("numpy.random", "RandomState", "Generator"), Handler(common.reduce_random, PickleTracker)),
     (PurePath, Handler(parts=lambda path: Parts("path", [os.fspath(path)]))),
     (os.DirEntry, Handler(parts=lambda entry: Parts("path", [entry.path]))),
     (enum.Enum, Handler(parts=lambda member: Parts("member", [type(member), member.name, member.value]))),
@@ -159,7 +162,11 @@ _INHERITED: list[tuple[type | tuple[type, ...] | Callable[[], tuple[type, ...]],
     (_library("sqlite3", "Connection"), Handler(handles.reduce_sqlite)),
     (_library("h5py", "Group", "Dataset"), Handler(handles.reduce_hdf5)),
     (_library("lmdb", "Environment"), Handler(handles.reduce_lmdb)),
-    (_library("PIL.ImageFile", "ImageFile"), Handler(common.reduce_image_file)),
+    (
+        _library("PIL.ImageFile", "ImageFile"),
+        Handler(pillow_.reduce_file, trackers.ImageFileTracker, complete=pillow_.reduce_decoded),
+    ),
+    (_library("rdkit.Chem.rdchem", "Mol"), Handler(track=trackers.MoleculeTracker, complete=rdkit_.reduce_molecule)),
     (_library("matplotlib.backends.backend_pdf", "PdfPages"), Handler(refuse("a PDF file open for writing"))),
     (_library("matplotlib.animation", "AbstractMovieWriter"), Handler(refuse("a movie writer"))),
     (_library("socket", "socket"), Handler(refuse("a socket"))),
@@ -175,6 +182,8 @@ def handler_for(cls: type) -> Handler:
     if cls in loaded("numpy", "ndarray"):  # an exact row, which cannot be written down before NumPy is imported
         rows.append(Handler(numpy_.reduce_array))
     rows += [row for bases, row in _INHERITED if issubclass(cls, bases if isinstance(bases, type | tuple) else bases())]
+    if whole.may_drop_attributes(cls) and not any(row.reduce for row in rows):
+        rows.append(Handler(complete=whole.reduce))
     return Handler(*(next(filter(None, choices), None) for choices in zip(*rows, strict=True)))
 
 

@@ -11,6 +11,20 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__))
+# Importing one takes long, and with one thread starts no other and no GPU, so that a fork is safe afterwards.
+SLOW: tuple[str, ...] = (
+    "pandas",
+    "scipy",
+    "sklearn",
+    "skimage",
+    "statsmodels",
+    "matplotlib",
+    "seaborn",
+    "networkx",
+    "sympy",
+    "torch",
+)
+SLOW += ("datasets", "transformers")
 _MODULE_SUFFIXES = tuple(all_suffixes())
 
 
@@ -104,6 +118,15 @@ def is_importable_module(name: object) -> bool:
     if getattr(module, "__spec__", None) is not None or getattr(module, "__file__", None):
         return True
     return is_importable_module(name.rpartition(".")[0])  # extension modules make bare submodules
+
+
+def is_library(module: object) -> bool:
+    return is_importable_module(module_dict(module).get("__name__")) and not own_file(module)
+
+
+def package_of(module: object) -> str:
+    """The top-level package in a module's name."""
+    return str(module).partition(".")[0]
 
 
 def is_importable(definition: object) -> bool:

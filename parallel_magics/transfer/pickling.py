@@ -20,7 +20,7 @@ from parallel_magics.transfer.handlers import handler_for
 from parallel_magics.transfer.kinds import ATOMS, all_flat, dataframe_types, loaded, numpy_nan
 from parallel_magics.transfer.origin import comes_by_value, is_importable
 from parallel_magics.transfer.recipes import Deferred, Recipe, Refused, same
-from parallel_magics.transfer.reducers import sets
+from parallel_magics.transfer.reducers import sets, whole
 from parallel_magics.transfer.reducers.common import by_dill, has_markers, reduce_marker, reduce_single_dispatch
 from parallel_magics.transfer.reducers.deep import Flattener
 from parallel_magics.transfer.reducers.definitions import Definitions
@@ -185,6 +185,7 @@ class _Pickler(pickle.Pickler):
         if issubclass(cls, ModuleType):
             return self.definitions.module
         self.definitions.modules.add(cls.__module__)
+        self.definitions.has_unknown_pickle |= whole.has_unknown_pickle(cls) and not handler_for(cls).track
         usual = self._choose_for_data(cls)
         if self.how.reducers and (special := self.how.reducers(cls)):
             return lambda obj: special(obj) or (usual and usual(obj))
@@ -224,7 +225,10 @@ class _Pickler(pickle.Pickler):
 
 
 def _reducer_of(cls: type) -> Any:
-    return handler_for(cls).reduce or (reduce_marker if has_markers(cls) else None)
+    reduce, _, _, complete = handler_for(cls)
+    if reduce and complete:
+        return lambda obj: reduce(obj) or complete(obj)
+    return reduce or complete or (reduce_marker if has_markers(cls) else None)
 
 
 def _original(token: tokens.Token, name: str) -> Any:
@@ -396,7 +400,7 @@ def unpack_loose(parcel: Any, into: scope.Scope, resolve: Callable[[int], Any]) 
     entered = scope.current.set(into)
     try:
         with collector.Paused():
-            value = unpickler.load()
+            value = scope.call_from(into.namespace, unpickler.load)
             for _ in range(parcel.records - 1):
                 unpickler.load()
     finally:

@@ -1,8 +1,10 @@
 """The receiving side of a transfer: where rebuilt definitions and reopened handles belong."""
 
+import sys
 from collections.abc import Callable, Container
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any, NamedTuple
 
 
@@ -13,6 +15,7 @@ class Attachment(NamedTuple):
     path: tuple[str, ...]  # from the module to the class, if any
     name: str
     value: Any
+    is_table: bool = False  # its entries are added to the table that is there
 
 
 @dataclass
@@ -38,3 +41,12 @@ def namespace() -> dict[str, Any]:
 def set_variable(name: str, value: object) -> None:
     if name not in (scope := current.get()).kept:
         scope.namespace[name] = scope.received[name] = value
+
+
+def _call(function: Callable[[], Any]) -> Any:
+    return function()
+
+
+def call_from(variables: dict[str, Any], load: Callable[[], Any]) -> Any:
+    """statsmodels evaluates a model's formula again as it is unpickled, with the globals of whoever calls `load`."""
+    return FunctionType(_call.__code__, variables)(load) if "statsmodels" in sys.modules else load()

@@ -1,5 +1,6 @@
 """A job's shared data: all that crosses once to each worker, rather than with the items."""
 
+import pickle
 import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
@@ -8,18 +9,20 @@ from typing import Any
 
 from parallel_magics import system
 from parallel_magics.errors import CannotSend, ParallelWarning, UnsafeLoop, warn
-from parallel_magics.transfer import references
+from parallel_magics.transfer import generators, references
 from parallel_magics.transfer.names import Names, attribute_words, strings_in
+from parallel_magics.transfer.origin import package_of
 from parallel_magics.transfer.pickling import Known, Lazy, Packed, Packing, Parcel, pack, unpack
 from parallel_magics.transfer.recipes import call
 from parallel_magics.transfer.reducers.definitions import Definitions
 from parallel_magics.transfer.scope import Attachment, Scope
 from parallel_magics.transfer.segment import LARGE, LastingSegment, Segment
 from parallel_magics.transfer.spares import MOST_TREES, spares
-from parallel_magics.transfer.tracking import attachments
+from parallel_magics.transfer.tracking import attachments, registries
 from parallel_magics.transfer.tracking.trees import Tree
 from parallel_magics.transfer.withholding import pack_withholding
 
+_USE_NO_TABLES = {*sys.stdlib_module_names, "__main__", "numpy", "parallel_magics"}
 _patch_finder = attachments.PatchFinder()
 system.processes.on_fork(_patch_finder.after_fork)
 
@@ -27,6 +30,11 @@ system.processes.on_fork(_patch_finder.after_fork)
 def library_patches(namespace: dict[str, Any], search: bool) -> dict[str, Any]:
     """The notebook's functions that stand on libraries, by where. Without `search`, those that were last found."""
     return _by_place(_patch_finder.find(namespace, search))
+
+
+def library_tables() -> dict[str, Any]:
+    """The tables inside libraries that the notebook has added to, by where."""
+    return _by_place(registries.tables())
 
 
 def _by_place(found: list[Attachment]) -> dict[str, Any]:
@@ -69,6 +77,8 @@ class SharedData:
         self.read: set[str] = set()  # and those that it reads, whether they exist or not
         self.withholds_in_variables = True  # a loop has no other way to name less than a variable
         self.kernel_state: str | None = None  # what its code uses that only the kernel has
+        self.has_unknown_pickle = False
+        self.generators: dict[int, Any] = {}  # by id, those that its libraries keep for themselves
 
     def add(self, roots: Mapping[str, object], names: Names | None = None) -> None:
         """Share `roots`, which messages call by their keys, and what code with these `names` needs."""
@@ -121,6 +131,8 @@ class SharedData:
 
     def add_patches(self, search: bool = True) -> None:
         self._attach(_patch_finder.find(self.namespace, search), must=True)
+        if self.libraries - _USE_NO_TABLES or self.libraries & {*map(package_of, library_tables())}:
+            self._attach(registries.tables(), must=False)
 
     def pack_items(self, value: object, roots: Mapping[str, object]) -> Packed:
         """Pack items. The classes and variables that they need are shared, not packed with them."""
@@ -196,6 +208,7 @@ class SharedData:
     def _follow_modules(self, packed: Packed) -> None:
         assert packed.definitions is not None
         self.kernel_state = self.kernel_state or packed.definitions.kernel_state
+        self.has_unknown_pickle |= packed.definitions.has_unknown_pickle
         self.written |= packed.definitions.written
         self.read |= packed.definitions.read
         self.required |= packed.definitions.modules | packed.definitions.imported
@@ -204,6 +217,14 @@ class SharedData:
         self.own_modules += found
         self.libraries = {name.partition(".")[0] for name in self.modules_seen if name in sys.modules}
         self._attach([data for name in found for data in attachments.module_data(name)], must=False)
+        self._add_generators()
+
+    def _add_generators(self) -> None:
+        """Those that the job's libraries keep for themselves count as if a variable named them."""
+        for key, (module, name) in generators.of_libraries().items():
+            if (package_of(module) in self.libraries or key in self.known) and key not in self.generators:
+                own = self.generators[key] = getattr(sys.modules[module], name)
+                self.add({f"{module}.{name}": call(generators.with_state_of, own, pickle.dumps(own))})
 
     def _attach(self, found: list[Attachment], must: bool) -> None:
         if not found:

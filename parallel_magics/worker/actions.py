@@ -106,18 +106,24 @@ class DiskWrites:
             actions.lasting = max(actions.lasting or action, action)
 
 
+_CHANCE_WAITS = 2
+courier_turns = [0]  # how often the thread that reports has woken
+
+
 class Waits:
     """Notices that a block has written, or waited for something other than `sleep`. Compiled code may have acted."""
 
     def __init__(self, actions: Actions) -> None:
         self._actions, self._before = actions, (system.machine.thread_waits(), actions.count, actions.sleeps)
-        self._started, self._writes = time.perf_counter(), _count_of(_WRITE_CALLS)
+        self._turns, self._writes = courier_turns[0], _count_of(_WRITE_CALLS)
 
     def look(self) -> None:
         """The thread that reports takes the GIL ten times a second, which makes this one wait too."""
-        actions, (waits, count, sleeps), seconds = self._actions, self._before, time.perf_counter() - self._started
-        explained = actions.sleeps - sleeps + 8 * int(seconds / 0.1)
-        is_unknown = waits is None or (system.machine.thread_waits() or 0) - waits > explained
+        actions, (waits, count, sleeps) = self._actions, self._before
+        explained = actions.sleeps - sleeps + 8 * (courier_turns[0] - self._turns)
+        others = (system.machine.thread_waits() or 0) - (waits or 0) - explained
+        # A fault on a page is a wait too. A request takes several, unless its connection stays open beside our link.
+        is_unknown = waits is None or others > _CHANCE_WAITS or (others > 0 and system.machine.open_sockets() > 1)
         actions.may_have_acted |= is_unknown or actions.count > count or _count_of(_WRITE_CALLS) > self._writes
 
 

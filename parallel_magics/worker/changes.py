@@ -38,6 +38,12 @@ class LostChanges:
         for label, value in roots:
             self._watch.add([value], label)
 
+    def leave_out(self, ids: set[int]) -> None:
+        """These objects may change, although an earlier parcel may have brought them."""
+        self.exempt |= ids
+        for key in ids:
+            self._watch.entries.pop(key, None)
+
     def watch_module(self, module: ModuleType, names: Iterable[str]) -> None:
         """Watch the variables of a module of the user's own, and the data in those of these `names`."""
         variables = self._modules[module.__name__] = dict(vars(module))

@@ -11,7 +11,7 @@ from parallel_magics.patches import Patches
 from parallel_magics.system import collector
 from parallel_magics.telemetry.page import Page
 from parallel_magics.transfer import tokens
-from parallel_magics.transfer.adapters import multiprocessing_, torch_
+from parallel_magics.transfer.adapters import cuda_, multiprocessing_, torch_
 from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.generators import GLOBAL_SOURCES
 from parallel_magics.transfer.reducers import inheritance
@@ -228,3 +228,6 @@ class _Worker:
             self._close(self._sessions.pop(command.job))
         if command.reply:
             self._channel.send(Finished(job=command.job, findings=findings, answer=answer), [segment])
+        if command.final and not self._sessions:
+            del session
+            cuda_.free_cache()

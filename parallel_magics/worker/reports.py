@@ -16,6 +16,7 @@ from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.pickling import Packed, pack, pack_flat
 from parallel_magics.transfer.segment import Segment
+from parallel_magics.worker import actions
 from parallel_magics.worker.messages import Report, RunChunk
 from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.session import Session, Work
@@ -206,6 +207,7 @@ class Courier:
         due = 0.0
         while self._awake.wait():
             time.sleep(INTERVAL)
+            actions.courier_turns[0] += 1
             self._awake.clear()  # before the look, so that no `attend` is missed
             try:
                 self._report()

@@ -11,7 +11,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, Protocol
 
 from parallel_magics.transfer import references
-from parallel_magics.transfer.adapters import cpython
+from parallel_magics.transfer.adapters import cpython, cuda_
 from parallel_magics.transfer.kinds import dataframe_types, has_fixed_hash
 from parallel_magics.transfer.names import nested_code
 from parallel_magics.transfer.origin import own_file
@@ -194,7 +194,7 @@ class Session:
         self._known.update({key: number for key, number in numbers.items() if key not in self.changes.exempt})
         for key in self.changes.exempt if self._trees and private else ():
             self.known.pop(key, None)
-        self.changes.exempt |= self.generators.ids
+        self.changes.leave_out(self.generators.ids)
         self.changes.watch(variables, roots)
         for each in variables.values() if self.spec.checks.is_kept else ():
             if type(each) is cpython.CACHED_FUNCTION and type(each.__wrapped__) is FunctionType:
@@ -207,7 +207,7 @@ class Session:
     def _watch_modules(self, attachments: list[Attachment]) -> None:
         names = defaultdict[str, set[str]](set)
         for each in attachments:
-            names[each.module].update([] if each.path else [each.name])
+            names[each.module].update([] if each.path or each.is_table else [each.name])
         for module in names:
             importer.when_imported(module, functools.partial(self._watch_module, names[module]))
 
@@ -273,7 +273,7 @@ class Session:
             unfollowed=tuple(self.unfollowed),
             lasting=self.actions.lasting,
             forbidden=self.actions.forbidden,
-            may_have_acted=self.actions.may_have_acted or bool(resident.built),
+            may_have_acted=self.actions.may_have_acted or bool(resident.built) or cuda_.has_started(),
             bookkeeping=self.bookkeeping,
         )
 

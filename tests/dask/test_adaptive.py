@@ -7,7 +7,7 @@ from parallel_magics.backends.dask.presence import Backlog, waiting_tasks
 ADAPTIVE = """
     import distributed
     cluster = distributed.LocalCluster(
-        n_workers=0, threads_per_worker=1, host="127.0.0.1", dashboard_address=None,
+        n_workers=0, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0",
         scheduler_kwargs={"idle_timeout": "4s"},
     )
     cluster.adapt(minimum=0, maximum=2, interval="100ms", wait_count=2)
@@ -46,7 +46,8 @@ def test_a_cluster_grows_from_zero_for_a_job_longer_than_its_idle_timeout_and_sh
 def test_the_users_own_tasks_run_during_a_job_and_the_client_closes_quietly(new_kernel):
     output = new_kernel.run("""
         import distributed
-        client = distributed.Client(n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+        local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+        client = distributed.Client(n_workers=1, threads_per_worker=1, **local)
         items = (client.submit(abs, -n).result(timeout=30) for n in range(8))
         assert pm.map(lambda n: time.sleep(0.2) or n, items, pool=client) == list(range(8))
         client.close()

@@ -213,6 +213,16 @@ def test_tries_back_off_after_a_servers_error(notebook, server, options):
 def test_a_pause_of_hours_stops_the_job(notebook, server):
     cell = "pm.map(lambda n: fetch(n, refusals=1, after=86400), range(9), io=1, retries=3, errors='continue')"
     assert "asks for a pause of" in notebook.run(cell, raises="HTTPStatusError").traceback and len(server.arrivals) == 1
+    assert "resume once more" in notebook.run("pm.last_job().resume()", raises="ParallelError").message
+    assert len(server.arrivals) == 1
+    notebook.run("pm.last_job().resume()", raises="HTTPStatusError")
+
+
+def test_a_resume_waits_for_a_pause_that_is_still_due(notebook, server):
+    notebook.run("pm.map(lambda n: fetch(n, refusals=1, after=1), [7], io=1)", raises="HTTPStatusError")
+    notebook.run("pm.last_job().resume()")
+    (_, refused), (_, again) = server.arrivals
+    assert again - refused > 0.9
 
 
 PAID = """

@@ -58,7 +58,7 @@ def test_a_module_edited_before_the_first_job_is_noticed(new_kernel, tmp_path):
     (tmp_path / "tools.py").write_text("def value(_): return 1\n")
     new_kernel.run("import tools")
     (tmp_path / "tools.py").write_text("def value(_): return 22\n")
-    assert "The module tools has been edited" in new_kernel.run("pm.map(tools.value, [0])").stderr
+    assert "the module tools has been edited" in new_kernel.run("pm.map(tools.value, [0])").stderr
 
 
 def test_workers_that_stay_keep_their_process(kernel):

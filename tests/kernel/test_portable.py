@@ -51,7 +51,7 @@ def test_an_interrupt_keeps_what_has_finished_and_each_item_runs_once(kernel):
         out = []
         for i in range(600):
             while i == 400 and not os.path.exists("go"): print("now", end="") or time.sleep(600)
-            with open(f"runs {os.getpid()}", "a") as runs: runs.write(f"{i} ")
+            with io.FileIO(f"runs {os.getpid()}", "a") as runs: runs.write(b"%d " % i)
             out.append(i)
     """
     kernel.parallel(cell, "--seed 0", raises="KeyboardInterrupt", on_stdout=lambda _: kernel.manager.interrupt_kernel())
@@ -99,6 +99,7 @@ def test_the_environment_follows_the_kernel(kernel):
         def look(_): return os.environ.get("GRÖSSE"), os.environ.setdefault("STRAY", str(time.time()))
         os.environ["GRÖSSE"] = "é"
         [(first, stray)] = pm.map(look, [0], workers=1)
+        assert os.environ.pop("STRAY") == stray
         del os.environ["GRÖSSE"]
         [(second, other)] = pm.map(look, [0], workers=1)
         assert (first, second) == ("é", None) and stray != other

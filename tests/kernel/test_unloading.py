@@ -34,7 +34,7 @@ def test_unloading_undoes_every_patch_and_stops_the_workers(new_kernel):
         stream = pm.imap(abs, range(100), io=2, window=2)
         next(stream)
         unchanged = [name for name, value in state().items() if value == original[name]]
-        assert unchanged == ["open"], unchanged  # that patch ends with its loop
+        assert not unchanged, unchanged
         %unload_ext parallel_magics
         differences = {name: (original[name], now) for name, now in state().items() if now != original[name]}
         assert not differences, differences

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 # Items take turns at a file that they are seen to share. So those that signal to each other write with `io.FileIO`.
 PRELUDE = "%load_ext parallel_magics\nimport parallel_magics as pm, io, os, sys, time"
+# What an earlier test's cells have set in a library would make this one's jobs look doubtful.
+FORGET_CALLS = "from parallel_magics.transfer import cells as _cells; _cells.read(); _cells._reader._called.clear()"
 
 
 @dataclass
@@ -30,5 +32,5 @@ class Notebook:
 
     def reset(self, folder):
         """An empty namespace and folder. A reset collects garbage, and later ones need not go through the libraries."""
-        self.run(f"%reset -f\n__import__('gc').freeze()\n{PRELUDE}\nos.chdir({str(folder)!r})")
+        self.run(f"%reset -f\n__import__('gc').freeze()\n{PRELUDE}\nos.chdir({str(folder)!r})\n{FORGET_CALLS}")
         return self

@@ -80,3 +80,22 @@ def test_memory_names_a_graph_on_the_device_and_what_it_cannot_explain():
         assert re.search(r"cuda:0: 80 MB\\n  losses +60 MB", text), text
         assert re.search(r"10\\d MB is not explained", text), text
     """)
+
+
+def test_idle_workers_give_back_their_cached_memory():
+    run("""
+        pm.map(lambda _: torch.ones(1 << 30, dtype=torch.uint8, device="cuda").sum().item(), [0], workers=1)
+        [reserved] = pm.map(lambda _: torch.cuda.memory_reserved(), [0], workers=1)
+        assert reserved < 1 << 27, reserved
+    """)
+
+
+def test_a_seed_reaches_the_gpu_in_the_kernel_too():
+    run("""
+        def draw(_): return torch.rand((), device="cuda").item()
+        torch.manual_seed(3)
+        assert pm.map(draw, range(3), seed=1, serial=True) == pm.map(draw, range(3), seed=1)
+        after = draw(0)
+        torch.manual_seed(3)
+        assert after == draw(0)
+    """)

@@ -66,7 +66,30 @@ def test_the_mark_of_a_tensor_on_a_device_misses_no_change(kernel, change):
             assert before == torch_.mark(p.detach().clone().requires_grad_())
             {change}
             assert torch_.mark(p) != before
+            assert torch_.mark(p[:1, 0]) != torch_.mark(p[:1, 1]) or p[0, 0] == p[0, 1]  # one element, with a stride
             odd = torch.arange(9, dtype=torch.uint8)
             others = odd[1:5], odd[2:6], odd[:0], odd[3], odd > 3, odd[::2], odd.to_sparse(), (2 * odd).to_sparse()
             assert len(set(map(torch_.mark, others))) == len(others)
+    """)
+
+
+def test_what_torch_puts_off_until_cuda_starts(new_kernel):
+    """No GPU is needed: the test plays the start by making the calls that torch has queued."""
+    new_kernel.run("""
+        import torch
+        from unittest import mock
+        from parallel_magics.transfer.adapters import cuda_
+        torch.cuda.manual_seed_all(5)
+        saved, users = cuda_.save_generators(), list(torch.cuda._lazy_seed_tracker.get_calls())
+        torch.cuda.manual_seed_all(6)
+        assert torch.cuda._lazy_seed_tracker.get_calls() != users
+        cuda_.restore_generators(saved)
+        assert torch.cuda._lazy_seed_tracker.get_calls() == users
+
+        def device_at_start(_):
+            with mock.patch.object(torch.cuda, "set_device") as set_device:
+                torch.cuda._queued_calls[-1][0]()
+            return set_device.call_args.args, torch.cuda.is_initialized()
+        cuda_.set_device(1)
+        assert pm.map(device_at_start, [0], timeout=100) == [((1,), False)]
     """)

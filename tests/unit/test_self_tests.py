@@ -148,4 +148,4 @@ def test_a_patch_to_a_library_is_found_the_portable_way(name, break_shortcut, mo
         monkeypatch.setattr(gc, "get_referents", missing)
     assert finder.find(namespace, search=True) == []
     library.Model.fit = namespace["fit"]
-    assert finder.find(namespace, search=True) == [("library", ("Model",), "fit", namespace["fit"])]
+    assert finder.find(namespace, search=True) == [("library", ("Model",), "fit", namespace["fit"], False)]

@@ -36,7 +36,7 @@ class DrawChain:
         found: dict[Key, rng.Generator] = {
             name: rng.global_generator(name) for name in GLOBAL_SOURCES if name in sys.modules
         }
-        for each in rng.generators_of(shared.variables, ()):
+        for each in rng.generators_of(shared.variables, shared.generators.values()):
             if id(each.source) in shared.known and not any(each.source is other.source for other in found.values()):
                 found[shared.known[id(each.source)]] = each
         self._generators = found

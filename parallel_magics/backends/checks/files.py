@@ -22,9 +22,10 @@ def _private_folder() -> str | None:
     if not (_root and os.path.isdir(_root)):  # the system may clear old files
         try:
             _root = tempfile.mkdtemp(prefix="parallel-magics-")
+            system.processes.remove_after_exit(_root)
         except OSError:
+            shutil.rmtree(_root, ignore_errors=True) if _root else None
             return None
-        system.processes.remove_after_exit(_root)
     return _root
 
 

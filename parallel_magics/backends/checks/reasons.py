@@ -1,7 +1,7 @@
 """The setbacks that the checks of a try lead to, in the user's words."""
 
 from parallel_magics.backends.checks.meetings import Meeting
-from parallel_magics.errors import ParallelWarning
+from parallel_magics.errors import ParallelWarning, headline
 from parallel_magics.jobs.run import Setback
 from parallel_magics.worker.messages import GIVES_UP, NEEDS_HASH, Action, Change
 
@@ -38,6 +38,11 @@ def for_action(action: Action, has_break: bool) -> Setback:
         why = f"its items {action.words}, which one past a `break` must not do"
         return Setback(why, "If that would do no harm, add --allow-break.")
     return Setback(f"its items {action.words}, which must not happen twice, or out of turn")
+
+
+def for_failure(index: int, error: BaseException) -> Setback:
+    advice = "If an import or a call has set something inside a library, do that in the function too."
+    return Setback(f"item {index} raises an error in a worker alone ({headline(error)})", advice, failed=index)
 
 
 def for_path(name: str) -> Setback:

@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from parallel_magics.backends.checks import reasons
+from parallel_magics.backends.checks import comparison, reasons
 from parallel_magics.backends.checks.lessons import Part
 from parallel_magics.backends.checks.traces import Terms, Traces
 from parallel_magics.backends.processes.run import PoolRun, Workload
-from parallel_magics.errors import CannotSend, Failure, UnsafeLoop, headline
-from parallel_magics.jobs import failures
+from parallel_magics.errors import CannotSend, Failure, ParallelError, UnsafeLoop, headline
+from parallel_magics.jobs import backoff, failures
 from parallel_magics.jobs.ledger import Piece
 from parallel_magics.jobs.pools import PoolChoice
 from parallel_magics.jobs.run import Delivery, Kind, RunSpec, Setback
@@ -21,6 +21,9 @@ from parallel_magics.pool.accounts import Arrival, Loss
 from parallel_magics.pool.members import Member
 from parallel_magics.pool.modules import own_modules
 from parallel_magics.transfer import references
+from parallel_magics.transfer.origin import is_library_file
+from parallel_magics.transfer.reducers import mapped
+from parallel_magics.transfer.tracking import registries
 from parallel_magics.worker.messages import Action, Change, Event, Findings, Permission
 
 _UNPROVEN_SECONDS = 2.0
@@ -53,6 +56,8 @@ class CheckedRun(PoolRun):
         self._verdicts: dict[str | None, Setback | None] = {}  # for each variable that items have changed
         self._terms, self._lessons, self.is_tied = terms, terms.lessons, terms.is_tied
         self._has_waited = False  # an item has, perhaps for a server that compiled code has called
+        self.comparison: comparison.Comparison | None = None
+        self._may_lack_settings = registries.may_lack_settings()
         self._may_run_again: bool | None = None
         self.effort, self._started, self._first = Effort(), time.perf_counter(), spec.ledger.position
         self._judged = Effort()  # when it last asked whether the run gains anything
@@ -99,8 +104,28 @@ class CheckedRun(PoolRun):
     def insists(self) -> bool:
         return super().insists or bool(self.traces.remark)
 
-    def has_only_computed(self, index: int) -> bool:
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether workers may lack something that the notebook has set, or that a pickle has dropped."""
+        return self._may_lack_settings or self.shared.has_unknown_pickle
+
+    def compare(self, piece: Piece) -> None:
+        """Have the kernel try an item too, if that can do no harm, and costs little or there is cause for doubt."""
+        if not self.comparison or piece.failure or piece.is_kept or not piece.packet or piece.packet.sent is None:
+            return
+        total, compared = self.feed.total, self.comparison
+        is_cheap = (total or 0) >= comparison.LEAST_ITEMS or self.item_seconds < comparison.QUICK_SECONDS
+        if not (is_cheap or (self.is_doubtful and total != 1)) or (piece.packet.objects and not self.feed.stored):
+            self.comparison = None
+        elif compared.finds_difference(piece, self.is_doubtful, self._has_only_computed):
+            self.set_back(comparison.DIFFERS, piece.start)
+        if compared.is_over or self.setback:
+            self.comparison = None
+
+    def _has_only_computed(self, index: int) -> bool:
         """Whether nothing shows that a second run of this item could be noticed, or could give another result."""
+        if mapped.is_among([*self.shared.objects, *self.ledger.packet_of(index).objects]):
+            return False
         shows = any(each.kind not in ("stdout", "stderr") for each in self.output.pending.get(index, ()))
         is_plain = not (self._notes.drawn or self._lasting or self.traces.has_seen_effects or self._has_waited)
         return is_plain and not shows
@@ -136,8 +161,28 @@ class CheckedRun(PoolRun):
         elif isinstance(error, FileNotFoundError) and self._would_stop_at_once(index):
             self._lessons.needs_order = True  # an earlier item may be about to make that file
             self.set_back(self.cured(reasons.ITEM_FAILED, bool), index)
+        elif self._may_be_workers_fault(index, error):
+            if self.effort.seconds > _UNPROVEN_SECONDS and not self.setback:
+                self.tell(
+                    f"Item {index} has raised {headline(error)}. The kernel tries it, in case only a worker does."
+                )
+            self.set_back(reasons.for_failure(index, error), index)
         elif not self.setback or index < self.end:
             super().fail(index, error, attempt)
+
+    def _may_be_workers_fault(self, index: int, error: BaseException) -> bool:
+        """Whether the kernel might not raise this, and can run the item without anything happening twice."""
+        options, frames = self.options, failures.frames_of(error)
+        if self.is_tied or options.retries or options.errors != "raise" or self.keeping or self.lasting_action:
+            return False
+        if isinstance(error, ParallelError | MemoryError | FileNotFoundError) or backoff.is_passing(error):
+            return False
+        is_missing = isinstance(error, ImportError | AttributeError)
+        is_missing |= isinstance(error, NameError) and error.name in self.shared.namespace
+        is_librarys = isinstance(error, Exception) and bool(frames) and is_library_file(frames[0].file)
+        if self.is_doubtful:  # compiled code has no frame
+            return is_missing or is_librarys or isinstance(error, KeyError | OSError | RuntimeError)
+        return (is_missing or is_librarys) and (index == self._first or not self.effort.items)
 
     def _would_stop_at_once(self, index: int) -> bool:
         """Whether this item's failure would end a map while earlier items still run, which could all run again."""
@@ -204,7 +249,8 @@ class CheckedRun(PoolRun):
         if change.is_use and name in self._verdicts:  # another worker has met the same
             return self._verdicts[name]
         verdict = None if self.is_tied else setback
-        if name and not (self.is_tied and self.lasting_action and not lessons.records):
+        must_not_repeat = self.lasting_action or self._was_debugged
+        if name and not (self.is_tied and must_not_repeat and not lessons.records):
             parts, was_recorded = self._parts_of(change), name in self.traces.recorded
             if change.is_use and name not in lessons.read:
                 lessons.read.add(name)
@@ -315,6 +361,9 @@ class CheckedRun(PoolRun):
     def ready_piece(self) -> Piece | None:
         """A loop checks and applies each item's traces itself, between its ordered statements."""
         piece = super().ready_piece()
+        if piece and self.comparison and self.delivery.kind is not Kind.LOOP:
+            self.compare(piece)
+            piece = super().ready_piece()
         if piece and self.delivery.kind is not Kind.LOOP and self.traces.needs_order:
             return self.traces.apply_to_results(piece)
         return piece

@@ -71,7 +71,7 @@ class PoolRun(Run):
         self._breakpoints: list[Breakpoint] = []  # that wait for their turn
         self.failed_in: dict[int, Member] = {}  # the worker of each item that may stop the job
         self._stalls = self._deaths_in_loading = 0
-        self._told_of_draws = False
+        self._told_of_draws = self._was_debugged = False
         self._killed_for_memory: int | None = None  # the latest item that was
         self._seconds = self._cpu_seconds = 0.0  # of the items that have finished
         self.shared.add_patches(search=workload.may_be_patched)
@@ -207,6 +207,7 @@ class PoolRun(Run):
         if index < self.end and not (self.error and not self.delivery.ordered):  # else it is being stopped
             self.progress.make_way()
             self.output.show_item(index)
+            self._was_debugged = True
             if debugging.attend(self._engine.contact(worker), self._describe(index)):
                 from bdb import BdbQuit
 

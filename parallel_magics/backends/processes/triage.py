@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from parallel_magics.errors import ParallelError, add_note, describe_item
+from parallel_magics.errors import ParallelError, add_note, describe_item, headline
 from parallel_magics.jobs import failures
 from parallel_magics.jobs.ledger import Ledger
 from parallel_magics.pool.accounts import Arrival, Loss
@@ -43,7 +43,7 @@ def of_failure(arrival: Arrival, ledger: Ledger) -> Verdict:
     try:
         error = packet.open(report.failure, arrival.memory)[0]
     except (Exception, SystemExit) as trouble:
-        error = ParallelError(f"An item raised an exception that the kernel cannot rebuild: {trouble!r}")
+        error = ParallelError(f"An item raised an exception that the kernel cannot rebuild: {headline(trouble)}")
     if isinstance(error, SystemExit):
         error = failures.exited(error, index, packet.item(index), arrival.worker.index)
     elif report.unloaded is not Stage.SHARED:

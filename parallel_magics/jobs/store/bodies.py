@@ -14,7 +14,11 @@ from typing import Any
 from parallel_magics.jobs.store.digests import Seen
 from parallel_magics.jobs.store.secrets import Secrets
 from parallel_magics.jobs.store.versions import Version
+from parallel_magics.transfer.adapters import pydantic_
+from parallel_magics.transfer.handlers import handler_for
 from parallel_magics.transfer.kinds import numpy_nan
+from parallel_magics.transfer.recipes import Deferred
+from parallel_magics.transfer.scope import call_from
 from parallel_magics.transfer.tracking.state import has_identity
 
 _PLAIN, _REFERRING, _CUT = b"p", b"r", b"c"
@@ -61,6 +65,12 @@ class _Pickler(pickle.Pickler):
             return None
         self.has_referred = True
         return found
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is Deferred:
+            return obj.recipe()
+        reducer = pydantic_.reduce_parametrised if isinstance(obj, type) else handler_for(type(obj)).complete
+        return (reducer and reducer(obj)) or NotImplemented
 
 
 class _Unpickler(pickle.Unpickler):
@@ -120,11 +130,12 @@ class Bodies:
         return _CUT + pickle.dumps(pieces, 5) if (pieces := self.secrets.cut(body, strictly)) else body
 
     def open(self, body: bytes, item: Seen | None) -> Any:
+        notebook = vars(sys.modules["__main__"])
         if body.startswith(_PLAIN):
-            return pickle.loads(memoryview(body)[1:])
+            return call_from(notebook, functools.partial(pickle.loads, memoryview(body)[1:]))
         (file := io.BytesIO(body)).seek(1)
         if body.startswith(_CUT):
             return self.open(self.secrets.restore(pickle.load(file)), item)
         unpickler = _Unpickler(file)
         unpickler.bodies, unpickler.item = self, item
-        return unpickler.load()
+        return call_from(notebook, unpickler.load)

@@ -15,8 +15,9 @@ from parallel_magics.transfer.attributes import (
     without_caches,
 )
 from parallel_magics.transfer.contents import Parts
-from parallel_magics.transfer.kinds import loaded
+from parallel_magics.transfer.kinds import dataframe_types, loaded
 from parallel_magics.transfer.origin import is_users
+from parallel_magics.transfer.reducers import whole
 
 _ADDRESSES = ("base_url", "_base_url", "api_base", "endpoint", "endpoint_url", "url", "host", "port", "model")
 
@@ -24,6 +25,11 @@ _ADDRESSES = ("base_url", "_base_url", "api_base", "endpoint", "endpoint_url", "
 def details_of(obj: Any, parts: Parts, is_opaque: bool) -> list[Any]:
     """`parts` are those of its digest. An object `is_opaque` if only its type counts there."""
     cls = type(obj)
+    if isinstance(obj, loaded("rdkit.Chem.rdchem", "Mol")):
+        return [sorted(obj.GetPropsAsDict(includePrivate=True, includeComputed=False).items()), *vars(obj).items()]
+    if parts.tag not in ("object", "class") and not is_opaque:
+        is_array_or_frame = isinstance(obj, dataframe_types() + loaded("numpy", "ndarray"))
+        return [*whole.own_attributes(obj).items()] if is_array_or_frame else []
     if isinstance(obj, type):
         fields = dataclasses.fields(obj) if is_users(obj) and dataclasses.is_dataclass(obj) else ()
         return [(each.name, dict(each.metadata)) for each in fields if each.metadata]

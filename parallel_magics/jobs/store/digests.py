@@ -13,6 +13,7 @@ from parallel_magics.transfer.contents import Parts
 _LITERAL = frozenset({NoneType, bool, int, float, complex, str})
 _ATOMS = _LITERAL | {bytes, range}
 _DEFINITIONS = (FunctionType, type, ModuleType)
+_BARE = frozenset({list, tuple, dict, set, frozenset, FunctionType})
 _LARGE = 1 << 16
 
 Seen = dict[int, tuple[Any, bytes]]  # by id, each object with its digest
@@ -104,7 +105,7 @@ class Digester:
         return parts
 
     def _note_details(self, obj: Any, parts: Parts) -> None:
-        if parts.tag in ("object", "class", BY_TYPE) and (found := details_of(obj, parts, parts.tag == BY_TYPE)):
+        if type(obj) not in _BARE and (found := details_of(obj, parts, parts.tag == BY_TYPE)):
             self.details.append(found)
 
     def take_details(self) -> bytes:

@@ -18,12 +18,13 @@ from parallel_magics.jobs.store.digests import digest
 from parallel_magics.jobs.store.keys import Key, Keys
 from parallel_magics.jobs.store.secrets import has_credentials
 from parallel_magics.jobs.store.shelf import Shelf
-from parallel_magics.jobs.store.versions import Version
+from parallel_magics.jobs.store.versions import Version, registered
 from parallel_magics.options import Options
 from parallel_magics.pool.interrupts import Uninterrupted
 from parallel_magics.transfer.generators import GLOBAL_SOURCES, global_source, is_seeded
 from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.shared import library_patches
+from parallel_magics.transfer.tracking.attachments import is_accessor
 from parallel_magics.transfer.tracking.changes import Watch, apply_delta
 from parallel_magics.worker.accesses import Use
 from parallel_magics.worker.environment import rng
@@ -140,12 +141,15 @@ class Keeping:
         self._folder, self.ledger, self.work = options.keep, ledger, work
         work.keeping = weakref.proxy(self)  # a cycle would keep the job's data until a collection
         segments, version = folder.claim(options.keep), work.version
-        version.add(library_patches(work.namespace, search=not copies_items))
+        patches = library_patches(work.namespace, search=not copies_items)
+        version.add({place: patch for place, patch in patches.items() if not is_accessor(patch)})
         version.complete()
         may_draw = options.io and any("rand" in word for word in version.words)
         self._all_draw = bool(may_draw and _seeded())  # in threads it is not known which calls do
         seeds = _seeds(options)
-        versions = [version.detailed_parts | work.further_parts | {words.FORMAT: b"\2"}]
+        versions = [
+            version.detailed_parts | work.further_parts | registered(patches, work.namespace) | {words.FORMAT: b"\2"}
+        ]
         versions += [version.parts | work.further_parts, version.parts][: 1 + bool(work.further_parts)]  # of format 1
         shelves = [
             Shelf(options.keep, segments, work.kind, work.name, parts | seed)

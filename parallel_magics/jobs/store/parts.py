@@ -121,7 +121,8 @@ def _reduced(obj: Any) -> Parts:
         settings = ((name, value) for name, value in attributes_of(obj).items() if type(value) in ATOMS)
         return Parts("wrapper", [cls, wrapped, *sorted(each for each in settings if each[0][0] != "_")])
     try:
-        reducer = handler_for(cls).reduce or copyreg.dispatch_table.get(cls)
+        handler = handler_for(cls)  # an opened image counts by its own pickle
+        reducer = (not handler.complete and handler.reduce) or copyreg.dispatch_table.get(cls)
         recipe: Any = (reducer and reducer(obj)) or obj.__reduce_ex__(4)
         if isinstance(recipe, str):
             return Parts("singleton", [cls, getattr(obj, "__module__", None), recipe])

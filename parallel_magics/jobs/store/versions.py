@@ -16,7 +16,9 @@ from parallel_magics.jobs.store.parts import is_written_by_user
 from parallel_magics.transfer.adapters import ipython_
 from parallel_magics.transfer.callees import callees
 from parallel_magics.transfer.names import ADDS, Names, globals_needed, names_in, nested_code, strings_in
-from parallel_magics.transfer.origin import code_of, is_library_file, module_dict, own_file
+from parallel_magics.transfer.origin import code_of, is_library_file, is_users, module_dict, own_file
+from parallel_magics.transfer.shared import library_tables
+from parallel_magics.transfer.tracking.attachments import is_accessor
 
 ROOT = ""  # the name of the part that is the work itself
 _REFLECTION = frozenset({"getattr", "vars", "__dict__", "getmembers"})
@@ -157,3 +159,16 @@ def digest_of_inputs(function: object) -> bytes:
     for names in (names_in(code_of(each)) for each in callees([function]).functions):
         own |= names.written | names.stored_into | {name for name, word in names.attributes if word in ADDS}
     return Version(function, vars(sys.modules["__main__"]), own).complete_in_detail()
+
+
+def registered(patches: Mapping[str, object], namespace: dict[str, Any]) -> dict[str, bytes]:
+    """One part for the user's definitions that libraries hold in their tables or as accessors, if there are any."""
+    tables = (table for table in library_tables().values() if isinstance(table, dict))
+    found = [pair for table in tables for pair in table.items() if _holds_users_code(pair[1])]
+    found += [pair for pair in patches.items() if is_accessor(pair[1])]
+    return {"what is registered with libraries": Version(found, namespace).complete_in_detail()} if found else {}
+
+
+def _holds_users_code(value: object) -> bool:
+    (digester := Digester()).of(value)
+    return any(is_users(each) for each in digester.definitions if not isinstance(each, ModuleType))

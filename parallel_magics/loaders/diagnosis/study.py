@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from parallel_magics.api.dropins.pool import Pool
-from parallel_magics.errors import ParallelWarning, headline, hide_our_frames
+from parallel_magics.errors import ParallelWarning, headline, hide_our_frames, message_of
 from parallel_magics.jobs.pools import choose_pool, shape
 from parallel_magics.jobs.reporting import status
 from parallel_magics.jobs.reporting.line import Line
@@ -150,7 +150,7 @@ class _Study:
                 result, grace = work(), self._patience
             return result
         except Exception as error:
-            late = isinstance(error, multiprocessing.TimeoutError) or "timed out" in str(error)
+            late = isinstance(error, multiprocessing.TimeoutError) or "timed out" in message_of(error)
             words = f"no batch came in {time.perf_counter() - started:.0f} s" if late else _cause(error)
             self._report.failed[kind] = workers, words, late
             return None
@@ -200,7 +200,7 @@ def _keyed(found: probes.Pass, keys: list[Any] | None) -> probes.Pass:
 
 def _cause(error: BaseException) -> str:
     """torch puts a worker's whole traceback in the message."""
-    text = str(error).strip()
+    text = message_of(error).strip()
     words = text.splitlines()[-1] if text.startswith("Caught ") else headline(error)
     notes = [note for note in getattr(error, "__notes__", ()) if not note.startswith("Raised by item")]  # the helper's
     return ". ".join(part.removesuffix(".") for part in (words, *notes[:1]))

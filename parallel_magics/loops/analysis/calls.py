@@ -89,7 +89,7 @@ _ANY_CLASS = {
 _ANY_LIBRARY = {
     E.PURE: """get items keys values copy count index format join split rsplit strip lstrip rstrip lower upper title
         replace startswith endswith encode item tolist sum mean std min max any all argmax argmin most_common""",
-    E.QUICK: "astype clone decode isdigit partition ravel reshape to_numpy",
+    E.QUICK: "astype clone decode isdigit partition ravel reshape state_dict to_numpy",
     E.CONSUMES | E.READS_ALL_OF_FIRST: "list tuple set frozenset dict sum min max sorted",
     E.GIVES_VIEW: "reshape ravel view squeeze transpose swapaxes detach numpy asarray asanyarray from_numpy",
     E.GIVES_ELEMENT: "min max",
@@ -173,6 +173,7 @@ _CHANGING_METHODS = {
     ("pandas", "DataFrame", "Series"): "update insert pop",
     ("torch.optim", "Optimizer"): "step zero_grad",
     ("sklearn.base", "BaseEstimator"): " ".join(estimators.CHANGES),
+    ("PIL.Image", "Image"): "alpha_composite draft paste putalpha putdata putpalette putpixel seek thumbnail",
     ("io", "IOBase"): "write writelines truncate",
 }
 # A name alone does not show these effects of one library's function: most calls of `rename` are not `os.rename`.

@@ -99,7 +99,7 @@ class Carried:
         self.writes: defaultdict[str, list[Write]] = defaultdict(list)
         self.aliases: dict[str, str] = {}  # a variable that holds what another names
         for write in (write for statement in body for write in effects.writes(statement)):
-            if effects.is_outside(write.root) and write.root not in exempt:
+            if effects.is_outside(write.root) and write.root not in exempt and write.root not in facts.scratch:
                 self.writes[write.root].append(write)
                 self.reasons.setdefault(write.root, f"line {write.node.lineno} changes it")
         self.changed = {

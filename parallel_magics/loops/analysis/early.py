@@ -120,10 +120,18 @@ def _source_of(value: Any) -> object:
 
 def is_quick(node: ast.AST, effects: Effects, draws: Collection[Place], readers: Collection[str]) -> bool:
     """Whether it makes only these draws and reads, and calls that are quick and change no more than a container."""
+    reads = [call for call in calls_in(node) if reader_of(call, effects) in readers]
+    given = [each for call in reads for each in (*call.args, *(keyword.value for keyword in call.keywords))]
+    reads += [each for each in given if isinstance(each, ast.Call) and _makes_librarys_object(each, effects)]
     return not any(isinstance(part, _NEVER) for part in walk(node)) and all(
-        place_of(call) in draws or reader_of(call, effects) in readers or _is_quick_call(call, effects)
-        for call in calls_in(node)
+        place_of(call) in draws or call in reads or _is_quick_call(call, effects) for call in calls_in(node)
     )
+
+
+def _makes_librarys_object(call: ast.Call, effects: Effects) -> bool:
+    """As the `Window(...)` that tells a reader which part is wanted."""
+    cls = effects.outer_value(call.func)
+    return isinstance(cls, type) and not is_users(cls)
 
 
 def _is_quick_call(call: ast.Call, effects: Effects) -> bool:

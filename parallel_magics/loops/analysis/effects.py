@@ -325,7 +325,8 @@ class Effects:
         if not isinstance(call.func, ast.Attribute):
             return callee(call) != "open" and any(map(_is_users_code, self.values_of(call.func)))  # IPython wraps that
         saves = callee(call) != "save" and self.of(call) & (Effect.WRITES_PATH | Effect.WRITES_RECEIVER)
-        return any(not saves if each is UNKNOWN else _is_users_code(each) for each in self._receivers(call.func))
+        only_reads = saves or Effect.QUICK in self.of(call)  # as `model.state_dict()` does
+        return any(not only_reads if each is UNKNOWN else _is_users_code(each) for each in self._receivers(call.func))
 
 
 def _is_users_code(obj: Any) -> bool:

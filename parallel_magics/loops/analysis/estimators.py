@@ -7,6 +7,7 @@ from parallel_magics.loops.analysis.usage import index_of
 from parallel_magics.transfer.generators import is_generator
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.origin import is_users
+from parallel_magics.transfer.tracking.changes import Watch
 
 FITS = frozenset({"fit", "fit_transform", "fit_predict"})
 CHANGES = FITS | {"partial_fit", "set_params"}
@@ -24,10 +25,14 @@ def parts_of(estimator: Any) -> dict[str, Any]:
 
 
 def forgets(estimator: Any) -> bool:
-    """Whether a fit depends on nothing but its data and the parameters."""
+    """Whether a fit depends on nothing but its data and the parameters, so that an unfitted copy does as well."""
     parameters = estimator.get_params()
-    warm = any(key.endswith("warm_start") and value for key, value in parameters.items())
-    return not warm and not any(map(is_generator, parameters.values()))
+    for key, value in parameters.items():
+        is_prefit = (key.endswith("prefit") and value is True) or (isinstance(value, str) and value == "prefit")
+        if is_prefit or (key.endswith("warm_start") and value):
+            return False
+    inside = Watch().add(parameters.values()).objects()
+    return not any(is_generator(each) or is_users(type(each)) for each in inside)
 
 
 def method_called(node: ast.AST) -> tuple[str, str]:
@@ -44,6 +49,10 @@ def begins_by_fitting(statement: ast.stmt, name: str) -> bool:
     first = min(index.mentions[name], key=lambda use: (use.lineno, use.col_offset), default=None)
     if first is None or getattr(index.parents[first], "attr", None) not in FITS:
         return False
+    if any(
+        index.parents[index.parents[first]] in index.ancestors(use) for use in index.mentions[name] if use is not first
+    ):
+        return False  # as in `coef_init=model.coef_`
     innermost, *outer = [each for each in index.ancestors(first) if isinstance(each, ast.stmt)]
     is_simple = isinstance(innermost, ast.Expr | ast.Assign | ast.AugAssign)
     return is_simple and all(isinstance(each, ast.For | ast.With) for each in outer)

@@ -112,6 +112,7 @@ class Facts:
         self.items: int | None = 0  # how many the loop has. None if its input has no length
         self.in_threads = False  # nothing will be sent, and all iterations share each object
         self.stand_ins: dict[str, Any] = {}  # variables that the plan would bring with it
+        self.scratch: Container[str] = ()  # variables whose attributes and entries each worker sets for itself
 
     @functools.cached_property
     def callees(self) -> Callees:

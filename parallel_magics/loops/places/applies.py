@@ -85,7 +85,7 @@ def call(place: Sharer, method: Any, frame: FrameType, /, *arguments: Any, **key
     axis = keywords.get("axis", next(iter(arguments[1:]), 0))
     owner, name = method.__self__, getattr(method, "__name__", "")
     by_rows = name in ("apply", "inner") and isinstance(owner, dataframe_types()) and owner.ndim == 2
-    calls = _Calls(place, frame, owner, function, by_rows and axis in (1, "columns") and not keywords.get("raw"))
+    calls = Calls(place, frame, owner, function, by_rows and axis in (1, "columns") and not keywords.get("raw"))
     calls.again = functools.partial(with_function, _without_bar(method))
     try:
         return with_function(method, calls.stand_in)
@@ -147,7 +147,7 @@ class _Named:
         return map(pickle.dumps, named) if self._is_plain else named
 
 
-class _Calls:
+class Calls:
     """Gets the calls that pandas makes in one `apply`. It times the first, and may have workers make the rest."""
 
     again: Callable[[Any], Any]  # makes pandas do it all again, with another function
@@ -160,7 +160,7 @@ class _Calls:
         self._answers: Iterator[tuple[Any, object]] = iter(())
         self._first_labels: str | None = None
         self.latest: list[Any] = []
-        self.stand_in = functools.partial(self._timed)
+        self.stand_in: functools.partial[Any] = functools.partial(self._timed)
         vars(self.stand_in)["__name__"] = getattr(function, "__name__", type(function).__name__)
 
     def _pass_to(self, function: Any) -> None:
@@ -251,6 +251,10 @@ class _Calls:
         else:
             items = self._coming_arguments()
             function = Plain(function, more, keywords) if more or keywords else function
+        return self._share(function, items, identities)
+
+    def _share(self, function: Any, items: range | list[Any] | _Named, identities: Iterable[object]) -> bool:
+        done = len(self._outcomes)
         feed = LoopFeed(iterator := iter(items), self._frame.f_globals, iterator, done)
         feed.total = done + len(items)
         self._job = self._place.share(feed, self._frame, function, self._trial)
@@ -269,7 +273,8 @@ class _Calls:
         def record(argument: Any, /, *_: Any, **__: Any) -> Any:
             for outcome in outcomes:
                 return unwrap(outcome) if same_shape else False
-            found.append(argument)
+            is_reused = isinstance(argument, loaded("pandas", "Series")) and not _is_groupby(self._owner)
+            found.append(argument.copy() if is_reused else argument)  # pandas may fill one Series with each row
             return argument if same_shape else False
 
         # It may not like the placeholders.
@@ -297,7 +302,7 @@ def _argument_in(error: Exception, function: Any, latest: list[Any]) -> Any:
     """Raises `StopIteration` if the error is not the function's."""
     code = getattr(function, "__code__", None)
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if latest and any(frame.f_code is _Calls._timed.__code__ for frame in frames):
+    if latest and any(frame.f_code is Calls._timed.__code__ for frame in frames):
         return latest[0]
     frame = next(frame for frame in frames if frame.f_code is code)
     return frame.f_locals[frame.f_code.co_varnames[isinstance(function, MethodType)]]

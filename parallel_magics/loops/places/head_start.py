@@ -98,7 +98,15 @@ def _pack(loop: Loop) -> SharedData:
     if not program or program.leaves_traces or loop.lessons.records:
         raise UnsafeLoop("It cannot be tried.")
     plan, reader = program.plan, loop.feed.reader
-    if plan.ahead or plan.breaks or plan.private or plan.columns or plan.slots.reads or plan.slots.paths:
+    if (
+        plan.ahead
+        or plan.breaks
+        or plan.private
+        or plan.copies()
+        or plan.scratch
+        or plan.slots.reads
+        or plan.slots.paths
+    ):
         raise UnsafeLoop("To send an item, the kernel must have finished those before it.")
     shared = split.pack(loop, program, choice, uses_spares=False)
     reader.ahead.extend(items := reader.read(choice.workers - 1))

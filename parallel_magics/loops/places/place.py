@@ -23,7 +23,7 @@ from parallel_magics.jobs.job import Job
 from parallel_magics.jobs.run import Setback
 from parallel_magics.loops.analysis.draws import may_draw
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.places import applies
+from parallel_magics.loops.places import applies, datasets_
 from parallel_magics.loops.places.filling import Filled
 from parallel_magics.loops.places.frames import FrameVariables
 from parallel_magics.loops.places.head_start import HeadStart
@@ -173,8 +173,9 @@ class Place(Inert):
         return chosen
 
     def method(self, method: Any) -> Any:
-        if self.on and self.enter() and applies.takes(method):
-            return functools.partial(applies.call, self, method, sys._getframe(1))
+        if self.on and self.enter():
+            for library in (each for each in (applies, datasets_) if each.takes(method)):
+                return functools.partial(library.call, self, method, sys._getframe(1))
         return method
 
     def values(

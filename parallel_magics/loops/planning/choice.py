@@ -23,6 +23,9 @@ def make_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable
     facts.in_threads = bool(options.job.io)
     with remembering(), within_limits(loop.body):
         plan = _best_plan(loop, facts, options, reach, staged)
+        job = options.job
+        if plan.cost and job.kernel_may_run and job.errors == "raise" and not (job.io or job.keep or job.retries):
+            plan = _with_guesses(loop, plan, facts, options, reach)
         programs.worker_code(plan, "")  # find out now, while nothing has run, whether Python can compile each side
         programs.kernel_code(plan, "")
         if plan.ahead:
@@ -31,6 +34,28 @@ def make_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable
     if facts.in_threads:  # it costs nothing to hand them over in each iteration
         plan.handed_over, plan.temporaries = sorted({*plan.handed_over, *plan.temporaries}), []
     return plan
+
+
+def _with_guesses(loop: ast.For, sure: Plan, facts: Facts, options: LoopOptions, reach: iterable.Reach) -> Plan:
+    """A plan that may have to be given up, if it leaves less to the kernel."""
+    planner = Planner(loop, facts, options, reach)
+    body, skip = planner.with_guessed_skip(planner.plan())
+    scratch = planner.only_assigned()
+    stand_ins = {stand_in: name for name, stand_in in skip.stand_ins.items()} if skip else {}
+    facts.stand_ins.update({stand_in: skip.copies[name] for stand_in, name in stand_ins.items()} if skip else {})
+    for _ in range(2):  # the second time without the variables that the kernel needs anyway
+        if not (skip or scratch):
+            break
+        facts.scratch = scratch
+        plan, facts.scratch = Planner(altered(loop, body=body), facts, options, reach).plan(), ()
+        in_kernel = plan.kernel_uses | plan.carried.keys()
+        if in_kernel.isdisjoint(scratch):
+            gains = (
+                plan.cost < sure.cost and plan.carried.keys().isdisjoint(stand_ins) and not (skip and plan.slots.reads)
+            )
+            return replace(plan, skip=skip, scratch=scratch, stand_ins=stand_ins) if gains else sure
+        scratch = {name: parts for name, parts in scratch.items() if name not in in_kernel}
+    return sure
 
 
 def _best_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach, staged: bool) -> Plan:

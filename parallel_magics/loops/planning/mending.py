@@ -44,6 +44,10 @@ def _check_outputs(earlier: set[str], mended: set[str]) -> None:
         )
 
 
+def has_like(stopped: Site, sites: list[Site]) -> bool:
+    return any(_is_like(site, stopped) for site in sites)
+
+
 def counterpart(earlier: list[Site], number: int, mended: list[Site]) -> int:
     """Which of the mended cell's loops is the earlier cell's loop `number`: it reads the same, and makes the same.
 

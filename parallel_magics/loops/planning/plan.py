@@ -7,6 +7,7 @@ from typing import Any
 from parallel_magics.loops.analysis.carried import Objects
 from parallel_magics.loops.analysis.columns import ReadColumns
 from parallel_magics.loops.analysis.facts import Path
+from parallel_magics.loops.analysis.guesses import Parts, Skip
 from parallel_magics.loops.analysis.slots import Slots
 from parallel_magics.loops.analysis.usage import jumps
 from parallel_magics.loops.planning.ahead.stage import Ahead
@@ -46,12 +47,19 @@ class Plan:
     uses: set[str] = field(default_factory=set)  # the variables from outside, also through functions
     kernel_uses: set[str] = field(default_factory=set)  # those that its steps and its first stage use
     columns: list[ReadColumns] = field(default_factory=list)
+    skip: Skip | None = None
+    scratch: dict[str, Parts] = field(default_factory=dict)  # the variables that it sets in each worker
     stand_ins: dict[str, str] = field(default_factory=dict)  # names for those and for own entries, with their texts
     ahead: Ahead | None = None  # the first stage. `loop` then has the rest of the body
 
     def texts(self) -> dict[str, str]:
         """What stands in its code for each value that the kernel sends, and that as the user wrote it."""
         return self.slots.texts() | self.stand_ins | (self.ahead.texts if self.ahead else {})
+
+    def copies(self) -> dict[str, Any]:
+        """What workers get of the variables that the loop changes, under the names that its code has for those."""
+        for_skip = {self.skip.stand_ins[name]: each for name, each in self.skip.copies.items()} if self.skip else {}
+        return for_skip | {each.stand_in: each.copy for each in self.columns}
 
     def workers_side(self) -> list[ast.AST]:
         return [*self.body, *(part for step in self.steps for part in step.workers_part())]

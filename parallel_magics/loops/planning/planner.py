@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
-from parallel_magics.loops.analysis import calls, early, iterable
+from parallel_magics.loops.analysis import calls, early, guesses, iterable
 from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.carried import Carried, Uses
 from parallel_magics.loops.analysis.copying import replaced
@@ -94,6 +94,14 @@ class Planner:
     def reached_only_by_name(self) -> set[str]:
         """The variables that the body changes, and whose objects no function and no other variable reaches."""
         return set(self._carried.unshared(self._facts, self._forced)) - self._bound
+
+    def only_assigned(self) -> dict[str, guesses.Parts]:
+        found = guesses.only_assigned(self._carried.writes, self._effects)
+        return {name: parts for name, parts in found.items() if name not in self._forced and name not in self._bound}
+
+    def with_guessed_skip(self, plan: Plan) -> tuple[list[ast.stmt], guesses.Skip | None]:
+        body, skip = guesses.with_guessed_skip(self._loop.body, self._facts, self._effects, plan.carried)
+        return (body, skip) if skip and self._forced.keys().isdisjoint(skip.copies) else (self._loop.body, None)
 
     def _analyse(self) -> None:
         """Work out which variables are carried, by what has been learnt so far."""

@@ -13,7 +13,7 @@ from parallel_magics.errors import ParallelError, hide_our_frames
 from parallel_magics.jobs import failures, latest
 from parallel_magics.jobs.input.sources import without_bar
 from parallel_magics.jobs.job import Job
-from parallel_magics.loops.analysis.usage import callee
+from parallel_magics.loops.analysis.usage import callee, usage
 from parallel_magics.loops.planning import awaits, mending
 from parallel_magics.loops.planning.remainder import remainder
 from parallel_magics.loops.planning.sites import Site
@@ -34,9 +34,26 @@ class _LastLoop:
 
     def __init__(self) -> None:
         self.find: Callable[[], Job | None] = lambda: None
+        self._stopped: Job | None = None  # in an earlier cell, and no cell since has touched what it fills
+
+    def begin_cell(self, sites: list[Site], assigned: set[str]) -> None:
+        job = last if (last := self.find()) and not last.is_spent else self._stopped
+        is_over = not job or job.is_spent or mending.has_like(_site_of(job), sites)
+        self._stopped = None if is_over or (job and assigned & mending.outputs(_site_of(job))) else job
+        self.note(None)
+
+    def for_resume(self, sites: list[Site]) -> Job | None:
+        last, stopped = self.find(), self._stopped
+        is_meant = stopped and not stopped.is_spent and mending.has_like(_site_of(stopped), sites)
+        return stopped if is_meant and not (last and mending.has_like(_site_of(last), sites)) else last
 
     def note(self, job: Job | None) -> None:
         self.find = weakref.ref(job) if job and job.is_spent else lambda: job
+
+
+def _site_of(job: Job) -> Site:
+    assert isinstance(job.consumer, LoopConsumer)
+    return job.consumer.loop.site
 
 
 _last_loop = _LastLoop()
@@ -119,7 +136,8 @@ class Cell(abc.ABC):
         if self.options.resume:
             return self._take_over()
         before = latest.last_job()
-        _last_loop.note(None)  # its statements may reset the variables of that
+        filled = (mending.outputs(site) for site in self.sites)
+        _last_loop.begin_cell(self.sites, usage(*self._tree.body).binds.union(*filled))
         try:
             if self._is_plain:
                 interrupts.stop_waiting()
@@ -131,7 +149,7 @@ class Cell(abc.ABC):
 
     def _take_over(self) -> Any:
         """Go on with the last loop, in this cell's text."""
-        if (job := _last_loop.find()) is None:
+        if (job := _last_loop.for_resume(self.sites)) is None:
             raise ParallelError(
                 "--resume has no stopped loop to go on with. Leave it out to run the cell from its top."
             )

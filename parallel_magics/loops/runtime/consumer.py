@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any, Protocol
 
 from parallel_magics.backends.checks.lessons import Lessons
-from parallel_magics.errors import CannotSend, ParallelWarning, UnsafeLoop, add_note, warn
+from parallel_magics.errors import CannotSend, ParallelWarning, UnsafeLoop, add_note, message_of, warn
 from parallel_magics.jobs import failures
 from parallel_magics.jobs.consumer import Consumer
 from parallel_magics.jobs.job import Job
@@ -204,7 +204,7 @@ class LoopConsumer(Consumer):
 
     def wind_up(self, run: Run, error: BaseException | None) -> None:
         assert self._player is not None
-        if isinstance(error, ValueError) and error is run.feed.error and "closed file" in str(error):
+        if isinstance(error, ValueError) and error is run.feed.error and "closed file" in message_of(error):
             add_note(error, "A `with` closes its file when the loop stops. To be able to resume, loop over list(file).")
         try:
             self._player.wind_up(error)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from parallel_magics.backends.processes.run import PoolRun
+from parallel_magics.errors import headline
 from parallel_magics.loops.worker.history import Candidate, Mark
 from parallel_magics.pool.members import Member
 
@@ -60,7 +61,7 @@ def collect(run: PoolRun, limits: dict[str, int]) -> dict[str, Final]:
         try:
             values = run.shared.open(parcel, memory)
         except Exception as error:
-            values, troubles = {}, dict.fromkeys(wanted[worker], f"the kernel cannot rebuild it ({error!r}).")
+            values, troubles = {}, dict.fromkeys(wanted[worker], f"the kernel cannot rebuild it ({headline(error)}).")
         found |= {
             name: Final(item=found[name].item, value=values.get(name), trouble=troubles.get(name))
             for name in wanted[worker]

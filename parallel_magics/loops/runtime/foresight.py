@@ -8,7 +8,7 @@ import builtins
 import itertools
 import sys
 from collections.abc import Iterator, Mapping
-from types import BuiltinMethodType, GeneratorType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 from parallel_magics.backends.checks.lessons import Part
@@ -30,7 +30,7 @@ from parallel_magics.transfer.callees import changes_itself
 from parallel_magics.transfer.generators import global_source, is_generator, is_seeded
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.names import Names, names_in
-from parallel_magics.transfer.origin import code_of
+from parallel_magics.transfer.origin import code_of, package_of
 
 _FEW_ITEMS = 40  # with fewer, one wasted try for each worker would make a loop noticeably slower
 _COMMITS = frozenset({"commit", "executemany"})  # a database's driver does these in C, where no worker can stop it
@@ -65,14 +65,15 @@ def changed_by_calls(program: Program, facts: Facts, feed: LoopFeed, is_chosen: 
 
     Each has the parts that workers might record, or none if that is unlikely to work.
     """
-    plan, found = program.plan, dict[str, list[Part]]()
+    plan = program.plan
+    found = {name: parts for name, parts in plan.scratch.items() if parts}
     if not _is_try_costly(program, feed, is_chosen):
-        return {}
+        return found
     helpers = [(each, names_in(code_of(each))) for each in _helpers(plan, facts)]
     for name, method in map(method_called, own_calls(*plan.workers_side())):
         if name and name not in plan.bound and changes_itself(type(obj := facts.value(name)), method):
             own = [used for each, used in helpers if vars(type(obj)).get(each.__name__) is each]
-            found[name] = _changed_parts(obj, own, may_store=is_chosen)
+            found[name] = _changed_parts(obj, own, may_store=is_chosen or (feed.total or 0) >= _FEW_ITEMS)
     for function, used in helpers:
         if (home := function.__globals__) is facts.namespace:
             changed = calls.changed_variables(used) & used.read
@@ -117,11 +118,14 @@ def check_work(program: Program, facts: Facts, options: LoopOptions, is_chosen: 
         cure = "If later items may do so before the `break` is known, add --allow-break." * bool(plan.breaks)
         raise UnsafeLoop(f"Its items write files or rows, which must not happen twice, or out of turn. {cure}")
     tensors = loaded("torch", "Tensor")
+    wrappers = (each for each in facts.callees.objects if type(each) is FunctionType and "__wrapped__" in vars(each))
+    is_decorated = any(package_of(each.__globals__.get("__name__")) == "torch" for each in wrappers)
+    is_inference = is_decorated or not words.isdisjoint({"no_grad", "inference_mode"})
     for name in sorted({*facts.first, *plan.uses} - plan.carried.keys()) if tensors and not is_chosen else ():
         for tensor in (obj for obj in facts.survey(name).objects if isinstance(obj, tensors)):
             if tensor.device.type != "cpu":
                 raise UnsafeLoop(f"`{name}` is on a GPU. With --gpus, a cell's own loop gives each worker one.")
-            if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+            if tensor.requires_grad and sys.modules["torch"].is_grad_enabled() and not is_inference:
                 raise UnsafeLoop(f"`{name}` takes gradients. If none are needed, use torch.no_grad().")
 
 

@@ -14,6 +14,7 @@ from parallel_magics.loops.runtime.columns import ColumnGuard
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.foresight import is_private
 from parallel_magics.loops.runtime.program import Program
+from parallel_magics.loops.runtime.skips import SkipGuard
 from parallel_magics.loops.runtime.stage import Stage
 from parallel_magics.loops.runtime.variables import Variables
 from parallel_magics.transfer.origin import is_users
@@ -44,10 +45,12 @@ class Guards:
         self._plan, self._shared, self._variables, self._stage = plan, shared, variables, stage
         self._reached: WeakKeyDictionary[Packet, tuple[dict[int, int], Extents]] = WeakKeyDictionary()
         self._shared_arrays: tuple[int, Objects] = (-1, Objects())
-        self.columns = ColumnGuard(feed.reach, plan)
-        if self.columns.arrays and not (feed.can_read_afresh and is_private(plan.loop.iter, feed, variables)):
+        self._columns = ColumnGuard(feed.reach, plan)
+        self._skip = plan.skip and SkipGuard(plan.skip, plan.loop, variables)
+        self.checks_each = bool(self._columns or self._skip)
+        if self._columns.arrays and not (feed.can_read_afresh and is_private(plan.loop.iter, feed, variables)):
             raise UnsafeLoop(
-                f"It may change {self.columns.arrays[0][0]} in rows that it has yet to read. Loop over a copy."
+                f"It may change {self._columns.arrays[0][0]} in rows that it has yet to read. Loop over a copy."
             )
         slots = [slot for slot, _ in lessons.slots.values()]  # which the workers' edits change
         self._skipped = {*lessons.containers, *(id(slot.owner) for slot in slots)}
@@ -86,6 +89,10 @@ class Guards:
                     f"it changes a {type(found[0]).__name__} through `{name}`, and an item holds the same one"
                 )
         return None
+
+    def before_iteration(self, index: int, item: object) -> Setback | None:
+        """Why it must not be applied, if so."""
+        return self._columns.check(index) or (self._skip.check(item) if self._skip else None)
 
     def may_send(self, packet: Packet) -> bool:
         if setback := self._find_carried(packet.objects) or self._follow_shared():

@@ -37,7 +37,7 @@ class Memo:
         plan, nodes = program.plan, list(ast.walk(ast.Module(loop.body, [])))
         made = [node for node in nodes if isinstance(node, ast.Call)]
         self._has_files = any(calls.of_name(callee(call)) & (Effect.OPENS | Effect.WRITES_PATH) for call in made)
-        if plan.ahead or plan.stand_ins or plan.dataframes or plan.slots.reads or plan.private:
+        if plan.ahead or plan.stand_ins or plan.scratch or plan.dataframes or plan.slots.reads or plan.private:
             self._program = None
             return
         self._measured = usage(*(call for call in made if callee(call) == "len")).reads & usage(loop.iter).reads

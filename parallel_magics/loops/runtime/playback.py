@@ -162,7 +162,7 @@ class Playback:
         return failed
 
     def _play_record(self, piece: Piece, record: deque[Any], between: Callable[[], object]) -> None:
-        run, packet, columns = self._run, piece.packet, self._guards.columns
+        run, packet, checks_each = self._run, piece.packet, self._guards.checks_each
         assert packet is not None
         traces, is_listened_to = self._traces, self._patches.are_applied
         may_be_sealed = self._plan.careful or packet.objects or piece.is_kept or (traces and traces.originals)
@@ -175,10 +175,11 @@ class Playback:
             checked = traces.next_item(first) if traces else math.inf
             stop = first + 1 if checked == first else int(min(stop, checked))
             # Now and then one iteration is timed step by step, to learn which line holds the loop back.
-            if sealed or watched or columns or is_listened_to or run.output.pending or stop == first + 1:
+            if sealed or watched or checks_each or is_listened_to or run.output.pending or stop == first + 1:
                 while self.position < min(stop, run.end) and not self.broke:
                     interrupts.checkpoint()
-                    if columns and (setback := columns.check(self.position)):
+                    item = packet.items[self.position - packet.start]
+                    if checks_each and (setback := self._guards.before_iteration(self.position, item)):
                         raise Doubt(setback)
                     if traces and checked == first and not traces.apply(first):
                         return

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from types import CodeType
 
+from parallel_magics.backends.checks.comparison import can_be_compared
 from parallel_magics.loops.analysis.carried import changed_by
 from parallel_magics.loops.analysis.draws import may_draw
 from parallel_magics.loops.analysis.facts import Facts
@@ -20,9 +21,6 @@ from parallel_magics.loops.runtime.kept.layout import Layout
 from parallel_magics.loops.worker.task import LoopTask
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of
-
-# Code with one of these means to give something else in each process, or would do something that shows.
-_VARYING = frozenset({"current_worker", "getpid", "get_ident", "gethostname", "current_process", "id", "breakpoint"})
 
 
 class Program:
@@ -42,9 +40,7 @@ class Program:
         self.rebound_by_helpers = frozenset[str]().union(*written)
         self.leaves_traces = leaves_traces(facts.callees)
         reads_loop_variables = any(names_in(code_of(each)).read & plan.bound for each in facts.callees.functions)
-        self.can_be_compared = _VARYING.isdisjoint(facts.callees.words) and not (
-            self.leaves_traces or reads_loop_variables
-        )
+        self.can_be_compared = can_be_compared(facts.callees) and not (self.leaves_traces or reads_loop_variables)
         self.worker = programs.worker_code(plan, filename)
         needs_preparing = not plan.whole_item or plan.slots.paths
         self.preparing = programs.preparing_code(plan, filename, self._own) if needs_preparing else None

@@ -34,7 +34,8 @@ from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.usage import bound_by, callee, usage, walk_scope
 from parallel_magics.loops.planning import advice
 from parallel_magics.loops.planning.plan import Plan
-from parallel_magics.loops.runtime import comparison, finals, foresight, threads
+from parallel_magics.loops.runtime import finals, foresight, threads
+from parallel_magics.loops.runtime.comparison import comparison_for
 from parallel_magics.loops.runtime.guards import Guards
 from parallel_magics.loops.runtime.kept.iterations import Iterations
 from parallel_magics.loops.runtime.loop import Loop
@@ -45,7 +46,6 @@ from parallel_magics.loops.runtime.stage import Stage
 from parallel_magics.loops.runtime.unfinished import Unfinished
 from parallel_magics.loops.worker.task import BODY, STEPS, assigned
 from parallel_magics.transfer.names import names_in
-from parallel_magics.transfer.pickling import Loose
 from parallel_magics.transfer.reducers import mapped
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.messages import Change, Permission
@@ -78,7 +78,7 @@ def pack(loop: Loop, program: Program, choice: pools.PoolChoice, uses_spares: bo
     """Pack what the workers need besides the items. Raises `CannotSend` and `UnsafeLoop`."""
     plan, variables, code = program.plan, loop.variables, program.worker
     shared = choice.shared_data(variables.namespace, program.task.local, plan.carried.keys() - plan.bound, uses_spares)
-    shared.own = variables.own() | {each.stand_in: each.copy for each in plan.columns}
+    shared.own = variables.own() | plan.copies()
     if not plan.private and choice.engine.is_local:  # an item's changes are made in order, by the kernel
         shared.reducers = mapped.for_files
     names = names_in(code)
@@ -98,7 +98,7 @@ class SplitLoop:
         self._kept: Iterations | None = None
         self._payoff: Payoff | None = None
         self._variables.declare(*self._plan.stand_ins)
-        self._variables.update({each.stand_in: each.copy for each in self._plan.columns})
+        self._variables.update(self._plan.copies())
         try:
             self._set_up(spec, bars)
         except BaseException:
@@ -169,6 +169,8 @@ class SplitLoop:
         )
         shared, loop.packed = loop.packed or pack(loop, program, choice), None
         permission = Permission.ANYTHING if loop.is_chosen or options.keep else Permission.REPEATABLE
+        if plan.skip or plan.scratch:  # any try may be thrown away
+            permission = Permission.REPEATABLE
         if loop.is_early:  # it leaves a core to the kernel
             delivery.window, permission = choice.workers - 1, Permission.NOTHING
         workload = Workload(
@@ -185,13 +187,15 @@ class SplitLoop:
             lessons=loop.lessons,
             is_tied=not loop.may_fall_back(options),
             may_record=functools.partial(loop.may_record, program),
-            repeats_failures=not (loop.is_chosen or program.leaves_traces),
+            repeats_failures=bool(plan.skip) or not (loop.is_chosen or program.leaves_traces),
             draws=draws if options.seed is None else None,
             kernel_uses_files=program.kernel_uses_files,
             is_early=loop.is_early,
         )
         run = CheckedRun(spec, delivery, choice, workload, terms)
         self._payoff = Payoff(run, choice.workers) if foresight.is_free(options) and not loop.lessons.patterns else None
+        if self._payoff and program.can_be_compared and not program.is_repeat:
+            run.comparison = comparison_for(program, self._variables)
         return run
 
     def _on_lost_change(self, change: Change) -> None:
@@ -211,33 +215,23 @@ class SplitLoop:
         feed.stage, feed.may_send = self._stage, lambda index: self._guards.after_reading(index, run.item_seconds)
         if plan.ahead and plan.ahead.readers:  # a reader may reuse its buffer, as a generator may
             feed.stored = False
-        self._compares = self._program.can_be_compared and not self._program.is_repeat and self._payoff is not None
         self._scratch = {name: variables[name] for name in plan.private}
         self._playback = Playback(self._program, self._loop, self._task, run, self._guards)
         self._started, self._first = time.perf_counter(), run.ledger.position
         self._warn_at = self._started + SERIAL_AFTER
 
-    def _compare(self, piece: Piece) -> None:
-        """Have the kernel try the piece's first item too, if that can do no harm and costs little."""
-        run, program, self._compares = self.run, self._program, False
-        is_cheap = (run.feed.total or 0) >= comparison.LEAST_ITEMS or run.item_seconds < comparison.QUICK_SECONDS
-        if not (isinstance(run, CheckedRun) and is_cheap and run.has_only_computed(piece.start) and piece.packet):
-            return
-        record = piece.values[: self._task.offset_of(piece.values, 1)]
-        item = piece.packet.sent[piece.start - piece.packet.start]
-        has_changed_item = any(type(each) is Loose for each in record)
-        if has_changed_item or piece.is_kept or (piece.packet.objects and not run.feed.stored):
-            return
-        if comparison.differs_in_kernel(program, self._variables.merged(), piece.start, item, record):
-            run.set_back(comparison.DIFFERS, piece.start)
-
     def take(self, piece: Piece) -> None:
-        if self._compares and not piece.failure:
-            self._compare(piece)
+        if isinstance(self.run, CheckedRun):
+            self.run.compare(piece)
         self._playback.play(piece, self._attend)
         if self.broke:
             self.run.stop(self.run.ledger.position, None)
             return
+        ledger = self.run.ledger
+        if self._plan.skip and ledger.position < min(self.run.end, self._loop.feed.taken):  # before its output shows
+            item = ledger.packet_of(ledger.position).item(ledger.position)
+            if setback := self._guards.before_iteration(ledger.position, item):
+                self.run.set_back(setback, ledger.position)
         in_kernel = self._playback.own_seconds + self._loop.feed.reading_seconds
         if self._payoff and self._payoff.is_losing(in_kernel + (self._stage.own_seconds if self._stage else 0)):
             self._loop.item_seconds = self._payoff.item_seconds

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
+from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.analysis import estimators
 from parallel_magics.loops.analysis.usage import usage
 from parallel_magics.loops.planning import programs
@@ -134,6 +135,8 @@ class Stage:
 
     def _snapshot(self, value: Any, depth: int, name: str | None) -> Any:
         if name in self._ahead.refitted and estimators.is_estimator(value):
+            if not estimators.forgets(value):  # the body has set a parameter such as `warm_start`
+                raise UnsafeLoop(f"Each fit of `{name}` builds on the one before.")
             return Copy(saved.unfitted(value))
         made = saved.snapshot(value, depth)
         if name in self._ahead.variables and (made is not value or not (depth or type(value) in ATOMS)):

@@ -1,7 +1,8 @@
-"""Calls a user's function in a worker with the argument that pandas would have given it."""
+"""Calls a user's function in a worker with the argument that pandas or another library would have given it."""
 
 import pickle
 import sys
+from collections import UserDict
 from typing import Any
 
 from parallel_magics.transfer.adapters import pandas_
@@ -64,3 +65,49 @@ class FreshRows(Rows):
 
     def row(self, position: int) -> Any:
         return self.frame.iloc[position]
+
+
+class Example(UserDict[str, Any]):
+    """A row or a batch of a Hugging Face dataset. The library encodes anew only the columns that were touched."""
+
+    def __init__(self, columns: dict[str, Any] | None = None) -> None:
+        self.data, self._columns, self._touched = dict(columns or {}), list(columns or ()), set[str]()
+
+    def __getitem__(self, key: str) -> Any:
+        self._touched.add(key)
+        return self.data[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._touched.add(key)
+        self.data[key] = value
+
+    def changes(self) -> tuple[list[str], dict[str, Any]]:
+        """The columns that are gone, and those that may have changed."""
+        gone = [key for key in self._columns if key not in self.data]
+        return gone, {key: value for key, value in self.data.items() if key in self._touched}
+
+    @staticmethod
+    def apply(changes: tuple[list[str], dict[str, Any]], row: Any) -> None:
+        for key in changes[0]:
+            del row[key]
+        for key, value in changes[1].items():
+            row[key] = value
+
+
+class DatasetRows(Caller):
+    """A row or a batch comes as its first position, and the dataset is sent once."""
+
+    def __init__(self, function: Any, dataset: Any, options: dict[str, Any], size: int) -> None:
+        self.function, self.dataset, self.size = function, dataset, size if options.get("batched") else None
+        self.keywords, self.with_indices = options.get("fn_kwargs") or {}, options.get("with_indices")
+
+    def call(self, row: Any, indices: Any, /, **keywords: Any) -> Any:
+        return self.function(row, indices, **keywords) if self.with_indices else self.function(row, **keywords)
+
+    def __call__(self, start: int) -> Any:
+        stop = min(len(self.dataset), start + (self.size or 1))
+        row = Example(self.dataset[start:stop] if self.size else self.dataset[start])
+        value = self.call(row, list(range(start, stop)) if self.size else start, **self.keywords)
+        if type(value) is Example and value is not row:  # a copy
+            value = value.data
+        return (([], {}), None) if value is None else (row.changes(), Example() if value is row else value)

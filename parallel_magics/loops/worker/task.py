@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from parallel_magics.errors import CannotSend
 from parallel_magics.loops.worker.history import History, Mark, is_brief
 from parallel_magics.transfer import references
+from parallel_magics.transfer.adapters import torch_
 from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.pickling import pack
 from parallel_magics.transfer.segment import Segment
@@ -280,6 +281,7 @@ class _LoopRunner:
 
     def _pack_values(self, values: dict[str, Any], segment: Segment) -> tuple[Any, dict[str, str]]:
         how, troubles = self._session.packing(), dict[str, str]()
+        how.reducers = torch_.without_graphs
         try:
             return pack(values, how, lambda: values).seal(segment), troubles
         except CannotSend:

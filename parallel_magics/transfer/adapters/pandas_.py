@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from parallel_magics.transfer.reducers import whole
+
 _last_options: tuple[object, dict[str, Any]] = None, {}  # as pandas held them, and by their full names
 
 
@@ -16,6 +18,16 @@ def overwrite(dataframe: Any, new: Any) -> None:
     dataframe.attrs = new.attrs
     if dataframe.ndim == 1:
         dataframe.name = new.name
+    vars(dataframe).update(whole.own_attributes(new))
+
+
+def whole_copy(dataframe: Any) -> Any:
+    """It shares no array with the dataframe, and has the attributes that the user has given that."""
+    copy = dataframe.copy(deep=True)
+    if type(copy) is not type(dataframe):  # a subclass that does not say how to make its like
+        copy.__class__ = type(dataframe)
+    vars(copy).update(whole.own_attributes(dataframe))
+    return copy
 
 
 def blocks(dataframe: Any) -> list[Any]:
@@ -61,10 +73,7 @@ def yields_groups(generator: Any) -> bool:
 
 def reduce_copy(dataframe: Any) -> Any:
     """A recipe that shares no array with the dataframe."""
-    copy = dataframe.copy(deep=True)
-    if type(copy) is not type(dataframe):  # a subclass that does not say how to make its like
-        copy.__class__ = type(dataframe)
-    return copy.__reduce_ex__(5)
+    return whole.reduce(copy := whole_copy(dataframe)) or copy.__reduce_ex__(5)
 
 
 def options() -> dict[str, Any]:

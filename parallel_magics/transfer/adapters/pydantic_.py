@@ -1,6 +1,9 @@
 """pydantic's models."""
 
+import operator
 from typing import Any
+
+from parallel_magics.transfer.recipes import Recipe
 
 
 def without_surroundings(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -10,3 +13,9 @@ def without_surroundings(attributes: dict[str, Any]) -> dict[str, Any]:
     """
     is_complete = attributes.get("__pydantic_complete__") is True
     return attributes | {"__pydantic_parent_namespace__": None} if is_complete else attributes
+
+
+def reduce_parametrised(cls: type) -> Recipe | None:
+    """A class such as `Answer[Rating]` has no name by which pickle could find it."""
+    generic = vars(cls).get("__pydantic_generic_metadata__") or {}
+    return (operator.getitem, (generic["origin"], generic["args"])) if generic.get("origin") else None

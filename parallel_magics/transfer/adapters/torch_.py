@@ -11,7 +11,7 @@ from typing import Any
 
 from parallel_magics.transfer.checksum import checksum, digest
 from parallel_magics.transfer.kinds import loaded
-from parallel_magics.transfer.recipes import Recipe, Refused, with_state
+from parallel_magics.transfer.recipes import Recipe, Refused, same, with_state
 from parallel_magics.transfer.segment import LARGE
 
 _WORDS_AT_ONCE = 1 << 21  # a checksum then takes 48 MB of the device's memory
@@ -109,6 +109,15 @@ def reduce_tensor(tensor: Any) -> Recipe | None:
     layout = data.dtype, tuple(data.shape), tuple(order.index(axis) for axis in range(tensor.ndim))
     role = pinning.leaving(str(tensor.device)), type(tensor) is not torch.Tensor, tensor.requires_grad
     return with_state(_tensor, (buffer, *layout, *role), _fill, (tensor.grad, tuple(vars(tensor).items())))
+
+
+def without_graphs(cls: type) -> Any:
+    """A reducer for what need only be looked at, such as a loop's last loss. Its graph stays behind."""
+
+    def reduce(tensor: Any) -> Recipe | None:
+        return None if tensor.grad_fn is None else (same, (tensor.detach().requires_grad_(),))
+
+    return reduce if issubclass(cls, loaded("torch", "Tensor")) else None
 
 
 def _is_simple(tensor: Any, torch: Any) -> bool:
@@ -230,7 +239,8 @@ def _checksum_on_device(tensor: Any) -> int:
     """
     import torch
 
-    flat = tensor.contiguous().reshape(-1).view(torch.uint8) if tensor.numel() else tensor.new_empty(0)
+    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))  # a single element is contiguous at any stride
+    flat = flat.view(torch.uint8) if tensor.numel() else flat
     words = flat.view(torch.int32) if flat.numel() and not (len(flat) % 4 or flat.storage_offset() % 4) else flat
     total = torch.zeros((), dtype=torch.int64, device=tensor.device)
     for start in range(0, len(words), _WORDS_AT_ONCE):

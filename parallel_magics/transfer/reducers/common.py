@@ -16,6 +16,7 @@ from typing import Any
 
 import dill
 
+from parallel_magics.transfer import generators
 from parallel_magics.transfer.attributes import attributes_of
 from parallel_magics.transfer.kinds import by_type
 from parallel_magics.transfer.origin import is_importable, is_importable_module, module_dict
@@ -52,10 +53,12 @@ def reduce_file(file: Any) -> Recipe | None:
 
 
 def reduce_random(generator: object) -> Recipe | None:
-    """The generator behind a module's functions is the receiver's own, which is seeded for each item."""
+    """A generator that belongs to a library's module is the receiver's own, which is seeded for each item."""
     for module, function in (("random", "random"), ("numpy.random", "rand")):
         if generator is getattr(getattr(sys.modules.get(module), function, None), "__self__", None):
             return _owner_of, (module, function)
+    if place := generators.of_libraries().get(id(generator)):
+        return attribute_of(*place)
     return (type(generator), ()) if isinstance(generator, random.SystemRandom) else None
 
 
@@ -145,11 +148,6 @@ def reduce_type_alias(alias: Any) -> Recipe | None:
         return None
     cls: Any = type(alias)
     return functools.partial(cls, type_params=alias.__type_params__), (alias.__name__, alias.__value__)
-
-
-def reduce_image_file(image: Any) -> None:
-    if getattr(image, "is_animated", False):  # its pickle holds one frame
-        raise Refused("an image file with several frames")
 
 
 def reduce_font(font: Any) -> Recipe | None:

@@ -62,6 +62,7 @@ class Definitions:
         self.read: set[str] = set()
         self.written: set[str] = set()  # the globals that its code rebinds
         self.kernel_state: str | None = None  # what its code uses that only the kernel has
+        self.has_unknown_pickle = False  # of an object, which may so have lost a part
         self.on_root: Callable[[list[object]], None] = ignore
         self._claim = claim
         self._homes: dict[int, Deferred] = {}

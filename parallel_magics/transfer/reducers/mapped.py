@@ -119,3 +119,9 @@ def for_variables(cls: type) -> Any:
     if cls in loaded("numpy", "ndarray", "memmap"):
         return _array
     return _c_value if issubclass(cls, multiprocessing_.C_VALUE) else for_arguments(cls)
+
+
+def is_among(objects: list[Any]) -> bool:
+    """Whether a write to one of these may reach other processes, and yet show in no call on the system."""
+    reducers = {cls: reduce for cls in set(map(type, objects)) if (reduce := for_files(cls))}
+    return any(reducers[type(obj)](obj) for obj in objects if type(obj) in reducers) if reducers else False

@@ -12,9 +12,9 @@ from weakref import WeakValueDictionary
 from parallel_magics.system import collector
 from parallel_magics.transfer import scope
 from parallel_magics.transfer.adapters import cpython, fastcore_, plum_
-from parallel_magics.transfer.attributes import CONTAINERS
+from parallel_magics.transfer.attributes import CONTAINERS, attributes_of
 from parallel_magics.transfer.handlers import tracker_for
-from parallel_magics.transfer.kinds import is_value_type, loaded
+from parallel_magics.transfer.kinds import by_type, is_value_type, loaded
 from parallel_magics.transfer.origin import (
     is_importable,
     is_importable_module,
@@ -30,13 +30,15 @@ from parallel_magics.transfer.tracking.changes import Watch
 _Site = tuple[Any, str]  # a module or class, and an attribute of it
 _WRAPPERS = frozenset({classmethod, staticmethod, property, MethodType})
 
+_is_descriptor = by_type(lambda cls: is_mutable_class(cls) and any("__get__" in vars(base) for base in cls.__mro__))
+
 
 def attach(*parts: Any) -> None:
     scope.current.get().attachments.append(Attachment(*parts))
 
 
 def is_notebooks(value: Any, namespace: dict[str, Any], depth: int = 3) -> bool:
-    """True for a notebook function, bare or wrapped."""
+    """True for a notebook function, bare or wrapped, and for an accessor that leads to a notebook class."""
     inner: Iterable[object]
     if isinstance(value, FunctionType):
         if value.__globals__ is namespace:
@@ -48,9 +50,17 @@ def is_notebooks(value: Any, namespace: dict[str, Any], depth: int = 3) -> bool:
         inner = [value.fget, value.fset]
     elif type(value) in fastcore_.dispatch_types():
         inner = fastcore_.implementations(value)
+    elif type(value) in loaded("plum", "Function"):
+        inner = plum_.implementations(value)
+    elif _is_descriptor(type(value)):
+        inner = attributes_of(value).values()
     else:
-        inner = plum_.implementations(value) if type(value) in loaded("plum", "Function") else []
+        return depth < 3 and isinstance(value, type) and value.__module__ == "__main__"
     return depth > 0 and any(part is not None and is_notebooks(part, namespace, depth - 1) for part in inner)
+
+
+def is_accessor(patch: object) -> bool:
+    return _is_descriptor(type(patch)) and type(patch) not in loaded("plum", "Function") + fastcore_.dispatch_types()
 
 
 class _Owners:
@@ -98,7 +108,7 @@ class _Owners:
                 continue
             elif cls in growing:
                 version = None
-            elif cls not in _WRAPPERS:
+            elif cls not in _WRAPPERS and not _is_descriptor(cls):
                 continue
             if is_notebooks(value, namespace):
                 sites.append((owner, name))

@@ -12,9 +12,11 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
-from parallel_magics.transfer.adapters import numpy_, pandas_, scipy_, torch_
+from parallel_magics.transfer.adapters import numpy_, pandas_, pillow_, rdkit_, scipy_, torch_
 from parallel_magics.transfer.attributes import CONTAINERS, attributes_of, content_of, without_caches
 from parallel_magics.transfer.kinds import ATOMS, all_flat, is_value_type, loaded
+from parallel_magics.transfer.origin import is_users
+from parallel_magics.transfer.reducers import whole
 
 _BARE_CONTAINERS = (OrderedDict, *CONTAINERS)
 
@@ -172,7 +174,7 @@ class ArrayTracker(Tracker):
         return State([*attributes.values()], tuple(attributes), mark)
 
     def save(self, obj: Any, before: State, now: State) -> Saved:
-        return obj.copy(), None
+        return obj.copy(), attributes_of(obj) if is_users(type(obj)) else None
 
     def restore(self, obj: Any, content: Any) -> None:
         numpy_.overwrite(obj, content)
@@ -200,11 +202,12 @@ class DataFrameTracker(Tracker):
         return [cell for cells in blocks if not all_flat(cells) for cell in cells if self._tracker_for(type(cell))]
 
     def read(self, obj: Any, sent: Container[int]) -> State:
-        held = self.mutable_cells(obj)
-        return State(held, mark=_checksum(obj.__getstate__(), set(map(id, held)), [], self._tracker_for))
+        held, own = self.mutable_cells(obj), whole.own_attributes(obj)
+        mark = _checksum(obj.__getstate__(), set(map(id, held)), [], self._tracker_for)
+        return State([*held, *own.values()], tuple(own), mark)
 
     def save(self, obj: Any, before: State, now: State) -> Saved:
-        return obj.copy(deep=True), None
+        return pandas_.whole_copy(obj), None
 
     def restore(self, obj: Any, content: Any) -> None:
         pandas_.overwrite(obj, content)
@@ -224,12 +227,33 @@ class SparseTracker(Tracker):
         vars(obj).update(vars(content))
 
 
+class ImageFileTracker(Tracker):
+    """Tracks an image that Pillow has opened, without decoding it."""
+
+    def read(self, obj: Any, sent: Container[int]) -> State:
+        return State([], mark=pillow_.mark(obj))
+
+    def save(self, obj: Any, before: State, now: State) -> Saved | None:
+        return None if now.mark == pillow_.CLOSED else (pillow_.content(obj), None)
+
+    def restore(self, obj: Any, content: Any) -> None:
+        pillow_.overwrite(obj, content)
+
+
+class MoleculeTracker(Tracker):
+    """Tracks a molecule of RDKit's, with its fields. Only the kernel can change the original."""
+
+    def read(self, obj: Any, sent: Container[int]) -> State:
+        return State([*vars(obj).values()], tuple(vars(obj)), rdkit_.mark(obj))
+
+
 class PickleTracker(Tracker):
     """Tracks an object that decides for itself what is pickled. Its state is what its pickle would hold."""
 
     def read(self, obj: Any, sent: Container[int]) -> State:
         try:
             recipe = obj.__reduce_ex__(5)
+            dropped = whole.dropped_from(obj, recipe) if whole.may_drop_attributes(type(obj)) else {}
         except Exception:
             return InstanceTracker(self._tracker_for).read(obj, sent)
         if isinstance(recipe, str):
@@ -243,11 +267,11 @@ class PickleTracker(Tracker):
             else _checksum(value, sent, parts, self._tracker_for)
             for value in attributes.values()
         ]
-        mark = _checksum(recipe[1], sent, parts, self._tracker_for)
+        mark = _checksum((recipe[1], dropped), sent, parts, self._tracker_for)
         return State(parts=[*parts, *values], names=tuple(attributes), mark=mark)
 
     def save(self, obj: Any, before: State, now: State) -> Saved | None:
-        if before.mark != now.mark:  # the arguments of its constructor have changed
+        if before.mark != now.mark:  # the arguments of its constructor have changed, or what its pickle drops
             return None
         state = (*obj.__reduce_ex__(5), None)[2]
         if type(state) is dict:
@@ -258,7 +282,7 @@ class PickleTracker(Tracker):
         obj.__setstate__(content) if hasattr(obj, "__setstate__") else vars(obj).update(content)
 
 
-_READ_AS_MARKS = frozenset({ArrayTracker, TensorTracker, FileTracker})
+_READ_AS_MARKS = frozenset({ArrayTracker, TensorTracker, FileTracker, ImageFileTracker, MoleculeTracker})
 _OF_DEFINITIONS = frozenset({ClassTracker, FunctionTracker})
 
 

@@ -4,6 +4,7 @@ import functools
 from contextlib import ExitStack
 from typing import Any
 
+from parallel_magics.transfer.origin import package_of
 from parallel_magics.transfer.reducers.rebuild import set_class_attribute
 from parallel_magics.transfer.scope import Attachment
 from parallel_magics.transfer.tracking.changes import same_content
@@ -13,7 +14,24 @@ _ABSENT = object()
 
 
 def attach(attachment: Attachment, undo: ExitStack) -> None:
-    importer.when_imported(attachment.module, functools.partial(_attach, attachment, undo))
+    if attachment.is_table:  # once the whole library is loaded, with its own entries
+        add = functools.partial(_add_entries, attachment)
+        importer.when_imported(package_of(attachment.module), lambda _: importer.when_imported(attachment.module, add))
+    else:
+        importer.when_imported(attachment.module, functools.partial(_attach, attachment, undo))
+
+
+def _add_entries(attachment: Attachment, module: object) -> None:
+    """The library's code may hold the table under other names, so it is changed in place.
+
+    The entries stay after the job: a module that has been imported for them would not add its own again.
+    """
+    table: Any = functools.reduce(getattr, (*attachment.path, attachment.name), module)
+    entries = attachment.value
+    if isinstance(table, dict | set):
+        table.update(entries)
+    elif not same_content(table, entries):
+        table[:] = [*entries, *(each for each in table if not any(same_content(each, new) for new in entries))]
 
 
 def _attach(attachment: Attachment, undo: ExitStack, module: object) -> None:

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from parallel_magics.errors import CannotSend, headline
 from parallel_magics.transfer.adapters import cpython
+from parallel_magics.transfer.cells import Place
 from parallel_magics.transfer.kinds import ATOMS
 from parallel_magics.transfer.pickling import Loose, Packing, pack, unpack_loose
 from parallel_magics.transfer.scope import Scope
-from parallel_magics.worker.environment import assignments, settings
-from parallel_magics.worker.environment.assignments import Place
+from parallel_magics.worker.environment import assignments, plugins, settings
 from parallel_magics.worker.environment.imports import importer
 from parallel_magics.worker.environment.settings import SETTINGS, worker_variables
 from parallel_magics.worker.messages import Unfollowed
@@ -36,6 +36,7 @@ class Context(NamedTuple):
     shows_figures: bool
     settings: dict[str, dict[str, Any]]  # by library and name. They are sealed until the worker imports that.
     assigned: dict[Place, Any]
+    imports: list[plugins.Import]
     abroad: bool = False  # on another machine, whose own path and environment hold, and folder if need be
 
 
@@ -96,7 +97,6 @@ class Recorder:
         self._last: Context | None = None
         self._pickled = b""
         self._raw: object = None
-        self._assignments = assignments.Finder()
         self._environment: dict[str, str] = {}
 
     def record(self, own_modules: dict[str, tuple[str, int]]) -> bytes:
@@ -114,7 +114,8 @@ class Recorder:
             log_levels=_log_levels(),
             shows_figures=_shows_figures(),
             settings=found,
-            assigned=_sealed(self._assignments.values()),  # now, since one may be changed in place
+            assigned=_sealed(assignments.values()),  # now, since one may be changed in place
+            imports=plugins.wanted(),
         )
         if not _equal(now, self._last):
             filters = [(*each[:2], (each[2].__module__, each[2].__qualname__), *each[3:]) for each in now.filters]
@@ -197,6 +198,8 @@ class Follower:
         self._follow_logging(context)
         for library, values in context.settings.items():
             importer.when_imported(library, functools.partial(self._follow_settings, library, values))
+        for each in context.imports:
+            plugins.follow(*each)
         for place, value in context.assigned.items():
             importer.when_imported(place.module, functools.partial(self._follow_assignment, place, value))
         if threads != self._threads:

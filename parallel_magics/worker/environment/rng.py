@@ -231,7 +231,7 @@ class ItemGenerators:
             self._seeded[key] = generator.state()
 
     def _seed_devices(self, seed: int) -> None:
-        if _may_use_cuda():  # before CUDA has started, torch keeps the seed for then
+        if may_use_cuda():  # before CUDA has started, torch keeps the seed for then
             sys.modules["torch"].cuda.manual_seed_all(seed)
 
     def begin(self, index: int, attempt: int = 0) -> None:
@@ -258,7 +258,7 @@ class ItemGenerators:
 
 
 @functools.cache
-def _may_use_cuda() -> bool:
+def may_use_cuda() -> bool:
     return bool(sys.modules["torch"].backends.cuda.is_built()) and system.machine.has_gpu_driver()
 
 

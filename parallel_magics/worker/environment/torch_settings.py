@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from parallel_magics.transfer.adapters import torch_
+from parallel_magics.transfer.adapters import cuda_, torch_
 
 _Switch = tuple[Callable[[], Any], Callable[[Any, ExitStack], object]]
 
@@ -49,6 +49,7 @@ def _switches(torch: Any) -> dict[str, _Switch]:
     finders: dict[str, Callable[[], _Switch]] = {
         "default dtype": lambda: _plain(torch.get_default_dtype, torch.set_default_dtype),
         "default device": lambda: _plain(torch_.default_device, torch.set_default_device),
+        "current GPU": lambda: _plain(cuda_.current_device, cuda_.set_device),
         "inference mode": lambda: (
             torch.is_inference_mode_enabled,
             lambda on, modes: modes.enter_context(torch.inference_mode(on)),

@@ -1,0 +1,34 @@
+"""Checks a worker's guess of whether an iteration is skipped."""
+
+import ast
+from typing import Any
+
+from parallel_magics.jobs.run import Setback
+from parallel_magics.loops.analysis.copying import copied
+from parallel_magics.loops.analysis.guesses import Skip
+from parallel_magics.loops.planning.templates import fill
+from parallel_magics.loops.runtime.variables import Variables
+
+
+class SkipGuard:
+    """Makes the test on the variables as they are, and on the copies that workers have."""
+
+    def __init__(self, skip: Skip, loop: ast.For, variables: Variables) -> None:
+        template = "TARGET = _pm_item\nABOVE\n_pm_skips = True if TEST else False"
+        statements = copied(fill(template, loop, TARGET=loop.target, ABOVE=skip.statements, TEST=skip.test))
+        self._code = compile(ast.fix_missing_locations(ast.Module(statements, [])), "<skip>", "exec")
+        self._skip, self._variables, name = skip, variables, min(skip.copies)
+        why = f"line {skip.test.lineno} skips an item for what an earlier one has put in `{name}`"
+        self._setback = Setback(why, "Take the repeated items out before the loop.", name)
+
+    def check(self, item: object) -> Setback | None:
+        """Why this item's iteration must not be applied, if so."""
+        return None if self._outcome(item, {}) == self._outcome(item, self._skip.copies) is not None else self._setback
+
+    def _outcome(self, item: object, copies: dict[str, Any]) -> object:
+        scope = {**self._variables.merged(), **copies, "_pm_item": item}
+        try:
+            exec(self._code, scope)
+        except Exception:  # the kernel raises it in its turn
+            return None
+        return scope["_pm_skips"]

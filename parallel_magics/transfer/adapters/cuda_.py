@@ -1,0 +1,61 @@
+"""torch's state on GPUs. Nothing here starts CUDA."""
+
+import copy
+import gc
+import sys
+from typing import Any
+
+from parallel_magics.transfer.adapters.torch_ import pinning
+from parallel_magics.transfer.origin import module_dict
+
+_device_at_start = 0
+
+
+def has_started() -> bool:
+    is_initialized = module_dict(sys.modules.get("torch.cuda")).get("is_initialized")  # torch may be half imported
+    return bool(is_initialized and is_initialized())
+
+
+def _is_usable() -> bool:
+    """A start fills the tuple of generators."""
+    return has_started() and bool(sys.modules["torch.cuda"].default_generators)
+
+
+def current_device() -> int:
+    return int(sys.modules["torch.cuda"].current_device()) if _is_usable() else _device_at_start
+
+
+def set_device(number: int) -> None:
+    """A worker that is pinned to a GPU sees no other."""
+    global _device_at_start
+    if not pinning.on:
+        _device_at_start, cuda = number, sys.modules["torch.cuda"]
+        cuda._lazy_call(lambda: cuda.set_device(_device_at_start))
+
+
+def free_cache() -> None:
+    """torch keeps the memory of freed tensors for itself, so that no other process can have it."""
+    if _is_usable():
+        gc.collect()
+        sys.modules["torch.cuda"].empty_cache()
+
+
+def save_generators() -> Any:
+    """Before CUDA has started, their state is the seeding that torch has put off until then."""
+    torch = sys.modules["torch"]
+    if _is_usable():
+        return [each.get_state() for each in torch.cuda.default_generators]
+    return torch.initial_seed(), copy.copy(torch.cuda._lazy_seed_tracker)
+
+
+def restore_generators(saved: Any) -> None:
+    cuda = sys.modules["torch.cuda"]
+    if type(saved) is list:
+        for generator, state in zip(cuda.default_generators, saved, strict=True):
+            generator.set_state(state)
+    elif _is_usable():  # an item has started it
+        cuda.manual_seed_all(saved[0])
+        for seed, _ in filter(None, saved[1].get_calls()):
+            seed()
+    else:
+        vars(cuda._lazy_seed_tracker).update(vars(saved[1]))

@@ -1,0 +1,107 @@
+"""Pillow's opened images. Their own pickle decodes them, and drops their tags."""
+
+import io
+import mmap
+import pickle
+import sys
+import weakref
+import zlib
+from contextlib import suppress
+from typing import Any
+
+from parallel_magics.transfer.recipes import Recipe, Refused, call
+from parallel_magics.transfer.reducers import whole
+
+CLOSED = ("closed",)
+_UNCHANGED = "_marks_of_the_file"
+_NOT_SENT = {_UNCHANGED, "load_end", "im", "_im", "pyaccess", "palette", "info", "tile", "readonly", "_size", "_mode"}
+
+
+def _is_undecoded(image: Any) -> bool:
+    """Only then may `thumbnail` decode a JPEG at a smaller size, which gives other pixels."""
+    return vars(image).get("_im", vars(image).get("im")) is None
+
+
+def reduce_file(image: Any) -> Recipe | None:
+    """An image that has not been decoded goes as its file's bytes."""
+    if getattr(image, "is_animated", False):  # its pickle holds one frame
+        raise Refused("an image file with several frames")
+    if not _is_undecoded(image) or vars(image).get("decoderconfig") or not (file := getattr(image, "fp", None)):
+        return None
+    position = file.tell()
+    file.seek(0)
+    data, _ = file.read(), file.seek(position)
+    return _open, (type(image), data, image.filename, call(dict, tuple(image.info.items())), _given_to(image))
+
+
+def _given_to(image: Any) -> tuple[tuple[str, Any], ...]:
+    pairs = whole.own_attributes(image).items()
+    return tuple((name, value) for name, value in pairs if name not in _NOT_SENT and _pickled(value) is not None)
+
+
+def _open(cls: Any, data: bytes, filename: Any, info: dict[Any, Any], attributes: tuple[tuple[str, Any], ...]) -> Any:
+    image = cls(io.BytesIO(data))
+    vars(image).update(dict(attributes) | vars(image), filename=filename, info=info)
+    vars(image)[_UNCHANGED] = {_mark(image)}
+    held = weakref.ref(image)
+
+    def note_decoding() -> None:
+        decoded: Any = held()
+        del decoded.load_end
+        is_unchanged = (decoded.mode, decoded.size, _checksum(decoded.info)) in vars(decoded)[_UNCHANGED]
+        decoded.load_end()
+        if is_unchanged:
+            vars(decoded)[_UNCHANGED].add(_mark(decoded))
+
+    image.load_end = note_decoding
+    return image
+
+
+class _WithoutFiles(pickle.Pickler):
+    """A decoded image has no more use for its file."""
+
+    def reducer_override(self, obj: object) -> Any:
+        return (type(None), ()) if isinstance(obj, io.IOBase | mmap.mmap) else NotImplemented
+
+
+def _pickled(value: object) -> bytes | None:
+    with suppress(Exception):
+        _WithoutFiles(file := io.BytesIO(), 5).dump(value)
+        return file.getvalue()
+    return None
+
+
+def reduce_decoded(image: Any) -> Recipe:
+    recipe = image.__reduce_ex__(5)
+    parts = {name: _pickled(value) for name, value in vars(image).items() if name not in _NOT_SENT}
+    return whole.with_attributes(recipe, {name: call(pickle.loads, data) for name, data in parts.items() if data})
+
+
+def _checksum(value: object) -> int:
+    return zlib.crc32(ascii(value).encode())
+
+
+def _mark(image: Any) -> tuple[object, ...]:
+    outline = image.mode, image.size, _checksum(image.info)
+    if _is_undecoded(image):
+        return outline
+    try:
+        pixels = sys.modules["PIL.Image"].Image()._new(image.im).tobytes()  # its own `tobytes` would call `load`
+    except ValueError:  # it has been closed
+        return CLOSED
+    return *outline, zlib.crc32(pixels), _checksum(image.palette and image.palette.getdata()[1])
+
+
+def mark(image: Any) -> object:
+    """Differs once it has changed. To be decoded is no change."""
+    return None if (now := _mark(image)) in vars(image).get(_UNCHANGED, ()) else now
+
+
+def content(image: Any) -> Any:
+    return sys.modules["PIL.Image"].Image.__getstate__(image)
+
+
+def overwrite(image: Any, state: Any) -> None:
+    vars(image).pop("load_end", None)
+    image.tile = []
+    sys.modules["PIL.Image"].Image.__setstate__(image, state)
