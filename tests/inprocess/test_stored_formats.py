@@ -140,3 +140,44 @@ def test_an_edited_loop_leaves_the_stored_records_to_their_own_cell(notebook):
     Path("may run").unlink()
     run_with_store(notebook, cell)
     assert notebook.variables["out"] == [(0, 0), (3, 1), (12, 2)]
+
+
+# What only format 2 can hold. The store `2` has these, and all of `CELLS`.
+MORE_SETUP = """
+    def work(n):  # a record of this format would note that os.path.exists had found the file
+        with io.FileIO("may run"): return n * n
+    def scaled(name):
+        return work(3) * int(os.environ["TEST_SCALE"])
+    def labelled(name):
+        made = pd.DataFrame({7: [work(2)]}, index=[1]).to_numpy().view(Labelled)
+        made.source = name
+        return made
+    class Labelled(np.ndarray): pass
+    os.environ["TEST_SCALE"] = "2"
+"""
+MORE_CELLS = {
+    "a variable of the environment": ("out = pm.map(scaled, ['a'], keep='k')", "out == [18]", ""),
+    "attributes that a pickle drops": (
+        "[out] = pm.map(labelled, ['a'], keep='k')",
+        "(out.tolist(), out.source) == ([[4]], 'a')",
+        "",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CELLS | MORE_CELLS)
+def test_format_2(notebook, name, monkeypatch):
+    monkeypatch.setenv("TEST_SCALE", "")
+    shutil.copytree(STORES / "2", "k")
+    cell, check, printed = (CELLS | MORE_CELLS)[name]
+    notebook.run(SETUP + MORE_SETUP)
+    told = notebook.run(cell)
+    assert (told.stdout, told.stderr) == (printed, "")
+    notebook.run(f"assert {check}")
+
+
+def test_a_record_of_format_2_is_checked_against_the_environment(notebook, monkeypatch):
+    monkeypatch.setenv("TEST_SCALE", "")
+    shutil.copytree(STORES / "2", "k")
+    notebook.run(f"{SETUP}{MORE_SETUP}    os.environ['TEST_SCALE'] = '3'")
+    notebook.run(MORE_CELLS["a variable of the environment"][0], raises="FileNotFoundError")
