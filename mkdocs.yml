@@ -19,6 +19,7 @@ nav:
       - functions.md
       - maps.md
       - waiting.md
+      - sweeps.md
       - keeping.md
       - faults.md
       - debugging.md
