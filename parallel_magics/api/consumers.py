@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterator
 from types import FunctionType
 from typing import Any
 
-from parallel_magics.backends.checks.comparison import Comparison, can_be_compared
+from parallel_magics.backends.checks import comparison
 from parallel_magics.backends.checks.lessons import Lessons, Part
 from parallel_magics.backends.checks.traces import Terms
 from parallel_magics.backends.kernel import KernelRun
@@ -130,11 +130,14 @@ class MapConsumer(Consumer):
         code = fn.__code__ if type(fn) is FunctionType else None
         may_record = functools.partial(_is_apart_from_input, spec.ledger.feed, bool(options.keep))
         terms = Terms(lessons=self._lessons, is_tied=not options.kernel_may_run, may_record=may_record)
-        run = CheckedRun(spec, delivery, choice, Workload(task=task, shared=shared, code=code), terms)
         is_free = options.kernel_may_run and options.seed is None and not (options.keep or options.rate)
-        if is_free and run.is_doubtful and can_be_compared(callees([fn])):
-            star = self._star
-            run.comparison = Comparison(lambda _, item: fn(*item) if star else fn(item), lambda piece: piece.values)
+        found = callees([fn]) if is_free and comparison.uses_unknown_library(shared) else None
+        if found and comparison.can_be_compared(found) and not comparison.may_vary(found):
+            terms.repeats = comparison.first_item_again(spec, comparison.may_draw_unseen(found))
+        run = CheckedRun(spec, delivery, choice, Workload(task=task, shared=shared, code=code), terms)
+        if is_free and run.is_doubtful and comparison.can_be_compared(callees([fn])):
+            apply = (lambda _, item: fn(*item)) if self._star else lambda _, item: fn(item)
+            run.comparison = comparison.Comparison(apply, lambda piece: piece.values)
         return run
 
     def learn(self, setback: Setback, ledger: Ledger) -> bool:

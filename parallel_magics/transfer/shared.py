@@ -72,6 +72,7 @@ class SharedData:
         self._local, self._carried = local, carried
         self.reducers: Callable[[type], Any] | None = None
         self.item_reducers: Callable[[type], Any] | None = None
+        self.words: set[str] = set()  # of its code
         self.modules_seen: set[str] = set()  # their data has been shared, or is to be left alone
         self.written: set[str] = set()  # the variables that its code rebinds
         self.read: set[str] = set()  # and those that it reads, whether they exist or not
@@ -165,7 +166,7 @@ class SharedData:
         """Start as a copy of other shared data, which has no segment."""
         self.parcels, self.objects, self.known = other.parcels[:], other.objects[:], dict(other.known)
         self.variables, self.libraries = dict(other.variables), set(other.libraries)
-        self.kernel_state = other.kernel_state
+        self.kernel_state, self.words = other.kernel_state, set(other.words)
         self.modules_seen, self.written, self.required = (
             set(other.modules_seen),
             set(other.written),
@@ -209,6 +210,7 @@ class SharedData:
         assert packed.definitions is not None
         self.kernel_state = self.kernel_state or packed.definitions.kernel_state
         self.has_unknown_pickle |= packed.definitions.has_unknown_pickle
+        self.words |= packed.definitions.mentioned
         self.written |= packed.definitions.written
         self.read |= packed.definitions.read
         self.required |= packed.definitions.modules | packed.definitions.imported

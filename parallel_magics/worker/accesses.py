@@ -154,6 +154,7 @@ _OF_OS: dict[str, Uses] = {
     **dict.fromkeys(("link", "symlink"), _takes(Use.REMOVE, 1, "dst")),
     "mkdir": _takes(Use.MAKE_FOLDER, 0),
 }
+_TABLE_FORMATS = ("csv", "parquet", "ipc", "ndjson", "json")
 # These open their files in compiled code.
 _OF_LIBRARIES: dict[str, dict[str, Uses]] = {
     "torch": dict.fromkeys(("save", "serialization.save"), _takes(Use.REPLACE, 1, "f")),
@@ -161,6 +162,10 @@ _OF_LIBRARIES: dict[str, dict[str, Uses]] = {
     "cv2": {
         "imwrite": _takes(Use.REPLACE, 0, "filename"),
         "imread": _takes(Use.READ, 0, "filename"),
+    },
+    "polars": {
+        **{f"{verb}_{kind}": _takes(Use.READ, 0, "source") for verb in ("read", "scan") for kind in _TABLE_FORMATS},
+        **{f"DataFrame.write_{kind}": _takes(Use.REPLACE, 1, "file") for kind in _TABLE_FORMATS},
     },
     "pyarrow.parquet": {
         "ParquetWriter.__init__": _takes(Use.REPLACE, 1, "where"),

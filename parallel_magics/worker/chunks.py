@@ -13,10 +13,11 @@ from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.reducers import withheld
 from parallel_magics.worker import accesses, actions
 from parallel_magics.worker.debugging.debugger import debugger
-from parallel_magics.worker.messages import RunChunk
+from parallel_magics.worker.messages import VARIES, Action, RunChunk
 from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.reports import INTERVAL, Courier, Reporter
 from parallel_magics.worker.session import Runner, Session
+from parallel_magics.worker.tries import repeats
 
 _WORTH_A_LOOK = 0.005  # after a longer block, the worker looks for lost changes at once
 _WORTH_A_COUNT = 0.0002  # a shorter block is unlikely to have written to disk
@@ -29,7 +30,7 @@ class ChunkRun:
     def __init__(self, command: RunChunk, session: Session, page: Page, channel: Channel, courier: Courier) -> None:
         self._command, self._session, self._lane, self._courier = command, session, page.lanes[command.lane], courier
         self._page, self._reporter = page, Reporter(channel, session, command, page)
-        self._interruptible = False
+        self._interruptible, self._copies = False, list[Any]()
         self._block_seconds = _WORTH_A_COUNT  # of the latest block
 
     def interrupt(self, frame: FrameType | None) -> None:
@@ -65,7 +66,7 @@ class ChunkRun:
                 )
                 if numbers:
                     session.known.update(numbers)
-                self._reporter.items = items
+                self._reporter.items, self._copies = items, copies
                 error = self._run_items(runner, items, mutable=bool(numbers))
             lane.enter(Stage.RESULTS)
             self._courier.dismiss()
@@ -137,6 +138,15 @@ class ChunkRun:
         session.bookkeeping += session.journal.end_item() if session.journal else 0
         capture.locate = self._locate
 
+    def _repeat(self, item: Any, index: int, count: int, most_seconds: float) -> None:
+        """Call it after the job's first block, which had `count` items."""
+        session, reporter, started = self._session, self._reporter, time.perf_counter()
+        if self._block_seconds < most_seconds * count and reporter.work.done and not reporter.has_sent:
+            with self._courier.lock:
+                if repeats.varies(session, item, index, reporter.work, self._copies):
+                    session.actions.forbidden = Action(index, VARIES)
+            session.bookkeeping += time.perf_counter() - started
+
     def _run_blocks(self, runner: Runner, items: Any) -> None:
         command, session, lane, reporter = self._command, self._session, self._lane, self._reporter
         start, origin, work, spec = reporter.start, command.origin, reporter.work, session.spec
@@ -172,6 +182,8 @@ class ChunkRun:
                 self._report_traces(start)
                 capture.settle()
                 session.bookkeeping += time.perf_counter() - entered - self._block_seconds
+            if first and spec.checks.repeats and spec.checks.repeats.item == start:
+                self._repeat(items[start - origin], start, stop - start, spec.checks.repeats.seconds)
             lane.enter(Stage.BETWEEN)
             work.ready += 1
             if stop == command.stop or lane.cancelled:

@@ -1,5 +1,6 @@
 """A worker's main loop."""
 
+import contextlib
 import functools
 import os
 import signal
@@ -11,7 +12,7 @@ from parallel_magics.patches import Patches
 from parallel_magics.system import collector
 from parallel_magics.telemetry.page import Page
 from parallel_magics.transfer import tokens
-from parallel_magics.transfer.adapters import cuda_, multiprocessing_, torch_
+from parallel_magics.transfer.adapters import cuda_, forks, multiprocessing_, torch_
 from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.generators import GLOBAL_SOURCES
 from parallel_magics.transfer.reducers import inheritance
@@ -71,6 +72,7 @@ class _Worker:
 
     def __init__(self, launch: Launch, channel: Channel, page: int, lifeline: int) -> None:
         self._lifeline, self._posed = lifeline, False
+        self._made_own: set[str] = set()
         self._launch, self._channel, self._page = launch, channel, Page(page)
         self._courier = Courier(self._page)
         self._page.stacks.record_deaths()
@@ -140,6 +142,8 @@ class _Worker:
                 importer.when_imported(
                     "multiprocessing", functools.partial(self._pose, tokens.pid_of(spec.factories[1]))
                 )
+        for module in forks.MAKE_OWN.keys() - self._made_own:
+            importer.when_imported(module, functools.partial(self._make_own, module))
         for module in GLOBAL_SOURCES:
             if not (self._home and module in self._home.seeded):
                 importer.when_imported(module, functools.partial(session.generators.add_global, module))
@@ -149,6 +153,11 @@ class _Worker:
         for attachment in session.scope.attachments:
             attached.attach(attachment, session.undo)
         self._active = session
+
+    def _make_own(self, name: str, module: object) -> None:
+        with contextlib.suppress(AttributeError):  # it is a module of the user's by that name
+            forks.MAKE_OWN[name](module)
+        self._made_own.add(name)
 
     def _pose(self, kernel: int, library: object) -> None:
         multiprocessing_.pose_as_child(

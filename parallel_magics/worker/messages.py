@@ -11,6 +11,7 @@ from parallel_magics.transfer.tokens import Token
 SEVERAL_ITEMS = "an object that several items hold"  # the label of such objects in the shared data
 GIVES_UP = "give up"  # the words of an `Action`, for an item that is not worth sending
 NEEDS_HASH = "call `hash` on what only the kernel can give the hash of"  # the same
+VARIES = "give another result each time, as with a generator inside a library"  # the same
 LATER = "later"  # the kind of an event that is no output, but an action that a thread has put off until its turn
 TEMPORARIES = "temporaries"  # the kind of an event that is no output, but tells a store of an iteration's variables
 
@@ -89,6 +90,13 @@ class SerialDraws(NamedTuple):
     learns: bool  # whether to record the draws of its first block
 
 
+class Repeat(NamedTuple):
+    """Asks a worker to run this item twice and compare, if it only computes and takes no more than so many seconds."""
+
+    item: int
+    seconds: float
+
+
 class Checks(NamedTuple):
     """What a worker must record and observe, so that the kernel can check its tries."""
 
@@ -97,6 +105,7 @@ class Checks(NamedTuple):
     is_kept: bool = False
     draws: SerialDraws | None = None
     hash_of_a_string: int | None = None  # the kernel's, of "hash", if it can run an item that needs its hashes
+    repeats: Repeat | None = None
 
 
 class JobSpec(NamedTuple):

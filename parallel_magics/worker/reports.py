@@ -47,6 +47,10 @@ class Reporter:
         self.since, self._cpu = time.perf_counter(), _cpu_seconds()
         return self.work
 
+    @property
+    def has_sent(self) -> bool:
+        return self._sent > 0
+
     def describe(self, index: int) -> None:
         """Say on the page which item is running."""
         position = index - self._command.origin

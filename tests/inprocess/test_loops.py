@@ -677,8 +677,18 @@ def test_a_death_keeps_earlier_iterations(notebook):
     notebook.run("assert out == list(range(4321)) and n == 4321")
 
 
+LAZY = "lazy = 'old'\nfor n in range(3):\n    lazy = (k for k in [n, 7])\n    kept = [next(lazy)]"
+
+
+def test_the_kernel_runs_the_last_iteration_if_a_temporary_cannot_be_sent(notebook):
+    assert (
+        notebook.parallel(f"{LAZY}\n    print(n, pm.current_worker() is None)").stdout == "0 False\n1 False\n2 True\n"
+    )
+    notebook.run("assert kept == [2] and list(lazy) == [7]")
+
+
 def test_a_temporary_that_cannot_be_sent_is_unbound_with_a_note(notebook):
-    output = notebook.parallel("lazy = 'old'\nfor n in range(3):\n    lazy = (k for k in [n])\n    kept = list(lazy)")
+    output = notebook.parallel(LAZY, "--timeout 60")
     assert "`lazy` is unbound after the loop: `lazy` is a generator" in output.stderr
     notebook.run("assert kept == [2] and 'lazy' not in globals()")
 

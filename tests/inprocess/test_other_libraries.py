@@ -14,6 +14,11 @@ from shapes.core import Bag, Index, Label, Square, area, register
 from shapes import core
 def tune(**settings): vars(core).setdefault("_hidden", {}).update(settings)
 def use_units(name): tune(units=name)
+OPTIONS = {"digits": 1}
+class set_options:
+    def __init__(self, **options): OPTIONS.update(options)
+def register_name(name): tune(name=name)
+def name(): return vars(core).get("_hidden", {}).get("name", "none")
 def units(): return vars(core).get("_hidden", {})["units"]
 """,
         "shapes/core.py": """
@@ -22,6 +27,8 @@ AREAS, dice = {}, random.Random()
 def register(name, function=None):
     AREAS[name] = function
 def area(name, size): return AREAS[name](size)
+_ticks = __import__("itertools").count()
+def noise(): return next(_ticks)
 def roll(): return dice.random()
 class Square:
     def __init__(self, side): self.side = side
@@ -38,6 +45,15 @@ class Label:
     __slots__ = ("text", "note")
     def __init__(self, text, note=None): self.text, self.note = text, note
     def __reduce__(self): return Label, (self.text,)
+""",
+        "shapes/logs.py": """
+import logging
+class Log(logging.Logger):
+    def set_up(self): self.setLevel(30)
+logging.setLoggerClass(Log)
+log = logging.getLogger("shapes.logs")
+logging.setLoggerClass(logging.Logger)
+log.set_up()
 """,
         "shapes/more.py": "from shapes.core import Square\nSquare.doubled = lambda self: 2 * self.side",
     },
@@ -73,6 +89,7 @@ QUIET = """
 FOLLOWED = {
     "a plug-in": ("import shapes, circles", "shapes.area('circle', n)"),
     "a module that patches its own library": ("import shapes.more\nfrom shapes import Square", "Square(n).doubled()"),
+    "a table of options": ("import shapes\nshapes.set_options(digits=3)", "round(n / 7, shapes.OPTIONS['digits'])"),
     "a registered function": (
         "import shapes\nscale = 5\nshapes.register('mine', lambda size: scale * size)",
         "shapes.area('mine', n)",
@@ -135,6 +152,33 @@ def test_an_error_that_a_helper_hides_is_found_by_comparing(notebook, first):
     setup += f"    def step(n): return work(n), quietly(shapes.units) if n >= {first} else 'none'"
     assert compare(notebook, setup, "out = [step(n) for n in range(6)]", "out") >= 6 - first
     assert compare(notebook, setup, "out = spread(step, range(6))", "out", None) >= 6 - first
+
+
+def test_a_registration_that_cannot_be_followed_keeps_the_job_in_the_kernel(notebook):
+    setup = "import shapes\nshapes.register_name('mine')"
+    assert compare(notebook, setup, loop("shapes.name() if n == 4 else 'other'"), "out") == 6
+
+
+def test_state_that_a_library_hides_is_found_by_running_an_item_twice(notebook):
+    setup = "import itertools, shapes\nvars(shapes.core).update(_ticks=itertools.count())"
+    assert compare(notebook, setup, loop("shapes.core.noise()"), "out, shapes.core.noise()") == 6
+
+
+@pytest.mark.parametrize("size", [None, 8])
+def test_a_cache_that_was_filled_from_older_data(notebook, size):
+    setup = f"""
+        import functools
+        @functools.lru_cache({size})
+        def table(*key): return [rate * k for k in range(6)]
+        rate = 1
+        table(), table(3), table("a", 2)
+        rate = 10
+    """
+    assert compare(notebook, setup, loop("(table()[n], table(n)[n], table('a', n)[n])"), "out") <= 2
+
+
+def test_a_logger_of_a_librarys_own_class(notebook):
+    notebook.run("import shapes.logs\nassert pm.map(lambda _: shapes.logs.log.level, [0], timeout=60) == [30]")
 
 
 KEPT_WHOLE = {

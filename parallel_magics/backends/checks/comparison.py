@@ -3,28 +3,33 @@
 No list of libraries is whole. A call may have set something inside one, or a pickle may have dropped a part.
 """
 
-import contextlib
-import io
 import itertools
-import logging
 import math
-import warnings
+import re
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from parallel_magics.jobs.ledger import Piece
-from parallel_magics.jobs.run import Setback
+from parallel_magics.jobs.run import RunSpec, Setback
+from parallel_magics.system.quiet import quietly
 from parallel_magics.transfer.callees import Callees
-from parallel_magics.transfer.kinds import ATOMS, dataframe_types, loaded
+from parallel_magics.transfer.differences import SAMPLE, differs
 from parallel_magics.transfer.names import ADDS, names_in
-from parallel_magics.transfer.origin import code_of
+from parallel_magics.transfer.origin import SLOW, code_of, own_file
+from parallel_magics.transfer.shared import SharedData
+from parallel_magics.worker.messages import Repeat
 
 LEAST_ITEMS, QUICK_SECONDS = 20, 0.002  # one item more is a small part of such a job, or of no account in any
-_SAMPLE = 1000
 _MOST_ITEMS = 3
 # Code with one of these means to give something else in each process, or would do something that shows.
 _VARYING = frozenset({"current_worker", "getpid", "get_ident", "gethostname", "current_process", "id", "breakpoint"})
 _ACTING = frozenset({"write", "writerow", "writerows", "post", "put", "commit", "execute", "system", "Popen"})
+_BY_CHANCE = frozenset({"default_rng", "Random", "SystemRandom", "urandom", "uuid1", "uuid4", "secrets", "tempfile"})
+_CLOCK = re.compile(r"(perf_counter|monotonic|(process_|thread_)?time)(_ns)?|(utc)?now|today|default_timer|timeit")
+_MAY_DRAW = re.compile(r"(?i)rand|sampl|shuffl|noise|kmeans|ransac")
+_WITHOUT_STATE = {*sys.stdlib_module_names, *SLOW, "numpy", "parallel_magics", "__main__", "PIL", "tqdm"}
+_QUICK_REPEAT = 0.25  # seconds
 DIFFERS = Setback(
     "an item gives another result in a worker than in the kernel",
     "If a call has set something inside a library, make that call in the loop's function too.",
@@ -39,6 +44,30 @@ def can_be_compared(code: Callees) -> bool:
         if names.written or any(type(home.get(name)) in (list, dict, set) for name in changed & names.read):
             return False
     return code.words.isdisjoint(_VARYING | _ACTING)
+
+
+def may_vary(code: Callees) -> bool:
+    """Whether it is seen to read the clock or to ask the system for chance, so that two runs are meant to differ."""
+    summaries = [(names_in(each), home) for each, home in code.scopes]
+    read = {word for names, _ in summaries for _, word in names.attributes}
+    read |= {name for names, home in summaries for name in names.read if callable(home.get(name))}
+    return any(map(_CLOCK.fullmatch, read)) or not code.words.isdisjoint(_BY_CHANCE)
+
+
+def may_draw_unseen(code: Callees) -> bool:
+    return any(map(_MAY_DRAW.search, code.words))
+
+
+def uses_unknown_library(shared: SharedData) -> bool:
+    """Such a one may have a generator that no Python code can see."""
+    return not all(own_file(sys.modules.get(name)) for name in shared.libraries - _WITHOUT_STATE)
+
+
+def first_item_again(spec: RunSpec, may_draw: bool) -> Repeat | None:
+    """Ask a worker to run it twice. The kernel cannot make this test, which would move its own generator on."""
+    total = spec.ledger.feed.total
+    seconds = math.inf if may_draw or (total or 0) >= LEAST_ITEMS else _QUICK_REPEAT
+    return Repeat(item=spec.ledger.position, seconds=seconds) if total != 1 else None
 
 
 class Comparison:
@@ -57,7 +86,7 @@ class Comparison:
     def finds_difference(self, piece: Piece, is_doubtful: bool, may_run_again: Callable[[int], bool]) -> bool:
         assert piece.packet is not None
         self.is_over = not is_doubtful
-        results = itertools.islice(self._results_of(piece), _SAMPLE if is_doubtful else 1)
+        results = itertools.islice(self._results_of(piece), SAMPLE if is_doubtful else 1)
         for index, theirs in enumerate(results, piece.start):
             if (kind := _kind_of(theirs)) not in self._kinds and len(self._kinds) < _MOST_ITEMS:
                 self._kinds.add(kind)
@@ -68,15 +97,10 @@ class Comparison:
 
     def _differs(self, theirs: object, index: int, item: Any) -> bool:
         """Only a part on which two runs in the kernel agree counts, since a result may hold a time."""
-        with contextlib.ExitStack() as quiet:
-            quiet.enter_context(contextlib.redirect_stdout(io.StringIO()))
-            quiet.enter_context(contextlib.redirect_stderr(io.StringIO()))
-            quiet.enter_context(warnings.catch_warnings(action="ignore"))
-            quiet.callback(logging.disable, logging.root.manager.disable)
-            logging.disable()
+        with quietly():
             try:
                 first = self._run_in_kernel(index, item)
-                return _differs(theirs, first, first) and _differs(theirs, first, self._run_in_kernel(index, item))
+                return differs(theirs, first, first) and differs(theirs, first, self._run_in_kernel(index, item))
             except Exception:  # which says nothing about the worker's result
                 return False
 
@@ -86,25 +110,3 @@ def _kind_of(value: Any, depth: int = 3) -> object:
         members = itertools.islice(value.values() if type(value) is dict else value, 16)
         return frozenset(_kind_of(each, depth - 1) for each in members)
     return "nan" if type(value) is float and math.isnan(value) else type(value)
-
-
-def _differs(theirs: Any, ours: Any, again: Any) -> bool:
-    """Rounding may differ with the number of threads. Of other objects than plain data, nothing is compared."""
-    kind = type(ours)
-    if not (type(theirs) is kind is type(again)):
-        return kind is type(again) and (kind in ATOMS or type(theirs) in ATOMS)
-    if kind is float:
-        return ours == again and not math.isclose(theirs, ours, rel_tol=1e-3, abs_tol=1e-6)
-    if kind in ATOMS:
-        return bool(ours == again and ours != theirs)
-    if kind is dict:
-        return _differs(list(theirs.values()), list(ours.values()), list(again.values()))
-    if kind in (list, tuple):
-        if len(ours) != len(again) or len(ours) != len(theirs):
-            return len(ours) == len(again)
-        return any(map(_differs, theirs[:_SAMPLE], ours, again))
-    if isinstance(ours, dataframe_types()):
-        return _differs(*(each.head(_SAMPLE).to_numpy() for each in (theirs, ours, again)))
-    if isinstance(ours, loaded("numpy", "ndarray", "generic")):
-        return _differs(*(each.ravel()[:_SAMPLE].tolist() for each in (theirs, ours, again)))
-    return False

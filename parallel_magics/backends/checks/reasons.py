@@ -3,7 +3,7 @@
 from parallel_magics.backends.checks.meetings import Meeting
 from parallel_magics.errors import ParallelWarning, headline
 from parallel_magics.jobs.run import Setback
-from parallel_magics.worker.messages import GIVES_UP, NEEDS_HASH, Action, Change
+from parallel_magics.worker.messages import GIVES_UP, NEEDS_HASH, VARIES, Action, Change
 
 DRAWS = Setback(
     "its items draw from a seeded generator inside calls, and only the kernel can give the serial numbers",
@@ -34,6 +34,8 @@ def for_action(action: Action, has_break: bool) -> Setback:
         return DEAR_COPIES
     if action.words == NEEDS_HASH:
         return Setback(f"its items {action.words}", "zlib.crc32(text.encode()) is the same in every process.")
+    if action.words == VARIES:
+        return Setback(f"its items {action.words}", "To share them, seed that library in each item.")
     if has_break:
         why = f"its items {action.words}, which one past a `break` must not do"
         return Setback(why, "If that would do no harm, add --allow-break.")

@@ -1,6 +1,7 @@
 """Checks what each try has used besides its item, and applies what it has done, when its turn has come."""
 
 import bisect
+import math
 import os
 import weakref
 from collections import defaultdict
@@ -23,7 +24,7 @@ from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker import accesses
 from parallel_magics.worker.accesses import Use
 from parallel_magics.worker.environment.settings import worker_variables
-from parallel_magics.worker.messages import TRACES, Checks, Event, Trace
+from parallel_magics.worker.messages import TRACES, Checks, Event, Repeat, Trace
 from parallel_magics.worker.tries.draws import Drawn, Key
 from parallel_magics.worker.tries.journal import Edited
 
@@ -41,6 +42,7 @@ class Terms:
     repeats_failures: bool = False  # the kernel runs an item again that has failed, and so raises what Python would
     draws: KernelDraws | None = None  # unless its items get numbers of their own
     kernel_uses_files: bool = False  # in calls of its ordered statements
+    repeats: Repeat | None = None
     is_early: bool = False  # the kernel is still at an earlier item, and nobody sees what that writes
 
 
@@ -91,6 +93,7 @@ class Traces:
             is_kept=self._is_kept,
             draws=self._chain.for_workers if self._chain else None,
             hash_of_a_string=None if terms.is_tied else hash("hash"),
+            repeats=None if lessons.records or lessons.patterns else terms.repeats,
         )
         self.needs_order = lessons.records or lessons.needs_order
         self.is_a_guess = lessons.records or bool(lessons.patterns)  # so that any try may be thrown away
@@ -292,14 +295,16 @@ class Traces:
         has_failed = run.delivery.kind is Kind.LOOP and ledger.position in ledger.failures
         if self._files:
             self._files.read_log()
-        for piece in [] if run.setback else list(ledger.pieces.values()):
-            if not piece.failure and self._cannot_wait(piece, undoes_files=has_failed and may_undo and not run.keeping):
+        doubted = run.end if run.setback else math.inf  # the job may have stopped before it came to its setback
+        undoes_files = has_failed and may_undo and not run.keeping
+        for piece in [each for each in ledger.pieces.values() if not each.failure]:
+            if piece.stop > doubted or self._cannot_wait(piece, undoes_files):
                 ledger.reopen(piece)
         waiting = [range(each.start, each.stop) for each in ledger.pieces.values()]
-        ledger.traces = {} if run.setback or not waiting else self._waiting
+        ledger.traces = self._waiting if waiting else {}
 
         def is_thrown_away(item: int) -> bool:
-            if run.setback:
+            if item >= doubted:
                 return item >= ledger.position and (ledger.may_take_back or not ledger.is_consumed(item))
             return not (ledger.is_consumed(item) or item in ledger.failures or any(item in each for each in waiting))
 

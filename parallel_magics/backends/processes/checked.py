@@ -21,12 +21,14 @@ from parallel_magics.pool.accounts import Arrival, Loss
 from parallel_magics.pool.members import Member
 from parallel_magics.pool.modules import own_modules
 from parallel_magics.transfer import references
+from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.origin import is_library_file
 from parallel_magics.transfer.reducers import mapped
 from parallel_magics.transfer.tracking import registries
 from parallel_magics.worker.messages import Action, Change, Event, Findings, Permission
 
 _UNPROVEN_SECONDS = 2.0
+_OF_LOOKUPS = (KeyError, LookupError, RuntimeError)
 _JUDGED_SECONDS = 0.2
 _BLOCK_SECONDS, _LONGEST_BLOCK = 0.02, 1024
 _PAYING_SECONDS = 0.25  # of items that a run has applied, so that to start another costs little beside it
@@ -57,12 +59,15 @@ class CheckedRun(PoolRun):
         self._terms, self._lessons, self.is_tied = terms, terms.lessons, terms.is_tied
         self._has_waited = False  # an item has, perhaps for a server that compiled code has called
         self.comparison: comparison.Comparison | None = None
-        self._may_lack_settings = registries.may_lack_settings()
+        caches = (each for each in workload.shared.variables.values() if type(each) is cpython.CACHED_FUNCTION)
+        self._may_lack_settings = registries.may_lack_settings() or any(each.cache_info().currsize for each in caches)
         self._may_run_again: bool | None = None
         self.effort, self._started, self._first = Effort(), time.perf_counter(), spec.ledger.position
         self._judged = Effort()  # when it last asked whether the run gains anything
         self._has_break = workload.permission is Permission.NOTHING
         (own_modules.edited if self.is_tied else own_modules.check)(workload.shared.own_modules)
+        if not self.is_tied:
+            registries.check(workload.shared.words, workload.shared.libraries)
         self.traces = traces = Traces(self, terms, spec, workload.shared, choice.engine.is_local)
         if traces.is_a_guess and not self.is_tied:
             workload.permission = min(workload.permission, Permission.REPEATABLE)
@@ -106,7 +111,7 @@ class CheckedRun(PoolRun):
 
     @property
     def is_doubtful(self) -> bool:
-        """Whether workers may lack something that the notebook has set, or that a pickle has dropped."""
+        """Whether workers may lack something that the notebook has set or cached, or that a pickle has dropped."""
         return self._may_lack_settings or self.shared.has_unknown_pickle
 
     def compare(self, piece: Piece) -> None:
@@ -181,7 +186,7 @@ class CheckedRun(PoolRun):
         is_missing |= isinstance(error, NameError) and error.name in self.shared.namespace
         is_librarys = isinstance(error, Exception) and bool(frames) and is_library_file(frames[0].file)
         if self.is_doubtful:  # compiled code has no frame
-            return is_missing or is_librarys or isinstance(error, KeyError | OSError | RuntimeError)
+            return is_missing or is_librarys or type(error) in _OF_LOOKUPS or isinstance(error, OSError)
         return (is_missing or is_librarys) and (index == self._first or not self.effort.items)
 
     def _would_stop_at_once(self, index: int) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from types import CodeType
 
-from parallel_magics.backends.checks.comparison import can_be_compared
+from parallel_magics.backends.checks.comparison import can_be_compared, may_draw_unseen, may_vary
 from parallel_magics.loops.analysis.carried import changed_by
 from parallel_magics.loops.analysis.draws import may_draw
 from parallel_magics.loops.analysis.facts import Facts
@@ -41,6 +41,7 @@ class Program:
         self.leaves_traces = leaves_traces(facts.callees)
         reads_loop_variables = any(names_in(code_of(each)).read & plan.bound for each in facts.callees.functions)
         self.can_be_compared = can_be_compared(facts.callees) and not (self.leaves_traces or reads_loop_variables)
+        self.may_vary, self.may_draw_unseen = may_vary(facts.callees), may_draw_unseen(facts.callees)
         self.worker = programs.worker_code(plan, filename)
         needs_preparing = not plan.whole_item or plan.slots.paths
         self.preparing = programs.preparing_code(plan, filename, self._own) if needs_preparing else None

@@ -10,6 +10,7 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
+from parallel_magics.backends.checks import comparison
 from parallel_magics.backends.checks.draws import KernelDraws
 from parallel_magics.backends.checks.reasons import DEAR_COPIES
 from parallel_magics.backends.checks.traces import Terms
@@ -116,6 +117,7 @@ class SplitLoop:
         if not program.is_repeat:
             _warn_of_settings(plan, loop.filename, bool(spec.options.io))
         self._breaks, self._task = bool(plan.breaks), program.task
+        self._fetched: dict[str, finals.Final] | None = None  # the temporaries, as the last iteration leaves them
         self._failed_at: float | None = None
         self._of_failure: dict[str, finals.Final] = {}  # the temporaries of the iteration that has failed
         self.program: list[object] = [*program.identity]
@@ -192,9 +194,12 @@ class SplitLoop:
             kernel_uses_files=program.kernel_uses_files,
             is_early=loop.is_early,
         )
+        compares = foresight.is_free(options) and program.can_be_compared and not program.is_repeat
+        if compares and not program.may_vary and comparison.uses_unknown_library(shared):
+            terms.repeats = comparison.first_item_again(spec, program.may_draw_unseen)
         run = CheckedRun(spec, delivery, choice, workload, terms)
         self._payoff = Payoff(run, choice.workers) if foresight.is_free(options) and not loop.lessons.patterns else None
-        if self._payoff and program.can_be_compared and not program.is_repeat:
+        if self._payoff and compares:
             run.comparison = comparison_for(program, self._variables)
         return run
 
@@ -220,9 +225,24 @@ class SplitLoop:
         self._started, self._first = time.perf_counter(), run.ledger.position
         self._warn_at = self._started + SERIAL_AFTER
 
+    def _fetch_ahead(self, run: CheckedRun, piece: Piece) -> None:
+        """Fetch the last iteration's temporaries before it is applied. If one cannot be sent, the kernel runs it."""
+        feed, last = self._loop.feed, piece.stop - 1
+        is_last = piece.stop == feed.total or (feed.ended and piece.stop == feed.taken)
+        if not (is_last and self._plan.temporaries and run.end == math.inf) or piece.failure or self._breaks:
+            return
+        if run.is_tied or run.keeping or run.lasting_action or self._loop.waiting or run.options.errors != "raise":
+            return
+        found = self._fetched = finals.collect(run, dict.fromkeys(self._plan.temporaries, last))
+        needed = (name for name, each in found.items() if each.trouble and each.item == last)
+        if self._loop.is_chosen and (name := min(needed, default=None)):
+            why = f"the last iteration ran in the kernel, since workers cannot send back its `{name}`"
+            run.set_back(Setback(why, f"If it is not needed afterwards, end the body with `del {name}`."), last)
+
     def take(self, piece: Piece) -> None:
         if isinstance(self.run, CheckedRun):
             self.run.compare(piece)
+            self._fetch_ahead(self.run, piece)
         self._playback.play(piece, self._attend)
         if self.broke:
             self.run.stop(self.run.ledger.position, None)
@@ -414,7 +434,9 @@ class SplitLoop:
         limits = {name: limit for name, limit in limits.items() if limit >= self._first and name not in of_failure}
         found = finals.cut_short(limits)
         try:
-            found = finals.with_earlier(finals.collect(self.run, limits), loop.waiting, limits)
+            is_fetched = self._fetched is not None and self.run.end == math.inf and self.run.is_over()
+            latest = self._fetched if is_fetched and failing_line is None else None
+            found = finals.with_earlier(latest or finals.collect(self.run, limits), loop.waiting, limits)
         finally:
             found = {
                 n: each for n, each in found.items() if each.item > self._playback.bound_at.get(n, -1)

@@ -245,6 +245,32 @@ def cached_results(function: Any) -> list[Any]:
     return _results_among_referents(function) if _can_read_caches() else []
 
 
+def _entries_among_referents(function: Any) -> list[tuple[Any, Any]]:
+    """A cache with a limit shows each entry's key and result side by side."""
+    parts = [part for part in gc.get_referents(function) if part is not vars(function)]
+    if function.cache_parameters()["maxsize"] is None:
+        return [pair for part in parts if type(part) is dict for pair in part.items()]
+    own = ("_lru_list_elem", CACHED_FUNCTION.__name__)
+    parts = [part for part in parts if not (type(part) is type and part.__name__ in own)]
+    return list(zip(parts[::2], parts[1::2], strict=False))[: function.cache_info().currsize]
+
+
+@self_test
+def _can_read_entries() -> bool:
+    functions = [functools.lru_cache(maxsize)(lambda *key: [key]) for maxsize in (None, 4)]
+    wanted = [(1, [(1,)]), (("a", 2), [("a", 2)])]
+    return all([each(1), each("a", 2)] and _entries_among_referents(each) == wanted for each in functions)
+
+
+def cached_entries(function: Any) -> dict[tuple[Any, ...], Any]:
+    """The results in an `lru_cache`, by their arguments. There is no portable way, so it may be empty.
+
+    The key of a call with keywords holds a mark of the interpreter's.
+    """
+    pairs = _entries_among_referents(function) if _can_read_entries() else []
+    return {key if type(key) is tuple else (key,): result for key, result in pairs}
+
+
 def _addresses_in_place(objects: list[Any]) -> bytes:
     members = ctypes.c_void_p.from_address(id(objects) + _HEADER + _WORD).value
     return ctypes.string_at(members, len(objects) * _WORD) if members else b""

@@ -17,14 +17,16 @@ from typing import Any
 import dill
 
 from parallel_magics.transfer import generators
-from parallel_magics.transfer.attributes import attributes_of
-from parallel_magics.transfer.kinds import by_type
+from parallel_magics.transfer.adapters import cpython
+from parallel_magics.transfer.attributes import attributes_of, content_of
+from parallel_magics.transfer.kinds import all_flat, by_type
 from parallel_magics.transfer.origin import is_importable, is_importable_module, module_dict
 from parallel_magics.transfer.recipes import Recipe, Refused, call, with_state
 from parallel_magics.transfer.reducers import handles, rebuild
 
 Reducer = Callable[[Any], Recipe | None]  # None leaves the object to the pickler
 
+_MOST_ENTRIES = 1000
 _PLAIN_FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 
 
@@ -113,14 +115,28 @@ def _bind(owner: object, function: Any) -> types.MethodType:
 
 
 def reduce_cached_function(function: Any) -> Recipe | None:
+    """A small cache's entries go too, since what they were made from may have changed since."""
     if is_importable(function):
         return None
     settings = function.cache_parameters()
-    return _cache, (function.__wrapped__, settings["maxsize"], settings["typed"])
+    is_small = 0 < function.cache_info().currsize <= _MOST_ENTRIES and not settings["typed"]
+    entries = cpython.cached_entries(function).items() if is_small else ()
+    plain = tuple((key, value) for key, value in entries if all_flat(key) and _is_small_data(value))
+    return _cache, (function.__wrapped__, settings["maxsize"], settings["typed"], plain)
 
 
-def _cache(function: Any, maxsize: int | None, typed: bool) -> Any:
-    return functools.lru_cache(maxsize, typed)(function)
+def _is_small_data(value: Any) -> bool:
+    """A cached model or connection is meant to be made in each worker."""
+    return all_flat([value]) or (type(value) in (list, dict, set) and all_flat(content_of(value)))
+
+
+def _cache(function: Any, maxsize: int | None, typed: bool, entries: tuple[Any, ...]) -> Any:
+    known = dict(entries)
+
+    def recalled(*arguments: Any, **keywords: Any) -> Any:
+        return known.pop(arguments) if not keywords and arguments in known else function(*arguments, **keywords)
+
+    return functools.update_wrapper(functools.lru_cache(maxsize, typed)(recalled if known else function), function)
 
 
 def reduce_single_dispatch(function: Any) -> Recipe:

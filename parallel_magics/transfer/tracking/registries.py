@@ -7,27 +7,33 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from parallel_magics.errors import CannotSend
 from parallel_magics.transfer import cells
+from parallel_magics.transfer.blame import for_kernel
 from parallel_magics.transfer.cells import Place
 from parallel_magics.transfer.names import ADDS, names_in
-from parallel_magics.transfer.origin import is_library, module_dict, package_of
+from parallel_magics.transfer.origin import SLOW, is_library, module_dict, package_of
 from parallel_magics.transfer.scope import Attachment
 
 _TABLES = (dict, list, set)
 _CHANGES = frozenset({*ADDS, "insert", "setdefault"})
 _ADDS_ENTRIES = re.compile(r"(?i)regist|^add|^(append|insert|extend)$")
+_REGISTERS = re.compile(r"(?i:regist)(?!.*(accessor|namespace))|^add_")  # an accessor crosses with the patches
+_SETS = re.compile(r"^set_?(option|config)|^config")
+_USE_CODECS = frozenset({"codecs", "encode", "decode", "open", "read_text", "write_text", "read_csv", "to_csv"})
 _DEPTH = 3  # of calls
 # What a notebook sets in these is followed in other ways, or has no bearing on what an item computes.
 _HARMLESS = {"builtins", "random", "numpy", "pandas", "torch", "matplotlib", "seaborn", "time", "gc", "csv", "locale"}
+_NO_TABLES_OF_SETTINGS = {*_HARMLESS, *SLOW}
 
 
 def tables() -> list[Attachment]:
     """Each is attached by adding its entries to the worker's own."""
-    found = cells.values_at(_places(cells.read().called)).items()
+    found = cells.values_at(place for places in _changes(cells.read().called).values() for place in places).items()
     return [
         Attachment(place.module, tuple(map(str, place.lookups[:-1])), str(place.lookups[-1]), table.copy(), True)
         for place, table in found
@@ -40,34 +46,54 @@ def may_lack_settings() -> bool:
     return any(package_of(place.module) not in _HARMLESS for place in cells.read().called)
 
 
+def check(words: Collection[str], libraries: Collection[str]) -> None:
+    """Raises `CannotSend` if a job with these words and libraries may need a registration that workers would lack."""
+    for call, changed in _changes(cells.read().called).items():
+        name, package = str(call.lookups[-1]), package_of(call.module).lstrip("_")
+        is_used = not _USE_CODECS.isdisjoint(words) if package == "codecs" else package in libraries
+        if is_used and _REGISTERS.search(name) and not (changed or name in words or package in _HARMLESS):
+            why = f"Workers cannot be given what `{name}` has added to {package}."
+            raise for_kernel(CannotSend(f"{why}\nTo share the work, make that call in its function too."))
+
+
 @functools.lru_cache(maxsize=1)
-def _places(called: tuple[Place, ...]) -> list[Place]:
-    adding = cells.values_at(each for each in called if each.lookups and _ADDS_ENTRIES.search(str(each.lookups[-1])))
-    found = (each for place, function in adding.items() for each in _changed_by(function, place, _DEPTH))
-    return [each for each in dict.fromkeys(found) if each.lookups and all(type(one) is str for one in each.lookups)]
+def _changes(called: tuple[Place, ...]) -> dict[Place, list[Place]]:
+    """The tables that each call is seen to change."""
+    found = {}
+    for call, function in cells.values_at(each for each in called if each.lookups).items():
+        name = str(call.lookups[-1])
+        if _ADDS_ENTRIES.search(name) or (_SETS.search(name) and package_of(call.module) not in _NO_TABLES_OF_SETTINGS):
+            places = dict.fromkeys(_changed_by(function, call, _DEPTH))
+            found[call] = [each for each in places if each.lookups and all(type(one) is str for one in each.lookups)]
+    return found
 
 
 def _changed_by(function: Any, place: Place, depth: int) -> Iterator[Place]:
     owner = place._replace(lookups=place.lookups[:-1])
     if type(function) is BuiltinMethodType and type(function.__self__) in _TABLES:
         yield owner
+    if isinstance(function, type):  # such as one that is a context manager too
+        for method in (each for each in vars(function).values() if type(each) is FunctionType):
+            yield from _changed_by(method, place, 0)
     if type(function) is MethodType and type(function.__func__) is FunctionType:
         own, function = function.__self__, function.__func__
         names = names_in(function.__code__)
         for word in sorted(names.own_attributes) if names.changes_own else ():
             if type(inspect.getattr_static(own, word, None)) in _TABLES:
                 yield owner._replace(lookups=(*owner.lookups, word))
-    if type(function) is FunctionType and is_library(sys.modules.get(home := function.__globals__.get("__name__", ""))):
-        names = names_in(function.__code__)
-        changed = names.stored_into | {name for name, word in names.attributes if word in _CHANGES}
-        for name in sorted(names.read):
-            value = function.__globals__.get(name)
-            if type(value) in _TABLES and name in changed:
-                yield Place(home, (name,))
-            elif depth and issubclass(type(value), ModuleType):
-                for word in sorted(
-                    word for each, word in names.attributes if each == name and _ADDS_ENTRIES.search(word)
-                ):
-                    yield from _changed_by(module_dict(value).get(word), Place(home, (name, word)), depth - 1)
-            elif depth and _ADDS_ENTRIES.search(name):
-                yield from _changed_by(value, Place(home, (name,)), depth - 1)
+    if type(function) is FunctionType and is_library(sys.modules.get(function.__globals__.get("__name__", ""))):
+        yield from _changed_globals(function, depth)
+
+
+def _changed_globals(function: FunctionType, depth: int) -> Iterator[Place]:
+    names, home = names_in(function.__code__), function.__globals__["__name__"]
+    changed = names.stored_into | {name for name, word in names.attributes if word in _CHANGES}
+    for name in sorted(names.read):
+        value = function.__globals__.get(name)
+        if type(value) in _TABLES and name in changed:
+            yield Place(home, (name,))
+        elif depth and issubclass(type(value), ModuleType):
+            for word in sorted(word for each, word in names.attributes if each == name and _ADDS_ENTRIES.search(word)):
+                yield from _changed_by(module_dict(value).get(word), Place(home, (name, word)), depth - 1)
+        elif depth and _ADDS_ENTRIES.search(name):
+            yield from _changed_by(value, Place(home, (name,)), depth - 1)

@@ -4,7 +4,6 @@ import functools
 from contextlib import ExitStack
 from typing import Any
 
-from parallel_magics.transfer.origin import package_of
 from parallel_magics.transfer.reducers.rebuild import set_class_attribute
 from parallel_magics.transfer.scope import Attachment
 from parallel_magics.transfer.tracking.changes import same_content
@@ -14,9 +13,8 @@ _ABSENT = object()
 
 
 def attach(attachment: Attachment, undo: ExitStack) -> None:
-    if attachment.is_table:  # once the whole library is loaded, with its own entries
-        add = functools.partial(_add_entries, attachment)
-        importer.when_imported(package_of(attachment.module), lambda _: importer.when_imported(attachment.module, add))
+    if attachment.is_table:  # the library's own entries come first
+        importer.when_whole(attachment.module, functools.partial(_add_entries, attachment))
     else:
         importer.when_imported(attachment.module, functools.partial(_attach, attachment, undo))
 

@@ -33,6 +33,7 @@ class Context(NamedTuple):
     recursion_limit: int
     filters: list[tuple[Any, ...]]
     log_levels: tuple[int, dict[str, int]]
+    own_loggers: dict[str, str]  # those of a class that a library has, which only its import may make
     shows_figures: bool
     settings: dict[str, dict[str, Any]]  # by library and name. They are sealed until the worker imports that.
     assigned: dict[Place, Any]
@@ -70,11 +71,14 @@ class _LogLevels:
         self._loggers: list[logging.Logger] = []
         self._levels: list[int] = []
         self._set: dict[str, int] = {}
+        self.of_libraries: dict[str, str] = {}
 
     def __call__(self) -> tuple[int, dict[str, int]]:
         if (entries := [logging.root, *logging.root.manager.loggerDict.values()]) != self._entries:
             self._entries, self._levels = list(entries), []
             self._loggers = [each for each in entries if isinstance(each, logging.Logger)]
+            kinds = {each.name: type(each).__module__ for each in self._loggers}
+            self.of_libraries = {name: module for name, module in kinds.items() if module != "logging"}
         if (levels := [logger.level for logger in self._loggers]) != self._levels:
             named = {each.name: level for each, level in zip(self._loggers[1:], levels[1:], strict=True) if level}
             self._levels, self._set = levels, named | {"": levels[0]}
@@ -112,6 +116,7 @@ class Recorder:
             recursion_limit=sys.getrecursionlimit(),
             filters=list(warnings.filters),
             log_levels=_log_levels(),
+            own_loggers=_log_levels.of_libraries,
             shows_figures=_shows_figures(),
             settings=found,
             assigned=_sealed(assignments.values()),  # now, since one may be changed in place
@@ -166,6 +171,10 @@ def load(pickled: bytes) -> Context:
         folder = context.folder if context.folder and os.access(context.folder, os.X_OK) else folder
         context = context._replace(folder=folder, path=path, environment=environment | context.environment)
     return context._replace(filters=filters)
+
+
+def _set_level(name: str, level: int, _: object) -> None:
+    logging.getLogger(name).setLevel(level)
 
 
 def _unsealed(value: Any) -> Any:
@@ -229,7 +238,8 @@ class Follower:
         if levels != context.log_levels[1]:
             for name, level in (dict.fromkeys(levels, logging.NOTSET) | context.log_levels[1]).items():
                 if level != levels.get(name):
-                    logging.getLogger(name).setLevel(level)
+                    hook = functools.partial(_set_level, name, level)
+                    importer.when_whole(context.own_loggers.get(name, "logging"), hook)
 
     def _follow_settings(self, library: str, values: dict[str, Any], module: Any) -> None:
         own = settings.read(library, module)

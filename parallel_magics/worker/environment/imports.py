@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from parallel_magics.patches import Patches
+from parallel_magics.transfer.origin import package_of
 from parallel_magics.worker.environment import dormant
 
 Hook = Callable[[ModuleType], object]
@@ -73,6 +74,10 @@ class Importer:
             hook(sys.modules[name])
         else:
             self._hooks.setdefault(name, []).append(hook)
+
+    def when_whole(self, name: str, hook: Hook) -> None:
+        """The same, but not before the module's package has come to the end of its own import."""
+        self.when_imported(package_of(name), lambda _: self.when_imported(name, hook))
 
     def forget_hook(self, name: str, hook: Hook) -> None:
         if left := [each for each in self._hooks.get(name, ()) if each is not hook]:

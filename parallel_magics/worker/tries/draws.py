@@ -50,6 +50,7 @@ class SerialGenerators(ItemGenerators):
         self._reseeded: dict[Key, bool] = {}  # with whether that came before any draw
         self._recordings: dict[Key, tuple[Recording, object]] = {}
         self._item = 0
+        self.has_drawn = False
 
     def watch_seeding(self, undo: ExitStack) -> None:
         global _on_seeding
@@ -110,8 +111,10 @@ class SerialGenerators(ItemGenerators):
         for key, start in starts.items():
             if drawn := self._drawn(key, start, items):
                 capture.emit(Trace.DRAWS, tuple(drawn))
+                self.has_drawn = True
         self._recordings = {}
         super().end()
+        self.has_drawn |= bool(self.drawn)
 
     def _drawn(self, key: Key, start: object, items: int) -> Drawn | None:
         generator, is_foreseen, seeds = self._generators[key][0], key in self._origins, key in self._reseeded
