@@ -31,6 +31,7 @@ from parallel_magics.transfer.tracking.state import has_identity
 
 Known = dict[int, int]  # id of an object -> the reference by which the other side knows it
 
+OF_ITEMS = -1
 _SAFE_DEPTH = 3000  # the C pickler overflows the stack long before a raised recursion limit stops it
 _WORDS_AT_ONCE, _LONGEST_WORD = 256, 32
 _NAN = "np.nan"
@@ -45,7 +46,7 @@ class Parcel(NamedTuple):
     buffers: tuple[bytes | Span, ...] = ()
     memo_keys: tuple[int, ...] = ()  # where the pickle's memo has the objects that may be referred to later
     records: int = 1
-    tree: int = 0  # its number, if it holds the list of a tree's objects
+    tree: int = 0  # its number, if it holds the list of a tree's objects; `OF_ITEMS` if that tree is a list of items
 
     @property
     def size(self) -> int:

@@ -12,7 +12,7 @@ from parallel_magics.transfer.origin import module_dict
 from parallel_magics.transfer.pickling import Known
 from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
 from parallel_magics.transfer.tracking.trees import Tree
-from parallel_magics.worker.messages import SEVERAL_ITEMS, Change
+from parallel_magics.worker.messages import NEEDS_CARE, SEVERAL_ITEMS, Change
 
 _CONTAINERS = (list, dict, set, deque)
 _MOST_CACHED = 64  # the watch keeps them alive
@@ -25,6 +25,7 @@ class LostChanges:
         self._shared = shared
         self.exempt: set[int] = set()  # the objects that may change: private ones, and generators
         self.variables: dict[str, Any] = {}  # as they came
+        self.plain_items: Tree | None = None  # of the running chunk, if they have come in bulk
         self.unchecked = False  # items have run since the last look
         self._watch, self._budget = Watch(shared, self.exempt, trees), Budget(free=2e-4)
         self._held_by_items: dict[int, Any] = {}
@@ -81,6 +82,8 @@ class LostChanges:
                     found.setdefault((f"{module}.{name}", type(value).__name__), []).append((module, name))
         for (variable, kind), parts in found.items():
             self._report(Change(variable, kind, parts=tuple(parts)))
+        if self.plain_items and not self.plain_items.is_unchanged():
+            self._report(NEEDS_CARE)
         cached = len(self._cached)
         self._watch_caches()
         self.unchecked = len(self._cached) > cached  # only a further item can show that such an object gets changed

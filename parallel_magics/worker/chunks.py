@@ -67,7 +67,7 @@ class ChunkRun:
                 if numbers:
                     session.known.update(numbers)
                 self._reporter.items, self._copies = items, copies
-                error = self._run_items(runner, items, mutable=bool(numbers))
+                error = self._run_items(runner, items, mutable=bool(numbers) and not session.changes.plain_items)
             lane.enter(Stage.RESULTS)
             self._courier.dismiss()
             if time.perf_counter() > started + _BRIEF:  # before the report, or the next job counts it as its items'
@@ -76,6 +76,7 @@ class ChunkRun:
         capture.locate, session.output_room = None, capture.room
         for key in numbers:
             session.known.pop(key, None)
+        session.changes.plain_items = None
         error = None  # its frames hold this one
 
     def _run_items(self, runner: Runner, items: Any, mutable: bool) -> BaseException | None:
@@ -87,12 +88,13 @@ class ChunkRun:
             capture.locate = self._locate
             try:
                 self._run_blocks(runner, items)
-                self._check(force=work.halted)
+                self._check(force=work.halted or bool(self._session.changes.plain_items))
                 return None
             except BaseException as error:
                 if self._lane.stage is not Stage.RUNNING:
                     raise  # such as an exit in a result's `__reduce__`: the kernel finds out whose it was
                 if self._lane.cancelled:
+                    self._session.check(force=True) if self._session.changes.plain_items else None
                     return None
                 work.cutoff = min(work.done, self._lane.running - start)  # its figures may be what failed
                 self._check(force=not self._session.spec.tolerant)

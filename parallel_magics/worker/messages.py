@@ -303,3 +303,6 @@ class Reply(NamedTuple):
     """The answer to a command."""
 
     content: Any
+
+
+NEEDS_CARE = Change(None, "plain items")  # one that came in bulk has changed, or a temporary holds a part of it

@@ -15,7 +15,7 @@ from parallel_magics.transfer.adapters import cpython, cuda_
 from parallel_magics.transfer.kinds import dataframe_types, has_fixed_hash
 from parallel_magics.transfer.names import nested_code
 from parallel_magics.transfer.origin import own_file
-from parallel_magics.transfer.pickling import Known, Packing, Parcel, unpack
+from parallel_magics.transfer.pickling import OF_ITEMS, Known, Packing, Parcel, unpack
 from parallel_magics.transfer.scope import Attachment, Scope
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.tracking.changes import Watch
@@ -238,6 +238,9 @@ class Session:
 
     def open_items(self, parcels: list[Parcel], memory: memoryview | None) -> tuple[Any, list[Any]]:
         """The items, and the copies in them that have originals."""
+        if parcels[0].tree == OF_ITEMS:
+            self.changes.plain_items = tree = Tree(unpack(parcels[0], memory, self.scope, int)[0])
+            return tree.objects[0], tree.objects[1:]
         shared = references.resolver(self.objects)
         referred = []
 

@@ -42,6 +42,7 @@ class Terms:
     repeats_failures: bool = False  # the kernel runs an item again that has failed, and so raises what Python would
     draws: KernelDraws | None = None  # unless its items get numbers of their own
     kernel_uses_files: bool = False  # in calls of its ordered statements
+    may_pack_in_bulk: bool = False  # a change to an item may then cost a run
     repeats: Repeat | None = None
     is_early: bool = False  # the kernel is still at an earlier item, and nobody sees what that writes
 

@@ -25,10 +25,11 @@ from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.origin import is_library_file
 from parallel_magics.transfer.reducers import mapped
 from parallel_magics.transfer.tracking import registries
-from parallel_magics.worker.messages import Action, Change, Event, Findings, Permission
+from parallel_magics.worker.messages import NEEDS_CARE, Action, Change, Event, Findings, Permission
 
 _UNPROVEN_SECONDS = 2.0
 _OF_LOOKUPS = (KeyError, LookupError, RuntimeError)
+_QUICK_SECONDS = 0.0003  # of an item, beside which to watch it by itself would cost much
 _JUDGED_SECONDS = 0.2
 _BLOCK_SECONDS, _LONGEST_BLOCK = 0.02, 1024
 _PAYING_SECONDS = 0.25  # of items that a run has applied, so that to start another costs little beside it
@@ -251,6 +252,9 @@ class CheckedRun(PoolRun):
     def _judge(self, change: Change) -> Setback | None:
         """Learn what the next run can do about a change. None if a tied job can only warn of it."""
         lessons, name, setback = self._lessons, change.variable, reasons.for_change(change)
+        if change == NEEDS_CARE:
+            lessons.items_need_care = True
+            return self.cured(reasons.DEAR_COPIES, bool)
         if change.is_use and name in self._verdicts:  # another worker has met the same
             return self._verdicts[name]
         verdict = None if self.is_tied else setback
@@ -351,6 +355,8 @@ class CheckedRun(PoolRun):
     def _advance(self) -> None:
         if self._lessons.patterns and self.item_seconds:  # each block brings its generators' state
             self.feed.least_block = max(1, min(_LONGEST_BLOCK, int(_BLOCK_SECONDS / self.item_seconds)))
+        is_quick = 0 < self.item_seconds < _QUICK_SECONDS and not (self._lasting or self._lessons.items_need_care)
+        self.feed.packs_in_bulk = self._terms.may_pack_in_bulk and is_quick
         super()._advance()
         if self._unchecked and not self._engine.chunks_of(self.account):
             self._check_the_rest()
@@ -390,4 +396,4 @@ class CheckedRun(PoolRun):
     def close(self) -> None:
         super().close()
         self.traces.close()
-        self.feed.least_block = 1
+        self.feed.least_block, self.feed.packs_in_bulk = 1, False

@@ -44,6 +44,7 @@ class Feed:
         self.bounded = False
         self.may_end_early = False  # as at a `break`, so its length says little of how many items will run
         self.least_block = 1  # where random numbers need not be repeatable, quick items may have longer blocks
+        self.packs_in_bulk = False  # its items are quick, and none has been seen to change
         # What to send for an item, in a list; or an empty list while the item has to wait.
         self.outgoing: Callable[[int, Any], list[Any]] | None = None
         self._gaps: deque[range] = deque()  # after a rewind, the items that need not run again
@@ -237,7 +238,7 @@ class Feed:
 
     def _pack_together(self, packet: Packet) -> None:
         started, following = time.perf_counter(), list(itertools.islice(self.reader.ahead, 1))
-        if not self._packer.pack(packet, following, may_share=not self.outgoing):
+        if not self._packer.pack(packet, following, may_share=not self.outgoing, in_bulk=self.packs_in_bulk):
             all(self._pack_alone(packet, position) for position in range(len(packet.sent)))
         packet.seconds = time.perf_counter() - started
 

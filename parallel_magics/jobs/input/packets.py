@@ -8,7 +8,7 @@ from typing import Any
 from parallel_magics.errors import ParallelError
 from parallel_magics.pool.accounts import Cargo
 from parallel_magics.transfer import references
-from parallel_magics.transfer.pickling import Packed, Parcel, pack_record, unpack
+from parallel_magics.transfer.pickling import OF_ITEMS, Packed, Parcel, pack_record, unpack
 from parallel_magics.transfer.scope import Scope
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.shared import SharedData
@@ -45,6 +45,12 @@ class Packet:
         self.parcels.append(packed.seal(self.segment))
         self.objects += packed.originals.values()
         self.size += packed.size
+
+    def add_tree(self, packed: Packed, objects: list[Any]) -> None:
+        """`packed` is a list of the items, and then of the `objects` in them that can change."""
+        self.add(packed)
+        self.parcels[-1] = self.parcels[-1]._replace(tree=OF_ITEMS)
+        self.objects += objects
 
     def _pack(self, position: int) -> Packed:
         item = self.sent[position]

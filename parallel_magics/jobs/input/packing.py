@@ -8,8 +8,10 @@ from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.pickling import pack_flat, pack_words
 from parallel_magics.transfer.shared import SharedData
+from parallel_magics.transfer.tracking import trees
 from parallel_magics.worker.messages import SEVERAL_ITEMS
 
+_LEAST_BULK, _LARGEST_PLAIN = 32, 2000  # items, and the bytes of each
 _HEAVY = 16 << 10  # what successive packets both hold is shared, once it is this large
 
 
@@ -18,12 +20,18 @@ class Packer:
 
     def __init__(self) -> None:
         self._previous: dict[int, Any] | None = None
+        self._was_bulk = False
+        self._has_met_others = False  # items that are no small plain data
 
-    def pack(self, packet: Packet, following: list[Any], may_share: bool) -> bool:
+    def pack(self, packet: Packet, following: list[Any], may_share: bool, in_bulk: bool) -> bool:
         """False if some item cannot be sent. `following` holds the item after the packet, if there is one."""
         items, shared = packet.sent, packet.shared
+        if in_bulk and self._was_bulk and self._pack_in_bulk(packet):
+            return True
         if (words := pack_words(items)) or type(items) is range or all_flat(items):
             packet.add(words or pack_flat(items))
+            return True
+        if in_bulk and len(items) >= _LEAST_BULK and self._pack_in_bulk(packet):
             return True
         try:
             packed = shared.pack_items(items, {"items": items})
@@ -38,6 +46,18 @@ class Packer:
         self._previous = {id(obj): obj for obj in packed.originals.values()}
         packet.add(packed)
         return True
+
+    def _pack_in_bulk(self, packet: Packet) -> bool:
+        """Plain data needs only the plain pickler, and a worker looks for changes in all its items at once."""
+        found = None if self._has_met_others else trees.survey(list(packet.sent))
+        if found and found.is_builtin and packet.shared.known.keys().isdisjoint(map(id, found.objects)):
+            packed = pack_flat(found.objects)
+            if packed.size < _LARGEST_PLAIN * len(packet.sent):
+                packet.add_tree(packed, found.objects[1:])
+                self._was_bulk = True
+                return True
+        self._has_met_others = True
+        return False
 
 
 def _objects_of(items: list[Any], shared: SharedData) -> dict[int, Any]:

@@ -21,6 +21,16 @@ Parts = list[tuple[Any, str | None]]  # each an object with its attribute, or wi
 _serial = itertools.count()
 
 
+def may_apply(body: list[ast.stmt]) -> bool:
+    """A quick test, which spares most loops a second plan."""
+    after_assignments = next((each for each in body if not isinstance(each, ast.Assign)), None)
+    targets = (target for node in walk(*body) if isinstance(node, ast.Assign) for target in node.targets)
+    is_setting = (
+        isinstance(each, ast.Attribute) or isinstance(getattr(each, "slice", None), ast.Constant) for each in targets
+    )
+    return isinstance(after_assignments, ast.If) or any(is_setting)
+
+
 def only_assigned(writes: Mapping[str, list[Write]], effects: Effects) -> dict[str, Parts]:
     """The variables that the body changes only as in `config.lr = lr`. Each worker may have its own of those.
 

@@ -150,8 +150,6 @@ class _Named:
 class Calls:
     """Gets the calls that pandas makes in one `apply`. It times the first, and may have workers make the rest."""
 
-    again: Callable[[Any], Any]  # makes pandas do it all again, with another function
-
     def __init__(self, place: Sharer, frame: FrameType, owner: Any, function: Any, by_rows: bool) -> None:
         self._place, self._frame, self._owner, self._function, self._by_rows = place, frame, owner, function, by_rows
         self._trial, self._outcomes = Trial(place.costs), list[Any]()
@@ -160,6 +158,7 @@ class Calls:
         self._answers: Iterator[tuple[Any, object]] = iter(())
         self._first_labels: str | None = None
         self.latest: list[Any] = []
+        self.again: Callable[[Any], Any] = bool  # makes the library do it all again, with another function
         self.stand_in: functools.partial[Any] = functools.partial(self._timed)
         vars(self.stand_in)["__name__"] = getattr(function, "__name__", type(function).__name__)
 
@@ -207,8 +206,9 @@ class Calls:
             left, done if self._by_rows else argument
         )
         if not (is_worth and place.has_workers(trial, left) and self._start(argument, more, keywords)):
-            is_hopeless = place.why or (done > 256 and trial.each < LEAST_ITEM / 2)
-            if not is_hopeless and (done < _MOST_KEPT or trial.is_waiting):
+            patience = (done + left) // 8 if trial.each > LEAST_ITEM / 5 else 0  # later calls may be slower
+            is_hopeless = place.why or (done > max(256, patience) and trial.seconds < done * LEAST_ITEM / 2)
+            if not is_hopeless and (done < max(_MOST_KEPT, patience) or trial.is_waiting):
                 self._stretch, self._seconds = trial.next_stretch(left), 0.0
                 self._due = done + self._stretch
                 return False

@@ -60,7 +60,6 @@ class _Calls(applies.Calls):
         super().__init__(place, frame, dataset, self._rows.call, by_rows=True)
         self.stand_in = _StandIn(self._timed)
         self.stand_in.original = options["function"], bool(options.get("with_indices"))
-        self.again = bool
 
     def _total(self) -> int:
         return len(self._starts)

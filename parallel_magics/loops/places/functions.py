@@ -7,6 +7,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from parallel_magics.loops.planning.forms import Form, with_hooks
+from parallel_magics.loops.planning.generators import as_listing
 from parallel_magics.transfer.recompiling import source_of, with_constants
 
 _MARK = "\0place "  # with its number, it is the constant that stands for a place
@@ -24,8 +25,8 @@ class Rewritten(NamedTuple):
 
 
 @functools.lru_cache(maxsize=512)
-def rewritten(code: CodeType, filename: str) -> Rewritten | None:
-    """None if the function cannot be compiled again."""
+def rewritten(code: CodeType, filename: str, lists: bool = False) -> Rewritten | None:
+    """None if the function cannot be compiled again. One that `lists` returns at once what it would have yielded."""
     if not (source := source_of(code, filename)) or isinstance(source.node, ast.AsyncFunctionDef):
         return None
     forms: list[Form] = []
@@ -34,5 +35,6 @@ def rewritten(code: CodeType, filename: str) -> Rewritten | None:
         forms.append(form)
         return ast.Constant(f"{_MARK}{len(forms) - 1}")
 
-    made = source.compiled_with(with_hooks(source.body, hook))
+    body = as_listing(source.body) if lists else source.body
+    made = source.compiled_with(with_hooks(body, hook)) if body else None
     return made and Rewritten(made, forms, ast.Module([], []) if isinstance(source.node, ast.Lambda) else source.node)

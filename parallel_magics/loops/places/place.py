@@ -23,7 +23,7 @@ from parallel_magics.jobs.job import Job
 from parallel_magics.jobs.run import Setback
 from parallel_magics.loops.analysis.draws import may_draw
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.places import applies, datasets_
+from parallel_magics.loops.places import applies, datasets_, numpy_
 from parallel_magics.loops.places.filling import Filled
 from parallel_magics.loops.places.frames import FrameVariables
 from parallel_magics.loops.places.head_start import HeadStart
@@ -56,6 +56,8 @@ class Owner(Hooks, Protocol):
     head_starts: list[HeadStart]  # of the loops that are at their first item, the outermost first
 
     def may_share(self) -> bool: ...
+
+    def listing(self, function: Any) -> Any: ...
 
     def keep(self, job: Generator[Any, None, None]) -> None:
         """It is closed when the search is, if its reader has left it open."""
@@ -172,9 +174,12 @@ class Place(Inert):
 
         return chosen
 
+    def listing(self, function: Any) -> Any:
+        return self.owner.listing(function) if self.enter() else function
+
     def method(self, method: Any) -> Any:
         if self.on and self.enter():
-            for library in (each for each in (applies, datasets_) if each.takes(method)):
+            for library in (each for each in (applies, datasets_, numpy_) if each.takes(method)):
                 return functools.partial(library.call, self, method, sys._getframe(1))
         return method
 

@@ -3,12 +3,13 @@
 import ast
 import dataclasses
 import functools
+import inspect
 import itertools
 import os
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from parallel_magics.jobs import pools
@@ -43,7 +44,8 @@ class Search:
         self.thread: int | None = None  # the only one whose work is shared, if any
         self._follows_calls = follows_calls
         self.jobs = self.sharing = 0  # how many its places have had, and how many of those are open
-        self._has_seen_patch = False
+        self._has_seen_patch, self._numbered = False, 0
+        self._listings: dict[CodeType, tuple[CodeType, list[Place]] | None] = {}
         self._process, self._open = os.getpid(), weakref.WeakSet[Generator[Any, None, None]]()
         self._by_syntax: dict[object, int] = {}
         self._hooked: dict[FunctionType, tuple[CodeType, list[Place]] | None] = {}
@@ -61,9 +63,24 @@ class Search:
         self._open.add(job)
 
     def new_place(self, form: Form, filename: str, function: ast.AST | None = None) -> Place:
-        self.places.append(Place(form, filename, self, function))
-        self.places[-1].number = len(self.places)
-        return self.places[-1]
+        self.places.append(place := Place(form, filename, self, function))
+        self._numbered += form.is_numbered
+        place.number = self._numbered
+        return place
+
+    def listing(self, function: Any) -> Any:
+        """What to call in place of a generator function of the notebook's. Any other is returned as it is."""
+        plain: Any = function.__func__ if type(function) is MethodType else function
+        is_generator = type(plain) is FunctionType and code_of(plain).co_flags & inspect.CO_GENERATOR
+        if not (is_generator and plain.__globals__.get("__name__") == "__main__") or self.options.job.keep:
+            return function
+        if (code := code_of(plain)) not in self._listings:
+            self._listings[code] = self.places_in(code, lists=True)
+        if not (hooked := self._listings[code]):
+            return function
+        made = FunctionType(hooked[0], plain.__globals__, plain.__name__, plain.__defaults__, plain.__closure__)
+        made.__kwdefaults__ = plain.__kwdefaults__
+        return made if function is plain else MethodType(made, function.__self__)
 
     def with_hooks(self, statements: list[ast.stmt], filename: str, variables: Variables) -> list[ast.stmt]:
         """Put hooks into statements that are about to run with `name` among their variables."""
@@ -129,9 +146,9 @@ class Search:
             place.on_rest = functools.partial(self._swap, function)
         return hooked
 
-    def places_in(self, code: CodeType) -> tuple[CodeType, list[Place]] | None:
+    def places_in(self, code: CodeType, lists: bool = False) -> tuple[CodeType, list[Place]] | None:
         """The code with hooks, and its places."""
-        made = functions.rewritten(code, code.co_filename)
+        made = functions.rewritten(code, code.co_filename, lists)
         if not made or not made.forms:
             return None
         places = [self.new_place(form, code.co_filename, made.syntax) for form in made.forms]

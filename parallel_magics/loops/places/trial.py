@@ -8,9 +8,11 @@ from contextlib import suppress
 from itertools import islice
 
 from parallel_magics.transfer.kinds import all_flat, dataframe_types
+from parallel_magics.transfer.tracking import trees
 
 LEAST_ITEM = 5e-6  # a quicker item takes longer to send than to run
 _LEAST_OBJECT = 1e-4  # the same for an item that is no number or string
+_FEW_OBJECTS, _OBJECT_SECONDS = 32, 3e-7
 _LEAST_DATAFRAME = 1e-3  # and for a group, a window or a row
 _LEAST_WAIT = 1e-3
 _LEAST_WORK = 0.1  # for the first job, which may have to start the workers
@@ -27,6 +29,8 @@ _LONGEST_STRETCH = 1 << 20
 def _least_for(item: object) -> float:
     if all_flat([item]):
         return LEAST_ITEM
+    if (found := trees.survey([item])) and found.is_builtin and len(found.objects) <= _FEW_OBJECTS:
+        return LEAST_ITEM + _OBJECT_SECONDS * len(found.objects)  # such items go in bulk
     parts = item if type(item) is tuple else (item,)
     return _LEAST_DATAFRAME if any(isinstance(part, dataframe_types()) for part in parts) else _LEAST_OBJECT
 

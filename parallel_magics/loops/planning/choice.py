@@ -3,7 +3,7 @@
 import ast
 from dataclasses import replace
 
-from parallel_magics.loops.analysis import early, iterable
+from parallel_magics.loops.analysis import early, guesses, iterable
 from parallel_magics.loops.analysis.columns import with_read_columns
 from parallel_magics.loops.analysis.copying import altered
 from parallel_magics.loops.analysis.entries import with_own_entries
@@ -24,7 +24,8 @@ def make_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable
     with remembering(), within_limits(loop.body):
         plan = _best_plan(loop, facts, options, reach, staged)
         job = options.job
-        if plan.cost and job.kernel_may_run and job.errors == "raise" and not (job.io or job.keep or job.retries):
+        may_guess = job.kernel_may_run and job.errors == "raise" and not (job.io or job.keep or job.retries)
+        if plan.cost and may_guess and guesses.may_apply(loop.body):
             plan = _with_guesses(loop, plan, facts, options, reach)
         programs.worker_code(plan, "")  # find out now, while nothing has run, whether Python can compile each side
         programs.kernel_code(plan, "")

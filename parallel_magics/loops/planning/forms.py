@@ -4,8 +4,10 @@ The work stays where it is, as plain Python. Its hook sees the items go by, and 
 """
 
 import ast
+import builtins
 import dis
 import enum
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType
@@ -21,6 +23,8 @@ PASS = "_pm_pass"  # the target of a `while` loop, which becomes a `for`
 _SEES_FRAME = frozenset({"super", "locals", "vars", "dir", "eval", "exec"})
 _BACKWARDS = {code for name, code in dis.opmap.items() if "BACKWARD" in name or name == "GET_ITER"}
 _TAKES_KEY = frozenset({"max", "min", "sorted"})
+_KEEPS_VALUES = frozenset({"list", "tuple", "sorted", "dict", "set", "frozenset", "join", "DataFrame", "concat"})
+_ALONG_AXIS = "apply_along_axis"
 _LOOPS = (ast.For, ast.While)
 _SUSPENDS = (ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFor, ast.AsyncWith)
 
@@ -33,6 +37,7 @@ class Shape(enum.Enum):
     GENERATOR = "A generator expression that is read to its end."
     MAP = "A `map` that is read to its end, or the `key` of `max`, `min` or `sorted`."
     METHOD = "A method that may be one of pandas', such as `apply`."
+    GENERATING = "A call that may be of a generator function, all of whose values are kept."
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +49,7 @@ class Form:
     outermost: bool = False  # no other form of its statements is around it
     is_whole_value: bool = False  # of a statement
     filled: ast.expr | None = None  # what its values go into as they come: `seen` in `seen.update(...)`
+    is_numbered: bool = True  # stores know a place by its number, which a form that they have not had must not move
 
 
 Hook = Callable[[Form], ast.expr]  # gives an expression for the object that watches a form
@@ -69,6 +75,7 @@ def may_repeat(code: CodeType) -> bool:
     """A quick test of whether a function may have any form in it."""
     has_key = not _TAKES_KEY.isdisjoint(code.co_names) and any(type(c) is tuple and "key" in c for c in code.co_consts)
     applies = (Effect.APPLIES in calls.of_name(name) for name in code.co_names)
+    has_key |= not _KEEPS_VALUES.isdisjoint(code.co_names) or _ALONG_AXIS in code.co_names
     return has_key or not _BACKWARDS.isdisjoint(code.co_code[::2]) or any(applies)
 
 
@@ -186,18 +193,31 @@ class _Rewriter:
             return self._on_other(node, args=arguments)
         return self.visit(node)
 
+    def _kept(self, node: Any) -> Any:
+        """All its values are taken, and kept, before any other code of the user's runs."""
+        made = self._consumed(node)
+        is_plain = isinstance(node, ast.Call) and isinstance(made, ast.Call) and made.func is node.func
+        if not is_plain or hasattr(builtins, callee(node)) or calls.of_name(callee(node)):
+            return made
+        parts = {"PLACE": self._hook(Form(Shape.GENERATING, node, is_numbered=False)), "FUNCTION": node.func}
+        return altered(made, func=expression("PLACE.listing(FUNCTION) if PLACE.on else FUNCTION", node, **parts))
+
     def _on_Call(self, node: ast.Call) -> Any:
         name, effects = callee(node), calls.of_name(callee(node))
         if isinstance(node.func, ast.Attribute) and Effect.APPLIES in effects and (node.args or node.keywords):
             place, method = self._hook(Form(Shape.METHOD, node)), self.visit(node.func)
             return self._on_other(node, func=expression("PLACE.method(METHOD)", node.func, PLACE=place, METHOD=method))
+        if name == _ALONG_AXIS:
+            parts = {"PLACE": self._hook(Form(Shape.METHOD, node, is_numbered=False)), "METHOD": self.visit(node.func)}
+            return self._on_other(node, func=expression("PLACE.method(METHOD)", node.func, **parts))
         position = int(Effect.READS_ALL_OF_SECOND in effects)
         stops_early = name == "fromiter" and (node.args[2:] or any(each.arg == "count" for each in node.keywords))
         reads_all = effects & (Effect.READS_ALL_OF_FIRST | Effect.READS_ALL_OF_SECOND) and node.args[position:]
         if not reads_all or stops_early or (name in ("min", "max") and node.args[1:]):
             return None
         filled = _receiver(node.func) if Effect.CHANGES_RECEIVER in effects else None
-        arguments = [self._consumed(a, filled) if n == position else self.visit(a) for n, a in enumerate(node.args)]
+        consume = self._kept if name in _KEEPS_VALUES else functools.partial(self._consumed, filled=filled)
+        arguments = [consume(each) if n == position else self.visit(each) for n, each in enumerate(node.args)]
         done: dict[str, Any] = {"args": arguments}
         has_key = getattr(node.func, "id", "") in _TAKES_KEY and any(each.arg == "key" for each in node.keywords)
         if has_key and len(node.args) == 1 and not isinstance(node.args[0], ast.Starred):

@@ -89,7 +89,7 @@ try:
 except Exception as _pm_error:{unreached}"""
         work = fill(template, step, PRELUDE=step.prelude, WORK=work)
     values = ", ".join([str(number), *subexpressions, *(_value(name, plan) for name in names)])
-    lines = [] if plan.quiet else ["_pm_settle()"]
+    lines = [] if plan.quiet or (step.is_quiet and not plan.risky) else ["_pm_settle()"]
     if values == f"{number}, {subexpression_name(0)}" and are_elements(step.subexpressions[0]):
         lines.append(f"if {subexpressions[0]}: _pm_send(({number}, (*{subexpressions[0]},)))")  # a tuple may be flat
     else:

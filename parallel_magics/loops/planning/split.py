@@ -352,6 +352,7 @@ class Splitter:
             not flow.skipped and next(filter(None, (self._obstacle(flow, c) for c in costly)), None)
         ) or reason
         step.kernel = ast.copy_location(ast.With(self._modes, [kernel]), node) if self._modes else kernel
+        step.is_quiet = shortcuts.is_inert(kernel, setting.effects)
         step.binds = found.binds | (setting.uses.rebinds(found.reads) & setting.bound)
         overwritten = set() if flow.skipped else found.sure
         own = setting.bound.intersection(reads | (step.binds - overwritten))

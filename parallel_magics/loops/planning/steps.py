@@ -42,6 +42,7 @@ class Step(ast.stmt):
     prelude: list[ast.stmt] | None = None  # the start of a `try`: the kernel raises again what this raises
     hashed: list[ast.expr] | None = None  # set if the step cannot fail once the worker has hashed these
     leaves = False  # it may skip the statements after it
+    is_quiet = False  # it shows nothing and draws nothing
     settled = False  # no later code of the worker can change an object
 
     def workers_part(self) -> list[ast.AST]:

@@ -238,12 +238,12 @@ class Cell(abc.ABC):
         self._job = job
         return self._execute(statements)
 
-    def _execute(self, statements: list[ast.stmt]) -> Any:
-        if not statements:
+    def _execute(self, body: list[ast.stmt]) -> Any:
+        if not body:
             return None
-        last, namespace, extras = statements[-1], self.namespace, {self._name: self, self._hooks.name: self._hooks}
-        module = ast.fix_missing_locations(ast.Module(statements, []))
-        module.body = statements[:-1] if isinstance(last, ast.Expr) else statements
+        last, namespace, extras = body[-1], self.namespace, {self._name: self, self._hooks.name: self._hooks}
+        module = ast.fix_missing_locations(ast.Module(body, []))
+        module.body = body[:-1] if isinstance(last, ast.Expr) else body
         try:
             code = awaits.compiled(module, self.filename)
             namespace.update(extras)

@@ -15,7 +15,7 @@ from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.jobs.input import sources
-from parallel_magics.jobs.input.feed import Feed, detached
+from parallel_magics.jobs.input.feed import READ_SECONDS, Feed, detached
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.input.reader import Reader
 from parallel_magics.loops.analysis.facts import is_bulk, is_dataframe
@@ -24,11 +24,12 @@ from parallel_magics.loops.analysis.slots import LABELS_AT, ROW_AT, Access, Slot
 from parallel_magics.loops.runtime.stage import Stage
 from parallel_magics.loops.worker.task import Raised, unwrap
 from parallel_magics.transfer.adapters import pandas_
-from parallel_magics.transfer.kinds import all_flat
+from parallel_magics.transfer.kinds import ATOMS, all_flat
 from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.transfer.tracking.state import has_identity
 
 _ANY = object()  # a part of a key that may match any other
+_MANY, _READ_SECONDS = 32, 5e-7  # items to take between two looks at the clock, and what we spend on each
 _FILES = "the files"  # stands for a container, whose keys are paths
 Key = tuple[Hashable, ...]
 
@@ -172,7 +173,8 @@ class LoopFeed(Feed):
     def forget_plan(self) -> None:
         self._pending, self.outgoing = _PendingWrites(), None
         self.stage: Stage | None = None
-        self.may_send: Callable[[int], bool] = lambda _: True  # asked when an iterator has made that item
+        self.may_send: Callable[[int, int], bool] = lambda *_: True  # asked when an iterator has made so many items
+        self.may_read_many: Callable[[], bool] = bool  # before it asks
         self._is_shut = False  # it has said no
         self._held: tuple[int, Access] | None = None  # the latest item that had to wait, and for which read
         self._applied = 0
@@ -218,6 +220,29 @@ class LoopFeed(Feed):
             finally:
                 stage.note_pause()
 
+    def fill(self, packet: Packet, count: int, exact: bool) -> None:
+        is_plain = not (self.stored or self.outgoing or self.stage or self._is_shut or exact)
+        if not (is_plain and self._gives_atoms and count >= _MANY and self.may_read_many()):
+            return super().fill(packet, count, exact)
+        items, started = packet.items, time.perf_counter()
+        packet.sent, deadline = items, started + READ_SECONDS
+
+        def use(item: Any) -> bool:
+            if type(item) not in ATOMS and not (type(item) is tuple and ATOMS.issuperset(map(type, item))):
+                self.reader.ahead.appendleft(items.pop())  # before the iterator can overwrite it
+                return False
+            return bool(len(items) % _MANY) or time.perf_counter() < deadline
+
+        Feed.read_into(self, packet, count, use)
+        self.reading_seconds += max(0, time.perf_counter() - started - _READ_SECONDS * len(items))
+        if not items:
+            return super().fill(packet, count, exact)
+        if not self.may_send(packet.start, len(items)):
+            self.reader.ahead.extendleft(reversed(items))
+            items.clear()
+            self._is_shut, self.ended = True, False
+        self._pack_together(packet)
+
     def _checking(self, packet: Packet, use: Callable[[Any], bool]) -> Callable[[Any], bool]:
         """Time the iterator, and put its item back if to make it has changed what the workers hold copies of."""
         asked = time.perf_counter()
@@ -225,7 +250,7 @@ class LoopFeed(Feed):
         def checked(item: Any) -> bool:
             nonlocal asked
             self.reading_seconds += time.perf_counter() - asked
-            if not self.may_send(packet.stop - 1):
+            if not self.may_send(packet.stop - 1, 1):
                 self.reader.ahead.appendleft(packet.items.pop())
                 self._is_shut = True
                 return False

@@ -147,9 +147,9 @@ class Guards:
                 raise self._too_late(name)
             self.set_back(Setback(f"a call in the kernel changes `{name}`", variable=name), position)
 
-    def after_reading(self, index: int, item_seconds: float) -> bool:
-        """So may an iterator have, while it made that item. Returns whether the item may be sent."""
-        if name := self._look(1, self.looks_each_time(item_seconds)):
+    def after_reading(self, index: int, count: int, item_seconds: float) -> bool:
+        """So may an iterator have, while it made `count` items from that one on. Returns whether they may be sent."""
+        if name := self._look(count, self.looks_each_time(item_seconds)):
             self.set_back(Setback(f"its iterable changes `{name}`", "Make it yield what the body needs."), index)
         return not name
 

@@ -47,4 +47,6 @@ class Payoff:
         count = max(1, position - self._start.position)
         self.item_seconds, total = serial / count, run.feed.total
         coming = (wall - serial) * (1 if total is None else (total - run.feed.taken) / count)
-        return wall - serial > _FORGIVEN_SECONDS + _FORGIVEN_SHARE * wall and coming > _FORGIVEN_SECONDS
+        # The first chunks are small, and so cost much for their items. A long loop can afford to see larger ones.
+        whole = wall + self.item_seconds * (position if total is None else total - position)
+        return wall - serial > _FORGIVEN_SECONDS + _FORGIVEN_SHARE * whole and coming > _FORGIVEN_SECONDS

@@ -39,8 +39,9 @@ from parallel_magics.worker import accesses
 
 _TURN = 0.01  # the pool is attended to at least this often, if the iterations allow
 _AT_ONCE = 512  # items, which stay in the processor's cache from their slicing to their iterations
+_TIMED_TURNS = 16
 SERIAL_AFTER = 2.0
-_STEP_SECONDS, _TIMED_STEP_SECONDS = 4e-8, 3e-7  # that it costs to read a value of a record, and to time a step
+_STEP_SECONDS, _TIMED_STEP_SECONDS = 1e-7, 8e-7  # that it costs to read a value of a record, and to time a step
 _SEALED = frozenset({Loose, Opened})
 
 
@@ -70,7 +71,7 @@ class Playback:
         self.seconds_each = 0.0  # of the latest iterations
         self.bound_at: dict[str, int] = {}  # the last kept iteration that has bound each variable
         self.begun: list[Step] | None = None  # the steps of an iteration that has failed in a worker
-        self._stride = 1
+        self._stride, self._turns = 1, 0
         self._started, self._cpu = time.perf_counter(), time.thread_time()
         self._busy = 0.0
         self.own_seconds = 0.0  # that have gone to the user's statements
@@ -175,7 +176,9 @@ class Playback:
             checked = traces.next_item(first) if traces else math.inf
             stop = first + 1 if checked == first else int(min(stop, checked))
             # Now and then one iteration is timed step by step, to learn which line holds the loop back.
-            if sealed or watched or checks_each or is_listened_to or run.output.pending or stop == first + 1:
+            self._turns += 1
+            is_timed = self._plan.cost or self._turns % _TIMED_TURNS == 1
+            if sealed or watched or checks_each or is_listened_to or checked == first:
                 while self.position < min(stop, run.end) and not self.broke:
                     interrupts.checkpoint()
                     item = packet.items[self.position - packet.start]
@@ -186,8 +189,15 @@ class Playback:
                     self._play_one(packet, record, watched)
                     self.has_drawn_early |= bool(traces and traces.has_kernel_drawn_early)
             else:
-                self._play_one(packet, record, watched=False)
+                if is_timed:
+                    interrupts.checkpoint()
+                    self._play_one(packet, record, watched=False)
+                    self.has_drawn_early |= bool(traces and traces.has_kernel_drawn_early)
                 while self.position < stop and not self.broke:
+                    if run.output.pending:
+                        interrupts.checkpoint()
+                        self._play_one(packet, record, watched=False)
+                        continue
                     offset = self.position - packet.start
                     self._play_many(list(packet.items[offset : min(offset + _AT_ONCE, stop - packet.start)]), record)
             seconds = time.perf_counter() - started

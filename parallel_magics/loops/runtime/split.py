@@ -193,6 +193,7 @@ class SplitLoop:
             draws=draws if options.seed is None else None,
             kernel_uses_files=program.kernel_uses_files,
             is_early=loop.is_early,
+            may_pack_in_bulk=foresight.is_free(options) and not (plan.risky or plan.breaks or plan.ahead),
         )
         compares = foresight.is_free(options) and program.can_be_compared and not program.is_repeat
         if compares and not program.may_vary and comparison.uses_unknown_library(shared):
@@ -217,7 +218,9 @@ class SplitLoop:
         )
         if preparing := self._program.preparing:
             feed.prepare_with(variables.function(preparing), plan.slots, variables, plan.whole_item)
-        feed.stage, feed.may_send = self._stage, lambda index: self._guards.after_reading(index, run.item_seconds)
+        feed.stage, guards = self._stage, self._guards
+        feed.may_send = lambda index, count: guards.after_reading(index, count, run.item_seconds)
+        feed.may_read_many = lambda: not guards.looks_each_time(run.item_seconds)
         if plan.ahead and plan.ahead.readers:  # a reader may reuse its buffer, as a generator may
             feed.stored = False
         self._scratch = {name: variables[name] for name in plan.private}

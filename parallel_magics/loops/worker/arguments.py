@@ -67,6 +67,29 @@ class FreshRows(Rows):
         return self.frame.iloc[position]
 
 
+class Slices(Plain):
+    """A slice along an array's last axis comes as its position, and the array is sent once."""
+
+    def __init__(self, function: Any, more: tuple[Any, ...], keywords: dict[str, Any], array: Any) -> None:
+        super().__init__(function, more, keywords)
+        self.array = array
+
+    def __call__(self, position: int) -> Any:
+        array = self.array
+        index = position if array.ndim == 2 else sys.modules["numpy"].unravel_index(position, array.shape[:-1])
+        return self.function(array[index], *self.more, **self.keywords)
+
+
+class Starred(Caller):
+    """A function whose arguments come as one tuple."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+    def __call__(self, arguments: tuple[Any, ...]) -> Any:
+        return self.function(*arguments)
+
+
 class Example(UserDict[str, Any]):
     """A row or a batch of a Hugging Face dataset. The library encodes anew only the columns that were touched."""
 

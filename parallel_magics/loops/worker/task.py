@@ -17,11 +17,11 @@ from parallel_magics.errors import CannotSend
 from parallel_magics.loops.worker.history import History, Mark, is_brief
 from parallel_magics.transfer import references
 from parallel_magics.transfer.adapters import torch_
-from parallel_magics.transfer.kinds import all_flat
+from parallel_magics.transfer.kinds import all_flat, loaded
 from parallel_magics.transfer.pickling import pack
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.tracking.changes import Watch
-from parallel_magics.worker.messages import GIVES_UP, TEMPORARIES, Action
+from parallel_magics.worker.messages import GIVES_UP, NEEDS_CARE, TEMPORARIES, Action
 from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.session import Session, Work
 from parallel_magics.worker.tries import files
@@ -123,6 +123,7 @@ class _LoopRunner:
         self._function = FunctionType(session.roots[BODY], session.namespace)
         self._histories = {name: History(task.history) for name in task.temporaries}
         self._watch: Watch | None = None
+        self._small = _SMALL.union(loaded("numpy", "float64", "float32", "int64", "int32", "uint8", "bool_"))
         self._returned: list[Any] = []
         self._bindings: list[tuple[str, Any]] = []
         self._failed: dict[int, dict[str, Any]] = {}
@@ -177,8 +178,14 @@ class _LoopRunner:
             self._busy += time.perf_counter() - self._began
             for history in self._histories.values():
                 history.end_block(start, start + len(items))
+            if self._session.changes.plain_items and any(map(self._holds_part_of_item, self._histories.values())):
+                self._session.changes.add(NEEDS_CARE)
             if self._task.is_kept and self._histories:  # each iteration is then a block
                 capture.emit(TEMPORARIES, list(self._temporaries(start)))
+
+    def _holds_part_of_item(self, history: History) -> bool:
+        key = id(history.recent[-1][1]) if history.recent else None
+        return key in self._session.known and key not in self._session.shared
 
     def _settle(self) -> None:
         """An ordered statement is next, which may print or draw."""
@@ -211,7 +218,7 @@ class _LoopRunner:
         return keep
 
     def _send(self, step: tuple[Any, ...]) -> None:
-        if not (self._watch or self._bindings or self._session.journal) and _SMALL.issuperset(map(type, step)):
+        if not (self._watch or self._bindings or self._session.journal) and self._small.issuperset(map(type, step)):
             self._work.values += step
             return
         started = time.perf_counter()

@@ -48,6 +48,10 @@ def survey(root: Any) -> Survey | None:
     for _ in range(_DEEPEST):
         parts = _parts_of(level)
         types = set(map(type, parts))
+        if (
+            types == {tuple} and len(found) == 1 and level[0] is root
+        ):  # rows, none of which needs to be told from another
+            types = set(map(type, parts := list(chain.from_iterable(parts))))
         others = types - ATOMS - _BRANCHES
         if not all(cls.__hash__ is not None and is_value_type(cls) and is_importable(cls) for cls in others - leaves):
             return None

@@ -1,0 +1,42 @@
+"""The places of loops that lie inside libraries, and so have no syntax in the notebook."""
+
+import ast
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from parallel_magics.loops.places.place import Place
+from parallel_magics.loops.planning.forms import Form, Shape
+from parallel_magics.patches import Patches
+from parallel_magics.worker.environment.imports import importer
+
+
+class LibraryPlaces:
+    """Knows each by the notebook's line that has led to it. Its patches last until it is closed."""
+
+    def __init__(self, new_place: Callable[[Form, str], Place], namespace: dict[str, Any]) -> None:
+        self._new_place, self._namespace, self.patches = new_place, namespace, Patches()
+        self._places: dict[object, Place] = {}
+
+    def when_imported(self, library: str, hook: Callable[[Any], object]) -> None:
+        self.patches.on_undo(importer.forget_hook, library, hook)
+        importer.when_imported(library, hook)
+
+    def close(self) -> None:
+        self.patches.undo()
+
+    def enter(self) -> tuple[Place, FrameType] | None:
+        """Call it from a patch. Returns the place, and the notebook's frame, if this entry is to be watched."""
+        frame: Any = sys._getframe(2)
+        callers = []
+        while frame and frame.f_globals is not self._namespace:
+            callers.append((frame.f_code, frame.f_lineno))
+            frame = frame.f_back
+        if frame is None:
+            return None
+        key = (*callers[:3], frame.f_code, frame.f_lineno)
+        if key not in self._places:
+            line = ast.Pass(lineno=frame.f_lineno, end_lineno=frame.f_lineno, col_offset=0)
+            self._places[key] = self._new_place(Form(Shape.MAP, line), frame.f_code.co_filename)
+        return (place, frame) if (place := self._places[key]).enter() else None

@@ -1,0 +1,102 @@
+"""NumPy's own loops over a Python function. It makes the calls and the result, and workers give the answers."""
+
+import functools
+import itertools
+import math
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import closing, suppress
+from types import FrameType
+from typing import Any, Protocol
+
+from parallel_magics.loops.places import applies
+from parallel_magics.loops.worker.arguments import Slices, Starred
+from parallel_magics.patches import Patches
+from parallel_magics.transfer.kinds import loaded
+
+_LEAST_CALLS = 8  # to watch fewer would cost a hot, small call more than it could gain
+
+
+class Places(Protocol):
+    """What knows the places inside libraries."""
+
+    patches: Patches
+
+    def enter(self) -> tuple[applies.Sharer, FrameType] | None: ...
+
+
+def takes(function: Any) -> bool:
+    return any(function is each for each in loaded("numpy", "apply_along_axis"))
+
+
+def call(place: applies.Sharer, along_axis: Any, frame: FrameType, /, *arguments: Any, **keywords: Any) -> Any:
+    numpy = sys.modules["numpy"]
+    given: dict[str, Any] = dict(zip(("func1d", "axis", "arr"), arguments, strict=False)) | keywords
+    function, axis, array = (given.get(name, ...) for name in ("func1d", "axis", "arr"))
+    is_plain = type(array) is numpy.ndarray and type(axis) is int and -array.ndim <= axis < array.ndim
+    if not (is_plain and applies.is_python(function)):
+        return along_axis(*arguments, **keywords)
+    with closing(_SliceCalls(place, frame, numpy.moveaxis(array, axis, -1), function, by_rows=True)) as calls:
+        if arguments:
+            return along_axis(calls.stand_in, *arguments[1:], **keywords)
+        return along_axis(**keywords | {"func1d": calls.stand_in})
+
+
+def watch(places: Places, numpy: Any) -> None:
+    """Any call may be of a `vectorize` object, so its class is patched."""
+    call = numpy.vectorize.__call__
+
+    @functools.wraps(call)
+    def call_vectorized(own: Any, /, *arrays: Any, **keywords: Any) -> Any:
+        size = max(
+            (getattr(each, "size", 1) if not isinstance(each, list) else len(each) for each in arrays), default=0
+        )
+        is_plain = type(own) is numpy.vectorize and not (keywords or own.signature or own.excluded)
+        if not (is_plain and size >= _LEAST_CALLS and applies.is_python(own.pyfunc) and (entry := places.enter())):
+            return call(own, *arrays, **keywords)
+
+        def with_function(function: Any) -> Any:
+            return call(numpy.vectorize(function, own.otypes, cache=own.cache), *arrays)
+
+        with closing(_ElementCalls(*entry, own.pyfunc, with_function, size)) as calls:
+            return with_function(calls.stand_in)
+
+    places.patches.set(numpy.vectorize, "__call__", call_vectorized)
+
+
+class _SliceCalls(applies.Calls):
+    """Its owner is the array, with the axis of the slices as its last."""
+
+    def _total(self) -> int:
+        return math.prod(self._owner.shape[:-1])
+
+    def _start(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+        positions = range(len(self._outcomes), self._total())
+        return self._share(Slices(self._function, more, keywords, self._owner), positions, itertools.repeat(None))
+
+
+class _ElementCalls(applies.Calls):
+    """NumPy chooses their order, so it goes through them once more to show their arguments."""
+
+    def __init__(
+        self, place: applies.Sharer, frame: FrameType, function: Any, again: Callable[[Any], Any], size: int
+    ) -> None:
+        super().__init__(place, frame, None, function, by_rows=False)
+        self.again, self._size, self._arguments = again, size, list[Any]()
+
+    def _total(self) -> int:
+        return self._size
+
+    def _start(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+        found, placeholder = self._arguments, self._outcomes[0] if self._outcomes else 0
+
+        def record(*arguments: Any) -> Any:
+            found.append(arguments if more else arguments[0])
+            return placeholder
+
+        if not found:  # else it has asked before, while the workers started
+            with suppress(Exception), warnings.catch_warnings(action="ignore"):
+                self.again(record)
+        function = Starred(self._function) if more else self._function
+        return self._share(function, found[len(self._outcomes) :], itertools.repeat(None))

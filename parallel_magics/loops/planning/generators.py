@@ -1,0 +1,30 @@
+"""A generator function's body as that of a function which returns a list, so that its loops can be shared."""
+
+import ast
+from typing import Any
+
+from parallel_magics.loops.analysis.copying import rewritten
+from parallel_magics.loops.analysis.usage import DEFINITIONS, walk_scope
+from parallel_magics.loops.planning.templates import fill
+
+_VALUES = "the_yielded_values"
+
+
+def as_listing(body: list[ast.stmt]) -> list[ast.stmt] | None:
+    """None if the function uses what a `yield` gives back, or returns a value."""
+    made = rewritten(body, _without_yield)
+    returns = (node.value for node in walk_scope(*body) if isinstance(node, ast.Return))
+    if any(returns) or any(isinstance(node, ast.Yield | ast.YieldFrom) for node in walk_scope(*made)):
+        return None
+    return [*fill(f"{_VALUES} = []", body[0]), *made, *fill(f"return {_VALUES}", body[-1])]
+
+
+def _without_yield(node: ast.AST) -> Any:
+    match node:
+        case ast.Expr(ast.Yield(value)):
+            return fill(f"{_VALUES}.append(VALUE)", node, VALUE=value or ast.Constant(None))
+        case ast.Expr(ast.YieldFrom(values)):
+            return fill(f"{_VALUES}.extend(VALUES)", node, VALUES=values)
+        case ast.Return():
+            return fill(f"return {_VALUES}", node)
+    return node if isinstance(node, DEFINITIONS) else None
