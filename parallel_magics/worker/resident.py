@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from parallel_magics.patches import Patches
 from parallel_magics.transfer import tokens
-from parallel_magics.worker import accesses
+from parallel_magics.worker import accesses, actions
 from parallel_magics.worker.accesses import Use
 
 T = TypeVar("T")
@@ -37,10 +37,11 @@ class _Made:
     checked_for: object = None
 
     def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> Any:
-        if use < Use.REPLACE:
-            self.files.setdefault((path, use), accesses.stamp(path, use))
-        else:
+        """What a factory writes belongs to its object, which stays even if the item's try is thrown away."""
+        if use >= Use.REPLACE:
             self.written.update((path, os.path.dirname(path)))
+            return actions.excuse_disk_writes()
+        self.files.setdefault((path, use), accesses.stamp(path, use))
         return self.listener and self.listener.on_path(path, use, caller, opens)
 
     def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:

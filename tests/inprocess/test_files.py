@@ -198,3 +198,14 @@ def test_a_worker_that_has_gone_on_past_a_failing_ordered_statement_loses_no_fil
     setup = f"{FILES}os.remove(f'x{{n}}'){OLD_FILES}\nseen = {{n: 0 for n in range(4)}}"
     cell = "for n in range(12):\n    Path(f'new{n}').touch()\n    seen[n] += work(n)\n    step(n)"
     compare(notebook, setup, cell, "seen", raises="KeyError")
+
+
+def test_what_a_per_worker_factory_writes_belongs_to_no_item(notebook):
+    notebook.run("""
+        def load():
+            with open("loads", "a") as loads: loads.write("x")
+            return os.getpid()
+        model = pm.per_worker(load)
+        pids = set(pm.map(lambda _: time.sleep(0.05) or model(), range(12), workers=2))
+        assert open("loads").read() == "x" * len(pids) and os.getpid() not in pids
+    """)

@@ -86,7 +86,8 @@ def test_progress_counts_finished_items_and_ends_as_one_line(kernel):
 
 def test_an_estimate_gives_way_to_the_time_spent_while_one_item_holds_the_job_up(kernel):
     output = kernel.run("pm.map(lambda i: time.sleep(3 * (i == 99)), range(100), workers=2, chunk=1);")
-    assert re.fullmatch(r"<lambda>: 99 of 100 items, [\d.]+/s, [\d.]+ s", output.updates[-2]["text/plain"])
+    waiting = [each["text/plain"] for each in output.updates if "99 of" in each["text/plain"]]
+    assert re.fullmatch(r"<lambda>: 99 of 100 items, [\d.]+/s, [\d.]+ s", waiting[-1])
 
 
 def test_the_summary_says_when_copying_took_more_than_the_workers_saved(kernel):
