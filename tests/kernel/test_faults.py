@@ -107,6 +107,9 @@ def test_an_input_that_raises_keeps_what_came_before(kernel):
 def test_a_job_that_goes_on_runs_no_finished_item_twice(kernel):
     kernel.run(TROUBLE)
     kernel.run("""
+        def note(i):
+            with open(f"run {i}", "a") as file: file.write(f"{i} ")
+        def runs(): return [int(word) for i in range(400) for word in open(f"run {i}").read().split()]
         got = pm.map(lambda i: note(i) or (i % 100 == 57 and os._exit(1)), range(400), errors="continue", chunk=90)
         assert runs() == list(range(400)) and [f.index for f in pm.last_job().failures] == [57, 157, 257, 357]
     """)
