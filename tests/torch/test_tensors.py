@@ -66,6 +66,7 @@ def test_large_data_is_mapped_and_not_copied_into_each_worker(kernel):
                 low, high = (int(bound, 16) for bound in each.addr.split("-"))
                 if low <= address < high: return "memfd:parallel-magics" in each.path, each.anonymous
         def look(_):
+            assert pm.current_worker() is not None  # the answer is about the process, so the kernel must not give it
             assert array.sum() == tensor.sum() == frame["a"].sum() == 8e6
             return [mapping_of(a) for a in (array.ctypes.data, tensor.data_ptr(), frame["a"].values.ctypes.data)]
         assert pm.map(look, range(2)) == [[(True, 0)] * 3] * 2
