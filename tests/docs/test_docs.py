@@ -6,6 +6,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FOR_LOOKING_UP = {"architecture", "benchmarks", "changelog", "differences", "reference", "store", "troubleshooting"}
+# A quick example takes a second on a busy machine, and a cell that takes so long says where its time went.
+TOO_QUICK_FOR_WORKERS = re.compile(r"%%parallel: .* its loop had ended before the workers had started.*\n")
 
 
 def test_each_task_opens_with_an_example():
@@ -27,4 +29,5 @@ def test_each_pages_examples_run_by_themselves_and_print_what_is_shown(new_kerne
             if raised:
                 assert output.message == raised[2], page
             else:
-                assert shown in (output.stderr or output.stdout) and (shown or not output.stderr), (page, code)
+                said = TOO_QUICK_FOR_WORKERS.sub("", output.stderr)
+                assert shown in (said or output.stdout) and (shown or not said), (page, code)

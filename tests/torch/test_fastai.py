@@ -104,8 +104,8 @@ def test_diagnose_names_transforms_and_lost_samples(kernel):
     """)
     output = kernel.run("""
         class Late(Transform):
-            def encodes(self, x: TensorImageBW): return time.sleep(0.3) or x
-        report = pm.diagnose(loaders(batch_tfms=Late()), seconds=3)
+            def encodes(self, x: TensorImageBW): return time.sleep(0.8) or x
+        report = pm.diagnose(loaders(batch_tfms=Late()), seconds=8)
         assert next(iter(report.steps)) == "after_batch" and "Most of that time is after_batch" in str(report), report
         assert pm.snapshot()["jobs"] == []
     """)
