@@ -91,9 +91,7 @@ def test_an_iteration_that_swallows_an_interrupt_is_not_applied(kernel):
 
 def test_an_interrupt_keeps_finished_iterations(kernel):
     cell = "out = []\nfor n in range(99):\n    if n >= 6: print(n), time.sleep(600)\n    out.append(n)"
-    kernel.parallel(
-        cell, "--chunk 20", raises="KeyboardInterrupt", on_stdout=lambda _: kernel.manager.interrupt_kernel()
-    )
+    kernel.parallel(cell, "--chunk 20", raises="KeyboardInterrupt", **kernel.interrupt_at_print())
     kernel.run("assert out == list(range(6))")
 
 

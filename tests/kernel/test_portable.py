@@ -54,14 +54,7 @@ def test_an_interrupt_keeps_what_has_finished_and_each_item_runs_once(kernel):
             with io.FileIO(f"runs {os.getpid()}", "a") as runs: runs.write(b"%d " % i)
             out.append(i)
     """
-    interrupts = [kernel.manager.interrupt_kernel]
-
-    def interrupt(text):
-        """The print waits if quick items of its block are still unchecked. Then the stall is the first sign."""
-        if interrupts and (text == "now" or "stalled" in text):
-            interrupts.pop()()
-
-    kernel.parallel(cell, "--seed 0", raises="KeyboardInterrupt", on_stdout=interrupt, on_stderr=interrupt)
+    kernel.parallel(cell, "--seed 0", raises="KeyboardInterrupt", **kernel.interrupt_at_print())
     kernel.run("""
         assert out == list(range(400)) and not os.path.exists(f"runs {os.getpid()}")
         open("go", "w").close()

@@ -48,6 +48,19 @@ class Kernel(Notebook):
     def process(self):
         return psutil.Process(self.manager.provisioner.pid)
 
+    def interrupt_at_print(self):
+        """Arguments for `run` that interrupt a cell once, when its slow item has begun.
+
+        That item's print waits if quick items of its block are still unchecked. Then the stall is the first sign.
+        """
+        interrupts = [self.manager.interrupt_kernel]
+
+        def interrupt(_):
+            if interrupts:
+                interrupts.pop()()
+
+        return {"on_stdout": interrupt, "on_stderr": lambda text: "stalled" in text and interrupt(text)}
+
     def run(self, code, raises=None, seconds=240, on_stdout=None, on_stderr=None, typed=()):
         """Run a cell. It must raise the exception named by `raises`, or none. Its prompts are answered from `typed`.
 
