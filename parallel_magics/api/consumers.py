@@ -135,7 +135,7 @@ class MapConsumer(Consumer):
         if found and comparison.can_be_compared(found) and not comparison.may_vary(found):
             terms.repeats = comparison.first_item_again(spec, comparison.may_draw_unseen(found))
         run = CheckedRun(spec, delivery, choice, Workload(task=task, shared=shared, code=code), terms)
-        if is_free and run.is_doubtful and comparison.can_be_compared(callees([fn])):
+        if is_free and run.is_doubtful and comparison.can_be_compared(found or callees([fn])):
             apply = (lambda _, item: fn(*item)) if self._star else lambda _, item: fn(item)
             run.comparison = comparison.Comparison(apply, lambda piece: piece.values)
         return run

@@ -5,7 +5,7 @@ import functools
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
@@ -142,3 +142,8 @@ def submodules(module: ModuleType, mentioned: frozenset[str]) -> Iterator[Module
         if isinstance(child := sys.modules.get(f"{module.__name__}.{name}"), ModuleType) and child is not module:
             yield child
             yield from submodules(child, mentioned - {name})
+
+
+def changed_in_place(names: Names, methods: Container[str] = ADDS) -> set[str]:
+    """The variables that the code stores into, or on which it calls one of these methods."""
+    return {*names.stored_into, *(name for name, word in names.attributes if word in methods)}

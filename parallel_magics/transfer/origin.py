@@ -23,8 +23,9 @@ SLOW: tuple[str, ...] = (
     "networkx",
     "sympy",
     "torch",
+    "datasets",
+    "transformers",
 )
-SLOW += ("datasets", "transformers")
 _MODULE_SUFFIXES = tuple(all_suffixes())
 
 

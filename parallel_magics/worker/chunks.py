@@ -94,7 +94,8 @@ class ChunkRun:
                 if self._lane.stage is not Stage.RUNNING:
                     raise  # such as an exit in a result's `__reduce__`: the kernel finds out whose it was
                 if self._lane.cancelled:
-                    self._session.check(force=True) if self._session.changes.plain_items else None
+                    if self._session.changes.plain_items:
+                        self._session.check(force=True)
                     return None
                 work.cutoff = min(work.done, self._lane.running - start)  # its figures may be what failed
                 self._check(force=not self._session.spec.tolerant)

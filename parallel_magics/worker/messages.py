@@ -10,8 +10,8 @@ from parallel_magics.transfer.tokens import Token
 
 SEVERAL_ITEMS = "an object that several items hold"  # the label of such objects in the shared data
 GIVES_UP = "give up"  # the words of an `Action`, for an item that is not worth sending
-NEEDS_HASH = "call `hash` on what only the kernel can give the hash of"  # the same
-VARIES = "give another result each time, as with a generator inside a library"  # the same
+NEEDS_HASH = "call `hash` on what only the kernel can give the hash of"  # words of an `Action`
+VARIES = "give another result each time, as with a generator inside a library"  # words of an `Action`
 LATER = "later"  # the kind of an event that is no output, but an action that a thread has put off until its turn
 TEMPORARIES = "temporaries"  # the kind of an event that is no output, but tells a store of an iteration's variables
 

@@ -15,7 +15,7 @@ from parallel_magics.jobs.run import RunSpec, Setback
 from parallel_magics.system.quiet import quietly
 from parallel_magics.transfer.callees import Callees
 from parallel_magics.transfer.differences import SAMPLE, differs
-from parallel_magics.transfer.names import ADDS, names_in
+from parallel_magics.transfer.names import changed_in_place, names_in
 from parallel_magics.transfer.origin import SLOW, code_of, own_file
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.messages import Repeat
@@ -40,7 +40,7 @@ def can_be_compared(code: Callees) -> bool:
     """In the kernel the code may take another branch than it did in a worker, so no branch may leave a trace."""
     for function in code.functions:
         names, home = names_in(code_of(function)), function.__globals__
-        changed = names.stored_into | {name for name, word in names.attributes if word in ADDS}
+        changed = changed_in_place(names)
         if names.written or any(type(home.get(name)) in (list, dict, set) for name in changed & names.read):
             return False
     return code.words.isdisjoint(_VARYING | _ACTING)

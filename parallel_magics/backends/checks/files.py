@@ -24,7 +24,8 @@ def _private_folder() -> str | None:
             _root = tempfile.mkdtemp(prefix="parallel-magics-")
             system.processes.remove_after_exit(_root)
         except OSError:
-            shutil.rmtree(_root, ignore_errors=True) if _root else None
+            if _root:
+                shutil.rmtree(_root, ignore_errors=True)
             return None
     return _root
 

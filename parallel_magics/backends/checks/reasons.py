@@ -12,6 +12,7 @@ DRAWS = Setback(
 DEAR_COPIES = Setback("its items and results take longer to copy than to run", is_about_speed=True)
 ITEM_FAILED = Setback("an item failed in a worker")
 FILES_ON_BOTH_SIDES = Setback("its iterations use files both in a worker and, before that, in an ordered call")
+MOST_MEETINGS_TOLD = 3  # for how many paths one run gives the warning `out_of_turn`
 _OWN_PATHS = "A path for each item would be faster."
 
 

@@ -29,7 +29,6 @@ from parallel_magics.worker.tries.draws import Drawn, Key
 from parallel_magics.worker.tries.journal import Edited
 
 _OF_WORKERS = frozenset({*worker_variables(1), "CUDA_VISIBLE_DEVICES"})  # variables that are meant to differ there
-_MOST_MEETINGS_TOLD = 3
 
 
 @dataclass(kw_only=True)
@@ -178,7 +177,7 @@ class Traces:
             return
         can_take_turns = self.checks.folder and not (lessons.ignores_files or run.lasting_action)
         if not can_take_turns and (self._terms.is_tied or run.lasting_action) and not run.setback:
-            if len(self._told) < _MOST_MEETINGS_TOLD and meeting.path not in self._told:
+            if len(self._told) < reasons.MOST_MEETINGS_TOLD and meeting.path not in self._told:
                 self._told.add(meeting.path)
                 warn(reasons.out_of_turn(meeting))
             return
@@ -234,7 +233,7 @@ class Traces:
             if kind == Trace.ENTRIES and originals:
                 stale = stale or originals.misread(content)
             elif kind == Trace.VARIABLE and content[2] and self._is_local and content[0] not in _OF_WORKERS:
-                if os.environ.get(content[0]) != content[1] and not lessons.refused & {"os.environ"}:
+                if os.environ.get(content[0]) != content[1] and "os.environ" not in lessons.refused:
                     stale = stale or "os.environ"
             elif kind == Trace.PATH and not self._terms.is_tied:
                 if offset and self._terms.kernel_uses_files:

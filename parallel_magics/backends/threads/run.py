@@ -133,7 +133,8 @@ class ThreadRun(Run):
 
     def _warn(self) -> None:
         while self._files.too_late:
-            if (meeting := self._files.too_late.popleft()).path not in self._told_paths and len(self._told_paths) < 3:
+            meeting = self._files.too_late.popleft()
+            if meeting.path not in self._told_paths and len(self._told_paths) < reasons.MOST_MEETINGS_TOLD:
                 self._told_paths.add(meeting.path)
                 warn(reasons.out_of_turn(meeting))
 

@@ -15,7 +15,14 @@ from parallel_magics.jobs.store.digests import Digester, digest
 from parallel_magics.jobs.store.parts import is_written_by_user
 from parallel_magics.transfer.adapters import ipython_
 from parallel_magics.transfer.callees import callees
-from parallel_magics.transfer.names import ADDS, Names, globals_needed, names_in, nested_code, strings_in
+from parallel_magics.transfer.names import (
+    Names,
+    changed_in_place,
+    globals_needed,
+    names_in,
+    nested_code,
+    strings_in,
+)
 from parallel_magics.transfer.origin import code_of, is_library_file, is_users, module_dict, own_file
 from parallel_magics.transfer.shared import library_tables
 from parallel_magics.transfer.tracking.attachments import is_accessor
@@ -157,7 +164,7 @@ def digest_of_inputs(function: object) -> bytes:
     """The digest of all that a function reaches, but for the variables that it changes itself, such as a count."""
     own = set[str]()
     for names in (names_in(code_of(each)) for each in callees([function]).functions):
-        own |= names.written | names.stored_into | {name for name, word in names.attributes if word in ADDS}
+        own |= names.written | changed_in_place(names)
     return Version(function, vars(sys.modules["__main__"]), own).complete_in_detail()
 
 

@@ -52,4 +52,5 @@ class Step(ast.stmt):
 
 def draws_in_calls(steps: list[Step], facts: Facts) -> bool:
     """Whether the kernel is likely to draw random numbers while it runs these."""
-    return may_draw([step.kernel for step in steps if step.cost], facts) if any(step.cost for step in steps) else False
+    slow = [step.kernel for step in steps if step.cost]
+    return bool(slow) and may_draw(slow, facts)

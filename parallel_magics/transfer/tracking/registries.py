@@ -15,7 +15,7 @@ from parallel_magics.errors import CannotSend
 from parallel_magics.transfer import cells
 from parallel_magics.transfer.blame import for_kernel
 from parallel_magics.transfer.cells import Place
-from parallel_magics.transfer.names import ADDS, names_in
+from parallel_magics.transfer.names import ADDS, changed_in_place, names_in
 from parallel_magics.transfer.origin import SLOW, is_library, module_dict, package_of
 from parallel_magics.transfer.scope import Attachment
 
@@ -87,7 +87,7 @@ def _changed_by(function: Any, place: Place, depth: int) -> Iterator[Place]:
 
 def _changed_globals(function: FunctionType, depth: int) -> Iterator[Place]:
     names, home = names_in(function.__code__), function.__globals__["__name__"]
-    changed = names.stored_into | {name for name, word in names.attributes if word in _CHANGES}
+    changed = changed_in_place(names, _CHANGES)
     for name in sorted(names.read):
         value = function.__globals__.get(name)
         if type(value) in _TABLES and name in changed:

@@ -24,7 +24,7 @@ _failed: set[str] = set()
 
 
 def wanted() -> list[Import]:
-    """In the kernel."""
+    """The imports that workers should follow. Call it in the kernel."""
     return _wanted(cells.read().imported)
 
 
@@ -52,7 +52,7 @@ def _packages_used_by(module: object) -> set[str]:
 
 
 def follow(name: str, needed: tuple[str, ...], _: object = None) -> None:
-    """In a worker."""
+    """Have this worker import a module, as soon as it has all the `needed` packages."""
     if name in sys.modules or name in _failed:
         return
     if needed:
