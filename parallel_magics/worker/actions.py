@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType, ModuleType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from parallel_magics import system
 from parallel_magics.transfer.origin import is_library_file
@@ -26,7 +26,7 @@ _HOUSEKEEPERS = re.compile(
     r"^(importlib|tempfile|platform|ctypes|uuid|joblib|threadpoolctl|numba)\b|font_manager|cach(e|ing)|(file|inter)lock"
 )
 _COUNTERS = "/proc/thread-self/io"
-_BYTES_WRITTEN, _WRITE_CALLS = (re.compile(rb"^%s: (\d+)" % name, re.MULTILINE) for name in (b"write_bytes", b"syscw"))
+_WRITES = re.compile(rb"^syscw: (\d+).*?^write_bytes: (\d+)", re.MULTILINE | re.DOTALL)
 
 
 class Forbidden(BaseException):
@@ -42,6 +42,7 @@ class Actions:
         self.lasting: Action | None = None
         self.forbidden: Action | None = None
         self.may_have_acted = False  # in the first block, which the kernel may run again to compare
+        self.has_acted_unseen = False  # compiled code has made a write call, which nothing could undo
         self.sleeps = 0
         self.count = 0  # of the wrapped calls, which explain why the disk was written to
 
@@ -96,12 +97,16 @@ class DiskWrites:
     """Notices that compiled code, such as a database's, has written to disk during a block of items. Linux only."""
 
     def __init__(self, actions: Actions) -> None:
-        self._actions, self._before = actions, (_count_of(_BYTES_WRITTEN), actions.count, len(sys.modules))
+        self._actions, self._before = actions, (_writes(), actions.count, len(sys.modules))
 
     def look(self, item: int) -> None:
         """An import writes its cache, and a wrapped call has been noted already."""
-        actions, (written, *explanations) = self._actions, self._before
-        if explanations == [actions.count, len(sys.modules)] and _count_of(_BYTES_WRITTEN) > written:
+        actions, (before, count, modules) = self._actions, self._before
+        if (count, modules) != (actions.count, len(sys.modules)):
+            return
+        now = _writes()
+        actions.has_acted_unseen |= now.calls > before.calls
+        if now.size > before.size:
             action = Action(item, "write to a file or a database")
             actions.lasting = max(actions.lasting or action, action)
 
@@ -115,7 +120,7 @@ class Waits:
 
     def __init__(self, actions: Actions) -> None:
         self._actions, self._before = actions, (system.machine.thread_waits(), actions.count, actions.sleeps)
-        self._turns, self._writes = courier_turns[0], _count_of(_WRITE_CALLS)
+        self._turns, self._writes = courier_turns[0], _writes().calls
 
     def look(self) -> None:
         """The thread that reports takes the GIL ten times a second, which makes this one wait too."""
@@ -124,7 +129,7 @@ class Waits:
         others = (system.machine.thread_waits() or 0) - (waits or 0) - explained
         # A fault on a page is a wait too. A request takes several, unless its connection stays open beside our link.
         is_unknown = waits is None or others > _CHANCE_WAITS or (others > 0 and system.machine.open_sockets() > 1)
-        actions.may_have_acted |= is_unknown or actions.count > count or _count_of(_WRITE_CALLS) > self._writes
+        actions.may_have_acted |= is_unknown or actions.count > count or _writes().calls > self._writes
 
 
 def _on_sleep(*_: Any) -> None:
@@ -137,11 +142,19 @@ def _counters() -> int | None:
     return os.open(_COUNTERS, os.O_RDONLY) if os.access(_COUNTERS, os.R_OK) else None
 
 
-def _count_of(counter: re.Pattern[bytes]) -> int:
+class _Writes(NamedTuple):
+    """What this thread has written so far: the number of system calls, and the bytes that are bound for a disk."""
+
+    calls: int = 0
+    size: int = 0
+
+
+def _writes() -> _Writes:
     if sys.platform == "linux" and (descriptor := _counters()) is not None:
         with suppress(OSError):
-            return int(found[1]) if (found := counter.search(os.pread(descriptor, 512, 0))) else 0
-    return 0
+            if found := _WRITES.search(os.pread(descriptor, 512, 0)):
+                return _Writes(int(found[1]), int(found[2]))
+    return _Writes()
 
 
 def _on_program(caller: FrameType, *_: Any, **__: Any) -> None:

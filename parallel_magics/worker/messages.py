@@ -200,6 +200,7 @@ class Findings(NamedTuple):
     lasting: Action | None = None  # the action of the highest item that must not be done twice
     forbidden: Action | None = None  # that of the lowest item that was stopped for lack of permission
     may_have_acted: bool = False  # its first block has made a wrapped call, has waited, or has `per_worker` state
+    has_acted_unseen: bool = False  # compiled code has made a write call, which nothing could undo
     bookkeeping: float = 0.0  # the seconds that have gone to copying items and watching them, in the whole job
 
 

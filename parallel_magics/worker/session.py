@@ -277,6 +277,7 @@ class Session:
             lasting=self.actions.lasting,
             forbidden=self.actions.forbidden,
             may_have_acted=self.actions.may_have_acted or bool(resident.built) or cuda_.has_started(),
+            has_acted_unseen=self.actions.has_acted_unseen,
             bookkeeping=self.bookkeeping,
         )
 

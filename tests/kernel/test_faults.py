@@ -116,6 +116,23 @@ def test_a_job_that_goes_on_runs_no_finished_item_twice(kernel):
 
 
 @pytest.mark.local
+def test_a_crash_does_not_repeat_items_whose_writes_cannot_be_undone(kernel):
+    """The shared data is large, so that the worker checks it seldom, and dies with finished items unchecked."""
+    kernel.run(TROUBLE)
+    kernel.run("""
+        import types
+        table = [types.SimpleNamespace(value=i) for i in range(30_000)]
+        def work(i):
+            if i == 150: os._exit(1)
+            note(i)
+            return table[i].value
+        note(150)  # the system counts no further bytes for a page that is waiting to be written
+        pm.map(work, range(200), errors="continue", workers=1)
+        assert runs() == list(range(200))
+    """)
+
+
+@pytest.mark.local
 def test_a_slow_item_is_not_lost_to_the_crash_of_the_next(kernel):
     kernel.run("pm.map(lambda i: os._exit(1) if i else time.sleep(0.15), range(2), chunk=2, workers=1)", "WorkerDied")
     kernel.run("assert pm.last_job().results == {0: None}")

@@ -55,6 +55,7 @@ class CheckedRun(PoolRun):
         self._unchecked: dict[Member, list[Arrival]] = {}
         self._spoilt: dict[Member, Setback] = {}  # the workers whose later results cannot be trusted either
         self._lasting: dict[Member, Action] = {}
+        self._acted_unseen: set[Member] = set()
         self._bookkeeping: dict[Member, float] = {}
         self._verdicts: dict[str | None, Setback | None] = {}  # for each variable that items have changed
         self._terms, self._lessons, self.is_tied = terms, terms.lessons, terms.is_tied
@@ -228,6 +229,8 @@ class CheckedRun(PoolRun):
         first = min([first, *(each.report.start for each in self._unchecked.get(worker, ()))])
         self._bookkeeping[worker] = findings.bookkeeping
         self._has_waited |= findings.may_have_acted
+        if findings.has_acted_unseen:
+            self._acted_unseen.add(worker)
         if findings.lasting:
             self._lasting[worker] = findings.lasting
             if self._has_break and not self.is_tied:
@@ -346,7 +349,7 @@ class CheckedRun(PoolRun):
     def _on_loss(self, loss: Loss) -> None:
         """A worker that has died cannot check its last results, so those items run again if they may."""
         for worker in [each for each in self._unchecked if each.index == loss.worker]:
-            if worker in self._lasting or not loss.cause or self.is_tied:
+            if worker in self._lasting or worker in self._acted_unseen or not loss.cause or self.is_tied:
                 self._release(worker)
             for report, _, _, chunk in self._unchecked.pop(worker, ()):
                 self._redo(range(report.start, report.start + report.done + bool(report.failure)), chunk.attempt)
