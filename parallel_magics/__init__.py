@@ -20,6 +20,7 @@ from parallel_magics.errors import (
 if TYPE_CHECKING:
     from parallel_magics.api.dropins.executor import Executor
     from parallel_magics.api.dropins.pool import Pool
+    from parallel_magics.dedicated.launching import launch
     from parallel_magics.loaders.diagnosis.study import diagnose
     from parallel_magics.loaders.running.wrap import loader
     from parallel_magics.loops.places.decorator import parallel
@@ -43,6 +44,7 @@ _ON_FIRST_USE = {
     "Pool": "api.dropins.pool",
     "diagnose": "loaders.diagnosis.study",
     "last_job": "api.jobs",
+    "launch": "dedicated.launching",
     "loader": "loaders.running.wrap",
     "parallel": "loops.places.decorator",
     "snapshot": "jobs.reporting.publisher",
@@ -65,6 +67,7 @@ __all__ = [
     "diagnose",
     "imap",
     "last_job",
+    "launch",
     "loader",
     "map",
     "parallel",

@@ -51,6 +51,12 @@ def _workers(word: str, value: Any) -> int:
     return whole_number(word, value, 1, MOST_WORKERS)
 
 
+def check_ranks(word: str, value: Any) -> int | str:
+    if isinstance(value, str) and value.strip().lower() == "all":
+        return "all"
+    return whole_number(word, value, 1, MOST_WORKERS)
+
+
 def _seconds(word: str, value: Any) -> float | None:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{word} takes a number of seconds, not {value!r}")
@@ -246,10 +252,23 @@ LOOP_FLAGS = {
     "explain": Flag(
         name="--explain", value=None, help="Run nothing; show where each line would run, and why.", example="--explain"
     ),
+    "background": Flag(
+        name="--background",
+        value=None,
+        help="Return at once, and run the cell in another process. Later cells wait only for what they need of it.",
+        example="--background",
+    ),
+    "ranks": Flag(
+        name="--ranks",
+        value="N",
+        help="Run the whole cell in each of N workers, which form a torch.distributed group. all is one for each GPU.",
+        example="--ranks 2",
+        check=check_ranks,
+    ),
     "resume": Flag(
         name="--resume",
         value=None,
-        help="Go on with the last loop, with this cell's body. Statements above it are skipped.",
+        help="Go on with the stopped loop that this cell has, with this cell's body. Statements above it are skipped.",
         example="--resume",
     ),
 }
@@ -317,6 +336,8 @@ class LoopOptions:
     allow_break: bool = False
     explain: bool = False
     resume: bool = False
+    background: bool = False
+    ranks: int | str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "LoopOptions":

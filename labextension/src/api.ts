@@ -18,6 +18,10 @@ export interface Job {
   retries: number;
   kept: number;
   pause_seconds: number | null;
+  /** The job inside the loop that the row shows. */
+  inner: { done: number; total: number | null } | null;
+  /** The end of a background cell's output. */
+  output: string | null;
   stalled_calls: { index: number; item: string; seconds: number; stack: string[] }[];
 }
 
@@ -27,10 +31,13 @@ export interface Holding {
   source: 'nvml' | 'torch';
 }
 
+/** The share of a training step's time that each part takes. */
+export type Step = Record<'loading' | 'forward' | 'backward' | 'optimizer', number>;
+
 export interface Worker {
   id: string;
   pid: number | null;
-  role: 'kernel' | 'pool' | 'loader';
+  role: 'kernel' | 'pool' | 'loader' | 'rank' | 'background';
   index: number | null;
   pool: number | null;
   host: string | null;
@@ -44,6 +51,9 @@ export interface Worker {
   cpu_percent: number | null;
   memory_bytes: number | null;
   gpus: Holding[];
+  loaders: Pick<Loader, 'name' | 'samples_per_s' | 'verdict'>[];
+  /** It is a rank that waits for the others. */
+  waits: boolean;
 }
 
 export interface Gpu {
@@ -54,6 +64,7 @@ export interface Gpu {
   used_bytes: number | null;
   total_bytes: number | null;
   utilization: number | null;
+  others: { pid: number; name: string | null; notebook: string | null; memory_bytes: number | null }[];
 }
 
 export interface Loader {
@@ -70,6 +81,8 @@ export interface Loader {
   capacity: number | null;
   verdict: 'loader-bound' | 'model-bound' | 'balanced' | 'stalled' | null;
   advice: string | null;
+  error: string | null;
+  step: Step | null;
   stack: string[];
 }
 
@@ -81,6 +94,31 @@ export interface Point {
   gpu_memory_bytes: number | null;
 }
 
+export interface SlowCell {
+  name: string;
+  start: string;
+  seconds: number;
+  share: number;
+  saved_seconds: number;
+  cause: string;
+  cure: string;
+}
+
+/** What the kernel attaches to each output that it replaces again and again. */
+export interface DisplayFacts {
+  display: string;
+  version: number;
+  /** What to tell the user when a background cell has ended. */
+  notice?: string;
+  failed?: boolean;
+}
+
+export interface Display {
+  cell: string | null;
+  data: Record<string, string>;
+  facts: DisplayFacts;
+}
+
 export interface Snapshot {
   jobs: Job[];
   workers: Worker[];
@@ -88,9 +126,11 @@ export interface Snapshot {
   loaders: Loader[];
   findings: { kind: string; text: string; key: string; worker: string }[];
   history: Point[];
+  memory: { used_bytes: number; limit_bytes: number } | null;
+  notebook: { is_on: boolean; cells: SlowCell[] } | null;
 }
 
-export type Action = 'cancel' | 'stack' | 'restart';
+export type Action = 'cancel' | 'stack' | 'restart' | 'switch';
 
 async function request<T>(settings: ServerConnection.ISettings, method: string, ...path: string[]): Promise<T> {
   const url = URLExt.join(settings.baseUrl, 'parallel-magics', 'kernels', ...path.map(encodeURIComponent));
@@ -107,6 +147,10 @@ async function request<T>(settings: ServerConnection.ISettings, method: string, 
 
 export function fetchSnapshot(settings: ServerConnection.ISettings, kernel: string): Promise<Snapshot> {
   return request(settings, 'GET', kernel);
+}
+
+export function fetchDisplays(settings: ServerConnection.ISettings, kernel: string): Promise<Display[]> {
+  return request(settings, 'GET', kernel, 'displays');
 }
 
 /** Returns the lines of a stack. */

@@ -50,6 +50,7 @@ function draw(node: HTMLElement, history: Point[], figure: Figure): [Data[], Par
   const step = span > 150 ? 120 : span > 80 ? 60 : span > 40 ? 30 : 15;
   const ticks = [0, 1, 2, 3].map(n => -(now % step) - n * step).filter(x => x > -0.9 * span && x < -0.12 * span);
   const clock = new Intl.DateTimeFormat(undefined, { timeStyle: step < 60 ? 'medium' : 'short', hourCycle: 'h23' });
+  const exact = new Intl.DateTimeFormat(undefined, { timeStyle: 'medium', hourCycle: 'h23' });
   const trace: Data = {
     type: 'scatter',
     mode: values.some((value, n) => n > 0 && value !== null && values[n - 1] !== null) ? 'lines' : 'markers',
@@ -60,7 +61,8 @@ function draw(node: HTMLElement, history: Point[], figure: Figure): [Data[], Par
     line: { color: colour('--pm-accent'), width: 1.5 },
     fill: 'tozeroy',
     fillcolor: colour('--pm-accent-wash'),
-    hovertemplate: `%{y:.3~s}${figure.unit}<extra></extra>`
+    text: history.map(point => exact.format(1000 * point.time)),
+    hovertemplate: `%{y:.3~s}${figure.unit} at %{text}<extra></extra>`
   };
   const tickformat = values.some(value => (value ?? 0) >= 10) ? '~s' : '~r';
   const axis = { fixedrange: true, zeroline: false, gridcolor: colour('--pm-grid') };
@@ -71,7 +73,8 @@ function draw(node: HTMLElement, history: Point[], figure: Figure): [Data[], Par
     paper_bgcolor: 'transparent',
     plot_bgcolor: 'transparent',
     font: { family: style.fontFamily, size: 10, color: style.color },
-    hovermode: 'x',
+    hovermode: 'closest',
+    hoverdistance: -1,
     xaxis: {
       ...axis,
       showgrid: false,

@@ -2,6 +2,7 @@
 
 const UNKNOWN = '–';
 const LONGEST_PATH = 20;
+const LONGEST_URL = 44;
 const whole = new Intl.NumberFormat(undefined, { maximumFractionDigits: 0 });
 const compact = new Intl.NumberFormat(undefined, { notation: 'compact', maximumSignificantDigits: 3 });
 
@@ -37,11 +38,12 @@ export function rate(perSecond: number): string {
   return perSecond >= 0.95 || perSecond === 0 ? `${compact.format(perSecond)}/s` : `1 per ${duration(1 / perSecond)}`;
 }
 
-/** A long path without its folders, since a narrow row would otherwise cut off the file's name. A URL stays whole. */
+/** A narrow row would cut off the end, which says the most. So a long path loses its folders, and a URL its middle. */
 export function shortItem(item: string): string {
-  return item.length > LONGEST_PATH && !item.includes('://')
-    ? item.replace(/^'[^'<> ]*([/\\][^'/\\]+\.\w+)'$/, "'…$1'")
-    : item;
+  if (item.includes('://')) {
+    return item.length > LONGEST_URL ? `${item.slice(0, 20)}…${item.slice(20 - LONGEST_URL)}` : item;
+  }
+  return item.length > LONGEST_PATH ? item.replace(/^'[^'<> ]*([/\\][^'/\\]+\.\w+)'$/, "'…$1'") : item;
 }
 
 export function progress(done: number, total: number | null): string {

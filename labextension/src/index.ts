@@ -7,6 +7,7 @@ import { IStatusBar } from '@jupyterlab/statusbar';
 import { LabIcon } from '@jupyterlab/ui-components';
 
 import { MonitorModel } from './model';
+import { followOutputs } from './outputs';
 import { Panel } from './panel';
 import { StatusItem } from './status';
 
@@ -98,6 +99,8 @@ const plugin: JupyterFrontEndPlugin<void> = {
       app,
       [notebooks, consoles].filter(tracker => tracker !== null)
     );
+    notebooks?.forEach(notebook => followOutputs(notebook, app.serviceManager.serverSettings));
+    notebooks?.widgetAdded.connect((_, notebook) => followOutputs(notebook, app.serviceManager.serverSettings));
     addCommands(app, model, open, palette);
     statusBar?.registerStatusItem(PLUGIN, { item: new StatusItem(model, icon, open), align: 'left', rank: 10 });
     themes?.themeChanged.connect((_, { newValue }) => {

@@ -6,11 +6,10 @@ import * as format from './format';
 import { MonitorModel } from './model';
 import { Bar, IconButton, Prose, Section } from './parts';
 
-/** The cell's own bar may be ahead of the last poll. */
 function Counts({ job, model }: { job: Job; model: MonitorModel }): JSX.Element {
   const running = job.state === 'running';
-  const done = running && model.announced?.job === job.id ? Math.max(job.done, model.announced.done) : job.done;
-  const figures = [format.progress(done, job.total)];
+  const done = model.doneOf(job);
+  const figures = done || job.total !== null ? [format.progress(done, job.total)] : [];
   if (job.kept > 0) {
     figures.push(`${format.count(job.kept)} kept`);
   }
@@ -31,6 +30,7 @@ function Counts({ job, model }: { job: Job; model: MonitorModel }): JSX.Element 
 function JobRow({ job, model }: { job: Job; model: MonitorModel }): JSX.Element {
   const running = job.state === 'running';
   const waits = [
+    running && job.inner && `inner loop ${format.progress(job.inner.done, job.inner.total)}`,
     job.in_flight !== null && `${format.count(job.in_flight)} in flight`,
     job.retries > 0 && `${format.count(job.retries)} ${job.retries === 1 ? 'retry' : 'retries'}`,
     job.pause_seconds !== null && `paused for ${format.duration(job.pause_seconds)}`
@@ -53,6 +53,7 @@ function JobRow({ job, model }: { job: Job; model: MonitorModel }): JSX.Element 
       </div>
       <UseSignal signal={model.progressed}>{() => <Counts job={job} model={model} />}</UseSignal>
       {waits.length > 0 && <div className="pm-quiet pm-waits">{waits.join(' · ')}</div>}
+      {job.output && <pre className="pm-output">{job.output}</pre>}
       {job.stalled_calls.slice(0, 1).map(({ index, item, seconds, stack }) => (
         <div className="pm-stack" key={index}>
           <p className="pm-quiet">{`#${index}: ${item}, for ${format.duration(seconds)}`}</p>

@@ -1,6 +1,6 @@
 import React from 'react';
 
-import { Loader, Point, Snapshot } from './api';
+import { Loader, Point, Snapshot, Step } from './api';
 import { Chart } from './charts';
 import * as format from './format';
 import { MonitorModel } from './model';
@@ -20,6 +20,23 @@ function Fill({ loader }: { loader: Loader }): JSX.Element {
       </div>
       <Bar label={`Ready batches of ${name}`} parts={{ done: ready / capacity }} />
     </>
+  );
+}
+
+function StepShares({ name, step }: { name: string; step: Step }): JSX.Element {
+  return (
+    <div className="pm-step">
+      <div className="pm-line">A training step</div>
+      <Bar label={`A training step with ${name}`} parts={step} />
+      <div className="pm-quiet">
+        {Object.entries(step).map(([part, share]) => (
+          <span key={part} className="pm-part">
+            <i className="pm-dot" data-kind={part} />
+            {part} {format.percent(100 * share)}
+          </span>
+        ))}
+      </div>
+    </div>
   );
 }
 
@@ -44,7 +61,7 @@ export function LoaderSection(props: {
         <div className="pm-line">
           <b className="pm-verdict">
             <i className="pm-dot" />
-            {verdict ?? 'starting'}
+            {verdict ?? (loader.error ? 'failed' : 'starting')}
           </b>
           <span className="pm-quiet pm-name">
             {format.shortCount(loader.samples)} samples{loader.running ? '' : ', ended'}
@@ -65,6 +82,7 @@ export function LoaderSection(props: {
           </div>
         )}
         <Fill loader={loader} />
+        {loader.step && <StepShares name={name} step={loader.step} />}
       </div>
       {snapshot.history.filter(point => figure.read(point) !== null).length > 1 ? (
         <Chart title="Samples" history={snapshot.history} figure={figure} theme={theme} caption={caption} />

@@ -5,7 +5,9 @@ import { KernelMessage, ServerConnection } from '@jupyterlab/services';
 import { VDomModel } from '@jupyterlab/ui-components';
 import { Poll } from '@lumino/polling';
 
-import { act, Action, fetchSnapshot, Snapshot } from './api';
+import { act, Action, fetchSnapshot, Job, Snapshot } from './api';
+
+const REFUSAL_MS = 4000;
 
 export interface Progress {
   job?: number;
@@ -38,6 +40,7 @@ export class MonitorModel extends VDomModel {
   private _visible = false;
   private _ranCell = false;
   private _epoch = 0;
+  private _refusedAt = 0;
   private _seconds: number | null = null;
   private readonly _poll = new Poll({
     auto: false,
@@ -98,6 +101,21 @@ export class MonitorModel extends VDomModel {
     await Promise.all(running.map(job => this.act('cancel', String(job.id))));
   }
 
+  async turnSwitch(isOn: boolean): Promise<void> {
+    if (this.snapshot?.notebook) {
+      this.snapshot.notebook.is_on = isOn;
+      this.stateChanged.emit();
+    }
+    await this.act('switch', isOn ? 'on' : 'off');
+  }
+
+  /** The count of a running job. The cell's own bar may be ahead of the last poll. */
+  doneOf(job: Job): number {
+    const { announced } = this;
+    const isSame = job.state === 'running' && announced?.job === job.id && announced.total === job.total;
+    return isSame ? Math.max(job.done, announced.done) : job.done;
+  }
+
   async showStack(worker: string): Promise<void> {
     this.stacks.set(worker, null);
     this.stateChanged.emit();
@@ -125,6 +143,7 @@ export class MonitorModel extends VDomModel {
       return this.kernel ? await act(this._settings, this.kernel, action, target) : null;
     } catch (error) {
       this.refusal = (error as Error).message;
+      this._refusedAt = performance.now();
       this.cancelled.delete(target);
       return null;
     } finally {
@@ -162,7 +181,7 @@ export class MonitorModel extends VDomModel {
       this.stacks.clear(); // they are about an earlier cell
     }
     const { metadata } = message.content as { metadata?: { parallel_magics?: Progress } };
-    if (metadata?.parallel_magics) {
+    if (metadata?.parallel_magics?.job !== undefined) {
       if (metadata.parallel_magics.running !== this.announced?.running) {
         this._soon();
       }
@@ -185,6 +204,10 @@ export class MonitorModel extends VDomModel {
     if (epoch === this._epoch) {
       this.snapshot = snapshot;
       this.trouble = trouble;
+      this.refusal = performance.now() - this._refusedAt < REFUSAL_MS ? this.refusal : null;
+      for (const job of snapshot?.jobs.filter(each => each.state !== 'running') ?? []) {
+        this.cancelled.delete(String(job.id)); // its cell may go on to another loop
+      }
       this._pace();
       this.stateChanged.emit();
     }

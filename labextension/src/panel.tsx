@@ -8,10 +8,12 @@ import * as format from './format';
 import { Jobs } from './jobs';
 import { LoaderSection } from './loaders';
 import { MonitorModel } from './model';
+import { Notebook } from './notebook';
 import { Bar, Prose, Section } from './parts';
 import { Workers } from './workers';
 
 const MOST_FINDINGS = 2;
+const NEARLY_FULL = 0.9;
 
 function Welcome({ loaded, opening }: { loaded: boolean; opening?: string }): JSX.Element {
   return (
@@ -54,7 +56,25 @@ function Device({ gpu }: { gpu: Gpu }): JSX.Element {
         {format.size(gpu.used_bytes)} of {format.size(gpu.total_bytes)}
         {busy}
       </div>
+      {gpu.others.map(({ pid, name, notebook, memory_bytes: memory }) => (
+        <div key={pid} className="pm-line pm-quiet pm-other">
+          <span className="pm-name" title={`Process ${pid}`}>
+            {notebook ?? `${name ?? 'Another process'} (pid ${pid})`}
+          </span>
+          {format.size(memory)}
+        </div>
+      ))}
     </li>
+  );
+}
+
+function Memory({ used_bytes: used, limit_bytes: limit }: NonNullable<Snapshot['memory']>): JSX.Element {
+  return (
+    <Section title="Memory" aside={`${format.size(used)} of ${format.size(limit)}`}>
+      <div className="pm-body">
+        <Bar label="Memory in use" parts={{ [used > NEARLY_FULL * limit ? 'failed' : 'done']: used / limit }} />
+      </div>
+    </Section>
   );
 }
 
@@ -86,10 +106,12 @@ function Figures({ snapshot, model, theme }: { snapshot: Snapshot; model: Monito
         )}
       </div>
       {jobs.length ? <Jobs jobs={jobs} model={model} /> : !loaders.length && <Welcome loaded={true} />}
+      {snapshot.notebook && <Notebook notebook={snapshot.notebook} model={model} />}
       {loaders.map(loader => (
         <LoaderSection key={loader.id} loader={loader} snapshot={snapshot} model={model} theme={theme} />
       ))}
       <Workers workers={others} gpus={gpus} model={model} />
+      {snapshot.memory && <Memory {...snapshot.memory} />}
       {gpus.length > 0 && (
         <Section title="GPUs">
           <ul>

@@ -13,12 +13,13 @@ export class StatusItem extends VDomRenderer<MonitorModel> {
   ) {
     super(model);
     this.addClass('jp-mod-highlighted');
+    model.progressed.connect(() => this.update());
   }
 
   protected render(): JSX.Element {
     const { snapshot, announced, visible } = this.model;
     const polled = snapshot?.jobs.find(job => job.state === 'running');
-    const job = visible ? polled : announced?.running && announced;
+    const job = visible ? polled && { ...polled, done: this.model.doneOf(polled) } : announced?.running && announced;
     const Icon = this._icon.react;
     return (
       <button className="pm-status" title="Show the Parallel sidebar" onClick={this._open}>

@@ -11,6 +11,13 @@ const SOURCES = {
   torch: "torch's own figure, without its context: the driver cannot tell whose memory is whose"
 };
 
+const NAMES: Partial<Record<Worker['role'], string>> = { kernel: 'Kernel', background: 'Cell' };
+const GROUPS: Partial<Record<Worker['role'], string>> = {
+  loader: 'Of loaders',
+  rank: 'Ranks',
+  background: 'Background cells'
+};
+
 function Held({ holding, gpus }: { holding: Holding; gpus: Gpu[] }): JSX.Element {
   const index = gpus.find(gpu => gpu.uuid === holding.uuid)?.index;
   return (
@@ -38,6 +45,9 @@ function activity(worker: Worker, shorten = (item: string) => item): string {
   if (worker.state === 'dead') {
     return worker.ended && worker.ended !== '?' ? worker.ended : '';
   }
+  if (worker.role === 'rank' || worker.role === 'background') {
+    return worker.waits ? 'waits for other ranks' : '';
+  }
   if (worker.role === 'loader' && worker.item_index !== null) {
     return worker.item ?? 'a batch';
   }
@@ -48,7 +58,8 @@ function activity(worker: Worker, shorten = (item: string) => item): string {
 
 export function WorkerRow({ worker, gpus, model }: { worker: Worker; gpus: Gpu[]; model: MonitorModel }): JSX.Element {
   const kernel = worker.role === 'kernel';
-  const name = kernel ? 'the kernel' : `worker ${worker.index}`;
+  const title = NAMES[worker.role] ?? `${worker.role === 'rank' ? 'Rank' : 'Worker'} ${worker.index}`;
+  const name = kernel ? 'the kernel' : title.toLowerCase();
   const stack = model.stacks.get(worker.id);
   const alive = worker.state !== 'dead' && worker.pid !== null;
   const toggle = () => (stack === undefined ? void model.showStack(worker.id) : model.hideStack(worker.id));
@@ -57,9 +68,9 @@ export function WorkerRow({ worker, gpus, model }: { worker: Worker; gpus: Gpu[]
       <div className="pm-columns">
         <span className="pm-name" title={`Process ${worker.pid ?? 'not started'}`}>
           <i className="pm-dot" />
-          {kernel ? 'Kernel' : `Worker ${worker.index}`}
+          {title}
         </span>
-        <span>{kernel ? '' : format.shortCount(worker.done)}</span>
+        <span>{['pool', 'loader'].includes(worker.role) ? format.shortCount(worker.done) : ''}</span>
         <span>{format.percent(worker.cpu_percent)}</span>
         <span>{format.size(worker.memory_bytes)}</span>
       </div>
@@ -87,6 +98,12 @@ export function WorkerRow({ worker, gpus, model }: { worker: Worker; gpus: Gpu[]
           />
         )}
       </div>
+      {worker.loaders.map(({ name: loader, samples_per_s: rate, verdict }) => (
+        <div key={loader} className="pm-quiet pm-loading">
+          <code>{loader}</code> {rate === null ? '' : `${format.rate(rate)} · `}
+          {verdict ?? 'starting'}
+        </div>
+      ))}
       {worker.gpus.length > 0 && (
         <div className="pm-quiet pm-holdings">
           {worker.gpus.map((holding, n) => (
@@ -117,7 +134,7 @@ export function Workers(props: { workers: Worker[]; gpus: Gpu[]; model: MonitorM
   const group = (worker: Worker) => `${worker.role} ${worker.pool} ${worker.host}`;
   const firsts = workers.filter((worker, n) => workers.findIndex(other => group(other) === group(worker)) === n);
   const title = (worker: Worker, n: number) =>
-    worker.host ?? (worker.role === 'loader' ? 'Of loaders' : n > 1 ? 'Another pool' : undefined);
+    worker.host ?? GROUPS[worker.role] ?? (n > 1 ? 'Another pool' : undefined);
   return (
     <Section title="Workers" aside={pooled.length ? `${busy} of ${pooled.length} busy` : undefined}>
       {pooled.length > 8 && (

@@ -19,6 +19,7 @@ class Consumer(abc.ABC):
 
     kind: Kind
     label: str
+    can_resume = True
 
     @abc.abstractmethod
     def open_input(self) -> Feed: ...
@@ -60,6 +61,10 @@ class Consumer(abc.ABC):
     def has_work_left(self, ledger: Ledger) -> bool:
         """Whether a job that has finished is worth resuming."""
         return bool(ledger.failures)
+
+    def applied(self) -> int | None:
+        """How far it has taken the items, if that is a large part of their work. Only those then count as done."""
+        return None
 
     def pending(self) -> int | None:
         """How many calls have yet to end, if the job stays open for further ones."""

@@ -5,6 +5,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from types import TracebackType
 from typing import Any, NamedTuple
 
 from parallel_magics.errors import ItemTimeout, WorkerDied
@@ -19,20 +20,30 @@ _ANSWER_SECONDS = 10.0
 _LINES_ONLY = "The debugger has only the lines. To see the variables, run that item again with --serial or serial=True."
 
 
-class _Origin(NamedTuple):
+class Origin(NamedTuple):
     """Where the real frames of a failure are."""
 
     contact: Contact
     failure: FailureId
     item: str
+    place: str | None  # unless it is a pool's worker
 
 
-def note_origin(error: BaseException, contact: Contact, failure: FailureId, item: str) -> None:
+def note_origin(
+    error: BaseException, contact: Contact, failure: FailureId, item: str, place: str | None = None
+) -> None:
     """From now on `%debug` on this error goes to that worker."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if frames:
+        frames[-1].f_globals[_ORIGIN] = Origin(contact, failure, item, place)
     if frames and (ipython := shell()):
-        frames[-1].f_globals[_ORIGIN] = _Origin(contact, failure, item)
         install(ipython)
+
+
+def origin_of(entry: TracebackType | None) -> Origin | None:
+    """The worker that has the real frames of this traceback, if any."""
+    frames = traceback.walk_tb(entry)
+    return next((frame.f_globals[_ORIGIN] for frame, _ in frames if _ORIGIN in frame.f_globals), None)
 
 
 def install(ipython: Any) -> None:
@@ -43,8 +54,7 @@ def install(ipython: Any) -> None:
 
 def _debug(ipython: Any, usual: Callable[..., object], force: bool = False) -> None:
     if force or ipython.call_pdb:
-        frames = traceback.walk_tb(getattr(sys, "last_traceback", None))
-        origin = next((frame.f_globals[_ORIGIN] for frame, _ in frames if _ORIGIN in frame.f_globals), None)
+        origin = origin_of(getattr(sys, "last_traceback", None))
         if origin and not (why := _open(origin)):
             return
         if origin:
@@ -54,7 +64,7 @@ def _debug(ipython: Any, usual: Callable[..., object], force: bool = False) -> N
     usual(force=force)
 
 
-def _open(origin: _Origin) -> str | None:
+def _open(origin: Origin) -> str | None:
     """Returns why it cannot be done."""
     contact = origin.contact
     contact.reactor.pump(0)
@@ -65,28 +75,32 @@ def _open(origin: _Origin) -> str | None:
         return "its worker is busy with another job" if contact.is_alive() else "its worker has ended"
     if prompt.is_gone:
         return "a worker keeps them only until its next job, for two minutes on a GPU, and not when memory has run out"
-    print(f"In worker {contact.worker.index}, where {origin.item} failed.")
+    print(f"In {origin.place or f'worker {contact.worker.index}'}, where {origin.item} failed.")
     _converse(contact, prompt, is_traced=False)
     return None
 
 
-def attend(contact: Contact, item: str) -> bool:
-    """The worker has stopped at a breakpoint. It returns when the user is done, and says whether they quit."""
+def attend(contact: Contact, item: str, show_output: Callable[[], object] = lambda: None) -> bool:
+    """Let the user debug a worker that has stopped at a breakpoint. Returns whether they have quit."""
     replies = contact.worker.replies
     while len(replies) > 1:  # the earlier ones are of jobs that were stopped
         replies.popleft()
     if not (prompt := contact.receive(0)):
         return False
     if threading.current_thread() is threading.main_thread():
+        show_output()
         print(f"Worker {contact.worker.index} has stopped in {item}.")
-        return _converse(contact, prompt, is_traced=True)
+        return _converse(contact, prompt, is_traced=True, show_output=show_output)
     contact.send(Typed(None, refused=True))
     contact.receive(_ANSWER_SECONDS)
     return False
 
 
-def _converse(contact: Contact, prompt: Prompt | None, is_traced: bool) -> bool:
+def _converse(
+    contact: Contact, prompt: Prompt | None, is_traced: bool, show_output: Callable[[], object] = lambda: None
+) -> bool:
     while prompt:
+        show_output()
         print(prompt.text, end="", flush=True)
         if prompt.prompt is None:
             return prompt.has_quit

@@ -46,9 +46,12 @@ _WHILE = {
 }
 
 
+cell_names: dict[str, str] = {}  # by file, in a background cell's process, which has no shell to ask
+
+
 def cell_name(file: str) -> str | None:
     label = shell() and ipython_.cell_label(shell(), file)
-    return f"cell {label}" if label else None
+    return f"cell {label}" if label else cell_names.get(file)
 
 
 def describe_place(frame: Frame) -> str:
@@ -129,12 +132,14 @@ def stalled(stall: Stall, item: list[object], kind: Kind) -> str:
     return located(f"{opening} {what}{during}", stall.frames, advice).rstrip()
 
 
-def cancelled(kind: Kind) -> ParallelError:
+FROM_MONITOR = "from the monitor"
+
+
+def cancelled(kind: Kind, how: str, can_resume: bool) -> ParallelError:
     if kind is Kind.BACKGROUND:
-        return ParallelError("This call was cancelled from the monitor. The pool goes on: make the call again.")
-    return ParallelError(
-        "The job was cancelled from the monitor. What had finished is in pm.last_job(), which can resume it."
-    )
+        return ParallelError(f"This call was cancelled {how}. The pool goes on: make the call again.")
+    advice = " What had finished is in pm.last_job(), which can resume it." * can_resume
+    return ParallelError(f"The job was cancelled {how}.{advice}")
 
 
 def name_limit(error: BaseException) -> None:

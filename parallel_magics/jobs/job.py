@@ -1,6 +1,7 @@
 """One life for every job."""
 
 import contextvars
+import math
 import sys
 import threading
 import time
@@ -12,6 +13,7 @@ from parallel_magics.errors import Failure, OutOfMemory, ParallelError, add_note
 from parallel_magics.jobs import backoff, failures, latest
 from parallel_magics.jobs.consumer import Consumer
 from parallel_magics.jobs.ledger import Counts, Ledger, Piece
+from parallel_magics.jobs.reporting import rows
 from parallel_magics.jobs.reporting.progress import Progress
 from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.jobs.reporting.status import Status
@@ -33,7 +35,7 @@ class Job:
 
     Its consumer takes the results, a run on some backend makes them, and its ledger says where each item stands.
     The ledger outlives a stop: to resume is to rewind it to what is still owed, and start another run.
-    Users have `results`, `failures`, `resume` and `plot`. All else is ours.
+    Users have `results`, `failures`, `resume`, `cancel`, `wait` and `plot`. All else is ours.
     """
 
     def __init__(self, consumer: Consumer, options: Options) -> None:
@@ -44,8 +46,10 @@ class Job:
         self._wound_up: Run | None = None  # the run, once its consumer has been told of its end
         self._released: Run | None = None  # and once it has been closed
         self.refusal: str | None = None  # why it cannot be resumed
-        self._status = Status()
+        self._status: Status | None = None
+        self._driven_seconds = 0.0  # that the kernel has spent on it, and not yet told the cell's report of
         self._request: BaseException | None = None  # to stop, from another thread than the one that drives it
+        self._has_shared = False
         self._life_lock = threading.RLock()
         self._turn = threading.Lock()  # held by the thread that drives it
         self._context = contextvars.copy_context()  # by which Jupyter knows the cell for its output
@@ -76,12 +80,34 @@ class Job:
             hide_our_frames(error)
             raise
 
+    def cancel(self) -> None:
+        """Stop the job, as the sidebar's button does. What has finished is kept, and `resume` runs the rest."""
+        self._cancel("by `cancel()`")
+        self.look_in()
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Wait until the job has ended. Raises `TimeoutError` after so many seconds.
+
+        For a background cell it also applies the cell's results, and raises its error.
+        """
+        deadline = time.perf_counter() + (math.inf if timeout is None else timeout)
+        while not self.life.is_over:
+            if self.consumer.kind is Kind.STREAM:
+                raise ParallelError("A stream goes on only as it is read. Loop over it, or call list() on it.")
+            if time.perf_counter() > deadline:
+                raise TimeoutError(f"{self.consumer.label} is still running after {timeout:g} s.")
+            time.sleep(0.02)
+
+    def peek(self, name: str) -> Any:
+        """A copy of a background cell's variable, as that cell has it now. It does not wait for the cell."""
+        raise ParallelError(f"`peek` is for a cell with --background, and this job is {self.consumer.label}.")
+
     def plot(self) -> Any:
         """A plotly figure of which worker ran what, and when."""
         return self.ledger.timeline.figure(self.consumer.label)
 
     def __dir__(self) -> list[str]:
-        return ["failures", "plot", "results", "resume"]
+        return ["cancel", "failures", "plot", "results", "resume", "wait"]
 
     def __repr__(self) -> str:
         self.look_in(catch_up=True)
@@ -94,7 +120,10 @@ class Job:
         waiting = ledger.waiting if self.consumer.kind is Kind.LOOP and self.life.is_over else 0
         done, failed = ledger.done - waiting, ledger.failed
         total = ledger.total if pending is None else done + failed + pending
-        done += run.unread if run else 0
+        if run and (applied := self.consumer.applied()) is not None:
+            done += max(0, applied - ledger.position) - ledger.waiting
+        elif run:
+            done += run.unread
         return Counts(done=done, failed=failed, total=total, waiting=0 if self.refusal else waiting, kept=ledger.kept)
 
     @property
@@ -132,14 +161,24 @@ class Job:
     def drive(self, work: Callable[[], T]) -> T:
         """Do some of the job's work in this thread. Whatever it raises stops the job first."""
         with Patient(), self._turn:
+            began = time.perf_counter()
             try:
                 return work()
             except BaseException as error:
                 self.stop(error)
                 raise
             finally:
+                self._tell_report(time.perf_counter() - began)
                 if self.life.is_over:  # whatever jobs its input or its consumer has run meanwhile
                     latest.note(self)
+
+    def _tell_report(self, seconds: float) -> None:
+        """Add the kernel's time for a job that has used workers to the account of the running cell."""
+        self._driven_seconds += seconds
+        if self.life.is_over:
+            if self._has_shared and (cell := rows.of_cell()):
+                cell.waited_seconds += self._driven_seconds
+            self._driven_seconds, self._has_shared = 0.0, False
 
     def complete(self) -> None:
         """Run it to its end, for a consumer that takes each piece as it comes."""
@@ -172,7 +211,7 @@ class Job:
         self.ledger.take_back()
         if not self.consumer.learn(setback, self.ledger):
             return False
-        self._status.renew(self)
+        self.status.renew()
         self._start_owned(self.prepare(), run)
         return True
 
@@ -185,6 +224,7 @@ class Job:
             if resumed:
                 self._request, self._context = None, contextvars.copy_context()
                 self._on(Event.RESUME)
+                self._status = Status(self, self._status)
             self._announce()
         self._start_owned(run := self.prepare(), rewinds=resumed)
         return run
@@ -203,15 +243,21 @@ class Job:
 
     def _announce(self) -> None:
         latest.note(self)
-        self._status.post(self)
+        self.status.post(self)
         publisher.ring()
+
+    @property
+    def status(self) -> Status:
+        """What the monitor shows of the job. It is made anew at each start and resume."""
+        self._status = self._status or Status(self, None)
+        return self._status
 
     def prepare(self) -> Run:
         resident.begin_period()
         resident.is_kept = resident.is_kept if resident.identity else bool(self.options.keep)
         if not self.ledger.has_input:
             self.ledger.feed = self.consumer.open_input()
-        return self.consumer.prepare(RunSpec(id=self._status.id, ledger=self.ledger, options=self.options))
+        return self.consumer.prepare(RunSpec(id=self.status.id, ledger=self.ledger, options=self.options))
 
     def start(self, run: Run, earlier: Run | None = None) -> None:
         """A run that follows an `earlier` one goes on with its progress bar."""
@@ -219,14 +265,15 @@ class Job:
             run.progress = earlier.progress
             run.progress.note_change(earlier.where)
         else:
-            run.progress = Progress(self.consumer.label, self.counts, self.options.progress, run.delivery.bars)
-        run.progress.job = self._status.id
+            self.status.start(self)
+            label, status, shows = self.consumer.label, self.status, self.options.progress
+            run.progress = Progress(label, self.counts, status.row, status.speed, shows, run.delivery.bars)
+        self._run_began = time.perf_counter(), self.ledger.done - self.ledger.kept
         self.consumer.begin(run)
         with Uninterrupted():
             self.run, self._sound_options, self._wound_up = run, self.options, None
             if not earlier:
                 self._on(Event.START)
-                self._status.start(self)
         if self._request:
             run.abort(self._request)
 
@@ -261,9 +308,16 @@ class Job:
             self._announce()
         self.drive(lambda: self.stop(error))
 
-    def cancel(self) -> None:
-        """The monitor's button."""
-        self.ask_to_stop(Event.CANCEL, failures.cancelled(self.consumer.kind))
+    def stop_unseen(self) -> None:
+        """Make a job that has not begun count as stopped, so that it can be resumed. The monitor shows nothing."""
+        self._on(Event.INTERRUPT)
+        self._close(Event.SETTLE)
+
+    def cancel_from_monitor(self) -> None:
+        self._cancel(failures.FROM_MONITOR)
+
+    def _cancel(self, how: str) -> None:
+        self.ask_to_stop(Event.CANCEL, failures.cancelled(self.consumer.kind, how, self.consumer.can_resume))
         if (run := self.run) and (request := self._request):
             run.abort(request)
 
@@ -321,9 +375,18 @@ class Job:
         if run is not self._released:
             with Uninterrupted():
                 self._released = run
+                self._count_work(run)
                 run.close()
                 if run.keeping:
                     run.keeping.close()
+
+    def _count_work(self, run: Run) -> None:
+        """Add a run that has ended to the running cell's account. In the kernel, all its time is the user's."""
+        began, before = self._run_began
+        if run.item_seconds and (cell := rows.of_cell()):
+            self._has_shared = True
+            cell.shared_seconds += run.mean_seconds * max(0, self.ledger.consumed - self.ledger.kept - before)
+        self._driven_seconds -= run.own_seconds if run.item_seconds else time.perf_counter() - began
 
     def _close(self, event: Event) -> None:
         may_wait = self.run is None or self.run.may_wait
@@ -335,7 +398,7 @@ class Job:
                 self.run = self._wound_up = self._released = None
                 self._on(event)
                 self.consumer.on_end(self)
-                self._status.withdraw(self)
+                self.status.withdraw()
                 if self.is_spent or self.refusal:  # the last job need not keep its input alive
                     self.ledger.release()
                 else:
@@ -343,7 +406,7 @@ class Job:
         if self.consumer.kind is Kind.BACKGROUND or not may_wait:
             publisher.ring()
         else:
-            publisher.tell_of_end(self._status.id)
+            publisher.tell_of_end(self.status.row.id)
 
     def _report(self, error: BaseException | None, lasted: bool) -> None:
         ledger, kind = self.ledger, self.consumer.kind

@@ -1,6 +1,5 @@
 """Chooses the workers of a job: a pool of the user's own, or the default pool."""
 
-import functools
 import sys
 import threading
 from collections.abc import Callable, Collection
@@ -16,7 +15,6 @@ from parallel_magics.transfer.origin import own_file
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.messages import Gpu
 
-_quota = functools.cache(system.machine.cpu_quota)
 _QUICK = {*sys.stdlib_module_names, "__main__", "parallel_magics"}  # to import
 
 
@@ -75,7 +73,7 @@ cluster_pools: list[Callable[[object], PoolChoice | None]] = []  # the layer abo
 
 
 def shape(workers: int | None, threads: int | None, pinned: tuple[Gpu, ...]) -> tuple[int, int]:
-    cpus = min(system.machine.allowed_cpus(), _quota())
+    cpus = system.machine.usable_cpus()
     workers = max(1, cpus + 1 + workers) if workers and workers < 0 else workers or len(pinned) or cpus
     return workers, threads or max(1, cpus // workers)
 

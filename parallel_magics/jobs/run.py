@@ -17,12 +17,13 @@ from parallel_magics.jobs import backoff
 from parallel_magics.jobs.ledger import Ledger, Piece
 from parallel_magics.jobs.reporting.output import Output, output_limit
 from parallel_magics.jobs.reporting.progress import Progress
+from parallel_magics.jobs.reporting.timeline import Span
 from parallel_magics.jobs.store.keeping import Finished, Keeping
 from parallel_magics.jobs.throttle import Throttle
 from parallel_magics.options import Options
 from parallel_magics.pool import interrupts
 from parallel_magics.telemetry.stacks import Frame
-from parallel_magics.telemetry.text import duration
+from parallel_magics.telemetry.text import duration, glance
 
 _LONGEST_NAP = 0.1  # without a look at the progress bar
 
@@ -100,6 +101,7 @@ class Run(abc.ABC):
         self.end: float = math.inf  # no item from here on is wanted
         self.error: BaseException | None = None  # what ends the job there
         self.failure: Failure | None = None  # set if that is an item's doing
+        self.own_seconds = 0.0  # that the consumer has spent on the user's own statements
         self.opening = 0.0  # the kernel's seconds of opening results
         self.setback: Setback | None = None  # set if the items from `end` on are left to another run
         self.throttle = Throttle(spec.options.rate, self.ledger.paused_until)
@@ -172,6 +174,11 @@ class Run(abc.ABC):
     def item_seconds(self) -> float:
         """The usual time of an item, or 0 if it is not known."""
         return 0.0
+
+    @property
+    def mean_seconds(self) -> float:
+        """What an item would have taken in plain Python, on average."""
+        return self.item_seconds
 
     @property
     def in_flight(self) -> int | None:
@@ -297,6 +304,12 @@ class Run(abc.ABC):
 
     def poll(self) -> None:
         self.attend()
+
+    def chart_stopped(self, worker: int, index: int, began: float) -> None:
+        """Add an item to the timeline that was still running when the job stopped."""
+        if self.ledger.is_open(index) and not self.ledger.is_consumed(index):
+            text = glance(self.ledger.packet_of(index).item(index))
+            self.ledger.timeline.add(Span(worker, began, time.perf_counter(), index, 1, text, "stopped"))
 
     def is_over(self) -> bool:
         if (self.error is not None and not self.delivery.ordered) or self.ledger.position >= self.end:

@@ -1,6 +1,8 @@
 """The parts of a sample or a batch: tensors, arrays, images, numbers and texts."""
 
 import math
+import random
+import sys
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -67,3 +69,20 @@ def print_of(sample: object, key: object = None) -> Print:
 def prints_of(samples: object) -> list[Print]:
     """A `collate_fn`."""
     return [print_of(sample) for sample in (samples if isinstance(samples, list | tuple) else [samples])]
+
+
+def reseed() -> None:
+    """Give the global generators one fixed state, so that a sample gets the same noise in every process."""
+    import numpy as np
+
+    random.seed(0)
+    np.random.seed(0)
+    sys.modules["torch"].default_generator.manual_seed(0)
+
+
+def prints_then_reseed(samples: object) -> list[Print]:
+    """A `collate_fn` after which the next batch begins in that state."""
+    try:
+        return prints_of(samples)
+    finally:
+        reseed()

@@ -12,6 +12,7 @@ from parallel_magics.transfer.kinds import ATOMS, loaded
 
 _DEEPEST = 3  # of a path, after its variable
 _MOST_OBJECTS = 3_000_000
+NODE_BYTES = 700  # about what torch allocates for a node of a graph, with its edges and their metadata
 _NOTHING = frozenset(map(id, ATOMS))
 
 
@@ -23,6 +24,7 @@ class Holder:
     release: str  # the statement that lets go of it
     bytes: Counter[str] = field(default_factory=Counter)  # by device
     in_graphs: int = 0  # of those, what autograd has saved
+    nodes: int = 0  # of autograd's graphs, which stay after `backward` has freed what they saved
     in_gradients: int = 0
     unseen: int = 0  # and what lies outside the views that hold it
     tensors: int = 0
@@ -75,10 +77,14 @@ class Census:
         with torch_.without_overrides():
             for first, holder in self._graphs:  # which grows meanwhile
                 before = holder.bytes.total(), holder.tensors, holder.unseen
+                known = len(nodes)
                 for saved in torch_.saved_by(first, nodes):
                     self._walk(saved, holder, is_saved=True)
+                holder.nodes += len(nodes) - known
                 holder.in_graphs += holder.bytes.total() - before[0]
                 holder.tensors, holder.unseen = before[1:]
+        for holder in self.holders:
+            holder.bytes += Counter(cpu=holder.nodes * NODE_BYTES)
 
     def _walk(self, root: Any, holder: Holder, is_saved: bool = False) -> None:
         stack, seen, visitors, named = [root], self._seen, self._visitors, self._named

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from parallel_magics.memory.census import Holder
+from parallel_magics.memory.census import NODE_BYTES, Holder
 from parallel_magics.telemetry.text import cut, size
 
 LEAST_BYTES = 1_000_000
@@ -29,13 +29,14 @@ def _counted(count: int, noun: str) -> list[str]:
 
 def _what(holder: Holder) -> str:
     words = [*_counted(holder.tensors, "tensor"), *_counted(holder.arrays, "array")]
+    words += [f"{holder.nodes:,} nodes of autograd's graphs"] * (holder.nodes * NODE_BYTES >= LEAST_BYTES / 2)
     words += [f"{size(holder.in_graphs)} saved by autograd"] * (holder.in_graphs >= LEAST_BYTES)
     return ", ".join(words + [f"{size(holder.in_gradients)} of gradients"] * (holder.in_gradients >= LEAST_BYTES))
 
 
 def _cure(holder: Holder) -> str:
     whole = holder.bytes.total()
-    if holder.in_graphs > whole / 2:
+    if holder.in_graphs + holder.nodes * NODE_BYTES > whole / 2:
         return "Keep .detach() or .item() of it, or compute it under torch.no_grad()."
     if holder.unseen > whole / 2:
         return f"It is a view that keeps a larger block alive: keep a .{'clone' if holder.tensors else 'copy'}() of it."

@@ -1,6 +1,7 @@
 """Reads a magic's options."""
 
 import argparse
+import ast
 import difflib
 import re
 import shlex
@@ -14,6 +15,9 @@ from IPython.core.magic_arguments import MagicArgumentParser
 from parallel_magics.options import FLAGS, LOOP_FLAGS, Flag, LoopOptions, Options, suggest
 
 PARALLEL_FLAGS = FLAGS | LOOP_FLAGS
+COMMAND = re.compile(r"\s*(on|off|report|wait)((?:\s.*)?)", re.IGNORECASE | re.DOTALL)  # the line of `%parallel`
+EXPANDED = re.compile(r"\{[^}]*\}|\$\w+")  # what IPython evaluates in the line of a magic
+_WITH_RANKS = ("--ranks", "--gpus", "--threads", "--timeout", "--background", "--quiet")
 _OTHER_NAMES = {"workers": ("--workers",)}
 
 
@@ -53,6 +57,7 @@ def _typed(flag: Flag, text: Any) -> Any:
 
 def parse_loop_options(magic: str, line: str, variables: Mapping[str, Any]) -> LoopOptions:
     given = parse(magic, line, PARALLEL_FLAGS)
+    keywords = set(given)
     if "progress" in given:
         given["progress"] = False
     if "pool" in given:
@@ -68,6 +73,11 @@ def parse_loop_options(magic: str, line: str, variables: Mapping[str, Any]) -> L
         raise UsageError(f"{magic}: {name} cannot be both --ordered and --private")
     if options.resume and options.explain:
         raise UsageError(f"{magic}: --resume cannot go with --explain, which runs nothing")
+    spelt = [flag.name for keyword, flag in PARALLEL_FLAGS.items() if keyword in keywords]
+    for flag in {"--explain", "--serial"}.intersection(spelt) if options.background else ():
+        raise UsageError(f"{magic}: --background cannot go with {flag}, which is about a cell in the kernel")
+    for flag in [each for each in spelt if each not in _WITH_RANKS] if options.ranks else ():
+        raise UsageError(f"{magic}: --ranks cannot go with {flag}. Each rank runs the whole cell, which has no items.")
     return options
 
 
@@ -86,3 +96,12 @@ def split_line(line: str) -> tuple[str, str]:
 
 def document(flags: Mapping[str, Flag], example: Callable[[Flag], str]) -> str:
     return "\n".join(f"{flag.name} {flag.value or ''}\n    {flag.help}\n    {example(flag)}" for flag in flags.values())
+
+
+def magic_call(node: ast.AST | None) -> list[str] | None:
+    """The name, the line and any body of the magic that IPython has turned into this expression."""
+    match node:
+        case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), "run_line_magic" | "run_cell_magic"), given):
+            texts = [each.value for each in given if isinstance(each, ast.Constant) and isinstance(each.value, str)]
+            return texts if len(texts) == len(given) > 1 else None
+    return None

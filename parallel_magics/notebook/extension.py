@@ -1,5 +1,6 @@
 """What `%load_ext parallel_magics` adds to IPython, and `%unload_ext` takes away again."""
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -10,7 +11,7 @@ from parallel_magics.jobs import debugging, pools
 from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.loaders.watching import posting
 from parallel_magics.loaders.watching.watch import watcher
-from parallel_magics.notebook import monitor, placement
+from parallel_magics.notebook import cells, monitor, placement, report, switch, waiting
 from parallel_magics.notebook.magics import ParallelMagics
 from parallel_magics.notebook.preloading import Preloader
 from parallel_magics.transfer import generators
@@ -36,14 +37,26 @@ def load(shell: Any) -> None:
     shell.register_magics(ParallelMagics)
     changes.on_undo(ipython_.remove_magics, shell, __name__.partition(".")[0])
     placement.install(shell, changes)
+    cells.install(shell, changes)
+    changes.set(publisher, "describe_notebook", lambda: {"is_on": bool(switch.options), "cells": report.entries()})
+    changes.set(publisher, "turn_switch", switch.turn)
     debugging.install(shell)
 
 
 def unload() -> None:
-    """Undo every patch, and stop the default pool's workers."""
-    patches.undo_all()
+    """Undo every patch, and end the default workers and our threads."""
+    if background := waiting.order():
+        background.cancel_all()
+    if dedicated := sys.modules.get("parallel_magics.dedicated.processes"):
+        dedicated.processes.stop()
     monitor.close()
+    switch.turn(is_on=False)
+    report.clear()
+    patches.undo_all()
     pools.pool.stop()
+    if running := sys.modules.get("parallel_magics.loaders.running.workers"):
+        running.loader_workers.dismiss_idle()
+    publisher.stop()
 
 
 def _unregister(shell: Any, event: str, callback: Callable[..., object]) -> None:

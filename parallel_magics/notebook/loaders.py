@@ -38,7 +38,14 @@ def figures(loader: dict[str, Any]) -> list[str]:
     return [*parts, f"{workers or 'no'} worker{'s' * (workers != 1)}{' of pm.loader' * loader['ours']}"]
 
 
+def step(loader: dict[str, Any]) -> list[str]:
+    """A line that says where a training step's time goes, if the loader feeds one."""
+    shares = ", ".join(f"{name} {share:.0%}" for name, share in (loader["step"] or {}).items())
+    return [f"A step: {shares}."] if shares else []
+
+
 def _report(loader: dict[str, Any]) -> str:
-    lines = [", ".join(figures(loader)), *textwrap.wrap(loader["advice"] or "", 100), *loader["stack"]]
-    title = f"{loader['name']} ({loader['kind']}): {loader['verdict'] or 'too few batches for a verdict'}"
+    lines = [", ".join(figures(loader)), *step(loader), *textwrap.wrap(loader["advice"] or "", 100), *loader["stack"]]
+    without = "failed" if loader["error"] else "too few batches for a verdict"
+    title = f"{loader['name']} ({loader['kind']}): {loader['verdict'] or without}"
     return "\n  ".join([title, *lines])

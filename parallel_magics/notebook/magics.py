@@ -4,9 +4,10 @@ import ast
 import functools
 import inspect
 import re
+import sys
 from collections import ChainMap
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from IPython.core.error import UsageError
 from IPython.core.magic import (
@@ -17,9 +18,10 @@ from IPython.core.magic import (
     needs_local_scope,
     no_var_expand,
 )
+from IPython.display import display
 from IPython.utils.text import DollarFormatter
 
-from parallel_magics.errors import ParallelWarning, hide_our_frames, warn
+from parallel_magics.errors import CannotSend, ParallelWarning, hide_our_frames, warn
 from parallel_magics.jobs import pools
 from parallel_magics.jobs.store import folder
 from parallel_magics.loops.analysis.usage import usage
@@ -30,7 +32,7 @@ from parallel_magics.loops.planning.sites import find_sites
 from parallel_magics.loops.runtime.cell import Cell
 from parallel_magics.loops.runtime.unbegun import note_unbegun
 from parallel_magics.memory.notebook import Reports
-from parallel_magics.notebook import arguments, futures, loaders, monitor, workers
+from parallel_magics.notebook import arguments, futures, loaders, monitor, report, switch, waiting, workers
 from parallel_magics.options import LoopOptions
 from parallel_magics.pool.interrupts import Patient
 from parallel_magics.transfer.adapters import ipython_
@@ -60,11 +62,18 @@ class ParallelMagics(Magics):
 
         squares = %parallel [options] [x * x for x in range(10)]
 
+        %parallel on [options]    every later cell runs as if it had %%parallel
+        %parallel off
+        %parallel wait            until every background cell has ended
+        %parallel report          the slow cells so far, the time saved, and why any stayed in the kernel
+
         Options
         -------
         """
         cell = None
         try:
+            if body is None and (command := arguments.COMMAND.fullmatch(line)):
+                return self._command(command[1].lower(), command[2], local_ns or self.shell.user_ns)
             if body and (outer := _MEASURING.match(body)):  # it measures the parallel run, as it would from above
                 inner = f"%%parallel {line}\n{body[outer.end() :]}"
                 return self.shell.run_cell_magic(outer[1], outer[2].strip(), inner)
@@ -85,7 +94,22 @@ class ParallelMagics(Magics):
         arguments.PARALLEL_FLAGS, lambda flag: f"%%parallel {flag.example}"
     )
 
-    def _read(self, line: str, body: str | None, variables: dict[str, Any]) -> Cell | None:
+    def _command(self, name: str, rest: str, variables: dict[str, Any]) -> None:
+        """Carry out `%parallel on`, `off`, `wait` or `report`."""
+        if name == "on":
+            words = self._expand(rest, variables)
+            switch.turn_on(arguments.parse_loop_options("%parallel on", words, ChainMap(variables, self.shell.user_ns)))
+        elif word := rest.partition("#")[0].strip():
+            raise UsageError(f"%parallel {name} takes no options, but was given {word}")
+        elif name == "off":
+            switch.turn(is_on=False)
+        elif name == "wait":
+            if background := waiting.order():
+                background.wait_for_all()
+        else:
+            display(monitor.with_text(report.as_html()), raw=True)
+
+    def _read(self, line: str, body: str | None, variables: dict[str, Any]) -> "Cell | _OnRanks | None":
         """It runs none of the user's statements. With `--explain`, it prints the plan, and there is nothing to run."""
         shell, magic = self.shell, "%parallel" if body is None else "%%parallel"
         words, code = arguments.split_line(line) if body is None else (line, body)
@@ -100,12 +124,15 @@ class ParallelMagics(Magics):
         filename = ipython_.add_cell(shell, source, shown)
         tree = ast.parse(source, filename)
         futures.follow(tree, shell.compile)
+        for flag in [f"--{name}" for name in ("background", "ranks") if getattr(options, name) and body is None]:
+            raise UsageError(f"{flag} is for a whole cell. Begin the cell with %%parallel {flag}, with two signs.")
         if body is None and not (
             len(tree.body) == 1 and isinstance(tree.body[0], ast.Expr) and any(find_sites(tree.body))
         ):
             raise UsageError(
                 "%parallel takes one list, set or dict comprehension: %parallel [f(x) for x in items]\n"
-                "For a `for` loop, put %%parallel, with two signs, on the first line of its cell."
+                "For a `for` loop, put %%parallel, with two signs, on the first line of its cell.\n"
+                "For the whole notebook there are %parallel on, off, report and wait."
             )
         namespace = shell.user_global_ns
         caller = _locals_of_caller(tree, variables) if body is None and variables is not namespace else {}
@@ -115,7 +142,7 @@ class ParallelMagics(Magics):
                 warn(ParallelWarning(_GATHERS), (filename, line_number))
         sites = list(find_sites(tree.body))
         _check_names(magic, tree, namespace, options)
-        if options.job.pool is not None or options.job.gpus is not None:
+        if not options.ranks and (options.job.pool is not None or options.job.gpus is not None):
             try:
                 pools.choose_pool(options.job)  # before any statement runs
             except (TypeError, ValueError) as error:
@@ -125,6 +152,10 @@ class ParallelMagics(Magics):
                 warn(ParallelWarning(f"With --serial the cell is plain Python, so {idle} nothing."), (filename, 1))
             elif options.job.keep:
                 folder.claim(options.job.keep)  # before any statement runs
+            if options.background and _starts_in_background(shell, tree, filename, options):
+                return None
+            if options.ranks:
+                return _OnRanks(tree, filename, namespace, options)
             return SearchingCell(tree, sites, filename, namespace, options, caller)
         print(explain(shown.splitlines(), tree, sites, namespace, caller, options))
         return None
@@ -181,6 +212,34 @@ class ParallelMagics(Magics):
         if word := line.partition("#")[0].strip():
             raise UsageError(f"%monitor takes no options, but was given {word}")
         monitor.show(self.shell)
+
+
+def _starts_in_background(shell: Any, tree: ast.Module, filename: str, options: LoopOptions) -> bool:
+    """If only the kernel can run the cell, say why, wait for what it needs, and return False."""
+    from parallel_magics.dedicated.background import order
+
+    try:
+        order.start(tree, filename, shell.user_global_ns, options)
+    except CannotSend as error:
+        print(f"This cell runs in the foreground. {str(error).partition(chr(10))[0]}", file=sys.stderr, flush=True)
+        waiting.wait_for(shell, tree.body)
+        return False
+    return True
+
+
+class _OnRanks(NamedTuple):
+    """A cell with `--ranks`."""
+
+    tree: ast.Module
+    filename: str
+    namespace: dict[str, Any]
+    options: LoopOptions
+
+    def start(self) -> Any:
+        from parallel_magics.dedicated import launching
+
+        assert self.options.ranks is not None
+        return launching.run_cell(self.tree, self.filename, self.namespace, self.options.ranks, self.options.job)
 
 
 def _idle_under_serial(options: LoopOptions) -> str:

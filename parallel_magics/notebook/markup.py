@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from html import escape
 from typing import Any
 
-from parallel_magics.notebook.loaders import figures
+from parallel_magics.notebook.loaders import figures, step
 from parallel_magics.telemetry.text import duration, rate, size
 
 Row = dict[str, Any]
@@ -17,14 +17,14 @@ _COLOURS = {
 _QUIET = 'style="opacity:.7"'
 
 
-def _text(value: object) -> str:
+def text(value: object) -> str:
     """A span of this class is left alone by MathJax, which would read dollar signs."""
     return f'<span class="tex2jax_ignore mathjax_ignore">{escape(str(value))}</span>'
 
 
-def _prose(text: str) -> str:
+def prose(words: str) -> str:
     """Our own words, which have code between backticks."""
-    return "".join(f"<code>{_text(part)}</code>" if n % 2 else _text(part) for n, part in enumerate(text.split("`")))
+    return "".join(f"<code>{text(part)}</code>" if n % 2 else text(part) for n, part in enumerate(words.split("`")))
 
 
 def _known(value: Any, form: Any = "{:,}".format) -> str:
@@ -35,7 +35,7 @@ def _state(state: str) -> str:
     return f'<span style="color:{_COLOURS.get(state, "gray")}">●</span> {escape(state)}'
 
 
-def _table(heads: list[str], rows: Iterable[list[str]], words: int) -> str:
+def table(heads: list[str], rows: Iterable[list[str]], words: int) -> str:
     """The first `words` columns are text, and the others figures."""
 
     def line(cells: list[str], tag: str) -> str:
@@ -56,7 +56,7 @@ def _job(job: Row) -> list[str]:
     waits += [f"{job['retries']:,} retried"] if job["retries"] else []
     waits += [f"paused for {duration(job['pause_seconds'])}"] if job["pause_seconds"] else []
     return [
-        _text(job["label"]),
+        text(job["label"]),
         _state(job["state"]),
         bar + ", ".join([count, *waits]),
         f"{job['failed']:,}",
@@ -66,8 +66,10 @@ def _job(job: Row) -> list[str]:
 
 
 def _who(row: Row, first_pool: int | None, loaders: list[Row]) -> str:
-    if row["role"] == "kernel":
-        return "kernel"
+    if row["role"] in ("kernel", "background"):
+        return str(row["role"])
+    if row["role"] == "rank":
+        return f"rank {row['index']}"
     if row["role"] == "loader":
         return (
             f"{row['index']} of {next((each['name'] for each in loaders if each['id'] == row['loader']), 'a loader')}"
@@ -81,11 +83,14 @@ def _loader(loader: Row, history: list[Row]) -> str:
     fill = (
         f'<meter value="{loader["ready"]}" max="{loader["capacity"]}"></meter> ' if loader["ready"] is not None else ""
     )
+    state = loader["verdict"] or ("failed" if loader["error"] else "starting")
     rates = [point["samples_per_s"].get(loader["id"]) or 0 for point in history]
     return (
-        f'<div style="margin:6px 0"><b>{_text(loader["name"])}</b> {_state(loader["verdict"] or "starting")}'
-        f"<div>{fill}{_text(', '.join(figures(loader)))}</div>"
-        + "".join(f"<div {_QUIET}>{_prose(line)}</div>" for line in loader["stack"] or [loader["advice"] or ""])
+        f'<div style="margin:6px 0"><b>{text(loader["name"])}</b> {_state(state)}'
+        f"<div>{fill}{text(', '.join(figures(loader)))}</div>"
+        + "".join(
+            f"<div {_QUIET}>{prose(line)}</div>" for line in loader["stack"] or [*step(loader), loader["advice"] or ""]
+        )
         + _spark("Samples a second", rates, rate)
         + "</div>"
     )
@@ -100,10 +105,13 @@ def _worker(row: Row, gpus: list[Row], who: str) -> list[str]:
     item = row["ended"] or ("" if row["item_index"] is None else f"#{row['item_index']}: {row['item'] or ''}")
     if row["role"] == "loader" and row["item_index"] is not None:
         item = row["item"] or "a batch"
+    item += "waits for other ranks" * row["waits"]
+    for each in (each for each in row["loaders"] if each["verdict"]):
+        item += f", {each['name']}: {rate(each['samples_per_s'] or 0)} samples/s, {each['verdict']}"
     return [
-        _text(who),
+        text(who),
         _state(row["state"]),
-        _text(item),
+        text(item.removeprefix(", ")),
         _known(row["item_seconds"], duration),
         _known(row["done"]),
         _known(row["cpu_percent"], "{:.0f}%".format),
@@ -123,17 +131,17 @@ def _spark(title: str, values: list[float], form: Any) -> str:
 def render(snapshot: dict[str, Any], remark: str = "") -> str:
     gpus, history = snapshot["gpus"], snapshot["history"]
     note = '<div style="border-left:3px solid #e08a00;padding:2px 8px;margin:4px 0">{}</div>'
-    parts = [note.format(_prose(finding["text"])) for finding in snapshot["findings"]]
+    parts = [note.format(prose(finding["text"])) for finding in snapshot["findings"]]
     parts += [f"<div {_QUIET}>{escape(remark)}</div>"] if remark else []
     if snapshot["jobs"]:
-        parts.append(_table(["Job", "State", "Done", "Failed", "Rate", "Left"], map(_job, snapshot["jobs"]), 3))
+        parts.append(table(["Job", "State", "Done", "Failed", "Rate", "Left"], map(_job, snapshot["jobs"]), 3))
     elif not snapshot["loaders"]:
         parts.append(f"<div {_QUIET}>No job yet. Put %%parallel above a loop, or call pm.map.</div>")
     for job in snapshot["jobs"][:1]:
         parts += [
-            f"<div {_QUIET}>{_text('item {index} ({item}): {error}'.format(**each))}</div>" for each in job["failures"]
+            f"<div {_QUIET}>{text('item {index} ({item}): {error}'.format(**each))}</div>" for each in job["failures"]
         ]
-        parts += [f"<div {_QUIET}>{_prose(line)}</div>" for call in job["stalled_calls"][:1] for line in call["stack"]]
+        parts += [f"<div {_QUIET}>{prose(line)}</div>" for call in job["stalled_calls"][:1] for line in call["stack"]]
     parts += [_loader(loader, history) for loader in snapshot["loaders"]]
     first_pool = next((row["pool"] for row in snapshot["workers"] if row["pool"] is not None), None)
     rows = [
@@ -142,15 +150,20 @@ def render(snapshot: dict[str, Any], remark: str = "") -> str:
     ]
     columns = 8 if gpus or any(row["gpus"] for row in snapshot["workers"]) else 7
     heads = ["Worker", "State", "Item", "For", "Done", "CPU", "Memory", "GPU memory"]
-    table = _table(heads[:columns], (row[:columns] for row in rows), 3)
-    parts.append(f'<div style="max-height:24em;overflow:auto">{table}</div>')
+    processes = table(heads[:columns], (row[:columns] for row in rows), 3)
+    parts.append(f'<div style="max-height:24em;overflow:auto">{processes}</div>')
     for key, title, form in (("items_per_s", "Throughput", "{:,.1f}/s".format), ("memory_bytes", "Memory", size)):
         parts.append(_spark(title, [point[key] or 0 for point in history], form))
     for gpu in gpus:
         used = f"{_known(gpu['used_bytes'], size)} of {_known(gpu['total_bytes'], size)}"
         name = f"{gpu['name']} on {gpu['host']}" if gpu["host"] else gpu["name"]
         busy = "" if gpu["utilization"] is None else f", {gpu['utilization']}% busy"
-        parts.append(f"<div>GPU {gpu['index']}, {_text(name)}: {used}{busy}</div>")
+        parts.append(f"<div>GPU {gpu['index']}, {text(name)}: {used}{busy}</div>")
+        for each in gpu["others"]:
+            who = each["name"] or "another process"
+            parts.append(f"<div {_QUIET}>{text(who)} (pid {each['pid']}): {_known(each['memory_bytes'], size)}</div>")
+    if memory := snapshot["memory"]:
+        parts.append(f"<div>Memory: {size(memory['used_bytes'])} of {size(memory['limit_bytes'])} in use.</div>")
     if columns == 7:
         parts.append(f"<div {_QUIET}>No GPU found.</div>")
     return f'<div class="parallel-magics-monitor" style="line-height:1.5;font-size:13px">{"".join(parts)}</div>'

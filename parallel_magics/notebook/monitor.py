@@ -7,9 +7,8 @@ import contextvars
 import threading
 from typing import Any
 
-from IPython.display import display
-
 from parallel_magics.errors import tell_of_fault
+from parallel_magics.jobs.reporting.displays import LiveDisplay
 from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.notebook.markup import render
 from parallel_magics.notebook.plain import as_text
@@ -27,7 +26,8 @@ class Monitor:
 
         self._shell, self._lock = shell, threading.Lock()
         self._widget = ipywidgets.HTML(render(publisher.snapshot()))
-        self._handle = display(self._bundle(), raw=True, display_id=True)
+        self._display = LiveDisplay()
+        self._display.show(self._bundle())
         self._live = self._in_cell = True
         self._closed = threading.Event()
         self._events = {"pre_run_cell": self._before_cell, "post_run_cell": self._after_cell}
@@ -61,15 +61,15 @@ class Monitor:
             )
             self._widget.value = markup = render(snapshot, remark)  # after a reload, only the widget gets it
             if live and not self._live:
-                self._handle.update(self._bundle(), raw=True)
+                self._display.show(self._bundle())
             elif not live:
-                self._handle.update(_static(markup), raw=True)
+                self._display.show(with_text(markup))
             self._live = live
 
     def _bundle(self) -> dict[str, Any]:
         """With HTML for the viewers of a notebook that was saved mid-cell."""
         view = {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}
-        return {"application/vnd.jupyter.widget-view+json": view, **_static(self._widget.value)}
+        return {"application/vnd.jupyter.widget-view+json": view, **with_text(self._widget.value)}
 
     def close(self) -> None:
         self._closed.set()
@@ -79,7 +79,8 @@ class Monitor:
         self._widget.close()
 
 
-def _static(markup: str) -> dict[str, str]:
+def with_text(markup: str) -> dict[str, str]:
+    """An output that has both the HTML and its text."""
     return {"text/html": markup, "text/plain": as_text(markup)}
 
 

@@ -16,10 +16,14 @@ class _Text(HTMLParser):
             self._rows.append([])
         elif tag in ("th", "td"):
             self._rows[-1].append("")
+        elif tag == "code":
+            self.handle_data("`")
         elif tag == "div":
             self.lines.append("")
 
     def handle_endtag(self, tag: str) -> None:
+        if tag == "code":
+            self.handle_data("`")
         if tag == "table":
             rows, self._rows = [[cell.strip() for cell in row] for row in self._rows], []
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -3,9 +3,9 @@
 from parallel_magics.pool.modules import own_modules
 from parallel_magics.worker.environment.context import Recorder
 
-_recorder = Recorder()
+recorder = Recorder()
 
 
 def current_context() -> bytes:
     with own_modules.lock:  # which also keeps out the filter that it sets while it compiles a module
-        return _recorder.record(own_modules.versions())
+        return recorder.record(own_modules.versions())

@@ -3,7 +3,6 @@
 import abc
 import atexit
 import functools
-import itertools
 import math
 import time
 from collections import deque
@@ -21,6 +20,7 @@ from parallel_magics.pool.members import Member, Remains
 from parallel_magics.pool.reactor import Reactor
 from parallel_magics.pool.scheduler import Scheduler
 from parallel_magics.telemetry.lanes import Lane, Stage
+from parallel_magics.telemetry.numbers import new_number
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.messages import (
     Finish,
@@ -39,7 +39,6 @@ from parallel_magics.worker.messages import (
 _MOST_FALSE_STARTS = 3  # for each worker, in a row
 _JUST_NOW = 0.01
 
-_numbers = itertools.count()
 _engines: WeakValueDictionary[int, "Engine"] = WeakValueDictionary()
 
 
@@ -67,7 +66,7 @@ class Engine(abc.ABC):
     ) -> None:
         """Idle workers exit, unless the pool is `lasting`."""
         self.gpus, self.setup, self.quota, self._lasting = gpus, setup, quota, lasting
-        self.number = next(_numbers)
+        self.number = new_number()
         self.scheduler = Scheduler(quota)
         self.dead: deque[Member] = deque(maxlen=4)  # the last that an item or a stranger has killed
         self.workers: dict[int, Member] = {}

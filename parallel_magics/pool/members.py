@@ -1,18 +1,16 @@
 """A worker as its pool knows it, on this machine or another."""
 
 import abc
-import itertools
 from collections import deque
 from typing import Any, NamedTuple
 
 from parallel_magics.telemetry.lanes import Lane, Stage
+from parallel_magics.telemetry.numbers import new_number
 from parallel_magics.telemetry.page import Page
 from parallel_magics.telemetry.stacks import Frame
 from parallel_magics.transfer.spares import spares
 from parallel_magics.worker.messages import Gpu
 from parallel_magics.worker.spares import KeepOnly
-
-new_serial = itertools.count().__next__
 
 
 class Remains(NamedTuple):
@@ -33,7 +31,7 @@ class Member(abc.ABC):
     page: Page | None
 
     def __init__(self, index: int, gpu: Gpu | None) -> None:
-        self.index, self.serial, self.gpu = index, new_serial(), gpu
+        self.index, self.serial, self.gpu = index, new_number(), gpu
         self.host: str | None = None  # unless it is this machine
         self.pid: int | None = None  # until it says hello
         self.ready = False  # it can take chunks

@@ -127,18 +127,36 @@ class KernelView:
         system.processes.kill(pid)
         return []
 
-    def cancel(self, job: str) -> list[str]:
-        """A stuck kernel learns of it later. Its workers stop now."""
-        if not any(str(each["id"]) == job and each["state"] == "running" for each in self._state["jobs"]):
+    def cancel(self, row: str) -> list[str]:
+        """A stuck kernel learns of it later. Its workers stop now. A job that has just ended needs nothing."""
+        runs = next((each["runs"] for each in self._state["jobs"] if str(each["id"]) == row), None)
+        if runs is None:
             raise Gone
-        if not self._ask_kernel("cancel", int(job)):
+        if not self._ask_kernel("cancel", int(row)):
             for name in [each["id"] for each in self._state["workers"] if each["role"] == "pool"]:
                 with suppress(Gone):
                     pid, page = self._living(name)
                     for lane in page.lanes:
-                        if lane.job == int(job):
+                        if lane.job in runs:
                             lane.trim(0)
                             lane.cancel()
                     if page.active and page.active.cancelled:
                         system.processes.interrupt(pid)
         return []
+
+    def switch(self, position: str) -> list[str]:
+        if position not in ("on", "off"):
+            raise Gone
+        self._ask_kernel("switch", position == "on")
+        return []
+
+    def displays(self) -> list[dict[str, Any]]:
+        assert self._board is not None
+        return self._board.displays()
+
+
+def name_notebooks(snapshot: dict[str, Any], kernels: dict[int, str]) -> None:
+    """Say which of the other processes on each GPU belong to these kernels, given by pid with their notebooks."""
+    for other in (each for gpu in snapshot["gpus"] for each in gpu["others"] if each["name"]):
+        owners = (name for pid, name in kernels.items() if other["pid"] == pid or _descends(other["pid"], pid))
+        other["notebook"] = next(owners, None)

@@ -1,5 +1,6 @@
 """What Linux tells of the machine and its processes, with a cautious answer for every other system."""
 
+import functools
 import math
 import mmap
 import os
@@ -182,3 +183,19 @@ def thread_waits() -> int | None:
 
         return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
     return None
+
+
+def waits_for_time_or_data(pid: int, thread: int | None = None) -> bool:
+    """Whether a thread, by default the main one, sleeps or waits for a socket or a child. Only Linux can tell."""
+    with suppress(OSError), open(f"/proc/{pid}/task/{thread or pid}/wchan") as file:
+        place = file.read()
+        return any(word in place for word in ("nanosleep", "poll", "select", "wait_woken", "sk_wait", "do_wait"))
+    return False
+
+
+def usable_cpus() -> int:
+    """How many CPUs this process may use, by its affinity and its container's quota."""
+    return min(allowed_cpus(), _lasting_quota())
+
+
+_lasting_quota = functools.cache(cpu_quota)

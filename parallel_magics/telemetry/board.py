@@ -2,6 +2,7 @@
 
 state.json    the kernel's jobs and workers
 cells.jsonl   the cells' source, by which a stack names its lines
+display-ID    the latest version of an output that is replaced again and again
 kernel, 1, 2  each process's page
 control       a mailbox for the server's requests
 """
@@ -17,7 +18,7 @@ from parallel_magics import system
 from parallel_magics.telemetry.page import Page
 
 KERNEL = "kernel"  # its id among the workers
-FORMAT = 1  # the server may run another release than the kernel
+FORMAT = 2  # the server may run another release than the kernel
 
 
 def _prefix(connection_file: str) -> str:
@@ -53,9 +54,26 @@ class Board:
             (self.folder / name).unlink()
 
     def write_state(self, state: dict[str, Any]) -> None:
-        with open(self.folder / "state.new", "w", opener=system.files.open_private) as file:
-            file.write(json.dumps(state))
-        os.replace(file.name, self.folder / "state.json")
+        self._write("state.json", state)
+
+    def _write(self, name: str, content: dict[str, Any]) -> None:
+        """Replace a file at once, so that no reader sees half of it."""
+        with open(self.folder / "new", "w", opener=system.files.open_private) as file:
+            file.write(json.dumps(content))
+        os.replace(file.name, self.folder / name)
+
+    def write_display(self, key: str, display: dict[str, Any]) -> None:
+        self._write(f"display-{key}", display)
+
+    def remove_display(self, key: str) -> None:
+        (self.folder / f"display-{key}").unlink(missing_ok=True)
+
+    def displays(self) -> list[dict[str, Any]]:
+        found = []
+        for path in self.folder.glob("display-*"):
+            with suppress(OSError):  # it has been removed meanwhile
+                found.append(json.loads(path.read_bytes()))
+        return found
 
     def read_state(self) -> dict[str, Any]:
         """Empty if there is none of this format."""

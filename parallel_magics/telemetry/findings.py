@@ -7,7 +7,7 @@ import psutil
 from parallel_magics.telemetry.board import KERNEL
 from parallel_magics.telemetry.rows import Row
 from parallel_magics.telemetry.stalls import USUAL_TIMES
-from parallel_magics.telemetry.text import duration, size
+from parallel_magics.telemetry.text import duration, size, without_backticks
 from parallel_magics.telemetry.trends import Point, Trend
 
 STRAGGLER_SECONDS = 5.0
@@ -24,13 +24,15 @@ def _finding(kind: str, row: Row, text: str, about: object = "") -> Row:
 def _name(row: Row) -> str:
     if row["role"] == "kernel":
         return "The kernel"
+    if row["role"] in ("rank", "background"):
+        return f"Rank {row['index']}" if row["role"] == "rank" else "A background cell"
     return f"{'Loader worker' if row['role'] == 'loader' else 'Worker'} {row['index']}" + (
         f" on {row['host']}" if row["host"] else ""
     )
 
 
 def _item(row: Row) -> str:
-    return f"item {row['item_index']}" + (f" ({row['item']})" if row["item"] else "")
+    return f"item {row['item_index']}" + (f" ({without_backticks(row['item'])})" if row["item"] else "")
 
 
 def stalled(row: Row, seconds: float, place: str | None, usual: float) -> Row:
@@ -50,8 +52,9 @@ def stalled_calls(job: Row) -> list[Row]:
         _finding(
             "stalled",
             {"id": KERNEL},
-            f"The call for item {call['index']} ({call['item']}) has not returned in {duration(call['seconds'])}"
-            f"{', ' + call['place'] if call['place'] else ''}. {doubt}A timeout would give such calls up.",
+            f"The call for item {call['index']} ({without_backticks(call['item'])}) has not returned in "
+            f"{duration(call['seconds'])}{', ' + call['place'] if call['place'] else ''}. "
+            f"{doubt}A timeout would give such calls up.",
             f"{job['id']} {call['index']}",
         )
         for call in job["stalled_calls"][:1]
@@ -59,7 +62,7 @@ def stalled_calls(job: Row) -> list[Row]:
 
 
 def loader_stalled(loader: Row, row: Row, seconds: float, place: str | None) -> Row:
-    where = "".join(f", {part}" for part in (row["item"] and f"on {row['item']}", place) if part)
+    where = "".join(f", {part}" for part in (row["item"] and f"on {without_backticks(row['item'])}", place) if part)
     cure = (
         "Interrupt the cell, and look at that sample with num_workers=0."
         if loader["ours"]
@@ -135,7 +138,7 @@ class MemoryWatch:
 
 
 def _climbing(row: Row, trend: Trend, gpu: str | None, collecting: bool) -> list[Row]:
-    if not (climb := trend.climb()) or (row["role"] != "kernel" and climb.items < _LEAST_ITEMS):
+    if not (climb := trend.climb()) or (row["role"] in ("pool", "loader") and climb.items < _LEAST_ITEMS):
         return []
     cure = "Look for a list or cache that grows with each item."
     if gpu:

@@ -9,13 +9,14 @@ from typing import Any
 
 import psutil
 
+from parallel_magics import system
 from parallel_magics.telemetry import findings, text
 from parallel_magics.telemetry.board import KERNEL
 from parallel_magics.telemetry.findings import MemoryWatch
 from parallel_magics.telemetry.gauges import Gauge
 from parallel_magics.telemetry.gpu_memory import Attribution
 from parallel_magics.telemetry.page import Page
-from parallel_magics.telemetry.rows import Row, device_rows, job_row, remote_row, worker_row
+from parallel_magics.telemetry.rows import Row, device_rows, job_row, other_processes, remote_row, worker_row
 from parallel_magics.telemetry.stacks import Frame
 from parallel_magics.telemetry.stalls import StallDetector
 from parallel_magics.telemetry.text import TOP_LEVEL
@@ -28,7 +29,8 @@ Cells = Callable[[], Mapping[str, tuple[str, str]]]
 
 
 def empty_snapshot() -> dict[str, Any]:
-    return {"jobs": [], "workers": [], "gpus": [], "loaders": [], "findings": [], "history": []}
+    lists: dict[str, Any] = {key: [] for key in ("jobs", "workers", "gpus", "loaders", "findings", "history")}
+    return lists | {"memory": None, "notebook": None}
 
 
 class Observer:
@@ -50,20 +52,29 @@ class Observer:
         gauges = self._read_gauges(entries, pages, thorough)
         gpus, jobs = Attribution(), [job_row(job) for job in state["jobs"]]
         devices = [each | {"host": None} for each in device_rows(gpus)]
-        rows, found, loaders = [], [], [dict(each) for each in state.get("loaders", ())]
+        rows, found, loaders = [], list(state.get("told", ())), [dict(each) for each in state.get("loaders", ())]
+        job_of_run = {run: job["id"] for job in jobs for run in job["runs"]}
         for entry in entries:
             if remote := entry.get("remote"):
                 rows.append(row := remote_row(entry))
+                row["job"] = job_of_run.get(row["job"])
                 known = {each["uuid"] for each in devices}
                 devices += [each | {"host": row["host"]} for each in remote["devices"] if each["uuid"] not in known]
                 found += self._remote_stall(row, entry, jobs) if row["state"] == "stalled" else []
                 continue
             gauge, page = gauges.get(entry["id"]), pages.get(entry["id"])
             rows.append(row := worker_row(entry, page, gauge))
+            run, row["job"] = row["job"], job_of_run.get(row["job"])
             if gauge:
-                row["gpus"] = gpus.of(gauge.process.pid, page.figures() if page else {})
+                figures = page.figures() if page else {}
+                loading = figures.pop("loaders", [])
+                row["gpus"], row["loaders"] = gpus.of(gauge.process.pid, figures), loading * (row["state"] == "busy")
                 if row["role"] == "pool" and page:
-                    found += self._check_stall(row, entry, page, gauge, jobs)
+                    found += self._check_stall(row, run, entry, page, gauge, jobs)
+        for device, row in zip(gpus.devices, devices, strict=False):
+            is_hidden = any(each["source"] == "torch" for own in rows for each in own["gpus"])  # ours have other pids
+            others = other_processes(device, {own["pid"] for own in rows})
+            row["others"] = [each for each in others if each["name"] or not is_hidden]
         for loader in loaders:
             found[:0] = self._check_loader(loader, [row for row in rows if row["loader"] == loader["id"]], pages)
         running = any(job["state"] == "running" for job in jobs)
@@ -78,7 +89,7 @@ class Observer:
             waited = max((row["item_seconds"] or 0 for row in own), default=0)
             if stalled or any(row["id"] in held_up for row in own) or text.is_overdue(job["seconds_left"] or 0, waited):
                 job["seconds_left"] = None
-        self._extend_history(rows, loaders)
+        self._extend_history(jobs, rows, loaders)
         # The kernel's own observer has watched for longer.
         found += [each for each in state.get("findings", ()) if each["key"] not in {own["key"] for own in found}]
         history = state.get("history", [])
@@ -93,6 +104,8 @@ class Observer:
             "loaders": loaders,
             "findings": found,
             "history": history,
+            "memory": _memory(),
+            "notebook": state.get("notebook"),
         }
 
     def _read_gauges(self, entries: list[Row], pages: Mapping[str, Page], thorough: bool) -> dict[str, Gauge]:
@@ -115,12 +128,14 @@ class Observer:
         self._stall_stacks = {key: frames for key, frames in self._stall_stacks.items() if key in self._gauges}
         return self._gauges
 
-    def _check_stall(self, row: Row, entry: Row, page: Page, gauge: Gauge, jobs: list[Row]) -> list[Row]:
+    def _check_stall(
+        self, row: Row, run: int | None, entry: Row, page: Page, gauge: Gauge, jobs: list[Row]
+    ) -> list[Row]:
         seconds, usual = None, next((job["item_seconds"] for job in jobs if job["id"] == row["job"]), 0)
         if row["state"] == "paused":
             gauge.stall_detector.stalled_for(row["pid"], None, usual)  # its time starts anew
         elif row["state"] == "busy":
-            position = row["job"], row["item_index"], row["done"]
+            position = run, row["item_index"], row["done"]
             told = entry["stalled"] and (entry["stalled"]["job"], entry["stalled"]["item"]) == position[:2]
             seconds = time.perf_counter() - entry["stalled"]["since"] if told else None
             seconds = seconds or gauge.stall_detector.stalled_for(row["pid"], position, usual)
@@ -181,11 +196,12 @@ class Observer:
             for name, frame in zip(names, frames, strict=True)
         ]
 
-    def _extend_history(self, rows: list[Row], loaders: list[Row]) -> None:
+    def _extend_history(self, jobs: list[Row], rows: list[Row], loaders: list[Row]) -> None:
         now, (then, before) = time.time(), self._counts
         if now - then < 0.9 * INTERVAL:
             return
         counts = {row["id"]: row["done"] for row in rows if row["done"] is not None and row["role"] == "pool"}
+        counts |= {f"job {job['id']}": job["done"] - job["kept"] for job in jobs if job["pool"] is None}  # in threads
         done = sum(max(0, count - before.get(key, 0)) for key, count in counts.items())
         memory = [row["memory_bytes"] for row in rows if row["memory_bytes"] is not None]
         gpu = [each["memory_bytes"] for row in rows for each in row["gpus"] if each["memory_bytes"] is not None]
@@ -201,6 +217,14 @@ class Observer:
                 "gpu_memory_bytes": sum(gpu) if gpu else None,
             }
         )
+
+
+def _memory() -> Row:
+    """What is in use of the memory that the kernel may have: the machine's, or its container's if that is less."""
+    if room := system.memory.room():
+        return {"used_bytes": room[1] - room[0], "limit_bytes": room[1]}
+    machine = psutil.virtual_memory()
+    return {"used_bytes": machine.total - machine.available, "limit_bytes": machine.total}
 
 
 def _place(frame: Frame, cells: Mapping[str, tuple[str, str]]) -> str:

@@ -1,21 +1,45 @@
 """A snapshot's rows for a job, a process and a GPU."""
 
 import time
+from collections.abc import Container
+from contextlib import suppress
 from typing import Any
 
+import psutil
+
+from parallel_magics import system
 from parallel_magics.telemetry.gauges import Gauge
 from parallel_magics.telemetry.gpu_memory import Attribution
 from parallel_magics.telemetry.lanes import UNCLAIMED, Stage
+from parallel_magics.telemetry.nvml import Device
 from parallel_magics.telemetry.page import Page
+from parallel_magics.telemetry.text import cut
 
 Row = dict[str, Any]
+_MOST_OTHERS = 8
 
 
 def device_rows(gpus: Attribution) -> list[Row]:
     return [
         {"uuid": uuid, "index": number, "name": name, "used_bytes": used, "total_bytes": total, "utilization": load}
+        | {"others": []}
         for uuid, number, name, used, total, load, _ in gpus.devices
     ]
+
+
+def other_processes(device: Device, ours: Container[int | None]) -> list[Row]:
+    """The processes on a GPU that are not this kernel's, the largest first."""
+    found = [(memory, pid) for pid, memory in device.processes.items() if pid not in ours]
+    largest = sorted(found, key=lambda each: -(each[0] or 0))[:_MOST_OTHERS]
+    return [{"pid": pid, "name": _name_of(pid), "notebook": None, "memory_bytes": memory} for memory, pid in largest]
+
+
+def _name_of(pid: int) -> str | None:
+    """In a container the driver may give the host's pids, which stand for other processes here."""
+    with suppress(psutil.Error):
+        if not (system.machine.in_container() and system.machine.has_opened_cuda(pid) is False):
+            return cut(psutil.Process(pid).name())
+    return None
 
 
 def remote_row(entry: Row) -> Row:
@@ -28,16 +52,12 @@ def remote_row(entry: Row) -> Row:
 
 
 def job_row(entry: Row) -> Row:
-    job: Row = {
-        "in_flight": None,
-        "retries": 0,
-        "kept": 0,
-        "pause_seconds": None,
-        "stalled_calls": [],
-    } | entry  # an older kernel's lacks these
-    started, ended, before = job.pop("started"), job.pop("ended"), job.pop("before")
+    """A running job has its recent rate, and one that has ended its average."""
+    job = dict(entry)
+    started, ended, before, speed = job.pop("started"), job.pop("ended"), job.pop("before"), job.pop("speed")
     job["seconds"] = (ended or time.perf_counter()) - started
-    rate = job["items_per_s"] = (job["done"] - before) / job["seconds"] if job["done"] > before else None
+    average = (job["done"] - before) / job["seconds"] if job["done"] > before else None
+    rate = job["items_per_s"] = average if ended else speed
     left = None if job["total"] is None or ended else max(0, job["total"] - job["done"] - job["failed"])
     job["seconds_left"] = left / rate + (job["pause_seconds"] or 0) if rate and left is not None else None
     return job
@@ -45,7 +65,8 @@ def job_row(entry: Row) -> Row:
 
 def worker_row(entry: Row, page: Page | None, gauge: Gauge | None) -> Row:
     row = {key: entry.get(key) for key in ("id", "pid", "role", "index", "pool", "done", "ended", "loader", "host")}
-    row |= dict.fromkeys(("item", "item_index", "item_seconds", "job", "cpu_percent", "memory_bytes")) | {"gpus": []}
+    row |= dict.fromkeys(("item", "item_index", "item_seconds", "job", "cpu_percent", "memory_bytes"))
+    row |= {"gpus": [], "loaders": [], "waits": entry.get("waits", False)}
     is_kernel = entry["role"] == "kernel"
     if page and not is_kernel:
         row |= {"pid": row["pid"] or page.pid, "done": page.done}

@@ -3,14 +3,21 @@
 import time
 from contextlib import suppress
 
+from parallel_magics import system
+
 LEAST_SECONDS = 10.0
 USUAL_TIMES = 10
 _MOST_BEYOND = 20.0  # seconds after the usual time
 _NOISE_SECONDS, _NOISE_SHARE = 0.03, 0.01  # of CPU time: clock ticks, and our own courier
 
 
-def patience(usual: float) -> float:
-    """For how long it may be still, if an item usually takes so many seconds."""
+def patience(usual: float, may_be_meant: bool) -> float:
+    """For how long a process may be still, if an item usually takes so many seconds.
+
+    Until an item has finished, nothing says how long is normal for a wait that `may_be_meant`, such as for a server.
+    """
+    if may_be_meant and not usual:
+        return 3 * LEAST_SECONDS
     return max(LEAST_SECONDS, min(USUAL_TIMES * usual, usual + _MOST_BEYOND))
 
 
@@ -56,6 +63,6 @@ class StallDetector:
                 return None
             if abs(family - self._family) > noise:
                 self._own, self._family, self._since = own, family, now
-            elif now - self._since >= patience(usual):
+            elif now - self._since >= patience(usual, system.machine.waits_for_time_or_data(pid, thread)):
                 return now - self._since
         return None

@@ -14,9 +14,9 @@ def cut(text: str, length: int = ITEM_LENGTH) -> str:
 
 
 def _path(path: str) -> str:
-    """Its end says the most."""
-    text = repr(path)
-    return text if len(text) <= ITEM_LENGTH else f"{text[0]}…{text[2 - ITEM_LENGTH :]}"
+    """Shorten a path or a URL. Its end says the most, and a URL keeps its host too."""
+    text, start = repr(path), 30 if "://" in path[:12] else 1
+    return text if len(text) <= ITEM_LENGTH else f"{text[:start]}…{text[start + 1 - ITEM_LENGTH :]}"
 
 
 def glance(item: Any, depth: int = 2) -> str:
@@ -57,9 +57,14 @@ def size(count: float) -> str:
     return f"{count / 1e6:,.0f} MB" if count < 999.5e6 else f"{count / 1e9:,.1f} GB"
 
 
+def without_backticks(text: str) -> str:
+    """In our own sentences backticks enclose code, so the user's get a character that looks the same."""
+    return text.replace("`", "\N{MODIFIER LETTER GRAVE ACCENT}")
+
+
 def place(where: str, line: int, source: str) -> str:
     """For example "at `decode(raw)` in cell [4], line 3"."""
-    source = cut(source.strip())
+    source = without_backticks(cut(source.strip()))
     return f"at `{source}` in {where}, line {line}" if source else f"in {where}, line {line}"
 
 

@@ -40,6 +40,13 @@ def adopt(definition: object, token: Token) -> None:
     _definitions.setdefault(token, definition)
 
 
+def make_own() -> None:
+    """Treat all adopted definitions as if this process had made them, so that it can send them on to its workers."""
+    for key, (token, _) in list(_tokens.items()):
+        if token[0] != origin():
+            _tokens.pop(key, None)
+
+
 def find(token: Token) -> Any:
     return _definitions.get(token)
 

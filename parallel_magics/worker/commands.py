@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 from parallel_magics.telemetry.page import Page
 from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.segment import Segment
+from parallel_magics.worker.mail import Mail
+from parallel_magics.worker.reports import Courier
 from parallel_magics.worker.session import Session
 
 
@@ -14,6 +16,8 @@ class Services(NamedTuple):
 
     channel: Channel
     page: Page
+    courier: Courier
+    mail: Mail
     prepare: Callable[[Session], object]  # follow the kernel, and open the session's shared data
     close: Callable[[Session], None]
     rest: Callable[[], None]  # take off what the last job has put on libraries, or waits to

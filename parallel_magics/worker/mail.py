@@ -28,6 +28,12 @@ class Mail:
             self._is_brisk = time.perf_counter() < since + _AWAKE
         return self._waiting.popleft()
 
+    def arrived(self) -> list[Delivery]:
+        """Take the messages that have come, without waiting for any."""
+        while self._channel.link.peek():
+            self._waiting += self._channel.receive()
+        return [self._waiting.popleft() for _ in range(len(self._waiting))]
+
     def wait_for(self, kind: type[T]) -> T:
         while True:
             for position, (message, _) in enumerate(self._waiting):

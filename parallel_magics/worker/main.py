@@ -53,7 +53,8 @@ def serve(launch: Launch, link: int, lifeline: int, page: int) -> None:
     accesses.install(Patches())
     actions.install()
     channel = Channel.adopt(link)
-    worker, mail = _Worker(launch, channel, page, lifeline), Mail(channel)
+    mail = Mail(channel)
+    worker = _Worker(launch, channel, mail, page, lifeline)
     capture.install()
     debugger.install(mail, worker.send)
     signal.signal(signal.SIGINT, worker.on_interrupt)
@@ -70,8 +71,8 @@ def serve(launch: Launch, link: int, lifeline: int, page: int) -> None:
 class _Worker:
     """Handles the kernel's messages, and switches the process from one job's session to another's."""
 
-    def __init__(self, launch: Launch, channel: Channel, page: int, lifeline: int) -> None:
-        self._lifeline, self._posed = lifeline, False
+    def __init__(self, launch: Launch, channel: Channel, mail: Mail, page: int, lifeline: int) -> None:
+        self._mail, self._lifeline, self._posed = mail, lifeline, False
         self._made_own: set[str] = set()
         self._launch, self._channel, self._page = launch, channel, Page(page)
         self._courier = Courier(self._page)
@@ -89,7 +90,8 @@ class _Worker:
             self._chunk.interrupt(frame)
 
     def send(self, message: object) -> None:
-        """While an item runs, when the courier may be sending too."""
+        """Send a prompt of the debugger, after what the item has printed."""
+        self._courier.report(at_once=True)
         with self._courier.lock:
             self._channel.send(message)
 
@@ -108,7 +110,13 @@ class _Worker:
             self._initialize(message, segments)
         elif not isinstance(message, Leave):
             services = Services(
-                channel=self._channel, page=self._page, prepare=self._prepare, close=self._close, rest=self._rest
+                channel=self._channel,
+                page=self._page,
+                courier=self._courier,
+                mail=self._mail,
+                prepare=self._prepare,
+                close=self._close,
+                rest=self._rest,
             )
             message.run(services, segments)
         else:

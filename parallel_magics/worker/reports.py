@@ -5,11 +5,11 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from parallel_magics.errors import CannotSend, ParallelError, hide_our_frames, tell_of_fault
 from parallel_magics.telemetry.gpu_memory import own_figures
-from parallel_magics.telemetry.lanes import Stage
+from parallel_magics.telemetry.lanes import Lane, Stage
 from parallel_magics.telemetry.page import Page
 from parallel_magics.telemetry.text import glance
 from parallel_magics.transfer.channel import Channel
@@ -23,6 +23,8 @@ from parallel_magics.worker.session import Session, Work
 
 INTERVAL = 0.1
 _FIGURES_INTERVAL = 1.0
+
+describe_loaders: Callable[[], list[dict[str, Any]]] = list  # `loaders/` sets it, once it watches this worker
 
 
 def _cpu_seconds() -> float:
@@ -57,8 +59,8 @@ class Reporter:
         if index != self._page.described and 0 <= position < len(self.items):
             self._page.begin_item(index, glance(self.items[position]))
 
-    def interim(self) -> None:
-        if time.perf_counter() - self.since < INTERVAL or self.stuck:
+    def interim(self, at_once: bool) -> None:
+        if (time.perf_counter() - self.since < INTERVAL and not at_once) or self.stuck:
             return
         done = max(self._sent, min(self.work.done, self.work.ready))
         try:
@@ -188,17 +190,27 @@ def _strip(error: BaseException, try_packing: Callable[[object], object]) -> Non
             setattr(error, link, ParallelError(repr(linked)).with_traceback(linked.__traceback__))
 
 
+class Reporting(Protocol):
+    """What the courier reports on: a chunk, or a whole cell."""
+
+    lane: Lane
+
+    def describe(self, index: int) -> None: ...
+
+    def interim(self, at_once: bool) -> None: ...
+
+
 class Courier:
     """A thread that sends finished results and live output, and samples the stack, while a slow item runs."""
 
     def __init__(self, page: Page) -> None:
         self.lock = threading.Lock()
-        self._page = page
-        self._reporter: Reporter | None = None
+        self._page, self._has_figures = page, False
+        self._reporter: Reporting | None = None
         self._awake = threading.Event()
         page.stacks.answer_signals(threading.Thread(target=self._run, name="parallel-magics courier", daemon=True))
 
-    def attend(self, reporter: Reporter) -> None:
+    def attend(self, reporter: Reporting) -> None:
         self._reporter = reporter
         if not self._awake.is_set():
             self._awake.set()
@@ -214,18 +226,23 @@ class Courier:
             actions.courier_turns[0] += 1
             self._awake.clear()  # before the look, so that no `attend` is missed
             try:
-                self._report()
+                self.report()
                 if not self._reporter or time.perf_counter() >= due:
                     due = time.perf_counter() + _FIGURES_INTERVAL
-                    if figures := own_figures():
-                        self._page.write_figures(figures)
+                    self._write_figures()
             except Exception as error:
                 tell_of_fault("the thread by which a worker reports", error)
 
-    def _report(self) -> None:
+    def _write_figures(self) -> None:
+        figures = own_figures() | ({"loaders": loaders} if (loaders := describe_loaders()) else {})
+        if figures or self._has_figures:
+            self._page.write_figures(figures)
+        self._has_figures = bool(figures)
+
+    def report(self, at_once: bool = False) -> None:
         with self.lock:
             if self._reporter:
                 self._awake.set()
                 self._reporter.describe(running := self._reporter.lane.running)
                 self._page.stacks.take_sample(running)
-                self._reporter.interim()
+                self._reporter.interim(at_once)

@@ -435,3 +435,117 @@ def test_remote_workers_are_grouped_by_host_and_their_buttons_work(lab, tmp_path
         expect(outputs(lab)).to_contain_text("all done")
     finally:
         cluster.stop()
+
+
+# Each form finishes as many of its eight items as the test has allowed, by files, and so the test knows the true count.
+COUNTED = """
+import pandas as pd
+def item(n):
+    time.sleep(0.15)
+    wait_for(f"{FORM}-{n // 4}") if n >= 4 else None
+    return n
+def survey(): return [item(n) for n in range(8)]
+def simulate():
+    state = 0
+    for step in range(8):
+        state = item(step + 0 * state) + sum([time.sleep(0.03) or state + k for k in range(8)])
+"""
+FORMS = {
+    "loop": "%%parallel -n 2 --chunk 1\nfor n in range(8):\n    item(n)",
+    "steps": "%%parallel -n 2\nsimulate()",
+    "call": "%%parallel -n 2 --chunk 1\nsurvey()",
+    "apply": "%%parallel -n 2 --chunk 1\npd.Series(range(8)).apply(item)",
+    "io": "%%parallel --io 3\nfor n in range(8):\n    item(n)",
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_bar_the_row_and_the_status_bar_have_the_true_count_and_cancel_stops_the_cell(lab, form):
+    start(lab, f"{form}.ipynb", f"FORM = {form!r}\n%workers start -n 2{COUNTED}", FORMS[form])
+    lab.run(2)
+    row = lab.panel.locator(".pm-job[data-state=running]")
+    expect(row).to_have_count(1)
+    expect(row).to_contain_text("4 of 8")
+    expect(lab.page.locator(".pm-status")).to_have_text("4 of 8")
+    expect(outputs(lab).locator("progress")).to_have_count(1)
+    expect(outputs(lab)).to_contain_text("4 of 8 items")
+    screenshots(lab, form)
+    row.get_by_label(re.compile("Cancel Loop")).click()
+    expect(outputs(lab)).to_contain_text(re.compile("cancelled from the monitor|KeyboardInterrupt"))
+    expect(lab.panel.locator(".pm-job")).to_have_count(1)
+    expect(lab.panel.locator(".pm-job")).to_have_attribute("data-state", "cancelled")
+    expect(lab.panel.get_by_role("alert")).to_have_count(0)
+    release(lab, f"{form}-1")
+
+
+def screenshots(lab, name):
+    """With SCREENSHOTS set to a folder, save the page in both themes, for a person to look at."""
+    for theme in ("Dark", "Light") if (folder := os.environ.get("SCREENSHOTS")) else ():
+        lab.command("apputils:change-theme", theme=f"JupyterLab {theme}")
+        expect(lab.page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {theme}")
+        expect(lab.page.locator("#jupyterlab-splash")).to_have_count(0)
+        lab.page.screenshot(path=f"{folder}/{name}-{theme}.png")
+
+
+def test_the_sidebar_has_the_switch_and_the_report(lab):
+    cells = "pids = {time.sleep(0.05) or os.getpid() for _ in range(60)}\nprint(len(pids) > 1)", "%parallel report"
+    start(lab, "switch.ipynb", "%workers start -n 2\ntime.sleep(0.6)", *cells)
+    with lab.page.expect_response(re.compile("/switch/on")):
+        lab.panel.get_by_role("switch").click()
+    lab.run(2)
+    expect(outputs(lab)).to_contain_text("True")
+    lab.panel.get_by_text(re.compile("Slow cells")).click()
+    expect(lab.panel.locator(".pm-cell", has_text="pids")).to_contain_text(re.compile(r"\d\d% in workers"))
+    expect(lab.panel.locator(".pm-cell", has_text="%workers")).to_contain_text("It ran without %%parallel")
+    expect(lab.panel.get_by_role("switch")).to_be_checked()
+    expect(lab.panel.get_by_role("region", name="Memory")).to_contain_text(re.compile(r"B of [\d.]+ [MG]B"))
+    lab.run(3)
+    expect(outputs(lab)).to_contain_text("In workers")
+    screenshots(lab, "switch")
+
+
+BACKGROUND = """%%parallel -n 2 --chunk 1 --background
+for n in range(4):
+    wait_for(f"background-{n}")
+    print("item", n)
+"""
+
+
+def cell_output(lab, number):
+    return lab.page.locator(".jp-NotebookPanel:visible .jp-Cell").nth(number).locator(".jp-OutputArea")
+
+
+def test_a_background_cell_leaves_the_notebook_free_and_keeps_its_output_through_a_reload(new_lab):
+    lab = new_lab
+    start(lab, "background.ipynb", BACKGROUND, "print('quick')", "%parallel wait")
+    release(lab, "background-0")
+    lab.run(2)
+    expect(cell_output(lab, 2)).to_have_text("quick")
+    expect(cell_output(lab, 1)).to_contain_text(re.compile("item 0.*Runs in the background", re.S))
+    row = lab.panel.locator(".pm-job[data-state=running]")
+    expect(row).to_contain_text(re.compile(r"in the background.*1 of 4.*item 0", re.S))
+    screenshots(lab, "background")
+    address = lab.page.url
+    lab.page.goto("about:blank")  # the notebook was not saved with any output
+    release(lab, "background-1")
+    lab.page.goto(address)
+    expect(cell_output(lab, 1)).to_contain_text(re.compile("item 0.*item 1", re.S))
+    release(lab, "background-2")
+    release(lab, "background-3")
+    expect(cell_output(lab, 1)).to_contain_text(re.compile("item 0.*item 1.*item 2.*item 3.*Finished", re.S))
+    expect(lab.page.locator(".jp-toast-message")).to_contain_text(re.compile(r"cell \[\d+\] has finished"))
+
+
+def test_the_bar_and_the_inline_monitor_go_on_after_a_reload(new_lab):
+    lab = new_lab
+    start(lab, "reloaded.ipynb", "%monitor", waiting_loop("reloaded"))
+    lab.run(2)
+    expect(cell_output(lab, 2)).to_contain_text("0 of 3 items")
+    lab.page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
+    lab.page.reload()
+    expect(cell_output(lab, 2)).to_contain_text("0 of 3 items")
+    release(lab, "reloaded")
+    expect(cell_output(lab, 2)).to_contain_text("3 items in")
+    expect(cell_output(lab, 1)).to_contain_text("finished")
+    lab.page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
+    assert "widget-view" not in (lab.server.folder / "reloaded.ipynb").read_text()

@@ -8,7 +8,7 @@ from parallel_magics.jobs.reporting import progress, status
 
 SETUP = """
     import threading
-    from parallel_magics.jobs.reporting import status
+    from parallel_magics.jobs.reporting import rows, status
     def work(n): return 1 // (n not in bad) * n
     def held(n):
         while n == 5 and not os.path.exists("go"): time.sleep(0.01)
@@ -18,7 +18,7 @@ SETUP = """
         "As the sidebar's button does, from another thread."
         def press():
             while (row()["state"], row()["done"]) != ("running", done): time.sleep(0.01)
-            status.running[row()["id"]].cancel()
+            rows.running[row()["id"]].cancel()
         threading.Thread(target=press).start()
     bad, got = (), []
 """
@@ -105,7 +105,7 @@ def test_a_failure_in_the_kernels_side_and_a_break(notebook, lines):
 
 
 @pytest.mark.parametrize(
-    ("stop", "state"), [("status.running[row()['id']].cancel()", "cancelled"), ("%workers stop", "failed")]
+    ("stop", "state"), [("rows.running[row()['id']].cancel()", "cancelled"), ("%workers stop", "failed")]
 )
 @pytest.mark.parametrize("read_first", [False, True])
 def test_a_stream_that_is_stopped_between_cells(notebook, lines, stop, state, read_first):

@@ -125,3 +125,9 @@ def test_a_breakpoint_ends_by_quit_by_an_interrupt_or_for_want_of_a_user(kernel)
         "nobody to answer" in kernel.run("with pm.Pool(1) as pool: pool.map(work, [2])", raises="ParallelError").message
     )
     kernel.run("assert pm.map(work, [0, 1, 4], workers=2) == [0, 5, 20]")
+
+
+def test_a_print_before_a_breakpoint_shows_before_it(kernel):
+    kernel.run("def work(n):\n    print('before')\n    breakpoint()\n    print('between')\n    return n")
+    text = kernel.run("pm.map(work, [1], workers=1)", typed=["n", "p 'typed'", "c"]).stdout
+    assert text.index("before") < text.index("has stopped in") and text.index("between\n") < text.index("'typed'")

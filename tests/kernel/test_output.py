@@ -1,5 +1,6 @@
 """What a cell shows while its items run elsewhere."""
 
+import itertools
 import re
 
 
@@ -138,3 +139,12 @@ def test_a_loops_failure_is_told_while_earlier_iterations_finish(kernel):
 
 def test_input_points_to_serial(kernel):
     assert "--serial" in kernel.parallel("for i in range(2): input()", raises="ParallelError").message
+
+
+def test_prints_and_warnings_of_different_items_come_in_their_order(kernel):
+    kernel.run("import warnings\ndef work(n): print(n), warnings.warn(f'w{n}')")
+    streams = []
+    kernel.client.execute("pm.map(work, range(4), workers=2, progress=False)")
+    while (message := kernel.client.get_iopub_msg(timeout=120))["msg_type"] != "execute_result":
+        streams += [message["content"]["name"]] if message["msg_type"] == "stream" else []
+    assert [name for name, _ in itertools.groupby(streams)] == ["stdout", "stderr"] * 4

@@ -7,10 +7,11 @@ STATE = """
         callbacks = [each for some in shell.events.callbacks.values() for each in some]
         return {
             "finders": list(sys.meta_path),
-            "callbacks": [each for each in callbacks if "Publisher" not in repr(each)],  # the sidebar stays
+            "callbacks": callbacks,
             "transformers": list(shell.input_transformers_cleanup),
             "magics": {kind: set(table) for kind, table in shell.magics_manager.magics.items()},
             "methods": (shell.debugger, shell.InteractiveTB.structured_traceback, shell.display_pub.publish),
+            "cells": "run_ast_nodes" in vars(shell),
             "output": [type(file.write).__module__ for file in (sys.stdout, sys.stderr)],  # IPython renews these
             "open": (builtins.open, io.open, open),
             "backends": set(joblib.parallel.BACKENDS),
@@ -44,5 +45,25 @@ def test_unloading_undoes_every_patch_and_stops_the_workers(new_kernel):
         deadline = time.time() + 20
         while any(map(psutil.pid_exists, pids)):
             assert time.time() < deadline
+            time.sleep(0.05)
+    """)
+
+
+def test_reloading_adds_no_thread_or_callback_and_unloading_ends_the_threads(new_kernel):
+    new_kernel.run("""
+        import threading
+        def ours(): return sorted(each.name for each in threading.enumerate() if "parallel-magics" in each.name)
+        def callbacks(): return sum(map(len, get_ipython().events.callbacks.values()))
+        before = ours(), callbacks()
+    """)
+    for _ in range(3):
+        new_kernel.run("%reload_ext parallel_magics")
+    new_kernel.run("assert (ours(), callbacks()) == before and ours()\npm.map(abs, [1, 2], workers=2)")
+    new_kernel.run("%%parallel --background\ntime.sleep(600)")
+    new_kernel.run("""
+        %unload_ext parallel_magics
+        deadline = time.time() + 20
+        while ours():
+            assert time.time() < deadline, ours()
             time.sleep(0.05)
     """)

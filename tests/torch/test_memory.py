@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 SETUP = """
     import functools, numpy as np, pandas as pd, torch
     model = torch.nn.Sequential(torch.nn.Linear(250, 2000), torch.nn.Tanh(), torch.nn.Linear(2000, 1))
@@ -96,3 +98,16 @@ def test_it_lists_the_workers_own_state(kernel):
     kernel.run("pm.map(lambda n: time.sleep(0.1) or table().sum(), range(4), workers=1)")
     assert re.search(r"Worker 0, CPU: 8 MB\n  table\(\) +8 MB", kernel.run("%memory").stdout)
     assert "no options" in kernel.run("%memory -v", raises="UsageError").stderr
+
+
+@pytest.mark.parametrize(("name", "keep"), [("losses", "losses.append(loss)"), ("total", "total += loss")])
+def test_losses_that_keep_their_graphs_after_backward_are_found(kernel, name, keep):
+    kernel.run(f"""
+        import torch
+        model, losses, total = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(10))), [], 0
+        for _ in range(500):
+            (loss := model(torch.ones(1, 2)).sum()).backward()
+            {keep}
+    """)
+    report = kernel.run("%memory").stdout
+    assert re.search(rf"{name} +\d+ MB .*nodes of autograd's graphs\n +Keep .detach\(\) or .item\(\)", report), report

@@ -126,3 +126,43 @@ def test_hdf5_through_a_file_object(kernel):
             ours = pm.loader(DataLoader(Stored(h5py.File(file), 40), batch_size=4, num_workers=2))
             assert torch.cat(list(ours)).tolist() == list(range(40))
     """)
+
+
+def test_a_training_step_is_divided_into_its_parts(kernel):
+    kernel.run("""
+        import torch
+        class Slow(torch.autograd.Function):
+            forward = staticmethod(lambda context, x: time.sleep(0.02) or x * 1)
+            backward = staticmethod(lambda context, grad: time.sleep(0.08) or grad)
+        class Stepper(torch.optim.Optimizer):
+            def step(self): time.sleep(0.04)
+        weight = torch.ones(1, requires_grad=True)
+        optimizer = Stepper([weight], {})
+        for batch in (timed := torch.utils.data.DataLoader(range(10))):
+            Slow.apply(weight).backward()
+            optimizer.step()
+        [step] = [each["step"] for each in pm.snapshot()["loaders"] if each["name"] == "timed"]
+        assert sorted(step, key=step.get) == ["loading", "forward", "optimizer", "backward"], step
+    """)
+    assert "A step: loading" in kernel.run("%loaders").stdout
+
+
+def test_a_loader_whose_dataset_has_raised_has_no_verdict_and_running_ones_come_first(kernel):
+    kernel.run("""
+        import torch, types
+        class Broken(torch.utils.data.Dataset):
+            def __len__(self): return 9
+            def __getitem__(self, n): return 1 / (5 - n)
+        broken = torch.utils.data.DataLoader(Broken())
+    """)
+    kernel.run("list(broken)", raises="ZeroDivisionError")
+    kernel.run("""
+        def train():
+            data = types.SimpleNamespace(train=torch.utils.data.DataLoader(range(9)))
+            for batch in data.train:
+                if batch == 3: return pm.snapshot()["loaders"]
+        first, *others = train()
+        [failed] = [each for each in others if each["name"] == "broken"]
+        assert first["name"] == "data.train in train"
+        assert (failed["verdict"], failed["error"]) == (None, "ZeroDivisionError")
+    """)

@@ -169,7 +169,7 @@ def test_diagnose_finds_wrong_samples(kernel):
     text = kernel.run("""
         with open("rows", "wb") as file: file.write(bytes(range(64)))
         file = open("rows", "rb", buffering=0)
-        def read(i): return file.seek(i), time.sleep(0.005) or 0, file.read(1)
+        def read(i): return file.seek(i), time.sleep(0.005) or file.read(1)[:1].ljust(1)[0] + torch.rand(1) / 9
         report = pm.diagnose(DataLoader(Rows(read, 64), 4, num_workers=2), seconds=6)
         assert report.best.kind != "stock"
         report

@@ -74,7 +74,7 @@ class RemoteWorker(Member):
 
     def stalled_for(self, position: object, usual: float) -> float | None:
         seconds: float | None = self._figures["still"]
-        return seconds if seconds and seconds >= patience(usual) else None
+        return seconds if seconds and seconds >= patience(usual, may_be_meant=False) else None
 
     def remains(self, lane: int) -> Remains:
         return self.last[lane]

@@ -93,6 +93,10 @@ class CheckedRun(PoolRun):
         return super().unread + sum(each.report.done for held in list(self._unchecked.values()) for each in held)
 
     @property
+    def mean_seconds(self) -> float:
+        return max(0, self.effort.seconds - self.effort.bookkeeping) / max(1, self.effort.items)
+
+    @property
     def is_unproven(self) -> bool:
         return self.ledger.position == self._first and time.perf_counter() < self._started + _UNPROVEN_SECONDS
 
@@ -292,6 +296,15 @@ class CheckedRun(PoolRun):
 
     def _on_events(self, events: list[Event], worker: Member) -> None:
         self.output.add(self.traces.take(events, worker.host) if events else events)
+
+    def _show_output_so_far(self, index: int) -> None:
+        self.catch_up()
+        for events in (each.report.events for held in self._unchecked.values() for each in held):
+            self.output.add(
+                text := [each for each in events if each.item == index and each.kind in ("stdout", "stderr")]
+            )
+            events[:] = [each for each in events if not any(each is shown for shown in text)]
+        super()._show_output_so_far(index)
 
     def _on_report(self, arrival: Arrival) -> None:
         report, worker, before = arrival.report, arrival.worker, self.effort

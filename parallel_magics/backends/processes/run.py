@@ -1,5 +1,6 @@
 """Runs a job's items on a pool: it sends chunks, and enters what the workers report in the ledger."""
 
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -26,7 +27,7 @@ from parallel_magics.jobs.store.keeping import Finished, Keeping
 from parallel_magics.pool.accounts import Account, Answer, Arrival, Breakpoint, Loss, Stall
 from parallel_magics.pool.launcher import OUT_OF_MEMORY
 from parallel_magics.pool.members import Member
-from parallel_magics.telemetry.lanes import Stage
+from parallel_magics.telemetry.lanes import Lane, Stage
 from parallel_magics.telemetry.text import duration, glance
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.messages import TEMPORARIES, Change, Checks, Event, Findings, Permission
@@ -178,6 +179,8 @@ class PoolRun(Run):
         return self._aborted or next(of_the_pool, None)
 
     def abort(self, error: BaseException) -> None:
+        if not self._aborted and self.may_wait:
+            self._engine.survey(self._chart_running)
         super().abort(error)
         self._engine.abort(self.account)
 
@@ -206,12 +209,17 @@ class PoolRun(Run):
         worker, index = self._breakpoints.pop(0)
         if index < self.end and not (self.error and not self.delivery.ordered):  # else it is being stopped
             self.progress.make_way()
-            self.output.show_item(index)
             self._was_debugged = True
-            if debugging.attend(self._engine.contact(worker), self._describe(index)):
+            show = functools.partial(self._show_output_so_far, index)
+            if debugging.attend(self._engine.contact(worker), self._describe(index), show):
                 from bdb import BdbQuit
 
                 self.abort(BdbQuit())
+
+    def _show_output_so_far(self, index: int) -> None:
+        """Show what an item that is in the debugger has printed."""
+        self.catch_up()
+        self.output.show_item(index)
 
     def _describe(self, index: int) -> str:
         return describe_item(index, self.ledger.packet_of(index).item(index))
@@ -360,7 +368,7 @@ class PoolRun(Run):
                     first=items.start,
                     items=len(items),
                     text=text,
-                    failed=failed,
+                    outcome="failed" if failed else "finished",
                 )
             )
 
@@ -390,10 +398,16 @@ class PoolRun(Run):
         if hurried:
             self._answer_seconds = _HURRIED_SECONDS
         if self._supply.opened and engine.chunks_of(account):
+            if hurried and not self._aborted:
+                engine.survey(self._chart_running)
             if self.ledger.position < self.feed.taken:
                 engine.cancel(account)
             self._until(lambda: not engine.chunks_of(account))
         self.catch_up()
+
+    def _chart_running(self, worker: Member, lane: Lane | None) -> None:
+        if lane and worker.page and lane.job == self.account.id and lane.stage is Stage.RUNNING:
+            self.chart_stopped(worker.index, lane.running, worker.page.since)
 
     def _until(self, condition: Callable[[], object]) -> None:
         while not condition():

@@ -1,6 +1,7 @@
 """What a pool's workers are told of a job."""
 
 from parallel_magics.jobs.pools import PoolChoice
+from parallel_magics.jobs.reporting import output
 from parallel_magics.jobs.reporting.output import output_limit, shell
 from parallel_magics.options import Options
 from parallel_magics.pool.context import current_context
@@ -34,7 +35,7 @@ def make_spec(
         trees=spares.numbers(),
         tolerant=tolerant,
         eager=may_be_eager and (tolerant or options.timeout is not None),
-        holds_failures=options.errors == "raise" and shell() is not None,
+        holds_failures=options.errors == "raise" and (shell() is not None or output.is_relayed),
         checks_changes=checks_changes,
         permission=permission,
         checks=checks or Checks(),

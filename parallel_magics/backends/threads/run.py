@@ -100,7 +100,7 @@ class ThreadRun(Run):
         return sum(call.outcome is Outcome.PENDING for call in list(self._running.values()))
 
     def flights(self, stalled: bool) -> Iterator[Flight]:
-        least = stalls.patience(self._usual) if stalled else 0
+        least = stalls.patience(self._usual, may_be_meant=True) if stalled else 0
         for call in list(self._running.values()):
             if (seconds := time.perf_counter() - call.started) < least:
                 return
@@ -287,7 +287,8 @@ class ThreadRun(Run):
 
     def _chart(self, call: Call, items: int, *, failed: bool) -> None:
         text, ended = glance(call.packet.item(call.index)), max(call.started, call.ended or time.perf_counter())
-        self.ledger.timeline.add(Span(call.index % _LANES, call.started, ended, call.index, items, text, failed))
+        outcome = "failed" if failed else "finished"
+        self.ledger.timeline.add(Span(call.index % _LANES, call.started, ended, call.index, items, text, outcome))
 
     def _look_at(self, oldest: Call) -> None:
         """Give up the calls that have run past their timeout, and tell of those that have stalled."""
@@ -318,6 +319,8 @@ class ThreadRun(Run):
     def halt(self, hurried: bool) -> None:
         with Uninterrupted():
             self.catch_up()
+        for call in itertools.islice(list(self._running.values()), _LANES):
+            self.chart_stopped(call.index % _LANES, call.index, call.started)
 
     def close(self) -> None:
         self._crew.dismiss()

@@ -4,34 +4,30 @@ import html
 import sys
 from typing import Any
 
-from parallel_magics.jobs.reporting.output import is_terminal, shell
+from parallel_magics.jobs.reporting.displays import LiveDisplay, has_front_end
+from parallel_magics.jobs.reporting.output import is_terminal
 
 
 class Line:
-    """Where nobody watches, it shows nothing."""
+    """A progress bar, and then the closing line in its place. Where nobody watches, it shows nothing."""
 
     def __init__(self) -> None:
         self.is_shown = False
-        self._handle: Any = None
+        self._display: LiveDisplay | None = None
 
-    def show(self, text: str, bar: str | None, counts: dict[str, Any] | None = None) -> None:
+    def show(self, text: str, bar: str | None, **counts: Any) -> None:
         """Without the opening tag of a `bar` it is the last. The `counts` are for the status bar and the sidebar."""
         self.is_shown = True
-        if getattr(shell(), "kernel", None):
-            from IPython.display import display
-
+        if has_front_end():
             markup = f"{bar}</progress> " if bar else ""
             data = {"text/plain": text, "text/html": f"<div>{markup}<small>{html.escape(text)}</small></div>"}
-            metadata = {"parallel_magics": counts} if counts else {}
-            if self._handle:
-                self._handle.update(data, raw=True, metadata=metadata)
-            else:
-                self._handle = display(data, raw=True, metadata=metadata, display_id=True)
+            self._display = self._display or LiveDisplay()
+            self._display.show(data, **counts)
         elif is_terminal(sys.stderr):
             # The cursor goes back to the start of the line, so the next output overwrites a running bar.
             print(f"\033[K{text}", end="\n" if text and not bar else "\r", file=sys.stderr, flush=True)
 
     def make_way(self) -> None:
         """Other output is about to be written. On a terminal it would mix with the bar."""
-        if self.is_shown and not self._handle and is_terminal(sys.stderr):
+        if self.is_shown and not self._display and is_terminal(sys.stderr):
             print("\033[K", end="", file=sys.stderr, flush=True)

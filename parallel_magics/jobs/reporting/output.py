@@ -10,10 +10,14 @@ from contextlib import suppress
 from typing import Any
 
 from parallel_magics.worker.messages import LATER, Event
+from parallel_magics.worker.output import displays
 from parallel_magics.worker.output.capture import weight
 
 LIMIT = 2_000_000  # characters
+_MOST_FLUSHES = 500  # each takes a kernel about half a millisecond
 _STREAMS = ("stdout", "stderr")
+
+is_relayed = False  # this is a background cell's process, whose output the kernel shows
 
 Pending = defaultdict[int, deque[Event]]  # output that is not shown yet, by item
 
@@ -22,6 +26,11 @@ def shell() -> Any:
     """The running IPython shell, or None."""
     ipython = sys.modules.get("IPython")
     return ipython and ipython.get_ipython()
+
+
+def publisher_of_displays() -> Any:
+    """What has `publish` and `clear_output`, or None outside IPython."""
+    return displays if is_relayed else getattr(shell(), "display_pub", None)
 
 
 def is_terminal(stream: Any) -> bool:
@@ -40,7 +49,7 @@ class Output:
 
     def __init__(self, limit: float, pending: Pending | None = None) -> None:
         self.pending: Pending = defaultdict(deque) if pending is None else pending
-        self._room = limit
+        self._room, self._flushes = limit, 0
         self._warned: set[object] = set()
         self._live: list[Event] = []  # the text that the earliest running item has shown
 
@@ -79,6 +88,16 @@ class Output:
             del self.pending[item]
 
     def _show(self, event: Event) -> None:
+        """A kernel buffers stdout and stderr apart, so they are flushed around what goes to stderr."""
+        keeps_order = event.kind in ("stderr", "warning", "log") and self._flushes < _MOST_FLUSHES
+        if keeps_order:
+            self._flushes += 1
+            _flush(sys.stdout)
+        self._write(event)
+        if keeps_order:
+            _flush(sys.stderr)
+
+    def _write(self, event: Event) -> None:
         kind, content = event.kind, event.content
         if kind == "log":
             _log(*content)
@@ -106,6 +125,11 @@ class Output:
             warnings.showwarning(text, category, filename, lineno)
 
 
+def _flush(stream: Any) -> None:
+    if stream is not None:
+        stream.flush()
+
+
 def _skip(stream: Any, shown: str) -> None:
     """Have the stream drop what is written to it next, for as long as that repeats `shown`."""
     position, own = 0, vars(stream).get("write")
@@ -131,11 +155,11 @@ def _log(logger: str, fields: dict[str, Any]) -> None:
 
 
 def _display(kind: str, content: Any) -> None:
-    if ipython := shell():
+    if publisher := publisher_of_displays():
         sys.stdout.flush()
         if kind == "clear":
-            ipython.display_pub.clear_output(content)
+            publisher.clear_output(content)
         else:
-            ipython.display_pub.publish(content[0], content[1], **content[2])
+            publisher.publish(content[0], content[1], **content[2])
     elif kind == "display":
         print(content[0].get("text/plain", ""))

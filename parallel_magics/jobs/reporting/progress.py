@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from parallel_magics.jobs.ledger import Counts, Ledger
-from parallel_magics.jobs.reporting.line import Line
+from parallel_magics.jobs.reporting.rows import MonitorRow
+from parallel_magics.jobs.reporting.speed import Speed
 from parallel_magics.jobs.state import Life, State
 from parallel_magics.jobs.store.keeping import Keeping
 from parallel_magics.jobs.throttle import Throttle
@@ -13,6 +14,7 @@ from parallel_magics.telemetry.text import duration, is_overdue
 
 DELAY = 0.5
 _INTERVAL = 0.2
+WITH_INNER_JOBS = "in the kernel, with inner loops in workers"
 
 
 class ShownRun(Protocol):
@@ -41,8 +43,7 @@ class ShownRun(Protocol):
     def insists(self) -> bool: ...
 
 
-def _rate(count: int, seconds: float) -> str:
-    rate = count / seconds
+def _rate(rate: float) -> str:
     return f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.1f}/s" if rate >= 0.95 else f"1 per {duration(1 / rate)}"
 
 
@@ -55,18 +56,24 @@ def _no_counts() -> Counts:
 
 
 class Progress:
-    """Shows a run's counts in the cell: as a bar while it goes on, and as a closing line."""
+    """Shows a job's counts in the cell: as a bar while it goes on, and as a closing line.
 
-    def __init__(self, label: str, counts: Callable[[], Counts], enabled: bool, bars: list[Any]) -> None:
+    A job inside another loop shows neither. It keeps that loop's bar up to date, and hands it any remark.
+    """
+
+    def __init__(
+        self, label: str, counts: Callable[[], Counts], row: MonitorRow, speed: Speed, enabled: bool, bars: list[Any]
+    ) -> None:
         """`bars` are the user's own tqdm bars, which take the place of ours."""
         self._label, self._counts, self._enabled, self._bars = label, counts, enabled, bars
+        self._row, self._speed = row, speed
+        self._is_inner = row.inner_counts is not None
         self._before = counts().done - counts().kept  # these had run before a resume
         self._started = time.perf_counter()
         self._next = self._started + DELAY
         self._counted = 0
         self._moved = self._before, self._started  # the count, and since when it has stood
-        self.job: int | None = None  # by which the status bar and the sidebar know whose counts its messages bring
-        self._line = Line()
+        self._has_shown = False
         self._places: list[str] = []  # where earlier runs have finished items
         self._placed = counts().done  # how many were done when the latest run began
 
@@ -76,10 +83,13 @@ class Progress:
             self._places.append(where)
         self._placed = done
 
-    def update(self, run: ShownRun) -> None:
+    def update(self, run: ShownRun | None) -> None:
+        """Show the bar, if that is due. A loop that is plain Python has no `run`."""
         if self._bars:
             self._update_bars(self._counts())
-        elif self._enabled and (now := time.perf_counter()) >= self._next:
+        if self._is_inner:
+            self._row.show_progress()
+        elif self._enabled and not self._bars and (now := time.perf_counter()) >= self._next:
             self._next = now + _INTERVAL
             self._show_bar(self._counts(), now, run)
 
@@ -88,54 +98,56 @@ class Progress:
             bar.update(counts.done + counts.failed - self._counted)
         self._counted = counts.done + counts.failed
 
-    def _show_bar(self, counts: Counts, now: float, run: ShownRun) -> None:
-        done, ended, seconds = counts.done, counts.done + counts.failed, now - self._started
+    def _show_bar(self, counts: Counts, now: float, run: ShownRun | None) -> None:
+        done, ended, pause = counts.done, counts.done + counts.failed, run.throttle.pause if run else 0
         total = counts.total if counts.total and counts.total >= ended else None
         parts = [_of_total(done, total), *([f"{counts.failed:,} failed"] if counts.failed else ())]
         parts += [f"{counts.kept:,} kept"] if counts.kept else []
-        if (new := done - counts.kept - self._before) > 0:
-            parts.append(_rate(new, seconds))
+        if speed := self._speed.update(done - counts.kept, bool(pause)):
+            parts.append(_rate(speed))
         self._moved = self._moved if ended == self._moved[0] else (ended, now)
-        left = (total - ended) * seconds / new + run.throttle.pause if total and new > 0 else None
-        parts.append(
-            duration(seconds) if left is None or is_overdue(left, now - self._moved[1]) else f"{duration(left)} left"
-        )
-        parts += _waits(run)
-        self._show(
-            ", ".join(parts) + (run.hint or (run.keeping.hint if run.keeping else "")),
-            f'<progress value="{ended}" max="{total}">' if total else "<progress>",
-            done,
-            total,
-        )
+        left = (total - ended) / speed + pause if total and speed else None
+        is_unknown = left is None or is_overdue(left, now - self._moved[1])
+        parts.append(duration(now - self._started) if is_unknown else f"{duration(left or 0)} left")
+        text = ", ".join(parts + (_waits(run) if run else []))
+        if (inner := self._row.inner_counts) and now - self._moved[1] > DELAY:
+            text += f". Inner loop: {_of_total(inner.done, inner.total)}"
+        hint = (run.hint or (run.keeping.hint if run.keeping else "")) if run else ""
+        self._show(text + hint, f'<progress value="{ended}" max="{total}">' if total else "<progress>", done, total)
 
     @property
     def lasted(self) -> bool:
         return time.perf_counter() - self._started > DELAY
 
-    def close(self, life: Life, run: ShownRun, handed_back: str = "") -> None:
-        """`handed_back` says why the job has left items to the code around it."""
+    def close(self, life: Life, run: ShownRun | None, handed_back: str = "") -> None:
+        """Show the closing line. `handed_back` says why the job has left items to the code around it."""
         count, self._counts = self._counts, _no_counts  # it lets go of the job
         if self._bars:
             self._update_bars(count())
             for bar in self._bars:
                 bar.close()
-        if self._line.is_shown or (self._enabled and ((run.insists and run.remark) or run.kept_remark)):
-            counts = count()
-            places = [*self._places, run.where] if counts.done > self._placed or not self._places else self._places
+        remark = run.kept_remark + (run.remark if run.insists or self._has_shown else "") if run else ""
+        if self._is_inner:
+            self._row.inner_remark = remark or self._row.inner_remark
+            return
+        remark, self._row.inner_remark = remark or self._row.inner_remark, ""
+        if self._has_shown or (self._enabled and remark):
+            counts, here = count(), run.where if run else WITH_INNER_JOBS
+            places = [*self._places, here] if counts.done > self._placed or not self._places else self._places
             where = " and ".join(dict.fromkeys(places))
             line = closing_line(life, counts, self._before, time.perf_counter() - self._started, where)
-            if handed_back:
-                line += f" The kernel runs the rest: {handed_back}."
-            retries = f" {_retries(run)}." if run.ledger.retries else ""
-            self._show(f"{line}{retries}{run.kept_remark}{run.remark}", None, counts.done, counts.total)
+            line += f" The kernel runs the rest: {handed_back}." if handed_back else ""
+            line += f" {_retries(run)}." if run and run.ledger.retries else ""
+            line += f" It has run {times:,} times." if (times := self._row.times_run[self._label]) > 1 else ""
+            self._show(line + remark, None, counts.done, counts.total)
 
-    def _show(self, text: str, bar: str | None, done: int = 0, total: int | None = None) -> None:
-        self._line.show(
-            f"{self._label}: {text}", bar, {"job": self.job, "running": bool(bar), "done": done, "total": total}
-        )
+    def _show(self, text: str, bar: str | None, done: int, total: int | None) -> None:
+        self._has_shown, line = True, self._row.lines[self._label]
+        line.show(f"{self._label}: {text}", bar, job=self._row.id, running=bool(bar), done=done, total=total)
 
     def make_way(self) -> None:
-        self._line.make_way()
+        for line in list(self._row.lines.values()):
+            line.make_way()
 
 
 def _retries(run: ShownRun) -> str:
@@ -160,7 +172,7 @@ def closing_line(life: Life, counts: Counts, before: int, seconds: float, where:
     else:
         count = _of_total(done, total if failed else None) + (f", the last {done - before:,}" if before else "")
     ran = done + waiting - kept - before
-    how = f" {where} ({_rate(ran, seconds)})" if ran > 0 else "" if kept else f" {where}"
+    how = f" {where} ({_rate(ran / seconds)})" if ran > 0 else "" if kept else f" {where}"
     words = [f"{count} in {duration(seconds)}{how}."]
     if failed:
         words.append(f"{failed:,} failed.")

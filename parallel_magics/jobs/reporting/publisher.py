@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from parallel_magics import system
 from parallel_magics.errors import tell_of_fault
 from parallel_magics.jobs.failures import cell_name
-from parallel_magics.jobs.reporting import status
+from parallel_magics.jobs.reporting import displays, rows, status
 from parallel_magics.jobs.reporting.output import shell
 from parallel_magics.pool import pages
 from parallel_magics.pool.engine import engines
@@ -33,11 +33,12 @@ _THREAD = "the thread that keeps the sidebar up to date"
 
 
 class Posting(NamedTuple):
-    """What the loaders add to the status board."""
+    """What the loaders, or the processes of ranks and background cells, add to the status board."""
 
     loaders: list[dict[str, Any]]
     workers: list[dict[str, Any]]
     pages: dict[str, Page]
+    findings: tuple[dict[str, Any], ...] = ()
 
 
 class Publisher:
@@ -47,8 +48,13 @@ class Publisher:
         self.post_loaders: Callable[[], Posting] = lambda: Posting(
             loaders=[], workers=[], pages={}
         )  # the layer above sets it
+        self.post_dedicated = self.post_loaders
         self._posting = self.post_loaders()
+        self.describe_notebook: Callable[[], dict[str, Any] | None] = lambda: None  # so does the extension
+        self.turn_switch: Callable[[bool], object] = lambda _: None
         self._lock = threading.RLock()
+        self._thread: threading.Thread | None = None
+        self._displays: dict[str, int] = {}  # the version of each that is on the board
         self._tried = False
         self._page: Page | None = None
         self._observer: Observer | None = None
@@ -74,20 +80,34 @@ class Publisher:
         if not connection_file:
             return
         try:
-            board = Board.create(connection_file)
-            self._page, self._mailbox = board.open_page(KERNEL, create=True), board.create_mailbox()
+            board = pages.board or Board.create(connection_file)
+            if not (self._page and self._mailbox):
+                self._page, self._mailbox = board.open_page(KERNEL, create=True), board.create_mailbox()
         except OSError as error:
             print(f"The sidebar will show nothing of this kernel ({error}). %monitor still works.", file=sys.stderr)
             return
         pages.board = board
         self._page.activate(0)
-        thread = threading.Thread(
+        self._thread = thread = threading.Thread(
             target=self._run, args=[board, self._page, self._mailbox], name="parallel-magics board", daemon=True
         )
         self._page.stacks.answer_signals(thread)
         ipython.events.register("pre_run_cell", self._on_cell)
         ipython.events.register("post_run_cell", self._after_cell)
         self._publish(board)
+
+    def stop(self) -> None:
+        """End the thread and the callbacks, until the next `start`. The sidebar then sees no extension."""
+        thread, self._thread, self._tried = self._thread, None, False
+        if thread and self._mailbox and pages.board:
+            self._mailbox.wake()
+            thread.join()
+            for event, callback in (("pre_run_cell", self._on_cell), ("post_run_cell", self._after_cell)):
+                with suppress(ValueError):  # the user has removed it
+                    shell().events.unregister(event, callback)
+            with suppress(OSError):
+                pages.board.write_state({})
+            self._written, self._rung = None, False
 
     def _on_cell(self, info: Any) -> None:
         """The cell may take the GIL at once, and so its source goes out now."""
@@ -102,8 +122,11 @@ class Publisher:
         """The sidebar looks as soon as the kernel is idle."""
         if pages.board and self._page:
             self._page.activate(None)
-            if self._rung:
+            if self._rung or self._has_new_display():
                 self._guarded(functools.partial(self._publish, pages.board))
+
+    def _has_new_display(self) -> bool:
+        return any(self._displays.get(key) != each["facts"]["version"] for key, each in list(displays.latest.items()))
 
     def _add_cell(self, board: Board, file: str, name: str, source: str) -> None:
         self._cells[file] = name
@@ -123,12 +146,12 @@ class Publisher:
 
     def _run(self, board: Board, page: Page, mailbox: system.files.Mailbox) -> None:
         next_round = written = 0.0
-        while True:
-            active = self._rung or status.running or self._is_loading()
+        while self._thread is threading.current_thread():
+            active = self._rung or rows.running or self._is_loading()
             due = max(written + _QUICKEST, 0 if active else next_round)
             for request in mailbox.collect(max(0, due - time.perf_counter())).split():
                 try:
-                    self._serve(request, page)
+                    self._serve(request, board, page)
                 except Exception as error:
                     tell_of_fault("a request from the sidebar", error)
             if time.perf_counter() < written + _QUICKEST:
@@ -163,10 +186,13 @@ class Publisher:
     def _is_loading(self) -> bool:
         return any(loader["running"] for loader in self._posting.loaders)
 
-    def _serve(self, request: bytes, page: Page) -> None:
+    def _serve(self, request: bytes, board: Board, page: Page) -> None:
         match json.loads(request):
-            case ["cancel", int(number)] if job := status.running.get(number):
-                job.cancel()
+            case ["cancel", int(number)] if row := rows.running.get(number):
+                row.cancel()
+            case ["switch", bool(is_on)]:
+                self.turn_switch(is_on)
+                self._guarded(functools.partial(self._publish, board))
             case ["restart", int(serial)]:
                 for engine in engines():
                     engine.restart(serial)
@@ -176,12 +202,23 @@ class Publisher:
         for file, lines in ipython_.cells():
             if (name := cell_name(file)) and self._cells.get(file) != name:
                 self._add_cell(board, file, name, "".join(lines))
-        if (state := self._state() | self._seen) != self._written:
+        self._publish_displays(board)
+        if (state := self.state() | self._seen) != self._written:
             board.write_state(state)
             self._written = state
             self._shown_running = {job["id"] for job in state["jobs"] if job["state"] == "running"}
 
-    def _state(self) -> dict[str, Any]:
+    def _publish_displays(self, board: Board) -> None:
+        latest = dict(displays.latest)
+        for key in self._displays.keys() - latest.keys():
+            board.remove_display(key)
+        for key, display in latest.items():
+            if self._displays.get(key) != display["facts"]["version"]:
+                board.write_display(key, display)
+        self._displays = {key: display["facts"]["version"] for key, display in latest.items()}
+
+    def state(self) -> dict[str, Any]:
+        """What the board is to say of this process's jobs and workers."""
         workers = [
             worker.entry(engine.number)
             for engine in engines()
@@ -189,9 +226,11 @@ class Publisher:
             if not worker.ended or time.perf_counter() - worker.ended[0] < _DEAD_SECONDS
         ]
         jobs = status.entries()
-        self._posting = posting = self.post_loaders()
-        workers += posting.workers
-        return {"format": FORMAT, "pid": os.getpid(), "jobs": jobs, "workers": workers, "loaders": posting.loaders}
+        posting, dedicated = self.post_loaders(), self.post_dedicated()
+        self._posting = posting._replace(pages=posting.pages | dedicated.pages)
+        workers += [*posting.workers, *dedicated.workers]
+        parts = {"jobs": jobs, "workers": workers, "loaders": posting.loaders, "notebook": self.describe_notebook()}
+        return {"format": FORMAT, "pid": os.getpid(), "told": list(dedicated.findings), **parts}
 
     def _observe(self, thorough: bool) -> dict[str, Any]:
         from parallel_magics.telemetry.observer import Observer
@@ -200,11 +239,11 @@ class Publisher:
         self._page = self._page or pages.new_page(KERNEL)
         if thorough:
             self._page.write_figures(own_figures())
-        state = self._state()
+        state = self.state()
         workers = [worker for engine in engines() for worker in list(engine.workers.values())]
         known = {str(worker.serial): worker.page for worker in workers if worker.page}
         snapshot = self._observer.snapshot(state, known | self._posting.pages | {KERNEL: self._page}, thorough)
-        lasting = [each for each in snapshot["findings"] if each["kind"] not in ("stalled", "straggler")]
+        lasting = [each for each in snapshot["findings"] if each["kind"] not in ("stalled", "straggler", "ranks")]
         self._seen = {"findings": lasting, "history": snapshot["history"]}
         return snapshot
 

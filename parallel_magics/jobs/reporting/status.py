@@ -1,24 +1,23 @@
-"""The jobs that the monitor shows: those that run, and the last few that have ended."""
+"""Describes a job for the monitor."""
 
 import itertools
 import re
 import time
 import traceback
-from collections import deque
-from contextlib import suppress
 from typing import Any, Protocol
 
 from parallel_magics.errors import Failure, headline
 from parallel_magics.jobs.consumer import Consumer
 from parallel_magics.jobs.failures import cell_name, describe_stack, own_place
 from parallel_magics.jobs.ledger import Counts, Ledger
-from parallel_magics.jobs.run import Run
+from parallel_magics.jobs.reporting import rows
+from parallel_magics.jobs.reporting.speed import Speed
+from parallel_magics.jobs.run import Kind, Run
 from parallel_magics.jobs.state import Life
+from parallel_magics.telemetry.numbers import new_number
 from parallel_magics.telemetry.text import LINE_LENGTH, cut, glance
 from parallel_magics.transfer.origin import OUR_FOLDER
 
-_MOST_RUNNING = 20
-_MOST_ENDED = 5
 _MOST_FAILURES = 5
 _MOST_STALLED = 3
 _LONGEST_TRACEBACK = 20_000
@@ -36,22 +35,16 @@ class ShownJob(Protocol):
 
     def look_in(self) -> None: ...
 
-    def cancel(self) -> None: ...
+    def cancel_from_monitor(self) -> None: ...
 
 
-_new_id = itertools.count().__next__
-running: dict[int, ShownJob] = {}
-_statuses: dict[int, "Status"] = {}  # of those
+running: dict[int, ShownJob] = {}  # by the id of each job's run
 _hidden: set[int] = set()  # pools
-_ended: deque[dict[str, Any]] = deque(maxlen=_MOST_ENDED)
 
 
 def entries() -> list[dict[str, Any]]:
-    """The running jobs first, and of each kind the latest first. Any thread may ask."""
-    live = [(_statuses.get(key), job) for key, job in list(running.items())[:_MOST_RUNNING]]
-    found = {each["id"]: each for each in [*(status.entry(job) for status, job in live if status), *list(_ended)]}
-    shown = (each for each in found.values() if each["pool"] not in _hidden)
-    return sorted(shown, key=lambda job: (job["state"] != "running", -job["id"]))
+    """The monitor's table of jobs. Any thread may ask."""
+    return [each for each in rows.entries() if each["pool"] not in _hidden]
 
 
 def look_in() -> None:
@@ -61,17 +54,12 @@ def look_in() -> None:
 
 
 def hide_pool(number: int) -> None:
-    """Its jobs are our own."""
+    """Leave this pool's jobs out of the monitor, since they are our own."""
     _hidden.add(number)
 
 
-def _forget(entry: dict[str, Any]) -> None:
-    with suppress(ValueError):  # later jobs have pushed it out
-        _ended.remove(entry)
-
-
-def _traceback(error: BaseException) -> str:
-    """Without our frames, which it has while it is being raised."""
+def traceback_text(error: BaseException) -> str:
+    """Format an error with the cells' names, and without our frames, which it has while it is being raised."""
     entries = (each for each in traceback.format_exception(error) if not each.startswith(f'  File "{OUR_FOLDER}'))
     text = re.sub(r'File "(.+?)"', lambda found: cell_name(found[1]) or found[0], "".join(entries))
     half = _LONGEST_TRACEBACK // 2
@@ -79,39 +67,65 @@ def _traceback(error: BaseException) -> str:
 
 
 class Status:
-    """A job's row in the monitor. A resumed job has one row, under a new id, since workers know each run apart."""
+    """What the monitor shows of one job, from its start or a resume until it ends."""
 
-    def __init__(self) -> None:
-        self.id = _new_id()
-        self._last: dict[str, Any] | None = None  # as the row stood when the job last ended
+    is_job = True
+    row: rows.MonitorRow
+    _last: dict[str, Any] | None
 
-    def post(self, job: ShownJob) -> None:
-        if self._last:
-            _forget(self._last)
-            self.id, self._last = _new_id(), None
+    def __init__(self, job: ShownJob, earlier: "Status | None") -> None:
+        """A job that is resumed takes its `earlier` row off the monitor."""
+        if earlier and earlier.row.last is earlier._last:
+            rows.forget(earlier.row)
+        cell, kind = rows.of_cell(), job.consumer.kind
+        joins_cell = cell and (kind is Kind.LOOP or (kind is Kind.MAP and cell.activities))
+        self.row = cell if cell and joins_cell else rows.MonitorRow()
+        self.id, self.label = new_number(), ""
+        self._job: ShownJob | None = None  # while it is on the monitor
+        self._last = None
         self._pool: int | None = None
         self._failures: dict[object, dict[str, Any]] = {}
         self._rested: float | None = None  # since when a job that stays open has had no call
+        self._start_clock(job)
+
+    def _start_clock(self, job: ShownJob) -> None:
         self._started, self._before = time.perf_counter(), job.ledger.done - job.ledger.kept
-        _statuses[self.id], running[self.id] = self, job
+        self.speed = Speed(self._before)
+
+    def post(self, job: ShownJob) -> None:
+        """Put the job on the monitor."""
+        if self.id not in running:
+            self._job, self.label, running[self.id] = job, job.consumer.label, job
+            self.row.add(self)
 
     def start(self, job: ShownJob) -> None:
         """Its rate counts from here. A job that has waited in a pool's queue shows only now."""
+        self._start_clock(job)
         self.post(job)
-        self._pool = job.run.pool if job.run else None
 
-    def renew(self, job: ShownJob) -> None:
-        """Give the row a new id, for a run that follows another at once."""
-        old, self.id = self.id, _new_id()
-        _statuses[self.id], running[self.id] = self, job
-        del running[old], _statuses[old]
+    def renew(self) -> None:
+        """Take a new id, for a run that follows another at once."""
+        old, self.id = self.id, new_number()
+        running[self.id] = running.pop(old)
 
-    def withdraw(self, job: ShownJob) -> None:
-        if self.id in running:
-            self._last = self.entry(job)
-            if self._pool not in _hidden:
-                _ended.append(self._last)
-            del running[self.id], _statuses[self.id]
+    def withdraw(self) -> None:
+        """The job has ended. Letting go of it leaves it in no reference cycle."""
+        if running.pop(self.id, None):
+            is_shown = self.row.outermost is self
+            self._last = self.entry() if is_shown else None
+            self.row.remove(self, None if self._pool in _hidden else self._last)
+        self._job = None
+
+    def counts(self) -> Counts:
+        return job.counts() if (job := self._job) else Counts(done=0, failed=0, total=None)
+
+    def show_progress(self) -> None:
+        if (job := self._job) and (run := job.run):
+            run.progress.update(run)
+
+    def cancel(self) -> None:
+        if job := self._job:
+            job.cancel_from_monitor()
 
     def _failure(self, failure: Failure) -> dict[str, Any]:
         """It is worded once, since that reads the sources."""
@@ -120,19 +134,20 @@ class Status:
             words = {
                 "item": glance(failure.item),
                 "error": cut(headline(failure.error)),
-                "traceback": _traceback(failure.error),
+                "traceback": traceback_text(failure.error),
             }
             self._failures[key] = {"index": failure.index, **words}
         return self._failures[key]
 
-    def entry(self, job: ShownJob) -> dict[str, Any]:
-        life, counts, run = job.life, job.counts(), job.run
+    def entry(self) -> dict[str, Any]:
+        if not (job := self._job):  # it has ended just now
+            return self._last or rows.blank_entry(self.label, self._started)
+        life, counts, run, self.label = job.life, job.counts(), job.run, job.consumer.label
         self._pool = run.pool if run else self._pool
         resting = life.is_over or job.consumer.pending() == 0
         self._rested = (self._rested or time.perf_counter()) if resting else None
-        return {
-            "id": self.id,
-            "label": cut(job.consumer.label),
+        return rows.blank_entry(cut(job.consumer.label), self._started) | {
+            "runs": [self.id],
             "state": "finished" if resting and not life.is_over else life.word,
             "pool": self._pool,
             "done": counts.done,
@@ -154,7 +169,7 @@ class Status:
                 }
                 for each in itertools.islice(run.flights(stalled=True) if run else (), _MOST_STALLED)
             ],
-            "started": self._started,
+            "speed": self.speed.update(counts.done - counts.kept, bool(run and run.throttle.pause)),
             "ended": self._rested,
             "before": self._before + counts.kept,
         }

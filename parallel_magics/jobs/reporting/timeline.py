@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from parallel_magics.telemetry.text import cut
 
 _MOST_SPANS = 4000
-_COLOURS = {"finished": "#1976d2", "failed": "#d32f2f"}
+_COLOURS = {"finished": "#1976d2", "stopped": "#9e9e9e", "failed": "#d32f2f"}
 
 
 class Span(NamedTuple):
@@ -19,7 +19,7 @@ class Span(NamedTuple):
     first: int
     items: int
     text: str  # of the first item
-    failed: bool
+    outcome: str  # finished, stopped or failed
 
 
 def _as_text(text: str) -> str:
@@ -47,8 +47,11 @@ class Timeline:
         self._spans = spans[2 * len(pairs) :]
         for first, second in pairs:
             if first.worker == second.worker and second.ended - first.began <= longest:
-                items, failed = first.items + second.items, first.failed or second.failed
-                self._spans.append(first._replace(ended=second.ended, items=items, failed=failed))
+                items, outcome = (
+                    first.items + second.items,
+                    max(first.outcome, second.outcome, key=list(_COLOURS).index),
+                )
+                self._spans.append(first._replace(ended=second.ended, items=items, outcome=outcome))
             else:
                 self._spans += first, second
 
@@ -57,7 +60,7 @@ class Timeline:
 
         figure, rows = graph_objects.Figure(), sorted({span.worker for span in self._spans})
         for name, colour in _COLOURS.items():
-            spans = [span for span in self._spans if span.failed == (name == "failed")]
+            spans = [span for span in self._spans if span.outcome == name]
             if spans:
                 figure.add_bar(
                     name=name,

@@ -14,7 +14,7 @@ from typing import Any
 
 from parallel_magics.errors import hide_our_frames
 from parallel_magics.loaders.adapters import torch_
-from parallel_magics.loaders.leaves import Print, print_of
+from parallel_magics.loaders.leaves import Print, print_of, reseed
 from parallel_magics.loaders.plan import COLLATING, Cursor, Plan
 from parallel_magics.patches import Patches
 from parallel_magics.transfer.kinds import loaded
@@ -113,7 +113,7 @@ def after_batch_of(loader: Any) -> Callable[[Any], None]:
 
 
 def keys_to_check(made: Any) -> None:
-    """A print says its own key."""
+    """No keys are needed, since each sample's fingerprint includes its index."""
 
 
 def make_checker(made: Any, keys: None) -> None:
@@ -126,6 +126,8 @@ def _listed(prints: Any) -> list[Print]:
 
 
 def _print_item(loader: Any, key: Any) -> Print | None:
+    if key is not None:
+        reseed()
     sample = type(loader).do_item(loader, key)
     return None if sample is None else print_of(sample, key)
 

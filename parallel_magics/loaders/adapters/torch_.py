@@ -8,12 +8,12 @@ import random
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from parallel_magics.errors import hide_our_frames
-from parallel_magics.loaders.leaves import prints_of
+from parallel_magics.loaders.leaves import prints_of, prints_then_reseed, reseed
 from parallel_magics.loaders.plan import Plan, Queue, Seeds, Source
 from parallel_magics.patches import Patches
 from parallel_magics.transfer.kinds import loaded
@@ -87,10 +87,27 @@ def keys_to_check(made: Any) -> list[Any] | None:
     return sorted(set(keys)) if all(type(key) is int for key in keys) else keys
 
 
+class _SeedingKeys(list[Any]):
+    """A sampler that seeds the generators before the first batch of a loader with no workers."""
+
+    def __iter__(self) -> Iterator[Any]:
+        reseed()
+        yield from super().__iter__()
+
+
+def _start_then_reseed(users: Callable[[int], object] | None, worker: int) -> None:
+    if users:
+        users(worker)
+    reseed()
+
+
 def make_checker(made: Any, keys: list[Any] | None) -> None:
-    """Make a variant give prints in place of samples."""
-    sampler = made.sampler if keys is None else keys
+    """Make a variant give fingerprints in place of samples. With keys, each batch gets the same random numbers."""
+    sampler = made.sampler if keys is None else _SeedingKeys(keys)
     vars(made).update(batch_size=8, drop_last=False, in_order=True, collate_fn=prints_of, persistent_workers=False)
+    if keys is not None:
+        start = functools.partial(_start_then_reseed, made.worker_init_fn)
+        vars(made).update(collate_fn=prints_then_reseed, worker_init_fn=start)
     vars(made).update(sampler=sampler, batch_sampler=sys.modules["torch.utils.data"].BatchSampler(sampler, 8, False))
 
 

@@ -108,7 +108,7 @@ class Report:
         for kind, (workers, found) in self.differences.items():
             lines.append(f"{setting(kind, workers)}, {self._compared(kind, found)}")
         if self.has_random_parts and any(found for _, found in self.differences.values()):
-            lines.append("Parts of a sample that are random were left out of that comparison.")
+            lines.append("Parts of a sample that are random were left out of that comparison, and may be wrong.")
         if bad := self.not_finite:
             where = f"{brief(bad.key)}{' of the stream' * self.is_iterable}"
             lines.append(f"Sample {where} is the first that holds NaN or infinity, in sample{bad.not_finite}.")
@@ -122,6 +122,8 @@ class Report:
         basis = "those of one stock worker" if self.depends_on_process else "a run that has no workers"
         if found is None:
             return "samples cannot be compared, since every part of them is random."
+        if not found.any and self.has_random_parts:
+            return f"samples could be compared only in part. In {found.compared:,}, that part is as in {basis}."
         if not found.any:
             return f"{found.compared:,} samples agree with {basis}."
         counts = {"duplicated": found.duplicated, "missing": found.missing, "different": found.different}

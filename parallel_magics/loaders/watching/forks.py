@@ -9,7 +9,7 @@ from typing import Any
 from parallel_magics import system
 from parallel_magics.loaders.adapters import torch_
 from parallel_magics.pool import pages
-from parallel_magics.pool.members import new_serial
+from parallel_magics.telemetry.numbers import new_number
 from parallel_magics.telemetry.page import Page
 
 _starting = threading.local()
@@ -36,7 +36,7 @@ def _before_fork() -> None:
     _starting.page = None
     if (given := getattr(_starting, "given", None)) is not None:
         with suppress(OSError):
-            name = str(new_serial())
+            name = str(new_number())
             _starting.page = given[name] = pages.new_page(name)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from parallel_magics.jobs.pools import shape
+from parallel_magics import system
 from parallel_magics.telemetry.page import Page
 
 _RUNNING_SECONDS = 3.0  # since the last batch, or ten steps
@@ -24,6 +24,9 @@ class _Thread(threading.local):
     waited = 0.0
     depth = 0  # one loader may read another
     cell_began = 0.0
+    backward = optimizer = 0.0  # the seconds that it has spent in each
+    is_in_step = False  # in one of those
+    step_began: tuple[float, float] | None = None  # the time, and `backward` then
 
 
 thread = _Thread()
@@ -56,6 +59,10 @@ class Tally:
     _had: int = 0  # batches, when it was asked
     depth: int = 0  # fastai's iterator has torch's inside it
     ended: bool = False
+    error: str | None = None  # what its dataset has raised
+    backward: float = 0.0  # of the work between its batches
+    optimizer: float = 0.0
+    _steps_before: tuple[float, float] = (0.0, 0.0)  # its thread's, at the last batch
     cold: bool = False  # its workers' start is paid once, and says nothing of the loader
 
     def ask(self) -> None:
@@ -71,6 +78,9 @@ class Tally:
         if self.given:
             others = min(end - self.given, max(0, thread.waited - self._waited_in_all))
             self.worked, self.elsewhere = self.worked + end - self.given - others, self.elsewhere + others
+            self.backward += thread.backward - self._steps_before[0]
+            self.optimizer += thread.optimizer - self._steps_before[1]
+        self._steps_before = thread.backward, thread.optimizer
 
     def park(self) -> None:
         """The cell has ended. The time until the next is the user's, and not the model's."""
@@ -93,7 +103,7 @@ class Tally:
 
     @property
     def running(self) -> bool:
-        if self.ended or (self.iterator and self.iterator() is None):
+        if self.ended or self.error or (self.iterator and self.iterator() is None):
             return False
         patience = max(_RUNNING_SECONDS, 10 * self.worked / max(1, self.batches))
         return self.asked is not None or (self.given is not None and now() - self.given < patience)
@@ -133,7 +143,7 @@ class Meter:
     def shown(self) -> Tally | None:
         """A look at one batch, as by `show_batch`, does not replace an epoch's figures."""
         tally, earlier = self.current, self._earlier
-        if tally and earlier and tally.batches <= 1 and not tally.ended:
+        if tally and earlier and tally.batches <= 1 and not (tally.ended or tally.error):
             asked = tally.asked
             return tally if asked is not None and now() - asked > _RUNNING_SECONDS else earlier
         return tally
@@ -160,6 +170,8 @@ class Meter:
             verdict = _verdict(share := restarts.waited / (restarts.waited + restarts.worked), workers=0)
             advice = self._advice(tally, verdict, share)
             advice += " Each step starts the loader anew, as `next(iter(loader))` does. Make the iterator once."
+        if tally.error:
+            verdict, advice = None, f"It has no verdict, since its last epoch ended with {tally.error}."
         return {
             "id": str(self.id),
             "name": self.name,
@@ -177,6 +189,8 @@ class Meter:
             "ready": round(tally.ready / tally.batches) if tally.capacity and tally.batches else None,
             "capacity": tally.capacity,
             "verdict": verdict,
+            "error": tally.error,
+            "step": _shares_of_step(tally, waited) if share is not None and tally.backward else None,
             "advice": advice,
             "call": f"pm.loader({self.name.removesuffix('.train').removesuffix('.valid') if self.variable else '...'})",
             "blocker": None,
@@ -193,7 +207,7 @@ class Meter:
         if verdict == "balanced":
             other = " It waits longer for another loader." * (tally.elsewhere > max(tally.worked, tally.waited))
             return f"{opening} A faster loader would save no more than that.{other}"
-        cpus = shape(None, None, ())[0]
+        cpus = system.machine.usable_cpus()
         if tally.fetched < tally.waited / 2 and self.kind == "fastai":
             cure = "Most of that is `after_batch`, which runs in the kernel. Make it cheaper, or run it on a GPU."
         elif tally.ended and tally.workers and not tally.ours and tally.startup > tally.waited / 2:
@@ -208,6 +222,13 @@ class Meter:
                 f"Every CPU has a worker, so make samples cheaper. `pm.diagnose({name})` shows where their time goes."
             )
         return f"{opening} {cure}"
+
+
+def _shares_of_step(tally: Tally, waited: float) -> dict[str, float]:
+    """Where the time of a training step goes. All that is none of the others counts as the forward pass."""
+    forward = max(0, tally.worked - tally.backward - tally.optimizer)
+    parts = {"loading": waited, "forward": forward, "backward": tally.backward, "optimizer": tally.optimizer}
+    return {name: round(seconds / sum(parts.values()), 3) for name, seconds in parts.items()}
 
 
 def _verdict(wait_share: float, workers: int) -> str:

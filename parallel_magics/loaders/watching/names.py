@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -29,8 +29,11 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
 
 def name_of(loader: object) -> str | None:
     """The shortest way to it, such as `dls.train` or `loaders['test']`."""
-    variables = list(vars(sys.modules["__main__"]).items())
-    queue = deque((name, value, 0) for name, value in variables if not name.startswith("_"))
+    return _path_to(loader, vars(sys.modules["__main__"]))
+
+
+def _path_to(loader: object, variables: Mapping[str, Any]) -> str | None:
+    queue = deque((name, value, 0) for name, value in list(variables.items()) if not name.startswith("_"))
     for _ in range(len(queue) + _MOST_LOOKS):
         if not queue:
             break
@@ -53,6 +56,6 @@ def in_callers(loader: object) -> tuple[str | None, object]:
         if not is_library_file((code := frame.f_code).co_filename):
             site = site or (code.co_name, frame.f_lineno)
             own = frame.f_locals if frame.f_locals is not frame.f_globals else {}
-            name = next((f"{key} in {code.co_name}" for key, value in own.items() if value is loader), name)
+            name = f"{path} in {code.co_name}" if (path := _path_to(loader, own)) else name
         frame = frame.f_back
     return name, site

@@ -7,6 +7,7 @@ from parallel_magics.jobs.reporting.publisher import Posting, publisher
 from parallel_magics.loaders.adapters import torch_
 from parallel_magics.loaders.watching.meters import Meter, now
 from parallel_magics.loaders.watching.watch import watcher
+from parallel_magics.pool.context import recorder
 from parallel_magics.telemetry import stacks, stalls
 from parallel_magics.telemetry.page import Page
 
@@ -52,9 +53,10 @@ def _post() -> Posting:
             posting.pages[str(worker.process.serial)] = worker.page
     for meter in watcher.meters if watcher.on else ():
         watcher.safely(_describe, meter, posting)
-    posting.loaders.sort(key=lambda entry: int(entry["id"]))
+    posting.loaders.sort(key=lambda entry: (not entry["running"], int(entry["id"])))
     return posting
 
 
 def start() -> None:
-    publisher.post_loaders = _post
+    publisher.post_loaders, watcher.on_epoch = _post, publisher.ring
+    recorder.watches_loaders = lambda: watcher.on

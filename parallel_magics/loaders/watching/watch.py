@@ -1,6 +1,7 @@
 """Measures every loader in the kernel, through hooks on the libraries' iterators."""
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -9,9 +10,8 @@ from typing import Any, TypeVar
 
 from parallel_magics import system
 from parallel_magics.errors import ParallelWarning, headline, hide_our_frames, warn
-from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.loaders.adapters import adapter_of, fastai_, torch_
-from parallel_magics.loaders.watching import forks
+from parallel_magics.loaders.watching import forks, steps
 from parallel_magics.loaders.watching.meters import Meter, Tally, now, thread
 from parallel_magics.loaders.watching.names import in_callers, name_of
 from parallel_magics.patches import Patches
@@ -33,6 +33,8 @@ class Watcher:
         self._by_loader: dict[int, Meter] = {}
         self._patches = Patches()
         self._aside = threading.local()
+        self.on_epoch: Callable[[], object] = lambda: None
+        self._timed: set[str] = set()  # the libraries whose training steps are timed
 
     def start(self) -> None:
         self.on = True
@@ -93,8 +95,17 @@ class Watcher:
         tally = meter.begin(adapter.workers_of(loader), adapter.is_ours(loader))
         others = [each for each in self.meters if each is not meter and not _gives_way(each, meter)]
         self.meters = [meter, *others][:_MOST_METERS]
-        publisher.ring()
+        self._watch_steps()
+        self.on_epoch()
         return tally
+
+    def _watch_steps(self) -> None:
+        """Only once a loader runs, so that a notebook which trains without one is left alone."""
+        for module, watch in (("torch.optim", steps.watch_torch), ("fastai.optimizer", steps.watch_fastai)):
+            if module in sys.modules and module not in self._timed:
+                self._timed.add(module)
+                self._patches.on_undo(self._timed.discard, module)
+                watch(self._patches)
 
     def _forget(self, loader: int) -> None:
         if meter := self._by_loader.pop(loader, None):
@@ -219,6 +230,12 @@ def _count(tally: Tally, batch: object, ready: int) -> None:
     meter.batches += 1
 
 
+def _fault(error: BaseException) -> str | None:
+    """Name an error of the dataset's, and neither its end nor an interrupt."""
+    is_fault = isinstance(error, Exception) and not isinstance(error, StopIteration)
+    return type(error).__name__ if is_fault else None
+
+
 def _advancing(method: Any) -> Any:
     def advance(self: Any) -> Any:
         tally = self.__dict__.get(_TALLY) if watcher.on else None
@@ -231,11 +248,12 @@ def _advancing(method: Any) -> Any:
         try:
             batch = method(self)
             if tally:
+                tally.error = None  # the loop has caught it
                 watcher.safely(_count, tally, batch, ready)
             return batch
         except BaseException as error:
             if tally:
-                tally.ended = isinstance(error, StopIteration)
+                tally.ended, tally.error = isinstance(error, StopIteration), _fault(error)
                 tally.sizes.popleft() if tally.sizes else None
             hide_our_frames(error)
             raise
@@ -262,6 +280,9 @@ def _iterating(method: Any) -> Any:
                     batch = [next(batches)]
                 except StopIteration:
                     return
+                except Exception as error:
+                    tally.error = _fault(error)
+                    raise
                 finally:
                     tally.give()
                 yield batch.pop()  # so that this frame does not keep it

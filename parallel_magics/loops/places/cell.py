@@ -1,13 +1,15 @@
-"""A cell whose other repeated work is watched too, in its own statements and in the functions that they call."""
+"""Hooks the repeated work of a cell, in its own statements and in the functions that they call."""
 
 import ast
 import functools
 import sys
 import threading
-from contextlib import ExitStack
-from types import FunctionType
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType, FunctionType
 from typing import Any
 
+from parallel_magics.jobs.reporting import rows
 from parallel_magics.loops.analysis.usage import walk_scope
 from parallel_magics.loops.places import joblib_, numpy_
 from parallel_magics.loops.places.inside import LibraryPlaces
@@ -19,28 +21,36 @@ from parallel_magics.loops.planning.remainder import blocks
 from parallel_magics.loops.planning.templates import fill
 from parallel_magics.loops.runtime import foresight
 from parallel_magics.loops.runtime.cell import Cell
+from parallel_magics.options import LoopOptions
+from parallel_magics.telemetry.text import duration
 from parallel_magics.transfer.origin import is_users
 
 
-class SearchingCell(Cell):
-    """While it runs, the notebook's functions that it calls have hooks. Afterwards they are as they were."""
+class CellHooks:
+    """Finds the loops of one cell while it runs. Both `%%parallel` and `%parallel on` work through it."""
 
-    def _make_hooks(self) -> Search:
-        self._search = Search(self.options, follows_calls=True)
-        return self._search
+    def __init__(self, options: LoopOptions, namespace: dict[str, Any]) -> None:
+        self.search, self._namespace = Search(options, follows_calls=True), namespace
+        self._name = f"{self.search.name}_calls"
+        self._followed: list[list[ast.AST]] = []
+        self.cause: rows.Cause | None = None  # afterwards, if the cell was slow and stayed mostly in the kernel
+        self.seconds = 0.0
 
-    def _rewrite(self) -> None:
-        self._followed, self._has_calls = list[list[ast.AST]](), False
-        self._search.note_patches(awaits.compiled(self._tree, self.filename), self.namespace)
-        if foresight.is_free(self.options.job) and not (self._caller or self.sites):
-            self._tree.body = statements.with_loops(self._tree.body, self._is_users_function)
-        super()._rewrite()
-        self._tree.body = self._search.hooked(self._following(self._tree.body), self.filename)
+    def prepare(self, body: list[ast.stmt], filename: str, joins_calls: bool) -> list[ast.stmt]:
+        """Read the statements as the user wrote them. With `joins_calls`, calls in a row may become a loop."""
+        self.search.note_patches(awaits.compiled(ast.Module(body, []), filename), self._namespace)
+        if not (joins_calls and foresight.is_free(self.search.options.job)):
+            return body
+        return statements.with_loops(body, functools.partial(self._is_users_function, body))
 
-    def _is_users_function(self, name: str) -> bool:
-        function = self.namespace.get(name)
-        is_defined_here = any(getattr(each, "name", None) == name for each in self._tree.body)
+    def _is_users_function(self, body: list[ast.stmt], name: str) -> bool:
+        function = self._namespace.get(name)
+        is_defined_here = any(getattr(each, "name", None) == name for each in body)
         return is_defined_here or (type(function) is FunctionType and is_users(function))
+
+    def hooked(self, body: list[ast.stmt], filename: str) -> list[ast.stmt]:
+        """Return the statements with hooks. They can run only inside `running`."""
+        return self.search.hooked(self._following(body), filename)
 
     def _following(self, block: list[ast.stmt]) -> list[ast.stmt]:
         """A statement's calls are followed just before it runs, since those above it may define the functions."""
@@ -51,7 +61,6 @@ class SearchingCell(Cell):
             own = own if inner else [statement]
             calls = [node for node in walk_scope(*own) if isinstance(node, ast.Call) and not hasattr(node, "is_ours")]
             if any(not ast.unparse(call.func).startswith("_pm_") for call in calls):
-                self._has_calls = True
                 made += fill(f"{self._name}.follow({len(self._followed)})", statement)
                 self._followed.append(list(own))
             for each in inner:
@@ -60,25 +69,54 @@ class SearchingCell(Cell):
         return made
 
     def follow(self, number: int) -> None:
-        self._search.follow(self._followed[number], self.namespace, self.namespace)
+        """The rewritten code calls this, to hook the functions that the next statement may call."""
+        self.search.follow(self._followed[number], self._namespace, self._namespace)
+
+    @contextmanager
+    def running(self, options: LoopOptions, outside: FrameType) -> Iterator[None]:
+        """Inside this block the hooks are at work. The frames from `outside` up are not the cell's."""
+        search, sampler, namespace, row = self.search, None, self._namespace, rows.of_cell()
+        search.options, search.thread = options, -1 if options.job.serial else threading.get_ident()
+        with ExitStack() as undo:
+            namespace.update({self._name: self, search.name: search})
+            for name in self._name, search.name, PASS, statements.NUMBER, statements.VALUES:
+                undo.callback(namespace.pop, name, None)
+            undo.callback(search.close)
+            search.wake()
+            undo.callback((places := LibraryPlaces(search.new_place, namespace)).close)
+            places.when_imported("joblib", functools.partial(joblib_.watch, places))
+            if not options.job.keep:  # their numbers would move those of the places whose items are kept
+                places.when_imported("numpy", functools.partial(numpy_.watch, places))
+            if self._followed or search.places:
+                undo.callback((sampler := Sampler(search, namespace, outside)).stop)
+            if row:
+                row.is_parallel = True
+            yield
+        self.cause, self.seconds = (sampler.cause(), sampler.seconds) if sampler else (None, 0.0)
+        if row and self.cause and not row.causes:
+            row.causes.append(self.cause)
+
+
+class SearchingCell(Cell):
+    """A `%%parallel` cell whose other repeated work is found too, besides its own loops."""
+
+    def _make_hooks(self) -> Search:
+        self._cell_hooks = CellHooks(self.options, self.namespace)
+        return self._cell_hooks.search
+
+    def _rewrite(self) -> None:
+        tree, hooks = self._tree, self._cell_hooks
+        tree.body = hooks.prepare(tree.body, self.filename, joins_calls=not (self._caller or self.sites))
+        super()._rewrite()
+        tree.body = hooks.hooked(tree.body, self.filename)
 
     def _execute(self, body: list[ast.stmt]) -> Any:
         if self._is_plain:
             return super()._execute(body)
-        search, sampler = self._search, None
-        search.options, search.thread = self.options, -1 if self.options.job.serial else threading.get_ident()
-        with ExitStack() as undo:
-            for name in PASS, statements.NUMBER, statements.VALUES:
-                undo.callback(self.namespace.pop, name, None)
-            undo.callback(search.close)
-            search.wake()
-            undo.callback((places := LibraryPlaces(search.new_place, self.namespace)).close)
-            places.when_imported("joblib", functools.partial(joblib_.watch, places))
-            if not self.options.job.keep:  # their numbers would move those of the places whose items are kept
-                places.when_imported("numpy", functools.partial(numpy_.watch, places))
-            if self._has_calls or search.places:
-                undo.callback((sampler := Sampler(search, self.namespace)).stop)
+        with self._cell_hooks.running(self.options, sys._getframe()):
             value = super()._execute(body)
-        if sampler and not self.sites and self.options.job.progress and (line := sampler.verdict()):
-            print(line, file=sys.stderr)
+        if (cause := self._cell_hooks.cause) and not self.sites and self.options.job.progress:
+            share = f"{duration(cause.seconds)} of {duration(self._cell_hooks.seconds)}"
+            words = ". ".join(filter(None, (cause.why, cause.advice))).rstrip(".")
+            print(f"%%parallel: {share} went to {cause.where}, in the kernel: {words}.", file=sys.stderr)
         return value

@@ -17,22 +17,24 @@ from typing import Any, NamedTuple, Protocol
 from parallel_magics.backends.checks.lessons import Lessons
 from parallel_magics.backends.checks.reasons import DEAR_COPIES
 from parallel_magics.errors import CannotSend, SerialLoopWarning, UnsafeLoop, warn
-from parallel_magics.jobs import pools
+from parallel_magics.jobs import failures, pools
 from parallel_magics.jobs.input import sources
 from parallel_magics.jobs.job import Job
-from parallel_magics.jobs.run import Setback
+from parallel_magics.jobs.reporting import rows
+from parallel_magics.jobs.run import Kind, Setback
 from parallel_magics.loops.analysis.draws import may_draw
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.places import applies, datasets_, numpy_
 from parallel_magics.loops.places.filling import Filled
 from parallel_magics.loops.places.frames import FrameVariables
 from parallel_magics.loops.places.head_start import HeadStart
+from parallel_magics.loops.places.outer_loop import OuterLoop
 from parallel_magics.loops.places.trial import LEAST_ITEM, Costs, Trial, seconds_to_return
 from parallel_magics.loops.planning import found
 from parallel_magics.loops.planning.forms import Form, Shape
 from parallel_magics.loops.planning.sites import Site
 from parallel_magics.loops.runtime import foresight, split
-from parallel_magics.loops.runtime.consumer import LoopConsumer
+from parallel_magics.loops.runtime.consumer import LoopConsumer, label_of
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.loop import Hooks, Loop
 from parallel_magics.loops.runtime.memo import Memo
@@ -235,6 +237,8 @@ class Place(Inert):
             return Setback("there is only one worker")
         if self._modules is not None and not self._jobs:
             return Setback("its loop had ended before the workers had started and imported its libraries")
+        if name := found.carried_name(self.form):
+            return Setback(f"each iteration needs the `{name}` of the one before")
         return Setback(self.costs.shortfall)
 
     @property
@@ -267,10 +271,43 @@ class Place(Inert):
         function: Any = None,
         returning: Callable[[], float] = float,
     ) -> Iterator[_Stretch]:
-        """`returning` says how long workers would have taken to hand over the values of the latest stretch."""
-        trial, jobs, eager = Trial(self.costs), self.owner.jobs, self._is_eager(frame)
+        """Give one entry's items to the plain code or to workers, with the loop on its cell's row meanwhile.
+
+        `returning` says how long workers would have taken to hand over the values of the latest stretch.
+        """
+        trial, row = Trial(self.costs), rows.of_cell()
         total = None if iterable is self.passes else sources.length_of(iterable, iterator)
+        if not row or row.activities:  # only the outermost loop is shown
+            yield from self._divide(iterator, iterable, total, trial, frame, bounds, function, returning, None)
+            return
+        shown, has_ended = OuterLoop(row, self._label, iterator, total, trial, self.owner.options.job.progress), False
+        try:
+            yield from self._divide(iterator, iterable, total, trial, frame, bounds, function, returning, shown)
+            has_ended = True
+        finally:
+            shown.close(has_ended)
+
+    @functools.cached_property
+    def _label(self) -> str:
+        return label_of(self.filename, self.form.node.lineno)
+
+    def _divide(
+        self,
+        iterator: Iterator[Any],
+        iterable: Any,
+        total: int | None,
+        trial: Trial,
+        frame: FrameType,
+        bounds: Bounds,
+        function: Any,
+        returning: Callable[[], float],
+        shown: OuterLoop | None,
+    ) -> Iterator[_Stretch]:
+        """Time stretches of items in the kernel, until the rest are worth a job."""
+        jobs, eager = self.owner.jobs, self._is_eager(frame)
         for first in iterator:
+            if shown and shown.is_cancelled:
+                raise failures.cancelled(Kind.LOOP, failures.FROM_MONITOR, can_resume=False)
             left = None if total is None else max(1, total - trial.done)
             is_worth = eager or (trial.is_worth_a_job(left, first) and self.has_workers(trial, left))
             if is_worth and _are_long_enough(bounds, total):

@@ -1,5 +1,6 @@
 """Sees where a cell spends its time in the kernel, so that it can be said why that was not shared."""
 
+import contextvars
 import dis
 import inspect
 import sys
@@ -12,9 +13,10 @@ from typing import Any, NamedTuple
 
 from parallel_magics.errors import is_ours
 from parallel_magics.jobs.failures import cell_name
+from parallel_magics.jobs.reporting import rows
+from parallel_magics.jobs.reporting.rows import Cause
 from parallel_magics.loops.places.head_start import HeadStart
 from parallel_magics.loops.places.search import Search
-from parallel_magics.telemetry.text import duration
 
 _INTERVAL = 0.05
 _SLOW = 1.0
@@ -31,12 +33,14 @@ class _Line(NamedTuple):
 class Sampler:
     """A thread that looks at the cell's stack. It also wakes the places that rest, and attends to head starts."""
 
-    def __init__(self, search: Search, namespace: dict[str, Any]) -> None:
+    def __init__(self, search: Search, namespace: dict[str, Any], outside: FrameType) -> None:
         self._search, self._namespace, self._watched = search, namespace, threading.get_ident()
         self._stacks: defaultdict[tuple[_Line, ...], float] = defaultdict(float)  # each from the cell inwards
-        self._outside = sys._getframe(1)  # the frames from here up are not the cell's
+        self._outside = outside  # the frames from here up are not the cell's
         self._started, self._stop = time.perf_counter(), threading.Event()
-        self._thread = threading.Thread(target=self._run, name="parallel_magics sampler", daemon=True)
+        self._thread = threading.Thread(
+            target=contextvars.copy_context().run, args=[self._run], name="parallel-magics sampler", daemon=True
+        )
         self._thread.start()
 
     def _run(self) -> None:
@@ -44,11 +48,13 @@ class Sampler:
         while not self._stop.wait(_INTERVAL):
             now, stack = time.perf_counter(), self._stack(sys._current_frames().get(self._watched))
             if stack and not self._search.sharing:
-                outermost = next(filter(HeadStart.attend, list(self._search.head_starts)), None)
-                if not (outermost and outermost.has_job):
+                head_start = next(filter(HeadStart.attend, list(self._search.head_starts)), None)
+                if not (head_start and head_start.has_job):
                     self._stacks[stack] += now - last
             last = now
             self._search.on_tick()
+            if (row := rows.of_cell()) and (outermost := row.outermost) and not outermost.is_job:
+                outermost.show_progress()
             if now - self._started > wake_at:
                 wake_at = 1.5 * (now - self._started)
                 self._search.wake()
@@ -68,26 +74,28 @@ class Sampler:
     def stop(self) -> None:
         self._stop.set()
         self._thread.join()
+        self.seconds = time.perf_counter() - self._started
         del self._outside
 
     def _seconds(self, is_wanted: Callable[[_Line], bool]) -> float:
         return sum(seconds for stack, seconds in self._stacks.items() if any(map(is_wanted, stack)))
 
-    def verdict(self) -> str | None:
-        """One line, if the cell was slow and most of that was in the kernel."""
-        whole, plain = time.perf_counter() - self._started, sum(self._stacks.values())
-        if plain < max(_SLOW, whole / 2):
+    def cause(self) -> Cause | None:
+        """The line that has taken the time, if the cell was slow and most of that was in the kernel."""
+        plain = sum(self._stacks.values())
+        if plain < max(_SLOW, self.seconds / 2):
             return None
         stack = max(self._stacks, key=self._stacks.__getitem__)
         spent = {line: self._seconds(lambda each: each.code is line.code) for line in stack}  # noqa: B023
         slow = [line for line in stack if spent[line] > plain / 2] or [stack[0]]
         for line in slow:
+            advice = ""
             if line.code.co_flags & inspect.CO_GENERATOR and _is_in_loop(line):
-                why = "a generator makes each item only when it is asked for. Make a list instead"
+                why, advice = "a generator makes each item only when it is asked for", "Make a list instead."
             elif found := self._loop_at(line, plain):
-                return _words(*found, whole)
+                return found
             elif line.callee and line is not stack[-1]:
-                why = f"{line.callee} makes the calls. If they do not need each other, write a `for` loop"
+                why, advice = f"{line.callee} makes the calls", "If they do not need each other, write a `for` loop."
             elif line is not slow[-1]:
                 continue
             elif line.callee:
@@ -96,17 +104,17 @@ class Sampler:
                 why = "its loop cannot leave its function, as with `else` or `eval`"
             else:
                 why = "it has no loop that takes most of that time"
-            return _words(line, spent[line], why, whole)
+            return Cause(spent[line], _where(line), why, advice)
         return None
 
-    def _loop_at(self, line: _Line, plain: float) -> tuple[_Line, float, str] | None:
+    def _loop_at(self, line: _Line, plain: float) -> Cause | None:
         """The outermost place around that line which has taken most of the time."""
         for place in self._search.places:
             lines = range(place.form.node.lineno, place.form.node.end_lineno + 1)
             if place.filename == line.code.co_filename and line.number in lines and (place.why or place.costs.tried):
                 seconds = self._seconds(lambda each: each.code is line.code and each.number in lines)  # noqa: B023
                 if seconds > plain / 2 and (place.why or place.costs.most_items > 1):
-                    return line._replace(number=lines[0]), seconds, ". ".join(place.reason[:2]).strip(". ")
+                    return Cause(seconds, _where(line._replace(number=lines[0])), *place.reason[:2])
         return None
 
 
@@ -116,8 +124,7 @@ def _is_in_loop(line: _Line) -> bool:
     return any(jump.argval <= at <= jump.offset for jump in steps if "BACKWARD" in jump.opname for at in offsets)
 
 
-def _words(line: _Line, seconds: float, why: str, whole: float) -> str:
+def _where(line: _Line) -> str:
     cell, name = cell_name(line.code.co_filename), line.code.co_qualname.partition(".<")[0]
     where = f"line {line.number}"
-    where = where if name.startswith("<") else f"`{name}` ({f'{cell}, ' if cell else ''}{where})"
-    return f"%%parallel: {duration(seconds)} of {duration(whole)} went to {where}, in the kernel: {why}."
+    return where if name.startswith("<") else f"`{name}` ({f'{cell}, ' if cell else ''}{where})"

@@ -113,7 +113,8 @@ class Trial:
             self._costs.spent += seconds
 
     def next_stretch(self, left: int | None) -> int:
-        longest = max(16, left // 4) if left else _LONGEST_STRETCH
+        is_nearly_over = left and self.done > 64 and left * self._costs.latest < _LEAST_SAMPLE
+        longest = max(16, left // 4) if left and not is_nearly_over else _LONGEST_STRETCH
         timely = max(0.005, 0 if self.is_waiting else self.seconds / 4) / self._costs.latest if self.done else math.inf
         return max(1, int(min(4 * self._stretch, longest, timely)))
 

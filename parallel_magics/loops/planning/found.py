@@ -103,3 +103,10 @@ def _is_used_at_once(node: ast.AST, around: list[ast.AST]) -> bool:
 
     made = (each for each in around if isinstance(each, ast.Call) and not keeps(callee(each)))
     return any(node in (*call.args, *(keyword.value for keyword in call.keywords)) for call in made)
+
+
+def carried_name(form: Form) -> str | None:
+    """A variable that each iteration of a loop assigns from its own earlier value, as in `x = step(x)`."""
+    body = form.node.body if isinstance(form.node, ast.For | ast.While) else []
+    own = (usage(each).reads & usage(each).sure for each in body if isinstance(each, ast.Assign))
+    return min(set[str]().union(*own) & usage(*body).reads, default=None)

@@ -48,6 +48,12 @@ def has_like(stopped: Site, sites: list[Site]) -> bool:
     return any(_is_like(site, stopped) for site in sites)
 
 
+def has_same(stopped: Site, sites: list[Site]) -> bool:
+    """Whether one of these loops reads the same as the stopped one, and also fills the same, if either fills any."""
+    filled = outputs(stopped)
+    return any(_is_like(site, stopped) and (filled & outputs(site) or filled == outputs(site)) for site in sites)
+
+
 def counterpart(earlier: list[Site], number: int, mended: list[Site]) -> int:
     """Which of the mended cell's loops is the earlier cell's loop `number`: it reads the same, and makes the same.
 

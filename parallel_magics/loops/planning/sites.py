@@ -65,9 +65,8 @@ def check(site: Site, variables: Container[str], options: LoopOptions) -> None:
         comprehensions.check_late_binding(site.comprehension)
     if not has_plain_targets(loop):
         raise UnsafeLoop(f"The target `{ast.unparse(loop.target)}` on line {loop.lineno} is not made of names.")
-    for node in (node for statement in loop.body for node in ast.walk(statement)):
-        if fault := _fault(node, variables):
-            raise UnsafeLoop(f"Line {node.lineno} {fault}. Move it out of the loop.")  # type: ignore[attr-defined]
+    if fault := fault_in(loop.body, variables):
+        raise UnsafeLoop(f"{fault}. Move it out of the loop.")
 
 
 def has_plain_targets(loop: ast.For) -> bool:
@@ -76,7 +75,13 @@ def has_plain_targets(loop: ast.For) -> bool:
 
 def needs_top_level(loop: ast.For, variables: Container[str]) -> bool:
     """Whether the body would mean something else inside a function."""
-    return any(_fault(node, variables) for statement in loop.body for node in ast.walk(statement))
+    return fault_in(loop.body, variables) is not None
+
+
+def fault_in(statements: list[ast.stmt], variables: Container[str]) -> str | None:
+    """Say which line of these statements only the kernel can run, and why, if any."""
+    faults = ((node, _fault(node, variables)) for statement in statements for node in ast.walk(statement))
+    return next((f"Line {node.lineno} {fault}" for node, fault in faults if fault), None)  # type: ignore[attr-defined]
 
 
 def _fault(node: ast.AST, variables: Container[str]) -> str | None:

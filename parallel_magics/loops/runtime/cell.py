@@ -5,11 +5,10 @@ import ast
 import dataclasses
 import itertools
 import sys
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from parallel_magics.errors import ParallelError, hide_our_frames
+from parallel_magics.errors import hide_our_frames
 from parallel_magics.jobs import failures, latest
 from parallel_magics.jobs.input.sources import without_bar
 from parallel_magics.jobs.job import Job
@@ -21,42 +20,13 @@ from parallel_magics.loops.runtime import threads
 from parallel_magics.loops.runtime.consumer import LoopConsumer
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.loop import Hooks, Loop
+from parallel_magics.loops.runtime.stopped import Handover, consumer_of, handover_of, stopped_loops
 from parallel_magics.loops.runtime.unbegun import note_unbegun
 from parallel_magics.loops.runtime.variables import Variables
 from parallel_magics.options import LoopOptions
 from parallel_magics.pool import interrupts
 
 _serial = itertools.count()
-
-
-class _LastLoop:
-    """Finds the loop that `--resume` goes on with, whatever maps have run since. One that has finished may go."""
-
-    def __init__(self) -> None:
-        self.find: Callable[[], Job | None] = lambda: None
-        self._stopped: Job | None = None  # in an earlier cell, and no cell since has touched what it fills
-
-    def begin_cell(self, sites: list[Site], assigned: set[str]) -> None:
-        job = last if (last := self.find()) and not last.is_spent else self._stopped
-        is_over = not job or job.is_spent or mending.has_like(_site_of(job), sites)
-        self._stopped = None if is_over or (job and assigned & mending.outputs(_site_of(job))) else job
-        self.note(None)
-
-    def for_resume(self, sites: list[Site]) -> Job | None:
-        last, stopped = self.find(), self._stopped
-        is_meant = stopped and not stopped.is_spent and mending.has_like(_site_of(stopped), sites)
-        return stopped if is_meant and not (last and mending.has_like(_site_of(last), sites)) else last
-
-    def note(self, job: Job | None) -> None:
-        self.find = weakref.ref(job) if job and job.is_spent else lambda: job
-
-
-def _site_of(job: Job) -> Site:
-    assert isinstance(job.consumer, LoopConsumer)
-    return job.consumer.loop.site
-
-
-_last_loop = _LastLoop()
 
 
 def _call(runner: str, method: str, *arguments: ast.expr) -> ast.Call:
@@ -115,6 +85,7 @@ class Cell(abc.ABC):
         self._hooks = self._make_hooks()
         self._tree, self._calls = tree, list[ast.Call]()
         self._bars: list[Any] = []
+        self.on_iteration: Callable[[], object] = lambda: None  # a background cell saves its progress then
         self._job: Job | None = None  # of the loop that it has come to
         self._raised: BaseException | None = None  # by that
         if not self._is_plain:
@@ -137,7 +108,7 @@ class Cell(abc.ABC):
             return self._take_over()
         before = latest.last_job()
         filled = (mending.outputs(site) for site in self.sites)
-        _last_loop.begin_cell(self.sites, usage(*self._tree.body).binds.union(*filled))
+        stopped_loops.begin_cell(self.sites, usage(*self._tree.body).binds.union(*filled))
         try:
             if self._is_plain:
                 interrupts.stop_waiting()
@@ -149,13 +120,20 @@ class Cell(abc.ABC):
 
     def _take_over(self) -> Any:
         """Go on with the last loop, in this cell's text."""
-        if (job := _last_loop.for_resume(self.sites)) is None:
-            raise ParallelError(
-                "--resume has no stopped loop to go on with. Leave it out to run the cell from its top."
-            )
-        job.check_resumable()
-        consumer = job.consumer
-        assert isinstance(consumer, LoopConsumer) and isinstance(consumer.cell, Cell)
+        job, number = self.find_stopped()
+        consumer = consumer_of(job)
+        loop = consumer.loop
+        loop.site, loop.filename, loop.name = self.sites[number], self.filename, self._name_of(number)
+        loop.options, loop.hooks, loop.learnt = self.options, self._hooks, {}
+        consumer.cell, consumer.stopped_cell = self, True
+        consumer.note_text()
+        return job.go_on(self.options.job)
+
+    def find_stopped(self) -> tuple[Job, int]:
+        """Find the stopped loop that this cell has, with its number here, and say what a resume will leave out."""
+        (job := stopped_loops.for_resume(self.sites)).check_resumable()
+        consumer = consumer_of(job)
+        assert isinstance(consumer.cell, Cell)
         earlier, loop = consumer.cell, consumer.loop
         number = mending.counterpart(earlier.sites, earlier._number_of(loop), self.sites)
         for line in mending.changed_above(earlier._above(earlier._number_of(loop)), self._above(number)):
@@ -168,11 +146,42 @@ class Cell(abc.ABC):
                 "The loop had finished, so only the statements after it run. Without --resume it runs again.",
                 file=sys.stderr,
             )
-        loop.site, loop.filename, loop.name = self.sites[number], self.filename, self._name_of(number)
-        loop.options, loop.hooks, loop.learnt = self.options, self._hooks, {}
-        consumer.cell, consumer.stopped_cell = self, True
-        consumer.note_text()
-        return job.go_on(self.options.job)
+        return job, number
+
+    def stopped_job(self, handover: Handover) -> Job:
+        """Make the job of a loop that has stopped in another process, so that it can be resumed in this one."""
+        feed = LoopFeed(items := iter(handover.rest), self.namespace, items, handover.position)
+        feed.total, feed.was_iterator = handover.position + len(handover.rest), False
+        job = self._new_job(handover.number, feed)
+        job.ledger.feed = feed
+        job.ledger.skip(handover.position)
+        consumer_of(job).begin_with(handover.values)
+        consumer_of(job).stopped_cell = True
+        job.stop_unseen()
+        stopped_loops.note(job)
+        return job
+
+    def handover(self) -> Handover | None:
+        """Describe the loop that this cell is at, or that has stopped it."""
+        job = self._job or stopped_loops.latest()
+        if not job or (consumer := consumer_of(job)).cell is not self:
+            return None
+        if job.life.is_over:
+            if not consumer.stopped_cell:
+                return None
+            consumer.loop.take_back_iteration()
+        return handover_of(job, self._number_of(consumer.loop))
+
+    def between_iterations(self) -> None:
+        self.on_iteration()
+
+    @property
+    def values_so_far(self) -> dict[str, Any]:
+        """The values of the comprehension that is running, under each name that its statement will assign."""
+        consumer = consumer_of(job) if (job := self._job) and not job.life.is_over else None
+        if consumer is None or consumer.container is None:
+            return {}
+        return dict.fromkeys(usage(consumer.loop.site.statement).binds, consumer.container)
 
     def _number_of(self, loop: Loop) -> int:
         return next(number for number, site in enumerate(self.sites) if site is loop.site)
@@ -196,22 +205,25 @@ class Cell(abc.ABC):
 
     def run(self, number: int, feed: LoopFeed) -> Any:
         try:
-            bars, self._bars = self._bars, []
-            loop = Loop(
-                site=self.sites[number],
-                filename=self.filename,
-                name=self._name_of(number),
-                variables=Variables(self.namespace, self._caller),
-                options=self.options,
-                hooks=self._hooks,
-                feed=feed,
-                is_chosen=True,
-            )
-            self._job = Job(LoopConsumer(loop, self, bars), self.options.job)
+            self._job = self._new_job(number, feed)
             return self.go_on()
         except BaseException as error:
             hide_our_frames(error)
             raise
+
+    def _new_job(self, number: int, feed: LoopFeed) -> Job:
+        bars, self._bars = self._bars, []
+        loop = Loop(
+            site=self.sites[number],
+            filename=self.filename,
+            name=self._name_of(number),
+            variables=Variables(self.namespace, self._caller),
+            options=self.options,
+            hooks=self._hooks,
+            feed=feed,
+            is_chosen=True,
+        )
+        return Job(LoopConsumer(loop, self, bars), self.options.job)
 
     def go_on(self) -> Any:
         job = self._job
@@ -225,9 +237,9 @@ class Cell(abc.ABC):
             hide_our_frames(error)
             raise
         finally:
-            last = _last_loop.find()  # since this cell began; one that has left failures out is not displaced
+            last = stopped_loops.latest()  # since this cell began; one that has left failures out is not displaced
             if not (job.is_spent and last and last is not job and last.ledger.failures and not last.refusal):
-                _last_loop.note(job)
+                stopped_loops.note(job)
 
     def resume(self, job: Job, whole: bool) -> Any:
         assert isinstance(job.consumer, LoopConsumer)
@@ -241,7 +253,7 @@ class Cell(abc.ABC):
     def _execute(self, body: list[ast.stmt]) -> Any:
         if not body:
             return None
-        last, namespace, extras = body[-1], self.namespace, {self._name: self, self._hooks.name: self._hooks}
+        last, namespace, extras = body[-1], self.namespace, {self._name: self}
         module = ast.fix_missing_locations(ast.Module(body, []))
         module.body = body[:-1] if isinstance(last, ast.Expr) else body
         try:
@@ -255,7 +267,7 @@ class Cell(abc.ABC):
         except BaseException as error:
             if self._job and isinstance(loop := self._job.consumer, LoopConsumer):
                 loop.stopped_cell = error is self._raised  # else the cell has caught that, and gone on by itself
-                _last_loop.note(self._job)
+                stopped_loops.note(self._job)
             raise
         finally:
             self._job = self._raised = None

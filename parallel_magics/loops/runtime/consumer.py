@@ -32,11 +32,20 @@ _NOT_RESUMABLE = (
 )
 
 
+def label_of(filename: str, line: int) -> str:
+    """What the bar and the monitor call a loop."""
+    name = failures.cell_name(filename)
+    return f"Loop in {name}, line {line}" if name else f"Loop on line {line}"
+
+
 class Resumable(Protocol):
     """The cell that a loop stands in."""
 
     def resume(self, job: Job, whole: bool) -> Any:
         """Go on with the job in the place of its loop and then, with `whole`, run the rest of the cell."""
+
+    def between_iterations(self) -> None:
+        """The variables are now just as the applied iterations have left them."""
 
 
 class LoopConsumer(Consumer):
@@ -46,32 +55,32 @@ class LoopConsumer(Consumer):
 
     def __init__(self, loop: Loop, cell: Resumable | None = None, bars: list[Any] | None = None) -> None:
         self.loop, self.cell, self._bars = loop, cell, bars or []
+        self.can_resume = cell is not None
         self._one_each = True  # in every text that it has had
         self.note_text()
         self._left: dict[str, tuple[Any, int]] = {}  # its input's and its outputs' variables, as it left them
         self.stopped_cell = False  # its exception has ended the cell, so the statements after it are owed too
-        self._container: Any = loop.site.container and loop.site.container()  # a comprehension's result
+        self.container: Any = loop.site.container and loop.site.container()  # a comprehension's result
         self._elements: list[Any] = []  # of a list with one for each item, in the order of the items
         self._before_late: tuple[dict[int, Any], int] = {}, 0  # those by item, and their number, before a late run
         self._player: SplitLoop | PlainLoop | None = None  # during a run
         self.left: Iterator[Any] = iter(())  # the items that it has handed back to the code around it
-        if self._container is not None:
-            loop.variables.add(comprehensions.RESULT, self._container)
+        if self.container is not None:
+            loop.variables.add(comprehensions.RESULT, self.container)
 
     def note_text(self) -> None:
         """Call it whenever the loop has been given another text."""
         loop = self.loop
         self._one_each &= loop.site.one_each
         loop.feed.may_end_early = any(isinstance(each, ast.Break) for each in jumps(loop.syntax.body))
-        name, line = failures.cell_name(loop.filename), loop.syntax.lineno
-        self.label, loop.feed.line = f"Loop in {name}, line {line}" if name else f"Loop on line {line}", line
+        self.label, loop.feed.line = label_of(loop.filename, loop.syntax.lineno), loop.syntax.lineno
 
     def open_input(self) -> LoopFeed:
         return self.loop.feed
 
     def deliver(self, job: Job) -> Any:
         if job.is_spent or not self.cell:
-            return self._container
+            return self.container
         whole, self.stopped_cell = self.stopped_cell, False
         try:
             return self.cell.resume(job, whole)
@@ -85,7 +94,7 @@ class LoopConsumer(Consumer):
         if job.life.state is not State.FINISHED or (job.ledger.failures and loop.ending is Ending.INPUT):
             self._tell_of_resume(job.ledger)
             job.complete()
-        return loop.ending is not Ending.BREAK if self._container is None else self._container
+        return loop.ending is not Ending.BREAK if self.container is None else self.container
 
     def _tell_of_resume(self, ledger: Ledger) -> None:
         loop = self.loop
@@ -132,8 +141,8 @@ class LoopConsumer(Consumer):
             goes_on = True
             while goes_on:
                 goes_on = job.drive(step)
-                if values := list(self._container or ()):
-                    self._container.clear()
+                if values := list(self.container or ()):
+                    self.container.clear()
                     yield values
         except GeneratorExit as leaving:
             job.give_up(leaving)
@@ -196,11 +205,19 @@ class LoopConsumer(Consumer):
         loop.program, loop.half_applied = self._player.program, None
         self._player.begin()
         if self._one_each and loop.ending is Ending.INPUT:
-            self._before_late = dict(zip(run.ledger.delivered(), self._elements, strict=False)), len(self._container)
+            self._before_late = dict(zip(run.ledger.delivered(), self._elements, strict=False)), len(self.container)
 
     def take(self, run: Run, piece: Piece) -> None:
         assert self._player is not None
         self._player.take(piece)
+        if self.cell and isinstance(self._player, SplitLoop) and self._player.is_between_iterations:
+            self.cell.between_iterations()
+
+    def begin_with(self, values: Any) -> None:
+        """Give a comprehension the values that it had made in another process."""
+        if self.container is not None:
+            (self.container.extend if type(self.container) is list else self.container.update)(values)
+            self._elements = list(values) if self._one_each else []
 
     def wind_up(self, run: Run, error: BaseException | None) -> None:
         assert self._player is not None
@@ -223,10 +240,10 @@ class LoopConsumer(Consumer):
         if self._one_each and self.loop.ending is Ending.INPUT:  # the late elements belong in their items' places
             known, length = self._before_late
             late = [index for index in ledger.delivered() if index not in known]
-            merged = known | dict(zip(late, self._container[length:], strict=False))
-            self._container[:] = [merged[index] for index in sorted(merged)]
+            merged = known | dict(zip(late, self.container[length:], strict=False))
+            self.container[:] = [merged[index] for index in sorted(merged)]
         if self._one_each:
-            self._elements = list(self._container)
+            self._elements = list(self.container)
 
     def on_end(self, job: Job) -> None:
         loop, self._player = self.loop, None
@@ -249,6 +266,9 @@ class LoopConsumer(Consumer):
             loop.stopped_at = loop.unfinished = None
         else:
             self._left = self._variables()
+
+    def applied(self) -> int | None:
+        return player.applied if isinstance(player := self._player, SplitLoop) else None
 
     def has_work_left(self, ledger: Ledger) -> bool:
         return bool(ledger.failures) or self.stopped_cell

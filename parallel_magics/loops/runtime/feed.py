@@ -8,7 +8,7 @@ import operator
 import os
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, ItemsView, Iterable, Iterator, Mapping, ValuesView
+from collections.abc import Callable, Hashable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from contextlib import suppress
 from types import GeneratorType
 from typing import Any
@@ -111,6 +111,9 @@ class _PendingWrites:
         return any(_may_match(key, other) for bucket in near for other in bucket)
 
 
+_MOST_LISTED = 10_000_000  # items, for a loop that goes on in another process
+
+
 class LoopFeed(Feed):
     """The feed of a loop, whose workers may get some of the targets and slots in place of the item."""
 
@@ -126,6 +129,8 @@ class LoopFeed(Feed):
         self.line, self._whole = 0, False
         self.reading_seconds = 0.0  # that an iterator has spent on making its items
         self._twin = _twin_of(iterable, iterator, done)  # with the index of its next item
+        self._range = iterable if type(iterable) is range and is_new else None
+        self._reread = None if self._range is not None else _rereadable(iterable, iterator, is_new, done)
         self.is_pure = self.stored or self._twin is not None or type(iterator) is itertools.count
         self.forget_plan()
 
@@ -135,6 +140,14 @@ class LoopFeed(Feed):
         self.total = total
         if self._twin and self._twin[1] is not None:
             self._twin = self._twin[0], self._twin[1] + 1
+
+    def items_from(self, index: int) -> Sequence[Any] | None:
+        """The items from `index` on, without taking any. None if the input can be read only once."""
+        if self._reread is None or index < self._reread[1] or (self.total or 0) - index > _MOST_LISTED:
+            return self._range[index:] if self._range is not None else None
+        source, first = self._reread
+        again = sources.twin_of(source) if isinstance(source, Iterator) else None
+        return list(itertools.islice(again or source, index - first, None))
 
     @property
     def can_read_afresh(self) -> bool:
@@ -167,6 +180,7 @@ class LoopFeed(Feed):
 
     def release(self) -> None:
         super().release()
+        self._reread = None
         self.reach, self._twin = Reach(), None
         self.forget_plan()
 
@@ -296,6 +310,13 @@ class LoopFeed(Feed):
                 self._pending.add(index, _FILES, (path,))
             self._cleared = index + 1
         return [item if self._whole else (*targets, *given, *map(_read, values))]
+
+
+def _rereadable(iterable: Any, iterator: Iterator[Any], is_new: bool, done: int) -> tuple[Any, int] | None:
+    """What gives a loop's items again without running code, with the index of its first."""
+    if twin := sources.twin_of(iterator):
+        return twin, done
+    return (iterable, 0) if is_new and iterable is not iterator and sources.is_stored(iterator) else None
 
 
 def _twin_of(iterable: Any, iterator: Iterator[Any], done: int) -> tuple[Iterator[Any], int | None] | None:

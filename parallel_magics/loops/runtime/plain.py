@@ -14,6 +14,8 @@ from parallel_magics.backends.seeding import BorrowedGenerators
 from parallel_magics.errors import ParallelWarning, SerialLoopWarning, add_note, describe_item, hide_our_frames, warn
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.ledger import Piece
+from parallel_magics.jobs.reporting import rows
+from parallel_magics.jobs.reporting.progress import WITH_INNER_JOBS
 from parallel_magics.jobs.run import Delivery, Kind, RunSpec, Setback
 from parallel_magics.loops.analysis.usage import usage
 from parallel_magics.loops.planning import comprehensions, programs, sites
@@ -105,7 +107,7 @@ class PlainLoop(KernelRun):
 
     @property
     def where(self) -> str:
-        return "in the kernel" + ", with inner loops in workers" * (self._loop.hooks.jobs > self._inner_jobs)
+        return WITH_INNER_JOBS if self._loop.hooks.jobs > self._inner_jobs else "in the kernel"
 
     def begin(self) -> None:
         loop = self._loop
@@ -224,6 +226,9 @@ class PlainLoop(KernelRun):
     def wind_up(self, error: BaseException | None) -> None:
         while piece := self.ready_piece():
             self.consume(piece)
+        if (row := rows.of_cell()) and self._cause and self._loop.hooks.jobs == self._inner_jobs:
+            seconds, line = time.perf_counter() - self._started, self._loop.syntax.lineno
+            row.causes.append(rows.Cause(seconds, f"line {line}", self._cause.why, self._cause.advice))
         if self._inside and self.ledger.position < self.feed.taken and not self._is_from_first_statement(error):
             self._loop.half_applied = self.ledger.position
 

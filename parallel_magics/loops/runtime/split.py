@@ -28,6 +28,7 @@ from parallel_magics.errors import (
 )
 from parallel_magics.jobs import pools
 from parallel_magics.jobs.ledger import Piece
+from parallel_magics.jobs.reporting import rows
 from parallel_magics.jobs.run import Delivery, Kind, RunSpec, Setback
 from parallel_magics.jobs.store import keeping
 from parallel_magics.loops.analysis import calls
@@ -284,9 +285,28 @@ class SplitLoop:
             raise
         finally:
             self._playback.close()
+            self._note_kernels_share()
             if self._kept and isinstance(error, UnsafeLoop):
                 self._kept.keeping.take_back()
             self._forget_stand_ins()
+
+    @property
+    def is_between_iterations(self) -> bool:
+        """Whether no statement has run ahead, and no generator is owed the draws of applied iterations."""
+        return not (self._stage or self._loop.lessons.patterns or self.broke)
+
+    @property
+    def applied(self) -> int | None:
+        """How many iterations have been applied, if ordered statements may take much of an iteration's time."""
+        return playback.position if self._plan.cost and (playback := vars(self).get("_playback")) else None
+
+    def _note_kernels_share(self) -> None:
+        """Tell the cell's report how long the loop's own statements have taken in the kernel."""
+        seconds = self._playback.own_seconds + self._loop.feed.reading_seconds
+        self.run.own_seconds = seconds + (self._stage.own_seconds if self._stage else 0)
+        if (row := rows.of_cell()) and seconds > _NOTICE_AFTER and (step := self._playback.holding_step(0)):
+            why, cure = f"it must run in order ({step.blocker})", advice.cure(step, self._plan, False)
+            row.causes.append(rows.Cause(seconds, f"line {step.lineno}", why, cure))
 
     def _wind_up(self, error: BaseException | None) -> None:
         try:

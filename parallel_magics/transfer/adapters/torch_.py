@@ -25,13 +25,14 @@ class _Pinning:
     """
 
     on = False
+    own = "cuda:0"  # a rank sees all the GPUs of its group, and has one of them
     home = "cuda"  # the kernel's device, once a tensor has come from it; until then, its current one
 
     def arriving(self, device: str) -> str:
         if not (self.on and device.startswith("cuda:")):
             return device
         self.home = device
-        return "cuda:0"
+        return self.own
 
     def leaving(self, device: str) -> str:
         return self.home if self.on and device.startswith("cuda:") else device
@@ -338,3 +339,11 @@ def overwrite(tensor: Any, new: tuple[Any, Any, bool]) -> None:
         tensor.data = data
     if tensor.is_leaf:
         tensor.requires_grad_(requires_grad).grad = grad
+
+
+def has_made_no_collective_call() -> bool:
+    """Whether this rank's only group has not been used yet. False if that cannot be told."""
+    c10d = sys.modules["torch.distributed"].distributed_c10d
+    with suppress(AttributeError, RuntimeError):
+        return c10d.get_pg_count() == 1 and not c10d.group.WORLD._get_sequence_number_for_group()
+    return False

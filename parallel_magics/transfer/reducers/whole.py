@@ -23,7 +23,7 @@ _dropped = WeakKeyDictionary[type, dict[frozenset[str], Collection[str]]]()
 
 
 @by_type
-def _pickling_library(cls: type) -> str | None:
+def pickling_library(cls: type) -> str | None:
     """The package that decides what is pickled of such an object. What the user's own class leaves out stays out."""
     definer = next(base for base in cls.__mro__ if not vars(base).keys().isdisjoint(_HOOKS))
     if cls in copyreg.dispatch_table:
@@ -34,12 +34,12 @@ def _pickling_library(cls: type) -> str | None:
 def may_drop_attributes(cls: type) -> bool:
     """Python's own classes are left out: to ask some for their attributes would change their pickle."""
     is_pythons = package_of(cls.__module__) in sys.stdlib_module_names
-    return bool(cls.__dictoffset__ and _pickling_library(cls)) and not (is_pythons or cls in copyreg.dispatch_table)
+    return bool(cls.__dictoffset__ and pickling_library(cls)) and not (is_pythons or cls in copyreg.dispatch_table)
 
 
 def has_unknown_pickle(cls: type) -> bool:
     """Whether a library that we do not know decides what is pickled."""
-    return (_pickling_library(cls) or "builtins") not in _KNOWN
+    return (pickling_library(cls) or "builtins") not in _KNOWN
 
 
 @by_type

@@ -93,6 +93,21 @@ class Watch:
             deltas.append(_delta(obj, before, self.entries[id(obj)][2]))
         return deltas
 
+    def deltas_so_far(self) -> Iterator[tuple[object, Delta | None]]:
+        """For each object that has changed, its root's label and its delta, or None if no delta can make that change.
+
+        It does not count as a look, so a later call has these changes too.
+        """
+        earlier = dict(self.entries)
+        try:
+            changed = [(obj, label, before, self.entries[id(obj)][2]) for obj, label, before in self._compare()]
+        finally:
+            self.entries = earlier
+        for obj, label, before, now in changed:
+            tracker = tracker_for(type(obj))
+            saved = tracker.save(obj, before, now) if tracker and id(obj) in self._sent else None
+            yield label, saved and (obj, *saved)
+
     def _compare(self) -> list[tuple[Any, object, State]]:
         found = []
         for changed in [each for each in self._slices if not each.is_unchanged()]:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _MOST_HELD = 3  # an item may fail after the one that stops the job
 _GPU_SECONDS = 120.0
-_NOT_IN_ITEM = "breakpoint() works in a worker only in an item's own thread."
+_NOT_IN_ITEM = "breakpoint() works in a worker only in an item's own thread, and not in a rank or a background cell."
 
 
 class _Held(NamedTuple):

@@ -1,12 +1,14 @@
 """The state of the kernel's process that a worker takes on before each job."""
 
 import functools
+import importlib
 import logging
 import os
 import pickle
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -38,6 +40,7 @@ class Context(NamedTuple):
     settings: dict[str, dict[str, Any]]  # by library and name. They are sealed until the worker imports that.
     assigned: dict[Place, Any]
     imports: list[plugins.Import]
+    watches_loaders: bool
     abroad: bool = False  # on another machine, whose own path and environment hold, and folder if need be
 
 
@@ -100,6 +103,7 @@ class Recorder:
     def __init__(self) -> None:
         self._last: Context | None = None
         self._pickled = b""
+        self.watches_loaders: Callable[[], bool] = lambda: False  # `loaders/` sets it
         self._raw: object = None
         self._environment: dict[str, str] = {}
 
@@ -121,6 +125,7 @@ class Recorder:
             settings=found,
             assigned=_sealed(assignments.values()),  # now, since one may be changed in place
             imports=plugins.wanted(),
+            watches_loaders=self.watches_loaders(),
         )
         if not _equal(now, self._last):
             filters = [(*each[:2], (each[2].__module__, each[2].__qualname__), *each[3:]) for each in now.filters]
@@ -173,6 +178,11 @@ def load(pickled: bytes) -> Context:
     return context._replace(filters=filters)
 
 
+def _watch_loaders(_: object) -> None:
+    """That layer lies above this one, so it is loaded by name, as a plug-in is."""
+    importlib.import_module("parallel_magics.loaders.watching.in_worker").start()
+
+
 def _set_level(name: str, level: int, _: object) -> None:
     logging.getLogger(name).setLevel(level)
 
@@ -217,6 +227,8 @@ class Follower:
             threadpoolctl.threadpool_limits(threads)
             self._threads = threads
         importer.when_imported("torch", lambda torch: torch.set_num_threads(threads))
+        if context.watches_loaders and not context.abroad:
+            importer.when_whole("torch", _watch_loaders)
 
     def follow_imports(self, context: Context) -> None:
         sys.path += [entry for entry in context.path if entry not in sys.path]

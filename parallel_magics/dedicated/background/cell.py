@@ -1,0 +1,230 @@
+"""The kernel's end of one background cell: its process, its output, its row in the monitor, and its job."""
+
+import contextvars
+import itertools
+import math
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from parallel_magics.dedicated.background.process import RunInBackground
+from parallel_magics.dedicated.background.transcript import Transcript
+from parallel_magics.dedicated.messages import (
+    Cancel,
+    Described,
+    Earlier,
+    Ending,
+    Outcome,
+    Peek,
+    Peeked,
+    Printed,
+    Started,
+)
+from parallel_magics.dedicated.processes import processes
+from parallel_magics.errors import ParallelError, WorkerDied, tell_of_fault
+from parallel_magics.jobs import failures
+from parallel_magics.jobs.reporting import displays, rows
+from parallel_magics.jobs.reporting.publisher import publisher
+from parallel_magics.pool import pages
+from parallel_magics.pool.contact import Contact
+from parallel_magics.pool.launcher import OUT_OF_MEMORY
+from parallel_magics.telemetry.numbers import new_number
+from parallel_magics.telemetry.text import duration
+from parallel_magics.transfer.pickling import Parcel
+from parallel_magics.transfer.segment import Segment
+
+_SHOW_SECONDS, _BYTES_A_SECOND = 0.25, 1e6  # the whole output is sent each time
+_STOP_SECONDS = 5.0  # after which a cell that does not answer Cancel is killed
+
+
+class RunningCell:
+    """Follows the process from a thread of its own. It touches none of the notebook's variables."""
+
+    def __init__(self, name: str, cell_id: str | None, preload: list[str], needed: list["RunningCell"]) -> None:
+        self.id, self.name, self.state = new_number(), name, "running"
+        self.outcome: tuple[Outcome, Segment] | None = None  # the latest, which may not be final
+        self._results: list[tuple[Parcel, Segment]] = []  # once it has finished; later cells hold this list
+        self.error: BaseException | None = None  # unless the outcome has it
+        self.failed_with: RunningCell | None = None  # the earlier cell for lack of which it has not run
+        self.has_ended = threading.Event()
+        self.contact: Contact | None = None  # to the frames of its failure
+        self.process = processes.start("background", 0, preload)
+        self._needed, self._transcript = list(needed), Transcript()
+        self._their_results = [each._results for each in needed]
+        self._display = displays.LiveDisplay(cell_id) if displays.has_front_end() else None
+        self._display_lock = threading.Lock()
+        self._started, self._ended = time.perf_counter(), list[float]()
+        self._has_begun, self._next_show, self._last_line = False, 0.0, ""
+        self._kill_at: float | None = None
+        self._job: dict[str, Any] = {}  # the monitor's entry for the loop that the process is at
+        self._peeks, self._answers = itertools.count(), dict[int, tuple[Peeked, Segment]]()
+
+    def start(self, command: RunInBackground, segment: Segment) -> None:
+        processes.send(self.process, command, [segment])
+        rows.running[self.id] = self
+        self.show()
+        context = contextvars.copy_context()  # by which Jupyter knows the cell for its output
+        threading.Thread(
+            target=context.run, args=[self._follow], name="parallel-magics background", daemon=True
+        ).start()
+        publisher.ring()
+
+    def _follow(self) -> None:
+        try:
+            while self.state == "running":
+                processes.wait(0.1, self.process.has_news)
+                self._attend()
+        except Exception as error:
+            tell_of_fault(f"the thread that follows {self.name}", error)
+            self._end("failed", ParallelError(f"The kernel has lost track of {self.name}."))
+        finally:
+            self.has_ended.set()
+
+    def _attend(self) -> None:
+        process = self.process
+        has_died = process.death  # read first, so that its last messages are in the inbox
+        while process.inbox and self.state == "running":
+            self._on_message(*process.inbox.popleft())
+        if self.state != "running":
+            return
+        if has_died:
+            self._end("failed", self._death())
+        elif self._kill_at and (time.perf_counter() > self._kill_at or not self._has_begun):
+            self._end("cancelled", None)
+        else:
+            self._hand_on_earlier_results()
+        is_stale = self._transcript.has_changed or self._line() != self._last_line
+        if self.state == "running" and is_stale and time.perf_counter() >= self._next_show:
+            self.show()
+
+    def _on_message(self, message: object, segment: Segment) -> None:
+        if isinstance(message, Printed):
+            with self._display_lock:
+                self._transcript.add(message.events)
+        elif isinstance(message, Described):
+            self._on_description(message.state)
+        elif isinstance(message, Started):
+            self._has_begun = True
+        elif isinstance(message, Ending):  # it has answered, however long its results take to pack
+            self._kill_at = self._kill_at and math.inf
+        elif isinstance(message, Peeked):
+            self._answers[message.number] = message, segment
+        elif isinstance(message, Outcome):
+            self.outcome = message, segment
+            if message.is_final:
+                is_cancelled = self._kill_at is not None
+                self._results += [(message.results, segment)] if message.results and not message.error else []
+                if message.error and not is_cancelled:
+                    self._transcript.write("stderr", message.traceback)
+                self._end("finished" if not message.error else "cancelled" if is_cancelled else "failed", None)
+
+    def _on_description(self, state: dict[str, Any]) -> None:
+        """Its workers write their pages on the kernel's board, where the sidebar finds them by these entries."""
+        process, names = self.process, {each["id"] for each in state["workers"]}
+        self._job = state["jobs"][0] if state["jobs"] else {}
+        opened = {name: page for name, page in process.own_pages.items() if name in names}
+        for name in names - opened.keys():
+            with suppress(OSError):
+                opened |= {name: pages.board.open_page(name)} if pages.board else {}
+        gone = [page for name, page in process.own_pages.items() if name not in names]
+        process.own_workers, process.own_pages, process.findings = state["workers"], opened, state["told"]
+        for page in gone:
+            page.let_go()
+
+    def _hand_on_earlier_results(self) -> None:
+        while self._needed and (earlier := self._needed[0]).has_ended.is_set():
+            if not (results := self._their_results.pop(0)):
+                self.failed_with = earlier
+                words = f"It has not run, since it needs {earlier.name}, which has not finished."
+                self._end("failed", ParallelError(words))
+                return
+            [(parcel, segment)] = results
+            processes.send(self.process, Earlier(self._needed.pop(0).id, parcel), [segment])
+
+    def let_go(self) -> None:
+        """Its results have been applied to the notebook."""
+        self.outcome, self._results = None, []
+
+    def _death(self) -> WorkerDied:
+        process = self.process
+        saved = "What its loop had saved is in the notebook. Go on with --resume." if self.outcome else ""
+        advice = [saved or "With --keep, finished items outlive such an end."]
+        advice += ["It needs memory for its own copy of the variables that it uses."] * (process.death == OUT_OF_MEMORY)
+        opening = f"The process of {self.name}, which ran in the background, was ended by {process.death}"
+        return WorkerDied(failures.located(opening, process.last_frames, *advice))
+
+    def _end(self, state: str, error: BaseException | None) -> None:
+        self._ended.append(time.perf_counter())
+        self.error, self._needed, self._their_results = error, [], []
+        if error:
+            self._transcript.write("stderr", f"{type(error).__name__}: {error}\n")
+        has_frames = state == "failed" and error is None
+        self.contact = processes.hold_for_debugger(self.process) if has_frames else None
+        if not has_frames:
+            processes.end(self.process)
+        for name in self.process.own_pages:
+            pages.remove_page(name)
+        self._on_description({"jobs": [self._job], "workers": [], "told": []})
+        self.state = state
+        rows.list_as_ended(self)
+        self.show()
+        publisher.ring()
+
+    def _line(self) -> str:
+        """The line under the cell's output."""
+        if self.state != "running":
+            return f"{self.state.capitalize()} in the background after {duration(self._ended[0] - self._started)}."
+        if waiting := self._needed[:1]:
+            return f"Waits in the background for {waiting[0].name}."
+        return "Stopping." if self._kill_at else "Runs in the background."
+
+    def show(self) -> None:
+        """Replace the cell's output with the latest."""
+        with self._display_lock:
+            self._last_line = self._line()
+            bundle = self._transcript.bundle(self._last_line)
+            self._next_show = time.perf_counter() + max(_SHOW_SECONDS, len(bundle["text/html"]) / _BYTES_A_SECOND)
+            notice = {"notice": f"{self.name} has {self.state}.", "failed": self.state == "failed"}
+            if self._display:
+                self._display.show(bundle, **(notice if self.state in ("finished", "failed") else {}))
+
+    def show_at_last(self) -> None:
+        """Call it from a later cell, once this one has ended.
+
+        nbclient reads only what is sent for the cell that it is running, and a terminal gets no output before.
+        """
+        if self._display:
+            self.show()
+        else:
+            print(f"{self.name.capitalize()}:\n{self._transcript.bundle(self._line())['text/plain']}", file=sys.stdout)
+
+    def entry(self) -> dict[str, Any]:
+        """Its row in the monitor, with the counts of the loop that it is at."""
+        job, label = self._job, f"{self.name.capitalize()} in the background"
+        if self.state == "running" and job.get("state") != "running":
+            job = {}
+        label += f", after {waiting[0].name}" if (waiting := self._needed[:1]) else ""
+        own = {"id": self.id, "label": label, "state": self.state, "output": self._transcript.tail() or None}
+        times = {"started": self._started, "ended": self._ended[0] if self._ended else None}
+        return rows.blank_entry(label, self._started) | job | own | times
+
+    def cancel(self) -> None:
+        """Ask the cell to stop. It never waits."""
+        if self.state == "running" and not self._kill_at:
+            self._kill_at = time.perf_counter() + _STOP_SECONDS
+            processes.send(self.process, Cancel())
+
+    def peek(self, name: str) -> tuple[Parcel, Segment] | None:
+        """Get a copy of one of its variables. None if the cell has ended meanwhile."""
+        if waiting := self._needed[:1]:
+            raise ParallelError(f"{self.name.capitalize()} has not begun: it waits for {waiting[0].name}.")
+        processes.send(self.process, Peek(number := next(self._peeks), name))
+        while number not in self._answers:
+            if self.has_ended.wait(0.01):
+                return None
+        answer, segment = self._answers.pop(number)
+        if answer.value is None:
+            raise ParallelError(f"{self.name.capitalize()} cannot show `{name}`. {answer.trouble}")
+        return answer.value, segment

@@ -1,0 +1,65 @@
+"""Works out what some statements may use, so that they wait only for the background cells that they need."""
+
+import ast
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from parallel_magics.dedicated.background.objects import Key, Opaque, reach
+from parallel_magics.dedicated.sending import needed_names
+from parallel_magics.loops.analysis.draws import may_draw
+from parallel_magics.loops.analysis.facts import Facts
+from parallel_magics.loops.analysis.usage import callee, calls_in, usage, walk
+from parallel_magics.transfer.callees import Callees, callees
+from parallel_magics.transfer.names import names_in, words_of_code
+
+_HIDE_NAMES = ("eval", "exec", "globals", "get_ipython")
+_LIST_NAMES = ("vars", "dir", "locals")  # without an argument
+
+
+class Needs:
+    """What some statements may use, themselves or through the notebook's functions, as the variables are now."""
+
+    def __init__(self, body: list[ast.stmt], namespace: dict[str, Any], is_hidden: bool = False) -> None:
+        """With `is_hidden`, there is more that cannot be told, as of a magic."""
+        self._body, self._namespace = body, namespace
+        nodes, own = walk(*body), needed_names(body)
+        attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+        texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+        own |= {
+            word for text in texts for word in words_of_code(text, bool(attributes & {"query", "eval", "evaluate"}))
+        }
+        self._roots = [namespace[name] for name in own if name in namespace]
+        self.callees: Callees = callees([each for each in self._roots if not isinstance(each, Opaque)], attributes)
+        self.names = set(own)
+        for code, variables in self.callees.scopes:
+            read = names_in(code).read
+            self.names |= read if variables is namespace else set()
+            self._roots += [variables[name] for name in read if name in variables]
+        lists = any(callee(call) in _LIST_NAMES and not call.args for call in calls_in(*body))
+        hides = any(name in self.names and (name == "get_ipython" or name not in namespace) for name in _HIDE_NAMES)
+        self.is_hidden = is_hidden or lists or hides or "__main__" in self.callees.words | self.callees.strings
+
+    def again(self) -> "Needs":
+        """The needs of the same statements, now that variables have arrived."""
+        return Needs(self._body, self._namespace, self.is_hidden)
+
+    @functools.cached_property
+    def objects(self) -> dict[Key, Any]:
+        return reach(self._roots, self._namespace)
+
+    @functools.cached_property
+    def may_draw(self) -> bool:
+        """A method of a library's object, as `sample` or `fit`, may draw from a global generator too."""
+        return bool(calls_in(*self._body)) and may_draw(self._body, Facts(self._namespace))
+
+    def variable_that_holds(self, is_wanted: Callable[[dict[Any, Any]], bool]) -> str | None:
+        """Name one of the variables that lead to certain objects."""
+        namespace = self._namespace
+        names = (name for name in sorted(self.names) if name in namespace)
+        return next((name for name in names if is_wanted(reach([namespace[name]], namespace))), None)
+
+
+def surely_assigned(body: list[ast.stmt]) -> set[str]:
+    used = usage(*body)
+    return used.sure | used.deletes

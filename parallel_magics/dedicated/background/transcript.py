@@ -1,0 +1,127 @@
+"""Collects a background cell's output as one display, which can be replaced whichever cell is running."""
+
+import html
+import logging
+import re
+import sys
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+from parallel_magics.jobs.reporting.output import LIMIT
+from parallel_magics.worker.messages import Event
+
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_OVERWRITTEN = re.compile(r"[^\r\n]*\r(?=[^\r\n])")
+_MOST_BLOCKS = 2000
+_PLAIN = "margin:0;white-space:pre-wrap"
+_STYLES = {"stdout": _PLAIN, "stderr": f"{_PLAIN};background:rgba(255,0,0,.1)"}
+
+
+@dataclass
+class _Block:
+    """Text from one stream, or one display."""
+
+    kind: str
+    text: str = ""
+    data: dict[str, Any] = field(default_factory=dict)
+    display_id: str | None = None
+
+    def as_html(self) -> str:
+        data = self.data
+        if markup := data.get("text/html") or data.get("image/svg+xml"):
+            return f"<div>{markup}</div>"
+        if kind := next((each for each in ("image/png", "image/jpeg") if isinstance(data.get(each), str)), None):
+            return f'<div><img src="data:{kind};base64,{html.escape(data[kind])}"></div>'
+        style = _STYLES.get(self.kind, _PLAIN)
+        return f'<pre class="tex2jax_ignore mathjax_ignore" style="{style}">{html.escape(self.text)}</pre>'
+
+
+class Transcript:
+    """What the cell has printed, warned, logged and displayed, in order."""
+
+    def __init__(self) -> None:
+        self._blocks: list[_Block] = []
+        self._clears_next = self._is_cut = False
+        self.has_changed = False
+
+    def add(self, events: list[Event]) -> None:
+        for _, _, kind, content in events:
+            if kind in _STYLES:
+                self.write(kind, content)
+            elif kind == "warning":
+                text, lineage, filename, line = content
+                category = type(lineage[0][1], (Warning,), {})
+                self.write("stderr", warnings.formatwarning(text, category, filename, line))
+            elif kind == "log":
+                self._log(*content)
+            elif kind == "display":
+                self._display(content[0], content[2].get("transient", {}).get("display_id"), content[2].get("update"))
+            elif kind == "clear":
+                self._clears_next = True
+                if not content:
+                    self._begin()
+
+    def _begin(self) -> None:
+        """Call it before each change."""
+        if self._clears_next:
+            self._blocks, self._clears_next, self._is_cut = [], False, False
+        self.has_changed = True
+
+    def write(self, stream: str, text: str) -> None:
+        self._begin()
+        if not self._blocks or self._blocks[-1].kind != stream:
+            self._blocks.append(_Block(stream))
+        done, newline, last = self._blocks[-1].text.rpartition("\n")
+        self._blocks[-1].text = done + newline + _OVERWRITTEN.sub("", last + _COLOURS.sub("", text))
+
+    def _display(self, data: dict[str, Any], display_id: str | None, is_update: bool) -> None:
+        block = _Block("display", f"{data.get('text/plain', '')}\n", data, display_id)
+        if is_update:
+            self.has_changed = True
+            self._blocks = [block if each.display_id == display_id else each for each in self._blocks]
+        else:
+            self._begin()
+            self._blocks.append(block)
+
+    def _log(self, name: str, fields: dict[str, Any]) -> None:
+        """The notebook's handlers get the record. What one would print goes here, and not under the running cell."""
+        record, handlers = logging.makeLogRecord(fields), list[logging.Handler]()
+        logger: logging.Logger | None = logging.getLogger(name)
+        while logger:
+            handlers += logger.handlers
+            logger = logger.parent if logger.propagate else None
+        for handler in handlers or filter(None, [logging.lastResort]):
+            stream = getattr(handler, "stream", None)
+            if record.levelno < handler.level:
+                continue
+            if stream is not sys.stdout and stream is not sys.stderr:
+                handler.handle(record)
+            elif handler.filter(record):
+                self.write("stdout" if stream is sys.stdout else "stderr", f"{handler.format(record)}\n")
+
+    def _cut(self) -> None:
+        """Keep the latest output, as much as a front end can bear."""
+        room, kept = LIMIT, list[_Block]()
+        for block in reversed(self._blocks[-_MOST_BLOCKS:]):
+            if room > 0:
+                self._is_cut |= len(block.text) > room
+                block.text = block.text[-room:]
+                room -= len(block.text)
+                kept.append(block)
+        self._is_cut |= len(kept) < len(self._blocks)
+        self._blocks = kept[::-1]
+
+    def bundle(self, last_line: str) -> dict[str, str]:
+        """The whole output as HTML and as text, with a line about the cell at its end."""
+        self._cut()
+        self.has_changed = False
+        blocks = [_Block("stderr", "Earlier output was cut.\n")] * self._is_cut + self._blocks
+        markup = "".join(each.as_html() for each in blocks) + f"<div><small>{html.escape(last_line)}</small></div>"
+        text = "".join(each.text for each in blocks)
+        return {"text/html": markup, "text/plain": f"{text.removesuffix(chr(10))}\n{last_line}".lstrip("\n")}
+
+    def tail(self) -> str:
+        """The last lines that it has printed, for the sidebar."""
+        text = "".join(each.text[-400:] for each in self._blocks[-5:] if each.kind in _STYLES)
+        return "\n".join(line[:120] for line in text.strip().splitlines()[-3:])

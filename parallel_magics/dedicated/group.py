@@ -1,0 +1,123 @@
+"""Inside a rank: its `torch.distributed` group, and what of it must not go back to the kernel."""
+
+import functools
+import inspect
+import itertools
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from parallel_magics.errors import ParallelError, ParallelWarning, warn
+from parallel_magics.transfer.adapters import accelerate_, torch_
+from parallel_magics.transfer.kinds import loaded
+from parallel_magics.transfer.recipes import Refused, same
+
+OF_GROUP = "a part of the ranks' group"
+_ALONE = (
+    "An optimizer has taken a step, and the ranks have not exchanged anything, so each trains a model of its own.\n"
+    "Wrap the model in DistributedDataParallel, or pass it through accelerator.prepare. If that is meant, call "
+    "torch.distributed.barrier() first."
+)
+
+
+def _wrappers() -> dict[type, str]:
+    """The classes that come back as the object in one of their attributes."""
+    found = {
+        "module": loaded("torch.nn.parallel", "DistributedDataParallel"),
+        "optimizer": loaded("accelerate.optimizer", "AcceleratedOptimizer"),
+        "scheduler": loaded("accelerate.scheduler", "AcceleratedScheduler"),
+    }
+    return {cls: attribute for attribute, classes in found.items() for cls in classes}
+
+
+def made_for_one_process() -> tuple[type, ...]:
+    """The classes whose objects remember how many processes there were when they were made."""
+    of_accelerate = loaded("accelerate.state", "PartialState", "AcceleratorState")
+    return (
+        *of_accelerate,
+        *loaded("accelerate.accelerator", "Accelerator"),
+        *loaded("accelerate.data_loader", "DataLoaderShard", "DataLoaderDispatcher"),
+        *loaded("transformers.training_args", "TrainingArguments"),
+    )
+
+
+def reducer_for(cls: type) -> Callable[[Any], Any] | None:
+    """Unwrap a model or an optimizer, and refuse what would be wrong or useless outside the group."""
+    for wrapper, attribute in _wrappers().items():
+        if issubclass(cls, wrapper):
+            return lambda obj: (same, (getattr(obj, attribute),))
+    of_torch = loaded("torch.distributed", "ProcessGroup", "Work") + loaded("torch.utils.data", "DistributedSampler")
+    return _refuse if issubclass(cls, (*of_torch, *made_for_one_process())) else None
+
+
+def _refuse(_: object) -> None:
+    raise Refused(OF_GROUP)
+
+
+class Group:
+    """Joins the ranks through a file. Code that calls `init_process_group` itself gets the same kind of group."""
+
+    def __init__(self, rank: int, size: int, folder: str, has_gpus: bool) -> None:
+        """Make it before the user's functions are opened, since they may name `init_process_group`."""
+        import torch
+        import torch.distributed as dist
+
+        self._rank, self._size, self._folder, self._has_gpus = rank, size, folder, has_gpus
+        self._usual, self._meetings = dist.init_process_group, itertools.count()
+        wrapper = functools.wraps(self._usual)(lambda *given, **named: self._init_for_user(*given, **named))
+        dist.init_process_group = dist.distributed_c10d.init_process_group = wrapper
+        if has_gpus:
+            torch.cuda.set_device(rank)
+            torch_.pinning.own = f"cuda:{rank}"
+
+    def join(self, **options: Any) -> None:
+        """With GPUs, their tensors go through NCCL. Those on the CPU always go through gloo."""
+        import torch.distributed as dist
+
+        store = dist.FileStore(os.path.join(self._folder, str(next(self._meetings))), self._size)
+        backend = "cpu:gloo,cuda:nccl" if self._has_gpus else "gloo"
+        self._usual(backend, store=store, rank=self._rank, world_size=self._size, **options)
+
+    def _init_for_user(self, *arguments: Any, **keywords: Any) -> None:
+        """Its address and port are ignored, so that two notebooks cannot fight over one."""
+        import torch.distributed as dist
+
+        given = inspect.signature(self._usual).bind(*arguments, **keywords).arguments
+        if str(given.get("backend")).lower() == "nccl" and not self._has_gpus:
+            raise ParallelError("NCCL needs a GPU for each rank. Add --gpus all, or gpus='all' in pm.launch.")
+        for name, own in (("rank", self._rank), ("world_size", self._size)):
+            if given.get(name, -1) not in (-1, own):
+                raise ParallelError(f"init_process_group was given {name}={given[name]}, and here that is {own}.")
+        if not dist.is_initialized():
+            self.join(**{name: given[name] for name in ("timeout",) if name in given})
+
+    def watch_for_lone_training(self) -> None:
+        """Warn at an optimizer's first step, if the ranks have made no collective call by then."""
+        import torch.distributed as dist
+        from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+        is_first = [True] * (self._size > 1 and self._rank == 0)
+
+        def look(*_: object) -> None:
+            if is_first and is_first.pop() and (not dist.is_initialized() or torch_.has_made_no_collective_call()):
+                warn(ParallelWarning(_ALONE))
+
+        register_optimizer_step_pre_hook(look)
+
+    def check_tools(self) -> None:
+        """Raise if accelerate has not found the group, as when the code has changed the environment."""
+        if (found := accelerate_.counted_processes()) not in (None, self._size):
+            raise ParallelError(f"accelerate has counted {found} of {self._size} ranks, so each has worked alone.")
+
+
+def close_connections() -> None:
+    """Leave the group for good, in a rank that stays for the debugger. Its frames would keep the sockets open."""
+    with suppress(psutil.Error, OSError), open(os.devnull) as nothing:
+        process = psutil.Process()
+        for connection in (getattr(process, "net_connections", None) or process.connections)("tcp"):
+            if connection.fd >= 0 and sys.platform != "win32":
+                os.dup2(nothing.fileno(), connection.fd)

@@ -1,0 +1,172 @@
+"""The kernel's end of the dedicated processes. Each is new, serves one cell or call, and is then ended."""
+
+import atexit
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from typing import Any
+
+from parallel_magics import system
+from parallel_magics.errors import ParallelError, tell_of_fault
+from parallel_magics.jobs.reporting.publisher import Posting, publisher
+from parallel_magics.pool import watchdog
+from parallel_magics.pool.contact import Contact
+from parallel_magics.pool.launcher import Launcher
+from parallel_magics.pool.processes import WorkerProcess
+from parallel_magics.pool.reactor import Reactor
+from parallel_magics.telemetry.lanes import UNCLAIMED
+from parallel_magics.telemetry.page import Page
+from parallel_magics.telemetry.stacks import Frame
+from parallel_magics.transfer.segment import Segment
+from parallel_magics.worker.messages import Gpu, Hello, Prompt
+
+_ROUND = 0.2
+_DEBUG_SECONDS = 120.0  # for which a process that has failed keeps its frames, and its memory
+
+
+class DedicatedProcess:
+    """One process: its messages, and how it has died, if it has."""
+
+    def __init__(self, worker: WorkerProcess, role: str) -> None:
+        self.worker, self.role = worker, role
+        self.inbox: deque[tuple[Any, Segment]] = deque()
+        self.death: str | None = None  # such as "SIGKILL"
+        self.last_frames: list[Frame] = []
+        self.held_until: float | None = None  # its work is over, and it stays for the debugger alone
+        self.waits = False  # it is a rank that mostly waits for others
+        self.findings: list[dict[str, Any]] = []
+        self.own_workers: list[dict[str, Any]] = []  # of a background cell, as it has described them
+        self.own_pages: dict[str, Page] = {}
+
+    def has_news(self) -> bool:
+        return bool(self.inbox or self.death)
+
+
+class DedicatedProcesses:
+    """Starts the processes from a launcher of their own, which keeps its imports from one cell to the next."""
+
+    def __init__(self) -> None:
+        self.reactor = Reactor()
+        self._all: dict[WorkerProcess, DedicatedProcess] = {}
+        self._launcher: Launcher | None = None
+        self._last_used = 0.0
+
+    def start(self, role: str, index: int, preload: Collection[str], gpu: Gpu | None = None) -> DedicatedProcess:
+        publisher.start()
+        publisher.post_dedicated = self._post
+        self.reactor.pump(0)
+        with self.reactor.books():
+            for held in [each for each in self._all.values() if each.held_until]:
+                self._drop(held, "a stop")
+            try:
+                worker = self._launched().start(index, preload, gpu)
+            except (OSError, ValueError) as error:
+                raise ParallelError(f"A process for this work cannot start: {error}.") from None
+            worker.assign(0, -1, 0)
+            process = self._all[worker] = DedicatedProcess(worker, role)
+        return process
+
+    def _launched(self) -> Launcher:
+        if self._launcher is None:
+            self._launcher = launcher = Launcher(self.reactor, self)
+            name = "parallel-magics dedicated watchdog"
+            threading.Thread(target=self._watch, args=[launcher], name=name, daemon=True).start()
+        return self._launcher
+
+    def send(self, process: DedicatedProcess, message: object, segments: Collection[Segment] = ()) -> None:
+        with self.reactor.books():
+            if not process.death:
+                self.reactor.send(process.worker.channel, message, segments)
+
+    def wait(self, seconds: float, until: Callable[[], object]) -> None:
+        self.reactor.pump(seconds, until=until)
+
+    def end(self, process: DedicatedProcess) -> None:
+        """Kill it, with its children."""
+        self.reactor.soon(lambda: self._drop(process, "a stop"))
+
+    def hold_for_debugger(self, process: DedicatedProcess) -> Contact:
+        """Keep a process that has failed until the next one starts, or for two minutes."""
+        process.held_until = time.perf_counter() + _DEBUG_SECONDS
+
+        def post(message: object) -> None:
+            process.held_until = time.perf_counter() + 30 * _DEBUG_SECONDS  # the user is at it
+            self.reactor.send(process.worker.channel, message)
+
+        return Contact(worker=process.worker, reactor=self.reactor, post=post, is_alive=lambda: not process.death)
+
+    def on_message(self, worker: WorkerProcess, message: object, segments: list[Segment]) -> None:
+        if isinstance(message, Hello):
+            worker.ready = True
+        elif isinstance(message, Prompt):
+            worker.replies.append(message)
+        else:
+            self._all[worker].inbox.append((message, segments[0] if segments else Segment()))
+
+    def on_exit(self, worker: WorkerProcess, cause: str) -> None:
+        process = self._all[worker]
+        process.last_frames = worker.page.stacks.last(UNCLAIMED)[0]
+        self._drop(process, cause if worker.ready else self._with_last_words(cause))
+
+    def on_breakdown(self, error: OSError | None) -> None:
+        self._stop(f"the kernel's {error}" if error else self._with_last_words("the end of its launcher"))
+
+    def _with_last_words(self, cause: str) -> str:
+        return f"{cause}. {self._launcher.last_words() if self._launcher else ''}".strip()
+
+    def _drop(self, process: DedicatedProcess, cause: str) -> None:
+        if self._all.pop(process.worker, None) and self._launcher:
+            process.death, self._last_used = cause, time.perf_counter()
+            self._launcher.drop(process.worker)
+            self.reactor.wake()
+            publisher.ring()
+
+    def _watch(self, launcher: Launcher) -> None:
+        while self._launcher is launcher:
+            time.sleep(_ROUND)
+            try:
+                self._look()
+            except Exception as error:
+                tell_of_fault("the watchdog of ranks and background cells", error)
+
+    def _look(self) -> None:
+        self.reactor.pump(0)
+        with self.reactor.books():
+            now = time.perf_counter()
+            for process in [each for each in self._all.values() if now > (each.held_until or now)]:
+                self._drop(process, "a stop")
+            if not self._all and self._launcher:
+                self._launcher.forget_oom_kills()
+                if now > self._last_used + watchdog.IDLE_SECONDS:
+                    self._stop("a stop")
+
+    def _stop(self, cause: str) -> None:
+        for process in list(self._all.values()):
+            self._drop(process, cause)
+        if self._launcher:
+            self._launcher.stop()
+        self._launcher = None
+
+    def stop(self) -> None:
+        self.reactor.soon(lambda: self._stop("a stop"))
+
+    def _post(self) -> Posting:
+        posting = Posting(loaders=[], workers=[], pages={})
+        for process in [each for each in list(self._all.values()) if not each.held_until]:
+            own = {"role": process.role, "pool": None, "waits": process.waits}
+            posting.workers.extend([process.worker.entry(0) | own, *process.own_workers])
+            posting.pages.update({str(process.worker.serial): process.worker.page, **process.own_pages})
+            posting = posting._replace(findings=(*posting.findings, *process.findings))
+        return posting
+
+    def disown(self) -> None:
+        """In a forked child of the kernel: let go of the processes, and leave them running."""
+        if self._launcher:
+            self._launcher.disown()
+        DedicatedProcesses.__init__(self)
+
+
+processes = DedicatedProcesses()
+atexit.register(processes.stop)
+system.processes.on_fork(processes.disown)

@@ -1,0 +1,47 @@
+"""Carries the seeded global generators to a dedicated process and back, so that it draws the serial numbers."""
+
+import importlib
+import random
+import sys
+from typing import Any
+
+from parallel_magics.transfer.generators import GLOBAL_SOURCES, is_seeded
+from parallel_magics.worker.environment import rng
+
+_OF_DEVICES = "torch.cuda"
+
+
+def marks() -> dict[str, int]:
+    """A number for the state of each global generator whose library is imported."""
+    return {module: rng.global_generator(module).mark() for module in GLOBAL_SOURCES if module in sys.modules}
+
+
+def seeded_states() -> dict[str, Any]:
+    """The state of each seeded global generator, by its module."""
+    generators = {module: rng.global_generator(module) for module in GLOBAL_SOURCES if module in sys.modules}
+    states = {module: each.save() for module, each in generators.items() if is_seeded(each.source)}
+    if "torch" in states and (cuda := sys.modules[_OF_DEVICES]).is_initialized():
+        states[_OF_DEVICES] = cuda.get_rng_state()
+    return states
+
+
+def restore(states: dict[str, Any]) -> None:
+    """Give the generators these states. They then count as seeded."""
+    for module, state in states.items():
+        library = importlib.import_module(module)
+        if module == _OF_DEVICES:
+            library.set_rng_state(state)
+            continue
+        (generator := rng.global_generator(module)).seed(0)
+        generator.restore(state)
+        if module == "torch" and _OF_DEVICES not in states and rng.may_use_cuda():
+            library.cuda.manual_seed_all(library.initial_seed())
+
+
+def start_afresh() -> None:
+    """A process that was forked from the launcher would else draw the same numbers as every other one."""
+    random.seed()
+    if library := sys.modules.get("numpy.random"):
+        library.get_bit_generator().__init__()  # `seed()` would leave it counting as seeded
+    if library := sys.modules.get("torch"):
+        library.default_generator.seed()

@@ -1,0 +1,52 @@
+"""Inside a rank: joins the group, runs the cell or the call, and sends back what it has done."""
+
+from typing import Any, NamedTuple
+
+from parallel_magics.dedicated import group
+from parallel_magics.dedicated.messages import Setting
+from parallel_magics.dedicated.workspace import Workspace
+from parallel_magics.transfer.segment import Segment
+from parallel_magics.worker import resident
+from parallel_magics.worker.commands import Services
+
+STATEMENTS, LAST, FUNCTION, ARGUMENTS = (
+    "the cell",
+    "its last line",
+    "the function",
+    "its arguments",
+)  # in the shared data
+VALUE = "the value"
+
+
+class RunRank(NamedTuple):
+    """The command to be one rank."""
+
+    setting: Setting
+    rank: int
+    folder: str  # in which the ranks meet
+    gpu: int | None  # as the kernel counts
+
+    def run(self, services: Services, segments: list[Segment]) -> None:
+        workspace, size, extras = Workspace(self.setting, services, segments), self.setting.spec.workers, {}
+        workspace.reducers = group.reducer_for
+        try:
+            own = group.Group(self.rank, size, self.folder, has_gpus=self.gpu is not None)
+            workspace.open()
+            resident.identity = resident.Worker(index=self.rank, count=size, gpu=self.gpu)
+            own.join()
+            own.watch_for_lone_training()
+            value = workspace.run(lambda: _evaluate(workspace.session.roots, workspace.namespace))
+            own.check_tools()
+            extras = {VALUE: value} if self.rank == 0 or FUNCTION in workspace.session.roots else {}
+        except BaseException as error:
+            workspace.finish(error, {}, with_changes=self.rank == 0)
+            group.close_connections()
+        else:
+            workspace.finish(None, extras, with_changes=self.rank == 0)
+
+
+def _evaluate(roots: dict[str, Any], namespace: dict[str, Any]) -> Any:
+    if FUNCTION in roots:
+        return roots[FUNCTION](*roots[ARGUMENTS])
+    exec(roots[STATEMENTS], namespace)
+    return eval(roots[LAST], namespace)

@@ -1,0 +1,211 @@
+"""The rows of the monitor's table of jobs. A cell has one row, whatever loops and jobs run inside it."""
+
+import threading
+from collections import Counter, defaultdict, deque
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol
+
+from parallel_magics import system
+from parallel_magics.jobs.ledger import Counts
+from parallel_magics.jobs.reporting.line import Line
+from parallel_magics.telemetry.numbers import new_number
+
+_MOST_RUNNING = 20
+_MOST_ENDED = 5
+_GRACE_SECONDS = 1.0  # after Cancel, for the running iteration to end by itself
+
+
+class Activity(Protocol):
+    """Something that a row can show: a job, or a loop that runs in the kernel with jobs inside it."""
+
+    label: str
+    is_job: bool
+
+    def counts(self) -> Counts: ...
+
+    def entry(self) -> dict[str, Any]:
+        """Describe it for the status board. Any thread may ask."""
+
+    def show_progress(self) -> None: ...
+
+    def cancel(self) -> None: ...
+
+
+class MonitorRow:
+    """One row, one bar and one Cancel for activities that lie inside one another. It shows the outermost."""
+
+    def __init__(self) -> None:
+        self.id = new_number()
+        self.activities: list[Activity] = []  # the outermost first
+        self.lines: defaultdict[str, Line] = defaultdict(Line)  # by label, so that a loop that runs again has one
+        self.times_run: Counter[str] = Counter()
+        self.inner_remark = ""  # what the latest inner job would have added to a closing line
+        self.inner_jobs = 0
+        self.is_open = False  # its cell still runs, so further activities may come
+        self.last: dict[str, Any] | None = None  # the entry of the outermost activity that has ended last
+        self._cancels_all = False
+
+    def add(self, activity: Activity) -> None:
+        self.activities.append(activity)
+        if activity.is_job:
+            self.inner_jobs += self.outermost is not activity
+            self._list_as_running()
+            if self._cancels_all:
+                activity.cancel()
+
+    def _list_as_running(self) -> None:
+        if self.id not in running:
+            forget(self)
+            running[self.id] = self
+
+    def remove(self, activity: Activity, last: dict[str, Any] | None) -> None:
+        """`last` is its final entry, if the row has been showing it."""
+        self.last = last or self.last
+        self.activities.remove(activity)
+        if last:
+            self.times_run[activity.label] += 1
+            self._cancels_all &= last["state"] == "finished"
+        if not (self.activities or self._awaits_more):
+            self._list_as_ended()
+
+    @property
+    def _awaits_more(self) -> bool:
+        """Whether its cell runs the same loop again and again, from code that we do not watch."""
+        return self.is_open and bool(self.last) and max(self.times_run.values(), default=0) > 1
+
+    def _list_as_ended(self) -> None:
+        self._cancels_all = False
+        if self.last:
+            list_as_ended(self)
+        running.pop(self.id, None)
+
+    def close(self) -> None:
+        self.is_open = False
+        if not self.activities:
+            self._list_as_ended()
+
+    def _shown(self) -> list[Activity]:
+        """A loop that has become a job is in the list twice, and the job stands for it."""
+        found = list(self.activities)
+        jobs = {each.label for each in found if each.is_job}
+        return [each for each in found if each.is_job or each.label not in jobs]
+
+    @property
+    def outermost(self) -> Activity | None:
+        return next(iter(self._shown()), None)
+
+    @property
+    def inner_counts(self) -> Counts | None:
+        """How far the innermost job has come, if it runs inside another activity."""
+        return next((each.counts() for each in reversed(self._shown()[1:]) if each.is_job), None)
+
+    def show_progress(self) -> None:
+        if outermost := self.outermost:
+            outermost.show_progress()
+
+    def entry(self) -> dict[str, Any] | None:
+        """The outermost activity's counts, with the workers, calls and pauses of the innermost job."""
+        entries = [each.entry() for each in self._shown()]
+        if not entries:
+            between = {"state": "running", "ended": None} if self.id in running else {}
+            return self.last and self.last | between | {"id": self.id}
+        found = entries[0] | {"id": self.id, "runs": [number for each in entries for number in each["runs"]]}
+        if inner := next((each for each in reversed(entries[1:]) if each["runs"]), None):
+            found |= {
+                key: inner[key] for key in ("pool", "item_seconds", "in_flight", "pause_seconds", "stalled_calls")
+            }
+            found["inner"] = {"done": inner["done"], "total": inner["total"]}
+        return found
+
+    def cancel(self) -> None:
+        """Stop the outermost activity. A job first gets a moment to end between two iterations, where it can resume."""
+        outermost = self.outermost
+        if outermost and outermost.is_job:
+            outermost.cancel()
+        else:
+            self._cancel_all()
+        timer = threading.Timer(_GRACE_SECONDS, self._insist, [outermost])
+        timer.name, timer.daemon = "parallel-magics cancel", True
+        timer.start()
+
+    def _cancel_all(self) -> None:
+        self._cancels_all = True
+        for activity in list(self.activities):
+            activity.cancel()
+
+    def _insist(self, outermost: Activity | None) -> None:
+        """Plain Python that comes to no job can only be interrupted."""
+        if self.id not in running or self.outermost is not outermost:
+            return
+        if outermost and outermost.is_job:
+            self._cancel_all()
+        elif self.is_open and not any(each.is_job for each in list(self.activities)):
+            system.processes.interrupt_main_thread()
+
+
+class Cause(NamedTuple):
+    """Why some seconds of a cell were spent in the kernel."""
+
+    seconds: float
+    where: str  # such as "line 3"
+    why: str
+    advice: str
+
+
+class CellRow(MonitorRow):
+    """The row of a running cell. It also adds up what `%parallel report` says of the cell."""
+
+    def __init__(self, cell_id: str | None = None) -> None:
+        super().__init__()
+        self.cell_id, self.is_open = cell_id, True  # the id is the front end's
+        self.shared_seconds = 0.0  # that workers or threads have spent on items
+        self.waited_seconds = 0.0  # that the kernel has spent on those jobs, apart from the user's own statements
+        self.causes: list[Cause] = []
+        self.is_parallel = False  # it runs under `%%parallel` or `%parallel on`
+
+
+class Listed(Protocol):
+    """What the monitor needs of a row."""
+
+    id: int
+
+    def entry(self) -> dict[str, Any] | None: ...
+
+    def cancel(self) -> None: ...
+
+
+cell: ContextVar[CellRow | None] = ContextVar("cell", default=None)
+running: dict[int, Listed] = {}
+_ended: deque[Listed] = deque(maxlen=_MOST_ENDED)
+
+
+def of_cell() -> CellRow | None:
+    """The row of the cell that this thread is running, if any."""
+    return row if (row := cell.get()) and row.is_open else None
+
+
+def list_as_ended(row: Listed) -> None:
+    if running.pop(row.id, None):
+        _ended.append(row)
+
+
+def forget(row: Listed) -> None:
+    """Take a row that has ended off the monitor."""
+    with suppress(ValueError):  # later rows have pushed it out
+        _ended.remove(row)
+
+
+def entries() -> list[dict[str, Any]]:
+    """The running rows first, and of each kind the latest first. Any thread may ask."""
+    shown = {row.id: row for row in [*list(running.values())[:_MOST_RUNNING], *list(_ended)]}
+    found = filter(None, (row.entry() for row in shown.values()))
+    return sorted(found, key=lambda entry: (entry["state"] != "running", -entry["id"]))
+
+
+def blank_entry(label: str, started: float) -> dict[str, Any]:
+    """The entry of an activity that has done nothing yet."""
+    counts = {"done": 0, "failed": 0, "kept": 0, "before": 0, "retries": 0, "item_seconds": 0.0}
+    unknown = dict.fromkeys(("pool", "total", "speed", "in_flight", "pause_seconds", "inner", "output", "ended"))
+    lists: dict[str, Any] = {"runs": [], "failures": [], "stalled_calls": []}
+    return {"label": label, "state": "running", "started": started, **counts, **unknown, **lists}

@@ -1,0 +1,60 @@
+"""Stands around each cell that IPython runs, for its row in the monitor, background cells and `%parallel on`."""
+
+import ast
+import functools
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from typing import Any
+
+from parallel_magics.errors import hide_our_frames
+from parallel_magics.jobs.failures import cell_name
+from parallel_magics.jobs.reporting import displays, rows
+from parallel_magics.notebook import report, switch, waiting
+from parallel_magics.patches import Patches
+
+
+def install(shell: Any, patches: Patches) -> None:
+    """IPython still runs each statement itself, so its hooks, `await` and the last value work as ever."""
+    patches.wrap(shell, "run_ast_nodes", lambda usual: functools.partial(_run_cell, shell, usual))
+
+
+async def _run_cell(
+    shell: Any, usual: Callable[..., Awaitable[Any]], body: list[ast.stmt], filename: str, *rest: Any, **given: Any
+) -> Any:
+    with ExitStack() as undo:
+        info = getattr(given.get("result"), "info", None)
+        if not rows.of_cell():  # else a magic runs this cell inside another
+            _open_row(filename, info, undo)
+        if waiting.order() or "--background" in getattr(info, "raw_cell", ""):
+            body = waiting.guard(shell, body, undo)
+        if switch.options:
+            body = switch.hook(shell, body, filename, given.get("interactivity"), sys._getframe(), undo)
+            _hide_frames(shell, undo)
+        return await usual(body, filename, *rest, **given)
+
+
+def _open_row(filename: str, info: Any, undo: ExitStack) -> None:
+    row, started = rows.CellRow(getattr(info, "cell_id", None)), time.perf_counter()
+    displays.forget_cell(row.cell_id)
+    undo.callback(rows.cell.reset, rows.cell.set(row))
+
+    def close() -> None:
+        row.close()
+        if (seconds := time.perf_counter() - started) >= report.LEAST_SECONDS:
+            report.add(cell_name(filename) or "a cell", getattr(info, "raw_cell", ""), seconds, row)
+
+    undo.callback(close)
+
+
+def _hide_frames(shell: Any, undo: ExitStack) -> None:
+    """Until the cell ends, its tracebacks leave out our hooks."""
+
+    def show(usual: Callable[..., object], *arguments: Any, **keywords: Any) -> None:
+        if error := sys.exception():
+            hide_our_frames(error)
+        usual(*arguments, **keywords)
+
+    undo.callback((patches := Patches()).undo)
+    patches.wrap(shell, "showtraceback", lambda usual: functools.partial(show, usual))

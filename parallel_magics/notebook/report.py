@@ -1,0 +1,72 @@
+"""`%parallel report`: the slow cells of this session, what workers have saved, and why others stayed in the kernel."""
+
+from typing import Any
+
+from parallel_magics.jobs.reporting.publisher import publisher
+from parallel_magics.jobs.reporting.rows import CellRow
+from parallel_magics.notebook import markup
+from parallel_magics.telemetry.text import cut, duration
+
+LEAST_SECONDS = 0.5
+_MOST_CELLS = 30
+_NOT_TRIED = "It ran without %%parallel.", "Run `%parallel on`, or begin the cell with `%%parallel`."
+_NO_CURE = "Make that line faster, or run the cell with `%%parallel --background`."
+
+_cells: dict[str, dict[str, Any]] = {}  # by their text, so that the latest run of each counts
+
+
+def add(name: str, text: str, seconds: float, row: CellRow) -> None:
+    """Record a slow cell that has ended."""
+    plain = max(seconds - row.waited_seconds, 0) + row.shared_seconds  # what it would have taken without workers
+    share, cause, cure = row.shared_seconds / (plain or 1), "", ""
+    if share < 0.5 and row.causes:
+        worst = max(row.causes)
+        cause, cure = f"{worst.where[0].upper()}{worst.where[1:]}: {worst.why}.", worst.advice or _NO_CURE
+    elif not (share or row.is_parallel):
+        cause, cure = _NOT_TRIED
+    lines = [line.strip() for line in text.splitlines() if line.strip() and not line.lstrip().startswith(("%%", "#"))]
+    if not lines or lines[0].startswith("%parallel wait"):
+        return
+    start = cut(lines[0], 40)
+    figures = {"seconds": seconds, "share": share, "saved_seconds": plain - seconds}
+    _cells["\n".join(lines)] = {"name": name, "start": start, **figures, "cause": cause, "cure": cure}
+    for key in sorted(_cells, key=lambda key: -_cells[key]["seconds"])[_MOST_CELLS:]:
+        del _cells[key]
+    publisher.ring()
+
+
+def entries() -> list[dict[str, Any]]:
+    """The slowest first. Any thread may ask."""
+    return sorted(_cells.copy().values(), key=lambda each: -each["seconds"])
+
+
+def clear() -> None:
+    _cells.clear()
+
+
+def _saved(seconds: float) -> str:
+    return "-" if abs(seconds) < 0.05 else f"{'-' * (seconds < 0)}{duration(abs(seconds))}"
+
+
+def as_html() -> str:
+    if not (cells := entries()):
+        return f"<div>No cell has taken {LEAST_SECONDS:g} s yet.</div>"
+    rows = [
+        [
+            markup.text(each["name"].replace(" ", "\N{NO-BREAK SPACE}")),
+            f"<code>{markup.text(each['start'])}</code>",
+            duration(each["seconds"]),
+            f"{each['share']:.0%}",
+            _saved(each["saved_seconds"]),
+        ]
+        for each in cells
+    ]
+    notes = [
+        f"<div><b>{markup.text(each['name'].capitalize())}.</b> "
+        f"{markup.prose(each['cause'] + ' ' + each['cure'])}</div>"
+        for each in cells
+        if each["cause"]
+    ]
+    total = sum(each["saved_seconds"] for each in cells)
+    closing = f"<div>Workers have saved about {duration(total)} in all.</div>" if total >= 0.05 else ""
+    return markup.table(["Cell", "Begins with", "Time", "In workers", "Saved"], rows, 2) + "".join(notes) + closing

@@ -1,0 +1,76 @@
+"""`%parallel on`: every later cell has its loops found, as if it began with `%%parallel`."""
+
+import ast
+from contextlib import ExitStack, suppress
+from types import FrameType
+from typing import Any
+
+from IPython.core.error import UsageError
+
+from parallel_magics.jobs.reporting.publisher import publisher
+from parallel_magics.loops.places.cell import CellHooks
+from parallel_magics.notebook.arguments import magic_call
+from parallel_magics.options import LoopOptions
+
+_MAY_BE_SLOW = (ast.Call, ast.For, ast.While, ast.comprehension)
+
+options: LoopOptions | None = None  # None while the switch is off
+
+
+def turn_on(given: LoopOptions) -> None:
+    of_one_cell = {"--explain": given.explain, "--resume": given.resume, "--serial": given.job.serial}
+    of_one_cell |= {"--background": given.background, "--ranks": bool(given.ranks)}
+    if flag := next((flag for flag, is_given in of_one_cell.items() if is_given), None):
+        raise UsageError(f"%parallel on cannot go with {flag}. Begin the cell that needs it with %%parallel {flag}.")
+    _set(given)
+
+
+def turn(is_on: bool) -> None:
+    """The sidebar's switch, which has no options."""
+    _set((options or LoopOptions()) if is_on else None)
+
+
+def _set(given: LoopOptions | None) -> None:
+    global options
+    options = given
+    publisher.ring()
+
+
+def hook(
+    shell: Any, body: list[ast.stmt], filename: str, interactivity: str | None, outside: FrameType, undo: ExitStack
+) -> list[ast.stmt]:
+    """Return a cell's statements with hooks, which work until `undo` is closed."""
+    assert options is not None
+    magics = [call[0] for node in body if (call := magic_call(getattr(node, "value", None)))]
+    is_ours = [getattr(node, "value", None) and ast.unparse(node).startswith("_pm_") for node in body if magics]
+    if (
+        magics and len(magics) + sum(map(bool, is_ours)) == len(body) and "time" not in magics
+    ):  # such as a cell with its own `%%parallel`
+        return body
+    if not any(isinstance(part, _MAY_BE_SLOW) for node in body for part in ast.walk(node)):
+        return body
+    hooks = CellHooks(options, shell.user_global_ns)
+    with suppress(SyntaxError, ValueError, RecursionError):  # IPython reports what is wrong with the cell
+        prepared = hooks.prepare(body, filename, joins_calls=interactivity == "last_expr")
+        # With these settings IPython shows the value of each expression inside a loop, which workers would not.
+        left_alone = (ast.For, ast.While) if interactivity in ("all", "last") else ()
+        made = ([node] if isinstance(node, left_alone) else hooks.hooked([node], filename) for node in prepared)
+        body = [ast.fix_missing_locations(node) for some in made for node in some]
+    if "time" in magics:
+        shell.ast_transformers.append(transformer := _TimedCode(hooks))
+        undo.callback(shell.ast_transformers.remove, transformer)
+    undo.enter_context(hooks.running(options, outside))
+    return body
+
+
+class _TimedCode:
+    """Hooks the code that `%time` and `%%time` run, which IPython passes through its transformers."""
+
+    def __init__(self, hooks: CellHooks) -> None:
+        self._hooks = hooks
+
+    def visit(self, tree: ast.Module) -> ast.Module:
+        filename = "<timed exec>"
+        with suppress(SyntaxError, ValueError, RecursionError):
+            tree.body = self._hooks.hooked(self._hooks.prepare(tree.body, filename, joins_calls=True), filename)
+        return tree

@@ -1,0 +1,116 @@
+"""Puts a check before each statement of a cell, which waits for the background cells that the statement needs."""
+
+import ast
+import itertools
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+from parallel_magics.errors import hide_our_frames
+from parallel_magics.loops.analysis.copying import copied, rewritten
+from parallel_magics.loops.planning.templates import fill
+from parallel_magics.notebook import arguments
+from parallel_magics.transfer.names import words
+
+ORDER = "parallel_magics.dedicated.background.order"  # it is imported with the first background cell
+_RUN_CODE = ("time", "timeit", "capture", "prun", "parallel")
+_SEE_ALL = ("who", "whos", "who_ls", "run", "store", "reset", "reset_selective", "xdel", "memory", "psearch", "macro")
+_serial = itertools.count()
+
+
+def order() -> Any:
+    """The module that keeps the background cells, or None if there is none that a cell could need."""
+    module = sys.modules.get(ORDER)
+    return module if module and module.pending else None
+
+
+def guard(shell: Any, body: list[ast.stmt], undo: ExitStack) -> list[ast.stmt]:
+    """Return the statements with a check before each. The checks work until `undo` is closed."""
+    name, checks = f"_pm_order{next(_serial)}", _Checks(shell, copied(body))
+    shell.user_global_ns[name] = checks
+    undo.callback(shell.user_global_ns.pop, name, None)
+    undo.callback(checks.close)
+    return [each for n, node in enumerate(body) for each in (*fill(f"{name}.before({n})", node), node)]
+
+
+def wait_for(shell: Any, body: list[ast.stmt]) -> set[str]:
+    """Wait for the background cells that these statements need. Returns the variables that they are sure to assign."""
+    from parallel_magics.dedicated.background import needs
+
+    code, is_hidden = _as_python(shell, body)
+    if background := order():
+        background.wait_for(needs.Needs(code, shell.user_global_ns, is_hidden))
+    return needs.surely_assigned(code)
+
+
+class _Checks:
+    """The checks of one cell."""
+
+    def __init__(self, shell: Any, body: list[ast.stmt]) -> None:
+        self._shell, self._body = shell, body
+        self._assigned: set[str] = set()  # by the latest statement, if it comes to its end
+        self._error_before = getattr(sys, "last_value", None)
+
+    def before(self, number: int) -> None:
+        assigned, self._assigned = self._assigned, set()
+        if not (background := order()):
+            return
+        try:
+            background.note_assigned(assigned)
+            if number == 0:
+                background.take_arrivals()
+            self._assigned = wait_for(self._shell, [self._body[number]])
+            self._error_before = getattr(sys, "last_value", None)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+
+    def close(self) -> None:
+        if background := order():
+            if getattr(sys, "last_value", None) is self._error_before:  # else the last statement has failed
+                background.note_assigned(self._assigned)
+            background.take_arrivals()
+
+
+def _as_python(shell: Any, body: list[ast.stmt]) -> tuple[list[ast.stmt], bool]:
+    """Put Python with the same needs in place of each magic and shell command. Also say if one may use any variable."""
+    found: list[ast.stmt] = []
+    is_hidden = False
+
+    def replace(node: ast.AST) -> ast.AST | None:
+        nonlocal is_hidden
+        match node:
+            case ast.Call(
+                ast.Attribute(ast.Call(ast.Name("get_ipython")), "system" | "getoutput"), [ast.Constant(str(line))]
+            ):
+                call = ["", line]
+            case _:
+                call = arguments.magic_call(node) or []
+        if not call:
+            return None
+        inner, hides = _as_python(shell, _code_of_magic(shell, *call))
+        found.extend(inner)
+        is_hidden |= hides or call[0] in _SEE_ALL
+        return ast.copy_location(ast.Constant(None), node)
+
+    body = rewritten(body, replace)
+    return [*found, *body], is_hidden
+
+
+def _code_of_magic(shell: Any, name: str, line: str, body: str | None = None) -> list[ast.stmt]:
+    """A background cell sees to its own needs. Of a text that is no Python, each word may be a variable."""
+    if name == "parallel":
+        options, code = arguments.split_line(line) if body is None else (line, body)
+        if "--background" in options.split() or arguments.COMMAND.fullmatch(line):
+            return _code_of_magic(shell, "", options)
+    code = code if name == "parallel" else line if body is None else body
+    if name in _RUN_CODE:
+        try:
+            return ast.parse(str(shell.transform_cell(code))).body
+        except (SyntaxError, ValueError):
+            names = words(code)
+    elif name.startswith(("pinfo", "pdoc", "psource")):
+        names = words(line)
+    else:
+        names = words(" ".join(arguments.EXPANDED.findall(line)))
+    return [ast.Expr(ast.Name(each, ast.Load())) for each in names]
