@@ -15,11 +15,14 @@ nav:
   - tutorials.md
   - Tasks:
       - loops.md
+      - notebook.md
       - pandas.md
       - functions.md
       - maps.md
       - waiting.md
+      - background.md
       - sweeps.md
+      - ranks.md
       - keeping.md
       - faults.md
       - debugging.md

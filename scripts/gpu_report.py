@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prints a report on this machine: the `gpu` tests, workers' GPU memory beside nvidia-smi's, and the speed-up.
+"""Reports on this machine: the `gpu` tests, workers' GPU memory beside nvidia-smi's, ranks and the speed-up.
 
 It runs from the clone, installs nothing and needs no network. It exits with 1 if a part has failed.
 """
@@ -80,6 +80,23 @@ def memory(_):
     sys.exit(not all(row["gpus"] for row in rows))
 
 
+def launch(_):
+    import torch
+    import torch.distributed as dist
+
+    import parallel_magics as pm
+
+    def add_up():
+        dist.all_reduce(value := torch.ones(1, device="cuda"))
+        return value.item()
+
+    torch.ones(1, device="cuda")  # after this a fork could not use CUDA
+    for ranks in range(1, min(2, torch.cuda.device_count()) + 1):
+        started = time.perf_counter()
+        assert pm.launch(add_up, ranks=ranks, gpus="all") == [ranks] * ranks
+        print(f"- {ranks} of {torch.cuda.device_count()} GPUs, through NCCL: {time.perf_counter() - started:.1f} s")
+
+
 def speed(options):
     import parallel_magics as pm
 
@@ -115,6 +132,7 @@ def speed(options):
 PARTS = {
     "tests": ("The gpu tests", tests, 240),
     "memory": ("Each worker's GPU memory", memory, 80),
+    "launch": ("Ranks, after this process has used CUDA", launch, 60),
     "speed": ("Speed-up over a plain loop", speed, 180),
 }
 

@@ -51,7 +51,7 @@ def functions():
 
 
 def job():
-    for name in Job.__dir__(None):
+    for name in sorted([*Job.__dir__(None), "peek"]):
         member = getattr(Job, name)
         yield entry(f"job.{name}{bare_signature(member) if callable(member) else ''}", member)
 

@@ -17,7 +17,7 @@ SCRIPT = ROOT / "scripts" / "gpu_report.py"
 def test_without_a_gpu_it_runs_the_rest_and_says_what_it_skipped(tmp_path):
     done = subprocess.run([sys.executable, SCRIPT, "--items=4"], capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("Skipped: there is no nvidia-smi") == 2
+    assert done.stdout.count("Skipped: there is no nvidia-smi") == 3
     assert re.findall(r"^\| (\d+) \| [\d.]+ \| [\d.]+ \|$", done.stdout, re.M) == ["1", "2", "4", "8", "16"]
 
 

@@ -99,3 +99,21 @@ def test_a_seed_reaches_the_gpu_in_the_kernel_too():
         torch.manual_seed(3)
         assert after == draw(0)
     """)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_nccl_ranks_train_the_kernels_model_after_it_has_used_cuda(ranks):
+    if len(subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout.splitlines()) < ranks:
+        pytest.skip("there is only one GPU")
+    run(f"""
+        import torch.distributed as dist
+        model = torch.nn.Linear(4, 1).cuda()
+        before = model.bias.item()
+        def train(model):
+            wrapped = torch.nn.parallel.DistributedDataParallel(model)
+            wrapped(torch.ones(1, 4, device="cuda")).sum().backward()
+            torch.optim.SGD(model.parameters(), lr=1).step()
+            return model.bias.device.index, "nccl" in dist.get_backend()
+        assert pm.launch(train, model, ranks={ranks}, gpus="all") == [(rank, True) for rank in range({ranks})]
+        assert abs(model.bias.item() - (before - 1)) < 1e-5 and model.bias.is_cuda
+    """)

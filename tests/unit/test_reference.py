@@ -30,6 +30,7 @@ SIGNATURES = {
     "current_worker": "()",
     "last_job": "()",
     "snapshot": "()",
+    "launch": "(fn, *args, ranks, gpus=None, threads=None, timeout=None)",
     "loader": "(dl)",
     "diagnose": "(dl, *, seconds=20)",
     "Failure": "(index, item, error)",
