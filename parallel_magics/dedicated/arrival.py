@@ -5,13 +5,14 @@ import sys
 from collections.abc import Container, Sequence
 from typing import Any
 
-from parallel_magics.dedicated.messages import Results
+from parallel_magics.dedicated.messages import DELETED, Results, Sent
 from parallel_magics.errors import ParallelError, headline
 from parallel_magics.transfer import references, tokens
 from parallel_magics.transfer.pickling import Parcel, unpack
 from parallel_magics.transfer.scope import Scope
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.tracking.changes import apply_delta
+from parallel_magics.worker.environment.context import current_folder
 
 
 def open_parcel(
@@ -26,33 +27,58 @@ def open_parcel(
         tokens.make_own()
 
 
-def apply(results: Results, namespace: dict[str, Any], kept: Container[str] = ()) -> None:
-    """Change the objects in place, and assign the variables, except those that are to be `kept` as they are."""
+def open_results(
+    sent: Sent, segment: Segment, namespace: dict[str, Any], objects: Sequence[Any]
+) -> tuple[Results, list[Any]]:
+    """The same for results. Each object that they replace is then given as itself, and not by its reference."""
+    sys.path += [each for each in sent.path if each not in sys.path]
+    results, brought = open_parcel(sent.parcel, segment, namespace, objects)
+    resolve = references.resolver(objects)
+    return results._replace(replaced=[(resolve(number), new) for number, new in results.replaced]), brought
+
+
+def apply(results: Results, namespace: dict[str, Any], kept: Container[str] = ()) -> list[str]:
+    """Change the objects in place, and assign the variables, except those that are to be `kept` as they are.
+
+    Returns what to tell the user of objects that are not as the code has left its own copies.
+    """
     for delta in results.deltas:
         apply_delta(*delta)
-    namespace.update({name: value for name, value in results.bindings.items() if name not in kept})
+    for owner, attribute, value in results.assignments:
+        delattr(owner, attribute) if value is DELETED else setattr(owner, attribute, value)
+    copies = {id(old): new for old, new in results.replaced}
+    copied = {name: copies[id(value)] for name, value in namespace.items() if id(value) in copies}
+    namespace.update(copied | {name: value for name, value in results.bindings.items() if name not in kept})
     for name in results.deleted:
         if name not in kept:
             namespace.pop(name, None)
-    for (module, name), value in results.of_modules.items():
-        if module in sys.modules:
-            setattr(sys.modules[module], name, value)
-    for name, text in results.environment.items():
-        if text is None:
-            os.environ.pop(name, None)
+    _change_modules(results)
+    _change_process(results)
+    lines = [f"The changes to `{name}` could not be brought back: {why}" for name, why in results.unchanged.items()]
+    return lines + [f"{listed(list(copied))} cannot be changed from outside, and came back as a copy."] * bool(copied)
+
+
+def _change_modules(results: Results) -> None:
+    for (module, name), (value, is_in_place) in results.of_modules.items():
+        variables = vars(sys.modules[module]) if module in sys.modules else {}
+        old: Any = variables.get(name)
+        if is_in_place and type(old) is type(value) and type(value) in (list, dict, set):
+            old.clear()
+            old.extend(value) if type(value) is list else old.update(value)
         else:
-            os.environ[name] = text
-    if results.folder and os.path.isdir(results.folder):
-        os.chdir(results.folder)
+            variables[name] = value
+
+
+def _change_process(results: Results) -> None:
+    """What a later cell has set in the meantime stays."""
+    for name, (before, after) in results.environment.items():
+        if os.environ.get(name) == before:
+            os.environ.pop(name, None)
+            os.environ.update({} if after is None else {name: after})
+    before, after = results.folders
+    if after and before != after and current_folder() == before and os.path.isdir(after):
+        os.chdir(after)
 
 
 def listed(names: Sequence[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
-
-
-def remarks(results: Results) -> list[str]:
-    """Say which of the notebook's objects are not as the code has left its copies of them."""
-    lines = [f"The changes to `{name}` could not be brought back: {why}" for name, why in results.unchanged.items()]
-    if results.copied:
-        lines.append(f"{listed(results.copied)} cannot be changed in place from outside, and came back as a copy.")
-    return lines

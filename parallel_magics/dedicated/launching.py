@@ -109,5 +109,5 @@ def _run(
         with suppress(ParallelError):
             if not layout.gpus and len(devices.resolve("all")) >= layout.size:
                 print("The ranks run on the CPU. To give each a GPU, add --gpus all, or gpus='all'.", file=sys.stderr)
-        consumer = RanksConsumer(label, shared, layout, is_call=FUNCTION in roots)
+        consumer = RanksConsumer(label, shared, layout, names)
         return consumer.deliver(Job(consumer, options))

@@ -1,5 +1,6 @@
 """What the kernel and a dedicated process say to each other."""
 
+import enum
 from typing import Any, NamedTuple
 
 from parallel_magics.transfer.pickling import Parcel
@@ -15,6 +16,9 @@ class Setting(NamedTuple):
     parcels: list[Parcel]
     cells: dict[str, tuple[str | None, str]]  # the name and the source of each, by its file
     generators: dict[str, Any]  # the state of each seeded global one, by its module
+    own_modules: list[str]  # the user's, whose variables may change
+    imports: list[str]  # the modules that the cell itself imports
+    has_log_handlers: bool  # the kernel's root logger has
 
 
 class Printed(NamedTuple):
@@ -34,26 +38,48 @@ class Ending(NamedTuple):
 class Outcome(NamedTuple):
     """What the code has done, with a segment. One that is not final is a background cell's progress so far."""
 
-    results: Parcel | None  # a `Results`
+    results: "Sent | None"
     error: Parcel | None
     traceback: str = ""
     is_final: bool = True
 
 
+class _Mark(enum.Enum):
+    """Stands for the value of an attribute that has been removed."""
+
+    DELETED = enum.auto()
+
+
+DELETED = _Mark.DELETED
+
+
 class Results(NamedTuple):
-    """The changes to make to the notebook. Its own objects stand in them by reference."""
+    """The edits to make to the notebook. Its own objects stand in them by reference."""
 
     bindings: dict[str, Any]
     deleted: list[str]
     deltas: list[Any]
-    of_modules: dict[tuple[str, str], Any]  # the variables that have been assigned in the user's own modules
-    environment: dict[str, str | None]  # None for one that has been removed
-    folder: str | None  # if the code has gone to another
+    assignments: list[tuple[Any, str, Any]]  # to the attributes of classes, functions and closures
+    replaced: list[tuple[int, Any]]  # an object that cannot be changed from outside, by reference, with its new copy
+    of_modules: dict[tuple[str, str], tuple[Any, bool]]  # variables of the user's modules, and if changed in place
+    environment: dict[str, tuple[str | None, str | None]]  # each variable that has changed, before and after
     generators: dict[str, Any]  # the state of each seeded global one that has changed
     extras: dict[str, Any]  # what is no variable, such as a call's value
     left_out: dict[str, str]  # the variables and extras that could not be sent, with the reason
     unchanged: dict[str, str]  # the variables whose changes could not be sent
-    copied: list[str]  # those that come back as new objects, since the notebook's own cannot be changed
+    folders: tuple[str | None, str | None] = None, None  # the working folder, before and after
+
+    @classmethod
+    def of(cls, extras: dict[str, Any]) -> "Results":
+        """Results with no edit yet."""
+        return cls({}, [], [], [], [], {}, {}, {}, dict(extras), {}, {})
+
+
+class Sent(NamedTuple):
+    """Packed `Results`, with the folders that the code has added to `sys.path`, without which they may not open."""
+
+    parcel: Parcel
+    path: list[str]
 
 
 class Described(NamedTuple):
@@ -85,4 +111,4 @@ class Earlier(NamedTuple):
     """The results of an earlier background cell that this one needs, with a segment."""
 
     cell: int
-    results: Parcel
+    results: Sent

@@ -8,7 +8,7 @@ from typing import Any
 from parallel_magics.transfer.generators import GLOBAL_SOURCES, is_seeded
 from parallel_magics.worker.environment import rng
 
-_OF_DEVICES = "torch.cuda"
+OF_DEVICES = "torch.cuda"
 
 
 def marks() -> dict[str, int]:
@@ -20,8 +20,8 @@ def seeded_states() -> dict[str, Any]:
     """The state of each seeded global generator, by its module."""
     generators = {module: rng.global_generator(module) for module in GLOBAL_SOURCES if module in sys.modules}
     states = {module: each.save() for module, each in generators.items() if is_seeded(each.source)}
-    if "torch" in states and (cuda := sys.modules[_OF_DEVICES]).is_initialized():
-        states[_OF_DEVICES] = cuda.get_rng_state()
+    if "torch" in states and (cuda := sys.modules[OF_DEVICES]).is_initialized():
+        states[OF_DEVICES] = cuda.get_rng_state()
     return states
 
 
@@ -29,12 +29,12 @@ def restore(states: dict[str, Any]) -> None:
     """Give the generators these states. They then count as seeded."""
     for module, state in states.items():
         library = importlib.import_module(module)
-        if module == _OF_DEVICES:
+        if module == OF_DEVICES:
             library.set_rng_state(state)
             continue
         (generator := rng.global_generator(module)).seed(0)
         generator.restore(state)
-        if module == "torch" and _OF_DEVICES not in states and rng.may_use_cuda():
+        if module == "torch" and OF_DEVICES not in states and rng.may_use_cuda():
             library.cuda.manual_seed_all(library.initial_seed())
 
 

@@ -25,6 +25,7 @@ from parallel_magics.jobs.run import Delivery, Kind, Run, RunSpec
 from parallel_magics.pool import pages
 from parallel_magics.pool.launcher import OUT_OF_MEMORY
 from parallel_magics.telemetry.lanes import UNCLAIMED
+from parallel_magics.transfer.names import Names
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.messages import Event, Gpu
@@ -69,9 +70,9 @@ def _for_rank(setting: Setting, rank: int, layout: Layout) -> Setting:
 class RanksRun(Run):
     """Starts all ranks together. The first failure ends them all."""
 
-    def __init__(self, spec: RunSpec, shared: SharedData, layout: Layout, is_call: bool) -> None:
+    def __init__(self, spec: RunSpec, shared: SharedData, layout: Layout, names: Names | None) -> None:
         super().__init__(spec, Delivery(kind=Kind.MAP, ordered=False, shows_output=True))
-        self._shared, self._layout, self._is_call = shared, layout, is_call
+        self._shared, self._layout, self._names = shared, layout, names
         self._ranks: dict[int, DedicatedProcess] = {}
         self._watches: dict[int, collectives.RankWatch] = {}  # of those that are in the user's code
         self._finished: list[int] = []
@@ -93,7 +94,7 @@ class RanksRun(Run):
         self._folder = tempfile.mkdtemp(
             prefix="parallel-magics-ranks-", dir=pages.board.folder if pages.board else None
         )
-        setting = sending.setting_for(shared, layout.size, layout.threads)
+        setting = sending.setting_for(shared, layout.size, layout.threads, self._names)
         preload = ["torch", *sending.preloads(shared, "torch"), RunRank.__module__]
         visible = ",".join(each.name for each in layout.gpus)  # as under torchrun, each rank sees them all
         for rank in range(layout.size):
@@ -152,7 +153,7 @@ class RanksRun(Run):
 
     def _on_outcome(self, rank: int, outcome: Outcome, segment: Segment) -> None:
         process, namespace, objects = self._ranks[rank], self._shared.namespace, self._shared.objects
-        results = arrival.open_parcel(outcome.results, segment, namespace, objects)[0] if outcome.results else None
+        results = arrival.open_results(outcome.results, segment, namespace, objects)[0] if outcome.results else None
         if rank == 0:
             self.results, self._is_sending_back = results, False
         self._finished.append(rank)
@@ -164,7 +165,7 @@ class RanksRun(Run):
                 self._fail(rank, _raised(rank, error))
                 debugging.note_origin(error, processes.hold_for_debugger(process), FAILURE, "the code", f"rank {rank}")
         elif results:
-            if (why := results.left_out.pop(VALUE, None)) and self._is_call:
+            if (why := results.left_out.pop(VALUE, None)) and not self._names:
                 self._fail(rank, CannotSend(f"The value of rank {rank} cannot come back: {why}"))
             else:
                 self.ledger.add_values(self._packet, rank, [results.extras.get(VALUE)])
@@ -248,15 +249,16 @@ class RanksConsumer(Consumer):
 
     kind, can_resume = Kind.MAP, False
 
-    def __init__(self, label: str, shared: SharedData, layout: Layout, is_call: bool) -> None:
-        self.label, self._shared, self._layout, self._is_call = label, shared, layout, is_call
+    def __init__(self, label: str, shared: SharedData, layout: Layout, names: Names | None) -> None:
+        """`names` are those of a cell's code. A call has none."""
+        self.label, self._shared, self._layout, self._names = label, shared, layout, names
         self._values: dict[int, Any] = {}
 
     def open_input(self) -> Feed:
         return Feed(range(self._layout.size))
 
     def prepare(self, spec: RunSpec) -> Run:
-        return RanksRun(spec, self._shared, self._layout, self._is_call)
+        return RanksRun(spec, self._shared, self._layout, self._names)
 
     def deliver(self, job: Job) -> list[Any]:
         job.refusal = "Ranks cannot be resumed. Run the cell again: it goes on from what rank 0 had sent back."
@@ -275,12 +277,11 @@ class RanksConsumer(Consumer):
         assert isinstance(run, RanksRun)
         if not (results := run.results):
             return
-        arrival.apply(results._replace(environment={}), self._shared.namespace)
+        lines = arrival.apply(results._replace(environment={}), self._shared.namespace)
         randomness.restore(results.generators)
-        lines = arrival.remarks(results)
         if of_group := [name for name, why in results.left_out.items() if group.OF_GROUP in why]:
             lines.append(f"Left out, as parts of the ranks' group: {arrival.listed(of_group)}.")
-        lines += [f"`{name}` was left out: {why}" for name, why in results.left_out.items() if name not in of_group]
+        lines += [f"Left out: {why}" for name, why in results.left_out.items() if name not in of_group]
         if lines:
             print("\n".join(lines), file=sys.stderr)
 

@@ -2,8 +2,10 @@
 
 import ast
 import io
+import logging
 import sys
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from types import CodeType
 from typing import Any
 
@@ -62,6 +64,7 @@ def pack(namespace: dict[str, Any], roots: Mapping[str, object], names: Names | 
     """Raises `CannotSend` if the work needs something that cannot leave the kernel."""
     shared = SharedData(namespace)
     shared.add(roots, names)
+    _add_classes(shared)
     shared.add_patches()
     own_modules.check(shared.own_modules)
     registries.check(shared.words, shared.libraries)
@@ -74,6 +77,16 @@ def pack(namespace: dict[str, Any], roots: Mapping[str, object], names: Names | 
     return shared
 
 
+def _add_classes(shared: SharedData) -> None:
+    """Send the variables of the notebook's classes, by which `torch.save` and `pickle` write and read their objects."""
+    loads = not shared.words.isdisjoint(("load", "loads", "read_pickle", "load_learner"))
+    for name, value in list(shared.namespace.items()):
+        if isinstance(value, type) and (value.__module__, value.__name__) == ("__main__", name):
+            with suppress(CannotSend):
+                if name not in shared.variables and (loads or id(value) in shared.known):
+                    shared.add({}, Names(read=frozenset([name]), written=frozenset(), mentioned=frozenset()))
+
+
 def _what_belongs_to_kernel(obj: object) -> str | None:
     if isinstance(
         obj, loaded("matplotlib.figure", "Figure") + loaded("ipywidgets", "Widget") + loaded("tqdm.std", "tqdm")
@@ -84,8 +97,8 @@ def _what_belongs_to_kernel(obj: object) -> str | None:
     return "a database connection" if hasattr(type(obj), "commit") and hasattr(type(obj), "cursor") else None
 
 
-def setting_for(shared: SharedData, processes: int, threads: int) -> Setting:
-    """Describe the notebook as it is now."""
+def setting_for(shared: SharedData, processes: int, threads: int, names: Names | None) -> Setting:
+    """Describe the notebook as it is now. `names` are those of a cell's code."""
     spec = JobSpec(
         task=NoItems(),
         context=current_context(),
@@ -98,7 +111,15 @@ def setting_for(shared: SharedData, processes: int, threads: int) -> Setting:
         checks_changes=False,
     )
     cells = {file: (cell_name(file), "".join(lines)) for file, lines in ipython_.cells()}
-    return Setting(spec=spec, parcels=shared.parcels, cells=cells, generators=randomness.seeded_states())
+    return Setting(
+        spec=spec,
+        parcels=shared.parcels,
+        cells=cells,
+        generators=randomness.seeded_states(),
+        own_modules=shared.own_modules,
+        imports=sorted(names.imported if names else ()),
+        has_log_handlers=bool(logging.root.handlers),
+    )
 
 
 def preloads(shared: SharedData, *also: str) -> list[str]:

@@ -1,39 +1,30 @@
 """Inside a dedicated process: its copy of the notebook's variables, and what the user's code has done to them."""
 
-import hashlib
+import importlib
 import io
 import linecache
-import os
-import pickle
+import logging
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from parallel_magics.dedicated import randomness
-from parallel_magics.dedicated.messages import FAILURE, Ending, Outcome, Printed, Results, Setting, Started
+from parallel_magics.dedicated.changes import Changes
+from parallel_magics.dedicated.messages import FAILURE, Ending, Outcome, Printed, Results, Sent, Setting, Started
 from parallel_magics.errors import CannotSend, ParallelError, headline, hide_our_frames
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.transfer import generators, references
 from parallel_magics.transfer.adapters import torch_
-from parallel_magics.transfer.handlers import handler_for
-from parallel_magics.transfer.origin import module_dict, own_file
 from parallel_magics.transfer.pickling import Known, Packed, Packing, pack
-from parallel_magics.transfer.reducers.whole import pickling_library
 from parallel_magics.transfer.segment import Segment
-from parallel_magics.transfer.tracking.changes import Watch, same_value
-from parallel_magics.worker.changes import watch_variables
 from parallel_magics.worker.commands import Services
 from parallel_magics.worker.debugging.debugger import debugger
-from parallel_magics.worker.environment.context import current_folder
 from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.reports import pack_error
 from parallel_magics.worker.session import Session
-
-_SEEN_THROUGH = {*sys.stdlib_module_names, "numpy", "pandas", "scipy", "sklearn", "torch"}  # their state is watched
-_MISSING = object()
 
 
 class NoItems(NamedTuple):
@@ -49,23 +40,6 @@ class NoItems(NamedTuple):
         return self
 
 
-def _hides_state(obj: object) -> bool:
-    """Whether only its pickle may show a change, as with the handle of a model in compiled code."""
-    library = pickling_library(type(obj))
-    return library is not None and library not in _SEEN_THROUGH and not handler_for(type(obj)).track
-
-
-def _digest(obj: object) -> bytes | None:
-    with suppress(Exception):
-        return hashlib.blake2b(pickle.dumps(obj, 5)).digest()
-    return None
-
-
-def _assigned(now: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
-    own = {name: value for name, value in list(now.items()) if not name.startswith(("__", "_pm_"))}
-    return {name: value for name, value in own.items() if not same_value(before.get(name, _MISSING), value)}
-
-
 class Workspace:
     """Opens the variables that have come, runs the user's code on them, and reports its output and its outcome."""
 
@@ -78,7 +52,7 @@ class Workspace:
         self.on_tick: Callable[[], object] = lambda: None  # the courier calls it ten times a second
         self.reducers: Callable[[type], Any] = lambda _: None  # for what is sent back
         self.objects: list[Any] = []  # those that have an original in the kernel, in the order that it knows
-        self._watch: Watch | None = None
+        self._changes: Changes | None = None
         capture.room, capture.locate = float("inf"), lambda: (0, 0)
         services.page.activate(0)
         services.courier.attend(self)
@@ -104,7 +78,14 @@ class Workspace:
             linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
         generators.watch_seeding()
         self._services.prepare(self.session)
-        self.objects = list(self.session.objects)
+        self.objects, self._path = list(self.session.objects), list(sys.path)
+        for name in self._setting.own_modules:  # now, so that changes to their variables are seen
+            importlib.import_module(name)
+        if not self._setting.has_log_handlers:  # so that `logging.basicConfig` takes effect, as it would in the kernel
+            logging.lastResort = logging.root.handlers.pop()
+            logging.lastResort.setLevel(logging.WARNING)
+        # A scheduler marks its optimizer's `step`, and a copy lacks that mark.
+        warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)` has been overridden")
         randomness.start_afresh()
         randomness.restore(self._setting.generators)
         for each in self.session.unfollowed:
@@ -112,21 +93,7 @@ class Workspace:
 
     def run(self, work: Callable[[], Any]) -> Any:
         """Call the user's code, and watch what it does."""
-        self._known = references.number(self.objects, references.SHARED)
-        self._before, self._marks = dict(self.namespace), randomness.marks()
-        self._environment, self._folder = dict(os.environ), current_folder()
-        own = (module for module in list(sys.modules.values()) if own_file(module))
-        self._modules = {
-            module.__name__: dict(module_dict(module)) for module in own if module is not self.session.module
-        }
-        variables = {name: value for name, value in self._before.items() if not name.startswith("__")}
-        self._watch = watch = watch_variables(Watch(self._known), variables)
-        for label, root in self.session.roots.items():
-            watch.add([root], label)
-        watch.add(self.objects, "an object that the code uses")
-        parts = [(part, label) for obj, _, state, label in watch.entries.values() for part in (obj, *state.parts)]
-        hiding = {id(part): (part, label) for part, label in [*parts, *((v, n) for n, v in variables.items())]}
-        self._hiding = [(part, label, _digest(part)) for part, label in hiding.values() if _hides_state(part)]
+        self._changes = Changes(self.namespace, self.objects, self.session.roots, self._setting.own_modules)
         self.send(Started())
         self.lane.enter(Stage.RUNNING)
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -151,7 +118,7 @@ class Workspace:
             failure = pack_error(error, self.session).seal(segment)
             hide_our_frames(error)
         try:
-            results = self.pack_results(extras, with_changes).seal(segment) if self._watch else None
+            results = self.pack_results(extras, segment, with_changes) if self._changes else None
         except Exception as trouble:  # such as for lack of memory
             lost = ParallelError(f"The code has ended, and its results cannot be sent back: {headline(trouble)}")
             results, traceback = None, traceback or f"{headline(lost)}\n"
@@ -173,23 +140,34 @@ class Workspace:
         how.reducers = lambda cls: self.reducers(cls) or torch_.without_graphs(cls)
         return pack(value, how, lambda: roots)
 
-    def pack_results(self, extras: dict[str, Any], with_changes: bool = True) -> Packed:
+    def pack_results(self, extras: dict[str, Any], segment: Segment, with_changes: bool = True) -> Sent:
         """Pack all that can be sent of what the code has done so far. The rest is named."""
-        results = Results({}, [], [], {}, {}, None, {}, dict(extras), {}, {}, [])
-        known, labels = dict(self._numbers_of_classes()), list[str]()
+        assert self._changes is not None
+        results, known = Results.of(extras), dict(self._numbers_of_classes())
         if with_changes:
-            results, known, labels = self._changes(results)
-        with suppress(CannotSend):
-            return self._pack(results, known, {})
-        for parts in results.bindings, results.extras, results.of_modules:
+            results, known = self._changes.so_far(extras)
+            results.extras["its imports"] = [sys.modules[name] for name in self._setting.imports if name in sys.modules]
+        try:
+            packed = self._pack(results, known, {})
+        except CannotSend:
+            self._leave_out_unsendable(results, known, self._changes)
+            packed = self._pack(results, known, {})
+        return Sent(packed.seal(segment), [each for each in sys.path if each not in self._path])
+
+    def _leave_out_unsendable(self, results: Results, known: Known, changes: Changes) -> None:
+        named: list[dict[Any, Any]] = [results.bindings, results.extras, results.of_modules]
+        for parts in named:
             for name, value in list(parts.items()):
-                if why := self._trouble(value, known, str(name)):
-                    results.left_out[name if isinstance(name, str) else ".".join(name)] = why
-                    del parts[name]  # type: ignore[arg-type]
-        troubles = [self._trouble(delta, known, label) for delta, label in zip(results.deltas, labels, strict=True)]
-        results.unchanged.update({label: why for label, why in zip(labels, troubles, strict=True) if why})
-        results.deltas[:] = [delta for delta, why in zip(results.deltas, troubles, strict=True) if not why]
-        return self._pack(results, known, {})
+                if why := self._trouble(value, known, label := name if isinstance(name, str) else ".".join(name)):
+                    results.left_out[label] = why
+                    del parts[name]
+        results.replaced[:] = [each for each in results.replaced if not self._trouble(each, known, "")]
+        for edits in results.deltas, results.assignments:
+            troubles = [self._trouble(edit, known, changes.label_of(edit[0])) for edit in edits]
+            results.unchanged.update(
+                {changes.label_of(edit[0]): why for edit, why in zip(edits, troubles, strict=True) if why}
+            )
+            edits[:] = [edit for edit, why in zip(edits, troubles, strict=True) if not why]
 
     def _trouble(self, value: object, known: Known, name: str) -> str | None:
         try:
@@ -197,37 +175,3 @@ class Workspace:
         except CannotSend as error:
             return str(error).partition("\n")[0]
         return None
-
-    def _changes(self, results: Results) -> tuple[Results, Known, list[str]]:
-        """Return the results with the changes, the objects that go back by reference, and each delta's variable."""
-        assert self._watch is not None
-        namespace, changed = self.namespace, list(self._watch.deltas_so_far())
-        stuck = {label for label, delta in changed if delta is None}
-        stuck |= {label for obj, label, digest in self._hiding if _digest(obj) != digest}
-        copied = sorted(name for name, value in self._before.items() if name in stuck and namespace.get(name) is value)
-        left = {key for key, label in self._watch.labels().items() if label in copied}
-        left -= {id(obj) for obj in self.objects if isinstance(obj, type | FunctionType)}
-        deltas = [(str(label), delta) for label, delta in changed if delta and label not in copied]
-        modules = (
-            (module, _assigned(module_dict(sys.modules.get(module)), before))
-            for module, before in self._modules.items()
-        )
-        marks, environment = randomness.marks(), dict(os.environ)
-        drawn = {module for module in marks if marks[module] != self._marks.get(module)} | {"torch.cuda"}
-        results = results._replace(
-            bindings=_assigned(namespace, self._before) | {name: namespace[name] for name in copied},
-            deleted=[name for name in self._before if name not in namespace],
-            deltas=[delta for _, delta in deltas],
-            of_modules={
-                (module, name): value
-                for module, variables in modules
-                for name, value in variables.items()
-                if not isinstance(value, ModuleType)
-            },
-            environment={name: environment.get(name) for name, _ in environment.items() ^ self._environment.items()},
-            folder=None if (folder := current_folder()) == self._folder else folder,
-            generators={module: state for module, state in randomness.seeded_states().items() if module in drawn},
-            unchanged={str(label): "it has no way to take them." for label in stuck if label not in self._before},
-            copied=copied,
-        )
-        return results, {key: n for key, n in self._known.items() if key not in left}, [label for label, _ in deltas]

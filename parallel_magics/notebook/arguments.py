@@ -77,7 +77,7 @@ def parse_loop_options(magic: str, line: str, variables: Mapping[str, Any]) -> L
     for flag in {"--explain", "--serial"}.intersection(spelt) if options.background else ():
         raise UsageError(f"{magic}: --background cannot go with {flag}, which is about a cell in the kernel")
     for flag in [each for each in spelt if each not in _WITH_RANKS] if options.ranks else ():
-        raise UsageError(f"{magic}: --ranks cannot go with {flag}. Each rank runs the whole cell, which has no items.")
+        raise UsageError(f"{magic}: --ranks cannot go with {flag}. Each rank is one worker, and runs the whole cell.")
     return options
 
 

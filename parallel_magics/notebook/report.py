@@ -10,6 +10,7 @@ from parallel_magics.telemetry.text import cut, duration
 LEAST_SECONDS = 0.5
 _MOST_CELLS = 30
 _NOT_TRIED = "It ran without %%parallel.", "Run `%parallel on`, or begin the cell with `%%parallel`."
+_NO_LOOP = "Most of its time went to code that has no loop for workers, or to work that was thrown away."
 _NO_CURE = "Make that line faster, or run the cell with `%%parallel --background`."
 
 _cells: dict[str, dict[str, Any]] = {}  # by their text, so that the latest run of each counts
@@ -22,8 +23,8 @@ def add(name: str, text: str, seconds: float, row: CellRow) -> None:
     if share < 0.5 and row.causes:
         worst = max(row.causes)
         cause, cure = f"{worst.where[0].upper()}{worst.where[1:]}: {worst.why}.", worst.advice or _NO_CURE
-    elif not (share or row.is_parallel):
-        cause, cure = _NOT_TRIED
+    elif share < 0.5:
+        cause, cure = (_NO_LOOP, _NO_CURE.replace("that line", "it")) if share or row.is_parallel else _NOT_TRIED
     lines = [line.strip() for line in text.splitlines() if line.strip() and not line.lstrip().startswith(("%%", "#"))]
     if not lines or lines[0].startswith("%parallel wait"):
         return

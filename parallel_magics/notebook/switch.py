@@ -7,6 +7,7 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
+from parallel_magics.jobs.reporting import rows
 from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.loops.places.cell import CellHooks
 from parallel_magics.notebook.arguments import magic_call
@@ -41,6 +42,8 @@ def hook(
 ) -> list[ast.stmt]:
     """Return a cell's statements with hooks, which work until `undo` is closed."""
     assert options is not None
+    if row := rows.of_cell():
+        row.is_parallel = True
     magics = [call[0] for node in body if (call := magic_call(getattr(node, "value", None)))]
     is_ours = [getattr(node, "value", None) and ast.unparse(node).startswith("_pm_") for node in body if magics]
     if (

@@ -37,6 +37,20 @@ def test_steps_in_time_have_one_row_that_counts_the_steps(notebook, cell):
     assert (row["state"], row["done"], row["total"]) == ("finished", 8, 8)
 
 
+def test_an_inner_loop_that_needs_the_last_step_is_shared(notebook):
+    notebook.run(SETUP)
+    notebook.run("def where(n): return work(n) * 0 + os.getpid()")
+    notebook.parallel("""
+        state = 0
+        for step in range(3):
+            pids = []
+            for n in range(20):
+                pids.append(where(state))
+            state = len(pids)
+    """)
+    notebook.run("assert len(set(pids) - {os.getpid()}) == 2")
+
+
 def test_a_slow_ordered_statement_counts_towards_its_item(notebook):
     notebook.run(SETUP)
     notebook.run("def slowly(total, n): return time.sleep(0.1) or total + look(n)")

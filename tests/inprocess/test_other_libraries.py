@@ -297,3 +297,12 @@ def test_an_error_that_cannot_be_printed_is_still_the_one_that_is_raised(noteboo
     notebook.run(
         "assert type(pm.last_job().failures[0].error) is Mute and repr(pm.last_job().failures) and pm.snapshot()"
     )
+
+
+def test_looking_at_what_a_pickle_drops_opens_no_second_figure(notebook):
+    from parallel_magics.transfer.reducers import whole
+
+    whole._dropped.clear()
+    notebook.run("import matplotlib; matplotlib.use('agg'); import matplotlib.pyplot as plt; plt.close('all')")
+    notebook.parallel("figure, axes = plt.subplots()\nfor n in range(4):\n    axes.plot([0, abs(n)])")
+    notebook.run("assert plt.get_fignums() == [figure.number] and plt.gca() is axes\nplt.close('all')")

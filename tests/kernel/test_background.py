@@ -100,6 +100,60 @@ def test_a_later_background_cell_waits_in_the_background_with_the_variables_of_i
     notebook.run("assert pm.map(lambda box: box.get(), rows[:1]) == [5]")
 
 
+@pytest.mark.parametrize(
+    ("setup", "cell", "check"),
+    [
+        (
+            "class C: n, log = 0, []",
+            "C.n += 1\nC.log.append(1)\nC.twice = lambda: 2",
+            "(C.n, C.log, C.twice()) == (1, [1], 2)",
+        ),
+        ("def f(): f.calls += 1\nf.calls = 0", "f()", "f.calls == 1"),
+        (
+            "def make(n=0):\n    def count():\n        nonlocal n\n        n += 1\n        return n\n"
+            "    return count\nf = make()",
+            "f()",
+            "f() == 2",
+        ),
+        (
+            "import itertools\nparts = {'rows': (rows := []), 'it': (it := itertools.islice([1, 2], 2))}\nalias = it",
+            "parts['rows'].append(next(parts['it']))",
+            "rows == [1] and alias is parts['it'] and next(alias) == 2",
+        ),
+        ("", "import xml.dom.minidom", "xml.dom.minidom.parse"),
+        ("", "os.environ['SET_BEHIND'] = 'a'", "os.environ.pop('SET_BEHIND') == 'a'"),
+        ("os.mkdir('inner')", "os.chdir('inner')", "os.getcwd().endswith('inner')"),
+        (
+            "open('own_state.py', 'w').write('RATE, LOG = 1, []\\ndef add(x): LOG.append(x)')\n"
+            "sys.path.append(os.getcwd())\nimport own_state\nfrom own_state import LOG",
+            "own_state.RATE = 5\nown_state.add(1)",
+            "LOG == [1] and own_state.RATE == 5",
+        ),
+        (
+            "os.mkdir('lib')\nopen('lib/far_module.py', 'w').write('class Thing: pass')",
+            "sys.path.append(os.path.abspath('lib'))\nimport far_module\nthing = far_module.Thing()",
+            "type(thing) is far_module.Thing",
+        ),
+        (
+            "import pickle\nclass Saved: pass\nthing = Saved()",
+            "again = pickle.loads(pickle.dumps(thing))",
+            "type(again) is Saved",
+        ),
+    ],
+    ids=["class", "function", "closure", "copy", "submodule", "environment", "folder", "module", "path", "pickle"],
+)
+def test_what_is_no_plain_variable_is_waited_for_and_arrives(notebook, setup, cell, check):
+    notebook.run(setup or "pass")
+    assert not background(notebook, f"time.sleep(0.3)\n{cell}").stderr
+    notebook.run(f"assert {check}")
+
+
+def test_the_error_of_a_cell_that_has_been_mended_is_dropped(notebook):
+    background(notebook, "result = 1 / 0")
+    background(notebook, "result = 2")
+    notebook.run("%parallel wait\nassert result == 2")
+
+
 def test_seeded_numbers_are_the_serial_ones_and_unseeded_ones_differ(notebook):
     notebook.run("import numpy as np\nnp.random.seed(3)\nserial = list(np.random.rand(4))\nnp.random.seed(3)")
     background(notebook, "first = [np.random.rand() for _ in range(3)]")

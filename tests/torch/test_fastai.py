@@ -117,3 +117,15 @@ def test_diagnose_names_transforms_and_lost_samples(kernel):
         report = pm.diagnose(DataLoader(Stream(), bs=4, num_workers=2), seconds=6)
         assert "16 duplicated, 16 missing" in " ".join(str(report).split()), report
     """)
+
+
+def test_a_learner_that_is_fitted_in_the_background_trains_the_notebooks_own_model(kernel):
+    kernel.run("""
+        from fastai.basics import *
+        from fastai.test_utils import synth_learner
+        learn = synth_learner()
+        model, before = learn.model, learn.model.a.item()
+    """)
+    kernel.run("%%parallel --background\nlearn.fit(1)")
+    told = kernel.run("assert model.a.item() != before and model is learn.model and learn.recorder.values").stderr
+    assert "could not" not in told

@@ -122,6 +122,18 @@ def test_accelerate_and_the_trainer_find_the_group(notebook):
     assert "train alone" in ranks(notebook, "accelerator.prepare(model)", raises="ParallelError").message
 
 
+def test_ranks_save_the_notebooks_classes_and_keep_logs_of_their_own(notebook):
+    notebook.run("import logging\nclass Net(torch.nn.Linear): pass\nnet = Net(4, 1)\nlogging.root.handlers.clear()")
+    notebook.run("scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)")
+    cell = """
+        logging.basicConfig(filename=f"{dist.get_rank()}.log", level=logging.INFO)
+        logging.info("begun"), dist.barrier(), torch.save(net, f"{dist.get_rank()}.pt")
+        optimizer.step(), scheduler.step();
+    """
+    assert not ranks(notebook, cell).stderr
+    notebook.run("assert 'begun' in open('1.log').read() and type(torch.load('1.pt', weights_only=False)) is Net")
+
+
 def test_ranks_that_train_with_no_exchange_are_told(notebook):
     assert "trains a model of its own" in ranks(notebook, "model(X).sum().backward(); optimizer.step()").stderr
 

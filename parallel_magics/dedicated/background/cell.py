@@ -20,6 +20,7 @@ from parallel_magics.dedicated.messages import (
     Peek,
     Peeked,
     Printed,
+    Sent,
     Started,
 )
 from parallel_magics.dedicated.processes import processes
@@ -45,7 +46,7 @@ class RunningCell:
     def __init__(self, name: str, cell_id: str | None, preload: list[str], needed: list["RunningCell"]) -> None:
         self.id, self.name, self.state = new_number(), name, "running"
         self.outcome: tuple[Outcome, Segment] | None = None  # the latest, which may not be final
-        self._results: list[tuple[Parcel, Segment]] = []  # once it has finished; later cells hold this list
+        self._results: list[tuple[Sent, Segment]] = []  # once it has finished; later cells hold this list
         self.error: BaseException | None = None  # unless the outcome has it
         self.failed_with: RunningCell | None = None  # the earlier cell for lack of which it has not run
         self.has_ended = threading.Event()
@@ -137,11 +138,12 @@ class RunningCell:
         while self._needed and (earlier := self._needed[0]).has_ended.is_set():
             if not (results := self._their_results.pop(0)):
                 self.failed_with = earlier
-                words = f"It has not run, since it needs {earlier.name}, which has not finished."
+                end = "has failed" if earlier.state == "failed" else "was cancelled"
+                words = f"It has not run, since it needs {earlier.name}, which {end}."
                 self._end("failed", ParallelError(words))
                 return
-            [(parcel, segment)] = results
-            processes.send(self.process, Earlier(self._needed.pop(0).id, parcel), [segment])
+            [(sent, segment)] = results
+            processes.send(self.process, Earlier(self._needed.pop(0).id, sent), [segment])
 
     def let_go(self) -> None:
         """Its results have been applied to the notebook."""

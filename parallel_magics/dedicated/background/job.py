@@ -31,6 +31,7 @@ from parallel_magics.transfer.shared import SharedData
 from parallel_magics.transfer.tracking.changes import same_value
 
 _MISSING = object()
+_OF_ENVIRONMENT = {"environ", "getenv", "putenv", "load_dotenv"}
 
 pending: list["BackgroundJob"] = []  # whose results have not arrived, or whose error no cell has raised, oldest first
 
@@ -44,6 +45,8 @@ class Claims:
         self.names, self.changes, self.draws = set(names), changes, draws
         self.before = {name: namespace.get(name, _MISSING) for name in names}
         self.assigned_since: set[str] = set()
+        self.words: set[str] = set()  # of its code
+        self.is_replaced = False  # a later background cell assigns all that this one does
         self.generators = randomness.marks()
         self._namespace = namespace
 
@@ -62,6 +65,10 @@ class Claims:
         if self.changes and not self.changes.keys().isdisjoint(needs.objects):
             name = needs.variable_that_holds(lambda held: not self.changes.keys().isdisjoint(held))
             return f"which may change {f'`{name}`' if name else 'an object that this line uses'}"
+        if "chdir" in self.words and needs.makes_calls:
+            return "which changes the working folder"
+        if not (_OF_ENVIRONMENT.isdisjoint(self.words) or _OF_ENVIRONMENT.isdisjoint(needs.words)):
+            return "since both use the environment's variables"
         return "since both may draw from a seeded generator" if self.draws and needs.may_draw else None
 
 
@@ -198,7 +205,7 @@ class BackgroundJob(objects.Opaque):
         if cell.outcome:
             (outcome, segment), known = cell.outcome, self._objects()
             if outcome.results:
-                results, self.brought[:] = arrival.open_parcel(outcome.results, segment, self._namespace, known)
+                results, self.brought[:] = arrival.open_results(outcome.results, segment, self._namespace, known)
                 self._apply(results)
             if outcome.error and cell.state == "failed":
                 self._note_failure(arrival.open_parcel(outcome.error, segment, self._namespace, known)[0])
@@ -222,7 +229,7 @@ class BackgroundJob(objects.Opaque):
         self._extras, kept = results.extras, claims.kept()
         unsent = {each: why for each, why in results.left_out.items() if each.isidentifier() and each not in kept}
         is_kept = [each.claims.kept() for each in pending]
-        arrival.apply(results._replace(deleted=[*results.deleted, *unsent]), namespace, kept)
+        lines = arrival.apply(results._replace(deleted=[*results.deleted, *unsent]), namespace, kept)
         assigned, is_later = {*results.bindings, *results.deleted, *unsent} - kept, False
         for other, kept_by_other in zip(pending, is_kept, strict=True):
             is_later |= other is self
@@ -230,13 +237,11 @@ class BackgroundJob(objects.Opaque):
                 other.claims.before[each] = namespace.get(each, _MISSING)
             other.claims.assigned_since |= set() if is_later else assigned
         self._restore_generators(results)
-        lines = [
-            *arrival.remarks(results),
-            *(f"`{each}` is unbound after {name}: {why}" for each, why in unsent.items()),
-        ]
+        lines += [f"`{each}` is unbound after {name}: {why}" for each, why in unsent.items()]
         if lines:
             print("\n".join(lines), file=sys.stderr)
-        if late := [delta[0] for delta in results.deltas if id(delta[0]) in self.touched]:
+        edits = [*results.deltas, *results.assignments, *results.replaced]
+        if late := [edit[0] for edit in edits if id(edit[0]) in self.touched]:
             what = next((f"`{each}`" for each, value in namespace.items() if value is late[0]), None)
             words = f"{name.capitalize()} has changed {what or f'a {type(late[0]).__name__}'} in a way that its code"
             warn(

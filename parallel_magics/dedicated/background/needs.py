@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from parallel_magics.transfer.callees import Callees, callees
 from parallel_magics.transfer.names import names_in, words_of_code
 
 _HIDE_NAMES = ("eval", "exec", "globals", "get_ipython")
+_OF_JOB = ("last_job", "peek", "cancel", "wait")
 _LIST_NAMES = ("vars", "dir", "locals")  # without an argument
 
 
@@ -31,11 +33,13 @@ class Needs:
         }
         self._roots = [namespace[name] for name in own if name in namespace]
         self.callees: Callees = callees([each for each in self._roots if not isinstance(each, Opaque)], attributes)
-        self.names = set(own)
+        self.names, self.words = set(own), own | self.callees.words
+        self.makes_calls = any(callee(call) not in _OF_JOB for call in calls_in(*body))
         for code, variables in self.callees.scopes:
             read = names_in(code).read
             self.names |= read if variables is namespace else set()
             self._roots += [variables[name] for name in read if name in variables]
+            self._roots += [] if variables is namespace else [sys.modules.get(str(variables.get("__name__")))]
         lists = any(callee(call) in _LIST_NAMES and not call.args for call in calls_in(*body))
         hides = any(name in self.names and (name == "get_ipython" or name not in namespace) for name in _HIDE_NAMES)
         self.is_hidden = is_hidden or lists or hides or "__main__" in self.callees.words | self.callees.strings

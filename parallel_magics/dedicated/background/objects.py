@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -14,8 +15,9 @@ from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, rememberin
 from parallel_magics.memory import parts
 from parallel_magics.transfer.adapters import torch_
 from parallel_magics.transfer.generators import is_generator
-from parallel_magics.transfer.kinds import ATOMS, by_type, loaded
-from parallel_magics.transfer.origin import code_of, is_users
+from parallel_magics.transfer.kinds import ATOMS, by_type, is_value_type, loaded
+from parallel_magics.transfer.names import names_in
+from parallel_magics.transfer.origin import code_of, is_users, own_file
 from parallel_magics.transfer.recompiling import source_of
 
 _ONLY_READS = Effect.PURE | Effect.QUICK | Effect.HARMLESS | Effect.SHOWS | Effect.WRITES_PATH
@@ -46,9 +48,16 @@ def reach(roots: Iterable[Any], namespace: dict[str, Any]) -> dict[Key, Any]:
 def _reader(cls: type) -> Any:
     if issubclass(cls, type):
         return lambda obj: list(vars(obj).values()) if is_users(obj) else []
+    if issubclass(cls, ModuleType):
+        return lambda obj: [each for name, each in vars(obj).items() if name[:2] != "__"] if _is_own(obj) else []
     if issubclass(cls, loaded("numpy", "ndarray")):
         return lambda array: [array.base, *(array.ravel().tolist() if array.dtype.hasobject else ())]
     return (not issubclass(cls, Opaque) and parts.reader(cls)) or (lambda _: [])
+
+
+def _is_own(obj: object) -> bool:
+    """Whether it is a module of the user's, whose variables count as the notebook's data."""
+    return isinstance(obj, ModuleType) and obj.__name__ != "__main__" and own_file(obj) is not None
 
 
 def _is_plain_data(obj: Any) -> bool:
@@ -68,7 +77,13 @@ def may_change(
     """The objects among those `sent` that these statements, or the `functions` that they call, may change in place."""
     with remembering():
         roots = list(_changed_roots(body, functions, namespace))
-    ids, found = set(map(id, sent)), reach([*roots, *(obj for obj in sent if not _is_plain_data(obj))], namespace)
+    for function in functions:  # a `global` statement in one of the user's modules
+        roots += [sys.modules.get(function.__module__)] * bool(names_in(code_of(function)).written)
+    roots = [obj for obj in roots if _is_own(obj) or not (is_value_type(type(obj)) or isinstance(obj, ModuleType))]
+    ids, found = (
+        {*map(id, sent), *map(id, roots)},
+        reach([*roots, *(obj for obj in sent if not _is_plain_data(obj))], namespace),
+    )
     bases = {id(obj.base) for key, obj in found.items() if key in ids and isinstance(obj, loaded("numpy", "ndarray"))}
     is_code = {key for key, obj in found.items() if isinstance(obj, type | FunctionType)} - set(map(id, roots))
     return {

@@ -65,7 +65,7 @@ def wait_for_all() -> None:
             pass
     take_arrivals()
     for job in list(pending):
-        job.wait()
+        job.forget_error() if job.claims.is_replaced else job.wait()
 
 
 def cancel_all() -> None:
@@ -96,13 +96,14 @@ def start(tree: ast.Module, filename: str, namespace: dict[str, Any], options: L
     variables = sending.needed_names(body).union(*(job.reads_later for job in needed))
     variables |= {node.id for node in walk(*body) if isinstance(node, ast.Name)} if resumed else set()
     roots |= {f"the variables of {job.cell.name}": list(job.shared.variables.values()) for job in needed}
-    shared = sending.pack(namespace, roots, sending.names_of(awaits.compiled(tree, filename), variables))
+    shared = sending.pack(namespace, roots, names := sending.names_of(awaits.compiled(tree, filename), variables))
     earlier = [_describe_needed(job, shared) for job in needed]
     assigned = used.binds | used.binds_later | shared.written
     changes = objects.may_change(body, needs.callees.functions, shared.objects, namespace)
     is_seeded = bool(randomness.seeded_states()) or any("seed" in word for word in shared.words | needs.callees.words)
     claims = Claims(assigned, changes, is_seeded and needs.may_draw, namespace)
-    setting = sending.setting_for(shared, 1, _threads_of_kernel())
+    claims.words = needs.words
+    setting = sending.setting_for(shared, 1, _threads_of_kernel(), names)
     preload = [*sending.preloads(shared), RunInBackground.__module__]
     cell = RunningCell(cell_name(filename) or "a cell", cell_id, preload, [job.cell for job in needed])
     board = pages.board.folder if pages.board else None
@@ -113,7 +114,8 @@ def start(tree: ast.Module, filename: str, namespace: dict[str, Any], options: L
     )
     job.cell_id, job.reads_later = cell_id, used.later
     for other in pending:  # later statements get these from the new cell, which leaves the others' for the end
-        other.claims.names -= surely_assigned(body)
+        had_names, other.claims.names = bool(other.claims.names), other.claims.names - surely_assigned(body)
+        other.claims.is_replaced |= had_names and not (other.claims.names or other.claims.changes or other in needed)
     pending.append(job)
     latest.note(job)
     if resumed:

@@ -124,7 +124,7 @@ class _CellRunner:
             objects: list[Any] = []
             for space in needed.spaces:
                 objects += brought[space] if isinstance(space, int) else [each and resolve(each) for each in space]
-            results, brought[needed.cell] = arrival.open_parcel(message.results, segment, workspace.namespace, objects)
+            results, brought[needed.cell] = arrival.open_results(message.results, segment, workspace.namespace, objects)
             arrival.apply(results, workspace.namespace, needed.kept)
             randomness.restore(results.generators)
             workspace.objects += brought[needed.cell]
@@ -154,8 +154,8 @@ class _CellRunner:
         if (started := time.perf_counter()) < self._next_save:
             return
         if handover := self._cell[0].handover():
-            parcel = self._workspace.pack_results({HANDOVER: handover}).seal(segment := Segment())
-            self._workspace.send(Outcome(parcel, None, is_final=False), segment)
+            sent = self._workspace.pack_results({HANDOVER: handover}, segment := Segment())
+            self._workspace.send(Outcome(sent, None, is_final=False), segment)
         now = time.perf_counter()
         self._next_save = now + max(_LEAST_SAVE_SECONDS, (now - started) / _SAVE_SHARE)
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from types import FrameType, FunctionType
 from typing import Any
 
-from parallel_magics.jobs.reporting import rows
+from parallel_magics.jobs.reporting import output, rows
 from parallel_magics.loops.analysis.usage import walk_scope
 from parallel_magics.loops.places import joblib_, numpy_
 from parallel_magics.loops.places.inside import LibraryPlaces
@@ -25,6 +25,8 @@ from parallel_magics.options import LoopOptions
 from parallel_magics.telemetry.text import duration
 from parallel_magics.transfer.origin import is_users
 
+_WORTH_A_LINE = 1.0  # seconds in the kernel
+
 
 class CellHooks:
     """Finds the loops of one cell while it runs. Both `%%parallel` and `%parallel on` work through it."""
@@ -34,7 +36,7 @@ class CellHooks:
         self._name = f"{self.search.name}_calls"
         self._followed: list[list[ast.AST]] = []
         self.cause: rows.Cause | None = None  # afterwards, if the cell was slow and stayed mostly in the kernel
-        self.seconds = 0.0
+        self.seconds = self.kernel_seconds = 0.0
 
     def prepare(self, body: list[ast.stmt], filename: str, joins_calls: bool) -> list[ast.stmt]:
         """Read the statements as the user wrote them. With `joins_calls`, calls in a row may become a loop."""
@@ -92,7 +94,8 @@ class CellHooks:
             if row:
                 row.is_parallel = True
             yield
-        self.cause, self.seconds = (sampler.cause(), sampler.seconds) if sampler else (None, 0.0)
+        if sampler:
+            self.cause, self.seconds, self.kernel_seconds = sampler.cause(), sampler.seconds, sampler.kernel_seconds
         if row and self.cause and not row.causes:
             row.causes.append(self.cause)
 
@@ -112,10 +115,13 @@ class SearchingCell(Cell):
 
     def _execute(self, body: list[ast.stmt]) -> Any:
         if self._is_plain:
+            if row := rows.of_cell():
+                row.causes.append(rows.Cause(0.0, "line 1", "it has --serial", "Take that option off."))
             return super()._execute(body)
         with self._cell_hooks.running(self.options, sys._getframe()):
             value = super()._execute(body)
-        if (cause := self._cell_hooks.cause) and not self.sites and self.options.job.progress:
+        cause, is_told = self._cell_hooks.cause, self.options.job.progress and not (self.sites or output.is_relayed)
+        if cause and is_told and self._cell_hooks.kernel_seconds >= _WORTH_A_LINE:
             share = f"{duration(cause.seconds)} of {duration(self._cell_hooks.seconds)}"
             words = ". ".join(filter(None, (cause.why, cause.advice))).rstrip(".")
             print(f"%%parallel: {share} went to {cause.where}, in the kernel: {words}.", file=sys.stderr)

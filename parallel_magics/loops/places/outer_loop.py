@@ -2,29 +2,30 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from parallel_magics.jobs.input import sources
+from parallel_magics.jobs import failures
 from parallel_magics.jobs.ledger import Counts
 from parallel_magics.jobs.reporting import rows
 from parallel_magics.jobs.reporting.progress import Progress
 from parallel_magics.jobs.reporting.speed import Speed
+from parallel_magics.jobs.run import Kind
 from parallel_magics.jobs.state import Event, Life, State
 from parallel_magics.loops.places.trial import Trial
 
+_SLOW_ITEM = 1e-4
+
 
 class OuterLoop:
-    """One entry into a loop that is plain Python. Its count is read off its iterator, so the loop pays nothing."""
+    """One entry into a loop that is plain Python."""
 
     is_job = False
 
-    def __init__(
-        self, row: rows.MonitorRow, label: str, iterator: Iterator[Any], total: int | None, trial: Trial, shows: bool
-    ) -> None:
-        self.label, self._row, self._iterator, self._total, self._trial = label, row, iterator, total, trial
+    def __init__(self, row: rows.MonitorRow, label: str, total: int | None, trial: Trial, shows: bool) -> None:
+        self.label, self._row, self._total, self._trial = label, row, total, trial
         self._started, self._speed, self._jobs_before = time.perf_counter(), Speed(0), row.inner_jobs
-        self._has_ended = self.is_cancelled = False
+        self._done, self._is_cancelled = 0, False
         self._lock = threading.Lock()  # the sampler's thread updates the bar too
         self._progress = Progress(label, self.counts, row, self._speed, shows, [])
         row.add(self)
@@ -34,10 +35,19 @@ class OuterLoop:
         return self._row.inner_jobs > self._jobs_before and self._row.outermost is self
 
     def counts(self) -> Counts:
-        left = None if self._total is None else sources.length_of(self._iterator, self._iterator)
-        is_known = left is not None and not hasattr(self._iterator, "__len__")
-        done = (self._total or 0) - (left or 0) - (not self._has_ended) if is_known else 0
-        return Counts(done=max(done, self._trial.done), failed=0, total=self._total)
+        return Counts(done=max(self._done, self._trial.done), failed=0, total=self._total)
+
+    def counting(self, items: Iterable[Any]) -> Iterable[Any]:
+        """Count these items as the loop's body finishes each, unless they are so quick that this would slow it."""
+        return items if 0 < self._trial.each < _SLOW_ITEM else self._counted(items)
+
+    def _counted(self, items: Iterable[Any]) -> Iterator[Any]:
+        self._done = max(self._done, self._trial.done)
+        for item in items:
+            if self._is_cancelled:
+                raise failures.cancelled(Kind.LOOP, failures.FROM_MONITOR, can_resume=False)
+            yield item
+            self._done += 1
 
     def entry(self) -> dict[str, Any]:
         done, _, total, *_ = self.counts()
@@ -50,17 +60,17 @@ class OuterLoop:
                 self._progress.update(None)
 
     def cancel(self) -> None:
-        """The loop's hook raises when it is next called. Jobs inside the loop are cancelled by themselves."""
-        self.is_cancelled = True
+        """The loop raises at its next item. Jobs inside the loop are cancelled by themselves."""
+        self._is_cancelled = True
 
     def close(self, has_ended: bool) -> None:
         """Call it when Python leaves the loop: because its input `has_ended`, or by `break` or an error."""
         with self._lock:
-            self._has_ended, last = has_ended, None
+            self._done, last = self._total or self._done if has_ended else self._done, None
             life = (
                 Life(State.FINISHED)
                 if has_ended
-                else Life(State.STOPPED, Event.CANCEL if self.is_cancelled else Event.DROP)
+                else Life(State.STOPPED, Event.CANCEL if self._is_cancelled else Event.DROP)
             )
             if self._is_shown:
                 last = self.entry() | {"state": life.word, "ended": time.perf_counter()}

@@ -10,18 +10,18 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 from parallel_magics.backends.checks.lessons import Lessons
 from parallel_magics.backends.checks.reasons import DEAR_COPIES
 from parallel_magics.errors import CannotSend, SerialLoopWarning, UnsafeLoop, warn
-from parallel_magics.jobs import failures, pools
+from parallel_magics.jobs import pools
 from parallel_magics.jobs.input import sources
 from parallel_magics.jobs.job import Job
 from parallel_magics.jobs.reporting import rows
-from parallel_magics.jobs.run import Kind, Setback
+from parallel_magics.jobs.run import Setback
 from parallel_magics.loops.analysis.draws import may_draw
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.places import applies, datasets_, numpy_
@@ -277,12 +277,15 @@ class Place(Inert):
         """
         trial, row = Trial(self.costs), rows.of_cell()
         total = None if iterable is self.passes else sources.length_of(iterable, iterator)
+        stretches = self._divide(iterator, iterable, total, trial, frame, bounds, function, returning)
         if not row or row.activities:  # only the outermost loop is shown
-            yield from self._divide(iterator, iterable, total, trial, frame, bounds, function, returning, None)
+            yield from stretches
             return
-        shown, has_ended = OuterLoop(row, self._label, iterator, total, trial, self.owner.options.job.progress), False
+        shown, has_ended = OuterLoop(row, self._label, total, trial, self.owner.options.job.progress), False
         try:
-            yield from self._divide(iterator, iterable, total, trial, frame, bounds, function, returning, shown)
+            with closing(stretches):
+                for is_done, content in stretches:
+                    yield _Stretch(is_done, content if is_done else shown.counting(content))
             has_ended = True
         finally:
             shown.close(has_ended)
@@ -301,13 +304,10 @@ class Place(Inert):
         bounds: Bounds,
         function: Any,
         returning: Callable[[], float],
-        shown: OuterLoop | None,
-    ) -> Iterator[_Stretch]:
+    ) -> Generator[_Stretch, None, None]:
         """Time stretches of items in the kernel, until the rest are worth a job."""
         jobs, eager = self.owner.jobs, self._is_eager(frame)
         for first in iterator:
-            if shown and shown.is_cancelled:
-                raise failures.cancelled(Kind.LOOP, failures.FROM_MONITOR, can_resume=False)
             left = None if total is None else max(1, total - trial.done)
             is_worth = eager or (trial.is_worth_a_job(left, first) and self.has_workers(trial, left))
             if is_worth and _are_long_enough(bounds, total):

@@ -19,7 +19,7 @@ from parallel_magics.loops.places.head_start import HeadStart
 from parallel_magics.loops.places.search import Search
 
 _INTERVAL = 0.05
-_SLOW = 1.0
+_SLOW = 0.3
 
 
 class _Line(NamedTuple):
@@ -75,6 +75,7 @@ class Sampler:
         self._stop.set()
         self._thread.join()
         self.seconds = time.perf_counter() - self._started
+        self.kernel_seconds = sum(self._stacks.values())
         del self._outside
 
     def _seconds(self, is_wanted: Callable[[_Line], bool]) -> float:
@@ -82,7 +83,7 @@ class Sampler:
 
     def cause(self) -> Cause | None:
         """The line that has taken the time, if the cell was slow and most of that was in the kernel."""
-        plain = sum(self._stacks.values())
+        plain = self.kernel_seconds
         if plain < max(_SLOW, self.seconds / 2):
             return None
         stack = max(self._stacks, key=self._stacks.__getitem__)
@@ -92,6 +93,11 @@ class Sampler:
             advice = ""
             if line.code.co_flags & inspect.CO_GENERATOR and _is_in_loop(line):
                 why, advice = "a generator makes each item only when it is asked for", "Make a list instead."
+            elif line.code.co_flags & inspect.CO_COROUTINE and _is_in_loop(line):
+                why, advice = (
+                    "its loop uses `await`, which workers cannot",
+                    "With `%%parallel --io N`, N items wait at a time.",
+                )
             elif found := self._loop_at(line, plain):
                 return found
             elif line.callee and line is not stack[-1]:

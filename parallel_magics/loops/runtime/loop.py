@@ -13,9 +13,10 @@ from parallel_magics.backends.checks.lessons import Lessons, Part
 from parallel_magics.errors import ParallelError, UnsafeLoop
 from parallel_magics.jobs.run import Setback
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.usage import target_names
+from parallel_magics.loops.analysis.usage import target_names, walk_scope
 from parallel_magics.loops.planning import programs, sites
 from parallel_magics.loops.planning.choice import make_plan
+from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.runtime import finals, foresight
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.memo import Memo
@@ -202,7 +203,8 @@ class Loop:
 
     def _has_nothing_for_workers(self, program: Program, options: Options) -> bool:
         plan = program.plan
-        if plan.work or (self.is_chosen and not foresight.is_free(options) and not self.learnt):
+        has_work = plan.work and (plan.makes_calls or not _orders_inner_loop(plan))
+        if has_work or (self.is_chosen and not foresight.is_free(options) and not self.learnt):
             return False
         if plan.cost and not (plan.makes_calls and self.is_chosen and not self.learnt):
             self.setback = foresight.why_ordered(plan, bool(options.io))
@@ -241,3 +243,13 @@ class Loop:
                 f"The loop had read ahead with `{call}`, and what that gave would now be lost. "
                 "Keep that call and the options as they were, or run the cell from its top."
             )
+
+
+def _orders_inner_loop(plan: Plan) -> bool:
+    """Whether a slow ordered statement stands in an inner loop, which is shared only if the kernel runs it whole."""
+    inner = [
+        range(node.lineno + 1, (node.end_lineno or 0) + 1)
+        for node in walk_scope(*plan.loop.body)
+        if isinstance(node, ast.For)
+    ]
+    return any(step.cost and step.lineno in lines for step in plan.steps for lines in inner)

@@ -4,6 +4,7 @@ Stored results name `fill`, so its name and its arguments must stay.
 """
 
 import copyreg
+import io
 import pickle
 import sys
 from collections.abc import Collection, Mapping
@@ -12,7 +13,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from parallel_magics.transfer.attributes import attributes_of
-from parallel_magics.transfer.kinds import all_flat, by_type, is_value_type
+from parallel_magics.transfer.kinds import all_flat, by_type, is_value_type, loaded
 from parallel_magics.transfer.origin import SLOW, is_users, package_of
 from parallel_magics.transfer.recipes import Recipe, Refused
 
@@ -88,8 +89,21 @@ def dropped_from(obj: Any, recipe: Recipe) -> dict[str, Any]:
 def _copy(obj: object) -> Any:
     """None if plain pickling cannot make one. It shares the memory of large arrays."""
     buffers: list[pickle.PickleBuffer] = []
+    figures: dict[int, object] = {}  # they are not copied, since pyplot would open the copy and draw on it from now on
+
+    class Writer(pickle.Pickler):
+        def persistent_id(self, part: object) -> int | None:
+            return id(figures.setdefault(id(part), part)) if isinstance(part, figure_type) else None
+
+    class Reader(pickle.Unpickler):
+        def persistent_load(self, key: int) -> object:
+            return figures[key]
+
+    figure_type, file = loaded("matplotlib.figure", "Figure"), io.BytesIO()
     with suppress(Exception):
-        return pickle.loads(pickle.dumps(obj, 5, buffer_callback=buffers.append), buffers=buffers)
+        (Writer if figure_type else pickle.Pickler)(file, 5, buffer_callback=buffers.append).dump(obj)
+        file.seek(0)
+        return Reader(file, buffers=buffers).load()
     return None
 
 

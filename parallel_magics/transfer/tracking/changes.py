@@ -93,20 +93,17 @@ class Watch:
             deltas.append(_delta(obj, before, self.entries[id(obj)][2]))
         return deltas
 
-    def deltas_so_far(self) -> Iterator[tuple[object, Delta | None]]:
-        """For each object that has changed, its root's label and its delta, or None if no delta can make that change.
+    def changed_so_far(self) -> tuple[dict[int, State], dict[int, tuple[Any, State]]]:
+        """The earlier state of each object that has changed, and every object with its state now, both by its id.
 
         It does not count as a look, so a later call has these changes too.
         """
         earlier = dict(self.entries)
         try:
-            changed = [(obj, label, before, self.entries[id(obj)][2]) for obj, label, before in self._compare()]
+            changed = {id(obj): before for obj, _, before in self._compare()}
+            return changed, {key: (obj, state) for key, (obj, _, state, _) in self.entries.items()}
         finally:
             self.entries = earlier
-        for obj, label, before, now in changed:
-            tracker = tracker_for(type(obj))
-            saved = tracker.save(obj, before, now) if tracker and id(obj) in self._sent else None
-            yield label, saved and (obj, *saved)
 
     def _compare(self) -> list[tuple[Any, object, State]]:
         found = []
