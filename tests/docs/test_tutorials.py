@@ -1,6 +1,7 @@
 """Each tutorial runs, checks its own result, and fits in Binder's memory."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -17,6 +18,8 @@ def test_a_tutorial_runs(notebook, tmp_path):
     code = [cell for cell in json.loads(notebook.read_text())["cells"] if cell["cell_type"] == "code"]
     assert not any(cell["outputs"] for cell in code) and any("assert " in "".join(cell["source"]) for cell in code)
     command = [sys.executable, ROOT / "scripts" / "run_notebook.py", notebook, "--memory"]
+    if notebook.name[0] in "134":  # Binder may give one CPU. The other tutorials would take too long on it.
+        command = ["taskset", "--cpu-list", str(max(os.sched_getaffinity(0))), *command]
     done = subprocess.run(command, capture_output=True, text=True, timeout=540, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "ParallelWarning" not in done.stdout and "LostChangeWarning" not in done.stdout

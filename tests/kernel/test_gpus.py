@@ -58,3 +58,22 @@ def test_a_card_that_we_may_not_open_is_not_counted(new_kernel):
         with open("nvml.json", "w") as file: json.dump([{"forbidden": True}, {"uuid": "GPU-1f", "name": "A"}], file)
         assert pins(gpus="all") == [(0, "GPU-1f")]
     """)
+
+
+def test_the_other_processes_on_a_gpu_are_listed_with_their_notebooks(new_kernel):
+    new_kernel.run(f"sys.path.insert(0, {str(STAND_IN)!r})")
+    new_kernel.run("""
+        import json, psutil, subprocess
+        from parallel_magics import system
+        from parallel_magics.server.view import name_notebooks
+        system.machine.in_container = lambda: False  # there, only a process that has opened a real GPU is named
+        neighbour, stranger = (subprocess.Popen(["sleep", "60"]) for _ in range(2))
+        used = [[os.getpid(), 1 << 20], [neighbour.pid, 2 << 20], [stranger.pid, 3 << 20]]
+        with open("nvml.json", "w") as file:
+            json.dump([{"uuid": "GPU-0f", "name": "A", "used": 6 << 20, "total": 1 << 30, "compute": used}], file)
+        os.environ["STAND_IN_NVML"] = os.path.abspath("nvml.json")
+        name_notebooks(snapshot := pm.snapshot(), {neighbour.pid: "other.ipynb"})
+        neighbour.kill(), stranger.kill()
+        listed = [(each["name"], each["notebook"], each["memory_bytes"]) for each in snapshot["gpus"][0]["others"]]
+        assert listed == [("sleep", None, 3 << 20), ("sleep", "other.ipynb", 2 << 20)], listed
+    """)

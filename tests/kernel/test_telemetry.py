@@ -147,3 +147,14 @@ def test_a_fault_of_the_publisher_is_told_once_and_it_goes_on(new_kernel):
         while not any(job["label"] == "len" for job in pages.board.read_state()["jobs"]): time.sleep(0.05)
     """)
     assert output.stderr.count("has failed") == output.stderr.count("LookupError: no rows") == 1
+
+
+def test_items_in_threads_count_in_the_throughput(notebook):
+    notebook.run("""
+        def ask(n):
+            time.sleep(0.1)
+            rates.extend(point["items_per_s"] or 0 for point in pm.snapshot()["history"][-1:] if point["time"] > start)
+        rates, start = [], time.time() + 0.5
+        pm.map(ask, range(60), io=2)
+        assert 1 < max(rates) < 30, rates
+    """)

@@ -252,3 +252,15 @@ def test_too_few_gpus_and_no_torch_are_refused(kernel):
     assert (
         "pip install torch" in kernel.run(cell.format("importlib.util.find_spec", None), raises="ParallelError").message
     )
+
+
+def test_ranks_that_would_each_train_alone_are_told_so(notebook):
+    step = "optimizer.zero_grad(); net(X).sum().backward(); optimizer.step();"
+    assert "a model of its own" in ranks(notebook, f"net = model\n{step}").stderr
+    assert not ranks(notebook, f"net = torch.nn.parallel.DistributedDataParallel(model)\n{step}").stderr
+    cell = """
+        from accelerate import PartialState
+        os.environ.update(WORLD_SIZE="1", LOCAL_RANK="-1")
+        PartialState(cpu=True);
+    """
+    assert "counted 1 of 2 ranks" in ranks(notebook, cell, raises="ParallelError").message

@@ -47,7 +47,7 @@ BASES = {
 }
 KEYWORDS = "workers threads gpus chunk timeout retries errors seed private pool progress serial io rate keep reuse"
 SPELLINGS = """-n --threads --gpus --chunk --timeout --retries --errors --seed --private --pool --quiet --serial
-    --io --rate --keep --reuse --ordered --allow-break --explain --resume"""
+    --io --rate --keep --reuse --ordered --allow-break --explain --background --ranks --resume"""
 
 
 def test_the_public_names_keep_their_signatures_and_bases():
@@ -68,6 +68,7 @@ def test_the_options_and_the_magics_keep_their_names():
 def test_a_job_and_a_worker_keep_their_members():
     assert pm.map(abs, [-1], serial=True) == [1]
     job = pm.last_job()
-    assert dir(job) == ["failures", "plot", "results", "resume"] and (job.results, job.failures) == ({0: 1}, [])
+    assert dir(job) == ["cancel", "failures", "plot", "results", "resume", "wait"]
+    assert (job.results, job.failures) == ({0: 1}, [])
     assert (bare_signature(job.resume), bare_signature(job.plot)) == ("(**options)", "()")
     assert bare_signature(Worker) == "(index, count, gpu)"

@@ -10,6 +10,7 @@ DRAWS = Setback(
     "With --seed N each item draws numbers of its own, in the workers.",
 )
 DEAR_COPIES = Setback("its items and results take longer to copy than to run", is_about_speed=True)
+ONE_CPU = Setback("there is only one CPU", is_about_speed=True)
 ITEM_FAILED = Setback("an item failed in a worker")
 FILES_ON_BOTH_SIDES = Setback("its iterations use files both in a worker and, before that, in an ordered call")
 MOST_MEETINGS_TOLD = 3  # for how many paths one run gives the warning `out_of_turn`

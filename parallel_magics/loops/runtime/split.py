@@ -10,9 +10,10 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
+from parallel_magics import system
 from parallel_magics.backends.checks import comparison
 from parallel_magics.backends.checks.draws import KernelDraws
-from parallel_magics.backends.checks.reasons import DEAR_COPIES
+from parallel_magics.backends.checks.reasons import DEAR_COPIES, ONE_CPU
 from parallel_magics.backends.checks.traces import Terms
 from parallel_magics.backends.processes.checked import CheckedRun
 from parallel_magics.backends.processes.run import PoolRun, Workload
@@ -272,7 +273,7 @@ class SplitLoop:
             return Setback(
                 f"line {step.lineno} must run in order ({step.blocker})", advice.cure(step, self._plan, False)
             )
-        return DEAR_COPIES
+        return DEAR_COPIES if system.machine.usable_cpus() > 1 else ONE_CPU
 
     def wind_up(self, error: BaseException | None) -> None:
         """Leave the notebook's variables where Python would have."""
