@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from parallel_magics.dedicated.launching import launch
     from parallel_magics.loaders.diagnosis.study import diagnose
     from parallel_magics.loaders.running.wrap import loader
-    from parallel_magics.loops.places.decorator import parallel
+    from parallel_magics.loops.candidates.decorator import parallel
 # Workers seldom need the kernel's half of the package, and start a fifth sooner without it.
 if TYPE_CHECKING or "parallel_magics_launcher" not in sys._xoptions:
     from parallel_magics.api.jobs import last_job
@@ -46,7 +46,7 @@ _ON_FIRST_USE = {
     "last_job": "api.jobs",
     "launch": "dedicated.launching",
     "loader": "loaders.running.wrap",
-    "parallel": "loops.places.decorator",
+    "parallel": "loops.candidates.decorator",
     "snapshot": "jobs.reporting.publisher",
     **dict.fromkeys(("imap", "map", "starmap"), "api.maps"),
 }

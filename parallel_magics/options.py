@@ -311,7 +311,8 @@ class Options:
 
     @classmethod
     def _each_checked(cls, given: Mapping[str, Any]) -> "Options":
-        for keyword in given.keys() - FLAGS.keys():
+        if unknown := given.keys() - FLAGS.keys():
+            keyword = min(unknown)
             raise TypeError(f"unknown option {keyword!r}.{suggest(keyword, list(FLAGS))}")
         return cls(**{key: FLAGS[key].check(key, value) for key, value in given.items() if value is not None})
 
@@ -344,8 +345,8 @@ class LoopOptions:
         """Check the keyword arguments of `pm.parallel`."""
         own = {key: LOOP_FLAGS[key].check(key, given[key]) for key in ("ordered", "allow_break") if key in given}
         options = cls(Options.parse({key: value for key, value in given.items() if key not in own}), **own)
-        for name in set(options.ordered) & set(options.job.private):
-            raise ValueError(f"{name} cannot be both ordered and private")
+        if both := set(options.ordered) & set(options.job.private):
+            raise ValueError(f"{min(both)} cannot be both ordered and private")
         return options
 
 

@@ -16,7 +16,7 @@ from parallel_magics.backends.kernel import KernelRun
 from parallel_magics.backends.processes.checked import CheckedRun
 from parallel_magics.backends.processes.run import PoolRun, Workload
 from parallel_magics.backends.seeding import BorrowedGenerators
-from parallel_magics.backends.threads.calls import Work
+from parallel_magics.backends.threads.calls import ThreadWork
 from parallel_magics.backends.threads.run import ThreadRun
 from parallel_magics.errors import CannotSend, hide_our_frames, warn
 from parallel_magics.jobs import failures, functions, pools
@@ -24,9 +24,9 @@ from parallel_magics.jobs.consumer import Consumer
 from parallel_magics.jobs.input import sources
 from parallel_magics.jobs.input.feed import Feed
 from parallel_magics.jobs.job import Job
-from parallel_magics.jobs.ledger import Ledger, Piece
+from parallel_magics.jobs.ledger import Ledger, ResultRange
 from parallel_magics.jobs.run import Delivery, Kind, Run, RunSpec, Setback
-from parallel_magics.jobs.state import Event
+from parallel_magics.jobs.state import JobEvent
 from parallel_magics.jobs.store import keeping
 from parallel_magics.jobs.store.versions import Version
 from parallel_magics.options import whole_number
@@ -77,7 +77,7 @@ class MapConsumer(Consumer):
             namespace, (setup, local) = vars(sys.modules["__main__"]), pools.setup_of(spec.options)
             version = Version((self._fn, self._star), namespace, local)
             version.add(setup)
-            keeping.start(run, keeping.Work(self.label, version, namespace, local), isinstance(run, PoolRun))
+            keeping.start(run, keeping.KeptWork(self.label, version, namespace, local), isinstance(run, PoolRun))
         return run
 
     def _choose_run(self, spec: RunSpec) -> Run:
@@ -88,7 +88,7 @@ class MapConsumer(Consumer):
         apply = (lambda item: fn(*item)) if self._star else fn
         awaits = inspect.iscoroutinefunction(fn)
         if options.io and not options.serial:
-            work = Work(function=lambda call: apply(call.argument), awaits=awaits, helpers=callees([fn]))
+            work = ThreadWork(function=lambda call: apply(call.argument), awaits=awaits, helpers=callees([fn]))
             return ThreadRun(spec, delivery, work)
         if options.io:
             from parallel_magics.backends.threads.event_loop import outcome
@@ -129,7 +129,7 @@ class MapConsumer(Consumer):
         task = MapTask(label=self.label, star=self._star, by_reference=spec.ledger.feed.stored)
         code = fn.__code__ if type(fn) is FunctionType else None
         may_record = functools.partial(_is_apart_from_input, spec.ledger.feed, bool(options.keep))
-        terms = Terms(lessons=self._lessons, is_tied=not options.kernel_may_run, may_record=may_record)
+        terms = Terms(lessons=self._lessons, must_use_workers=not options.kernel_may_run, may_record=may_record)
         is_free = options.kernel_may_run and options.seed is None and not (options.keep or options.rate)
         found = callees([fn]) if is_free and comparison.uses_unknown_library(shared) else None
         if found and comparison.can_be_compared(found) and not comparison.may_vary(found):
@@ -141,7 +141,7 @@ class MapConsumer(Consumer):
         return run
 
     def learn(self, setback: Setback, ledger: Ledger) -> bool:
-        if not setback.is_cured:
+        if not setback.workers_can_retry:
             self._is_set_back, self._untold = True, setback
             self._tell_of_setback(ledger)
         return True
@@ -168,7 +168,7 @@ def _is_apart_from_input(feed: Feed, is_kept: bool, _: str, parts: list[Part]) -
     return feed.stored and not is_kept and not any(feed.reads(owner) for owner, _ in parts)
 
 
-def _by_index(pieces: list[Piece]) -> dict[int, Any]:
+def _by_index(pieces: list[ResultRange]) -> dict[int, Any]:
     return {index: value for piece in pieces for index, value in enumerate(piece.values, piece.start)}
 
 
@@ -201,7 +201,7 @@ class ListConsumer(MapConsumer):
     def let_go(self) -> None:
         self._parts = {}
 
-    def take(self, run: Run, piece: Piece) -> None:
+    def take(self, run: Run, piece: ResultRange) -> None:
         if not piece.failure:
             self._parts[piece.start] = piece.values
         run.consume(piece)
@@ -223,7 +223,9 @@ class StreamConsumer(MapConsumer):
         super().__init__(fn, iterables)
         self._ordered, self._window = bool(ordered), None if window is None else whole_number("window", window, 1)
         self._stream: Callable[[], Generator[Any, None, None] | None] = lambda: None
-        self._yielding: tuple[Piece, Iterator[Any]] | None = None  # a piece, and what the reader has not had of it
+        self._yielding: tuple[ResultRange, Iterator[Any]] | None = (
+            None  # a piece, and what the reader has not had of it
+        )
 
     def deliver(self, job: Job) -> Iterator[Any]:
         if job.is_spent:
@@ -242,7 +244,7 @@ class StreamConsumer(MapConsumer):
             while (values := job.drive(functools.partial(self._next_values, job))) is not None:
                 yield from values
         except GeneratorExit as leaving:
-            job.ask_to_stop(Event.DROP, leaving.with_traceback(None))
+            job.ask_to_stop(JobEvent.DROP, leaving.with_traceback(None))
             job.look_in()
             raise
         except BaseException as error:
@@ -254,10 +256,10 @@ class StreamConsumer(MapConsumer):
         run = job.current_run()
         self._settle(run)
         run.poll()
-        if piece := job.next_piece():
+        if piece := job.next_range():
             self._yielding = piece, iter(piece.values)
             return self._yielding[1]
-        job.end(Event.FINISH)
+        job.end(JobEvent.FINISH)
         return None
 
     def _settle(self, run: Run) -> None:
@@ -276,7 +278,7 @@ class StreamConsumer(MapConsumer):
         self._settle(run)
 
     def on_end(self, job: Job) -> None:
-        if job.life.cause is Event.DROP and not job.ledger.feed.stored:  # it may be another stream, or hold a camera
+        if job.life.cause is JobEvent.DROP and not job.ledger.feed.stored:  # it may be another stream, or hold a camera
             job.refusal = _DROPPED
         super().on_end(job)
 

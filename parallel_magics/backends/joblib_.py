@@ -19,7 +19,7 @@ from parallel_magics.options import Options
 from parallel_magics.telemetry.text import glance
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.reducers import mapped
-from parallel_magics.worker.mapping import Call, JoblibTasks, joblib_tasks
+from parallel_magics.worker.mapping import FunctionItem, JoblibTasks, joblib_tasks
 
 _HAVE_NO_EFFECT = {"context", "idle_worker_timeout", "prefer", "require", "temp_folder", "verbose"}  # on any result
 _MOST_SHARED = 32
@@ -38,13 +38,13 @@ class _JoblibCalls(CallsSubmission):
         self._seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._views: dict[int, tuple[Any, Any]] = {}  # each with its array, so that the id stays its own
 
-    def add(self, call: Call, future: "Future[Any]", owner: object) -> None:
+    def add(self, call: FunctionItem, future: "Future[Any]", owner: object) -> None:
         [tasks] = call.args
         tasks.items = [
             (function, tuple(map(self._share, args)), {name: self._share(value) for name, value in kwargs.items()})
             for function, args, kwargs in tasks.items
         ]
-        first = Call(*tasks.items[0])
+        first = FunctionItem(*tasks.items[0])
         name = f"{getattr(first.function, '__name__', 'task')}({', '.join(map(glance, first.args[:4]))})"
         more = f" and {len(tasks) - 1} more" if len(tasks) > 1 else ""
         super().add(call._replace(args=(JoblibTasks(tasks, name + more),)), future, owner)
@@ -104,8 +104,8 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         self._initializer, self._initargs = given.pop("initializer", None), given.pop("initargs", ())
         most_copied = _most_copied(given.pop("max_nbytes", None), given.pop("mmap_mode", None))
         self._calls_type = functools.partial(_JoblibCalls, most_copied=most_copied)
-        for name in sorted(given.keys() - _HAVE_NO_EFFECT):
-            raise TypeError(f"The parallel_magics backend does not take {name}.")
+        if unknown := given.keys() - _HAVE_NO_EFFECT:
+            raise TypeError(f"The parallel_magics backend does not take {min(unknown)}.")
         self._options = Options.parse({"workers": workers, "threads": self.inner_max_num_threads})
         return workers
 

@@ -8,29 +8,29 @@ from types import FrameType
 from typing import Any
 
 from parallel_magics.jobs.input.packets import Packet
-from parallel_magics.jobs.store.keeping import Finished, Keeping
+from parallel_magics.jobs.store.keeping import FinishedItem, Keeping
 from parallel_magics.transfer.generators import GLOBAL_SOURCES, is_seeded
 from parallel_magics.worker import accesses
 from parallel_magics.worker.accesses import Use
 from parallel_magics.worker.environment import rng
-from parallel_magics.worker.messages import Event, Trace
+from parallel_magics.worker.messages import OutputEvent, Trace
 
 
 class _Copying:
     """Stands for a stream, and notes what is written to it."""
 
-    def __init__(self, name: str, index: int, events: list[Event]) -> None:
+    def __init__(self, name: str, index: int, events: list[OutputEvent]) -> None:
         self._stream, self._name, self._index, self._events = getattr(sys, name), name, index, events
 
     def write(self, text: str) -> Any:
-        self._events.append(Event(self._index, 0, self._name, text))
+        self._events.append(OutputEvent(self._index, 0, self._name, text))
         return self._stream.write(text)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
 
-class Facts:
+class UsageListener:
     """Listens to an item that runs in the kernel, and makes the events by which a store knows what it has used."""
 
     def __init__(self, emit: Callable[[str, object], object]) -> None:
@@ -55,16 +55,18 @@ def around(
     """What the item prints shows at once, since the user may be in the debugger."""
 
     def kept(item: Any) -> Any:
-        events, before = list[Event](), [(each, repr(each.state())) for each in _generators(keeping)]
+        events, before = list[OutputEvent](), [(each, repr(each.state())) for each in _generators(keeping)]
         with redirect_stdout(_Copying("stdout", index, events)), redirect_stderr(_Copying("stderr", index, events)):
-            listening = accesses.current.set(Facts(lambda kind, what: events.append(Event(index, 0, kind, what))))
+            listening = accesses.current.set(
+                UsageListener(lambda kind, what: events.append(OutputEvent(index, 0, kind, what)))
+            )
             try:
                 result = work(item)
             finally:
                 accesses.current.reset(listening)
         drawn = [each.source for each, state in before if repr(each.state()) != state]
         if has_seed or not any(map(is_seeded, drawn)):
-            keeping.put(packet, index, Finished(values=[result], events=events, drawn=["the kernel"] * bool(drawn)))
+            keeping.put(packet, index, FinishedItem(values=[result], events=events, drawn=["the kernel"] * bool(drawn)))
         else:
             keeping.leave_out(index, "in the kernel, later items would repeat its seeded draws. Pass seed=N")
         return result

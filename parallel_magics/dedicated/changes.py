@@ -18,7 +18,7 @@ from parallel_magics.transfer.origin import module_dict
 from parallel_magics.transfer.pickling import Known
 from parallel_magics.transfer.reducers.whole import pickling_library
 from parallel_magics.transfer.tracking.changes import Watch, same_value
-from parallel_magics.transfer.tracking.trackers import State
+from parallel_magics.transfer.tracking.trackers import ObjectState
 from parallel_magics.worker.changes import watch_variables
 from parallel_magics.worker.environment.context import current_folder
 
@@ -43,11 +43,11 @@ def _variables(namespace: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in list(namespace.items()) if not name.startswith(("__", "_pm_"))}
 
 
-def _attributes(state: State) -> dict[str, Any]:
+def _attributes(state: ObjectState) -> dict[str, Any]:
     return dict(zip(state.names, state.parts[len(state.parts) - len(state.names) :], strict=True))
 
 
-class Changes:
+class ChangeFinder:
     """Remembers the variables, objects, modules and environment as they were before the user's code."""
 
     def __init__(
@@ -137,12 +137,14 @@ def _is_definition(obj: object) -> bool:
     return isinstance(obj, type | FunctionType | CellType)
 
 
-def _delta(obj: Any, before: State, now: State) -> Any:
+def _delta(obj: Any, before: ObjectState, now: ObjectState) -> Any:
     saved = tracker.save(obj, before, now) if (tracker := tracker_for(type(obj))) and type(obj) is not tuple else None
     return saved and (obj, *saved)
 
 
-def _assignments(obj: Any, before: State, now: State, copies: Collection[int]) -> Iterator[tuple[Any, str, Any]]:
+def _assignments(
+    obj: Any, before: ObjectState, now: ObjectState, copies: Collection[int]
+) -> Iterator[tuple[Any, str, Any]]:
     """The edits to a class, a function or a variable of a closure, each as the object, an attribute and its value."""
     if isinstance(obj, CellType):
         yield obj, "cell_contents", now.parts[0] if now.parts else DELETED

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from parallel_magics import system
 from parallel_magics.dedicated import group, sending
 from parallel_magics.dedicated.rank import ARGUMENTS, FUNCTION, LAST, STATEMENTS
-from parallel_magics.dedicated.ranks import Layout, RanksConsumer
+from parallel_magics.dedicated.ranks import RankLayout, RanksConsumer
 from parallel_magics.errors import ParallelError, hide_our_frames
 from parallel_magics.jobs.failures import cell_name
 from parallel_magics.jobs.job import Job
@@ -51,7 +51,7 @@ def launch(
         raise
 
 
-def lay_out(ranks: int | str, options: Options, prefix: str) -> Layout:
+def lay_out(ranks: int | str, options: Options, prefix: str) -> RankLayout:
     """Check the options against the machine. Messages spell each with the prefix."""
     if importlib.util.find_spec("torch") is None:
         raise ParallelError(f"{prefix}ranks needs PyTorch, which is not installed. Run: pip install torch")
@@ -68,7 +68,7 @@ def lay_out(ranks: int | str, options: Options, prefix: str) -> Layout:
     if gpus and len(set(gpus[:size])) < size:
         there = f"{len(set(gpus))} {'GPU' if len(set(gpus)) == 1 else 'GPUs'}"
         raise ParallelError(f"{prefix}ranks asks for {size} ranks on {there}, and NCCL needs a GPU for each.")
-    return Layout(size, gpus[:size], options.threads or max(1, system.machine.usable_cpus() // size))
+    return RankLayout(size, gpus[:size], options.threads or max(1, system.machine.usable_cpus() // size))
 
 
 def check_cell(tree: ast.Module, namespace: dict[str, Any]) -> None:
@@ -95,7 +95,7 @@ def _run(
     namespace: dict[str, Any],
     roots: Mapping[str, Any],
     names: Names | None,
-    layout: Layout,
+    layout: RankLayout,
     options: Options,
 ) -> list[Any]:
     with Patient(keeps_books=False):

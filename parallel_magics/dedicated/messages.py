@@ -4,12 +4,12 @@ import enum
 from typing import Any, NamedTuple
 
 from parallel_magics.transfer.pickling import Parcel
-from parallel_magics.worker.messages import Event, FailureId, JobSpec
+from parallel_magics.worker.messages import FailureId, JobSpec, OutputEvent
 
 FAILURE: FailureId = (-1, 0)  # by which the debugger asks for the frames of the process's one failure
 
 
-class Setting(NamedTuple):
+class NotebookState(NamedTuple):
     """What a process needs to stand in for the notebook. The segment of the parcels travels with it."""
 
     spec: JobSpec
@@ -24,14 +24,14 @@ class Setting(NamedTuple):
 class Printed(NamedTuple):
     """Output of the user's code."""
 
-    events: list[Event]
+    events: list[OutputEvent]
 
 
 class Started(NamedTuple):
     """The user's code begins."""
 
 
-class Ending(NamedTuple):
+class CodeEnded(NamedTuple):
     """The user's code has ended. The outcome may take long to pack."""
 
 
@@ -44,13 +44,13 @@ class Outcome(NamedTuple):
     is_final: bool = True
 
 
-class _Mark(enum.Enum):
+class _Removed(enum.Enum):
     """Stands for the value of an attribute that has been removed."""
 
     DELETED = enum.auto()
 
 
-DELETED = _Mark.DELETED
+DELETED = _Removed.DELETED
 
 
 class Results(NamedTuple):

@@ -56,7 +56,7 @@ class DedicatedProcesses:
         publisher.start()
         publisher.post_dedicated = self._post
         self.reactor.pump(0)
-        with self.reactor.books():
+        with self.reactor.locked():
             for held in [each for each in self._all.values() if each.held_until]:
                 self._drop(held, "a stop")
             try:
@@ -75,7 +75,7 @@ class DedicatedProcesses:
         return self._launcher
 
     def send(self, process: DedicatedProcess, message: object, segments: Collection[Segment] = ()) -> None:
-        with self.reactor.books():
+        with self.reactor.locked():
             if not process.death:
                 self.reactor.send(process.worker.channel, message, segments)
 
@@ -132,7 +132,7 @@ class DedicatedProcesses:
 
     def _look(self) -> None:
         self.reactor.pump(0)
-        with self.reactor.books():
+        with self.reactor.locked():
             now = time.perf_counter()
             for process in [each for each in self._all.values() if now > (each.held_until or now)]:
                 self._drop(process, "a stop")

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from parallel_magics.dedicated import group
-from parallel_magics.dedicated.messages import Setting
+from parallel_magics.dedicated.messages import NotebookState
 from parallel_magics.dedicated.workspace import Workspace
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker import resident
@@ -21,7 +21,7 @@ VALUE = "the value"
 class RunRank(NamedTuple):
     """The command to be one rank."""
 
-    setting: Setting
+    setting: NotebookState
     rank: int
     folder: str  # in which the ranks meet
     gpu: int | None  # as the kernel counts

@@ -11,7 +11,7 @@ import psutil
 
 from parallel_magics import system
 from parallel_magics.dedicated import arrival, collectives, group, randomness, sending
-from parallel_magics.dedicated.messages import FAILURE, Ending, Outcome, Printed, Results, Setting, Started
+from parallel_magics.dedicated.messages import FAILURE, CodeEnded, NotebookState, Outcome, Printed, Results, Started
 from parallel_magics.dedicated.processes import DedicatedProcess, processes
 from parallel_magics.dedicated.rank import VALUE, RunRank
 from parallel_magics.errors import CannotSend, ItemTimeout, ParallelError, WorkerDied, add_note
@@ -20,7 +20,7 @@ from parallel_magics.jobs.consumer import Consumer
 from parallel_magics.jobs.input.feed import Feed
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.job import Job
-from parallel_magics.jobs.ledger import Piece
+from parallel_magics.jobs.ledger import ResultRange
 from parallel_magics.jobs.run import Delivery, Kind, Run, RunSpec
 from parallel_magics.pool import pages
 from parallel_magics.pool.launcher import OUT_OF_MEMORY
@@ -28,14 +28,14 @@ from parallel_magics.telemetry.lanes import UNCLAIMED
 from parallel_magics.transfer.names import Names
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.shared import SharedData
-from parallel_magics.worker.messages import Event, Gpu
+from parallel_magics.worker.messages import Gpu, OutputEvent
 
 _LOOK = 0.25  # between two looks at the ranks' stacks
 _FOR_A_DEATH = 0.3  # a rank may learn of another's death before we do
 _FOR_RANK_0 = 1.5  # to leave its code, once the group has been broken up
 
 
-class Layout(NamedTuple):
+class RankLayout(NamedTuple):
     """How many ranks there are, and what each has."""
 
     size: int
@@ -43,7 +43,7 @@ class Layout(NamedTuple):
     threads: int
 
 
-def _environment(rank: int, layout: Layout) -> dict[str, str]:
+def _environment(rank: int, layout: RankLayout) -> dict[str, str]:
     """The variables that torchrun sets, and those that keep a group on this machine. Nothing listens at the port."""
     addresses = psutil.net_if_addrs().items()
     loopback = next((name for name, own in addresses if any(each.address == "127.0.0.1" for each in own)), "lo")
@@ -61,7 +61,7 @@ def _environment(rank: int, layout: Layout) -> dict[str, str]:
     }
 
 
-def _for_rank(setting: Setting, rank: int, layout: Layout) -> Setting:
+def _for_rank(setting: NotebookState, rank: int, layout: RankLayout) -> NotebookState:
     context = pickle.loads(setting.spec.context)
     context = context._replace(environment=context.environment | _environment(rank, layout))
     return setting._replace(spec=setting.spec._replace(context=pickle.dumps(context, 5)))
@@ -70,7 +70,7 @@ def _for_rank(setting: Setting, rank: int, layout: Layout) -> Setting:
 class RanksRun(Run):
     """Starts all ranks together. The first failure ends them all."""
 
-    def __init__(self, spec: RunSpec, shared: SharedData, layout: Layout, names: Names | None) -> None:
+    def __init__(self, spec: RunSpec, shared: SharedData, layout: RankLayout, names: Names | None) -> None:
         super().__init__(spec, Delivery(kind=Kind.MAP, ordered=False, shows_output=True))
         self._shared, self._layout, self._names = shared, layout, names
         self._ranks: dict[int, DedicatedProcess] = {}
@@ -132,14 +132,14 @@ class RanksRun(Run):
         elif isinstance(message, Started):
             self._watches[rank] = collectives.RankWatch(self._ranks[rank])
             self._started = self._started or time.perf_counter()
-        elif isinstance(message, Ending):
+        elif isinstance(message, CodeEnded):
             self._watches.pop(rank, None)
             self._ranks[rank].waits = False
             self._is_sending_back |= rank == 0
         elif isinstance(message, Outcome):
             self._on_outcome(rank, message, segment)
 
-    def _show(self, rank: int, events: list[Event]) -> None:
+    def _show(self, rank: int, events: list[OutputEvent]) -> None:
         """Rank 0's output shows, and each warning once, whichever ranks give it."""
         for event in events:
             is_warning = event.kind == "warning" or (event.kind == "log" and event.content[1]["levelno"] >= 30)
@@ -249,7 +249,7 @@ class RanksConsumer(Consumer):
 
     kind, can_resume = Kind.MAP, False
 
-    def __init__(self, label: str, shared: SharedData, layout: Layout, names: Names | None) -> None:
+    def __init__(self, label: str, shared: SharedData, layout: RankLayout, names: Names | None) -> None:
         """`names` are those of a cell's code. A call has none."""
         self.label, self._shared, self._layout, self._names = label, shared, layout, names
         self._values: dict[int, Any] = {}
@@ -269,7 +269,7 @@ class RanksConsumer(Consumer):
         assert isinstance(run, RanksRun)
         run.start()
 
-    def take(self, run: Run, piece: Piece) -> None:
+    def take(self, run: Run, piece: ResultRange) -> None:
         self._values[piece.start] = piece.values[0]
         run.consume(piece)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from parallel_magics import system
 from parallel_magics.dedicated import randomness
-from parallel_magics.dedicated.messages import Setting
+from parallel_magics.dedicated.messages import NotebookState
 from parallel_magics.dedicated.workspace import NoItems
 from parallel_magics.errors import CannotSend
 from parallel_magics.jobs.failures import cell_name
@@ -97,7 +97,7 @@ def _what_belongs_to_kernel(obj: object) -> str | None:
     return "a database connection" if hasattr(type(obj), "commit") and hasattr(type(obj), "cursor") else None
 
 
-def setting_for(shared: SharedData, processes: int, threads: int, names: Names | None) -> Setting:
+def setting_for(shared: SharedData, processes: int, threads: int, names: Names | None) -> NotebookState:
     """Describe the notebook as it is now. `names` are those of a cell's code."""
     spec = JobSpec(
         task=NoItems(),
@@ -111,7 +111,7 @@ def setting_for(shared: SharedData, processes: int, threads: int, names: Names |
         checks_changes=False,
     )
     cells = {file: (cell_name(file), "".join(lines)) for file, lines in ipython_.cells()}
-    return Setting(
+    return NotebookState(
         spec=spec,
         parcels=shared.parcels,
         cells=cells,

@@ -12,8 +12,17 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from parallel_magics.dedicated import randomness
-from parallel_magics.dedicated.changes import Changes
-from parallel_magics.dedicated.messages import FAILURE, Ending, Outcome, Printed, Results, Sent, Setting, Started
+from parallel_magics.dedicated.changes import ChangeFinder
+from parallel_magics.dedicated.messages import (
+    FAILURE,
+    CodeEnded,
+    NotebookState,
+    Outcome,
+    Printed,
+    Results,
+    Sent,
+    Started,
+)
 from parallel_magics.errors import CannotSend, ParallelError, headline, hide_our_frames
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.transfer import generators, references
@@ -43,7 +52,7 @@ class NoItems(NamedTuple):
 class Workspace:
     """Opens the variables that have come, runs the user's code on them, and reports its output and its outcome."""
 
-    def __init__(self, setting: Setting, services: Services, segments: list[Segment]) -> None:
+    def __init__(self, setting: NotebookState, services: Services, segments: list[Segment]) -> None:
         self._setting, self._services, self.lane = setting, services, services.page.lanes[0]
         self.session = session = Session(setting.spec)
         self.namespace = session.namespace
@@ -52,10 +61,10 @@ class Workspace:
         self.on_tick: Callable[[], object] = lambda: None  # the courier calls it ten times a second
         self.reducers: Callable[[type], Any] = lambda _: None  # for what is sent back
         self.objects: list[Any] = []  # those that have an original in the kernel, in the order that it knows
-        self._changes: Changes | None = None
+        self._changes: ChangeFinder | None = None
         capture.room, capture.locate = float("inf"), lambda: (0, 0)
         services.page.activate(0)
-        services.courier.attend(self)
+        services.reporter_thread.attend(self)
 
     def describe(self, index: int) -> None:
         """It has no items to name on its page."""
@@ -68,7 +77,7 @@ class Workspace:
 
     def send(self, message: object, segment: Segment | None = None) -> None:
         """From the main thread, after the output so far."""
-        with self._services.courier.lock:
+        with self._services.reporter_thread.lock:
             self.interim()
             self._services.channel.send(message, [segment] if segment else [])
 
@@ -93,7 +102,7 @@ class Workspace:
 
     def run(self, work: Callable[[], Any]) -> Any:
         """Call the user's code, and watch what it does."""
-        self._changes = Changes(self.namespace, self.objects, self.session.roots, self._setting.own_modules)
+        self._changes = ChangeFinder(self.namespace, self.objects, self.session.roots, self._setting.own_modules)
         self.send(Started())
         self.lane.enter(Stage.RUNNING)
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -101,7 +110,7 @@ class Workspace:
             return work()
         finally:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
-            self.send(Ending())
+            self.send(CodeEnded())
 
     def finish(
         self, error: BaseException | None, extras: dict[str, Any], with_changes: bool, traceback: str = ""
@@ -124,7 +133,7 @@ class Workspace:
             results, traceback = None, traceback or f"{headline(lost)}\n"
             failure = failure or pack_error(lost, self.session).seal(segment)
         self.send(Outcome(results, failure, traceback), segment)
-        self._services.courier.dismiss()
+        self._services.reporter_thread.dismiss()
         self._services.page.activate(None)
 
     def pack_copy(self, name: str, value: object) -> Packed:
@@ -154,7 +163,7 @@ class Workspace:
             packed = self._pack(results, known, {})
         return Sent(packed.seal(segment), [each for each in sys.path if each not in self._path])
 
-    def _leave_out_unsendable(self, results: Results, known: Known, changes: Changes) -> None:
+    def _leave_out_unsendable(self, results: Results, known: Known, changes: ChangeFinder) -> None:
         named: list[dict[Any, Any]] = [results.bindings, results.extras, results.of_modules]
         for parts in named:
             for name, value in list(parts.items()):

@@ -64,7 +64,7 @@ def status_of(error: BaseException) -> int | None:
     return next((int(value) for value in values if isinstance(value, int) and 100 <= value <= 599), None)
 
 
-def is_passing(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Whether it is a connection's or a server's trouble, which time may mend."""
     if status := status_of(error):
         return status in (408, 429) or status >= 500
@@ -73,7 +73,7 @@ def is_passing(error: BaseException) -> bool:
 
 def retry_after(error: BaseException) -> float | None:
     """The seconds that the response asks us to wait, if it is a refusal that says so."""
-    for each in _carriers(error) if is_passing(error) else ():
+    for each in _carriers(error) if is_transient(error) else ():
         for name, read in _HEADERS.items():
             with suppress(Exception):  # it has no such header, or one that cannot be read
                 headers = {key.lower(): value for key, value in each.headers.items()}
@@ -105,7 +105,7 @@ _HEADERS: dict[str, Callable[[Any, str | None], float]] = {  # the most exact fi
 
 def delay(error: BaseException, attempt: int) -> float:
     """Before the try that follows this one, of which the first is 0. It doubles, and varies by a half."""
-    if is_passing(error):
+    if is_transient(error):
         return min(_LONGEST, _FIRST * 2.0 ** min(attempt, 16)) * _jitter(0.75, 1.25)
     if not attempt or isinstance(error, WorkerDied | ItemTimeout):
         return 0.0

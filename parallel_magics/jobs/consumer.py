@@ -4,7 +4,7 @@ import abc
 from typing import Any
 
 from parallel_magics.jobs.input.feed import Feed
-from parallel_magics.jobs.ledger import Ledger, Piece
+from parallel_magics.jobs.ledger import Ledger, ResultRange
 from parallel_magics.jobs.run import Kind, Run, RunSpec, Setback
 
 
@@ -38,7 +38,7 @@ class Consumer(abc.ABC):
     def begin(self, run: Run) -> None:  # noqa: B027
         """Items are about to run."""
 
-    def take(self, run: Run, piece: Piece) -> None:
+    def take(self, run: Run, piece: ResultRange) -> None:
         """`Job.complete` brings each piece here."""
         run.consume(piece)
 

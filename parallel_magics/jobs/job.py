@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 from parallel_magics.errors import Failure, OutOfMemory, ParallelError, add_note, hide_our_frames, warn
 from parallel_magics.jobs import backoff, failures, latest
 from parallel_magics.jobs.consumer import Consumer
-from parallel_magics.jobs.ledger import Counts, Ledger, Piece
+from parallel_magics.jobs.ledger import Counts, Ledger, ResultRange
 from parallel_magics.jobs.reporting import rows
 from parallel_magics.jobs.reporting.progress import Progress
 from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.jobs.reporting.status import Status
 from parallel_magics.jobs.run import Kind, Run, RunSpec, Setback
-from parallel_magics.jobs.state import Event, Life, State
+from parallel_magics.jobs.state import JobEvent, JobState, Life
 from parallel_magics.options import Options
 from parallel_magics.pool.interrupts import Patient, Uninterrupted
 from parallel_magics.telemetry.text import duration
@@ -27,7 +27,7 @@ from parallel_magics.worker import resident
 T = TypeVar("T")
 
 _LOOK_SECONDS = 2.0  # longer than another thread's `look_in` takes
-_CAUSES = {KeyboardInterrupt: Event.INTERRUPT, GeneratorExit: Event.DROP, CancelledError: Event.CANCEL}
+_CAUSES = {KeyboardInterrupt: JobEvent.INTERRUPT, GeneratorExit: JobEvent.DROP, CancelledError: JobEvent.CANCEL}
 
 
 class Job:
@@ -129,9 +129,9 @@ class Job:
     @property
     def is_spent(self) -> bool:
         """True once a resume would have nothing to do."""
-        return self.life.state is State.FINISHED and not self.consumer.has_work_left(self.ledger)
+        return self.life.state is JobState.FINISHED and not self.consumer.has_work_left(self.ledger)
 
-    def _on(self, event: Event) -> None:
+    def _on(self, event: JobEvent) -> None:
         with self._life_lock:
             self.life = self.life.after(event)
 
@@ -154,7 +154,7 @@ class Job:
         if self.is_spent:
             print(f"Nothing is left to run: {self.consumer.label} had finished.", file=sys.stderr)
         elif options != self.options and not self.life.is_over:  # a stream that waits for its reader
-            self.drive(lambda: self.end(Event.INTERRUPT))
+            self.drive(lambda: self.end(JobEvent.INTERRUPT))
         self.options = options
         return self.consumer.deliver(self)
 
@@ -185,15 +185,15 @@ class Job:
 
         def work() -> None:
             self.open()
-            while piece := self.next_piece():
+            while piece := self.next_range():
                 self.consumer.take(self.current_run(), piece)
-            self.end(Event.FINISH)
+            self.end(JobEvent.FINISH)
 
         self.drive(work)
 
-    def next_piece(self) -> Piece | None:
+    def next_range(self) -> ResultRange | None:
         """Wait for finished items. A run that meets a setback is followed by another, until no item is left."""
-        while not (piece := (run := self.current_run()).next_piece()):
+        while not (piece := (run := self.current_run()).next_range()):
             if run.setback is None or run is self._wound_up or not self._follow(run, run.setback):
                 return None
         return piece
@@ -223,7 +223,7 @@ class Job:
         with Uninterrupted():
             if resumed:
                 self._request, self._context = None, contextvars.copy_context()
-                self._on(Event.RESUME)
+                self._on(JobEvent.RESUME)
                 self._status = Status(self, self._status)
             self._announce()
         self._start_owned(run := self.prepare(), rewinds=resumed)
@@ -273,7 +273,7 @@ class Job:
         with Uninterrupted():
             self.run, self._sound_options, self._wound_up = run, self.options, None
             if not earlier:
-                self._on(Event.START)
+                self._on(JobEvent.START)
         if self._request:
             run.abort(self._request)
 
@@ -304,24 +304,24 @@ class Job:
 
     def give_up(self, error: BaseException) -> None:
         """An interrupt has come between the call and `drive`, or after that. The job is the last one all the same."""
-        if self.life.state is State.PREPARING:
+        if self.life.state is JobState.PREPARING:
             self._announce()
         self.drive(lambda: self.stop(error))
 
     def stop_unseen(self) -> None:
         """Make a job that has not begun count as stopped, so that it can be resumed. The monitor shows nothing."""
-        self._on(Event.INTERRUPT)
-        self._close(Event.SETTLE)
+        self._on(JobEvent.INTERRUPT)
+        self._close(JobEvent.SETTLE)
 
     def cancel_from_monitor(self) -> None:
         self._cancel(failures.FROM_MONITOR)
 
     def _cancel(self, how: str) -> None:
-        self.ask_to_stop(Event.CANCEL, failures.cancelled(self.consumer.kind, how, self.consumer.can_resume))
+        self.ask_to_stop(JobEvent.CANCEL, failures.cancelled(self.consumer.kind, how, self.consumer.can_resume))
         if (run := self.run) and (request := self._request):
             run.abort(request)
 
-    def ask_to_stop(self, cause: Event, error: BaseException) -> None:
+    def ask_to_stop(self, cause: JobEvent, error: BaseException) -> None:
         """Any thread may ask. The thread that drives the job ends it, or else the next to call `look_in`."""
         with self._life_lock:
             if not self.life.is_over:
@@ -342,21 +342,21 @@ class Job:
         finally:
             self._turn.release()
 
-    def end(self, event: Event, error: BaseException | None = None, hurried: bool = False) -> None:
+    def end(self, event: JobEvent, error: BaseException | None = None, hurried: bool = False) -> None:
         """Finish, or stop for the cause `event`. Whatever is raised meanwhile, the job is over afterwards."""
         run = self.run
         try:
-            if event is not Event.FINISH:
+            if event is not JobEvent.FINISH:
                 self._on(event)
             if run and run is not self._wound_up:
-                self._wind_up(run, error, hurried or event is Event.INTERRUPT)
+                self._wind_up(run, error, hurried or event is JobEvent.INTERRUPT)
         except BaseException as later:
             self._on(event := _cause_of(later))
             raise
         finally:
-            self._close(Event.FINISH if event is Event.FINISH else Event.SETTLE)
+            self._close(JobEvent.FINISH if event is JobEvent.FINISH else JobEvent.SETTLE)
             if run:
-                run.progress.close(self.life, run, run.setback.why if run.setback and event is Event.FINISH else "")
+                run.progress.close(self.life, run, run.setback.why if run.setback and event is JobEvent.FINISH else "")
         if error or self.ledger.failures:
             self._report(error, lasted=run is not None and run.progress.lasted)
 
@@ -388,7 +388,7 @@ class Job:
             cell.shared_seconds += run.mean_seconds * max(0, self.ledger.consumed - self.ledger.kept - before)
         self._driven_seconds -= run.own_seconds if run.item_seconds else time.perf_counter() - began
 
-    def _close(self, event: Event) -> None:
+    def _close(self, event: JobEvent) -> None:
         may_wait = self.run is None or self.run.may_wait
         with Uninterrupted():
             try:
@@ -412,7 +412,7 @@ class Job:
         ledger, kind = self.ledger, self.consumer.kind
         if kind is Kind.BACKGROUND:
             return
-        if self.life.state is State.FINISHED and ledger.failures:
+        if self.life.state is JobState.FINISHED and ledger.failures:
             failures.list_failures(self.consumer.label, ledger.listed_failures(), self.counts(), kind)
         elif self.refusal:
             return
@@ -420,5 +420,5 @@ class Job:
             failures.advise_resume(error, self.counts(), kind, lasted)
 
 
-def _cause_of(error: BaseException) -> Event:
-    return _CAUSES.get(type(error), Event.FAIL)
+def _cause_of(error: BaseException) -> JobEvent:
+    return _CAUSES.get(type(error), JobEvent.FAIL)

@@ -4,25 +4,25 @@ import threading
 from typing import Protocol
 
 
-class Resumable(Protocol):
+class ResumableJob(Protocol):
     """What this module needs to know of a job."""
 
     @property
     def is_spent(self) -> bool: ...
 
 
-_latest: Resumable | None = None  # of any thread
+_latest: ResumableJob | None = None  # of any thread
 _own = threading.local()
 
 
-def note(job: Resumable) -> None:
+def note(job: ResumableJob) -> None:
     global _latest
     _latest = _own.job = job
 
 
-def last_job() -> Resumable | None:
+def last_job() -> ResumableJob | None:
     """Return this thread's latest job. The main thread gets that of any thread, unless its own has work left."""
-    own: Resumable | None = getattr(_own, "job", None)
+    own: ResumableJob | None = getattr(_own, "job", None)
     if own is None or (threading.current_thread() is threading.main_thread() and own.is_spent):
         return _latest
     return own

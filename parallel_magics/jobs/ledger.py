@@ -17,7 +17,7 @@ from parallel_magics.jobs.reporting.timeline import Timeline
 from parallel_magics.pool.interrupts import Uninterrupted
 from parallel_magics.transfer.pickling import Parcel
 from parallel_magics.transfer.segment import Segment
-from parallel_magics.worker.messages import Event
+from parallel_magics.worker.messages import OutputEvent
 
 _NO_INPUT = Feed(iter(int, 0))
 
@@ -33,7 +33,7 @@ class Counts(NamedTuple):
 
 
 @dataclass(eq=False, kw_only=True)
-class Piece:
+class ResultRange:
     """Successive items that have finished, or one that has failed and is let pass."""
 
     start: int
@@ -48,7 +48,7 @@ class Piece:
     is_kept: bool = False  # it comes from a store
 
 
-class Leftovers(Protocol):
+class UnfinishedItems(Protocol):
     """Items that a stopped run could not stop, and that may finish later."""
 
     def enter(self, ledger: "Ledger") -> None:
@@ -65,7 +65,7 @@ class Ledger:
     def __init__(self) -> None:
         self.feed = _NO_INPUT
         self.packets: list[Packet] = []  # taken, and not yet consumed
-        self.pieces: dict[int, Piece] = {}  # not yet consumed
+        self.pieces: dict[int, ResultRange] = {}  # not yet consumed
         self.failures: dict[int, Failure] = {}
         self.forgotten_failures = 0  # a pool's, which their callers have been given
         self.timeline = Timeline()
@@ -78,9 +78,9 @@ class Ledger:
         self.paused_until = 0.0  # as a server has asked, which holds for a resume too
         self.kept = 0  # how many of those that have finished came from a store
         self.repeats: dict[bytes, int | list[int]] = {}  # for a store: the positions of the items with each digest
-        self.traces: dict[int, list[Event]] = {}  # of waiting items, from one run to that of a resume
+        self.traces: dict[int, list[OutputEvent]] = {}  # of waiting items, from one run to that of a resume
         self.gone_files: set[str] = set()  # that kept items had written
-        self.leftovers: Leftovers | None = None
+        self.leftovers: UnfinishedItems | None = None
         self.may_take_back = False  # its consumer can forget the results that it has taken out of order
         self._passed: list[tuple[int, Packet]] = []  # a heap of the packets of those, by where they stop
         self._earlier: set[Packet] = set()
@@ -145,42 +145,44 @@ class Ledger:
 
     def add_values(self, packet: Packet, start: int, values: list[Any], count: int = 0) -> None:
         """Successive items have these results, which were never packed. A loop's records come with their `count`."""
-        self.add(Piece(start=start, stop=start + (count or len(values)), packet=packet, values=values))
+        self.add(ResultRange(start=start, stop=start + (count or len(values)), packet=packet, values=values))
 
     def let_pass(self, failure: Failure, packet: Packet | None) -> None:
         """The failure takes the place of its item's result."""
         with Uninterrupted():
             self.failures[failure.index] = failure
             self.add(
-                Piece(start=failure.index, stop=failure.index + 1, packet=packet, values=[failure], failure=failure)
+                ResultRange(
+                    start=failure.index, stop=failure.index + 1, packet=packet, values=[failure], failure=failure
+                )
             )
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: ResultRange) -> None:
         self.pieces[piece.start] = piece
         self.bytes += piece.size
         self.done += 0 if piece.failure else piece.stop - piece.start
         self.kept += piece.stop - piece.start if piece.is_kept else 0
 
-    def discard(self, piece: Piece) -> None:
+    def discard(self, piece: ResultRange) -> None:
         del self.pieces[piece.start]
         self.bytes -= piece.size
         self.done -= 0 if piece.failure else piece.stop - piece.start
         self.kept -= piece.stop - piece.start if piece.is_kept else 0
 
-    def open(self, piece: Piece) -> None:
+    def open(self, piece: ResultRange) -> None:
         if piece.parcel and piece.packet:
             piece.values = piece.packet.open(piece.parcel, piece.memory)[0]
             piece.parcel = piece.memory = None
 
-    def split(self, piece: Piece, at: int, offset: int) -> Piece:
+    def split(self, piece: ResultRange, at: int, offset: int) -> ResultRange:
         """Cut an open piece before item `at`, whose values begin at `offset`. Returns the second part."""
-        rest = Piece(
+        rest = ResultRange(
             start=at, stop=piece.stop, packet=piece.packet, values=piece.values[offset:], is_kept=piece.is_kept
         )
         self.pieces[at], piece.stop, piece.values = rest, at, piece.values[:offset]
         return rest
 
-    def consume(self, piece: Piece) -> None:
+    def consume(self, piece: ResultRange) -> None:
         start, stop = piece.start, piece.stop
         with Uninterrupted():
             del self.pieces[start]
@@ -206,7 +208,7 @@ class Ledger:
             self.position, self.done, self.consumed = self.position + count, self.done + count, self.consumed + count
             self.feed.advance(self.position)
 
-    def finished(self) -> list[Piece]:
+    def finished(self) -> list[ResultRange]:
         """The pieces that wait with results, opened. One that cannot be opened has not finished."""
         if self.leftovers:
             with Uninterrupted():
@@ -244,7 +246,7 @@ class Ledger:
         self.output.clear()
         self.feed.end_at(self.position)
 
-    def reopen(self, piece: Piece) -> None:
+    def reopen(self, piece: ResultRange) -> None:
         """Its items are owed again."""
         self.discard(piece)
         if piece.packet and piece.packet not in self.packets:  # it is from before a resume

@@ -12,13 +12,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from parallel_magics import system
+from parallel_magics.callbacks import do_nothing
 from parallel_magics.errors import CannotSend, Failure, OutOfMemory, add_note, describe_item, headline, hide_our_frames
 from parallel_magics.jobs import backoff
-from parallel_magics.jobs.ledger import Ledger, Piece
+from parallel_magics.jobs.ledger import Ledger, ResultRange
 from parallel_magics.jobs.reporting.output import Output, output_limit
 from parallel_magics.jobs.reporting.progress import Progress
 from parallel_magics.jobs.reporting.timeline import Span
-from parallel_magics.jobs.store.keeping import Finished, Keeping
+from parallel_magics.jobs.store.keeping import FinishedItem, Keeping
 from parallel_magics.jobs.throttle import Throttle
 from parallel_magics.options import Options
 from parallel_magics.pool import interrupts
@@ -52,7 +53,7 @@ class Setback(NamedTuple):
     advice: str = ""  # a sentence
     variable: str | None = None  # the rest may still be shared, if the lines that use this variable run in order
     is_about_speed: bool = False  # nothing was wrong with the results
-    is_cured: bool = False  # the same workers go on, with what the job has learnt
+    workers_can_retry: bool = False  # the same workers go on, with what the job has learnt
     failed: int | None = None  # the cause holds only once the kernel has run this item with no error
 
     @classmethod
@@ -81,8 +82,8 @@ class Delivery:
     shows_output: bool = False  # it shows the output of finished items itself
     live_offset: float = math.inf  # the earliest item's output shows at once, up to this offset
     bars: list[Any] = field(default_factory=list)
-    on_wait: Callable[[], object] = bool
-    on_failure: Callable[[], object] = bool  # just before an item's error is raised, which it may replace
+    on_wait: Callable[[], object] = do_nothing
+    on_failure: Callable[[], object] = do_nothing  # just before an item's error is raised, which it may replace
 
 
 class Run(abc.ABC):
@@ -145,7 +146,7 @@ class Run(abc.ABC):
         """Before it starts. The backend then has each packet sifted, and puts each item that finishes."""
         self.keeping, keeping.on_kept = keeping, self._on_kept
 
-    def _on_kept(self, index: int, item: Finished) -> None:
+    def _on_kept(self, index: int, item: FinishedItem) -> None:
         self.output.add(item.events)
         if item.halts:
             self.stop(index + 1, None)
@@ -211,7 +212,7 @@ class Run(abc.ABC):
         return ""
 
     @property
-    def insists(self) -> bool:
+    def always_shows_summary(self) -> bool:
         """Whether the remark calls for a closing line even after a short job."""
         return self.delivery.kind is Kind.LOOP
 
@@ -229,7 +230,7 @@ class Run(abc.ABC):
         """End the run with `error`. Any thread may call this."""
         self._aborted = error
 
-    def next_piece(self) -> Piece | None:
+    def next_range(self) -> ResultRange | None:
         """Wait for finished items, which the consumer passes to `consume`. None after the last.
 
         It raises what has stopped the job, once the pieces that come before that have been taken.
@@ -237,7 +238,7 @@ class Run(abc.ABC):
         ledger = self.ledger
         while self.error or self._aborted or ledger.pieces or not self.is_over():
             self.attend()
-            if piece := self.ready_piece():
+            if piece := self.ready_range():
                 return piece
             if self.is_over():
                 if self.failure and self.failure.error is self.error:
@@ -252,7 +253,7 @@ class Run(abc.ABC):
             self._wait()
         return None
 
-    def ready_piece(self) -> Piece | None:
+    def ready_range(self) -> ResultRange | None:
         ledger, delivery = self.ledger, self.delivery
         while True:
             if delivery.ordered:
@@ -267,7 +268,7 @@ class Run(abc.ABC):
                 self.output.show_before(piece.stop)
         return piece
 
-    def _open(self, piece: Piece) -> bool:
+    def _open(self, piece: ResultRange) -> bool:
         if piece.packet:
             self.feed.refresh(piece.packet)
         try:
@@ -282,7 +283,7 @@ class Run(abc.ABC):
             return False
         return True
 
-    def consume(self, piece: Piece) -> None:
+    def consume(self, piece: ResultRange) -> None:
         self.ledger.consume(piece)
         if self.ledger.output and not self.delivery.shows_output:
             self.output.show_before(self.ledger.position)
@@ -390,7 +391,7 @@ class Run(abc.ABC):
             elif self.ledger.position >= feed.taken:
                 self.stop(feed.taken, failure.error, failure if feed.unsent else None)
 
-    def _on_unopened(self, piece: Piece, trouble: BaseException) -> None:
+    def _on_unopened(self, piece: ResultRange, trouble: BaseException) -> None:
         """The kernel cannot unpickle these results."""
         self.ledger.discard(piece)
         if piece.stop - piece.start > 1:

@@ -13,7 +13,7 @@ import enum
 from typing import NamedTuple
 
 
-class State(enum.Enum):
+class JobState(enum.Enum):
     """Where a job is in its life."""
 
     PREPARING = "It opens its input, plans, and packs what the items need."
@@ -23,7 +23,7 @@ class State(enum.Enum):
     FINISHED = "Every item has a result, or a failure that was let pass."
 
 
-class Event(enum.Enum):
+class JobEvent(enum.Enum):
     """What moves a job from one state to another."""
 
     START = "It is prepared."
@@ -36,41 +36,46 @@ class Event(enum.Enum):
     RESUME = "The user wants the rest."
 
 
-CAUSES = Event.FAIL, Event.INTERRUPT, Event.CANCEL, Event.DROP  # of a stop
+CAUSES = JobEvent.FAIL, JobEvent.INTERRUPT, JobEvent.CANCEL, JobEvent.DROP  # of a stop
 
-TRANSITIONS: dict[State, dict[Event, State]] = {
-    State.PREPARING: {Event.START: State.RUNNING, **dict.fromkeys(CAUSES, State.STOPPING)},
-    State.RUNNING: {Event.FINISH: State.FINISHED, **dict.fromkeys(CAUSES, State.STOPPING)},
-    State.STOPPING: {
-        Event.SETTLE: State.STOPPED,
+TRANSITIONS: dict[JobState, dict[JobEvent, JobState]] = {
+    JobState.PREPARING: {JobEvent.START: JobState.RUNNING, **dict.fromkeys(CAUSES, JobState.STOPPING)},
+    JobState.RUNNING: {JobEvent.FINISH: JobState.FINISHED, **dict.fromkeys(CAUSES, JobState.STOPPING)},
+    JobState.STOPPING: {
+        JobEvent.SETTLE: JobState.STOPPED,
         # Another thread may cancel just before the job starts, or too late to keep it from finishing.
-        Event.START: State.STOPPING,
-        Event.FINISH: State.FINISHED,
-        **dict.fromkeys(CAUSES, State.STOPPING),
+        JobEvent.START: JobState.STOPPING,
+        JobEvent.FINISH: JobState.FINISHED,
+        **dict.fromkeys(CAUSES, JobState.STOPPING),
     },
-    State.STOPPED: {Event.RESUME: State.PREPARING, **dict.fromkeys(CAUSES, State.STOPPED)},
-    State.FINISHED: {Event.RESUME: State.PREPARING, **dict.fromkeys(CAUSES, State.FINISHED)},
+    JobState.STOPPED: {JobEvent.RESUME: JobState.PREPARING, **dict.fromkeys(CAUSES, JobState.STOPPED)},
+    JobState.FINISHED: {JobEvent.RESUME: JobState.PREPARING, **dict.fromkeys(CAUSES, JobState.FINISHED)},
 }
 
-_WORDS = {Event.FAIL: "failed", Event.INTERRUPT: "stopped", Event.CANCEL: "cancelled", Event.DROP: "stopped"}
+_WORDS = {
+    JobEvent.FAIL: "failed",
+    JobEvent.INTERRUPT: "stopped",
+    JobEvent.CANCEL: "cancelled",
+    JobEvent.DROP: "stopped",
+}
 
 
 class Life(NamedTuple):
     """Where a job is in its life, and why it stops or has stopped. Of several causes, the first counts."""
 
-    state: State = State.PREPARING
-    cause: Event | None = None
+    state: JobState = JobState.PREPARING
+    cause: JobEvent | None = None
 
-    def after(self, event: Event) -> "Life":
+    def after(self, event: JobEvent) -> "Life":
         """An event that the table does not allow is a fault of ours, and raises `ValueError`."""
         if (state := TRANSITIONS[self.state].get(event)) is None:
             raise ValueError(f"a job that is {self.state.name.lower()} cannot {event.name.lower()}")
-        stops = state is State.STOPPING or state is State.STOPPED
+        stops = state is JobState.STOPPING or state is JobState.STOPPED
         return Life(state, cause=(self.cause or event) if stops else None)
 
     @property
     def is_over(self) -> bool:
-        return self.state is State.STOPPED or self.state is State.FINISHED
+        return self.state is JobState.STOPPED or self.state is JobState.FINISHED
 
     @property
     def word(self) -> str:

@@ -52,7 +52,7 @@ def _is_finite(leaf: Any) -> bool:
     return leaf.dtype.kind not in "fc" or bool(np.isfinite(leaf).all())
 
 
-class Print(NamedTuple):
+class Fingerprint(NamedTuple):
     """What stands for one sample in a comparison."""
 
     key: Any  # None where it is not known
@@ -60,15 +60,15 @@ class Print(NamedTuple):
     not_finite: str | None  # the path of the first part that holds NaN or infinity
 
 
-def print_of(sample: object, key: object = None) -> Print:
+def fingerprint_of(sample: object, key: object = None) -> Fingerprint:
     parts = list(leaves(sample))
     bad = next((path for path, leaf in parts if not _is_finite(leaf)), None)
-    return Print(key=key, digests=tuple(digest(leaf) for _, leaf in parts), not_finite=bad)
+    return Fingerprint(key=key, digests=tuple(digest(leaf) for _, leaf in parts), not_finite=bad)
 
 
-def prints_of(samples: object) -> list[Print]:
+def fingerprints_of(samples: object) -> list[Fingerprint]:
     """A `collate_fn`."""
-    return [print_of(sample) for sample in (samples if isinstance(samples, list | tuple) else [samples])]
+    return [fingerprint_of(sample) for sample in (samples if isinstance(samples, list | tuple) else [samples])]
 
 
 def reseed() -> None:
@@ -80,9 +80,9 @@ def reseed() -> None:
     sys.modules["torch"].default_generator.manual_seed(0)
 
 
-def prints_then_reseed(samples: object) -> list[Print]:
+def fingerprints_then_reseed(samples: object) -> list[Fingerprint]:
     """A `collate_fn` after which the next batch begins in that state."""
     try:
-        return prints_of(samples)
+        return fingerprints_of(samples)
     finally:
         reseed()

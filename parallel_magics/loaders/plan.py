@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 COLLATING = "the collating of a batch"  # what a cursor may be at
 
 
-class Source(NamedTuple):
+class BatchSource(NamedTuple):
     """What a worker makes batches from."""
 
     dataset: Any
@@ -26,7 +26,7 @@ class Seeds(NamedTuple):
     world: int
 
 
-class Plan(NamedTuple):
+class EpochPlan(NamedTuple):
     """How an epoch runs."""
 
     workers: int
@@ -37,7 +37,7 @@ class Plan(NamedTuple):
     name: str  # of the dataset's class
     is_iterable: bool
     imports: tuple[str, ...]  # modules that change others when they are imported
-    source: Source
+    source: BatchSource
     guard: AbstractContextManager[Any]  # the source is packed inside it
 
 

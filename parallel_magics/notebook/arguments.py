@@ -69,14 +69,14 @@ def parse_loop_options(magic: str, line: str, variables: Mapping[str, Any]) -> L
         options.job.checked("--")
     except ValueError as error:
         raise UsageError(f"{magic}: {error}") from None
-    for name in set(options.ordered) & set(options.job.private):
-        raise UsageError(f"{magic}: {name} cannot be both --ordered and --private")
+    if both := set(options.ordered) & set(options.job.private):
+        raise UsageError(f"{magic}: {min(both)} cannot be both --ordered and --private")
     if options.resume and options.explain:
         raise UsageError(f"{magic}: --resume cannot go with --explain, which runs nothing")
     spelt = [flag.name for keyword, flag in PARALLEL_FLAGS.items() if keyword in keywords]
-    for flag in {"--explain", "--serial"}.intersection(spelt) if options.background else ():
+    if options.background and (flag := next((each for each in spelt if each in ("--explain", "--serial")), None)):
         raise UsageError(f"{magic}: --background cannot go with {flag}, which is about a cell in the kernel")
-    for flag in [each for each in spelt if each not in _WITH_RANKS] if options.ranks else ():
+    if options.ranks and (flag := next((each for each in spelt if each not in _WITH_RANKS), None)):
         raise UsageError(f"{magic}: --ranks cannot go with {flag}. Each rank is one worker, and runs the whole cell.")
     return options
 

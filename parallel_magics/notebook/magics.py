@@ -25,7 +25,7 @@ from parallel_magics.errors import CannotSend, ParallelWarning, hide_our_frames,
 from parallel_magics.jobs import pools
 from parallel_magics.jobs.store import folder
 from parallel_magics.loops.analysis.usage import usage
-from parallel_magics.loops.places.cell import SearchingCell
+from parallel_magics.loops.candidates.cell import SearchingCell
 from parallel_magics.loops.planning import lifting
 from parallel_magics.loops.planning.explain import explain
 from parallel_magics.loops.planning.sites import find_sites
@@ -124,7 +124,8 @@ class ParallelMagics(Magics):
         filename = ipython_.add_cell(shell, source, shown)
         tree = ast.parse(source, filename)
         futures.follow(tree, shell.compile)
-        for flag in [f"--{name}" for name in ("background", "ranks") if getattr(options, name) and body is None]:
+        if body is None and (options.background or options.ranks):
+            flag = "--background" if options.background else "--ranks"
             raise UsageError(f"{flag} is for a whole cell. Begin the cell with %%parallel {flag}, with two signs.")
         if body is None and not (
             len(tree.body) == 1 and isinstance(tree.body[0], ast.Expr) and any(find_sites(tree.body))

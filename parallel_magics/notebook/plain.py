@@ -3,7 +3,7 @@
 from html.parser import HTMLParser
 
 
-class _Text(HTMLParser):
+class _TextExtractor(HTMLParser):
     """Gathers a line for each block, and lines up the cells of a table."""
 
     def __init__(self) -> None:
@@ -36,6 +36,6 @@ class _Text(HTMLParser):
 
 
 def as_text(markup: str) -> str:
-    parser = _Text()
+    parser = _TextExtractor()
     parser.feed(markup)
     return "\n".join(line.rstrip() for line in parser.lines if line.strip())

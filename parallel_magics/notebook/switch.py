@@ -9,7 +9,7 @@ from IPython.core.error import UsageError
 
 from parallel_magics.jobs.reporting import rows
 from parallel_magics.jobs.reporting.publisher import publisher
-from parallel_magics.loops.places.cell import CellHooks
+from parallel_magics.loops.candidates.cell import CellHooks
 from parallel_magics.notebook.arguments import magic_call
 from parallel_magics.options import LoopOptions
 

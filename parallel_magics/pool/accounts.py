@@ -74,7 +74,7 @@ class Breakpoint(NamedTuple):
 
 
 @dataclass(eq=False, kw_only=True)
-class Account:
+class RunAccount:
     """All that a pool knows of one run of a job: what to tell its workers, and where to put their answers."""
 
     id: int

@@ -22,7 +22,7 @@ class Contact:
     is_alive: Callable[[], bool]
 
     def send(self, message: object) -> None:
-        with self.reactor.books():
+        with self.reactor.locked():
             if self.is_alive():
                 self.post(message)
 

@@ -1,9 +1,9 @@
 """The state of the kernel's process that workers take on, as it is now for the calling thread."""
 
 from parallel_magics.pool.modules import own_modules
-from parallel_magics.worker.environment.context import Recorder
+from parallel_magics.worker.environment.context import ContextRecorder
 
-recorder = Recorder()
+recorder = ContextRecorder()
 
 
 def current_context() -> bytes:

@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 from parallel_magics import system
 from parallel_magics.errors import ParallelError
 from parallel_magics.pool import events
-from parallel_magics.pool.accounts import Account, Answer, Arrival, Breakpoint, Loss, Setup
+from parallel_magics.pool.accounts import Answer, Arrival, Breakpoint, Loss, RunAccount, Setup
 from parallel_magics.pool.contact import Contact
 from parallel_magics.pool.members import Member, Remains
 from parallel_magics.pool.reactor import Reactor
@@ -70,13 +70,13 @@ class Engine(abc.ABC):
         self.scheduler = Scheduler(quota)
         self.dead: deque[Member] = deque(maxlen=4)  # the last that an item or a stranger has killed
         self.workers: dict[int, Member] = {}
-        self.accounts: dict[int, Account] = {}
+        self.accounts: dict[int, RunAccount] = {}
         self.last_error: ParallelError | None = None  # why it last shut down
         self.broken = False  # for good, by that error
         self.retired = False  # it stops once its jobs have ended
         self.launcher: Starter | None = None
         self.reactor = Reactor(lambda: self.scheduler.next_tick(), self._tick)
-        self.pump, self._books = self.reactor.pump, self.reactor.books
+        self.pump, self._pool_lock = self.reactor.pump, self.reactor.locked
         self._false_starts = 0
         self._last_used = time.perf_counter()
         _engines[self.number] = self
@@ -110,10 +110,10 @@ class Engine(abc.ABC):
         """
         return 0.0
 
-    def open(self, account: Account, size: int, chunks: list[events.Chunk]) -> None:
+    def open(self, account: RunAccount, size: int, chunks: list[events.Chunk]) -> None:
         if time.perf_counter() - self.reactor.last_pumped > _JUST_NOW:
             self.pump(0)  # a worker may have died while idle
-        with self._books():
+        with self._pool_lock():
             if self.broken and self.last_error:
                 account.inbox.append(self.last_error)
                 return
@@ -122,7 +122,7 @@ class Engine(abc.ABC):
             self._submit(chunks)
 
     def resize(self, size: int) -> None:
-        with self._books():
+        with self._pool_lock():
             self._resize(size)
 
     def _resize(self, size: int) -> None:
@@ -133,7 +133,7 @@ class Engine(abc.ABC):
             self._retire()
 
     def submit(self, chunks: list[events.Chunk]) -> None:
-        with self._books():
+        with self._pool_lock():
             self._submit(chunks)
 
     def _submit(self, chunks: list[events.Chunk]) -> None:
@@ -141,22 +141,22 @@ class Engine(abc.ABC):
             if chunk.job in self.accounts:
                 self._handle(events.Submitted(chunk))
 
-    def cancel(self, account: Account, first: int = 0) -> None:
-        with self._books():
+    def cancel(self, account: RunAccount, first: int = 0) -> None:
+        with self._pool_lock():
             self._handle(events.Cancelled(account.id, first))
 
-    def abort(self, account: Account) -> None:
+    def abort(self, account: RunAccount) -> None:
         """Cancel a job from outside its own thread, and wake that."""
         self.cancel(account)
         self.reactor.wake()
 
-    def chunks_of(self, account: Account) -> int:
+    def chunks_of(self, account: RunAccount) -> int:
         with self.reactor.turn:
             return self.scheduler.chunks_of(account.id)
 
-    def ask(self, account: Account, questions: dict[Member, Any], final: bool) -> None:
+    def ask(self, account: RunAccount, questions: dict[Member, Any], final: bool) -> None:
         """Each of these workers that lives will put an `Answer` in the job's inbox."""
-        with self._books():
+        with self._pool_lock():
             for worker, question in questions.items():
                 if self.workers.get(worker.index) is worker and account.id in worker.shares:
                     account.asked.add(worker)
@@ -164,11 +164,11 @@ class Engine(abc.ABC):
                     if final:
                         del worker.shares[account.id]
 
-    def close(self, account: Account) -> None:
+    def close(self, account: RunAccount) -> None:
         """The garbage collector may call this, when it drops a stream, in the middle of any other call."""
         self.reactor.soon(lambda: self._close(account))
 
-    def _close(self, account: Account) -> None:
+    def _close(self, account: RunAccount) -> None:
         self._last_used = time.perf_counter()
         if self.accounts.pop(account.id, None) and self.scheduler.chunks_of(account.id):
             self._handle(events.Cancelled(account.id))
@@ -191,7 +191,7 @@ class Engine(abc.ABC):
 
     def dismiss(self, patience: Callable[[], float]) -> None:
         """Let the workers finish and exit, within `patience()` seconds. If finite, busy ones die."""
-        with self._books():
+        with self._pool_lock():
             self.broken, self.scheduler.size = True, 0
             self.last_error = self.last_error or ParallelError("The pool has been closed.")
             for worker in self.workers.values():
@@ -206,7 +206,7 @@ class Engine(abc.ABC):
     def survey(self, look: Callable[[Member, Lane | None], Any]) -> list[Any]:
         """Call `look` with each worker, and the lane that it is at, while nothing changes."""
         self.pump(0)
-        with self._books():
+        with self._pool_lock():
             lanes = {index: self.workers[index].lanes[lane] for index, (lane, _) in self.scheduler.running().items()}
             return [look(worker, lanes.get(index)) for index, worker in sorted(self.workers.items())]
 
@@ -220,7 +220,7 @@ class Engine(abc.ABC):
 
     def restart(self, serial: int) -> None:
         """A new worker takes the place of this one."""
-        with self._books():
+        with self._pool_lock():
             for worker in self.workers.values():
                 if worker.serial == serial:
                     worker.kill()
@@ -296,7 +296,7 @@ class Engine(abc.ABC):
         if losses := self._handle(events.Reported(place=place, settled=report.done + failed, ended=report.ended)):
             self._announce([_timeout(each, worker) for each in losses])
 
-    def _cancel_after(self, account: Account, first: int) -> None:
+    def _cancel_after(self, account: RunAccount, first: int) -> None:
         self._handle(events.Cancelled(account.id, 0 if account.stop_early else first))
 
     def _announce(self, losses: list[Loss]) -> None:

@@ -7,6 +7,7 @@ from threading import get_ident
 from typing import Any
 
 from parallel_magics import system
+from parallel_magics.callbacks import do_nothing
 from parallel_magics.transfer.adapters.cpython import signals
 from parallel_magics.worker import resident
 
@@ -17,14 +18,14 @@ def _on_main_thread() -> bool:
     return get_ident() == threading.main_thread().ident
 
 
-class _Handler:
+class _InterruptHandler:
     """Takes the place of Python's handler of interrupts, and keeps one until it may take effect."""
 
     def __init__(self, usual: Callable[..., object]) -> None:
         self.usual, self.thread = usual, get_ident()
         self.blocks: list[Patient] = []  # those that are open
         self.firm: list[list[Any]] = []  # for each open `Uninterrupted` block, the interrupts that it holds
-        self.nudge: Callable[[], object] = bool
+        self.nudge: Callable[[], object] = do_nothing
         self.held: Any = None
 
     def __call__(self, *arguments: Any) -> None:
@@ -47,10 +48,10 @@ class _Handler:
             self.usual(*arguments)
 
 
-def _installed() -> _Handler | None:
+def _installed() -> _InterruptHandler | None:
     """Ours, if this thread is the one that interrupts come to."""
     handler = signals.getsignal(SIGINT)
-    return handler if type(handler) is _Handler and handler.blocks and handler.thread == get_ident() else None
+    return handler if type(handler) is _InterruptHandler and handler.blocks and handler.thread == get_ident() else None
 
 
 class Patient:
@@ -67,7 +68,7 @@ class Patient:
     def __enter__(self) -> None:
         handler = _installed()
         if not handler and not resident.identity and _on_main_thread() and callable(signals.getsignal(SIGINT)):
-            handler = _Handler(signals.getsignal(SIGINT))
+            handler = _InterruptHandler(signals.getsignal(SIGINT))
         self._handler, self._depth = handler, len(handler.blocks) if handler else 0
         if handler:
             handler.blocks.append(self)
@@ -79,7 +80,7 @@ class Patient:
             if not self._depth and signals.getsignal(SIGINT) is handler:
                 signals.signal(SIGINT, handler.usual)
             del handler.blocks[self._depth :]
-            handler.nudge = bool
+            handler.nudge = do_nothing
             if not self._depth:
                 handler.deliver()
 
@@ -114,7 +115,7 @@ class Uninterrupted:
                 handler(*arguments)
 
 
-def checkpoint(nudge: Callable[[], object] = bool) -> None:
+def checkpoint(nudge: Callable[[], object] = do_nothing) -> None:
     """Let a waiting interrupt take effect. One that comes before the next checkpoint calls `nudge`, to hasten that."""
     if handler := _installed():
         handler.nudge = nudge

@@ -32,7 +32,7 @@ class LocalEngine(Engine):
     def preload(self, modules: list[str], launcher_only: bool) -> bool:
         """Have its idle workers import these or, if there are none, the launcher. Returns whether any does."""
         room, command = system.memory.room(), preload_of(modules)
-        with self._books():
+        with self._pool_lock():
             if self.accounts or (room and room[0] < 4 * _PRELOADED_BYTES * max(1, len(self.workers))):
                 return False
             if not self.workers:
@@ -49,7 +49,7 @@ class LocalEngine(Engine):
 
     def get_ready(self, size: int, modules: list[str], at_once: int) -> float:
         self.pump(0)
-        with self._books():
+        with self._pool_lock():
             if self.accounts or self.setup:
                 return 0.0
             self._resize(size)

@@ -95,7 +95,7 @@ class OwnModules:
 
     def check(self, names: Iterable[str]) -> None:
         """Raises `CannotSend` if only the kernel has the code of one of these."""
-        for name in self.edited(names):
+        if name := next(iter(self.edited(names)), None):
             raise for_kernel(CannotSend(f"The module {name} {_EDITED}.\nCall importlib.reload({name})."))
 
     def warn_of_edits(self, names: Iterable[str]) -> None:

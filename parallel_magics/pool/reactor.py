@@ -11,11 +11,12 @@ from contextlib import suppress
 from typing import Any
 
 from parallel_magics import system
+from parallel_magics.callbacks import do_nothing
 from parallel_magics.pool.interrupts import Uninterrupted
 from parallel_magics.transfer.channel import Bell, Channel
 
 
-class _Books(Uninterrupted):
+class _PoolLock(Uninterrupted):
     """Gives one thread the pool to itself, and then makes the changes that had to wait."""
 
     def __init__(self, owner: "Reactor") -> None:
@@ -41,7 +42,9 @@ class _Books(Uninterrupted):
 class Reactor:
     """Waits on a pool's channels, in whichever thread asks first, and calls their readers."""
 
-    def __init__(self, next_tick: Callable[[], float | None] = lambda: None, tick: Callable[[], object] = bool) -> None:
+    def __init__(
+        self, next_tick: Callable[[], float | None] = lambda: None, tick: Callable[[], object] = do_nothing
+    ) -> None:
         self._next_tick, self._tick = next_tick, tick
         self._selector: selectors.BaseSelector = system.links.Selector()
         self.turn = threading.Condition(threading.RLock())
@@ -51,9 +54,9 @@ class Reactor:
         self.afterwards: list[Callable[[], object]] = []
         self._bell: Bell | None = None
 
-    def books(self) -> "_Books":
+    def locked(self) -> "_PoolLock":
         """Inside this block the thread has the pool to itself, and no interrupt comes."""
-        return _Books(self)
+        return _PoolLock(self)
 
     def soon(self, change: Callable[[], object]) -> None:
         """Change the books now, or, if this thread is in the middle of that, when it is done."""
@@ -61,7 +64,7 @@ class Reactor:
             if self.busy:
                 self.afterwards.append(change)
                 return
-            with self.books():
+            with self.locked():
                 change()
 
     @property
@@ -107,7 +110,7 @@ class Reactor:
                 self._bell.close()
             self._bell = None
 
-    def pump(self, timeout: float, until: Callable[[], object] = bool, spin: float = 0.0) -> None:
+    def pump(self, timeout: float, until: Callable[[], object] = lambda: False, spin: float = 0.0) -> None:
         """Wait up to `timeout` for messages, unless `until()` holds already, and deal with them.
 
         For the first `spin` seconds it does not sleep.
@@ -127,7 +130,7 @@ class Reactor:
             timeout = timeout if tick is None else min(timeout, tick - time.perf_counter())
             ready = ready or self._selector.select(timeout)
             if ready or tick is not None:
-                with self.books():
+                with self.locked():
                     self._serve(ready)
                     if tick is not None and time.perf_counter() >= tick:
                         self._tick()

@@ -63,7 +63,7 @@ class _Lease:
 
 
 @dataclass(slots=True)
-class _Worker:
+class _WorkerState:
     """What the scheduler knows of one worker."""
 
     ready: bool = False
@@ -77,7 +77,7 @@ class Scheduler:
     def __init__(self, quota: int | None = None) -> None:
         """With a `quota`, a worker is replaced after that many chunks, and so chunks stay whole."""
         self.size, self._quota = 0, quota
-        self._workers: dict[int, _Worker] = {}
+        self._workers: dict[int, _WorkerState] = {}
         self._queue: deque[Chunk] = deque()
 
     def handle(self, event: Event, now: float) -> list[Action]:
@@ -147,7 +147,7 @@ class Scheduler:
     def _lease(self, place: Place) -> _Lease:
         return next(lease for lease in self._workers[place[0]].leases if lease.place == place)
 
-    def _usable(self) -> dict[int, _Worker]:
+    def _usable(self) -> dict[int, _WorkerState]:
         return {index: worker for index, worker in self._workers.items() if worker.ready and index < self.size}
 
     def _requeue(self, lease: _Lease, start: int, stop: int) -> None:
@@ -168,7 +168,7 @@ class Scheduler:
 
     def _start_missing(self) -> list[Action]:
         missing = [index for index in range(self.size) if index not in self._workers]
-        self._workers.update({index: _Worker() for index in missing})
+        self._workers.update({index: _WorkerState() for index in missing})
         return list(map(Start, missing))
 
     def _dispatch(self, now: float) -> list[Action]:

@@ -2,7 +2,7 @@
 
 import time
 
-from parallel_magics.pool.accounts import Account, Stall
+from parallel_magics.pool.accounts import RunAccount, Stall
 from parallel_magics.pool.events import Chunk
 from parallel_magics.pool.members import Member
 from parallel_magics.telemetry.lanes import Stage
@@ -19,7 +19,7 @@ class StallWatch:
         self,
         workers: dict[int, Member],
         running: dict[int, tuple[int, Chunk]],
-        accounts: dict[int, Account],
+        accounts: dict[int, RunAccount],
     ) -> None:
         """Tell each job of its workers that have stalled since the last look."""
         watched = []
@@ -52,7 +52,7 @@ class StallWatch:
         self._watched = watched
 
     def _tell_those_that_wait(
-        self, worker: Member, running: dict[int, tuple[int, Chunk]], accounts: dict[int, Account]
+        self, worker: Member, running: dict[int, tuple[int, Chunk]], accounts: dict[int, RunAccount]
     ) -> None:
         assert worker.stalled is not None
         for job in accounts.keys() - self._told - {chunk.job for _, chunk in running.values()} if running else ():

@@ -37,7 +37,7 @@ def _watch(engine: "Engine", launcher: object) -> None:
 
 
 def _look(engine: "Engine", stalls: StallWatch) -> None:
-    with engine.reactor.books():
+    with engine.reactor.locked():
         stalls.look(engine.workers, engine.scheduler.running(), engine.accounts)
         engine.look_around()
         if not engine.accounts:

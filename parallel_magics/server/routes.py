@@ -23,7 +23,7 @@ def _pid_of(kernel: object) -> int | None:
     return getattr(getattr(kernel, "provisioner", None), "pid", None)
 
 
-class _Handler(APIHandler):
+class _KernelHandler(APIHandler):
     """The base of our routes: it finds the view of the kernel that a request names."""
 
     auth_resource = "kernels"
@@ -49,7 +49,7 @@ class _Handler(APIHandler):
         return await asyncio.to_thread(locked)
 
 
-class _Snapshot(_Handler):
+class _Snapshot(_KernelHandler):
     """Answers with a kernel's snapshot."""
 
     @web.authenticated
@@ -75,7 +75,7 @@ class _Snapshot(_Handler):
         return found
 
 
-class _Displays(_Handler):
+class _Displays(_KernelHandler):
     """Answers with the latest version of the outputs that a page may have missed."""
 
     @web.authenticated
@@ -89,7 +89,7 @@ class _Displays(_Handler):
         self.finish(json.dumps(displays))
 
 
-class _Action(_Handler):
+class _Action(_KernelHandler):
     """Carries out one of the sidebar's buttons."""
 
     @web.authenticated

@@ -15,10 +15,10 @@ def own_figures() -> dict[str, Any]:
     cuda = sys.modules.get("torch.cuda")
     with suppress(Exception):  # another thread may be in the middle of importing torch
         if cuda and cuda.is_initialized():
-            books = [cuda.memory_stats(number) for number in range(cuda.device_count())]
+            locked = [cuda.memory_stats(number) for number in range(cuda.device_count())]
             return {
-                "reserved": [each.get("reserved_bytes.all.current", 0) for each in books],
-                "peak": [each.get("reserved_bytes.all.peak", 0) for each in books],
+                "reserved": [each.get("reserved_bytes.all.current", 0) for each in locked],
+                "peak": [each.get("reserved_bytes.all.peak", 0) for each in locked],
                 "listed": os.environ.get("CUDA_VISIBLE_DEVICES"),
                 "order": os.environ.get("CUDA_DEVICE_ORDER"),
             }
@@ -46,14 +46,14 @@ class Attribution:
     def of(self, pid: int, figures: dict[str, Any]) -> list[dict[str, Any]]:
         """An entry's `unused` is True if the process has a context there and torch has never allocated in it."""
         own = self._by_torch(figures)
-        books = {uuid: (reserved, peak) for uuid, reserved, peak in own}
+        locked = {uuid: (reserved, peak) for uuid, reserved, peak in own}
         listed = {each.uuid: each.processes[pid] for each in self.devices if pid in each.processes}
         if listed and not figures and system.machine.in_container() and system.machine.has_opened_cuda(pid) is False:
             return []  # that is the host's pid of some other process
         found = {}
         for uuid, memory in listed.items():
-            reserved, peak = books.get(uuid, (0, None))
-            if figures and uuid not in books and None not in books and system.machine.in_container():
+            reserved, peak = locked.get(uuid, (0, None))
+            if figures and uuid not in locked and None not in locked and system.machine.in_container():
                 continue  # likewise: it cannot see that device
             if memory is not None and memory >= reserved * 0.9:  # torch's figure is up to a second old
                 found[uuid] = _entry(uuid, memory, "nvml", unused=peak == 0)

@@ -18,7 +18,7 @@ from parallel_magics.transfer.recipes import Refused
 CURE = "Make it in each worker with pm.per_worker(factory), or keep it out of the parallel code."
 _PLAIN = ("builtins", "collections", "types", "argparse", "functools")
 _MOST_OBJECTS = 500_000
-_culprits: "WeakKeyDictionary[CannotSend, Culprit]" = WeakKeyDictionary()  # not in the error, which may be sent
+_culprits: "WeakKeyDictionary[CannotSend, UnsendablePart]" = WeakKeyDictionary()  # not in the error, which may be sent
 
 
 def _parts(obj: Any) -> Iterator[tuple[str, object]]:
@@ -46,12 +46,12 @@ def _parts(obj: Any) -> Iterator[tuple[str, object]]:
     yield "type(\0)", type(obj)
 
 
-def _find(target: object, roots: Mapping[str, object]) -> "Culprit | None":
+def _find(target: object, roots: Mapping[str, object]) -> "UnsendablePart | None":
     queue, seen = deque((path, path, "", obj) for path, obj in roots.items()), set[int]()
     while queue and len(seen) < _MOST_OBJECTS:
         root, path, own_path, obj = queue.popleft()
         if obj is target:
-            return Culprit(obj=obj, root=root, path=path, own_path=own_path or path)
+            return UnsendablePart(obj=obj, root=root, path=path, own_path=own_path or path)
         if type(obj) not in ATOMS and id(obj) not in seen:
             seen.add(id(obj))
             path = path if len(path) < 200 else f"{path[:90]}...{path[-90:]}"
@@ -71,7 +71,7 @@ def needs_kernel(error: CannotSend) -> bool:
     return "_for_kernel" in vars(error)
 
 
-class Culprit(NamedTuple):
+class UnsendablePart(NamedTuple):
     """The object that cannot be sent, and the way to it from a variable."""
 
     obj: object
@@ -80,7 +80,7 @@ class Culprit(NamedTuple):
     own_path: str  # as far as the first object of a library's, whose code may use whatever it holds
 
 
-def culprit_of(error: CannotSend) -> Culprit | None:
+def culprit_of(error: CannotSend) -> UnsendablePart | None:
     return _culprits.get(error)
 
 

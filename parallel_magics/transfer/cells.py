@@ -31,16 +31,16 @@ _SETS_UP = re.compile(
 )
 
 
-class Key(NamedTuple):
+class Subscript(NamedTuple):
     """A lookup by brackets. One by attribute is its name alone."""
 
     value: object
 
 
-Lookups = tuple[str | Key, ...]
+Lookups = tuple[str | Subscript, ...]
 
 
-class Place(NamedTuple):
+class LibraryPath(NamedTuple):
     """Somewhere inside a library."""
 
     module: str
@@ -53,7 +53,7 @@ class Place(NamedTuple):
         return functools.reduce(look_up, self.lookups, sys.modules[self.module])
 
 
-def look_up(owner: Any, lookup: str | Key) -> Any:
+def look_up(owner: Any, lookup: str | Subscript) -> Any:
     return getattr(owner, lookup) if isinstance(lookup, str) else owner[lookup.value]
 
 
@@ -65,7 +65,7 @@ def _chain(node: ast.expr) -> Lookups:
         case ast.Attribute(value, name) if before := _chain(value):
             return (*before, name)
         case ast.Subscript(value, ast.Constant(key)) if before := _chain(value):
-            return (*before, Key(key))
+            return (*before, Subscript(key))
     return ()
 
 
@@ -78,7 +78,7 @@ def _assigned_by(node: ast.AST) -> Iterator[Lookups]:
         case ast.Call(ast.Attribute(owner, "update"), arguments, keywords) if chain := _chain(owner):
             listed = [key for each in arguments if isinstance(each, ast.Dict) for key in each.keys]
             keys = [key.value for key in listed if isinstance(key, ast.Constant)] + [each.arg for each in keywords]
-            yield from ((*chain, Key(key)) for key in keys if key is not None)
+            yield from ((*chain, Subscript(key)) for key in keys if key is not None)
 
 
 def _called_for_effect(node: ast.AST) -> Iterator[Lookups]:
@@ -88,15 +88,15 @@ def _called_for_effect(node: ast.AST) -> Iterator[Lookups]:
     return (chain for chain in map(_chain, called) if chain and _SETS_UP.search(str(chain[-1])))
 
 
-class Reading(NamedTuple):
+class LibraryUses(NamedTuple):
     """What the cells have done to libraries so far."""
 
     imported: tuple[str, ...] = ()
-    assigned: tuple[Place, ...] = ()
-    called: tuple[Place, ...] = ()
+    assigned: tuple[LibraryPath, ...] = ()
+    called: tuple[LibraryPath, ...] = ()
 
 
-class _Reader:
+class _CellReader:
     """Reads each cell once."""
 
     def __init__(self) -> None:
@@ -107,16 +107,16 @@ class _Reader:
         self._imported: dict[str, None] = {}
         self._imported_from: dict[str, set[tuple[str, str]]] = {}  # a variable, or "*": each module, and the name there
         self._cache_mark: object = None
-        self._reading, self._reading_mark = Reading(), object()
+        self._reading, self._reading_mark = LibraryUses(), object()
 
-    def read(self) -> Reading:
+    def read(self) -> LibraryUses:
         namespace = module_dict(sys.modules.get("__main__"))
         if (mark := (len(linecache.cache), next(reversed(linecache.cache), None))) != self._cache_mark:
             self._read_new_cells(namespace)
             self._cache_mark = mark
         variables = map(id, map(namespace.get, [*self._assigned, *self._called]))
         if (marks := (len(self._cells), len(sys.modules), *variables)) != self._reading_mark:
-            reading = Reading(
+            reading = LibraryUses(
                 imported=tuple(name for name in self._imported if is_library(sys.modules.get(name))),
                 assigned=tuple(dict.fromkeys(self._locate(self._assigned, namespace))),
                 called=tuple(dict.fromkeys(self._locate(self._called, namespace))),
@@ -158,7 +158,7 @@ class _Reader:
                 case ast.Call(ast.Attribute(_, "run_cell_magic" | "run_line_magic"), [*_, ast.Constant(str(body))]):
                     self._read(body)
 
-    def _locate(self, found: dict[str, dict[Lookups, None]], namespace: dict[str, Any]) -> Iterator[Place]:
+    def _locate(self, found: dict[str, dict[Lookups, None]], namespace: dict[str, Any]) -> Iterator[LibraryPath]:
         for variable, chains in found.items():
             values = [namespace.get(variable), sys.modules.get(variable)]
             for module, name in self._imported_from.get(variable, ()):  # a function may import it by itself
@@ -169,13 +169,13 @@ class _Reader:
                 places = (_from_last_module(start, lookups) for lookups in chains)
                 yield from (place for place in places if not _LEFT_ALONE.match(str(place)))
 
-    def _place_of(self, variable: str, value: Any) -> Place | None:
+    def _place_of(self, variable: str, value: Any) -> LibraryPath | None:
         """Where a worker finds the same object by importing a library."""
         if issubclass(type(value), ModuleType):
-            return Place(value.__name__, ()) if is_library(value) else None
+            return LibraryPath(value.__name__, ()) if is_library(value) else None
         is_definition = issubclass(type(value), type | FunctionType)
         if is_definition and is_importable(value) and is_library(sys.modules[value.__module__]):
-            return Place(value.__module__, tuple(value.__qualname__.split(".")))
+            return LibraryPath(value.__module__, tuple(value.__qualname__.split(".")))
         if value is None:
             return None
         home = str(type(value).__module__)
@@ -185,28 +185,28 @@ class _Reader:
             named += [(module, name) for name, each in attributes if each is value]
         for module, name in named:
             if module_dict(sys.modules.get(module)).get(name) is value and is_library(sys.modules[module]):
-                return Place(module, (name,))
+                return LibraryPath(module, (name,))
         return None
 
 
-def _from_last_module(start: Place, lookups: Lookups) -> Place:
+def _from_last_module(start: LibraryPath, lookups: Lookups) -> LibraryPath:
     """In `PIL.Image.MAX_IMAGE_PIXELS`, a worker that has imported `PIL` has no `Image` yet."""
     module, rest = start.module, (*start.lookups, *lookups)
     while len(rest) > 1 and is_library(inner := module_dict(sys.modules.get(module)).get(str(rest[0]))):
         module, rest = inner.__name__, rest[1:]  # type: ignore[union-attr]
-    return Place(module, rest)
+    return LibraryPath(module, rest)
 
 
-_reader = _Reader()
+_reader = _CellReader()
 system.processes.on_fork(_reader.after_fork)
 
 
-def read() -> Reading:
+def read() -> LibraryUses:
     with _reader.lock:
         return _reader.read()
 
 
-def values_at(places: Iterable[Place]) -> dict[Place, Any]:
+def values_at(places: Iterable[LibraryPath]) -> dict[LibraryPath, Any]:
     found = {}
     for place in places:
         with suppress(Exception):  # the statement has not run

@@ -15,7 +15,7 @@ _COMPILERS = ("jit", "vectorize", "compile", "stencil", "kernel", "tf.function",
 _FUTURES = 0x1000000  # the flag of `from __future__ import annotations`
 
 
-class Source(NamedTuple):
+class FunctionSource(NamedTuple):
     """The syntax of a function, which is known to compile to its code."""
 
     code: CodeType
@@ -80,7 +80,7 @@ def content_of(code: CodeType) -> object:
 
 
 @functools.lru_cache(maxsize=512)
-def source_of(code: CodeType, filename: str) -> Source | None:
+def source_of(code: CodeType, filename: str) -> FunctionSource | None:
     """None if the source cannot be had, is no longer that of the code, or is another compiler's to read."""
     linecache.checkcache(filename)
     try:
@@ -94,13 +94,15 @@ def source_of(code: CodeType, filename: str) -> Source | None:
     return next(filter(_is_true, found), None)
 
 
-def _definitions(statements: list[ast.stmt], code: CodeType) -> list[Source]:
+def _definitions(statements: list[ast.stmt], code: CodeType) -> list[FunctionSource]:
     kinds = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
-    functions = (Source(code, top, node) for top in statements for node in ast.walk(top) if isinstance(node, kinds))
+    functions = (
+        FunctionSource(code, top, node) for top in statements for node in ast.walk(top) if isinstance(node, kinds)
+    )
     return [each for each in functions if getattr(each.node, "name", "<lambda>") == code.co_name]
 
 
-def _is_true(source: Source) -> bool:
+def _is_true(source: FunctionSource) -> bool:
     decorators = " ".join(map(ast.unparse, getattr(source.node, "decorator_list", ())))
     try:
         as_written = source.compiled_with(source.body)

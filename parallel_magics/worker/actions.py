@@ -112,7 +112,7 @@ class DiskWrites:
 
 
 _CHANCE_WAITS = 2
-courier_turns = [0]  # how often the thread that reports has woken
+reporter_turns = [0]  # how often the thread that reports has woken
 
 
 class Waits:
@@ -120,12 +120,12 @@ class Waits:
 
     def __init__(self, actions: Actions) -> None:
         self._actions, self._before = actions, (system.machine.thread_waits(), actions.count, actions.sleeps)
-        self._turns, self._writes = courier_turns[0], _writes().calls
+        self._turns, self._writes = reporter_turns[0], _writes().calls
 
     def look(self) -> None:
         """The thread that reports takes the GIL ten times a second, which makes this one wait too."""
         actions, (waits, count, sleeps) = self._actions, self._before
-        explained = actions.sleeps - sleeps + 8 * (courier_turns[0] - self._turns)
+        explained = actions.sleeps - sleeps + 8 * (reporter_turns[0] - self._turns)
         others = (system.machine.thread_waits() or 0) - (waits or 0) - explained
         # A fault on a page is a wait too. A request takes several, unless its connection stays open beside our link.
         is_unknown = waits is None or others > _CHANCE_WAITS or (others > 0 and system.machine.open_sockets() > 1)

@@ -12,7 +12,7 @@ from parallel_magics.transfer.origin import module_dict
 from parallel_magics.transfer.pickling import Known
 from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
 from parallel_magics.transfer.tracking.trees import Tree
-from parallel_magics.worker.messages import NEEDS_CARE, SEVERAL_ITEMS, Change
+from parallel_magics.worker.messages import BULK_ITEM_CHANGED, SEVERAL_ITEMS, Change
 
 _CONTAINERS = (list, dict, set, deque)
 _MOST_CACHED = 64  # the watch keeps them alive
@@ -83,7 +83,7 @@ class LostChanges:
         for (variable, kind), parts in found.items():
             self._report(Change(variable, kind, parts=tuple(parts)))
         if self.plain_items and not self.plain_items.is_unchanged():
-            self._report(NEEDS_CARE)
+            self._report(BULK_ITEM_CHANGED)
         cached = len(self._cached)
         self._watch_caches()
         self.unchecked = len(self._cached) > cached  # only a further item can show that such an object gets changed

@@ -15,7 +15,7 @@ from parallel_magics.worker import accesses, actions
 from parallel_magics.worker.debugging.debugger import debugger
 from parallel_magics.worker.messages import VARIES, Action, RunChunk
 from parallel_magics.worker.output.capture import capture
-from parallel_magics.worker.reports import INTERVAL, Courier, Reporter
+from parallel_magics.worker.reports import INTERVAL, Reporter, ReporterThread
 from parallel_magics.worker.session import Runner, Session
 from parallel_magics.worker.tries import repeats
 
@@ -27,8 +27,15 @@ _BRIEF = 0.01  # a shorter chunk cannot have taken much memory
 class ChunkRun:
     """Runs one chunk, block by block, until it ends, fails or is trimmed."""
 
-    def __init__(self, command: RunChunk, session: Session, page: Page, channel: Channel, courier: Courier) -> None:
-        self._command, self._session, self._lane, self._courier = command, session, page.lanes[command.lane], courier
+    def __init__(
+        self, command: RunChunk, session: Session, page: Page, channel: Channel, reporter_thread: ReporterThread
+    ) -> None:
+        self._command, self._session, self._lane, self._reporter_thread = (
+            command,
+            session,
+            page.lanes[command.lane],
+            reporter_thread,
+        )
         self._page, self._reporter = page, Reporter(channel, session, command, page)
         self._interruptible, self._copies = False, list[Any]()
         self._block_seconds = _WORTH_A_COUNT  # of the latest block
@@ -53,7 +60,7 @@ class ChunkRun:
         if lane.claim(command.start):
             started = time.perf_counter()
             self._page.activate(command.lane)
-            self._courier.attend(self._reporter)
+            self._reporter_thread.attend(self._reporter)
             try:
                 runner = prepare()
                 lane.enter(Stage.ITEMS)
@@ -69,7 +76,7 @@ class ChunkRun:
                 self._reporter.items, self._copies = items, copies
                 error = self._run_items(runner, items, mutable=bool(numbers) and not session.changes.plain_items)
             lane.enter(Stage.RESULTS)
-            self._courier.dismiss()
+            self._reporter_thread.dismiss()
             if time.perf_counter() > started + _BRIEF:  # before the report, or the next job counts it as its items'
                 system.memory.heap.trim()
         self._reporter.flush(error, ended=True, unloaded=unloaded)
@@ -83,7 +90,7 @@ class ChunkRun:
         """Returns the exception that ends the chunk, if any."""
         reporter, start = self._reporter, self._command.start
         while True:
-            with self._courier.lock:
+            with self._reporter_thread.lock:
                 runner.begin(work := reporter.begin(start, mutable))
             capture.locate = self._locate
             try:
@@ -120,7 +127,7 @@ class ChunkRun:
 
     def _flush(self, error: BaseException | None = None) -> None:
         self._lane.enter(Stage.RESULTS)
-        with self._courier.lock:
+        with self._reporter_thread.lock:
             if error is not None or self._reporter.stuck or not self._reporter.flush_briefly():
                 self._reporter.flush(error)
 
@@ -145,7 +152,7 @@ class ChunkRun:
         """Call it after the job's first block, which had `count` items."""
         session, reporter, started = self._session, self._reporter, time.perf_counter()
         if self._block_seconds < most_seconds * count and reporter.work.done and not reporter.has_sent:
-            with self._courier.lock:
+            with self._reporter_thread.lock:
                 if repeats.varies(session, item, index, reporter.work, self._copies):
                     session.actions.forbidden = Action(index, VARIES)
             session.bookkeeping += time.perf_counter() - started

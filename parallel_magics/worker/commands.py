@@ -7,7 +7,7 @@ from parallel_magics.telemetry.page import Page
 from parallel_magics.transfer.channel import Channel
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.mail import Mail
-from parallel_magics.worker.reports import Courier
+from parallel_magics.worker.reports import ReporterThread
 from parallel_magics.worker.session import Session
 
 
@@ -16,7 +16,7 @@ class Services(NamedTuple):
 
     channel: Channel
     page: Page
-    courier: Courier
+    reporter_thread: ReporterThread
     mail: Mail
     prepare: Callable[[Session], object]  # follow the kernel, and open the session's shared data
     close: Callable[[Session], None]

@@ -14,6 +14,7 @@ from typing import Any
 import multiprocess
 
 from parallel_magics import system
+from parallel_magics.callbacks import do_nothing
 from parallel_magics.transfer.channel import Channel, Delivery
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker import main
@@ -72,18 +73,20 @@ def _start(request: Launch, descriptors: list[Segment], leave: Callable[[], None
             with suppress(Exception):  # the worker meets the same error, and reports it
                 importlib.import_module(name)
         gc.freeze()  # the collector would write to every page, and so copy it
-    heirlooms = [system.processes.Heirloom(each.detach()) for each in descriptors]
+    inherited = [system.processes.InheritedDescriptor(each.detach()) for each in descriptors]
     context = multiprocess.get_context("fork" if forks else "spawn")
-    child = context.Process(target=_become_worker, args=(request, heirlooms, leave if forks else bool))
+    child = context.Process(target=_become_worker, args=(request, inherited, leave if forks else do_nothing))
     child.start()
-    for each in heirlooms:
+    for each in inherited:
         each.close()
     return child
 
 
-def _become_worker(request: Launch, heirlooms: list[system.processes.Heirloom], leave: Callable[[], object]) -> None:
+def _become_worker(
+    request: Launch, inherited: list[system.processes.InheritedDescriptor], leave: Callable[[], object]
+) -> None:
     leave()
     gc.enable()
     if request.gpu:  # before any of the user's code can start CUDA
         os.environ["CUDA_VISIBLE_DEVICES"] = request.gpu.name
-    main.serve(request, *(each.take() for each in heirlooms))
+    main.serve(request, *(each.take() for each in inherited))

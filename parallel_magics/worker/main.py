@@ -39,7 +39,7 @@ from parallel_magics.worker.messages import (
 )
 from parallel_magics.worker.output import displays
 from parallel_magics.worker.output.capture import capture
-from parallel_magics.worker.reports import Courier, pack_error
+from parallel_magics.worker.reports import ReporterThread, pack_error
 from parallel_magics.worker.session import Runner, Session
 
 
@@ -75,7 +75,7 @@ class _Worker:
         self._mail, self._lifeline, self._posed = mail, lifeline, False
         self._made_own: set[str] = set()
         self._launch, self._channel, self._page = launch, channel, Page(page)
-        self._courier = Courier(self._page)
+        self._reporter_thread = ReporterThread(self._page)
         self._page.stacks.record_deaths()
         self._page.announce()
         self._follower = context.Follower(launch.gpu and launch.gpu.name)
@@ -91,8 +91,8 @@ class _Worker:
 
     def send(self, message: object) -> None:
         """Send a prompt of the debugger, after what the item has printed."""
-        self._courier.report(at_once=True)
-        with self._courier.lock:
+        self._reporter_thread.report(at_once=True)
+        with self._reporter_thread.lock:
             self._channel.send(message)
 
     def handle(
@@ -112,7 +112,7 @@ class _Worker:
             services = Services(
                 channel=self._channel,
                 page=self._page,
-                courier=self._courier,
+                reporter_thread=self._reporter_thread,
                 mail=self._mail,
                 prepare=self._prepare,
                 close=self._close,
@@ -148,7 +148,8 @@ class _Worker:
             self._follower.follow(kernel, spec.threads, session.unfollowed)
             if not self._posed:
                 importer.when_imported(
-                    "multiprocessing", functools.partial(self._pose, tokens.pid_of(spec.factories[1]))
+                    "multiprocessing",
+                    functools.partial(self._fake_multiprocessing_parent, tokens.pid_of(spec.factories[1])),
                 )
         for module in forks.MAKE_OWN.keys() - self._made_own:
             importer.when_imported(module, functools.partial(self._make_own, module))
@@ -167,8 +168,8 @@ class _Worker:
             forks.MAKE_OWN[name](module)
         self._made_own.add(name)
 
-    def _pose(self, kernel: int, library: object) -> None:
-        multiprocessing_.pose_as_child(
+    def _fake_multiprocessing_parent(self, kernel: int, library: object) -> None:
+        multiprocessing_.fake_parent_process(
             library, self._launch.number + 1, kernel, system.processes.owner_sentinel(self._lifeline)
         )
         self._posed = True
@@ -193,7 +194,7 @@ class _Worker:
         items_memory = segments.pop().map() if command.items_mapped else None
         shared_memory = segments.pop().map() if segments else None
         session.unopened += [(parcel, shared_memory) for parcel in command.shares]
-        self._chunk = ChunkRun(command, session, self._page, self._channel, self._courier)
+        self._chunk = ChunkRun(command, session, self._page, self._channel, self._reporter_thread)
         self._chunk.run(functools.partial(self._prepare, session), items_memory)
         self._chunk = None
 

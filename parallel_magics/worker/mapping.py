@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from parallel_magics.errors import brief
 from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.worker.messages import Change
-from parallel_magics.worker.session import Session, Work
+from parallel_magics.worker.session import ChunkResults, Session
 from parallel_magics.worker.tries.journal import Edited
 
 
-class Call(NamedTuple):
+class FunctionItem(NamedTuple):
     """An item that brings its own function."""
 
     function: Any
@@ -22,7 +22,7 @@ class Call(NamedTuple):
         return f"{getattr(self.function, '__name__', type(self.function).__name__)}({', '.join(arguments)})"
 
 
-def make_call(call: Call) -> Any:
+def make_call(call: FunctionItem) -> Any:
     return call.function(*call.args, **call.kwargs)
 
 
@@ -63,7 +63,7 @@ class _MapRunner:
         self._task, self._session, self._function = task, session, session.roots[task.label]
         self._reported = False
 
-    def begin(self, work: Work) -> None:
+    def begin(self, work: ChunkResults) -> None:
         self._work = work
         work.as_copies = not self._task.by_reference
 

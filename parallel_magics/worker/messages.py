@@ -154,7 +154,7 @@ class RunChunk(NamedTuple):
     closed: list[int]  # earlier jobs that were too small to be worth a `Finish` of their own
 
 
-class Event(NamedTuple):
+class OutputEvent(NamedTuple):
     """A piece of output."""
 
     item: int
@@ -207,7 +207,7 @@ class Findings(NamedTuple):
 class Initialized(NamedTuple):
     """The answer to `Initialize`."""
 
-    events: list[Event]
+    events: list[OutputEvent]
     failure: Parcel | None
 
 
@@ -219,7 +219,7 @@ class Report(NamedTuple):
     start: int
     done: int
     values: Parcel | None
-    events: list[Event]
+    events: list[OutputEvent]
     seconds: float
     cpu_seconds: float  # with those of the subprocesses that have ended
     time: float  # when it was sent, by `perf_counter`
@@ -306,4 +306,4 @@ class Reply(NamedTuple):
     content: Any
 
 
-NEEDS_CARE = Change(None, "plain items")  # one that came in bulk has changed, or a temporary holds a part of it
+BULK_ITEM_CHANGED = Change(None, "plain items")  # one that came in bulk has changed, or a temporary holds a part of it

@@ -19,7 +19,7 @@ from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker import actions
 from parallel_magics.worker.messages import Report, RunChunk
 from parallel_magics.worker.output.capture import capture
-from parallel_magics.worker.session import Session, Work
+from parallel_magics.worker.session import ChunkResults, Session
 
 INTERVAL = 0.1
 _FIGURES_INTERVAL = 1.0
@@ -41,9 +41,9 @@ class Reporter:
         self.failed = False
         self.begin(command.start, mutable=False)
 
-    def begin(self, start: int, mutable: bool) -> Work:
+    def begin(self, start: int, mutable: bool) -> ChunkResults:
         """New work, from this item on."""
-        self.start, self.work, self._sent = start, Work(running=self.lane.cells, mutable=mutable), 0
+        self.start, self.work, self._sent = start, ChunkResults(running=self.lane.cells, mutable=mutable), 0
         self.work.checked = -1 if self._session.changes.unchecked else 0
         self.stuck = False  # the courier could not send a result, and leaves it to the main thread
         self.since, self._cpu = time.perf_counter(), _cpu_seconds()
@@ -200,7 +200,7 @@ class Reporting(Protocol):
     def interim(self, at_once: bool) -> None: ...
 
 
-class Courier:
+class ReporterThread:
     """A thread that sends finished results and live output, and samples the stack, while a slow item runs."""
 
     def __init__(self, page: Page) -> None:
@@ -223,7 +223,7 @@ class Courier:
         due = 0.0
         while self._awake.wait():
             time.sleep(INTERVAL)
-            actions.courier_turns[0] += 1
+            actions.reporter_turns[0] += 1
             self._awake.clear()  # before the look, so that no `attend` is missed
             try:
                 self.report()

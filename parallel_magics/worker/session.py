@@ -33,7 +33,7 @@ from parallel_magics.worker.tries.journal import RECORDED, ItemJournal
 
 
 @dataclass
-class Work:
+class ChunkResults:
     """What the items of one chunk have produced so far."""
 
     running: Any  # store each item's index in `running[0]` before it starts
@@ -57,7 +57,7 @@ class Work:
 class Runner(Protocol):
     """Runs a task's items in one worker."""
 
-    def begin(self, work: Work) -> None: ...
+    def begin(self, work: ChunkResults) -> None: ...
 
     def run(self, items: Sequence[Any], start: int) -> None:
         """Run a block of items, and add to the work as each one finishes."""

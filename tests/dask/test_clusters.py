@@ -253,12 +253,12 @@ def test_a_remote_workers_gpu_memory_is_shown(kernel, tmp_path, tmp_path_factory
 def test_a_fault_of_a_link_is_told_and_the_job_goes_on(kernel, cluster):
     output = kernel.run("""
         from unittest import mock
-        from parallel_magics.backends.dask.links import Link
-        faults, require = [LookupError("no greeting")], Link.require
+        from parallel_magics.backends.dask.links import RelayLink
+        faults, require = [LookupError("no greeting")], RelayLink.require
         async def fail_once(link, modules):
             if faults: raise faults.pop()
             await require(link, modules)
-        with mock.patch.object(Link, "require", fail_once):
+        with mock.patch.object(RelayLink, "require", fail_once):
             assert pm.map(abs, [-1, -2], pool=client) == [1, 2] and not faults
     """)
     assert "a link to the Dask cluster has failed" in output.stderr and "LookupError: no greeting" in output.stderr

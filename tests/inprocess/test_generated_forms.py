@@ -4,8 +4,8 @@ from unittest import mock
 
 from hypothesis import strategies as st
 
-from parallel_magics.loops.places.place import Place
-from parallel_magics.loops.places.trial import Trial
+from parallel_magics.loops.candidates.candidate import CandidateLoop
+from parallel_magics.loops.candidates.warm_up import WarmUp
 from tests.inprocess.test_generated_loops import (
     HEADER,
     bodies,
@@ -21,8 +21,8 @@ from tests.inprocess.test_generated_loops import (
 def searching(source, namespace, chunk, after):
     """Each place goes to the workers after so many items, however cheap they are."""
     with (
-        mock.patch.object(Trial, "is_worth_a_job", lambda trial, *_: trial.done >= after),
-        mock.patch.object(Place, "has_workers", return_value=True),
+        mock.patch.object(WarmUp, "is_worth_a_job", lambda trial, *_: trial.done >= after),
+        mock.patch.object(CandidateLoop, "has_workers", return_value=True),
     ):
         in_parallel(source, namespace, chunk)
 

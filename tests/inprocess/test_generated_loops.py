@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from hypothesis.internal.conjecture import providers
 
 import parallel_magics as pm
-from parallel_magics.loops.places.cell import SearchingCell
+from parallel_magics.loops.candidates.cell import SearchingCell
 from parallel_magics.loops.planning.sites import find_sites
 from parallel_magics.loops.runtime.playback import Playback
 from parallel_magics.options import LoopOptions, Options

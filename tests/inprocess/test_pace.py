@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from parallel_magics.jobs.reporting import progress
-from parallel_magics.loops.places import sampler
+from parallel_magics.loops.candidates import sampler
 
 SETUP = """
     KERNEL = os.getpid()

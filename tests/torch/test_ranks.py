@@ -18,9 +18,10 @@ SETUP = """
         for _ in range(steps):
             plain.zero_grad(); ((twin(X) - y) ** 2).mean().backward(); plain.step()
         return twin.weight
+    sockets = getattr(psutil.Process, "net_connections", None) or psutil.Process.connections  # Colab's is older
     def traces():
         family = psutil.Process().children(recursive=True)
-        ports = [each.laddr for process in family if process.is_running() for each in process.net_connections()]
+        ports = [each.laddr for process in family if process.is_running() for each in sockets(process)]
         folders = os.listdir(sys.modules["parallel_magics.pool.pages"].board.folder)
         return ports + [name for name in folders if "ranks" in name]
     def until(condition):
@@ -83,7 +84,7 @@ def test_code_for_torchrun_finds_its_variables_and_opens_only_loopback_sockets(n
             for _ in range(2):
                 init_process_group("gloo", "tcp://localhost:12355", rank=int(os.environ["RANK"]), world_size=3)
                 dist.all_reduce(value := torch.tensor([dist.get_rank() + offset]))
-                found += [each.laddr.ip for each in psutil.Process().net_connections("tcp")]
+                found += [each.laddr.ip for each in sockets(psutil.Process(), "tcp")]
                 dist.barrier(), dist.destroy_process_group()
             return os.environ["LOCAL_RANK"], value.item(), set(found), pm.current_worker().index
         assert pm.launch(main, 10, ranks=3) == [(str(n), 33, {"127.0.0.1"}, n) for n in range(3)]

@@ -58,7 +58,7 @@ def test_other_headers_that_ask_for_a_pause(headers, seconds):
 
 
 @pytest.mark.parametrize(
-    ("code", "status", "is_passing"),
+    ("code", "status", "is_transient"),
     [
         ("ThrottlingException", 400, True),
         ("SlowDown", 503, True),
@@ -66,11 +66,11 @@ def test_other_headers_that_ask_for_a_pause(headers, seconds):
         ("NoSuchKey", 404, False),
     ],
 )
-def test_a_response_in_the_form_that_botocore_gives_it(code, status, is_passing):
+def test_a_response_in_the_form_that_botocore_gives_it(code, status, is_transient):
     error, facts = Exception(), {"HTTPStatusCode": status, "HTTPHeaders": {"retry-after": "4"}}
     error.response = {"Error": {"Code": code}, "ResponseMetadata": facts}
-    assert (backoff.is_passing(error), backoff.retry_after(error)) == (is_passing, 4 if is_passing else None)
+    assert (backoff.is_transient(error), backoff.retry_after(error)) == (is_transient, 4 if is_transient else None)
 
 
 def test_requests_has_used_up_its_own_tries():
-    assert backoff.is_passing(pytest.importorskip("requests").exceptions.RetryError())
+    assert backoff.is_transient(pytest.importorskip("requests").exceptions.RetryError())

@@ -4,9 +4,9 @@ import pytest
 
 from parallel_magics.jobs.ledger import Counts
 from parallel_magics.jobs.reporting.progress import closing_line
-from parallel_magics.jobs.state import Event, Life, State
+from parallel_magics.jobs.state import JobEvent, JobState, Life
 
-FINISHED, STOPPED = Life(State.FINISHED), Life(State.STOPPED, Event.CANCEL)
+FINISHED, STOPPED = Life(JobState.FINISHED), Life(JobState.STOPPED, JobEvent.CANCEL)
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,8 @@ FINISHED, STOPPED = Life(State.FINISHED), Life(State.STOPPED, Event.CANCEL)
             STOPPED,
             Counts(5, 0, 12, waiting=6),
             0,
-            "stopped after 5 of 12 items in 2.0 s here (5.5/s). 6 more had finished out of turn, and a resume applies them.",  # noqa: E501
+            "stopped after 5 of 12 items in 2.0 s here (5.5/s). "
+            "6 more had finished out of turn, and a resume applies them.",
         ),
     ],
 )

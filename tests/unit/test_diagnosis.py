@@ -2,7 +2,7 @@
 
 import pytest
 
-from parallel_magics.loaders.diagnosis.report import NONE, OURS, STOCK, Report, Trial
+from parallel_magics.loaders.diagnosis.report import NONE, OURS, STOCK, Diagnosis, Trial
 
 
 @pytest.mark.parametrize(
@@ -11,4 +11,4 @@ from parallel_magics.loaders.diagnosis.report import NONE, OURS, STOCK, Report, 
 )
 def test_the_advice_is_the_fastest_setting_or_a_lighter_one_about_as_fast(rates, advised):
     trials = [Trial(*each, 0.1) for each in zip((NONE, STOCK, OURS), (0, 2, 2), rates, strict=True)]
-    assert Report("dl", "Scans", is_iterable=False, is_fastai=False, trials=trials).best.kind == advised
+    assert Diagnosis("dl", "Scans", is_iterable=False, is_fastai=False, trials=trials).best.kind == advised

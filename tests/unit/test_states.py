@@ -7,7 +7,7 @@ from hypothesis import seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
-from parallel_magics.jobs.state import CAUSES, TRANSITIONS, Event, Life, State
+from parallel_magics.jobs.state import CAUSES, TRANSITIONS, JobEvent, JobState, Life
 
 
 class AnyOrderOfEvents(RuleBasedStateMachine):
@@ -23,7 +23,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     @precondition(lambda self: not self.started and not self.ended)
     @rule()
     def start(self):
-        self.on(Event.START)
+        self.on(JobEvent.START)
         self.started = True
 
     @rule(cause=st.sampled_from(CAUSES))
@@ -34,27 +34,27 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     @precondition(lambda self: self.started and not self.ended)
     @rule()
     def finish(self):
-        self.on(Event.FINISH)
-        self.ended, self.causes = State.FINISHED, []
+        self.on(JobEvent.FINISH)
+        self.ended, self.causes = JobState.FINISHED, []
 
     @precondition(lambda self: self.causes and not self.ended)
     @rule()
     def settle(self):
-        self.on(Event.SETTLE)
-        self.ended = State.STOPPED
+        self.on(JobEvent.SETTLE)
+        self.ended = JobState.STOPPED
 
     @rule()
     def resume(self):
         if not self.ended:
             with pytest.raises(ValueError, match="cannot resume"):
-                self.on(Event.RESUME)
+                self.on(JobEvent.RESUME)
         else:
-            self.on(Event.RESUME)
+            self.on(JobEvent.RESUME)
             self.started, self.ended, self.causes = False, None, []
 
     @invariant()
     def the_state_is_the_models(self):
-        live = State.STOPPING if self.causes else State.RUNNING if self.started else State.PREPARING
+        live = JobState.STOPPING if self.causes else JobState.RUNNING if self.started else JobState.PREPARING
         assert self.life.state is (self.ended or live) and self.life.is_over == bool(self.ended)
 
     @invariant()
@@ -63,7 +63,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
 
     @invariant()
     def users_see_one_word(self):
-        words = {Event.FAIL: "failed", Event.CANCEL: "cancelled", None: "finished"}
+        words = {JobEvent.FAIL: "failed", JobEvent.CANCEL: "cancelled", None: "finished"}
         assert self.life.word == (words.get(self.life.cause, "stopped") if self.ended else "running")
 
 
@@ -72,18 +72,20 @@ def test_any_order_of_events_leads_where_the_model_does():
     run_state_machine_as_test(seed(1)(AnyOrderOfEvents), settings=quick)
 
 
-@pytest.mark.parametrize("state", State)
+@pytest.mark.parametrize("state", JobState)
 def test_from_every_state_a_job_can_be_stopped_and_can_still_finish(state):
     assert set(CAUSES) <= TRANSITIONS[state].keys()
     reached = [state]
     for each in reached:
         reached += set(TRANSITIONS[each].values()) - set(reached)
-    assert set(reached) == set(State)
+    assert set(reached) == set(JobState)
 
 
 def test_an_event_that_the_table_lacks_is_refused():
-    refused = [(state, event) for state, event in itertools.product(State, Event) if event not in TRANSITIONS[state]]
-    assert (State.PREPARING, Event.FINISH) in refused and (State.RUNNING, Event.SETTLE) in refused
+    refused = [
+        (state, event) for state, event in itertools.product(JobState, JobEvent) if event not in TRANSITIONS[state]
+    ]
+    assert (JobState.PREPARING, JobEvent.FINISH) in refused and (JobState.RUNNING, JobEvent.SETTLE) in refused
     for state, event in refused:
         with pytest.raises(ValueError, match=f"is {state.name.lower()} cannot {event.name.lower()}"):
             Life(state).after(event)

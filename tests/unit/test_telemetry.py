@@ -57,7 +57,7 @@ def gpus(tmp_path, monkeypatch):
     nvml._library.cache_clear()
 
 
-def books(*reserved, **more):
+def locked(*reserved, **more):
     return {"reserved": reserved, "peak": reserved, **more}
 
 
@@ -67,18 +67,18 @@ def held(attribution, pid, figures):
 
 def test_without_a_driver_torchs_own_figure_serves(gpus):
     assert gpus().devices == [] == held(gpus(), 7, {})
-    assert held(gpus(), 7, books(0, 900)) == [(None, 900, "torch")]
+    assert held(gpus(), 7, locked(0, 900)) == [(None, 900, "torch")]
 
 
 def test_nvml_attributes_compute_and_graphics_memory_once(gpus):
     seen = gpus({"compute": [[7, 500], [8, 90]], "graphics": [[7, 500]], "used": 590, "total": 999, "load": 0}, {})
-    assert held(seen, 7, books(200, 0)) == [("GPU-a", 500, "nvml")] and held(seen, 8, {}) == [("GPU-a", 90, "nvml")]
+    assert held(seen, 7, locked(200, 0)) == [("GPU-a", 500, "nvml")] and held(seen, 8, {}) == [("GPU-a", 90, "nvml")]
     assert [device[3:6] for device in seen.devices] == [(590, 999, 0), (None, None, None)]
 
 
 @pytest.mark.parametrize("listed", [[[7, None]], [[7, 0]], [[4242, 800]], [[7, 50]]])
 def test_memory_that_nvml_hides_or_gives_to_another_pid_comes_from_torch(gpus, listed):
-    assert held(gpus({"compute": listed}), 7, books(300)) == [("GPU-a", 300, "torch")]
+    assert held(gpus({"compute": listed}), 7, locked(300)) == [("GPU-a", 300, "torch")]
 
 
 def test_unknown_memory_is_none_and_never_zero(gpus):
@@ -90,17 +90,17 @@ def test_in_a_container_a_hosts_pid_is_not_taken_for_ours(gpus, monkeypatch):
     monkeypatch.setattr(system.machine, "has_opened_cuda", lambda pid: pid == 8)
     seen = gpus({"compute": [[7, 800], [8, 900]]}, {})
     assert held(seen, 7, {}) == [] and held(seen, 8, {}) == [("GPU-a", 900, "nvml")]
-    assert held(seen, 8, books(300, listed="1")) == [("GPU-b", 300, "torch")]
+    assert held(seen, 8, locked(300, listed="1")) == [("GPU-b", 300, "torch")]
 
 
 def test_reordered_devices_are_keyed_by_uuid(gpus):
-    assert held(gpus({}, {}, {}), 7, books(10, 20, listed="2,GPU-a")) == [
+    assert held(gpus({}, {}, {}), 7, locked(10, 20, listed="2,GPU-a")) == [
         ("GPU-c", 10, "torch"),
         ("GPU-a", 20, "torch"),
     ]
     unlike = gpus({}, {"name": "Faster"})
-    assert held(unlike, 7, books(10, 0)) == [(None, 10, "torch")]
-    assert held(unlike, 7, books(10, 0, order="PCI_BUS_ID")) == [("GPU-a", 10, "torch")]
+    assert held(unlike, 7, locked(10, 0)) == [(None, 10, "torch")]
+    assert held(unlike, 7, locked(10, 0, order="PCI_BUS_ID")) == [("GPU-a", 10, "torch")]
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_mig_instances_are_the_devices(gpus):
         ("MIG-1", 0, None),
         ("MIG-2", 0, None),
     ]
-    assert held(seen, 2, {}) == [("MIG-2", 40, "nvml")] and held(seen, 7, books(5, listed="MIG-2")) == [
+    assert held(seen, 2, {}) == [("MIG-2", 40, "nvml")] and held(seen, 7, locked(5, listed="MIG-2")) == [
         ("MIG-2", 5, "torch")
     ]
 
@@ -141,7 +141,7 @@ def test_findings_name_a_stray_context_and_a_gpu_leak(gpus, monkeypatch):
         monkeypatch.setattr(findings.time, "perf_counter", lambda: second)
         seen = gpus({"compute": [[7, 400 * MB]] * stray}, {"compute": [[7, memory + 400 * MB]]})
         row = {"id": "1", "role": "pool", "index": 3, "host": None, "done": second}
-        row["gpus"] = seen.of(7, books(0, memory))
+        row["gpus"] = seen.of(7, locked(0, memory))
         return [each["text"] for each in watch.look([(row, 0)], devices, collecting=True, loaders=[])]
 
     assert look(0, False, 0) == [] == look(1, False, 900 * MB)

@@ -27,7 +27,7 @@ from parallel_magics.options import FLAGS, LARGEST_CHUNK
 from parallel_magics.pool import gpus
 from parallel_magics.pool.context import current_context
 from parallel_magics.pool.local import LocalEngine
-from parallel_magics.worker.mapping import Call
+from parallel_magics.worker.mapping import FunctionItem
 
 _LAST_WORDS_SECONDS = 0.5  # for idle workers to flush their queues, when the pool is terminated
 _MOST_WAITING_BYTES = 2 * pace.MOST_BYTES_AHEAD
@@ -63,7 +63,7 @@ class Driver:
             if not (self._calls and self._calls.is_current(context)):
                 self._queue(calls := self._calls_type(self.choice, self._outbox))
                 self._calls = calls
-            self._calls.add(Call(function=function, args=tuple(args), kwargs=dict(kwargs)), future, owner)
+            self._calls.add(FunctionItem(function=function, args=tuple(args), kwargs=dict(kwargs)), future, owner)
             is_first = len(self._calls.feed.waiting) == 1  # else the thread comes back for those before it
         if is_first:
             self._wake()

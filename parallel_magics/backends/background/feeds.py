@@ -7,7 +7,7 @@ from typing import Any
 
 from parallel_magics.jobs.input.feed import Feed
 from parallel_magics.jobs.input.packets import Packet
-from parallel_magics.jobs.input.reader import Reading
+from parallel_magics.jobs.input.reader import ReadState
 from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.pickling import Packed
 
@@ -46,8 +46,8 @@ class OpenFeed(Feed):
     def fill(self, packet: Packet, count: int, exact: bool) -> None:
         closed = self.closed
         super().fill(packet, count, exact)
-        if self.reader.state is Reading.DRY:
-            self.reader.state = Reading.OPEN
+        if self.reader.state is ReadState.DRY:
+            self.reader.state = ReadState.OPEN
         self.ended = self.error is not None or (closed and not self.waiting)
 
 

@@ -20,15 +20,15 @@ from parallel_magics.jobs import functions
 from parallel_magics.jobs.consumer import Consumer
 from parallel_magics.jobs.input.feed import Feed
 from parallel_magics.jobs.job import Job
-from parallel_magics.jobs.ledger import Piece
+from parallel_magics.jobs.ledger import ResultRange
 from parallel_magics.jobs.pools import PoolChoice
 from parallel_magics.jobs.run import Delivery, Kind, Run, RunSpec
-from parallel_magics.jobs.state import Event
+from parallel_magics.jobs.state import JobEvent
 from parallel_magics.options import Options
 from parallel_magics.transfer.reducers import mapped
 from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
 from parallel_magics.worker.changes import watch_variables
-from parallel_magics.worker.mapping import Call, MapTask, make_call
+from parallel_magics.worker.mapping import FunctionItem, MapTask, make_call
 
 _MOST_KNOWN = 256
 
@@ -94,7 +94,7 @@ class Submission(Consumer):
             run.attend()
             while True:
                 run.output.show_before(math.inf)
-                if not (piece := run.ready_piece()):
+                if not (piece := run.ready_range()):
                     break
                 self.take(run, piece)
                 if not run.ledger.pieces:
@@ -107,7 +107,7 @@ class Submission(Consumer):
         self._end(job, error)
         return False
 
-    def take(self, run: Run, piece: Piece) -> None:
+    def take(self, run: Run, piece: ResultRange) -> None:
         run.consume(piece)
         if piece.failure:
             if type(piece.failure.error) is errors.WorkerDied:
@@ -120,7 +120,7 @@ class Submission(Consumer):
         if job := self._job:
             idle = job.run is not None and self.pending() == 0
             if not idle:
-                job.ask_to_stop(Event.CANCEL, error)
+                job.ask_to_stop(JobEvent.CANCEL, error)
             self._context.run(self._end, job, None if idle else error)
 
     def _end(self, job: Job, error: BaseException | None) -> None:
@@ -130,7 +130,7 @@ class Submission(Consumer):
         if not job.run:
             self.run.close()
         if error is None:
-            job.end(Event.FINISH)
+            job.end(JobEvent.FINISH)
         else:
             job.stop(error)
         self.conclude(error)
@@ -139,7 +139,7 @@ class Submission(Consumer):
         self._outbox.append(functools.partial(self._context.run, function, *arguments))
 
     @abc.abstractmethod
-    def receive(self, piece: Piece) -> None: ...
+    def receive(self, piece: ResultRange) -> None: ...
 
     @abc.abstractmethod
     def conclude(self, error: BaseException | None) -> None: ...
@@ -162,7 +162,7 @@ class MapSubmission(Submission):
 
     receiver: Receiver
 
-    def receive(self, piece: Piece) -> None:
+    def receive(self, piece: ResultRange) -> None:
         self._post(self.receiver.receive, piece.start, piece.values, piece.failure)
 
     def conclude(self, error: BaseException | None) -> None:
@@ -177,7 +177,7 @@ class MapSubmission(Submission):
 class _Entry(NamedTuple):
     """A call that has yet to end, and where its result goes."""
 
-    call: Call
+    call: FunctionItem
     future: "Future[Any]"
     owner: object  # the pool lives while a call is pending
 
@@ -213,7 +213,7 @@ class CallsSubmission(Submission):
             return not changed
         return True
 
-    def add(self, call: Call, future: "Future[Any]", owner: object) -> None:
+    def add(self, call: FunctionItem, future: "Future[Any]", owner: object) -> None:
         """The arguments are packed when their turn comes, as the standard library does."""
         shared, function = self.run.shared, getattr(call.function, "__func__", call.function)
         if id(function) not in self._known:
@@ -237,14 +237,14 @@ class CallsSubmission(Submission):
             )
             self._watched = dict(variables)
 
-    def _admit(self, entry: _Entry) -> list[Call]:
+    def _admit(self, entry: _Entry) -> list[FunctionItem]:
         if not entry.future.set_running_or_notify_cancel():
             return []
         self._running[self._admitted] = entry
         self._admitted += 1
         return [entry.call]
 
-    def receive(self, piece: Piece) -> None:
+    def receive(self, piece: ResultRange) -> None:
         self._follow_variables()
         self.feed.finished += piece.stop - piece.start
         futures = [self._running.pop(index).future for index in range(piece.start, piece.stop)]

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from parallel_magics.jobs.ledger import Piece
+from parallel_magics.jobs.ledger import ResultRange
 from parallel_magics.jobs.run import RunSpec, Setback
 from parallel_magics.system.quiet import quietly
 from parallel_magics.transfer.callees import Callees
@@ -77,13 +77,13 @@ class Comparison:
     """
 
     def __init__(
-        self, run_in_kernel: Callable[[int, Any], object], results_of: Callable[[Piece], Iterable[object]]
+        self, run_in_kernel: Callable[[int, Any], object], results_of: Callable[[ResultRange], Iterable[object]]
     ) -> None:
         self._run_in_kernel, self._results_of = run_in_kernel, results_of
         self._kinds: set[object] = set()
         self.is_over = False
 
-    def finds_difference(self, piece: Piece, is_doubtful: bool, may_run_again: Callable[[int], bool]) -> bool:
+    def finds_difference(self, piece: ResultRange, is_doubtful: bool, may_run_again: Callable[[int], bool]) -> bool:
         assert piece.packet is not None
         self.is_over = not is_doubtful
         results = itertools.islice(self._results_of(piece), SAMPLE if is_doubtful else 1)

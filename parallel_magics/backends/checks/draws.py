@@ -20,7 +20,7 @@ class KernelDraws(NamedTuple):
     ahead: tuple[Any, ...] = ()  # the generators from which its first stage draws
 
 
-class _Block(NamedTuple):
+class _DrawnBlock(NamedTuple):
     """A block that is being applied, with the state in which it has found its generator."""
 
     items: range
@@ -48,7 +48,7 @@ class DrawChain:
             patterns={key: lessons.patterns[each][1] for key, each in sources.items() if each in lessons.patterns},
             learns=lessons.learns_draws and not lessons.patterns,
         )
-        self._blocks: dict[Key, _Block] = {}
+        self._blocks: dict[Key, _DrawnBlock] = {}
         self._expected: list[tuple[rng.Generator, int]] = []  # while the kernel's own statements must not draw
 
     def _generator(self, key: Key) -> rng.Generator:
@@ -81,7 +81,7 @@ class DrawChain:
         has_taught, self._expected = False, []
         for each in (each for each in blocks if each.end is not None):
             generator = self._generator(each.key)
-            self._blocks[each.key] = _Block(range(index, index + each.items), generator.save(), each)
+            self._blocks[each.key] = _DrawnBlock(range(index, index + each.items), generator.save(), each)
             if each.key not in self.seeded:  # NumPy and `random` do not tell it by the state
                 generator.seed(0)
                 note_seeding(generator.source, True)

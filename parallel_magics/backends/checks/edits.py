@@ -7,7 +7,7 @@ from parallel_magics.backends.checks.lessons import Lessons
 from parallel_magics.transfer.recipes import call
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.transfer.tracking.changes import same_value
-from parallel_magics.transfer.tracking.recorders import TABLES, Seen, Table, is_summable, summed
+from parallel_magics.transfer.tracking.recorders import TABLES, EntryRecorder, Seen, is_summable, summed
 from parallel_magics.transfer.tracking.slots import can_be_hidden
 from parallel_magics.worker.tries.journal import RECORDED, Edit, Recorded
 
@@ -23,7 +23,7 @@ class Originals:
             if type(each) in TABLES:
                 self._tables[number] = dict(each)
                 factory = getattr(each, "default_factory", None)
-                shared.add({variable: call(Table.fill, each, tuple(each.items()), factory)})
+                shared.add({variable: call(EntryRecorder.fill, each, tuple(each.items()), factory)})
         slots = [each for each in lessons.slots.values() if _is_sent(each[0].owner, shared)]
         self._slots = dict(enumerate((slot for slot, _ in slots), len(self._containers)))
         self._variables = [variable for _, variable in (*lessons.containers.values(), *slots)]

@@ -32,7 +32,7 @@ class Lessons:
     learns_draws: bool = False
     patterns: dict[int, tuple[Any, Pattern]] = field(default_factory=dict)  # by id, each with its generator
     draws_own_numbers: bool = False  # the serial ones cannot be foreseen, and the kernel may not run the items
-    items_need_care: bool = False  # so each is watched by itself
+    watches_each_item: bool = False  # so each is watched by itself
     wasted_runs: int = 0
 
     def may_run_again(self, has_paid: bool) -> bool:

@@ -9,7 +9,7 @@ DRAWS = Setback(
     "its items draw from a seeded generator inside calls, and only the kernel can give the serial numbers",
     "With --seed N each item draws numbers of its own, in the workers.",
 )
-DEAR_COPIES = Setback("its items and results take longer to copy than to run", is_about_speed=True)
+SLOW_COPIES = Setback("its items and results take longer to copy than to run", is_about_speed=True)
 ONE_CPU = Setback("there is only one CPU", is_about_speed=True)
 ITEM_FAILED = Setback("an item failed in a worker")
 FILES_ON_BOTH_SIDES = Setback("its iterations use files both in a worker and, before that, in an ordered call")
@@ -33,7 +33,7 @@ def for_change(change: Change) -> Setback:
 
 def for_action(action: Action, has_break: bool) -> Setback:
     if action.words == GIVES_UP:
-        return DEAR_COPIES
+        return SLOW_COPIES
     if action.words == NEEDS_HASH:
         return Setback(f"its items {action.words}", "zlib.crc32(text.encode()) is the same in every process.")
     if action.words == VARIES:

@@ -16,15 +16,16 @@ from parallel_magics.backends.checks.edits import Originals
 from parallel_magics.backends.checks.files import ChangedFiles
 from parallel_magics.backends.checks.lessons import Lessons, Part
 from parallel_magics.backends.checks.meetings import Meeting, Meetings, name_of
+from parallel_magics.callbacks import do_nothing
 from parallel_magics.errors import Failure, ParallelWarning, warn
-from parallel_magics.jobs.ledger import Ledger, Piece
+from parallel_magics.jobs.ledger import Ledger, ResultRange
 from parallel_magics.jobs.run import Delivery, Kind, RunSpec, Setback
 from parallel_magics.jobs.store.keeping import Keeping
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker import accesses
 from parallel_magics.worker.accesses import Use
 from parallel_magics.worker.environment.settings import worker_variables
-from parallel_magics.worker.messages import TRACES, Checks, Event, Repeat, Trace
+from parallel_magics.worker.messages import TRACES, Checks, OutputEvent, Repeat, Trace
 from parallel_magics.worker.tries.draws import Drawn, Key
 from parallel_magics.worker.tries.journal import Edited
 
@@ -36,7 +37,7 @@ class Terms:
     """What a consumer tells a checked run of its job."""
 
     lessons: Lessons
-    is_tied: bool  # an option keeps the kernel from running its items
+    must_use_workers: bool  # an option keeps the kernel from running its items
     may_record: Callable[[str, list[Part]], bool]  # whether nothing but the items uses these parts of a variable
     repeats_failures: bool = False  # the kernel runs an item again that has failed, and so raises what Python would
     draws: KernelDraws | None = None  # unless its items get numbers of their own
@@ -46,7 +47,7 @@ class Terms:
     is_early: bool = False  # the kernel is still at an earlier item, and nobody sees what that writes
 
 
-class Owner(Protocol):
+class TracedRun(Protocol):
     """The run."""
 
     ledger: Ledger
@@ -62,7 +63,7 @@ class Owner(Protocol):
 
     def set_back(self, setback: Setback, index: int) -> None: ...
 
-    def cured(self, setback: Setback, give_up: Callable[[], object]) -> Setback: ...
+    def for_retry(self, setback: Setback, give_up: Callable[[], object]) -> Setback: ...
 
     def given_up(self, setback: Setback, give_up: Callable[[], object]) -> Setback: ...
 
@@ -72,8 +73,8 @@ class Owner(Protocol):
 class Traces:
     """The events of one run that are no output. It sets the run back before an item whose try does not hold."""
 
-    def __init__(self, run: Owner, terms: Terms, spec: RunSpec, shared: SharedData, is_local: bool) -> None:
-        self._run: Owner = weakref.proxy(run)  # a cycle would keep the job's data until a collection
+    def __init__(self, run: TracedRun, terms: Terms, spec: RunSpec, shared: SharedData, is_local: bool) -> None:
+        self._run: TracedRun = weakref.proxy(run)  # a cycle would keep the job's data until a collection
         self._terms, self._lessons, self._ledger, self._is_local = terms, terms.lessons, spec.ledger, is_local
         lessons, self._is_kept = terms.lessons, bool(spec.options.keep)
         self.recorded = lessons.variables
@@ -85,14 +86,14 @@ class Traces:
         self._meetings: defaultdict[str | None, Meetings] = defaultdict(Meetings)  # on each machine
         self._told: set[str] = set()
         self.playing: Callable[[], int] | None = None  # tells whose ordered statements run
-        self._waiting: dict[int, list[Event]] = {}  # by item
+        self._waiting: dict[int, list[OutputEvent]] = {}  # by item
         self._order: list[int] = []  # their keys
         self.checks = Checks(
             folder=self._files.folder if self._files else None,
             shared_paths=frozenset(lessons.shared_paths),
             is_kept=self._is_kept,
             draws=self._chain.for_workers if self._chain else None,
-            hash_of_a_string=None if terms.is_tied else hash("hash"),
+            hash_of_a_string=None if terms.must_use_workers else hash("hash"),
             repeats=None if lessons.records or lessons.patterns else terms.repeats,
         )
         self.needs_order = lessons.records or lessons.needs_order
@@ -105,7 +106,7 @@ class Traces:
         return reasons.remark_on_turns(self._name_of_path) if self._name_of_path else ""
 
     @property
-    def burden(self) -> Setback | None:
+    def slowness_reason(self) -> Setback | None:
         """Why the run is slower than a usual one, if it is."""
         if self._name_of_path:
             return reasons.for_path(self._name_of_path)
@@ -113,7 +114,7 @@ class Traces:
             return reasons.for_variable(min(self.recorded))
         return reasons.DRAWS if self._lessons.patterns else None
 
-    def take(self, events: list[Event], host: str | None) -> list[Event]:
+    def take(self, events: list[OutputEvent], host: str | None) -> list[OutputEvent]:
         """Returns those that are output."""
         for event in (each for each in events if each.kind in TRACES):
             self.has_seen_effects |= event.kind not in (Trace.PATH, Trace.VARIABLE)
@@ -127,7 +128,7 @@ class Traces:
             elif not (self._run.delivery.kind is Kind.LOOP or self.needs_order):
                 if event.kind == Trace.SETS_VARIABLE and not self._run.lasting_action:
                     self._lessons.needs_order = True
-                    self._run.set_back(self._run.cured(reasons.for_variable("os.environ"), bool), 0)
+                    self._run.set_back(self._run.for_retry(reasons.for_variable("os.environ"), do_nothing), 0)
                 continue
             if event.item not in self._waiting:
                 bisect.insort(self._order, event.item)
@@ -176,7 +177,7 @@ class Traces:
         if meeting.path in self.checks.shared_paths:
             return
         can_take_turns = self.checks.folder and not (lessons.ignores_files or run.lasting_action)
-        if not can_take_turns and (self._terms.is_tied or run.lasting_action) and not run.setback:
+        if not can_take_turns and (self._terms.must_use_workers or run.lasting_action) and not run.setback:
             if len(self._told) < reasons.MOST_MEETINGS_TOLD and meeting.path not in self._told:
                 self._told.add(meeting.path)
                 warn(reasons.out_of_turn(meeting))
@@ -184,7 +185,7 @@ class Traces:
         setback = reasons.for_path(meeting.name)
         if can_take_turns:
             lessons.shared_paths.add(meeting.path)
-            setback = run.cured(setback, self._ignore_files)
+            setback = run.for_retry(setback, self._ignore_files)
         run.set_back(setback, max(least, meeting.second if meeting.first_is_sound else 0))
 
     def _ignore_files(self) -> None:
@@ -223,10 +224,10 @@ class Traces:
             os.environ.pop(name, None) if value is None else os.environ.update({name: value})
         if self._chain and blocks and self._chain.apply(index, blocks) and not self._run.lasting_action:
             stop = index + blocks[0].items
-            self._run.set_back(self._run.cured(reasons.DRAWS, self._draw_own_numbers), stop)
+            self._run.set_back(self._run.for_retry(reasons.DRAWS, self._draw_own_numbers), stop)
         return True
 
-    def _doubt(self, events: list[Event], blocks: list[Drawn]) -> Setback | None:
+    def _doubt(self, events: list[OutputEvent], blocks: list[Drawn]) -> Setback | None:
         run, lessons, originals = self._run, self._lessons, self.originals
         stale = originals and originals.outdated
         for _, offset, kind, content in events:
@@ -235,13 +236,13 @@ class Traces:
             elif kind == Trace.VARIABLE and content[2] and self._is_local and content[0] not in _OF_WORKERS:
                 if os.environ.get(content[0]) != content[1] and "os.environ" not in lessons.refused:
                     stale = stale or "os.environ"
-            elif kind == Trace.PATH and not self._terms.is_tied:
+            elif kind == Trace.PATH and not self._terms.must_use_workers:
                 if offset and self._terms.kernel_uses_files:
                     return reasons.FILES_ON_BOTH_SIDES
                 if content[1] < Use.REPLACE and accesses.stamp(*content[:2]) != content[2]:
                     return reasons.for_path(name_of(content[0]))
         if stale:
-            return run.cured(reasons.for_variable(stale), lambda: lessons.refuse(stale))
+            return run.for_retry(reasons.for_variable(stale), lambda: lessons.refuse(stale))
         return self._doubt_draws(self._chain, blocks) if self._chain and blocks else None
 
     def _doubt_draws(self, chain: DrawChain, blocks: list[Drawn]) -> Setback | None:
@@ -255,19 +256,19 @@ class Traces:
         if has_tried:
             return self.without_serial_numbers()
         lessons.learns_draws = True
-        return self._run.cured(reasons.DRAWS, self._draw_own_numbers)
+        return self._run.for_retry(reasons.DRAWS, self._draw_own_numbers)
 
     def without_serial_numbers(self) -> Setback:
         return self._run.given_up(reasons.DRAWS, self._draw_own_numbers)
 
     def _draw_own_numbers(self) -> None:
-        self._lessons.draws_own_numbers, self._lessons.patterns = self._terms.is_tied, {}
+        self._lessons.draws_own_numbers, self._lessons.patterns = self._terms.must_use_workers, {}
 
     @property
     def has_kernel_drawn_early(self) -> bool:
         return bool(self._chain and self._chain.is_disturbed)
 
-    def apply_to_results(self, piece: Piece) -> Piece | None:
+    def apply_to_results(self, piece: ResultRange) -> ResultRange | None:
         """Apply a map's items, as far as their tries hold. A stream's reader gets each as soon as it is applied."""
         for offset, index in enumerate(range(piece.start, piece.stop)):
             is_held_back = offset and self._run.delivery.kind is Kind.STREAM
@@ -313,7 +314,7 @@ class Traces:
             self._chain.stop_at(ledger.position)
         return self._chain.seeded if self._chain else set()
 
-    def _cannot_wait(self, piece: Piece, undoes_files: bool) -> bool:
+    def _cannot_wait(self, piece: ResultRange, undoes_files: bool) -> bool:
         """Whether a resume must run these items again. The next run could not check their traces."""
         items = range(piece.start, piece.stop)
         events = [event for item in self._waiting.keys() & items for event in self._waiting[item]]

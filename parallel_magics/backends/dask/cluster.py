@@ -13,14 +13,14 @@ from typing import Any
 
 from parallel_magics import system
 from parallel_magics.backends.dask import bundle, wire
-from parallel_magics.backends.dask.links import Heard, Joined, Link, Lost, Post, Unfit, lost_scheduler
+from parallel_magics.backends.dask.links import Heard, Joined, Lost, Post, RelayLink, Unfit, lost_scheduler
 from parallel_magics.backends.dask.presence import TASK_SECONDS, Backlog
 from parallel_magics.backends.dask.remote import RemoteWorker
 from parallel_magics.errors import ParallelError, headline
 from parallel_magics.jobs.pools import PoolChoice
 from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.pool import events
-from parallel_magics.pool.accounts import Account
+from parallel_magics.pool.accounts import RunAccount
 from parallel_magics.pool.engine import Engine
 from parallel_magics.pool.members import Member, Remains
 from parallel_magics.pool.processes import fork_safe
@@ -72,7 +72,7 @@ class ClusterEngine(Engine):
 
     def __init__(self) -> None:
         super().__init__()
-        self._links: list[Link] = []
+        self._links: list[RelayLink] = []
         self._vacant: list[int] = []  # workers that the scheduler waits for, and no machine has room for
         self._remote: dict[int, RemoteWorker] = {}  # by serial
         self._sources: dict[int, Sources] = {}  # of each open job
@@ -84,7 +84,7 @@ class ClusterEngine(Engine):
         self._first_joined = 0.0  # when the cluster last ceased to be empty
 
     def connect(self, client: Any) -> None:
-        with self._books():
+        with self._pool_lock():
             self._last_used = time.perf_counter()
             if self.launcher is None:
                 self.launcher = Post(client, self._patience, self._backlog)
@@ -92,7 +92,7 @@ class ClusterEngine(Engine):
                 start_watchdog(self)
             post = self.launcher
         self._wait_for(post, post.gather())
-        with self._books():
+        with self._pool_lock():
             self._read(post)
 
     def _wait_for(self, post: Post, work: Any) -> None:
@@ -120,7 +120,7 @@ class ClusterEngine(Engine):
     def size_for(self, wanted: int) -> int:
         return max(1, self.scheduler.size, sum(link.capacity for link in self._links))
 
-    def open(self, account: Account, size: int, chunks: list[events.Chunk]) -> None:
+    def open(self, account: RunAccount, size: int, chunks: list[events.Chunk]) -> None:
         try:
             if (post := self.launcher) is None:
                 raise self.last_error or lost_scheduler()
@@ -130,7 +130,7 @@ class ClusterEngine(Engine):
             account.inbox.append(error)
             return
         account.spec = account.spec._replace(context=packed.context)
-        with self._books():
+        with self._pool_lock():
             post.required = post.required | packed.packages
             self._opened[account.id] = time.perf_counter()
             known = (each for each in (self._latest_sources, *self._sources.values()) if each == packed.sources)
@@ -144,12 +144,12 @@ class ClusterEngine(Engine):
         else:
             account.inbox.append(self.last_error or lost_scheduler())
 
-    def close(self, account: Account) -> None:
+    def close(self, account: RunAccount) -> None:
         super().close(account)
         if (post := self.launcher) and not (self.accounts or self.reactor.reentered):
             post.settle()
 
-    def _close(self, account: Account) -> None:
+    def _close(self, account: RunAccount) -> None:
         super()._close(account)
         self._timed.discard(account.id)
         self._sources.pop(account.id, None)
@@ -184,7 +184,9 @@ class ClusterEngine(Engine):
                 self._send(worker, sources)
             if message.shares and segments[0].fd is not None:
                 job, shared = message.job, used.pop(0)
-        worker.link.post(wire.Send(serial=worker.serial, body=pickle.dumps(message, 5), job=job, contents=used), shared)
+        worker.link.post(
+            wire.RemoteSend(serial=worker.serial, body=pickle.dumps(message, 5), job=job, contents=used), shared
+        )
 
     def _let_go(self, worker: Member) -> None:
         self._remote.pop(worker.serial).link.post(wire.Stop(worker.serial))
@@ -221,20 +223,20 @@ class ClusterEngine(Engine):
                     message = message._replace(time=message.time + offset, last_began=message.last_began + offset)
                     worker.note_progress() if message.done or message.ended else None
                 self._on_message(worker, message, memoryview(bytearray(content)) if content else None)
-            case wire.State():
+            case wire.RemoteState():
                 worker.note_state(news)
-            case wire.Trimmed(_, lane, _, limit, running):
+            case wire.RemoteTrimmed(_, lane, _, limit, running):
                 if worker.note_trim(news) and self.scheduler.holds((worker.index, lane)):
                     self._handle(events.Trimmed(place=(worker.index, lane), limit=limit, running=running))
             case wire.Expired(_, frames):
                 worker.expiry = frames
-            case wire.Exited():
+            case wire.RemoteExited():
                 worker.note_exit(news, offset)
                 if self.launcher:
                     self.launcher.words = news.last_words
                 self._bury(worker, news.cause)
 
-    def _on_joined(self, link: Link) -> None:
+    def _on_joined(self, link: RelayLink) -> None:
         if not self._links:
             self._first_joined = time.perf_counter()
         self._links.append(link)
@@ -245,7 +247,7 @@ class ClusterEngine(Engine):
         if self.accounts:
             self._resize(self.size_for(1))
 
-    def _on_lost(self, link: Link, error: Exception | None) -> None:
+    def _on_lost(self, link: RelayLink, error: Exception | None) -> None:
         """Its items run again elsewhere, but one that has taken several machines with it fails."""
         if link not in self._links:
             return

@@ -39,21 +39,21 @@ class Unfit(ParallelError):
 class Joined(NamedTuple):
     """Tells the engine that a Dask worker is fit to take our workers."""
 
-    link: "Link"
+    link: "RelayLink"
 
 
 class Lost(NamedTuple):
     """Tells the engine that a Dask worker can no longer be reached."""
 
-    link: "Link"
+    link: "RelayLink"
     error: Exception | None  # unless the scheduler no longer lists it
 
 
 class Heard(NamedTuple):
     """Brings the engine a relay's reply."""
 
-    link: "Link"
-    reply: wire.Reply
+    link: "RelayLink"
+    reply: wire.PollReply
     offset: float  # of our clock from the relay's
 
 
@@ -66,7 +66,7 @@ class _Upload:
     size: int = 0
 
 
-class Link:
+class RelayLink:
     """The connection to the relay in one Dask worker. It sends commands in order, and polls for news."""
 
     def __init__(self, post: "Post", address: str, capacity: int) -> None:
@@ -165,7 +165,7 @@ class Link:
                 if isinstance(command, wire.Forget):
                     self._uploads.pop(command.job, None)
                     self._post.uploads.pop((self.machine, command.job), None)
-                elif isinstance(command, wire.Send):
+                elif isinstance(command, wire.RemoteSend):
                     if shared and command.job is not None:
                         await self._upload(command.job, shared)
                     command = command._replace(contents=[bytes(each.map()) for each in command.contents])
@@ -215,7 +215,7 @@ class Post:
         """`patience` says for how long a poll may wait for news; None while there is no job."""
         self._client, self._loop, self.patience = weakref.ref(client), client.loop.asyncio_loop, patience
         self._backlog, self._presence = backlog, Presence()
-        self.links: dict[str, Link] = {}
+        self.links: dict[str, RelayLink] = {}
         self.uploads: dict[tuple[str, int], _Upload] = {}
         self.required: set[str] = set()
         self.events: deque[Joined | Lost | Heard | str | ParallelError] = deque()
@@ -263,11 +263,11 @@ class Post:
             if link.lost or address not in present:
                 self.links.pop(address).lose()
         for address in present.keys() - self.links.keys() - self._greetings.keys() - self._unfit:
-            self._greetings[address] = asyncio.create_task(self._greet(Link(self, address, present[address])))
+            self._greetings[address] = asyncio.create_task(self._greet(RelayLink(self, address, present[address])))
             self._greetings[address].add_done_callback(asyncio.Task.exception)
         return list(self._greetings.values())
 
-    async def _greet(self, link: Link) -> None:
+    async def _greet(self, link: RelayLink) -> None:
         try:
             await link.greet()
             await link.require(self.required)
@@ -318,7 +318,7 @@ class Post:
             time.sleep(0.001)
 
     async def _watch(self) -> None:
-        checks: dict[Link, asyncio.Task[None]] = {}
+        checks: dict[RelayLink, asyncio.Task[None]] = {}
         next_check = 0.0
         while True:
             await asyncio.sleep(_ROLL_CALL_SECONDS)

@@ -67,9 +67,9 @@ class _Charge:
         self.serial, self.process, self.chunks = serial, process, [0] * len(process.lanes)
         self.gauge: Gauge | None = None
 
-    def state(self, gpus: Attribution | None) -> wire.State:
+    def state(self, gpus: Attribution | None) -> wire.RemoteState:
         lanes = [lane.cells.tobytes() for lane in self.process.lanes]
-        return wire.State(
+        return wire.RemoteState(
             serial=self.serial, chunks=self.chunks[:], lanes=lanes, figures=self._figures(gpus) if gpus else None
         )
 
@@ -147,7 +147,7 @@ class _Relay:
     async def write_shared(self, job: int, offset: int, data: bytes) -> None:
         system.files.write_at(self._shared[job].fd or 0, data, offset)
 
-    async def poll(self, seconds: float) -> wire.Reply:
+    async def poll(self, seconds: float) -> wire.PollReply:
         """Between jobs `seconds` is 0."""
         self.has_job = seconds > 0
         with suppress(TimeoutError):
@@ -157,7 +157,7 @@ class _Relay:
         if time.perf_counter() >= self._figures_due:
             self._figures_due, gpus = time.perf_counter() + _FIGURES_INTERVAL, Attribution()
         states = [charge.state(gpus) for charge in self._charges.values()]
-        return wire.Reply(time.perf_counter(), [*news, *states])
+        return wire.PollReply(time.perf_counter(), [*news, *states])
 
     async def obey(self, commands: list[wire.Command]) -> None:
         for command in commands:
@@ -166,7 +166,7 @@ class _Relay:
                     self._woken.set()
                 case wire.Forget(job):
                     self._shared.pop(job, None)
-                case wire.Start():
+                case wire.RemoteStart():
                     self._start(command)
                 case _ if charge := self._charges.get(command.serial):  # else it has died, as the kernel will hear
                     self._direct(charge, command)
@@ -182,7 +182,7 @@ class _Relay:
     def _direct(self, charge: _Charge, command: wire.Command) -> None:
         process = charge.process
         match command:
-            case wire.Send(_, body, job, contents):
+            case wire.RemoteSend(_, body, job, contents):
                 segments = [] if job is None else [self._shared[job]]
                 for content in contents:
                     segments.append(Segment())
@@ -192,9 +192,9 @@ class _Relay:
             case wire.Assign(_, lane, job, stop):
                 charge.chunks[lane] += 1
                 process.assign(lane, job, stop)
-            case wire.Trim(serial, lane, limit):
+            case wire.RemoteTrim(serial, lane, limit):
                 self._tell(
-                    wire.Trimmed(
+                    wire.RemoteTrimmed(
                         serial=serial,
                         lane=lane,
                         chunk=charge.chunks[lane],
@@ -202,22 +202,22 @@ class _Relay:
                         running=process.trim(lane, limit),
                     )
                 )
-            case wire.Interrupt(_, lane):
+            case wire.RemoteInterrupt(_, lane):
                 process.interrupt(lane)
-            case wire.Expire(serial, lane):
+            case wire.RemoteExpire(serial, lane):
                 self._tell(wire.Expired(serial, process.stack(process.lanes[lane].running)))
-            case wire.Kill():
+            case wire.RemoteKill():
                 process.kill()
             case wire.Stop():
                 self._drop(charge)
 
-    def _start(self, command: wire.Start) -> None:
+    def _start(self, command: wire.RemoteStart) -> None:
         try:
             self._launcher = self._launcher or Launcher(self._lines, self, decode=bytes)
             process = self._launcher.start(command.number, command.preload)
             self._charges[command.serial] = _Charge(command.serial, process)
         except (OSError, ValueError) as error:
-            self._tell(wire.Exited(serial=command.serial, cause=str(error), chunks=[], remains=[], last_words=""))
+            self._tell(wire.RemoteExited(serial=command.serial, cause=str(error), chunks=[], remains=[], last_words=""))
 
     def _charge_of(self, worker: WorkerProcess) -> _Charge:
         return next(charge for charge in self._charges.values() if charge.process is worker)
@@ -234,7 +234,7 @@ class _Relay:
         assert self._launcher is not None
         charge, remains = self._charge_of(worker), [worker.remains(lane) for lane in range(len(worker.lanes))]
         self._tell(
-            wire.Exited(
+            wire.RemoteExited(
                 serial=charge.serial,
                 cause=cause,
                 chunks=charge.chunks,

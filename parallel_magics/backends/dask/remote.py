@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from parallel_magics.backends.dask import wire
-from parallel_magics.backends.dask.links import Heard, Link, Post
+from parallel_magics.backends.dask.links import Heard, Post, RelayLink
 from parallel_magics.pool.members import Member, Remains
 from parallel_magics.telemetry.lanes import LANES, Lane
 from parallel_magics.telemetry.stacks import Frame
@@ -17,7 +17,7 @@ _KILL_SECONDS = 0.4  # an interrupt must return even if the machine does not ans
 class RemoteWorker(Member):
     """Stands in the kernel for a worker on another machine. Its lanes are copies, as of the relay's last reply."""
 
-    def __init__(self, index: int, post: Post, link: Link, preload: list[str]) -> None:
+    def __init__(self, index: int, post: Post, link: RelayLink, preload: list[str]) -> None:
         super().__init__(index, None)
         self.link, self.host, self.page, self._post = link, link.host, None, post
         self.lanes = [Lane(memoryview(bytearray(64)).cast("q")) for _ in range(LANES)]
@@ -27,7 +27,7 @@ class RemoteWorker(Member):
         self._asked = [sys.maxsize] * LANES  # the limit of a trim that is not answered yet
         self._figures: dict[str, Any] = {"row": {}, "frames": [], "still": None, "devices": []}
         self._heard = time.perf_counter()
-        link.post(wire.Start(serial=self.serial, number=index, preload=preload))
+        link.post(wire.RemoteStart(serial=self.serial, number=index, preload=preload))
 
     def assign(self, lane: int, job: int, stop: int) -> None:
         self.chunks[lane] += 1
@@ -38,9 +38,9 @@ class RemoteWorker(Member):
     def trim(self, lane: int, limit: int) -> None:
         if limit < self._asked[lane]:
             self._asked[lane] = limit
-            self.link.post(wire.Trim(serial=self.serial, lane=lane, limit=limit))
+            self.link.post(wire.RemoteTrim(serial=self.serial, lane=lane, limit=limit))
 
-    def note_trim(self, answer: wire.Trimmed) -> bool:
+    def note_trim(self, answer: wire.RemoteTrimmed) -> bool:
         """False if it is about an earlier chunk."""
         if answer.chunk != self.chunks[answer.lane]:
             return False
@@ -51,14 +51,14 @@ class RemoteWorker(Member):
 
     def note_expiry(self, lane: int) -> None:
         self.expiry = self._figures["frames"]
-        self.link.post(wire.Expire(self.serial, lane))
+        self.link.post(wire.RemoteExpire(self.serial, lane))
 
     def interrupt(self, lane: int) -> None:
-        self.link.post(wire.Interrupt(self.serial, lane))
+        self.link.post(wire.RemoteInterrupt(self.serial, lane))
 
     def kill(self) -> None:
-        self.link.post(wire.Kill(self.serial))
-        end = wire.Exited(
+        self.link.post(wire.RemoteKill(self.serial))
+        end = wire.RemoteExited(
             serial=self.serial,
             cause="SIGKILL",
             chunks=[-1] * LANES,
@@ -66,7 +66,7 @@ class RemoteWorker(Member):
             last_words="",
         )
         self._post.soon(
-            self._post.tell, Heard(link=self.link, reply=wire.Reply(0, [end]), offset=0), delay=_KILL_SECONDS
+            self._post.tell, Heard(link=self.link, reply=wire.PollReply(0, [end]), offset=0), delay=_KILL_SECONDS
         )
 
     def stack(self, item: int) -> list[Frame]:
@@ -79,7 +79,7 @@ class RemoteWorker(Member):
     def remains(self, lane: int) -> Remains:
         return self.last[lane]
 
-    def note_state(self, state: wire.State) -> None:
+    def note_state(self, state: wire.RemoteState) -> None:
         for lane, chunk, own, cells in zip(self.lanes, state.chunks, self.chunks, state.lanes, strict=True):
             if chunk == own:
                 lane.cells[:] = memoryview(cells).cast("q")
@@ -89,7 +89,7 @@ class RemoteWorker(Member):
     def note_progress(self) -> None:
         self._figures = self._figures | {"still": None, "frames": []}
 
-    def note_exit(self, end: wire.Exited, offset: float) -> None:
+    def note_exit(self, end: wire.RemoteExited, offset: float) -> None:
         """A chunk that was still on its way cannot be the cause."""
         for lane, (chunk, remains) in enumerate(zip(end.chunks, end.remains, strict=True)):
             since = remains.since and remains.since + offset

@@ -26,7 +26,7 @@ class Welcome(NamedTuple):
     machine: str
 
 
-class Start(NamedTuple):
+class RemoteStart(NamedTuple):
     """Start a worker."""
 
     serial: int
@@ -40,7 +40,7 @@ class Stop(NamedTuple):
     serial: int
 
 
-class Send(NamedTuple):
+class RemoteSend(NamedTuple):
     """Pass a message on to a worker."""
 
     serial: int
@@ -58,7 +58,7 @@ class Assign(NamedTuple):
     stop: int
 
 
-class Trim(NamedTuple):
+class RemoteTrim(NamedTuple):
     """Let no block of a lane start at or after `limit`."""
 
     serial: int
@@ -66,21 +66,21 @@ class Trim(NamedTuple):
     limit: int
 
 
-class Interrupt(NamedTuple):
+class RemoteInterrupt(NamedTuple):
     """Stop the item that runs in a lane."""
 
     serial: int
     lane: int
 
 
-class Expire(NamedTuple):
+class RemoteExpire(NamedTuple):
     """Take the stack of an item that has passed its timeout."""
 
     serial: int
     lane: int
 
 
-class Kill(NamedTuple):
+class RemoteKill(NamedTuple):
     """Kill a worker on purpose, and report its exit."""
 
     serial: int
@@ -96,7 +96,9 @@ class Wake(NamedTuple):
     """End the poll that is waiting."""
 
 
-Command = Start | Stop | Send | Assign | Trim | Interrupt | Expire | Kill | Forget | Wake
+Command = (
+    RemoteStart | Stop | RemoteSend | Assign | RemoteTrim | RemoteInterrupt | RemoteExpire | RemoteKill | Forget | Wake
+)
 
 
 class Message(NamedTuple):
@@ -107,8 +109,8 @@ class Message(NamedTuple):
     content: bytes | None
 
 
-class Trimmed(NamedTuple):
-    """The answer to `Trim`."""
+class RemoteTrimmed(NamedTuple):
+    """The answer to `RemoteTrim`."""
 
     serial: int
     lane: int
@@ -118,13 +120,13 @@ class Trimmed(NamedTuple):
 
 
 class Expired(NamedTuple):
-    """The answer to `Expire`."""
+    """The answer to `RemoteExpire`."""
 
     serial: int
     frames: list[Frame]
 
 
-class Exited(NamedTuple):
+class RemoteExited(NamedTuple):
     """A worker has ended."""
 
     serial: int
@@ -134,7 +136,7 @@ class Exited(NamedTuple):
     last_words: str
 
 
-class State(NamedTuple):
+class RemoteState(NamedTuple):
     """A copy of a worker's lanes, and now and then its figures."""
 
     serial: int
@@ -143,10 +145,10 @@ class State(NamedTuple):
     figures: dict[str, Any] | None  # about once a second
 
 
-News = Message | Trimmed | Expired | Exited | State
+News = Message | RemoteTrimmed | Expired | RemoteExited | RemoteState
 
 
-class Reply(NamedTuple):
+class PollReply(NamedTuple):
     """The answer to a poll."""
 
     time: float  # by the relay's clock

@@ -11,12 +11,13 @@ from parallel_magics.backends.checks import comparison, reasons
 from parallel_magics.backends.checks.lessons import Part
 from parallel_magics.backends.checks.traces import Terms, Traces
 from parallel_magics.backends.processes.run import PoolRun, Workload
+from parallel_magics.callbacks import do_nothing
 from parallel_magics.errors import CannotSend, Failure, ParallelError, UnsafeLoop, headline
 from parallel_magics.jobs import backoff, failures
-from parallel_magics.jobs.ledger import Piece
+from parallel_magics.jobs.ledger import ResultRange
 from parallel_magics.jobs.pools import PoolChoice
 from parallel_magics.jobs.run import Delivery, Kind, RunSpec, Setback
-from parallel_magics.jobs.store.keeping import Finished, Keeping
+from parallel_magics.jobs.store.keeping import FinishedItem, Keeping
 from parallel_magics.pool.accounts import Arrival, Loss
 from parallel_magics.pool.members import Member
 from parallel_magics.pool.modules import own_modules
@@ -25,7 +26,7 @@ from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.origin import is_library_file
 from parallel_magics.transfer.reducers import mapped
 from parallel_magics.transfer.tracking import registries
-from parallel_magics.worker.messages import NEEDS_CARE, Action, Change, Event, Findings, Permission
+from parallel_magics.worker.messages import BULK_ITEM_CHANGED, Action, Change, Findings, OutputEvent, Permission
 
 _UNPROVEN_SECONDS = 2.0
 _OF_LOOKUPS = (KeyError, LookupError, RuntimeError)
@@ -58,7 +59,7 @@ class CheckedRun(PoolRun):
         self._acted_unseen: set[Member] = set()
         self._bookkeeping: dict[Member, float] = {}
         self._verdicts: dict[str | None, Setback | None] = {}  # for each variable that items have changed
-        self._terms, self._lessons, self.is_tied = terms, terms.lessons, terms.is_tied
+        self._terms, self._lessons, self.must_use_workers = terms, terms.lessons, terms.must_use_workers
         self._has_waited = False  # an item has, perhaps for a server that compiled code has called
         self.comparison: comparison.Comparison | None = None
         caches = (each for each in workload.shared.variables.values() if type(each) is cpython.CACHED_FUNCTION)
@@ -67,11 +68,11 @@ class CheckedRun(PoolRun):
         self.effort, self._started, self._first = Effort(), time.perf_counter(), spec.ledger.position
         self._judged = Effort()  # when it last asked whether the run gains anything
         self._has_break = workload.permission is Permission.NOTHING
-        (own_modules.edited if self.is_tied else own_modules.check)(workload.shared.own_modules)
-        if not self.is_tied:
+        (own_modules.edited if self.must_use_workers else own_modules.check)(workload.shared.own_modules)
+        if not self.must_use_workers:
             registries.check(workload.shared.words, workload.shared.libraries)
         self.traces = traces = Traces(self, terms, spec, workload.shared, choice.engine.is_local)
-        if traces.is_a_guess and not self.is_tied:
+        if traces.is_a_guess and not self.must_use_workers:
             workload.permission = min(workload.permission, Permission.REPEATABLE)
         if traces.needs_order:
             delivery.ordered = spec.ledger.feed.single = True
@@ -112,15 +113,15 @@ class CheckedRun(PoolRun):
         return self.traces.remark + super().remark
 
     @property
-    def insists(self) -> bool:
-        return super().insists or bool(self.traces.remark)
+    def always_shows_summary(self) -> bool:
+        return super().always_shows_summary or bool(self.traces.remark)
 
     @property
     def is_doubtful(self) -> bool:
         """Whether workers may lack something that the notebook has set or cached, or that a pickle has dropped."""
         return self._may_lack_settings or self.shared.has_unknown_pickle
 
-    def compare(self, piece: Piece) -> None:
+    def compare(self, piece: ResultRange) -> None:
         """Have the kernel try an item too, if that can do no harm, and costs little or there is cause for doubt."""
         if not self.comparison or piece.failure or piece.is_kept or not piece.packet or piece.packet.sent is None:
             return
@@ -148,7 +149,7 @@ class CheckedRun(PoolRun):
             self._is_sound(arrival) and not self._unchecked.get(arrival.worker)
         )
 
-    def _on_kept(self, index: int, item: Finished) -> None:
+    def _on_kept(self, index: int, item: FinishedItem) -> None:
         item.events = self.traces.take(list(item.events), None)
         super()._on_kept(index, item)
 
@@ -164,14 +165,16 @@ class CheckedRun(PoolRun):
 
     def _is_ours(self, error: BaseException) -> bool:
         """Whether plain Python would not have raised it. A map keeps its `CannotSend`."""
-        return self.delivery.kind is Kind.LOOP and isinstance(error, CannotSend | UnsafeLoop) and not self.is_tied
+        return (
+            self.delivery.kind is Kind.LOOP and isinstance(error, CannotSend | UnsafeLoop) and not self.must_use_workers
+        )
 
     def fail(self, index: int, error: BaseException, attempt: int) -> None:
         if self._is_ours(error):
             self.set_back(Setback.of(error), index)
         elif isinstance(error, FileNotFoundError) and self._would_stop_at_once(index):
             self._lessons.needs_order = True  # an earlier item may be about to make that file
-            self.set_back(self.cured(reasons.ITEM_FAILED, bool), index)
+            self.set_back(self.for_retry(reasons.ITEM_FAILED, do_nothing), index)
         elif self._may_be_workers_fault(index, error):
             if self.effort.seconds > _UNPROVEN_SECONDS and not self.setback:
                 self.tell(
@@ -184,9 +187,9 @@ class CheckedRun(PoolRun):
     def _may_be_workers_fault(self, index: int, error: BaseException) -> bool:
         """Whether the kernel might not raise this, and can run the item without anything happening twice."""
         options, frames = self.options, failures.frames_of(error)
-        if self.is_tied or options.retries or options.errors != "raise" or self.keeping or self.lasting_action:
+        if self.must_use_workers or options.retries or options.errors != "raise" or self.keeping or self.lasting_action:
             return False
-        if isinstance(error, ParallelError | MemoryError | FileNotFoundError) or backoff.is_passing(error):
+        if isinstance(error, ParallelError | MemoryError | FileNotFoundError) or backoff.is_transient(error):
             return False
         is_missing = isinstance(error, ImportError | AttributeError)
         is_missing |= isinstance(error, NameError) and error.name in self.shared.namespace
@@ -207,7 +210,7 @@ class CheckedRun(PoolRun):
             super()._on_feed_error()
 
     def _on_breakdown(self, error: BaseException, kernel_can: bool) -> None:
-        if kernel_can and not (self.error or self.is_tied):
+        if kernel_can and not (self.error or self.must_use_workers):
             self.set_back(Setback(f"workers cannot load its functions and data ({headline(error)})"), 0)
         else:
             super()._on_breakdown(error, kernel_can)
@@ -215,18 +218,18 @@ class CheckedRun(PoolRun):
     def set_back(self, setback: Setback, index: int) -> None:
         super().set_back(setback, max(index, self.ledger.position))
 
-    def cured(self, setback: Setback, give_up: Callable[[], object]) -> Setback:
+    def for_retry(self, setback: Setback, give_up: Callable[[], object]) -> Setback:
         """The setback with which workers try again, unless too many runs have been in vain."""
         if self._may_run_again is None:
             applied = self.ledger.position - self._first
             has_paid = applied > 2 * self._pace.workers and applied * self.item_seconds > _PAYING_SECONDS
             self._may_run_again = self._lessons.may_run_again(has_paid)
-        return setback._replace(is_cured=True) if self._may_run_again else self.given_up(setback, give_up)
+        return setback._replace(workers_can_retry=True) if self._may_run_again else self.given_up(setback, give_up)
 
     def given_up(self, setback: Setback, give_up: Callable[[], object]) -> Setback:
         """Workers cannot give the serial answer. Those of a tied job go on without that, and warn."""
         give_up()
-        return setback._replace(is_cured=self.is_tied)
+        return setback._replace(workers_can_retry=self.must_use_workers)
 
     def _on_findings(self, findings: Findings, worker: Member, first: int) -> None:
         super()._on_findings(findings, worker, first)
@@ -237,21 +240,21 @@ class CheckedRun(PoolRun):
             self._acted_unseen.add(worker)
         if findings.lasting:
             self._lasting[worker] = findings.lasting
-            if self._has_break and not self.is_tied:
+            if self._has_break and not self.must_use_workers:
                 self.wind_down(reasons.for_action(findings.lasting, True))
         if findings.forbidden:
             self._on_forbidden(findings.forbidden)
         verdicts = [each for each in map(self._judge, findings.changes) if each]
         if verdicts:
-            self._spoilt.setdefault(worker, min(verdicts, key=lambda each: each.is_cured))
+            self._spoilt.setdefault(worker, min(verdicts, key=lambda each: each.workers_can_retry))
             self._notes.changes.clear()
         if worker in self._spoilt:
             self.set_back(self._spoilt[worker], first)
-        while self._notes.warnings and not self.is_tied:  # a setting could not be followed
+        while self._notes.warnings and not self.must_use_workers:  # a setting could not be followed
             self.set_back(Setback.of(self._notes.warnings.pop(0)), 0)
 
     def _on_forbidden(self, action: Action) -> None:
-        if not self.is_tied:
+        if not self.must_use_workers:
             self.set_back(reasons.for_action(action, self._has_break), action.item)
         elif not self._has_break:  # it has drawn from a state that was only a guess
             self.set_back(self.traces.without_serial_numbers(), action.item)
@@ -259,20 +262,20 @@ class CheckedRun(PoolRun):
     def _judge(self, change: Change) -> Setback | None:
         """Learn what the next run can do about a change. None if a tied job can only warn of it."""
         lessons, name, setback = self._lessons, change.variable, reasons.for_change(change)
-        if change == NEEDS_CARE:
-            lessons.items_need_care = True
-            return self.cured(reasons.DEAR_COPIES, bool)
+        if change == BULK_ITEM_CHANGED:
+            lessons.watches_each_item = True
+            return self.for_retry(reasons.SLOW_COPIES, do_nothing)
         if change.is_use and name in self._verdicts:  # another worker has met the same
             return self._verdicts[name]
-        verdict = None if self.is_tied else setback
+        verdict = None if self.must_use_workers else setback
         must_not_repeat = self.lasting_action or self._was_debugged
-        if name and not (self.is_tied and must_not_repeat and not lessons.records):
+        if name and not (self.must_use_workers and must_not_repeat and not lessons.records):
             parts, was_recorded = self._parts_of(change), name in self.traces.recorded
             if change.is_use and name not in lessons.read:
                 lessons.read.add(name)
-                verdict = self.cured(setback, lambda: lessons.refuse(name))
+                verdict = self.for_retry(setback, lambda: lessons.refuse(name))
             elif parts and self._terms.may_record(name, parts) and lessons.record(name, parts):
-                verdict = self.cured(setback, lambda: lessons.refuse(name))
+                verdict = self.for_retry(setback, lambda: lessons.refuse(name))
             elif parts and (earlier := self._verdicts.get(name)) and lessons.has(parts):
                 verdict = earlier
             elif was_recorded or name in lessons.variables:
@@ -294,7 +297,7 @@ class CheckedRun(PoolRun):
                 parts.append((resolve(owner) if type(owner) is int else owner, name))
         return parts
 
-    def _on_events(self, events: list[Event], worker: Member) -> None:
+    def _on_events(self, events: list[OutputEvent], worker: Member) -> None:
         self.output.add(self.traces.take(events, worker.host) if events else events)
 
     def _show_output_so_far(self, index: int) -> None:
@@ -316,8 +319,8 @@ class CheckedRun(PoolRun):
             self._release(worker)
         elif report.done:
             self._pace.note_time(report.done, report.seconds)
-        if (burden := self.traces.burden) and not self.is_tied and self._gains_nothing():
-            self.wind_down(burden)
+        if (slowness_reason := self.traces.slowness_reason) and not self.must_use_workers and self._gains_nothing():
+            self.wind_down(slowness_reason)
 
     def _gains_nothing(self) -> bool:
         """Whether recording, waiting or skipping leave the workers together no more time than one process has."""
@@ -354,7 +357,7 @@ class CheckedRun(PoolRun):
 
     def _redo(self, items: range, attempt: int) -> None:
         if self._lessons.shared_paths:  # a later item may be waiting in the only worker
-            self.set_back(self.cured(reasons.ITEM_FAILED, self._lessons.shared_paths.clear), items.start)
+            self.set_back(self.for_retry(reasons.ITEM_FAILED, self._lessons.shared_paths.clear), items.start)
         else:
             self.traces.undo_files(items.__contains__)
             self._retry(items, attempt)
@@ -362,7 +365,7 @@ class CheckedRun(PoolRun):
     def _on_loss(self, loss: Loss) -> None:
         """A worker that has died cannot check its last results, so those items run again if they may."""
         for worker in [each for each in self._unchecked if each.index == loss.worker]:
-            if worker in self._lasting or worker in self._acted_unseen or not loss.cause or self.is_tied:
+            if worker in self._lasting or worker in self._acted_unseen or not loss.cause or self.must_use_workers:
                 self._release(worker)
             for report, _, _, chunk in self._unchecked.pop(worker, ()):
                 self._redo(range(report.start, report.start + report.done + bool(report.failure)), chunk.attempt)
@@ -371,7 +374,7 @@ class CheckedRun(PoolRun):
     def _advance(self) -> None:
         if self._lessons.patterns and self.item_seconds:  # each block brings its generators' state
             self.feed.least_block = max(1, min(_LONGEST_BLOCK, int(_BLOCK_SECONDS / self.item_seconds)))
-        is_quick = 0 < self.item_seconds < _QUICK_SECONDS and not (self._lasting or self._lessons.items_need_care)
+        is_quick = 0 < self.item_seconds < _QUICK_SECONDS and not (self._lasting or self._lessons.watches_each_item)
         self.feed.packs_in_bulk = self._terms.may_pack_in_bulk and is_quick
         super()._advance()
         if self._unchecked and not self._engine.chunks_of(self.account):
@@ -385,12 +388,12 @@ class CheckedRun(PoolRun):
                 self._release(worker)
         self._unchecked.clear()
 
-    def ready_piece(self) -> Piece | None:
+    def ready_range(self) -> ResultRange | None:
         """A loop checks and applies each item's traces itself, between its ordered statements."""
-        piece = super().ready_piece()
+        piece = super().ready_range()
         if piece and self.comparison and self.delivery.kind is not Kind.LOOP:
             self.compare(piece)
-            piece = super().ready_piece()
+            piece = super().ready_range()
         if piece and self.delivery.kind is not Kind.LOOP and self.traces.needs_order:
             return self.traces.apply_to_results(piece)
         return piece

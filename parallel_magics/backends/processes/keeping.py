@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from parallel_magics.jobs.ledger import Ledger
-from parallel_magics.jobs.store.keeping import Finished, Keeping
+from parallel_magics.jobs.store.keeping import FinishedItem, Keeping
 from parallel_magics.pool.accounts import Arrival
 from parallel_magics.transfer import references
-from parallel_magics.worker.messages import Event
+from parallel_magics.worker.messages import OutputEvent
 
 
 class KeptReports:
@@ -21,7 +21,7 @@ class KeptReports:
         self.lock = threading.RLock()  # the job's thread holds it while it empties the inbox
         self.may_keep: Callable[[Arrival], bool] = lambda _: True  # before the run itself has looked at it
         self._early: set[int] = set()  # the reports in the inbox that have been kept
-        self._events: defaultdict[int, list[Event]] = defaultdict(list)  # of the items that still run
+        self._events: defaultdict[int, list[OutputEvent]] = defaultdict(list)  # of the items that still run
 
     def look_ahead(self) -> None:
         with self.lock:
@@ -61,5 +61,5 @@ class KeptReports:
         drawn = [each if isinstance(each, str) else resolve(each) for each in report.findings.drawn]
         for index, own in enumerate(self._keeping.work.divide(values, report.done), report.start):
             halts = report.halted and index == stop - 1
-            item = Finished(values=own, events=self._events.pop(index, ()), drawn=drawn, halts=halts)
+            item = FinishedItem(values=own, events=self._events.pop(index, ()), drawn=drawn, halts=halts)
             self._keeping.put(packet, index, item)

@@ -6,7 +6,7 @@ from parallel_magics import system
 from parallel_magics.jobs.input.pace import Pace
 from parallel_magics.jobs.reporting.progress import counted
 from parallel_magics.pool.engine import Engine
-from parallel_magics.pool.rationing import Ration, Reading
+from parallel_magics.pool.memory_limit import MemoryLimit, MemoryReading
 from parallel_magics.telemetry.text import size
 
 _FIRST_LOOK = 0.005  # a shorter job is spared it
@@ -17,50 +17,52 @@ class MemoryGuard:
 
     def __init__(self, engine: Engine, pace: Pace, is_tried: bool) -> None:
         """Items that have been tried in the kernel are known not to take all its memory at once."""
-        self._engine, self._pace, self._ration = engine, pace, Ration(pace.workers)
+        self._engine, self._pace, self._memory_limit = engine, pace, MemoryLimit(pace.workers)
         self.due = time.perf_counter() + _FIRST_LOOK * (10 if is_tried else 1)
         self.alone: list[tuple[int, int]] = []  # the items that wait to run with no other, each with its attempt
 
     @property
     def wanted(self) -> int:
-        return self._ration.wanted
+        return self._memory_limit.wanted
 
     def look(self, item_seconds: float) -> None:
-        engine, ration, now = self._engine, self._ration, time.perf_counter()
+        engine, memory_limit, now = self._engine, self._memory_limit, time.perf_counter()
         if not (room := system.memory.room()):
             self.due = float("inf")
             return
-        with engine.reactor.books():
+        with engine.reactor.locked():
             own = {
                 n: system.memory.private_to(each.pid) for n, each in engine.workers.items() if each.ready and each.pid
             }
-            reading = Reading(now, *room, {n: count for n, count in own.items() if count}, engine.scheduler.running())
-            victims = [engine.workers[index] for index in ration.look(reading, item_seconds)]
+            reading = MemoryReading(
+                now, *room, {n: count for n, count in own.items() if count}, engine.scheduler.running()
+            )
+            victims = [engine.workers[index] for index in memory_limit.look(reading, item_seconds)]
             for worker in victims:
                 worker.kill()
         self._follow()
-        self.due = now + ration.next_look
+        self.due = now + memory_limit.next_look
 
     def on_kill(self) -> None:
         """The system has killed a worker for memory."""
-        self._ration.hold(1, time.perf_counter())
+        self._memory_limit.hold(1, time.perf_counter())
         self._follow()
 
     def _follow(self) -> None:
-        if self._pace.workers != self._ration.allowed:
-            self._pace.workers = self._ration.allowed
-            self._engine.resize(self._ration.allowed)
+        if self._pace.workers != self._memory_limit.allowed:
+            self._pace.workers = self._memory_limit.allowed
+            self._engine.resize(self._memory_limit.allowed)
 
     def close(self) -> None:
         """A pool of the user's own has its size again."""
-        if self._ration.allowed < self._ration.wanted:
-            self._engine.reactor.soon(lambda: setattr(self._engine.scheduler, "size", self._ration.wanted))
+        if self._memory_limit.allowed < self._memory_limit.wanted:
+            self._engine.reactor.soon(lambda: setattr(self._engine.scheduler, "size", self._memory_limit.wanted))
 
     @property
     def remark(self) -> str:
-        ration = self._ration
-        if ration.fewest == ration.wanted:
+        memory_limit = self._memory_limit
+        if memory_limit.fewest == memory_limit.wanted:
             return ""
-        why = f", since an item takes about {size(ration.item_bytes)}" if ration.item_bytes else ""
-        again = f" {counted(ration.stopped, 'item')} had to start again." if ration.stopped else ""
-        return f" Memory was short{why}, so only {ration.fewest} ran at a time.{again}"
+        why = f", since an item takes about {size(memory_limit.item_bytes)}" if memory_limit.item_bytes else ""
+        again = f" {counted(memory_limit.stopped, 'item')} had to start again." if memory_limit.stopped else ""
+        return f" Memory was short{why}, so only {memory_limit.fewest} ran at a time.{again}"

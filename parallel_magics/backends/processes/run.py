@@ -13,24 +13,25 @@ from parallel_magics.backends.processes.keeping import KeptReports
 from parallel_magics.backends.processes.memory import MemoryGuard
 from parallel_magics.backends.processes.notes import Notes
 from parallel_magics.backends.processes.spec import make_spec
+from parallel_magics.callbacks import do_nothing
 from parallel_magics.errors import ParallelError, describe_item, warn
 from parallel_magics.jobs import debugging, failures, randomness
 from parallel_magics.jobs.input.pace import Pace
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.input.supply import Supply
-from parallel_magics.jobs.ledger import Piece
+from parallel_magics.jobs.ledger import ResultRange
 from parallel_magics.jobs.pools import PoolChoice
 from parallel_magics.jobs.reporting.progress import counted
 from parallel_magics.jobs.reporting.timeline import Span
 from parallel_magics.jobs.run import Delivery, Kind, Run, RunSpec
-from parallel_magics.jobs.store.keeping import Finished, Keeping
-from parallel_magics.pool.accounts import Account, Answer, Arrival, Breakpoint, Loss, Stall
+from parallel_magics.jobs.store.keeping import FinishedItem, Keeping
+from parallel_magics.pool.accounts import Answer, Arrival, Breakpoint, Loss, RunAccount, Stall
 from parallel_magics.pool.launcher import OUT_OF_MEMORY
 from parallel_magics.pool.members import Member
 from parallel_magics.telemetry.lanes import Lane, Stage
 from parallel_magics.telemetry.text import duration, glance
 from parallel_magics.transfer.shared import SharedData
-from parallel_magics.worker.messages import TEMPORARIES, Change, Checks, Event, Findings, Permission
+from parallel_magics.worker.messages import TEMPORARIES, Change, Checks, Findings, OutputEvent, Permission
 from parallel_magics.worker.session import Task
 
 _POLL = 0.05
@@ -49,8 +50,8 @@ class Workload:
     shared: SharedData
     code: CodeType | None = None  # by which a quick function is known again
     may_be_eager: bool = True  # if the job goes on after failures, results leave their worker block by block
-    on_packet: Callable[[Packet], object] = bool  # its answer says whether the packet may be sent
-    on_change: Callable[[Change], object] = bool
+    on_packet: Callable[[Packet], object] = lambda packet: True  # its answer says whether the packet may be sent
+    on_change: Callable[[Change], object] = do_nothing
     item_seconds: float | None = None  # if it is known already
     may_be_patched: bool = True  # since the last job, so that the libraries must be searched
     permission: Permission = Permission.ANYTHING
@@ -92,7 +93,7 @@ class PoolRun(Run):
             choice.engine, self.account, self.ledger, self.options, self._pace, workload.on_packet, self.throttle
         )
 
-    def _open_account(self, number: int, choice: PoolChoice) -> Account:
+    def _open_account(self, number: int, choice: PoolChoice) -> RunAccount:
         in_background = self.delivery.kind is Kind.BACKGROUND
         if self.options.seed is not None:
             entropy = randomness.of_seed(self.options.seed)
@@ -111,7 +112,7 @@ class PoolRun(Run):
             permission=self._workload.permission,
             checks=self._workload.checks,
         )
-        return Account(id=number, spec=spec, shared=self.shared, stop_early=not self.delivery.ordered)
+        return RunAccount(id=number, spec=spec, shared=self.shared, stop_early=not self.delivery.ordered)
 
     def keep_in(self, keeping: Keeping) -> None:
         super().keep_in(keeping)
@@ -119,7 +120,7 @@ class PoolRun(Run):
         self._supply.sift, keeping.on_tick = keeping.sift, reports.look_ahead
         self.feed.single = True  # so that an item's random numbers do not depend on which others are kept
 
-    def _on_kept(self, index: int, item: Finished) -> None:
+    def _on_kept(self, index: int, item: FinishedItem) -> None:
         """The kernel's generators move on as if it had run."""
         super()._on_kept(index, item)
         known = (each if isinstance(each, str) else self.shared.known.get(id(each)) for each in item.drawn)
@@ -170,7 +171,7 @@ class PoolRun(Run):
         return remark
 
     @property
-    def insists(self) -> bool:
+    def always_shows_summary(self) -> bool:
         return self.delivery.kind is Kind.LOOP or bool(self._memory_remark)
 
     @property
@@ -284,7 +285,7 @@ class PoolRun(Run):
         """They came with the report of the items from `first` on."""
         self._notes.add(findings, worker)
 
-    def _on_events(self, events: list[Event], worker: Member) -> None:
+    def _on_events(self, events: list[OutputEvent], worker: Member) -> None:
         self.output.add(events)
 
     def _on_report(self, arrival: Arrival) -> None:
@@ -299,7 +300,7 @@ class PoolRun(Run):
             size = parcel.size + len(memory or b"")
             packet = self.ledger.packet_of(start)
             self.ledger.add(
-                Piece(
+                ResultRange(
                     start=start,
                     stop=stop,
                     packet=packet,
@@ -323,7 +324,7 @@ class PoolRun(Run):
             self.stop(stop, None)
         if report.failure:
             verdict = triage.of_failure(arrival, self.ledger)
-            if isinstance(verdict, triage.Culprit) and self.options.errors == "raise":
+            if isinstance(verdict, triage.FailedItem) and self.options.errors == "raise":
                 index, self.failed_in[verdict.item] = verdict.item, worker
                 debugging.note_origin(
                     verdict.error, self._engine.contact(worker), (report.job, index), self._describe(index)
@@ -349,7 +350,7 @@ class PoolRun(Run):
         match verdict:
             case triage.Suspects(items):
                 self._redo(items, attempt)
-            case triage.Culprit(index, error):
+            case triage.FailedItem(index, error):
                 self.fail(index, error, attempt)
             case triage.Breakdown(error, kernel_can):
                 self._on_breakdown(error, kernel_can)
@@ -436,7 +437,8 @@ class PoolRun(Run):
         if self._memory:
             self._memory.close()
         self.shared.forget_parcels()
-        self.delivery.on_wait = self.delivery.on_failure = bool  # a cycle would keep the job's data until a collection
+        # A reference cycle would keep the job's data until the next garbage collection.
+        self.delivery.on_wait = self.delivery.on_failure = do_nothing
         self._release_claim()
 
     def _release_claim(self) -> None:

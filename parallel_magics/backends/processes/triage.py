@@ -9,7 +9,7 @@ from parallel_magics.pool.accounts import Arrival, Loss
 from parallel_magics.telemetry.lanes import Stage
 
 
-class Culprit(NamedTuple):
+class FailedItem(NamedTuple):
     """One item has failed."""
 
     item: int
@@ -29,7 +29,7 @@ class Breakdown(NamedTuple):
     kernel_can: bool = False  # only loading the job's data has failed, which the kernel need not do
 
 
-Verdict = Culprit | Suspects | Breakdown
+Verdict = FailedItem | Suspects | Breakdown
 
 
 def of_failure(arrival: Arrival, ledger: Ledger) -> Verdict:
@@ -51,7 +51,7 @@ def of_failure(arrival: Arrival, ledger: Ledger) -> Verdict:
         during += "" if report.unloaded is None else ", while a worker unpickled it"
         add_note(error, f"Raised by {describe_item(index, packet.item(index))}{during}.")
     if report.unloaded is not Stage.SHARED:
-        return Culprit(item=index, error=error)
+        return FailedItem(item=index, error=error)
     if host:
         add_note(error, f"That worker is on {host}, where open files are opened again by path.")
     return Breakdown(error, kernel_can=not host and isinstance(error, Exception) and not isinstance(error, MemoryError))
@@ -64,4 +64,4 @@ def of_loss(loss: Loss, ledger: Ledger) -> Verdict:
         return Breakdown(failures.lost(loss, None))
     if len(loss.items) > 1 or (loss.stage is Stage.ITEMS and loss.chunk.cargo.length > 1):
         return Suspects(loss.items)
-    return Culprit(item=index, error=failures.lost(loss, ledger.packet_of(index).item(index)))
+    return FailedItem(item=index, error=failures.lost(loss, ledger.packet_of(index).item(index)))

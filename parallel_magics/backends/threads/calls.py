@@ -16,12 +16,12 @@ from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.telemetry.stacks import Frame
 from parallel_magics.transfer.callees import Callees
 from parallel_magics.worker import accesses
-from parallel_magics.worker.messages import TRACES, Event
+from parallel_magics.worker.messages import TRACES, OutputEvent
 
-current = contextvars.ContextVar["Call | None"]("the call that this code runs in", default=None)
+current = contextvars.ContextVar["Attempt | None"]("the call that this code runs in", default=None)
 
 
-class Outcome(enum.Enum):
+class AttemptState(enum.Enum):
     """How far a call has come."""
 
     PENDING = "It has not ended."
@@ -31,44 +31,44 @@ class Outcome(enum.Enum):
 
 
 @dataclass(kw_only=True)
-class Work:
+class ThreadWork:
     """What each call does."""
 
-    function: Callable[["Call"], Any]
+    function: Callable[["Attempt"], Any]
     awaits: bool = False  # it is known to return a coroutine
     records: bool = False  # it fills the call's `values`, and returns whether no later item is wanted
     identity: object = None  # a call from before a resume serves only work with an equal one
     varies: bool = False  # a resume may give an item another argument, and drops what has finished
     helpers: Callees = field(default_factory=Callees)  # the user's functions that it may call
     arguments: tuple[Any, ...] = ()  # shared containers that it hands to one of those, and uses in no other way
-    is_idle: Callable[["Call"], bool] = lambda _: False  # whether one that has returned has skipped its item
+    is_idle: Callable[["Attempt"], bool] = lambda _: False  # whether one that has returned has skipped its item
     listener: accesses.Listener | None = None
-    on_return: Callable[["Call", Any], object] | None = None  # it is called where the call ran, with its result
+    on_return: Callable[["Attempt", Any], object] | None = None  # it is called where the call ran, with its result
 
 
-class Call:
+class Attempt:
     """It holds all that the try has made, since it may outlive its run."""
 
     __slots__ = (
         *("argument", "attempt", "ended", "events", "has_turn", "inbox", "index", "is_waiting", "on_end", "owed"),
         *("outcome", "packet", "result", "runner", "shown", "started", "values"),
     )
-    inbox: SimpleQueue["Call"]  # it goes there when it ends
+    inbox: SimpleQueue["Attempt"]  # it goes there when it ends
     result: Any
 
     def __init__(self, packet: Packet, index: int, attempt: int) -> None:
         self.packet, self.index, self.attempt = packet, index, attempt
         self.argument = packet.sent[index - packet.start]
-        self.outcome, self.started, self.ended = Outcome.PENDING, 0.0, 0.0
+        self.outcome, self.started, self.ended = AttemptState.PENDING, 0.0, 0.0
         self.values: list[Any] = []
-        self.events: list[Event] | None = None
+        self.events: list[OutputEvent] | None = None
         self.shown = 0  # how many of those have been taken
         self.has_turn = self.is_waiting = False  # for the calls before it to be applied
         self.owed: list[Callable[[], None]] = []  # what it has put off until then
         self.on_end: list[Callable[[], None]] = []
         self.runner: Any = None  # its thread's number, or its task
 
-    def run(self, work: Work) -> None:
+    def run(self, work: ThreadWork) -> None:
         """In a thread."""
         current.set(self)
         accesses.current.set(work.listener)
@@ -78,11 +78,11 @@ class Call:
             if work.on_return and not isinstance(result, Coroutine):
                 work.on_return(self, result)
         except BaseException as error:
-            self._end(Outcome.RAISED, error)
+            self._end(AttemptState.RAISED, error)
         else:
-            self._end(Outcome.AWAITS if isinstance(result, Coroutine) else Outcome.RETURNED, result)
+            self._end(AttemptState.AWAITS if isinstance(result, Coroutine) else AttemptState.RETURNED, result)
 
-    async def run_as_task(self, work: Work, begun: Any = None) -> None:
+    async def run_as_task(self, work: ThreadWork, begun: Any = None) -> None:
         current.set(self)
         accesses.current.set(work.listener)
         try:
@@ -91,11 +91,11 @@ class Call:
             if work.on_return:
                 work.on_return(self, result)
         except BaseException as error:
-            self._end(Outcome.RAISED, error)
+            self._end(AttemptState.RAISED, error)
         else:
-            self._end(Outcome.RETURNED, result)
+            self._end(AttemptState.RETURNED, result)
 
-    def _end(self, outcome: Outcome, result: Any) -> None:
+    def _end(self, outcome: AttemptState, result: Any) -> None:
         for action in self.on_end:
             action()
         self.result, self.ended, self.runner, self.outcome = result, time.perf_counter(), None, outcome
@@ -104,9 +104,9 @@ class Call:
     def emit(self, kind: str, content: object) -> None:
         if self.events is None:
             self.events = []
-        self.events.append(Event(self.index, len(self.values), kind, content))
+        self.events.append(OutputEvent(self.index, len(self.values), kind, content))
 
-    def take_events(self) -> list[Event]:
+    def take_events(self) -> list[OutputEvent]:
         events = self.events[self.shown :] if self.events else []
         self.shown += len(events)
         return [each for each in events if each.kind not in TRACES]
@@ -121,7 +121,7 @@ class Call:
 
 def _of_thread(number: int) -> Iterator[FrameType]:
     frame = sys._current_frames().get(number)
-    while frame and frame.f_code is not Call.run.__code__:
+    while frame and frame.f_code is not Attempt.run.__code__:
         yield frame
         frame = frame.f_back
 

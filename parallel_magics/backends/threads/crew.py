@@ -4,10 +4,10 @@ import contextvars
 import threading
 from queue import SimpleQueue
 
-from parallel_magics.backends.threads.calls import Call, Work
+from parallel_magics.backends.threads.calls import Attempt, ThreadWork
 from parallel_magics.errors import ParallelError
 
-_Errand = tuple[Call, Work, contextvars.Context] | None
+_Errand = tuple[Attempt, ThreadWork, contextvars.Context] | None
 
 
 def _serve(errands: SimpleQueue[_Errand]) -> None:
@@ -23,9 +23,9 @@ class Crew:
     def __init__(self) -> None:
         self._errands: SimpleQueue[_Errand] = SimpleQueue()
         self._size = 0
-        self.busy: set[Call] = set()  # the run takes a call out when it has ended
+        self.busy: set[Attempt] = set()  # the run takes a call out when it has ended
 
-    def start(self, call: Call, work: Work) -> None:
+    def start(self, call: Attempt, work: ThreadWork) -> None:
         """It runs in a copy of the context, by which Jupyter knows its cell, and NumPy and decimal their settings."""
         if len(self.busy) >= self._size:
             thread = threading.Thread(target=_serve, args=[self._errands], name="parallel-magics io", daemon=True)

@@ -10,9 +10,9 @@ from typing import Any
 
 from parallel_magics import system
 from parallel_magics.backends.checks.meetings import Meeting
-from parallel_magics.backends.kept_calls import Facts
+from parallel_magics.backends.kept_calls import UsageListener
 from parallel_magics.backends.threads import calls
-from parallel_magics.backends.threads.calls import Call, Outcome
+from parallel_magics.backends.threads.calls import Attempt, AttemptState
 from parallel_magics.backends.threads.turns import Turns
 from parallel_magics.worker.accesses import Use
 
@@ -22,21 +22,21 @@ class CallAccesses:
 
     def __init__(self, turns: Turns, is_kept: bool) -> None:
         self._turns, self._is_kept = turns, is_kept
-        self._users: dict[str, dict[Call, Use]] = {}  # of each path, with the most that each has done to it
-        self._visitors: dict[str, list[Call]] = {}
+        self._users: dict[str, dict[Attempt, Use]] = {}  # of each path, with the most that each has done to it
+        self._visitors: dict[str, list[Attempt]] = {}
         self._order: deque[tuple[int, str]] = deque()
         self.too_late: deque[Meeting] = deque()
         self.shared_path: str | None = None  # at which a call has waited
 
     def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
         if self._is_kept and (call := calls.current.get()):
-            Facts(call.emit).on_variable(name, is_set, by_user)
+            UsageListener(call.emit).on_variable(name, is_set, by_user)
 
     def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> Callable[[Any], object] | None:
         if not (call := calls.current.get()) or use is Use.MAKE_FOLDER:
             return None
         if self._is_kept:
-            Facts(call.emit).on_path(path, use, caller, opens)
+            UsageListener(call.emit).on_path(path, use, caller, opens)
         if use is Use.LIST:
             return None
         with self._turns.changed:
@@ -56,7 +56,7 @@ class CallAccesses:
         self._been_at(path).append(call)
         return None
 
-    def _been_at(self, path: str) -> list[Call]:
+    def _been_at(self, path: str) -> list[Attempt]:
         """The calls that have really used the path, and not only waited for it. The latest comes last."""
         return self._visitors.setdefault(path, [])
 
@@ -68,19 +68,19 @@ class CallAccesses:
                 del self._users[path]
                 self._visitors.pop(path, None)
 
-    def _get_ahead_of(self, later: Call, its: Use, call: Call, path: str, use: Use) -> None:
+    def _get_ahead_of(self, later: Attempt, its: Use, call: Attempt, path: str, use: Use) -> None:
         """A later call has been at the path already. If both replace the file, its content is put back in its turn."""
         if not (use is its is Use.REPLACE and self._turns.may_wait and type(call.runner) is int):
             self.too_late.append(Meeting(path, call.index, later.index, False))
             return
         with self._turns.changed:
-            while later.outcome is Outcome.PENDING and not later.is_waiting:
+            while later.outcome is AttemptState.PENDING and not later.is_waiting:
                 self._turns.changed.wait(0.01)
             if self._been_at(path)[-1] is later and os.path.isfile(path):
                 with io.FileIO(path) as file:
                     self._turns.put_off_for(later, functools.partial(_replace, path, file.readall()))
 
-    def _divert(self, call: Call, path: str, file: Any) -> None:
+    def _divert(self, call: Attempt, path: str, file: Any) -> None:
         """What the call appends goes to a file with no name, and from there to the real one in the call's turn."""
         spool, start = system.files.nameless(), os.path.getsize(path) or int(call.index > self._turns.position)
         os.lseek(spool, start, os.SEEK_SET)  # by which code tells whether to write a header

@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from parallel_magics.transfer.origin import code_of
-from parallel_magics.transfer.recompiling import Source, source_of
+from parallel_magics.transfer.recompiling import FunctionSource, source_of
 
 MARK = "\0shared data"  # the constant that stands for a `SharedUses`
 _ADDING = frozenset({"append", "appendleft", "extend", "extendleft", "add", "update"})
@@ -23,7 +23,7 @@ Variable = tuple[str, str]  # "global", "local" or "attribute", and a name
 class Helper:
     """One function of the user's, with its syntax."""
 
-    def __init__(self, function: FunctionType, source: Source) -> None:
+    def __init__(self, function: FunctionType, source: FunctionSource) -> None:
         self.function, self._source, code = function, source, code_of(function)
         self._locals = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
         self._given = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_freevars}
@@ -86,7 +86,7 @@ class Helper:
 
     def rewritten(self, variables: set[Variable], rebound: set[Variable]) -> Any:
         """Its code with calls of `SharedUses` for these variables, of which some are `rebound`."""
-        rewriter = _Rewriter(self, variables, rebound)
+        rewriter = _VariableRewriter(self, variables, rebound)
         return self._source.compiled_with([rewriter.visit(each) for each in copy.deepcopy(self._source.body)])
 
 
@@ -94,7 +94,7 @@ def _call(method: str, *arguments: ast.expr) -> ast.Call:
     return ast.Call(ast.Attribute(ast.Constant(MARK), method, ast.Load()), list(arguments), [])
 
 
-class _Rewriter(ast.NodeTransformer):
+class _VariableRewriter(ast.NodeTransformer):
     """Rewrites each use of the variables in one function."""
 
     def __init__(self, helper: Helper, variables: set[Variable], rebound: set[Variable]) -> None:

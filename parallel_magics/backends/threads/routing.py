@@ -21,7 +21,7 @@ class _Diverted:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         call = calls.current.get()
-        if call is None or call.outcome is not calls.Outcome.PENDING:
+        if call is None or call.outcome is not calls.AttemptState.PENDING:
             return self._usual(*arguments, **keywords)
         call.emit(self._kind, content := self._content(*arguments, **keywords))
         return len(content) if type(content) is str else None

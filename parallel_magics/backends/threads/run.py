@@ -14,12 +14,13 @@ from typing import Any
 from parallel_magics.backends.checks import reasons
 from parallel_magics.backends.checks.meetings import name_of
 from parallel_magics.backends.threads import shared_data
-from parallel_magics.backends.threads.calls import Call, Outcome, Work
+from parallel_magics.backends.threads.calls import Attempt, AttemptState, ThreadWork
 from parallel_magics.backends.threads.crew import Crew
 from parallel_magics.backends.threads.files import CallAccesses
-from parallel_magics.backends.threads.leftovers import Leftovers
 from parallel_magics.backends.threads.routing import Routing
 from parallel_magics.backends.threads.turns import Turns
+from parallel_magics.backends.threads.unfinished import UnfinishedCalls
+from parallel_magics.callbacks import do_nothing
 from parallel_magics.errors import ParallelError, UnsafeLoop, add_note, describe_item, hide_our_frames, warn
 from parallel_magics.jobs import failures
 from parallel_magics.jobs.input.packets import Packet
@@ -27,7 +28,7 @@ from parallel_magics.jobs.reporting.progress import counted
 from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.jobs.reporting.timeline import Span
 from parallel_magics.jobs.run import Delivery, Flight, Kind, Run, RunSpec
-from parallel_magics.jobs.store.keeping import Finished, Keeping
+from parallel_magics.jobs.store.keeping import FinishedItem, Keeping
 from parallel_magics.patches import Patches
 from parallel_magics.pool.interrupts import Uninterrupted
 from parallel_magics.system import collector
@@ -50,17 +51,17 @@ _REUSED = "The input overwrites each item with the next, while threads still use
 class ThreadRun(Run):
     """The thread that drives the job starts every call, so no call starts once a pause or a stop is known."""
 
-    def __init__(self, spec: RunSpec, delivery: Delivery, work: Work) -> None:
+    def __init__(self, spec: RunSpec, delivery: Delivery, work: ThreadWork) -> None:
         super().__init__(spec, delivery)
         publisher.start()
         self.shared = SharedData({})  # which stays empty
         self._work, self._limit, self._awaits = work, spec.options.io or 1, work.awaits
-        self._crew, self._routing, self._inbox = Crew(), Routing(), SimpleQueue[Call]()
-        self._queued: deque[Call] = deque()
-        self._running: dict[int, Call] = {}  # the oldest first
-        self._arrived: list[Call] = []
-        self._latest: Call | None = None  # that the throttle has let start
-        self._finished: dict[int, Call] = {}  # if a resume would drop their results
+        self._crew, self._routing, self._inbox = Crew(), Routing(), SimpleQueue[Attempt]()
+        self._queued: deque[Attempt] = deque()
+        self._running: dict[int, Attempt] = {}  # the oldest first
+        self._arrived: list[Attempt] = []
+        self._latest: Attempt | None = None  # that the throttle has let start
+        self._finished: dict[int, Attempt] = {}  # if a resume would drop their results
         self.failed_records: dict[int, list[Any]] = {}  # as far as each of these iterations had come
         self._usual, self._told = 0.0, set[int]()
         self._is_input_checked = self.feed.stored
@@ -76,10 +77,10 @@ class ThreadRun(Run):
         super().keep_in(keeping)
         records = self._work.records
 
-        def put(call: Call, result: Any) -> None:
+        def put(call: Attempt, result: Any) -> None:
             values, halts = (call.values, bool(result)) if records else ([result], False)
             events = [each for each in call.events or () if each.kind != LATER]
-            keeping.put(call.packet, call.index, Finished(values=values, events=events, halts=halts))
+            keeping.put(call.packet, call.index, FinishedItem(values=values, events=events, halts=halts))
 
         self._work.on_return = put
 
@@ -93,18 +94,20 @@ class ThreadRun(Run):
 
     @property
     def unread(self) -> int:
-        return 0 if self._inbox.empty() else sum(c.outcome is Outcome.RETURNED for c in list(self._running.values()))
+        return (
+            0 if self._inbox.empty() else sum(c.outcome is AttemptState.RETURNED for c in list(self._running.values()))
+        )
 
     @property
     def in_flight(self) -> int:
-        return sum(call.outcome is Outcome.PENDING for call in list(self._running.values()))
+        return sum(call.outcome is AttemptState.PENDING for call in list(self._running.values()))
 
     def flights(self, stalled: bool) -> Iterator[Flight]:
         least = stalls.patience(self._usual, may_be_meant=True) if stalled else 0
         for call in list(self._running.values()):
             if (seconds := time.perf_counter() - call.started) < least:
                 return
-            if call.outcome is Outcome.PENDING:
+            if call.outcome is AttemptState.PENDING:
                 yield Flight(index=call.index, item=call.packet.item(call.index), seconds=seconds, frames=call.stack())
 
     def _advance(self) -> None:
@@ -148,7 +151,7 @@ class ThreadRun(Run):
 
     def poll(self) -> None:
         if self._awaits:
-            self._turn(bool, 0)
+            self._turn(lambda: False, 0)
         self.attend()
 
     def _turn(self, until: Callable[[], object], seconds: float) -> None:
@@ -186,7 +189,7 @@ class ThreadRun(Run):
         if packet.items and not self._is_input_checked:
             self._check_input(packet.items[0])
         to_run = self.keeping.sift(packet) if self.keeping else range(packet.start, packet.stop)
-        self._queued += [Call(packet, index, 0) for index in to_run]
+        self._queued += [Attempt(packet, index, 0) for index in to_run]
         return bool(packet.items)
 
     def _check_input(self, item: Any) -> None:
@@ -204,13 +207,13 @@ class ThreadRun(Run):
             call = queued.popleft()
             if call.index >= self.end or (self.error and not self.delivery.ordered):
                 continue
-            earlier = leftovers.take(call, self._work) if isinstance(leftovers, Leftovers) else None
+            earlier = leftovers.take(call, self._work) if isinstance(leftovers, UnfinishedCalls) else None
             packet, call = call.packet, earlier or call
             call.packet, call.inbox, call.started = packet, self._inbox, time.perf_counter()
             running[call.index] = call
             if earlier:
                 self._awaits |= call.runner is not None and type(call.runner) is not int
-                self._arrived += [call] * (call.outcome is not Outcome.PENDING)
+                self._arrived += [call] * (call.outcome is not AttemptState.PENDING)
                 continue
             if loop:
                 call.runner = loop.create_task(call.run_as_task(self._work))
@@ -222,23 +225,23 @@ class ThreadRun(Run):
                 return
 
     def _retry(self, items: range, attempt: int) -> None:
-        self._queued.extendleft(Call(self.ledger.packet_of(index), index, attempt) for index in items)
+        self._queued.extendleft(Attempt(self.ledger.packet_of(index), index, attempt) for index in items)
 
     def catch_up(self) -> None:
         arrived, self._arrived, returned = self._arrived, [], []
         arrived += [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
         self._crew.busy.difference_update(arrived)
         for call in arrived:
-            if self._running.get(call.index) is not call or call.outcome is Outcome.PENDING:  # it was given up
+            if self._running.get(call.index) is not call or call.outcome is AttemptState.PENDING:  # it was given up
                 continue
-            if call.outcome is Outcome.AWAITS:
-                self._awaits, call.outcome = True, Outcome.PENDING
+            if call.outcome is AttemptState.AWAITS:
+                self._awaits, call.outcome = True, AttemptState.PENDING
                 call.runner = _event_loop().current().create_task(call.run_as_task(self._work, call.result))
                 continue
             del self._running[call.index]
             if call.events:
                 self.output.add(call.take_events())
-            if call.outcome is Outcome.RETURNED:
+            if call.outcome is AttemptState.RETURNED:
                 returned.append(call)
                 if self.throttle.interval and call is self._latest and self._work.is_idle(call):
                     self.throttle.take_back()
@@ -251,7 +254,7 @@ class ThreadRun(Run):
         if earliest := self._running.get(self.ledger.position):
             self.output.add(earliest.take_events())
 
-    def _enter(self, returned: list[Call]) -> None:
+    def _enter(self, returned: list[Attempt]) -> None:
         """Successive items make one piece."""
         returned.sort(key=_INDEX)
         for (packet, _), group in itertools.groupby(enumerate(returned), lambda e: (e[1].packet, e[1].index - e[0])):
@@ -270,7 +273,7 @@ class ThreadRun(Run):
             while self._finished and (oldest := next(iter(self._finished))) < self.ledger.position:
                 del self._finished[oldest]
 
-    def _fail(self, call: Call, error: BaseException) -> None:
+    def _fail(self, call: Attempt, error: BaseException) -> None:
         self._chart(call, 1, failed=True)
         if isinstance(error, KeyboardInterrupt) and self._awaits:  # it came while the task held the loop
             self.abort(error)
@@ -279,18 +282,18 @@ class ThreadRun(Run):
         name = describe_item(call.index, call.packet.item(call.index))
         if not isinstance(error, Exception):
             error = failures.left_call(error, name)
-        elif call.outcome is Outcome.RAISED:
+        elif call.outcome is AttemptState.RAISED:
             add_note(error, f"Raised by {name}.")
             if self.options.errors == "raise":
                 self.failed_records[call.index] = call.values
         self.fail(call.index, error, call.attempt)
 
-    def _chart(self, call: Call, items: int, *, failed: bool) -> None:
+    def _chart(self, call: Attempt, items: int, *, failed: bool) -> None:
         text, ended = glance(call.packet.item(call.index)), max(call.started, call.ended or time.perf_counter())
         outcome = "failed" if failed else "finished"
         self.ledger.timeline.add(Span(call.index % _LANES, call.started, ended, call.index, items, text, outcome))
 
-    def _look_at(self, oldest: Call) -> None:
+    def _look_at(self, oldest: Attempt) -> None:
         """Give up the calls that have run past their timeout, and tell of those that have stalled."""
         timeout, now = self.options.timeout or math.inf, time.perf_counter()
         most_told = _MOST_STALLS_TOLD if self._usual else 1  # all calls may be meant to take so long
@@ -304,9 +307,9 @@ class ThreadRun(Run):
                     self._told.add(flight.index)
                     self.tell(failures.stalled_call(flight))
 
-    def _give_up(self, call: Call, timeout: float) -> None:
+    def _give_up(self, call: Attempt, timeout: float) -> None:
         frames, runner = call.stack(), call.runner
-        if call.outcome is Outcome.PENDING:
+        if call.outcome is AttemptState.PENDING:
             del self._running[call.index]
             if hasattr(runner, "cancel"):
                 runner.cancel()
@@ -327,14 +330,14 @@ class ThreadRun(Run):
         self._turns.close()
         self._patches.undo()
         self._routing.close()
-        self.delivery.on_wait = self.delivery.on_failure = bool
+        self.delivery.on_wait = self.delivery.on_failure = do_nothing
         ledger, earlier = self.ledger, self.ledger.leftovers
-        is_same = isinstance(earlier, Leftovers) and earlier.identity == self._work.identity
+        is_same = isinstance(earlier, UnfinishedCalls) and earlier.identity == self._work.identity
         calls = (earlier.calls if is_same else {}) | self._finished | self._running  # type: ignore[union-attr]
         owed = {index: call for index, call in calls.items() if index >= ledger.position}
         owed = {index: call for index, call in owed.items() if index not in ledger.failures}
         if calls:
-            ledger.leftovers = Leftovers(self._work, owed) if owed else None
+            ledger.leftovers = UnfinishedCalls(self._work, owed) if owed else None
 
 
 def _event_loop() -> Any:

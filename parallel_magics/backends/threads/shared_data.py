@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from parallel_magics.backends.threads import calls
-from parallel_magics.backends.threads.calls import Call, Outcome, Work
+from parallel_magics.backends.threads.calls import Attempt, AttemptState, ThreadWork
 from parallel_magics.backends.threads.helpers import MARK, Helper, Variable, helpers_of
 from parallel_magics.backends.threads.turns import Turns
 from parallel_magics.patches import Patches
@@ -36,7 +36,7 @@ def _may_change(code: Callees) -> bool:
     return has_stores or any(type(each) in _CONTAINERS for each in code.objects)
 
 
-def rewrite_helpers(work: Work, turns: Turns, patches: Patches) -> None:
+def rewrite_helpers(work: ThreadWork, turns: Turns, patches: Patches) -> None:
     """Until the patches are undone, the functions that use changing variables have code that keeps their order."""
     code = work.helpers
     helpers = list(helpers_of(code.functions)) if _may_change(code) else []
@@ -153,12 +153,12 @@ def _edit(container: Any, chain: tuple[tuple[Any, ...], ...]) -> None:
 class _Entries:
     """A dict or a set as one call reads it. The call waits only if an earlier one is at the same key."""
 
-    def __init__(self, turns: Turns, call: Call, container: Any, table: _Table) -> None:
+    def __init__(self, turns: Turns, call: Attempt, container: Any, table: _Table) -> None:
         self._turns, self._call, self._container, self._table = turns, call, container, table
 
     def _earlier_have_come(self) -> bool:
         earlier = (each for index, each in list(self._turns.running.items()) if index < self._call.index)
-        return all(each.index in self._table.readers or each.outcome is not Outcome.PENDING for each in earlier)
+        return all(each.index in self._table.readers or each.outcome is not AttemptState.PENDING for each in earlier)
 
     def _holder(self, key: object) -> Any:
         """Where the key is to be looked up."""

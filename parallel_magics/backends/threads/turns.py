@@ -9,8 +9,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from parallel_magics.backends.threads.calls import Call, Outcome
-from parallel_magics.worker.messages import LATER, Event
+from parallel_magics.backends.threads.calls import Attempt, AttemptState
+from parallel_magics.callbacks import do_nothing
+from parallel_magics.worker.messages import LATER, OutputEvent
 
 _PATIENCE = 120.0  # seconds in which no item has been applied; the earliest may need a lock that a waiting one holds
 
@@ -24,7 +25,7 @@ class _Once:
 
     def __call__(self) -> None:
         with self._lock:
-            action, self._action = self._action, bool
+            action, self._action = self._action, do_nothing
             action()
 
 
@@ -34,8 +35,8 @@ class Turns:
     def __init__(self, position: int, may_wait: bool) -> None:
         """Tasks cannot wait, and nor may threads that could be holding a lock of the user's."""
         self.position, self.may_wait, self.changed = position, may_wait, threading.Condition()
-        self.running: dict[int, Call] = {}  # the run's own
-        self.late_events: deque[Event] = deque()
+        self.running: dict[int, Attempt] = {}  # the run's own
+        self.late_events: deque[OutputEvent] = deque()
         self._is_over = False
 
     def advance(self, position: int) -> None:
@@ -48,19 +49,19 @@ class Turns:
             self._is_over = True
             self.changed.notify_all()
 
-    def put_off(self, call: Call, action: Callable[[], object]) -> None:
-        if call.has_turn or self._is_over or call.outcome is not Outcome.PENDING:
+    def put_off(self, call: Attempt, action: Callable[[], object]) -> None:
+        if call.has_turn or self._is_over or call.outcome is not AttemptState.PENDING:
             action()
         else:
             call.owed.append(once := _Once(action, self.changed))
             call.emit(LATER, once)
 
-    def put_off_for(self, call: Call, action: Callable[[], object]) -> None:
+    def put_off_for(self, call: Attempt, action: Callable[[], object]) -> None:
         """For another call, which may have ended, and whose events the job may have taken."""
         call.owed.append(once := _Once(action, self.changed))
-        self.late_events.append(Event(call.index, 0, LATER, once))
+        self.late_events.append(OutputEvent(call.index, 0, LATER, once))
 
-    def wait(self, call: Call, condition: Callable[[], bool]) -> None:
+    def wait(self, call: Attempt, condition: Callable[[], bool]) -> None:
         """Wait until the condition holds, or the call's turn has come."""
         with self.changed:
             call.is_waiting, since, position = True, time.perf_counter(), self.position
@@ -72,10 +73,10 @@ class Turns:
                 self.changed.wait(0.1)
             call.is_waiting = False
 
-    def take(self, call: Call) -> None:
+    def take(self, call: Attempt) -> None:
         """Wait for the call's turn, and do what it has put off."""
         if not call.has_turn:
-            self.wait(call, bool)
+            self.wait(call, lambda: False)
             call.has_turn = True
             for action in call.owed:
                 action()

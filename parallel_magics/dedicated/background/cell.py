@@ -13,9 +13,9 @@ from parallel_magics.dedicated.background.process import RunInBackground
 from parallel_magics.dedicated.background.transcript import Transcript
 from parallel_magics.dedicated.messages import (
     Cancel,
+    CodeEnded,
     Described,
     Earlier,
-    Ending,
     Outcome,
     Peek,
     Peeked,
@@ -108,7 +108,7 @@ class RunningCell:
             self._on_description(message.state)
         elif isinstance(message, Started):
             self._has_begun = True
-        elif isinstance(message, Ending):  # it has answered, however long its results take to pack
+        elif isinstance(message, CodeEnded):  # it has answered, however long its results take to pack
             self._kill_at = self._kill_at and math.inf
         elif isinstance(message, Peeked):
             self._answers[message.number] = message, segment

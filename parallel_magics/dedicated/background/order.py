@@ -20,9 +20,9 @@ from parallel_magics.jobs import latest
 from parallel_magics.jobs.failures import cell_name
 from parallel_magics.jobs.job import Job
 from parallel_magics.jobs.reporting import rows
-from parallel_magics.jobs.state import State
+from parallel_magics.jobs.state import JobState
 from parallel_magics.loops.analysis.usage import usage, walk
-from parallel_magics.loops.places.cell import SearchingCell
+from parallel_magics.loops.candidates.cell import SearchingCell
 from parallel_magics.loops.planning import awaits, mending
 from parallel_magics.loops.planning.sites import fault_in, find_sites
 from parallel_magics.loops.runtime.stopped import Handover, consumer_of, handover_of, stopped_loops
@@ -143,7 +143,7 @@ def _find_stopped(
     """The loop that the cell is to go on with, and what its process needs of it."""
     job, number = _new_cell(copy.deepcopy(tree), filename, namespace, options).find_stopped()
     consumer_of(job).loop.take_back_iteration()
-    if job.life.state is State.FINISHED or not (handover := handover_of(job, number)):
+    if job.life.state is JobState.FINISHED or not (handover := handover_of(job, number)):
         raise CannotSend("The rest of its loop's items can be read only in the kernel.")
     return job, {HANDOVER: handover}
 

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple, NoReturn
 from parallel_magics import system
 from parallel_magics.backends import hooks
 from parallel_magics.dedicated import arrival, launching, randomness
-from parallel_magics.dedicated.messages import FAILURE, Cancel, Described, Earlier, Outcome, Peek, Peeked, Setting
+from parallel_magics.dedicated.messages import FAILURE, Cancel, Described, Earlier, NotebookState, Outcome, Peek, Peeked
 from parallel_magics.dedicated.workspace import Workspace
 from parallel_magics.errors import CannotSend, ParallelError, hide_our_frames
 from parallel_magics.jobs import debugging, failures, latest
 from parallel_magics.jobs.job import Job
 from parallel_magics.jobs.reporting import output, rows, status
 from parallel_magics.jobs.reporting.publisher import publisher
-from parallel_magics.loops.places.cell import SearchingCell
+from parallel_magics.loops.candidates.cell import SearchingCell
 from parallel_magics.loops.planning.sites import find_sites
 from parallel_magics.options import LoopOptions
 from parallel_magics.pool import pages
@@ -57,7 +57,7 @@ class Needed(NamedTuple):
 class RunInBackground(NamedTuple):
     """The command to run a cell."""
 
-    setting: Setting
+    setting: NotebookState
     tree: ast.Module
     filename: str
     options: LoopOptions

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parallel_magics.jobs.reporting.output import LIMIT
-from parallel_magics.worker.messages import Event
+from parallel_magics.worker.messages import OutputEvent
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _OVERWRITTEN = re.compile(r"[^\r\n]*\r(?=[^\r\n])")
@@ -19,7 +19,7 @@ _STYLES = {"stdout": _PLAIN, "stderr": f"{_PLAIN};background:rgba(255,0,0,.1)"}
 
 
 @dataclass
-class _Block:
+class _OutputBlock:
     """Text from one stream, or one display."""
 
     kind: str
@@ -41,11 +41,11 @@ class Transcript:
     """What the cell has printed, warned, logged and displayed, in order."""
 
     def __init__(self) -> None:
-        self._blocks: list[_Block] = []
+        self._blocks: list[_OutputBlock] = []
         self._clears_next = self._is_cut = False
         self.has_changed = False
 
-    def add(self, events: list[Event]) -> None:
+    def add(self, events: list[OutputEvent]) -> None:
         for _, _, kind, content in events:
             if kind in _STYLES:
                 self.write(kind, content)
@@ -71,12 +71,12 @@ class Transcript:
     def write(self, stream: str, text: str) -> None:
         self._begin()
         if not self._blocks or self._blocks[-1].kind != stream:
-            self._blocks.append(_Block(stream))
+            self._blocks.append(_OutputBlock(stream))
         done, newline, last = self._blocks[-1].text.rpartition("\n")
         self._blocks[-1].text = done + newline + _OVERWRITTEN.sub("", last + _COLOURS.sub("", text))
 
     def _display(self, data: dict[str, Any], display_id: str | None, is_update: bool) -> None:
-        block = _Block("display", f"{data.get('text/plain', '')}\n", data, display_id)
+        block = _OutputBlock("display", f"{data.get('text/plain', '')}\n", data, display_id)
         if is_update:
             self.has_changed = True
             self._blocks = [block if each.display_id == display_id else each for each in self._blocks]
@@ -102,7 +102,7 @@ class Transcript:
 
     def _cut(self) -> None:
         """Keep the latest output, as much as a front end can bear."""
-        room, kept = LIMIT, list[_Block]()
+        room, kept = LIMIT, list[_OutputBlock]()
         for block in reversed(self._blocks[-_MOST_BLOCKS:]):
             if room > 0:
                 self._is_cut |= len(block.text) > room
@@ -116,7 +116,7 @@ class Transcript:
         """The whole output as HTML and as text, with a line about the cell at its end."""
         self._cut()
         self.has_changed = False
-        blocks = [_Block("stderr", "Earlier output was cut.\n")] * self._is_cut + self._blocks
+        blocks = [_OutputBlock("stderr", "Earlier output was cut.\n")] * self._is_cut + self._blocks
         markup = "".join(each.as_html() for each in blocks) + f"<div><small>{html.escape(last_line)}</small></div>"
         text = "".join(each.text for each in blocks)
         return {"text/html": markup, "text/plain": f"{text.removesuffix(chr(10))}\n{last_line}".lstrip("\n")}

@@ -14,7 +14,7 @@ from parallel_magics.jobs.input import sources
 from parallel_magics.jobs.input.blocks import Blocks, blocks_at
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.input.packing import Packer
-from parallel_magics.jobs.input.reader import Reader, Reading
+from parallel_magics.jobs.input.reader import ItemReader, ReadState
 from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.pickling import Packed, pack_flat
 from parallel_magics.transfer.tracking.changes import Watch
@@ -33,7 +33,7 @@ class Feed:
     watches = False  # keep a watch over an iterator's items
 
     def __init__(self, iterable: Iterable[Any], iterator: Iterator[Any] | None = None) -> None:
-        self.reader = Reader(iter(iterable) if iterator is None else iterator)
+        self.reader = ItemReader(iter(iterable) if iterator is None else iterator)
         self._sequence: Any = iterable if type(iterable) in (list, range) else None  # slicing these is quicker
         self.total = sources.length_of(iterable, self.reader.iterator)
         self.stored = sources.is_stored(self.reader.iterator)
@@ -105,7 +105,7 @@ class Feed:
         if self._sequence is not None:
             iterator: Any = iter(self._sequence)
             iterator.__setstate__(self.taken)
-            self.reader, self._sequence = Reader(iterator), None
+            self.reader, self._sequence = ItemReader(iterator), None
 
     def ignore_edits(self) -> bool:
         """Go on with the lists as they were at the pause. Returns whether one has been edited since."""
@@ -117,7 +117,7 @@ class Feed:
 
     def release(self) -> None:
         """Let go of the input for good."""
-        self.reader, self._sequence, self._packer = Reader(iter(())), None, Packer()
+        self.reader, self._sequence, self._packer = ItemReader(iter(())), None, Packer()
         self._unsendable, self.outgoing, self._lists, self._paused = None, None, [], []
 
     def end_at(self, index: int) -> None:
@@ -127,7 +127,7 @@ class Feed:
 
     def give_up_after_error(self) -> None:
         """An input that has raised, and so stopped its job, is not read again by a resume."""
-        if self.reader.state is Reading.RAISED and self.reader.error:
+        if self.reader.state is ReadState.RAISED and self.reader.error:
             why = f"The input raised {headline(self.reader.error)}, so it cannot be read on."
             self.reader.abandon(f"{why} Start a new job for the rest.")
 

@@ -11,7 +11,7 @@ from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.ledger import Ledger
 from parallel_magics.jobs.throttle import Throttle
 from parallel_magics.options import Options
-from parallel_magics.pool.accounts import Account, Cargo
+from parallel_magics.pool.accounts import Cargo, RunAccount
 from parallel_magics.pool.engine import Engine
 from parallel_magics.pool.events import Chunk
 from parallel_magics.pool.modules import own_modules
@@ -28,7 +28,7 @@ class Supply:
     def __init__(
         self,
         engine: Engine,
-        account: Account,
+        account: RunAccount,
         ledger: Ledger,
         options: Options,
         speed: pace.Pace,

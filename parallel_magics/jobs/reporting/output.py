@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from parallel_magics.worker.messages import LATER, Event
+from parallel_magics.worker.messages import LATER, OutputEvent
 from parallel_magics.worker.output import displays
 from parallel_magics.worker.output.capture import weight
 
@@ -19,7 +19,7 @@ _STREAMS = ("stdout", "stderr")
 
 is_relayed = False  # this is a background cell's process, whose output the kernel shows
 
-Pending = defaultdict[int, deque[Event]]  # output that is not shown yet, by item
+Pending = defaultdict[int, deque[OutputEvent]]  # output that is not shown yet, by item
 
 
 def shell() -> Any:
@@ -51,9 +51,9 @@ class Output:
         self.pending: Pending = defaultdict(deque) if pending is None else pending
         self._room, self._flushes = limit, 0
         self._warned: set[object] = set()
-        self._live: list[Event] = []  # the text that the earliest running item has shown
+        self._live: list[OutputEvent] = []  # the text that the earliest running item has shown
 
-    def add(self, events: Iterable[Event]) -> None:
+    def add(self, events: Iterable[OutputEvent]) -> None:
         for event in events:
             self.pending[event.item].append(event)
 
@@ -87,7 +87,7 @@ class Output:
         if events is not None and not events:
             del self.pending[item]
 
-    def _show(self, event: Event) -> None:
+    def _show(self, event: OutputEvent) -> None:
         """A kernel buffers stdout and stderr apart, so they are flushed around what goes to stderr."""
         keeps_order = event.kind in ("stderr", "warning", "log") and self._flushes < _MOST_FLUSHES
         if keeps_order:
@@ -97,7 +97,7 @@ class Output:
         if keeps_order:
             _flush(sys.stderr)
 
-    def _write(self, event: Event) -> None:
+    def _write(self, event: OutputEvent) -> None:
         kind, content = event.kind, event.content
         if kind == "log":
             _log(*content)

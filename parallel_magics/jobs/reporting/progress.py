@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from parallel_magics.jobs.ledger import Counts, Ledger
 from parallel_magics.jobs.reporting.rows import MonitorRow
 from parallel_magics.jobs.reporting.speed import Speed
-from parallel_magics.jobs.state import Life, State
+from parallel_magics.jobs.state import JobState, Life
 from parallel_magics.jobs.store.keeping import Keeping
 from parallel_magics.jobs.throttle import Throttle
 from parallel_magics.telemetry.text import duration, is_overdue
@@ -40,7 +40,7 @@ class ShownRun(Protocol):
     def kept_remark(self) -> str: ...
 
     @property
-    def insists(self) -> bool: ...
+    def always_shows_summary(self) -> bool: ...
 
 
 def _rate(rate: float) -> str:
@@ -126,7 +126,7 @@ class Progress:
             self._update_bars(count())
             for bar in self._bars:
                 bar.close()
-        remark = run.kept_remark + (run.remark if run.insists or self._has_shown else "") if run else ""
+        remark = run.kept_remark + (run.remark if run.always_shows_summary or self._has_shown else "") if run else ""
         if self._is_inner:
             self._row.inner_remark = remark or self._row.inner_remark
             return
@@ -167,7 +167,7 @@ def _of_total(count: int, total: int | None) -> str:
 def closing_line(life: Life, counts: Counts, before: int, seconds: float, where: str) -> str:
     """`before` items had run when the job was resumed."""
     done, failed, total, waiting, kept = counts
-    if life.state is not State.FINISHED:
+    if life.state is not JobState.FINISHED:
         count = f"stopped after {_of_total(done, total)}"
     else:
         count = _of_total(done, total if failed else None) + (f", the last {done - before:,}" if before else "")

@@ -125,7 +125,7 @@ class MonitorRow:
             outermost.cancel()
         else:
             self._cancel_all()
-        timer = threading.Timer(_GRACE_SECONDS, self._insist, [outermost])
+        timer = threading.Timer(_GRACE_SECONDS, self._interrupt_plain_code, [outermost])
         timer.name, timer.daemon = "parallel-magics cancel", True
         timer.start()
 
@@ -134,7 +134,7 @@ class MonitorRow:
         for activity in list(self.activities):
             activity.cancel()
 
-    def _insist(self, outermost: Activity | None) -> None:
+    def _interrupt_plain_code(self, outermost: Activity | None) -> None:
         """Plain Python that comes to no job can only be interrupted."""
         if self.id not in running or self.outermost is not outermost:
             return

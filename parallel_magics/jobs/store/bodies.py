@@ -51,7 +51,7 @@ def _closed_file(name: str, is_text: bool) -> Any:
         return io.TextIOWrapper(io.BufferedReader(raw), "utf-8") if is_text else io.BufferedReader(raw)
 
 
-class _Pickler(pickle.Pickler):
+class _RecordPickler(pickle.Pickler):
     """Writes references for the objects that the reader will have."""
 
     known: tuple[dict[int, Reference], ...]
@@ -73,7 +73,7 @@ class _Pickler(pickle.Pickler):
         return (reducer and reducer(obj)) or NotImplemented
 
 
-class _Unpickler(pickle.Unpickler):
+class _RecordUnpickler(pickle.Unpickler):
     """Turns them back."""
 
     bodies: "Bodies"
@@ -119,7 +119,7 @@ class Bodies:
         if is_flat:
             body = _PLAIN + pickle.dumps(value, 5)
         else:
-            pickler = _Pickler(file := io.BytesIO(), 5)
+            pickler = _RecordPickler(file := io.BytesIO(), 5)
             of_item = {id(obj): reference for reference, obj in _references("item", item)} if item else {}
             pickler.known = of_item | {id(numpy_nan()): ("nan",)}, self._known
             file.write(_REFERRING)
@@ -136,6 +136,6 @@ class Bodies:
         (file := io.BytesIO(body)).seek(1)
         if body.startswith(_CUT):
             return self.open(self.secrets.restore(pickle.load(file)), item)
-        unpickler = _Unpickler(file)
+        unpickler = _RecordUnpickler(file)
         unpickler.bodies, unpickler.item = self, item
         return call_from(notebook, unpickler.load)

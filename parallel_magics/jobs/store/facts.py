@@ -7,7 +7,7 @@ from parallel_magics.jobs.store.digests import digest
 from parallel_magics.jobs.store.secrets import is_secret_variable
 from parallel_magics.worker import accesses
 from parallel_magics.worker.accesses import Use
-from parallel_magics.worker.messages import Event, Trace
+from parallel_magics.worker.messages import OutputEvent, Trace
 
 Fact = tuple[str, str, object]  # a kind, a path or a name, and what must still be so
 _OF_THE_SESSION = ("JPY_", "PYTEST_", "SSH_", "TERM")  # libraries read these, and each kernel has others
@@ -22,7 +22,7 @@ def _movable(path: str) -> str:
     return path.removeprefix(os.path.join(os.getcwd(), ""))
 
 
-def facts_of(events: Iterable[Event]) -> list[Fact]:
+def facts_of(events: Iterable[OutputEvent]) -> list[Fact]:
     """Call it when the item has ended. A file that it has written counts as it has left it."""
     facts: dict[tuple[str, str], object] = {}
     written: dict[str, None] = {}

@@ -18,7 +18,7 @@ _OF_TOOLS = (".ipynb_checkpoints", ".gitignore", ".gitkeep")
 _ABOUT = "parallel_magics keeps finished items here. Delete the folder to clear them. Trust it as you would a pickle.\n"
 
 
-class Segment(NamedTuple):
+class RecordFile(NamedTuple):
     """A file of records, by what its name tells."""
 
     path: str
@@ -37,7 +37,7 @@ def private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def claim(folder: str) -> list[Segment]:
+def claim(folder: str) -> list[RecordFile]:
     """Make a store of the folder, unless it is one. Returns its segments, the oldest first."""
     try:
         os.makedirs(folder, 0o700, exist_ok=True)
@@ -54,7 +54,7 @@ def claim(folder: str) -> list[Segment]:
             raise ParallelError(f"Results cannot be kept in {folder!r}: {why}.") from None
         return []
     matches = filter(None, map(_SEGMENT.fullmatch, names))
-    found = (Segment(os.path.join(folder, match[0]), *match.groups()) for match in matches)
+    found = (RecordFile(os.path.join(folder, match[0]), *match.groups()) for match in matches)
     return sorted(found, key=lambda segment: segment.time)
 
 

@@ -9,15 +9,16 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from parallel_magics.callbacks import do_nothing
 from parallel_magics.errors import LostChangeWarning, ParallelWarning, headline, tell_of_fault, warn
 from parallel_magics.jobs.input.packets import Packet
-from parallel_magics.jobs.ledger import Ledger, Piece
+from parallel_magics.jobs.ledger import Ledger, ResultRange
 from parallel_magics.jobs.store import facts, folder, records, words
 from parallel_magics.jobs.store.bodies import Bodies
 from parallel_magics.jobs.store.digests import digest
-from parallel_magics.jobs.store.keys import Key, Keys
+from parallel_magics.jobs.store.keys import ItemKey, Keys
 from parallel_magics.jobs.store.secrets import has_credentials
-from parallel_magics.jobs.store.shelf import Shelf
+from parallel_magics.jobs.store.version_records import VersionRecords
 from parallel_magics.jobs.store.versions import Version, registered
 from parallel_magics.options import Options
 from parallel_magics.pool.interrupts import Uninterrupted
@@ -28,7 +29,7 @@ from parallel_magics.transfer.tracking.attachments import is_accessor
 from parallel_magics.transfer.tracking.changes import Watch, apply_delta
 from parallel_magics.worker.accesses import Use
 from parallel_magics.worker.environment import rng
-from parallel_magics.worker.messages import TRACES, Event, Trace
+from parallel_magics.worker.messages import TRACES, OutputEvent, Trace
 
 _INTERVAL = 0.25
 _WARNING = digest(b"warning")  # the key of what the run that made a version was warned of
@@ -39,18 +40,18 @@ class NotKept(Exception):
 
 
 @dataclass(kw_only=True, slots=True)
-class Finished:
+class FinishedItem:
     """An item that has run, or that is played from the store."""
 
     values: list[Any]
-    events: Collection[Event] = ()
+    events: Collection[OutputEvent] = ()
     changes: Collection[Any] = ()  # the deltas of the item, if it ran in the kernel
     drawn: Collection[Any] = ()  # the generators that it may have drawn from: modules' names, or objects
     halts: bool = False  # no later item is wanted
     is_flat: bool = False  # its record is known to hold only values
 
 
-class Work:
+class KeptWork:
     """What is kept, and how. This is a map; a loop overrides the methods."""
 
     kind = "map"
@@ -80,24 +81,24 @@ class Work:
         """The values of each of some successive items."""
         return ([value] for value in values)
 
-    def to_record(self, packet: Packet, index: int, key: Key, item: Finished) -> tuple[Any, ...]:
+    def to_record(self, packet: Packet, index: int, key: ItemKey, item: FinishedItem) -> tuple[Any, ...]:
         """The result, the output, and the changes. It may raise `NotKept`."""
         item.is_flat = not (item.events or item.changes) and all_flat(item.values)
         return item.values[0], tuple(event[1:] for event in item.events), tuple(item.changes)
 
-    def from_record(self, packet: Packet, index: int, key: Key, record: tuple[Any, ...]) -> Finished:
+    def from_record(self, packet: Packet, index: int, key: ItemKey, record: tuple[Any, ...]) -> FinishedItem:
         """It may raise `NotKept`."""
         if len(record) == 1:
-            return Finished(values=[record[0]])
+            return FinishedItem(values=[record[0]])
         for delta in record[2]:
             apply_delta(*delta)
-        return Finished(values=[record[0]], events=[Event(index, *each) for each in record[1]])
+        return FinishedItem(values=[record[0]], events=[OutputEvent(index, *each) for each in record[1]])
 
 
 class _Pending(NamedTuple):
     """An item that has to run."""
 
-    key: Key
+    key: ItemKey
     watch: Watch | None
 
 
@@ -112,7 +113,7 @@ class KeepableRun(Protocol):
     def close(self) -> None: ...
 
 
-def start(run: KeepableRun, work: Work, copies_items: bool) -> None:
+def start(run: KeepableRun, work: KeptWork, copies_items: bool) -> None:
     """Have a run that has not begun keep its items. Raises `ParallelError`."""
     try:
         run.keep_in(Keeping(run.options, run.ledger, work, copies_items))
@@ -135,7 +136,7 @@ def _seeded() -> list[str]:
 class Keeping:
     """Only `put` may be called from other threads than the job's, and after the run has ended."""
 
-    def __init__(self, options: Options, ledger: Ledger, work: Work, copies_items: bool) -> None:
+    def __init__(self, options: Options, ledger: Ledger, work: KeptWork, copies_items: bool) -> None:
         """Unless the run `copies_items`, what it changes in them is kept too. Raises `ParallelError`."""
         assert options.keep is not None
         self._folder, self.ledger, self.work = options.keep, ledger, work
@@ -152,7 +153,7 @@ class Keeping:
         ]
         versions += [version.parts | work.further_parts, version.parts][: 1 + bool(work.further_parts)]  # of format 1
         shelves = [
-            Shelf(options.keep, segments, work.kind, work.name, parts | seed)
+            VersionRecords(options.keep, segments, work.kind, work.name, parts | seed)
             for parts in versions
             for seed in ({}, {words.SEED: seeds})
         ]
@@ -161,22 +162,22 @@ class Keeping:
         others = [each for each in shelves[0].others(options.reuse) if each.paths not in ours]
         self._readers = [shelf.reader for shelf in shelves if shelf.reader.places]
         self._of_format_2 = [shelf.reader for shelf in self._shelves]
-        self._changes: dict[records.Reader, list[str]] = {}
+        self._changes: dict[records.RecordReader, list[str]] = {}
         for other in others if options.reuse else ():
-            self._readers.append(reader := records.Reader(other.paths))
+            self._readers.append(reader := records.RecordReader(other.paths))
             self._changes[reader] = other.changed
         self.bodies, self._copies_items = Bodies(version, work.marks), copies_items
         self._keys = Keys(
             work.digest_definition, ledger.repeats, ledger.feed.stored and not ledger.feed.outgoing, version.sentinels
         )
         self._pending: dict[int, _Pending] = {}
-        self._used: set[records.Reader] = set()
-        self._account = words.Account(work.describe, others[0].changed if others else [])
+        self._used: set[records.RecordReader] = set()
+        self._account = words.StoreTally(work.describe, others[0].changed if others else [])
         self._closed, self._is_void = threading.Event(), False
         self._thread: threading.Thread | None = None
         self._has_told_of_disk = False
-        self.on_kept: Callable[[int, Finished], object] = lambda index, item: None
-        self.on_tick: Callable[[], object] = bool  # in its own thread, before each write
+        self.on_kept: Callable[[int, FinishedItem], object] = lambda index, item: None
+        self.on_tick: Callable[[], object] = do_nothing  # in its own thread, before each write
 
     @property
     def remark(self) -> str:
@@ -193,7 +194,7 @@ class Keeping:
             key = self._keys.of(index, item)
             if found := self._readers and self._find(packet, index, key):
                 kept, size = found
-                piece = piece or Piece(start=index, stop=index, packet=packet, values=[], is_kept=True)
+                piece = piece or ResultRange(start=index, stop=index, packet=packet, values=[], is_kept=True)
                 piece.stop, piece.size = index + 1, piece.size + size
                 piece.values += kept.values
                 if kept.events or kept.halts or kept.drawn:
@@ -211,12 +212,12 @@ class Keeping:
             self._thread.start()
         return missing
 
-    def _enter(self, piece: Piece | None) -> None:
+    def _enter(self, piece: ResultRange | None) -> None:
         if piece:
             with Uninterrupted():
                 self.ledger.add(piece)
 
-    def _find(self, packet: Packet, index: int, key: Key) -> tuple[Finished, int] | None:
+    def _find(self, packet: Packet, index: int, key: ItemKey) -> tuple[FinishedItem, int] | None:
         for reader in self._readers:
             if (body := reader.read(key.digest) or reader.read(_at(key.digest, index))) is None:
                 continue
@@ -228,7 +229,7 @@ class Keeping:
                 if details != key.details and reader in self._of_format_2:
                     raise NotKept("an item has changed")
                 kept = self.work.from_record(packet, index, key, record)
-                kept.events = [*kept.events, *(Event(index, 0, Trace.DRAWS, each) for each in draws)]
+                kept.events = [*kept.events, *(OutputEvent(index, 0, Trace.DRAWS, each) for each in draws)]
             except Exception as error:
                 is_ours = type(error) in (NotKept, LookupError)
                 self._account.unusable = str(error) if is_ours else f"they cannot be opened ({headline(error)})"
@@ -242,13 +243,13 @@ class Keeping:
             return kept, len(body)
         return None
 
-    def _begin_to_use(self, reader: records.Reader) -> None:
+    def _begin_to_use(self, reader: records.RecordReader) -> None:
         self._used.add(reader)
         self._account.note_use(self._changes.get(reader))
         if (text := reader.read(_WARNING)) and reader not in self._changes:
             warn(LostChangeWarning(f"When the kept items ran: {text.decode()}"))
 
-    def put(self, packet: Packet, index: int, item: Finished) -> None:
+    def put(self, packet: Packet, index: int, item: FinishedItem) -> None:
         """Keep an item that `sift` has returned."""
         if (pending := self._pending.pop(index, None)) is None or self._is_void:
             return
@@ -287,7 +288,7 @@ class Keeping:
         """Those that the work names."""
         return list(rng.named_generators(self.work.version.values.values()))
 
-    def put_extra(self, key: Key, name: str, value: tuple[Any, ...], most_bytes: int) -> None:
+    def put_extra(self, key: ItemKey, name: str, value: tuple[Any, ...], most_bytes: int) -> None:
         """Keep something beside an item, with none of the shared strings. It raises if that cannot be."""
         if len(body := self.bodies.pack(value, key.seen, is_flat=False, strictly=True)) > most_bytes or has_credentials(
             body
@@ -296,10 +297,10 @@ class Keeping:
         if not self._is_void:
             self._shelves[0].writer.add(digest(key.digest + name.encode()), body)
 
-    def has_extra(self, key: Key, name: str) -> bool:
+    def has_extra(self, key: ItemKey, name: str) -> bool:
         return any(digest(key.digest + name.encode()) in reader.places for reader in self._readers)
 
-    def extra(self, key: Key, name: str) -> Any:
+    def extra(self, key: ItemKey, name: str) -> Any:
         for reader in self._readers:
             if body := reader.read(digest(key.digest + name.encode())):
                 return self.bodies.open(body, key.seen)
@@ -347,7 +348,7 @@ class Keeping:
 
     def close(self) -> None:
         self._closed.set()
-        self.on_kept, self.on_tick = lambda index, item: None, bool
+        self.on_kept, self.on_tick = lambda index, item: None, do_nothing
         self._flush()
         for reader in (*self._readers, self._shelves[0].reader):
             reader.close()

@@ -19,7 +19,7 @@ Repeats = dict[bytes, int | list[int]]  # the positions of the items that have e
 
 
 @dataclass(slots=True)
-class Key:
+class ItemKey:
     """What is known of an item before it runs."""
 
     digest: bytes
@@ -64,13 +64,13 @@ class Keys:
         self._definitions: Seen = {}
         self._large: Seen = {}
 
-    def of(self, index: int, item: Any) -> Key:
+    def of(self, index: int, item: Any) -> ItemKey:
         if found := of_atom(item):
-            key, texts = Key(found, found), [item] if type(item) is str else None
+            key, texts = ItemKey(found, found), [item] if type(item) is str else None
         else:
             digester = Digester(self._of_definition, self._large)
             digester.sentinels.update(self._sentinels)
-            key, texts = Key(found := digester.of(item), found), digester.texts
+            key, texts = ItemKey(found := digester.of(item), found), digester.texts
             key.details = digester.take_details()
             key.seen, key.opaque, self._large = digester.seen, digester.opaque, digester.large if self._lasting else {}
         if self._repeats.setdefault(found, index) != index:

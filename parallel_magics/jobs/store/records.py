@@ -62,7 +62,7 @@ def about(path: str) -> bytes | None:
     return None
 
 
-class Reader:
+class RecordReader:
     """Finds the records of some segments by their heads alone. Of two with one key, the later counts."""
 
     def __init__(self, paths: Iterable[str]) -> None:

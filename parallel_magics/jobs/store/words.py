@@ -20,7 +20,7 @@ def _were(count: int) -> str:
     return f"{count:,} {'was' if count == 1 else 'were'}"
 
 
-class Account:
+class StoreTally:
     """What one run has found in the store, and what it could not put there."""
 
     def __init__(self, describe: Callable[[str], str], changed: list[str]) -> None:

@@ -14,8 +14,8 @@ from typing import Any
 
 from parallel_magics.errors import hide_our_frames
 from parallel_magics.loaders.adapters import torch_
-from parallel_magics.loaders.leaves import Print, print_of, reseed
-from parallel_magics.loaders.plan import COLLATING, Cursor, Plan
+from parallel_magics.loaders.leaves import Fingerprint, fingerprint_of, reseed
+from parallel_magics.loaders.plan import COLLATING, Cursor, EpochPlan
 from parallel_magics.patches import Patches
 from parallel_magics.transfer.kinds import loaded
 
@@ -118,18 +118,20 @@ def keys_to_check(made: Any) -> None:
 
 def make_checker(made: Any, keys: None) -> None:
     """Make a variant give prints in place of samples, in a fixed order."""
-    vars(made).update(shuffle=False, drop_last=False, do_batch=_listed, do_item=functools.partial(_print_item, made))
+    vars(made).update(
+        shuffle=False, drop_last=False, do_batch=_listed, do_item=functools.partial(_fingerprint_item, made)
+    )
 
 
-def _listed(prints: Any) -> list[Print]:
-    return [prints] if isinstance(prints, Print) else list(prints)
+def _listed(fingerprints: Any) -> list[Fingerprint]:
+    return [fingerprints] if isinstance(fingerprints, Fingerprint) else list(fingerprints)
 
 
-def _print_item(loader: Any, key: Any) -> Print | None:
+def _fingerprint_item(loader: Any, key: Any) -> Fingerprint | None:
     if key is not None:
         reseed()
     sample = type(loader).do_item(loader, key)
-    return None if sample is None else print_of(sample, key)
+    return None if sample is None else fingerprint_of(sample, key)
 
 
 class _Endless:
@@ -160,7 +162,7 @@ def imports() -> tuple[str, ...]:
     return (*torch_.imports(), *(name for name in list(sys.modules) if name.startswith("fastai.")))
 
 
-def plan(feeder: Any) -> Plan:
+def plan(feeder: Any) -> EpochPlan:
     loader = feeder.d
     return torch_.plan_of(
         feeder, type(loader.dataset).__name__, is_iterable(loader), imports(), _as_workers_need_it(loader)

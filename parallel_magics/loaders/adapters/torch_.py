@@ -13,8 +13,8 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from parallel_magics.errors import hide_our_frames
-from parallel_magics.loaders.leaves import prints_of, prints_then_reseed, reseed
-from parallel_magics.loaders.plan import Plan, Queue, Seeds, Source
+from parallel_magics.loaders.leaves import fingerprints_of, fingerprints_then_reseed, reseed
+from parallel_magics.loaders.plan import BatchSource, EpochPlan, Queue, Seeds
 from parallel_magics.patches import Patches
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.segment import LARGE
@@ -104,10 +104,12 @@ def _start_then_reseed(users: Callable[[int], object] | None, worker: int) -> No
 def make_checker(made: Any, keys: list[Any] | None) -> None:
     """Make a variant give fingerprints in place of samples. With keys, each batch gets the same random numbers."""
     sampler = made.sampler if keys is None else _SeedingKeys(keys)
-    vars(made).update(batch_size=8, drop_last=False, in_order=True, collate_fn=prints_of, persistent_workers=False)
+    vars(made).update(
+        batch_size=8, drop_last=False, in_order=True, collate_fn=fingerprints_of, persistent_workers=False
+    )
     if keys is not None:
         start = functools.partial(_start_then_reseed, made.worker_init_fn)
-        vars(made).update(collate_fn=prints_then_reseed, worker_init_fn=start)
+        vars(made).update(collate_fn=fingerprints_then_reseed, worker_init_fn=start)
     vars(made).update(sampler=sampler, batch_sampler=sys.modules["torch.utils.data"].BatchSampler(sampler, 8, False))
 
 
@@ -115,9 +117,11 @@ def imports() -> tuple[str, ...]:
     return ("torchvision",) if "torchvision" in sys.modules else ()
 
 
-def plan_of(loader: Any, name: str, iterable: bool, needs: tuple[str, ...], guard: AbstractContextManager[Any]) -> Plan:
+def plan_of(
+    loader: Any, name: str, iterable: bool, needs: tuple[str, ...], guard: AbstractContextManager[Any]
+) -> EpochPlan:
     """`loader` is what torch's iterator is made from."""
-    source = Source(
+    source = BatchSource(
         dataset=loader.dataset,
         collate_fn=loader.collate_fn,
         worker_init_fn=loader.worker_init_fn,
@@ -125,7 +129,7 @@ def plan_of(loader: Any, name: str, iterable: bool, needs: tuple[str, ...], guar
         batched=loader._auto_collation,
         drop_last=loader.drop_last,
     )
-    return Plan(
+    return EpochPlan(
         workers=loader.num_workers,
         prefetch=loader.prefetch_factor,
         in_order=getattr(loader, "in_order", True),
@@ -139,7 +143,7 @@ def plan_of(loader: Any, name: str, iterable: bool, needs: tuple[str, ...], guar
     )
 
 
-def plan(loader: Any) -> Plan:
+def plan(loader: Any) -> EpochPlan:
     return plan_of(loader, type(loader.dataset).__name__, is_iterable(loader), imports(), nullcontext())
 
 
@@ -170,7 +174,7 @@ def own_iterator() -> Any:
     class Iterator(_internals()._BaseDataLoaderIter):  # type: ignore[misc]
         """Takes the place of torch's forking iterator, with torch's own seeds and keys."""
 
-        def __init__(self, loader: Any, epochs: Any, plan: Callable[[Any], Plan]) -> None:
+        def __init__(self, loader: Any, epochs: Any, plan: Callable[[Any], EpochPlan]) -> None:
             super().__init__(loader)
             self.epochs, self._plan = epochs, plan
             self._reset(loader, first_iter=True)
@@ -335,7 +339,9 @@ def forget_asking() -> None:
     _asked.clear()
 
 
-def take_seat(source: Source, seat: int, count: int, seeds: Seeds, keep: bool, allocate: Callable[[int], Any]) -> None:
+def take_seat(
+    source: BatchSource, seat: int, count: int, seeds: Seeds, keep: bool, allocate: Callable[[int], Any]
+) -> None:
     """Do what torch's worker does before its first batch. With `keep`, the generators then go on as they were."""
     import numpy as np
     import torch
@@ -393,7 +399,7 @@ def _stack_into(allocate: Callable[[int], Any]) -> None:
     functions[torch.Tensor] = stack
 
 
-def stock_fetcher(source: Source) -> Callable[[Any], Any]:
+def stock_fetcher(source: BatchSource) -> Callable[[Any], Any]:
     """torch's own, which takes a batch's keys."""
     kinds = _internals()._DatasetKind
     kind, parts = kinds.Iterable if source.iterable else kinds.Map, (source.dataset, source.batched, source.collate_fn)

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from parallel_magics.loaders.diagnosis.probes import Pass
-from parallel_magics.loaders.leaves import Print
+from parallel_magics.loaders.leaves import Fingerprint
 
 
 class Differences(NamedTuple):
@@ -23,25 +23,29 @@ class Differences(NamedTuple):
 
 def random_parts(first: Pass, second: Pass) -> set[int]:
     """The positions of a sample's parts that differ between two passes. An iterable dataset may shuffle as well."""
-    count = min(len(first.prints), len(second.prints))
-    passes = first.prints[:count], second.prints[:count]
-    width = max((len(each.digests) for prints in passes for each in prints), default=0)
-    counts = [[Counter(each.digests[n : n + 1] for each in prints) for prints in passes] for n in range(width)]
+    count = min(len(first.fingerprints), len(second.fingerprints))
+    passes = first.fingerprints[:count], second.fingerprints[:count]
+    width = max((len(each.digests) for fingerprints in passes for each in fingerprints), default=0)
+    counts = [
+        [Counter(each.digests[n : n + 1] for each in fingerprints) for fingerprints in passes] for n in range(width)
+    ]
     return {n for n, (one, other) in enumerate(counts) if one != other}
 
 
-def _marks(prints: list[Print], random: set[int]) -> list[tuple[int, ...]]:
-    return [tuple(digest for n, digest in enumerate(each.digests) if n not in random) for each in prints]
+def _marks(fingerprints: list[Fingerprint], random: set[int]) -> list[tuple[int, ...]]:
+    return [tuple(digest for n, digest in enumerate(each.digests) if n not in random) for each in fingerprints]
 
 
 def compare(reference: Pass, other: Pass, random: set[int], is_iterable: bool) -> Differences | None:
     """None if every part of a sample is random."""
-    wanted, given = _marks(reference.prints, random), _marks(other.prints, random)
+    wanted, given = _marks(reference.fingerprints, random), _marks(other.fingerprints, random)
     if not any(wanted):
         return None
     if not is_iterable:
-        known = {repr(each.key): mark for each, mark in zip(reference.prints, wanted, strict=True)}
-        pairs = [(each.key, mark) for each, mark in zip(other.prints, given, strict=True) if repr(each.key) in known]
+        known = {repr(each.key): mark for each, mark in zip(reference.fingerprints, wanted, strict=True)}
+        pairs = [
+            (each.key, mark) for each, mark in zip(other.fingerprints, given, strict=True) if repr(each.key) in known
+        ]
         wrong = [key for key, mark in pairs if known[repr(key)] != mark]
         missing = len(known.keys() - {repr(key) for key, _ in pairs}) if other.complete else 0
         return Differences(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from parallel_magics import system
 from parallel_magics.loaders.adapters import adapter_of
-from parallel_magics.loaders.leaves import Print
+from parallel_magics.loaders.leaves import Fingerprint
 from parallel_magics.loaders.watching.watch import count_samples
 from parallel_magics.telemetry.text import cut
 from parallel_magics.transfer.origin import is_library_file
@@ -28,7 +28,7 @@ _PLUMBING = (
 _READERS = ("__getitem__", "__getitems__", "__iter__", "__next__")
 
 
-class Speed(NamedTuple):
+class LoaderTiming(NamedTuple):
     """What one timed run of a loader has shown."""
 
     samples_per_s: float
@@ -38,7 +38,7 @@ class Speed(NamedTuple):
 class Pass(NamedTuple):
     """The samples of one run through a loader."""
 
-    prints: list[Print]
+    fingerprints: list[Fingerprint]
     complete: bool
 
 
@@ -47,7 +47,7 @@ def load(modules: Iterable[str]) -> None:
         importlib.import_module(name)
 
 
-def speed(loader: Any, seconds: float) -> Speed:
+def speed(loader: Any, seconds: float) -> LoaderTiming:
     """Over whole epochs where they are short. In a long one, the workers' first batches are left out."""
     adapter = adapter_of(loader)
     size, skipped = adapter.batch_size_of(loader), max(1, adapter.workers_of(loader))
@@ -67,16 +67,16 @@ def speed(loader: Any, seconds: float) -> Speed:
             if samples == before:  # an iterable dataset that can be read once
                 break
     then, before = marks[skipped - 1] if not epochs and len(marks) >= 3 * skipped else (0.0, 0)
-    return Speed((samples - before) / (marks[-1][0] - then), marks[0][0])
+    return LoaderTiming((samples - before) / (marks[-1][0] - then), marks[0][0])
 
 
 def read(checker: Any, seconds: float) -> Pass:
-    deadline, prints = time.perf_counter() + seconds, list[Print]()
+    deadline, fingerprints = time.perf_counter() + seconds, list[Fingerprint]()
     for batch in checker:
-        prints += batch
+        fingerprints += batch
         if time.perf_counter() > deadline:
-            return Pass(prints, False)
-    return Pass(prints, True)
+            return Pass(fingerprints, False)
+    return Pass(fingerprints, True)
 
 
 def read_twice(checker: Any, seconds: float) -> tuple[Pass, Pass]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from parallel_magics.errors import brief
 from parallel_magics.jobs.reporting.output import shell
 from parallel_magics.loaders.diagnosis.comparison import Differences
-from parallel_magics.loaders.leaves import Print
+from parallel_magics.loaders.leaves import Fingerprint
 from parallel_magics.telemetry.text import rate
 
 NONE, STOCK, OURS = "no workers", "stock", "pm.loader"
@@ -38,7 +38,7 @@ def _time(seconds: float) -> str:
 
 
 @dataclass(repr=False)
-class Report:
+class Diagnosis:
     """What `pm.diagnose` has found. `trials`, `best`, `plot()` and its text are public."""
 
     name: str
@@ -51,7 +51,7 @@ class Report:
     steps: dict[str, float] = field(default_factory=dict)
     differences: dict[str, tuple[int, Differences | None]] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
-    not_finite: Print | None = None
+    not_finite: Fingerprint | None = None
     checked: int = 0
     checked_all: bool = False
     has_random_parts: bool = False

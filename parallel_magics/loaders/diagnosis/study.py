@@ -18,7 +18,7 @@ from parallel_magics.jobs.reporting import status
 from parallel_magics.jobs.reporting.line import Line
 from parallel_magics.loaders.adapters import fastai_, torch_
 from parallel_magics.loaders.diagnosis import comparison, probes
-from parallel_magics.loaders.diagnosis.report import NONE, OURS, STOCK, Report, Trial, setting
+from parallel_magics.loaders.diagnosis.report import NONE, OURS, STOCK, Diagnosis, Trial, setting
 from parallel_magics.loaders.running import audit, wrap
 from parallel_magics.loaders.watching.names import name_of
 from parallel_magics.loaders.watching.watch import count_samples, watcher
@@ -31,7 +31,7 @@ _START_SECONDS = 120  # for a new process to import the libraries
 _SHORT_GRACE = 1.0  # for the stock workers of a run that failed; other runs' may finish their batch
 
 
-def diagnose(dl: Any, *, seconds: float = 20) -> Report:
+def diagnose(dl: Any, *, seconds: float = 20) -> Diagnosis:
     """Try a torch or fastai loader for about `seconds`, and return a report that displays itself.
 
     It has the throughput at several worker counts, with the setting to use; where a sample's time goes; samples
@@ -68,7 +68,7 @@ class _Study:
         self._slice = seconds / (2 * len(self._counts) + 6)
         self._patience = max(1.0, seconds / 2)  # for one batch
         self._left, self._begun, self._line = 2 * seconds, 0, Line()
-        self._report = Report(
+        self._report = Diagnosis(
             name=name,
             dataset=type(loader.dataset).__name__,
             is_iterable=adapter.is_iterable(loader),
@@ -77,7 +77,7 @@ class _Study:
         self._report.current = (OURS if adapter.is_ours(loader) else STOCK) if own else NONE, own
         self._keys = adapter.keys_to_check(self._variant(0, NONE))
 
-    def run(self) -> Report:
+    def run(self) -> Diagnosis:
         try:
             self._probe()
             return self._report
@@ -171,8 +171,8 @@ class _Study:
 
     def _check_samples(self, reference: probes.Pass, second: probes.Pass) -> None:
         report, workers = self._report, max(2, self._adapter.workers_of(self._loader))
-        report.checked, report.checked_all = len(reference.prints), reference.complete
-        report.not_finite = next((each for each in reference.prints if each.not_finite is not None), None)
+        report.checked, report.checked_all = len(reference.fingerprints), reference.complete
+        report.not_finite = next((each for each in reference.fingerprints if each.not_finite is not None), None)
         random = comparison.random_parts(reference, second)
         report.has_random_parts = bool(random)
 
@@ -193,9 +193,9 @@ class _Study:
 
 def _keyed(found: probes.Pass, keys: list[Any] | None) -> probes.Pass:
     """An iterable dataset's samples are known by their position."""
-    known = keys if keys is not None and len(keys) >= len(found.prints) else range(len(found.prints))
-    pairs = zip(found.prints, known, strict=False)
-    return found._replace(prints=[each._replace(key=key) if each.key is None else each for each, key in pairs])
+    known = keys if keys is not None and len(keys) >= len(found.fingerprints) else range(len(found.fingerprints))
+    pairs = zip(found.fingerprints, known, strict=False)
+    return found._replace(fingerprints=[each._replace(key=key) if each.key is None else each for each, key in pairs])
 
 
 def _cause(error: BaseException) -> str:

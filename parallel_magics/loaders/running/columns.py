@@ -4,7 +4,7 @@ import sys
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from parallel_magics.loaders.plan import Source
+from parallel_magics.loaders.plan import BatchSource
 from parallel_magics.transfer.segment import LARGE
 
 _LEAST = 1024  # samples
@@ -27,7 +27,7 @@ class Columns:
         return parts if self._names is None else dict(zip(self._names, parts, strict=True))
 
 
-def stacked(source: Source) -> Source:
+def stacked(source: BatchSource) -> BatchSource:
     """With `Columns` for its dataset, if no code of the user's sees the samples, and they are alike."""
     is_plain = source.batched and source.collate_fn is sys.modules["torch"].utils.data.default_collate
     found = _of(source.dataset) if is_plain and source.worker_init_fn is None else None

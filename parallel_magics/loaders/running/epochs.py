@@ -12,7 +12,7 @@ from parallel_magics.errors import ParallelError
 from parallel_magics.jobs import debugging, randomness
 from parallel_magics.jobs.failures import located
 from parallel_magics.jobs.reporting.output import Output, output_limit, shell
-from parallel_magics.loaders.plan import Plan, Queue, Seeds
+from parallel_magics.loaders.plan import EpochPlan, Queue, Seeds
 from parallel_magics.loaders.running.audit import Audit
 from parallel_magics.loaders.running.columns import stacked
 from parallel_magics.loaders.running.fetching import Again, Begin, EpochTask, Fetch, Fetched
@@ -71,7 +71,7 @@ class Epochs:
         self._stopped: str | None = None
         self.cold = False  # this epoch had to start workers
 
-    def begin(self, plan: Plan, seeds: Seeds, next_keys: NextKeys) -> None:
+    def begin(self, plan: EpochPlan, seeds: Seeds, next_keys: NextKeys) -> None:
         self._plan, self._stopped, self._owed, self._arrived = plan, None, {}, {}
         self._active, self._turns = [True] * plan.workers, itertools.cycle(range(plan.workers))
         self._output, self._longest_wait = Output(output_limit()), 0.0
@@ -84,7 +84,7 @@ class Epochs:
             self.close("it could not begin")
             raise
 
-    def _pack(self, plan: Plan, bequest: Bequest) -> SharedData:
+    def _pack(self, plan: EpochPlan, bequest: Bequest) -> SharedData:
         shared = SharedData(vars(sys.modules["__main__"]), uses_spares=True)
         shared.segment = self._memory.segment = self._memory.segment.renewed()
         shared.reducers = bequest.reducer_for
@@ -94,7 +94,7 @@ class Epochs:
         own_modules.warn_of_edits(shared.own_modules)
         return shared
 
-    def _brief(self, plan: Plan, seeds: Seeds) -> None:
+    def _brief(self, plan: EpochPlan, seeds: Seeds) -> None:
         """As a fork would, each epoch starts from the dataset as it is now. Persistent workers keep theirs."""
         loader_workers.reactor.pump(0)
         if len(self.workers) != plan.workers or any(worker.death for worker in self.workers):
@@ -110,7 +110,7 @@ class Epochs:
         if goes_on and self._sent == sent:
             bequest.close()
             self.cold = False
-            with loader_workers.reactor.books():
+            with loader_workers.reactor.locked():
                 for worker in self.workers:
                     loader_workers.send(worker, Again(seeds))
             return
@@ -134,7 +134,7 @@ class Epochs:
             holds_failures=shell() is not None,
             checks_changes=False,
         )
-        with loader_workers.reactor.books():
+        with loader_workers.reactor.locked():
             for seat, worker in enumerate(self.workers):
                 command = Begin(
                     epoch=self._epoch,
@@ -167,7 +167,7 @@ class Epochs:
             how = Packing(namespace=self._shared.namespace, known=self._shared.known)
             keys = pack(keys, how, lambda: {"the sampler's keys": keys}).loose(snapshot=True)
         number, worker = next(self._numbers), self.workers[seat]
-        with loader_workers.reactor.books():
+        with loader_workers.reactor.locked():
             self._owed[number] = seat
             loader_workers.send(worker, Fetch(number=number, keys=keys, freed=worker.mirror.take_freed()))
 

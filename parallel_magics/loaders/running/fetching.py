@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from parallel_magics import system
 from parallel_magics.errors import CannotSend, add_note, hide_our_frames
 from parallel_magics.loaders.adapters import fastai_, torch_
-from parallel_magics.loaders.plan import COLLATING, Seeds, Source
+from parallel_magics.loaders.plan import COLLATING, BatchSource, Seeds
 from parallel_magics.loaders.running import samples
 from parallel_magics.loaders.running.audit import Clues, Witness
-from parallel_magics.loaders.running.slabs import Changes, Place, Shelf
+from parallel_magics.loaders.running.slabs import SlabChanges, SlabPosition, WorkerSlabs
 from parallel_magics.telemetry.gpu_memory import own_figures
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.text import glance
@@ -22,7 +22,7 @@ from parallel_magics.transfer.reducers import inheritance
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.commands import Services
 from parallel_magics.worker.debugging.debugger import debugger
-from parallel_magics.worker.messages import Event, JobSpec
+from parallel_magics.worker.messages import JobSpec, OutputEvent
 from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.reports import pack_error
 from parallel_magics.worker.session import Session
@@ -30,7 +30,7 @@ from parallel_magics.worker.session import Session
 _MOST_INLINE = 8192  # a full link would stop the worker while the kernel trains
 _FIGURES_INTERVAL = 1.0
 
-_shelf = Shelf()
+_shelf = WorkerSlabs()
 
 
 class EpochTask(NamedTuple):
@@ -51,12 +51,12 @@ class Fetched(NamedTuple):
 
     epoch: int
     number: int
-    changes: Changes
+    changes: SlabChanges
     data: bytes | None = None  # the pickle, unless it is the last of `places`
-    places: list[Place] = []  # noqa: RUF012
+    places: list[SlabPosition] = []  # noqa: RUF012
     records: int = 0  # none at the end of an iterable dataset
     failed: bool = False
-    events: list[Event] = []  # noqa: RUF012
+    events: list[OutputEvent] = []  # noqa: RUF012
     clues: Clues | None = None
 
 
@@ -112,7 +112,7 @@ class GiveBack(NamedTuple):
     def run(self, services: Services, segments: list[Segment]) -> None:
         _shelf.give_back(self.freed)
         if dropped := _shelf.take_dropped():
-            services.channel.send(Fetched(epoch=-1, number=-1, changes=Changes([], dropped)))
+            services.channel.send(Fetched(epoch=-1, number=-1, changes=SlabChanges([], dropped)))
 
 
 class End(NamedTuple):
@@ -166,7 +166,7 @@ class _Epoch:
         for name in command.imports:
             importlib.import_module(name)
         self._services.prepare(session)
-        self._source = source = Source(*(session.roots[field] for field in Source._fields))
+        self._source = source = BatchSource(*(session.roots[field] for field in BatchSource._fields))
         self._lane.enter(Stage.RUNNING)
         self.at("worker_init_fn")
         seat = command.seat, command.spec.workers
@@ -269,7 +269,7 @@ class _Epoch:
         inline = packed is None or len(packed.data) <= _MOST_INLINE
         buffers = [*packed.buffers, *(() if inline else [packed.data])] if packed else []
         places, new, files = _shelf.lend(buffers)
-        changes = Changes(new, _shelf.take_dropped())
+        changes = SlabChanges(new, _shelf.take_dropped())
         self._page.count(packed is not None and not failed)
         self._rest()
         self._services.channel.send(

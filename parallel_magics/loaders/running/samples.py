@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from parallel_magics.loaders.adapters import torch_
-from parallel_magics.loaders.plan import COLLATING, Cursor, Source
+from parallel_magics.loaders.plan import COLLATING, BatchSource, Cursor
 from parallel_magics.loaders.running.columns import Columns
 from parallel_magics.transfer.kinds import loaded
 
@@ -64,13 +64,13 @@ class _Followed:
         return next(self._iterator)
 
 
-def make_fetcher(source: Source, cursor: Cursor | None) -> Callable[[Any], Any]:
+def make_fetcher(source: BatchSource, cursor: Cursor | None) -> Callable[[Any], Any]:
     """What takes a batch's keys."""
     fetch = torch_.stock_fetcher(_followed(source, cursor) if cursor else source)
     return functools.partial(_gather, source.dataset, fetch) if _can_gather(source) else fetch
 
 
-def _followed(source: Source, cursor: Cursor) -> Source:
+def _followed(source: BatchSource, cursor: Cursor) -> BatchSource:
     def collate(samples: Any) -> Any:
         cursor.at(COLLATING)
         return source.collate_fn(samples)
@@ -78,7 +78,7 @@ def _followed(source: Source, cursor: Cursor) -> Source:
     return source._replace(dataset=_Followed(source.dataset, cursor), collate_fn=collate)
 
 
-def _can_gather(source: Source) -> bool:
+def _can_gather(source: BatchSource) -> bool:
     torch, whole = sys.modules["torch"], _whole_of(source.dataset, [])[0]
     return (
         type(whole) in (torch.utils.data.TensorDataset, Columns)

@@ -18,7 +18,7 @@ _MOST_UNSENT = 200  # each holds a descriptor, and Linux passes 253 in one messa
 _MOST_MAPPED = 1000  # of one worker's; a kernel that keeps more batches gets copies
 
 
-class Place(NamedTuple):
+class SlabPosition(NamedTuple):
     """Where a buffer lies in a worker's slabs."""
 
     slab: int
@@ -26,7 +26,7 @@ class Place(NamedTuple):
     size: int
 
 
-class Changes(NamedTuple):
+class SlabChanges(NamedTuple):
     """What the kernel has yet to learn of a worker's slabs. A descriptor comes with each new one."""
 
     new: list[int]
@@ -52,7 +52,7 @@ class _Slab:
         self.address = ctypes.addressof(ctypes.c_ubyte.from_buffer(self.memory))
 
 
-class Shelf:
+class WorkerSlabs:
     """A worker's slabs."""
 
     def __init__(self) -> None:
@@ -80,7 +80,7 @@ class Shelf:
         slab.users, self._held[slab.number] = 1, slab
         return _lease(slab.memory, self._released.append, slab)
 
-    def lend(self, buffers: Sequence[bytes | PickleBuffer]) -> tuple[list[Place], list[int], list[Segment]]:
+    def lend(self, buffers: Sequence[bytes | PickleBuffer]) -> tuple[list[SlabPosition], list[int], list[Segment]]:
         """Where each buffer lies for the kernel, and the slabs that are new to it, with their descriptors."""
         views = [PickleBuffer(buffer).raw() for buffer in buffers]
         found = [self._locate(view) for view in views]
@@ -90,7 +90,7 @@ class Shelf:
         for view, place, offset in zip(views, found, itertools.accumulate(sizes, initial=0), strict=False):
             if place is None and spare:
                 spare.memory[offset : offset + len(view)] = view
-                place = Place(slab=spare.number, offset=offset, size=len(view))
+                place = SlabPosition(slab=spare.number, offset=offset, size=len(view))
             places += [place] if place else []
         new, files = [], []
         for number in {place.slab for place in places}:
@@ -102,12 +102,12 @@ class Shelf:
                 slab.file = None
         return places, new, files
 
-    def _locate(self, view: memoryview) -> Place | None:
+    def _locate(self, view: memoryview) -> SlabPosition | None:
         if view.readonly or not self._held:
             return None
         address = ctypes.addressof(ctypes.c_ubyte.from_buffer(view))
         slab = next((slab for slab in self._held.values() if 0 <= address - slab.address < slab.size), None)
-        return Place(slab=slab.number, offset=address - slab.address, size=len(view)) if slab else None
+        return SlabPosition(slab=slab.number, offset=address - slab.address, size=len(view)) if slab else None
 
     def give_back(self, numbers: Iterable[int]) -> None:
         slabs = [self._slabs[number] for number in numbers]
@@ -132,14 +132,14 @@ class Mirror:
         self._maps: dict[int, memoryview] = {}
         self._freed: deque[int] = deque()
 
-    def follow(self, changes: Changes, files: list[Segment]) -> None:
+    def follow(self, changes: SlabChanges, files: list[Segment]) -> None:
         for number, file in zip(changes.new, files, strict=True):
             assert file.fd is not None
             self._maps[number] = system.files.map_shared(file.fd, os.fstat(file.fd).st_size)
         for number in changes.dropped:
             self._maps.pop(number, None)
 
-    def borrow(self, places: list[Place]) -> list[memoryview]:
+    def borrow(self, places: list[SlabPosition]) -> list[memoryview]:
         numbers = {place.slab for place in places}
         leases = {n: memoryview(_lease(self._maps[n], self._freed.append, n)).cast("B") for n in numbers}
         views = [leases[number][offset : offset + size] for number, offset, size in places]

@@ -71,7 +71,7 @@ class LoaderWorkers:
         publisher.start()
         self.reactor.pump(0)
         while True:
-            with self.reactor.books():
+            with self.reactor.locked():
                 self._drop_overdue()
                 free = [worker for worker in self.workers if worker.epoch == _NO_EPOCH][:count]
                 if not any(worker.lingers for worker in free):
@@ -175,7 +175,7 @@ class LoaderWorkers:
 
     def _look(self) -> None:
         self.reactor.pump(0)
-        with self.reactor.books():
+        with self.reactor.locked():
             self._drop_overdue()
             spares.review()
             for worker in self.workers:

@@ -61,7 +61,7 @@ def is_immutable(obj: object) -> bool:
 
 
 @dataclass
-class Survey:
+class ValueSurvey:
     """What a trial packing of one value shows."""
 
     obstacle: str | None = None  # why it must stay in the kernel
@@ -108,7 +108,7 @@ class Facts:
         self.variables: MutableMapping[str, Any] = ChainMap(own, namespace) if own else namespace
         self.namespace, self.first, self._code = namespace, first or {}, code
         self.changed_by_calls: dict[str, str] = {}  # variables that the syntax does not show to change, with the reason
-        self._surveys: dict[str, Survey] = {}
+        self._surveys: dict[str, ValueSurvey] = {}
         self.items: int | None = 0  # how many the loop has. None if its input has no length
         self.in_threads = False  # nothing will be sent, and all iterations share each object
         self.stand_ins: dict[str, Any] = {}  # variables that the plan would bring with it
@@ -150,28 +150,28 @@ class Facts:
             found = list({id(part): part for obj in holders for part in _parts(obj, lookup)}.values())
         return ends + found
 
-    def survey(self, name: str) -> Survey:
+    def survey(self, name: str) -> ValueSurvey:
         if name not in self._surveys:
             known = name in self.first or name in self.variables or name in self.stand_ins
-            self._surveys[name] = self._take_survey(name, self.value(name)) if known else Survey()
+            self._surveys[name] = self._take_survey(name, self.value(name)) if known else ValueSurvey()
         return self._surveys[name]
 
-    def _take_survey(self, name: str, value: Any) -> Survey:
-        survey = Survey()
+    def _take_survey(self, name: str, value: Any) -> ValueSurvey:
+        survey = ValueSurvey()
         if is_value_type(type(value)) or isinstance(value, ModuleType):
             return survey
         if duckdb_.uses_own_connection(value):
-            return Survey(duckdb_.WHY)
+            return ValueSurvey(duckdb_.WHY)
         if isinstance(value, loaded("tqdm.std", "tqdm") + loaded("ipywidgets", "Widget")):
-            return Survey("it is shown in the notebook")
+            return ValueSurvey("it is shown in the notebook")
         if hasattr(type(value), "commit") and hasattr(type(value), "cursor"):
-            return Survey("it is a database connection")
+            return ValueSurvey("it is a database connection")
 
         if self.in_threads and (why := _why_not_shared(value)):
-            return Survey(why)
+            return ValueSurvey(why)
         is_large = type(value) in trees.ROOTS and len(value) >= trees.LEAST
         if is_large and (found := trees.survey(value)):
-            return Survey(objects=found.objects)
+            return ValueSurvey(objects=found.objects)
 
         def note(variable: str) -> bool:
             survey.reads.add(variable)

@@ -185,7 +185,7 @@ class Usage:
 
 @remembered
 def usage(*nodes: ast.AST | None) -> Usage:
-    reader, stack = _Reader(), [iter(nodes)]
+    reader, stack = _UsageCollector(), [iter(nodes)]
     while stack:
         for node in stack[-1]:
             if isinstance(node, ast.Name):
@@ -227,7 +227,7 @@ def _globals_of(definition: Any) -> Names:
     return names._replace(read=names.read | cells, written=names.written | (cells & shared))
 
 
-class _Reader:
+class _UsageCollector:
     """Collects a `Usage`, in the order of evaluation."""
 
     def __init__(self) -> None:

@@ -10,19 +10,21 @@ from parallel_magics.loops.analysis.entries import with_own_entries
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.usage import remembering, usage
 from parallel_magics.loops.planning import programs
-from parallel_magics.loops.planning.ahead.statements import peel
 from parallel_magics.loops.planning.limits import spare_walks, within_limits
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.planner import Planner
+from parallel_magics.loops.planning.prologue.statements import peel
 from parallel_magics.loops.planning.steps import draws_in_calls
 from parallel_magics.options import LoopOptions
 
 
-def make_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach, staged: bool = True) -> Plan:
+def make_plan(
+    loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach, with_prologue: bool = True
+) -> Plan:
     """With `staged`, it has a first stage if that gains anything. Raises `UnsafeLoop`."""
     facts.in_threads = bool(options.job.io)
     with remembering(), within_limits(loop.body):
-        plan = _best_plan(loop, facts, options, reach, staged)
+        plan = _best_plan(loop, facts, options, reach, with_prologue)
         job = options.job
         may_guess = job.kernel_may_run and job.errors == "raise" and not (job.io or job.keep or job.retries)
         if plan.cost and may_guess and guesses.may_apply(loop.body):
@@ -59,10 +61,10 @@ def _with_guesses(loop: ast.For, sure: Plan, facts: Facts, options: LoopOptions,
     return sure
 
 
-def _best_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach, staged: bool) -> Plan:
+def _best_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach, with_prologue: bool) -> Plan:
     planner = Planner(loop, facts, options, reach)
     plain = planner.plan()
-    best = _staged(planner, plain, facts, options, reach) if staged else plain
+    best = _with_prologue(planner, plain, facts, options, reach) if with_prologue else plain
     if not plain.cost:
         return best
     alone = planner.reached_only_by_name()
@@ -73,7 +75,7 @@ def _best_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterabl
     facts.stand_ins.update({each.stand_in: each.copy for each in columns})
     planner = Planner(altered(loop, body=body), facts, options, reach)
     looser = planner.plan()
-    other = _staged(planner, looser, facts, options, reach) if staged else looser
+    other = _with_prologue(planner, looser, facts, options, reach) if with_prologue else looser
     stand_ins = entries | {each.stand_in: each.variable for each in columns}
     in_kernel = {*looser.carried, *(name for step in other.steps for name in step.binds)}
     in_kernel |= usage(*other.ahead.body).binds if other.ahead else set()
@@ -83,7 +85,7 @@ def _best_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterabl
     return replace(other, columns=columns, stand_ins=stand_ins)
 
 
-def _staged(planner: Planner, plain: Plan, facts: Facts, options: LoopOptions, reach: iterable.Reach) -> Plan:
+def _with_prologue(planner: Planner, plain: Plan, facts: Facts, options: LoopOptions, reach: iterable.Reach) -> Plan:
     loop = plain.loop
     if not (given := planner.candidates(plain)):
         return plain

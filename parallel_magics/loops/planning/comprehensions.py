@@ -61,7 +61,8 @@ def check_late_binding(node: ast.ListComp | ast.SetComp | ast.DictComp) -> None:
         kept += getattr(part, "elts", [])
         if isinstance(part, ast.Lambda):
             parameters = {each.arg for each in ast.walk(part.args) if isinstance(each, ast.arg)}
-            for name in sorted((usage(part.body).reads - parameters) & set(target_names(node.generators[0].target))):
+            if shared := (usage(part.body).reads - parameters) & set(target_names(node.generators[0].target)):
+                name = min(shared)
                 raise UnsafeLoop(
                     f"The lambdas on line {part.lineno} share `{name}`. Bind it: lambda {name}={name}: ..."
                 )

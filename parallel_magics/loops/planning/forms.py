@@ -41,7 +41,7 @@ class Shape(enum.Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Form:
+class LoopSyntax:
     """One piece of repeated work, as the user wrote it."""
 
     shape: Shape
@@ -52,18 +52,18 @@ class Form:
     is_numbered: bool = True  # stores know a place by its number, which a form that they have not had must not move
 
 
-Hook = Callable[[Form], ast.expr]  # gives an expression for the object that watches a form
+Hook = Callable[[LoopSyntax], ast.expr]  # gives an expression for the object that watches a form
 
 
 def with_hooks(statements: list[ast.stmt], hook: Hook) -> list[ast.stmt]:
     """The given syntax stays as it is, and what has no repeated work in it is not copied."""
-    return _Rewriter(hook).visit_all(statements)
+    return _HookInserter(hook).visit_all(statements)
 
 
-def forms_in(statements: list[ast.stmt]) -> list[Form]:
-    found = list[Form]()
+def forms_in(statements: list[ast.stmt]) -> list[LoopSyntax]:
+    found = list[LoopSyntax]()
 
-    def note(form: Form) -> ast.expr:
+    def note(form: LoopSyntax) -> ast.expr:
         found.append(form)
         return ast.Constant(None)
 
@@ -96,7 +96,7 @@ def _can_move(*nodes: ast.AST) -> bool:
     return True
 
 
-class _Rewriter:
+class _HookInserter:
     """Visits syntax, and returns it with hooks."""
 
     def __init__(self, hook: Hook) -> None:
@@ -129,24 +129,25 @@ class _Rewriter:
         leaves = isinstance(node, ast.While) or returns or any(isinstance(j, ast.Break) for j in jumps(node.body))
         header = node.target if isinstance(node, ast.For) else node.test
         takes = not (leaves and node.orelse) and not any(map(returns_in, inner)) and _can_move(header, *node.body)
-        place = self._hook(Form(Shape.LOOP, node, outermost=not self._depth)) if takes else None
+        candidate = self._hook(LoopSyntax(Shape.LOOP, node, outermost=not self._depth)) if takes else None
         self._depth += 1
         body = self.visit_all(node.body)
         self._depth -= 1
         made = self._on_other(node, body=body)
-        if place is None:
+        if candidate is None:
             return made
         if isinstance(node, ast.For):
-            source = expression("PLACE.items(ITEMS) if PLACE.on else ITEMS", node.iter, PLACE=place, ITEMS=made.iter)
+            source = expression(
+                "CANDIDATE.items(ITEMS) if CANDIDATE.on else ITEMS", node.iter, CANDIDATE=candidate, ITEMS=made.iter
+            )
             made = altered(made, iter=source)
         else:
-            template = (
-                f"for {PASS} in PLACE.items(PLACE.passes) if PLACE.on else PLACE.passes:\n  if not TEST: break\n  BODY"
-            )
-            [made] = fill(template, node, PLACE=place, TEST=made.test, BODY=body)
+            passes = "CANDIDATE.items(CANDIDATE.passes) if CANDIDATE.on else CANDIDATE.passes"
+            template = f"for {PASS} in {passes}:\n  if not TEST: break\n  BODY"
+            [made] = fill(template, node, CANDIDATE=candidate, TEST=made.test, BODY=body)
             made.end_lineno = node.end_lineno
-        ending = "if PLACE.returns and (_pm_returned := PLACE.returned()): return _pm_returned[0]"
-        return [made, *(fill(ending, node, PLACE=place) if returns else ())]
+        ending = "if CANDIDATE.returns and (_pm_returned := CANDIDATE.returned()): return _pm_returned[0]"
+        return [made, *(fill(ending, node, CANDIDATE=candidate) if returns else ())]
 
     _on_While = _on_For
 
@@ -164,12 +165,20 @@ class _Rewriter:
             inside = ast.copy_location(ast.GeneratorExp(inside.elt, inside.generators), node)
         shape = Shape.GENERATOR if is_lazy else Shape.COMPREHENSION
         is_whole_value = node is self._value and not filled
-        place = self._hook(Form(shape, node, outermost=not self._depth, is_whole_value=is_whole_value, filled=filled))
+        candidate = self._hook(
+            LoopSyntax(shape, node, outermost=not self._depth, is_whole_value=is_whole_value, filled=filled)
+        )
         call = (
             "stream(ITEMS, lambda _pm_items: INSIDE, BOUNDS)" if is_lazy else "gather(ITEMS, lambda _pm_items: INSIDE)"
         )
-        parts = {"PLACE": place, "ITEMS": items, "INSIDE": inside, "PLAIN": plain, "BOUNDS": _bounds(bounds, node)}
-        return expression(f"PLACE.{call} if PLACE.on else PLAIN", node, **parts)
+        parts = {
+            "CANDIDATE": candidate,
+            "ITEMS": items,
+            "INSIDE": inside,
+            "PLAIN": plain,
+            "BOUNDS": _bounds(bounds, node),
+        }
+        return expression(f"CANDIDATE.{call} if CANDIDATE.on else PLAIN", node, **parts)
 
     _on_SetComp = _on_DictComp = _on_GeneratorExp = _on_ListComp
 
@@ -181,9 +190,11 @@ class _Rewriter:
             return self.visit(node)
         name, (first, *rest) = getattr(node.func, "id", ""), node.args
         if name == "map" and rest and not node.keywords:
-            place = self._hook(Form(Shape.MAP, node, outermost=not self._depth, filled=filled))
-            parts = {"PLACE": place, "MAP": node.func, "BOUNDS": _bounds(bounds, node)}
-            return self._on_other(node, func=expression("PLACE.map(MAP, BOUNDS) if PLACE.on else MAP", node, **parts))
+            candidate = self._hook(LoopSyntax(Shape.MAP, node, outermost=not self._depth, filled=filled))
+            parts = {"CANDIDATE": candidate, "MAP": node.func, "BOUNDS": _bounds(bounds, node)}
+            return self._on_other(
+                node, func=expression("CANDIDATE.map(MAP, BOUNDS) if CANDIDATE.on else MAP", node, **parts)
+            )
         if name in ("enumerate", "tqdm"):
             return self._on_other(node, args=[self._consumed(first, filled, bounds), *self.visit_all(rest)])
         lazy = [each for each in node.args if not _is_plain(each)]
@@ -199,17 +210,24 @@ class _Rewriter:
         is_plain = isinstance(node, ast.Call) and isinstance(made, ast.Call) and made.func is node.func
         if not is_plain or hasattr(builtins, callee(node)) or calls.of_name(callee(node)):
             return made
-        parts = {"PLACE": self._hook(Form(Shape.GENERATING, node, is_numbered=False)), "FUNCTION": node.func}
-        return altered(made, func=expression("PLACE.listing(FUNCTION) if PLACE.on else FUNCTION", node, **parts))
+        parts = {"CANDIDATE": self._hook(LoopSyntax(Shape.GENERATING, node, is_numbered=False)), "FUNCTION": node.func}
+        return altered(
+            made, func=expression("CANDIDATE.listing(FUNCTION) if CANDIDATE.on else FUNCTION", node, **parts)
+        )
 
     def _on_Call(self, node: ast.Call) -> Any:
         name, effects = callee(node), calls.of_name(callee(node))
         if isinstance(node.func, ast.Attribute) and Effect.APPLIES in effects and (node.args or node.keywords):
-            place, method = self._hook(Form(Shape.METHOD, node)), self.visit(node.func)
-            return self._on_other(node, func=expression("PLACE.method(METHOD)", node.func, PLACE=place, METHOD=method))
+            candidate, method = self._hook(LoopSyntax(Shape.METHOD, node)), self.visit(node.func)
+            return self._on_other(
+                node, func=expression("CANDIDATE.method(METHOD)", node.func, CANDIDATE=candidate, METHOD=method)
+            )
         if name == _ALONG_AXIS:
-            parts = {"PLACE": self._hook(Form(Shape.METHOD, node, is_numbered=False)), "METHOD": self.visit(node.func)}
-            return self._on_other(node, func=expression("PLACE.method(METHOD)", node.func, **parts))
+            parts = {
+                "CANDIDATE": self._hook(LoopSyntax(Shape.METHOD, node, is_numbered=False)),
+                "METHOD": self.visit(node.func),
+            }
+            return self._on_other(node, func=expression("CANDIDATE.method(METHOD)", node.func, **parts))
         position = int(Effect.READS_ALL_OF_SECOND in effects)
         stops_early = name == "fromiter" and (node.args[2:] or any(each.arg == "count" for each in node.keywords))
         reads_all = effects & (Effect.READS_ALL_OF_FIRST | Effect.READS_ALL_OF_SECOND) and node.args[position:]
@@ -221,8 +239,8 @@ class _Rewriter:
         done: dict[str, Any] = {"args": arguments}
         has_key = getattr(node.func, "id", "") in _TAKES_KEY and any(each.arg == "key" for each in node.keywords)
         if has_key and len(node.args) == 1 and not isinstance(node.args[0], ast.Starred):
-            parts = {"PLACE": self._hook(Form(Shape.MAP, node)), "CHOOSE": node.func}
-            done["func"] = expression("PLACE.keyed(CHOOSE) if PLACE.on else CHOOSE", node, **parts)
+            parts = {"CANDIDATE": self._hook(LoopSyntax(Shape.MAP, node)), "CHOOSE": node.func}
+            done["func"] = expression("CANDIDATE.keyed(CHOOSE) if CANDIDATE.on else CHOOSE", node, **parts)
         return self._on_other(node, **done)
 
     def _on_Starred(self, node: ast.Starred) -> Any:

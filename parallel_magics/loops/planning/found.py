@@ -9,7 +9,7 @@ from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.copying import copied, rewritten
 from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, usage, walk, walk_scope
-from parallel_magics.loops.planning.forms import PASS, Form, Shape
+from parallel_magics.loops.planning.forms import PASS, LoopSyntax, Shape
 from parallel_magics.loops.planning.sites import Site, find_sites
 from parallel_magics.loops.planning.templates import fill
 from parallel_magics.transfer.names import EVALUATORS, words_of_code
@@ -19,7 +19,7 @@ RETURNED = "the_returned_value"
 _KEEPS_FUNCTION = {"partial", "map", "filter", "dict"}
 
 
-def site_of(form: Form, names: Mapping[str, str]) -> Site:
+def site_of(form: LoopSyntax, names: Mapping[str, str]) -> Site:
     """`names` has other names for some variables."""
     node = form.node
     if form.shape in (Shape.MAP, Shape.METHOD):
@@ -56,8 +56,10 @@ def _rename(tree: ast.AST, names: Mapping[str, str]) -> None:
     evaluates = any(isinstance(node, ast.Call) and callee(node) in EVALUATORS for node in nodes)
     for node in nodes:
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
-            for word in names.keys() & words_of_code(node.value, evaluates):
-                raise UnsafeLoop(f"A string on line {node.lineno} names `{word}`, which is a global variable too.")
+            if named := names.keys() & words_of_code(node.value, evaluates):
+                raise UnsafeLoop(
+                    f"A string on line {node.lineno} names `{min(named)}`, which is a global variable too."
+                )
         elif isinstance(node, ast.alias):
             node.asname = names.get(node.asname or node.name, node.asname)
         elif not isinstance(node, ast.keyword):
@@ -66,7 +68,7 @@ def _rename(tree: ast.AST, names: Mapping[str, str]) -> None:
                     setattr(node, field, names[getattr(node, field)])
 
 
-def variables_of(form: Form) -> tuple[set[str], set[str]]:
+def variables_of(form: LoopSyntax) -> tuple[set[str], set[str]]:
     """Those that it uses, and those among them that it assigns."""
     if form.shape in (Shape.MAP, Shape.METHOD):
         return {FUNCTION}, set()
@@ -74,7 +76,7 @@ def variables_of(form: Form) -> tuple[set[str], set[str]]:
     return found.reads | found.binds, found.binds - {PASS}
 
 
-def check_closures(form: Form, function: ast.AST | None, local: set[str]) -> None:
+def check_closures(form: LoopSyntax, function: ast.AST | None, local: set[str]) -> None:
     """While a loop runs as a job, its variables are not those of its function's closures. Raises `UnsafeLoop`."""
     (used, assigned), inside = variables_of(form), set(walk_scope(form.node))
     nodes: list[Any] = list(dict.fromkeys(walk_scope(*getattr(function, "body", ()), form.node)))
@@ -105,7 +107,7 @@ def _is_used_at_once(node: ast.AST, around: list[ast.AST]) -> bool:
     return any(node in (*call.args, *(keyword.value for keyword in call.keywords)) for call in made)
 
 
-def carried_name(form: Form) -> str | None:
+def carried_name(form: LoopSyntax) -> str | None:
     """A variable that each iteration of a loop assigns from its own earlier value, as in `x = step(x)`."""
     body = form.node.body if isinstance(form.node, ast.For | ast.While) else []
     own = (usage(each).reads & usage(each).sure for each in body if isinstance(each, ast.Assign))

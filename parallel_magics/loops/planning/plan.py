@@ -10,7 +10,7 @@ from parallel_magics.loops.analysis.facts import Path
 from parallel_magics.loops.analysis.guesses import Parts, Skip
 from parallel_magics.loops.analysis.slots import Slots
 from parallel_magics.loops.analysis.usage import jumps
-from parallel_magics.loops.planning.ahead.stage import Ahead
+from parallel_magics.loops.planning.prologue.plan import ProloguePlan
 from parallel_magics.loops.planning.steps import Step
 
 FORCED = "--ordered names it"
@@ -50,7 +50,7 @@ class Plan:
     skip: Skip | None = None
     scratch: dict[str, Parts] = field(default_factory=dict)  # the variables that it sets in each worker
     stand_ins: dict[str, str] = field(default_factory=dict)  # names for those and for own entries, with their texts
-    ahead: Ahead | None = None  # the first stage. `loop` then has the rest of the body
+    ahead: ProloguePlan | None = None  # the first stage. `loop` then has the rest of the body
 
     def texts(self) -> dict[str, str]:
         """What stands in its code for each value that the kernel sends, and that as the user wrote it."""

@@ -29,9 +29,9 @@ from parallel_magics.loops.analysis.usage import (
     walk_scope,
 )
 from parallel_magics.loops.planning import awaits, shortcuts
-from parallel_magics.loops.planning.ahead.stage import Candidates
 from parallel_magics.loops.planning.plan import FORCED, Plan
-from parallel_magics.loops.planning.split import Setting, Splitter
+from parallel_magics.loops.planning.prologue.plan import PrologueChoices
+from parallel_magics.loops.planning.split import Splitter, SplitterInput
 from parallel_magics.loops.planning.steps import Step
 from parallel_magics.loops.planning.templates import expression
 from parallel_magics.options import LoopOptions
@@ -72,7 +72,7 @@ class Planner:
             if known == self._learnt():
                 return plan
 
-    def candidates(self, plan: Plan) -> Candidates | None:
+    def candidates(self, plan: Plan) -> PrologueChoices | None:
         """What may go into a first stage, by the plan that has none. None if a stage could gain nothing."""
         effects, carried, facts, job = self._effects, self._carried, self._facts, self._options.job
         draws = seeded_draws(effects) if job.seed is None else {}
@@ -89,7 +89,7 @@ class Planner:
             variables = (rebound | copyable) - {*carried.aliases, *carried.aliases.values(), *fixed, *readers}
             variables = {name for name in variables if not facts.survey(name).obstacle}
         barred = plan.carried.keys() | self._exposed | self._private
-        return Candidates(facts, effects, self._uses, variables, readers, draws, barred)
+        return PrologueChoices(facts, effects, self._uses, variables, readers, draws, barred)
 
     def reached_only_by_name(self) -> set[str]:
         """The variables that the body changes, and whose objects no function and no other variable reaches."""
@@ -145,7 +145,7 @@ class Planner:
         effects = Effects(body, facts, bound, self._exposed) if known else self._effects
         constant = {name for name in facts.first if name not in self._usage.binds and is_immutable(facts.value(name))}
         viewed = self._own_key | {access.container for access in slots.writes}
-        setting = Setting(
+        setting = SplitterInput(
             effects=effects,
             uses=self._uses,
             files=self._files,

@@ -12,10 +12,10 @@ from typing import Any
 from parallel_magics.loops.analysis.copying import copied, rewritten
 from parallel_magics.loops.analysis.usage import jumps, target_names, usage
 from parallel_magics.loops.planning import awaits
-from parallel_magics.loops.planning.ahead.stage import ENDED, UNTIL, Ahead
 from parallel_magics.loops.planning.comprehensions import are_elements
 from parallel_magics.loops.planning.limits import within_limits
 from parallel_magics.loops.planning.plan import Plan
+from parallel_magics.loops.planning.prologue.plan import ENDED, UNTIL, ProloguePlan
 from parallel_magics.loops.planning.steps import Step
 from parallel_magics.loops.planning.subexpressions import subexpression_name
 from parallel_magics.loops.planning.templates import expression, fill
@@ -228,14 +228,14 @@ def preparing_code(plan: Plan, filename: str, own: Collection[str] = ()) -> Code
 def taped(body: list[ast.stmt], reads: Collection[str]) -> list[ast.stmt]:
     """A copy in which these calls go through `READ`, which may have their results from before."""
 
-    def tape(node: ast.AST) -> Any:
+    def replay_buffer(node: ast.AST) -> Any:
         is_read = isinstance(node, ast.Call) and (text := ast.unparse(node)) in reads
         return expression(f"{READ}({text!r}, lambda: CALL)", node, CALL=node) if is_read else None
 
-    return copied(rewritten(body, tape)) if reads else body
+    return copied(rewritten(body, replay_buffer)) if reads else body
 
 
-def ahead_code(plan: Plan, ahead: Ahead, filename: str) -> CodeType:
+def ahead_code(plan: Plan, ahead: ProloguePlan, filename: str) -> CodeType:
     """The function runs the first stage for one item. It returns its values, whether it is the last, and its error."""
     loop, values = plan.loop, "".join(f"{name}, " for name in ahead.values)
     template = f"""

@@ -45,7 +45,7 @@ class Flow:
 
 
 @dataclass
-class Setting:
+class SplitterInput:
     """What the splitter is told."""
 
     effects: Effects
@@ -63,7 +63,7 @@ class Setting:
     in_threads: bool  # a step gets the iteration's very objects, and later
 
 
-class _Mark(NamedTuple):
+class _Lengths(NamedTuple):
     """How far the splitter's two lists had grown."""
 
     steps: int
@@ -89,7 +89,7 @@ def _handed_on(step: Step) -> set[str]:
 class Splitter:
     """Walks a loop's body, and puts a step in place of each statement that must run in the kernel."""
 
-    def __init__(self, body: list[ast.stmt], setting: Setting) -> None:
+    def __init__(self, body: list[ast.stmt], setting: SplitterInput) -> None:
         self.setting = setting
         self.steps: list[Step] = []
         self.exposed: set[str] = set()  # variables that may be read before the iteration assigns them
@@ -106,16 +106,16 @@ class Splitter:
             body, Flow(held={name: Reason(name, _EARLIER) for name in setting.bound - start}, assigned=start)
         )
 
-    def _mark(self) -> _Mark:
-        return _Mark(len(self.steps), len(self._taken))
+    def _mark(self) -> _Lengths:
+        return _Lengths(len(self.steps), len(self._taken))
 
-    def _held_since(self, mark: _Mark) -> dict[str, Reason]:
+    def _held_since(self, mark: _Lengths) -> dict[str, Reason]:
         return dict(self._taken[mark.taken :])
 
-    def _leaving_since(self, mark: _Mark) -> Reason | None:
+    def _leaving_since(self, mark: _Lengths) -> Reason | None:
         return next((step.reason for step in self.steps[mark.steps :] if step.leaves), None)
 
-    def _fallible_since(self, mark: _Mark) -> Reason | None:
+    def _fallible_since(self, mark: _Lengths) -> Reason | None:
         return next((step.reason for step in self.steps[mark.steps :] if step.hashed is None), None)
 
     def _block(self, statements: list[ast.stmt], flow: Flow) -> list[ast.stmt]:

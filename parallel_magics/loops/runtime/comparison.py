@@ -5,7 +5,8 @@ from types import FunctionType
 from typing import Any
 
 from parallel_magics.backends.checks.comparison import Comparison
-from parallel_magics.jobs.ledger import Piece
+from parallel_magics.callbacks import do_nothing
+from parallel_magics.jobs.ledger import ResultRange
 from parallel_magics.loops.runtime.program import Program
 from parallel_magics.loops.runtime.variables import Variables
 from parallel_magics.loops.worker.task import HELPERS
@@ -15,12 +16,12 @@ from parallel_magics.transfer.pickling import Loose
 def comparison_for(program: Program, variables: Variables) -> Comparison:
     def record_of(index: int, item: Any) -> list[Any]:
         values, scope, ignore = list[Any](), dict(variables.merged()), [bool] * len(program.task.temporaries)
-        recording: tuple[Any, ...] = [0], values, values.extend, None, bool
-        helpers = *HELPERS, scope.get, bool, lambda path: path, enumerate, len
+        recording: tuple[Any, ...] = [0], values, values.extend, None, do_nothing
+        helpers = *HELPERS, scope.get, do_nothing, lambda path: path, enumerate, len
         FunctionType(program.worker, scope)((item,), index, *recording, *helpers, *ignore)
         return values
 
-    def records_in(piece: Piece) -> Iterator[list[Any]]:
+    def records_in(piece: ResultRange) -> Iterator[list[Any]]:
         start = 0
         while start < len(piece.values):
             record = piece.values[start : (start := program.task.offset_of(piece.values, 1, start))]

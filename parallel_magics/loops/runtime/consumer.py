@@ -11,17 +11,17 @@ from parallel_magics.errors import CannotSend, ParallelWarning, UnsafeLoop, add_
 from parallel_magics.jobs import failures
 from parallel_magics.jobs.consumer import Consumer
 from parallel_magics.jobs.job import Job
-from parallel_magics.jobs.ledger import Ledger, Piece
+from parallel_magics.jobs.ledger import Ledger, ResultRange
 from parallel_magics.jobs.run import Kind, Run, RunSpec, Setback
-from parallel_magics.jobs.state import Event, State
+from parallel_magics.jobs.state import JobEvent, JobState
 from parallel_magics.loops.analysis.usage import jumps, usage
 from parallel_magics.loops.planning import comprehensions, mending
 from parallel_magics.loops.runtime import foresight
 from parallel_magics.loops.runtime.feed import LoopFeed
-from parallel_magics.loops.runtime.loop import Ending, Loop
+from parallel_magics.loops.runtime.loop import Loop, LoopEnding
 from parallel_magics.loops.runtime.plain import PlainLoop, plain_function
+from parallel_magics.loops.runtime.replay import ReplayBuffer
 from parallel_magics.loops.runtime.split import SplitLoop
-from parallel_magics.loops.runtime.tape import Tape
 from parallel_magics.loops.worker.task import Raised, unwrap
 from parallel_magics.options import Options
 from parallel_magics.transfer.tracking.changes import same_value
@@ -38,7 +38,7 @@ def label_of(filename: str, line: int) -> str:
     return f"Loop in {name}, line {line}" if name else f"Loop on line {line}"
 
 
-class Resumable(Protocol):
+class ResumableCell(Protocol):
     """The cell that a loop stands in."""
 
     def resume(self, job: Job, whole: bool) -> Any:
@@ -53,7 +53,7 @@ class LoopConsumer(Consumer):
 
     kind = Kind.LOOP
 
-    def __init__(self, loop: Loop, cell: Resumable | None = None, bars: list[Any] | None = None) -> None:
+    def __init__(self, loop: Loop, cell: ResumableCell | None = None, bars: list[Any] | None = None) -> None:
         self.loop, self.cell, self._bars = loop, cell, bars or []
         self.can_resume = cell is not None
         self._one_each = True  # in every text that it has had
@@ -85,16 +85,16 @@ class LoopConsumer(Consumer):
         try:
             return self.cell.resume(job, whole)
         except BaseException:
-            self.stopped_cell |= whole and self.loop.ending is Ending.NOT_YET
+            self.stopped_cell |= whole and self.loop.ending is LoopEnding.NOT_YET
             raise
 
     def run_loop(self, job: Job) -> Any:
         """Returns the comprehension's result, or else False if the loop has ended by `break`."""
         loop = self.loop
-        if job.life.state is not State.FINISHED or (job.ledger.failures and loop.ending is Ending.INPUT):
+        if job.life.state is not JobState.FINISHED or (job.ledger.failures and loop.ending is LoopEnding.INPUT):
             self._tell_of_resume(job.ledger)
             job.complete()
-        return loop.ending is not Ending.BREAK if self.container is None else self.container
+        return loop.ending is not LoopEnding.BREAK if self.container is None else self.container
 
     def _tell_of_resume(self, ledger: Ledger) -> None:
         loop = self.loop
@@ -105,7 +105,7 @@ class LoopConsumer(Consumer):
             )
             warn(ParallelWarning(message), (loop.filename, loop.syntax.lineno))
         self._tell_of_changes()
-        if loop.ending is Ending.INPUT and ledger.failures:
+        if loop.ending is LoopEnding.INPUT and ledger.failures:
             print("The iterations that were left out run now, after the others.", file=sys.stderr)
 
     def _variables(self) -> dict[str, tuple[Any, int]]:
@@ -130,11 +130,11 @@ class LoopConsumer(Consumer):
 
         def step() -> bool:
             job.open()
-            if piece := job.next_piece():
+            if piece := job.next_range():
                 self.take(run := job.current_run(), piece)
                 if run.error or run.setback or not run.is_over():
                     return True
-            job.end(Event.FINISH)
+            job.end(JobEvent.FINISH)
             return False
 
         try:
@@ -153,7 +153,7 @@ class LoopConsumer(Consumer):
         loop.take_back_iteration()
         if not loop.first and not loop.feed.taken:
             loop.first = loop.feed.peek()
-        has_items = loop.ending is not Ending.BREAK and (loop.first or _may_go_on(loop.feed, options))
+        has_items = loop.ending is not LoopEnding.BREAK and (loop.first or _may_go_on(loop.feed, options))
         program, self._player = loop.choose(options) if has_items and not options.serial else None, None
         loop.planned = None
         try:
@@ -186,7 +186,7 @@ class LoopConsumer(Consumer):
         error = [Raised(reader.error)] if isinstance(reader.error, Exception) else []
         left = itertools.chain(reader.rest(), map(unwrap, error))
         loop.take_back_iteration()
-        if loop.tape.owed and plain_function(loop)(_while(lambda: bool(loop.tape.owed), left)):
+        if loop.replay_buffer.owed and plain_function(loop)(_while(lambda: bool(loop.replay_buffer.owed), left)):
             return iter(())
         return left
 
@@ -194,7 +194,7 @@ class LoopConsumer(Consumer):
         """Records from before a resume are of use only if today's text and definitions split the loop as those did."""
         assert self._player is not None
         loop = self.loop
-        ledger.rewind(keep_results=loop.program == self._player.program, again=loop.ending is Ending.INPUT)
+        ledger.rewind(keep_results=loop.program == self._player.program, again=loop.ending is LoopEnding.INPUT)
         if not ledger.pieces:
             loop.waiting = {}
             loop.feed.forget_plan()
@@ -204,10 +204,10 @@ class LoopConsumer(Consumer):
         loop, self._bars = self.loop, []  # the bars close with this run
         loop.program, loop.half_applied = self._player.program, None
         self._player.begin()
-        if self._one_each and loop.ending is Ending.INPUT:
+        if self._one_each and loop.ending is LoopEnding.INPUT:
             self._before_late = dict(zip(run.ledger.delivered(), self._elements, strict=False)), len(self.container)
 
-    def take(self, run: Run, piece: Piece) -> None:
+    def take(self, run: Run, piece: ResultRange) -> None:
         assert self._player is not None
         self._player.take(piece)
         if self.cell and isinstance(self._player, SplitLoop) and self._player.is_between_iterations:
@@ -226,18 +226,18 @@ class LoopConsumer(Consumer):
         try:
             self._player.wind_up(error)
         except UnsafeLoop:
-            self.loop.ending = Ending.REFUSED
+            self.loop.ending = LoopEnding.REFUSED
             raise
         finally:
             self._note_elements(run.ledger)
             if isinstance(error, UnsafeLoop):
-                self.loop.ending = Ending.REFUSED
+                self.loop.ending = LoopEnding.REFUSED
             elif self._player.broke:
-                self.loop.ending = Ending.BREAK
+                self.loop.ending = LoopEnding.BREAK
                 run.ledger.end_here()
 
     def _note_elements(self, ledger: Ledger) -> None:
-        if self._one_each and self.loop.ending is Ending.INPUT:  # the late elements belong in their items' places
+        if self._one_each and self.loop.ending is LoopEnding.INPUT:  # the late elements belong in their items' places
             known, length = self._before_late
             late = [index for index in ledger.delivered() if index not in known]
             merged = known | dict(zip(late, self.container[length:], strict=False))
@@ -249,20 +249,20 @@ class LoopConsumer(Consumer):
         loop, self._player = self.loop, None
         if not self.cell:
             loop.first, job.refusal = [], _NOT_RESUMABLE
-            if job.life.state is State.FINISHED:
+            if job.life.state is JobState.FINISHED:
                 job.ledger.end_here()
             return
         loop.setback, loop.lessons = None, Lessons()  # a resume may have mended the cause
-        if loop.ending is Ending.REFUSED:
+        if loop.ending is LoopEnding.REFUSED:
             job.refusal = (
                 "This loop has met a conflict that could not be undone. Mend it as the message says, and run its cell."
             )
-        elif job.life.state is State.FINISHED and loop.ending is Ending.NOT_YET:
-            loop.ending = Ending.INPUT
-        elif job.life.state is State.FINISHED and loop.ending is Ending.BREAK and job.ledger.failures:
+        elif job.life.state is JobState.FINISHED and loop.ending is LoopEnding.NOT_YET:
+            loop.ending = LoopEnding.INPUT
+        elif job.life.state is JobState.FINISHED and loop.ending is LoopEnding.BREAK and job.ledger.failures:
             job.refusal = "This loop has ended by `break`."
         if job.is_spent or job.refusal:
-            loop.first, loop.waiting, loop.tape = [], {}, Tape()
+            loop.first, loop.waiting, loop.replay_buffer = [], {}, ReplayBuffer()
             loop.stopped_at = loop.unfinished = None
         else:
             self._left = self._variables()

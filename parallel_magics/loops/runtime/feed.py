@@ -17,11 +17,11 @@ from parallel_magics.errors import UnsafeLoop
 from parallel_magics.jobs.input import sources
 from parallel_magics.jobs.input.feed import READ_SECONDS, Feed, detached
 from parallel_magics.jobs.input.packets import Packet
-from parallel_magics.jobs.input.reader import Reader
+from parallel_magics.jobs.input.reader import ItemReader
 from parallel_magics.loops.analysis.facts import is_bulk, is_dataframe
 from parallel_magics.loops.analysis.iterable import Reach, reach_of
 from parallel_magics.loops.analysis.slots import LABELS_AT, ROW_AT, Access, Slots
-from parallel_magics.loops.runtime.stage import Stage
+from parallel_magics.loops.runtime.prologue import Prologue
 from parallel_magics.loops.worker.task import Raised, unwrap
 from parallel_magics.transfer.adapters import pandas_
 from parallel_magics.transfer.kinds import ATOMS, all_flat
@@ -157,7 +157,7 @@ class LoopFeed(Feed):
         """Forget the items that were taken ahead, if the input can give them again. The loop may have changed it."""
         if self._twin and not self.has_gaps:
             (twin, position), ahead = self._twin, self.reader.ahead
-            self.reader, self._twin, position = Reader(twin), None, position or 0
+            self.reader, self._twin, position = ItemReader(twin), None, position or 0
             self.reader.ahead.extend(itertools.islice(ahead, max(0, position - self.taken)))
             try:
                 deque(itertools.islice(twin, max(0, self.taken - position)), maxlen=0)
@@ -186,9 +186,9 @@ class LoopFeed(Feed):
 
     def forget_plan(self) -> None:
         self._pending, self.outgoing = _PendingWrites(), None
-        self.stage: Stage | None = None
+        self.prologue: Prologue | None = None
         self.may_send: Callable[[int, int], bool] = lambda *_: True  # asked when an iterator has made so many items
-        self.may_read_many: Callable[[], bool] = bool  # before it asks
+        self.may_read_many: Callable[[], bool] = lambda: False  # before it asks
         self._is_shut = False  # it has said no
         self._held: tuple[int, Access] | None = None  # the latest item that had to wait, and for which read
         self._applied = 0
@@ -218,24 +218,24 @@ class LoopFeed(Feed):
     def applied(self, count: int) -> None:
         self._applied = count
         self._pending.release(count)
-        if self.stage:
-            self.stage.applied(count)
+        if self.prologue:
+            self.prologue.applied(count)
 
     def read_into(self, packet: Packet, count: int, use: Callable[[Any], bool]) -> None:
         if self._is_shut:
             return
         use = use if self.stored else self._checking(packet, use)
-        if not (stage := self.stage):
+        if not (prologue := self.prologue):
             super().read_into(packet, count, use)
-        elif not stage.waits or stage.has_run(self.taken):
-            stage.note_start()
+        elif not prologue.waits or prologue.has_run(self.taken):
+            prologue.note_start()
             try:
-                super().read_into(packet, count, lambda item: use(item) and not stage.waits)
+                super().read_into(packet, count, lambda item: use(item) and not prologue.waits)
             finally:
-                stage.note_pause()
+                prologue.note_pause()
 
     def fill(self, packet: Packet, count: int, exact: bool) -> None:
-        is_plain = not (self.stored or self.outgoing or self.stage or self._is_shut or exact)
+        is_plain = not (self.stored or self.outgoing or self.prologue or self._is_shut or exact)
         if not (is_plain and self._gives_atoms and count >= _MANY and self.may_read_many()):
             return super().fill(packet, count, exact)
         items, started = packet.items, time.perf_counter()
@@ -288,7 +288,7 @@ class LoopFeed(Feed):
     def _outgoing(self, index: int, item: Any) -> list[Any]:
         if self._whole and isinstance(item, Iterator):  # to unpack it would use it up
             return [item]
-        given = self.stage.values_for(index, item) if self.stage else ()
+        given = self.prologue.values_for(index, item) if self.prologue else ()
         targets, values, reads, writes, paths = self._prepare(item, _SUBSCRIPTS, unwrap, *given)
         if index >= self._cleared:
             files = {

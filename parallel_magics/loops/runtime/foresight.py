@@ -112,8 +112,8 @@ def check_work(program: Program, facts: Facts, options: LoopOptions, is_chosen: 
     plan = program.plan
     words = set(map(callee, own_calls(*plan.workers_side())))
     words = words.union(*(names_in(code_of(each)).mentioned for each in _helpers(plan, facts)))
-    for word in sorted(word for word in words if calls.Effect.SETS_PROCESS in calls.of_name(word)):
-        raise UnsafeLoop(f"`{word}` changes a setting of its own process. Set it before the loop.")
+    if setters := [word for word in words if calls.Effect.SETS_PROCESS in calls.of_name(word)]:
+        raise UnsafeLoop(f"`{min(setters)}` changes a setting of its own process. Set it before the loop.")
     if (not is_chosen and words & _COMMITS) or (plan.breaks and not options.allow_break and program.leaves_traces):
         cure = "If later items may do so before the `break` is known, add --allow-break." * bool(plan.breaks)
         raise UnsafeLoop(f"Its items write files or rows, which must not happen twice, or out of turn. {cure}")

@@ -14,8 +14,8 @@ from parallel_magics.loops.runtime.columns import ColumnGuard
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.foresight import is_private
 from parallel_magics.loops.runtime.program import Program
+from parallel_magics.loops.runtime.prologue import Prologue
 from parallel_magics.loops.runtime.skips import SkipGuard
-from parallel_magics.loops.runtime.stage import Stage
 from parallel_magics.loops.runtime.variables import Variables
 from parallel_magics.transfer.origin import is_users
 from parallel_magics.transfer.shared import SharedData
@@ -38,11 +38,11 @@ class Guards:
         shared: SharedData,
         variables: Variables,
         feed: LoopFeed,
-        stage: Stage | None,
+        prologue: Prologue | None,
         lessons: Lessons,
     ) -> None:
         plan, self._read_after_steps = program.plan, program.read_after_steps
-        self._plan, self._shared, self._variables, self._stage = plan, shared, variables, stage
+        self._plan, self._shared, self._variables, self._prologue = plan, shared, variables, prologue
         self._reached: WeakKeyDictionary[Packet, tuple[dict[int, int], Extents]] = WeakKeyDictionary()
         self._shared_arrays: tuple[int, Objects] = (-1, Objects())
         self._columns = ColumnGuard(feed.reach, plan)
@@ -64,8 +64,8 @@ class Guards:
         self._unseen = 0  # the iterations and the items of an iterator since the last look
         if setback := self._follow_shared():
             raise UnsafeLoop(f"{setback.why}. {setback.advice}")
-        if stage and self._watch is not None:
-            self._follow({name: variables[name] for name in stage.inputs if name in variables})
+        if prologue and self._watch is not None:
+            self._follow({name: variables[name] for name in prologue.inputs if name in variables})
 
     def _follow_shared(self) -> Setback | None:
         """The shared data grows as items bring classes of their own."""
@@ -108,7 +108,7 @@ class Guards:
             self._shared_arrays = len(self._shared.objects), Objects(arrays_among(self._shared.objects))
         reached = [self._reach(packet) for packet in packets if packet.objects and packet.stop > index + 1]
         for obj in objects:
-            if name := self._stage and self._stage.variable_of(obj):
+            if name := self._prologue and self._prologue.variable_of(obj):
                 raise Doubt(Setback(f"its items change `{name}`", variable=name))
             arrays, setback = (
                 arrays_among([obj]),

@@ -21,8 +21,8 @@ from parallel_magics.loops.runtime import finals, foresight
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.memo import Memo
 from parallel_magics.loops.runtime.program import Program
-from parallel_magics.loops.runtime.stage import Checkpoint
-from parallel_magics.loops.runtime.tape import Tape
+from parallel_magics.loops.runtime.prologue import Checkpoint
+from parallel_magics.loops.runtime.replay import ReplayBuffer
 from parallel_magics.loops.runtime.unfinished import Unfinished
 from parallel_magics.loops.runtime.variables import Variables
 from parallel_magics.options import LoopOptions, Options
@@ -34,7 +34,7 @@ _SLOW_ITEM = 0.001
 TOO_QUICK = Setback("its items are too quick to be worth sending", is_about_speed=True)
 
 
-class Ending(enum.Enum):
+class LoopEnding(enum.Enum):
     """Whether a loop has come to an end, and how."""
 
     NOT_YET = "Further iterations are due."
@@ -77,7 +77,7 @@ class Loop:
     item_seconds: float | None = None  # as far as it has been measured
 
     is_early: bool = False  # its run has started before the kernel had finished the first item
-    ending: Ending = Ending.NOT_YET
+    ending: LoopEnding = LoopEnding.NOT_YET
     setback: Setback | None = None  # why the kernel runs its items
     share_above: float = math.inf  # the seconds of an item from which workers get another try
     learnt: dict[str, Setback] = field(default_factory=dict)  # the variables that calls have been found to change
@@ -89,7 +89,7 @@ class Loop:
     waiting: dict[str, finals.Final] = field(default_factory=dict)  # the temporaries that go with those records
     half_applied: int | None = None  # the iteration that the kernel's side was stopped in
     unfinished: Unfinished | None = None  # what the iteration that has failed in a worker has done in the kernel
-    tape: Tape = field(default_factory=Tape)
+    replay_buffer: ReplayBuffer = field(default_factory=ReplayBuffer)
     # Its first stage: before the iteration that was stopped, and as it was left.
     stopped_at: tuple[Checkpoint, Checkpoint] | None = None
 
@@ -107,7 +107,7 @@ class Loop:
     def learn(self, setback: Setback) -> None:
         """Plan again if ordering one more variable may do, and else leave the rest to the kernel."""
         name, options = setback.variable, self.options.job
-        if self.is_early or setback.is_cured:  # an early run had less permission than the next will have
+        if self.is_early or setback.workers_can_retry:  # an early run had less permission than the next will have
             self.is_early = False
         elif name and name in self.variables and name not in self.learnt and len(self.learnt) < _MOST_PLANS:
             self.learnt[name], self.setback = setback, None
@@ -194,8 +194,8 @@ class Loop:
         facts = Facts(variables.namespace, first, code, variables.own())
         facts.items = self.feed.total
         facts.changed_by_calls = dict.fromkeys(self.learnt, "a call in the loop changes it")
-        staged = self.ending is Ending.NOT_YET and not self._is_used_up_by_unpacking()
-        plan = make_plan(self.syntax, facts, options, self.feed.reach, staged)
+        with_prologue = self.ending is LoopEnding.NOT_YET and not self._is_used_up_by_unpacking()
+        plan = make_plan(self.syntax, facts, options, self.feed.reach, with_prologue)
         own = {*variables.cells, *plan.stand_ins}
         program = Program(plan, facts, self.filename, own, is_kept=bool(options.job.keep))
         program.worker = variables.named(program.worker)
@@ -236,11 +236,11 @@ class Loop:
             self.stopped_at[0].restore(self.variables)
         self.stopped_at = self.unfinished = None
 
-    def check_tape(self, reads: Collection[str]) -> None:
+    def check_replay_buffer(self, reads: Collection[str]) -> None:
         """What was read ahead must go to a run that makes these reads."""
-        for call in sorted(self.tape.owed - set(reads)):
+        if lost := self.replay_buffer.owed - set(reads):
             raise ParallelError(
-                f"The loop had read ahead with `{call}`, and what that gave would now be lost. "
+                f"The loop had read ahead with `{min(lost)}`, and what that gave would now be lost. "
                 "Keep that call and the options as they were, or run the cell from its top."
             )
 

@@ -13,7 +13,7 @@ from parallel_magics.backends.kernel import Enough, KernelRun
 from parallel_magics.backends.seeding import BorrowedGenerators
 from parallel_magics.errors import ParallelWarning, SerialLoopWarning, add_note, describe_item, hide_our_frames, warn
 from parallel_magics.jobs.input.packets import Packet
-from parallel_magics.jobs.ledger import Piece
+from parallel_magics.jobs.ledger import ResultRange
 from parallel_magics.jobs.reporting import rows
 from parallel_magics.jobs.reporting.progress import WITH_INNER_JOBS
 from parallel_magics.jobs.run import Delivery, Kind, RunSpec, Setback
@@ -39,7 +39,7 @@ def plain_function(loop: Loop) -> Callable[[Iterable[Any]], bool]:
     if site.comprehension:
         body = comprehensions.over_items(site.comprehension, "_pm_items")
     else:
-        statements = programs.taped(loop.with_hooks(syntax.body), loop.tape.owed)
+        statements = programs.taped(loop.with_hooks(syntax.body), loop.replay_buffer.owed)
         if sites.needs_top_level(syntax, variables) and not variables.cells:
             return functools.partial(_at_top_level, loop, statements)
         template = "for TARGET in _pm_items:\n  BODY\nelse:\n  return False\nreturn True"
@@ -47,14 +47,14 @@ def plain_function(loop: Loop) -> Callable[[Iterable[Any]], bool]:
     names = usage(*body).binds
     code = programs.function_code(["_pm_items", programs.READ], names, body, syntax, loop.filename, variables.cells)
     function = threads.completing(variables.function(code))
-    return lambda items: bool(function(items, loop.tape.read))
+    return lambda items: bool(function(items, loop.replay_buffer.read))
 
 
 def _at_top_level(loop: Loop, body: list[ast.stmt], items: Iterable[Any]) -> bool:
     """For a body that would mean something else inside a function, such as one with `exec` or `import *`."""
     namespace, syntax = loop.variables.namespace, loop.syntax
     code = programs.plain_code(ast.copy_location(ast.For(syntax.target, syntax.iter, body, []), syntax), loop.filename)
-    namespace[programs.ITEMS], namespace[programs.READ] = items, loop.tape.read
+    namespace[programs.ITEMS], namespace[programs.READ] = items, loop.replay_buffer.read
     try:
         threads.evaluate(code, namespace)
     finally:
@@ -78,7 +78,9 @@ class PlainLoop(KernelRun):
     """
 
     def __init__(self, loop: Loop, spec: RunSpec, bars: list[Any]) -> None:
-        loop.check_tape({ast.unparse(node) for node in ast.walk(loop.syntax)} if loop.tape.owed else ())
+        loop.check_replay_buffer(
+            {ast.unparse(node) for node in ast.walk(loop.syntax)} if loop.replay_buffer.owed else ()
+        )
         options, seeding = dataclasses.replace(spec.options, retries=0), None  # a try cannot be taken back
         if options.seed is not None and not options.serial:
             used = {name: loop.variables[name] for name in usage(*loop.syntax.body).reads if name in loop.variables}
@@ -96,7 +98,7 @@ class PlainLoop(KernelRun):
         return plain_function(self._loop)
 
     @property
-    def insists(self) -> bool:
+    def always_shows_summary(self) -> bool:
         return False
 
     @property
@@ -135,7 +137,7 @@ class PlainLoop(KernelRun):
             )
 
     def _iterate(self, item: Any) -> None:
-        self._inside, self._loop.tape.made = True, []
+        self._inside, self._loop.replay_buffer.made = True, []
         self.broke = self._function((item,))
         self._inside = False
         if self.broke:
@@ -188,7 +190,7 @@ class PlainLoop(KernelRun):
             loop.hooks.on_tick = turns.clear
             yield itertools.filterfalse(self._stretch.append, map(next, turns))
             is_last, count = len(self._stretch) < len(turns), len(self._stretch) or 1
-            each, loop.tape.made = (time.perf_counter() - started) / count, []
+            each, loop.replay_buffer.made = (time.perf_counter() - started) / count, []
             self._enter_stretch(is_last)
             slow_seconds = slow_seconds + each * count if each > loop.share_above else 0.0
             left = slow_seconds if self.feed.total is None else each * (self.feed.total - self.feed.taken)
@@ -220,11 +222,11 @@ class PlainLoop(KernelRun):
             self.fail(index, error, 0)
             self.end = ledger.position
 
-    def take(self, piece: Piece) -> None:
+    def take(self, piece: ResultRange) -> None:
         self.consume(piece)
 
     def wind_up(self, error: BaseException | None) -> None:
-        while piece := self.ready_piece():
+        while piece := self.ready_range():
             self.consume(piece)
         if (row := rows.of_cell()) and self._cause and self._loop.hooks.jobs == self._inner_jobs:
             seconds, line = time.perf_counter() - self._started, self._loop.syntax.lineno

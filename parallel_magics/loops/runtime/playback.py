@@ -20,7 +20,7 @@ from parallel_magics.errors import (
     warn,
 )
 from parallel_magics.jobs.input.packets import Packet
-from parallel_magics.jobs.ledger import Piece
+from parallel_magics.jobs.ledger import ResultRange
 from parallel_magics.loops.planning import advice
 from parallel_magics.loops.planning.steps import Step
 from parallel_magics.loops.runtime import finals, threads
@@ -87,7 +87,7 @@ class Playback:
     def close(self) -> None:
         self._patches.undo()
 
-    def play(self, piece: Piece, between: Callable[[], object]) -> None:
+    def play(self, piece: ResultRange, between: Callable[[], object]) -> None:
         """However it ends, the ledger is left with the iterations that have not been applied."""
         run, self.position = self._run, piece.start
         if piece.failure:
@@ -136,18 +136,18 @@ class Playback:
                 self._traces.note_failed_step(index, len(record) + 1 - len(rest))
             self.position = index
 
-    def _leave_out(self, piece: Piece) -> None:
+    def _leave_out(self, piece: ResultRange) -> None:
         self._run.output.show_item(piece.start)
         self._run.consume(piece)
         self.position = piece.stop
 
-    def _cut(self, piece: Piece, at: int) -> Piece:
+    def _cut(self, piece: ResultRange, at: int) -> ResultRange:
         """Returns the part that begins at `at`, if there is one."""
         if not piece.start < at < piece.stop:
             return piece
         return self._run.ledger.split(piece, at, self._task.offset_of(piece.values, at - piece.start))
 
-    def _take_out_failed(self, piece: Piece, unread: int) -> Piece:
+    def _take_out_failed(self, piece: ResultRange, unread: int) -> ResultRange:
         """The iteration that an exception has stopped, as a piece of its own."""
         failed = self._cut(piece, self.position)
         first, read = failed.values[0], len(failed.values) - unread
@@ -162,7 +162,7 @@ class Playback:
             self._traces.note_failed_step(self.position, read)
         return failed
 
-    def _play_record(self, piece: Piece, record: deque[Any], between: Callable[[], object]) -> None:
+    def _play_record(self, piece: ResultRange, record: deque[Any], between: Callable[[], object]) -> None:
         run, packet, checks_each = self._run, piece.packet, self._guards.checks_each
         assert packet is not None
         traces, is_listened_to = self._traces, self._patches.are_applied

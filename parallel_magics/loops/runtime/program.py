@@ -17,7 +17,7 @@ from parallel_magics.loops.planning import programs
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.steps import Step, draws_in_calls
 from parallel_magics.loops.planning.subexpressions import text_of
-from parallel_magics.loops.runtime.kept.layout import Layout
+from parallel_magics.loops.runtime.kept.layout import LoopLayout
 from parallel_magics.loops.worker.task import LoopTask
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of
@@ -29,7 +29,7 @@ class Program:
     def __init__(self, plan: Plan, facts: Facts, filename: str, own: Collection[str], is_kept: bool) -> None:
         """The variables in `own` are not the notebook's, but the loop's."""
         self.plan, self._filename, self._own = plan, filename, sorted(own)
-        self.layout = Layout(plan) if is_kept else None
+        self.layout = LoopLayout(plan) if is_kept else None
         self.read_after_steps = _read_after_steps(plan.body)
         self.is_repeat = False  # an earlier job has run it
         self.may_draw, self.kernel_may_draw = may_draw(plan.workers_side(), facts), draws_in_calls(plan.steps, facts)

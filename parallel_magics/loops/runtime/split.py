@@ -13,7 +13,7 @@ from typing import Any
 from parallel_magics import system
 from parallel_magics.backends.checks import comparison
 from parallel_magics.backends.checks.draws import KernelDraws
-from parallel_magics.backends.checks.reasons import DEAR_COPIES, ONE_CPU
+from parallel_magics.backends.checks.reasons import ONE_CPU, SLOW_COPIES
 from parallel_magics.backends.checks.traces import Terms
 from parallel_magics.backends.processes.checked import CheckedRun
 from parallel_magics.backends.processes.run import PoolRun, Workload
@@ -28,7 +28,7 @@ from parallel_magics.errors import (
     warn,
 )
 from parallel_magics.jobs import pools
-from parallel_magics.jobs.ledger import Piece
+from parallel_magics.jobs.ledger import ResultRange
 from parallel_magics.jobs.reporting import rows
 from parallel_magics.jobs.run import Delivery, Kind, RunSpec, Setback
 from parallel_magics.jobs.store import keeping
@@ -45,7 +45,7 @@ from parallel_magics.loops.runtime.loop import Loop
 from parallel_magics.loops.runtime.payoff import Payoff
 from parallel_magics.loops.runtime.playback import SERIAL_AFTER, Playback
 from parallel_magics.loops.runtime.program import Program
-from parallel_magics.loops.runtime.stage import Stage
+from parallel_magics.loops.runtime.prologue import Prologue
 from parallel_magics.loops.runtime.unfinished import Unfinished
 from parallel_magics.loops.worker.task import BODY, STEPS, assigned
 from parallel_magics.transfer.names import names_in
@@ -114,8 +114,10 @@ class SplitLoop:
 
     def _set_up(self, spec: RunSpec, bars: list[Any]) -> None:
         loop, program, plan, variables = self._loop, self._program, self._plan, self._variables
-        loop.check_tape(plan.ahead.reads if plan.ahead else ())
-        self._stage = Stage(plan, plan.ahead, loop.filename, variables, loop.tape) if plan.ahead else None
+        loop.check_replay_buffer(plan.ahead.reads if plan.ahead else ())
+        self._prologue = (
+            Prologue(plan, plan.ahead, loop.filename, variables, loop.replay_buffer) if plan.ahead else None
+        )
         if not program.is_repeat:
             _warn_of_settings(plan, loop.filename, bool(spec.options.io))
         self._breaks, self._task = bool(plan.breaks), program.task
@@ -123,7 +125,7 @@ class SplitLoop:
         self._failed_at: float | None = None
         self._of_failure: dict[str, finals.Final] = {}  # the temporaries of the iteration that has failed
         self.program: list[object] = [*program.identity]
-        if self._stage:  # it runs again for every item that was not applied, so their records are of no use
+        if self._prologue:  # it runs again for every item that was not applied, so their records are of no use
             self.program.append(object())
         if not (plan.makes_calls or plan.cost):  # such a loop only prepares or gathers, and asks nothing of a server
             spec = spec._replace(options=dataclasses.replace(spec.options, rate=None))
@@ -144,13 +146,15 @@ class SplitLoop:
             keeping.start(self.run, work, copies_items=not spec.options.io)
 
     def _guard(self, shared: SharedData) -> Guards:
-        self._guards = Guards(self._program, shared, self._variables, self._loop.feed, self._stage, self._loop.lessons)
+        self._guards = Guards(
+            self._program, shared, self._variables, self._loop.feed, self._prologue, self._loop.lessons
+        )
         self._guards.set_back = self._set_back
         return self._guards
 
     def _set_back(self, setback: Setback, index: int) -> None:
         """Threads have acted on the real objects, and an option may tie the loop to workers. Then the loop stops."""
-        if not isinstance(self.run, CheckedRun) or self.run.is_tied:
+        if not isinstance(self.run, CheckedRun) or self.run.must_use_workers:
             cure = f"Use --ordered {setback.variable}." if setback.variable else setback.advice or "Use --serial."
             words = f"The loop on line {self._plan.loop.lineno} has stopped at item {index}: {setback.why}"
             raise UnsafeLoop(f"{words}, and later iterations may have seen it unchanged.\n{cure}")
@@ -159,7 +163,7 @@ class SplitLoop:
     def _in_threads(self, spec: RunSpec, delivery: Delivery) -> ThreadRun:
         delivery.window = spec.options.io if self._breaks else None  # calls past a `break` may cost money
         self._guard(SharedData(self._variables.namespace))
-        work = threads.iterations(self._program, self._variables, self._loop.first_targets(), bool(self._stage))
+        work = threads.iterations(self._program, self._variables, self._loop.first_targets(), bool(self._prologue))
         return ThreadRun(spec, delivery, work)
 
     def _on_workers(self, spec: RunSpec, delivery: Delivery) -> CheckedRun:
@@ -189,7 +193,7 @@ class SplitLoop:
         draws = KernelDraws(program.kernel_may_draw, tuple(plan.ahead.draws.values()) if plan.ahead else ())
         terms = Terms(
             lessons=loop.lessons,
-            is_tied=not loop.may_fall_back(options),
+            must_use_workers=not loop.may_fall_back(options),
             may_record=functools.partial(loop.may_record, program),
             repeats_failures=bool(plan.skip) or not (loop.is_chosen or program.leaves_traces),
             draws=draws if options.seed is None else None,
@@ -220,7 +224,7 @@ class SplitLoop:
         )
         if preparing := self._program.preparing:
             feed.prepare_with(variables.function(preparing), plan.slots, variables, plan.whole_item)
-        feed.stage, guards = self._stage, self._guards
+        feed.prologue, guards = self._prologue, self._guards
         feed.may_send = lambda index, count: guards.after_reading(index, count, run.item_seconds)
         feed.may_read_many = lambda: not guards.looks_each_time(run.item_seconds)
         if plan.ahead and plan.ahead.readers:  # a reader may reuse its buffer, as a generator may
@@ -230,13 +234,19 @@ class SplitLoop:
         self._started, self._first = time.perf_counter(), run.ledger.position
         self._warn_at = self._started + SERIAL_AFTER
 
-    def _fetch_ahead(self, run: CheckedRun, piece: Piece) -> None:
+    def _fetch_ahead(self, run: CheckedRun, piece: ResultRange) -> None:
         """Fetch the last iteration's temporaries before it is applied. If one cannot be sent, the kernel runs it."""
         feed, last = self._loop.feed, piece.stop - 1
         is_last = piece.stop == feed.total or (feed.ended and piece.stop == feed.taken)
         if not (is_last and self._plan.temporaries and run.end == math.inf) or piece.failure or self._breaks:
             return
-        if run.is_tied or run.keeping or run.lasting_action or self._loop.waiting or run.options.errors != "raise":
+        if (
+            run.must_use_workers
+            or run.keeping
+            or run.lasting_action
+            or self._loop.waiting
+            or run.options.errors != "raise"
+        ):
             return
         found = self._fetched = finals.collect(run, dict.fromkeys(self._plan.temporaries, last))
         needed = (name for name, each in found.items() if each.trouble and each.item == last)
@@ -244,7 +254,7 @@ class SplitLoop:
             why = f"the last iteration ran in the kernel, since workers cannot send back its `{name}`"
             run.set_back(Setback(why, f"If it is not needed afterwards, end the body with `del {name}`."), last)
 
-    def take(self, piece: Piece) -> None:
+    def take(self, piece: ResultRange) -> None:
         if isinstance(self.run, CheckedRun):
             self.run.compare(piece)
             self._fetch_ahead(self.run, piece)
@@ -258,7 +268,7 @@ class SplitLoop:
             if setback := self._guards.before_iteration(ledger.position, item):
                 self.run.set_back(setback, ledger.position)
         in_kernel = self._playback.own_seconds + self._loop.feed.reading_seconds
-        if self._payoff and self._payoff.is_losing(in_kernel + (self._stage.own_seconds if self._stage else 0)):
+        if self._payoff and self._payoff.is_losing(in_kernel + (self._prologue.own_seconds if self._prologue else 0)):
             self._loop.item_seconds = self._payoff.item_seconds
             self.run.wind_down(self._why_slower()._replace(is_about_speed=True))
             self._payoff = None
@@ -273,7 +283,7 @@ class SplitLoop:
             return Setback(
                 f"line {step.lineno} must run in order ({step.blocker})", advice.cure(step, self._plan, False)
             )
-        return DEAR_COPIES if system.machine.usable_cpus() > 1 else ONE_CPU
+        return SLOW_COPIES if system.machine.usable_cpus() > 1 else ONE_CPU
 
     def wind_up(self, error: BaseException | None) -> None:
         """Leave the notebook's variables where Python would have."""
@@ -294,7 +304,7 @@ class SplitLoop:
     @property
     def is_between_iterations(self) -> bool:
         """Whether no statement has run ahead, and no generator is owed the draws of applied iterations."""
-        return not (self._stage or self._loop.lessons.patterns or self.broke)
+        return not (self._prologue or self._loop.lessons.patterns or self.broke)
 
     @property
     def applied(self) -> int | None:
@@ -304,7 +314,7 @@ class SplitLoop:
     def _note_kernels_share(self) -> None:
         """Tell the cell's report how long the loop's own statements have taken in the kernel."""
         seconds = self._playback.own_seconds + self._loop.feed.reading_seconds
-        self.run.own_seconds = seconds + (self._stage.own_seconds if self._stage else 0)
+        self.run.own_seconds = seconds + (self._prologue.own_seconds if self._prologue else 0)
         if (row := rows.of_cell()) and seconds > _NOTICE_AFTER and (step := self._playback.holding_step(0)):
             why, cure = f"it must run in order ({step.blocker})", advice.cure(step, self._plan, False)
             row.causes.append(rows.Cause(seconds, f"line {step.lineno}", why, cure))
@@ -322,7 +332,7 @@ class SplitLoop:
             self._bind_last_values(error)
         if error is None:
             self._guards.at_end()
-        if error is None and (self._playback.has_drawn_early or (self._stage and self._stage.disturbed)):
+        if error is None and (self._playback.has_drawn_early or (self._prologue and self._prologue.disturbed)):
             raise UnsafeLoop(_DISTURBED)
 
     def _bind_last_values(self, error: BaseException | None) -> None:
@@ -337,9 +347,9 @@ class SplitLoop:
         finally:
             finals.apply(self._variables, finals.of_store(self._variables, self._plan.incidental))
             self._variables.update(self._scratch)
-            if self._stage:
+            if self._prologue:
                 stopped = playback.in_iteration or (failure and failure.error is error)
-                loop.stopped_at = self._stage.settle(playback.position, lines[0] if lines and stopped else 0)
+                loop.stopped_at = self._prologue.settle(playback.position, lines[0] if lines and stopped else 0)
 
     def _play_leftovers(self) -> None:
         deadline, playback = time.perf_counter() + _LEFTOVER_SECONDS, self._playback
@@ -349,13 +359,13 @@ class SplitLoop:
                 raise _OutOfTime
 
         with suppress(_OutOfTime):
-            while not playback.broke and (piece := self.run.ready_piece()):
+            while not playback.broke and (piece := self.run.ready_range()):
                 check_time()
                 playback.play(piece, check_time)
 
     @property
     def broke(self) -> bool:
-        return self._playback.broke or bool(self._stage and self._playback.position > self._stage.last)
+        return self._playback.broke or bool(self._prologue and self._playback.position > self._prologue.last)
 
     def _attend(self) -> None:
         self._loop.feed.applied(self._playback.position)
@@ -364,18 +374,18 @@ class SplitLoop:
         self.run.poll()
 
     def _warn_of_stage(self) -> None:
-        ahead, stage, elapsed = self._plan.ahead, self._stage, time.perf_counter() - self._started
+        ahead, prologue, elapsed = self._plan.ahead, self._prologue, time.perf_counter() - self._started
         if (
             ahead
-            and stage
+            and prologue
             and not self.run.ledger.kept
             and elapsed > SERIAL_AFTER
-            and stage.seconds > 0.6 * elapsed
+            and prologue.seconds > 0.6 * elapsed
             and ahead.draws
         ):
             line, self._started = min(place[0] for place in ahead.draws), math.inf
             message = (
-                f"{stage.seconds / elapsed:.0%} of this loop's time goes to the kernel, which makes the draws from "
+                f"{prologue.seconds / elapsed:.0%} of this loop's time goes to the kernel, which makes the draws from "
                 f"line {line} on in order, so that they are the serial numbers.\n"
                 "With --seed N each item draws numbers of its own, in the workers."
             )
@@ -467,6 +477,6 @@ class SplitLoop:
             } | of_failure
             redone = usage(*plan.loop.body).sure if self.run.setback else set()  # by the kernel's next iteration
             finals.apply(self._variables, {n: each for n, each in found.items() if not (each.trouble and n in redone)})
-        if self.run.ledger.pieces and not (self.broke or self._stage or self.run.setback):
+        if self.run.ledger.pieces and not (self.broke or self._prologue or self.run.setback):
             limits = dict.fromkeys(plan.temporaries, max(piece.stop for piece in self.run.ledger.pieces.values()) - 1)
             loop.waiting = finals.with_earlier(finals.collect(self.run, limits), loop.waiting, limits)

@@ -66,7 +66,7 @@ class Handover(NamedTuple):
 def handover_of(job: Job, number: int) -> Handover | None:
     """Describe a loop between two iterations. None if its input can be read only once, or it has read ahead."""
     consumer, ledger = consumer_of(job), job.ledger
-    if job.refusal or consumer.loop.tape.owed or consumer.loop.feed.has_gaps:
+    if job.refusal or consumer.loop.replay_buffer.owed or consumer.loop.feed.has_gaps:
         return None
     if (rest := consumer.loop.feed.items_from(ledger.position)) is None:
         return None

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
-from parallel_magics.backends.threads.calls import Call, Work
+from parallel_magics.backends.threads.calls import Attempt, ThreadWork
+from parallel_magics.callbacks import do_nothing
 from parallel_magics.loops.analysis.early import PLAIN_CONTAINERS
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.usage import calls_in, walk
@@ -26,7 +27,7 @@ def _same(value: Any) -> Any:
     return value
 
 
-def iterations(program: Program, namespace: Variables, first: dict[str, Any], has_stage: bool) -> Work:
+def iterations(program: Program, namespace: Variables, first: dict[str, Any], has_stage: bool) -> ThreadWork:
     """Each has globals of its own, behind which stand the notebook's."""
     code, is_coroutine, steps = program.worker, awaits.is_coroutine(program.worker), len(program.plan.steps)
     scope_type = type("Scope", (dict,), {"__missing__": staticmethod(namespace.__getitem__), "__slots__": ()})
@@ -39,11 +40,11 @@ def iterations(program: Program, namespace: Variables, first: dict[str, Any], ha
     arguments = (each for call in calls_in(*side) for each in call.args if isinstance(each, ast.Name))
     passed = [each.id for each in arguments if mentions[each.id] == 1 and each.id not in program.plan.bound]
 
-    def iterate(call: Call) -> Any:
+    def iterate(call: Attempt) -> Any:
         scope, values = scope_type(start), call.values
-        record = [0], values, values.extend, None, bool
+        record = [0], values, values.extend, None, do_nothing
         made = FunctionType(code, scope)(
-            (call.argument,), call.index, *record, *HELPERS, scope.get, bool, _same, enumerate, len
+            (call.argument,), call.index, *record, *HELPERS, scope.get, do_nothing, _same, enumerate, len
         )
         if not makes_functions:
             return made
@@ -55,11 +56,11 @@ def iterations(program: Program, namespace: Variables, first: dict[str, Any], ha
         scope.clear()
         return made
 
-    def is_idle(call: Call) -> bool:
+    def is_idle(call: Attempt) -> bool:
         """It has come to none of the ordered statements, and so soon that it cannot have waited."""
         return bool(steps) and call.values[0] not in range(1, steps + 1) and call.ended - call.started < _IDLE_SECONDS
 
-    return Work(
+    return ThreadWork(
         function=iterate,
         awaits=is_coroutine,
         records=True,

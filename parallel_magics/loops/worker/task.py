@@ -21,9 +21,9 @@ from parallel_magics.transfer.kinds import all_flat, loaded
 from parallel_magics.transfer.pickling import pack
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.tracking.changes import Watch
-from parallel_magics.worker.messages import GIVES_UP, NEEDS_CARE, TEMPORARIES, Action
+from parallel_magics.worker.messages import BULK_ITEM_CHANGED, GIVES_UP, TEMPORARIES, Action
 from parallel_magics.worker.output.capture import capture
-from parallel_magics.worker.session import Session, Work
+from parallel_magics.worker.session import ChunkResults, Session
 from parallel_magics.worker.tries import files
 
 BODY = "the loop's body"  # the label of its code in the shared data
@@ -132,7 +132,7 @@ class _LoopRunner:
 
     def _time_recording(self) -> float:
         """What it costs to record even the simplest value. That is too little to time as it happens."""
-        self._work, task = Work(running=[0]), self._task
+        self._work, task = ChunkResults(running=[0]), self._task
         send = self._send if task.careful else self._work.values.extend
 
         def time_some() -> float:
@@ -145,7 +145,7 @@ class _LoopRunner:
 
         return min(time_some() for _ in range(3))
 
-    def begin(self, work: Work) -> None:
+    def begin(self, work: ChunkResults) -> None:
         self._work, work.ends = work, []
         exact = self._task.careful or work.mutable or self._session.journal
         histories = self._histories.items()
@@ -179,7 +179,7 @@ class _LoopRunner:
             for history in self._histories.values():
                 history.end_block(start, start + len(items))
             if self._session.changes.plain_items and any(map(self._holds_part_of_item, self._histories.values())):
-                self._session.changes.add(NEEDS_CARE)
+                self._session.changes.add(BULK_ITEM_CHANGED)
             if self._task.is_kept and self._histories:  # each iteration is then a block
                 capture.emit(TEMPORARIES, list(self._temporaries(start)))
 

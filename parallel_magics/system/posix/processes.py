@@ -19,6 +19,8 @@ assert sys.platform != "win32"
 
 import fcntl
 
+from parallel_magics.callbacks import do_nothing
+
 KILLED = -signal.SIGKILL  # the exit code after `kill`
 APART: dict[str, Any] = {"start_new_session": True}  # for `Popen`: the child is spared our interrupts
 
@@ -28,7 +30,7 @@ else:
     _STACK_SIGNAL = signal.SIGUSR2
 
 
-def on_fork(in_child: Callable[[], object], before: Callable[[], object] = bool) -> None:
+def on_fork(in_child: Callable[[], object], before: Callable[[], object] = do_nothing) -> None:
     os.register_at_fork(before=before, after_in_child=in_child)
 
 
@@ -134,7 +136,7 @@ def remove_after_exit(folder: str) -> None:
     on_fork(lambda: os.close(held.pop()) if held else None)
 
 
-class Heirloom:
+class InheritedDescriptor:
     """Passes a descriptor to a new `multiprocess` process. The parent calls `close` after the start."""
 
     def __init__(self, fd: int) -> None:

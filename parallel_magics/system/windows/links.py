@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 assert sys.platform == "win32"
 
+from parallel_magics.callbacks import do_nothing
 from parallel_magics.system.windows import api
 
 _FRAME = struct.Struct("IIQ")  # the sender's pid, and how many handles and bytes follow
@@ -41,7 +42,7 @@ class Link:
         self._met, self._ended = threading.Event(), threading.Event()
         self._inbox: deque[tuple[bytes, list[int]]] = deque()
         self._outbox: SimpleQueue[tuple[bytes, list[int]] | None] = SimpleQueue()
-        self._on_frame: Callable[[], object] = bool
+        self._on_frame: Callable[[], object] = do_nothing
         if not is_ours:
             api.call("GetNamedPipeServerProcessId", api.Handle(self._handle), ctypes.byref(pid := ctypes.c_ulong()))
             self._peer = pid.value
@@ -133,7 +134,7 @@ class Link:
         def wake() -> None:
             loop.call_soon_threadsafe(serve)
 
-        self._on_frame = wake if callback else bool
+        self._on_frame = wake if callback else do_nothing
         self._on_frame()
 
     def on_writable(self, loop: "AbstractEventLoop", callback: Callable[[], object] | None) -> None:

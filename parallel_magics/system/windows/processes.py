@@ -13,6 +13,7 @@ from typing import Any
 
 assert sys.platform == "win32"
 
+from parallel_magics.callbacks import do_nothing
 from parallel_magics.system.windows import api, files, links
 
 KILLED = 0xE0000009  # a code that neither Windows nor a program gives
@@ -64,7 +65,7 @@ def _event_name(pid: int) -> str:
     return rf"Local\parallel-magics-interrupt-{pid}"
 
 
-def on_fork(in_child: Callable[[], object], before: Callable[[], object] = bool) -> None:
+def on_fork(in_child: Callable[[], object], before: Callable[[], object] = do_nothing) -> None:
     pass
 
 
@@ -142,7 +143,7 @@ def remove_after_exit(folder: str) -> None:
     os.close(theirs)
 
 
-class Heirloom:
+class InheritedDescriptor:
     """Passes a descriptor to a new `multiprocess` process. The child moves the handle out of its parent."""
 
     def __init__(self, fd: int) -> None:

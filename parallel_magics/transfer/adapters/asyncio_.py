@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from parallel_magics.callbacks import do_nothing
+
 
 def _owed() -> int:
     """How many more callbacks the turn that we are inside has counted on. That of nest_asyncio counts on none."""
@@ -18,9 +20,10 @@ def _owed() -> int:
 
 def _is_entered(context: contextvars.Context) -> bool:
     try:
-        return context.run(bool)
+        context.run(do_nothing)
     except RuntimeError:
         return True
+    return False
 
 
 def _run_once(loop: Any, held: list[Any]) -> None:
@@ -37,14 +40,14 @@ def _run_once(loop: Any, held: list[Any]) -> None:
 def turn(loop: Any, until: Callable[[], object], seconds: float) -> None:
     """Run its callbacks, once at least, until the condition holds or the time is up. It runs in this thread."""
     deadline, task, ready = time.perf_counter() + seconds, asyncio.current_task(loop), loop._ready
-    owed, alarm, held = _owed(), loop.call_later(seconds, bool), list[Any]()
+    owed, alarm, held = _owed(), loop.call_later(seconds, do_nothing), list[Any]()
     if task:
         asyncio._leave_task(loop, task)
     try:
         _run_once(loop, held)
         while not until() and time.perf_counter() < deadline:
             if alarm.when() <= loop.time():
-                alarm = loop.call_later(0.001, bool)  # the two clocks may differ
+                alarm = loop.call_later(0.001, do_nothing)  # the two clocks may differ
             _run_once(loop, held)
     finally:
         alarm.cancel()

@@ -109,7 +109,7 @@ def is_shared_value(value: object) -> bool:
     return hasattr(value, "_wrapper")
 
 
-def pose_as_child(library: Any, number: int, parent: int, sentinel: int) -> None:
+def fake_parent_process(library: Any, number: int, parent: int, sentinel: int) -> None:
     """Code tells by `current_process` and `parent_process` whether it runs in a worker, and in which."""
     process = library.current_process()
     process.name, process._identity = f"PoolWorker-{number}", (number,)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 _ENDS = 40  # of a very deep traceback only the two ends are kept
 
 
-class Frame(NamedTuple):
+class TracebackEntry(NamedTuple):
     """One entry of a traceback, with all that is needed to show its line."""
 
     file: str
@@ -24,7 +24,7 @@ class Frame(NamedTuple):
     span: tuple[int | None, ...]  # the last line, and the columns
 
 
-def describe(entry: TracebackType | None) -> tuple[Frame, ...]:
+def describe(entry: TracebackType | None) -> tuple[TracebackEntry, ...]:
     entries = []
     while entry:
         entries.append(entry)
@@ -32,11 +32,11 @@ def describe(entry: TracebackType | None) -> tuple[Frame, ...]:
     return tuple(map(_describe, entries if len(entries) <= 2 * _ENDS else entries[:_ENDS] + entries[-_ENDS:]))
 
 
-def _describe(entry: TracebackType) -> Frame:
+def _describe(entry: TracebackType) -> TracebackEntry:
     code, module = entry.tb_frame.f_code, str(entry.tb_frame.f_globals.get("__name__"))
     span = next(itertools.islice(code.co_positions(), max(0, entry.tb_lasti // 2), None), (None,) * 4)[1:]
     line = entry.tb_lineno or code.co_firstlineno
-    return Frame(
+    return TracebackEntry(
         file=code.co_filename,
         module=module,
         function=code.co_name,
@@ -46,7 +46,7 @@ def _describe(entry: TracebackType) -> Frame:
     )
 
 
-def rebuild(frames: tuple[Frame, ...]) -> TracebackType | None:
+def rebuild(frames: tuple[TracebackEntry, ...]) -> TracebackType | None:
     entry = None
     for frame in reversed(frames):
         tree, above = ast.parse("here()", mode="eval"), frame.first_line - 1

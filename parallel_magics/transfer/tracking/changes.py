@@ -13,7 +13,7 @@ from parallel_magics.transfer.attributes import attributes_of, holds_users_data,
 from parallel_magics.transfer.handlers import tracker_for
 from parallel_magics.transfer.kinds import ATOMS, all_flat
 from parallel_magics.transfer.tracking.state import reader_for
-from parallel_magics.transfer.tracking.trackers import Reader, State
+from parallel_magics.transfer.tracking.trackers import ObjectState, Reader
 from parallel_magics.transfer.tracking.trees import Slice, Tree
 
 Delta = tuple[Any, Any, dict[str, Any] | None]  # the object, its new content, its new attributes
@@ -43,7 +43,7 @@ class Watch:
 
     def __init__(self, sent: Container[int] = (), skip: Container[int] = (), trees: Mapping[int, Tree] = {}) -> None:
         self._trees, self._slices = trees, dict[Slice, object]()
-        self.entries: dict[int, tuple[Any, Reader, State, object]] = {}
+        self.entries: dict[int, tuple[Any, Reader, ObjectState, object]] = {}
         self._sent, self._skip = sent, skip
 
     def add(self, roots: Iterable[object], label: object = None) -> "Watch":
@@ -93,7 +93,7 @@ class Watch:
             deltas.append(_delta(obj, before, self.entries[id(obj)][2]))
         return deltas
 
-    def changed_so_far(self) -> tuple[dict[int, State], dict[int, tuple[Any, State]]]:
+    def changed_so_far(self) -> tuple[dict[int, ObjectState], dict[int, tuple[Any, ObjectState]]]:
         """The earlier state of each object that has changed, and every object with its state now, both by its id.
 
         It does not count as a look, so a later call has these changes too.
@@ -105,12 +105,12 @@ class Watch:
         finally:
             self.entries = earlier
 
-    def _compare(self) -> list[tuple[Any, object, State]]:
+    def _compare(self) -> list[tuple[Any, object, ObjectState]]:
         found = []
         for changed in [each for each in self._slices if not each.is_unchanged()]:
             label = self._slices.pop(changed)
             for obj, parts in changed.as_they_were():
-                self.entries.setdefault(id(obj), (obj, cast(Reader, reader_for(type(obj))), State(parts), label))
+                self.entries.setdefault(id(obj), (obj, cast(Reader, reader_for(type(obj))), ObjectState(parts), label))
         for key, (obj, read, before, label) in self.entries.items():
             if type(obj) is tuple:
                 continue
@@ -132,7 +132,7 @@ def same_value(first: object, second: object) -> bool:
     return type(first) in ATOMS and first == second
 
 
-def _differs(obj: object, before: State, now: State) -> bool:
+def _differs(obj: object, before: ObjectState, now: ObjectState) -> bool:
     old_content, old = _divide(before)
     new_content, new = _divide(now)
     if before.mark != now.mark or not same_value(old_content, new_content) or not old.keys() <= new.keys():
@@ -144,7 +144,7 @@ def _differs(obj: object, before: State, now: State) -> bool:
     )
 
 
-def _divide(state: State) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _divide(state: ObjectState) -> tuple[tuple[Any, ...], dict[str, Any]]:
     middle = len(state.parts) - len(state.names)
     return tuple(state.parts[:middle]), dict(zip(state.names, state.parts[middle:], strict=True))
 
@@ -166,7 +166,7 @@ def _cannot_write_back(obj: object) -> UnsafeLoop:
     )
 
 
-def _delta(obj: Any, before: State, now: State) -> Delta:
+def _delta(obj: Any, before: ObjectState, now: ObjectState) -> Delta:
     if not (tracker := tracker_for(type(obj))) or not (saved := tracker.save(obj, before, now)):
         raise _cannot_write_back(obj)
     return obj, *saved

@@ -124,7 +124,7 @@ class Unknown(StandIn):
         return tuple(reversed(steps))
 
 
-class Recorder(StandIn):
+class AdditionRecorder(StandIn):
     """Stands for a list, a set or a deque that items only add to."""
 
     __slots__ = ("_kind", "_way")
@@ -142,7 +142,7 @@ class Recorder(StandIn):
         return self._kind
 
     def __getattr__(self, name: str) -> Any:
-        if name in Recorder.__slots__ or name not in ADDING[self._kind]:
+        if name in AdditionRecorder.__slots__ or name not in ADDING[self._kind]:
             return super().__getattr__(name)
 
         def add(value: Any, /) -> None:
@@ -154,12 +154,12 @@ class Recorder(StandIn):
 
         return add
 
-    def __iadd__(self, values: Iterable[Any]) -> "Recorder":
+    def __iadd__(self, values: Iterable[Any]) -> "AdditionRecorder":
         self.extend(values)
         return self
 
 
-class Table(StandIn):
+class EntryRecorder(StandIn):
     """Stands for a dict of which items read and write single entries."""
 
     __slots__ = ("_factory", "_hides", "_kind", "_own", "_start", "_unread", "_values")
@@ -213,7 +213,7 @@ class Table(StandIn):
         if type(value) in ADDING:
             if way[0] == "get" or (default is Seen.ABSENT and key not in self._start):
                 return None
-            (recorder := Recorder(type(value), (("__getitem__", (key,)),))).join(self._journal, self._number)
+            (recorder := AdditionRecorder(type(value), (("__getitem__", (key,)),))).join(self._journal, self._number)
             self._unread[key] = None
             self._journal.lent[self._number] += 1
             return recorder
@@ -259,7 +259,7 @@ class Table(StandIn):
                 self._stop()
             self._unread[key] = None
             self._edit(value.origin[0], ("sum", (key, value.steps())))  # type: ignore[index]
-        elif not (type(value) is Recorder and value._way == (("__getitem__", (key,)),)):  # as after `+=`
+        elif not (type(value) is AdditionRecorder and value._way == (("__getitem__", (key,)),)):  # as after `+=`
             self._own[key] = value
             self._unread.pop(key, None)
             self._edit(("__setitem__", (key, value)))
@@ -286,4 +286,4 @@ class Blank:
         self._kind, self._hides = kind, hides
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (Table, (self._kind, self._hides)) if self._kind in TABLES else (Recorder, (self._kind,))
+        return (EntryRecorder, (self._kind, self._hides)) if self._kind in TABLES else (AdditionRecorder, (self._kind,))

@@ -14,7 +14,7 @@ from typing import Any
 from parallel_magics.errors import CannotSend
 from parallel_magics.transfer import cells
 from parallel_magics.transfer.blame import for_kernel
-from parallel_magics.transfer.cells import Place
+from parallel_magics.transfer.cells import LibraryPath
 from parallel_magics.transfer.names import ADDS, changed_in_place, names_in
 from parallel_magics.transfer.origin import SLOW, is_library, module_dict, package_of
 from parallel_magics.transfer.scope import Attachment
@@ -57,7 +57,7 @@ def check(words: Collection[str], libraries: Collection[str]) -> None:
 
 
 @functools.lru_cache(maxsize=1)
-def _changes(called: tuple[Place, ...]) -> dict[Place, list[Place]]:
+def _changes(called: tuple[LibraryPath, ...]) -> dict[LibraryPath, list[LibraryPath]]:
     """The tables that each call is seen to change."""
     found = {}
     for call, function in cells.values_at(each for each in called if each.lookups).items():
@@ -68,7 +68,7 @@ def _changes(called: tuple[Place, ...]) -> dict[Place, list[Place]]:
     return found
 
 
-def _changed_by(function: Any, place: Place, depth: int) -> Iterator[Place]:
+def _changed_by(function: Any, place: LibraryPath, depth: int) -> Iterator[LibraryPath]:
     owner = place._replace(lookups=place.lookups[:-1])
     if type(function) is BuiltinMethodType and type(function.__self__) in _TABLES:
         yield owner
@@ -85,15 +85,15 @@ def _changed_by(function: Any, place: Place, depth: int) -> Iterator[Place]:
         yield from _changed_globals(function, depth)
 
 
-def _changed_globals(function: FunctionType, depth: int) -> Iterator[Place]:
+def _changed_globals(function: FunctionType, depth: int) -> Iterator[LibraryPath]:
     names, home = names_in(function.__code__), function.__globals__["__name__"]
     changed = changed_in_place(names, _CHANGES)
     for name in sorted(names.read):
         value = function.__globals__.get(name)
         if type(value) in _TABLES and name in changed:
-            yield Place(home, (name,))
+            yield LibraryPath(home, (name,))
         elif depth and issubclass(type(value), ModuleType):
             for word in sorted(word for each, word in names.attributes if each == name and _ADDS_ENTRIES.search(word)):
-                yield from _changed_by(module_dict(value).get(word), Place(home, (name, word)), depth - 1)
+                yield from _changed_by(module_dict(value).get(word), LibraryPath(home, (name, word)), depth - 1)
         elif depth and _ADDS_ENTRIES.search(name):
-            yield from _changed_by(value, Place(home, (name,)), depth - 1)
+            yield from _changed_by(value, LibraryPath(home, (name,)), depth - 1)

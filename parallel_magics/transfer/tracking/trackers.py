@@ -22,7 +22,7 @@ _BARE_CONTAINERS = (OrderedDict, *CONTAINERS)
 
 
 @dataclass(slots=True)
-class State:
+class ObjectState:
     """What one object is like at one moment, to compare with a later one."""
 
     parts: list[Any]  # compared by identity; the values of the attributes come last
@@ -30,7 +30,7 @@ class State:
     mark: object = None  # compared by equality
 
 
-Reader = Callable[[Any, Container[int]], State]
+Reader = Callable[[Any, Container[int]], ObjectState]
 Saved = tuple[Any, dict[str, Any] | None]  # an object's new content, and its new attributes; `--keep` stores these
 
 
@@ -41,11 +41,11 @@ class Tracker:
         """`tracker_for` finds the trackers of the objects inside this one."""
         self._tracker_for = tracker_for
 
-    def read(self, obj: Any, sent: Container[int]) -> State:
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
         """Return the object's shallow state. `sent` holds the ids of the objects that crossed between processes."""
-        return State([])
+        return ObjectState([])
 
-    def save(self, obj: Any, before: State, now: State) -> Saved | None:
+    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved | None:
         """Return what the original needs to catch up with this changed copy, or None if it cannot."""
         return None
 
@@ -60,11 +60,11 @@ class Untracked(Tracker):
 class InstanceTracker(Tracker):
     """Tracks an object's attributes, and its members if it is a container."""
 
-    def read(self, obj: Any, sent: Container[int]) -> State:
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
         attributes = without_caches(type(obj), attributes_of(obj))
-        return State([*content_of(obj), *attributes.values()], tuple(attributes))
+        return ObjectState([*content_of(obj), *attributes.values()], tuple(attributes))
 
-    def save(self, obj: Any, before: State, now: State) -> Saved:
+    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved:
         content = tuple(obj.items()) if isinstance(obj, dict) else tuple(content_of(obj))
         return content, None if type(obj) in CONTAINERS else attributes_of(obj)
 
@@ -84,63 +84,63 @@ class InstanceTracker(Tracker):
 class CollectionTracker(InstanceTracker):
     """A quicker tracker for a plain list, tuple, set or deque, which has no attributes."""
 
-    def read(self, obj: Any, sent: Container[int]) -> State:
-        return State(list(obj))
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
+        return ObjectState(list(obj))
 
-    def save(self, obj: Any, before: State, now: State) -> Saved:
+    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved:
         return tuple(obj), None
 
 
 class DictTracker(InstanceTracker):
     """A quicker tracker for a plain dict, which has no attributes."""
 
-    def read(self, obj: Any, sent: Container[int]) -> State:
-        return State([*obj, *obj.values()])
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
+        return ObjectState([*obj, *obj.values()])
 
 
 class ClassTracker(Tracker):
     """Tracks the attributes of a class that the notebook defines."""
 
-    def read(self, obj: Any, sent: Container[int]) -> State:
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
         own = vars(obj) if obj.__module__ == "__main__" else {}
         attributes = {n: value for n, value in own.items() if not n.startswith("_abc") and n[0] + n[-1] != "__"}
-        return State(list(attributes.values()), tuple(attributes))
+        return ObjectState(list(attributes.values()), tuple(attributes))
 
 
 class FunctionTracker(Tracker):
     """Tracks the closure, defaults and attributes of a function that the notebook defines."""
 
-    def read(self, obj: Any, sent: Container[int]) -> State:
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
         if obj.__globals__.get("__name__") != "__main__":  # a library's wrapper may keep caches
-            return State([getattr(obj, "__wrapped__", None)])
+            return ObjectState([getattr(obj, "__wrapped__", None)])
         held = *(obj.__closure__ or ()), obj.__defaults__, obj.__kwdefaults__
-        return State([*held, *vars(obj).values()], tuple(vars(obj)))
+        return ObjectState([*held, *vars(obj).values()], tuple(vars(obj)))
 
 
 class CellTracker(Tracker):
     """Tracks one variable of a closure."""
 
-    def read(self, obj: types.CellType, sent: Container[int]) -> State:
+    def read(self, obj: types.CellType, sent: Container[int]) -> ObjectState:
         try:
-            return State([obj.cell_contents])
+            return ObjectState([obj.cell_contents])
         except ValueError:
-            return State([])
+            return ObjectState([])
 
 
 class MethodTracker(Tracker):
     """Leads from a bound method, which cannot change, to its object and function, which can."""
 
-    def read(self, obj: Any, sent: Container[int]) -> State:
-        return State([obj.__self__, getattr(obj, "__func__", None)])
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
+        return ObjectState([obj.__self__, getattr(obj, "__func__", None)])
 
 
 class BytesTracker(Tracker):
     """Tracks a `bytearray` or an `array.array` by its checksum."""
 
-    def read(self, obj: Any, sent: Container[int]) -> State:
-        return State([], mark=zlib.crc32(obj))
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
+        return ObjectState([], mark=zlib.crc32(obj))
 
-    def save(self, obj: Any, before: State, now: State) -> Saved:
+    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved:
         return obj[:], None
 
     def restore(self, obj: Any, content: Any) -> None:
@@ -150,13 +150,13 @@ class BytesTracker(Tracker):
 class FileTracker(Tracker):
     """Tracks the position of an open file, and whether it has been closed."""
 
-    def read(self, obj: Any, sent: Container[int]) -> State:
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
         try:
-            return State([], mark=obj.tell())
+            return ObjectState([], mark=obj.tell())
         except (OSError, ValueError):
-            return State([], mark="closed" if obj.closed else "iterated")
+            return ObjectState([], mark="closed" if obj.closed else "iterated")
 
-    def save(self, obj: Any, before: State, now: State) -> Saved | None:
+    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved | None:
         return None if now.mark == "iterated" else (now.mark, None)
 
     def restore(self, obj: Any, content: Any) -> None:
@@ -166,14 +166,14 @@ class FileTracker(Tracker):
 class ArrayTracker(Tracker):
     """Tracks a NumPy array by its checksum, or by its elements if they are objects."""
 
-    def read(self, obj: Any, sent: Container[int]) -> State:
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
         attributes = without_caches(type(obj), attributes_of(obj))  # a masked array has its mask there
         if obj.dtype.kind == "O":
-            return State([*obj.ravel().tolist(), *attributes.values()], tuple(attributes), obj.shape)
+            return ObjectState([*obj.ravel().tolist(), *attributes.values()], tuple(attributes), obj.shape)
         mark = _checksum(obj.tolist(), (), [], self._tracker_for) if obj.dtype.hasobject else numpy_.mark(obj)
-        return State([*attributes.values()], tuple(attributes), mark)
+        return ObjectState([*attributes.values()], tuple(attributes), mark)
 
-    def save(self, obj: Any, before: State, now: State) -> Saved:
+    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved:
         return obj.copy(), attributes_of(obj) if is_users(type(obj)) else None
 
     def restore(self, obj: Any, content: Any) -> None:
@@ -183,10 +183,10 @@ class ArrayTracker(Tracker):
 class TensorTracker(Tracker):
     """Tracks a PyTorch tensor and its gradient."""
 
-    def read(self, obj: Any, sent: Container[int]) -> State:
-        return State([torch_.gradient(obj)], mark=torch_.mark(obj))
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
+        return ObjectState([torch_.gradient(obj)], mark=torch_.mark(obj))
 
-    def save(self, obj: Any, before: State, now: State) -> Saved:
+    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved:
         return torch_.content(obj), None
 
     def restore(self, obj: Any, content: Any) -> None:
@@ -201,12 +201,12 @@ class DataFrameTracker(Tracker):
         blocks = (block.ravel().tolist() for block in pandas_.blocks(obj) if block.dtype == object)
         return [cell for cells in blocks if not all_flat(cells) for cell in cells if self._tracker_for(type(cell))]
 
-    def read(self, obj: Any, sent: Container[int]) -> State:
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
         held, own = self.mutable_cells(obj), whole.own_attributes(obj)
         mark = _checksum(obj.__getstate__(), set(map(id, held)), [], self._tracker_for)
-        return State([*held, *own.values()], tuple(own), mark)
+        return ObjectState([*held, *own.values()], tuple(own), mark)
 
-    def save(self, obj: Any, before: State, now: State) -> Saved:
+    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved:
         return pandas_.whole_copy(obj), None
 
     def restore(self, obj: Any, content: Any) -> None:
@@ -216,10 +216,10 @@ class DataFrameTracker(Tracker):
 class SparseTracker(Tracker):
     """Tracks the entries of a SciPy sparse matrix, whatever order it stores them in."""
 
-    def read(self, obj: Any, sent: Container[int]) -> State:
-        return State([], mark=scipy_.mark(obj))
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
+        return ObjectState([], mark=scipy_.mark(obj))
 
-    def save(self, obj: Any, before: State, now: State) -> Saved:
+    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved:
         return obj.copy(), None
 
     def restore(self, obj: Any, content: Any) -> None:
@@ -230,10 +230,10 @@ class SparseTracker(Tracker):
 class ImageFileTracker(Tracker):
     """Tracks an image that Pillow has opened, without decoding it."""
 
-    def read(self, obj: Any, sent: Container[int]) -> State:
-        return State([], mark=pillow_.mark(obj))
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
+        return ObjectState([], mark=pillow_.mark(obj))
 
-    def save(self, obj: Any, before: State, now: State) -> Saved | None:
+    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved | None:
         return None if now.mark == pillow_.CLOSED else (pillow_.content(obj), None)
 
     def restore(self, obj: Any, content: Any) -> None:
@@ -243,21 +243,21 @@ class ImageFileTracker(Tracker):
 class MoleculeTracker(Tracker):
     """Tracks a molecule of RDKit's, with its fields. Only the kernel can change the original."""
 
-    def read(self, obj: Any, sent: Container[int]) -> State:
-        return State([*vars(obj).values()], tuple(vars(obj)), rdkit_.mark(obj))
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
+        return ObjectState([*vars(obj).values()], tuple(vars(obj)), rdkit_.mark(obj))
 
 
 class PickleTracker(Tracker):
     """Tracks an object that decides for itself what is pickled. Its state is what its pickle would hold."""
 
-    def read(self, obj: Any, sent: Container[int]) -> State:
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
         try:
             recipe = obj.__reduce_ex__(5)
             dropped = whole.dropped_from(obj, recipe) if whole.may_drop_attributes(type(obj)) else {}
         except Exception:
             return InstanceTracker(self._tracker_for).read(obj, sent)
         if isinstance(recipe, str):
-            return State([])
+            return ObjectState([])
         parts: list[Any] = []
         state = recipe[2] if len(recipe) > 2 else None
         attributes = without_caches(type(obj), state if type(state) is dict else {"": state})
@@ -268,9 +268,9 @@ class PickleTracker(Tracker):
             for value in attributes.values()
         ]
         mark = _checksum((recipe[1], dropped), sent, parts, self._tracker_for)
-        return State(parts=[*parts, *values], names=tuple(attributes), mark=mark)
+        return ObjectState(parts=[*parts, *values], names=tuple(attributes), mark=mark)
 
-    def save(self, obj: Any, before: State, now: State) -> Saved | None:
+    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved | None:
         if before.mark != now.mark:  # the arguments of its constructor have changed, or what its pickle drops
             return None
         state = (*obj.__reduce_ex__(5), None)[2]

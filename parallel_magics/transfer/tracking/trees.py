@@ -20,7 +20,7 @@ _DEEPEST = 16
 _SLICE = 4096  # objects whose parts are read at once, and so stay in the processor's cache
 
 
-class Survey(NamedTuple):
+class TreeSurvey(NamedTuple):
     """What a tree is made of."""
 
     objects: list[Any]  # its root, and then all in it that can change
@@ -42,7 +42,7 @@ def _parts_of(containers: list[Any]) -> list[Any]:
     return parts
 
 
-def survey(root: Any) -> Survey | None:
+def survey(root: Any) -> TreeSurvey | None:
     """None unless it holds only values, built-in containers, and small arrays and tensors."""
     found, level, leaves, is_builtin = {id(root): root}, [root], _leaf_types(), True
     for _ in range(_DEEPEST):
@@ -59,7 +59,7 @@ def survey(root: Any) -> Survey | None:
         if not (inner := types & (_BRANCHES | leaves)):
             objects = [root, *_of_types(list(found.values())[1:], _MUTABLE | leaves)]
             all_sets = _of_types(found.values(), {set, frozenset})
-            return Survey(objects=objects, is_builtin=is_builtin and all(map(keeps_its_order, all_sets)))
+            return TreeSurvey(objects=objects, is_builtin=is_builtin and all(map(keeps_its_order, all_sets)))
         parts, before = _of_types(parts, inner), len(found)
         found.update(zip(map(id, parts), parts, strict=True))
         level = list(islice(found.values(), before, None))

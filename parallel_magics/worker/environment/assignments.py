@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from parallel_magics.transfer import cells
-from parallel_magics.transfer.cells import Key, Place, look_up
+from parallel_magics.transfer.cells import LibraryPath, Subscript, look_up
 from parallel_magics.transfer.origin import module_dict
 from parallel_magics.transfer.tracking.attachments import is_notebooks
 from parallel_magics.transfer.tracking.changes import same_content
@@ -14,16 +14,16 @@ from parallel_magics.transfer.tracking.changes import same_content
 _ABSENT = object()
 
 
-def values() -> dict[Place, Any]:
+def values() -> dict[LibraryPath, Any]:
     """In the kernel. A function of the notebook's crosses with the patches instead."""
     namespace, found = module_dict(sys.modules.get("__main__")), cells.values_at(cells.read().assigned)
     return {place: value for place, value in found.items() if not is_notebooks(value, namespace)}
 
 
-_first_values: dict[Place, object] = {}  # as this worker's own import left them
+_first_values: dict[LibraryPath, object] = {}  # as this worker's own import left them
 
 
-def assign(module: Any, place: Place, value: object, undo: ExitStack) -> None:
+def assign(module: Any, place: LibraryPath, value: object, undo: ExitStack) -> None:
     """In a worker. Where the kernel has the library's own value, what a `per_worker` factory has set there stays."""
     owner, last, before = functools.reduce(look_up, place.lookups[:-1], module), place.lookups[-1], _ABSENT
     with suppress(AttributeError, LookupError):
@@ -33,14 +33,14 @@ def assign(module: Any, place: Place, value: object, undo: ExitStack) -> None:
         undo.callback(_put_back, owner, last, before)
 
 
-def _put(owner: Any, lookup: str | Key, value: object) -> None:
+def _put(owner: Any, lookup: str | Subscript, value: object) -> None:
     if isinstance(lookup, str):
         setattr(owner, lookup, value)
     else:
         owner[lookup.value] = value
 
 
-def _put_back(owner: Any, lookup: str | Key, value: object) -> None:
+def _put_back(owner: Any, lookup: str | Subscript, value: object) -> None:
     with suppress(Exception):  # the next job need not fail for it
         if value is not _ABSENT:
             _put(owner, lookup, value)

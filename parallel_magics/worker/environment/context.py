@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from parallel_magics.errors import CannotSend, headline
 from parallel_magics.transfer.adapters import cpython
-from parallel_magics.transfer.cells import Place
+from parallel_magics.transfer.cells import LibraryPath
 from parallel_magics.transfer.kinds import ATOMS
 from parallel_magics.transfer.pickling import Loose, Packing, pack, unpack_loose
 from parallel_magics.transfer.scope import Scope
@@ -38,7 +38,7 @@ class Context(NamedTuple):
     own_loggers: dict[str, str]  # those of a class that a library has, which only its import may make
     shows_figures: bool
     settings: dict[str, dict[str, Any]]  # by library and name. They are sealed until the worker imports that.
-    assigned: dict[Place, Any]
+    assigned: dict[LibraryPath, Any]
     imports: list[plugins.Import]
     watches_loaders: bool
     abroad: bool = False  # on another machine, whose own path and environment hold, and folder if need be
@@ -97,7 +97,7 @@ def _shows_figures() -> bool:
     return any(word in name for word in ("inline", "ipympl", "widget"))
 
 
-class Recorder:
+class ContextRecorder:
     """Takes the kernel's context, for one thread at a time. It seldom changes, so the pickle is reused."""
 
     def __init__(self) -> None:
@@ -268,7 +268,7 @@ class Follower:
         if own is first and failed == len(self._unfollowed):
             self._met[library] = values, own
 
-    def _follow_assignment(self, place: Place, sealed: Any, module: Any) -> None:
+    def _follow_assignment(self, place: LibraryPath, sealed: Any, module: Any) -> None:
         try:
             assignments.assign(module, place, _unsealed(sealed), self._modes)
         except Exception as error:

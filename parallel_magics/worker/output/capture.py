@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from parallel_magics import system
 from parallel_magics.errors import ParallelError
 from parallel_magics.transfer.kinds import ATOMS
-from parallel_magics.worker.messages import TEMPORARIES, TRACES, Event
+from parallel_magics.worker.messages import TEMPORARIES, TRACES, OutputEvent
 
 _WEIGHTS = {"display": 1000, "warning": 100, "clear": 10}
 _NEVER_CUT = TRACES | {"log", TEMPORARIES}
@@ -58,7 +58,7 @@ class _Bytes(io.RawIOBase):
         return os.write(self._number, data)
 
 
-class _Text(io.TextIOBase):
+class _CapturedStream(io.TextIOBase):
     """Takes the place of `sys.stdout` or `sys.stderr`."""
 
     encoding = "utf-8"
@@ -83,7 +83,7 @@ class _Text(io.TextIOBase):
         return len(text)
 
 
-class _Handler(logging.Handler):
+class _LogHandler(logging.Handler):
     """Records each log record, for the kernel's own handlers."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -117,7 +117,7 @@ class Capture:
         self.room = 0.0  # the kernel would cut anything more
         self.shows_figures = False
         self.flush_figures: Callable[[], None] | None = None  # set while figures may be open
-        self._events: list[Event] = []
+        self._events: list[OutputEvent] = []
         self._descriptors: list[_Descriptor] = []
         self._lock = threading.RLock()
 
@@ -126,9 +126,9 @@ class Capture:
         system.files.unbuffer_c_stdout()
         for file in (sys.stdout, sys.stderr):
             file.reconfigure(write_through=True)  # type: ignore[union-attr]
-        self._files = _Text("stdout", 1), _Text("stderr", 2)
+        self._files = _CapturedStream("stdout", 1), _CapturedStream("stderr", 2)
         builtins.input = _no_terminal
-        self._handler = _Handler()
+        self._handler = _LogHandler()
 
     def reset(self) -> None:
         """Undo whatever an earlier job did to the standard files and handlers."""
@@ -161,13 +161,13 @@ class Capture:
     def _record(self, kind: str, content: object) -> None:
         if (locate := self.locate) and (self.room >= 0 or kind in _NEVER_CUT):
             self.room -= weight(kind, content)
-            self._events.append(Event(*locate(), kind, content))
+            self._events.append(OutputEvent(*locate(), kind, content))
 
     @property
     def has_events(self) -> bool:
         return bool(self._events)
 
-    def take(self) -> list[Event]:
+    def take(self) -> list[OutputEvent]:
         with self._lock:
             self.drain()
             events, self._events = self._events, []
@@ -175,7 +175,7 @@ class Capture:
         for (item, offset, kind), run in itertools.groupby(events, lambda event: event[:3]):
             if kind in ("stdout", "stderr"):
                 merged.append(
-                    Event(item=item, offset=offset, kind=kind, content="".join(event.content for event in run))
+                    OutputEvent(item=item, offset=offset, kind=kind, content="".join(event.content for event in run))
                 )
             else:
                 merged += run

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+from parallel_magics.callbacks import do_nothing
 from parallel_magics.patches import Patches
 from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.generators import global_source
@@ -21,7 +22,7 @@ from parallel_magics.worker.tries.patterns import Pattern, Recording
 Key = str | int
 _SEEDING = {"numpy.random": ["seed"], "torch": ["manual_seed", "random.manual_seed"]}
 _patches = Patches()
-_on_seeding: Callable[[object], object] = bool
+_on_seeding: Callable[[object], object] = do_nothing
 
 
 class Drawn(NamedTuple):
@@ -56,7 +57,7 @@ class SerialGenerators(ItemGenerators):
         global _on_seeding
         if self._draws:
             _on_seeding = self._note_seeding
-            undo.callback(globals().__setitem__, "_on_seeding", bool)
+            undo.callback(globals().__setitem__, "_on_seeding", do_nothing)
             if not _patches.are_applied:
                 cpython.watch_seeding(_patches, lambda source, _: _on_seeding(source))
             for module in _SEEDING:

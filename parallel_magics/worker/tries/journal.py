@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from parallel_magics.transfer.tracking.recorders import Call, Journal, StandIn, Table, Unknown, is_summable
+from parallel_magics.transfer.tracking.recorders import Call, EntryRecorder, Journal, StandIn, Unknown, is_summable
 from parallel_magics.transfer.tracking.slots import Slot
 from parallel_magics.worker.actions import Forbidden
 from parallel_magics.worker.messages import Change, Trace
@@ -84,7 +84,7 @@ class ItemJournal:
         for number, slot in self._slots:
             slot.set(self._namespace, self._first[number])
         for each in self._recorded.containers:
-            if type(each) is Table:
+            if type(each) is EntryRecorder:
                 each.end_item()
         self._now = {}
         for number in +journal.lent:  # a result, an edit or a variable holds one

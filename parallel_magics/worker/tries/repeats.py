@@ -7,17 +7,17 @@ from parallel_magics.transfer.differences import differs
 from parallel_magics.transfer.pickling import Loose
 from parallel_magics.transfer.reducers import mapped
 from parallel_magics.worker.output.capture import capture
-from parallel_magics.worker.session import Session, Work
+from parallel_magics.worker.session import ChunkResults, Session
 
 
-def varies(session: Session, item: Any, index: int, work: Work, held: list[Any]) -> bool:
+def varies(session: Session, item: Any, index: int, work: ChunkResults, held: list[Any]) -> bool:
     """Whether the item, which is the first of `work`, now gives another result. `held` has the objects of the items."""
     actions = session.actions
     session.check(force=True)
     has_acted = actions.may_have_acted or actions.lasting or actions.forbidden or session.changes.has_news
     if has_acted or session.generators.has_drawn or mapped.is_among([*session.objects, *held]):
         return False
-    first, again = work.values[: work.end_of(1)], Work(running=[index], mutable=work.mutable)
+    first, again = work.values[: work.end_of(1)], ChunkResults(running=[index], mutable=work.mutable)
     if any(type(each) is Loose for each in first):  # it has changed its item
         return False
     (runner := session.task.start(session)).begin(again)

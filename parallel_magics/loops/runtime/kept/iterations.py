@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.store import syntax
 from parallel_magics.jobs.store.digests import digest
-from parallel_magics.jobs.store.keeping import Finished, Keeping, NotKept, Work
-from parallel_magics.jobs.store.keys import Key
+from parallel_magics.jobs.store.keeping import FinishedItem, Keeping, KeptWork, NotKept
+from parallel_magics.jobs.store.keys import ItemKey
 from parallel_magics.jobs.store.versions import ROOT, Version
 from parallel_magics.loops.runtime.finals import Stored
 from parallel_magics.loops.runtime.playback import open_step
@@ -23,7 +23,7 @@ from parallel_magics.loops.worker.task import Opened, Raised
 from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.names import names_in, words_of_code
 from parallel_magics.transfer.pickling import Loose
-from parallel_magics.worker.messages import TEMPORARIES, Event
+from parallel_magics.worker.messages import TEMPORARIES, OutputEvent
 
 _LARGEST_TEMPORARY = 256 << 20
 _BODY = "the loop's body"  # the name of that part of a version
@@ -43,7 +43,7 @@ def _names(nodes: list[Any]) -> set[str]:
     return {part.id for part in parts if isinstance(part, ast.Name)}.union(*(words_of_code(t, True) for t in texts))
 
 
-class Iterations(Work):
+class Iterations(KeptWork):
     """What is saved of a loop: the values for its ordered statements, its output and its temporaries.
 
     A small temporary is saved with each iteration. A large one is saved once, when the loop has ended.
@@ -73,7 +73,9 @@ class Iterations(Work):
         self.further_parts[_BODY] = digest(layout.body_text.encode())
         steps = [(step.position, list(map(self._label, step.labels))) for step in layout.steps]
         self._outline = json.dumps([digest(layout.work_text.encode()).hex()[:8], steps], separators=(",", ":"))
-        self._latest: dict[str, tuple[int, Key | None]] = {}  # who assigned each last; with a key if it is to be kept
+        self._latest: dict[
+            str, tuple[int, ItemKey | None]
+        ] = {}  # who assigned each last; with a key if it is to be kept
 
     def _values_of(self, names: set[str]) -> dict[str, Any]:
         variables = self.version.variables
@@ -98,7 +100,7 @@ class Iterations(Work):
             start = stop
 
     def _visits(
-        self, packet: Packet, values: list[Any], variables: dict[str, Any], key: Key
+        self, packet: Packet, values: list[Any], variables: dict[str, Any], key: ItemKey
     ) -> Iterator[tuple[int, Visit]]:
         """Yield each visit with the offset at which it ends in `values`, and add what it binds to `variables`."""
         offset, returned = 0, list[Any]()
@@ -120,7 +122,7 @@ class Iterations(Work):
                 raise NotKept("it has changed an object that a later kernel could not find")
             yield offset, Visit(number, tuple(rest), tuple(deltas))
 
-    def to_record(self, packet: Packet, index: int, key: Key, item: Finished) -> tuple[Any, ...]:
+    def to_record(self, packet: Packet, index: int, key: ItemKey, item: FinishedItem) -> tuple[Any, ...]:
         variables: dict[str, Any] = {}
         found = [(0, Visit(0, (), tuple(item.changes))), *self._visits(packet, item.values, variables, key)]
         ends, visits = [end for end, each in found if any(each)], [each for _, each in found if any(each)]
@@ -141,7 +143,7 @@ class Iterations(Work):
         pairs = (zip(self._task.labels[each.number], each.values, strict=True) for each in visits if each.number)
         return {label: value for some in pairs for label, value in some}.get(name, Mark.LARGE)
 
-    def _leave_out_large(self, variables: dict[str, Any], visits: list[Visit], index: int, key: Key) -> None:
+    def _leave_out_large(self, variables: dict[str, Any], visits: list[Visit], index: int, key: ItemKey) -> None:
         """Put a mark in place of each temporary that is large, or that holds a string which may be a secret."""
         sent, secrets = {id(value) for visit in visits for value in visit.values}, self.keeping.bodies.secrets
         for name in self._plan.incidental:
@@ -153,7 +155,7 @@ class Iterations(Work):
                 variables[name] = Mark.LARGE
             self._note_assigned(name, index, key if variables[name] is Mark.LARGE else None)
 
-    def _note_assigned(self, name: str, index: int, key: Key | None) -> None:
+    def _note_assigned(self, name: str, index: int, key: ItemKey | None) -> None:
         if index >= self._latest.get(name, (0,))[0]:
             self._latest[name] = index, key
 
@@ -168,7 +170,7 @@ class Iterations(Work):
                     continue
                 self.keeping.put_extra(key, name, (), _LARGEST_TEMPORARY)
 
-    def from_record(self, packet: Packet, index: int, key: Key, record: tuple[Any, ...]) -> Finished:
+    def from_record(self, packet: Packet, index: int, key: ItemKey, record: tuple[Any, ...]) -> FinishedItem:
         (outline, visits, pairs, halts), output = record[0], record[1] if record[1:] else ()
         if outline != self._outline:
             raise NotKept("the loop's statements, or a value that its ordered statements read, have changed")
@@ -185,10 +187,10 @@ class Iterations(Work):
             values.append(Opened((), bindings, ()))
         for name in names:
             self._note_assigned(name, index, None)
-        events = [Event(index, ends[at], kind, what) for at, kind, what in output]
-        return Finished(values=[*values, 0], events=events, halts=halts)
+        events = [OutputEvent(index, ends[at], kind, what) for at, kind, what in output]
+        return FinishedItem(values=[*values, 0], events=events, halts=halts)
 
-    def _value(self, name: str, value: Any, index: int, key: Key) -> Any:
+    def _value(self, name: str, value: Any, index: int, key: ItemKey) -> Any:
         if value is not Mark.LARGE:
             return value
         if index + 1 == self.keeping.ledger.total and not self.keeping.has_extra(key, name):

@@ -55,7 +55,7 @@ class StepLayout:
     labels: list[str | ast.expr] = field(default_factory=list)
 
 
-class Layout:
+class LoopLayout:
     """The code that workers run for a loop, and the values that they record for its ordered statements."""
 
     def __init__(self, plan: Plan) -> None:

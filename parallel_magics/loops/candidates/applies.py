@@ -13,9 +13,10 @@ from contextlib import suppress
 from types import FrameType, FunctionType, MethodType
 from typing import Any, Protocol
 
+from parallel_magics.callbacks import do_nothing
 from parallel_magics.errors import add_note
 from parallel_magics.jobs.run import Setback
-from parallel_magics.loops.places.trial import LEAST_ITEM, Costs, Trial
+from parallel_magics.loops.candidates.warm_up import LEAST_ITEM, Costs, WarmUp
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.worker.arguments import FreshRows, Grouped, Plain, Rows
 from parallel_magics.loops.worker.task import Raised, unwrap
@@ -43,11 +44,11 @@ class Sharer(Protocol):
     @property
     def in_threads(self) -> bool: ...
 
-    def note(self, trial: Trial, count: int, seconds: float) -> None: ...
+    def note(self, warm_up: WarmUp, count: int, seconds: float) -> None: ...
 
-    def has_workers(self, trial: Trial, left: int | None) -> bool: ...
+    def has_workers(self, warm_up: WarmUp, left: int | None) -> bool: ...
 
-    def share(self, feed: LoopFeed, frame: FrameType, function: Any, trial: Trial) -> Generator[Any, None, Any]: ...
+    def share(self, feed: LoopFeed, frame: FrameType, function: Any, warm_up: WarmUp) -> Generator[Any, None, Any]: ...
 
 
 def _is_groupby(obj: object) -> bool:
@@ -73,7 +74,7 @@ def is_python(function: Any) -> bool:
     )
 
 
-def call(place: Sharer, method: Any, frame: FrameType, /, *arguments: Any, **keywords: Any) -> Any:
+def call(candidate: Sharer, method: Any, frame: FrameType, /, *arguments: Any, **keywords: Any) -> Any:
     key = None if arguments else next((word for word in _OWN_KEYWORDS if word in keywords), None)
     function = arguments[0] if arguments else keywords.get(key or "")
     if not is_python(function) or keywords.get("engine"):
@@ -85,7 +86,7 @@ def call(place: Sharer, method: Any, frame: FrameType, /, *arguments: Any, **key
     axis = keywords.get("axis", next(iter(arguments[1:]), 0))
     owner, name = method.__self__, getattr(method, "__name__", "")
     by_rows = name in ("apply", "inner") and isinstance(owner, dataframe_types()) and owner.ndim == 2
-    calls = Calls(place, frame, owner, function, by_rows and axis in (1, "columns") and not keywords.get("raw"))
+    calls = Calls(candidate, frame, owner, function, by_rows and axis in (1, "columns") and not keywords.get("raw"))
     calls.again = functools.partial(with_function, _without_bar(method))
     try:
         return with_function(method, calls.stand_in)
@@ -150,15 +151,21 @@ class _Named:
 class Calls:
     """Gets the calls that pandas makes in one `apply`. It times the first, and may have workers make the rest."""
 
-    def __init__(self, place: Sharer, frame: FrameType, owner: Any, function: Any, by_rows: bool) -> None:
-        self._place, self._frame, self._owner, self._function, self._by_rows = place, frame, owner, function, by_rows
-        self._trial, self._outcomes = Trial(place.costs), list[Any]()
+    def __init__(self, candidate: Sharer, frame: FrameType, owner: Any, function: Any, by_rows: bool) -> None:
+        self._candidate, self._frame, self._owner, self._function, self._by_rows = (
+            candidate,
+            frame,
+            owner,
+            function,
+            by_rows,
+        )
+        self._warm_up, self._outcomes = WarmUp(candidate.costs), list[Any]()
         self._stretch, self._due, self._seconds = 0, 0, 0.0
         self._job: Generator[Any, None, Any] | None = None
         self._answers: Iterator[tuple[Any, object]] = iter(())
         self._first_labels: str | None = None
         self.latest: list[Any] = []
-        self.again: Callable[[Any], Any] = bool  # makes the library do it all again, with another function
+        self.again: Callable[[Any], Any] = do_nothing  # makes the library do it all again, with another function
         self.stand_in: functools.partial[Any] = functools.partial(self._timed)
         vars(self.stand_in)["__name__"] = getattr(function, "__name__", type(function).__name__)
 
@@ -196,20 +203,20 @@ class Calls:
 
     def _look(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
         """Returns whether the trial is over."""
-        trial, place, done = self._trial, self._place, len(self._outcomes)
+        warm_up, candidate, done = self._warm_up, self._candidate, len(self._outcomes)
         if self._stretch:
-            place.note(trial, self._stretch, self._seconds)
+            candidate.note(warm_up, self._stretch, self._seconds)
         self._is_by_columns = not all_flat([argument]) and hasattr(argument, "shape")
         left = max(1, self._total() - done)
         is_probing = self._is_probing(argument)
-        is_worth = not (is_probing or place.is_alone) and trial.is_worth_a_job(
+        is_worth = not (is_probing or candidate.is_alone) and warm_up.is_worth_a_job(
             left, done if self._by_rows else argument
         )
-        if not (is_worth and place.has_workers(trial, left) and self._start(argument, more, keywords)):
-            patience = (done + left) // 8 if trial.each > LEAST_ITEM / 5 else 0  # later calls may be slower
-            is_hopeless = place.why or (done > max(256, patience) and trial.seconds < done * LEAST_ITEM / 2)
-            if not is_hopeless and (done < max(_MOST_KEPT, patience) or trial.is_waiting):
-                self._stretch, self._seconds = trial.next_stretch(left), 0.0
+        if not (is_worth and candidate.has_workers(warm_up, left) and self._start(argument, more, keywords)):
+            patience = (done + left) // 8 if warm_up.each > LEAST_ITEM / 5 else 0  # later calls may be slower
+            is_hopeless = candidate.why or (done > max(256, patience) and warm_up.seconds < done * LEAST_ITEM / 2)
+            if not is_hopeless and (done < max(_MOST_KEPT, patience) or warm_up.is_waiting):
+                self._stretch, self._seconds = warm_up.next_stretch(left), 0.0
                 self._due = done + self._stretch
                 return False
             self._pass_to(self._function)
@@ -237,7 +244,7 @@ class Calls:
             self._pass_to(function)
             return True
         if self._by_rows:
-            rows = FreshRows if self._place.in_threads else Rows
+            rows = FreshRows if self._candidate.in_threads else Rows
             function, items = rows(function, more, keywords, owner), range(done, len(owner))
             if function.row(done).dtype != argument.dtype:
                 self._pass_to(self._function)
@@ -257,8 +264,8 @@ class Calls:
         done = len(self._outcomes)
         feed = LoopFeed(iterator := iter(items), self._frame.f_globals, iterator, done)
         feed.total = done + len(items)
-        self._job = self._place.share(feed, self._frame, function, self._trial)
-        if next(self._job, None) is None and self._trial.is_waiting:
+        self._job = self._candidate.share(feed, self._frame, function, self._warm_up)
+        if next(self._job, None) is None and self._warm_up.is_waiting:
             return False
         values = itertools.chain.from_iterable(map(operator.itemgetter(1), self._job))
         self._answers = zip(values, identities, strict=False)

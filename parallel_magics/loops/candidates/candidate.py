@@ -15,7 +15,8 @@ from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 from parallel_magics.backends.checks.lessons import Lessons
-from parallel_magics.backends.checks.reasons import DEAR_COPIES
+from parallel_magics.backends.checks.reasons import SLOW_COPIES
+from parallel_magics.callbacks import do_nothing
 from parallel_magics.errors import CannotSend, SerialLoopWarning, UnsafeLoop, warn
 from parallel_magics.jobs import pools
 from parallel_magics.jobs.input import sources
@@ -24,14 +25,14 @@ from parallel_magics.jobs.reporting import rows
 from parallel_magics.jobs.run import Setback
 from parallel_magics.loops.analysis.draws import may_draw
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.places import applies, datasets_, numpy_
-from parallel_magics.loops.places.filling import Filled
-from parallel_magics.loops.places.frames import FrameVariables
-from parallel_magics.loops.places.head_start import HeadStart
-from parallel_magics.loops.places.outer_loop import OuterLoop
-from parallel_magics.loops.places.trial import LEAST_ITEM, Costs, Trial, seconds_to_return
+from parallel_magics.loops.candidates import applies, datasets_, numpy_
+from parallel_magics.loops.candidates.filling import Filled
+from parallel_magics.loops.candidates.frames import FrameVariables
+from parallel_magics.loops.candidates.head_start import HeadStart
+from parallel_magics.loops.candidates.outer_loop import OuterLoop
+from parallel_magics.loops.candidates.warm_up import LEAST_ITEM, Costs, WarmUp, seconds_to_return
 from parallel_magics.loops.planning import found
-from parallel_magics.loops.planning.forms import Form, Shape
+from parallel_magics.loops.planning.forms import LoopSyntax, Shape
 from parallel_magics.loops.planning.sites import Site
 from parallel_magics.loops.runtime import foresight, split
 from parallel_magics.loops.runtime.consumer import LoopConsumer, label_of
@@ -50,7 +51,7 @@ _WORTH_NEW_WORKERS = 0.7  # seconds of work, for workers to be started or to imp
 Bounds = Callable[[], Iterable[Any]] | None
 
 
-class Owner(Hooks, Protocol):
+class CandidateOwner(Hooks, Protocol):
     """The search that a place belongs to."""
 
     options: LoopOptions
@@ -82,17 +83,17 @@ class _Stretch(NamedTuple):
     content: Any
 
 
-class Place(Inert):
+class CandidateLoop(Inert):
     """The hook of one form. The rewritten code calls it only while it is `on`."""
 
-    def __init__(self, form: Form, filename: str, owner: Owner, function: ast.AST | None = None) -> None:
+    def __init__(self, form: LoopSyntax, filename: str, owner: CandidateOwner, function: ast.AST | None = None) -> None:
         self.form, self.filename, self.owner, self._function = form, filename, owner, function
         self.on = True
         self.is_chosen = False  # the user has asked for it, so it runs as a cell's own loop does
         self.is_known_slow = False  # so no item need run in the kernel first
         self.why: Setback | None = None  # it stays in the kernel for good
         self._modules: set[str] | None = None  # that its workers need, once its data has been packed
-        self.on_rest: Callable[[], object] = bool
+        self.on_rest: Callable[[], object] = do_nothing
         self.returns: dict[int, tuple[Any]] = {}  # type: ignore[assignment]  # by thread
         self.costs, self._idle, self._jobs, self._busy = (
             Costs(bool(owner.options.job.io or owner.options.job.rate)),
@@ -218,21 +219,21 @@ class Place(Inert):
     def decline(self, setback: Setback, variables: FrameVariables) -> None:
         """Leave it to the kernel for good."""
         why, advice = variables.as_written(setback.why), variables.as_written(setback.advice)
-        self.why, place = Setback(why, advice), (self.filename, self.form.node.lineno)
-        if not warn_of_idle_options(self.owner.options.job, self.why, place, is_paced=False) and self.is_chosen:
-            warn(SerialLoopWarning(f"This loop runs in the kernel: {why}."), place)
+        self.why, candidate = Setback(why, advice), (self.filename, self.form.node.lineno)
+        if not warn_of_idle_options(self.owner.options.job, self.why, candidate, is_paced=False) and self.is_chosen:
+            warn(SerialLoopWarning(f"This loop runs in the kernel: {why}."), candidate)
         self.rest()
 
-    def note(self, trial: Trial, count: int, seconds: float) -> None:
-        trial.note(count, seconds)
-        if trial.seconds > 0.001 and trial.each >= LEAST_ITEM and not self.costs.has_dear_results:
+    def note(self, warm_up: WarmUp, count: int, seconds: float) -> None:
+        warm_up.note(count, seconds)
+        if warm_up.seconds > 0.001 and warm_up.each >= LEAST_ITEM and not self.costs.has_large_results:
             self._idle = 0
 
     @property
     def reason(self) -> Setback:
         """Why the kernel has run its items."""
-        if self.why or self.costs.has_dear_results:
-            return self.why or DEAR_COPIES
+        if self.why or self.costs.has_large_results:
+            return self.why or SLOW_COPIES
         if self.is_alone:
             return Setback("there is only one worker")
         if self._modules is not None and not self._jobs:
@@ -275,13 +276,13 @@ class Place(Inert):
 
         `returning` says how long workers would have taken to hand over the values of the latest stretch.
         """
-        trial, row = Trial(self.costs), rows.of_cell()
+        warm_up, row = WarmUp(self.costs), rows.of_cell()
         total = None if iterable is self.passes else sources.length_of(iterable, iterator)
-        stretches = self._divide(iterator, iterable, total, trial, frame, bounds, function, returning)
+        stretches = self._divide(iterator, iterable, total, warm_up, frame, bounds, function, returning)
         if not row or row.activities:  # only the outermost loop is shown
             yield from stretches
             return
-        shown, has_ended = OuterLoop(row, self._label, total, trial, self.owner.options.job.progress), False
+        shown, has_ended = OuterLoop(row, self._label, total, warm_up, self.owner.options.job.progress), False
         try:
             with closing(stretches):
                 for is_done, content in stretches:
@@ -299,7 +300,7 @@ class Place(Inert):
         iterator: Iterator[Any],
         iterable: Any,
         total: int | None,
-        trial: Trial,
+        warm_up: WarmUp,
         frame: FrameType,
         bounds: Bounds,
         function: Any,
@@ -308,38 +309,38 @@ class Place(Inert):
         """Time stretches of items in the kernel, until the rest are worth a job."""
         jobs, eager = self.owner.jobs, self._is_eager(frame)
         for first in iterator:
-            left = None if total is None else max(1, total - trial.done)
-            is_worth = eager or (trial.is_worth_a_job(left, first) and self.has_workers(trial, left))
+            left = None if total is None else max(1, total - warm_up.done)
+            is_worth = eager or (warm_up.is_worth_a_job(left, first) and self.has_workers(warm_up, left))
             if is_worth and _are_long_enough(bounds, total):
                 is_inside = self.owner.jobs > jobs  # a loop inside it has been shared
                 is_better_inside = is_inside and (self.costs.waits or (left or 0) < self.workers)
                 if self.is_chosen or not (is_better_inside or self.is_alone):
-                    feed = LoopFeed(iterable, frame.f_globals, iterator, trial.done)
-                    feed.begin_with(first, left and trial.done + left)
-                    if (rest := (yield from self.share(feed, frame, function, trial, is_inside))) is not None:
+                    feed = LoopFeed(iterable, frame.f_globals, iterator, warm_up.done)
+                    feed.begin_with(first, left and warm_up.done + left)
+                    if (rest := (yield from self.share(feed, frame, function, warm_up, is_inside))) is not None:
                         yield _Stretch(False, rest)
                         return
-            if trial.is_hopeless or self.why or (self.costs.has_dear_results and trial.done > 64):
+            if warm_up.is_hopeless or self.why or (self.costs.has_large_results and warm_up.done > 64):
                 yield _Stretch(False, (first,))
                 yield _Stretch(False, iterator)
                 return
-            count, started = trial.next_stretch(left), time.perf_counter()
-            with self._head_start(iterator, iterable, frame, function, trial, bounds) as head_start:
+            count, started = warm_up.next_stretch(left), time.perf_counter()
+            with self._head_start(iterator, iterable, frame, function, warm_up, bounds) as head_start:
                 yield _Stretch(False, itertools.chain((first,), itertools.islice(iterator, count - 1)))
-                self.note(trial, min(count, left or count), seconds := time.perf_counter() - started)
+                self.note(warm_up, min(count, left or count), seconds := time.perf_counter() - started)
                 self.costs.weigh_results(seconds, returning)
                 job = head_start and head_start.take_over()
             if job:
                 deque(iterator, maxlen=0)  # the job reads its twin
-                yield _Stretch(False, (yield from self._drive(job, trial)))
+                yield _Stretch(False, (yield from self._drive(job, warm_up)))
                 return
 
     @contextmanager
     def _head_start(
-        self, iterator: Iterator[Any], iterable: Any, frame: FrameType, function: Any, trial: Trial, bounds: Bounds
+        self, iterator: Iterator[Any], iterable: Any, frame: FrameType, function: Any, warm_up: WarmUp, bounds: Bounds
     ) -> Iterator[HeadStart | None]:
         """Offer the other items to the sampler's thread, while the kernel runs a first one of unknown length."""
-        if trial.done or trial.each or bounds or not foresight.is_free(self.owner.options.job):
+        if warm_up.done or warm_up.each or bounds or not foresight.is_free(self.owner.options.job):
             yield None
             return
         jobs = self.owner.jobs
@@ -350,7 +351,7 @@ class Place(Inert):
                 raise UnsafeLoop("The other items cannot be had, or a loop inside it has the workers.")
             feed = LoopFeed(iterable, frame.f_globals, twin, done=1)
             feed.was_iterator, feed.total = iterator is iterable, (sources.length_of(twin, twin) or 0) + 1
-            loop = self._loop(feed, frame, variables, function, trial, is_inside=False)
+            loop = self._loop(feed, frame, variables, function, warm_up, is_inside=False)
             if not (feed.peek() and foresight.is_private(loop.syntax.iter, feed, variables)):
                 raise UnsafeLoop("It has no other items, or other code may read them.")
             return loop
@@ -362,20 +363,20 @@ class Place(Inert):
             self.owner.head_starts.remove(head_start)
             head_start.close()
 
-    def has_workers(self, trial: Trial, left: int | None) -> bool:
+    def has_workers(self, warm_up: WarmUp, left: int | None) -> bool:
         """False while the workers start or import, and the kernel does better to run further items meanwhile."""
         if self._modules is None or self.in_threads:
             return True
         choice = pools.choose_pool(self.owner.options.job)
-        if self.costs.spent + trial.each * (left or 0) < _WORTH_NEW_WORKERS and choice.is_cold(self._modules):
-            trial.is_waiting = True
+        if self.costs.spent + warm_up.each * (left or 0) < _WORTH_NEW_WORKERS and choice.is_cold(self._modules):
+            warm_up.is_waiting = True
         else:
             wait = choice.get_ready(self._modules)
-            trial.is_waiting = bool(wait) and not trial.outlasts(wait, left, self.workers)
-        return not trial.is_waiting
+            warm_up.is_waiting = bool(wait) and not warm_up.outlasts(wait, left, self.workers)
+        return not warm_up.is_waiting
 
     def share(
-        self, feed: LoopFeed, frame: FrameType, function: Any, trial: Trial, is_inside: bool = False
+        self, feed: LoopFeed, frame: FrameType, function: Any, warm_up: WarmUp, is_inside: bool = False
     ) -> Generator[_Stretch, None, Iterator[Any] | None]:
         """Yields the values that workers make, and returns the items that the kernel must still run.
 
@@ -386,8 +387,8 @@ class Place(Inert):
         variables = FrameVariables(frame, *self._variables)
         was_to_keep, self.costs.is_to_keep = self.costs.is_to_keep, False
         try:
-            consumer = LoopConsumer(loop := self._loop(feed, frame, variables, function, trial, is_inside))
-            if not (self.is_chosen or self._prepare(loop, trial, waits=not (was_to_keep or self._is_eager(frame)))):
+            consumer = LoopConsumer(loop := self._loop(feed, frame, variables, function, warm_up, is_inside))
+            if not (self.is_chosen or self._prepare(loop, warm_up, waits=not (was_to_keep or self._is_eager(frame)))):
                 return feed.reader.rest() if self.why or len(feed.reader.ahead) > 1 else None
         except (CannotSend, UnsafeLoop) as error:
             self.decline(Setback.of(error), variables)
@@ -395,10 +396,10 @@ class Place(Inert):
         yield _Stretch(True, ())  # so that its reader learns that there is a job, before any item can fail
         job = Job(consumer, loop.options.job)
         job.ledger.feed = feed
-        job.ledger.skip(trial.done)
-        return (yield from self._drive(job, trial))
+        job.ledger.skip(warm_up.done)
+        return (yield from self._drive(job, warm_up))
 
-    def _drive(self, job: Job, trial: Trial) -> Generator[_Stretch, None, Iterator[Any]]:
+    def _drive(self, job: Job, warm_up: WarmUp) -> Generator[_Stretch, None, Iterator[Any]]:
         """Run a job of this place, and learn from it. Returns the items that it has left."""
         consumer, owner, started = job.consumer, self.owner, time.perf_counter()
         assert isinstance(consumer, LoopConsumer) and isinstance(consumer.loop.variables, FrameVariables)
@@ -420,12 +421,12 @@ class Place(Inert):
             self.is_chosen = False  # later calls start in the kernel
         elif loop.setback and not self.is_chosen:
             self.decline(loop.setback, variables)
-        elif (count := job.ledger.position - trial.done) and not loop.setback:
+        elif (count := job.ledger.position - warm_up.done) and not loop.setback:
             owner.jobs += 1
-            self.costs.note_job(count, loop.item_seconds or trial.each, time.perf_counter() - started)
+            self.costs.note_job(count, loop.item_seconds or warm_up.each, time.perf_counter() - started)
         return consumer.left
 
-    def _prepare(self, loop: Loop, trial: Trial, waits: bool) -> bool:
+    def _prepare(self, loop: Loop, warm_up: WarmUp, waits: bool) -> bool:
         """Plan a found loop and pack its data. Returns whether its job is to start now."""
         options, feed = loop.options.job, loop.feed
         if not (program := loop.choose(options)):
@@ -439,7 +440,9 @@ class Place(Inert):
             shared.pack_items(loop.first, {"item": loop.first[0]})
         self._modules = set(shared.required)
         return (
-            not waits or len(feed.reader.ahead) > 1 or self.has_workers(trial, feed.total and feed.total - trial.done)
+            not waits
+            or len(feed.reader.ahead) > 1
+            or self.has_workers(warm_up, feed.total and feed.total - warm_up.done)
         )
 
     @functools.cached_property
@@ -447,7 +450,13 @@ class Place(Inert):
         return found.variables_of(self.form)
 
     def _loop(
-        self, feed: LoopFeed, frame: FrameType, variables: FrameVariables, function: Any, trial: Trial, is_inside: bool
+        self,
+        feed: LoopFeed,
+        frame: FrameType,
+        variables: FrameVariables,
+        function: Any,
+        warm_up: WarmUp,
+        is_inside: bool,
     ) -> Loop:
         """Describe this entry for the driver. Raises `UnsafeLoop`."""
         if (key := tuple(variables.names.items())) not in self._sites:
@@ -480,7 +489,7 @@ class Place(Inert):
             filename=self.filename,
             name=f"place {self.number}, 0: {ast.unparse(site.loop.target)}",
             variables=variables,
-            options=self._options(variables.names, trial.each * (feed.total or 0)),
+            options=self._options(variables.names, warm_up.each * (feed.total or 0)),
             hooks=self.owner,
             feed=feed,
             is_chosen=self.is_chosen,

@@ -11,13 +11,13 @@ from parallel_magics.loops.analysis.copying import altered
 from parallel_magics.loops.analysis.draws import place_of
 from parallel_magics.loops.analysis.slots import GIVEN
 from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, calls_in, placed, target_names, usage, walk
-from parallel_magics.loops.planning.ahead.stage import Ahead, Candidates
+from parallel_magics.loops.planning.prologue.plan import PrologueChoices, ProloguePlan
 from parallel_magics.loops.planning.templates import expression, fill
 from parallel_magics.transfer.kinds import is_value_type
 
 
 @dataclass
-class Flow:
+class PrologueFlow:
     """What is known at one point of an iteration."""
 
     known: set[str]  # the iteration's variables whose values the stage has
@@ -26,14 +26,14 @@ class Flow:
     inner: bool = False
     blocked: bool = False  # whether the iteration gets here depends on the slow part
 
-    def copy(self) -> "Flow":
-        return Flow(set(self.known), set(self.stale), self.values, self.inner, self.blocked)
+    def copy(self) -> "PrologueFlow":
+        return PrologueFlow(set(self.known), set(self.stale), self.values, self.inner, self.blocked)
 
 
 class Hoister:
     """Tells what the stage can run, and hoists that out of expressions. `needed` are the temporaries that it reads."""
 
-    def __init__(self, loop: ast.For, given: Candidates, ahead: Ahead, needed: set[str]) -> None:
+    def __init__(self, loop: ast.For, given: PrologueChoices, ahead: ProloguePlan, needed: set[str]) -> None:
         self._loop, self._given, self._ahead, self.needed = loop, given, ahead, set(needed)
         self._effects, self._uses, self._serial = given.effects, given.uses, 0
         self._body, self._targets = loop.body, set(target_names(loop.target))
@@ -80,7 +80,7 @@ class Hoister:
                 found.add(write.root)
         return found
 
-    def _can(self, node: ast.AST, flow: Flow) -> bool:
+    def _can(self, node: ast.AST, flow: PrologueFlow) -> bool:
         """Whether the stage has all that it takes to run this."""
         if flow.blocked or not self._is_quick(node):
             return False
@@ -98,19 +98,19 @@ class Hoister:
         foreign = not found.binds & self._given.barred <= ahead.variables
         return not (found.deletes or foreign or (keeps and not self._changed_by_rest.isdisjoint(found.reads)))
 
-    def _new_value(self, flow: Flow) -> tuple[ast.Call, str]:
+    def _new_value(self, flow: PrologueFlow) -> tuple[ast.Call, str]:
         """What stands for a further value in the rest, and its name."""
         self._serial += 1
         name = f"_pm_slots{self._serial}" if flow.inner else f"{GIVEN}{self._serial}"
         flow.values.append(name)
         return expression(f"_pm_unwrap({name})", self._loop), name
 
-    def _value(self, node: ast.expr, flow: Flow) -> tuple[list[ast.stmt], ast.Call]:
+    def _value(self, node: ast.expr, flow: PrologueFlow) -> tuple[list[ast.stmt], ast.Call]:
         value, name = self._new_value(flow)
         self._ahead.texts[ast.unparse(value)] = ast.unparse(node)
         return fill(f"{name} = VALUE", node, VALUE=node), placed(value, node)
 
-    def _hoist_all(self, node: ast.stmt, flow: Flow, *fields: str) -> tuple[ast.stmt, list[ast.stmt]]:
+    def _hoist_all(self, node: ast.stmt, flow: PrologueFlow, *fields: str) -> tuple[ast.stmt, list[ast.stmt]]:
         """The statement with values in place of the draws and reads that it is sure to make, and what makes those."""
         first: list[ast.stmt] = []
         if self._has_effect(node):
@@ -121,12 +121,12 @@ class Hoister:
             self._ahead.lines.setdefault(node.lineno, False)
         return node, first
 
-    def _hoist_fields(self, node: Any, names: Iterable[str], flow: Flow, first: list[ast.stmt]) -> Any:
+    def _hoist_fields(self, node: Any, names: Iterable[str], flow: PrologueFlow, first: list[ast.stmt]) -> Any:
         consumed = Effect.CONSUMES in self._effects.of(node)
         fields = {name: getattr(node, name) for name in names if hasattr(node, name)}
         return altered(node, **{name: self._hoist(value, flow, first, consumed) for name, value in fields.items()})
 
-    def _hoist(self, node: Any, flow: Flow, first: list[ast.stmt], consumed: bool = False) -> Any:
+    def _hoist(self, node: Any, flow: PrologueFlow, first: list[ast.stmt], consumed: bool = False) -> Any:
         if isinstance(node, list):
             return [self._hoist(each, flow, first, consumed) for each in node]
         if not isinstance(node, ast.AST) or not self._has_effect(node) or isinstance(node, ast.Lambda):
@@ -152,14 +152,14 @@ class Hoister:
         sure = ["test"] if isinstance(node, ast.IfExp) else ["left"] if is_chain else node._fields
         return self._hoist_fields(node, sure, flow, first)
 
-    def _hoist_from_comprehension(self, node: Any, flow: Flow, first: list[ast.stmt]) -> Any:
+    def _hoist_from_comprehension(self, node: Any, flow: PrologueFlow, first: list[ast.stmt]) -> Any:
         """The stage runs its clauses, and keeps each element's variables and draws."""
         names = list(dict.fromkeys(target_names(*(clause.target for clause in node.generators))))
         clauses = altered(expression("[None for _ in ()]", node), generators=node.generators)
         if not self._can(clauses, flow) or self._changes(clauses):
             outermost = self._hoist_fields(node.generators[0], ["iter"], flow, first)
             return altered(node, generators=[outermost, *node.generators[1:]])
-        inner, draws = Flow(flow.known | set(names), set(), [], inner=True), list[Any]()
+        inner, draws = PrologueFlow(flow.known | set(names), set(), [], inner=True), list[Any]()
         node = self._hoist_fields(node, ("key", "value", "elt"), inner, draws)
         parts = [*(ast.Name(name, ast.Load()) for name in names), *(each.value for each in draws)]
         clauses = altered(clauses, elt=ast.copy_location(ast.Tuple(parts, ast.Load()), node))

@@ -11,7 +11,7 @@ _QUICKEST_LOOK, _SLOWEST_LOOK = 0.005, 0.1
 _MEMORY_SECONDS = 5.0
 
 
-class Reading(NamedTuple):
+class MemoryReading(NamedTuple):
     """The memory at one moment."""
 
     time: float
@@ -21,7 +21,7 @@ class Reading(NamedTuple):
     running: Collection[int]
 
 
-class Ration:
+class MemoryLimit:
     """Learns how large items become, and lowers the number of workers that run them, or raises it again."""
 
     def __init__(self, workers: int) -> None:
@@ -31,10 +31,10 @@ class Ration:
         self.next_look = _SLOWEST_LOOK
         self._idle_bytes: int | None = None
         self._peaks: deque[tuple[float, int]] = deque()  # falling
-        self._last: Reading | None = None
+        self._last: MemoryReading | None = None
         self._held_until, self._patience = 0.0, _MEMORY_SECONDS
 
-    def look(self, now: Reading, item_seconds: float) -> list[int]:
+    def look(self, now: MemoryReading, item_seconds: float) -> list[int]:
         """Returns the workers to stop at once, since the system would otherwise kill one."""
         last, self._last = self._last or now, now
         reserve = min(_MOST_RESERVE, now.total // 16)

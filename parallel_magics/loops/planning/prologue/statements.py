@@ -19,9 +19,9 @@ from parallel_magics.loops.analysis.usage import (
     usage,
     walk,
 )
-from parallel_magics.loops.planning.ahead.expressions import Flow, Hoister
-from parallel_magics.loops.planning.ahead.stage import ENDED, UNTIL, Ahead, Candidates
 from parallel_magics.loops.planning.limits import spare_walks
+from parallel_magics.loops.planning.prologue.expressions import Hoister, PrologueFlow
+from parallel_magics.loops.planning.prologue.plan import ENDED, UNTIL, PrologueChoices, ProloguePlan
 from parallel_magics.loops.planning.templates import expression, fill
 
 _Halves = tuple[list[ast.stmt], list[ast.stmt]]  # the stage's statements, and the rest's
@@ -29,13 +29,13 @@ _USUAL_WALKS = 6  # over the body, to settle what goes ahead
 _MOST_PASSES = 16  # over an inner loop in one walk. Without a limit, each level of nesting could double them
 
 
-def peel(loop: ast.For, given: Candidates, takes_breaks: bool) -> Ahead | None:
+def peel(loop: ast.For, given: PrologueChoices, takes_breaks: bool) -> ProloguePlan | None:
     """As much of the candidates as can go ahead together."""
     variables, draws, needed = given.variables | given.readers, dict(given.draws), set[str]()
     for _ in range(_USUAL_WALKS + spare_walks(loop.body)):
         if not (variables or draws or takes_breaks):
             break
-        ahead = Ahead(variables=variables, readers=given.readers & variables, draws=draws)
+        ahead = ProloguePlan(variables=variables, readers=given.readers & variables, draws=draws)
         peeler = _Peeler(loop, given, ahead, needed)
         peeler.run()
         if peeler.staying:
@@ -60,7 +60,7 @@ class _Peeler(Hoister):
         self._passes = Counter[ast.For]()
         self._note_depths()
         known = (self._targets - self._changed_by_rest) | ahead.variables
-        ahead.body, ahead.rest = self._block(self._body, Flow(known, set(self._changing), ahead.values))
+        ahead.body, ahead.rest = self._block(self._body, PrologueFlow(known, set(self._changing), ahead.values))
         ahead.rest = ahead.rest or [ast.copy_location(ast.Pass(), self._loop)]
         if not (self.staying or self.staying_generators):
             self._check_copies()
@@ -85,7 +85,7 @@ class _Peeler(Hoister):
             if estimators.is_estimator(self._given.facts.value(name)):
                 ahead.depths[name] = 1
 
-    def _block(self, statements: list[ast.stmt], flow: Flow) -> _Halves:
+    def _block(self, statements: list[ast.stmt], flow: PrologueFlow) -> _Halves:
         first, rest = list[ast.stmt](), list[ast.stmt]()
         for statement in statements:
             for part in _unchained(statement):
@@ -96,11 +96,13 @@ class _Peeler(Hoister):
                 rest += theirs
         return first, rest
 
-    def _statement(self, node: ast.stmt, flow: Flow) -> _Halves:
+    def _statement(self, node: ast.stmt, flow: PrologueFlow) -> _Halves:
         handler = None if flow.blocked else getattr(self, f"_on_{type(node).__name__}", None)
         return (handler and handler(node, flow)) or self._leave(node, [], flow)
 
-    def _on_Assign(self, node: ast.Assign | ast.AugAssign | ast.Expr | ast.Delete, flow: Flow) -> _Halves | None:
+    def _on_Assign(
+        self, node: ast.Assign | ast.AugAssign | ast.Expr | ast.Delete, flow: PrologueFlow
+    ) -> _Halves | None:
         changes, found = self._changes(node), usage(node)
         is_alias = not self._changed_by_rest.isdisjoint(changes) and not self._has_effect(node)
         may_not_bind = found.binds - found.sure - found.deletes - self._ahead.variables  # a skipped `:=`
@@ -117,7 +119,7 @@ class _Peeler(Hoister):
 
     _on_AugAssign = _on_Expr = _on_Delete = _on_Assign
 
-    def _on_Continue(self, node: ast.Continue | ast.Break, flow: Flow) -> _Halves:
+    def _on_Continue(self, node: ast.Continue | ast.Break, flow: PrologueFlow) -> _Halves:
         self._ahead.lines[node.lineno] = True
         if isinstance(node, ast.Continue) or flow.inner:
             return [node], [node]
@@ -127,7 +129,7 @@ class _Peeler(Hoister):
 
     _on_Break = _on_Continue
 
-    def _on_If(self, node: ast.If, flow: Flow) -> _Halves | None:
+    def _on_If(self, node: ast.If, flow: PrologueFlow) -> _Halves | None:
         if not self._can(node.test, flow) or not self._ahead.variables.isdisjoint(usage(node.test).binds):
             return self._leave(*self._hoist_all(node, flow, "test"), flow)
         if not self._concerns_stage(node, flow):
@@ -149,7 +151,7 @@ class _Peeler(Hoister):
             ast.copy_location(ast.If(test, theirs or nothing, their_else), node),
         ]
 
-    def _on_Try(self, node: ast.Try, flow: Flow) -> _Halves | None:
+    def _on_Try(self, node: ast.Try, flow: PrologueFlow) -> _Halves | None:
         """Only the usual end of a reader: `try: row = next(rows)`, `except StopIteration: break`."""
         match node:
             case ast.Try([ast.Assign() as read], [ast.ExceptHandler(kind, None, [ast.Break() as jump])], [], []):
@@ -162,14 +164,14 @@ class _Peeler(Hoister):
                     return [ast.copy_location(ours, node)], [ast.copy_location(ast.If(flag, end, []), node), *rest]
         return None
 
-    def _on_With(self, node: ast.With, flow: Flow) -> _Halves | None:
+    def _on_With(self, node: ast.With, flow: PrologueFlow) -> _Halves | None:
         made = [item.context_expr for item in node.items if not item.optional_vars]
         if len(made) < len(node.items) or not all(isinstance(c, ast.Call) and callee(c) == "no_grad" for c in made):
             return None
         first, rest = self._block(node.body, flow)
         return first, [ast.copy_location(ast.With(node.items, rest or fill("pass", node)), node)]
 
-    def _on_For(self, node: ast.For, flow: Flow) -> _Halves | None:
+    def _on_For(self, node: ast.For, flow: PrologueFlow) -> _Halves | None:
         """The stage runs the inner loop too, and the rest goes through its record of each pass."""
         targets = set(target_names(node.target))
         clashes = targets & self._given.barred or targets & self._ahead.variables
@@ -181,7 +183,9 @@ class _Peeler(Hoister):
         ):
             return self._leave(*self._hoist_all(node, flow, "iter"), flow)
         changes = self._changes(node)
-        start = Flow(flow.known | (targets - self._changed_by_rest), flow.stale | (changes & self._ahead.variables), [])
+        start = PrologueFlow(
+            flow.known | (targets - self._changed_by_rest), flow.stale | (changes & self._ahead.variables), []
+        )
         start.inner, start.stale = True, start.stale - self._ahead.readers
         while True:  # until what one pass leaves unknown is so at the start of the next
             self._passes[node] += 1
@@ -218,7 +222,7 @@ for {element} in SOURCE:
         )
         return ours, theirs
 
-    def _concerns_stage(self, node: ast.stmt, flow: Flow, jumps: bool = True) -> bool:
+    def _concerns_stage(self, node: ast.stmt, flow: PrologueFlow, jumps: bool = True) -> bool:
         leaves = jumps and any(isinstance(part, ast.Break | ast.Continue) for part in walk(node))
         binds = self._changes(node) if jumps else self._changes(node) - self.needed
         return leaves or self._has_effect(node) or self._is_wanted(binds)
@@ -226,7 +230,7 @@ for {element} in SOURCE:
     def _is_wanted(self, names: set[str]) -> bool:
         return any(name in self._ahead.variables or name in self._ahead.depths or name in self.needed for name in names)
 
-    def _take(self, node: ast.stmt, flow: Flow) -> _Halves:
+    def _take(self, node: ast.stmt, flow: PrologueFlow) -> _Halves:
         """The stage runs the whole statement."""
         found, ahead = usage(node), self._ahead
         changes = self._changes(node)
@@ -240,12 +244,12 @@ for {element} in SOURCE:
             first, rest = self._give_nothing(node, flow)
         return [node, *first], rest
 
-    def _give_nothing(self, at: ast.stmt, flow: Flow) -> _Halves:
+    def _give_nothing(self, at: ast.stmt, flow: PrologueFlow) -> _Halves:
         """The rest takes a value here that only shows that the stage has come this far."""
         first, done = self._value(placed(ast.Constant(None), at), flow)
         return first, [ast.copy_location(ast.Expr(done), at)]
 
-    def _give(self, names: Iterable[str], at: ast.stmt, flow: Flow) -> _Halves:
+    def _give(self, names: Iterable[str], at: ast.stmt, flow: PrologueFlow) -> _Halves:
         """The rest assigns these variables, as the stage has them at this point."""
         first, rest = list[ast.stmt](), list[ast.stmt]()
         for name in sorted(names):
@@ -261,7 +265,7 @@ for {element} in SOURCE:
             flow.stale.discard(name)
         return first, rest
 
-    def _leave(self, node: ast.stmt, first: list[ast.stmt], flow: Flow) -> _Halves:
+    def _leave(self, node: ast.stmt, first: list[ast.stmt], flow: PrologueFlow) -> _Halves:
         """The statement stays in the rest. `first` has what was hoisted out of it."""
         ahead, reads = self._ahead, usage(node).reads
         used, changes = set(self._uses.reach(reads)), self._changes(node) | self._uses.rebinds(reads)

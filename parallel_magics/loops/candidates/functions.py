@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from types import CodeType
 from typing import NamedTuple
 
-from parallel_magics.loops.planning.forms import Form, with_hooks
+from parallel_magics.loops.planning.forms import LoopSyntax, with_hooks
 from parallel_magics.loops.planning.generators import as_listing
 from parallel_magics.transfer.recompiling import source_of, with_constants
 
@@ -17,11 +17,11 @@ class Rewritten(NamedTuple):
     """A function's code, with marks for its places."""
 
     code: CodeType
-    forms: list[Form]
+    forms: list[LoopSyntax]
     syntax: ast.AST
 
-    def with_places(self, places: Sequence[object], original: CodeType) -> CodeType:
-        return with_constants(self.code, {f"{_MARK}{number}": each for number, each in enumerate(places)}, original)
+    def with_places(self, candidates: Sequence[object], original: CodeType) -> CodeType:
+        return with_constants(self.code, {f"{_MARK}{number}": each for number, each in enumerate(candidates)}, original)
 
 
 @functools.lru_cache(maxsize=512)
@@ -29,9 +29,9 @@ def rewritten(code: CodeType, filename: str, lists: bool = False) -> Rewritten |
     """None if the function cannot be compiled again. One that `lists` returns at once what it would have yielded."""
     if not (source := source_of(code, filename)) or isinstance(source.node, ast.AsyncFunctionDef):
         return None
-    forms: list[Form] = []
+    forms: list[LoopSyntax] = []
 
-    def hook(form: Form) -> ast.expr:
+    def hook(form: LoopSyntax) -> ast.expr:
         forms.append(form)
         return ast.Constant(f"{_MARK}{len(forms) - 1}")
 

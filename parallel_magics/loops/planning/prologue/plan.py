@@ -14,7 +14,7 @@ UNTIL = "_pm_until"  # and runs no statement below this line
 
 
 @dataclass(kw_only=True)
-class Ahead:
+class ProloguePlan:
     """A loop's first stage, and the rest of its body."""
 
     body: list[ast.stmt] = field(default_factory=list)
@@ -32,7 +32,7 @@ class Ahead:
 
 
 @dataclass
-class Candidates:
+class PrologueChoices:
     """What may go ahead, and what the rest of the loop is like."""
 
     facts: Facts

@@ -15,8 +15,8 @@ from parallel_magics.errors import is_ours
 from parallel_magics.jobs.failures import cell_name
 from parallel_magics.jobs.reporting import rows
 from parallel_magics.jobs.reporting.rows import Cause
-from parallel_magics.loops.places.head_start import HeadStart
-from parallel_magics.loops.places.search import Search
+from parallel_magics.loops.candidates.head_start import HeadStart
+from parallel_magics.loops.candidates.search import Search
 
 _INTERVAL = 0.05
 _SLOW = 0.3
@@ -115,12 +115,16 @@ class Sampler:
 
     def _loop_at(self, line: _Line, plain: float) -> Cause | None:
         """The outermost place around that line which has taken most of the time."""
-        for place in self._search.places:
-            lines = range(place.form.node.lineno, place.form.node.end_lineno + 1)
-            if place.filename == line.code.co_filename and line.number in lines and (place.why or place.costs.tried):
+        for candidate in self._search.candidates:
+            lines = range(candidate.form.node.lineno, candidate.form.node.end_lineno + 1)
+            if (
+                candidate.filename == line.code.co_filename
+                and line.number in lines
+                and (candidate.why or candidate.costs.tried)
+            ):
                 seconds = self._seconds(lambda each: each.code is line.code and each.number in lines)  # noqa: B023
-                if seconds > plain / 2 and (place.why or place.costs.most_items > 1):
-                    return Cause(seconds, _where(line._replace(number=lines[0])), *place.reason[:2])
+                if seconds > plain / 2 and (candidate.why or candidate.costs.most_items > 1):
+                    return Cause(seconds, _where(line._replace(number=lines[0])), *candidate.reason[:2])
         return None
 
 

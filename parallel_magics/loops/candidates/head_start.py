@@ -10,7 +10,7 @@ from parallel_magics.backends.processes.run import PoolRun
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.jobs import pools
 from parallel_magics.jobs.job import Job
-from parallel_magics.loops.places.trial import LONG_ITEM
+from parallel_magics.loops.candidates.warm_up import LONG_ITEM
 from parallel_magics.loops.planning.comprehensions import RESULT
 from parallel_magics.loops.runtime import split
 from parallel_magics.loops.runtime.consumer import LoopConsumer

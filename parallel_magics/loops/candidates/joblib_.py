@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 from weakref import WeakSet
 
-from parallel_magics.loops.places.inside import LibraryPlaces
+from parallel_magics.loops.candidates.inside import LibraryLoops
 from parallel_magics.transfer.adapters import sklearn_
 
 _FOR_JOBLIB = ("backend", "require", "verbose", "timeout")
@@ -17,7 +17,7 @@ def _run(task: sklearn_.Task) -> Any:
     return function(*arguments, **keywords)
 
 
-def watch(places: LibraryPlaces, joblib: Any) -> None:
+def watch(candidates: LibraryLoops, joblib: Any) -> None:
     """Have a `Parallel` whose `n_jobs` is left unset give its tasks to a place."""
     cls, unset = joblib.Parallel, WeakSet[Any]()
     make, call = cls.__init__, cls.__call__
@@ -31,12 +31,12 @@ def watch(places: LibraryPlaces, joblib: Any) -> None:
 
     @functools.wraps(call)
     def called(parallel: Any, tasks: Iterable[Any]) -> Any:
-        if parallel not in unset or parallel.return_generator or not (entry := places.enter()):
+        if parallel not in unset or parallel.return_generator or not (entry := candidates.enter()):
             return call(parallel, tasks)
         iterator = map(sklearn_.lightened, tasks)  # as many as a search has are listed, so that their number is known
         listed = list(itertools.islice(iterator, 1000))
         tasks = listed if len(listed) < 1000 else itertools.chain(listed, iterator)
         return list(entry[0].values(tasks, functools.partial(map, _run), entry[1], None, _run))
 
-    places.patches.set(cls, "__init__", made)
-    places.patches.set(cls, "__call__", called)
+    candidates.patches.set(cls, "__init__", made)
+    candidates.patches.set(cls, "__call__", called)

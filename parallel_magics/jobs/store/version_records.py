@@ -21,17 +21,17 @@ class Other(NamedTuple):
     paths: list[str]
 
 
-class Shelf:
+class VersionRecords:
     """Reads and writes the records of one version."""
 
     def __init__(
-        self, path: str, segments: list[folder.Segment], kind: str, name: str, parts: dict[str, bytes]
+        self, path: str, segments: list[folder.RecordFile], kind: str, name: str, parts: dict[str, bytes]
     ) -> None:
         self._folder, self._kind, self._work = path, kind, digest(name.encode(errors="replace")).hex()[:8]
         self._parts = {part: parts[part].hex() for part in sorted(parts)}
         about = json.dumps(self._parts).encode()
         self._version, self._segments = digest(about).hex(), [each for each in segments if each.kind == kind]
-        self.reader = records.Reader(each.path for each in self._segments if each.version == self._version)
+        self.reader = records.RecordReader(each.path for each in self._segments if each.version == self._version)
         new_path = functools.partial(folder.new_segment, path, kind, self._work, self._version)
         self.writer = records.Writer(new_path, about)
 

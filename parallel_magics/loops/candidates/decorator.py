@@ -6,7 +6,7 @@ from types import FunctionType
 from typing import Any, TypeVar, overload
 
 from parallel_magics.errors import ParallelWarning, warn
-from parallel_magics.loops.places.search import Search
+from parallel_magics.loops.candidates.search import Search
 from parallel_magics.loops.planning.forms import Shape
 from parallel_magics.options import LoopOptions
 from parallel_magics.transfer.origin import code_of
@@ -47,10 +47,10 @@ def parallel(fn: Any = None, /, **options: Any) -> Any:
             ParallelWarning(f"`{fn.__qualname__}` {why}. Put @pm.parallel directly above the `def` that has the loop.")
         )
         return fn
-    code, places = hooked
-    for place in places:
-        is_for = place.form.shape is Shape.LOOP and hasattr(place.form.node, "target")
-        place.is_chosen = place.form.outermost and (is_for or place.form.is_whole_value)
+    code, candidates = hooked
+    for candidate in candidates:
+        is_for = candidate.form.shape is Shape.LOOP and hasattr(candidate.form.node, "target")
+        candidate.is_chosen = candidate.form.outermost and (is_for or candidate.form.is_whole_value)
     made = FunctionType(code, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
     made.__kwdefaults__ = fn.__kwdefaults__
     functools.update_wrapper(made, fn)

@@ -6,18 +6,18 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from parallel_magics.loops.places.place import Place
-from parallel_magics.loops.planning.forms import Form, Shape
+from parallel_magics.loops.candidates.candidate import CandidateLoop
+from parallel_magics.loops.planning.forms import LoopSyntax, Shape
 from parallel_magics.patches import Patches
 from parallel_magics.worker.environment.imports import importer
 
 
-class LibraryPlaces:
+class LibraryLoops:
     """Knows each by the notebook's line that has led to it. Its patches last until it is closed."""
 
-    def __init__(self, new_place: Callable[[Form, str], Place], namespace: dict[str, Any]) -> None:
-        self._new_place, self._namespace, self.patches = new_place, namespace, Patches()
-        self._places: dict[object, Place] = {}
+    def __init__(self, new_candidate: Callable[[LoopSyntax, str], CandidateLoop], namespace: dict[str, Any]) -> None:
+        self._new_candidate, self._namespace, self.patches = new_candidate, namespace, Patches()
+        self._candidates: dict[object, CandidateLoop] = {}
 
     def when_imported(self, library: str, hook: Callable[[Any], object]) -> None:
         self.patches.on_undo(importer.forget_hook, library, hook)
@@ -26,7 +26,7 @@ class LibraryPlaces:
     def close(self) -> None:
         self.patches.undo()
 
-    def enter(self) -> tuple[Place, FrameType] | None:
+    def enter(self) -> tuple[CandidateLoop, FrameType] | None:
         """Call it from a patch. Returns the place, and the notebook's frame, if this entry is to be watched."""
         frame: Any = sys._getframe(2)
         callers = []
@@ -36,7 +36,7 @@ class LibraryPlaces:
         if frame is None:
             return None
         key = (*callers[:3], frame.f_code, frame.f_lineno)
-        if key not in self._places:
+        if key not in self._candidates:
             line = ast.Pass(lineno=frame.f_lineno, end_lineno=frame.f_lineno, col_offset=0)
-            self._places[key] = self._new_place(Form(Shape.MAP, line), frame.f_code.co_filename)
-        return (place, frame) if (place := self._places[key]).enter() else None
+            self._candidates[key] = self._new_candidate(LoopSyntax(Shape.MAP, line), frame.f_code.co_filename)
+        return (candidate, frame) if (candidate := self._candidates[key]).enter() else None

@@ -11,10 +11,10 @@ from typing import Any
 
 from parallel_magics.jobs.reporting import output, rows
 from parallel_magics.loops.analysis.usage import walk_scope
-from parallel_magics.loops.places import joblib_, numpy_
-from parallel_magics.loops.places.inside import LibraryPlaces
-from parallel_magics.loops.places.sampler import Sampler
-from parallel_magics.loops.places.search import Search
+from parallel_magics.loops.candidates import joblib_, numpy_
+from parallel_magics.loops.candidates.inside import LibraryLoops
+from parallel_magics.loops.candidates.sampler import Sampler
+from parallel_magics.loops.candidates.search import Search
 from parallel_magics.loops.planning import awaits, statements
 from parallel_magics.loops.planning.forms import PASS
 from parallel_magics.loops.planning.remainder import blocks
@@ -85,11 +85,11 @@ class CellHooks:
                 undo.callback(namespace.pop, name, None)
             undo.callback(search.close)
             search.wake()
-            undo.callback((places := LibraryPlaces(search.new_place, namespace)).close)
-            places.when_imported("joblib", functools.partial(joblib_.watch, places))
+            undo.callback((candidates := LibraryLoops(search.new_candidate, namespace)).close)
+            candidates.when_imported("joblib", functools.partial(joblib_.watch, candidates))
             if not options.job.keep:  # their numbers would move those of the places whose items are kept
-                places.when_imported("numpy", functools.partial(numpy_.watch, places))
-            if self._followed or search.places:
+                candidates.when_imported("numpy", functools.partial(numpy_.watch, candidates))
+            if self._followed or search.candidates:
                 undo.callback((sampler := Sampler(search, namespace, outside)).stop)
             if row:
                 row.is_parallel = True

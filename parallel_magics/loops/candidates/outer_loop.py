@@ -11,8 +11,8 @@ from parallel_magics.jobs.reporting import rows
 from parallel_magics.jobs.reporting.progress import Progress
 from parallel_magics.jobs.reporting.speed import Speed
 from parallel_magics.jobs.run import Kind
-from parallel_magics.jobs.state import Event, Life, State
-from parallel_magics.loops.places.trial import Trial
+from parallel_magics.jobs.state import JobEvent, JobState, Life
+from parallel_magics.loops.candidates.warm_up import WarmUp
 
 _SLOW_ITEM = 1e-4
 
@@ -22,8 +22,8 @@ class OuterLoop:
 
     is_job = False
 
-    def __init__(self, row: rows.MonitorRow, label: str, total: int | None, trial: Trial, shows: bool) -> None:
-        self.label, self._row, self._total, self._trial = label, row, total, trial
+    def __init__(self, row: rows.MonitorRow, label: str, total: int | None, warm_up: WarmUp, shows: bool) -> None:
+        self.label, self._row, self._total, self._warm_up = label, row, total, warm_up
         self._started, self._speed, self._jobs_before = time.perf_counter(), Speed(0), row.inner_jobs
         self._done, self._is_cancelled = 0, False
         self._lock = threading.Lock()  # the sampler's thread updates the bar too
@@ -35,14 +35,14 @@ class OuterLoop:
         return self._row.inner_jobs > self._jobs_before and self._row.outermost is self
 
     def counts(self) -> Counts:
-        return Counts(done=max(self._done, self._trial.done), failed=0, total=self._total)
+        return Counts(done=max(self._done, self._warm_up.done), failed=0, total=self._total)
 
     def counting(self, items: Iterable[Any]) -> Iterable[Any]:
         """Count these items as the loop's body finishes each, unless they are so quick that this would slow it."""
-        return items if 0 < self._trial.each < _SLOW_ITEM else self._counted(items)
+        return items if 0 < self._warm_up.each < _SLOW_ITEM else self._counted(items)
 
     def _counted(self, items: Iterable[Any]) -> Iterator[Any]:
-        self._done = max(self._done, self._trial.done)
+        self._done = max(self._done, self._warm_up.done)
         for item in items:
             if self._is_cancelled:
                 raise failures.cancelled(Kind.LOOP, failures.FROM_MONITOR, can_resume=False)
@@ -68,9 +68,9 @@ class OuterLoop:
         with self._lock:
             self._done, last = self._total or self._done if has_ended else self._done, None
             life = (
-                Life(State.FINISHED)
+                Life(JobState.FINISHED)
                 if has_ended
-                else Life(State.STOPPED, Event.CANCEL if self._is_cancelled else Event.DROP)
+                else Life(JobState.STOPPED, JobEvent.CANCEL if self._is_cancelled else JobEvent.DROP)
             )
             if self._is_shown:
                 last = self.entry() | {"state": life.word, "ended": time.perf_counter()}

@@ -13,10 +13,10 @@ from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.analysis import estimators
 from parallel_magics.loops.analysis.usage import usage
 from parallel_magics.loops.planning import programs
-from parallel_magics.loops.planning.ahead.stage import Ahead
 from parallel_magics.loops.planning.plan import Plan
+from parallel_magics.loops.planning.prologue.plan import ProloguePlan
 from parallel_magics.loops.runtime import saved
-from parallel_magics.loops.runtime.tape import Read, Tape
+from parallel_magics.loops.runtime.replay import Read, ReplayBuffer
 from parallel_magics.loops.runtime.variables import Variables
 from parallel_magics.loops.worker.task import Copy, Raised, flattened
 from parallel_magics.transfer.kinds import ATOMS, loaded
@@ -36,7 +36,7 @@ def _is_small_array(value: Any) -> bool:
 class Checkpoint:
     """A stage's variables and generators, as they are between two items."""
 
-    def __init__(self, scope: dict[str, Any], ahead: Ahead, generators: list[rng.Generator]) -> None:
+    def __init__(self, scope: dict[str, Any], ahead: ProloguePlan, generators: list[rng.Generator]) -> None:
         self._saved = saved.Saved({name: scope[name] for name in ahead.variables - ahead.readers}, ahead.depths)
         self._states = [(each, each.save()) for each in generators]
         self.stride = max(_STRIDE, self._saved.elements // _SAVED_FOR_EACH)
@@ -62,14 +62,21 @@ class _Pass:
     copies: list[tuple[Any, str]] | None = None  # of containers, each with its variable
 
 
-class Stage:
+class Prologue:
     """It has variables of its own, so that the notebook's are never ahead of the iterations that have been applied.
 
     Containers and generators it changes in place.
     """
 
-    def __init__(self, plan: Plan, ahead: Ahead, filename: str, variables: Variables, tape: Tape) -> None:
-        self._ahead, self._namespace, self._tape, self._scope = ahead, variables, tape, variables.merged()
+    def __init__(
+        self, plan: Plan, ahead: ProloguePlan, filename: str, variables: Variables, replay_buffer: ReplayBuffer
+    ) -> None:
+        self._ahead, self._namespace, self._replay_buffer, self._scope = (
+            ahead,
+            variables,
+            replay_buffer,
+            variables.merged(),
+        )
         self._function = FunctionType(programs.ahead_code(plan, ahead, filename), self._scope)
         sources = {id(each): each for each in ahead.draws.values()}.values()
         self._generators = [each for each in map(rng.adapt, sources) if each]
@@ -116,9 +123,9 @@ class Stage:
         if made.before:
             self._due = self._count + (1 if self._count < _STRIDE else made.before.stride)
             self._checkpoints.append(index)
-        self._count, self._tape.made, self._copies = self._count + 1, made.reads, []
+        self._count, self._replay_buffer.made, self._copies = self._count + 1, made.reads, []
         started = time.perf_counter()
-        values, ended, error = self._function(item, math.inf, _UNSET, self._snapshot, self._tape.read)
+        values, ended, error = self._function(item, math.inf, _UNSET, self._snapshot, self._replay_buffer.read)
         self.own_seconds += time.perf_counter() - started
         missing = Raised(error.with_traceback(None)) if error else None
         # The references to a fresh draw are those of `values`, `each` and the call.
@@ -170,7 +177,7 @@ class Stage:
             for each in self._passes:
                 if each.index < position:
                     self._replay(each, math.inf)
-            self._tape.put_back(read for each in owed for read in each.reads)
+            self._replay_buffer.put_back(read for each in owed for read in each.reads)
         self._take_fits()
         start = self._checkpoint()
         if owed and line:
@@ -183,7 +190,7 @@ class Stage:
         return start, self._checkpoint()
 
     def _replay(self, made: _Pass, until: float) -> None:
-        self._function(made.item, until, _UNSET, lambda value, *_: value, Tape(made.reads).read)
+        self._function(made.item, until, _UNSET, lambda value, *_: value, ReplayBuffer(made.reads).read)
 
     def _take_fits(self) -> None:
         for name in self._ahead.refitted:

@@ -14,7 +14,7 @@ class Read(NamedTuple):
     outcome: Any
 
 
-class Tape:
+class ReplayBuffer:
     """Makes a loop's reads. Those that were made for iterations which did not count are given again first."""
 
     def __init__(self, reads: Iterable[Read] = ()) -> None:

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from types import FrameType
 from typing import Any, Protocol
 
-from parallel_magics.loops.places import applies
+from parallel_magics.loops.candidates import applies
 from parallel_magics.loops.worker.arguments import Slices, Starred
 from parallel_magics.patches import Patches
 from parallel_magics.transfer.kinds import loaded
@@ -30,20 +30,20 @@ def takes(function: Any) -> bool:
     return any(function is each for each in loaded("numpy", "apply_along_axis"))
 
 
-def call(place: applies.Sharer, along_axis: Any, frame: FrameType, /, *arguments: Any, **keywords: Any) -> Any:
+def call(candidate: applies.Sharer, along_axis: Any, frame: FrameType, /, *arguments: Any, **keywords: Any) -> Any:
     numpy = sys.modules["numpy"]
     given: dict[str, Any] = dict(zip(("func1d", "axis", "arr"), arguments, strict=False)) | keywords
     function, axis, array = (given.get(name, ...) for name in ("func1d", "axis", "arr"))
     is_plain = type(array) is numpy.ndarray and type(axis) is int and -array.ndim <= axis < array.ndim
     if not (is_plain and applies.is_python(function)):
         return along_axis(*arguments, **keywords)
-    with closing(_SliceCalls(place, frame, numpy.moveaxis(array, axis, -1), function, by_rows=True)) as calls:
+    with closing(_SliceCalls(candidate, frame, numpy.moveaxis(array, axis, -1), function, by_rows=True)) as calls:
         if arguments:
             return along_axis(calls.stand_in, *arguments[1:], **keywords)
         return along_axis(**keywords | {"func1d": calls.stand_in})
 
 
-def watch(places: Places, numpy: Any) -> None:
+def watch(candidates: Places, numpy: Any) -> None:
     """Any call may be of a `vectorize` object, so its class is patched."""
     call = numpy.vectorize.__call__
 
@@ -53,7 +53,7 @@ def watch(places: Places, numpy: Any) -> None:
             (getattr(each, "size", 1) if not isinstance(each, list) else len(each) for each in arrays), default=0
         )
         is_plain = type(own) is numpy.vectorize and not (keywords or own.signature or own.excluded)
-        if not (is_plain and size >= _LEAST_CALLS and applies.is_python(own.pyfunc) and (entry := places.enter())):
+        if not (is_plain and size >= _LEAST_CALLS and applies.is_python(own.pyfunc) and (entry := candidates.enter())):
             return call(own, *arrays, **keywords)
 
         def with_function(function: Any) -> Any:
@@ -62,7 +62,7 @@ def watch(places: Places, numpy: Any) -> None:
         with closing(_ElementCalls(*entry, own.pyfunc, with_function, size)) as calls:
             return with_function(calls.stand_in)
 
-    places.patches.set(numpy.vectorize, "__call__", call_vectorized)
+    candidates.patches.set(numpy.vectorize, "__call__", call_vectorized)
 
 
 class _SliceCalls(applies.Calls):
@@ -80,9 +80,9 @@ class _ElementCalls(applies.Calls):
     """NumPy chooses their order, so it goes through them once more to show their arguments."""
 
     def __init__(
-        self, place: applies.Sharer, frame: FrameType, function: Any, again: Callable[[Any], Any], size: int
+        self, candidate: applies.Sharer, frame: FrameType, function: Any, again: Callable[[Any], Any], size: int
     ) -> None:
-        super().__init__(place, frame, None, function, by_rows=False)
+        super().__init__(candidate, frame, None, function, by_rows=False)
         self.again, self._size, self._arguments = again, size, list[Any]()
 
     def _total(self) -> int:

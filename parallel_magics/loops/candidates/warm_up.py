@@ -59,15 +59,15 @@ class Costs:
         self.latest = math.inf  # an item's seconds in the last stretch, which a pause may have drawn out
         self.most_items = 0  # that the kernel has run in one entry
         self.least_item = LEAST_ITEM  # the seconds from which an item of its kind is worth sending
-        self.has_dear_results = False  # they take longer to send than to make
+        self.has_large_results = False  # they take longer to send than to make
         self._least, self._weighed_at = _LEAST_AGAIN, 0.0
         self._losses, self._doubted_until = 0, math.inf
-        self._jobs, self._next_trial = 0, 1
+        self._jobs, self._next_warm_up = 0, 1
 
     def weigh_results(self, seconds: float, returning: Callable[[], float]) -> None:
         """Compare the seconds of some items with those of sending their values, each time that the work has doubled."""
         if seconds >= _LEAST_SAMPLE and self.spent >= 2 * self._weighed_at and not self.waits:
-            self._weighed_at, self.has_dear_results = self.spent, returning() > seconds / 2
+            self._weighed_at, self.has_large_results = self.spent, returning() > seconds / 2
 
     @property
     def shortfall(self) -> str:
@@ -91,11 +91,11 @@ class Costs:
         if self._losses >= 3:
             self._least, self._losses, self.each = 2 * items * each, 0, None
             self._doubted_until = 2 * self.spent + 10 * seconds
-        if self._jobs >= self._next_trial and each < _LEAST_SAMPLE:  # only the kernel can tell what Python would take
-            self._next_trial, self.each, self.tried = 4 * self._jobs, None, 0.0
+        if self._jobs >= self._next_warm_up and each < _LEAST_SAMPLE:  # only the kernel can tell what Python would take
+            self._next_warm_up, self.each, self.tried = 4 * self._jobs, None, 0.0
 
 
-class Trial:
+class WarmUp:
     """One entry into a place. Its items run in stretches, between which the place decides."""
 
     def __init__(self, costs: Costs) -> None:
@@ -132,7 +132,7 @@ class Trial:
             return True
         if self._costs.waits:
             return self.each >= _LEAST_WAIT and (left is None or left + self.done > 1)
-        if self.each < LEAST_ITEM or self._costs.has_dear_results or (left is not None and left < 2):
+        if self.each < LEAST_ITEM or self._costs.has_large_results or (left is not None and left < 2):
             return False
         self._costs.least_item = _least_for(item)
         if self.each < self._costs.least_item:

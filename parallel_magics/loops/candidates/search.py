@@ -12,13 +12,14 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from parallel_magics.callbacks import do_nothing
 from parallel_magics.jobs import pools
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.places import functions
-from parallel_magics.loops.places.head_start import HeadStart
-from parallel_magics.loops.places.place import Place
+from parallel_magics.loops.candidates import functions
+from parallel_magics.loops.candidates.candidate import CandidateLoop
+from parallel_magics.loops.candidates.head_start import HeadStart
 from parallel_magics.loops.planning import awaits, forms, nesting
-from parallel_magics.loops.planning.forms import Form
+from parallel_magics.loops.planning.forms import LoopSyntax
 from parallel_magics.loops.planning.templates import expression
 from parallel_magics.loops.runtime.loop import Loop
 from parallel_magics.loops.runtime.variables import Variables
@@ -38,18 +39,18 @@ class Search:
 
     def __init__(self, options: LoopOptions, follows_calls: bool) -> None:
         self.options, self.name = options, f"_pm_search{next(_serial)}"
-        self.places: list[Place] = []
-        self.on_tick: Callable[[], object] = bool
+        self.candidates: list[CandidateLoop] = []
+        self.on_tick: Callable[[], object] = do_nothing
         self.head_starts: list[HeadStart] = []
         self.thread: int | None = None  # the only one whose work is shared, if any
         self._follows_calls = follows_calls
         self.jobs = self.sharing = 0  # how many its places have had, and how many of those are open
         self._has_seen_patch, self._numbered = False, 0
-        self._listings: dict[CodeType, tuple[CodeType, list[Place]] | None] = {}
+        self._listings: dict[CodeType, tuple[CodeType, list[CandidateLoop]] | None] = {}
         self._process, self._open = os.getpid(), weakref.WeakSet[Generator[Any, None, None]]()
         self._by_syntax: dict[object, int] = {}
-        self._hooked: dict[FunctionType, tuple[CodeType, list[Place]] | None] = {}
-        self._codes: dict[tuple[CodeType, str], tuple[CodeType, list[Place]] | None] = {}
+        self._hooked: dict[FunctionType, tuple[CodeType, list[CandidateLoop]] | None] = {}
+        self._codes: dict[tuple[CodeType, str], tuple[CodeType, list[CandidateLoop]] | None] = {}
 
     @property
     def may_patch(self) -> bool:
@@ -62,11 +63,11 @@ class Search:
     def keep(self, job: Generator[Any, None, None]) -> None:
         self._open.add(job)
 
-    def new_place(self, form: Form, filename: str, function: ast.AST | None = None) -> Place:
-        self.places.append(place := Place(form, filename, self, function))
+    def new_candidate(self, form: LoopSyntax, filename: str, function: ast.AST | None = None) -> CandidateLoop:
+        self.candidates.append(candidate := CandidateLoop(form, filename, self, function))
         self._numbered += form.is_numbered
-        place.number = self._numbered
-        return place
+        candidate.number = self._numbered
+        return candidate
 
     def listing(self, function: Any) -> Any:
         """What to call in place of a generator function of the notebook's. Any other is returned as it is."""
@@ -100,17 +101,17 @@ class Search:
         if not (inner := nesting.better_inner_loop(loop.syntax, facts, options, total)):
             return False
         loop.with_hooks(loop.syntax.body)
-        for place in self.places:
-            place.is_known_slow |= place.form.node is inner
+        for candidate in self.candidates:
+            candidate.is_known_slow |= candidate.form.node is inner
         return True
 
     def hooked(self, statements: list[ast.stmt], filename: str) -> list[ast.stmt]:
-        def hook(form: Form) -> ast.expr:
+        def hook(form: LoopSyntax) -> ast.expr:
             key = filename, form.node.lineno, form.node.col_offset, ast.dump(form.node)
             if key not in self._by_syntax:
-                self._by_syntax[key] = len(self.places)
-                self.new_place(form, filename)
-            return expression(f"{self.name}.places[{self._by_syntax[key]}]", form.node)  # type: ignore[no-any-return]
+                self._by_syntax[key] = len(self.candidates)
+                self.new_candidate(form, filename)
+            return expression(f"{self.name}.candidates[{self._by_syntax[key]}]", form.node)  # type: ignore[no-any-return]
 
         return forms.with_hooks(statements, hook)
 
@@ -135,44 +136,44 @@ class Search:
         owners = (namespace.get(name, type) for name in names_in(code).given_attributes)
         self._has_seen_patch |= any(isinstance(owner, ModuleType | type) for owner in owners)
 
-    def _code_for(self, function: FunctionType) -> tuple[CodeType, list[Place]] | None:
+    def _code_for(self, function: FunctionType) -> tuple[CodeType, list[CandidateLoop]] | None:
         code = function.__code__
         if code is not code_of(function) or not forms.may_repeat(code):
             return None
         key = code, code.co_filename
         if key not in self._codes:
             self._codes[key] = self.places_in(code)
-        for place in ((hooked := self._codes[key]) and hooked[1]) or ():
-            place.on_rest = functools.partial(self._swap, function)
+        for candidate in ((hooked := self._codes[key]) and hooked[1]) or ():
+            candidate.on_rest = functools.partial(self._swap, function)
         return hooked
 
-    def places_in(self, code: CodeType, lists: bool = False) -> tuple[CodeType, list[Place]] | None:
+    def places_in(self, code: CodeType, lists: bool = False) -> tuple[CodeType, list[CandidateLoop]] | None:
         """The code with hooks, and its places."""
         made = functions.rewritten(code, code.co_filename, lists)
         if not made or not made.forms:
             return None
-        places = [self.new_place(form, code.co_filename, made.syntax) for form in made.forms]
-        return made.with_places(places, code), places
+        candidates = [self.new_candidate(form, code.co_filename, made.syntax) for form in made.forms]
+        return made.with_places(candidates, code), candidates
 
     def _swap(self, function: FunctionType) -> None:
         """A function whose places all rest gets its own code back, and costs nothing."""
         if hooked := self._hooked.get(function):
-            code, places = hooked
+            code, candidates = hooked
             if function.__code__ in (code, code.co_consts[-1].code):  # the cell, or threads, may have given it another
-                function.__code__ = code if any(place.on for place in places) else code_of(function)
+                function.__code__ = code if any(candidate.on for candidate in candidates) else code_of(function)
 
     def wake(self) -> None:
-        for place in list(self.places):
-            place.wake()
+        for candidate in list(self.candidates):
+            candidate.wake()
         for function in list(self._hooked):
             self._swap(function)
 
     def close(self) -> None:
         """Every function is as it was. The places stay, for a resume."""
-        for place in self.places:
-            place.on = False
+        for candidate in self.candidates:
+            candidate.on = False
         for function in self._hooked:
             self._swap(function)
-        self._hooked, self.on_tick = {}, bool
+        self._hooked, self.on_tick = {}, do_nothing
         for job in list(self._open):
             job.close()

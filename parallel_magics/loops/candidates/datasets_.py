@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
-from parallel_magics.loops.places import applies
+from parallel_magics.loops.candidates import applies
 from parallel_magics.loops.worker.arguments import DatasetRows, Example
 from parallel_magics.transfer.kinds import loaded
 
@@ -22,17 +22,19 @@ def takes(method: Any) -> bool:
     return is_dataset and method.__name__ == "map"
 
 
-def call(place: applies.Sharer, method: Any, frame: FrameType, /, *arguments: Any, **keywords: Any) -> Any:
+def call(candidate: applies.Sharer, method: Any, frame: FrameType, /, *arguments: Any, **keywords: Any) -> Any:
     options, dataset = dict(zip(["function"], arguments, strict=False)) | keywords, method.__self__
     function = options.get("function")
     is_known = len(options) == len(arguments) + len(keywords) and _KNOWN.issuperset(options)
     if not (is_known and applies.is_python(function)) or inspect.iscoroutinefunction(function):
         return method(*arguments, **keywords)
     if isinstance(dataset, Mapping):
-        return type(method.__self__)({name: call(place, each.map, frame, **options) for name, each in dataset.items()})
+        return type(method.__self__)(
+            {name: call(candidate, each.map, frame, **options) for name, each in dataset.items()}
+        )
     if dataset.format["type"] is not None:
         return method(**options)
-    calls = _Calls(place, frame, dataset, options)
+    calls = _Calls(candidate, frame, dataset, options)
     try:
         return method(**options | {"function": calls.stand_in, "with_indices": True})
     finally:
@@ -51,13 +53,13 @@ class _StandIn(functools.partial[Any]):
 class _Calls(applies.Calls):
     """Each call comes with its row's index, or those of its batch, which tell whether a worker's answer is for it."""
 
-    def __init__(self, place: applies.Sharer, frame: FrameType, dataset: Any, options: dict[str, Any]) -> None:
+    def __init__(self, candidate: applies.Sharer, frame: FrameType, dataset: Any, options: dict[str, Any]) -> None:
         size = options.get("batch_size", 1000) if options.get("batched") else 1
         self._size = size if size and size > 0 else max(1, len(dataset))
         is_dropped = options.get("batched") and options.get("drop_last_batch")
         self._starts = range(0, len(dataset) - (self._size - 1 if is_dropped else 0), self._size)
         self._rows = DatasetRows(options["function"], dataset, options, self._size)
-        super().__init__(place, frame, dataset, self._rows.call, by_rows=True)
+        super().__init__(candidate, frame, dataset, self._rows.call, by_rows=True)
         self.stand_in = _StandIn(self._timed)
         self.stand_in.original = options["function"], bool(options.get("with_indices"))
 
