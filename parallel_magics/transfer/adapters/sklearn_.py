@@ -26,21 +26,21 @@ def without_timings(attributes: dict[str, Any]) -> dict[str, Any]:
     return attributes | {"refit_time_": None, "cv_results_": {k: v for k, v in results.items() if "_time" not in k}}
 
 
-def _is_torchs(category: object) -> bool:
-    return getattr(category, "__module__", "").startswith("torch.")
+def _is_slow_to_import(category: object) -> bool:
+    return getattr(category, "__module__", "").startswith(("torch.", "IPython."))
 
 
 def lightened(task: Task) -> Task:
     """The same work, without two things that would only hinder a worker.
 
-    A filter for a warning of torch's would make it import torch. A tree of callbacks that has none in it grows in
-    each fit, which would count as a lost change.
+    A filter for a warning of torch's or IPython's would make it import that library. A tree of callbacks that has none
+    in it grows in each fit, which would count as a lost change.
     """
     function, arguments, keywords = task
     if not type(function).__module__.startswith("sklearn."):
         return task
     if filters := getattr(function, "warning_filters", None):
-        function.warning_filters = [each for each in filters if not _is_torchs(each[2])]
+        function.warning_filters = [each for each in filters if not _is_slow_to_import(each[2])]
     if getattr(keywords.get("callback_ctx"), "_callbacks", None) == []:
         keywords = keywords | {"callback_ctx": None}
     return function, arguments, keywords
