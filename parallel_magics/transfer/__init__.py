@@ -1,1 +1,1 @@
-"""Objects between processes: definitions, identity, handles, shared memory and changes."""
+"""Sends objects between processes, with their definitions, identity, handles, shared memory and later changes."""

@@ -21,6 +21,7 @@ def slots_of(cls: type) -> tuple[str, ...]:
 
 
 def attributes_of(obj: object) -> dict[str, Any]:
+    """Return a new dict of the object's instance attributes, from both `__dict__` and `__slots__`."""
     try:
         attributes = dict(object.__getattribute__(obj, "__dict__"))
     except (AttributeError, TypeError):
@@ -36,7 +37,7 @@ is_library_class = by_type(lambda cls: not is_users(cls))
 
 @by_type
 def holds_users_data(cls: type) -> bool:
-    """Whether the user, and no library, decides what the attributes of such an object are."""
+    """Return whether the user, and not a library, decides which attributes this class's instances have."""
     return is_users(cls) or issubclass(cls, (types.SimpleNamespace, *loaded("argparse", "Namespace")))
 
 
@@ -45,7 +46,7 @@ def is_cache_name(name: object) -> bool:
 
 
 def without_caches(cls: type, attributes: dict[str, Any], prefix: str = "_") -> dict[str, Any]:
-    """Leave out the caches of a library's object whose names have this prefix: by default, its private ones."""
+    """Return the attributes without a library's caches whose names start with `prefix` (by default, private ones)."""
     if not is_library_class(cls) or (prefix and holds_users_data(cls)):
         return attributes
     caches = {name for name in attributes if str(name).startswith(prefix) and is_cache_name(name)} | sklearn_.PASSING
@@ -53,12 +54,14 @@ def without_caches(cls: type, attributes: dict[str, Any], prefix: str = "_") -> 
 
 
 def content_of(obj: Any) -> list[Any]:
+    """Return the members of a container (for a dict, the keys and then the values), or `[]` for any other object."""
     if isinstance(obj, dict):
         return [*dict.keys(obj), *dict.values(obj)] if type(obj) is dict else [*obj.keys(), *obj.values()]
     return list(obj) if isinstance(obj, (*CONTAINERS, tuple, frozenset)) else []
 
 
 def set_attributes(obj: object, attributes: dict[str, Any]) -> None:
+    """Replace all of the object's instance attributes, bypassing its `__setattr__`."""
     slots = slots_of(type(obj))
     for name in slots:
         if name in attributes:

@@ -1,4 +1,4 @@
-"""Says where in a variable the object lies that cannot be sent."""
+"""Builds the error for an object that cannot be sent, with the path to that object from the user's variable."""
 
 import functools
 import inspect
@@ -18,11 +18,12 @@ from parallel_magics.transfer.recipes import Refused
 CURE = "Make it in each worker with pm.per_worker(factory), or keep it out of the parallel code."
 _PLAIN = ("builtins", "collections", "types", "argparse", "functools")
 _MOST_OBJECTS = 500_000
-_culprits: "WeakKeyDictionary[CannotSend, UnsendablePart]" = WeakKeyDictionary()  # not in the error, which may be sent
+# Kept outside the error, because the error itself may be sent to another process.
+_culprits: "WeakKeyDictionary[CannotSend, UnsendablePart]" = WeakKeyDictionary()
 
 
 def _parts(obj: Any) -> Iterator[tuple[str, object]]:
-    """The objects that `obj` holds, each with a template that extends a path to it."""
+    """Yield the objects that `obj` holds, each with a path template in which a NUL stands for the path to `obj`."""
     if isinstance(obj, ModuleType) or (isinstance(obj, type) and not comes_by_value(obj)):
         return
     if isinstance(obj, dict):
@@ -47,6 +48,7 @@ def _parts(obj: Any) -> Iterator[tuple[str, object]]:
 
 
 def _find(target: object, roots: Mapping[str, object]) -> "UnsendablePart | None":
+    """Search breadth-first from the roots for `target`. Return None if it is not found within `_MOST_OBJECTS`."""
     queue, seen = deque((path, path, "", obj) for path, obj in roots.items()), set[int]()
     while queue and len(seen) < _MOST_OBJECTS:
         root, path, own_path, obj = queue.popleft()
@@ -62,7 +64,7 @@ def _find(target: object, roots: Mapping[str, object]) -> "UnsendablePart | None
 
 
 def for_kernel(error: CannotSend) -> CannotSend:
-    """Mark it, so that a map which meets it runs in the kernel if its options allow."""
+    """Mark the error so that a map runs in the kernel instead of failing, if its options allow. Return the error."""
     vars(error)["_for_kernel"] = True
     return error
 
@@ -72,12 +74,13 @@ def needs_kernel(error: CannotSend) -> bool:
 
 
 class UnsendablePart(NamedTuple):
-    """The object that cannot be sent, and the way to it from a variable."""
+    """An object that cannot be sent, and the path to it from a variable."""
 
     obj: object
     root: str
     path: str
-    own_path: str  # as far as the first object of a library's, whose code may use whatever it holds
+    # The path up to the first library object on it, since that library's code may use anything the object holds.
+    own_path: str
 
 
 def culprit_of(error: CannotSend) -> UnsendablePart | None:
@@ -85,7 +88,10 @@ def culprit_of(error: CannotSend) -> UnsendablePart | None:
 
 
 def cannot_send(error: Exception, culprit: object, roots: Mapping[str, object], cure: str) -> CannotSend:
-    """`culprit` is what the pickler last took up, and the last of `roots` is what it was working on."""
+    """Turn a pickling error into a `CannotSend` that names the offending object and gives `cure` as advice.
+
+    `culprit` is the last object that the pickler saw. The last of `roots` is named if no path to it is found.
+    """
     last = next(reversed(list(roots)), "the value")
     if isinstance(error, RecursionError):
         return CannotSend(f"`{last}` is nested too deeply to be sent. Link its parts by lists or instances.")

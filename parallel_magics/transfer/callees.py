@@ -1,4 +1,4 @@
-"""The user's own functions that some code may come to call, as far as names tell."""
+"""Finds the user's own functions that some code may call, judging by the names that it mentions."""
 
 import functools
 import inspect
@@ -15,35 +15,38 @@ from parallel_magics.transfer.names import attribute_words, names_in, strings_in
 from parallel_magics.transfer.origin import code_of, is_users, module_dict, own_file
 from parallel_magics.transfer.tracking.state import attributes_of
 
-_SAMPLE = 16  # of a container's elements, by which to judge the rest
+_SAMPLE = 16  # how many of a container's elements are examined
 _MOST_OBJECTS = 2000
 _COMPILERS = ("numba", "jax", "tensorflow", "torch", "joblib")  # their wrappers read the code that they wrap
 _NEVER_IMPLIED = ("__init__", "__post_init__", "__new__", "__del__", "__enter__", "__exit__", "__repr__", "__str__")
 
 
 class Caller:
-    """The base of our objects that call the user's functions which they hold."""
+    """Base class for our objects that hold and call the user's functions. `callees` looks inside them."""
 
 
 @dataclass
 class Callees:
-    """Functions of the user's, with the words and strings in their code."""
+    """The user's functions that some code may call, with the names and string constants that they use."""
 
     functions: list[FunctionType] = field(default_factory=list)
     words: set[str] = field(default_factory=set)  # globals, attributes and imports
     strings: set[str] = field(default_factory=set)
     of_modules: set[str] = field(default_factory=set)  # the words that only ever follow a module, as in `np.log`
-    objects: list[Any] = field(default_factory=list)  # all that the walk has met
+    objects: list[Any] = field(default_factory=list)  # every object that the search visited
     scopes: list[tuple[CodeType, Mapping[str, Any]]] = field(default_factory=list)  # each code, with its globals
 
 
 def callees(roots: Iterable[object], words: Iterable[str] = ()) -> Callees:
-    """`words` are those of the code that holds the `roots`. A method counts once some code mentions its name."""
+    """Find the user's functions that can be reached from `roots`.
+
+    `words` are the names used by the code that holds the roots. A method counts once some code mentions its name.
+    """
     return _Walk(words).run(roots)
 
 
 class _Walk:
-    """Follows names from function to function."""
+    """The search behind `callees`, which follows names from function to function."""
 
     def __init__(self, words: Iterable[str]) -> None:
         self._found = Callees(words=set(words))
@@ -64,6 +67,7 @@ class _Walk:
         return found
 
     def _parts(self, obj: Any) -> Iterable[object]:
+        """Return the objects to visit after `obj`."""
         kind = type(obj)
         if kind is FunctionType:
             return self._parts_of_function(obj)
@@ -86,6 +90,7 @@ class _Walk:
         return [attributes_of(obj).get("__wrapped__")] if callable(obj) and not is_compiled else ()
 
     def _methods(self, cls: type, called: bool) -> Iterator[object]:
+        """Yield the methods that can run without being named, and set the others aside until code mentions them."""
         for base in filter(is_users, cls.__mro__):
             for name, value in vars(base).items():
                 implied = name == "forward" or (name.startswith("__") and (called or name not in _NEVER_IMPLIED))
@@ -95,6 +100,7 @@ class _Walk:
                     self._unnamed.append((name, value))
 
     def _parts_of_function(self, function: FunctionType) -> Iterator[object]:
+        """Record a user's function, and yield the globals, defaults and closure values that it uses."""
         yield vars(function).get("__wrapped__")
         home, found = function.__globals__, self._found
         if not _is_users_namespace(home):
@@ -118,7 +124,7 @@ def _is_users_namespace(home: Mapping[str, Any]) -> bool:
 
 
 def changes_itself(cls: type, method: str, depth: int = 3) -> bool:
-    """Whether a method of the user's is seen to change its object, or to call one that does."""
+    """Return whether a user's method visibly changes `self`, directly or by calling another of its methods."""
     function = inspect.getattr_static(cls, method, None) if is_users(cls) else None
     if not isinstance(function, FunctionType):
         return False

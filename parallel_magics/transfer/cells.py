@@ -1,6 +1,7 @@
 """Reads the notebook's cells for what they import, and for what they assign and call inside libraries.
 
-No list of settings is ever whole. So the cells' syntax says where to look, and what is there now is followed.
+No fixed list of library settings could be complete. So the cells' syntax says where to look, and workers are given the
+values that are there now.
 """
 
 import ast
@@ -19,7 +20,7 @@ from parallel_magics import system
 from parallel_magics.transfer.adapters import ipython_
 from parallel_magics.transfer.origin import is_importable, is_library, module_dict
 
-# These are followed in other ways, or belong to the process.
+# Workers get these settings in other ways, or they are specific to one process.
 _LEFT_ALONE = re.compile(
     r"(sys|os|warnings|logging|builtins\.input|atexit|IPython|ipykernel|parallel_magics|multiprocess\w*|pandas\.options)\b"
     r"|.*\b(rcParams|renderers)\b"
@@ -32,7 +33,7 @@ _SETS_UP = re.compile(
 
 
 class Subscript(NamedTuple):
-    """A lookup by brackets. One by attribute is its name alone."""
+    """A lookup with brackets. An attribute lookup is represented by a plain string instead."""
 
     value: object
 
@@ -41,7 +42,7 @@ Lookups = tuple[str | Subscript, ...]
 
 
 class LibraryPath(NamedTuple):
-    """Somewhere inside a library."""
+    """A location inside a library: a module, and the attribute and key lookups that lead on from it."""
 
     module: str
     lookups: Lookups
@@ -58,7 +59,7 @@ def look_up(owner: Any, lookup: str | Subscript) -> Any:
 
 
 def _chain(node: ast.expr) -> Lookups:
-    """A variable and the lookups from it. It is empty if a call or a computed key is among them."""
+    """Split an expression into a variable name and its lookups. Return `()` if it has a call or a computed key."""
     match node:
         case ast.Name(name):
             return (name,)
@@ -70,6 +71,7 @@ def _chain(node: ast.expr) -> Lookups:
 
 
 def _assigned_by(node: ast.AST) -> Iterator[Lookups]:
+    """Yield the targets that a node assigns, with `=`, `setattr` or `.update(...)`."""
     match node:
         case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
             yield _chain(node)
@@ -82,7 +84,7 @@ def _assigned_by(node: ast.AST) -> Iterator[Lookups]:
 
 
 def _called_for_effect(node: ast.AST) -> Iterator[Lookups]:
-    """The functions that a statement calls, or decorates with, if their names tell of a change to a library."""
+    """Yield the functions that a statement calls or decorates with, if their names suggest that they configure."""
     called = [node.value.func] if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) else []
     called += [getattr(each, "func", each) for each in getattr(node, "decorator_list", ())]
     return (chain for chain in map(_chain, called) if chain and _SETS_UP.search(str(chain[-1])))
@@ -97,7 +99,7 @@ class LibraryUses(NamedTuple):
 
 
 class _CellReader:
-    """Reads each cell once."""
+    """Collects `LibraryUses` from the notebook's cells, parsing each cell only once."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -105,7 +107,8 @@ class _CellReader:
         self._assigned: dict[str, dict[Lookups, None]] = {}  # by variable
         self._called: dict[str, dict[Lookups, None]] = {}
         self._imported: dict[str, None] = {}
-        self._imported_from: dict[str, set[tuple[str, str]]] = {}  # a variable, or "*": each module, and the name there
+        # For each imported variable (or "*"): the modules that it was imported from, with its name in each.
+        self._imported_from: dict[str, set[tuple[str, str]]] = {}
         self._cache_mark: object = None
         self._reading, self._reading_mark = LibraryUses(), object()
 
@@ -159,6 +162,7 @@ class _CellReader:
                     self._read(body)
 
     def _locate(self, found: dict[str, dict[Lookups, None]], namespace: dict[str, Any]) -> Iterator[LibraryPath]:
+        """Turn lookups that start at notebook variables into library paths, dropping those that lead elsewhere."""
         for variable, chains in found.items():
             values = [namespace.get(variable), sys.modules.get(variable)]
             for module, name in self._imported_from.get(variable, ()):  # a function may import it by itself
@@ -170,7 +174,7 @@ class _CellReader:
                 yield from (place for place in places if not _LEFT_ALONE.match(str(place)))
 
     def _place_of(self, variable: str, value: Any) -> LibraryPath | None:
-        """Where a worker finds the same object by importing a library."""
+        """Return where a worker finds the same object by importing a library, or None if there is no such path."""
         if issubclass(type(value), ModuleType):
             return LibraryPath(value.__name__, ()) if is_library(value) else None
         is_definition = issubclass(type(value), type | FunctionType)
@@ -190,7 +194,10 @@ class _CellReader:
 
 
 def _from_last_module(start: LibraryPath, lookups: Lookups) -> LibraryPath:
-    """In `PIL.Image.MAX_IMAGE_PIXELS`, a worker that has imported `PIL` has no `Image` yet."""
+    """Return the path that the lookups lead to, starting from the innermost module on it.
+
+    `PIL.Image.MAX_IMAGE_PIXELS` must start at `PIL.Image`, since importing `PIL` alone does not create `Image`.
+    """
     module, rest = start.module, (*start.lookups, *lookups)
     while len(rest) > 1 and is_library(inner := module_dict(sys.modules.get(module)).get(str(rest[0]))):
         module, rest = inner.__name__, rest[1:]  # type: ignore[union-attr]
@@ -207,6 +214,7 @@ def read() -> LibraryUses:
 
 
 def values_at(places: Iterable[LibraryPath]) -> dict[LibraryPath, Any]:
+    """Return the current value at each path, leaving out paths that do not exist."""
     found = {}
     for place in places:
         with suppress(Exception):  # the statement has not run

@@ -16,9 +16,9 @@ Delivery = tuple[Any, list[Segment]]
 
 
 class Channel:
-    """Sends and receives whole messages over a link.
+    """A connection to another process that sends and receives whole messages.
 
-    On a link that does not block no call waits, and `backlog` holds what is unsent.
+    On a non-blocking link no call waits, and `backlog` holds what has not been sent yet.
     """
 
     def __init__(self, link: system.links.Link) -> None:
@@ -29,7 +29,7 @@ class Channel:
 
     @classmethod
     def pair(cls, blocking: bool = False) -> tuple["Channel", Segment]:
-        """Our end, and the descriptor that another process can `adopt`."""
+        """Create a connection. Return our end, and the descriptor that another process can `adopt`."""
         ours, theirs = system.links.pair(blocking)
         return cls(ours), Segment(theirs)
 
@@ -46,13 +46,14 @@ class Channel:
         self.flush()
 
     def flush(self) -> None:
+        """Send as much of the backlog as the link accepts."""
         while self.backlog:
             data, segments = self.backlog[0]
             try:
                 sent = self.link.send(data, [segment.fd for segment in segments if segment.fd is not None])
             except BlockingIOError:
                 return
-            except ConnectionError:  # the reader of this channel sees its end, and deals with it
+            except ConnectionError:  # whoever reads this channel will see it close, and handles that
                 self.backlog.clear()
                 return
             if sent == len(data):
@@ -61,7 +62,7 @@ class Channel:
                 self.backlog[0] = data[sent:], []
 
     def receive(self, decode: Callable[[bytearray], Any] = pickle.loads) -> list[Delivery]:
-        """Read once, and return the messages that are now whole. `EOFError` means the other end has gone."""
+        """Read once, and return the messages that are now complete. Raise `EOFError` if the other end has closed."""
         data, fds = self.link.receive()
         self._segments += map(Segment, fds)
         self._bytes += data
@@ -83,7 +84,7 @@ class Channel:
 
 
 class Bell(Channel):
-    """A channel within one process, by which any thread can end a wait for channels."""
+    """A channel within one process, by which any thread can wake the thread that is waiting on channels."""
 
     def __init__(self) -> None:
         ours, theirs = system.links.pair(blocking=False)
@@ -91,7 +92,7 @@ class Bell(Channel):
         self._rope = system.links.Link(theirs, blocking=False)
 
     def ring(self) -> None:
-        with suppress(OSError):  # it has rung often enough, or is closed
+        with suppress(OSError):  # the buffer is already full of wake-ups, or the link is closed
             self._rope.send(b".")
 
     def silence(self) -> None:

@@ -1,4 +1,4 @@
-"""A cheap mark of some memory's content, to compare with a later one in the same process."""
+"""Cheap checksums of memory, for comparing with later ones in the same process."""
 
 import zlib
 from collections.abc import Callable, Iterable
@@ -9,12 +9,15 @@ from parallel_magics.transfer.segment import LARGE
 
 
 def checksum(address: int, size: int, content: Callable[[], Any]) -> int:
-    """Large buffers arrive mapped copy-on-write, so until they are written to, none need be read."""
+    """Return a checksum of `content()`, or -1 for a large buffer that is known not to have been written to.
+
+    Large buffers arrive mapped copy-on-write, so the operating system can tell that without their being read.
+    """
     if size >= LARGE and system.machine.is_untouched(address, size):
         return -1
     return zlib.crc32(content())
 
 
 def digest(parts: Iterable[bytes]) -> int:
-    """Of many small buffers."""
+    """Return one checksum for many small buffers."""
     return hash(tuple(map(zlib.crc32, parts)))

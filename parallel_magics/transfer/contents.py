@@ -15,7 +15,7 @@ from parallel_magics.transfer.kinds import loaded
 
 
 class Parts(NamedTuple):
-    """What an object is made of."""
+    """The values from which an object's digest is computed, with a tag for the kind of object."""
 
     tag: str
     values: Collection[Any] = ()
@@ -23,7 +23,7 @@ class Parts(NamedTuple):
 
 
 def stable_state(cls: type, state: Any) -> Any:
-    """The state of an object, without the caches and timings that differ from run to run."""
+    """Return an object's state without the caches and timings that differ from run to run."""
     is_attributes = type(state) is dict and all(type(name) is str for name in state)
     return sorted(sklearn_.without_timings(without_caches(cls, state, prefix="")).items()) if is_attributes else state
 
@@ -44,8 +44,8 @@ def of_search_tree(tree: Any) -> Parts:
 
 
 def _cells(array: Any) -> Any:
-    """A digest of the numbers, or the objects in a list."""
-    if array.dtype.names:  # the gaps between its fields hold anything
+    """Return a digest of an array's elements, or a list of them if they are objects or strings."""
+    if array.dtype.names:  # the padding between fields may hold arbitrary bytes
         return [_cells(array[name]) for name in array.dtype.names]
     if array.dtype.kind in "OTU":
         return array.ravel().tolist()
@@ -53,9 +53,10 @@ def _cells(array: Any) -> Any:
 
 
 def _array(array: Any) -> list[Any]:
+    """Return the values that identify an array. A memory-mapped one is identified by its file, and is not read."""
     plain = sys.modules["numpy"].asarray(array)
     layout = [type(array), str(plain.dtype), plain.shape]
-    if (root := numpy_.mapped_root(array)) is not None and root.mode != "c":  # which may be larger than memory
+    if (root := numpy_.mapped_root(array)) is not None and root.mode != "c":  # the file may be larger than memory
         start = numpy_.bounds(plain)[0] - numpy_.bounds(root)[0] + root.offset
         return [*layout, plain.strides, start, numpy_.file_stamp(root)]
     if isinstance(array, loaded("numpy.ma", "MaskedArray")):
@@ -73,7 +74,7 @@ def of_scalar(scalar: Any) -> Parts:
 
 
 def _column(values: Any) -> list[Any]:
-    """Of a series or an index."""
+    """Return the values that identify a pandas series or index."""
     dtype = values.dtype
     if isinstance(dtype, sys.modules["numpy"].dtype):
         return [str(dtype), _cells(values.to_numpy())]

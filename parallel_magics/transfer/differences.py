@@ -1,4 +1,4 @@
-"""Tells whether two results of the same work differ."""
+"""Checks whether two results of the same work differ."""
 
 import math
 import sys
@@ -7,13 +7,14 @@ from typing import Any
 from parallel_magics.transfer.attributes import attributes_of, holds_users_data
 from parallel_magics.transfer.kinds import ATOMS, loaded
 
-SAMPLE = 1000  # of a container's members
+SAMPLE = 1000  # how many of a container's members are compared
 
 
 def differs(theirs: Any, ours: Any, again: Any, depth: int = 8) -> bool:
-    """Only a part on which `ours` and `again` agree counts, since a result may hold a time.
+    """Return whether the result `theirs` differs from `ours`, where `again` is a repeat of `ours`.
 
-    Rounding may differ with the number of threads. Of a library's objects, only those like arrays are compared.
+    Only parts on which `ours` and `again` agree count, since a result may hold a timestamp. Floats need only be close,
+    since rounding may vary with the number of threads. Library objects are compared only if they are array-like.
     """
     kind = type(ours)
     if not (type(theirs) is kind is type(again)):
@@ -31,6 +32,7 @@ def differs(theirs: Any, ours: Any, again: Any, depth: int = 8) -> bool:
 
 
 def _parts_of(value: Any) -> list[Any] | None:
+    """Return a sample of the value's parts to compare, or None if this kind of value is not compared."""
     if isinstance(value, dict):
         return [len(value), *list(dict.values(value))[:SAMPLE]]
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""Which objects are random generators, and whether the user has seeded one."""
+"""Recognises random generators, and finds out whether the user has seeded them."""
 
 import ast
 import functools
@@ -28,12 +28,12 @@ _patches = Patches()
 _chosen = WeakKeyDictionary[Any, bool]()  # whether the latest seed of each `random.Random` was the user's choice
 _earlier_sources: list[str] = []
 _WITHOUT_OWN = {*sys.stdlib_module_names, "numpy", "pandas", "scipy", "sklearn", "torch", "IPython", "parallel_magics"}
-_searched: set[str] = set()  # the modules
+_searched: set[str] = set()  # the modules that have already been searched for generators
 _in_libraries: list[tuple[str, str]] = []
 
 
 def global_source(module: str) -> Any:
-    """The generator behind a module's functions; None until the module is imported."""
+    """Return the generator behind a module's functions, or None if the module has not been imported."""
     return GLOBAL_SOURCES[module](sys.modules[module]) if module in sys.modules else None
 
 
@@ -43,7 +43,7 @@ def is_generator(obj: object) -> bool:
 
 
 def of_libraries() -> dict[int, tuple[str, str]]:
-    """The module and the name of each generator that a library keeps for itself, as Faker does, by its id."""
+    """Return the module and name of each generator that a library keeps for itself (as Faker does), by its id."""
     if len(_searched) != len(sys.modules):
         kinds = {random.Random, *loaded("numpy.random", "RandomState", "Generator")}
         modules = dict(sys.modules)
@@ -59,7 +59,7 @@ def of_libraries() -> dict[int, tuple[str, str]]:
 
 
 def watch_seeding() -> None:
-    """From now on, note which of Python's own generators are seeded. For the time before, only the code can tell."""
+    """Start recording which `random.Random` generators get seeded. Earlier seeding is inferred from source code."""
     if not _patches.are_applied:
         _chosen.clear()
         _earlier_sources[:] = _users_sources()
@@ -73,7 +73,7 @@ def note_seeding(generator: object, is_chosen: bool) -> None:
 
 @functools.cache
 def _has_seeding(source: str) -> bool:
-    """Whether it has a call that may give `random` a seed. Code that Python cannot parse has not run."""
+    """Return whether the source has a call that may seed `random`. Code that does not parse cannot have run."""
     with suppress(SyntaxError, ValueError, RecursionError):
         for node in ast.walk(ast.parse(source)) if "seed" in source.lower() or "setstate" in source else ():
             name = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
@@ -84,7 +84,7 @@ def _has_seeding(source: str) -> bool:
 
 
 def is_seeded(generator: Any) -> bool:
-    """Whether it has serial numbers that people could compare. In doubt it has."""
+    """Return whether the user has seeded the generator, and so may expect a serial run's numbers. True if unsure."""
     if isinstance(generator, random.Random):
         watch_seeding()
         if (known := _chosen.get(generator)) is not None or generator is not global_source("random"):
@@ -101,14 +101,14 @@ def is_seeded(generator: Any) -> bool:
 
 
 def _users_sources() -> Iterator[str]:
-    """The user's modules, the script, and then the cells as they were run."""
+    """Yield the source of the user's modules, of the script, and then of the cells in the order that they ran."""
     files = [*map(own_file, list(sys.modules.values())), module_dict(sys.modules["__main__"]).get("__file__")]
     yield from ("".join(linecache.getlines(file)) for file in files if file)
     yield from ("".join(lines) for _, lines in ipython_.cells())
 
 
 def with_state_of(generator: Any, copy: Any) -> Any:
-    """Give the receiver's own generator the state of the sender's, which has come as the pickle of a `copy`."""
+    """Give the receiver's generator the state of the sender's, which has arrived pickled in `copy`."""
     other = pickle.loads(copy)
     if isinstance(generator, random.Random):
         generator.setstate(other.getstate())

@@ -60,9 +60,10 @@ class Handler(NamedTuple):
     """How objects of one type are treated. A field that is None leaves that matter to a later row, or to pickle."""
 
     reduce: Reducer | None = None  # how it is sent to another process
-    track: type[Tracker] | None = None  # how a change to it is noticed, and made to its original
+    track: type[Tracker] | None = None  # how a change to it is detected, and applied to its original
     parts: Callable[[Any], Parts] | None = None  # what `--keep` digests; by default, what is sent
-    complete: Reducer | None = None  # adds what its own pickle drops, for a store too, unless `reduce` has a recipe
+    # Adds what the object's own pickle drops. Used when `reduce` gives no recipe, and for a store too.
+    complete: Reducer | None = None
 
 
 def _library(module: str, *names: str) -> Callable[[], tuple[type, ...]]:
@@ -72,7 +73,7 @@ def _library(module: str, *names: str) -> Callable[[], tuple[type, ...]]:
 
 _BY_INITARGS = "Pass it in the initargs of a pm.Pool, or use a multiprocessing.Manager."
 
-# These rows hold for the very type, since a subclass may have more state or another constructor.
+# These rows apply only to the exact type, since a subclass may have more state or another constructor.
 _EXACT: dict[type, Handler] = {
     list: Handler(track=CollectionTracker, parts=lambda values: Parts("list", values)),
     tuple: Handler(track=CollectionTracker, parts=lambda values: Parts("tuple", values)),
@@ -110,7 +111,7 @@ _EXACT: dict[type, Handler] = {
     **dict.fromkeys((typing.TypeVar, typing.ParamSpec, typing.TypeVarTuple), Handler(common.reduce_type_variable)),
 }
 
-# These rows hold for subclasses too. Where several match, each field comes from the first row that has it.
+# These rows apply to subclasses too. Where several match, each field comes from the first row that has it.
 _INHERITED: list[tuple[type | tuple[type, ...] | Callable[[], tuple[type, ...]], Handler]] = [
     ((StandIn, Withheld, pickle.PickleBuffer, logging.Logger, type(os.environ)), Handler(track=Untracked)),
     ((types.FrameType, types.TracebackType, types.GenericAlias, types.UnionType), Handler(track=Untracked)),
@@ -189,7 +190,7 @@ def handler_for(cls: type) -> Handler:
 
 @by_type
 def tracker_for(cls: type) -> Tracker | None:
-    """The tracker of a type, or None if its objects cannot change or are not the notebook's data."""
+    """Return the tracker for a type, or None if its objects cannot change or are not the notebook's data."""
     if is_value_type(cls) or cls.__module__ == "typing" or (handler := handler_for(cls)).track is Untracked:
         return None
     if handler.track:

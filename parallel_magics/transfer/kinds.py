@@ -1,4 +1,4 @@
-"""Which objects are values: they cannot change, and a copy is as good as the original."""
+"""Classifies types, above all as value types: immutable ones, for which a copy is as good as the original."""
 
 import numbers
 import sys
@@ -28,7 +28,7 @@ _values: set[type] = set(ATOMS)
 
 
 def loaded(module: str, *names: str) -> tuple[Any, ...]:
-    """These classes, if the user has imported their module. We never import it ourselves."""
+    """Return the named classes of a module if it has already been imported. Never import it."""
     attributes = getattr(sys.modules.get(module), "__dict__", {})
     return tuple(attributes[name] for name in names if name in attributes)
 
@@ -38,7 +38,7 @@ def dataframe_types() -> tuple[Any, ...]:
 
 
 def by_type(choose: Callable[[type], T]) -> Callable[[type], T]:
-    """Remember a choice for each class. Notebook classes come and go, so they are held weakly."""
+    """Cache a function of a class. Notebook classes are often redefined, so they are held weakly."""
     lasting: dict[type, T] = {}
     passing: WeakKeyDictionary[type, T] = WeakKeyDictionary()
 
@@ -53,6 +53,7 @@ def by_type(choose: Callable[[type], T]) -> Callable[[type], T]:
 
 
 def is_value_type(cls: type) -> bool:
+    """Return whether instances of the class are immutable, so that a copy is as good as the original."""
     if cls in _values:
         return True
     if cls.__module__ == "__main__":  # the class has to be sent, and may add state
@@ -66,12 +67,15 @@ def is_value_type(cls: type) -> bool:
 
 
 def numpy_nan() -> object:
-    """`np.nan` is the one float that code finds by identity: `v is np.nan`, `v in [np.nan, None]`."""
+    """Return `np.nan`, or an object that matches nothing if NumPy has not been imported.
+
+    Code tests for this float by identity (`v is np.nan`, `v in [np.nan, None]`), so sending must preserve that.
+    """
     return getattr(sys.modules.get("numpy"), "nan", _values)
 
 
 def all_flat(objects: Collection[object], depth: int = 4) -> bool:
-    """True if all are values, or tuples of them. The plain pickler then needs none of our care."""
+    """Return whether all objects are immutable values or tuples of them, which plain `pickle` sends correctly."""
     types = set(map(type, objects))
     if float in types and "numpy" in sys.modules and id(numpy_nan()) in map(id, objects):
         return False
@@ -83,7 +87,7 @@ def all_flat(objects: Collection[object], depth: int = 4) -> bool:
 
 
 def has_fixed_hash(value: object) -> bool:
-    """Whether its hash is the same in every process."""
+    """Return whether the value's hash is known to be the same in every process."""
     if type(value) in (tuple, frozenset):
         return all(map(has_fixed_hash, value))  # type: ignore[call-overload]
     return isinstance(value, numbers.Number) and value == value

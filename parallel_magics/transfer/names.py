@@ -28,13 +28,13 @@ class Names(NamedTuple):
 
     read: frozenset[str]
     written: frozenset[str]
-    mentioned: frozenset[str]  # attributes and imports too
+    mentioned: frozenset[str]  # all names, including attributes and imports
     imported: frozenset[str] = frozenset()
-    attributes: frozenset[tuple[str, str]] = frozenset()  # a variable, and one that is read of it
+    attributes: frozenset[tuple[str, str]] = frozenset()  # pairs of a variable and an attribute read from it
     stored_into: frozenset[str] = frozenset()  # local or global: `d` for `d[k][0] = v`
     stored_attributes: frozenset[str] = frozenset()  # `f` for `pd.Series.f = g`
-    given_attributes: frozenset[str] = frozenset()  # the globals with which such assignments begin: `pd`
-    own_attributes: frozenset[str] = frozenset()  # those that it reads of its first parameter, `self`
+    given_attributes: frozenset[str] = frozenset()  # the globals at which those assignments start: `pd`
+    own_attributes: frozenset[str] = frozenset()  # the attributes that it reads of its first parameter, `self`
     changes_own: bool = False  # it stores into that parameter, or adds to one of its attributes
 
 
@@ -43,7 +43,7 @@ def words(text: str) -> list[str]:
 
 
 def words_of_code(text: str, evaluated: bool) -> list[str]:
-    """The variables that a string may stand for. It may be a model formula, with a `~`, or a query."""
+    """Return the variable names that a string may refer to, as evaluated code, a model formula or a DuckDB query."""
     if evaluated or (" ~ " in text and len(text) < 500):
         return words(text)
     return duckdb_.tables_in(text)
@@ -105,7 +105,8 @@ def _note_names(steps: list[dis.Instruction], found: defaultdict[str, set[Any]])
         if operation in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM") and isinstance(previous, str):
             found["attributes"].add((previous, name))
         if stores and "LOAD" in operation and step.positions and step.positions[::2] in stores:
-            found["stored_into"].update(_strings([name]))  # it is loaded where the assignment's target begins
+            # this variable is loaded where the assignment's target begins
+            found["stored_into"].update(_strings([name]))
         if operation == "STORE_ATTR" and root:
             found["given_attributes"].add(root)
         if operation != "LOAD_ATTR":
@@ -114,19 +115,19 @@ def _note_names(steps: list[dis.Instruction], found: defaultdict[str, set[Any]])
 
 
 def _loads(step: dis.Instruction, name: str) -> bool:
-    """Whether the step leaves this local variable on top of the stack. Later Pythons load two in one step."""
+    """Return whether the instruction leaves this local on top of the stack. Newer Pythons load two at once."""
     last = step.argval[-1] if type(step.argval) is tuple and step.argval else step.argval
     return ("LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF") and last == name
 
 
 def attribute_words(names: Names, namespace: Mapping[str, object]) -> frozenset[str]:
-    """The words that may be attributes of an object, which `log` in `np.log` is not."""
+    """Return the mentioned names except those used only as a module's attribute, such as `log` in `np.log`."""
     plain = {word for owner, word in names.attributes if not isinstance(namespace.get(owner), ModuleType)}
     return names.mentioned - ({word for _, word in names.attributes} - plain)
 
 
 def globals_needed(names: Names, namespace: Mapping[str, object]) -> list[str]:
-    """The variables of `namespace` that code with these names may read."""
+    """Return the variables of `namespace` that code with these names may read."""
     needed = {name for name in names.read if name in namespace}
     if not EVALUATORS.isdisjoint(names.mentioned):
         texts = [value for name in needed if isinstance(value := namespace[name], str)]
@@ -137,7 +138,7 @@ def globals_needed(names: Names, namespace: Mapping[str, object]) -> list[str]:
 
 
 def submodules(module: ModuleType, mentioned: frozenset[str]) -> Iterator[ModuleType]:
-    """The imported submodules that code reaches as attributes: `xml.dom.minidom` from `xml`."""
+    """Yield the imported submodules that code reaches as attributes, such as `xml.dom.minidom` from `xml`."""
     for name in mentioned:
         if isinstance(child := sys.modules.get(f"{module.__name__}.{name}"), ModuleType) and child is not module:
             yield child
@@ -145,5 +146,5 @@ def submodules(module: ModuleType, mentioned: frozenset[str]) -> Iterator[Module
 
 
 def changed_in_place(names: Names, methods: Container[str] = ADDS) -> set[str]:
-    """The variables that the code stores into, or on which it calls one of these methods."""
+    """Return the variables that the code stores into, or on which it calls one of these methods."""
     return {*names.stored_into, *(name for name, word in names.attributes if word in methods)}

@@ -1,4 +1,4 @@
-"""Where a definition comes from: the notebook, a module of the user's own, or a library."""
+"""Finds out where a definition comes from: the notebook, one of the user's own modules, or a library."""
 
 import functools
 import os
@@ -11,7 +11,8 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__))
-# Importing one takes long, and with one thread starts no other and no GPU, so that a fork is safe afterwards.
+# Libraries that are slow to import, and safe to import before a fork: when limited to one thread, they start no other
+# thread and no GPU.
 SLOW: tuple[str, ...] = (
     "pandas",
     "scipy",
@@ -37,7 +38,7 @@ def _library_folders() -> tuple[str, ...]:
 
 
 class Original:
-    """The last constant of code that we have rewritten. It holds the code as the user wrote it."""
+    """Holds the code as the user wrote it. Code that we have rewritten has one of these as its last constant."""
 
     def __init__(self, code: CodeType) -> None:
         self.code = code
@@ -47,18 +48,18 @@ class Original:
 
 
 def code_of(function: FunctionType) -> CodeType:
-    """As the user wrote it."""
+    """Return the function's code as the user wrote it, even if we have rewritten it."""
     code = function.__code__
     return last.code if code.co_consts and type(last := code.co_consts[-1]) is Original else code
 
 
 def module_dict(module: object) -> dict[str, Any]:
-    """The globals of an entry of `sys.modules`. `vars` would wake a lazy module."""
+    """Return the globals of an entry of `sys.modules`. Unlike `vars`, this does not load a lazy module."""
     return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
 
 
 def own_file(module: object) -> str | None:
-    """The source file of a module of the user's own; None for a library's."""
+    """Return the source file of one of the user's own modules, or None for a library or `__main__`."""
     attributes = module_dict(module)
     file = attributes.get("__file__")
     if not isinstance(file, str) or not file.endswith(".py") or attributes.get("__name__") == "__main__":
@@ -67,14 +68,14 @@ def own_file(module: object) -> str | None:
 
 
 def is_library_file(file: str) -> bool:
-    """Whether a file or folder belongs to Python, to this package or to an installed library."""
+    """Return whether a file or folder belongs to Python, to this package or to an installed library."""
     is_in_usual_place = os.path.normcase(file).startswith((*_library_folders(), "<frozen "))
     return is_in_usual_place or f"-packages{os.sep}" in file or _is_installed_elsewhere(file)
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def _is_installed_elsewhere(file: str) -> bool:
-    """Whether an installer has put this module or package in a folder on `sys.path`, as `pip --target` does."""
+    """Return whether an installer put this module or package in a folder on `sys.path`, as `pip --target` does."""
     if not (file.rstrip(os.sep).endswith(_MODULE_SUFFIXES) or os.path.isdir(file)):
         return False
     for entry in sys.path:
@@ -87,10 +88,10 @@ def _is_installed_elsewhere(file: str) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _installed_in(folder: str, modified: int) -> set[str]:
-    """The modules and packages that the distributions in a folder have installed. A later install changes `modified`.
+    """Return the paths of the modules and packages installed in a folder. `modified` only serves as a cache key.
 
-    The user's files may lie beside them, so only what a `RECORD` lists counts. That of an editable install does not
-    list the sources, and the `.egg-info` in a project's own folder has none.
+    The user's files may lie beside them, so only what a `RECORD` lists counts. An editable install's `RECORD` does not
+    list the sources, and the `.egg-info` in a project's own folder has no `RECORD`.
     """
     found: set[str] = set()
     for name in os.listdir(folder):
@@ -109,10 +110,12 @@ def _installed_in(folder: str, modified: int) -> set[str]:
 
 
 def is_users(cls: type | FunctionType) -> bool:
+    """Return whether a class or function was defined in the notebook or in one of the user's own modules."""
     return cls.__module__ == "__main__" or own_file(sys.modules.get(cls.__module__)) is not None
 
 
 def is_importable_module(name: object) -> bool:
+    """Return whether this names a loaded module that another process could import too."""
     if name == "__main__" or not isinstance(name, str) or name not in sys.modules:
         return False
     module = sys.modules[name]
@@ -126,12 +129,12 @@ def is_library(module: object) -> bool:
 
 
 def package_of(module: object) -> str:
-    """The top-level package in a module's name."""
+    """Return the top-level package of a dotted module name."""
     return str(module).partition(".")[0]
 
 
 def is_importable(definition: object) -> bool:
-    """True if another process gets this class or function by importing its name."""
+    """Return whether another process can get this class or function by importing its name."""
     module, name = getattr(definition, "__module__", None), getattr(definition, "__qualname__", None)
     if not is_importable_module(module) or not isinstance(name, str):
         return False
@@ -147,5 +150,5 @@ def is_mutable_class(cls: type) -> bool:
 
 
 def comes_by_value(cls: type) -> bool:
-    """True for a class that was made at run time and cannot be imported."""
+    """Return whether a class must be pickled by value, because it was made at run time and cannot be imported."""
     return is_mutable_class(cls) and not is_importable(cls)

@@ -1,4 +1,4 @@
-"""Packs objects into parcels and opens them, keeping track of which copy stands for which original."""
+"""Pickles and unpickles objects for other processes, keeping track of which copy stands for which original."""
 
 import enum
 import functools
@@ -35,26 +35,30 @@ OF_ITEMS = -1
 _SAFE_DEPTH = 3000  # the C pickler overflows the stack long before a raised recursion limit stops it
 _WORDS_AT_ONCE, _LONGEST_WORD = 256, 32
 _NAN = "np.nan"
-_REBUILDERS = __package__, f"{__package__}.reducers", f"{__package__}.tracking"  # their functions go by name
+_REBUILDERS = __package__, f"{__package__}.reducers", f"{__package__}.tracking"  # their functions are pickled by name
 _PLAIN_VALUES = ATOMS | {tuple}
 
 
 class Parcel(NamedTuple):
-    """A pickle as it travels, with its large parts in a segment beside it."""
+    """A pickle ready to be sent, whose large parts are in a shared-memory `Segment` that is sent with it."""
 
     data: bytes | Span  # a span lies in the segment that travels with the parcel
     buffers: tuple[bytes | Span, ...] = ()
-    memo_keys: tuple[int, ...] = ()  # where the pickle's memo has the objects that may be referred to later
+    memo_keys: tuple[int, ...] = ()  # the memo positions of the objects that may be referred to later
     records: int = 1
-    tree: int = 0  # its number, if it holds the list of a tree's objects; `OF_ITEMS` if that tree is a list of items
+    # If the parcel holds the objects of a `Tree`: the number of that `PackedTree`, or `OF_ITEMS` for a list of items.
+    tree: int = 0
 
     @property
     def size(self) -> int:
-        """Of what does not lie in the segment."""
+        """The number of bytes that are not in the segment."""
         return sum(len(part) for part in (self.data, *self.buffers) if isinstance(part, bytes))
 
     def loose(self, memory: memoryview | None) -> "Loose":
-        """`memory` is the mapped segment. Either way, a write to a buffer leaves the parcel as it is."""
+        """Return the parcel with its parts looked up in `memory`, the mapped segment.
+
+        Writing to a buffer of the result leaves this parcel unchanged.
+        """
 
         def cut(part: bytes | Span) -> Any:
             if isinstance(part, bytes):
@@ -67,7 +71,7 @@ class Parcel(NamedTuple):
 
 
 class Loose(NamedTuple):
-    """A parcel that holds its buffers itself, and so can travel inside another."""
+    """A parcel that holds its own buffers, and so can be sent inside another."""
 
     data: Any
     buffers: tuple[Any, ...]
@@ -77,11 +81,11 @@ class Loose(NamedTuple):
 
 @dataclass
 class Packed:
-    """A pickle whose large buffers are not copied yet."""
+    """A pickle whose large buffers have not been copied yet, with what was learnt while pickling."""
 
     data: bytes
     buffers: list[pickle.PickleBuffer] = field(default_factory=list)
-    originals: dict[int, Any] = field(default_factory=dict)  # by key
+    originals: dict[int, Any] = field(default_factory=dict)  # by their key in the pickle's memo
     records: int = 1
     variables: dict[str, Any] = field(default_factory=dict)
     definitions: Definitions | None = None
@@ -92,6 +96,7 @@ class Packed:
         return len(self.data) + sum(buffer.raw().nbytes for buffer in self.buffers)
 
     def loose(self, snapshot: bool) -> Loose:
+        """Return a self-contained parcel. With `snapshot`, copy the buffers so that later writes do not affect it."""
         copies = (pickle.PickleBuffer(bytearray(buffer.raw())) for buffer in self.buffers)
         return Loose(
             data=self.data,
@@ -101,10 +106,12 @@ class Packed:
         )
 
     def seal(self, segment: Segment) -> Parcel:
+        """Copy the large parts into `segment`, and return the parcel to send with it."""
+
         def place(part: bytes | pickle.PickleBuffer) -> bytes | Span:
             try:
                 return segment.add(part)
-            except OSError:  # a limit on files, or on their size: it goes through the link, which is slower
+            except OSError:  # a limit on open files or file size: send it through the link, which is slower
                 return pickle.PickleBuffer(part).raw().tobytes()
 
         data = self.data if len(self.data) < LARGE else place(self.data)
@@ -118,21 +125,23 @@ class Packed:
 
 @dataclass
 class Packing:
-    """How to pack."""
+    """The options for `pack`."""
 
     namespace: dict[str, Any]
-    known: Known = field(default_factory=dict)  # these go as references
+    known: Known = field(default_factory=dict)  # objects that the receiver already has, sent as references
     own: dict[str, Any] = field(default_factory=dict)  # further variables that the code may name, such as locals
-    claim: Callable[[str], bool] = lambda _: False  # whether to carry a variable that the code names
-    share: Callable[[type], object] | None = None  # makes a notebook class known, instead of carrying it
-    views: bool = False  # a view of a known array goes as a view of its original
-    copies_dataframes: bool = False  # pandas would not know that such a view shares memory with another dataframe
-    track: bool = False  # list the originals
+    claim: Callable[[str], bool] = lambda _: False  # whether to include a variable that the code names
+    share: Callable[[type], object] | None = None  # sends a notebook class separately, and adds it to `known`
+    views: bool = False  # send a view of a known array as a view of the receiver's array
+    # Copy dataframes first: pandas would not know that such a view shares memory with another dataframe.
+    copies_dataframes: bool = False
+    track: bool = False  # fill in `Packed.originals`
     cure: str = blame.CURE
-    reducers: Callable[[type], Any] | None = None  # they come first, and may decline with None
-    withheld: dict[int, str] = field(default_factory=dict)  # by id, what goes as a stand-in, and why
-    orders_sets: bool = False  # the receiver goes through each in the sender's order
-    share_tree: Callable[[Any], int | None] | None = None  # makes a large container known, if it is a tree
+    reducers: Callable[[type], Any] | None = None  # tried before the usual reducers; may decline with None
+    withheld: dict[int, str] = field(default_factory=dict)  # by id: objects sent as `Withheld`, and why
+    orders_sets: bool = False  # make the receiver iterate over each set in the sender's order
+    # Sends a large container separately and returns its reference, if it holds only plain data.
+    share_tree: Callable[[Any], int | None] | None = None
 
 
 class _Pickler(pickle.Pickler):
@@ -173,12 +182,14 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         if cls not in self._reducers:
             self._reducers[cls] = self._choose(cls)
-        if cls is not FunctionType and cls is not type:  # these may be parts of the culprit's recipe
+        # Remember what to blame for an error. A function or class may just be part of its recipe.
+        if cls is not FunctionType and cls is not type:
             self.last = obj
         reducer = self._reducers[cls]
         return (reducer and reducer(obj)) or NotImplemented
 
     def _choose(self, cls: type) -> Any:
+        """Return the reducer for objects of this class, or None, and note the module that they need."""
         if cls is FunctionType:
             return self._function
         if issubclass(cls, type):
@@ -211,7 +222,7 @@ class _Pickler(pickle.Pickler):
         if not comes_by_value(cls):
             self.definitions.modules.add(cls.__module__)
             return by_dill(cls) if cls.__module__ == "builtins" and not is_importable(cls) else None
-        if tokens.is_adopted(cls):  # made for an earlier job, and held by `per_worker` state
+        if tokens.is_adopted(cls):  # made for an earlier job, and kept alive by `per_worker` state
             return _original, (tokens.token_of(cls), cls.__qualname__)
         if self.how.share:
             self.how.share(cls)
@@ -233,13 +244,14 @@ def _reducer_of(cls: type) -> Any:
 
 
 def _original(token: tokens.Token, name: str) -> Any:
+    """Return this process's own class for a token that a worker has sent back."""
     if (definition := tokens.find(token)) is None:
         raise Refused(f"the class {name} has been redefined since a worker made this object")
     return definition
 
 
 class _Referring(_Pickler):
-    """Sends known objects as references. The hook costs time on every object, so it is not always on."""
+    """A pickler that sends known objects as references. Its hook slows every object, so it is used only if needed."""
 
     def __init__(self, file: io.BytesIO, how: Packing, hook: Callable[[object], object]) -> None:
         self._hook = hook
@@ -251,12 +263,12 @@ class _Referring(_Pickler):
 
 
 def pack_flat(value: object) -> Packed:
-    """For what `all_flat` has passed."""
+    """Pack a value with plain `pickle`. Use this only for data that `all_flat` accepts."""
     return Packed(pickle.dumps(value, 5))
 
 
 class _Text(NamedTuple):
-    """Stands in a pickle for a list of strings."""
+    """A list of strings, joined into one for pickling, that unpickles as the list."""
 
     joined: str
 
@@ -265,7 +277,10 @@ class _Text(NamedTuple):
 
 
 def pack_words(items: Any) -> Packed | None:
-    """A quick way for many short strings. They may lie anywhere in memory, so each slice is read while it is cached."""
+    """Pack many short strings quickly by joining them. Return None if the items are anything else.
+
+    The strings may be scattered in memory, so each slice is checked and joined while it is in the CPU's cache.
+    """
     if len(items) < _WORDS_AT_ONCE or type(items[0]) is not str:
         return None
     texts = []
@@ -278,14 +293,17 @@ def pack_words(items: Any) -> Packed | None:
 
 
 def pack_record(item: Any) -> Packed | None:
-    """A quick way for the commonest item of an iterator, a list or dict of values. It packs `[item]`."""
+    """Pack `[item]` quickly if the item is a list or dict of immutable values, as most from an iterator are."""
     if type(item) not in (list, dict) or not all_flat(content_of(item)):
         return None
     return Packed(pickle.dumps([item], 5), originals={1: item})  # the outer list has the memo's first key
 
 
 def pack(value: object, how: Packing, roots: Callable[[], Mapping[str, object]]) -> Packed:
-    """Raises `CannotSend`, with a path from one of `roots` or from a variable."""
+    """Pickle a value for another process, trying again with a `Flattener` if it is nested too deeply.
+
+    On failure, raise `CannotSend` with the path to the offending object from one of `roots` or from a variable.
+    """
     with cpython.ShallowRecursion(_SAFE_DEPTH), collector.Paused():
         try:
             return _pack(value, how, roots, None)
@@ -295,7 +313,7 @@ def pack(value: object, how: Packing, roots: Callable[[], Mapping[str, object]])
 
 
 class Lazy(NamedTuple):
-    """A value to pack that is built from the pickle's `Definitions`."""
+    """A value for `pack` that can be built only once the pickle's `Definitions` exist."""
 
     build: Callable[[Definitions], object]
 
@@ -322,7 +340,8 @@ def _pack(value: object, how: Packing, roots: Callable[[], Mapping[str, object]]
             pickler.dump(filling)
             records += 1
         if len(how.known) > known and how.share_tree and any(map(find, pickler.memo.copy())):
-            return _pack(value, replace(how, share_tree=None), roots, deep)  # a part of a tree came before its root
+            # Part of a shared container was pickled before the container itself, and so would arrive twice.
+            return _pack(value, replace(how, share_tree=None), roots, deep)
         originals = _originals(pickler, deep) if how.track else {}
         return Packed(
             data=file.getvalue(),
@@ -342,7 +361,7 @@ def _pack(value: object, how: Packing, roots: Callable[[], Mapping[str, object]]
 
 
 def _container_finder(how: Packing, ordered: dict[int, sets.Ordered], nan: object) -> Callable[[Any], Any]:
-    """A hook that shares trees, and gives sets their order."""
+    """Return a `persistent_id` hook that also shares large plain containers and preserves the order of sets."""
     asked, find, share, least = set[int](), how.known.get, how.share_tree, trees.LEAST
     special = {*(trees.ROOTS if share else ()), *((set, frozenset) if how.orders_sets else ())}
 
@@ -363,6 +382,7 @@ def _container_finder(how: Packing, ordered: dict[int, sets.Ordered], nan: objec
 
 
 def _originals(pickler: _Pickler, deep: Flattener | None) -> dict[int, Any]:
+    """Return, by memo key, the newly pickled objects whose copies should resolve to them when they are sent back."""
     entries: Iterable[tuple[int, Any]] = pickler.memo.copy().values()
     if deep:
         entries = [(key, deep.originals.get(id(obj), obj)) for key, obj in entries]
@@ -383,19 +403,23 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, reference: Any) -> Any:
         if type(reference) is str:
             return importlib.import_module("numpy").nan
-        return self.resolve(reference) if type(reference) is int else reference  # or a shell, as it is
+        # Any other ID is a `Flattener` shell or an ordered set, which is already the object.
+        return self.resolve(reference) if type(reference) is int else reference
 
 
 def unpack(
     parcel: Parcel, memory: memoryview | None, into: scope.Scope, resolve: Callable[[int], Any]
 ) -> tuple[Any, list[Any]]:
-    """The value, and the copies in the order of the sender's originals. `memory` is the mapped segment."""
+    """Unpickle a parcel. Return its value, and the copies of the sender's `Packed.originals` in the same order.
+
+    `memory` is the mapped segment.
+    """
     is_whole = isinstance(parcel.data, bytes) and not parcel.buffers
     return unpack_loose(parcel if is_whole else parcel.loose(memory), into, resolve)
 
 
 def unpack_loose(parcel: Any, into: scope.Scope, resolve: Callable[[int], Any]) -> tuple[Any, list[Any]]:
-    """It takes a `Loose` parcel, or any that holds all its parts."""
+    """Do the same as `unpack` for a `Loose` parcel, or for a `Parcel` that has no part in a segment."""
     unpickler = _Unpickler(io.BytesIO(parcel.data), buffers=parcel.buffers)
     unpickler.resolve = resolve
     entered = scope.current.set(into)

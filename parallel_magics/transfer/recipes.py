@@ -1,4 +1,4 @@
-"""What reducers share: their result, their refusal, and calls that run while a parcel is opened."""
+"""Building blocks for reducers: their return type, their error, and calls that run during unpickling."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,16 +7,16 @@ Recipe = tuple[Any, ...]  # as returned by `__reduce__`
 
 
 class Refused(Exception):
-    """A reducer will not send this object. The message says what it is: "a file open for writing"."""
+    """Raised by a reducer that will not send an object. The message describes it: "a file open for writing"."""
 
     def __init__(self, what: str, cure: str | None = None, for_kernel: bool = False) -> None:
-        """With `for_kernel`, the user has made no mistake, and a map had better run in the kernel than fail."""
+        """`cure` is advice for the user. With `for_kernel`, a map should run in the kernel rather than fail."""
         super().__init__(what)
         self.cure, self.for_kernel = cure, for_kernel
 
 
 class Deferred:
-    """Stands in a pickle for a recipe that is worked out only when the pickler reaches it."""
+    """A placeholder in a pickle, whose recipe is worked out only when the pickler reaches it."""
 
     __slots__ = ("recipe",)
 
@@ -25,12 +25,12 @@ class Deferred:
 
 
 def call(function: Callable[..., Any], *arguments: object) -> Deferred:
-    """Unpickles to `function(*arguments)`."""
+    """Return an object that unpickles to the result of `function(*arguments)`."""
     return Deferred(lambda: (function, arguments))
 
 
 def with_state(make: Callable[..., Any], arguments: object, fill: Callable[..., Any], state: object) -> Recipe:
-    """Make an empty object and then `fill(object, state)`, so that the state may refer to the object."""
+    """Return a recipe that makes an object and then calls `fill(object, state)`, so the state may refer to it."""
     return make, arguments, state, None, None, fill
 
 

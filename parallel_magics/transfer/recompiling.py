@@ -16,19 +16,20 @@ _FUTURES = 0x1000000  # the flag of `from __future__ import annotations`
 
 
 class FunctionSource(NamedTuple):
-    """The syntax of a function, which is known to compile to its code."""
+    """A function's syntax tree, with the code object that it is known to compile to."""
 
     code: CodeType
-    statement: ast.stmt  # of its module, which holds it
+    statement: ast.stmt  # the top-level statement that contains the function
     node: Any
 
     @property
     def body(self) -> list[ast.stmt]:
-        """That of a lambda is one expression statement. Nobody may change it."""
+        """The function's statements, which callers must not change. A lambda has one expression statement."""
         body = self.node.body
         return body if isinstance(body, list) else [ast.copy_location(ast.Expr(body), body)]
 
     def compiled_with(self, body: list[Any]) -> CodeType | None:
+        """Compile the function with another body. Return None if its code cannot be identified in the result."""
         node, usual = self.node, self.node.body
         node.body = body if isinstance(usual, list) else body[0].value
         try:
@@ -38,7 +39,7 @@ class FunctionSource(NamedTuple):
 
 
 def with_constants(code: CodeType, objects: Mapping[str, object], original: CodeType | None = None) -> CodeType:
-    """Put objects in place of the strings that stand for them. `code_of` then finds the `original`."""
+    """Return the code with its placeholder strings replaced by `objects`. `code_of` can then find `original`."""
     constants = [objects.get(each, each) if type(each) is str else each for each in code.co_consts]
     constants = [with_constants(each, objects) if type(each) is CodeType else each for each in constants]
     if original is None:
@@ -67,7 +68,7 @@ def _key(code: CodeType) -> object:
 
 
 def content_of(code: CodeType) -> object:
-    """Its instructions, as far as they do not depend on what else was compiled with it."""
+    """Return a comparable summary of the code, without details that depend on what was compiled with it."""
     loose = ("LOAD_METHOD", "LOAD_ATTR", "PUSH_NULL", "EXTENDED_ARG")
     steps = [each for each in dis.get_instructions(code) if each.opname not in loose and "JUMP" not in each.opname]
     constants = [content_of(each) if isinstance(each, CodeType) else repr(each) for each in code.co_consts]
@@ -81,7 +82,10 @@ def content_of(code: CodeType) -> object:
 
 @functools.lru_cache(maxsize=512)
 def source_of(code: CodeType, filename: str) -> FunctionSource | None:
-    """None if the source cannot be had, is no longer that of the code, or is another compiler's to read."""
+    """Return the source of a function's code.
+
+    Return None if the source is unavailable, no longer matches the code, or is meant for a compiler such as numba.
+    """
     linecache.checkcache(filename)
     try:
         tree = _parsed("".join(linecache.getlines(filename)))
@@ -103,10 +107,11 @@ def _definitions(statements: list[ast.stmt], code: CodeType) -> list[FunctionSou
 
 
 def _is_true(source: FunctionSource) -> bool:
+    """Return whether the source still compiles to the code, and has no decorator of a compiler such as numba."""
     decorators = " ".join(map(ast.unparse, getattr(source.node, "decorator_list", ())))
     try:
         as_written = source.compiled_with(source.body)
-    except SyntaxError:  # the statement awaits, at the top of a cell
+    except SyntaxError:  # the statement uses a cell's top-level `await`
         return False
     is_same = as_written is not None and content_of(as_written) == content_of(source.code)
     return is_same and not any(word in decorators for word in _COMPILERS)

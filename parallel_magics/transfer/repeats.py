@@ -1,7 +1,7 @@
-"""Spares a plain function from being packed again for each of many small jobs.
+"""Caches the last packed function, so that it is not packed again for each of many small jobs.
 
-Plain means that nothing it reaches can change in place: only atoms, libraries and other plain functions. So if all
-of those are the same objects as last time, the parcel would be the same too.
+Only a plain function is cached: one that reaches nothing but `ATOMS`, modules and other plain functions. If all of
+those are the same objects as last time, the pickle would be the same too.
 """
 
 import operator
@@ -31,11 +31,11 @@ class _Repeat(NamedTuple):
         return alike and all(map(operator.is_, parts, self.parts))
 
 
-_last: _Repeat | None = None  # any thread may replace it, so each reads it once, and stores only a whole one
+_last: _Repeat | None = None  # any thread may replace it, so read it once, and store only a complete one
 
 
 def _parts(function: Any, namespace: dict[str, Any]) -> list[object] | None:
-    """All that goes into the function's parcel; None if it is not plain."""
+    """Return every object that the function's pickle depends on, or None if the function is not plain."""
     parts: list[object] = [namespace]
     functions = [function]
     for each in functions:
@@ -57,7 +57,7 @@ def _parts(function: Any, namespace: dict[str, Any]) -> list[object] | None:
 
 
 def share_function(shared: SharedData, roots: dict[str, object]) -> None:
-    """Like `shared.add(roots)`, for new shared data with no local or carried names."""
+    """Do `shared.add(roots)`, from the cache if possible. `shared` must be new, with no local or carried names."""
     global _last
     function, last = next(iter(roots.values())), _last
     parts = _parts(function, shared.namespace) if len(roots) == 1 else None
@@ -69,5 +69,5 @@ def share_function(shared: SharedData, roots: dict[str, object]) -> None:
     if parts and not (shared.segment.size or shared.own_modules) and set(map(type, shared.objects)) <= {FunctionType}:
         repeat = _Repeat(parts=parts, modules=len(sys.modules), shared=SharedData(shared.namespace))
         repeat.shared.take_over(shared)
-        if repeat.serves(_parts(function, shared.namespace) or []):  # else another thread has rebound one meanwhile
+        if repeat.serves(_parts(function, shared.namespace) or []):  # another thread may have rebound a global
             _last = repeat

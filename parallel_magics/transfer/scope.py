@@ -15,19 +15,19 @@ class Attachment(NamedTuple):
     path: tuple[str, ...]  # from the module to the class, if any
     name: str
     value: Any
-    is_table: bool = False  # its entries are added to the table that is there
+    is_table: bool = False  # add the value's entries to the existing container, instead of replacing it
 
 
 @dataclass
 class Scope:
-    """Where a parcel is opened: the namespace that it fills, and what it leaves to be undone or closed."""
+    """The context for unpickling: the namespace to fill, and what must be undone or closed afterwards."""
 
     namespace: dict[str, Any]  # the globals of notebook functions
-    reuse_classes: bool = False  # state that outlives a job holds instances of the classes made for it
-    kept: Container[str] = ()  # variables that are the receiver's own
-    kept_classes: Container[type] = ()  # classes whose attributes are
+    reuse_classes: bool = False  # reuse an earlier job's classes, since state that outlives a job holds instances
+    kept: Container[str] = ()  # variables that must not be overwritten
+    kept_classes: Container[type] = ()  # classes whose attributes must not be overwritten
     received: dict[str, Any] = field(default_factory=dict)  # the variables that have been set
-    closers: list[Callable[[], object]] = field(default_factory=list)  # of handles that may hold a lock
+    closers: list[Callable[[], object]] = field(default_factory=list)  # close handles that may hold a lock
     attachments: list[Attachment] = field(default_factory=list)
 
 
@@ -48,5 +48,8 @@ def _call(function: Callable[[], Any]) -> Any:
 
 
 def call_from(variables: dict[str, Any], load: Callable[[], Any]) -> Any:
-    """statsmodels evaluates a model's formula again as it is unpickled, with the globals of whoever calls `load`."""
+    """Call `load`, from a frame whose globals are `variables` if statsmodels is imported.
+
+    statsmodels evaluates a model's formula again while unpickling it, with the globals of the caller of `load`.
+    """
     return FunctionType(_call.__code__, variables)(load) if "statsmodels" in sys.modules else load()

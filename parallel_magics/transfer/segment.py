@@ -14,14 +14,14 @@ Span = tuple[int, int]  # offset and size
 
 
 class Segment:
-    """An append-only file in memory. It is made on first use, and lives while a process holds or maps it."""
+    """An append-only file in memory, created on first use, that lives while any process holds or maps it."""
 
     def __init__(self, fd: int | None = None) -> None:
         self.fd = fd
         self.size = 0
 
     def add(self, buffer: bytes | PickleBuffer) -> Span:
-        """After an `OSError` the segment is as it was."""
+        """Append a buffer, and return its offset and size. An `OSError` leaves the segment unchanged."""
         if self.fd is None:
             self.fd = system.files.nameless()
         view = PickleBuffer(buffer).raw()
@@ -37,11 +37,11 @@ class Segment:
             raise
         self.size += (
             -(-written // system.machine.PAGE) * system.machine.PAGE
-        )  # whole pages, so a dirty page has one owner
+        )  # whole pages, so that a written page belongs to only one buffer
         return offset, written
 
     def map(self) -> memoryview | None:
-        """A writable view. Writes to it stay in this process."""
+        """Map the segment copy-on-write, so that writes stay in this process. Return None if it has no file."""
         return None if self.fd is None else system.files.map_private(self.fd)
 
     def detach(self) -> int:
@@ -56,16 +56,16 @@ class Segment:
 
 
 class LastingSegment(Segment):
-    """For data that is sent again and again. A buffer that it holds already is compared, and not copied."""
+    """A segment that is reused from job to job. A buffer that it already holds is compared instead of copied."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._unused: dict[int, deque[Span]] = {}  # by size: those of the last sending that this one has not matched
+        self._unused: dict[int, deque[Span]] = {}  # by size: spans of the previous use that are not yet matched
         self._used: list[Span] = []
-        self.files = 0  # how many it has given up. Until that changes, a span has the same content.
+        self.files = 0  # how many files it has discarded; until that changes, a span keeps its content
 
     def renewed(self) -> "LastingSegment":
-        """The segment for the next sending. Nothing is overwritten, so a new one starts when half is waste."""
+        """Return the segment to use next: this one, or a new one if over half is waste, as nothing is overwritten."""
         if self.size > 2 * sum(size + system.machine.PAGE for _, size in self._used):
             return LastingSegment()
         self._unused = {}

@@ -1,4 +1,4 @@
-"""A job's shared data: all that crosses once to each worker, rather than with the items."""
+"""A job's shared data: everything that is sent once to each worker, rather than with the items."""
 
 import pickle
 import sys
@@ -28,12 +28,15 @@ system.processes.on_fork(_patch_finder.after_fork)
 
 
 def library_patches(namespace: dict[str, Any], search: bool) -> dict[str, Any]:
-    """The notebook's functions that stand on libraries, by where. Without `search`, those that were last found."""
+    """Return the notebook's functions that are patched onto libraries, by dotted path.
+
+    Without `search`, look only where patches were last found.
+    """
     return _by_place(_patch_finder.find(namespace, search))
 
 
 def library_tables() -> dict[str, Any]:
-    """The tables inside libraries that the notebook has added to, by where."""
+    """Return the registries inside libraries that the notebook has added to, by dotted path."""
     return _by_place(registries.tables())
 
 
@@ -42,11 +45,11 @@ def _by_place(found: list[Attachment]) -> dict[str, Any]:
 
 
 class SharedData:
-    """Packs what a job sends once to each worker. It grows as items need further classes and variables.
+    """Packs what a job sends once to each worker, and grows as items need further classes and variables.
 
-    `local` names are set in the workers, so their old values stay behind. `carried` ones change in the
-    kernel while the job runs, so no code that is sent may use them. With `uses_spares`, large data that an earlier
-    job has sent is compared, and neither packed nor opened again.
+    `local` variables are assigned in the workers, so their old values are not sent. `carried` ones change in the kernel
+    while the job runs, so no code that is sent may use them. With `uses_spares`, large data that an earlier job has
+    sent is compared with its cached copy, and is not pickled or unpickled again if it is unchanged.
     """
 
     def __init__(
@@ -59,7 +62,7 @@ class SharedData:
         self.namespace, self._uses_spares = namespace, uses_spares
         self.own: dict[str, Any] = {}  # variables that the job's code sees besides the notebook's, such as locals
         self.trees: dict[int, Tree] = {}  # by the id of the root
-        self._sources: list[Any] | None = None  # of the buffers, once it has taken the spare segment
+        self._sources: list[Any] | None = None  # the owners of the buffers, once the cached segment is in use
         _patch_finder.holders[id(self)] = self
         self.segment = Segment()
         self.parcels: list[Parcel] = []
@@ -72,28 +75,28 @@ class SharedData:
         self._local, self._carried = local, carried
         self.reducers: Callable[[type], Any] | None = None
         self.item_reducers: Callable[[type], Any] | None = None
-        self.words: set[str] = set()  # of its code
-        self.modules_seen: set[str] = set()  # their data has been shared, or is to be left alone
+        self.words: set[str] = set()  # every name that its code mentions
+        self.modules_seen: set[str] = set()  # modules whose data has been shared, or must not be
         self.written: set[str] = set()  # the variables that its code rebinds
         self.read: set[str] = set()  # and those that it reads, whether they exist or not
-        self.withholds_in_variables = True  # a loop has no other way to name less than a variable
-        self.kernel_state: str | None = None  # what its code uses that only the kernel has
+        self.withholds_in_variables = True  # true for a loop, which can only name whole variables
+        self.kernel_state: str | None = None  # why its code must run in the kernel, if it must
         self.has_unknown_pickle = False
-        self.generators: dict[int, Any] = {}  # by id, those that its libraries keep for themselves
+        self.generators: dict[int, Any] = {}  # by id, the random generators that its libraries keep for themselves
 
     def add(self, roots: Mapping[str, object], names: Names | None = None) -> None:
-        """Share `roots`, which messages call by their keys, and what code with these `names` needs."""
+        """Share `roots`, and whatever code with these `names` needs. Error messages call the roots by their keys."""
         self._append(self._pack(roots, names))
 
     def add_stand_ins(self, blanks: list[tuple[Any, object]]) -> None:
-        """Wherever one of these objects is sent from now on, workers get what its blank unpickles to."""
+        """Replace objects in workers: each is paired with a blank, and from now on arrives as that blank's copy."""
         packed, originals = pack(((), tuple(blank for _, blank in blanks)), self._packing(), dict), dict[int, Any]()
         for key, blank in packed.originals.items():
             originals[key] = next((obj for obj, each in blanks if each is blank), blank)
         self._append(replace(packed, originals=originals))
 
     def needed_by(self, roots: Mapping[str, object]) -> dict[str, Any]:
-        """The variables that `add` would share along with these."""
+        """Return the variables that `add` would share along with these roots."""
         return self._pack(roots, None).variables
 
     def _pack(self, roots: Mapping[str, object], names: Names | None) -> Packed:
@@ -109,6 +112,7 @@ class SharedData:
         return pack_withholding(Lazy(build), how, lambda: roots, uses, self.withholds_in_variables)
 
     def _share_tree(self, root: Any) -> int | None:
+        """Share a large container of plain data through the cache. Return its reference, or None if unsuitable."""
         if len(self.trees) == MOST_TREES or not (spare := spares.tree_of(root)):
             return None
         numbers = spare.references(len(self.objects))
@@ -123,6 +127,7 @@ class SharedData:
         return numbers[id(root)]
 
     def _seal(self, packed: Packed) -> Parcel:
+        """Move a pickle's large parts into the segment, switching to the cached segment if this one is unused."""
         is_large = packed.buffers or len(packed.data) >= LARGE
         if is_large and self._uses_spares and type(self.segment) is Segment and not self.segment.size:
             self.segment, self._sources = spares.take_segment(), []
@@ -131,6 +136,7 @@ class SharedData:
         return packed.seal(self.segment)
 
     def add_patches(self, search: bool = True) -> None:
+        """Share the notebook's patches of libraries and, if the job may use them, its additions to registries."""
         self._attach(_patch_finder.find(self.namespace, search), must=True)
         if self.libraries - _USE_NO_TABLES or self.libraries & {*map(package_of, library_tables())}:
             self._attach(registries.tables(), must=False)
@@ -159,11 +165,11 @@ class SharedData:
         return packed
 
     def open(self, parcel: Parcel, memory: memoryview | None) -> Any:
-        """What a worker has sent back, if it refers to no item."""
+        """Unpickle a parcel that a worker has sent back. It may refer to shared data, but not to items."""
         return unpack(parcel, memory, Scope(self.namespace), references.resolver(self.objects))[0]
 
     def take_over(self, other: "SharedData") -> None:
-        """Start as a copy of other shared data, which has no segment."""
+        """Make this a copy of `other`, which must have no data in its segment."""
         self.parcels, self.objects, self.known = other.parcels[:], other.objects[:], dict(other.known)
         self.variables, self.libraries = dict(other.variables), set(other.libraries)
         self.kernel_state, self.words = other.kernel_state, set(other.words)
@@ -174,7 +180,7 @@ class SharedData:
         )
 
     def forget_parcels(self) -> None:
-        """No more workers will need them. What has come back can still be opened."""
+        """Release the packed data once no more workers need it. What workers send back can still be unpickled."""
         if self._sources is not None and isinstance(self.segment, LastingSegment):
             spares.keep_segment(self.segment, self._sources)
         self.segment, self.parcels, self._sources, self._uses_spares = Segment(), [], None, False
@@ -191,6 +197,7 @@ class SharedData:
         )
 
     def _claim(self, name: str) -> bool:
+        """Return whether a variable still has to be sent. Raise `UnsafeLoop` if the loop changes it."""
         if name in self._carried:
             raise UnsafeLoop(
                 f"The loop changes `{name}`, and a function or class that an item brings with it uses `{name}`. "
@@ -207,6 +214,7 @@ class SharedData:
         self._follow_modules(packed)
 
     def _follow_modules(self, packed: Packed) -> None:
+        """Record the names and modules that a pickle uses, and share the data of the user's modules behind them."""
         assert packed.definitions is not None
         self.kernel_state = self.kernel_state or packed.definitions.kernel_state
         self.has_unknown_pickle |= packed.definitions.has_unknown_pickle
@@ -222,13 +230,14 @@ class SharedData:
         self._add_generators()
 
     def _add_generators(self) -> None:
-        """Those that the job's libraries keep for themselves count as if a variable named them."""
+        """Share the state of the random generators that the job's libraries keep, as if variables named them."""
         for key, (module, name) in generators.of_libraries().items():
             if (package_of(module) in self.libraries or key in self.known) and key not in self.generators:
                 own = self.generators[key] = getattr(sys.modules[module], name)
                 self.add({f"{module}.{name}": call(generators.with_state_of, own, pickle.dumps(own))})
 
     def _attach(self, found: list[Attachment], must: bool) -> None:
+        """Share attachments, skipping any that cannot be sent. With `must`, warn about each one skipped."""
         if not found:
             return
         roots = _by_place(found)

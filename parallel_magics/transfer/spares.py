@@ -1,7 +1,7 @@
-"""What the kernel has packed for one job and holds for the next, in case that reads the same data.
+"""Caches large data that the kernel has packed for one job, in case the next job reads the same data.
 
-Nothing here is trusted: each use compares it with the data as that is then. It is let go once the notebook has let
-go of the data, after a while, or when memory is short.
+A cached copy is compared with the current data before each use. It is dropped when the notebook has dropped the data,
+after a while, or when memory is short.
 """
 
 import itertools
@@ -23,15 +23,16 @@ from parallel_magics.transfer.tracking import trees
 _SECONDS = 600.0
 MOST_TREES = 4
 _LEAST_SEGMENT = 4 << 20
-_LEAST_ROOM = 0.25  # of the memory
-_HOLDERS = 3  # of a root that only we have: its tree's objects, a slice, and the call that counts
+_LEAST_ROOM = 0.25  # the cache is cleared when less than this fraction of memory is free
+# The reference count of a root that only we hold: from `Tree.objects`, a `Slice`, and the call that counts.
+_HOLDERS = 3
 
 _numbers = itertools.count(1)
 
 
 @dataclass(kw_only=True)
 class PackedTree:
-    """A tree with its pickle. Workers keep their copies under its number."""
+    """A `Tree` with its pickle. Workers cache their copies under its number."""
 
     tree: trees.Tree
     packed: Packed
@@ -40,6 +41,7 @@ class PackedTree:
     _references: tuple[int, Known] | None = None
 
     def references(self, first: int) -> Known:
+        """Return the references to the tree's objects, when they start at position `first` of the shared data."""
         if not (made := self._references) or made[0] != first:
             made = self._references = first, references.number(self.tree.objects, references.SHARED, first)
         return made[1]
@@ -48,13 +50,13 @@ class PackedTree:
 def _pack_tree(root: Any) -> PackedTree | None:
     if not (survey := trees.survey(root)):
         return None
-    tree = trees.Tree(survey.objects)  # first, so that a change by another thread makes it differ
+    tree = trees.Tree(survey.objects)  # before pickling, so that a change by another thread is detected later
     packed = pack_flat(tree.objects) if survey.is_builtin else pack(tree.objects, Packing({}, orders_sets=True), dict)
     return PackedTree(tree=tree, packed=replace(packed, sources=[]))
 
 
 class Spares:
-    """Holds packed trees, and the segment of the last job that had large buffers. Any thread may use it."""
+    """A thread-safe cache of packed trees, and of the segment of the last job that had large buffers."""
 
     def __init__(self) -> None:
         self._trees: dict[int, PackedTree] = {}  # by the id of the root
@@ -62,10 +64,10 @@ class Spares:
         self._lock = threading.RLock()
 
     def tree_of(self, root: Any) -> PackedTree | None:
-        """None if it is no tree."""
+        """Return the packed container, from the cache if it is unchanged. Return None if it is not plain data."""
         found = self._trees.get(id(root))
         if not (found and found.tree.is_unchanged()):
-            found = None  # before the next is made
+            found = None  # free the old copy before making the new one
             self._trees.pop(id(root), None)
             with collector.Paused():
                 found = _pack_tree(root)
@@ -76,7 +78,7 @@ class Spares:
         return found
 
     def numbers(self) -> frozenset[int]:
-        """Those of the trees that workers should keep."""
+        """Return the numbers of the trees that workers should keep."""
         return frozenset(each.number for each in list(self._trees.values()))
 
     def take_segment(self) -> LastingSegment:
@@ -85,12 +87,12 @@ class Spares:
         return spare[0].renewed() if spare else LastingSegment()
 
     def keep_segment(self, segment: LastingSegment, sources: list[Any]) -> None:
-        """For as long as all the objects live that its buffers have come from."""
+        """Cache a large segment for as long as all of `sources`, the objects that its buffers came from, live."""
         if segment.size >= _LEAST_SEGMENT and (sources or self._trees):
             forget = self._forgetter(weakref.ref(segment))
             try:
                 self._segment = segment, [weakref.ref(each, forget) for each in sources], time.perf_counter()
-            except TypeError:  # nothing would tell of its end
+            except TypeError:  # without a weak reference we could not know when the source is freed
                 return
 
     def _forgetter(self, segment: "weakref.ref[LastingSegment]") -> Callable[[object], None]:
@@ -101,7 +103,7 @@ class Spares:
         return forget
 
     def review(self) -> None:
-        """A pool's watchdog calls it about once a second."""
+        """Drop what is old or unused, or everything if memory is short. A pool calls this about once a second."""
         if not (self._trees or self._segment):
             return
         if (room := system.memory.room()) and room[0] < _LEAST_ROOM * room[1]:

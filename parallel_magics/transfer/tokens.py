@@ -1,4 +1,4 @@
-"""Tokens, by which a worker knows the same notebook definition from one job to the next."""
+"""Tokens that identify a notebook function or class across processes, and from one job to the next."""
 
 import itertools
 import os
@@ -14,7 +14,7 @@ _definitions: weakref.WeakValueDictionary[Token, Any] = weakref.WeakValueDiction
 
 
 def origin() -> int:
-    """What stands for this process."""
+    """Return the number that identifies this process in tokens."""
     return _SALT | os.getpid()
 
 
@@ -23,7 +23,7 @@ def pid_of(process: int) -> int:
 
 
 def token_of(definition: object) -> Token:
-    if (entry := _tokens.get(id(definition))) is None:  # of two threads, the first decides
+    if (entry := _tokens.get(id(definition))) is None:  # if two threads race, the first one wins
         entry = _tokens.setdefault(id(definition), _entry(definition, (origin(), next(_serial))))
         _definitions.setdefault(entry[0], definition)
     return entry[0]
@@ -52,9 +52,10 @@ def find(token: Token) -> Any:
 
 
 def is_adopted(definition: object) -> bool:
+    """Return whether the definition was rebuilt here from another process's original."""
     return id(definition) in _tokens and _tokens[id(definition)][0][0] != origin()
 
 
 def living() -> frozenset[Token]:
-    """It goes through a copy, since other threads may be adding to them."""
+    """Return the tokens of the definitions that still exist. Iterate over a copy, as other threads may add some."""
     return frozenset(entry.key for entry in _definitions.valuerefs() if entry() is not None)

@@ -19,9 +19,10 @@ Uses = Callable[[], tuple[Iterable[str], Iterable[str]]]
 def pack_withholding(
     value: object, how: Packing, roots: Callable[[], Mapping[str, object]], uses: Uses, in_variables: bool = True
 ) -> Packed:
-    """Like `pack`. `uses` gives the words and the strings of code that uses the value, and is no part of it.
+    """Like `pack`, but send `Withheld` for unsendable attributes and entries that the code does not seem to use.
 
-    Without `in_variables`, only parts of the roots themselves are withheld, and none of a variable that they name.
+    `uses` returns the names and strings of any code that uses the value without being part of it. Without
+    `in_variables`, only parts of the roots themselves are withheld, and no part of a variable that they name.
     """
     errors: list[CannotSend] = []
     while True:
@@ -54,7 +55,7 @@ def pack_withholding(
 
 
 def pack_what_can(value: object, how: Packing, roots: Callable[[], Mapping[str, object]]) -> Packed:
-    """Without whatever cannot be sent, to learn what the rest of it holds and uses."""
+    """Pack a value without the parts that cannot be sent, to learn what the rest of it holds and uses."""
     while True:
         try:
             return pack(value, how, roots)
@@ -66,6 +67,6 @@ def pack_what_can(value: object, how: Packing, roots: Callable[[], Mapping[str, 
 
 
 def _names_on(path: str) -> list[str]:
-    """The attributes and string keys by which code would have to come to the object."""
+    """Return the attribute names and string keys that code would have to use to follow this path."""
     path = re.sub(r"\.(__self__|<closure>\.\w+|func|args|keywords\[.*?\])|\(\.\.\., .*?\)", "", path)
     return [match[1] or match[3] for match in _LOOKUP.finditer(path)]

@@ -1,9 +1,9 @@
-"""What accelerate keeps of the processes that it has found."""
+"""Reads accelerate's private record of the processes that it has detected."""
 
 import sys
 
 
 def counted_processes() -> int | None:
-    """None until accelerate has looked, which to ask it in the public way would make it do."""
+    """Return how many processes accelerate has detected, or None if it has not looked. Its public API would look."""
     state = sys.modules.get("accelerate.state")
     return state.PartialState._shared_state.get("num_processes") if state else None

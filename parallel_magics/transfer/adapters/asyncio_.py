@@ -1,4 +1,4 @@
-"""Turns an event loop from inside one of its own callbacks, as a cell's code is."""
+"""Runs an event loop from inside one of its own callbacks, which is where a cell's code runs."""
 
 import asyncio
 import contextvars
@@ -11,7 +11,7 @@ from parallel_magics.callbacks import do_nothing
 
 
 def _owed() -> int:
-    """How many more callbacks the turn that we are inside has counted on. That of nest_asyncio counts on none."""
+    """Return how many more callbacks the enclosing `_run_once` expects to pop. nest_asyncio's version expects none."""
     frame: Any = sys._getframe()
     while frame and frame.f_code.co_name != "_run_once":
         frame = frame.f_back
@@ -27,7 +27,7 @@ def _is_entered(context: contextvars.Context) -> bool:
 
 
 def _run_once(loop: Any, held: list[Any]) -> None:
-    """Run the ready callbacks, but add those to `held` whose context is in use further up the stack.
+    """Run the ready callbacks, but move to `held` those whose context is in use further up the stack.
 
     ipykernel 7 runs every cell in one context. The callback of a queued cell would fail here, and the cell be lost.
     """
@@ -38,7 +38,7 @@ def _run_once(loop: Any, held: list[Any]) -> None:
 
 
 def turn(loop: Any, until: Callable[[], object], seconds: float) -> None:
-    """Run its callbacks, once at least, until the condition holds or the time is up. It runs in this thread."""
+    """Run the loop's callbacks in this thread, at least once, until `until()` is true or `seconds` have passed."""
     deadline, task, ready = time.perf_counter() + seconds, asyncio.current_task(loop), loop._ready
     owed, alarm, held = _owed(), loop.call_later(seconds, do_nothing), list[Any]()
     if task:

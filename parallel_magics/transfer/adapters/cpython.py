@@ -31,9 +31,9 @@ _HEADER = object.__basicsize__  # an object's own fields come after so many byte
 _RECURSION_REMAINING = 3 * _WORD + 2 * ctypes.sizeof(ctypes.c_int)  # its offset in a thread's state, in Python 3.11
 _TWISTER = struct.Struct("625I")  # the position and the key of a Mersenne Twister
 _NEWLINES = ("", "\n", "\r", "\r\n")
-# `signal` tries to turn every handler into an enum, which takes ten times as long as setting it.
+# The C module, since `signal` tries to turn every handler into an enum, which takes ten times as long as setting it.
 signals: Any = sys.modules["_signal"]
-# Made anew with the class, or filled on demand.
+# Class attributes that are not sent, because Python creates them with the class or on demand.
 _CLASS_INTERNALS = ("_abc_impl", "__slotnames__", "__dict__", "__weakref__", "__annotate_func__")
 
 CACHED_FUNCTION = type(functools.lru_cache(abs))
@@ -41,7 +41,7 @@ DATACLASS_MARKERS = [type(vars(dataclasses)[name]) for name in ("MISSING", "KW_O
 
 
 def raw_environment() -> Mapping[object, object]:
-    """The live data behind `os.environ`. Comparing this is fifty times quicker than copying that."""
+    """Return the live data behind `os.environ`. Comparing it is fifty times quicker than copying `os.environ`."""
     return os.environ._data  # type: ignore[attr-defined, no-any-return]
 
 
@@ -77,7 +77,7 @@ def enum_members(cls: type) -> dict[str, Any]:
 
 
 def enum_mixin(cls: Any) -> Any:
-    """The built-in type that holds a member's data: `int`, `str` or plain `object`."""
+    """Return the built-in type that holds an enum member's data, such as `int`, `str` or plain `object`."""
     return next(base for base in cls._member_type_.__mro__ if base.__module__ == "builtins")
 
 
@@ -92,7 +92,7 @@ def _store_locals(frame: FrameType) -> None:
 
 @self_test
 def can_store_locals() -> bool:
-    """Whether `store_locals` works, both for a plain variable and for one that a closure shares."""
+    """Return whether `store_locals` works, both for a plain variable and for one that a closure shares."""
 
     def assign(frame: FrameType) -> None:
         frame.f_locals.update({"plain": 1, "shared": 1})
@@ -130,10 +130,10 @@ def _can_read_twister() -> bool:
 
 
 def watch_seeding(patches: Patches, on_seeding: Callable[[random.Random, bool], object]) -> None:
-    """Tell `on_seeding` of each `random.Random` that is about to get a state, and whether the caller has chosen that.
+    """Call `on_seeding` whenever a `random.Random` is about to be seeded, with whether the caller chose the seed.
 
-    A generator keeps no trace of that. A wrapper of `random.seed` would miss `from random import seed`, and numba would
-    not know it. But both `seed` and `setstate` look up `super` in their module.
+    A generator does not record that itself. A wrapper of `random.seed` would miss `from random import seed`, and numba
+    would not recognise it. But both `seed` and `setstate` look up `super` in their module, so that is what we patch.
     """
 
     def watched(*arguments: Any) -> Any:
@@ -175,7 +175,7 @@ def _can_limit_one_thread() -> bool:
 
 
 class ShallowRecursion:
-    """Inside this block the thread can go only so many calls deeper, however high the recursion limit is.
+    """A context manager that lets this thread go only `depth` calls deeper, however high the recursion limit is.
 
     The limit belongs to every thread, so this thread's own count is changed if possible. Otherwise the limit is lowered
     until the last thread leaves such a block. From Python 3.12, C code has a safe limit of its own.
@@ -220,7 +220,10 @@ def _can_read_newline() -> bool:
 
 
 def newline_mode(file: io.TextIOWrapper) -> str | None:
-    """The `newline` that a text file was opened with. There is no portable way, and a guess could change its lines."""
+    """Return the `newline` that a text file was opened with.
+
+    There is no portable way, and a guess could change the file's lines, so raise `Refused` if the self-test fails.
+    """
     if not _can_read_newline():
         raise Refused("an open text file, which this Python cannot describe", "Pass its path, and open it in the work.")
     return _newline_among_referents(file)
@@ -241,12 +244,12 @@ def _can_read_caches() -> bool:
 
 
 def cached_results(function: Any) -> list[Any]:
-    """What an `lru_cache` holds, among some other things. There is no portable way, so the list may be empty."""
+    """Return an `lru_cache`'s results, mixed with some other objects. The list is empty if the self-test fails."""
     return _results_among_referents(function) if _can_read_caches() else []
 
 
 def _entries_among_referents(function: Any) -> list[tuple[Any, Any]]:
-    """A cache with a limit shows each entry's key and result side by side."""
+    """Return an `lru_cache`'s keys and results. A bounded cache lists them alternately among its referents."""
     parts = [part for part in gc.get_referents(function) if part is not vars(function)]
     if function.cache_parameters()["maxsize"] is None:
         return [pair for part in parts if type(part) is dict for pair in part.items()]
@@ -263,9 +266,9 @@ def _can_read_entries() -> bool:
 
 
 def cached_entries(function: Any) -> dict[tuple[Any, ...], Any]:
-    """The results in an `lru_cache`, by their arguments. There is no portable way, so it may be empty.
+    """Return the results in an `lru_cache` by their arguments, or an empty dict if the self-test fails.
 
-    The key of a call with keywords holds a mark of the interpreter's.
+    The key of a call with keyword arguments includes the interpreter's own separator object.
     """
     pairs = _entries_among_referents(function) if _can_read_entries() else []
     return {key if type(key) is tuple else (key,): result for key, result in pairs}
@@ -282,7 +285,7 @@ def _addresses_copied(objects: list[Any]) -> bytes:
 
 @self_test
 def _can_read_lists() -> bool:
-    """A wrong pointer would crash the process, so the fields around it are checked before it is followed."""
+    """Return whether a list's memory can be read. A wrong pointer would crash, so its neighbours are checked first."""
     sample = [None, True, False]
     if list.__basicsize__ != _HEADER + 3 * _WORD:
         return False
@@ -292,7 +295,7 @@ def _can_read_lists() -> bool:
 
 
 def addresses(objects: list[Any]) -> bytes:
-    """The addresses of a list's members. Two lists that have the same ones hold the same objects."""
+    """Return the addresses of a list's members. Two lists with the same addresses hold the same objects."""
     return _addresses_in_place(objects) if _can_read_lists() else _addresses_copied(objects)
 
 
@@ -304,7 +307,7 @@ def _can_reach_class_dict() -> bool:
 
 
 def own_dict(cls: type) -> Mapping[str, Any]:
-    """A class's live attributes: if possible the dict behind its `__dict__`, whose version is quick to read."""
+    """Return a class's live attributes: if possible the dict behind `__dict__`, whose version is quick to read."""
     return gc.get_referents(vars(cls))[0] if _can_reach_class_dict() else vars(cls)
 
 
@@ -319,7 +322,7 @@ class _CountedVersion:
         values = list(self._attributes.values())
         if (now := addresses(values)) != self._addresses:
             self._count, self._addresses = self._count + 1, now
-            self._held = list(filter(callable, values))  # so that no other function gets one's address
+            self._held = list(filter(callable, values))  # keep them alive, so that no new function reuses an address
         return self._count
 
 
@@ -329,7 +332,7 @@ def _version_in_place(attributes: Mapping[str, Any]) -> ctypes.c_uint64:
 
 @self_test
 def _can_read_versions() -> bool:
-    """This fails from Python 3.14, whose dicts have no version."""
+    """Return whether a dict's version counter can be read. From Python 3.14, dicts have none."""
     sample = {"a": 0}
     version, seen = _version_in_place(sample), []
     for key, value in (("a", 1), ("a", 2), ("b", 2)):
@@ -339,14 +342,14 @@ def _can_read_versions() -> bool:
 
 
 def version_of(attributes: Mapping[str, Any]) -> Any:
-    """An object whose `value` changes with the mapping. The caller must keep the mapping alive."""
+    """Return an object whose `value` changes whenever the mapping does. The caller must keep the mapping alive."""
     is_readable = type(attributes) is dict and _can_read_versions()
     return _version_in_place(attributes) if is_readable else _CountedVersion(attributes)
 
 
 @self_test
 def can_count_references() -> bool:
-    """Whether reference counts show that a function has been made with some globals, or been attached to a class."""
+    """Return whether reference counts rise when a function is made with some globals, or is attached to a class."""
     namespace: dict[str, Any] = {}
     before = sys.getrefcount(namespace)
     function = eval("lambda: None", namespace)

@@ -1,4 +1,4 @@
-"""torch's state on GPUs. Nothing here starts CUDA."""
+"""Reads and sets torch's GPU state, without ever starting CUDA."""
 
 import copy
 import gc
@@ -17,7 +17,7 @@ def has_started() -> bool:
 
 
 def _is_usable() -> bool:
-    """A start fills the tuple of generators."""
+    """Return whether CUDA has really started, which fills in its default generators."""
     return has_started() and bool(sys.modules["torch.cuda"].default_generators)
 
 
@@ -26,7 +26,7 @@ def current_device() -> int:
 
 
 def set_device(number: int) -> None:
-    """A worker that is pinned to a GPU sees no other."""
+    """Make this the current GPU once CUDA starts. Do nothing in a worker that is pinned to one GPU."""
     global _device_at_start
     if not pinning.on:
         _device_at_start, cuda = number, sys.modules["torch.cuda"]
@@ -34,14 +34,14 @@ def set_device(number: int) -> None:
 
 
 def free_cache() -> None:
-    """torch keeps the memory of freed tensors for itself, so that no other process can have it."""
+    """Release the GPU memory that torch keeps from freed tensors, so that other processes can use it."""
     if _is_usable():
         gc.collect()
         sys.modules["torch.cuda"].empty_cache()
 
 
 def save_generators() -> Any:
-    """Before CUDA has started, their state is the seeding that torch has put off until then."""
+    """Return the state of the GPU generators. Before CUDA starts, that is the seeding that torch has deferred."""
     torch = sys.modules["torch"]
     if _is_usable():
         return [each.get_state() for each in torch.cuda.default_generators]
@@ -53,7 +53,7 @@ def restore_generators(saved: Any) -> None:
     if type(saved) is list:
         for generator, state in zip(cuda.default_generators, saved, strict=True):
             generator.set_state(state)
-    elif _is_usable():  # an item has started it
+    elif _is_usable():  # an item has started CUDA since the state was saved
         cuda.manual_seed_all(saved[0])
         for seed, _ in filter(None, saved[1].get_calls()):
             seed()

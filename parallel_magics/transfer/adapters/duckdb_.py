@@ -1,4 +1,4 @@
-"""DuckDB finds a dataframe by its name inside a query, and its module's functions share one connection."""
+"""Support for DuckDB, which finds dataframes by name in a query, and whose module functions share one connection."""
 
 import re
 import sys
@@ -9,14 +9,14 @@ _BEFORE_A_TABLE = r"\b(?:from|join|describe|summarize|pivot|unpivot|copy)\b"
 
 
 def tables_in(text: str) -> list[str]:
-    """The words that may name tables, if the text is a query."""
+    """Return the words that may name tables, if the text is a query."""
     if "duckdb" not in sys.modules or not (first := re.search(_BEFORE_A_TABLE, text, re.IGNORECASE)):
         return []
     return re.findall(rf"""(?:{_BEFORE_A_TABLE}|,)[\s("]*(?=(\w+))""", text[first.start() :], re.IGNORECASE)
 
 
 def uses_own_connection(function: object) -> bool:
-    """True for `duckdb.sql`, `duckdb.execute` and their kin."""
+    """Return whether a function uses DuckDB's default connection, as `duckdb.sql` and `duckdb.execute` do."""
     if "duckdb" not in sys.modules or isinstance(function, type) or not callable(function):
         return False
     module = sys.modules["duckdb"]
@@ -27,7 +27,7 @@ def uses_own_connection(function: object) -> bool:
 def kernel_state(
     read: Iterable[str], attributes: Iterable[tuple[str, str]], namespace: Mapping[str, object]
 ) -> str | None:
-    """Why code must run in the kernel, if it reads these variables, and these attributes of variables."""
+    """Return why code that reads these variables and attributes must run in the kernel, or None if it need not."""
     if (module := sys.modules.get("duckdb")) is None:
         return None
     used = [namespace[name] for name in read]

@@ -14,13 +14,16 @@ def dispatch_types() -> tuple[Any, ...]:
 
 
 def implementations(dispatch: Any) -> list[Any]:
-    """With those of its bases: a subclass holds on to its base's own object, which a worker's patch replaces."""
+    """Return the functions registered with a dispatcher and with its bases.
+
+    The bases count because a subclass refers to its base's own dispatcher, which a patch replaces in a worker.
+    """
     own = [function for table in dispatch.funcs.d.values() for function in table.d.values()]
     return own + [each for base in dispatch.bases if type(base) is type(dispatch) for each in implementations(base)]
 
 
 def reduce_dispatch(dispatch: Any) -> Recipe:
-    """Without its caches, and the transform that has last used it."""
+    """Send a dispatcher without its caches, and without the transform that last used it."""
     tables = tuple((first, tuple(table.d.items())) for first, table in dispatch.funcs.d.items())
     return with_state(type(dispatch), (), _fill, (tables, tuple(dispatch.bases)))
 

@@ -1,4 +1,4 @@
-"""What libraries choose once, as they are imported, and what would so be the same in every worker."""
+"""Renews the state that libraries choose once at import, which would otherwise be the same in every forked worker."""
 
 import os
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def _number_dummies(symbols: Any) -> None:
-    """Two of SymPy's `Dummy` symbols are equal if they have the same number."""
+    """Give SymPy's `Dummy` symbols a new starting number, since two with the same number compare equal."""
     symbols.Dummy._base_dummy_index = int.from_bytes(os.urandom(7))
 
 

@@ -1,4 +1,4 @@
-"""Where IPython keeps its cells and what it calls them, which differs by its version."""
+"""Access to IPython's cells, tracebacks and magics, whose details differ between its versions."""
 
 import functools
 import io
@@ -13,12 +13,12 @@ from parallel_magics.patches import Patches
 DISPLAY_MODULES = ("IPython.core.display_functions", "IPython.core.display")  # the second in IPython 7
 _UNSEEN = (tokenize.ENDMARKER, tokenize.NL, tokenize.NEWLINE, tokenize.COMMENT, tokenize.DEDENT)
 
-_numbers: dict[str, int] = {}  # of the cells by their source, where IPython does not remember them
+_numbers: dict[str, int] = {}  # cell numbers by source, for versions of IPython that do not remember them
 _counted = 0
 
 
 def _lines(file: str) -> list[str] | None:
-    """None unless it is code that has no file on disk. Such code has no mtime, except in IPython 7."""
+    """Return the lines of code that has no file on disk, or else None. Such code has no mtime, except in IPython 7."""
     entry: Any = linecache.cache.get(file, ())
     is_cell = len(entry) == 4 and (entry[1] is None or file in getattr(linecache, "_ipython_cache", ()))
     return entry[2] if is_cell else None
@@ -29,7 +29,7 @@ def cell_source(file: str) -> str | None:
 
 
 def cells() -> Iterator[tuple[str, list[str]]]:
-    """The file name and the lines of each."""
+    """Yield the file name and the lines of each cell."""
     return ((file, lines) for file in list(linecache.cache) if (lines := _lines(file)) is not None)
 
 
@@ -45,7 +45,7 @@ def add_cell(shell: Any, source: str, shown: str) -> str:
 
 
 def cell_label(shell: Any, file: str) -> str | None:
-    """Such as `[4]`."""
+    """Return the label of the cell with this file name, such as `[4]`, or None if it is unknown."""
     global _counted
     if hasattr(shell.compile, "format_code_name"):
         return named[1].removeprefix("In") if (named := shell.compile.format_code_name(file)) else None
@@ -57,7 +57,7 @@ def cell_label(shell: Any, file: str) -> str | None:
 
 
 def show_notes(shell: Any) -> None:
-    """An error's notes name the item that failed. IPython 7, and the early releases of 8, leave them out."""
+    """Make tracebacks show an error's notes, which name the failed item. IPython 7 and early 8 leave them out."""
     tracebacks = shell.InteractiveTB
     if sys.modules["IPython"].version_info < (9,) and "structured_traceback" not in vars(tracebacks):
         Patches().wrap(tracebacks, "structured_traceback", lambda usual: functools.partial(_with_notes, usual))
@@ -82,12 +82,12 @@ def remove_magics(shell: Any, package: str) -> None:
 
 
 def is_silenced(file: str) -> bool:
-    """A last semicolon hides a cell's value. IPython 7 does not look for one in a magic's code."""
+    """Return whether a cell ends in a semicolon, which hides its value. IPython 7 misses one in a magic's code."""
     lines = io.StringIO(cell_source(file))
     tokens = [each for each in tokenize.generate_tokens(lines.readline) if each.type not in _UNSEEN]
     return bool(tokens) and tokens[-1].string == ";"
 
 
 def is_its_open(function: object) -> bool:
-    """IPython gives each notebook an `open` of its own, which only keeps users from closing the kernel's streams."""
+    """Return whether this is `open`, or IPython's wrapper of it, which only protects the kernel's own streams."""
     return getattr(function, "__module__", None) in ("io", "_io") and getattr(function, "__name__", None) == "open"

@@ -5,6 +5,6 @@ from typing import Any
 
 
 def open_figures() -> list[Any]:
-    """pyplot's managers. Its own way to reach a figure would make that the current one."""
+    """Return the managers of pyplot's open figures. Its public API would make each figure the current one."""
     helpers = sys.modules.get("matplotlib._pylab_helpers")
     return list(helpers.Gcf.get_all_fig_managers()) if helpers else []

@@ -30,16 +30,16 @@ def windows_pipe_types() -> list[type]:
 
 
 def inheritable_types() -> tuple[type, ...]:
-    """Those that can cross only to a process that is starting. Plain pickle would send a pipe as its number."""
+    """Return the types that can be sent only to a starting process. Plain pickle would send a pipe as its number."""
     queues = _loaded("queues", "Queue") + _loaded("queues", "SimpleQueue")
     pipes = _loaded("connection", "Connection") + windows_pipe_types()
     return (*lock_types(), *queues, *pipes, *_loaded("sharedctypes", "SynchronizedBase"))
 
 
 def reducer_for(cls: type) -> Any:
-    """The library's own reducer for pipes, sockets and shared values; the plain one for a queue."""
+    """Return the library's own reducer for pipes, sockets and shared values, or the plain one for a queue."""
     if windows_pipe_types() and cls in (*loaded("socket", "socket"), *_loaded("connection", "Connection")):
-        return None  # there, what its reducer gives serves one process only
+        return None  # on Windows, the library's reducer serves only one receiving process
     if cls.__module__ != "builtins" and not cls.__module__.startswith(("torch", "functools")):
         for pickler in _loaded("reduction", "ForkingPickler"):
             if cls in pickler._extra_reducers:
@@ -49,6 +49,7 @@ def reducer_for(cls: type) -> Any:
 
 @contextmanager
 def spawning(process: object) -> Iterator[None]:
+    """Make `multiprocessing` believe that `process` is being spawned, so that it allows queues to be pickled."""
     with ExitStack() as stack:
         for announce in _loaded("context", "set_spawning_popen"):
             announce(process)
@@ -57,7 +58,7 @@ def spawning(process: object) -> Iterator[None]:
 
 
 class Semaphore(abc.ABC):
-    """Takes the place of the C object inside a lock."""
+    """Base class for substitutes for the C semaphore inside a `multiprocessing` lock."""
 
     name = None
 
@@ -94,6 +95,7 @@ def semaphore_of(lock: Any) -> Any:
 
 
 def lock_around(cls: Any, semaphore: Semaphore) -> Any:
+    """Create a lock of class `cls` that uses this semaphore."""
     lock = cls.__new__(cls)
     lock._semlock = semaphore
     lock._make_methods()
@@ -110,14 +112,14 @@ def is_shared_value(value: object) -> bool:
 
 
 def fake_parent_process(library: Any, number: int, parent: int, sentinel: int) -> None:
-    """Code tells by `current_process` and `parent_process` whether it runs in a worker, and in which."""
+    """Make `current_process` and `parent_process` answer as in a pool's worker, since code uses them to detect one."""
     process = library.current_process()
     process.name, process._identity = f"PoolWorker-{number}", (number,)
     library.process._parent_process = library.process._ParentProcess("MainProcess", parent, sentinel)
 
 
 def finish_process() -> None:
-    """Wait for threads, flush the queues and run the finalizers, as a process of the library does at its end."""
+    """Wait for threads, flush the queues and run the finalizers, as a `multiprocessing` process does at exit."""
     threading._shutdown()  # type: ignore[attr-defined]
     for finish in _loaded("util", "_exit_function"):
         finish()

@@ -1,6 +1,7 @@
-"""numba freezes a function's globals when it compiles it, and its own pickle compiles again with today's.
+"""Sends numba functions with the machine code that the kernel has compiled, in the form that numba's cache uses.
 
-So what the kernel has compiled crosses as it is, the way numba's own cache keeps it. That also spares the compiling.
+numba freezes a function's globals when it compiles it, but its own pickle would compile again with their current
+values. Sending the compiled code avoids that, and saves the time of compiling.
 """
 
 import copy
@@ -14,7 +15,7 @@ from typing import Any, NoReturn
 from parallel_magics.transfer.kinds import ATOMS, loaded
 from parallel_magics.transfer.recipes import Recipe, Refused, with_state
 
-_numbered_apart: set[int] = set()  # the processes that have taken compiled code
+_numbered_apart: set[int] = set()  # the processes that have been given their own range of symbol numbers
 
 
 def container_types() -> tuple[Any, ...]:
@@ -46,7 +47,7 @@ def _make_container(cls: Any, kind: bytes, content: list[Any]) -> Any:
 
 
 def _can_cross(result: Any) -> bool:
-    """Code that holds addresses, of a large array or of a C function, is good in its own process alone."""
+    """Return whether compiled code can be sent. Addresses of large arrays or C functions hold in one process only."""
     return not (result.objectmode or result.lifted or result.library.has_dynamic_globals)
 
 
@@ -55,6 +56,7 @@ def reduce_ufunc(ufunc: Any) -> None:
 
 
 def reduce_function(dispatcher: Any) -> Recipe | None:
+    """Send a jitted function with its compiled code if possible, or else leave it to numba's own pickle."""
     results = list(dispatcher.overloads.values())
     if not all(map(_can_cross, results)):
         _refuse_if_stale(dispatcher)
@@ -103,7 +105,7 @@ def _add_compiled(dispatcher: Any, compiled: tuple[bytes, ...]) -> None:
 
 
 def _frozen(dispatcher: Any) -> Iterator[tuple[str, Any]]:
-    """The globals that its compiled code has, as far as numba has kept a record."""
+    """Yield the globals that were frozen into the compiled code, as far as numba has kept a record."""
     for result in dispatcher.overloads.values():
         blocks = getattr(result.type_annotation, "blocks", {}).values()
         values: Iterator[Any] = (getattr(statement, "value", None) for block in blocks for statement in block.body)
@@ -111,6 +113,7 @@ def _frozen(dispatcher: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _refuse_if_stale(dispatcher: Any) -> None:
+    """Raise `Refused` if a global has been rebound since compiling, since a worker would compile the new value in."""
     for name, then in _frozen(dispatcher):
         now = dispatcher.py_func.__globals__.get(name, then)
         if now is not then and not (type(now) in ATOMS and repr(now) == repr(then)):

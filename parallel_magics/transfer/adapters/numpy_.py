@@ -1,4 +1,4 @@
-"""NumPy arrays and memory-mapped files."""
+"""Sends NumPy arrays and memory-mapped files, and detects changes to them."""
 
 import ctypes
 import functools
@@ -21,14 +21,14 @@ from parallel_magics.transfer.segment import LARGE
 
 
 def _raw(array: Any) -> Any:
-    """The elements as flat bytes, in memory order if they are contiguous."""
+    """Return the elements as flat bytes, in memory order if they are contiguous."""
     import numpy as np
 
     return np.asarray(array).ravel("A").view("u1")
 
 
 def reduce_array(array: Any) -> Recipe | None:
-    """NumPy's own recipe keeps strided arrays and dates in band, where they are copied several times."""
+    """Send an array's data as a pickle buffer. NumPy's recipe would copy strided arrays and dates several times."""
     if array.dtype == object and array.size >= 1000:
         return _reduce_strings(array)
     if array.dtype.hasobject or not array.nbytes or array.dtype.kind not in "biufcmMSUV":
@@ -40,7 +40,7 @@ def reduce_array(array: Any) -> Recipe | None:
 
 
 def _reduce_strings(array: Any) -> Recipe | None:
-    """A column of text needs none of our pickler's care, which costs several times the pickling."""
+    """Send an array of strings and missing values with plain `pickle`, which is several times faster than ours."""
     nan, order = sys.modules["numpy"].nan, "F" if array.flags.f_contiguous else "C"
     cells = array.ravel(order).tolist()
     if not (types := set(map(type, cells))) <= {str, float, type(None)}:
@@ -63,10 +63,12 @@ def _array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: str, writeabl
     array = np.ndarray(shape, dtype, buffer, order=order)
     if not writeable:
         array.flags.writeable = False
-    return array if same_layout else array.view()  # then the `base` of its views is not the copy that is known
+    # If the layout has changed, return a view, so that `reduce_view` does not find this copy as the `base` of others.
+    return array if same_layout else array.view()
 
 
 def reduce_view(array: Any, known: Container[int]) -> Recipe | None:
+    """Send a view of an array in `known` as a view of the receiver's array, and any other array as a copy."""
     base = array.base
     if id(base) not in known or type(base) is not type(array) or not array.size:
         return reduce_array(array)
@@ -83,7 +85,7 @@ def _view(base: Any, shape: tuple[int, ...], dtype: Any, start: int, strides: tu
 
 
 def bounds(array: Any) -> tuple[int, int]:
-    """The address and size of the memory that the elements span."""
+    """Return the address and size of the memory that the elements span."""
     low = high = array.__array_interface__["data"][0]
     for length, stride in zip(array.shape, array.strides, strict=True):
         low, high = low + min(0, (length - 1) * stride), high + max(0, (length - 1) * stride)
@@ -91,9 +93,9 @@ def bounds(array: Any) -> tuple[int, int]:
 
 
 def holdings(array: Any) -> tuple[tuple[int, int, int] | None, list[Any]]:
-    """The address and size of the block that it keeps alive, with its own size; and the objects that it holds.
+    """Return the memory that an array keeps alive, and the objects that it holds, without running a subclass's code.
 
-    It runs no code of a subclass's. A mapped file is no block.
+    The memory is given as its address, its size, and the size of this view of it. It is None for a mapped file.
     """
     ndarray = sys.modules["numpy"].ndarray
     root = array
@@ -107,7 +109,7 @@ def holdings(array: Any) -> tuple[tuple[int, int, int] | None, list[Any]]:
 
 
 def owner_of(obj: Any) -> Any:
-    """For a view, the array that it is a view of."""
+    """Return the array that a view is ultimately a view of. Return any other object itself."""
     arrays = loaded("numpy", "ndarray")
     while isinstance(obj, arrays) and isinstance(obj.base, arrays):
         obj = obj.base
@@ -115,6 +117,7 @@ def owner_of(obj: Any) -> Any:
 
 
 def mapped_root(array: Any) -> Any:
+    """Return the `np.memmap` that maps the file behind an array, or None if there is none."""
     while hasattr(array.base, "base"):
         array = array.base
     return array if isinstance(array.base, mmap.mmap) and getattr(array, "filename", None) else None
@@ -126,7 +129,7 @@ def file_stamp(root: Any) -> object:
 
 
 def reduce_memmap(array: Any, writes_through: bool = False) -> Recipe | None:
-    """Unless it `writes_through`, a writable map comes copy-on-write, so that the receiver cannot change the file."""
+    """Send a memory-mapped array by its path. Without `writes_through`, the receiver's writes do not reach the file."""
     root = mapped_root(array)
     if root is None or root.mode == "c" or not array.size:  # the file does not hold these values
         return reduce_array(array)
@@ -153,7 +156,7 @@ def _reopen_memmap(path: str, offset: int, size: int, layout: tuple[Any, ...], m
 
 
 def mark(array: Any) -> object:
-    """Differs once the array has changed. Not for arrays of objects."""
+    """Return a value that changes when the array does. The array must not hold Python objects."""
     root = mapped_root(array)
     if root is not None and root.mode != "c":  # every process sees the file itself
         return array.shape
@@ -164,7 +167,7 @@ def mark(array: Any) -> object:
 
 
 def mark_of_small(arrays: list[Any]) -> object:
-    """Differs once one of them has changed. None if one is large, or holds objects."""
+    """Return a value that changes when any of the arrays does, or None if one is large or holds objects."""
     dtypes = list(map(attrgetter("dtype"), arrays))
     if max(map(attrgetter("nbytes"), arrays)) >= LARGE or any(each.kind not in "biufcmMSU" for each in set(dtypes)):
         return None
@@ -203,7 +206,7 @@ def _can_read_twister() -> bool:
 
 
 def bit_generator(source: Any) -> Any:
-    """That of a `Generator` or a `RandomState`."""
+    """Return the bit generator of a `Generator` or a `RandomState`."""
     return source._bit_generator
 
 

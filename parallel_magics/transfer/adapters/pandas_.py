@@ -1,4 +1,4 @@
-"""pandas dataframes and options."""
+"""Copies, overwrites and inspects pandas dataframes and options, using pandas' private parts."""
 
 import copy
 import inspect
@@ -9,7 +9,7 @@ from typing import Any
 
 from parallel_magics.transfer.reducers import whole
 
-_last_options: tuple[object, dict[str, Any]] = None, {}  # as pandas held them, and by their full names
+_last_options: tuple[object, dict[str, Any]] = None, {}  # cached: nested as in pandas, and flat by full name
 
 
 def overwrite(dataframe: Any, new: Any) -> None:
@@ -22,21 +22,21 @@ def overwrite(dataframe: Any, new: Any) -> None:
 
 
 def whole_copy(dataframe: Any) -> Any:
-    """It shares no array with the dataframe, and has the attributes that the user has given that."""
+    """Return a deep copy of a dataframe or series, with its class and the attributes that the user has given it."""
     copy = dataframe.copy(deep=True)
-    if type(copy) is not type(dataframe):  # a subclass that does not say how to make its like
+    if type(copy) is not type(dataframe):  # a subclass that does not define `_constructor`
         copy.__class__ = type(dataframe)
     vars(copy).update(whole.own_attributes(dataframe))
     return copy
 
 
 def blocks(dataframe: Any) -> list[Any]:
-    """The arrays that hold its cells. Each row of one that has two axes is a column."""
+    """Return the arrays that hold a dataframe's cells. In a 2-D array, each row is one of the dataframe's columns."""
     return [block.values for block in dataframe._mgr.blocks]
 
 
 def twin_of(rows: Any) -> Iterator[Any] | None:
-    """A second iterator for a generator with which pandas goes through an index or a column. None for any other."""
+    """Return an independent iterator to match pandas' generator over an index or a column, or None for any other."""
     frame = rows.gi_frame
     if not frame or rows.__name__ != "__iter__" or not frame.f_globals.get("__name__", "").startswith("pandas."):
         return None
@@ -48,12 +48,12 @@ def twin_of(rows: Any) -> Iterator[Any] | None:
 
 
 def own_attributes(dataframe: Any) -> list[Any]:
-    """The values of those that a subclass adds."""
+    """Return the values of the attributes that a subclass declares in `_metadata`."""
     return [getattr(dataframe, name, None) for name in dataframe._metadata if name not in ("name", "_name")]
 
 
 def refiller(series: Any) -> Callable[[Any, Any], Any]:
-    """The function gives that series other values and another name, whatever was done to it meanwhile."""
+    """Return a function that reuses this series with other values and another name, whatever was done to it since."""
     manager = series._mgr
 
     def refill(values: Any, name: Any) -> Any:
@@ -66,21 +66,21 @@ def refiller(series: Any) -> Callable[[Any, Any], Any]:
 
 
 def yields_groups(generator: Any) -> bool:
-    """A groupby's generator cuts its groups from a copy, which it makes for the first of them."""
+    """Return whether this is a groupby's generator, which slices its groups from a copy made for the first group."""
     module = str(generator.gi_frame.f_globals.get("__name__"))
     return module == "pandas.core.groupby.ops" and str(generator.__name__) == "get_iterator"
 
 
 def reduce_copy(dataframe: Any) -> Any:
-    """A recipe that shares no array with the dataframe."""
+    """Return a recipe that shares no array with the dataframe."""
     return whole.reduce(copy := whole_copy(dataframe)) or copy.__reduce_ex__(5)
 
 
 def options() -> dict[str, Any]:
-    """The options that shape results and printing. `get_option` would take a millisecond for them."""
+    """Return the options that affect results and printing. Using `get_option` for them would take a millisecond."""
     global _last_options
     everything, (copies, found) = sys.modules["pandas._config.config"]._global_config, _last_options
-    with suppress(Exception):  # one holds an array
+    with suppress(Exception):  # the comparison fails if an option holds an array
         if everything == copies:
             return found
     copies, found = _nested_copy(everything), {}

@@ -1,4 +1,4 @@
-"""Pillow's opened images. Their own pickle decodes them, and drops their tags."""
+"""Sends and tracks images that Pillow has opened. Pillow's own pickle decodes them, and drops their tags."""
 
 import io
 import mmap
@@ -18,12 +18,15 @@ _NOT_SENT = {_UNCHANGED, "load_end", "im", "_im", "pyaccess", "palette", "info",
 
 
 def _is_undecoded(image: Any) -> bool:
-    """Only then may `thumbnail` decode a JPEG at a smaller size, which gives other pixels."""
+    """Return whether the pixels are not loaded yet.
+
+    Only then can `thumbnail` decode a JPEG at a smaller size, which gives different pixels.
+    """
     return vars(image).get("_im", vars(image).get("im")) is None
 
 
 def reduce_file(image: Any) -> Recipe | None:
-    """An image that has not been decoded goes as its file's bytes."""
+    """Send an image that has not been decoded as the bytes of its file."""
     if getattr(image, "is_animated", False):  # its pickle holds one frame
         raise Refused("an image file with several frames")
     if not _is_undecoded(image) or vars(image).get("decoderconfig") or not (file := getattr(image, "fp", None)):
@@ -35,11 +38,13 @@ def reduce_file(image: Any) -> Recipe | None:
 
 
 def _given_to(image: Any) -> tuple[tuple[str, Any], ...]:
+    """Return the image's picklable attributes that may have been set by the user."""
     pairs = whole.own_attributes(image).items()
     return tuple((name, value) for name, value in pairs if name not in _NOT_SENT and _pickled(value) is not None)
 
 
 def _open(cls: Any, data: bytes, filename: Any, info: dict[Any, Any], attributes: tuple[tuple[str, Any], ...]) -> Any:
+    """Reopen an image from its file's bytes, and arrange that decoding it does not count as a change."""
     image = cls(io.BytesIO(data))
     vars(image).update(dict(attributes) | vars(image), filename=filename, info=info)
     vars(image)[_UNCHANGED] = {_mark(image)}
@@ -58,7 +63,7 @@ def _open(cls: Any, data: bytes, filename: Any, info: dict[Any, Any], attributes
 
 
 class _WithoutFiles(pickle.Pickler):
-    """A decoded image has no more use for its file."""
+    """A pickler that replaces open files with None, since a decoded image no longer needs its file."""
 
     def reducer_override(self, obj: object) -> Any:
         return (type(None), ()) if isinstance(obj, io.IOBase | mmap.mmap) else NotImplemented
@@ -72,6 +77,7 @@ def _pickled(value: object) -> bytes | None:
 
 
 def reduce_decoded(image: Any) -> Recipe:
+    """Send an image by Pillow's own pickle, plus the picklable attributes, such as tags, that it drops."""
     recipe = image.__reduce_ex__(5)
     parts = {name: _pickled(value) for name, value in vars(image).items() if name not in _NOT_SENT}
     return whole.with_attributes(recipe, {name: call(pickle.loads, data) for name, data in parts.items() if data})
@@ -93,7 +99,7 @@ def _mark(image: Any) -> tuple[object, ...]:
 
 
 def mark(image: Any) -> object:
-    """Differs once it has changed. To be decoded is no change."""
+    """Return a value that changes when the image does. Decoding an image that was sent does not count."""
     return None if (now := _mark(image)) in vars(image).get(_UNCHANGED, ()) else now
 
 

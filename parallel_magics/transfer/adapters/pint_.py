@@ -1,4 +1,4 @@
-"""pint pickles a quantity without its registry, and quantities of different registries do not mix."""
+"""Sends pint quantities with their registry. pint's pickle drops it, and quantities of two registries do not mix."""
 
 import sys
 from typing import Any
@@ -9,7 +9,7 @@ from parallel_magics.transfer.recipes import Recipe, call, with_state
 
 
 def reduce_registry(registry: Any) -> Recipe | None:
-    """One that a module of the user's own has made is the receiver's own, which that module's functions use."""
+    """Send a registry that is a global of a user's module as the receiver's own, which that module's functions use."""
     for name, module in list(sys.modules.items()):
         for attribute, value in list(module_dict(module).items()) if own_file(module) else ():
             if value is registry:
@@ -18,7 +18,7 @@ def reduce_registry(registry: Any) -> Recipe | None:
 
 
 def reduce_quantity(quantity: Any) -> Recipe | None:
-    """Each registry has classes of its own, which cross once and come back as themselves."""
+    """Send a quantity or unit with its registry's own class, which is sent once and comes back as the original."""
     cls = type(quantity)
     if not comes_by_value(cls) or cls._REGISTRY is sys.modules["pint"].get_application_registry().get():
         return None
@@ -30,6 +30,7 @@ def _fill(quantity: Any, state: tuple[tuple[str, Any], ...]) -> None:
 
 
 def _class_of(cls: Any) -> Any:
+    """Return what to pickle for a registry's class: a lookup on the receiver's own registry if possible."""
     if cls not in _named:
         _named[cls] = reduce_registry(cls._REGISTRY)
     recipe = _named[cls]

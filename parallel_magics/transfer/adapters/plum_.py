@@ -6,12 +6,12 @@ from parallel_magics.transfer.recipes import Recipe, with_state
 
 
 def implementations(function: Any) -> list[Any]:
-    """The registered methods, without resolving the pending ones."""
+    """Return the registered methods, without resolving the pending ones."""
     return [entry[0] for entry in (*function._resolved, *function._pending)]
 
 
 def reduce_function(function: Any) -> Recipe:
-    """Once called, it holds caches that do not pickle. Make it anew from its registered methods."""
+    """Send a plum function as its registered methods, since once called it holds caches that cannot be pickled."""
     entries = tuple(
         (method, signature and signature.types, signature and signature.varargs, precedence)
         for method, signature, precedence in (*function._resolved, *function._pending)

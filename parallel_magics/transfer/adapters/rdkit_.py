@@ -1,4 +1,4 @@
-"""RDKit's molecules, whose own pickle drops their fields and rounds their coordinates."""
+"""Sends and tracks RDKit molecules, whose own pickle drops their properties and rounds their coordinates."""
 
 import sys
 from typing import Any
@@ -22,7 +22,11 @@ def reduce_molecule(molecule: Any) -> Recipe | None:
 
 
 def mark(molecule: Any) -> object:
-    """Differs once it has changed. What RDKit computes for a whole molecule is a cache; its atoms' charges are not."""
+    """Return a value that changes when the molecule does.
+
+    Properties that RDKit computes count as a cache and are ignored, except for whether the atoms have been given
+    charges.
+    """
     options = _options()
     fields = options.MolProps | options.AtomProps | options.BondProps | options.PrivateProps | options.CoordsAsDouble
     charged = molecule.GetNumAtoms() and molecule.GetAtomWithIdx(0).HasProp("_GasteigerCharge")

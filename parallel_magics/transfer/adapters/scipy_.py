@@ -1,4 +1,4 @@
-"""SciPy's sparse matrices, which sort and merge their entries in place while they are only being read."""
+"""Detects changes to SciPy's sparse matrices, which sort and merge their entries in place even when only read."""
 
 import weakref
 import zlib
@@ -7,7 +7,7 @@ from typing import Any
 from parallel_magics.transfer.adapters import numpy_
 from parallel_magics.transfer.kinds import loaded
 
-_unsorted: dict[int, object] = {}  # the ids of those that were not canonical when they were first seen
+_unsorted: dict[int, object] = {}  # by id, the matrices that were not in canonical format when first seen
 
 
 def sorting_types() -> tuple[Any, ...]:
@@ -22,7 +22,7 @@ def _arrays(matrix: Any) -> tuple[Any, ...]:
 
 
 def mark(matrix: Any) -> object:
-    """Differs once the matrix has other entries, in whatever order it stores them."""
+    """Return a value that changes when the matrix's entries do, whatever order it stores them in."""
     if id(matrix) not in _unsorted:
         if matrix.has_canonical_format:
             return matrix.shape, *map(numpy_.mark, _arrays(matrix))

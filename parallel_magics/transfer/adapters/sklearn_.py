@@ -1,4 +1,4 @@
-"""scikit-learn's estimators, and the tasks that it gives joblib."""
+"""Support for scikit-learn's estimators, and for the tasks that it gives joblib."""
 
 from typing import Any
 
@@ -7,11 +7,11 @@ from parallel_magics.transfer.kinds import loaded
 Task = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 
-PASSING = frozenset({"_stop_words_id", "_callback_fit_ctx"})  # an address, and a random number
+PASSING = frozenset({"_stop_words_id", "_callback_fit_ctx"})  # volatile attributes: an address, a random number
 
 
 def tree_types() -> tuple[Any, ...]:
-    """These never change, but for counts of their queries."""
+    """Return the classes of neighbour search trees, which never change except for their query counters."""
     return loaded("sklearn.neighbors", "KDTree", "BallTree")
 
 
@@ -20,7 +20,7 @@ def tree_content(tree: Any) -> list[Any]:
 
 
 def without_timings(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Of a search that has been fitted."""
+    """Return the attributes of a fitted hyperparameter search without its timings. Leave any others as they are."""
     if not isinstance(results := attributes.get("cv_results_"), dict):
         return attributes
     return attributes | {"refit_time_": None, "cv_results_": {k: v for k, v in results.items() if "_time" not in k}}
@@ -31,10 +31,10 @@ def _is_slow_to_import(category: object) -> bool:
 
 
 def lightened(task: Task) -> Task:
-    """The same work, without two things that would only hinder a worker.
+    """Return a joblib task without two things that would only hinder a worker.
 
-    A filter for a warning of torch's or IPython's would make it import that library. A tree of callbacks that has none
-    in it grows in each fit, which would count as a lost change.
+    A filter for a torch or IPython warning would make the worker import that library. A callback context with no
+    callbacks grows in each fit, which would be reported as a lost change.
     """
     function, arguments, keywords = task
     if not type(function).__module__.startswith("sklearn."):
@@ -44,3 +44,9 @@ def lightened(task: Task) -> Task:
     if getattr(keywords.get("callback_ctx"), "_callbacks", None) == []:
         keywords = keywords | {"callback_ctx": None}
     return function, arguments, keywords
+
+
+def run_task(task: Task) -> Any:
+    """Make the call that joblib was given. Workers import this module for it, which is far quicker than `loops`."""
+    function, arguments, keywords = task
+    return function(*arguments, **keywords)

@@ -1,4 +1,4 @@
-"""PyTorch tensors and devices."""
+"""Sends PyTorch tensors and devices, detects changes to tensors, and measures the memory that they keep alive."""
 
 import ctypes
 import functools
@@ -25,7 +25,7 @@ class _Pinning:
     """
 
     on = False
-    own = "cuda:0"  # a rank sees all the GPUs of its group, and has one of them
+    own = "cuda:0"  # this process's GPU; a rank sees all the GPUs of its group, but uses one
     home = "cuda"  # the kernel's device, once a tensor has come from it; until then, its current one
 
     def arriving(self, device: str) -> str:
@@ -42,7 +42,7 @@ pinning = _Pinning()
 
 
 def default_device() -> Any:
-    """Or None. `torch.get_default_device` makes a tensor there, and so would start CUDA."""
+    """Return torch's default device, or None if unset. `torch.get_default_device` makes a tensor, starting CUDA."""
     modes = sys.modules["torch.overrides"]._get_current_function_mode_stack()
     return next((mode.device for mode in reversed(modes) if type(mode).__name__ == "DeviceContext"), None)
 
@@ -79,7 +79,7 @@ def _plain(tensor: Any) -> Any:
 
 
 def raw_bytes(tensor: Any) -> Any:
-    """The bytes of a tensor's own elements, not of its whole storage."""
+    """Return the bytes of a tensor's own elements, not of its whole storage."""
     tensor = tensor.cpu().contiguous()
     memory = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
     memory.owner = tensor
@@ -91,6 +91,7 @@ def _memory_order(tensor: Any) -> list[int]:
 
 
 def reduce_tensor(tensor: Any) -> Recipe | None:
+    """Send a tensor's elements, device and gradient. Refuse one that is part of an autograd graph."""
     import torch
 
     if type(tensor) is torch.Tensor and _is_simple(tensor, torch):
@@ -104,7 +105,7 @@ def reduce_tensor(tensor: Any) -> Recipe | None:
         return with_state(_subclassed, (_plain(tensor), type(tensor)), _fill, (None, tuple(vars(tensor).items())))
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not _is_dense(tensor):
         return None
-    order = _memory_order(tensor)  # kept, since kernels round differently on other layouts
+    order = _memory_order(tensor)  # preserved, since torch rounds differently on other layouts
     data = _plain(tensor).permute(order)
     buffer = PickleBuffer(raw_bytes(data)) if data.numel() else None
     layout = data.dtype, tuple(data.shape), tuple(order.index(axis) for axis in range(tensor.ndim))
@@ -113,7 +114,10 @@ def reduce_tensor(tensor: Any) -> Recipe | None:
 
 
 def without_graphs(cls: type) -> Any:
-    """A reducer for what need only be looked at, such as a loop's last loss. Its graph stays behind."""
+    """Return a reducer that sends tensors without their autograd graph, or None if `cls` is not a tensor class.
+
+    This suits values that will only be looked at, such as a loop's last loss.
+    """
 
     def reduce(tensor: Any) -> Recipe | None:
         return None if tensor.grad_fn is None else (same, (tensor.detach().requires_grad_(),))
@@ -122,7 +126,7 @@ def without_graphs(cls: type) -> Any:
 
 
 def _is_simple(tensor: Any, torch: Any) -> bool:
-    """True for nearly every tensor of a dataset or a batch. There may be millions, so they go a quicker way."""
+    """Return whether a tensor can be sent the quick way, as nearly all of a dataset's millions of tensors can."""
     return bool(
         tensor.is_cpu
         and tensor.layout is torch.strided
@@ -185,7 +189,7 @@ def gradient(tensor: Any) -> Any:
 
 
 def mark(tensor: Any) -> object:
-    """Differs once the tensor has changed."""
+    """Return a value that changes when the tensor does."""
     if not _is_dense(tensor):
         content = 0 if tensor.is_inference() else tensor._version
         return str(tensor.dtype), tensor.requires_grad, content, *map(mark, _dense_parts(tensor))
@@ -198,7 +202,7 @@ def mark(tensor: Any) -> object:
 
 
 def mark_of_small(tensors: list[Any]) -> object:
-    """Differs once one of them has changed. None if one is large, or is more than a block of numbers on the CPU."""
+    """Return a value that changes when any tensor does, or None unless all are small, plain CPU tensors."""
     torch = sys.modules["torch"]
     traits = attrgetter("is_cpu", "layout", "requires_grad", "is_nested", "is_quantized")
     if set(map(traits, tensors)) != {(True, torch.strided, False, False, False)} or any(map(vars, tensors)):
@@ -212,7 +216,7 @@ def mark_of_small(tensors: list[Any]) -> object:
 
 
 def contents(tensor: Any) -> list[Any]:
-    """The bytes that make up its value, whatever its layout."""
+    """Return the buffers that make up a tensor's value, whatever its layout."""
     if tensor.is_quantized:
         return contents(tensor.dequantize())
     if tensor.is_nested:
@@ -234,8 +238,9 @@ def _dense_parts(tensor: Any) -> list[Any]:
 
 
 def _checksum_on_device(tensor: Any) -> int:
-    """The version counter misses a write through `.data` or by a fused optimizer, and to read it back is slow.
+    """Compute a tensor's checksum on its own device.
 
+    torch's version counter misses a write through `.data` or by a fused optimizer, and copying to the CPU is slow.
     Each word has an odd weight that is scrambled from its position, so a change to any one word always shows.
     """
     import torch
@@ -252,14 +257,14 @@ def _checksum_on_device(tensor: Any) -> int:
 
 
 def without_overrides() -> AbstractContextManager[Any]:
-    """Inside it no subclass's `__torch_function__` runs."""
+    """Return a context manager inside which no subclass's `__torch_function__` runs."""
     return sys.modules["torch"]._C.DisableTorchFunction() if loaded("torch", "Tensor") else nullcontext()
 
 
 def holdings(tensor: Any) -> tuple[list[tuple[str, int, int, int]], Any, Any]:
-    """The blocks that it keeps alive, its `grad_fn`, and its gradient. It runs no code of a subclass's.
+    """Return the memory blocks that a tensor keeps alive, its `grad_fn` and its gradient, running no subclass's code.
 
-    A block has a device, an address, a size, and the size of the part that is in view.
+    A block is a device, an address, a size, and the size of the part that the tensor views.
     """
     torch = sys.modules["torch"]
     if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
@@ -283,7 +288,7 @@ def _saved_names(cls: Any) -> list[str]:
 
 
 def saved_by(first: Any, seen: dict[int, Any]) -> Iterator[Any]:
-    """What an autograd graph keeps alive. It is read as it was packed, since to unpack it may run a hook."""
+    """Yield what an autograd graph keeps alive. Saved tensors are read as packed, since unpacking may run a hook."""
     stack = [first]
     while stack:
         if (node := stack.pop()) is None or id(node) in seen:
@@ -305,7 +310,10 @@ def saved_by(first: Any, seen: dict[int, Any]) -> Iterator[Any]:
 
 
 def _unpacked(node: Any, name: str) -> Any:
-    """torch 2.6 does not show what it has packed. A hook is stopped before its first line, by an error."""
+    """Read a node's saved tensor in torch 2.6, which does not expose the packed form.
+
+    If that would run an unpack hook, raise `RuntimeError` before the hook's first line.
+    """
 
     def stop(_: object, event: str, __: object) -> None:
         if event == "call":
@@ -320,7 +328,7 @@ def _unpacked(node: Any, name: str) -> Any:
 
 
 def as_array(tensor: Any) -> Any:
-    """A NumPy view of the same memory, or None."""
+    """Return a NumPy view of the tensor's memory, or None if there can be none."""
     try:
         return _plain(tensor).numpy()
     except (TypeError, RuntimeError):
@@ -342,7 +350,7 @@ def overwrite(tensor: Any, new: tuple[Any, Any, bool]) -> None:
 
 
 def has_made_no_collective_call() -> bool:
-    """Whether this rank's only group has not been used yet. False if that cannot be told."""
+    """Return whether this rank's only process group is still unused. Return False if that cannot be determined."""
     c10d = sys.modules["torch.distributed"].distributed_c10d
     with suppress(AttributeError, RuntimeError):
         return c10d.get_pg_count() == 1 and not c10d.group.WORLD._get_sequence_number_for_group()

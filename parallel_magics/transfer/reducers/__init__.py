@@ -1,1 +1,1 @@
-"""How each kind of object crosses. The table in `transfer/handlers.py` chooses the reducer for a class."""
+"""Reducers, which say how each kind of object is pickled. `transfer/handlers.py` chooses the one for a class."""

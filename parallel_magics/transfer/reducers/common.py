@@ -31,16 +31,18 @@ _PLAIN_FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRand
 
 
 def attribute_of(module: str, name: str) -> Recipe:
-    """The receiver's own object of that name."""
+    """Return a recipe that unpickles to the receiver's own `module.name`."""
     return getattr, (call(importlib.import_module, module), name)
 
 
 def by_dill(obj: object) -> Recipe:
-    """For the interpreter's own nameless types and descriptors, which hold no user data."""
+    """Return a recipe that uses dill, for the interpreter's nameless types and descriptors, which hold no user data."""
     return dill.loads, (dill.dumps(obj),)
 
 
 def refuse(what: str, cure: str | None = None) -> Reducer:
+    """Return a reducer that always raises `Refused` with this description and advice."""
+
     def reducer(_: object) -> Recipe:
         raise Refused(what, cure)
 
@@ -55,7 +57,7 @@ def reduce_file(file: Any) -> Recipe | None:
 
 
 def reduce_random(generator: object) -> Recipe | None:
-    """A generator that belongs to a library's module is the receiver's own, which is seeded for each item."""
+    """Send a library's global random generator as the receiver's own, which is seeded for each item."""
     for module, function in (("random", "random"), ("numpy.random", "rand")):
         if generator is getattr(getattr(sys.modules.get(module), function, None), "__self__", None):
             return _owner_of, (module, function)
@@ -69,7 +71,7 @@ def _owner_of(module: str, function: str) -> Any:
 
 
 def reduce_sentinel(marker: object) -> Recipe | None:
-    """Code compares these by identity, so one that belongs to a module must be the receiver's own."""
+    """Send a module's sentinel as the receiver's own, since code compares sentinels by identity."""
     homes = ["dataclasses"] if type(marker).__module__ == "dataclasses" else list(sys.modules)
     for module in homes:
         attributes = module_dict(sys.modules.get(module))
@@ -80,13 +82,13 @@ def reduce_sentinel(marker: object) -> Recipe | None:
 
 @by_type
 def has_markers(cls: type) -> bool:
-    """Whether a library's class has instances with no state, as a library makes to stand for "no value"."""
+    """Return whether a library's class looks as if its instances are stateless sentinels, such as for "no value"."""
     is_bare = vars(cls).keys().isdisjoint(("__new__", "__init__", "__reduce__", "__reduce_ex__"))
     return is_bare and cls.__bases__ == (object,) and is_importable(cls)
 
 
 def reduce_marker(marker: object) -> Recipe | None:
-    """Such an instance is compared by identity too, so one that stands beside its class is the receiver's own."""
+    """Send a stateless instance that is a global of its class's module as the receiver's own, to keep its identity."""
     module = type(marker).__module__
     names = () if attributes_of(marker) else [n for n, v in module_dict(sys.modules[module]).items() if v is marker]
     return attribute_of(module, names[0]) if names else None
@@ -100,7 +102,10 @@ def reduce_builtin(function: Any) -> Recipe | None:
 
 
 def reduce_method(method: types.MethodType) -> Recipe | None:
-    """By name, a method that `super()` found or the class has since replaced would be another one."""
+    """Send a bound method as its object and function, unless looking up its name is sure to give the same method.
+
+    The name gives another method if `super()` found this one, or if the class has replaced it since.
+    """
     owner, function = method.__self__, method.__func__
     named = getattr(owner, getattr(function, "__name__", ""), None)
     if is_importable(type(owner)) and not isinstance(owner, type) and getattr(named, "__func__", None) is function:
@@ -115,7 +120,7 @@ def _bind(owner: object, function: Any) -> types.MethodType:
 
 
 def reduce_cached_function(function: Any) -> Recipe | None:
-    """A small cache's entries go too, since what they were made from may have changed since."""
+    """Send an `lru_cache` function, with its entries if they are few: their inputs may have changed since."""
     if is_importable(function):
         return None
     settings = function.cache_parameters()
@@ -126,11 +131,12 @@ def reduce_cached_function(function: Any) -> Recipe | None:
 
 
 def _is_small_data(value: Any) -> bool:
-    """A cached model or connection is meant to be made in each worker."""
+    """Return whether a cached result is plain data. A cached model or connection should be made in each worker."""
     return all_flat([value]) or (type(value) in (list, dict, set) and all_flat(content_of(value)))
 
 
 def _cache(function: Any, maxsize: int | None, typed: bool, entries: tuple[Any, ...]) -> Any:
+    """Rebuild an `lru_cache` function that answers from `entries` before it calls `function`."""
     known = dict(entries)
 
     def recalled(*arguments: Any, **keywords: Any) -> Any:
@@ -167,21 +173,27 @@ def reduce_type_alias(alias: Any) -> Recipe | None:
 
 
 def reduce_font(font: Any) -> Recipe | None:
-    """Pillow pickles the file that a font was read from, at its end. Its default font is such a one."""
+    """Send a Pillow font that was loaded from a file object, as the default font is, by its bytes.
+
+    Pillow's own pickle would hold the file object, which has already been read to its end.
+    """
     if not hasattr(font, "font_bytes"):
         return None
     return type(font), (call(io.BytesIO, font.font_bytes), font.size, font.index, font.encoding, font.layout_engine)
 
 
 def reduce_mpmath_context(context: object) -> Recipe | None:
-    """Its functions are bound to these three, whose precision workers follow."""
+    """Send one of mpmath's three global contexts as the receiver's own, which is given the kernel's precision.
+
+    mpmath's functions are bound to these contexts.
+    """
     names = [name for name in ("mp", "fp", "iv") if getattr(sys.modules["mpmath"], name) is context]
     return attribute_of("mpmath", names[0]) if names else None
 
 
 def reduce_weak_reference(reference: weakref.ref[Any]) -> Recipe:
     target = reference()
-    return weakref.ref, (set() if target is None else target,)  # a new set dies at once
+    return weakref.ref, (set() if target is None else target,)  # a dead reference: the new set is freed at once
 
 
 def reduce_weak_mapping(mapping: Any) -> Recipe:

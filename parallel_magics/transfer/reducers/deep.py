@@ -1,4 +1,4 @@
-"""Object graphs too deep for recursion: empty shells are written first, and their content afterwards."""
+"""Pickles object graphs too deep for recursion, by writing empty objects ("shells") first and their content later."""
 
 import copyreg
 from collections import deque
@@ -38,6 +38,7 @@ class Flattener:
                 self.allow(obj)
 
     def shell(self, obj: Any) -> Deferred | None:
+        """Return the empty shell to pickle in place of `obj`, and queue its content. None means no shell is used."""
         if id(obj) not in self._shells:
             if id(obj) in self._may_wait:
                 empty = call(deque, (), obj.maxlen) if type(obj) is deque else call(type(obj))
@@ -51,6 +52,7 @@ class Flattener:
         return self._shells[id(obj)]
 
     def fillings(self) -> Iterator[Deferred]:
+        """Yield the calls that fill the shells, including those that are queued while these are pickled."""
         while self._unfilled:
             yield self._unfilled.popleft()
 
@@ -66,6 +68,7 @@ class Flattener:
         return _fill_container, (obj, content)
 
     def _instance(self, obj: Any) -> tuple[Deferred, Deferred] | None:
+        """Return the calls that create an instance and that fill it, or None if it cannot be made in two steps."""
         try:
             recipe: Any = obj.__reduce_ex__(5)
         except Exception:  # the pickler meets the same error, and reports it
@@ -74,7 +77,8 @@ class Flattener:
         if make is not _NEW or state is None or any(items):
             return None
         if hasattr(obj, "__setstate__"):
-            # It may look inside its containers, so those stay whole. One hashed by state cannot wait.
+            # `__setstate__` may look inside containers, so those stay whole. An object with its own `__hash__` needs
+            # its state at once.
             hashed = isinstance(type(obj).__hash__, FunctionType)
             return None if hashed else (call(_new, *arguments), call(_set_state, obj, state))
         parts = state if isinstance(state, tuple) else (state,)
@@ -98,6 +102,7 @@ def _set_state(obj: Any, state: object) -> None:
 
 
 def _fill(obj: Any, pairs: tuple[tuple[str, Any], ...], order: tuple[str, ...] = ()) -> None:
+    """Set attributes directly, and then put the instance's `__dict__` back in its original `order`."""
     for name, value in pairs:
         if hasattr(type(getattr(type(obj), name, None)), "__objclass__"):  # a slot
             object.__setattr__(obj, name, value)

@@ -30,7 +30,7 @@ _BEHAVIOUR = (FunctionType, classmethod, staticmethod, property)
 @functools.lru_cache(maxsize=4096)
 def _code_blob(code: CodeType, filename: str) -> bytes:  # code from different cells can compare equal
     source = ipython_.cell_source(filename) or ""
-    known_to_dill = sys.version_info < (3, 15)  # it reads `co_lnotab`, which has gone
+    known_to_dill = sys.version_info < (3, 15)  # dill reads `co_lnotab`, which Python 3.15 removed
     return bytes(dill.dumps((code if known_to_dill else marshal.dumps(code), source)))
 
 
@@ -46,11 +46,11 @@ def reduce_cell(cell: CellType) -> Recipe:
 
 
 class Definitions:
-    """The reducers of definitions, for one pickle.
+    """The reducers for the functions, classes and modules of one pickle, with a record of the names that they use.
 
-    `claim(name)` is asked about each notebook variable that the code names, and says whether this
-    pickle should carry it. Each is written straight after the definition that needs it, since
-    unpickling an instance may already run its methods.
+    `claim(name)` is asked about each notebook variable that the code names, and says whether this pickle should include
+    it. Each is written straight after the definition that needs it, since unpickling an instance may already run its
+    methods.
     """
 
     def __init__(self, namespace: dict[str, Any], own: dict[str, Any], claim: Callable[[str], bool]) -> None:
@@ -58,11 +58,11 @@ class Definitions:
         self._variables: Mapping[str, Any] = ChainMap(own, namespace) if own else namespace
         self.modules: set[str] = set()  # those that the pickle refers to
         self.mentioned: set[str] = set()  # every name in its code
-        self.imported: set[str] = set()  # by its code
+        self.imported: set[str] = set()  # the modules that its code imports
         self.read: set[str] = set()
         self.written: set[str] = set()  # the globals that its code rebinds
-        self.kernel_state: str | None = None  # what its code uses that only the kernel has
-        self.has_unknown_pickle = False  # of an object, which may so have lost a part
+        self.kernel_state: str | None = None  # why its code must run in the kernel, if it must
+        self.has_unknown_pickle = False  # an unfamiliar library pickled an object, and may have dropped a part
         self.on_root: Callable[[list[object]], None] = ignore
         self._claim = claim
         self._homes: dict[int, Deferred] = {}
@@ -70,7 +70,7 @@ class Definitions:
         self._waiting: list[str] = []  # variables that may hold instances of those
 
     def release(self) -> None:
-        """Let go of the pickler. What was learnt about modules and names stays."""
+        """Drop the references to the pickler, but keep what was learnt about modules and names."""
         del self._claim, self.on_root
 
     def module(self, module: ModuleType) -> Recipe:
@@ -99,7 +99,7 @@ class Definitions:
         return with_state(rebuild.function, arguments, rebuild.fill, ((*attributes, *vars(function).items()), needs))
 
     def _home(self, home: dict[str, Any], names: Names) -> tuple[Deferred, object]:
-        """What stands for a function's globals, and what must be put there."""
+        """Return a placeholder for a function's globals, and an object whose unpickling fills them."""
         if home is self.namespace:
             return call(scope.namespace), self.needs(names)
         name = home.get("__name__")
@@ -112,7 +112,7 @@ class Definitions:
         return place, (values, self._submodules([home[key] for key in needed], names))
 
     def needs(self, names: Names) -> object:
-        """Unpickling the result gives code with these names what it needs of the notebook."""
+        """Return an object whose unpickling sets the variables and imports the submodules that `names` need."""
         self.mentioned |= names.mentioned
         self.imported |= names.imported
         self.read |= names.read
@@ -131,6 +131,8 @@ class Definitions:
         return tuple(child for module in modules for child in submodules(module, names.mentioned))
 
     def variable(self, name: str) -> Deferred:
+        """Return a placeholder that sets a variable in the receiver, postponed if a class is still being pickled."""
+
         def recipe() -> Recipe:
             value = self._variables[name]
             if self._open and type(value) not in ATOMS and not isinstance(value, ModuleType | FunctionType):
@@ -143,6 +145,7 @@ class Definitions:
         return Deferred(recipe)
 
     def class_(self, cls: type) -> Recipe:
+        """Return a recipe that creates the class empty and then fills it, so that its attributes may refer to it."""
         self._open.append(cls)
         own = pydantic_.without_surroundings(cpython.class_attributes(cls))
         body: list[tuple[str, object]] = [(name, own.pop(name)) for name in _CLASS_BODY if name in own]
@@ -163,12 +166,13 @@ class Definitions:
         return with_state(rebuild.empty_class, arguments, ignore, fillings)
 
     def _close(self, cls: type) -> Recipe:
+        """Mark a class as fully pickled, and write the variables that were waiting for it."""
         self._open.remove(cls)
         waiting, self._waiting = self._waiting, []
         return ignore, tuple(self.variable(name) for name in waiting)
 
     def enum_member(self, member: enum.Enum) -> Recipe | None:
-        """While its class is being written, a member is made without `__new__` and `__init__`."""
+        """Reduce a member of an enum that is itself being pickled, so that the enum's `__new__` does not run."""
         cls = type(member)
         if cls not in self._open:
             return None

@@ -1,4 +1,4 @@
-"""Exceptions cross with their arguments, causes and frames, whatever their `__init__` takes."""
+"""Pickles exceptions with their arguments, causes and tracebacks, whatever their `__init__` takes."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ def reduce_exception(error: BaseException) -> Recipe:
     cls = type(error)
     base: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
     links = error.__cause__, error.__context__, error.__suppress_context__, tracebacks.describe(error.__traceback__)
-    if cls.__reduce__ is not base.__reduce__:  # the class knows how; it may leave out the notes
+    if cls.__reduce__ is not base.__reduce__:  # use the class's own reducer, which may leave out the notes
         notes = {"__notes__": error.__notes__} if hasattr(error, "__notes__") else {}
         return with_state(_make_own, (error.__reduce__()[:3],), _fill, (notes, *links))
     recipe: Any = base.__reduce__(error)

@@ -1,4 +1,4 @@
-"""Open files and databases. Those that only read are reopened by path; the rest are refused."""
+"""Reducers for open files and databases, which are reopened read-only in the receiver, or else refused."""
 
 import gc
 import io
@@ -15,17 +15,17 @@ from parallel_magics.transfer.recipes import Recipe, Refused
 
 
 def closed_after_job(handle: Any) -> Any:
-    """A handle left open in a worker could lock the user out of their own file."""
+    """Have the handle closed after the job, since one left open in a worker could lock the user out of a file."""
     scope.current.get().closers.append(handle.close)
     return handle
 
 
 def _path_of(file: IO[Any]) -> str:
-    """The path at which the very same file can be opened now."""
+    """Return the path at which this same file can be opened now. Raise `Refused` if there is none."""
     facts = os.fstat(file.fileno())
     if not stat.S_ISREG(facts.st_mode):
         raise Refused("a pipe or a device")
-    for path in (file.name, system.files.path_of(file.fileno())):  # the folder may have changed
+    for path in (file.name, system.files.path_of(file.fileno())):  # the working directory may have changed
         if not isinstance(path, int):
             real = os.path.realpath(os.fsdecode(path))
             if os.path.exists(real) and os.path.samestat(os.stat(real), facts):
@@ -97,7 +97,7 @@ def reduce_sqlite(connection: Any) -> Recipe:
 
 
 def _detected_types(cursor: Any) -> int:
-    """A connection does not tell its `detect_types`, so try a converter of each sort on it."""
+    """Work out a connection's `detect_types`, which it does not expose, by trying a converter of each kind."""
     sqlite3 = sys.modules["sqlite3"]
     before, marker = dict(sqlite3.converters), object()
     sqlite3.converters.update(INT=lambda _: marker, INTEGER=lambda _: marker)
@@ -134,7 +134,7 @@ def reduce_hdf5(node: Any) -> Recipe:
 
 
 def _file_shown_as(text: str) -> Any:
-    """h5py holds the file object out of reach, and tells only its `repr`."""
+    """Find the open file object with this `repr`, which is all that h5py exposes of the file object that it holds."""
     objects = gc.get_objects()
     types = {cls for cls in set(map(type, objects)) if issubclass(cls, io.RawIOBase | io.BufferedIOBase)}
     found = [obj for obj in objects if type(obj) in types and _is_shown_as(obj, text) and not obj.closed]

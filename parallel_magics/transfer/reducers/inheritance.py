@@ -1,8 +1,8 @@
-"""Lets the locks, queues, pipes and shared values of `multiprocessing` cross in a pool's `initargs`.
+"""Sends the locks, queues, pipes and shared values of `multiprocessing` in a pool's `initargs`.
 
-They expect to be inherited by a fork, or pickled while a process is spawned. Descriptors we can pass. A lock
-that was made for forking has no name by which another process could open it, so it stays in the kernel,
-where a thread works it on behalf of each worker thread.
+They expect to be inherited by a fork, or pickled while a process is spawned. We can pass file descriptors. But a lock
+that was made for forking has no name by which another process could open it. So it stays in the kernel, where one
+thread for each worker thread acquires and releases it on that thread's behalf.
 """
 
 import os
@@ -20,14 +20,14 @@ from parallel_magics.transfer.reducers import mapped
 from parallel_magics.transfer.segment import Segment
 
 MOST_DESCRIPTORS = 250  # Linux passes 253 in one message
-_SLICE = 0.2  # of a wait for a lock, after which the kernel sees whether the worker still lives
+_SLICE = 0.2  # seconds of each wait for a lock, after which the kernel can notice that the worker has died
 
 passed: list[Segment] = []  # in a worker, the descriptors that came with the initializer
 _links = threading.local()
 
 
 class _Passed:
-    """Stands for a descriptor."""
+    """A placeholder for a file descriptor, by its position in `passed`."""
 
     def __init__(self, number: int) -> None:
         self._number = number
@@ -45,14 +45,14 @@ def _in_background(work: Callable[[Channel], None], channel: Channel) -> None:
 
 
 class Bequest:
-    """Holds the descriptors and locks that one pool's workers inherit, and acts for them on those locks."""
+    """Holds the descriptors and locks that one pool's workers inherit, and operates those locks on their behalf."""
 
-    DupFd = _Passed  # with `duplicate_for_child`, what `multiprocessing` asks of a process that is being spawned
+    DupFd = _Passed  # `multiprocessing` expects this and `duplicate_for_child` of a process that is being spawned
 
     def __init__(self) -> None:
         self.descriptors: list[Segment] = []
         self._locks: list[Any] = []
-        self._door = -1  # the descriptor through which workers hand in their links
+        self._door = -1  # the number of the descriptor over which workers send us their connections
         self._reception: Channel | None = None
 
     def duplicate_for_child(self, fd: int) -> int:
@@ -82,13 +82,14 @@ class Bequest:
         return multiprocessing_.lock_around, (type(lock), remote)
 
     def _receive(self, reception: Channel) -> None:
+        """Start a serving thread for each connection that a worker thread sends."""
         with closing(reception), suppress(EOFError, OSError):
             while True:
                 for _, [end] in reception.receive():
                     _in_background(self._serve, Channel.adopt(end.detach()))
 
     def _serve(self, channel: Channel) -> None:
-        """A lock that a worker holds when it dies is released."""
+        """Answer one worker thread's calls on the locks. When it disconnects or dies, release those that it held."""
         with closing(channel), suppress(EOFError, OSError):
             while True:
                 for request, _ in channel.receive():
@@ -109,7 +110,7 @@ class Bequest:
 
 
 class _Link:
-    """One worker thread's connection to the thread that acts for it."""
+    """One worker thread's connection to the kernel thread that operates locks for it."""
 
     def __init__(self, door: int) -> None:
         self.pid = os.getpid()
@@ -128,13 +129,14 @@ class _Link:
 
 
 class _RemoteSemaphore(multiprocessing_.Semaphore):
-    """Stands in a worker for a lock of the kernel's, on which each call is made there."""
+    """A worker's proxy for a lock in the kernel, which forwards each call there."""
 
     def __init__(self, door: int, number: int, kind: int, maxvalue: int) -> None:
         self._door, self._number, self.kind, self.maxvalue = door, number, kind, maxvalue
 
     def call(self, method: str, *arguments: object) -> Any:
-        link, _links.own = getattr(_links, "own", None), None  # an interrupt leaves it out of step
+        # after an interrupt the link is out of step, so it is put back only on success
+        link, _links.own = getattr(_links, "own", None), None
         if link is None or link.pid != os.getpid():
             link = _Link(self._door)
         answer, _links.own = link.ask((self._number, method, arguments)), link

@@ -1,4 +1,4 @@
-"""Memory that the user has made shared between processes. A forked pool would share it, and so the drop-ins do."""
+"""Reducers that keep the user's shared memory shared, as a forked pool would, for the drop-in pools."""
 
 import ctypes
 import functools
@@ -30,7 +30,7 @@ def _open(where: _Range) -> memoryview:
 
 
 def _locate(address: int, size: int) -> object:
-    """What opens as the same memory in a worker; None if it is not shared."""
+    """Return an object that unpickles to this same memory in a worker, or None if the memory is not shared."""
     if not size or not (found := system.machine.shared_mapping(address)):
         return None
     if found[0] is None:
@@ -39,7 +39,7 @@ def _locate(address: int, size: int) -> object:
 
 
 def _locate_in_file(array: Any, address: int, size: int) -> object:
-    """Only Linux lists a process's maps, but a `np.memmap` knows its own file."""
+    """Like `_locate`, but ask a `np.memmap` for its file, since only Linux lists a process's mappings."""
     if (root := numpy_.mapped_root(array)) is None or root.mode == "c":
         return None
     with open(root.filename, "rb") as file:
@@ -72,7 +72,7 @@ def _make_array(memory: memoryview, shape: Any, dtype: Any, offset: int, strides
 
 
 def _is_shared(tensor: Any) -> bool:
-    """`tensor.is_shared()` is slow, and a dataset may hold millions."""
+    """Return whether a tensor is in shared memory. `tensor.is_shared()` is too slow for a dataset of millions."""
     return str(tensor.layout) == "torch.strided" and bool(tensor.untyped_storage().is_shared())
 
 
@@ -106,22 +106,26 @@ def _make_c_value(memory: memoryview | None, kind: Any, length: int | None) -> A
 
 
 def for_files(cls: type) -> Any:
-    """Of all shared memory, a map or a loop shares only this, since a write to it is a write to a file."""
+    """Return the reducer that keeps a `np.memmap` writing to its file, or None for any other class.
+
+    This is the only memory that a map or a loop shares, since a write to it is a write to a file.
+    """
     return functools.partial(numpy_.reduce_memmap, writes_through=True) if cls in loaded("numpy", "memmap") else None
 
 
 def for_arguments(cls: type) -> Any:
-    """Pickle copies an array that is an argument, but torch has taught it to share tensors."""
+    """Return the reducer for an argument of this class, or None. As in `multiprocessing`, only tensors stay shared."""
     return _tensor if cls in loaded("torch", "Tensor") + loaded("torch.nn", "Parameter") else None
 
 
 def for_variables(cls: type) -> Any:
+    """Return the reducer that keeps an inherited array, tensor or ctypes value shared, or None for other classes."""
     if cls in loaded("numpy", "ndarray", "memmap"):
         return _array
     return _c_value if issubclass(cls, multiprocessing_.C_VALUE) else for_arguments(cls)
 
 
 def is_among(objects: list[Any]) -> bool:
-    """Whether a write to one of these may reach other processes, and yet show in no call on the system."""
+    """Return whether any object is a memory-mapped array, whose writes reach other processes with no system call."""
     reducers = {cls: reduce for cls in set(map(type, objects)) if (reduce := for_files(cls))}
     return any(reducers[type(obj)](obj) for obj in objects if type(obj) in reducers) if reducers else False

@@ -22,7 +22,7 @@ Pairs = tuple[tuple[str, Any], ...]
 
 @functools.lru_cache(maxsize=4096)
 def code(blob: bytes) -> CodeType:
-    """Load code, and its cell's source: tracebacks and `inspect` need that."""
+    """Load a code object, and register its cell's source for tracebacks and `inspect`."""
     sent, source = dill.loads(blob)
     loaded: CodeType = marshal.loads(sent) if isinstance(sent, bytes) else sent
     if source:
@@ -46,7 +46,7 @@ def function(blob: bytes, home: dict[str, Any], closure: tuple[CellType, ...] | 
 
 
 def fill(target: object, state: tuple[Pairs, object]) -> None:
-    """Set attributes. The second part of the state has done its work by being unpickled."""
+    """Set the attributes in `state[0]`. `state[1]` is only there for the side effects of unpickling it."""
     for name, value in state[0]:
         setattr(target, name, value)
 
@@ -60,7 +60,7 @@ def module(name: str) -> ModuleType:
 
 
 def _native(meta: type, name: str) -> Any:
-    """A metaclass's method, passing over overrides in Python: they ran when the class was defined."""
+    """Return a metaclass's built-in method, skipping overrides in Python, which ran when the class was defined."""
     for base in meta.__mro__:
         method = vars(base).get(name)
         if method is not None and not isinstance(method, FunctionType | staticmethod):
@@ -84,6 +84,7 @@ def _no_subclass_hook(bases: tuple[type, ...]) -> Iterator[None]:
 
 
 def empty_class(meta: type, name: str, bases: tuple[type, ...], body: Pairs, token: Token) -> Any:
+    """Create a class without running its metaclass's Python code, or reuse an earlier job's if the scope allows."""
     if scope.current.get().reuse_classes and (earlier := tokens.find(token)) is not None:
         return earlier
     with _no_subclass_hook(bases):

@@ -1,7 +1,7 @@
-"""Sends a set so that a worker goes through it in the kernel's order.
+"""Sends a set so that a worker iterates over it in the kernel's order.
 
-A set's order follows from its members' hashes. Each process has a secret of its own in the hash of a string, and
-Python has no way to take on another's.
+A set's order follows from its members' hashes. Each process salts the hashes of strings differently, and Python has no
+way to adopt another process's salt.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,10 @@ _CHANGING = (
 
 
 def _in_order(base: Any) -> type:
-    """A subclass whose `__iter__` is a slot, so that to iterate runs no Python code."""
+    """Make a subclass of `set` or `frozenset` that iterates in a given order until it is changed.
+
+    Its `__iter__` is a slot, so that iterating runs no Python code.
+    """
 
     def shown(members: Any) -> str:
         text = f"{{{', '.join(map(repr, members))}}}"
@@ -70,7 +73,7 @@ def _frozen(order: tuple[Any, ...]) -> Any:
 
 
 class Ordered:
-    """Takes the place of a set in a pickle. The pickler asks no reducer about a set."""
+    """A wrapper that pickles a set with its order. It is needed because the pickler calls no reducer for a set."""
 
     def __init__(self, original: Any) -> None:
         self.original = original
@@ -81,7 +84,10 @@ class Ordered:
 
 
 def keeps_its_order(members: Any) -> bool:
-    """Whether the plain pickler's copy would have the same order. A frozen set that may hold itself is left to it."""
+    """Return whether to leave a set to plain `pickle`: its copy keeps the order, or it is a frozenset of objects.
+
+    Such a frozenset may indirectly contain itself.
+    """
     if len(members) < 2 or (type(members) is frozenset and not all_flat(members)):
         return True
     order = list(members)

@@ -1,4 +1,4 @@
-"""Tracebacks as plain data.
+"""Converts tracebacks to plain data and back.
 
 IPython finds a frame's source from the first line of its function, and Python underlines by columns, so a
 rebuilt frame has both. (tblib keeps neither, and IPython then points at the wrong line.)
@@ -47,6 +47,7 @@ def _describe(entry: TracebackType) -> TracebackEntry:
 
 
 def rebuild(frames: tuple[TracebackEntry, ...]) -> TracebackType | None:
+    """Build a real traceback from its entries, by running a stub compiled at each entry's file and position."""
     entry = None
     for frame in reversed(frames):
         tree, above = ast.parse("here()", mode="eval"), frame.first_line - 1

@@ -19,13 +19,16 @@ from parallel_magics.transfer.recipes import Recipe, Refused
 
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
 _KNOWN = {*sys.stdlib_module_names, *SLOW, "numpy", "parallel_magics"}  # their pickles keep an object's content
-# For each class: the attributes that its pickle's state has lacked, and those of them that a copy lacks too.
+# For each class, and each set of attributes missing from its pickled state: those that a copy really lacks.
 _dropped = WeakKeyDictionary[type, dict[frozenset[str], Collection[str]]]()
 
 
 @by_type
 def pickling_library(cls: type) -> str | None:
-    """The package that decides what is pickled of such an object. What the user's own class leaves out stays out."""
+    """Return the library whose code decides what is pickled of this class's objects, or None.
+
+    The result is None if the user's own class decides, since what that leaves out should stay out.
+    """
     definer = next(base for base in cls.__mro__ if not vars(base).keys().isdisjoint(_HOOKS))
     if cls in copyreg.dispatch_table:
         definer = cls
@@ -33,24 +36,27 @@ def pickling_library(cls: type) -> str | None:
 
 
 def may_drop_attributes(cls: type) -> bool:
-    """Python's own classes are left out: to ask some for their attributes would change their pickle."""
+    """Return whether a library's pickle of this class may leave out instance attributes.
+
+    Standard library classes are excluded, since asking some of them for their attributes would change their pickle.
+    """
     is_pythons = package_of(cls.__module__) in sys.stdlib_module_names
     return bool(cls.__dictoffset__ and pickling_library(cls)) and not (is_pythons or cls in copyreg.dispatch_table)
 
 
 def has_unknown_pickle(cls: type) -> bool:
-    """Whether a library that we do not know decides what is pickled."""
+    """Return whether a library that we do not know decides what is pickled of this class."""
     return (pickling_library(cls) or "builtins") not in _KNOWN
 
 
 @by_type
 def _has_users_private_names(cls: type) -> bool:
-    """True for the user's subclass of a class such as NumPy's array, which has no attributes itself."""
+    """Return whether private attributes must be the user's, as in a subclass of NumPy's array, which has none."""
     return all(is_users(base) or not base.__dictoffset__ for base in cls.__mro__)
 
 
 def own_attributes(obj: object) -> dict[str, Any]:
-    """Those that may be the user's: a library's private ones, and what its properties have cached, are left to it."""
+    """Return the attributes that may be the user's, without a library's private ones and cached properties."""
     cls, attributes = type(obj), getattr(obj, "__dict__", {})
     has_private = _has_users_private_names(cls)
     names = [name for name in attributes if type(name) is str and (has_private or name[:1] != "_")]
@@ -58,6 +64,7 @@ def own_attributes(obj: object) -> dict[str, Any]:
 
 
 def reduce(obj: Any) -> Recipe | None:
+    """Return the object's own recipe, extended with the attributes that it drops. None leaves it to the pickler."""
     cls = type(obj)
     if not (own_attributes(obj) or (has_unknown_pickle(cls) and hasattr(cls, "__len__"))):
         return None
@@ -66,7 +73,7 @@ def reduce(obj: Any) -> Recipe | None:
 
 
 def dropped_from(obj: Any, recipe: Recipe) -> dict[str, Any]:
-    """The attributes that a copy by this recipe would lack. Raises `Refused` if it would lack its members."""
+    """Return the attributes that a copy made by this recipe would lack. Raise `Refused` if it would lack members."""
     state = (*recipe, None)[2]
     if not (missing := frozenset(attributes_of(obj).keys() - (state.keys() if type(state) is dict else ()))):
         return {}
@@ -80,14 +87,14 @@ def dropped_from(obj: Any, recipe: Recipe) -> dict[str, Any]:
         is_like = copy is None or type(copy) is type(obj)  # a proxy may pickle as what it stands for
         lacking = {name: value for name, value in candidates.items() if is_like and name not in attributes_of(copy)}
         found = [name for name, value in lacking.items() if all_flat([value]) or _copy(value) is not None]
-        if is_counted and _length(obj) == 0:  # the next may have members
+        if is_counted and _length(obj) == 0:  # do not cache: the next instance may have members to check
             return {name: own[name] for name in found}
         known[missing] = found
     return {name: own[name] for name in known[missing]}
 
 
 def _copy(obj: object) -> Any:
-    """None if plain pickling cannot make one. It shares the memory of large arrays."""
+    """Copy an object by plain pickling, sharing the memory of large arrays. Return None if that fails."""
     buffers: list[pickle.PickleBuffer] = []
     figures: dict[int, object] = {}  # they are not copied, since pyplot would open the copy and draw on it from now on
 
@@ -114,6 +121,7 @@ def _length(obj: Any) -> int | None:
 
 
 def with_attributes(recipe: Recipe, attributes: Mapping[str, Any]) -> Recipe:
+    """Extend a recipe so that it also sets these attributes."""
     make, arguments, state, elements, entries, setter = (*recipe, None, None, None, None)[:6]
     return (
         (make, arguments, (state, setter, tuple(attributes.items())), elements, entries, fill) if attributes else recipe

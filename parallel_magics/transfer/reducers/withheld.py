@@ -1,4 +1,4 @@
-"""Stands in a worker for an attribute or entry that cannot be sent, and that the work is not seen to use."""
+"""A worker's substitute for an attribute or entry that cannot be sent, and that the code does not seem to use."""
 
 from typing import Any, NoReturn
 
@@ -9,7 +9,7 @@ _touched: list[str] = []
 
 
 class Withheld:
-    """Raises `CannotSend` at any use, and notes that, since the user's code may catch the error."""
+    """A placeholder that raises `CannotSend` on any use, and records the use in case the user's code catches it."""
 
     __slots__ = ("_why",)
     _why: str
@@ -25,7 +25,7 @@ class Withheld:
 
 
 def _refuse(self: Withheld, *arguments: Any) -> NoReturn:
-    if arguments and type(arguments[0]) is str and arguments[0].startswith("__"):  # a library looks for a protocol
+    if arguments and type(arguments[0]) is str and arguments[0].startswith("__"):  # a library probes for a protocol
         raise AttributeError(arguments[0])
     _touched.append(why := object.__getattribute__(self, "_why"))
     raise CannotSend(why)

@@ -1,1 +1,1 @@
-"""What has changed: watches over objects, and the patches that the notebook has made to libraries."""
+"""Detects changes to objects, and the patches that the notebook has made to libraries."""

@@ -1,4 +1,4 @@
-"""What the kernel has put on imported modules and classes, which a worker's own import would lack."""
+"""Finds what the kernel has put on imported modules and classes, which a worker's own import would lack."""
 
 import operator
 import sys
@@ -34,11 +34,12 @@ _is_descriptor = by_type(lambda cls: is_mutable_class(cls) and any("__get__" in 
 
 
 def attach(*parts: Any) -> None:
+    """Record an `Attachment` during unpickling, for the receiver to apply afterwards."""
     scope.current.get().attachments.append(Attachment(*parts))
 
 
 def is_notebooks(value: Any, namespace: dict[str, Any], depth: int = 3) -> bool:
-    """True for a notebook function, bare or wrapped, and for an accessor that leads to a notebook class."""
+    """Return whether the value is a notebook function, bare or wrapped, or an accessor for a notebook class."""
     inner: Iterable[object]
     if isinstance(value, FunctionType):
         if value.__globals__ is namespace:
@@ -64,7 +65,7 @@ def is_accessor(patch: object) -> bool:
 
 
 class _Owners:
-    """The modules and their classes, each searched again only when its attributes have changed."""
+    """The modules and classes that may have been patched. Each is searched again only if its attributes change."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.namespace = namespace
@@ -96,7 +97,7 @@ class _Owners:
 
     def _search_one(self, position: int, version: int | None) -> None:
         (owner, attributes), namespace, sites = self._owners[position], self.namespace, list[_Site]()
-        # These take further functions in, and so are searched each time.
+        # Dispatchers gain functions without their owner changing, so such an owner is searched every time.
         growing = loaded("plum", "Function") + fastcore_.dispatch_types()
         for name, value in list(attributes.items()):
             if (cls := type(value)) is FunctionType:
@@ -119,12 +120,12 @@ class _Owners:
 
 
 def _may_be_patched(cls: type) -> bool:
-    """A notebook's class goes by value, and must not be kept alive."""
+    """Return whether to search a class. A notebook's class is sent by value, and must not be kept alive here."""
     return is_mutable_class(cls) and cpython.own_dict(cls).get("__module__") != "__main__"
 
 
 class _Found(NamedTuple):
-    """The outcome of one search. Any thread may search, so it is replaced as a whole."""
+    """The outcome of one search for patches. Any thread may search, so it is replaced as a whole."""
 
     sign: object
     sites: list[_Site]
@@ -138,15 +139,16 @@ class PatchFinder:
         self._found = _Found(sign=None, sites=[], held=[])
         self._owners: _Owners | None = None
         self._lock = threading.RLock()
-        self.holders = WeakValueDictionary[int, Any]()  # our objects that refer to a `namespace` once, and come and go
+        # Our short-lived objects that each hold one reference to a `namespace`, which `_signature` subtracts.
+        self.holders = WeakValueDictionary[int, Any]()
 
     def find(self, namespace: dict[str, Any], search: bool) -> list[Attachment]:
-        """Without `search`, it looks only where it has found some before."""
+        """Return the notebook's patches. Without `search`, look only where patches were found before."""
         sign, sites = self._found[:2]
         if search and (before := self._signature(namespace)) != sign:
-            with collector.Paused():  # its many lists would set off a collection of all that is loaded
+            with collector.Paused():  # the search's many lists would trigger a full garbage collection
                 sites = self._search(namespace)
-            undisturbed = self._signature(namespace) == before  # else another thread may have patched behind it
+            undisturbed = self._signature(namespace) == before  # if not, another thread may have added a patch
             found = self._found = _Found(sign=None, sites=sites, held=[vars(owner).get(name) for owner, name in sites])
             if undisturbed:
                 self._found = found._replace(sign=self._signature(namespace))
@@ -158,7 +160,7 @@ class PatchFinder:
         ]
 
     def _signature(self, namespace: dict[str, Any]) -> object:
-        """A search takes long. Making a function or attaching one shows in these reference counts."""
+        """Return reference counts that change when a function is defined or attached, to avoid needless searches."""
         if not cpython.can_count_references():
             return object()  # equal to no other signature, so every job searches
         functions = [value for value in list(namespace.values()) if type(value) is FunctionType]
@@ -189,7 +191,7 @@ def _address(owner: Any) -> tuple[str, tuple[str, ...]]:
 
 
 def own_modules_behind(names: Iterable[str], seen: set[str]) -> list[str]:
-    """The user's own modules among `names`, and those that they use. It adds all that it looks at to `seen`."""
+    """Return the user's own modules among `names`, and those that they use. Add every name visited to `seen`."""
     found, stack = [], [name for name in names if name not in seen]
     while stack:
         name = stack.pop()
@@ -205,7 +207,7 @@ def own_modules_behind(names: Iterable[str], seen: set[str]) -> list[str]:
 
 
 def is_plain_data(value: object) -> bool:
-    """True for values, containers, arrays and simple records, with no definition or handle inside."""
+    """Return whether this is only values, containers, arrays and simple records, with no definition or handle."""
     if is_value_type(type(value)):
         return True
     of_data = trackers.ArrayTracker, trackers.TensorTracker, trackers.DataFrameTracker, trackers.BytesTracker
@@ -220,7 +222,7 @@ def is_plain_data(value: object) -> bool:
 
 
 def module_data(name: str) -> Iterator[Attachment]:
-    """The data of a module of the user's own and of its classes: the notebook may have set `config.RATE`."""
+    """Yield the plain data of a user's module and its classes, since the notebook may have set `config.RATE`."""
     attributes = module_dict(sys.modules[name])
     classes = [v for v in attributes.values() if type(v) is type and v.__module__ == name and is_importable(v)]
     for owner in (sys.modules[name], *classes):

@@ -20,12 +20,13 @@ Delta = tuple[Any, Any, dict[str, Any] | None]  # the object, its new content, i
 
 
 class Budget:
-    """Lets looking for changes take at most a twentieth of the time. A look under `free` seconds does not count."""
+    """Limits checks for changes to a twentieth of the time. A check shorter than `free` seconds does not count."""
 
     def __init__(self, free: float = 0.0) -> None:
         self._free, self._started, self._next = free, 0.0, 0.0
 
     def begin(self, force: bool = False) -> bool:
+        """Start timing a check, and return whether one is due."""
         self._started = time.perf_counter()
         return force or self._started >= self._next
 
@@ -35,10 +36,11 @@ class Budget:
 
 
 class Watch:
-    """The state of every object that some roots reach, to compare with later.
+    """A snapshot of every object that some roots reach, for finding out later which of them have changed.
 
-    `sent` holds the ids of the objects that crossed; `skip` those of the objects to stop at. `trees` has, by the id
-    of the root, those whose state has just been read. Their objects get entries only once a part of them has changed.
+    `sent` holds the ids of the objects that were sent between processes, and `skip` those of the objects to stop at.
+    `trees` holds, by the id of the root, each `Tree` whose state has just been read. A tree's containers get entries of
+    their own only once their `Slice` has changed.
     """
 
     def __init__(self, sent: Container[int] = (), skip: Container[int] = (), trees: Mapping[int, Tree] = {}) -> None:
@@ -47,6 +49,7 @@ class Watch:
         self._sent, self._skip = sent, skip
 
     def add(self, roots: Iterable[object], label: object = None) -> "Watch":
+        """Record the state of every new object that `roots` reach, under `label`. Return this watch."""
         entries, sent, skip, trees, stack = self.entries, self._sent, self._skip, self._trees, list(roots)
         while stack:
             obj = stack.pop()
@@ -67,15 +70,15 @@ class Watch:
         return (entry[0] for entry in self.entries.values())
 
     def labels(self) -> dict[int, Any]:
-        """The label of each object's root, by the object's id."""
+        """Return the label of each object's root, by the object's id."""
         return {key: entry[3] for key, entry in self.entries.items()}
 
     def changed(self) -> list[tuple[Any, object]]:
-        """The objects that differ from the last look, with the labels of their roots."""
+        """Return the objects that have changed since the last check, with the labels of their roots."""
         return [(obj, label) for obj, label, _ in self._compare()]
 
     def changed_parts(self) -> list[tuple[Any, object, list[str | None]]]:
-        """The same, each with the names of the attributes that differ, and None if its content does."""
+        """Like `changed`, but also list each object's changed attributes, with None for a change to its content."""
         found = []
         for obj, label, before in self._compare():
             (old_content, old), (content, new) = _divide(before), _divide(now := self.entries[id(obj)][2])
@@ -85,7 +88,7 @@ class Watch:
         return found
 
     def deltas(self) -> list[Delta]:
-        """What the other side must do to its originals to catch up with the last look."""
+        """Return the changes since the last check, in the form that `apply_delta` makes to the originals."""
         deltas = []
         for obj, _, before in self._compare():
             if id(obj) not in self._sent:
@@ -94,9 +97,9 @@ class Watch:
         return deltas
 
     def changed_so_far(self) -> tuple[dict[int, ObjectState], dict[int, tuple[Any, ObjectState]]]:
-        """The earlier state of each object that has changed, and every object with its state now, both by its id.
+        """Return the earlier state of each changed object, and every object with its current state, both by id.
 
-        It does not count as a look, so a later call has these changes too.
+        The snapshot is not updated, so a later call reports these changes again.
         """
         earlier = dict(self.entries)
         try:
@@ -106,6 +109,7 @@ class Watch:
             self.entries = earlier
 
     def _compare(self) -> list[tuple[Any, object, ObjectState]]:
+        """Return each changed object with its label and earlier state, and update the snapshot."""
         found = []
         for changed in [each for each in self._slices if not each.is_unchanged()]:
             label = self._slices.pop(changed)
@@ -123,16 +127,18 @@ class Watch:
 
 
 def same_value(first: object, second: object) -> bool:
+    """Return whether two objects are identical, or are equal `ATOMS` of one type, or are tuples of such."""
     if first is second or type(first) is not type(second):
         return first is second
     if isinstance(first, tuple) and isinstance(second, tuple):
         return len(first) == len(second) and all(map(same_value, first, second))
     if isinstance(first, float):
-        return repr(first) == repr(second)  # 0.0 and -0.0 are equal
+        return repr(first) == repr(second)  # `==` would not tell 0.0 from -0.0
     return type(first) in ATOMS and first == second
 
 
 def _differs(obj: object, before: ObjectState, now: ObjectState) -> bool:
+    """Return whether two states of an object differ by more than a cache that has been filled."""
     old_content, old = _divide(before)
     new_content, new = _divide(now)
     if before.mark != now.mark or not same_value(old_content, new_content) or not old.keys() <= new.keys():
@@ -145,11 +151,13 @@ def _differs(obj: object, before: ObjectState, now: ObjectState) -> bool:
 
 
 def _divide(state: ObjectState) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Split a state into the object's content and its attributes."""
     middle = len(state.parts) - len(state.names)
     return tuple(state.parts[:middle]), dict(zip(state.names, state.parts[middle:], strict=True))
 
 
 def _is_filled_cache(obj: object, name: str, before: object, now: object) -> bool:
+    """Return whether an attribute that was missing or None appears to be a lazily filled cache."""
     if before is not None or any(isinstance(part, io.IOBase) for part in (now, *attributes_of(now).values())):
         return False  # a writer may open its file on first use
     descriptor = getattr(type(obj), str(name), None)
@@ -173,6 +181,7 @@ def _delta(obj: Any, before: ObjectState, now: ObjectState) -> Delta:
 
 
 def apply_delta(obj: Any, content: Any, attributes: dict[str, Any] | None) -> None:
+    """Make a change that `Watch.deltas` has reported to the original object."""
     if tracker := tracker_for(type(obj)):
         tracker.restore(obj, content)
     if attributes is not None:
@@ -180,7 +189,7 @@ def apply_delta(obj: Any, content: Any, attributes: dict[str, Any] | None) -> No
 
 
 def same_content(first: object, second: object) -> bool:
-    """True if both pickle to the same bytes. Equal objects do not always."""
+    """Return whether both objects pickle to the same bytes. Equal objects do not always do so."""
     try:
         return type(first) is type(second) and pickle.dumps(first, 5) == pickle.dumps(second, 5)
     except Exception:

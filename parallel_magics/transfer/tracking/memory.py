@@ -1,4 +1,4 @@
-"""Which arrays and tensors are views of the same memory."""
+"""Finds out which arrays and tensors are views of the same memory."""
 
 import bisect
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from parallel_magics.transfer.tracking.trackers import ArrayTracker, TensorTrack
 
 
 def arrays_among(objects: Iterable[object]) -> list[Any]:
-    """A NumPy view of each array and CPU tensor."""
+    """Return a NumPy view of each array and CPU tensor among the objects."""
     found = []
     for obj in objects:
         kind = type(tracker_for(type(obj)))
@@ -33,7 +33,7 @@ class Extents:
         return bool(self._entries)
 
     def overlapping(self, array: Any, above: int = -1) -> bool:
-        """Whether it shares memory with an array whose tag is greater than `above`."""
+        """Return whether `array` shares memory with an array whose tag is greater than `above`."""
         low, size = numpy_.bounds(array)
         first = bisect.bisect(self._entries, low - self._widest, key=itemgetter(0))
         last = bisect.bisect(self._entries, low + size - 1, key=itemgetter(0))

@@ -1,7 +1,8 @@
 """Stand-ins for shared data that items change, which let a worker run an item without knowing what earlier ones did.
 
-A recorder notes what is added to its container, and a table also which keys were read. An `Unknown` stands for the
-value that a variable had when the item began. Any use that would need what they do not know stops the item.
+An `AdditionRecorder` records what is added to a list, set or deque. An `EntryRecorder` records which keys of a dict are
+read and written. An `Unknown` stands for the value that a variable had when the item began. Any use that needs more
+than the stand-in knows stops the item.
 """
 
 import enum
@@ -31,7 +32,7 @@ Sum = tuple[tuple[str, Any], ...]  # the names of operators, each with its right
 
 
 class Seen(enum.Enum):
-    """Stands for a value of a table or a variable that cannot be sent along for comparing."""
+    """Placeholders for a dict entry's or a variable's value, where the value itself cannot be sent for comparing."""
 
     ABSENT = "there is none"
     AS_AT_START = "it is the object that the run began with"
@@ -40,29 +41,31 @@ class Seen(enum.Enum):
 
 
 def is_summable(value: object) -> bool:
+    """Return whether `+` on this value can be left for the kernel to do, as for a number or a string."""
     return not isinstance(value, bool | tuple) and value is not None and hasattr(value, "__add__") and all_flat([value])
 
 
 def summed(value: Any, steps: Sum) -> Any:
+    """Apply recorded additions and subtractions to a value."""
     for name, operand in steps:
         value = getattr(operator, name)(value, operand)
     return value
 
 
 class Journal:
-    """What the running item has done to one job's stand-ins."""
+    """A record of what the running item has done to one job's stand-ins."""
 
     def __init__(self, on_use: Callable[[int], NoReturn]) -> None:
-        """`on_use` stops the item, which has needed the content of the stand-in with that number."""
+        """`on_use` is called with a stand-in's number to stop an item that needs its real content."""
         self.on_use = on_use
         self.edits: list[tuple[int, tuple[Call, ...]]] = []  # a stand-in's number, and a chain of calls on its original
-        self.reads: list[tuple[int, Any, Any]] = []  # a table's number, a key, and the value that the item has seen
+        self.reads: list[tuple[int, Any, Any]] = []  # a dict's number, a key, and the value that the item saw
         self.uses = 0  # how many calls the stand-ins have answered
-        self.lent = Counter[int]()  # for each number, the stand-ins that exist and must not outlive their item
+        self.lent = Counter[int]()  # by number: how many live stand-ins must not outlive their item
 
 
 class StandIn:
-    """Stops the item at any use that a subclass does not provide for."""
+    """Base class for a worker's substitutes for shared data. Any use that a subclass lacks stops the item."""
 
     __slots__ = ("_journal", "_number")
     _journal: Journal
@@ -72,17 +75,18 @@ class StandIn:
         self._journal.on_use(self._number)
 
     def __getattr__(self, name: str) -> Any:
-        if name in StandIn.__slots__:  # it has no job yet
+        if name in StandIn.__slots__:  # `join` has not been called yet
             raise AttributeError(name)
         self._stop()
 
     def __reduce_ex__(self, _: object) -> NoReturn:
-        """A result may hold it, and the code that packs results expects an ordinary exception."""
+        """Refuse to be pickled as part of a result, with the ordinary exception that the packing code expects."""
         with suppress(BaseException):
             self._stop()
         raise pickle.PicklingError("Its value is not known in a worker.")
 
     def join(self, journal: Journal, number: int) -> None:
+        """Connect this stand-in to a job's journal, under the number that identifies its original."""
         self._journal, self._number = journal, number
 
 
@@ -91,14 +95,14 @@ for _name in _OPERATORS.split():
 
 
 class Unknown(StandIn):
-    """The value that a variable or an entry had at some moment, with what has been added to it since."""
+    """Stands for a variable's or an entry's value that the worker does not know, and records what is added to it."""
 
     __slots__ = ("_adds", "_last", "origin")
 
     def __init__(self, journal: Journal, number: int, adds: bool, origin: object = None, last: Any = None) -> None:
-        """Unless it `adds`, it can only be overwritten."""
+        """Without `adds`, the value can only be overwritten, and arithmetic stops the item too."""
         self._journal, self._number, self._adds, self._last = journal, number, adds, last
-        self.origin = origin or object()  # which all that are derived from this one share
+        self.origin = origin or object()  # shared by every `Unknown` derived from this one
         journal.lent[number] += 1
 
     def __del__(self) -> None:
@@ -117,6 +121,7 @@ class Unknown(StandIn):
         return self._with("sub", operand)
 
     def steps(self) -> Sum:
+        """Return the recorded additions and subtractions, oldest first."""
         steps, last = [], self._last
         while last:
             last, name, operand = last
@@ -130,7 +135,7 @@ class AdditionRecorder(StandIn):
     __slots__ = ("_kind", "_way")
 
     def __init__(self, kind: type, way: tuple[Call, ...] = ()) -> None:
-        """`way` leads from a table to one of its values."""
+        """If the container is a value in a dict, `way` holds the calls that lead from the dict to it."""
         self._kind, self._way = kind, way
 
     def __del__(self) -> None:
@@ -148,7 +153,7 @@ class AdditionRecorder(StandIn):
         def add(value: Any, /) -> None:
             value = list(value) if name in _TAKES_SEVERAL else value
             if self._kind is set:
-                set(value if name in _TAKES_SEVERAL else [value])  # which raises as the original would
+                set(value if name in _TAKES_SEVERAL else [value])  # raise for an unhashable value, as a set would
             self._journal.uses += 1
             self._journal.edits.append((self._number, (*self._way, (name, (value,)))))
 
@@ -165,23 +170,25 @@ class EntryRecorder(StandIn):
     __slots__ = ("_factory", "_hides", "_kind", "_own", "_start", "_unread", "_values")
 
     def __init__(self, kind: type, hides: bool) -> None:
-        """If it `hides` its numbers and lists, items can add to them at the same time, but not read them."""
+        """With `hides`, items can add to the dict's numbers and lists concurrently, but cannot read them."""
         self._kind, self._hides = kind, hides
         self._factory: Any = None
         self._start: dict[Any, Any] = {}
-        self._values: dict[Any, Any] = {}  # with the plain ones that this worker's earlier items have stored
-        self._own: dict[Any, Any] = {}  # that the running item has read or stored
-        self._unread: dict[Any, object] = {}  # that it may only add to, each with the origin of its `Unknown`
+        self._values: dict[Any, Any] = {}  # `_start`, plus immutable values stored by this worker's earlier items
+        self._own: dict[Any, Any] = {}  # the entries that the running item has read or stored
+        self._unread: dict[Any, object] = {}  # keys that it may only add to, each with the origin of its `Unknown`
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return self._kind
 
     def fill(self, entries: tuple[tuple[Any, Any], ...], factory: Any) -> object:
+        """Set the entries that the dict starts with, and its `defaultdict` factory if it has one."""
         self._start, self._values, self._factory = dict(entries), dict(entries), factory
         return entries
 
     def end_item(self) -> None:
+        """Forget the finished item's accesses, but keep its immutable values for this worker's next items."""
         self._values.update({key: each for key, each in self._own.items() if _is_plain(each)})
         self._own, self._unread = {}, {}
 
@@ -194,6 +201,7 @@ class EntryRecorder(StandIn):
         self._journal.edits.append((self._number, calls))
 
     def _read(self, key: object) -> Any:
+        """Return a key's value or `Seen.ABSENT`, and record the item's first read of it for the kernel to check."""
         self._journal.uses += 1
         if key not in self._own:
             if key in self._unread or Seen in self._unread:
@@ -203,12 +211,12 @@ class EntryRecorder(StandIn):
         return self._own[key]
 
     def _hidden(self, key: object, default: object, way: Call) -> StandIn | None:
-        """A stand-in for the value that the call `way` gives, if items may be adding to that."""
+        """Return a stand-in for the value that the call `way` gives, if items may be adding to it, or else None."""
         value = self._values.get(key, default)
         if not self._hides or key in self._own or not (is_summable(value) or type(value) in ADDING):
             return None
         self._journal.uses += 1
-        if way[0] == "setdefault" or (way[0] == "__getitem__" and self._factory):  # to look is to make the entry
+        if way[0] == "setdefault" or (way[0] == "__getitem__" and self._factory):  # this lookup creates the entry
             self._edit(way)
         if type(value) in ADDING:
             if way[0] == "get" or (default is Seen.ABSENT and key not in self._start):
@@ -259,7 +267,7 @@ class EntryRecorder(StandIn):
                 self._stop()
             self._unread[key] = None
             self._edit(value.origin[0], ("sum", (key, value.steps())))  # type: ignore[index]
-        elif not (type(value) is AdditionRecorder and value._way == (("__getitem__", (key,)),)):  # as after `+=`
+        elif not (type(value) is AdditionRecorder and value._way == (("__getitem__", (key,)),)):  # `+=` stores it back
             self._own[key] = value
             self._unread.pop(key, None)
             self._edit(("__setitem__", (key, value)))
@@ -271,7 +279,7 @@ class EntryRecorder(StandIn):
         elif self._own:
             self._stop()
         else:
-            self._unread[Seen] = None  # which stands for every key
+            self._unread[Seen] = None  # `Seen` stands for every key here
             self._edit(("update", (Counter(other, **more),)))
 
 
@@ -280,7 +288,7 @@ def _is_plain(value: object) -> bool:
 
 
 class Blank:
-    """Unpickles to a stand-in for a container."""
+    """A placeholder that unpickles to the stand-in for a container."""
 
     def __init__(self, kind: type, hides: bool) -> None:
         self._kind, self._hides = kind, hides

@@ -1,6 +1,7 @@
-"""The tables inside libraries that the notebook's calls have added to, as `gym.register(...)` does.
+"""Finds the registries inside libraries that the notebook's calls have added to, as `gym.register(...)` does.
 
-Such a call is never made again, since it may do more. Its code shows which tables it changes, and those are sent.
+Such a call is never repeated in a worker, since it may have other effects. Its code shows which dicts, lists and sets
+it changes, and those are sent.
 """
 
 import functools
@@ -22,17 +23,17 @@ from parallel_magics.transfer.scope import Attachment
 _TABLES = (dict, list, set)
 _CHANGES = frozenset({*ADDS, "insert", "setdefault"})
 _ADDS_ENTRIES = re.compile(r"(?i)regist|^add|^(append|insert|extend)$")
-_REGISTERS = re.compile(r"(?i:regist)(?!.*(accessor|namespace))|^add_")  # an accessor crosses with the patches
+_REGISTERS = re.compile(r"(?i:regist)(?!.*(accessor|namespace))|^add_")  # accessors are sent with the patches
 _SETS = re.compile(r"^set_?(option|config)|^config")
 _USE_CODECS = frozenset({"codecs", "encode", "decode", "open", "read_text", "write_text", "read_csv", "to_csv"})
-_DEPTH = 3  # of calls
-# What a notebook sets in these is followed in other ways, or has no bearing on what an item computes.
+_DEPTH = 3  # how many levels of calls are followed
+# Settings in these libraries reach workers in other ways, or have no bearing on what an item computes.
 _HARMLESS = {"builtins", "random", "numpy", "pandas", "torch", "matplotlib", "seaborn", "time", "gc", "csv", "locale"}
 _NO_TABLES_OF_SETTINGS = {*_HARMLESS, *SLOW}
 
 
 def tables() -> list[Attachment]:
-    """Each is attached by adding its entries to the worker's own."""
+    """Return copies of the registries that the notebook has added to, for workers to merge into their own."""
     found = cells.values_at(place for places in _changes(cells.read().called).values() for place in places).items()
     return [
         Attachment(place.module, tuple(map(str, place.lookups[:-1])), str(place.lookups[-1]), table.copy(), True)
@@ -42,12 +43,12 @@ def tables() -> list[Attachment]:
 
 
 def may_lack_settings() -> bool:
-    """Whether a cell has called a library as if to set something there, which workers may then lack."""
+    """Return whether a cell seems to have configured a library with a call, whose effect workers may lack."""
     return any(package_of(place.module) not in _HARMLESS for place in cells.read().called)
 
 
 def check(words: Collection[str], libraries: Collection[str]) -> None:
-    """Raises `CannotSend` if a job with these words and libraries may need a registration that workers would lack."""
+    """Raise `CannotSend` if a job with these names and libraries may need a registration that workers would lack."""
     for call, changed in _changes(cells.read().called).items():
         name, package = str(call.lookups[-1]), package_of(call.module).lstrip("_")
         is_used = not _USE_CODECS.isdisjoint(words) if package == "codecs" else package in libraries
@@ -58,7 +59,7 @@ def check(words: Collection[str], libraries: Collection[str]) -> None:
 
 @functools.lru_cache(maxsize=1)
 def _changes(called: tuple[LibraryPath, ...]) -> dict[LibraryPath, list[LibraryPath]]:
-    """The tables that each call is seen to change."""
+    """Return the registries that each call is seen to change."""
     found = {}
     for call, function in cells.values_at(each for each in called if each.lookups).items():
         name = str(call.lookups[-1])
@@ -69,6 +70,7 @@ def _changes(called: tuple[LibraryPath, ...]) -> dict[LibraryPath, list[LibraryP
 
 
 def _changed_by(function: Any, place: LibraryPath, depth: int) -> Iterator[LibraryPath]:
+    """Yield the registries that calling `function`, which is found at `place`, is seen to change."""
     owner = place._replace(lookups=place.lookups[:-1])
     if type(function) is BuiltinMethodType and type(function.__self__) in _TABLES:
         yield owner
@@ -86,6 +88,7 @@ def _changed_by(function: Any, place: LibraryPath, depth: int) -> Iterator[Libra
 
 
 def _changed_globals(function: FunctionType, depth: int) -> Iterator[LibraryPath]:
+    """Yield the global registries that a library function changes, following its calls up to `depth` levels."""
     names, home = names_in(function.__code__), function.__globals__["__name__"]
     changed = changed_in_place(names, _CHANGES)
     for name in sorted(names.read):

@@ -1,4 +1,4 @@
-"""A variable or an attribute that items assign, as both sides read and write it."""
+"""Reads and writes a variable or an attribute that items assign, in the kernel and in workers alike."""
 
 import enum
 import sys
@@ -17,7 +17,7 @@ class Slot(NamedTuple):
     name: str
 
     def _holder(self, namespace: dict[str, Any]) -> Any:
-        """A dict of variables, or else the object."""
+        """Return the dict of globals that holds the variable, or the object that holds the attribute."""
         if self.owner is None:
             return namespace
         return vars(sys.modules[self.owner]) if type(self.owner) is str else self.owner
@@ -32,7 +32,7 @@ class Slot(NamedTuple):
         return (holder if type(holder) is dict else attributes_of(holder)).get(self.name, Seen.ABSENT)
 
     def set(self, namespace: dict[str, Any], value: object) -> None:
-        """It passes over `__setattr__`, which has run in the worker."""
+        """Assign the value, or delete for `Seen.ABSENT`. Bypass `__setattr__`, which has run in the worker."""
         holder = self._holder(namespace)
         base: Any = type if isinstance(holder, type) else object
         name = "cell_contents" if type(holder) is CellType else self.name
@@ -43,7 +43,7 @@ class Slot(NamedTuple):
 
 
 def can_be_hidden(value: object) -> bool:
-    """Whether a stand-in can take the value's place. It would not notice `is`, by which code tells these others."""
+    """Return whether a stand-in can replace the value. It cannot intercept `is`, by which some values are tested."""
     by_identity = (bool, enum.Enum, type, FunctionType, ModuleType)
     has_no_equality = type(value) is object or (is_users(type(value)) and type(value).__eq__ is object.__eq__)
     return not (value is None or isinstance(value, by_identity) or has_no_equality)

@@ -22,12 +22,12 @@ objects_in = DataFrameTracker(tracker_for).mutable_cells
 
 @by_type
 def reader_for(cls: type) -> Reader | None:
-    """The function that reads the state of such an object, or None if the type is not tracked."""
+    """Return the function that reads the state of this type's objects, or None if the type is not tracked."""
     return tracker.read if (tracker := tracker_for(cls)) else None
 
 
 def has_identity(obj: Any) -> bool:
-    """True if a copy of this object should go back as the original."""
+    """Return whether a copy of this object, when it is sent back, should resolve to the original."""
     if (tracker := tracker_for(type(obj))) is None:
         return False
     if (kind := type(tracker)) is FunctionTracker:

@@ -26,7 +26,7 @@ class ObjectState:
     """What one object is like at one moment, to compare with a later one."""
 
     parts: list[Any]  # compared by identity; the values of the attributes come last
-    names: tuple[str, ...] = ()  # of the attributes
+    names: tuple[str, ...] = ()  # the names of the attributes
     mark: object = None  # compared by equality
 
 
@@ -42,7 +42,7 @@ class Tracker:
         self._tracker_for = tracker_for
 
     def read(self, obj: Any, sent: Container[int]) -> ObjectState:
-        """Return the object's shallow state. `sent` holds the ids of the objects that crossed between processes."""
+        """Return the object's shallow state. `sent` holds the ids of the objects sent between processes."""
         return ObjectState([])
 
     def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved | None:
@@ -197,7 +197,7 @@ class DataFrameTracker(Tracker):
     """Tracks a pandas dataframe or series."""
 
     def mutable_cells(self, obj: Any) -> list[Any]:
-        """The cells that can change, such as lists. A copy of the dataframe, or of a row, holds the very same ones."""
+        """Return the mutable cells, such as lists. A copy of the dataframe, or of a row, shares these objects."""
         blocks = (block.ravel().tolist() for block in pandas_.blocks(obj) if block.dtype == object)
         return [cell for cells in blocks if not all_flat(cells) for cell in cells if self._tracker_for(type(cell))]
 
@@ -241,7 +241,7 @@ class ImageFileTracker(Tracker):
 
 
 class MoleculeTracker(Tracker):
-    """Tracks a molecule of RDKit's, with its fields. Only the kernel can change the original."""
+    """Tracks an RDKit molecule and its properties. A worker's change cannot be applied to the original."""
 
     def read(self, obj: Any, sent: Container[int]) -> ObjectState:
         return ObjectState([*vars(obj).values()], tuple(vars(obj)), rdkit_.mark(obj))
@@ -311,7 +311,7 @@ class _ChecksumPickler(pickle.Pickler):
 def _checksum(
     value: object, sent: Container[int], parts: list[Any], tracker_for: Callable[[type], Tracker | None]
 ) -> int | None:
-    """A checksum of `value`, down to objects that were sent: those are added to `parts`."""
+    """Return a checksum of `value`, or None if pickling fails. Objects in `sent` are added to `parts` instead."""
     file = io.BytesIO()
     pickler = _ChecksumPickler(file, 5)
     pickler.sent, pickler.parts, pickler.tracker_for = sent, parts, tracker_for

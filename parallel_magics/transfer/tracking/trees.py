@@ -1,4 +1,7 @@
-"""Reads a large container of plain data in a few passes of C code, where a watch would visit each part in Python."""
+"""Detects changes in a tree, meaning a large container of plain data.
+
+A tree is read in a few passes of C code, whereas a `Watch` would visit each part in Python.
+"""
 
 from array import array
 from collections.abc import Iterable, Iterator
@@ -12,7 +15,7 @@ from parallel_magics.transfer.origin import is_importable
 from parallel_magics.transfer.reducers.sets import SetInOrder, keeps_its_order
 
 ROOTS = frozenset({list, dict, set, tuple})
-LEAST = 4096  # members of the root
+LEAST = 4096  # the fewest members for which a container is treated as a tree
 
 _MUTABLE = frozenset({list, dict, set})
 _BRANCHES = _MUTABLE | {tuple, frozenset}
@@ -21,10 +24,10 @@ _SLICE = 4096  # objects whose parts are read at once, and so stay in the proces
 
 
 class TreeSurvey(NamedTuple):
-    """What a tree is made of."""
+    """The objects that make up a tree, as found by `survey`."""
 
-    objects: list[Any]  # its root, and then all in it that can change
-    is_builtin: bool  # so the plain pickler needs none of our care
+    objects: list[Any]  # the root, and then every mutable object in it
+    is_builtin: bool  # whether plain `pickle` sends it correctly
 
 
 def _of_types(objects: Iterable[Any], types: frozenset[type] | set[type]) -> list[Any]:
@@ -36,21 +39,21 @@ def _leaf_types() -> set[type]:
 
 
 def _parts_of(containers: list[Any]) -> list[Any]:
-    """The members of all, and then the values of the dicts."""
+    """Return the members of all the containers, followed by the values of the dicts among them."""
     parts = list(chain.from_iterable(containers))
     parts += chain.from_iterable(map(dict.values, compress(containers, map(is_, map(type, containers), repeat(dict)))))
     return parts
 
 
 def survey(root: Any) -> TreeSurvey | None:
-    """None unless it holds only values, built-in containers, and small arrays and tensors."""
+    """List a tree's objects. Return None unless it holds only values, built-in containers, small arrays and tensors."""
     found, level, leaves, is_builtin = {id(root): root}, [root], _leaf_types(), True
     for _ in range(_DEEPEST):
         parts = _parts_of(level)
         types = set(map(type, parts))
         if (
             types == {tuple} and len(found) == 1 and level[0] is root
-        ):  # rows, none of which needs to be told from another
+        ):  # a table of tuples: the identity of its rows does not matter, so go straight to their members
             types = set(map(type, parts := list(chain.from_iterable(parts))))
         others = types - ATOMS - _BRANCHES
         if not all(cls.__hash__ is not None and is_value_type(cls) and is_importable(cls) for cls in others - leaves):
@@ -71,7 +74,7 @@ def survey(root: Any) -> TreeSurvey | None:
 
 
 def _mark(leaves: list[Any]) -> object:
-    """None if one is too large, or is more than its elements."""
+    """Return a checksum of arrays and tensors, or None if one is too large or has state besides its elements."""
     marks = [
         adapter.mark_of_small(some)
         for adapter, types in ((numpy_, loaded("numpy", "ndarray")), (torch_, loaded("torch", "Tensor")))
@@ -81,13 +84,13 @@ def _mark(leaves: list[Any]) -> object:
 
 
 class Slice:
-    """Some containers of a tree, with the parts that they had."""
+    """A snapshot of some of a tree's containers."""
 
     def __init__(self, containers: list[Any]) -> None:
         self.containers, self._lengths, parts = containers, array("I", map(len, containers)), _parts_of(containers)
         first, count = parts[: self._lengths[0]], len(containers)
         is_table = len(first) * count == sum(self._lengths) and all(map(is_, cycle(first), parts[: len(first) * count]))
-        self._head = first, count if is_table else 1  # rows that have the same keys are held with one copy of them
+        self._head = first, count if is_table else 1  # rows that have the same keys share one copy of them
         self._rest = parts[len(first) * self._head[1] :]
 
     @property
@@ -101,14 +104,14 @@ class Slice:
         )
 
     def as_they_were(self) -> Iterator[tuple[Any, list[Any]]]:
-        """Each container with its parts: of a dict, the keys and then the values."""
+        """Yield each container with the parts that it had: for a dict, the keys and then the values."""
         members, values = iter(self._parts), iter(self._parts[sum(self._lengths) :])
         for container, length in zip(self.containers, self._lengths, strict=True):
             yield container, [*islice(members, length), *islice(values, length * (type(container) is dict))]
 
 
 class Tree:
-    """The state of the objects of a survey, to compare with later."""
+    """A snapshot of the objects that `survey` has found, to compare with later."""
 
     def __init__(self, objects: list[Any]) -> None:
         self.objects, self.leaves = objects, _of_types(objects, _leaf_types())
