@@ -1,4 +1,4 @@
-"""Runs a cell, with a call in place of each of its loops."""
+"""Runs a `%%parallel` cell, after replacing each of its loops with a call that runs the loop as a job."""
 
 import abc
 import ast
@@ -34,7 +34,7 @@ def _call(runner: str, method: str, *arguments: ast.expr) -> ast.Call:
 
 
 def _unbarred(node: ast.expr, runner: str) -> ast.expr:
-    """Pass each iterable that may be a tqdm bar through the runner, also inside `enumerate` and `zip`."""
+    """Wrap each iterable that may be a tqdm bar in a call of `Cell.without_bar`, also inside `enumerate` and `zip`."""
     if isinstance(node, ast.Call) and callee(node) in ("enumerate", "zip") and isinstance(node.func, ast.Name):
         arguments = [each if isinstance(each, ast.Starred) else _unbarred(each, runner) for each in node.args]
         return ast.copy_location(ast.Call(node.func, arguments, node.keywords), node)
@@ -42,6 +42,7 @@ def _unbarred(node: ast.expr, runner: str) -> ast.expr:
 
 
 def _rewrite(tree: ast.Module, sites: list[Site], runner: str) -> list[ast.Call]:
+    """Replace each loop in `tree` with a call of `run` on the variable named by `runner`, and return those calls."""
     calls = {}
     for number, site in enumerate(sites):
         call = _call(runner, "run", ast.Constant(number), _call(runner, "feed", _unbarred(site.loop.iter, runner)))
@@ -68,7 +69,10 @@ def _rewrite(tree: ast.Module, sites: list[Site], runner: str) -> list[ast.Call]
 
 
 class Cell(abc.ABC):
-    """The code under `%%parallel`. It stands in the namespace while it runs, and is called in place of each loop."""
+    """The code of a `%%parallel` cell.
+
+    While the cell runs, this object is in the notebook's namespace, and the rewritten code calls it for each loop.
+    """
 
     def __init__(
         self,
@@ -79,15 +83,15 @@ class Cell(abc.ABC):
         options: LoopOptions,
         caller: dict[str, Any],
     ) -> None:
-        """`caller` has the locals that the code reads, if it stands in a function."""
+        """Rewrite the cell's loops. If the magic is used inside a function, `caller` holds the locals that it reads."""
         self.sites, self.filename, self.namespace, self.options = sites, filename, namespace, options
         self._name, self._caller = f"_pm_runner{next(_serial)}", caller
         self._hooks = self._make_hooks()
         self._tree, self._calls = tree, list[ast.Call]()
         self._bars: list[Any] = []
-        self.on_iteration: Callable[[], object] = lambda: None  # a background cell saves its progress then
-        self._job: Job | None = None  # of the loop that it has come to
-        self._raised: BaseException | None = None  # by that
+        self.on_iteration: Callable[[], object] = lambda: None  # a background cell saves its progress here
+        self._job: Job | None = None  # of the loop that the cell has reached
+        self._raised: BaseException | None = None  # the exception that this loop raised
         if not self._is_plain:
             awaits.compiled(tree, filename)  # a syntax error is reported as the user wrote it
             self._rewrite()
@@ -100,10 +104,14 @@ class Cell(abc.ABC):
 
     @property
     def _is_plain(self) -> bool:
+        """Whether the cell runs exactly as written, because of `--serial`."""
         return self.options.job.serial and not (self.options.resume or self.options.job.rate)
 
     def start(self) -> Any:
-        """Returns the value of a last expression."""
+        """Run the cell, or resume it with `--resume`.
+
+        Return the value of its last statement, if that is an expression.
+        """
         if self.options.resume:
             return self._take_over()
         before = latest.last_job()
@@ -119,7 +127,7 @@ class Cell(abc.ABC):
             raise
 
     def _take_over(self) -> Any:
-        """Go on with the last loop, in this cell's text."""
+        """Resume the stopped loop, using this cell's version of its code and options."""
         job, number = self.find_stopped()
         consumer = consumer_of(job)
         loop = consumer.loop
@@ -130,7 +138,10 @@ class Cell(abc.ABC):
         return job.go_on(self.options.job)
 
     def find_stopped(self) -> tuple[Job, int]:
-        """Find the stopped loop that this cell has, with its number here, and say what a resume will leave out."""
+        """Return the job of the stopped loop that this cell resumes, and that loop's number in this cell.
+
+        Also tell the user what the resume will skip.
+        """
         (job := stopped_loops.for_resume(self.sites)).check_resumable()
         consumer = consumer_of(job)
         assert isinstance(consumer.cell, Cell)
@@ -162,7 +173,7 @@ class Cell(abc.ABC):
         return job
 
     def handover(self) -> Handover | None:
-        """Describe the loop that this cell is at, or that has stopped it."""
+        """Describe the loop that is running in this cell, or that stopped it, so that another process can resume it."""
         job = self._job or stopped_loops.latest()
         if not job or (consumer := consumer_of(job)).cell is not self:
             return None
@@ -177,7 +188,7 @@ class Cell(abc.ABC):
 
     @property
     def values_so_far(self) -> dict[str, Any]:
-        """The values of the comprehension that is running, under each name that its statement will assign."""
+        """The running comprehension's partial result, under each name that its statement will assign."""
         consumer = consumer_of(job) if (job := self._job) and not job.life.is_over else None
         if consumer is None or consumer.container is None:
             return {}
@@ -196,7 +207,11 @@ class Cell(abc.ABC):
         return without_bar(iterable, self._bars)
 
     def feed(self, iterable: Iterable[Any]) -> LoopFeed:
-        """A call of its own, so that the iterable goes as in `for`: pandas copies on write while a view lives."""
+        """Wrap a loop's iterable in a `LoopFeed`.
+
+        This is a separate call from `run`, so that the iterable is released as early as in a `for` statement. That
+        matters because pandas copies on write for as long as a view is alive.
+        """
         try:
             return LoopFeed(iterable, self.namespace)
         except BaseException as error:
@@ -204,6 +219,7 @@ class Cell(abc.ABC):
             raise
 
     def run(self, number: int, feed: LoopFeed) -> Any:
+        """Run the cell's loop with this number as a new job. The rewritten code calls this in place of the loop."""
         try:
             self._job = self._new_job(number, feed)
             return self.go_on()
@@ -226,22 +242,25 @@ class Cell(abc.ABC):
         return Job(LoopConsumer(loop, self, bars), self.options.job)
 
     def go_on(self) -> Any:
+        """Run the current loop's job, whether new or resumed, and remember it for a later `--resume`."""
         job = self._job
         assert job is not None and isinstance(job.consumer, LoopConsumer)
         try:
             outcome = job.consumer.run_loop(job)
-            interrupts.checkpoint()  # rather than in the statements after the loop, which can still be resumed
+            interrupts.checkpoint()  # raise a pending interrupt here, while the rest of the cell can be resumed
             return outcome
         except BaseException as error:
             self._raised = error
             hide_our_frames(error)
             raise
         finally:
-            last = stopped_loops.latest()  # since this cell began; one that has left failures out is not displaced
+            # A finished job must not displace an earlier one of this cell that still has failed items to retry.
+            last = stopped_loops.latest()
             if not (job.is_spent and last and last is not job and last.ledger.failures and not last.refusal):
                 stopped_loops.note(job)
 
     def resume(self, job: Job, whole: bool) -> Any:
+        """Continue a stopped loop and then, with `whole`, run the rest of the cell."""
         assert isinstance(job.consumer, LoopConsumer)
         call = self._calls[self._number_of(job.consumer.loop)]
         self.options = dataclasses.replace(self.options, job=job.options)
@@ -251,6 +270,7 @@ class Cell(abc.ABC):
         return self._execute(statements)
 
     def _execute(self, body: list[ast.stmt]) -> Any:
+        """Run statements in the notebook's namespace, and return the value of the last one if it is an expression."""
         if not body:
             return None
         last, namespace, extras = body[-1], self.namespace, {self._name: self}
@@ -266,7 +286,7 @@ class Cell(abc.ABC):
             return None
         except BaseException as error:
             if self._job and isinstance(loop := self._job.consumer, LoopConsumer):
-                loop.stopped_cell = error is self._raised  # else the cell has caught that, and gone on by itself
+                loop.stopped_cell = error is self._raised  # otherwise the cell caught the loop's error and went on
                 stopped_loops.note(self._job)
             raise
         finally:

@@ -1,4 +1,7 @@
-"""pandas iterates over a column in place, so a write to a later row would change an item that has been taken."""
+"""Detects a loop's writes to dataframe rows or columns that were already read for later items.
+
+pandas iterates over a column in place, so a write to a later row changes an item that we may have taken already.
+"""
 
 from collections.abc import Iterable
 from types import BuiltinMethodType, GeneratorType
@@ -14,20 +17,24 @@ from parallel_magics.transfer.tracking.changes import same_content
 
 
 def _arrays_read(objects: Iterable[Any]) -> list[Any]:
-    """Those that an iterator with these parts goes through row by row."""
+    """Return the arrays that an iterator reads row by row, given the objects that it refers to."""
     kinds, found = loaded("numpy", "ndarray") + loaded("pandas.api.extensions", "ExtensionArray"), []
     for obj in objects:
         if isinstance(obj, GeneratorType) and obj.__name__ == "iterrows" and obj.gi_frame:
             dataframe = obj.gi_frame.f_locals.get("self")
             blocks = pandas_.blocks(dataframe) if is_dataframe(dataframe) else []
-            found += [blocks[0].T] if len(blocks) == 1 else []  # of several, it makes a copy
+            found += [blocks[0].T] if len(blocks) == 1 else []  # with several blocks, `iterrows` reads a copy
         elif isinstance(array := obj.__self__ if isinstance(obj, BuiltinMethodType) else obj, kinds) and array.ndim:
             found.append(array)
     return found
 
 
 def _may_hold(dataframe: Any, array: Any) -> bool:
-    """Any other array, such as a map of a file, may be too large to copy. pandas' own arrays hide their memory."""
+    """Return whether the array may be part of the dataframe's data.
+
+    Only such arrays are copied, since another, such as a memory-mapped file, may be too large. pandas' extension arrays
+    hide their memory, so they are judged by size.
+    """
     plain = loaded("numpy", "ndarray")
     return any(
         numpy_.overlap(array, block)
@@ -55,7 +62,7 @@ class ColumnGuard:
         return bool(self.arrays or self._copies)
 
     def check(self, index: int) -> Setback | None:
-        """Why this iteration must not be applied, if so."""
+        """Return the reason why iteration `index` must not be applied, or None if it may be."""
         for name in (each.variable for each in self._copies if each.is_stale()):
             return Setback(f"it changes a column of `{name}` that it also reads, or adds a row", variable=name)
         for names, array, before in self.arrays:
@@ -65,6 +72,6 @@ class ColumnGuard:
 
 
 def _same(first: Any, second: Any) -> bool:
-    if isinstance(first, loaded("numpy", "ndarray")):  # a row, whose layout is not its copy's
+    if isinstance(first, loaded("numpy", "ndarray")):  # a row, whose memory layout differs from its copy's
         first, second = first.tolist(), second.tolist()
     return same_content(first, second)

@@ -1,4 +1,4 @@
-"""Gives the comparison with the kernel a loop's iterations, each as its record."""
+"""Lets `Comparison` check a loop's iterations, by comparing a worker's record with one made in the kernel."""
 
 from collections.abc import Iterator
 from types import FunctionType
@@ -14,6 +14,8 @@ from parallel_magics.transfer.pickling import Loose
 
 
 def comparison_for(program: Program, variables: Variables) -> Comparison:
+    """Return a `Comparison` that can repeat the workers' side of an iteration in the kernel."""
+
     def record_of(index: int, item: Any) -> list[Any]:
         values, scope, ignore = list[Any](), dict(variables.merged()), [bool] * len(program.task.temporaries)
         recording: tuple[Any, ...] = [0], values, values.extend, None, do_nothing
@@ -25,7 +27,7 @@ def comparison_for(program: Program, variables: Variables) -> Comparison:
         start = 0
         while start < len(piece.values):
             record = piece.values[start : (start := program.task.offset_of(piece.values, 1, start))]
-            if any(type(each) is Loose for each in record):  # it has changed its item, which must not happen twice
+            if any(type(each) is Loose for each in record):  # the iteration changed its item, so it must not run again
                 return
             yield record
 

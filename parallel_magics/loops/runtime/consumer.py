@@ -33,19 +33,19 @@ _NOT_RESUMABLE = (
 
 
 def label_of(filename: str, line: int) -> str:
-    """What the bar and the monitor call a loop."""
+    """Return the loop's name for the progress bar and the monitor."""
     name = failures.cell_name(filename)
     return f"Loop in {name}, line {line}" if name else f"Loop on line {line}"
 
 
 class ResumableCell(Protocol):
-    """The cell that a loop stands in."""
+    """What a `LoopConsumer` needs from the cell that contains its loop."""
 
     def resume(self, job: Job, whole: bool) -> Any:
-        """Go on with the job in the place of its loop and then, with `whole`, run the rest of the cell."""
+        """Continue the job at its loop's position in the cell and then, with `whole`, run the rest of the cell."""
 
     def between_iterations(self) -> None:
-        """The variables are now just as the applied iterations have left them."""
+        """Report that the variables are now exactly as the applied iterations left them."""
 
 
 class LoopConsumer(Consumer):
@@ -56,20 +56,21 @@ class LoopConsumer(Consumer):
     def __init__(self, loop: Loop, cell: ResumableCell | None = None, bars: list[Any] | None = None) -> None:
         self.loop, self.cell, self._bars = loop, cell, bars or []
         self.can_resume = cell is not None
-        self._one_each = True  # in every text that it has had
+        self._one_each = True  # every version of its code has made one list element for each item
         self.note_text()
-        self._left: dict[str, tuple[Any, int]] = {}  # its input's and its outputs' variables, as it left them
-        self.stopped_cell = False  # its exception has ended the cell, so the statements after it are owed too
+        self._left: dict[str, tuple[Any, int]] = {}  # the result of `_variables` when the loop stopped
+        self.stopped_cell = False  # the loop's exception ended the cell, so a resume runs the rest too
         self.container: Any = loop.site.container and loop.site.container()  # a comprehension's result
-        self._elements: list[Any] = []  # of a list with one for each item, in the order of the items
-        self._before_late: tuple[dict[int, Any], int] = {}, 0  # those by item, and their number, before a late run
+        self._elements: list[Any] = []  # of a list comprehension with one for each item, in input order
+        # Before failed items are retried: the elements by their item's index, and how many there were.
+        self._before_late: tuple[dict[int, Any], int] = {}, 0
         self._player: SplitLoop | PlainLoop | None = None  # during a run
-        self.left: Iterator[Any] = iter(())  # the items that it has handed back to the code around it
+        self.left: Iterator[Any] = iter(())  # the items handed back for the user's own code to run
         if self.container is not None:
             loop.variables.add(comprehensions.RESULT, self.container)
 
     def note_text(self) -> None:
-        """Call it whenever the loop has been given another text."""
+        """Update what depends on the loop's source code. Call this whenever that code is replaced."""
         loop = self.loop
         self._one_each &= loop.site.one_each
         loop.feed.may_end_early = any(isinstance(each, ast.Break) for each in jumps(loop.syntax.body))
@@ -89,7 +90,10 @@ class LoopConsumer(Consumer):
             raise
 
     def run_loop(self, job: Job) -> Any:
-        """Returns the comprehension's result, or else False if the loop has ended by `break`."""
+        """Run the remaining iterations.
+
+        Return a comprehension's result or, for a `for` loop, whether it ended without `break`.
+        """
         loop = self.loop
         if job.life.state is not JobState.FINISHED or (job.ledger.failures and loop.ending is LoopEnding.INPUT):
             self._tell_of_resume(job.ledger)
@@ -97,6 +101,7 @@ class LoopConsumer(Consumer):
         return loop.ending is not LoopEnding.BREAK if self.container is None else self.container
 
     def _tell_of_resume(self, ledger: Ledger) -> None:
+        """Tell the user how resuming will differ from an uninterrupted loop, if it will."""
         loop = self.loop
         if loop.half_applied is not None:
             message = (
@@ -109,12 +114,14 @@ class LoopConsumer(Consumer):
             print("The iterations that were left out run now, after the others.", file=sys.stderr)
 
     def _variables(self) -> dict[str, tuple[Any, int]]:
+        """Return the value of each input and output variable of the loop, with its length if it is a list."""
         site, namespace = self.loop.site, self.loop.variables
         names = usage(site.loop.iter).reads | (set() if site.container else mending.outputs(site))
         values = {name: namespace[name] for name in sorted(names) if name in namespace}
         return {name: (each, len(each) if isinstance(each, list) else 0) for name, each in values.items()}
 
     def _tell_of_changes(self) -> None:
+        """Warn about input and output variables that have changed since the loop stopped."""
         loop, now, outputs = self.loop, self._variables(), mending.outputs(self.loop.site)
         left, self._left = self._left, {}
         for name in sorted(left.keys() & now.keys()):
@@ -126,7 +133,7 @@ class LoopConsumer(Consumer):
                 warn(failures.input_edited(), where)
 
     def stream(self, job: Job) -> Generator[list[Any], None, None]:
-        """Drive the job of a found loop, and yield a comprehension's values as they come."""
+        """Drive the job of a candidate loop, and yield a comprehension's values in lists as they arrive."""
 
         def step() -> bool:
             job.open()
@@ -149,6 +156,7 @@ class LoopConsumer(Consumer):
             raise
 
     def prepare(self, spec: RunSpec) -> Run:
+        """Make the next run: a `SplitLoop` if workers can run the loop, and otherwise a `PlainLoop`."""
         loop, options = self.loop, spec.options
         loop.take_back_iteration()
         if not loop.first and not loop.feed.taken:
@@ -164,7 +172,7 @@ class LoopConsumer(Consumer):
             loop.setback = Setback.of(error)
         if not self._player:
             self._player = PlainLoop(loop, spec, self._bars)
-            if loop.setback and not loop.is_chosen:  # the code around it runs the items, and sees each value at once
+            if loop.setback and not loop.is_chosen:  # hand the items back, so the user's code sees each value at once
                 self._player.set_back(loop.setback, spec.ledger.position)
         return self._player.run
 
@@ -181,7 +189,10 @@ class LoopConsumer(Consumer):
         return False
 
     def _hand_back(self) -> Iterator[Any]:
-        """The rest of the input, and then its error, if any. What the loop has read ahead is used up first."""
+        """Return the remaining items for the user's own code to run, followed by the input's error, if any.
+
+        Iterations whose reads are in the replay buffer run here first, since the user's code would not see those reads.
+        """
         loop, reader = self.loop, self.loop.feed.reader
         error = [Raised(reader.error)] if isinstance(reader.error, Exception) else []
         left = itertools.chain(reader.rest(), map(unwrap, error))
@@ -191,7 +202,10 @@ class LoopConsumer(Consumer):
         return left
 
     def rewind(self, ledger: Ledger) -> None:
-        """Records from before a resume are of use only if today's text and definitions split the loop as those did."""
+        """Rewind the ledger for a resume.
+
+        Records from before it are kept only if the current code and definitions split the loop in the same way.
+        """
         assert self._player is not None
         loop = self.loop
         ledger.rewind(keep_results=loop.program == self._player.program, again=loop.ending is LoopEnding.INPUT)
@@ -214,7 +228,7 @@ class LoopConsumer(Consumer):
             self.cell.between_iterations()
 
     def begin_with(self, values: Any) -> None:
-        """Give a comprehension the values that it had made in another process."""
+        """Start a comprehension's result with the values that it computed in another process."""
         if self.container is not None:
             (self.container.extend if type(self.container) is list else self.container.update)(values)
             self._elements = list(values) if self._one_each else []
@@ -237,7 +251,8 @@ class LoopConsumer(Consumer):
                 run.ledger.end_here()
 
     def _note_elements(self, ledger: Ledger) -> None:
-        if self._one_each and self.loop.ending is LoopEnding.INPUT:  # the late elements belong in their items' places
+        """Remember a list comprehension's elements, after moving those of retried items into input order."""
+        if self._one_each and self.loop.ending is LoopEnding.INPUT:  # this run retried failed items
             known, length = self._before_late
             late = [index for index in ledger.delivered() if index not in known]
             merged = known | dict(zip(late, self.container[length:], strict=False))
@@ -252,7 +267,7 @@ class LoopConsumer(Consumer):
             if job.life.state is JobState.FINISHED:
                 job.ledger.end_here()
             return
-        loop.setback, loop.lessons = None, Lessons()  # a resume may have mended the cause
+        loop.setback, loop.lessons = None, Lessons()  # the user may fix the cause before resuming
         if loop.ending is LoopEnding.REFUSED:
             job.refusal = (
                 "This loop has met a conflict that could not be undone. Mend it as the message says, and run its cell."
@@ -274,13 +289,13 @@ class LoopConsumer(Consumer):
         return bool(ledger.failures) or self.stopped_cell
 
     def results(self, job: Job) -> dict[int, Any]:
-        """An iteration has no value, unless it makes one element of a list."""
+        """Return each applied iteration's value: None, unless the loop makes one list element for each item."""
         applied = job.ledger.delivered()
         return dict(zip(applied, self._elements, strict=False)) if self._one_each else dict.fromkeys(applied)
 
 
 def _while(condition: Callable[[], bool], items: Iterator[Any]) -> Iterator[Any]:
-    """Take no item once the condition fails, which `itertools.takewhile` would."""
+    """Yield items until the condition fails. Unlike `itertools.takewhile`, this consumes no extra item."""
     for item in items:
         yield item
         if not condition():
@@ -288,5 +303,5 @@ def _while(condition: Callable[[], bool], items: Iterator[Any]) -> Iterator[Any]
 
 
 def _may_go_on(feed: LoopFeed, options: Options) -> bool:
-    """Whether items may follow although the input has raised in place of the first."""
+    """Return whether the input may have more items although it gave no first one, as when it raised instead."""
     return feed.taken > 0 or (feed.error is not None and options.errors == "continue")

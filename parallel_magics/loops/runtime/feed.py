@@ -1,4 +1,8 @@
-"""A loop's input. It reads an item's slots as it sends it, and holds it back while an earlier one may write them."""
+"""A loop's input, which holds an item back while an earlier item may still write something that it reads.
+
+A "slot" is an iteration's own element of a container that the loop changes, such as `a[i]`. The feed reads an item's
+slots when it sends the item.
+"""
 
 import ast
 import copy
@@ -29,8 +33,8 @@ from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.transfer.tracking.state import has_identity
 
 _ANY = object()  # a part of a key that may match any other
-_MANY, _READ_SECONDS = 32, 5e-7  # items to take between two looks at the clock, and what we spend on each
-_FILES = "the files"  # stands for a container, whose keys are paths
+_MANY, _READ_SECONDS = 32, 5e-7  # items between two reads of the clock, and our own overhead for each
+_FILES = "the files"  # files are tracked as a container of this name, whose keys are paths
 Key = tuple[Hashable, ...]
 
 
@@ -45,11 +49,15 @@ _SUBSCRIPTS = _Subscripts()
 
 
 def _label_at(axis: Any, position: Any) -> Any:
-    """An earlier item may add to the axis, which moves its end."""
+    """Return the label at a position of a pandas axis.
+
+    Return `_ANY` for a position that is negative or past the end, since an earlier item may extend the axis.
+    """
     return axis[position] if isinstance(position, numbers.Integral) and 0 <= int(position) < len(axis) else _ANY
 
 
 def _labels(dataframe: Any, access: Access, parts: tuple[Any, ...]) -> Key:
+    """Return the key of an access to a dataframe or series as labels, with `_ANY` where it may reach any label."""
     if not all(axis.nlevels == 1 and axis.dtype.kind != "M" for axis in dataframe.axes):
         return (_ANY,)
     positions = {LABELS_AT: 2, ROW_AT: 1}.get(access.family, 0)
@@ -66,7 +74,10 @@ def _labels(dataframe: Any, access: Access, parts: tuple[Any, ...]) -> Key:
 
 
 def _normal(container: Any, access: Access, key: Any) -> Key:
-    """Keys that may name the same slot are equal, or `_ANY`, in each part that both have."""
+    """Normalize a subscript into a `Key`.
+
+    If two subscripts may name the same element, each part that both keys have is equal, or is `_ANY` in one of them.
+    """
     if isinstance(container, dict | set):
         return (key,)
     parts = key if type(key) is tuple and is_bulk(container) else (key,)
@@ -88,7 +99,7 @@ def _may_match(one: Key, other: Key) -> bool:
 
 
 class _PendingWrites:
-    """The slots that items in flight may write, by container and the first part of the key."""
+    """The elements and files that unapplied items may write, indexed by container and the first part of the key."""
 
     def __init__(self) -> None:
         self._buckets: dict[str, dict[Hashable, deque[Key]]] = {}
@@ -99,6 +110,7 @@ class _PendingWrites:
         self._order.append((index, container, key[0]))
 
     def release(self, applied: int) -> None:
+        """Forget the writes of the items before index `applied`."""
         while self._order and self._order[0][0] < applied:
             _, container, first = self._order.popleft()
             self._buckets[container][first].popleft()
@@ -111,38 +123,41 @@ class _PendingWrites:
         return any(_may_match(key, other) for bucket in near for other in bucket)
 
 
-_MOST_LISTED = 10_000_000  # items, for a loop that goes on in another process
+_MOST_LISTED = 10_000_000  # the most items that are listed so that another process can resume a loop
 
 
 class LoopFeed(Feed):
-    """The feed of a loop, whose workers may get some of the targets and slots in place of the item."""
+    """The feed of a loop.
+
+    In place of a whole item, it may send only the loop variables and elements that workers need.
+    """
 
     watches = True
 
     def __init__(
         self, iterable: Iterable[Any], namespace: dict[str, Any], iterator: Iterator[Any] | None = None, done: int = 0
     ) -> None:
-        """A loop that has begun in the kernel gives its `iterator`, of which it has run `done` items."""
+        """Wrap an iterable. If the loop began in the kernel, pass its `iterator` and the number of items `done`."""
         is_new, iterator = iterator is None, iter(iterable) if iterator is None else iterator
         self.reach, self.was_iterator = reach_of(iterator, namespace), iterator is iterable
         super().__init__(iterable if is_new else iterator, iterator)
         self.line, self._whole = 0, False
-        self.reading_seconds = 0.0  # that an iterator has spent on making its items
-        self._twin = _twin_of(iterable, iterator, done)  # with the index of its next item
+        self.reading_seconds = 0.0  # time that the iterator has spent producing items
+        self._twin = _twin_of(iterable, iterator, done)  # a second iterator, and the index of its next item
         self._range = iterable if type(iterable) is range and is_new else None
         self._reread = None if self._range is not None else _rereadable(iterable, iterator, is_new, done)
         self.is_pure = self.stored or self._twin is not None or type(iterator) is itertools.count
         self.forget_plan()
 
     def begin_with(self, item: Any, total: int | None) -> None:
-        """This item has been taken from the iterator already. It and those before it count towards the `total`."""
+        """Put back an item that was already taken from the iterator. `total` counts it and the items before it."""
         self.reader.ahead.append(item)
         self.total = total
         if self._twin and self._twin[1] is not None:
             self._twin = self._twin[0], self._twin[1] + 1
 
     def items_from(self, index: int) -> Sequence[Any] | None:
-        """The items from `index` on, without taking any. None if the input can be read only once."""
+        """Return the items from `index` on without consuming any, or None if they are too many or cannot be reread."""
         if self._reread is None or index < self._reread[1] or (self.total or 0) - index > _MOST_LISTED:
             return self._range[index:] if self._range is not None else None
         source, first = self._reread
@@ -154,7 +169,7 @@ class LoopFeed(Feed):
         return self._twin is not None
 
     def read_afresh(self) -> None:
-        """Forget the items that were taken ahead, if the input can give them again. The loop may have changed it."""
+        """Drop the items that were read ahead, if the input can be read again, since the loop may have changed it."""
         if self._twin and not self.has_gaps:
             (twin, position), ahead = self._twin, self.reader.ahead
             self.reader, self._twin, position = ItemReader(twin), None, position or 0
@@ -166,7 +181,7 @@ class LoopFeed(Feed):
             self._twin = _twin_of(twin, twin, self.taken + len(self.reader.ahead))
 
     def overwrites_items(self) -> bool:
-        """Take a second item, to see whether that changes the first. If so, a copy takes the first one's place."""
+        """Return whether taking a second item changes the first. If it does, replace the first with an earlier copy."""
         ahead = self.reader.ahead
         if self.is_pure or len(ahead) != 1 or all_flat(ahead):
             return False
@@ -185,18 +200,21 @@ class LoopFeed(Feed):
         self.forget_plan()
 
     def forget_plan(self) -> None:
+        """Reset everything that depends on the current plan and run."""
         self._pending, self.outgoing = _PendingWrites(), None
         self.prologue: Prologue | None = None
-        self.may_send: Callable[[int, int], bool] = lambda *_: True  # asked when an iterator has made so many items
-        self.may_read_many: Callable[[], bool] = lambda: False  # before it asks
-        self._is_shut = False  # it has said no
+        # Asked after an iterator has produced items, with the index of the first and their number.
+        self.may_send: Callable[[int, int], bool] = lambda *_: True
+        self.may_read_many: Callable[[], bool] = lambda: False  # whether to read many items for each `may_send`
+        self._is_shut = False  # `may_send` has refused, so nothing more is read
         self._held: tuple[int, Access] | None = None  # the latest item that had to wait, and for which read
         self._applied = 0
-        self.lone_items = Counter[ast.expr]()  # for each read, how many items it has held until all before were applied
-        self._cleared = 0  # the items before this have had their wait, and do not wait again if they are put back
+        # For each read, how many items it has held back until all earlier ones were applied.
+        self.lone_items = Counter[ast.expr]()
+        self._cleared = 0  # items before this index do not wait again if they are put back
 
     def refresh(self, packet: Packet) -> None:
-        """If the iterator has since overwritten an item, the kernel too uses the copy that was sent."""
+        """Replace each item that the iterator has overwritten since it was sent with the copy that was sent."""
         watches, packet.watches = packet.watches, {}
         stale = [position for position, watch in watches.items() if watch.changed()]
         if stale and packet.sent is not packet.items and not self._whole:
@@ -210,12 +228,17 @@ class LoopFeed(Feed):
     def prepare_with(
         self, prepare: Callable[..., Any], slots: Slots, namespace: Mapping[str, Any], whole: bool
     ) -> None:
-        """From now on items may wait. Unless they go `whole`, workers get some targets and the values of the slots."""
+        """Start using `prepare` to find what each item reads and writes, and hold items back when those conflict.
+
+        Unless items are sent `whole`, workers get only some loop variables and the values of the elements that they
+        read.
+        """
         self._prepare, self._slots, self._namespace, self._whole = prepare, slots, namespace, whole
         self.outgoing = self._outgoing
         self.single = self.single or bool(slots.reads or slots.paths)
 
     def applied(self, count: int) -> None:
+        """Record that the first `count` iterations have been applied, so that items waiting for them can be sent."""
         self._applied = count
         self._pending.release(count)
         if self.prologue:
@@ -235,6 +258,7 @@ class LoopFeed(Feed):
                 prologue.note_pause()
 
     def fill(self, packet: Packet, count: int, exact: bool) -> None:
+        """Add up to `count` items to the packet, reading in bulk if the iterator gives simple immutable values."""
         is_plain = not (self.stored or self.outgoing or self.prologue or self._is_shut or exact)
         if not (is_plain and self._gives_atoms and count >= _MANY and self.may_read_many()):
             return super().fill(packet, count, exact)
@@ -258,7 +282,7 @@ class LoopFeed(Feed):
         self._pack_together(packet)
 
     def _checking(self, packet: Packet, use: Callable[[Any], bool]) -> Callable[[Any], bool]:
-        """Time the iterator, and put its item back if to make it has changed what the workers hold copies of."""
+        """Wrap `use` to time the iterator, and to put an item back if producing it changed the shared data."""
         asked = time.perf_counter()
 
         def checked(item: Any) -> bool:
@@ -274,6 +298,7 @@ class LoopFeed(Feed):
         return checked
 
     def _keys(self, accesses: list[Access], keys: Iterable[Callable[[], Any]]) -> Iterator[tuple[str, Key]]:
+        """Yield each access's container name and normalized key, and where needed a key for the element's identity."""
         for access, evaluate in zip(accesses, keys, strict=True):
             container, normal = self._namespace[access.container], (_ANY,)
             with suppress(Exception):  # the statement itself raises it, if the iteration gets there
@@ -281,12 +306,13 @@ class LoopFeed(Feed):
                 hash(found := _normal(container, access, key))
                 normal = found  # type: ignore[assignment]
                 inside = (access.deep or not access.writes) and isinstance(container, dict | list)
-                if inside and has_identity(held := container[key]):  # two slots may hold one object
+                if inside and has_identity(held := container[key]):  # two elements may be the same object
                     yield "", (id(held),)
             yield access.container, normal
 
     def _outgoing(self, index: int, item: Any) -> list[Any]:
-        if self._whole and isinstance(item, Iterator):  # to unpack it would use it up
+        """Return a list holding what to send for this item, or an empty list if it must wait for an earlier item."""
+        if self._whole and isinstance(item, Iterator):  # unpacking the item would consume it
             return [item]
         given = self.prologue.values_for(index, item) if self.prologue else ()
         targets, values, reads, writes, paths = self._prepare(item, _SUBSCRIPTS, unwrap, *given)
@@ -313,34 +339,38 @@ class LoopFeed(Feed):
 
 
 def _rereadable(iterable: Any, iterator: Iterator[Any], is_new: bool, done: int) -> tuple[Any, int] | None:
-    """What gives a loop's items again without running code, with the index of its first."""
+    """Return a source that gives the items again without running user code, and its first item's index, or None."""
     if twin := sources.twin_of(iterator):
         return twin, done
     return (iterable, 0) if is_new and iterable is not iterator and sources.is_stored(iterator) else None
 
 
 def _twin_of(iterable: Any, iterator: Iterator[Any], done: int) -> tuple[Iterator[Any], int | None] | None:
-    """A second iterator over the same containers, with the index of its next item, or None for that at their start."""
+    """Return a second iterator over the same data, and the index of its next item, or None if there can be none.
+
+    The index is None if the second iterator starts again from the beginning of the data.
+    """
     if twin := sources.twin_of(iterator):
         return twin, done
     if isinstance(iterable, dict | ItemsView | ValuesView) and sources.is_stored(iterator):
         return iter(iterable), None
     if isinstance(iterator, GeneratorType) and iterator.__name__ == "iterrows" and iterator.gi_frame:
         frame: Any = iterator.gi_frame.f_locals.get("self")
-        if is_dataframe(frame) and len(pandas_.blocks(frame)) == 1:  # of several, pandas makes a copy
+        if is_dataframe(frame) and len(pandas_.blocks(frame)) == 1:  # with several blocks, pandas reads a copy
             rows = frame.iterrows()
             return itertools.chain(list(itertools.islice(rows, 1)), rows), None
     return None
 
 
 def _real(evaluate: Callable[[], Any]) -> list[str]:
-    """The path in a list. The list is empty for anything else, such as a buffer."""
+    """Return a list holding the real path that `evaluate` gives, or an empty list for a non-path such as a buffer."""
     with suppress(Exception):  # the statement itself raises it, if the iteration gets there
         return [os.path.realpath(os.fsdecode(evaluate()))]
     return []
 
 
 def _read(evaluate: Callable[[], Any]) -> Any:
+    """Return the result of `evaluate`, or its exception wrapped in `Raised`."""
     try:
         return evaluate()
     except Exception as error:

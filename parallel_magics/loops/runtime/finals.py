@@ -1,4 +1,7 @@
-"""Gives a loop's temporaries their last values, which only the workers have."""
+"""Gives a loop's temporaries their last values, which only the workers have.
+
+A temporary is a variable that iterations assign for their own use. Python leaves it bound after the loop.
+"""
 
 import sys
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
@@ -14,6 +17,7 @@ _FORGOTTEN = "no worker still has its last value."
 
 
 def bind(namespace: MutableMapping[str, Any], name: str, value: object) -> None:
+    """Assign a variable, or delete it if the value is `Mark.GONE`. Any other `Mark` leaves it unchanged."""
     if value is Mark.GONE:
         namespace.pop(name, None)
     elif type(value) is not Mark:
@@ -21,7 +25,7 @@ def bind(namespace: MutableMapping[str, Any], name: str, value: object) -> None:
 
 
 class Final(NamedTuple):
-    """A temporary's last value, up to some iteration."""
+    """A temporary's last value and the item that assigned it, or in `trouble` the reason why it is unavailable."""
 
     item: int
     value: Any = None
@@ -29,18 +33,22 @@ class Final(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """Stands for a temporary's value until the loop ends: the store may have that, if it was the last."""
+    """A placeholder for a kept iteration's large temporary.
+
+    It is resolved when the loop ends. The store may hold the value, if that was the temporary's last.
+    """
 
     load: Callable[[], Sequence[Any]]
 
 
 def _ask(run: PoolRun, questions: dict[Member, Any]) -> dict[Member, tuple[Any, memoryview | None]]:
+    """Send each worker its question, and return the answer and the shared memory of each one that answers."""
     replies = run.ask(questions).items()
     return {worker: (each.message.answer, each.memory) for worker, each in replies if each.message.answer is not None}
 
 
 def collect(run: PoolRun, limits: dict[str, int]) -> dict[str, Final]:
-    """`limits` has, for each temporary, the last iteration that counts."""
+    """Fetch each temporary's last value from the workers. `limits` gives the last iteration that counts for each."""
     answers = _ask(run, dict.fromkeys(run.workers, (False, limits))) if limits else {}
     lost = [last for worker, last in run.workers.items() if worker not in answers]
     found: dict[str, Final] = {}
@@ -70,7 +78,7 @@ def collect(run: PoolRun, limits: dict[str, int]) -> dict[str, Final]:
 
 
 def of_failure(run: PoolRun, index: int) -> dict[str, Final]:
-    """What that iteration had assigned when it failed."""
+    """Fetch the variables that iteration `index` had assigned when it failed."""
     found = {}
     for (parcel, troubles), memory in _ask(
         run, {run.failed_in[index]: index} if index in run.failed_in else {}
@@ -82,12 +90,18 @@ def of_failure(run: PoolRun, index: int) -> dict[str, Final]:
 
 
 def cut_short(limits: dict[str, int]) -> dict[str, Final]:
-    """For when there was no time to collect them: a variable must not keep a value from before the loop."""
+    """Mark every temporary as unavailable, for when an interrupt leaves no time to collect them.
+
+    A variable must not keep its value from before the loop.
+    """
     return {name: Final(limit, trouble="the interrupt came before its last value.") for name, limit in limits.items()}
 
 
 def with_earlier(found: dict[str, Final], earlier: dict[str, Final], limits: dict[str, int]) -> dict[str, Final]:
-    """`earlier` is from iterations that had finished before a resume, and had not been applied."""
+    """Merge `found` with `earlier`, taking each temporary's latest value within its limit.
+
+    `earlier` comes from iterations that had finished before a resume, but had not been applied.
+    """
     found = dict(found)
     for name in earlier.keys() & limits.keys():
         if (found[name].item if name in found else -1) < min(earlier[name].item, limits[name]):
@@ -100,6 +114,7 @@ def with_earlier(found: dict[str, Final], earlier: dict[str, Final], limits: dic
 
 
 def of_store(namespace: MutableMapping[str, Any], names: Iterable[str]) -> dict[str, Final]:
+    """Load from the store the value of each of these variables that holds a `Stored` placeholder."""
     found = {}
     for name in names:
         if type(stored := namespace.get(name)) is Stored:
@@ -110,6 +125,7 @@ def of_store(namespace: MutableMapping[str, Any], names: Iterable[str]) -> dict[
 
 
 def apply(namespace: MutableMapping[str, Any], found: dict[str, Final]) -> None:
+    """Bind the temporaries to their last values. Unbind any whose value is unavailable, and tell the user why."""
     for name, final in found.items():
         bind(namespace, name, Mark.GONE if final.trouble else final.value)
         if final.trouble:

@@ -1,6 +1,6 @@
-"""Reasons not to try a loop in workers, which show before any item has run.
+"""Finds reasons not to run a loop in workers, before any item has run.
 
-Most of them only spare a wasted try: the checks of a run would find the same, later.
+Most of these checks only save a wasted attempt: the checks during a run would find the same problem later.
 """
 
 import ast
@@ -32,18 +32,19 @@ from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.names import Names, names_in
 from parallel_magics.transfer.origin import code_of, package_of
 
-_FEW_ITEMS = 40  # with fewer, one wasted try for each worker would make a loop noticeably slower
+_FEW_ITEMS = 40  # with fewer, one wasted attempt in each worker would slow a loop noticeably
 _COMMITS = frozenset({"commit", "executemany"})  # a database's driver does these in C, where no worker can stop it
 _VIEWS = frozenset({"items", "keys", "values", "iterrows", "itertuples", "tqdm"})
 
 
 def is_free(options: Options) -> bool:
-    """Whether no option gives the work in workers a meaning that plain Python lacks."""
+    """Return whether workers and plain Python are interchangeable, because no option makes them behave differently."""
     is_special = options.keep or options.io or options.rate or options.retries or options.seed is not None
     return options.kernel_may_run and options.errors == "raise" and not is_special
 
 
 def why_ordered(plan: Plan, in_threads: bool = False) -> Setback:
+    """Return a setback that names the plan's costliest ordered statement, with advice."""
     step = max(plan.steps, key=lambda each: each.cost)
     return Setback(
         f"line {step.lineno} must run in order ({step.blocker})", advice.cure(step, plan, waits=not in_threads)
@@ -51,19 +52,20 @@ def why_ordered(plan: Plan, in_threads: bool = False) -> Setback:
 
 
 def _is_try_costly(program: Program, feed: LoopFeed, is_chosen: bool) -> bool:
-    """Whether a try that is thrown away would leave files behind, or make the loop noticeably slower."""
+    """Return whether a discarded attempt in workers would leave files behind, or slow the loop noticeably."""
     return program.leaves_traces or not is_chosen or (feed.total or _FEW_ITEMS) < _FEW_ITEMS
 
 
 def _helpers(plan: Plan, facts: Facts) -> list[Any]:
-    """The user's functions that workers may call."""
+    """Return the user's functions that workers may call."""
     return facts.called_by(plan.workers_side(), skipped=plan.carried).functions
 
 
 def changed_by_calls(program: Program, facts: Facts, feed: LoopFeed, is_chosen: bool) -> dict[str, list[Part]]:
-    """The variables that the workers' calls seem to change, if a try would cost too much or could not be undone.
+    """Return the variables that calls in the workers seem to change.
 
-    Each has the parts that workers might record, or none if that is unlikely to work.
+    Calls are examined only if a failed attempt would be costly or could not be undone. Each variable maps to the parts
+    whose changes workers might record, or to an empty list if recording is unlikely to work.
     """
     plan = program.plan
     found = {name: parts for name, parts in plan.scratch.items() if parts}
@@ -83,7 +85,10 @@ def changed_by_calls(program: Program, facts: Facts, feed: LoopFeed, is_chosen: 
 
 
 def changed_by_steps(plan: Plan, facts: Facts) -> set[str]:
-    """The variables that calls in the kernel are seen to change, and that workers use. A check could come too late."""
+    """Return the variables that workers use and that calls in the kernel visibly change.
+
+    A check during the run could find these too late.
+    """
     changed = set[str]()
     names = (
         [ast.Name(name, ast.Load()) for name in plan.kernel_uses] if plan.cost else []
@@ -99,6 +104,10 @@ def changed_by_steps(plan: Plan, facts: Facts) -> set[str]:
 
 
 def _changed_parts(obj: object, methods: list[Names], may_store: bool) -> list[Part]:
+    """Return the attributes and containers of `obj` that these methods change.
+
+    Return an empty list if they assign an attribute and `may_store` is false.
+    """
     attributes = attributes_of(obj)
     stored = attributes.keys() & set[str]().union(*(each.stored_attributes for each in methods))
     changed = attributes.keys() & set[str]().union(*map(calls.changed_variables, methods))
@@ -108,7 +117,7 @@ def _changed_parts(obj: object, methods: list[Names], may_store: bool) -> list[P
 
 
 def check_work(program: Program, facts: Facts, options: LoopOptions, is_chosen: bool) -> None:
-    """Raises `UnsafeLoop` if the workers' side would do something that no check of theirs sees, or sees in time."""
+    """Raise `UnsafeLoop` if the workers' side would do something that their checks would miss, or see too late."""
     plan = program.plan
     words = set(map(callee, own_calls(*plan.workers_side())))
     words = words.union(*(names_in(code_of(each)).mentioned for each in _helpers(plan, facts)))
@@ -130,7 +139,7 @@ def check_work(program: Program, facts: Facts, options: LoopOptions, is_chosen: 
 
 
 def check_threads(plan: Plan, facts: Facts) -> None:
-    """Raises `UnsafeLoop` if the threads are seen to draw from a seeded generator, which they would share."""
+    """Raise `UnsafeLoop` if the code visibly draws from a seeded generator, which the threads would share."""
     code = facts.called_by(plan.workers_side(), skipped=plan.carried)
     sources = [
         getattr(each, "__self__", each) if isinstance(each, MethodType | BuiltinMethodType) else each
@@ -149,7 +158,7 @@ def check_threads(plan: Plan, facts: Facts) -> None:
 
 
 def check_input(plan: Plan, feed: LoopFeed, variables: Mapping[str, Any], options: LoopOptions) -> None:
-    """Raises `UnsafeLoop` if to take items ahead of time would change what the loop does."""
+    """Raise `UnsafeLoop` if taking items ahead of time would change what the loop does."""
     loop = plan.loop
     if plan.breaks and not options.allow_break:
         why = None
@@ -172,7 +181,7 @@ def check_input(plan: Plan, feed: LoopFeed, variables: Mapping[str, Any], option
 
 
 def is_private(source: ast.expr, feed: LoopFeed, variables: Mapping[str, Any]) -> bool:
-    """Whether no other code can come to read the iterators that this expression has given to the loop."""
+    """Return whether only this loop can read the iterators that the expression `source` gave it."""
     if not feed.was_iterator:
         return True
     called = [node.func for node in ast.walk(source) if isinstance(node, ast.Call)]

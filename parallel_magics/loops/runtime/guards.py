@@ -1,4 +1,7 @@
-"""Checks, while a loop runs, for what its syntax cannot show: objects that two sides or iterations share."""
+"""Checks a running loop for conflicts that its syntax cannot show.
+
+These come from objects that the kernel and the workers share, or that several iterations share.
+"""
 
 import time
 from collections.abc import Callable, Iterable
@@ -23,14 +26,14 @@ from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
 from parallel_magics.transfer.tracking.memory import Extents, arrays_among
 from parallel_magics.worker.environment.rng import named_generators
 
-_FIRST_LOOKS = 4  # these are made whatever they cost, since most changes show at once
-_LOOKING_SHARE = 0.1  # of an item's time
+_FIRST_LOOKS = 4  # the first comparisons are made whatever they cost, since most changes show at once
+_LOOKING_SHARE = 0.1  # the share of an item's time that a comparison may take
 
 
 class Guards:
-    """Finds a change that the workers' copies or later items would miss, and has the run set back before them."""
+    """Detects changes that the workers' copies or later items would miss, and ends the run before those items."""
 
-    set_back: Callable[[Setback, int], object]  # the items from that index on must not be applied
+    set_back: Callable[[Setback, int], object]  # ends the run: the items from that index on must not be applied
 
     def __init__(
         self,
@@ -52,7 +55,7 @@ class Guards:
             raise UnsafeLoop(
                 f"It may change {self._columns.arrays[0][0]} in rows that it has yet to read. Loop over a copy."
             )
-        slots = [slot for slot, _ in lessons.slots.values()]  # which the workers' edits change
+        slots = [slot for slot, _ in lessons.slots.values()]  # the workers' recorded edits change these
         self._skipped = {*lessons.containers, *(id(slot.owner) for slot in slots)}
         self._unwatched = plan.private | {slot.name for slot in slots if slot.owner is None}
         self._watch = (
@@ -61,19 +64,20 @@ class Guards:
         self._watched: dict[str, Any] = {}
         self._checked_objects, self._budget = 0, Budget()
         self._looks, self._look_seconds = 0, 0.0
-        self._unseen = 0  # the iterations and the items of an iterator since the last look
+        self._unseen = 0  # iterations applied and items read since the last comparison
         if setback := self._follow_shared():
             raise UnsafeLoop(f"{setback.why}. {setback.advice}")
         if prologue and self._watch is not None:
             self._follow({name: variables[name] for name in prologue.inputs if name in variables})
 
     def _follow_shared(self) -> Setback | None:
-        """The shared data grows as items bring classes of their own."""
+        """Watch and check any new shared data, which grows when items bring classes of their own."""
         objects, self._checked_objects = self._shared.objects[self._checked_objects :], len(self._shared.objects)
         self._follow(self._shared.variables)
         return self._find_carried(objects)
 
     def _follow(self, variables: dict[str, Any]) -> None:
+        """Start watching these variables for changes, except those that are watched already or are exempt."""
         if self._watch is not None:
             new = {name: value for name, value in variables.items() if name not in self._watched}
             new = {name: value for name, value in new.items() if name not in self._unwatched}
@@ -83,6 +87,7 @@ class Guards:
                 self._watch.add([value], name)
 
     def _find_carried(self, objects: list[Any]) -> Setback | None:
+        """Return a setback if the loop changes any of these objects, which are about to be sent to workers."""
         for name, changed in self._plan.changed.items() if objects else ():
             if found := changed.match(objects):
                 return Setback(
@@ -91,18 +96,19 @@ class Guards:
         return None
 
     def before_iteration(self, index: int, item: object) -> Setback | None:
-        """Why it must not be applied, if so."""
+        """Return the reason why this iteration must not be applied, or None if it may be."""
         return self._columns.check(index) or (self._skip.check(item) if self._skip else None)
 
     def may_send(self, packet: Packet) -> bool:
+        """Return whether the packet is safe to send. If it is not, set the run back to the packet's first item."""
         if setback := self._find_carried(packet.objects) or self._follow_shared():
             self.set_back(setback, packet.start)
         return not setback
 
     def before_change(self, index: int, objects: Iterable[Any], packets: list[Packet]) -> None:
-        """Iteration `index` is about to change these objects. Later items that are on their way must not hold them.
+        """Set the run back if a later item in flight holds an object that iteration `index` is about to change.
 
-        Raises `Doubt` if not even this iteration can be trusted.
+        Raise `Doubt` if not even this iteration can be trusted.
         """
         if self._shared_arrays[0] != len(self._shared.objects):
             self._shared_arrays = len(self._shared.objects), Objects(arrays_among(self._shared.objects))
@@ -123,7 +129,7 @@ class Guards:
                 self.set_back(setback, index + 1)
 
     def _reach(self, packet: Packet) -> tuple[dict[int, int], Extents]:
-        """For each object in a packet, the last item that holds it."""
+        """Return the index of the last item that holds each object of a packet, and the same for its arrays' memory."""
         if packet not in self._reached:
             watch = Watch(set(map(id, packet.objects)), self._shared.known)
             arrays = []
@@ -136,29 +142,33 @@ class Guards:
         return self._reached[packet]
 
     def looks_each_time(self, item_seconds: float) -> bool:
-        """Whether there is time to compare the shared data after every iteration."""
+        """Return whether comparing the shared data is cheap enough to do after every iteration."""
         is_cheap = self._looks < _FIRST_LOOKS or self._look_seconds < _LOOKING_SHARE * item_seconds
         return self._watch is not None and is_cheap
 
     def after_iterations(self, count: int, position: int, item_seconds: float) -> None:
-        """The kernel's side of `count` iterations may have changed what the workers hold copies of."""
+        """Check whether the kernel's side of the last `count` iterations changed the shared data."""
         if self._plan.hides_changes and (name := self._look(count, self.looks_each_time(item_seconds))):
             if self._is_read_after_steps(name):
                 raise self._too_late(name)
             self.set_back(Setback(f"a call in the kernel changes `{name}`", variable=name), position)
 
     def after_reading(self, index: int, count: int, item_seconds: float) -> bool:
-        """So may an iterator have, while it made `count` items from that one on. Returns whether they may be sent."""
+        """Return whether `count` items from `index` on may be sent: not if producing them changed the shared data."""
         if name := self._look(count, self.looks_each_time(item_seconds)):
             self.set_back(Setback(f"its iterable changes `{name}`", "Make it yield what the body needs."), index)
         return not name
 
     def at_end(self) -> None:
+        """Compare the shared data one last time, if several iterations have gone unchecked."""
         if self._unseen > 1:
             self._look(0, force=True)
 
     def _look(self, count: int, force: bool) -> str | None:
-        """A variable that has changed just now. Raises `UnsafeLoop` if that may have been before applied iterations."""
+        """Compare the shared data, if time allows or with `force`, and return the name of a changed variable or None.
+
+        Raise `UnsafeLoop` if the change may be older than iterations that are already applied.
+        """
         self._unseen += count
         if self._watch is None or not self._budget.begin(force):
             return None
@@ -174,7 +184,7 @@ class Guards:
         return None
 
     def _is_read_after_steps(self, name: str) -> bool:
-        """Whether a worker may have read its old copy later in the very iteration that has changed the variable."""
+        """Return whether a worker may have read its stale copy later in the iteration that changed the variable."""
         reads = self._read_after_steps
         values = [self._watched[each] for each in reads if each in self._watched]
         return name in reads or any(
@@ -190,7 +200,7 @@ class Guards:
 
 
 class Doubt(Exception):
-    """Stops the playing of an iteration whose record may be wrong."""
+    """Raised to stop playing an iteration whose record may be wrong."""
 
     def __init__(self, setback: Setback) -> None:
         self.setback = setback

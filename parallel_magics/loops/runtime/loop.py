@@ -1,4 +1,4 @@
-"""One loop, with what lasts from one of its runs to the next, and the choice of where the next one goes."""
+"""A loop's state that lasts from one run to the next, and the choice of where its next run goes."""
 
 import ast
 import dataclasses
@@ -44,10 +44,10 @@ class LoopEnding(enum.Enum):
 
 
 class Hooks(Protocol):
-    """Watches the repeated work inside those statements of a loop that run in the kernel."""
+    """Finds the candidate loops inside those statements of a loop that run in the kernel."""
 
-    name: str  # of the variable by which the rewritten code finds it
-    jobs: int  # how often such work has been shared
+    name: str  # of the variable through which the rewritten code finds this object
+    jobs: int  # how many jobs the candidate loops have run in workers
     on_tick: Callable[[], object]  # another thread calls it several times a second, if the cell makes any call
 
     @property
@@ -57,40 +57,44 @@ class Hooks(Protocol):
     def with_hooks(self, statements: list[ast.stmt], filename: str, variables: Variables) -> list[ast.stmt]: ...
 
     def prefers_inner_loop(self, loop: "Loop", options: LoopOptions) -> bool:
-        """Whether the loop had better run in the kernel, and leave the workers to a loop inside it."""
+        """Return whether the loop should run in the kernel, and leave the workers to a loop inside it."""
 
 
 @dataclass(kw_only=True)
 class Loop:
-    """A cell's own loop or a found one. They have the same plans, checks and fallback."""
+    """A loop that runs as a job: one of a `%%parallel` cell, or a candidate loop.
+
+    Both kinds have the same plans, the same checks, and the same fallback to the kernel.
+    """
 
     site: sites.Site
     filename: str
-    name: str  # by which a store knows it
+    name: str  # identifies the loop in a store
     variables: Variables
     options: LoopOptions
     hooks: Hooks
     feed: LoopFeed
-    is_chosen: bool  # the user has pointed at it, so it starts in the workers, and its job covers all its items
-    check: Callable[[Program, Facts], object] = lambda *_: None  # raises `UnsafeLoop` if a plan does not suit its place
+    is_chosen: bool  # the user asked for this loop, so it starts in workers and its job covers all its items
+    # A candidate loop's own check, which raises `UnsafeLoop` if the plan does not suit it.
+    check: Callable[[Program, Facts], object] = lambda *_: None
     memo: Memo | None = None
     item_seconds: float | None = None  # as far as it has been measured
 
     is_early: bool = False  # its run has started before the kernel had finished the first item
     ending: LoopEnding = LoopEnding.NOT_YET
     setback: Setback | None = None  # why the kernel runs its items
-    share_above: float = math.inf  # the seconds of an item from which workers get another try
+    share_above: float = math.inf  # if items take longer than this many seconds, workers are tried again
     learnt: dict[str, Setback] = field(default_factory=dict)  # the variables that calls have been found to change
     lessons: Lessons = field(default_factory=Lessons)
-    planned: Program | None = None  # for its next run
-    packed: SharedData | None = None  # the same
+    planned: Program | None = None  # the program for the next run
+    packed: SharedData | None = None  # the shared data for the next run
     first: list[Any] = field(default_factory=list)  # holds the first item, by which the planner judges the others
-    program: object = None  # what the records in the ledger were made by
+    program: object = None  # identifies the program that made the records in the ledger
     waiting: dict[str, finals.Final] = field(default_factory=dict)  # the temporaries that go with those records
     half_applied: int | None = None  # the iteration that the kernel's side was stopped in
-    unfinished: Unfinished | None = None  # what the iteration that has failed in a worker has done in the kernel
+    unfinished: Unfinished | None = None  # undoes the kernel's part of an iteration that failed in a worker
     replay_buffer: ReplayBuffer = field(default_factory=ReplayBuffer)
-    # Its first stage: before the iteration that was stopped, and as it was left.
+    # The prologue's state before the iteration that was stopped, and as that iteration left it.
     stopped_at: tuple[Checkpoint, Checkpoint] | None = None
 
     @property
@@ -98,16 +102,20 @@ class Loop:
         return self.site.loop
 
     def may_fall_back(self, options: Options) -> bool:
-        """False if an option ties the loop to workers."""
+        """Return whether the kernel may run the loop's items, which is false if an option requires workers."""
         return options.kernel_may_run or not self.is_chosen
 
     def with_hooks(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         return self.hooks.with_hooks(statements, self.filename, self.variables)
 
     def learn(self, setback: Setback) -> None:
-        """Plan again if ordering one more variable may do, and else leave the rest to the kernel."""
+        """Decide how to go on after a setback.
+
+        Plan again if keeping one more variable in the kernel may help. Otherwise leave the remaining items to the
+        kernel, unless the setback says that workers can retry or that the items have become slow enough for them.
+        """
         name, options = setback.variable, self.options.job
-        if self.is_early or setback.workers_can_retry:  # an early run had less permission than the next will have
+        if self.is_early or setback.workers_can_retry:  # an early run has stricter limits than the next will
             self.is_early = False
         elif name and name in self.variables and name not in self.learnt and len(self.learnt) < _MOST_PLANS:
             self.learnt[name], self.setback = setback, None
@@ -122,7 +130,10 @@ class Loop:
             self.share_above = max(_SLOW_ITEM, 10 * (self.item_seconds or 0)) if is_about_size else math.inf
 
     def choose(self, options: Options) -> Program | None:
-        """The program for workers, or else None, with the reason in `setback`. Raises `UnsafeLoop` for a tied loop."""
+        """Return the program for workers, or None with the reason in `setback`.
+
+        Raise `UnsafeLoop` if the loop is unsafe for workers but must use them.
+        """
         if self.planned or self.setback:
             return self.planned
         self.first = self.first or self.feed.peek()
@@ -138,6 +149,7 @@ class Loop:
         return self.planned
 
     def _plan(self, options: LoopOptions) -> Program | None:
+        """Plan and check the loop. Return its program, or None with the reason in `setback`, or raise `UnsafeLoop`."""
         try:
             first = self.first_targets()
         except Exception:
@@ -181,7 +193,10 @@ class Loop:
         return {name: parts for name, parts in found.items() if name not in options.ordered}
 
     def may_record(self, program: Program, name: str, parts: list[Part]) -> bool:
-        """Whether only the workers' side uses these parts of a variable. A store has no place for their edits."""
+        """Return whether workers may record their edits to these parts of a variable, for the kernel to apply.
+
+        They may if only the workers' side uses the parts, and never with `keep`, since a store cannot hold the edits.
+        """
         names, reach = program.plan.kernel_uses, self.feed.reach
         if self.options.job.keep or name in names or name in reach.variables:
             return False
@@ -202,6 +217,7 @@ class Loop:
         return program, facts
 
     def _has_nothing_for_workers(self, program: Program, options: Options) -> bool:
+        """Return whether the plan leaves too little for workers to do, and if so set `setback` to the reason."""
         plan = program.plan
         has_work = plan.work and (plan.makes_calls or not _orders_inner_loop(plan))
         if has_work or (self.is_chosen and not foresight.is_free(options) and not self.learnt):
@@ -213,15 +229,20 @@ class Loop:
         return self.setback is not None
 
     def _is_used_up_by_unpacking(self) -> bool:
+        """Return whether the items are iterators, which unpacking into the loop's targets would consume."""
         return bool(self.first) and isinstance(self.first[0], Iterator) and not isinstance(self.syntax.target, ast.Name)
 
     def first_targets(self) -> dict[str, Any]:
-        """The loop's targets, as the first item binds them. None says nothing of the other items."""
+        """Return the loop's variables as the first item binds them.
+
+        A value of None is left out, since it says nothing about the other items.
+        """
         if not self.first or self._is_used_up_by_unpacking() or not sites.has_plain_targets(self.syntax):
             return {}
         return {name: value for name, value in self.targets_of(self.first[0]).items() if value is not None}
 
     def targets_of(self, item: object) -> dict[str, Any]:
+        """Return the loop's variables as this item binds them."""
         if isinstance(self.syntax.target, ast.Name):
             return {self.syntax.target.id: item}
         variables = {"_pm_item": item}
@@ -229,7 +250,7 @@ class Loop:
         return {name: variables[name] for name in target_names(self.syntax.target)}
 
     def take_back_iteration(self) -> None:
-        """The iteration that was stopped runs again from its first line, so it must not count or draw twice."""
+        """Undo the stopped iteration, which will run again from its first line and must not count or draw twice."""
         if self.unfinished:
             self.unfinished.take_back()
         if self.stopped_at and self.stopped_at[1].is_current(self.variables):
@@ -237,7 +258,7 @@ class Loop:
         self.stopped_at = self.unfinished = None
 
     def check_replay_buffer(self, reads: Collection[str]) -> None:
-        """What was read ahead must go to a run that makes these reads."""
+        """Raise `ParallelError` if the replay buffer holds results of a call that is not in the next run's `reads`."""
         if lost := self.replay_buffer.owed - set(reads):
             raise ParallelError(
                 f"The loop had read ahead with `{min(lost)}`, and what that gave would now be lost. "
@@ -246,7 +267,10 @@ class Loop:
 
 
 def _orders_inner_loop(plan: Plan) -> bool:
-    """Whether a slow ordered statement stands in an inner loop, which is shared only if the kernel runs it whole."""
+    """Return whether a slow ordered statement is inside an inner loop.
+
+    Such an inner loop can go to workers only if the kernel runs the whole of it.
+    """
     inner = [
         range(node.lineno + 1, (node.end_lineno or 0) + 1)
         for node in walk_scope(*plan.loop.body)

@@ -1,4 +1,7 @@
-"""Remembers the program of a loop inside steps in time. To plan it for each step would take longer than the step."""
+"""Caches the program of an inner loop that is entered many times, as in each time step of a simulation.
+
+Planning it again for each entry would take longer than running it.
+"""
 
 import ast
 from collections.abc import Sized
@@ -21,19 +24,20 @@ _TRAITS = ("ndim", "dtype", "device", "requires_grad")
 
 
 class Memo:
-    """A program serves again while the variables are alike in all that the planner has asked about them.
+    """A cached program, reused while the variables are alike in every way that the planner looked at.
 
-    What may differ inside them, the guards see.
+    The guards catch any difference inside the variables.
     """
 
     def __init__(self) -> None:
         self._program: Program | None = None
         self._names: list[str] = []
-        self._measured: set[str] = set()  # the variables whose lengths or values may stand in the plan
+        self._measured: set[str] = set()  # the variables whose lengths or values the plan may depend on
         self._has_files = False
         self._likeness: object = None
 
     def keep(self, program: Program, facts: Facts, loop: ast.For) -> None:
+        """Cache the program, unless its plan depends on more than `_describe` can compare."""
         plan, nodes = program.plan, list(ast.walk(ast.Module(loop.body, [])))
         made = [node for node in nodes if isinstance(node, ast.Call)]
         self._has_files = any(calls.of_name(callee(call)) & (Effect.OPENS | Effect.WRITES_PATH) for call in made)
@@ -52,6 +56,7 @@ class Memo:
         self._program = None
 
     def recall(self, facts: Facts, reach: Reach) -> Program | None:
+        """Return the cached program, adapted to the current objects, or None if it no longer fits."""
         if not self._program or self._describe(facts) != self._likeness:
             return None
         program, read = self._program.for_objects_of(facts), list(reach.objects.values())
@@ -59,6 +64,7 @@ class Memo:
         return None if is_read else program
 
     def _describe(self, facts: Facts) -> object:
+        """Summarize what the plan depends on: the variables' kinds, which are aliases, file paths, and sizes."""
         values = [facts.value(name) for name in self._names]
         holders = {id(value): name for name, value in zip(self._names, values, strict=True) if isinstance(value, Sized)}
         aliases = [holders.get(id(value)) for value in values]
@@ -68,6 +74,7 @@ class Memo:
 
 
 def _kind(value: Any) -> object:
+    """Return what must stay equal about a value for a plan to be reused, such as its type and dtype."""
     if type(value) in _PLAIN:
         return type(value)
     if isinstance(value, FunctionType):

@@ -1,4 +1,4 @@
-"""Measures whether sharing a loop pays, while it runs."""
+"""Measures, while a loop runs, whether the workers are making it faster."""
 
 import time
 from typing import NamedTuple
@@ -9,7 +9,7 @@ _FORGIVEN_SECONDS, _FORGIVEN_SHARE = 0.01, 0.03  # a smaller loss is not worth e
 
 
 class _Reading(NamedTuple):
-    """The clock, and the time that plain Python would have needed, when so many items had been applied."""
+    """The clocks, and the time that plain Python would have needed, once `position` items were applied."""
 
     wall: float
     busy: float  # all that the kernel and the workers have spent
@@ -27,12 +27,15 @@ class Payoff:
         self._run, self._workers, self._first = run, workers, run.ledger.position
         self._start: _Reading | None = None
         self._pieces = 0
-        self.item_seconds = 0.0  # in plain Python
+        self.item_seconds = 0.0  # the estimated time of one item in plain Python
 
     def is_losing(self, kernel_seconds: float) -> bool:
-        """Call it after each piece, with what the kernel has spent on the loop's own statements and its input."""
+        """Return whether the run is so much slower than plain Python that it should end.
+
+        Call this after each result range, with the kernel's time so far in the loop's own statements and its input.
+        """
         run, effort, now = self._run, self._run.effort, time.perf_counter()
-        waits = effort.cpu_seconds < effort.seconds / 2  # else its workers may only have waited for a free core
+        waits = effort.cpu_seconds < effort.seconds / 2  # otherwise any idle time may be a wait for a free core
         seconds = effort.seconds if waits else min(effort.seconds, effort.cpu_seconds)
         working = seconds * max(0, 1 - effort.bookkeeping / (effort.seconds or 1))
         busy = time.thread_time() + seconds
@@ -42,7 +45,7 @@ class Payoff:
                 applied = (position - self._first) / max(1, effort.items)
                 self._start = _Reading(now, busy, kernel_seconds + working * applied, position)
             return False
-        wall = min(now - self._start.wall, busy - self._start.busy)  # more than that has gone to other programs
+        wall = min(now - self._start.wall, busy - self._start.busy)  # any further time went to other programs
         serial = max(0, kernel_seconds + working - self._start.serial)
         count = max(1, position - self._start.position)
         self.item_seconds, total = serial / count, run.feed.total

@@ -27,9 +27,9 @@ from parallel_magics.options import Options
 from parallel_magics.pool import interrupts
 
 _STRETCH_SECONDS = 0.005
-_FRESH_STRETCH_SECONDS = 0.0005  # a stretch keeps its items alive, and those that an iterator makes may be large
+_FRESH_STRETCH_SECONDS = 0.0005  # a batch keeps its items alive, and an iterator's items may be large
 _LONGEST_STRETCH = 8192
-_WORTH_A_TRY = 0.5  # seconds of work
+_WORTH_A_TRY = 0.5  # seconds of remaining work for which workers are tried again
 _SLOWER = Setback("its items have become slow enough for workers", is_about_speed=True)
 
 
@@ -51,7 +51,10 @@ def plain_function(loop: Loop) -> Callable[[Iterable[Any]], bool]:
 
 
 def _at_top_level(loop: Loop, body: list[ast.stmt], items: Iterable[Any]) -> bool:
-    """For a body that would mean something else inside a function, such as one with `exec` or `import *`."""
+    """Run the loop over `items` as module-level code, and return True after a `break`.
+
+    This is for a body that would mean something else inside a function, such as one with `exec` or `import *`.
+    """
     namespace, syntax = loop.variables.namespace, loop.syntax
     code = programs.plain_code(ast.copy_location(ast.For(syntax.target, syntax.iter, body, []), syntax), loop.filename)
     namespace[programs.ITEMS], namespace[programs.READ] = items, loop.replay_buffer.read
@@ -63,7 +66,7 @@ def _at_top_level(loop: Loop, body: list[ast.stmt], items: Iterable[Any]) -> boo
 
 
 def warn_of_idle_options(options: Options, setback: Setback, place: tuple[str, int], is_paced: bool) -> bool:
-    """Say at once what the options cannot do for a loop that runs in the kernel. Returns whether there was any."""
+    """Warn about options that have no effect on a loop that runs in the kernel, and return whether there were any."""
     losses = {"its items are not kept": options.keep, "`rate` does not pace it": options.rate and not is_paced}
     if lost := " and ".join(words for words, is_lost in losses.items() if is_lost):
         warn(ParallelWarning(f"This loop runs in the kernel, where {lost}: {setback.why}."), place)
@@ -71,17 +74,17 @@ def warn_of_idle_options(options: Options, setback: Setback, place: tuple[str, i
 
 
 class PlainLoop(KernelRun):
-    """Runs each iteration whole, on the loop's real variables, so that to run one is to apply it.
+    """A run in which the kernel executes whole iterations on the loop's real variables, so nothing is left to apply.
 
-    Python's own loop goes through the items. The job is attended to between stretches of them, so that a quick item
-    costs next to nothing more. Only where an option concerns each item, they run one by one.
+    Python's own loop goes through the items in short batches, called stretches. The job's bookkeeping is done between
+    those, so a quick item has almost no overhead. Items run one by one only if an option applies to each item.
     """
 
     def __init__(self, loop: Loop, spec: RunSpec, bars: list[Any]) -> None:
         loop.check_replay_buffer(
             {ast.unparse(node) for node in ast.walk(loop.syntax)} if loop.replay_buffer.owed else ()
         )
-        options, seeding = dataclasses.replace(spec.options, retries=0), None  # a try cannot be taken back
+        options, seeding = dataclasses.replace(spec.options, retries=0), None  # an iteration here cannot be undone
         if options.seed is not None and not options.serial:
             used = {name: loop.variables[name] for name in usage(*loop.syntax.body).reads if name in loop.variables}
             seeding = BorrowedGenerators(options.seed, dict(sorted(used.items())), loop.variables.namespace)
@@ -90,7 +93,7 @@ class PlainLoop(KernelRun):
         self.run, self.program, self.broke = self, object(), False
         self._loop, self._inner_jobs, self._started = loop, loop.hooks.jobs, time.perf_counter()
         self._inside = False  # the latest iteration has not come to its end
-        self._stretch: list[Any] = []  # the items that Python has taken, and that the ledger does not have yet
+        self._stretch: list[Any] = []  # the current batch: items that have started, and are not in the ledger yet
         self._has_told, self._cause = False, loop.setback
 
     @functools.cached_property
@@ -103,6 +106,7 @@ class PlainLoop(KernelRun):
 
     @property
     def remark(self) -> str:
+        """The reason why the loop ran in the kernel, for the summary line, unless the user has been told already."""
         setback = self._cause
         is_news = setback and not self._has_told and self._loop.hooks.jobs == self._inner_jobs
         return f" {setback.why[0].upper()}{setback.why[1:]}. {setback.advice}".rstrip() if setback and is_news else ""
@@ -122,6 +126,7 @@ class PlainLoop(KernelRun):
         return self._loop.filename, self._loop.syntax.lineno
 
     def _advance(self) -> None:
+        """Warn once that the loop runs in the kernel, when it has run long enough for that to matter."""
         loop, setback = self._loop, self._loop.setback
         is_due = not self._has_told and time.perf_counter() > self._started + SERIAL_AFTER
         if (
@@ -144,6 +149,7 @@ class PlainLoop(KernelRun):
             raise Enough
 
     def _wait(self) -> None:
+        """Run further items: in batches if possible, and otherwise one by one."""
         options, ledger = self.options, self.ledger
         is_one_by_one = options.errors == "continue" or options.rate or self._seeding or self.feed.has_gaps
         if is_one_by_one or ledger.pieces or ledger.position != self.feed.taken or self.feed.ended:
@@ -157,13 +163,14 @@ class PlainLoop(KernelRun):
                 raise
 
     def _run_stretches(self) -> None:
+        """Run the remaining items in batches, until the loop ends or the run stops."""
         site = self._loop.site
         if not site.comprehension:
             self.broke = self._function(itertools.chain.from_iterable(self._stretches()))
         elif comprehensions.must_run_whole(site.comprehension):
             self._function(itertools.filterfalse(self._stretch.append, self._items()))
             self._enter_stretch(is_last=True)
-        else:  # one comprehension for each stretch, so that an error loses the values of one stretch at most
+        else:  # one comprehension for each batch, so that an error loses the values of one batch at most
             for stretch in self._stretches():
                 self._function(stretch)
         if self.broke:
@@ -175,18 +182,25 @@ class PlainLoop(KernelRun):
         return rest if self.feed.stored else self._noting_errors(rest)
 
     def _noting_errors(self, items: Iterator[Any]) -> Iterator[Any]:
-        """An error of the input ends the items, and the job raises it as it would for workers."""
+        """Yield the items, and end quietly if the input raises.
+
+        The job then raises that error, as it does for workers.
+        """
         try:
             yield from items
         except Exception as error:
             self.feed.reader.note_error(error)
 
     def _stretches(self) -> Iterator[Iterable[Any]]:
+        """Yield batches of items, each sized to take a few milliseconds at most, and update the job between them.
+
+        End the run if the items become slow enough to be worth sending to workers.
+        """
         items, count, slow_seconds, loop = self._items(), 1, 0.0, self._loop
         target = _STRETCH_SECONDS if self.feed.stored else _FRESH_STRETCH_SECONDS
         while not self.is_over():
             turns, started = [items] * count, time.perf_counter()
-            interrupts.checkpoint(turns.clear)  # that ends the stretch with the running iteration
+            interrupts.checkpoint(turns.clear)  # an interrupt ends the batch after the running iteration
             loop.hooks.on_tick = turns.clear
             yield itertools.filterfalse(self._stretch.append, map(next, turns))
             is_last, count = len(self._stretch) < len(turns), len(self._stretch) or 1
@@ -201,6 +215,7 @@ class PlainLoop(KernelRun):
             count = max(1, min(4 * count, _LONGEST_STRETCH, int(target / (each + 1e-9))))
 
     def _enter_stretch(self, is_last: bool) -> None:
+        """Record the current batch's items in the ledger as done."""
         count, self._stretch = len(self._stretch), []
         self.ledger.skip(count)
         if is_last:
@@ -208,7 +223,10 @@ class PlainLoop(KernelRun):
             self.feed.ended = True
 
     def _blame(self, error: BaseException) -> None:
-        """The stretch's last item was running. A comprehension has lost the values of the others too."""
+        """Attribute an error to the last item of the current batch, which was running.
+
+        A comprehension has lost the values of the batch's other items too, so those stay unfinished.
+        """
         items, self._stretch, ledger = self._stretch, [], self.ledger
         index, item = ledger.position + len(items) - 1, items[-1]
         if not self._loop.site.container:
@@ -235,6 +253,7 @@ class PlainLoop(KernelRun):
             self._loop.half_applied = self.ledger.position
 
     def _is_from_first_statement(self, error: BaseException | None) -> bool:
+        """Return whether the error came from the body's first statement, so that no earlier line has had an effect."""
         frames = traceback.walk_tb(error.__traceback__ if error else None)
         first = self._loop.syntax.body[0]
         lines = [line for frame, line in frames if frame.f_code.co_filename == self._loop.filename]

@@ -37,16 +37,19 @@ from parallel_magics.transfer.scope import Scope
 from parallel_magics.transfer.tracking.changes import Watch, apply_delta
 from parallel_magics.worker import accesses
 
-_TURN = 0.01  # the pool is attended to at least this often, if the iterations allow
-_AT_ONCE = 512  # items, which stay in the processor's cache from their slicing to their iterations
+_TURN = 0.01  # seconds; the pool is polled at least this often, if the iterations allow
+_AT_ONCE = 512  # items; so few stay in the processor's cache from when they are sliced until they are played
 _TIMED_TURNS = 16
 SERIAL_AFTER = 2.0
-_STEP_SECONDS, _TIMED_STEP_SECONDS = 1e-7, 8e-7  # that it costs to read a value of a record, and to time a step
+_STEP_SECONDS, _TIMED_STEP_SECONDS = 1e-7, 8e-7  # our overhead to read a recorded value, and to time a step
 _SEALED = frozenset({Loose, Opened})
 
 
 def open_step(step: Loose, packet: Packet, namespace: dict[str, Any], returned: list[Any]) -> Opened:
-    """`returned` has the objects of the iteration's earlier steps, and gets this one's."""
+    """Unpickle a step that a worker packed together with its changes to objects.
+
+    `returned` holds the objects of the iteration's earlier steps, and this step's objects are added to it.
+    """
     resolve = references.resolver(packet.shared.objects, packet.objects, returned)
     parts, copies = unpack_loose(step, Scope(namespace), resolve)
     returned += copies
@@ -74,11 +77,11 @@ class Playback:
         self._stride, self._turns = 1, 0
         self._started, self._cpu = time.perf_counter(), time.thread_time()
         self._busy = 0.0
-        self.own_seconds = 0.0  # that have gone to the user's statements
+        self.own_seconds = 0.0  # time spent in the user's statements
         self._step_seconds: defaultdict[int, float] = defaultdict(float)
         self._warned = False
         self._traces = run.traces if isinstance(run, CheckedRun) else None
-        self.has_drawn_early = False  # an ordered statement has, before the draws that a worker made for a later line
+        self.has_drawn_early = False  # A step drew random numbers before the draws that a worker made for a later line.
         self._patches = Patches()
         if self._traces and self._plan.cost and (program.leaves_traces or program.kernel_uses_files):
             self._traces.playing = lambda: self.position
@@ -88,7 +91,10 @@ class Playback:
         self._patches.undo()
 
     def play(self, piece: ResultRange, between: Callable[[], object]) -> None:
-        """However it ends, the ledger is left with the iterations that have not been applied."""
+        """Apply the iterations of a result range, and call `between` after each batch of them.
+
+        However this ends, the ledger is left with exactly the iterations that have not been applied.
+        """
         run, self.position = self._run, piece.start
         if piece.failure:
             if not self._traces or self._traces.apply(piece.start):
@@ -126,7 +132,7 @@ class Playback:
                 run.consume(piece)
 
     def play_part(self, record: list[Any]) -> None:
-        """Run the steps that the next iteration had come to when it failed. They are left in `begun`."""
+        """Run the steps that the next iteration recorded before it failed in its worker, and list them in `begun`."""
         index = self.position = self._run.ledger.position
         self.begun, rest = [], deque([*record, 0])
         try:
@@ -137,18 +143,19 @@ class Playback:
             self.position = index
 
     def _leave_out(self, piece: ResultRange) -> None:
+        """Show a failed iteration's output, and move past it without applying it."""
         self._run.output.show_item(piece.start)
         self._run.consume(piece)
         self.position = piece.stop
 
     def _cut(self, piece: ResultRange, at: int) -> ResultRange:
-        """Returns the part that begins at `at`, if there is one."""
+        """Split a result range at index `at` and return the second part, or all of it if `at` is not inside it."""
         if not piece.start < at < piece.stop:
             return piece
         return self._run.ledger.split(piece, at, self._task.offset_of(piece.values, at - piece.start))
 
     def _take_out_failed(self, piece: ResultRange, unread: int) -> ResultRange:
-        """The iteration that an exception has stopped, as a piece of its own."""
+        """Split off the iteration that an exception stopped, and return it as a result range of its own."""
         failed = self._cut(piece, self.position)
         first, read = failed.values[0], len(failed.values) - unread
         simple = (
@@ -163,6 +170,7 @@ class Playback:
         return failed
 
     def _play_record(self, piece: ResultRange, record: deque[Any], between: Callable[[], object]) -> None:
+        """Play a result range in batches: many iterations in one call where possible, else one by one with checks."""
         run, packet, checks_each = self._run, piece.packet, self._guards.checks_each
         assert packet is not None
         traces, is_listened_to = self._traces, self._patches.are_applied
@@ -210,6 +218,7 @@ class Playback:
                 between()
 
     def _play_many(self, items: list[Any], record: deque[Any]) -> None:
+        """Play several iterations in one call. This is the fast path, for those with no output, checks or changes."""
         rest, length, started = iter(items), len(record), time.perf_counter()
 
         def end_with_this_iteration() -> None:
@@ -227,6 +236,7 @@ class Playback:
         self.own_seconds += max(0, time.perf_counter() - started - _STEP_SECONDS * (length - len(record)))
 
     def _play_one(self, packet: Packet, record: deque[Any], watched: bool) -> None:
+        """Play one iteration, timing each step and showing the worker's output in its place between the steps."""
         run, index, length = self._run, self.position, len(record)
         item, returned = packet.items[index - packet.start], list[Any]()
         watch = Watch(skip=run.shared.known).add([item]) if watched else None
@@ -268,7 +278,11 @@ class Playback:
             self._before_change(index, changed, is_first=False)
 
     def _before_change(self, index: int, objects: list[Any], is_first: bool) -> None:
-        """An iteration can be left to the kernel only before its first step."""
+        """Have the guards check objects that an iteration changes.
+
+        If they doubt the iteration, it can be left to the kernel only before its first step. After that, the run ends
+        with this iteration.
+        """
         try:
             self._guards.before_change(index, objects, self._run.ledger.held())
         except Doubt as doubt:
@@ -277,6 +291,7 @@ class Playback:
             self._guards.set_back(doubt.setback, index + 1)
 
     def _open(self, step: Loose | Opened, packet: Packet, returned: list[Any], is_first: bool) -> tuple[Any, ...]:
+        """Apply the changes and assignments that come with a packed step, and return the step's number and values."""
         if isinstance(step, Opened):
             deltas, bindings, values, edits = step
             self.bound_at.update({name: self.position for name, value in bindings if value is not Mark.UNSET})
@@ -293,12 +308,13 @@ class Playback:
         return tuple(values)
 
     def _blame(self, error: BaseException, item: object) -> None:
+        """Record that an exception stopped the current iteration, and add a note that names its item."""
         self.in_iteration = True
         if isinstance(error, Exception) and not isinstance(error, UnsafeLoop):
             add_note(error, f"Raised by {describe_item(self.position, item)}.")
 
     def holding_step(self, after: float) -> Step | None:
-        """The one that takes the most time, if so many seconds have passed and most of them went to the kernel."""
+        """Return the slowest step, if `after` seconds have passed and playback took most of them, or else None."""
         if self._run.ledger.kept:  # the workers have had less to do
             return None
         elapsed, steps = time.perf_counter() - self._started, dict(enumerate(self._plan.steps, 1))
@@ -306,6 +322,7 @@ class Playback:
         return steps[max(timed, key=self._step_seconds.__getitem__)] if timed else None
 
     def _warn_if_serial(self) -> None:
+        """Warn once if most of the loop's time goes to ordered statements in the kernel."""
         loop = self._loop
         if self._warned or not loop.is_chosen or not (step := self.holding_step(SERIAL_AFTER)):
             return

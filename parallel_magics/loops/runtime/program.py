@@ -1,4 +1,4 @@
-"""A plan, compiled."""
+"""Compiles a loop's plan into code for the workers and for the kernel."""
 
 import ast
 import copy
@@ -24,10 +24,10 @@ from parallel_magics.transfer.origin import code_of
 
 
 class Program:
-    """The code of each side of a loop. It holds no object of the notebook's, but for those in its plan."""
+    """The compiled code of each side of a loop. Only its plan refers to any of the notebook's objects."""
 
     def __init__(self, plan: Plan, facts: Facts, filename: str, own: Collection[str], is_kept: bool) -> None:
-        """The variables in `own` are not the notebook's, but the loop's."""
+        """Compile the plan. `own` names the variables that belong to the loop, and not to the notebook."""
         self.plan, self._filename, self._own = plan, filename, sorted(own)
         self.layout = LoopLayout(plan) if is_kept else None
         self.read_after_steps = _read_after_steps(plan.body)
@@ -50,12 +50,13 @@ class Program:
         self._kernel: list[CodeType] = []
 
     def kernel(self, hooks: Callable[[list[ast.stmt]], list[ast.stmt]]) -> CodeType:
+        """Return the code of the kernel's side, compiling it on first use."""
         if not self._kernel:
             self._kernel.append(programs.kernel_code(self.plan, self._filename, hooks, self._own))
         return self._kernel[0]
 
     def for_objects_of(self, facts: Facts) -> "Program":
-        """The same, for another time that Python comes to the loop."""
+        """Return a copy for another entry into the loop, whose plan refers to the objects in `facts`."""
         again = copy.copy(self)
         changed = {name: changed_by(facts.resolve(name, p) for p in each) for name, each in self.plan.paths.items()}
         again.plan, again.is_repeat = replace(self.plan, changed=changed), True
@@ -63,7 +64,7 @@ class Program:
 
 
 def _read_after_steps(body: list[ast.stmt]) -> set[str]:
-    """The variables that a worker may read after the first ordered statement of an iteration."""
+    """Return the variables that a worker may read after the first ordered statement of an iteration."""
     later = list(itertools.dropwhile(lambda each: not any(isinstance(node, Step) for node in ast.walk(each)), body))
     later = later[1:] if later and isinstance(later[0], Step) else later
     steps = [node for each in later for node in ast.walk(each) if isinstance(node, Step)]

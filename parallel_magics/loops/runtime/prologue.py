@@ -1,4 +1,4 @@
-"""Runs a loop's first stage in the kernel, for each item before it is sent, and takes back what did not count."""
+"""Runs a loop's prologue in the kernel before each item is sent, and undoes it for items that were not applied."""
 
 import math
 import sys
@@ -23,8 +23,8 @@ from parallel_magics.transfer.kinds import ATOMS, loaded
 from parallel_magics.transfer.tracking.changes import same_value
 from parallel_magics.worker.environment import rng
 
-_STRIDE = 64  # items from one checkpoint to the next, once so many have gone by. Those between are run again
-_SAVED_FOR_EACH = 16  # elements; checkpoints of larger containers are further apart
+_STRIDE = 64  # Items between checkpoints, after this many have each had one. A rewind runs the items in between again.
+_SAVED_FOR_EACH = 16  # container elements saved per item, so larger containers get fewer checkpoints
 _UNSET = object()
 
 
@@ -34,7 +34,7 @@ def _is_small_array(value: Any) -> bool:
 
 
 class Checkpoint:
-    """A stage's variables and generators, as they are between two items."""
+    """The state of a prologue's variables and random generators between two items."""
 
     def __init__(self, scope: dict[str, Any], ahead: ProloguePlan, generators: list[rng.Generator]) -> None:
         self._saved = saved.Saved({name: scope[name] for name in ahead.variables - ahead.readers}, ahead.depths)
@@ -47,25 +47,27 @@ class Checkpoint:
             generator.restore(state)
 
     def is_current(self, scope: MutableMapping[str, Any]) -> bool:
+        """Return whether the variables are still bound to the saved values."""
         return all(same_value(scope.get(name), value) for name, value in self._saved.variables.items())
 
 
 @dataclass(slots=True)
 class _Pass:
-    """The stage's run for one item."""
+    """The record of one execution of the prologue, for one item."""
 
     index: int
     item: Any
     before: Checkpoint | None
     reads: list[Read]
     values: tuple[Any, ...] = ()
-    copies: list[tuple[Any, str]] | None = None  # of containers, each with its variable
+    copies: list[tuple[Any, str]] | None = None  # the containers that were sent, each with its variable's name
 
 
 class Prologue:
-    """It has variables of its own, so that the notebook's are never ahead of the iterations that have been applied.
+    """Runs a loop's prologue in a private scope.
 
-    Containers and generators it changes in place.
+    That keeps the notebook's variables from getting ahead of the applied iterations. Containers and random generators
+    are changed in place, however.
     """
 
     def __init__(
@@ -82,30 +84,32 @@ class Prologue:
         self._generators = [each for each in map(rng.adapt, sources) if each]
         self._passes: deque[_Pass] = deque()
         self._count = self._applied = self._due = 0
-        self._checkpoints: deque[int] = deque()  # the items that have one
+        self._checkpoints: deque[int] = deque()  # the indices of the items that have a checkpoint
         self._copies: list[tuple[Any, str]] = []
-        self._states: list[object] = []  # of the generators, while others run
+        self._states: list[object] = []  # of the generators, while other code runs
         self._failed = -1  # the latest item for which it raised
         self.last = math.inf  # the item at which it came to a `break`
         self.disturbed = False  # other code in the kernel has drawn from one of its generators
         self.seconds = 0.0
-        self.own_seconds = 0.0  # the part of those that went to the user's statements
+        self.own_seconds = 0.0  # the part of `seconds` that went to the user's statements
         self._temporaries = {name for name in usage(*ahead.body).binds - ahead.variables if name[:4] != "_pm_"}
-        self.inputs = usage(*ahead.body).reads - ahead.variables - plan.bound  # which must stay as they are
+        self.inputs = usage(*ahead.body).reads - ahead.variables - plan.bound  # these must not change during the run
 
     @property
     def waits(self) -> bool:
-        """Whether no further item is wanted, since Python would have left the loop."""
+        """Whether no further item should be taken, because the prologue has reached a `break` or has raised."""
         return self.last < math.inf or self._applied <= self._failed
 
     def has_run(self, index: int) -> bool:
         return bool(self._passes) and index <= self._passes[-1].index
 
     def note_start(self) -> None:
+        """Start the timer, and check that no other code has drawn from the prologue's generators since the pause."""
         self.seconds -= time.perf_counter()
         self._look_at_generators()
 
     def note_pause(self) -> None:
+        """Stop the timer, and remember the generators' states."""
         self._states = [each.state() for each in self._generators]
         self.seconds += time.perf_counter()
 
@@ -115,7 +119,10 @@ class Prologue:
         self._states = []
 
     def values_for(self, index: int, item: Any) -> tuple[Any, ...]:
-        """An item that had to wait is asked for again."""
+        """Run the prologue for an item, and return the values to send with it.
+
+        An item that had to wait is asked for again, and gets the same values without a second run.
+        """
         passes = self._passes
         if self.has_run(index):
             return next(each.values for each in reversed(passes) if each.index == index)
@@ -141,6 +148,7 @@ class Prologue:
         return Checkpoint(self._scope, self._ahead, self._generators)
 
     def _snapshot(self, value: Any, depth: int, name: str | None) -> Any:
+        """Return a copy of a value to send with an item, so that the prologue of later items cannot change it."""
         if name in self._ahead.refitted and estimators.is_estimator(value):
             if not estimators.forgets(value):  # the body has set a parameter such as `warm_start`
                 raise UnsafeLoop(f"Each fit of `{name}` builds on the one before.")
@@ -151,11 +159,11 @@ class Prologue:
         return made
 
     def variable_of(self, obj: object) -> str | None:
-        """The variable of which an item in flight has this value, or this copy."""
+        """Return the name of the variable whose value or copy `obj` is, if it was sent with an item in flight."""
         return next((name for each in self._passes for made, name in each.copies or () if made is obj), None)
 
     def applied(self, count: int) -> None:
-        """Forget what came before the last checkpoint that can still be needed."""
+        """Record that `count` iterations are applied, and forget what precedes the last checkpoint still needed."""
         passes, checkpoints, self._applied = self._passes, self._checkpoints, count
         while len(checkpoints) > 1 and checkpoints[1] <= count:
             checkpoints.popleft()
@@ -163,9 +171,9 @@ class Prologue:
             passes.popleft()
 
     def settle(self, position: int, line: int) -> tuple[Checkpoint, Checkpoint]:
-        """Leave the variables as after the iterations before `position`, and that one as far as `line`.
+        """Rewind the prologue to the start of iteration `position`, replay that up to `line`, and update the notebook.
 
-        Returns how they were at the start of that iteration, and how they are.
+        Return a checkpoint from the start of that iteration, and one of the final state.
         """
         self._look_at_generators()
         self.applied(position)
@@ -190,9 +198,11 @@ class Prologue:
         return start, self._checkpoint()
 
     def _replay(self, made: _Pass, until: float) -> None:
+        """Run the prologue again for an item, up to line `until`, with the results that its reads gave before."""
         self._function(made.item, until, _UNSET, lambda value, *_: value, ReplayBuffer(made.reads).read)
 
     def _take_fits(self) -> None:
+        """Copy into each refitted estimator the fit of the copy that came back from a worker."""
         for name in self._ahead.refitted:
             fitted, estimator = self._namespace.get(name), self._scope[name]
             if fitted is not estimator and estimators.is_estimator(fitted):

@@ -1,4 +1,4 @@
-"""Keeps what a loop has read ahead, since a file or a video cannot be asked for it again."""
+"""Keeps what a loop has read ahead, since a file or a video cannot be asked for the same data again."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
@@ -8,14 +8,14 @@ from parallel_magics.loops.worker.task import Raised, unwrap
 
 
 class Read(NamedTuple):
-    """One call of a reader, as text, and what it gave or raised."""
+    """One call that read from a source: its source text, and what it returned or raised."""
 
     call: str
     outcome: Any
 
 
 class ReplayBuffer:
-    """Makes a loop's reads. Those that were made for iterations which did not count are given again first."""
+    """Makes a loop's reads, and first replays the results that were read for iterations which were not applied."""
 
     def __init__(self, reads: Iterable[Read] = ()) -> None:
         self._backlog: defaultdict[str, deque[Read]] = defaultdict(deque)
@@ -24,7 +24,7 @@ class ReplayBuffer:
 
     @property
     def owed(self) -> set[str]:
-        """The calls for which it has results."""
+        """The source text of each call that has results waiting to be replayed."""
         return {call for call, reads in self._backlog.items() if reads}
 
     def put_back(self, reads: Iterable[Read]) -> None:
@@ -32,6 +32,7 @@ class ReplayBuffer:
             self._backlog[read.call].appendleft(read)
 
     def read(self, call: str, make: Callable[[], Any]) -> Any:
+        """Return the next waiting result of this call, or else call `make`. Record the outcome in `made`."""
         if backlog := self._backlog.get(call):
             self.made.append(read := backlog.popleft())
             return unwrap(read.outcome)

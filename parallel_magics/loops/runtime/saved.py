@@ -1,4 +1,4 @@
-"""Copies of a first stage's variables: for the workers, and to put them back after an error."""
+"""Copies a prologue's variables, to send them to workers and to restore them after an error."""
 
 import copy
 import sys
@@ -15,7 +15,7 @@ def _is_array(obj: object) -> bool:
 
 
 def snapshot(obj: Any, depth: int) -> Any:
-    """A copy of its containers, so many levels down."""
+    """Return a copy of an object's containers, `depth` levels down. An estimator is copied whole."""
     if not depth or not (type(obj) in PLAIN_CONTAINERS or _is_array(obj)):
         return copy.deepcopy(obj) if depth and estimators.is_estimator(obj) else obj
     made = copy.copy(obj)
@@ -26,6 +26,7 @@ def snapshot(obj: Any, depth: int) -> Any:
 
 
 def _contents(obj: Any, depth: int) -> Iterator[tuple[Any, Any]]:
+    """Yield each container in an object, `depth` levels down, with a shallow copy of it."""
     if depth and estimators.is_estimator(obj):
         for part in estimators.parts_of(obj).values():
             yield from _contents(vars(part), 2)
@@ -37,7 +38,7 @@ def _contents(obj: Any, depth: int) -> Iterator[tuple[Any, Any]]:
 
 
 class Saved:
-    """Some variables, with what their containers hold now."""
+    """A snapshot of some variables and their containers' contents, which can be restored in place."""
 
     def __init__(self, variables: dict[str, Any], depths: dict[str, int]) -> None:
         self.variables = variables
@@ -66,7 +67,7 @@ def unfitted(estimator: Any) -> Any:
 
 
 def take_fit(estimator: Any, fitted: Any) -> None:
-    """Give it, in place, what its copy has learnt. Its parameters stay its own."""
+    """Give `estimator`, in place, what its copy `fitted` has learnt. It keeps its own parameters."""
     copies = estimators.parts_of(fitted)
     for key, part in estimators.parts_of(estimator).items():
         if key in copies and isinstance(copies[key], type(part)):

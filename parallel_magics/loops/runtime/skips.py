@@ -11,7 +11,7 @@ from parallel_magics.loops.runtime.variables import Variables
 
 
 class SkipGuard:
-    """Makes the test on the variables as they are, and on the copies that workers have."""
+    """Evaluates the test that skips an iteration on both the real variables and the workers' copies, and compares."""
 
     def __init__(self, skip: Skip, loop: ast.For, variables: Variables) -> None:
         template = "TARGET = _pm_item\nABOVE\n_pm_skips = True if TEST else False"
@@ -22,13 +22,14 @@ class SkipGuard:
         self._setback = Setback(why, "Take the repeated items out before the loop.", name)
 
     def check(self, item: object) -> Setback | None:
-        """Why this item's iteration must not be applied, if so."""
+        """Return the reason why this item's iteration must not be applied, or None if it may be."""
         return None if self._outcome(item, {}) == self._outcome(item, self._skip.copies) is not None else self._setback
 
     def _outcome(self, item: object, copies: dict[str, Any]) -> object:
+        """Return whether the test skips the item when `copies` replace the real variables, or None if it raises."""
         scope = {**self._variables.merged(), **copies, "_pm_item": item}
         try:
             exec(self._code, scope)
-        except Exception:  # the kernel raises it in its turn
+        except Exception:  # the kernel raises it when it runs the iteration
             return None
         return scope["_pm_skips"]

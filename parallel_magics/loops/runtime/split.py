@@ -62,11 +62,14 @@ _DISTURBED = (
 
 
 class _OutOfTime(Exception):
-    """Ends the playing of leftovers, since the user waits for an interrupt."""
+    """Raised to stop applying finished iterations after an interrupt, since the user is waiting."""
 
 
 def _warn_of_settings(plan: Plan, filename: str, in_threads: bool) -> None:
-    """The worker's code holds steps in place of the ordered statements, so this sees only what workers run."""
+    """Warn about calls on the workers' side that change a setting of the process.
+
+    `plan.body` holds steps in place of the ordered statements, so this sees only what workers run.
+    """
     for call in walk_scope(*plan.body):
         if isinstance(call, ast.Call) and Effect.SETS_PROCESS in calls.of_name(callee(call)):
             where = "in one worker: not in the notebook, nor for every later iteration"
@@ -78,7 +81,7 @@ def _warn_of_settings(plan: Plan, filename: str, in_threads: bool) -> None:
 
 
 def pack(loop: Loop, program: Program, choice: pools.PoolChoice, uses_spares: bool = True) -> SharedData:
-    """Pack what the workers need besides the items. Raises `CannotSend` and `UnsafeLoop`."""
+    """Pack what the workers need besides the items. May raise `CannotSend` or `UnsafeLoop`."""
     plan, variables, code = program.plan, loop.variables, program.worker
     shared = choice.shared_data(variables.namespace, program.task.local, plan.carried.keys() - plan.bound, uses_spares)
     shared.own = variables.own() | plan.copies()
@@ -93,7 +96,7 @@ def pack(loop: Loop, program: Program, choice: pools.PoolChoice, uses_spares: bo
 
 
 class SplitLoop:
-    """Has workers try their side of each iteration, and plays the kernel's side in order."""
+    """Runs the workers' side of each iteration in workers or threads, and plays the kernel's side in order."""
 
     def __init__(self, loop: Loop, program: Program, spec: RunSpec, bars: list[Any]) -> None:
         self._loop, self._variables, self._program, self._plan = loop, loop.variables, program, program.plan
@@ -113,6 +116,7 @@ class SplitLoop:
             self._variables.cells.pop(name, None)
 
     def _set_up(self, spec: RunSpec, bars: list[Any]) -> None:
+        """Create the prologue and the run, and connect the run to the store if there is one."""
         loop, program, plan, variables = self._loop, self._program, self._plan, self._variables
         loop.check_replay_buffer(plan.ahead.reads if plan.ahead else ())
         self._prologue = (
@@ -125,7 +129,7 @@ class SplitLoop:
         self._failed_at: float | None = None
         self._of_failure: dict[str, finals.Final] = {}  # the temporaries of the iteration that has failed
         self.program: list[object] = [*program.identity]
-        if self._prologue:  # it runs again for every item that was not applied, so their records are of no use
+        if self._prologue:  # it runs again for each unapplied item, so a resume cannot reuse their records
             self.program.append(object())
         if not (plan.makes_calls or plan.cost):  # such a loop only prepares or gathers, and asks nothing of a server
             spec = spec._replace(options=dataclasses.replace(spec.options, rate=None))
@@ -153,7 +157,10 @@ class SplitLoop:
         return self._guards
 
     def _set_back(self, setback: Setback, index: int) -> None:
-        """Threads have acted on the real objects, and an option may tie the loop to workers. Then the loop stops."""
+        """End the run before item `index`, or raise `UnsafeLoop` if no other run can take over.
+
+        None can if threads have already acted on the real objects, or if an option requires workers.
+        """
         if not isinstance(self.run, CheckedRun) or self.run.must_use_workers:
             cure = f"Use --ordered {setback.variable}." if setback.variable else setback.advice or "Use --serial."
             words = f"The loop on line {self._plan.loop.lineno} has stopped at item {index}: {setback.why}"
@@ -167,19 +174,20 @@ class SplitLoop:
         return ThreadRun(spec, delivery, work)
 
     def _on_workers(self, spec: RunSpec, delivery: Delivery) -> CheckedRun:
+        """Make the run for worker processes, with the checks and limits that this plan needs."""
         program, plan, loop, options = self._program, self._plan, self._loop, spec.options
         choice = pools.choose_pool(options)
         # A `break` is seen late, so workers must still have the temporaries of every iteration in flight.
         window = delivery.window = max(64, 4 * choice.workers) if self._breaks and plan.temporaries else None
-        may_give_up = foresight.is_free(options) and not loop.is_chosen  # its later items cannot have acted outside
+        may_give_up = foresight.is_free(options) and not loop.is_chosen  # such items cannot have had outside effects
         self._task = program.task._replace(
             history=(window or 1) + 1, is_kept=bool(options.keep), may_give_up=may_give_up
         )
         shared, loop.packed = loop.packed or pack(loop, program, choice), None
         permission = Permission.ANYTHING if loop.is_chosen or options.keep else Permission.REPEATABLE
-        if plan.skip or plan.scratch:  # any try may be thrown away
+        if plan.skip or plan.scratch:  # any attempt may be discarded
             permission = Permission.REPEATABLE
-        if loop.is_early:  # it leaves a core to the kernel
+        if loop.is_early:  # the kernel is still running the first item, and needs a core
             delivery.window, permission = choice.workers - 1, Permission.NOTHING
         workload = Workload(
             task=self._task,
@@ -217,6 +225,7 @@ class SplitLoop:
             )
 
     def begin(self) -> None:
+        """Configure the feed for this plan, and create the playback."""
         plan, variables, feed, run = self._plan, self._variables, self._loop.feed, self.run
         feed.single, feed.bounded = (
             run.delivery.window is not None or bool(self._kept or self._loop.lessons.records),
@@ -235,7 +244,7 @@ class SplitLoop:
         self._warn_at = self._started + SERIAL_AFTER
 
     def _fetch_ahead(self, run: CheckedRun, piece: ResultRange) -> None:
-        """Fetch the last iteration's temporaries before it is applied. If one cannot be sent, the kernel runs it."""
+        """Fetch the last iteration's temporaries before applying it, so the kernel can run it if one cannot be sent."""
         feed, last = self._loop.feed, piece.stop - 1
         is_last = piece.stop == feed.total or (feed.ended and piece.stop == feed.taken)
         if not (is_last and self._plan.temporaries and run.end == math.inf) or piece.failure or self._breaks:
@@ -255,6 +264,7 @@ class SplitLoop:
             run.set_back(Setback(why, f"If it is not needed afterwards, end the body with `del {name}`."), last)
 
     def take(self, piece: ResultRange) -> None:
+        """Apply a result range, and end the run after a `break` or if workers are slower than plain Python."""
         if isinstance(self.run, CheckedRun):
             self.run.compare(piece)
             self._fetch_ahead(self.run, piece)
@@ -274,6 +284,7 @@ class SplitLoop:
             self._payoff = None
 
     def _why_slower(self) -> Setback:
+        """Return the most likely reason why the run is slower than plain Python."""
         playback, feed = self._playback, self._loop.feed
         if feed.lone_items.total() > (feed.taken - self._first) / 2:
             [(read, _)] = feed.lone_items.most_common(1)
@@ -303,7 +314,10 @@ class SplitLoop:
 
     @property
     def is_between_iterations(self) -> bool:
-        """Whether no statement has run ahead, and no generator is owed the draws of applied iterations."""
+        """Whether the notebook's state is exactly that after the applied iterations.
+
+        It is not if a prologue has run ahead, or if a generator has yet to be advanced past the workers' draws.
+        """
         return not (self._prologue or self._loop.lessons.patterns or self.broke)
 
     @property
@@ -312,7 +326,7 @@ class SplitLoop:
         return playback.position if self._plan.cost and (playback := vars(self).get("_playback")) else None
 
     def _note_kernels_share(self) -> None:
-        """Tell the cell's report how long the loop's own statements have taken in the kernel."""
+        """Report how long the loop's own statements have taken in the kernel, for the cell's summary."""
         seconds = self._playback.own_seconds + self._loop.feed.reading_seconds
         self.run.own_seconds = seconds + (self._prologue.own_seconds if self._prologue else 0)
         if (row := rows.of_cell()) and seconds > _NOTICE_AFTER and (step := self._playback.holding_step(0)):
@@ -336,6 +350,7 @@ class SplitLoop:
             raise UnsafeLoop(_DISTURBED)
 
     def _bind_last_values(self, error: BaseException | None) -> None:
+        """Give the temporaries and the prologue's variables the values that they had where the loop ended or failed."""
         loop, playback, failure = self._loop, self._playback, self.run.failure
         frames = traceback.walk_tb(error.__traceback__ if error else None)
         lines = [line for frame, line in frames if frame.f_code.co_filename == loop.filename]
@@ -352,6 +367,7 @@ class SplitLoop:
                 loop.stopped_at = self._prologue.settle(playback.position, lines[0] if lines and stopped else 0)
 
     def _play_leftovers(self) -> None:
+        """Apply the iterations that had finished before an interrupt, as far as a short time limit allows."""
         deadline, playback = time.perf_counter() + _LEFTOVER_SECONDS, self._playback
 
         def check_time() -> None:
@@ -368,12 +384,14 @@ class SplitLoop:
         return self._playback.broke or bool(self._prologue and self._playback.position > self._prologue.last)
 
     def _attend(self) -> None:
+        """Update the feed, give any warnings that are due, and poll the pool. Playback calls this between batches."""
         self._loop.feed.applied(self._playback.position)
         self._warn_of_waits()
         self._warn_of_stage()
         self.run.poll()
 
     def _warn_of_stage(self) -> None:
+        """Warn once if most of the loop's time goes to the prologue's random draws."""
         ahead, prologue, elapsed = self._plan.ahead, self._prologue, time.perf_counter() - self._started
         if (
             ahead
@@ -392,6 +410,7 @@ class SplitLoop:
             warn(SerialLoopWarning(message), (self._loop.filename, line))
 
     def _warn_of_waits(self) -> None:
+        """Warn once if most items have had to wait until all earlier ones were applied."""
         feed = self._loop.feed
         if feed.lone_items and time.perf_counter() > self._warn_at:
             [(read, count)] = feed.lone_items.most_common(1)
@@ -404,7 +423,7 @@ class SplitLoop:
                 warn(SerialLoopWarning(message), (self._loop.filename, read.lineno))
 
     def _tell(self) -> None:
-        """While earlier iterations finish, say that a later one has failed."""
+        """While the run waits, update the feed and tell the user if an iteration after the running ones has failed."""
         self._loop.feed.applied(self.run.ledger.position)
         failure, now = self.run.failure, time.perf_counter()
         if failure and not self._breaks:
@@ -416,7 +435,10 @@ class SplitLoop:
                 print(f"{what} It is raised once the earlier iterations finish.", file=sys.stderr)
 
     def _apply_failed(self) -> None:
-        """Python would have run the failed iteration as far as its error, or to one of an ordered statement above."""
+        """Apply the failed iteration as far as Python would have run it.
+
+        That is up to its error, or up to an error that an earlier ordered statement raises now.
+        """
         run, playback, variables, failure = self.run, self._playback, self._variables, self.run.failure
         assert failure is not None
         run.halt(hurried=False)
@@ -424,7 +446,7 @@ class SplitLoop:
             return
         left = self._of_failure = self._temporaries_of(failure)
         record = left.pop(STEPS).value if STEPS in left else None
-        with suppress(Exception):  # that may be the very failure
+        with suppress(Exception):  # unpacking the item may be what failed
             variables.update(self._loop.targets_of(failure.item))
         if not isinstance(record, list) or not record:
             return
@@ -446,9 +468,11 @@ class SplitLoop:
                 left[name] = finals.Final(failure.index, variables[name])
 
     def _bound_from(self, line: int) -> set[str]:
+        """Return the names that the body binds on this line or later."""
         return set(bound_by(node for node in walk_scope(*self._plan.loop.body) if getattr(node, "lineno", 0) >= line))
 
     def _temporaries_of(self, failure: Failure) -> dict[str, finals.Final]:
+        """Return what the failed iteration had assigned, with its recorded steps under `STEPS`."""
         if isinstance(self.run, PoolRun):
             return finals.of_failure(self.run, failure.index)
         left = assigned(threads.variables_at(failure.error, self._program), self._plan.incidental)
@@ -456,9 +480,12 @@ class SplitLoop:
         return {name: finals.Final(failure.index, each) for name, each in left.items()}
 
     def _fetch_temporaries(self, failing_line: int | None, of_failure: dict[str, finals.Final]) -> None:
-        """After an error in the kernel's side, its iteration counts as far as that line."""
+        """Fetch the temporaries' last values, and bind them.
+
+        After an error on the kernel's side, the failing iteration's assignments count only up to `failing_line`.
+        """
         plan, loop, last = self._plan, self._loop, self._playback.position - 1
-        if not isinstance(self.run, PoolRun):  # each iteration has handed its own over
+        if not isinstance(self.run, PoolRun):  # in threads, each iteration has already passed its temporaries on
             finals.apply(self._variables, of_failure)
             return
         limits = dict.fromkeys(plan.temporaries, last)
@@ -475,7 +502,8 @@ class SplitLoop:
             found = {
                 n: each for n, each in found.items() if each.item > self._playback.bound_at.get(n, -1)
             } | of_failure
-            redone = usage(*plan.loop.body).sure if self.run.setback else set()  # by the kernel's next iteration
+            # the next iteration assigns these anyway
+            redone = usage(*plan.loop.body).sure if self.run.setback else set()
             finals.apply(self._variables, {n: each for n, each in found.items() if not (each.trouble and n in redone)})
         if self.run.ledger.pieces and not (self.broke or self._prologue or self.run.setback):
             limits = dict.fromkeys(plan.temporaries, max(piece.stop for piece in self.run.ledger.pieces.values()) - 1)

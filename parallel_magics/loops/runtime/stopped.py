@@ -22,8 +22,8 @@ class StoppedLoops:
     """Finds the loop that `--resume` goes on with, whatever loops and maps have run since."""
 
     def __init__(self) -> None:
-        self.latest: Callable[[], Job | None] = lambda: None  # it need not keep one alive that has finished
-        self._earlier: list[Job] = []  # that stopped in earlier cells, the latest first
+        self.latest: Callable[[], Job | None] = lambda: None  # a weak reference, once the job has finished
+        self._earlier: list[Job] = []  # the jobs that stopped before that, the latest first
 
     def _candidates(self) -> list[Job]:
         return list(dict.fromkeys(filter(None, [self.latest(), *self._earlier])))
@@ -36,12 +36,16 @@ class StoppedLoops:
         self.note(None)
 
     def note(self, job: Job | None) -> None:
+        """Make `job` the latest loop. If it replaces another job that can still be resumed, remember that one too."""
         if (before := self.latest()) and not before.is_spent and job not in (None, before):
             self._earlier = list(dict.fromkeys([before, *self._earlier]))[:_MOST_STOPPED]
         self.latest = weakref.ref(job) if job and job.is_spent else lambda: job
 
     def for_resume(self, sites: list[Site]) -> Job:
-        """The latest loop that one of these matches. With none, the latest of all, so that the error can name it."""
+        """Return the job of the latest loop that matches one of `sites`.
+
+        If none matches, return the latest of all, so that the error message can name it.
+        """
         jobs = [job for job in self._candidates() if job is self.latest() or not job.is_spent]
         for matches in mending.has_same, mending.has_like:
             if job := next((job for job in jobs if matches(consumer_of(job).loop.site, sites)), None):
@@ -59,12 +63,15 @@ class Handover(NamedTuple):
 
     number: int  # of the loop, among its cell's
     position: int  # how many iterations have been applied
-    rest: Sequence[Any]  # the other items
-    values: Any  # of a comprehension, so far
+    rest: Sequence[Any]  # the remaining items
+    values: Any  # a comprehension's result so far
 
 
 def handover_of(job: Job, number: int) -> Handover | None:
-    """Describe a loop between two iterations. None if its input can be read only once, or it has read ahead."""
+    """Describe a loop that is between two iterations, for another process to resume.
+
+    Return None if it cannot be resumed there, as when its input can be read only once or it has read ahead.
+    """
     consumer, ledger = consumer_of(job), job.ledger
     if job.refusal or consumer.loop.replay_buffer.owed or consumer.loop.feed.has_gaps:
         return None

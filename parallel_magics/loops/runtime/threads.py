@@ -1,4 +1,4 @@
-"""Runs the worker's side of an iteration in a thread or a task of the kernel, and code that awaits in the cell's."""
+"""Runs the workers' side of a loop in threads or asyncio tasks, and runs a cell's code that uses `await`."""
 
 import ast
 import functools
@@ -28,7 +28,7 @@ def _same(value: Any) -> Any:
 
 
 def iterations(program: Program, namespace: Variables, first: dict[str, Any], has_stage: bool) -> ThreadWork:
-    """Each has globals of its own, behind which stand the notebook's."""
+    """Return the work for a `ThreadRun`. Each iteration gets its own globals, which fall back on the notebook's."""
     code, is_coroutine, steps = program.worker, awaits.is_coroutine(program.worker), len(program.plan.steps)
     scope_type = type("Scope", (dict,), {"__missing__": staticmethod(namespace.__getitem__), "__slots__": ()})
     names = (names_in(code).read | {"__name__", "__builtins__"}) - program.rebound_by_helpers - program.plan.bound
@@ -51,13 +51,13 @@ def iterations(program: Program, namespace: Variables, first: dict[str, Any], ha
         return cleared_after(made, scope) if is_coroutine else scope.clear() or made
 
     async def cleared_after(coroutine: Any, scope: dict[str, Any]) -> Any:
-        """A function that outlives its iteration sees the notebook's variables, as in Python."""
+        """Await an iteration and clear its globals, so that a function which outlives it sees the notebook's."""
         made = await coroutine
         scope.clear()
         return made
 
     def is_idle(call: Attempt) -> bool:
-        """It has come to none of the ordered statements, and so soon that it cannot have waited."""
+        """Return whether the iteration reached no ordered statement, and ended too soon to have waited for anything."""
         return bool(steps) and call.values[0] not in range(1, steps + 1) and call.ended - call.started < _IDLE_SECONDS
 
     return ThreadWork(
@@ -73,7 +73,7 @@ def iterations(program: Program, namespace: Variables, first: dict[str, Any], ha
 
 
 def variables_at(error: BaseException, program: Program) -> dict[str, Any]:
-    """Those of the iteration that has raised it."""
+    """Return the variables of the iteration that raised this error."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     return next((frame.f_globals for frame in frames if frame.f_code is program.worker), {})
 
@@ -90,4 +90,5 @@ def completing(function: FunctionType) -> Callable[..., Any]:
 
 
 def evaluate(code: CodeType, namespace: dict[str, Any]) -> Any:
+    """Evaluate the code, and run it to completion on the event loop if it uses `await`."""
     return _completed(eval, code, namespace) if awaits.is_coroutine(code) else eval(code, namespace)

@@ -1,4 +1,4 @@
-"""The job of a cell that was interrupted before it came to a loop, so that `last_job()` is not an earlier one."""
+"""Makes a job for a cell that was interrupted before any loop, so that `last_job()` does not return an older one."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -13,7 +13,7 @@ _RUN_AGAIN = "The cell was interrupted outside its loops, so there is no loop to
 
 
 class _Unbegun(Consumer):
-    """Stands for a cell that has come to no loop. To resume it is to run it, if none of its statements has run."""
+    """The consumer for a cell that reached no loop. Resuming runs the cell, if none of its statements had run."""
 
     kind = Kind.LOOP
 
@@ -34,4 +34,5 @@ class _Unbegun(Consumer):
 
 
 def note_unbegun(cell: str | None, interrupt: KeyboardInterrupt, again: Callable[[], Any] | None) -> None:
+    """Record a stopped job for a cell that was interrupted before any loop. `again` runs the cell, if that is safe."""
     Job(_Unbegun(f"Loop in {cell}" if cell else "Loop", again), Options()).give_up(interrupt)

@@ -1,4 +1,4 @@
-"""Takes back what a failed iteration has done in the kernel, so that a resume can run it from its first line."""
+"""Undoes what a failed iteration did in the kernel, so that a resume can run it from its first line."""
 
 import io
 from collections.abc import Iterable
@@ -15,21 +15,21 @@ _LARGEST_COPIED = 256 << 20  # bytes of an array or a tensor
 
 
 class Unfinished:
-    """Some variables and an item, as they were before the iteration's ordered statements ran."""
+    """A snapshot of some variables and an item, from before a failed iteration's ordered statements ran."""
 
     def __init__(self, variables: Variables, names: Iterable[str], item: object) -> None:
         self._variables, self._before = variables, {name: variables.get(name, Mark.GONE) for name in names}
         self._after: dict[str, Any] = {}
         self._watch = Watch().add([item, *self._before.values()])
         self._earlier: dict[int, Delta] = {}
-        self.is_whole = True  # all that the statements have changed can be taken back
+        self.is_whole = True  # everything that the statements changed can be undone
         for key, (obj, _, state, _) in self._watch.entries.items():
             with suppress(Exception):
                 if _can_be_copied(obj):
                     self._earlier[key] = obj, *tracker_for(type(obj)).save(obj, state, state)  # type: ignore[union-attr, misc]
 
     def settle(self) -> None:
-        """Call it when the statements have run. It keeps only what they have changed."""
+        """Reduce the snapshot to what the statements changed. Call this once they have run."""
         now = {name: self._variables.get(name, Mark.GONE) for name in self._before}
         self._after = {name: value for name, value in now.items() if not same_value(value, self._before[name])}
         self._before = {name: self._before[name] for name in self._after}
@@ -39,7 +39,7 @@ class Unfinished:
         self.is_whole = len(self._earlier) == len(changed)
 
     def take_back(self) -> None:
-        """What the user has changed since stays as it is."""
+        """Undo the statements' changes, except in variables and objects that the user has changed since."""
         edited = {id(obj) for obj, _ in self._watch.changed()}
         for key in self._earlier.keys() - edited:
             apply_delta(*self._earlier[key])
@@ -49,5 +49,8 @@ class Unfinished:
 
 
 def _can_be_copied(obj: Any) -> bool:
-    """To put a file's position back would not take back what was written."""
+    """Return whether an object's state can be saved for undoing.
+
+    A very large array is excluded, and so is a file, since restoring its position would not undo a write.
+    """
     return not (isinstance(obj, io.IOBase) or (hasattr(type(obj), "nbytes") and obj.nbytes > _LARGEST_COPIED))

@@ -13,7 +13,7 @@ class Variables(MutableMapping[str, Any]):
     never holds them.
     """
 
-    home = "<module>", "<module>"  # the name and the qualified name of the code that the loop stands in
+    home = "<module>", "<module>"  # the name and the qualified name of the code that contains the loop
 
     def __init__(self, namespace: dict[str, Any], own: dict[str, Any] | None = None) -> None:
         self.namespace = namespace
@@ -28,15 +28,15 @@ class Variables(MutableMapping[str, Any]):
         self.cells[name] = CellType(value)
 
     def own(self) -> dict[str, Any]:
-        """The loop's own variables that have a value now."""
+        """Return the loop's own variables that have a value now."""
         return {name: self[name] for name in self.cells if name in self}
 
     def merged(self) -> dict[str, Any]:
-        """A copy of all the variables."""
+        """Return a new dict of all the variables."""
         return self.namespace | self.own()
 
     def function(self, code: CodeType) -> FunctionType:
-        """Make a function of code whose free variables are among the loop's own."""
+        """Make a function from code whose free variables are among the loop's own."""
         closure = tuple(self.cells[name] for name in code.co_freevars)
         return FunctionType(self.named(code), self.namespace, closure=closure)
 

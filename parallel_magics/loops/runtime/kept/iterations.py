@@ -30,21 +30,22 @@ _BODY = "the loop's body"  # the name of that part of a version
 
 
 class Visit(NamedTuple):
-    """One time that an iteration came to an ordered statement, with the values that it recorded there."""
+    """One execution of an ordered statement by an iteration, with the values that the worker recorded for it."""
 
-    number: int  # 0 if it only brings changes
+    number: int  # of the step, or 0 if this only carries changes to objects
     values: tuple[Any, ...]
     deltas: tuple[Any, ...]
 
 
 def _names(nodes: list[Any]) -> set[str]:
+    """Return the names that this syntax mentions, including those in strings that may be code."""
     parts = [part for node in nodes for part in ast.walk(node)]
     texts = (part.value for part in parts if isinstance(part, ast.Constant) and isinstance(part.value, str))
     return {part.id for part in parts if isinstance(part, ast.Name)}.union(*(words_of_code(t, True) for t in texts))
 
 
 class Iterations(KeptWork):
-    """What is saved of a loop: the values for its ordered statements, its output and its temporaries.
+    """Tells the store what to save of a loop: the values for its ordered statements, its output and its temporaries.
 
     A small temporary is saved with each iteration. A large one is saved once, when the loop has ended.
     """
@@ -75,13 +76,14 @@ class Iterations(KeptWork):
         self._outline = json.dumps([digest(layout.work_text.encode()).hex()[:8], steps], separators=(",", ":"))
         self._latest: dict[
             str, tuple[int, ItemKey | None]
-        ] = {}  # who assigned each last; with a key if it is to be kept
+        ] = {}  # the last item to assign each temporary, and its key if the value is still to be saved
 
     def _values_of(self, names: set[str]) -> dict[str, Any]:
         variables = self.version.variables
         return {name: variables[name] for name in names if name in variables and name not in self.local}
 
     def _digest(self, text: str, names: set[str]) -> bytes:
+        """Return a digest of the text, together with the current values of these variables."""
         version = Version(text, self.namespace, self.local, self.own)
         version.add(self._values_of(names))
         return version.complete()
@@ -93,6 +95,7 @@ class Iterations(KeptWork):
         return _BODY if part in (ROOT, _BODY) else f"`{self._plan.stand_ins.get(part, part)}`"
 
     def divide(self, values: list[Any], count: int) -> Iterator[list[Any]]:
+        """Split the flat record of `count` iterations into one list for each."""
         start = 0
         for _ in range(count):
             stop = self._task.offset_of(values, 1, start)
@@ -123,6 +126,7 @@ class Iterations(KeptWork):
             yield offset, Visit(number, tuple(rest), tuple(deltas))
 
     def to_record(self, packet: Packet, index: int, key: ItemKey, item: FinishedItem) -> tuple[Any, ...]:
+        """Convert a finished iteration into a record for the store. Raise `NotKept` if it cannot be saved."""
         variables: dict[str, Any] = {}
         found = [(0, Visit(0, (), tuple(item.changes))), *self._visits(packet, item.values, variables, key)]
         ends, visits = [end for end, each in found if any(each)], [each for _, each in found if any(each)]
@@ -140,6 +144,7 @@ class Iterations(KeptWork):
         return (self._outline, tuple(map(tuple, visits)), tuple(variables.items()), item.halts), output, ()
 
     def _exported(self, name: str, visits: list[Visit]) -> Any:
+        """Return the last value of this variable that a step sent to the kernel, or `Mark.LARGE` if there is none."""
         pairs = (zip(self._task.labels[each.number], each.values, strict=True) for each in visits if each.number)
         return {label: value for some in pairs for label, value in some}.get(name, Mark.LARGE)
 
@@ -171,6 +176,10 @@ class Iterations(KeptWork):
                 self.keeping.put_extra(key, name, (), _LARGEST_TEMPORARY)
 
     def from_record(self, packet: Packet, index: int, key: ItemKey, record: tuple[Any, ...]) -> FinishedItem:
+        """Rebuild a finished iteration from its record.
+
+        Raise `NotKept` if the record does not suit the current plan.
+        """
         (outline, visits, pairs, halts), output = record[0], record[1] if record[1:] else ()
         if outline != self._outline:
             raise NotKept("the loop's statements, or a value that its ordered statements read, have changed")
@@ -191,6 +200,7 @@ class Iterations(KeptWork):
         return FinishedItem(values=[*values, 0], events=events, halts=halts)
 
     def _value(self, name: str, value: Any, index: int, key: ItemKey) -> Any:
+        """Return a saved variable's value, or a `Stored` placeholder if it was too large to save with its iteration."""
         if value is not Mark.LARGE:
             return value
         if index + 1 == self.keeping.ledger.total and not self.keeping.has_extra(key, name):

@@ -22,6 +22,7 @@ _SLOW = (ast.Await, ast.MatMult, ast.Lambda, *COMPREHENSIONS)
 
 
 def _is_quick(part: ast.expr) -> bool:
+    """Return whether an expression is surely cheap, so that it does not count as part of the workers' work."""
     made = (node for node in ast.walk(part) if isinstance(node, ast.Call))
     is_known = all(isinstance(call.func, ast.Name) and call.func.id in _QUICK for call in made)
     return is_known and not any(isinstance(node, _SLOW) for node in ast.walk(part))
@@ -36,7 +37,10 @@ def _short_digest(part: ast.expr) -> str:
 
 
 def _body_text(plan: Plan) -> str:
-    """Carried variables are numbered, since a function's local gets another name if the notebook has one like it."""
+    """Return the loop's target and body as text, with a number in place of each variable that outlives an iteration.
+
+    Names would not be stable, since a function's local is renamed if the notebook has a variable of the same name.
+    """
     body, numbers = copied(plan.loop.body), dict[str, int]()
     for node in (node for statement in body for node in ast.walk(statement)):
         if isinstance(node, ast.Name) and node.id in plan.carried:
@@ -72,6 +76,7 @@ class LoopLayout:
         return [ast.Assign([ast.Name(name, ast.Store()) for name in names], ast.Yield())] if names else []
 
     def _without_steps(self, block: list[Any], path: tuple[Any, ...]) -> list[Any]:
+        """Return a copy of a block with only the workers' slow part of each step, and record each step's layout."""
         made, count, slow = list[Any](), 0, 0
         for node in block:
             if isinstance(node, Step):
@@ -81,7 +86,8 @@ class LoopLayout:
                     if node.prelude is None and _is_quick(part):
                         recorded.labels.append(part)
                     else:
-                        made.append(ast.Expr(ast.Yield(_undrained(part))))  # which no body can hold
+                        # a safe marker, since no loop body can yield
+                        made.append(ast.Expr(ast.Yield(_undrained(part))))
                         recorded.labels.append(f"#{(slow := slow + 1)} {_short_digest(_undrained(part))}")
                 recorded.labels += [f"#{(slow := slow + 1)} error"] if node.prelude is not None else []
                 recorded.labels += programs.exports(node, self._plan)
