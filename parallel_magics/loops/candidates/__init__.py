@@ -1,1 +1,1 @@
-"""Repeated work that the user has not pointed at: it starts as plain Python, and goes to workers if that pays."""
+"""Candidate loops: repeated work that starts as plain Python, and moves to workers if that would be faster."""

@@ -1,4 +1,8 @@
-"""pandas' `apply` and its kin. pandas itself makes the calls and the result, and we answer the calls from workers."""
+"""Runs the calls of pandas' `apply` and similar methods in workers.
+
+pandas still makes the calls and builds the result. It is given a stand-in for the user's function, which returns the
+values that workers have computed.
+"""
 
 import functools
 import itertools
@@ -28,12 +32,12 @@ from parallel_magics.transfer.kinds import all_flat, dataframe_types, loaded
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of, is_users
 
-_MOST_KEPT = 1 << 14  # calls whose outcomes are kept, so that pandas can be led the same way again
+_MOST_KEPT = 1 << 14  # calls whose outcomes are kept, so that a second pass of pandas takes the same path
 _OWN_KEYWORDS = ("func", "arg")
 
 
 class Sharer(Protocol):
-    """The place of a method's call."""
+    """What this module needs from the `CandidateLoop` of a method call."""
 
     costs: Costs
     why: Setback | None
@@ -60,12 +64,16 @@ def _is_window(obj: object) -> bool:
 
 
 def takes(method: Any) -> bool:
+    """Return whether this is a method of a pandas dataframe, series, groupby or window."""
     owner = getattr(method, "__self__", None)
     return isinstance(owner, dataframe_types()) or _is_groupby(owner) or _is_window(owner)
 
 
 def is_python(function: Any) -> bool:
-    """pandas has quicker ways with a name, a ufunc or a builtin, and looks for those by identity."""
+    """Return whether this is a Python callable, which is safe to replace with a stand-in.
+
+    pandas has faster paths for a name, a ufunc or a builtin, and recognizes those by identity.
+    """
     is_object = callable(function) and is_users(type(function)) and not isinstance(function, dict)
     return (
         is_object
@@ -75,6 +83,7 @@ def is_python(function: Any) -> bool:
 
 
 def call(candidate: Sharer, method: Any, frame: FrameType, /, *arguments: Any, **keywords: Any) -> Any:
+    """Call a pandas method with a stand-in for the user's function, and name the row or group in any error."""
     key = None if arguments else next((word for word in _OWN_KEYWORDS if word in keywords), None)
     function = arguments[0] if arguments else keywords.get(key or "")
     if not is_python(function) or keywords.get("engine"):
@@ -101,7 +110,7 @@ def call(candidate: Sharer, method: Any, frame: FrameType, /, *arguments: Any, *
 
 
 def _without_bar(method: Any) -> Any:
-    """tqdm's `progress_apply` is a closure over the name of pandas' own method."""
+    """Return the pandas method behind tqdm's `progress_apply`, whose closure holds its name, or else `method`."""
     function = method.__func__
     if not str(function.__module__).startswith("tqdm"):
         return method
@@ -110,7 +119,7 @@ def _without_bar(method: Any) -> Any:
 
 
 def _identity(argument: Any) -> object:
-    """Tells a call from those around it, although pandas makes its argument anew each time."""
+    """Return a value that tells a call's argument from its neighbours, although pandas rebuilds it each time."""
     if not isinstance(argument, dataframe_types()):
         return None
     first = argument.index[0] if len(argument) else None
@@ -118,7 +127,10 @@ def _identity(argument: Any) -> object:
 
 
 def _writes_through(owner: Any, function: Any) -> bool:
-    """To store into a row, a column or a window may change the frame, or raise, which in a worker it would not."""
+    """Return whether the function may store into a row, column or window that is a view of the dataframe.
+
+    In the kernel that may change the dataframe, or raise. In a worker it would do neither.
+    """
     if not _is_window(owner):
         is_old = int(sys.modules["pandas"].__version__.partition(".")[0]) < 3
         if _is_groupby(owner) or owner.ndim == 1 or not (is_old or len(pandas_.blocks(owner)) == 1):
@@ -128,14 +140,17 @@ def _writes_through(owner: Any, function: Any) -> bool:
 
 
 def _is_plain(dataframe: Any) -> bool:
-    """Whether plain pickling does for it: no object in it has an identity, or a class of the notebook's."""
+    """Return whether plain pickling is enough for a dataframe.
+
+    It is if the dataframe holds no object whose identity matters, or whose class is defined in the notebook.
+    """
     blocks = pandas_.blocks(dataframe)
     cells = (block.ravel().tolist() for block in blocks if block.dtype == object)
     return type(dataframe) in dataframe_types() and not dataframe.attrs and all(map(all_flat, cells))
 
 
 class _Named:
-    """Groups as `Grouped` takes them."""
+    """Groups, each paired with its name, in the form that `Grouped` takes."""
 
     def __init__(self, groups: list[Any], is_plain: bool) -> None:
         self._groups, self._is_plain = groups, is_plain
@@ -149,7 +164,10 @@ class _Named:
 
 
 class Calls:
-    """Gets the calls that pandas makes in one `apply`. It times the first, and may have workers make the rest."""
+    """Receives the calls that pandas makes in one `apply`.
+
+    It times the first ones, and may have workers run the rest.
+    """
 
     def __init__(self, candidate: Sharer, frame: FrameType, owner: Any, function: Any, by_rows: bool) -> None:
         self._candidate, self._frame, self._owner, self._function, self._by_rows = (
@@ -165,12 +183,12 @@ class Calls:
         self._answers: Iterator[tuple[Any, object]] = iter(())
         self._first_labels: str | None = None
         self.latest: list[Any] = []
-        self.again: Callable[[Any], Any] = do_nothing  # makes the library do it all again, with another function
+        self.again: Callable[[Any], Any] = do_nothing  # repeats the library's whole call, with another function
         self.stand_in: functools.partial[Any] = functools.partial(self._timed)
         vars(self.stand_in)["__name__"] = getattr(function, "__name__", type(function).__name__)
 
     def _pass_to(self, function: Any) -> None:
-        """A `partial` costs pandas next to nothing, and can be told to call another function."""
+        """Redirect the stand-in to `function`. The stand-in is a `partial`, which adds almost no overhead."""
         self.stand_in.__setstate__((function, (), None, vars(self.stand_in)))  # type: ignore[attr-defined]
 
     def close(self) -> None:
@@ -180,6 +198,7 @@ class Calls:
         del self.again
 
     def _total(self) -> int:
+        """Return how many calls the library is expected to make."""
         owner = self._owner
         if _is_groupby(owner):
             return int(owner.ngroups)
@@ -189,6 +208,7 @@ class Calls:
         return len(owner) if whole else owner.shape[1] if self._is_by_columns else int(owner.size)
 
     def _timed(self, argument: Any, /, *more: Any, **keywords: Any) -> Any:
+        """Call the user's function during the warm-up, and record its time and outcome."""
         if len(self._outcomes) >= self._due and self._look(argument, more, keywords):
             return self.stand_in(argument, *more, **keywords)
         self.latest, started = [argument], time.perf_counter()
@@ -202,7 +222,7 @@ class Calls:
         return value
 
     def _look(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-        """Returns whether the trial is over."""
+        """Decide whether to start a job, go on timing, or stay in the kernel. Return whether the warm-up is over."""
         warm_up, candidate, done = self._warm_up, self._candidate, len(self._outcomes)
         if self._stretch:
             candidate.note(warm_up, self._stretch, self._seconds)
@@ -224,7 +244,7 @@ class Calls:
         return True
 
     def _is_probing(self, argument: Any) -> bool:
-        """With the first group of a frame, pandas tries the function in several ways, and chooses by the results."""
+        """Return whether pandas is still on the first group, which it calls in several ways before it chooses one."""
         if not (_is_groupby(self._owner) and self._owner.ndim == 2 and len(getattr(argument, "shape", ()))):
             return False
         labels = repr(argument.index[:1]) if hasattr(argument, "index") else None
@@ -236,7 +256,10 @@ class Calls:
         return _is_groupby(self._owner) and "transform" in str(self.again.args[0].__name__)  # type: ignore[attr-defined]
 
     def _start(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-        """Returns False if the kernel is to make further calls first."""
+        """Send the remaining calls to workers, if that is safe.
+
+        Return False if the kernel should make more calls first.
+        """
         done, owner, function = len(self._outcomes), self._owner, self._function
         identities: Iterable[object] = itertools.repeat(None)
         items: range | list[Any] | _Named
@@ -261,6 +284,7 @@ class Calls:
         return self._share(function, items, identities)
 
     def _share(self, function: Any, items: range | list[Any] | _Named, identities: Iterable[object]) -> bool:
+        """Start a job over `items`, and answer later calls from it. Return False if the workers are not ready."""
         done = len(self._outcomes)
         feed = LoopFeed(iterator := iter(items), self._frame.f_globals, iterator, done)
         feed.total = done + len(items)
@@ -273,7 +297,7 @@ class Calls:
         return True
 
     def _coming_arguments(self) -> list[Any]:
-        """pandas goes through its calls once more, and is given placeholders for those that have not been made."""
+        """Return the arguments of the remaining calls, by having pandas run again with placeholder results."""
         outcomes, found = iter(self._outcomes), list[Any]()
         same_shape = self._is_transform
 
@@ -284,12 +308,13 @@ class Calls:
             found.append(argument.copy() if is_reused else argument)  # pandas may fill one Series with each row
             return argument if same_shape else False
 
-        # It may not like the placeholders.
+        # pandas may warn or raise because of the placeholders.
         with suppress(Exception), warnings.catch_warnings(action="ignore"), collector.Paused():
             self.again(record)
         return found
 
     def _answer(self, argument: Any, /, *more: Any, **keywords: Any) -> Any:
+        """Return the workers' result for this call. If there is none, or it is for another call, run the rest here."""
         try:
             for value, identity in self._answers:
                 if identity is None or identity == _identity(argument):
@@ -297,7 +322,7 @@ class Calls:
                 break
         except Exception as error:
             notes = getattr(error, "__notes__", [])
-            if notes and notes[-1].startswith("Raised by item "):  # pandas' own word for it is of more use
+            if notes and notes[-1].startswith("Raised by item "):  # a row's or group's label is more useful
                 with suppress(Exception):
                     notes[-1] = f"Raised by {_describe(self._owner, argument)}."
             raise
@@ -306,7 +331,7 @@ class Calls:
 
 
 def _argument_in(error: Exception, function: Any, latest: list[Any]) -> Any:
-    """Raises `StopIteration` if the error is not the function's."""
+    """Return the argument of the call that raised. Raise `StopIteration` if the error is not from the function."""
     code = getattr(function, "__code__", None)
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if latest and any(frame.f_code is Calls._timed.__code__ for frame in frames):
@@ -316,6 +341,7 @@ def _argument_in(error: Exception, function: Any, latest: list[Any]) -> Any:
 
 
 def _describe(owner: Any, argument: Any) -> str:
+    """Name the group, row or column that an argument is from, for an error's note. Raise `LookupError` if unknown."""
     if _is_groupby(owner):
         keys = [key for key, labels in owner.groups.items() if labels.equals(argument.index)]
         return f"the group {glance(keys[0] if len(keys) == 1 else argument.name)}"

@@ -1,4 +1,4 @@
-"""Watches one form of repeated work, each time that Python comes to it."""
+"""Watches one candidate loop each time that Python enters it, and moves its items to workers when that pays."""
 
 import ast
 import dataclasses
@@ -45,17 +45,17 @@ from parallel_magics.options import LoopOptions
 from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.kinds import all_flat
 
-_MOST_IDLE = 16  # cheap entries in a row, after which a place stops looking
-_SHOWN_FROM = 1.0  # seconds of work, for a place's later jobs to show their progress
-_WORTH_NEW_WORKERS = 0.7  # seconds of work, for workers to be started or to import a library
+_MOST_IDLE = 16  # cheap entries in a row, after which a candidate loop's hook is switched off
+_SHOWN_FROM = 1.0  # seconds of work from which a candidate loop's later jobs show their progress
+_WORTH_NEW_WORKERS = 0.7  # seconds of work that justify starting workers, or having them import a library
 Bounds = Callable[[], Iterable[Any]] | None
 
 
 class CandidateOwner(Hooks, Protocol):
-    """The search that a place belongs to."""
+    """What a candidate loop needs from the `Search` that it belongs to."""
 
     options: LoopOptions
-    sharing: int  # how many jobs of its places are open
+    sharing: int  # how many jobs of its candidate loops are open
     head_starts: list[HeadStart]  # of the loops that are at their first item, the outermost first
 
     def may_share(self) -> bool: ...
@@ -63,11 +63,11 @@ class CandidateOwner(Hooks, Protocol):
     def listing(self, function: Any) -> Any: ...
 
     def keep(self, job: Generator[Any, None, None]) -> None:
-        """It is closed when the search is, if its reader has left it open."""
+        """Remember a job's generator, so that it is closed with the search if its reader leaves it open."""
 
 
 class Inert:
-    """Stands for a place in a copy of the code, such as another library's pickler makes."""
+    """A hook that does nothing. It replaces a `CandidateLoop` in a copy of the code, as made by another pickler."""
 
     on, returns = False, None
     passes = itertools.repeat(None)
@@ -77,22 +77,25 @@ class Inert:
 
 
 class _Stretch(NamedTuple):
-    """Some items for the plain code to run, or values that workers have made."""
+    """A batch of items for the user's own code to run or, if `is_done`, of values that workers have computed."""
 
     is_done: bool
     content: Any
 
 
 class CandidateLoop(Inert):
-    """The hook of one form. The rewritten code calls it only while it is `on`."""
+    """The hook around one loop, comprehension, `map` or `apply`, which the rewritten code uses while it is `on`.
+
+    An "entry" is one execution of the loop. Where a method takes `plainly`, that runs the original code on some items.
+    """
 
     def __init__(self, form: LoopSyntax, filename: str, owner: CandidateOwner, function: ast.AST | None = None) -> None:
         self.form, self.filename, self.owner, self._function = form, filename, owner, function
         self.on = True
         self.is_chosen = False  # the user has asked for it, so it runs as a cell's own loop does
         self.is_known_slow = False  # so no item need run in the kernel first
-        self.why: Setback | None = None  # it stays in the kernel for good
-        self._modules: set[str] | None = None  # that its workers need, once its data has been packed
+        self.why: Setback | None = None  # if set, why it stays in the kernel for good
+        self._modules: set[str] | None = None  # the modules that workers need, once the data has been packed
         self.on_rest: Callable[[], object] = do_nothing
         self.returns: dict[int, tuple[Any]] = {}  # type: ignore[assignment]  # by thread
         self.costs, self._idle, self._jobs, self._busy = (
@@ -101,7 +104,7 @@ class CandidateLoop(Inert):
             0,
             threading.Lock(),
         )
-        self.number = 0  # in its search
+        self.number = 0  # its position in its `Search`, by which a store identifies it
         has_call = form.shape in (Shape.MAP, Shape.METHOD) or any(isinstance(n, ast.Call) for n in ast.walk(form.node))
         self.costs.is_to_keep = bool(owner.options.job.keep) and function is None and has_call
         self._lessons = Lessons()
@@ -112,15 +115,18 @@ class CandidateLoop(Inert):
         return Inert, ()
 
     def items(self, iterable: Iterable[Any]) -> Iterable[Any]:
+        """Return the items that a `for` or `while` loop should run itself. Workers may run the others meanwhile."""
         if not self.enter():
             return iterable
         stretches = self._stretches(iter(iterable), iterable, sys._getframe(1))
         return itertools.chain.from_iterable(map(operator.itemgetter(1), stretches))
 
     def returned(self) -> tuple[Any] | None:
+        """Take the value of a `return` that ran inside this thread's job, as a 1-tuple, or None if there was none."""
         return self.returns.pop(threading.get_ident(), None)
 
     def gather(self, iterable: Iterable[Any], plainly: Callable[[Iterable[Any]], Any]) -> Any:
+        """Return the result of a list, set or dict comprehension, part of which workers may compute."""
         is_set = isinstance(self.form.node, ast.SetComp)
         if not self.enter():
             return set(plainly(iterable)) if is_set else plainly(iterable)
@@ -137,6 +143,7 @@ class CandidateLoop(Inert):
         return result
 
     def stream(self, iterable: Iterable[Any], plainly: Callable[[Iterable[Any]], Any], bounds: Bounds) -> Any:
+        """Return an iterator over a generator expression's values, some of which workers may compute."""
         if not self.enter():
             return plainly(iterable)
         if len(self.form.node.generators) == 1:
@@ -150,6 +157,7 @@ class CandidateLoop(Inert):
         return self.values(iterable, counted, sys._getframe(1), None, None, lambda: seconds_to_return(next(counts[0])))
 
     def map(self, make: Any, bounds: Bounds) -> Any:
+        """Return a replacement for the builtin `map` that may use workers. Any other `make` is returned as it is."""
         if make is not map or not self.enter():
             return make
         frame = sys._getframe(1)
@@ -163,6 +171,7 @@ class CandidateLoop(Inert):
         return mapped
 
     def keyed(self, choose: Any) -> Any:
+        """Return a replacement for `max`, `min` or `sorted` that may compute the keys in workers."""
         if not any(choose is each for each in (max, min, sorted)) or not self.enter():
             return choose
         frame = sys._getframe(1)
@@ -181,6 +190,7 @@ class CandidateLoop(Inert):
         return self.owner.listing(function) if self.enter() else function
 
     def method(self, method: Any) -> Any:
+        """Return a replacement that may use workers for a method of pandas, Datasets or NumPy, or else `method`."""
         if self.on and self.enter():
             for library in (each for each in (applies, datasets_, numpy_) if each.takes(method)):
                 return functools.partial(library.call, self, method, sys._getframe(1))
@@ -195,29 +205,31 @@ class CandidateLoop(Inert):
         function: Any = None,
         returning: Callable[[], float] = float,
     ) -> Any:
+        """Return an iterator over the values of all items, in order, whether the kernel or workers compute them."""
         stretches = self._stretches(iter(iterable), iterable, frame, bounds, function, returning)
         made = (content if is_done else plainly(content) for is_done, content in stretches)
         return itertools.chain.from_iterable(made)
 
     def enter(self) -> bool:
-        """Whether this entry is to be watched."""
+        """Count one entry into the loop, and return whether it should be watched."""
         self._idle += not self.is_chosen
         if self._idle > _MOST_IDLE:
             self.rest()
         return self.on and not self._busy.locked() and self.owner.may_share()
 
     def rest(self) -> None:
+        """Switch the hook off, if the loop has been cheap too many times in a row or must stay in the kernel."""
         if (self.on and self._idle > _MOST_IDLE) or self.why:
             self.on = False
             self.on_rest()
 
     def wake(self) -> None:
-        """Its items may have become slower."""
+        """Switch the hook on again for a few entries, since the items may have become slower."""
         if not self.on and not self.why:
             self.on, self._idle = True, _MOST_IDLE - 2
 
     def decline(self, setback: Setback, variables: FrameVariables) -> None:
-        """Leave it to the kernel for good."""
+        """Leave the loop to the kernel for good, and warn if the user had asked for workers or for what needs them."""
         why, advice = variables.as_written(setback.why), variables.as_written(setback.advice)
         self.why, candidate = Setback(why, advice), (self.filename, self.form.node.lineno)
         if not warn_of_idle_options(self.owner.options.job, self.why, candidate, is_paced=False) and self.is_chosen:
@@ -225,13 +237,14 @@ class CandidateLoop(Inert):
         self.rest()
 
     def note(self, warm_up: WarmUp, count: int, seconds: float) -> None:
+        """Record the time of some items, and keep the hook on if they are slow enough to be worth sending."""
         warm_up.note(count, seconds)
         if warm_up.seconds > 0.001 and warm_up.each >= LEAST_ITEM and not self.costs.has_large_results:
             self._idle = 0
 
     @property
     def reason(self) -> Setback:
-        """Why the kernel has run its items."""
+        """The reason why the kernel has run this loop's items."""
         if self.why or self.costs.has_large_results:
             return self.why or SLOW_COPIES
         if self.is_alone:
@@ -248,7 +261,7 @@ class CandidateLoop(Inert):
 
     @property
     def is_alone(self) -> bool:
-        """Whether a job would gain nothing."""
+        """Whether there is only one worker, and no option that would still make a job worthwhile."""
         return self.workers == 1 and not (self.costs.waits or self.owner.options.job.keep)
 
     @property
@@ -256,7 +269,10 @@ class CandidateLoop(Inert):
         return bool(self.owner.options.job.io)
 
     def _is_eager(self, frame: FrameType) -> bool:
-        """With `--seed`, the numbers must not depend on how long a trial took."""
+        """Return whether to start a job at once, with no warm-up.
+
+        That includes a loop that may draw under `--seed`, whose numbers must not depend on how long a warm-up took.
+        """
         if self.is_chosen or self.is_known_slow:
             return True
         if self.owner.options.job.seed is not None and self._may_draw is None:
@@ -272,9 +288,9 @@ class CandidateLoop(Inert):
         function: Any = None,
         returning: Callable[[], float] = float,
     ) -> Iterator[_Stretch]:
-        """Give one entry's items to the plain code or to workers, with the loop on its cell's row meanwhile.
+        """Yield one entry's items or values in batches, and meanwhile show the loop on its cell's row in the monitor.
 
-        `returning` says how long workers would have taken to hand over the values of the latest stretch.
+        `returning` estimates how long workers would have taken to send back the values of the latest batch.
         """
         warm_up, row = WarmUp(self.costs), rows.of_cell()
         total = None if iterable is self.passes else sources.length_of(iterable, iterator)
@@ -306,13 +322,13 @@ class CandidateLoop(Inert):
         function: Any,
         returning: Callable[[], float],
     ) -> Generator[_Stretch, None, None]:
-        """Time stretches of items in the kernel, until the rest are worth a job."""
+        """Yield batches of items for the kernel and time them, until the remaining items are worth a job."""
         jobs, eager = self.owner.jobs, self._is_eager(frame)
         for first in iterator:
             left = None if total is None else max(1, total - warm_up.done)
             is_worth = eager or (warm_up.is_worth_a_job(left, first) and self.has_workers(warm_up, left))
             if is_worth and _are_long_enough(bounds, total):
-                is_inside = self.owner.jobs > jobs  # a loop inside it has been shared
+                is_inside = self.owner.jobs > jobs  # an inner loop has used the workers
                 is_better_inside = is_inside and (self.costs.waits or (left or 0) < self.workers)
                 if self.is_chosen or not (is_better_inside or self.is_alone):
                     feed = LoopFeed(iterable, frame.f_globals, iterator, warm_up.done)
@@ -331,7 +347,7 @@ class CandidateLoop(Inert):
                 self.costs.weigh_results(seconds, returning)
                 job = head_start and head_start.take_over()
             if job:
-                deque(iterator, maxlen=0)  # the job reads its twin
+                deque(iterator, maxlen=0)  # the job reads a second iterator over the same items
                 yield _Stretch(False, (yield from self._drive(job, warm_up)))
                 return
 
@@ -339,7 +355,7 @@ class CandidateLoop(Inert):
     def _head_start(
         self, iterator: Iterator[Any], iterable: Any, frame: FrameType, function: Any, warm_up: WarmUp, bounds: Bounds
     ) -> Iterator[HeadStart | None]:
-        """Offer the other items to the sampler's thread, while the kernel runs a first one of unknown length."""
+        """Let the sampler's thread start later items in workers, while the kernel runs an untimed first item."""
         if warm_up.done or warm_up.each or bounds or not foresight.is_free(self.owner.options.job):
             yield None
             return
@@ -364,7 +380,10 @@ class CandidateLoop(Inert):
             head_start.close()
 
     def has_workers(self, warm_up: WarmUp, left: int | None) -> bool:
-        """False while the workers start or import, and the kernel does better to run further items meanwhile."""
+        """Return whether a job can start now, and start the workers if there is enough work for that.
+
+        Return False while they start or import libraries, if the kernel does better to run more items meanwhile.
+        """
         if self._modules is None or self.in_threads:
             return True
         choice = pools.choose_pool(self.owner.options.job)
@@ -378,9 +397,9 @@ class CandidateLoop(Inert):
     def share(
         self, feed: LoopFeed, frame: FrameType, function: Any, warm_up: WarmUp, is_inside: bool = False
     ) -> Generator[_Stretch, None, Iterator[Any] | None]:
-        """Yields the values that workers make, and returns the items that the kernel must still run.
+        """Start a job for the feed's items, yield the workers' values, and return the items left for the kernel.
 
-        None says that it has done nothing, since the workers are not ready.
+        Return None if nothing was done, because the workers are not ready.
         """
         if self._busy.locked():
             return feed.reader.rest()
@@ -400,7 +419,7 @@ class CandidateLoop(Inert):
         return (yield from self._drive(job, warm_up))
 
     def _drive(self, job: Job, warm_up: WarmUp) -> Generator[_Stretch, None, Iterator[Any]]:
-        """Run a job of this place, and learn from it. Returns the items that it has left."""
+        """Run a job and yield its values, then record whether it paid. Return the items that it did not run."""
         consumer, owner, started = job.consumer, self.owner, time.perf_counter()
         assert isinstance(consumer, LoopConsumer) and isinstance(consumer.loop.variables, FrameVariables)
         variables = consumer.loop.variables
@@ -427,7 +446,7 @@ class CandidateLoop(Inert):
         return consumer.left
 
     def _prepare(self, loop: Loop, warm_up: WarmUp, waits: bool) -> bool:
-        """Plan a found loop and pack its data. Returns whether its job is to start now."""
+        """Plan the loop and pack its data. Return whether its job should start now."""
         options, feed = loop.options.job, loop.feed
         if not (program := loop.choose(options)):
             assert loop.setback is not None and isinstance(loop.variables, FrameVariables)
@@ -458,7 +477,7 @@ class CandidateLoop(Inert):
         warm_up: WarmUp,
         is_inside: bool,
     ) -> Loop:
-        """Describe this entry for the driver. Raises `UnsafeLoop`."""
+        """Return a `Loop` for this entry, from which a job can be made. May raise `UnsafeLoop`."""
         if (key := tuple(variables.names.items())) not in self._sites:
             if variables.local and not cpython.can_store_locals():
                 raise UnsafeLoop("This Python has no way to assign the variables of a running function.")
@@ -500,11 +519,12 @@ class CandidateLoop(Inert):
         )
 
     def _options(self, names: dict[str, str], seconds: float) -> LoopOptions:
+        """Return the options for one job of this loop, with the variables that they name renamed as in `names`."""
         options, job = self.owner.options, self.owner.options.job
         job = dataclasses.replace(job, private=tuple(names.get(name, name) for name in job.private))
-        if not self.is_chosen:  # the code around it expects every item
+        if not self.is_chosen:  # the user's code expects a value for every item
             job = dataclasses.replace(job, errors="raise", retries=job.retries if job.io else 0)
-        if self._jobs:  # it would be given the kept results of its own earlier entries
+        if self._jobs:  # with `reuse` it would get the results of its own earlier entries
             job = dataclasses.replace(job, reuse=False, progress=job.progress and seconds >= _SHOWN_FROM)
         return dataclasses.replace(options, job=job, ordered=tuple(names.get(name, name) for name in options.ordered))
 
@@ -514,7 +534,7 @@ def _call_with(function: Any, arguments: tuple[Any, ...]) -> Any:
 
 
 def _are_long_enough(bounds: Bounds, total: int | None) -> bool:
-    """`zip` reads it to its end only if its other arguments last as long."""
+    """Return whether an enclosing `zip` will read all `total` items, because its other arguments are as long."""
     return not bounds or (
         total is not None and all(isinstance(each, Sized) and len(each) >= total for each in bounds())
     )

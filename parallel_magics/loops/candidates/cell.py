@@ -1,4 +1,4 @@
-"""Hooks the repeated work of a cell, in its own statements and in the functions that they call."""
+"""Adds hooks to a cell's candidate loops, in its own statements and in the functions that they call."""
 
 import ast
 import functools
@@ -29,17 +29,17 @@ _WORTH_A_LINE = 1.0  # seconds in the kernel
 
 
 class CellHooks:
-    """Finds the loops of one cell while it runs. Both `%%parallel` and `%parallel on` work through it."""
+    """Finds the candidate loops of one cell while it runs. Both `%%parallel` and `%parallel on` use it."""
 
     def __init__(self, options: LoopOptions, namespace: dict[str, Any]) -> None:
         self.search, self._namespace = Search(options, follows_calls=True), namespace
         self._name = f"{self.search.name}_calls"
         self._followed: list[list[ast.AST]] = []
-        self.cause: rows.Cause | None = None  # afterwards, if the cell was slow and stayed mostly in the kernel
+        self.cause: rows.Cause | None = None  # set at the end, if the cell was slow and ran mostly in the kernel
         self.seconds = self.kernel_seconds = 0.0
 
     def prepare(self, body: list[ast.stmt], filename: str, joins_calls: bool) -> list[ast.stmt]:
-        """Read the statements as the user wrote them. With `joins_calls`, calls in a row may become a loop."""
+        """Examine the statements before they are rewritten. With `joins_calls`, consecutive calls may become a loop."""
         self.search.note_patches(awaits.compiled(ast.Module(body, []), filename), self._namespace)
         if not (joins_calls and foresight.is_free(self.search.options.job)):
             return body
@@ -55,7 +55,10 @@ class CellHooks:
         return self.search.hooked(self._following(body), filename)
 
     def _following(self, block: list[ast.stmt]) -> list[ast.stmt]:
-        """A statement's calls are followed just before it runs, since those above it may define the functions."""
+        """Insert a call of `follow` before each statement that makes calls.
+
+        A statement's functions are hooked only just before it runs, since the statements above it may define them.
+        """
         made: list[ast.stmt] = []
         for statement in block:
             inner = [] if hasattr(statement, "holds_statements") else [each for each in blocks(statement) if each]
@@ -71,12 +74,12 @@ class CellHooks:
         return made
 
     def follow(self, number: int) -> None:
-        """The rewritten code calls this, to hook the functions that the next statement may call."""
+        """Hook the functions that the next statement may call. The rewritten code calls this."""
         self.search.follow(self._followed[number], self._namespace, self._namespace)
 
     @contextmanager
     def running(self, options: LoopOptions, outside: FrameType) -> Iterator[None]:
-        """Inside this block the hooks are at work. The frames from `outside` up are not the cell's."""
+        """Activate the hooks for the duration of a `with` block. The frames from `outside` up are not the cell's."""
         search, sampler, namespace, row = self.search, None, self._namespace, rows.of_cell()
         search.options, search.thread = options, -1 if options.job.serial else threading.get_ident()
         with ExitStack() as undo:
@@ -87,7 +90,7 @@ class CellHooks:
             search.wake()
             undo.callback((candidates := LibraryLoops(search.new_candidate, namespace)).close)
             candidates.when_imported("joblib", functools.partial(joblib_.watch, candidates))
-            if not options.job.keep:  # their numbers would move those of the places whose items are kept
+            if not options.job.keep:  # these would shift the numbers by which a store knows the other loops
                 candidates.when_imported("numpy", functools.partial(numpy_.watch, candidates))
             if self._followed or search.candidates:
                 undo.callback((sampler := Sampler(search, namespace, outside)).stop)
@@ -101,7 +104,7 @@ class CellHooks:
 
 
 class SearchingCell(Cell):
-    """A `%%parallel` cell whose other repeated work is found too, besides its own loops."""
+    """A `%%parallel` cell that also looks for candidate loops, besides running its own loops."""
 
     def _make_hooks(self) -> Search:
         self._cell_hooks = CellHooks(self.options, self.namespace)

@@ -1,4 +1,4 @@
-"""`Dataset.map` of Hugging Face. The library makes the calls and the result, and we answer the calls from workers."""
+"""Runs the calls of Hugging Face's `Dataset.map` in workers. The library still makes the calls and the result."""
 
 import functools
 import inspect
@@ -23,6 +23,7 @@ def takes(method: Any) -> bool:
 
 
 def call(candidate: applies.Sharer, method: Any, frame: FrameType, /, *arguments: Any, **keywords: Any) -> Any:
+    """Call `map` with a stand-in for the user's function, or unchanged if its options are not supported."""
     options, dataset = dict(zip(["function"], arguments, strict=False)) | keywords, method.__self__
     function = options.get("function")
     is_known = len(options) == len(arguments) + len(keywords) and _KNOWN.issuperset(options)
@@ -42,7 +43,7 @@ def call(candidate: applies.Sharer, method: Any, frame: FrameType, /, *arguments
 
 
 class _StandIn(functools.partial[Any]):
-    """The library names its cache after the function's pickle, so that must follow from the user's function alone."""
+    """A stand-in that pickles as the user's function does, since the library names its cache after that pickle."""
 
     original: tuple[Any, bool]
 
@@ -51,7 +52,10 @@ class _StandIn(functools.partial[Any]):
 
 
 class _Calls(applies.Calls):
-    """Each call comes with its row's index, or those of its batch, which tell whether a worker's answer is for it."""
+    """Receives the calls of one `Dataset.map`.
+
+    Each call comes with the index of its row or the indices of its batch, which match it to a worker's answer.
+    """
 
     def __init__(self, candidate: applies.Sharer, frame: FrameType, dataset: Any, options: dict[str, Any]) -> None:
         size = options.get("batch_size", 1000) if options.get("batched") else 1

@@ -1,4 +1,4 @@
-"""`pm.parallel`."""
+"""The `pm.parallel` decorator."""
 
 import functools
 from collections.abc import Callable

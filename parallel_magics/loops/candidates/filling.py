@@ -1,4 +1,4 @@
-"""The container that a generator's values go into one by one, so that a later item may see an earlier one's."""
+"""Guards a container that is filled from a generator, where a later item may see an earlier item's value in it."""
 
 import ast
 from types import FrameType
@@ -16,7 +16,7 @@ from parallel_magics.transfer.origin import code_of
 
 
 class Filled:
-    """What `receiver` stands for in a frame: the set, for `seen` in `seen.update(...)`."""
+    """The container that a generator's values go into, such as the set `seen` in `seen.update(...)`."""
 
     def __init__(self, receiver: ast.expr, frame: FrameType) -> None:
         self._text, scopes = ast.unparse(receiver), (frame.f_globals, frame.f_locals)
@@ -26,7 +26,10 @@ class Filled:
         self._objects = changed_by([found])
 
     def guard(self, program: Program, facts: Facts, reach: Reach) -> None:
-        """Have the job watch for the container in what is sent. Raises `UnsafeLoop` if there must be no job."""
+        """Have the job check that the container is never sent.
+
+        Raise `UnsafeLoop` if the loop reads it, or may do so.
+        """
         if not self._is_known:
             raise UnsafeLoop(f"Only running tells what `{self._text}` is, which it fills.")
         in_iterable = self._objects.match(reach.objects.values())
@@ -35,7 +38,7 @@ class Filled:
         program.plan.changed[self._text] = self._objects
 
     def _is_used_by(self, plan: Plan, facts: Facts) -> bool:
-        """Whether the body reaches it, through any variable, attribute or helper."""
+        """Return whether the body can reach the container, through any variable, attribute or helper function."""
         names = Uses(plan.loop.body, facts, plan.bound).surveyed(usage(*plan.loop.body).reads)
         of_helpers = [f.__globals__.get(name) for f in facts.callees.functions for name in names_in(code_of(f)).read]
         of_names = ([facts.value(name), *facts.survey(name).objects] for name in names)

@@ -12,9 +12,10 @@ from parallel_magics.transfer.adapters import cpython
 
 
 class FrameVariables(Variables):
-    """The variables of one entry into a place. Its function's locals, and its module's globals, are the loop's own.
+    """The variables of one entry into a candidate loop.
 
-    A worker has one namespace for all, so such a variable gets another name if the notebook has one by its name.
+    The locals of its function, and the globals of its module if that is not the notebook, are copied as the loop's own.
+    A worker has a single namespace, so such a variable is renamed if the notebook has one of the same name.
     """
 
     def __init__(self, frame: FrameType, used: Collection[str], assigned: Collection[str]) -> None:
@@ -27,7 +28,7 @@ class FrameVariables(Variables):
         if home is not namespace:
             self.of_module = {n for n in used if n not in self.local and (n in home or n in namespace or n in assigned)}
         own, suffix = frame.f_locals if self.local else {}, "".join(filter(str.isalnum, code.co_name))
-        self.names: dict[str, str] = {}  # the other names
+        self.names: dict[str, str] = {}  # the new name of each renamed variable
         for name in sorted(self.local | self.of_module):
             other = name
             while other in namespace or hasattr(builtins, other) or (other != name and other in used):
@@ -44,6 +45,7 @@ class FrameVariables(Variables):
         return words
 
     def write_back(self) -> None:
+        """Copy the variables that the loop may assign back into the running function and its module."""
         own = self._frame.f_locals if self.local else {}
         for name in (self.local | self.of_module).intersection(self._assigned):
             scope, other = own if name in self.local else self._frame.f_globals, self.names.get(name, name)

@@ -1,4 +1,4 @@
-"""Puts hooks around a function's repeated work."""
+"""Recompiles a function with hooks around its candidate loops."""
 
 import ast
 import functools
@@ -10,23 +10,27 @@ from parallel_magics.loops.planning.forms import LoopSyntax, with_hooks
 from parallel_magics.loops.planning.generators import as_listing
 from parallel_magics.transfer.recompiling import source_of, with_constants
 
-_MARK = "\0place "  # with its number, it is the constant that stands for a place
+_MARK = "\0place "  # followed by a number, this is the placeholder for a candidate loop
 
 
 class Rewritten(NamedTuple):
-    """A function's code, with marks for its places."""
+    """A function's recompiled code, with a placeholder constant for each candidate loop."""
 
     code: CodeType
     forms: list[LoopSyntax]
     syntax: ast.AST
 
     def with_places(self, candidates: Sequence[object], original: CodeType) -> CodeType:
+        """Return the code with these objects in place of the placeholders."""
         return with_constants(self.code, {f"{_MARK}{number}": each for number, each in enumerate(candidates)}, original)
 
 
 @functools.lru_cache(maxsize=512)
 def rewritten(code: CodeType, filename: str, lists: bool = False) -> Rewritten | None:
-    """None if the function cannot be compiled again. One that `lists` returns at once what it would have yielded."""
+    """Recompile a function's code with hooks, or return None if that is impossible.
+
+    With `lists`, a generator function is changed to return at once all that it would have yielded.
+    """
     if not (source := source_of(code, filename)) or isinstance(source.node, ast.AsyncFunctionDef):
         return None
     forms: list[LoopSyntax] = []

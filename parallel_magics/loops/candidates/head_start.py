@@ -1,4 +1,4 @@
-"""Starts later items in workers while the kernel is still at a found loop's long first item."""
+"""Starts later items in workers while the kernel is still running a candidate loop's slow first item."""
 
 import contextvars
 import threading
@@ -20,14 +20,14 @@ from parallel_magics.transfer.shared import SharedData
 
 
 class HeadStart:
-    """Another thread sends the items that follow the first, with their data as it is in the middle of that item.
+    """A speculative job for the items after the first, which another thread starts while the first is running.
 
-    So these are tries that may not act outside their workers. When the first item has ended, the same is packed again.
-    The job goes on only if that gives the very bytes that the workers have got.
+    Workers get the data as it is in the middle of the first item, so their attempts may have no outside effects. When
+    the first item ends, the data is packed again. The job goes on only if that gives exactly the same bytes.
     """
 
     def __init__(self, make_loop: Callable[[], Loop]) -> None:
-        """`make_loop` describes the loop from its second item on, with its variables as they are then."""
+        """Start the clock. `make_loop` returns the loop from its second item on, with its variables' current values."""
         self._make_loop, self._began, self._context = make_loop, time.perf_counter(), contextvars.copy_context()
         self._lock, self._is_over = threading.Lock(), False
         self._modules: set[str] | None = None
@@ -38,16 +38,17 @@ class HeadStart:
         return self._job is not None
 
     def attend(self) -> bool:
-        """Start the job when it is time, and keep it going. Returns False if there will be none."""
+        """Start the job when it is time, and keep it going. Return False if there will be no job."""
         with self._lock:
             if not self._is_over and time.perf_counter() > self._began + LONG_ITEM:
                 try:
                     self._context.run(self._advance)
-                except Exception:  # such as of data that changed while it was packed; the usual way finds real trouble
+                except Exception:  # the data may change while it is packed; a normal job will find any real problem
                     self._is_over = True
             return not self._is_over
 
     def _advance(self) -> None:
+        """Poll the job, or start it if the expected gain outweighs the wait for the workers."""
         if self._job:
             self._job.drive(self._job.current_run().poll)
             return
@@ -64,7 +65,7 @@ class HeadStart:
             job.drive(lambda: job.open().poll())
 
     def take_over(self) -> Job | None:
-        """Call it when the first item has ended. Returns the job, if there is one and it is sound."""
+        """Return the job, if there is one and its data is still current. Call this when the first item has ended."""
         with self._lock:
             self._is_over, job = True, self._job
         if not (job and isinstance(job.run, PoolRun) and isinstance(job.consumer, LoopConsumer)):
@@ -93,7 +94,7 @@ class HeadStart:
 
 
 def _pack(loop: Loop) -> SharedData:
-    """Pack the loop's data together with the items that may start early. Raises `UnsafeLoop` and `CannotSend`."""
+    """Pack the loop's data together with the items that may start early. May raise `UnsafeLoop` or `CannotSend`."""
     choice, program = pools.choose_pool(loop.options.job), loop.choose(loop.options.job)
     if not program or program.leaves_traces or loop.lessons.records:
         raise UnsafeLoop("It cannot be tried.")

@@ -1,4 +1,4 @@
-"""The places of loops that lie inside libraries, and so have no syntax in the notebook."""
+"""Candidate loops that are inside libraries, and so have no syntax in the notebook."""
 
 import ast
 import sys
@@ -13,13 +13,17 @@ from parallel_magics.worker.environment.imports import importer
 
 
 class LibraryLoops:
-    """Knows each by the notebook's line that has led to it. Its patches last until it is closed."""
+    """Keeps the candidate loops inside libraries, each identified by the notebook line that led to it.
+
+    It also owns the patches on those libraries, which last until it is closed.
+    """
 
     def __init__(self, new_candidate: Callable[[LoopSyntax, str], CandidateLoop], namespace: dict[str, Any]) -> None:
         self._new_candidate, self._namespace, self.patches = new_candidate, namespace, Patches()
         self._candidates: dict[object, CandidateLoop] = {}
 
     def when_imported(self, library: str, hook: Callable[[Any], object]) -> None:
+        """Call `hook` with the library once that is imported, unless this object is closed first."""
         self.patches.on_undo(importer.forget_hook, library, hook)
         importer.when_imported(library, hook)
 
@@ -27,7 +31,10 @@ class LibraryLoops:
         self.patches.undo()
 
     def enter(self) -> tuple[CandidateLoop, FrameType] | None:
-        """Call it from a patch. Returns the place, and the notebook's frame, if this entry is to be watched."""
+        """Return the candidate loop and the notebook's frame, if this entry should be watched.
+
+        Call this from a patch.
+        """
         frame: Any = sys._getframe(2)
         callers = []
         while frame and frame.f_globals is not self._namespace:

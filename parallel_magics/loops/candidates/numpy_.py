@@ -1,4 +1,4 @@
-"""NumPy's own loops over a Python function. It makes the calls and the result, and workers give the answers."""
+"""Runs the calls of NumPy's `apply_along_axis` and `vectorize` in workers. NumPy still builds the result."""
 
 import functools
 import itertools
@@ -15,11 +15,11 @@ from parallel_magics.loops.worker.arguments import Slices, Starred
 from parallel_magics.patches import Patches
 from parallel_magics.transfer.kinds import loaded
 
-_LEAST_CALLS = 8  # to watch fewer would cost a hot, small call more than it could gain
+_LEAST_CALLS = 8  # watching fewer would slow a small, frequent call more than it could gain
 
 
 class Places(Protocol):
-    """What knows the places inside libraries."""
+    """What this module needs from `LibraryLoops`."""
 
     patches: Patches
 
@@ -31,6 +31,7 @@ def takes(function: Any) -> bool:
 
 
 def call(candidate: applies.Sharer, along_axis: Any, frame: FrameType, /, *arguments: Any, **keywords: Any) -> Any:
+    """Call `apply_along_axis` with a stand-in for the user's function, or unchanged if its arguments are unusual."""
     numpy = sys.modules["numpy"]
     given: dict[str, Any] = dict(zip(("func1d", "axis", "arr"), arguments, strict=False)) | keywords
     function, axis, array = (given.get(name, ...) for name in ("func1d", "axis", "arr"))
@@ -44,7 +45,7 @@ def call(candidate: applies.Sharer, along_axis: Any, frame: FrameType, /, *argum
 
 
 def watch(candidates: Places, numpy: Any) -> None:
-    """Any call may be of a `vectorize` object, so its class is patched."""
+    """Patch `numpy.vectorize.__call__`, since the syntax cannot show which calls are of a `vectorize` object."""
     call = numpy.vectorize.__call__
 
     @functools.wraps(call)
@@ -66,7 +67,7 @@ def watch(candidates: Places, numpy: Any) -> None:
 
 
 class _SliceCalls(applies.Calls):
-    """Its owner is the array, with the axis of the slices as its last."""
+    """Receives the calls of one `apply_along_axis`. Its `_owner` is the array, with the slices' axis moved last."""
 
     def _total(self) -> int:
         return math.prod(self._owner.shape[:-1])
@@ -77,7 +78,10 @@ class _SliceCalls(applies.Calls):
 
 
 class _ElementCalls(applies.Calls):
-    """NumPy chooses their order, so it goes through them once more to show their arguments."""
+    """Receives the calls of a `vectorize` object.
+
+    NumPy chooses their order, so a second pass collects the arguments.
+    """
 
     def __init__(
         self, candidate: applies.Sharer, frame: FrameType, function: Any, again: Callable[[Any], Any], size: int
@@ -95,7 +99,7 @@ class _ElementCalls(applies.Calls):
             found.append(arguments if more else arguments[0])
             return placeholder
 
-        if not found:  # else it has asked before, while the workers started
+        if not found:  # otherwise they were collected earlier, while the workers were starting
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
                 self.again(record)
         function = Starred(self._function) if more else self._function

@@ -1,4 +1,4 @@
-"""Shows the progress of a found loop that runs in the kernel, once jobs have run inside it."""
+"""Shows the progress of a candidate loop that runs in the kernel, once jobs have run inside it."""
 
 import threading
 import time
@@ -18,7 +18,7 @@ _SLOW_ITEM = 1e-4
 
 
 class OuterLoop:
-    """One entry into a loop that is plain Python."""
+    """The progress bar and monitor entry for one execution of a loop that runs as plain Python."""
 
     is_job = False
 
@@ -50,6 +50,7 @@ class OuterLoop:
             self._done += 1
 
     def entry(self) -> dict[str, Any]:
+        """Return this loop's figures for the monitor."""
         done, _, total, *_ = self.counts()
         figures = {"done": done, "total": total, "speed": self._speed.update(done)}
         return rows.blank_entry(self.label, self._started) | figures
@@ -60,11 +61,11 @@ class OuterLoop:
                 self._progress.update(None)
 
     def cancel(self) -> None:
-        """The loop raises at its next item. Jobs inside the loop are cancelled by themselves."""
+        """Make the loop raise at its next item. Jobs inside the loop are cancelled separately."""
         self._is_cancelled = True
 
     def close(self, has_ended: bool) -> None:
-        """Call it when Python leaves the loop: because its input `has_ended`, or by `break` or an error."""
+        """End the display when Python leaves the loop: because its input `has_ended`, or by `break` or an error."""
         with self._lock:
             self._done, last = self._total or self._done if has_ended else self._done, None
             life = (
@@ -77,4 +78,4 @@ class OuterLoop:
             self._row.remove(self, last)
             if last:
                 self._progress.close(life, None)
-            del self._progress  # it holds this object
+            del self._progress  # it refers back to this object, which would be a reference cycle

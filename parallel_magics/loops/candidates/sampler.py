@@ -1,4 +1,4 @@
-"""Sees where a cell spends its time in the kernel, so that it can be said why that was not shared."""
+"""Samples where a cell spends its time in the kernel, to tell the user why that work did not go to workers."""
 
 import contextvars
 import dis
@@ -31,11 +31,14 @@ class _Line(NamedTuple):
 
 
 class Sampler:
-    """A thread that looks at the cell's stack. It also wakes the places that rest, and attends to head starts."""
+    """A thread that samples the cell's stack.
+
+    It also switches idle candidate loops on again from time to time, and drives each `HeadStart`.
+    """
 
     def __init__(self, search: Search, namespace: dict[str, Any], outside: FrameType) -> None:
         self._search, self._namespace, self._watched = search, namespace, threading.get_ident()
-        self._stacks: defaultdict[tuple[_Line, ...], float] = defaultdict(float)  # each from the cell inwards
+        self._stacks: defaultdict[tuple[_Line, ...], float] = defaultdict(float)  # seconds sampled in each stack
         self._outside = outside  # the frames from here up are not the cell's
         self._started, self._stop = time.perf_counter(), threading.Event()
         self._thread = threading.Thread(
@@ -60,6 +63,7 @@ class Sampler:
                 self._search.wake()
 
     def _stack(self, frame: FrameType | None) -> tuple[_Line, ...]:
+        """Return the notebook's lines on a stack, the outermost first."""
         stack, callee = list[_Line](), ""
         while frame and frame is not self._outside:
             if frame.f_globals is self._namespace:
@@ -79,10 +83,11 @@ class Sampler:
         del self._outside
 
     def _seconds(self, is_wanted: Callable[[_Line], bool]) -> float:
+        """Return the total time of the samples that include a wanted line."""
         return sum(seconds for stack, seconds in self._stacks.items() if any(map(is_wanted, stack)))
 
     def cause(self) -> Cause | None:
-        """The line that has taken the time, if the cell was slow and most of that was in the kernel."""
+        """Return the slowest line and why it ran in the kernel, if the cell was slow and ran mostly there."""
         plain = self.kernel_seconds
         if plain < max(_SLOW, self.seconds / 2):
             return None
@@ -114,7 +119,7 @@ class Sampler:
         return None
 
     def _loop_at(self, line: _Line, plain: float) -> Cause | None:
-        """The outermost place around that line which has taken most of the time."""
+        """Return the cause for the outermost candidate loop around this line that took most of the kernel's time."""
         for candidate in self._search.candidates:
             lines = range(candidate.form.node.lineno, candidate.form.node.end_lineno + 1)
             if (
@@ -129,6 +134,7 @@ class Sampler:
 
 
 def _is_in_loop(line: _Line) -> bool:
+    """Return whether the line is inside a loop, judging by the backward jumps in the bytecode."""
     steps = list(dis.get_instructions(line.code))
     offsets = [each.offset for each in steps if each.positions and each.positions.lineno == line.number]
     return any(jump.argval <= at <= jump.offset for jump in steps if "BACKWARD" in jump.opname for at in offsets)

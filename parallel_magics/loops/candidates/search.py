@@ -1,4 +1,4 @@
-"""Keeps the places of one cell, or of one decorated function."""
+"""Keeps the candidate loops of one cell, or of one decorated function."""
 
 import ast
 import dataclasses
@@ -30,7 +30,7 @@ from parallel_magics.transfer.origin import code_of
 from parallel_magics.worker import resident
 
 _serial = itertools.count()
-# Given a function, these read its code or its source, in which a hook has no place.
+# These read the code or the source of a function that is passed to them, so it must have no hooks.
 _READ_CODE = frozenset({"jit", "njit", "guvectorize", "cfunc", "script", "getsource", "Memory", "lprun"})
 
 
@@ -42,9 +42,9 @@ class Search:
         self.candidates: list[CandidateLoop] = []
         self.on_tick: Callable[[], object] = do_nothing
         self.head_starts: list[HeadStart] = []
-        self.thread: int | None = None  # the only one whose work is shared, if any
+        self.thread: int | None = None  # if set, the only thread that may start jobs
         self._follows_calls = follows_calls
-        self.jobs = self.sharing = 0  # how many its places have had, and how many of those are open
+        self.jobs = self.sharing = 0  # how many jobs its candidate loops have run, and how many are open now
         self._has_seen_patch, self._numbered = False, 0
         self._listings: dict[CodeType, tuple[CodeType, list[CandidateLoop]] | None] = {}
         self._process, self._open = os.getpid(), weakref.WeakSet[Generator[Any, None, None]]()
@@ -54,9 +54,11 @@ class Search:
 
     @property
     def may_patch(self) -> bool:
+        """Whether the code may have patched a library."""
         return self._has_seen_patch or not self._follows_calls
 
     def may_share(self) -> bool:
+        """Return whether the calling process and thread may start a job."""
         here = os.getpid() == self._process and resident.identity is None
         return here and self.thread in (None, threading.get_ident())
 
@@ -70,7 +72,10 @@ class Search:
         return candidate
 
     def listing(self, function: Any) -> Any:
-        """What to call in place of a generator function of the notebook's. Any other is returned as it is."""
+        """Return a version of a notebook's generator function that makes all its values at once, and has hooks.
+
+        Any other function is returned as it is.
+        """
         plain: Any = function.__func__ if type(function) is MethodType else function
         is_generator = type(plain) is FunctionType and code_of(plain).co_flags & inspect.CO_GENERATOR
         if not (is_generator and plain.__globals__.get("__name__") == "__main__") or self.options.job.keep:
@@ -91,6 +96,7 @@ class Search:
         return self.hooked(statements, filename)
 
     def prefers_inner_loop(self, loop: Loop, options: LoopOptions) -> bool:
+        """Return whether a loop has so few items that an inner loop should get the workers, and if so mark that one."""
         job, total = options.job, loop.feed.total
         usual = Options(workers=job.workers, threads=job.threads, progress=job.progress)
         if job.io and not awaits.first_in(loop.syntax.body):
@@ -106,6 +112,8 @@ class Search:
         return True
 
     def hooked(self, statements: list[ast.stmt], filename: str) -> list[ast.stmt]:
+        """Return the statements with a hook around each candidate loop. The same syntax always gets the same hook."""
+
         def hook(form: LoopSyntax) -> ast.expr:
             key = filename, form.node.lineno, form.node.col_offset, ast.dump(form.node)
             if key not in self._by_syntax:
@@ -116,7 +124,7 @@ class Search:
         return forms.with_hooks(statements, hook)
 
     def follow(self, statements: Iterable[ast.AST], namespace: dict[str, Any], variables: Mapping[str, Any]) -> None:
-        """Until it is closed, the functions that these statements may call have hooks."""
+        """Hook the notebook's functions that these statements may call, until this search is closed."""
         nodes = [node for statement in statements for node in ast.walk(statement)] if self._follows_calls else []
         if not any(isinstance(node, ast.Call) for node in nodes):
             return
@@ -132,11 +140,15 @@ class Search:
                 self._swap(function)
 
     def note_patches(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        """An import may come later in the cell, so a name that has no value yet may be a library's."""
+        """Record whether the code may assign an attribute of a module or a class.
+
+        A name that has no value yet counts too, since the cell may import it later.
+        """
         owners = (namespace.get(name, type) for name in names_in(code).given_attributes)
         self._has_seen_patch |= any(isinstance(owner, ModuleType | type) for owner in owners)
 
     def _code_for(self, function: FunctionType) -> tuple[CodeType, list[CandidateLoop]] | None:
+        """Return a function's hooked code and its candidate loops, or None if it has none or is hooked already."""
         code = function.__code__
         if code is not code_of(function) or not forms.may_repeat(code):
             return None
@@ -148,7 +160,7 @@ class Search:
         return hooked
 
     def places_in(self, code: CodeType, lists: bool = False) -> tuple[CodeType, list[CandidateLoop]] | None:
-        """The code with hooks, and its places."""
+        """Return the code with hooks and its new candidate loops, or None if it has none or cannot be recompiled."""
         made = functions.rewritten(code, code.co_filename, lists)
         if not made or not made.forms:
             return None
@@ -156,20 +168,21 @@ class Search:
         return made.with_places(candidates, code), candidates
 
     def _swap(self, function: FunctionType) -> None:
-        """A function whose places all rest gets its own code back, and costs nothing."""
+        """Give a function its hooked code while any of its hooks is on, and otherwise its original code."""
         if hooked := self._hooked.get(function):
             code, candidates = hooked
             if function.__code__ in (code, code.co_consts[-1].code):  # the cell, or threads, may have given it another
                 function.__code__ = code if any(candidate.on for candidate in candidates) else code_of(function)
 
     def wake(self) -> None:
+        """Switch on again the hooks that were switched off for being cheap."""
         for candidate in list(self.candidates):
             candidate.wake()
         for function in list(self._hooked):
             self._swap(function)
 
     def close(self) -> None:
-        """Every function is as it was. The places stay, for a resume."""
+        """Restore every function's original code, and close open jobs. The candidate loops are kept, for a resume."""
         for candidate in self.candidates:
             candidate.on = False
         for function in self._hooked:

@@ -1,4 +1,4 @@
-"""Times a place's first items in the kernel, and tells whether the rest are worth a job."""
+"""Times a candidate loop's first items in the kernel, and decides whether the rest are worth a job."""
 
 import math
 import pickle
@@ -10,23 +10,26 @@ from itertools import islice
 from parallel_magics.transfer.kinds import all_flat, dataframe_types
 from parallel_magics.transfer.tracking import trees
 
-LEAST_ITEM = 5e-6  # a quicker item takes longer to send than to run
+LEAST_ITEM = 5e-6  # seconds; a quicker item takes longer to send than to run
 _LEAST_OBJECT = 1e-4  # the same for an item that is no number or string
 _FEW_OBJECTS, _OBJECT_SECONDS = 32, 3e-7
 _LEAST_DATAFRAME = 1e-3  # and for a group, a window or a row
 _LEAST_WAIT = 1e-3
-_LEAST_WORK = 0.1  # for the first job, which may have to start the workers
+_LEAST_WORK = 0.1  # seconds of work for the first job, which may have to start the workers
 _LEAST_AGAIN = 0.004
 LONG_ITEM = 0.25
 _LEAST_SAMPLE = 0.001
-_LONGEST_PAUSE = 0.1  # as for the garbage collector; a shorter stretch counts as slow only if the one before was too
-_VALUE_SECONDS = 2e-6  # that it takes to bring even the simplest value from a worker into a result
+# The longest expected pause, such as a garbage collection. A shorter batch counts as slow only if the previous one was
+# slow too.
+_LONGEST_PAUSE = 0.1
+_VALUE_SECONDS = 2e-6  # the time to bring even the simplest value from a worker into a result
 _TIMES_PICKLING = 4  # a value is tracked, pickled, sent and opened
-_MOST_UNTRIED = 100_000  # items; more are unlikely to be slow, and would be slow to keep
+_MOST_UNTRIED = 100_000  # the most items that skip the warm-up for `keep`; more are likely quick, and slow to save
 _LONGEST_STRETCH = 1 << 20
 
 
 def _least_for(item: object) -> float:
+    """Return the least time in seconds that an item like this must take to be worth sending."""
     if all_flat([item]):
         return LEAST_ITEM
     if (found := trees.survey([item])) and found.is_builtin and len(found.objects) <= _FEW_OBJECTS:
@@ -36,7 +39,7 @@ def _least_for(item: object) -> float:
 
 
 def seconds_to_return(count: int, result: Collection[object] = ()) -> float:
-    """About how long workers would take to hand over `count` values, such as the last ones in `result`."""
+    """Estimate how long workers would take to send back `count` values, such as the last ones in `result`."""
     values = result.values() if isinstance(result, dict) else result if isinstance(result, list) else ()
     sample = list(islice(reversed(values), min(32, -(-count // 8))))
     if all_flat(sample):
@@ -48,63 +51,75 @@ def seconds_to_return(count: int, result: Collection[object] = ()) -> float:
 
 
 class Costs:
-    """What one place has cost in all its entries so far."""
+    """The timings of one candidate loop, over all its executions so far."""
 
     def __init__(self, waits: bool) -> None:
         self.waits = waits  # the user has said that items wait, by `io` or `rate`
-        self.is_to_keep = False  # its next entry needs no trial, whose items a store would not get
-        self.spent = 0.0  # on items that could be worth sending
+        self.is_to_keep = False  # skip the next warm-up, since the store would not get its items
+        self.spent = 0.0  # seconds spent on items that could be worth sending
         self.each: float | None = None  # an item's seconds, once a job has shown that it pays
-        self.tried = 0.0  # an item's seconds in the last trial: an entry of two items has none to spare for another
-        self.latest = math.inf  # an item's seconds in the last stretch, which a pause may have drawn out
-        self.most_items = 0  # that the kernel has run in one entry
+        # An item's seconds in the last warm-up. It is reused, since a loop of two items has none to spare for timing.
+        self.tried = 0.0
+        self.latest = math.inf  # an item's seconds in the last batch, which a pause may have inflated
+        self.most_items = 0  # the most items that the kernel has run in one execution
         self.least_item = LEAST_ITEM  # the seconds from which an item of its kind is worth sending
-        self.has_large_results = False  # they take longer to send than to make
+        self.has_large_results = False  # sending the results would cost too much, compared with computing them
         self._least, self._weighed_at = _LEAST_AGAIN, 0.0
         self._losses, self._doubted_until = 0, math.inf
         self._jobs, self._next_warm_up = 0, 1
 
     def weigh_results(self, seconds: float, returning: Callable[[], float]) -> None:
-        """Compare the seconds of some items with those of sending their values, each time that the work has doubled."""
+        """Decide whether the results are too slow to send, by comparing that time with the items' own `seconds`.
+
+        The comparison is repeated each time that the total work has doubled.
+        """
         if seconds >= _LEAST_SAMPLE and self.spent >= 2 * self._weighed_at and not self.waits:
             self._weighed_at, self.has_large_results = self.spent, returning() > seconds / 2
 
     @property
     def shortfall(self) -> str:
-        """Why no job was started, if that was for too little work."""
+        """The explanation for the user when no job was started because there was too little work."""
         each = f"{self.tried * 1e6:.3g} µs" if self.tried < 1e-3 else f"{self.tried * 1e3:,.0f} ms"
         if self.tried < self.least_item:
             return f"its loop's items take {each} each, which is too quick to be worth sending"
         return f"its loop has too few items at a time, of {each} each, to be worth a job"
 
     def is_enough(self, work: float) -> bool:
+        """Return whether this many seconds of work are worth a job."""
         if self.spent > self._doubted_until:
             self._least, self._doubted_until = _LEAST_AGAIN, math.inf
         return work >= (self._least if self.spent >= _LEAST_WORK else max(self._least, _LEAST_WORK))
 
     def note_job(self, items: int, each: float, seconds: float) -> None:
-        """After three jobs in a row that gained nothing, it takes twice as much work to start another, for a while."""
-        each = min(each, self.tried or each)  # a worker's time includes our own
+        """Record how a job went.
+
+        After three jobs in a row that gained nothing, it takes twice as much work to start another, for a while.
+        """
+        each = min(each, self.tried or each)  # a worker's time includes our overhead
         self.spent, self.each, self._jobs = self.spent + items * each, each, self._jobs + 1
         self._losses = self._losses + 1 if seconds > items * each else 0
-        self._losses += self._jobs > 1 and seconds > 2 * items * each  # so heavy a loss is no chance
+        self._losses += self._jobs > 1 and seconds > 2 * items * each  # so heavy a loss is not chance, and counts twice
         if self._losses >= 3:
             self._least, self._losses, self.each = 2 * items * each, 0, None
             self._doubted_until = 2 * self.spent + 10 * seconds
-        if self._jobs >= self._next_warm_up and each < _LEAST_SAMPLE:  # only the kernel can tell what Python would take
+        if self._jobs >= self._next_warm_up and each < _LEAST_SAMPLE:  # only a warm-up shows plain Python's time
             self._next_warm_up, self.each, self.tried = 4 * self._jobs, None, 0.0
 
 
 class WarmUp:
-    """One entry into a place. Its items run in stretches, between which the place decides."""
+    """Times one execution of a candidate loop.
+
+    The items run in growing batches, called stretches. Between those, the loop decides whether to start a job.
+    """
 
     def __init__(self, costs: Costs) -> None:
         self._costs = costs
         self.done, self.seconds, self.each = 0, 0.0, costs.each or (costs.tried if costs.spent >= _LEAST_WORK else 0.0)
         self._stretch = 0
-        self.is_waiting = False  # for the workers, so it asks again soon
+        self.is_waiting = False  # the workers are not ready, so the next decision comes soon
 
     def note(self, count: int, seconds: float) -> None:
+        """Record that a batch of `count` items took this long."""
         self.done, self.seconds, self._stretch = self.done + count, self.seconds + seconds, count
         before, self._costs.latest = self._costs.latest, max(seconds, 1e-9) / count
         self.each = min(before, self._costs.latest) if seconds < _LONGEST_PAUSE else self._costs.latest
@@ -113,21 +128,26 @@ class WarmUp:
             self._costs.spent += seconds
 
     def next_stretch(self, left: int | None) -> int:
+        """Return how many items to run before the next decision."""
         is_nearly_over = left and self.done > 64 and left * self._costs.latest < _LEAST_SAMPLE
         longest = max(16, left // 4) if left and not is_nearly_over else _LONGEST_STRETCH
         timely = max(0.005, 0 if self.is_waiting else self.seconds / 4) / self._costs.latest if self.done else math.inf
         return max(1, int(min(4 * self._stretch, longest, timely)))
 
     def outlasts(self, wait: float, left: int | None, workers: int) -> bool:
-        """Whether its items are so slow that to wait for workers costs less than to run one more in the kernel."""
+        """Return whether items are so slow that waiting for workers costs less than running one more in the kernel."""
         return self.each > LONG_ITEM and self.each * (left or 0) * (1 - 1 / workers) > wait
 
     @property
     def is_hopeless(self) -> bool:
+        """Whether so many items have been so quick that timing can stop."""
         return self.done >= 10_000 and self.each < LEAST_ITEM / 5
 
     def is_worth_a_job(self, left: int | None, item: object) -> bool:
-        """Of an input with no length, as much is taken to be left as has gone by."""
+        """Return whether the `left` remaining items are worth a job.
+
+        For an input of unknown length, assume that as much work remains as has been done.
+        """
         if self._costs.is_to_keep and (left or 0) <= _MOST_UNTRIED:
             return True
         if self._costs.waits:
