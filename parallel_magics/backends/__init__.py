@@ -1,1 +1,4 @@
-"""Who runs a job's items: the kernel, or a pool of processes here or on a Dask cluster. And joblib's way to them."""
+"""The backends that run a job's items: the kernel, its threads, and worker processes here or on a Dask cluster.
+
+The adapter for joblib is here too.
+"""

@@ -1,4 +1,4 @@
-"""Makes Dask clients and joblib's name for us work, without importing either library."""
+"""Hooks that accept a Dask client as a pool and register our joblib backend, without importing either library."""
 
 from typing import Any
 
@@ -23,6 +23,7 @@ def _register_backend(joblib: Any) -> None:
 
 
 def _dask_pool(pool: object) -> pools.PoolChoice | None:
+    """Return the pool on the cluster if `pool` is a Dask client, and otherwise None."""
     if not isinstance(pool, loaded("distributed", "Client")):
         return None
     from parallel_magics.backends.dask.cluster import choose_pool

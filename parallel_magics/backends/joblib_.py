@@ -1,4 +1,4 @@
-"""The joblib back end: its tasks run as calls on the default pool."""
+"""The joblib backend, which runs joblib's tasks on the default pool."""
 
 import functools
 import math
@@ -21,22 +21,23 @@ from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.reducers import mapped
 from parallel_magics.worker.mapping import FunctionItem, JoblibTasks, joblib_tasks
 
-_HAVE_NO_EFFECT = {"context", "idle_worker_timeout", "prefer", "require", "temp_folder", "verbose"}  # on any result
+# Options that we accept and ignore, since they change no result.
+_HAVE_NO_EFFECT = {"context", "idle_worker_timeout", "prefer", "require", "temp_folder", "verbose"}
 _MOST_SHARED = 32
 
 
 class _JoblibCalls(CallsSubmission):
-    """The calls of one `Parallel`. A large array that several tasks take crosses once."""
+    """The calls of one `joblib.Parallel`. A large array that several tasks take is sent once, as shared data."""
 
-    chunk = 1  # joblib has made batches of them
+    chunk = 1  # joblib has already batched the tasks
 
     def __init__(self, choice: pools.PoolChoice, outbox: Outbox, most_copied: float) -> None:
-        """An array of more than `most_copied` bytes is shared, and read-only."""
+        """Set up the calls so that arrays of more than `most_copied` bytes are shared and read-only."""
         super().__init__(choice, outbox)
         self._most_copied = most_copied
         self.run.shared.item_reducers = mapped.for_variables  # joblib's users collect results in a writable memmap
         self._seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._views: dict[int, tuple[Any, Any]] = {}  # each with its array, so that the id stays its own
+        self._views: dict[int, tuple[Any, Any]] = {}  # by id: the view, and the array to keep that id in use
 
     def add(self, call: FunctionItem, future: "Future[Any]", owner: object) -> None:
         [tasks] = call.args
@@ -51,6 +52,10 @@ class _JoblibCalls(CallsSubmission):
         self.label = f"joblib: {name.partition('(')[0]}"
 
     def _share(self, array: Any) -> Any:
+        """Return a read-only view of a large array, and any other value unchanged.
+
+        The second time that an array is seen, its view is added to the shared data.
+        """
         if type(array) not in loaded("numpy", "ndarray") or array.nbytes <= self._most_copied or array.dtype.hasobject:
             return array
         if id(array) in self._views:
@@ -65,7 +70,10 @@ class _JoblibCalls(CallsSubmission):
 
 
 def _most_copied(max_nbytes: int | None, mmap_mode: str | None) -> float:
-    """With "c" a task may write to its array, and no other sees that: so it is with a copy."""
+    """Return the size in bytes above which an array is shared instead of copied.
+
+    With mode "c" a task may write to its array and no other task sees the change, so a copy behaves the same.
+    """
     if max_nbytes is None or mmap_mode in (None, "c", "copyonwrite"):
         return math.inf
     if mmap_mode not in ("r", "readonly"):
@@ -77,7 +85,7 @@ def _most_copied(max_nbytes: int | None, mmap_mode: str | None) -> float:
 
 
 class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
-    """What joblib knows by the name "parallel_magics": it hands joblib's tasks to the default pool."""
+    """The joblib backend named "parallel_magics", which hands joblib's tasks to the default pool."""
 
     default_n_jobs = -1
     supports_retrieve_callback = True
@@ -85,12 +93,12 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
     def __init__(self, **options: Any) -> None:
         known = {name: options.pop(name, None) for name in ("nesting_level", "inner_max_num_threads")}
-        super().__init__(**known)  # before 1.5, joblib takes no others here
+        super().__init__(**known)  # before 1.5, joblib accepts no other options here
         self._given = options
         self._lock = threading.Lock()
         self._driver: Driver | None = None
-        self._owner: OwningDriver | None = None  # of the workers that have run an initializer
-        self._calls = 0  # of `Parallel`, which may overlap if they return generators
+        self._owner: OwningDriver | None = None  # owns the workers that have run an initializer
+        self._calls = 0  # active calls of `Parallel`, which may overlap if they return generators
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
@@ -121,16 +129,16 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             with self._lock:
                 driver = self._driver = self._driver or Driver(self._choose_pool(), self._calls_type)
             driver.call(joblib_tasks, (func,), {}, future, self)
-        except Exception as error:  # raised in the driver's thread, it would leave joblib waiting
+        except Exception as error:  # if raised in the driver's thread, it would leave joblib waiting
             future.set_exception(error)
         return future
 
     def apply_async(self, func: Any, callback: Callable[["Future[Any]"], object] | None = None) -> "Future[Any]":
-        """What joblib calls `submit` from 1.5 on."""
+        """Submit a task. Before 1.5, joblib calls this instead of `submit`."""
         return self.submit(func, callback)
 
     def _choose_pool(self) -> pools.PoolChoice:
-        """What an initializer does must not reach other jobs, so it gets workers of its own."""
+        """Return the default pool, or a private one if there is an initializer, which must not affect other jobs."""
         if self._initializer is None:
             return pools.pool.choose(self._options)
         workers, threads = self._options.workers, self._options.threads
@@ -158,7 +166,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             self._owner = None
 
     def _end(self, how: Callable[[Driver], None]) -> None:
-        """The workers stay warm."""
+        """Close or terminate the current driver, leaving the workers running for later jobs."""
         with self._lock:
             driver, self._driver = self._driver, None
         if driver:

@@ -1,4 +1,4 @@
-"""Keeps the items that run in the job's own thread."""
+"""Saves items to the store (`keep`) when they run in the job's own thread."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ from parallel_magics.worker.messages import OutputEvent, Trace
 
 
 class _Copying:
-    """Stands for a stream, and notes what is written to it."""
+    """A wrapper for stdout or stderr that also records each write as an output event."""
 
     def __init__(self, name: str, index: int, events: list[OutputEvent]) -> None:
         self._stream, self._name, self._index, self._events = getattr(sys, name), name, index, events
@@ -31,7 +31,7 @@ class _Copying:
 
 
 class UsageListener:
-    """Listens to an item that runs in the kernel, and makes the events by which a store knows what it has used."""
+    """Records which files and environment variables an item uses in the kernel, as events for the store."""
 
     def __init__(self, emit: Callable[[str, object], object]) -> None:
         self._emit = emit
@@ -52,7 +52,10 @@ def _generators(keeping: Keeping) -> list[rng.Generator]:
 def around(
     work: Callable[[Any], Any], keeping: Keeping, packet: Packet, index: int, has_seed: bool
 ) -> Callable[[Any], Any]:
-    """What the item prints shows at once, since the user may be in the debugger."""
+    """Wrap `work` so that the item's result and output are saved to the store.
+
+    The output also shows at once, since the user may be in the debugger.
+    """
 
     def kept(item: Any) -> Any:
         events, before = list[OutputEvent](), [(each, repr(each.state())) for each in _generators(keeping)]

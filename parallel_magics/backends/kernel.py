@@ -1,4 +1,7 @@
-"""The backend whose items run in this process: with `serial`, or inside a worker, so that processes do not multiply."""
+"""The backend that runs items one at a time in this process.
+
+It is used with `serial`, and inside a worker so that processes do not multiply.
+"""
 
 import functools
 import sys
@@ -17,23 +20,23 @@ from parallel_magics.pool import interrupts
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker import accesses
 
-_TURN = 0.05  # of running items, between two looks at the progress bar
+_TURN = 0.05  # seconds of running items between two updates of the progress bar
 
 
 class Enough(BaseException):
-    """The work raises this once it has done the last item that is wanted, as at a loop's `break`."""
+    """Raised by the work after the last item that is wanted, as at a loop's `break`."""
 
 
 class KernelRun(Run):
-    """A run that calls `work` on each item where the consumer would wait. Nothing is copied, and nothing read ahead."""
+    """A run that calls `work` on each item whenever the consumer waits. Nothing is copied or read ahead."""
 
     def __init__(
         self, spec: RunSpec, delivery: Delivery, work: Callable[[Any], Any], seeding: BorrowedGenerators | None = None
     ) -> None:
         super().__init__(spec, delivery)
         self._work, self._seeding, self._nothing_shared = work, seeding, SharedData({})
-        self._again: list[tuple[int, int]] = []  # an item and its attempt
-        self._block_starts = range(0)  # of the items that a pool would have been sent together
+        self._again: list[tuple[int, int]] = []  # (index, attempt) of items that were taken and must still run
+        self._block_starts = range(0)  # where blocks start, among items that a pool would get together
         self._deadline, self._patches = 0.0, Patches()
 
     @property
@@ -51,6 +54,7 @@ class KernelRun(Run):
         self._again += ((index, attempt) for index in items)
 
     def _wait(self) -> None:
+        """Run items for a short time, since in this backend the waiting thread does the work."""
         self._deadline = 0 if self.delivery.kind is Kind.STREAM else time.perf_counter() + _TURN
         interrupts.checkpoint(self._end_turn)
         if self.keeping and not (self._again or self._resting or self.feed.ended):
@@ -70,6 +74,7 @@ class KernelRun(Run):
             self._run_next()
 
     def _sift_next(self, keeping: Keeping) -> None:
+        """Take the next item, and queue it to run unless the store already has its result."""
         packet = Packet(start=self.feed.taken, block=1, shared=self._nothing_shared)
         self.ledger.take(packet, lambda: self.feed.fill_unpacked(packet, 1))
         self._again += ((index, 0) for index in keeping.sift(packet))
@@ -78,6 +83,7 @@ class KernelRun(Run):
         self._deadline = 0
 
     def _run_next(self) -> None:
+        """Read and run new items until the time is up or, with a seed, until the block ends."""
         start, count, starts_block = self.feed.taken, sys.maxsize // 2, False
         if self._seeding:
             count, starts_block = self._left_of_block(start)
@@ -91,7 +97,7 @@ class KernelRun(Run):
             self.feed.note_kinds(packet.items)
 
     def _left_of_block(self, index: int) -> tuple[int, bool]:
-        """How many items its block has from `index` on, and whether that is the first."""
+        """Return how many items of the block remain from `index` on, and whether `index` starts the block."""
         starts, chunk = self._block_starts, self.options.chunk
         if not starts.start <= index < starts.stop:
             block, count = self.feed.measure(chunk or 1, chunk is not None, sys.maxsize) or (1, 1)
@@ -106,7 +112,10 @@ class KernelRun(Run):
         give: Callable[[Callable[[Any], bool]], object],
         starts_block: bool,
     ) -> None:
-        """`give` passes items to a function, one after another, for as long as that returns True."""
+        """Run the items that `give` supplies, and record their results or failure in the ledger.
+
+        `give` passes items to a function, one after another, for as long as that function returns True.
+        """
         work, values, now = self._work, list[Any](), time.perf_counter
         if self.keeping:
             work = kept_calls.around(work, self.keeping, packet, start, has_seed=bool(self._seeding))

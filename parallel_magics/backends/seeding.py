@@ -16,11 +16,14 @@ from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.environment import rng
 from parallel_magics.worker.environment.imports import importer
 
-_GPUS = "cuda"  # the key of their generators' states
+_GPUS = "cuda"  # the key under which the GPU generators' states are saved
 
 
 def _variables(roots: Mapping[str, object], namespace: dict[str, Any]) -> dict[str, Any]:
-    """Those that workers would get. Where there could be no workers, those that the function itself names."""
+    """Return the variables that workers would be sent for `roots`.
+
+    If they could not be sent, return only the globals that the functions themselves read.
+    """
     with suppress(ParallelError):
         return SharedData(namespace).needed_by(roots)
     names = (name for each in roots.values() if isinstance(each, FunctionType) for name in names_in(each.__code__).read)
@@ -28,12 +31,12 @@ def _variables(roots: Mapping[str, object], namespace: dict[str, Any]) -> dict[s
 
 
 class BorrowedGenerators(rng.ItemGenerators):
-    """The kernel's own generators, which are seeded while items run, and are as the user left them in between."""
+    """Seeds the kernel's own random generators while items run, and restores the user's states in between."""
 
     def __init__(self, seed: int, roots: Mapping[str, object], namespace: dict[str, Any]) -> None:
         super().__init__(randomness.of_seed(seed))
-        self._users: dict[str | int, object] | None = None  # their states, while they are borrowed
-        self._items: dict[str | int, object] = {}  # as the items left them, in the middle of a block
+        self._users: dict[str | int, object] | None = None  # the user's states, while they are borrowed
+        self._items: dict[str | int, object] = {}  # the items' states, to continue a block from
         for number, generator in enumerate(rng.generators_of(_variables(roots, namespace), roots.values())):
             self.add_named(number, generator)
         self._hooks = {module: functools.partial(self.add_global, module) for module in GLOBAL_SOURCES}
@@ -49,7 +52,10 @@ class BorrowedGenerators(rng.ItemGenerators):
         super()._add(key, generator, base)
 
     def around(self, work: Callable[[Any], Any], block: int | None, attempt: int) -> Callable[[Any], Any]:
-        """`work`, with the generators borrowed once its first item has been read, and seeded if a block starts."""
+        """Wrap `work` so that the generators are borrowed only after the first item has been read from the input.
+
+        They are seeded for the block that starts at index `block`. With None, the previous block continues.
+        """
 
         def seeded(item: Any) -> Any:
             self._borrow(block, attempt)
@@ -66,6 +72,7 @@ class BorrowedGenerators(rng.ItemGenerators):
                 self.begin(block, attempt)
 
     def give_back(self) -> None:
+        """Save the states that the items have reached, and restore the user's."""
         if self._users is not None:
             self._items, users, self._users, self._index = self._save(), self._users, None, None
             self._restore(users)

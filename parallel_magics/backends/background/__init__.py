@@ -1,1 +1,1 @@
-"""Jobs that a thread of ours drives, for `Pool`, `Executor` and joblib."""
+"""Jobs that a background thread drives, for `Pool`, `Executor` and joblib."""

@@ -1,4 +1,4 @@
-"""The workers of a `Pool` or an `Executor`, and the thread that runs its submissions, first come first served."""
+"""The background thread that runs the submissions of a `Pool`, an `Executor` or joblib, in order of arrival."""
 
 import math
 import os
@@ -34,7 +34,7 @@ _MOST_WAITING_BYTES = 2 * pace.MOST_BYTES_AHEAD
 
 
 class Closed(Exception):
-    """The driver takes no more submissions."""
+    """Raised when work is submitted to a driver that has been closed."""
 
 
 class Driver:
@@ -57,18 +57,20 @@ class Driver:
         return self._engine.last_error if self._engine.broken and not self.closed else None
 
     def call(self, function: Any, args: Iterable[Any], kwargs: Any, future: "Future[Any]", owner: object) -> None:
-        context = current_context()  # the pool's thread need not wait for this
+        """Queue one function call, whose outcome goes to `future`."""
+        context = current_context()  # before taking the lock, so that the pool's thread need not wait
         with self._turn:
             self._check_open()
             if not (self._calls and self._calls.is_current(context)):
                 self._queue(calls := self._calls_type(self.choice, self._outbox))
                 self._calls = calls
             self._calls.add(FunctionItem(function=function, args=tuple(args), kwargs=dict(kwargs)), future, owner)
-            is_first = len(self._calls.feed.waiting) == 1  # else the thread comes back for those before it
+            is_first = len(self._calls.feed.waiting) == 1  # otherwise the thread is due back for the earlier calls
         if is_first:
             self._wake()
 
     def map(self, fn: Any, items: Iterable[Any], manner: Manner, receiver: Receiver) -> MapSubmission | None:
+        """Queue a map and return its submission. If preparing it fails, tell `receiver` and return None."""
         iterator = iter(items)
         feed = Feed(items, iterator) if sources.is_stored(iterator) else ReadFeed(iterator, self._wake)
         try:
@@ -87,7 +89,10 @@ class Driver:
         return submission
 
     def _check_open(self) -> None:
-        """Each submission holds a copy of its variables, so a caller who is far ahead waits."""
+        """Wait while too much is queued, and then raise `Closed` if the driver is closed.
+
+        Each submission holds a copy of its variables, so a caller must not get too far ahead.
+        """
         while self._waiting and not self.closed and threading.current_thread() is not self._thread:
             sizes = [size for submission in self._waiting if (size := submission.run.shared.segment.size)][:-1]
             if sum(sizes) < _MOST_WAITING_BYTES and len(sizes) < pace.MOST_PACKETS_WITH_FILES:
@@ -101,6 +106,7 @@ class Driver:
         self._waiting.append(submission)
 
     def _end_calls(self) -> None:
+        """Close the current series of single calls, so that the next call starts a new submission."""
         if self._calls:
             self._calls.feed.closed, self._calls = True, None
 
@@ -109,6 +115,7 @@ class Driver:
         self._engine.reactor.wake()
 
     def cancel_waiting(self, only: Submission | None = None) -> None:
+        """Cancel the work that has not been sent to workers, in one submission or in all."""
         with self._turn:
             submissions = [only] if only else [*self._running, *self._waiting]
             futures = [future for submission in submissions for future in submission.cancel_waiting()]
@@ -117,7 +124,7 @@ class Driver:
         self._wake()
 
     def close(self) -> None:
-        """Finish the submissions, and then let the workers go."""
+        """Accept no more submissions, and release the workers once the existing ones finish. This does not wait."""
         self.closed = True
         if os.getpid() == self._pid:
             self._wake()
@@ -134,6 +141,7 @@ class Driver:
         return self._news or any(submission.run.has_news() for submission in self._running)
 
     def _drive(self) -> None:
+        """Run the thread's main loop, and fail any submissions that are unfinished when it ends."""
         error = ParallelError("The pool was terminated before this had finished.")
         try:
             while not self._terminated and self._advance():
@@ -159,7 +167,7 @@ class Driver:
             self._outbox.popleft()()
 
     def _advance(self) -> bool:
-        """Returns False once the pool is closed and has nothing left to do."""
+        """Advance the submissions, and start waiting ones if there is room. Return False once closed and idle."""
         with self._turn:
             self._news = False
             if closed := self.closed:

@@ -1,4 +1,4 @@
-"""Inputs that other threads fill, and that never make the job wait."""
+"""Job inputs that other threads fill, and that never block the job."""
 
 import threading
 from collections import deque
@@ -16,7 +16,7 @@ _MOST_CALLS = 128  # in a chunk
 
 
 class _Tap:
-    """An iterator that may give more after it has stopped."""
+    """An iterator over a queue, which may yield more items after it has raised `StopIteration`."""
 
     def __init__(self, admit: Callable[[Any], list[Any]]) -> None:
         self.waiting: deque[Any] = deque()
@@ -33,10 +33,14 @@ class _Tap:
 
 
 class OpenFeed(Feed):
-    """A feed to which entries can be added until it is closed."""
+    """A job input to which entries can be added until it is closed."""
 
     def __init__(self, admit: Callable[[Any], list[Any]]) -> None:
-        """`admit` turns an entry into a list of its item, or drops it. It may raise, as an input does."""
+        """Create an empty input.
+
+        `admit` turns an entry into a list of one item, or into an empty list to drop it. It may raise, as any input
+        may.
+        """
         self._tap = _Tap(admit)
         super().__init__(self._tap)
         self.single = True
@@ -52,15 +56,15 @@ class OpenFeed(Feed):
 
 
 class CallFeed(OpenFeed):
-    """A feed of single calls. Those that share no object that can change are packed together."""
+    """An input of single function calls. Calls that share no mutable object are pickled together."""
 
     def __init__(self, admit: Callable[[Any], list[Any]]) -> None:
         super().__init__(admit)
         self.plain: set[int] = set()  # the ids of the functions that hold no state, and can be sent
-        self.finished = 0  # calls of the latest function
+        self.finished = 0  # how many calls have finished since the latest new function
 
     def fill(self, packet: Packet, count: int, exact: bool) -> None:
-        """A call that is sent can no longer be cancelled, so chunks grow only over a long series."""
+        """Fill the packet with calls. A sent call cannot be cancelled, so chunks grow only over a long series."""
         super().fill(packet, min(count, 1 + self.finished // 16, _MOST_CALLS), exact)
 
     def _may_join(self, item: Any) -> bool:
@@ -71,7 +75,7 @@ class CallFeed(OpenFeed):
 
 
 class _Raise:
-    """Stands for the input's exception among the entries that wait."""
+    """A queue entry that carries an exception raised by the input."""
 
     def __init__(self, error: Exception) -> None:
         self.error = error
@@ -84,7 +88,7 @@ def _unwrap(entry: Any) -> list[Any]:
 
 
 class ReadFeed(OpenFeed):
-    """A feed whose iterable a thread of its own reads, since it may wait for the very results of the job."""
+    """An input whose iterable is read by a separate thread, since the iterable may wait for the job's own results."""
 
     def __init__(self, iterable: Iterable[Any], wake: Callable[[], None]) -> None:
         super().__init__(_unwrap)

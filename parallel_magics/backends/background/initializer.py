@@ -1,4 +1,4 @@
-"""A pool's initializer, on the kernel's side."""
+"""The kernel's side of running a pool's initializer in each worker."""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -21,7 +21,7 @@ from parallel_magics.worker.messages import Initialize, Initialized
 
 
 class BrokenPool(ParallelError, BrokenProcessPool):
-    """The initializer failed. Old code catches the standard library's class."""
+    """Raised when the initializer fails. It is also a `BrokenProcessPool`, which existing code catches."""
 
 
 class Initializer:
@@ -44,10 +44,12 @@ class Initializer:
         )
 
     def command(self) -> tuple[Initialize, list[Segment]]:
+        """Return the message that makes a new worker run the initializer, and the segments to send with it."""
         message = Initialize(spec=self._spec, shares=self.shared.parcels, mapped=self.shared.segment.fd is not None)
         return message, [self.shared.segment, *self.bequest.descriptors]
 
     def conclude(self, message: Initialized, memory: memoryview | None) -> ParallelError | None:
+        """Show the initializer's output from one worker, and return the pool's error if the initializer raised."""
         output = Output(self._spec.output_limit)
         output.add(message.events)
         output.show_item(0)

@@ -32,20 +32,20 @@ from parallel_magics.worker.mapping import FunctionItem, MapTask, make_call
 
 _MOST_KNOWN = 256
 
-Outbox = deque[Callable[[], object]]  # what may run the user's callbacks, and so must wait until no lock is held
+Outbox = deque[Callable[[], object]]  # actions that may run the user's callbacks, so no lock may be held
 
 
 class WorkerDied(errors.WorkerDied, BrokenProcessPool):
-    """A worker's death, as a drop-in raises it. Old code catches the standard library's class."""
+    """A worker's death in a `Pool` or an `Executor`. It is also a `BrokenProcessPool`, which existing code catches."""
 
 
 class Manner(NamedTuple):
-    """How the standard library's method runs its items."""
+    """The way in which a `Pool` or `Executor` method, such as `starmap`, runs its items."""
 
     star: bool
     chunk: int | None
     ordered: bool
-    eager: bool  # a worker's death takes no finished result with it
+    eager: bool  # send results promptly, so that a worker's death loses no finished one
 
 
 class Submission(Consumer):
@@ -58,7 +58,7 @@ class Submission(Consumer):
 
     def __init__(self, choice: PoolChoice, outbox: Outbox, fn: Any, feed: Feed, manner: Manner) -> None:
         self._choice, self._outbox, self._fn, self._feed, self._manner = choice, outbox, fn, feed, manner
-        self._context = contextvars.copy_context()  # by which Jupyter knows the cell for its output
+        self._context = contextvars.copy_context()  # tells Jupyter which cell gets the output
         job = Job(self, Options(chunk=manner.chunk, errors="continue", progress=False))
         job.prepare()
         self._job: Job | None = job  # until it is over
@@ -79,14 +79,15 @@ class Submission(Consumer):
 
     @property
     def hungry(self) -> bool:
-        """True while it has items to send, so that later submissions wait."""
+        """Whether this submission still has items to send, in which case later submissions wait."""
         return bool(self._feed.waiting) if isinstance(self._feed, OpenFeed) else not self._feed.ended
 
     def advance(self) -> bool:
-        """Never waits. Returns False once it is over."""
+        """Make progress without blocking, and return False once the job is over."""
         return self._job is not None and self._context.run(self.deliver, self._job)
 
     def deliver(self, job: Job) -> bool:
+        """Start the job if need be, pass on the results that are ready, and return False once the job is over."""
         run = self.run
         try:
             if not job.run:
@@ -116,7 +117,7 @@ class Submission(Consumer):
         self.receive(piece)
 
     def abandon(self, error: ParallelError) -> None:
-        """Its pool is ending."""
+        """End the job because its pool is ending, with `error` unless nothing was pending."""
         if job := self._job:
             idle = job.run is not None and self.pending() == 0
             if not idle:
@@ -136,6 +137,7 @@ class Submission(Consumer):
         self.conclude(error)
 
     def _post(self, function: Callable[..., object], *arguments: object) -> None:
+        """Queue a call for the driver to make once it holds no lock, in the submitter's context."""
         self._outbox.append(functools.partial(self._context.run, function, *arguments))
 
     @abc.abstractmethod
@@ -146,11 +148,11 @@ class Submission(Consumer):
 
     @abc.abstractmethod
     def cancel_waiting(self) -> "list[Future[Any]]":
-        """Returns the futures to cancel."""
+        """Cancel the items that have not been sent, or return their futures for the caller to cancel."""
 
 
 class Receiver(Protocol):
-    """Takes a map's results for the object that its caller was given."""
+    """The interface through which a map's results reach the object that was returned to its caller."""
 
     def receive(self, start: int, values: list[Any], failure: Failure | None) -> None: ...
 
@@ -158,7 +160,7 @@ class Receiver(Protocol):
 
 
 class MapSubmission(Submission):
-    """One call of `map`, `imap` or their kin."""
+    """One call of `map`, `imap` or a similar method."""
 
     receiver: Receiver
 
@@ -179,7 +181,7 @@ class _Entry(NamedTuple):
 
     call: FunctionItem
     future: "Future[Any]"
-    owner: object  # the pool lives while a call is pending
+    owner: object  # keeps the pool alive while the call is pending
 
 
 class CallsSubmission(Submission):
@@ -201,7 +203,10 @@ class CallsSubmission(Submission):
         return len(self._running) + len(self.feed.waiting)
 
     def is_current(self, context: bytes) -> bool:
-        """Comparing large data is slow, so in a burst of calls it is done only now and then."""
+        """Return whether a new call may join this job, because the context and the variables are unchanged.
+
+        Comparing large data is slow, so in a burst of calls that is done only now and then.
+        """
         shared = self.run.shared
         if self.feed.closed or context != self.run.account.spec.context:
             return False
@@ -214,7 +219,7 @@ class CallsSubmission(Submission):
         return True
 
     def add(self, call: FunctionItem, future: "Future[Any]", owner: object) -> None:
-        """The arguments are packed when their turn comes, as the standard library does."""
+        """Queue a call. As in the standard library, its arguments are pickled only when it is sent."""
         shared, function = self.run.shared, getattr(call.function, "__func__", call.function)
         if id(function) not in self._known:
             if len(self._known) == _MOST_KNOWN:
@@ -222,7 +227,7 @@ class CallsSubmission(Submission):
                 self.feed.plain.clear()
             with suppress(ParallelError):  # it is reported through the future
                 held = shared.pack_items([function], {}).originals.values()
-                if sum(each is not function for each in held) == 1:  # the list around it
+                if sum(each is not function for each in held) == 1:  # only the list that wraps it
                     self.feed.plain.add(id(function))
             self._known[id(function)], self.feed.finished = function, 0
             self.label = f"Calls of {getattr(function, '__name__', type(function).__name__)}"
@@ -230,6 +235,7 @@ class CallsSubmission(Submission):
         self.feed.waiting.append(_Entry(call=call, future=future, owner=owner))
 
     def _follow_variables(self) -> None:
+        """Start watching any newly shared variables for changes."""
         variables = self.run.shared.variables
         if len(variables) != len(self._watched):
             watch_variables(
@@ -238,6 +244,7 @@ class CallsSubmission(Submission):
             self._watched = dict(variables)
 
     def _admit(self, entry: _Entry) -> list[FunctionItem]:
+        """Mark the call's future as running and return the call in a list, which is empty if it was cancelled."""
         if not entry.future.set_running_or_notify_cancel():
             return []
         self._running[self._admitted] = entry

@@ -1,1 +1,4 @@
-"""The kernel's checks of what a try has used: files, shared data and random generators. And what they teach a job."""
+"""The kernel's checks of the files, shared data and random generators that items have used in workers.
+
+What a failed check reveals is remembered for the job's next run.
+"""

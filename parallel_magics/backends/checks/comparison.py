@@ -1,6 +1,7 @@
-"""Compares what a worker has made of an item with what the kernel itself makes of it.
+"""Compares a worker's result for an item with the kernel's own result for it.
 
-No list of libraries is whole. A call may have set something inside one, or a pickle may have dropped a part.
+No list of library settings is complete: a call may have set something inside a library that workers lack, or pickling
+may have dropped part of an object.
 """
 
 import itertools
@@ -20,9 +21,9 @@ from parallel_magics.transfer.origin import SLOW, code_of, own_file
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.messages import Repeat
 
-LEAST_ITEMS, QUICK_SECONDS = 20, 0.002  # one item more is a small part of such a job, or of no account in any
+LEAST_ITEMS, QUICK_SECONDS = 20, 0.002  # an extra item is cheap if there are so many, or each is so quick
 _MOST_ITEMS = 3
-# Code with one of these means to give something else in each process, or would do something that shows.
+# Code with these names is meant to differ between processes (_VARYING), or has visible side effects (_ACTING).
 _VARYING = frozenset({"current_worker", "getpid", "get_ident", "gethostname", "current_process", "id", "breakpoint"})
 _ACTING = frozenset({"write", "writerow", "writerows", "post", "put", "commit", "execute", "system", "Popen"})
 _BY_CHANCE = frozenset({"default_rng", "Random", "SystemRandom", "urandom", "uuid1", "uuid4", "secrets", "tempfile"})
@@ -37,7 +38,10 @@ DIFFERS = Setback(
 
 
 def can_be_compared(code: Callees) -> bool:
-    """In the kernel the code may take another branch than it did in a worker, so no branch may leave a trace."""
+    """Return whether the code appears safe to run again in the kernel, and should give the same result there.
+
+    The kernel may take another branch than the worker did, so no branch may have side effects.
+    """
     for function in code.functions:
         names, home = names_in(code_of(function)), function.__globals__
         changed = changed_in_place(names)
@@ -47,7 +51,7 @@ def can_be_compared(code: Callees) -> bool:
 
 
 def may_vary(code: Callees) -> bool:
-    """Whether it is seen to read the clock or to ask the system for chance, so that two runs are meant to differ."""
+    """Return whether the code appears to read the clock or the system's randomness, so that results should differ."""
     summaries = [(names_in(each), home) for each, home in code.scopes]
     read = {word for names, _ in summaries for _, word in names.attributes}
     read |= {name for names, home in summaries for name in names.read if callable(home.get(name))}
@@ -55,25 +59,30 @@ def may_vary(code: Callees) -> bool:
 
 
 def may_draw_unseen(code: Callees) -> bool:
+    """Return whether a name in the code suggests random draws, which may use a generator that we cannot see."""
     return any(map(_MAY_DRAW.search, code.words))
 
 
 def uses_unknown_library(shared: SharedData) -> bool:
-    """Such a one may have a generator that no Python code can see."""
+    """Return whether the job uses an unfamiliar library, which may have a generator that Python code cannot see."""
     return not all(own_file(sys.modules.get(name)) for name in shared.libraries - _WITHOUT_STATE)
 
 
 def first_item_again(spec: RunSpec, may_draw: bool) -> Repeat | None:
-    """Ask a worker to run it twice. The kernel cannot make this test, which would move its own generator on."""
+    """Return a request that a worker run the first item twice and compare, or None for a job of one item.
+
+    The kernel cannot make this test itself, since that would advance its own generator.
+    """
     total = spec.ledger.feed.total
     seconds = math.inf if may_draw or (total or 0) >= LEAST_ITEMS else _QUICK_REPEAT
     return Repeat(item=spec.ledger.position, seconds=seconds) if total != 1 else None
 
 
 class Comparison:
-    """Has the kernel run a job's first item. Where there is cause for doubt, also the first with each kind of result.
+    """Runs a job's first item again in the kernel, and compares the result with the worker's.
 
-    A helper that catches an error often returns None, and may do so for only some of the items.
+    If there is cause for doubt, it also runs the first item with each kind of result, up to three items. A helper that
+    catches an error often returns None, and may do so for only some of the items.
     """
 
     def __init__(
@@ -84,6 +93,7 @@ class Comparison:
         self.is_over = False
 
     def finds_difference(self, piece: ResultRange, is_doubtful: bool, may_run_again: Callable[[int], bool]) -> bool:
+        """Compare the items of this range that are due for it, and return whether any result differs."""
         assert piece.packet is not None
         self.is_over = not is_doubtful
         results = itertools.islice(self._results_of(piece), SAMPLE if is_doubtful else 1)
@@ -96,16 +106,20 @@ class Comparison:
         return False
 
     def _differs(self, theirs: object, index: int, item: Any) -> bool:
-        """Only a part on which two runs in the kernel agree counts, since a result may hold a time."""
+        """Return whether the worker's result differs from the kernel's.
+
+        Only parts on which two calls in the kernel agree count, since a result may contain a time.
+        """
         with quietly():
             try:
                 first = self._run_in_kernel(index, item)
                 return differs(theirs, first, first) and differs(theirs, first, self._run_in_kernel(index, item))
-            except Exception:  # which says nothing about the worker's result
+            except Exception:  # an error here says nothing about the worker's result
                 return False
 
 
 def _kind_of(value: Any, depth: int = 3) -> object:
+    """Return a hashable summary of the types in a result, in which NaN counts as a type of its own."""
     if type(value) in (list, tuple, dict) and depth:
         members = itertools.islice(value.values() if type(value) is dict else value, 16)
         return frozenset(_kind_of(each, depth - 1) for each in members)

@@ -1,4 +1,4 @@
-"""Checks that each block of a loop has begun with the generators as the block before has left them."""
+"""Checks that each block of a loop began with the random generators in the state that the previous block left."""
 
 import sys
 from collections.abc import Iterable
@@ -14,14 +14,14 @@ from parallel_magics.worker.tries.draws import Drawn, Key
 
 
 class KernelDraws(NamedTuple):
-    """What a loop draws outside its workers."""
+    """The random draws that a loop makes in the kernel."""
 
     may_draw: bool = False  # in its ordered statements
-    ahead: tuple[Any, ...] = ()  # the generators from which its first stage draws
+    ahead: tuple[Any, ...] = ()  # the generators from which its prologue draws
 
 
 class _DrawnBlock(NamedTuple):
-    """A block that is being applied, with the state in which it has found its generator."""
+    """A block that is being applied, with the state that the kernel's generator had before it."""
 
     items: range
     before: object
@@ -29,7 +29,7 @@ class _DrawnBlock(NamedTuple):
 
 
 class DrawChain:
-    """Moves the kernel's generators along with the blocks that are applied."""
+    """Advances the kernel's random generators as blocks are applied, so that they match a serial loop."""
 
     def __init__(self, lessons: Lessons, shared: SharedData, first: int, kernel: KernelDraws) -> None:
         self._lessons, self._shared, self._kernel = lessons, shared, kernel
@@ -49,12 +49,13 @@ class DrawChain:
             learns=lessons.learns_draws and not lessons.patterns,
         )
         self._blocks: dict[Key, _DrawnBlock] = {}
-        self._expected: list[tuple[rng.Generator, int]] = []  # while the kernel's own statements must not draw
+        self._expected: list[tuple[rng.Generator, int]] = []  # generators that ordered statements must not move
 
     def _generator(self, key: Key) -> rng.Generator:
+        """Return the kernel's generator for a worker's key, which is a module's name or an object's reference."""
         if key not in self._generators:
             if type(key) is str:
-                __import__(key)  # as the item has
+                __import__(key)  # the item imported it in the worker
             found = rng.global_generator(key) if type(key) is str else None
             found = found or rng.adapt(references.resolver(self._shared.objects)(int(key)))
             assert found is not None
@@ -62,7 +63,7 @@ class DrawChain:
         return self._generators[key]
 
     def cannot_follow(self, blocks: Iterable[Drawn]) -> bool:
-        """Whether no further try could give the serial numbers either."""
+        """Return whether these blocks draw in such a way that workers can never reproduce the serial numbers."""
         for each in blocks:
             if each.seeds or each.key in self.seeded:
                 is_ahead = any(self._generator(each.key).source is source for source in self._kernel.ahead)
@@ -72,17 +73,20 @@ class DrawChain:
         return False
 
     def is_broken(self, blocks: Iterable[Drawn]) -> bool:
-        """Whether the next block has begun in another state than the kernel's."""
+        """Return whether the next block began with a generator in a different state from the kernel's."""
         guessed = (each for each in blocks if each.key in self.seeded and each.start is not None)
         return any(each.start != self._generator(each.key).mark() for each in guessed)
 
     def apply(self, index: int, blocks: Iterable[Drawn]) -> bool:
-        """Returns whether they have taught what later items will draw."""
+        """Move the generators to the states in which the block ended.
+
+        Return whether the block also revealed a `Pattern`, which predicts what later items will draw.
+        """
         has_taught, self._expected = False, []
         for each in (each for each in blocks if each.end is not None):
             generator = self._generator(each.key)
             self._blocks[each.key] = _DrawnBlock(range(index, index + each.items), generator.save(), each)
-            if each.key not in self.seeded:  # NumPy and `random` do not tell it by the state
+            if each.key not in self.seeded:  # for NumPy and `random`, the state does not show the seeding
                 generator.seed(0)
                 note_seeding(generator.source, True)
                 self.seeded.add(each.key)
@@ -94,12 +98,15 @@ class DrawChain:
 
     @property
     def is_disturbed(self) -> bool:
-        """Whether an ordered statement has drawn, although its iteration's worker had gone on drawing after it."""
+        """Whether an ordered statement drew from a generator that its iteration went on to use in the worker.
+
+        Reading this property resets it.
+        """
         expected, self._expected = self._expected, []
         return any(generator.mark() != mark for generator, mark in expected)
 
     def stop_at(self, position: int) -> None:
-        """No item from `position` on is applied after all."""
+        """Rewind the generators, as far as possible, because the items from `position` on will not be applied."""
         for key, (items, before, drawn) in self._blocks.items():
             pattern = self.for_workers.patterns.get(key) or drawn.pattern
             if position == items.start or (position in items and pattern):

@@ -1,4 +1,4 @@
-"""The kernel's side of the shared data that items change: it checks what a try has read, and makes its edits."""
+"""Checks what items have read from changing shared data, and repeats their edits on the kernel's objects."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,12 +13,12 @@ from parallel_magics.worker.tries.journal import RECORDED, Edit, Recorded
 
 
 class Originals:
-    """The containers and slots for which one run's workers have stand-ins."""
+    """The kernel's real containers, variables and attributes, whose use one run's workers record."""
 
     def __init__(self, lessons: Lessons, shared: SharedData) -> None:
-        """It shares what workers need of them. Raises `CannotSend`."""
+        """Add to `shared` what the workers need for recording. May raise `CannotSend`."""
         self._namespace, self._containers = shared.namespace, [each for each, _ in lessons.containers.values()]
-        self._tables: dict[int, dict[Any, Any]] = {}  # as the run has found them
+        self._tables: dict[int, dict[Any, Any]] = {}  # copies from the start of the run
         for number, (each, variable) in enumerate(lessons.containers.values()):
             if type(each) in TABLES:
                 self._tables[number] = dict(each)
@@ -37,11 +37,11 @@ class Originals:
 
     @property
     def outdated(self) -> str | None:
-        """A variable in which the next item would find something else than its try has assumed."""
+        """The name of a variable that no longer holds what the next item's worker assumed, if there is one."""
         return self._variables[min(self._surprises)] if self._surprises else None
 
     def misread(self, reads: Iterable[tuple[int, Any, Any]]) -> str | None:
-        """A table that does not have what the next item has seen in it."""
+        """Return the name of a dict whose entries differ from what the next item read in its worker, if any."""
         for number, key, seen in reads:
             value = dict.get(self._containers[number], key, Seen.ABSENT)
             if seen is Seen.SUMMABLE or seen is Seen.SUMMABLE_OR_ABSENT:
@@ -55,6 +55,7 @@ class Originals:
         return None
 
     def apply(self, edits: Iterable[Edit]) -> None:
+        """Repeat an item's recorded edits on the real objects."""
         for number, calls in edits:
             if number in self._slots:
                 self._assign(number, *calls[0])
@@ -67,6 +68,7 @@ class Originals:
                     target = getattr(target, name)(*arguments)
 
     def _assign(self, number: int, name: str, arguments: tuple[Any, ...]) -> None:
+        """Assign or add to a variable or attribute, and note whether that breaks what workers assume about it."""
         slot, first = self._slots[number], self._first[number]
         value = summed(slot.get(self._namespace), arguments[0]) if name == "sum" else arguments[0]
         slot.set(self._namespace, value)
@@ -78,4 +80,5 @@ class Originals:
 
 
 def _is_sent(owner: object, shared: SharedData) -> bool:
+    """Return whether workers have this owner of a `Slot`: the notebook, a module, or a shared object."""
     return owner is None or type(owner) is str or id(owner) in shared.known

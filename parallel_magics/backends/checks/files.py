@@ -1,4 +1,4 @@
-"""The kernel's side of the files that one run's workers change: it gives turns, and undoes what tries have done."""
+"""Tracks the files that one run's workers change, lets items take turns at them, and undoes discarded changes."""
 
 import io
 import os
@@ -17,7 +17,7 @@ _root: str | None = None
 
 
 def _private_folder() -> str | None:
-    """One for the whole process, which goes when that ends. None if it cannot be made."""
+    """Return this process's temporary folder, which is removed when it exits. Return None if it cannot be made."""
     global _root
     if not (_root and os.path.isdir(_root)):  # the system may clear old files
         try:
@@ -31,7 +31,7 @@ def _private_folder() -> str | None:
 
 
 class ChangedFiles:
-    """Holds the entries of the items that have not been applied."""
+    """The undo log's entries for the items that have not been applied yet."""
 
     def __init__(self, run: int, gives_turns: bool) -> None:
         self.folder = (root := _private_folder()) and os.path.join(root, f"{os.getpid()}-{run}")
@@ -39,13 +39,13 @@ class ChangedFiles:
         self._entries: defaultdict[int, list[Entry]] = defaultdict(list)
         self._needed_folders: set[str] = set()  # by items that have been applied
         self._turn, self._position = None, -1
-        self.failed_at: tuple[int, int] | None = None  # an item whose ordered statement has raised, and its offset
+        self.failed_at: tuple[int, int] | None = None  # (item, offset) at which an ordered statement raised
         if self.folder and gives_turns:
             os.mkdir(self.folder, 0o700)
             self._turn = io.FileIO(os.path.join(self.folder, TURN), "w")
 
     def read_log(self) -> list[Entry]:
-        """Returns the entries that are new."""
+        """Read the entries that workers have logged since the last call, and return them."""
         entries = self._reader.new_entries() if self._reader else []
         for each in entries:
             self._entries[each.item].append(each)
@@ -55,7 +55,7 @@ class ChangedFiles:
         return item in self._entries
 
     def advance(self, position: int) -> None:
-        """The items before it have been applied."""
+        """Record that the items before `position` are applied: tell waiting workers, and drop those items' backups."""
         if position == self._position:
             return
         self._position = position
@@ -66,6 +66,7 @@ class ChangedFiles:
             self._settle(item)
 
     def _settle(self, item: int) -> None:
+        """Make an item's changes final, by deleting its backup copies."""
         for each in self._entries.pop(item):
             self._needed_folders.update([each.path] * (each.use is Use.MAKE_FOLDER))
             if each.copy:
@@ -73,11 +74,14 @@ class ChangedFiles:
                     os.remove(each.copy)
 
     def undo(self, is_thrown_away: Callable[[int], bool]) -> Iterator[OSError]:
-        """Undo what these items have done, the latest change first. They must have stopped. Yields what goes wrong."""
+        """Undo the file changes of the discarded items, latest first, and yield any errors.
+
+        Those items must have stopped running.
+        """
         self.read_log()
         items = [each for each in self._entries if is_thrown_away(each)]
         entries = [entry for item in items for entry in self._entries.pop(item)]
-        if self.failed_at and (item := self.failed_at[0]) in self._entries:  # its worker has gone on after that
+        if self.failed_at and (item := self.failed_at[0]) in self._entries:  # its worker ran past that point
             entries += [each for each in self._entries[item] if each.offset >= self.failed_at[1]]
             self._entries[item] = [each for each in self._entries[item] if each.offset < self.failed_at[1]]
         staying = (each for some in self._entries.values() for each in some if each.use is Use.MAKE_FOLDER)

@@ -1,4 +1,4 @@
-"""What a job's setbacks have taught, so that its next run can stay in the workers."""
+"""What a job has learnt from its setbacks, so that its next run can stay in the workers."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -15,27 +15,28 @@ from parallel_magics.worker.tries.patterns import Pattern
 _MOST_WASTED_RUNS = 4
 _MOST_RECORDED = 64  # containers and slots, each of which costs every item a little
 
-Part = tuple[Any, str | None]  # an object with its attribute, or with None for its content; see `Slot` for the others
+Part = tuple[Any, str | None]  # (object, attribute), or None for its content; `Slot` has the other owners
 
 
 @dataclass
 class Lessons:
-    """A found loop keeps them from one entry to the next."""
+    """What earlier setbacks have revealed about a job. A candidate loop keeps this from one execution to the next."""
 
-    shared_paths: set[str] = field(default_factory=set)  # at which items take turns
-    ignores_files: bool = False  # taking turns has not helped, and the kernel may not run the items
-    needs_order: bool = False  # a map's items leave changes, which must be made in order
+    shared_paths: set[str] = field(default_factory=set)  # paths that items must use one at a time, in order
+    ignores_files: bool = False  # taking turns did not help, and the job must use workers
+    needs_order: bool = False  # a map's items make changes, which must be applied in order
     containers: dict[int, tuple[Any, str]] = field(default_factory=dict)  # by id, each with its variable
     slots: dict[tuple[int, str], tuple[Slot, str]] = field(default_factory=dict)
     read: set[str] = field(default_factory=set)  # the recorded variables whose values items read
-    refused: set[str] = field(default_factory=set)  # those that cannot be recorded
+    refused: set[str] = field(default_factory=set)  # the variables that cannot be recorded
     learns_draws: bool = False
     patterns: dict[int, tuple[Any, Pattern]] = field(default_factory=dict)  # by id, each with its generator
-    draws_own_numbers: bool = False  # the serial ones cannot be foreseen, and the kernel may not run the items
-    watches_each_item: bool = False  # so each is watched by itself
+    draws_own_numbers: bool = False  # the serial numbers cannot be predicted, and the job must use workers
+    watches_each_item: bool = False  # an item that was packed in bulk has changed, so watch each separately
     wasted_runs: int = 0
 
     def may_run_again(self, has_paid: bool) -> bool:
+        """Return whether workers may have another run, counting the last one as wasted unless it paid off."""
         self.wasted_runs += not has_paid
         return has_paid or self.wasted_runs <= _MOST_WASTED_RUNS
 
@@ -48,7 +49,10 @@ class Lessons:
         return {variable for _, variable in (*self.containers.values(), *self.slots.values())}
 
     def record(self, variable: str, parts: Iterable[Part]) -> bool:
-        """Have later runs record the changes to these parts of a variable. Returns False if they cannot."""
+        """Make later runs record the changes to these parts of a variable.
+
+        Return False if they cannot be recorded, or if none of them is new.
+        """
         containers, slots = dict(self.containers), dict(self.slots)
         for owner, name in parts:
             if name is None and type(owner) in (*ADDING, *TABLES):
@@ -64,25 +68,26 @@ class Lessons:
         return True
 
     def foresee(self, variable: str, parts: list[Part]) -> bool:
-        """Like `record`, for parts that may be known already."""
+        """Do as `record` does, but also return True if the parts are recorded already."""
         return self.has(parts) or self.record(variable, parts)
 
     def has(self, parts: Iterable[Part]) -> bool:
         return all(id(owner) in self.containers or (id(owner), name or "") in self.slots for owner, name in parts)
 
     def refuse(self, variable: str) -> None:
+        """Stop recording changes to this variable, for good."""
         self.refused.add(variable)
         self.containers = {key: each for key, each in self.containers.items() if each[1] != variable}
         self.slots = {key: each for key, each in self.slots.items() if each[1] != variable}
 
     def add_stand_ins(self, shared: SharedData) -> None:
-        """Call it before anything else is shared."""
+        """Arrange for workers to get recorders in place of the containers. Call this before sharing anything else."""
         if containers := self.containers.values():
             shared.add_stand_ins([(each, Blank(type(each), name not in self.read)) for each, name in containers])
 
 
 def _has_plain_attributes(owner: object) -> bool:
-    """Whether the attributes that a watch reads of it are its real ones."""
+    """Return whether the attributes that a `Watch` reads from this object are its real ones."""
     if owner is None or type(owner) is str:
         return True
     tracker = type(tracker_for(type(owner)))

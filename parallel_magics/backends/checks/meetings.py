@@ -1,4 +1,4 @@
-"""Finds two items that have met at one path, where either has written."""
+"""Finds file conflicts: two items that have used the same path, where at least one has written to it."""
 
 import os
 from typing import NamedTuple
@@ -10,12 +10,12 @@ _MOST_PATHS = 200_000
 
 
 class Meeting(NamedTuple):
-    """Two items that may have used a path out of turn."""
+    """A conflict between two items that may have used a path in the wrong order."""
 
     path: str
     first: int
     second: int
-    first_is_sound: bool  # the second has only read
+    first_is_sound: bool  # the second has only read, so the first need not run again
 
     @property
     def name(self) -> str:
@@ -23,20 +23,23 @@ class Meeting(NamedTuple):
 
 
 def name_of(path: str) -> str:
-    """As a message shows it."""
+    """Return the path for a message: quoted, and relative if it is inside the current folder."""
     return repr(path.removeprefix(os.path.join(current_folder() or path, "")))
 
 
 class Meetings:
-    """Remembers the last two items that have read each path, and the last two that have written it."""
+    """Detects conflicts by remembering the last two items that read each path, and the last two that wrote it."""
 
     def __init__(self) -> None:
         self._readers: dict[str, list[int]] = {}
         self._writers: dict[str, list[int]] = {}
-        self._makers: dict[str, list[int]] = {}  # of files in each folder
+        self._makers: dict[str, list[int]] = {}  # by folder: the items that have written files in it
 
     def add(self, item: int, path: str, use: Use, begun_after: int, position: int) -> Meeting | None:
-        """The items before `begun_after` had been applied when this one began, and those before `position` are now."""
+        """Record an item's use of a path, and return the conflict that this reveals, if any.
+
+        The items before `begun_after` had been applied when this item began. Those before `position` are applied now.
+        """
         if use < Use.REPLACE:
             _note(self._readers, path, item)
             writer = _other((self._makers if use is Use.LIST else self._writers).get(path), item, begun_after)
@@ -52,11 +55,13 @@ class Meetings:
 
 
 def _note(table: dict[str, list[int]], path: str, item: int) -> None:
-    if len(table) >= _MOST_PATHS:  # the older half is of items that were applied long ago
+    """Add the item to the path's entry, which keeps the two highest indexes."""
+    if len(table) >= _MOST_PATHS:  # the older half belongs to items that were applied long ago
         for key in list(table)[: _MOST_PATHS // 2]:
             del table[key]
     table[path] = sorted({*table.pop(path, ()), item})[-2:]
 
 
 def _other(items: list[int] | None, item: int, least: int) -> int | None:
+    """Return the highest of `items` that is not `item` and is at least `least`, or None."""
     return next((each for each in reversed(items or ()) if each != item and each >= least), None)

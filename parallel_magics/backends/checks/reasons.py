@@ -1,4 +1,4 @@
-"""The setbacks that the checks of a try lead to, in the user's words."""
+"""The wording of the setbacks and warnings that failed checks lead to."""
 
 from parallel_magics.backends.checks.meetings import Meeting
 from parallel_magics.errors import ParallelWarning, headline
@@ -13,7 +13,7 @@ SLOW_COPIES = Setback("its items and results take longer to copy than to run", i
 ONE_CPU = Setback("there is only one CPU", is_about_speed=True)
 ITEM_FAILED = Setback("an item failed in a worker")
 FILES_ON_BOTH_SIDES = Setback("its iterations use files both in a worker and, before that, in an ordered call")
-MOST_MEETINGS_TOLD = 3  # for how many paths one run gives the warning `out_of_turn`
+MOST_MEETINGS_TOLD = 3  # the most paths for which one run gives the `out_of_turn` warning
 _OWN_PATHS = "A path for each item would be faster."
 
 

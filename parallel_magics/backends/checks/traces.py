@@ -1,4 +1,4 @@
-"""Checks what each try has used besides its item, and applies what it has done, when its turn has come."""
+"""Checks the files, variables and generators that each item used in a worker, and applies its effects in order."""
 
 import bisect
 import math
@@ -29,26 +29,27 @@ from parallel_magics.worker.messages import TRACES, Checks, OutputEvent, Repeat,
 from parallel_magics.worker.tries.draws import Drawn, Key
 from parallel_magics.worker.tries.journal import Edited
 
-_OF_WORKERS = frozenset({*worker_variables(1), "CUDA_VISIBLE_DEVICES"})  # variables that are meant to differ there
+# Environment variables meant to differ in workers.
+_OF_WORKERS = frozenset({*worker_variables(1), "CUDA_VISIBLE_DEVICES"})
 
 
 @dataclass(kw_only=True)
 class Terms:
-    """What a consumer tells a checked run of its job."""
+    """The settings that a consumer gives to a `CheckedRun`."""
 
     lessons: Lessons
-    must_use_workers: bool  # an option keeps the kernel from running its items
+    must_use_workers: bool  # an option forbids running the items in the kernel
     may_record: Callable[[str, list[Part]], bool]  # whether nothing but the items uses these parts of a variable
-    repeats_failures: bool = False  # the kernel runs an item again that has failed, and so raises what Python would
-    draws: KernelDraws | None = None  # unless its items get numbers of their own
-    kernel_uses_files: bool = False  # in calls of its ordered statements
-    may_pack_in_bulk: bool = False  # a change to an item may then cost a run
+    repeats_failures: bool = False  # the kernel reruns a failed item, and so raises what plain Python would
+    draws: KernelDraws | None = None  # None if the items get random numbers of their own
+    kernel_uses_files: bool = False  # calls in the ordered statements may use files
+    may_pack_in_bulk: bool = False  # quick items may be packed together; changing one then costs a run
     repeats: Repeat | None = None
-    is_early: bool = False  # the kernel is still at an earlier item, and nobody sees what that writes
+    is_early: bool = False  # the kernel is still running an earlier item, whose writes are not tracked
 
 
 class TracedRun(Protocol):
-    """The run."""
+    """The part of a `CheckedRun` that `Traces` uses."""
 
     ledger: Ledger
     delivery: Delivery
@@ -71,7 +72,10 @@ class TracedRun(Protocol):
 
 
 class Traces:
-    """The events of one run that are no output. It sets the run back before an item whose try does not hold."""
+    """Checks and applies one run's `Trace` events, by which workers report what each item has used.
+
+    If an item's attempt in a worker turns out to be invalid, the run gets a setback before that item.
+    """
 
     def __init__(self, run: TracedRun, terms: Terms, spec: RunSpec, shared: SharedData, is_local: bool) -> None:
         self._run: TracedRun = weakref.proxy(run)  # a cycle would keep the job's data until a collection
@@ -83,11 +87,11 @@ class Traces:
         if terms.draws and not lessons.draws_own_numbers:
             self._chain = DrawChain(lessons, shared, spec.ledger.position, terms.draws)
         self._files = ChangedFiles(spec.id, bool(lessons.shared_paths)) if is_local else None
-        self._meetings: defaultdict[str | None, Meetings] = defaultdict(Meetings)  # on each machine
+        self._meetings: defaultdict[str | None, Meetings] = defaultdict(Meetings)  # by host
         self._told: set[str] = set()
-        self.playing: Callable[[], int] | None = None  # tells whose ordered statements run
+        self.playing: Callable[[], int] | None = None  # returns the item whose ordered statements are running
         self._waiting: dict[int, list[OutputEvent]] = {}  # by item
-        self._order: list[int] = []  # their keys
+        self._order: list[int] = []  # the keys of `_waiting`, sorted
         self.checks = Checks(
             folder=self._files.folder if self._files else None,
             shared_paths=frozenset(lessons.shared_paths),
@@ -97,7 +101,7 @@ class Traces:
             repeats=None if lessons.records or lessons.patterns else terms.repeats,
         )
         self.needs_order = lessons.records or lessons.needs_order
-        self.is_a_guess = lessons.records or bool(lessons.patterns)  # so that any try may be thrown away
+        self.is_a_guess = lessons.records or bool(lessons.patterns)  # if so, any attempt may be discarded
         self.has_seen_effects = lessons.records
         self._name_of_path = name_of(min(lessons.shared_paths)) if lessons.shared_paths else None
 
@@ -107,7 +111,7 @@ class Traces:
 
     @property
     def slowness_reason(self) -> Setback | None:
-        """Why the run is slower than a usual one, if it is."""
+        """The reason why this run is slower than usual, or None."""
         if self._name_of_path:
             return reasons.for_path(self._name_of_path)
         if self.recorded:
@@ -115,13 +119,13 @@ class Traces:
         return reasons.DRAWS if self._lessons.patterns else None
 
     def take(self, events: list[OutputEvent], host: str | None) -> list[OutputEvent]:
-        """Returns those that are output."""
+        """Process the traces among `events`, and return the other events, which are output."""
         for event in (each for each in events if each.kind in TRACES):
             self.has_seen_effects |= event.kind not in (Trace.PATH, Trace.VARIABLE)
             if event.kind == Trace.PATH:
                 path, use, _ = event.content
                 self.has_seen_effects |= use >= Use.REPLACE
-                if use < Use.REPLACE or not self._is_local:  # else it is in the log
+                if use < Use.REPLACE or not self._is_local:  # a local write is in the undo log instead
                     self._meet(event.item, path, use, host)
                 if not (self._terms.is_early or (event.offset and self._terms.kernel_uses_files)):
                     continue
@@ -141,7 +145,10 @@ class Traces:
             self._waiting.pop(item, None)
 
     def attend(self) -> None:
-        """A failure counts only once its own try has been checked."""
+        """Catch up with the undo log and the ledger.
+
+        Once a failed item is next, check its traces, since its failure counts only if the attempt was valid.
+        """
         run, position = self._run, self._ledger.position
         if self._ledger.traces:
             self._adopt()
@@ -152,20 +159,23 @@ class Traces:
             self.apply(position)
 
     def _adopt(self) -> None:
-        """Take over the traces of the items that had finished out of turn before a resume."""
+        """Take over the traces of the items that had finished out of order before a resume."""
         earlier, self._ledger.traces = self._ledger.traces, {}
         for piece in self._ledger.pieces.values():
             self._waiting |= {item: earlier[item] for item in range(piece.start, piece.stop) if item in earlier}
         self._order = sorted(self._waiting)
 
     def _read_log(self) -> None:
+        """Look for conflicts in the new entries of the workers' undo log."""
         for entry in self._files.read_log() if self._files else ():
             if entry.is_notice:
                 self._meet(entry.item, entry.path, entry.use, None)
-            elif entry.use is Use.MAKE_FOLDER and entry.existed and not entry.is_harmless:  # another may have made it
+            elif entry.use is Use.MAKE_FOLDER and entry.existed and not entry.is_harmless:
+                # Another item may have made the folder.
                 self._on_meeting(Meeting(entry.path, entry.item, entry.item, False))
 
     def _meet(self, item: int, path: str, use: Use, host: str | None) -> None:
+        """Record an item's use of a path, and handle any conflict with another item."""
         ledger = self._ledger
         if path not in self.checks.shared_paths:
             begun_after = ledger.packet_of(item).begun_after if ledger.is_open(item) else 0
@@ -173,6 +183,7 @@ class Traces:
                 self._on_meeting(meeting)
 
     def _on_meeting(self, meeting: Meeting, least: int = 0) -> None:
+        """Handle a file conflict with a setback, no earlier than item `least`, or with a warning if none can help."""
         run, lessons = self._run, self._lessons
         if meeting.path in self.checks.shared_paths:
             return
@@ -192,7 +203,7 @@ class Traces:
         self._lessons.ignores_files = True
 
     def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> None:
-        """An ordered statement is about to use a file. What later items have done to that is undone first."""
+        """Check a path that an ordered statement is about to use, and first undo what later items did to it."""
         self._read_log()
         item = self._ledger.position if self.playing is None else self.playing()
         if use is Use.MAKE_FOLDER or path in self.checks.shared_paths:
@@ -204,17 +215,20 @@ class Traces:
             self.undo_files(lambda each: each > item and each >= self._run.end)
 
     def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
-        """Each try that has read it is checked in its turn."""
+        """Do nothing, since each item that has read the environment variable is checked when it is applied."""
 
     def next_item(self, position: int) -> float:
-        """The first item from `position` on that must be checked by itself."""
+        """Return the first item from `position` on that must be checked individually, or infinity."""
         if self.originals:
             return position
         del self._order[: bisect.bisect_left(self._order, position)]
         return self._order[0] if self._order else float("inf")
 
     def apply(self, index: int) -> bool:
-        """Call it before the item's ordered statements. Returns False, and sets the run back, if its try is wrong."""
+        """Check an item's traces, and apply its effects on the environment and the random generators.
+
+        Call this before the item's ordered statements. If the attempt is invalid, set the run back and return False.
+        """
         events = self._waiting.pop(index, [])
         blocks = [Drawn(*each.content) for each in events if each.kind == Trace.DRAWS]
         if setback := self._doubt(events, blocks):
@@ -228,6 +242,7 @@ class Traces:
         return True
 
     def _doubt(self, events: list[OutputEvent], blocks: list[Drawn]) -> Setback | None:
+        """Return a setback if the item saw something in its worker that it would not have seen in a serial run."""
         run, lessons, originals = self._run, self._lessons, self.originals
         stale = originals and originals.outdated
         for _, offset, kind, content in events:
@@ -246,6 +261,7 @@ class Traces:
         return self._doubt_draws(self._chain, blocks) if self._chain and blocks else None
 
     def _doubt_draws(self, chain: DrawChain, blocks: list[Drawn]) -> Setback | None:
+        """Return a setback if the block did not draw the random numbers that a serial run would have."""
         lessons = self._lessons
         guessed = [each for each in blocks if each.key in chain.seeded and each.start is not None]
         if chain.cannot_follow(blocks) or (guessed and self._is_kept):
@@ -259,6 +275,7 @@ class Traces:
         return self._run.for_retry(reasons.DRAWS, self._draw_own_numbers)
 
     def without_serial_numbers(self) -> Setback:
+        """Give up on reproducing the serial random numbers in workers, and return the setback for that."""
         return self._run.given_up(reasons.DRAWS, self._draw_own_numbers)
 
     def _draw_own_numbers(self) -> None:
@@ -269,7 +286,10 @@ class Traces:
         return bool(self._chain and self._chain.is_disturbed)
 
     def apply_to_results(self, piece: ResultRange) -> ResultRange | None:
-        """Apply a map's items, as far as their tries hold. A stream's reader gets each as soon as it is applied."""
+        """Apply a map's items up to the first invalid one, and return the applied part of the range, or None.
+
+        For a stream, apply one item at a time, so that its reader gets each as soon as it is applied.
+        """
         for offset, index in enumerate(range(piece.start, piece.stop)):
             is_held_back = offset and self._run.delivery.kind is Kind.STREAM
             if is_held_back or index >= self._run.end or not self.apply(index):
@@ -282,7 +302,7 @@ class Traces:
         return piece
 
     def note_failed_step(self, item: int, offset: int) -> None:
-        """The loop stops at an ordered statement, of whose iteration's record so many values have been read."""
+        """Record that an ordered statement of `item` raised, after `offset` of its recorded values had been read."""
         if self._files:
             self._files.failed_at = item, offset
 
@@ -291,12 +311,15 @@ class Traces:
             warn(ParallelWarning(f"A try was thrown away, and its change to a file could not be undone: {error}"))
 
     def finish(self, may_undo: bool) -> set[Key]:
-        """Leave the files and generators as the applied items have. Returns the generators that are in that state."""
+        """Leave the files and generators as the applied items left them.
+
+        Return the keys of the generators that are now in their serial state.
+        """
         run, ledger = self._run, self._ledger
         has_failed = run.delivery.kind is Kind.LOOP and ledger.position in ledger.failures
         if self._files:
             self._files.read_log()
-        doubted = run.end if run.setback else math.inf  # the job may have stopped before it came to its setback
+        doubted = run.end if run.setback else math.inf  # the job may have stopped before it reached its setback
         undoes_files = has_failed and may_undo and not run.keeping
         for piece in [each for each in ledger.pieces.values() if not each.failure]:
             if piece.stop > doubted or self._cannot_wait(piece, undoes_files):
@@ -315,7 +338,7 @@ class Traces:
         return self._chain.seeded if self._chain else set()
 
     def _cannot_wait(self, piece: ResultRange, undoes_files: bool) -> bool:
-        """Whether a resume must run these items again. The next run could not check their traces."""
+        """Return whether a resume must run these items again, because the next run could not check their traces."""
         items = range(piece.start, piece.stop)
         events = [event for item in self._waiting.keys() & items for event in self._waiting[item]]
         blocks = [Drawn(*each.content) for each in events if each.kind == Trace.DRAWS]

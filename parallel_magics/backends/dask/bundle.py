@@ -1,4 +1,4 @@
-"""What a job needs on a machine that shares no disk with the kernel."""
+"""Packs the source files and settings that a job needs on a machine that shares no disk with the kernel."""
 
 import ast
 import functools
@@ -24,7 +24,7 @@ _OF_A_MACHINE = {"CUDA_VISIBLE_DEVICES", "PATH", "PYTHONPATH", "PYTHONHASHSEED",
 
 
 class Bundle(NamedTuple):
-    """What goes along with a job to another machine."""
+    """The context, sources and requirements that go with a job to another machine."""
 
     context: bytes
     sources: Sources
@@ -40,6 +40,7 @@ class _File(NamedTuple):
 
 
 def _imported(nodes: "Iterator[ast.AST] | list[ast.stmt]") -> set[str]:
+    """Return the top-level packages that these nodes import, ignoring relative imports."""
     names = set()
     for node in nodes:
         if isinstance(node, ast.Import):
@@ -51,6 +52,7 @@ def _imported(nodes: "Iterator[ast.AST] | list[ast.stmt]") -> set[str]:
 
 @functools.lru_cache(maxsize=4096)
 def _read(file: Path, stamp: object) -> _File:
+    """Read a source file and find its imports. `stamp` only serves to invalidate the cache."""
     source = file.read_bytes()
     with suppress(SyntaxError, ValueError):
         tree = ast.parse(source)
@@ -59,7 +61,7 @@ def _read(file: Path, stamp: object) -> _File:
 
 
 def _place_of(name: str) -> list[Path] | None:
-    """The file or the folders of a top-level module, loaded or not. None if the kernel cannot find it."""
+    """Return the file or folders of a top-level module, imported or not, or None if the kernel cannot find it."""
     if name in sys.modules:
         attributes = module_dict(sys.modules[name])
         file, folders = attributes.get("__file__"), attributes.get("__path__")
@@ -71,7 +73,10 @@ def _place_of(name: str) -> list[Path] | None:
 
 
 def _own_files(name: str) -> dict[str, Path]:
-    """Each module of a package of the user's own. One with compiled parts must be installed, as a library is."""
+    """Return the source files of one of the user's own packages, by module name.
+
+    The result is empty for a library, and for a package with compiled parts, which must be installed like one.
+    """
     found = {}
     for place in _place_of(name) or ():
         if is_library_file(f"{place}{os.sep}") or name in _NOT_NEEDED:
@@ -86,7 +91,10 @@ def _own_files(name: str) -> dict[str, Path]:
 
 
 def _walk(place: Path) -> Iterator[Path]:
-    """A folder that has no Python file may hold a million images, and is entered only if a module came from it."""
+    """Yield the files of a module or package.
+
+    A subfolder may hold a million images, so it is entered only if it has an `__init__.py` or a module came from it.
+    """
     if not place.is_dir():
         yield from [place] if place.exists() else ()
         return
@@ -101,7 +109,10 @@ def _walk(place: Path) -> Iterator[Path]:
 
 
 def _sources(names: list[str]) -> tuple[dict[str, tuple[str, bytes]], dict[str, _File]]:
-    """Those that come first are sent first, as far as the limit allows."""
+    """Collect the user's own packages among `names`, and those that they import, up to the size limit.
+
+    Earlier names take priority.
+    """
     sources, files, seen, room = {}, {}, set(), _MOST_BYTES
     while names:
         if (top := names.pop(0).partition(".")[0]) in seen:
@@ -123,7 +134,10 @@ def _first_environment() -> dict[str, str]:
 
 
 def pack_for(pickled: bytes, shared: SharedData) -> Bundle:
-    """Of the environment, only what was set since the kernel started goes along."""
+    """Build a job's bundle from its pickled `Context` and its shared data.
+
+    Of the environment variables, only those set since the kernel started are included.
+    """
     context: Context = pickle.loads(pickled)
     sources, files = _sources([*shared.own_modules, *sorted(shared.required), *context.own_modules])
     wanted = {name.partition(".")[0] for name in shared.required}

@@ -30,8 +30,8 @@ from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.environment.imports import Sources
 from parallel_magics.worker.messages import Report, RunChunk, report_of
 
-CALL_COST = 0.0018  # seconds, through Dask's scheduler
-_MOST_MACHINES_LOST = 3  # under one item, which is then taken for the cause
+CALL_COST = 0.0018  # seconds for one call through Dask's scheduler
+_MOST_MACHINES_LOST = 3  # an item that was running on this many lost machines is taken to be the cause
 _EMPTY_SECONDS = 3.0
 _WAITING = "The Dask cluster has no workers, so the job waits for one. An interrupt keeps what has finished."
 
@@ -41,10 +41,11 @@ system.processes.on_fork(_engines.clear)
 
 
 def choose_pool(client: Any) -> PoolChoice:
+    """Return the pool for a Dask client, connecting to its cluster if necessary."""
     if client.asynchronous:
         raise TypeError("pool takes a Dask client that was not made with asynchronous=True")
     variables = vars(sys.modules["__main__"])
-    if client.status != "running":  # a job that is resumed follows the variable, as it follows its function
+    if client.status != "running":  # a resumed job uses the variable's current client, as with its function
         name = _names.get(client, "")
         if not (isinstance(today := variables.get(name), type(client)) and today.status == "running"):
             cure = f" as `{name}`, after which a job can be resumed" if name else ""
@@ -59,7 +60,10 @@ def choose_pool(client: Any) -> PoolChoice:
 
 
 def chunk_cost(workers_per_link: float) -> float:
-    """A chunk takes a call each way, which it shares with some of those for the same Dask worker."""
+    """Estimate a chunk's overhead in seconds.
+
+    A chunk takes one Dask call each way, which it shares with some other chunks for the same Dask worker.
+    """
     return Engine.chunk_cost + 2 * CALL_COST / math.sqrt(workers_per_link)
 
 
@@ -76,11 +80,11 @@ class ClusterEngine(Engine):
         self._vacant: list[int] = []  # workers that the scheduler waits for, and no machine has room for
         self._remote: dict[int, RemoteWorker] = {}  # by serial
         self._sources: dict[int, Sources] = {}  # of each open job
-        self._latest_sources = Sources({})  # which workers keep, so that equal ones are not sent again
+        self._latest_sources = Sources({})  # workers keep these, so equal ones are not sent again
         self._timed: set[int] = set()  # the jobs that have a timeout
         self._strikes: Counter[tuple[int, int]] = Counter()
         self._empty_since: float | None = None
-        self._opened: dict[int, float] = {}  # when each open job was
+        self._opened: dict[int, float] = {}  # when each open job was opened
         self._first_joined = 0.0  # when the cluster last ceased to be empty
 
     def connect(self, client: Any) -> None:
@@ -104,11 +108,17 @@ class ClusterEngine(Engine):
             raise lost_scheduler(error) from None
 
     def _patience(self) -> float | None:
-        """A timeout needs to know soon which item runs."""
+        """Return how long a poll may wait for news, or None if there is no work.
+
+        The wait is short for a job with a timeout, which needs to know soon which item is running.
+        """
         return 0.1 if self._timed else 1.0 if self.accounts or self.scheduler.busy else None
 
     def _backlog(self) -> Backlog:
-        """Until an item has ended, each is taken to need as long as the workers have been at it."""
+        """Estimate the work that the open jobs have left.
+
+        Until one of a job's items has finished, each is assumed to take as long as the workers have spent so far.
+        """
         items, seconds = 0, 0.0
         for account in list(self.accounts.values()):
             left = account.items_left
@@ -192,6 +202,7 @@ class ClusterEngine(Engine):
         self._remote.pop(worker.serial).link.post(wire.Stop(worker.serial))
 
     def _read(self, post: Post) -> None:
+        """Handle the events that the links have queued for the engine."""
         post.bell.silence()
         while post.events and self.launcher is post:
             match post.events.popleft():
@@ -209,6 +220,7 @@ class ClusterEngine(Engine):
                     self._shut_down(error)
 
     def _remark(self, words: str) -> None:
+        """Send a message for the user to every open job."""
         for account in self.accounts.values():
             account.inbox.append(words)
 
@@ -248,7 +260,7 @@ class ClusterEngine(Engine):
             self._resize(self.size_for(1))
 
     def _on_lost(self, link: RelayLink, error: Exception | None) -> None:
-        """Its items run again elsewhere, but one that has taken several machines with it fails."""
+        """Handle a lost Dask worker. Its items run again elsewhere, but one that was on several lost machines fails."""
         if link not in self._links:
             return
         self._links.remove(link)
@@ -270,6 +282,7 @@ class ClusterEngine(Engine):
                 self._remark(f"{link} has left or was lost{why}. Its unfinished items run again elsewhere.")
 
     def look_around(self) -> None:
+        """Shut down if the client has closed, and tell the user if jobs are waiting on an empty cluster."""
         try:
             _ = self.launcher and self.launcher.client
         except ConnectionError:

@@ -20,11 +20,11 @@ from parallel_magics.errors import ParallelError, headline, tell_of_fault
 from parallel_magics.transfer.channel import Bell
 from parallel_magics.transfer.segment import Segment
 
-_PIECE = 16 << 20  # of shared data in one message, which passes through Dask's scheduler
+_PIECE = 16 << 20  # bytes of shared data in one message, which passes through Dask's scheduler
 _IDLE_SECONDS = 5.0
 _ROLL_CALL_SECONDS = 0.5
 _SETTLE_SECONDS = 0.1
-# Code that is sent by value needs the same Python, which is what this asks about.
+# This check is an expression for `eval`, since a pickled function would need the same version of Python.
 _WHO = """(
     tuple(__import__("sys").version_info[:2]),
     __import__("socket").gethostname(),
@@ -33,33 +33,33 @@ _WHO = """(
 
 
 class Unfit(ParallelError):
-    """A machine cannot run the job."""
+    """Raised when a machine cannot run the job, because of its Python version or its packages."""
 
 
 class Joined(NamedTuple):
-    """Tells the engine that a Dask worker is fit to take our workers."""
+    """The event that a Dask worker has passed its checks, and can host our workers."""
 
     link: "RelayLink"
 
 
 class Lost(NamedTuple):
-    """Tells the engine that a Dask worker can no longer be reached."""
+    """The event that a Dask worker can no longer be reached."""
 
     link: "RelayLink"
-    error: Exception | None  # unless the scheduler no longer lists it
+    error: Exception | None  # None if the scheduler just no longer lists it
 
 
 class Heard(NamedTuple):
-    """Brings the engine a relay's reply."""
+    """The event that a relay has replied to a poll."""
 
     link: "RelayLink"
     reply: wire.PollReply
-    offset: float  # of our clock from the relay's
+    offset: float  # our clock minus the relay's
 
 
 @dataclass
 class _Upload:
-    """A job's shared data on one machine."""
+    """The progress of uploading a job's shared data to one machine."""
 
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     place: system.machine.Whereabouts | None = None
@@ -97,11 +97,13 @@ class RelayLink:
         return self.lost or not (self._queue or self._sending or self._calls)
 
     async def _call(self, method: str, *arguments: Any, seconds: float = wire.LEASE_SECONDS) -> Any:
+        """Call a method of the relay, and return its result. Raise `ConnectionError` if the relay has ended."""
         if (answer := await self._run(parallel_magics_call, self.token, method, *arguments, seconds=seconds)) is None:
             raise ConnectionError("its relay has ended")
         return answer[0]
 
     async def greet(self) -> None:
+        """Start the relay. Raise `Unfit` unless the Dask worker has the same Python and the same parallel-magics."""
         version, self.host, installed = await self._run(eval, _WHO, {})
         if tuple(version) != sys.version_info[:2]:
             theirs, ours = (".".join(map(str, each)) for each in (version, sys.version_info[:2]))
@@ -117,6 +119,7 @@ class RelayLink:
             raise Unfit(f"{self} has another release of parallel-magics than the notebook. Install the same one.")
 
     async def require(self, packages: set[str]) -> None:
+        """Raise `Unfit` if the Dask worker lacks any of these packages."""
         if missing := packages - self._has and await self._call("find_missing", sorted(packages - self._has)):
             names = ", ".join(missing)
             raise Unfit(f"{self} lacks {names}, which the job uses. Install {'them' if missing[1:] else 'it'} there.")
@@ -126,11 +129,12 @@ class RelayLink:
         self._tasks = [asyncio.create_task(self._keep(work)) for work in (self._send_all, self._poll)]
 
     def post(self, command: wire.Command, shared: Segment | None = None) -> None:
-        """Any thread may call this."""
+        """Queue a command for the relay, with the shared data to upload first. Any thread may call this."""
         self._queue.append((command, shared))
         self._post.soon(self._filled.set)
 
     async def _keep(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Run one of the link's background loops, and mark the link as lost if it raises."""
         try:
             await work()
         except Exception as error:
@@ -175,7 +179,7 @@ class RelayLink:
             self._sending = False
 
     async def _upload(self, job: int, segment: Segment) -> None:
-        """Send what the machine lacks. Dask workers on one machine hold the same file."""
+        """Upload the part of a job's shared data that the machine lacks. Dask workers on one machine share a file."""
         common = self._post.uploads.setdefault((self.machine, job), _Upload())
         async with common.lock:
             if job not in self._uploads:
@@ -189,7 +193,10 @@ class RelayLink:
                 upload.size += len(data)
 
     async def _poll(self) -> None:
-        """Between jobs no call is left waiting, which Dask would log as an error when the cluster closes."""
+        """Keep asking the relay for news, and pass each reply to the engine.
+
+        Between jobs no call is left waiting, since Dask would log it as an error when the cluster closes.
+        """
         while True:
             if (seconds := self._post.patience()) is None:
                 self._needed.clear()
@@ -201,7 +208,10 @@ class RelayLink:
             self._post.tell(Heard(link=self, reply=reply, offset=time.perf_counter() - reply.time))
 
     async def check(self) -> None:
-        """A large message may take long, so only this short one has to be answered in time."""
+        """Ping the relay, and mark the link as lost if it does not answer.
+
+        A large message may take long, so only this short one has a tight deadline.
+        """
         try:
             await self._call("obey", [])
         except Exception as error:
@@ -209,10 +219,10 @@ class RelayLink:
 
 
 class Post:
-    """All the links of one client. To the engine it stands where the launcher does."""
+    """Manages the links to all of one client's Dask workers. For the engine, it takes the place of the launcher."""
 
     def __init__(self, client: Any, patience: Callable[[], float | None], backlog: Callable[[], Backlog]) -> None:
-        """`patience` says for how long a poll may wait for news; None while there is no job."""
+        """Start watching the cluster. `patience` returns how long a poll may wait, or None while there is no job."""
         self._client, self._loop, self.patience = weakref.ref(client), client.loop.asyncio_loop, patience
         self._backlog, self._presence = backlog, Presence()
         self.links: dict[str, RelayLink] = {}
@@ -232,20 +242,28 @@ class Post:
         return client
 
     def soon(self, callback: Callable[..., object], *arguments: object, delay: float = 0) -> None:
+        """Schedule a callback on the client's event loop, from any thread."""
         with suppress(RuntimeError):  # the client has closed its loop
             self._loop.call_soon_threadsafe(self._loop.call_later, delay, callback, *arguments)
 
     def tell(self, event: Joined | Lost | Heard | str | ParallelError) -> None:
+        """Queue an event for the engine, and wake the engine."""
         self.events.append(event)
         self.bell.ring()
 
     def tell_if_fault(self, error: Exception) -> None:
-        """A machine that has gone shows as an `OSError`, and a client that closes as anything. All else is a fault."""
+        """Report the error as an internal fault, unless it is expected.
+
+        A machine that has gone raises `OSError`, and a client that is closing may raise anything.
+        """
         if not isinstance(error, OSError) and getattr(self._client(), "status", None) == "running":
             tell_of_fault("a link to the Dask cluster", error)
 
     def wait_for(self, work: Coroutine[Any, Any, None]) -> None:
-        """From another thread. Raises `Unfit`, or whatever Dask raises for a scheduler that it cannot reach."""
+        """Run a coroutine on the client's event loop, and wait for it in the calling thread, which must be another.
+
+        This raises `Unfit`, or whatever Dask raises for a scheduler that it cannot reach.
+        """
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
             while not future.done():
@@ -257,7 +275,10 @@ class Post:
             future.cancel()
 
     async def _roll_call(self) -> list["asyncio.Task[None]"]:
-        """Returns the greetings that are under way."""
+        """Drop the links to Dask workers that have left, and greet new ones.
+
+        Return the greetings that are under way.
+        """
         present = await asyncio.wait_for(self.client.nthreads(), wire.LEASE_SECONDS)
         for address, link in list(self.links.items()):
             if link.lost or address not in present:
@@ -268,6 +289,7 @@ class Post:
         return list(self._greetings.values())
 
     async def _greet(self, link: RelayLink) -> None:
+        """Connect to a new Dask worker, and tell the engine whether it has joined or is unfit."""
         try:
             await link.greet()
             await link.require(self.required)
@@ -288,7 +310,7 @@ class Post:
             del self._greetings[link.address]
 
     async def gather(self) -> None:
-        """Before a job: every machine that is there must be fit."""
+        """Connect to every new Dask worker before a job starts, and raise `Unfit` if any cannot be used."""
         self._unfit.clear()
         await asyncio.gather(*map(asyncio.shield, await self._roll_call()))
 
@@ -301,7 +323,7 @@ class Post:
                 raise error
 
     def show_work(self) -> None:
-        """Bring the tasks that stand for the jobs up to date."""
+        """Update the placeholder tasks that make the open jobs visible to Dask."""
         if self.patience() is None:
             return self._presence.withdraw()
         links = [link for link in self.links.values() if not link.lost]
@@ -312,12 +334,16 @@ class Post:
             self.tell_if_fault(error)
 
     def settle(self) -> None:
-        """The user may close the cluster right after a job, and Dask would log a call that is under way."""
+        """Wait briefly for the calls under way to finish.
+
+        The user may close the cluster right after a job, and Dask would log an unfinished call.
+        """
         deadline = time.perf_counter() + _SETTLE_SECONDS
         while time.perf_counter() < deadline and not all(link.is_quiet for link in list(self.links.values())):
             time.sleep(0.001)
 
     async def _watch(self) -> None:
+        """Keep the placeholder tasks up to date and, while there is work, watch for Dask workers that come and go."""
         checks: dict[RelayLink, asyncio.Task[None]] = {}
         next_check = 0.0
         while True:
@@ -342,7 +368,7 @@ class Post:
         return self.words
 
     def stop(self) -> None:
-        """A relay that does not hear of it ends by itself."""
+        """Close all links. A relay that does not get the message ends by itself later."""
 
         async def close_all() -> None:
             await asyncio.gather(*(link.close() for link in self.links.values()))

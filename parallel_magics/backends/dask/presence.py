@@ -1,4 +1,4 @@
-"""Makes a job look like work to Dask, which knows only of tasks. Items never run in these."""
+"""Placeholder tasks that make a job look like work to Dask, which counts only tasks. Items never run in them."""
 
 import secrets
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from parallel_magics.backends.dask.relay import parallel_magics_hold
 
-TASK_SECONDS = 0.5  # what Dask reckons for a task of a kind that has never run
+TASK_SECONDS = 0.5  # Dask's estimate for a kind of task that has never run
 _TASKS_FOR_A_CORE = 10  # at Dask's usual target of 5 s
 _FIRST_CORES = 8
 _NOWHERE = {"parallel-magics-waiting": 1}  # a resource that no worker has
@@ -20,7 +20,10 @@ class Backlog(NamedTuple):
 
 
 def waiting_tasks(backlog: Backlog, cores: int) -> int:
-    """How many stand for the backlog. They ask for no more cores than it has items, and at most for twice as many."""
+    """Return how many placeholder tasks should represent the backlog.
+
+    They ask for no more cores than there are items, and for at most twice the current cores plus a few.
+    """
     if not backlog.items or backlog.seconds < cores:
         return 0
     most_cores = min(backlog.items, 2 * cores + _FIRST_CORES)
@@ -28,10 +31,12 @@ def waiting_tasks(backlog: Backlog, cores: int) -> int:
 
 
 class Presence:
-    """The tasks that stand for one client's jobs. It is used in the client's event loop.
+    """The placeholder tasks for one client's jobs.
 
-    One on each machine keeps that from being retired, and the scheduler from closing as idle. Others, which can run
-    nowhere, make an adaptive cluster grow.
+    Use it only in the client's event loop.
+
+    One task on each Dask worker keeps that worker from being retired, and the scheduler from closing as idle. The other
+    tasks, which can run nowhere, make an adaptive cluster grow.
     """
 
     def __init__(self) -> None:
@@ -39,7 +44,7 @@ class Presence:
         self._waiting: list[Any] = []
 
     def show(self, client: Any, addresses: Mapping[str, str], tasks: int) -> None:
-        """`addresses` are those of the Dask workers, by token."""
+        """Keep one task on each Dask worker, and about `tasks` waiting ones. `addresses` is keyed by link token."""
         self._holds = {token: hold for token, hold in self._holds.items() if token in addresses and not hold.done()}
         for token in addresses.keys() - self._holds.keys():
             self._holds[token] = client.submit(
@@ -51,7 +56,10 @@ class Presence:
         del self._waiting[tasks:]
 
     def withdraw(self) -> None:
-        """No job is open. Each hold ends by itself within seconds, unless another job follows."""
+        """Drop the waiting tasks, since no job is open.
+
+        The tasks on the Dask workers end by themselves within seconds, unless another job follows.
+        """
         self._holds = {token: hold for token, hold in self._holds.items() if not hold.done()}
         self._waiting = []
 

@@ -1,6 +1,6 @@
-"""Runs in a Dask worker's event loop. It starts our own worker processes there, and passes on their messages.
+"""The relay, which runs in a Dask worker's event loop, starts our worker processes, and forwards their messages.
 
-Dask cannot stop running code, and tries a crashing task four times, so items never run in its own process.
+Dask cannot stop running code, and tries a crashing task four times, so items never run in Dask's own process.
 """
 
 import asyncio
@@ -32,7 +32,10 @@ _relays: dict[str, "_Relay"] = {}  # by the token of a kernel's link
 
 
 async def parallel_magics_call(token: str, method: str, *arguments: Any) -> Any:
-    """The one function that the kernel has Dask run. None means that there is no such relay."""
+    """Call a method of the relay for `token`, and return its result in a list, or None if there is no such relay.
+
+    The kernel makes all its calls to a relay through this function.
+    """
     if method == "greet":
         _relays[token] = _Relay(token)
     if (relay := _relays.get(token)) is None:
@@ -42,7 +45,10 @@ async def parallel_magics_call(token: str, method: str, *arguments: Any) -> Any:
 
 
 def parallel_magics_hold(token: str) -> None:
-    """A task that lasts while a relay has a job. It leaves its thread to the user's own tasks."""
+    """Sleep, as a Dask task, for as long as the relay has a job.
+
+    It secedes, to leave its thread to the user's tasks.
+    """
     sys.modules["distributed"].secede()
     logging.getLogger("distributed.worker.state_machine").addFilter(_is_not_our_hold)
     time.sleep(1)  # the job's first poll may come after it
@@ -51,12 +57,12 @@ def parallel_magics_hold(token: str) -> None:
 
 
 def _is_not_our_hold(record: logging.LogRecord) -> bool:
-    """Dask warns of each task that still runs when its worker closes, as a hold does right after a job."""
+    """Filter out Dask's warning that `parallel_magics_hold` is still running when a worker closes right after a job."""
     return "execute('parallel-magics-job-" not in record.getMessage()
 
 
 def _is_not_our_call(record: logging.LogRecord) -> bool:
-    """Dask logs each call, and would drown its own log in ours."""
+    """Filter out the line that Dask logs for each of our calls, which would flood its log."""
     return record.args != (parallel_magics_call.__name__,)
 
 
@@ -68,6 +74,7 @@ class _Charge:
         self.gauge: Gauge | None = None
 
     def state(self, gpus: Attribution | None) -> wire.RemoteState:
+        """Return a copy of the worker's lanes, with its figures for the monitor if `gpus` is given."""
         lanes = [lane.cells.tobytes() for lane in self.process.lanes]
         return wire.RemoteState(
             serial=self.serial, chunks=self.chunks[:], lanes=lanes, figures=self._figures(gpus) if gpus else None
@@ -92,7 +99,7 @@ class _Charge:
 
 
 class _Lines:
-    """Has the event loop wait for channels."""
+    """Registers the workers' and the launcher's channels with the asyncio event loop."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -125,6 +132,7 @@ class _Relay:
         _LOG.addFilter(_is_not_our_call)
 
     async def _outlast_kernel(self) -> None:
+        """Close the relay once the kernel has been silent for `wire.LEASE_SECONDS`."""
         try:
             while time.perf_counter() < self.heard + wire.LEASE_SECONDS:
                 await asyncio.sleep(1)
@@ -139,7 +147,10 @@ class _Relay:
         return [name for name in packages if importlib.util.find_spec(name) is None]
 
     async def open_shared(self, job: int, neighbours: system.machine.Whereabouts | None) -> system.machine.Whereabouts:
-        """The file for a job's shared data: that of another relay on this machine, if it can be opened."""
+        """Open the file for a job's shared data, and return where it is.
+
+        The file of another relay on this machine (`neighbours`) is reused if it can be opened.
+        """
         fd = system.machine.borrow_file(neighbours) if neighbours else None
         segment = self._shared[job] = Segment(system.files.nameless() if fd is None else fd)
         return neighbours if neighbours and fd is not None else system.machine.whereabouts(segment.fd or 0)
@@ -148,7 +159,7 @@ class _Relay:
         system.files.write_at(self._shared[job].fd or 0, data, offset)
 
     async def poll(self, seconds: float) -> wire.PollReply:
-        """Between jobs `seconds` is 0."""
+        """Wait up to `seconds` for news, and return it with each worker's state. Between jobs `seconds` is 0."""
         self.has_job = seconds > 0
         with suppress(TimeoutError):
             await asyncio.wait_for(self._woken.wait(), seconds)
@@ -180,6 +191,7 @@ class _Relay:
         self._woken.set()
 
     def _direct(self, charge: _Charge, command: wire.Command) -> None:
+        """Carry out a command that is addressed to one worker."""
         process = charge.process
         match command:
             case wire.RemoteSend(_, body, job, contents):

@@ -1,4 +1,4 @@
-"""The kernel's stand-in for a worker on another machine."""
+"""The kernel's proxy for a worker on another machine."""
 
 import sys
 import time
@@ -15,7 +15,7 @@ _KILL_SECONDS = 0.4  # an interrupt must return even if the machine does not ans
 
 
 class RemoteWorker(Member):
-    """Stands in the kernel for a worker on another machine. Its lanes are copies, as of the relay's last reply."""
+    """The kernel's proxy for a worker on another machine. Its lanes are copies, as of the relay's last reply."""
 
     def __init__(self, index: int, post: Post, link: RelayLink, preload: list[str]) -> None:
         super().__init__(index, None)
@@ -41,7 +41,7 @@ class RemoteWorker(Member):
             self.link.post(wire.RemoteTrim(serial=self.serial, lane=lane, limit=limit))
 
     def note_trim(self, answer: wire.RemoteTrimmed) -> bool:
-        """False if it is about an earlier chunk."""
+        """Record the answer to a `trim`. Return False if it is about an earlier chunk."""
         if answer.chunk != self.chunks[answer.lane]:
             return False
         self.lanes[answer.lane].cells[0] = answer.running
@@ -57,6 +57,7 @@ class RemoteWorker(Member):
         self.link.post(wire.RemoteInterrupt(self.serial, lane))
 
     def kill(self) -> None:
+        """Ask the relay to kill the worker, and report its exit after a moment even if the relay does not answer."""
         self.link.post(wire.RemoteKill(self.serial))
         end = wire.RemoteExited(
             serial=self.serial,
@@ -90,7 +91,7 @@ class RemoteWorker(Member):
         self._figures = self._figures | {"still": None, "frames": []}
 
     def note_exit(self, end: wire.RemoteExited, offset: float) -> None:
-        """A chunk that was still on its way cannot be the cause."""
+        """Record what each lane was doing when the worker exited. A chunk that was still on its way is not blamed."""
         for lane, (chunk, remains) in enumerate(zip(end.chunks, end.remains, strict=True)):
             since = remains.since and remains.since + offset
             self.last[lane] = (

@@ -1,4 +1,4 @@
-"""What the kernel and the relay in a Dask worker say to each other."""
+"""The messages between the kernel and the relay in a Dask worker."""
 
 import functools
 import zlib
@@ -14,7 +14,7 @@ LEASE_SECONDS = 30.0  # of silence, after which either side gives the other up
 
 @functools.cache
 def release() -> int:
-    """Both sides must run the same code, whatever its version says."""
+    """Return a checksum of this package's source. Both sides must run the same code, whatever its version number."""
     files = sorted(Path(OUR_FOLDER).rglob("*.py"))
     return zlib.crc32(b"".join(file.read_bytes() for file in files))
 
@@ -35,7 +35,7 @@ class RemoteStart(NamedTuple):
 
 
 class Stop(NamedTuple):
-    """End a worker, and tell nothing more of it."""
+    """End a worker, and report nothing more about it."""
 
     serial: int
 
@@ -46,7 +46,7 @@ class RemoteSend(NamedTuple):
     serial: int
     body: bytes
     job: int | None  # whose shared data goes with it
-    contents: list[Any]  # of its other segments
+    contents: list[Any]  # the contents of its other segments
 
 
 class Assign(NamedTuple):
@@ -102,7 +102,7 @@ Command = (
 
 
 class Message(NamedTuple):
-    """What a worker has sent."""
+    """A message that a worker has sent, forwarded to the kernel."""
 
     serial: int
     body: bytes
@@ -114,7 +114,7 @@ class RemoteTrimmed(NamedTuple):
 
     serial: int
     lane: int
-    chunk: int  # how many that lane had been assigned: the answer may come after the chunk's end
+    chunk: int  # the lane's count of chunks, since the answer may come after that chunk has ended
     limit: int
     running: int
 
@@ -127,7 +127,7 @@ class Expired(NamedTuple):
 
 
 class RemoteExited(NamedTuple):
-    """A worker has ended."""
+    """The news that a worker has exited."""
 
     serial: int
     cause: str
@@ -137,7 +137,7 @@ class RemoteExited(NamedTuple):
 
 
 class RemoteState(NamedTuple):
-    """A copy of a worker's lanes, and now and then its figures."""
+    """A copy of a worker's lanes, and now and then its figures for the monitor."""
 
     serial: int
     chunks: list[int]

@@ -1,1 +1,1 @@
-"""The backend whose items run in a pool's worker processes, on this machine or on a cluster."""
+"""The backend that runs items in a pool's worker processes, on this machine or on a cluster."""

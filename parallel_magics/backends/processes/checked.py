@@ -1,4 +1,4 @@
-"""A run in which a worker's result is only a try, which is checked before it is handed over."""
+"""A run on a pool in which each worker's result is provisional, and is checked before the consumer gets it."""
 
 import dataclasses
 import operator
@@ -30,14 +30,14 @@ from parallel_magics.worker.messages import BULK_ITEM_CHANGED, Action, Change, F
 
 _UNPROVEN_SECONDS = 2.0
 _OF_LOOKUPS = (KeyError, LookupError, RuntimeError)
-_QUICK_SECONDS = 0.0003  # of an item, beside which to watch it by itself would cost much
+_QUICK_SECONDS = 0.0003  # for items quicker than this, watching each separately is too costly
 _JUDGED_SECONDS = 0.2
 _BLOCK_SECONDS, _LONGEST_BLOCK = 0.02, 1024
-_PAYING_SECONDS = 0.25  # of items that a run has applied, so that to start another costs little beside it
+_PAYING_SECONDS = 0.25  # a run has paid off once it has applied this much work, which dwarfs a restart
 
 
 class Effort(NamedTuple):
-    """What the workers have spent on the items that they have finished."""
+    """The time that workers have spent on the items that they have finished."""
 
     items: int = 0
     seconds: float = 0.0
@@ -46,10 +46,10 @@ class Effort(NamedTuple):
 
 
 class CheckedRun(PoolRun):
-    """Holds results back until their worker has looked for lost changes. Any trouble is a setback, and no error.
+    """A run that holds results back until their worker has checked for changes that the kernel would miss.
 
-    The job then throws away the tries from the first doubtful item on, and goes on in another way. If an option ties
-    the job to workers, only what they can cure is a setback.
+    Trouble leads to a setback instead of an error: the job discards the attempts from the first doubtful item on, and
+    continues in another way. If the job must use workers, only trouble that they can retry is a setback.
     """
 
     def __init__(self, spec: RunSpec, delivery: Delivery, choice: PoolChoice, workload: Workload, terms: Terms) -> None:
@@ -60,13 +60,13 @@ class CheckedRun(PoolRun):
         self._bookkeeping: dict[Member, float] = {}
         self._verdicts: dict[str | None, Setback | None] = {}  # for each variable that items have changed
         self._terms, self._lessons, self.must_use_workers = terms, terms.lessons, terms.must_use_workers
-        self._has_waited = False  # an item has, perhaps for a server that compiled code has called
+        self._has_waited = False  # whether an item has blocked, perhaps on a server called by compiled code
         self.comparison: comparison.Comparison | None = None
         caches = (each for each in workload.shared.variables.values() if type(each) is cpython.CACHED_FUNCTION)
         self._may_lack_settings = registries.may_lack_settings() or any(each.cache_info().currsize for each in caches)
         self._may_run_again: bool | None = None
         self.effort, self._started, self._first = Effort(), time.perf_counter(), spec.ledger.position
-        self._judged = Effort()  # when it last asked whether the run gains anything
+        self._judged = Effort()  # the effort when `_gains_nothing` last judged the run
         self._has_break = workload.permission is Permission.NOTHING
         (own_modules.edited if self.must_use_workers else own_modules.check)(workload.shared.own_modules)
         if not self.must_use_workers:
@@ -76,7 +76,7 @@ class CheckedRun(PoolRun):
             workload.permission = min(workload.permission, Permission.REPEATABLE)
         if traces.needs_order:
             delivery.ordered = spec.ledger.feed.single = True
-        if self._lessons.shared_paths:  # an item that waits for its turn must never be ahead of an earlier one
+        if self._lessons.shared_paths:  # an item that waits for its turn must never hold up an earlier one
             delivery.window = 1 if spec.options.retries else min(choice.workers, delivery.window or sys.maxsize)
             spec, spec.ledger.feed.bounded = spec._replace(options=dataclasses.replace(spec.options, chunk=1)), True
         workload.checks = traces.checks
@@ -86,7 +86,7 @@ class CheckedRun(PoolRun):
             traces.close()
             raise
         self._pace.is_cautious = delivery.kind is Kind.LOOP
-        if any(pattern.words for _, pattern in self._lessons.patterns.values()):  # each chunk begins with a jump
+        if any(pattern.words for _, pattern in self._lessons.patterns.values()):  # each chunk must first skip draws
             self._pace.chunk_seconds *= 3
 
     @property
@@ -122,7 +122,7 @@ class CheckedRun(PoolRun):
         return self._may_lack_settings or self.shared.has_unknown_pickle
 
     def compare(self, piece: ResultRange) -> None:
-        """Have the kernel try an item too, if that can do no harm, and costs little or there is cause for doubt."""
+        """Check a result against the kernel's own, if that is harmless, and is cheap or there is cause for doubt."""
         if not self.comparison or piece.failure or piece.is_kept or not piece.packet or piece.packet.sent is None:
             return
         total, compared = self.feed.total, self.comparison
@@ -135,7 +135,7 @@ class CheckedRun(PoolRun):
             self.comparison = None
 
     def _has_only_computed(self, index: int) -> bool:
-        """Whether nothing shows that a second run of this item could be noticed, or could give another result."""
+        """Return whether this item appears to have no side effects, and to give the same result if it runs again."""
         if mapped.is_among([*self.shared.objects, *self.ledger.packet_of(index).objects]):
             return False
         shows = any(each.kind not in ("stdout", "stderr") for each in self.output.pending.get(index, ()))
@@ -154,6 +154,7 @@ class CheckedRun(PoolRun):
         super()._on_kept(index, item)
 
     def _is_sound(self, arrival: Arrival) -> bool:
+        """Return whether the worker has checked this report and found nothing wrong, and there is no setback."""
         findings = arrival.report.findings
         return arrival.report.is_checked and not (findings.changes or findings.forbidden or self.setback)
 
@@ -164,7 +165,10 @@ class CheckedRun(PoolRun):
             super().stop(index, error, failure)
 
     def _is_ours(self, error: BaseException) -> bool:
-        """Whether plain Python would not have raised it. A map keeps its `CannotSend`."""
+        """Return whether the error comes from parallelizing a loop, and so should become a setback.
+
+        Plain Python would not have raised such an error. A map still raises its `CannotSend`.
+        """
         return (
             self.delivery.kind is Kind.LOOP and isinstance(error, CannotSend | UnsafeLoop) and not self.must_use_workers
         )
@@ -185,7 +189,7 @@ class CheckedRun(PoolRun):
             super().fail(index, error, attempt)
 
     def _may_be_workers_fault(self, index: int, error: BaseException) -> bool:
-        """Whether the kernel might not raise this, and can run the item without anything happening twice."""
+        """Return whether the error may occur only in a worker, and the kernel can safely run the item again."""
         options, frames = self.options, failures.frames_of(error)
         if self.must_use_workers or options.retries or options.errors != "raise" or self.keeping or self.lasting_action:
             return False
@@ -199,7 +203,7 @@ class CheckedRun(PoolRun):
         return (is_missing or is_librarys) and (index == self._first or not self.effort.items)
 
     def _would_stop_at_once(self, index: int) -> bool:
-        """Whether this item's failure would end a map while earlier items still run, which could all run again."""
+        """Return whether this failure would end a map while earlier items, all safe to repeat, are still running."""
         goes_on = self.options.retries or self.options.errors == "continue"
         return not (goes_on or self.delivery.ordered or self._lasting or self.keeping) and index > self.ledger.position
 
@@ -219,7 +223,7 @@ class CheckedRun(PoolRun):
         super().set_back(setback, max(index, self.ledger.position))
 
     def for_retry(self, setback: Setback, give_up: Callable[[], object]) -> Setback:
-        """The setback with which workers try again, unless too many runs have been in vain."""
+        """Return the setback marked so that workers retry, or give up if too many runs have been wasted."""
         if self._may_run_again is None:
             applied = self.ledger.position - self._first
             has_paid = applied > 2 * self._pace.workers and applied * self.item_seconds > _PAYING_SECONDS
@@ -227,7 +231,10 @@ class CheckedRun(PoolRun):
         return setback._replace(workers_can_retry=True) if self._may_run_again else self.given_up(setback, give_up)
 
     def given_up(self, setback: Setback, give_up: Callable[[], object]) -> Setback:
-        """Workers cannot give the serial answer. Those of a tied job go on without that, and warn."""
+        """Call `give_up`, and return the setback for when workers cannot give the serial result.
+
+        A job that must use workers continues in them anyway, with a warning.
+        """
         give_up()
         return setback._replace(workers_can_retry=self.must_use_workers)
 
@@ -256,16 +263,19 @@ class CheckedRun(PoolRun):
     def _on_forbidden(self, action: Action) -> None:
         if not self.must_use_workers:
             self.set_back(reasons.for_action(action, self._has_break), action.item)
-        elif not self._has_break:  # it has drawn from a state that was only a guess
+        elif not self._has_break:  # the item drew from a generator whose state was only a guess
             self.set_back(self.traces.without_serial_numbers(), action.item)
 
     def _judge(self, change: Change) -> Setback | None:
-        """Learn what the next run can do about a change. None if a tied job can only warn of it."""
+        """Return the setback for a change made in a worker, and note how the next run can handle that change.
+
+        Return None if the job must use workers and can only warn about it.
+        """
         lessons, name, setback = self._lessons, change.variable, reasons.for_change(change)
         if change == BULK_ITEM_CHANGED:
             lessons.watches_each_item = True
             return self.for_retry(reasons.SLOW_COPIES, do_nothing)
-        if change.is_use and name in self._verdicts:  # another worker has met the same
+        if change.is_use and name in self._verdicts:  # another worker has reported the same use
             return self._verdicts[name]
         verdict = None if self.must_use_workers else setback
         must_not_repeat = self.lasting_action or self._was_debugged
@@ -284,7 +294,10 @@ class CheckedRun(PoolRun):
         return verdict
 
     def _parts_of(self, change: Change) -> list[Part]:
-        """The notebook's own objects. A worker has no reference for data that a module of the user's has made."""
+        """Return the kernel's own objects, each with its attribute, that a worker's change refers to.
+
+        A worker has no reference for data that a module of the user's has created, so that is looked up by name.
+        """
         resolve, parts = references.resolver(self.shared.objects), list[Part]()
         module, _, variable = str(change.variable).rpartition(".")
         for owner, name in change.parts:
@@ -323,7 +336,7 @@ class CheckedRun(PoolRun):
             self.wind_down(slowness_reason)
 
     def _gains_nothing(self) -> bool:
-        """Whether recording, waiting or skipping leave the workers together no more time than one process has."""
+        """Return whether recording, waiting or skipping draws leaves the workers hardly faster than one process."""
         (items, seconds, _, bookkeeping), workers = map(operator.sub, self.effort, self._judged), self._pace.workers
         if items < 2 * workers or seconds < _JUDGED_SECONDS * workers:
             return False
@@ -331,19 +344,23 @@ class CheckedRun(PoolRun):
         return bool(is_warm and (seconds - bookkeeping) * workers < 1.1 * seconds)
 
     def _release(self, worker: Member) -> None:
+        """Pass the reports that were held back for this worker on to the ledger, except those past a setback."""
         for arrival in self._unchecked.pop(worker, ()):
             report = arrival.report
             failed = report.start + report.done
             if report.failure and report.unloaded is None and not self._is_set_back_before(failed):
                 self._doubt_failure(failed)
-            if report.start < self.end or not (self.setback or worker in self._spoilt):  # a resume would apply it
+            if report.start < self.end or not (self.setback or worker in self._spoilt):  # or a resume would apply it
                 super()._on_report(arrival)
 
     def _is_set_back_before(self, index: int) -> bool:
         return self.setback is not None and self.end <= index
 
     def _doubt_failure(self, index: int) -> None:
-        """A stand-in may be what has made an item fail, and the item's edits have not come with its exception."""
+        """Turn an item's failure into a setback where the item should, and safely can, run again.
+
+        A recorder may have caused the failure, and the item's edits are not sent with its exception.
+        """
         if any(each.item >= index for each in self._lasting.values()):
             return
         if recorded := self.traces.recorded:
@@ -363,7 +380,7 @@ class CheckedRun(PoolRun):
             self._retry(items, attempt)
 
     def _on_loss(self, loss: Loss) -> None:
-        """A worker that has died cannot check its last results, so those items run again if they may."""
+        """Handle a lost worker. Its last results can no longer be checked, so those items run again if they may."""
         for worker in [each for each in self._unchecked if each.index == loss.worker]:
             if worker in self._lasting or worker in self._acted_unseen or not loss.cause or self.must_use_workers:
                 self._release(worker)
@@ -372,7 +389,7 @@ class CheckedRun(PoolRun):
         super()._on_loss(loss)
 
     def _advance(self) -> None:
-        if self._lessons.patterns and self.item_seconds:  # each block brings its generators' state
+        if self._lessons.patterns and self.item_seconds:  # each block sends back its generators' state
             self.feed.least_block = max(1, min(_LONGEST_BLOCK, int(_BLOCK_SECONDS / self.item_seconds)))
         is_quick = 0 < self.item_seconds < _QUICK_SECONDS and not (self._lasting or self._lessons.watches_each_item)
         self.feed.packs_in_bulk = self._terms.may_pack_in_bulk and is_quick
@@ -382,6 +399,7 @@ class CheckedRun(PoolRun):
         self.traces.attend()
 
     def _check_the_rest(self) -> None:
+        """Ask the workers to check the results that are still held back, and release those results."""
         answers = self.ask(dict.fromkeys(self._unchecked))
         for worker in list(self._unchecked):
             if worker in answers or not self._supply.halted:
@@ -389,7 +407,10 @@ class CheckedRun(PoolRun):
         self._unchecked.clear()
 
     def ready_range(self) -> ResultRange | None:
-        """A loop checks and applies each item's traces itself, between its ordered statements."""
+        """Return the next result range, after comparing it and applying its traces where that is needed.
+
+        A loop does both itself, between its ordered statements.
+        """
         piece = super().ready_range()
         if piece and self.comparison and self.delivery.kind is not Kind.LOOP:
             self.compare(piece)
@@ -402,7 +423,7 @@ class CheckedRun(PoolRun):
         super().halt(hurried)
         if self._unchecked:
             self._check_the_rest()
-        if self.setback and self.ledger.position == self._first:  # nothing shows of such tries
+        if self.setback and self.ledger.position == self._first:  # no item was applied, so report nothing
             self._notes.forget()
 
     def finish(self) -> None:

@@ -1,4 +1,4 @@
-"""Puts what workers report into the store, even while the job's own thread is busy with something else."""
+"""Saves workers' results to the store, even while the job's own thread is busy with something else."""
 
 import threading
 from collections import defaultdict, deque
@@ -14,16 +14,20 @@ from parallel_magics.worker.messages import OutputEvent
 
 
 class KeptReports:
-    """It opens its own copy of each result, so that nothing which the notebook does to a result reaches the store."""
+    """Writes the results in workers' reports to the store.
+
+    It unpickles its own copy of each result, so that nothing the notebook does to a result reaches the store.
+    """
 
     def __init__(self, keeping: Keeping, ledger: Ledger, inbox: deque[Any]) -> None:
         self._keeping, self._ledger, self._inbox = keeping, ledger, inbox
         self.lock = threading.RLock()  # the job's thread holds it while it empties the inbox
-        self.may_keep: Callable[[Arrival], bool] = lambda _: True  # before the run itself has looked at it
-        self._early: set[int] = set()  # the reports in the inbox that have been kept
+        self.may_keep: Callable[[Arrival], bool] = lambda _: True  # asked before the run has seen the report
+        self._early: set[int] = set()  # ids of the reports in the inbox that are saved already
         self._events: defaultdict[int, list[OutputEvent]] = defaultdict(list)  # of the items that still run
 
     def look_ahead(self) -> None:
+        """Save the reports that still wait in the inbox, stopping at the first that may not be saved yet."""
         with self.lock:
             for entry in list(self._inbox):
                 if isinstance(entry, Arrival) and id(entry) not in self._early:
@@ -33,6 +37,7 @@ class KeptReports:
                     self._keep(entry)
 
     def add(self, arrival: Arrival) -> None:
+        """Save a report that the run has taken from the inbox, unless `look_ahead` already has."""
         with self.lock:
             if id(arrival) in self._early:
                 self._early.remove(id(arrival))
@@ -40,7 +45,7 @@ class KeptReports:
                 self._keep(arrival)
 
     def forget(self, items: Iterable[int]) -> None:
-        """Their tries have come to nothing."""
+        """Drop the output collected for these items, whose attempts gave no result."""
         for index in items:
             self._events.pop(index, None)
 
@@ -53,7 +58,7 @@ class KeptReports:
         if not report.values:
             return
         packet, values = next(p for p in list(self._ledger.packets) if p.start <= report.start < p.stop), None
-        with suppress(Exception, SystemExit):  # the run tells of that when it opens its own
+        with suppress(Exception, SystemExit):  # the run reports the error when it unpickles its own copy
             values = packet.open(report.values, arrival.memory)[0]
         if values is None:
             return self.forget(range(report.start, stop))

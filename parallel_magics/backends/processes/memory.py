@@ -9,23 +9,28 @@ from parallel_magics.pool.engine import Engine
 from parallel_magics.pool.memory_limit import MemoryLimit, MemoryReading
 from parallel_magics.telemetry.text import size
 
-_FIRST_LOOK = 0.005  # a shorter job is spared it
+_FIRST_LOOK = 0.005  # seconds until the first reading, so that a shorter job does not pay for one
 
 
 class MemoryGuard:
-    """Reads the memory while a run waits, and carries out what its ration says."""
+    """Monitors memory while a run waits, and resizes the pool or kills workers as its `MemoryLimit` decides."""
 
     def __init__(self, engine: Engine, pace: Pace, is_tried: bool) -> None:
-        """Items that have been tried in the kernel are known not to take all its memory at once."""
+        """Schedule the first reading.
+
+        It comes later if items have already run in the kernel (`is_tried`), since those are known not to take all the
+        memory at once.
+        """
         self._engine, self._pace, self._memory_limit = engine, pace, MemoryLimit(pace.workers)
         self.due = time.perf_counter() + _FIRST_LOOK * (10 if is_tried else 1)
-        self.alone: list[tuple[int, int]] = []  # the items that wait to run with no other, each with its attempt
+        self.alone: list[tuple[int, int]] = []  # (index, attempt) of the items that wait to run with no other
 
     @property
     def wanted(self) -> int:
         return self._memory_limit.wanted
 
     def look(self, item_seconds: float) -> None:
+        """Read the memory use, kill the workers that the limit picks, and resize the pool if necessary."""
         engine, memory_limit, now = self._engine, self._memory_limit, time.perf_counter()
         if not (room := system.memory.room()):
             self.due = float("inf")
@@ -44,17 +49,18 @@ class MemoryGuard:
         self.due = now + memory_limit.next_look
 
     def on_kill(self) -> None:
-        """The system has killed a worker for memory."""
+        """Drop to one worker for a while, because the system has killed a worker for lack of memory."""
         self._memory_limit.hold(1, time.perf_counter())
         self._follow()
 
     def _follow(self) -> None:
+        """Resize the pool to the number of workers that the memory limit allows."""
         if self._pace.workers != self._memory_limit.allowed:
             self._pace.workers = self._memory_limit.allowed
             self._engine.resize(self._memory_limit.allowed)
 
     def close(self) -> None:
-        """A pool of the user's own has its size again."""
+        """Restore the pool's size, which matters for a pool that the user has created."""
         if self._memory_limit.allowed < self._memory_limit.wanted:
             self._engine.reactor.soon(lambda: setattr(self._engine.scheduler, "size", self._memory_limit.wanted))
 

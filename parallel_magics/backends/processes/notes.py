@@ -1,4 +1,4 @@
-"""Gathers what a run's workers have noticed, and words what the user must be told of it."""
+"""Collects what a run's workers have noticed, and prepares the warnings for the user."""
 
 from parallel_magics.errors import ParallelWarning
 from parallel_magics.pool.members import Member
@@ -7,19 +7,19 @@ from parallel_magics.worker.messages import Change, Findings, Unfollowed
 
 
 class Notes:
-    """The findings of one run's workers. Each thing is told once."""
+    """The `Findings` of one run's workers, with duplicates removed so that each is reported once."""
 
     def __init__(self, shared: SharedData) -> None:
         self._shared = shared
-        self.unsettled: set[Member] = set()  # they have more to say at the end
+        self.unsettled: set[Member] = set()  # workers that have more findings to send at the end
         self.drawn: set[str | int] = set()
-        self.changes: list[Change] = []  # that have yet to be told
-        self.warnings: list[ParallelWarning] = []  # the same
+        self.changes: list[Change] = []  # not reported yet
+        self.warnings: list[ParallelWarning] = []  # not reported yet
         self._is_forgotten = False
         self._told: set[object] = set()
 
     def forget(self) -> None:
-        """The run's tries have been thrown away, so nothing that they did is told, and no generator moves on."""
+        """Ignore further findings and advance no generator, because the run's attempts have been discarded."""
         self.drawn, self._is_forgotten = set(), True
 
     def add(self, findings: Findings, worker: Member) -> None:
@@ -35,6 +35,7 @@ class Notes:
         (self.unsettled.add if findings.unsettled else self.unsettled.discard)(worker)
 
     def _on_unfollowed(self, setting: Unfollowed) -> None:
+        """Queue a warning about a setting that workers could not copy, if the job uses that library."""
         is_used = setting.library == "sys" or setting.library.partition(".")[0] in self._shared.libraries
         if is_used and setting not in self._told:
             self._told.add(setting)

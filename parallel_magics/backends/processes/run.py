@@ -1,4 +1,4 @@
-"""Runs a job's items on a pool: it sends chunks, and enters what the workers report in the ledger."""
+"""Runs a job's items on a pool: sends the chunks, and records the workers' reports in the ledger."""
 
 import functools
 import math
@@ -35,10 +35,10 @@ from parallel_magics.worker.messages import TEMPORARIES, Change, Checks, Finding
 from parallel_magics.worker.session import Task
 
 _POLL = 0.05
-_SPIN = 0.001  # a job of one chunk may be over so soon that to sleep and be woken would be much of its time
-_HURRIED_SECONDS = 0.3  # for an answer, after an interrupt: a worker may be busy with another job
+_SPIN = 0.001  # seconds to busy-wait for a job of one chunk, which may be so short that sleeping would dominate
+_HURRIED_SECONDS = 0.3  # to wait for an answer after an interrupt; a worker may be busy with another job
 _MOST_STALLS_TOLD = 5
-_LEAST_WAITING = 4.0  # seconds of items, before it is said that they use no CPU
+_LEAST_WAITING = 4.0  # seconds of item time before we hint that the items use no CPU
 _MOST_DEATHS_IN_LOADING = 2  # the first may be chance
 
 
@@ -48,18 +48,18 @@ class Workload:
 
     task: Task
     shared: SharedData
-    code: CodeType | None = None  # by which a quick function is known again
+    code: CodeType | None = None  # identifies a function that an earlier job found to be quick
     may_be_eager: bool = True  # if the job goes on after failures, results leave their worker block by block
-    on_packet: Callable[[Packet], object] = lambda packet: True  # its answer says whether the packet may be sent
+    on_packet: Callable[[Packet], object] = lambda packet: True  # returns whether the packet may be sent
     on_change: Callable[[Change], object] = do_nothing
     item_seconds: float | None = None  # if it is known already
-    may_be_patched: bool = True  # since the last job, so that the libraries must be searched
+    may_be_patched: bool = True  # libraries may have been patched since the last job, so search them
     permission: Permission = Permission.ANYTHING
     checks: Checks | None = None
 
 
 class PoolRun(Run):
-    """A run whose items are packed, and go to the worker processes of a pool."""
+    """A run that pickles its items and sends them to the worker processes of a pool."""
 
     _kept_reports: KeptReports | None = None
 
@@ -74,7 +74,7 @@ class PoolRun(Run):
         self.failed_in: dict[int, Member] = {}  # the worker of each item that may stop the job
         self._stalls = self._deaths_in_loading = 0
         self._told_of_draws = self._was_debugged = False
-        self._killed_for_memory: int | None = None  # the latest item that was
+        self._killed_for_memory: int | None = None  # the latest item that was killed for lack of memory
         self._seconds = self._cpu_seconds = 0.0  # of the items that have finished
         self.shared.add_patches(search=workload.may_be_patched)
         self._claim: randomness.Claim | None = None
@@ -94,6 +94,7 @@ class PoolRun(Run):
         )
 
     def _open_account(self, number: int, choice: PoolChoice) -> RunAccount:
+        """Choose the run's random entropy, and return the `RunAccount` by which the pool knows the run."""
         in_background = self.delivery.kind is Kind.BACKGROUND
         if self.options.seed is not None:
             entropy = randomness.of_seed(self.options.seed)
@@ -121,7 +122,7 @@ class PoolRun(Run):
         self.feed.single = True  # so that an item's random numbers do not depend on which others are kept
 
     def _on_kept(self, index: int, item: FinishedItem) -> None:
-        """The kernel's generators move on as if it had run."""
+        """Accept an item from the store, and note its draws so that the kernel's generators advance as if it ran."""
         super()._on_kept(index, item)
         known = (each if isinstance(each, str) else self.shared.known.get(id(each)) for each in item.drawn)
         self._notes.drawn.update(filter(None, known))
@@ -200,12 +201,14 @@ class PoolRun(Run):
         self._warn()
 
     def _run_alone(self, waiting: list[tuple[int, int]]) -> None:
+        """Send the next item that was killed for lack of memory, once none of the run's chunks is outstanding."""
         if not self._engine.chunks_of(self.account):
             index, attempt = waiting.pop(0)
             self._supply.send_alone(range(index, index + 1), attempt)
             self._supply.top_up(min(self.end, self.feed.taken))
 
     def _attend_breakpoint(self) -> None:
+        """Connect the user to the debugger of the earliest item that waits at a breakpoint."""
         self._breakpoints.sort(key=lambda each: each.item)
         worker, index = self._breakpoints.pop(0)
         if index < self.end and not (self.error and not self.delivery.ordered):  # else it is being stopped
@@ -226,7 +229,7 @@ class PoolRun(Run):
         return describe_item(index, self.ledger.packet_of(index).item(index))
 
     def lift_window(self) -> None:
-        """From now on, any number of items may be ahead of the consumer."""
+        """Remove the limit on how many items may be ahead of the consumer."""
         self._pace.window = None
 
     def poll(self) -> None:
@@ -282,13 +285,14 @@ class PoolRun(Run):
                 self._tell_of(entry)
 
     def _on_findings(self, findings: Findings, worker: Member, first: int) -> None:
-        """They came with the report of the items from `first` on."""
+        """Handle the findings that came with a worker's report of the items from `first` on."""
         self._notes.add(findings, worker)
 
     def _on_events(self, events: list[OutputEvent], worker: Member) -> None:
         self.output.add(events)
 
     def _on_report(self, arrival: Arrival) -> None:
+        """Record a worker's report: its output, results, timings and any failure."""
         report, memory, worker, chunk = arrival
         start, stop = report.start, report.start + report.done
         events = report.events
@@ -332,6 +336,7 @@ class PoolRun(Run):
             self._act_on(verdict, chunk.attempt)
 
     def _on_loss(self, loss: Loss) -> None:
+        """Handle the items that were lost to a worker's death or a timeout."""
         if loss.stage is Stage.RUNNING:
             now = time.perf_counter()
             self._chart(loss.worker, loss.began or now - (loss.chunk.timeout or 0), now, loss.items, failed=True)
@@ -359,6 +364,7 @@ class PoolRun(Run):
         self.stop(self.ledger.position, error)
 
     def _chart(self, worker: int, began: float, ended: float, items: range, *, failed: bool) -> None:
+        """Add these items to the job's timeline."""
         if items:
             text = glance(self.ledger.packet_of(items.start).item(items.start))
             self.ledger.timeline.add(
@@ -374,6 +380,7 @@ class PoolRun(Run):
             )
 
     def _tell_of(self, stall: Stall) -> None:
+        """Tell the user that a worker has stalled, at most a few times in a run."""
         self._stalls += 1
         if self._stalls <= _MOST_STALLS_TOLD and not self._supply.halted:
             index = stall.item
@@ -415,8 +422,8 @@ class PoolRun(Run):
             self._engine.pump(_POLL, until=condition)
 
     def ask(self, questions: dict[Member, Any], final: bool = False) -> dict[Member, Answer]:
-        """Put a question to the task in each of these workers. Those that have died give no answer."""
-        late = set(self.account.asked)  # they still owe an earlier one
+        """Send a question to the task in each of these workers, and return the answers. Dead workers give none."""
+        late = set(self.account.asked)  # workers that have not answered an earlier question
         if not (questions := {worker: question for worker, question in questions.items() if worker not in late}):
             return {}
         self.catch_up()

@@ -1,4 +1,4 @@
-"""What a pool's workers are told of a job."""
+"""Builds the `JobSpec`, which describes a job to a pool's workers."""
 
 from parallel_magics.jobs.pools import PoolChoice
 from parallel_magics.jobs.reporting import output

@@ -1,4 +1,4 @@
-"""Whose doing a fault in a worker is: one item's, that of one among several, or the job's as a whole."""
+"""Decides what to blame for a fault in a worker: one item, one of several items, or the job as a whole."""
 
 from typing import NamedTuple
 
@@ -10,20 +10,20 @@ from parallel_magics.telemetry.lanes import Stage
 
 
 class FailedItem(NamedTuple):
-    """One item has failed."""
+    """The verdict that one known item has failed."""
 
     item: int
     error: BaseException
 
 
 class Suspects(NamedTuple):
-    """Any of these items may be the cause, so each runs again by itself."""
+    """The verdict that any of these items may be the cause, so each runs again by itself."""
 
     items: range
 
 
 class Breakdown(NamedTuple):
-    """No item can run, so the job ends whatever its options."""
+    """The verdict that no item can run, so the job ends whatever its options."""
 
     error: BaseException
     kernel_can: bool = False  # only loading the job's data has failed, which the kernel need not do
@@ -33,7 +33,7 @@ Verdict = FailedItem | Suspects | Breakdown
 
 
 def of_failure(arrival: Arrival, ledger: Ledger) -> Verdict:
-    """A worker has reported an exception."""
+    """Return the verdict on an exception that a worker has reported."""
     report, chunk, host = arrival.report, arrival.chunk, arrival.worker.host
     assert report.failure is not None
     if report.unloaded is Stage.ITEMS and chunk.cargo.length > 1:
@@ -58,7 +58,7 @@ def of_failure(arrival: Arrival, ledger: Ledger) -> Verdict:
 
 
 def of_loss(loss: Loss, ledger: Ledger) -> Verdict:
-    """A worker has died, or an item has run past its timeout."""
+    """Return the verdict on a worker that has died, or an item that has run past its timeout."""
     index = loss.items.start
     if loss.stage is Stage.SHARED:
         return Breakdown(failures.lost(loss, None))

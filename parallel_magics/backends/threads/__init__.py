@@ -1,1 +1,1 @@
-"""The backend for items that wait: threads of the kernel, or tasks on its event loop."""
+"""The backend for I/O-bound items, which run in threads of the kernel or in tasks on its event loop."""

@@ -1,4 +1,4 @@
-"""One try of one item, in a thread or a task."""
+"""One attempt at one item, in a thread or an asyncio task. This package also refers to it as a call."""
 
 import contextvars
 import enum
@@ -22,7 +22,7 @@ current = contextvars.ContextVar["Attempt | None"]("the call that this code runs
 
 
 class AttemptState(enum.Enum):
-    """How far a call has come."""
+    """How far an attempt has come."""
 
     PENDING = "It has not ended."
     RETURNED = "It has its result."
@@ -32,28 +32,29 @@ class AttemptState(enum.Enum):
 
 @dataclass(kw_only=True)
 class ThreadWork:
-    """What each call does."""
+    """The function that each attempt runs, and what the run needs to know about it."""
 
     function: Callable[["Attempt"], Any]
-    awaits: bool = False  # it is known to return a coroutine
-    records: bool = False  # it fills the call's `values`, and returns whether no later item is wanted
-    identity: object = None  # a call from before a resume serves only work with an equal one
+    awaits: bool = False  # the function is known to return a coroutine
+    records: bool = False  # the function fills the attempt's `values`, and returns True to stop the job
+    identity: object = None  # a resume reuses an earlier call only if this is equal
     varies: bool = False  # a resume may give an item another argument, and drops what has finished
     helpers: Callees = field(default_factory=Callees)  # the user's functions that it may call
-    arguments: tuple[Any, ...] = ()  # shared containers that it hands to one of those, and uses in no other way
-    is_idle: Callable[["Attempt"], bool] = lambda _: False  # whether one that has returned has skipped its item
+    arguments: tuple[Any, ...] = ()  # shared containers that it only passes to those functions
+    is_idle: Callable[["Attempt"], bool] = lambda _: False  # whether a finished call skipped its item
     listener: accesses.Listener | None = None
-    on_return: Callable[["Attempt", Any], object] | None = None  # it is called where the call ran, with its result
+    # Called with the result, in the call's own thread or task.
+    on_return: Callable[["Attempt", Any], object] | None = None
 
 
 class Attempt:
-    """It holds all that the try has made, since it may outlive its run."""
+    """One call of the work on one item. It holds its own result and output, since it may outlive its run."""
 
     __slots__ = (
         *("argument", "attempt", "ended", "events", "has_turn", "inbox", "index", "is_waiting", "on_end", "owed"),
         *("outcome", "packet", "result", "runner", "shown", "started", "values"),
     )
-    inbox: SimpleQueue["Attempt"]  # it goes there when it ends
+    inbox: SimpleQueue["Attempt"]  # the attempt puts itself here when it ends
     result: Any
 
     def __init__(self, packet: Packet, index: int, attempt: int) -> None:
@@ -62,14 +63,14 @@ class Attempt:
         self.outcome, self.started, self.ended = AttemptState.PENDING, 0.0, 0.0
         self.values: list[Any] = []
         self.events: list[OutputEvent] | None = None
-        self.shown = 0  # how many of those have been taken
-        self.has_turn = self.is_waiting = False  # for the calls before it to be applied
-        self.owed: list[Callable[[], None]] = []  # what it has put off until then
+        self.shown = 0  # how many of the events have been taken
+        self.has_turn = self.is_waiting = False  # its turn comes once all earlier calls are applied
+        self.owed: list[Callable[[], None]] = []  # actions deferred until its turn
         self.on_end: list[Callable[[], None]] = []
-        self.runner: Any = None  # its thread's number, or its task
+        self.runner: Any = None  # its thread's identifier, or its asyncio task
 
     def run(self, work: ThreadWork) -> None:
-        """In a thread."""
+        """Run this attempt in the current thread, and record its outcome."""
         current.set(self)
         accesses.current.set(work.listener)
         self.runner = threading.get_ident()
@@ -83,6 +84,7 @@ class Attempt:
             self._end(AttemptState.AWAITS if isinstance(result, Coroutine) else AttemptState.RETURNED, result)
 
     async def run_as_task(self, work: ThreadWork, begun: Any = None) -> None:
+        """Run this attempt as a task, and record its outcome. `begun` is a coroutine that a thread has returned."""
         current.set(self)
         accesses.current.set(work.listener)
         try:
@@ -107,12 +109,13 @@ class Attempt:
         self.events.append(OutputEvent(self.index, len(self.values), kind, content))
 
     def take_events(self) -> list[OutputEvent]:
+        """Return the events since the last call of this method, without the traces."""
         events = self.events[self.shown :] if self.events else []
         self.shown += len(events)
         return [each for each in events if each.kind not in TRACES]
 
     def stack(self) -> list[Frame]:
-        """Innermost first. Any thread may ask."""
+        """Return the attempt's current frames, innermost first and without ours. Any thread may call this."""
         runner = self.runner
         frames = _of_thread(runner) if type(runner) is int else [*_of_task(runner)][::-1]
         theirs = (frame for frame in frames if not is_ours(frame))

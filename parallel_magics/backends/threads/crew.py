@@ -1,4 +1,4 @@
-"""The threads of one run."""
+"""The thread pool of one run."""
 
 import contextvars
 import threading
@@ -18,7 +18,7 @@ def _serve(errands: SimpleQueue[_Errand]) -> None:
 
 
 class Crew:
-    """It grows so that no call waits for a thread. They are daemons, since a call may never return."""
+    """A thread pool that grows so that no call waits for a thread. Its threads are daemons, since a call may hang."""
 
     def __init__(self) -> None:
         self._errands: SimpleQueue[_Errand] = SimpleQueue()
@@ -26,7 +26,10 @@ class Crew:
         self.busy: set[Attempt] = set()  # the run takes a call out when it has ended
 
     def start(self, call: Attempt, work: ThreadWork) -> None:
-        """It runs in a copy of the context, by which Jupyter knows its cell, and NumPy and decimal their settings."""
+        """Run the call in a free thread, in a copy of the current `contextvars` context.
+
+        That context tells Jupyter which cell is running, and holds the settings of NumPy and decimal.
+        """
         if len(self.busy) >= self._size:
             thread = threading.Thread(target=_serve, args=[self._errands], name="parallel-magics io", daemon=True)
             self._size += 1
@@ -39,6 +42,7 @@ class Crew:
         self._errands.put((call, work, contextvars.copy_context()))
 
     def dismiss(self) -> None:
+        """Tell each thread to exit once it is free, without waiting for it."""
         for _ in range(self._size):
             self._errands.put(None)
         self._size = 0

@@ -1,4 +1,4 @@
-"""Runs coroutines on the loop that the notebook's own `await` uses, since its clients and locks are bound to that."""
+"""Runs coroutines on the event loop of the notebook's own `await`, to which its clients and locks are bound."""
 
 import asyncio
 import threading
@@ -14,11 +14,12 @@ from parallel_magics.transfer.adapters import asyncio_
 _CLEAN_UP_SECONDS = 0.5
 
 _own = threading.local()
-_cancelled_early: dict[object, bool] = {}  # for each task of `complete`: `turn` has raised a cancel that is pending
+# For each task of `complete`: whether `turn` has already raised a cancellation that asyncio has yet to deliver.
+_cancelled_early: dict[object, bool] = {}
 
 
 def current() -> asyncio.AbstractEventLoop:
-    """This thread's. If none runs, it is the same from job to job."""
+    """Return this thread's event loop. If none is running, every job gets the same one."""
     try:
         loop = asyncio.get_running_loop()
     except RuntimeError:
@@ -35,9 +36,10 @@ def current() -> asyncio.AbstractEventLoop:
 
 
 def turn(until: Callable[[], object], seconds: float) -> None:
-    """Let its tasks run, until the condition holds or the time is up.
+    """Run the event loop's tasks until the condition holds or the time is up.
 
-    To the user's code a loop that awaits is an `await`, so this raises if that code is cancelled, as by a timeout.
+    To the user's code, a `for` loop that awaits acts like an `await`. So this raises `CancelledError` if that code is
+    cancelled, as by a timeout.
     """
 
     async def inside() -> None:
@@ -57,7 +59,10 @@ def turn(until: Callable[[], object], seconds: float) -> None:
 
 @types.coroutine
 def _cancelled_once(coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
-    """Await the coroutine. asyncio would throw a cancel that `turn` has raised a second time, at the next `await`."""
+    """Await the coroutine, so that it sees each cancellation only once.
+
+    After `turn` has raised a cancellation, asyncio would throw it a second time at the next `await`.
+    """
     task, step, value = asyncio.current_task(), coroutine.send, None
     while True:
         _cancelled_early[task] = False
@@ -77,7 +82,7 @@ def _cancelled_once(coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, Any, 
 
 
 def complete(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """Returns what the coroutine does. An interrupt cancels it."""
+    """Run the coroutine to its end, and return its result. An interrupt cancels it."""
     values, errors = list[Any](), list[BaseException]()
 
     async def caught() -> None:
@@ -100,5 +105,5 @@ def complete(coroutine: Coroutine[Any, Any, Any]) -> Any:
 
 
 def outcome(value: Any) -> Any:
-    """The value, once it has been awaited if it is a coroutine."""
+    """Return the value, or its result if it is a coroutine."""
     return complete(value) if isinstance(value, Coroutine) else value

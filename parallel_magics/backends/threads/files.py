@@ -1,4 +1,4 @@
-"""Has the calls of one run take turns at a file that several of them use."""
+"""Makes the calls of one run use a shared file in the order of their items."""
 
 import functools
 import io
@@ -18,21 +18,25 @@ from parallel_magics.worker.accesses import Use
 
 
 class CallAccesses:
-    """Listens to all calls. A call cannot be run again, so a read that has come too early is only told of."""
+    """The listener for file and environment accesses by all of a run's calls.
+
+    A call cannot be run again, so a read that has come too early only leads to a warning.
+    """
 
     def __init__(self, turns: Turns, is_kept: bool) -> None:
         self._turns, self._is_kept = turns, is_kept
-        self._users: dict[str, dict[Attempt, Use]] = {}  # of each path, with the most that each has done to it
+        self._users: dict[str, dict[Attempt, Use]] = {}  # by path: each call, with its strongest use
         self._visitors: dict[str, list[Attempt]] = {}
         self._order: deque[tuple[int, str]] = deque()
         self.too_late: deque[Meeting] = deque()
-        self.shared_path: str | None = None  # at which a call has waited
+        self.shared_path: str | None = None  # a path at which a call has had to wait
 
     def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
         if self._is_kept and (call := calls.current.get()):
             UsageListener(call.emit).on_variable(name, is_set, by_user)
 
     def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> Callable[[Any], object] | None:
+        """Keep the current call's use of a path in order, by waiting for earlier calls or by diverting an append."""
         if not (call := calls.current.get()) or use is Use.MAKE_FOLDER:
             return None
         if self._is_kept:
@@ -57,7 +61,7 @@ class CallAccesses:
         return None
 
     def _been_at(self, path: str) -> list[Attempt]:
-        """The calls that have really used the path, and not only waited for it. The latest comes last."""
+        """Return the calls that have really used the path, and not only waited for it, with the latest last."""
         return self._visitors.setdefault(path, [])
 
     def _forget_applied(self) -> None:
@@ -69,7 +73,11 @@ class CallAccesses:
                 self._visitors.pop(path, None)
 
     def _get_ahead_of(self, later: Attempt, its: Use, call: Attempt, path: str, use: Use) -> None:
-        """A later call has been at the path already. If both replace the file, its content is put back in its turn."""
+        """Handle a path that a later call has used already.
+
+        If both calls replace the file, the later call's content is saved, and written again in that call's turn.
+        Otherwise, or if this call cannot wait, the conflict is noted for a warning.
+        """
         if not (use is its is Use.REPLACE and self._turns.may_wait and type(call.runner) is int):
             self.too_late.append(Meeting(path, call.index, later.index, False))
             return
@@ -81,9 +89,9 @@ class CallAccesses:
                     self._turns.put_off_for(later, functools.partial(_replace, path, file.readall()))
 
     def _divert(self, call: Attempt, path: str, file: Any) -> None:
-        """What the call appends goes to a file with no name, and from there to the real one in the call's turn."""
+        """Redirect the call's appends to an anonymous file, whose content goes to the real one in the call's turn."""
         spool, start = system.files.nameless(), os.path.getsize(path) or int(call.index > self._turns.position)
-        os.lseek(spool, start, os.SEEK_SET)  # by which code tells whether to write a header
+        os.lseek(spool, start, os.SEEK_SET)  # code checks the position to decide whether to write a header
         os.dup2(spool, file.fileno(), inheritable=False)
         held = _Appended(path, spool, start, file)
         call.on_end += [held.take_in]
@@ -96,13 +104,16 @@ def _replace(path: str, content: bytes) -> None:
 
 
 class _Appended:
-    """What one call has appended to a file."""
+    """The data that one call has appended to a file, held until that call's turn."""
 
     def __init__(self, path: str, spool: int, start: int, file: Any) -> None:
         self._path, self._spool, self._start, self._file, self._data = path, spool, start, file, b""
 
     def take_in(self, even_if_open: bool = False) -> None:
-        """Thousands of calls may wait for their turn, which is more than there are descriptors."""
+        """Read the data into memory and close the anonymous file, if the call has closed its own or `even_if_open`.
+
+        Thousands of calls may wait for their turn, which is more than there are descriptors.
+        """
         if self._spool >= 0 and (even_if_open or self._file.closed):
             spool, self._spool = self._spool, -1
             self._data = system.files.read_at(spool, max(0, os.fstat(spool).st_size - self._start), self._start)
@@ -112,5 +123,5 @@ class _Appended:
         with io.FileIO(self._path, "a") as real:
             self.take_in(even_if_open=True)
             real.write(self._data)
-            if not self._file.closed:  # it goes on into the real file
+            if not self._file.closed:  # further writes go to the real file
                 os.dup2(real.fileno(), self._file.fileno(), inheritable=False)

@@ -1,6 +1,7 @@
 """Finds what the user's functions do to shared variables, and rewrites those statements so that they keep their order.
 
-Threads work on the real objects, and a call cannot be thrown away. So unlike for workers, this rests on the syntax.
+Threads work on the real objects, and a call cannot be discarded. So this relies on the syntax, whereas workers are
+checked as they run.
 """
 
 import ast
@@ -12,7 +13,7 @@ from typing import Any
 from parallel_magics.transfer.origin import code_of
 from parallel_magics.transfer.recompiling import FunctionSource, source_of
 
-MARK = "\0shared data"  # the constant that stands for a `SharedUses`
+MARK = "\0shared data"  # a placeholder constant, replaced by a `SharedUses` after compiling
 _ADDING = frozenset({"append", "appendleft", "extend", "extendleft", "add", "update"})
 _CHANGING = _ADDING | {"clear", "discard", "insert", "pop", "popleft", "remove", "setdefault", "sort"}
 _OPERATORS = {ast.Add: "iadd", ast.Sub: "isub", ast.Mult: "imul", ast.BitOr: "ior"}
@@ -21,7 +22,7 @@ Variable = tuple[str, str]  # "global", "local" or "attribute", and a name
 
 
 class Helper:
-    """One function of the user's, with its syntax."""
+    """One of the user's functions, with its syntax tree and the variables that it uses and changes."""
 
     def __init__(self, function: FunctionType, source: FunctionSource) -> None:
         self.function, self._source, code = function, source, code_of(function)
@@ -37,6 +38,7 @@ class Helper:
         return source and cls(function, source)
 
     def variable(self, node: ast.AST) -> Variable | None:
+        """Return the variable that the node names, or None if it names none that could be shared."""
         if isinstance(node, ast.Attribute):
             return "attribute", node.attr
         if isinstance(node, ast.Name) and (node.id in self._given or node.id not in self._locals):
@@ -44,7 +46,10 @@ class Helper:
         return None
 
     def addition(self, node: ast.AST) -> tuple[Any, list[tuple[str, list[Any]]]] | None:
-        """For a statement that only adds to a variable or stores into it: that variable, and the calls that do so."""
+        """Return the target and equivalent calls of a statement that only adds to or stores into a variable.
+
+        Return None for any other node.
+        """
         target: Any
         match node:
             case ast.Expr(ast.Call(ast.Attribute(target, name), [value], [])) if name in _ADDING:
@@ -67,6 +72,7 @@ class Helper:
         return (target, calls) if is_plain and self.variable(target) else None
 
     def _read(self, node: ast.AST) -> None:
+        """Record which variables this node and its children add to, change, rebind or use."""
         parts: Any = ast.iter_child_nodes(node)
         if addition := self.addition(node):
             target, calls = addition
@@ -85,7 +91,7 @@ class Helper:
             self._read(part)
 
     def rewritten(self, variables: set[Variable], rebound: set[Variable]) -> Any:
-        """Its code with calls of `SharedUses` for these variables, of which some are `rebound`."""
+        """Compile the function so that it uses `variables` through `SharedUses`. Those in `rebound` get reassigned."""
         rewriter = _VariableRewriter(self, variables, rebound)
         return self._source.compiled_with([rewriter.visit(each) for each in copy.deepcopy(self._source.body)])
 
@@ -95,7 +101,7 @@ def _call(method: str, *arguments: ast.expr) -> ast.Call:
 
 
 class _VariableRewriter(ast.NodeTransformer):
-    """Rewrites each use of the variables in one function."""
+    """Rewrites each use of a shared variable in one function to go through `SharedUses`."""
 
     def __init__(self, helper: Helper, variables: set[Variable], rebound: set[Variable]) -> None:
         self._helper, self._variables, self._rebound = helper, variables, rebound
@@ -104,7 +110,7 @@ class _VariableRewriter(ast.NodeTransformer):
         return self._helper.variable(node) in self._variables
 
     def _is_fixed(self, node: ast.AST) -> bool:
-        """Whether it always gives the same object, so that it may be read at any time."""
+        """Return whether the node is a shared variable that is never rebound, and so may be looked up at any time."""
         return self._is_shared(node) and self._helper.variable(node) not in self._rebound
 
     def visit(self, node: Any) -> Any:
@@ -117,7 +123,7 @@ class _VariableRewriter(ast.NodeTransformer):
             case ast.Compare(_, [ast.In() | ast.NotIn()], [table]) if self._is_fixed(table):
                 return ast.Compare(self.visit(node.left), node.ops, [_call("entries", self.generic_visit(table))])  # type: ignore[arg-type]
             case ast.Subscript(table, key, ast.Load()) | ast.Attribute(table, "get" as key) if self._is_fixed(table):
-                is_state = isinstance(key, ast.Constant)  # which one item leaves for the next
+                is_state = isinstance(key, ast.Constant)  # a constant key holds state that one item leaves for the next
                 node.value = _call("use" if is_state else "entries", self.generic_visit(table))  # type: ignore[arg-type]
                 if isinstance(node, ast.Subscript):
                     node.slice = self.visit(key)
@@ -133,6 +139,7 @@ class _VariableRewriter(ast.NodeTransformer):
         return None
 
     def _put_off(self, node: ast.stmt, target: Any, calls: list[tuple[str, list[Any]]]) -> Any:
+        """Return a statement that defers this addition until the call's turn, or None if it cannot be deferred."""
         if isinstance(node, ast.AugAssign) and node.target is target:
             owner = self.visit(target.value) if isinstance(target, ast.Attribute) else ast.Constant(None)
             name, (operation, [value]) = self._helper.variable(target)[1], calls[0]  # type: ignore[index]

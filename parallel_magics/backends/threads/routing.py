@@ -1,4 +1,4 @@
-"""Gives what a call prints or displays to that call, so that it can be shown in the order of the items."""
+"""Captures what each call prints or displays, so that it can be shown in the order of the items."""
 
 import sys
 from collections.abc import Callable
@@ -11,7 +11,10 @@ from parallel_magics.patches import Patches
 
 
 class _Diverted:
-    """Stands on a stream in place of one method. Log handlers hold the stream itself, so that must stay."""
+    """A replacement for one output method, such as `sys.stdout.write`, that gives the output to the current call.
+
+    Only the method is replaced, since log handlers hold the stream itself.
+    """
 
     def __init__(self, owner: Any, name: str, kind: str, content: Callable[..., Any]) -> None:
         self.owner, self._kind, self._content = owner, kind, content
@@ -33,7 +36,7 @@ class _Diverted:
 
 
 def _text(text: str) -> str:
-    return str.__str__(text)  # which raises for anything else
+    return str.__str__(text)  # raises TypeError for anything but a string
 
 
 def _display(data: Any, metadata: Any = None, **options: Any) -> object:
@@ -47,7 +50,10 @@ class Routing:
         self._diverted: list[_Diverted] = []
 
     def renew(self) -> None:
-        """A stream outlasts a cell, and each cell may have other files."""
+        """Patch the current output streams, unless that is done already.
+
+        An `imap` can outlast its cell, and each cell may have a different `sys.stdout`.
+        """
         if any(vars(each.owner).get("write") is each and each.owner is sys.stdout for each in self._diverted):
             return
         self.close()

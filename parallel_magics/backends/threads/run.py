@@ -1,4 +1,4 @@
-"""Runs a job's items in the kernel, many at a time. Nothing is copied."""
+"""Runs a job's items concurrently in the kernel's threads or asyncio tasks. Nothing is copied."""
 
 import itertools
 import math
@@ -42,14 +42,17 @@ from parallel_magics.worker.messages import LATER
 
 _LEAST_AHEAD = 4096  # items that may finish while an earlier one holds a loop or a stream up
 _MOST_STALLS_TOLD = 5
-_TURN = 0.02  # of taking items that turn out to be kept
-_LANES = 16  # of the timeline
+_TURN = 0.02  # seconds to spend at a time on items that the store already has
+_LANES = 16  # rows in the timeline
 _INDEX = operator.attrgetter("index")
 _REUSED = "The input overwrites each item with the next, while threads still use it. Make it yield copies."
 
 
 class ThreadRun(Run):
-    """The thread that drives the job starts every call, so no call starts once a pause or a stop is known."""
+    """A run whose items are calls in threads or asyncio tasks.
+
+    The thread that drives the job starts every call, so no call starts once a pause or a stop is known.
+    """
 
     def __init__(self, spec: RunSpec, delivery: Delivery, work: ThreadWork) -> None:
         super().__init__(spec, delivery)
@@ -60,9 +63,9 @@ class ThreadRun(Run):
         self._queued: deque[Attempt] = deque()
         self._running: dict[int, Attempt] = {}  # the oldest first
         self._arrived: list[Attempt] = []
-        self._latest: Attempt | None = None  # that the throttle has let start
-        self._finished: dict[int, Attempt] = {}  # if a resume would drop their results
-        self.failed_records: dict[int, list[Any]] = {}  # as far as each of these iterations had come
+        self._latest: Attempt | None = None  # the last call that the throttle let start
+        self._finished: dict[int, Attempt] = {}  # saved if a resume would drop their results
+        self.failed_records: dict[int, list[Any]] = {}  # what each failed iteration had recorded
         self._usual, self._told = 0.0, set[int]()
         self._is_input_checked = self.feed.stored
         self._turns = Turns(self.ledger.position, may_wait=not (work.awaits or shared_data.has_locks(work.helpers)))
@@ -70,10 +73,10 @@ class ThreadRun(Run):
         work.listener = self._files = CallAccesses(self._turns, is_kept=bool(spec.options.keep))
         accesses.watch_in_kernel(self._patches, vars(sys.modules["__main__"]))
         shared_data.rewrite_helpers(work, self._turns, self._patches)
-        self._is_reading_kept = False  # it has more to take, and has stopped only to let the job look around
+        self._is_reading_kept = False  # True if reading from the store paused only to let the job catch up
 
     def keep_in(self, keeping: Keeping) -> None:
-        """Each call puts itself, so that one which ends after an interrupt is kept too."""
+        """Make each call save its own result to the store, so that one that ends after an interrupt is saved too."""
         super().keep_in(keeping)
         records = self._work.records
 
@@ -125,12 +128,15 @@ class ThreadRun(Run):
                 return
             with Uninterrupted(), collector.Paused():
                 self._start_some()
-        if not self._queued and self.throttle.wait:  # so that the end of the input is not waited for
+        if not self._queued and self.throttle.wait:  # notice the end of the input without waiting for the throttle
             self._take()
 
     @property
     def _has_room(self) -> bool:
-        """All the others may be waiting for the earliest item, which is to be tried again."""
+        """Whether another call may start.
+
+        A retry of the earliest item may exceed the limit, since all the other calls may be waiting for it.
+        """
         is_due = bool(self._queued) and self._queued[0].index == self.ledger.position
         return len(self._running) < self._limit or (is_due and any(each.is_waiting for each in self._running.values()))
 
@@ -155,7 +161,7 @@ class ThreadRun(Run):
         self.attend()
 
     def _turn(self, until: Callable[[], object], seconds: float) -> None:
-        """If the code around the job is cancelled, so are its tasks."""
+        """Run the event loop for a while. If the code around the job is cancelled, cancel the job's tasks too."""
         try:
             _event_loop().turn(until, seconds)
         except sys.modules["asyncio"].CancelledError:
@@ -175,7 +181,7 @@ class ThreadRun(Run):
                 self._arrived.append(self._inbox.get(timeout=seconds))
 
     def _take(self) -> bool:
-        """Queue further items. An iterator is read no further than there are free places."""
+        """Queue further items, and return whether any were read. An iterator is read only as far as calls can start."""
         feed, ledger = self.feed, self.ledger
         count = self._limit if feed.stored and not feed.outgoing else self._limit - len(self._running)
         if feed.bounded:
@@ -193,6 +199,7 @@ class ThreadRun(Run):
         return bool(packet.items)
 
     def _check_input(self, item: Any) -> None:
+        """Raise if reading the next item changes this one, as when the input reuses a buffer."""
         self._is_input_checked = True
         if not all_flat([item]):
             watch = Watch().add([item])
@@ -201,6 +208,7 @@ class ThreadRun(Run):
                 raise (UnsafeLoop if self.delivery.kind is Kind.LOOP else ParallelError)(_REUSED)
 
     def _start_some(self) -> None:
+        """Start queued calls while there is room, reusing those that a stopped run has left."""
         running, queued, throttle, leftovers = self._running, self._queued, self.throttle, self.ledger.leftovers
         loop = _event_loop().current() if self._awaits else None
         while queued and self._has_room:
@@ -255,7 +263,7 @@ class ThreadRun(Run):
             self.output.add(earliest.take_events())
 
     def _enter(self, returned: list[Attempt]) -> None:
-        """Successive items make one piece."""
+        """Add the calls' results to the ledger, with consecutive items in one result range."""
         returned.sort(key=_INDEX)
         for (packet, _), group in itertools.groupby(enumerate(returned), lambda e: (e[1].packet, e[1].index - e[0])):
             calls = [call for _, call in group]
@@ -275,7 +283,7 @@ class ThreadRun(Run):
 
     def _fail(self, call: Attempt, error: BaseException) -> None:
         self._chart(call, 1, failed=True)
-        if isinstance(error, KeyboardInterrupt) and self._awaits:  # it came while the task held the loop
+        if isinstance(error, KeyboardInterrupt) and self._awaits:  # the interrupt came during this task
             self.abort(error)
             return
         hide_our_frames(error)
@@ -289,12 +297,13 @@ class ThreadRun(Run):
         self.fail(call.index, error, call.attempt)
 
     def _chart(self, call: Attempt, items: int, *, failed: bool) -> None:
+        """Add the call to the job's timeline."""
         text, ended = glance(call.packet.item(call.index)), max(call.started, call.ended or time.perf_counter())
         outcome = "failed" if failed else "finished"
         self.ledger.timeline.add(Span(call.index % _LANES, call.started, ended, call.index, items, text, outcome))
 
     def _look_at(self, oldest: Attempt) -> None:
-        """Give up the calls that have run past their timeout, and tell of those that have stalled."""
+        """Give up the calls that have run past their timeout, and report those that have stalled."""
         timeout, now = self.options.timeout or math.inf, time.perf_counter()
         most_told = _MOST_STALLS_TOLD if self._usual else 1  # all calls may be meant to take so long
         if now - oldest.started >= timeout:
@@ -308,6 +317,7 @@ class ThreadRun(Run):
                     self.tell(failures.stalled_call(flight))
 
     def _give_up(self, call: Attempt, timeout: float) -> None:
+        """Fail a call that has timed out. A task is cancelled, but a thread cannot be stopped and runs on."""
         frames, runner = call.stack(), call.runner
         if call.outcome is AttemptState.PENDING:
             del self._running[call.index]
@@ -341,7 +351,7 @@ class ThreadRun(Run):
 
 
 def _event_loop() -> Any:
-    """asyncio takes a while to import, and a job of threads has no need of it."""
+    """Import `event_loop` on demand, since asyncio is slow to import and a job of threads does not need it."""
     from parallel_magics.backends.threads import event_loop
 
     return event_loop

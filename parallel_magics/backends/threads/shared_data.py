@@ -1,4 +1,4 @@
-"""Keeps the order of the items in what the user's functions do to shared data, while threads run them."""
+"""Makes the user's functions read and change shared data in the order of the items, while threads run them."""
 
 import _thread
 import functools
@@ -30,14 +30,17 @@ def has_locks(code: Callees) -> bool:
 
 
 def _may_change(code: Callees) -> bool:
-    """A quick test, which spares most functions from being parsed."""
+    """Return whether the code might change shared data. This quick test spares most functions from being parsed."""
     found = [names_in(code_of(each)) for each in code.functions]
     has_stores = any(each.written or each.stored_into or each.stored_attributes for each in found)
     return has_stores or any(type(each) in _CONTAINERS for each in code.objects)
 
 
 def rewrite_helpers(work: ThreadWork, turns: Turns, patches: Patches) -> None:
-    """Until the patches are undone, the functions that use changing variables have code that keeps their order."""
+    """Replace the code of functions that use changing shared variables, so that those uses keep their order.
+
+    Undoing `patches` restores the original code.
+    """
     code = work.helpers
     helpers = list(helpers_of(code.functions)) if _may_change(code) else []
     owners = [each for each in code.objects if holds_users_data(each if isinstance(each, type) else type(each))]
@@ -60,7 +63,7 @@ def rewrite_helpers(work: ThreadWork, turns: Turns, patches: Patches) -> None:
     tables, owner_ids = dict[int, _Table](), set(map(id, owners))
     for helper in (each for each in helpers if not variables.isdisjoint(each.added_to | each.used)):
         uses = SharedUses(turns, helper.function.__globals__, containers, owner_ids, tables)
-        with warnings.catch_warnings(action="ignore"):  # the compiler takes the mark for a mistake
+        with warnings.catch_warnings(action="ignore"):  # the compiler warns about the placeholder
             made = helper.rewritten(variables, rebound)
         if made:
             function = helper.function
@@ -71,7 +74,7 @@ def rewrite_helpers(work: ThreadWork, turns: Turns, patches: Patches) -> None:
 
 
 def _counts(helper: Helper, variable: Variable) -> bool:
-    """A constructor sets the attributes of a new object."""
+    """Return whether this variable may be shared. Attributes in a constructor are taken to belong to a new object."""
     return not (helper.function.__name__ in ("__init__", "__post_init__") and variable[0] == "attribute")
 
 
@@ -81,16 +84,19 @@ def _put_back(function: Any, before: object, ours: object) -> None:
 
 
 class _Table:
-    """Who is at which keys of one dict or set."""
+    """A record of which items are using which keys of one dict or set."""
 
     def __init__(self) -> None:
-        self.readers: set[int] = set()  # the items that have come to it
+        self.readers: set[int] = set()  # the items that have started to read it
         self.claims: dict[Any, int] = {}  # the latest item that has stored each key, or may be about to
         self.own: dict[int, dict[Any, Any]] = {}  # what each item has stored. `_ABSENT` if its value is not known
 
 
 class SharedUses:
-    """The rewritten code calls this. Outside a call, and for an object that is not shared, each method acts at once."""
+    """The operations that rewritten code calls to use shared data in order.
+
+    Outside a call, and for an object that is not shared, each method acts at once.
+    """
 
     def __init__(
         self, turns: Turns, home: dict[str, Any], containers: set[int], owners: set[int], tables: dict[int, _Table]
@@ -98,6 +104,7 @@ class SharedUses:
         self._turns, self._home, self._containers, self._owners, self._tables = turns, home, containers, owners, tables
 
     def in_turn(self, value: Any) -> Any:
+        """Wait for the current call's turn, and return `value`."""
         if call := calls.current.get():
             self._turns.take(call)
         return value
@@ -109,6 +116,8 @@ class SharedUses:
         return self.in_turn(owner) if id(owner) in self._owners else owner
 
     def total(self, owner: Any, name: str, operation: str, value: object) -> None:
+        """Defer an augmented assignment, such as `+=`, to an attribute or (with no `owner`) to a global."""
+
         def add() -> None:
             if owner is None:
                 self._home[name] = getattr(operator, operation)(self._home[name], value)
@@ -119,7 +128,7 @@ class SharedUses:
         self._turns.put_off(call, add) if call and (owner is None or id(owner) in self._owners) else add()
 
     def edit(self, container: Any, *chain: tuple[Any, ...]) -> None:
-        """Each link is a method's name and its arguments."""
+        """Defer a change to a container. `chain` holds successive method calls, each as a name and its arguments."""
         if not (call := calls.current.get()) or id(container) not in self._containers:
             return _edit(container, chain)
         (name, key, *rest), last = chain[0], chain[-1]
@@ -135,6 +144,7 @@ class SharedUses:
         self._turns.put_off(call, functools.partial(_edit, container, chain))
 
     def entries(self, container: Any) -> Any:
+        """Return the container for reading by key, wrapped if a lookup may have to wait for earlier calls."""
         if not (call := calls.current.get()) or call.has_turn or id(container) not in self._containers:
             return container
         if not isinstance(container, dict | set):
@@ -151,17 +161,18 @@ def _edit(container: Any, chain: tuple[tuple[Any, ...], ...]) -> None:
 
 
 class _Entries:
-    """A dict or a set as one call reads it. The call waits only if an earlier one is at the same key."""
+    """One call's view of a dict or a set, which waits for the call's turn only where the order could affect a key."""
 
     def __init__(self, turns: Turns, call: Attempt, container: Any, table: _Table) -> None:
         self._turns, self._call, self._container, self._table = turns, call, container, table
 
     def _earlier_have_come(self) -> bool:
+        """Return whether every earlier call has either started to read this container or ended."""
         earlier = (each for index, each in list(self._turns.running.items()) if index < self._call.index)
         return all(each.index in self._table.readers or each.outcome is not AttemptState.PENDING for each in earlier)
 
     def _holder(self, key: object) -> Any:
-        """Where the key is to be looked up."""
+        """Return the container in which to look up the key, after waiting for earlier calls if necessary."""
         turns, table, index = self._turns, self._table, self._call.index
         if (own := table.own.get(index, {}).get(key, _ABSENT)) is not _ABSENT:
             return {key: own}

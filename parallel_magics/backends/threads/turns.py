@@ -1,7 +1,7 @@
 """Puts what calls do to shared data and files into the order of the items.
 
-An addition is put off: it becomes an event of its call, and is made when that call's output is shown. Before any other
-use, a call waits until all earlier ones have been applied.
+A call's turn comes when all earlier calls have been applied. An addition is deferred: it becomes an event of its call,
+and is made when that call's output is shown. Before any other use, a call waits for its turn.
 """
 
 import threading
@@ -13,11 +13,12 @@ from parallel_magics.backends.threads.calls import Attempt, AttemptState
 from parallel_magics.callbacks import do_nothing
 from parallel_magics.worker.messages import LATER, OutputEvent
 
-_PATIENCE = 120.0  # seconds in which no item has been applied; the earliest may need a lock that a waiting one holds
+# Stop waiting after this many seconds without progress: the earliest call may need a lock that a waiting one holds.
+_PATIENCE = 120.0
 
 
 class _Once:
-    """An action that the call itself or the job's thread may come to first."""
+    """An action that runs only once, whether the call itself or the job's thread reaches it first."""
 
     def __init__(self, action: Callable[[], object], lock: threading.Condition) -> None:
         self._action: Callable[[], object] = action
@@ -30,12 +31,12 @@ class _Once:
 
 
 class Turns:
-    """The calls of one run wait here."""
+    """Lets the calls of one run wait for their turn, or defer actions until then."""
 
     def __init__(self, position: int, may_wait: bool) -> None:
-        """Tasks cannot wait, and nor may threads that could be holding a lock of the user's."""
+        """Start at item `position`. `may_wait` must be False for tasks, and for threads that may hold a user's lock."""
         self.position, self.may_wait, self.changed = position, may_wait, threading.Condition()
-        self.running: dict[int, Attempt] = {}  # the run's own
+        self.running: dict[int, Attempt] = {}  # the run's own dict of running calls
         self.late_events: deque[OutputEvent] = deque()
         self._is_over = False
 
@@ -50,6 +51,7 @@ class Turns:
             self.changed.notify_all()
 
     def put_off(self, call: Attempt, action: Callable[[], object]) -> None:
+        """Defer the action until the call's turn, or run it now if that has come or the call or run is over."""
         if call.has_turn or self._is_over or call.outcome is not AttemptState.PENDING:
             action()
         else:
@@ -57,7 +59,7 @@ class Turns:
             call.emit(LATER, once)
 
     def put_off_for(self, call: Attempt, action: Callable[[], object]) -> None:
-        """For another call, which may have ended, and whose events the job may have taken."""
+        """Defer an action for another call, which may have ended, and whose events the job may have taken already."""
         call.owed.append(once := _Once(action, self.changed))
         self.late_events.append(OutputEvent(call.index, 0, LATER, once))
 
@@ -74,7 +76,7 @@ class Turns:
             call.is_waiting = False
 
     def take(self, call: Attempt) -> None:
-        """Wait for the call's turn, and do what it has put off."""
+        """Wait for the call's turn, and run the actions that it has deferred."""
         if not call.has_turn:
             self.wait(call, lambda: False)
             call.has_turn = True

@@ -1,4 +1,4 @@
-"""The calls that a stopped run has left. They may have been paid for, so a resume does not make them again."""
+"""The calls that a stopped run has left. They may have cost money, so a resume does not make them again."""
 
 import pickle
 from contextlib import suppress
@@ -11,18 +11,19 @@ from parallel_magics.jobs.ledger import Ledger
 def _are_equal(first: Any, second: Any) -> bool:
     with suppress(Exception):
         return bool(first == second)
-    with suppress(Exception):  # an array's comparison has no truth
+    with suppress(Exception):  # comparing arrays gives no single truth value
         return pickle.dumps(first) == pickle.dumps(second)
     return False
 
 
 class UnfinishedCalls:
-    """Those that still ran and, where a resume drops results, those that had finished."""
+    """The calls that were still running when a run stopped, plus finished ones whose results a resume would drop."""
 
     def __init__(self, work: ThreadWork, calls: dict[int, Attempt]) -> None:
         self.identity, self._records, self._varies, self.calls = work.identity, work.records, work.varies, calls
 
     def enter(self, ledger: Ledger) -> None:
+        """Add the results of the calls that have returned since then to the ledger, unless the arguments may vary."""
         for index, call in [] if self._varies else list(self.calls.items()):
             if call.outcome is AttemptState.RETURNED and call.packet in ledger.packets:
                 del self.calls[index]
@@ -31,7 +32,7 @@ class UnfinishedCalls:
                     ledger.output[index].append(event)
 
     def take(self, new: Attempt, work: ThreadWork) -> Attempt | None:
-        """The one that can stand for the new call, if any."""
+        """Remove and return the earlier call that can be used in place of `new`, if there is one."""
         call = self.calls.pop(new.index, None)
         if call is None or call.outcome is AttemptState.RAISED or work.identity != self.identity:
             return None
