@@ -1,1 +1,1 @@
-"""A cell's syntax becomes a plan; the workers' results are applied in order."""
+"""Parallel loops: plan a loop from its syntax, run its iterations in workers, and apply their results in order."""

@@ -1,1 +1,1 @@
-"""What a loop's syntax and the notebook's variables say: which variables are carried, and why. It runs nothing."""
+"""Analysis of a loop's syntax and the notebook's variables, to find what must stay in the kernel. Nothing is run."""

@@ -20,7 +20,10 @@ from parallel_magics.transfer.tracking.state import attributes_of
 
 
 class Effect(enum.Flag):
-    """What a call does. "First" and "second" are its positional arguments, and the receiver is a method's object."""
+    """Flags for what a call does.
+
+    "First" and "second" are the call's positional arguments, and the receiver is a method's object.
+    """
 
     CHANGES_RECEIVER = enum.auto()
     CHANGES_FIRST = enum.auto()
@@ -35,27 +38,27 @@ class Effect(enum.Flag):
     GIVES_VIEW = enum.auto()  # of its receiver or first argument
     GIVES_ELEMENT = enum.auto()
     GIVES_ELEMENTS = enum.auto()  # in a new container
-    GIVES_PAIRS = enum.auto()  # of elements
+    GIVES_PAIRS = enum.auto()  # pairs of elements, as `zip` and `dict.items` give
     GIVES_ITERATOR = enum.auto()  # which does its work only when it is read
-    GIVES_HANDLE = enum.auto()  # which cannot be sent
+    GIVES_HANDLE = enum.auto()  # an object that cannot be sent to another process
     GIVES_FIGURE = enum.auto()  # or a part of one
     MAKES_FIGURE = enum.auto()
     ENDS_FIGURE = enum.auto()
-    SETS_MODE = enum.auto()  # a context manager that does nothing else, so both sides can enter it
+    SETS_MODE = enum.auto()  # a context manager that only sets a mode, so worker and kernel can both enter it
     REPEATABLE = enum.auto()  # a context manager that can be entered again
     SETS_PROCESS = enum.auto()  # changes a setting of the whole process
     READS_CLOCK = enum.auto()
     SHOWS = enum.auto()
     SPELLS_PATH = enum.auto()  # only puts a path together
     OPENS = enum.auto()  # a file, for writing if its mode says so
-    WRITES_FIRST = enum.auto()  # which is a path
+    WRITES_FIRST = enum.auto()  # writes to the file that its first argument names
     WRITES_SECOND = enum.auto()
     WRITES_RECEIVER = enum.auto()
     WRITES_ELSEWHERE = enum.auto()  # a folder, a database or a server
     STARTS_PROGRAM = enum.auto()
     READS_NEXT = enum.auto()  # the next part of a file, a video, an iterator or a query
     FETCHES = enum.auto()  # the rows of a query
-    ASKS_READER = enum.auto()  # about its state
+    ASKS_READER = enum.auto()  # asks a file, video or the like about its state
     SEEDS = enum.auto()
     DRAWS = enum.auto()  # from its library's global generator
     KEEPS_GENERATOR = enum.auto()  # without drawing from it
@@ -64,7 +67,7 @@ class Effect(enum.Flag):
 
 
 E, NOTHING = Effect, Effect(0)
-CHANGES_KEYWORD = frozenset({"out", "file", "fp"})  # a library's call changes the argument that it is given as these
+CHANGES_KEYWORD = frozenset({"out", "file", "fp"})  # a library call changes an argument passed by these keywords
 
 # Python's conventions for methods, which the user's own classes follow too.
 _ANY_CLASS = {
@@ -176,11 +179,12 @@ _CHANGING_METHODS = {
     ("PIL.Image", "Image"): "alpha_composite draft paste putalpha putdata putpalette putpixel seek thumbnail",
     ("io", "IOBase"): "write writelines truncate",
 }
-# A name alone does not show these effects of one library's function: most calls of `rename` are not `os.rename`.
+# In `_LIBRARIES`, these effects apply only to that library's functions: most calls of `rename` are not `os.rename`.
 _NEEDS_OWNER = E.PURE | E.QUICK | E.DRAWS | E.WRITES_SECOND | E.WRITES_ELSEWHERE | E.STARTS_PROGRAM
-# A user's function with such a name wraps the library's, as a rule. At worst, to believe so keeps a line in the kernel.
+# These effects are also assumed for a user's function of the same name, which usually wraps the library's. A wrong
+# guess only keeps a line in the kernel.
 _HINTS = E.READS_CLOCK | E.GIVES_HANDLE | E.GIVES_ITERATOR | E.GIVES_FIGURE
-_OF_METHODS = E.CHANGES_RECEIVER | E.PURE | E.QUICK  # `rows.sort()` and `rows.sum()`, but not `np.sort` and `np.sum`
+_OF_METHODS = E.CHANGES_RECEIVER | E.PURE | E.QUICK  # for methods only: `rows.sort()`, not `np.sort`
 _DATA_LIBRARIES = frozenset({"array", "builtins", "collections", "numpy", "pandas", "pathlib", "re", "scipy", "torch"})
 
 
@@ -194,6 +198,7 @@ def _listed(row: dict[Effect, str], name: str) -> Effect:
 
 @functools.lru_cache(maxsize=4096)
 def _of_library(module: str, name: str, is_method: bool = False) -> Effect:
+    """Look up the effects of a function or method that is defined in the given library module."""
     package = module.partition(".")[0].lstrip("_")  # `heapq` has its functions from `_heapq`
     own = _listed(_LIBRARIES.get("os" if package in ("posix", "nt") else package, {}), name)
     common = _listed(_ANY_CLASS, name) | _listed(_ANY_LIBRARY, name)
@@ -202,12 +207,12 @@ def _of_library(module: str, name: str, is_method: bool = False) -> Effect:
 
 @functools.lru_cache(maxsize=4096)
 def of_name(name: str) -> Effect:
-    """What a call may do when only its name is known."""
+    """Return what a call may do when only the name of the function or method is known."""
     return _union(_of_library(library, name, is_method=True) for library in _LIBRARIES)
 
 
 def of_function(function: Any, name: str) -> Effect:
-    """What a call of this object does. `name` is the variable that holds it."""
+    """Return what a call of `function` does. `name` is the variable that holds it."""
     if not isinstance(function, FunctionType | BuiltinFunctionType | MethodType | type):
         if (inner := attributes_of(function).get("__wrapped__")) is not None:  # as by `functools.cache`
             return of_function(inner, name)
@@ -221,7 +226,7 @@ def of_function(function: Any, name: str) -> Effect:
 
 
 def of_method(receiver: Any, name: str) -> Effect:
-    """What `receiver.name(...)` does: `rows.append` changes its receiver, and `np.append` does not."""
+    """Return what `receiver.name(...)` does: `rows.append` changes its receiver, and `np.append` does not."""
     if receiver is UNKNOWN:
         return of_name(name)
     if isinstance(receiver, ModuleType):
@@ -237,8 +242,9 @@ def of_method(receiver: Any, name: str) -> Effect:
 
 
 def _changes(receiver: Any, method: str) -> bool:
+    """Return whether calling this method is known to change the receiver."""
     kind = type(receiver)
-    is_request = method == "put" and hasattr(kind, "post")  # by an HTTP client
+    is_request = method == "put" and hasattr(kind, "post")  # an HTTP client's `put`, not a queue's
     if is_request or isinstance(receiver, type | tuple | frozenset) or is_value_type(kind):
         return False
     if isinstance(receiver, loaded("torch", "Tensor")):
@@ -250,7 +256,7 @@ def _changes(receiver: Any, method: str) -> bool:
 
 
 def of_code(code: Callees) -> Effect:
-    """All that the calls in some work, and in the user's functions that it reaches, may do."""
+    """Return the combined effects of the calls in some code and in the user's functions that it reaches."""
     found, resolved = NOTHING, set[str]()
     for each, variables in code.scopes:
         names = names_in(each)
@@ -268,24 +274,27 @@ def of_code(code: Callees) -> Effect:
 
 
 def changed_variables(names: Names) -> frozenset[str]:
-    """The variables, local or global, whose objects a function is seen to change: by `d[k] = v`, or `rows.pop()`."""
+    """Return the local and global variables whose objects a function visibly changes, as by `d[k] = v` or `d.pop()`."""
     return names.stored_into | {owner for owner, word in names.attributes if E.CHANGES_RECEIVER in of_name(word)}
 
 
 def is_data(obj: Any) -> bool:
-    """As far as is known, it only holds values. The `get` of anything else, such as a client, may be the slow part."""
+    """Return whether `obj` only holds values, as far as is known.
+
+    The `get` method of any other object, such as a network client, may be the slow part of the loop.
+    """
     kind = type(obj)
     return isinstance(obj, Mapping) or kind.__module__.partition(".")[0] in _DATA_LIBRARIES or is_value_type(kind)
 
 
 def changed_with(obj: Any) -> list[Any]:
-    """The objects that a change to `obj` changes."""
+    """Return `obj` and the objects that change with it, which are the parameters of a torch optimizer."""
     groups = obj.param_groups if isinstance(obj, loaded("torch.optim", "Optimizer")) else ()
     return [obj, *(parameter for group in groups for parameter in group["params"])]
 
 
 def changes_in_place(obj: Any) -> bool:
-    """Whether `obj += other` may change the object itself."""
+    """Return whether `obj += other` may change the object itself."""
     if obj is UNKNOWN or isinstance(obj, list | set | dict | deque | bytearray | array.array):
         return True
     return any(hasattr(type(obj), f"__i{name}__") for name in ("add", "sub", "mul", "truediv", "or", "and"))

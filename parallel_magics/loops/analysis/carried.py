@@ -1,4 +1,4 @@
-"""Which variables must stay in the kernel, and why."""
+"""Finds the variables that must stay in the kernel (the loop's "carried" variables), and the reason for each."""
 
 import ast
 import sys
@@ -25,12 +25,16 @@ _PYPLOT = ("matplotlib.pyplot", "pylab", "seaborn")
 
 
 class Uses:
-    """Extends a set of names by those that their functions use: such a function counts as the variable."""
+    """Finds the variables that code uses indirectly, through the functions that it calls.
+
+    Using a function counts as using every variable that the function reads or assigns.
+    """
 
     def __init__(self, body: list[ast.stmt], facts: Facts, bound: Collection[str]) -> None:
         self._facts, self._bound = facts, bound
         self.skipped: set[str] = set()  # containers that the loop fills; they may be huge, and hold no code
-        self._later: defaultdict[str, set[str]] = defaultdict(set)  # for functions that the loop makes
+        # The variables read by functions that the loop defines.
+        self._later: defaultdict[str, set[str]] = defaultdict(set)
         for node in walk(*body):
             if isinstance(node, ast.Assign | ast.NamedExpr | ast.FunctionDef | ast.ClassDef):
                 found = usage(node)
@@ -38,10 +42,11 @@ class Uses:
                     self._later[name] |= found.later
 
     def _surveyed(self, name: str) -> bool:
+        """Return whether this variable's value is known before the loop, and is to be searched for functions."""
         return name not in self.skipped and (name not in self._bound or name in self._facts.first)
 
     def reach(self, names: Iterable[str]) -> dict[str, str]:
-        """Each name that is used, with the one of `names` that it is used through."""
+        """Map each variable that `names` use, directly or not, to the one of `names` through which it is used."""
         found = {name: name for name in sorted(names)}
         queue = list(found)
         for name in queue:
@@ -53,10 +58,11 @@ class Uses:
         return found
 
     def rebinds(self, names: Iterable[str]) -> set[str]:
-        """The variables that the functions among `names` assign with `global`."""
+        """Return the variables that the functions reached from `names` assign with `global`."""
         return set().union(*(self._facts.survey(name).writes for name in self.reach(names) if self._surveyed(name)))
 
     def surveyed(self, names: Iterable[str]) -> list[str]:
+        """Return the variables reached from `names` whose values can be inspected with `Facts.survey`."""
         return [name for name in self.reach(names) if self._surveyed(name)]
 
 
@@ -68,7 +74,7 @@ class Objects:
         self._extents = Extents((array, 0) for array in arrays_among(self.by_id.values()))
 
     def match(self, objects: Collection[Any]) -> Any:
-        """One of `objects` that is in the set, in a list; or an empty list."""
+        """Return a list with one of `objects` that is in the set, or an empty list if none is."""
         if common := self.by_id.keys() & map(id, objects):
             return [self.by_id[common.pop()]]
         arrays = arrays_among(objects) if self._extents else []
@@ -76,7 +82,7 @@ class Objects:
 
 
 def changed_by(writes: Iterable[list[Any]]) -> Objects:
-    """Each write is given by the objects that it may be made to."""
+    """Return all objects that some writes may change. Each write is given as a list of its possible targets."""
     return Objects(each for objects in writes for obj in objects for each in calls.changed_with(obj))
 
 
@@ -89,7 +95,7 @@ def is_pyplot(value: object) -> bool:
 class Carried:
     """Works out which variables must stay in the kernel.
 
-    `reasons` has each carried variable. `changed` has the objects that the loop changes, by variable.
+    `reasons` maps each such variable to the reason. `changed` holds the objects that the loop changes, by variable.
     """
 
     def __init__(
@@ -97,7 +103,7 @@ class Carried:
     ) -> None:
         self.reasons: dict[str, str] = {}
         self.writes: defaultdict[str, list[Write]] = defaultdict(list)
-        self.aliases: dict[str, str] = {}  # a variable that holds what another names
+        self.aliases: dict[str, str] = {}  # maps a variable to a changed one with which it shares an object
         for write in (write for statement in body for write in effects.writes(statement)):
             if effects.is_outside(write.root) and write.root not in exempt and write.root not in facts.scratch:
                 self.writes[write.root].append(write)
@@ -137,7 +143,10 @@ class Carried:
             self.reasons.update(dict.fromkeys(self.pyplot, "the iterations draw on one figure"))
 
     def _carry_holders_of_changed_items(self, body: list[ast.stmt], facts: Facts, effects: Effects) -> None:
-        """A thread changes its item at once, so another must not read that item through a variable."""
+        """Keep in the kernel any item that the loop changes, and the variables through which it also reads that item.
+
+        A thread changes its item at once, so another thread must not read that item through a variable.
+        """
         writes = [write for statement in body for write in effects.writes(statement) if write.root in facts.first]
         changed = {write.root: effects.objects(write) for write in writes}
         for name, method in map(method_called, effects.index.calls):
@@ -152,7 +161,10 @@ class Carried:
                     self.reasons.setdefault(target, f"the loop changes it, and reads it through `{name}`")
 
     def _changed_among(self, objects: list[Any], start: int, stop: int) -> list[str]:
-        """Those of a range of the changed variables that change one of the objects. They are found by halving."""
+        """Return the variables of `changed`, from `start` to `stop`, whose changes affect any of `objects`.
+
+        The search halves the range, to avoid testing each variable.
+        """
         names, changed = self._changed_in(start, stop)
         if not (found := changed.match(objects)) or len(names) == 1:
             return names if found else []
@@ -161,24 +173,26 @@ class Carried:
 
     @remembered
     def _changed_in(self, start: int, stop: int) -> tuple[list[str], Objects]:
+        """Return the variables of `changed` from `start` to `stop`, and all their changed objects as one set."""
         names = list(self.changed)[start:stop]
         if len(names) == 1:
             return names, self.changed[names[0]]
         return names, Objects(obj for name in names for obj in self.changed[name].by_id.values())
 
     def unshared(self, facts: Facts, excluded: Collection[str]) -> list[str]:
-        """The changed variables that have no alias, and that no function uses."""
+        """Return the changed variables that have no alias, and that no function uses."""
         used_by_functions = set().union(*(facts.survey(name).reads for name in self.names))
         shared = {*excluded, *self.aliases, *self.aliases.values(), *used_by_functions}
         return [name for name in self.writes if name not in shared]
 
     def dataframes(self, facts: Facts) -> list[tuple[str, Any]]:
-        """The carried dataframes, and those that the loop changes inside other variables."""
+        """Return the dataframes that stay in the kernel or that the loop changes, each with its variable's name."""
         inside = [(name, obj) for name, objects in self.changed.items() for obj in objects.by_id.values()]
         named = [(name, facts.value(name)) for name in self.reasons]
         return [(name, obj) for name, obj in named + inside if is_dataframe(obj)]
 
     def _makes_own_figure(self, body: list[ast.stmt], facts: Facts) -> bool:
+        """Return whether each iteration appears to draw on a pyplot figure of its own."""
         mentioned = {name for name in self.pyplot if isinstance(facts.value(name), FunctionType)}
         for node in walk(*body):
             if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in self.pyplot:

@@ -1,4 +1,4 @@
-"""A dataframe that a loop reads in some columns and writes in others. Workers get a copy of those that are read."""
+"""Handles a dataframe that a loop reads in some columns and writes in others: workers get a copy of those it reads."""
 
 import ast
 import itertools
@@ -19,7 +19,7 @@ _MAKES_MASK = frozenset({"isin", "isna", "notna", "isnull", "notnull", "between"
 
 @dataclass(kw_only=True)
 class ReadColumns:
-    """The copy, and what only running can tell about it."""
+    """A copy of the columns that a loop reads, and what must be checked while it runs to keep that copy valid."""
 
     variable: str
     stand_in: str  # the copy's name in the loop's code
@@ -29,6 +29,7 @@ class ReadColumns:
     may_grow: bool
 
     def is_stale(self) -> bool:
+        """Return whether the loop has changed the dataframe so that the copy no longer matches it."""
         frame, copy = self.frame, self.copy
         if self.may_grow and len(frame) != len(copy):
             return True
@@ -41,13 +42,16 @@ class _Use(NamedTuple):
     name: ast.Name
     column: ast.expr | None  # None if it needs only the index
     row: ast.expr | None = None
-    statement: ast.stmt | None = None  # that stores there
+    statement: ast.stmt | None = None  # the statement that assigns to it, if this use is a write
 
 
 def with_read_columns(
     body: list[ast.stmt], facts: Facts, variables: Collection[str], carried: Collection[str]
 ) -> tuple[list[ast.stmt], list[ReadColumns]]:
-    """No function, and no other variable, reaches what the `variables` hold."""
+    """Return the body rewritten to read from copies of dataframe columns where it can, and those copies.
+
+    The caller ensures that no function and no other variable reaches the objects of `variables`.
+    """
     found, renamed, index = [], dict[ast.AST, ast.expr](), index_of(*body)
     varying = {*carried, *facts.first, *(name for name, nodes in index.binders.items() if nodes)}
     for name in sorted(variables):
@@ -64,14 +68,14 @@ def _has_plain_labels(frame: Any) -> bool:
 
 
 class _Finder:
-    """Sorts the uses of one dataframe."""
+    """Sorts the uses of one dataframe into reads and writes, to find the reads that a copy can serve."""
 
     def __init__(self, index: Index, facts: Facts, name: str, varying: Collection[str]) -> None:
         self._index, self._facts, self._name, self._frame = index, facts, name, facts.value(name)
         self._parents, self._varying = index.parents, varying
 
     def find(self) -> tuple[ReadColumns, list[ast.Name]] | None:
-        """The copy, and the mentions that can read it."""
+        """Return the copy and the mentions of the dataframe that can read from it, or None if there are none."""
         every = [self._use(node) for node in self._index.mentions[self._name]]
         uses = [use for use in every if use]
         writes = [use for use in uses if use.statement]
@@ -85,11 +89,11 @@ class _Finder:
         columns = [label for label in self._frame.columns if label in read]
         may_hit = [use for use in writes if self._may_name(use.column, columns)]
         may_grow = [use for use in writes if use.row and not self._selects(use.row)]
-        if not set(may_grow).isdisjoint(may_hit):  # to check each cell's write would cost too much
+        if not set(may_grow).isdisjoint(may_hit):  # checking after each write of a single cell would cost too much
             return None
         stores = sorted({use.statement for use in may_hit + may_grow if use.statement}, key=lambda each: each.lineno)
         if any(self._index.is_inside(each, ast.For, ast.While) for each in stores):
-            return None  # the guard looks only between iterations
+            return None  # the copy is checked only between iterations
         early = [name for name in reads if all(self._precedes(name, each) for each in stores[:2])]
         if not early:
             return None
@@ -103,6 +107,7 @@ class _Finder:
         ), early
 
     def _use(self, node: ast.Name) -> _Use | None:
+        """Describe one mention of the dataframe, or return None if it is not a use that can be analysed."""
         parent = self._parents[node]
         row: ast.expr | None
         whole: ast.AST
@@ -126,7 +131,7 @@ class _Finder:
         return _Use(name=node, column=column, row=row, statement=statement if isinstance(context, ast.Store) else None)
 
     def _labels(self, column: ast.expr | None) -> list[Any] | None:
-        """None if only running can tell."""
+        """Return the column labels that an expression names, or None if they are known only at run time."""
         if isinstance(column, ast.Name) and column.id not in self._varying:
             value = self._facts.value(column.id)
         elif isinstance(column, ast.List):
@@ -137,10 +142,11 @@ class _Finder:
         return labels if all(type(label) in (str, int) for label in labels) else None
 
     def _may_name(self, column: Any, columns: list[Any]) -> bool:
+        """Return whether a column label that is computed at run time could be one of `columns`."""
         return self._labels(column) is None and any(re.fullmatch(_pattern(column), str(c), re.S) for c in columns)
 
     def _selects(self, row: ast.expr) -> bool:
-        """Whether it picks among the rows that there are. A label that is new would add one."""
+        """Return whether a row key only selects existing rows, as a mask does. A new label would add a row."""
         if isinstance(row, ast.Name):
             stores = self._index.binders[row.id]
             assignment = self._parents.get(stores[0]) if len(stores) == 1 else None
@@ -159,7 +165,7 @@ class _Finder:
 
 
 def _pattern(name: ast.expr) -> str:
-    """Matches every string that the expression may give."""
+    """Return a regular expression that matches every string that the expression may give."""
     match name:
         case ast.Constant(str(text)):
             return re.escape(text)

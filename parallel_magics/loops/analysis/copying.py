@@ -10,17 +10,17 @@ T = TypeVar("T")
 
 
 def altered(node: T, **fields: Any) -> T:
-    """A new node with these fields, which shares its other fields with `node`."""
+    """Return a new node with these fields, which shares its other fields with `node`."""
     made = type(node).__new__(type(node))
     vars(made).update(vars(node), **fields)
     return made
 
 
 def rewritten(nodes: Iterable[Any], change: Callable[[Any], Any]) -> list[Any]:
-    """The nodes with some of their parts replaced. Whatever holds no such part is shared with the original.
+    """Return the nodes with some of their parts replaced. Unchanged subtrees are shared with the original.
 
-    `change` returns a node or a list of statements to put in a part's place, or None to look inside the part.
-    It sees the parts in the order of the source.
+    `change` is called on the parts in source order. It returns a node or a list of statements to put in a part's place,
+    or None to look inside the part.
     """
     nodes, new, entered = list(nodes), dict[Any, Any](), []
     stack = nodes[::-1]
@@ -43,24 +43,24 @@ def rewritten(nodes: Iterable[Any], change: Callable[[Any], Any]) -> list[Any]:
 
 
 def replaced(nodes: Iterable[Any], replacements: Mapping[ast.AST, ast.expr]) -> list[Any]:
-    """The nodes with copies of other expressions in the place of some of their parts."""
+    """Return the nodes with each key of `replacements` replaced by a copy of its value."""
     new = {old: placed(copied(each), old) for old, each in replacements.items()}
     return rewritten(nodes, new.get) if new else list(nodes)
 
 
 def called(function: str, argument: ast.expr) -> ast.expr:
-    """A call of one of our functions, which stands where its argument does."""
+    """Return the syntax of `function(argument)`, at the source position of `argument`."""
     return ast.copy_location(ast.Call(placed(ast.Name(function, ast.Load()), argument), [argument], []), argument)
 
 
 def substituted(node: ast.expr, values: Mapping[str, ast.expr]) -> ast.expr:
-    """The expression with other expressions in the place of some variables."""
+    """Return the expression with each variable in `values` replaced by the expression given for it."""
     [found] = rewritten([node], lambda part: values.get(part.id) if isinstance(part, ast.Name) else None)
     return cast(ast.expr, found)
 
 
 def copied(syntax: T) -> T:
-    """A copy of a node, or of a list of them, that shares nothing which could be changed.
+    """Return a deep copy of a node, or of a list of nodes.
 
     `deepcopy` will not do. The parser shares one `Load` among all trees, and IPython's tracebacks give it a parent,
     which leads to the whole syntax of some other file.

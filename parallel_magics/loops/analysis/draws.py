@@ -1,4 +1,4 @@
-"""The calls in a loop's body that are seen to draw random numbers, and from which generator."""
+"""Finds the calls in a loop's body that visibly draw random numbers, and the generator that each draws from."""
 
 import ast
 import re
@@ -16,7 +16,7 @@ _DRAWING = re.compile(
     r"rand|seed|shuffle|permut|sample|choice|dropout|loader|train|^(rvs|normal|uniform|integers|fit|backward|forward)$",
     re.IGNORECASE,
 )
-Place = tuple[int, int, int | None]  # of a call in its cell, which outlasts a copy of the syntax
+Place = tuple[int, int, int | None]  # a call's source position, which identifies it in copies of the syntax too
 
 
 def place_of(call: ast.Call) -> Place:
@@ -24,7 +24,11 @@ def place_of(call: ast.Call) -> Place:
 
 
 def seeded_draws(effects: Effects) -> dict[Place, Any]:
-    """Those from seeded generators. One that the body seeds anew gives each item the serial numbers anywhere."""
+    """Map the position of each call that draws from a seeded generator to that generator.
+
+    A generator that the body reseeds is left out: each item gets the same numbers as in a serial loop, wherever it
+    runs.
+    """
     found = [(call, source) for call in effects.index.calls if (source := _generator_of(call, effects)) is not None]
     reseeded = {id(source) for call, source in found if Effect.SEEDS in effects.of(call)}
     seeded = {key for key, source in {id(each): each for _, each in found}.items() if is_seeded(source)} - reseeded
@@ -32,13 +36,17 @@ def seeded_draws(effects: Effects) -> dict[Place, Any]:
 
 
 def may_draw(nodes: list[Any], facts: Facts) -> bool:
-    """Whether this part of a loop is likely to draw, itself or in its calls. No run relies on the answer no."""
+    """Return whether this part of a loop is likely to draw random numbers, itself or in the functions it calls.
+
+    This is a guess, so no run relies on a False answer for correctness.
+    """
     code, names = facts.called_by(nodes), usage(*nodes).reads
     values = [*map(facts.value, names), *(home.get(word) for _, home in code.scopes for word in code.words)]
     return any(map(_DRAWING.search, code.words | names)) or any(map(is_generator, values))
 
 
 def _generator_of(call: ast.Call, effects: Effects) -> Any:
+    """Return the random generator that a call draws from or seeds, or None if none is known."""
     name, function = callee(call), effects.outer_value(call.func)
     receiver = effects.outer_value(call.func.value) if isinstance(call.func, ast.Attribute) else UNKNOWN
     if isinstance(function, type) or Effect.KEEPS_GENERATOR in effects.of(call):  # it draws later

@@ -1,4 +1,4 @@
-"""What is safe to do early, in the kernel, before the iterations that come first have finished."""
+"""Decides what the prologue can safely do in the kernel, before the earlier iterations have finished."""
 
 import ast
 import io
@@ -19,13 +19,13 @@ from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of, is_users
 
 PLAIN_CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, Counter)
-_LARGEST = 100_000  # elements of a container of which each item gets a copy
-_MOST_GROWING = 10_000  # items, if that container grows with each of them
+_LARGEST = 100_000  # the most elements in a container that is copied for each item
+_MOST_GROWING = 10_000  # the most items in the loop, if that container grows with each item
 _ADDS = frozenset({"append", "appendleft", "add", "extend", "insert", "update", "setdefault"})
 _REMOVES = frozenset({"pop", "popleft", "popitem", "remove", "discard", "clear"})
 _SELECT = re.compile(r"\s*(select|with)\b", re.IGNORECASE)
 _SQL_WRITES = re.compile(r"\b(insert|update|delete|into|nextval)\b", re.IGNORECASE)
-# These draws give one number, with up to so many arguments.
+# These random functions return a single number when given at most this many arguments.
 _SCALAR_DRAWS = {
     **dict.fromkeys(("random", "rand", "randn", "standard_normal"), 0),
     **dict.fromkeys(("choice", "exponential", "expovariate", "poisson"), 1),
@@ -35,6 +35,7 @@ _NEVER = (ast.Lambda, ast.Await, ast.Yield, ast.YieldFrom, ast.MatMult)
 
 
 def can_be_copied(value: Any) -> bool:
+    """Return whether it is cheap and safe to give each item its own copy of this value."""
     if type(value) in loaded("numpy", "ndarray"):
         return bool(value.size <= 10 * _LARGEST)
     if estimators.is_estimator(value):
@@ -44,7 +45,7 @@ def can_be_copied(value: Any) -> bool:
 
 @remembered
 def outgrows_copies(name: str, facts: Facts, effects: Effects) -> bool:
-    """Whether copies of this container for each item would take time in the square of a long input."""
+    """Return whether a container grows with a long input, so that a copy for each item would take quadratic time."""
     value = facts.value(name)
     is_short = facts.items is not None and facts.items <= _MOST_GROWING
     if is_short or type(value) not in PLAIN_CONTAINERS or getattr(value, "maxlen", None):
@@ -67,7 +68,7 @@ def outgrows_copies(name: str, facts: Facts, effects: Effects) -> bool:
 
 @remembered
 def reader_of(call: ast.Call, effects: Effects) -> str | None:
-    """The variable that it reads from: a file, a video, an iterator, a cursor or a connection."""
+    """Return the variable that a call reads from (a file, video, iterator, cursor or connection), or None."""
     match call:
         case ast.Call(ast.Name("next"), [ast.Name(name), *_]):
             return name
@@ -85,6 +86,7 @@ def reader_of(call: ast.Call, effects: Effects) -> str | None:
 
 
 def _only_selects(query: ast.expr, effects: Effects) -> bool:
+    """Return whether the expression is visibly an SQL query that changes nothing."""
     parts = [getattr(part, "value", "") for part in ast.walk(query) if isinstance(part, ast.Constant)]
     if isinstance(query, ast.Name) and not effects.is_bound(query.id):
         parts = effects.values_of(query)
@@ -93,7 +95,10 @@ def _only_selects(query: ast.expr, effects: Effects) -> bool:
 
 
 def moving_readers(effects: Effects) -> set[str]:
-    """The variables from outside whose every read gives something new, as is plain when it names no place."""
+    """Return the variables from outside the loop, such as open files, of which each read gives something new.
+
+    A read counts as such if it uses none of the iteration's variables, since it then cannot say which part it wants.
+    """
     return {
         name
         for call in effects.index.calls
@@ -104,7 +109,10 @@ def moving_readers(effects: Effects) -> set[str]:
 
 
 def readers(body: list[ast.stmt], facts: Facts, effects: Effects, carried: Collection[str]) -> set[str]:
-    """The variables from which it may read early. No other of its variables leads to the same file or database."""
+    """Return the variables, such as files and cursors, from which the prologue may read.
+
+    One is left out if another variable of the loop may lead to the same file or database.
+    """
     asked = {reader_of(call, effects) for call in effects.index.calls if Effect.ASKS_READER not in effects.of(call)}
     found = {name for name in asked if name and name in carried} | moving_readers(effects)
     sources = Counter(_source_of(facts.value(name)) for name in usage(*body).reads)
@@ -113,13 +121,18 @@ def readers(body: list[ast.stmt], facts: Facts, effects: Effects, carried: Colle
 
 
 def _source_of(value: Any) -> object:
+    """Return a key that is equal for two values that may read the same file or database."""
     if isinstance(value, io.IOBase):
         return getattr(value, "name", id(value))
     return "a database" if hasattr(type(value), "execute") else id(value)
 
 
 def is_quick(node: ast.AST, effects: Effects, draws: Collection[Place], readers: Collection[str]) -> bool:
-    """Whether it makes only these draws and reads, and calls that are quick and change no more than a container."""
+    """Return whether the code is quick and simple enough for the prologue.
+
+    It may make the given draws, read from the given readers, and make quick calls that change at most a container or an
+    estimator's parameters.
+    """
     reads = [call for call in calls_in(node) if reader_of(call, effects) in readers]
     given = [each for call in reads for each in (*call.args, *(keyword.value for keyword in call.keywords))]
     reads += [each for each in given if isinstance(each, ast.Call) and _makes_librarys_object(each, effects)]
@@ -129,7 +142,7 @@ def is_quick(node: ast.AST, effects: Effects, draws: Collection[Place], readers:
 
 
 def _makes_librarys_object(call: ast.Call, effects: Effects) -> bool:
-    """As the `Window(...)` that tells a reader which part is wanted."""
+    """Return whether the call instantiates a library's class, like a `Window(...)` that says which part to read."""
     cls = effects.outer_value(call.func)
     return isinstance(cls, type) and not is_users(cls)
 
@@ -150,7 +163,7 @@ def _is_quick_call(call: ast.Call, effects: Effects) -> bool:
 
 @remembered
 def changed_in_calls(facts: Facts, effects: Effects) -> set[str]:
-    """The containers that a function of the user's is seen to change, by their names or as parameters."""
+    """Return the variables whose objects the user's functions visibly change, as globals or through parameters."""
     found, changes_parameter = set[str](), False
     for code in map(code_of, facts.callees.functions):
         names, parameters = names_in(code), code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
@@ -169,7 +182,7 @@ def _is_range(node: ast.expr, effects: Effects) -> bool:
 
 
 def is_scalar(node: ast.expr, effects: Effects, draws: Collection[Place], counters: Collection[str] = ()) -> bool:
-    """Whether it is sure to be a number or a string, so that to add it to one changes nothing in place."""
+    """Return whether the expression is sure to be a number or a string, so that `+=` with it changes no container."""
 
     def all_are(*parts: ast.expr) -> bool:
         return all(is_scalar(part, effects, draws, counters) for part in parts)

@@ -1,4 +1,4 @@
-"""What a loop's calls do, and which objects its statements change, through whichever aliases."""
+"""Works out what a loop's calls do, and which objects its statements change, directly or through aliases."""
 
 import ast
 import functools
@@ -37,13 +37,14 @@ _SCOPES = (*COMPREHENSIONS, *DEFINITIONS)
 
 
 class Ref(NamedTuple):
-    """The object at `path` from the variable `root`, inside `wraps` containers that are new."""
+    """A reference to the object at `path` from the variable `root`, nested inside `wraps` newly made containers."""
 
     root: str
     path: Path = ()
     wraps: int = 0
 
     def follow(self, lookup: Lookup) -> "Ref":
+        """Return the reference that results from one more attribute or item lookup."""
         return self._replace(wraps=self.wraps - 1) if self.wraps else self._replace(path=(*self.path, lookup))
 
     def wrapped(self, levels: int = 1) -> "Ref":
@@ -61,14 +62,15 @@ class Write(NamedTuple):
 
     @property
     def is_later(self) -> bool:
-        """Whether it only takes a method, by which another line makes the change."""
+        """Whether this only takes a method, as in `push = rows.append`, and a later call makes the change."""
         return isinstance(self.node, ast.Attribute) and isinstance(self.node.ctx, ast.Load)
 
 
 class Effects:
-    """Tells which objects a statement may change.
+    """Answers what a loop's calls do, and which objects its statements may change.
 
-    `bound` are the names that the loop assigns. What those of `outside` held before the loop counts too.
+    `bound` holds the names that the loop assigns. For those also in `outside`, the value from before the loop counts
+    too.
     """
 
     def __init__(self, body: list[ast.stmt], facts: Facts, bound: Collection[str], outside: Collection[str]) -> None:
@@ -85,27 +87,29 @@ class Effects:
 
     @remembered
     def is_counter(self, name: str) -> bool:
-        """True for a number that the loop only ever adds constants to."""
+        """Return whether the variable is a number that the loop changes only by a constant, as in `n += 1`."""
         stores = [self.index.parents.get(node) for node in self.index.binders[name]]
         numbers = [getattr(each.value, "value", None) if isinstance(each, ast.AugAssign) else None for each in stores]
         return all(type(number) in (int, float) for number in [self._facts.value(name), *numbers])
 
     def is_outside(self, name: str) -> bool:
+        """Return whether the variable may hold a value from outside the current iteration."""
         return name not in self._bound or name in self._outside
 
     def objects(self, ref: Ref | Write) -> list[Any]:
+        """Return the objects that a reference or a write may lead to."""
         known = self.is_outside(ref.root) or ref.root in self._facts.first
         return self._facts.resolve(ref.root, ref.path) if known else [UNKNOWN]
 
     def of(self, node: ast.AST) -> Effect:
-        """What a call may do, by the registry. A generator expression does what `iter` does."""
+        """Return what a call may do, according to `calls`. A generator expression counts as a call of `iter`."""
         if isinstance(node, ast.GeneratorExp):
             return Effect.GIVES_ITERATOR | Effect.GIVES_HANDLE
         return functools.reduce(operator.or_, self._of_each(node)) if isinstance(node, ast.Call) else calls.NOTHING
 
     @remembered
     def _of_each(self, call: ast.Call) -> list[Effect]:
-        """The effects for each kind of object that it may be made on."""
+        """Return the call's effects for each type of object that it may be made on."""
         name = callee(call)
         if isinstance(call.func, ast.Attribute):
             return [calls.of_method(obj, name) for obj in self._receivers(call.func)]
@@ -118,18 +122,19 @@ class Effects:
         return one_of_each_type(self.values_of(method.value))
 
     def outer_value(self, node: ast.expr) -> Any:
-        """The one object that an expression stands for in every iteration, or `UNKNOWN`."""
+        """Return the one object that an expression stands for in every iteration, or `UNKNOWN`."""
         if isinstance(node, ast.Call) or any(map(self.is_bound, usage(node).reads)):
             return UNKNOWN
         values = self.values_of(node)
         return values[0] if len(values) == 1 else UNKNOWN
 
     def values_of(self, node: ast.expr) -> list[Any]:
-        """The objects that an expression may stand for."""
+        """Return the objects that an expression may stand for."""
         return [obj for ref in self._refs(node) if not ref.wraps for obj in self.objects(ref)] or [UNKNOWN]
 
     @remembered
     def _refs(self, node: ast.expr | None) -> list[Ref]:
+        """Return references to the existing objects that an expression's value may be, or may contain."""
         match node:
             case ast.Name(id=name):
                 return [Ref(name)]
@@ -166,7 +171,7 @@ class Effects:
             return self._refs(sources[0]) if sources else []
         if name == "copy" and sources and not all(isinstance(o, list | dict) for o in self.values_of(sources[0])):
             return []
-        if name in ("min", "max") and sources != call.args:  # an array's own
+        if name in ("min", "max") and sources != call.args:  # an array's method, which returns a new number
             return []
         for levels, effect in enumerate((Effect.GIVES_ELEMENT, Effect.GIVES_ELEMENTS, Effect.GIVES_PAIRS)):
             if effect in effects:
@@ -174,6 +179,7 @@ class Effects:
         return []
 
     def _learn(self, node: ast.AST) -> None:
+        """Record which objects this node may put into which variables."""
         match node:
             case ast.Assign(targets=targets, value=value):
                 for target in targets:
@@ -190,6 +196,7 @@ class Effects:
                 self._keep(receiver, kept)
 
     def _assign(self, target: ast.expr, value: ast.expr | None, refs: list[Ref]) -> None:
+        """Record that an assignment's target may now hold the objects of `refs`."""
         if isinstance(target, ast.Name):
             self._holds[target.id].update(refs)
         elif isinstance(target, ast.Attribute | ast.Subscript):
@@ -205,17 +212,18 @@ class Effects:
                     self._assign(part, None, [ref.follow(ANY_ITEM) for ref in refs])
 
     def _keep(self, holder: ast.expr, kept: list[Ref]) -> None:
+        """Record that the objects of `kept` may be stored inside the object of `holder`."""
         for place in self._refs(holder):
             self._holds[place.root].update(ref.wrapped(len(place.path) + 1) for ref in kept)
 
     @remembered
     def _held(self, name: str, levels: int) -> list[Ref]:
-        """What the variable holds, no more than so many levels down."""
+        """Return references to what the variable may hold, at most `levels` containers deep."""
         return [ref for ref in self._holds.get(name, ()) if ref.wraps <= levels]
 
     @remembered
     def _aliases(self, ref: Ref) -> set[Ref]:
-        """Every way to name the object, from any variable."""
+        """Return every way to reach the same object, from any variable."""
         found, stack = set(), [ref]
         while stack:
             ref = stack.pop()
@@ -228,14 +236,14 @@ class Effects:
         return found
 
     def keepers(self, name: str, depth: int) -> set[str]:
-        """The other variables that may come to hold this one's object, or a part less than `depth` levels down."""
+        """Return the other variables that may come to hold this one's object, or a part under `depth` levels down."""
         holders = self._holders
         first = (holder for holder, paths in holders[name].items() if min(map(len, paths)) < depth)
         return reachable(first, holders) - {name}
 
     @functools.cached_property
     def _holders(self) -> defaultdict[str, dict[str, list[Path]]]:
-        """For each variable, the others that may hold its object or its parts, with the paths to those."""
+        """Map each variable to the others that may hold its object or parts of it, with the paths to those parts."""
         found: defaultdict[str, dict[str, list[Path]]] = defaultdict(dict)
         for holder, refs in self._holds.items():
             for ref in refs:
@@ -244,7 +252,7 @@ class Effects:
 
     @remembered
     def writes(self, top: ast.AST) -> list[Write]:
-        """The changes that a statement or expression is known to make."""
+        """Return the changes that a statement or expression is known to make."""
         found = []
         for node in walk_scope(top, skipped=_SCOPES):
             if isinstance(node, _SCOPES):
@@ -259,6 +267,7 @@ class Effects:
 
     @remembered
     def _own_writes(self, node: Any) -> list[Write]:
+        """Return the changes that this node itself makes, not counting its children, once for each alias."""
         site = node.target if isinstance(node, ast.AugAssign) else node
         found = [
             Write(alias.root, alias.path, site, direct=alias == ref, changed=changed)
@@ -275,7 +284,7 @@ class Effects:
         return found
 
     def _changes(self, node: Any) -> Iterator[tuple[ast.expr, Any]]:
-        """What this very node may change, and a test of whether it does change an object of a given type."""
+        """Yield each expression whose object this node may change, with a test of whether it changes a given object."""
         if isinstance(node, ast.AugAssign):
             yield node.target, calls.changes_in_place
         elif isinstance(node, ast.Call):
@@ -285,7 +294,8 @@ class Effects:
                 yield node.func.value, lambda obj: in_place or Effect.CHANGES_RECEIVER in calls.of_method(obj, name)
                 if name == "set" and self._facts.in_threads:  # a cookie, say, which the other threads would send too
                     yield node.func.value, _is_changeable
-                if getattr(node.func.value, "id", None) in self._inner_targets:  # each agent, in each step
+                # As in `for agent in agents: agent.move()`.
+                if getattr(node.func.value, "id", None) in self._inner_targets:
                     yield node.func.value, lambda obj: changes_itself(type(obj), name)
             changed = [value for keyword, value in keywords.items() if keyword in calls.CHANGES_KEYWORD]
             for argument, effect in zip(node.args, (Effect.CHANGES_FIRST, Effect.CHANGES_SECOND), strict=False):
@@ -300,7 +310,7 @@ class Effects:
 
     @remembered
     def is_pure_call(self, call: ast.Call) -> bool:
-        """True if it changes nothing, and takes no time worth moving to a worker."""
+        """Return whether the call changes nothing, and takes no time worth moving to a worker."""
         if not isinstance(call.func, ast.Attribute):
             name = callee(call)
             return name.startswith("_pm_") or (name not in self._facts.variables and Effect.PURE in self.of(call))
@@ -312,18 +322,19 @@ class Effects:
 
     @remembered
     def is_known_call(self, call: ast.Call) -> bool:
-        """True if it changes nothing but what `writes` lists."""
+        """Return whether the call changes nothing but what `writes` lists."""
         if self.is_pure_call(call) or not isinstance(call.func, ast.Attribute):
             return self.is_pure_call(call)
         hides_more = any(is_users(type(obj)) or is_estimator(obj) for obj in self._receivers(call.func))
         return not hides_more and all(Effect.CHANGES_RECEIVER in each for each in self._of_each(call))
 
     def is_users_call(self, call: ast.Call) -> bool:
-        """True if it may run the user's code, which might change anything that it is given."""
+        """Return whether the call may run the user's code, which might change anything that it is given."""
         if self.is_known_call(call):
             return False
         if not isinstance(call.func, ast.Attribute):
-            return callee(call) != "open" and any(map(_is_users_code, self.values_of(call.func)))  # IPython wraps that
+            # IPython wraps `open`.
+            return callee(call) != "open" and any(map(_is_users_code, self.values_of(call.func)))
         saves = callee(call) != "save" and self.of(call) & (Effect.WRITES_PATH | Effect.WRITES_RECEIVER)
         only_reads = saves or Effect.QUICK in self.of(call)  # as `model.state_dict()` does
         return any(not only_reads if each is UNKNOWN else _is_users_code(each) for each in self._receivers(call.func))

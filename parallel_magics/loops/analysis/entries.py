@@ -1,4 +1,4 @@
-"""The iteration's own entry, as in `history[k] = []`, becomes a temporary, so that a worker can fill it."""
+"""Rewrites an iteration's own entry, as in `history[k] = []`, into a temporary that a worker can fill."""
 
 import ast
 from collections import OrderedDict, defaultdict
@@ -11,15 +11,15 @@ from parallel_magics.loops.analysis.usage import DEFINITIONS, bound_by, callee, 
 
 _KEY_SYNTAX = (ast.Name, ast.Constant, ast.Tuple, ast.BinOp, ast.JoinedStr, ast.FormattedValue, ast.operator, ast.Load)
 _MAKES_CONTAINER = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp, ast.Constant, ast.Call)
-_MOST_TRIES = 64  # each try looks through the rest of a block
+_MOST_TRIES = 64  # each attempt scans the rest of a block, so their number is limited
 
 
 def with_own_entries(
     body: list[ast.stmt], facts: Facts, containers: Collection[str], carried: Collection[str]
 ) -> tuple[list[ast.stmt], dict[str, str]]:
-    """The new body, and the text that each new temporary stands for.
+    """Return the body with temporaries in place of such entries, and the source text that each one stands for.
 
-    No function, and no other variable, reaches one of the `containers`.
+    The caller ensures that no function and no other variable reaches any of the `containers`.
     """
     index, texts = index_of(*body), dict[str, str]()
     plain = {name for name in containers if type(facts.value(name)) in (dict, defaultdict, OrderedDict, list)}
@@ -39,7 +39,7 @@ def with_own_entries(
 
 
 def _is_only_way_in(entry: Any, rest: list[ast.stmt], carried: Collection[str]) -> bool:
-    """Whether the statements after the store use that entry, and cannot put another in its place."""
+    """Return whether the later statements use this entry, and use its container in no other way except in `len`."""
     nodes, key, text = walk(*rest), walk(entry.slice), ast.unparse(entry)
     names = {part.id for part in key if isinstance(part, ast.Name)}
     if not all(isinstance(part, _KEY_SYNTAX) for part in key) or not names or names & {*bound_by(nodes), *carried}:

@@ -1,4 +1,4 @@
-"""scikit-learn's estimators, whose `fit` forgets the last one."""
+"""Recognises scikit-learn's estimators, whose `fit` usually discards the result of the previous fit."""
 
 import ast
 from typing import Any
@@ -14,18 +14,18 @@ CHANGES = FITS | {"partial_fit", "set_params"}
 
 
 def is_estimator(obj: object) -> bool:
-    """One of the user's own classes may keep anything from one fit to the next."""
+    """Return whether `obj` is a library's estimator. A user's own class may keep state between fits, so is not."""
     return isinstance(obj, loaded("sklearn.base", "BaseEstimator")) and not is_users(type(obj))
 
 
 def parts_of(estimator: Any) -> dict[str, Any]:
-    """It, and the estimators inside it, by their parameters' names."""
+    """Return the estimator (under the key "") and the estimators inside it, by their parameters' names."""
     kind = loaded("sklearn.base", "BaseEstimator")
     return {"": estimator} | {key: each for key, each in estimator.get_params().items() if isinstance(each, kind)}
 
 
 def forgets(estimator: Any) -> bool:
-    """Whether a fit depends on nothing but its data and the parameters, so that an unfitted copy does as well."""
+    """Return whether a fit depends only on its data and the parameters, so that an unfitted copy does as well."""
     parameters = estimator.get_params()
     for key, value in parameters.items():
         is_prefit = (key.endswith("prefit") and value is True) or (isinstance(value, str) and value == "prefit")
@@ -36,7 +36,7 @@ def forgets(estimator: Any) -> bool:
 
 
 def method_called(node: ast.AST) -> tuple[str, str]:
-    """The variable and the method in `model.fit(...)`; else two empty strings."""
+    """Return the variable and the method of a call like `model.fit(...)`, or else two empty strings."""
     match node:
         case ast.Call(ast.Attribute(ast.Name(name), method)):
             return name, method
@@ -44,7 +44,7 @@ def method_called(node: ast.AST) -> tuple[str, str]:
 
 
 def begins_by_fitting(statement: ast.stmt, name: str) -> bool:
-    """Whether the first thing that it does with the variable is to fit it."""
+    """Return whether the first thing that the statement does with the variable is to fit it."""
     index = index_of(statement)
     first = min(index.mentions[name], key=lambda use: (use.lineno, use.col_offset), default=None)
     if first is None or getattr(index.parents[first], "attr", None) not in FITS:

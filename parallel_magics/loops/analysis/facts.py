@@ -1,4 +1,4 @@
-"""What the planner asks about the notebook's variables. Nothing here runs a user's statement."""
+"""Answers the planner's questions about the notebook's variables, without running any of the user's statements."""
 
 import ast
 import builtins
@@ -52,7 +52,7 @@ def is_dataframe(obj: object) -> bool:
 
 
 def is_bulk(obj: object) -> bool:
-    """Arrays, tensors and dataframes: their parts are views of them, not objects of their own."""
+    """Return whether `obj` is an array, tensor or dataframe, whose parts are views and not separate objects."""
     return isinstance(obj, loaded("numpy", "ndarray") + loaded("torch", "Tensor")) or is_dataframe(obj)
 
 
@@ -62,7 +62,7 @@ def is_immutable(obj: object) -> bool:
 
 @dataclass
 class ValueSurvey:
-    """What a trial packing of one value shows."""
+    """What a test pickling of one value reveals: whether it can be sent, and what it uses and contains."""
 
     obstacle: str | None = None  # why it must stay in the kernel
     reads: set[str] = field(default_factory=set)  # the variables that notebook code inside it uses
@@ -72,6 +72,7 @@ class ValueSurvey:
 
 
 def _parts(obj: Any, lookup: Lookup) -> Iterable[Any]:
+    """Return the objects that one lookup on `obj` may give, without running any of the user's code."""
     if obj is UNKNOWN:
         return [UNKNOWN]
     if lookup.kind == "attribute":
@@ -94,8 +95,9 @@ def _parts(obj: Any, lookup: Lookup) -> Iterable[Any]:
 class Facts:
     """Answers the planner's questions about the notebook's variables.
 
-    `first` holds the loop targets' values for the first item, and `code` is the loop as it was written. `own` has
-    the variables that only the loop sees, such as the locals of its function. `variables` has those and the notebook's.
+    `first` holds the loop targets' values for the first item, and `code` is the loop as it was written. `own` holds the
+    variables that only the loop sees, such as the locals of its function. `variables` holds both those and the
+    notebook's.
     """
 
     def __init__(
@@ -107,16 +109,16 @@ class Facts:
     ) -> None:
         self.variables: MutableMapping[str, Any] = ChainMap(own, namespace) if own else namespace
         self.namespace, self.first, self._code = namespace, first or {}, code
-        self.changed_by_calls: dict[str, str] = {}  # variables that the syntax does not show to change, with the reason
+        self.changed_by_calls: dict[str, str] = {}  # variables changed in ways that the syntax hides, with the reason
         self._surveys: dict[str, ValueSurvey] = {}
-        self.items: int | None = 0  # how many the loop has. None if its input has no length
+        self.items: int | None = 0  # the number of items, or None if the input has no length
         self.in_threads = False  # nothing will be sent, and all iterations share each object
-        self.stand_ins: dict[str, Any] = {}  # variables that the plan would bring with it
+        self.stand_ins: dict[str, Any] = {}  # copies that the plan would add as extra variables
         self.scratch: Container[str] = ()  # variables whose attributes and entries each worker sets for itself
 
     @functools.cached_property
     def callees(self) -> Callees:
-        """The user's functions that the loop may call. Its own words and strings count among theirs."""
+        """The user's functions that the loop may call, with the names and strings that they and the loop use."""
         if self._code is None:
             return Callees()
         names = names_in(self._code)
@@ -129,7 +131,7 @@ class Facts:
         return found
 
     def called_by(self, nodes: list[Any], skipped: Container[str] = ()) -> Callees:
-        """The user's functions that this part of the loop may call, with their words and its own."""
+        """Return the user's functions that this part of the loop may call, with the names that they and it use."""
         names = [name for name in sorted(usage(*nodes).reads) if name not in skipped]
         words = {node.attr for node in walk(*nodes) if isinstance(node, ast.Attribute)}
         return callees([*self.first.values(), *map(self.value, names)], words)
@@ -141,7 +143,7 @@ class Facts:
 
     @remembered
     def resolve(self, name: str, path: Path) -> list[Any]:
-        """The objects that the path may lead to from a variable."""
+        """Return the objects that the path may lead to from a variable."""
         ends, found = [], [self.value(name)]
         for position, lookup in enumerate(path):
             bulk = {type(obj) for obj in one_of_each_type(found) if is_bulk(obj)}
@@ -157,6 +159,7 @@ class Facts:
         return self._surveys[name]
 
     def _take_survey(self, name: str, value: Any) -> ValueSurvey:
+        """Pickle the value as a test, to find why it must stay in the kernel, if it must, and what it refers to."""
         survey = ValueSurvey()
         if is_value_type(type(value)) or isinstance(value, ModuleType):
             return survey
@@ -189,7 +192,7 @@ class Facts:
             survey.objects = list(Watch().add([value]).objects())
             return survey
         assert packed.definitions is not None
-        survey.reads |= packed.definitions.read  # variables that do not exist yet too
+        survey.reads |= packed.definitions.read  # includes variables that do not exist yet
         survey.writes, survey.mentions = packed.definitions.written, packed.definitions.mentioned
         survey.objects = list(packed.originals.values())
         survey.obstacle = packed.definitions.kernel_state and duckdb_.WHY
@@ -200,7 +203,7 @@ class Facts:
 
 
 def _why_not_shared(value: Any) -> str | None:
-    """Threads would read or write it in no fixed order."""
+    """Return why threads must not share this value, or None. They would use a file or iterator in no fixed order."""
     for part in [value, *(getattr(value, "__dict__", {}).values() if is_users(type(value)) else ())]:
         is_file = isinstance(part, io.IOBase) or type(part).__module__ in ("csv", "_csv")
         if is_file or isinstance(part, (Iterator, *loaded("sqlite3", "Connection"))):
@@ -213,7 +216,7 @@ def one_of_each_type(objects: list[Any]) -> list[Any]:
 
 
 def _part_of_bulk(bulk: Any, path: Path) -> Any:
-    """The array itself stands for any view of it, and 0 for a number in it."""
+    """Return an object that represents what `path` leads to in an array: the array for a view, and 0 for a number."""
     if isinstance(bulk, loaded("torch", "Tensor")) or not 0 < bulk.ndim <= sum(lookup.axes for lookup in path):
         return bulk
     if is_dataframe(bulk):

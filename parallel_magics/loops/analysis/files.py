@@ -1,4 +1,4 @@
-"""Finds the files that a loop's body is seen to write: those that all iterations share, and each item's own."""
+"""Finds the files that a loop's body visibly writes: those that all iterations share, and each item's own."""
 
 import ast
 import itertools
@@ -31,7 +31,7 @@ from parallel_magics.loops.analysis.usage import (
 from parallel_magics.transfer.callees import callees
 from parallel_magics.transfer.names import strings_in
 
-_GAP = "\0"  # in a path's text, for a part that only running can tell
+_GAP = "\0"  # marks a part of a path that is known only at run time
 _LONGEST = 4096
 _MOST_FORMS = 16
 _PATH_KEYWORDS = ("file", "filename", "fname", "fp", "f", "name", "path", "path_or_buf")
@@ -44,14 +44,17 @@ _SPELLING = (
 
 
 class Files:
-    """Tells which statements must run in order because of a file, and for which paths an item may have to wait."""
+    """Finds the statements that must run in order because of a file, and the paths that an item may wait for."""
 
     def __init__(self, loop: ast.For, facts: Facts, effects: Effects, in_kernel: Mapping[str, int]) -> None:
-        """`in_kernel` has the items' own paths that ordered statements write, each with the line from which that is."""
+        """Find the files that the loop writes.
+
+        `in_kernel` maps each per-item path that an ordered statement writes to the first line that is affected.
+        """
         self._facts, self._effects = facts, effects
         index = effects.index
         self._shared: set[str] = set()  # the syntax of each path that does not depend on the item
-        self._names: dict[str, str] = {}  # one of those for each file's name that is known
+        self._names: dict[str, str] = {}  # maps each known file name to one of those paths
         self._formulas: dict[str, list[ast.expr]] = {}  # what is assigned to each temporary
         self._in_kernel = in_kernel
         self._overwritten = math.inf  # the first line that replaces what a shared file holds
@@ -81,14 +84,14 @@ class Files:
 
     @remembered
     def _only_spells(self, node: ast.AST) -> bool:
-        """Whether it only puts a path together, and so may be evaluated early, or twice."""
+        """Return whether the expression only builds a path, and so may be evaluated early, or twice."""
         return all(
             Effect.SPELLS_PATH in self._effects.of(part) if isinstance(part, ast.Call) else isinstance(part, _SPELLING)
             for part in walk(node)
         )
 
     def _varying(self, index: Index, known: set[str]) -> set[str]:
-        """The variables that may depend on the `known` ones, or differ from one iteration to the next by a call."""
+        """Return the variables that may differ between iterations, because they depend on `known` or on a call."""
         found, dependents = set(known), defaultdict[str, set[str]](set)
         for name, binder in ((name, each) for name, binders in index.binders.items() for each in binders):
             match next(each for each in index.ancestors(binder) if not isinstance(each, _TARGETS)):
@@ -103,7 +106,7 @@ class Files:
         return reachable(found, dependents)
 
     def _written(self, made: Iterable[ast.Call]) -> list[ast.expr]:
-        """The paths that these calls write to."""
+        """Return the expressions for the paths that these calls write to."""
         found = []
         for call in made:
             effects, arguments = self._effects.of(call), call.args
@@ -119,14 +122,14 @@ class Files:
         return found
 
     def _is_path(self, node: ast.expr) -> bool:
-        """False for a file object or a buffer, which many of the same calls take."""
+        """Return whether an argument is a path, and not a file object or a buffer, which the same calls often take."""
         if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
             is_temporary = any(map(self._effects.is_bound, usage(node).reads))
             return is_temporary or self._text(node) != _GAP
         return not isinstance(node, ast.Constant) or isinstance(node.value, str)
 
     def _text(self, node: ast.AST, depth: int = 8) -> str:
-        """The path that it spells, as far as that can be told now."""
+        """Return the path that an expression gives, with `_GAP` for each part that is known only at run time."""
 
         def of(*parts: ast.AST) -> list[str]:
             return [self._text(part, depth - 1) if depth else _GAP for part in parts]
@@ -150,9 +153,10 @@ class Files:
         return _GAP
 
     def obstacle(self, nodes: Iterable[ast.AST | None], used: Collection[str]) -> str | None:
-        """Why code that uses these variables must run in order: it names a file that the iterations share.
+        """Return why this code, which uses the variables `used`, must run in order because of a file, or None.
 
-        A read counts too, since in a worker it would come before the kernel's write.
+        That is so if it may use a file that all iterations write, or that the kernel writes. A read counts too, since
+        in a worker it would come before the kernel's write.
         """
         if not (self._shared or self._in_kernel):
             return None
@@ -173,26 +177,29 @@ class Files:
         return None
 
     def _starts_program(self, made: list[ast.Call], used: Collection[str]) -> bool:
+        """Return whether these calls, or the user's functions among `used`, may start an external program."""
         helpers = callees(self._facts.value(name) for name in used if not self._effects.is_bound(name))
         return any(Effect.STARTS_PROGRAM in each for each in (calls.of_code(helpers), *map(self._effects.of, made)))
 
     @remembered
     def _forms(self, node: ast.expr, depth: int = 4) -> list[ast.expr]:
-        """What it may be in terms of the loop's targets and outer variables."""
+        """Return the expressions that this one may equal, once temporaries are replaced by what is assigned to them."""
         names = sorted(usage(node).reads & self._formulas.keys()) if depth else []
         choices = ([form for each in self._formulas[name] for form in self._forms(each, depth - 1)] for name in names)
         chosen = itertools.islice(itertools.product(*choices), _MOST_FORMS)
         return [substituted(node, dict(zip(names, each, strict=True))) for each in chosen]
 
     def _spellings(self, node: ast.expr) -> set[str]:
+        """Return the source texts by which a path may be written, or an empty set if the expression does more."""
         return set(map(ast.unparse, [node, *self._forms(node)])) if self._only_spells(node) else set()
 
     def written_by(self, statement: ast.stmt) -> set[str]:
-        """The paths that it writes, but for those that the iterations share."""
+        """Return the source texts of the paths that a statement writes, except those that all iterations share."""
         paths = [path for path in self._written(calls_in(statement)) if ast.unparse(path) not in self._shared]
         return {text for path in paths for text in self._spellings(path) if self._text(path) != os.devnull}
 
     def _texts_of(self, name: str) -> Iterator[str]:
+        """Yield the strings that may be paths in a variable from outside the loop, or in the function it holds."""
         if not self._effects.is_bound(name):
             yield _as_text(value := self._facts.value(name))
             if type(value) in (list, tuple) and len(value) <= _MOST_FORMS:  # such as a command
@@ -202,7 +209,10 @@ class Files:
                 yield from map(_as_text, value.__defaults__ or ())
 
     def own_paths(self, in_worker: Iterable[ast.AST]) -> list[Access]:
-        """The paths that follow from the item alone. There are none to wait for unless workers write some file."""
+        """Return the written paths that can be computed from the item alone.
+
+        An item may have to wait for an earlier one with the same path. There are none unless workers write some file.
+        """
         if not (self._paths and self._written(calls_in(*in_worker))):
             return []
         found = {}
@@ -214,7 +224,10 @@ class Files:
         return list(found.values())
 
     def with_reports(self, in_worker: list[ast.stmt]) -> list[ast.stmt]:
-        """Make the worker tell of each path that no item can wait for, since C code may open it unseen."""
+        """Rewrite the worker's code to report each written path that cannot be computed from the item beforehand.
+
+        No item can wait for such a path, and C code may open it without the worker noticing.
+        """
         reports = {}
         for call in own_calls(*in_worker) if self._paths else ():
             if self._effects.of(call) & Effect.WRITES_PATH and not _appends(call):
@@ -238,5 +251,5 @@ def _appends(call: ast.Call) -> bool:
 
 
 def _is_for_writing(mode: ast.expr | None) -> bool:
-    """One that only running can tell may be."""
+    """Return whether a file mode may allow writing. A mode that is known only at run time may."""
     return mode is not None and not (isinstance(mode, ast.Constant) and set(str(mode.value)[:3]).isdisjoint("wax+"))

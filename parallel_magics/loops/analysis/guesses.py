@@ -1,4 +1,8 @@
-"""Two guesses that free a sweep's slow call from what the loop changes. Running checks both."""
+"""Two optimistic assumptions that let more of a loop run in workers. Both are checked while the loop runs.
+
+One is that each worker can have its own copy of a config that the body only assigns to. The other is that a test which
+skips an iteration gives the same answer on copies from before the loop.
+"""
 
 import ast
 import copy
@@ -16,13 +20,13 @@ from parallel_magics.loops.analysis.facts import UNKNOWN, Facts, is_bulk, is_dat
 from parallel_magics.loops.analysis.usage import calls_in, usage, walk
 from parallel_magics.transfer.origin import own_file
 
-Parts = list[tuple[Any, str | None]]  # each an object with its attribute, or with None for a dict's entries
+Parts = list[tuple[Any, str | None]]  # each is an object and its attribute, or a dict and None
 
 _serial = itertools.count()
 
 
 def may_apply(body: list[ast.stmt]) -> bool:
-    """A quick test, which spares most loops a second plan."""
+    """Return whether either assumption could apply. This quick test saves most loops from being planned twice."""
     after_assignments = next((each for each in body if not isinstance(each, ast.Assign)), None)
     targets = (target for node in walk(*body) if isinstance(node, ast.Assign) for target in node.targets)
     is_setting = (
@@ -32,15 +36,17 @@ def may_apply(body: list[ast.stmt]) -> bool:
 
 
 def only_assigned(writes: Mapping[str, list[Write]], effects: Effects) -> dict[str, Parts]:
-    """The variables that the body changes only as in `config.lr = lr`. Each worker may have its own of those.
+    """Return the variables that the body changes only as in `config.lr = lr`, with the parts that it assigns.
 
-    A module and the environment have no parts here, since workers find those by themselves.
+    Each worker may have its own copy of those. No parts are listed for a module or `os.environ`, since workers detect
+    such changes by themselves.
     """
     found = {name: [_part_set_by(each, effects) for each in some] for name, some in writes.items()}
     return {name: [part for each in some if each for part in each] for name, some in found.items() if None not in some}
 
 
 def _part_set_by(write: Write, effects: Effects) -> Parts | None:
+    """Return the attribute or dict that a write assigns to, or None if it is not such a plain assignment."""
     if not (write.direct and isinstance(effects.index.parents.get(write.node), ast.Assign)):
         return None
     match write.node, effects.objects(write):
@@ -55,7 +61,7 @@ def _part_set_by(write: Write, effects: Effects) -> Parts | None:
 
 @dataclass
 class Skip:
-    """A test at the top of the body that may skip the iteration. Workers make it on copies from before the loop."""
+    """A test at the top of the body that may skip the iteration. Workers evaluate it on copies from before the loop."""
 
     statements: list[ast.stmt]  # those above the test
     test: ast.expr
@@ -66,7 +72,10 @@ class Skip:
 def with_guessed_skip(
     body: list[ast.stmt], facts: Facts, effects: Effects, carried: Collection[str]
 ) -> tuple[list[ast.stmt], Skip | None]:
-    """The kernel makes the test too, before each iteration, so neither it nor a line above it may do anything else."""
+    """Return the body with its opening test rewritten to read copies, and the `Skip`; or the same body and None.
+
+    The kernel repeats the test before each iteration, so neither the test nor a line above it may have side effects.
+    """
 
     def only_computes(node: ast.AST) -> bool:
         is_quick = early.is_quick(node, effects, (), ()) and all(map(effects.is_pure_call, calls_in(node)))

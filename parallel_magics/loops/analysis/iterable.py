@@ -1,4 +1,4 @@
-"""Finds out whether a loop's body changes what its iterable reads. Its items could then not be taken ahead of time."""
+"""Finds out whether a loop's body changes what its iterable reads, in which case items cannot be taken in advance."""
 
 import ast
 import gc
@@ -26,14 +26,17 @@ _DEPTH = 8
 
 @dataclass
 class Reach:
-    """What an iterator may read as it goes on."""
+    """The objects and variables that an iterator may read as it advances."""
 
     objects: dict[int, Any] = field(default_factory=dict)
     variables: set[str] = field(default_factory=set)
 
 
 def reach_of(iterator: Any, namespace: dict[str, Any]) -> Reach:
-    """Call this before the first item is taken. It does not look among a container's elements."""
+    """Return what an iterator may read, not counting the elements of containers.
+
+    Call this before the first item is taken.
+    """
     reach, level = Reach(), [iterator]
     for depth in range(_DEPTH):
         deeper: list[Any] = []
@@ -63,7 +66,7 @@ def reach_of(iterator: Any, namespace: dict[str, Any]) -> Reach:
 
 
 def _own_keys(target: ast.expr, source: ast.expr, facts: Facts) -> Iterator[tuple[str, str]]:
-    """Pairs of a container and the key, both as text, under which it holds the current item."""
+    """Yield the source text of each container that holds the current item, and of the key under which it does."""
     name = callee(source) if isinstance(source, ast.Call) else ""
     arguments, parts = getattr(source, "args", []), getattr(target, "elts", [])
     if name == "tqdm" and arguments:
@@ -93,6 +96,7 @@ def _own_keys(target: ast.expr, source: ast.expr, facts: Facts) -> Iterator[tupl
 
 
 def _containers(node: ast.expr, facts: Facts) -> list[Any]:
+    """Return the objects that a chain of lookups like `a.b[0]` may give, or `[None]` for any other expression."""
     root, *path = reversed(lookups(node))
     is_path = isinstance(root, ast.Name) and not any(isinstance(each, ast.Call) for each in path)
     return facts.resolve(root.id, tuple(map(lookup_of, path))) if is_path else [None]
@@ -103,6 +107,7 @@ def _is_range(node: ast.expr) -> bool:
 
 
 def _sequences(sources: list[ast.expr]) -> Iterator[ast.expr]:
+    """Yield the containers that these iterables go over, looking inside `zip`, `tqdm` and dataframe row iterators."""
     for source in sources:
         name = callee(source) if isinstance(source, ast.Call) else ""
         if isinstance(source, ast.Call) and name in ("zip", "tqdm"):
@@ -114,6 +119,7 @@ def _sequences(sources: list[ast.expr]) -> Iterator[ast.expr]:
 
 
 def _is_at_own_key(write: Write, own: set[tuple[str, str]]) -> bool:
+    """Return whether a write goes to the current item's own position in its container."""
     for node in lookups(write.node) if write.direct else ():
         if isinstance(node, ast.Call) and node is not write.node:
             break
@@ -126,7 +132,10 @@ def _is_at_own_key(write: Write, own: set[tuple[str, str]]) -> bool:
 
 
 def check(loop: ast.For, reach: Reach, facts: Facts, carried: Carried, rebound: set[str]) -> set[str]:
-    """Returns the variables that the iterable reads and the body stores into, at the item's own key."""
+    """Raise `UnsafeLoop` if the body changes what the iterable reads, other than at the current item's own key.
+
+    Return the variables that the body does change at that key.
+    """
     if assigned := reach.variables & rebound:
         raise UnsafeLoop(f"The loop on line {loop.lineno} assigns `{min(assigned)}`, which its iterable reads. {CURE}")
     dataframes = [

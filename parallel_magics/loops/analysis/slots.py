@@ -1,4 +1,7 @@
-"""Finds the reads of carried containers that the kernel can make when it sends an item."""
+"""Finds reads like `cache[key]` that the kernel can make as it sends an item, so that the container can stay there.
+
+A "slot" in this module is such an element of a container, whose key can be computed from the item alone.
+"""
 
 import ast
 from collections import Counter, OrderedDict, defaultdict
@@ -24,8 +27,8 @@ from parallel_magics.loops.analysis.usage import (
 _FAMILIES = {"loc": "label", "at": "label", "iloc": "position", "iat": "position"}
 GIVEN = "_pm_slot_"
 LABELS_AT, ROW_AT = "the labels at these positions", "the row at this position, and a column's label"
-_LARGEST_FORMULA = 500  # nodes. A chain of temporaries can double its size with each line
-_MOST_PAIRS = 10_000  # of one container's reads and writes, each of which is compared
+_LARGEST_FORMULA = 500  # in nodes; a chain of temporaries can double a formula's size with each line
+_MOST_PAIRS = 10_000  # of a read and a write of one container, since every pair is compared
 _KEY_SYNTAX = (
     *(ast.Constant, ast.Tuple, ast.Slice, ast.BinOp, ast.UnaryOp, ast.JoinedStr, ast.FormattedValue),
     *(ast.Attribute, ast.Subscript, ast.operator, ast.unaryop, ast.expr_context),
@@ -54,7 +57,7 @@ class Slots:
     paths: list[Access] = field(default_factory=list)  # of files that the item writes, and an earlier one may too
 
     def texts(self) -> dict[str, str]:
-        """What stands for each read in the worker's code, and the read itself."""
+        """Map the text that replaces each read in the worker's code to the read as the user wrote it."""
         return {f"_pm_unwrap({slot_name(n)})": ast.unparse(read.node) for n, read in enumerate(self.reads)}
 
 
@@ -63,12 +66,12 @@ def slot_name(number: int) -> str:
 
 
 def given_names(body: list[ast.stmt]) -> list[str]:
-    """The values that this rest of a body is sent from its first stage."""
+    """Return the names of the values that this code receives from the prologue."""
     return sorted(name for name in usage(*body).reads if name.startswith(GIVEN))
 
 
 class SlotFinder:
-    """Finds the slots of a loop's body."""
+    """Finds the container elements that the kernel can read for an iteration before it sends the item."""
 
     def __init__(
         self, body: list[ast.stmt], facts: Facts, effects: Effects, carried: Carried, targets: Collection[str]
@@ -76,9 +79,10 @@ class SlotFinder:
         self._body, self._facts, self._effects, self._carried = body, facts, effects, carried
         self._index, self._parents, self._all_targets = effects.index, effects.index.parents, targets
         self._targets = {name for name in targets if not self._index.binders[name] and name not in carried.reasons}
-        self._formulas: dict[str, tuple[ast.stmt, ast.expr]] = {}  # temporaries that follow from the item
+        self._formulas: dict[str, tuple[ast.stmt, ast.expr]] = {}  # temporaries computed from the item alone
 
     def _find_formulas(self) -> None:
+        """Record each temporary that is assigned once, from the item alone, with its expression."""
         for statement in self._body:
             match statement:
                 case ast.Assign([ast.Name(name)], value) if len(self._index.binders[name]) == 1:
@@ -87,6 +91,7 @@ class SlotFinder:
                         self._formulas[name] = statement, formula
 
     def find(self, excluded: Collection[str]) -> Slots:
+        """Return the reads that can be made in advance, and the writes to the same containers."""
         slots, names = Slots(), list(filter(self._has_slots, self._carried.unshared(self._facts, excluded)))
         if names:
             self._find_formulas()
@@ -105,7 +110,10 @@ class SlotFinder:
         return is_container and not self._effects.is_bound(name)
 
     def _from_item(self, node: ast.expr, lists: bool = True) -> ast.expr | None:
-        """The expression in terms of the targets, if nothing in the iteration can affect it. A list may be changed."""
+        """Return the expression in terms of the loop's targets, or None if the iteration can affect its value.
+
+        With `lists` false a list display is refused too, since the iteration may change the list.
+        """
         formulas = {}
         for part in walk(node):
             if isinstance(part, ast.Name):
@@ -124,9 +132,9 @@ class SlotFinder:
         return substituted(node, formulas)
 
     def _accesses(self, name: str, by_label: bool) -> list[Access] | None:
-        """Every use of the container, if each is of a slot whose key follows from the item.
+        """Return every use of the container, or None unless each is of an element whose key follows from the item.
 
-        A dataframe may be addressed in several ways at once. With `by_label`, they are compared by their labels.
+        A dataframe may be addressed in several ways at once. With `by_label`, those are compared by their labels.
         """
         writes = self._carried.writes[name]
         if not all(write.direct for write in writes):
@@ -162,7 +170,7 @@ class SlotFinder:
         return accesses if by_label or len({access.family for access in accesses}) == 1 else None
 
     def _slot(self, node: ast.AST, name: str) -> tuple[str, ast.expr | None, Any]:
-        """The family, key and whole expression of a use such as `d[k]`, `df.loc[k]`, `k in d` or `d.get(k)`."""
+        """Return the `Access.family`, key and whole expression of a use like `d[k]`, `df.loc[k]` or `k in d`."""
         container, parent = self._facts.value(name), self._parents[node]
         outer = self._parents.get(parent)
         match parent, outer:
@@ -189,7 +197,10 @@ class SlotFinder:
     def _by_label(
         self, dataframe: Any, family: str, key: ast.expr | None, whole: Any
     ) -> tuple[str, ast.expr | None, Any]:
-        """`df["x"][i]` and `df.x.iloc[i]` are cells, as `df.loc[i, "x"]` is."""
+        """Convert a result of `_slot` for a dataframe, so that `df["x"][i]` and `df.x.iloc[i]` count as single cells.
+
+        They can then be compared with `df.loc[i, "x"]`.
+        """
         if not (key and is_dataframe(dataframe) and dataframe.ndim == 2):
             return "", None, None
         if family != "plain":
@@ -212,7 +223,7 @@ class SlotFinder:
         return family, ast.copy_location(ast.Tuple([row, key], ast.Load()), cell), cell
 
     def _may_precede(self, write: Access, read: Access) -> bool:
-        """Whether the same iteration may write the slot before this read of it."""
+        """Return whether the same iteration may write the element before this read of it."""
         parts = zip(*(getattr(access.key, "elts", [access.key]) for access in (write, read)), strict=False)
         for one, other in parts:
             if all(isinstance(getattr(part, "value", 0), str) for part in (one, other)) and one.value != other.value:
@@ -229,6 +240,7 @@ class SlotFinder:
 
 
 def is_column(dataframe: Any, word: str) -> bool:
+    """Return whether the attribute `word` of a dataframe is one of its columns."""
     return is_dataframe(dataframe) and not hasattr(type(dataframe), word) and word in getattr(dataframe, "columns", ())
 
 
@@ -237,7 +249,10 @@ def _position(node: Any) -> tuple[int, int]:
 
 
 def known_lengths(index: Index, facts: Facts, fixed: Collection[str]) -> dict[ast.AST, ast.expr]:
-    """Constants for `len(rows)`, so that the workers need no second copy of the very items that they change."""
+    """Return constants to replace `len(rows)`, for each variable of `fixed` that the body uses in no other way.
+
+    Workers then need no second copy of the very items that they change.
+    """
     found: dict[ast.AST, ast.expr] = {}
     for name in fixed if facts.value("len") is len else ():
         value, uses = facts.value(name), [index.parents[each] for each in index.mentions[name]]

@@ -1,4 +1,4 @@
-"""Whether work leaves anything behind outside the process."""
+"""Detects whether code uses files, or writes anything else outside its process."""
 
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.calls import Effect
@@ -9,7 +9,7 @@ _WRITING_MODES = frozenset({"w", "w+", "wb", "wb+", "w+b", "wt", "r+", "rb+", "r
 
 
 def leaves_traces(code: Callees) -> bool:
-    """Whether an item may write a file or a row, so that a second run of it would find what the first has left."""
+    """Return whether an item may write a file or a database row, which a second run of the item would then find."""
     effects = calls.of_code(code)
     if effects & (Effect.WRITES_PATH | Effect.WRITES_RECEIVER | Effect.WRITES_ELSEWHERE):
         return True
@@ -19,6 +19,6 @@ def leaves_traces(code: Callees) -> bool:
 
 
 def uses_files(names: Names) -> bool:
-    """Whether a function is seen to read or write any file."""
+    """Return whether a function visibly reads or writes any file."""
     on_files = Effect.OPENS | Effect.WRITES_PATH | Effect.WRITES_RECEIVER
     return any(calls.of_name(word) & on_files or word.startswith(("read_", "load")) for word in names.mentioned)

@@ -1,4 +1,4 @@
-"""Which variables a piece of syntax reads and binds, and ways to look through syntax.
+"""Finds which variables a piece of syntax reads and binds, and provides ways to walk syntax trees.
 
 Nothing here recurses into an expression, since a long sum is a tree as deep as it has terms.
 """
@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 
 from parallel_magics.transfer.names import EVALUATORS, Names, names_in, words_of_code
 
-CURRENT_AXES = "the current axes"  # read like a variable by what draws on them without naming pyplot
+CURRENT_AXES = "the current axes"  # a pseudo-variable, read by calls that plot without naming pyplot
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _BINDERS = (*DEFINITIONS[:3], ast.ExceptHandler, ast.MatchAs, ast.MatchStar)
@@ -25,7 +25,7 @@ _answers: ContextVar[dict[Any, Any] | None] = ContextVar("answers", default=None
 
 @contextmanager
 def remembering() -> Iterator[None]:
-    """Inside this block, each `remembered` function works out an answer only once. So no node may be changed there."""
+    """Cache the results of `remembered` functions inside this block. No node may be changed while it lasts."""
     token = _answers.set({})
     try:
         yield
@@ -57,7 +57,7 @@ def children(node: ast.AST) -> list[ast.AST]:
 
 @remembered
 def walk(*nodes: ast.AST) -> list[Any]:
-    """What `ast.walk` gives for each of the nodes in turn."""
+    """Return what `ast.walk` gives for each of the nodes in turn."""
     if len(nodes) != 1:
         return [part for node in nodes for part in walk(node)]
     found = list(nodes)
@@ -67,7 +67,7 @@ def walk(*nodes: ast.AST) -> list[Any]:
 
 
 def walk_scope(*nodes: ast.AST, skipped: tuple[type, ...] = DEFINITIONS) -> Iterator[ast.AST]:
-    """Each node and then its parts, but not the parts of functions and classes."""
+    """Yield each node and then its descendants, without entering `skipped` nodes: by default, functions and classes."""
     stack = list(reversed(nodes))
     while stack:
         yield (node := stack.pop())
@@ -81,12 +81,12 @@ def calls_in(*nodes: ast.AST) -> list[ast.Call]:
 
 
 def own_calls(*nodes: ast.AST) -> list[ast.Call]:
-    """The calls that are not inside a function or a class."""
+    """Return the calls that are not inside a function or a class."""
     return [node for node in walk_scope(*nodes) if isinstance(node, ast.Call)]
 
 
 def jumps(nodes: Iterable[ast.AST]) -> Iterator[ast.Break | ast.Continue]:
-    """The `break` and `continue` statements that leave these statements."""
+    """Yield the `break` and `continue` statements that leave these statements, and not just an inner loop."""
     for node in walk_scope(*nodes, skipped=(*DEFINITIONS, ast.expr, ast.For, ast.While)):
         if isinstance(node, ast.Break | ast.Continue):
             yield node
@@ -95,12 +95,12 @@ def jumps(nodes: Iterable[ast.AST]) -> Iterator[ast.Break | ast.Continue]:
 
 
 def callee(call: ast.Call) -> str:
-    """The last word of what is called: `append` for `rows.append(x)`."""
+    """Return the last name of what is called: `append` for `rows.append(x)`."""
     return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
 
 
 def lookups(node: ast.expr) -> list[Any]:
-    """The expression and all that it is reached from: `a.b[0]()`, `a.b[0]`, `a.b` and `a`."""
+    """Return the expression and each one that it is reached from: `a.b[0]()`, `a.b[0]`, `a.b` and `a`."""
     found = [node]
     while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
         found.append(node := node.func if isinstance(node, ast.Call) else node.value)
@@ -108,14 +108,14 @@ def lookups(node: ast.expr) -> list[Any]:
 
 
 def placed(node: Any, at: ast.AST) -> Any:
-    """Give all parts of `node`, which must be new, the place of `at`."""
+    """Give all parts of `node`, which must be new, the source position of `at`."""
     for part in ast.walk(node):
         ast.copy_location(part, at)
     return node
 
 
 def reachable(names: Iterable[str], edges: Mapping[str, Iterable[str]]) -> set[str]:
-    """The names, and all that the edges lead to from them."""
+    """Return the names, and all that the edges lead to from them."""
     queue = list(found := set(names))
     for name in queue:
         queue += (further := set(edges.get(name, ())) - found)
@@ -124,7 +124,7 @@ def reachable(names: Iterable[str], edges: Mapping[str, Iterable[str]]) -> set[s
 
 
 def _name_bound_by(node: ast.AST) -> str | None:
-    """The one answer to which variable this very node binds or deletes."""
+    """Return the variable that this node itself binds or deletes, or None."""
     if isinstance(node, ast.Name):
         return None if isinstance(node.ctx, ast.Load) else node.id
     if isinstance(node, ast.alias):
@@ -133,7 +133,7 @@ def _name_bound_by(node: ast.AST) -> str | None:
 
 
 def bound_by(nodes: Iterable[ast.AST]) -> Iterator[str]:
-    """A name for each of these very nodes that binds or deletes one, as a pattern or an import does too."""
+    """Yield the variable that each of these nodes itself binds or deletes, including patterns and imports."""
     return filter(None, map(_name_bound_by, nodes))
 
 
@@ -142,7 +142,7 @@ def target_names(*targets: ast.AST) -> list[str]:
 
 
 class Index:
-    """The nodes of some statements, arranged so that no question about one variable needs a further walk."""
+    """An index of the nodes of some statements, for looking up parents and a variable's uses without another walk."""
 
     def __init__(self, *statements: ast.stmt) -> None:
         self.nodes, self.calls = walk(*statements), calls_in(*statements)
@@ -156,7 +156,7 @@ class Index:
                 self.binders[name].append(node)
 
     def ancestors(self, node: ast.AST) -> list[Any]:
-        """The node, and then each that holds it."""
+        """Return the node and then its ancestors, innermost first."""
         found = [node]
         while found[-1] in self.parents:
             found.append(self.parents[found[-1]])
@@ -175,16 +175,17 @@ def index_of(*statements: ast.stmt) -> Index:
 class Usage:
     """The variables that a piece of syntax reads, binds and deletes."""
 
-    reads: set[str] = field(default_factory=set)  # unless the piece itself is sure to have bound them first
-    binds: set[str] = field(default_factory=set)  # or deletes
-    sure: set[str] = field(default_factory=set)  # bound whenever the piece completes
+    reads: set[str] = field(default_factory=set)  # except those that it is sure to have bound first
+    binds: set[str] = field(default_factory=set)  # includes those that it deletes
+    sure: set[str] = field(default_factory=set)  # always bound once it has completed
     deletes: set[str] = field(default_factory=set)
     later: set[str] = field(default_factory=set)  # read when a function or generator made here is used
-    binds_later: set[str] = field(default_factory=set)  # by `global` in such a function
+    binds_later: set[str] = field(default_factory=set)  # assigned with `global` in such a function
 
 
 @remembered
 def usage(*nodes: ast.AST | None) -> Usage:
+    """Return the variables that these nodes read, bind and delete, when they are evaluated in order."""
     reader, stack = _UsageCollector(), [iter(nodes)]
     while stack:
         for node in stack[-1]:
@@ -199,14 +200,14 @@ def usage(*nodes: ast.AST | None) -> Usage:
 
 
 def sure_if_true(test: ast.expr) -> set[str]:
-    """The names that `:=` has bound, once the test has passed."""
+    """Return the names that `:=` is sure to have bound if the test is true."""
     if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
         return set().union(*map(sure_if_true, test.values))
     return usage(test).sure
 
 
 def _is_pandas_plot(call: ast.Call) -> bool:
-    """`series.plot()`, `frame.plot.bar()` and their kin. Unlike `ax.plot(x)`, they are given no data."""
+    """Return whether a call looks like `series.plot()` or `frame.plot.bar()`: unlike `ax.plot(x)`, it gets no data."""
     words = {callee(call), getattr(getattr(call.func, "value", None), "attr", None)}
     if not isinstance(call.func, ast.Attribute) or words.isdisjoint(("plot", "hist", "boxplot")):
         return False
@@ -215,7 +216,10 @@ def _is_pandas_plot(call: ast.Call) -> bool:
 
 @remembered
 def _globals_of(definition: Any) -> Names:
-    """The outer variables that it uses. With `nonlocal`, it compiles only inside a function that has them."""
+    """Return the outer variables that a function, lambda or class uses.
+
+    A definition with `nonlocal` compiles only inside a function that has those variables, so it is wrapped in one.
+    """
     statement = ast.Expr(definition) if isinstance(definition, ast.Lambda) else definition
     shared = {name for node in walk(definition) if isinstance(node, ast.Nonlocal) for name in node.names}
     module: Any = ast.Module([statement], [])
@@ -251,13 +255,13 @@ class _UsageCollector:
                 self.found.sure.discard(name)
 
     def _maybe(self, *nodes: ast.AST | None) -> Iterator[ast.AST | None]:
-        """These may not run, so what they bind is not sure."""
+        """Yield nodes that may not run, and then drop what they bind from the variables that are sure to be bound."""
         sure = set(self.found.sure)
         yield from nodes
         self.found.sure &= sure
 
     def parts(self, node: ast.AST) -> Iterator[ast.AST | None]:
-        """Note what the node itself does. Each of its parts is yielded at the moment when Python would evaluate it."""
+        """Record what the node itself does, and yield each of its children when Python would evaluate it."""
         match node:
             case ast.Constant(value):
                 self._read(words_of_code(value, evaluated=False) if isinstance(value, str) else ())
