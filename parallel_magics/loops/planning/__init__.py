@@ -1,1 +1,1 @@
-"""From that analysis to a plan, its programs and its explanation. It runs nothing."""
+"""Turns the analysis of a loop into a plan, the plan's compiled code and its explanation. Nothing is run."""

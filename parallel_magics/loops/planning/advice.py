@@ -1,4 +1,4 @@
-"""What a user can do about a line that holds a loop back."""
+"""Advice on what a user can do about an ordered statement that slows a loop down."""
 
 from parallel_magics.loops.analysis.carried import OWN_GLOBAL
 from parallel_magics.loops.planning.plan import FORCED, Plan
@@ -6,7 +6,10 @@ from parallel_magics.loops.planning.steps import Step
 
 
 def cure(step: Step, plan: Plan, waits: bool) -> str:
-    """With `waits`, the step may use little CPU, and the job is not in threads."""
+    """Return one sentence of advice for a slow step.
+
+    `waits` means that the step may use little CPU and the job is not in threads, so that `--io` could help.
+    """
     reason = step.blocker
     name = reason.root or reason.variable
     if not name.isidentifier() or name.startswith("_pm_"):

@@ -1,4 +1,7 @@
-"""`async with` and `async for` are planned as `with` and `for`, over a marked `await`, and compiled as they were."""
+"""Lets the planner treat `async with` and `async for` as plain `with` and `for`.
+
+Each is rewritten as the plain statement over a marked `await`, and restored before it is compiled.
+"""
 
 import ast
 import inspect
@@ -14,7 +17,7 @@ _SUSPENDS = (ast.Await, ast.AsyncFor, ast.AsyncWith)
 
 
 def first_in(nodes: Iterable[ast.AST]) -> Any:
-    """The first piece of syntax that awaits, or None."""
+    """Return the first piece of syntax that awaits, or None."""
     for node in walk_scope(*nodes):
         if isinstance(node, _SUSPENDS):
             return node
@@ -30,6 +33,7 @@ def _marked(node: ast.expr) -> ast.expr:
 
 
 def as_plain(node: ast.AsyncWith | ast.AsyncFor) -> ast.stmt:
+    """Return an `async with` or `async for` as the plain statement, marked so that `restored` can undo it."""
     if isinstance(node, ast.AsyncFor):
         return ast.copy_location(ast.For(node.target, _marked(node.iter), node.body, node.orelse), node)
     items = [ast.withitem(_marked(item.context_expr), item.optional_vars) for item in node.items]
@@ -53,7 +57,7 @@ def restored(statements: list[ast.stmt]) -> list[ast.stmt]:
 
 
 def compiled(tree: ast.Module | ast.Expression, filename: str) -> CodeType:
-    """As a cell's code is, which may await. `eval` then returns a coroutine."""
+    """Compile code that may use top-level `await`, as a cell may. If it does, `eval` returns a coroutine."""
     if isinstance(tree, ast.Module):
         tree = ast.Module(restored(tree.body), [])
     mode = "exec" if isinstance(tree, ast.Module) else "eval"

@@ -1,4 +1,4 @@
-"""From a loop's syntax and facts about the namespace to the best plan. It runs no statement."""
+"""Chooses the best of several plans for a loop, from its syntax and the notebook's variables. Nothing is run."""
 
 import ast
 from dataclasses import replace
@@ -21,7 +21,10 @@ from parallel_magics.options import LoopOptions
 def make_plan(
     loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach, with_prologue: bool = True
 ) -> Plan:
-    """With `staged`, it has a first stage if that gains anything. Raises `UnsafeLoop`."""
+    """Return the best plan for a loop, or raise `UnsafeLoop`.
+
+    With `with_prologue`, the plan has a prologue if that gains anything.
+    """
     facts.in_threads = bool(options.job.io)
     with remembering(), within_limits(loop.body):
         plan = _best_plan(loop, facts, options, reach, with_prologue)
@@ -34,13 +37,16 @@ def make_plan(
         if plan.ahead:
             programs.ahead_code(plan, plan.ahead, "")
     plan.incidental = plan.temporaries
-    if facts.in_threads:  # it costs nothing to hand them over in each iteration
+    if facts.in_threads:  # threads can pass temporaries to the kernel after each iteration at no cost
         plan.handed_over, plan.temporaries = sorted({*plan.handed_over, *plan.temporaries}), []
     return plan
 
 
 def _with_guesses(loop: ast.For, sure: Plan, facts: Facts, options: LoopOptions, reach: iterable.Reach) -> Plan:
-    """A plan that may have to be given up, if it leaves less to the kernel."""
+    """Return a plan that relies on the assumptions of `guesses` if it leaves less to the kernel, or else `sure`.
+
+    Such a plan may have to be given up while the loop runs.
+    """
     planner = Planner(loop, facts, options, reach)
     body, skip = planner.with_guessed_skip(planner.plan())
     scratch = planner.only_assigned()
@@ -62,6 +68,7 @@ def _with_guesses(loop: ast.For, sure: Plan, facts: Facts, options: LoopOptions,
 
 
 def _best_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach, with_prologue: bool) -> Plan:
+    """Plan the loop as written, and again with dict entries and dataframe columns rewritten; return the better plan."""
     planner = Planner(loop, facts, options, reach)
     plain = planner.plan()
     best = _with_prologue(planner, plain, facts, options, reach) if with_prologue else plain
@@ -86,6 +93,7 @@ def _best_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterabl
 
 
 def _with_prologue(planner: Planner, plain: Plan, facts: Facts, options: LoopOptions, reach: iterable.Reach) -> Plan:
+    """Return a plan with a prologue if that is better than `plain`, with as few variables in it as will do."""
     loop = plain.loop
     if not (given := planner.candidates(plain)):
         return plain
@@ -94,15 +102,17 @@ def _with_prologue(planner: Planner, plain: Plan, facts: Facts, options: LoopOpt
         return plain
 
     def with_stage(variables: set[str]) -> Plan:
+        """Return the plan whose prologue takes as many of these variables as it can, or else `plain`."""
         if not (ahead := peel(loop, replace(given, variables=variables), takes_breaks=options.job.errors == "raise")):
             return plain
         plan = Planner(altered(loop, body=ahead.rest), facts, options, reach, ahead.values).plan()
         plan.temporaries = [name for name in plan.temporaries if name not in ahead.variables - ahead.refitted]
-        if ahead.draws and draws_in_calls(plan.steps, facts):  # those would come after the draws of later items
+        if ahead.draws and draws_in_calls(plan.steps, facts):  # the steps' draws would come after those of later items
             return plain
         return replace(plan, ahead=ahead, kernel_uses=plan.kernel_uses | usage(*ahead.body).reads)
 
     def shortfall(plan: Plan) -> tuple[int, ...]:
+        """Return a sort key by which a better plan is smaller."""
         draws, readers = (plan.ahead.draws, plan.ahead.readers) if plan.ahead else ({}, set())
         return len(moving - readers), -len(draws), bool(plan.breaks), plan.cost
 

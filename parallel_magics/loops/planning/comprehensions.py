@@ -1,4 +1,7 @@
-"""A comprehension as a loop. Each iteration runs the comprehension itself over one item, so its names stay its own."""
+"""Rewrites a comprehension as a `for` loop.
+
+Each iteration runs the comprehension itself over one item, so its variables stay local to it.
+"""
 
 import ast
 import copy
@@ -20,7 +23,7 @@ _FORMS: dict[type, tuple[str, Callable[[], Any]]] = {
 
 
 def as_loop(node: ast.ListComp | ast.SetComp | ast.DictComp) -> tuple[ast.For, Callable[[], Any]]:
-    """The loop, and what makes the empty result."""
+    """Return the loop for a comprehension, and the type that makes its empty result."""
     template, container = _FORMS[type(node)]
     loop = placed(ast.parse(f"for _pm_each in 0:\n  {template}").body[0], node)
     element = ast.Tuple([node.key, node.value], ast.Load()) if isinstance(node, ast.DictComp) else node.elt
@@ -31,7 +34,7 @@ def as_loop(node: ast.ListComp | ast.SetComp | ast.DictComp) -> tuple[ast.For, C
 
 
 def are_elements(part: ast.expr) -> bool:
-    """Whether it is the list of those that one item gives, in such a loop."""
+    """Return whether `part` is the inner comprehension of an `as_loop` loop, which lists one item's elements."""
     match part:
         case ast.ListComp(_, [ast.comprehension(_, ast.Tuple([ast.Name("_pm_each")])), *_]):
             return True
@@ -39,23 +42,30 @@ def are_elements(part: ast.expr) -> bool:
 
 
 def over_items(node: ast.ListComp | ast.SetComp | ast.DictComp, items: str) -> list[ast.stmt]:
-    """A statement that runs the comprehension over the variable `items`, and adds its values to the result."""
+    """Return a statement that runs the comprehension over the variable `items`, and adds its values to the result."""
     first = copy.copy(node.generators[0])
     first.iter = ast.copy_location(ast.Name(items, ast.Load()), first.iter)
-    made = ast.ListComp(node.elt, []) if isinstance(node, ast.SetComp) else copy.copy(node)  # a set grows one by one
+    # A set's order depends on how it grew, so add one value at a time.
+    made = ast.ListComp(node.elt, []) if isinstance(node, ast.SetComp) else copy.copy(node)
     made.generators = [first, *node.generators[1:]]
     method = "extend" if isinstance(node, ast.ListComp) else "update"
     return fill(f"{RESULT}.{method}(VALUES)", node, VALUES=ast.copy_location(made, node))
 
 
 def must_run_whole(node: ast.expr) -> bool:
-    """Whether it makes functions, which must all share its variables, or generators, which it hands out."""
+    """Return whether a comprehension cannot be divided, because it makes lambdas or its elements are generators.
+
+    Those must all share the comprehension's variables.
+    """
     element = getattr(node, "elt", None) or getattr(node, "value", None)
     return isinstance(element, ast.GeneratorExp) or any(isinstance(part, ast.Lambda) for part in ast.walk(node))
 
 
 def check_late_binding(node: ast.ListComp | ast.SetComp | ast.DictComp) -> None:
-    """In Python such lambdas all see the last item; in workers each would see its own. Raises `UnsafeLoop`."""
+    """Raise `UnsafeLoop` if the comprehension's results are lambdas that use its loop variable.
+
+    In Python such lambdas all see the last item; in workers each would see its own.
+    """
     kept = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
     for part in kept:
         kept += getattr(part, "elts", [])

@@ -23,7 +23,7 @@ from parallel_magics.options import LoopOptions
 from parallel_magics.transfer.callees import callees
 from parallel_magics.transfer.origin import code_of
 
-_WIDTH = 88  # of a notebook between two sidebars
+_WIDTH = 88  # the width in characters of a notebook between two sidebars
 _KINDS = {
     Shape.LOOP: "the loop",
     Shape.COMPREHENSION: "the comprehension",
@@ -42,6 +42,7 @@ _EMPTY |= {"list": list, "set": set, "dict": dict, "Counter": dict}
 
 
 def _guess(value: ast.expr) -> Any:
+    """Return a literal's value, an empty container for an expression that makes a container, or else `UNKNOWN`."""
     with suppress(ValueError, TypeError):
         return ast.literal_eval(value)
     make = _EMPTY.get(callee(value) if isinstance(value, ast.Call) else type(value))
@@ -49,7 +50,7 @@ def _guess(value: ast.expr) -> Any:
 
 
 def _foreseen(tree: ast.Module, line: int, namespace: dict[str, Any]) -> dict[str, Any]:
-    """The namespace as the cell's statements before `line` would leave it, as far as their syntax tells."""
+    """Return the namespace as the cell's statements before `line` would leave it, as far as their syntax shows."""
     seen = dict(namespace)
     for node in walk_scope(tree):
         if not isinstance(node, ast.stmt) or (node.end_lineno or 0) >= line:
@@ -77,14 +78,17 @@ def _foreseen(tree: ast.Module, line: int, namespace: dict[str, Any]) -> dict[st
 
 
 def _keys_among_targets(loop: ast.For) -> set[str]:
-    """No item is taken, so a target that serves as a key, and is never looked into, is taken for a number."""
+    """Return the loop's targets that are used in keys and never indexed or asked for an attribute.
+
+    No item is taken for an explanation, so these are assumed to be numbers.
+    """
     lookups = [node for node in walk_scope(*loop.body) if isinstance(node, ast.Subscript | ast.Attribute)]
     keys = usage(*(node.slice for node in lookups if isinstance(node, ast.Subscript))).reads
     return keys.intersection(target_names(loop.target)) - {getattr(node.value, "id", "") for node in lookups}
 
 
 def _sides(site: Site, plan: Plan) -> Iterator[tuple[int, str, list[str]]]:
-    """Lines, each with its side and some notes. A later entry for a line replaces an earlier one."""
+    """Yield each line's number, where it runs, and notes on it. A later entry for a line replaces an earlier one."""
     loop = site.loop
     if site.container:
         ordered = [str(step.reason) for step in plan.steps if isinstance(step.original, ast.For)]
@@ -112,6 +116,7 @@ def _sides(site: Site, plan: Plan) -> Iterator[tuple[int, str, list[str]]]:
 
 
 def _ahead_note(site: Site, plan: Plan, line: int) -> str:
+    """Return the note that says which parts of a line the prologue runs."""
     values = plan.ahead.texts.values() if plan.ahead else ()
     texts = {ast.unparse(node) for node in walk_scope(*site.loop.body) if getattr(node, "lineno", 0) == line}
     return f"ahead: {', '.join(dict.fromkeys(f'`{text}`' for text in values if text in texts)) or 'a part of it'}"
@@ -122,7 +127,7 @@ def _found(shape: Shape) -> str:
 
 
 def _watched(statements: list[ast.stmt], inside: set[ast.AST], namespace: dict[str, Any]) -> Iterator[tuple[int, str]]:
-    """The lines whose repeated work starts in the kernel, with a note for each. Those `inside` are left out."""
+    """Yield a line number and a note for each candidate loop that the statements hold or call, except in `inside`."""
     for form in forms_in(statements):
         if form.node not in inside:
             yield form.node.lineno, _found(form.shape)
@@ -134,6 +139,7 @@ def _watched(statements: list[ast.stmt], inside: set[ast.AST], namespace: dict[s
 
 
 def _in_threads(words: str) -> str:
+    """Reword a label or note to say "thread" in place of "worker"."""
     return re.sub(r"^worker|(?<= to )worker(?=s,)", "thread", words)
 
 
@@ -149,7 +155,10 @@ def explain(
     caller: dict[str, Any],
     options: LoopOptions,
 ) -> str:
-    """`caller` has the locals that the code reads, if it stands in a function."""
+    """Return a table of the cell's lines that shows where each would run, and why.
+
+    `caller` holds the locals that the code reads, if it is inside a function.
+    """
     sides: dict[int, tuple[str, list[str]]] = {}
     for site in sites:
         seen = _foreseen(tree, site.loop.lineno, namespace)

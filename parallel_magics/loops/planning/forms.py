@@ -1,6 +1,6 @@
-"""Finds the repeated work that may stand anywhere in some statements, and puts hooks around it.
+"""Finds the candidate loops anywhere in some statements, and puts hooks around them.
 
-The work stays where it is, as plain Python. Its hook sees the items go by, and may take the rest to the workers.
+Each stays where it is, as plain Python. Its hook sees the items go by, and may send the remaining ones to workers.
 """
 
 import ast
@@ -42,25 +42,30 @@ class Shape(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class LoopSyntax:
-    """One piece of repeated work, as the user wrote it."""
+    """The syntax of one candidate loop, as the user wrote it."""
 
     shape: Shape
     node: Any
-    outermost: bool = False  # no other form of its statements is around it
-    is_whole_value: bool = False  # of a statement
+    outermost: bool = False  # it is not inside another loop of the same statements
+    is_whole_value: bool = False  # it is the whole value of a statement, as in `x = [...]`
     filled: ast.expr | None = None  # what its values go into as they come: `seen` in `seen.update(...)`
-    is_numbered: bool = True  # stores know a place by its number, which a form that they have not had must not move
+    # Stores identify a candidate loop by its number, so newer kinds are not counted, which would shift the numbers.
+    is_numbered: bool = True
 
 
-Hook = Callable[[LoopSyntax], ast.expr]  # gives an expression for the object that watches a form
+Hook = Callable[[LoopSyntax], ast.expr]  # returns an expression for the loop's `CandidateLoop`
 
 
 def with_hooks(statements: list[ast.stmt], hook: Hook) -> list[ast.stmt]:
-    """The given syntax stays as it is, and what has no repeated work in it is not copied."""
+    """Return the statements with a hook around each candidate loop.
+
+    The given syntax is not changed, and parts without a candidate loop are not copied.
+    """
     return _HookInserter(hook).visit_all(statements)
 
 
 def forms_in(statements: list[ast.stmt]) -> list[LoopSyntax]:
+    """Return the syntax of each candidate loop in the statements."""
     found = list[LoopSyntax]()
 
     def note(form: LoopSyntax) -> ast.expr:
@@ -72,7 +77,7 @@ def forms_in(statements: list[ast.stmt]) -> list[LoopSyntax]:
 
 
 def may_repeat(code: CodeType) -> bool:
-    """A quick test of whether a function may have any form in it."""
+    """Return whether a function may contain a candidate loop, by a quick look at its bytecode."""
     has_key = not _TAKES_KEY.isdisjoint(code.co_names) and any(type(c) is tuple and "key" in c for c in code.co_consts)
     applies = (Effect.APPLIES in calls.of_name(name) for name in code.co_names)
     has_key |= not _KEEPS_VALUES.isdisjoint(code.co_names) or _ALONG_AXIS in code.co_names
@@ -84,7 +89,7 @@ def returns_in(loop: ast.For | ast.While) -> list[ast.Return]:
 
 
 def _can_move(*nodes: ast.AST) -> bool:
-    """Whether it means the same in a function of its own."""
+    """Return whether this code would mean the same if it were moved into a function of its own."""
     for node in (part for each in nodes for part in ast.walk(each)):
         word = getattr(node, "attr", None) or getattr(node, "id", "")
         is_mangled = word.startswith("__") and not word.endswith("__")
@@ -101,7 +106,7 @@ class _HookInserter:
 
     def __init__(self, hook: Hook) -> None:
         self._hook, self._depth = hook, 0
-        self._value: object = None  # of the statement that it is in
+        self._value: object = None  # the value of the statement being visited
 
     def visit_all(self, nodes: list[Any]) -> list[Any]:
         return rewritten(nodes, self._change)
@@ -118,13 +123,14 @@ class _HookInserter:
         return handler and handler(node)
 
     def _on_other(self, node: Any, **done: Any) -> Any:
-        """The node with the fields that are `done`, and with hooks in the others."""
+        """Return the node with the fields given in `done`, and with hooks inserted in its other fields."""
         for name, value in ast.iter_fields(node):
             if name not in done and isinstance(value, list | ast.AST):
                 done[name] = self.visit_all(value) if isinstance(value, list) else self.visit(value)
         return node if all(value == getattr(node, name) for name, value in done.items()) else altered(node, **done)
 
     def _on_For(self, node: ast.For | ast.While) -> Any:
+        """Put a hook around a loop's iterable. A `while` loop becomes a `for` loop for this."""
         returns, inner = returns_in(node), [each for each in walk_scope(*node.body) if isinstance(each, _LOOPS)]
         leaves = isinstance(node, ast.While) or returns or any(isinstance(j, ast.Break) for j in jumps(node.body))
         header = node.target if isinstance(node, ast.For) else node.test
@@ -154,6 +160,7 @@ class _HookInserter:
     def _on_ListComp(
         self, node: Any, consumed: bool = False, filled: ast.expr | None = None, bounds: Any = None
     ) -> Any:
+        """Put a hook around a comprehension, or around a generator expression that is `consumed` to its end."""
         first, *others = node.generators
         items = self.visit(first.iter)
         plain = node if items is first.iter else altered(node, generators=[altered(first, iter=items), *others])
@@ -183,7 +190,10 @@ class _HookInserter:
     _on_SetComp = _on_DictComp = _on_GeneratorExp = _on_ListComp
 
     def _consumed(self, node: Any, filled: ast.expr | None = None, bounds: list[ast.expr] | None = None) -> Any:
-        """It is read to its end here; with `bounds`, if none of those is shorter."""
+        """Insert hooks in an iterable that is read to its end here.
+
+        `bounds` are the other arguments of a `zip` around it, which stops early if one of them is shorter.
+        """
         if isinstance(node, ast.GeneratorExp):
             return self._on_ListComp(node, True, filled, bounds)
         if not isinstance(node, ast.Call) or not node.args or any(isinstance(a, ast.Starred) for a in node.args):
@@ -205,7 +215,7 @@ class _HookInserter:
         return self.visit(node)
 
     def _kept(self, node: Any) -> Any:
-        """All its values are taken, and kept, before any other code of the user's runs."""
+        """Insert hooks in an iterable whose values are all taken and kept before any other code of the user's runs."""
         made = self._consumed(node)
         is_plain = isinstance(node, ast.Call) and isinstance(made, ast.Call) and made.func is node.func
         if not is_plain or hasattr(builtins, callee(node)) or calls.of_name(callee(node)):
@@ -216,6 +226,7 @@ class _HookInserter:
         )
 
     def _on_Call(self, node: ast.Call) -> Any:
+        """Insert hooks in a call that applies a function many times, or that reads an iterable to its end."""
         name, effects = callee(node), calls.of_name(callee(node))
         if isinstance(node.func, ast.Attribute) and Effect.APPLIES in effects and (node.args or node.keywords):
             candidate, method = self._hook(LoopSyntax(Shape.METHOD, node)), self.visit(node.func)
@@ -261,7 +272,7 @@ def _receiver(method: ast.expr) -> ast.expr:
 
 
 def _is_plain(node: ast.expr) -> bool:
-    """Whether to evaluate it a second time does no harm."""
+    """Return whether the expression can be evaluated a second time without harm."""
     return all(
         isinstance(part, ast.Name | ast.Constant | ast.Attribute | ast.Load | ast.List | ast.Tuple)
         or (isinstance(part, ast.Call) and callee(part) in ("range", "len", "keys", "values"))

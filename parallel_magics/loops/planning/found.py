@@ -1,4 +1,4 @@
-"""Each form of repeated work as a `for` loop, so that the one planner plans it."""
+"""Rewrites each kind of candidate loop as a `for` loop, so that a single planner can handle them all."""
 
 import ast
 from collections.abc import Mapping
@@ -14,13 +14,13 @@ from parallel_magics.loops.planning.sites import Site, find_sites
 from parallel_magics.loops.planning.templates import fill
 from parallel_magics.transfer.names import EVALUATORS, words_of_code
 
-FUNCTION = "the_function"  # of a `map`, or of a library's loop
+FUNCTION = "the_function"  # the variable for the function that a `map` or a library's loop calls
 RETURNED = "the_returned_value"
 _KEEPS_FUNCTION = {"partial", "map", "filter", "dict"}
 
 
 def site_of(form: LoopSyntax, names: Mapping[str, str]) -> Site:
-    """`names` has other names for some variables."""
+    """Return a candidate loop as a `Site`, with its variables renamed as `names` says."""
     node = form.node
     if form.shape in (Shape.MAP, Shape.METHOD):
         [node] = fill(f"[{FUNCTION}(_pm_argument) for _pm_argument in ()]", node)
@@ -43,6 +43,7 @@ def _as_break(node: ast.AST) -> Any:
 
 
 def _as_for(node: ast.For | ast.While) -> ast.stmt:
+    """Return a loop as a `for` loop, in which each `return` stores its value in `RETURNED` and breaks."""
     [node] = rewritten([node], _as_break)
     if isinstance(node, ast.For):
         return node
@@ -52,6 +53,7 @@ def _as_for(node: ast.For | ast.While) -> ast.stmt:
 
 
 def _rename(tree: ast.AST, names: Mapping[str, str]) -> None:
+    """Rename variables in place. Raise `UnsafeLoop` if a string, such as a pandas query, names one of them."""
     nodes = list(ast.walk(tree)) if names else []
     evaluates = any(isinstance(node, ast.Call) and callee(node) in EVALUATORS for node in nodes)
     for node in nodes:
@@ -69,7 +71,7 @@ def _rename(tree: ast.AST, names: Mapping[str, str]) -> None:
 
 
 def variables_of(form: LoopSyntax) -> tuple[set[str], set[str]]:
-    """Those that it uses, and those among them that it assigns."""
+    """Return the variables that a candidate loop uses, and those among them that it assigns."""
     if form.shape in (Shape.MAP, Shape.METHOD):
         return {FUNCTION}, set()
     found = usage(_as_for(form.node) if form.shape is Shape.LOOP else form.node)
@@ -77,7 +79,10 @@ def variables_of(form: LoopSyntax) -> tuple[set[str], set[str]]:
 
 
 def check_closures(form: LoopSyntax, function: ast.AST | None, local: set[str]) -> None:
-    """While a loop runs as a job, its variables are not those of its function's closures. Raises `UnsafeLoop`."""
+    """Raise `UnsafeLoop` if the loop shares a variable with a closure in a way that a job would break.
+
+    While a loop runs as a job, its variables are separate from those that its function's closures see.
+    """
     (used, assigned), inside = variables_of(form), set(walk_scope(form.node))
     nodes: list[Any] = list(dict.fromkeys(walk_scope(*getattr(function, "body", ()), form.node)))
     for node in nodes:
@@ -98,6 +103,8 @@ def check_closures(form: LoopSyntax, function: ast.AST | None, local: set[str]) 
 
 
 def _is_used_at_once(node: ast.AST, around: list[ast.AST]) -> bool:
+    """Return whether a lambda or generator is passed straight to a call that is not expected to keep it."""
+
     def keeps(name: str) -> bool:
         effects = calls.of_name(name)
         uses = Effect.CONSUMES in effects if isinstance(node, ast.GeneratorExp) else name == "sort"
@@ -108,7 +115,7 @@ def _is_used_at_once(node: ast.AST, around: list[ast.AST]) -> bool:
 
 
 def carried_name(form: LoopSyntax) -> str | None:
-    """A variable that each iteration of a loop assigns from its own earlier value, as in `x = step(x)`."""
+    """Return a variable that each iteration assigns from its own earlier value, as in `x = step(x)`, or None."""
     body = form.node.body if isinstance(form.node, ast.For | ast.While) else []
     own = (usage(each).reads & usage(each).sure for each in body if isinstance(each, ast.Assign))
     return min(set[str]().union(*own) & usage(*body).reads, default=None)

@@ -1,4 +1,4 @@
-"""A generator function's body as that of a function which returns a list, so that its loops can be shared."""
+"""Rewrites a generator function to return a list, so that its loops can run in workers."""
 
 import ast
 from typing import Any
@@ -11,7 +11,10 @@ _VALUES = "the_yielded_values"
 
 
 def as_listing(body: list[ast.stmt]) -> list[ast.stmt] | None:
-    """None if the function uses what a `yield` gives back, or returns a value."""
+    """Return a generator function's body rewritten to collect its values in a list and return that.
+
+    Return None if the function uses the result of a `yield`, or returns a value.
+    """
     made = rewritten(body, _without_yield)
     returns = (node.value for node in walk_scope(*body) if isinstance(node, ast.Return))
     if any(returns) or any(isinstance(node, ast.Yield | ast.YieldFrom) for node in walk_scope(*made)):

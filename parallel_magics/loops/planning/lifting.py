@@ -1,4 +1,4 @@
-"""Gives an awaiting comprehension inside a call a statement of its own, where it is a loop of the cell."""
+"""Moves a comprehension that awaits out of a call and into its own statement, so that it is a loop of the cell."""
 
 import ast
 
@@ -15,7 +15,10 @@ def _is_name(node: ast.expr) -> bool:
 
 
 def _lifted(node: ast.expr) -> ast.expr | None:
-    """Puts the name in place of the comprehension, if nothing but names is evaluated before that."""
+    """Replace an awaiting comprehension inside a call by a variable, and return the comprehension or None.
+
+    This is done only if nothing but names is evaluated before the comprehension.
+    """
     while isinstance(node, ast.Call | ast.Attribute):
         if isinstance(node, ast.Attribute) or not _is_name(node.func):
             node = node.value if isinstance(node, ast.Attribute) else node.func
@@ -30,7 +33,10 @@ def _lifted(node: ast.expr) -> ast.expr | None:
 
 
 def lift_awaiting(block: list[ast.stmt]) -> None:
-    """Not inside a loop, whose own plan covers them."""
+    """Give each such comprehension in the block its own statement, in place.
+
+    Those inside a loop are left alone, since that loop's plan covers them.
+    """
     for statement in list(block):
         if isinstance(statement, ast.Assign) and (found := _lifted(statement.value)):
             at = block.index(statement)
@@ -40,7 +46,7 @@ def lift_awaiting(block: list[ast.stmt]) -> None:
 
 
 def gathering_line(statements: list[ast.stmt]) -> int | None:
-    """Of a call outside any loop that starts many coroutines at once."""
+    """Return the line of the first `gather` or `as_completed` call outside a top-level `for` loop, or None."""
     outside = own_calls(*(each for each in statements if not isinstance(each, ast.For)))
     made = (call for call in outside if callee(call) in ("gather", "as_completed"))
     return next((call.lineno for call in made), None)

@@ -1,4 +1,4 @@
-"""The limits of planning: how often a body may be gone through, and how deeply Python lets our code be nested."""
+"""Limits on planning: how often a loop's body may be walked, and how deeply Python lets generated code be nested."""
 
 import ast
 from collections.abc import Iterator
@@ -12,7 +12,10 @@ _SPARE_NODES = 10_000
 
 
 def spare_walks(body: list[ast.stmt]) -> int:
-    """How often a search for a better plan may go through the body. Thus a long one costs no more than a short one."""
+    """Return how many extra walks of the body a search for a better plan may make.
+
+    A longer body gets fewer, so that the search costs no more than for a short one.
+    """
     return _SPARE_NODES // len(walk(*body))
 
 

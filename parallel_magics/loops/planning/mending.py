@@ -1,4 +1,4 @@
-"""Compares a mended cell with the one whose loop it goes on with."""
+"""Compares an edited cell with the earlier version whose stopped loop `--resume` continues."""
 
 import ast
 
@@ -22,11 +22,12 @@ def _source(site: Site) -> str:
 
 
 def _is_like(site: Site, other: Site) -> bool:
+    """Return whether two loops have the same iterable, and are both `for` loops or the same kind of comprehension."""
     return (_source(site), site.container) == (_source(other), other.container)
 
 
 def outputs(site: Site) -> set[str]:
-    """The variables in which a loop gathers its results, as far as its syntax shows."""
+    """Return the variables in which a loop collects its results, as far as its syntax shows."""
     if site.container:
         return usage(site.statement).binds
     body = site.loop.body
@@ -45,19 +46,21 @@ def _check_outputs(earlier: set[str], mended: set[str]) -> None:
 
 
 def has_like(stopped: Site, sites: list[Site]) -> bool:
+    """Return whether any of `sites` is the same kind of loop as the stopped one, over the same iterable."""
     return any(_is_like(site, stopped) for site in sites)
 
 
 def has_same(stopped: Site, sites: list[Site]) -> bool:
-    """Whether one of these loops reads the same as the stopped one, and also fills the same, if either fills any."""
+    """Return whether any of `sites` is like the stopped loop and shares an output with it, or neither has outputs."""
     filled = outputs(stopped)
     return any(_is_like(site, stopped) and (filled & outputs(site) or filled == outputs(site)) for site in sites)
 
 
 def counterpart(earlier: list[Site], number: int, mended: list[Site]) -> int:
-    """Which of the mended cell's loops is the earlier cell's loop `number`: it reads the same, and makes the same.
+    """Return the index of the edited cell's loop that matches the earlier cell's loop `number`.
 
-    The items that are left come from the earlier input, so another iterable would be ignored without a word.
+    Raise `ParallelError` if none matches in its iterable and its outputs. The remaining items come from the earlier
+    input, so a different iterable would be silently ignored.
     """
     stopped = earlier[number]
     twins = [n for n, site in enumerate(earlier) if _is_like(site, stopped)]
@@ -75,7 +78,7 @@ def counterpart(earlier: list[Site], number: int, mended: list[Site]) -> int:
 
 
 def statements_above(block: list[ast.stmt], site: Site, runner: str) -> list[ast.stmt]:
-    """Those that end above the loop, but for other loops, which have calls of `runner` in their place."""
+    """Return the statements that end above the loop, except other loops, which now call `runner` or a hook."""
     found = []
     for statement in block:
         if statement.lineno >= site.statement.lineno:
@@ -88,6 +91,6 @@ def statements_above(block: list[ast.stmt], site: Site, runner: str) -> list[ast
 
 
 def changed_above(earlier: list[ast.stmt], mended: list[ast.stmt]) -> list[int]:
-    """The lines at which the mended cell has a statement that the earlier one lacked."""
+    """Return the lines at which the edited cell has a statement that the earlier one lacked."""
     known = set(map(ast.dump, earlier))
     return [statement.lineno for statement in mended if ast.dump(statement) not in known]

@@ -1,4 +1,4 @@
-"""Whether an outer loop with few items should leave the workers to its inner loop."""
+"""Decides whether an outer loop with few items should leave the workers to its inner loop."""
 
 import ast
 
@@ -14,7 +14,10 @@ from parallel_magics.options import LoopOptions
 
 
 def better_inner_loop(outer: ast.For, facts: Facts, options: LoopOptions, items: int) -> ast.AST | None:
-    """The one that has all the slow work and more items, and is sure to be shared. In doubt there is none."""
+    """Return the inner loop if it has all the slow work and more items, and is sure to run in workers.
+
+    Return None in any doubt.
+    """
     own = usage(*outer.body).binds
     effects = Effects(outer.body, facts, own | (set(target_names(outer.target)) - facts.first.keys()), ())
     costly = [statement for statement in outer.body if shortcuts.cost(statement, effects)]

@@ -1,4 +1,4 @@
-"""Splits one text of a loop, by facts about the namespace. It starts no process and runs no statement."""
+"""Makes a plan for one version of a loop's body, from facts about the notebook's variables. Nothing is run."""
 
 import ast
 import bisect
@@ -40,12 +40,12 @@ from parallel_magics.transfer.origin import code_of
 
 
 class Planner:
-    """Makes a plan, by splitting the body until no further variable turns out to be carried."""
+    """Makes a plan, by splitting the body again and again until no further variable has to stay in the kernel."""
 
     def __init__(
         self, loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach, given: Sequence[str] = ()
     ) -> None:
-        """The `given` values come with each item, from the first stage."""
+        """Prepare to plan `loop`. `given` names the values that the prologue sends with each item."""
         ast.fix_missing_locations(loop)
         self._loop, self._facts, self._reach, self._options, self._given = loop, facts, reach, options, list(given)
         self._usage = usage(*loop.body)
@@ -59,10 +59,11 @@ class Planner:
         self._kernel_paths: dict[str, int] = {}
 
     def _learnt(self) -> object:
+        """Return a value that changes whenever a split reveals something new."""
         return len(self._forced), len(self._exposed), dict(self._kernel_paths)
 
     def plan(self) -> Plan:
-        """What one split shows may carry more variables, so split until nothing more is learnt."""
+        """Return the plan. One split may force more variables into the kernel, so repeat until nothing changes."""
         while True:
             known = self._learnt()
             self._analyse()
@@ -73,7 +74,7 @@ class Planner:
                 return plan
 
     def candidates(self, plan: Plan) -> PrologueChoices | None:
-        """What may go into a first stage, by the plan that has none. None if a stage could gain nothing."""
+        """Return what may go into a prologue, given the plan without one, or None if a prologue would gain nothing."""
         effects, carried, facts, job = self._effects, self._carried, self._facts, self._options.job
         draws = seeded_draws(effects) if job.seed is None else {}
         if not (draws or plan.cost or plan.breaks or early.moving_readers(effects)):
@@ -82,7 +83,7 @@ class Planner:
         fixed |= {name for name in carried.writes if id(facts.value(name)) in self._reach.objects}
         fixed |= {name for name, writes in carried.writes.items() if any(each.is_later for each in writes)}
         variables, readers = set[str](), set[str]()
-        if job.errors == "raise":  # otherwise the stage could not know which iterations are left out
+        if job.errors == "raise":  # otherwise the prologue could not know which iterations are left out
             readers = early.readers(self._loop.body, facts, effects, plan.carried) - fixed
             rebound = {name for name in self._exposed - carried.writes.keys() if facts.value(name) is not UNKNOWN}
             copyable = {name for name in carried.writes if early.can_be_copied(facts.value(name))}
@@ -92,19 +93,21 @@ class Planner:
         return PrologueChoices(facts, effects, self._uses, variables, readers, draws, barred)
 
     def reached_only_by_name(self) -> set[str]:
-        """The variables that the body changes, and whose objects no function and no other variable reaches."""
+        """Return the variables that the body changes, and whose objects no function or other variable reaches."""
         return set(self._carried.unshared(self._facts, self._forced)) - self._bound
 
     def only_assigned(self) -> dict[str, guesses.Parts]:
+        """Return the outer variables that the body changes only as in `config.lr = lr`, with the parts it assigns."""
         found = guesses.only_assigned(self._carried.writes, self._effects)
         return {name: parts for name, parts in found.items() if name not in self._forced and name not in self._bound}
 
     def with_guessed_skip(self, plan: Plan) -> tuple[list[ast.stmt], guesses.Skip | None]:
+        """Apply `guesses.with_guessed_skip`, unless the test reads a variable that is forced into the kernel."""
         body, skip = guesses.with_guessed_skip(self._loop.body, self._facts, self._effects, plan.carried)
         return (body, skip) if skip and self._forced.keys().isdisjoint(skip.copies) else (self._loop.body, None)
 
     def _analyse(self) -> None:
-        """Work out which variables are carried, by what has been learnt so far."""
+        """Work out which variables must stay in the kernel, from what has been learnt so far."""
         loop, facts, rebound = self._loop, self._facts, self._usage.binds | self._usage.binds_later
         self._effects = effects = Effects(loop.body, facts, self._bound, set(self._exposed))
         self._files = Files(loop, facts, effects, dict(self._kernel_paths))
@@ -123,7 +126,10 @@ class Planner:
                 carried.reasons.setdefault(target, f"its class uses `{name}`, which stays in the kernel")
 
     def _best_split(self) -> tuple[Plan, Splitter]:
-        """An item whose slot is read may have to wait, so slots are read only if that moves work to workers."""
+        """Split the body, with the kernel reading container elements in advance if that moves work to workers.
+
+        Such reads are otherwise avoided, since an item may have to wait for an earlier item's write.
+        """
         fixed = usage(self._loop.iter).reads - self._bound - self._carried.reasons.keys()
         lengths = known_lengths(self._effects.index, self._facts, fixed)
         plain = self._split(lengths, Slots())
@@ -202,12 +208,16 @@ class Planner:
         return plan, splitter
 
     def _assigned_plainly(self, body: list[ast.stmt]) -> set[str]:
-        """A running total, which the loop only ever adds to, never holds an object of the worker's."""
+        """Return the iteration's variables, except running totals that only augmented assignments like `+=` change.
+
+        Such a total never holds an object that came from the worker.
+        """
         totals = {node.target for node in walk_scope(*body) if isinstance(node, ast.AugAssign)}
         plain = set(bound_by(node for node in walk_scope(*body) if node not in totals))
         return self._bound - ({getattr(total, "id", "") for total in totals} - plain - self._private)
 
     def _learn(self, splitter: Splitter) -> None:
+        """Record the further variables and files that this split shows must stay in the kernel."""
         uses, carried = self._uses, self._carried
         self._exposed |= splitter.exposed
         needed = {name for step in splitter.steps for name in step.exports}
@@ -237,7 +247,10 @@ class Planner:
             self._made_in_kernel.add(name)
 
     def _order_clocks(self, plan: Plan) -> None:
-        """If all that may be slow is in the kernel, a worker would read the clock long before what it times."""
+        """Move reads of the clock to the kernel if all the slow work is there.
+
+        A worker would read the clock long before the work that it is meant to time.
+        """
         made, effects = own_calls(*plan.workers_side()), self._effects
         clocks = [call for call in made if not call.args and Effect.READS_CLOCK in effects.of(call)]
         if plan.cost and clocks and plan.work <= sum(shortcuts.cost(call, effects) for call in clocks):
@@ -245,20 +258,20 @@ class Planner:
                 self._forced.setdefault(name, "its clock times work that runs in the kernel")
 
     def _assigned_from(self, wanted: Effect) -> set[str]:
-        """The variables that are assigned what such a call gives."""
+        """Return the variables that are assigned the result of a call with the `wanted` effect."""
         assignments = (node for node in walk_scope(*self._loop.body) if isinstance(node, ast.Assign))
         return {name for node in assignments if wanted in self._effects.of(node.value) for name in usage(node).binds}
 
 
 def _added_to_by_calls(facts: Facts) -> set[str]:
-    """The lists and counters among the notebook's variables that its functions change."""
+    """Return the lists and counters among the notebook's variables that its functions change."""
     summaries = [names_in(code_of(each)) for each in facts.callees.functions if each.__globals__ is facts.namespace]
     names = {name for each in summaries for name in each.written | (calls.changed_variables(each) & each.read)}
     return {name for name in names if isinstance(facts.namespace.get(name), list | deque | int | float)}
 
 
 def _random_modules(statements: list[ast.stmt], seeding: bool) -> set[str]:
-    """The variables through which these statements seed a global generator, or else draw from one."""
+    """Return the variables through which these statements seed a global generator or, without `seeding`, draw."""
     found = set()
     for call in own_calls(*statements):
         words = [getattr(each, "attr", getattr(each, "id", "")) for each in lookups(call.func)]

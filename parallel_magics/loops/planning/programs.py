@@ -1,4 +1,4 @@
-"""Compiles a plan into the worker's function, the kernel's function, and the one that prepares items.
+"""Compiles a plan into functions: the worker's, the kernel's, the prologue, and the one that prepares items.
 
 Each declares the loop's variables global, as they are in a cell, so that notebook functions see them.
 """
@@ -64,11 +64,12 @@ def _value(name: str, plan: Plan) -> str:
 
 
 def exports(step: Step, plan: Plan) -> list[str]:
-    """The kernel binds the targets itself, from the original item."""
+    """Return the variables that a worker sends with a step, without the targets that the kernel takes from the item."""
     return [n for n in step.exports if n in plan.rebound or n.startswith("_pm_") or n not in plan.sent_targets]
 
 
 def _recording(step: Step, number: int, plan: Plan) -> list[ast.stmt]:
+    """Return the worker's statements for a step, which evaluate its subexpressions and record their values."""
     subexpressions, names = [subexpression_name(n) for n in range(len(step.subexpressions))], exports(step, plan)
     work = [
         line
@@ -91,7 +92,8 @@ except Exception as _pm_error:{unreached}"""
     values = ", ".join([str(number), *subexpressions, *(_value(name, plan) for name in names)])
     lines = [] if plan.quiet or (step.is_quiet and not plan.risky) else ["_pm_settle()"]
     if values == f"{number}, {subexpression_name(0)}" and are_elements(step.subexpressions[0]):
-        lines.append(f"if {subexpressions[0]}: _pm_send(({number}, (*{subexpressions[0]},)))")  # a tuple may be flat
+        # Send a tuple, since one of plain values need not be watched for changes.
+        lines.append(f"if {subexpressions[0]}: _pm_send(({number}, (*{subexpressions[0]},)))")
     else:
         lines.append(f"_pm_send(({values},))")
     lines += [f"_pm_sent_{name} = {_value(name, plan)}" for name in names if name in plan.temporaries]
@@ -100,7 +102,10 @@ except Exception as _pm_error:{unreached}"""
 
 
 def worker_code(plan: Plan, filename: str) -> CodeType:
-    """Besides `WORKER_PARAMETERS`, the function takes one callable for each temporary, which keeps its value."""
+    """Compile the function that runs the worker's side of some iterations.
+
+    Besides `WORKER_PARAMETERS`, it takes one callable for each temporary, which keeps that variable's value.
+    """
     recordings = {step: _recording(step, number, plan) for number, step in enumerate(plan.steps, 1)}
     body = rewritten(plan.body, recordings.get)
     body = _redirect(body, {ast.Continue: "break", ast.Break: "_pm_halt = True; break"})
@@ -140,7 +145,7 @@ for _pm_running[0], TARGET in _pm_enumerate(_pm_items, _pm_start):
 def kernel_code(
     plan: Plan, filename: str, hooks: Callable[[list[ast.stmt]], list[ast.stmt]] = list, own: Collection[str] = ()
 ) -> CodeType:
-    """The function plays the record of some iterations, and returns True after a `break`."""
+    """Compile the function that plays the recorded steps of some iterations, and returns True after a `break`."""
     loop, branches = plan.loop, []
     skips = any(step.leaves for step in plan.steps)
     for step in plan.steps:
@@ -172,7 +177,10 @@ for TARGET in _pm_items:
 
 
 def _choice(branches: list[list[ast.stmt]], first: int, at: ast.AST) -> list[ast.stmt]:
-    """Run the branch whose number is `_pm_number`. It is found by halving, since Python limits a chain of `elif`."""
+    """Return statements that run the branch numbered `_pm_number`.
+
+    They use a binary search, since Python limits the length of an `elif` chain.
+    """
     if len(branches) <= 1:
         return branches[0] if branches else []
     half = len(branches) // 2
@@ -182,19 +190,19 @@ def _choice(branches: list[list[ast.stmt]], first: int, at: ast.AST) -> list[ast
 
 @functools.lru_cache(maxsize=32)
 def binding_code(loop: ast.For, filename: str) -> CodeType:
-    """It unpacks `_pm_item` into the loop's targets."""
+    """Compile code that unpacks `_pm_item` into the loop's targets."""
     module = ast.Module(fill("TARGET = _pm_item", loop, TARGET=loop.target), [])
     return compile(ast.fix_missing_locations(module), filename, "exec")
 
 
 def without_places(code: CodeType) -> CodeType:
-    """For comparing: two of these are equal if they do the same, wherever they stand in their cells."""
+    """Return the code without line numbers, so that it compares equal wherever it stands in its cell."""
     constants = tuple(without_places(each) if isinstance(each, CodeType) else each for each in code.co_consts)
     return code.replace(co_consts=constants, co_firstlineno=1, co_linetable=b"")
 
 
 def plain_code(loop: ast.For, filename: str, reads: Collection[str] = ()) -> CodeType:
-    """It runs the loop as it was written over `ITEMS`, and sets that to None unless it ends by `break`."""
+    """Compile the loop as written, over the variable `ITEMS`, which it sets to None unless it ends by `break`."""
     template = f"for TARGET in {ITEMS}:\n  BODY\nelse:\n  {ITEMS} = None"
     module = ast.Module(fill(template, loop, TARGET=loop.target, BODY=taped(loop.body, reads)), [])
     with within_limits(loop.body):
@@ -202,7 +210,10 @@ def plain_code(loop: ast.For, filename: str, reads: Collection[str] = ()) -> Cod
 
 
 def preparing_code(plan: Plan, filename: str, own: Collection[str] = ()) -> CodeType:
-    """The function takes an item, and returns the targets to send and lambdas for its slots and its paths."""
+    """Compile the function that prepares an item for sending.
+
+    It returns the targets to send, and lambdas for the values and keys of the `Slots` and for the item's file paths.
+    """
     loop, slots = plan.loop, plan.slots
 
     def lambdas(expressions: Iterable[Any]) -> ast.Tuple:
@@ -226,7 +237,7 @@ def preparing_code(plan: Plan, filename: str, own: Collection[str] = ()) -> Code
 
 
 def taped(body: list[ast.stmt], reads: Collection[str]) -> list[ast.stmt]:
-    """A copy in which these calls go through `READ`, which may have their results from before."""
+    """Return the body with the calls in `reads` routed through `READ`, which may answer from the replay buffer."""
 
     def replay_buffer(node: ast.AST) -> Any:
         is_read = isinstance(node, ast.Call) and (text := ast.unparse(node)) in reads
@@ -236,7 +247,10 @@ def taped(body: list[ast.stmt], reads: Collection[str]) -> list[ast.stmt]:
 
 
 def ahead_code(plan: Plan, ahead: ProloguePlan, filename: str) -> CodeType:
-    """The function runs the first stage for one item. It returns its values, whether it is the last, and its error."""
+    """Compile the function that runs the prologue for one item.
+
+    It returns the values to send, whether the item is the last, and any error.
+    """
     loop, values = plan.loop, "".join(f"{name}, " for name in ahead.values)
     template = f"""
 {" = ".join([*ahead.values, "_pm_UNSET"])}

@@ -1,4 +1,4 @@
-"""The rest of a cell, from one of its loops on."""
+"""Builds the part of a cell that remains to be run when one of its loops is resumed."""
 
 import ast
 import io
@@ -13,7 +13,7 @@ from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, placed
 
 
 def blocks(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
-    """The blocks of a statement in which a loop still counts as outermost."""
+    """Yield the blocks of a statement in which a loop still counts as outermost."""
     if isinstance(statement, ast.For | ast.AsyncFor):
         yield statement.orelse
     elif not isinstance(statement, (ast.While, *DEFINITIONS)):
@@ -24,13 +24,13 @@ def blocks(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
 def remainder(
     block: list[ast.stmt], call: ast.Call, instead: ast.Call, namespace: dict[str, Any], whole: bool
 ) -> list[ast.stmt]:
-    """The statement that holds `call`, with `instead` in its place; and with `whole`, all that would follow it."""
+    """Return the statement that holds `call`, with `instead` in its place; with `whole`, also all that follows it."""
     for position, statement in enumerate(block):
         rest: list[ast.stmt] = []
         for field in ("test", "value"):
             if getattr(statement, field, None) is call:
                 rest = [altered(statement, **{field: instead})]
-        if rest and not whole:  # the cell has moved on, and only an assignment is still owed
+        if rest and not whole:  # the rest of the cell is not run again, so only an assignment remains to be made
             rest = [altered(rest[0], body=[ast.Pass()])] if isinstance(statement, ast.If) else rest
         for inner in () if rest else blocks(statement):
             if found := remainder(inner, call, instead, namespace, whole):
@@ -43,7 +43,7 @@ def remainder(
 def _within(
     statement: ast.stmt, block: list[ast.stmt], rest: list[ast.stmt], namespace: dict[str, Any], whole: bool
 ) -> list[ast.stmt]:
-    """`rest` is what is left of one of the statement's blocks."""
+    """Wrap `rest`, the remainder of one of the statement's blocks, in the `with` or `try` that it still needs."""
     if isinstance(statement, ast.With | ast.AsyncWith):
         items = [item for each in statement.items for item in _entered_again(each, namespace)]
         return [altered(statement, items=items, body=rest)] if items else rest
@@ -56,7 +56,10 @@ def _within(
 
 
 def _entered_again(item: ast.withitem, namespace: dict[str, Any]) -> list[ast.withitem]:
-    """The exception has ended the `with`. To evaluate it anew might empty a file, or hide a rollback."""
+    """Return what replaces a `with` item when the loop inside it is resumed, or raise `ParallelError`.
+
+    The exception has already ended the `with`. Evaluating the item again might empty a file, or hide a rollback.
+    """
     expression, name = item.context_expr, getattr(item.optional_vars, "id", "")
     if isinstance(expression, ast.Call) and Effect.REPEATABLE in calls.of_name(callee(expression)):
         return [item]

@@ -1,4 +1,4 @@
-"""Judgements that let more of a body run in workers. Each may say no without harm."""
+"""Tests that let more of a loop's body run in workers. Each may safely give the cautious answer when in doubt."""
 
 import ast
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -13,7 +13,10 @@ from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, calls_i
 
 
 def known_items(loop: ast.For | ast.While, effects: Effects, carried: Collection[str] = ()) -> Any:
-    """What an inner loop goes over in every iteration, or a list that is no longer. None if only running can tell."""
+    """Return the items of an inner loop if they are the same in every iteration, or None if that is not known.
+
+    The result may instead be a list of placeholders that is no longer than the real items.
+    """
 
     def fixed(node: ast.expr) -> Any:
         if isinstance(node, ast.Name) and not effects.is_bound(node.id) and node.id not in carried:
@@ -34,14 +37,14 @@ def known_items(loop: ast.For | ast.While, effects: Effects, carried: Collection
 
 
 def is_inert(statement: ast.stmt, effects: Effects) -> bool:
-    """True if no context manager around it could matter: it prints nothing, and makes only calls that we know."""
+    """Return whether no context manager could affect the statement: it prints nothing, and makes only known calls."""
     return all(effects.is_known_call(call) and Effect.SHOWS not in effects.of(call) for call in calls_in(statement))
 
 
 def keys_if_infallible(statement: ast.stmt, effects: Effects, in_worker: Collection[str]) -> list[ast.expr] | None:
-    """None if the statement may raise. Otherwise, the keys that must be hashable for it not to.
+    """Return the keys that must be hashable for the statement not to raise, or None if it may raise anyway.
 
-    A `try` around such statements can stay in the worker, which hashes the keys in the kernel's stead.
+    A `try` around such statements can stay in the worker, which hashes the keys on the kernel's behalf.
     """
 
     def plain(node: ast.expr) -> bool:
@@ -71,7 +74,7 @@ def keys_if_infallible(statement: ast.stmt, effects: Effects, in_worker: Collect
 
 
 def is_deep(write: Write, effects: Effects) -> bool:
-    """False if it only replaces one of a container's elements, which leaves the old element as it was."""
+    """Return whether a write may change an element of a container, and not just replace it with another."""
     container = effects.values_of(ast.Name(write.root))[0]
     if is_dataframe(container):
         return False
@@ -83,7 +86,7 @@ def may_change_objects(node: ast.AST, effects: Effects) -> bool:
 
 
 def cost(statement: ast.AST, effects: Effects) -> int:
-    """How many parts of it could be slow."""
+    """Return how many parts of the statement could be slow."""
     slow = (ast.For, ast.While, ast.MatMult, ast.Await, *COMPREHENSIONS)
     return sum(
         isinstance(node, slow) or (isinstance(node, ast.Call) and not effects.is_known_call(node))

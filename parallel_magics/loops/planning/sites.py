@@ -21,13 +21,17 @@ class Site:
 
     statement: ast.stmt
     loop: ast.For
-    comprehension: ast.ListComp | ast.SetComp | ast.DictComp | None = None  # that the loop stands for
-    container: Callable[[], Any] | None = None  # makes its result
-    one_each: bool = False  # that is a list with one element for each item
+    # The comprehension that `loop` was made from.
+    comprehension: ast.ListComp | ast.SetComp | ast.DictComp | None = None
+    container: Callable[[], Any] | None = None  # makes the comprehension's empty result
+    one_each: bool = False  # the result is a list with one element for each item
 
 
 def _plain(node: ast.AST) -> Any:
-    """Makes a body fit to run inside a function, where a global takes no annotation and needs no declaring."""
+    """Rewrite a node to run inside a function, where a global can have no annotation and is already declared.
+
+    `async with` and `async for` are also made plain for the planner.
+    """
     if isinstance(node, ast.AnnAssign) and node.value:
         return ast.copy_location(ast.Assign([node.target], node.value), node)
     if isinstance(node, ast.AnnAssign | ast.Global):
@@ -39,6 +43,7 @@ def _plain(node: ast.AST) -> Any:
 
 
 def find_sites(statements: list[ast.stmt]) -> Iterator[Site]:
+    """Yield the outermost `for` loops, and the comprehensions that are the whole value of a statement."""
     for statement in statements:
         if isinstance(statement, ast.For):
             body = rewritten(copied(statement.body), _plain)
@@ -57,7 +62,7 @@ def find_sites(statements: list[ast.stmt]) -> Iterator[Site]:
 
 
 def check(site: Site, variables: Container[str], options: LoopOptions) -> None:
-    """Raises `UnsafeLoop` if the syntax alone keeps the loop in the kernel."""
+    """Raise `UnsafeLoop` if the syntax alone keeps the loop in the kernel."""
     loop = site.loop
     if not options.job.io and (node := awaits.first_in(loop.body)):
         raise UnsafeLoop(f"Line {node.lineno} uses `await`, which workers cannot. Add --io N, to await N at a time.")
@@ -74,12 +79,12 @@ def has_plain_targets(loop: ast.For) -> bool:
 
 
 def needs_top_level(loop: ast.For, variables: Container[str]) -> bool:
-    """Whether the body would mean something else inside a function."""
+    """Return whether the loop's body would mean something else inside a function."""
     return fault_in(loop.body, variables) is not None
 
 
 def fault_in(statements: list[ast.stmt], variables: Container[str]) -> str | None:
-    """Say which line of these statements only the kernel can run, and why, if any."""
+    """Return a message that names a line which only the kernel can run and says why, or None."""
     faults = ((node, _fault(node, variables)) for statement in statements for node in ast.walk(statement))
     return next((f"Line {node.lineno} {fault}" for node, fault in faults if fault), None)  # type: ignore[attr-defined]
 

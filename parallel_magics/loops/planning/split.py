@@ -1,7 +1,7 @@
 """Splits a loop's body into the code that runs in workers and the ordered steps that run in the kernel.
 
-Control flow that depends on nothing carried stays in the worker. Where the worker comes to an ordered
-statement, it records the step's number and the values that the step needs; the kernel plays the record.
+Control flow stays in the worker unless it depends on a variable that stays in the kernel. Where the worker comes to an
+ordered statement, it records the step's number and the values that the step needs; the kernel plays the record.
 """
 
 import ast
@@ -24,7 +24,7 @@ from parallel_magics.loops.planning.subexpressions import Cutter, only_opens
 
 @dataclass
 class Flow:
-    """What is known at one point of an iteration."""
+    """What the `Splitter` knows about the variables at one point of an iteration."""
 
     held: dict[str, Reason]  # variables whose current value may be in the kernel
     assigned: set[str]  # those that this iteration is sure to have assigned
@@ -35,7 +35,7 @@ class Flow:
         return Flow(held=dict(self.held), assigned=set(self.assigned), skipped=self.skipped, dead=self.dead)
 
     def become(self, flows: Iterable["Flow"]) -> None:
-        """Join paths."""
+        """Set this to what is known where the given paths of control flow meet."""
         flows = list(flows)
         live = [flow for flow in flows if not flow.dead] or flows
         self.held = {name: reason for flow in live for name, reason in flow.held.items()}
@@ -46,7 +46,7 @@ class Flow:
 
 @dataclass
 class SplitterInput:
-    """What the splitter is told."""
+    """What the `Splitter` needs to know about a loop and its variables."""
 
     effects: Effects
     uses: Uses
@@ -56,15 +56,15 @@ class SplitterInput:
     targets: set[str]
     private: set[str]
     constant: set[str]  # targets that cannot change
-    viewed: set[str]  # carried variables of which the iteration holds parts
-    made_in_kernel: set[str]  # carried variables whose values cannot be sent
+    viewed: set[str]  # the kernel's variables of which the iteration holds parts
+    made_in_kernel: set[str]  # variables that the kernel must compute itself, since their values cannot be sent
     from_worker: set[str]  # variables that may hold an object which came from the worker
-    added_to_by_calls: set[str]  # with threads, the additions are made between the steps
-    in_threads: bool  # a step gets the iteration's very objects, and later
+    added_to_by_calls: set[str]  # with threads: variables that functions add to, between the steps
+    in_threads: bool  # a step then runs later, on the iteration's own objects and not on copies
 
 
 class _Lengths(NamedTuple):
-    """How far the splitter's two lists had grown."""
+    """The lengths of a `Splitter`'s `steps` and `_taken` at one moment, to find or undo what was added since."""
 
     steps: int
     taken: int
@@ -72,16 +72,16 @@ class _Lengths(NamedTuple):
 
 _EARLIER = "it may hold a value from an earlier iteration"
 _OF_THE_PROCESS = frozenset({"id", "hash"})
-_MOST_PASSES = 16  # over an inner loop. One that takes more is ordered as a whole
+_MOST_PASSES = 16  # over an inner loop; one that needs more runs in the kernel as a whole
 
 
 def _recorded(name: str) -> str:
-    """It is held in place of the variable."""
+    """Return the key in `Flow.held` which marks that a step has yet to read this variable's object."""
     return f"{name}, as a step has it"
 
 
 def _handed_on(step: Step) -> set[str]:
-    """The variables whose objects, or parts of them, the step gets."""
+    """Return the variables whose objects, or parts of them, the step receives."""
     paths = (part for part in step.subexpressions if isinstance(part, ast.Attribute | ast.Subscript))
     return {*step.exports, *usage(*paths).reads}
 
@@ -94,10 +94,10 @@ class Splitter:
         self.steps: list[Step] = []
         self.exposed: set[str] = set()  # variables that may be read before the iteration assigns them
         self.risky = False  # the kernel may change the iteration's objects
-        self._taken: list[tuple[str, Reason]] = []  # each time that a variable came to be held
+        self._taken: list[tuple[str, Reason]] = []  # an entry for each time that a variable moved to the kernel
         self._exits: list[list[Flow]] = []  # the flows at `break` and `continue`, for each inner loop
         self._modes: list[ast.withitem] = []
-        # Nested blocks are walked again and again. What an earlier walk found keeps that from doubling at each level.
+        # Nested blocks are walked repeatedly. Reusing earlier findings keeps the work from doubling at each level.
         self._held_in: dict[ast.stmt, dict[str, Reason]] = {}  # what each inner loop hands to the kernel
         self._with_steps: dict[ast.stmt, dict[str, Reason]] = {}  # the same for each statement that has a step
         self._changeable = setting.from_worker - setting.constant
@@ -113,15 +113,21 @@ class Splitter:
         return dict(self._taken[mark.taken :])
 
     def _leaving_since(self, mark: _Lengths) -> Reason | None:
+        """Return the reason of the first step since `mark` that may skip the statements after it, or None."""
         return next((step.reason for step in self.steps[mark.steps :] if step.leaves), None)
 
     def _fallible_since(self, mark: _Lengths) -> Reason | None:
+        """Return the reason of the first step since `mark` that may raise, or None."""
         return next((step.reason for step in self.steps[mark.steps :] if step.hashed is None), None)
 
     def _block(self, statements: list[ast.stmt], flow: Flow) -> list[ast.stmt]:
         return [self._statement(statement, flow) for statement in statements]
 
     def _statement(self, node: ast.stmt, flow: Flow) -> ast.stmt:
+        """Return the worker's version of a statement: itself, with steps inside it if needed, or one step.
+
+        Each handler returns either the split statement, or the `Reason` why all of it must be ordered.
+        """
         if flow.skipped:
             return self._order(node, flow, flow.skipped, cut=False)
         handler, mark = _HANDLERS.get(type(node)), self._mark()
@@ -138,7 +144,7 @@ class Splitter:
         return outcome
 
     def _obstacle(self, flow: Flow, *nodes: ast.AST | None) -> Reason | None:
-        """Why these cannot be evaluated in a worker."""
+        """Return why these nodes cannot be evaluated in a worker, or None if they can."""
         found, carried = usage(*nodes), self.setting.carried
         reach = self.setting.uses.reach(found.reads) | {name: name for name in sorted(found.binds) if name in carried}
         for name, through in reach.items():
@@ -157,6 +163,7 @@ class Splitter:
         return Reason("", why) if why else None
 
     def _run_in_worker(self, flow: Flow, *nodes: ast.AST | None) -> None:
+        """Update `flow` for code that the worker runs."""
         found = usage(*nodes)
         self._assign(flow, found.sure)
         for name in found.deletes - found.sure:
@@ -170,6 +177,7 @@ class Splitter:
             flow.held.pop(_recorded(name), None)
 
     def _hold(self, flow: Flow, name: str, reason: Reason) -> None:
+        """Record that the variable's current value may be in the kernel from here on."""
         flow.held[name] = reason
         self._taken.append((name, reason))
 
@@ -305,7 +313,7 @@ class Splitter:
         return split
 
     def _ordered_try(self, node: ast.Try, flow: Flow, reason: Reason) -> ast.stmt:
-        """The kernel runs the `try`, since its own statements may raise; the worker runs the start of it."""
+        """Make a step of a `try` whose ordered statements may raise. The worker still runs the start of its body."""
         inner, prelude, mark = flow.copy(), list[ast.stmt](), self._mark()
         for statement in node.body:
             if statement in self._with_steps:
@@ -333,9 +341,11 @@ class Splitter:
         return Cutter(lambda part: not self._obstacle(flow, part), self.setting.effects, self._changeable)
 
     def _keeps_call(self, node: ast.stmt) -> bool:
+        """Return whether the statement assigns a variable whose value the kernel must compute itself."""
         return not self.setting.made_in_kernel.isdisjoint(usage(node).binds)
 
     def _order(self, node: ast.stmt, flow: Flow, reason: Reason, cut: bool = True) -> Step:
+        """Make a step of a statement. With `cut`, the worker evaluates those of its subexpressions that it can."""
         cutter = self._cutter(flow)
         kernel = cutter.statement(node, self._keeps_call(node)) if cut else node
         return self._record(node, kernel, cutter.subexpressions, flow, reason)
@@ -343,6 +353,7 @@ class Splitter:
     def _record(
         self, node: ast.stmt, kernel: ast.stmt, subexpressions: list[ast.expr], flow: Flow, reason: Reason
     ) -> Step:
+        """Create the `Step` for an ordered statement, and update `flow` with what the step does in the kernel."""
         setting, step, found = self.setting, ast.copy_location(Step(), node), usage(kernel)
         reads = setting.uses.reach(found.reads).keys()
         step.original, step.subexpressions, step.reason = node, subexpressions, reason
@@ -382,7 +393,7 @@ class Splitter:
         return step
 
     def _may_change_own(self, kernel: ast.stmt, reads: Collection[str], has_subexpressions: bool) -> bool:
-        """Whether a step may change an object that the worker also holds, and could read afterwards."""
+        """Return whether a step may change an object that the worker also holds, and could read afterwards."""
         setting = self.setting
         opened = usage(*kernel.items).binds if isinstance(kernel, ast.With) and only_opens(kernel) else set()
         for write in setting.effects.writes(kernel):

@@ -1,7 +1,7 @@
-"""Successive statements that call one function, as in `low = run(0.1)` and `high = run(0.9)`, as a loop.
+"""Rewrites successive calls of one function, as in `low = run(0.1)` and `high = run(0.9)`, as a loop.
 
-It is then a found loop like any other, with the same checks. Calls of different functions stay as they are: one of
-those often prepares for the next, in ways that no check can see.
+That is then a candidate loop like any other, with the same checks. Calls of different functions stay as they are: one
+of those often prepares for the next, in ways that no check can see.
 """
 
 import ast
@@ -15,6 +15,7 @@ _MOST = 64  # Python limits a chain of `elif`
 
 
 def with_loops(block: list[ast.stmt], is_users: Callable[[str], bool]) -> list[ast.stmt]:
+    """Return the block with a loop in place of each series of independent statements that call one user function."""
     made, run, functions = list[ast.stmt](), list[ast.stmt](), set[str]()
     for statement in block:
         called = {name for name in _called_by(statement) if is_users(name)}
@@ -34,7 +35,11 @@ def _called_by(statement: ast.stmt) -> list[str]:
 
 
 def _as_loop(run: list[ast.stmt], ends_cell: bool) -> list[ast.stmt]:
-    """Each statement's variables go into a list. One that cannot be sent so leaves its statement to the kernel."""
+    """Return a loop that runs one of the statements in each iteration.
+
+    Each statement's variables are appended to a list, so a value that cannot be sent leaves its statement to the
+    kernel.
+    """
     if len(run) < 2:
         return run
     branches, last = list[ast.stmt](), run[-1]

@@ -1,4 +1,4 @@
-"""An ordered statement of a loop's body, and why it is one."""
+"""The classes for an ordered statement of a loop's body, and for the reason why it is ordered."""
 
 import ast
 from typing import NamedTuple
@@ -14,7 +14,7 @@ class Reason(NamedTuple):
 
     variable: str
     why: str
-    root: str = ""  # the carried variable from which that one's value comes
+    root: str = ""  # the variable in the kernel from which the value of `variable` comes
 
     def __str__(self) -> str:
         if self.variable == RESULT:
@@ -27,11 +27,11 @@ class Reason(NamedTuple):
 
 
 class Step(ast.stmt):
-    """An ordered statement. In the worker's code it stands where the worker records it."""
+    """An ordered statement. In the worker's code, this node marks the point where the worker records the step."""
 
     _fields = ()
     original: ast.stmt
-    kernel: ast.stmt  # with names in place of the subexpressions
+    kernel: ast.stmt  # what the kernel runs, with names in place of the subexpressions
     subexpressions: list[ast.expr]
     exports: list[str]  # the iteration's variables that the kernel needs
     assigned: set[str]  # those of the exports that are sure to have a value in the worker
@@ -39,18 +39,18 @@ class Step(ast.stmt):
     reason: Reason
     blocker: Reason  # what keeps its costliest part in the kernel
     cost = 0  # how many of its parts could be slow
-    prelude: list[ast.stmt] | None = None  # the start of a `try`: the kernel raises again what this raises
+    prelude: list[ast.stmt] | None = None  # the start of a `try`, run by the worker; the kernel re-raises its error
     hashed: list[ast.expr] | None = None  # set if the step cannot fail once the worker has hashed these
     leaves = False  # it may skip the statements after it
     is_quiet = False  # it shows nothing and draws nothing
     settled = False  # no later code of the worker can change an object
 
     def workers_part(self) -> list[ast.AST]:
-        """What the worker runs before it records the step."""
+        """Return the code that the worker runs before it records the step."""
         return [*(self.prelude or ()), *self.subexpressions]
 
 
 def draws_in_calls(steps: list[Step], facts: Facts) -> bool:
-    """Whether the kernel is likely to draw random numbers while it runs these."""
+    """Return whether the kernel is likely to draw random numbers while it runs these steps."""
     slow = [step.kernel for step in steps if step.cost]
     return bool(slow) and may_draw(slow, facts)

@@ -21,7 +21,7 @@ def subexpression_name(number: int) -> str:
 
 
 def text_of(part: ast.expr, stand_ins: dict[str, str]) -> str:
-    """The part as the user wrote it."""
+    """Return the source text of a subexpression, with the user's own text in place of generated names."""
     try:
         text = ast.unparse(part.args[0] if isinstance(part, ast.Call) and callee(part) == "_pm_drain" else part)
     except RecursionError:
@@ -39,20 +39,24 @@ def only_opens(node: ast.With) -> bool:
 class Cutter:
     """Moves subexpressions of an ordered statement to the worker.
 
-    Parts are evaluated before the kernel's own, so none is cut that the change of order could affect.
+    The worker evaluates them before the kernel evaluates the remainder, so none is moved if that change of order could
+    matter.
     """
 
-    is_free: Callable[[ast.expr], bool]  # it touches nothing carried
+    is_free: Callable[[ast.expr], bool]  # whether an expression needs nothing that stays in the kernel
     effects: Effects
     changeable: Collection[str]  # the iteration's variables whose objects may change
-    may_raise: bool = False  # a part arrives as its exception, which the kernel raises at its place
+    may_raise: bool = False  # a subexpression may arrive as an exception, which the kernel raises in its place
     subexpressions: list[ast.expr] = field(default_factory=list)
-    _rebound: set[str] = field(default_factory=set)  # by the kernel's parts so far
+    _rebound: set[str] = field(default_factory=set)  # variables bound by the kernel's parts so far
     _inspected: bool = False  # those parts look at the iteration's objects
     _changed: bool = False  # or may change them
 
     def statement(self, node: ast.stmt, keep_call: bool) -> ast.stmt:
-        """The statement with names in place of the parts. With `keep_call`, an assigned value is made in the kernel."""
+        """Return the statement with names in place of the subexpressions that move to the worker.
+
+        With `keep_call`, the kernel computes an assigned value itself, and only its operands may move.
+        """
         match node:
             case ast.Assign(targets, value):
                 value = self._inside(value) if keep_call else self._cut(value)
@@ -76,7 +80,10 @@ class Cutter:
         return node
 
     def _is_worthwhile(self, node: ast.expr) -> bool:
-        """A mere path into an outside variable stays: the kernel has the real object, and views stay views."""
+        """Return whether there is any gain in evaluating this expression in the worker.
+
+        A mere lookup in an outer variable stays in the kernel, which has the real object, so that views stay views.
+        """
         if isinstance(node, (ast.Name, ast.Constant, ast.Lambda, *_DISPLAYS)):
             return False
         root = node
@@ -89,6 +96,7 @@ class Cutter:
         )
 
     def _may_move(self, node: ast.expr) -> bool:
+        """Return whether a worker can safely evaluate this expression before the kernel's parts so far."""
         found = usage(node)
         if found.binds or not self._rebound.isdisjoint(found.reads) or not self.is_free(node):
             return False
@@ -97,6 +105,7 @@ class Cutter:
         return not (self._changed or (self._inspected and shortcuts.may_change_objects(node, self.effects)))
 
     def _note_kernels(self, node: ast.expr) -> None:
+        """Record what an expression that stays in the kernel binds, reads and may change."""
         found = usage(node)
         self._rebound |= found.binds
         inspected = usage(node.value) if isinstance(node, ast.Subscript) else found  # a key is only hashed
@@ -105,6 +114,10 @@ class Cutter:
             self._changed = self._changed or shortcuts.may_change_objects(node, self.effects)
 
     def _cut(self, node: ast.expr, consumed: bool = False) -> ast.expr:
+        """Move the expression to the worker and return a name for it, or else move what can be moved inside it.
+
+        `consumed` means that an iterator is read to its end here, so the worker may turn it into a list.
+        """
         lazy = Effect.GIVES_ITERATOR in self.effects.of(node)
         if (lazy and not consumed) or not self._is_worthwhile(node) or not self._may_move(node):
             self._note_kernels(node := self._inside(node))
@@ -115,7 +128,7 @@ class Cutter:
         return called("_pm_unwrap", name) if self.may_raise else name
 
     def _inside(self, node: ast.expr) -> ast.expr:
-        """Cut among the operands that are sure to be evaluated."""
+        """Keep the expression in the kernel, but move what can be moved of the operands that it always evaluates."""
         match node:
             case ast.Lambda():
                 return node
@@ -152,13 +165,16 @@ class Cutter:
         return altered(node, **fields)
 
     def _inside_chain(self, node: ast.BinOp) -> ast.expr:
-        """Cut the longest start of `a + b + c` that can move, and then each further operand. The chain may be long."""
+        """Move the longest start of `a + b + c` that can move, and then each further operand that can.
+
+        This does not recurse along the chain, which may be long.
+        """
         links = [node]
         while isinstance(links[-1].left, ast.BinOp):
             links.append(links[-1].left)
         del links[bisect.bisect_left(links, True, lo=1, key=self._may_move) :]
         made = operand = self._cut(links[-1].left)
-        examples = {}  # of the operands so far, one for each way in which they matter to `_note_kernels`
+        examples = {}  # one earlier operand of each kind that `_note_kernels` distinguishes
         for link in reversed(links):
             looks = not usage(operand).reads.isdisjoint(self.changeable)
             examples[looks, shortcuts.may_change_objects(operand, self.effects)] = operand
@@ -170,7 +186,10 @@ class Cutter:
         return altered(node, value=(self._receiver if node.arg in calls.CHANGES_KEYWORD else self._cut)(node.value))
 
     def _receiver(self, node: ast.expr) -> ast.expr:
-        """An object that may be changed must be reached from its variable, so only keys and calls are cut."""
+        """Move only the keys and calls in an expression whose object may be changed.
+
+        The kernel must reach that object from its variable, to change the original and not a copy.
+        """
         if isinstance(node, ast.Subscript):
             return altered(node, value=self._receiver(node.value), slice=self._cut(node.slice))
         return altered(node, value=self._receiver(node.value)) if isinstance(node, ast.Attribute) else self._cut(node)

@@ -11,7 +11,7 @@ def _parse(template: str) -> list[ast.stmt]:
 
 
 def fill(template: str, at: Any, **parts: Any) -> list[ast.stmt]:
-    """Statements from a template, placed at the line of `at`. A name in capitals stands for one of `parts`."""
+    """Return statements from a template, placed at the line of `at`. A name in capitals stands for one of `parts`."""
     place = {"lineno": at.lineno, "end_lineno": at.lineno, "col_offset": 0, "end_col_offset": 0}
 
     def made(node: Any) -> Any:
@@ -30,6 +30,6 @@ def fill(template: str, at: Any, **parts: Any) -> list[ast.stmt]:
 
 
 def expression(template: str, at: Any, **parts: Any) -> Any:
-    """The same for one expression."""
+    """Return one expression from a template, as `fill` does for statements."""
     [statement] = fill(f"({template},)", at, **parts)
     return statement.value.elts[0]  # type: ignore[attr-defined]

@@ -1,5 +1,5 @@
-"""Takes out of a loop's body the first of its three stages: reading, counting and drawing.
+"""Separates a loop's prologue from its body: quick statements that read, count or draw random numbers.
 
-The kernel runs that stage for each item before it sends it. What the stage has found goes with the item, and the rest
-of the body assigns it, so that to the splitter a counter is a temporary like any other.
+The kernel runs the prologue for each item before it sends the item. The prologue's values go with the item, and the
+rest of the body assigns them, so that to the `Splitter` a counter is a temporary like any other.
 """

@@ -1,4 +1,4 @@
-"""Moves the draws and reads inside a statement to the first stage, and puts their values in their places."""
+"""Moves the random draws and reads inside a statement to the prologue, and puts their values in their places."""
 
 import ast
 from collections.abc import Iterable
@@ -18,30 +18,33 @@ from parallel_magics.transfer.kinds import is_value_type
 
 @dataclass
 class PrologueFlow:
-    """What is known at one point of an iteration."""
+    """What the prologue and the rest of the body each know at one point of an iteration."""
 
-    known: set[str]  # the iteration's variables whose values the stage has
-    stale: set[str]  # those whose latest values the rest has yet to be given
-    values: list[str]  # that go with this pass of this loop
+    known: set[str]  # the iteration's variables whose values the prologue has
+    stale: set[str]  # variables whose latest values the rest of the body has not been given yet
+    values: list[str]  # names of the values that are sent for one pass of the current loop
     inner: bool = False
-    blocked: bool = False  # whether the iteration gets here depends on the slow part
+    blocked: bool = False  # whether the iteration gets here depends on code outside the prologue
 
     def copy(self) -> "PrologueFlow":
         return PrologueFlow(set(self.known), set(self.stale), self.values, self.inner, self.blocked)
 
 
 class Hoister:
-    """Tells what the stage can run, and hoists that out of expressions. `needed` are the temporaries that it reads."""
+    """Decides what the prologue can run, and moves that out of expressions.
+
+    `needed` holds the temporaries that the prologue reads.
+    """
 
     def __init__(self, loop: ast.For, given: PrologueChoices, ahead: ProloguePlan, needed: set[str]) -> None:
         self._loop, self._given, self._ahead, self.needed = loop, given, ahead, set(needed)
         self._effects, self._uses, self._serial = given.effects, given.uses, 0
         self._body, self._targets = loop.body, set(target_names(loop.target))
-        self._changing = ahead.variables - ahead.readers  # those of which the rest is given values
+        self._changing = ahead.variables - ahead.readers  # the variables whose values the rest of the body is given
         self._changed_by_rest = set().union(*map(self._changed_by_slow_part, self._body)) - ahead.variables
 
     def _changed_by_slow_part(self, statement: ast.stmt) -> set[str]:
-        """The variables whose objects it may change, other than by a shuffle that can go ahead."""
+        """Return the iteration's variables whose objects a statement may change, except by a prologue's shuffle."""
         found = {write.root for write in self._effects.writes(statement) if not self._is_draw(write.node)}
         for node in walk(statement):
             match node:
@@ -53,7 +56,10 @@ class Hoister:
         return {name for name in found - (constant - totals) if self._effects.is_bound(name)}
 
     def _is_harmless(self, call: ast.Call) -> bool:
-        """Any other call whose result is dropped is there to change something."""
+        """Return whether a call whose result is dropped has no hidden effect on its receiver or first argument.
+
+        Any other such call is assumed to be there to change something.
+        """
         saves = self._effects.of(call) & (Effect.HARMLESS | Effect.WRITES_PATH)
         return bool(saves) or self._effects.is_known_call(call)
 
@@ -61,7 +67,7 @@ class Hoister:
         return isinstance(node, ast.Call) and place_of(node) in self._ahead.draws and callee(node) != "_pm_unwrap"
 
     def _is_effect(self, node: ast.AST) -> bool:
-        """A draw or a read: it must happen once, and in its turn."""
+        """Return whether the node is a random draw or a read, which must happen exactly once, and in order."""
         reads = isinstance(node, ast.Call) and early.reader_of(node, self._effects) in self._ahead.readers
         return reads or self._is_draw(node)
 
@@ -72,16 +78,16 @@ class Hoister:
         return early.is_quick(node, self._effects, self._ahead.draws, self._ahead.readers)
 
     def _changes(self, node: ast.AST) -> set[str]:
-        """The variables that it binds, or changes in place."""
+        """Return the variables that the node binds, or changes in place."""
         found = set(usage(node).binds)
         for write in self._effects.writes(node):
             name, method = estimators.method_called(write.node)
-            if not (name in self._ahead.refitted and method in estimators.FITS):  # which fits a copy
+            if not (name in self._ahead.refitted and method in estimators.FITS):  # such a fit changes only a copy
                 found.add(write.root)
         return found
 
     def _can(self, node: ast.AST, flow: PrologueFlow) -> bool:
-        """Whether the stage has all that it takes to run this."""
+        """Return whether the prologue can run this code at this point."""
         if flow.blocked or not self._is_quick(node):
             return False
         found, ahead = usage(node), self._ahead
@@ -99,19 +105,23 @@ class Hoister:
         return not (found.deletes or foreign or (keeps and not self._changed_by_rest.isdisjoint(found.reads)))
 
     def _new_value(self, flow: PrologueFlow) -> tuple[ast.Call, str]:
-        """What stands for a further value in the rest, and its name."""
+        """Add a value for the prologue to send. Return the expression that reads it in the body, and its name."""
         self._serial += 1
         name = f"_pm_slots{self._serial}" if flow.inner else f"{GIVEN}{self._serial}"
         flow.values.append(name)
         return expression(f"_pm_unwrap({name})", self._loop), name
 
     def _value(self, node: ast.expr, flow: PrologueFlow) -> tuple[list[ast.stmt], ast.Call]:
+        """Return the prologue's statements that evaluate `node`, and the body's expression for the result."""
         value, name = self._new_value(flow)
         self._ahead.texts[ast.unparse(value)] = ast.unparse(node)
         return fill(f"{name} = VALUE", node, VALUE=node), placed(value, node)
 
     def _hoist_all(self, node: ast.stmt, flow: PrologueFlow, *fields: str) -> tuple[ast.stmt, list[ast.stmt]]:
-        """The statement with values in place of the draws and reads that it is sure to make, and what makes those."""
+        """Move the draws and reads that a statement is sure to make in these `fields` to the prologue.
+
+        Return the statement with their values in their places, and the prologue's statements that compute those.
+        """
         first: list[ast.stmt] = []
         if self._has_effect(node):
             assigned = {part.target.id for part in walk(node) if isinstance(part, ast.NamedExpr)}
@@ -127,6 +137,7 @@ class Hoister:
         return altered(node, **{name: self._hoist(value, flow, first, consumed) for name, value in fields.items()})
 
     def _hoist(self, node: Any, flow: PrologueFlow, first: list[ast.stmt], consumed: bool = False) -> Any:
+        """Return the node with values in place of its draws and reads, and add the code for those to `first`."""
         if isinstance(node, list):
             return [self._hoist(each, flow, first, consumed) for each in node]
         if not isinstance(node, ast.AST) or not self._has_effect(node) or isinstance(node, ast.Lambda):
@@ -153,7 +164,10 @@ class Hoister:
         return self._hoist_fields(node, sure, flow, first)
 
     def _hoist_from_comprehension(self, node: Any, flow: PrologueFlow, first: list[ast.stmt]) -> Any:
-        """The stage runs its clauses, and keeps each element's variables and draws."""
+        """Move a comprehension's clauses to the prologue, which records the variables and draws of each element.
+
+        If the prologue cannot run the clauses, only the draws and reads of the outermost iterable are moved.
+        """
         names = list(dict.fromkeys(target_names(*(clause.target for clause in node.generators))))
         clauses = altered(expression("[None for _ in ()]", node), generators=node.generators)
         if not self._can(clauses, flow) or self._changes(clauses):

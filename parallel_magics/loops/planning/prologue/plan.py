@@ -1,4 +1,4 @@
-"""What a first stage is, and what may go into one."""
+"""The classes that describe a loop's prologue, and what may go into one."""
 
 import ast
 from dataclasses import dataclass, field
@@ -9,31 +9,31 @@ from parallel_magics.loops.analysis.draws import Place
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.facts import Facts
 
-ENDED = "_pm_ended"  # the stage sets it at a `break`
-UNTIL = "_pm_until"  # and runs no statement below this line
+ENDED = "_pm_ended"  # the variable that the prologue sets at a `break`
+UNTIL = "_pm_until"  # the variable that holds the last line that the prologue may run
 
 
 @dataclass(kw_only=True)
 class ProloguePlan:
-    """A loop's first stage, and the rest of its body."""
+    """A loop's body, divided into its prologue (`body`) and the `rest`."""
 
     body: list[ast.stmt] = field(default_factory=list)
     rest: list[ast.stmt] = field(default_factory=list)
-    values: list[str] = field(default_factory=list)  # the stage's variables that go with the item
-    variables: set[str]  # the carried ones that only the stage changes
-    readers: set[str]  # those among them that the rest never sees
-    draws: dict[Place, Any]  # with their generators
-    reads: set[str] = field(default_factory=set)  # the calls of those, as text
+    values: list[str] = field(default_factory=list)  # names of the prologue's values that are sent with the item
+    variables: set[str]  # variables that outlive an iteration, and that only the prologue changes
+    readers: set[str]  # those among them, such as files, that only the prologue uses
+    draws: dict[Place, Any]  # the position of each random draw, with its generator
+    reads: set[str] = field(default_factory=set)  # the calls that read from `readers`, as text
     refitted: set[str] = field(default_factory=set)  # estimators, of which each iteration fits a copy
-    depths: dict[str, int] = field(default_factory=dict)  # how far down the stage changes a variable's containers
+    depths: dict[str, int] = field(default_factory=dict)  # how many levels deep the prologue changes each variable
     texts: dict[str, str] = field(default_factory=dict)  # each value, as the user wrote it
-    lines: dict[int, bool] = field(default_factory=dict)  # those that it has a part in; True if it has the whole
+    lines: dict[int, bool] = field(default_factory=dict)  # the prologue's lines; False if it runs only a part
     breaks: bool = False
 
 
 @dataclass
 class PrologueChoices:
-    """What may go ahead, and what the rest of the loop is like."""
+    """The variables, reads and random draws that may go into a prologue, and the analysis of the loop."""
 
     facts: Facts
     effects: Effects
@@ -41,4 +41,4 @@ class PrologueChoices:
     variables: set[str]
     readers: set[str]
     draws: dict[Place, Any]
-    barred: set[str]  # the kernel's own variables, which the stage must not read
+    barred: set[str]  # the kernel's own variables, which the prologue must not read

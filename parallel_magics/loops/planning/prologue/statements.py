@@ -1,4 +1,4 @@
-"""Divides a body's statements between the first stage and the rest."""
+"""Divides a loop's statements between the prologue and the rest of the body."""
 
 import ast
 import itertools
@@ -24,13 +24,13 @@ from parallel_magics.loops.planning.prologue.expressions import Hoister, Prologu
 from parallel_magics.loops.planning.prologue.plan import ENDED, UNTIL, PrologueChoices, ProloguePlan
 from parallel_magics.loops.planning.templates import expression, fill
 
-_Halves = tuple[list[ast.stmt], list[ast.stmt]]  # the stage's statements, and the rest's
-_USUAL_WALKS = 6  # over the body, to settle what goes ahead
+_Halves = tuple[list[ast.stmt], list[ast.stmt]]  # statements for the prologue, and for the rest of the body
+_USUAL_WALKS = 6  # over the body, to settle what goes into the prologue
 _MOST_PASSES = 16  # over an inner loop in one walk. Without a limit, each level of nesting could double them
 
 
 def peel(loop: ast.For, given: PrologueChoices, takes_breaks: bool) -> ProloguePlan | None:
-    """As much of the candidates as can go ahead together."""
+    """Return a prologue with as much of `given` as can go into one together, or None if nothing can."""
     variables, draws, needed = given.variables | given.readers, dict(given.draws), set[str]()
     for _ in range(_USUAL_WALKS + spare_walks(loop.body)):
         if not (variables or draws or takes_breaks):
@@ -50,13 +50,13 @@ def peel(loop: ast.For, given: PrologueChoices, takes_breaks: bool) -> PrologueP
 
 
 class _Peeler(Hoister):
-    """Walks the body once."""
+    """Makes one attempt to divide the body, and records what cannot go into the prologue after all."""
 
     def run(self) -> None:
         ahead = self._ahead
-        self.staying: set[str] = set()  # the variables that cannot go ahead after all
+        self.staying: set[str] = set()  # the variables that cannot go into the prologue after all
         self.staying_generators: set[int] = set()  # by their ids
-        self.sources: defaultdict[str, set[str]] = defaultdict(set)  # what the stage would need to make a temporary
+        self.sources: defaultdict[str, set[str]] = defaultdict(set)  # what the prologue needs for each temporary
         self._passes = Counter[ast.For]()
         self._note_depths()
         known = (self._targets - self._changed_by_rest) | ahead.variables
@@ -68,6 +68,7 @@ class _Peeler(Hoister):
         ahead.reads = set(map(ast.unparse, reads))
 
     def _note_depths(self) -> None:
+        """Record which estimators are refitted, and how many levels deep the prologue changes each container."""
         ahead = self._ahead
         for node in walk(*self._body):
             name, method = estimators.method_called(node)
@@ -124,12 +125,13 @@ class _Peeler(Hoister):
         if isinstance(node, ast.Continue) or flow.inner:
             return [node], [node]
         self._ahead.breaks = True
-        first, rest = self._give_nothing(node, flow)  # a stage that gives no value is not run
+        first, rest = self._give_nothing(node, flow)  # a prologue that gives no value is not run
         return first + fill(f"{ENDED} = True; break", node), rest + fill("continue", node)  # its item is the last
 
     _on_Break = _on_Continue
 
     def _on_If(self, node: ast.If, flow: PrologueFlow) -> _Halves | None:
+        """Divide an `if` whose test the prologue can evaluate, so that both halves take the same branch."""
         if not self._can(node.test, flow) or not self._ahead.variables.isdisjoint(usage(node.test).binds):
             return self._leave(*self._hoist_all(node, flow, "test"), flow)
         if not self._concerns_stage(node, flow):
@@ -152,7 +154,10 @@ class _Peeler(Hoister):
         ]
 
     def _on_Try(self, node: ast.Try, flow: PrologueFlow) -> _Halves | None:
-        """Only the usual end of a reader: `try: row = next(rows)`, `except StopIteration: break`."""
+        """Divide the usual way to read to the end: `try: row = next(rows)`, `except StopIteration: break`.
+
+        Any other `try` stays in the rest of the body.
+        """
         match node:
             case ast.Try([ast.Assign() as read], [ast.ExceptHandler(kind, None, [ast.Break() as jump])], [], []):
                 if self._has_effect(read) and self._can(read, flow) and (kind is None or self._can(kind, flow)):
@@ -165,6 +170,7 @@ class _Peeler(Hoister):
         return None
 
     def _on_With(self, node: ast.With, flow: PrologueFlow) -> _Halves | None:
+        """Divide the body of a `with no_grad()`. Any other `with` stays in the rest of the body."""
         made = [item.context_expr for item in node.items if not item.optional_vars]
         if len(made) < len(node.items) or not all(isinstance(c, ast.Call) and callee(c) == "no_grad" for c in made):
             return None
@@ -172,7 +178,7 @@ class _Peeler(Hoister):
         return first, [ast.copy_location(ast.With(node.items, rest or fill("pass", node)), node)]
 
     def _on_For(self, node: ast.For, flow: PrologueFlow) -> _Halves | None:
-        """The stage runs the inner loop too, and the rest goes through its record of each pass."""
+        """Divide an inner loop: the prologue runs it too, and records each pass for the rest of the body."""
         targets = set(target_names(node.target))
         clashes = targets & self._given.barred or targets & self._ahead.variables
         if (
@@ -187,7 +193,7 @@ class _Peeler(Hoister):
             flow.known | (targets - self._changed_by_rest), flow.stale | (changes & self._ahead.variables), []
         )
         start.inner, start.stale = True, start.stale - self._ahead.readers
-        while True:  # until what one pass leaves unknown is so at the start of the next
+        while True:  # until what is unknown after one pass is also unknown at the start of the next
             self._passes[node] += 1
             if self._passes[node] > _MOST_PASSES:
                 return None
@@ -223,6 +229,7 @@ for {element} in SOURCE:
         return ours, theirs
 
     def _concerns_stage(self, node: ast.stmt, flow: PrologueFlow, jumps: bool = True) -> bool:
+        """Return whether a compound statement holds anything that the prologue should run."""
         leaves = jumps and any(isinstance(part, ast.Break | ast.Continue) for part in walk(node))
         binds = self._changes(node) if jumps else self._changes(node) - self.needed
         return leaves or self._has_effect(node) or self._is_wanted(binds)
@@ -231,7 +238,7 @@ for {element} in SOURCE:
         return any(name in self._ahead.variables or name in self._ahead.depths or name in self.needed for name in names)
 
     def _take(self, node: ast.stmt, flow: PrologueFlow) -> _Halves:
-        """The stage runs the whole statement."""
+        """Put the whole statement in the prologue, and send its results to the rest of the body."""
         found, ahead = usage(node), self._ahead
         changes = self._changes(node)
         self.needed |= found.reads
@@ -245,12 +252,12 @@ for {element} in SOURCE:
         return [node, *first], rest
 
     def _give_nothing(self, at: ast.stmt, flow: PrologueFlow) -> _Halves:
-        """The rest takes a value here that only shows that the stage has come this far."""
+        """Send a dummy value, which only shows the rest of the body that the prologue has come this far."""
         first, done = self._value(placed(ast.Constant(None), at), flow)
         return first, [ast.copy_location(ast.Expr(done), at)]
 
     def _give(self, names: Iterable[str], at: ast.stmt, flow: PrologueFlow) -> _Halves:
-        """The rest assigns these variables, as the stage has them at this point."""
+        """Send the prologue's current values of these variables, for the rest of the body to assign."""
         first, rest = list[ast.stmt](), list[ast.stmt]()
         for name in sorted(names):
             depth = self._ahead.depths.get(name)
@@ -266,7 +273,7 @@ for {element} in SOURCE:
         return first, rest
 
     def _leave(self, node: ast.stmt, first: list[ast.stmt], flow: PrologueFlow) -> _Halves:
-        """The statement stays in the rest. `first` has what was hoisted out of it."""
+        """Leave the statement in the rest of the body. `first` holds what was moved out of it to the prologue."""
         ahead, reads = self._ahead, usage(node).reads
         used, changes = set(self._uses.reach(reads)), self._changes(node) | self._uses.rebinds(reads)
         names = (changes & ahead.variables) | (used & ahead.readers)
@@ -279,7 +286,10 @@ for {element} in SOURCE:
         return [*given[0], *first], [*given[1], node]
 
     def _check_copies(self) -> None:
-        """The rest works on copies of what the stage changes in place, so it must neither keep nor change them."""
+        """Keep out of the prologue any variable or random draw for which sending copies would be wrong.
+
+        The rest of the body gets copies of what the prologue changes in place, so it must neither keep nor change them.
+        """
         ahead, effects, given = self._ahead, self._effects, self._given
         for name in (self._changing & self.needed) - ahead.depths.keys():
             is_scalar = type(given.facts.value(name)) in (int, float, str, bytes)
@@ -303,7 +313,7 @@ def _shuffles(node: ast.AST) -> bool:
 
 
 def _unchained(statement: ast.stmt) -> list[ast.stmt]:
-    """`model.set_params(...).fit(...)` as two statements."""
+    """Split `model.set_params(...).fit(...)` into two statements. Return any other statement as it is, in a list."""
     chain = lookups(value) if isinstance(value := getattr(statement, "value", None), ast.expr) else []
     for parent, node in itertools.pairwise(itertools.takewhile(lambda n: not isinstance(n, ast.Subscript), chain)):
         if isinstance(parent, ast.Attribute) and estimators.method_called(node)[1] == "set_params":
