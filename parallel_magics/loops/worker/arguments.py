@@ -12,7 +12,7 @@ _WINDOW = 512  # rows that a worker converts at a time
 
 
 class Plain(Caller):
-    """A function, with the further arguments of each call."""
+    """Calls a function with one argument, followed by the extra arguments that every call shares."""
 
     def __init__(self, function: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         self.function, self.more, self.keywords = function, more, keywords
@@ -22,7 +22,10 @@ class Plain(Caller):
 
 
 class Grouped(Plain):
-    """A group comes with its name, which pickling loses. As bytes, it is spared the watch for changes."""
+    """Calls a function on a pandas group, after restoring the group's name, which pickling loses.
+
+    A group may arrive as pickled bytes, so that the worker need not watch it for changes.
+    """
 
     def __call__(self, named: tuple[Any, Any] | bytes) -> Any:
         name, group = pickle.loads(named) if isinstance(named, bytes) else named
@@ -32,7 +35,7 @@ class Grouped(Plain):
 
 
 class Rows(Plain):
-    """A row comes as its position, and the frame is sent once."""
+    """Calls a function on a row of a dataframe. The dataframe is sent once, and each item is a row's position."""
 
     def __init__(self, function: Any, more: tuple[Any, ...], keywords: dict[str, Any], frame: Any) -> None:
         super().__init__(function, more, keywords)
@@ -43,7 +46,10 @@ class Rows(Plain):
         return vars(self) | {"_cached": []}
 
     def row(self, position: int) -> Any:
-        """One Series serves for all, as in pandas: to make one takes longer than many a function."""
+        """Return the row at this position.
+
+        One Series is reused for many rows, as in pandas, since making one often takes longer than the function.
+        """
         if not self._cached or not 0 <= position - self._cached[0] < _WINDOW:
             part = self.frame.iloc[position : position + _WINDOW]
             first = part.iloc[0].copy()
@@ -61,14 +67,14 @@ class Rows(Plain):
 
 
 class FreshRows(Rows):
-    """For threads, each of which needs a Series of its own."""
+    """A version of `Rows` for threads, each of which needs a Series of its own."""
 
     def row(self, position: int) -> Any:
         return self.frame.iloc[position]
 
 
 class Slices(Plain):
-    """A slice along an array's last axis comes as its position, and the array is sent once."""
+    """Calls a function on a slice along an array's last axis. The array is sent once, and each item is a position."""
 
     def __init__(self, function: Any, more: tuple[Any, ...], keywords: dict[str, Any], array: Any) -> None:
         super().__init__(function, more, keywords)
@@ -81,7 +87,7 @@ class Slices(Plain):
 
 
 class Starred(Caller):
-    """A function whose arguments come as one tuple."""
+    """Calls a function whose arguments arrive as one tuple."""
 
     def __init__(self, function: Any) -> None:
         self.function = function
@@ -91,7 +97,10 @@ class Starred(Caller):
 
 
 class Example(UserDict[str, Any]):
-    """A row or a batch of a Hugging Face dataset. The library encodes anew only the columns that were touched."""
+    """A row or a batch of a Hugging Face dataset that records which columns are read or assigned.
+
+    The library re-encodes only those columns.
+    """
 
     def __init__(self, columns: dict[str, Any] | None = None) -> None:
         self.data, self._columns, self._touched = dict(columns or {}), list(columns or ()), set[str]()
@@ -105,12 +114,13 @@ class Example(UserDict[str, Any]):
         self.data[key] = value
 
     def changes(self) -> tuple[list[str], dict[str, Any]]:
-        """The columns that are gone, and those that may have changed."""
+        """Return the columns that were deleted, and the values of those that may have changed."""
         gone = [key for key in self._columns if key not in self.data]
         return gone, {key: value for key, value in self.data.items() if key in self._touched}
 
     @staticmethod
     def apply(changes: tuple[list[str], dict[str, Any]], row: Any) -> None:
+        """Repeat on the library's own row the changes that `changes` returned."""
         for key in changes[0]:
             del row[key]
         for key, value in changes[1].items():
@@ -118,7 +128,7 @@ class Example(UserDict[str, Any]):
 
 
 class DatasetRows(Caller):
-    """A row or a batch comes as its first position, and the dataset is sent once."""
+    """Calls a function on a row or a batch of a dataset. The dataset is sent once; each item is a start position."""
 
     def __init__(self, function: Any, dataset: Any, options: dict[str, Any], size: int) -> None:
         self.function, self.dataset, self.size = function, dataset, size if options.get("batched") else None

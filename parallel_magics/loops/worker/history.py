@@ -1,7 +1,7 @@
-"""A worker's recent values of one temporary.
+"""Keeps a worker's recent values of each temporary variable, so that the last one can be sent to the kernel.
 
-Only the last value is sent back, but which is last is known only when the loop ends: after an error or a
-`break`, this worker may have run on. Keeping every value would keep every image and open file alive.
+Which value is the last is known only when the loop ends: after an error or a `break`, this worker may have run further.
+Keeping every value would keep every image and open file alive.
 """
 
 import enum
@@ -15,7 +15,7 @@ _BLOCKS = 1024
 
 
 class Mark(enum.Enum):
-    """Stands in place of a temporary's value."""
+    """A marker that is sent or stored in place of a temporary's value."""
 
     UNSET = "the worker has no value for the variable in this iteration"
     GONE = "it has been deleted"
@@ -27,8 +27,8 @@ class Candidate(NamedTuple):
     """A worker's last value of a temporary, up to some item."""
 
     item: int
-    doubt: int  # it may have dropped a value as late as this item
-    value: list[Any]  # empty unless it is small
+    doubt: int  # the latest item whose value the worker may have discarded
+    value: list[Any]  # holds the value if it is small, and is otherwise empty
 
 
 def _is_small(value: object) -> bool:
@@ -36,7 +36,7 @@ def _is_small(value: object) -> bool:
 
 
 def is_brief(value: Any) -> bool:
-    """Whether a store keeps this value of a temporary with each iteration."""
+    """Return whether a temporary's value is small enough for a store to keep it with each iteration."""
     if isinstance(value, str | bytes | tuple):
         return _is_small(value) or (type(value) is tuple and len(value) < 20 and {*map(type, value)} <= {int, float})
     return all_flat([value]) and not hasattr(type(value), "__len__")
@@ -49,9 +49,11 @@ class History:
         self.recent: deque[tuple[int, Any]] = deque(maxlen=length)  # the loop appends (item, value)
         self._latest: tuple[int, Any] = (-1, None)  # chunks may come out of order
         self._small: deque[tuple[int, Any]] = deque(maxlen=_BLOCKS)
-        self._blocks: deque[tuple[int, int]] = deque(maxlen=_BLOCKS)  # the start, and the last item to assign
+        # Each block's start, and its last item to assign a value.
+        self._blocks: deque[tuple[int, int]] = deque(maxlen=_BLOCKS)
 
     def end_block(self, start: int, stop: int) -> None:
+        """Record that items `start` to `stop` have run, and keep their last value if it is small or the latest."""
         if self.recent and start <= (entry := self.recent[-1])[0] < stop:
             self._blocks.append((start, entry[0]))
             if _is_small(entry[1]):
@@ -60,10 +62,12 @@ class History:
                 self._latest = entry
 
     def last(self, limit: int) -> tuple[int, Any]:
+        """Return the latest (item, value) that is still kept, up to the item `limit`, or (-1, None)."""
         entries = (entry for entry in (self._latest, *self.recent, *self._small) if entry[0] <= limit)
         return max(entries, key=itemgetter(0), default=(-1, None))
 
     def candidate(self, limit: int) -> Candidate:
+        """Describe this worker's last value up to the item `limit`, for the kernel to compare with other workers'."""
         item, value = self.last(limit)
         forgotten = limit if len(self._blocks) == _BLOCKS else -1
         doubt = max((min(last, limit) for start, last in self._blocks if start <= limit), default=forgotten)

@@ -1,8 +1,8 @@
-"""The task of a loop, in a worker: run the worker's side of each iteration, and keep a record for the kernel.
+"""Runs the worker's side of each iteration of a loop, and writes a record of its steps for the kernel.
 
-The record is a flat list: a step's number, then its values, and so on; 0 ends an iteration. Where objects
-may change, a `Loose` parcel takes the place of a step. It holds the step as it was at that moment, with the
-changes that the kernel must make before it.
+The record is a flat list: a step's number, then its values, and so on; 0 ends an iteration. Where objects may change, a
+pickle (a `Loose`) takes the place of a step. It holds the step as it was at that moment, with the changes that the
+kernel must make before it.
 """
 
 import copy
@@ -27,8 +27,8 @@ from parallel_magics.worker.session import ChunkResults, Session
 from parallel_magics.worker.tries import files
 
 BODY = "the loop's body"  # the label of its code in the shared data
-STEPS = "the steps so far"  # stands among the temporaries of an iteration that has failed
-_FAIR_TRY_STEPS, _FAIR_TRY_SECONDS = 50, 0.01  # of recording, before a worker gives up
+STEPS = "the steps so far"  # the key of a failed iteration's steps, stored beside its temporaries
+_FAIR_TRY_STEPS, _FAIR_TRY_SECONDS = 50, 0.01  # the least recording before a worker may give up
 _TIMED_STEPS = 8
 _EARLIER_FAILURES = 3  # a worker may fail again before the kernel has come to the first
 _SMALL = frozenset({int, float, bool, str, type(None), Mark})
@@ -36,32 +36,33 @@ _FLAT_ARRAY = b"\0parallel_magics array"
 
 
 class Raised(NamedTuple):
-    """Stands for a value whose evaluation raised on the other side. It is raised again where the value is used."""
+    """A placeholder for a value whose evaluation raised an error. The error is raised again where the value is used."""
 
     error: Exception
 
 
 class Copy(NamedTuple):
-    """Stands for a copy of an object, which the iteration may change without the kernel having to hear of it."""
+    """A placeholder that `unwrap` turns into a deep copy, which the iteration may change without telling the kernel."""
 
     original: Any
 
 
 class Opened(NamedTuple):
-    """Takes the place of a `Loose` parcel in a record that comes from a store."""
+    """The contents of a step's `Loose` pickle. A record that comes from a store holds these in place of pickles."""
 
     deltas: tuple[Any, ...]
     bindings: tuple[tuple[str, Any], ...]
     step: tuple[Any, ...]
-    edits: tuple[Any, ...] = ()  # of the shared data, since the step before
+    edits: tuple[Any, ...] = ()  # changes to the shared data since the previous step
 
 
 def flattened(array: Any) -> tuple[Any, ...]:
-    """Stands for an array that nothing else holds, so that neither side has to watch it for changes."""
+    """Encode an array that nothing else holds as a tuple, so that neither side has to watch it for changes."""
     return _FLAT_ARRAY, array.dtype.str, array.shape, array.tobytes()
 
 
 def unwrap(value: Any) -> Any:
+    """Return the value that a `flattened` array or a `Copy` stands for, or raise the error of a `Raised`."""
     if type(value) is tuple and value and type(value[0]) is bytes and value[0] == _FLAT_ARRAY:
         return importlib.import_module("numpy").frombuffer(value[3], value[1]).reshape(value[2]).copy()
     if type(value) is Raised:
@@ -74,11 +75,11 @@ def drain(value: Any) -> Any:
 
 
 def assigned(variables: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    """Those that the running iteration has assigned so far."""
+    """Return the values of those `names` that the running iteration has assigned so far."""
     return {name: value for name in names if (value := variables.get(name, Mark.UNSET)) is not Mark.UNSET}
 
 
-HELPERS = drain, unwrap, Raised, Mark.UNSET, Mark.GONE, Mark.IN_KERNEL  # of the worker's code, wherever it runs
+HELPERS = drain, unwrap, Raised, Mark.UNSET, Mark.GONE, Mark.IN_KERNEL  # for `worker_code`, in processes and threads
 
 
 class LoopTask(NamedTuple):
@@ -91,12 +92,13 @@ class LoopTask(NamedTuple):
     settled: frozenset[int]  # the steps after which nothing can change
     labels: dict[int, tuple[str, ...]]  # the source text of each step's values
     is_quiet: bool  # its steps show nothing, so output need not be collected before each
-    is_kept: bool = False  # a store must be told of each iteration's temporaries
-    may_give_up: bool = False  # on an iteration whose steps take longer to record than to run
+    is_kept: bool = False  # each iteration's temporaries must be reported for the store
+    may_give_up: bool = False  # the worker may stop if recording the steps takes most of its time
 
     cure: str = "Assign it to a variable and name that with --ordered, so that the kernel makes it."
 
     def label_values(self, values: list[Any]) -> dict[str, Any]:
+        """Map the source text of each value in a record to that value, so that an error message can name it."""
         found, record = dict[str, Any](), iter(values)
         for step in record:
             if type(step) is int and step:
@@ -104,7 +106,7 @@ class LoopTask(NamedTuple):
         return found
 
     def offset_of(self, values: list[Any], iterations: int, offset: int = 0) -> int:
-        """Where the record of the next iteration begins, after so many."""
+        """Return the position in the record after skipping this many iterations from `offset`."""
         for _ in range(iterations):
             while step := values[offset]:
                 offset += 1 + (len(self.labels[step]) if type(step) is int else 0)
@@ -131,7 +133,7 @@ class _LoopRunner:
         self._value_seconds = 0.0 if session.journal else self._time_recording()
 
     def _time_recording(self) -> float:
-        """What it costs to record even the simplest value. That is too little to time as it happens."""
+        """Measure the seconds that it takes to record the simplest value, which is too quick to time as it happens."""
         self._work, task = ChunkResults(running=[0]), self._task
         send = self._send if task.careful else self._work.values.extend
 
@@ -146,6 +148,7 @@ class _LoopRunner:
         return min(time_some() for _ in range(3))
 
     def begin(self, work: ChunkResults) -> None:
+        """Prepare the arguments of the loop's function for a new chunk."""
         self._work, work.ends = work, []
         exact = self._task.careful or work.mutable or self._session.journal
         histories = self._histories.items()
@@ -155,6 +158,7 @@ class _LoopRunner:
         self._arguments = work.running, work.values, *record, work.ends.append, *helpers, *keepers
 
     def run(self, items: Sequence[Any], start: int) -> None:
+        """Run the iterations of `items`, of which the first has the index `start`."""
         work, length, self._began = self._work, len(self._work.values), time.perf_counter()
         try:
             work.running[0] = start
@@ -180,20 +184,21 @@ class _LoopRunner:
                 history.end_block(start, start + len(items))
             if self._session.changes.plain_items and any(map(self._holds_part_of_item, self._histories.values())):
                 self._session.changes.add(BULK_ITEM_CHANGED)
-            if self._task.is_kept and self._histories:  # each iteration is then a block
+            if self._task.is_kept and self._histories:  # with a store, `items` is a single iteration
                 capture.emit(TEMPORARIES, list(self._temporaries(start)))
 
     def _holds_part_of_item(self, history: History) -> bool:
+        """Return whether the temporary's latest value is an object that came with an item."""
         key = id(history.recent[-1][1]) if history.recent else None
         return key in self._session.known and key not in self._session.shared
 
     def _settle(self) -> None:
-        """An ordered statement is next, which may print or draw."""
+        """Collect the output and note the random generators' state, before a step that may print or use them."""
         capture.drain()
         self._session.generators.note_step()
 
     def _note_failure(self, error: Exception) -> None:
-        """The temporaries that it had assigned and the steps that it had come to, unless memory is short."""
+        """Keep the temporaries and the steps of the iteration that has just failed, unless memory is short."""
         self._failed, work = dict(list(self._failed.items())[-_EARLIER_FAILURES:]), self._work
         if not isinstance(error, MemoryError):
             left = self._failed[work.running[0]] = assigned(self._session.namespace, self._task.temporaries)
@@ -202,12 +207,16 @@ class _LoopRunner:
                 left[STEPS] = work.values[work.end_of(len(work.ends or ())) :]
 
     def _temporaries(self, index: int) -> Iterator[tuple[str, Any]]:
+        """Yield the temporaries that this iteration assigned, for the store, with `Mark.LARGE` for large values."""
         for name, history in self._histories.items():
             if history.recent and (last := history.recent[-1])[0] == index:
                 yield name, last[1] if type(last[1]) is Mark or is_brief(last[1]) else Mark.LARGE
 
     def _keeper(self, name: str) -> Callable[[tuple[int, Any]], None]:
-        """A value that is part of the item goes to the kernel now, while both sides know it by its number."""
+        """Return the function that keeps a temporary's value at the end of each iteration.
+
+        A value that is part of the item is sent to the kernel at once, while both sides still know it by its number.
+        """
 
         def keep(entry: tuple[int, Any]) -> None:
             if id(entry[1]) in self._session.known:
@@ -218,6 +227,7 @@ class _LoopRunner:
         return keep
 
     def _send(self, step: tuple[Any, ...]) -> None:
+        """Add a step to the record, directly if its values are small and nothing else has to go with it."""
         if not (self._watch or self._bindings or self._session.journal) and self._small.issuperset(map(type, step)):
             self._work.values += step
             return
@@ -231,7 +241,10 @@ class _LoopRunner:
         self._session.bookkeeping += seconds
 
     def _give_up_if_losing(self) -> None:
-        """The kernel takes about as long to play a step as a worker to record it, so more workers would not help."""
+        """Give up the parallel run if recording steps takes over half of this worker's time.
+
+        The kernel takes about as long to play a step as a worker to record it, so more workers would not help.
+        """
         busy = self._busy + time.perf_counter() - self._began
         if (
             self._task.may_give_up
@@ -241,6 +254,7 @@ class _LoopRunner:
             self._session.actions.forbid(Action(self._work.running[0], GIVES_UP))
 
     def _record(self, step: tuple[Any, ...]) -> None:
+        """Add a step to the record, pickled with any changes since the last step unless it is all plain values."""
         session, settled = self._session, not step or step[0] in self._task.settled
         deltas, edits = self._watch.deltas() if self._watch else [], session.journal and session.journal.take_edits()
         if settled:
@@ -263,6 +277,7 @@ class _LoopRunner:
             )
 
     def _close(self) -> None:
+        """End an iteration, and record any changes that it has made since its last step."""
         if self._watch or self._bindings or self._session.journal:
             self._send(())
         self._forget_iteration()
@@ -273,9 +288,10 @@ class _LoopRunner:
         self._watch, self._returned, self._bindings = None, [], []
 
     def answer(self, question: tuple[bool, dict[str, int]] | int, segment: Segment) -> Any:
-        """About the temporaries' last values, each up to some item: which this worker has, or the values.
+        """Answer the kernel's question about the temporaries' last values.
 
-        A number asks for those of that iteration, which has failed.
+        A pair `(fetch, limits)` gives the last item that counts for each temporary. The answer is the values if `fetch`
+        is true, and otherwise a `Candidate` for each. A number asks for the temporaries of that failed iteration.
         """
         if isinstance(question, int):
             return self._pack_values(self._failed.get(question, {}), segment)
@@ -287,6 +303,7 @@ class _LoopRunner:
         return {name: self._histories[name].candidate(limit) for name, limit in limits.items()}
 
     def _pack_values(self, values: dict[str, Any], segment: Segment) -> tuple[Any, dict[str, str]]:
+        """Pickle the values that can be sent, and return them with the reason for each one that cannot."""
         how, troubles = self._session.packing(), dict[str, str]()
         how.reducers = torch_.without_graphs
         try:
