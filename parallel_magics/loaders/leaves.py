@@ -1,4 +1,4 @@
-"""The parts of a sample or a batch: tensors, arrays, images, numbers and texts."""
+"""Splits a sample or batch into its leaves (tensors, arrays, images, numbers, strings) and fingerprints them."""
 
 import math
 import random
@@ -14,7 +14,7 @@ _DEPTH = 6
 
 
 def leaves(value: Any, path: str = "", depth: int = _DEPTH) -> Iterator[tuple[str, Any]]:
-    """Each with its path. An array stands for a tensor or an image."""
+    """Yield each leaf of a nested value with its path. Tensors and images are converted to NumPy arrays."""
     if type(value) in ATOMS:
         yield path, value
     elif isinstance(value, loaded("torch", "Tensor")):
@@ -40,7 +40,7 @@ def digest(leaf: Any) -> int:
 
 
 def is_varied(leaf: Any) -> bool:
-    """True for an array whose rows are not all alike."""
+    """Return whether the leaf is an array whose first rows are not all equal."""
     return type(leaf) not in ATOMS and leaf.ndim > 0 and len({row.tobytes() for row in leaf[:64]}) > 1
 
 
@@ -53,7 +53,7 @@ def _is_finite(leaf: Any) -> bool:
 
 
 class Fingerprint(NamedTuple):
-    """What stands for one sample in a comparison."""
+    """The checksums of one sample's leaves, by which samples are compared."""
 
     key: Any  # None where it is not known
     digests: tuple[int, ...]
@@ -67,7 +67,7 @@ def fingerprint_of(sample: object, key: object = None) -> Fingerprint:
 
 
 def fingerprints_of(samples: object) -> list[Fingerprint]:
-    """A `collate_fn`."""
+    """Return the fingerprints of a batch's samples. This is used as a `collate_fn`."""
     return [fingerprint_of(sample) for sample in (samples if isinstance(samples, list | tuple) else [samples])]
 
 
@@ -81,7 +81,7 @@ def reseed() -> None:
 
 
 def fingerprints_then_reseed(samples: object) -> list[Fingerprint]:
-    """A `collate_fn` after which the next batch begins in that state."""
+    """Return a batch's fingerprints, then call `reseed` so that the next batch starts from the same random state."""
     try:
         return fingerprints_of(samples)
     finally:

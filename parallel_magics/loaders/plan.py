@@ -1,13 +1,13 @@
-"""What an adapter says of a loader, so that the rest need not know its library."""
+"""The records with which an adapter describes a loader, so that other code need not know the loader's library."""
 
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-COLLATING = "the collating of a batch"  # what a cursor may be at
+COLLATING = "the collating of a batch"  # the activity that a `Cursor` is given while `collate_fn` runs
 
 
 class BatchSource(NamedTuple):
-    """What a worker makes batches from."""
+    """The dataset, functions and settings from which a worker makes batches."""
 
     dataset: Any
     collate_fn: Any
@@ -18,16 +18,16 @@ class BatchSource(NamedTuple):
 
 
 class Seeds(NamedTuple):
-    """What torch has drawn for an epoch, from which each worker's seeds follow."""
+    """The seeds that torch has drawn for an epoch, from which each worker derives its own."""
 
     base: int
-    shared: int | None  # of a DataPipe
+    shared: int | None  # the seed that all workers share, if the dataset is a DataPipe
     rank: int
     world: int
 
 
 class EpochPlan(NamedTuple):
-    """How an epoch runs."""
+    """The settings and the data source of one epoch."""
 
     workers: int
     prefetch: int  # batches for each worker
@@ -38,21 +38,21 @@ class EpochPlan(NamedTuple):
     is_iterable: bool
     imports: tuple[str, ...]  # modules that change others when they are imported
     source: BatchSource
-    guard: AbstractContextManager[Any]  # the source is packed inside it
+    guard: AbstractContextManager[Any]  # entered while the source is pickled
 
 
 class Queue(NamedTuple):
-    """An epoch's workers, at one moment."""
+    """The state of an epoch's prefetch queue and workers at one moment."""
 
     ready: int | None
     capacity: int
     blocker: int | None  # the worker whose batch comes next
     pids: list[int | None]
-    owing: set[int]  # the workers that have batches to make
+    owing: set[int]  # the workers that still have batches to make
 
 
 class Cursor(Protocol):
-    """Follows what a worker is at, for errors and for the monitor."""
+    """Records what a worker is working on, for error messages and for the monitor."""
 
     def at_sample(self, key: object) -> None: ...
 

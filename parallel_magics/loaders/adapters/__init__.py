@@ -1,4 +1,4 @@
-"""All that touches the private parts of a library's loaders. Each adapter has the same functions for a loader."""
+"""All code that touches the private parts of torch's and fastai's loaders. The adapters share one interface."""
 
 from typing import Any
 
@@ -6,5 +6,5 @@ from parallel_magics.loaders.adapters import fastai_, torch_
 
 
 def adapter_of(loader: object) -> Any:
-    """None for what is no loader."""
+    """Return the adapter module for a loader, or None if the object is not a loader."""
     return next((adapter for adapter in (fastai_, torch_) if adapter.owns(loader)), None)

@@ -1,6 +1,6 @@
-"""fastai's `DataLoader` and `DataLoaders`.
+"""The adapter for fastai's `DataLoader` and `DataLoaders`.
 
-A loader has a *feeder*, `fake_l`, which poses to torch as a loader of an iterable dataset of whole batches.
+Each loader has a `fake_l`, called `feeder` here, which torch sees as a loader of an iterable dataset of whole batches.
 """
 
 import copy
@@ -37,17 +37,19 @@ def loader_of(feeder: Any) -> Any:
 
 
 def members(group: object) -> list[Any] | None:
-    """The loaders of a `DataLoaders`."""
+    """Return the loaders of a `DataLoaders`, or None for any other object."""
     return list(vars(group)["loaders"]) if issubclass(type(group), loaded("fastai.data.core", "DataLoaders")) else None
 
 
 def regroup(group: Any, loaders: list[Any]) -> Any:
+    """Return a copy of a `DataLoaders` that holds these loaders instead."""
     made = _shallow_copy(group)
     made.loaders = loaders
     return made
 
 
 def _shallow_copy(obj: Any) -> Any:
+    """Return a shallow copy, with any methods stored on the instance rebound to the copy."""
     made = object.__new__(type(obj))
     for name, value in vars(obj).items():
         vars(made)[name] = (
@@ -57,6 +59,7 @@ def _shallow_copy(obj: Any) -> Any:
 
 
 def check(loader: Any) -> None:
+    """Raise `TypeError` if the loader does not run its workers in fastai's usual way."""
     if not is_feeder(vars(loader).get("fake_l")):
         raise TypeError(f"{type(loader).__name__} runs workers in a way of its own. Pass the loaders that it holds.")
 
@@ -78,7 +81,7 @@ def batch_size_of(loader: Any) -> int | None:
 
 
 def clone(loader: Any, ours: bool) -> Any:
-    """Unlike `loader.new()`, this draws no random number."""
+    """Return a copy of the loader, marked as ours or not. Unlike `loader.new()`, this draws no random number."""
     made = _shallow_copy(loader)
     made.rng = copy.copy(loader.rng)
     made.fake_l = feeder = _shallow_copy(loader.fake_l)
@@ -91,7 +94,10 @@ def _unchanged(batch: Any, *_: object) -> Any:
 
 
 def variant(loader: Any, workers: int, ours: bool, timeout: float) -> Any:
-    """A loader to try out. It leaves out `after_batch`, which keeps state and does not depend on the workers."""
+    """Return a copy of the loader with other settings, for `pm.diagnose` to try.
+
+    The copy leaves out `after_batch`, which keeps state and does not depend on the workers.
+    """
     made = clone(loader, ours)
     vars(made).update(after_batch=_unchanged, _device=None)
     vars(made).pop("it", None)
@@ -101,7 +107,7 @@ def variant(loader: Any, workers: int, ours: bool, timeout: float) -> Any:
 
 
 def after_batch_of(loader: Any) -> Callable[[Any], None]:
-    """A copy of what the kernel does to each batch, which returns when a GPU has done it too."""
+    """Return a function that moves a batch to the device, runs a copy of `after_batch`, and waits for the GPU."""
     transform, device = copy.deepcopy(loader.after_batch), loader.device
 
     def run(batch: Any) -> None:
@@ -113,11 +119,11 @@ def after_batch_of(loader: Any) -> Callable[[Any], None]:
 
 
 def keys_to_check(made: Any) -> None:
-    """No keys are needed, since each sample's fingerprint includes its index."""
+    """Return None: no keys are needed, since each sample's fingerprint includes its index."""
 
 
 def make_checker(made: Any, keys: None) -> None:
-    """Make a variant give prints in place of samples, in a fixed order."""
+    """Make a loader from `variant` yield fingerprints instead of samples, in a fixed order."""
     vars(made).update(
         shuffle=False, drop_last=False, do_batch=_listed, do_item=functools.partial(_fingerprint_item, made)
     )
@@ -135,7 +141,7 @@ def _fingerprint_item(loader: Any, key: Any) -> Fingerprint | None:
 
 
 class _Endless:
-    """Stands for the keys of a loader that has no length: Python 3.14 pickles nothing of `itertools`."""
+    """Picklable endless keys for a loader with no length, since Python 3.14 cannot pickle `itertools` objects."""
 
     def __init__(self, indexed: bool) -> None:
         self._indexed = indexed
@@ -146,7 +152,11 @@ class _Endless:
 
 @contextmanager
 def _as_workers_need_it(loader: Any) -> Iterator[None]:
-    """Without `after_batch`, whose tensors would start CUDA there, and the iterator of an epoch that was left."""
+    """Temporarily remove from the loader what must not be sent to workers.
+
+    That is `after_batch`, whose tensors would start CUDA there, and the iterator of an abandoned epoch. Endless keys
+    are replaced by a picklable equivalent.
+    """
     own = vars(loader)
     kept = {name: own.pop(name) for name in ("after_batch", "it") if name in own}
     if type(own.get(_KEYS)) in (itertools.count, itertools.cycle):
@@ -158,7 +168,7 @@ def _as_workers_need_it(loader: Any) -> Iterator[None]:
 
 
 def imports() -> tuple[str, ...]:
-    """fastai's modules patch each other, so a worker needs all those that the kernel has."""
+    """Return the modules that a worker must import: all of fastai's that are loaded, since they patch each other."""
     return (*torch_.imports(), *(name for name in list(sys.modules) if name.startswith("fastai.")))
 
 
@@ -186,7 +196,7 @@ def divert(patches: Patches, choose: Callable[[Any], Any]) -> None:
 
 
 def _passing_on_mark(usual: Any) -> Any:
-    """`get_preds`, `test_dl` and `export` make new loaders from old ones, and those must be ours too."""
+    """Wrap `DataLoader.new` so that loaders derived from ours, as by `get_preds` or `test_dl`, are ours too."""
 
     def new(self: Any, *arguments: Any, **keywords: Any) -> Any:
         made = usual(self, *arguments, **keywords)
@@ -202,7 +212,7 @@ def hook(patches: Patches, iterating: Callable[[Any], Any]) -> None:
 
 
 def follow_samples(feeder: Any, cursor: Cursor) -> Any:
-    """In a worker, make the loader tell `cursor` what it is at. Returns its dataset."""
+    """Make the loader report its progress to `cursor`, and return its dataset. This runs in a worker."""
     loader = feeder.d
     do_item, do_batch = loader.do_item, loader.do_batch
 
@@ -211,7 +221,7 @@ def follow_samples(feeder: Any, cursor: Cursor) -> Any:
         try:
             return do_item(key)
         except StopIteration as error:
-            if loader.indexed and loader.n is not None:  # it would end this worker's share in silence
+            if loader.indexed and loader.n is not None:  # It would silently end this worker's share of the epoch.
                 hide_our_frames(error)
                 raise RuntimeError("the dataset raised StopIteration") from error
             raise
@@ -225,6 +235,6 @@ def follow_samples(feeder: Any, cursor: Cursor) -> Any:
 
 
 def pipelines(feeder: object) -> dict[str, Any]:
-    """The transforms that run in a worker, by a name for each."""
+    """Return the transforms that a fastai loader runs in a worker, by class name."""
     steps = [vars(feeder.d).get(name) for name in ("after_item", "before_batch")] if is_feeder(feeder) else []  # type: ignore[attr-defined]
     return {type(each).__name__: each for step in steps for each in getattr(step, "fs", [step])}

@@ -1,4 +1,4 @@
-"""torch's `DataLoader`: its iterators in the kernel, and what its worker loop does in a worker."""
+"""The adapter for torch's `DataLoader`: its iterators in the kernel, and its worker setup in our workers."""
 
 import copy
 import functools
@@ -37,6 +37,7 @@ def owns(loader: object) -> bool:
 
 
 def check(loader: Any) -> None:
+    """Raise `TypeError` if the loader does not run its workers in torch's usual way."""
     if type(loader)._get_iterator is not _internals().DataLoader._get_iterator or "dataset" not in vars(loader):
         raise TypeError(f"{type(loader).__name__} runs workers in a way of its own. Pass a plain DataLoader.")
 
@@ -54,7 +55,7 @@ def is_iterable(loader: Any) -> bool:
 
 
 def batch_size_of(loader: Any) -> int | None:
-    """None where it varies."""
+    """Return the loader's batch size, or None if a custom batch sampler decides it."""
     return loader.batch_size or (None if loader._auto_collation else 1)
 
 
@@ -65,7 +66,7 @@ def clone(loader: Any, ours: bool) -> Any:
 
 
 def variant(loader: Any, workers: int, ours: bool, timeout: float) -> Any:
-    """A loader to try out, which shares no sampler or generator with the original."""
+    """Return a copy of the loader with other settings, which shares no sampler or generator with the original."""
     made, names = clone(loader, ours), ("sampler", "batch_sampler", "generator")
     dataset = getattr(loader.dataset, "_datapipe", loader.dataset)
     vars(made).update(copy.deepcopy({name: vars(loader)[name] for name in names}, {id(dataset): dataset}))
@@ -75,7 +76,7 @@ def variant(loader: Any, workers: int, ours: bool, timeout: float) -> Any:
 
 
 def keys_to_check(made: Any) -> list[Any] | None:
-    """Of a variant: the samples to compare, in a fixed order. None for an iterable dataset."""
+    """Return the keys of the samples to compare, in a fixed order, or None for an iterable dataset."""
     data = sys.modules["torch.utils.data"]
     if is_iterable(made):
         return None
@@ -102,7 +103,10 @@ def _start_then_reseed(users: Callable[[int], object] | None, worker: int) -> No
 
 
 def make_checker(made: Any, keys: list[Any] | None) -> None:
-    """Make a variant give fingerprints in place of samples. With keys, each batch gets the same random numbers."""
+    """Make a loader from `variant` yield fingerprints instead of samples.
+
+    With `keys`, every batch starts from the same random state.
+    """
     sampler = made.sampler if keys is None else _SeedingKeys(keys)
     vars(made).update(
         batch_size=8, drop_last=False, in_order=True, collate_fn=fingerprints_of, persistent_workers=False
@@ -120,7 +124,7 @@ def imports() -> tuple[str, ...]:
 def plan_of(
     loader: Any, name: str, iterable: bool, needs: tuple[str, ...], guard: AbstractContextManager[Any]
 ) -> EpochPlan:
-    """`loader` is what torch's iterator is made from."""
+    """Build an `EpochPlan` from the object that torch's iterator takes: a torch loader, or fastai's `fake_l`."""
     source = BatchSource(
         dataset=loader.dataset,
         collate_fn=loader.collate_fn,
@@ -148,11 +152,11 @@ def plan(loader: Any) -> EpochPlan:
 
 
 def first_length(batch: Any) -> int | None:
-    """The length of a batch's first part."""
+    """Return the length of a batch's first part, or None if it has no length."""
     torch = sys.modules["torch"]
     while True:
         if isinstance(batch, torch.Tensor):
-            with torch._C.DisableTorchFunctionSubclass():  # fastai's would take 10 µs
+            with torch._C.DisableTorchFunctionSubclass():  # fastai's override would take 10 µs
                 return batch.shape[0] if batch.ndim else None
         if isinstance(batch, Mapping) and batch:
             batch = next(iter(batch.values()))
@@ -169,7 +173,7 @@ def first_length(batch: Any) -> int | None:
 
 @functools.cache
 def own_iterator() -> Any:
-    """A class that draws seeds and keys by torch's own code, and leaves the batches to `epochs`."""
+    """Return our iterator class, which draws seeds and keys by torch's own code and gets batches from `Epochs`."""
 
     class Iterator(_internals()._BaseDataLoaderIter):  # type: ignore[misc]
         """Takes the place of torch's forking iterator, with torch's own seeds and keys."""
@@ -180,7 +184,7 @@ def own_iterator() -> Any:
             self._reset(loader, first_iter=True)
 
         def _reset(self, loader: Any, first_iter: bool = False) -> None:
-            earlier = self._shared_seed  # new workers have been given theirs before this draws another
+            earlier = self._shared_seed  # New workers must get the seed from before the reset, which draws another.
             super()._reset(loader, first_iter)
             seeds = Seeds(
                 base=self._base_seed,
@@ -200,7 +204,7 @@ def own_iterator() -> Any:
                 return super().__next__()
             except BaseException as error:
                 hide_our_frames(error)
-                if error.__traceback__:  # torch's frame would keep the iterator, and so its workers
+                if error.__traceback__:  # torch's frame would keep the iterator, and so its workers, alive
                     error.__traceback__ = error.__traceback__.tb_next
                 raise
 
@@ -241,18 +245,19 @@ def hook(patches: Patches, starting: Any, resetting: Any, stepping: Any, drawing
 
 
 def has_keyed_batches(loader: Any) -> bool:
-    """True if each of the sampler's draws lists the samples of one batch."""
+    """Return whether each draw from the sampler lists the keys of one batch."""
     return bool(loader._auto_collation) and not is_iterable(loader)
 
 
 def _stock_tasks(iterator: Any) -> list[tuple[Any, ...]] | None:
+    """Return the outstanding tasks of torch's own multiprocess iterator, or None if it is not one that is running."""
     if not isinstance(iterator, _internals()._MultiProcessingDataLoaderIter) or "_num_yielded" not in vars(iterator):
         return None
     return None if vars(iterator).get("_shutdown", True) else list(vars(iterator).get("_task_info", {}).values())
 
 
 def ready_batches(iterator: Any) -> int | None:
-    """Those in the queue, and those that came out of it before their turn."""
+    """Return how many batches torch's iterator has ready, queued or received early, or None if unknown."""
     with suppress(NotImplementedError):  # macOS cannot tell a queue's size
         if not iterator._shutdown:
             return int(
@@ -262,6 +267,7 @@ def ready_batches(iterator: Any) -> int | None:
 
 
 def stock_queue(iterator: Any) -> Queue | None:
+    """Return the prefetch queue's state for torch's own multiprocess iterator, or None if it is not running."""
     if (tasks := _stock_tasks(iterator)) is None or "_workers_status" not in vars(iterator):
         return None
     owing = [task[0] for task in tasks if len(task) == 1 and iterator._workers_status[task[0]]]
@@ -277,13 +283,14 @@ def stock_queue(iterator: Any) -> Queue | None:
 
 
 def stop_stock_workers(iterator: Any, grace: float) -> None:
-    """torch would wait five seconds for each one that is stuck. Here all have `grace` seconds, and are then killed.
+    """Stop the workers of torch's own iterator, and kill any that are still alive after `grace` seconds.
 
-    A killed one leaves its socket's folder, and keeps the locks that it held. torch's event has such a lock.
+    torch would wait five seconds for each stuck worker. Killing is the last resort: a killed worker leaves its socket's
+    folder behind and never releases its locks, such as the one in torch's shutdown event.
     """
     if _stock_tasks(iterator) is None:
         return
-    if iterator._worker_pids_set:  # or its signal handler would raise
+    if iterator._worker_pids_set:  # otherwise torch's signal handler would raise when a worker is killed
         _internals()._utils.signal_handling._remove_worker_pids(id(iterator))
         iterator._worker_pids_set = False
     deadline, done = time.perf_counter() + grace, iterator._workers_done_event
@@ -302,7 +309,7 @@ def stop_stock_workers(iterator: Any, grace: float) -> None:
 
 
 def around_stock_fetches(wrap: Callable[[Any], Any]) -> None:
-    """In a forked worker. `wrap` is called with each new fetcher's `fetch`."""
+    """Replace the `fetch` of each new fetcher with `wrap(fetch)`. This runs in a worker that torch has forked."""
     kinds = _internals()._DatasetKind
     create = kinds.create_fetcher
 
@@ -320,6 +327,8 @@ def around_stock_fetches(wrap: Callable[[Any], Any]) -> None:
 
 @functools.cache
 def _telling_info() -> Any:
+    """Return a subclass of torch's `WorkerInfo` that records which attributes are read."""
+
     class WorkerInfo(_internals()._utils.worker.WorkerInfo):  # type: ignore[misc]
         """What `get_worker_info` returns in our workers. It notes whether the dataset has looked at it."""
 
@@ -331,7 +340,7 @@ def _telling_info() -> Any:
 
 
 def has_asked() -> bool:
-    """Whether the user's code has looked at which worker it is in, or at the dataset in order to divide it."""
+    """Return whether the user's code has read its worker's `id` or `num_workers`, as it would to shard a dataset."""
     return not _asked.isdisjoint(("id", "num_workers"))
 
 
@@ -342,7 +351,10 @@ def forget_asking() -> None:
 def take_seat(
     source: BatchSource, seat: int, count: int, seeds: Seeds, keep: bool, allocate: Callable[[int], Any]
 ) -> None:
-    """Do what torch's worker does before its first batch. With `keep`, the generators then go on as they were."""
+    """Set up this process as torch's worker number `seat`: seed it, and run `worker_init_fn`.
+
+    With `keep`, the global generators are restored to their previous state afterwards.
+    """
     import numpy as np
     import torch
 
@@ -364,6 +376,7 @@ def take_seat(
 
 
 def leave_seat() -> None:
+    """Make `get_worker_info` return None again."""
     if MODULE in sys.modules:
         _internals()._utils.worker._worker_info = None
 
@@ -376,7 +389,10 @@ def reseed_pipes(dataset: object, seeds: Seeds) -> None:
 
 @functools.cache
 def _stack_into(allocate: Callable[[int], Any]) -> None:
-    """In a worker torch stacks tensors into new shared memory, which is most of a cheap batch's cost."""
+    """Make torch's default collation stack large batches directly into memory from `allocate`.
+
+    In a worker torch would create new shared memory each time, which is most of the cost of a cheap batch.
+    """
     import torch
 
     functions = _internals()._utils.collate.default_collate_fn_map
@@ -400,7 +416,7 @@ def _stack_into(allocate: Callable[[int], Any]) -> None:
 
 
 def stock_fetcher(source: BatchSource) -> Callable[[Any], Any]:
-    """torch's own, which takes a batch's keys."""
+    """Return torch's own function for making a batch from its keys."""
     kinds = _internals()._DatasetKind
     kind, parts = kinds.Iterable if source.iterable else kinds.Map, (source.dataset, source.batched, source.collate_fn)
     fetch: Callable[[Any], Any] = kinds.create_fetcher(kind, *parts, source.drop_last).fetch

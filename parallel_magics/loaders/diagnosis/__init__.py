@@ -1,1 +1,1 @@
-"""`pm.diagnose`."""
+"""The implementation of `pm.diagnose`, which measures a loader and checks its samples."""

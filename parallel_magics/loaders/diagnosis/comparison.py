@@ -14,7 +14,7 @@ class Differences(NamedTuple):
     duplicated: int = 0
     missing: int = 0
     different: int = 0
-    first_key: Any = None  # of a different one
+    first_key: Any = None  # the key of the first sample that differs
 
     @property
     def any(self) -> bool:
@@ -22,7 +22,10 @@ class Differences(NamedTuple):
 
 
 def random_parts(first: Pass, second: Pass) -> set[int]:
-    """The positions of a sample's parts that differ between two passes. An iterable dataset may shuffle as well."""
+    """Return the positions of the leaves that differ between two passes, and so are random.
+
+    The order of the samples is ignored, since an iterable dataset may shuffle.
+    """
     count = min(len(first.fingerprints), len(second.fingerprints))
     passes = first.fingerprints[:count], second.fingerprints[:count]
     width = max((len(each.digests) for fingerprints in passes for each in fingerprints), default=0)
@@ -33,11 +36,12 @@ def random_parts(first: Pass, second: Pass) -> set[int]:
 
 
 def _marks(fingerprints: list[Fingerprint], random: set[int]) -> list[tuple[int, ...]]:
+    """Return each sample's digests, without those of its random leaves."""
     return [tuple(digest for n, digest in enumerate(each.digests) if n not in random) for each in fingerprints]
 
 
 def compare(reference: Pass, other: Pass, random: set[int], is_iterable: bool) -> Differences | None:
-    """None if every part of a sample is random."""
+    """Return how `other` differs from `reference`, or None if every part of a sample is random."""
     wanted, given = _marks(reference.fingerprints, random), _marks(other.fingerprints, random)
     if not any(wanted):
         return None
@@ -59,5 +63,5 @@ def compare(reference: Pass, other: Pass, random: set[int], is_iterable: bool) -
         return Differences(
             compared=len(given), duplicated=duplicated, missing=missing, different=surplus.total() - duplicated
         )
-    unique = len(expected) == len(wanted)  # else a later part of the dataset may rightly hold the same again
+    unique = len(expected) == len(wanted)  # otherwise the dataset itself may contain repeats
     return Differences(compared=len(given), duplicated=duplicated if unique else 0)

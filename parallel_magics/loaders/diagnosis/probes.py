@@ -1,4 +1,4 @@
-"""The measurements of `pm.diagnose`. Each takes a loader of its own, and runs it for a bounded time."""
+"""The measurements of `pm.diagnose`. Each takes its own copy of the loader, and runs it for a limited time."""
 
 import importlib
 import linecache
@@ -36,7 +36,7 @@ class LoaderTiming(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """The samples of one run through a loader."""
+    """The fingerprints from one run through a loader, and whether it reached the end."""
 
     fingerprints: list[Fingerprint]
     complete: bool
@@ -48,7 +48,10 @@ def load(modules: Iterable[str]) -> None:
 
 
 def speed(loader: Any, seconds: float) -> LoaderTiming:
-    """Over whole epochs where they are short. In a long one, the workers' first batches are left out."""
+    """Measure a loader's throughput, and the time to its first batch.
+
+    Short epochs are timed whole. In a long one, each worker's first batch is left out.
+    """
     adapter = adapter_of(loader)
     size, skipped = adapter.batch_size_of(loader), max(1, adapter.workers_of(loader))
     started, samples, epochs = time.perf_counter(), 0, 0
@@ -71,6 +74,7 @@ def speed(loader: Any, seconds: float) -> LoaderTiming:
 
 
 def read(checker: Any, seconds: float) -> Pass:
+    """Collect fingerprints from a loader prepared by `make_checker`, until it ends or time runs out."""
     deadline, fingerprints = time.perf_counter() + seconds, list[Fingerprint]()
     for batch in checker:
         fingerprints += batch
@@ -80,17 +84,17 @@ def read(checker: Any, seconds: float) -> Pass:
 
 
 def read_twice(checker: Any, seconds: float) -> tuple[Pass, Pass]:
-    """What differs between the two is random."""
+    """Read the loader twice, so that the caller can tell which parts of its samples are random."""
     return read(checker, seconds), read(checker, seconds)
 
 
 def profile(loader: Any, seconds: float) -> dict[str, float]:
-    """The share of the time that each transform takes, by a look at the stack every millisecond."""
+    """Return each transform's share of the loading time, by sampling the stack every millisecond."""
     spent, last = Counter[str](), time.perf_counter()
 
     def look(frame: FrameType | None) -> None:
         nonlocal last
-        weight = time.perf_counter() - last  # a look may wait for C code to return
+        weight = time.perf_counter() - last  # a sample is late if C code was running
         spent[_place_of(frame)] += round(1e6 * weight)
         last = time.perf_counter()
 
@@ -100,7 +104,7 @@ def profile(loader: Any, seconds: float) -> dict[str, float]:
 
 
 def _place_of(frame: FrameType | None) -> str:
-    """The outermost transform on the stack, or else the dataset's own line."""
+    """Name what the stack is running: collation, the outermost transform, or else the dataset's own line."""
     stack = []
     while frame and frame.f_code is not speed.__code__:
         stack.append(frame)

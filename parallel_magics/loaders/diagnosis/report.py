@@ -1,4 +1,4 @@
-"""What `pm.diagnose` returns."""
+"""The report that `pm.diagnose` returns, with its text, HTML and chart."""
 
 import textwrap
 from dataclasses import dataclass, field
@@ -47,7 +47,8 @@ class Diagnosis:
     is_fastai: bool
     current: tuple[str, int] = (NONE, 0)
     trials: list[Trial] = field(default_factory=list)
-    failed: dict[str, tuple[int, str, bool]] = field(default_factory=dict)  # the workers, why, and if it was a wait
+    # By kind of loader: the worker count, the cause, and whether it was a timeout.
+    failed: dict[str, tuple[int, str, bool]] = field(default_factory=dict)
     steps: dict[str, float] = field(default_factory=dict)
     differences: dict[str, tuple[int, Differences | None]] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
@@ -58,10 +59,13 @@ class Diagnosis:
     cold_start: float | None = None
     cut_short: bool = False
     depends_on_process: bool = False
-    after_batch: float = 0.0  # fastai's, in seconds a sample
+    after_batch: float = 0.0  # seconds per sample in fastai's `after_batch`
 
     def count_after_batch(self, seconds: float) -> None:
-        """The kernel runs it: while workers load, or else after it has loaded the batch itself."""
+        """Add the cost of fastai's `after_batch`, in seconds per sample, to the measured speeds and shares.
+
+        The kernel runs it, so it overlaps with loading if there are workers, and adds to it otherwise.
+        """
         self.after_batch, alone = (
             seconds,
             next((1 / each.samples_per_s for each in self.trials if each.kind == NONE), 0),
@@ -119,6 +123,7 @@ class Diagnosis:
         return [*lines, *self.problems, *["Time ran out before everything was tried. Raise seconds."] * self.cut_short]
 
     def _compared(self, kind: str, found: Differences | None) -> str:
+        """Describe one comparison's result, with the likely cause of any wrong samples."""
         basis = "those of one stock worker" if self.depends_on_process else "a run that has no workers"
         if found is None:
             return "samples cannot be compared, since every part of them is random."

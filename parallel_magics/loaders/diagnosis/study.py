@@ -28,7 +28,7 @@ from parallel_magics.worker.environment import rng
 
 _MOST_WORKERS = 16
 _START_SECONDS = 120  # for a new process to import the libraries
-_SHORT_GRACE = 1.0  # for the stock workers of a run that failed; other runs' may finish their batch
+_SHORT_GRACE = 1.0  # seconds for torch's workers to exit after a failed run; after others they may finish their batch
 
 
 def diagnose(dl: Any, *, seconds: float = 20) -> Diagnosis:
@@ -46,7 +46,7 @@ def diagnose(dl: Any, *, seconds: float = 20) -> Diagnosis:
         adapter = wrap.checked_adapter("diagnose", loader)
         wrap.install(patches)
         with rng.restoring_globals(), warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("ignore")  # ours come all the same
+            warnings.simplefilter("ignore")  # our own warnings bypass this filter
             report = _Study(adapter, loader, name_of(dl) or "dl", budget).run()
         told = [str(each.message) for each in caught if issubclass(each.category, ParallelWarning)]
         report.problems += sorted({words for words in told if audit.REPEATED not in words})
@@ -59,14 +59,14 @@ def diagnose(dl: Any, *, seconds: float = 20) -> Diagnosis:
 
 
 class _Study:
-    """Runs the probes on one loader within a budget of time, and fills in the report."""
+    """Runs the measurements on one loader within a time budget, and fills in the report."""
 
     def __init__(self, adapter: Any, loader: Any, name: str, seconds: float) -> None:
         self._adapter, self._loader, own = adapter, loader, adapter.workers_of(loader)
         cpus = min(shape(None, None, ())[0], _MOST_WORKERS)
         self._counts = sorted({1, 2, cpus // 4, cpus // 2, cpus, own} - {0})
         self._slice = seconds / (2 * len(self._counts) + 6)
-        self._patience = max(1.0, seconds / 2)  # for one batch
+        self._patience = max(1.0, seconds / 2)  # the timeout for one batch
         self._left, self._begun, self._line = 2 * seconds, 0, Line()
         self._report = Diagnosis(
             name=name,
@@ -89,6 +89,7 @@ class _Study:
         self._line.show(f"pm.diagnose: {doing}", f'<progress value="{min(self._begun, most - 1)}" max="{most}">')
 
     def _probe(self) -> None:
+        """Run every measurement: first without workers, then with torch's workers, then with ours."""
         report = self._report
         with Pool(1, threads=sys.modules["torch"].get_num_threads()) as helper:
             status.hide_pool(choose_pool(Options(pool=helper)).engine.number)
@@ -96,6 +97,7 @@ class _Study:
             helper.apply_async(probes.load, [self._adapter.imports()]).get(_START_SECONDS)
 
             def aside(probe: Any, loader: Any) -> Any:
+                """Run a measurement in the helper process, with a time limit."""
                 limit = 2 * (self._slice + self._patience)
                 return self._attempt(NONE, 0, lambda: helper.apply_async(probe, [loader, self._slice]).get(limit))
 
@@ -105,7 +107,8 @@ class _Study:
             passes = aside(probes.read_twice, self._checker(0, NONE))
             report.steps = aside(probes.profile, self._variant(0, NONE)) or {}
         self._try_workers(STOCK)
-        if not (NONE in report.failed and report.failed[NONE][2]):  # else its very unpickling may be what hangs
+        # After a timeout in the helper, skip our workers: unpickling the dataset may be what hangs.
+        if not (NONE in report.failed and report.failed[NONE][2]):
             self._try_workers(OURS)
         if passes:
             self._check_samples(*(_keyed(each, self._keys) for each in passes))
@@ -115,7 +118,7 @@ class _Study:
             report.count_after_batch(seconds or 0.0)
 
     def _time_after_batch(self, source: Any) -> float:
-        """The seconds for each sample, on batches from workers. The first may have to start a GPU."""
+        """Return the seconds per sample in `after_batch`. The fastest batch counts: the first may start a GPU."""
         transform, size, times = (
             fastai_.after_batch_of(self._loader),
             self._adapter.batch_size_of(source),
@@ -138,7 +141,10 @@ class _Study:
         return made
 
     def _attempt(self, kind: str, workers: int, work: Callable[[], Any]) -> Any:
-        """None if it fails. No more of its kind is tried then."""
+        """Run one measurement, and return its result, or None if it fails or the time budget is spent.
+
+        After a failure, that kind of loader is not tried again.
+        """
         self._report.cut_short |= self._left <= 0
         if kind in self._report.failed or self._report.cut_short:
             return None
@@ -160,6 +166,7 @@ class _Study:
             self._left -= time.perf_counter() - started
 
     def _try_workers(self, kind: str) -> None:
+        """Time one kind of loader at each worker count. Our workers are started first, outside the time budget."""
         if kind == OURS:
             left, most = self._left, self._counts[-1]
             warm_up = self._attempt(kind, most, lambda: probes.speed(self._variant(most, kind), 1e-9))
@@ -170,6 +177,7 @@ class _Study:
                 self._report.trials.append(Trial(kind, workers, *speed))
 
     def _check_samples(self, reference: probes.Pass, second: probes.Pass) -> None:
+        """Compare the samples from workers with a pass that had none, and look for NaN and infinity."""
         report, workers = self._report, max(2, self._adapter.workers_of(self._loader))
         report.checked, report.checked_all = len(reference.fingerprints), reference.complete
         report.not_finite = next((each for each in reference.fingerprints if each.not_finite is not None), None)
@@ -185,22 +193,24 @@ class _Study:
 
         runs = {kind: found for kind in (STOCK, OURS) if (found := read(kind, workers))}
         if STOCK in runs and (stock := compare(reference, runs[STOCK])) and stock.different:
-            single = read(STOCK, 1)  # it has the kernel's hashes, and shares its files with no other worker
+            # A single forked worker has the kernel's string hashes, and shares its files with no other worker.
+            single = read(STOCK, 1)
             if single and (alone := compare(reference, single)) and alone.different:
                 reference, report.depends_on_process = single, True
         report.differences = {kind: (workers, compare(reference, run)) for kind, run in runs.items()}
 
 
 def _keyed(found: probes.Pass, keys: list[Any] | None) -> probes.Pass:
-    """An iterable dataset's samples are known by their position."""
+    """Fill in the keys that a pass's fingerprints lack. An iterable dataset's samples are keyed by position."""
     known = keys if keys is not None and len(keys) >= len(found.fingerprints) else range(len(found.fingerprints))
     pairs = zip(found.fingerprints, known, strict=False)
     return found._replace(fingerprints=[each._replace(key=key) if each.key is None else each for each, key in pairs])
 
 
 def _cause(error: BaseException) -> str:
-    """torch puts a worker's whole traceback in the message."""
+    """Summarize an error, without the worker's traceback that torch puts in its message."""
     text = message_of(error).strip()
     words = text.splitlines()[-1] if text.startswith("Caught ") else headline(error)
-    notes = [note for note in getattr(error, "__notes__", ()) if not note.startswith("Raised by item")]  # the helper's
+    # "Raised by item" is a note from the helper's pool, and says nothing about the loader.
+    notes = [note for note in getattr(error, "__notes__", ()) if not note.startswith("Raised by item")]
     return ". ".join(part.removesuffix(".") for part in (words, *notes[:1]))

@@ -1,1 +1,1 @@
-"""`pm.loader`: a loader's batches from workers of our own."""
+"""The implementation of `pm.loader`, which fetches a loader's batches in our own workers."""

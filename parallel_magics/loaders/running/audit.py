@@ -1,4 +1,4 @@
-"""Notices an iterable dataset that every worker repeats, and a generator that every worker has a copy of.
+"""Warns when every worker repeats an iterable dataset, or draws from a copy of the same random generator.
 
 Workers gather clues from their first batches, and the kernel compares them.
 """
@@ -19,7 +19,7 @@ from parallel_magics.transfer.origin import is_library_file
 from parallel_magics.transfer.tracking import state
 from parallel_magics.worker.environment import rng
 
-REPEATED = "stream from its start"  # words of one warning, which a diagnosis has better figures for
+REPEATED = "stream from its start"  # part of one warning, which `pm.diagnose` drops because it has better figures
 _DEPTH, _MOST_IN_A_LIST = 5, 32
 _RESEEDERS = frozenset({"seed", "manual_seed", "set_state", "setstate"})
 
@@ -27,20 +27,23 @@ _RESEEDERS = frozenset({"seed", "manual_seed", "set_state", "setstate"})
 class Clues(NamedTuple):
     """What a worker has noticed in its first batches, for the audit to compare."""
 
-    generators: list[tuple[str, int]]  # those that were drawn from: where each lies, and the state that it came with
-    parts: list[tuple[int, bool]]  # of an iterable dataset's first batch: each digest, and whether its rows differ
+    generators: list[tuple[str, int]]  # the path and initial state checksum of each generator that was used
+    # for each leaf of an iterable dataset's first batch: its digest, and whether its rows differ
+    parts: list[tuple[int, bool]]
     shards: bool  # the dataset has asked which worker it is in
     hashes: bool = False  # the notebook's code has hashed a string
 
 
 def _reseeds(owner: object) -> bool:
-    """True if the code that makes a sample seeds a generator, as a reproducible dataset does."""
+    """Return whether the object's sample-making methods seed a generator, as a reproducible dataset's do."""
     methods = (getattr(type(owner), name, None) for name in ("__getitem__", "__iter__", "__call__", "encodes"))
     return any(type(each) is FunctionType and _RESEEDERS & names_in(each.__code__).mentioned for each in methods)
 
 
 def _generators(dataset: object, variables: dict[str, Any]) -> Iterator[tuple[str, rng.Generator]]:
-    if _reseeds(dataset) or isinstance(dataset, loaded("torch.utils.data", "IterDataPipe")):  # torch seeds a pipe's
+    """Yield the path and adapter of each non-global random generator that the dataset or the variables reach."""
+    # torch seeds a DataPipe's generators itself.
+    if _reseeds(dataset) or isinstance(dataset, loaded("torch.utils.data", "IterDataPipe")):
         return
     level = [(type(dataset).__name__, dataset), *variables.items()]
     seen = {id(rng.global_generator(module).source) for module in ("random", "numpy.random", "torch")}
@@ -67,7 +70,7 @@ def _state(generator: rng.Generator) -> int:
 
 
 class Witness:
-    """Gathers the clues in a worker. It is made once `worker_init_fn` has had its chance to seed."""
+    """Gathers `Clues` in a worker. Create it after `worker_init_fn`, which may seed the generators."""
 
     def __init__(self, dataset: object, variables: dict[str, Any], is_iterable: bool) -> None:
         self._is_iterable, self._batches = is_iterable, 0
@@ -76,14 +79,18 @@ class Witness:
         self._hashed = False
 
     def hash(self, value: object) -> int:
-        """It stands in for the built-in, whose result for a string differs from the kernel's."""
+        """Replace the built-in `hash`, and note any use on a string, whose hash differs from the kernel's."""
         parts = value if isinstance(value, tuple) else (value,)
         if any(isinstance(part, str | bytes | PurePath) for part in parts):
             self._hashed |= sys._getframe(1).f_code.co_name != "__hash__"
         return hash(value)
 
     def after(self, batch: object, shards: bool) -> Clues | None:
-        """An iterable dataset may shuffle alike in every worker before its first batch, and then take its share."""
+        """Return the clues from the batch just made, or None once the first batches are past.
+
+        An iterable dataset's generators are judged on its second batch: before the first, it may rightly shuffle the
+        same way in every worker and then take its share.
+        """
         self._batches += 1
         if self._batches > 1 + self._is_iterable:
             return None
@@ -111,6 +118,7 @@ class Audit:
         self._first = None
 
     def add(self, clues: Clues, name: str, workers: int) -> None:
+        """Compare one worker's clues with those seen so far, and warn of any problem."""
         for path, first in clues.generators:
             if (path, first) in self._states:
                 self._tell(
@@ -137,6 +145,7 @@ class Audit:
             self._first = self._first or clues
 
     def _tell(self, about: str, words: str) -> None:
+        """Warn once per subject, attributing the warning to the user's own line."""
         if about not in self._told:
             self._told.add(about)
             frame = sys._getframe()
@@ -146,7 +155,11 @@ class Audit:
 
 
 def _is_repeat(first: Clues, second: Clues) -> bool:
-    """Augmentation makes some parts of a repeat differ, and constant data makes shards look alike."""
+    """Return whether two workers' first batches appear to hold the same samples.
+
+    The test is loose because augmentation makes parts of a repeated batch differ, and constant data makes different
+    shards look alike.
+    """
     alike = [varied for (digest, varied), (other, _) in zip(first.parts, second.parts, strict=False) if digest == other]
     whole = len(alike) == len(first.parts) == len(second.parts)
     return whole and any(alike) if first.shards else whole or any(alike)

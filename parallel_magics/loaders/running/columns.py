@@ -1,4 +1,4 @@
-"""Stacks a list of like samples into a few tensors, which reach a worker many times as fast as the samples would."""
+"""Stacks a list of uniform samples into a few tensors, which are much faster to send to a worker."""
 
 import sys
 from operator import attrgetter, itemgetter
@@ -12,7 +12,7 @@ _TRAITS = attrgetter("shape", "dtype", "layout", "is_cpu", "requires_grad", "is_
 
 
 class Columns:
-    """A dataset whose batches are those of the list that it was made from."""
+    """A dataset stored as one tensor per field, which gives the same batches as the list it was made from."""
 
     def __init__(self, tensors: list[Any], names: tuple[Any, ...] | None) -> None:
         self.tensors, self._names = tensors, names
@@ -28,13 +28,14 @@ class Columns:
 
 
 def stacked(source: BatchSource) -> BatchSource:
-    """With `Columns` for its dataset, if no code of the user's sees the samples, and they are alike."""
+    """Return the source with a `Columns` dataset, if its samples are uniform and no user code sees them."""
     is_plain = source.batched and source.collate_fn is sys.modules["torch"].utils.data.default_collate
     found = _of(source.dataset) if is_plain and source.worker_init_fn is None else None
     return source if found is None else source._replace(dataset=found)
 
 
 def _of(samples: Any) -> Any:
+    """Convert a long list of uniform samples, or a `Subset` of one, to use `Columns`. Return None if it cannot be."""
     if type(samples) is sys.modules["torch"].utils.data.Subset:
         whole = _of(samples.dataset)
         return whole and type(samples)(whole, samples.indices)
@@ -52,6 +53,7 @@ def _of(samples: Any) -> Any:
 
 
 def _column(values: list[Any]) -> Any:
+    """Stack one field's values into a tensor. Return None unless they are uniform numbers or small CPU tensors."""
     torch, types = sys.modules["torch"], set(map(type, values))
     try:
         if types in ({int}, {float}):

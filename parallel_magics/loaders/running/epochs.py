@@ -1,4 +1,4 @@
-"""The kernel's side of a loader's epochs: it deals keys to the workers as torch does, and takes batches in order."""
+"""The kernel's side of an epoch: it hands sampler keys to the workers as torch does, and collects their batches."""
 
 import itertools
 import os
@@ -41,11 +41,11 @@ NextKeys = Callable[[], Any]  # raises StopIteration after the last
 
 
 class WorkerDied(errors.WorkerDied, RuntimeError):
-    """The death of a loader's worker. Old code catches what torch raises."""
+    """A loader worker has died. This is also a `RuntimeError`, which existing code expects from torch."""
 
 
 class ItemTimeout(errors.ItemTimeout, RuntimeError):
-    """A batch has run past the loader's timeout. Old code catches what torch raises."""
+    """A batch has exceeded the loader's timeout. This is also a `RuntimeError`, as in torch."""
 
 
 class Memory:
@@ -57,21 +57,23 @@ class Memory:
 
 
 class Epochs:
-    """Gives one of torch's iterators its batches: for one epoch, or all of them if the workers are persistent."""
+    """Supplies batches to one torch iterator: for one epoch, or for all of them if the workers are persistent."""
 
     def __init__(self, memory: Memory) -> None:
         self._memory, self._pid = memory, os.getpid()
         self.workers: list[LoaderWorker] = []
         self._shared, self._bequest = SharedData({}), Bequest()
-        self._owed: dict[int, int] = {}  # the seat of each batch that is asked for and not yet taken, in order
+        # batch number -> worker index, for batches requested but not yet taken, in request order
+        self._owed: dict[int, int] = {}
         self._arrived: dict[int, tuple[Fetched, list[memoryview]]] = {}
         self._numbers = itertools.count()
         self._begun = 0
-        self._sent: object = None  # what tells whether the dataset is the same
+        self._sent: object = None  # the data last sent, to detect whether the dataset has changed
         self._stopped: str | None = None
         self.cold = False  # this epoch had to start workers
 
     def begin(self, plan: EpochPlan, seeds: Seeds, next_keys: NextKeys) -> None:
+        """Start an epoch: set up the workers, and request the batches to prefetch."""
         self._plan, self._stopped, self._owed, self._arrived = plan, None, {}, {}
         self._active, self._turns = [True] * plan.workers, itertools.cycle(range(plan.workers))
         self._output, self._longest_wait = Output(output_limit()), 0.0
@@ -85,6 +87,7 @@ class Epochs:
             raise
 
     def _pack(self, plan: EpochPlan, bequest: Bequest) -> SharedData:
+        """Pickle the dataset, the loader's functions and the notebook's library patches for the workers."""
         shared = SharedData(vars(sys.modules["__main__"]), uses_spares=True)
         shared.segment = self._memory.segment = self._memory.segment.renewed()
         shared.reducers = bequest.reducer_for
@@ -95,7 +98,11 @@ class Epochs:
         return shared
 
     def _brief(self, plan: EpochPlan, seeds: Seeds) -> None:
-        """As a fork would, each epoch starts from the dataset as it is now. Persistent workers keep theirs."""
+        """Acquire workers if needed, and send them the epoch's dataset and seeds.
+
+        As with a fork, each epoch starts from the dataset as it is now. Persistent workers keep their copy if it has
+        not changed.
+        """
         loader_workers.reactor.pump(0)
         if len(self.workers) != plan.workers or any(worker.death for worker in self.workers):
             self.close(None)
@@ -119,7 +126,8 @@ class Epochs:
         if not goes_on:
             self._epoch = next(_epochs)
             self.workers = loader_workers.acquire(self._epoch, plan.workers, plan.imports)
-            seeds = seeds._replace(base=seeds.base ^ (self._begun - 1) << 16)  # new workers must not repeat the last
+            # Replacements for persistent workers must not repeat the random numbers of the earlier ones.
+            seeds = seeds._replace(base=seeds.base ^ (self._begun - 1) << 16)
         self.cold = not all(worker.process.ready for worker in self.workers)
         spec = JobSpec(
             task=EpochTask(),
@@ -152,7 +160,10 @@ class Epochs:
                 loader_workers.send(worker, command, [shared.segment, *bequest.descriptors])
 
     def _ask(self, next_keys: NextKeys) -> None:
-        """Keys are drawn exactly when torch would draw them, since a sampler may share the model's generator."""
+        """Draw the next batch's keys, and send them to a worker.
+
+        Keys are drawn exactly when torch would draw them, since a sampler may share the model's generator.
+        """
         try:
             keys = next_keys()
         except StopIteration:
@@ -172,7 +183,7 @@ class Epochs:
             loader_workers.send(worker, Fetch(number=number, keys=keys, freed=worker.mirror.take_freed()))
 
     def next(self, next_keys: NextKeys) -> Any:
-        """After an error of the dataset's the epoch can go on, as torch's does."""
+        """Return the next batch. As in torch, the epoch can continue after the dataset raises an error."""
         while self._owed:
             try:
                 number = self._wait()
@@ -196,6 +207,7 @@ class Epochs:
         raise StopIteration
 
     def _open(self, message: Fetched, views: list[memoryview], seat: int) -> Any:
+        """Unpickle and return a batch, or raise the error that the worker sent in its place."""
         data = views.pop() if message.data is None else message.data
         resolve = references.resolver(self._shared.objects)
         value = unpack_loose(
@@ -205,14 +217,14 @@ class Epochs:
         )[0]
         if not message.failed:
             return value
-        if isinstance(value, SystemExit):  # raised as it is, it would end the user's own program
+        if isinstance(value, SystemExit):  # re-raising it would end the user's own program
             raise WorkerDied(f"The dataset called sys.exit({value.code!r}).") from value
         contact = loader_workers.contact(self.workers[seat])
         debugging.note_origin(value, contact, (message.epoch, message.number), f"batch {message.number}")
         raise value
 
     def _collect(self) -> int | None:
-        """The number of the batch that can be taken now."""
+        """Empty the workers' inboxes, and return the number of a batch that can be taken now, if any."""
         for worker in self.workers:
             while worker.inbox:
                 message, views = worker.inbox.popleft()
@@ -222,6 +234,7 @@ class Epochs:
         return next((number for number in wanted if number in self._arrived), None)
 
     def _wait(self) -> int:
+        """Wait for a batch and return its number, handling deaths, timeouts, stalls and breakpoints meanwhile."""
         since = looked = time.perf_counter()
         detector: StallDetector | None = StallDetector()
         while (number := self._collect()) is None:
@@ -237,7 +250,8 @@ class Epochs:
             if now - looked < min(_LOOK, self._plan.timeout or _LOOK) or worker.inbox or worker.death:
                 continue
             looked = now
-            if not worker.process.ready or worker.lane.stage is Stage.SHARED:  # starting is no part of a batch's time
+            # Startup does not count towards the timeout.
+            if not worker.process.ready or worker.lane.stage is Stage.SHARED:
                 since = now
             elif 0 < self._plan.timeout < now - since:
                 opening = f"The loader timed out after {self._plan.timeout:g} s. {self._doing(worker)}"
@@ -254,6 +268,7 @@ class Epochs:
         return f"Worker {worker.seat} of {self._plan.name} is on {worker.page.text or 'its start'}"
 
     def _tell_of_stall(self, worker: LoaderWorker, detector: StallDetector) -> bool:
+        """Print a notice if the worker has stalled, and return whether it has."""
         position = worker.seat, worker.page.done, worker.page.text
         if seconds := worker.process.pid and detector.stalled_for(worker.process.pid, position, self._longest_wait):
             opening = (
@@ -271,7 +286,7 @@ class Epochs:
         return WorkerDied(located(opening, death.frames, advice))
 
     def queue(self) -> Queue | None:
-        """Any thread may ask."""
+        """Return the state of the prefetch queue, or None without workers. Safe to call from any thread."""
         workers, owed = self.workers, dict(self._owed)
         if not workers:
             return None
@@ -283,6 +298,7 @@ class Epochs:
         )
 
     def close(self, reason: str | None = None) -> None:
+        """Release the workers. With a `reason`, asking for another batch raises an error that gives it."""
         workers, self.workers, self._owed, self._arrived = self.workers, [], {}, {}
         self._stopped = reason
         if os.getpid() == self._pid:

@@ -1,4 +1,4 @@
-"""A loader's worker: the commands that the kernel sends it, and its answers."""
+"""The loader worker's side of an epoch: the commands that the kernel sends it, and its replies."""
 
 import importlib
 import operator
@@ -27,14 +27,14 @@ from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.reports import pack_error
 from parallel_magics.worker.session import Session
 
-_MOST_INLINE = 8192  # a full link would stop the worker while the kernel trains
+_MOST_INLINE = 8192  # larger pickles go in a slab: a full socket would block the worker during training
 _FIGURES_INTERVAL = 1.0
 
 _shelf = WorkerSlabs()
 
 
 class EpochTask(NamedTuple):
-    """Stands for a task in the session of a loader's worker, which runs commands and no chunks."""
+    """A placeholder task for a loader worker's `Session`, since such a worker runs commands and no chunks."""
 
     local: tuple[str, ...] = ()
     cure: str = "Return tensors, arrays or plain data from the dataset and from collate_fn."
@@ -47,21 +47,24 @@ class EpochTask(NamedTuple):
 
 
 class Fetched(NamedTuple):
-    """A worker's answer: a batch, its error, or only news of slabs."""
+    """A worker's reply: a batch, the error that it raised, or only changes to the worker's slabs."""
 
     epoch: int
     number: int
     changes: SlabChanges
     data: bytes | None = None  # the pickle, unless it is the last of `places`
     places: list[SlabPosition] = []  # noqa: RUF012
-    records: int = 0  # none at the end of an iterable dataset
+    records: int = 0  # the number of pickled records; 0 at the end of an iterable dataset
     failed: bool = False
     events: list[OutputEvent] = []  # noqa: RUF012
     clues: Clues | None = None
 
 
 class Begin(NamedTuple):
-    """Begin an epoch. With the segment of the shared data if `mapped`, and then passed descriptors."""
+    """The command to begin an epoch.
+
+    The shared data's segment comes with it if `mapped` is set, followed by the descriptors that the dataset needs.
+    """
 
     epoch: int
     spec: JobSpec
@@ -72,7 +75,7 @@ class Begin(NamedTuple):
     seeds: Seeds
     is_iterable: bool
     hash_mark: int  # the kernel's `hash(__package__)`
-    keeps_generators: bool  # a persistent worker gets a changed dataset, and its generators go on
+    keeps_generators: bool  # a persistent worker is getting a changed dataset, and must not be reseeded
 
     def run(self, services: Services, segments: list[Segment]) -> None:
         global _epoch
@@ -82,7 +85,7 @@ class Begin(NamedTuple):
 
 
 class Again(NamedTuple):
-    """A persistent worker's next epoch."""
+    """The command to start a persistent worker's next epoch with the dataset that it already has."""
 
     seeds: Seeds
 
@@ -92,10 +95,10 @@ class Again(NamedTuple):
 
 
 class Fetch(NamedTuple):
-    """Make the batch with these keys."""
+    """The command to make the batch with these keys."""
 
     number: int
-    keys: Any  # as they are, or packed
+    keys: Any  # plain keys, or a `Loose` pickle of them
     freed: list[int]
 
     def run(self, services: Services, segments: list[Segment]) -> None:
@@ -105,7 +108,7 @@ class Fetch(NamedTuple):
 
 
 class GiveBack(NamedTuple):
-    """The kernel has no more views of these slabs."""
+    """The command to reuse these slabs, of which the kernel no longer holds any view."""
 
     freed: list[int]
 
@@ -116,7 +119,7 @@ class GiveBack(NamedTuple):
 
 
 class End(NamedTuple):
-    """The epoch has ended, or was left."""
+    """The command to clean up after an epoch that has finished or was abandoned."""
 
     def run(self, services: Services, segments: list[Segment]) -> None:
         global _epoch
@@ -127,7 +130,7 @@ class End(NamedTuple):
 
 
 class _Abandoned(BaseException):
-    """The kernel has left the epoch."""
+    """Raised in a worker to stop work on an epoch that the kernel has abandoned."""
 
 
 class _Epoch:
@@ -147,7 +150,7 @@ class _Epoch:
         self._attempt(self._set_up)
 
     def _attempt(self, work: Any) -> None:
-        """If it fails, so does every batch."""
+        """Run a setup function. If it fails, keep the error, which every batch then raises."""
         self._lane.enter(Stage.SHARED)
         self._lane.claim(0)
         self._page.activate(0)
@@ -160,6 +163,7 @@ class _Epoch:
         self._rest()
 
     def _set_up(self) -> None:
+        """Load the dataset, and initialize this process as torch would initialize its own worker."""
         command, session = self._command, self.session
         self.at("the loading of the dataset")
         system.memory.heap.keep(256 << 20)
@@ -193,6 +197,7 @@ class _Epoch:
             self._attempt(self._start)
 
     def at(self, words: str) -> None:
+        """Record the current activity on the worker's page, or raise `_Abandoned` if the epoch is over."""
         if self._lane.job != self._command.epoch:
             raise _Abandoned
         self._words = words
@@ -211,6 +216,7 @@ class _Epoch:
         self._page.activate(None)
 
     def fetch(self, number: int, keys: Any) -> None:
+        """Make one batch, and send it or its error to the kernel."""
         self._number, self._keys, clues = number, [], None
         self._lane.enter(Stage.RUNNING)
         self._lane.claim(number)
@@ -232,6 +238,7 @@ class _Epoch:
         self._send(number, packed, failed, clues)
 
     def _make(self, keys: Any) -> tuple[Packed | None, Clues | None]:
+        """Return the pickled batch and any clues for the audit. Both are None once an iterable dataset has ended."""
         if self._broken:
             raise self._broken
         session = self.session
@@ -251,10 +258,11 @@ class _Epoch:
         return pack(batch, session.packing(), lambda: {"batch": batch}), clues
 
     def _explain(self, error: BaseException) -> BaseException:
+        """Return the error with a note that names the sample or activity that raised it."""
         if error is self._broken:
             return error
         words, keys = self._words, ", ".join(map(_describe, self._keys[:64]))
-        if isinstance(error, StopIteration):  # as it is, it would end the epoch in silence
+        if isinstance(error, StopIteration):  # left as it is, it would silently end the epoch
             hide_our_frames(error)
             error, cause = RuntimeError("the dataset raised StopIteration"), error
             error.__cause__ = cause
@@ -266,6 +274,7 @@ class _Epoch:
         return error
 
     def _send(self, number: int, packed: Packed | None, failed: bool, clues: Clues | None) -> None:
+        """Send a batch or an error to the kernel, with its large buffers in slabs."""
         inline = packed is None or len(packed.data) <= _MOST_INLINE
         buffers = [*packed.buffers, *(() if inline else [packed.data])] if packed else []
         places, new, files = _shelf.lend(buffers)

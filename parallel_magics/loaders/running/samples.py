@@ -1,4 +1,4 @@
-"""Fetches a batch in a worker, and follows which sample it is at."""
+"""Fetches a batch in a worker, and tracks which sample is being loaded."""
 
 import functools
 import sys
@@ -13,13 +13,14 @@ from parallel_magics.transfer.kinds import loaded
 
 
 def _whole_of(dataset: Any, keys: Any) -> tuple[Any, Any]:
-    """The dataset behind any plain `Subset`s, and its keys."""
+    """Return the dataset underneath any plain `Subset` wrappers, and the keys translated for it."""
     while type(dataset) in loaded("torch.utils.data", "Subset"):
         dataset, keys = dataset.dataset, [dataset.indices[key] for key in keys]
     return dataset, keys
 
 
 def place_in_whole(dataset: Any, key: object) -> str:
+    """Return a phrase giving a `Subset` key's index in the underlying dataset, or an empty string."""
     with suppress(Exception):  # the key may be what is wrong
         whole, keys = _whole_of(dataset, [key])
         if whole is not dataset:
@@ -28,7 +29,7 @@ def place_in_whole(dataset: Any, key: object) -> str:
 
 
 class _Followed:
-    """A dataset that tells a cursor which sample it is at."""
+    """A dataset wrapper that reports each sample to a cursor before loading it."""
 
     def __init__(self, dataset: Any, cursor: Cursor) -> None:
         self._dataset, self._cursor = dataset, cursor
@@ -39,6 +40,7 @@ class _Followed:
         return self._dataset[key]
 
     def _several(self, keys: Any) -> Any:
+        """Call the dataset's `__getitems__`. If it fails, try each key alone to find the sample to blame."""
         words = f"one of the samples {str(list(keys)[:64])[1:-1]}"
         self._cursor.at(words)
         try:
@@ -65,7 +67,7 @@ class _Followed:
 
 
 def make_fetcher(source: BatchSource, cursor: Cursor | None) -> Callable[[Any], Any]:
-    """What takes a batch's keys."""
+    """Return a function that makes a batch from its keys, reporting its progress to `cursor` if there is one."""
     fetch = torch_.stock_fetcher(_followed(source, cursor) if cursor else source)
     return functools.partial(_gather, source.dataset, fetch) if _can_gather(source) else fetch
 
@@ -79,6 +81,7 @@ def _followed(source: BatchSource, cursor: Cursor) -> BatchSource:
 
 
 def _can_gather(source: BatchSource) -> bool:
+    """Return whether indexing the dataset's tensors directly gives the same batch as collating its samples."""
     torch, whole = sys.modules["torch"], _whole_of(source.dataset, [])[0]
     return (
         type(whole) in (torch.utils.data.TensorDataset, Columns)
@@ -90,7 +93,7 @@ def _can_gather(source: BatchSource) -> bool:
 
 
 def _gather(dataset: Any, fetch: Callable[[Any], Any], keys: Any) -> Any:
-    """Index a `TensorDataset` once for the whole batch. Whatever is unusual goes the long way."""
+    """Make a batch by indexing each of the dataset's tensors once. Anything unusual falls back to `fetch`."""
     with suppress(Exception):
         whole, rows = _whole_of(dataset, keys)
         if rows and all(type(row) is int for row in rows):

@@ -1,4 +1,4 @@
-"""Shared memory for batches. A slab is used again once no view of it lives, in the worker or in the kernel."""
+"""Slabs: blocks of shared memory for batches, reused once neither the worker nor the kernel holds a view of them."""
 
 import ctypes
 import itertools
@@ -14,8 +14,8 @@ from parallel_magics.transfer.segment import Segment
 
 _ALIGNMENT = 64
 _MOST_SPARE = 16  # free slabs in a worker
-_MOST_UNSENT = 200  # each holds a descriptor, and Linux passes 253 in one message
-_MOST_MAPPED = 1000  # of one worker's; a kernel that keeps more batches gets copies
+_MOST_UNSENT = 200  # each holds a descriptor, and Linux passes at most 253 in one message
+_MOST_MAPPED = 1000  # slabs per worker; a kernel that keeps more batches than this gets copies
 
 
 class SlabPosition(NamedTuple):
@@ -27,14 +27,14 @@ class SlabPosition(NamedTuple):
 
 
 class SlabChanges(NamedTuple):
-    """What the kernel has yet to learn of a worker's slabs. A descriptor comes with each new one."""
+    """The slabs that a worker has added or dropped since its last message. A descriptor comes with each new one."""
 
     new: list[int]
     dropped: list[int]
 
 
 def _lease(memory: memoryview, on_release: Callable[[Any], None], token: object) -> Any:
-    """An object over the same memory, which every view keeps alive."""
+    """Return a buffer over `memory` that calls `on_release(token)` once it and all views of it are gone."""
     lease = (ctypes.c_ubyte * len(memory)).from_buffer(memory)
     weakref.finalize(lease, on_release, token).atexit = False
     return lease
@@ -44,36 +44,38 @@ class _Slab:
     """One piece of shared memory that batches are written to."""
 
     def __init__(self, number: int, size: int) -> None:
-        unit = max(system.machine.PAGE, 1 << max(0, size.bit_length() - 3))  # batches of a like size fit it too
+        unit = max(system.machine.PAGE, 1 << max(0, size.bit_length() - 3))  # round up, so that similar batches fit too
         self.number, self.size, self.users = number, -(-size // unit) * unit, 0
-        self.file: Segment | None = Segment(fd := system.files.nameless())  # until the kernel has it
+        self.file: Segment | None = Segment(fd := system.files.nameless())  # None once sent to the kernel
         os.ftruncate(fd, self.size)
         self.memory = system.files.map_shared(fd, self.size)
         self.address = ctypes.addressof(ctypes.c_ubyte.from_buffer(self.memory))
 
 
 class WorkerSlabs:
-    """A worker's slabs."""
+    """Allocates a worker's slabs, lends them to the kernel, and reuses those that come back."""
 
     def __init__(self) -> None:
         self._slabs: dict[int, _Slab] = {}
         self._free: list[_Slab] = []
         self._held: dict[int, _Slab] = {}  # those that this process has a view of
-        self._released: deque[_Slab] = deque()  # the collector may add to it at any moment
+        self._released: deque[_Slab] = deque()  # the garbage collector may append at any moment
         self._numbers = itertools.count()
         self._dropped: list[int] = []
 
     def _take(self, size: int) -> _Slab:
+        """Return the smallest free slab that fits without much waste, or else a new one."""
         self.give_back(())
         if fitting := [slab for slab in self._free if size <= slab.size <= 4 * size]:
-            self._free.remove(slab := min(reversed(fitting), key=lambda slab: slab.size))  # the latest is in cache
+            # Among equal sizes, the most recently freed slab is likeliest to be in the CPU cache.
+            self._free.remove(slab := min(reversed(fitting), key=lambda slab: slab.size))
             return slab
         slab = _Slab(next(self._numbers), size)
         self._slabs[slab.number] = slab
         return slab
 
     def allocate(self, size: int) -> Any:
-        """Memory to build a batch in, so that it need not be copied. None if too much is held already."""
+        """Return shared memory in which to build a batch without a copy, or None if too many slabs are held."""
         if len(self._held) - len(self._released) >= _MOST_UNSENT:
             return None
         slab = self._take(size)
@@ -81,7 +83,10 @@ class WorkerSlabs:
         return _lease(slab.memory, self._released.append, slab)
 
     def lend(self, buffers: Sequence[bytes | PickleBuffer]) -> tuple[list[SlabPosition], list[int], list[Segment]]:
-        """Where each buffer lies for the kernel, and the slabs that are new to it, with their descriptors."""
+        """Lend buffers to the kernel, copying those that are not yet in a slab.
+
+        Return their positions, and the numbers and descriptors of the slabs that the kernel has not seen before.
+        """
         views = [PickleBuffer(buffer).raw() for buffer in buffers]
         found = [self._locate(view) for view in views]
         sizes = [0 if place else len(view) + -len(view) % _ALIGNMENT for view, place in zip(views, found, strict=True)]
@@ -103,6 +108,7 @@ class WorkerSlabs:
         return places, new, files
 
     def _locate(self, view: memoryview) -> SlabPosition | None:
+        """Return the buffer's position if it already lies in a slab from `allocate`."""
         if view.readonly or not self._held:
             return None
         address = ctypes.addressof(ctypes.c_ubyte.from_buffer(view))
@@ -110,6 +116,7 @@ class WorkerSlabs:
         return SlabPosition(slab=slab.number, offset=address - slab.address, size=len(view)) if slab else None
 
     def give_back(self, numbers: Iterable[int]) -> None:
+        """Release these slabs, and any that this process has finished with. Drop free slabs beyond the limit."""
         slabs = [self._slabs[number] for number in numbers]
         while self._released:
             slabs.append(self._held.pop(self._released.popleft().number))
@@ -126,13 +133,14 @@ class WorkerSlabs:
 
 
 class Mirror:
-    """The kernel's maps of one worker's slabs."""
+    """The kernel's memory maps of one worker's slabs."""
 
     def __init__(self) -> None:
         self._maps: dict[int, memoryview] = {}
         self._freed: deque[int] = deque()
 
     def follow(self, changes: SlabChanges, files: list[Segment]) -> None:
+        """Map the worker's new slabs, and forget those that it has dropped."""
         for number, file in zip(changes.new, files, strict=True):
             assert file.fd is not None
             self._maps[number] = system.files.map_shared(file.fd, os.fstat(file.fd).st_size)
@@ -140,6 +148,7 @@ class Mirror:
             self._maps.pop(number, None)
 
     def borrow(self, places: list[SlabPosition]) -> list[memoryview]:
+        """Return views of the buffers at these positions. A slab counts as freed once all its views are gone."""
         numbers = {place.slab for place in places}
         leases = {n: memoryview(_lease(self._maps[n], self._freed.append, n)).cast("B") for n in numbers}
         views = [leases[number][offset : offset + size] for number, offset, size in places]

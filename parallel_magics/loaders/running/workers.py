@@ -1,4 +1,4 @@
-"""The loaders' workers. Each epoch acquires some, so that a training and a validation loader take turns on the same."""
+"""Manages the loader workers. Each epoch borrows some, so a training and a validation loader can share them."""
 
 import atexit
 import functools
@@ -24,7 +24,7 @@ from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.spares import spares
 from parallel_magics.worker.messages import Hello, Prompt
 
-_GRACE = 2.0  # for a worker to finish the sample of an epoch that was left
+_GRACE = 2.0  # seconds for a worker to finish its sample after the epoch was abandoned
 _ROUND = 0.25
 _NO_EPOCH = -1
 
@@ -33,7 +33,7 @@ class Death(NamedTuple):
     """How a loader's worker has ended."""
 
     cause: str
-    words: str  # what the worker was at
+    words: str  # what the worker was working on
     frames: list[Frame]
 
 
@@ -51,10 +51,11 @@ class LoaderWorker:
 
     @property
     def lingers(self) -> bool:
-        """It is still in the user's code, for an epoch that was left."""
+        """Whether the worker is still in the user's code for an epoch that was abandoned."""
         return self.epoch == _NO_EPOCH and self.lane.stage in (Stage.RUNNING, Stage.PAUSED)
 
     def entry(self) -> dict[str, Any]:
+        """Return the worker's entry for the board."""
         return self.process.entry(0) | {"role": "loader", "pool": None, "index": self.seat, "loader": self.loader}
 
 
@@ -67,7 +68,10 @@ class LoaderWorkers:
         self.reactor = Reactor()
 
     def acquire(self, epoch: int, count: int, imports: Collection[str]) -> list[LoaderWorker]:
-        """The oldest free workers, so that a loader meets the same ones in each epoch."""
+        """Assign `count` workers to an epoch, starting new ones if too few are free.
+
+        The oldest free workers are chosen, so that a loader gets the same ones in each epoch.
+        """
         publisher.start()
         self.reactor.pump(0)
         while True:
@@ -83,7 +87,7 @@ class LoaderWorkers:
             self.reactor.pump(0.002)
 
     def _start(self, imports: Collection[str]) -> LoaderWorker:
-        # Some of these ask for CUDA when they are imported, after which a fork could not use it.
+        # Some of `imports` probe CUDA when they are imported, after which a forked worker could not use it.
         preload = [
             "numpy",
             "torch",
@@ -103,7 +107,7 @@ class LoaderWorkers:
         return worker
 
     def send(self, worker: LoaderWorker, command: object, segments: Collection[Segment] = ()) -> None:
-        """Inside `reactor.books()`."""
+        """Send a command to a worker, unless it has died. The caller must hold `reactor.locked()`."""
         if not worker.death:
             self.reactor.send(worker.channel, command, segments)
 
@@ -112,7 +116,7 @@ class LoaderWorkers:
         return Contact(worker=worker.process, reactor=self.reactor, post=post, is_alive=lambda: not worker.death)
 
     def release(self, workers: list[LoaderWorker]) -> None:
-        """It never waits. The garbage collector may call it."""
+        """Take workers back from their epoch. This never blocks, since the garbage collector may call it."""
 
         def change() -> None:
             for worker in workers:
@@ -151,9 +155,11 @@ class LoaderWorkers:
         )
 
     def _with_last_words(self, cause: str) -> str:
+        """Return the cause followed by the launcher's last output."""
         return f"{cause}. {self._launcher.last_words() if self._launcher else ''}".strip()
 
     def _drop(self, worker: LoaderWorker, cause: str) -> None:
+        """End and remove a worker, recording the cause and what it was doing."""
         worker.death = Death(
             cause=cause, words=worker.page.text if worker.page.active else "", frames=worker.page.stacks.last(-1)[0]
         )
@@ -162,6 +168,7 @@ class LoaderWorkers:
             self._launcher.drop(worker.process)
 
     def _drop_overdue(self) -> None:
+        """End the workers that are still busy with an abandoned epoch after the grace period."""
         for worker in [each for each in self.workers if each.lingers and time.perf_counter() > each.released + _GRACE]:
             self._drop(worker, "a stop")
 
@@ -174,6 +181,7 @@ class LoaderWorkers:
                 tell_of_fault("the watchdog of the loaders' workers", error)
 
     def _look(self) -> None:
+        """Do one round of the watchdog's work: return freed slabs, review cached copies, and end idle workers."""
         self.reactor.pump(0)
         with self.reactor.locked():
             self._drop_overdue()
@@ -186,6 +194,7 @@ class LoaderWorkers:
             self._dismiss(watchdog.IDLE_SECONDS)
 
     def _dismiss(self, idle_seconds: float) -> None:
+        """End the workers that have been idle for this long, and the launcher once none is left."""
         for worker in [each for each in self.workers if each.epoch == _NO_EPOCH]:
             if time.perf_counter() - worker.released >= idle_seconds:
                 self._drop(worker, "a stop")
@@ -207,7 +216,7 @@ class LoaderWorkers:
         self.reactor.soon(lambda: self._stop("a stop"))
 
     def disown(self) -> None:
-        """In a forked child of the kernel."""
+        """Forget the workers without stopping them. This runs in a forked child of the kernel."""
         if self._launcher:
             self._launcher.disown()
         LoaderWorkers.__init__(self)

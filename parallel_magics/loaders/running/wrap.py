@@ -1,4 +1,4 @@
-"""`pm.loader`."""
+"""The entry point of `pm.loader`, and the patches that send marked loaders to our workers."""
 
 import weakref
 from typing import Any, TypeVar
@@ -44,6 +44,7 @@ def loader(dl: T) -> T:
 
 
 def checked_adapter(function: str, dl: object) -> Any:
+    """Return the loader's adapter, or raise `TypeError` if the loader is not supported."""
     if (adapter := adapter_of(dl)) is None:
         wanted = "a torch DataLoader, or a fastai DataLoader or DataLoaders"
         raise TypeError(f"pm.{function} takes {wanted}, not a {type(dl).__name__}")
@@ -60,7 +61,7 @@ def install(patches: Patches) -> None:
 
 
 def _make_iterator(source: Any) -> Any:
-    """`source` is a torch loader, or a fastai loader's feeder."""
+    """Return an iterator that uses our workers, for a torch loader or a fastai loader's `fake_l`."""
     if id(source) not in _memories:
         _memories[id(source)] = Memory()
         weakref.finalize(source, _memories.pop, id(source))

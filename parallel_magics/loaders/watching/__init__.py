@@ -1,1 +1,1 @@
-"""Measuring every loader in the kernel, and the verdict on each."""
+"""Measures every loader in the kernel, and judges whether it slows training down."""

@@ -1,4 +1,4 @@
-"""Gives each worker that a stock loader forks a page, so that the monitor can see its state and its stack."""
+"""Gives a `Page` to each worker that torch forks, so that the monitor can see its state and its stack."""
 
 import os
 import threading
@@ -17,7 +17,7 @@ _starting = threading.local()
 
 @contextmanager
 def giving_pages(given: dict[str, Page]) -> Iterator[None]:
-    """Each fork by this thread adds a page to `given`."""
+    """Within this context, give each process that this thread forks a new page, and add it to `given`."""
     _starting.given = given
     try:
         yield
@@ -26,6 +26,7 @@ def giving_pages(given: dict[str, Page]) -> Iterator[None]:
 
 
 def take_back(given: dict[str, Page], owner: int) -> None:
+    """Close and remove the pages, but only in the process that created them."""
     while given and os.getpid() == owner:
         name, page = given.popitem()
         page.close()
@@ -41,12 +42,13 @@ def _before_fork() -> None:
 
 
 def _in_child() -> None:
+    """In a newly forked worker, start recording progress on its page, if it was given one."""
     page: Page | None = getattr(_starting, "page", None)
     _starting.given = _starting.page = None
     if page is None:
         return
 
-    running = page.lanes[0].cells  # `claim` takes a lock, which a fork may have found held
+    running = page.lanes[0].cells  # not `claim`, whose lock may have been held at the time of the fork
 
     def wrap(fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def watched(keys: Any) -> Any:
@@ -62,7 +64,7 @@ def _in_child() -> None:
         page.activate(None)
         return watched
 
-    with suppress(Exception):  # the worker matters more than its figures
+    with suppress(Exception):  # a failure to monitor must not break the worker
         torch_.around_stock_fetches(wrap)
         page.stacks.answer_signals(None)
         running[0] = 0

@@ -1,4 +1,4 @@
-"""A loader's figures, and the verdict that follows from them."""
+"""A loader's timing figures, and the verdict on whether the loader or the model is the bottleneck."""
 
 import itertools
 import threading
@@ -11,22 +11,22 @@ from typing import Any, NamedTuple
 from parallel_magics import system
 from parallel_magics.telemetry.page import Page
 
-_RUNNING_SECONDS = 3.0  # since the last batch, or ten steps
-_FEWEST_RESTARTS = 3  # fewer are looks at a batch
+_RUNNING_SECONDS = 3.0  # a loader counts as running for this long after a batch, or ten steps if longer
+_FEWEST_RESTARTS = 3  # with fewer, the user is probably just looking at a batch
 
 now = time.perf_counter
 _ids = itertools.count()
 
 
 class _Thread(threading.local):
-    """What one thread has done with all loaders."""
+    """One thread's timing totals over all loaders."""
 
     waited = 0.0
-    depth = 0  # one loader may read another
+    depth = 0  # nested requests for a batch: one loader may read another
     cell_began = 0.0
     backward = optimizer = 0.0  # the seconds that it has spent in each
-    is_in_step = False  # in one of those
-    step_began: tuple[float, float] | None = None  # the time, and `backward` then
+    is_in_step = False  # inside a timed backward pass or optimizer step
+    step_began: tuple[float, float] | None = None  # when the optimizer step began, and `backward` at that time
 
 
 thread = _Thread()
@@ -34,7 +34,7 @@ thread = _Thread()
 
 @dataclass(eq=False)
 class Tally:
-    """The figures of one epoch. It holds no loader and no iterator alive."""
+    """The figures of one epoch. A tally keeps neither the loader nor its iterator alive."""
 
     meter: "Meter"
     workers: int
@@ -46,26 +46,27 @@ class Tally:
     batches: int = 0
     waited: float = 0.0
     worked: float = 0.0
-    fetched: float = 0.0  # of the wait, what went to torch's iterator
-    startup: float = 0.0  # of the wait, what came before the first batch, or after the last
-    elsewhere: float = 0.0  # between its batches, what went to waiting for other loaders
-    ready: int = 0  # the sum of what was ready at each request
+    fetched: float = 0.0  # the part of `waited` spent inside torch's iterator
+    startup: float = 0.0  # the part of `waited` before the first batch or after the last
+    elsewhere: float = 0.0  # time between batches spent waiting for other loaders
+    ready: int = 0  # the number of batches ready at each request, summed
     capacity: int | None = None
     asked: float | None = None
     given: float | None = None
     asker: threading.Thread | None = None
     parked: bool = False  # the cell that took the last batch has ended
-    _waited_in_all: float = 0.0  # by its thread, at that batch
-    _had: int = 0  # batches, when it was asked
-    depth: int = 0  # fastai's iterator has torch's inside it
+    _waited_in_all: float = 0.0  # the thread's total wait at the last batch
+    _had: int = 0  # `batches` when the current request began
+    depth: int = 0  # nested requests: fastai's iterator wraps torch's
     ended: bool = False
     error: str | None = None  # what its dataset has raised
-    backward: float = 0.0  # of the work between its batches
+    backward: float = 0.0  # the part of `worked` spent in backward passes
     optimizer: float = 0.0
-    _steps_before: tuple[float, float] = (0.0, 0.0)  # its thread's, at the last batch
-    cold: bool = False  # its workers' start is paid once, and says nothing of the loader
+    _steps_before: tuple[float, float] = (0.0, 0.0)  # the thread's backward and optimizer totals at the last batch
+    cold: bool = False  # our workers had to start: a one-off cost that says nothing about the loader
 
     def ask(self) -> None:
+        """Record that the loop has asked for a batch."""
         self.depth += 1
         if self.depth == 1:
             if self.parked:
@@ -75,6 +76,7 @@ class Tally:
             thread.depth += 1
 
     def _note_step(self, end: float) -> None:
+        """Count the time since the last batch as the loop's own work, apart from waits for other loaders."""
         if self.given:
             others = min(end - self.given, max(0, thread.waited - self._waited_in_all))
             self.worked, self.elsewhere = self.worked + end - self.given - others, self.elsewhere + others
@@ -83,12 +85,13 @@ class Tally:
         self._steps_before = thread.backward, thread.optimizer
 
     def park(self) -> None:
-        """The cell has ended. The time until the next is the user's, and not the model's."""
+        """Stop the clock at the end of a cell, so that the time until the next does not count as the model's."""
         if self.given and self.asked is None and not self.ended and self.asker is threading.current_thread():
             self._note_step(now())
             self.given, self.parked = None, True
 
     def give(self) -> None:
+        """Record that the request begun by `ask` has ended, and add up the wait."""
         self.depth -= 1
         if not self.depth and self.asked:
             moment = now()
@@ -110,7 +113,7 @@ class Tally:
 
 
 class _Restarts(NamedTuple):
-    """Epochs in a row that one cell has left after their first batch."""
+    """Totals for consecutive epochs that were abandoned after one batch, as by `next(iter(loader))`."""
 
     epochs: int = 0
     waited: float = 0.0
@@ -121,7 +124,7 @@ class Meter:
     """The figures of one loader over its epochs, and the verdict on it."""
 
     def __init__(self, name: str, variable: bool, kind: str, site: object) -> None:
-        """Unless it is a `variable` of the notebook, a loader is known by its name and the `site` where it ran."""
+        """Identify the loader by its name and, unless it is a notebook `variable`, by the `site` where it ran."""
         self.identity, self.epochs, self.is_alive = (name, None if variable else site), 0, True
         self.id, self.name, self.variable, self.kind = next(_ids), name, variable, kind
         self.batch_size: int | None = None
@@ -132,6 +135,7 @@ class Meter:
         self._earlier: Tally | None = None
 
     def begin(self, workers: int, ours: bool) -> Tally:
+        """Start a new epoch, and return its tally."""
         self.epochs += 1
         last, (epochs, waited, worked), self._restarts = self.current, self._restarts, _Restarts()
         if last and last.batches == 1 and last.given and not last.ended:
@@ -141,7 +145,7 @@ class Meter:
 
     @property
     def shown(self) -> Tally | None:
-        """A look at one batch, as by `show_batch`, does not replace an epoch's figures."""
+        """The tally to display. A look at one batch, as by `show_batch`, does not replace an epoch's figures."""
         tally, earlier = self.current, self._earlier
         if tally and earlier and tally.batches <= 1 and not (tally.ended or tally.error):
             asked = tally.asked
@@ -149,7 +153,7 @@ class Meter:
         return tally
 
     def entry(self) -> dict[str, Any]:
-        """For the status board. The queue's figures are the epoch's average."""
+        """Return the loader's entry for the board. The queue's figures are averages over the epoch."""
         tally = self.shown
         assert tally is not None
         asked, counted = tally.asked, tally.samples
@@ -185,7 +189,8 @@ class Meter:
             "total_batches": self.batches,
             "samples_per_s": counted / seconds if counted and share is not None else None,
             "wait_share": share,
-            "batch_seconds": (tally.waited - tally.startup) * max(1, tally.workers) / max(1, tally.batches),  # at least
+            # `batch_seconds` is a lower bound.
+            "batch_seconds": (tally.waited - tally.startup) * max(1, tally.workers) / max(1, tally.batches),
             "ready": round(tally.ready / tally.batches) if tally.capacity and tally.batches else None,
             "capacity": tally.capacity,
             "verdict": verdict,
@@ -197,7 +202,7 @@ class Meter:
         }
 
     def _starts_slowly(self, tally: Tally) -> bool:
-        """Whether the workers' start and end hold up epoch after epoch."""
+        """Return whether starting and stopping the workers takes a large share of each epoch."""
         return tally.ended and self.epochs > 1 and tally.startup > (tally.worked + tally.elsewhere) / 2
 
     def _advice(self, tally: Tally, verdict: str | None, share: float) -> str:
@@ -225,13 +230,17 @@ class Meter:
 
 
 def _shares_of_step(tally: Tally, waited: float) -> dict[str, float]:
-    """Where the time of a training step goes. All that is none of the others counts as the forward pass."""
+    """Return each phase's share of a training step. Time not otherwise measured counts as the forward pass."""
     forward = max(0, tally.worked - tally.backward - tally.optimizer)
     parts = {"loading": waited, "forward": forward, "backward": tally.backward, "optimizer": tally.optimizer}
     return {name: round(seconds / sum(parts.values()), 3) for name, seconds in parts.items()}
 
 
 def _verdict(wait_share: float, workers: int) -> str:
-    """Loader-bound means that loading takes half as long again as a step. Workers load during the step."""
+    """Classify a loader by the share of the time that the loop waits for it.
+
+    Loader-bound means that loading takes over 1.5 times as long as a step. Workers load during the step, so with them
+    the thresholds are lower.
+    """
     bound, free = (1 / 3, 0.1) if workers else (0.6, 0.25)
     return "loader-bound" if wait_share > bound else "model-bound" if wait_share < free else "balanced"

@@ -16,6 +16,7 @@ _DEAD_ENDS = (type, ModuleType, FunctionType, BuiltinFunctionType)
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the objects that a value holds, each with the index or attribute syntax that reaches it."""
     if (members := fastai_.members(value)) is not None:
         yield from ((([".train", ".valid"][n] if n < 2 else f"[{n}]"), each) for n, each in enumerate(members))
     elif type(value) is dict:
@@ -23,12 +24,13 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     elif type(value) in (list, tuple):
         yield from ((f"[{n}]", part) for n, part in enumerate(value))
     elif type(value).__dictoffset__:
-        own = object.__getattribute__(value, "__dict__")  # a learner holds its running loader in passing, too
+        # A fastai learner also holds its running loader temporarily, so only its `dls` is followed.
+        own = object.__getattribute__(value, "__dict__")
         yield from ((f".{name}", part) for name, part in own.items() if name == "dls" or "dls" not in own)
 
 
 def name_of(loader: object) -> str | None:
-    """The shortest way to it, such as `dls.train` or `loaders['test']`."""
+    """Return the shortest expression for the loader in the notebook, such as `dls.train`, or None."""
     return _path_to(loader, vars(sys.modules["__main__"]))
 
 
@@ -49,7 +51,7 @@ def _path_to(loader: object, variables: Mapping[str, Any]) -> str | None:
 
 
 def in_callers(loader: object) -> tuple[str | None, object]:
-    """Its name in the outermost of the user's functions that has one, and the user's line that iterates over it."""
+    """Return the loader's name in the outermost user function that has one, and the user's line that iterates it."""
     name, site = None, None
     frame: FrameType | None = sys._getframe(1)
     while frame:

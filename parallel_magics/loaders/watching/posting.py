@@ -1,4 +1,4 @@
-"""What the status board says of loaders and their workers."""
+"""Builds the board's entries for loaders and their workers."""
 
 import sys
 from typing import Any
@@ -15,8 +15,10 @@ _WORKERS = "parallel_magics.loaders.running.workers"  # it is imported once `pm.
 
 
 def _describe(meter: Meter, posting: Posting) -> None:
+    """Add one loader to `posting`, with its queue and any workers that torch has started for it."""
     entry, tally = meter.entry(), meter.current
-    if not (meter.variable or entry["running"] or meter.batches > 1):  # such as that of one `predict`
+    # Skip a throwaway loader, such as that of a single `predict`.
+    if not (meter.variable or entry["running"] or meter.batches > 1):
         return
     posting.loaders.append(entry)
     if tally and not tally.workers and (asked := tally.asked) is not None and (asker := tally.asker):
@@ -44,6 +46,7 @@ def _describe(meter: Meter, posting: Posting) -> None:
 
 
 def _post() -> Posting:
+    """Return the entries and pages of all loaders and their workers."""
     posting = Posting(loaders=[], workers=[], pages={})
     loader_workers: Any = getattr(sys.modules.get(_WORKERS), "loader_workers", None)
     if loader_workers and loader_workers.workers:

@@ -36,13 +36,13 @@ def _before_step(*_: object) -> None:
 
 
 def _after_step(*_: object) -> None:
-    """A closure, as of LBFGS, has its backward passes inside the step."""
+    """Add the optimizer step's time, less any backward passes inside it, as with the closure of LBFGS."""
     if not sys.modules["torch"].compiler.is_compiling() and (began := thread.step_began) and not thread.is_in_step:
         thread.optimizer, thread.step_began = thread.optimizer + now() - began[0] - (thread.backward - began[1]), None
 
 
 def watch_torch(patches: Patches) -> None:
-    """Call it once torch is imported."""
+    """Time torch's backward passes and optimizer steps. Call this only once torch is imported."""
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -52,5 +52,5 @@ def watch_torch(patches: Patches) -> None:
 
 
 def watch_fastai(patches: Patches) -> None:
-    """fastai's optimizers are not torch's, and have no hooks."""
+    """Time fastai's optimizer steps by wrapping the method, since its optimizers have no hooks."""
     patches.wrap(sys.modules["fastai.optimizer"].Optimizer, "step", _timing("optimizer"))

@@ -20,7 +20,7 @@ from parallel_magics.worker.environment.imports import importer
 
 T = TypeVar("T")
 
-_TALLY = "_parallel_magics_tally"  # on an iterator
+_TALLY = "_parallel_magics_tally"  # the attribute under which an iterator holds its `Tally`
 _MOST_METERS = 12
 
 
@@ -56,7 +56,7 @@ class Watcher:
                 )
 
     def safely(self, function: Callable[..., T], *arguments: Any) -> T | None:
-        """Training must go on, whatever a library has changed."""
+        """Call `function`. If it fails, stop watching and warn, so that a change in a library cannot break training."""
         try:
             return function(*arguments)
         except Exception as error:
@@ -71,7 +71,7 @@ class Watcher:
 
     @contextmanager
     def looking_away(self, iterators: list[Any]) -> Iterator[None]:
-        """This thread's epochs are not counted. Their iterators are added to the list."""
+        """Within this context, do not measure this thread's epochs, and add their iterators to `iterators`."""
         self._aside.iterators = iterators
         try:
             self._install()
@@ -82,6 +82,7 @@ class Watcher:
                 self.stop()
 
     def begin(self, loader: Any) -> Tally | None:
+        """Start measuring an epoch, and return its tally, or None if the loader is not to be measured."""
         if not (adapter := adapter_of(loader)) or getattr(self._aside, "iterators", None) is not None:
             return None
         if (meter := self._by_loader.get(id(loader))) is None:
@@ -100,7 +101,7 @@ class Watcher:
         return tally
 
     def _watch_steps(self) -> None:
-        """Only once a loader runs, so that a notebook which trains without one is left alone."""
+        """Start timing training steps. This waits until a loader runs, so other notebooks are left alone."""
         for module, watch in (("torch.optim", steps.watch_torch), ("fastai.optimizer", steps.watch_fastai)):
             if module in sys.modules and module not in self._timed:
                 self._timed.add(module)
@@ -120,7 +121,10 @@ class Watcher:
                 meter.current.park()
 
     def attach(self, iterator: Any, source: Any) -> Tally | None:
-        """`source` is a torch loader, or the feeder of a fastai loader, whose epoch may have begun."""
+        """Attach the epoch's tally to a torch iterator, and return the tally.
+
+        `source` is a torch loader, or the `fake_l` of a fastai loader, whose epoch may already have begun.
+        """
         loader = fastai_.loader_of(source) if fastai_.is_feeder(source) else source
         tally = meter.current if (meter := self._by_loader.get(id(loader))) else None
         if not (tally and tally.depth and tally.iterator is None) and (tally := self.begin(loader)) is None:
@@ -134,6 +138,7 @@ class Watcher:
         return tally
 
     def note(self, iterator: object) -> None:
+        """Collect a new iterator if this thread is inside `looking_away`."""
         if (iterators := getattr(self._aside, "iterators", None)) is not None:
             iterators.append(iterator)
 
@@ -142,7 +147,7 @@ class Watcher:
 
 
 def _gives_way(earlier: Meter, later: Meter) -> bool:
-    """Whether the later one is the same loader, made again."""
+    """Return whether the later meter replaces the earlier one, because the same loader was created again."""
     runs = bool(earlier.current and earlier.current.running)
     return earlier.identity == later.identity and not runs and (later.variable or not earlier.is_alive)
 
@@ -152,6 +157,7 @@ system.processes.on_fork(watcher.disown)
 
 
 def _begin_epoch(method: Any, iterator: Any, source: Any, arguments: Any, keywords: Any) -> None:
+    """Call an iterator's `__init__` or `_reset`, and count its time as waiting in a new epoch."""
     tally = watcher.safely(watcher.attach, iterator, source) if watcher.on else None
     if tally is None:
         vars(iterator).pop(_TALLY, None)
@@ -172,6 +178,8 @@ def _begin_epoch(method: Any, iterator: Any, source: Any, arguments: Any, keywor
 
 
 def _starting(method: Any) -> Any:
+    """Wrap an iterator's `__init__` to begin an epoch."""
+
     def start(self: Any, loader: Any, *arguments: Any, **keywords: Any) -> None:
         try:
             watcher.note(self)
@@ -184,7 +192,7 @@ def _starting(method: Any) -> Any:
 
 
 def _resetting(method: Any) -> Any:
-    """The start of an iterator resets it too, and is counted already."""
+    """Wrap an iterator's `_reset` to begin an epoch, unless `__init__` is calling it and has already done so."""
 
     def reset(self: Any, loader: Any, *arguments: Any, **keywords: Any) -> None:
         try:
@@ -200,6 +208,8 @@ def _resetting(method: Any) -> Any:
 
 
 def _drawing(method: Any) -> Any:
+    """Wrap an iterator's `_next_index` to record each batch's size."""
+
     def draw(self: Any) -> Any:
         keys = method(self)
         if watcher.on and (tally := self.__dict__.get(_TALLY)) and self.__dict__[f"{_TALLY}_keyed"]:
@@ -216,7 +226,7 @@ def _ready(iterator: Any, tally: Tally) -> int:
 
 
 def count_samples(batch: object, batch_size: int | None) -> int:
-    """For a batch whose keys are not known."""
+    """Estimate the number of samples in a batch whose keys are not known."""
     return 1 if batch_size == 1 else min(torch_.first_length(batch) or batch_size or 1, batch_size or 1 << 62)
 
 
@@ -231,12 +241,14 @@ def _count(tally: Tally, batch: object, ready: int) -> None:
 
 
 def _fault(error: BaseException) -> str | None:
-    """Name an error of the dataset's, and neither its end nor an interrupt."""
+    """Return the name of a dataset's error, or None for the end of the data or an interrupt."""
     is_fault = isinstance(error, Exception) and not isinstance(error, StopIteration)
     return type(error).__name__ if is_fault else None
 
 
 def _advancing(method: Any) -> Any:
+    """Wrap an iterator's `__next__` to time and count each batch."""
+
     def advance(self: Any) -> Any:
         tally = self.__dict__.get(_TALLY) if watcher.on else None
         if tally and tally.ended:
@@ -248,7 +260,7 @@ def _advancing(method: Any) -> Any:
         try:
             batch = method(self)
             if tally:
-                tally.error = None  # the loop has caught it
+                tally.error = None  # the loop has caught any earlier error and continued
                 watcher.safely(_count, tally, batch, ready)
             return batch
         except BaseException as error:
@@ -266,7 +278,7 @@ def _advancing(method: Any) -> Any:
 
 
 def _iterating(method: Any) -> Any:
-    """fastai's own steps, `after_batch` among them, count as loading."""
+    """Wrap fastai's `DataLoader.__iter__`, so that its own work, such as `after_batch`, counts as loading."""
 
     def iterate(self: Any) -> Iterator[Any]:
         batches = method(self)
