@@ -1,1 +1,1 @@
-"""What each process says of itself, and what an observer makes of it."""
+"""The state that each process publishes, and the snapshots and findings that the monitor makes from it."""

@@ -17,7 +17,7 @@ from typing import Any
 from parallel_magics import system
 from parallel_magics.telemetry.page import Page
 
-KERNEL = "kernel"  # its id among the workers
+KERNEL = "kernel"  # the kernel's id in the list of workers
 FORMAT = 2  # the server may run another release than the kernel
 
 
@@ -33,14 +33,14 @@ class Board:
 
     @classmethod
     def create(cls, connection_file: str) -> "Board":
-        """The kernel's id outlives a restart, so the name has a random end too."""
+        """Create a kernel's board. Its name has a random suffix, since a kernel keeps its id across restarts."""
         folder = tempfile.mkdtemp(prefix=_prefix(connection_file), dir=Path(connection_file).absolute().parent)
         system.processes.remove_after_exit(folder)
         return cls(Path(folder))
 
     @classmethod
     def all_of(cls, connection_file: str) -> list["Board"]:
-        """Those of earlier kernels may not be gone yet."""
+        """Return this user's boards for a connection file, which may include those left by earlier kernels."""
         with os.scandir(Path(connection_file).absolute().parent) as entries:
             named = [each for each in entries if each.name.startswith(_prefix(connection_file))]
         return [cls(Path(each)) for each in named if _is_own_folder(each)]
@@ -57,7 +57,7 @@ class Board:
         self._write("state.json", state)
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
-        """Replace a file at once, so that no reader sees half of it."""
+        """Replace a file atomically, so that no reader sees half of it."""
         with open(self.folder / "new", "w", opener=system.files.open_private) as file:
             file.write(json.dumps(content))
         os.replace(file.name, self.folder / name)
@@ -76,7 +76,7 @@ class Board:
         return found
 
     def read_state(self) -> dict[str, Any]:
-        """Empty if there is none of this format."""
+        """Return the kernel's state, or an empty dict if it is unreadable or in another format."""
         with suppress(OSError, ValueError):
             if (state := json.loads((self.folder / "state.json").read_bytes())).get("format") == FORMAT:
                 return dict(state)
@@ -87,7 +87,7 @@ class Board:
             cells.write(f"{json.dumps([file, name, source])}\n")
 
     def cells(self) -> dict[str, tuple[str, str]]:
-        """The name and source of each, by the file name of its code."""
+        """Return each cell's name and source, by the file name of its code."""
         found = {}
         with suppress(OSError, ValueError), open(self.folder / "cells.jsonl") as cells:
             for file, name, source in map(json.loads, cells):
@@ -98,6 +98,7 @@ class Board:
         return system.files.Mailbox(self.folder / "control")
 
     def request(self, *words: object) -> None:
+        """Send a request to the kernel through its mailbox."""
         system.files.post(self.folder / "control", f"{json.dumps(words, separators=(',', ':'))}\n".encode())
 
 

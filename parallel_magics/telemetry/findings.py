@@ -1,4 +1,4 @@
-"""What is wrong, in plain words, with the next step."""
+"""The monitor's findings: each says in plain words what is wrong, and what to do next."""
 
 import time
 
@@ -11,7 +11,7 @@ from parallel_magics.telemetry.text import duration, size, without_backticks
 from parallel_magics.telemetry.trends import Point, Trend
 
 STRAGGLER_SECONDS = 5.0
-UNUSED_SECONDS = 10.0  # a context comes a while before the first tensor
+UNUSED_SECONDS = 10.0  # a CUDA context is created some time before the first tensor
 _LARGEST_CONTEXT = 1.2e9
 _LEAST_ITEMS = 5  # one item may well build something large
 _EXHAUSTION_SECONDS = 300
@@ -47,6 +47,7 @@ def stalled(row: Row, seconds: float, place: str | None, usual: float) -> Row:
 
 
 def stalled_calls(job: Row) -> list[Row]:
+    """Return a finding for the first stalled call, if any, of a job that runs in threads."""
     doubt = "" if job["item_seconds"] else "If its calls are meant to wait so long, nothing is wrong. "
     return [
         _finding(
@@ -87,6 +88,7 @@ def dataset_stalled(loader: Row, seconds: float, place: str | None) -> Row:
 
 
 def stragglers(jobs: list[Row], workers: list[Row]) -> list[Row]:
+    """Return a finding for each job in which one worker is on an unusually slow item while the rest are idle."""
     found = []
     for job in jobs:
         pool = [row for row in workers if row["pool"] == job["pool"] and row["state"] != "dead"]
@@ -111,18 +113,22 @@ def stragglers(jobs: list[Row], workers: list[Row]) -> list[Row]:
 
 
 class MemoryWatch:
-    """The findings that take more than one look."""
+    """Tracks memory across snapshots, to find steady growth and unused CUDA contexts."""
 
     def __init__(self) -> None:
         self._trends: dict[tuple[str, str | None], Trend] = {}
         self._unused_since: dict[tuple[str, str], float] = {}
 
     def look(self, rows: list[tuple[Row, int]], gpus: list[Row], collecting: bool, loaders: list[Row]) -> list[Row]:
-        """Each row comes with its private memory. `collecting` says that a job is bringing results to the kernel."""
+        """Record the current readings, and return the findings about memory.
+
+        Each row is paired with its process's private memory. `collecting` means that a job is bringing results to the
+        kernel.
+        """
         now, found, names = time.perf_counter(), [], {gpu["uuid"]: f"GPU {gpu['index']}" for gpu in gpus}
         trends, self._trends = self._trends, {}
         unused, self._unused_since = self._unused_since, {}
-        batches = sum(loader["total_batches"] for loader in loaders)  # the kernel's items
+        batches = sum(loader["total_batches"] for loader in loaders)  # for the kernel, batches count as items
         for row, private in rows:
             held = {each["uuid"] or "": each["memory_bytes"] for each in row["gpus"] if each["memory_bytes"]}
             for uuid, memory in {None: private, **held}.items():
@@ -138,12 +144,14 @@ class MemoryWatch:
 
 
 def _climbing(row: Row, trend: Trend, gpu: str | None, collecting: bool) -> list[Row]:
+    """Return a finding if a process's main or GPU memory is growing steadily."""
     if not (climb := trend.climb()) or (row["role"] in ("pool", "loader") and climb.items < _LEAST_ITEMS):
         return []
     cure = "Look for a list or cache that grows with each item."
     if gpu:
         cure = "Look for tensors that are kept from step to step: store loss.item(), not loss."
-    elif row["role"] == "kernel" and collecting:  # results are meant to pile up, until they threaten the machine
+    # Results are meant to accumulate, so warn only if memory will soon run out.
+    elif row["role"] == "kernel" and collecting:
         if psutil.virtual_memory().available > _EXHAUSTION_SECONDS * climb.growth / climb.seconds:
             return []
         cure = "At this rate it runs out within minutes. Keep less of each result, or use pm.imap."

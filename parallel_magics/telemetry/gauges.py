@@ -1,4 +1,4 @@
-"""A process's CPU use and memory, as the operating system tells them."""
+"""Reads a process's CPU use and memory from the operating system."""
 
 import time
 
@@ -14,13 +14,14 @@ class Gauge:
     """Measures one process's CPU use and memory."""
 
     def __init__(self, pid: int) -> None:
-        """Raises `psutil.Error`, as `read` does, once the process has gone."""
+        """Attach to a process. Like `read`, this raises `psutil.Error` if the process has gone."""
         self.process = psutil.Process(pid)
         self.stall_detector = StallDetector()
         self.cpu_percent: float | None = None
         self.private = 0  # its memory that no file backs, which is where a leak shows
         self._cpu: tuple[float, float] | None = None
-        self._shares = (0.0, 0, 0, 0)  # when its proportional size was read; that; its resident and private sizes then
+        # From the last `read_shares`: its time, and the proportional, resident and private sizes.
+        self._shares = (0.0, 0, 0, 0)
 
     def read(self) -> None:
         with self.process.oneshot():
@@ -34,21 +35,21 @@ class Gauge:
 
     @property
     def shares_age(self) -> float:
-        """1 or more once `read_shares` is due."""
+        """How stale the proportional set size is. At 1 or more, `read_shares` is due."""
         moved = abs(self._resident - self._shares[2]) > max(16e6, self._shares[2] / 10)
         return (time.perf_counter() - self._shares[0]) / _SHARES_LAST + moved
 
     def read_shares(self) -> None:
-        """Counting shared pages once means walking the page table, at some 10 ms for each gigabyte."""
+        """Read the proportional set size, which counts shared pages once. This takes about 10 ms per gigabyte."""
         try:
             figures = self.process.memory_full_info()
             share = getattr(figures, "pss", figures.uss)
-        except (OSError, psutil.AccessDenied):  # some systems keep the page table to themselves
+        except (OSError, psutil.AccessDenied):  # some systems deny access to the page table
             share = self._resident
         self._shares = time.perf_counter(), share, self._resident, self.private
 
     @property
     def memory(self) -> int | None:
-        """The last proportional size, and what it has allocated since."""
+        """The last proportional set size plus the private memory allocated since, or None before any reading."""
         taken, proportional, _, private = self._shares
         return max(0, proportional + self.private - private) if taken else None

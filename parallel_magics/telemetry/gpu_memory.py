@@ -1,4 +1,4 @@
-"""Which process holds how much of which GPU: by NVML where it can tell, and else by the process's own torch."""
+"""Finds how much GPU memory each process holds: from NVML where possible, and otherwise from the process's torch."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from parallel_magics.telemetry import nvml
 
 
 def own_figures() -> dict[str, Any]:
-    """This process's, from torch's books. Empty unless it has started CUDA already."""
+    """Return this process's GPU memory figures from torch, or an empty dict if it has not started CUDA."""
     cuda = sys.modules.get("torch.cuda")
     with suppress(Exception):  # another thread may be in the middle of importing torch
         if cuda and cuda.is_initialized():
@@ -26,7 +26,7 @@ def own_figures() -> dict[str, Any]:
 
 
 class Attribution:
-    """One look at the GPUs."""
+    """One reading of the GPUs, which attributes their memory to processes."""
 
     def __init__(self) -> None:
         self.devices = nvml.devices()
@@ -35,26 +35,29 @@ class Attribution:
             self._cards = nvml.cards() if self.devices else []
 
     def _by_torch(self, figures: dict[str, Any]) -> list[tuple[str | None, int, int]]:
-        """For each device that the process sees: its UUID, if that can be known, and torch's reserve and peak."""
+        """Return the UUID (if known) and torch's reserved and peak bytes for each device that the process sees."""
         names = nvml.visible(self._cards, figures.get("listed"), figures.get("order"))
         uuids = {card.uuid: card.uuid for card in self.devices}
-        for number, card in enumerate(self._cards):  # CUDA takes a divided card's first instance
+        for number, card in enumerate(self._cards):  # on a MIG card, CUDA uses the first instance
             uuids.setdefault(card.uuid, next((each.uuid for each in self.devices if each.number == number), card.uuid))
         pairs = zip(figures.get("reserved", ()), figures.get("peak", ()), strict=True)
         return [(uuids.get(names[n]) if n < len(names) else None, *pair) for n, pair in enumerate(pairs)]
 
     def of(self, pid: int, figures: dict[str, Any]) -> list[dict[str, Any]]:
-        """An entry's `unused` is True if the process has a context there and torch has never allocated in it."""
+        """Return an entry for each GPU that a process uses, given its `own_figures`.
+
+        An entry's `unused` is True if the process has a CUDA context there in which torch has never allocated.
+        """
         own = self._by_torch(figures)
         locked = {uuid: (reserved, peak) for uuid, reserved, peak in own}
         listed = {each.uuid: each.processes[pid] for each in self.devices if pid in each.processes}
         if listed and not figures and system.machine.in_container() and system.machine.has_opened_cuda(pid) is False:
-            return []  # that is the host's pid of some other process
+            return []  # NVML's pid is the host's, and belongs to another process
         found = {}
         for uuid, memory in listed.items():
             reserved, peak = locked.get(uuid, (0, None))
             if figures and uuid not in locked and None not in locked and system.machine.in_container():
-                continue  # likewise: it cannot see that device
+                continue  # also another process: this one cannot see that device
             if memory is not None and memory >= reserved * 0.9:  # torch's figure is up to a second old
                 found[uuid] = _entry(uuid, memory, "nvml", unused=peak == 0)
             elif not reserved:

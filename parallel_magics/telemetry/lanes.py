@@ -29,13 +29,13 @@ class Stage(enum.IntEnum):
     SHARED = 0  # loading the job's functions and data
     ITEMS = 1  # loading the chunk's items
     RUNNING = 2
-    BETWEEN = 3  # our own code, between two blocks
-    RESULTS = 4  # packing or opening results
+    BETWEEN = 3  # in our own code, between two blocks of items
+    RESULTS = 4  # pickling or unpickling results
     PAUSED = 5  # the debugger waits for the user
 
 
 class Lane:
-    """The shared cells of one chunk in a worker's hands: which item runs, and where to stop."""
+    """The shared memory for one chunk that a worker holds: which item is running, and where to stop."""
 
     def __init__(self, cells: memoryview) -> None:
         self.cells = cells  # hot loops store their index straight into `cells[0]`
@@ -50,7 +50,7 @@ class Lane:
 
     @property
     def stage(self) -> Stage:
-        """The main thread's. The courier may be packing meanwhile."""
+        """What the worker's main thread is doing. The reporter thread may be packing results at the same time."""
         return Stage(self.cells[_STAGE])
 
     @property
@@ -68,28 +68,35 @@ class Lane:
         return self.cells[_JOB]
 
     def assign(self, job: int) -> None:
-        """A loader's worker has one lane, and works only for the epoch that the kernel has written here."""
+        """Assign a loader worker to an epoch.
+
+        Such a worker uses one lane, and works only for the epoch written here.
+        """
         self.cells[_JOB] = job
 
     def reset(self, job: int, stop: int) -> None:
+        """Prepare the lane for a new chunk that ends before item `stop`."""
         cells = self.cells
         cells[_JOB] = job
         cells[_RUNNING], cells[_LIMIT], cells[_CANCELLED], cells[_STAGE], cells[_PACKING] = UNCLAIMED, stop, 0, 0, 0
 
     def claim(self, index: int) -> bool:
-        """The worker asks to start the block at `index`. Of a racing claim and trim, one sees the other."""
+        """Claim the block of items at `index` for the worker, and return whether it may run.
+
+        If a claim races with a `trim`, at least one of them sees the other.
+        """
         self.cells[_RUNNING] = index
         _memory_fence()
         return index < self.cells[_LIMIT]
 
     def trim(self, limit: int) -> int:
-        """The kernel forbids blocks from `limit` on, and learns which item may be running."""
+        """Forbid the worker to start blocks from `limit` on, and return the item that it may be running."""
         self.cells[_LIMIT] = min(limit, self.cells[_LIMIT])
         _memory_fence()
         return self.cells[_RUNNING]
 
     def blame(self) -> tuple[Stage, range]:
-        """What a dead worker was doing, and the items that may have caused its death."""
+        """Return what a dead worker was doing, and the items that may have caused its death."""
         if self.running == UNCLAIMED:
             return Stage.BETWEEN, range(0)
         if self.stage in (Stage.SHARED, Stage.ITEMS):

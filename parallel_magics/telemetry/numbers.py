@@ -1,4 +1,4 @@
-"""Numbers that tell apart the workers, pools, runs and rows on one status board."""
+"""Unique ids for the workers, pools, runs and rows on one board."""
 
 import itertools
 
@@ -11,6 +11,6 @@ def new_number() -> int:
 
 
 def set_apart(process: int) -> None:
-    """A background cell's process shares its kernel's board, and so takes its numbers from a range of its own."""
+    """Give this process its own range of ids, as a background cell needs because it shares the kernel's board."""
     global _first
     _first = (process + 1) * _EACH

@@ -1,4 +1,4 @@
-"""What NVIDIA's management library says of the GPUs. It starts no CUDA."""
+"""Queries the GPUs through NVIDIA's management library (NVML), without starting CUDA."""
 
 import functools
 from collections.abc import Callable
@@ -13,39 +13,40 @@ class Card(NamedTuple):
 
     uuid: str
     name: str
-    instances: tuple[str, ...] = ()  # under MIG, their UUIDs: CUDA can then use those alone
+    instances: tuple[str, ...] = ()  # the UUIDs of its MIG instances, if any; CUDA can then use only those
 
 
 class Device(NamedTuple):
-    """A card, or one MIG instance of it. What NVML does not tell is None."""
+    """A card, or one MIG instance of it. Figures that NVML does not report are None."""
 
     uuid: str
-    number: int  # the card's, in the order of the PCI bus
+    number: int  # the card's index in PCI bus order
     name: str
     used: int | None
     total: int | None
     utilization: int | None
-    processes: dict[int, int | None]  # the memory of each, by a pid that may be another namespace's
+    processes: dict[int, int | None]  # memory by pid; the pids may be from another namespace
 
 
 @functools.cache
 def _library() -> Any:
-    """Or else, why not."""
+    """Return the initialized `pynvml` module, or a string that says why it cannot start."""
     import pynvml
 
     try:
         pynvml.nvmlInit()
     except (pynvml.NVMLError, UnicodeDecodeError) as error:
-        with suppress(UnicodeDecodeError):  # its words come from the driver too
+        with suppress(UnicodeDecodeError):  # the error's text comes from the driver too
             return str(error)
         return type(error).__name__
     return pynvml
 
 
 def _ask(query: Callable[..., Any], *arguments: object) -> Any:
+    """Return the result of an NVML query, or None if it fails."""
     try:
         return query(*arguments)
-    except (_library().NVMLError, UnicodeDecodeError):  # under WSL, a name may come as bytes that are no text
+    except (_library().NVMLError, UnicodeDecodeError):  # under WSL, a name may not be valid text
         return None
 
 
@@ -69,7 +70,7 @@ def _instances(handle: Any) -> list[Any]:
 
 
 def cards() -> list[Card]:
-    """In the order of the PCI bus. Raises `ParallelError` if there is no driver."""
+    """Return the installed cards in PCI bus order. Raise `ParallelError` if there is no driver."""
     if isinstance(why := _library(), str):
         raise ParallelError(f"No GPU is available: NVIDIA's driver does not answer ({why}). Leave out gpus.")
     handles = [each for each in _handles() if each is not None]  # CUDA does not count a card that we may not open
@@ -79,6 +80,7 @@ def cards() -> list[Card]:
 
 
 def devices() -> list[Device]:
+    """Return the current figures of each card, or of its MIG instances. The list is empty without a driver."""
     if isinstance(_library(), str):
         return []
     handles = [(number, handle) for number, handle in enumerate(_handles()) if handle is not None]
@@ -88,7 +90,7 @@ def devices() -> list[Device]:
 def _device(handle: Any, number: int) -> Device:
     nvml, processes = _library(), dict[int, int | None]()
     for query in (nvml.nvmlDeviceGetComputeRunningProcesses, nvml.nvmlDeviceGetGraphicsRunningProcesses):
-        for process in _ask(query, handle) or ():  # one that is in both lists has its whole memory in each
+        for process in _ask(query, handle) or ():  # a process in both lists shows its whole memory in each
             processes[process.pid] = max(process.usedGpuMemory or 0, processes.get(process.pid) or 0) or None
     memory, load = _ask(nvml.nvmlDeviceGetMemoryInfo, handle), _ask(nvml.nvmlDeviceGetUtilizationRates, handle)
     used, total, utilization = getattr(memory, "used", None), getattr(memory, "total", None), getattr(load, "gpu", None)
@@ -99,9 +101,9 @@ def _device(handle: Any, number: int) -> Device:
 
 
 def visible(installed: list[Card], listed: str | None, order: str | None) -> list[str]:
-    """The GPUs of a process with this CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER, as it numbers them.
+    """Return the GPUs that a process sees with this CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER, in its order.
 
-    Each is a UUID; or a number among cards of different models, since only CUDA knows which it puts first.
+    Each is a UUID where possible. With cards of different models it may be a number, since only CUDA knows their order.
     """
     uuids = [card.uuid for card in installed]
     by_bus = order == "PCI_BUS_ID" or len({card.name for card in installed}) == 1
@@ -119,7 +121,7 @@ def visible(installed: list[Card], listed: str | None, order: str | None) -> lis
 
 
 def usable(installed: list[Card], listed: str | None, order: str | None) -> list[str]:
-    """What a worker can be pinned to: those that are `visible`, with its MIG instances in the place of a card."""
+    """Return the GPUs that a worker can be pinned to: the `visible` ones, with MIG instances replacing their card."""
     instances = {card.uuid: card.instances for card in installed if card.instances}
     names = visible(installed, listed, "PCI_BUS_ID" if instances and listed is None else order)
     return [each for name in names for each in instances.get(name, [name])]

@@ -23,7 +23,7 @@ from parallel_magics.telemetry.text import TOP_LEVEL
 
 HISTORY_SECONDS = 300
 INTERVAL = 2.0  # between two points of the history
-_SHARES_SHARE = 0.003  # of the time between two snapshots may go to counting shared pages
+_SHARES_SHARE = 0.003  # the share of the time between snapshots that may go to `Gauge.read_shares`
 
 Cells = Callable[[], Mapping[str, tuple[str, str]]]
 
@@ -34,20 +34,23 @@ def empty_snapshot() -> dict[str, Any]:
 
 
 class Observer:
-    """Makes snapshots, and remembers them for rates and trends. The kernel has one, and the server one for each."""
+    """Makes snapshots, and keeps a history for rates and trends. The kernel has one, and the server one per kernel."""
 
     def __init__(self, cells: Cells) -> None:
         self._cells = cells
         self._gauges: dict[str, Gauge] = {}
         self._memory = MemoryWatch()
         self._stall_stacks: dict[str, list[Frame]] = {}
-        self._loader_stalls: dict[str, StallDetector] = {}  # of those with no workers
+        self._loader_stalls: dict[str, StallDetector] = {}  # for loaders that have no workers
         self._history: deque[Row] = deque(maxlen=int(HISTORY_SECONDS / INTERVAL))
         self._counts: tuple[float, dict[str, int]] = 0.0, {}
         self._credit, self._looked = 0.0, 0.0
 
     def snapshot(self, state: dict[str, Any], pages: Mapping[str, Page], thorough: bool = False) -> dict[str, Any]:
-        """Unless it is `thorough`, the count of shared pages may be some seconds old."""
+        """Return the monitor's data: jobs, workers, GPUs, loaders, findings and history.
+
+        Unless `thorough` is set, the count of shared memory pages may be some seconds old.
+        """
         entries = [{"id": KERNEL, "pid": state["pid"], "role": "kernel"}, *state["workers"]]
         gauges = self._read_gauges(entries, pages, thorough)
         gpus, jobs = Attribution(), [job_row(job) for job in state["jobs"]]
@@ -72,7 +75,8 @@ class Observer:
                 if row["role"] == "pool" and page:
                     found += self._check_stall(row, run, entry, page, gauge, jobs)
         for device, row in zip(gpus.devices, devices, strict=False):
-            is_hidden = any(each["source"] == "torch" for own in rows for each in own["gpus"])  # ours have other pids
+            # If torch had to supply a figure, NVML lists our own processes under other pids.
+            is_hidden = any(each["source"] == "torch" for own in rows for each in own["gpus"])
             others = other_processes(device, {own["pid"] for own in rows})
             row["others"] = [each for each in others if each["name"] or not is_hidden]
         for loader in loaders:
@@ -90,7 +94,7 @@ class Observer:
             if stalled or any(row["id"] in held_up for row in own) or text.is_overdue(job["seconds_left"] or 0, waited):
                 job["seconds_left"] = None
         self._extend_history(jobs, rows, loaders)
-        # The kernel's own observer has watched for longer.
+        # Add the findings of the kernel's own observer, which has been watching for longer.
         found += [each for each in state.get("findings", ()) if each["key"] not in {own["key"] for own in found}]
         history = state.get("history", [])
         history = history + [
@@ -109,7 +113,7 @@ class Observer:
         }
 
     def _read_gauges(self, entries: list[Row], pages: Mapping[str, Page], thorough: bool) -> dict[str, Gauge]:
-        """Those of the processes that live."""
+        """Refresh and return the gauges of the living local processes, limiting the time spent on slow readings."""
         before, self._gauges = self._gauges, {}
         for entry in entries:
             page = pages.get(entry["id"])
@@ -131,9 +135,10 @@ class Observer:
     def _check_stall(
         self, row: Row, run: int | None, entry: Row, page: Page, gauge: Gauge, jobs: list[Row]
     ) -> list[Row]:
+        """Return a finding if a pool worker has stalled, as reported by the kernel or detected here."""
         seconds, usual = None, next((job["item_seconds"] for job in jobs if job["id"] == row["job"]), 0)
         if row["state"] == "paused":
-            gauge.stall_detector.stalled_for(row["pid"], None, usual)  # its time starts anew
+            gauge.stall_detector.stalled_for(row["pid"], None, usual)  # restart the stall clock
         elif row["state"] == "busy":
             position = run, row["item_index"], row["done"]
             told = entry["stalled"] and (entry["stalled"]["job"], entry["stalled"]["item"]) == position[:2]
@@ -145,10 +150,11 @@ class Observer:
         return [findings.stalled(row, seconds, self._stall_place(row, page), usual)]
 
     def _stall_place(self, row: Row, page: Page | None) -> str | None:
-        """Mark the row as stalled. Its stack is asked for once."""
+        """Mark the row as stalled, and describe where its process is stuck. The stack is fetched once per stall."""
         row["state"] = "stalled"
         if row["id"] not in self._stall_stacks:
-            answers = page is not None and page.pid == row["pid"]  # the signal would kill any other process
+            # Only a process that has set up its page handles the signal; any other would be killed by it.
+            answers = page is not None and page.pid == row["pid"]
             self._stall_stacks[row["id"]] = page.stacks.now(row["pid"], row["item_index"]) if page and answers else []
         return self._own_place(self._stall_stacks[row["id"]])
 
@@ -158,12 +164,16 @@ class Observer:
         return [findings.stalled(row, time.perf_counter() - entry["stalled"]["since"], place, usual)]
 
     def _own_place(self, frames: list[Frame]) -> str | None:
+        """Describe the innermost frame that is in a notebook cell, or else the innermost of all."""
         cells = self._cells()
         own = [frame for frame in frames if frame.file in cells] or frames
         return _place(own[0], cells) if own else None
 
     def _check_loader(self, loader: Row, rows: list[Row], pages: Mapping[str, Page]) -> list[Row]:
-        """A loader has stalled when the worker whose batch comes next has or, with none, the thread that reads it."""
+        """Return findings if a loader has stalled, and update its verdict.
+
+        A loader has stalled if the worker that owes the next batch has or, without workers, the thread that reads it.
+        """
         found, usual = [], loader["batch_seconds"]
         loader["stack"] = []
         if (wait := loader.pop("wait", None)) and (kernel := self._gauges.get(KERNEL)):
@@ -189,6 +199,7 @@ class Observer:
         return found
 
     def describe(self, frames: list[Frame]) -> list[str]:
+        """Format a stack as lines of text, with cell names and source."""
         cells = self._cells()
         names = [TOP_LEVEL.sub("the cell", frame.function) for frame in frames]
         return [
@@ -197,11 +208,13 @@ class Observer:
         ]
 
     def _extend_history(self, jobs: list[Row], rows: list[Row], loaders: list[Row]) -> None:
+        """Add a point of throughput and memory to the history, if one is due."""
         now, (then, before) = time.time(), self._counts
         if now - then < 0.9 * INTERVAL:
             return
         counts = {row["id"]: row["done"] for row in rows if row["done"] is not None and row["role"] == "pool"}
-        counts |= {f"job {job['id']}": job["done"] - job["kept"] for job in jobs if job["pool"] is None}  # in threads
+        # Jobs in threads have no worker rows to count.
+        counts |= {f"job {job['id']}": job["done"] - job["kept"] for job in jobs if job["pool"] is None}
         done = sum(max(0, count - before.get(key, 0)) for key, count in counts.items())
         memory = [row["memory_bytes"] for row in rows if row["memory_bytes"] is not None]
         gpu = [each["memory_bytes"] for row in rows for each in row["gpus"] if each["memory_bytes"] is not None]
@@ -220,7 +233,7 @@ class Observer:
 
 
 def _memory() -> Row:
-    """What is in use of the memory that the kernel may have: the machine's, or its container's if that is less."""
+    """Return the memory in use and the limit: the machine's, or the container's if that is lower."""
     if room := system.memory.room():
         return {"used_bytes": room[1] - room[0], "limit_bytes": room[1]}
     machine = psutil.virtual_memory()

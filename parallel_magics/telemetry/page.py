@@ -1,6 +1,6 @@
-"""The file in which one process keeps its own state.
+"""The file in which one process publishes its own state.
 
-Its head is mapped, so that a write costs no system call, and a reader needs nothing from the writer.
+The start of the file is memory-mapped, so a write costs no system call and a reader needs nothing from the writer.
 """
 
 import json
@@ -23,7 +23,7 @@ class Page:
     """Where a process says what it is doing, for others to read even when it is stuck or dead."""
 
     def __init__(self, fd: int) -> None:
-        """It takes over the descriptor."""
+        """Map the file, and take ownership of its descriptor."""
         self.fd = fd
         try:
             if not os.fstat(fd).st_size:
@@ -39,17 +39,21 @@ class Page:
         self.lanes = [Lane(self._cells[8 * lane : 8 * lane + 8]) for lane in range(LANES)]
 
     def let_go(self) -> None:
-        """Close it, and keep a copy of its head. A traceback may hold the page, and Windows removes no mapped file."""
+        """Close and unmap the file, keeping a copy of the mapped part.
+
+        A traceback may keep this object alive, and Windows cannot remove a mapped file.
+        """
         self.close()
         self._use(memoryview(bytearray(self._bytes)))
 
     def close(self) -> None:
         fd, self.fd = self.fd, -1
-        self.stacks = Stacks(-1)  # the number may soon be another file's
+        self.stacks = Stacks(-1)  # the descriptor's number may soon be reused
         if fd >= 0:
             os.close(fd)
 
     def announce(self) -> None:
+        """Record this process's pid on the page."""
         self._cells[_PID] = os.getpid()
 
     @property
@@ -57,7 +61,7 @@ class Page:
         return self._cells[_PID] or None
 
     def activate(self, lane: int | None) -> None:
-        """The kernel calls itself active, in lane 0, while a cell runs."""
+        """Record which lane is active, or None when idle. The kernel marks lane 0 as active while a cell runs."""
         self._cells[_ACTIVE], self._cells[_SINCE] = 0 if lane is None else lane + 1, time.perf_counter_ns()
         self._cells[_ITEM] = -1
 
@@ -74,13 +78,14 @@ class Page:
         self._cells[_DONE] += items
 
     def begin_item(self, index: int, text: str) -> None:
+        """Record the current item's index, description and start time."""
         data, cells = text[:ITEM_LENGTH].encode(errors="replace"), self._cells
         self._bytes[_TEXT : _TEXT + len(data)] = data
         cells[_LENGTH], cells[_ITEM], cells[_SINCE] = len(data), index, time.perf_counter_ns()
 
     @property
     def described(self) -> int:
-        """The item that `text` and `since` are about. Inside a block of quick items, they lag."""
+        """The index of the item that `text` and `since` refer to. Within a block of quick items, it lags behind."""
         return self._cells[_ITEM]
 
     @property
@@ -92,7 +97,7 @@ class Page:
         return self._cells[_SINCE] / 1e9
 
     def mark_restart(self) -> None:
-        """This worker is killed on purpose, so its item is not to blame."""
+        """Record that this worker is being killed on purpose, so that its item is not blamed."""
         self._cells[_RESTARTED] = 1
 
     @property

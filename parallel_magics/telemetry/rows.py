@@ -28,14 +28,17 @@ def device_rows(gpus: Attribution) -> list[Row]:
 
 
 def other_processes(device: Device, ours: Container[int | None]) -> list[Row]:
-    """The processes on a GPU that are not this kernel's, the largest first."""
+    """Return rows for the processes on a GPU that are not this kernel's, the largest first."""
     found = [(memory, pid) for pid, memory in device.processes.items() if pid not in ours]
     largest = sorted(found, key=lambda each: -(each[0] or 0))[:_MOST_OTHERS]
     return [{"pid": pid, "name": _name_of(pid), "notebook": None, "memory_bytes": memory} for memory, pid in largest]
 
 
 def _name_of(pid: int) -> str | None:
-    """In a container the driver may give the host's pids, which stand for other processes here."""
+    """Return the name of a GPU process, or None if it is unknown.
+
+    In a container the driver may report the host's pids, which belong to other processes here.
+    """
     with suppress(psutil.Error):
         if not (system.machine.in_container() and system.machine.has_opened_cuda(pid) is False):
             return cut(psutil.Process(pid).name())
@@ -43,7 +46,7 @@ def _name_of(pid: int) -> str | None:
 
 
 def remote_row(entry: Row) -> Row:
-    """Its own machine has measured it."""
+    """Return the row of a remote worker, from the figures that its own machine has measured."""
     row = worker_row(entry, None, None)
     if entry["ended"]:
         return row
@@ -52,7 +55,7 @@ def remote_row(entry: Row) -> Row:
 
 
 def job_row(entry: Row) -> Row:
-    """A running job has its recent rate, and one that has ended its average."""
+    """Return a job's row. Its rate is the recent one while it runs, and the average once it has ended."""
     job = dict(entry)
     started, ended, before, speed = job.pop("started"), job.pop("ended"), job.pop("before"), job.pop("speed")
     job["seconds"] = (ended or time.perf_counter()) - started
@@ -64,6 +67,7 @@ def job_row(entry: Row) -> Row:
 
 
 def worker_row(entry: Row, page: Page | None, gauge: Gauge | None) -> Row:
+    """Return the row of a worker or of the kernel, combining its board entry, page and gauge."""
     row = {key: entry.get(key) for key in ("id", "pid", "role", "index", "pool", "done", "ended", "loader", "host")}
     row |= dict.fromkeys(("item", "item_index", "item_seconds", "job", "cpu_percent", "memory_bytes"))
     row |= {"gpus": [], "loaders": [], "waits": entry.get("waits", False)}

@@ -1,8 +1,8 @@
-"""A process's stack, in a file that others can read while it is stuck, and after its death.
+"""Keeps a process's stack in a file that others can read while it is stuck, and after its death.
 
-A worker's courier writes a sample ten times a second, which is all that SIGKILL leaves. While C code holds the
-GIL there are no samples; then a signal makes `faulthandler` append a dump, as a crash does. Windows has no such
-signal, and the last sample has to do.
+A worker's reporter thread writes a sample ten times a second, which is all that SIGKILL leaves. While C code holds the
+GIL there are no samples; then a signal makes `faulthandler` append a dump, as a crash does. Windows has no such signal,
+and the last sample has to do.
 """
 
 import faulthandler
@@ -19,7 +19,7 @@ from typing import NamedTuple, NoReturn
 from parallel_magics import system
 from parallel_magics.system import collector
 
-SAMPLE, DUMPS = 6 << 10, 32 << 10  # where they begin in the file
+SAMPLE, DUMPS = 6 << 10, 32 << 10  # the offsets of the sample and of the dumps in the file
 _DEPTH = 60
 _FRESH = 0.3  # an older sample means that C code holds the GIL
 _DUMP_SECONDS = 0.2
@@ -49,11 +49,12 @@ class Sample(NamedTuple):
 
 
 def _begins_a_child(frame: Frame) -> bool:
-    """Below it, a forked worker of a stock loader has the kernel's frames."""
+    """Return whether this is torch's worker loop, whose callers are frames that the fork copied from the kernel."""
     return frame.function == "_worker_loop"
 
 
 def _theirs(frames: list[Frame]) -> list[Frame]:
+    """Return the user's part of a stack, without our own frames or those that started the user's code."""
     for depth, frame in enumerate(frames):
         if frame.file.endswith(_ENTRY_POINTS) or _begins_a_child(frame):
             frames = frames[:depth]
@@ -64,12 +65,15 @@ def _theirs(frames: list[Frame]) -> list[Frame]:
 
 
 def of_thread(thread: threading.Thread) -> list[Frame]:
-    """The user's part of its stack."""
+    """Return the user's part of a thread's stack."""
     return _theirs(_frames(thread))
 
 
 def _frames(thread: threading.Thread) -> list[Frame]:
-    """A collection in the middle of this would run the user's finalizers, while that thread frees its frames."""
+    """Return a thread's frames, innermost first.
+
+    Garbage collection is paused, since it would run the user's finalizers while that thread frees its frames.
+    """
     with collector.Paused():
         frame, frames = sys._current_frames().get(thread.ident or 0), list[Frame]()
         while frame is not None and len(frames) < _DEPTH:
@@ -79,7 +83,7 @@ def _frames(thread: threading.Thread) -> list[Frame]:
 
 
 def _unescaped(text: str) -> str:
-    """`faulthandler` leaves a backslash of the name itself as it is."""
+    """Decode the non-ASCII escapes in a name from `faulthandler`, which leaves real backslashes unescaped."""
     escape = r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})"
     return re.sub(escape, lambda found: chr(int(found[1][1:], 16)), text)
 
@@ -91,10 +95,11 @@ class Stacks:
         self._fd = fd
 
     def answer_signals(self, thread: threading.Thread | None) -> None:
-        """It starts the thread, which is to take them."""
+        """Dump the stack whenever a signal requests it. Start `thread`, if given, to receive those signals."""
         system.processes.dump_on_request(system.files.tail_of(self._fd), thread)
 
     def record_deaths(self) -> None:
+        """Dump the stack when this process crashes, is terminated, or calls `os._exit`."""
         faulthandler.enable(tail := system.files.tail_of(self._fd), all_threads=False)
         system.processes.dump_on_termination(tail)
         leave = os._exit
@@ -111,7 +116,7 @@ class Stacks:
         system.processes.on_fork(stop_in_child)
 
     def take_sample(self, item: int) -> None:
-        """A failure costs this sample alone: another follows in a tenth of a second."""
+        """Write a sample of the main thread's stack. Failures are ignored, since another sample soon follows."""
         with suppress(Exception):
             sample = Sample(taken=time.perf_counter(), item=item, frames=of_thread(threading.main_thread()))
             data = f"{json.dumps(sample)}\n".encode()
@@ -125,7 +130,7 @@ class Stacks:
             return None
 
     def now(self, pid: int | None, item: int) -> list[Frame]:
-        """Where the process is, in `item`. It need not cooperate."""
+        """Return the process's current stack while it runs `item`, from a recent sample or else by a signal."""
         sample = self.sample()
         request = system.processes.request_dump
         if sample and sample.item == item and (time.perf_counter() - sample.taken < _FRESH or not request):
@@ -135,16 +140,17 @@ class Stacks:
         return self._ask(pid, request) or self._ask(pid, request) or []  # another reader may take the first dump
 
     def _ask(self, pid: int, request: Callable[[int], None]) -> list[Frame] | None:
+        """Signal the process to dump its stack, and return the frames, or None if no dump comes in time."""
         self._forget_dumps()
         request(pid)
         deadline = time.perf_counter() + _DUMP_SECONDS
         while (frames := self._dump(whole=True)) is None and time.perf_counter() < deadline:
             time.sleep(0.002)
-        self._forget_dumps()  # so that it is not taken for a crash's
+        self._forget_dumps()  # so that this dump is not mistaken for a crash's
         return frames
 
     def last(self, item: int) -> tuple[list[Frame], bool]:
-        """After its death: the frames, and whether they are from that very moment."""
+        """Return a dead process's last known frames, and whether they are from the moment of its death."""
         if (frames := self._dump(whole=False)) is not None:
             return frames, True
         sample = self.sample()
@@ -155,7 +161,10 @@ class Stacks:
         os.lseek(self._fd, DUMPS, os.SEEK_SET)
 
     def _dump(self, whole: bool) -> list[Frame] | None:
-        """The stack in the last dump, if any; with `whole`, once it is written. The main thread comes last."""
+        """Parse the main thread's stack, which comes last, from the latest dump.
+
+        Return None if there is no dump or, with `whole`, if it is not yet completely written.
+        """
         tail = system.files.read_at(self._fd, 1 << 18, max(DUMPS, os.fstat(self._fd).st_size - (1 << 18)))
         text = tail.decode(errors="replace").partition("C stack trace")[0].rpartition("most recent call first")[2]
         found = re.findall(r'File "(.*)", line (\d+) in (.*?)\r?\n', text)

@@ -1,4 +1,4 @@
-"""The rule by which a busy process has stalled."""
+"""Decides when a busy process counts as stalled."""
 
 import time
 from contextlib import suppress
@@ -8,13 +8,14 @@ from parallel_magics import system
 LEAST_SECONDS = 10.0
 USUAL_TIMES = 10
 _MOST_BEYOND = 20.0  # seconds after the usual time
-_NOISE_SECONDS, _NOISE_SHARE = 0.03, 0.01  # of CPU time: clock ticks, and our own courier
+# CPU time that does not count as activity: clock ticks, and our own reporter thread.
+_NOISE_SECONDS, _NOISE_SHARE = 0.03, 0.01
 
 
 def patience(usual: float, may_be_meant: bool) -> float:
-    """For how long a process may be still, if an item usually takes so many seconds.
+    """Return how many seconds a process may be inactive, given that an item usually takes `usual` seconds.
 
-    Until an item has finished, nothing says how long is normal for a wait that `may_be_meant`, such as for a server.
+    A wait that may be intended, such as for a server, gets longer until a first item shows what is normal.
     """
     if may_be_meant and not usual:
         return 3 * LEAST_SECONDS
@@ -37,16 +38,20 @@ def _cpu_seconds(pid: int, with_children: bool, thread: int | None) -> float:
 
 
 class StallDetector:
-    """Tells for how long a process has made no progress and used no CPU, nor have its children."""
+    """Measures how long a process has made no progress while neither it nor its children used any CPU."""
 
     def __init__(self) -> None:
         self._position: object = None
         self._since = time.perf_counter()
-        self._own: float | None = None  # not read until the position has lasted from one look to the next
-        self._family: float | None = None  # listing children is slow, so it waits until the process itself is still
+        self._own: float | None = None  # its CPU time, read only once two checks in a row find the same position
+        # the same with children, which are slow to list, so read only when it is idle
+        self._family: float | None = None
 
     def stalled_for(self, pid: int, position: object, usual: float, thread: int | None = None) -> float | None:
-        """With a `thread`, the process's other threads do not count."""
+        """Return how many seconds the process has been stalled, or None if it has not stalled.
+
+        Any change of `position` counts as progress. With a `thread`, the process's other threads are ignored.
+        """
         now = time.perf_counter()
         if position != self._position:
             self._position, self._since, self._own, self._family = position, now, None, None

@@ -20,7 +20,7 @@ def _path(path: str) -> str:
 
 
 def glance(item: Any, depth: int = 2) -> str:
-    """Like `repr`, but quick, and it runs none of the user's code: another thread may be changing the item."""
+    """Return a short, quick `repr` that runs no user code, since another thread may be changing the item."""
     kind = type(item)
     if kind is str and os.sep in item[:ITEM_LENGTH] and len(item) < 5000 and " " not in item[:ITEM_LENGTH]:
         return _path(item)
@@ -49,7 +49,7 @@ def duration(seconds: float) -> str:
 
 
 def is_overdue(estimate: float, waited: float) -> bool:
-    """True if a wait for one item has made nonsense of the time that was thought to be left."""
+    """Return whether one item has taken so long that the estimate of the time left is meaningless."""
     return waited > max(1.0, 2 * estimate)
 
 
@@ -58,12 +58,12 @@ def size(count: float) -> str:
 
 
 def without_backticks(text: str) -> str:
-    """In our own sentences backticks enclose code, so the user's get a character that looks the same."""
+    """Replace backticks in the user's text with a lookalike, since backticks mark code in our messages."""
     return text.replace("`", "\N{MODIFIER LETTER GRAVE ACCENT}")
 
 
 def place(where: str, line: int, source: str) -> str:
-    """For example "at `decode(raw)` in cell [4], line 3"."""
+    """Describe a line of code, for example "at `decode(raw)` in cell [4], line 3"."""
     source = without_backticks(cut(source.strip()))
     return f"at `{source}` in {where}, line {line}" if source else f"in {where}, line {line}"
 

@@ -1,4 +1,4 @@
-"""Tells memory that climbs steadily from memory that warms up, jumps or swings."""
+"""Distinguishes steady memory growth from a warm-up, a single jump or fluctuation."""
 
 import itertools
 from collections import deque
@@ -41,7 +41,11 @@ class Trend:
         return next(filter(None, map(self._climb_over, reversed(WINDOWS))), None)
 
     def _climb_over(self, seconds: float) -> Climb | None:
-        """The floor of each part of the window must be higher than the last one's, and by no dwindling rise."""
+        """Return the steady growth over the last `seconds`, if there is any.
+
+        The window is cut into parts. Each part's minimum must exceed the previous one's, and the rises must not taper
+        off.
+        """
         last = self._points[-1]
         start = last.time - seconds
         if self._points[0].time > start or last.memory - min(point.memory for point in self._points) < LEAST_GROWTH:
