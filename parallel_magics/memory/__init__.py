@@ -1,1 +1,1 @@
-"""`%memory`: what holds tensors and large arrays."""
+"""The implementation of `%memory`, which finds what holds tensors and large arrays."""

@@ -1,4 +1,4 @@
-"""Walks from some roots, and counts each block of memory once, for the first that holds it."""
+"""Walks the objects reachable from some roots, and counts each block of memory once, for its first holder."""
 
 import sys
 from collections import Counter, deque
@@ -10,7 +10,7 @@ from parallel_magics.memory import parts
 from parallel_magics.transfer.adapters import numpy_, torch_
 from parallel_magics.transfer.kinds import ATOMS, loaded
 
-_DEEPEST = 3  # of a path, after its variable
+_DEEPEST = 3  # the most attribute or key lookups in a path, after its variable
 _MOST_OBJECTS = 3_000_000
 NODE_BYTES = 700  # about what torch allocates for a node of a graph, with its edges and their metadata
 _NOTHING = frozenset(map(id, ATOMS))
@@ -18,39 +18,46 @@ _NOTHING = frozenset(map(id, ATOMS))
 
 @dataclass(eq=False)
 class Holder:
-    """What one path holds."""
+    """The memory that is reachable from one path, such as `model` or `results['loss']`."""
 
     path: str
-    release: str  # the statement that lets go of it
+    release: str  # the statement or advice that frees it
     bytes: Counter[str] = field(default_factory=Counter)  # by device
-    in_graphs: int = 0  # of those, what autograd has saved
-    nodes: int = 0  # of autograd's graphs, which stay after `backward` has freed what they saved
+    in_graphs: int = 0  # the part of `bytes` that autograd has saved
+    nodes: int = 0  # nodes of autograd graphs, which remain after `backward` has freed their tensors
     in_gradients: int = 0
-    unseen: int = 0  # and what lies outside the views that hold it
+    unseen: int = 0  # the part of `bytes` that lies outside the views that keep it alive
     tensors: int = 0
     arrays: int = 0
-    others: Counter["Holder"] = field(default_factory=Counter)  # the later ones that hold the same, with how much
+    # later holders of the same memory, with the bytes shared
+    others: Counter["Holder"] = field(default_factory=Counter)
 
     def is_akin_to(self, other: "Holder") -> bool:
-        """Whether one's path leads through the other's."""
+        """Return whether either holder's path is an extension of the other's."""
         shorter, longer = sorted((self.path, other.path), key=len)
         return longer.startswith((f"{shorter}.", f"{shorter}["))
 
 
 class Census:
-    """It runs none of the user's code: no property, no `__iter__`, no `__torch_function__` and no hook."""
+    """Attributes the memory of tensors and arrays to the paths that hold them.
+
+    No user code is run: no property, `__iter__`, `__torch_function__` or hook.
+    """
 
     def __init__(self, skipped: Iterable[object] = ()) -> None:
         self.holders: list[Holder] = []
         self.is_cut_short = False
         self._seen: dict[int, tuple[Any, Holder | None]] = {id(each): (each, None) for each in skipped}
-        self._named: dict[int, Holder] = {}  # by the object that the path leads to
+        self._named: dict[int, Holder] = {}  # by the id of the object that the path leads to
         self._blocks: dict[tuple[str, int], Holder] = {}
         self._graphs: list[tuple[Any, Holder]] = []
         self._visitors: dict[int, Callable[[Any, Holder], Iterable[Any]] | None] = {}
 
     def add(self, roots: Iterable[tuple[str, str, Any]]) -> None:
-        """Each has a path and a statement that releases it. Shorter paths get what several hold."""
+        """Count the memory under each root, given as a path, the statement that frees it, and the object.
+
+        Memory that several of them hold goes to the shorter path.
+        """
         queue, found = deque((*root, 0) for root in roots), []
         while queue:
             path, release, obj, depth = queue.popleft()
@@ -72,10 +79,10 @@ class Census:
                 self._walk(obj, holder)
 
     def add_graphs(self) -> None:
-        """Last, so that a model's weights stay with the model."""
+        """Count what autograd graphs have saved. Call this last, so that a model's weights count for the model."""
         nodes: dict[int, Any] = {}
         with torch_.without_overrides():
-            for first, holder in self._graphs:  # which grows meanwhile
+            for first, holder in self._graphs:  # the list grows during this loop
                 before = holder.bytes.total(), holder.tensors, holder.unseen
                 known = len(nodes)
                 for saved in torch_.saved_by(first, nodes):
@@ -87,6 +94,7 @@ class Census:
             holder.bytes += Counter(cpu=holder.nodes * NODE_BYTES)
 
     def _walk(self, root: Any, holder: Holder, is_saved: bool = False) -> None:
+        """Count everything reachable from `root` for `holder`, stopping at objects that have a path of their own."""
         stack, seen, visitors, named = [root], self._seen, self._visitors, self._named
         while stack:
             obj = stack.pop()
@@ -110,6 +118,7 @@ class Census:
                 return
 
     def _visitor(self, cls: type) -> Callable[[Any, Holder], Iterable[Any]] | None:
+        """Return the function that counts an object of this class and lists its contents, or None to skip it."""
         if issubclass(cls, loaded("torch", "Tensor")):
             return self._of_tensor
         if issubclass(cls, loaded("numpy", "ndarray")):
@@ -119,7 +128,7 @@ class Census:
         return lambda obj, _: read(obj)
 
     def _count(self, holder: Holder, device: str, address: int, size: int, visible: int) -> bool:
-        """Returns whether the block is new."""
+        """Count a block for `holder`, or note that it is shared if already counted. Return whether it is new."""
         if (first := self._blocks.get((device, address))) is None:
             self._blocks[device, address] = holder
             holder.bytes[device] += size

@@ -1,4 +1,4 @@
-"""Where in a notebook memory can be held."""
+"""Builds the `%memory` report from everything in a notebook that can hold memory."""
 
 import re
 import sys
@@ -20,6 +20,7 @@ Root = tuple[str, str, Any]
 
 
 def _of_traceback() -> Iterator[Root]:
+    """Yield the local variables that the last traceback keeps alive."""
     error, seen = getattr(sys, "last_value", None), set[int]()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -58,5 +59,6 @@ class Reports:
         return "\n\n".join(found)
 
     def _sections(self, whose: str, rows: list[report.Row]) -> list[str]:
+        """Format the rows of one process, and remember their sizes for the next report."""
         before, self._before[whose] = self._before.get(whose), {(row.device, row.path): row.bytes for row in rows}
         return list(report.sections(rows, before, whose))

@@ -1,4 +1,4 @@
-"""What an object holds, found without running any code of its own."""
+"""Finds what an object holds, without running any of the object's own code."""
 
 import gc
 import sys
@@ -26,7 +26,7 @@ def _is_users(cls: type) -> bool:
 
 
 def attributes(obj: Any) -> dict[str, Any]:
-    """By the interpreter's own descriptors."""
+    """Return an object's `__dict__` and slot values, read through the interpreter's own descriptors."""
     found: dict[str, Any] = {}
     for own in _class_dicts(type(obj)):
         if type(getter := own.get("__dict__")) is GetSetDescriptorType:
@@ -41,7 +41,7 @@ def attributes(obj: Any) -> dict[str, Any]:
 
 
 def named(obj: Any) -> Named:
-    """The parts that users know by a path: the entries of a small dict, and the attributes of their own objects."""
+    """Return the parts that a user knows by a path: a small dict's entries, or the attributes of their own objects."""
     cls = type(obj)
     if issubclass(cls, dict) and dict.__len__(obj) <= _MOST_NAMED:
         return [(f"[{key!r}]", value) for key, value in dict.items(obj) if type(key) is str]
@@ -65,7 +65,7 @@ def _of_function(function: FunctionType) -> list[Any]:
 
 
 def reader(cls: type) -> Callable[[Any], list[Any]] | None:
-    """What gives all that such an object holds. None for those that lead to the whole interpreter."""
+    """Return a function that lists what an instance of `cls` holds, or None if that leads to the whole interpreter."""
     if cls is FunctionType:
         return _of_function
     if cls is FrameType:

@@ -35,13 +35,14 @@ def _what(holder: Holder) -> str:
 
 
 def _cure(holder: Holder) -> str:
+    """Return advice on how to free the holder's memory."""
     whole = holder.bytes.total()
     if holder.in_graphs + holder.nodes * NODE_BYTES > whole / 2:
         return "Keep .detach() or .item() of it, or compute it under torch.no_grad()."
     if holder.unseen > whole / 2:
         return f"It is a view that keeps a larger block alive: keep a .{'clone' if holder.tensors else 'copy'}() of it."
     chain = [holder]
-    for each in chain:  # such as a model, its optimizer, and that one's scheduler
+    for each in chain:  # such as a model, its optimizer, and the optimizer's scheduler
         chain += [other for other, shared in each.others.items() if shared > whole / 2 and other not in chain][:3]
         if len(others := chain[1:]) >= 3:
             break
@@ -73,7 +74,7 @@ def _table(cells: list[list[str]]) -> Iterator[str]:
 
 
 def _unexplained(device: str, explained: int) -> list[str]:
-    """torch's own count, for a GPU."""
+    """Return lines that compare torch's own count for a GPU with the memory that was found."""
     cuda = sys.modules.get("torch.cuda")
     if not (device.startswith("cuda") and cuda and cuda.is_initialized()):
         return []
@@ -92,7 +93,7 @@ def _devices(rows: list[Row], is_kernel: bool) -> list[str]:
 
 
 def sections(rows: list[Row], before: Sizes | None, whose: str = "") -> Iterator[str]:
-    """One for each device. `before` has the sizes at the last call, if there was one."""
+    """Yield the report's section for each device. `before` holds the sizes from the previous report, if any."""
     for device in _devices(rows, is_kernel=not whose):
         own = sorted((row for row in rows if row.device == device), key=lambda row: -row.bytes)
         shown, total = [row for row in own if row.bytes >= LEAST_BYTES][:_MOST_ROWS], sum(row.bytes for row in own)

@@ -1,4 +1,4 @@
-"""What the workers' `per_worker` state holds."""
+"""Measures the memory that `per_worker` state holds in each worker."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,11 +15,12 @@ _ANSWER_SECONDS = 3.0
 
 
 def roots(names: dict[Token, str], release: str) -> Iterator[tuple[str, str, Any]]:
+    """Return the `per_worker` values built in this process, as roots for a `Census`."""
     return ((f"{names.get(token, 'per_worker(...)')}()", release, made.value) for token, made in resident.built.items())
 
 
 class Count(NamedTuple):
-    """The command to a worker."""
+    """The command that makes a worker measure its `per_worker` state and reply with the rows."""
 
     names: dict[Token, str]
 
@@ -31,7 +32,7 @@ class Count(NamedTuple):
 
 
 def ask(names: dict[Token, str]) -> Iterator[tuple[str, list[Row] | None]]:
-    """Each worker that has such state, with its rows; None if it is busy."""
+    """Yield a title and the rows for each worker that has `per_worker` state. The rows are None if it is busy."""
     from parallel_magics.pool.engine import engines
 
     contacts = [(engine.contact(each), engine) for engine in engines() for each in list(engine.workers.values())]
