@@ -1,1 +1,1 @@
-"""The magics."""
+"""The IPython extension: the magics, the hooks around each cell, and the inline monitor."""

@@ -15,16 +15,16 @@ from IPython.core.magic_arguments import MagicArgumentParser
 from parallel_magics.options import FLAGS, LOOP_FLAGS, Flag, LoopOptions, Options, suggest
 
 PARALLEL_FLAGS = FLAGS | LOOP_FLAGS
-COMMAND = re.compile(r"\s*(on|off|report|wait)((?:\s.*)?)", re.IGNORECASE | re.DOTALL)  # the line of `%parallel`
+COMMAND = re.compile(r"\s*(on|off|report|wait)((?:\s.*)?)", re.IGNORECASE | re.DOTALL)  # a subcommand of `%parallel`
 EXPANDED = re.compile(r"\{[^}]*\}|\$\w+")  # what IPython evaluates in the line of a magic
 _WITH_RANKS = ("--ranks", "--gpus", "--threads", "--timeout", "--background", "--quiet")
 _OTHER_NAMES = {"workers": ("--workers",)}
 
 
 def parse(magic: str, line: str, flags: Mapping[str, Flag]) -> dict[str, Any]:
-    """The values of the options that were given, by keyword. A mistake is a `UsageError` that names the word."""
+    """Return the given options' values, by keyword. Raise a `UsageError` that names any word that is wrong."""
     parser = MagicArgumentParser(prog=magic, argument_default=argparse.SUPPRESS)
-    parser.allow_abbrev = False  # a later option must not make a short form ambiguous
+    parser.allow_abbrev = False  # an option added in future could make an abbreviation ambiguous
     for keyword, flag in flags.items():
         action = "append" if flag.repeats else "store" if flag.value else "store_true"
         parser.add_argument(flag.name, *_OTHER_NAMES.get(keyword, ()), dest=keyword, action=action)
@@ -49,6 +49,7 @@ def _words(line: str) -> list[str]:
 
 
 def _typed(flag: Flag, text: Any) -> Any:
+    """Convert an option's text to a number, if it is one and the option does not take text."""
     for number in (int, float) if isinstance(text, str) and not flag.is_text else ():
         with suppress(ValueError):
             return number(text)
@@ -56,6 +57,7 @@ def _typed(flag: Flag, text: Any) -> Any:
 
 
 def parse_loop_options(magic: str, line: str, variables: Mapping[str, Any]) -> LoopOptions:
+    """Parse the options of `%parallel` or `%%parallel`, and reject combinations that conflict."""
     given = parse(magic, line, PARALLEL_FLAGS)
     keywords = set(given)
     if "progress" in given:
@@ -85,7 +87,7 @@ _WORD = re.compile(r"""\s*((?:\{[^}]*\}|"[^"]*"|'[^']*'|\S)+)""")
 
 
 def split_line(line: str) -> tuple[str, str]:
-    """The options of `%parallel`, and the code after them."""
+    """Split the line of `%parallel` into its options and the code after them."""
     valued = {flag.name for flag in PARALLEL_FLAGS.values() if flag.value} | {"--workers"}
     end = 0
     while (word := _WORD.match(line, end)) and word[1].startswith("-"):
@@ -99,7 +101,7 @@ def document(flags: Mapping[str, Flag], example: Callable[[Flag], str]) -> str:
 
 
 def magic_call(node: ast.AST | None) -> list[str] | None:
-    """The name, the line and any body of the magic that IPython has turned into this expression."""
+    """Return the name, line and any body of the magic that IPython turned into this expression, or else None."""
     match node:
         case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), "run_line_magic" | "run_cell_magic"), given):
             texts = [each.value for each in given if isinstance(each, ast.Constant) and isinstance(each.value, str)]

@@ -1,4 +1,4 @@
-"""Stands around each cell that IPython runs, for its row in the monitor, background cells and `%parallel on`."""
+"""Wraps each cell that IPython runs, to support its row in the monitor, background cells and `%parallel on`."""
 
 import ast
 import functools
@@ -16,7 +16,7 @@ from parallel_magics.patches import Patches
 
 
 def install(shell: Any, patches: Patches) -> None:
-    """IPython still runs each statement itself, so its hooks, `await` and the last value work as ever."""
+    """Wrap `run_ast_nodes`. IPython still runs the statements, so its hooks, `await` and last value work as usual."""
     patches.wrap(shell, "run_ast_nodes", lambda usual: functools.partial(_run_cell, shell, usual))
 
 
@@ -25,7 +25,7 @@ async def _run_cell(
 ) -> Any:
     with ExitStack() as undo:
         info = getattr(given.get("result"), "info", None)
-        if not rows.of_cell():  # else a magic runs this cell inside another
+        if not rows.of_cell():  # otherwise a magic is running this cell inside another
             _open_row(filename, info, undo)
         if waiting.order() or "--background" in getattr(info, "raw_cell", ""):
             body = waiting.guard(shell, body, undo)
@@ -36,6 +36,7 @@ async def _run_cell(
 
 
 def _open_row(filename: str, info: Any, undo: ExitStack) -> None:
+    """Open the cell's row in the monitor. When the cell ends, close it, and add a slow cell to the report."""
     row, started = rows.CellRow(getattr(info, "cell_id", None)), time.perf_counter()
     displays.forget_cell(row.cell_id)
     undo.callback(rows.cell.reset, rows.cell.set(row))
@@ -49,7 +50,7 @@ def _open_row(filename: str, info: Any, undo: ExitStack) -> None:
 
 
 def _hide_frames(shell: Any, undo: ExitStack) -> None:
-    """Until the cell ends, its tracebacks leave out our hooks."""
+    """Leave our hooks' frames out of tracebacks until the cell ends."""
 
     def show(usual: Callable[..., object], *arguments: Any, **keywords: Any) -> None:
         if error := sys.exception():

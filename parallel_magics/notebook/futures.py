@@ -1,4 +1,4 @@
-"""`from __future__ import annotations` holds for every later cell. No other future changes anything in Python 3."""
+"""Supports `from __future__ import annotations`, which holds for all later cells. Other futures are ignored."""
 
 import __future__
 
@@ -9,10 +9,10 @@ _FLAG = __future__.annotations.compiler_flag
 
 
 def follow(tree: ast.Module, compiler: Any) -> None:
-    """Rewrite the cell so that each of its pieces, compiled alone, does what IPython's compiler would have made."""
+    """Rewrite the cell so that its statements, compiled separately, behave as under IPython's future flags."""
     for position, statement in enumerate(tree.body):
         if isinstance(statement, ast.ImportFrom) and statement.module == "__future__":
-            compiler(ast.Module([statement], []), "<future>", "exec")  # it remembers
+            compiler(ast.Module([statement], []), "<future>", "exec")  # the compiler remembers the flag
             tree.body[position] = ast.copy_location(ast.Pass(), statement)
     for node in ast.walk(tree) if compiler.flags & _FLAG else ():
         for field in ("annotation", "returns"):

@@ -15,6 +15,7 @@ _OFF = "Loaders are not watched. `%loaders on` starts again."
 
 
 def command(line: str) -> str:
+    """Carry out a `%loaders` command, and return the text to print."""
     word = " ".join(line.partition("#")[0].split())
     name = word.lower() or "report"
     if name not in _COMMANDS:
@@ -31,6 +32,7 @@ def command(line: str) -> str:
 
 
 def figures(loader: dict[str, Any]) -> list[str]:
+    """Return short phrases for a loader's counts, speed, queue and workers."""
     workers = loader["workers"]
     parts = [f"{loader['samples']:,} samples in {loader['batches']:,} batches"]
     parts += [f"{rate(loader['samples_per_s'])} samples a second"] if loader["samples_per_s"] else []
@@ -39,7 +41,7 @@ def figures(loader: dict[str, Any]) -> list[str]:
 
 
 def step(loader: dict[str, Any]) -> list[str]:
-    """A line that says where a training step's time goes, if the loader feeds one."""
+    """Return a line that says where a training step's time goes, or no line if the loader feeds no training."""
     shares = ", ".join(f"{name} {share:.0%}" for name, share in (loader["step"] or {}).items())
     return [f"A step: {shares}."] if shares else []
 

@@ -74,7 +74,8 @@ class ParallelMagics(Magics):
         try:
             if body is None and (command := arguments.COMMAND.fullmatch(line)):
                 return self._command(command[1].lower(), command[2], local_ns or self.shell.user_ns)
-            if body and (outer := _MEASURING.match(body)):  # it measures the parallel run, as it would from above
+            # Swap the two magics, so that the inner one measures the parallel run.
+            if body and (outer := _MEASURING.match(body)):
                 inner = f"%%parallel {line}\n{body[outer.end() :]}"
                 return self.shell.run_cell_magic(outer[1], outer[2].strip(), inner)
             with Patient(keeps_books=False):
@@ -110,7 +111,11 @@ class ParallelMagics(Magics):
             display(monitor.with_text(report.as_html()), raw=True)
 
     def _read(self, line: str, body: str | None, variables: dict[str, Any]) -> "Cell | _OnRanks | None":
-        """It runs none of the user's statements. With `--explain`, it prints the plan, and there is nothing to run."""
+        """Parse and check the magic's options and code, and return the cell to start.
+
+        Return None if nothing is left to run: `--explain` prints the plan, and `--background` starts the cell in its
+        own process. None of the user's statements runs in the kernel here.
+        """
         shell, magic = self.shell, "%parallel" if body is None else "%%parallel"
         words, code = arguments.split_line(line) if body is None else (line, body)
         options = arguments.parse_loop_options(
@@ -145,14 +150,14 @@ class ParallelMagics(Magics):
         _check_names(magic, tree, namespace, options)
         if not options.ranks and (options.job.pool is not None or options.job.gpus is not None):
             try:
-                pools.choose_pool(options.job)  # before any statement runs
+                pools.choose_pool(options.job)  # so that a mistake shows before any statement runs
             except (TypeError, ValueError) as error:
                 raise UsageError(f"{magic}: {error}") from None
         if not options.explain:
             if idle := _idle_under_serial(options):
                 warn(ParallelWarning(f"With --serial the cell is plain Python, so {idle} nothing."), (filename, 1))
             elif options.job.keep:
-                folder.claim(options.job.keep)  # before any statement runs
+                folder.claim(options.job.keep)  # so that a mistake shows before any statement runs
             if options.background and _starts_in_background(shell, tree, filename, options):
                 return None
             if options.ranks:
@@ -162,6 +167,7 @@ class ParallelMagics(Magics):
         return None
 
     def _expand(self, words: str, variables: dict[str, Any]) -> str:
+        """Expand `$name` and `{expression}` in the options, as IPython does for other magics."""
         try:
             return str(DollarFormatter().vformat(words, (), {**self.shell.user_ns, **variables}))
         except Exception as error:
@@ -216,7 +222,10 @@ class ParallelMagics(Magics):
 
 
 def _starts_in_background(shell: Any, tree: ast.Module, filename: str, options: LoopOptions) -> bool:
-    """If only the kernel can run the cell, say why, wait for what it needs, and return False."""
+    """Start the cell in the background, and return True.
+
+    If only the kernel can run it, say why, wait for the background cells that it needs, and return False.
+    """
     from parallel_magics.dedicated.background import order
 
     try:
@@ -244,7 +253,10 @@ class _OnRanks(NamedTuple):
 
 
 def _idle_under_serial(options: LoopOptions) -> str:
-    """The options that were given in vain, with their verb. A loop that is paced or resumed still has a job."""
+    """Name the options that `--serial` makes useless, followed by "do" or "does", or return an empty string.
+
+    With `--rate` or `--resume` a loop still runs as a job, so `--errors` still applies.
+    """
     job, is_plain = options.job, not (options.resume or options.job.rate)
     given: dict[str, object] = {"--keep": job.keep, "--timeout": job.timeout, "--retries": job.retries}
     given["--errors"] = is_plain and job.errors == "continue"
@@ -253,6 +265,7 @@ def _idle_under_serial(options: LoopOptions) -> str:
 
 
 def _check_names(magic: str, tree: ast.Module, namespace: dict[str, Any], options: LoopOptions) -> None:
+    """Raise `UsageError` if `--ordered` or `--private` names an unknown variable."""
     assigned = usage(tree).binds
     for flag, names in (("--ordered", options.ordered), ("--private", options.job.private)):
         for name in names:
@@ -261,7 +274,10 @@ def _check_names(magic: str, tree: ast.Module, namespace: dict[str, Any], option
 
 
 def _locals_of_caller(tree: ast.Module, variables: dict[str, Any]) -> dict[str, Any]:
-    """Inside a function, `%parallel` sees its locals. They get other names, which no global of the notebook has."""
+    """Rename the caller's locals in the tree, so that they clash with no global, and return them by new name.
+
+    This lets `%parallel` inside a function see that function's variables.
+    """
     names = {name: f"{name}_of_caller" for name in usage(tree).reads if name in variables}
     for node in ast.walk(tree):
         if isinstance(node, ast.Name):

@@ -1,4 +1,4 @@
-"""A snapshot as HTML. It has no script and no style sheet, so that every front end shows it."""
+"""Renders a snapshot as HTML, with no script or style sheet, so that every front end can show it."""
 
 from collections.abc import Iterable
 from html import escape
@@ -18,16 +18,17 @@ _QUIET = 'style="opacity:.7"'
 
 
 def text(value: object) -> str:
-    """A span of this class is left alone by MathJax, which would read dollar signs."""
+    """Escape a value, in a span that stops MathJax from reading dollar signs as mathematics."""
     return f'<span class="tex2jax_ignore mathjax_ignore">{escape(str(value))}</span>'
 
 
 def prose(words: str) -> str:
-    """Our own words, which have code between backticks."""
+    """Render one of our own messages, with the parts between backticks as code."""
     return "".join(f"<code>{text(part)}</code>" if n % 2 else text(part) for n, part in enumerate(words.split("`")))
 
 
 def _known(value: Any, form: Any = "{:,}".format) -> str:
+    """Format a value, or return a dash for None."""
     return "-" if value is None else str(form(value))
 
 
@@ -36,7 +37,7 @@ def _state(state: str) -> str:
 
 
 def table(heads: list[str], rows: Iterable[list[str]], words: int) -> str:
-    """The first `words` columns are text, and the others figures."""
+    """Render a table whose first `words` columns are left-aligned text, and the rest right-aligned figures."""
 
     def line(cells: list[str], tag: str) -> str:
         styles = [f"padding:1px 14px 1px 0;text-align:{'left' if n < words else 'right'}" for n in range(len(cells))]
@@ -66,6 +67,7 @@ def _job(job: Row) -> list[str]:
 
 
 def _who(row: Row, first_pool: int | None, loaders: list[Row]) -> str:
+    """Return a process's label for the table of workers."""
     if row["role"] in ("kernel", "background"):
         return str(row["role"])
     if row["role"] == "rank":
@@ -121,7 +123,7 @@ def _worker(row: Row, gpus: list[Row], who: str) -> list[str]:
 
 
 def _spark(title: str, values: list[float], form: Any) -> str:
-    """Bars of text, since a front end may strip images from a notebook that it does not trust."""
+    """Render a sparkline from text characters, since a front end may strip images from an untrusted notebook."""
     if len(values) < 2 or not max(values):
         return ""
     bars = "".join("▁▂▃▄▅▆▇█"[round(7 * value / max(values))] for value in values[-40:])

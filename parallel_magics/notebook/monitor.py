@@ -1,6 +1,6 @@
-"""`%monitor`: the sidebar's figures in a cell's output.
+"""`%monitor`, which shows the sidebar's figures in a cell's output.
 
-It is a widget while there is something to follow, and static HTML in between, which survives saving.
+The output is a widget while a cell or job runs, and otherwise static HTML, which survives saving.
 """
 
 import contextvars
@@ -52,6 +52,7 @@ class Monitor:
                 tell_of_fault("%monitor", error)
 
     def _refresh(self) -> None:
+        """Redraw the output, as a widget while anything runs and as static HTML otherwise."""
         with self._lock:
             snapshot = publisher.snapshot(thorough=False)
             busy = self._in_cell or any(job["state"] == "running" for job in snapshot["jobs"])
@@ -59,7 +60,8 @@ class Monitor:
                 busy and not self._closed.is_set(),
                 "A later %monitor has taken over." * self._closed.is_set(),
             )
-            self._widget.value = markup = render(snapshot, remark)  # after a reload, only the widget gets it
+            # After a browser reload, only updates to the widget still arrive.
+            self._widget.value = markup = render(snapshot, remark)
             if live and not self._live:
                 self._display.show(self._bundle())
             elif not live:
@@ -67,7 +69,7 @@ class Monitor:
             self._live = live
 
     def _bundle(self) -> dict[str, Any]:
-        """With HTML for the viewers of a notebook that was saved mid-cell."""
+        """Return the widget's MIME bundle, with HTML as a fallback for a notebook that is saved mid-cell."""
         view = {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}
         return {"application/vnd.jupyter.widget-view+json": view, **with_text(self._widget.value)}
 
@@ -80,12 +82,12 @@ class Monitor:
 
 
 def with_text(markup: str) -> dict[str, str]:
-    """An output that has both the HTML and its text."""
+    """Return a MIME bundle with the HTML and its plain text."""
     return {"text/html": markup, "text/plain": as_text(markup)}
 
 
 def show(shell: Any) -> None:
-    """An earlier monitor stays as it last was. A terminal gets the figures once."""
+    """Show a new monitor, and stop updating the previous one. In a terminal, print the figures once."""
     global _current
     if not hasattr(shell, "kernel"):
         return print(as_text(render(publisher.snapshot())))

@@ -1,4 +1,4 @@
-"""IPython sees a cell magic on a cell's first line alone, and otherwise says that there is no such magic."""
+"""Handles a `%%parallel` that is not on a cell's first line, where IPython would say that there is no such magic."""
 
 import re
 from typing import Any, NoReturn
@@ -13,7 +13,8 @@ _MAGIC = re.compile(r"%%parallel(\s|$)")
 def install(shell: Any, patches: Patches) -> None:
     shell.input_transformers_cleanup.append(_lift_over_comments)
     patches.on_undo(_remove_transformer, shell)
-    shell.register_magic_function(_misplaced, magic_name="%parallel")  # what IPython takes it for, further down
+    # Below the first line, IPython reads `%%parallel` as a line magic named `%parallel`.
+    shell.register_magic_function(_misplaced, magic_name="%parallel")
 
 
 def _remove_transformer(shell: Any) -> None:
@@ -22,7 +23,7 @@ def _remove_transformer(shell: Any) -> None:
 
 
 def _lift_over_comments(lines: list[str]) -> list[str]:
-    """The code keeps its line numbers."""
+    """Move `%%parallel` above any leading comments and blank lines. The code keeps its line numbers."""
     first = next((n for n, line in enumerate(lines) if line.strip()[:1] not in ("", "#")), 0)
     return [lines[first], *lines[:first], *lines[first + 1 :]] if first and _MAGIC.match(lines[first]) else lines
 

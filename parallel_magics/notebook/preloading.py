@@ -1,4 +1,4 @@
-"""Gets ready for the first job while the notebook imports its libraries, or waits for the user."""
+"""Preloads slow libraries for the first job, while the notebook imports them itself or waits for the user."""
 
 import ast
 import importlib.util
@@ -23,6 +23,7 @@ _HARMLESS_MAGICS = ("%load_ext", "%matplotlib", "%autoreload", "%config")
 
 
 def is_wanted(name: str) -> bool:
+    """Return whether a module is worth preloading: a slow library or, for most, a public direct submodule."""
     top, _, rest = name.partition(".")
     if top not in SLOW or (rest and (top in _TOP_ALONE or rest[0] == "_" or "." in rest)):
         return False
@@ -31,7 +32,10 @@ def is_wanted(name: str) -> bool:
 
 
 def leading_imports(cell: str) -> Iterator[str]:
-    """Any other statement may change what a later import finds. One of `from a import b` may be no module."""
+    """Yield the names that a cell imports before any other statement, which could change what an import finds.
+
+    `from a import b` yields both `a` and `a.b`, though the latter may not be a module.
+    """
     lines = [line for line in cell.splitlines() if not line.startswith(_HARMLESS_MAGICS)]
     end = next((number for number, line in enumerate(lines) if line.startswith(("%", "!"))), len(lines))
     with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
@@ -46,7 +50,7 @@ def leading_imports(cell: str) -> Iterator[str]:
 
 
 class Preloader:
-    """Follows the cells, and tells the default pool of the slow libraries that they import."""
+    """Watches the cells, and has the default pool preload the slow libraries that they import."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
@@ -71,9 +75,10 @@ class Preloader:
 
     def after_cell(self, result: Any) -> None:
         announced, self._announced = self._announced, set()
-        if not sys.modules.keys() >= announced:  # the user may now install another release than the launcher has
+        # An import failed or did not run, and the user may now install a different release from the launcher's.
+        if not sys.modules.keys() >= announced:
             pools.pool.forget_preloads()
-        if result and result.info.raw_cell.lstrip().startswith("%workers"):  # the user has taken charge
+        if result and result.info.raw_cell.lstrip().startswith("%workers"):  # the user is managing the workers
             self._told.update(_loaded())
         if self._modules != len(sys.modules) and _is_on():
             self._timer = threading.Timer(_PAUSE, self._in_pause)
@@ -81,13 +86,14 @@ class Preloader:
             self._timer.start()
 
     def _in_pause(self) -> None:
+        """Preload newly imported libraries, unless a job is running. A timer calls this shortly after a cell ends."""
         try:
             if not status.running:
                 self._modules, names = len(sys.modules), _loaded()
                 if not self._told.issuperset(names):
                     self._told.update(names)
                     pools.pool.preload(_in_order(names))
-                    library_patches(self._namespace, search=True)  # the first search is the long one
+                    library_patches(self._namespace, search=True)  # get the slow first search done in advance
         except Exception as error:
             tell_of_fault("the preloading of libraries", error)
 
@@ -101,7 +107,11 @@ def _loaded() -> list[str]:
 
 
 def _in_order(names: Iterable[str]) -> list[str]:
-    """A job that needs one wakes those before it too, so what costs each job most comes last."""
+    """Return the modules in the order in which to preload them.
+
+    A job that needs one also activates those before it, so the ones that cost each job most come last.
+    """
     names = sorted(dict.fromkeys(names), key=lambda name: (name == "transformers", name == "torch"))
-    with_models = ["transformers.modeling_utils"] * ("transformers" in names and "torch" in names)  # it imports lazily
+    # transformers imports its model code lazily, so it must be named.
+    with_models = ["transformers.modeling_utils"] * ("transformers" in names and "torch" in names)
     return ["numpy", "numpy.random", *names, *with_models]

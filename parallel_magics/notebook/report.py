@@ -13,7 +13,7 @@ _NOT_TRIED = "It ran without %%parallel.", "Run `%parallel on`, or begin the cel
 _NO_LOOP = "Most of its time went to code that has no loop for workers, or to work that was thrown away."
 _NO_CURE = "Make that line faster, or run the cell with `%%parallel --background`."
 
-_cells: dict[str, dict[str, Any]] = {}  # by their text, so that the latest run of each counts
+_cells: dict[str, dict[str, Any]] = {}  # by source text, so that only a cell's latest run counts
 
 
 def add(name: str, text: str, seconds: float, row: CellRow) -> None:
@@ -37,7 +37,7 @@ def add(name: str, text: str, seconds: float, row: CellRow) -> None:
 
 
 def entries() -> list[dict[str, Any]]:
-    """The slowest first. Any thread may ask."""
+    """Return the recorded cells, the slowest first. Safe to call from any thread."""
     return sorted(_cells.copy().values(), key=lambda each: -each["seconds"])
 
 

@@ -1,4 +1,4 @@
-"""`%parallel on`: every later cell has its loops found, as if it began with `%%parallel`."""
+"""`%parallel on`, which searches every later cell for candidate loops as if it began with `%%parallel`."""
 
 import ast
 from contextlib import ExitStack, suppress
@@ -19,6 +19,7 @@ options: LoopOptions | None = None  # None while the switch is off
 
 
 def turn_on(given: LoopOptions) -> None:
+    """Turn the switch on with these options, rejecting those that make sense only for one cell."""
     of_one_cell = {"--explain": given.explain, "--resume": given.resume, "--serial": given.job.serial}
     of_one_cell |= {"--background": given.background, "--ranks": bool(given.ranks)}
     if flag := next((flag for flag, is_given in of_one_cell.items() if is_given), None):
@@ -27,7 +28,7 @@ def turn_on(given: LoopOptions) -> None:
 
 
 def turn(is_on: bool) -> None:
-    """The sidebar's switch, which has no options."""
+    """Turn the switch on or off, as the sidebar does. If it is already on, its options are kept."""
     _set((options or LoopOptions()) if is_on else None)
 
 
@@ -40,7 +41,7 @@ def _set(given: LoopOptions | None) -> None:
 def hook(
     shell: Any, body: list[ast.stmt], filename: str, interactivity: str | None, outside: FrameType, undo: ExitStack
 ) -> list[ast.stmt]:
-    """Return a cell's statements with hooks, which work until `undo` is closed."""
+    """Return a cell's statements with hooks around its candidate loops. The hooks work until `undo` is closed."""
     assert options is not None
     if row := rows.of_cell():
         row.is_parallel = True

@@ -19,7 +19,7 @@ _serial = itertools.count()
 
 
 def order() -> Any:
-    """The module that keeps the background cells, or None if there is none that a cell could need."""
+    """Return the module that tracks background cells, or None if no background cell is pending."""
     module = sys.modules.get(ORDER)
     return module if module and module.pending else None
 
@@ -34,7 +34,7 @@ def guard(shell: Any, body: list[ast.stmt], undo: ExitStack) -> list[ast.stmt]:
 
 
 def wait_for(shell: Any, body: list[ast.stmt]) -> set[str]:
-    """Wait for the background cells that these statements need. Returns the variables that they are sure to assign."""
+    """Wait for the background cells that these statements need, and return the names they are sure to assign."""
     from parallel_magics.dedicated.background import needs
 
     code, is_hidden = _as_python(shell, body)
@@ -44,14 +44,15 @@ def wait_for(shell: Any, body: list[ast.stmt]) -> set[str]:
 
 
 class _Checks:
-    """The checks of one cell."""
+    """The checks that `guard` inserts between the statements of one cell."""
 
     def __init__(self, shell: Any, body: list[ast.stmt]) -> None:
         self._shell, self._body = shell, body
-        self._assigned: set[str] = set()  # by the latest statement, if it comes to its end
+        self._assigned: set[str] = set()  # what the current statement assigns, if it completes
         self._error_before = getattr(sys, "last_value", None)
 
     def before(self, number: int) -> None:
+        """Record what the previous statement assigned, then wait for the background cells that this one needs."""
         assigned, self._assigned = self._assigned, set()
         if not (background := order()):
             return
@@ -66,14 +67,18 @@ class _Checks:
             raise
 
     def close(self) -> None:
+        """Record what the last statement assigned, and apply the results of finished background cells."""
         if background := order():
-            if getattr(sys, "last_value", None) is self._error_before:  # else the last statement has failed
+            if getattr(sys, "last_value", None) is self._error_before:  # otherwise the last statement has failed
                 background.note_assigned(self._assigned)
             background.take_arrivals()
 
 
 def _as_python(shell: Any, body: list[ast.stmt]) -> tuple[list[ast.stmt], bool]:
-    """Put Python with the same needs in place of each magic and shell command. Also say if one may use any variable."""
+    """Replace each magic and shell command with Python that uses the same variables.
+
+    Also return whether any of them, such as `%who`, may use every variable.
+    """
     found: list[ast.stmt] = []
     is_hidden = False
 
@@ -98,7 +103,11 @@ def _as_python(shell: Any, body: list[ast.stmt]) -> tuple[list[ast.stmt], bool]:
 
 
 def _code_of_magic(shell: Any, name: str, line: str, body: str | None = None) -> list[ast.stmt]:
-    """A background cell sees to its own needs. Of a text that is no Python, each word may be a variable."""
+    """Return statements that use the same variables as a magic does.
+
+    A background cell waits for its own inputs, so only its options count. In code that does not parse, every word is
+    taken as a variable.
+    """
     if name == "parallel":
         options, code = arguments.split_line(line) if body is None else (line, body)
         if "--background" in options.split() or arguments.COMMAND.fullmatch(line):

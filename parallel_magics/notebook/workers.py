@@ -23,11 +23,12 @@ from parallel_magics.telemetry.lanes import UNCLAIMED, Lane, Stage
 from parallel_magics.telemetry.text import duration, size
 
 _COMMANDS = ["status", "start", "stop", "restart", "stacks"]
-_MOST_CALLS = 5  # of a job in threads; the oldest
+_MOST_CALLS = 5  # the most calls shown for a job in threads, oldest first
 _NONE = "No workers are running. They start with the next job."
 
 
 def command(line: str) -> str:
+    """Carry out a `%workers` command, and return the text to print."""
     word, _, rest = " ".join(line.partition("#")[0].split()).partition(" ")
     name = word.lower() or "status"
     if name not in _COMMANDS:
@@ -43,7 +44,7 @@ def command(line: str) -> str:
     if name == "restart":
         count = None if "gpus" in given else len(pool.choose(Options()).engine.workers) or None
         given = {"workers": count, "gpus": pool.defaults.gpus, "threads": pool.defaults.threads} | given
-        gpus.resolve(given["gpus"])  # a mistake must not cost the workers their state
+        gpus.resolve(given["gpus"])  # check first, so that a mistake does not cost the workers their state
     if name in ("stop", "restart"):
         pool.stop()
         loader_workers.dismiss_idle()
@@ -71,7 +72,10 @@ def _row(worker: Member, lane: Lane | None) -> str:
 
 
 def _stacks() -> str:
-    """The workers of a `pm.Pool` or `pm.Executor` too, since those are the ones that run between cells."""
+    """Return the stacks of all pool workers, loader workers and calls in threads.
+
+    The workers of a `pm.Pool` or `pm.Executor` are included, since those are the ones that run between cells.
+    """
     found = []
     for engine in sorted(engines(), key=lambda engine: engine not in pools.pool.engines):
         whose = "" if engine in pools.pool.engines else " of a pool of your own"
