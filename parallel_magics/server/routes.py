@@ -1,4 +1,4 @@
-"""The routes. Only the snapshot's is public."""
+"""The HTTP routes that the sidebar calls. Only the snapshot route is public API."""
 
 import asyncio
 import json
@@ -32,7 +32,7 @@ class _KernelHandler(APIHandler):
         self._views = views
 
     async def _answer(self, kernel_id: str, work: Callable[[KernelView], T]) -> T:
-        """Raises `Gone` if the kernel has no board."""
+        """Run `work` on the kernel's refreshed view, in a thread. Raise `Gone` if the kernel has no board."""
         for key in [key for key in self._views if key not in self.kernel_manager]:
             self._views.pop(key).close()
         if kernel_id not in self.kernel_manager:
@@ -65,7 +65,7 @@ class _Snapshot(_KernelHandler):
         self.finish(json.dumps(snapshot))
 
     async def _notebooks(self) -> dict[int, str]:
-        """The path of each open notebook, by its kernel's pid."""
+        """Return the path of each open notebook, by its kernel's pid."""
         found = {}
         for session in await self.session_manager.list_sessions():  # type: ignore[no-untyped-call]
             if (key := session["kernel"]["id"]) in self.kernel_manager and (
@@ -76,7 +76,7 @@ class _Snapshot(_KernelHandler):
 
 
 class _Displays(_KernelHandler):
-    """Answers with the latest version of the outputs that a page may have missed."""
+    """Answers with the latest version of the live outputs, whose updates a browser tab may have missed."""
 
     @web.authenticated
     @authorized(action="execute")  # type: ignore[untyped-decorator]

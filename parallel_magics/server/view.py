@@ -1,4 +1,4 @@
-"""The server's view of one kernel. It needs nothing from the kernel, and touches only that kernel's processes."""
+"""The server's view of one kernel, which works even if that kernel is stuck, and touches only its processes."""
 
 import threading
 import time
@@ -28,13 +28,13 @@ def _descends(pid: int, ancestor: int) -> bool:
 
 
 class KernelView:
-    """Follows one kernel's status board, to make its snapshots and to steer its workers."""
+    """Reads one kernel's board, to make its snapshots and to control its workers."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self._board: Board | None = None
         self._pages: dict[str, Page] = {}
-        self._processes: dict[str, psutil.Process] = {}  # these know their start time, and so a reused pid
+        self._processes: dict[str, psutil.Process] = {}  # psutil remembers start times, so it detects a reused pid
         self._state: dict[str, Any] = {}
 
     def close(self) -> None:
@@ -49,11 +49,11 @@ class KernelView:
             self.close()
             self._find_board(connection_file, pid)
         assert self._board is not None
-        local = [each for each in self._state["workers"] if not each.get("remote")]  # other pids mean nothing here
+        local = [each for each in self._state["workers"] if not each.get("remote")]  # a remote pid means nothing here
         names = {KERNEL, *(str(each["id"]) for each in local if str(each["id"]).isdecimal())}
         for name in self._pages.keys() - names:
             self._pages.pop(name).let_go()
-        pids = {each["id"]: each["pid"] for each in local if each["id"] not in names}  # with no page
+        pids = {each["id"]: each["pid"] for each in local if each["id"] not in names}  # workers that have no page
         self._processes = {name: each for name, each in self._processes.items() if name in names or name in pids}
         for name in names - self._pages.keys():
             with suppress(OSError):
@@ -64,6 +64,7 @@ class KernelView:
                     self._processes[name] = psutil.Process(own)
 
     def _find_board(self, connection_file: str, pid: int | None) -> None:
+        """Open the board that belongs to process `pid` or a descendant of it, or raise `Gone`."""
         for board in Board.all_of(connection_file) if connection_file and pid else ():
             state = board.read_state()
             if pid and state and (state["pid"] == pid or _descends(state["pid"], pid)):
@@ -74,7 +75,7 @@ class KernelView:
         raise Gone
 
     def snapshot(self) -> dict[str, Any]:
-        """A process that is not this kernel's counts as one that has ended."""
+        """Return the kernel's snapshot. A worker whose process does not descend from the kernel is shown as ended."""
         workers = [
             each
             if each["id"] in self._processes or each.get("remote") or not self._pid_of(each)
@@ -88,12 +89,13 @@ class KernelView:
         return self._pages[worker["id"]].pid if worker["id"] in self._pages else worker["pid"]
 
     def _living(self, name: str) -> tuple[int, Page]:
+        """Return the pid and page of a running process, or raise `Gone`."""
         if name not in self._pages or name not in self._processes or not self._processes[name].is_running():
             raise Gone
         return self._processes[name].pid, self._pages[name]
 
     def _ask_kernel(self, *words: object) -> bool:
-        """It answers each request with a sample of its stack. Returns whether it has."""
+        """Send the kernel a request, and return whether it acknowledged in time by writing a new stack sample."""
         assert self._board is not None
         page, asked = self._living(KERNEL)[1], time.perf_counter()
         self._board.request(*words)
@@ -107,6 +109,7 @@ class KernelView:
         return next((each.get("remote") for each in self._state["workers"] if each["id"] == name), None)
 
     def stack(self, name: str) -> list[str]:
+        """Return the current stack of a worker or of the kernel, as lines of text."""
         if remote := self._remote(name):
             return self._observer.describe([Frame(*frame) for frame in remote["frames"]])
         pid, page = self._living(name)
@@ -117,6 +120,7 @@ class KernelView:
         return self._observer.describe(page.stacks.now(pid, lane.running)) if lane else []
 
     def restart(self, name: str) -> list[str]:
+        """Kill a pool worker, marked so that its item is not blamed. A remote worker is restarted by the kernel."""
         if not any(each["id"] == name and each["role"] == "pool" for each in self._state["workers"]):
             raise Gone
         if self._remote(name):
@@ -128,7 +132,10 @@ class KernelView:
         return []
 
     def cancel(self, row: str) -> list[str]:
-        """A stuck kernel learns of it later. Its workers stop now. A job that has just ended needs nothing."""
+        """Cancel a job. If the kernel is stuck, stop the job's workers directly; the kernel learns of it later.
+
+        Cancelling a job that has just ended does nothing.
+        """
         runs = next((each["runs"] for each in self._state["jobs"] if str(each["id"]) == row), None)
         if runs is None:
             raise Gone
@@ -145,6 +152,7 @@ class KernelView:
         return []
 
     def switch(self, position: str) -> list[str]:
+        """Ask the kernel to turn `%parallel` on or off."""
         if position not in ("on", "off"):
             raise Gone
         self._ask_kernel("switch", position == "on")
@@ -156,7 +164,7 @@ class KernelView:
 
 
 def name_notebooks(snapshot: dict[str, Any], kernels: dict[int, str]) -> None:
-    """Say which of the other processes on each GPU belong to these kernels, given by pid with their notebooks."""
+    """Label each other process on a GPU with its notebook. `kernels` maps kernel pids to notebook paths."""
     for other in (each for gpu in snapshot["gpus"] for each in gpu["others"] if each["name"]):
         owners = (name for pid, name in kernels.items() if other["pid"] == pid or _descends(other["pid"], pid))
         other["notebook"] = next(owners, None)
