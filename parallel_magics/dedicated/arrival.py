@@ -1,4 +1,4 @@
-"""Makes the changes to a notebook's variables and objects that a dedicated process has sent back."""
+"""Applies the changes that a dedicated process has sent back to the notebook's variables and objects."""
 
 import os
 import sys
@@ -30,7 +30,10 @@ def open_parcel(
 def open_results(
     sent: Sent, segment: Segment, namespace: dict[str, Any], objects: Sequence[Any]
 ) -> tuple[Results, list[Any]]:
-    """The same for results. Each object that they replace is then given as itself, and not by its reference."""
+    """Unpickle a process's `Results`, and return them with the new objects that they contain.
+
+    In the returned `replaced`, each reference number is resolved to the original object.
+    """
     sys.path += [each for each in sent.path if each not in sys.path]
     results, brought = open_parcel(sent.parcel, segment, namespace, objects)
     resolve = references.resolver(objects)
@@ -38,9 +41,9 @@ def open_results(
 
 
 def apply(results: Results, namespace: dict[str, Any], kept: Container[str] = ()) -> list[str]:
-    """Change the objects in place, and assign the variables, except those that are to be `kept` as they are.
+    """Apply the results to the notebook, leaving the variables named in `kept` as they are.
 
-    Returns what to tell the user of objects that are not as the code has left its own copies.
+    Return messages for the user about objects whose changes were lost or came back as a copy.
     """
     for delta in results.deltas:
         apply_delta(*delta)
@@ -59,6 +62,7 @@ def apply(results: Results, namespace: dict[str, Any], kept: Container[str] = ()
 
 
 def _change_modules(results: Results) -> None:
+    """Update the variables of the user's modules, refilling lists, dicts and sets that were changed in place."""
     for (module, name), (value, is_in_place) in results.of_modules.items():
         variables = vars(sys.modules[module]) if module in sys.modules else {}
         old: Any = variables.get(name)
@@ -70,7 +74,7 @@ def _change_modules(results: Results) -> None:
 
 
 def _change_process(results: Results) -> None:
-    """What a later cell has set in the meantime stays."""
+    """Apply changes to the environment and the working folder, unless a later cell has changed them meanwhile."""
     for name, (before, after) in results.environment.items():
         if os.environ.get(name) == before:
             os.environ.pop(name, None)

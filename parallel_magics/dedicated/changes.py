@@ -22,12 +22,13 @@ from parallel_magics.transfer.tracking.trackers import ObjectState
 from parallel_magics.worker.changes import watch_variables
 from parallel_magics.worker.environment.context import current_folder
 
-_SEEN_THROUGH = {*sys.stdlib_module_names, "numpy", "pandas", "scipy", "sklearn", "torch"}  # their state is watched
+# Libraries whose objects' state a `Watch` can see.
+_SEEN_THROUGH = {*sys.stdlib_module_names, "numpy", "pandas", "scipy", "sklearn", "torch"}
 _MISSING = object()
 
 
 def _hides_state(obj: object) -> bool:
-    """Whether only its pickle may show a change, as with the handle of a model in compiled code."""
+    """Return whether a change to the object may show only in its pickle, as with a model held in compiled code."""
     library = pickling_library(type(obj))
     is_shallow = library is not None and library not in _SEEN_THROUGH and not handler_for(type(obj)).track
     return is_shallow and not isinstance(obj, type)
@@ -48,12 +49,12 @@ def _attributes(state: ObjectState) -> dict[str, Any]:
 
 
 class ChangeFinder:
-    """Remembers the variables, objects, modules and environment as they were before the user's code."""
+    """Records the variables, objects, modules and environment before the user's code runs, to find its changes."""
 
     def __init__(
         self, namespace: dict[str, Any], objects: list[Any], roots: Mapping[str, Any], modules: Collection[str]
     ) -> None:
-        """`objects` have originals in the kernel. The `modules` are the user's own."""
+        """Record the starting state. `objects` have originals in the kernel, and `modules` are the user's own."""
         self._namespace, self._known = namespace, references.number(objects, references.SHARED)
         self._before, self._marks = _variables(namespace), randomness.marks()
         self._environment, self._folder = dict(os.environ), current_folder()
@@ -69,7 +70,7 @@ class ChangeFinder:
         self._digests = [(obj, _digest(obj)) for obj in own]
 
     def label_of(self, obj: object) -> str:
-        """The variable through which the code has got an object."""
+        """Return the name of the variable through which the code reached an object, or else its class's name."""
         return str(self._watch.entries[id(obj)][3]) if id(obj) in self._watch.entries else type(obj).__name__
 
     def so_far(self, extras: dict[str, Any]) -> tuple[Results, Known]:
@@ -108,6 +109,7 @@ class ChangeFinder:
         queue, edited = list(changed), dict[int, Any]()
 
         def copy(obj: object) -> None:
+            """Mark an object to be sent back as a copy, and queue the objects that hold it."""
             for key, (_, state) in () if holders else now.items():
                 for part in state.parts:
                     holders[id(part)].append(key)
@@ -116,7 +118,7 @@ class ChangeFinder:
 
         for obj in unexplained:
             copy(obj)
-        for key in queue:  # which grows meanwhile
+        for key in queue:  # the queue grows during this loop
             if key not in copies and key not in edited:
                 obj, state = now[key]
                 delta = key in self._known and (_is_definition(obj) or _delta(obj, changed.get(key, state), state))
@@ -138,6 +140,7 @@ def _is_definition(obj: object) -> bool:
 
 
 def _delta(obj: Any, before: ObjectState, now: ObjectState) -> Any:
+    """Return an edit that makes the same change to the original object, or None if there is no such edit."""
     saved = tracker.save(obj, before, now) if (tracker := tracker_for(type(obj))) and type(obj) is not tuple else None
     return saved and (obj, *saved)
 
@@ -145,7 +148,7 @@ def _delta(obj: Any, before: ObjectState, now: ObjectState) -> Any:
 def _assignments(
     obj: Any, before: ObjectState, now: ObjectState, copies: Collection[int]
 ) -> Iterator[tuple[Any, str, Any]]:
-    """The edits to a class, a function or a variable of a closure, each as the object, an attribute and its value."""
+    """Yield the edits to a class, function or closure cell, each as the object, an attribute and its value."""
     if isinstance(obj, CellType):
         yield obj, "cell_contents", now.parts[0] if now.parts else DELETED
         return

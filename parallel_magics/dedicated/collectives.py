@@ -13,19 +13,20 @@ from parallel_magics.telemetry.text import duration
 
 STUCK_SECONDS = 5.0
 _COLLECTIVES = os.path.join("torch", "distributed", ""), os.path.join("torch", "nn", "parallel", "")
-_BACKWARD = os.path.join("torch", "autograd", "")  # it waits there for the others' gradients
+_BACKWARD = os.path.join("torch", "autograd", "")  # a rank waits there for the other ranks' gradients
 
 
 class RankWatch:
-    """Follows one rank's stack, as its own thread samples it."""
+    """Watches one rank's stack samples, to tell whether it is waiting in a collective call."""
 
     def __init__(self, process: DedicatedProcess) -> None:
         self.process, self.frames = process, list[Frame]()
         self.since: float | None = None  # when it began to wait
-        self._share = 0.0  # of the latest looks, those at which it was waiting
+        self._share = 0.0  # a moving average of how often it was found waiting
         self._cpu = time.perf_counter(), 0.0
 
     def look(self) -> None:
+        """Read the latest stack sample, and update whether and since when the rank is waiting."""
         sample, before = self.process.worker.page.stacks.sample(), self.frames
         self.frames = sample.frames if sample else before
         innermost, is_idle = self.frames[0].file if self.frames else "", self._is_idle()
@@ -35,6 +36,7 @@ class RankWatch:
         self.process.waits = self._share > 0.5
 
     def _is_idle(self) -> bool:
+        """Return whether the rank has used less than a fifth of a CPU since the last check."""
         with suppress(psutil.Error):
             if pid := self.process.worker.pid:
                 (then, before), self._cpu = self._cpu, (time.perf_counter(), sum(psutil.Process(pid).cpu_times()[:2]))

@@ -1,4 +1,4 @@
-"""Inside a rank: its `torch.distributed` group, and what of it must not go back to the kernel."""
+"""Inside a rank: sets up its `torch.distributed` group, and keeps the group's objects from going to the kernel."""
 
 import functools
 import inspect
@@ -25,7 +25,7 @@ _ALONE = (
 
 
 def _wrappers() -> dict[type, str]:
-    """The classes that come back as the object in one of their attributes."""
+    """Return the wrapper classes that are sent back unwrapped, each with the attribute that holds the inner object."""
     found = {
         "module": loaded("torch.nn.parallel", "DistributedDataParallel"),
         "optimizer": loaded("accelerate.optimizer", "AcceleratedOptimizer"),
@@ -62,7 +62,7 @@ class Group:
     """Joins the ranks through a file. Code that calls `init_process_group` itself gets the same kind of group."""
 
     def __init__(self, rank: int, size: int, folder: str, has_gpus: bool) -> None:
-        """Make it before the user's functions are opened, since they may name `init_process_group`."""
+        """Patch `init_process_group`. This must happen before the user's functions, which may name it, are loaded."""
         import torch
         import torch.distributed as dist
 
@@ -75,7 +75,7 @@ class Group:
             torch_.pinning.own = f"cuda:{rank}"
 
     def join(self, **options: Any) -> None:
-        """With GPUs, their tensors go through NCCL. Those on the CPU always go through gloo."""
+        """Join the group. CPU tensors always use gloo, and GPU tensors use NCCL."""
         import torch.distributed as dist
 
         store = dist.FileStore(os.path.join(self._folder, str(next(self._meetings))), self._size)
@@ -83,7 +83,7 @@ class Group:
         self._usual(backend, store=store, rank=self._rank, world_size=self._size, **options)
 
     def _init_for_user(self, *arguments: Any, **keywords: Any) -> None:
-        """Its address and port are ignored, so that two notebooks cannot fight over one."""
+        """Handle the user's `init_process_group`, ignoring its address and port so that notebooks cannot clash."""
         import torch.distributed as dist
 
         given = inspect.signature(self._usual).bind(*arguments, **keywords).arguments
@@ -115,7 +115,7 @@ class Group:
 
 
 def close_connections() -> None:
-    """Leave the group for good, in a rank that stays for the debugger. Its frames would keep the sockets open."""
+    """Close the TCP connections of a rank that stays alive for the debugger, whose frames would keep them open."""
     with suppress(psutil.Error, OSError), open(os.devnull) as nothing:
         process = psutil.Process()
         for connection in (getattr(process, "net_connections", None) or process.connections)("tcp"):

@@ -52,7 +52,7 @@ def launch(
 
 
 def lay_out(ranks: int | str, options: Options, prefix: str) -> RankLayout:
-    """Check the options against the machine. Messages spell each with the prefix."""
+    """Return the ranks' layout, after checking it against the machine. Messages put `prefix` before option names."""
     if importlib.util.find_spec("torch") is None:
         raise ParallelError(f"{prefix}ranks needs PyTorch, which is not installed. Run: pip install torch")
     if resident.identity is not None:
@@ -98,6 +98,7 @@ def _run(
     layout: RankLayout,
     options: Options,
 ) -> list[Any]:
+    """Pack what the ranks need, run them as a job, and return each rank's value."""
     with Patient(keeps_books=False):
         shared = sending.pack(namespace, roots, names)
         for obj in (*shared.variables.values(), *shared.objects):

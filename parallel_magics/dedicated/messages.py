@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 from parallel_magics.transfer.pickling import Parcel
 from parallel_magics.worker.messages import FailureId, JobSpec, OutputEvent
 
-FAILURE: FailureId = (-1, 0)  # by which the debugger asks for the frames of the process's one failure
+FAILURE: FailureId = (-1, 0)  # the id by which the debugger asks for this process's failure
 
 
 class NotebookState(NamedTuple):
-    """What a process needs to stand in for the notebook. The segment of the parcels travels with it."""
+    """What a process needs to reproduce the notebook's state. The parcels' shared memory is sent with it."""
 
     spec: JobSpec
     parcels: list[Parcel]
     cells: dict[str, tuple[str | None, str]]  # the name and the source of each, by its file
-    generators: dict[str, Any]  # the state of each seeded global one, by its module
-    own_modules: list[str]  # the user's, whose variables may change
+    generators: dict[str, Any]  # the state of each seeded global generator, by module
+    own_modules: list[str]  # the user's modules, whose variables may change
     imports: list[str]  # the modules that the cell itself imports
-    has_log_handlers: bool  # the kernel's root logger has
+    has_log_handlers: bool  # whether the kernel's root logger has handlers
 
 
 class Printed(NamedTuple):
@@ -28,15 +28,15 @@ class Printed(NamedTuple):
 
 
 class Started(NamedTuple):
-    """The user's code begins."""
+    """Reports that the user's code is starting."""
 
 
 class CodeEnded(NamedTuple):
-    """The user's code has ended. The outcome may take long to pack."""
+    """Reports that the user's code has ended. The `Outcome` follows, and may take long to pack."""
 
 
 class Outcome(NamedTuple):
-    """What the code has done, with a segment. One that is not final is a background cell's progress so far."""
+    """The code's results and error, sent with a segment. If not final, it is a background cell's progress so far."""
 
     results: "Sent | None"
     error: Parcel | None
@@ -54,17 +54,18 @@ DELETED = _Removed.DELETED
 
 
 class Results(NamedTuple):
-    """The edits to make to the notebook. Its own objects stand in them by reference."""
+    """The edits to make to the notebook. Objects that the notebook already holds appear in them by reference."""
 
     bindings: dict[str, Any]
     deleted: list[str]
     deltas: list[Any]
     assignments: list[tuple[Any, str, Any]]  # to the attributes of classes, functions and closures
-    replaced: list[tuple[int, Any]]  # an object that cannot be changed from outside, by reference, with its new copy
-    of_modules: dict[tuple[str, str], tuple[Any, bool]]  # variables of the user's modules, and if changed in place
+    replaced: list[tuple[int, Any]]  # objects that cannot be edited in place: each one's reference and new copy
+    # Variables of the user's modules: the value, and whether it was changed in place.
+    of_modules: dict[tuple[str, str], tuple[Any, bool]]
     environment: dict[str, tuple[str | None, str | None]]  # each variable that has changed, before and after
-    generators: dict[str, Any]  # the state of each seeded global one that has changed
-    extras: dict[str, Any]  # what is no variable, such as a call's value
+    generators: dict[str, Any]  # the state of each seeded global generator that has changed
+    extras: dict[str, Any]  # values that are not variables, such as a call's result
     left_out: dict[str, str]  # the variables and extras that could not be sent, with the reason
     unchanged: dict[str, str]  # the variables whose changes could not be sent
     folders: tuple[str | None, str | None] = None, None  # the working folder, before and after

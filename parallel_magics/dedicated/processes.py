@@ -22,18 +22,18 @@ from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.messages import Gpu, Hello, Prompt
 
 _ROUND = 0.2
-_DEBUG_SECONDS = 120.0  # for which a process that has failed keeps its frames, and its memory
+_DEBUG_SECONDS = 120.0  # how long a failed process is kept, with its frames and memory, for the debugger
 
 
 class DedicatedProcess:
-    """One process: its messages, and how it has died, if it has."""
+    """The kernel's record of one dedicated process: its messages, and the cause of its death, if any."""
 
     def __init__(self, worker: WorkerProcess, role: str) -> None:
         self.worker, self.role = worker, role
         self.inbox: deque[tuple[Any, Segment]] = deque()
         self.death: str | None = None  # such as "SIGKILL"
         self.last_frames: list[Frame] = []
-        self.held_until: float | None = None  # its work is over, and it stays for the debugger alone
+        self.held_until: float | None = None  # set once it has failed and is kept only for the debugger
         self.waits = False  # it is a rank that mostly waits for others
         self.findings: list[dict[str, Any]] = []
         self.own_workers: list[dict[str, Any]] = []  # of a background cell, as it has described them
@@ -53,6 +53,7 @@ class DedicatedProcesses:
         self._last_used = 0.0
 
     def start(self, role: str, index: int, preload: Collection[str], gpu: Gpu | None = None) -> DedicatedProcess:
+        """Start a new process, after ending any that were kept for the debugger."""
         publisher.start()
         publisher.post_dedicated = self._post
         self.reactor.pump(0)
@@ -83,7 +84,7 @@ class DedicatedProcesses:
         self.reactor.pump(seconds, until=until)
 
     def end(self, process: DedicatedProcess) -> None:
-        """Kill it, with its children."""
+        """Kill a process and its children."""
         self.reactor.soon(lambda: self._drop(process, "a stop"))
 
     def hold_for_debugger(self, process: DedicatedProcess) -> Contact:
@@ -91,7 +92,7 @@ class DedicatedProcesses:
         process.held_until = time.perf_counter() + _DEBUG_SECONDS
 
         def post(message: object) -> None:
-            process.held_until = time.perf_counter() + 30 * _DEBUG_SECONDS  # the user is at it
+            process.held_until = time.perf_counter() + 30 * _DEBUG_SECONDS  # the user is debugging, so keep it longer
             self.reactor.send(process.worker.channel, message)
 
         return Contact(worker=process.worker, reactor=self.reactor, post=post, is_alive=lambda: not process.death)
@@ -131,6 +132,7 @@ class DedicatedProcesses:
                 tell_of_fault("the watchdog of ranks and background cells", error)
 
     def _look(self) -> None:
+        """End failed processes that have been kept long enough, and the launcher once it has long been idle."""
         self.reactor.pump(0)
         with self.reactor.locked():
             now = time.perf_counter()
@@ -152,6 +154,7 @@ class DedicatedProcesses:
         self.reactor.soon(lambda: self._stop("a stop"))
 
     def _post(self) -> Posting:
+        """Return the board's entries for the processes and their workers."""
         posting = Posting(loaders=[], workers=[], pages={})
         for process in [each for each in list(self._all.values()) if not each.held_until]:
             own = {"role": process.role, "pool": None, "waits": process.waits}
@@ -161,7 +164,7 @@ class DedicatedProcesses:
         return posting
 
     def disown(self) -> None:
-        """In a forked child of the kernel: let go of the processes, and leave them running."""
+        """Forget the processes without stopping them. This runs in a forked child of the kernel."""
         if self._launcher:
             self._launcher.disown()
         DedicatedProcesses.__init__(self)

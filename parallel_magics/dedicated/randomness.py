@@ -1,4 +1,4 @@
-"""Carries the seeded global generators to a dedicated process and back, so that it draws the serial numbers."""
+"""Sends seeded global generators to a dedicated process and back, so that it draws what the kernel would have."""
 
 import importlib
 import random
@@ -12,7 +12,7 @@ OF_DEVICES = "torch.cuda"
 
 
 def marks() -> dict[str, int]:
-    """A number for the state of each global generator whose library is imported."""
+    """Return a number that identifies the state of each imported global generator, to detect later draws."""
     return {module: rng.global_generator(module).mark() for module in GLOBAL_SOURCES if module in sys.modules}
 
 
@@ -39,9 +39,9 @@ def restore(states: dict[str, Any]) -> None:
 
 
 def start_afresh() -> None:
-    """A process that was forked from the launcher would else draw the same numbers as every other one."""
+    """Reseed the global generators at random, or every fork of the launcher would draw the same numbers."""
     random.seed()
     if library := sys.modules.get("numpy.random"):
-        library.get_bit_generator().__init__()  # `seed()` would leave it counting as seeded
+        library.get_bit_generator().__init__()  # after `seed()` it would count as seeded by the user
     if library := sys.modules.get("torch"):
         library.default_generator.seed()

@@ -14,17 +14,17 @@ STATEMENTS, LAST, FUNCTION, ARGUMENTS = (
     "its last line",
     "the function",
     "its arguments",
-)  # in the shared data
+)  # keys of the shared data
 VALUE = "the value"
 
 
 class RunRank(NamedTuple):
-    """The command to be one rank."""
+    """The command that makes a process run as one rank."""
 
     setting: NotebookState
     rank: int
-    folder: str  # in which the ranks meet
-    gpu: int | None  # as the kernel counts
+    folder: str  # holds the files through which the ranks find each other
+    gpu: int | None  # in the kernel's numbering
 
     def run(self, services: Services, segments: list[Segment]) -> None:
         workspace, size, extras = Workspace(self.setting, services, segments), self.setting.spec.workers, {}

@@ -30,9 +30,9 @@ from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.messages import Gpu, OutputEvent
 
-_LOOK = 0.25  # between two looks at the ranks' stacks
-_FOR_A_DEATH = 0.3  # a rank may learn of another's death before we do
-_FOR_RANK_0 = 1.5  # to leave its code, once the group has been broken up
+_LOOK = 0.25  # seconds between checks of the ranks' stacks
+_FOR_A_DEATH = 0.3  # seconds to wait for news of a death, which another rank may notice before we do
+_FOR_RANK_0 = 1.5  # seconds for rank 0 to leave the user's code after the other ranks are ended
 
 
 class RankLayout(NamedTuple):
@@ -44,7 +44,7 @@ class RankLayout(NamedTuple):
 
 
 def _environment(rank: int, layout: RankLayout) -> dict[str, str]:
-    """The variables that torchrun sets, and those that keep a group on this machine. Nothing listens at the port."""
+    """Return the variables that torchrun sets, and those that keep the group local. Nothing listens on the port."""
     addresses = psutil.net_if_addrs().items()
     loopback = next((name for name, own in addresses if any(each.address == "127.0.0.1" for each in own)), "lo")
     return {
@@ -74,10 +74,10 @@ class RanksRun(Run):
         super().__init__(spec, Delivery(kind=Kind.MAP, ordered=False, shows_output=True))
         self._shared, self._layout, self._names = shared, layout, names
         self._ranks: dict[int, DedicatedProcess] = {}
-        self._watches: dict[int, collectives.RankWatch] = {}  # of those that are in the user's code
+        self._watches: dict[int, collectives.RankWatch] = {}  # for the ranks that are running the user's code
         self._finished: list[int] = []
         self._warned: set[object] = set()
-        self._stderr: dict[int, str] = {}  # the end of what the other ranks have written there
+        self._stderr: dict[int, str] = {}  # the last stderr output of each rank other than 0
         self._started: float | None = None
         self._next_look, self._has_told, self._is_sending_back, self._is_halted = 0.0, False, False, False
         self._packet = Packet(start=0, block=1, shared=shared)
@@ -140,7 +140,7 @@ class RanksRun(Run):
             self._on_outcome(rank, message, segment)
 
     def _show(self, rank: int, events: list[OutputEvent]) -> None:
-        """Rank 0's output shows, and each warning once, whichever ranks give it."""
+        """Show rank 0's output, and each distinct warning once, whichever rank gives it."""
         for event in events:
             is_warning = event.kind == "warning" or (event.kind == "log" and event.content[1]["levelno"] >= 30)
             text = (event.content[0] if event.kind == "warning" else event.content[1]["msg"]) if is_warning else None
@@ -171,7 +171,10 @@ class RanksRun(Run):
                 self.ledger.add_values(self._packet, rank, [results.extras.get(VALUE)])
 
     def _finds_death(self) -> bool:
-        """A rank's broken connection may be the first sign of another's death, which is then the error to raise."""
+        """Wait briefly for a rank's death, fail the run if there is one, and return whether the run has failed.
+
+        One rank's broken connection may be the first sign of another's death, which is then the error to raise.
+        """
         deadline = time.perf_counter() + _FOR_A_DEATH
         while time.perf_counter() < deadline and not any(each.death for each in self._ranks.values()):
             processes.wait(0.02, lambda: False)
@@ -187,7 +190,7 @@ class RanksRun(Run):
             self.fail(rank, error, 0)
 
     def _look(self) -> None:
-        """Tell of ranks that wait for another, and end a group that has run too long or cannot go on."""
+        """Report ranks that are waiting for another, and fail a run that has timed out or cannot continue."""
         for watch in self._watches.values():
             watch.look()
         timeout, watches = self.options.timeout, self._watches
@@ -237,7 +240,7 @@ def _died(rank: int, process: DedicatedProcess) -> WorkerDied:
 
 
 def _raised(rank: int, error: BaseException) -> BaseException:
-    """An exit, raised as it is, would end the kernel."""
+    """Return the error to raise for a rank's exception. A `SystemExit` is replaced, since it would end the kernel."""
     if isinstance(error, SystemExit):
         return WorkerDied(failures.located(f"rank {rank} called sys.exit({error.code!r})", failures.frames_of(error)))
     add_note(error, f"Raised by rank {rank}.")
@@ -250,7 +253,7 @@ class RanksConsumer(Consumer):
     kind, can_resume = Kind.MAP, False
 
     def __init__(self, label: str, shared: SharedData, layout: RankLayout, names: Names | None) -> None:
-        """`names` are those of a cell's code. A call has none."""
+        """Set up the consumer. `names` describes a cell's code, and is None for a function call."""
         self.label, self._shared, self._layout, self._names = label, shared, layout, names
         self._values: dict[int, Any] = {}
 

@@ -61,7 +61,7 @@ def names_of(code: CodeType, variables: Collection[str]) -> Names:
 
 
 def pack(namespace: dict[str, Any], roots: Mapping[str, object], names: Names | None) -> SharedData:
-    """Raises `CannotSend` if the work needs something that cannot leave the kernel."""
+    """Pack the roots and the variables that they use. Raise `CannotSend` if any of it cannot leave the kernel."""
     shared = SharedData(namespace)
     shared.add(roots, names)
     _add_classes(shared)
@@ -78,7 +78,7 @@ def pack(namespace: dict[str, Any], roots: Mapping[str, object], names: Names | 
 
 
 def _add_classes(shared: SharedData) -> None:
-    """Send the variables of the notebook's classes, by which `torch.save` and `pickle` write and read their objects."""
+    """Also send the notebook's classes by name, since `pickle` and `torch.save` look them up that way."""
     loads = not shared.words.isdisjoint(("load", "loads", "read_pickle", "load_learner"))
     for name, value in list(shared.namespace.items()):
         if isinstance(value, type) and (value.__module__, value.__name__) == ("__main__", name):
@@ -88,6 +88,7 @@ def _add_classes(shared: SharedData) -> None:
 
 
 def _what_belongs_to_kernel(obj: object) -> str | None:
+    """Describe an object that only makes sense in the kernel, such as an open file. Return None for any other."""
     if isinstance(
         obj, loaded("matplotlib.figure", "Figure") + loaded("ipywidgets", "Widget") + loaded("tqdm.std", "tqdm")
     ):
@@ -123,10 +124,11 @@ def setting_for(shared: SharedData, processes: int, threads: int, names: Names |
 
 
 def preloads(shared: SharedData, *also: str) -> list[str]:
-    """What the launcher is to import, so that the next such process starts at once.
+    """Return the modules for the launcher to import, so that the next such process starts quickly.
 
-    Some libraries ask for CUDA when they are imported, after which a fork could not use it.
+    Libraries that probe CUDA on import are left out, since a forked process could then not use it.
     """
     libraries = shared.libraries | {*map(package_of, shared.required), *also}
-    lazy = ["torch._dynamo"] * ("torch" in libraries and not system.machine.has_gpu_driver())  # for any optimizer
+    # Any optimizer imports this on first use.
+    lazy = ["torch._dynamo"] * ("torch" in libraries and not system.machine.has_gpu_driver())
     return [*fork_safe(libraries), *lazy]

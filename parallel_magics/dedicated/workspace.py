@@ -37,7 +37,7 @@ from parallel_magics.worker.session import Session
 
 
 class NoItems(NamedTuple):
-    """The task of a session that only holds variables."""
+    """A placeholder task for a `Session` that only holds variables."""
 
     local: tuple[str, ...] = ()
     cure: str = ""
@@ -50,7 +50,7 @@ class NoItems(NamedTuple):
 
 
 class Workspace:
-    """Opens the variables that have come, runs the user's code on them, and reports its output and its outcome."""
+    """Loads the notebook's variables, runs the user's code on them, and reports its output and its outcome."""
 
     def __init__(self, setting: NotebookState, services: Services, segments: list[Segment]) -> None:
         self._setting, self._services, self.lane = setting, services, services.page.lanes[0]
@@ -58,31 +58,31 @@ class Workspace:
         self.namespace = session.namespace
         memory = segments[0].map() if segments else None
         session.unopened += [(parcel, memory) for parcel in setting.parcels]
-        self.on_tick: Callable[[], object] = lambda: None  # the courier calls it ten times a second
-        self.reducers: Callable[[type], Any] = lambda _: None  # for what is sent back
-        self.objects: list[Any] = []  # those that have an original in the kernel, in the order that it knows
+        self.on_tick: Callable[[], object] = lambda: None  # the reporter thread calls it ten times a second
+        self.reducers: Callable[[type], Any] = lambda _: None  # custom pickling for what is sent back
+        self.objects: list[Any] = []  # objects that have an original in the kernel, in the kernel's order
         self._changes: ChangeFinder | None = None
         capture.room, capture.locate = float("inf"), lambda: (0, 0)
         services.page.activate(0)
         services.reporter_thread.attend(self)
 
     def describe(self, index: int) -> None:
-        """It has no items to name on its page."""
+        """Do nothing, since a dedicated process has no items to describe on its page."""
 
     def interim(self, at_once: bool = False) -> None:
-        """Send the output so far. The caller holds the courier's lock."""
+        """Send the output so far. The caller holds the reporter thread's lock."""
         if events := capture.take():
             self._services.channel.send(Printed(events))
         self.on_tick()
 
     def send(self, message: object, segment: Segment | None = None) -> None:
-        """From the main thread, after the output so far."""
+        """Send a message from the main thread, after any pending output."""
         with self._services.reporter_thread.lock:
             self.interim()
             self._services.channel.send(message, [segment] if segment else [])
 
     def open(self) -> None:
-        """Take on the kernel's settings, variables and generators."""
+        """Load the kernel's settings, variables and generator states into this process."""
         for file, (_, source) in self._setting.cells.items():
             linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
         generators.watch_seeding()
@@ -93,7 +93,7 @@ class Workspace:
         if not self._setting.has_log_handlers:  # so that `logging.basicConfig` takes effect, as it would in the kernel
             logging.lastResort = logging.root.handlers.pop()
             logging.lastResort.setLevel(logging.WARNING)
-        # A scheduler marks its optimizer's `step`, and a copy lacks that mark.
+        # A learning-rate scheduler marks its optimizer's `step`, and a copy lacks that mark.
         warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)` has been overridden")
         randomness.start_afresh()
         randomness.restore(self._setting.generators)
@@ -118,7 +118,7 @@ class Workspace:
         """Send the final outcome. After an error the process keeps its frames, for the debugger."""
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         capture.settle()
-        for value in list(self.namespace.values()):  # the process is killed, and so closes nothing
+        for value in list(self.namespace.values()):  # the process will be killed, so it never closes its files
             with suppress(OSError, ValueError):
                 value.flush() if isinstance(value, io.IOBase) else None
         segment, failure = Segment(), None
@@ -150,7 +150,7 @@ class Workspace:
         return pack(value, how, lambda: roots)
 
     def pack_results(self, extras: dict[str, Any], segment: Segment, with_changes: bool = True) -> Sent:
-        """Pack all that can be sent of what the code has done so far. The rest is named."""
+        """Pack what the code has done so far. Anything that cannot be sent is left out, and listed with the reason."""
         assert self._changes is not None
         results, known = Results.of(extras), dict(self._numbers_of_classes())
         if with_changes:
@@ -164,6 +164,7 @@ class Workspace:
         return Sent(packed.seal(segment), [each for each in sys.path if each not in self._path])
 
     def _leave_out_unsendable(self, results: Results, known: Known, changes: ChangeFinder) -> None:
+        """Remove the parts that cannot be pickled from `results`, and record why."""
         named: list[dict[Any, Any]] = [results.bindings, results.extras, results.of_modules]
         for parts in named:
             for name, value in list(parts.items()):
@@ -179,6 +180,7 @@ class Workspace:
             edits[:] = [edit for edit, why in zip(edits, troubles, strict=True) if not why]
 
     def _trouble(self, value: object, known: Known, name: str) -> str | None:
+        """Return why a value cannot be sent, or None if it can."""
         try:
             self._pack(value, known, {name: value})
         except CannotSend as error:

@@ -1,1 +1,1 @@
-"""`%%parallel --background`: the notebook stays free, and its cells still give what they would in their order."""
+"""`%%parallel --background`: runs a cell while the notebook stays free, with the results of running in order."""

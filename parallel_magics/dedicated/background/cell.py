@@ -36,21 +36,21 @@ from parallel_magics.telemetry.text import duration
 from parallel_magics.transfer.pickling import Parcel
 from parallel_magics.transfer.segment import Segment
 
-_SHOW_SECONDS, _BYTES_A_SECOND = 0.25, 1e6  # the whole output is sent each time
+_SHOW_SECONDS, _BYTES_A_SECOND = 0.25, 1e6  # limits on updates, since each resends the whole output
 _STOP_SECONDS = 5.0  # after which a cell that does not answer Cancel is killed
 
 
 class RunningCell:
-    """Follows the process from a thread of its own. It touches none of the notebook's variables."""
+    """Follows a background cell's process from its own thread, without touching the notebook's variables."""
 
     def __init__(self, name: str, cell_id: str | None, preload: list[str], needed: list["RunningCell"]) -> None:
         self.id, self.name, self.state = new_number(), name, "running"
         self.outcome: tuple[Outcome, Segment] | None = None  # the latest, which may not be final
-        self._results: list[tuple[Sent, Segment]] = []  # once it has finished; later cells hold this list
-        self.error: BaseException | None = None  # unless the outcome has it
-        self.failed_with: RunningCell | None = None  # the earlier cell for lack of which it has not run
+        self._results: list[tuple[Sent, Segment]] = []  # filled on success; later cells share this list
+        self.error: BaseException | None = None  # an error that is not in `outcome`, such as a death
+        self.failed_with: RunningCell | None = None  # the earlier cell whose failure kept this one from running
         self.has_ended = threading.Event()
-        self.contact: Contact | None = None  # to the frames of its failure
+        self.contact: Contact | None = None  # for debugging its failure
         self.process = processes.start("background", 0, preload)
         self._needed, self._transcript = list(needed), Transcript()
         self._their_results = [each._results for each in needed]
@@ -59,14 +59,14 @@ class RunningCell:
         self._started, self._ended = time.perf_counter(), list[float]()
         self._has_begun, self._next_show, self._last_line = False, 0.0, ""
         self._kill_at: float | None = None
-        self._job: dict[str, Any] = {}  # the monitor's entry for the loop that the process is at
+        self._job: dict[str, Any] = {}  # the monitor's entry for the loop that the process is running
         self._peeks, self._answers = itertools.count(), dict[int, tuple[Peeked, Segment]]()
 
     def start(self, command: RunInBackground, segment: Segment) -> None:
         processes.send(self.process, command, [segment])
         rows.running[self.id] = self
         self.show()
-        context = contextvars.copy_context()  # by which Jupyter knows the cell for its output
+        context = contextvars.copy_context()  # tells Jupyter which cell the thread's output belongs to
         threading.Thread(
             target=context.run, args=[self._follow], name="parallel-magics background", daemon=True
         ).start()
@@ -84,6 +84,7 @@ class RunningCell:
             self.has_ended.set()
 
     def _attend(self) -> None:
+        """Handle new messages, a death or a cancellation, and refresh the output if that is due."""
         process = self.process
         has_died = process.death  # read first, so that its last messages are in the inbox
         while process.inbox and self.state == "running":
@@ -108,7 +109,7 @@ class RunningCell:
             self._on_description(message.state)
         elif isinstance(message, Started):
             self._has_begun = True
-        elif isinstance(message, CodeEnded):  # it has answered, however long its results take to pack
+        elif isinstance(message, CodeEnded):  # it has stopped, so do not kill it while it packs its results
             self._kill_at = self._kill_at and math.inf
         elif isinstance(message, Peeked):
             self._answers[message.number] = message, segment
@@ -122,7 +123,7 @@ class RunningCell:
                 self._end("finished" if not message.error else "cancelled" if is_cancelled else "failed", None)
 
     def _on_description(self, state: dict[str, Any]) -> None:
-        """Its workers write their pages on the kernel's board, where the sidebar finds them by these entries."""
+        """Record the process's current job and workers, and open the pages that those workers keep on the board."""
         process, names = self.process, {each["id"] for each in state["workers"]}
         self._job = state["jobs"][0] if state["jobs"] else {}
         opened = {name: page for name, page in process.own_pages.items() if name in names}
@@ -135,6 +136,7 @@ class RunningCell:
             page.let_go()
 
     def _hand_on_earlier_results(self) -> None:
+        """Forward the results of the earlier cells that this one needs, or fail if one of them has no results."""
         while self._needed and (earlier := self._needed[0]).has_ended.is_set():
             if not (results := self._their_results.pop(0)):
                 self.failed_with = earlier
@@ -146,7 +148,7 @@ class RunningCell:
             processes.send(self.process, Earlier(self._needed.pop(0).id, sent), [segment])
 
     def let_go(self) -> None:
-        """Its results have been applied to the notebook."""
+        """Drop the cell's results, once they have been applied to the notebook."""
         self.outcome, self._results = None, []
 
     def _death(self) -> WorkerDied:
@@ -158,6 +160,7 @@ class RunningCell:
         return WorkerDied(failures.located(opening, process.last_frames, *advice))
 
     def _end(self, state: str, error: BaseException | None) -> None:
+        """Record the final state, and end the process unless it holds a failure for the debugger."""
         self._ended.append(time.perf_counter())
         self.error, self._needed, self._their_results = error, [], []
         if error:
@@ -193,9 +196,9 @@ class RunningCell:
                 self._display.show(bundle, **(notice if self.state in ("finished", "failed") else {}))
 
     def show_at_last(self) -> None:
-        """Call it from a later cell, once this one has ended.
+        """Show the final output of this cell again. Call this from a later cell, once this one has ended.
 
-        nbclient reads only what is sent for the cell that it is running, and a terminal gets no output before.
+        nbclient reads only what is sent for the cell that it is running, and a terminal has had no output so far.
         """
         if self._display:
             self.show()
@@ -203,7 +206,7 @@ class RunningCell:
             print(f"{self.name.capitalize()}:\n{self._transcript.bundle(self._line())['text/plain']}", file=sys.stdout)
 
     def entry(self) -> dict[str, Any]:
-        """Its row in the monitor, with the counts of the loop that it is at."""
+        """Return the cell's row for the monitor, with the counts of its current loop."""
         job, label = self._job, f"{self.name.capitalize()} in the background"
         if self.state == "running" and job.get("state") != "running":
             job = {}
@@ -213,7 +216,7 @@ class RunningCell:
         return rows.blank_entry(label, self._started) | job | own | times
 
     def cancel(self) -> None:
-        """Ask the cell to stop. It never waits."""
+        """Ask the cell to stop, without waiting for it."""
         if self.state == "running" and not self._kill_at:
             self._kill_at = time.perf_counter() + _STOP_SECONDS
             processes.send(self.process, Cancel())

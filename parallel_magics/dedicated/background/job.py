@@ -33,7 +33,8 @@ from parallel_magics.transfer.tracking.changes import same_value
 _MISSING = object()
 _OF_ENVIRONMENT = {"environ", "getenv", "putenv", "load_dotenv"}
 
-pending: list["BackgroundJob"] = []  # whose results have not arrived, or whose error no cell has raised, oldest first
+# Background cells whose results are not yet applied, or whose error is not yet raised, oldest first.
+pending: list["BackgroundJob"] = []
 
 
 class Claims:
@@ -45,7 +46,7 @@ class Claims:
         self.names, self.changes, self.draws = set(names), changes, draws
         self.before = {name: namespace.get(name, _MISSING) for name in names}
         self.assigned_since: set[str] = set()
-        self.words: set[str] = set()  # of its code
+        self.words: set[str] = set()  # the names that its code mentions
         self.is_replaced = False  # a later background cell assigns all that this one does
         self.generators = randomness.marks()
         self._namespace = namespace
@@ -57,7 +58,7 @@ class Claims:
         return self.assigned_since | differ
 
     def reason(self, needs: Needs) -> str | None:
-        """Why statements with these needs must wait for the cell, in words that follow its name, or else None."""
+        """Return why statements with these needs must wait, as a clause to follow the cell's name, or None."""
         if needs.is_hidden:
             return "since this line may use any variable"
         if names := sorted(needs.names & self.names - self.kept()):
@@ -85,10 +86,11 @@ class BackgroundJob(objects.Opaque):
     ) -> None:
         self.cell, self.claims, self.needed, self.shared = cell, claims, needed, shared
         self.brought: list[Any] = []  # the new objects among its results, once those have arrived
-        self.spaces = [shared.objects, *(each.brought for each in needed)]  # the objects that its results refer to
+        # the lists of objects that its results may refer to
+        self.spaces = [shared.objects, *(each.brought for each in needed)]
         self.has_arrived = False
         self.touched: set[int] = set()  # its objects that later statements have used without waiting
-        self.reads_later: set[str] = set()  # the variables of the functions that it defines
+        self.reads_later: set[str] = set()  # the variables read by the functions that it defines
         self.cell_id: str | None = None
         self._namespace, self._variables = shared.namespace, claims.names | shared.variables.keys()
         self._make_stopped: Callable[[Handover], Job] | None = make_stopped
@@ -158,6 +160,7 @@ class BackgroundJob(objects.Opaque):
         return None
 
     def _about_job(self, what: str) -> Any:
+        """Return a saved detail of the cell's last job, such as its results. Raise if the cell is still running."""
         if not self.cell.has_ended.is_set():
             raise ParallelError(f"{self.cell.name.capitalize()} is still running. Use job.peek(name), or job.wait().")
         self.arrive()
@@ -198,6 +201,7 @@ class BackgroundJob(objects.Opaque):
         self.cell.show_at_last()
 
     def _take_outcome(self) -> None:
+        """Apply whatever results the cell has sent, and keep its error to raise later."""
         cell, name = self.cell, self.cell.name
         self._error = cell.error
         if cause := next((each for each in self.needed if each.cell is cell.failed_with), None):
@@ -215,7 +219,7 @@ class BackgroundJob(objects.Opaque):
 
     def _note_failure(self, error: BaseException) -> None:
         name = self.cell.name
-        if isinstance(error, SystemExit):  # raised as it is, it would end the kernel
+        if isinstance(error, SystemExit):  # re-raising it would end the kernel
             error = WorkerDied(failures.located(f"{name} called sys.exit({error.code!r})", failures.frames_of(error)))
         add_note(error, f"Raised by {name}, which ran in the background.")
         if self.cell.contact:
@@ -225,6 +229,7 @@ class BackgroundJob(objects.Opaque):
         vars(sys)["last_exc"] = error
 
     def _apply(self, results: Results) -> None:
+        """Apply the results to the notebook, update other pending cells' claims, and warn of lost changes."""
         namespace, claims, name = self._namespace, self.claims, self.cell.name
         self._extras, kept = results.extras, claims.kept()
         unsent = {each: why for each, why in results.left_out.items() if each.isidentifier() and each not in kept}
@@ -251,7 +256,7 @@ class BackgroundJob(objects.Opaque):
             self._stopped = self._make_stopped(handover)
 
     def _restore_generators(self, results: Results) -> None:
-        """A generator that the kernel has used meanwhile stays as it is."""
+        """Adopt the cell's generator states, except for a generator that the kernel has used meanwhile."""
         now, then = randomness.marks(), self.claims.generators
         used = {module for module in results.generators if module in then and now[module] != then[module]}
         randomness.restore({module: state for module, state in results.generators.items() if module not in used})
@@ -262,13 +267,14 @@ class BackgroundJob(objects.Opaque):
             warn(LostChangeWarning(f"{words}, so the later one did not get the serial numbers."))
 
     def _raise_once(self) -> None:
+        """Raise the cell's error, if any, and clear it from every pending cell that shares it."""
         if error := self._error:
             for job in [each for each in pending if each._error is error]:
                 job.forget_error()
             raise error
 
     def forget_error(self) -> None:
-        """No cell need wait for it, or raise its error, any more."""
+        """Drop the error of a cell whose results have arrived, so that no later cell waits for it or raises it."""
         if self.has_arrived:
             self._error, self.claims.changes, self.claims.before = None, {}, {}
             if self in pending:

@@ -16,14 +16,14 @@ from parallel_magics.transfer.names import names_in, words_of_code
 
 _HIDE_NAMES = ("eval", "exec", "globals", "get_ipython")
 _OF_JOB = ("last_job", "peek", "cancel", "wait")
-_LIST_NAMES = ("vars", "dir", "locals")  # without an argument
+_LIST_NAMES = ("vars", "dir", "locals")  # these expose every variable when called without an argument
 
 
 class Needs:
     """What some statements may use, themselves or through the notebook's functions, as the variables are now."""
 
     def __init__(self, body: list[ast.stmt], namespace: dict[str, Any], is_hidden: bool = False) -> None:
-        """With `is_hidden`, there is more that cannot be told, as of a magic."""
+        """Analyse the statements. `is_hidden` means that they may use any variable, as some magics do."""
         self._body, self._namespace = body, namespace
         nodes, own = walk(*body), needed_names(body)
         attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
@@ -45,7 +45,7 @@ class Needs:
         self.is_hidden = is_hidden or lists or hides or "__main__" in self.callees.words | self.callees.strings
 
     def again(self) -> "Needs":
-        """The needs of the same statements, now that variables have arrived."""
+        """Return the needs of the same statements again, after a background cell's results have arrived."""
         return Needs(self._body, self._namespace, self.is_hidden)
 
     @functools.cached_property
@@ -54,11 +54,11 @@ class Needs:
 
     @functools.cached_property
     def may_draw(self) -> bool:
-        """A method of a library's object, as `sample` or `fit`, may draw from a global generator too."""
+        """Whether the statements may draw from a global generator, even through a method such as `fit`."""
         return bool(calls_in(*self._body)) and may_draw(self._body, Facts(self._namespace))
 
     def variable_that_holds(self, is_wanted: Callable[[dict[Any, Any]], bool]) -> str | None:
-        """Name one of the variables that lead to certain objects."""
+        """Return the name of a variable whose reachable objects satisfy `is_wanted`, if there is one."""
         namespace = self._namespace
         names = (name for name in sorted(self.names) if name in namespace)
         return next((name for name in names if is_wanted(reach([namespace[name]], namespace))), None)

@@ -27,11 +27,11 @@ Key = int | tuple[str, int]  # an object's id, or a tensor's device and memory
 
 
 class Opaque:
-    """The base of our objects that hold the notebook's without giving a cell any way to them."""
+    """A base for our classes that hold notebook objects which no cell can get at, so `reach` does not look inside."""
 
 
 def reach(roots: Iterable[Any], namespace: dict[str, Any]) -> dict[Key, Any]:
-    """Every object that these lead to. It runs none of the user's code, and does not follow a function's globals."""
+    """Return every object reachable from the roots, without running user code or following a function's globals."""
     found: dict[Key, Any] = {id(namespace): namespace}
     level = list(roots)
     while level:
@@ -46,6 +46,7 @@ def reach(roots: Iterable[Any], namespace: dict[str, Any]) -> dict[Key, Any]:
 
 @by_type
 def _reader(cls: type) -> Any:
+    """Return a function that lists the objects that an instance of `cls` refers to."""
     if issubclass(cls, type):
         return lambda obj: list(vars(obj).values()) if is_users(obj) else []
     if issubclass(cls, ModuleType):
@@ -61,7 +62,7 @@ def _is_own(obj: object) -> bool:
 
 
 def _is_plain_data(obj: Any) -> bool:
-    """Whether only code that we can read changes it. A model or a generator is changed by its library."""
+    """Return whether only code that we can analyse changes the object. A model is changed by its library."""
     kind = type(obj)
     if isinstance(obj, loaded("torch", "Tensor")):
         return not obj.requires_grad
@@ -101,7 +102,7 @@ def _changed_roots(body: list[ast.stmt], functions: list[FunctionType], namespac
     for helper in functions:
         if source := source_of(code := code_of(helper), code.co_filename):
             definitions.append((source.node, helper.__globals__, helper))
-        else:  # nothing can be said of it
+        else:  # without its source, assume that it changes everything it can reach
             yield from (
                 helper,
                 *map(helper.__globals__.get, code.co_names),
@@ -143,7 +144,7 @@ def _parameters(node: Any) -> list[str]:
 
 
 def _names_for(node: Any, function: FunctionType | None, namespace: dict[str, Any]) -> set[str]:
-    """The words by which code may call a function. A lambda in the cell has none, and is `<lambda>` there."""
+    """Return the names by which code may call a function. A lambda written in the cell is `<lambda>`."""
     names = {getattr(node, "name", "<lambda>")} | {
         name for name, value in namespace.items() if function and value is function
     }
@@ -166,7 +167,7 @@ def _changed_names(
 
 
 def _is_librarys_action(call: ast.Call, effects: Effects) -> bool:
-    """Whether it calls a library's function that we know nothing of, as `cv2.line(image, ...)` does."""
+    """Return whether the call is to a library function that may change its argument, like `cv2.line(image, ...)`."""
     owner = effects.outer_value(call.func.value) if isinstance(call.func, ast.Attribute) else None
     is_plot = isinstance(owner, ModuleType) and owner.__name__.startswith(("matplotlib", "seaborn", "time", "logging"))
     return isinstance(owner, ModuleType) and not (
@@ -177,6 +178,7 @@ def _is_librarys_action(call: ast.Call, effects: Effects) -> bool:
 def _changed_arguments(
     call: ast.Call, changers: dict[str, set[tuple[int, str]]], changes_first: bool
 ) -> Iterator[ast.expr]:
+    """Yield the arguments that a call may change, given the parameters that each function is known to change."""
     receiver = [call.func.value] if isinstance(call.func, ast.Attribute) else []
     arguments = [each.value if isinstance(each, ast.Starred) else each for each in call.args]
     every = [*receiver, *arguments, *(each.value for each in call.keywords)]

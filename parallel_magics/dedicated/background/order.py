@@ -45,7 +45,7 @@ def wait_for(needs: Needs) -> None:
             if not job.cell.has_ended.is_set():
                 print(f"Waiting for {job.cell.name} in the background, {reason}.", file=sys.stderr, flush=True)
             job.wait()
-            if pending:  # the statements may reach further through what has arrived
+            if pending:  # the new values may lead to objects of other pending cells
                 return wait_for(needs.again())
     for job in pending:
         job.touched |= job.shared.known.keys() & needs.objects.keys() if job.shared.known else set()
@@ -53,13 +53,13 @@ def wait_for(needs: Needs) -> None:
 
 
 def note_assigned(names: set[str]) -> None:
-    """A statement has assigned these variables, so no background cell's results replace them."""
+    """Record that a statement has assigned these variables, so that no background cell's results replace them."""
     for job in pending:
         job.claims.assigned_since |= names
 
 
 def wait_for_all() -> None:
-    """`%parallel wait`. The first error is raised once all have ended."""
+    """Wait for every background cell, for `%parallel wait`, and then raise the first error."""
     for job in list(pending):
         while not job.cell.has_ended.wait(0.1):
             pass
@@ -87,7 +87,7 @@ def start(tree: ast.Module, filename: str, namespace: dict[str, Any], options: L
     body, cell_id = tree.body, row.cell_id if (row := rows.of_cell()) else None
     _check(tree, namespace, options)
     take_arrivals()
-    for job in [each for each in pending if cell_id and each.cell_id == cell_id]:  # its error has been seen
+    for job in [each for each in pending if cell_id and each.cell_id == cell_id]:  # a rerun drops the old error
         job.forget_error()
     resumed, roots = _find_stopped(tree, filename, namespace, options) if options.resume else (None, {})
     options = dataclasses.replace(options, background=False, resume=False)
@@ -113,7 +113,8 @@ def start(tree: ast.Module, filename: str, namespace: dict[str, Any], options: L
         cell, shared, claims, needed, functools.partial(_stopped_job, tree, filename, namespace, options)
     )
     job.cell_id, job.reads_later = cell_id, used.later
-    for other in pending:  # later statements get these from the new cell, which leaves the others' for the end
+    # Later statements get these variables from the new cell, so they need not wait for older cells that assign them.
+    for other in pending:
         had_names, other.claims.names = bool(other.claims.names), other.claims.names - surely_assigned(body)
         other.claims.is_replaced |= had_names and not (other.claims.names or other.claims.changes or other in needed)
     pending.append(job)
@@ -126,6 +127,7 @@ def start(tree: ast.Module, filename: str, namespace: dict[str, Any], options: L
 
 
 def _check(tree: ast.Module, namespace: dict[str, Any], options: LoopOptions) -> None:
+    """Raise `ParallelError` if the cell cannot run as asked, or `CannotSend` if only the kernel can run it."""
     if "input" in usage(*tree.body).reads and "input" not in namespace:
         raise ParallelError(NO_INPUT)
     if options.ranks:
@@ -140,7 +142,7 @@ def _check(tree: ast.Module, namespace: dict[str, Any], options: LoopOptions) ->
 def _find_stopped(
     tree: ast.Module, filename: str, namespace: dict[str, Any], options: LoopOptions
 ) -> tuple[Job, dict[str, object]]:
-    """The loop that the cell is to go on with, and what its process needs of it."""
+    """Return the stopped job that `--resume` continues, and the data that the new process needs for it."""
     job, number = _new_cell(copy.deepcopy(tree), filename, namespace, options).find_stopped()
     consumer_of(job).loop.take_back_iteration()
     if job.life.state is JobState.FINISHED or not (handover := handover_of(job, number)):
@@ -149,7 +151,7 @@ def _find_stopped(
 
 
 def _needed_cells(needs: Needs) -> list[BackgroundJob]:
-    """The running cells that a new one must wait for, with those that they wait for. A failed one raises its error."""
+    """Return the running cells that a new one must wait for, directly or not. Raise the error of a failed one."""
     if needs.is_hidden:
         raise CannotSend(
             "One of its functions uses `globals`, `eval` or the like, which hides the variables that it needs."
@@ -164,10 +166,10 @@ def _needed_cells(needs: Needs) -> list[BackgroundJob]:
 
 
 def _describe_needed(job: BackgroundJob, shared: SharedData) -> Needed:
-    """Send the objects that an earlier cell's results may refer to, and say by which numbers the new cell has them."""
+    """Add to `shared` the objects that an earlier cell's results may refer to, and return how to resolve them."""
     later = {id(each.brought): each.cell.id for each in job.needed if not each.has_arrived}
     present = [obj for space in job.spaces if id(space) not in later for obj in space]
-    with suppress(CannotSend):  # such parts were only made to pickle others
+    with suppress(CannotSend):  # such objects were only temporaries made while pickling others
         shared.add({f"the objects of {job.cell.name}": [obj for obj in present if id(obj) not in shared.known]})
     spaces: list[list[int] | int] = [
         later[id(space)] if id(space) in later else [shared.known.get(id(obj), 0) for obj in space]

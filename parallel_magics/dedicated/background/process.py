@@ -39,14 +39,15 @@ from parallel_magics.worker.output import displays
 HANDOVER, RESULTS, FAILURES, TIMELINE = "its stopped loop", "its job's results", "its failures", "its timeline"
 NO_INPUT = "A background cell cannot take input. Ask for it in a cell before this one."
 _DESCRIBE_SECONDS = 0.25
-_LEAST_SAVE_SECONDS, _SAVE_SHARE = 2.0, 0.01  # between two reports of a loop's progress, and of the time for them
+# The least time between saves of a loop's progress, and the share of the time that saving may take.
+_LEAST_SAVE_SECONDS, _SAVE_SHARE = 2.0, 0.01
 
 
 class Needed(NamedTuple):
-    """An earlier background cell whose results this one waits for, and how to read their references.
+    """An earlier background cell whose results this one waits for, and how to resolve their references.
 
-    Its objects are those of its `spaces`, one after another. A space is either the numbers that these objects have
-    here, or the id of a still earlier cell, whose results bring them.
+    The references index the objects of all `spaces`, concatenated. Each entry is either the numbers that those objects
+    have in this process, or the id of a still earlier cell whose results contain them.
     """
 
     cell: int
@@ -63,7 +64,7 @@ class RunInBackground(NamedTuple):
     options: LoopOptions
     needed: list[Needed]
     board: Path | None
-    number: int  # sets its workers and jobs apart from the kernel's
+    number: int  # selects a range of ids for its workers and jobs, apart from the kernel's
 
     def run(self, services: Services, segments: list[Segment]) -> None:
         _CellRunner(self, services, segments).run()
@@ -74,7 +75,7 @@ def _no_input(*_: object, **__: object) -> NoReturn:
 
 
 class _CellRunner:
-    """Runs the cell in the main thread, while the courier's thread answers the kernel."""
+    """Runs the cell in the main thread, while the reporter thread answers the kernel."""
 
     def __init__(self, command: RunInBackground, services: Services, segments: list[Segment]) -> None:
         self._command, self._services = command, services
@@ -82,7 +83,7 @@ class _CellRunner:
         self._row, self._cell = rows.CellRow(), list[SearchingCell]()
         self._earlier: queue.SimpleQueue[tuple[Earlier, Segment]] = queue.SimpleQueue()
         self._peeks: list[Peek] = []
-        self._is_open = False  # the variables are there
+        self._is_open = False  # whether the variables have been loaded
         self._next_description, self._next_save = 0.0, time.perf_counter() + _LEAST_SAVE_SECONDS
         self._workspace.on_tick = self._answer_kernel
 
@@ -105,6 +106,7 @@ class _CellRunner:
             self._relay_debugger(origin)
 
     def _become_kernel(self) -> None:
+        """Set up this process to act as a kernel, with the notebook's variables and the real kernel's board."""
         command = self._command
         numbers.set_apart(command.number)
         pages.board = Board(command.board) if command.board else None
@@ -117,6 +119,7 @@ class _CellRunner:
         hooks.install()
 
     def _take_earlier_results(self) -> None:
+        """Wait for the results of each earlier cell that this one needs, and apply them."""
         workspace, brought = self._workspace, dict[int, list[Any]]()
         resolve = references.resolver(list(workspace.objects))
         for needed in self._command.needed:
@@ -160,10 +163,10 @@ class _CellRunner:
         self._next_save = now + max(_LEAST_SAVE_SECONDS, (now - started) / _SAVE_SHARE)
 
     def _answer_kernel(self) -> None:
-        """The courier's lock is held."""
+        """Handle the kernel's messages, and send it the monitor's state. The reporter thread's lock is held."""
         try:
             arrived = self._services.mail.arrived()
-        except EOFError:  # the kernel has gone, and this process is about to
+        except EOFError:  # the kernel has gone, and this process will soon end too
             return
         for message, segments in arrived:
             if isinstance(message, Earlier):
@@ -202,7 +205,7 @@ class _CellRunner:
         return Peeked(request.number, None, trouble)
 
     def _relay_debugger(self, origin: debugging.Origin) -> None:
-        """The frames of the failure are in one of this process's own workers, so pass the debugger's talk on."""
+        """Relay debugger messages between the kernel and the worker of this process that holds the failure."""
         mail, channel, contact = self._services.mail, self._services.channel, origin.contact
         while True:
             message, _ = mail.next()

@@ -63,7 +63,7 @@ class Transcript:
                     self._begin()
 
     def _begin(self) -> None:
-        """Call it before each change."""
+        """Mark the output as changed, and carry out any pending `clear_output`. Call this before adding to it."""
         if self._clears_next:
             self._blocks, self._clears_next, self._is_cut = [], False, False
         self.has_changed = True
@@ -85,7 +85,7 @@ class Transcript:
             self._blocks.append(block)
 
     def _log(self, name: str, fields: dict[str, Any]) -> None:
-        """The notebook's handlers get the record. What one would print goes here, and not under the running cell."""
+        """Pass a log record to the notebook's handlers. What they would print goes into this transcript instead."""
         record, handlers = logging.makeLogRecord(fields), list[logging.Handler]()
         logger: logging.Logger | None = logging.getLogger(name)
         while logger:
@@ -101,7 +101,7 @@ class Transcript:
                 self.write("stdout" if stream is sys.stdout else "stderr", f"{handler.format(record)}\n")
 
     def _cut(self) -> None:
-        """Keep the latest output, as much as a front end can bear."""
+        """Drop the oldest output beyond what a front end can handle."""
         room, kept = LIMIT, list[_OutputBlock]()
         for block in reversed(self._blocks[-_MOST_BLOCKS:]):
             if room > 0:
@@ -122,6 +122,6 @@ class Transcript:
         return {"text/html": markup, "text/plain": f"{text.removesuffix(chr(10))}\n{last_line}".lstrip("\n")}
 
     def tail(self) -> str:
-        """The last lines that it has printed, for the sidebar."""
+        """Return the last few printed lines, for the sidebar."""
         text = "".join(each.text[-400:] for each in self._blocks[-5:] if each.kind in _STYLES)
         return "\n".join(line[:120] for line in text.strip().splitlines()[-3:])
