@@ -1,7 +1,7 @@
-"""Calls on the machine and the process, with all that differs between operating systems.
+"""Access to the machine and the process, including everything that differs between operating systems.
 
-`posix/` and `windows/` offer the same three modules, and the first has their documentation.
-The other modules serve both.
+`posix/` and `windows/` each offer `files`, `links` and `processes`, which are documented in `posix/`. The other modules
+serve both.
 """
 
 import sys

@@ -4,14 +4,14 @@ import gc
 
 
 class Paused:
-    """Switches the collector off inside its block.
+    """A context manager that switches the garbage collector off.
 
-    Making millions of objects that all stay alive sets off collections that take most of the time.
+    Creating millions of objects that all stay alive would trigger collections that take most of the time.
     """
 
     def __enter__(self) -> None:
         self._was_on = gc.isenabled()
-        if self._was_on:  # else another thread may have switched it on again by now, and nobody would after us
+        if self._was_on:  # if it was off, another thread may have enabled it since, and we would not undo this
             gc.disable()
 
     def __exit__(self, *_: object) -> None:

@@ -1,11 +1,11 @@
-"""The system's limits on a process, so that an error which one of them causes can name it."""
+"""The system's resource limits (`ulimit`), so that an error message can name the limit that may have caused it."""
 
 import sys
 from typing import NamedTuple
 
 
 class _Limit(NamedTuple):
-    """One limit, and what the system and Python say when it is met."""
+    """One resource limit, with the phrases that appear in errors when it is reached."""
 
     resource: str
     what: str
@@ -34,7 +34,7 @@ _LIMITS = (
 
 
 def behind(words: str) -> str:
-    """A sentence for each limit that is set, and may be why an error has these words."""
+    """Return a sentence for each limit that is set and could explain the error message `words`."""
     found: list[str] = []
     if sys.platform != "win32":
         import resource

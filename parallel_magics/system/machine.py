@@ -1,4 +1,4 @@
-"""What Linux tells of the machine and its processes, with a cautious answer for every other system."""
+"""Information about the machine and its processes, mostly from Linux, with cautious answers on other systems."""
 
 import functools
 import math
@@ -30,7 +30,7 @@ def allowed_cpus() -> int:
 
 
 def cgroups(controller: str) -> list[Path]:
-    """This process's cgroup and those above it. In version 2 the controller has no name."""
+    """Return the paths of this process's cgroup and its ancestors. For cgroups version 2, `controller` is ""."""
     own = Path()
     with suppress(OSError):
         for _, controllers, place in (line.split(":", 2) for line in _proc("self/cgroup").read_text().splitlines()):
@@ -39,7 +39,7 @@ def cgroups(controller: str) -> list[Path]:
 
 
 def cpu_quota(cgroup_root: Path = Path("/sys/fs/cgroup")) -> int:
-    """The CPUs' worth of time that this process's cgroups allow."""
+    """Return how many CPUs' worth of time this process's cgroups allow, or `sys.maxsize` if there is no quota."""
     count, quotas = sys.maxsize, [[folder / "cpu.max"] for folder in cgroups("")]
     for folder in cgroups("cpu"):
         quotas.append([Path("cpu", folder, f"cpu.cfs_{name}_us") for name in ("quota", "period")])
@@ -52,13 +52,14 @@ def cpu_quota(cgroup_root: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def identity() -> str:
+    """Return a string that identifies this machine: its boot id, or else its host name."""
     with suppress(OSError):
         return _proc("sys/kernel/random/boot_id").read_text()
     return socket.gethostname()
 
 
 class Whereabouts(NamedTuple):
-    """How another process of this user can find an open file that has no name."""
+    """The details by which another process of this user can find an open anonymous file."""
 
     pid: int
     fd: int
@@ -71,7 +72,10 @@ def whereabouts(fd: int) -> Whereabouts:
 
 
 def borrow_file(where: Whereabouts) -> int | None:
-    """None where the system does not allow it, or that process is in another container."""
+    """Open another process's anonymous file, and return the new descriptor.
+
+    Return None if the system does not allow it, or that process is in another container.
+    """
     with suppress(OSError):
         facts = os.stat(path := _proc(f"{where.pid}/fd/{where.fd}"))
         if (facts.st_dev, facts.st_ino) == where.identity:
@@ -80,7 +84,11 @@ def borrow_file(where: Whereabouts) -> int | None:
 
 
 def shared_mapping(address: int) -> tuple[str | None, int, int] | None:
-    """If the address lies in a shared map: a path by which other processes can open that, its inode, and the offset."""
+    """Return the path, inode and file offset of the shared memory map that contains `address`.
+
+    Other processes can open the map by that path, which is None if there is no such path. The whole result is None if
+    the address is in no shared map, or in one of our own.
+    """
     for line in _proc("self/maps").read_text(errors="surrogateescape").splitlines() if LINUX else ():
         span, modes, offset, _, inode, *name = line.split(maxsplit=5)
         start, end = (int(bound, 16) for bound in span.split("-"))
@@ -95,13 +103,13 @@ def shared_mapping(address: int) -> tuple[str | None, int, int] | None:
 
 
 def note_private_map(owner: object, address: int, size: int) -> None:
-    """Let `is_untouched` know of a copy-on-write map, for as long as `owner` lives."""
+    """Register a copy-on-write map with `is_untouched`, for as long as `owner` lives."""
     private_maps[address] = size
     weakref.finalize(owner, private_maps.pop, address, None).atexit = False
 
 
 def is_untouched(address: int, size: int) -> bool:
-    """True if this range lies in a copy-on-write map, and the page table shows no write to it."""
+    """Return whether this range lies in a copy-on-write map, and the page table shows no write to it."""
     if not any(start <= address < start + length for start, length in list(private_maps.items())):
         return False
     first, last = address // PAGE, (address + size - 1) // PAGE
@@ -117,7 +125,10 @@ def is_untouched(address: int, size: int) -> bool:
 
 
 def wake_without_preempting() -> None:
-    """A worker that took the kernel's core as soon as it had its chunk would keep the others waiting for theirs."""
+    """Switch to batch scheduling on Linux, so that this process does not preempt others when it wakes.
+
+    A worker that took the kernel's core as soon as it had its chunk would keep the others waiting for theirs.
+    """
     if sys.platform == "linux":
         with suppress(OSError):
             if os.sched_getscheduler(0) == os.SCHED_OTHER:
@@ -125,34 +136,40 @@ def wake_without_preempting() -> None:
 
 
 def volunteer_for_oom_killer(thousandths: int) -> None:
-    """Count as larger by this share of the memory, so as to go before the kernel, which holds the finished work."""
+    """Make the out-of-memory killer prefer this process to the kernel, which holds the finished work.
+
+    The process counts as larger by so many thousandths of the memory.
+    """
     with suppress(OSError):
         score = _proc("self/oom_score_adj")
         score.write_text(str(min(1000, int(score.read_text()) + thousandths)))
 
 
 def oom_kills() -> int:
-    """How many processes the out-of-memory killer has ended on this machine, where the system tells."""
+    """Return how many processes the out-of-memory killer has ended on this machine, or 0 if that is unknown."""
     with suppress(OSError, IndexError):
         return int(_proc("vmstat").read_text().split("\noom_kill ")[1].split()[0])
     return 0
 
 
 def has_gpu_driver() -> bool:
-    """Asking CUDA would start it. The files are those of Linux, WSL, ROCm and Windows."""
+    """Return whether a GPU driver is present, without asking CUDA, which would initialize it.
+
+    The files are those of Linux, WSL, ROCm and Windows.
+    """
     windows = os.path.expandvars(r"${SystemRoot}\System32\nvcuda.dll")
     return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd", windows)))
 
 
 def in_container() -> bool:
-    """True in a pid namespace other than the first, whose inode number Linux fixes."""
+    """Return whether this process is in a pid namespace other than the initial one, which has a fixed inode number."""
     with suppress(OSError):
         return _proc("self/ns/pid").stat().st_ino != 0xEFFFFFFC
     return False
 
 
 def has_opened_cuda(pid: int) -> bool | None:
-    """None where that cannot be told."""
+    """Return whether the process has mapped an NVIDIA device, or None if that cannot be determined."""
     with suppress(OSError):
         if os.path.exists("/dev/nvidia-uvm"):
             return b"/dev/nvidia" in _proc(f"{pid}/maps").read_bytes()
@@ -160,14 +177,17 @@ def has_opened_cuda(pid: int) -> bool | None:
 
 
 def start_methods() -> tuple[str, ...]:
-    """The default comes first. macOS can fork, but its own libraries may crash in the child."""
+    """Return the supported start methods, the default first.
+
+    macOS can fork, but its own libraries may crash in the child.
+    """
     if sys.platform == "win32":
         return ("spawn",)
     return ("forkserver", "spawn") if LINUX else ("spawn", "forkserver")
 
 
 def open_sockets() -> int:
-    """How many this process has. Only Linux tells."""
+    """Return how many sockets this process has open. The answer is 0 except on Linux."""
     count = 0
     with suppress(OSError), os.scandir("/proc/self/fd") as descriptors:
         for each in descriptors:
@@ -177,7 +197,7 @@ def open_sockets() -> int:
 
 
 def thread_waits() -> int | None:
-    """How often this thread has blocked so far. None where the system does not tell."""
+    """Return how often this thread has blocked so far, or None except on Linux."""
     if sys.platform == "linux":
         import resource
 
@@ -186,7 +206,10 @@ def thread_waits() -> int | None:
 
 
 def waits_for_time_or_data(pid: int, thread: int | None = None) -> bool:
-    """Whether a thread, by default the main one, sleeps or waits for a socket or a child. Only Linux can tell."""
+    """Return whether a thread, by default the main one, sleeps or waits for a socket or a child.
+
+    Only Linux can tell.
+    """
     with suppress(OSError), open(f"/proc/{pid}/task/{thread or pid}/wchan") as file:
         place = file.read()
         return any(word in place for word in ("nanosleep", "poll", "select", "wait_woken", "sk_wait", "do_wait"))
@@ -194,7 +217,7 @@ def waits_for_time_or_data(pid: int, thread: int | None = None) -> bool:
 
 
 def usable_cpus() -> int:
-    """How many CPUs this process may use, by its affinity and its container's quota."""
+    """Return how many CPUs this process may use, given its affinity and its container's quota."""
     return min(allowed_cpus(), _lasting_quota())
 
 

@@ -1,4 +1,4 @@
-"""How much memory is left, on the machine and in the process's cgroups, and what the process keeps. Linux only."""
+"""Measures the memory left on the machine and in the process's cgroups, and trims the process's heap. Linux only."""
 
 import ctypes
 import functools
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from parallel_magics.system import machine
 
-_VERSIONS = (  # the controller's folder; the files of the limit and the use; the caches that count as used
+_VERSIONS = (  # for cgroups 2 and 1: folder, limit file, usage file, and the caches counted in the usage
     ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 )
@@ -21,7 +21,7 @@ def _figures(path: Path | str) -> dict[str, str]:
 
 @functools.cache
 def _limited(root: Path, total: int) -> list[tuple[Path, int, str, tuple[str, ...]]]:
-    """The cgroups whose limits are below the machine's memory."""
+    """Return the cgroups whose memory limits are below the machine's memory."""
     found: list[tuple[Path, int, str, tuple[str, ...]]] = []
     for controller, limit, use, caches in _VERSIONS:
         for place in machine.cgroups(controller):
@@ -32,7 +32,7 @@ def _limited(root: Path, total: int) -> list[tuple[Path, int, str, tuple[str, ..
 
 
 def room(root: Path = Path("/sys/fs/cgroup")) -> tuple[int, int] | None:
-    """The bytes that can still be had, and of how many, under the tightest limit."""
+    """Return the available and the total bytes under the tightest memory limit, or None if they are unknown."""
     with suppress(OSError, KeyError, ValueError):
         of_machine = _figures("/proc/meminfo") if machine.LINUX else {}
         found = [(1024 * int(of_machine["MemAvailable:"]), total := 1024 * int(of_machine["MemTotal:"]))]
@@ -44,7 +44,7 @@ def room(root: Path = Path("/sys/fs/cgroup")) -> tuple[int, int] | None:
 
 
 def private_to(pid: int) -> int:
-    """The bytes that no file backs. 0 once it has ended."""
+    """Return the process's resident bytes that no file backs, or 0 once it has ended."""
     with suppress(OSError, ValueError), open(f"/proc/{pid}/statm") as file:
         _, resident, shared, *_ = map(int, file.read().split())
         return (resident - shared) * machine.PAGE
@@ -52,21 +52,30 @@ def private_to(pid: int) -> int:
 
 
 class Heap:
-    """Bounds the memory that this process has freed and not given back. Only glibc is told."""
+    """Limits how much freed memory this process keeps instead of returning it to the system.
+
+    Only glibc is supported.
+    """
 
     def __init__(self) -> None:
         self._libc: ctypes.CDLL | None = None
         self._most = self._trimmed = 0
 
     def keep(self, most: int) -> None:
-        """A worker frees an item's arrays, and at once needs as much again. glibc would fault it in anew."""
+        """Let glibc keep up to `most` freed bytes for reuse.
+
+        A worker frees an item's arrays and at once needs as much again, which would otherwise cost new page faults.
+        """
         if machine.LINUX and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
             libc.mallopt(-1, most)  # M_TRIM_THRESHOLD
             libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
             self._libc, self._most, self._trimmed = libc, most, private_to(os.getpid())
 
     def trim(self) -> None:
-        """By itself glibc gives back only the top of the heap, so one live object there holds on to all below it."""
+        """Return freed memory to the system, if the process has grown by more than `keep` allows.
+
+        By itself glibc gives back only the top of the heap, so one live object there holds on to all below it.
+        """
         if self._libc:
             size = private_to(os.getpid())
             if size > self._trimmed + self._most:

@@ -1,4 +1,4 @@
-"""Hides what a second run of some code would say again."""
+"""Silences prints, logging and warnings, for code that runs a second time and would repeat them."""
 
 import contextlib
 import io

@@ -1,1 +1,1 @@
-"""Linux and macOS."""
+"""The implementations for Linux and macOS."""

@@ -28,7 +28,7 @@ write_at = os.pwrite
 
 
 def nameless() -> int:
-    """A descriptor of a new file that has no name to leak, and takes no room in /dev/shm."""
+    """Create an anonymous file and return its descriptor. It has no name to leak, and takes no room in /dev/shm."""
     if machine.LINUX and hasattr(_libc, "memfd_create"):  # conda's Python lacks `os.memfd_create`
         if (fd := int(_libc.memfd_create(b"parallel-magics", 1))) < 0:  # 1 is MFD_CLOEXEC
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -38,11 +38,12 @@ def nameless() -> int:
 
 
 def open_private(path: str, flags: int) -> int:
+    """Open a file without following a symbolic link. If it is created, only this user can access it."""
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
 
 def path_of(fd: int) -> str:
-    """Where the open file lies now."""
+    """Return the current path of an open file."""
     if sys.platform == "darwin":
         return os.fsdecode(fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024)).partition(b"\0")[0])
     return os.path.realpath(f"/proc/self/fd/{fd}")
@@ -53,23 +54,23 @@ def is_own(facts: os.stat_result) -> bool:
 
 
 def descriptor_from(handle: int) -> int:
-    """A new descriptor for what the system itself calls `handle`."""
+    """Return a new descriptor for an operating system handle, which on POSIX is itself a descriptor."""
     return os.dup(handle)
 
 
 def handle_from(fd: int) -> int:
-    """It takes over the descriptor."""
+    """Convert a descriptor to an operating system handle. The caller gives up the descriptor."""
     return fd
 
 
 def redirect(number: int, fd: int) -> None:
-    """From now on, what is written to the descriptor `number` goes to the end of this file."""
+    """Make all further writes to the descriptor `number` append to the file `fd`."""
     fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
     os.dup2(fd, number)
 
 
 def tail_of(fd: int) -> int:
-    """A descriptor by which plain writes go to the end of the file, whatever `write_at` does before that."""
+    """Return a descriptor whose plain writes go to the end of the file, whatever `write_at` does earlier in it."""
     os.lseek(fd, 0, os.SEEK_END)
     return fd
 
@@ -87,7 +88,7 @@ def map_private(fd: int) -> memoryview:
         with mmap.mmap(fd, size) as view:
             return memoryview(bytearray(view))
     memory = _map(fd, size, mmap.MAP_PRIVATE)
-    # Finalizers run last first, so the note goes before the map does.
+    # Finalizers run in reverse order, so the map is unregistered before it is unmapped.
     machine.note_private_map(memory, ctypes.addressof(memory), size)
     return memoryview(memory).cast("B")
 
@@ -106,14 +107,14 @@ def _map(fd: int, size: int, flags: int, offset: int = 0) -> ctypes.Array[ctypes
 
 
 class Mailbox:
-    """Receives requests at a new path, to which the user's other processes can `post`."""
+    """A named pipe at a new path, which receives the requests that the user's other processes `post`."""
 
     def __init__(self, path: Path) -> None:
         os.mkfifo(path, 0o600)
         self._fd = open_private(str(path), os.O_RDWR | os.O_NONBLOCK)
 
     def collect(self, seconds: float) -> bytes:
-        """Wait until there is mail, or for `wake`."""
+        """Wait up to `seconds` for requests or for `wake`, and return the bytes received."""
         waiter = select.poll()
         waiter.register(self._fd, select.POLLIN)
         return os.read(self._fd, 1 << 16) if waiter.poll(1000 * seconds) else b""
@@ -124,7 +125,7 @@ class Mailbox:
 
 
 def post(path: Path, line: bytes) -> None:
-    """It never waits: mail that finds no room is lost."""
+    """Send a line to the `Mailbox` at `path` without blocking. The line is lost if the pipe is full."""
     fd = open_private(str(path), os.O_RDWR | os.O_NONBLOCK)
     try:
         with suppress(BlockingIOError):

@@ -1,4 +1,4 @@
-"""A stream of bytes between two processes, which carries descriptors too."""
+"""A byte stream between two processes, which can carry file descriptors too."""
 
 import os
 import selectors
@@ -24,7 +24,7 @@ class Link:
     """One end of a connection between processes. Unless `blocking`, a call that would wait raises `BlockingIOError`."""
 
     def __init__(self, fd: int, blocking: bool) -> None:
-        """It takes over the descriptor."""
+        """Wrap a socket's descriptor, and take ownership of it."""
         self._socket = socket.socket(fileno=fd)
         self._socket.set_inheritable(False)
         self._socket.setblocking(blocking)
@@ -32,12 +32,15 @@ class Link:
         self.fileno = self._socket.fileno  # negative once it is closed
 
     def send(self, data: bytes | memoryview, fds: Sequence[int] = ()) -> int:
-        """Returns how many bytes went. The descriptors go with the first."""
+        """Send data, and return how many bytes were sent. The descriptors go with the first byte."""
         extras = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else []
         return self._socket.sendmsg([data], extras)
 
     def receive(self) -> tuple[bytes | memoryview, list[int]]:
-        """The bytes hold until the next call. `EOFError` means that the other end has gone."""
+        """Return the next bytes and descriptors, or raise `EOFError` if the other end has gone.
+
+        The bytes are valid only until the next call.
+        """
         scratch = self._scratch = self._scratch or memoryview(bytearray(1 << 18))
         try:
             size, extras, flags, _ = self._socket.recvmsg_into([scratch], _FD_ROOM)
@@ -53,7 +56,7 @@ class Link:
         return scratch[:size], fds
 
     def peek(self) -> bool:
-        """Whether `receive` would return at once. If not, another process may have the core."""
+        """Return whether `receive` would return at once. If not, first yield the CPU to other processes."""
         try:
             self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         except BlockingIOError:
@@ -64,7 +67,7 @@ class Link:
         return True
 
     def catch_up(self) -> None:
-        """The other process has ended. After this, `receive` has all that it sent."""
+        """Wait until everything that an exited process has sent can be received. A socket needs no waiting."""
 
     def on_readable(self, loop: "AbstractEventLoop", callback: Callable[[], object] | None) -> None:
         loop.add_reader(self, callback) if callback else loop.remove_reader(self)
@@ -73,7 +76,7 @@ class Link:
         loop.add_writer(self, callback) if callback else loop.remove_writer(self)
 
     def hang_up(self) -> None:
-        """End it for every thread and process that holds either end."""
+        """Shut the connection down for every thread and process that holds either end."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
@@ -82,6 +85,6 @@ class Link:
 
 
 def pair(blocking: bool) -> tuple[Link, int]:
-    """Our end, and the descriptor from which any process can make the other."""
+    """Create a connection. Return our end, and the descriptor from which any process can make the other end."""
     ours, theirs = socket.socketpair()
     return Link(ours.detach(), blocking), theirs.detach()

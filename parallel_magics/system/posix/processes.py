@@ -54,12 +54,12 @@ def die_with_owner(lifeline: int) -> None:
 
 
 def owner_sentinel(lifeline: int) -> int:
-    """What `multiprocessing` can wait on, to learn of the owner's end."""
+    """Return an object that `multiprocessing` can wait on, to learn that the owning process has ended."""
     return lifeline
 
 
 def kill(worker: int) -> None:
-    """With the processes that it has started."""
+    """Kill a worker, together with the processes that it has started."""
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(worker, signal.SIGKILL)
 
@@ -82,7 +82,10 @@ def describe_exit(code: int) -> str:
 
 
 def dump_on_request(fd: int, thread: threading.Thread | None) -> None:
-    """Start a thread of ours, and leave the signal to it: on this one it would cut a system call short."""
+    """Make `request_dump` write all threads' stacks to `fd`, and start `thread` if one is given.
+
+    The signal is then left to that thread, since in the calling thread it would cut a system call short.
+    """
     faulthandler.register(_STACK_SIGNAL, fd, all_threads=True)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [_STACK_SIGNAL])  # a worker inherits the kernel's mask
     if thread:
@@ -91,6 +94,7 @@ def dump_on_request(fd: int, thread: threading.Thread | None) -> None:
 
 
 def dump_on_termination(fd: int) -> None:
+    """Make SIGTERM write the current stack to `fd` before it takes effect."""
     faulthandler.register(signal.SIGTERM, fd, all_threads=False, chain=True)
     on_fork(lambda: faulthandler.unregister(signal.SIGTERM))
 
@@ -105,7 +109,10 @@ request_dump: Callable[[int], None] | None = _request_dump  # None where the sys
 
 @contextmanager
 def sampling(look: Callable[[FrameType | None], object], seconds: float) -> Iterator[None]:
-    """Call `look` with the main thread's frame, once it has run for so long and is back from C code."""
+    """Call `look` with the main thread's frame about every `seconds`, while the block runs.
+
+    A sample that is due during C code is taken when that code returns.
+    """
 
     def on_alarm(_: int, frame: FrameType | None) -> None:
         look(frame)
@@ -123,7 +130,10 @@ def sampling(look: Callable[[FrameType | None], object], seconds: float) -> Iter
 
 
 def remove_after_exit(folder: str) -> None:
-    """However this process ends. A shell, which is not its child, waits for the end of a pipe that it alone holds."""
+    """Arrange for the folder to be deleted when this process ends, however it ends.
+
+    A shell, which is not our child, waits for the closing of a pipe whose other end only this process holds.
+    """
     import subprocess
 
     theirs, ours = os.pipe()
@@ -142,7 +152,7 @@ class InheritedDescriptor:
     def __init__(self, fd: int) -> None:
         from multiprocess.connection import Connection
 
-        self._end = Connection(fd)  # this can cross to a spawned process too
+        self._end = Connection(fd)  # a `Connection` can be sent to a spawned process too
 
     def take(self) -> int:
         with self._end:
@@ -165,7 +175,10 @@ class Children:
         pass
 
     def wait(self, link: links.Link, writes: bool, only_looks: bool) -> bool:
-        """If we have something to write, room for it ends the wait too. Returns whether there is something to read."""
+        """Wait until a child exits or the link is readable, and return whether it is readable.
+
+        With `writes`, room to write also ends the wait. With `only_looks`, do not wait at all.
+        """
         ready = select.select(
             [self._wake.fileno(), link.fileno()], [link] if writes else [], [], 0 if only_looks else None
         )[0]
@@ -174,7 +187,7 @@ class Children:
         return link.fileno() in ready
 
     def leave(self) -> None:
-        """In a forked child."""
+        """Undo the signal handling and close the sockets, in a forked child."""
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._wake.close()

@@ -1,1 +1,1 @@
-"""Windows. `posix/` documents the names."""
+"""The implementations for Windows. The same names are documented in `posix/`."""

@@ -1,4 +1,4 @@
-"""The calls of kernel32 that Python's own library lacks."""
+"""Wrappers for the kernel32 functions that Python's standard library lacks."""
 
 import ctypes
 import os
@@ -32,7 +32,7 @@ class _Overlapped(ctypes.Structure):
 
 
 def call(name: str, *arguments: object) -> int:
-    """For a function whose 0 or -1 means failure. Pass each handle as a `Handle`."""
+    """Call a kernel32 function, and raise `OSError` if it returns 0 or -1. Pass each handle as a `Handle`."""
     if (result := int(getattr(_kernel32, name)(*arguments))) in (0, -1):
         raise ctypes.WinError(ctypes.get_last_error())
     return result
@@ -48,6 +48,7 @@ def wait(handle: int) -> None:
 
 @contextmanager
 def opened(name: str, *arguments: object) -> Iterator[int]:
+    """Call a kernel32 function that returns a handle, and close the handle after the block."""
     handle = call(name, *arguments)
     try:
         yield handle
@@ -56,7 +57,7 @@ def opened(name: str, *arguments: object) -> Iterator[int]:
 
 
 def open_process(pid: int) -> Any:
-    """With the right to pass it handles, or take them."""
+    """Return a context manager for a process handle, with the right to pass handles to that process or take them."""
     return opened("OpenProcess", 0x40, False, pid)
 
 
@@ -67,12 +68,12 @@ def duplicate(handle: int, source: int = SELF, target: int = SELF, move: bool = 
 
 
 def handle_of(fd: int) -> int:
-    """It is still the descriptor's."""
+    """Return a descriptor's handle, which the descriptor still owns."""
     return msvcrt.get_osfhandle(fd)
 
 
 def descriptor_for(handle: int) -> int:
-    """It takes over the handle."""
+    """Return a new descriptor that takes ownership of the handle."""
     return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
 
 
@@ -86,7 +87,10 @@ def write(handle: int, data: bytes, offset: int = 0) -> int:
 
 
 def _transfer(function: Any, handle: int, buffer: Any, size: int, offset: int) -> int:
-    """It waits without the GIL, and lets other threads use the same pipe meanwhile."""
+    """Read or write with overlapped I/O, and return the number of bytes.
+
+    The wait releases the GIL, and lets other threads use the same pipe meanwhile.
+    """
     count = wintypes.DWORD()
     with opened("CreateEventW", None, True, False, None) as event:
         request = ctypes.byref(_Overlapped(offset=offset, event=event))

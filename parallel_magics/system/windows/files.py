@@ -28,13 +28,13 @@ def write_at(fd: int, data: bytes | memoryview, offset: int) -> int:
 
 
 def nameless() -> int:
-    """It has a name, which goes with its last handle. Windows keeps it in memory while there is room."""
+    """Create a temporary file that is deleted with its last handle. Windows keeps it in memory while there is room."""
     path = os.path.join(tempfile.gettempdir(), f"parallel-magics-{os.urandom(12).hex()}")
     return open_private(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_TEMPORARY | os.O_SHORT_LIVED)
 
 
 def open_private(path: str, flags: int) -> int:
-    """The folders that we use are in the user's profile, and a file takes its folder's rights."""
+    """Open a file, relying on its folder's permissions: the folders that we use are in the user's profile."""
     return os.open(path, flags | os.O_BINARY)
 
 
@@ -66,7 +66,7 @@ def redirect(number: int, fd: int) -> None:
 
 
 def tail_of(fd: int) -> int:
-    """Here `read_at` and `write_at` move the file's position, so this takes a handle that can only append."""
+    """Return a descriptor that can only append, since on Windows `read_at` and `write_at` move the file position."""
     return api.descriptor_for(api.duplicate(api.handle_of(fd), access=_APPEND_ONLY))
 
 

@@ -1,6 +1,7 @@
-"""A link is a pipe with no second instance. `socket.socketpair` would listen on a port, and carries no handles.
+"""Connections between processes, as named pipes that allow only one instance.
 
-Windows cannot wait for many pipes at once, so a link that does not block has a thread to read and one to write.
+`socket.socketpair` would listen on a port, and cannot carry handles. Windows cannot wait for many pipes at once, so a
+non-blocking link has one thread to read and one to write.
 """
 
 import ctypes
@@ -38,7 +39,7 @@ class Link:
 
     def __init__(self, fd: int, blocking: bool, is_ours: bool = False) -> None:
         self._fd, self._handle, self._blocking, self._closed = fd, api.handle_of(fd), blocking, False
-        self._peer = 0  # into which we move handles. The maker of a pair learns it from the first frame.
+        self._peer = 0  # the pid to move handles into; the creator of a pair learns it from the first frame
         self._met, self._ended = threading.Event(), threading.Event()
         self._inbox: deque[tuple[bytes, list[int]]] = deque()
         self._outbox: SimpleQueue[tuple[bytes, list[int]] | None] = SimpleQueue()
@@ -65,6 +66,7 @@ class Link:
         return len(data)
 
     def _write(self, data: bytes, handles: list[int]) -> None:
+        """Move the handles into the other process, and write one frame with them and the data."""
         moved = array("Q")
         try:
             if handles:
@@ -120,7 +122,7 @@ class Link:
         return data, list(map(api.descriptor_for, handles))
 
     def peek(self) -> bool:
-        """Whether to go on to `receive`. Here it always is, since a thread of ours must have the GIL to read."""
+        """Return True, so that the caller goes on to `receive`: polling would keep the GIL from the reading thread."""
         return True
 
     def catch_up(self) -> None:
@@ -138,14 +140,14 @@ class Link:
         self._on_frame()
 
     def on_writable(self, loop: "AbstractEventLoop", callback: Callable[[], object] | None) -> None:
-        """`send` takes all that it is given."""
+        """Do nothing, since `send` always accepts all of its data."""
 
     def hang_up(self) -> None:
-        with suppress(OSError):  # only the maker's end can
+        with suppress(OSError):  # only the creator's end can disconnect
             api.call("DisconnectNamedPipe", api.Handle(self._handle))
 
     def close(self) -> None:
-        """The descriptor stays open until the threads have let go of this object."""
+        """Close the link. The descriptor stays open until the threads have released this object."""
         self._closed = True
         self._outbox.put(None)
         self.hang_up()
@@ -169,7 +171,7 @@ def pair(blocking: bool) -> tuple[Link, int]:
 
 
 class Selector(selectors.SelectSelector):
-    """Waits for links, which Windows' own `select` cannot."""
+    """A selector for links, which Windows' own `select` cannot wait for."""
 
     def register(self, fileobj: Any, events: int, data: Any = None) -> selectors.SelectorKey:
         with news:

@@ -1,4 +1,4 @@
-"""Starting, signalling and ending processes. A job object does for a process group, and an event for a signal."""
+"""Starting, signalling and ending processes. A job object replaces the process group, and an event the signal."""
 
 import ctypes
 import os
@@ -54,7 +54,10 @@ def _in_background(work: Callable[[], object]) -> None:
 
 
 def _take_children_along() -> None:
-    """This process holds the job's only handle, so its end is the end of all that it has started."""
+    """Put this process in a Windows job object, so that its descendants are killed when it ends.
+
+    That works because this process holds the only handle to the job object.
+    """
     job = api.Handle(api.call("CreateJobObjectW", None, None))
     limits = _Limits(flags=_KILL_ON_CLOSE | _MAY_BREAK_AWAY)
     api.call("SetInformationJobObject", job, _EXTENDED_LIMITS, ctypes.byref(limits), ctypes.sizeof(limits))
@@ -70,7 +73,10 @@ def on_fork(in_child: Callable[[], object], before: Callable[[], object] = do_no
 
 
 def die_with_owner(lifeline: int) -> None:
-    """While C code holds the GIL, the launcher's job ends the worker."""
+    """Make this process and its children end when `lifeline` closes, and start listening for interrupts.
+
+    If C code holds the GIL at that moment, the launcher's job object ends the worker instead.
+    """
     _take_children_along()
     ctypes.windll.kernel32.SetErrorMode(3)  # a crash ends it, and waits for no dialog
     event = api.call("CreateEventW", None, False, False, _event_name(os.getpid()))
