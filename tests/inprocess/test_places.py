@@ -302,7 +302,8 @@ def test_a_search_over_a_pipeline_is_fitted_in_workers(notebook):
         search = model_selection.GridSearchCV(model, grid, scoring=lambda *_: float(slow(0)[1]))
         pm.map(lambda _: time.sleep(0.01) or search.fit and None, range(4), chunk=1, progress=False)
     """)
-    notebook.parallel("search.fit(X, X[:, 0])")
+    for _ in range(2):  # during the first, the kernel fits while the workers import the rest of scikit-learn
+        notebook.parallel("search.fit(X, X[:, 0])")
     notebook.run("assert search.cv_results_['mean_test_score'].mean() > 0.5")
 
 

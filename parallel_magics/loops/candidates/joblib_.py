@@ -1,4 +1,4 @@
-"""A library's own joblib loop, such as a search of scikit-learn's, as a place."""
+"""Treats a library's own joblib loop, such as a scikit-learn parameter search, as a candidate loop."""
 
 import functools
 import itertools
@@ -12,13 +12,8 @@ from parallel_magics.transfer.adapters import sklearn_
 _FOR_JOBLIB = ("backend", "require", "verbose", "timeout")
 
 
-def _run(task: sklearn_.Task) -> Any:
-    function, arguments, keywords = task
-    return function(*arguments, **keywords)
-
-
 def watch(candidates: LibraryLoops, joblib: Any) -> None:
-    """Have a `Parallel` whose `n_jobs` is left unset give its tasks to a place."""
+    """Patch `joblib.Parallel`, so that one whose `n_jobs` is unset gives its tasks to a candidate loop."""
     cls, unset = joblib.Parallel, WeakSet[Any]()
     make, call = cls.__init__, cls.__call__
 
@@ -33,10 +28,11 @@ def watch(candidates: LibraryLoops, joblib: Any) -> None:
     def called(parallel: Any, tasks: Iterable[Any]) -> Any:
         if parallel not in unset or parallel.return_generator or not (entry := candidates.enter()):
             return call(parallel, tasks)
-        iterator = map(sklearn_.lightened, tasks)  # as many as a search has are listed, so that their number is known
+        iterator = map(sklearn_.lightened, tasks)  # list the first 1,000, so that a typical search has a known length
         listed = list(itertools.islice(iterator, 1000))
         tasks = listed if len(listed) < 1000 else itertools.chain(listed, iterator)
-        return list(entry[0].values(tasks, functools.partial(map, _run), entry[1], None, _run))
+        run = sklearn_.run_task
+        return list(entry[0].values(tasks, functools.partial(map, run), entry[1], None, run))
 
     candidates.patches.set(cls, "__init__", made)
     candidates.patches.set(cls, "__call__", called)
