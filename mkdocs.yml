@@ -13,26 +13,31 @@ nav:
   - Home: index.md
   - systems.md
   - tutorials.md
-  - Tasks:
+  - Speed up cells:
       - loops.md
       - notebook.md
       - pandas.md
       - functions.md
-      - maps.md
       - waiting.md
+  - Run long work:
       - background.md
-      - sweeps.md
-      - ranks.md
       - keeping.md
       - faults.md
-      - debugging.md
-      - monitor.md
+  - Train models:
+      - sweeps.md
+      - ranks.md
       - loaders.md
+  - See what happens:
+      - monitor.md
+      - debugging.md
+  - Call it from code:
+      - maps.md
+      - pools.md
+      - moving.md
+  - Set up workers:
       - workers.md
       - sending.md
       - clusters.md
-      - moving.md
-      - pools.md
   - Look up:
       - troubleshooting.md
       - differences.md
