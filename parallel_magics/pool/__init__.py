@@ -1,1 +1,1 @@
-"""Worker processes, and the scheduler that gives them chunks. It knows nothing of jobs."""
+"""Pools of worker processes, and the scheduler that gives them chunks. A pool knows a job only by its `RunAccount`."""

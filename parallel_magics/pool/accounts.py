@@ -1,4 +1,4 @@
-"""What the pool knows of a job, and what it puts in the job's inbox."""
+"""What a pool knows about a run of a job, and the messages that it puts in the run's inbox."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ class Cargo(NamedTuple):
 
 
 class Arrival(NamedTuple):
-    """A worker's report on a chunk."""
+    """A worker's report on a chunk, as delivered to the job."""
 
     report: Report
     memory: memoryview | None
@@ -34,7 +34,7 @@ class Arrival(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """A worker's answer to a question of the job's."""
+    """A worker's answer to a question that the job asked with `Engine.ask`."""
 
     message: Finished
     memory: memoryview | None
@@ -42,7 +42,7 @@ class Answer(NamedTuple):
 
 
 class Loss(NamedTuple):
-    """Items that a death or a timeout has ended. Of several, any may be the cause."""
+    """Items that were ended by a worker's death or by a timeout. If there are several, any may be the cause."""
 
     chunk: Chunk
     items: range
@@ -50,24 +50,24 @@ class Loss(NamedTuple):
     stage: Stage
     cause: str | None  # None for a timeout
     frames: list[Frame]
-    exact: bool = True  # the frames are from that very moment
+    exact: bool = True  # `frames` was captured at the moment of the loss, and is not an earlier sample
     began: float | None = None
     host: str | None = None
 
 
 class Stall(NamedTuple):
-    """A worker makes no progress and uses no CPU."""
+    """A notice that a worker is making no progress and using no CPU."""
 
     item: int | None  # None while the worker starts
     worker: int
     stage: Stage
     seconds: float
     frames: list[Frame]
-    foreign: bool = False  # the item is another job's, behind which this one waits
+    foreign: bool = False  # the item belongs to another job, which holds this one up
 
 
 class Breakpoint(NamedTuple):
-    """An item has stopped in the debugger."""
+    """A notice that an item has stopped in the debugger."""
 
     worker: Member
     item: int
@@ -75,26 +75,29 @@ class Breakpoint(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class RunAccount:
-    """All that a pool knows of one run of a job: what to tell its workers, and where to put their answers."""
+    """Everything a pool knows about one run of a job: what to send its workers, and where to put their answers."""
 
     id: int
     spec: JobSpec
     shared: SharedData
     stop_early: bool  # a failure cancels earlier items too
     inbox: deque[Arrival | Answer | Loss | Stall | Breakpoint | str | ParallelError] = field(default_factory=deque)
-    asked: set[Member] = field(default_factory=set)  # those that owe it an answer
-    usual_seconds: float = 0.0  # of an item
-    items_left: int = 0  # as far as a cluster should plan for
+    asked: set[Member] = field(default_factory=set)  # the workers that have not yet answered `Engine.ask`
+    usual_seconds: float = 0.0  # how long an item usually takes
+    items_left: int = 0  # how many more items a cluster should scale for
 
 
 class Setup(Protocol):
-    """What each new worker does before it takes chunks."""
+    """A pool's initializer, which each new worker runs before it takes chunks."""
 
     shared: SharedData
-    call: Any  # its function and arguments
+    call: Any  # the initializer and its arguments
 
-    def command(self) -> tuple[Initialize, list[Segment]]: ...
+    def command(self) -> tuple[Initialize, list[Segment]]:
+        """Return the message that makes a worker run the initializer, and the segments to send with it."""
 
-    def conclude(self, message: Initialized, memory: memoryview | None) -> ParallelError | None: ...
+    def conclude(self, message: Initialized, memory: memoryview | None) -> ParallelError | None:
+        """Show the initializer's output, and return the error to raise if it failed."""
 
-    def failed(self, words: str) -> ParallelError: ...
+    def failed(self, words: str) -> ParallelError:
+        """Return the error for a pool whose workers cannot be initialized, with `words` as the reason."""

@@ -14,7 +14,7 @@ _LOOK = 0.1
 
 @dataclass(kw_only=True)
 class Contact:
-    """It serves a pool's worker and a loader's alike."""
+    """A two-way connection to one worker, which may belong to a pool or to a data loader."""
 
     worker: Member
     reactor: Reactor
@@ -27,7 +27,7 @@ class Contact:
                 self.post(message)
 
     def receive(self, seconds: float = math.inf) -> Any:
-        """The worker's next reply. None if it has died, or the time is up."""
+        """Wait for the worker's next reply. Return None if the worker dies or the time runs out."""
         replies, deadline = self.worker.replies, time.perf_counter() + seconds
         while not replies and self.is_alive() and time.perf_counter() < deadline:
             self.reactor.pump(_LOOK, until=replies.__len__)

@@ -1,4 +1,4 @@
-"""The state of the kernel's process that workers take on, as it is now for the calling thread."""
+"""Captures the state of the kernel's process that workers copy, as the calling thread sees it now."""
 
 from parallel_magics.pool.modules import own_modules
 from parallel_magics.worker.environment.context import ContextRecorder
@@ -7,5 +7,6 @@ recorder = ContextRecorder()
 
 
 def current_context() -> bytes:
-    with own_modules.lock:  # which also keeps out the filter that it sets while it compiles a module
+    """Return the kernel's current `Context`, pickled."""
+    with own_modules.lock:  # so that the temporary warning filter of `OwnModules.edited` is not recorded
         return recorder.record(own_modules.versions())

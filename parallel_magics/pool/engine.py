@@ -1,4 +1,4 @@
-"""The pool: it carries out the scheduler's actions on workers, and turns their messages into events."""
+"""The core of a pool: carries out the scheduler's actions on workers, and turns their messages into events."""
 
 import abc
 import atexit
@@ -36,44 +36,48 @@ from parallel_magics.worker.messages import (
     RunChunk,
 )
 
-_MOST_FALSE_STARTS = 3  # for each worker, in a row
+_MOST_FALSE_STARTS = 3  # consecutive failures to start that are tolerated, per worker
 _JUST_NOW = 0.01
 
 _engines: WeakValueDictionary[int, "Engine"] = WeakValueDictionary()
 
 
 def engines() -> list["Engine"]:
-    """Every pool of this process, oldest first. Any thread may ask."""
+    """Return every pool of this process, oldest first. Safe to call from any thread."""
     return [engine for each in _engines.valuerefs() if (engine := each())]
 
 
 class Starter(Protocol):
-    """What starts an engine's workers, and tells of their ends."""
+    """The object that starts an engine's workers and reports their exits."""
 
-    def last_words(self) -> str: ...
+    def last_words(self) -> str:
+        """Return recent error output, which may explain why workers cannot start."""
 
     def stop(self) -> None: ...
 
 
 class Engine(abc.ABC):
-    """Runs one pool: it starts and ends workers, sends them what the scheduler says, and fills each job's inbox."""
+    """Runs one pool: starts and ends workers, sends them the scheduler's chunks, and fills each job's inbox."""
 
     is_local = True  # its workers see this machine's files as the kernel does
-    chunk_cost = 0.0004  # seconds that are spent on each chunk, whatever it holds
+    chunk_cost = 0.0004  # the fixed overhead of one chunk, in seconds
 
     def __init__(
         self, gpus: tuple[Gpu, ...] = (), setup: Setup | None = None, quota: int | None = None, lasting: bool = False
     ) -> None:
-        """Idle workers exit, unless the pool is `lasting`."""
+        """Create a pool with no workers yet. Idle workers exit, unless the pool is `lasting`.
+
+        With a `quota`, each worker is replaced after that many chunks.
+        """
         self.gpus, self.setup, self.quota, self._lasting = gpus, setup, quota, lasting
         self.number = new_number()
         self.scheduler = Scheduler(quota)
-        self.dead: deque[Member] = deque(maxlen=4)  # the last that an item or a stranger has killed
+        self.dead: deque[Member] = deque(maxlen=4)  # the latest workers that died unexpectedly
         self.workers: dict[int, Member] = {}
         self.accounts: dict[int, RunAccount] = {}
         self.last_error: ParallelError | None = None  # why it last shut down
-        self.broken = False  # for good, by that error
-        self.retired = False  # it stops once its jobs have ended
+        self.broken = False  # the pool is permanently unusable; `last_error` says why
+        self.retired = False  # the pool stops once its jobs have ended
         self.launcher: Starter | None = None
         self.reactor = Reactor(lambda: self.scheduler.next_tick(), self._tick)
         self.pump, self._pool_lock = self.reactor.pump, self.reactor.locked
@@ -83,34 +87,36 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def _start(self, index: int) -> bool:
-        """Returns False if the pool has had to shut down."""
+        """Start the worker with this index. Return False if that failed and the pool has shut down."""
 
     @abc.abstractmethod
     def _send(self, worker: Member, message: object, segments: Sequence[Segment] = ()) -> None: ...
 
     @abc.abstractmethod
-    def _let_go(self, worker: Member) -> None: ...
+    def _let_go(self, worker: Member) -> None:
+        """End a worker that has been removed from the pool, and free its resources."""
 
     @abc.abstractmethod
     def look_around(self) -> None:
-        """The watchdog calls it once a second."""
+        """Do periodic housekeeping. The watchdog calls this once a second."""
 
     @abc.abstractmethod
     def disown(self) -> None:
-        """In a forked child of the kernel: let go of the workers, and leave them running."""
+        """Close this process's connections to the workers, but leave them running. For a forked child of the kernel."""
 
     def size_for(self, wanted: int) -> int:
-        """How many workers a job has now."""
+        """Return how many workers a job that asks for `wanted` can have now."""
         return wanted
 
     def get_ready(self, size: int, modules: list[str], at_once: int) -> float:
-        """Start workers, and have `at_once` at a time import the modules. It never waits.
+        """Start workers ahead of a job, and have them import `modules`, `at_once` workers at a time.
 
-        Returns about how many seconds a job would wait for them now.
+        Return, without waiting, roughly how many seconds a job that started now would have to wait for them.
         """
         return 0.0
 
     def open(self, account: RunAccount, size: int, chunks: list[events.Chunk]) -> None:
+        """Register a run, resize the pool for it, and queue its first chunks."""
         if time.perf_counter() - self.reactor.last_pumped > _JUST_NOW:
             self.pump(0)  # a worker may have died while idle
         with self._pool_lock():
@@ -142,11 +148,12 @@ class Engine(abc.ABC):
                 self._handle(events.Submitted(chunk))
 
     def cancel(self, account: RunAccount, first: int = 0) -> None:
+        """Cancel a run's items from index `first` on."""
         with self._pool_lock():
             self._handle(events.Cancelled(account.id, first))
 
     def abort(self, account: RunAccount) -> None:
-        """Cancel a job from outside its own thread, and wake that."""
+        """Cancel a run from another thread, and wake the thread that drives it."""
         self.cancel(account)
         self.reactor.wake()
 
@@ -155,7 +162,10 @@ class Engine(abc.ABC):
             return self.scheduler.chunks_of(account.id)
 
     def ask(self, account: RunAccount, questions: dict[Member, Any], final: bool) -> None:
-        """Each of these workers that lives will put an `Answer` in the job's inbox."""
+        """Send each worker its question for the run's task. With `final`, the worker then closes the run.
+
+        Each worker that is alive and has the run open will put an `Answer` in the run's inbox.
+        """
         with self._pool_lock():
             for worker, question in questions.items():
                 if self.workers.get(worker.index) is worker and account.id in worker.shares:
@@ -165,7 +175,10 @@ class Engine(abc.ABC):
                         del worker.shares[account.id]
 
     def close(self, account: RunAccount) -> None:
-        """The garbage collector may call this, when it drops a stream, in the middle of any other call."""
+        """Unregister a run, cancel its remaining chunks, and have the workers free its data.
+
+        The garbage collector may call this in the middle of any other method, when it collects a result iterator.
+        """
         self.reactor.soon(lambda: self._close(account))
 
     def _close(self, account: RunAccount) -> None:
@@ -177,20 +190,23 @@ class Engine(abc.ABC):
                 continue
             if (
                 account.spec.task.local or account.shared.segment.size or account.shared.trees
-            ):  # it holds data that is worth freeing
+            ):  # the worker holds data that is worth freeing now
                 self._send(worker, Finish(job=account.id, reply=False))
             else:
                 worker.closed.append(account.id)
         self._retire()
 
     def stop(self, error: ParallelError | None = None) -> None:
-        """With an `error`, for good."""
+        """Stop all workers, and fail the open runs. With an `error`, the pool can never be used again."""
         self.broken |= error is not None
         error = error or ParallelError("The workers were stopped while this job was running.")
         self.reactor.soon(lambda: self._shut_down(error))
 
     def dismiss(self, patience: Callable[[], float]) -> None:
-        """Let the workers finish and exit, within `patience()` seconds. If finite, busy ones die."""
+        """Close the pool, and wait up to `patience()` seconds for its workers to finish and exit.
+
+        If that time is finite, workers that are busy or still starting are killed.
+        """
         with self._pool_lock():
             self.broken, self.scheduler.size = True, 0
             self.last_error = self.last_error or ParallelError("The pool has been closed.")
@@ -204,7 +220,7 @@ class Engine(abc.ABC):
             self.pump(0.05)
 
     def survey(self, look: Callable[[Member, Lane | None], Any]) -> list[Any]:
-        """Call `look` with each worker, and the lane that it is at, while nothing changes."""
+        """Call `look` with each worker and its current lane (None if idle), under the pool's lock."""
         self.pump(0)
         with self._pool_lock():
             lanes = {index: self.workers[index].lanes[lane] for index, (lane, _) in self.scheduler.running().items()}
@@ -219,13 +235,17 @@ class Engine(abc.ABC):
         )
 
     def restart(self, serial: int) -> None:
-        """A new worker takes the place of this one."""
+        """Kill the worker with this serial number, so that a new one replaces it."""
         with self._pool_lock():
             for worker in self.workers.values():
                 if worker.serial == serial:
                     worker.kill()
 
     def end_idle_workers(self, seconds: float) -> None:
+        """End the workers if the pool has been unused for `seconds`, or is retired.
+
+        Workers that hold `per_worker` state are kept, unless the pool is retired.
+        """
         if self._lasting or self.scheduler.places():
             return
         if self.retired or time.perf_counter() - self._last_used > seconds:
@@ -235,6 +255,7 @@ class Engine(abc.ABC):
                 self._shut_down(ParallelError("The workers were idle, and have exited."))
 
     def _tick(self) -> None:
+        """Tell the scheduler which item each lane is running now."""
         lanes = {place: self.workers[place[0]].lanes[place[1]] for place in self.scheduler.places()}
         untimed = [place for place, lane in lanes.items() if lane.stage is not Stage.RUNNING]
         self._handle(events.Tick({place: lane.running for place, lane in lanes.items()}, untimed))
@@ -274,6 +295,7 @@ class Engine(abc.ABC):
         self._handle(events.WorkerReady(worker.index))
 
     def _on_report(self, worker: Member, report: Report, memory: memoryview | None) -> None:
+        """Pass a worker's report on to its job and to the scheduler."""
         place, account = (worker.index, report.lane), self.accounts.get(report.job)
         worker.done += report.done
         worker.worked, worker.resident, self._false_starts = True, report.findings.resident, 0
@@ -297,10 +319,11 @@ class Engine(abc.ABC):
             self._announce([_timeout(each, worker) for each in losses])
 
     def _cancel_after(self, account: RunAccount, first: int) -> None:
+        """Cancel the items from `first` on, or all items if the run stops early."""
         self._handle(events.Cancelled(account.id, 0 if account.stop_early else first))
 
     def _announce(self, losses: list[Loss]) -> None:
-        """Tell the jobs, and then go on, with a new worker in place of a dead one."""
+        """Report lost items to their jobs, then replace any dead worker and resume scheduling."""
         for loss in losses:
             if account := self.accounts.get(loss.chunk.job):
                 account.inbox.append(loss)
@@ -309,6 +332,10 @@ class Engine(abc.ABC):
         self._handle(events.Resized(self.scheduler.size))
 
     def _bury(self, worker: Member, cause: str) -> None:
+        """Handle a worker's exit: report the items that may have caused it, and queue the others again.
+
+        If workers keep dying before they do any work, shut the pool down instead.
+        """
         if self.workers.get(worker.index) is not worker:
             return
         number, _ = self.scheduler.running().get(worker.index, (None, None))
@@ -336,22 +363,25 @@ class Engine(abc.ABC):
             self._announce(losses)
 
     def _drop(self, worker: Member) -> None:
+        """Remove a worker from the pool, without telling the scheduler."""
         del self.workers[worker.index]
         self._let_go(worker)
         for account in self.accounts.values():
             account.asked.discard(worker)
 
     def _remove(self, idle: Member) -> None:
+        """Remove an idle worker from the pool and from the scheduler."""
         self._drop(idle)
         self._handle(events.WorkerExited(idle.index, {}))
 
     def _retire(self) -> None:
-        """Stop the surplus workers, once no job may still want something of them."""
+        """Stop the idle workers beyond the pool's size, except those that still have a job open."""
         for index in [] if self._lasting else self.scheduler.surplus():
             if not self.workers[index].shares:
                 self._remove(self.workers[index])
 
     def _shut_down(self, error: ParallelError) -> None:
+        """Stop the workers and the launcher, and fail every open run with `error`."""
         if limit := system.limits.behind(str(error)):
             error.args = (f"{error}\n{limit}",)
         for worker in list(self.workers.values()):
@@ -366,8 +396,11 @@ class Engine(abc.ABC):
         self.reactor.wake()
 
     def _handle(self, event: events.Event) -> list[events.Lose]:
-        """Carry out the scheduler's answer, but for the losses. After any, it waits for another event."""
-        answers, losses = [], []  # answers are held back, since later actions were decided without them
+        """Give an event to the scheduler and carry out its actions, except `Lose` actions, which are returned.
+
+        After a loss, the scheduler starts no work until it gets another event.
+        """
+        answers, losses = [], []  # `Trimmed` answers wait, since the remaining actions were decided without them
         for action in self.scheduler.handle(event, time.perf_counter()):
             match action:
                 case events.Send((index, lane), chunk):
@@ -394,10 +427,12 @@ class Engine(abc.ABC):
         return losses
 
     def _libraries(self) -> set[str]:
+        """Return the libraries that the shared data of the open runs and of the initializer uses."""
         sharers = [*self.accounts.values(), *([self.setup] if self.setup else ())]
         return {name for each in sharers for name in each.shared.libraries}
 
     def _send_chunk(self, worker: Member, lane: int, chunk: events.Chunk) -> None:
+        """Send a chunk to a worker, with any of the job's shared data that the worker has not been sent yet."""
         account, cargo = self.accounts[chunk.job], chunk.cargo
         sent = worker.shares.get(chunk.job)
         shares = account.shared.parcels[sent:]

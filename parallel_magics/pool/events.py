@@ -1,4 +1,4 @@
-"""What the scheduler is told, and what it answers."""
+"""The events that the scheduler receives, and the actions that it returns."""
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ Place = tuple[int, int]  # a worker and one of its lanes
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Items `start` to `stop` of a job. It divides only at `origin` plus a multiple of `block`."""
+    """Items `start` to `stop` of a job. A chunk can be split only at `origin` plus a multiple of `block`."""
 
     job: int
     start: int
@@ -21,12 +21,13 @@ class Chunk:
     attempt: int = 0
 
     def block_end(self, index: int) -> int:
+        """Return the index just past the block that contains `index`."""
         return index + self.block - (index - self.origin) % self.block
 
 
 @dataclass(slots=True)
 class Resized:
-    """The pool is to have this many workers."""
+    """The pool should have this many workers."""
 
     size: int
 
@@ -71,15 +72,15 @@ class Abandoned:
 
 @dataclass(slots=True)
 class Cancelled:
-    """A job wants none of its items from `first` on."""
+    """A job has cancelled its items from `first` on."""
 
     job: int
-    first: int = 0  # earlier items go on
+    first: int = 0  # earlier items still run
 
 
 @dataclass(slots=True)
 class Trimmed:
-    """The answer to `Trim`: no block starts at or after `limit`, but `running` may have."""
+    """The answer to `Trim`: no new block will start at or after `limit`, but item `running` may have started."""
 
     place: Place
     limit: int
@@ -91,7 +92,7 @@ class Tick:
     """Time has passed, and these items are running."""
 
     running: Mapping[Place, int]
-    untimed: Container[Place] = ()  # they are loading or sending, which is no part of an item's time
+    untimed: Container[Place] = ()  # lanes that are loading or sending, which does not count towards a timeout
 
 
 Event = Resized | WorkerReady | WorkerExited | Submitted | Reported | Abandoned | Cancelled | Trimmed | Tick
@@ -113,14 +114,14 @@ class Kill:
 
 @dataclass(slots=True)
 class Dismiss:
-    """The worker has had its share of chunks."""
+    """Tell this worker to exit, because it has run its quota of chunks."""
 
     worker: int
 
 
 @dataclass(slots=True)
 class Expire:
-    """The running item has passed its timeout, and is about to be interrupted."""
+    """Record that the running item has exceeded its timeout, just before it is interrupted."""
 
     place: Place
 
@@ -135,7 +136,7 @@ class Send:
 
 @dataclass(slots=True)
 class Trim:
-    """Let no block of this lane start at or after `limit`."""
+    """Forbid this lane to start a block at or after `limit`."""
 
     place: Place
     limit: int
@@ -150,7 +151,7 @@ class Interrupt:
 
 @dataclass(slots=True)
 class Lose:
-    """These items end without a report."""
+    """Tell the job that these items have ended without a result."""
 
     chunk: Chunk
     items: range

@@ -8,6 +8,7 @@ from parallel_magics.worker.messages import Gpu
 
 
 def resolve(wanted: str | tuple[int, ...] | None) -> tuple[Gpu, ...]:
+    """Return the GPUs with the `wanted` numbers, or all of them for "all". Raise if one is not available."""
     if wanted is None:
         return ()
     limit = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -1,4 +1,4 @@
-"""Holds an interrupt back while the pool's or a job's books are half written."""
+"""Delays a keyboard interrupt while the state of a pool or a job is only half updated."""
 
 import threading
 from collections.abc import Callable
@@ -19,11 +19,11 @@ def _on_main_thread() -> bool:
 
 
 class _InterruptHandler:
-    """Takes the place of Python's handler of interrupts, and keeps one until it may take effect."""
+    """A replacement for Python's SIGINT handler that holds an interrupt until it is safe to deliver."""
 
     def __init__(self, usual: Callable[..., object]) -> None:
         self.usual, self.thread = usual, get_ident()
-        self.blocks: list[Patient] = []  # those that are open
+        self.blocks: list[Patient] = []  # the open `Patient` blocks
         self.firm: list[list[Any]] = []  # for each open `Uninterrupted` block, the interrupts that it holds
         self.nudge: Callable[[], object] = do_nothing
         self.held: Any = None
@@ -33,7 +33,7 @@ class _InterruptHandler:
             self.firm[-1].append(arguments)
         elif self.held:
             self.deliver()
-        elif self is not _installed():  # the user's code has put it aside, and calls it as the usual one
+        elif self is not _installed():  # the user's code has installed its own handler, which calls this one
             self.usual(*arguments)
         else:
             self.held = arguments
@@ -42,6 +42,7 @@ class _InterruptHandler:
             self.nudge()
 
     def deliver(self) -> None:
+        """Pass the held interrupt, if there is one, to the original handler."""
         if self.held:
             self._reminder.cancel()
             arguments, self.held = self.held, None
@@ -49,20 +50,21 @@ class _InterruptHandler:
 
 
 def _installed() -> _InterruptHandler | None:
-    """Ours, if this thread is the one that interrupts come to."""
+    """Return our SIGINT handler, if it is installed and this is the thread that receives interrupts."""
     handler = signals.getsignal(SIGINT)
     return handler if type(handler) is _InterruptHandler and handler.blocks and handler.thread == get_ident() else None
 
 
 class Patient:
-    """Inside this block an interrupt waits for a `checkpoint`, where a job's books are in order, or for the end.
+    """A context manager that delays an interrupt until the next `checkpoint`, or the end of the block.
 
-    If neither comes soon, or the user insists, it takes effect wherever it finds us. A job that runs inside
-    another's block has no say, since the outer one is in the middle of an item. A worker's interrupts never wait.
+    At a checkpoint the job's state is consistent. If none comes within `PATIENCE` seconds, or the user interrupts
+    again, the interrupt is delivered wherever the code is. The checkpoints of a job nested in another job are ignored,
+    since the outer job is in the middle of an item. In a worker, interrupts are never delayed.
     """
 
     def __init__(self, keeps_books: bool = True) -> None:
-        """A block that keeps no books only bridges the time before and after a job."""
+        """Pass `keeps_books=False` for a block that only surrounds a job, so that the job's checkpoints still work."""
         self.keeps_books = keeps_books
 
     def __enter__(self) -> None:
@@ -86,21 +88,21 @@ class Patient:
 
 
 def stop_waiting() -> None:
-    """For the rest of the one open `Patient` block, an interrupt takes effect at once, as in plain Python."""
+    """Deliver interrupts at once for the rest of the open `Patient` block, unless it is nested in another."""
     if (handler := _installed()) and len(handler.blocks) == 1:
         signals.signal(SIGINT, handler.usual)
         handler.deliver()
 
 
 class Uninterrupted:
-    """An interrupt that comes inside this block takes effect when the block ends, however long that takes."""
+    """A context manager that delays an interrupt until the block ends, however long that takes."""
 
     _usual: Any = None
 
     def __enter__(self) -> None:
         self._held: list[Any] = []
         self._patient = _installed()
-        if self._patient:  # which saves two system calls
+        if self._patient:  # reusing the installed handler saves two system calls
             self._patient.firm.append(self._held)
         elif _on_main_thread() and callable(signals.getsignal(SIGINT)):
             self._usual = signals.signal(SIGINT, lambda *arguments: self._held.append(arguments))
@@ -116,7 +118,10 @@ class Uninterrupted:
 
 
 def checkpoint(nudge: Callable[[], object] = do_nothing) -> None:
-    """Let a waiting interrupt take effect. One that comes before the next checkpoint calls `nudge`, to hasten that."""
+    """Deliver a delayed interrupt, if there is one.
+
+    An interrupt that arrives before the next checkpoint calls `nudge`, which should make that checkpoint come sooner.
+    """
     if handler := _installed():
         handler.nudge = nudge
         if handler.held and not handler.firm and sum(block.keeps_books for block in handler.blocks) <= 1:

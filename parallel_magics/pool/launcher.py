@@ -1,4 +1,4 @@
-"""The kernel's end of the launcher. It reads the links of that process and its workers, and tells their employer."""
+"""The kernel's side of the launcher: reads messages from it and its workers, and passes them to an `Employer`."""
 
 import functools
 import itertools
@@ -30,9 +30,10 @@ serve()"""
 
 
 def _environment() -> dict[str, str]:
-    """It has one hash seed, so that spawned workers agree on the order of a set, as forked ones do.
+    """Return the environment variables for the launcher.
 
-    pandas imports pyarrow, whose allocator would start a thread. With that, a fork would not be safe.
+    The hash seed is fixed so that spawned workers agree on the order of a set, as forked ones do. pandas imports
+    pyarrow, whose allocator must not start its background thread, because that would make forking unsafe.
     """
     return (
         {"PYTHONHASHSEED": "1", "JE_ARROW_MALLOC_CONF": "background_thread:false"}
@@ -42,22 +43,27 @@ def _environment() -> dict[str, str]:
 
 
 def _path() -> list[str]:
+    """Return the launcher's `sys.path`: the kernel's absolute entries, and the folder that holds this package."""
     return [*(each for each in sys.path if isinstance(each, str) and os.path.isabs(each)), os.path.dirname(OUR_FOLDER)]
 
 
 def preload_of(modules: list[str]) -> Preload:
+    """Return a command to import these modules with the kernel's current path and environment."""
     return Preload(modules=modules, path=_path(), environment=_environment())
 
 
 def _with_briefs_joined(deliveries: list[Delivery]) -> Iterator[Delivery]:
-    """A chunk's last report is no brief, so those in a row are of one chunk."""
+    """Yield the deliveries, with each sequence of `Brief` tuples merged into one `Report`.
+
+    A chunk's last report is never a `Brief`, so consecutive ones always belong to the same chunk.
+    """
     for is_brief, group in itertools.groupby(deliveries, lambda each: type(each[0]) is tuple):
         some = list(group)
         yield from [(report_of([each[0] for each in some]), [])] if is_brief else some
 
 
 class Lines(Protocol):
-    """What waits for channels."""
+    """An event loop that waits on channels and calls their readers, such as a `Reactor`."""
 
     def connect(self, channel: Channel, read: Callable[[], object]) -> None: ...
 
@@ -67,26 +73,26 @@ class Lines(Protocol):
 
 
 class Employer(Protocol):
-    """Whoever has had a launcher start workers, and is told what they do."""
+    """The owner of a `Launcher`, which receives its workers' messages and exits."""
 
     def on_message(self, worker: WorkerProcess, message: Any, segments: list[Segment]) -> None: ...
 
     def on_exit(self, worker: WorkerProcess, cause: str) -> None:
-        """Its last messages have come."""
+        """Handle a worker's exit. All of its messages have been delivered by now."""
 
     def on_breakdown(self, error: OSError | None) -> None:
-        """A link cannot be read or, with None, the launcher has ended."""
+        """Handle a connection that cannot be read or, if `error` is None, the launcher's own exit."""
 
 
 class Launcher:
-    """Starts the clean process that makes workers, asks it for them, and reads what it and they send."""
+    """Starts the launcher process, asks it for workers, and reads the messages from it and from them."""
 
     def __init__(self, lines: Lines, employer: Employer, decode: Callable[[bytearray], Any] = pickle.loads) -> None:
-        """`decode` opens the workers' messages."""
+        """Start the launcher process. `decode` deserializes the workers' messages."""
         self._lines, self._employer, self._decode = lines, employer, decode
         self._workers: dict[int, WorkerProcess] = {}  # by serial
         self._oom_kills = system.machine.oom_kills()
-        self._cause = ""  # of its own end
+        self._cause = ""  # why the launcher itself exited
         self._log = Segment(system.files.nameless())
         self._channel, theirs = Channel.pair()
         flags = ["-O"] * sys.flags.optimize + ["-X", f"utf8={sys.flags.utf8_mode}", "-X", "parallel_magics_launcher"]
@@ -112,7 +118,7 @@ class Launcher:
         self._lines.watch_backlog(self._channel)
 
     def drop(self, worker: Member) -> None:
-        """Kill it, and tell nothing more of it."""
+        """Kill a worker, and report nothing more about it to the employer."""
         if process := self._workers.pop(worker.serial, None):
             self._lines.disconnect(process.channel)
             process.end()
@@ -120,12 +126,12 @@ class Launcher:
             pages.remove_page(str(process.serial))
 
     def _read(self, worker: WorkerProcess) -> bool:
-        """Returns whether there may be more."""
+        """Pass a worker's available messages to the employer. Return whether there may be more."""
         try:
             deliveries = worker.channel.receive(self._decode)
         except BlockingIOError:
             return False
-        except EOFError:  # the launcher will tell why; a worker that has only closed its link is of no use
+        except EOFError:  # the launcher will report the exit; kill the worker in case it only closed its connection
             self._lines.disconnect(worker.channel)
             worker.end()
             return False
@@ -139,6 +145,7 @@ class Launcher:
         return worker.serial in self._workers
 
     def _read_exits(self) -> None:
+        """Read the launcher's exit notices, and report each one after that worker's remaining messages."""
         try:
             exits: list[Exited] = [message for message, _ in self._channel.receive()]
         except BlockingIOError:
@@ -159,18 +166,21 @@ class Launcher:
                     self._employer.on_exit(worker, cause)
 
     def _explain(self, code: int) -> str:
-        """The system only counts the out-of-memory killer's victims, so each is put down to one death."""
+        """Describe the cause of an exit, blaming the out-of-memory killer where that fits.
+
+        The system gives only a count of its victims, so each new victim is attributed to one killed process.
+        """
         if code != system.processes.KILLED or system.machine.oom_kills() <= self._oom_kills:
             return system.processes.describe_exit(code)
         self._oom_kills += 1
         return OUT_OF_MEMORY
 
     def forget_oom_kills(self) -> None:
-        """No worker has died of those so far."""
+        """Ignore the out-of-memory kills counted so far, since none of them hit a worker."""
         self._oom_kills = system.machine.oom_kills()
 
     def last_words(self) -> str:
-        """The end of what it, or a worker that was starting, wrote to stderr; or that memory ran out."""
+        """Return the last lines that the launcher or a starting worker wrote to stderr, or say that memory ran out."""
         if self._cause == OUT_OF_MEMORY:
             return f"It was ended by {OUT_OF_MEMORY}."
         assert self._log.fd is not None
@@ -186,7 +196,7 @@ class Launcher:
         self._process.wait()
 
     def disown(self) -> None:
-        """In a forked child of the kernel: let go of them all, and leave them running."""
+        """Close this process's connections, but leave the processes running. For a forked child of the kernel."""
         for worker in self._workers.values():
             worker.disown()
         self._channel.close()

@@ -14,8 +14,8 @@ from parallel_magics.pool.watchdog import start_watchdog
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.spares import spares
 
-_PRELOADED_BYTES = 512 << 20  # at most, in one process
-_START_SECONDS, _IMPORT_SECONDS = 0.4, 3.0  # on the slow side of the usual
+_PRELOADED_BYTES = 512 << 20  # the most memory that preloading is assumed to take in one process
+_START_SECONDS, _IMPORT_SECONDS = 0.4, 3.0  # slightly pessimistic estimates
 
 
 class LocalEngine(Engine):
@@ -24,19 +24,23 @@ class LocalEngine(Engine):
     launcher: Launcher | None
 
     def _launched(self) -> Launcher:
+        """Return the launcher, starting it and the watchdog if necessary."""
         if self.launcher is None:
             self.launcher = Launcher(self.reactor, self)
             start_watchdog(self)
         return self.launcher
 
     def preload(self, modules: list[str], launcher_only: bool) -> bool:
-        """Have its idle workers import these or, if there are none, the launcher. Returns whether any does."""
+        """Have the idle workers import these modules or, if there are no workers, the launcher.
+
+        Return whether any process was asked to. None is while a job runs or memory is short.
+        """
         room, command = system.memory.room(), preload_of(modules)
         with self._pool_lock():
             if self.accounts or (room and room[0] < 4 * _PRELOADED_BYTES * max(1, len(self.workers))):
                 return False
             if not self.workers:
-                with suppress(OSError, ValueError):  # a job tells of it
+                with suppress(OSError, ValueError):  # the next job will hit the same error and report it
                     if start_method() == "forkserver":
                         self._last_used = time.perf_counter()
                         self._launched().preload(command)
@@ -108,7 +112,7 @@ class LocalEngine(Engine):
 
     def _shut_down(self, error: ParallelError) -> None:
         if self.launcher:
-            spares.clear()  # its watchdog would have seen to them
+            spares.clear()  # the watchdog, which normally frees these cached copies, ends with the launcher
         super()._shut_down(error)
 
     def disown(self) -> None:

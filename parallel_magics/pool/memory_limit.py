@@ -1,44 +1,45 @@
-"""How many items may run at a time, so that memory does not run out. It has no clock and reads nothing itself."""
+"""Decides how many items may run at once without exhausting memory. The caller supplies all times and readings."""
 
 from collections import deque
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-_LEAST_ITEM = 32 << 20  # smaller ones are not what memory is short for
+_LEAST_ITEM = 32 << 20  # items that use fewer bytes are not the cause of a shortage
 _MOST_RESERVE = 256 << 20
-_FASTEST = 4e9  # bytes a second that one worker can take
+_FASTEST = 4e9  # the most bytes per second that one worker can allocate
 _QUICKEST_LOOK, _SLOWEST_LOOK = 0.005, 0.1
 _MEMORY_SECONDS = 5.0
 
 
 class MemoryReading(NamedTuple):
-    """The memory at one moment."""
+    """The memory use of the machine and of the workers at one moment."""
 
     time: float
     available: int
     total: int
-    workers: Mapping[int, int]  # what each has to itself
+    workers: Mapping[int, int]  # the private bytes of each worker
     running: Collection[int]
 
 
 class MemoryLimit:
-    """Learns how large items become, and lowers the number of workers that run them, or raises it again."""
+    """Learns how much memory items use, and lowers or raises the number of workers allowed to run them."""
 
     def __init__(self, workers: int) -> None:
         self.wanted = self.allowed = self.fewest = workers
-        self.item_bytes = 0  # the most that was seen while it held workers back
+        self.item_bytes = 0  # the largest item seen while workers were being limited
         self.stopped = 0  # how many items have had to start again
         self.next_look = _SLOWEST_LOOK
         self._idle_bytes: int | None = None
-        self._peaks: deque[tuple[float, int]] = deque()  # falling
+        self._peaks: deque[tuple[float, int]] = deque()  # (time, bytes) of recent peaks, in decreasing order of size
         self._last: MemoryReading | None = None
         self._held_until, self._patience = 0.0, _MEMORY_SECONDS
 
     def look(self, now: MemoryReading, item_seconds: float) -> list[int]:
-        """Returns the workers to stop at once, since the system would otherwise kill one."""
+        """Update the limit from a reading. Return the workers to stop at once, before the system kills one."""
         last, self._last = self._last or now, now
         reserve = min(_MOST_RESERVE, now.total // 16)
-        quickest = _QUICKEST_LOOK if max(self.allowed, len(now.running)) > 1 else _SLOWEST_LOOK  # one is never stopped
+        # A lone worker is never stopped, so it needs no frequent readings.
+        quickest = _QUICKEST_LOOK if max(self.allowed, len(now.running)) > 1 else _SLOWEST_LOOK
         self.next_look = min(_SLOWEST_LOOK, max(quickest, (now.available - reserve) / _FASTEST / self.allowed / 2))
         if not now.workers:
             return []
@@ -58,7 +59,7 @@ class MemoryLimit:
         return []
 
     def _peak(self, time: float, size: int, seconds: float) -> int:
-        """The largest of the last so many seconds."""
+        """Record an item size, and return the largest recorded in the last `seconds`."""
         peaks = self._peaks
         while peaks and peaks[-1][1] <= size:
             peaks.pop()
@@ -68,6 +69,7 @@ class MemoryLimit:
         return peaks[0][1]
 
     def _allow(self, count: int, time: float, item: int) -> None:
+        """Set the number of allowed workers. It cannot rise while a `hold` is in force."""
         count = max(1, min(self.wanted, count))
         if count < self.allowed or time >= self._held_until:
             self.allowed, self.fewest = count, min(self.fewest, count)
@@ -75,6 +77,9 @@ class MemoryLimit:
             self.item_bytes = max(self.item_bytes, item)
 
     def hold(self, count: int, time: float, item: int = 0) -> None:
-        """Memory has all but run out. Each time it takes twice as long before more workers are tried."""
+        """Lower the limit to `count` because memory has almost run out, and keep it from rising for a while.
+
+        Each call doubles the wait before more workers are allowed.
+        """
         self._held_until, self._patience = time + self._patience, 2 * self._patience
         self._allow(min(count, self.allowed), time, item)

@@ -1,4 +1,4 @@
-"""Follows the user's own modules in the kernel: which are loaded, reloaded, or edited and not reloaded."""
+"""Tracks the user's own modules in the kernel: which are loaded, reloaded, or edited but not reloaded."""
 
 import os
 import sys
@@ -30,7 +30,7 @@ class _Seen:
     file: str
     version: int
     stamp: object
-    edited: bool | None = None  # before we first looked; None until it matters
+    edited: bool | None = None  # whether the file differs from the loaded code; None until it is first checked
 
 
 def _stamp(file: str) -> object:
@@ -58,7 +58,7 @@ class OwnModules:
         self._versions = 0
 
     def versions(self) -> dict[str, tuple[str, int]]:
-        """The file and version of each, those loaded last coming last."""
+        """Return the file and version of each of the user's modules, the most recently loaded last."""
         if (sign := (len(sys.modules), _last_module())) != self._sign:
             self._sign, self._names = (
                 sign,
@@ -80,9 +80,13 @@ class OwnModules:
         return dict(sorted(found.items(), key=lambda pair: pair[1][1]))
 
     def edited(self, names: Iterable[str]) -> list[str]:
-        """Those whose files no longer have the kernel's code. Workers reload one that `%autoreload` has patched."""
+        """Return those of the named modules whose files no longer match the code in the kernel.
+
+        If a file has changed but matches, as after `%autoreload`, the module gets a new version so that workers reload
+        it.
+        """
         found = []
-        with self.lock:  # it swaps the warning filters, and two threads at once would leave them swapped
+        with self.lock:  # compiling swaps the warning filters, and two threads at once would leave them swapped
             self.versions()
             for name, seen in ((each, self._seen[each]) for each in names if each in self._seen):
                 if (stamp := _stamp(seen.file)) != seen.stamp or seen.edited is not False:
@@ -94,7 +98,7 @@ class OwnModules:
         return found
 
     def check(self, names: Iterable[str]) -> None:
-        """Raises `CannotSend` if only the kernel has the code of one of these."""
+        """Raise `CannotSend` if one of these modules has been edited, so that workers would import other code."""
         if name := next(iter(self.edited(names)), None):
             raise for_kernel(CannotSend(f"The module {name} {_EDITED}.\nCall importlib.reload({name})."))
 
@@ -105,6 +109,7 @@ class OwnModules:
 
 
 def _live_code(attributes: Iterable[object], file: str) -> Iterator[CodeType]:
+    """Yield the code objects of those functions and methods among `attributes` that were defined in `file`."""
     for value in attributes:
         if isinstance(value, type):
             yield from _live_code([each for each in vars(value).values() if not isinstance(each, type)], file)
@@ -113,7 +118,10 @@ def _live_code(attributes: Iterable[object], file: str) -> Iterator[CodeType]:
 
 
 def _differs_from_file(name: str, file: str) -> bool:
-    """Nothing records when a module was imported, so compare its functions with the source."""
+    """Return whether a loaded module's functions differ from its source file.
+
+    Timestamps cannot answer this, because nothing records when a module was imported.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
             compiled = compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)

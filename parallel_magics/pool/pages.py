@@ -1,4 +1,4 @@
-"""Gives each worker its page: on the status board if this process has one, else in nameless memory."""
+"""Creates each worker's `Page`: a file on the status board if this process has one, else anonymous memory."""
 
 from contextlib import suppress
 
@@ -11,7 +11,7 @@ board: Board | None = None
 
 def new_page(name: str) -> Page:
     if board:
-        with suppress(OSError):  # a full disk costs the monitor its figures, and not the job
+        with suppress(OSError):  # a full disk should cost only the monitor's figures, not fail the job
             return board.open_page(name, create=True)
     return Page(system.files.nameless())
 

@@ -1,4 +1,4 @@
-"""The kernel's end of each worker process."""
+"""The kernel's handle on each local worker process."""
 
 import os
 from collections.abc import Collection
@@ -15,10 +15,11 @@ from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.messages import Gpu, Launch
 
 START_METHOD_VARIABLE = "PARALLEL_MAGICS_START_METHOD"
-_FORK_SAFE = ("numpy", "pandas", "torch")  # importing these, with one thread, starts no other and no GPU
+_FORK_SAFE = ("numpy", "pandas", "torch")  # when limited to one thread, importing these starts no threads and no GPU
 
 
 def start_method() -> str:
+    """Return how to start workers: the platform's default, unless the environment variable chooses another."""
     methods = system.machine.start_methods()
     method = os.environ.get(START_METHOD_VARIABLE, "").strip().lower() or methods[0]
     if method not in methods:
@@ -27,11 +28,12 @@ def start_method() -> str:
 
 
 def fork_safe(libraries: Collection[str]) -> list[str]:
+    """Return those of the libraries that the launcher can safely import before it forks."""
     return [name for name in _FORK_SAFE if name in libraries]
 
 
 class WorkerProcess(Member):
-    """A worker on this machine: its link, its page, and the pipe that keeps it alive."""
+    """A worker on this machine: its connection, its `Page`, and the pipe that keeps it alive."""
 
     page: Page
 
@@ -48,12 +50,12 @@ class WorkerProcess(Member):
         launcher.send(request, [theirs, life, Segment(os.dup(self.page.fd))])
 
     def end(self) -> None:
-        """Kill it and its children. Its exit is reported as any other."""
+        """Kill the worker and its children. The exit is reported like any other."""
         if self.pid:
             system.processes.kill(self.pid)
 
     def disown(self) -> None:
-        """Close our descriptors. Once no process holds the lifeline, the worker and its children die."""
+        """Close our descriptors. Once no process holds the `_lifeline` pipe open, the worker and its children die."""
         self.channel.close()
         self.page.close()
         if self._lifeline.fd is not None:

@@ -1,6 +1,6 @@
-"""Lets several threads share a pool's channels and books.
+"""Lets several threads share a pool's channels and state.
 
-Whichever thread waits for a job reads the channels on behalf of all, and the others wait for its news.
+One of the threads that are waiting for jobs reads the channels for all of them, and the others wait to be notified.
 """
 
 import selectors
@@ -17,7 +17,7 @@ from parallel_magics.transfer.channel import Bell, Channel
 
 
 class _PoolLock(Uninterrupted):
-    """Gives one thread the pool to itself, and then makes the changes that had to wait."""
+    """Holds a pool's lock with interrupts delayed. On exit, runs the changes that `Reactor.soon` has deferred."""
 
     def __init__(self, owner: "Reactor") -> None:
         self._owner = owner
@@ -49,17 +49,17 @@ class Reactor:
         self._selector: selectors.BaseSelector = system.links.Selector()
         self.turn = threading.Condition(threading.RLock())
         self.last_pumped = 0.0
-        self._polling = 0  # the thread that waits on the channels
+        self._polling = 0  # the id of the thread that is waiting on the channels, or 0
         self.busy = False
         self.afterwards: list[Callable[[], object]] = []
         self._bell: Bell | None = None
 
     def locked(self) -> "_PoolLock":
-        """Inside this block the thread has the pool to itself, and no interrupt comes."""
+        """Return a context manager that holds the pool's lock and delays interrupts."""
         return _PoolLock(self)
 
     def soon(self, change: Callable[[], object]) -> None:
-        """Change the books now, or, if this thread is in the middle of that, when it is done."""
+        """Run `change` under the pool's lock: now or, if this thread is inside a `locked` block, at its end."""
         with self.turn:
             if self.busy:
                 self.afterwards.append(change)
@@ -69,10 +69,12 @@ class Reactor:
 
     @property
     def reentered(self) -> bool:
+        """Whether this thread is already inside a `locked` block or `pump`."""
         with self.turn:
             return self.busy or self._polling == threading.get_ident()
 
     def connect(self, channel: Channel, read: Callable[[], object]) -> None:
+        """Call `read` whenever the channel is ready."""
         self._selector.register(channel.link, selectors.EVENT_READ, (channel, read))
         if self._bell is None:
             self._bell = Bell()
@@ -88,19 +90,20 @@ class Reactor:
             self.watch_backlog(channel)
 
     def watch_backlog(self, channel: Channel) -> None:
-        with suppress(KeyError):  # it has ended
+        """Wait for the channel to become writable too, if and only if it has unsent data."""
+        with suppress(KeyError):  # the channel has been disconnected
             events = selectors.EVENT_READ | (selectors.EVENT_WRITE if channel.backlog else 0)
             self._selector.modify(channel.link, events, self._selector.get_key(channel.link).data)
 
     def wake(self) -> None:
-        """Make every waiting thread look at its condition again."""
+        """Make every waiting thread check its condition again."""
         with self.turn:
             self.turn.notify_all()
             if self._polling and self._bell:
                 self._bell.ring()
 
     def close(self) -> None:
-        """Free the descriptors for good."""
+        """Close the reactor's own descriptors permanently."""
         self.wake()
         with self.turn:
             self.turn.wait_for(lambda: self._polling in (0, threading.get_ident()))
@@ -111,9 +114,9 @@ class Reactor:
             self._bell = None
 
     def pump(self, timeout: float, until: Callable[[], object] = lambda: False, spin: float = 0.0) -> None:
-        """Wait up to `timeout` for messages, unless `until()` holds already, and deal with them.
+        """Wait up to `timeout` seconds for messages and handle them, unless `until()` is already true.
 
-        For the first `spin` seconds it does not sleep.
+        For the first `spin` seconds, poll without sleeping. If another thread is reading, only wait to be notified.
         """
         try:
             with self.turn:
@@ -143,7 +146,7 @@ class Reactor:
     def _serve(self, ready: list[tuple[selectors.SelectorKey, int]]) -> None:
         for key, events in ready:
             channel, read = key.data
-            if channel.link.fileno() >= 0:  # an earlier message may have ended it
+            if channel.link.fileno() >= 0:  # handling an earlier message may have closed this channel
                 if events & selectors.EVENT_WRITE:
                     channel.flush()
                     self.watch_backlog(channel)

@@ -1,7 +1,7 @@
-"""Decides which worker runs which items. Events go in and actions come out; it has no pipes and no clock.
+"""Decides which worker runs which items. Events go in and actions come out; there is no I/O and no clock.
 
-Every item of a submitted chunk is at all times in exactly one place: the queue, one lease, or settled
-(reported, lost, or cancelled).
+Every item of a submitted chunk is always in exactly one state: queued, in one `_Lease`, or settled (reported, lost or
+cancelled).
 """
 
 from collections import deque
@@ -35,13 +35,13 @@ from parallel_magics.pool.events import (
 from parallel_magics.telemetry.lanes import LANES, UNCLAIMED
 
 STEAL_AFTER = 0.004  # a chunk that ends sooner is not worth dividing
-GRACE = 0.4  # between an interrupt and a kill
-_LOOK = 0.1  # the longest time between two looks at an item that has a timeout
+GRACE = 0.4  # seconds between interrupting a worker and killing it
+_LOOK = 0.1  # the longest interval between checks of an item that has a timeout
 
 
 @dataclass(slots=True)
 class _Lease:
-    """A chunk in a worker's hands."""
+    """A chunk that has been sent to a worker, and its progress."""
 
     place: Place
     chunk: Chunk
@@ -56,6 +56,7 @@ class _Lease:
     expired: int | None = None
 
     def next_look(self) -> float | None:
+        """Return when to check this chunk's timeout next, or None if there is no need."""
         if self.chunk.timeout is None or self.cancelled:
             return None
         soon = max(self.looked, self.since) + min(_LOOK, max(self.chunk.timeout / 10, STEAL_AFTER))
@@ -72,56 +73,61 @@ class _WorkerState:
 
 
 class Scheduler:
-    """Deals chunks to workers, times their items, and moves work from busy workers to idle ones."""
+    """Assigns chunks to workers, enforces timeouts, and moves work from busy workers to idle ones."""
 
     def __init__(self, quota: int | None = None) -> None:
-        """With a `quota`, a worker is replaced after that many chunks, and so chunks stay whole."""
+        """With a `quota`, each worker is replaced after that many chunks, and workers never share a chunk."""
         self.size, self._quota = 0, quota
         self._workers: dict[int, _WorkerState] = {}
         self._queue: deque[Chunk] = deque()
 
     def handle(self, event: Event, now: float) -> list[Action]:
+        """Apply an event, and return the actions that the engine must carry out."""
         actions: list[Action] = _HANDLERS[type(event)](self, event, now) or []
         if any(isinstance(action, Lose) for action in actions):
             return actions  # nothing more starts until the next event, in case the loss ends the job
         return actions + self._dispatch(now)
 
     def chunks_of(self, job: int) -> int:
-        """How many of the job's chunks are queued, or may still be reported on."""
+        """Return how many of the job's chunks are queued, or may still be reported on."""
         leased = sum(lease.chunk.job == job and not lease.void for lease in self._leases())
         return leased + sum(chunk.job == job for chunk in self._queue)
 
     def has_room(self) -> bool:
+        """Return whether the queue is short enough to submit more chunks."""
         return len(self._queue) <= self.size
 
     def chunk_at(self, place: Place) -> Chunk:
         return self._lease(place).chunk
 
     def holds(self, place: Place) -> bool:
+        """Return whether this lane has a chunk."""
         return place[0] in self._workers and any(lease.place == place for lease in self._workers[place[0]].leases)
 
     def next_at(self, place: Place) -> int:
+        """Return the first item in this lane that has not been reported."""
         return self._lease(place).next
 
     @property
     def busy(self) -> bool:
-        """Any thread may ask."""
+        """Whether any worker has a chunk. Safe to read from any thread."""
         return any(worker.leases for worker in list(self._workers.values()))
 
     def places(self) -> list[Place]:
+        """Return the worker and lane of every chunk that workers hold."""
         return [lease.place for lease in self._leases()]
 
     def running(self) -> dict[int, tuple[int, Chunk]]:
-        """For each busy worker, the lane and chunk that it is at. One that was taken back is no work."""
+        """Return the current lane and chunk of each busy worker, ignoring chunks that were taken back."""
         live = [lease for lease in self._leases() if not lease.void]
         return {lease.place[0]: (lease.place[1], lease.chunk) for lease in reversed(live)}
 
     def surplus(self) -> list[int]:
-        """Idle workers beyond the pool's size."""
+        """Return the idle workers beyond the pool's size."""
         return [index for index, worker in self._workers.items() if index >= self.size and not worker.leases]
 
     def next_tick(self) -> float | None:
-        """When a `Tick` may next have something to do."""
+        """Return the earliest time at which a `Tick` may have something to do, or None."""
         idle = any(not worker.leases for worker in self._usable().values())
         times = []
         for worker in self._workers.values():
@@ -136,6 +142,7 @@ class Scheduler:
         return min(times, default=None)
 
     def _may_divide(self, lease: _Lease) -> bool:
+        """Return whether an idle worker could take over some or all of this chunk."""
         if lease.cancelled or lease.next >= lease.stop or self._quota:
             return False
         waiting = lease is not self._workers[lease.place[0]].leases[0]
@@ -155,7 +162,7 @@ class Scheduler:
             self._queue.appendleft(replace(lease.chunk, start=start, stop=stop))
 
     def _end(self, lease: _Lease, suspects: range = range(0)) -> list[Action]:
-        """Of its unreported items, one that timed out or else the suspects are lost. The rest are queued again."""
+        """Queue a lease's unreported items again, except the lost ones: one that timed out, or else the `suspects`."""
         if lease.expired is not None:
             suspects = range(lease.expired, lease.expired + 1)
         lost = range(max(suspects.start, lease.next), min(suspects.stop, lease.stop, lease.wanted))
@@ -172,7 +179,7 @@ class Scheduler:
         return list(map(Start, missing))
 
     def _dispatch(self, now: float) -> list[Action]:
-        """Every worker gets one chunk before any gets a second. Missing workers start when there is work."""
+        """Send queued chunks to workers, one to each before any gets a second. Start missing workers if needed."""
         if not self._queue:
             return []
         actions, usable = self._start_missing(), self._usable()
@@ -197,7 +204,7 @@ class Scheduler:
         self._workers[event.worker].ready = True
 
     def _on_worker_exited(self, event: WorkerExited, now: float) -> list[Action]:
-        """The item that was running is lost; the rest of its chunks go back to the queue."""
+        """Give up the items that may have killed the worker, and queue the rest of its chunks again."""
         leases = reversed(self._workers.pop(event.worker).leases)
         return [action for lease in leases for action in self._end(lease, event.suspects[lease.place[1]])]
 
@@ -214,6 +221,7 @@ class Scheduler:
         return self._give_back(lease, range(lease.next, lease.stop), now)
 
     def _give_back(self, lease: _Lease, suspects: range, now: float) -> list[Action]:
+        """End a lease that its worker has finished with, and dismiss the worker if it has reached its quota."""
         worker = self._workers[lease.place[0]]
         worker.leases.remove(lease)
         if worker.leases:
@@ -240,7 +248,10 @@ class Scheduler:
         return [Trim(lease.place, lease.next), Interrupt(lease.place)]
 
     def _time(self, lease: _Lease, event: Tick, now: float) -> list[Action]:
-        """An item's time counts from the first look that finds it running, so it never ends early."""
+        """Interrupt the running item if it has exceeded its timeout.
+
+        The time counts from the first tick that finds the item running, so no item is stopped early.
+        """
         if lease.chunk.timeout is None or lease.cancelled:
             return []
         running, lease.looked = event.running[lease.place], now
@@ -254,6 +265,7 @@ class Scheduler:
         return []
 
     def _on_trimmed(self, event: Trimmed, now: float) -> None:
+        """Queue again the items that a trimmed lane will no longer run."""
         lease = self._lease(event.place)
         started = lease.next if event.running == UNCLAIMED else lease.chunk.block_end(event.running)
         keep = max(event.limit, started)
@@ -263,7 +275,7 @@ class Scheduler:
         lease.void = lease.void or (event.running == UNCLAIMED and keep == lease.chunk.start)
 
     def _on_tick(self, event: Tick, now: float) -> list[Action]:
-        """Stop items that are past their time, kill workers that ignore that, and find work for idle ones."""
+        """Interrupt items that have timed out, kill workers that ignore an interrupt, and find work for idle ones."""
         actions: list[Action] = []
         spare: list[tuple[int, int, _Lease]] = []
         for index, worker in self._workers.items():
@@ -283,7 +295,10 @@ class Scheduler:
         return actions + [Trim(lease.place, limit) for count, limit, lease in spare[:idle] if count > 0]
 
     def _spare_part(self, lease: _Lease, running: int) -> tuple[int, int]:
-        """How many items an idle worker could take over, and from where: a waiting chunk, or half of a rest."""
+        """Return how many of a lease's items an idle worker could take over, and the index of the first.
+
+        That is all of a chunk that has not started, or about half of what remains of a running one.
+        """
         if lease.cancelled or self._quota:
             return 0, lease.stop
         if running == UNCLAIMED and lease is not self._workers[lease.place[0]].leases[0]:

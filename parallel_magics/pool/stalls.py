@@ -9,7 +9,7 @@ from parallel_magics.telemetry.lanes import Stage
 
 
 class StallWatch:
-    """Looks at a pool's workers once a second, and tells each job of those that have stalled."""
+    """Checks a pool's workers once a second, and notifies each job of those that have stalled."""
 
     def __init__(self) -> None:
         self._watched: list[Member] = []
@@ -21,7 +21,7 @@ class StallWatch:
         running: dict[int, tuple[int, Chunk]],
         accounts: dict[int, RunAccount],
     ) -> None:
-        """Tell each job of its workers that have stalled since the last look."""
+        """Notify each job of its workers that have stalled since the last call."""
         watched = []
         for index, worker in workers.items():
             if not worker.ready and accounts:
@@ -30,7 +30,7 @@ class StallWatch:
                 lane, chunk = worker.lanes[running[index][0]], running[index][1]
                 account, item, stage = accounts[chunk.job], max(lane.running, chunk.start), lane.stage
                 if stage is Stage.PAUSED:
-                    worker.stalled_for(None, 0)  # its time starts anew
+                    worker.stalled_for(None, 0)  # time in the debugger is not a stall, so restart the clock
                     continue
             else:
                 continue
@@ -54,6 +54,7 @@ class StallWatch:
     def _tell_those_that_wait(
         self, worker: Member, running: dict[int, tuple[int, Chunk]], accounts: dict[int, RunAccount]
     ) -> None:
+        """Notify the jobs that have nothing running that they are held up by another job's stalled item."""
         assert worker.stalled is not None
         for job in accounts.keys() - self._told - {chunk.job for _, chunk in running.values()} if running else ():
             item, seconds = worker.stalled["item"], time.perf_counter() - worker.stalled["since"]

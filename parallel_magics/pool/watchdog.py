@@ -1,4 +1,4 @@
-"""A pool's own thread, so that timeouts, stalls and idle exits do not wait for a job's."""
+"""A pool's background thread, which handles timeouts, stalls and idle exits even when no job's thread is waiting."""
 
 import threading
 import time
@@ -16,7 +16,7 @@ _LOOK = 1.0
 
 
 def start_watchdog(engine: "Engine") -> None:
-    """It ends with the launcher."""
+    """Start the watchdog thread of a pool. The thread ends when the pool's current launcher does."""
     threading.Thread(
         target=_watch, args=[engine, engine.launcher], name="parallel-magics watchdog", daemon=True
     ).start()
