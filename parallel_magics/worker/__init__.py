@@ -1,1 +1,1 @@
-"""The worker's life: start-up, running chunks, capturing output and random numbers."""
+"""The code that runs in the launcher and in workers: start-up, running chunks, output and random numbers."""

@@ -1,7 +1,7 @@
-"""Sees which files and variables of the environment an item uses, in a worker or in the kernel.
+"""Detects which files and environment variables an item uses, in a worker or in the kernel.
 
-It wraps the few functions that do so. An audit hook would see a little more, but Python calls one for each `id()`,
-which made packing half as slow again.
+The few functions that access them are wrapped. An audit hook would see a little more, but Python calls audit hooks on
+every `id()`, which makes pickling about 50% slower.
 """
 
 import builtins
@@ -32,11 +32,11 @@ _STAT, _LISTDIR = os.stat, os.listdir
 _MODES = {"w": os.O_WRONLY | os.O_TRUNC, "a": os.O_WRONLY | os.O_APPEND, "x": os.O_WRONLY | os.O_EXCL, "+": os.O_RDWR}
 _NO_DATA = ("/proc/", "/sys/", "/dev/fd/", "/dev/null", "/dev/std", os.path.join(sysconfig.get_path("stdlib"), ""))
 _CACHE_OR_LOCK = re.compile(r"cach(?:e|ing)|(?<![a-z])(?:file|inter)?lock|joblib\._store", re.IGNORECASE)
-_OF_MAPPINGS = ("os", "collections.abc")  # the modules through which `os.getenv` and `environ.get` come
+_OF_MAPPINGS = ("os", "collections.abc")  # the modules that implement `os.getenv` and `environ.get`
 
 
 class Use(enum.IntEnum):
-    """What an item does with a path. Those from `REPLACE` on change something."""
+    """What an item does with a path. The values from `REPLACE` on change the file system."""
 
     READ = 0  # or only asks whether the file is there
     LIST = 1
@@ -48,22 +48,22 @@ class Use(enum.IntEnum):
 
 
 class Listener(Protocol):
-    """Is told of each access just before it happens, and may raise to prevent it."""
+    """Receives each access just before it happens, and may raise to prevent it."""
 
     def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> Callable[[Any], object] | None:
-        """If the call `opens` a file object, this may return a function that is to be given that."""
+        """Handle a use of a path. If the call `opens` a file object, this may return a callback to receive it."""
 
     def on_variable(self, name: str, is_set: bool, by_user: bool) -> None: ...
 
 
 current = ContextVar[Listener | None]("who is told of this code's accesses", default=None)
-for_all_threads: Listener | None = None  # a worker's, since an item may start threads
+for_all_threads: Listener | None = None  # used in a worker, since an item may start threads
 _inside = threading.local()  # a listener's own accesses do not count
 _in_kernel, _users, _lock = Patches(), 0, threading.RLock()  # several jobs may watch at once
 
 
 def stamp(path: str, use: Use = Use.READ) -> tuple[int, int] | None:
-    """What tells that a file, or the list of a folder, has changed. None if there is no such thing."""
+    """Return a value that changes when a file, or a folder's listing, does. Return None if there is no such file."""
     with suppress(OSError, ValueError):
         if use is Use.LIST:
             return len(names := sorted(_LISTDIR(path))), zlib.crc32(ascii(names).encode())
@@ -77,7 +77,7 @@ def _listener() -> Listener | None:
 
 
 def tell(file: Any, use: Use, caller: FrameType, opens: bool = False) -> Callable[[Any], object] | None:
-    """Tell the listener, unless `file` is no path to the user's data."""
+    """Report a use of `file` to the listener, unless it is not a path to the user's data."""
     if not (listener := _listener()) or not isinstance(file, str | bytes | os.PathLike):
         return None
     _inside.is_busy = True
@@ -85,13 +85,14 @@ def tell(file: Any, use: Use, caller: FrameType, opens: bool = False) -> Callabl
         path = _real(os.fsdecode(file), use)
         is_data = not (path.startswith(_NO_DATA) or f"-packages{os.sep}" in path or _is_a_librarys(path, caller))
         return listener.on_path(path, use, caller, opens) if is_data else None
-    except (TypeError, ValueError, FileNotFoundError):  # the real call says what is wrong with the path
+    except (TypeError, ValueError, FileNotFoundError):  # let the real call report the bad path
         return None
     finally:
         _inside.is_busy = False
 
 
 def _real(path: str, use: Use) -> str:
+    """Return the absolute path with symbolic links resolved, except a final link that is itself being removed."""
     folder, name = os.path.split(path if os.path.isabs(path) else os.path.join(os.getcwd(), path))
     path = os.path.join(_real_folder(folder), name)
     follows = name in ("", ".", "..") or (use is not Use.REMOVE and os.path.islink(path))
@@ -99,11 +100,11 @@ def _real(path: str, use: Use) -> str:
 
 
 _real_folder = functools.lru_cache(maxsize=1024)(os.path.realpath)
-forget_folders = _real_folder.cache_clear  # a link may have changed since the last job
+forget_folders = _real_folder.cache_clear  # a symbolic link may have changed since the last job
 
 
 def _is_a_librarys(path: str, caller: FrameType) -> bool:
-    """Libraries make their own locks and caches safe for several processes."""
+    """Return whether the path is a lock file or a library's cache, which are already safe for several processes."""
     if path.endswith((".lock", ".lck")):
         return True
     module = str(caller.f_globals.get("__name__"))
@@ -113,10 +114,11 @@ def _is_a_librarys(path: str, caller: FrameType) -> bool:
     return is_library_file(caller.f_code.co_filename) and (is_hidden or bool(_CACHE_OR_LOCK.search(module)))
 
 
-Uses = Callable[..., Iterator[tuple[Any, Use]]]  # takes the arguments of a call, and yields what that does to paths
+Uses = Callable[..., Iterator[tuple[Any, Use]]]  # takes a call's arguments, and yields each path with its use
 
 
 def _use_of(how: object) -> Use:
+    """Return the `Use` that corresponds to a mode of `open`, or to the flags of `os.open`."""
     flags = how if isinstance(how, int) else functools.reduce(or_, (_MODES.get(each, 0) for each in str(how)), 0)
     if flags & os.O_TRUNC:
         return Use.REPLACE
@@ -138,6 +140,8 @@ def _renames(src: Any = None, dst: Any = None, **_: Any) -> Iterator[tuple[Any, 
 
 
 def _takes(use: Use, position: int, keyword: str = "path") -> Uses:
+    """Return the `Uses` of a function that takes one path, at this position or by this keyword."""
+
     def uses(*arguments: Any, **named: Any) -> Iterator[tuple[Any, Use]]:
         yield arguments[position] if position < len(arguments) else named.get(keyword, "." * (use is Use.LIST)), use
 
@@ -155,7 +159,7 @@ _OF_OS: dict[str, Uses] = {
     "mkdir": _takes(Use.MAKE_FOLDER, 0),
 }
 _TABLE_FORMATS = ("csv", "parquet", "ipc", "ndjson", "json")
-# These open their files in compiled code.
+# Library functions that open files in compiled code, bypassing `open` and `os`.
 _OF_LIBRARIES: dict[str, dict[str, Uses]] = {
     "torch": dict.fromkeys(("save", "serialization.save"), _takes(Use.REPLACE, 1, "f")),
     "h5py": {"File.__init__": _opens_hdf5},
@@ -177,7 +181,7 @@ _OF_LIBRARIES: dict[str, dict[str, Uses]] = {
 
 
 class _Watched:
-    """Takes the place of a function. Like a built-in one, it does not bind as a method."""
+    """A wrapper that reports the paths that a function uses. Like a built-in, it does not bind as a method."""
 
     def __init__(self, real: Any, uses: Uses, module: str, name: str) -> None:
         functools.update_wrapper(self, real)
@@ -200,14 +204,14 @@ class _Watched:
 
 
 def _in_folder(file: Any, named: dict[str, Any]) -> str | None:
-    """The path of a name that is given with the descriptor of its folder, as `shutil.rmtree` gives it."""
+    """Return the full path of a name that is relative to a folder's descriptor, as in `shutil.rmtree`."""
     with suppress(OSError, TypeError):
         return os.path.join(system.files.path_of(named.get("dir_fd") or named["src_dir_fd"]), os.fsdecode(file))
     return None
 
 
 class _WatchedMethod(_Watched):
-    """Takes the place of a method."""
+    """A `_Watched` that binds as a method."""
 
     def __get__(self, instance: object, _: object = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -223,12 +227,14 @@ def _watch_library(patches: Patches, module: ModuleType) -> None:
 
 
 def watch_libraries(when_imported: Callable[[str, Any], object], patches: Patches) -> None:
-    """Those that are not loaded yet are watched once they are."""
+    """Wrap the functions in `_OF_LIBRARIES`, now or when each library is imported."""
     for name in _OF_LIBRARIES:
         when_imported(name, functools.partial(_watch_library, patches))
 
 
 def _watching_environment(is_set: bool, real: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a method of `os.environ` to report each variable used, except while all of them are being listed."""
+
     def watched(environment: Any, name: Any, *value: Any) -> Any:
         if environment is os.environ and type(name) is str and (listener := _listener()):
             frame = sys._getframe(1)
@@ -247,7 +253,10 @@ def _watching_environment(is_set: bool, real: Callable[..., Any]) -> Callable[..
 
 
 def watch_in_kernel(patches: Patches, namespace: dict[str, Any]) -> None:
-    """Watch until the patches are undone. IPython puts an `open` of its own in the notebook's namespace."""
+    """Watch accesses in the kernel until `patches` is undone.
+
+    That includes the separate `open` that IPython puts in the notebook's `namespace`.
+    """
     global _users
     with _lock:
         _users += 1
@@ -269,9 +278,10 @@ def _leave() -> None:
 
 
 def install(patches: Patches) -> None:
+    """Wrap `open`, the path functions of `os`, and `os.environ`."""
     usual = builtins.open
     watched = _Watched(usual, _opens, io.__name__, "open")
-    for module in ("builtins", "io", "bz2", "tarfile"):  # the last two keep their own name for it
+    for module in ("builtins", "io", "bz2", "tarfile"):  # the last two keep their own reference to `open`
         for name in [name for name, value in module_dict(sys.modules.get(module)).items() if value is usual]:
             patches.set(sys.modules[module], name, watched)
     for name, uses in _OF_OS.items():

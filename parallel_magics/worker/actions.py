@@ -1,6 +1,7 @@
-"""Notices what items do outside their worker, so that the kernel knows which of them may be run again.
+"""Detects items' side effects outside their worker, so that the kernel knows which items are safe to run again.
 
-It wraps the few calls that start a program or send to a server. Most changes to files can be undone, and do not count.
+The few calls that start a program or send to a server are wrapped. Most changes to files can be undone, and do not
+count.
 """
 
 import functools
@@ -21,7 +22,7 @@ from parallel_magics import system
 from parallel_magics.transfer.origin import is_library_file
 from parallel_magics.worker.messages import Action, Permission
 
-# These modules look at the machine, or keep caches and scratch files. That is no part of an item's result.
+# These modules inspect the machine, or keep caches and scratch files, which is not part of an item's result.
 _HOUSEKEEPERS = re.compile(
     r"^(importlib|tempfile|platform|ctypes|uuid|joblib|threadpoolctl|numba)\b|font_manager|cach(e|ing)|(file|inter)lock"
 )
@@ -34,20 +35,20 @@ class Forbidden(BaseException):
 
 
 class Actions:
-    """What the items of one job have done outside this worker."""
+    """The side effects that one job's items have had outside this worker."""
 
     def __init__(self, permission: Permission, is_doubtful: Callable[[], bool]) -> None:
-        """While the running item `is_doubtful`, it may do nothing that lasts."""
+        """While `is_doubtful()` says that the running item may be discarded, it may do nothing irreversible."""
         self.permission, self._is_doubtful = permission, is_doubtful
         self.lasting: Action | None = None
         self.forbidden: Action | None = None
-        self.may_have_acted = False  # in the first block, which the kernel may run again to compare
+        self.may_have_acted = False  # applies to the first block, which the kernel may run again to compare
         self.has_acted_unseen = False  # compiled code has made a write call, which nothing could undo
         self.sleeps = 0
-        self.count = 0  # of the wrapped calls, which explain why the disk was written to
+        self.count = 0  # how many wrapped calls were made; they account for writes to disk
 
     def add(self, action: Action, is_repeatable: bool) -> None:
-        """Raises `Forbidden`."""
+        """Record an action that is about to happen, or raise `Forbidden` if it is not permitted."""
         if self.permission < (Permission.REPEATABLE if is_repeatable else Permission.ANYTHING):
             self.forbid(action)
         if not is_repeatable and self._is_doubtful():
@@ -66,13 +67,13 @@ _running: Any = None
 
 
 def listen(actions: Actions | None, running: Any) -> None:
-    """From now on, add to `actions`. `running[0]` is the item that runs."""
+    """Record side effects in `actions` from now on. `running[0]` holds the index of the running item."""
     global _actions, _running
     _actions, _running = actions, running
 
 
 def _note(words: str, is_repeatable: bool, caller: FrameType | None) -> None:
-    """Record what the running item is about to do. Raises `Forbidden`."""
+    """Record what the running item is about to do, or raise `Forbidden` if it is not permitted."""
     if actions := _actions:
         excuse_disk_writes()
         if not is_housekeeping(caller):
@@ -86,6 +87,7 @@ def excuse_disk_writes() -> None:
 
 
 def is_housekeeping(frame: FrameType | None) -> bool:
+    """Return whether a call comes from a library's own housekeeping, such as an import, a cache or a lock."""
     while frame and is_library_file(frame.f_code.co_filename):
         if _HOUSEKEEPERS.search(str(frame.f_globals.get("__name__")).lstrip("_").removeprefix("frozen_")):
             return True
@@ -100,7 +102,10 @@ class DiskWrites:
         self._actions, self._before = actions, (_writes(), actions.count, len(sys.modules))
 
     def look(self, item: int) -> None:
-        """An import writes its cache, and a wrapped call has been noted already."""
+        """Record any writes since this object was created as an action of `item`.
+
+        Skip that if a module was imported, which writes bytecode, or if a wrapped call has already been recorded.
+        """
         actions, (before, count, modules) = self._actions, self._before
         if (count, modules) != (actions.count, len(sys.modules)):
             return
@@ -112,22 +117,26 @@ class DiskWrites:
 
 
 _CHANCE_WAITS = 2
-reporter_turns = [0]  # how often the thread that reports has woken
+reporter_turns = [0]  # how many times the reporter thread has woken
 
 
 class Waits:
-    """Notices that a block has written, or waited for something other than `sleep`. Compiled code may have acted."""
+    """Detects signs of a side effect in compiled code: a block of items wrote, or waited other than in `sleep`."""
 
     def __init__(self, actions: Actions) -> None:
         self._actions, self._before = actions, (system.machine.thread_waits(), actions.count, actions.sleeps)
         self._turns, self._writes = reporter_turns[0], _writes().calls
 
     def look(self) -> None:
-        """The thread that reports takes the GIL ten times a second, which makes this one wait too."""
+        """Set `may_have_acted` if there has been any such sign since this object was created.
+
+        Waits caused by the reporter thread, which takes the GIL ten times a second, are discounted.
+        """
         actions, (waits, count, sleeps) = self._actions, self._before
         explained = actions.sleeps - sleeps + 8 * (reporter_turns[0] - self._turns)
         others = (system.machine.thread_waits() or 0) - (waits or 0) - explained
-        # A fault on a page is a wait too. A request takes several, unless its connection stays open beside our link.
+        # A page fault also counts as a wait, so a few are tolerated. A network request causes several, unless its
+        # connection stays open, in which case there is a socket besides the one to the kernel.
         is_unknown = waits is None or others > _CHANCE_WAITS or (others > 0 and system.machine.open_sockets() > 1)
         actions.may_have_acted |= is_unknown or actions.count > count or _writes().calls > self._writes
 
@@ -139,6 +148,7 @@ def _on_sleep(*_: Any) -> None:
 
 @functools.cache
 def _counters() -> int | None:
+    """Return a descriptor for the thread's I/O counters in /proc, or None if they cannot be read."""
     return os.open(_COUNTERS, os.O_RDONLY) if os.access(_COUNTERS, os.R_OK) else None
 
 
@@ -167,12 +177,13 @@ def _on_sending(caller: FrameType, link: socket.socket, data: Any = b"", *_: Any
 
 
 def _wrap(owner: Any, name: str, before: Callable[..., None]) -> None:
+    """Replace a function or method with one that first calls `before`, while actions are being recorded."""
     real = getattr(owner, name)
 
     @functools.wraps(real)
     def wrapped(*arguments: Any, **keywords: Any) -> Any:
         if _actions:
-            with suppress(TypeError, ValueError):  # the real call says what is wrong with its arguments
+            with suppress(TypeError, ValueError):  # let the real call report bad arguments
                 before(sys._getframe(1), *arguments, **keywords)
         return real(*arguments, **keywords)
 
@@ -180,7 +191,7 @@ def _wrap(owner: Any, name: str, before: Callable[..., None]) -> None:
 
 
 class _Builtin:
-    """Like a built-in function, it does not bind as a method, and pickle finds it in its module."""
+    """A wrapper that behaves like a built-in function: it does not bind as a method, and is pickled by name."""
 
     def __init__(self, function: Callable[..., Any], module: str) -> None:
         functools.update_wrapper(self, function)
@@ -194,7 +205,7 @@ class _Builtin:
 
 
 def install() -> None:
-    """Wrap the calls, once in each worker."""
+    """Wrap the calls that sleep, start a program or send to a server. Call this once in each worker."""
     _wrap(time, "sleep", _on_sleep)
     _wrap(os, "system", _on_program)
     _wrap(subprocess.Popen, "__init__", _on_program)

@@ -1,4 +1,4 @@
-"""Looks for changes that a job's items have made to the worker's copy of the shared data, and that would be lost."""
+"""Detects changes that items make to a worker's copy of the shared data, which the kernel would never see."""
 
 import sys
 from collections import deque
@@ -15,7 +15,7 @@ from parallel_magics.transfer.tracking.trees import Tree
 from parallel_magics.worker.messages import BULK_ITEM_CHANGED, SEVERAL_ITEMS, Change
 
 _CONTAINERS = (list, dict, set, deque)
-_MOST_CACHED = 64  # the watch keeps them alive
+_MOST_CACHED = 64  # the most cached results to watch, since watching keeps them alive
 
 
 class LostChanges:
@@ -24,14 +24,14 @@ class LostChanges:
     def __init__(self, shared: Known, trees: Mapping[int, Tree]) -> None:
         self._shared = shared
         self.exempt: set[int] = set()  # the objects that may change: private ones, and generators
-        self.variables: dict[str, Any] = {}  # as they came
-        self.plain_items: Tree | None = None  # of the running chunk, if they have come in bulk
-        self.unchecked = False  # items have run since the last look
+        self.variables: dict[str, Any] = {}  # the variables as the kernel sent them
+        self.plain_items: Tree | None = None  # the running chunk's items, if they were sent as one `Tree`
+        self.unchecked = False  # items have run since the last check
         self._watch, self._budget = Watch(shared, self.exempt, trees), Budget(free=2e-4)
         self._held_by_items: dict[int, Any] = {}
         self._reported: set[object] = set()
         self._cached: set[int] = set()
-        self._modules: dict[str, dict[str, Any]] = {}  # the variables of each, as they were
+        self._modules: dict[str, dict[str, Any]] = {}  # each watched module's original variables
         self._unsent: list[Change] = []
 
     def watch(self, variables: dict[str, Any], roots: Iterable[tuple[str, Any]]) -> None:
@@ -40,25 +40,26 @@ class LostChanges:
             self._watch.add([value], label)
 
     def leave_out(self, ids: set[int]) -> None:
-        """These objects may change, although an earlier parcel may have brought them."""
+        """Stop watching the objects with these ids, even if they came with an earlier part of the shared data."""
         self.exempt |= ids
         for key in ids:
             self._watch.entries.pop(key, None)
 
     def watch_module(self, module: ModuleType, names: Iterable[str]) -> None:
-        """Watch the variables of a module of the user's own, and the data in those of these `names`."""
+        """Watch one of the user's modules for reassigned variables, and its variables in `names` for mutation."""
         variables = self._modules[module.__name__] = dict(vars(module))
         for name in variables.keys() & names:
             self._watch.add([variables[name]], f"{module.__name__}.{name}")
 
     def note_held(self, objects: Iterable[Any]) -> None:
-        """Items hold these, so a change to one is no variable's."""
+        """Record that items refer to these shared objects, so that a change to one is not blamed on a variable."""
         self._held_by_items.update({id(obj): obj for obj in objects if not isinstance(obj, type)})
 
     def look(self, namespace: dict[str, Any], own: Iterable[Container[str]], force: bool) -> bool:
-        """Unless that would take too great a share of the time. Returns whether an object has changed in place.
+        """Check for changes, and queue a report of each. Return whether any object has changed in place.
 
-        The variables that are in one of `own` may be assigned.
+        Unless forced, the check is skipped if it would take too large a share of the time. Variables named in any
+        container of `own` may be assigned freely.
         """
         if not self.unchecked or not self._budget.begin(force):
             return False
@@ -86,12 +87,12 @@ class LostChanges:
             self._report(BULK_ITEM_CHANGED)
         cached = len(self._cached)
         self._watch_caches()
-        self.unchecked = len(self._cached) > cached  # only a further item can show that such an object gets changed
+        self.unchecked = len(self._cached) > cached  # newly watched results need another check after the next item
         self._budget.end()
         return bool(changed)
 
     def _watch_caches(self) -> None:
-        """In Python, all items would share the list or the generator that a cached function returns."""
+        """Watch the containers and random generators that cached functions return, which serial items would share."""
         for name, function in self.variables.items():
             if type(function) is cpython.CACHED_FUNCTION and 0 < function.cache_info().currsize <= _MOST_CACHED:
                 results = cpython.cached_results(function)
@@ -113,13 +114,14 @@ class LostChanges:
         return bool(self._unsent)
 
     def take(self) -> tuple[Change, ...]:
+        """Return the changes that have not been sent yet, and forget them."""
         changes = tuple(self._unsent)
-        del self._unsent[: len(changes)]  # the courier takes them while the main thread adds
+        del self._unsent[: len(changes)]  # the reporter thread takes them while the main thread adds more
         return changes
 
 
 def watch_variables(watch: Watch, variables: dict[str, Any]) -> Watch:
-    """Data comes first, so that a change is put down to its variable and not to a function that holds it."""
+    """Add variables to a `Watch`, functions last, so that a change is blamed on the data's own variable."""
     for name, value in sorted(variables.items(), key=lambda pair: isinstance(pair[1], FunctionType)):
         watch.add([value], name)
     return watch

@@ -19,7 +19,7 @@ from parallel_magics.worker.reports import INTERVAL, Reporter, ReporterThread
 from parallel_magics.worker.session import Runner, Session
 from parallel_magics.worker.tries import repeats
 
-_WORTH_A_LOOK = 0.005  # after a longer block, the worker looks for lost changes at once
+_WORTH_A_LOOK = 0.005  # after a block of more seconds than this, check for lost changes at once
 _WORTH_A_COUNT = 0.0002  # a shorter block is unlikely to have written to disk
 _BRIEF = 0.01  # a shorter chunk cannot have taken much memory
 
@@ -41,7 +41,7 @@ class ChunkRun:
         self._block_seconds = _WORTH_A_COUNT  # of the latest block
 
     def interrupt(self, frame: FrameType | None) -> None:
-        """Called on SIGINT, which may be meant for the other lane."""
+        """Handle SIGINT: raise `KeyboardInterrupt` if this chunk was cancelled, and not only the other lane's."""
         if not (self._interruptible and self._lane.cancelled):
             return
         while frame:
@@ -53,6 +53,7 @@ class ChunkRun:
         raise KeyboardInterrupt
 
     def run(self, prepare: Callable[[], Runner], memory: memoryview | None) -> None:
+        """Load the job with `prepare`, run the chunk's items, and send the final report."""
         command, session, lane = self._command, self._session, self._lane
         numbers: dict[int, int] = {}
         error = unloaded = None
@@ -77,17 +78,18 @@ class ChunkRun:
                 error = self._run_items(runner, items, mutable=bool(numbers) and not session.changes.plain_items)
             lane.enter(Stage.RESULTS)
             self._reporter_thread.dismiss()
-            if time.perf_counter() > started + _BRIEF:  # before the report, or the next job counts it as its items'
+            # Free memory before reporting, or the next job would count it as used by its own items.
+            if time.perf_counter() > started + _BRIEF:
                 system.memory.heap.trim()
         self._reporter.flush(error, ended=True, unloaded=unloaded)
         capture.locate, session.output_room = None, capture.room
         for key in numbers:
             session.known.pop(key, None)
         session.changes.plain_items = None
-        error = None  # its frames hold this one
+        error = None  # break the reference cycle between the traceback and this frame
 
     def _run_items(self, runner: Runner, items: Any, mutable: bool) -> BaseException | None:
-        """Returns the exception that ends the chunk, if any."""
+        """Run the items, continuing after failures if the job allows. Return the error that ends the chunk, if any."""
         reporter, start = self._reporter, self._command.start
         while True:
             with self._reporter_thread.lock:
@@ -99,12 +101,13 @@ class ChunkRun:
                 return None
             except BaseException as error:
                 if self._lane.stage is not Stage.RUNNING:
-                    raise  # such as an exit in a result's `__reduce__`: the kernel finds out whose it was
+                    raise  # e.g. an exit in a result's `__reduce__`; the kernel finds out which item caused it
                 if self._lane.cancelled:
                     if self._session.changes.plain_items:
                         self._session.check(force=True)
                     return None
-                work.cutoff = min(work.done, self._lane.running - start)  # its figures may be what failed
+                # Displaying its figures may have failed after the item returned.
+                work.cutoff = min(work.done, self._lane.running - start)
                 self._check(force=not self._session.spec.tolerant)
                 if self._session.spec.holds_failures:
                     debugger.hold((self._command.job, start + work.done), error, self._session.namespace)
@@ -114,7 +117,7 @@ class ChunkRun:
                 self._flush(error)
 
     def _check(self, force: bool = False) -> None:
-        """Look for lost changes, if there is time. The kernel applies only results that such a look has covered."""
+        """Check for lost changes, if there is time. The kernel applies only results that such a check has covered."""
         session, started = self._session, time.perf_counter()
         session.check(force or bool(session.spec.checks.shared_paths))  # another item may wait for this one
         session.bookkeeping += time.perf_counter() - started
@@ -122,6 +125,7 @@ class ChunkRun:
             self._reporter.work.checked = self._reporter.work.done
 
     def _locate(self) -> tuple[int, int]:
+        """Return the running item's index, and how many values it has produced so far."""
         running, work = self._lane.running, self._reporter.work
         return running, len(work.values) - work.end_of(min(running - self._reporter.start, work.done))
 
@@ -132,6 +136,7 @@ class ChunkRun:
                 self._reporter.flush(error)
 
     def _listen(self) -> None:
+        """Start recording the next block's accesses, side effects and edits to shared data."""
         session, running = self._session, self._reporter.work.running
         if session.spec.checks_changes:
             session.accesses.running, accesses.for_all_threads = running, session.accesses
@@ -140,7 +145,7 @@ class ChunkRun:
             session.journal.begin_item()
 
     def _report_traces(self, start: int) -> None:
-        """What concerns a whole block is told as an event of its first item."""
+        """Report the random draws, accesses and reads of a finished block, as events of its first item."""
         session, count = self._session, max(1, self._lane.running + 1 - start)
         capture.locate = lambda: (start, 0)
         session.generators.end(count)
@@ -149,7 +154,11 @@ class ChunkRun:
         capture.locate = self._locate
 
     def _repeat(self, item: Any, index: int, count: int, most_seconds: float) -> None:
-        """Call it after the job's first block, which had `count` items."""
+        """Run an item again, and leave it to the kernel if its result differs.
+
+        Call this after the job's first block, which had `count` items. Nothing is repeated if they took more than
+        `most_seconds` each.
+        """
         session, reporter, started = self._session, self._reporter, time.perf_counter()
         if self._block_seconds < most_seconds * count and reporter.work.done and not reporter.has_sent:
             with self._reporter_thread.lock:
@@ -158,6 +167,7 @@ class ChunkRun:
             session.bookkeeping += time.perf_counter() - started
 
     def _run_blocks(self, runner: Runner, items: Any) -> None:
+        """Run the remaining items block by block, with the checks and reports that are due between blocks."""
         command, session, lane, reporter = self._command, self._session, self._lane, self._reporter
         start, origin, work, spec = reporter.start, command.origin, reporter.work, session.spec
         while not work.halted and (spec.tolerant or not reporter.failed) and lane.claim(start):
@@ -166,7 +176,7 @@ class ChunkRun:
             session.changes.unchecked = session.has_run = True
             work.ready = stop - reporter.start - 1
             session.generators.begin(start, command.attempt)
-            if command.block == 1 or start == reporter.start:  # the courier follows longer blocks
+            if command.block == 1 or start == reporter.start:  # within longer blocks, the reporter thread updates this
                 reporter.describe(start)
             counts_writes = spec.checks_changes and self._block_seconds >= _WORTH_A_COUNT
             waits = actions.Waits(session.actions) if first and spec.checks_changes else None
@@ -199,7 +209,8 @@ class ChunkRun:
             if stop == command.stop or lane.cancelled:
                 return
             is_due = spec.eager or reporter.stuck or time.perf_counter() - reporter.since > INTERVAL
-            if first or is_due or command.block == 1 or self._block_seconds > _WORTH_A_LOOK:  # the next may take long
+            # Check now, since the next block may take long.
+            if first or is_due or command.block == 1 or self._block_seconds > _WORTH_A_LOOK:
                 self._check()
             if is_due or session.changes.has_news:
                 self._flush()

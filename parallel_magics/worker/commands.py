@@ -1,4 +1,4 @@
-"""Work for a worker that is not a chunk of a job. The layers above bring the code."""
+"""The interface for work other than a job's chunks. Higher layers of the package define the commands."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -18,9 +18,9 @@ class Services(NamedTuple):
     page: Page
     reporter_thread: ReporterThread
     mail: Mail
-    prepare: Callable[[Session], object]  # follow the kernel, and open the session's shared data
+    prepare: Callable[[Session], object]  # copy the kernel's state, and load the session's shared data
     close: Callable[[Session], None]
-    rest: Callable[[], None]  # take off what the last job has put on libraries, or waits to
+    rest: Callable[[], None]  # undo the last job's patches to libraries, and cancel its pending import hooks
 
 
 class Command(Protocol):

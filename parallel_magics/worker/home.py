@@ -1,4 +1,4 @@
-"""What a pool's initializer leaves in a worker. Later jobs run in its namespace, and leave its work alone."""
+"""Preserves the state that a pool's initializer sets up in a worker. Later jobs run in the initializer's namespace."""
 
 import io
 import logging
@@ -18,7 +18,8 @@ class Home:
 
     def __init__(self, session: Session, serial: int) -> None:
         """Run the initializer, and note what it changes."""
-        self._session, self._namespace = session, session.namespace  # the session holds what was sent
+        # The session keeps the objects that were sent alive.
+        self._session, self._namespace = session, session.namespace
         before = {name: value for name, value in self._namespace.items() if name != "__builtins__"}
         watch = watch_variables(Watch(session.shared), before).add([session.roots[INITIALIZER]], INITIALIZER)
         ours, logging.root.handlers = logging.root.handlers, []  # so that `basicConfig` takes effect
@@ -41,10 +42,11 @@ class Home:
         self._own = self._others()
 
     def _others(self) -> dict[str, Any]:
+        """Return the variables that the initializer has not set or changed."""
         return {name: value for name, value in self._namespace.items() if name not in self.lodging.kept}
 
     def admit(self, session: Session) -> None:
-        """Jobs may take turns, each with its own values of the variables that are not kept."""
+        """Switch the namespace to a job's own variables, leaving those that the initializer set. Jobs may alternate."""
         wanted = self._own | session.away
         self._namespace.update(wanted)
         for name in self._others().keys() - wanted.keys():
@@ -52,6 +54,7 @@ class Home:
         session.inherit(self._own)
 
     def see_out(self, session: Session) -> None:
+        """Save a job's own variables in its session, and restore the values from just after the initializer."""
         session.away = self._others()
         self._namespace.update(self._own)
 

@@ -1,7 +1,8 @@
-"""The clean process that starts workers and reports their exits.
+"""The launcher: a clean process that starts workers and reports their exits.
 
-It has run none of the user's code and, where it forks, has no threads. So it is safe to fork, as the kernel is not.
-Unlike multiprocess's own fork server it is ours alone, leaves no socket file, and can preload libraries later on.
+The launcher has run none of the user's code and, on platforms where it forks, has no threads. So unlike the kernel it
+is safe to fork. Unlike the fork server of multiprocess it is private to this package, leaves no socket file, and can
+preload libraries after it has started.
 """
 
 import gc
@@ -26,7 +27,7 @@ from parallel_magics.worker.preloading import Preload
 
 
 def serve() -> None:
-    """Its link to the kernel comes as stdin."""
+    """Run the launcher's main loop until the kernel disconnects. The connection to the kernel is passed as stdin."""
     channel = Channel.adopt(os.dup(0), blocking=False)
     system.machine.volunteer_for_oom_killer(450)  # Linux may take a second victim while the first is still ending
     with open(os.devnull) as nothing:
@@ -51,7 +52,7 @@ def serve() -> None:
                     request.prepare()
                     preloads += request.modules
                     continue
-                preloads.clear()  # they would take a core from the job, and delay the news of a death
+                preloads.clear()  # preloading would take a core from the job, and delay reports of exits
                 running[request.serial] = _start(request, descriptors, leave)
                 children.add(running[request.serial])
             for serial, child in list(running.items()):
@@ -64,15 +65,15 @@ def serve() -> None:
 
 
 def _start(request: Launch, descriptors: list[Segment], leave: Callable[[], None]) -> Any:
-    """A forked child calls `leave`, to let go of what is the launcher's own."""
-    if current_folder() is None:  # spawning asks for it
+    """Fork or spawn a worker. A forked child calls `leave` to release the launcher's own resources."""
+    if current_folder() is None:  # spawning needs a working directory that exists
         os.chdir(os.sep)
     forks = request.start_method == "forkserver"
     if forks:
         for name in request.preload:
             with suppress(Exception):  # the worker meets the same error, and reports it
                 importlib.import_module(name)
-        gc.freeze()  # the collector would write to every page, and so copy it
+        gc.freeze()  # garbage collection would write to every memory page, forcing the child to copy it
     inherited = [system.processes.InheritedDescriptor(each.detach()) for each in descriptors]
     context = multiprocess.get_context("fork" if forks else "spawn")
     child = context.Process(target=_become_worker, args=(request, inherited, leave if forks else do_nothing))

@@ -1,4 +1,4 @@
-"""The kernel's messages to one worker."""
+"""A worker's queue of incoming messages from the kernel."""
 
 import time
 from collections import deque
@@ -12,13 +12,14 @@ _AWAKE = 0.002
 
 
 class Mail:
-    """Gives them in order. One who waits for a certain kind leaves the others for later."""
+    """Delivers the kernel's messages in order. Waiting for one type of message leaves the others queued."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel, self._waiting = channel, deque[Delivery]()
-        self._is_brisk = False  # the last message came so soon that to sleep and be woken would be much of the wait
+        self._is_brisk = False  # the last message came so quickly that polling for the next is faster than sleeping
 
     def next(self) -> Delivery:
+        """Wait for the next message, and return it with its segments."""
         if not self._waiting:
             since = time.perf_counter()
             while self._is_brisk and not self._channel.link.peek() and time.perf_counter() < since + _AWAKE:

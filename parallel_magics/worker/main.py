@@ -44,10 +44,11 @@ from parallel_magics.worker.session import Runner, Session
 
 
 def serve(launch: Launch, link: int, lifeline: int, page: int) -> None:
+    """Set up a new worker process, and handle the kernel's messages until it exits."""
     system.processes.die_with_owner(lifeline)
     system.machine.volunteer_for_oom_killer(50)  # on top of the launcher's
     system.machine.wake_without_preempting()
-    system.memory.heap.keep(64 << 20)  # as much as glibc comes to keep in a kernel that has been at work
+    system.memory.heap.keep(64 << 20)  # about as much free heap as glibc ends up keeping in a busy kernel
     torch_.pinning.on = launch.gpu is not None
     importer.install()
     accesses.install(Patches())
@@ -65,7 +66,7 @@ def serve(launch: Launch, link: int, lifeline: int, page: int) -> None:
     except SystemExit as leaving:
         os._exit(leaving.code if isinstance(leaving.code, int) else 1)
     finally:
-        os._exit(1)  # whatever threads an item has left
+        os._exit(1)  # exit even if an item has left threads running
 
 
 class _Worker:
@@ -80,7 +81,7 @@ class _Worker:
         self._page.announce()
         self._follower = context.Follower(launch.gpu and launch.gpu.name)
         self._sessions: dict[int, Session] = {}
-        self._patches = Patches()  # which are never undone
+        self._patches = Patches()  # these patches are never undone
         self._home: Home | None = None
         self._active: Session | None = None
         self._chunk: ChunkRun | None = None
@@ -90,7 +91,7 @@ class _Worker:
             self._chunk.interrupt(frame)
 
     def send(self, message: object) -> None:
-        """Send a prompt of the debugger, after what the item has printed."""
+        """Send a debugger prompt, after any output that the item has printed so far."""
         self._reporter_thread.report(at_once=True)
         with self._reporter_thread.lock:
             self._channel.send(message)
@@ -126,6 +127,7 @@ class _Worker:
             os._exit(0)
 
     def _activate(self, session: Session) -> None:
+        """Switch the process to a job: its `__main__`, the kernel's settings and patches, and its random generators."""
         if session is self._active:
             return
         self._deactivate()
@@ -137,7 +139,7 @@ class _Worker:
         )
         resident.is_kept = spec.checks.is_kept
         capture.shows_figures = kernel.shows_figures
-        if self._home:  # the process is the initializer's to set up
+        if self._home:  # keep the settings that the pool's initializer has made
             importer.restore_hooks(self._home.hooks)
             self._home.admit(session)
             self._follower.follow_imports(kernel)
@@ -164,17 +166,20 @@ class _Worker:
         self._active = session
 
     def _make_own(self, name: str, module: object) -> None:
-        with contextlib.suppress(AttributeError):  # it is a module of the user's by that name
+        """Renew state that a library chose at import, which would otherwise be the same in every forked worker."""
+        with contextlib.suppress(AttributeError):  # a module of the user's may have the same name
             forks.MAKE_OWN[name](module)
         self._made_own.add(name)
 
     def _fake_multiprocessing_parent(self, kernel: int, library: object) -> None:
+        """Make `multiprocessing` treat this worker as a child process of the kernel."""
         multiprocessing_.fake_parent_process(
             library, self._launch.number + 1, kernel, system.processes.owner_sentinel(self._lifeline)
         )
         self._posed = True
 
     def _deactivate(self) -> None:
+        """Undo the active job's patches to modules and classes."""
         if self._active:
             self._active.undo.close()
             if self._home:
@@ -182,6 +187,7 @@ class _Worker:
         self._active = None
 
     def _rest(self) -> None:
+        """Deactivate the current job, and cancel its pending import hooks."""
         self._deactivate()
         importer.restore_hooks({})
 
@@ -199,6 +205,7 @@ class _Worker:
         self._chunk = None
 
     def _prepare(self, session: Session) -> Runner:
+        """Activate a job, load its new shared data, and return its runner. A failure is raised again on later calls."""
         if session.broken:
             raise session.broken
         try:
@@ -214,6 +221,7 @@ class _Worker:
         return session.runner
 
     def _initialize(self, command: Initialize, segments: list[Segment]) -> None:
+        """Run a pool's initializer, and report its output and any error."""
         session, segment, failure = Session(command.spec), Segment(), None
         memory = segments.pop(0).map() if command.mapped else None
         session.unopened += [(parcel, memory) for parcel in command.shares]
@@ -225,7 +233,7 @@ class _Worker:
         except BaseException as error:
             failure = pack_error(error, session).seal(segment)
         self._channel.send(Initialized(capture.take(), failure), [segment])
-        self._active = capture.locate = None  # its attachments stay
+        self._active = capture.locate = None  # skip `_deactivate`, so that the initializer's patches stay
 
     def _close(self, session: Session) -> None:
         if session is self._active:
@@ -233,6 +241,7 @@ class _Worker:
         session.close()
 
     def _finish(self, command: Finish) -> None:
+        """Handle `Finish`: send a last check and the task's answer if a reply is wanted, and close the job if final."""
         session = self._sessions[command.job]
         segment, answer, findings = Segment(), None, Findings()
         if command.reply:

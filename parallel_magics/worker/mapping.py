@@ -27,7 +27,7 @@ def make_call(call: FunctionItem) -> Any:
 
 
 class JoblibTasks(NamedTuple):
-    """The tasks that joblib sends as one call, and what to call them."""
+    """A batch of tasks that joblib submits as one call, with a name to display."""
 
     run: Any
     name: str
@@ -43,9 +43,9 @@ def joblib_tasks(tasks: JoblibTasks) -> Any:
 class MapTask(NamedTuple):
     """Says which function of the shared data to call on each item, and how."""
 
-    label: str  # of the function, in the shared data
+    label: str  # the function's label in the shared data
     star: bool
-    by_reference: bool  # whether an unchanged item that is returned goes back as the original
+    by_reference: bool  # whether an item that is returned unchanged resolves to the kernel's original object
     local: tuple[str, ...] = ()
     cure: str = "Return plain data instead. Keep what must stay in a worker with pm.per_worker(factory)."
 
@@ -83,6 +83,7 @@ class _MapRunner:
                 values.append(function(item))
 
     def _run_watched(self, index: int, item: Any) -> Any:
+        """Call the function on an item. If that mutates the item, report it once, and send results back as copies."""
         session = self._session
         watch = Watch(session.known, session.shared).add([item])
         result = self._function(*item) if self._task.star else self._function(item)

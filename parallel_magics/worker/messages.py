@@ -1,4 +1,4 @@
-"""What the kernel, the launcher and the workers say to each other."""
+"""The messages that the kernel, the launcher and the workers send each other."""
 
 import enum
 import time
@@ -9,22 +9,22 @@ from parallel_magics.transfer.pickling import Parcel, pack_flat
 from parallel_magics.transfer.tokens import Token
 
 SEVERAL_ITEMS = "an object that several items hold"  # the label of such objects in the shared data
-GIVES_UP = "give up"  # the words of an `Action`, for an item that is not worth sending
+GIVES_UP = "give up"  # `Action.words` for an item that is not worth running in a worker
 NEEDS_HASH = "call `hash` on what only the kernel can give the hash of"  # words of an `Action`
 VARIES = "give another result each time, as with a generator inside a library"  # words of an `Action`
-LATER = "later"  # the kind of an event that is no output, but an action that a thread has put off until its turn
-TEMPORARIES = "temporaries"  # the kind of an event that is no output, but tells a store of an iteration's variables
+LATER = "later"  # an `OutputEvent.kind`: an action that a thread has deferred until its item's turn
+TEMPORARIES = "temporaries"  # an `OutputEvent.kind`: an iteration's variables, for the store
 
 
 class Gpu(NamedTuple):
     """The GPU that a worker is pinned to."""
 
-    number: int  # as the kernel counts
+    number: int  # its index among the GPUs that the kernel sees
     name: str  # for CUDA_VISIBLE_DEVICES
 
 
 class Launch(NamedTuple):
-    """Asks the launcher for a worker. With three descriptors: the worker's socket, lifeline and page."""
+    """Asks the launcher for a worker. Sent with three descriptors: its socket, its keep-alive pipe and its `Page`."""
 
     serial: int
     start_method: str
@@ -34,7 +34,7 @@ class Launch(NamedTuple):
 
 
 class Exited(NamedTuple):
-    """The launcher tells of a worker's end."""
+    """The launcher's notice that a worker has exited."""
 
     serial: int
     code: int  # negative for a signal
@@ -53,28 +53,28 @@ class Preloaded(NamedTuple):
 
 
 class Entropy(NamedTuple):
-    """What the random numbers of a job's items follow from."""
+    """The values from which the random seeds of a job's items are derived."""
 
-    modules: dict[str, int]  # a number for the global generator of each
-    seed: int | None = None  # without one, a generator that the code names goes by its own state
-    salt: int = 0  # tells apart jobs that find such a generator in the same state
+    modules: dict[str, int]  # a base seed for each module's global generator
+    seed: int | None = None  # if None, a generator held in a variable is seeded from its own state
+    salt: int = 0  # distinguishes jobs that find such a generator in the same state
 
 
 class Permission(enum.IntEnum):
     """What a job's items may do outside their process. A worker stops an item just before it would do more."""
 
     NOTHING = 0
-    REPEATABLE = 1  # what does no harm if it is done again, such as to write a whole file or to fetch a page
+    REPEATABLE = 1  # actions that are harmless to repeat, such as writing a whole file or fetching a web page
     ANYTHING = 2
 
 
 class Trace(enum.StrEnum):
-    """The kinds of event that are no output, but tell the kernel what a try has used."""
+    """The kinds of `OutputEvent` that are not output, but report what an attempt in a worker has used."""
 
-    PATH = "path"  # with its use, and its stamp if that is a read
-    VARIABLE = "variable"  # of the environment, with its value, and whether the user's own code has read it
-    SETS_VARIABLE = "sets variable"  # with its value
-    ENTRIES = "entries"  # of a table, as `recorders.Journal` has read them
+    PATH = "path"  # a path, its `Use`, and for a read its `accesses.stamp`
+    VARIABLE = "variable"  # an environment variable, its value, and whether the user's own code read it
+    SETS_VARIABLE = "sets variable"  # an environment variable that was set, and its value
+    ENTRIES = "entries"  # the entries of shared containers that were read, from `Journal.reads`
     DRAWS = "draws"  # a `draws.Drawn`, as a tuple
 
 
@@ -82,34 +82,35 @@ TRACES = frozenset(Trace)
 
 
 class SerialDraws(NamedTuple):
-    """How a worker is to find the state in which plain Python would begin each block of items."""
+    """Tells a worker how to predict the random generators' states at each block, as a serial run would have them."""
 
-    first: int  # the item before which the generators have their `origins`
-    origins: dict[str | int, Any]  # of the seeded ones, by module or by reference
+    first: int  # the item at whose start the generators are in the states of `origins`
+    origins: dict[str | int, Any]  # the state of each seeded generator, by module name or reference number
     patterns: dict[str | int, Any]  # what each item is expected to draw
-    learns: bool  # whether to record the draws of its first block
+    learns: bool  # whether to record the draws of the worker's first block
 
 
 class Repeat(NamedTuple):
-    """Asks a worker to run this item twice and compare, if it only computes and takes no more than so many seconds."""
+    """Asks a worker to run this item twice and compare, if it has no side effects and takes at most `seconds`."""
 
     item: int
     seconds: float
 
 
 class Checks(NamedTuple):
-    """What a worker must record and observe, so that the kernel can check its tries."""
+    """What a worker must record, so that the kernel can check its attempts at items."""
 
     folder: str | None = None  # for the log of changes to files, unless the worker is on another machine
     shared_paths: frozenset[str] = frozenset()  # an item waits for its turn before it uses one of these
     is_kept: bool = False
     draws: SerialDraws | None = None
-    hash_of_a_string: int | None = None  # the kernel's, of "hash", if it can run an item that needs its hashes
+    # The kernel's `hash("hash")`, if the kernel can take over items that call `hash`.
+    hash_of_a_string: int | None = None
     repeats: Repeat | None = None
 
 
 class JobSpec(NamedTuple):
-    """A job's particulars, sent with a worker's first chunk of it."""
+    """The description of a job, sent to each worker with its first chunk of that job."""
 
     task: Any  # a `session.Task`
     context: bytes  # a pickled `context.Context`
@@ -118,18 +119,22 @@ class JobSpec(NamedTuple):
     entropy: Entropy
     private: tuple[str, ...]
     output_limit: float
-    factories: tuple[frozenset[Token], int]  # those of `per_worker` that live, and what stands for the kernel
-    trees: frozenset[int] = frozenset()  # those that the kernel holds
+    factories: tuple[frozenset[Token], int]  # the live `per_worker` factories, and the kernel's `tokens.origin`
+    trees: frozenset[int] = frozenset()  # the numbers of the `Tree` objects that the kernel has cached
     tolerant: bool = False  # a failure does not end its chunk
-    eager: bool = False  # results leave after each block, so that a death takes none with it
-    holds_failures: bool = False  # for `%debug`
-    checks_changes: bool = True  # look for lost changes; without that, no copy can stand for its original
+    eager: bool = False  # send results after each block, so that a crash loses none
+    holds_failures: bool = False  # keep the frames of failures for `%debug`
+    # Look for lost changes; if off, returned objects cannot resolve to the kernel's originals.
+    checks_changes: bool = True
     permission: Permission = Permission.ANYTHING
     checks: Checks = Checks()
 
 
 class Initialize(NamedTuple):
-    """Run a pool's initializer. With the segment of the shared data if `mapped`, and then passed descriptors."""
+    """Asks a worker to run a pool's initializer.
+
+    The message is sent with the shared data's segment if `mapped`, followed by any descriptors to pass on.
+    """
 
     spec: JobSpec
     shares: list[Parcel]
@@ -137,7 +142,7 @@ class Initialize(NamedTuple):
 
 
 class RunChunk(NamedTuple):
-    """Run these items. With the segments of the shared data and of the items, each if it has something to add."""
+    """Asks a worker to run a chunk. Sent with the segments of the shared data and the items, each only if needed."""
 
     job: int
     lane: int
@@ -145,17 +150,17 @@ class RunChunk(NamedTuple):
     stop: int
     origin: int  # the index of the first item in `items`
     block: int  # generators are seeded at `origin`, and at every `block` items from there
-    attempt: int  # each draws other numbers
+    attempt: int  # each retry draws different random numbers
     items: list[Parcel]
     items_mapped: bool
-    first_object: int  # where the items' objects stand among their packet's
+    first_object: int  # the reference number of the items' first object, within their `Packet`
     shares: list[Parcel]
     spec: JobSpec | None
     closed: list[int]  # earlier jobs that were too small to be worth a `Finish` of their own
 
 
 class OutputEvent(NamedTuple):
-    """A piece of output."""
+    """One piece of output, or another event, tagged with the item that produced it."""
 
     item: int
     offset: int  # how many values the item had produced by then
@@ -164,18 +169,18 @@ class OutputEvent(NamedTuple):
 
 
 class Change(NamedTuple):
-    """A change that stayed in a worker."""
+    """A change that an item made in a worker, and that has not reached the kernel."""
 
     variable: str | None  # None for an object that items hold
     type_name: str
     item: int | None = None
-    # Each changed object, by its reference or its module's name, with the attribute. None for a notebook's variable.
+    # Each changed object's reference number or module name (None for the notebook), and the attribute or variable.
     parts: tuple[tuple[int | str | None, str | None], ...] = ()
-    is_use: bool = False  # nothing has changed, but an item has needed a value that a recorder does not have
+    is_use: bool = False  # nothing changed, but an item needed a value that its `StandIn` does not have
 
 
 class Unfollowed(NamedTuple):
-    """A setting of the kernel's that a worker could not take on."""
+    """A setting of the kernel's that a worker could not apply."""
 
     library: str
     name: str
@@ -183,25 +188,26 @@ class Unfollowed(NamedTuple):
 
 
 class Action(NamedTuple):
-    """An item has done something outside its process, or was about to."""
+    """A side effect outside the worker that an item has had, or was about to have."""
 
     item: int
-    words: str  # they follow "it would", as in "remove 'old.csv'"
+    words: str  # completes "it would ...", as in "remove 'old.csv'"
 
 
 class Findings(NamedTuple):
     """What a worker has noticed while it ran a job's items."""
 
     changes: tuple[Change, ...] = ()
-    drawn: tuple[str | int, ...] = ()  # generators, by module or by reference
+    drawn: tuple[str | int, ...] = ()  # the random generators that were used, by module name or reference number
     unsettled: bool = False  # the kernel should wait for `Finished`
     resident: bool = False  # the worker holds `per_worker` state
     unfollowed: tuple[Unfollowed, ...] = ()
-    lasting: Action | None = None  # the action of the highest item that must not be done twice
-    forbidden: Action | None = None  # that of the lowest item that was stopped for lack of permission
-    may_have_acted: bool = False  # its first block has made a wrapped call, has waited, or has `per_worker` state
+    lasting: Action | None = None  # the action that must not be repeated, of the last item that had one
+    forbidden: Action | None = None  # the action of the first item that was stopped for lack of permission
+    # The first block made a wrapped call or waited, or there is `per_worker` or CUDA state.
+    may_have_acted: bool = False
     has_acted_unseen: bool = False  # compiled code has made a write call, which nothing could undo
-    bookkeeping: float = 0.0  # the seconds that have gone to copying items and watching them, in the whole job
+    bookkeeping: float = 0.0  # seconds spent on copying and checking items, over the whole job
 
 
 class Initialized(NamedTuple):
@@ -212,7 +218,7 @@ class Initialized(NamedTuple):
 
 
 class Report(NamedTuple):
-    """Items `start` to `start + done` have finished. With a failure, the next one has failed."""
+    """A worker's progress: `done` items from `start` have finished. With a `failure`, the next item has failed."""
 
     job: int
     lane: int
@@ -221,23 +227,23 @@ class Report(NamedTuple):
     values: Parcel | None
     events: list[OutputEvent]
     seconds: float
-    cpu_seconds: float  # with those of the subprocesses that have ended
+    cpu_seconds: float  # includes subprocesses that have ended
     time: float  # when it was sent, by `perf_counter`
-    last_began: float  # when the latest item did, or about then
+    last_began: float  # roughly when the latest item began
     ended: bool
     failure: Parcel | None
-    unloaded: Stage | None  # set if the failure came before any item ran, and so may be any item's
+    unloaded: Stage | None  # the loading stage that failed, if no item ran; any item may be the cause
     halted: bool  # the last of these items asked that no later one should run
     findings: Findings
-    is_checked: bool = True  # the worker has looked for lost changes since these items, and its earlier ones, ended
+    is_checked: bool = True  # a check for lost changes has covered these items and the worker's earlier ones
 
 
-# A report that only brings flat results, as a bare tuple: the job, the lane, the first item, the values, the seconds.
+# A compact report for results that pass `all_flat`: (job, lane, first item, values, seconds).
 Brief = tuple[int, int, int, list[Any], float]
 
 
 def report_of(briefs: list[Brief]) -> Report:
-    """Successive ones of one chunk."""
+    """Merge consecutive `Brief` reports of one chunk into a `Report`."""
     values, now = [value for each in briefs for value in each[3]], time.perf_counter()
     (job, lane, start, _, _), seconds = briefs[0], sum(each[4] for each in briefs)
     return Report(
@@ -260,7 +266,7 @@ def report_of(briefs: list[Brief]) -> Report:
 
 
 class Finish(NamedTuple):
-    """A job has ended, or has a question for its task."""
+    """Tells a worker that a job has ended, or asks the job's task a question."""
 
     job: int
     reply: bool
@@ -277,27 +283,27 @@ class Finished(NamedTuple):
 
 
 class Leave(NamedTuple):
-    """Exit as a process of `multiprocessing` does, with queues flushed."""
+    """Asks a worker to exit as a `multiprocessing` process does, with its queues flushed."""
 
 
-FailureId = tuple[int, int]  # a run or an epoch, and its item or batch
+FailureId = tuple[int, int]  # (run, item) or, for a loader, (epoch, batch)
 
 
 class Prompt(NamedTuple):
-    """What the debugger has written. With a `prompt` it waits for `Typed`, and without one it is done."""
+    """Output from a worker's debugger. With a `prompt` the debugger waits for `Typed`; without one it has ended."""
 
     text: str
     prompt: str | None = None
     paused: tuple[int, int] | None = None  # at the first prompt of a breakpoint: the job, and the item
-    is_gone: bool = False  # it no longer has the frames that were asked for
+    is_gone: bool = False  # the worker no longer has the frames that were asked for
     has_quit: bool = False  # the user wants the job to stop
 
 
 class Typed(NamedTuple):
-    """The user's line for the debugger. None quits."""
+    """A line that the user has typed for the debugger. A `line` of None quits."""
 
     line: str | None
-    refused: bool = False  # nobody can be asked
+    refused: bool = False  # there is no front end to take input from
 
 
 class Reply(NamedTuple):
@@ -306,4 +312,5 @@ class Reply(NamedTuple):
     content: Any
 
 
-BULK_ITEM_CHANGED = Change(None, "plain items")  # one that came in bulk has changed, or a temporary holds a part of it
+# Reported when an item that was sent in a `Tree` has changed, or a loop's temporary variable holds part of one.
+BULK_ITEM_CHANGED = Change(None, "plain items")

@@ -10,21 +10,22 @@ from parallel_magics.worker.messages import Preloaded
 
 
 class Preload(NamedTuple):
-    """Import these, with the path and the environment that the kernel has."""
+    """A command to import modules ahead of a job, with the kernel's path and environment."""
 
     modules: list[str]
     path: list[str]
     environment: dict[str, str]
-    jobs: tuple[int, ...] = ()  # the last in each lane of an idle worker
+    jobs: tuple[int, ...] = ()  # the last job in each lane of the idle worker, to detect a new one
 
     def prepare(self) -> None:
+        """Apply the kernel's path and environment to this process."""
         sys.path[:] = self.path
         for name in os.environ.keys() - self.environment.keys():
             del os.environ[name]
         os.environ.update(self.environment)
 
     def run(self, services: Services, _: object) -> None:
-        """A worker leaves the rest as soon as a job waits for it."""
+        """Import the modules in a worker, skipping the rest as soon as a new job is assigned to it."""
         services.rest()
         self.prepare()
         for name in self.modules:

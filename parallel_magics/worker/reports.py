@@ -1,4 +1,4 @@
-"""Turns a chunk's work into reports for the kernel."""
+"""Sends a chunk's results, output and errors to the kernel."""
 
 import os
 import threading
@@ -24,7 +24,8 @@ from parallel_magics.worker.session import ChunkResults, Session
 INTERVAL = 0.1
 _FIGURES_INTERVAL = 1.0
 
-describe_loaders: Callable[[], list[dict[str, Any]]] = list  # `loaders/` sets it, once it watches this worker
+# `loaders/` replaces this when it starts to watch this worker.
+describe_loaders: Callable[[], list[dict[str, Any]]] = list
 
 
 def _cpu_seconds() -> float:
@@ -32,7 +33,7 @@ def _cpu_seconds() -> float:
 
 
 class Reporter:
-    """Reports on one chunk. The main thread and the courier both call it, under the courier's lock."""
+    """Sends the reports of one chunk. The main thread and the reporter thread share it, under the latter's lock."""
 
     def __init__(self, channel: Channel, session: Session, command: RunChunk, page: Page) -> None:
         self._channel, self._session, self._command, self._page = channel, session, command, page
@@ -42,10 +43,10 @@ class Reporter:
         self.begin(command.start, mutable=False)
 
     def begin(self, start: int, mutable: bool) -> ChunkResults:
-        """New work, from this item on."""
+        """Start a new `ChunkResults` at item `start`, and return it."""
         self.start, self.work, self._sent = start, ChunkResults(running=self.lane.cells, mutable=mutable), 0
         self.work.checked = -1 if self._session.changes.unchecked else 0
-        self.stuck = False  # the courier could not send a result, and leaves it to the main thread
+        self.stuck = False  # the reporter thread could not send a result, and leaves it to the main thread
         self.since, self._cpu = time.perf_counter(), _cpu_seconds()
         return self.work
 
@@ -54,12 +55,13 @@ class Reporter:
         return self._sent > 0
 
     def describe(self, index: int) -> None:
-        """Say on the page which item is running."""
+        """Write a description of the running item to the worker's `Page`, for the monitor."""
         position = index - self._command.origin
         if index != self._page.described and 0 <= position < len(self.items):
             self._page.begin_item(index, glance(self.items[position]))
 
     def interim(self, at_once: bool) -> None:
+        """Send the results and output so far, if a report is due or `at_once` is set."""
         if (time.perf_counter() - self.since < INTERVAL and not at_once) or self.stuck:
             return
         done = max(self._sent, min(self.work.done, self.work.ready))
@@ -70,7 +72,7 @@ class Reporter:
             self.lane.set_packing(False)
 
     def flush(self, error: BaseException | None = None, ended: bool = False, unloaded: Stage | None = None) -> None:
-        """Send all that has finished. A result that cannot be sent fails alone."""
+        """Send all finished results. A result that cannot be sent fails only its own item."""
         done, self.stuck = self.work.done, False
         while True:
             try:
@@ -82,7 +84,10 @@ class Reporter:
         self._send(done, packed, error, ended, unloaded)
 
     def flush_briefly(self) -> bool:
-        """For a pool's own calls, each of whose results leaves at once. False if there is more to tell."""
+        """Send the finished results as a compact `Brief`. Return False if a full report is needed instead.
+
+        This is for `Pool` and `Executor` calls, which send each result as soon as it is ready.
+        """
         work, first, now = self.work, self._sent, time.perf_counter()
         values = work.values[first : work.done]
         if self._session.spec.checks_changes or capture.has_events or not all_flat(values):
@@ -95,6 +100,7 @@ class Reporter:
         return True
 
     def _pack(self, stop: int, first: int | None = None) -> Packed | None:
+        """Pickle the values of the items from `first` (by default the first unsent one) to `stop`, if there are any."""
         work, first = self.work, self._sent if first is None else first
         if first >= stop:
             return None
@@ -102,13 +108,14 @@ class Reporter:
         if all_flat(values):
             return pack_flat(values)
         session = self._session
-        self.lane.set_packing(True)  # it stays set if this ends the process
+        self.lane.set_packing(True)  # stays set if pickling kills the process, which shows the kernel the cause
         started = time.perf_counter()
         packed = pack(values, session.packing(not work.as_copies), lambda: session.task.label_values(values))
         session.bookkeeping += time.perf_counter() - started
         return packed
 
     def _first_unsendable(self, done: int, whole: CannotSend) -> tuple[int, CannotSend]:
+        """Return the position of the first result that cannot be sent, and its error."""
         for position in range(self._sent, done):
             try:
                 self._pack(position + 1, position)
@@ -124,6 +131,7 @@ class Reporter:
         ended: bool = False,
         unloaded: Stage | None = None,
     ) -> None:
+        """Send a full report, unless there is nothing to say, and release the values that were sent."""
         work, command, segment, events = self.work, self._command, Segment(), capture.take()
         if not (ended or packed or events or error is not None or self._session.changes.has_news):
             return
@@ -144,7 +152,7 @@ class Reporter:
             failure=None if error is None else pack_error(error, self._session).seal(segment),
             unloaded=unloaded,
             halted=work.halted and packed is not None and done == work.done,
-            is_checked=done <= work.checked,  # read before the findings, which the look adds to
+            is_checked=done <= work.checked,  # read before the findings, which a concurrent check adds to
             findings=self._session.findings(),
         )
         self.lane.set_packing(False)
@@ -161,7 +169,7 @@ class Reporter:
 
 
 def pack_error(error: BaseException, session: Session) -> Packed:
-    """Whatever of the exception can be sent, is."""
+    """Pickle an exception, replacing any parts that cannot be sent. As a last resort, send its text."""
     hide_our_frames(error)
     how = session.packing(with_items=False)
     for _ in range(2):
@@ -191,7 +199,7 @@ def _strip(error: BaseException, try_packing: Callable[[object], object]) -> Non
 
 
 class Reporting(Protocol):
-    """What the courier reports on: a chunk, or a whole cell."""
+    """What the reporter thread reports on: a chunk, or a whole cell."""
 
     lane: Lane
 
@@ -211,11 +219,13 @@ class ReporterThread:
         page.stacks.answer_signals(threading.Thread(target=self._run, name="parallel-magics courier", daemon=True))
 
     def attend(self, reporter: Reporting) -> None:
+        """Start reporting periodically through `reporter`."""
         self._reporter = reporter
         if not self._awake.is_set():
             self._awake.set()
 
     def dismiss(self) -> None:
+        """Stop reporting, after any report in progress."""
         with self.lock:
             self._reporter = None
 
@@ -224,7 +234,7 @@ class ReporterThread:
         while self._awake.wait():
             time.sleep(INTERVAL)
             actions.reporter_turns[0] += 1
-            self._awake.clear()  # before the look, so that no `attend` is missed
+            self._awake.clear()  # clear before reporting, so that no call of `attend` is missed
             try:
                 self.report()
                 if not self._reporter or time.perf_counter() >= due:
@@ -234,12 +244,14 @@ class ReporterThread:
                 tell_of_fault("the thread by which a worker reports", error)
 
     def _write_figures(self) -> None:
+        """Write the statistics of this worker's GPU memory and data loaders to its `Page`."""
         figures = own_figures() | ({"loaders": loaders} if (loaders := describe_loaders()) else {})
         if figures or self._has_figures:
             self._page.write_figures(figures)
         self._has_figures = bool(figures)
 
     def report(self, at_once: bool = False) -> None:
+        """Record the running item and a stack sample, and send an interim report if one is due."""
         with self.lock:
             if self._reporter:
                 self._awake.set()

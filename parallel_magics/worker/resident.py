@@ -1,4 +1,4 @@
-"""A worker's identity, and state that stays in it from one job to the next."""
+"""A worker's identity, and the `per_worker` objects that it keeps from one job to the next."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Worker:
-    """Who a worker is, as `current_worker` tells."""
+    """A worker's identity, as returned by `current_worker`."""
 
     index: int
     count: int
@@ -26,18 +26,22 @@ class Worker:
 
 @dataclass
 class _Made:
-    """What a factory has made, and from what. It listens while the factory runs."""
+    """The object that a factory has made, and what it depends on. Also the `Listener` while the factory runs."""
 
     listener: accesses.Listener | None
-    inputs: bytes = b""  # the digest of all that the factory reaches
+    inputs: bytes = b""  # a hash of all the code and data that the factory refers to
     value: Any = None
-    files: dict[tuple[str, Use], object] = field(default_factory=dict)  # that it has read, with their stamps
-    variables: dict[str, str | None] = field(default_factory=dict)  # of the environment
+    files: dict[tuple[str, Use], object] = field(default_factory=dict)  # the files it read, with stamps
+    variables: dict[str, str | None] = field(default_factory=dict)  # the environment variables it read
     written: set[str] = field(default_factory=set)
     checked_for: object = None
 
     def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> Any:
-        """What a factory writes belongs to its object, which stays even if the item's try is thrown away."""
+        """Record the factory's use of a path.
+
+        Writes are not passed on to be undone: they belong to the object, which stays even if the item's attempt is
+        discarded.
+        """
         if use >= Use.REPLACE:
             self.written.update((path, os.path.dirname(path)))
             return actions.excuse_disk_writes()
@@ -51,12 +55,13 @@ class _Made:
             self.listener.on_variable(name, is_set, by_user)
 
     def is_current(self, inputs: bytes) -> bool:
+        """Return whether the factory's inputs, and the files and environment variables that it read, are unchanged."""
         files = (accesses.stamp(*key) == each for key, each in self.files.items() if key[0] not in self.written)
         variables = (os.environ.get(name) == each for name, each in self.variables.items())
         return inputs == self.inputs and all(files) and all(variables)
 
     def tell_of_reads(self) -> None:
-        """An item that uses the object depends on what the factory has read."""
+        """Report the factory's reads as the running item's, since an item that uses the object depends on them too."""
         for path, use in self.files:
             accesses.tell(path, use, sys._getframe(2))
         for name in self.variables:
@@ -65,17 +70,18 @@ class _Made:
 
 identity: Worker | None = None
 built: dict[tokens.Token, _Made] = {}  # by the token of the factory
-period = object()  # the kernel has another for each job and each cell, and checks its own objects once in each
-is_kept = False  # the running job keeps its results
+period = object()  # replaced for each job and cell; the kernel checks its objects once in each period
+is_kept = False  # the running job saves its results in a store
 
 
 def begin_period(*_: object) -> None:
+    """Make the kernel check each `per_worker` object again at its next use."""
     global period
     period = object()
 
 
 class PerWorker(Generic[T]):
-    """Calls a factory once in each process, and returns what it made until something that the factory reads changes."""
+    """Calls a factory once in each process, and caches the result until something that the factory reads changes."""
 
     def __init__(self, factory: Callable[[], T], digest: Callable[[Any], bytes]) -> None:
         self.factory, self._digest, self._inputs = factory, digest, b""
@@ -85,7 +91,7 @@ class PerWorker(Generic[T]):
         made, now = built.get(self.token), (self if identity else period)
         if made and made.checked_for is not now and not made.is_current(self._current_inputs()):
             made = None
-            del built[self.token]  # before the next is made
+            del built[self.token]  # free the old object before making the new one
         made = made or self._make()
         made.checked_for = now
         if is_kept:
@@ -107,7 +113,10 @@ class PerWorker(Generic[T]):
         return made
 
     def _current_inputs(self) -> bytes:
-        """A worker is told by the kernel, unless the factory is an item's own."""
+        """Return the hash of the factory's inputs.
+
+        A worker uses the one that the kernel sent, which is empty if an item has created this object itself.
+        """
         return self._inputs if identity else self._digest(self.factory)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -118,7 +127,7 @@ class PerWorker(Generic[T]):
 
 
 def living_factories() -> tuple[frozenset[tokens.Token], int]:
-    """The kernel's arguments for `keep_only`. It applies them to the kernel too."""
+    """Return the arguments for a worker's `keep_only`, and free the kernel's own obsolete objects too."""
     alive = tokens.living()
     keep_only(alive, tokens.origin())
     return alive, tokens.origin()

@@ -1,4 +1,4 @@
-"""One job, as a worker holds it: its namespace, its copy of the shared data, and a watch on that copy."""
+"""A worker's state for one job: its namespace, its copy of the shared data, and the checks for changes to that copy."""
 
 import builtins
 import functools
@@ -37,13 +37,13 @@ class ChunkResults:
     """What the items of one chunk have produced so far."""
 
     running: Any  # store each item's index in `running[0]` before it starts
-    mutable: bool = False  # whether any item can change
+    mutable: bool = False  # whether any item is a mutable object that must be watched
     values: list[Any] = field(default_factory=list)
-    ends: list[int] | None = None  # where each item's values end, unless there is one for each item
+    ends: list[int] | None = None  # where each item's values end in `values`; None if each item has exactly one
     halted: bool = False
-    ready: int = 0  # the courier may report this many: a block's last item waits for its figures
-    cutoff: int = sys.maxsize  # an item that swallows an interrupt has not finished
-    checked: int = 0  # how many the last look for lost changes has covered; -1 while an earlier chunk's are left
+    ready: int = 0  # the reporter thread may send this many; a block's last item waits for its figures
+    cutoff: int = sys.maxsize  # caps `done`, since an item that swallows an interrupt has not finished
+    checked: int = 0  # items covered by the last check for lost changes; -1 while an earlier chunk's are unchecked
     as_copies: bool = False  # send items back by value, not as the originals
 
     @property
@@ -51,6 +51,7 @@ class ChunkResults:
         return min(self.cutoff, len(self.values if self.ends is None else self.ends))
 
     def end_of(self, count: int) -> int:
+        """Return how many values the first `count` items have produced."""
         return count if self.ends is None or not count else self.ends[count - 1]
 
 
@@ -60,13 +61,13 @@ class Runner(Protocol):
     def begin(self, work: ChunkResults) -> None: ...
 
     def run(self, items: Sequence[Any], start: int) -> None:
-        """Run a block of items, and add to the work as each one finishes."""
+        """Run a block of items, adding each one's values to the `ChunkResults` as it finishes."""
 
     def answer(self, question: Any, segment: Segment) -> Any: ...
 
 
 class Task(Protocol):
-    """What to do with each item. It crosses by the plain pickler."""
+    """What a worker should do with each item of a job. Sent with the standard `pickle`."""
 
     @property
     def local(self) -> Collection[str]:
@@ -74,10 +75,10 @@ class Task(Protocol):
 
     @property
     def cure(self) -> str:
-        """What to do about a value that cannot be sent back."""
+        """The advice to show when a value cannot be sent back."""
 
     def label_values(self, values: list[Any]) -> dict[str, Any]:
-        """What to call an item's values, in the message that one cannot be sent."""
+        """Return names for an item's values, for the error message when one cannot be sent."""
 
     def start(self, session: "Session") -> Runner: ...
 
@@ -91,6 +92,7 @@ class Lodging(NamedTuple):
 
 
 def _calls_hash(obj: object) -> bool:
+    """Return whether this is a function, other than a `__hash__` method, that uses the name `hash`."""
     is_function = type(obj) is FunctionType and obj.__name__ != "__hash__"
     return is_function and any("hash" in code.co_names for code in nested_code(obj.__code__))  # type: ignore[attr-defined]
 
@@ -112,7 +114,7 @@ class Session:
             kept_classes=kept_classes,
         )
         self.generators = SerialGenerators(spec.entropy, spec.checks.draws, self.namespace)
-        self.undo = ExitStack()  # of the attachments
+        self.undo = ExitStack()  # undoes the job's patches to modules and classes
         self.roots: dict[str, Any] = {}
         self.objects: list[Any] = []
         self._shared: Known = {}
@@ -129,7 +131,7 @@ class Session:
         self.bookkeeping = 0.0
         self.runner: Runner | None = None
         self.unopened: list[tuple[Parcel, memoryview | None]] = []  # shared data that waits for a chunk to run
-        self.away: dict[str, Any] = {}  # its variables, while another job has the lodging
+        self.away: dict[str, Any] = {}  # the job's variables, while another job uses the initializer's namespace
         self.broken: BaseException | None = None  # the shared data could not be loaded
         self.output_room = spec.output_limit
         self.has_run = False
@@ -137,17 +139,21 @@ class Session:
 
     @property
     def shared(self) -> Known:
-        """The objects of the shared data."""
+        """The reference number of each object in the shared data, by its id."""
         return self._numbered(self._shared)
 
     @property
     def known(self) -> Known:
-        """These go back as the originals: shared objects and the running chunk's items."""
+        """The objects that are sent back as references to the kernel's originals: shared data and current items."""
         return self._numbered(self._known) if self.spec.checks_changes else self._known
 
     def _numbered(self, wanted: Known) -> Known:
-        """The numbers of a tree's objects take a third of its memory, and a job with flat results never needs them."""
-        while unnumbered := self._unnumbered[:1]:  # the courier may be at it too
+        """Assign reference numbers to the objects of any `Tree` that lacks them, and return `wanted`.
+
+        This is done lazily: the numbers take a third of a tree's memory, and a job with simple results never needs
+        them.
+        """
+        while unnumbered := self._unnumbered[:1]:  # the reporter thread may be in this loop too
             [(tree, first)] = unnumbered
             numbers = references.number(tree.objects, references.SHARED, first)
             self._shared.update(numbers)
@@ -157,6 +163,7 @@ class Session:
         return wanted
 
     def packing(self, with_items: bool = True) -> Packing:
+        """Return the options for pickling values to send back. Without `with_items`, items are sent as copies."""
         known = self.known if with_items else {key: n for key, n in list(self.known.items()) if key in self.shared}
         return Packing(
             namespace=self.namespace,
@@ -167,6 +174,7 @@ class Session:
         )
 
     def share(self, parcel: Parcel, memory: memoryview | None) -> None:
+        """Unpickle one part of the shared data, apply its patches, and start watching it for changes."""
         if parcel.tree:
             return self._share_tree(parcel, memory)
         attachments = len(self.scope.attachments)
@@ -205,6 +213,7 @@ class Session:
             self.namespace["hash"] = self.changes.variables["hash"] = self._hash
 
     def _watch_modules(self, attachments: list[Attachment]) -> None:
+        """Watch those of the user's own modules that these attachments refer to, once each is imported."""
         names = defaultdict[str, set[str]](set)
         for each in attachments:
             names[each.module].update([] if each.path or each.is_table else [each.name])
@@ -216,7 +225,10 @@ class Session:
             self.changes.watch_module(module, names)
 
     def _hash(self, value: object) -> int:
-        """Each process has a secret of its own in the hash of a string, and addresses in that of most objects."""
+        """Replace the built-in `hash`, leaving the item to the kernel if the hash would differ there.
+
+        String hashes are salted per process, and most other objects hash by their address.
+        """
         if not has_fixed_hash(value) and sys._getframe(1).f_code.co_name != "__hash__":
             self.actions.forbid(Action(self.accesses.running[0], NEEDS_HASH))
         return hash(value)
@@ -225,19 +237,20 @@ class Session:
         self.bookkeeping += seconds
 
     def _share_tree(self, parcel: Parcel, memory: memoryview | None) -> None:
+        """Add a `Tree` to the shared data, reusing the copy cached from an earlier job if it is unchanged."""
         tree = self._trees[parcel.tree] = spares.take(parcel.tree) or Tree(unpack(parcel, memory, self.scope, int)[0])
         self._shared.update(references.number(tree.objects[:1], references.SHARED, len(self.objects)))
         self._unnumbered.append((tree, len(self.objects)))
         self.objects += tree.objects
-        if not self.spec.private:  # of which any part may change
+        if not self.spec.private:  # any part of a private variable is allowed to change
             self._watched_trees[id(tree.objects[0])] = tree
 
     def inherit(self, variables: dict[str, Any]) -> None:
-        """These are in the namespace, though the job has not sent them."""
+        """Record variables that were in the namespace before the job, so that they are not reported as changes."""
         self.changes.variables = variables | self.changes.variables
 
     def open_items(self, parcels: list[Parcel], memory: memoryview | None) -> tuple[Any, list[Any]]:
-        """The items, and the copies in them that have originals."""
+        """Unpickle a chunk's items. Return them, and the objects in them that have originals in the kernel."""
         if parcels[0].tree == OF_ITEMS:
             self.changes.plain_items = tree = Tree(unpack(parcels[0], memory, self.scope, int)[0])
             return tree.objects[0], tree.objects[1:]
@@ -260,14 +273,15 @@ class Session:
             self._has_dataframes |= any(issubclass(cls, dataframes) for cls in set(map(type, copies)))
 
     def check(self, force: bool = False) -> None:
-        """Look for changes to the shared data, if items have run since the last look."""
+        """Check for changes to the shared data, if items have run since the last check."""
         self.changes.unchecked &= self.spec.checks_changes
         if self.changes.look(self.namespace, (self.task.local, self.spec.private, self.scope.kept), force):
-            for obj in self.objects:  # they no longer stand for the originals
+            for obj in self.objects:  # the copies may now differ from the originals, so send them back by value
                 if not isinstance(obj, type):
                     self.known.pop(id(obj), None)
 
     def findings(self) -> Findings:
+        """Return what the worker has noticed so far. Each change is included only once."""
         return Findings(
             changes=self.changes.take(),
             drawn=tuple(self.generators.drawn),
@@ -282,10 +296,10 @@ class Session:
         )
 
     def close(self) -> None:
-        """Free the shared data now: the functions and the namespace hold each other in a cycle."""
+        """End the job, and free its shared data now, since its functions and namespace form a reference cycle."""
         self.undo.close()
         self.runner, self.away = None, {}
-        if resident.built:  # its objects may go on using this job's globals and handles
+        if resident.built:  # `per_worker` objects may still use this job's globals and handles
             return
         spares.put_back({number: tree for number, tree in self._trees.items() if number in self.spec.trees})
         for close in self.scope.closers:

@@ -1,15 +1,15 @@
-"""The copies of trees that a worker keeps from one job to the next."""
+"""A worker's cached copies of large plain data (`Tree` objects), kept from one job to the next."""
 
 from collections.abc import Container
 from typing import NamedTuple
 
 from parallel_magics.transfer.tracking.trees import Tree
 
-_trees: dict[int, Tree] = {}  # by the kernel's number. A job takes its own out, so that no other shares them.
+_trees: dict[int, Tree] = {}  # by the kernel's number. A job removes those it uses, so no two jobs share one.
 
 
 def take(number: int) -> Tree | None:
-    """Unless an item has changed it."""
+    """Remove a cached copy and return it. Return None if there is none, or if an item has changed it."""
     tree = _trees.pop(number, None)
     return tree if tree and tree.is_unchanged() else None
 
@@ -24,7 +24,7 @@ def keep_only(numbers: Container[int]) -> None:
 
 
 class KeepOnly(NamedTuple):
-    """A command: the kernel has let go of the other trees."""
+    """A command to drop every cached copy except these, because the kernel has dropped the others."""
 
     numbers: frozenset[int]
 

@@ -1,4 +1,4 @@
-"""Python's own debugger, with the notebook for its terminal."""
+"""A `pdb` debugger that uses the notebook as its terminal."""
 
 import io
 import pdb
@@ -12,11 +12,11 @@ from parallel_magics.errors import ParallelError
 from parallel_magics.worker.messages import Typed
 
 _NOBODY = "breakpoint() in a worker has nobody to answer it here. Run the job from a cell of a live notebook."
-_UNSET = "_pm_UNSET"  # a local of a loop's own frame: what its temporaries are until the iteration binds them
+_UNSET = "_pm_UNSET"  # a local of a loop's generated code: the marker for variables that the iteration has not set yet
 
 
 class _Terminal(io.StringIO):
-    """Collects what the debugger writes, and sends it when that wants a line."""
+    """The debugger's stdin and stdout: collects its output, and sends that when it asks for a line."""
 
     def __init__(self, ask: Callable[[str], Typed]) -> None:
         super().__init__()
@@ -37,6 +37,7 @@ class _Terminal(io.StringIO):
 
 @contextmanager
 def _without_unset(frame: FrameType) -> Iterator[None]:
+    """Temporarily hide the loop variables that the iteration has not assigned yet."""
     variables, unset = frame.f_globals, frame.f_locals[_UNSET]
     hidden = {name: variables.pop(name) for name, value in list(variables.items()) if value is unset}
     try:
@@ -46,7 +47,11 @@ def _without_unset(frame: FrameType) -> Iterator[None]:
 
 
 class Console(pdb.Pdb):
-    """`ask` shows some text, whose last line is the prompt. `leave` shows the last, and says whether the user quit."""
+    """A `pdb.Pdb` that talks to the user through callbacks.
+
+    `ask` shows text whose last line is the prompt, and returns the reply. `leave` gets the final output, and whether
+    the user quit.
+    """
 
     def __init__(
         self,
@@ -70,10 +75,10 @@ class Console(pdb.Pdb):
                 self.leave()
 
     def precmd(self, line: str) -> str:
-        """A loop's variables are globals, and the locals of its frame are ours."""
+        """In a loop's frame, make commands see the loop's variables, which are globals, and not our own locals."""
         if self.curframe and _UNSET in self.curframe.f_code.co_varnames:
             self._undoing.enter_context(_without_unset(self.curframe))
-            if sys.version_info < (3, 14):  # later ones always read the frame
+            if sys.version_info < (3, 14):  # later versions always read the locals from the frame
                 self.curframe_locals = self.curframe.f_globals
         return super().precmd(line)
 

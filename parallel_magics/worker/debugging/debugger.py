@@ -22,7 +22,7 @@ _NOT_IN_ITEM = "breakpoint() works in a worker only in an item's own thread, and
 
 
 class _Held(NamedTuple):
-    """A failure's frames. Their globals are emptied when the job ends, so they are copied."""
+    """A failure's frames, with a copy of their globals, which are cleared when the job ends."""
 
     traceback: TracebackType | None
     namespace: dict[str, Any]
@@ -34,6 +34,7 @@ def _is_out_of_memory(error: BaseException) -> bool:
 
 
 def _cut_at_debugger(error: BaseException) -> None:
+    """Remove the debugger's own frames from the end of a traceback."""
     entry = error.__traceback__
     while entry and entry.tb_next:
         if entry.tb_next.tb_frame.f_globals.get("__name__") == "bdb":
@@ -42,20 +43,23 @@ def _cut_at_debugger(error: BaseException) -> None:
 
 
 class Debugger:
-    """One worker's end of the debugger."""
+    """The worker's side of `%debug` and `breakpoint()`."""
 
     def __init__(self) -> None:
         self._held: dict[FailureId, _Held] = {}
         self._console: Console | None = None  # while an item is traced
         self._is_talking = False
-        self.lane: Lane | None = None  # of the item that runs
+        self.lane: Lane | None = None  # the running item's lane
 
     def install(self, mail: Mail, send: Callable[[Prompt], object]) -> None:
         self._mail, self._send = mail, send
         sys.breakpointhook = self._stop
 
     def hold(self, failure: FailureId, error: BaseException, namespace: dict[str, Any]) -> None:
-        """Until the next job. A want of memory is not made worse, and a GPU is freed soon."""
+        """Keep a failure's frames for `%debug` until the next job.
+
+        After an out-of-memory error, release all frames instead. If CUDA is in use, keep them only for `_GPU_SECONDS`.
+        """
         _cut_at_debugger(error)
         if _is_out_of_memory(error):
             self.let_go()
@@ -71,9 +75,11 @@ class Debugger:
             sys.modules["torch.cuda"].empty_cache()
 
     def let_go(self) -> None:
+        """Release the frames of all failures."""
         self._held.clear()
 
     def post_mortem(self, failure: FailureId) -> None:
+        """Debug a failure's frames with their globals restored, or report that they are gone."""
         if (held := self._held.get(failure)) is None or (entry := _without_ours(held.traceback)) is None:
             self._send(Prompt(text="", is_gone=True))
             return
@@ -96,6 +102,7 @@ class Debugger:
         return Console(self._ask, self._leave, self._paused)
 
     def _stop(self, *_: object, **__: object) -> None:
+        """Stop at a `breakpoint()` call. This is the worker's `sys.breakpointhook`."""
         if os.environ.get("PYTHONBREAKPOINT") == "0":
             return
         if self.lane is None or threading.current_thread() is not threading.main_thread():
@@ -104,7 +111,7 @@ class Debugger:
         self._console.set_trace(sys._getframe(1))
 
     def end_tracing(self) -> None:
-        """The items that ran have ended."""
+        """End any debugging session, because its block of items has ended."""
         self.lane = None
         if console := self._console:
             sys.settrace(None)
@@ -114,7 +121,7 @@ class Debugger:
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
-        """The time of the user's commands is not the item's either."""
+        """Mark the lane as paused, so that time spent in the debugger does not count as the item's."""
         if lane := self.lane:
             lane.enter(Stage.PAUSED)
         try:
@@ -124,13 +131,14 @@ class Debugger:
                 lane.enter(Stage.RUNNING)
 
     def _ask(self, text: str) -> Typed:
+        """Send the debugger's output and prompt to the kernel, and wait for the user's line."""
         shown, newline, prompt = text.rpartition("\n")
         opens, self._is_talking, lane = not self._is_talking, True, self.lane
         try:
             paused = (lane.job, lane.running) if lane and opens else None
             self._send(Prompt(text=shown + newline, prompt=prompt, paused=paused))
             return self._mail.wait_for(Typed)
-        except KeyboardInterrupt:  # its job has stopped
+        except KeyboardInterrupt:  # the job was stopped, so quit the debugger
             return Typed(None)
 
     def _leave(self, text: str, has_quit: bool = False) -> None:
@@ -148,7 +156,7 @@ debugger = Debugger()
 
 
 class PostMortem(NamedTuple):
-    """The command to open the frames of a failure."""
+    """A command to open the debugger on the frames of a failure."""
 
     failure: FailureId
 

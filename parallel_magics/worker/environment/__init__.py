@@ -1,1 +1,1 @@
-"""How a worker follows the kernel: settings, imports, patches and random numbers."""
+"""Makes a worker match the kernel's settings, imports and patches, and seeds its random generators."""

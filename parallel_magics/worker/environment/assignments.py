@@ -1,4 +1,4 @@
-"""Follows what the notebook's cells have assigned inside libraries, such as `mpmath.mp.dps = 50`."""
+"""Copies to workers the values that cells have assigned inside libraries, such as `mpmath.mp.dps = 50`."""
 
 import functools
 import sys
@@ -15,16 +15,22 @@ _ABSENT = object()
 
 
 def values() -> dict[LibraryPath, Any]:
-    """In the kernel. A function of the notebook's crosses with the patches instead."""
+    """Return the kernel's current value at each library path that a cell has assigned.
+
+    The notebook's own functions are left out, because they are sent with the patches.
+    """
     namespace, found = module_dict(sys.modules.get("__main__")), cells.values_at(cells.read().assigned)
     return {place: value for place, value in found.items() if not is_notebooks(value, namespace)}
 
 
-_first_values: dict[LibraryPath, object] = {}  # as this worker's own import left them
+_first_values: dict[LibraryPath, object] = {}  # the values that this worker's own import of the library gave
 
 
 def assign(module: Any, place: LibraryPath, value: object, undo: ExitStack) -> None:
-    """In a worker. Where the kernel has the library's own value, what a `per_worker` factory has set there stays."""
+    """Set a value inside a library in a worker, until `undo` is closed.
+
+    If the kernel's value is the library's default, nothing is set, so a value from a `per_worker` factory stays.
+    """
     owner, last, before = functools.reduce(look_up, place.lookups[:-1], module), place.lookups[-1], _ABSENT
     with suppress(AttributeError, LookupError):
         before = look_up(owner, last)
@@ -41,7 +47,7 @@ def _put(owner: Any, lookup: str | Subscript, value: object) -> None:
 
 
 def _put_back(owner: Any, lookup: str | Subscript, value: object) -> None:
-    with suppress(Exception):  # the next job need not fail for it
+    with suppress(Exception):  # a failure to restore should not fail the next job
         if value is not _ABSENT:
             _put(owner, lookup, value)
         elif isinstance(lookup, str):

@@ -1,4 +1,4 @@
-"""Puts the kernel's attachments on a worker's modules and classes, and takes them off again."""
+"""Applies and undoes, in a worker, the values that the kernel has set on imported modules and classes."""
 
 import functools
 from contextlib import ExitStack
@@ -13,16 +13,17 @@ _ABSENT = object()
 
 
 def attach(attachment: Attachment, undo: ExitStack) -> None:
-    if attachment.is_table:  # the library's own entries come first
+    """Apply an `Attachment` now, or once its module is imported."""
+    if attachment.is_table:  # let the library register its own entries first
         importer.when_whole(attachment.module, functools.partial(_add_entries, attachment))
     else:
         importer.when_imported(attachment.module, functools.partial(_attach, attachment, undo))
 
 
 def _add_entries(attachment: Attachment, module: object) -> None:
-    """The library's code may hold the table under other names, so it is changed in place.
+    """Add the kernel's entries to a module's dict, set or list, in place, since the library may have other references.
 
-    The entries stay after the job: a module that has been imported for them would not add its own again.
+    The entries stay after the job, because a module that was imported to register them would not do so again.
     """
     table: Any = functools.reduce(getattr, (*attachment.path, attachment.name), module)
     entries = attachment.value

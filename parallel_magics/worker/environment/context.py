@@ -1,4 +1,4 @@
-"""The state of the kernel's process that a worker takes on before each job."""
+"""The state of the kernel's process that a worker copies before each job."""
 
 import functools
 import importlib
@@ -25,7 +25,7 @@ from parallel_magics.worker.messages import Unfollowed
 
 
 class Context(NamedTuple):
-    """All of the kernel's process that workers follow."""
+    """A snapshot of everything in the kernel's process that workers copy."""
 
     folder: str | None  # None if it has been deleted
     path: list[str]
@@ -35,13 +35,14 @@ class Context(NamedTuple):
     recursion_limit: int
     filters: list[tuple[Any, ...]]
     log_levels: tuple[int, dict[str, int]]
-    own_loggers: dict[str, str]  # those of a class that a library has, which only its import may make
+    # For each logger of a library's own class, the module that must be imported to create it.
+    own_loggers: dict[str, str]
     shows_figures: bool
-    settings: dict[str, dict[str, Any]]  # by library and name. They are sealed until the worker imports that.
+    settings: dict[str, dict[str, Any]]  # by library and name; pickled until the worker imports the library
     assigned: dict[LibraryPath, Any]
     imports: list[plugins.Import]
     watches_loaders: bool
-    abroad: bool = False  # on another machine, whose own path and environment hold, and folder if need be
+    abroad: bool = False  # on another machine: use its own path and environment, and its folder if it lacks this one
 
 
 def current_folder() -> str | None:
@@ -52,7 +53,7 @@ def current_folder() -> str | None:
 
 
 def _enter(folder: str | None) -> None:
-    """In place of a deleted folder, another such: a relative path must fail here as it does in the kernel."""
+    """Change to the kernel's folder. If that was deleted, enter a deleted one, so that relative paths fail here too."""
     if folder is None:
         os.chdir(gone := tempfile.mkdtemp())
         os.rmdir(gone)
@@ -62,12 +63,12 @@ def _enter(folder: str | None) -> None:
 
 @functools.cache
 def _own() -> tuple[str | None, list[str], dict[str, str]]:
-    """This machine's folder, path and environment: the first job finds them as the worker began."""
+    """Return the folder, path and environment that this worker started with. The first job's call caches them."""
     return current_folder(), sys.path[:], dict(os.environ)
 
 
 class _LogLevels:
-    """Reads the levels that are set. Libraries make hundreds of loggers, which seldom change."""
+    """Reads the logging levels that are set, with caching: libraries make hundreds of loggers, which seldom change."""
 
     def __init__(self) -> None:
         self._entries: list[object] = []
@@ -92,13 +93,14 @@ _log_levels = _LogLevels()
 
 
 def _shows_figures() -> bool:
+    """Return whether the kernel's matplotlib backend displays figures in the notebook."""
     backend = dict.get(getattr(sys.modules.get("matplotlib"), "rcParams", {}), "backend")
     name = backend if isinstance(backend, str) else os.environ.get("MPLBACKEND", "")
     return any(word in name for word in ("inline", "ipympl", "widget"))
 
 
 class ContextRecorder:
-    """Takes the kernel's context, for one thread at a time. It seldom changes, so the pickle is reused."""
+    """Captures and pickles the kernel's `Context`, reusing the pickle while nothing changes. Not thread-safe."""
 
     def __init__(self) -> None:
         self._last: Context | None = None
@@ -123,7 +125,7 @@ class ContextRecorder:
             own_loggers=_log_levels.of_libraries,
             shows_figures=_shows_figures(),
             settings=found,
-            assigned=_sealed(assignments.values()),  # now, since one may be changed in place
+            assigned=_sealed(assignments.values()),  # pickled now, since a value may be changed in place
             imports=plugins.wanted(),
             watches_loaders=self.watches_loaders(),
         )
@@ -142,7 +144,7 @@ def _equal(first: object, second: object) -> bool:
 
 
 def _sealed(values: dict[Any, Any]) -> dict[Any, Any]:
-    """Each by itself, so that one which cannot cross costs no other."""
+    """Pickle each value separately, so that one that cannot be sent does not affect the others."""
     return {name: value if type(value) in ATOMS else _seal(str(name), value) for name, value in values.items()}
 
 
@@ -157,7 +159,7 @@ _unsent = functools.lru_cache(CannotSend)  # the same object, so that contexts c
 
 
 class _ByName(type):
-    """Stands in a filter for a warning class, which the worker may never need to import."""
+    """A metaclass that matches a warning class by name, so that a filter does not force the worker to import it."""
 
     address: tuple[str, str]
 
@@ -167,6 +169,7 @@ class _ByName(type):
 
 @functools.lru_cache(maxsize=4)
 def load(pickled: bytes) -> Context:
+    """Unpickle a `Context` in a worker, and adapt it if the worker is on another machine."""
     context: Context = pickle.loads(pickled)
     filters = [
         (*each[:2], _ByName(each[2][1], (Warning,), {"address": each[2]}), *each[3:]) for each in context.filters
@@ -179,7 +182,7 @@ def load(pickled: bytes) -> Context:
 
 
 def _watch_loaders(_: object) -> None:
-    """That layer lies above this one, so it is loaded by name, as a plug-in is."""
+    """Start monitoring data loaders. The module is imported by name because `loaders/` is a higher layer."""
     importlib.import_module("parallel_magics.loaders.watching.in_worker").start()
 
 
@@ -188,23 +191,24 @@ def _set_level(name: str, level: int, _: object) -> None:
 
 
 def _unsealed(value: Any) -> Any:
+    """Unpickle a value from `_sealed`, or raise the error that kept it from being sent."""
     if isinstance(value, CannotSend):
         raise value.with_traceback(None)
     return unpack_loose(value, Scope({}), int)[0] if isinstance(value, Loose) else value
 
 
 class Follower:
-    """Brings a worker in line with a context. An item may have changed anything, so it compares each time."""
+    """Applies the kernel's `Context` to a worker, comparing each time since an item may have changed anything."""
 
     def __init__(self, gpu: str | None) -> None:
         self._pin = {"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}
         self._modes = ExitStack()
         self._threads = 1  # as the launcher was started
-        self._met: dict[str, object] = {}  # for each library, settings that were wanted and its own that met them
-        self._followed: object = None  # what was last wanted of the environment, and what came of it
+        self._met: dict[str, object] = {}  # for each library, the last wanted and actual settings that matched
+        self._followed: object = None  # the last requested environment and thread count, and the resulting environment
 
     def follow(self, context: Context, threads: int, unfollowed: list[Unfollowed]) -> None:
-        """A setting that cannot be applied fails no job. It is added to `unfollowed`."""
+        """Apply a context. A setting that cannot be applied is added to `unfollowed`, and does not fail the job."""
         self._modes.close()
         self._unfollowed = unfollowed
         _enter(context.folder)
@@ -231,6 +235,7 @@ class Follower:
             importer.when_whole("torch", _watch_loaders)
 
     def follow_imports(self, context: Context) -> None:
+        """Apply only the context's import path and the versions of the user's modules."""
         sys.path += [entry for entry in context.path if entry not in sys.path]
         importer.follow(context.own_modules)
 
@@ -254,6 +259,7 @@ class Follower:
                     importer.when_whole(context.own_loggers.get(name, "logging"), hook)
 
     def _follow_settings(self, library: str, values: dict[str, Any], module: Any) -> None:
+        """Write those of a library's settings that differ from the kernel's."""
         own = settings.read(library, module)
         if _equal((values, own), self._met.get(library)):
             return
@@ -262,7 +268,7 @@ class Follower:
             try:
                 if not _equal([own[name]] if name in own else None, [value := _unsealed(sealed)]):
                     SETTINGS[library].write(module, name, value, self._modes)
-                    own = settings.read(library, module)  # it may have set others
+                    own = settings.read(library, module)  # writing one setting may change others
             except Exception as error:
                 self._unfollowed.append(Unfollowed(library=library, name=f"{library}'s {name}", why=headline(error)))
         if own is first and failed == len(self._unfollowed):

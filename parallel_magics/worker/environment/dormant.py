@@ -1,6 +1,6 @@
-"""Libraries that are imported before any job asks for them, and are hidden until one does.
+"""Imports libraries ahead of time, and hides them from `sys.modules` until a job imports them.
 
-A job pays for each library that its worker has, whose settings must be followed and whose generator seeded.
+Every visible library slows each job down, because its settings must be copied and its random generator seeded.
 """
 
 import importlib
@@ -14,11 +14,11 @@ from parallel_magics.transfer.origin import module_dict
 
 _NEVER_HIDDEN = {*sys.stdlib_module_names, "parallel_magics"}
 
-_batches: list[dict[str, ModuleType]] = []  # what each import has loaded. A batch may use those before it.
+_batches: list[dict[str, ModuleType]] = []  # the modules of each import; a batch may depend on earlier ones
 
 
 def load(name: str) -> None:
-    """A failure is left for the job to meet, and to report."""
+    """Import a module, and hide the third-party modules that this loaded. A job will hit and report any failure."""
     if name in sys.modules or any(name in batch for batch in _batches):
         return
     hidden = _batches[:]
@@ -33,10 +33,11 @@ def load(name: str) -> None:
             sys.modules.pop(key, None)
             parent, _, child = key.rpartition(".")
             if parent not in batch and (attributes := module_dict(sys.modules.get(parent))).get(child) is module:
-                del attributes[child]  # or `from parent import child` would not wake it
+                del attributes[child]  # otherwise `from parent import child` would bypass the import system
 
 
 def _wake(count: int) -> list[str]:
+    """Put the first `count` batches back in `sys.modules`, and return the names of their modules."""
     woken, _batches[:] = _batches[:count], _batches[count:]
     for batch in woken:
         sys.modules.update(batch)
@@ -48,11 +49,12 @@ def _wake(count: int) -> list[str]:
 
 
 def position_of(name: str) -> int | None:
+    """Return the index of the batch that hides this module, or None if it is not hidden."""
     return next((position for position, batch in enumerate(_batches) if name in batch), None)
 
 
 class Waker:
-    """Loads a dormant module, by showing it with all that it may use."""
+    """An import loader that reveals a hidden module, together with every module that it may depend on."""
 
     def __init__(self, on_woken: Callable[[list[str]], object]) -> None:
         self._on_woken = on_woken
@@ -61,7 +63,7 @@ class Waker:
         pass
 
     def exec_module(self, stand_in: ModuleType) -> None:
-        """The import system returns whatever has taken the stand-in's place in `sys.modules`."""
+        """Replace the placeholder in `sys.modules` with the real module, which the import system then returns."""
         position = position_of(stand_in.__name__)
         assert position is not None
         self._on_woken(_wake(position + 1))

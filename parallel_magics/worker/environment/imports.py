@@ -19,13 +19,13 @@ Hook = Callable[[ModuleType], object]
 
 
 class Sources(NamedTuple):
-    """A command for a worker on another machine: the file name and source of each module of the user's own."""
+    """A command that gives a worker on another machine the file name and source of each of the user's own modules."""
 
     modules: dict[str, tuple[str, bytes]]
 
     def run(self, *_: object) -> None:
         importer.sources = self.modules
-        for file, source in self.modules.values():  # an entry with no time is never looked for on disk
+        for file, source in self.modules.values():  # linecache never checks the disk for an entry with no mtime
             with suppress(SyntaxError, UnicodeError):
                 linecache.cache[file] = len(source), None, importlib.util.decode_source(source).splitlines(True), file
 
@@ -69,14 +69,14 @@ class Importer:
         self.when_imported(name, hook)
 
     def when_imported(self, name: str, hook: Hook) -> None:
-        """Run `hook` now, or once the module is imported: a job should not pay for libraries it ignores."""
+        """Run `hook` now, or once the module is imported, so that a job does not pay for libraries it never uses."""
         if name in sys.modules:
             hook(sys.modules[name])
         else:
             self._hooks.setdefault(name, []).append(hook)
 
     def when_whole(self, name: str, hook: Hook) -> None:
-        """The same, but not before the module's package has come to the end of its own import."""
+        """Like `when_imported`, but also wait until the module's top-level package has finished importing."""
         self.when_imported(package_of(name), lambda _: self.when_imported(name, hook))
 
     def forget_hook(self, name: str, hook: Hook) -> None:
@@ -89,10 +89,11 @@ class Importer:
         return self._hooks
 
     def restore_hooks(self, hooks: Mapping[str, list[Hook]]) -> None:
+        """Replace all pending hooks with these, except for modules that are already imported."""
         self._hooks = {name: list(each) for name, each in hooks.items() if name not in sys.modules}
 
     def follow(self, files: Mapping[str, tuple[str, int]]) -> None:
-        """`files` has the file and version of each module of the user's own. Reload those that have moved on."""
+        """Take the kernel's file and version of each of the user's modules, and reload those that are out of date."""
         self._files, self._stale = files, True
         for name, (_, version) in files.items():
             if name in sys.modules and self._versions.get(name) != version:
@@ -103,6 +104,7 @@ class Importer:
                     sys.modules.pop(name, None)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        """Find a module of the user's or a preloaded one, and arrange for a module's hooks to run after its import."""
         if self._stale:
             self._stale = False
             _forget_listings()
@@ -132,7 +134,11 @@ class Importer:
 
 
 def _forget_listings() -> None:
-    """`importlib.invalidate_caches` imports modules. One that is being looked for would then be loaded twice."""
+    """Clear the finders' cached folder listings.
+
+    `importlib.invalidate_caches` cannot be used here: it imports modules, so the one being looked for could be loaded
+    twice.
+    """
     for folder, finder in list(sys.path_importer_cache.items()):
         if finder and os.path.isabs(folder) and hasattr(finder, "invalidate_caches"):
             finder.invalidate_caches()

@@ -1,6 +1,6 @@
-"""Has workers import what the notebook has imported, where that may change a library which they use.
+"""Makes workers repeat those of the notebook's imports that may change a library that they use, such as plug-ins.
 
-To import everything would take long. So a worker imports a module only once it has all that the module needs anyway.
+Importing everything would be slow, so a worker imports such a module only once it has all the module's dependencies.
 """
 
 import contextlib
@@ -18,19 +18,23 @@ from parallel_magics.worker.environment.imports import importer
 
 Import = tuple[str, tuple[str, ...]]  # a module, and the packages that a worker must have first
 
-_MOST_MODULES = 50  # of a package that counts as a plug-in
+_MOST_MODULES = 50  # a package with more modules is not considered a plug-in
 _NO_HOSTS = {*sys.stdlib_module_names, "numpy", "typing_extensions", "packaging", "parallel_magics", "IPython", "None"}
 _failed: set[str] = set()
 
 
 def wanted() -> list[Import]:
-    """The imports that workers should follow. Call it in the kernel."""
+    """Return the imports that workers should repeat. Call this in the kernel."""
     return _wanted(cells.read().imported)
 
 
 @functools.lru_cache(maxsize=1)
 def _wanted(imported: tuple[str, ...]) -> list[Import]:
-    """A library's own modules may patch each other, as fastai's do. A small package may be a plug-in of others."""
+    """Select the imports that may patch a library, each with the packages that must be loaded first.
+
+    A submodule may patch its own package, as fastai's do. A small package may be a plug-in of the packages that it
+    uses.
+    """
     names = [name for name in imported if package_of(name) not in _NO_HOSTS and package_of(name) not in SLOW]
     modules = defaultdict[str, list[object]](list)
     for name, module in list(sys.modules.items()) if names else ():
@@ -45,6 +49,7 @@ def _wanted(imported: tuple[str, ...]) -> list[Import]:
 
 
 def _packages_used_by(module: object) -> set[str]:
+    """Return the packages of the modules, classes and functions among a module's globals."""
     values = list(module_dict(module).values())
     defined = (each.__module__ for each in values if issubclass(type(each), type | FunctionType))
     imported = (module_dict(each).get("__name__") for each in values if issubclass(type(each), ModuleType))

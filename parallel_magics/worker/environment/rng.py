@@ -26,7 +26,7 @@ _GOLDEN = 0x9E3779B97F4A7C15  # odd, so a job's seeds differ even in their low 3
 
 @dataclass(kw_only=True)
 class Generator:
-    """What we do with any library's generator."""
+    """A uniform interface to the random generators of `random`, NumPy and torch."""
 
     source: Any
     seed: Callable[[int], object]
@@ -34,11 +34,11 @@ class Generator:
     state: Callable[[], object]  # quick to read, and only good for comparing
     save: Callable[[], object]
     restore: Callable[[Any], object]
-    words: Callable[[int], bytes]  # draws so many of its raw words
+    words: Callable[[int], bytes]  # draws this many raw words
     spare: Callable[[], object] = lambda: None  # what `state` leaves out: a cached normal, or how often it has spawned
 
     def mark(self) -> int:
-        """A number that is the same in every process for the same state. It is never 0."""
+        """Return a checksum of the state, which is the same in every process and is never 0."""
         state = self.state()
         return 1 + zlib.crc32(
             ascii(self.spare()).encode(), _hash(state if type(state) is bytes else _text(state)) >> 32
@@ -46,10 +46,12 @@ class Generator:
 
 
 def _text(state: Any) -> bytes:
+    """Return the bytes of a state, for comparing and hashing."""
     return b"".join(map(_text, state.values())) if type(state) is dict else pickle.dumps(state)
 
 
 def adapt(source: Any) -> Generator | None:
+    """Wrap a random generator in a `Generator`. Return None if `source` is not of a supported type."""
     if isinstance(source, random.Random) and not isinstance(source, random.SystemRandom):
         return Generator(
             source=source,
@@ -73,7 +75,7 @@ def adapt(source: Any) -> Generator | None:
             spare=lambda: _cached_normal(source.get_state(legacy=False)),
         )
     if isinstance(source, loaded("numpy.random", "Generator")):
-        bits = source.bit_generator  # starting it anew also renews what `spawn` derives from
+        bits = source.bit_generator  # seeding by `__init__` also resets the seed sequence that `spawn` uses
         return Generator(
             source=source,
             seed=bits.__init__,
@@ -98,7 +100,7 @@ def adapt(source: Any) -> Generator | None:
 
 
 def _comparable(state: dict[str, Any]) -> object:
-    """The state of some bit generators holds arrays, which `==` cannot take."""
+    """Return a bit generator's state in a form that `==` can compare, since some states hold arrays."""
     return state if state["bit_generator"].startswith("PCG") else _text(state)
 
 
@@ -130,7 +132,7 @@ def global_generator(module: str) -> Generator:
 
 @contextmanager
 def restoring_globals() -> Iterator[None]:
-    """Leave Python's, NumPy's and torch's global generators as they were found. torch must be loaded."""
+    """Restore the global generators of Python, NumPy and torch on exit. torch must already be imported."""
     import numpy as np
 
     torch = sys.modules["torch"]
@@ -157,7 +159,7 @@ def mix(entropy: int, salt: int) -> int:
 
 
 def kernel_entropy(seed: int | None) -> dict[str, int]:
-    """A number for each module's generator that follows from its state. No generator advances."""
+    """Return a base seed for each module's global generator, from `seed` or else its state. No generator advances."""
     if seed is not None:
         return {module: _digest((module, seed)) for module in GLOBAL_SOURCES}
     return {
@@ -167,7 +169,10 @@ def kernel_entropy(seed: int | None) -> dict[str, int]:
 
 
 def named_generators(roots: Iterable[object], depth: int = 4) -> Iterator[Generator]:
-    """The generators that code can name: `rng`, `model.rng`, a default. Not those in lists and dicts."""
+    """Yield the generators that code can reach by name, such as `rng`, `model.rng` or a default argument.
+
+    Generators inside lists and dicts are not found.
+    """
     inner: list[object] = []
     for obj in roots:
         if type(obj) in ATOMS or (read := state.reader_for(type(obj))) is None:
@@ -191,7 +196,7 @@ def named_generators(roots: Iterable[object], depth: int = 4) -> Iterator[Genera
 
 
 def generators_of(variables: Mapping[str, object], roots: Iterable[object]) -> Iterator[Generator]:
-    """Those of a job, in an order that every process agrees on: under a seed, each is known by its place in it."""
+    """Yield a job's generators in the same order in every process, since with `seed` each is seeded by its position."""
     return named_generators([*(variables[name] for name in sorted(variables)), *roots])
 
 
@@ -207,9 +212,11 @@ class ItemGenerators:
         self._seeded: dict[str | int, object] = {}  # the state of those not drawn from yet, as last seeded
 
     def add_global(self, module: str, _: object = None) -> None:
+        """Start seeding a module's global generator."""
         self._add(module, global_generator(module), self._entropy.modules[module])
 
     def add_named(self, reference: int, generator: Generator) -> None:
+        """Start seeding a generator in the shared data, which is identified by its reference number."""
         if id(generator.source) not in self.ids:
             ordinal = sum(type(key) is int for key in self._generators)
             _, seed, salt = self._entropy
@@ -235,6 +242,7 @@ class ItemGenerators:
             sys.modules["torch"].cuda.manual_seed_all(seed)
 
     def begin(self, index: int, attempt: int = 0) -> None:
+        """Seed every generator for the block that starts at `index`. Each retry gets different seeds."""
         if attempt:
             index += mix(attempt, 0)
         self._index = index
@@ -252,7 +260,11 @@ class ItemGenerators:
         self._index = None
 
     def _has_drawn_on_device(self) -> bool:
-        """Seeding sets a device's offset to 0. It is counted on the host, so to ask does not wait for the device."""
+        """Return whether a CUDA generator has been used since it was seeded.
+
+        Seeding resets a generator's offset to 0. The offset is kept on the host, so reading it does not wait for the
+        GPU.
+        """
         cuda = sys.modules["torch"].cuda
         return bool(cuda.is_initialized()) and any(each.get_offset() for each in cuda.default_generators)
 

@@ -1,4 +1,4 @@
-"""The global settings and modes of libraries, and of Python itself, that shape a result or its printing."""
+"""Reads and writes the global settings of libraries and of Python that affect a result or how it prints."""
 
 import locale
 import sys
@@ -21,6 +21,7 @@ class Settings(NamedTuple):
 
 
 def _one(name: str, read: Callable[[Any], Any], write: Callable[[Any, Any], object]) -> Settings:
+    """Return the `Settings` of a module that has a single setting."""
     return Settings(read=lambda module: {name: read(module)}, write=lambda module, _, value, __: write(module, value))
 
 
@@ -38,7 +39,7 @@ def _write_process(_: object, name: str, value: Any, __: ExitStack) -> None:
     elif name == "locale":
         locale.setlocale(locale.LC_ALL, value)
     else:
-        vars(time)["tzset"]()  # it reads the environment, which has been followed
+        vars(time)["tzset"]()  # reads the environment, which already matches the kernel's
 
 
 def _read_csv(csv: Any) -> dict[str, Any]:
@@ -82,7 +83,7 @@ def _write_pandas(pandas: Any, name: str, value: Any, _: ExitStack) -> None:
         pandas.set_option(name, value)
 
 
-# A manager's proxies cross without the key that the manager asks for.
+# A manager's proxies are pickled without the authentication key that the manager requires.
 _AUTHKEY = _one(
     "authkey",
     lambda module: bytes(module.current_process().authkey),
@@ -118,7 +119,7 @@ THREAD_VARIABLES = [f"{library}_NUM_THREADS" for library in ("OMP", "OPENBLAS", 
 
 
 def read(library: str, module: Any) -> dict[str, Any]:
-    """None of them, if the module is half imported, or is one of the user's own under the same name."""
+    """Return a library's settings, or {} if the module is half imported or is the user's own with the same name."""
     try:
         return SETTINGS[library].read(module)
     except Exception:
@@ -126,7 +127,7 @@ def read(library: str, module: Any) -> dict[str, Any]:
 
 
 def worker_variables(threads: int) -> dict[str, str]:
-    """The part of a worker's environment that does not follow the kernel's."""
+    """Return the environment variables that a worker sets for itself instead of copying them from the kernel."""
     return dict.fromkeys(THREAD_VARIABLES, str(threads)) | {
         "MPLBACKEND": "module://parallel_magics.worker.output.figures"
     }

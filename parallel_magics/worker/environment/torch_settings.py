@@ -1,4 +1,4 @@
-"""torch's global settings and modes. No reading of one starts CUDA."""
+"""Reads and writes torch's global settings and modes. Reading them never starts CUDA."""
 
 import functools
 import operator
@@ -11,7 +11,7 @@ from parallel_magics.transfer.adapters import cuda_, torch_
 
 _Switch = tuple[Callable[[], Any], Callable[[Any, ExitStack], object]]
 
-# Under `torch.backends`. To set one may set those after it: the older flags for TF32 do, and so does a parent.
+# Flags under `torch.backends`. Order matters: a parent flag or an older TF32 flag also sets flags listed after it.
 _FLAGS = """
     cudnn.allow_tf32 fp32_precision cudnn.fp32_precision mkldnn.fp32_precision cuda.matmul.fp32_precision
     cudnn.conv.fp32_precision cudnn.rnn.fp32_precision
@@ -44,7 +44,7 @@ def _denormals_are_flushed(least: float = sys.float_info.min) -> bool:
 
 @functools.cache
 def _switches(torch: Any) -> dict[str, _Switch]:
-    """Each is looked up by itself, since another release of torch may lack it."""
+    """Return a reader and a writer for each setting, skipping those that this release of torch lacks."""
     backends, cuda = torch.backends, torch.backends.cuda
     finders: dict[str, Callable[[], _Switch]] = {
         "default dtype": lambda: _plain(torch.get_default_dtype, torch.set_default_dtype),
@@ -89,6 +89,7 @@ def _switches(torch: Any) -> dict[str, _Switch]:
 
 
 def _each_that_works(work: dict[str, Callable[[], Any]]) -> dict[str, Any]:
+    """Call each function, and return the results of those that raise no `AttributeError` or `RuntimeError`."""
     found = {}
     for name, each in work.items():
         try:

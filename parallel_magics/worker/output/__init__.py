@@ -1,1 +1,1 @@
-"""What items print, display and draw."""
+"""Captures what items print, display and plot."""

@@ -22,12 +22,15 @@ _NEVER_CUT = TRACES | {"log", TEMPORARIES}
 
 
 def weight(kind: str, content: Any) -> int:
-    """How many characters an event counts for. Log records may be bound for a file, so they are never cut."""
+    """Return how many characters an event counts towards the output limit.
+
+    Log records count for nothing and are never dropped, because they may be bound for a file.
+    """
     return len(content) if kind in ("stdout", "stderr") else _WEIGHTS.get(kind, 0)
 
 
 class _Descriptor:
-    """Puts a file in place of descriptor 1 or 2. A pipe would block C code that holds the GIL, once full."""
+    """Redirects descriptor 1 or 2 to a file. A pipe, once full, would block C code that holds the GIL."""
 
     def __init__(self, name: str, number: int) -> None:
         self.name, self.fd, self.position = name, system.files.nameless(), 0
@@ -59,7 +62,7 @@ class _Bytes(io.RawIOBase):
 
 
 class _CapturedStream(io.TextIOBase):
-    """Takes the place of `sys.stdout` or `sys.stderr`."""
+    """A replacement for `sys.stdout` or `sys.stderr` that records what is written."""
 
     encoding = "utf-8"
 
@@ -76,7 +79,7 @@ class _CapturedStream(io.TextIOBase):
     def write(self, text: str) -> int:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
-        if os.getpid() != self._pid:  # a child of the worker shares only its descriptors
+        if os.getpid() != self._pid:  # output from a forked child reaches the worker only through the descriptor
             self.buffer.write(text.encode(errors="replace"))
         elif text:
             capture.emit(self._kind, str(text))
@@ -91,7 +94,8 @@ class _LogHandler(logging.Handler):
         if record.exc_info and not record.exc_text:
             fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
         fields.update(msg=record.getMessage(), args=None, exc_info=None)
-        # Handlers that a module adds on import are here too, and have had the record already.
+        # Handlers that a module adds on import exist in the worker too, and have already handled the record. So the
+        # kernel resumes at the logger above the last of them.
         logger, resume = logging.getLogger(record.name), record.name
         while logger.parent:
             if any(type(handler) is not logging.NullHandler for handler in logger.handlers):
@@ -113,8 +117,8 @@ class Capture:
     """Collects all of a worker's output as events, each marked with the item that made it."""
 
     def __init__(self) -> None:
-        self.locate: Callable[[], tuple[int, int]] | None = None  # the running item, and its values so far
-        self.room = 0.0  # the kernel would cut anything more
+        self.locate: Callable[[], tuple[int, int]] | None = None  # returns the running item and its count of values
+        self.room = 0.0  # characters left before the output limit, beyond which the kernel would cut anyway
         self.shows_figures = False
         self.flush_figures: Callable[[], None] | None = None  # set while figures may be open
         self._events: list[OutputEvent] = []
@@ -141,18 +145,19 @@ class Capture:
                 descriptor.empty()
 
     def emit(self, kind: str, content: object) -> None:
+        """Record an event, after any output that is pending on the descriptors."""
         with self._lock:
             self.drain()
             self._record(kind, content)
 
     def settle(self) -> None:
-        """An item has ended: what it left open or unread belongs to it."""
+        """Collect the open figures and unread output of an item that has just ended."""
         if self.flush_figures:
             self.flush_figures()
         self.drain()
 
     def drain(self) -> None:
-        """Take up what was written to the descriptors."""
+        """Record what has been written directly to descriptors 1 and 2."""
         for descriptor in self._descriptors:
             if os.lseek(descriptor.fd, 0, os.SEEK_END) > descriptor.position:
                 with self._lock:
@@ -168,6 +173,7 @@ class Capture:
         return bool(self._events)
 
     def take(self) -> list[OutputEvent]:
+        """Return the recorded events and forget them, joining an item's consecutive writes to the same stream."""
         with self._lock:
             self.drain()
             events, self._events = self._events, []

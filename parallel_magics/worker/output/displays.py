@@ -33,6 +33,7 @@ def _formatter() -> Any:
 
 
 def _format(obj: Any, include: Any, exclude: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return an object's display data by MIME type, and its metadata."""
     if isinstance(obj, loaded("matplotlib.figure", "Figure")):
         image = io.BytesIO()
         obj.savefig(image, format="png", bbox_inches="tight", dpi=obj.dpi)

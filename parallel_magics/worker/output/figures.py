@@ -1,4 +1,4 @@
-"""The matplotlib back end of a worker. Like the inline one, it displays figures and then closes them."""
+"""The matplotlib backend of a worker. Like the inline backend, it displays figures and then closes them."""
 
 import traceback
 import warnings
@@ -25,6 +25,7 @@ def _show_all() -> None:
 
 
 def _show_leftovers() -> None:
+    """Display the figures that an item left open, with a warning if it drew on an implicit current figure."""
     from matplotlib import pyplot
 
     if any(getattr(pyplot.figure(number).canvas.manager, "implicit", False) for number in pyplot.get_fignums()):
@@ -43,7 +44,7 @@ class FigureManager(FigureManagerBase):  # type: ignore[misc]
         self.implicit = any(frame.f_code.co_name == "gcf" for frame, _ in traceback.walk_stack(None))
 
     def show(self) -> None:
-        """A figure that is left open shows when its item ends."""
+        """Do nothing: a figure that is left open is displayed when its item ends."""
 
     @classmethod
     def pyplot_show(cls, *, block: bool | None = None) -> None:
@@ -52,6 +53,6 @@ class FigureManager(FigureManagerBase):  # type: ignore[misc]
 
 
 class FigureCanvas(FigureCanvasAgg):  # type: ignore[misc]
-    """What matplotlib looks for in a back end's module."""
+    """The canvas class that matplotlib looks up in a backend's module."""
 
     manager_class = FigureManager

@@ -1,1 +1,1 @@
-"""What a worker records of each try of an item, so that the kernel can check it, and apply or undo it."""
+"""Records what each attempt at an item uses and changes, so that the kernel can check it, and apply or undo it."""

@@ -1,6 +1,6 @@
-"""Gives each block of a loop the generators' states that plain Python would have, as far as those can be foreseen.
+"""Gives each block of a loop the random generator states that a serial run would have, where they can be predicted.
 
-The worker only guesses. It reports where each block has begun and ended, and the kernel checks that these join up.
+The worker only guesses. It reports each block's start and end states, and the kernel checks that they join up.
 """
 
 import functools
@@ -26,34 +26,38 @@ _on_seeding: Callable[[object], object] = do_nothing
 
 
 class Drawn(NamedTuple):
-    """What one block has done with one generator. `--keep` stores it as a tuple."""
+    """How one block of items has used one random generator. `--keep` stores this as a tuple."""
 
     key: Key
     items: int
-    start: int | None  # the mark of its first state. None if the block began by seeding it, and 0 if that was ours
-    end: Any  # None if the block has drawn numbers of its own, or has used it in a way that no state shows
+    start: int | None  # the `Generator.mark` at the start; None if the block began by seeding it, 0 if we seeded it
+    end: Any  # the final state; None if we seeded it, or if it was used in a way that its state does not show
     seeds: bool  # the block has seeded it
     after_step: bool  # it was used after one of the block's ordered statements
     pattern: Pattern | None = None
 
 
 class SerialGenerators(ItemGenerators):
-    """With no `SerialDraws`, as in a map, it gives each block numbers of its own."""
+    """Puts seeded generators in the predicted serial state before each block, and reports how they were used.
+
+    Without `SerialDraws`, as in a map, each block gets independent random numbers.
+    """
 
     def __init__(self, entropy: Entropy, draws: SerialDraws | None, namespace: dict[str, Any]) -> None:
         super().__init__(entropy)
         self._draws, self._namespace, self._learns = draws, namespace, bool(draws and draws.learns)
         self._origins = dict(draws.origins) if draws else {}
-        self._next: dict[Key, int] = {}  # the item before which each seeded generator stands
-        self._marks: dict[Key, tuple[object, int]] = {}  # its spare and its mark there
-        self._starts: dict[Key, object] = {}  # the state of every generator, as the block has found it
-        self._at_step: dict[Key, object] | None = None  # and as its first ordered statement has
-        self._reseeded: dict[Key, bool] = {}  # with whether that came before any draw
+        self._next: dict[Key, int] = {}  # the item whose starting state each seeded generator is in
+        self._marks: dict[Key, tuple[object, int]] = {}  # its `Generator.spare` and `Generator.mark` at that item
+        self._starts: dict[Key, object] = {}  # the state of every generator at the start of the block
+        self._at_step: dict[Key, object] | None = None  # the same, at the block's first ordered statement
+        self._reseeded: dict[Key, bool] = {}  # those the block has seeded, and whether it did so before any draw
         self._recordings: dict[Key, tuple[Recording, object]] = {}
         self._item = 0
         self.has_drawn = False
 
     def watch_seeding(self, undo: ExitStack) -> None:
+        """Detect calls that seed a generator, until `undo` is closed."""
         global _on_seeding
         if self._draws:
             _on_seeding = self._note_seeding
@@ -84,9 +88,10 @@ class SerialGenerators(ItemGenerators):
             self._starts[key] = self._seeded.pop(key, None) or generator.state()
 
     def _position(self, key: Key) -> None:
+        """Move a seeded generator to its predicted state for the current item, by skipping earlier items' draws."""
         assert self._draws is not None
         generator, pattern = self._generators[key][0], self._draws.patterns.get(key)
-        if self._origins[key] is None:  # it has come with the shared data
+        if self._origins[key] is None:  # the generator came with the shared data, already in its initial state
             self._origins[key] = generator.save()
         if (at := self._next.get(key)) is None or at > self._item or (at < self._item and not pattern):
             generator.restore(self._origins[key])
@@ -101,11 +106,12 @@ class SerialGenerators(ItemGenerators):
             self._recordings[key] = Recording(generator, self._namespace), generator.save()
 
     def note_step(self) -> None:
-        """The running item has come to an ordered statement."""
+        """Record the generators' states, if this is the block's first ordered statement."""
         if self._at_step is None:
             self._at_step = {key: self._generators[key][0].state() for key in self._starts}
 
     def end(self, items: int = 1) -> None:
+        """Report how the finished block has used each generator."""
         starts, self._starts, self._learns = self._starts, {}, False
         for recording, _ in self._recordings.values():
             recording.stop()
@@ -118,6 +124,7 @@ class SerialGenerators(ItemGenerators):
         self.has_drawn |= bool(self.drawn)
 
     def _drawn(self, key: Key, start: object, items: int) -> Drawn | None:
+        """Return how the block has used one generator, or None if it has not."""
         generator, is_foreseen, seeds = self._generators[key][0], key in self._origins, key in self._reseeded
         state, (spare, mark) = generator.state(), self._marks.get(key, (None, 0))
         on_device = key == "torch" and self._has_drawn_on_device() and not seeds
@@ -146,6 +153,8 @@ class SerialGenerators(ItemGenerators):
 
 
 def _watch_library(module: Any) -> None:
+    """Wrap the seeding functions of NumPy or torch, so that calls to them are noticed."""
+
     def telling(real: Callable[..., Any]) -> Callable[..., Any]:
         def seed(*arguments: Any, **keywords: Any) -> Any:
             _on_seeding(global_source(module.__name__))
@@ -156,5 +165,5 @@ def _watch_library(module: Any) -> None:
     for path in _SEEDING[module.__name__]:
         *inner, name = path.split(".")
         owner = functools.reduce(getattr, inner, module)
-        if "numba" not in sys.modules:  # which knows the real function
+        if "numba" not in sys.modules:  # numba recognizes only the original function
             _patches.wrap(owner, name, telling)

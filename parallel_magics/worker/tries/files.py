@@ -1,4 +1,4 @@
-"""Records what a worker's items do with files and the environment, and has them take turns at a shared file."""
+"""Records items' use of files and environment variables, and makes items take turns at a file that they share."""
 
 import io
 import os
@@ -23,29 +23,32 @@ _WORDS = {Use.APPEND: "add to", Use.UPDATE: "change", Use.REMOVE: "remove or ren
 
 
 def tell_of(path: Any) -> Any:
-    """The running item is about to replace this file, by whatever means. Returns the path."""
+    """Report that the running item is about to replace this file, by whatever means, and return the path."""
     accesses.tell(path, Use.REPLACE, sys._getframe(1))
     return path
 
 
 def _may_exist(caller: FrameType) -> bool:
+    """Return whether a folder is being made by a library call with `exist_ok=True`."""
     return is_library_file(caller.f_code.co_filename) and bool(caller.f_locals.get("exist_ok"))
 
 
 class ItemAccesses:
-    """Listens to the items of one job. Each access goes to the kernel as an event of its item, or into the log."""
+    """The `Listener` for one job's items. Reports each access to the kernel, and logs how to undo changes."""
 
     def __init__(self, checks: Checks, item_actions: Actions, on_wait: Callable[[float], object]) -> None:
         self._checks, self._actions, self._on_wait = checks, item_actions, on_wait
         self._log = UndoLog(checks.folder) if checks.folder else None
         self.running: Any = [0]  # holds the number of the running item
         self._item, self._seen = -1, set[object]()
-        self._set_variables: set[str] = set()  # by the running block
-        self.cached_code: set[CodeType] = set()  # of the job's functions that have a cache
-        self._cached_reads: dict[str, tuple[str, Use, object]] = {}  # on which any later item may depend
+        self._set_variables: set[str] = set()  # environment variables set by the running block
+        self.cached_code: set[CodeType] = set()  # the code of the job's cached functions
+        # Reads inside cached functions, on which any later item may depend.
+        self._cached_reads: dict[str, tuple[str, Use, object]] = {}
         accesses.forget_folders()
 
     def _is_new(self, access: object) -> bool:
+        """Record an access, and return whether it is the running item's first of that kind."""
         if self._item != self.running[0]:
             self._item, self._seen = self.running[0], set()
         is_new = access not in self._seen
@@ -53,12 +56,15 @@ class ItemAccesses:
         return is_new
 
     def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> None:
+        """Report a read or prepare for a change, after waiting for the item's turn if the path is shared."""
         is_read, shared = use < Use.REPLACE, self._checks.shared_paths
-        if shared and (path in shared or (not is_read and os.path.dirname(path) in shared)):  # others list its folder
+        # A change also affects items that list the file's folder.
+        if shared and (path in shared or (not is_read and os.path.dirname(path) in shared)):
             self._wait_for_turn()
         if not is_read:
             actions.excuse_disk_writes()
-        offset = capture.locate()[1] if capture.locate else 0  # what follows an ordered statement is undone by itself
+        # Changes made after an ordered statement are undone separately.
+        offset = capture.locate()[1] if capture.locate else 0
         is_covered = not self._is_new((path, use, offset))
         if is_covered or (use is not Use.REPLACE and (path, Use.REPLACE, offset) in self._seen):
             return
@@ -73,6 +79,7 @@ class ItemAccesses:
             self._before_change(path, use, offset, caller)
 
     def _before_change(self, path: str, use: Use, offset: int, caller: FrameType) -> None:
+        """Log how to undo a change to a path, and report it. Raise `Forbidden` if it is not permitted."""
         is_harmless = use is Use.MAKE_FOLDER and _may_exist(caller)
         action = Action(self._item, f"{_WORDS.get(use, 'write to')} {os.path.basename(path)!r}")
         is_scratch = (is_harmless and os.path.isdir(path)) or actions.is_housekeeping(caller)
@@ -80,7 +87,7 @@ class ItemAccesses:
             self._actions.forbid(action)
         is_new = not os.path.lexists(path)
         can_be_undone = self._log and self._log.add(self._item, offset, path, use, is_harmless)
-        if is_new and use is not Use.MAKE_FOLDER:  # to undo that undoes all that follows
+        if is_new and use is not Use.MAKE_FOLDER:  # undoing the creation also undoes every later change
             self._seen.add((path, Use.REPLACE, offset))
         if not (can_be_undone or is_scratch):
             self._actions.add(action, is_repeatable=use in (Use.REPLACE, Use.MAKE_FOLDER))
@@ -88,6 +95,7 @@ class ItemAccesses:
             capture.emit(Trace.PATH, (path, use, None))
 
     def _wait_for_turn(self) -> None:
+        """Wait until the kernel has applied all items before the running one."""
         assert self._checks.folder is not None
         started = time.perf_counter()
         while True:
@@ -106,7 +114,7 @@ class ItemAccesses:
             capture.emit(Trace.VARIABLE, (name, os.environ.get(name), by_user))
 
     def end_block(self) -> None:
-        """Report the variables that it has set."""
+        """Report the environment variables that the block has set, and the files that cached functions have read."""
         for name in sorted(self._set_variables):
             capture.emit(Trace.SETS_VARIABLE, (name, os.environ.get(name)))
         self._set_variables.clear()

@@ -1,4 +1,4 @@
-"""Runs a worker's items with stand-ins in place of the shared data that they change, and collects their edits."""
+"""Runs items with `StandIn` objects in place of the shared data that they change, and collects their edits."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
@@ -10,28 +10,31 @@ from parallel_magics.worker.messages import Change, Trace
 from parallel_magics.worker.output.capture import capture
 
 RECORDED = "the data that items change"  # the label of a `Recorded` in the shared data
-_USE_SECONDS = 1e-6  # that it takes to record one use of a stand-in, and to make it again in the kernel
+_USE_SECONDS = 1e-6  # the cost of recording one use of a stand-in and replaying it in the kernel
 Edit = tuple[int, tuple[Call, ...]]
 
 
 class Recorded(NamedTuple):
-    """What a run records. Edits number the containers first, and then the slots."""
+    """The shared containers and slots (variables or attributes) whose changes a run records.
+
+    An edit names its target by number: the containers come first, and then the slots.
+    """
 
     containers: tuple[Any, ...]
     slots: tuple[Slot, ...]
-    hidden: tuple[bool, ...]  # for each slot, whether an `Unknown` stands in it; else items may read its first value
-    variables: tuple[str, ...]  # through which each container and slot is reached
+    hidden: tuple[bool, ...]  # for each slot, whether an `Unknown` replaces it; else items see its initial value
+    variables: tuple[str, ...]  # the variable through which each container and slot is reached
 
 
 class Edited(NamedTuple):
-    """The result of a map's item, with its edits. They cross together, since both may hold one object."""
+    """The result of a map's item, with its edits. They are pickled together, since both may hold the same object."""
 
     result: Any
     edits: tuple[Edit, ...]
 
 
 class ItemJournal:
-    """The stand-ins of one job. Between items every slot is as the kernel has sent it."""
+    """Manages the stand-ins of one job. Between items, every slot holds the value that the kernel sent."""
 
     def __init__(self, recorded: Recorded, namespace: dict[str, Any], report: Callable[[Change], object]) -> None:
         self._recorded, self._namespace, self._report = recorded, namespace, report
@@ -41,9 +44,10 @@ class ItemJournal:
         self._slots = list(enumerate(recorded.slots, len(recorded.containers)))
         self._first = {number: slot.get(namespace) for number, slot in self._slots}
         self._hidden = {number for (number, _), hides in zip(self._slots, recorded.hidden, strict=True) if hides}
-        self._now: dict[int, Any] = {}  # what each slot held at the last look
+        self._now: dict[int, Any] = {}  # what each slot held when it was last checked
 
     def _on_use(self, number: int) -> NoReturn:
+        """Report that an item needed the real value behind a stand-in, and stop the item."""
         self._report_use(number)
         raise Forbidden
 
@@ -51,6 +55,7 @@ class ItemJournal:
         self._report(Change(self._recorded.variables[number], "value", is_use=True))
 
     def _hide(self, number: int, slot: Slot) -> None:
+        """Put a new `Unknown` in a slot."""
         self._now[number] = unknown = Unknown(self._journal, number, adds=is_summable(self._first[number]))
         slot.set(self._namespace, unknown)
 
@@ -61,7 +66,7 @@ class ItemJournal:
                 self._hide(number, slot)
 
     def take_edits(self) -> tuple[Edit, ...]:
-        """Those since the last call."""
+        """Return the edits made since the last call."""
         edits, self._journal.edits = self._journal.edits, []
         for number, slot in self._slots:
             if (value := slot.get(self._namespace)) is (before := self._now[number]):
@@ -77,7 +82,7 @@ class ItemJournal:
         return tuple(edits)
 
     def end_item(self) -> float:
-        """Returns about how many seconds the stand-ins have cost."""
+        """Report the entries that were read, and reset the stand-ins. Return roughly how many seconds they cost."""
         journal = self._journal
         if journal.reads:
             capture.emit(Trace.ENTRIES, journal.reads)
@@ -87,7 +92,7 @@ class ItemJournal:
             if type(each) is EntryRecorder:
                 each.end_item()
         self._now = {}
-        for number in +journal.lent:  # a result, an edit or a variable holds one
+        for number in +journal.lent:  # a stand-in has escaped into a result, an edit or a variable
             self._report_use(number)
         uses, journal.uses, journal.reads, journal.edits = journal.uses, 0, [], []
         return uses * _USE_SECONDS

@@ -1,4 +1,4 @@
-"""Learns what one item draws from a generator, and moves the generator past other items without running them."""
+"""Learns what one item draws from a random generator, in order to skip other items' draws without running them."""
 
 import importlib.util
 import pickle
@@ -19,22 +19,23 @@ from parallel_magics.transfer.recipes import same
 from parallel_magics.worker.environment.rng import Generator
 from parallel_magics.worker.tries import twister
 
-_MOST_CALLS = 20_000  # an item that makes more spends much of its time on them
+_MOST_CALLS = 20_000  # the most calls to record; an item that makes more spends much of its time on them
 _FIXED_AMOUNT = frozenset({"random", "random_sample", "rand", "ranf", "uniform", "getrandbits", "expovariate"})
 _TAKES_POPULATION = frozenset({"choice", "choices", "sample", "shuffle", "permutation"})
 _NO_DRAWS = frozenset({"seed", "getstate", "setstate", "get_state", "set_state", "spawn"})
-_SLAB = 1 << 16  # words
+_SLAB = 1 << 16  # raw words drawn at a time
 
 Call = tuple[str, tuple[Any, ...], dict[str, Any]]
 
 
 class Pattern(NamedTuple):
-    """What each item is expected to draw: the same calls, or else the same number of words."""
+    """What each item is expected to draw: the same calls, or else the same number of the generator's raw words."""
 
     calls: bytes = b""  # a pickled list
     words: int = 0
 
     def skip(self, generator: Generator, items: int) -> None:
+        """Advance the generator as if this many items had drawn from it."""
         if not self.calls:
             return _skip_words(generator, items * self.words)
         calls = [(getattr(generator.source, name), *rest) for name, *rest in pickle.loads(self.calls)]
@@ -44,6 +45,7 @@ class Pattern(NamedTuple):
 
 
 def _skip_words(generator: Generator, count: int) -> None:
+    """Advance a generator by `count` raw words, jumping ahead where its algorithm allows."""
     source, far = generator.source, twister.WORDS << twister.LEAST_POWER
     bits = getattr(source, "bit_generator", None)
     if type(bits).__name__.startswith("PCG64") and not bits.state["has_uint32"]:  # type: ignore[union-attr]
@@ -65,7 +67,10 @@ def _skip_words(generator: Generator, count: int) -> None:
 
 
 def _words_between(generator: Generator, start: object, end: object, seconds: float) -> int | None:
-    """Find the words that follow `end` among those that follow `start`, which a block has drawn in `seconds`."""
+    """Return how many raw words lie between two states, by searching the output after `start` for that after `end`.
+
+    Return None if the search takes much longer than the `seconds` that the block took.
+    """
     generator.restore(end)
     wanted, passed, deadline = generator.words(4), 0, time.perf_counter() + 5 * seconds + 0.02
     generator.restore(start)
@@ -79,14 +84,15 @@ def _words_between(generator: Generator, start: object, end: object, seconds: fl
 
 
 class Recording:
-    """Notes the calls that are made on one generator, through its module and through the variables that hold it."""
+    """Records the calls made on one generator, through its module or through the variables that hold it."""
 
     def __init__(self, generator: Generator, namespace: dict[str, Any]) -> None:
         self._generator, self._patches, self._started = generator, Patches(), time.perf_counter()
         self._calls: list[Call] = []
         self._depth = 0  # a method of `random.Random` calls others
         source = generator.source
-        if "numba" in sys.modules or isinstance(source, loaded("torch", "Generator")):  # it knows the real functions
+        # Numba and torch accept only the original functions and objects.
+        if "numba" in sys.modules or isinstance(source, loaded("torch", "Generator")):
             return
         modules = [each for name in GLOBAL_SOURCES if source is global_source(name) for each in _homes(name)]
         objects = [each for each in namespace.values() if is_users(type(each)) or own_file(each)]
@@ -100,6 +106,7 @@ class Recording:
             self._patches.set(vars(source), name, self._noting(name))
 
     def _noting(self, name: str) -> Callable[..., Any]:
+        """Return a replacement for one of the generator's methods that records each call."""
         source = self._generator.source
         method = getattr(type(source), name).__get__(source)
         if name in _NO_DRAWS:
@@ -121,7 +128,7 @@ class Recording:
         return MethodType(noted, source)
 
     def _twin(self) -> Any:
-        """An instance of a subclass of NumPy's generator, which hands each call on."""
+        """Return a recording proxy for a NumPy generator: an instance of a subclass that forwards each call."""
         source = self._generator.source
         methods: dict[str, Any] = {name: staticmethod(self._noting(name)) for name in _methods(source)}
         methods["__reduce_ex__"] = lambda *_: (same, (source,))
@@ -131,7 +138,7 @@ class Recording:
         self._patches.undo()
 
     def pattern(self, start: object, end: object, items: int) -> Pattern | None:
-        """What explains the step from `start` to `end`, if anything does. It leaves the generator at `end`."""
+        """Return a `Pattern` that leads from state `start` to `end`, or None. The generator is left at `end`."""
         generator, seconds, wanted = self._generator, time.perf_counter() - self._started, self._generator.mark()
         try:
             for pattern in self._guesses(start, end, items, seconds):
@@ -154,7 +161,7 @@ class Recording:
 
 
 def _homes(module: str) -> list[dict[str, Any]]:
-    """The globals that hold a module's generator, or its methods."""
+    """Return the module namespaces that hold a module's global generator or its methods."""
     return [module_dict(sys.modules.get(name)) for name in (module, f"{module}.mtrand")]
 
 
@@ -168,7 +175,7 @@ def _methods(source: object) -> list[str]:
 
 
 def _without_data(name: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Only the length of a population decides how much is drawn."""
+    """Replace a population argument by a range of the same length, since only the length affects what is drawn."""
     if name not in _TAKES_POPULATION or not arguments or not isinstance(arguments[0], Sized):
         return arguments
     if isinstance(arguments[0], loaded("numpy", "ndarray")):

@@ -1,4 +1,4 @@
-"""Runs an item a second time, to find state that a library keeps where no check can look."""
+"""Runs an item a second time, to detect hidden state inside a library that no other check can see."""
 
 from typing import Any
 
@@ -11,7 +11,11 @@ from parallel_magics.worker.session import ChunkResults, Session
 
 
 def varies(session: Session, item: Any, index: int, work: ChunkResults, held: list[Any]) -> bool:
-    """Whether the item, which is the first of `work`, now gives another result. `held` has the objects of the items."""
+    """Run the first item of `work` again, and return whether its result differs.
+
+    Return False without running it if that may be unsafe, or if it drew random numbers. `held` lists the objects in the
+    chunk's items.
+    """
     actions = session.actions
     session.check(force=True)
     has_acted = actions.may_have_acted or actions.lasting or actions.forbidden or session.changes.has_news
@@ -21,7 +25,7 @@ def varies(session: Session, item: Any, index: int, work: ChunkResults, held: li
     if any(type(each) is Loose for each in first):  # it has changed its item
         return False
     (runner := session.task.start(session)).begin(again)
-    locate, capture.locate = capture.locate, None  # so that nothing is recorded of what it shows
+    locate, capture.locate = capture.locate, None  # discard the second run's output
     try:
         with quietly():
             runner.run([item], index)

@@ -1,4 +1,4 @@
-"""Moves a Mersenne Twister far ahead without making the numbers in between. It needs NumPy.
+"""Jumps a Mersenne Twister far ahead without generating the numbers in between. Requires NumPy.
 
 The state is a linear recurrence over GF(2). So the state n words later is a sum of the next 19,937 states, with the
 coefficients of x**n modulo the recurrence's polynomial. A polynomial is an int here, with one bit for each power.
@@ -8,12 +8,12 @@ import functools
 from typing import Any
 
 WORDS, _MIDDLE, _TWIST, _DEGREE = 624, 397, 0x9908B0DF, 19937
-LEAST_POWER = 10  # fewer than 2**10 states are quicker to draw
+LEAST_POWER = 10  # for fewer than 2**10 states, drawing is quicker than jumping
 
 
 @functools.cache
 def _multiples() -> dict[int, int]:
-    """The multiples of the recurrence's polynomial that clear each byte above its degree."""
+    """Return the multiple of the recurrence's polynomial that clears each possible byte above its degree."""
     factor = polynomial = 1 << WORDS | 1 << _MIDDLE
     for bit in range(31):
         polynomial = polynomial << WORDS - 1 ^ polynomial << _MIDDLE - 1 ^ factor * (_TWIST >> bit & 1)
@@ -25,7 +25,7 @@ def _multiples() -> dict[int, int]:
 
 @functools.cache
 def _polynomial(power: int) -> int:
-    """The one that leads 2**power states ahead."""
+    """Return the polynomial that jumps 2**power states ahead."""
     if not power:
         return 1 << WORDS
     square, multiples = int("0".join(f"{_polynomial(power - 1):b}"), 2), _multiples()
@@ -36,7 +36,10 @@ def _polynomial(power: int) -> int:
 
 
 def jumped(key: Any, states: int) -> Any:
-    """The key as it is so many states later. The low bits of its first word are wrong, and a twist ignores those."""
+    """Return the state array `key` as it will be `states` twists later.
+
+    The low bits of the first word are wrong, but the next twist ignores them.
+    """
     import numpy as np
 
     key, step = np.array(key, np.uint32), WORDS - _MIDDLE

@@ -1,6 +1,6 @@
-"""The log by which the kernel undoes what thrown-away tries have done to files.
+"""The log with which the kernel undoes the file changes of discarded attempts.
 
-A worker writes an entry before it changes a file, so the log is whole even if the worker is killed.
+A worker writes each entry before it changes the file, so the log is complete even if the worker is killed.
 """
 
 import io
@@ -16,11 +16,11 @@ from typing import NamedTuple
 from parallel_magics.worker.accesses import Use
 
 _LARGEST_UPDATED = 256 << 20  # to copy a larger file would take much longer than to change a part of it
-LOG, TURN = ".log", "turn"  # in a run's folder: each worker's log, and the number of the item whose turn it is
+LOG, TURN = ".log", "turn"  # in a run's folder: the logs' suffix, and the file that says which item's turn it is
 
 
 class Entry(NamedTuple):
-    """An item is about to change a path."""
+    """A log record of a change that an item is about to make to a path, with what is needed to undo it."""
 
     time: float
     item: int
@@ -29,17 +29,17 @@ class Entry(NamedTuple):
     use: Use
     existed: bool
     is_harmless: bool = False  # it makes a folder only if there is none
-    copy: str | None = None  # where the old file is
+    copy: str | None = None  # the path of a backup of the old file
     length: int = 0  # of a file that is appended to
     modified: int = 0
     is_notice: bool = False  # it only announces the entry that follows
 
     def undo(self) -> None:
-        """Raises `OSError`."""
+        """Restore the path to its state before the change. May raise `OSError`."""
         if self.is_notice:
             return
         if self.use is Use.MAKE_FOLDER:
-            with suppress(OSError):  # it holds files that stay
+            with suppress(OSError):  # the folder may hold files that must stay
                 os.rmdir(self.path)
         elif not self.existed:
             with suppress(FileNotFoundError):
@@ -56,17 +56,18 @@ class Entry(NamedTuple):
 
 
 class UndoLog:
-    """One worker's part of a run's log."""
+    """One worker's part of a run's undo log."""
 
     def __init__(self, folder: str) -> None:
         self._folder, self._stem = folder, os.path.join(folder, f"{os.getpid()}")
         self._numbers = itertools.count()
 
     def add(self, item: int, offset: int, path: str, use: Use, is_harmless: bool) -> bool:
-        """Save what the path holds. Returns False if that cannot be done, so that the change would be for good.
+        """Back up a path that is about to change, and log it. Return False if the change could not be undone.
 
-        The notice comes first. So either the kernel learns of it before it applies an earlier item, or that item
-        has finished, and what it has written is saved. The time comes last, so the earliest copy has no try's change.
+        A notice is logged before the backup. So either the kernel sees the notice before it applies an earlier item, or
+        that item has already finished and the backup includes its writes. The time is taken after the backup, so the
+        earliest backup contains no attempt's change.
         """
         try:
             with suppress(FileExistsError):
@@ -81,6 +82,10 @@ class UndoLog:
         return entry is not None
 
     def _saved(self, entry: Entry) -> Entry | None:
+        """Save what is needed to undo a change, and return the completed entry.
+
+        Return None for a folder that is not empty, or a file that is too large to copy.
+        """
         if not entry.existed or entry.use is Use.MAKE_FOLDER:
             return entry
         if stat.S_ISDIR((facts := os.lstat(entry.path)).st_mode):
