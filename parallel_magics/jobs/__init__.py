@@ -1,1 +1,1 @@
-"""One job's life: its states, its ledger, its failures, and how it is resumed."""
+"""The life cycle of a job: its states, its ledger, its failures, and how it is resumed."""

@@ -1,4 +1,4 @@
-"""Who takes a job's results. This is all that a map, a stream, a loop and a drop-in's call differ in."""
+"""The base class of consumers, which are all that differs between a map, a stream, a loop and a call on a pool."""
 
 import abc
 from typing import Any
@@ -14,7 +14,7 @@ class Consumer(abc.ABC):
     The job calls `open_input` once. For each run, the first or a resumed one, it calls `prepare`, `rewind` if it is
     resumed, `begin`, `wind_up` and `on_end`, in that order. After a setback, `learn` takes the place of `on_end`.
 
-    Each `job` is the `Job` that holds this consumer. That class depends on this one, so only subclasses name its type.
+    A `job` parameter is the `Job` that holds this consumer. It is typed `Any` here because `Job` imports this class.
     """
 
     kind: Kind
@@ -26,46 +26,53 @@ class Consumer(abc.ABC):
 
     @abc.abstractmethod
     def prepare(self, spec: RunSpec) -> Run:
-        """Make a run, with today's definitions. It leaves the ledger alone, so that a mistake loses nothing."""
+        """Create a run that uses the current definitions. Leave the ledger alone, so that an error loses nothing."""
 
     @abc.abstractmethod
     def deliver(self, job: Any) -> Any:
-        """Drive the job, and return what the user's call does. A resume does this again."""
+        """Drive the job, and return the result of the user's call. A resume calls this again."""
 
     def rewind(self, ledger: Ledger) -> None:
+        """Rewind the ledger to the items that a resume must run."""
         ledger.rewind()
 
     def begin(self, run: Run) -> None:  # noqa: B027
-        """Items are about to run."""
+        """React to the start of a run, just before its items begin."""
 
     def take(self, run: Run, piece: ResultRange) -> None:
-        """`Job.complete` brings each piece here."""
+        """Accept a range of finished results. `Job.complete` calls this for each one."""
         run.consume(piece)
 
     def wind_up(self, run: Run, error: BaseException | None) -> None:  # noqa: B027
-        """No item runs any more, and the workers can still be asked."""
+        """Finish with a run, once its items have stopped and while its workers can still answer requests."""
 
     def learn(self, setback: Setback, ledger: Ledger) -> bool:
-        """Choose how to go on, now that the feed gives the owed items again. False if its caller runs those itself."""
+        """Choose how to continue after a setback. The feed has already been rewound to the remaining items.
+
+        Return False if the code that started the job will run those items itself.
+        """
         raise NotImplementedError
 
     def on_end(self, job: Any) -> None:  # noqa: B027
-        """The job has stopped or finished."""
+        """Clean up after the job has stopped or finished."""
 
     def let_go(self) -> None:  # noqa: B027
-        """Free the results that it has taken."""
+        """Free the results collected so far, because the kernel has run out of memory."""
 
     def results(self, job: Any) -> dict[int, Any]:
         return {}
 
     def has_work_left(self, ledger: Ledger) -> bool:
-        """Whether a job that has finished is worth resuming."""
+        """Return whether a finished job is worth resuming, which by default means that some items failed."""
         return bool(ledger.failures)
 
     def applied(self) -> int | None:
-        """How far it has taken the items, if that is a large part of their work. Only those then count as done."""
+        """Return how many items the consumer has applied, if that is a large part of their work, or else None.
+
+        With a number, only the applied items count as done.
+        """
         return None
 
     def pending(self) -> int | None:
-        """How many calls have yet to end, if the job stays open for further ones."""
+        """Return how many calls have yet to end, or None unless the job stays open for further calls."""
         return None

@@ -15,24 +15,24 @@ from parallel_magics.pool.contact import Contact
 from parallel_magics.worker.debugging.debugger import PostMortem
 from parallel_magics.worker.messages import FailureId, Prompt, Typed
 
-_ORIGIN = "__worker__"  # among the globals of a frame that was rebuilt from a worker's
+_ORIGIN = "__worker__"  # holds an `Origin`, in the globals of a frame rebuilt from a worker's traceback
 _ANSWER_SECONDS = 10.0
 _LINES_ONLY = "The debugger has only the lines. To see the variables, run that item again with --serial or serial=True."
 
 
 class Origin(NamedTuple):
-    """Where the real frames of a failure are."""
+    """Identifies the worker that holds the real stack frames of a failure."""
 
     contact: Contact
     failure: FailureId
     item: str
-    place: str | None  # unless it is a pool's worker
+    place: str | None  # what to call the process, such as "rank 1"; None means "worker N"
 
 
 def note_origin(
     error: BaseException, contact: Contact, failure: FailureId, item: str, place: str | None = None
 ) -> None:
-    """From now on `%debug` on this error goes to that worker."""
+    """Mark the error's traceback, so that `%debug` opens it in the worker that raised it."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if frames:
         frames[-1].f_globals[_ORIGIN] = Origin(contact, failure, item, place)
@@ -41,18 +41,19 @@ def note_origin(
 
 
 def origin_of(entry: TracebackType | None) -> Origin | None:
-    """The worker that has the real frames of this traceback, if any."""
+    """Return the `Origin` that `note_origin` has put on this traceback, if any."""
     frames = traceback.walk_tb(entry)
     return next((frame.f_globals[_ORIGIN] for frame, _ in frames if _ORIGIN in frame.f_globals), None)
 
 
 def install(ipython: Any) -> None:
-    """`%debug` and `%pdb` both come to this method of the shell."""
+    """Patch the shell's `debugger` method, which both `%debug` and `%pdb` call."""
     if getattr(ipython.debugger, "func", None) is not _debug:
         Patches().set(ipython, "debugger", functools.partial(_debug, ipython, ipython.debugger))
 
 
 def _debug(ipython: Any, usual: Callable[..., object], force: bool = False) -> None:
+    """Debug the last error in its worker if possible, and otherwise with IPython's `usual` debugger."""
     if force or ipython.call_pdb:
         origin = origin_of(getattr(sys, "last_traceback", None))
         if origin and not (why := _open(origin)):
@@ -65,7 +66,7 @@ def _debug(ipython: Any, usual: Callable[..., object], force: bool = False) -> N
 
 
 def _open(origin: Origin) -> str | None:
-    """Returns why it cannot be done."""
+    """Run a post-mortem debugger in the worker. Return None afterwards, or the reason why it cannot start."""
     contact = origin.contact
     contact.reactor.pump(0)
     contact.worker.replies.clear()
@@ -83,7 +84,7 @@ def _open(origin: Origin) -> str | None:
 def attend(contact: Contact, item: str, show_output: Callable[[], object] = lambda: None) -> bool:
     """Let the user debug a worker that has stopped at a breakpoint. Returns whether they have quit."""
     replies = contact.worker.replies
-    while len(replies) > 1:  # the earlier ones are of jobs that were stopped
+    while len(replies) > 1:  # older prompts belong to jobs that were stopped
         replies.popleft()
     if not (prompt := contact.receive(0)):
         return False
@@ -99,6 +100,10 @@ def attend(contact: Contact, item: str, show_output: Callable[[], object] = lamb
 def _converse(
     contact: Contact, prompt: Prompt | None, is_traced: bool, show_output: Callable[[], object] = lambda: None
 ) -> bool:
+    """Relay pdb's prompts and the user's input until the debugger ends. Return whether the user has quit.
+
+    `is_traced` is True at a breakpoint, and False for a post-mortem.
+    """
     while prompt:
         show_output()
         print(prompt.text, end="", flush=True)
@@ -107,14 +112,15 @@ def _converse(
         typed = Typed(None)
         try:
             typed = Typed(input(prompt.prompt))
-        except (EOFError, OSError, NotImplementedError):  # the last is a front end that takes no input
+        except (EOFError, OSError, NotImplementedError):  # the last comes from a front end without stdin
             typed = Typed(None, refused=is_traced)
         finally:
             contact.send(typed)
         try:
             prompt = contact.receive()
         except KeyboardInterrupt:
-            if not is_traced:  # no job would stop the user's command, and the next would wait behind it
+            # In a post-mortem no job is running to stop the user's pdb command, and it would block the next job.
+            if not is_traced:
                 contact.worker.kill()
             raise
     print("The worker has ended.", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The words for what went wrong in a job."""
+"""Builds the errors, warnings and messages that say what went wrong in a job."""
 
 import linecache
 import sys
@@ -46,37 +46,41 @@ _WHILE = {
 }
 
 
-cell_names: dict[str, str] = {}  # by file, in a background cell's process, which has no shell to ask
+# Cell names by file name, for a background cell's process, which has no shell to ask.
+cell_names: dict[str, str] = {}
 
 
 def cell_name(file: str) -> str | None:
+    """Return the name of the notebook cell whose code has this file name, or None if it is not a cell's."""
     label = shell() and ipython_.cell_label(shell(), file)
     return f"cell {label}" if label else cell_names.get(file)
 
 
 def describe_place(frame: Frame) -> str:
+    """Describe where a frame is: its cell or file, its line number and its source line."""
     return place(cell_name(frame.file) or frame.file, frame.line, linecache.getline(frame.file, frame.line))
 
 
 def describe_stack(frames: list[Frame], most: int = _MOST_FRAMES) -> list[str]:
-    """Innermost first."""
+    """Return a line for each frame, innermost first. The middle of a long stack is left out."""
     lines = [f"  {TOP_LEVEL.sub('the loop', frame.function)}, {describe_place(frame)}" for frame in frames]
     return lines if len(lines) <= most else [*lines[: most // 2], "  ...", *lines[-most // 2 :]]
 
 
 def own_place(frames: list[Frame]) -> str | None:
-    """The user's own innermost line."""
+    """Describe the innermost frame in the user's own code, or the innermost of all if there is none."""
     return describe_place(next((f for f in frames if not is_library_file(f.file)), frames[0])) if frames else None
 
 
 def located(opening: str, frames: list[Frame], *advice: str, exact: bool = True) -> str:
-    """`opening`, the user's own innermost line, and the whole stack."""
+    """Build a message from `opening`, the user's own innermost line, the stack and the advice."""
     if frames:
         opening += f", {'' if exact else 'last seen '}{own_place(frames)}"
     return "\n".join([f"{opening}.", *(describe_stack(frames) if len(frames) > 1 else ()), *advice])
 
 
 def lost(loss: Loss, item: object) -> ParallelError:
+    """Return the error for an item whose worker died, or was killed at the item's timeout."""
     name, how = describe_item(loss.items.start, item), f"{loss.cause}{_WHILE.get(loss.stage, '')}"
     if loss.cause is None:
         return ItemTimeout(located(f"{name} ran past its timeout of {loss.chunk.timeout:g} s", loss.frames))
@@ -90,6 +94,7 @@ def lost(loss: Loss, item: object) -> ParallelError:
 
 
 def frames_of(error: BaseException) -> list[Frame]:
+    """Return the frames of the error's traceback, innermost first."""
     return [
         Frame(file=each.file, line=each.line, function=each.function)
         for each in reversed(tracebacks.describe(error.__traceback__))
@@ -97,28 +102,34 @@ def frames_of(error: BaseException) -> list[Frame]:
 
 
 def exited(leaving: SystemExit, index: int, item: object, worker: int) -> WorkerDied:
-    """Raised as it is, it would end the user's own program."""
+    """Return the error for an item that called `sys.exit`. The `SystemExit` itself would end the user's program."""
     opening = f"{describe_item(index, item)} called sys.exit({leaving.code!r}) in worker {worker}"
     return WorkerDied(located(opening, frames_of(leaving)))
 
 
 def left_call(leaving: BaseException, name: str) -> ParallelError:
-    """Raised as it is, it would pass for the end of the user's program, or for an interrupt."""
+    """Return the error for a call that raised something other than an `Exception`, such as `SystemExit`.
+
+    Raising the original would look like the end of the user's program, or like an interrupt.
+    """
     return ParallelError(located(f"{name} ended with {leaving!r}", frames_of(leaving)))
 
 
 def given_up(index: int, item: object, timeout: float, frames: list[Frame], goes_on: bool) -> ItemTimeout:
+    """Return the error for a call in a thread or an asyncio task that ran past its timeout."""
     advice = ["A thread cannot be stopped, so its call may go on. Give the call a timeout of its own."] * goes_on
     return ItemTimeout(located(f"{describe_item(index, item)} ran past its timeout of {timeout:g} s", frames, *advice))
 
 
 def stalled_call(flight: Flight) -> str:
+    """Return the message for a call in a thread or an asyncio task that is taking unusually long."""
     opening = f"The call for {describe_item(flight.index, flight.item)} has not returned in {duration(flight.seconds)}"
     advice = "The job goes on. An interrupt keeps what has finished; timeout=S gives such calls up."
     return located(opening, flight.frames, advice)
 
 
 def stalled(stall: Stall, item: list[object], kind: Kind) -> str:
+    """Return the message for a worker that makes no progress. `item` holds its item, or is empty if unknown."""
     if stall.foreign:
         opening = f"This job waits, since every worker has stalled in another job. Worker {stall.worker} is"
         return located(
@@ -136,6 +147,7 @@ FROM_MONITOR = "from the monitor"
 
 
 def cancelled(kind: Kind, how: str, can_resume: bool) -> ParallelError:
+    """Return the error that a cancelled job raises. `how` is a phrase such as "from the monitor"."""
     if kind is Kind.BACKGROUND:
         return ParallelError(f"This call was cancelled {how}. The pool goes on: make the call again.")
     advice = " What had finished is in pm.last_job(), which can resume it." * can_resume
@@ -143,7 +155,7 @@ def cancelled(kind: Kind, how: str, can_resume: bool) -> ParallelError:
 
 
 def name_limit(error: BaseException) -> None:
-    """Note the limit of the system that may be behind the error, if any."""
+    """Add a note to the error that names any system limit that may have caused it."""
     if isinstance(error, OSError | MemoryError | RuntimeError) and not isinstance(error, ParallelError):
         words = "MemoryError" if isinstance(error, MemoryError) else headline(error)
         if (limit := system.limits.behind(words)) and limit not in getattr(error, "__notes__", ()):
@@ -155,6 +167,7 @@ def runs_in_kernel(why: str, advice: str = "") -> SerialLoopWarning:
 
 
 def too_late(setback: Setback, action: str, position: int) -> UnsafeLoop:
+    """Return the error for a setback that comes after an item has done something that must not be repeated."""
     cure = f"--ordered {setback.variable}" if setback.variable else "--serial"
     return UnsafeLoop(
         f"The work has stopped before item {position}: {setback.why}. The kernel cannot take over, since {action}, "
@@ -170,7 +183,10 @@ def input_edited() -> ParallelWarning:
 
 
 def advise_resume(error: Any, counts: Counts, kind: Kind, lasted: bool) -> None:
-    """Our own errors always say how to go on; others, once the job has taken some time."""
+    """Add to the error how many items have finished, and how to resume.
+
+    `WorkerDied` and `ItemTimeout` always get this advice. Other errors get it only if the job has taken some time.
+    """
     done, total = counts.done, counts.total
     advice = f"{f'{done:,} of {total:,}' if total else f'{done:,}'} items finished. Go on with pm.last_job().resume()"
     if not isinstance(error, KeyboardInterrupt):
@@ -182,6 +198,7 @@ def advise_resume(error: Any, counts: Counts, kind: Kind, lasted: bool) -> None:
 
 
 def list_failures(label: str, failures: list[Failure], counts: Counts, kind: Kind) -> None:
+    """Print a summary of the items that failed in a job that has run to its end."""
     total = counts.done + counts.failed
     fate = f", and {'was' if len(failures) == 1 else 'were'} left out" if kind is Kind.LOOP else ""
     lines = [f"{label}: {len(failures):,} of {total:,} items failed{fate}. See pm.last_job().failures."]
@@ -199,6 +216,7 @@ def list_failures(label: str, failures: list[Failure], counts: Counts, kind: Kin
 
 
 def lost_change(change: Change, kind: Kind) -> LostChangeWarning:
+    """Return the warning for a change that workers made and that did not reach the notebook."""
     if change.variable is None:
         what = "an object that several items hold" if change.item is None else f"item {change.item}"
         return LostChangeWarning(

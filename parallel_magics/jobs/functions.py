@@ -1,4 +1,4 @@
-"""The function of a map: what to call it, and what has become of it since."""
+"""Names the function of a map, and finds its current definition for a resume."""
 
 import functools
 import sys
@@ -8,7 +8,7 @@ from typing import Any
 
 
 def label_of(fn: Any, namespace: dict[str, Any]) -> tuple[str, dict[str, object]]:
-    """What to call the function, and the objects to name in messages about it."""
+    """Return a label for the function, and the objects that messages about it may mention, by name."""
     owner = getattr(fn, "__self__", fn)
     name = getattr(fn, "__name__", None)
     if owner is not fn or name is None:
@@ -21,7 +21,7 @@ def label_of(fn: Any, namespace: dict[str, Any]) -> tuple[str, dict[str, object]
 
 
 def follow(fn: Any) -> Callable[[], Any]:
-    """A way to get the function as it will be then: the user may define it anew, or reload its module."""
+    """Return a callable that looks up `fn` again later, since the user may redefine it or reload its module."""
     if type(fn) is functools.partial:
         inner = follow(fn.func)
         return lambda: functools.partial(inner(), *fn.args, **fn.keywords)

@@ -1,4 +1,4 @@
-"""One life for every job."""
+"""The `Job` class, which starts, drives, stops and resumes every kind of job."""
 
 import contextvars
 import math
@@ -26,33 +26,35 @@ from parallel_magics.worker import resident
 
 T = TypeVar("T")
 
-_LOOK_SECONDS = 2.0  # longer than another thread's `look_in` takes
+_LOOK_SECONDS = 2.0  # how long to wait for the lock; longer than another thread's `look_in` holds it
 _CAUSES = {KeyboardInterrupt: JobEvent.INTERRUPT, GeneratorExit: JobEvent.DROP, CancelledError: JobEvent.CANCEL}
 
 
 class Job:
     """One map, stream, loop or series of calls, from the call to its last result.
 
-    Its consumer takes the results, a run on some backend makes them, and its ledger says where each item stands.
-    The ledger outlives a stop: to resume is to rewind it to what is still owed, and start another run.
-    Users have `results`, `failures`, `resume`, `cancel`, `wait` and `plot`. All else is ours.
+    Its consumer takes the results, a run on some backend makes them, and its ledger records the state of each item. The
+    ledger outlives a stop: a resume rewinds it to the unfinished items, and starts another run.
+
+    The public members are `results`, `failures`, `resume`, `cancel`, `wait`, `plot` and, for a background cell, `peek`.
+    Everything else is internal.
     """
 
     def __init__(self, consumer: Consumer, options: Options) -> None:
         self.consumer, self.options, self.ledger = consumer, options, Ledger()
-        self._sound_options = options  # those of its last start: a mistake in a resume's must not stay
+        self._sound_options = options  # the last that started a run, so that a resume's bad options do not stick
         self.life = Life()
         self.run: Run | None = None
-        self._wound_up: Run | None = None  # the run, once its consumer has been told of its end
-        self._released: Run | None = None  # and once it has been closed
+        self._wound_up: Run | None = None  # the run, once `_wind_up` has been called for it
+        self._released: Run | None = None  # the run, once it has been closed
         self.refusal: str | None = None  # why it cannot be resumed
         self._status: Status | None = None
-        self._driven_seconds = 0.0  # that the kernel has spent on it, and not yet told the cell's report of
-        self._request: BaseException | None = None  # to stop, from another thread than the one that drives it
+        self._driven_seconds = 0.0  # the kernel's time on this job that is not yet in the cell's report
+        self._request: BaseException | None = None  # the error to stop with, which any thread may set
         self._has_shared = False
         self._life_lock = threading.RLock()
-        self._turn = threading.Lock()  # held by the thread that drives it
-        self._context = contextvars.copy_context()  # by which Jupyter knows the cell for its output
+        self._turn = threading.Lock()  # held by the thread that drives the job
+        self._context = contextvars.copy_context()  # tells Jupyter which cell the job's output belongs to
 
     @property
     def results(self) -> dict[int, Any]:
@@ -115,7 +117,7 @@ class Job:
         return f"<Job {self.consumer.label}: {self.life.word}, {done:,} done, {failed:,} failed>"
 
     def counts(self) -> Counts:
-        """The one source for the bar, the closing line and the monitor. Any thread may ask."""
+        """Return the counts that the progress bar, the closing line and the monitor all show. Safe in any thread."""
         ledger, run, pending = self.ledger, self.run, self.consumer.pending()
         waiting = ledger.waiting if self.consumer.kind is Kind.LOOP and self.life.is_over else 0
         done, failed = ledger.done - waiting, ledger.failed
@@ -128,7 +130,7 @@ class Job:
 
     @property
     def is_spent(self) -> bool:
-        """True once a resume would have nothing to do."""
+        """Whether the job has finished, and a resume would have nothing to do."""
         return self.life.state is JobState.FINISHED and not self.consumer.has_work_left(self.ledger)
 
     def _on(self, event: JobEvent) -> None:
@@ -136,6 +138,7 @@ class Job:
             self.life = self.life.after(event)
 
     def check_resumable(self) -> None:
+        """Raise `ParallelError` if the job cannot be resumed now. A stream that waits for its reader can be."""
         self.look_in()
         if self.refusal:
             raise ParallelError(self.refusal)
@@ -145,7 +148,7 @@ class Job:
             self._turn.release()
 
     def go_on(self, options: Options) -> Any:
-        """Resume, for every kind of job."""
+        """Resume the job with these options, and return what the original call would have."""
         self.check_resumable()
         if (pause := self.ledger.paused_until - time.perf_counter()) > backoff.LONGEST_PAUSE:
             self.ledger.paused_until = 0.0
@@ -159,7 +162,7 @@ class Job:
         return self.consumer.deliver(self)
 
     def drive(self, work: Callable[[], T]) -> T:
-        """Do some of the job's work in this thread. Whatever it raises stops the job first."""
+        """Call `work` as the one thread that drives the job. If it raises, stop the job and raise the error again."""
         with Patient(), self._turn:
             began = time.perf_counter()
             try:
@@ -169,11 +172,11 @@ class Job:
                 raise
             finally:
                 self._tell_report(time.perf_counter() - began)
-                if self.life.is_over:  # whatever jobs its input or its consumer has run meanwhile
+                if self.life.is_over:  # make it the last job, even if its input or consumer has run others since
                     latest.note(self)
 
     def _tell_report(self, seconds: float) -> None:
-        """Add the kernel's time for a job that has used workers to the account of the running cell."""
+        """Count the kernel's time on this job. At its end, add that to the cell's report if it ran in parallel."""
         self._driven_seconds += seconds
         if self.life.is_over:
             if self._has_shared and (cell := rows.of_cell()):
@@ -181,7 +184,7 @@ class Job:
             self._driven_seconds, self._has_shared = 0.0, False
 
     def complete(self) -> None:
-        """Run it to its end, for a consumer that takes each piece as it comes."""
+        """Run the job to its end, passing each range of results to the consumer as it arrives."""
 
         def work() -> None:
             self.open()
@@ -192,14 +195,17 @@ class Job:
         self.drive(work)
 
     def next_range(self) -> ResultRange | None:
-        """Wait for finished items. A run that meets a setback is followed by another, until no item is left."""
+        """Wait for the next finished items, or return None at the end. After a setback, start another run."""
         while not (piece := (run := self.current_run()).next_range()):
             if run.setback is None or run is self._wound_up or not self._follow(run, run.setback):
                 return None
         return piece
 
     def _follow(self, run: Run, setback: Setback) -> bool:
-        """Throw away the run's unused tries, and start the run that the consumer wants next, if any."""
+        """Discard the unused results of a run after its setback, and start the next run.
+
+        Return False if the consumer wants no further run.
+        """
         run.halt(hurried=False)
         if action := run.lasting_action:
             raise failures.too_late(setback, action, self.ledger.position)
@@ -216,7 +222,7 @@ class Job:
         return True
 
     def open(self) -> Run:
-        """Start a run, unless there is one. It is called inside `drive`."""
+        """Return the current run, first starting or resuming the job if there is none. Call this inside `drive`."""
         if self.run:
             return self.run
         resumed = self.life.is_over
@@ -230,7 +236,7 @@ class Job:
         return run
 
     def _start_owned(self, run: Run, earlier: Run | None = None, rewinds: bool = False) -> None:
-        """Start the run, or else close it."""
+        """Start the run, after a rewind if `rewinds`. Close the run if it fails to start."""
         try:
             if rewinds:
                 if self.ledger.feed.ignore_edits():
@@ -242,6 +248,7 @@ class Job:
                 run.close()
 
     def _announce(self) -> None:
+        """Make this the last job, and show it in the monitor."""
         latest.note(self)
         self.status.post(self)
         publisher.ring()
@@ -253,6 +260,7 @@ class Job:
         return self._status
 
     def prepare(self) -> Run:
+        """Open the input if that has not been done, and have the consumer create a run."""
         resident.begin_period()
         resident.is_kept = resident.is_kept if resident.identity else bool(self.options.keep)
         if not self.ledger.has_input:
@@ -260,7 +268,7 @@ class Job:
         return self.consumer.prepare(RunSpec(id=self.status.id, ledger=self.ledger, options=self.options))
 
     def start(self, run: Run, earlier: Run | None = None) -> None:
-        """A run that follows an `earlier` one goes on with its progress bar."""
+        """Make `run` the job's current run. If it follows an `earlier` one, it continues that one's progress bar."""
         if earlier:
             run.progress = earlier.progress
             run.progress.note_change(earlier.where)
@@ -278,13 +286,13 @@ class Job:
             run.abort(self._request)
 
     def current_run(self) -> Run:
-        """For a stream's reader, who learns here what has stopped the job in its absence."""
+        """Return the current run. If there is none, raise what stopped the stream while its reader was away."""
         if self.run is None:
             raise self._request or ParallelError("This stream has stopped. Go on with pm.last_job().resume().")
         return self.run
 
     def stop(self, error: BaseException) -> None:
-        """End it because of `error`, unless it is over. Only the thread that drives it may call this."""
+        """End the job because of `error`, unless it is already over. Only the thread that drives it may call this."""
         if self.life.is_over:
             return
         failures.name_limit(error)
@@ -296,14 +304,14 @@ class Job:
                 add_note(error, failures.LET_GO)
 
     def _let_go(self) -> None:
-        """To keep the results for a resume would leave the kernel unable to do anything."""
+        """Free all results after the kernel has run out of memory. Keeping them would leave it unusable."""
         self.refusal = f"This job ran the kernel out of memory. {failures.LET_GO}"
         self.ledger.pieces.clear()
         self.ledger.release()
         self.consumer.let_go()
 
     def give_up(self, error: BaseException) -> None:
-        """An interrupt has come between the call and `drive`, or after that. The job is the last one all the same."""
+        """Stop the job for an error raised outside `drive`, such as an interrupt. It still becomes the last job."""
         if self.life.state is JobState.PREPARING:
             self._announce()
         self.drive(lambda: self.stop(error))
@@ -322,14 +330,17 @@ class Job:
             run.abort(request)
 
     def ask_to_stop(self, cause: JobEvent, error: BaseException) -> None:
-        """Any thread may ask. The thread that drives the job ends it, or else the next to call `look_in`."""
+        """Request a stop, from any thread. The driving thread ends the job, or else the next call of `look_in`."""
         with self._life_lock:
             if not self.life.is_over:
                 self._request = self._request or error
                 self._on(cause)
 
     def look_in(self, catch_up: bool = False) -> None:
-        """Nobody drives a stream while its reader is elsewhere, so any thread that looks at it sees to a stop."""
+        """End an idle stream that has been asked to stop. With `catch_up`, first collect its finished items.
+
+        No thread drives a stream while its reader does something else, so any thread that inspects it calls this.
+        """
         if self.consumer.kind is not Kind.STREAM or not self.run or not self._turn.acquire(blocking=False):
             return
         try:
@@ -343,7 +354,7 @@ class Job:
             self._turn.release()
 
     def end(self, event: JobEvent, error: BaseException | None = None, hurried: bool = False) -> None:
-        """Finish, or stop for the cause `event`. Whatever is raised meanwhile, the job is over afterwards."""
+        """Finish the job, or stop it with `event` as the cause. The job is over afterwards, even if this raises."""
         run = self.run
         try:
             if event is not JobEvent.FINISH:
@@ -361,6 +372,7 @@ class Job:
             self._report(error, lasted=run is not None and run.progress.lasted)
 
     def _wind_up(self, run: Run, error: BaseException | None, hurried: bool) -> None:
+        """Halt the run's items and notify the consumer. In a background job, or if waiting is unsafe, only notify."""
         self._wound_up = run
         if self.consumer.kind is Kind.BACKGROUND or not run.may_wait:
             self.consumer.wind_up(run, error)
@@ -372,6 +384,7 @@ class Job:
         run.finish()
 
     def _release(self, run: Run) -> None:
+        """Close the run and its store, unless that has been done."""
         if run is not self._released:
             with Uninterrupted():
                 self._released = run
@@ -381,7 +394,10 @@ class Job:
                     run.keeping.close()
 
     def _count_work(self, run: Run) -> None:
-        """Add a run that has ended to the running cell's account. In the kernel, all its time is the user's."""
+        """Add the time of an ended run's items to the running cell's report.
+
+        All the time of a run in the kernel counts as the user's own code, and not as waiting.
+        """
         began, before = self._run_began
         if run.item_seconds and (cell := rows.of_cell()):
             self._has_shared = True
@@ -389,6 +405,7 @@ class Job:
         self._driven_seconds -= run.own_seconds if run.item_seconds else time.perf_counter() - began
 
     def _close(self, event: JobEvent) -> None:
+        """Release the run, move the job to its final state, and update the ledger and the monitor."""
         may_wait = self.run is None or self.run.may_wait
         with Uninterrupted():
             try:
@@ -409,6 +426,7 @@ class Job:
             publisher.tell_of_end(self.status.row.id)
 
     def _report(self, error: BaseException | None, lasted: bool) -> None:
+        """Print the failures of a finished job, or add advice on resuming to the error that stopped it."""
         ledger, kind = self.ledger, self.consumer.kind
         if kind is Kind.BACKGROUND:
             return

@@ -16,6 +16,7 @@ _own = threading.local()
 
 
 def note(job: ResumableJob) -> None:
+    """Record `job` as the latest, both of this thread and of the process."""
     global _latest
     _latest = _own.job = job
 

@@ -1,4 +1,4 @@
-"""Where each item of a job stands. It outlives a stop, so that the job can be resumed."""
+"""The ledger, which records the state of each item of a job. It outlives a stop, so that the job can be resumed."""
 
 import bisect
 import heapq
@@ -23,51 +23,51 @@ _NO_INPUT = Feed(iter(int, 0))
 
 
 class Counts(NamedTuple):
-    """How a job stands, as users are told."""
+    """The numbers of items that users see as a job's progress."""
 
     done: int
     failed: int
     total: int | None
-    waiting: int = 0  # of a loop that has stopped: the iterations that had finished out of turn
-    kept: int = 0  # of those that are done, or wait: the items that came from a store
+    waiting: int = 0  # in a stopped loop, the iterations that have finished and are not yet applied
+    kept: int = 0  # how many of the done or waiting items came from a store
 
 
 @dataclass(eq=False, kw_only=True)
 class ResultRange:
-    """Successive items that have finished, or one that has failed and is let pass."""
+    """The results of consecutive finished items, or one failure that `errors="continue"` has let pass."""
 
     start: int
     stop: int
     packet: Packet | None  # None for a failure of the input
-    parcel: Parcel | None = None  # until it is opened
+    parcel: Parcel | None = None  # the pickled results, until `Ledger.open` turns them into `values`
     memory: memoryview | None = None
     values: Any = None
     failure: Failure | None = None
     attempt: int = 0
     size: int = 0
-    is_kept: bool = False  # it comes from a store
+    is_kept: bool = False  # the results came from a store
 
 
 class UnfinishedItems(Protocol):
     """Items that a stopped run could not stop, and that may finish later."""
 
     def enter(self, ledger: "Ledger") -> None:
-        """Add those that have."""
+        """Add to the ledger the items that have finished since the stop."""
 
 
 class Ledger:
-    """Records where each item of a job stands, so that none is lost and none is handed over twice.
+    """Records the state of each item of a job, so that none is lost and none is delivered twice.
 
-    An item is in the feed, in a packet (taken, and running), in a piece (finished), or consumed. It does not matter
-    here who has finished it: a worker, the kernel, or whatever else has its result.
+    An item is in the feed, in a packet (taken, and running), in a `ResultRange` (finished), or consumed. The ledger
+    does not care where a result came from: a worker, the kernel, or anything else that has it.
     """
 
     def __init__(self) -> None:
         self.feed = _NO_INPUT
         self.packets: list[Packet] = []  # taken, and not yet consumed
-        self.pieces: dict[int, ResultRange] = {}  # not yet consumed
+        self.pieces: dict[int, ResultRange] = {}  # finished and not yet consumed, by their first index
         self.failures: dict[int, Failure] = {}
-        self.forgotten_failures = 0  # a pool's, which their callers have been given
+        self.forgotten_failures = 0  # the number of failures that `forget_failure` has dropped
         self.timeline = Timeline()
         self.output: Pending = defaultdict(deque)
         self.position = 0  # every item before this has been consumed
@@ -75,17 +75,17 @@ class Ledger:
         self.consumed = 0
         self.bytes = 0
         self.retries = 0
-        self.paused_until = 0.0  # as a server has asked, which holds for a resume too
+        self.paused_until = 0.0  # the end of a pause that a server asked for, which also applies to a resume
         self.kept = 0  # how many of those that have finished came from a store
         self.repeats: dict[bytes, int | list[int]] = {}  # for a store: the positions of the items with each digest
-        self.traces: dict[int, list[OutputEvent]] = {}  # of waiting items, from one run to that of a resume
-        self.gone_files: set[str] = set()  # that kept items had written
+        self.traces: dict[int, list[OutputEvent]] = {}  # what unconsumed items have used, kept for a resume
+        self.gone_files: set[str] = set()  # files that items in the store had written, and that are now missing
         self.leftovers: UnfinishedItems | None = None
-        self.may_take_back = False  # its consumer can forget the results that it has taken out of order
-        self._passed: list[tuple[int, Packet]] = []  # a heap of the packets of those, by where they stop
-        self._earlier: set[Packet] = set()
+        self.may_take_back = False  # whether the consumer can discard results that it has taken out of order
+        self._passed: list[tuple[int, Packet]] = []  # a heap of packets consumed out of order, by their `stop`
+        self._earlier: set[Packet] = set()  # packets from before a rewind, whose results had not been consumed
         self._rewound = 0  # the items before this one were first taken before a resume
-        self._later: dict[int, int] = {}  # the bounds of what was consumed out of order
+        self._later: dict[int, int] = {}  # start -> stop, for each range that was consumed out of order
 
     @property
     def has_input(self) -> bool:
@@ -93,7 +93,10 @@ class Ledger:
 
     @property
     def total(self) -> int | None:
-        """A dataframe's length is that of its rows and it yields its columns, so the end corrects the length."""
+        """The number of items, or None if it is unknown.
+
+        Once the input ends, the real count replaces its `len`: a dataframe's `len` counts rows, but it yields columns.
+        """
         feed = self.feed
         return feed.taken if feed.total is not None and feed.ended and not feed.error else feed.total
 
@@ -107,14 +110,14 @@ class Ledger:
         return sum(piece.stop - piece.start for piece in list(self.pieces.values()) if not piece.failure)
 
     def forget_failure(self, index: int) -> None:
-        """It has gone to whoever made the call, and only counts from now on."""
+        """Drop a failure that has been passed to whoever made the call, but keep counting it."""
         self.forgotten_failures += self.failures.pop(index, None) is not None
 
     def listed_failures(self) -> list[Failure]:
         return [failure for _, failure in sorted(self.failures.items())]
 
     def delivered(self) -> Iterator[int]:
-        """The items whose results have been consumed, in order."""
+        """Return the indices of the items whose results have been consumed, in order and without the failures."""
         later = itertools.starmap(range, sorted(self._later.items()))
         return (index for index in itertools.chain(range(self.position), *later) if index not in self.failures)
 
@@ -125,14 +128,18 @@ class Ledger:
         return self.packets[bisect.bisect(self.packets, index, key=lambda packet: packet.start) - 1]
 
     def is_open(self, index: int) -> bool:
+        """Return whether the item is in a packet that has been taken and is not yet fully consumed."""
         return bool(self.packets) and self.packet_of(index).start <= index < self.packet_of(index).stop
 
     def held(self) -> list[Packet]:
-        """With those from before a resume, whose results still wait."""
+        """Return the packets in use, including those from before a rewind whose results are not yet consumed."""
         return [*self.packets, *(packet for packet in self._earlier if packet.stop > self.position)]
 
     def take(self, packet: Packet, fill: Callable[[], object]) -> None:
-        """`fill` moves items from the feed to the packet. Those that it has moved are taken, even if it raises."""
+        """Record a packet as taken, after `fill` has moved items into it from the feed.
+
+        The items that were moved count as taken even if `fill` raises.
+        """
         packet.begun_after = self.position
         try:
             fill()
@@ -144,11 +151,14 @@ class Ledger:
                     self.bytes += packet.size
 
     def add_values(self, packet: Packet, start: int, values: list[Any], count: int = 0) -> None:
-        """Successive items have these results, which were never packed. A loop's records come with their `count`."""
+        """Record the results of consecutive items, which were never pickled.
+
+        A loop passes `count`, the number of items, since its values are not one for each item.
+        """
         self.add(ResultRange(start=start, stop=start + (count or len(values)), packet=packet, values=values))
 
     def let_pass(self, failure: Failure, packet: Packet | None) -> None:
-        """The failure takes the place of its item's result."""
+        """Record a failure in place of its item's result, so that the job can continue."""
         with Uninterrupted():
             self.failures[failure.index] = failure
             self.add(
@@ -170,12 +180,13 @@ class Ledger:
         self.kept -= piece.stop - piece.start if piece.is_kept else 0
 
     def open(self, piece: ResultRange) -> None:
+        """Unpickle a range's results into its `values`, unless that has been done."""
         if piece.parcel and piece.packet:
             piece.values = piece.packet.open(piece.parcel, piece.memory)[0]
             piece.parcel = piece.memory = None
 
     def split(self, piece: ResultRange, at: int, offset: int) -> ResultRange:
-        """Cut an open piece before item `at`, whose values begin at `offset`. Returns the second part."""
+        """Split an unpickled range before item `at`, whose values begin at `offset`. Return the second part."""
         rest = ResultRange(
             start=at, stop=piece.stop, packet=piece.packet, values=piece.values[offset:], is_kept=piece.is_kept
         )
@@ -183,6 +194,7 @@ class Ledger:
         return rest
 
     def consume(self, piece: ResultRange) -> None:
+        """Record that the consumer has taken this range, and drop its packet once all its items are consumed."""
         start, stop = piece.start, piece.stop
         with Uninterrupted():
             del self.pieces[start]
@@ -203,13 +215,13 @@ class Ledger:
                 heapq.heappop(self._passed)
 
     def skip(self, count: int) -> None:
-        """Record that the kernel has run the next `count` items, and applied them, with no packet and no piece."""
+        """Record that the kernel has itself run and applied the next `count` items, with no packet or result range."""
         with Uninterrupted():
             self.position, self.done, self.consumed = self.position + count, self.done + count, self.consumed + count
             self.feed.advance(self.position)
 
     def finished(self) -> list[ResultRange]:
-        """The pieces that wait with results, opened. One that cannot be opened has not finished."""
+        """Unpickle and return the unconsumed ranges, leaving out failures and those that cannot be unpickled."""
         if self.leftovers:
             with Uninterrupted():
                 self.leftovers.enter(self)
@@ -222,13 +234,13 @@ class Ledger:
         return [piece for piece in pieces if not (piece.failure or piece.parcel)]
 
     def pause(self) -> None:
-        """The job has stopped. Items that can be packed anew need not hold on to shared memory."""
+        """Record that the job has stopped, and free the shared memory of items that can be pickled again."""
         self.feed.pause()
         for packet in self.packets if self.feed.stored else ():
             packet.parcels, packet.segment, packet.alone = [], Segment(), {}
 
     def release(self) -> None:
-        """The job will never run again. The counts and the results that wait stay; the items go."""
+        """Free the items of a job that will never run again. The counts and the unconsumed results stay."""
         if self.pieces:
             self.pieces = {piece.start: piece for piece in self.finished()}
         for piece in self.pieces.values():
@@ -237,7 +249,7 @@ class Ledger:
         self.feed.release()
 
     def end_here(self) -> None:
-        """The consumer wants no further item, so those beyond its position count for nothing."""
+        """End the input at `position`, and discard all later items, because the consumer wants no more."""
         for piece in list(self.pieces.values()):
             self.discard(piece)
         for index in [index for index in self.failures if index >= self.position]:
@@ -247,7 +259,7 @@ class Ledger:
         self.feed.end_at(self.position)
 
     def reopen(self, piece: ResultRange) -> None:
-        """Its items are owed again."""
+        """Discard a range's results, so that its items count as unfinished again."""
         self.discard(piece)
         if piece.packet and piece.packet not in self.packets:  # it is from before a resume
             items = list(map(piece.packet.item, range(piece.start, piece.stop)))
@@ -273,6 +285,7 @@ class Ledger:
         self._rewind(keep_results, again)
 
     def _rewind(self, keep_results: bool, again: bool) -> None:
+        """Rewind the feed to the unfinished items. Without `keep_results`, unconsumed results are discarded too."""
         kept = set(self.finished() if keep_results else ())
         with Uninterrupted():
             for piece in [*self.pieces.values()]:
@@ -290,6 +303,7 @@ class Ledger:
             self._owe(owed, again)
 
     def _owe(self, owed: dict[int, Any], again: bool) -> None:
+        """Put the `owed` items back in the feed and, with `again`, the failed items that can be run again."""
         if again:
             passed = {
                 index: each.item for index, each in self.failures.items() if index not in self.feed.reader.passed.places
@@ -305,7 +319,10 @@ class Ledger:
         self._restart(self.feed.rewind(owed))
 
     def _restart(self, gaps: list[range]) -> None:
-        """What the feed passes over has been consumed, unless it waits here."""
+        """Reset the ledger's position after a rewind.
+
+        The `gaps` are the ranges that the feed skips. Their items count as consumed, unless they are still in `pieces`.
+        """
         starts = sorted(self.pieces)
         self.position, self._later, self.packets = min([self.feed.taken, *starts]), {}, []
         self._passed = []

@@ -15,7 +15,7 @@ from parallel_magics.transfer.origin import own_file
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.messages import Gpu
 
-_QUICK = {*sys.stdlib_module_names, "__main__", "parallel_magics"}  # to import
+_QUICK = {*sys.stdlib_module_names, "__main__", "parallel_magics"}  # modules that are quick to import
 
 
 class PoolChoice(NamedTuple):
@@ -23,7 +23,7 @@ class PoolChoice(NamedTuple):
 
     engine: Engine
     workers: int
-    threads: int  # in each
+    threads: int  # in each worker
 
     def get_ready(self, modules: Collection[str]) -> float:
         """Prepare the workers for a job with these modules, and leave a core to the kernel meanwhile.
@@ -33,7 +33,7 @@ class PoolChoice(NamedTuple):
         return self.engine.get_ready(self.workers, _slow(modules), at_once=max(1, shape(None, None, ())[0] - 1))
 
     def is_cold(self, modules: Collection[str]) -> bool:
-        """Whether workers would have to start, or to import a library that no job has needed yet."""
+        """Return whether local workers would have to start, or to import a library that none of them has yet."""
         workers = list(self.engine.workers.values())
         known = {name.partition(".")[0] for worker in workers for name in list(worker.modules)}
         return self.engine.is_local and not (workers and known >= {name.partition(".")[0] for name in _slow(modules)})
@@ -41,7 +41,7 @@ class PoolChoice(NamedTuple):
     def shared_data(
         self, namespace: dict[str, Any], local: Collection[str] = (), carried: Collection[str] = (), spares: bool = True
     ) -> SharedData:
-        """What the pool's initializer sets in the workers is not sent."""
+        """Create the shared data for a job on this pool, without the variables that the pool's initializer sets."""
         if self.engine.setup is None:
             return SharedData(namespace, local, carried, uses_spares=spares and self.engine.is_local)
         theirs = self.engine.setup.shared
@@ -51,34 +51,37 @@ class PoolChoice(NamedTuple):
 
 
 def _slow(modules: Collection[str]) -> list[str]:
-    """Those that may take long to import."""
+    """Return those of the modules that may be slow to import: the third-party libraries that the kernel has loaded."""
     libraries = (name for name in modules if name.partition(".")[0] not in _QUICK and name in sys.modules)
     return sorted(name for name in libraries if not own_file(sys.modules[name]))
 
 
 def setup_of(options: Options) -> tuple[dict[str, Any], set[str]]:
-    """What the initializer of the job's pool is and takes, and the variables that it sets."""
+    """Return the initializer of the job's pool with its arguments, under a label, and the variables that it sets."""
     setup = options.pool._choice().engine.setup if isinstance(options.pool, OwnWorkers) else None
     return ({"the pool's initializer": setup.call}, setup.shared.written) if setup else ({}, set())
 
 
 class OwnWorkers:
-    """The base of what the `pool` option takes."""
+    """The base class of `pm.Pool`, by which this module recognises one in the `pool` option."""
 
     def _choice(self) -> PoolChoice:
         raise NotImplementedError
 
 
-cluster_pools: list[Callable[[object], PoolChoice | None]] = []  # the layer above adds its kinds of pool
+# Functions that recognise other values of the `pool` option, such as a Dask client. `backends.hooks` adds them.
+cluster_pools: list[Callable[[object], PoolChoice | None]] = []
 
 
 def shape(workers: int | None, threads: int | None, pinned: tuple[Gpu, ...]) -> tuple[int, int]:
+    """Return the number of workers and of threads in each, filling in defaults from the CPUs and the pinned GPUs."""
     cpus = system.machine.usable_cpus()
     workers = max(1, cpus + 1 + workers) if workers and workers < 0 else workers or len(pinned) or cpus
     return workers, threads or max(1, cpus // workers)
 
 
 def choose_pool(options: Options) -> PoolChoice:
+    """Return the pool that the options ask for: the default one, a `pm.Pool` or a cluster."""
     if options.pool is None:
         return pool.choose(options)
     if isinstance(options.pool, OwnWorkers):
@@ -96,7 +99,10 @@ def choose_pool(options: Options) -> PoolChoice:
 
 
 class DefaultPool:
-    """The workers that jobs get unless they name a pool. A worker cannot change its GPU, so pinned ones are apart."""
+    """The workers that jobs get unless they name a pool.
+
+    A worker cannot change its GPU, so workers that are pinned to GPUs have an engine of their own.
+    """
 
     def __init__(self) -> None:
         self.defaults = Options()  # from `%workers start`
@@ -108,7 +114,7 @@ class DefaultPool:
         return [self._plain, self._pinned]
 
     def choose(self, options: Options) -> PoolChoice:
-        publisher.start()  # before any worker, whose page goes on the board
+        publisher.start()  # the board must exist before a worker starts, since each writes its status there
         pinned = gpus.resolve(options.gpus or self.defaults.gpus)
         engine = self._pinned_to(pinned) if pinned else self._plain
         defaults = self.defaults if options.gpus in (None, self.defaults.gpus) else Options()
@@ -116,6 +122,7 @@ class DefaultPool:
         return PoolChoice(engine=engine, workers=workers, threads=threads)
 
     def _pinned_to(self, pinned: tuple[Gpu, ...]) -> Engine:
+        """Return the engine whose workers are pinned to these GPUs, replacing one that is pinned to others."""
         with self._lock:
             if pinned != self._pinned.gpus:
                 old, self._pinned = self._pinned, LocalEngine(pinned)
@@ -125,7 +132,8 @@ class DefaultPool:
             return self._pinned
 
     def start(self, options: Options) -> None:
-        gpus.resolve(options.gpus)  # a mistake must not become the default
+        """Make these options the defaults, start the workers, and wait until they are ready."""
+        gpus.resolve(options.gpus)  # raises for invalid GPUs, before they become the default
         self.defaults = options
         engine, workers, _ = self.choose(options)
         engine.pump(0)
@@ -138,9 +146,11 @@ class DefaultPool:
         publisher.ring()
 
     def preload(self, modules: list[str], launcher_only: bool = False) -> bool:
+        """Have idle workers or the launcher import these modules in advance. Return whether any does."""
         return self._plain.preload(modules, launcher_only)
 
     def forget_preloads(self) -> None:
+        """Stop the launcher if it has no workers, so that the next one imports its libraries afresh."""
         if not self._plain.workers:
             self._plain.stop()
 

@@ -1,4 +1,4 @@
-"""The kernel's side of the items' random numbers: no two jobs draw the same ones, unless they have the same `seed`."""
+"""Chooses the seeds of a job's items. No two jobs draw the same random numbers, unless they have the same `seed`."""
 
 import itertools
 import sys
@@ -28,20 +28,21 @@ system.processes.on_fork(_after_fork)
 
 
 def of_seed(seed: int) -> Entropy:
+    """Return the entropy for a job with an explicit `seed`."""
     return Entropy(modules=rng.kernel_entropy(seed), seed=seed)
 
 
 def unique() -> Entropy:
-    """For a job that never advances the kernel's generators, as a call on a `Pool` does not."""
+    """Return fresh entropy for a job that never advances the kernel's generators, such as a call on a `Pool`."""
     salt = -next(_serials)
     return Entropy(modules={name: rng.mix(each, salt) for name, each in rng.kernel_entropy(None).items()}, salt=salt)
 
 
 class Claim:
-    """A job's hold on the numbers that follow from the state of the kernel's generators.
+    """Reserves for one job the random numbers that follow from the current state of the kernel's generators.
 
-    They advance only when the job ends, since only then is it known whether its items drew from them. Until then,
-    another job that starts from the same state is given other numbers.
+    The generators advance only when the job ends, since only then is it known whether its items drew from them. Until
+    then, another job that starts from the same state is given other numbers.
     """
 
     entropy: Entropy
@@ -61,10 +62,11 @@ class Claim:
             _claims.append(self)
 
     def _named(self) -> set[int]:
+        """Return the ids of the generator objects in the job's shared data."""
         return {id(obj) for obj in list(self._shared.objects) if rng.adapt(obj)}
 
     def has_seeded(self, drawn: Iterable[str | int]) -> bool:
-        """Whether the user has seeded one of these generators, and so may expect the serial numbers."""
+        """Return whether the user has seeded one of these generators, and so may expect the serial numbers."""
         return any(is_seeded(generator.source) for generator in map(self._find, drawn) if generator)
 
     def release(self, drawn: Iterable[str | int]) -> None:
@@ -77,6 +79,7 @@ class Claim:
                 _claims.remove(self)
 
     def _find(self, key: str | int) -> Any:
+        """Return the generator for a key: a module's name, or the number of an object in the shared data."""
         if isinstance(key, int):
             return rng.adapt(references.resolver(self._shared.objects)(key))
         return rng.global_generator(key) if key in sys.modules else None

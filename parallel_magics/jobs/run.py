@@ -1,4 +1,4 @@
-"""What every backend has in common: the order in which results are handed over, and what becomes of a failure."""
+"""The base class of all backends' runs, which decides the order of results and what happens after a failure."""
 
 import abc
 import enum
@@ -26,7 +26,7 @@ from parallel_magics.pool import interrupts
 from parallel_magics.telemetry.stacks import Frame
 from parallel_magics.telemetry.text import duration, glance
 
-_LONGEST_NAP = 0.1  # without a look at the progress bar
+_LONGEST_NAP = 0.1  # seconds that a run may sleep without updating the progress bar
 
 
 class Kind(enum.Enum):
@@ -41,7 +41,7 @@ class Kind(enum.Enum):
 class RunSpec(NamedTuple):
     """What a job gives each of its runs."""
 
-    id: int  # by which the monitor and the workers know the run
+    id: int  # identifies the run to the monitor and the workers
     ledger: Ledger
     options: Options
 
@@ -51,20 +51,20 @@ class Setback(NamedTuple):
 
     why: str  # a clause, such as "each item changes `log`"
     advice: str = ""  # a sentence
-    variable: str | None = None  # the rest may still be shared, if the lines that use this variable run in order
+    variable: str | None = None  # workers can still run the rest, if the statements that use this are ordered
     is_about_speed: bool = False  # nothing was wrong with the results
-    workers_can_retry: bool = False  # the same workers go on, with what the job has learnt
-    failed: int | None = None  # the cause holds only once the kernel has run this item with no error
+    workers_can_retry: bool = False  # the next run uses the same workers, with what the job has learnt
+    failed: int | None = None  # an item that failed in a worker; `why` is true only if it succeeds in the kernel
 
     @classmethod
     def of(cls, error: BaseException) -> "Setback":
-        """The first sentence of the error's message is the cause, and the rest is advice."""
+        """Make a setback from an error. The first sentence of its message is the cause, and the rest is advice."""
         why, *advice = re.split(r"\.\s+|\n", str(error).strip(), maxsplit=1)
         return cls(why[:1].lower() + why[1:].rstrip("."), " ".join("".join(advice).split()))
 
 
 class Flight(NamedTuple):
-    """An item that a thread or a task of the kernel is at."""
+    """An item that is running in one of the kernel's threads or asyncio tasks."""
 
     index: int  # type: ignore[assignment]
     item: Any
@@ -77,22 +77,23 @@ class Delivery:
     """How a consumer wants its results."""
 
     kind: Kind
-    ordered: bool  # pieces come in input order, and items before a failure finish first
-    window: int | None = None
-    shows_output: bool = False  # it shows the output of finished items itself
-    live_offset: float = math.inf  # the earliest item's output shows at once, up to this offset
+    ordered: bool  # results come in input order, and items before a failure finish first
+    window: int | None = None  # the most items that may be taken from the input and not yet consumed
+    shows_output: bool = False  # the consumer itself shows the output of finished items
+    # The earliest item's output is shown while it runs, until it has produced more than this many values.
+    live_offset: float = math.inf
     bars: list[Any] = field(default_factory=list)
     on_wait: Callable[[], object] = do_nothing
-    on_failure: Callable[[], object] = do_nothing  # just before an item's error is raised, which it may replace
+    on_failure: Callable[[], object] = do_nothing  # called just before an item's error is raised; may raise another
 
 
 class Run(abc.ABC):
     """One stretch of a job on one backend, from its start or a resume until it stops or finishes.
 
-    A backend is a subclass. It takes items from the ledger, and for each either adds a piece there or calls `fail`.
+    Each backend is a subclass. It takes items through the ledger, and either adds their results or calls `fail`.
     """
 
-    pool: int | None = None  # its number, for the monitor
+    pool: int | None = None  # the pool's number, for the monitor
     progress: Progress  # the job sets it when the run starts
     keeping: Keeping | None = None
 
@@ -100,75 +101,82 @@ class Run(abc.ABC):
         self.ledger, self.feed, self.options, self.delivery = spec.ledger, spec.ledger.feed, spec.options, delivery
         self.output = Output(output_limit(), self.ledger.output)
         self.end: float = math.inf  # no item from here on is wanted
-        self.error: BaseException | None = None  # what ends the job there
-        self.failure: Failure | None = None  # set if that is an item's doing
-        self.own_seconds = 0.0  # that the consumer has spent on the user's own statements
-        self.opening = 0.0  # the kernel's seconds of opening results
+        self.error: BaseException | None = None  # raised when the job reaches `end`
+        self.failure: Failure | None = None  # set if `error` is an item's failure
+        self.own_seconds = 0.0  # time that the consumer has spent on the user's own statements
+        self.opening = 0.0  # seconds that the kernel has spent unpickling results
         self.setback: Setback | None = None  # set if the items from `end` on are left to another run
         self.throttle = Throttle(spec.options.rate, self.ledger.paused_until)
         self._aborted: BaseException | None = None
-        self._resting: list[tuple[float, int, int]] = []  # a heap of when to try which item again, and its attempt
+        self._resting: list[tuple[float, int, int]] = []  # a heap of delayed retries: (due time, index, attempt)
 
     @property
     @abc.abstractmethod
     def where(self) -> str:
-        """For the closing line: "on 2 workers"."""
+        """A phrase for the closing line that says where the items ran, such as "on 2 workers"."""
 
     @abc.abstractmethod
     def _advance(self) -> None:
-        """Bring what has finished into the ledger, and start further items. It never waits."""
+        """Add finished items to the ledger and start further ones, without blocking."""
 
     @abc.abstractmethod
     def _wait(self) -> None:
-        """Return when an item may have ended, and within about a tenth of a second."""
+        """Block until an item may have ended, for at most about a tenth of a second."""
 
     @abc.abstractmethod
     def _retry(self, items: range, attempt: int) -> None:
-        """Run these again, each by itself."""
+        """Run these items again, each by itself."""
 
     def _redo(self, items: range, attempt: int) -> None:
-        """Throw away the tries of these items, which have not failed by their own doing, and run them again."""
+        """Discard the attempts of these items and run them again, although they are not known to be at fault."""
         self._retry(items, attempt)
 
     def _cancel(self, first: int) -> None:  # noqa: B027
-        """Stop the items from `first` on. It never waits."""
+        """Stop the items from `first` on, without blocking."""
 
     def halt(self, hurried: bool) -> None:  # noqa: B027
-        """Stop the items that still run, and enter what has finished. When `hurried`, a user waits for the end."""
+        """Stop the running items, and add the finished ones to the ledger. `hurried` means that a user is waiting."""
 
     def close(self) -> None:  # noqa: B027
-        """Free what the backend holds. It never waits, and is called however the run ends."""
+        """Free the backend's resources, without blocking. The job calls this however the run ends."""
 
     def catch_up(self) -> None:  # noqa: B027
-        """Enter what has finished since the consumer last looked, and start nothing."""
+        """Add newly finished items to the ledger, without starting any."""
 
     def keep_in(self, keeping: Keeping) -> None:
-        """Before it starts. The backend then has each packet sifted, and puts each item that finishes."""
+        """Attach a store to this run, before it starts.
+
+        The backend must then pass each packet to `Keeping.sift`, and each finished item to `Keeping.put`.
+        """
         self.keeping, keeping.on_kept = keeping, self._on_kept
 
     def _on_kept(self, index: int, item: FinishedItem) -> None:
+        """Replay the output of an item that was found in the store, and stop after it if it ended the loop."""
         self.output.add(item.events)
         if item.halts:
             self.stop(index + 1, None)
 
     @property
     def kept_remark(self) -> str:
-        """For the closing line, which it calls for even after a short job."""
+        """The closing line's text about the store. If there is any, the line is shown even after a short job."""
         return self.keeping.remark if self.keeping else ""
 
     @property
     def may_wait(self) -> bool:
-        """False while the garbage collector, which may drop a stream, has cut into the backend's own code."""
+        """Whether it is safe to block.
+
+        It is not while the garbage collector, which may drop a stream, has interrupted the backend's own code.
+        """
         return True
 
     @property
     def is_unproven(self) -> bool:
-        """Whether its first item may yet have to run again, so that output which would show twice should wait."""
+        """Whether the first item may still have to run again, so output that would show twice must be held back."""
         return False
 
     @property
     def unread(self) -> int:
-        """How many items have finished since the consumer last looked. Any thread may ask."""
+        """How many items have finished and are not yet in the ledger. Safe in any thread."""
         return 0
 
     @property
@@ -178,52 +186,52 @@ class Run(abc.ABC):
 
     @property
     def mean_seconds(self) -> float:
-        """What an item would have taken in plain Python, on average."""
+        """The average time that an item would have taken in plain Python."""
         return self.item_seconds
 
     @property
     def in_flight(self) -> int | None:
-        """How many calls threads or tasks are making. Any thread may ask."""
+        """How many calls are running in threads or asyncio tasks, or None for other backends. Safe in any thread."""
         return None
 
     def flights(self, stalled: bool) -> Iterator[Flight]:
-        """Those calls, the oldest first. Any thread may ask."""
+        """Yield the running calls, oldest first, or with `stalled` only the overdue ones. Safe in any thread."""
         return iter(())
 
     @property
     def hint(self) -> str:
-        """For the end of the progress bar."""
+        """Text to show at the end of the progress bar."""
         return ""
 
     @property
     def is_held(self) -> bool:
-        """Whether items wait for their time to start."""
+        """Whether a retry's delay, the rate or a server's pause is holding items back."""
         return bool(self._resting or self.throttle.wait)
 
     @property
     def nap(self) -> float:
-        """For how long it may sleep, if no item ends."""
+        """The seconds that the run may sleep if no item ends."""
         until_retry = self._resting[0][0] - time.perf_counter() if self._resting else math.inf
         return max(0, min(_LONGEST_NAP, until_retry, self.throttle.wait or math.inf))
 
     @property
     def remark(self) -> str:
-        """For the end of the closing line."""
+        """Text to add at the end of the closing line."""
         return ""
 
     @property
     def always_shows_summary(self) -> bool:
-        """Whether the remark calls for a closing line even after a short job."""
+        """Whether the closing line, with `remark`, is shown even after a short job."""
         return self.delivery.kind is Kind.LOOP
 
     @property
     def lasting_action(self) -> str | None:
-        """What an item that has not been handed over has done outside, if that must not be done twice."""
+        """A description of an unconsumed item's side effect that must not be repeated, or None."""
         return None
 
     @property
     def aborted(self) -> BaseException | None:
-        """What has ended the run from outside. Any thread may ask."""
+        """The error that has ended the run from outside, if any. Safe in any thread."""
         return self._aborted
 
     def abort(self, error: BaseException) -> None:
@@ -231,9 +239,9 @@ class Run(abc.ABC):
         self._aborted = error
 
     def next_range(self) -> ResultRange | None:
-        """Wait for finished items, which the consumer passes to `consume`. None after the last.
+        """Wait for the next finished items, which the consumer must pass to `consume`. Return None after the last.
 
-        It raises what has stopped the job, once the pieces that come before that have been taken.
+        If an error has stopped the job, raise it once the results that come before it have been taken.
         """
         ledger = self.ledger
         while self.error or self._aborted or ledger.pieces or not self.is_over():
@@ -254,6 +262,7 @@ class Run(abc.ABC):
         return None
 
     def ready_range(self) -> ResultRange | None:
+        """Return the next range of results that the consumer may take, unpickled, or None. Do not block."""
         ledger, delivery = self.ledger, self.delivery
         while True:
             if delivery.ordered:
@@ -269,6 +278,7 @@ class Run(abc.ABC):
         return piece
 
     def _open(self, piece: ResultRange) -> bool:
+        """Unpickle a range's results, and return whether that worked. If not, its items are run again or fail."""
         if piece.packet:
             self.feed.refresh(piece.packet)
         try:
@@ -284,12 +294,13 @@ class Run(abc.ABC):
         return True
 
     def consume(self, piece: ResultRange) -> None:
+        """Mark a range as consumed, and show the output that is now due."""
         self.ledger.consume(piece)
         if self.ledger.output and not self.delivery.shows_output:
             self.output.show_before(self.ledger.position)
 
     def attend(self) -> None:
-        """Keep the backend fed. A consumer that spends long on one piece calls `poll` now and then."""
+        """Keep the run going without blocking: handle aborts and due retries, collect results and start items."""
         interrupts.checkpoint()
         if self._aborted:
             self.stop(self.ledger.position, self._aborted)
@@ -304,6 +315,7 @@ class Run(abc.ABC):
         self.progress.update(self)
 
     def poll(self) -> None:
+        """Check for news from the backend, and `attend`. A consumer calls this now and then during slow work."""
         self.attend()
 
     def chart_stopped(self, worker: int, index: int, began: float) -> None:
@@ -313,23 +325,28 @@ class Run(abc.ABC):
             self.ledger.timeline.add(Span(worker, began, time.perf_counter(), index, 1, text, "stopped"))
 
     def is_over(self) -> bool:
+        """Return whether the run has no further results to deliver."""
         if (self.error is not None and not self.delivery.ordered) or self.ledger.position >= self.end:
             return True
         return self.feed.ended and self.feed.error is None and self.ledger.position >= self.feed.taken
 
     def tell(self, words: str) -> None:
+        """Print a message to stderr, clear of the progress bar."""
         self.progress.make_way()
         print(words, file=sys.stderr, flush=True)
 
     def stop(self, index: int, error: BaseException | None, failure: Failure | None = None) -> None:
-        """No item from `index` on is wanted. Of several reasons the earliest counts, or in a map the first seen."""
+        """Stop the run before item `index`, where `error`, if any, is raised.
+
+        Of several stops, the one with the lowest index wins. With unordered results, the first error seen wins.
+        """
         sooner = index < self.end or (error is None and index == self.end)
         if sooner and (self.delivery.ordered or not self.error):
             self.error, self.failure, self.end, self.setback = error, failure, index, None
             self._cancel(index if self.delivery.ordered else 0)
 
     def set_back(self, setback: Setback, index: int) -> None:
-        """Leave the items from `index` on to another run, unless the job ends sooner. Their tries are thrown away."""
+        """Leave the items from `index` on to another run, unless the job ends sooner. Their attempts are discarded."""
         index = index if self.delivery.ordered else self.ledger.position
         if self._aborted is None and (index < self.end or (index == self.end and self.failure)):
             self.error = None
@@ -342,7 +359,7 @@ class Run(abc.ABC):
             self.set_back(setback, self.feed.taken)
 
     def fail(self, index: int, error: BaseException, attempt: int) -> None:
-        """An item has failed. By the options it is tried again, let pass, or stops the job."""
+        """Handle an item's failure as the options say: retry it, record it and continue, or stop the job."""
         if index >= self.end and self.delivery.ordered:
             return
         goes_on = attempt < self.options.retries or self.options.errors == "continue"
@@ -373,7 +390,10 @@ class Run(abc.ABC):
                 self.ledger.failures[index] = failure
 
     def finish(self) -> None:
-        """After `halt`: enter the failure that has stopped the job, if the consumer has come as far as that."""
+        """Record the failure that stopped the job, if the consumer has reached it, and print the store's messages.
+
+        The job calls this after `halt`.
+        """
         if self.failure and (not self.delivery.ordered or self.end == self.ledger.position):
             self.ledger.failures[self.failure.index] = self.failure
             self.output.show_before(self.failure.index + 1)
@@ -381,7 +401,7 @@ class Run(abc.ABC):
             self.tell(words)
 
     def _on_feed_error(self) -> None:
-        """An item cannot be sent, or the input has raised. In a job that stops, earlier items finish first."""
+        """Handle an item that cannot be sent, or an input that has raised. Earlier items finish before a stop."""
         feed = self.feed
         assert feed.error is not None
         failure = Failure(index=feed.taken, item=next(iter(feed.unsent), None), error=feed.error)
@@ -392,7 +412,10 @@ class Run(abc.ABC):
                 self.stop(feed.taken, failure.error, failure if feed.unsent else None)
 
     def _on_unopened(self, piece: ResultRange, trouble: BaseException) -> None:
-        """The kernel cannot unpickle these results."""
+        """Handle results that the kernel cannot unpickle.
+
+        A range of several items is run again one item at a time, to find the culprit. A single item fails.
+        """
         self.ledger.discard(piece)
         if piece.stop - piece.start > 1:
             for index in range(piece.start, piece.stop):

@@ -1,4 +1,4 @@
-"""The states of a job, and the one table that leads from each to the next. There is no I/O and no clock here.
+"""The states of a job, and the table of transitions between them. This module uses no I/O and no clock.
 
              START             FINISH
 PREPARING ─────────► RUNNING ─────────► FINISHED ─┐
@@ -36,7 +36,7 @@ class JobEvent(enum.Enum):
     RESUME = "The user wants the rest."
 
 
-CAUSES = JobEvent.FAIL, JobEvent.INTERRUPT, JobEvent.CANCEL, JobEvent.DROP  # of a stop
+CAUSES = JobEvent.FAIL, JobEvent.INTERRUPT, JobEvent.CANCEL, JobEvent.DROP  # the events that stop a job
 
 TRANSITIONS: dict[JobState, dict[JobEvent, JobState]] = {
     JobState.PREPARING: {JobEvent.START: JobState.RUNNING, **dict.fromkeys(CAUSES, JobState.STOPPING)},
@@ -61,13 +61,13 @@ _WORDS = {
 
 
 class Life(NamedTuple):
-    """Where a job is in its life, and why it stops or has stopped. Of several causes, the first counts."""
+    """A job's state and, if it is stopping or stopped, the cause. Of several causes, the first is kept."""
 
     state: JobState = JobState.PREPARING
     cause: JobEvent | None = None
 
     def after(self, event: JobEvent) -> "Life":
-        """An event that the table does not allow is a fault of ours, and raises `ValueError`."""
+        """Return the state after `event`. An event that the table does not allow is a bug, and raises `ValueError`."""
         if (state := TRANSITIONS[self.state].get(event)) is None:
             raise ValueError(f"a job that is {self.state.name.lower()} cannot {event.name.lower()}")
         stops = state is JobState.STOPPING or state is JobState.STOPPED
@@ -79,7 +79,7 @@ class Life(NamedTuple):
 
     @property
     def word(self) -> str:
-        """What users see, wherever they look."""
+        """The word for this state that users see, such as "running" or "failed"."""
         if not self.is_over:
             return "running"
         return _WORDS[self.cause] if self.cause else "finished"

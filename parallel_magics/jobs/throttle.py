@@ -1,11 +1,12 @@
-"""When the next item of a job may start: by its `rate`, and after a pause that a server has asked for."""
+"""Decides when a job's next item may start, given its `rate` and any pause that a server has asked for."""
 
 import time
 
-_SHORT = 0.02  # between two starts; below this a late start is made up for, since waking takes a good part of it
+# At intervals below `_SHORT` seconds, waking up takes much of the interval, so up to `_SLACK` of lateness is made up.
+_SHORT = 0.02
 _SLACK = 0.005
 
-_latest: dict[float, float] = {}  # the last start at each rate, so that one job after another keeps to it too
+_latest: dict[float, float] = {}  # the last start time for each interval, so that a rate also holds across jobs
 
 
 class Throttle:
@@ -31,7 +32,7 @@ class Throttle:
         self._paused_until = max(self._paused_until, time.perf_counter() + seconds)
 
     def take_back(self) -> None:
-        """The item that started last has asked nothing of anybody, so the next may have its turn."""
+        """Let the next item start one interval sooner, because the last one was skipped and made no request."""
         self._next -= self.interval
 
     def note_start(self) -> None:

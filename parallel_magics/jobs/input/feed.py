@@ -20,56 +20,56 @@ from parallel_magics.transfer.pickling import Packed, pack_flat
 from parallel_magics.transfer.tracking.changes import Watch
 
 PACKET_BYTES = 16 << 20
-READ_SECONDS = 0.02  # the items of a slow input are not kept waiting for the rest of their packet
+READ_SECONDS = 0.02  # after reading for this long, a packet is sent unfilled, so a slow input delays no item
 _CUT_SHORT = "The interrupt came while the input was being read, so it cannot be read on."
 
 
 class Feed:
-    """Gives a job its items in packets, and after a rewind gives those again that are still owed.
+    """Gives a job its items in packets and, after a rewind, gives the unfinished ones again.
 
-    An item that has been read is at all times either in a packet or ahead in the reader, so an interrupt loses none.
+    An item that has been read is always either in a packet or in the reader's `ahead`, so an interrupt loses none.
     """
 
-    watches = False  # keep a watch over an iterator's items
+    watches = False  # whether to record the state of each item of an iterator, to detect changes
 
     def __init__(self, iterable: Iterable[Any], iterator: Iterator[Any] | None = None) -> None:
         self.reader = ItemReader(iter(iterable) if iterator is None else iterator)
         self._sequence: Any = iterable if type(iterable) in (list, range) else None  # slicing these is quicker
         self.total = sources.length_of(iterable, self.reader.iterator)
-        self.stored = sources.is_stored(self.reader.iterator)
+        self.stored = sources.is_stored(self.reader.iterator)  # the items already exist in memory
         self.taken = 0
-        self.ended = False  # it has nothing to give now but `error`
+        self.ended = False  # no items remain, though `error` may be set
         self.slow = False
         self.single = False  # every item is a block of its own
-        self.bounded = False
+        self.bounded = False  # limit how far ahead of the consumer the input is read
         self.may_end_early = False  # as at a `break`, so its length says little of how many items will run
         self.least_block = 1  # where random numbers need not be repeatable, quick items may have longer blocks
         self.packs_in_bulk = False  # its items are quick, and none has been seen to change
-        # What to send for an item, in a list; or an empty list while the item has to wait.
+        # Returns what to send for an item, in a list of one, or an empty list if the item has to wait.
         self.outgoing: Callable[[int, Any], list[Any]] | None = None
         self._gaps: deque[range] = deque()  # after a rewind, the items that need not run again
-        self._unsendable: Exception | None = None  # about the first item ahead
+        self._unsendable: Exception | None = None  # why the next item cannot be sent
         self._gives_atoms = True
         self._lists = sources.lists_read_by(self.reader.iterator)
-        self._paused: list[tuple[list[Any], list[Any]]] = []  # each of those with a copy, while the job is stopped
+        self._paused: list[tuple[list[Any], list[Any]]] = []  # each input list with a copy, while the job is stopped
         self._packer = Packer()
 
     @property
     def error(self) -> BaseException | None:
-        """What has stopped the input early, to be raised once the items before it are done."""
+        """The error that has ended the input early. It is raised once the items before it are done."""
         return self._unsendable or self.reader.error
 
     @property
     def unsent(self) -> list[Any]:
-        """The item that could not be sent, if that is the error."""
+        """A list of the item that could not be sent, if that is the error, and otherwise an empty list."""
         return [self.reader.ahead[0]] if self._unsendable else []
 
     def reads(self, container: object) -> bool:
-        """Whether it takes its items from this very container."""
+        """Return whether the feed reads its items from this very container."""
         return any(each is container for each in (*self._lists, *gc.get_referents(self.reader.iterator)))
 
     def peek(self) -> list[Any]:
-        """The next item in a list, or an empty list."""
+        """Return the next item in a list without taking it, or an empty list at the end."""
         ahead = self.reader.ahead
         if not ahead:
             try:
@@ -80,11 +80,12 @@ class Feed:
         return [ahead[0]] if ahead else []
 
     def _cut_short(self) -> None:
+        """Abandon a lazy input after an interrupt during a read, since it cannot safely be read further."""
         if not self.stored:
             self.reader.abandon(_CUT_SHORT)
 
     def pass_error(self) -> bool:
-        """Let the error take the place of an item, and go on if the input can. False if it is no item's."""
+        """Count the error as one item, and continue if the input can. Return False if the error cannot be skipped."""
         if isinstance(self._unsendable, UnsafeLoop):
             return False
         if self._unsendable:
@@ -96,7 +97,7 @@ class Feed:
         return True
 
     def pause(self) -> None:
-        """The job has stopped. Items are known by their position, so its lists are remembered as they are now."""
+        """Copy the input's lists when the job stops, since items are known by position and the user may edit them."""
         self._paused = self._paused or [(each, each[:]) for each in self._lists]
         self.stop_slicing()
 
@@ -108,7 +109,7 @@ class Feed:
             self.reader, self._sequence = ItemReader(iterator), None
 
     def ignore_edits(self) -> bool:
-        """Go on with the lists as they were at the pause. Returns whether one has been edited since."""
+        """Continue with the lists as they were at the pause. Return whether one has been edited since."""
         lists, self._paused = self._paused, []
         if all(len(now) == len(then) and all(map(operator.is_, now, then)) for now, then in lists):
             return False
@@ -116,28 +117,28 @@ class Feed:
         return True
 
     def release(self) -> None:
-        """Let go of the input for good."""
+        """Drop all references to the input, permanently."""
         self.reader, self._sequence, self._packer = ItemReader(iter(())), None, Packer()
         self._unsendable, self.outgoing, self._lists, self._paused = None, None, [], []
 
     def end_at(self, index: int) -> None:
-        """No item from `index` on is wanted, now or after a resume."""
+        """End the input before item `index`, both now and for any resume."""
         self.release()
         self.taken, self.ended, self._gaps = index, True, deque()
 
     def give_up_after_error(self) -> None:
-        """An input that has raised, and so stopped its job, is not read again by a resume."""
+        """Abandon an input that has stopped its job by raising, so that a resume does not read it again."""
         if self.reader.state is ReadState.RAISED and self.reader.error:
             why = f"The input raised {headline(self.reader.error)}, so it cannot be read on."
             self.reader.abandon(f"{why} Start a new job for the rest.")
 
     @property
     def has_gaps(self) -> bool:
-        """Whether it passes over items that need not run again."""
+        """Whether the feed still has to skip items that need not run again."""
         return bool(self._gaps)
 
     def rewind(self, owed: dict[int, Any]) -> list[range]:
-        """Take these items again, before the rest. Returns the ranges between, which it passes over."""
+        """Put the `owed` items back, ahead of the rest. Return the ranges between them, which the feed will skip."""
         reader = self.reader
         for gap in self._gaps:  # of an earlier rewind
             owed = owed | {index: reader.ahead.popleft() for index in range(self.taken, gap.start)}
@@ -149,19 +150,19 @@ class Feed:
         return list(self._gaps)
 
     def refresh(self, packet: Packet) -> None:
-        """Results of this packet are about to be opened."""
+        """Update the packet before its results are unpickled. This is a hook for subclasses."""
 
     def as_taken(self, packet: Packet, index: int) -> Any:
-        """The item, which its iterator may have overwritten since."""
+        """Return an item as it was when it was taken, even if its iterator has overwritten it since."""
         if not self.stored and packet.differs(index - packet.start):
             with suppress(Exception):
                 packet.restore([index - packet.start])
         return packet.item(index)
 
     def measure(self, count: int, exact: bool, largest_block: int | None) -> tuple[int, int] | None:
-        """The size of the next packet's blocks, and its length: about `count` items or, with `exact`, that many.
+        """Return the next packet's block size and length: about `count` items or, with `exact`, that many.
 
-        A bounded feed gives no long block while `largest_block` is unknown.
+        Return None if a bounded feed would give a long block while `largest_block` is still unknown.
         """
         single = self.single or (self.total is None and not (self.stored or self._gives_atoms))
         total = None if self.may_end_early else self.total
@@ -176,7 +177,7 @@ class Feed:
         return block, min(max(block, count - count % block), until - self.taken)
 
     def advance(self, index: int) -> None:
-        """The items before `index` have been taken."""
+        """Record that the items before `index` have been taken, and skip a gap that starts there."""
         self.taken = self._gaps.popleft().stop if self._gaps and self._gaps[0].start == index else index
 
     def _before_gap(self, count: int) -> int:
@@ -204,7 +205,7 @@ class Feed:
         self.ended = True
 
     def note_kinds(self, items: list[Any]) -> None:
-        """A backend that packs nothing tells of its items here, so that it gets the blocks that others would."""
+        """Note the types of items that a backend does not pack, so that it gets the same blocks as other backends."""
         self._gives_atoms = self._gives_atoms and all_flat(items)
 
     def fill(self, packet: Packet, count: int, exact: bool) -> None:
@@ -237,12 +238,14 @@ class Feed:
         self.read_into(packet, count, use)
 
     def _pack_together(self, packet: Packet) -> None:
+        """Pack the packet's items in one pickle or, if that fails, one by one up to the one that cannot be sent."""
         started, following = time.perf_counter(), list(itertools.islice(self.reader.ahead, 1))
         if not self._packer.pack(packet, following, may_share=not self.outgoing, in_bulk=self.packs_in_bulk):
             all(self._pack_alone(packet, position) for position in range(len(packet.sent)))
         packet.seconds = time.perf_counter() - started
 
     def _pack_alone(self, packet: Packet, position: int) -> bool:
+        """Pack one item by itself. If it cannot be sent, end the packet before it and return False."""
         try:
             packet.add_alone(position)
         except ParallelError as error:
@@ -253,7 +256,7 @@ class Feed:
         return True
 
     def _refuse(self, packet: Packet, position: int, error: Exception) -> None:
-        """The item cannot be sent, so the packet ends before it."""
+        """End the packet before an item that cannot be sent, and put that item and the later ones back."""
         if self._sequence is not None:
             self.taken = packet.stop
             self.stop_slicing()
@@ -262,7 +265,7 @@ class Feed:
         del packet.items[position:], packet.sent[position:]
 
     def _fill_one_by_one(self, packet: Packet, count: int, exact: bool) -> None:
-        """An iterator's item is packed before the next is taken, since a generator may reuse its buffer."""
+        """Fill the packet, packing an iterator's item before the next is read: a generator may reuse its buffer."""
         started, items, outgoing, packed = time.perf_counter(), packet.items, self.outgoing, 0
         sent = packet.sent = [] if outgoing else items
 
@@ -298,25 +301,25 @@ class Feed:
         self.slow = time.perf_counter() - started > READ_SECONDS * max(1, len(items))
 
     def _may_join(self, item: Any) -> bool:
-        """Whether it can be packed with its neighbours, as a flat item can."""
+        """Return whether the item can be packed together with its neighbours, as a plain value can."""
         return False
 
     def _joined(self, packet: Packet, items: list[Any]) -> Packed:
         return pack_flat(items)
 
     def _outgoing_last(self, packet: Packet, outgoing: Callable[[int, Any], list[Any]]) -> list[Any]:
-        """What to send for the packet's last item. If there is nothing, the item goes back."""
+        """Return what to send for the packet's last item, in a list. If there is nothing, put the item back."""
         try:
             if not (prepared := outgoing(packet.stop - 1, packet.items[-1])):
                 self.reader.ahead.appendleft(packet.items.pop())
-        except Exception as error:  # the loop's targets do not fit it
+        except Exception as error:  # the item cannot be unpacked into the loop's targets
             self._refuse(packet, len(packet.items) - 1, error)
             return []
         return prepared
 
 
 class _Group:
-    """Stands for a group of `itertools.groupby`, which empties when the next group is taken."""
+    """A copy of a group from `itertools.groupby`, whose original becomes empty when the next group is taken."""
 
     def __init__(self, members: Iterable[Any]) -> None:
         self.members, self.position = list(members), 0
@@ -335,6 +338,7 @@ _GROUPER = type(next(itertools.groupby([0]))[1])
 
 
 def detached(item: Any) -> Any:
+    """Return the item with each `itertools.groupby` group in it copied, so that reading on does not empty it."""
     if type(item) is tuple:
         parts = tuple(map(detached, item))
         return item if all(map(operator.is_, parts, item)) else parts

@@ -1,4 +1,4 @@
-"""How many items go in a chunk, and how far a job reads ahead of its consumer."""
+"""Decides how many items go in a chunk, and how far a job reads ahead of its consumer."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,15 +10,15 @@ _CHUNK_SECONDS = 0.08
 _MOST_ITEMS = 16_384  # in a chunk
 MOST_AHEAD = 131_072
 MOST_BYTES_AHEAD = 256 << 20
-MOST_PACKETS_WITH_FILES = 128  # each holds a descriptor
+MOST_PACKETS_WITH_FILES = 128  # each holds a file descriptor open
 _BLOCK_BYTES = 32 << 20
 _FUTILE_SECONDS = 1.0
 _HANDFUL = 8
 _FIRST_CHUNK = 64
-_LONG_ROUND = 0.2  # seconds of one chunk for each worker
+_LONG_ROUND = 0.2  # sending every worker one chunk counts as slow from this many seconds
 _QUICK_SECONDS = 0.0002
 
-_were_quick: WeakSet[Any] = WeakSet()  # in their last job; if they are slow now, idle workers take over
+_were_quick: WeakSet[Any] = WeakSet()  # code that was quick in its last job; if slow now, idle workers take over
 
 
 @dataclass
@@ -26,13 +26,13 @@ class Pace:
     """Learns what an item costs in time and bytes, and sizes the chunks by that."""
 
     workers: int
-    window: int | None  # a limit of the user's or the loop's own
+    window: int | None  # the most items to read ahead, as set by the user or the loop
     code: object  # what the items run
-    chunk_cost: float  # what the kernel spends on each chunk, for one worker after another
+    chunk_cost: float  # the kernel's seconds for each chunk, which it cannot spend in parallel
     is_cautious: bool = False  # chunks grow step by step, so that little is lost if sending does not pay
     chunk_seconds: float = _CHUNK_SECONDS
-    _working: float = 0.0  # the workers' seconds on items, in all
-    _seconds: float | None = None  # for each item, lately
+    _working: float = 0.0  # the total seconds that workers have spent on items
+    _seconds: float | None = None  # the recent time per item
     _bytes: float = 0.0
     _largest: float = 1.0
     _last: int = 1
@@ -40,13 +40,13 @@ class Pace:
     _reported: int = 0  # how many items have finished
 
     def expect(self, seconds: float | None, items: int | None) -> None:
-        """A short job whose items' cost is known goes out at once, in equal shares."""
+        """Set the expected time per item. If that makes the job short, plan one equal chunk for each worker."""
         self._seconds = seconds
         if seconds and items and not self.window and seconds * items < self.workers * _CHUNK_SECONDS / 2:
             self._share = min(_MOST_ITEMS, -(-items // self.workers))
 
     def note_time(self, items: int, seconds: float) -> float:
-        """Returns the usual time of an item."""
+        """Record that `items` items took `seconds`, and return the new estimate of the time per item."""
         cost, self._working, self._reported = seconds / items, self._working + seconds, self._reported + items
         if self._seconds is None and self.code is not None:
             _were_quick.discard(self.code) if cost > _QUICK_SECONDS else _were_quick.add(self.code)
@@ -58,17 +58,20 @@ class Pace:
         self._largest = max(size / items, self._largest)
 
     def is_futile(self, copying: float) -> bool:
-        """True if the items took so little time that one process would have done as well."""
+        """Return whether `copying`, the seconds spent on moving data, clearly exceeds what the workers have saved."""
         return copying > max(_FUTILE_SECONDS, self._working * (1 - 1 / self.workers))
 
     @property
     def largest_block(self) -> int | None:
-        """A block cannot be divided, so it must be small enough for a stream's bound. None until an item ends."""
+        """The most items in a block that fits a stream's memory limit, or None until an item's time is known.
+
+        The limit is needed because a block cannot be divided.
+        """
         return None if self._seconds is None else 1 << max(0, int(_BLOCK_BYTES / self._largest).bit_length() - 1)
 
     @property
     def quick_block(self) -> int:
-        """So many items take a moment."""
+        """The largest block that still finishes quickly."""
         return (
             1
             if self._seconds is None
@@ -76,10 +79,10 @@ class Pace:
         )
 
     def chunks_wanted(self, elapsed: float) -> int:
-        """One for each worker to run and one to follow it, once we know how large to make them.
+        """Return how many chunks should be in the pool: two for each worker, once the time per item is known.
 
-        Until then they hold one item each. Where it takes long to reach all workers, so many go as can have gone by
-        now, so that the first report does not wait behind them, and the rest have their proper size.
+        Until then, each worker gets one chunk of one item. If reaching all workers is slow, only as many are sent as
+        the `elapsed` time allows, so that the first report does not wait behind them and the rest get a proper size.
         """
         if self._seconds is not None:
             return 2 * self.workers
@@ -88,6 +91,7 @@ class Pace:
         return min(self.workers, _HANDFUL + int(2 * elapsed / self.chunk_cost))
 
     def chunk_size(self, remaining: int | None) -> int:
+        """Return how many items the next chunk should hold, given how many remain if that is known."""
         if self._seconds is None:  # a handful of quick items is not worth waking a second worker for
             return remaining if remaining and remaining <= _HANDFUL and self.code in _were_quick else 1
         if self._share:
@@ -114,6 +118,7 @@ class Pace:
         return self._last
 
     def items_ahead(self, consumed: int, stored: bool) -> int:
+        """Return how many items may be taken from the input and not yet consumed."""
         if self.window:
             return self.window
         if self.is_cautious and (self._seconds or 0) < _QUICK_SECONDS:

@@ -1,4 +1,4 @@
-"""Successive items of a job, as they were packed."""
+"""Packets: consecutive items of a job, with their pickled form."""
 
 import time
 from collections.abc import Iterable
@@ -29,10 +29,11 @@ class Packet:
     segment: Segment = field(default_factory=Segment)
     objects: list[Any] = field(default_factory=list)  # the originals that workers may refer to
     size: int = 0
-    seconds: float = 0.0  # that packing it took
-    settled: int = 0  # how many of its items the job is done with
-    alone: dict[int, tuple[Parcel, int]] = field(default_factory=dict)  # by position, with their first object
-    watches: dict[int, Watch] = field(default_factory=dict)  # over an iterator's items, as they were when taken
+    seconds: float = 0.0  # the time spent on packing
+    settled: int = 0  # how many of its items have been consumed
+    # For each item that was packed by itself, by position: its parcel, and the index of its first entry in `objects`.
+    alone: dict[int, tuple[Parcel, int]] = field(default_factory=dict)
+    watches: dict[int, Watch] = field(default_factory=dict)  # the state of an iterator's items when taken, by position
 
     @property
     def stop(self) -> int:
@@ -47,7 +48,10 @@ class Packet:
         self.size += packed.size
 
     def add_tree(self, packed: Packed, objects: list[Any]) -> None:
-        """`packed` is a list of the items, and then of the `objects` in them that can change."""
+        """Add items of plain data that were pickled in bulk.
+
+        `packed` holds the list of items, followed by the mutable `objects` inside them.
+        """
         self.add(packed)
         self.parcels[-1] = self.parcels[-1]._replace(tree=OF_ITEMS)
         self.objects += objects
@@ -58,16 +62,18 @@ class Packet:
         return quick or self.shared.pack_items([item], {"item": item})
 
     def add_alone(self, position: int) -> None:
+        """Pack the item at this position in a parcel of its own."""
         first, started = len(self.objects), time.perf_counter()
         self.add(self._pack(position))
         self.seconds += time.perf_counter() - started
         self.alone[position] = self.parcels[-1], first
 
     def cargo(self) -> Cargo:
+        """Return the packed data that sends the whole packet to a worker."""
         return Cargo(parcels=self.parcels, segment=self.segment, first_object=0, length=len(self.items))
 
     def cargo_of(self, index: int) -> Cargo:
-        """One item, to be run again."""
+        """Return the packed data that sends one item by itself, for example for a retry."""
         if found := self.alone.get(index - self.start):
             return Cargo(parcels=[found[0]], segment=self.segment, first_object=found[1], length=1)
         packed, segment, first = self._pack(index - self.start), Segment(), len(self.objects)
@@ -75,11 +81,12 @@ class Packet:
         return Cargo(parcels=[packed.seal(segment)], segment=segment, first_object=first, length=1)
 
     def open(self, parcel: Parcel, memory: memoryview | None) -> tuple[Any, list[Any]]:
+        """Unpickle a parcel, resolving its references to the shared data and to this packet's objects."""
         resolve = references.resolver(self.shared.objects, self.objects)
         return unpack(parcel, memory, Scope(self.shared.namespace), resolve)
 
     def differs(self, position: int) -> bool:
-        """True if an iterator's item no longer packs as it did when it was taken."""
+        """Return whether an iterator's item no longer pickles as it did when it was taken."""
         if position not in self.alone:
             return False
         then = self.alone[position][0].loose(self.segment.map())

@@ -1,4 +1,4 @@
-"""Packs the items of a packet together, and shares what successive packets both hold."""
+"""Packs the items of a packet together, and moves large objects that successive packets hold into the shared data."""
 
 import sys
 from typing import Any
@@ -11,20 +11,23 @@ from parallel_magics.transfer.shared import SharedData
 from parallel_magics.transfer.tracking import trees
 from parallel_magics.worker.messages import SEVERAL_ITEMS
 
-_LEAST_BULK, _LARGEST_PLAIN = 32, 2000  # items, and the bytes of each
-_HEAVY = 16 << 10  # what successive packets both hold is shared, once it is this large
+_LEAST_BULK, _LARGEST_PLAIN = 32, 2000  # packing in bulk needs this many items, each under this many bytes
+_HEAVY = 16 << 10  # bytes; objects that successive packets both hold become shared data from this total size
 
 
 class Packer:
-    """Packs the packets of one run. It remembers the objects of the last, so that a large one crosses only once."""
+    """Packs the packets of one run. Remembers the previous one's objects, so that a large one is sent only once."""
 
     def __init__(self) -> None:
         self._previous: dict[int, Any] | None = None
         self._was_bulk = False
-        self._has_met_others = False  # items that are no small plain data
+        self._has_met_others = False  # some items were not small plain data, so bulk packing is off
 
     def pack(self, packet: Packet, following: list[Any], may_share: bool, in_bulk: bool) -> bool:
-        """False if some item cannot be sent. `following` holds the item after the packet, if there is one."""
+        """Pack the packet's items together, or return False if one of them cannot be sent.
+
+        `following` holds the item after the packet, if there is one.
+        """
         items, shared = packet.sent, packet.shared
         if in_bulk and self._was_bulk and self._pack_in_bulk(packet):
             return True
@@ -48,7 +51,10 @@ class Packer:
         return True
 
     def _pack_in_bulk(self, packet: Packet) -> bool:
-        """Plain data needs only the plain pickler, and a worker looks for changes in all its items at once."""
+        """Pack the items with the plain pickler if they are small plain data, and return whether they were.
+
+        A worker can then check all of them for changes at once.
+        """
         found = None if self._has_met_others else trees.survey(list(packet.sent))
         if found and found.is_builtin and packet.shared.known.keys().isdisjoint(map(id, found.objects)):
             packed = pack_flat(found.objects)
@@ -61,10 +67,10 @@ class Packer:
 
 
 def _objects_of(items: list[Any], shared: SharedData) -> dict[int, Any]:
-    """What the next item holds, so that a large object in every item is shared from the first packet."""
+    """Return the objects inside the items, by id, so that one in every item is shared from the first packet."""
     try:
         return {id(obj): obj for obj in shared.pack_items(items, {}).originals.values()}
-    except ParallelError:  # it is reported when its turn comes
+    except ParallelError:  # the error is reported when this item's own packet is packed
         return {}
 
 

@@ -1,4 +1,4 @@
-"""Reads a job's input, once."""
+"""Reads a job's input, in a single pass."""
 
 import enum
 import itertools
@@ -24,11 +24,12 @@ class ItemReader:
 
     def __init__(self, iterator: Iterator[Any]) -> None:
         self.iterator, self.state = iterator, ReadState.OPEN
-        self.ahead: deque[Any] = deque()
-        self.error: BaseException | None = None  # it comes after the items ahead
+        self.ahead: deque[Any] = deque()  # items to give before the iterator's next
+        self.error: BaseException | None = None  # raised after the items in `ahead` have been given
         self.passed = InputErrors()
 
     def read(self, count: int) -> list[Any]:
+        """Return up to `count` items. If the iterator raises an `Exception`, record it in `error`."""
         items = [self.ahead.popleft() for _ in range(min(count, len(self.ahead)))]
         if len(items) < count and self.state is ReadState.OPEN:
             try:
@@ -40,7 +41,7 @@ class ItemReader:
         return items
 
     def rest(self) -> Iterator[Any]:
-        """All that is left, an item at a time. The caller notes how it ends."""
+        """Return an iterator over the remaining items. The caller must report its end or its error."""
         waiting = map(deque.popleft, itertools.repeat(self.ahead, len(self.ahead)))
         return itertools.chain(waiting, self.iterator) if self.state is ReadState.OPEN else waiting
 
@@ -52,7 +53,7 @@ class ItemReader:
         self.state, self.error = ReadState.RAISED, error
 
     def pass_error(self, index: int) -> bool:
-        """Let the iterator's error take the place of item `index`. False if it is no error of the iterator's."""
+        """Count the iterator's error as item `index`, and read on if possible. Return False if it has not raised."""
         if self.state is not ReadState.RAISED or self.error is None:
             return False
         goes_on = self.passed.add(self.error, index, self.iterator)
@@ -60,6 +61,6 @@ class ItemReader:
         return True
 
     def abandon(self, why: str) -> None:
-        """Nothing more will be read."""
+        """Stop reading an unfinished iterator for good, and make `why` the input's error."""
         if self.state in (ReadState.OPEN, ReadState.RAISED):
             self.iterator, self.state, self.error = iter(()), ReadState.ABANDONED, ParallelError(why)

@@ -1,4 +1,4 @@
-"""What can be known of an iterable without reading it."""
+"""Inspects an iterable without consuming it."""
 
 import collections
 import copy
@@ -30,13 +30,13 @@ _OVER_TUPLES = (
 
 
 def _inner(iterator: Any) -> list[Any]:
-    """The iterators that a `zip`, `enumerate` or `map` reads."""
+    """Return the iterators that a `zip`, `enumerate`, `map` or `filter` reads."""
     arguments = iterator.__reduce__()[1]
     return [each for each in arguments if isinstance(each, Iterator)]
 
 
 def is_stored(iterator: Any) -> bool:
-    """True if the items exist already, so that reading ahead runs no code and overwrites nothing."""
+    """Return whether the items already exist, so that reading ahead runs no code and overwrites nothing."""
     if type(iterator) in _STORED_ITERATORS or type(iterator) in _OVER_TUPLES:
         return True
     if isinstance(iterator, loaded("numpy", "flatiter")):
@@ -50,6 +50,7 @@ def is_stored(iterator: Any) -> bool:
 
 
 def lists_read_by(iterator: Any) -> list[list[Any]]:
+    """Return the lists that the iterator reads, directly or through `zip`, `enumerate` and `map`."""
     if type(iterator) in (zip, enumerate, map):
         return [found for each in _inner(iterator) for found in lists_read_by(each)]
     read = iterator.__reduce__()[1] if type(iterator) in _OVER_LISTS else ()
@@ -57,7 +58,7 @@ def lists_read_by(iterator: Any) -> list[list[Any]]:
 
 
 def over_copies(iterator: Any, copies: dict[int, Any]) -> Any:
-    """An iterator that is as far as this one, and reads copies in place of lists. `copies` has them by their ids."""
+    """Return an iterator at the same position that reads copies of its lists. `copies` maps a list's id to its copy."""
     if id(iterator) not in copies and lists_read_by(iterator):
         make, arguments, *state = iterator.__reduce__()
         copies[id(iterator)] = made = make(*(over_copies(each, copies) for each in arguments))
@@ -67,7 +68,7 @@ def over_copies(iterator: Any, copies: dict[int, Any]) -> Any:
 
 
 def twin_of(iterator: Any) -> Iterator[Any] | None:
-    """A second iterator that is as far as this one, and reads the same containers. None if that would run any code."""
+    """Return a second iterator at the same position over the same containers, or None if that would run any code."""
     if type(iterator) in _BY_POSITION or (type(iterator).__name__ == "iterator" and is_stored(iterator)):
         return copy.copy(iterator)  # type: ignore[no-any-return]
     if isinstance(iterator, GeneratorType):
@@ -87,6 +88,7 @@ def twin_of(iterator: Any) -> Iterator[Any] | None:
 
 
 def length_of(iterable: Any, iterator: Any) -> int | None:
+    """Return the number of items, if it can be found without reading them."""
     if type(iterator) in (zip, enumerate, map):
         inner = [each for each in _inner(iterator) if type(each) is not itertools.count]
         lengths = [length_of(each, each) for each in inner if not _repeats_for_ever(each)]
@@ -95,7 +97,7 @@ def length_of(iterable: Any, iterator: Any) -> int | None:
         if hasattr(iterable, "__len__"):
             return len(iterable)
         hint = operator.length_hint(iterator, -1)
-    except Exception:  # a loader of a stream, or a range beyond 2**63
+    except Exception:  # a data loader over a stream, or a range longer than 2**63
         return None
     return hint if hint >= 0 else None
 
@@ -105,13 +107,13 @@ def _repeats_for_ever(iterator: Any) -> bool:
 
 
 class InputErrors:
-    """The errors of an input, where each takes the place of an item."""
+    """Records the positions at which an input has raised. Each error takes the place of one item."""
 
     def __init__(self) -> None:
         self.places: set[int] = set()
 
     def add(self, error: BaseException, index: int, iterator: Any) -> bool:
-        """Returns whether the input can be read on."""
+        """Record an error at `index`, add a note to it, and return whether the input can be read further."""
         self.places.add(index)
         hopeless = self.places.issuperset(range(index + 1 - _MOST_ERRORS_IN_A_ROW, index))
         goes_on = not hopeless and _survives_errors(iterator)
@@ -120,7 +122,7 @@ class InputErrors:
 
 
 def _survives_errors(iterator: Any) -> bool:
-    """False if an error ends it, or would leave the iterators that it combines out of step."""
+    """Return False if an error ends the iterator, or would leave the iterators that it combines out of step."""
     if type(iterator) in (map, filter):
         inner = _inner(iterator)
         return len(inner) == 1 and type(inner[0]) not in (zip, enumerate)

@@ -17,9 +17,9 @@ from parallel_magics.pool.events import Chunk
 from parallel_magics.pool.modules import own_modules
 from parallel_magics.telemetry.lanes import Stage
 
-_TURN = 0.02  # of taking items that turn out to be kept
-_MOST_KEPT, _MOST_KEPT_BYTES = 256, 1 << 20  # in a packet
-_LATENCY = 0.02  # from sending an item to its start, at most, in a worker that is ready
+_TURN = 0.02  # seconds that one `top_up` may spend on items that are found in the store
+_MOST_KEPT, _MOST_KEPT_BYTES = 256, 1 << 20  # limits on a packet, while items keep being found in the store
+_LATENCY = 0.02  # the most seconds from sending an item to its start, in a worker that is ready
 
 
 class Supply:
@@ -43,23 +43,23 @@ class Supply:
         self.opened = False  # the pool has been told of the job
         self._began = time.perf_counter()
         self.halted = False  # nothing more is sent
-        self.packing = 0.0  # the kernel's seconds of packing items
-        self._again: deque[tuple[int, int]] = deque()
-        self._whole: list[Chunk] = []
+        self.packing = 0.0  # seconds that the kernel has spent packing items
+        self._again: deque[tuple[int, int]] = deque()  # the index and attempt of items to send one by one
+        self._whole: list[Chunk] = []  # chunks to send again unchanged
         self._modules_checked = 0
-        self.sift: Callable[[Packet], list[int]] | None = None  # gives the items that have to run
-        self._kept = 0  # how many items to take next, while all are kept
-        self.is_reading_kept = False  # it has more to take, and has stopped only to let the job look around
+        self.sift: Callable[[Packet], list[int]] | None = None  # returns the items that are not in the store
+        self._kept = 0  # how many items to take next, while all are found in the store
+        self.is_reading_kept = False  # there is more to read from the store, so the run must not sleep
 
     def send_alone(self, items: range, attempt: int) -> None:
-        """These go again, each packed by itself, so that a fault shows whose it is."""
+        """Queue these items to be sent again, each packed by itself, so that a fault points to one item."""
         self._again += ((index, attempt) for index in items)
 
     def send_again(self, chunk: Chunk) -> None:
         self._whole.append(chunk)
 
     def top_up(self, end: float) -> None:
-        """No item from `end` on is wanted."""
+        """Send chunks until the workers have enough. No item from `end` on is sent."""
         feed, options, self.is_reading_kept = self._feed, self._options, False
         if not self._engine.is_local:
             self._account.items_left = self._items_left()
@@ -93,7 +93,7 @@ class Supply:
                 continue
             chunks.append(self._chunk(range(packet.start, packet.stop), packet.block, packet.cargo(), attempt=0))
             wanted -= 1
-            if time.perf_counter() - started > 0.001:  # no worker waits while the next packet is made
+            if time.perf_counter() - started > 0.001:  # packing is slow, so do not keep the workers waiting
                 self._submit(chunks)
                 if feed.slow:
                     return
@@ -106,13 +106,19 @@ class Supply:
         return self._engine.chunks_of(self._account) if self.opened else 0
 
     def _items_left(self) -> int:
-        """An input of unknown length is taken to have as many again. A chunk that is out counts as one."""
+        """Estimate the number of items left, counting each chunk in the pool as one.
+
+        An input of unknown length is assumed to have as many items left as have been taken.
+        """
         feed = self._feed
         untaken = 0 if feed.ended else max(1, feed.taken if feed.total is None else feed.total - feed.taken)
         return untaken + self._chunks_out
 
     def _is_all_to_run(self, packet: Packet, count: int, missing: list[int]) -> bool:
-        """If not, or if it has over `count` items, those that are `missing` go one by one."""
+        """Return whether the packet can be sent whole: none of it is in the store, and it has at most `count` items.
+
+        Otherwise queue the `missing` items to be sent one by one.
+        """
         length = len(packet.items)
         self._kept = 0 if missing else min(2 * length, _MOST_KEPT, length * _MOST_KEPT_BYTES // (packet.size or 1))
         if len(missing) == length <= count:
@@ -121,7 +127,10 @@ class Supply:
         return False
 
     def _may_start(self) -> bool:
-        """An item that is sent must start at once. Several that waited for a worker would start together."""
+        """Return whether a throttled job may send an item now.
+
+        The item must be able to start at once, since several that waited for a worker would start together.
+        """
         throttle, engine, account = self._throttle, self._engine, self._account
         if not (self._again or self._feed.peek()):
             return True  # it only finds the end
@@ -129,7 +138,7 @@ class Supply:
             return False
         begun = (
             self._ledger.done - self._ledger.kept + self._ledger.retries
-        )  # another machine's lanes are known too late
+        )  # an estimate, since a remote worker's lanes are reported too late
         if sent and engine.is_local:
             starting = (Stage.SHARED, Stage.ITEMS)
             begun = sum(engine.survey(lambda _, at: bool(at and at.job == account.id and at.stage not in starting)))
@@ -144,7 +153,7 @@ class Supply:
         return packet if packet.items else None
 
     def _enter(self, packet: Packet) -> bool:
-        """Returns whether the packet may be sent."""
+        """Record a new packet's size and packing time, and return whether `on_packet` allows it to be sent."""
         self._pace.note_size(len(packet.items), packet.size)
         self.packing += packet.seconds
         return bool(self._on_packet(packet))
@@ -162,6 +171,7 @@ class Supply:
         )
 
     def _submit(self, chunks: list[Chunk]) -> None:
+        """Submit the chunks to the pool and empty the list. Warn of any of the user's modules that has been edited."""
         if not chunks:
             return
         if self._throttle.interval:
@@ -177,7 +187,7 @@ class Supply:
         own_modules.warn_of_edits(modules)
 
     def _room(self) -> int:
-        """How many more items may be taken now."""
+        """Return how many more items may be taken now."""
         ledger, feed, chunk, workers = self._ledger, self._feed, self._options.chunk, self._pace.workers
         if not feed.bounded:
             return pace.MOST_AHEAD + (chunk or 0)

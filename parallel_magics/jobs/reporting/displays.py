@@ -1,7 +1,7 @@
-"""Outputs of a cell that are replaced again and again: a progress bar, `%monitor`, a background cell's output.
+"""Cell outputs that are updated in place: a progress bar, `%monitor`, a background cell's output.
 
-A page that has been reloaded no longer knows which output an update is for. So each carries its own id, by which the
-JupyterLab extension finds it, and the latest version of each is kept for a page that was closed at the time.
+A reloaded page no longer knows which output an update is for. So each output carries its own id, by which the
+JupyterLab extension finds it. The latest version of each is kept, for a page that was closed at the time.
 """
 
 import uuid
@@ -11,11 +11,11 @@ from parallel_magics.jobs.reporting import output
 
 _MOST_KEPT = 50
 
-latest: dict[str, dict[str, Any]] = {}  # the latest version of each, by its id, the oldest first
+latest: dict[str, dict[str, Any]] = {}  # the latest version of each display, by its id, the oldest first
 
 
 def has_front_end() -> bool:
-    """Whether outputs can be replaced, which a terminal does not allow."""
+    """Return whether outputs can be updated in place, which a terminal does not allow."""
     return output.is_relayed or hasattr(output.shell(), "kernel")
 
 
@@ -23,11 +23,11 @@ class LiveDisplay:
     """One output that can be replaced, also from another thread and after its cell has ended."""
 
     def __init__(self, cell_id: str | None = None) -> None:
-        """With the id of its cell, a page adds it there if the notebook was saved without it."""
+        """Create a display. With `cell_id`, a page can add it to its cell if the notebook was saved without it."""
         self.id, self._cell_id, self._version = uuid.uuid4().hex, cell_id, 0
 
     def show(self, data: dict[str, Any], **facts: Any) -> None:
-        """`data` has the content for each MIME type. The `facts` are for the JupyterLab extension."""
+        """Show or update the output. `data` has the content by MIME type; `facts` go to the JupyterLab extension."""
         self._version += 1
         facts |= {"display": self.id, "version": self._version}
         latest.pop(self.id, None)
@@ -39,7 +39,7 @@ class LiveDisplay:
 
 
 def forget_cell(cell_id: str | None) -> None:
-    """Call it when a cell runs again, since its earlier outputs must not come back then."""
+    """Forget the displays of a cell that runs again, so that its earlier outputs do not come back."""
     for key, each in list(latest.items()) if cell_id else ():
         if each["cell"] == cell_id:
             del latest[key]

@@ -1,4 +1,4 @@
-"""One line of a cell's output, or of a terminal, that is written again and again."""
+"""One line of a cell's output, or of a terminal, that is updated in place."""
 
 import html
 import sys
@@ -9,14 +9,17 @@ from parallel_magics.jobs.reporting.output import is_terminal
 
 
 class Line:
-    """A progress bar, and then the closing line in its place. Where nobody watches, it shows nothing."""
+    """Shows a progress bar, and then the closing line in its place. Needs a notebook or a terminal to show anything."""
 
     def __init__(self) -> None:
         self.is_shown = False
         self._display: LiveDisplay | None = None
 
     def show(self, text: str, bar: str | None, **counts: Any) -> None:
-        """Without the opening tag of a `bar` it is the last. The `counts` are for the status bar and the sidebar."""
+        """Show the text after `bar`, an opening `<progress>` tag, or as the closing line if that is None.
+
+        The `counts` are for the status bar and the sidebar.
+        """
         self.is_shown = True
         if has_front_end():
             markup = f"{bar}</progress> " if bar else ""
@@ -28,6 +31,6 @@ class Line:
             print(f"\033[K{text}", end="\n" if text and not bar else "\r", file=sys.stderr, flush=True)
 
     def make_way(self) -> None:
-        """Other output is about to be written. On a terminal it would mix with the bar."""
+        """Erase the bar on a terminal, where the output that is about to be written would mix with it."""
         if self.is_shown and not self._display and is_terminal(sys.stderr):
             print("\033[K", end="", file=sys.stderr, flush=True)

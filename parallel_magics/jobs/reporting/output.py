@@ -17,29 +17,29 @@ LIMIT = 2_000_000  # characters
 _MOST_FLUSHES = 500  # each takes a kernel about half a millisecond
 _STREAMS = ("stdout", "stderr")
 
-is_relayed = False  # this is a background cell's process, whose output the kernel shows
+is_relayed = False  # True in a background cell's process, whose output the kernel shows
 
 Pending = defaultdict[int, deque[OutputEvent]]  # output that is not shown yet, by item
 
 
 def shell() -> Any:
-    """The running IPython shell, or None."""
+    """Return the running IPython shell, or None."""
     ipython = sys.modules.get("IPython")
     return ipython and ipython.get_ipython()
 
 
 def publisher_of_displays() -> Any:
-    """What has `publish` and `clear_output`, or None outside IPython."""
+    """Return the object whose `publish` and `clear_output` show rich output, or None outside IPython."""
     return displays if is_relayed else getattr(shell(), "display_pub", None)
 
 
 def is_terminal(stream: Any) -> bool:
-    """The user's own stream may have no more than `write` and `flush`."""
+    """Return whether the stream is a terminal. A user's own stream may lack `isatty`."""
     return hasattr(stream, "isatty") and bool(stream.isatty())
 
 
 def output_limit() -> float:
-    """Only output for a screen is cut. What goes to a file or a buffer is the user's data."""
+    """Return the most characters of output to show. A file or a buffer has no limit, since it is the user's data."""
     for_screen = type(sys.stdout).__module__.startswith("ipykernel") or is_terminal(sys.stdout)
     return LIMIT if for_screen else math.inf
 
@@ -58,6 +58,7 @@ class Output:
             self.pending[event.item].append(event)
 
     def show_before(self, stop: float) -> None:
+        """Show the pending output of all items before `stop`, in order."""
         for item in sorted(item for item in self.pending if item < stop):
             self.show_item(item)
 
@@ -73,7 +74,7 @@ class Output:
             del self.pending[item]
 
     def expect_again(self, item: int) -> None:
-        """The item is about to run a second time. The text that it has shown already is left out then."""
+        """Prepare for an item to run a second time, by hiding a repeat of the text that it has already shown."""
         for name in _STREAMS:
             if text := "".join(each.content for each in self._live if each.item == item and each.kind == name):
                 with suppress(AttributeError):
@@ -88,7 +89,7 @@ class Output:
             del self.pending[item]
 
     def _show(self, event: OutputEvent) -> None:
-        """A kernel buffers stdout and stderr apart, so they are flushed around what goes to stderr."""
+        """Write one event. A kernel buffers stdout and stderr separately, so flush them to keep the order."""
         keeps_order = event.kind in ("stderr", "warning", "log") and self._flushes < _MOST_FLUSHES
         if keeps_order:
             self._flushes += 1
@@ -98,6 +99,7 @@ class Output:
             _flush(sys.stderr)
 
     def _write(self, event: OutputEvent) -> None:
+        """Send one event to its destination. Past the output limit, only logs and deferred calls go through."""
         kind, content = event.kind, event.content
         if kind == "log":
             _log(*content)
@@ -117,10 +119,11 @@ class Output:
                 print(f"\n{note}", file=sys.stderr)
 
     def _warn(self, text: str, lineage: list[tuple[str, str]], filename: str, lineno: int) -> None:
+        """Show a worker's warning, as the first class in its `lineage` that this process has."""
         classes = (getattr(sys.modules.get(module), name, None) for module, name in lineage)
         category = next(cls for cls in classes if isinstance(cls, type))
         always = any(action == "always" and issubclass(category, cls) for action, _, cls, _, _ in warnings.filters)
-        if always or (text, category, filename, lineno) not in self._warned:  # once in all, not once a worker
+        if always or (text, category, filename, lineno) not in self._warned:  # once in total, not once per worker
             self._warned.add((text, category, filename, lineno))
             warnings.showwarning(text, category, filename, lineno)
 
@@ -148,6 +151,7 @@ def _skip(stream: Any, shown: str) -> None:
 
 
 def _log(logger: str, fields: dict[str, Any]) -> None:
+    """Pass a worker's log record to the logger of that name in this process."""
     if fields["name"] == "root" and not logging.root.handlers:
         logging.basicConfig()  # as `logging.warning` does
     if logger == fields["name"] or logging.getLogger(logger).hasHandlers():

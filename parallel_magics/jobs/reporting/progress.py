@@ -56,15 +56,15 @@ def _no_counts() -> Counts:
 
 
 class Progress:
-    """Shows a job's counts in the cell: as a bar while it goes on, and as a closing line.
+    """Shows a job's counts in the cell: as a bar while it runs, and then as a closing line.
 
-    A job inside another loop shows neither. It keeps that loop's bar up to date, and hands it any remark.
+    A job inside another loop shows neither. It updates that loop's bar, and passes on its own closing remark.
     """
 
     def __init__(
         self, label: str, counts: Callable[[], Counts], row: MonitorRow, speed: Speed, enabled: bool, bars: list[Any]
     ) -> None:
-        """`bars` are the user's own tqdm bars, which take the place of ours."""
+        """Start the clock. `bars` are the user's own tqdm bars, which take the place of ours."""
         self._label, self._counts, self._enabled, self._bars = label, counts, enabled, bars
         self._row, self._speed = row, speed
         self._is_inner = row.inner_counts is not None
@@ -72,19 +72,19 @@ class Progress:
         self._started = time.perf_counter()
         self._next = self._started + DELAY
         self._counted = 0
-        self._moved = self._before, self._started  # the count, and since when it has stood
+        self._moved = self._before, self._started  # the count, and when it last changed
         self._has_shown = False
         self._places: list[str] = []  # where earlier runs have finished items
         self._placed = counts().done  # how many were done when the latest run began
 
     def note_change(self, where: str) -> None:
-        """Record that the items so far ran `where`, and that the next run elsewhere."""
+        """Record that the items so far ran `where`, because another run is about to take over."""
         if (done := self._counts().done) > self._placed and where not in self._places:
             self._places.append(where)
         self._placed = done
 
     def update(self, run: ShownRun | None) -> None:
-        """Show the bar, if that is due. A loop that is plain Python has no `run`."""
+        """Refresh the bar, if that is due. `run` is None for a loop that runs as plain Python."""
         if self._bars:
             self._update_bars(self._counts())
         if self._is_inner:
@@ -117,11 +117,12 @@ class Progress:
 
     @property
     def lasted(self) -> bool:
+        """Whether the job has run long enough for a bar to appear."""
         return time.perf_counter() - self._started > DELAY
 
     def close(self, life: Life, run: ShownRun | None, handed_back: str = "") -> None:
         """Show the closing line. `handed_back` says why the job has left items to the code around it."""
-        count, self._counts = self._counts, _no_counts  # it lets go of the job
+        count, self._counts = self._counts, _no_counts  # drop the reference to the job
         if self._bars:
             self._update_bars(count())
             for bar in self._bars:
@@ -155,6 +156,7 @@ def _retries(run: ShownRun) -> str:
 
 
 def _waits(run: ShownRun) -> list[str]:
+    """Return the bar's phrases for calls in flight, retries and a server's pause."""
     parts = [] if (calls := run.in_flight) is None else [f"{calls:,} in flight"]
     parts += [_retries(run)] if run.ledger.retries else []
     return parts + ([f"paused for {duration(pause)}, as the server asks"] if (pause := run.throttle.pause) else [])
@@ -165,7 +167,7 @@ def _of_total(count: int, total: int | None) -> str:
 
 
 def closing_line(life: Life, counts: Counts, before: int, seconds: float, where: str) -> str:
-    """`before` items had run when the job was resumed."""
+    """Return the summary of an ended job. `before` is the number of items that had run before a resume."""
     done, failed, total, waiting, kept = counts
     if life.state is not JobState.FINISHED:
         count = f"stopped after {_of_total(done, total)}"

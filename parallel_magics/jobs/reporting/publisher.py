@@ -26,9 +26,9 @@ from parallel_magics.transfer.adapters import ipython_
 if TYPE_CHECKING:
     from parallel_magics.telemetry.observer import Observer
 
-_QUICKEST = 0.25  # between two writes
-_ROUND = 2.0  # of the kernel's own observer
-_DEAD_SECONDS = 60  # for which a dead worker keeps its row
+_QUICKEST = 0.25  # the least seconds between two writes
+_ROUND = 2.0  # seconds between two runs of the kernel's own `Observer`
+_DEAD_SECONDS = 60  # how long a dead worker keeps its row
 _THREAD = "the thread that keeps the sidebar up to date"
 
 
@@ -47,26 +47,26 @@ class Publisher:
     def __init__(self) -> None:
         self.post_loaders: Callable[[], Posting] = lambda: Posting(
             loaders=[], workers=[], pages={}
-        )  # the layer above sets it
+        )  # set by the loaders' package, which this one cannot import
         self.post_dedicated = self.post_loaders
         self._posting = self.post_loaders()
-        self.describe_notebook: Callable[[], dict[str, Any] | None] = lambda: None  # so does the extension
+        self.describe_notebook: Callable[[], dict[str, Any] | None] = lambda: None  # set by the notebook extension
         self.turn_switch: Callable[[bool], object] = lambda _: None
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
-        self._displays: dict[str, int] = {}  # the version of each that is on the board
+        self._displays: dict[str, int] = {}  # the version of each display that is on the board
         self._tried = False
         self._page: Page | None = None
         self._observer: Observer | None = None
         self._mailbox: system.files.Mailbox | None = None
         self._rung = False
-        self._cells: dict[str, str] = {}  # the name under which each has been published
+        self._cells: dict[str, str] = {}  # the published name of each cell, by file name
         self._seen: dict[str, Any] = {"findings": [], "history": []}
         self._written: object = None
         self._shown_running: set[int] = set()
 
     def start(self) -> None:
-        """In a Jupyter kernel, open the board. Elsewhere there is nobody to read one."""
+        """Open the board, if this is a Jupyter kernel. Elsewhere nothing would read it."""
         if not self._tried and (ipython := shell()):
             with self._lock:
                 if not self._tried:
@@ -76,6 +76,7 @@ class Publisher:
                         self._tried = True
 
     def _open_board(self, ipython: Any) -> None:
+        """Create the board, and start the thread and the cell callbacks that keep it up to date."""
         connection_file = getattr(getattr(getattr(ipython, "kernel", None), "parent", None), "abs_connection_file", "")
         if not connection_file:
             return
@@ -110,7 +111,7 @@ class Publisher:
             self._written, self._rung = None, False
 
     def _on_cell(self, info: Any) -> None:
-        """The cell may take the GIL at once, and so its source goes out now."""
+        """Publish a cell's source before it runs, since the cell may hold the GIL from its first line."""
         if pages.board and self._page:
             self._page.activate(0)
             with suppress(OSError):
@@ -119,7 +120,7 @@ class Publisher:
                     self._add_cell(pages.board, file, "the running cell", info.raw_cell)
 
     def _after_cell(self, _: object) -> None:
-        """The sidebar looks as soon as the kernel is idle."""
+        """Publish any changes as soon as a cell ends, since the sidebar reads the board when the kernel goes idle."""
         if pages.board and self._page:
             self._page.activate(None)
             if self._rung or self._has_new_display():
@@ -133,18 +134,22 @@ class Publisher:
         board.add_cell(file, name, source)
 
     def ring(self) -> None:
-        """Something has changed that should be published soon."""
+        """Wake the publishing thread, because something has changed."""
         if self._mailbox and not self._rung:
             self._rung = True
             self._mailbox.wake()
 
     def tell_of_end(self, job: int) -> None:
-        """At once if the board shows it running: the cell's next line may hold the GIL for long."""
+        """Publish that a job has ended.
+
+        If the board shows it running, do so at once, since the cell's next line may hold the GIL for a long time.
+        """
         if pages.board and job in self._shown_running:
             self._guarded(functools.partial(self._publish, pages.board))
         self.ring()
 
     def _run(self, board: Board, page: Page, mailbox: system.files.Mailbox) -> None:
+        """Serve the sidebar's requests and publish the state, until `stop`. This is the thread's main loop."""
         next_round = written = 0.0
         while self._thread is threading.current_thread():
             active = self._rung or rows.running or self._is_loading()
@@ -167,7 +172,10 @@ class Publisher:
             self._guarded(functools.partial(self._publish, board))
 
     def _guarded(self, work: Callable[[], None]) -> None:
-        """It reads what other threads change, so it may fail by chance. What fails twice in a row is a fault."""
+        """Call `work` under the lock, and retry once if it fails. Only a second failure is reported.
+
+        The work reads what other threads are changing, so a single failure may be chance.
+        """
         with self._lock:
             with suppress(Exception):
                 work()
@@ -178,6 +186,7 @@ class Publisher:
                 tell_of_fault(_THREAD, error)
 
     def _look_around(self, page: Page) -> None:
+        """Write the kernel's GPU figures, and update the findings and the history if anything is active."""
         page.write_figures(figures := own_figures())
         busy = any(engine.workers for engine in engines()) or self._is_loading()
         if figures or busy or self._seen["findings"]:
@@ -187,6 +196,7 @@ class Publisher:
         return any(loader["running"] for loader in self._posting.loaders)
 
     def _serve(self, request: bytes, board: Board, page: Page) -> None:
+        """Carry out one request from the server, and take a sample of the kernel's stack."""
         match json.loads(request):
             case ["cancel", int(number)] if row := rows.running.get(number):
                 row.cancel()
@@ -199,6 +209,7 @@ class Publisher:
         page.stacks.take_sample(UNCLAIMED)
 
     def _publish(self, board: Board) -> None:
+        """Write to the board the cells, displays and state that have changed."""
         for file, lines in ipython_.cells():
             if (name := cell_name(file)) and self._cells.get(file) != name:
                 self._add_cell(board, file, name, "".join(lines))
@@ -218,7 +229,7 @@ class Publisher:
         self._displays = {key: display["facts"]["version"] for key, display in latest.items()}
 
     def state(self) -> dict[str, Any]:
-        """What the board is to say of this process's jobs and workers."""
+        """Return this process's jobs, workers and loaders, in the form that goes on the board."""
         workers = [
             worker.entry(engine.number)
             for engine in engines()
@@ -233,6 +244,7 @@ class Publisher:
         return {"format": FORMAT, "pid": os.getpid(), "told": list(dedicated.findings), **parts}
 
     def _observe(self, thorough: bool) -> dict[str, Any]:
+        """Make a snapshot, and keep its history and lasting findings for the board."""
         from parallel_magics.telemetry.observer import Observer
 
         self._observer = self._observer or Observer(pages.board.cells if pages.board else dict)
@@ -259,7 +271,7 @@ class Publisher:
             return self._observe(thorough)
 
     def _disown(self) -> None:
-        """In a forked child of the kernel."""
+        """Reset the publisher in a forked child of the kernel, which must not write to the board."""
         Publisher.__init__(self)
         self._tried, pages.board = True, None
 

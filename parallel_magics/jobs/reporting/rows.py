@@ -25,7 +25,7 @@ class Activity(Protocol):
     def counts(self) -> Counts: ...
 
     def entry(self) -> dict[str, Any]:
-        """Describe it for the status board. Any thread may ask."""
+        """Describe this activity for the status board. Safe in any thread."""
 
     def show_progress(self) -> None: ...
 
@@ -33,17 +33,17 @@ class Activity(Protocol):
 
 
 class MonitorRow:
-    """One row, one bar and one Cancel for activities that lie inside one another. It shows the outermost."""
+    """One row of the monitor, with one bar and one Cancel button, for nested activities. Shows the outermost."""
 
     def __init__(self) -> None:
         self.id = new_number()
         self.activities: list[Activity] = []  # the outermost first
-        self.lines: defaultdict[str, Line] = defaultdict(Line)  # by label, so that a loop that runs again has one
+        self.lines: defaultdict[str, Line] = defaultdict(Line)  # by label, so a loop that runs again reuses its line
         self.times_run: Counter[str] = Counter()
         self.inner_remark = ""  # what the latest inner job would have added to a closing line
         self.inner_jobs = 0
         self.is_open = False  # its cell still runs, so further activities may come
-        self.last: dict[str, Any] | None = None  # the entry of the outermost activity that has ended last
+        self.last: dict[str, Any] | None = None  # the final entry of the latest outermost activity
         self._cancels_all = False
 
     def add(self, activity: Activity) -> None:
@@ -60,7 +60,7 @@ class MonitorRow:
             running[self.id] = self
 
     def remove(self, activity: Activity, last: dict[str, Any] | None) -> None:
-        """`last` is its final entry, if the row has been showing it."""
+        """Remove an activity that has ended. `last` is its final entry, if the row has been showing it."""
         self.last = last or self.last
         self.activities.remove(activity)
         if last:
@@ -71,7 +71,7 @@ class MonitorRow:
 
     @property
     def _awaits_more(self) -> bool:
-        """Whether its cell runs the same loop again and again, from code that we do not watch."""
+        """Whether the cell is running one loop repeatedly, from code that we do not watch, so more may follow."""
         return self.is_open and bool(self.last) and max(self.times_run.values(), default=0) > 1
 
     def _list_as_ended(self) -> None:
@@ -86,7 +86,7 @@ class MonitorRow:
             self._list_as_ended()
 
     def _shown(self) -> list[Activity]:
-        """A loop that has become a job is in the list twice, and the job stands for it."""
+        """Return the activities to show. A loop that has become a job is listed twice, and only the job is shown."""
         found = list(self.activities)
         jobs = {each.label for each in found if each.is_job}
         return [each for each in found if each.is_job or each.label not in jobs]
@@ -97,7 +97,7 @@ class MonitorRow:
 
     @property
     def inner_counts(self) -> Counts | None:
-        """How far the innermost job has come, if it runs inside another activity."""
+        """The counts of the innermost job, if it runs inside another activity."""
         return next((each.counts() for each in reversed(self._shown()[1:]) if each.is_job), None)
 
     def show_progress(self) -> None:
@@ -105,7 +105,7 @@ class MonitorRow:
             outermost.show_progress()
 
     def entry(self) -> dict[str, Any] | None:
-        """The outermost activity's counts, with the workers, calls and pauses of the innermost job."""
+        """Describe the row: the outermost activity's counts, with the innermost job's workers, calls and pauses."""
         entries = [each.entry() for each in self._shown()]
         if not entries:
             between = {"state": "running", "ended": None} if self.id in running else {}
@@ -135,7 +135,7 @@ class MonitorRow:
             activity.cancel()
 
     def _interrupt_plain_code(self, outermost: Activity | None) -> None:
-        """Plain Python that comes to no job can only be interrupted."""
+        """Force a cancel that has not taken effect: cancel the inner jobs too, or interrupt plain Python code."""
         if self.id not in running or self.outermost is not outermost:
             return
         if outermost and outermost.is_job:
@@ -159,8 +159,8 @@ class CellRow(MonitorRow):
     def __init__(self, cell_id: str | None = None) -> None:
         super().__init__()
         self.cell_id, self.is_open = cell_id, True  # the id is the front end's
-        self.shared_seconds = 0.0  # that workers or threads have spent on items
-        self.waited_seconds = 0.0  # that the kernel has spent on those jobs, apart from the user's own statements
+        self.shared_seconds = 0.0  # time that workers or threads have spent on items
+        self.waited_seconds = 0.0  # the kernel's time on those jobs, without the user's own statements
         self.causes: list[Cause] = []
         self.is_parallel = False  # it runs under `%%parallel` or `%parallel on`
 
@@ -181,7 +181,7 @@ _ended: deque[Listed] = deque(maxlen=_MOST_ENDED)
 
 
 def of_cell() -> CellRow | None:
-    """The row of the cell that this thread is running, if any."""
+    """Return the row of the cell that this thread is running, if any."""
     return row if (row := cell.get()) and row.is_open else None
 
 
@@ -197,14 +197,14 @@ def forget(row: Listed) -> None:
 
 
 def entries() -> list[dict[str, Any]]:
-    """The running rows first, and of each kind the latest first. Any thread may ask."""
+    """Return the rows' entries, the running ones first, and newest first within each group. Safe in any thread."""
     shown = {row.id: row for row in [*list(running.values())[:_MOST_RUNNING], *list(_ended)]}
     found = filter(None, (row.entry() for row in shown.values()))
     return sorted(found, key=lambda entry: (entry["state"] != "running", -entry["id"]))
 
 
 def blank_entry(label: str, started: float) -> dict[str, Any]:
-    """The entry of an activity that has done nothing yet."""
+    """Return the entry of an activity that has done nothing yet."""
     counts = {"done": 0, "failed": 0, "kept": 0, "before": 0, "retries": 0, "item_seconds": 0.0}
     unknown = dict.fromkeys(("pool", "total", "speed", "in_flight", "pause_seconds", "inner", "output", "ended"))
     lists: dict[str, Any] = {"runs": [], "failures": [], "stalled_calls": []}

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 
-_LEAST_SECONDS, _LEAST_ITEMS = 5.0, 20  # that the measurement covers, once there have been so many
+_LEAST_SECONDS, _LEAST_ITEMS = 5.0, 20  # the least that a measurement covers, once that much has run
 
 
 class Speed:
@@ -13,10 +13,10 @@ class Speed:
     def __init__(self, done: int) -> None:
         self._lock = threading.Lock()
         self._looked, self._clock = time.perf_counter(), 0.0
-        self._readings = deque([(0.0, done)])  # the clock and the count, each time that the count had risen
+        self._readings = deque([(0.0, done)])  # (clock, count) at each rise of the count
 
     def update(self, done: int, is_paused: bool = False) -> float | None:
-        """Record that `done` items have finished by now. Returns the rate, or None before the first has."""
+        """Record that `done` items have finished, and return the rate, or None until one has."""
         with self._lock:
             now, readings = time.perf_counter(), self._readings
             self._clock, self._looked = self._clock + (0 if is_paused else now - self._looked), now

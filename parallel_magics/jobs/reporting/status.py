@@ -39,16 +39,16 @@ class ShownJob(Protocol):
 
 
 running: dict[int, ShownJob] = {}  # by the id of each job's run
-_hidden: set[int] = set()  # pools
+_hidden: set[int] = set()  # the numbers of the pools whose jobs the monitor leaves out
 
 
 def entries() -> list[dict[str, Any]]:
-    """The monitor's table of jobs. Any thread may ask."""
+    """Return the monitor's table of jobs. Safe in any thread."""
     return [each for each in rows.entries() if each["pool"] not in _hidden]
 
 
 def look_in() -> None:
-    """Have streams that nobody reads take note of a stop."""
+    """End any stream that has been asked to stop while nobody reads it."""
     for job in list(running.values()):
         job.look_in()
 
@@ -74,7 +74,7 @@ class Status:
     _last: dict[str, Any] | None
 
     def __init__(self, job: ShownJob, earlier: "Status | None") -> None:
-        """A job that is resumed takes its `earlier` row off the monitor."""
+        """Choose the job's row. For a resumed job, take the row of its `earlier` status off the monitor."""
         if earlier and earlier.row.last is earlier._last:
             rows.forget(earlier.row)
         cell, kind = rows.of_cell(), job.consumer.kind
@@ -85,7 +85,7 @@ class Status:
         self._last = None
         self._pool: int | None = None
         self._failures: dict[object, dict[str, Any]] = {}
-        self._rested: float | None = None  # since when a job that stays open has had no call
+        self._rested: float | None = None  # when the job ended or, if it stays open, last became idle
         self._start_clock(job)
 
     def _start_clock(self, job: ShownJob) -> None:
@@ -99,7 +99,7 @@ class Status:
             self.row.add(self)
 
     def start(self, job: ShownJob) -> None:
-        """Its rate counts from here. A job that has waited in a pool's queue shows only now."""
+        """Start measuring the job's rate, and show it. A job that waited in a pool's queue appears only now."""
         self._start_clock(job)
         self.post(job)
 
@@ -109,7 +109,7 @@ class Status:
         running[self.id] = running.pop(old)
 
     def withdraw(self) -> None:
-        """The job has ended. Letting go of it leaves it in no reference cycle."""
+        """Record the final entry of an ended job, and drop the reference to the job, which would form a cycle."""
         if running.pop(self.id, None):
             is_shown = self.row.outermost is self
             self._last = self.entry() if is_shown else None
@@ -128,7 +128,7 @@ class Status:
             job.cancel_from_monitor()
 
     def _failure(self, failure: Failure) -> dict[str, Any]:
-        """It is worded once, since that reads the sources."""
+        """Describe a failure for the monitor. The result is cached, since formatting it reads source files."""
         key = failure.index, id(failure.error)
         if key not in self._failures:
             words = {
@@ -140,7 +140,8 @@ class Status:
         return self._failures[key]
 
     def entry(self) -> dict[str, Any]:
-        if not (job := self._job):  # it has ended just now
+        """Describe the job for the status board."""
+        if not (job := self._job):  # the job has just ended
             return self._last or rows.blank_entry(self.label, self._started)
         life, counts, run, self.label = job.life, job.counts(), job.run, job.consumer.label
         self._pool = run.pool if run else self._pool

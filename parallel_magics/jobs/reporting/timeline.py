@@ -1,4 +1,4 @@
-"""Which worker ran what, and when; and the figure that shows it."""
+"""Records which worker ran which items and when, and draws that as a chart."""
 
 import html
 import time
@@ -18,12 +18,12 @@ class Span(NamedTuple):
     ended: float
     first: int
     items: int
-    text: str  # of the first item
+    text: str  # a short description of the first item
     outcome: str  # finished, stopped or failed
 
 
 def _as_text(text: str) -> str:
-    """plotly reads tags, and mathematics between dollar signs."""
+    """Escape text for plotly, which would interpret HTML tags, and LaTeX between dollar signs."""
     return html.escape(cut(text), quote=False).replace("$", "&#36;")
 
 
@@ -40,7 +40,7 @@ class Timeline:
             self._coarsen()
 
     def _coarsen(self) -> None:
-        """Join those neighbours of each worker that take least time together, so that memory stays flat."""
+        """Merge each worker's shortest pairs of neighbouring spans, so that memory use stays bounded."""
         spans = sorted(self._spans, key=lambda span: (span.worker, span.began))
         pairs = list(zip(spans[::2], spans[1::2], strict=False))
         longest = sorted(second.ended - first.began for first, second in pairs)[len(pairs) * 3 // 4]

@@ -1,1 +1,1 @@
-"""Results on disk. What these modules write and digest is a stored format, which `docs/store.md` fixes."""
+"""Keeps results on disk. What these modules write and digest is a fixed format, which `docs/store.md` defines."""

@@ -1,4 +1,4 @@
-"""The body of a record: a plain pickle, in which the notebook's objects and the item's are references."""
+"""Pickles and unpickles the body of a record. The notebook's objects and the item's are stored as references."""
 
 import functools
 import importlib
@@ -27,7 +27,7 @@ Reference = tuple[Any, ...]
 
 
 def _has_name(obj: Any) -> bool:
-    """Then the pickle finds today's class or function of that name."""
+    """Return whether this is a class or function that pickle can find by name, and so loads in its current version."""
     if not isinstance(obj, type | FunctionType):
         return False
     path = obj.__qualname__.split(".")
@@ -37,7 +37,7 @@ def _has_name(obj: Any) -> bool:
 
 
 def _references(space: str, seen: Seen | None) -> Iterator[tuple[Reference, Any]]:
-    """An object is known by its digest, and by how many equal ones come before it."""
+    """Yield each object that needs a reference, with that reference: its digest, and how many equal ones precede it."""
     counts = Counter[bytes]()
     for obj, found in (seen or {}).values():
         if has_identity(obj) and not _has_name(obj):
@@ -46,6 +46,7 @@ def _references(space: str, seen: Seen | None) -> Iterator[tuple[Reference, Any]
 
 
 def _closed_file(name: str, is_text: bool) -> Any:
+    """Return a closed file object with this name."""
     with io.FileIO(os.devnull) as raw:
         raw.name = name
         return io.TextIOWrapper(io.BufferedReader(raw), "utf-8") if is_text else io.BufferedReader(raw)
@@ -59,7 +60,7 @@ class _RecordPickler(pickle.Pickler):
 
     def persistent_id(self, obj: Any) -> Reference | None:
         found: Reference | None
-        if type(obj) in _FILES and obj.closed:  # as a `with` leaves its variable
+        if type(obj) in _FILES and obj.closed:  # a `with` block leaves a closed file in its variable
             found = "closed file", obj.name, isinstance(obj, io.TextIOWrapper)
         elif not (found := self.known[0].get(id(obj)) or self.known[1].get(id(obj))):
             return None
@@ -74,7 +75,7 @@ class _RecordPickler(pickle.Pickler):
 
 
 class _RecordUnpickler(pickle.Unpickler):
-    """Turns them back."""
+    """Resolves a record's references to the reader's own objects."""
 
     bodies: "Bodies"
     item: Seen | None
@@ -98,11 +99,12 @@ class Bodies:
     """Packs and opens the records of one run."""
 
     def __init__(self, version: Version, marks: Mapping[str, object]) -> None:
-        """The `marks` are further objects that go by name."""
+        """Prepare for one version's records. `marks` are further objects to store by name."""
         self._version, self._marks, self.secrets = version, marks, Secrets(version.values, version.strings)
 
     @functools.cached_property
     def shared(self) -> dict[Reference, Any]:
+        """The notebook's objects that a record may refer to, by reference."""
         variables = self._version.values.items()
         return {
             **dict(_references("shared", self._version.seen)),
@@ -115,7 +117,10 @@ class Bodies:
         return {id(obj): reference for reference, obj in self.shared.items()}
 
     def pack(self, value: tuple[Any, ...], item: Seen | None, is_flat: bool, strictly: bool = False) -> bytes:
-        """A value that `is_flat` is known to hold only values, and goes a quicker way."""
+        """Pickle a record's body, with secrets cut out or, with `strictly`, every string of the shared data.
+
+        `is_flat` promises that the value holds only plain values, which allows a quicker pickle.
+        """
         if is_flat:
             body = _PLAIN + pickle.dumps(value, 5)
         else:
@@ -130,6 +135,7 @@ class Bodies:
         return _CUT + pickle.dumps(pieces, 5) if (pieces := self.secrets.cut(body, strictly)) else body
 
     def open(self, body: bytes, item: Seen | None) -> Any:
+        """Unpickle a record's body. Raise `LookupError` if an object or a secret that it refers to has changed."""
         notebook = vars(sys.modules["__main__"])
         if body.startswith(_PLAIN):
             return call_from(notebook, functools.partial(pickle.loads, memoryview(body)[1:]))

@@ -1,6 +1,6 @@
-"""What code can see of an object, although its digest leaves it out.
+"""Collects the details of an object: what code can see of it, although its main digest leaves that out.
 
-Format 1 has only the digests, and its records must still be found by them. So these details are digested apart.
+Format 1 has only the main digests, and its records must still be found by them. So details are digested separately.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ _ADDRESSES = ("base_url", "_base_url", "api_base", "endpoint", "endpoint_url", "
 
 
 def details_of(obj: Any, parts: Parts, is_opaque: bool) -> list[Any]:
-    """`parts` are those of its digest. An object `is_opaque` if only its type counts there."""
+    """Return an object's details. `parts` are what its digest covers, and `is_opaque` means that is only its type."""
     cls = type(obj)
     if isinstance(obj, loaded("rdkit.Chem.rdchem", "Mol")):
         return [sorted(obj.GetPropsAsDict(includePrivate=True, includeComputed=False).items()), *vars(obj).items()]
@@ -36,7 +36,7 @@ def details_of(obj: Any, parts: Parts, is_opaque: bool) -> list[Any]:
     if is_opaque:
         return [getattr(obj, "value", None)] if isinstance(obj, loaded("ipywidgets", "Widget")) else _address(obj)
     has_attributes = parts.tag == "object" and (is_users(cls) or type(list(parts.values)[3]) is list)
-    if not has_attributes:  # to ask would give some objects a `__dict__`, which changes their pickle
+    if not has_attributes:  # reading them would create a `__dict__` on some objects, changing their pickle
         return []
     attributes = attributes_of(obj)
     found: list[Any] = [tuple(attributes)] if holds_users_data(cls) and len(attributes) > 1 else []
@@ -46,7 +46,10 @@ def details_of(obj: Any, parts: Parts, is_opaque: bool) -> list[Any]:
 
 
 def _address(client: object) -> list[Any]:
-    """boto3 has it in `meta`. SQLAlchemy leaves the password out of its text."""
+    """Return the attributes that say what a client connects to, such as its URL, host or model.
+
+    boto3 has them in `meta`. SQLAlchemy's URL is safe to include, since its text leaves out the password.
+    """
     found = []
     for holder in (client, attributes_of(client).get("meta")):
         for name in _ADDRESSES:

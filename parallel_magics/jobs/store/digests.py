@@ -1,4 +1,4 @@
-"""Digests that follow from values alone, and so are the same in every process."""
+"""Computes digests that depend only on values, and so are the same in every process."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ def digest(data: bytes) -> bytes:
 
 
 def of_atom(value: Any) -> bytes | None:
-    """None for any other object."""
+    """Return the digest of a simple value, such as a number or a string, or None for any other object."""
     cls = type(value)
     if cls is int:
         return digest(b"int %x" % value)
@@ -36,6 +36,7 @@ def of_atom(value: Any) -> bytes | None:
 
 
 def _of_literals(parts: Parts) -> bytes | None:
+    """Digest parts in one step if they are all literals, and otherwise return None."""
     if _LITERAL.issuperset(map(type, parts.values)):
         with suppress(ValueError):  # a number with too many digits
             values = sorted(map(ascii, parts.values)) if parts.unordered else list(parts.values)
@@ -44,21 +45,28 @@ def _of_literals(parts: Parts) -> bytes | None:
 
 
 class Digester:
-    """Walks values, and remembers what it has met."""
+    """Computes the digests of nested values, and remembers the objects that it has met."""
 
     def __init__(self, outside: Callable[[Any], bytes | None] | None = None, earlier: Seen | None = None) -> None:
-        """`outside` may give a definition's digest. The large arrays in `earlier` have not changed since."""
+        """Start with no objects seen.
+
+        `outside` may supply the digest of a function, class or module. `earlier` holds the digests of large arrays that
+        are known not to have changed.
+        """
         self._outside, self._earlier = outside, earlier or {}
         self.seen: Seen = {}
         self.large: Seen = {}
         self.definitions: list[Any] = []
         self.texts: list[str] = []
-        self.opaque: set[int] = set()  # the objects that count by their type
-        self.details: list[Any] = []  # of what it has met since they were last taken
-        self.sentinels: dict[int, int] = {}  # numbered as it has met them
+        self.opaque: set[int] = set()  # the ids of the objects of which only the type is digested
+        self.details: list[Any] = []  # collected since the last `take_details`
+        self.sentinels: dict[int, int] = {}  # numbers for bare `object()` instances, by id, in the order met
 
     def of(self, root: object) -> bytes:
-        """It does not recurse, since a linked list may be long. A cycle counts by how far back it leads."""
+        """Return the digest of `root` and everything in it.
+
+        The walk does not recurse, since a linked list may be long. A cycle is digested by how far back it leads.
+        """
         done, depths = list[bytes](), dict[int, int]()
         stack: list[tuple[Any, Parts, Iterator[Any], list[bytes]]] = [(None, Parts(""), iter([root]), done)]
         while not done:
@@ -80,6 +88,7 @@ class Digester:
         return done[0]
 
     def _begin(self, obj: Any) -> bytes | Parts:
+        """Return an object's digest if it needs no further walk, and otherwise the parts to walk."""
         if type(obj) in _ATOMS:
             if type(obj) is str:
                 self.texts.append(obj)
@@ -109,11 +118,12 @@ class Digester:
             self.details.append(found)
 
     def take_details(self) -> bytes:
-        """The digest of the details, or nothing if there are none."""
+        """Return the digest of the collected details and clear them, or empty bytes if there are none."""
         details, self.details = self.details, []
         return Digester().of(details) if details else b""
 
     def _note(self, obj: Any, parts: Parts, found: bytes) -> bytes:
+        """Remember an object's digest, and return it."""
         self.seen[id(obj)] = obj, found
         if parts.tag == BY_TYPE:
             self.opaque.add(id(obj))

@@ -1,4 +1,4 @@
-"""What a kept item has used besides its code and values: files, and variables of the environment."""
+"""Records and checks the files and environment variables that a stored item has used."""
 
 import os
 from collections.abc import Collection, Iterable
@@ -9,8 +9,8 @@ from parallel_magics.worker import accesses
 from parallel_magics.worker.accesses import Use
 from parallel_magics.worker.messages import OutputEvent, Trace
 
-Fact = tuple[str, str, object]  # a kind, a path or a name, and what must still be so
-_OF_THE_SESSION = ("JPY_", "PYTEST_", "SSH_", "TERM")  # libraries read these, and each kernel has others
+Fact = tuple[str, str, object]  # a kind, a path or a name, and the state that it must still have
+_OF_THE_SESSION = ("JPY_", "PYTEST_", "SSH_", "TERM")  # libraries read these, and they differ in each kernel
 
 
 def _variable(name: str) -> bytes | None:
@@ -18,12 +18,15 @@ def _variable(name: str) -> bytes | None:
 
 
 def _movable(path: str) -> str:
-    """A project may move to another folder, with its store."""
+    """Make a path under the working directory relative, so that a project can move together with its store."""
     return path.removeprefix(os.path.join(os.getcwd(), ""))
 
 
 def facts_of(events: Iterable[OutputEvent]) -> list[Fact]:
-    """Call it when the item has ended. A file that it has written counts as it has left it."""
+    """Return the files and environment variables that an item has used, from its events.
+
+    Call this after the item has ended. For a file that the item wrote, only its existence at that point is recorded.
+    """
     facts: dict[tuple[str, str], object] = {}
     written: dict[str, None] = {}
     for _, _, kind, content in events:
@@ -45,7 +48,10 @@ def facts_of(events: Iterable[OutputEvent]) -> list[Fact]:
 
 
 def changed(facts: Collection[Fact], gone: set[str]) -> str | None:
-    """Why the item must run again, if it must. It adds to the files that were `gone`, which an item may make anew."""
+    """Return why a stored item must run again, or None if its files and environment variables are unchanged.
+
+    Missing output files are added to `gone`, so that they still count as missing after another item recreates them.
+    """
     gone.update(name for kind, name, _ in facts if kind == "written" and not os.path.exists(name))
     for kind, name, value in facts:
         if kind == "variable" and _variable(name) != value:

@@ -19,26 +19,27 @@ _ABOUT = "parallel_magics keeps finished items here. Delete the folder to clear 
 
 
 class RecordFile(NamedTuple):
-    """A file of records, by what its name tells."""
+    """A file of records, with the fields that its name encodes."""
 
     path: str
     kind: str
-    work: str  # a digest of what the work is called
+    work: str  # a digest of the name of the function or loop
     version: str
     time: str
 
 
 def new_segment(folder: str, kind: str, work: str, version: str) -> str:
+    """Return the path for a new file of records."""
     return os.path.join(folder, f"{kind}-{work}-{version}-{time.time_ns():016x}-{os.urandom(4).hex()}.kept")
 
 
 def private(path: str, flags: int) -> int:
-    """An `opener` for files that only the user may read."""
+    """Open a file, creating it so that only the user may read it. This is an `opener` for `open`."""
     return os.open(path, flags, 0o600)
 
 
 def claim(folder: str) -> list[RecordFile]:
-    """Make a store of the folder, unless it is one. Returns its segments, the oldest first."""
+    """Make the folder a store, unless it is one, and return its files of records, the oldest first."""
     try:
         os.makedirs(folder, 0o700, exist_ok=True)
         names = os.listdir(folder)
@@ -49,7 +50,7 @@ def claim(folder: str) -> list[RecordFile]:
             with suppress(OSError):  # a store of an earlier format may be read-only
                 _mark(folder)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # the first write tells of those
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # a full disk is reported at the first write
             why = "it is a file" if os.path.isfile(folder) else error.strerror
             raise ParallelError(f"Results cannot be kept in {folder!r}: {why}.") from None
         return []
@@ -59,6 +60,7 @@ def claim(folder: str) -> list[RecordFile]:
 
 
 def _check(folder: str, names: list[str]) -> None:
+    """Raise `ParallelError` if the folder has a newer format, or holds files that are not a store's."""
     for marker in filter(None, map(_MARKER.fullmatch, names)):
         if int(marker[1]) > FORMAT:
             raise ParallelError(
@@ -74,6 +76,7 @@ def _check(folder: str, names: list[str]) -> None:
 
 
 def _mark(folder: str) -> None:
+    """Make the folder private, and write the file that marks it as a store."""
     try:
         os.chmod(folder, 0o700)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""One run's use of a store: it finds the items that are kept, and keeps those that finish."""
+"""One run's use of a store: finds the items that are already stored, and stores those that finish."""
 
 import functools
 import itertools
@@ -32,27 +32,27 @@ from parallel_magics.worker.environment import rng
 from parallel_magics.worker.messages import TRACES, OutputEvent, Trace
 
 _INTERVAL = 0.25
-_WARNING = digest(b"warning")  # the key of what the run that made a version was warned of
+_WARNING = digest(b"warning")  # the key of a warning that was given when a version's items ran
 
 
 class NotKept(Exception):
-    """Says why an item cannot be kept, or why what is kept of it is of no use."""
+    """Says why an item cannot be stored, or why its stored record cannot be used."""
 
 
 @dataclass(kw_only=True, slots=True)
 class FinishedItem:
-    """An item that has run, or that is played from the store."""
+    """The outcome of an item that has run, or that has been loaded from the store."""
 
     values: list[Any]
     events: Collection[OutputEvent] = ()
-    changes: Collection[Any] = ()  # the deltas of the item, if it ran in the kernel
+    changes: Collection[Any] = ()  # the changes made to the item, if it ran in the kernel
     drawn: Collection[Any] = ()  # the generators that it may have drawn from: modules' names, or objects
     halts: bool = False  # no later item is wanted
-    is_flat: bool = False  # its record is known to hold only values
+    is_flat: bool = False  # its record is known to hold only plain values
 
 
 class KeptWork:
-    """What is kept, and how. This is a map; a loop overrides the methods."""
+    """Describes a map to the store, and converts its items to and from records. Loops use a subclass."""
 
     kind = "map"
     marks: Mapping[str, object] = {}
@@ -66,28 +66,29 @@ class KeptWork:
         local: Collection[str] = (),
         own: Mapping[str, Any] | None = None,
     ) -> None:
-        """`namespace`, `local` and `own` are as for `Version`."""
+        """Describe the work called `name`. `namespace`, `local` and `own` are as for `Version`."""
         self.name, self.version, self.namespace, self.local, self.own = name, version, namespace, local, own
-        self.further_parts: dict[str, bytes] = {}  # these count too, but a store may have versions without them
+        self.further_parts: dict[str, bytes] = {}  # also part of the version, but absent from some older stores
 
     def digest_definition(self, definition: Any) -> bytes:
         """Return the digest of a function or class, with all that it reaches."""
         return Version(definition, self.namespace, self.local, self.own).complete()
 
     def describe(self, part: str) -> str:
+        """Return what messages call this part of the version."""
         return f"`{part or self.name}`"
 
     def divide(self, values: list[Any], count: int) -> Iterable[list[Any]]:
-        """The values of each of some successive items."""
+        """Split the values of `count` consecutive items into one list for each item."""
         return ([value] for value in values)
 
     def to_record(self, packet: Packet, index: int, key: ItemKey, item: FinishedItem) -> tuple[Any, ...]:
-        """The result, the output, and the changes. It may raise `NotKept`."""
+        """Return an item's record: its result, its output and its changes. May raise `NotKept`."""
         item.is_flat = not (item.events or item.changes) and all_flat(item.values)
         return item.values[0], tuple(event[1:] for event in item.events), tuple(item.changes)
 
     def from_record(self, packet: Packet, index: int, key: ItemKey, record: tuple[Any, ...]) -> FinishedItem:
-        """It may raise `NotKept`."""
+        """Rebuild an item's outcome from its record, and apply its changes. May raise `NotKept`."""
         if len(record) == 1:
             return FinishedItem(values=[record[0]])
         for delta in record[2]:
@@ -96,7 +97,7 @@ class KeptWork:
 
 
 class _Pending(NamedTuple):
-    """An item that has to run."""
+    """An item that is not in the store, and so has to run."""
 
     key: ItemKey
     watch: Watch | None
@@ -114,7 +115,7 @@ class KeepableRun(Protocol):
 
 
 def start(run: KeepableRun, work: KeptWork, copies_items: bool) -> None:
-    """Have a run that has not begun keep its items. Raises `ParallelError`."""
+    """Attach a store to a run that has not begun. If that fails, as with `ParallelError`, close the run."""
     try:
         run.keep_in(Keeping(run.options, run.ledger, work, copies_items))
     except BaseException:
@@ -123,21 +124,28 @@ def start(run: KeepableRun, work: KeptWork, copies_items: bool) -> None:
 
 
 def _seeds(options: Options) -> bytes:
-    """What the user has chosen of the random numbers."""
+    """Return a digest of the user's random seeds: the `seed` option, or else the state of the seeded generators."""
     if options.seed is not None:
         return digest(b"seed %d" % options.seed)
     return digest(ascii([(name, rng.kernel_entropy(None)[name]) for name in _seeded()]).encode())
 
 
 def _seeded() -> list[str]:
+    """Return the names of the modules whose global generator the user has seeded."""
     return [name for name in GLOBAL_SOURCES if name in sys.modules and is_seeded(global_source(name))]
 
 
 class Keeping:
-    """Only `put` may be called from other threads than the job's, and after the run has ended."""
+    """Looks up one run's items in a store, and writes the results of those that had to run.
+
+    Only `put` may be called from a thread other than the job's, or after the run has ended.
+    """
 
     def __init__(self, options: Options, ledger: Ledger, work: KeptWork, copies_items: bool) -> None:
-        """Unless the run `copies_items`, what it changes in them is kept too. Raises `ParallelError`."""
+        """Open the store, and find the records of this version. Raise `ParallelError` if the folder is unusable.
+
+        If the run works on the original items, and so `copies_items` is False, its changes to them are stored too.
+        """
         assert options.keep is not None
         self._folder, self.ledger, self.work = options.keep, ledger, work
         work.keeping = weakref.proxy(self)  # a cycle would keep the job's data until a collection
@@ -146,7 +154,7 @@ class Keeping:
         version.add({place: patch for place, patch in patches.items() if not is_accessor(patch)})
         version.complete()
         may_draw = options.io and any("rand" in word for word in version.words)
-        self._all_draw = bool(may_draw and _seeded())  # in threads it is not known which calls do
+        self._all_draw = bool(may_draw and _seeded())  # with threads, we cannot tell which calls draw random numbers
         seeds = _seeds(options)
         versions = [
             version.detailed_parts | work.further_parts | registered(patches, work.namespace) | {words.FORMAT: b"\2"}
@@ -177,7 +185,7 @@ class Keeping:
         self._thread: threading.Thread | None = None
         self._has_told_of_disk = False
         self.on_kept: Callable[[int, FinishedItem], object] = lambda index, item: None
-        self.on_tick: Callable[[], object] = do_nothing  # in its own thread, before each write
+        self.on_tick: Callable[[], object] = do_nothing  # called in the writing thread, before each write
 
     @property
     def remark(self) -> str:
@@ -188,7 +196,7 @@ class Keeping:
         return self._account.hint
 
     def sift(self, packet: Packet) -> list[int]:
-        """Enter the packet's kept items in the ledger as finished. Returns the others."""
+        """Add the packet's stored items to the ledger as finished, and return the indices of the others."""
         missing, piece = list[int](), None
         for index, item in enumerate(packet.sent, packet.start):
             key = self._keys.of(index, item)
@@ -218,6 +226,7 @@ class Keeping:
                 self.ledger.add(piece)
 
     def _find(self, packet: Packet, index: int, key: ItemKey) -> tuple[FinishedItem, int] | None:
+        """Return an item's stored outcome and its size in bytes, or None if it has no usable record."""
         for reader in self._readers:
             if (body := reader.read(key.digest) or reader.read(_at(key.digest, index))) is None:
                 continue
@@ -244,13 +253,14 @@ class Keeping:
         return None
 
     def _begin_to_use(self, reader: records.RecordReader) -> None:
+        """Note the first use of a version's records, and repeat any warning that was stored with them."""
         self._used.add(reader)
         self._account.note_use(self._changes.get(reader))
         if (text := reader.read(_WARNING)) and reader not in self._changes:
             warn(LostChangeWarning(f"When the kept items ran: {text.decode()}"))
 
     def put(self, packet: Packet, index: int, item: FinishedItem) -> None:
-        """Keep an item that `sift` has returned."""
+        """Store the outcome of an item that `sift` did not find. If that is impossible, note why."""
         if (pending := self._pending.pop(index, None)) is None or self._is_void:
             return
         key, item.drawn = pending.key, item.drawn or ["threads"] * self._all_draw
@@ -280,16 +290,20 @@ class Keeping:
             writer.flush()
 
     def leave_out(self, index: int, why: str) -> None:
+        """Record that an item will not be stored, and why."""
         self._pending.pop(index, None)
         self._account.note_unkept(why)
 
     @functools.cached_property
     def generators(self) -> list[rng.Generator]:
-        """Those that the work names."""
+        """The random generators that the work's code can reach by name."""
         return list(rng.named_generators(self.work.version.values.values()))
 
     def put_extra(self, key: ItemKey, name: str, value: tuple[Any, ...], most_bytes: int) -> None:
-        """Keep something beside an item, with none of the shared strings. It raises if that cannot be."""
+        """Store a named value beside an item, with every string of the shared data cut out.
+
+        Raise `NotKept` if the value is too large or may hold credentials. Errors from pickling are raised too.
+        """
         if len(body := self.bodies.pack(value, key.seen, is_flat=False, strictly=True)) > most_bytes or has_credentials(
             body
         ):
@@ -301,24 +315,26 @@ class Keeping:
         return any(digest(key.digest + name.encode()) in reader.places for reader in self._readers)
 
     def extra(self, key: ItemKey, name: str) -> Any:
+        """Return the value that `put_extra` stored under this name, or an empty tuple."""
         for reader in self._readers:
             if body := reader.read(digest(key.digest + name.encode())):
                 return self.bodies.open(body, key.seen)
         return ()
 
     def note_warning(self, warning: Warning) -> None:
-        """It is repeated to whoever uses these results."""
+        """Store a warning, so that any later run that uses these results repeats it."""
         for shelf in self._shelves:
             if shelf.writer.paths or shelf is self._shelves[0]:
                 shelf.writer.add(_WARNING, str(warning).encode(errors="replace"))
 
     def take_back(self) -> None:
-        """This run's results may be wrong."""
+        """Delete what this run has stored, and store nothing more, because its results may be wrong."""
         self._is_void = True
         for shelf in self._shelves:
             shelf.writer.take_back()
 
     def _write(self) -> None:
+        """Flush the records at intervals until the store is closed. This is the writing thread's main loop."""
         while not self._closed.wait(_INTERVAL):
             try:
                 self.on_tick()
@@ -331,6 +347,7 @@ class Keeping:
             shelf.writer.flush(sync)
 
     def attend(self) -> None:
+        """Warn once if the store can no longer be written to."""
         if not self._has_told_of_disk and (error := self._shelves[0].writer.error or self._shelves[1].writer.error):
             self._has_told_of_disk = True
             warn(ParallelWarning(words.cannot_write(self._folder, error)))
@@ -356,4 +373,5 @@ class Keeping:
 
 
 def _at(key: bytes, index: int) -> bytes:
+    """Combine a key with the item's position, for an item whose random numbers depend on that."""
     return digest(key + b"position %d" % index)

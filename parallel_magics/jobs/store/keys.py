@@ -1,4 +1,4 @@
-"""The keys by which items are found again."""
+"""Computes the keys by which items are looked up in a store."""
 
 import bisect
 import os
@@ -12,7 +12,7 @@ from parallel_magics.jobs.store.parts import stamp
 from parallel_magics.transfer.origin import is_users
 
 _LONGEST_PATH = 1024
-_ALWAYS_TRIED = 8  # of an item's strings; a later one is taken for a path only if it looks like one
+_ALWAYS_TRIED = 8  # if an item has more strings than this, only those that look like paths are tried as files
 _MOST_PATHS = 1000
 
 Repeats = dict[bytes, int | list[int]]  # the positions of the items that have each digest
@@ -20,17 +20,17 @@ Repeats = dict[bytes, int | list[int]]  # the positions of the items that have e
 
 @dataclass(slots=True)
 class ItemKey:
-    """What is known of an item before it runs."""
+    """An item's key in the store, with what was learnt about the item while computing it."""
 
     digest: bytes
     of_value: bytes
-    stamps: dict[str, tuple[int, int] | None] | None = None  # of the strings in it that may name files
+    stamps: dict[str, tuple[int, int] | None] | None = None  # size and mtime of each file that the item may name
     seen: Seen | None = None
     opaque: Collection[int] = field(default=())
     details: bytes = b""
 
     def afterwards(self, written: Container[str]) -> bytes:
-        """A file that the item has made or written counts as the item has left it."""
+        """Return the key to store the item under, with the new size and time of any file that it created or wrote."""
         if not self.stamps:
             return self.digest
         now = {
@@ -41,11 +41,13 @@ class ItemKey:
 
 
 def _with_stamps(of_value: bytes, stamps: dict[str, tuple[int, int] | None]) -> bytes:
+    """Combine an item's digest with the size and modification time of the files that it names."""
     found = sorted((path, *each) for path, each in stamps.items() if each)
     return digest(of_value + ascii(found).encode()) if found else of_value
 
 
 def _paths(texts: list[str]) -> list[str]:
+    """Return those of an item's strings that may be file paths."""
     short = [text for text in texts if 0 < len(text) < _LONGEST_PATH and "\n" not in text]
     if len(short) > _ALWAYS_TRIED:
         short = sorted({text for text in short if "." in text or "/" in text or os.sep in text})[:_MOST_PATHS]
@@ -58,13 +60,14 @@ class Keys:
     def __init__(
         self, digest_definition: Callable[[Any], bytes], repeats: Repeats, lasting: bool, sentinels: dict[int, int]
     ) -> None:
-        """If the items are `lasting`, a large array that successive ones hold is read once."""
-        self._sentinels = sentinels  # those of the work, by which an item's are numbered
+        """Prepare for one run. If the items are `lasting`, a large array that successive ones hold is read once."""
+        self._sentinels = sentinels  # the version's numbers for bare `object()` instances, which items continue
         self._digest_definition, self._repeats, self._lasting = digest_definition, repeats, lasting
         self._definitions: Seen = {}
         self._large: Seen = {}
 
     def of(self, index: int, item: Any) -> ItemKey:
+        """Return the key of the item at this index."""
         if found := of_atom(item):
             key, texts = ItemKey(found, found), [item] if type(item) is str else None
         else:
@@ -81,7 +84,10 @@ class Keys:
         return key
 
     def _of_repeat(self, found: bytes, index: int) -> bytes:
-        """Equal items are told apart by their count, since they may be samples whose randomness we cannot see."""
+        """Return the digest of an item that equals another, which includes how many equal items precede it.
+
+        Equal items need separate results, since they may be samples whose randomness we cannot see.
+        """
         earlier = self._repeats[found]
         earlier = self._repeats[found] = [earlier] if isinstance(earlier, int) else earlier
         count = bisect.bisect_left(earlier, index)
@@ -90,7 +96,7 @@ class Keys:
         return digest(found + b"repeat %d" % count) if count else found
 
     def _of_definition(self, definition: Any) -> bytes | None:
-        """A function or class that an item brings counts with all that it reaches."""
+        """Return the digest of a definition in an item, with all that it reaches, or None for a library's class."""
         if isinstance(definition, type) and not is_users(definition):
             return None
         if id(definition) not in self._definitions:

@@ -29,12 +29,12 @@ _OURS = __name__.partition(".")[0]
 _CLIENT = re.compile(r".*(Client|ClientSession|PoolManager)|(requests|boto3)\..*Session|sqlalchemy\..*Engine")
 _MACHINERY = re.compile(r"(_?thread(ing)?|_?queue|_?asyncio|concurrent|multiprocess(ing)?|tqdm|ipywidgets|logging)\..*")
 _BEHAVIOUR = (FunctionType, classmethod, staticmethod, property)
-_TELLING = ("__annotations__", "__slots__", "__doc__", "__pydantic_fields__")  # of a class's other dunder attributes
+_TELLING = ("__annotations__", "__slots__", "__doc__", "__pydantic_fields__")  # other dunder attributes to digest
 _FILLED_LATER = ("_value2member_map_", "_hashable_values_")
 
 
 def stamp(path: str | bytes) -> tuple[int, int] | None:
-    """A file's size and time. None for anything else."""
+    """Return a regular file's size and modification time, or None for any other path."""
     try:
         facts = os.stat(path)
     except (OSError, ValueError):
@@ -43,7 +43,7 @@ def stamp(path: str | bytes) -> tuple[int, int] | None:
 
 
 def public_name(definition: Any) -> str:
-    """Libraries move their definitions between modules."""
+    """Return a definition's dotted name without private submodules, since libraries move definitions between those."""
     module = str(getattr(definition, "__module__", None)).split(".")
     if module[0] == _OURS:
         return _OURS
@@ -53,7 +53,10 @@ def public_name(definition: Any) -> str:
 
 
 def is_written_by_user(function: FunctionType) -> bool:
-    """A library's wrapper takes the name and the module of the function that it wraps."""
+    """Return whether the function's code is the user's.
+
+    `__module__` cannot tell, since a library's wrapper takes the name and module of the function that it wraps.
+    """
     return not is_library_file(code_of(function).co_filename) and not (
         isinstance(home := function.__globals__.get("__file__"), str)
         and is_library_file(home)
@@ -62,6 +65,7 @@ def is_written_by_user(function: FunctionType) -> bool:
 
 
 def _function(function: FunctionType) -> Parts:
+    """Return a function's parts: the user's by its syntax, a wrapper by what it wraps, and a library's by name."""
     cells = function.__closure__ or ()
     held = [function.__defaults__, function.__kwdefaults__, *cells]
     if is_written_by_user(function):
@@ -74,7 +78,7 @@ def _function(function: FunctionType) -> Parts:
 
 
 def _is_written(name: str, value: object) -> bool:
-    """Whether a class's attribute stands in its source. Others differ with the Python, or hold addresses."""
+    """Return whether a class's attribute comes from its source. Others vary by Python version, or hold addresses."""
     if not (name.startswith("__") and name.endswith("__")):
         return name not in _FILLED_LATER
     if isinstance(value, FunctionType):
@@ -83,6 +87,7 @@ def _is_written(name: str, value: object) -> bool:
 
 
 def _class(cls: Any) -> Parts:
+    """Return a class's parts: a library's by name, and the user's or a local one by its bases and attributes."""
     if not is_users(cls) and (is_importable(cls) or not cls.__flags__ & 1 << 9 or "<locals>" not in cls.__qualname__):
         return Parts("name", [public_name(cls), tuple(getattr(cls, "_fields", ()) if issubclass(cls, tuple) else ())])
     own, name = (
@@ -104,7 +109,10 @@ def _builtin(function: Any) -> Parts:
 
 
 def _generator(source: Any) -> Parts:
-    """Where the user has chosen no seed, any numbers will do."""
+    """Return a random generator's parts: its state if the user has seeded it. A global one counts only by type.
+
+    Without a seed any numbers will do, so an unseeded one counts only by type too.
+    """
     if any(source is global_source(module) for module in GLOBAL_SOURCES) or not is_seeded(source):
         return Parts(BY_TYPE, [type(source)])
     if hasattr(source, "bit_generator"):
@@ -113,7 +121,10 @@ def _generator(source: Any) -> Parts:
 
 
 def _reduced(obj: Any) -> Parts:
-    """As it would be sent. What cannot be counts by its type."""
+    """Return an object's parts as pickling would give them.
+
+    If that fails, an instance of the user's class counts by its attributes, and any other object by its type alone.
+    """
     cls = type(obj)
     if is_generator(obj):
         return _generator(obj)
@@ -147,14 +158,17 @@ _OF_CODE: dict[type, Callable[[Any], Parts]] = {
 
 
 def counts_by_type(cls: type) -> bool:
-    """A library's client, lock or pool changes as it is used, and says nothing of the results."""
+    """Return whether only the type of such an object is digested.
+
+    That is so for a library's client, lock or pool, which changes as it is used and says nothing about the results.
+    """
     names = [f"{base.__module__}.{base.__name__}" for base in cls.__mro__]
     return not is_users(cls) and any(_CLIENT.fullmatch(name) or _MACHINERY.fullmatch(name) for name in names)
 
 
 @by_type
 def parts_for(cls: type) -> Callable[[Any], Parts]:
-    """The function that takes an object of this type apart."""
+    """Return the function that takes an object of this type apart."""
     if issubclass(cls, type):
         return _class
     if found := _OF_CODE.get(cls) or handler_for(cls).parts:

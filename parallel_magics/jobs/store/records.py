@@ -1,4 +1,7 @@
-"""Segments: files of checksummed records. Each has one writer, which only appends, so none needs a lock."""
+"""Reads and writes segments, which are files of checksummed records.
+
+Each segment has one writer, which only appends, so no file needs a lock.
+"""
 
 import os
 import struct
@@ -13,7 +16,7 @@ from parallel_magics.jobs.store.folder import private
 ABOUT = bytes(16)  # the key of a segment's first record
 _MARK = b"\xf7pm\x01"
 _FIELDS = struct.Struct("<4s16sQI")  # the mark, the key, and the body's length and checksum
-_HEAD = struct.Struct(_FIELDS.format + "I")  # and the checksum of those
+_HEAD = struct.Struct(_FIELDS.format + "I")  # those fields, and their own checksum
 _HEAD_SIZE, _LOW_BITS = _HEAD.size, 0xFFFFFFFF
 _LARGEST_SEGMENT = 64 << 20  # a drive that is mounted from a cloud sends the whole file after each write
 _MOST_WAITING = 8 << 20
@@ -21,13 +24,16 @@ _WINDOW = 1 << 13
 
 
 def _head(key: bytes, body: bytes, offset: int) -> bytes:
-    """It is valid only in its place, so a result that holds a copy of a segment is not taken for records."""
+    """Return a record's header.
+
+    Its checksum includes its offset, so a result that holds a copy of a segment is not mistaken for records.
+    """
     fields = _FIELDS.pack(_MARK, key, len(body), zlib.crc32(body))
     return fields + zlib.crc32(fields, offset & _LOW_BITS).to_bytes(4, "little")
 
 
 def _heads(file: BinaryIO, offset: int) -> Iterator[tuple[bytes, int, int, int]]:
-    """The key, and the body's offset, length and checksum, of each record up to the first head that is not valid."""
+    """Yield each record's key and its body's offset, length and checksum, up to the first invalid header."""
     window, at, unpack, crc32 = b"", 0, _HEAD.unpack_from, zlib.crc32
     while True:
         if at + _HEAD_SIZE > len(window):
@@ -43,11 +49,13 @@ def _heads(file: BinaryIO, offset: int) -> Iterator[tuple[bytes, int, int, int]]
 
 
 def _body(file: BinaryIO, offset: int, length: int, checksum: int) -> bytes | None:
+    """Read a record's body, or return None if it is damaged."""
     file.seek(offset)
     return body if zlib.crc32(body := file.read(length)) == checksum and len(body) == length else None
 
 
 def _next_mark(file: BinaryIO, offset: int, size: int) -> int:
+    """Return the next offset after `offset` at which a header may begin, or `size` if there is none."""
     for start in range(offset + 1, size, _WINDOW):
         file.seek(start)
         if (found := file.read(_WINDOW + len(_MARK) - 1).find(_MARK)) >= 0:
@@ -56,6 +64,7 @@ def _next_mark(file: BinaryIO, offset: int, size: int) -> int:
 
 
 def about(path: str) -> bytes | None:
+    """Return the body of a segment's first record, which describes its version, or None if it cannot be read."""
     with suppress(OSError), open(path, "rb") as file:
         for key, offset, length, checksum in _heads(file, 0):
             return _body(file, offset, length, checksum) if key == ABOUT else None
@@ -63,23 +72,24 @@ def about(path: str) -> bytes | None:
 
 
 class RecordReader:
-    """Finds the records of some segments by their heads alone. Of two with one key, the later counts."""
+    """Indexes some segments by their headers, and reads records on demand. Of two with one key, the later wins."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         self.paths = list(paths)
-        self.places: dict[bytes, tuple[int, int, int, int]] = {}  # by key: the segment, and the body in it
+        self.places: dict[bytes, tuple[int, int, int, int]] = {}  # key -> segment, body offset, length, checksum
         self.damaged: set[str] = set()
         self._open: tuple[int, BinaryIO] | None = None
         for number, path in enumerate(self.paths):
             try:
                 with open(path, "rb") as file:
                     self._scan(file, number)
-            except FileNotFoundError:  # the user has cleared it just now
+            except FileNotFoundError:  # the user has just cleared the store
                 pass
             except OSError:
                 self.damaged.add(path)
 
     def _scan(self, file: BinaryIO, number: int) -> None:
+        """Index one segment's records, skipping any damaged stretches."""
         end, size, places, is_whole = 0, os.fstat(file.fileno()).st_size, self.places, True
         while end < size:
             for key, offset, length, checksum in _heads(file, end):
@@ -131,7 +141,7 @@ class Writer:
                 self.flush()
 
     def flush(self, sync: bool = False) -> None:
-        """The file is closed after each write, since a network drive may send nothing until then."""
+        """Append the waiting records, and close the file, since a network drive may send nothing until then."""
         with self._lock:
             records, self._waiting, self._waiting_bytes = self._waiting, [], 0
             if not records or self.error:
@@ -159,7 +169,7 @@ class Writer:
                     os.truncate(self.paths[-1], start) if start else os.remove(self.paths[-1])
 
     def take_back(self) -> None:
-        """Remove all that it has written."""
+        """Delete all the segments that this writer has written."""
         with self._lock:
             self._waiting, self._size = [], 0
             while self.paths:

@@ -23,7 +23,10 @@ _WIDEST = 50
 
 
 def _inside(obj: Any) -> Iterator[tuple[str, Any]]:
-    """What it holds, each with a name. In a sequence that is the string before, as in a list of headers."""
+    """Yield the values that an object holds, each with a name.
+
+    In a short tuple, such as an HTTP header's name and value, the first string names the others.
+    """
     if isinstance(obj, dict):
         yield from ((key if isinstance(key, str) else "", value) for key, value in obj.items())
     elif isinstance(obj, list | tuple | set | frozenset):
@@ -51,7 +54,7 @@ def _contents(cell: Any) -> list[Any]:
 
 
 def _texts(name: str, root: object) -> Iterator[tuple[bytes, bool]]:
-    """The strings near the root, each with whether its name or its look is that of a secret."""
+    """Yield the strings that a limited search of `root` finds, each with whether its name or text suggests a secret."""
     queue, seen = deque([(bool(_NAME.search(name)), root)]), set[int]()
     for _ in range(_MOST_STEPS):
         if not queue:
@@ -69,21 +72,22 @@ def _texts(name: str, root: object) -> Iterator[tuple[bytes, bool]]:
 
 
 def _in_urls(text: bytes) -> set[str]:
+    """Return the forms that the text may take when it is quoted in a URL."""
     return {quote(text), quote(text, safe=""), quote_plus(text)}
 
 
 def is_secret_variable(name: str) -> bool:
-    """Whether a variable of the environment holds a key or a password. The shell's `PWD` is a folder."""
+    """Return whether an environment variable's name suggests a key or a password. The shell's `PWD` is a folder."""
     return bool(_NAME.search(name)) and name not in ("PWD", "OLDPWD")
 
 
 def has_credentials(data: bytes) -> bool:
-    """Whether it may hold a request's, in a form that could not be cut out."""
+    """Return whether the data may hold an HTTP request's credentials, in a form that could not be cut out."""
     return bool(_CREDENTIALS.search(data))
 
 
 class Secrets:
-    """The strings of a job's shared values, and the environment's keys."""
+    """Collects the strings of a job's shared data and the environment's keys, to cut them out of records."""
 
     def __init__(self, values: Mapping[str, object], literals: Iterable[str]) -> None:
         of_environment = {name: value for name, value in os.environ.items() if is_secret_variable(name)}
@@ -96,12 +100,15 @@ class Secrets:
         self._by_digest = {digest(text): text for text, _ in found}
 
     def are_in(self, text: str) -> bool:
-        """Whether it holds any shared string, or credentials."""
+        """Return whether the text holds any of the collected strings, or credentials."""
         data = text.encode(errors="surrogatepass")
         return any(map(data.__contains__, self._all)) or has_credentials(data)
 
     def cut(self, data: bytes, strictly: bool) -> list[bytes] | None:
-        """Stretches of the data with a digest between each two, or None. `strictly` cuts every shared string."""
+        """Split the data at each secret, and return the parts with each secret replaced by its digest.
+
+        Return None if there is no secret in it. With `strictly`, every collected string is treated as a secret.
+        """
         if not (found := list(filter(data.__contains__, self._all if strictly else self._secret))):
             return None
         pieces = re.split(b"(" + b"|".join(map(re.escape, found)) + b")", data)
@@ -109,7 +116,7 @@ class Secrets:
         return pieces
 
     def restore(self, pieces: list[bytes]) -> bytes:
-        """Raises `LookupError` if this kernel lacks one."""
+        """Join what `cut` returned, with the secrets put back. Raise `LookupError` if this kernel lacks one."""
         if not all(each in self._by_digest for each in pieces[1::2]):
             raise LookupError("a key or password in it has changed")
         return b"".join(self._by_digest[piece] if n % 2 else piece for n, piece in enumerate(pieces))

@@ -1,4 +1,4 @@
-"""Code as text that does not depend on comments, spacing, line numbers or the cell."""
+"""Converts code to text that does not depend on comments, spacing, line numbers or the cell that it is in."""
 
 import ast
 import functools
@@ -17,7 +17,7 @@ _IGNORED = ("ctx", "kind", "type_comment")
 
 
 def dump(root: Any) -> str:
-    """Empty fields are left out, so that those which a later Python adds change nothing."""
+    """Return a syntax tree as text. Empty fields are left out, so that those a later Python adds change nothing."""
     words, stack = [], [root]
     while stack:
         node = stack.pop()
@@ -36,11 +36,11 @@ def dump(root: Any) -> str:
 
 
 class _Source(NamedTuple):
-    """A cell or a file."""
+    """The parsed source of a cell or a file."""
 
     tree: ast.Module
     definitions: dict[tuple[str, int], list[Any]]  # by name and first line
-    compiled: frozenset[CodeType] | None  # of a file, which may have been edited since it was imported
+    compiled: frozenset[CodeType] | None  # a file's current code, to detect edits since it was imported
 
 
 @functools.lru_cache(maxsize=64)
@@ -66,7 +66,7 @@ def _source(filename: str) -> _Source | None:
 
 
 def _holds(node: Any, code: CodeType) -> bool:
-    """Whether a lambda's body spans all that the code does."""
+    """Return whether the body of this lambda spans all the source positions of the code."""
     body = node.body
     spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if c is not None and (c, d) != (0, 0)]
     start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
@@ -74,6 +74,7 @@ def _holds(node: Any, code: CodeType) -> bool:
 
 
 def _bytecode(value: Any) -> Any:
+    """Return a code object's bytecode, names and constants, without its line numbers or file name."""
     if isinstance(value, CodeType):
         shape = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount, value.co_flags
         names = value.co_names, value.co_varnames, value.co_freevars
@@ -84,9 +85,9 @@ def _bytecode(value: Any) -> Any:
 
 
 def text_of(code: CodeType) -> str:
-    """A function's syntax. Without a source it is the bytecode, which a change of spacing may change."""
+    """Return a function's syntax as text. Without a source, use its bytecode, which even spacing may change."""
     source = _source(code.co_filename)
-    if source and source.compiled is not None and code not in source.compiled:  # workers may run either
+    if source and source.compiled is not None and code not in source.compiled:  # edited; workers may run either version
         return f"{_bytecode(code)!a} {dump(source.tree)}"
     found = source.definitions.get((code.co_name, code.co_firstlineno), []) if source else []
     if len(found) > 1 and code.co_name == "<lambda>":

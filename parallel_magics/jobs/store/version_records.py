@@ -1,4 +1,4 @@
-"""What a folder holds for one version of some work, and how that differs from its other versions."""
+"""The records of one version of a function or loop in a store, and how that version differs from the others."""
 
 import functools
 import json
@@ -10,12 +10,12 @@ from parallel_magics.jobs.store import folder, records
 from parallel_magics.jobs.store.digests import digest
 from parallel_magics.jobs.store.words import FORMAT
 
-_MOST_COMPARED = 50  # of the other versions, the latest
-_reused: set[tuple[str, str]] = set()  # the works that have run with `reuse`, by folder
+_MOST_COMPARED = 50  # only this many of the latest other versions are compared
+_reused: set[tuple[str, str]] = set()  # the folder and name digest of each function or loop that has run with `reuse`
 
 
 class Other(NamedTuple):
-    """Another version."""
+    """Another version of the same function or loop."""
 
     changed: list[str]  # the names of the parts that differ
     paths: list[str]
@@ -36,7 +36,11 @@ class VersionRecords:
         self.writer = records.Writer(new_path, about)
 
     def others(self, for_reuse: bool) -> list[Other]:
-        """Those of the same work, the nearest first and then the latest."""
+        """Return the other versions of this function or loop, the most similar first, and then the latest.
+
+        With `for_reuse`, a store's only function or loop is taken to be this one renamed, unless it has itself run with
+        `reuse` in this process.
+        """
         works = {each.work for each in self._segments}
         work = self._work
         if for_reuse:
@@ -51,6 +55,7 @@ class VersionRecords:
         return sorted(found, key=lambda other: len(other.changed))
 
     def _compared(self, versions: list[list[str]]) -> Iterator[Other]:
+        """Yield an `Other` for each version, given as its files, with the parts in which it differs from this one."""
         for paths in versions:
             if about := next(filter(None, map(records.about, paths)), None):
                 theirs, ours = json.loads(about), self._parts

@@ -1,4 +1,4 @@
-"""A version of some work: its code, with every helper and value that the code reaches."""
+"""Computes the version of a function or loop: a digest of its code, with every helper and value that this reaches."""
 
 import dis
 import functools
@@ -33,7 +33,7 @@ _REFLECTION = frozenset({"getattr", "vars", "__dict__", "getmembers"})
 
 @functools.lru_cache(maxsize=1024)
 def _imports(code: CodeType) -> list[tuple[str, tuple[str, ...]]]:
-    """Each module that it imports, with dots if relative, and the names that it takes from that."""
+    """Return each module that the code imports, with leading dots if relative, and the names imported from it."""
     found = []
     for part in nested_code(code):
         steps = [each for each in dis.get_instructions(part) if each.opname != "EXTENDED_ARG"]
@@ -52,9 +52,9 @@ def _is_own_package(name: str) -> bool:
 
 
 def _own_imports(code: CodeType, package: str | None) -> Iterator[ModuleType]:
-    """The user's modules that it imports. They are imported here too, as they would be in a serial run."""
+    """Import and yield the user's own modules that the code imports, as a serial run would import them too."""
     for written, names in _imports(code):
-        with suppress(Exception):  # the item raises it, if it gets there
+        with suppress(Exception):  # a failing import is raised by the item itself, if it gets that far
             name = importlib.util.resolve_name(written, package)
             if _is_own_package(top := name.partition(".")[0]):
                 importlib.__import__(name, fromlist=names)
@@ -62,7 +62,7 @@ def _own_imports(code: CodeType, package: str | None) -> Iterator[ModuleType]:
 
 
 def _is_ipythons(name: str, home: Mapping[str, Any]) -> bool:
-    """It puts a wrapper of `open` in the notebook, which differs with its version."""
+    """Return whether this variable is IPython's wrapper of `open`, which differs between its versions."""
     return name == "open" and ipython_.is_its_open(home[name])
 
 
@@ -74,15 +74,16 @@ def _is_own(module: ModuleType) -> bool:
 
 
 class Version:
-    """The digest of each part, by the name that users know it by, and one digest of them all."""
+    """The digests of a function or loop and of each value that it reaches. Each part has the name that users know."""
 
     def __init__(
         self, root: object, namespace: dict[str, Any], local: Collection[str] = (), own: Mapping[str, Any] | None = None
     ) -> None:
-        """The `local` variables are set while the work runs, so their present values do not count.
+        """Start a version from `root`, the function or the loop's code.
 
-        `own` has the variables that only a loop's own code sees, such as the locals of its function. They count
-        under the same names as if they stood in the namespace.
+        The `local` variables are set while the work runs, so their present values do not count. `own` has the variables
+        that only a loop's own code sees, such as the locals of its function. They count under the same names as if they
+        were in the namespace.
         """
         self._namespace, self._local, self._digester = namespace, local, Digester()
         self._own = {} if own is None else own
@@ -95,10 +96,11 @@ class Version:
         self.seen, self.sentinels = self._digester.seen, self._digester.sentinels
         self._waiting: dict[str, Any] = {ROOT: root}
         self._modules: dict[str, dict[str, Any]] = {}
-        self.words: set[str] = set()  # of its code
+        self.words: set[str] = set()  # the identifiers that the code mentions
         self.strings: set[str] = set()
 
     def add(self, values: Mapping[str, object]) -> None:
+        """Queue these named values as further parts, for `complete` to digest."""
         for name, value in values.items():
             while name in self.values and self.values[name] is not value:  # a module was loaded twice
                 name += "'"
@@ -111,7 +113,7 @@ class Version:
         self.add({name: self.variables[name] for name in read if name not in self._local})
 
     def _read_code(self, code: CodeType, home: Mapping[str, Any], names: Names) -> list[str]:
-        """Note the code's words and imports, and return the variables of `home` that it may read."""
+        """Note the code's identifiers, strings and imports, and return the variables of `home` that it may read."""
         self.strings |= (strings := set(strings_in(code)))
         self.words |= names.mentioned | set(filter(str.isidentifier, strings))
         for module in _own_imports(code, home.get("__package__")):
@@ -125,7 +127,10 @@ class Version:
         self.add({f"{home.get('__name__')}.{name}": home[name] for name in names if name[:2] != "__"})
 
     def complete(self) -> bytes:
-        """Follow all that the parts reach, and return the digest. Of a module, the attributes that code names count."""
+        """Digest every part and all that it reaches, and return the combined digest.
+
+        Of a user's module, only the attributes that the code names count, unless the code uses reflection.
+        """
         definitions = self._digester.definitions
         while self._waiting:
             name = min(self._waiting)
@@ -147,9 +152,11 @@ class Version:
         return self.parts | {name: digest(self.parts[name] + each) for name, each in self.details.items()}
 
     def complete_in_detail(self) -> bytes:
+        """Like `complete`, but with the parts' details included in the digest."""
         return digest(self.complete() + b"".join(self.details[name] for name in sorted(self.details)))
 
     def _follow(self, definition: Any) -> None:
+        """Queue the globals that a user's function reads, or note a user's module."""
         if isinstance(definition, FunctionType) and is_written_by_user(definition):
             code = code_of(definition)
             names = names_in(code)
@@ -161,7 +168,7 @@ class Version:
 
 
 def digest_of_inputs(function: object) -> bytes:
-    """The digest of all that a function reaches, but for the variables that it changes itself, such as a count."""
+    """Return the digest of all that a function reaches, except the variables that it changes, such as a counter."""
     own = set[str]()
     for names in (names_in(code_of(each)) for each in callees([function]).functions):
         own |= names.written | changed_in_place(names)
@@ -169,7 +176,7 @@ def digest_of_inputs(function: object) -> bytes:
 
 
 def registered(patches: Mapping[str, object], namespace: dict[str, Any]) -> dict[str, bytes]:
-    """One part for the user's definitions that libraries hold in their tables or as accessors, if there are any."""
+    """Return a version part for the user's definitions that libraries hold in tables or as accessors, if any."""
     tables = (table for table in library_tables().values() if isinstance(table, dict))
     found = [pair for table in tables for pair in table.items() if _holds_users_code(pair[1])]
     found += [pair for pair in patches.items() if is_accessor(pair[1])]

@@ -1,9 +1,9 @@
-"""What users are told of a store."""
+"""The messages about a store that users see."""
 
 from collections.abc import Callable
 
 FORMAT = "the format"  # the name of a part that every version of format 2 has
-SEED = "the random seed"  # the name of that part of a version
+SEED = "the random seed"  # the name of the part that holds a version's random seeds
 _MOST_NAMED = 4
 
 
@@ -21,10 +21,10 @@ def _were(count: int) -> str:
 
 
 class StoreTally:
-    """What one run has found in the store, and what it could not put there."""
+    """Counts what one run has found in the store and what it could not store, and words that for the user."""
 
     def __init__(self, describe: Callable[[str], str], changed: list[str]) -> None:
-        """The `changed` parts are those by which the nearest other version differs."""
+        """Start the counts. `changed` names the parts in which the closest other version differs."""
         self._describe, self._changed = describe, changed
         self._overlooked: dict[str, None] = {}  # the changes in spite of which results were reused
         self._has_found = False
@@ -46,6 +46,7 @@ class StoreTally:
 
     @property
     def _why_none(self) -> str:
+        """A sentence that says why stored items were not used, or an empty string."""
         if self.missing and self.unusable:
             return f"Kept items ran again: {self.unusable.rstrip('.')}."
         if self.missing and self._changed and not self._has_found:
@@ -57,7 +58,7 @@ class StoreTally:
         return self._why_none and f". {self._why_none}"
 
     def remark(self, kept: int) -> str:
-        """For the closing line."""
+        """Return the closing line's sentences about the store."""
         sentences = [f"{_were(kept)} kept from before."] if kept else []
         if self.reused and self._overlooked:
             sentences.append(f"{_were(self.reused)} reused although {self._have_changed(list(self._overlooked))}.")
