@@ -1,1 +1,1 @@
-"""The public functions. Each makes a job, and takes its results."""
+"""The public functions, such as `map` and `imap`, and the consumers that take their results."""

@@ -1,4 +1,4 @@
-"""Who takes the results of a map: a list, or a stream's reader."""
+"""The consumers of maps: one collects the results in a list, and one yields them as a stream."""
 
 import functools
 import inspect
@@ -46,7 +46,7 @@ _DROPPED = (
 
 
 class MapConsumer(Consumer):
-    """The work of every map: one function, called on each item by the backend that the options choose."""
+    """The base of the maps' consumers. Calls one function on each item, on the backend that the options choose."""
 
     _ordered = False
     _window: int | None = None
@@ -59,8 +59,8 @@ class MapConsumer(Consumer):
         self._fn, self._iterables, self._star = fn, iterables, star or len(iterables) > 1
         self._today: Callable[[], Any] | None = None  # after a stop, finds the function as it is now defined
         self._bars: list[Any] = []
-        self._is_set_back = False  # so the kernel runs the rest; a resume tries the workers again
-        self._untold: Setback | None = None
+        self._is_set_back = False  # after a setback the kernel runs the rest; a resume tries the workers again
+        self._untold: Setback | None = None  # a setback that the user has not yet been warned about
         self._lessons = Lessons()
         self.label = str(getattr(fn, "__name__", None) or type(fn).__name__)
 
@@ -81,6 +81,7 @@ class MapConsumer(Consumer):
         return run
 
     def _choose_run(self, spec: RunSpec) -> Run:
+        """Create a run on threads, workers or the kernel, as the options and any earlier setback require."""
         fn = self._fn = self._today() if self._today else self._fn
         namespace, options = vars(sys.modules["__main__"]), spec.options
         self.label, roots = functions.label_of(fn, namespace)
@@ -110,6 +111,7 @@ class MapConsumer(Consumer):
     def _on_workers(
         self, spec: RunSpec, delivery: Delivery, roots: dict[str, object], namespace: dict[str, Any]
     ) -> Run:
+        """Pack the function with its shared data, and create a checked run on a pool."""
         fn, options = self._fn, spec.options
         for name in options.private:
             if name not in namespace:
@@ -147,12 +149,16 @@ class MapConsumer(Consumer):
         return True
 
     def _tell_of_setback(self, ledger: Ledger) -> None:
+        """Warn once that the job runs in the kernel.
+
+        If the cause is an item that failed in a worker, the warning waits until the kernel has got past that item.
+        """
         if (setback := self._untold) and (setback.failed is None or setback.failed < ledger.position):
             self._untold = None
             warn(failures.runs_in_kernel(setback.why, setback.advice))
 
     def begin(self, run: Run) -> None:
-        self._bars = []  # they close with this run
+        self._bars = []  # the input's progress bars close with this run, so a later run must not get them
 
     def on_end(self, job: Job) -> None:
         self._tell_of_setback(job.ledger)
@@ -164,7 +170,10 @@ class MapConsumer(Consumer):
 
 
 def _is_apart_from_input(feed: Feed, is_kept: bool, _: str, parts: list[Part]) -> bool:
-    """Items are taken ahead, so their input must not read what they change. A store has no place for edits."""
+    """Return whether workers may record their changes to these parts of a variable, for the kernel to apply.
+
+    Items are read in advance, so the input must not read what they change. A store cannot hold such changes.
+    """
     return feed.stored and not is_kept and not any(feed.reads(owner) for owner, _ in parts)
 
 
@@ -179,7 +188,7 @@ class ListConsumer(MapConsumer):
 
     def __init__(self, fn: Any, iterables: tuple[Any, ...], star: bool = False) -> None:
         super().__init__(fn, iterables, star)
-        self._parts: dict[int, list[Any]] = {}  # by their first item
+        self._parts: dict[int, list[Any]] = {}  # lists of results, by the index of their first item
 
     def deliver(self, job: Job) -> list[Any]:
         if not job.is_spent:
@@ -214,7 +223,7 @@ class ListConsumer(MapConsumer):
 class StreamConsumer(MapConsumer):
     """Yields the results of `imap`.
 
-    How far the reader has come is kept here and not in the generator, so that no interrupt can lose the place.
+    The reader's position is kept here and not in the generator, so that an interrupt cannot lose it.
     """
 
     kind = Kind.STREAM
@@ -224,7 +233,7 @@ class StreamConsumer(MapConsumer):
         self._ordered, self._window = bool(ordered), None if window is None else whole_number("window", window, 1)
         self._stream: Callable[[], Generator[Any, None, None] | None] = lambda: None
         self._yielding: tuple[ResultRange, Iterator[Any]] | None = (
-            None  # a piece, and what the reader has not had of it
+            None  # the current range, and its values not yet yielded
         )
 
     def deliver(self, job: Job) -> Iterator[Any]:
@@ -238,7 +247,10 @@ class StreamConsumer(MapConsumer):
         return stream
 
     def _generate(self, job: Job) -> Generator[Any, None, None]:
-        """Its first value is no result: it only arms the clean-up."""
+        """Yield the job's results, after a first None that `deliver` discards.
+
+        That first yield enters the `try`, so that dropping an unread stream still stops the job.
+        """
         try:
             yield None
             while (values := job.drive(functools.partial(self._next_values, job))) is not None:
@@ -253,6 +265,7 @@ class StreamConsumer(MapConsumer):
             raise
 
     def _next_values(self, job: Job) -> Iterator[Any] | None:
+        """Wait for the next range of results and return an iterator over them, or finish the job and return None."""
         run = job.current_run()
         self._settle(run)
         run.poll()
@@ -263,7 +276,10 @@ class StreamConsumer(MapConsumer):
         return None
 
     def _settle(self, run: Run) -> None:
-        """Enter in the ledger what the reader has had. Emptying the rest is atomic, so another thread may do this."""
+        """Mark as consumed the results that the reader has received from the current range.
+
+        Emptying the range's iterator is atomic, so another thread may call this.
+        """
         with Uninterrupted():
             if not self._yielding:
                 return
@@ -278,12 +294,13 @@ class StreamConsumer(MapConsumer):
         self._settle(run)
 
     def on_end(self, job: Job) -> None:
-        if job.life.cause is JobEvent.DROP and not job.ledger.feed.stored:  # it may be another stream, or hold a camera
+        # Release a lazy input when the stream is dropped: it may be another stream, or hold a device such as a camera.
+        if job.life.cause is JobEvent.DROP and not job.ledger.feed.stored:
             job.refusal = _DROPPED
         super().on_end(job)
 
     def has_work_left(self, ledger: Ledger) -> bool:
-        return False  # its failures have been yielded
+        return False  # a stream has already yielded its failures
 
     def results(self, job: Job) -> dict[int, Any]:
         waiting = _by_index(job.ledger.finished())

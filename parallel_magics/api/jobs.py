@@ -1,4 +1,4 @@
-"""`pm.last_job`."""
+"""The public function `pm.last_job`."""
 
 from typing import cast
 

@@ -1,4 +1,4 @@
-"""`map`, `starmap` and `imap`."""
+"""The public functions `pm.map`, `pm.starmap` and `pm.imap`."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -60,7 +60,10 @@ def imap(
 
 
 def _call(kind: type[MapConsumer], fn: Any, iterables: tuple[Any, ...], given: dict[str, Any], **manner: Any) -> Any:
-    """Wherever an interrupt comes, it leaves this call as the last job, stopped."""
+    """Create a job with a consumer of this kind, and return its results.
+
+    Wherever an interrupt arrives, the job ends up stopped and is the last job, so that it can be resumed.
+    """
     job = None
     try:
         with Patient(keeps_books=False):

@@ -1,4 +1,7 @@
-"""`per_worker` and `current_worker`. Workers import this too, so it needs nothing of the kernel's half."""
+"""The public functions `pm.per_worker` and `pm.current_worker`.
+
+Workers import this module too, so it must not import the kernel's half of the package at the top level.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -24,6 +27,7 @@ def per_worker(factory: Callable[[], T]) -> Callable[[], T]:
 
 
 def _digest(factory: object) -> bytes:
+    """Return a digest of the factory and what it reads, which shows when its object must be made again."""
     from parallel_magics.jobs.store.versions import digest_of_inputs
 
     return digest_of_inputs(factory)

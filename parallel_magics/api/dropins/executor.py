@@ -1,4 +1,4 @@
-"""`Executor`."""
+"""`pm.Executor`, a replacement for `concurrent.futures.ProcessPoolExecutor`."""
 
 import atexit
 import concurrent.futures
@@ -78,6 +78,7 @@ class Executor(concurrent.futures.Executor):
         return self._results(submission, outlet, deadline)
 
     def _results(self, submission: MapSubmission | None, outlet: Outlet, deadline: float | None) -> Iterator[Any]:
+        """Yield a map's results, and cancel its waiting items if the reader stops early."""
         try:
             while taken := outlet.take(None if deadline is None else deadline - time.perf_counter(), TimeoutError):
                 yield taken.pop()
@@ -93,7 +94,7 @@ class Executor(concurrent.futures.Executor):
             self._driver.join()
 
     def __exit__(self, kind: Any, *_: Any) -> None:
-        """After an interrupt nobody wants to wait for the rest."""
+        """Shut down, and wait for the pending calls unless the block was interrupted."""
         try:
             if kind is not KeyboardInterrupt:
                 self.shutdown()

@@ -1,4 +1,4 @@
-"""`Pool`."""
+"""`pm.Pool`, a replacement for `multiprocessing.Pool`."""
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -98,11 +98,12 @@ class Pool(OwnWorkers):
     def _collect(
         self, func: Function, iterable: Iterable[Any], star: bool, chunk: int | None, result: AsyncResult
     ) -> AsyncResult:
+        """Submit a map whose results are delivered to `result` as one list."""
         self._check_running()
         items = iterable if type(iterable) is range else list(iterable)
         if chunk is not None and items:
             chunk = whole_number("chunksize", chunk, 1)
-        elif self._driver.quota:  # a task is a chunk, so their size must be the standard library's
+        elif self._driver.quota:  # `maxtasksperchild` counts chunks, so use the standard library's chunk size
             chunk = -(-len(items) // (4 * self._processes))
         self._submit(
             func,

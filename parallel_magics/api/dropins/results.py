@@ -1,4 +1,4 @@
-"""What a pool's methods return: results that come later."""
+"""The objects through which `Pool` and `Executor` deliver results that arrive later."""
 
 import multiprocessing
 import threading
@@ -17,7 +17,7 @@ class AsyncResult:
     """A result that comes later, as `multiprocessing.pool.AsyncResult` is."""
 
     def __init__(self, pool: object, callback: Callback, error_callback: Callback) -> None:
-        self._pool, self._callbacks = pool, (callback, error_callback)  # the pool lives until the result has come
+        self._pool, self._callbacks = pool, (callback, error_callback)  # keeps the pool alive until the result arrives
         self._done = threading.Event()
         self._number_left = 1  # undocumented, and widely polled for progress; here it counts items
         self._value: Any = None
@@ -46,11 +46,12 @@ class AsyncResult:
         return self._value
 
     def _settle(self, value: Any, error: BaseException | None) -> None:
+        """Store the value or the error, call the matching callback, and wake whoever waits."""
         self._value, self._error, self._number_left = value, error, 0
         try:
             if callback := self._callbacks[error is not None]:
                 callback(value if error is None else error)
-        except Exception:  # it must not end the thread on which the other results depend
+        except Exception:  # a failing callback must not end the thread that delivers the other results
             traceback.print_exc()
         self._pool = None
         self._done.set()
@@ -83,7 +84,7 @@ class Collector:
 
 
 class ResultIterator:
-    """What `imap` returns. It raises an item's exception in its place, and can go on after that."""
+    """The iterator that `Pool.imap` returns. Raises a failed item's exception in its turn, and can then continue."""
 
     def __init__(self, outlet: "Outlet") -> None:
         self._outlet = outlet
@@ -104,11 +105,11 @@ class ResultIterator:
 
 
 class _Raised:
-    """Stands for an exception among the results that wait to be taken."""
+    """Marks an exception among the results that wait to be taken."""
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
-        if isinstance(error, StopIteration):  # it would end the caller's loop without a word
+        if isinstance(error, StopIteration):  # it would silently end the caller's loop
             self.error = RuntimeError("an item raised StopIteration")
             self.error.__cause__ = error
 
@@ -133,7 +134,7 @@ class Outlet:
             self._changed.notify_all()
 
     def take(self, timeout: float | None, lateness: type[Exception]) -> list[Any]:
-        """The next result in a list, or an empty list after the last."""
+        """Return the next result in a list, or an empty list after the last. Raise `lateness` on a timeout."""
         with self._changed:
             if not self._changed.wait_for(lambda: bool(self._values) or self._pool is None, timeout):
                 raise lateness
