@@ -75,27 +75,30 @@ _BRIEF.maxstring = _BRIEF.maxother = 80
 
 
 def brief(item: object) -> str:
+    """Return a short repr of the item, on one line."""
     return " ".join(_BRIEF.repr(item).split())[:120]
 
 
 def message_of(error: BaseException) -> str:
-    """The user's `__str__` may raise, which must not hide the error that it belongs to."""
+    """Return `str(error)`, or a placeholder if the user's `__str__` raises, which must not hide the error."""
     try:
         return str(error)
     except Exception:
-        return "<exception str() failed>"  # as Python's own tracebacks have it
+        return "<exception str() failed>"  # the text that Python's own tracebacks use
 
 
 def headline(error: BaseException) -> str:
+    """Return the error's type and the first line of its message."""
     return f"{type(error).__name__}: {message_of(error).partition(chr(10))[0][:200]}".removesuffix(": ")
 
 
 def add_note(error: BaseException, note: str) -> None:
-    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]  # the class may be frozen
+    """Add a note to the error, even if its class is frozen and so refuses `BaseException.add_note`."""
+    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
 
 
 def describe_item(index: int, item: object) -> str:
-    """For example `item 7 ('scan_7.tif')`, on one short line."""
+    """Describe an item on one short line, such as `item 7 ('scan_7.tif')`."""
     return f"item {index} ({brief(item)})"
 
 
@@ -104,20 +107,23 @@ def is_ours(frame: FrameType) -> bool:
 
 
 def _is_loop_of(outer: TracebackType, inner: TracebackType) -> bool:
-    """Whether the inner frame runs a loop of the outer one's code. IPython 7 changes a cell's `co_name`."""
+    """Return whether the inner frame runs a parallel loop that was taken from the outer frame's code.
+
+    The comparison uses `co_qualname`, because IPython 7 changes a cell's `co_name`.
+    """
     around, code = outer.tb_frame.f_code, inner.tb_frame.f_code
     is_same = (around.co_filename, around.co_qualname) == (code.co_filename, code.co_qualname)
     return is_same and (code.co_qualname == "<module>" or "_pm_items" in code.co_varnames)
 
 
 def hide_our_frames(error: BaseException) -> None:
-    """Follow this with a bare `raise`, which adds no frame of its own."""
+    """Remove this package's frames from the error's traceback. Follow with a bare `raise`, which adds no frame."""
     kept: list[TracebackType] = []
     entry = error.__traceback__
     while entry:
         if not is_ours(entry.tb_frame):
             if kept and _is_loop_of(kept[-1], entry):
-                kept.pop()  # a parallel loop's header, and then its body: Python shows one frame
+                kept.pop()  # plain Python has one frame for a loop's header and body, so keep only the body's
             kept.append(entry)
         entry = entry.tb_next
     for outer in reversed(kept):
@@ -129,7 +135,7 @@ _told: set[object] = set()
 
 
 def tell_of_fault(where: str, error: BaseException) -> None:
-    """A background thread has nobody to raise to, so it prints what went wrong, once for each kind and place."""
+    """Print an error from a background thread, which has no caller to raise to. Each distinct one is printed once."""
     import traceback
 
     key = where, type(error), *((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))

@@ -28,10 +28,12 @@ _NOT_WITH_IO = {
     "seed": "threads share the generators. Make one for each item instead",
 }
 
-Check = Callable[[str, Any], Any]  # returns a value in its plain form, or raises an error that uses the word
+# Validates an option: takes its name as the user spelt it and a value, and returns the normalised value or raises.
+Check = Callable[[str, Any], Any]
 
 
 def whole_number(word: str, value: Any, least: int, most: int | None = None) -> int:
+    """Return `value` as an int, or raise an error that names the option `word` if it is not one within the bounds."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{word} takes a whole number, not {value!r}")
     if value < least or (most is not None and value > most):
@@ -45,7 +47,7 @@ def _whole(least: int, most: int | None = None) -> Check:
 
 
 def _workers(word: str, value: Any) -> int:
-    """A negative number counts back from the usable CPUs, as joblib's `n_jobs` does."""
+    """Validate a number of workers. A negative one counts back from the usable CPUs, as joblib's `n_jobs` does."""
     if hasattr(value, "__index__") and -MOST_WORKERS <= value < 0:
         return operator.index(value)
     return whole_number(word, value, 1, MOST_WORKERS)
@@ -58,6 +60,7 @@ def check_ranks(word: str, value: Any) -> int | str:
 
 
 def _seconds(word: str, value: Any) -> float | None:
+    """Validate a positive number of seconds. Infinity becomes None, which means no limit."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{word} takes a number of seconds, not {value!r}")
     if not float(value) > 0:
@@ -66,7 +69,7 @@ def _seconds(word: str, value: Any) -> float | None:
 
 
 def _rate(word: str, value: Any) -> float:
-    """Items a second."""
+    """Convert a rate such as "600/min" to items per second."""
     match = _RATE.fullmatch(value.strip().lower()) if isinstance(value, str) else None
     if not match or match[2] not in _UNITS:
         raise ValueError(f"{word} takes a number of items for each s, min or h, such as 10/s or 600/min; not {value!r}")
@@ -76,7 +79,7 @@ def _rate(word: str, value: Any) -> float:
 
 
 def _folder(word: str, value: Any) -> str:
-    """It is made absolute at once, since the working folder may change while the job runs."""
+    """Validate a folder's path and make it absolute, since the working directory may change while the job runs."""
     if not isinstance(value, str | bytes | os.PathLike):
         raise TypeError(f"{word} takes the path of a folder, not {value!r}")
     if not (path := os.fsdecode(value)).strip() or "\0" in path:
@@ -91,6 +94,7 @@ def _policy(word: str, value: Any) -> str:
 
 
 def _gpus(word: str, value: Any) -> str | tuple[int, ...]:
+    """Validate a choice of GPUs, and return "all" or a tuple of their numbers."""
     if isinstance(value, str):
         if value.strip().lower() == "all":
             return "all"
@@ -104,6 +108,7 @@ def _gpus(word: str, value: Any) -> str | tuple[int, ...]:
 
 
 def _names(word: str, value: Any) -> tuple[str, ...]:
+    """Return a tuple of variable names from one string or several, which are split at commas and spaces."""
     listed = value if isinstance(value, list | tuple | set | frozenset) else [value]
     if not all(isinstance(text, str) for text in listed):
         raise TypeError(f"{word} takes the names of variables, as strings")
@@ -126,10 +131,12 @@ class Flag:
 
     @property
     def repeats(self) -> bool:
+        """Whether the flag may be given several times."""
         return self.check is _names
 
     @property
     def is_text(self) -> bool:
+        """Whether the flag's value stays a string even if it looks like a number."""
         return self.check is _folder
 
 
@@ -296,7 +303,7 @@ class Options:
     reuse: bool = False
 
     def checked(self, prefix: str = "") -> "Options":
-        """Raises `ValueError` for two that cannot go together, each spelt with the prefix."""
+        """Return these options, or raise `ValueError` if they conflict. The message puts `prefix` before each name."""
         for keyword, why in _NOT_WITH_IO.items() if self.io else ():
             if getattr(self, keyword) is not None and getattr(self, keyword) != ():
                 raise ValueError(f"{prefix}io cannot go with {prefix}{keyword}: {why}.")
@@ -311,6 +318,7 @@ class Options:
 
     @classmethod
     def _each_checked(cls, given: Mapping[str, Any]) -> "Options":
+        """Build options from keyword arguments, validating each one but not their combination."""
         if unknown := given.keys() - FLAGS.keys():
             keyword = min(unknown)
             raise TypeError(f"unknown option {keyword!r}.{suggest(keyword, list(FLAGS))}")
@@ -318,13 +326,13 @@ class Options:
 
     @property
     def kernel_may_run(self) -> bool:
-        """False if these ask for something that only workers can give."""
+        """Whether the kernel may run the items itself. False if an option needs workers."""
         return self.timeout is None and self.pool is None and self.gpus is None and not self.private
 
     def updated(self, given: Mapping[str, Any]) -> "Options":
-        """These options, with the given ones in their place. None stands for the default."""
+        """Return a copy with the given options replaced. A value of None restores the default."""
         new = self._each_checked(given)
-        keywords = [*given, *(("workers", "gpus") if new.pool is not None else ())]  # a pool has its own
+        keywords = [*given, *(("workers", "gpus") if new.pool is not None else ())]  # a pool sets these itself
         return dataclasses.replace(self, **{key: getattr(new, key) for key in keywords}).checked()
 
 
@@ -351,5 +359,6 @@ class LoopOptions:
 
 
 def suggest(word: str, known: list[str]) -> str:
+    """Return a sentence that suggests the known word closest to `word`, or else lists them all."""
     close = difflib.get_close_matches(word.lower(), known, 1)
     return f" Did you mean {close[0]}?" if close else f" Choose from {', '.join(known)}."

@@ -20,16 +20,17 @@ class _Replacement:
     owner: Any
     name: str
     before: Any
-    ours: Callable[[], Any]  # returns the value, or None once someone has replaced it and nobody holds it
+    ours: Callable[[], Any]  # returns our value, or None once it has been replaced and garbage collected
     is_wanted: bool = True
 
 
-# Both are in the order in which they were made. Removing from a dict is atomic, so any thread may undo.
+# Both dicts are in the order of patching. Removing from a dict is atomic, so any thread may undo.
 _replacements: dict[_Replacement, bool] = {}
 _callbacks: dict[Callable[[], object], "Patches"] = {}
 
 
 def _reference(value: Any) -> Callable[[], Any]:
+    """Return a weak reference to the value, or a strong one if its type does not support that."""
     try:
         return weakref.ref(value)
     except TypeError:
@@ -42,6 +43,7 @@ def _read(owner: Any, name: str) -> Any:
 
 
 def _write(owner: Any, name: str, value: Any) -> None:
+    """Set an attribute or a dict's entry, or delete it if the value is `_MISSING`."""
     if not isinstance(owner, dict):
         delattr(owner, name) if value is _MISSING else setattr(owner, name, value)
     elif value is _MISSING:
@@ -86,6 +88,7 @@ class Patches:
         _callbacks[functools.partial(function, *arguments)] = self
 
     def undo(self) -> None:
+        """Reverse this group's changes. Also remove patches that an earlier undo had to leave, where possible."""
         for callback, group in reversed(list(_callbacks.items())):
             if group is self and _callbacks.pop(callback, None) is not None:
                 callback()
