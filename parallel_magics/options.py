@@ -24,7 +24,7 @@ _UNITS = {
 _NOT_WITH_IO = {
     "gpus": "threads share the kernel's GPUs",
     "pool": "its threads run in the kernel",
-    "private": "threads share every object. Make one in the loop's body instead",
+    "private": "threads share every object. Make one for each item instead",
     "seed": "threads share the generators. Make one for each item instead",
 }
 
@@ -223,7 +223,7 @@ FLAGS = {
     "rate": Flag(
         name="--rate",
         value="R",
-        help="Start items evenly, and no faster than this: 10/s, 600/min or 1000/h. Tries count.",
+        help="Start items evenly, and no faster than this: 10/s, 600/min or 1000/h. Retries count too.",
         example="--rate 10/s",
         check=_rate,
     ),
@@ -362,3 +362,9 @@ def suggest(word: str, known: list[str]) -> str:
     """Return a sentence that suggests the known word closest to `word`, or else lists them all."""
     close = difflib.get_close_matches(word.lower(), known, 1)
     return f" Did you mean {close[0]}?" if close else f" Choose from {', '.join(known)}."
+
+
+def flags_as_keywords(advice: str) -> str:
+    """Respell a message's flags for a function that takes keywords: `--seed N` becomes `seed=N`."""
+    advice = re.sub(r"--(serial|allow-break)\b", lambda flag: f"{flag[1].replace('-', '_')}=True", advice)
+    return re.sub(r"--(seed|io) (N|\d+)", r"\1=\2", advice)

@@ -11,7 +11,7 @@ from typing import Any
 
 from parallel_magics.backends.checks import comparison
 from parallel_magics.backends.checks.lessons import Lessons, Part
-from parallel_magics.backends.checks.traces import Terms
+from parallel_magics.backends.checks.traces import CheckSettings
 from parallel_magics.backends.kernel import KernelRun
 from parallel_magics.backends.processes.checked import CheckedRun
 from parallel_magics.backends.processes.run import PoolRun, Workload
@@ -131,13 +131,13 @@ class MapConsumer(Consumer):
         task = MapTask(label=self.label, star=self._star, by_reference=spec.ledger.feed.stored)
         code = fn.__code__ if type(fn) is FunctionType else None
         may_record = functools.partial(_is_apart_from_input, spec.ledger.feed, bool(options.keep))
-        terms = Terms(lessons=self._lessons, must_use_workers=not options.kernel_may_run, may_record=may_record)
-        is_free = options.kernel_may_run and options.seed is None and not (options.keep or options.rate)
-        found = callees([fn]) if is_free and comparison.uses_unknown_library(shared) else None
+        terms = CheckSettings(lessons=self._lessons, must_use_workers=not options.kernel_may_run, may_record=may_record)
+        matches_plain_python = options.kernel_may_run and options.seed is None and not (options.keep or options.rate)
+        found = callees([fn]) if matches_plain_python and comparison.uses_unknown_library(shared) else None
         if found and comparison.can_be_compared(found) and not comparison.may_vary(found):
             terms.repeats = comparison.first_item_again(spec, comparison.may_draw_unseen(found))
         run = CheckedRun(spec, delivery, choice, Workload(task=task, shared=shared, code=code), terms)
-        if is_free and run.is_doubtful and comparison.can_be_compared(found or callees([fn])):
+        if matches_plain_python and run.is_doubtful and comparison.can_be_compared(found or callees([fn])):
             apply = (lambda _, item: fn(*item)) if self._star else lambda _, item: fn(item)
             run.comparison = comparison.Comparison(apply, lambda piece: piece.values)
         return run
@@ -257,7 +257,7 @@ class StreamConsumer(MapConsumer):
                 yield from values
         except GeneratorExit as leaving:
             job.ask_to_stop(JobEvent.DROP, leaving.with_traceback(None))
-            job.look_in()
+            job.stop_if_requested()
             raise
         except BaseException as error:
             job.give_up(error)

@@ -7,7 +7,7 @@ from parallel_magics.api.consumers import ListConsumer, MapConsumer, StreamConsu
 from parallel_magics.errors import hide_our_frames
 from parallel_magics.jobs.job import Job
 from parallel_magics.options import Options
-from parallel_magics.pool.interrupts import Patient
+from parallel_magics.pool.interrupts import DelayedInterrupts
 
 T = TypeVar("T")
 
@@ -66,7 +66,7 @@ def _call(kind: type[MapConsumer], fn: Any, iterables: tuple[Any, ...], given: d
     """
     job = None
     try:
-        with Patient(keeps_books=False):
+        with DelayedInterrupts(guards_state=False):
             job = Job(kind(fn, iterables, **manner), Options.parse(given))
             outcome = job.consumer.deliver(job)
         return outcome

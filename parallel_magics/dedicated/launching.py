@@ -17,7 +17,8 @@ from parallel_magics.jobs.job import Job
 from parallel_magics.loops.planning.sites import fault_in
 from parallel_magics.options import Options, check_ranks
 from parallel_magics.pool import gpus as devices
-from parallel_magics.pool.interrupts import Patient
+from parallel_magics.pool.interrupts import DelayedInterrupts
+from parallel_magics.telemetry.nvml import WITHOUT_GPUS
 from parallel_magics.transfer.names import Names
 from parallel_magics.worker import resident
 
@@ -62,7 +63,7 @@ def lay_out(ranks: int | str, options: Options, prefix: str) -> RankLayout:
     except ParallelError as error:
         if ranks != "all":
             raise
-        why = str(error).removesuffix(" Leave out gpus.")
+        why = str(error).removesuffix(f" {WITHOUT_GPUS}")
         raise ParallelError(f"{prefix}ranks all is one rank for each GPU. {why} Give a number of ranks.") from None
     size = len(gpus) if isinstance(ranks, str) else ranks
     if gpus and len(set(gpus[:size])) < size:
@@ -99,7 +100,7 @@ def _run(
     options: Options,
 ) -> list[Any]:
     """Pack what the ranks need, run them as a job, and return each rank's value."""
-    with Patient(keeps_books=False):
+    with DelayedInterrupts(guards_state=False):
         shared = sending.pack(namespace, roots, names)
         for obj in (*shared.variables.values(), *shared.objects):
             if isinstance(obj, group.made_for_one_process()):

@@ -94,7 +94,7 @@ class RanksRun(Run):
         self._folder = tempfile.mkdtemp(
             prefix="parallel-magics-ranks-", dir=pages.board.folder if pages.board else None
         )
-        setting = sending.setting_for(shared, layout.size, layout.threads, self._names)
+        setting = sending.notebook_state_for(shared, layout.size, layout.threads, self._names)
         preload = ["torch", *sending.preloads(shared, "torch"), RunRank.__module__]
         visible = ",".join(each.name for each in layout.gpus)  # as under torchrun, each rank sees them all
         for rank in range(layout.size):
@@ -186,7 +186,7 @@ class RanksRun(Run):
     def _fail(self, rank: int, error: BaseException) -> None:
         if not (self.error or self._is_halted):
             if (words := self._stderr.get(rank, "").strip()) and isinstance(error, WorkerDied):
-                add_note(error, f"Its last words were:\n{words}")
+                add_note(error, f"Its last output was:\n{words}")
             self.fail(rank, error, 0)
 
     def _look(self) -> None:

@@ -98,7 +98,7 @@ def _what_belongs_to_kernel(obj: object) -> str | None:
     return "a database connection" if hasattr(type(obj), "commit") and hasattr(type(obj), "cursor") else None
 
 
-def setting_for(shared: SharedData, processes: int, threads: int, names: Names | None) -> NotebookState:
+def notebook_state_for(shared: SharedData, processes: int, threads: int, names: Names | None) -> NotebookState:
     """Describe the notebook as it is now. `names` are those of a cell's code."""
     spec = JobSpec(
         task=NoItems(),

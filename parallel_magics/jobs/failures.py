@@ -36,7 +36,7 @@ NOT_SERIAL_NUMBERS = (
     "the slow work. For the serial ones, draw in the loop's body and pass the numbers on; give the call a seed of its "
     "own, such as random_state=0; or use --serial."
 )
-LET_GO = "Its results have been let go. Return less from each item, or take the results as they come with pm.imap."
+LET_GO = "Its results were discarded. Return less from each item, or take the results as they come with pm.imap."
 _MOST_FRAMES = 8
 _MOST_LISTED = 10
 _WHILE = {
@@ -124,7 +124,7 @@ def given_up(index: int, item: object, timeout: float, frames: list[Frame], goes
 def stalled_call(flight: Flight) -> str:
     """Return the message for a call in a thread or an asyncio task that is taking unusually long."""
     opening = f"The call for {describe_item(flight.index, flight.item)} has not returned in {duration(flight.seconds)}"
-    advice = "The job goes on. An interrupt keeps what has finished; timeout=S gives such calls up."
+    advice = "The job goes on. An interrupt keeps what has finished; --timeout S or timeout=S abandons such calls."
     return located(opening, flight.frames, advice)
 
 
@@ -137,7 +137,8 @@ def stalled(stall: Stall, item: list[object], kind: Kind) -> str:
         )
     what = "It is still starting" if stall.item is None else f"It is on {describe_item(stall.item, *item or [...])}"
     opening = f"Worker {stall.worker} has stalled: no progress and no CPU use for {duration(stall.seconds)}."
-    advice = "The job goes on. An interrupt keeps what has finished; timeout=S ends such items."
+    option = "--timeout S" if kind is Kind.LOOP else "timeout=S"
+    advice = f"The job goes on. An interrupt keeps what has finished; {option} ends such items."
     advice = "" if kind is Kind.BACKGROUND else advice
     during = _WHILE.get(stall.stage, "") if stall.item is not None and stall.stage is not Stage.RESULTS else ""
     return located(f"{opening} {what}{during}", stall.frames, advice).rstrip()

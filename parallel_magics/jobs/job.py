@@ -20,13 +20,13 @@ from parallel_magics.jobs.reporting.status import Status
 from parallel_magics.jobs.run import Kind, Run, RunSpec, Setback
 from parallel_magics.jobs.state import JobEvent, JobState, Life
 from parallel_magics.options import Options
-from parallel_magics.pool.interrupts import Patient, Uninterrupted
+from parallel_magics.pool.interrupts import DelayedInterrupts, Uninterrupted
 from parallel_magics.telemetry.text import duration
 from parallel_magics.worker import resident
 
 T = TypeVar("T")
 
-_LOOK_SECONDS = 2.0  # how long to wait for the lock; longer than another thread's `look_in` holds it
+_LOOK_SECONDS = 2.0  # how long to wait for the lock; longer than another thread's `stop_if_requested` holds it
 _CAUSES = {KeyboardInterrupt: JobEvent.INTERRUPT, GeneratorExit: JobEvent.DROP, CancelledError: JobEvent.CANCEL}
 
 
@@ -42,7 +42,7 @@ class Job:
 
     def __init__(self, consumer: Consumer, options: Options) -> None:
         self.consumer, self.options, self.ledger = consumer, options, Ledger()
-        self._sound_options = options  # the last that started a run, so that a resume's bad options do not stick
+        self._last_started_options = options  # the last that started a run, so that a resume's bad options do not stick
         self.life = Life()
         self.run: Run | None = None
         self._wound_up: Run | None = None  # the run, once `_wind_up` has been called for it
@@ -59,13 +59,13 @@ class Job:
     @property
     def results(self) -> dict[int, Any]:
         """The values of the items that have finished, by index."""
-        self.look_in(catch_up=True)
+        self.stop_if_requested(catch_up=True)
         return self.consumer.results(self)
 
     @property
     def failures(self) -> list[Failure]:
         """The items that have failed, in input order."""
-        self.look_in(catch_up=True)
+        self.stop_if_requested(catch_up=True)
         return self.ledger.listed_failures()
 
     def resume(self, **options: Any) -> Any:
@@ -76,8 +76,8 @@ class Job:
             pm.last_job().resume(timeout=60, errors="continue")
         """
         try:
-            with Patient(keeps_books=False):
-                return self.go_on(self._sound_options.updated(options))
+            with DelayedInterrupts(guards_state=False):
+                return self.go_on(self._last_started_options.updated(options))
         except BaseException as error:
             hide_our_frames(error)
             raise
@@ -85,7 +85,7 @@ class Job:
     def cancel(self) -> None:
         """Stop the job, as the sidebar's button does. What has finished is kept, and `resume` runs the rest."""
         self._cancel("by `cancel()`")
-        self.look_in()
+        self.stop_if_requested()
 
     def wait(self, timeout: float | None = None) -> None:
         """Wait until the job has ended. Raises `TimeoutError` after so many seconds.
@@ -112,7 +112,7 @@ class Job:
         return ["cancel", "failures", "plot", "results", "resume", "wait"]
 
     def __repr__(self) -> str:
-        self.look_in(catch_up=True)
+        self.stop_if_requested(catch_up=True)
         done, failed, *_ = self.counts()
         return f"<Job {self.consumer.label}: {self.life.word}, {done:,} done, {failed:,} failed>"
 
@@ -139,7 +139,7 @@ class Job:
 
     def check_resumable(self) -> None:
         """Raise `ParallelError` if the job cannot be resumed now. A stream that waits for its reader can be."""
-        self.look_in()
+        self.stop_if_requested()
         if self.refusal:
             raise ParallelError(self.refusal)
         if not self.life.is_over:
@@ -163,7 +163,7 @@ class Job:
 
     def drive(self, work: Callable[[], T]) -> T:
         """Call `work` as the one thread that drives the job. If it raises, stop the job and raise the error again."""
-        with Patient(), self._turn:
+        with DelayedInterrupts(), self._turn:
             began = time.perf_counter()
             try:
                 return work()
@@ -279,7 +279,7 @@ class Job:
         self._run_began = time.perf_counter(), self.ledger.done - self.ledger.kept
         self.consumer.begin(run)
         with Uninterrupted():
-            self.run, self._sound_options, self._wound_up = run, self.options, None
+            self.run, self._last_started_options, self._wound_up = run, self.options, None
             if not earlier:
                 self._on(JobEvent.START)
         if self._request:
@@ -330,13 +330,13 @@ class Job:
             run.abort(request)
 
     def ask_to_stop(self, cause: JobEvent, error: BaseException) -> None:
-        """Request a stop, from any thread. The driving thread ends the job, or else the next call of `look_in`."""
+        """Request a stop, from any thread. The driving thread ends the job, or else `stop_if_requested` does."""
         with self._life_lock:
             if not self.life.is_over:
                 self._request = self._request or error
                 self._on(cause)
 
-    def look_in(self, catch_up: bool = False) -> None:
+    def stop_if_requested(self, catch_up: bool = False) -> None:
         """End an idle stream that has been asked to stop. With `catch_up`, first collect its finished items.
 
         No thread drives a stream while its reader does something else, so any thread that inspects it calls this.

@@ -34,7 +34,7 @@ from parallel_magics.loops.runtime.unbegun import note_unbegun
 from parallel_magics.memory.notebook import Reports
 from parallel_magics.notebook import arguments, futures, loaders, monitor, report, switch, waiting, workers
 from parallel_magics.options import LoopOptions
-from parallel_magics.pool.interrupts import Patient
+from parallel_magics.pool.interrupts import DelayedInterrupts
 from parallel_magics.transfer.adapters import ipython_
 
 _GATHERS = (
@@ -78,7 +78,7 @@ class ParallelMagics(Magics):
             if body and (outer := _MEASURING.match(body)):
                 inner = f"%%parallel {line}\n{body[outer.end() :]}"
                 return self.shell.run_cell_magic(outer[1], outer[2].strip(), inner)
-            with Patient(keeps_books=False):
+            with DelayedInterrupts(guards_state=False):
                 cell = self._read(line, body, local_ns or self.shell.user_ns)
                 value = cell and cell.start()
             is_hidden = cell is None or value is None or ipython_.is_silenced(cell.filename)

@@ -97,7 +97,7 @@ class Engine(abc.ABC):
         """End a worker that has been removed from the pool, and free its resources."""
 
     @abc.abstractmethod
-    def look_around(self) -> None:
+    def do_housekeeping(self) -> None:
         """Do periodic housekeeping. The watchdog calls this once a second."""
 
     @abc.abstractmethod
@@ -331,7 +331,7 @@ class Engine(abc.ABC):
                     self._cancel_after(account, loss.items.start)
         self._handle(events.Resized(self.scheduler.size))
 
-    def _bury(self, worker: Member, cause: str) -> None:
+    def _on_worker_exit(self, worker: Member, cause: str) -> None:
         """Handle a worker's exit: report the items that may have caused it, and queue the others again.
 
         If workers keep dying before they do any work, shut the pool down instead.

@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-Place = tuple[int, int]  # a worker and one of its lanes
+LaneId = tuple[int, int]  # a worker and one of its lanes
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +58,7 @@ class Submitted:
 class Reported:
     """A worker has reported on its chunk."""
 
-    place: Place
+    place: LaneId
     settled: int  # how many more items have finished or failed
     ended: bool
 
@@ -67,7 +67,7 @@ class Reported:
 class Abandoned:
     """The worker could not load the chunk."""
 
-    place: Place
+    place: LaneId
 
 
 @dataclass(slots=True)
@@ -82,7 +82,7 @@ class Cancelled:
 class Trimmed:
     """The answer to `Trim`: no new block will start at or after `limit`, but item `running` may have started."""
 
-    place: Place
+    place: LaneId
     limit: int
     running: int
 
@@ -91,8 +91,8 @@ class Trimmed:
 class Tick:
     """Time has passed, and these items are running."""
 
-    running: Mapping[Place, int]
-    untimed: Container[Place] = ()  # lanes that are loading or sending, which does not count towards a timeout
+    running: Mapping[LaneId, int]
+    untimed: Container[LaneId] = ()  # lanes that are loading or sending, which does not count towards a timeout
 
 
 Event = Resized | WorkerReady | WorkerExited | Submitted | Reported | Abandoned | Cancelled | Trimmed | Tick
@@ -123,14 +123,14 @@ class Dismiss:
 class Expire:
     """Record that the running item has exceeded its timeout, just before it is interrupted."""
 
-    place: Place
+    place: LaneId
 
 
 @dataclass(slots=True)
 class Send:
     """Send the chunk to this lane."""
 
-    place: Place
+    place: LaneId
     chunk: Chunk
 
 
@@ -138,7 +138,7 @@ class Send:
 class Trim:
     """Forbid this lane to start a block at or after `limit`."""
 
-    place: Place
+    place: LaneId
     limit: int
 
 
@@ -146,7 +146,7 @@ class Trim:
 class Interrupt:
     """Stop the item that runs in this lane."""
 
-    place: Place
+    place: LaneId
 
 
 @dataclass(slots=True)

@@ -15,7 +15,7 @@ def resolve(wanted: str | tuple[int, ...] | None) -> tuple[Gpu, ...]:
     names = nvml.usable(nvml.cards(), limit, os.environ.get("CUDA_DEVICE_ORDER"))
     why = "" if limit is None else f", with CUDA_VISIBLE_DEVICES={limit!r}"
     if not names:
-        raise ParallelError(f"No GPU is available{why}. Leave out gpus.")
+        raise ParallelError(f"No GPU is available{why}. {nvml.WITHOUT_GPUS}")
     numbers = range(len(names)) if isinstance(wanted, str) else wanted
     for number in numbers:
         if number >= len(names):

@@ -23,7 +23,7 @@ class _InterruptHandler:
 
     def __init__(self, usual: Callable[..., object]) -> None:
         self.usual, self.thread = usual, get_ident()
-        self.blocks: list[Patient] = []  # the open `Patient` blocks
+        self.blocks: list[DelayedInterrupts] = []  # the open `DelayedInterrupts` blocks
         self.firm: list[list[Any]] = []  # for each open `Uninterrupted` block, the interrupts that it holds
         self.nudge: Callable[[], object] = do_nothing
         self.held: Any = None
@@ -55,7 +55,7 @@ def _installed() -> _InterruptHandler | None:
     return handler if type(handler) is _InterruptHandler and handler.blocks and handler.thread == get_ident() else None
 
 
-class Patient:
+class DelayedInterrupts:
     """A context manager that delays an interrupt until the next `checkpoint`, or the end of the block.
 
     At a checkpoint the job's state is consistent. If none comes within `PATIENCE` seconds, or the user interrupts
@@ -63,9 +63,9 @@ class Patient:
     since the outer job is in the middle of an item. In a worker, interrupts are never delayed.
     """
 
-    def __init__(self, keeps_books: bool = True) -> None:
-        """Pass `keeps_books=False` for a block that only surrounds a job, so that the job's checkpoints still work."""
-        self.keeps_books = keeps_books
+    def __init__(self, guards_state: bool = True) -> None:
+        """Pass `guards_state=False` for a block that only surrounds a job, so that the job's checkpoints still work."""
+        self.guards_state = guards_state
 
     def __enter__(self) -> None:
         handler = _installed()
@@ -88,7 +88,7 @@ class Patient:
 
 
 def stop_waiting() -> None:
-    """Deliver interrupts at once for the rest of the open `Patient` block, unless it is nested in another."""
+    """Deliver interrupts at once for the rest of the open `DelayedInterrupts` block, unless it is nested in another."""
     if (handler := _installed()) and len(handler.blocks) == 1:
         signals.signal(SIGINT, handler.usual)
         handler.deliver()
@@ -124,5 +124,5 @@ def checkpoint(nudge: Callable[[], object] = do_nothing) -> None:
     """
     if handler := _installed():
         handler.nudge = nudge
-        if handler.held and not handler.firm and sum(block.keeps_books for block in handler.blocks) <= 1:
+        if handler.held and not handler.firm and sum(block.guards_state for block in handler.blocks) <= 1:
             handler.deliver()

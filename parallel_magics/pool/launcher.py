@@ -1,4 +1,4 @@
-"""The kernel's side of the launcher: reads messages from it and its workers, and passes them to an `Employer`."""
+"""The kernel's side of the launcher: reads its messages and its workers', and passes them to a listener."""
 
 import functools
 import itertools
@@ -72,7 +72,7 @@ class Lines(Protocol):
     def watch_backlog(self, channel: Channel) -> None: ...
 
 
-class Employer(Protocol):
+class LauncherListener(Protocol):
     """The owner of a `Launcher`, which receives its workers' messages and exits."""
 
     def on_message(self, worker: WorkerProcess, message: Any, segments: list[Segment]) -> None: ...
@@ -87,7 +87,9 @@ class Employer(Protocol):
 class Launcher:
     """Starts the launcher process, asks it for workers, and reads the messages from it and from them."""
 
-    def __init__(self, lines: Lines, employer: Employer, decode: Callable[[bytearray], Any] = pickle.loads) -> None:
+    def __init__(
+        self, lines: Lines, employer: LauncherListener, decode: Callable[[bytearray], Any] = pickle.loads
+    ) -> None:
         """Start the launcher process. `decode` deserializes the workers' messages."""
         self._lines, self._employer, self._decode = lines, employer, decode
         self._workers: dict[int, WorkerProcess] = {}  # by serial

@@ -88,21 +88,22 @@ class LocalEngine(Engine):
             self._on_message(worker, message, memory)
 
     def on_exit(self, worker: WorkerProcess, cause: str) -> None:
-        self._bury(worker, cause)
+        self._on_worker_exit(worker, cause)
 
     def on_breakdown(self, error: OSError | None) -> None:
         assert self.launcher is not None
         if error:
             words = f"The kernel cannot read from its workers: {error}. Close some files."
         else:
-            words = f"The process that starts workers has ended, so they were stopped.\n{self.launcher.last_words()}"
+            words = "The process that starts workers has ended, so they were stopped. Run the cell again."
+            words += f"\n{self.launcher.last_words()}"
         self._shut_down(ParallelError(words.strip()))
 
     def _let_go(self, worker: Member) -> None:
         assert self.launcher is not None
         self.launcher.drop(worker)
 
-    def look_around(self) -> None:
+    def do_housekeeping(self) -> None:
         if self.launcher and not self.accounts:
             self.launcher.forget_oom_kills()
             spares.review()

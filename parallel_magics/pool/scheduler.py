@@ -19,8 +19,8 @@ from parallel_magics.pool.events import (
     Expire,
     Interrupt,
     Kill,
+    LaneId,
     Lose,
-    Place,
     Reported,
     Resized,
     Send,
@@ -43,7 +43,7 @@ _LOOK = 0.1  # the longest interval between checks of an item that has a timeout
 class _Lease:
     """A chunk that has been sent to a worker, and its progress."""
 
-    place: Place
+    place: LaneId
     chunk: Chunk
     next: int  # the first item not yet reported
     stop: int  # the end of what the worker may still run
@@ -97,14 +97,14 @@ class Scheduler:
         """Return whether the queue is short enough to submit more chunks."""
         return len(self._queue) <= self.size
 
-    def chunk_at(self, place: Place) -> Chunk:
+    def chunk_at(self, place: LaneId) -> Chunk:
         return self._lease(place).chunk
 
-    def holds(self, place: Place) -> bool:
+    def holds(self, place: LaneId) -> bool:
         """Return whether this lane has a chunk."""
         return place[0] in self._workers and any(lease.place == place for lease in self._workers[place[0]].leases)
 
-    def next_at(self, place: Place) -> int:
+    def next_at(self, place: LaneId) -> int:
         """Return the first item in this lane that has not been reported."""
         return self._lease(place).next
 
@@ -113,7 +113,7 @@ class Scheduler:
         """Whether any worker has a chunk. Safe to read from any thread."""
         return any(worker.leases for worker in list(self._workers.values()))
 
-    def places(self) -> list[Place]:
+    def places(self) -> list[LaneId]:
         """Return the worker and lane of every chunk that workers hold."""
         return [lease.place for lease in self._leases()]
 
@@ -151,7 +151,7 @@ class Scheduler:
     def _leases(self) -> Iterator[_Lease]:
         return (lease for worker in self._workers.values() for lease in worker.leases)
 
-    def _lease(self, place: Place) -> _Lease:
+    def _lease(self, place: LaneId) -> _Lease:
         return next(lease for lease in self._workers[place[0]].leases if lease.place == place)
 
     def _usable(self) -> dict[int, _WorkerState]:

@@ -39,6 +39,6 @@ def _watch(engine: "Engine", launcher: object) -> None:
 def _look(engine: "Engine", stalls: StallWatch) -> None:
     with engine.reactor.locked():
         stalls.look(engine.workers, engine.scheduler.running(), engine.accounts)
-        engine.look_around()
+        engine.do_housekeeping()
         if not engine.accounts:
             engine.end_idle_workers(IDLE_SECONDS)

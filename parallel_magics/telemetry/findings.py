@@ -55,7 +55,7 @@ def stalled_calls(job: Row) -> list[Row]:
             {"id": KERNEL},
             f"The call for item {call['index']} ({without_backticks(call['item'])}) has not returned in "
             f"{duration(call['seconds'])}{', ' + call['place'] if call['place'] else ''}. "
-            f"{doubt}A timeout would give such calls up.",
+            f"{doubt}To abandon such calls, add --timeout 60, or pass timeout=60.",
             f"{job['id']} {call['index']}",
         )
         for call in job["stalled_calls"][:1]
@@ -167,6 +167,10 @@ def _climbing(row: Row, trend: Trend, gpu: str | None, collecting: bool) -> list
 
 def _unused(row: Row, entry: Row, gpu: str) -> Row:
     amount = f" of {size(entry['memory_bytes'])}" if entry["memory_bytes"] else ""
-    cure = "Set CUDA_VISIBLE_DEVICES before CUDA starts" if row["role"] == "kernel" else "Pin the workers with --gpus"
+    cure = (
+        "Set CUDA_VISIBLE_DEVICES before CUDA starts"
+        if row["role"] == "kernel"
+        else "Add --gpus all, or pass gpus='all'"
+    )
     text = f"{_name(row)} holds a context{amount} on {gpu}, where it has no tensors. {cure}, and restart it."
     return _finding("unused-context", row, text, gpu)

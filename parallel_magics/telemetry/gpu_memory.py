@@ -15,10 +15,10 @@ def own_figures() -> dict[str, Any]:
     cuda = sys.modules.get("torch.cuda")
     with suppress(Exception):  # another thread may be in the middle of importing torch
         if cuda and cuda.is_initialized():
-            locked = [cuda.memory_stats(number) for number in range(cuda.device_count())]
+            torch_stats = [cuda.memory_stats(number) for number in range(cuda.device_count())]
             return {
-                "reserved": [each.get("reserved_bytes.all.current", 0) for each in locked],
-                "peak": [each.get("reserved_bytes.all.peak", 0) for each in locked],
+                "reserved": [each.get("reserved_bytes.all.current", 0) for each in torch_stats],
+                "peak": [each.get("reserved_bytes.all.peak", 0) for each in torch_stats],
                 "listed": os.environ.get("CUDA_VISIBLE_DEVICES"),
                 "order": os.environ.get("CUDA_DEVICE_ORDER"),
             }
@@ -49,14 +49,14 @@ class Attribution:
         An entry's `unused` is True if the process has a CUDA context there in which torch has never allocated.
         """
         own = self._by_torch(figures)
-        locked = {uuid: (reserved, peak) for uuid, reserved, peak in own}
+        torch_stats = {uuid: (reserved, peak) for uuid, reserved, peak in own}
         listed = {each.uuid: each.processes[pid] for each in self.devices if pid in each.processes}
         if listed and not figures and system.machine.in_container() and system.machine.has_opened_cuda(pid) is False:
             return []  # NVML's pid is the host's, and belongs to another process
         found = {}
         for uuid, memory in listed.items():
-            reserved, peak = locked.get(uuid, (0, None))
-            if figures and uuid not in locked and None not in locked and system.machine.in_container():
+            reserved, peak = torch_stats.get(uuid, (0, None))
+            if figures and uuid not in torch_stats and None not in torch_stats and system.machine.in_container():
                 continue  # also another process: this one cannot see that device
             if memory is not None and memory >= reserved * 0.9:  # torch's figure is up to a second old
                 found[uuid] = _entry(uuid, memory, "nvml", unused=peak == 0)

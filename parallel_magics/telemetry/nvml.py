@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from parallel_magics.errors import ParallelError
 
+WITHOUT_GPUS = "Leave out --gpus, or gpus= in a call."
+
 
 class Card(NamedTuple):
     """One GPU that is installed."""
@@ -72,7 +74,7 @@ def _instances(handle: Any) -> list[Any]:
 def cards() -> list[Card]:
     """Return the installed cards in PCI bus order. Raise `ParallelError` if there is no driver."""
     if isinstance(why := _library(), str):
-        raise ParallelError(f"No GPU is available: NVIDIA's driver does not answer ({why}). Leave out gpus.")
+        raise ParallelError(f"No GPU is available: NVIDIA's driver does not answer ({why}). {WITHOUT_GPUS}")
     handles = [each for each in _handles() if each is not None]  # CUDA does not count a card that we may not open
     return [
         _card(handle)._replace(instances=tuple(_card(each).uuid for each in _instances(handle))) for handle in handles

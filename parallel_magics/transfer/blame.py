@@ -94,7 +94,7 @@ def cannot_send(error: Exception, culprit: object, roots: Mapping[str, object], 
     """
     last = next(reversed(list(roots)), "the value")
     if isinstance(error, RecursionError):
-        return CannotSend(f"`{last}` is nested too deeply to be sent. Link its parts by lists or instances.")
+        return CannotSend(f"`{last}` is nested too deeply to be sent. Flatten it, or nest it with lists or instances.")
     found = _find(culprit, roots)
     where = f"`{found.path}`" if found else f"part of `{last}`"
     if isinstance(error, Refused):

@@ -66,9 +66,9 @@ def watch_seeding() -> None:
         cpython.watch_seeding(_patches, note_seeding)
 
 
-def note_seeding(generator: object, is_chosen: bool) -> None:
+def note_seeding(generator: object, is_explicit: bool) -> None:
     with suppress(TypeError):  # a subclass may have no hash
-        _chosen[generator] = is_chosen
+        _chosen[generator] = is_explicit
 
 
 @functools.cache

@@ -95,7 +95,7 @@ def source_of(code: CodeType, filename: str) -> FunctionSource | None:
     found = [each for each in _definitions(here, code) if _first_line(each.node) == code.co_firstlineno][:1]
     if not found and code.co_name != "<lambda>":  # `%autoreload` compiles a function by itself, from line 1
         found = _definitions(tree.body, code)
-    return next(filter(_is_true, found), None)
+    return next(filter(_matches_code, found), None)
 
 
 def _definitions(statements: list[ast.stmt], code: CodeType) -> list[FunctionSource]:
@@ -106,7 +106,7 @@ def _definitions(statements: list[ast.stmt], code: CodeType) -> list[FunctionSou
     return [each for each in functions if getattr(each.node, "name", "<lambda>") == code.co_name]
 
 
-def _is_true(source: FunctionSource) -> bool:
+def _matches_code(source: FunctionSource) -> bool:
     """Return whether the source still compiles to the code, and has no decorator of a compiler such as numba."""
     decorators = " ".join(map(ast.unparse, getattr(source.node, "decorator_list", ())))
     try:

@@ -172,7 +172,7 @@ class SharedData:
         """Make this a copy of `other`, which must have no data in its segment."""
         self.parcels, self.objects, self.known = other.parcels[:], other.objects[:], dict(other.known)
         self.variables, self.libraries = dict(other.variables), set(other.libraries)
-        self.kernel_state, self.words = other.kernel_state, set(other.words)
+        self.kernel_state, self.words, self.read = other.kernel_state, set(other.words), set(other.read)
         self.modules_seen, self.written, self.required = (
             set(other.modules_seen),
             set(other.written),
@@ -201,7 +201,7 @@ class SharedData:
         if name in self._carried:
             raise UnsafeLoop(
                 f"The loop changes `{name}`, and a function or class that an item brings with it uses `{name}`. "
-                "Name the item's variable with --ordered."
+                "Add --ordered, followed by the name of the loop's variable."
             )
         return name not in self.variables and name not in self._local
 

@@ -8,7 +8,7 @@ from typing import Any
 from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.worker.changes import watch_variables
 from parallel_magics.worker.environment.imports import importer
-from parallel_magics.worker.session import Lodging, Session
+from parallel_magics.worker.session import PersistentNamespace, Session
 
 INITIALIZER, ARGUMENTS = "initializer", "initargs"  # their labels in the shared data
 
@@ -35,7 +35,7 @@ class Home:
         touched = {id(obj) for obj, _ in changed}
         kept |= {name for name, value in before.items() if id(value) in touched}
         self.seeded = session.generators.drawn
-        self.lodging = Lodging(
+        self.lodging = PersistentNamespace(
             module=session.module, kept=kept, kept_classes={obj for obj, _ in changed if isinstance(obj, type)}
         )
         self.hooks = importer.waiting_hooks()

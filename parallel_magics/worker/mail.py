@@ -31,7 +31,7 @@ class Mail:
 
     def arrived(self) -> list[Delivery]:
         """Take the messages that have come, without waiting for any."""
-        while self._channel.link.peek():
+        while self._channel.link.has_message():
             self._waiting += self._channel.receive()
         return [self._waiting.popleft() for _ in range(len(self._waiting))]
 

@@ -216,7 +216,7 @@ class ReporterThread:
         self._page, self._has_figures = page, False
         self._reporter: Reporting | None = None
         self._awake = threading.Event()
-        page.stacks.answer_signals(threading.Thread(target=self._run, name="parallel-magics courier", daemon=True))
+        page.stacks.answer_signals(threading.Thread(target=self._run, name="parallel-magics reporter", daemon=True))
 
     def attend(self, reporter: Reporting) -> None:
         """Start reporting periodically through `reporter`."""

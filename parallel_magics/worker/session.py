@@ -83,7 +83,7 @@ class Task(Protocol):
     def start(self, session: "Session") -> Runner: ...
 
 
-class Lodging(NamedTuple):
+class PersistentNamespace(NamedTuple):
     """A namespace that outlives jobs, with the variables and classes in it that no job may overwrite."""
 
     module: ModuleType
@@ -100,11 +100,13 @@ def _calls_hash(obj: object) -> bool:
 class Session:
     """One job in one worker: its namespace, its copy of the shared data, and its generators."""
 
-    def __init__(self, spec: JobSpec, lodging: Lodging | None = None) -> None:
+    def __init__(self, spec: JobSpec, lodging: PersistentNamespace | None = None) -> None:
         self.spec = spec
         self.task: Task = spec.task
         self._lodges = lodging is not None
-        self.module, kept, kept_classes = lodging or Lodging(module=ModuleType("__main__"), kept=(), kept_classes=())
+        self.module, kept, kept_classes = lodging or PersistentNamespace(
+            module=ModuleType("__main__"), kept=(), kept_classes=()
+        )
         self.namespace = vars(self.module)
         self.namespace["__builtins__"] = builtins
         self.scope = Scope(

@@ -382,3 +382,16 @@ def test_an_apply_whose_helper_adds_to_a_file_runs_each_row_once_and_in_order(no
     notebook.run(f"{call}\nexpected = open('log').read()\nos.remove('log')")
     notebook.parallel(call)
     notebook.run("assert open('log').read() == expected")
+
+
+def test_advice_for_a_decorated_function_names_keywords_and_no_flags(notebook):
+    told = notebook.run("""
+        @pm.parallel(workers=2, progress=False)
+        def search(names):
+            for name in names:
+                open(name, "w").close()
+                if slow(name)[0] == "b":
+                    break
+        search("abc")
+    """).stderr
+    assert "allow_break=True" in told and "--" not in told

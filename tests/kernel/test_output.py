@@ -52,7 +52,7 @@ def test_figures_that_are_left_open_all_arrive(kernel):
     kernel.run("import matplotlib.pyplot as plt")
     assert len(kernel.parallel("for i in range(6):\n  plt.subplots(2, 2)").displays) == 6
     output = kernel.run("pm.map(lambda i: plt.plot([0, i]) and None, range(2), progress=False);")
-    assert len(output.displays) == 2 and output.stderr.count("each had one of its own") == 1
+    assert len(output.displays) == 2 and output.stderr.count("a figure in its worker") == 1
 
 
 def test_warnings_and_logs_go_through_the_kernels_filters_and_handlers(new_kernel):

@@ -140,3 +140,11 @@ def test_the_server_sees_and_steers_a_kernel_whose_death_leaves_nothing(new_kern
     eventually(lambda: all(each.status() == "zombie" for each in psutil.wait_procs(family, 0.1)[1]))
     eventually(lambda: not list(file.parent.glob(f"parallel-magics-{file.stem}-*")))
     assert held
+
+
+def test_a_cell_runs_in_the_background_and_can_be_cancelled(new_kernel):
+    new_kernel.run("%%parallel --background\nsquares = []\nfor n in range(4):\n    squares.append(n * n)")
+    new_kernel.run("assert squares == [0, 1, 4, 9]", seconds=120)
+    new_kernel.run("%%parallel --background\nopen('begun', 'w').close()\nwhile True:\n    time.sleep(0.05)")
+    new_kernel.run("while not os.path.exists('begun'): time.sleep(0.05)\npm.last_job().cancel()", seconds=120)
+    new_kernel.run("while 'running' in repr(pm.last_job()): time.sleep(0.05)", seconds=120)

@@ -107,6 +107,6 @@ def test_a_workers_thread_survives_a_reading_that_fails_and_runs_no_finalizer(ke
                 raise AttributeError("no frame")
             with mock.patch.object(stacks, "Frame", fail):
                 while len(collecting) < 2: time.sleep(0.02)
-            return any(collecting), any("courier" in each.name for each in threading.enumerate())
+            return any(collecting), any("reporter" in each.name for each in threading.enumerate())
         assert pm.map(work, [0], timeout=60) == [(False, True)]
     """)

@@ -99,7 +99,7 @@ def test_a_body_that_changes_what_the_loop_reads_is_refused():
 
 def test_programs_are_equal_wherever_they_stand_and_differ_with_the_workers_side():
     def program(*body):
-        return programs.without_places(programs.worker_code(plan_of(*body), "<cell>"))
+        return programs.without_line_numbers(programs.worker_code(plan_of(*body), "<cell>"))
 
     first = program("out.append([slow(k) for k in range(x)])")
     assert first == program("# mended", "alias.append([slow(k) for k in range(x)])")

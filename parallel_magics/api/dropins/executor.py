@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from parallel_magics.api.dropins.results import Outlet
 from parallel_magics.backends.background.driver import Closed, OwningDriver
-from parallel_magics.backends.background.submissions import Manner, MapSubmission
+from parallel_magics.backends.background.submissions import MapMode, MapSubmission
 from parallel_magics.options import MOST_WORKERS, whole_number
 
 T = TypeVar("T")
@@ -70,7 +70,7 @@ class Executor(concurrent.futures.Executor):
             return super().map(fn, *iterables, timeout=timeout, **more)
         deadline, outlet = None if timeout is None else time.perf_counter() + timeout, Outlet(self)
         items = list(zip(*iterables, strict=False))
-        manner = Manner(star=True, chunk=chunk if chunk > 1 or self._driver.quota else None, ordered=True, eager=True)
+        manner = MapMode(star=True, chunk=chunk if chunk > 1 or self._driver.quota else None, ordered=True, eager=True)
         try:
             submission = self._driver.map(fn, items, manner, outlet)
         except Closed:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self
 
 from parallel_magics.api.dropins.results import AsyncResult, Callback, Collector, Outlet, ResultIterator
 from parallel_magics.backends.background.driver import Closed, OwningDriver
-from parallel_magics.backends.background.submissions import Manner, Receiver
+from parallel_magics.backends.background.submissions import MapMode, Receiver
 from parallel_magics.jobs.pools import OwnWorkers, PoolChoice
 from parallel_magics.options import MOST_WORKERS, whole_number
 
@@ -108,7 +108,7 @@ class Pool(OwnWorkers):
         self._submit(
             func,
             items,
-            Manner(star=star, chunk=chunk or None, ordered=False, eager=False),
+            MapMode(star=star, chunk=chunk or None, ordered=False, eager=False),
             Collector(result, len(items)),
         )
         return result
@@ -121,13 +121,13 @@ class Pool(OwnWorkers):
 
     def _stream(self, func: Function, iterable: Iterable[Any], chunk: int, ordered: bool) -> ResultIterator:
         chunk, outlet = whole_number("chunksize", chunk, 1), Outlet(self)
-        manner = Manner(
+        manner = MapMode(
             star=False, chunk=chunk if chunk > 1 or self._driver.quota else None, ordered=ordered, eager=True
         )
         self._submit(func, iterable, manner, outlet)
         return ResultIterator(outlet)
 
-    def _submit(self, func: Function, items: Iterable[Any], manner: Manner, receiver: Receiver) -> None:
+    def _submit(self, func: Function, items: Iterable[Any], manner: MapMode, receiver: Receiver) -> None:
         try:
             self._driver.map(func, items, manner, receiver)
         except Closed:

@@ -12,7 +12,7 @@ from parallel_magics.backends.background.feeds import ReadFeed
 from parallel_magics.backends.background.initializer import Initializer
 from parallel_magics.backends.background.submissions import (
     CallsSubmission,
-    Manner,
+    MapMode,
     MapSubmission,
     Outbox,
     Receiver,
@@ -69,7 +69,7 @@ class Driver:
         if is_first:
             self._wake()
 
-    def map(self, fn: Any, items: Iterable[Any], manner: Manner, receiver: Receiver) -> MapSubmission | None:
+    def map(self, fn: Any, items: Iterable[Any], manner: MapMode, receiver: Receiver) -> MapSubmission | None:
         """Queue a map and return its submission. If preparing it fails, tell `receiver` and return None."""
         iterator = iter(items)
         feed = Feed(items, iterator) if sources.is_stored(iterator) else ReadFeed(iterator, self._wake)

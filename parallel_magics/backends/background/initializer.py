@@ -12,7 +12,7 @@ from parallel_magics.jobs.pools import PoolChoice
 from parallel_magics.jobs.reporting.output import Output
 from parallel_magics.options import Options
 from parallel_magics.transfer.adapters import multiprocessing_
-from parallel_magics.transfer.reducers.inheritance import Bequest
+from parallel_magics.transfer.reducers.inheritance import InheritedResources
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.home import ARGUMENTS, INITIALIZER
@@ -28,7 +28,7 @@ class Initializer:
     """Packs a pool's initializer once, for each new worker to run, and turns its failure into the pool's error."""
 
     def __init__(self, function: Callable[..., object], arguments: Iterable[Any], choice: PoolChoice) -> None:
-        self.bequest, self.call = Bequest(), (function, arguments := tuple(arguments))
+        self.bequest, self.call = InheritedResources(), (function, arguments := tuple(arguments))
         self.shared = shared = SharedData(vars(sys.modules["__main__"]))
         shared.reducers = self.bequest.reducer_for
         try:
@@ -64,4 +64,4 @@ class Initializer:
         return error
 
     def failed(self, words: str) -> ParallelError:
-        return BrokenPool(f"{words}\nMend the initializer, and make a new pool.")
+        return BrokenPool(f"{words}\nFix the initializer, and make a new pool.")

@@ -39,7 +39,7 @@ class WorkerDied(errors.WorkerDied, BrokenProcessPool):
     """A worker's death in a `Pool` or an `Executor`. It is also a `BrokenProcessPool`, which existing code catches."""
 
 
-class Manner(NamedTuple):
+class MapMode(NamedTuple):
     """The way in which a `Pool` or `Executor` method, such as `starmap`, runs its items."""
 
     star: bool
@@ -56,7 +56,7 @@ class Submission(Consumer):
 
     kind = Kind.BACKGROUND
 
-    def __init__(self, choice: PoolChoice, outbox: Outbox, fn: Any, feed: Feed, manner: Manner) -> None:
+    def __init__(self, choice: PoolChoice, outbox: Outbox, fn: Any, feed: Feed, manner: MapMode) -> None:
         self._choice, self._outbox, self._fn, self._feed, self._manner = choice, outbox, fn, feed, manner
         self._context = contextvars.copy_context()  # tells Jupyter which cell gets the output
         job = Job(self, Options(chunk=manner.chunk, errors="continue", progress=False))
@@ -191,7 +191,7 @@ class CallsSubmission(Submission):
 
     def __init__(self, choice: PoolChoice, outbox: Outbox) -> None:
         self.feed = CallFeed(self._admit)
-        manner = Manner(star=False, chunk=1 if choice.engine.quota else self.chunk, ordered=False, eager=True)
+        manner = MapMode(star=False, chunk=1 if choice.engine.quota else self.chunk, ordered=False, eager=True)
         super().__init__(choice, outbox, make_call, self.feed, manner)
         self._running: dict[int, _Entry] = {}
         self._admitted = 0

@@ -9,7 +9,7 @@ from parallel_magics.worker.environment.context import current_folder
 _MOST_PATHS = 200_000
 
 
-class Meeting(NamedTuple):
+class FileConflict(NamedTuple):
     """A conflict between two items that may have used a path in the wrong order."""
 
     path: str
@@ -27,7 +27,7 @@ def name_of(path: str) -> str:
     return repr(path.removeprefix(os.path.join(current_folder() or path, "")))
 
 
-class Meetings:
+class FileConflicts:
     """Detects conflicts by remembering the last two items that read each path, and the last two that wrote it."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class Meetings:
         self._writers: dict[str, list[int]] = {}
         self._makers: dict[str, list[int]] = {}  # by folder: the items that have written files in it
 
-    def add(self, item: int, path: str, use: Use, begun_after: int, position: int) -> Meeting | None:
+    def add(self, item: int, path: str, use: Use, begun_after: int, position: int) -> FileConflict | None:
         """Record an item's use of a path, and return the conflict that this reveals, if any.
 
         The items before `begun_after` had been applied when this item began. Those before `position` are applied now.
@@ -43,14 +43,14 @@ class Meetings:
         if use < Use.REPLACE:
             _note(self._readers, path, item)
             writer = _other((self._makers if use is Use.LIST else self._writers).get(path), item, begun_after)
-            return None if writer is None else Meeting(path, min(item, writer), max(item, writer), writer < item)
+            return None if writer is None else FileConflict(path, min(item, writer), max(item, writer), writer < item)
         _note(self._writers, path, item)
         _note(self._makers, folder := os.path.dirname(path), item)
         if (writer := _other(self._writers[path], item, begun_after)) is not None:
-            return Meeting(path, min(item, writer), max(item, writer), False)
+            return FileConflict(path, min(item, writer), max(item, writer), False)
         for each in (path, folder):
             if (reader := _other(self._readers.get(each), item, position)) is not None:
-                return Meeting(each, min(item, reader), max(item, reader), item < reader)
+                return FileConflict(each, min(item, reader), max(item, reader), item < reader)
         return None
 
 

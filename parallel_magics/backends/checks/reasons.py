@@ -1,6 +1,6 @@
 """The wording of the setbacks and warnings that failed checks lead to."""
 
-from parallel_magics.backends.checks.meetings import Meeting
+from parallel_magics.backends.checks.meetings import FileConflict
 from parallel_magics.errors import ParallelWarning, headline
 from parallel_magics.jobs.run import Setback
 from parallel_magics.worker.messages import GIVES_UP, NEEDS_HASH, VARIES, Action, Change
@@ -37,7 +37,7 @@ def for_action(action: Action, has_break: bool) -> Setback:
     if action.words == NEEDS_HASH:
         return Setback(f"its items {action.words}", "zlib.crc32(text.encode()) is the same in every process.")
     if action.words == VARIES:
-        return Setback(f"its items {action.words}", "To share them, seed that library in each item.")
+        return Setback(f"its items {action.words}", "To run them in parallel, seed that library in each item.")
     if has_break:
         why = f"its items {action.words}, which one past a `break` must not do"
         return Setback(why, "If that would do no harm, add --allow-break.")
@@ -57,7 +57,7 @@ def remark_on_turns(name: str) -> str:
     return f" The items took turns at {name}. {_OWN_PATHS}"
 
 
-def out_of_turn(meeting: Meeting) -> ParallelWarning:
+def out_of_turn(meeting: FileConflict) -> ParallelWarning:
     return ParallelWarning(
         f"Items {meeting.first} and {meeting.second} have both used {meeting.name}, and not in turn. "
         "So the file, and what was read from it, may be wrong.\n"

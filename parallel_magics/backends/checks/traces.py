@@ -15,7 +15,7 @@ from parallel_magics.backends.checks.draws import DrawChain, KernelDraws
 from parallel_magics.backends.checks.edits import Originals
 from parallel_magics.backends.checks.files import ChangedFiles
 from parallel_magics.backends.checks.lessons import Lessons, Part
-from parallel_magics.backends.checks.meetings import Meeting, Meetings, name_of
+from parallel_magics.backends.checks.meetings import FileConflict, FileConflicts, name_of
 from parallel_magics.callbacks import do_nothing
 from parallel_magics.errors import Failure, ParallelWarning, warn
 from parallel_magics.jobs.ledger import Ledger, ResultRange
@@ -34,7 +34,7 @@ _OF_WORKERS = frozenset({*worker_variables(1), "CUDA_VISIBLE_DEVICES"})
 
 
 @dataclass(kw_only=True)
-class Terms:
+class CheckSettings:
     """The settings that a consumer gives to a `CheckedRun`."""
 
     lessons: Lessons
@@ -77,7 +77,7 @@ class Traces:
     If an item's attempt in a worker turns out to be invalid, the run gets a setback before that item.
     """
 
-    def __init__(self, run: TracedRun, terms: Terms, spec: RunSpec, shared: SharedData, is_local: bool) -> None:
+    def __init__(self, run: TracedRun, terms: CheckSettings, spec: RunSpec, shared: SharedData, is_local: bool) -> None:
         self._run: TracedRun = weakref.proxy(run)  # a cycle would keep the job's data until a collection
         self._terms, self._lessons, self._ledger, self._is_local = terms, terms.lessons, spec.ledger, is_local
         lessons, self._is_kept = terms.lessons, bool(spec.options.keep)
@@ -87,7 +87,7 @@ class Traces:
         if terms.draws and not lessons.draws_own_numbers:
             self._chain = DrawChain(lessons, shared, spec.ledger.position, terms.draws)
         self._files = ChangedFiles(spec.id, bool(lessons.shared_paths)) if is_local else None
-        self._meetings: defaultdict[str | None, Meetings] = defaultdict(Meetings)  # by host
+        self._meetings: defaultdict[str | None, FileConflicts] = defaultdict(FileConflicts)  # by host
         self._told: set[str] = set()
         self.playing: Callable[[], int] | None = None  # returns the item whose ordered statements are running
         self._waiting: dict[int, list[OutputEvent]] = {}  # by item
@@ -172,7 +172,7 @@ class Traces:
                 self._meet(entry.item, entry.path, entry.use, None)
             elif entry.use is Use.MAKE_FOLDER and entry.existed and not entry.is_harmless:
                 # Another item may have made the folder.
-                self._on_meeting(Meeting(entry.path, entry.item, entry.item, False))
+                self._on_meeting(FileConflict(entry.path, entry.item, entry.item, False))
 
     def _meet(self, item: int, path: str, use: Use, host: str | None) -> None:
         """Record an item's use of a path, and handle any conflict with another item."""
@@ -182,7 +182,7 @@ class Traces:
             if meeting := self._meetings[host].add(item, path, use, begun_after, ledger.position):
                 self._on_meeting(meeting)
 
-    def _on_meeting(self, meeting: Meeting, least: int = 0) -> None:
+    def _on_meeting(self, meeting: FileConflict, least: int = 0) -> None:
         """Handle a file conflict with a setback, no earlier than item `least`, or with a warning if none can help."""
         run, lessons = self._run, self._lessons
         if meeting.path in self.checks.shared_paths:
@@ -308,7 +308,11 @@ class Traces:
 
     def undo_files(self, is_thrown_away: Callable[[int], bool]) -> None:
         for error in self._files.undo(is_thrown_away) if self._files else ():
-            warn(ParallelWarning(f"A try was thrown away, and its change to a file could not be undone: {error}"))
+            warn(
+                ParallelWarning(
+                    f"An item's result was discarded, and its change to a file could not be undone: {error}"
+                )
+            )
 
     def finish(self, may_undo: bool) -> set[Key]:
         """Leave the files and generators as the applied items left them.

@@ -13,7 +13,7 @@ from typing import Any
 
 from parallel_magics import system
 from parallel_magics.backends.dask import bundle, wire
-from parallel_magics.backends.dask.links import Heard, Joined, Lost, Post, RelayLink, Unfit, lost_scheduler
+from parallel_magics.backends.dask.links import ClusterLinks, Heard, Joined, Lost, RelayLink, Unfit, lost_scheduler
 from parallel_magics.backends.dask.presence import TASK_SECONDS, Backlog
 from parallel_magics.backends.dask.remote import RemoteWorker
 from parallel_magics.errors import ParallelError, headline
@@ -72,7 +72,7 @@ class ClusterEngine(Engine):
 
     is_local = False
     chunk_cost = chunk_cost(1)
-    launcher: Post | None
+    launcher: ClusterLinks | None
 
     def __init__(self) -> None:
         super().__init__()
@@ -91,7 +91,7 @@ class ClusterEngine(Engine):
         with self._pool_lock():
             self._last_used = time.perf_counter()
             if self.launcher is None:
-                self.launcher = Post(client, self._patience, self._backlog)
+                self.launcher = ClusterLinks(client, self._patience, self._backlog)
                 self.reactor.connect(self.launcher.bell, functools.partial(self._read, self.launcher))
                 start_watchdog(self)
             post = self.launcher
@@ -99,7 +99,7 @@ class ClusterEngine(Engine):
         with self._pool_lock():
             self._read(post)
 
-    def _wait_for(self, post: Post, work: Any) -> None:
+    def _wait_for(self, post: ClusterLinks, work: Any) -> None:
         try:
             post.wait_for(work)
         except Unfit as error:
@@ -201,7 +201,7 @@ class ClusterEngine(Engine):
     def _let_go(self, worker: Member) -> None:
         self._remote.pop(worker.serial).link.post(wire.Stop(worker.serial))
 
-    def _read(self, post: Post) -> None:
+    def _read(self, post: ClusterLinks) -> None:
         """Handle the events that the links have queued for the engine."""
         post.bell.silence()
         while post.events and self.launcher is post:
@@ -246,7 +246,7 @@ class ClusterEngine(Engine):
                 worker.note_exit(news, offset)
                 if self.launcher:
                     self.launcher.words = news.last_words
-                self._bury(worker, news.cause)
+                self._on_worker_exit(worker, news.cause)
 
     def _on_joined(self, link: RelayLink) -> None:
         if not self._links:
@@ -275,13 +275,13 @@ class ClusterEngine(Engine):
                     worker.last[lane] = Remains(
                         on_purpose=False, stage=Stage.RUNNING, suspects=range(item, item + 1), frames=worker.stack(item)
                     )
-            self._bury(worker, f"the loss of its Dask worker, {_MOST_MACHINES_LOST} times over")
+            self._on_worker_exit(worker, f"the loss of its Dask worker, {_MOST_MACHINES_LOST} times over")
         with suppress(ConnectionError):  # else it is the scheduler that has gone
             if self.launcher and self.launcher.client:
                 why = f" ({headline(error)})" if error else ""
                 self._remark(f"{link} has left or was lost{why}. Its unfinished items run again elsewhere.")
 
-    def look_around(self) -> None:
+    def do_housekeeping(self) -> None:
         """Shut down if the client has closed, and tell the user if jobs are waiting on an empty cluster."""
         try:
             _ = self.launcher and self.launcher.client

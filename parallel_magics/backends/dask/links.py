@@ -69,7 +69,7 @@ class _Upload:
 class RelayLink:
     """The connection to the relay in one Dask worker. It sends commands in order, and polls for news."""
 
-    def __init__(self, post: "Post", address: str, capacity: int) -> None:
+    def __init__(self, post: "ClusterLinks", address: str, capacity: int) -> None:
         self._post, self.address, self.capacity = post, address, capacity
         self.host = self.machine = address
         self.token = secrets.token_hex(8)
@@ -218,7 +218,7 @@ class RelayLink:
             self.lose(error)
 
 
-class Post:
+class ClusterLinks:
     """Manages the links to all of one client's Dask workers. For the engine, it takes the place of the launcher."""
 
     def __init__(self, client: Any, patience: Callable[[], float | None], backlog: Callable[[], Backlog]) -> None:

@@ -66,7 +66,7 @@ def _is_not_our_call(record: logging.LogRecord) -> bool:
     return record.args != (parallel_magics_call.__name__,)
 
 
-class _Charge:
+class _RelayedWorker:
     """One worker process that a relay has started, and what the kernel is told of its state."""
 
     def __init__(self, serial: int, process: WorkerProcess) -> None:
@@ -122,7 +122,7 @@ class _Relay:
     def __init__(self, token: str) -> None:
         self._token, self._lines = token, _Lines()
         self._launcher: Launcher | None = None
-        self._charges: dict[int, _Charge] = {}
+        self._charges: dict[int, _RelayedWorker] = {}
         self._shared: dict[int, Segment] = {}
         self._news: list[wire.News] = []
         self._woken = asyncio.Event()
@@ -190,7 +190,7 @@ class _Relay:
         self._news.append(news)
         self._woken.set()
 
-    def _direct(self, charge: _Charge, command: wire.Command) -> None:
+    def _direct(self, charge: _RelayedWorker, command: wire.Command) -> None:
         """Carry out a command that is addressed to one worker."""
         process = charge.process
         match command:
@@ -227,11 +227,11 @@ class _Relay:
         try:
             self._launcher = self._launcher or Launcher(self._lines, self, decode=bytes)
             process = self._launcher.start(command.number, command.preload)
-            self._charges[command.serial] = _Charge(command.serial, process)
+            self._charges[command.serial] = _RelayedWorker(command.serial, process)
         except (OSError, ValueError) as error:
             self._tell(wire.RemoteExited(serial=command.serial, cause=str(error), chunks=[], remains=[], last_words=""))
 
-    def _charge_of(self, worker: WorkerProcess) -> _Charge:
+    def _charge_of(self, worker: WorkerProcess) -> _RelayedWorker:
         return next(charge for charge in self._charges.values() if charge.process is worker)
 
     def on_message(self, worker: WorkerProcess, message: bytes, segments: list[Segment]) -> None:
@@ -261,7 +261,7 @@ class _Relay:
             self.on_exit(charge.process, f"its Dask worker's {error}" if error else "the end of its launcher")
         self._stop_launcher()
 
-    def _drop(self, charge: _Charge) -> None:
+    def _drop(self, charge: _RelayedWorker) -> None:
         assert self._launcher is not None
         self._launcher.drop(self._charges.pop(charge.serial).process)
 

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from parallel_magics.backends.dask import wire
-from parallel_magics.backends.dask.links import Heard, Post, RelayLink
+from parallel_magics.backends.dask.links import ClusterLinks, Heard, RelayLink
 from parallel_magics.pool.members import Member, Remains
 from parallel_magics.telemetry.lanes import LANES, Lane
 from parallel_magics.telemetry.stacks import Frame
@@ -17,7 +17,7 @@ _KILL_SECONDS = 0.4  # an interrupt must return even if the machine does not ans
 class RemoteWorker(Member):
     """The kernel's proxy for a worker on another machine. Its lanes are copies, as of the relay's last reply."""
 
-    def __init__(self, index: int, post: Post, link: RelayLink, preload: list[str]) -> None:
+    def __init__(self, index: int, post: ClusterLinks, link: RelayLink, preload: list[str]) -> None:
         super().__init__(index, None)
         self.link, self.host, self.page, self._post = link, link.host, None, post
         self.lanes = [Lane(memoryview(bytearray(64)).cast("q")) for _ in range(LANES)]

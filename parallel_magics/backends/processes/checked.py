@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from parallel_magics.backends.checks import comparison, reasons
 from parallel_magics.backends.checks.lessons import Part
-from parallel_magics.backends.checks.traces import Terms, Traces
+from parallel_magics.backends.checks.traces import CheckSettings, Traces
 from parallel_magics.backends.processes.run import PoolRun, Workload
 from parallel_magics.callbacks import do_nothing
 from parallel_magics.errors import CannotSend, Failure, ParallelError, UnsafeLoop, headline
@@ -52,7 +52,9 @@ class CheckedRun(PoolRun):
     continues in another way. If the job must use workers, only trouble that they can retry is a setback.
     """
 
-    def __init__(self, spec: RunSpec, delivery: Delivery, choice: PoolChoice, workload: Workload, terms: Terms) -> None:
+    def __init__(
+        self, spec: RunSpec, delivery: Delivery, choice: PoolChoice, workload: Workload, terms: CheckSettings
+    ) -> None:
         self._unchecked: dict[Member, list[Arrival]] = {}
         self._spoilt: dict[Member, Setback] = {}  # the workers whose later results cannot be trusted either
         self._lasting: dict[Member, Action] = {}
@@ -136,7 +138,7 @@ class CheckedRun(PoolRun):
 
     def _has_only_computed(self, index: int) -> bool:
         """Return whether this item appears to have no side effects, and to give the same result if it runs again."""
-        if mapped.is_among([*self.shared.objects, *self.ledger.packet_of(index).objects]):
+        if mapped.has_file_backed_array([*self.shared.objects, *self.ledger.packet_of(index).objects]):
             return False
         shows = any(each.kind not in ("stdout", "stderr") for each in self.output.pending.get(index, ()))
         is_plain = not (self._notes.drawn or self._lasting or self.traces.has_seen_effects or self._has_waited)

@@ -387,7 +387,7 @@ class PoolRun(Run):
             item = (
                 [self.ledger.packet_of(index).item(index)] if index is not None and self.ledger.is_open(index) else []
             )
-            last = "\nFurther stalls of this job are not told." if self._stalls == _MOST_STALLS_TOLD else ""
+            last = "\nFurther stalls of this job will not be reported." if self._stalls == _MOST_STALLS_TOLD else ""
             self.tell(failures.stalled(stall, item, self.delivery.kind) + last)
 
     def _warn(self) -> None:

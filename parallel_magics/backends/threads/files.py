@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from parallel_magics import system
-from parallel_magics.backends.checks.meetings import Meeting
+from parallel_magics.backends.checks.meetings import FileConflict
 from parallel_magics.backends.kept_calls import UsageListener
 from parallel_magics.backends.threads import calls
 from parallel_magics.backends.threads.calls import Attempt, AttemptState
@@ -28,7 +28,7 @@ class CallAccesses:
         self._users: dict[str, dict[Attempt, Use]] = {}  # by path: each call, with its strongest use
         self._visitors: dict[str, list[Attempt]] = {}
         self._order: deque[tuple[int, str]] = deque()
-        self.too_late: deque[Meeting] = deque()
+        self.too_late: deque[FileConflict] = deque()
         self.shared_path: str | None = None  # a path at which a call has had to wait
 
     def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
@@ -79,7 +79,7 @@ class CallAccesses:
         Otherwise, or if this call cannot wait, the conflict is noted for a warning.
         """
         if not (use is its is Use.REPLACE and self._turns.may_wait and type(call.runner) is int):
-            self.too_late.append(Meeting(path, call.index, later.index, False))
+            self.too_late.append(FileConflict(path, call.index, later.index, False))
             return
         with self._turns.changed:
             while later.outcome is AttemptState.PENDING and not later.is_waiting:

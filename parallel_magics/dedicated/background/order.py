@@ -103,7 +103,7 @@ def start(tree: ast.Module, filename: str, namespace: dict[str, Any], options: L
     is_seeded = bool(randomness.seeded_states()) or any("seed" in word for word in shared.words | needs.callees.words)
     claims = Claims(assigned, changes, is_seeded and needs.may_draw, namespace)
     claims.words = needs.words
-    setting = sending.setting_for(shared, 1, _threads_of_kernel(), names)
+    setting = sending.notebook_state_for(shared, 1, _threads_of_kernel(), names)
     preload = [*sending.preloads(shared), RunInBackground.__module__]
     cell = RunningCell(cell_name(filename) or "a cell", cell_id, preload, [job.cell for job in needed])
     board = pages.board.folder if pages.board else None

@@ -163,7 +163,7 @@ class Publisher:
                 continue
             self._rung, written = False, time.perf_counter()
             try:
-                status.look_in()
+                status.stop_if_requested()
             except Exception as error:
                 tell_of_fault("the stopping of a stream", error)
             if written >= next_round:
@@ -263,7 +263,7 @@ class Publisher:
         self.start()
         for engine in engines():
             engine.pump(0)
-        status.look_in()
+        status.stop_if_requested()
         with self._lock:
             if pages.board:
                 with suppress(OSError):

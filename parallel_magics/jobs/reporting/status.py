@@ -33,7 +33,7 @@ class ShownJob(Protocol):
 
     def counts(self) -> Counts: ...
 
-    def look_in(self) -> None: ...
+    def stop_if_requested(self) -> None: ...
 
     def cancel_from_monitor(self) -> None: ...
 
@@ -47,10 +47,10 @@ def entries() -> list[dict[str, Any]]:
     return [each for each in rows.entries() if each["pool"] not in _hidden]
 
 
-def look_in() -> None:
+def stop_if_requested() -> None:
     """End any stream that has been asked to stop while nobody reads it."""
     for job in list(running.values()):
-        job.look_in()
+        job.stop_if_requested()
 
 
 def hide_pool(number: int) -> None:

@@ -348,7 +348,7 @@ def forget_asking() -> None:
     _asked.clear()
 
 
-def take_seat(
+def init_worker(
     source: BatchSource, seat: int, count: int, seeds: Seeds, keep: bool, allocate: Callable[[int], Any]
 ) -> None:
     """Set up this process as torch's worker number `seat`: seed it, and run `worker_init_fn`.

@@ -106,7 +106,9 @@ class Diagnosis:
         for kind, (workers, words, late) in self.failed.items():
             forked = kind == STOCK and NONE not in self.failed
             cure = (
-                " A fork may have inherited a locked thread pool." if forked else " If it is only slow, raise seconds."
+                " A fork may have inherited a locked thread pool."
+                if forked
+                else " If it is only slow, pass seconds=60."
             )
             lines.append(f"{setting(kind, workers)}, it failed: {words}.{cure * late}")
         for kind, (workers, found) in self.differences.items():
@@ -120,7 +122,11 @@ class Diagnosis:
             lines.append(
                 f"No NaN or infinity in {'all' if self.checked_all else 'the first'} {self.checked:,} samples."
             )
-        return [*lines, *self.problems, *["Time ran out before everything was tried. Raise seconds."] * self.cut_short]
+        return [
+            *lines,
+            *self.problems,
+            *["Time ran out before everything was tried. Allow more, as with seconds=60."] * self.cut_short,
+        ]
 
     def _compared(self, kind: str, found: Differences | None) -> str:
         """Describe one comparison's result, with the likely cause of any wrong samples."""

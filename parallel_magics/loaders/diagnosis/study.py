@@ -152,7 +152,7 @@ class _Study:
         self._begun += 1
         iterators, started, grace = list[Any](), time.perf_counter(), _SHORT_GRACE
         try:
-            with watcher.looking_away(iterators):
+            with watcher.unmeasured(iterators):
                 result, grace = work(), self._patience
             return result
         except Exception as error:

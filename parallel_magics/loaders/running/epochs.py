@@ -26,7 +26,7 @@ from parallel_magics.transfer import references
 from parallel_magics.transfer.adapters import multiprocessing_
 from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.pickling import Loose, Packing, pack, unpack_loose
-from parallel_magics.transfer.reducers.inheritance import Bequest
+from parallel_magics.transfer.reducers.inheritance import InheritedResources
 from parallel_magics.transfer.scope import Scope
 from parallel_magics.transfer.segment import LastingSegment
 from parallel_magics.transfer.shared import SharedData
@@ -48,7 +48,7 @@ class ItemTimeout(errors.ItemTimeout, RuntimeError):
     """A batch has exceeded the loader's timeout. This is also a `RuntimeError`, as in torch."""
 
 
-class Memory:
+class LoaderState:
     """What a loader keeps from one epoch to the next."""
 
     def __init__(self) -> None:
@@ -59,10 +59,10 @@ class Memory:
 class Epochs:
     """Supplies batches to one torch iterator: for one epoch, or for all of them if the workers are persistent."""
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: LoaderState) -> None:
         self._memory, self._pid = memory, os.getpid()
         self.workers: list[LoaderWorker] = []
-        self._shared, self._bequest = SharedData({}), Bequest()
+        self._shared, self._bequest = SharedData({}), InheritedResources()
         # batch number -> worker index, for batches requested but not yet taken, in request order
         self._owed: dict[int, int] = {}
         self._arrived: dict[int, tuple[Fetched, list[memoryview]]] = {}
@@ -86,7 +86,7 @@ class Epochs:
             self.close("it could not begin")
             raise
 
-    def _pack(self, plan: EpochPlan, bequest: Bequest) -> SharedData:
+    def _pack(self, plan: EpochPlan, bequest: InheritedResources) -> SharedData:
         """Pickle the dataset, the loader's functions and the notebook's library patches for the workers."""
         shared = SharedData(vars(sys.modules["__main__"]), uses_spares=True)
         shared.segment = self._memory.segment = self._memory.segment.renewed()
@@ -106,7 +106,7 @@ class Epochs:
         loader_workers.reactor.pump(0)
         if len(self.workers) != plan.workers or any(worker.death for worker in self.workers):
             self.close(None)
-        bequest, goes_on, sent = Bequest(), bool(self.workers), self._sent
+        bequest, goes_on, sent = InheritedResources(), bool(self.workers), self._sent
         try:
             shared = self._pack(plan, bequest)
         except BaseException:

@@ -174,7 +174,7 @@ class _Epoch:
         self._lane.enter(Stage.RUNNING)
         self.at("worker_init_fn")
         seat = command.seat, command.spec.workers
-        torch_.take_seat(source, *seat, command.seeds, command.keeps_generators, _shelf.allocate)
+        torch_.init_worker(source, *seat, command.seeds, command.keeps_generators, _shelf.allocate)
         self._dataset = source.dataset
         if fastai_.is_feeder(source.dataset):
             self._dataset = fastai_.follow_samples(source.dataset, self)

@@ -5,14 +5,14 @@ from typing import Any, TypeVar
 
 from parallel_magics.errors import ParallelWarning, hide_our_frames, warn
 from parallel_magics.loaders.adapters import adapter_of, fastai_, torch_
-from parallel_magics.loaders.running.epochs import Epochs, Memory
+from parallel_magics.loaders.running.epochs import Epochs, LoaderState
 from parallel_magics.loaders.watching import posting
 from parallel_magics.patches import Patches
 from parallel_magics.worker.environment.imports import importer
 
 T = TypeVar("T")
 
-_memories: dict[int, Memory] = {}  # by the id of the loader, which may not be hashable
+_memories: dict[int, LoaderState] = {}  # by the id of the loader, which may not be hashable
 _patches = Patches()
 
 
@@ -63,7 +63,7 @@ def install(patches: Patches) -> None:
 def _make_iterator(source: Any) -> Any:
     """Return an iterator that uses our workers, for a torch loader or a fastai loader's `fake_l`."""
     if id(source) not in _memories:
-        _memories[id(source)] = Memory()
+        _memories[id(source)] = LoaderState()
         weakref.finalize(source, _memories.pop, id(source))
     epochs = Epochs(_memories[id(source)])
     iterator = torch_.own_iterator()(source, epochs, fastai_.plan if fastai_.is_feeder(source) else torch_.plan)

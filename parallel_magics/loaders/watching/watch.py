@@ -70,7 +70,7 @@ class Watcher:
             return None
 
     @contextmanager
-    def looking_away(self, iterators: list[Any]) -> Iterator[None]:
+    def unmeasured(self, iterators: list[Any]) -> Iterator[None]:
         """Within this context, do not measure this thread's epochs, and add their iterators to `iterators`."""
         self._aside.iterators = iterators
         try:
@@ -138,7 +138,7 @@ class Watcher:
         return tally
 
     def note(self, iterator: object) -> None:
-        """Collect a new iterator if this thread is inside `looking_away`."""
+        """Collect a new iterator if this thread is inside `unmeasured`."""
         if (iterators := getattr(self._aside, "iterators", None)) is not None:
             iterators.append(iterator)
 

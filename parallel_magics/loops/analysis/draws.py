@@ -16,14 +16,16 @@ _DRAWING = re.compile(
     r"rand|seed|shuffle|permut|sample|choice|dropout|loader|train|^(rvs|normal|uniform|integers|fit|backward|forward)$",
     re.IGNORECASE,
 )
-Place = tuple[int, int, int | None]  # a call's source position, which identifies it in copies of the syntax too
+SourcePosition = tuple[
+    int, int, int | None
+]  # a call's source position, which identifies it in copies of the syntax too
 
 
-def place_of(call: ast.Call) -> Place:
+def place_of(call: ast.Call) -> SourcePosition:
     return call.lineno, call.col_offset, call.end_col_offset
 
 
-def seeded_draws(effects: Effects) -> dict[Place, Any]:
+def seeded_draws(effects: Effects) -> dict[SourcePosition, Any]:
     """Map the position of each call that draws from a seeded generator to that generator.
 
     A generator that the body reseeds is left out: each item gets the same numbers as in a serial loop, wherever it

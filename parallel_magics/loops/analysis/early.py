@@ -10,7 +10,7 @@ from typing import Any
 
 from parallel_magics.loops.analysis import calls, estimators
 from parallel_magics.loops.analysis.calls import Effect
-from parallel_magics.loops.analysis.draws import Place, place_of
+from parallel_magics.loops.analysis.draws import SourcePosition, place_of
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.usage import callee, calls_in, remembered, target_names, usage, walk
@@ -127,7 +127,7 @@ def _source_of(value: Any) -> object:
     return "a database" if hasattr(type(value), "execute") else id(value)
 
 
-def is_quick(node: ast.AST, effects: Effects, draws: Collection[Place], readers: Collection[str]) -> bool:
+def is_quick(node: ast.AST, effects: Effects, draws: Collection[SourcePosition], readers: Collection[str]) -> bool:
     """Return whether the code is quick and simple enough for the prologue.
 
     It may make the given draws, read from the given readers, and make quick calls that change at most a container or an
@@ -181,7 +181,9 @@ def _is_range(node: ast.expr, effects: Effects) -> bool:
     return isinstance(node, ast.Call) and getattr(node.func, "id", "") == "range" and effects.is_pure_call(node)
 
 
-def is_scalar(node: ast.expr, effects: Effects, draws: Collection[Place], counters: Collection[str] = ()) -> bool:
+def is_scalar(
+    node: ast.expr, effects: Effects, draws: Collection[SourcePosition], counters: Collection[str] = ()
+) -> bool:
     """Return whether the expression is sure to be a number or a string, so that `+=` with it changes no container."""
 
     def all_are(*parts: ast.expr) -> bool:

@@ -41,7 +41,7 @@ from parallel_magics.loops.runtime.loop import Hooks, Loop
 from parallel_magics.loops.runtime.memo import Memo
 from parallel_magics.loops.runtime.plain import warn_of_idle_options
 from parallel_magics.loops.runtime.program import Program
-from parallel_magics.options import LoopOptions
+from parallel_magics.options import LoopOptions, flags_as_keywords
 from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.kinds import all_flat
 
@@ -92,7 +92,7 @@ class CandidateLoop(Inert):
     def __init__(self, form: LoopSyntax, filename: str, owner: CandidateOwner, function: ast.AST | None = None) -> None:
         self.form, self.filename, self.owner, self._function = form, filename, owner, function
         self.on = True
-        self.is_chosen = False  # the user has asked for it, so it runs as a cell's own loop does
+        self.is_explicit = False  # the user has asked for it, so it runs as a cell's own loop does
         self.is_known_slow = False  # so no item need run in the kernel first
         self.why: Setback | None = None  # if set, why it stays in the kernel for good
         self._modules: set[str] | None = None  # the modules that workers need, once the data has been packed
@@ -212,7 +212,7 @@ class CandidateLoop(Inert):
 
     def enter(self) -> bool:
         """Count one entry into the loop, and return whether it should be watched."""
-        self._idle += not self.is_chosen
+        self._idle += not self.is_explicit
         if self._idle > _MOST_IDLE:
             self.rest()
         return self.on and not self._busy.locked() and self.owner.may_share()
@@ -231,9 +231,11 @@ class CandidateLoop(Inert):
     def decline(self, setback: Setback, variables: FrameVariables) -> None:
         """Leave the loop to the kernel for good, and warn if the user had asked for workers or for what needs them."""
         why, advice = variables.as_written(setback.why), variables.as_written(setback.advice)
-        self.why, candidate = Setback(why, advice), (self.filename, self.form.node.lineno)
-        if not warn_of_idle_options(self.owner.options.job, self.why, candidate, is_paced=False) and self.is_chosen:
-            warn(SerialLoopWarning(f"This loop runs in the kernel: {why}."), candidate)
+        if self.is_explicit:  # under `pm.parallel`, which takes keywords
+            why, advice = flags_as_keywords(why), flags_as_keywords(advice)
+        self.why, line = Setback(why, advice), (self.filename, self.form.node.lineno)
+        if not warn_of_idle_options(self.owner.options.job, self.why, line, is_paced=False) and self.is_explicit:
+            warn(SerialLoopWarning(f"This loop runs in the kernel: {why}. {advice}".rstrip()), line)
         self.rest()
 
     def note(self, warm_up: WarmUp, count: int, seconds: float) -> None:
@@ -273,7 +275,7 @@ class CandidateLoop(Inert):
 
         That includes a loop that may draw under `--seed`, whose numbers must not depend on how long a warm-up took.
         """
-        if self.is_chosen or self.is_known_slow:
+        if self.is_explicit or self.is_known_slow:
             return True
         if self.owner.options.job.seed is not None and self._may_draw is None:
             self._may_draw = may_draw([self.form.node], Facts(frame.f_globals, own=dict(frame.f_locals)))
@@ -330,7 +332,7 @@ class CandidateLoop(Inert):
             if is_worth and _are_long_enough(bounds, total):
                 is_inside = self.owner.jobs > jobs  # an inner loop has used the workers
                 is_better_inside = is_inside and (self.costs.waits or (left or 0) < self.workers)
-                if self.is_chosen or not (is_better_inside or self.is_alone):
+                if self.is_explicit or not (is_better_inside or self.is_alone):
                     feed = LoopFeed(iterable, frame.f_globals, iterator, warm_up.done)
                     feed.begin_with(first, left and warm_up.done + left)
                     if (rest := (yield from self.share(feed, frame, function, warm_up, is_inside))) is not None:
@@ -356,7 +358,7 @@ class CandidateLoop(Inert):
         self, iterator: Iterator[Any], iterable: Any, frame: FrameType, function: Any, warm_up: WarmUp, bounds: Bounds
     ) -> Iterator[HeadStart | None]:
         """Let the sampler's thread start later items in workers, while the kernel runs an untimed first item."""
-        if warm_up.done or warm_up.each or bounds or not foresight.is_free(self.owner.options.job):
+        if warm_up.done or warm_up.each or bounds or not foresight.matches_plain_python(self.owner.options.job):
             yield None
             return
         jobs = self.owner.jobs
@@ -407,7 +409,7 @@ class CandidateLoop(Inert):
         was_to_keep, self.costs.is_to_keep = self.costs.is_to_keep, False
         try:
             consumer = LoopConsumer(loop := self._loop(feed, frame, variables, function, warm_up, is_inside))
-            if not (self.is_chosen or self._prepare(loop, warm_up, waits=not (was_to_keep or self._is_eager(frame)))):
+            if not (self.is_explicit or self._prepare(loop, warm_up, waits=not (was_to_keep or self._is_eager(frame)))):
                 return feed.reader.rest() if self.why or len(feed.reader.ahead) > 1 else None
         except (CannotSend, UnsafeLoop) as error:
             self.decline(Setback.of(error), variables)
@@ -436,9 +438,9 @@ class CandidateLoop(Inert):
             variables.write_back()
         if result := variables.get(found.RETURNED):
             self.returns[threading.get_ident()] = result
-        if loop.setback and loop.setback.is_about_speed and self.is_chosen:
-            self.is_chosen = False  # later calls start in the kernel
-        elif loop.setback and not self.is_chosen:
+        if loop.setback and loop.setback.is_about_speed and self.is_explicit:
+            self.is_explicit = False  # later calls start in the kernel
+        elif loop.setback and not self.is_explicit:
             self.decline(loop.setback, variables)
         elif (count := job.ledger.position - warm_up.done) and not loop.setback:
             owner.jobs += 1
@@ -511,7 +513,7 @@ class CandidateLoop(Inert):
             options=self._options(variables.names, warm_up.each * (feed.total or 0)),
             hooks=self.owner,
             feed=feed,
-            is_chosen=self.is_chosen,
+            is_explicit=self.is_explicit,
             check=check,
             memo=memo,
             lessons=self._lessons,
@@ -522,7 +524,7 @@ class CandidateLoop(Inert):
         """Return the options for one job of this loop, with the variables that they name renamed as in `names`."""
         options, job = self.owner.options, self.owner.options.job
         job = dataclasses.replace(job, private=tuple(names.get(name, name) for name in job.private))
-        if not self.is_chosen:  # the user's code expects a value for every item
+        if not self.is_explicit:  # the user's code expects a value for every item
             job = dataclasses.replace(job, errors="raise", retries=job.retries if job.io else 0)
         if self._jobs:  # with `reuse` it would get the results of its own earlier entries
             job = dataclasses.replace(job, reuse=False, progress=job.progress and seconds >= _SHOWN_FROM)

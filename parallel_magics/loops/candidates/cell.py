@@ -41,7 +41,7 @@ class CellHooks:
     def prepare(self, body: list[ast.stmt], filename: str, joins_calls: bool) -> list[ast.stmt]:
         """Examine the statements before they are rewritten. With `joins_calls`, consecutive calls may become a loop."""
         self.search.note_patches(awaits.compiled(ast.Module(body, []), filename), self._namespace)
-        if not (joins_calls and foresight.is_free(self.search.options.job)):
+        if not (joins_calls and foresight.matches_plain_python(self.search.options.job)):
             return body
         return statements.with_loops(body, functools.partial(self._is_users_function, body))
 

@@ -41,7 +41,7 @@ def parallel(fn: Any = None, /, **options: Any) -> Any:
     if parsed.job.serial or resident.identity is not None:
         return fn
     search = Search(parsed, follows_calls=False)
-    if not (hooked := search.places_in(code_of(fn))):
+    if not (hooked := search.candidates_in(code_of(fn))):
         why = "has no loop that can run in workers, or its source cannot be read"
         warn(
             ParallelWarning(f"`{fn.__qualname__}` {why}. Put @pm.parallel directly above the `def` that has the loop.")
@@ -50,7 +50,7 @@ def parallel(fn: Any = None, /, **options: Any) -> Any:
     code, candidates = hooked
     for candidate in candidates:
         is_for = candidate.form.shape is Shape.LOOP and hasattr(candidate.form.node, "target")
-        candidate.is_chosen = candidate.form.outermost and (is_for or candidate.form.is_whole_value)
+        candidate.is_explicit = candidate.form.outermost and (is_for or candidate.form.is_whole_value)
     made = FunctionType(code, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
     made.__kwdefaults__ = fn.__kwdefaults__
     functools.update_wrapper(made, fn)

@@ -20,7 +20,7 @@ class Rewritten(NamedTuple):
     forms: list[LoopSyntax]
     syntax: ast.AST
 
-    def with_places(self, candidates: Sequence[object], original: CodeType) -> CodeType:
+    def with_candidates(self, candidates: Sequence[object], original: CodeType) -> CodeType:
         """Return the code with these objects in place of the placeholders."""
         return with_constants(self.code, {f"{_MARK}{number}": each for number, each in enumerate(candidates)}, original)
 

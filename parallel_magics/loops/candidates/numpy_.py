@@ -18,7 +18,7 @@ from parallel_magics.transfer.kinds import loaded
 _LEAST_CALLS = 8  # watching fewer would slow a small, frequent call more than it could gain
 
 
-class Places(Protocol):
+class CandidateSource(Protocol):
     """What this module needs from `LibraryLoops`."""
 
     patches: Patches
@@ -44,7 +44,7 @@ def call(candidate: applies.Sharer, along_axis: Any, frame: FrameType, /, *argum
         return along_axis(**keywords | {"func1d": calls.stand_in})
 
 
-def watch(candidates: Places, numpy: Any) -> None:
+def watch(candidates: CandidateSource, numpy: Any) -> None:
     """Patch `numpy.vectorize.__call__`, since the syntax cannot show which calls are of a `vectorize` object."""
     call = numpy.vectorize.__call__
 

@@ -112,7 +112,7 @@ class Sampler:
             elif line.callee:
                 why = f"it calls {line.callee}, whose work cannot be divided from outside"
             elif _is_in_loop(line):
-                why = "its loop cannot leave its function, as with `else` or `eval`"
+                why = "its loop uses something that workers cannot run, such as `else` or `eval`"
             else:
                 why = "it has no loop that takes most of that time"
             return Cause(spent[line], _where(line), why, advice)

@@ -81,7 +81,7 @@ class Search:
         if not (is_generator and plain.__globals__.get("__name__") == "__main__") or self.options.job.keep:
             return function
         if (code := code_of(plain)) not in self._listings:
-            self._listings[code] = self.places_in(code, lists=True)
+            self._listings[code] = self.candidates_in(code, lists=True)
         if not (hooked := self._listings[code]):
             return function
         made = FunctionType(hooked[0], plain.__globals__, plain.__name__, plain.__defaults__, plain.__closure__)
@@ -154,18 +154,18 @@ class Search:
             return None
         key = code, code.co_filename
         if key not in self._codes:
-            self._codes[key] = self.places_in(code)
+            self._codes[key] = self.candidates_in(code)
         for candidate in ((hooked := self._codes[key]) and hooked[1]) or ():
             candidate.on_rest = functools.partial(self._swap, function)
         return hooked
 
-    def places_in(self, code: CodeType, lists: bool = False) -> tuple[CodeType, list[CandidateLoop]] | None:
+    def candidates_in(self, code: CodeType, lists: bool = False) -> tuple[CodeType, list[CandidateLoop]] | None:
         """Return the code with hooks and its new candidate loops, or None if it has none or cannot be recompiled."""
         made = functions.rewritten(code, code.co_filename, lists)
         if not made or not made.forms:
             return None
         candidates = [self.new_candidate(form, code.co_filename, made.syntax) for form in made.forms]
-        return made.with_places(candidates, code), candidates
+        return made.with_candidates(candidates, code), candidates
 
     def _swap(self, function: FunctionType) -> None:
         """Give a function its hooked code while any of its hooks is on, and otherwise its original code."""

@@ -22,6 +22,4 @@ def cure(step: Step, plan: Plan, waits: bool) -> str:
         return f"Pass that variable to `{name}` as an argument."
     if "may skip this line" in reason.why:
         return f"Move the slow work above the line that may skip it, if it can do without `{name}`."
-    return (
-        f"If the slow work can do without the latest `{name}`, give it a copy from before the loop, under another name."
-    )
+    return f"Only if the slow work can do without the latest `{name}`: give it a copy from before the loop."

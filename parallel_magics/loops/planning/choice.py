@@ -35,7 +35,7 @@ def make_plan(
         programs.worker_code(plan, "")  # find out now, while nothing has run, whether Python can compile each side
         programs.kernel_code(plan, "")
         if plan.ahead:
-            programs.ahead_code(plan, plan.ahead, "")
+            programs.prologue_code(plan, plan.ahead, "")
     plan.incidental = plan.temporaries
     if facts.in_threads:  # threads can pass temporaries to the kernel after each iteration at no cost
         plan.handed_over, plan.temporaries = sorted({*plan.handed_over, *plan.temporaries}), []
@@ -101,7 +101,7 @@ def _with_prologue(planner: Planner, plain: Plan, facts: Facts, options: LoopOpt
     if not (given.draws or moving or plain.breaks or (plain.cost and (given.variables or given.readers))):
         return plain
 
-    def with_stage(variables: set[str]) -> Plan:
+    def plan_with_prologue(variables: set[str]) -> Plan:
         """Return the plan whose prologue takes as many of these variables as it can, or else `plain`."""
         if not (ahead := peel(loop, replace(given, variables=variables), takes_breaks=options.job.errors == "raise")):
             return plain
@@ -116,13 +116,13 @@ def _with_prologue(planner: Planner, plain: Plan, facts: Facts, options: LoopOpt
         draws, readers = (plan.ahead.draws, plan.ahead.readers) if plan.ahead else ({}, set())
         return len(moving - readers), -len(draws), bool(plan.breaks), plan.cost
 
-    best = with_stage(given.variables)
+    best = plan_with_prologue(given.variables)
     if shortfall(best) >= shortfall(plain):
         return plain
     counters = {name for name in given.variables if type(facts.value(name)) is int}  # these cost nothing
     for name in (
         sorted(best.ahead.variables - best.ahead.readers - counters)[: spare_walks(loop.body)] if best.ahead else ()
     ):
-        fewer = with_stage(best.ahead.variables - given.readers - {name}) if best.ahead else best
+        fewer = plan_with_prologue(best.ahead.variables - given.readers - {name}) if best.ahead else best
         best = min(fewer, best, key=shortfall)
     return best

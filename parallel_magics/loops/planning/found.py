@@ -60,7 +60,7 @@ def _rename(tree: ast.AST, names: Mapping[str, str]) -> None:
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
             if named := names.keys() & words_of_code(node.value, evaluates):
                 raise UnsafeLoop(
-                    f"A string on line {node.lineno} names `{min(named)}`, which is a global variable too."
+                    f"A string on line {node.lineno} names `{min(named)}`, which is a global too. Rename the local."
                 )
         elif isinstance(node, ast.alias):
             node.asname = names.get(node.asname or node.name, node.asname)

@@ -195,16 +195,16 @@ def binding_code(loop: ast.For, filename: str) -> CodeType:
     return compile(ast.fix_missing_locations(module), filename, "exec")
 
 
-def without_places(code: CodeType) -> CodeType:
+def without_line_numbers(code: CodeType) -> CodeType:
     """Return the code without line numbers, so that it compares equal wherever it stands in its cell."""
-    constants = tuple(without_places(each) if isinstance(each, CodeType) else each for each in code.co_consts)
+    constants = tuple(without_line_numbers(each) if isinstance(each, CodeType) else each for each in code.co_consts)
     return code.replace(co_consts=constants, co_firstlineno=1, co_linetable=b"")
 
 
-def plain_code(loop: ast.For, filename: str, reads: Collection[str] = ()) -> CodeType:
+def plain_code(loop: ast.For, filename: str) -> CodeType:
     """Compile the loop as written, over the variable `ITEMS`, which it sets to None unless it ends by `break`."""
     template = f"for TARGET in {ITEMS}:\n  BODY\nelse:\n  {ITEMS} = None"
-    module = ast.Module(fill(template, loop, TARGET=loop.target, BODY=taped(loop.body, reads)), [])
+    module = ast.Module(fill(template, loop, TARGET=loop.target, BODY=loop.body), [])
     with within_limits(loop.body):
         return awaits.compiled(module, filename)
 
@@ -236,17 +236,17 @@ def preparing_code(plan: Plan, filename: str, own: Collection[str] = ()) -> Code
     return function_code(["_pm_item", "_pm_key", "_pm_unwrap", *given], (), statements, loop, filename, own)
 
 
-def taped(body: list[ast.stmt], reads: Collection[str]) -> list[ast.stmt]:
+def with_replayed_reads(body: list[ast.stmt], reads: Collection[str]) -> list[ast.stmt]:
     """Return the body with the calls in `reads` routed through `READ`, which may answer from the replay buffer."""
 
-    def replay_buffer(node: ast.AST) -> Any:
+    def replayed(node: ast.AST) -> Any:
         is_read = isinstance(node, ast.Call) and (text := ast.unparse(node)) in reads
         return expression(f"{READ}({text!r}, lambda: CALL)", node, CALL=node) if is_read else None
 
-    return copied(rewritten(body, replay_buffer)) if reads else body
+    return copied(rewritten(body, replayed)) if reads else body
 
 
-def ahead_code(plan: Plan, ahead: ProloguePlan, filename: str) -> CodeType:
+def prologue_code(plan: Plan, ahead: ProloguePlan, filename: str) -> CodeType:
     """Compile the function that runs the prologue for one item.
 
     It returns the values to send, whether the item is the last, and any error.
@@ -261,6 +261,6 @@ try:
 except Exception as _pm_error:
   return ({values}), False, _pm_error
 return ({values}), {ENDED}, None"""
-    statements = fill(template, loop, TARGET=loop.target, BODY=taped(ahead.body, ahead.reads))
+    statements = fill(template, loop, TARGET=loop.target, BODY=with_replayed_reads(ahead.body, ahead.reads))
     names = usage(*ahead.body).binds | set(target_names(loop.target))
     return function_code(["_pm_item", UNTIL, "_pm_UNSET", "_pm_snapshot", READ], names, statements, loop, filename)

@@ -237,7 +237,7 @@ class Cell(abc.ABC):
             options=self.options,
             hooks=self._hooks,
             feed=feed,
-            is_chosen=True,
+            is_explicit=True,
         )
         return Job(LoopConsumer(loop, self, bars), self.options.job)
 

@@ -17,7 +17,7 @@ def comparison_for(program: Program, variables: Variables) -> Comparison:
     """Return a `Comparison` that can repeat the workers' side of an iteration in the kernel."""
 
     def record_of(index: int, item: Any) -> list[Any]:
-        values, scope, ignore = list[Any](), dict(variables.merged()), [bool] * len(program.task.temporaries)
+        values, scope, ignore = list[Any](), dict(variables.merged()), [do_nothing] * len(program.task.temporaries)
         recording: tuple[Any, ...] = [0], values, values.extend, None, do_nothing
         helpers = *HELPERS, scope.get, do_nothing, lambda path: path, enumerate, len
         FunctionType(program.worker, scope)((item,), index, *recording, *helpers, *ignore)

@@ -172,7 +172,7 @@ class LoopConsumer(Consumer):
             loop.setback = Setback.of(error)
         if not self._player:
             self._player = PlainLoop(loop, spec, self._bars)
-            if loop.setback and not loop.is_chosen:  # hand the items back, so the user's code sees each value at once
+            if loop.setback and not loop.is_explicit:  # hand the items back, so the user's code sees each value at once
                 self._player.set_back(loop.setback, spec.ledger.position)
         return self._player.run
 
@@ -183,7 +183,7 @@ class LoopConsumer(Consumer):
         if foresight.is_private(loop.syntax.iter, loop.feed, loop.variables):
             loop.feed.read_afresh()
         loop.learn(setback)
-        if loop.is_chosen or loop.choose(loop.options.job):
+        if loop.is_explicit or loop.choose(loop.options.job):
             return True
         self.left = self._hand_back()
         return False

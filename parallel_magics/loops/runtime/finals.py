@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from parallel_magics.backends.processes.run import PoolRun
 from parallel_magics.errors import headline
-from parallel_magics.loops.worker.history import Candidate, Mark
+from parallel_magics.loops.worker.history import LastValue, Mark
 from parallel_magics.pool.members import Member
 
 _FORGOTTEN = "no worker still has its last value."
@@ -54,7 +54,7 @@ def collect(run: PoolRun, limits: dict[str, int]) -> dict[str, Final]:
     found: dict[str, Final] = {}
     wanted: dict[Member, dict[str, int]] = {}
     for name, limit in limits.items():
-        candidates: dict[Member, Candidate] = {worker: answer[name] for worker, (answer, _) in answers.items()}
+        candidates: dict[Member, LastValue] = {worker: answer[name] for worker, (answer, _) in answers.items()}
         best = max(candidates, key=lambda worker: candidates[worker].item, default=None)
         item, _, value = candidates[best] if best else (-1, -1, [])
         doubts = [*(each.doubt for each in candidates.values()), *(min(last, limit) for last in lost)]

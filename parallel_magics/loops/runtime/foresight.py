@@ -37,7 +37,7 @@ _COMMITS = frozenset({"commit", "executemany"})  # a database's driver does thes
 _VIEWS = frozenset({"items", "keys", "values", "iterrows", "itertuples", "tqdm"})
 
 
-def is_free(options: Options) -> bool:
+def matches_plain_python(options: Options) -> bool:
     """Return whether workers and plain Python are interchangeable, because no option makes them behave differently."""
     is_special = options.keep or options.io or options.rate or options.retries or options.seed is not None
     return options.kernel_may_run and options.errors == "raise" and not is_special
@@ -51,9 +51,9 @@ def why_ordered(plan: Plan, in_threads: bool = False) -> Setback:
     )
 
 
-def _is_try_costly(program: Program, feed: LoopFeed, is_chosen: bool) -> bool:
+def _is_try_costly(program: Program, feed: LoopFeed, is_explicit: bool) -> bool:
     """Return whether a discarded attempt in workers would leave files behind, or slow the loop noticeably."""
-    return program.leaves_traces or not is_chosen or (feed.total or _FEW_ITEMS) < _FEW_ITEMS
+    return program.leaves_traces or not is_explicit or (feed.total or _FEW_ITEMS) < _FEW_ITEMS
 
 
 def _helpers(plan: Plan, facts: Facts) -> list[Any]:
@@ -61,7 +61,7 @@ def _helpers(plan: Plan, facts: Facts) -> list[Any]:
     return facts.called_by(plan.workers_side(), skipped=plan.carried).functions
 
 
-def changed_by_calls(program: Program, facts: Facts, feed: LoopFeed, is_chosen: bool) -> dict[str, list[Part]]:
+def changed_by_calls(program: Program, facts: Facts, feed: LoopFeed, is_explicit: bool) -> dict[str, list[Part]]:
     """Return the variables that calls in the workers seem to change.
 
     Calls are examined only if a failed attempt would be costly or could not be undone. Each variable maps to the parts
@@ -69,13 +69,13 @@ def changed_by_calls(program: Program, facts: Facts, feed: LoopFeed, is_chosen: 
     """
     plan = program.plan
     found = {name: parts for name, parts in plan.scratch.items() if parts}
-    if not _is_try_costly(program, feed, is_chosen):
+    if not _is_try_costly(program, feed, is_explicit):
         return found
     helpers = [(each, names_in(code_of(each))) for each in _helpers(plan, facts)]
     for name, method in map(method_called, own_calls(*plan.workers_side())):
         if name and name not in plan.bound and changes_itself(type(obj := facts.value(name)), method):
             own = [used for each, used in helpers if vars(type(obj)).get(each.__name__) is each]
-            found[name] = _changed_parts(obj, own, may_store=is_chosen or (feed.total or 0) >= _FEW_ITEMS)
+            found[name] = _changed_parts(obj, own, may_store=is_explicit or (feed.total or 0) >= _FEW_ITEMS)
     for function, used in helpers:
         if (home := function.__globals__) is facts.namespace:
             changed = calls.changed_variables(used) & used.read
@@ -116,24 +116,24 @@ def _changed_parts(obj: object, methods: list[Names], may_store: bool) -> list[P
     return parts if may_store or not stored else []
 
 
-def check_work(program: Program, facts: Facts, options: LoopOptions, is_chosen: bool) -> None:
+def check_work(program: Program, facts: Facts, options: LoopOptions, is_explicit: bool) -> None:
     """Raise `UnsafeLoop` if the workers' side would do something that their checks would miss, or see too late."""
     plan = program.plan
     words = set(map(callee, own_calls(*plan.workers_side())))
     words = words.union(*(names_in(code_of(each)).mentioned for each in _helpers(plan, facts)))
     if setters := [word for word in words if calls.Effect.SETS_PROCESS in calls.of_name(word)]:
         raise UnsafeLoop(f"`{min(setters)}` changes a setting of its own process. Set it before the loop.")
-    if (not is_chosen and words & _COMMITS) or (plan.breaks and not options.allow_break and program.leaves_traces):
+    if (not is_explicit and words & _COMMITS) or (plan.breaks and not options.allow_break and program.leaves_traces):
         cure = "If later items may do so before the `break` is known, add --allow-break." * bool(plan.breaks)
         raise UnsafeLoop(f"Its items write files or rows, which must not happen twice, or out of turn. {cure}")
     tensors = loaded("torch", "Tensor")
     wrappers = (each for each in facts.callees.objects if type(each) is FunctionType and "__wrapped__" in vars(each))
     is_decorated = any(package_of(each.__globals__.get("__name__")) == "torch" for each in wrappers)
     is_inference = is_decorated or not words.isdisjoint({"no_grad", "inference_mode"})
-    for name in sorted({*facts.first, *plan.uses} - plan.carried.keys()) if tensors and not is_chosen else ():
+    for name in sorted({*facts.first, *plan.uses} - plan.carried.keys()) if tensors and not is_explicit else ():
         for tensor in (obj for obj in facts.survey(name).objects if isinstance(obj, tensors)):
             if tensor.device.type != "cpu":
-                raise UnsafeLoop(f"`{name}` is on a GPU. With --gpus, a cell's own loop gives each worker one.")
+                raise UnsafeLoop(f"`{name}` is on a GPU. Put the loop in a `%%parallel --gpus all` cell.")
             if tensor.requires_grad and sys.modules["torch"].is_grad_enabled() and not is_inference:
                 raise UnsafeLoop(f"`{name}` takes gradients. If none are needed, use torch.no_grad().")
 

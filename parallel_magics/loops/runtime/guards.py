@@ -108,20 +108,20 @@ class Guards:
     def before_change(self, index: int, objects: Iterable[Any], packets: list[Packet]) -> None:
         """Set the run back if a later item in flight holds an object that iteration `index` is about to change.
 
-        Raise `Doubt` if not even this iteration can be trusted.
+        Raise `UntrustedIteration` if not even this iteration can be trusted.
         """
         if self._shared_arrays[0] != len(self._shared.objects):
             self._shared_arrays = len(self._shared.objects), Objects(arrays_among(self._shared.objects))
         reached = [self._reach(packet) for packet in packets if packet.objects and packet.stop > index + 1]
         for obj in objects:
             if name := self._prologue and self._prologue.variable_of(obj):
-                raise Doubt(Setback(f"its items change `{name}`", variable=name))
+                raise UntrustedIteration(Setback(f"its items change `{name}`", variable=name))
             arrays, setback = (
                 arrays_among([obj]),
                 Setback(f"an item changes a {type(obj).__name__} that others hold too"),
             )
             if arrays and self._shared_arrays[1].match(arrays):
-                raise Doubt(setback)
+                raise UntrustedIteration(setback)
             if any(
                 last.get(id(obj), -1) > index or any(extents.overlapping(array, index) for array in arrays)
                 for last, extents in reached
@@ -199,7 +199,7 @@ class Guards:
         )
 
 
-class Doubt(Exception):
+class UntrustedIteration(Exception):
     """Raised to stop playing an iteration whose record may be wrong."""
 
     def __init__(self, setback: Setback) -> None:

@@ -74,7 +74,7 @@ class Loop:
     options: LoopOptions
     hooks: Hooks
     feed: LoopFeed
-    is_chosen: bool  # the user asked for this loop, so it starts in workers and its job covers all its items
+    is_explicit: bool  # the user asked for this loop, so it starts in workers and its job covers all its items
     # A candidate loop's own check, which raises `UnsafeLoop` if the plan does not suit it.
     check: Callable[[Program, Facts], object] = lambda *_: None
     memo: Memo | None = None
@@ -103,7 +103,7 @@ class Loop:
 
     def may_fall_back(self, options: Options) -> bool:
         """Return whether the kernel may run the loop's items, which is false if an option requires workers."""
-        return options.kernel_may_run or not self.is_chosen
+        return options.kernel_may_run or not self.is_explicit
 
     def with_hooks(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         return self.hooks.with_hooks(statements, self.filename, self.variables)
@@ -126,7 +126,7 @@ class Loop:
             self.setback = None
         else:
             self.setback = setback
-            is_about_size = setback.is_about_speed and not setback.advice and foresight.is_free(options)
+            is_about_size = setback.is_about_speed and not setback.advice and foresight.matches_plain_python(options)
             self.share_above = max(_SLOW_ITEM, 10 * (self.item_seconds or 0)) if is_about_size else math.inf
 
     def choose(self, options: Options) -> Program | None:
@@ -154,7 +154,7 @@ class Loop:
             first = self.first_targets()
         except Exception:
             if options.job.errors == "raise":  # the kernel raises it, as Python would
-                self.setback = Setback("its first item does not fit its targets")
+                self.setback = Setback("its first item cannot be unpacked into the loop's variables")
                 return None
             first = {}
         facts = Facts(self.variables.namespace, first, own=self.variables.own())
@@ -163,7 +163,7 @@ class Loop:
             foresight.check_input(program.plan, self.feed, self.variables, options)
             return program
         sites.check(self.site, self.variables, options)
-        if self.is_chosen and self.hooks.prefers_inner_loop(self, options):
+        if self.is_explicit and self.hooks.prefers_inner_loop(self, options):
             self.setback = Setback("it leaves the workers to its inner loop")
             return None
         program, facts = self._make_program(options, first)
@@ -177,7 +177,7 @@ class Loop:
             program, facts = self._make_program(options, first)
         self.lessons.learns_draws |= program.may_draw and not options.job.keep
         if self.may_fall_back(options.job) and not options.job.io:
-            foresight.check_work(program, facts, options, self.is_chosen)
+            foresight.check_work(program, facts, options, self.is_explicit)
         elif options.job.io:
             foresight.check_threads(program.plan, facts)
         self.check(program, facts)
@@ -189,7 +189,7 @@ class Loop:
         return program
 
     def _changed_by_calls(self, program: Program, facts: Facts, options: LoopOptions) -> dict[str, list[Part]]:
-        found = {} if options.job.io else foresight.changed_by_calls(program, facts, self.feed, self.is_chosen)
+        found = {} if options.job.io else foresight.changed_by_calls(program, facts, self.feed, self.is_explicit)
         return {name: parts for name, parts in found.items() if name not in options.ordered}
 
     def may_record(self, program: Program, name: str, parts: list[Part]) -> bool:
@@ -220,11 +220,11 @@ class Loop:
         """Return whether the plan leaves too little for workers to do, and if so set `setback` to the reason."""
         plan = program.plan
         has_work = plan.work and (plan.makes_calls or not _orders_inner_loop(plan))
-        if has_work or (self.is_chosen and not foresight.is_free(options) and not self.learnt):
+        if has_work or (self.is_explicit and not foresight.matches_plain_python(options) and not self.learnt):
             return False
-        if plan.cost and not (plan.makes_calls and self.is_chosen and not self.learnt):
+        if plan.cost and not (plan.makes_calls and self.is_explicit and not self.learnt):
             self.setback = foresight.why_ordered(plan, bool(options.io))
-        elif not plan.makes_calls and self.item_seconds is None and self.is_chosen:
+        elif not plan.makes_calls and self.item_seconds is None and self.is_explicit:
             self.setback, self.share_above = TOO_QUICK, _SLOW_ITEM
         return self.setback is not None
 

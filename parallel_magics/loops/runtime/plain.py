@@ -39,7 +39,7 @@ def plain_function(loop: Loop) -> Callable[[Iterable[Any]], bool]:
     if site.comprehension:
         body = comprehensions.over_items(site.comprehension, "_pm_items")
     else:
-        statements = programs.taped(loop.with_hooks(syntax.body), loop.replay_buffer.owed)
+        statements = programs.with_replayed_reads(loop.with_hooks(syntax.body), loop.replay_buffer.owed)
         if sites.needs_top_level(syntax, variables) and not variables.cells:
             return functools.partial(_at_top_level, loop, statements)
         template = "for TARGET in _pm_items:\n  BODY\nelse:\n  return False\nreturn True"

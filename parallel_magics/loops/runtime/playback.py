@@ -24,7 +24,7 @@ from parallel_magics.jobs.ledger import ResultRange
 from parallel_magics.loops.planning import advice
 from parallel_magics.loops.planning.steps import Step
 from parallel_magics.loops.runtime import finals, threads
-from parallel_magics.loops.runtime.guards import Doubt, Guards
+from parallel_magics.loops.runtime.guards import Guards, UntrustedIteration
 from parallel_magics.loops.runtime.loop import Loop
 from parallel_magics.loops.runtime.program import Program
 from parallel_magics.loops.worker.history import Mark
@@ -103,7 +103,7 @@ class Playback:
         record: Any = deque(piece.values)
         try:
             self._play_record(piece, record, between)
-        except Doubt as doubt:
+        except UntrustedIteration as doubt:
             self._guards.set_back(doubt.setback, self.position)
         except BaseException as error:
             failed = self._take_out_failed(piece, len(record)) if self.in_iteration else None
@@ -191,7 +191,7 @@ class Playback:
                     interrupts.checkpoint()
                     item = packet.items[self.position - packet.start]
                     if checks_each and (setback := self._guards.before_iteration(self.position, item)):
-                        raise Doubt(setback)
+                        raise UntrustedIteration(setback)
                     if traces and checked == first and not traces.apply(first):
                         return
                     self._play_one(packet, record, watched)
@@ -264,7 +264,7 @@ class Playback:
         listening = accesses.current.set(self._traces if self._traces and self._traces.playing else None)
         try:
             self.broke = bool(self._function((item,), next_step, record.popleft, *self._helpers))
-        except Doubt:
+        except UntrustedIteration:
             raise
         except BaseException as error:
             self._blame(error, item)
@@ -285,7 +285,7 @@ class Playback:
         """
         try:
             self._guards.before_change(index, objects, self._run.ledger.held())
-        except Doubt as doubt:
+        except UntrustedIteration as doubt:
             if is_first:
                 raise
             self._guards.set_back(doubt.setback, index + 1)
@@ -324,7 +324,7 @@ class Playback:
     def _warn_if_serial(self) -> None:
         """Warn once if most of the loop's time goes to ordered statements in the kernel."""
         loop = self._loop
-        if self._warned or not loop.is_chosen or not (step := self.holding_step(SERIAL_AFTER)):
+        if self._warned or not loop.is_explicit or not (step := self.holding_step(SERIAL_AFTER)):
             return
         self._warned = True
         if loop.hooks.jobs == self._inner_jobs:

@@ -45,7 +45,7 @@ class Program:
         self.worker = programs.worker_code(plan, filename)
         needs_preparing = not plan.whole_item or plan.slots.paths
         self.preparing = programs.preparing_code(plan, filename, self._own) if needs_preparing else None
-        self.identity = [programs.without_places(each) for each in (self.worker, self.preparing) if each]
+        self.identity = [programs.without_line_numbers(each) for each in (self.worker, self.preparing) if each]
         self.task = _make_task(plan)
         self._kernel: list[CodeType] = []
 

@@ -79,7 +79,7 @@ class Prologue:
             replay_buffer,
             variables.merged(),
         )
-        self._function = FunctionType(programs.ahead_code(plan, ahead, filename), self._scope)
+        self._function = FunctionType(programs.prologue_code(plan, ahead, filename), self._scope)
         sources = {id(each): each for each in ahead.draws.values()}.values()
         self._generators = [each for each in map(rng.adapt, sources) if each]
         self._passes: deque[_Pass] = deque()

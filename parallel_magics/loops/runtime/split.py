@@ -14,7 +14,7 @@ from parallel_magics import system
 from parallel_magics.backends.checks import comparison
 from parallel_magics.backends.checks.draws import KernelDraws
 from parallel_magics.backends.checks.reasons import ONE_CPU, SLOW_COPIES
-from parallel_magics.backends.checks.traces import Terms
+from parallel_magics.backends.checks.traces import CheckSettings
 from parallel_magics.backends.processes.checked import CheckedRun
 from parallel_magics.backends.processes.run import PoolRun, Workload
 from parallel_magics.backends.threads.run import ThreadRun
@@ -179,12 +179,14 @@ class SplitLoop:
         choice = pools.choose_pool(options)
         # A `break` is seen late, so workers must still have the temporaries of every iteration in flight.
         window = delivery.window = max(64, 4 * choice.workers) if self._breaks and plan.temporaries else None
-        may_give_up = foresight.is_free(options) and not loop.is_chosen  # such items cannot have had outside effects
+        may_give_up = (
+            foresight.matches_plain_python(options) and not loop.is_explicit
+        )  # such items cannot have had outside effects
         self._task = program.task._replace(
             history=(window or 1) + 1, is_kept=bool(options.keep), may_give_up=may_give_up
         )
         shared, loop.packed = loop.packed or pack(loop, program, choice), None
-        permission = Permission.ANYTHING if loop.is_chosen or options.keep else Permission.REPEATABLE
+        permission = Permission.ANYTHING if loop.is_explicit or options.keep else Permission.REPEATABLE
         if plan.skip or plan.scratch:  # any attempt may be discarded
             permission = Permission.REPEATABLE
         if loop.is_early:  # the kernel is still running the first item, and needs a core
@@ -199,21 +201,25 @@ class SplitLoop:
             permission=Permission.NOTHING if self._breaks and not loop.options.allow_break else permission,
         )
         draws = KernelDraws(program.kernel_may_draw, tuple(plan.ahead.draws.values()) if plan.ahead else ())
-        terms = Terms(
+        terms = CheckSettings(
             lessons=loop.lessons,
             must_use_workers=not loop.may_fall_back(options),
             may_record=functools.partial(loop.may_record, program),
-            repeats_failures=bool(plan.skip) or not (loop.is_chosen or program.leaves_traces),
+            repeats_failures=bool(plan.skip) or not (loop.is_explicit or program.leaves_traces),
             draws=draws if options.seed is None else None,
             kernel_uses_files=program.kernel_uses_files,
             is_early=loop.is_early,
-            may_pack_in_bulk=foresight.is_free(options) and not (plan.risky or plan.breaks or plan.ahead),
+            may_pack_in_bulk=foresight.matches_plain_python(options) and not (plan.risky or plan.breaks or plan.ahead),
         )
-        compares = foresight.is_free(options) and program.can_be_compared and not program.is_repeat
+        compares = foresight.matches_plain_python(options) and program.can_be_compared and not program.is_repeat
         if compares and not program.may_vary and comparison.uses_unknown_library(shared):
             terms.repeats = comparison.first_item_again(spec, program.may_draw_unseen)
         run = CheckedRun(spec, delivery, choice, workload, terms)
-        self._payoff = Payoff(run, choice.workers) if foresight.is_free(options) and not loop.lessons.patterns else None
+        self._payoff = (
+            Payoff(run, choice.workers)
+            if foresight.matches_plain_python(options) and not loop.lessons.patterns
+            else None
+        )
         if self._payoff and compares:
             run.comparison = comparison_for(program, self._variables)
         return run
@@ -259,7 +265,7 @@ class SplitLoop:
             return
         found = self._fetched = finals.collect(run, dict.fromkeys(self._plan.temporaries, last))
         needed = (name for name, each in found.items() if each.trouble and each.item == last)
-        if self._loop.is_chosen and (name := min(needed, default=None)):
+        if self._loop.is_explicit and (name := min(needed, default=None)):
             why = f"the last iteration ran in the kernel, since workers cannot send back its `{name}`"
             run.set_back(Setback(why, f"If it is not needed afterwards, end the body with `del {name}`."), last)
 
@@ -336,7 +342,7 @@ class SplitLoop:
     def _wind_up(self, error: BaseException | None) -> None:
         try:
             if isinstance(error, KeyboardInterrupt) and not self._playback.in_iteration:
-                self._play_leftovers()
+                self._apply_finished()
         except BaseException as later:
             error = later
             raise
@@ -366,7 +372,7 @@ class SplitLoop:
                 stopped = playback.in_iteration or (failure and failure.error is error)
                 loop.stopped_at = self._prologue.settle(playback.position, lines[0] if lines and stopped else 0)
 
-    def _play_leftovers(self) -> None:
+    def _apply_finished(self) -> None:
         """Apply the iterations that had finished before an interrupt, as far as a short time limit allows."""
         deadline, playback = time.perf_counter() + _LEFTOVER_SECONDS, self._playback
 
@@ -387,10 +393,10 @@ class SplitLoop:
         """Update the feed, give any warnings that are due, and poll the pool. Playback calls this between batches."""
         self._loop.feed.applied(self._playback.position)
         self._warn_of_waits()
-        self._warn_of_stage()
+        self._warn_of_slow_prologue()
         self.run.poll()
 
-    def _warn_of_stage(self) -> None:
+    def _warn_of_slow_prologue(self) -> None:
         """Warn once if most of the loop's time goes to the prologue's random draws."""
         ahead, prologue, elapsed = self._plan.ahead, self._prologue, time.perf_counter() - self._started
         if (

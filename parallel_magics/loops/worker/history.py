@@ -23,7 +23,7 @@ class Mark(enum.Enum):
     LARGE = "it is not kept with each iteration"
 
 
-class Candidate(NamedTuple):
+class LastValue(NamedTuple):
     """A worker's last value of a temporary, up to some item."""
 
     item: int
@@ -66,9 +66,9 @@ class History:
         entries = (entry for entry in (self._latest, *self.recent, *self._small) if entry[0] <= limit)
         return max(entries, key=itemgetter(0), default=(-1, None))
 
-    def candidate(self, limit: int) -> Candidate:
+    def candidate(self, limit: int) -> LastValue:
         """Describe this worker's last value up to the item `limit`, for the kernel to compare with other workers'."""
         item, value = self.last(limit)
         forgotten = limit if len(self._blocks) == _BLOCKS else -1
         doubt = max((min(last, limit) for start, last in self._blocks if start <= limit), default=forgotten)
-        return Candidate(item=item, doubt=doubt, value=[value] if _is_small(value) else [])
+        return LastValue(item=item, doubt=doubt, value=[value] if _is_small(value) else [])

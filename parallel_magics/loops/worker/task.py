@@ -95,7 +95,7 @@ class LoopTask(NamedTuple):
     is_kept: bool = False  # each iteration's temporaries must be reported for the store
     may_give_up: bool = False  # the worker may stop if recording the steps takes most of its time
 
-    cure: str = "Assign it to a variable and name that with --ordered, so that the kernel makes it."
+    cure: str = "Assign it to a variable, say x, and add --ordered x, so that the kernel computes it."
 
     def label_values(self, values: list[Any]) -> dict[str, Any]:
         """Map the source text of each value in a record to that value, so that an error message can name it."""

@@ -55,6 +55,10 @@ class Link:
             raise OSError("too many open files to receive shared memory")
         return scratch[:size], fds
 
+    def has_message(self) -> bool:
+        """Return whether `receive` would return at once."""
+        return self.peek()
+
     def peek(self) -> bool:
         """Return whether `receive` would return at once. If not, first yield the CPU to other processes."""
         try:

@@ -121,6 +121,17 @@ class Link:
         data, handles = self._read() if self._blocking else self._inbox.popleft()
         return data, list(map(api.descriptor_for, handles))
 
+    def has_message(self) -> bool:
+        """Return whether `receive` would return at once, as it also does when the other end has closed."""
+        if not self._blocking:
+            return self.readable
+        waiting = ctypes.c_ulong()
+        try:
+            api.call("PeekNamedPipe", api.Handle(self._handle), None, 0, None, ctypes.byref(waiting), None)
+        except OSError:
+            return True
+        return bool(waiting.value)
+
     def peek(self) -> bool:
         """Return True, so that the caller goes on to `receive`: polling would keep the GIL from the reading thread."""
         return True

@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 
-WHY = "it uses DuckDB's default connection, whose tables are in the kernel. One from duckdb.connect() can be a worker's"
+WHY = "it uses DuckDB's default connection, whose tables are in the kernel. Use duckdb.connect() in the loop"
 _BEFORE_A_TABLE = r"\b(?:from|join|describe|summarize|pivot|unpivot|copy)\b"
 
 

@@ -44,7 +44,7 @@ def _in_background(work: Callable[[Channel], None], channel: Channel) -> None:
     threading.Thread(target=work, args=[channel], name="parallel-magics locks", daemon=True).start()
 
 
-class Bequest:
+class InheritedResources:
     """Holds the descriptors and locks that one pool's workers inherit, and operates those locks on their behalf."""
 
     DupFd = _Passed  # `multiprocessing` expects this and `duplicate_for_child` of a process that is being spawned

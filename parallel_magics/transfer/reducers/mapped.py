@@ -125,7 +125,7 @@ def for_variables(cls: type) -> Any:
     return _c_value if issubclass(cls, multiprocessing_.C_VALUE) else for_arguments(cls)
 
 
-def is_among(objects: list[Any]) -> bool:
+def has_file_backed_array(objects: list[Any]) -> bool:
     """Return whether any object is a memory-mapped array, whose writes reach other processes with no system call."""
     reducers = {cls: reduce for cls in set(map(type, objects)) if (reduce := for_files(cls))}
     return any(reducers[type(obj)](obj) for obj in objects if type(obj) in reducers) if reducers else False

@@ -15,7 +15,7 @@ _ABSENT = object()
 def attach(attachment: Attachment, undo: ExitStack) -> None:
     """Apply an `Attachment` now, or once its module is imported."""
     if attachment.is_table:  # let the library register its own entries first
-        importer.when_whole(attachment.module, functools.partial(_add_entries, attachment))
+        importer.when_package_imported(attachment.module, functools.partial(_add_entries, attachment))
     else:
         importer.when_imported(attachment.module, functools.partial(_attach, attachment, undo))
 

@@ -232,7 +232,7 @@ class Follower:
             self._threads = threads
         importer.when_imported("torch", lambda torch: torch.set_num_threads(threads))
         if context.watches_loaders and not context.abroad:
-            importer.when_whole("torch", _watch_loaders)
+            importer.when_package_imported("torch", _watch_loaders)
 
     def follow_imports(self, context: Context) -> None:
         """Apply only the context's import path and the versions of the user's modules."""
@@ -256,7 +256,7 @@ class Follower:
             for name, level in (dict.fromkeys(levels, logging.NOTSET) | context.log_levels[1]).items():
                 if level != levels.get(name):
                     hook = functools.partial(_set_level, name, level)
-                    importer.when_whole(context.own_loggers.get(name, "logging"), hook)
+                    importer.when_package_imported(context.own_loggers.get(name, "logging"), hook)
 
     def _follow_settings(self, library: str, values: dict[str, Any], module: Any) -> None:
         """Write those of a library's settings that differ from the kernel's."""

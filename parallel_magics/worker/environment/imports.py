@@ -75,7 +75,7 @@ class Importer:
         else:
             self._hooks.setdefault(name, []).append(hook)
 
-    def when_whole(self, name: str, hook: Hook) -> None:
+    def when_package_imported(self, name: str, hook: Hook) -> None:
         """Like `when_imported`, but also wait until the module's top-level package has finished importing."""
         self.when_imported(package_of(name), lambda _: self.when_imported(name, hook))
 

@@ -29,8 +29,8 @@ def _show_leftovers() -> None:
     from matplotlib import pyplot
 
     if any(getattr(pyplot.figure(number).canvas.manager, "implicit", False) for number in pyplot.get_fignums()):
-        advice = "Make a figure in each item, or pass Axes of the notebook's with ax=."
-        text = f"Items drew on the current figure, and each had one of its own, not the notebook's. {advice}"
+        advice = "Make a figure in each item, or pass the notebook's axes with ax=."
+        text = f"Each item drew on a figure in its worker, and not on the notebook's current figure. {advice}"
         warnings.showwarning(text, LostChangeWarning, "matplotlib.pyplot", 0)
     _show_all()
 

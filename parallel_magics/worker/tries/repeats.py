@@ -19,7 +19,7 @@ def varies(session: Session, item: Any, index: int, work: ChunkResults, held: li
     actions = session.actions
     session.check(force=True)
     has_acted = actions.may_have_acted or actions.lasting or actions.forbidden or session.changes.has_news
-    if has_acted or session.generators.has_drawn or mapped.is_among([*session.objects, *held]):
+    if has_acted or session.generators.has_drawn or mapped.has_file_backed_array([*session.objects, *held]):
         return False
     first, again = work.values[: work.end_of(1)], ChunkResults(running=[index], mutable=work.mutable)
     if any(type(each) is Loose for each in first):  # it has changed its item

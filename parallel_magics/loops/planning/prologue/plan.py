@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parallel_magics.loops.analysis.carried import Uses
-from parallel_magics.loops.analysis.draws import Place
+from parallel_magics.loops.analysis.draws import SourcePosition
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.facts import Facts
 
@@ -22,7 +22,7 @@ class ProloguePlan:
     values: list[str] = field(default_factory=list)  # names of the prologue's values that are sent with the item
     variables: set[str]  # variables that outlive an iteration, and that only the prologue changes
     readers: set[str]  # those among them, such as files, that only the prologue uses
-    draws: dict[Place, Any]  # the position of each random draw, with its generator
+    draws: dict[SourcePosition, Any]  # the position of each random draw, with its generator
     reads: set[str] = field(default_factory=set)  # the calls that read from `readers`, as text
     refitted: set[str] = field(default_factory=set)  # estimators, of which each iteration fits a copy
     depths: dict[str, int] = field(default_factory=dict)  # how many levels deep the prologue changes each variable
@@ -40,5 +40,5 @@ class PrologueChoices:
     uses: Uses
     variables: set[str]
     readers: set[str]
-    draws: dict[Place, Any]
+    draws: dict[SourcePosition, Any]
     barred: set[str]  # the kernel's own variables, which the prologue must not read

@@ -134,7 +134,7 @@ class _Peeler(Hoister):
         """Divide an `if` whose test the prologue can evaluate, so that both halves take the same branch."""
         if not self._can(node.test, flow) or not self._ahead.variables.isdisjoint(usage(node.test).binds):
             return self._leave(*self._hoist_all(node, flow, "test"), flow)
-        if not self._concerns_stage(node, flow):
+        if not self._concerns_prologue(node, flow):
             return None
         self.needed |= usage(node.test).reads
         first, test = self._value(expression("True if TEST else False", node, TEST=node.test), flow)
@@ -185,7 +185,7 @@ class _Peeler(Hoister):
             node.orelse
             or clashes
             or not self._can(node.iter, flow)
-            or not self._concerns_stage(node, flow, jumps=False)
+            or not self._concerns_prologue(node, flow, jumps=False)
         ):
             return self._leave(*self._hoist_all(node, flow, "iter"), flow)
         changes = self._changes(node)
@@ -228,7 +228,7 @@ for {element} in SOURCE:
         )
         return ours, theirs
 
-    def _concerns_stage(self, node: ast.stmt, flow: PrologueFlow, jumps: bool = True) -> bool:
+    def _concerns_prologue(self, node: ast.stmt, flow: PrologueFlow, jumps: bool = True) -> bool:
         """Return whether a compound statement holds anything that the prologue should run."""
         leaves = jumps and any(isinstance(part, ast.Break | ast.Continue) for part in walk(node))
         binds = self._changes(node) if jumps else self._changes(node) - self.needed
