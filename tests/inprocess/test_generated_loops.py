@@ -353,6 +353,16 @@ def test_generated_loop_that_is_kept_equals_plain_exec(body, chunk, ordered, at,
             assert got[1] == expected[1] if is_cut_short else got == expected, source
 
 
+def test_kept_items_that_append_to_one_file_all_run_again_when_it_has_been_deleted():
+    """Items 1 and 3 meet at a file, which costs item 1 its record. It then makes the file before 3 is looked up."""
+    body = '    with open(f"{folder}/{x}.own", "a") as own: print(i, x, file=own)'
+    with tempfile.TemporaryDirectory() as store, tempfile.TemporaryDirectory() as folder:
+        for items in 4, 7:
+            source = f"del numbers[{items}:]\n{HEADER}\n{body}"
+            expected = outcome(functools.partial(exec, source), folder)
+            assert outcome(functools.partial(in_parallel, source, chunk=None, keep=store), folder) == expected
+
+
 TRIP = """
 import time
 def trip(i):

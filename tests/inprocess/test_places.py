@@ -4,6 +4,8 @@ import textwrap
 
 import pytest
 
+from parallel_magics.loops.runtime import plain
+
 SLOW = """
     def slow(x):
         time.sleep(0.02)
@@ -384,14 +386,15 @@ def test_an_apply_whose_helper_adds_to_a_file_runs_each_row_once_and_in_order(no
     notebook.run("assert open('log').read() == expected")
 
 
-def test_advice_for_a_decorated_function_names_keywords_and_no_flags(notebook):
+def test_advice_for_a_decorated_function_names_keywords_and_no_flags(notebook, monkeypatch):
+    monkeypatch.setattr(plain, "SERIAL_AFTER", 0)
     told = notebook.run("""
         @pm.parallel(workers=2, progress=False)
         def search(names):
             for name in names:
-                open(name, "w").close()
-                if slow(name)[0] == "b":
+                if slow(name)[0] == "e":
                     break
-        search("abc")
+        search(letters := iter("abcdefg"))
+        assert list(letters) == ["f", "g"]
     """).stderr
     assert "allow_break=True" in told and "--" not in told

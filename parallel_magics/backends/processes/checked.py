@@ -146,6 +146,7 @@ class CheckedRun(PoolRun):
 
     def keep_in(self, keeping: Keeping) -> None:
         super().keep_in(keeping)
+        keeping.note_shared_paths(self._lessons.shared_paths)
         assert self._kept_reports is not None
         self._kept_reports.may_keep = lambda arrival: (
             self._is_sound(arrival) and not self._unchecked.get(arrival.worker)

@@ -17,7 +17,7 @@ def _variable(name: str) -> bytes | None:
     return None if (value := os.environ.get(name)) is None else digest(value.encode(errors="surrogateescape"))
 
 
-def _movable(path: str) -> str:
+def movable(path: str) -> str:
     """Make a path under the working directory relative, so that a project can move together with its store."""
     return path.removeprefix(os.path.join(os.getcwd(), ""))
 
@@ -44,7 +44,7 @@ def facts_of(events: Iterable[OutputEvent]) -> list[Fact]:
         facts.update({("written", path): True} if os.path.exists(path) else {})
     for kind, path in [key for key, value in facts.items() if key[0] == "read" and value is None]:
         facts[kind, path] = accesses.stamp(path)  # a program that it has started may have made the file
-    return [(kind, name if kind == "variable" else _movable(name), value) for (kind, name), value in facts.items()]
+    return [(kind, name if kind == "variable" else movable(name), value) for (kind, name), value in facts.items()]
 
 
 def changed(facts: Collection[Fact], gone: set[str]) -> str | None:

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import json
+import os
 import sys
 import threading
 import weakref
@@ -33,6 +35,7 @@ from parallel_magics.worker.messages import TRACES, OutputEvent, Trace
 
 _INTERVAL = 0.25
 _WARNING = digest(b"warning")  # the key of a warning that was given when a version's items ran
+_SHARED_PATHS = digest(b"shared paths")  # the key of the paths that several of a version's items have used
 
 
 class NotKept(Exception):
@@ -178,6 +181,10 @@ class Keeping:
         self._keys = Keys(
             work.digest_definition, ledger.repeats, ledger.feed.stored and not ledger.feed.outgoing, version.sentinels
         )
+        listed = (reader.read(_SHARED_PATHS) for reader in self._readers)
+        self._shared_paths = {path for body in listed if body for path in json.loads(bytes(body))}
+        # An item that has no record may make such a file again before the others are looked up.
+        ledger.gone_files.update(path for path in self._shared_paths if not os.path.exists(path))
         self._pending: dict[int, _Pending] = {}
         self._used: set[records.RecordReader] = set()
         self._account = words.StoreTally(work.describe, others[0].changed if others else [])
@@ -326,6 +333,12 @@ class Keeping:
         for shelf in self._shelves:
             if shelf.writer.paths or shelf is self._shelves[0]:
                 shelf.writer.add(_WARNING, str(warning).encode(errors="replace"))
+
+    def note_shared_paths(self, paths: Collection[str]) -> None:
+        """Record the paths at which items take turns, so that a later job checks at its start that they exist."""
+        if not self._shared_paths.issuperset(names := set(map(facts.movable, paths))):
+            self._shared_paths |= names
+            self._shelves[0].writer.add(_SHARED_PATHS, json.dumps(sorted(self._shared_paths)).encode())
 
     def take_back(self) -> None:
         """Delete what this run has stored, and store nothing more, because its results may be wrong."""

@@ -231,8 +231,7 @@ class CandidateLoop(Inert):
     def decline(self, setback: Setback, variables: FrameVariables) -> None:
         """Leave the loop to the kernel for good, and warn if the user had asked for workers or for what needs them."""
         why, advice = variables.as_written(setback.why), variables.as_written(setback.advice)
-        if self.is_explicit:  # under `pm.parallel`, which takes keywords
-            why, advice = flags_as_keywords(why), flags_as_keywords(advice)
+        advice = flags_as_keywords(advice) if self.owner.takes_keywords else advice
         self.why, line = Setback(why, advice), (self.filename, self.form.node.lineno)
         if not warn_of_idle_options(self.owner.options.job, self.why, line, is_paced=False) and self.is_explicit:
             warn(SerialLoopWarning(f"This loop runs in the kernel: {why}. {advice}".rstrip()), line)

@@ -43,7 +43,7 @@ class Search:
         self.on_tick: Callable[[], object] = do_nothing
         self.head_starts: list[HeadStart] = []
         self.thread: int | None = None  # if set, the only thread that may start jobs
-        self._follows_calls = follows_calls
+        self._follows_calls, self.takes_keywords = follows_calls, not follows_calls
         self.jobs = self.sharing = 0  # how many jobs its candidate loops have run, and how many are open now
         self._has_seen_patch, self._numbered = False, 0
         self._listings: dict[CodeType, tuple[CodeType, list[CandidateLoop]] | None] = {}

@@ -25,7 +25,7 @@ from parallel_magics.loops.runtime.prologue import Checkpoint
 from parallel_magics.loops.runtime.replay import ReplayBuffer
 from parallel_magics.loops.runtime.unfinished import Unfinished
 from parallel_magics.loops.runtime.variables import Variables
-from parallel_magics.options import LoopOptions, Options
+from parallel_magics.options import LoopOptions, Options, flags_as_keywords
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.transfer.tracking.changes import Watch
 
@@ -48,6 +48,7 @@ class Hooks(Protocol):
 
     name: str  # of the variable through which the rewritten code finds this object
     jobs: int  # how many jobs the candidate loops have run in workers
+    takes_keywords: bool  # the options come from `pm.parallel`, and not from a magic's flags
     on_tick: Callable[[], object]  # another thread calls it several times a second, if the cell makes any call
 
     @property
@@ -100,6 +101,10 @@ class Loop:
     @property
     def syntax(self) -> ast.For:
         return self.site.loop
+
+    def advice_for(self, setback: Setback) -> str:
+        """Return the setback's advice, with options spelt as the user gives them to this loop."""
+        return flags_as_keywords(setback.advice) if self.hooks.takes_keywords else setback.advice
 
     def may_fall_back(self, options: Options) -> bool:
         """Return whether the kernel may run the loop's items, which is false if an option requires workers."""

@@ -109,7 +109,9 @@ class PlainLoop(KernelRun):
         """The reason why the loop ran in the kernel, for the summary line, unless the user has been told already."""
         setback = self._cause
         is_news = setback and not self._has_told and self._loop.hooks.jobs == self._inner_jobs
-        return f" {setback.why[0].upper()}{setback.why[1:]}. {setback.advice}".rstrip() if setback and is_news else ""
+        if not (setback and is_news):
+            return ""
+        return f" {setback.why[0].upper()}{setback.why[1:]}. {self._loop.advice_for(setback)}".rstrip()
 
     @property
     def where(self) -> str:
@@ -137,7 +139,7 @@ class PlainLoop(KernelRun):
         ):
             self._has_told = True
             warn(
-                SerialLoopWarning(f"This loop runs in the kernel: {setback.why}.\n{setback.advice}".strip()),
+                SerialLoopWarning(f"This loop runs in the kernel: {setback.why}.\n{loop.advice_for(setback)}".strip()),
                 self._place,
             )
 
