@@ -1,6 +1,6 @@
 """Records every change that the kernel makes to another library, to IPython or to builtins, so that it can be undone.
 
-A worker needs none of this, since its changes end with its process.
+Workers make patches with it too, but need not undo them all, since their changes end with their process.
 """
 
 import functools

@@ -44,6 +44,7 @@ class Monitor:
         self._refresh()
 
     def _follow(self) -> None:
+        """Redraw the output every second while anything runs, until closed. This is the background thread's loop."""
         while not self._closed.wait(_INTERVAL):
             try:
                 if self._in_cell or self._live:

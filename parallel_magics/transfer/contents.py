@@ -40,6 +40,7 @@ def of_set_subclass(members: Any) -> Parts:
 
 
 def of_search_tree(tree: Any) -> Parts:
+    """Return the parts of a scikit-learn nearest-neighbour tree, such as a `KDTree`."""
     return Parts("tree", [type(tree), *sklearn_.tree_content(tree)])
 
 

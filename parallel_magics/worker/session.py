@@ -48,6 +48,7 @@ class ChunkResults:
 
     @property
     def done(self) -> int:
+        """How many of the chunk's items have finished."""
         return min(self.cutoff, len(self.values if self.ends is None else self.ends))
 
     def end_of(self, count: int) -> int:
@@ -58,12 +59,14 @@ class ChunkResults:
 class Runner(Protocol):
     """Runs a task's items in one worker."""
 
-    def begin(self, work: ChunkResults) -> None: ...
+    def begin(self, work: ChunkResults) -> None:
+        """Start a chunk, whose items will add their values to `work`."""
 
     def run(self, items: Sequence[Any], start: int) -> None:
         """Run a block of items, adding each one's values to the `ChunkResults` as it finishes."""
 
-    def answer(self, question: Any, segment: Segment) -> Any: ...
+    def answer(self, question: Any, segment: Segment) -> Any:
+        """Answer a question from the kernel, such as for the last values of a loop's variables."""
 
 
 class Task(Protocol):
@@ -103,7 +106,7 @@ class Session:
     def __init__(self, spec: JobSpec, lodging: PersistentNamespace | None = None) -> None:
         self.spec = spec
         self.task: Task = spec.task
-        self._lodges = lodging is not None
+        self._lodges = lodging is not None  # the job uses a namespace that outlives it
         self.module, kept, kept_classes = lodging or PersistentNamespace(
             module=ModuleType("__main__"), kept=(), kept_classes=()
         )
@@ -130,7 +133,7 @@ class Session:
         self.actions = Actions(spec.permission, lambda: self.generators.has_drawn_seeded)
         self.accesses = ItemAccesses(spec.checks, self.actions, self._note_wait)
         self.journal: ItemJournal | None = None
-        self.bookkeeping = 0.0
+        self.bookkeeping = 0.0  # seconds of overhead: copying, checking and waiting
         self.runner: Runner | None = None
         self.unopened: list[tuple[Parcel, memoryview | None]] = []  # shared data that waits for a chunk to run
         self.away: dict[str, Any] = {}  # the job's variables, while another job uses the initializer's namespace
@@ -236,6 +239,7 @@ class Session:
         return hash(value)
 
     def _note_wait(self, seconds: float) -> None:
+        """Count the time that an item waited for its turn at a file as overhead, and not as the item's work."""
         self.bookkeeping += seconds
 
     def _share_tree(self, parcel: Parcel, memory: memoryview | None) -> None:

@@ -64,9 +64,11 @@ class TracedRun(Protocol):
 
     def set_back(self, setback: Setback, index: int) -> None: ...
 
-    def for_retry(self, setback: Setback, give_up: Callable[[], object]) -> Setback: ...
+    def for_retry(self, setback: Setback, give_up: Callable[[], object]) -> Setback:
+        """Return the setback marked for another try in workers, or give up if too many runs have been wasted."""
 
-    def given_up(self, setback: Setback, give_up: Callable[[], object]) -> Setback: ...
+    def given_up(self, setback: Setback, give_up: Callable[[], object]) -> Setback:
+        """Call `give_up`, and return the setback for when workers cannot give the serial result."""
 
     def halt(self, hurried: bool) -> None: ...
 
@@ -88,7 +90,7 @@ class Traces:
             self._chain = DrawChain(lessons, shared, spec.ledger.position, terms.draws)
         self._files = ChangedFiles(spec.id, bool(lessons.shared_paths)) if is_local else None
         self._meetings: defaultdict[str | None, FileConflicts] = defaultdict(FileConflicts)  # by host
-        self._told: set[str] = set()
+        self._told: set[str] = set()  # the paths that the user has been warned about
         self.playing: Callable[[], int] | None = None  # returns the item whose ordered statements are running
         self._waiting: dict[int, list[OutputEvent]] = {}  # by item
         self._order: list[int] = []  # the keys of `_waiting`, sorted
@@ -107,6 +109,7 @@ class Traces:
 
     @property
     def remark(self) -> str:
+        """A note for the job's summary if items had to take turns at a file, or an empty string."""
         return reasons.remark_on_turns(self._name_of_path) if self._name_of_path else ""
 
     @property
@@ -141,6 +144,7 @@ class Traces:
         return [each for each in events if each.kind not in TRACES]
 
     def forget(self, items: range) -> None:
+        """Drop the traces of items that are about to be retried."""
         for item in items:
             self._waiting.pop(item, None)
 
@@ -279,10 +283,15 @@ class Traces:
         return self._run.given_up(reasons.DRAWS, self._draw_own_numbers)
 
     def _draw_own_numbers(self) -> None:
+        """Stop predicting the serial random draws. If the job must use workers, its items get their own numbers."""
         self._lessons.draws_own_numbers, self._lessons.patterns = self._terms.must_use_workers, {}
 
     @property
     def has_kernel_drawn_early(self) -> bool:
+        """Whether an ordered statement drew from a generator that its iteration then used in the worker.
+
+        Reading this property resets it.
+        """
         return bool(self._chain and self._chain.is_disturbed)
 
     def apply_to_results(self, piece: ResultRange) -> ResultRange | None:
@@ -307,6 +316,7 @@ class Traces:
             self._files.failed_at = item, offset
 
     def undo_files(self, is_thrown_away: Callable[[int], bool]) -> None:
+        """Undo the file changes of the items whose results are discarded, and warn of any that cannot be undone."""
         for error in self._files.undo(is_thrown_away) if self._files else ():
             warn(
                 ParallelWarning(

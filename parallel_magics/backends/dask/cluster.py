@@ -32,7 +32,7 @@ from parallel_magics.worker.messages import Report, RunChunk, report_of
 
 CALL_COST = 0.0018  # seconds for one call through Dask's scheduler
 _MOST_MACHINES_LOST = 3  # an item that was running on this many lost machines is taken to be the cause
-_EMPTY_SECONDS = 3.0
+_EMPTY_SECONDS = 3.0  # how long a job waits on an empty cluster before the user is told
 _WAITING = "The Dask cluster has no workers, so the job waits for one. An interrupt keeps what has finished."
 
 _engines: "weakref.WeakKeyDictionary[Any, ClusterEngine]" = weakref.WeakKeyDictionary()
@@ -82,12 +82,13 @@ class ClusterEngine(Engine):
         self._sources: dict[int, Sources] = {}  # of each open job
         self._latest_sources = Sources({})  # workers keep these, so equal ones are not sent again
         self._timed: set[int] = set()  # the jobs that have a timeout
-        self._strikes: Counter[tuple[int, int]] = Counter()
+        self._strikes: Counter[tuple[int, int]] = Counter()  # machines lost while running each (job, item)
         self._empty_since: float | None = None
         self._opened: dict[int, float] = {}  # when each open job was opened
         self._first_joined = 0.0  # when the cluster last ceased to be empty
 
     def connect(self, client: Any) -> None:
+        """Connect to the cluster if that has not been done, and take in the Dask workers that it has now."""
         with self._pool_lock():
             self._last_used = time.perf_counter()
             if self.launcher is None:
@@ -100,6 +101,7 @@ class ClusterEngine(Engine):
             self._read(post)
 
     def _wait_for(self, post: ClusterLinks, work: Any) -> None:
+        """Wait for `work` on the cluster's links, and turn any failure into a `ParallelError` for the user."""
         try:
             post.wait_for(work)
         except Unfit as error:
@@ -131,6 +133,7 @@ class ClusterEngine(Engine):
         return max(1, self.scheduler.size, sum(link.capacity for link in self._links))
 
     def open(self, account: RunAccount, size: int, chunks: list[events.Chunk]) -> None:
+        """Start a job, once the cluster is known to have the packages that it needs. Errors go to its inbox."""
         try:
             if (post := self.launcher) is None:
                 raise self.last_error or lost_scheduler()
@@ -176,6 +179,7 @@ class ClusterEngine(Engine):
             link.post(command)
 
     def _start(self, index: int) -> bool:
+        """Start a worker on a Dask worker that has room. If none has, start it when another joins."""
         taken = Counter(worker.link for worker in self._remote.values())
         roomy = [link for link in self._links if taken[link] < link.capacity and not link.lost]
         if not (roomy and self.launcher):
@@ -225,6 +229,7 @@ class ClusterEngine(Engine):
             account.inbox.append(words)
 
     def _on_news(self, worker: RemoteWorker, news: wire.News, offset: float) -> None:
+        """Handle one piece of news from a remote worker. Adding `offset` converts its times to the kernel's clock."""
         match news:
             case wire.Message(_, body, content):
                 message = pickle.loads(body)

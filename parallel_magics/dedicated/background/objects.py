@@ -62,7 +62,10 @@ def _is_own(obj: object) -> bool:
 
 
 def _is_plain_data(obj: Any) -> bool:
-    """Return whether only code that we can analyse changes the object. A model is changed by its library."""
+    """Return whether reading the user's code is enough to tell if this object changes.
+
+    That is not so for a model, a generator or an iterator, which a library's code changes.
+    """
     kind = type(obj)
     if isinstance(obj, loaded("torch", "Tensor")):
         return not obj.requires_grad
@@ -95,7 +98,10 @@ def may_change(
 
 
 def _changed_roots(body: list[ast.stmt], functions: list[FunctionType], namespace: dict[str, Any]) -> Iterator[Any]:
-    """The values of the variables through which some code is seen to change an object."""
+    """Yield the objects that the cell or its functions may change, as the starting points for `reach`.
+
+    Changes through parameters are followed from function to function, until no more are found.
+    """
     definitions: list[tuple[Any, Mapping[str, Any], FunctionType | None]] = [
         (node, namespace, None) for statement in body for node in ast.walk(statement) if _is_function(node)
     ]

@@ -145,6 +145,7 @@ class Supply:
         return sent - begun <= _LATENCY / (throttle.interval or math.inf)
 
     def _take(self, count: int, largest_block: int | None) -> Packet | None:
+        """Read about `count` items from the input into a new packet in the ledger. Return None if there are none."""
         feed, exact = self._feed, self._options.chunk is not None
         if not (size := feed.measure(count, exact, largest_block)):
             return None

@@ -39,7 +39,10 @@ class CellHooks:
         self.seconds = self.kernel_seconds = 0.0
 
     def prepare(self, body: list[ast.stmt], filename: str, joins_calls: bool) -> list[ast.stmt]:
-        """Examine the statements before they are rewritten. With `joins_calls`, consecutive calls may become a loop."""
+        """Note what the cell patches, and return its statements, ready to be rewritten.
+
+        With `joins_calls`, consecutive calls of the user's functions may become a loop, so that they run in parallel.
+        """
         self.search.note_patches(awaits.compiled(ast.Module(body, []), filename), self._namespace)
         if not (joins_calls and foresight.matches_plain_python(self.search.options.job)):
             return body
@@ -117,6 +120,7 @@ class SearchingCell(Cell):
         tree.body = hooks.hooked(tree.body, self.filename)
 
     def _execute(self, body: list[ast.stmt]) -> Any:
+        """Run the cell with its hooks active. If much of its time went to the kernel, print where and why."""
         if self._is_plain:
             if row := rows.of_cell():
                 row.causes.append(rows.Cause(0.0, "line 1", "it has --serial", "Take that option off."))

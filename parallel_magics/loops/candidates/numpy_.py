@@ -23,10 +23,12 @@ class CandidateSource(Protocol):
 
     patches: Patches
 
-    def enter(self) -> tuple[applies.Sharer, FrameType] | None: ...
+    def enter(self) -> tuple[applies.Sharer, FrameType] | None:
+        """Return the candidate loop and the notebook's frame for this library call, or None to leave it alone."""
 
 
 def takes(function: Any) -> bool:
+    """Return whether `function` is `numpy.apply_along_axis`, whose calls `call` handles."""
     return any(function is each for each in loaded("numpy", "apply_along_axis"))
 
 
@@ -93,6 +95,7 @@ class _ElementCalls(applies.Calls):
         return self._size
 
     def _start(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+        """Collect the remaining calls' arguments by a dry run of `vectorize`, and offer those calls to workers."""
         found, placeholder = self._arguments, self._outcomes[0] if self._outcomes else 0
 
         def record(*arguments: Any) -> Any:

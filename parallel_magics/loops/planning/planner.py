@@ -296,5 +296,6 @@ def _mark_settled(nodes: list[Any], effects: Effects, changes_later: bool) -> No
 
 
 def _changes(node: ast.AST, effects: Effects) -> bool:
+    """Return whether the worker's side of this code, including its steps, may change an object in place."""
     parts = (part for each in walk(node) if isinstance(each, Step) for part in each.workers_part())
     return any(shortcuts.may_change_objects(part, effects) for part in (node, *parts))

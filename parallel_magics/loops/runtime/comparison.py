@@ -17,13 +17,16 @@ def comparison_for(program: Program, variables: Variables) -> Comparison:
     """Return a `Comparison` that can repeat the workers' side of an iteration in the kernel."""
 
     def record_of(index: int, item: Any) -> list[Any]:
+        """Run the workers' code for one item in the kernel, and return the steps that it records, unapplied."""
         values, scope, ignore = list[Any](), dict(variables.merged()), [do_nothing] * len(program.task.temporaries)
+        # These match the parameters of the generated worker function. Only the recording of values has an effect.
         recording: tuple[Any, ...] = [0], values, values.extend, None, do_nothing
         helpers = *HELPERS, scope.get, do_nothing, lambda path: path, enumerate, len
         FunctionType(program.worker, scope)((item,), index, *recording, *helpers, *ignore)
         return values
 
     def records_in(piece: ResultRange) -> Iterator[list[Any]]:
+        """Yield each iteration's recorded steps from a worker's results, until one has changed its item."""
         start = 0
         while start < len(piece.values):
             record = piece.values[start : (start := program.task.offset_of(piece.values, 1, start))]

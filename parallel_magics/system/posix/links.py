@@ -74,9 +74,11 @@ class Link:
         """Wait until everything that an exited process has sent can be received. A socket needs no waiting."""
 
     def on_readable(self, loop: "AbstractEventLoop", callback: Callable[[], object] | None) -> None:
+        """Have the event loop call `callback` whenever there is data to receive. None cancels that."""
         loop.add_reader(self, callback) if callback else loop.remove_reader(self)
 
     def on_writable(self, loop: "AbstractEventLoop", callback: Callable[[], object] | None) -> None:
+        """Have the event loop call `callback` whenever there is room to send. None cancels that."""
         loop.add_writer(self, callback) if callback else loop.remove_writer(self)
 
     def hang_up(self) -> None:

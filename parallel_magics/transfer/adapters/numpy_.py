@@ -50,6 +50,7 @@ def _reduce_strings(array: Any) -> Recipe | None:
 
 
 def _strings(cells: bytes, missing: bytes, shape: tuple[int, ...], order: Any) -> Any:
+    """Rebuild an array that `_reduce_strings` sent. `missing` marks the cells that were `np.nan` itself."""
     import numpy as np
 
     flat = np.fromiter(pickle.loads(cells), object)
@@ -124,6 +125,7 @@ def mapped_root(array: Any) -> Any:
 
 
 def file_stamp(root: Any) -> object:
+    """Return a mapped file's name, size and modification time, which stand for its contents in a digest."""
     facts = os.stat(root.filename)
     return os.path.basename(root.filename), facts.st_size, facts.st_mtime_ns
 
@@ -156,7 +158,10 @@ def _reopen_memmap(path: str, offset: int, size: int, layout: tuple[Any, ...], m
 
 
 def mark(array: Any) -> object:
-    """Return a value that changes when the array does. The array must not hold Python objects."""
+    """Return a value that changes when the array does. The array must not hold Python objects.
+
+    For a map that shares its file's memory, only the shape counts: a write to it is never lost.
+    """
     root = mapped_root(array)
     if root is not None and root.mode != "c":  # every process sees the file itself
         return array.shape
@@ -176,6 +181,7 @@ def mark_of_small(arrays: list[Any]) -> object:
 
 
 def overwrite(array: Any, new: Any) -> None:
+    """Give `array` the shape and contents of `new` in place, so that every reference to it sees them."""
     if array.shape != new.shape:
         array.resize(new.shape, refcheck=False)
     array[...] = new
@@ -191,6 +197,7 @@ def overlap(first: Any, second: Any) -> bool:
 
 
 def _twister_in_place(bits: Any) -> Callable[[], bytes]:
+    """Return a function that reads a Mersenne Twister's state straight from its memory."""
     return functools.partial(ctypes.string_at, bits.ctypes.state_address, 624 * 4 + 4)  # the key, and the position
 
 
@@ -201,6 +208,7 @@ def _twister_copied(bits: Any) -> bytes:
 
 @self_test
 def _can_read_twister() -> bool:
+    """Return whether this NumPy lays out the generator's state as `_twister_in_place` assumes."""
     (bits := sys.modules["numpy.random"].MT19937(1)).random_raw()
     return _twister_in_place(bits)() == _twister_copied(bits)
 

@@ -36,10 +36,12 @@ def module_globals(name: str) -> dict[str, Any]:
 
 
 def own_globals(name: str | None) -> dict[str, Any]:
+    """Return new globals for functions whose module cannot be imported. Unpickling adds the values they use."""
     return {"__name__": name, "__builtins__": builtins}
 
 
 def function(blob: bytes, home: dict[str, Any], closure: tuple[CellType, ...] | None, token: Token) -> Any:
+    """Make a function with `home` as its globals, and register it under the `token` that identifies the original."""
     made = FunctionType(code(blob), home, closure=closure)
     tokens.adopt(made, token)
     return made
@@ -106,6 +108,7 @@ def fill_class(cls: type, attributes: Pairs) -> None:
 
 
 def enum_member(cls: Any, name: str, mixin: Any, arguments: tuple[Any, ...]) -> Any:
+    """Return an enum's member if it exists, or else make a bare one, whose attributes are filled in afterwards."""
     earlier = cpython.enum_members(cls)  # a reused class keeps its members
     return earlier[name] if name in earlier else mixin.__new__(cls, *arguments)
 
