@@ -32,7 +32,7 @@ class Effect(enum.Flag):
     QUICK = enum.auto()  # changes nothing, and takes about as long as a copy of its arguments
     HARMLESS = enum.auto()  # leaves its first argument as it was, although its result is dropped
     CONSUMES = enum.auto()  # reads any iterator that it is given to the end, at once
-    READS_ALL_OF_FIRST = enum.auto()
+    READS_ALL_OF_FIRST = enum.auto()  # iterates over its first argument to the end
     READS_ALL_OF_SECOND = enum.auto()
     APPLIES = enum.auto()  # calls a function for each value, row, column or group
     GIVES_VIEW = enum.auto()  # of its receiver or first argument
@@ -48,7 +48,7 @@ class Effect(enum.Flag):
     REPEATABLE = enum.auto()  # a context manager that can be entered again
     SETS_PROCESS = enum.auto()  # changes a setting of the whole process
     READS_CLOCK = enum.auto()
-    SHOWS = enum.auto()
+    SHOWS = enum.auto()  # may print
     SPELLS_PATH = enum.auto()  # only puts a path together
     OPENS = enum.auto()  # a file, for writing if its mode says so
     WRITES_FIRST = enum.auto()  # writes to the file that its first argument names
@@ -193,6 +193,7 @@ def _union(effects: Iterable[Effect]) -> Effect:
 
 
 def _listed(row: dict[Effect, str], name: str) -> Effect:
+    """Return the effects under which one of the tables above lists this name."""
     return _union(effect for effect, names in row.items() if name in names.split())
 
 

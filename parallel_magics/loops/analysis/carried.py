@@ -87,6 +87,7 @@ def changed_by(writes: Iterable[list[Any]]) -> Objects:
 
 
 def is_pyplot(value: object) -> bool:
+    """Return whether the value is pyplot, pylab or seaborn, or one of their functions, which share a current figure."""
     if isinstance(value, ModuleType):
         return value.__name__ in _PYPLOT
     return isinstance(value, FunctionType) and str(value.__module__).startswith(_PYPLOT)
@@ -113,6 +114,7 @@ class Carried:
             for name, writes in self.writes.items()
         }
         uses.skipped |= {name for name in self.writes if type(facts.value(name)) in CONTAINERS}
+        # The variables with known values that the loop uses, directly or through functions.
         self.names = [name for name in uses.surveyed(usage(*body).reads) if name not in exempt]
         for name in {*self.names, *self.writes}:
             survey = facts.survey(name) if name not in uses.skipped else None
@@ -138,6 +140,7 @@ class Carried:
                 case ast.Attribute(ast.Name(name), word, ast.Load()) if word in stored and effects.is_outside(name):
                     if is_users(type(facts.value(name))) and name not in exempt:
                         self.reasons.setdefault(name, f"a call sets `{name}.{word}`, which line {node.lineno} reads")
+        # The variables through which the loop may draw on pyplot's current figure.
         self.pyplot = [name for name in self.names if name == CURRENT_AXES or is_pyplot(facts.value(name))]
         if self.pyplot and (facts.in_threads or not self._makes_own_figure(body, facts)):
             self.reasons.update(dict.fromkeys(self.pyplot, "the iterations draw on one figure"))

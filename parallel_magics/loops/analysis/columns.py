@@ -64,6 +64,7 @@ def with_read_columns(
 
 
 def _has_plain_labels(frame: Any) -> bool:
+    """Return whether the dataframe's column labels are unique, and neither axis is a MultiIndex."""
     return bool(frame.columns.is_unique and all(axis.nlevels == 1 for axis in frame.axes))
 
 
@@ -161,6 +162,7 @@ class _Finder:
         return isinstance(row, ast.Compare | ast.Slice) or getattr(row, "attr", "") == "index"
 
     def _precedes(self, read: ast.Name, write: ast.stmt) -> bool:
+        """Return whether the read is on a line above the writing statement, or is a part of that statement."""
         return read.lineno < write.lineno or write in self._index.ancestors(read)
 
 

@@ -22,6 +22,7 @@ SourcePosition = tuple[
 
 
 def place_of(call: ast.Call) -> SourcePosition:
+    """Return the call's source position, by which it is recognised in copies of the syntax."""
     return call.lineno, call.col_offset, call.end_col_offset
 
 

@@ -148,6 +148,7 @@ def _makes_librarys_object(call: ast.Call, effects: Effects) -> bool:
 
 
 def _is_quick_call(call: ast.Call, effects: Effects) -> bool:
+    """Return whether the prologue may make this call, which is neither a random draw nor a read from a file."""
     name = callee(call)
     if name in ("print", "id") or any(keyword.arg in calls.CHANGES_KEYWORD for keyword in call.keywords):
         return False

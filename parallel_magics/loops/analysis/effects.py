@@ -48,6 +48,7 @@ class Ref(NamedTuple):
         return self._replace(wraps=self.wraps - 1) if self.wraps else self._replace(path=(*self.path, lookup))
 
     def wrapped(self, levels: int = 1) -> "Ref":
+        """Return the reference for the same object put inside `levels` more new containers, as by `[x]`."""
         return self._replace(wraps=self.wraps + levels)
 
 
@@ -75,7 +76,7 @@ class Effects:
 
     def __init__(self, body: list[ast.stmt], facts: Facts, bound: Collection[str], outside: Collection[str]) -> None:
         self._facts, self._bound, self._outside = facts, bound, outside
-        self._holds: defaultdict[str, set[Ref]] = defaultdict(set)
+        self._holds: defaultdict[str, set[Ref]] = defaultdict(set)  # what the body may put in each variable
         self.index = index_of(*body)
         loops = (node.target for node in self.index.nodes if isinstance(node, ast.For))
         self._inner_targets = set(target_names(*loops))
@@ -83,6 +84,7 @@ class Effects:
             self._learn(node)
 
     def is_bound(self, name: str) -> bool:
+        """Return whether the loop assigns this variable."""
         return name in self._bound
 
     @remembered
@@ -119,6 +121,7 @@ class Effects:
 
     @remembered
     def _receivers(self, method: ast.Attribute) -> list[Any]:
+        """Return one object of each type that the method may be called on."""
         return one_of_each_type(self.values_of(method.value))
 
     def outer_value(self, node: ast.expr) -> Any:
@@ -161,9 +164,11 @@ class Effects:
         return []
 
     def _elements(self, node: ast.expr) -> list[Ref]:
+        """Return references to what iterating over the expression's value may give."""
         return [ref.follow(ANY_ITEM) for ref in self._refs(node)]
 
     def _refs_of_call(self, call: ast.Call) -> list[Ref]:
+        """Return references to the existing objects that a call hands back, as a view or as elements."""
         name, effects, sources = callee(call), self.of(call), list(call.args)
         if isinstance(call.func, ast.Attribute) and not isinstance(self.values_of(call.func.value)[0], ModuleType):
             sources = [call.func.value]
@@ -341,6 +346,7 @@ class Effects:
 
 
 def _is_users_code(obj: Any) -> bool:
+    """Return whether calling `obj` or one of its methods may run the user's code. In doubt, it may."""
     if isinstance(obj, MethodType):
         obj = obj.__self__
     if isinstance(obj, ModuleType):
@@ -354,4 +360,5 @@ def _is_changing(obj: object, method: str) -> bool:
 
 
 def _is_changeable(obj: object) -> bool:
+    """Return whether a call could change this argument. Printing to stdout or stderr is not a change."""
     return not is_value_type(type(obj)) and obj is not sys.stdout and obj is not sys.stderr

@@ -39,6 +39,7 @@ UNKNOWN = object()  # stands for an object that cannot be known without running 
 
 
 def lookup_of(node: ast.Attribute | ast.Subscript) -> Lookup:
+    """Return the `Lookup` that an expression like `a.b` or `a[k]` makes on `a`."""
     if isinstance(node, ast.Attribute):
         return Lookup("attribute", node.attr)
     if isinstance(node.slice, ast.Constant):
@@ -66,9 +67,9 @@ class ValueSurvey:
 
     obstacle: str | None = None  # why it must stay in the kernel
     reads: set[str] = field(default_factory=set)  # the variables that notebook code inside it uses
-    writes: set[str] = field(default_factory=set)
+    writes: set[str] = field(default_factory=set)  # the variables that such code assigns
     mentions: set[str] = field(default_factory=set)
-    objects: list[Any] = field(default_factory=list)
+    objects: list[Any] = field(default_factory=list)  # the objects that the value is made of
 
 
 def _parts(obj: Any, lookup: Lookup) -> Iterable[Any]:
@@ -137,6 +138,7 @@ class Facts:
         return callees([*self.first.values(), *map(self.value, names)], words)
 
     def value(self, name: str) -> Any:
+        """Return a variable's value at the start of the first iteration, or `UNKNOWN`."""
         if name in self.first:
             return self.first[name]
         return self.variables.get(name, self.stand_ins.get(name, vars(builtins).get(name, UNKNOWN)))
@@ -153,6 +155,7 @@ class Facts:
         return ends + found
 
     def survey(self, name: str) -> ValueSurvey:
+        """Return a cached survey of a variable's value: whether it can be sent, and what it uses and contains."""
         if name not in self._surveys:
             known = name in self.first or name in self.variables or name in self.stand_ins
             self._surveys[name] = self._take_survey(name, self.value(name)) if known else ValueSurvey()

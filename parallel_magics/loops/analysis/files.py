@@ -237,15 +237,18 @@ class Files:
         return rewritten(in_worker, reports.get) if reports else in_worker
 
     def _follows_from_item(self, form: ast.expr) -> bool:
+        """Return whether this path can be computed before the iteration runs: it needs nothing that the body binds."""
         return self._only_spells(form) and self._rebound.isdisjoint(usage(form).reads)
 
 
 def _as_text(value: object) -> str:
+    """Return a string or a path as text, or `_GAP` for any other value."""
     text = os.fspath(value) if isinstance(value, str | PurePath) else _GAP
     return text[:_LONGEST]
 
 
 def _appends(call: ast.Call) -> bool:
+    """Return whether the call appears to add to a file, and not to replace what it holds."""
     modes = [*call.args[:2], *(each.value for each in call.keywords if each.arg == "mode")]
     return callee(call) == "to_hdf" or any(getattr(each, "value", None) in ("a", "ab", "at", "a+") for each in modes)
 

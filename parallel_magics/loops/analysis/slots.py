@@ -62,6 +62,7 @@ class Slots:
 
 
 def slot_name(number: int) -> str:
+    """Return the variable in which a worker gets the element that the kernel has read for it."""
     return f"_pm_slot{number}"
 
 
@@ -105,6 +106,7 @@ class SlotFinder:
         return slots
 
     def _has_slots(self, name: str) -> bool:
+        """Return whether the variable is a container from outside the loop whose elements can be read in advance."""
         value = self._facts.value(name)
         is_container = type(value) in (dict, list, set, OrderedDict, Counter) or is_bulk(value)
         return is_container and not self._effects.is_bound(name)

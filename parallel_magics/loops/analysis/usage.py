@@ -49,6 +49,7 @@ def remembered(function: F) -> F:
 
 @remembered
 def children(node: ast.AST) -> list[ast.AST]:
+    """Return the node's direct children, as `ast.iter_child_nodes` does."""
     found: list[Any] = []
     for name in node._fields:
         found += value if type(value := getattr(node, name, None)) is list else [value]
@@ -138,6 +139,7 @@ def bound_by(nodes: Iterable[ast.AST]) -> Iterator[str]:
 
 
 def target_names(*targets: ast.AST) -> list[str]:
+    """Return the variables that these targets bind: `a` and `b` for `a, (b, c.d)`."""
     return list(bound_by(walk(*targets)))
 
 
@@ -163,6 +165,7 @@ class Index:
         return found
 
     def is_inside(self, node: ast.AST, *kinds: type) -> bool:
+        """Return whether the node or one of its ancestors is of one of these kinds."""
         return any(isinstance(each, kinds) for each in self.ancestors(node))
 
 
@@ -239,15 +242,18 @@ class _UsageCollector:
         self._inner: set[str] = set()  # the variables of the comprehensions that we are in
 
     def _read(self, names: Iterable[str]) -> None:
+        """Record reads of these variables, unless they are sure to be bound already or are a comprehension's own."""
         self.found.reads.update(name for name in names if name not in self._inner and name not in self.found.sure)
 
     def name(self, node: ast.Name) -> None:
+        """Record the read, assignment or deletion that this mention of a variable makes."""
         if not isinstance(node.ctx, ast.Store):
             self._read([node.id])
         if not isinstance(node.ctx, ast.Load) and node.id not in self._inner:
             self._bind(node, deletes=isinstance(node.ctx, ast.Del))
 
     def _bind(self, node: ast.AST, deletes: bool = False) -> None:
+        """Record that the node assigns or deletes its variable, if it has one."""
         if name := _name_bound_by(node):
             self.found.binds.add(name)
             (self.found.deletes if deletes else self.found.sure).add(name)
@@ -314,6 +320,7 @@ class _UsageCollector:
                 self._bind(node)
 
     def _comprehension(self, node: Any) -> Iterator[ast.AST | None]:
+        """Yield a comprehension's parts in the order of evaluation, keeping its own variables out of the `Usage`."""
         yield node.generators[0].iter
         outer, sure = self._inner, set(self.found.sure)
         self._inner = outer.union(target_names(*(clause.target for clause in node.generators)))

@@ -27,6 +27,7 @@ def first_in(nodes: Iterable[ast.AST]) -> Any:
 
 
 def _marked(node: ast.expr) -> ast.expr:
+    """Wrap the expression in an `await` that is marked as standing for `async with` or `async for`."""
     made = ast.copy_location(ast.Await(node), node)
     vars(made)[_MARK] = True
     return made

@@ -123,6 +123,7 @@ def _ahead_note(site: Site, plan: Plan, line: int) -> str:
 
 
 def _found(shape: Shape) -> str:
+    """Return the note for a line that has a candidate loop of this shape."""
     return f"{_KINDS[shape]} goes to workers, if that is safe and its first items are slow"
 
 
@@ -144,6 +145,7 @@ def _in_threads(words: str) -> str:
 
 
 def _repeats(function: FunctionType) -> bool:
+    """Return whether this is a function of the notebook's that may contain a candidate loop."""
     return function.__globals__.get("__name__") == "__main__" and may_repeat(code_of(function))
 
 

@@ -115,6 +115,7 @@ class _HookInserter:
         return self.visit_all([node])[0]
 
     def _change(self, node: Any) -> Any:
+        """Return the node with hooks, by its `_on_` method, or None to have `rewritten` look inside it."""
         if isinstance(node, DEFINITIONS) or getattr(node, "is_ours", False):
             return node
         if isinstance(node, ast.stmt):
@@ -255,19 +256,23 @@ class _HookInserter:
         return self._on_other(node, **done)
 
     def _on_Starred(self, node: ast.Starred) -> Any:
+        """Insert hooks in the operand of `*`, which is read to its end."""
         return self._on_other(node, value=self._consumed(node.value))
 
     def _on_Assign(self, node: ast.Assign) -> Any:
+        """Insert hooks in an iterable that is unpacked, as in `a, b = map(f, xs)`."""
         unpacks = all(isinstance(target, ast.Tuple | ast.List) for target in node.targets)
         return self._on_other(node, value=self._consumed(node.value)) if unpacks else None
 
     def _on_AugAssign(self, node: ast.AugAssign) -> Any:
+        """Insert hooks in the right side of `+=`, which a list reads to its end."""
         if not isinstance(node.op, ast.Add):
             return None
         return self._on_other(node, value=self._consumed(node.value, altered(node.target, ctx=ast.Load())))
 
 
 def _receiver(method: ast.expr) -> ast.expr:
+    """Return the syntax for the object whose method this is: `rows` for `rows.extend`."""
     return method.value if isinstance(method, ast.Attribute) else ast.Attribute(method, "__self__", ast.Load())
 
 
@@ -281,5 +286,6 @@ def _is_plain(node: ast.expr) -> bool:
 
 
 def _bounds(bounds: list[ast.expr] | None, at: ast.expr) -> Any:
+    """Return the syntax of a lambda that gives the other arguments of a `zip`, or of None if there are none."""
     listed = ast.copy_location(ast.Tuple(bounds or [], ast.Load()), at)
     return expression("lambda: BOUNDS" if bounds else "None", at, BOUNDS=listed)

@@ -37,6 +37,7 @@ def site_of(form: LoopSyntax, names: Mapping[str, str]) -> Site:
 
 
 def _as_break(node: ast.AST) -> Any:
+    """Turn a `return` into an assignment to `RETURNED` and a `break`. This is a callback for `rewritten`."""
     if isinstance(node, ast.Return):
         return fill(f"{RETURNED} = (VALUE,); break", node, VALUE=node.value or ast.Constant(None))
     return node if isinstance(node, DEFINITIONS) else None
@@ -106,6 +107,7 @@ def _is_used_at_once(node: ast.AST, around: list[ast.AST]) -> bool:
     """Return whether a lambda or generator is passed straight to a call that is not expected to keep it."""
 
     def keeps(name: str) -> bool:
+        """Return whether a call of this name may keep the lambda or generator, to use it later."""
         effects = calls.of_name(name)
         uses = Effect.CONSUMES in effects if isinstance(node, ast.GeneratorExp) else name == "sort"
         return not uses and (name in _KEEPS_FUNCTION or Effect.CHANGES_RECEIVER in effects)

@@ -23,6 +23,7 @@ def as_listing(body: list[ast.stmt]) -> list[ast.stmt] | None:
 
 
 def _without_yield(node: ast.AST) -> Any:
+    """Make a `yield` statement add to the list, and a `return` return it. This is a callback for `rewritten`."""
     match node:
         case ast.Expr(ast.Yield(value)):
             return fill(f"{_VALUES}.append(VALUE)", node, VALUE=value or ast.Constant(None))

@@ -11,6 +11,7 @@ _NAME = "the_awaited_values"
 
 
 def _is_name(node: ast.expr) -> bool:
+    """Return whether the expression is a name or a dotted name, such as `pd.concat`."""
     return isinstance(node, ast.Name) or (isinstance(node, ast.Attribute) and _is_name(node.value))
 
 

@@ -18,6 +18,7 @@ def _without_bar(node: ast.AST) -> ast.AST | None:
 
 
 def _source(site: Site) -> str:
+    """Return the source text of the loop's iterable, without any tqdm around it."""
     return ast.unparse(rewritten([site.loop.iter], _without_bar)[0])
 
 
@@ -38,6 +39,7 @@ def outputs(site: Site) -> set[str]:
 
 
 def _check_outputs(earlier: set[str], mended: set[str]) -> None:
+    """Raise `ParallelError` if both versions of the loop collect results, but in no common variable."""
     if earlier and mended and earlier.isdisjoint(mended):
         raise ParallelError(
             f"--resume goes on with the last loop, which fills `{min(earlier)}`. This one fills `{min(mended)}`, which "

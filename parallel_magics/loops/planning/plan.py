@@ -23,13 +23,13 @@ class Plan:
     loop: ast.For
     body: list[ast.stmt]  # the worker's code, with a `Step` node wherever it records a step
     steps: list[Step]
-    carried: dict[str, str]
+    carried: dict[str, str]  # the variables that stay in the kernel, each with the reason
     sent_targets: list[str]  # the loop's targets that workers get, then the values read or computed for them
     whole_item: bool  # workers get the item as it is
     slots: Slots
-    bound: set[str]
+    bound: set[str]  # the iteration's variables: `rebound`, `private`, the targets and the values sent with them
     rebound: set[str]  # the variables that the body assigns
-    private: set[str]
+    private: set[str]  # the variables that --private names
     handed_over: list[str]  # variables that go to the kernel at the end of each iteration that assigns them
     temporaries: list[str]  # variables whose last value is fetched from workers when the loop ends
     deleted: set[str]

@@ -52,11 +52,12 @@ class Planner:
         self._targets = list(dict.fromkeys(target_names(loop.target)))
         self._private = {name for name in options.job.private if name in facts.variables} - set(self._targets)
         self._bound = self._usage.binds | {*self._targets, *given} | self._private
+        # Variables that must stay in the kernel whatever `Carried` finds, each with the reason.
         self._forced = dict.fromkeys(self._usage.binds_later, "a function in the loop assigns it")
         self._forced |= facts.changed_by_calls | dict.fromkeys(options.ordered, FORCED)
         self._made_in_kernel = {*options.ordered, *facts.changed_by_calls}
-        self._exposed: set[str] = set()
-        self._kernel_paths: dict[str, int] = {}
+        self._exposed: set[str] = set()  # variables that may be read before the iteration assigns them
+        self._kernel_paths: dict[str, int] = {}  # paths that steps write, each with the first line affected
 
     def _learnt(self) -> object:
         """Return a value that changes whenever a split reveals something new."""

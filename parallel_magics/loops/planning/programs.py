@@ -60,6 +60,7 @@ def _redirect(statements: list[ast.stmt], templates: dict[Any, str]) -> list[ast
 
 
 def _value(name: str, plan: Plan) -> str:
+    """Return source text that reads the variable, and gives `Mark.GONE` if the loop has deleted it."""
     return f"_pm_lookup({name!r}, _pm_GONE)" if name in plan.deleted else name
 
 

@@ -79,6 +79,7 @@ def _entered_again(item: ast.withitem, namespace: dict[str, Any]) -> list[ast.wi
 
 
 def _newline(call: ast.expr) -> ast.expr:
+    """Return the `newline` keyword argument of an `open` call, or the syntax for None."""
     given = [keyword.value for keyword in getattr(call, "keywords", ()) if keyword.arg == "newline"]
     return copied(given[0]) if given else ast.Constant(None)
 

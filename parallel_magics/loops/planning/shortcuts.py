@@ -19,6 +19,7 @@ def known_items(loop: ast.For | ast.While, effects: Effects, carried: Collection
     """
 
     def fixed(node: ast.expr) -> Any:
+        """Return the value of a constant or of a variable that the loop leaves alone, or None for other syntax."""
         if isinstance(node, ast.Name) and not effects.is_bound(node.id) and node.id not in carried:
             return effects.values_of(node)[0]
         return node.value if isinstance(node, ast.Constant) else None
@@ -48,6 +49,7 @@ def keys_if_infallible(statement: ast.stmt, effects: Effects, in_worker: Collect
     """
 
     def plain(node: ast.expr) -> bool:
+        """Return whether the kernel can evaluate this expression without any risk of an error."""
         if isinstance(node, ast.Tuple | ast.List):
             return all(map(plain, node.elts))
         if isinstance(node, ast.Dict):

@@ -75,6 +75,7 @@ def check(site: Site, variables: Container[str], options: LoopOptions) -> None:
 
 
 def has_plain_targets(loop: ast.For) -> bool:
+    """Return whether the loop's targets are all variables, unlike those of `for a.b in` or `for a[0] in`."""
     return not any(isinstance(node, ast.Attribute | ast.Subscript) for node in ast.walk(loop.target))
 
 
@@ -90,6 +91,7 @@ def fault_in(statements: list[ast.stmt], variables: Container[str]) -> str | Non
 
 
 def _fault(node: ast.AST, variables: Container[str]) -> str | None:
+    """Return why only the kernel can run this node, as words to follow "Line N", or None."""
     if isinstance(node, ast.alias) and node.name == "*":
         return "has `import *`, which hides the variables that it sets"
     if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name):

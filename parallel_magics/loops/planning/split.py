@@ -29,7 +29,7 @@ class Flow:
     held: dict[str, Reason]  # variables whose current value may be in the kernel
     assigned: set[str]  # those that this iteration is sure to have assigned
     skipped: Reason | None = None  # an ordered statement may have left the iteration
-    dead: bool = False
+    dead: bool = False  # this point cannot be reached: it follows a `break`, `continue` or `raise`
 
     def copy(self) -> "Flow":
         return Flow(held=dict(self.held), assigned=set(self.assigned), skipped=self.skipped, dead=self.dead)
@@ -96,7 +96,7 @@ class Splitter:
         self.risky = False  # the kernel may change the iteration's objects
         self._taken: list[tuple[str, Reason]] = []  # an entry for each time that a variable moved to the kernel
         self._exits: list[list[Flow]] = []  # the flows at `break` and `continue`, for each inner loop
-        self._modes: list[ast.withitem] = []
+        self._modes: list[ast.withitem] = []  # enclosing managers like `no_grad()`, which a step enters again
         # Nested blocks are walked repeatedly. Reusing earlier findings keeps the work from doubling at each level.
         self._held_in: dict[ast.stmt, dict[str, Reason]] = {}  # what each inner loop hands to the kernel
         self._with_steps: dict[ast.stmt, dict[str, Reason]] = {}  # the same for each statement that has a step
@@ -107,9 +107,11 @@ class Splitter:
         )
 
     def _mark(self) -> _Lengths:
+        """Return a bookmark for the `_since` methods, which look at what has been added after it."""
         return _Lengths(len(self.steps), len(self._taken))
 
     def _held_since(self, mark: _Lengths) -> dict[str, Reason]:
+        """Return the variables that have moved to the kernel since `mark`, with the reasons."""
         return dict(self._taken[mark.taken :])
 
     def _leaving_since(self, mark: _Lengths) -> Reason | None:
@@ -171,6 +173,7 @@ class Splitter:
             self._hold(flow, name, Reason(name, "it may have been deleted"))
 
     def _assign(self, flow: Flow, names: Collection[str]) -> None:
+        """Record that the worker has assigned these variables, so that their values are no longer in the kernel."""
         flow.assigned.update(names)
         for name in names:
             flow.held.pop(name, None)
@@ -182,6 +185,7 @@ class Splitter:
         self._taken.append((name, reason))
 
     def _simple(self, node: ast.stmt, flow: Flow) -> ast.stmt | Reason:
+        """Leave a statement with no handler of its own to the worker, or return why it must be ordered."""
         if reason := self._obstacle(flow, node):
             return reason
         if isinstance(node, ast.Break) and not self._exits:
@@ -195,6 +199,7 @@ class Splitter:
         return node
 
     def _if(self, node: ast.If, flow: Flow) -> ast.stmt | Reason:
+        """Split the branches of an `if`, or return why all of it must be ordered."""
         if reason := self._obstacle(flow, node.test):
             return reason
         self._run_in_worker(flow, node.test)
@@ -205,6 +210,7 @@ class Splitter:
         return ast.copy_location(split, node)
 
     def _match(self, node: ast.Match, flow: Flow) -> ast.stmt | Reason:
+        """Split the cases of a `match`, or return why all of it must be ordered."""
         headers = [ast.match_case(case.pattern, case.guard, []) for case in node.cases]
         if reason := self._obstacle(flow, node.subject, *headers):
             return reason
@@ -219,6 +225,7 @@ class Splitter:
         return ast.copy_location(ast.Match(node.subject, cases), node)
 
     def _for(self, node: ast.For | ast.While, flow: Flow) -> ast.stmt | Reason:
+        """Split the body of an inner `for` or `while` loop, or return why all of it must be ordered."""
         if isinstance(node, ast.For):
             if reason := self._obstacle(flow, node.iter):
                 return reason
@@ -257,6 +264,7 @@ class Splitter:
         return split
 
     def _with(self, node: ast.With, flow: Flow) -> ast.stmt | Reason:
+        """Split the body of a `with`, or return why all of it must be ordered, as when a step needs the manager."""
         if reason := self._obstacle(flow, *node.items):
             return reason
         self._run_in_worker(flow, *node.items)
@@ -283,6 +291,7 @@ class Splitter:
         return split
 
     def _try(self, node: ast.Try | ast.TryStar, flow: Flow) -> ast.stmt | Reason:
+        """Split the blocks of a `try`, or return why it must be ordered, as when a step in its body may raise."""
         before, mark, split = flow.copy(), self._mark(), altered(node)
         if reason := self._obstacle(flow, *(handler.type for handler in node.handlers)):
             return reason
@@ -338,6 +347,7 @@ class Splitter:
         return step
 
     def _cutter(self, flow: Flow) -> Cutter:
+        """Return a `Cutter` that moves to the worker what a worker can evaluate at this point of the iteration."""
         return Cutter(lambda part: not self._obstacle(flow, part), self.setting.effects, self._changeable)
 
     def _keeps_call(self, node: ast.stmt) -> bool:

@@ -29,6 +29,7 @@ def with_loops(block: list[ast.stmt], is_users: Callable[[str], bool]) -> list[a
 
 
 def _called_by(statement: ast.stmt) -> list[str]:
+    """Return the names of the functions that an assignment or expression statement calls, leaving out methods."""
     if not isinstance(statement, ast.Assign | ast.Expr):
         return []
     return [call.func.id for call in own_calls(statement) if isinstance(call.func, ast.Name)]

@@ -37,7 +37,7 @@ class Step(ast.stmt):
     assigned: set[str]  # those of the exports that are sure to have a value in the worker
     binds: set[str]
     reason: Reason
-    blocker: Reason  # what keeps its costliest part in the kernel
+    blocker: Reason  # what keeps a possibly slow call of it in the kernel, or else `reason`
     cost = 0  # how many of its parts could be slow
     prelude: list[ast.stmt] | None = None  # the start of a `try`, run by the worker; the kernel re-raises its error
     hashed: list[ast.expr] | None = None  # set if the step cannot fail once the worker has hashed these

@@ -32,6 +32,7 @@ def text_of(part: ast.expr, stand_ins: dict[str, str]) -> str:
 
 
 def only_opens(node: ast.With) -> bool:
+    """Return whether every context manager of the `with` is a call of `open`."""
     return all(isinstance(item.context_expr, ast.Call) and callee(item.context_expr) == "open" for item in node.items)
 
 
@@ -183,6 +184,7 @@ class Cutter:
         return made
 
     def _keyword(self, node: ast.keyword) -> ast.keyword:
+        """Move what can be moved of a keyword argument, but not an object that the call changes, such as `out`."""
         return altered(node, value=(self._receiver if node.arg in calls.CHANGES_KEYWORD else self._cut)(node.value))
 
     def _receiver(self, node: ast.expr) -> ast.expr:

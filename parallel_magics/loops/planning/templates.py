@@ -15,6 +15,7 @@ def fill(template: str, at: Any, **parts: Any) -> list[ast.stmt]:
     place = {"lineno": at.lineno, "end_lineno": at.lineno, "col_offset": 0, "end_col_offset": 0}
 
     def made(node: Any) -> Any:
+        """Return a new copy of a part of the template, with `parts` filled in."""
         if isinstance(node, list):
             return [part for each in map(made, node) for part in (each if isinstance(each, list) else [each])]
         if not isinstance(node, ast.AST) or not (node._fields or node._attributes):

@@ -135,9 +135,11 @@ class DatasetRows(Caller):
         self.keywords, self.with_indices = options.get("fn_kwargs") or {}, options.get("with_indices")
 
     def call(self, row: Any, indices: Any, /, **keywords: Any) -> Any:
+        """Call the function on a row or batch, passing its indices too if `with_indices` was given."""
         return self.function(row, indices, **keywords) if self.with_indices else self.function(row, **keywords)
 
     def __call__(self, start: int) -> Any:
+        """Return the function's changes to its row, and its result. An empty `Example` stands for the row itself."""
         stop = min(len(self.dataset), start + (self.size or 1))
         row = Example(self.dataset[start:stop] if self.size else self.dataset[start])
         value = self.call(row, list(range(start, stop)) if self.size else start, **self.keywords)

@@ -32,6 +32,7 @@ class LastValue(NamedTuple):
 
 
 def _is_small(value: object) -> bool:
+    """Return whether the value is None, a `Mark`, a plain number or a short string, and so is cheap to keep or send."""
     return type(value) in (Mark, bool, int, float, type(None)) or (type(value) is str and len(value) < 1000)
 
 

@@ -71,6 +71,7 @@ def unwrap(value: Any) -> Any:
 
 
 def drain(value: Any) -> Any:
+    """Read an iterator into a list, so that its work is done in the worker. Return any other value as it is."""
     return list(value) if isinstance(value, Iterator) else value
 
 
@@ -88,7 +89,7 @@ class LoopTask(NamedTuple):
     local: frozenset[str]
     temporaries: tuple[str, ...]
     history: int  # how many values of each to keep
-    careful: bool
+    careful: bool  # the worker may change a value after recording it
     settled: frozenset[int]  # the steps after which nothing can change
     labels: dict[int, tuple[str, ...]]  # the source text of each step's values
     is_quiet: bool  # its steps show nothing, so output need not be collected before each
@@ -114,6 +115,7 @@ class LoopTask(NamedTuple):
         return offset
 
     def start(self, session: Session) -> "_LoopRunner":
+        """Return the object that runs this loop's iterations in a worker's session."""
         return _LoopRunner(self, session)
 
 
@@ -126,9 +128,9 @@ class _LoopRunner:
         self._histories = {name: History(task.history) for name in task.temporaries}
         self._watch: Watch | None = None
         self._small = _SMALL.union(loaded("numpy", "float64", "float32", "int64", "int32", "uint8", "bool_"))
-        self._returned: list[Any] = []
-        self._bindings: list[tuple[str, Any]] = []
-        self._failed: dict[int, dict[str, Any]] = {}
+        self._returned: list[Any] = []  # the objects that this iteration has pickled for the kernel
+        self._bindings: list[tuple[str, Any]] = []  # temporaries to send with the next step, by name
+        self._failed: dict[int, dict[str, Any]] = {}  # the temporaries and steps of recent failures, by item
         self._steps, self._recording, self._busy = 0, 0.0, 0.0  # the last two are seconds
         self._value_seconds = 0.0 if session.journal else self._time_recording()
 
@@ -237,6 +239,7 @@ class _LoopRunner:
         self._give_up_if_losing()
 
     def _note_recording(self, steps: int, seconds: float) -> None:
+        """Count these steps and seconds as the cost of recording, which `_give_up_if_losing` judges."""
         self._steps, self._recording = self._steps + steps, self._recording + seconds
         self._session.bookkeeping += seconds
 
@@ -283,6 +286,7 @@ class _LoopRunner:
         self._forget_iteration()
 
     def _forget_iteration(self) -> None:
+        """Stop tracking the objects of the iteration that has ended, so that they can be freed."""
         for obj in self._returned:
             self._session.known.pop(id(obj), None)
         self._watch, self._returned, self._bindings = None, [], []
@@ -291,7 +295,7 @@ class _LoopRunner:
         """Answer the kernel's question about the temporaries' last values.
 
         A pair `(fetch, limits)` gives the last item that counts for each temporary. The answer is the values if `fetch`
-        is true, and otherwise a `Candidate` for each. A number asks for the temporaries of that failed iteration.
+        is true, and otherwise a `LastValue` for each. A number asks for the temporaries of that failed iteration.
         """
         if isinstance(question, int):
             return self._pack_values(self._failed.get(question, {}), segment)

@@ -23,7 +23,7 @@ class PrologueFlow:
     known: set[str]  # the iteration's variables whose values the prologue has
     stale: set[str]  # variables whose latest values the rest of the body has not been given yet
     values: list[str]  # names of the values that are sent for one pass of the current loop
-    inner: bool = False
+    inner: bool = False  # this point is inside an inner loop or a comprehension
     blocked: bool = False  # whether the iteration gets here depends on code outside the prologue
 
     def copy(self) -> "PrologueFlow":
@@ -64,6 +64,7 @@ class Hoister:
         return bool(saves) or self._effects.is_known_call(call)
 
     def _is_draw(self, node: ast.AST) -> bool:
+        """Return whether the node is one of the random draws that the prologue is to make."""
         return isinstance(node, ast.Call) and place_of(node) in self._ahead.draws and callee(node) != "_pm_unwrap"
 
     def _is_effect(self, node: ast.AST) -> bool:
@@ -72,6 +73,7 @@ class Hoister:
         return reads or self._is_draw(node)
 
     def _has_effect(self, node: ast.AST) -> bool:
+        """Return whether the code contains a random draw or a read that the prologue is to make."""
         return any(map(self._is_effect, calls_in(node)))
 
     def _is_quick(self, node: ast.AST) -> bool:
@@ -132,6 +134,7 @@ class Hoister:
         return node, first
 
     def _hoist_fields(self, node: Any, names: Iterable[str], flow: PrologueFlow, first: list[ast.stmt]) -> Any:
+        """Return the node with `_hoist` applied to the fields in `names`."""
         consumed = Effect.CONSUMES in self._effects.of(node)
         fields = {name: getattr(node, name) for name in names if hasattr(node, name)}
         return altered(node, **{name: self._hoist(value, flow, first, consumed) for name, value in fields.items()})

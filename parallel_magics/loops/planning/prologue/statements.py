@@ -53,6 +53,7 @@ class _Peeler(Hoister):
     """Makes one attempt to divide the body, and records what cannot go into the prologue after all."""
 
     def run(self) -> None:
+        """Fill in the `ProloguePlan`. It is valid only if `staying` and `staying_generators` are empty afterwards."""
         ahead = self._ahead
         self.staying: set[str] = set()  # the variables that cannot go into the prologue after all
         self.staying_generators: set[int] = set()  # by their ids
@@ -87,6 +88,7 @@ class _Peeler(Hoister):
                 ahead.depths[name] = 1
 
     def _block(self, statements: list[ast.stmt], flow: PrologueFlow) -> _Halves:
+        """Divide the statements between the prologue and the rest of the body."""
         first, rest = list[ast.stmt](), list[ast.stmt]()
         for statement in statements:
             for part in _unchained(statement):
@@ -98,12 +100,14 @@ class _Peeler(Hoister):
         return first, rest
 
     def _statement(self, node: ast.stmt, flow: PrologueFlow) -> _Halves:
+        """Divide a statement by its `_on_` method. If it has none, or that returns None, it stays in the rest."""
         handler = None if flow.blocked else getattr(self, f"_on_{type(node).__name__}", None)
         return (handler and handler(node, flow)) or self._leave(node, [], flow)
 
     def _on_Assign(
         self, node: ast.Assign | ast.AugAssign | ast.Expr | ast.Delete, flow: PrologueFlow
     ) -> _Halves | None:
+        """Put a simple statement in the prologue if it can and should run there; else move only its draws and reads."""
         changes, found = self._changes(node), usage(node)
         is_alias = not self._changed_by_rest.isdisjoint(changes) and not self._has_effect(node)
         may_not_bind = found.binds - found.sure - found.deletes - self._ahead.variables  # a skipped `:=`
@@ -121,6 +125,7 @@ class _Peeler(Hoister):
     _on_AugAssign = _on_Expr = _on_Delete = _on_Assign
 
     def _on_Continue(self, node: ast.Continue | ast.Break, flow: PrologueFlow) -> _Halves:
+        """Put a `continue` or `break` in both halves. A `break` of the whole loop marks its item as the last."""
         self._ahead.lines[node.lineno] = True
         if isinstance(node, ast.Continue) or flow.inner:
             return [node], [node]
@@ -235,6 +240,7 @@ for {element} in SOURCE:
         return leaves or self._has_effect(node) or self._is_wanted(binds)
 
     def _is_wanted(self, names: set[str]) -> bool:
+        """Return whether the prologue must follow changes to any of these variables, because it owns or reads them."""
         return any(name in self._ahead.variables or name in self._ahead.depths or name in self.needed for name in names)
 
     def _take(self, node: ast.stmt, flow: PrologueFlow) -> _Halves:
