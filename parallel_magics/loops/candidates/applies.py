@@ -43,16 +43,21 @@ class Sharer(Protocol):
     why: Setback | None
 
     @property
-    def is_alone(self) -> bool: ...
+    def is_alone(self) -> bool:
+        """Whether there is only one worker, and no option that would still make a job worthwhile."""
 
     @property
-    def in_threads(self) -> bool: ...
+    def in_threads(self) -> bool:
+        """Whether a job would run in threads, because of `io`."""
 
-    def note(self, warm_up: WarmUp, count: int, seconds: float) -> None: ...
+    def note(self, warm_up: WarmUp, count: int, seconds: float) -> None:
+        """Record that `count` calls took this long in the kernel."""
 
-    def has_workers(self, warm_up: WarmUp, left: int | None) -> bool: ...
+    def has_workers(self, warm_up: WarmUp, left: int | None) -> bool:
+        """Return whether a job can start now, and start the workers if the `left` calls are worth that."""
 
-    def share(self, feed: LoopFeed, frame: FrameType, function: Any, warm_up: WarmUp) -> Generator[Any, None, Any]: ...
+    def share(self, feed: LoopFeed, frame: FrameType, function: Any, warm_up: WarmUp) -> Generator[Any, None, Any]:
+        """Start a job that calls `function` on the feed's items, and yield `(True, values)` for each batch."""
 
 
 def _is_groupby(obj: object) -> bool:
@@ -178,10 +183,12 @@ class Calls:
             by_rows,
         )
         self._warm_up, self._outcomes = WarmUp(candidate.costs), list[Any]()
+        # The size of the batch being timed, the count of calls at which it ends, and its time so far.
         self._stretch, self._due, self._seconds = 0, 0, 0.0
         self._job: Generator[Any, None, Any] | None = None
         self._answers: Iterator[tuple[Any, object]] = iter(())
         self._first_labels: str | None = None
+        # Holds the argument of the latest timed call, for an error's note.
         self.latest: list[Any] = []
         self.again: Callable[[Any], Any] = do_nothing  # repeats the library's whole call, with another function
         self.stand_in: functools.partial[Any] = functools.partial(self._timed)
@@ -192,6 +199,7 @@ class Calls:
         self.stand_in.__setstate__((function, (), None, vars(self.stand_in)))  # type: ignore[attr-defined]
 
     def close(self) -> None:
+        """Stop the job, if any, and send any later call of the stand-in straight to the user's function."""
         self._pass_to(self._function)
         if self._job:
             self._job.close()

@@ -58,9 +58,11 @@ class CandidateOwner(Hooks, Protocol):
     sharing: int  # how many jobs of its candidate loops are open
     head_starts: list[HeadStart]  # of the loops that are at their first item, the outermost first
 
-    def may_share(self) -> bool: ...
+    def may_share(self) -> bool:
+        """Return whether the calling process and thread may start a job."""
 
-    def listing(self, function: Any) -> Any: ...
+    def listing(self, function: Any) -> Any:
+        """Return a hooked version of a generator function that returns a list, or any other function as it is."""
 
     def keep(self, job: Generator[Any, None, None]) -> None:
         """Remember a job's generator, so that it is closed with the search if its reader leaves it open."""
@@ -70,6 +72,7 @@ class Inert:
     """A hook that does nothing. It replaces a `CandidateLoop` in a copy of the code, as made by another pickler."""
 
     on, returns = False, None
+    # The endless items of a `while` loop that is rewritten as a `for` loop.
     passes = itertools.repeat(None)
 
     def method(self, method: Any) -> Any:
@@ -96,8 +99,10 @@ class CandidateLoop(Inert):
         self.is_known_slow = False  # so no item need run in the kernel first
         self.why: Setback | None = None  # if set, why it stays in the kernel for good
         self._modules: set[str] | None = None  # the modules that workers need, once the data has been packed
+        # Called when the hook is switched off.
         self.on_rest: Callable[[], object] = do_nothing
         self.returns: dict[int, tuple[Any]] = {}  # type: ignore[assignment]  # by thread
+        # `_idle` counts cheap entries in a row, and `_busy` is held while one of this loop's jobs is open.
         self.costs, self._idle, self._jobs, self._busy = (
             Costs(bool(owner.options.job.io or owner.options.job.rate)),
             0,
@@ -112,6 +117,7 @@ class CandidateLoop(Inert):
         self._sites: dict[object, tuple[Site, Memo]] = {}
 
     def __reduce__(self) -> Any:
+        """Pickle as an `Inert` hook, so that a copy of the hooked code runs as plain Python."""
         return Inert, ()
 
     def items(self, iterable: Iterable[Any]) -> Iterable[Any]:
@@ -187,6 +193,7 @@ class CandidateLoop(Inert):
         return chosen
 
     def listing(self, function: Any) -> Any:
+        """Return a version of a generator function that makes its values at once, so that its loops may use workers."""
         return self.owner.listing(function) if self.enter() else function
 
     def method(self, method: Any) -> Any:
@@ -467,6 +474,7 @@ class CandidateLoop(Inert):
 
     @functools.cached_property
     def _variables(self) -> tuple[set[str], set[str]]:
+        """The names that the loop uses, and those that it may assign."""
         return found.variables_of(self.form)
 
     def _loop(

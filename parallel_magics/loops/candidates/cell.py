@@ -114,6 +114,7 @@ class SearchingCell(Cell):
         return self._cell_hooks.search
 
     def _rewrite(self) -> None:
+        """Replace the cell's own loops with calls, and put hooks around its candidate loops."""
         tree, hooks = self._tree, self._cell_hooks
         tree.body = hooks.prepare(tree.body, self.filename, joins_calls=not (self._caller or self.sites))
         super()._rewrite()

@@ -18,6 +18,7 @@ _KNOWN = {
 
 
 def takes(method: Any) -> bool:
+    """Return whether this is the `map` method of a `Dataset` or `DatasetDict`, whose calls `call` handles."""
     is_dataset = type(getattr(method, "__self__", None)) in loaded("datasets", "Dataset", "DatasetDict")
     return is_dataset and method.__name__ == "map"
 
@@ -68,13 +69,16 @@ class _Calls(applies.Calls):
         self.stand_in.original = options["function"], bool(options.get("with_indices"))
 
     def _total(self) -> int:
+        """Return how many calls `map` will make: one for each row or batch."""
         return len(self._starts)
 
     def _start(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+        """Offer the remaining rows or batches to workers. Return False if the workers are not ready."""
         starts = self._starts[len(self._outcomes) :]
         return self._share(self._rows, starts, starts)
 
     def _answer(self, row: Any, /, *more: Any, **keywords: Any) -> Any:
+        """Return a worker's result for this row or batch, and repeat its edits. Without one, run the rest here."""
         for (changes, value), start in self._answers:
             if start == (more[0][0] if isinstance(more[0], list) else more[0]):
                 Example.apply(changes, row)

@@ -118,5 +118,6 @@ def _pack(loop: Loop) -> SharedData:
 
 
 def _is_same(one: SharedData, other: SharedData) -> bool:
+    """Return whether two packings hold the very same objects, and the same bytes for them."""
     same_objects = list(map(id, one.objects)) == list(map(id, other.objects))
     return same_objects and one.parcels == other.parcels and one.segment.map() == other.segment.map()

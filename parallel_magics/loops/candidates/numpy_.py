@@ -72,9 +72,11 @@ class _SliceCalls(applies.Calls):
     """Receives the calls of one `apply_along_axis`. Its `_owner` is the array, with the slices' axis moved last."""
 
     def _total(self) -> int:
+        """Return how many calls NumPy will make: one for each slice."""
         return math.prod(self._owner.shape[:-1])
 
     def _start(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+        """Offer the remaining slices to workers. Return False if the workers are not ready."""
         positions = range(len(self._outcomes), self._total())
         return self._share(Slices(self._function, more, keywords, self._owner), positions, itertools.repeat(None))
 
@@ -92,6 +94,7 @@ class _ElementCalls(applies.Calls):
         self.again, self._size, self._arguments = again, size, list[Any]()
 
     def _total(self) -> int:
+        """Return roughly how many calls NumPy will make: the size of the largest argument."""
         return self._size
 
     def _start(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> bool:

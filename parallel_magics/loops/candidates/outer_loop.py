@@ -32,6 +32,7 @@ class OuterLoop:
 
     @property
     def _is_shown(self) -> bool:
+        """Whether this is the cell's outermost loop, and a job has run inside it."""
         return self._row.inner_jobs > self._jobs_before and self._row.outermost is self
 
     def counts(self) -> Counts:
@@ -42,6 +43,7 @@ class OuterLoop:
         return items if 0 < self._warm_up.each < _SLOW_ITEM else self._counted(items)
 
     def _counted(self, items: Iterable[Any]) -> Iterator[Any]:
+        """Yield and count the items, and raise at the next one if the loop has been cancelled."""
         self._done = max(self._done, self._warm_up.done)
         for item in items:
             if self._is_cancelled:

@@ -47,6 +47,7 @@ class Sampler:
         self._thread.start()
 
     def _run(self) -> None:
+        """Until stopped, sample the cell's stack, drive head starts, update the bar, and wake idle hooks."""
         last, wake_at = self._started, 0.5
         while not self._stop.wait(_INTERVAL):
             now, stack = time.perf_counter(), self._stack(sys._current_frames().get(self._watched))
@@ -76,6 +77,7 @@ class Sampler:
         return tuple(stack)
 
     def stop(self) -> None:
+        """End the thread. Set `seconds` to the cell's time and `kernel_seconds` to the part sampled outside jobs."""
         self._stop.set()
         self._thread.join()
         self.seconds = time.perf_counter() - self._started
@@ -141,6 +143,7 @@ def _is_in_loop(line: _Line) -> bool:
 
 
 def _where(line: _Line) -> str:
+    """Name a line for a message, with its function and cell if it is inside a function."""
     cell, name = cell_name(line.code.co_filename), line.code.co_qualname.partition(".<")[0]
     where = f"line {line.number}"
     return where if name.startswith("<") else f"`{name}` ({f'{cell}, ' if cell else ''}{where})"

@@ -46,8 +46,10 @@ class Search:
         self._follows_calls, self.takes_keywords = follows_calls, not follows_calls
         self.jobs = self.sharing = 0  # how many jobs its candidate loops have run, and how many are open now
         self._has_seen_patch, self._numbered = False, 0
+        # The results of `listing`, by the generator function's code.
         self._listings: dict[CodeType, tuple[CodeType, list[CandidateLoop]] | None] = {}
         self._process, self._open = os.getpid(), weakref.WeakSet[Generator[Any, None, None]]()
+        # Each hooked loop's index in `candidates`, by its position and code.
         self._by_syntax: dict[object, int] = {}
         self._hooked: dict[FunctionType, tuple[CodeType, list[CandidateLoop]] | None] = {}
         self._codes: dict[tuple[CodeType, str], tuple[CodeType, list[CandidateLoop]] | None] = {}
@@ -63,9 +65,11 @@ class Search:
         return here and self.thread in (None, threading.get_ident())
 
     def keep(self, job: Generator[Any, None, None]) -> None:
+        """Remember a job's generator, so that `close` ends it if its reader leaves it open."""
         self._open.add(job)
 
     def new_candidate(self, form: LoopSyntax, filename: str, function: ast.AST | None = None) -> CandidateLoop:
+        """Make, number and keep the hook for a loop. `function` is the syntax of the function around it, if any."""
         self.candidates.append(candidate := CandidateLoop(form, filename, self, function))
         self._numbered += form.is_numbered
         candidate.number = self._numbered
@@ -89,7 +93,7 @@ class Search:
         return made if function is plain else MethodType(made, function.__self__)
 
     def with_hooks(self, statements: list[ast.stmt], filename: str, variables: Variables) -> list[ast.stmt]:
-        """Put hooks into statements that are about to run with `name` among their variables."""
+        """Hook these statements and the functions that they call. They must find this search under `self.name`."""
         if self.options.job.serial:
             return statements
         self.follow(statements, variables.namespace, variables)

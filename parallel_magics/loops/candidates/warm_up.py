@@ -64,7 +64,9 @@ class Costs:
         self.most_items = 0  # the most items that the kernel has run in one execution
         self.least_item = LEAST_ITEM  # the seconds from which an item of its kind is worth sending
         self.has_large_results = False  # sending the results would cost too much, compared with computing them
+        # The least seconds of work for a job, and the value of `spent` when `weigh_results` last compared.
         self._least, self._weighed_at = _LEAST_AGAIN, 0.0
+        # Jobs in a row that gained nothing, and the value of `spent` at which a raised `_least` is reset.
         self._losses, self._doubted_until = 0, math.inf
         self._jobs, self._next_warm_up = 0, 1
 
@@ -114,6 +116,7 @@ class WarmUp:
 
     def __init__(self, costs: Costs) -> None:
         self._costs = costs
+        # The items timed so far, their total time, and the estimated seconds of one item.
         self.done, self.seconds, self.each = 0, 0.0, costs.each or (costs.tried if costs.spent >= _LEAST_WORK else 0.0)
         self._stretch = 0
         self.is_waiting = False  # the workers are not ready, so the next decision comes soon

@@ -30,6 +30,7 @@ _serial = itertools.count()
 
 
 def _call(runner: str, method: str, *arguments: ast.expr) -> ast.Call:
+    """Return the syntax of `runner.method(*arguments)`."""
     return ast.Call(ast.Attribute(ast.Name(runner, ast.Load()), method, ast.Load()), list(arguments), [])
 
 
@@ -88,6 +89,7 @@ class Cell(abc.ABC):
         self._name, self._caller = f"_pm_runner{next(_serial)}", caller
         self._hooks = self._make_hooks()
         self._tree, self._calls = tree, list[ast.Call]()
+        # The tqdm bars that were taken off the next loop's iterable.
         self._bars: list[Any] = []
         self.on_iteration: Callable[[], object] = lambda: None  # a background cell saves its progress here
         self._job: Job | None = None  # of the loop that the cell has reached
@@ -97,9 +99,11 @@ class Cell(abc.ABC):
             self._rewrite()
 
     @abc.abstractmethod
-    def _make_hooks(self) -> Hooks: ...
+    def _make_hooks(self) -> Hooks:
+        """Return the object that finds candidate loops in the statements that the kernel runs."""
 
     def _rewrite(self) -> None:
+        """Replace the cell's loops, in its syntax tree, with calls of `run`."""
         self._calls = _rewrite(self._tree, self.sites, self._name)
 
     @property
@@ -184,6 +188,7 @@ class Cell(abc.ABC):
         return handover_of(job, self._number_of(consumer.loop))
 
     def between_iterations(self) -> None:
+        """Call `on_iteration`, now that the variables are exactly as the applied iterations left them."""
         self.on_iteration()
 
     @property
@@ -198,12 +203,15 @@ class Cell(abc.ABC):
         return next(number for number, site in enumerate(self.sites) if site is loop.site)
 
     def _name_of(self, number: int) -> str:
+        """Return the name by which a store knows the loop with this number."""
         return f"{number}: {ast.unparse(self.sites[number].loop.target)}"
 
     def _above(self, number: int) -> list[ast.stmt]:
+        """Return the statements above the loop with this number, which a resume skips."""
         return mending.statements_above(self._tree.body, self.sites[number], self._name)
 
     def without_bar(self, iterable: Any) -> Any:
+        """Return the iterable inside a tqdm bar, and keep the bar for the loop's job. Return any other as it is."""
         return without_bar(iterable, self._bars)
 
     def feed(self, iterable: Iterable[Any]) -> LoopFeed:

@@ -64,6 +64,7 @@ class LoopConsumer(Consumer):
         self._elements: list[Any] = []  # of a list comprehension with one for each item, in input order
         # Before failed items are retried: the elements by their item's index, and how many there were.
         self._before_late: tuple[dict[int, Any], int] = {}, 0
+        # Runs and applies the iterations.
         self._player: SplitLoop | PlainLoop | None = None  # during a run
         self.left: Iterator[Any] = iter(())  # the items handed back for the user's own code to run
         if self.container is not None:
@@ -80,6 +81,7 @@ class LoopConsumer(Consumer):
         return self.loop.feed
 
     def deliver(self, job: Job) -> Any:
+        """Resume the stopped loop through its cell. If there is nothing to resume, return a comprehension's result."""
         if job.is_spent or not self.cell:
             return self.container
         whole, self.stopped_cell = self.stopped_cell, False
@@ -177,6 +179,7 @@ class LoopConsumer(Consumer):
         return self._player.run
 
     def learn(self, setback: Setback, ledger: Ledger) -> bool:
+        """Prepare for another run after a setback. Return False if the user's own code must run the items in `left`."""
         loop = self.loop
         loop.waiting = {}
         loop.feed.forget_plan()
@@ -214,6 +217,7 @@ class LoopConsumer(Consumer):
             loop.feed.forget_plan()
 
     def begin(self, run: Run) -> None:
+        """Start the run that `prepare` made, and note a list comprehension's elements before any failed item reruns."""
         assert self._player is not None
         loop, self._bars = self.loop, []  # the bars close with this run
         loop.program, loop.half_applied = self._player.program, None
@@ -222,6 +226,7 @@ class LoopConsumer(Consumer):
             self._before_late = dict(zip(run.ledger.delivered(), self._elements, strict=False)), len(self.container)
 
     def take(self, run: Run, piece: ResultRange) -> None:
+        """Apply a range of finished iterations, and tell the cell if its variables are now between two iterations."""
         assert self._player is not None
         self._player.take(piece)
         if self.cell and isinstance(self._player, SplitLoop) and self._player.is_between_iterations:
@@ -234,6 +239,7 @@ class LoopConsumer(Consumer):
             self._elements = list(values) if self._one_each else []
 
     def wind_up(self, run: Run, error: BaseException | None) -> None:
+        """Finish the run, and record whether the loop has ended by `break` or by a conflict that cannot be undone."""
         assert self._player is not None
         if isinstance(error, ValueError) and error is run.feed.error and "closed file" in message_of(error):
             add_note(error, "A `with` closes its file when the loop stops. To be able to resume, loop over list(file).")
@@ -261,6 +267,7 @@ class LoopConsumer(Consumer):
             self._elements = list(self.container)
 
     def on_end(self, job: Job) -> None:
+        """Decide whether the stopped or finished job can be resumed, and if not, free what only a resume needs."""
         loop, self._player = self.loop, None
         if not self.cell:
             loop.first, job.refusal = [], _NOT_RESUMABLE
@@ -283,9 +290,11 @@ class LoopConsumer(Consumer):
             self._left = self._variables()
 
     def applied(self) -> int | None:
+        """Return how many iterations are applied, if ordered statements may take much of their time, or else None."""
         return player.applied if isinstance(player := self._player, SplitLoop) else None
 
     def has_work_left(self, ledger: Ledger) -> bool:
+        """Return whether a resume would do anything: retry failed items, or run the rest of the cell."""
         return bool(ledger.failures) or self.stopped_cell
 
     def results(self, job: Job) -> dict[int, Any]:

@@ -106,6 +106,7 @@ class _PendingWrites:
         self._order: deque[tuple[int, str, Hashable]] = deque()
 
     def add(self, index: int, container: str, key: Key) -> None:
+        """Record that item `index` may write this element of the container."""
         self._buckets.setdefault(container, {}).setdefault(key[0], deque()).append(key)
         self._order.append((index, container, key[0]))
 
@@ -141,11 +142,13 @@ class LoopFeed(Feed):
         is_new, iterator = iterator is None, iter(iterable) if iterator is None else iterator
         self.reach, self.was_iterator = reach_of(iterator, namespace), iterator is iterable
         super().__init__(iterable if is_new else iterator, iterator)
+        # The loop's line, for messages, and whether items are sent whole.
         self.line, self._whole = 0, False
         self.reading_seconds = 0.0  # time that the iterator has spent producing items
         self._twin = _twin_of(iterable, iterator, done)  # a second iterator, and the index of its next item
         self._range = iterable if type(iterable) is range and is_new else None
         self._reread = None if self._range is not None else _rereadable(iterable, iterator, is_new, done)
+        # Whether items can be taken early without side effects.
         self.is_pure = self.stored or self._twin is not None or type(iterator) is itertools.count
         self.forget_plan()
 
@@ -194,6 +197,7 @@ class LoopFeed(Feed):
         return False
 
     def release(self) -> None:
+        """Drop all references to the input and to the plan, permanently."""
         super().release()
         self._reread = None
         self.reach, self._twin = Reach(), None
@@ -222,6 +226,7 @@ class LoopFeed(Feed):
         packet.restore(stale)
 
     def as_taken(self, packet: Packet, index: int) -> Any:
+        """Return an item as it was when it was taken, even if the iterator has overwritten it since."""
         self.refresh(packet)
         return packet.item(index)
 
@@ -245,6 +250,7 @@ class LoopFeed(Feed):
             self.prologue.applied(count)
 
     def read_into(self, packet: Packet, count: int, use: Callable[[Any], bool]) -> None:
+        """Read up to `count` items into the packet, but stop if `may_send` refuses one or the prologue must wait."""
         if self._is_shut:
             return
         use = use if self.stored else self._checking(packet, use)

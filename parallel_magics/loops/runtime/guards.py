@@ -50,6 +50,7 @@ class Guards:
         self._shared_arrays: tuple[int, Objects] = (-1, Objects())
         self._columns = ColumnGuard(feed.reach, plan)
         self._skip = plan.skip and SkipGuard(plan.skip, plan.loop, variables)
+        # Whether `before_iteration` must be called for every iteration.
         self.checks_each = bool(self._columns or self._skip)
         if self._columns.arrays and not (feed.can_read_afresh and is_private(plan.loop.iter, feed, variables)):
             raise UnsafeLoop(
@@ -63,6 +64,7 @@ class Guards:
         )
         self._watched: dict[str, Any] = {}
         self._checked_objects, self._budget = 0, Budget()
+        # How often the shared data has been compared, and how long the last comparison took.
         self._looks, self._look_seconds = 0, 0.0
         self._unseen = 0  # iterations applied and items read since the last comparison
         if setback := self._follow_shared():

@@ -55,7 +55,8 @@ class Hooks(Protocol):
     def may_patch(self) -> bool:
         """Whether the cell may have put a function on a library."""
 
-    def with_hooks(self, statements: list[ast.stmt], filename: str, variables: Variables) -> list[ast.stmt]: ...
+    def with_hooks(self, statements: list[ast.stmt], filename: str, variables: Variables) -> list[ast.stmt]:
+        """Return the statements with a hook around each candidate loop, and hook the functions that they may call."""
 
     def prefers_inner_loop(self, loop: "Loop", options: LoopOptions) -> bool:
         """Return whether the loop should run in the kernel, and leave the workers to a loop inside it."""
@@ -111,6 +112,7 @@ class Loop:
         return options.kernel_may_run or not self.is_explicit
 
     def with_hooks(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        """Return these statements of the body with a hook around each candidate loop in them."""
         return self.hooks.with_hooks(statements, self.filename, self.variables)
 
     def learn(self, setback: Setback) -> None:
@@ -194,6 +196,7 @@ class Loop:
         return program
 
     def _changed_by_calls(self, program: Program, facts: Facts, options: LoopOptions) -> dict[str, list[Part]]:
+        """Return the variables that calls in worker processes seem to change, except those named by `--ordered`."""
         found = {} if options.job.io else foresight.changed_by_calls(program, facts, self.feed, self.is_explicit)
         return {name: parts for name, parts in found.items() if name not in options.ordered}
 
@@ -210,6 +213,7 @@ class Loop:
         return not any(id(owner) in in_kernel for owner, _ in parts if owner is not None)
 
     def _make_program(self, options: LoopOptions, first: dict[str, Any]) -> tuple[Program, Facts]:
+        """Plan and compile the loop with what has been learnt. `first` holds its variables for the first item."""
         variables, code = self.variables, programs.plain_code(self.syntax, self.filename)
         facts = Facts(variables.namespace, first, code, variables.own())
         facts.items = self.feed.total

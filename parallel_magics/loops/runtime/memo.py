@@ -34,6 +34,7 @@ class Memo:
         self._names: list[str] = []
         self._measured: set[str] = set()  # the variables whose lengths or values the plan may depend on
         self._has_files = False
+        # The result of `_describe` when the program was cached.
         self._likeness: object = None
 
     def keep(self, program: Program, facts: Facts, loop: ast.For) -> None:
@@ -53,6 +54,7 @@ class Memo:
         self._program, self._likeness = program.for_objects_of(Facts({})), self._describe(facts)
 
     def forget(self) -> None:
+        """Drop the cached program, so that the loop is planned again."""
         self._program = None
 
     def recall(self, facts: Facts, reach: Reach) -> Program | None:
@@ -85,6 +87,7 @@ def _kind(value: Any) -> object:
 
 
 def _size(value: Any) -> object:
+    """Return an integer itself, a container's length or an array's shape, and None for anything else."""
     if type(value) is int:
         return value
     if type(value) in (list, tuple, dict, set, range, str):

@@ -90,10 +90,12 @@ class PlainLoop(KernelRun):
             seeding = BorrowedGenerators(options.seed, dict(sorted(used.items())), loop.variables.namespace)
         delivery = Delivery(kind=Kind.LOOP, ordered=True, bars=bars)
         super().__init__(spec._replace(options=options), delivery, self._iterate, seeding)
+        # As on `SplitLoop`. This `program` equals no other, so a resume reuses no records.
         self.run, self.program, self.broke = self, object(), False
         self._loop, self._inner_jobs, self._started = loop, loop.hooks.jobs, time.perf_counter()
         self._inside = False  # the latest iteration has not come to its end
         self._stretch: list[Any] = []  # the current batch: items that have started, and are not in the ledger yet
+        # Whether the user has been warned that the kernel runs the loop, and the reason why it does.
         self._has_told, self._cause = False, loop.setback
 
     @functools.cached_property
@@ -118,6 +120,7 @@ class PlainLoop(KernelRun):
         return WITH_INNER_JOBS if self._loop.hooks.jobs > self._inner_jobs else "in the kernel"
 
     def begin(self) -> None:
+        """Switch the feed to reading by iterator, and warn if `keep` has no effect because the loop fell back here."""
         loop = self._loop
         self.feed.stop_slicing()
         if loop.setback:
@@ -125,6 +128,7 @@ class PlainLoop(KernelRun):
 
     @property
     def _place(self) -> tuple[str, int]:
+        """The loop's file name and line, for warnings."""
         return self._loop.filename, self._loop.syntax.lineno
 
     def _advance(self) -> None:
@@ -144,6 +148,7 @@ class PlainLoop(KernelRun):
             )
 
     def _iterate(self, item: Any) -> None:
+        """Run one iteration, and raise `Enough` to end the run if it reaches a `break`."""
         self._inside, self._loop.replay_buffer.made = True, []
         self.broke = self._function((item,))
         self._inside = False
@@ -180,6 +185,7 @@ class PlainLoop(KernelRun):
             self.stop(self.ledger.position, None)
 
     def _items(self) -> Iterator[Any]:
+        """Return an iterator over the remaining items. An error of the input ends it, for the job to raise later."""
         rest = self.feed.reader.rest()
         return rest if self.feed.stored else self._noting_errors(rest)
 
@@ -243,9 +249,11 @@ class PlainLoop(KernelRun):
             self.end = ledger.position
 
     def take(self, piece: ResultRange) -> None:
+        """Mark a range of iterations as delivered. They ran on the real variables, so there is nothing to apply."""
         self.consume(piece)
 
     def wind_up(self, error: BaseException | None) -> None:
+        """Deliver what has finished, tell the monitor why the kernel ran the loop, and note a half-run iteration."""
         while piece := self.ready_range():
             self.consume(piece)
         if (row := rows.of_cell()) and self._cause and self._loop.hooks.jobs == self._inner_jobs:

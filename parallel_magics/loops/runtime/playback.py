@@ -42,6 +42,7 @@ _AT_ONCE = 512  # items; so few stay in the processor's cache from when they are
 _TIMED_TURNS = 16
 SERIAL_AFTER = 2.0
 _STEP_SECONDS, _TIMED_STEP_SECONDS = 1e-7, 8e-7  # our overhead to read a recorded value, and to time a step
+# The types of a recorded step that is packed with changes or assignments, and must go through `_open`.
 _SEALED = frozenset({Loose, Opened})
 
 
@@ -74,8 +75,10 @@ class Playback:
         self.seconds_each = 0.0  # of the latest iterations
         self.bound_at: dict[str, int] = {}  # the last kept iteration that has bound each variable
         self.begun: list[Step] | None = None  # the steps of an iteration that has failed in a worker
+        # The most iterations for the next batch, and the number of batches so far.
         self._stride, self._turns = 1, 0
         self._started, self._cpu = time.perf_counter(), time.thread_time()
+        # Seconds spent in playback, including our overhead.
         self._busy = 0.0
         self.own_seconds = 0.0  # time spent in the user's statements
         self._step_seconds: defaultdict[int, float] = defaultdict(float)
@@ -88,6 +91,7 @@ class Playback:
             accesses.watch_in_kernel(self._patches, variables.namespace)
 
     def close(self) -> None:
+        """Stop watching which files the kernel's statements use."""
         self._patches.undo()
 
     def play(self, piece: ResultRange, between: Callable[[], object]) -> None:

@@ -72,6 +72,7 @@ def _read_after_steps(body: list[ast.stmt]) -> set[str]:
 
 
 def _make_task(plan: Plan) -> LoopTask:
+    """Return the task that workers run for this plan, with a label for each value that a step records."""
     labels = {len(plan.steps) + 1: tuple(plan.handed_over)}
     for number, step in enumerate(plan.steps, 1):
         error = ["the exception"] * (step.prelude is not None)

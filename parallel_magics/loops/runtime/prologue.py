@@ -83,6 +83,7 @@ class Prologue:
         sources = {id(each): each for each in ahead.draws.values()}.values()
         self._generators = [each for each in map(rng.adapt, sources) if each]
         self._passes: deque[_Pass] = deque()
+        # Items that the prologue has run for, iterations applied, and the count at which a checkpoint is due.
         self._count = self._applied = self._due = 0
         self._checkpoints: deque[int] = deque()  # the indices of the items that have a checkpoint
         self._copies: list[tuple[Any, str]] = []
@@ -101,6 +102,7 @@ class Prologue:
         return self.last < math.inf or self._applied <= self._failed
 
     def has_run(self, index: int) -> bool:
+        """Return whether the prologue has already run for item `index`."""
         return bool(self._passes) and index <= self._passes[-1].index
 
     def note_start(self) -> None:
@@ -114,6 +116,7 @@ class Prologue:
         self.seconds += time.perf_counter()
 
     def _look_at_generators(self) -> None:
+        """Set `disturbed`, and stop tracking the generators, if other code has drawn from one since `note_pause`."""
         if self._states and repr(self._states) != repr([each.state() for each in self._generators]):
             self.disturbed, self._generators = True, []
         self._states = []

@@ -19,6 +19,7 @@ class ReplayBuffer:
 
     def __init__(self, reads: Iterable[Read] = ()) -> None:
         self._backlog: defaultdict[str, deque[Read]] = defaultdict(deque)
+        # The reads so far. Callers replace this list to start a new record.
         self.made: list[Read] = []
         self.put_back(reads)
 
@@ -28,6 +29,7 @@ class ReplayBuffer:
         return {call for call, reads in self._backlog.items() if reads}
 
     def put_back(self, reads: Iterable[Read]) -> None:
+        """Queue these reads to be replayed in order, ahead of any that are already waiting."""
         for read in reversed(list(reads)):
             self._backlog[read.call].appendleft(read)
 

@@ -63,6 +63,7 @@ class Saved:
 
 
 def unfitted(estimator: Any) -> Any:
+    """Return a new scikit-learn estimator with the same parameters, and no fit."""
     return sys.modules["sklearn.base"].clone(estimator)
 
 

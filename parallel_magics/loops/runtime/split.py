@@ -112,6 +112,7 @@ class SplitLoop:
             raise
 
     def _forget_stand_ins(self) -> None:
+        """Remove the variables that the plan added to the loop for this run."""
         for name in self._plan.stand_ins:
             self._variables.cells.pop(name, None)
 
@@ -128,6 +129,7 @@ class SplitLoop:
         self._fetched: dict[str, finals.Final] | None = None  # the temporaries, as the last iteration leaves them
         self._failed_at: float | None = None
         self._of_failure: dict[str, finals.Final] = {}  # the temporaries of the iteration that has failed
+        # Identifies the code, so that a resume can tell whether earlier records still fit.
         self.program: list[object] = [*program.identity]
         if self._prologue:  # it runs again for each unapplied item, so a resume cannot reuse their records
             self.program.append(object())
@@ -150,6 +152,7 @@ class SplitLoop:
             keeping.start(self.run, work, copies_items=not spec.options.io)
 
     def _guard(self, shared: SharedData) -> Guards:
+        """Create this run's `Guards` for the shared data, and keep them in `_guards`."""
         self._guards = Guards(
             self._program, shared, self._variables, self._loop.feed, self._prologue, self._loop.lessons
         )
@@ -168,6 +171,7 @@ class SplitLoop:
         self.run.set_back(setback, index)
 
     def _in_threads(self, spec: RunSpec, delivery: Delivery) -> ThreadRun:
+        """Make the run for `io`, whose iterations go to threads or asyncio tasks."""
         delivery.window = spec.options.io if self._breaks else None  # calls past a `break` may cost money
         self._guard(SharedData(self._variables.namespace))
         work = threads.iterations(self._program, self._variables, self._loop.first_targets(), bool(self._prologue))
@@ -225,6 +229,7 @@ class SplitLoop:
         return run
 
     def _on_lost_change(self, change: Change) -> None:
+        """End the run if a worker reports a change to a shared object, and cannot name a variable that holds it."""
         if change.variable is None:
             self._set_back(
                 Setback(f"an item changes a {change.type_name} that others hold too"), self._playback.position
@@ -340,6 +345,7 @@ class SplitLoop:
             row.causes.append(rows.Cause(seconds, f"line {step.lineno}", why, cure))
 
     def _wind_up(self, error: BaseException | None) -> None:
+        """Apply what had finished before an interrupt, bind the variables' last values, and make the final checks."""
         try:
             if isinstance(error, KeyboardInterrupt) and not self._playback.in_iteration:
                 self._apply_finished()
@@ -387,6 +393,7 @@ class SplitLoop:
 
     @property
     def broke(self) -> bool:
+        """Whether an applied iteration has reached a `break`, in an ordered statement or in the prologue."""
         return self._playback.broke or bool(self._prologue and self._playback.position > self._prologue.last)
 
     def _attend(self) -> None:

@@ -26,6 +26,7 @@ class StoppedLoops:
         self._earlier: list[Job] = []  # the jobs that stopped before that, the latest first
 
     def _candidates(self) -> list[Job]:
+        """Return the remembered jobs, the latest first."""
         return list(dict.fromkeys(filter(None, [self.latest(), *self._earlier])))
 
     def begin_cell(self, sites: list[Site], assigned: set[str]) -> None:

@@ -27,6 +27,7 @@ class _Unbegun(Consumer):
         raise ParallelError(_RUN_AGAIN)
 
     def deliver(self, job: Job) -> Any:
+        """Resume by running the cell, once. Raise `ParallelError` if that is unsafe, or if options were given."""
         if self._again is None or job.options != Options():
             raise ParallelError(_RUN_AGAIN)
         again, self._again = self._again, None

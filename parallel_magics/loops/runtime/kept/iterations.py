@@ -79,6 +79,7 @@ class Iterations(KeptWork):
         ] = {}  # the last item to assign each temporary, and its key if the value is still to be saved
 
     def _values_of(self, names: set[str]) -> dict[str, Any]:
+        """Return the values of those of these variables that exist and are not in `local`."""
         variables = self.version.variables
         return {name: variables[name] for name in names if name in variables and name not in self.local}
 
@@ -89,9 +90,11 @@ class Iterations(KeptWork):
         return version.complete()
 
     def _label(self, part: str | ast.expr) -> str:
+        """Return a step's label as text. An expression becomes a digest of its code and of the values that it reads."""
         return part if isinstance(part, str) else "=" + self._digest(syntax.dump(part), _names([part])).hex()
 
     def describe(self, part: str) -> str:
+        """Return the user's name for a part of the version, for messages."""
         return _BODY if part in (ROOT, _BODY) else f"`{self._plan.stand_ins.get(part, part)}`"
 
     def divide(self, values: list[Any], count: int) -> Iterator[list[Any]]:
@@ -161,6 +164,7 @@ class Iterations(KeptWork):
             self._note_assigned(name, index, key if variables[name] is Mark.LARGE else None)
 
     def _note_assigned(self, name: str, index: int, key: ItemKey | None) -> None:
+        """Remember the last item to assign a temporary. Pass the item's `key` if the value is still to be saved."""
         if index >= self._latest.get(name, (0,))[0]:
             self._latest[name] = index, key
 

@@ -29,6 +29,7 @@ def _is_quick(part: ast.expr) -> bool:
 
 
 def _undrained(part: ast.expr) -> ast.expr:
+    """Return the user's expression without the `_pm_drain` call that the planner may have put around it."""
     return part.args[0] if isinstance(part, ast.Call) and callee(part) == "_pm_drain" else part
 
 
