@@ -61,10 +61,11 @@ class MapConsumer(Consumer):
         self._bars: list[Any] = []
         self._is_set_back = False  # after a setback the kernel runs the rest; a resume tries the workers again
         self._untold: Setback | None = None  # a setback that the user has not yet been warned about
-        self._lessons = Lessons()
+        self._lessons = Lessons()  # what earlier runs' setbacks have taught, for the next run
         self.label = str(getattr(fn, "__name__", None) or type(fn).__name__)
 
     def open_input(self) -> Feed:
+        """Return a feed over the iterables, zipped if there are several. Take any tqdm bars off them."""
         self._bars = []
         iterables = [sources.without_bar(iterable, self._bars) for iterable in self._iterables]
         feed = Feed(zip(*iterables, strict=False) if len(iterables) > 1 else iterables[0])
@@ -72,6 +73,7 @@ class MapConsumer(Consumer):
         return feed
 
     def prepare(self, spec: RunSpec) -> Run:
+        """Create the next run on the chosen backend and, with `keep`, attach the store to it."""
         run = self._choose_run(spec)
         if spec.options.keep:
             namespace, (setup, local) = vars(sys.modules["__main__"]), pools.setup_of(spec.options)
@@ -143,6 +145,7 @@ class MapConsumer(Consumer):
         return run
 
     def learn(self, setback: Setback, ledger: Ledger) -> bool:
+        """Always go on with another run: in the kernel, with a warning, unless the workers can retry."""
         if not setback.workers_can_retry:
             self._is_set_back, self._untold = True, setback
             self._tell_of_setback(ledger)
@@ -161,6 +164,7 @@ class MapConsumer(Consumer):
         self._bars = []  # the input's progress bars close with this run, so a later run must not get them
 
     def on_end(self, job: Job) -> None:
+        """Forget the setbacks. Release the function or, if the job can resume, prepare to look it up again."""
         self._tell_of_setback(job.ledger)
         self._is_set_back, self._untold, self._lessons = False, None, Lessons()
         if job.is_spent or job.refusal:  # the last job need not keep the function alive
@@ -178,6 +182,7 @@ def _is_apart_from_input(feed: Feed, is_kept: bool, _: str, parts: list[Part]) -
 
 
 def _by_index(pieces: list[ResultRange]) -> dict[int, Any]:
+    """Return the ranges' results in one dict, by item index."""
     return {index: value for piece in pieces for index, value in enumerate(piece.values, piece.start)}
 
 
@@ -191,6 +196,7 @@ class ListConsumer(MapConsumer):
         self._parts: dict[int, list[Any]] = {}  # lists of results, by the index of their first item
 
     def deliver(self, job: Job) -> list[Any]:
+        """Run the job to its end, and return the results in input order, with a `Failure` for each failed item."""
         if not job.is_spent:
             job.ledger.may_take_back = True
             job.complete()
@@ -200,22 +206,27 @@ class ListConsumer(MapConsumer):
         return results
 
     def rewind(self, ledger: Ledger) -> None:
+        """Rewind for a resume, which runs the failed items again as well as the unfinished ones."""
         ledger.rewind(again=True)
 
     def learn(self, setback: Setback, ledger: Ledger) -> bool:
+        """Drop the collected results that the ledger has taken back, and choose the next run's backend."""
         kept = set(ledger.delivered())
         self._parts = {start: part for start, part in self._parts.items() if start in kept}
         return super().learn(setback, ledger)
 
     def let_go(self) -> None:
+        """Free the collected results, because the kernel has run out of memory."""
         self._parts = {}
 
     def take(self, run: Run, piece: ResultRange) -> None:
+        """Collect a range of results, and mark it as consumed. Failures stay in the ledger."""
         if not piece.failure:
             self._parts[piece.start] = piece.values
         run.consume(piece)
 
     def results(self, job: Job) -> dict[int, Any]:
+        """Return the collected results by index and, once the job is over, the finished ones not yet collected."""
         taken = {index: value for start, part in list(self._parts.items()) for index, value in enumerate(part, start)}
         return dict(sorted((taken | _by_index(job.ledger.finished() if job.life.is_over else [])).items()))
 
@@ -237,6 +248,7 @@ class StreamConsumer(MapConsumer):
         )
 
     def deliver(self, job: Job) -> Iterator[Any]:
+        """Start or resume the job, and return its generator: the existing one if it can still be read."""
         if job.is_spent:
             return iter(())
         job.drive(lambda: job.open().attend())
@@ -291,6 +303,7 @@ class StreamConsumer(MapConsumer):
         run.output.show_before(run.ledger.position)
 
     def wind_up(self, run: Run, error: BaseException | None) -> None:
+        """Record how far the reader has got as the run ends, so that a resume yields no result twice."""
         self._settle(run)
 
     def on_end(self, job: Job) -> None:
@@ -303,6 +316,7 @@ class StreamConsumer(MapConsumer):
         return False  # a stream has already yielded its failures
 
     def results(self, job: Job) -> dict[int, Any]:
+        """Return the results that have finished and that the reader has not yet received, by index."""
         waiting = _by_index(job.ledger.finished())
         if yielding := self._yielding:
             for index in range(yielding[0].start, yielding[0].stop - operator.length_hint(yielding[1])):

@@ -53,6 +53,7 @@ def _of_botocore(response: Any) -> SimpleNamespace | None:
 
 
 def _attribute(obj: object, name: str) -> Any:
+    """Return the attribute, or None if it is missing or reading it raises."""
     try:
         return getattr(obj, name, None)
     except Exception:  # a property may raise anything

@@ -22,7 +22,8 @@ class Consumer(abc.ABC):
     can_resume = True
 
     @abc.abstractmethod
-    def open_input(self) -> Feed: ...
+    def open_input(self) -> Feed:
+        """Return the feed of the job's items. The job calls this once, and keeps the feed for any resume."""
 
     @abc.abstractmethod
     def prepare(self, spec: RunSpec) -> Run:
@@ -60,6 +61,7 @@ class Consumer(abc.ABC):
         """Free the results collected so far, because the kernel has run out of memory."""
 
     def results(self, job: Any) -> dict[int, Any]:
+        """Return the value of `Job.results`: the finished items' results, by index."""
         return {}
 
     def has_work_left(self, ledger: Ledger) -> bool:

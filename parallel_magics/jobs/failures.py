@@ -164,6 +164,7 @@ def name_limit(error: BaseException) -> None:
 
 
 def runs_in_kernel(why: str, advice: str = "") -> SerialLoopWarning:
+    """Return the warning that a job runs serially in the kernel, with the reason and any advice."""
     return SerialLoopWarning(f"This job runs in the kernel, one item at a time: {why}.\n{advice}".strip())
 
 
@@ -177,6 +178,7 @@ def too_late(setback: Setback, action: str, position: int) -> UnsafeLoop:
 
 
 def input_edited() -> ParallelWarning:
+    """Return the warning that a resume ignores the edits made to its input since the stop."""
     return ParallelWarning(
         "The input has been changed since the job stopped. It goes on with the items as they were. "
         "To use the new ones, start it again."

@@ -36,4 +36,5 @@ def follow(fn: Any) -> Callable[[], Any]:
 
 
 def _find(home: object, path: list[str]) -> Any:
+    """Follow a path of attribute names from `home`. Return None if one is missing."""
     return functools.reduce(lambda owner, name: getattr(owner, name, None), path, home)

@@ -43,7 +43,7 @@ class Job:
     def __init__(self, consumer: Consumer, options: Options) -> None:
         self.consumer, self.options, self.ledger = consumer, options, Ledger()
         self._last_started_options = options  # the last that started a run, so that a resume's bad options do not stick
-        self.life = Life()
+        self.life = Life()  # the job's state, and the cause of any stop
         self.run: Run | None = None
         self._wound_up: Run | None = None  # the run, once `_wind_up` has been called for it
         self._released: Run | None = None  # the run, once it has been closed
@@ -51,7 +51,7 @@ class Job:
         self._status: Status | None = None
         self._driven_seconds = 0.0  # the kernel's time on this job that is not yet in the cell's report
         self._request: BaseException | None = None  # the error to stop with, which any thread may set
-        self._has_shared = False
+        self._has_shared = False  # workers or threads have run items since the cell's report was last updated
         self._life_lock = threading.RLock()
         self._turn = threading.Lock()  # held by the thread that drives the job
         self._context = contextvars.copy_context()  # tells Jupyter which cell the job's output belongs to
@@ -134,6 +134,7 @@ class Job:
         return self.life.state is JobState.FINISHED and not self.consumer.has_work_left(self.ledger)
 
     def _on(self, event: JobEvent) -> None:
+        """Move the job to the state that follows `event`. Safe in any thread."""
         with self._life_lock:
             self.life = self.life.after(event)
 
@@ -325,6 +326,7 @@ class Job:
         self._cancel(failures.FROM_MONITOR)
 
     def _cancel(self, how: str) -> None:
+        """Ask the job to stop and abort its run, from any thread. `how` goes in the error's message."""
         self.ask_to_stop(JobEvent.CANCEL, failures.cancelled(self.consumer.kind, how, self.consumer.can_resume))
         if (run := self.run) and (request := self._request):
             run.abort(request)
@@ -439,4 +441,5 @@ class Job:
 
 
 def _cause_of(error: BaseException) -> JobEvent:
+    """Return the event by which this error stops a job: an interrupt, a drop, a cancel or a failure."""
     return _CAUSES.get(type(error), JobEvent.FAIL)

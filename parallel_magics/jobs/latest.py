@@ -22,7 +22,10 @@ def note(job: ResumableJob) -> None:
 
 
 def last_job() -> ResumableJob | None:
-    """Return this thread's latest job. The main thread gets that of any thread, unless its own has work left."""
+    """Return this thread's latest job, or that of any thread if it has none.
+
+    The main thread gets that of any thread, unless its own has work left.
+    """
     own: ResumableJob | None = getattr(_own, "job", None)
     if own is None or (threading.current_thread() is threading.main_thread() and own.is_spent):
         return _latest

@@ -69,18 +69,18 @@ class Ledger:
         self.failures: dict[int, Failure] = {}
         self.forgotten_failures = 0  # the number of failures that `forget_failure` has dropped
         self.timeline = Timeline()
-        self.output: Pending = defaultdict(deque)
+        self.output: Pending = defaultdict(deque)  # the items' output that is not shown yet
         self.position = 0  # every item before this has been consumed
         self.done = 0  # how many have finished
         self.consumed = 0
-        self.bytes = 0
+        self.bytes = 0  # the packed size of the packets and the unconsumed results, which limits reading ahead
         self.retries = 0
         self.paused_until = 0.0  # the end of a pause that a server asked for, which also applies to a resume
         self.kept = 0  # how many of those that have finished came from a store
         self.repeats: dict[bytes, int | list[int]] = {}  # for a store: the positions of the items with each digest
         self.traces: dict[int, list[OutputEvent]] = {}  # what unconsumed items have used, kept for a resume
         self.gone_files: set[str] = set()  # files that items in the store had written, and that are now missing
-        self.leftovers: UnfinishedItems | None = None
+        self.leftovers: UnfinishedItems | None = None  # calls in threads that have outlived a stopped run
         self.may_take_back = False  # whether the consumer can discard results that it has taken out of order
         self._passed: list[tuple[int, Packet]] = []  # a heap of packets consumed out of order, by their `stop`
         self._earlier: set[Packet] = set()  # packets from before a rewind, whose results had not been consumed
@@ -125,6 +125,7 @@ class Ledger:
         return index < self.position or any(start <= index < stop for start, stop in self._later.items())
 
     def packet_of(self, index: int) -> Packet:
+        """Return the packet that holds this item. The answer is right only if `is_open(index)`."""
         return self.packets[bisect.bisect(self.packets, index, key=lambda packet: packet.start) - 1]
 
     def is_open(self, index: int) -> bool:
@@ -168,12 +169,14 @@ class Ledger:
             )
 
     def add(self, piece: ResultRange) -> None:
+        """Record a range as finished and waiting for the consumer, and count it."""
         self.pieces[piece.start] = piece
         self.bytes += piece.size
         self.done += 0 if piece.failure else piece.stop - piece.start
         self.kept += piece.stop - piece.start if piece.is_kept else 0
 
     def discard(self, piece: ResultRange) -> None:
+        """Undo `add`: drop an unconsumed range, and take it off the counts."""
         del self.pieces[piece.start]
         self.bytes -= piece.size
         self.done -= 0 if piece.failure else piece.stop - piece.start

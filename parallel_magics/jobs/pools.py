@@ -66,6 +66,7 @@ class OwnWorkers:
     """The base class of `pm.Pool`, by which this module recognises one in the `pool` option."""
 
     def _choice(self) -> PoolChoice:
+        """Return the pool's workers, for a job that names it in its `pool` option."""
         raise NotImplementedError
 
 
@@ -114,6 +115,7 @@ class DefaultPool:
         return [self._plain, self._pinned]
 
     def choose(self, options: Options) -> PoolChoice:
+        """Return the engine, worker count and thread count for a job, from its options or else the defaults."""
         publisher.start()  # the board must exist before a worker starts, since each writes its status there
         pinned = gpus.resolve(options.gpus or self.defaults.gpus)
         engine = self._pinned_to(pinned) if pinned else self._plain
@@ -155,6 +157,7 @@ class DefaultPool:
             self._plain.stop()
 
     def stop(self) -> None:
+        """Stop all workers, and forget the defaults from `%workers start`."""
         self.defaults = Options()
         for engine in self.engines:
             engine.stop()

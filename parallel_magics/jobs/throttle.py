@@ -29,6 +29,7 @@ class Throttle:
         return max(0.0, self._paused_until - time.perf_counter())
 
     def pause_for(self, seconds: float) -> None:
+        """Let no item start for this many seconds, as a server has asked. A longer pause stays in force."""
         self._paused_until = max(self._paused_until, time.perf_counter() + seconds)
 
     def take_back(self) -> None:
@@ -36,6 +37,7 @@ class Throttle:
         self._next -= self.interval
 
     def note_start(self) -> None:
+        """Record that an item starts now, so that the next one waits for its interval."""
         if self.interval:
             now = _latest[self.interval] = time.perf_counter()
             self._next = max(self._next, now - (_SLACK if self.interval < _SHORT else 0)) + self.interval

@@ -43,6 +43,7 @@ class Pool(OwnWorkers):
         weakref.finalize(self, self._driver.terminate)
 
     def _choice(self) -> PoolChoice:
+        """Return this pool's workers, for a job that names it in its `pool` option."""
         self._check_running()
         return self._driver.choice
 
@@ -120,6 +121,7 @@ class Pool(OwnWorkers):
         return self._stream(func, iterable, chunksize, ordered=False)
 
     def _stream(self, func: Function, iterable: Iterable[Any], chunk: int, ordered: bool) -> ResultIterator:
+        """Submit a map, and return an iterator that yields its results as they arrive."""
         chunk, outlet = whole_number("chunksize", chunk, 1), Outlet(self)
         manner = MapMode(
             star=False, chunk=chunk if chunk > 1 or self._driver.quota else None, ordered=ordered, eager=True
@@ -128,6 +130,7 @@ class Pool(OwnWorkers):
         return ResultIterator(outlet)
 
     def _submit(self, func: Function, items: Iterable[Any], manner: MapMode, receiver: Receiver) -> None:
+        """Hand a map to the background thread, which passes its results to `receiver`. Raise if the pool is closed."""
         try:
             self._driver.map(func, items, manner, receiver)
         except Closed:

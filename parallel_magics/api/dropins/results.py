@@ -57,6 +57,7 @@ class AsyncResult:
         self._done.set()
 
     def _settle_by(self, future: "Future[Any]") -> None:
+        """Take the value or the error from a finished future. This is the future's done callback."""
         error = future.exception()
         self._settle(future.result() if error is None else None, error)
 
@@ -70,12 +71,14 @@ class Collector:
         self._first: Failure | None = None
 
     def receive(self, start: int, values: list[Any], failure: Failure | None) -> None:
+        """Collect the results from item `start` on, and remember the failure with the lowest index."""
         self._parts[start] = values
         self._result._number_left -= len(values)
         if failure and (self._first is None or failure.index < self._first.index):
             self._first = failure
 
     def conclude(self, error: BaseException | None) -> None:
+        """End the map: give the `AsyncResult` its earliest failure, or else `error`, or else the list of results."""
         error = self._first.error if self._first else error
         values: list[Any] = []
         for start in sorted(self._parts):
@@ -118,16 +121,18 @@ class Outlet:
     """Holds a map's results until they are taken."""
 
     def __init__(self, pool: object) -> None:
-        self._pool = pool
+        self._pool = pool  # keeps the pool alive; None once the map has ended
         self._values: deque[Any] = deque()
         self._changed = threading.Condition()
 
     def receive(self, start: int, values: list[Any], failure: Failure | None) -> None:
+        """Queue newly finished results, or a failed item's error, and wake the reader."""
         with self._changed:
             self._values += [_Raised(failure.error)] if failure else values
             self._changed.notify_all()
 
     def conclude(self, error: BaseException | None) -> None:
+        """Mark the end of the map. The reader gets `error`, if any, after the queued results."""
         with self._changed:
             self._values += [] if error is None else [_Raised(error)]
             self._pool = None

@@ -37,9 +37,9 @@ class Feed:
         self._sequence: Any = iterable if type(iterable) in (list, range) else None  # slicing these is quicker
         self.total = sources.length_of(iterable, self.reader.iterator)
         self.stored = sources.is_stored(self.reader.iterator)  # the items already exist in memory
-        self.taken = 0
+        self.taken = 0  # the index of the next item to go into a packet
         self.ended = False  # no items remain, though `error` may be set
-        self.slow = False
+        self.slow = False  # the latest packet took over `READ_SECONDS` for each item to read and pack
         self.single = False  # every item is a block of its own
         self.bounded = False  # limit how far ahead of the consumer the input is read
         self.may_end_early = False  # as at a `break`, so its length says little of how many items will run
@@ -49,7 +49,7 @@ class Feed:
         self.outgoing: Callable[[int, Any], list[Any]] | None = None
         self._gaps: deque[range] = deque()  # after a rewind, the items that need not run again
         self._unsendable: Exception | None = None  # why the next item cannot be sent
-        self._gives_atoms = True
+        self._gives_atoms = True  # no item so far has needed a parcel of its own, as a mutable one does
         self._lists = sources.lists_read_by(self.reader.iterator)
         self._paused: list[tuple[list[Any], list[Any]]] = []  # each input list with a copy, while the job is stopped
         self._packer = Packer()
@@ -181,6 +181,7 @@ class Feed:
         self.taken = self._gaps.popleft().stop if self._gaps and self._gaps[0].start == index else index
 
     def _before_gap(self, count: int) -> int:
+        """Limit `count`, so that a packet ends before the next range of items that need not run again."""
         return min(count, self._gaps[0].start - self.taken) if self._gaps else count
 
     def read_into(self, packet: Packet, count: int, use: Callable[[Any], bool]) -> None:
@@ -305,6 +306,7 @@ class Feed:
         return False
 
     def _joined(self, packet: Packet, items: list[Any]) -> Packed:
+        """Pack together consecutive items that need no parcel of their own. This is a hook for subclasses."""
         return pack_flat(items)
 
     def _outgoing_last(self, packet: Packet, outgoing: Callable[[int, Any], list[Any]]) -> list[Any]:

@@ -33,10 +33,10 @@ class Pace:
     chunk_seconds: float = _CHUNK_SECONDS
     _working: float = 0.0  # the total seconds that workers have spent on items
     _seconds: float | None = None  # the recent time per item
-    _bytes: float = 0.0
-    _largest: float = 1.0
-    _last: int = 1
-    _share: int = 0
+    _bytes: float = 0.0  # the recent bytes per item
+    _largest: float = 1.0  # the most bytes per item so far
+    _last: int = 1  # the size of the previous chunk
+    _share: int = 0  # in a short job, the size of each worker's one chunk; otherwise 0
     _reported: int = 0  # how many items have finished
 
     def expect(self, seconds: float | None, items: int | None) -> None:
@@ -54,6 +54,7 @@ class Pace:
         return self._seconds
 
     def note_size(self, items: int, size: int) -> None:
+        """Record that `items` items took `size` bytes, which limits the size of later chunks and blocks."""
         self._bytes = max(size / items, self._bytes / 2)
         self._largest = max(size / items, self._largest)
 

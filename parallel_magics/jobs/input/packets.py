@@ -20,7 +20,7 @@ class Packet:
     """Holds successive items from when they are taken until they are consumed. Chunks are ranges of it."""
 
     start: int
-    block: int
+    block: int  # how many consecutive items share one seeding of the random generators
     shared: SharedData
     begun_after: int = 0  # the items before this had been consumed when it was taken
     items: Any = field(default_factory=list)
@@ -40,9 +40,11 @@ class Packet:
         return self.start + len(self.items)
 
     def item(self, index: int) -> Any:
+        """Return the item with this index in the whole job, not in the packet."""
         return self.items[index - self.start]
 
     def add(self, packed: Packed) -> None:
+        """Append pickled items as a parcel, and keep their original objects for results to refer to."""
         self.parcels.append(packed.seal(self.segment))
         self.objects += packed.originals.values()
         self.size += packed.size
@@ -57,6 +59,7 @@ class Packet:
         self.objects += objects
 
     def _pack(self, position: int) -> Packed:
+        """Pickle the one item at this position, by a quicker way if it is a plain record."""
         item = self.sent[position]
         quick = None if id(item) in self.shared.known else pack_record(item)
         return quick or self.shared.pack_items([item], {"item": item})

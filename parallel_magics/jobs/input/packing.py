@@ -75,5 +75,6 @@ def _objects_of(items: list[Any], shared: SharedData) -> dict[int, Any]:
 
 
 def _size(obj: object) -> int:
+    """Estimate an object's own size in bytes, including an array's data."""
     nbytes = getattr(type(obj), "nbytes", None) and getattr(obj, "nbytes", 0)
     return max(sys.getsizeof(obj), nbytes if isinstance(nbytes, int) else 0)

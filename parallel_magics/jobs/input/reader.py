@@ -26,7 +26,7 @@ class ItemReader:
         self.iterator, self.state = iterator, ReadState.OPEN
         self.ahead: deque[Any] = deque()  # items to give before the iterator's next
         self.error: BaseException | None = None  # raised after the items in `ahead` have been given
-        self.passed = InputErrors()
+        self.passed = InputErrors()  # the iterator's errors that the job has skipped
 
     def read(self, count: int) -> list[Any]:
         """Return up to `count` items. If the iterator raises an `Exception`, record it in `error`."""
@@ -46,6 +46,7 @@ class ItemReader:
         return itertools.chain(waiting, self.iterator) if self.state is ReadState.OPEN else waiting
 
     def note_end(self) -> None:
+        """Record that the iterator is exhausted, unless it has raised or been abandoned."""
         if self.state is ReadState.OPEN:
             self.state = ReadState.DRY
 

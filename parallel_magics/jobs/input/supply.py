@@ -56,6 +56,7 @@ class Supply:
         self._again += ((index, attempt) for index in items)
 
     def send_again(self, chunk: Chunk) -> None:
+        """Queue a chunk to be sent again as it is, by the next `top_up`."""
         self._whole.append(chunk)
 
     def top_up(self, end: float) -> None:
@@ -103,6 +104,7 @@ class Supply:
 
     @property
     def _chunks_out(self) -> int:
+        """How many of this job's chunks are in the pool."""
         return self._engine.chunks_of(self._account) if self.opened else 0
 
     def _items_left(self) -> int:

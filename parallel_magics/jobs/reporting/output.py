@@ -49,11 +49,13 @@ class Output:
 
     def __init__(self, limit: float, pending: Pending | None = None) -> None:
         self.pending: Pending = defaultdict(deque) if pending is None else pending
+        # `_room` is how many more characters may be shown.
         self._room, self._flushes = limit, 0
         self._warned: set[object] = set()
         self._live: list[OutputEvent] = []  # the text that the earliest running item has shown
 
     def add(self, events: Iterable[OutputEvent]) -> None:
+        """Queue events under their items, to be shown when each item's turn comes."""
         for event in events:
             self.pending[event.item].append(event)
 
@@ -159,6 +161,7 @@ def _log(logger: str, fields: dict[str, Any]) -> None:
 
 
 def _display(kind: str, content: Any) -> None:
+    """Repeat a worker's `display` or `clear_output` call. Outside IPython, print a display's plain text."""
     if publisher := publisher_of_displays():
         sys.stdout.flush()
         if kind == "clear":

@@ -25,22 +25,28 @@ class ShownRun(Protocol):
     keeping: Keeping | None
 
     @property
-    def where(self) -> str: ...
+    def where(self) -> str:
+        """Where the items ran, such as "on 2 workers"."""
 
     @property
-    def in_flight(self) -> int | None: ...
+    def in_flight(self) -> int | None:
+        """How many calls are running in threads or asyncio tasks, or None for other backends."""
 
     @property
-    def hint(self) -> str: ...
+    def hint(self) -> str:
+        """Text to show at the end of the progress bar."""
 
     @property
-    def remark(self) -> str: ...
+    def remark(self) -> str:
+        """Text to add at the end of the closing line."""
 
     @property
-    def kept_remark(self) -> str: ...
+    def kept_remark(self) -> str:
+        """The closing line's text about the store."""
 
     @property
-    def always_shows_summary(self) -> bool: ...
+    def always_shows_summary(self) -> bool:
+        """Whether the closing line, with `remark`, is shown even after a short job."""
 
 
 def _rate(rate: float) -> str:
@@ -48,6 +54,7 @@ def _rate(rate: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 item" or "2,000 items"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
@@ -71,7 +78,7 @@ class Progress:
         self._before = counts().done - counts().kept  # these had run before a resume
         self._started = time.perf_counter()
         self._next = self._started + DELAY
-        self._counted = 0
+        self._counted = 0  # how many items the user's own bars have been told of
         self._moved = self._before, self._started  # the count, and when it last changed
         self._has_shown = False
         self._places: list[str] = []  # where earlier runs have finished items
@@ -94,11 +101,13 @@ class Progress:
             self._show_bar(self._counts(), now, run)
 
     def _update_bars(self, counts: Counts) -> None:
+        """Advance the user's own tqdm bars to the number of items that have ended."""
         for bar in self._bars:
             bar.update(counts.done + counts.failed - self._counted)
         self._counted = counts.done + counts.failed
 
     def _show_bar(self, counts: Counts, now: float, run: ShownRun | None) -> None:
+        """Draw our own bar, with the counts, the rate, the time left and whatever the job waits for."""
         done, ended, pause = counts.done, counts.done + counts.failed, run.throttle.pause if run else 0
         total = counts.total if counts.total and counts.total >= ended else None
         parts = [_of_total(done, total), *([f"{counts.failed:,} failed"] if counts.failed else ())]
@@ -143,10 +152,12 @@ class Progress:
             self._show(line + remark, None, counts.done, counts.total)
 
     def _show(self, text: str, bar: str | None, done: int, total: int | None) -> None:
+        """Write the text on this job's line of the cell: after `bar`, or as the closing line if that is None."""
         self._has_shown, line = True, self._row.lines[self._label]
         line.show(f"{self._label}: {text}", bar, job=self._row.id, running=bool(bar), done=done, total=total)
 
     def make_way(self) -> None:
+        """Erase the row's bars on a terminal, so that the next output does not mix with them."""
         for line in list(self._row.lines.values()):
             line.make_way()
 

@@ -48,22 +48,22 @@ class Publisher:
         self.post_loaders: Callable[[], Posting] = lambda: Posting(
             loaders=[], workers=[], pages={}
         )  # set by the loaders' package, which this one cannot import
-        self.post_dedicated = self.post_loaders
+        self.post_dedicated = self.post_loaders  # likewise replaced, for ranks and background cells
         self._posting = self.post_loaders()
         self.describe_notebook: Callable[[], dict[str, Any] | None] = lambda: None  # set by the notebook extension
-        self.turn_switch: Callable[[bool], object] = lambda _: None
+        self.turn_switch: Callable[[bool], object] = lambda _: None  # turns `%parallel` on or off for the sidebar
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._displays: dict[str, int] = {}  # the version of each display that is on the board
-        self._tried = False
+        self._tried = False  # `start` has tried to open the board
         self._page: Page | None = None
         self._observer: Observer | None = None
         self._mailbox: system.files.Mailbox | None = None
-        self._rung = False
+        self._rung = False  # `ring` has reported a change that the thread has yet to pick up
         self._cells: dict[str, str] = {}  # the published name of each cell, by file name
         self._seen: dict[str, Any] = {"findings": [], "history": []}
-        self._written: object = None
-        self._shown_running: set[int] = set()
+        self._written: object = None  # the state that is on the board now
+        self._shown_running: set[int] = set()  # the ids of the rows that the board shows as running
 
     def start(self) -> None:
         """Open the board, if this is a Jupyter kernel. Elsewhere nothing would read it."""
@@ -130,6 +130,7 @@ class Publisher:
         return any(self._displays.get(key) != each["facts"]["version"] for key, each in list(displays.latest.items()))
 
     def _add_cell(self, board: Board, file: str, name: str, source: str) -> None:
+        """Publish a cell's name and source, so that the sidebar can show the lines of a stack."""
         self._cells[file] = name
         board.add_cell(file, name, source)
 
@@ -193,6 +194,7 @@ class Publisher:
             self._observe(thorough=False)
 
     def _is_loading(self) -> bool:
+        """Return whether a data loader was running when the state was last collected."""
         return any(loader["running"] for loader in self._posting.loaders)
 
     def _serve(self, request: bytes, board: Board, page: Page) -> None:
@@ -220,6 +222,7 @@ class Publisher:
             self._shown_running = {job["id"] for job in state["jobs"] if job["state"] == "running"}
 
     def _publish_displays(self, board: Board) -> None:
+        """Write the live displays that have changed to the board, and remove those that are gone."""
         latest = dict(displays.latest)
         for key in self._displays.keys() - latest.keys():
             board.remove_display(key)
@@ -260,6 +263,7 @@ class Publisher:
         return snapshot
 
     def snapshot(self, thorough: bool = True) -> dict[str, Any]:
+        """Bring the pools and the board up to date, and return what the monitor shows."""
         self.start()
         for engine in engines():
             engine.pump(0)

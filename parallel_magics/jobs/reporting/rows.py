@@ -41,12 +41,13 @@ class MonitorRow:
         self.lines: defaultdict[str, Line] = defaultdict(Line)  # by label, so a loop that runs again reuses its line
         self.times_run: Counter[str] = Counter()
         self.inner_remark = ""  # what the latest inner job would have added to a closing line
-        self.inner_jobs = 0
+        self.inner_jobs = 0  # how many jobs have started inside another activity
         self.is_open = False  # its cell still runs, so further activities may come
         self.last: dict[str, Any] | None = None  # the final entry of the latest outermost activity
-        self._cancels_all = False
+        self._cancels_all = False  # Cancel was pressed, so each job that joins the row is cancelled
 
     def add(self, activity: Activity) -> None:
+        """Add an activity inside the current ones. A job lists the row as running, and obeys a pending Cancel."""
         self.activities.append(activity)
         if activity.is_job:
             self.inner_jobs += self.outermost is not activity
@@ -81,6 +82,7 @@ class MonitorRow:
         running.pop(self.id, None)
 
     def close(self) -> None:
+        """Record that the row's cell has ended. The row ends too, unless an activity still runs."""
         self.is_open = False
         if not self.activities:
             self._list_as_ended()
@@ -130,6 +132,7 @@ class MonitorRow:
         timer.start()
 
     def _cancel_all(self) -> None:
+        """Cancel every activity in the row, and each job that joins it from now on."""
         self._cancels_all = True
         for activity in list(self.activities):
             activity.cancel()
@@ -186,6 +189,7 @@ def of_cell() -> CellRow | None:
 
 
 def list_as_ended(row: Listed) -> None:
+    """Move a running row to the monitor's short list of ended ones."""
     if running.pop(row.id, None):
         _ended.append(row)
 

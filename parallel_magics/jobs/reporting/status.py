@@ -124,6 +124,7 @@ class Status:
             run.progress.update(run)
 
     def cancel(self) -> None:
+        """Cancel the job, for the monitor's Cancel button."""
         if job := self._job:
             job.cancel_from_monitor()
 

@@ -56,6 +56,7 @@ class Timeline:
                 self._spans += first, second
 
     def figure(self, label: str) -> Any:
+        """Return a plotly chart with a row for each worker, and a bar for each span."""
         from plotly import graph_objects
 
         figure, rows = graph_objects.Figure(), sorted({span.worker for span in self._spans})
@@ -87,5 +88,6 @@ class Timeline:
 
 
 def _hover(span: Span) -> str:
+    """Return the tooltip of a span's bar."""
     which = f"item {span.first}" if span.items == 1 else f"{span.items:,} items from item {span.first}"
     return f"{which}: {_as_text(span.text)}<br>{span.ended - span.began:.3g} s"

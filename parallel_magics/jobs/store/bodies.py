@@ -21,6 +21,7 @@ from parallel_magics.transfer.recipes import Deferred
 from parallel_magics.transfer.scope import call_from
 from parallel_magics.transfer.tracking.state import has_identity
 
+# A body's first byte: a plain pickle, a pickle with references, or a body with secrets cut out.
 _PLAIN, _REFERRING, _CUT = b"p", b"r", b"c"
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
 Reference = tuple[Any, ...]
@@ -59,6 +60,7 @@ class _RecordPickler(pickle.Pickler):
     has_referred = False
 
     def persistent_id(self, obj: Any) -> Reference | None:
+        """Return the reference to store in place of this object, or None to pickle it as usual."""
         found: Reference | None
         if type(obj) in _FILES and obj.closed:  # a `with` block leaves a closed file in its variable
             found = "closed file", obj.name, isinstance(obj, io.TextIOWrapper)
@@ -68,6 +70,7 @@ class _RecordPickler(pickle.Pickler):
         return found
 
     def reducer_override(self, obj: Any) -> Any:
+        """Reduce the objects that plain pickle would refuse, or would store incompletely."""
         if type(obj) is Deferred:
             return obj.recipe()
         reducer = pydantic_.reduce_parametrised if isinstance(obj, type) else handler_for(type(obj)).complete
@@ -82,9 +85,11 @@ class _RecordUnpickler(pickle.Unpickler):
 
     @functools.cached_property
     def _of_item(self) -> dict[Reference, Any]:
+        """The current item's objects that a record may refer to, by reference."""
         return dict(_references("item", self.item))
 
     def persistent_load(self, reference: Reference) -> Any:
+        """Return the object for a stored reference. Raise `LookupError` if it has changed since."""
         if reference[0] == "nan":
             return importlib.import_module("numpy").nan
         if reference[0] == "closed file":
@@ -114,6 +119,7 @@ class Bodies:
 
     @functools.cached_property
     def _known(self) -> dict[int, Reference]:
+        """The reference of each object in `shared`, by the object's id."""
         return {id(obj): reference for reference, obj in self.shared.items()}
 
     def pack(self, value: tuple[Any, ...], item: Seen | None, is_flat: bool, strictly: bool = False) -> bytes:

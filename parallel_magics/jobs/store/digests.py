@@ -55,9 +55,9 @@ class Digester:
         """
         self._outside, self._earlier = outside, earlier or {}
         self.seen: Seen = {}
-        self.large: Seen = {}
-        self.definitions: list[Any] = []
-        self.texts: list[str] = []
+        self.large: Seen = {}  # the large arrays met, which a later digester may take as `earlier`
+        self.definitions: list[Any] = []  # the functions, classes and modules met
+        self.texts: list[str] = []  # strings met, which in an item may name files
         self.opaque: set[int] = set()  # the ids of the objects of which only the type is digested
         self.details: list[Any] = []  # collected since the last `take_details`
         self.sentinels: dict[int, int] = {}  # numbers for bare `object()` instances, by id, in the order met
@@ -114,6 +114,7 @@ class Digester:
         return parts
 
     def _note_details(self, obj: Any, parts: Parts) -> None:
+        """Collect what code can see of the object and its main digest leaves out, for `take_details`."""
         if type(obj) not in _BARE and (found := details_of(obj, parts, parts.tag == BY_TYPE)):
             self.details.append(found)
 

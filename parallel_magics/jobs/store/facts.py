@@ -14,6 +14,7 @@ _OF_THE_SESSION = ("JPY_", "PYTEST_", "SSH_", "TERM")  # libraries read these, a
 
 
 def _variable(name: str) -> bytes | None:
+    """Return the digest of an environment variable's value, or None if it is not set."""
     return None if (value := os.environ.get(name)) is None else digest(value.encode(errors="surrogateescape"))
 
 

@@ -112,7 +112,8 @@ class KeepableRun(Protocol):
     options: Options
     ledger: Ledger
 
-    def keep_in(self, keeping: "Keeping") -> None: ...
+    def keep_in(self, keeping: "Keeping") -> None:
+        """Attach a store to the run, before it starts."""
 
     def close(self) -> None: ...
 
@@ -173,6 +174,7 @@ class Keeping:
         others = [each for each in shelves[0].others(options.reuse) if each.paths not in ours]
         self._readers = [shelf.reader for shelf in shelves if shelf.reader.places]
         self._of_format_2 = [shelf.reader for shelf in self._shelves]
+        # For each reader of another version that `reuse` allows, the names of the parts that differ.
         self._changes: dict[records.RecordReader, list[str]] = {}
         for other in others if options.reuse else ():
             self._readers.append(reader := records.RecordReader(other.paths))
@@ -188,6 +190,7 @@ class Keeping:
         self._pending: dict[int, _Pending] = {}
         self._used: set[records.RecordReader] = set()
         self._account = words.StoreTally(work.describe, others[0].changed if others else [])
+        # `_is_void` is set by `take_back`, after which no item is stored.
         self._closed, self._is_void = threading.Event(), False
         self._thread: threading.Thread | None = None
         self._has_told_of_disk = False
@@ -196,10 +199,12 @@ class Keeping:
 
     @property
     def remark(self) -> str:
+        """The closing line's sentences about the store."""
         return self._account.remark(self.ledger.kept)
 
     @property
     def hint(self) -> str:
+        """Text for the end of the progress bar that says why stored items are not used, or an empty string."""
         return self._account.hint
 
     def sift(self, packet: Packet) -> list[int]:
@@ -228,6 +233,7 @@ class Keeping:
         return missing
 
     def _enter(self, piece: ResultRange | None) -> None:
+        """Add a range of stored results, if there is one, to the ledger as finished."""
         if piece:
             with Uninterrupted():
                 self.ledger.add(piece)
@@ -319,6 +325,7 @@ class Keeping:
             self._shelves[0].writer.add(digest(key.digest + name.encode()), body)
 
     def has_extra(self, key: ItemKey, name: str) -> bool:
+        """Return whether an earlier run's `put_extra` has stored a value under this name for the item."""
         return any(digest(key.digest + name.encode()) in reader.places for reader in self._readers)
 
     def extra(self, key: ItemKey, name: str) -> Any:
@@ -377,6 +384,7 @@ class Keeping:
             warn(ParallelWarning(self._account.about_unkept()))
 
     def close(self) -> None:
+        """Write the waiting records, end the writing thread, and close the readers. `put` still works afterwards."""
         self._closed.set()
         self.on_kept, self.on_tick = lambda index, item: None, do_nothing
         self._flush()

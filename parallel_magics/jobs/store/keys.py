@@ -23,11 +23,11 @@ class ItemKey:
     """An item's key in the store, with what was learnt about the item while computing it."""
 
     digest: bytes
-    of_value: bytes
+    of_value: bytes  # the digest without the files' sizes and times
     stamps: dict[str, tuple[int, int] | None] | None = None  # size and mtime of each file that the item may name
-    seen: Seen | None = None
+    seen: Seen | None = None  # the objects inside the item, which a record may refer to
     opaque: Collection[int] = field(default=())
-    details: bytes = b""
+    details: bytes = b""  # the digest of what the main digest leaves out; see `details.py`
 
     def afterwards(self, written: Container[str]) -> bytes:
         """Return the key to store the item under, with the new size and time of any file that it created or wrote."""

@@ -104,6 +104,7 @@ def _class(cls: Any) -> Parts:
 
 
 def _builtin(function: Any) -> Parts:
+    """Return a built-in function's parts: its name and, for a method, the object that it is bound to."""
     owner = function.__self__
     return Parts("builtin", [public_name(function), None if isinstance(owner, ModuleType) else owner])
 

@@ -101,6 +101,7 @@ class RecordReader:
             self.damaged.add(self.paths[number])
 
     def read(self, key: bytes) -> bytes | None:
+        """Return the body stored under this key, or None if it is missing or damaged. Damage is noted in `damaged`."""
         if (place := self.places.get(key)) is None:
             return None
         number, offset, length, checksum = place
@@ -118,6 +119,7 @@ class RecordReader:
         return None
 
     def close(self) -> None:
+        """Close the segment that is open. A later `read` opens it again."""
         if self._open:
             file, self._open = self._open[1], None
             file.close()
@@ -134,6 +136,7 @@ class Writer:
         self.error: OSError | None = None
 
     def add(self, key: bytes, body: bytes) -> None:
+        """Queue a record for the next `flush`, and flush now if many bytes are waiting."""
         with self._lock:
             self._waiting.append((key, body))
             self._waiting_bytes += len(body)

@@ -47,6 +47,7 @@ def _inside(obj: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _contents(cell: Any) -> list[Any]:
+    """Return a closure cell's value in a list, or an empty list if it has none."""
     try:
         return [cell.cell_contents]
     except ValueError:

@@ -45,6 +45,7 @@ class _Source(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def _parsed(text: str | bytes, filename: str) -> _Source:
+    """Parse source, and index its functions. A file's source comes as bytes, and is compiled as well."""
     with warnings.catch_warnings(action="ignore"):
         tree = ast.parse(text, filename)
         code = compile(tree, filename, "exec", dont_inherit=True) if isinstance(text, bytes) else None
@@ -57,6 +58,7 @@ def _parsed(text: str | bytes, filename: str) -> _Source:
 
 
 def _source(filename: str) -> _Source | None:
+    """Return the parsed source of a cell or a file, or None if it cannot be read or parsed."""
     try:
         if (source := ipython_.cell_source(filename)) is not None:
             return _parsed(source, filename)

@@ -44,6 +44,7 @@ def _imports(code: CodeType) -> list[tuple[str, tuple[str, ...]]]:
 
 
 def _is_own_package(name: str) -> bool:
+    """Return whether this top-level package is the user's own and not a library, without importing it."""
     if own_file(sys.modules.get(name)):
         return True
     spec = importlib.util.find_spec(name)
@@ -67,6 +68,7 @@ def _is_ipythons(name: str, home: Mapping[str, Any]) -> bool:
 
 
 def _is_own(module: ModuleType) -> bool:
+    """Return whether the module is the user's own, or the notebook itself, and not a library."""
     attributes = module_dict(module)
     if attributes.get("__file__") is None and "__path__" in attributes:  # a folder with no __init__.py
         return not all(map(is_library_file, attributes["__path__"]))
@@ -121,6 +123,7 @@ class Version:
         return [name for name in globals_needed(names, home) if not _is_ipythons(name, home)]
 
     def _add_globals(self, names: Collection[str], home: dict[str, Any]) -> None:
+        """Queue these globals of `home` as parts: the notebook's by their names, and others as `module.name`."""
         if home is self._namespace:
             self.add({name: home[name] for name in names if name not in self._local and name not in self._own})
             names = [name for name in names if name in self._own]  # the loop has another variable of that name
@@ -184,5 +187,6 @@ def registered(patches: Mapping[str, object], namespace: dict[str, Any]) -> dict
 
 
 def _holds_users_code(value: object) -> bool:
+    """Return whether the value is or contains a function or class that the user has defined."""
     (digester := Digester()).of(value)
     return any(is_users(each) for each in digester.definitions if not isinstance(each, ModuleType))

@@ -8,10 +8,12 @@ _MOST_NAMED = 4
 
 
 def cannot_write(folder: str, error: OSError) -> str:
+    """Return the warning that the store's folder can no longer be written to."""
     return f"No further results are kept, since {folder!r} cannot be written to: {error.strerror}. The job goes on."
 
 
 def damaged(folder: str, files: int) -> str:
+    """Return the message that this many of the store's files are damaged."""
     count = "A file" if files == 1 else f"{files} files"
     return f"{count} in {folder!r} {'is' if files == 1 else 'are'} damaged. The items that were lost have run again."
 
@@ -33,13 +35,16 @@ class StoreTally:
         self._why_unkept = ""
 
     def note_use(self, changed: list[str] | None) -> None:
+        """Record that a version's records were used. For a reused version, `changed` names the parts that differ."""
         self._has_found = True
         self._overlooked |= dict.fromkeys(changed or ())
 
     def note_unkept(self, why: str) -> None:
+        """Count an item that could not be stored, and remember the first reason."""
         self.unkept, self._why_unkept = self.unkept + 1, self._why_unkept or why
 
     def _have_changed(self, parts: list[str]) -> str:
+        """Return a clause that names the changed parts, such as "`f` and `rate` have changed"."""
         described = list(dict.fromkeys(SEED if part == SEED else self._describe(part) for part in parts))
         names = described[:_MOST_NAMED] + [f"{len(described) - _MOST_NAMED} more"] * (len(described) > _MOST_NAMED)
         return f"{', '.join(names[:-1])} and {names[-1]} have changed" if names[1:] else f"{names[0]} has changed"
@@ -55,6 +60,7 @@ class StoreTally:
 
     @property
     def hint(self) -> str:
+        """Text for the end of the progress bar that says why stored items are not used, or an empty string."""
         return self._why_none and f". {self._why_none}"
 
     def remark(self, kept: int) -> str:
@@ -65,5 +71,6 @@ class StoreTally:
         return "".join(f" {each}" for each in (*sentences, self._why_none) if each)
 
     def about_unkept(self) -> str:
+        """Return the warning that says how many items could not be stored, and why."""
         count = "1 item was" if self.unkept == 1 else f"{self.unkept:,} items were"
         return f"{count} not kept, and will run again: {self._why_unkept.rstrip('.')}."
