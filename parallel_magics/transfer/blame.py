@@ -70,6 +70,7 @@ def for_kernel(error: CannotSend) -> CannotSend:
 
 
 def needs_kernel(error: CannotSend) -> bool:
+    """Return whether `for_kernel` has marked this error."""
     return "_for_kernel" in vars(error)
 
 
@@ -84,6 +85,7 @@ class UnsendablePart(NamedTuple):
 
 
 def culprit_of(error: CannotSend) -> UnsendablePart | None:
+    """Return the object that caused this error, with its path, or None if it was not found."""
     return _culprits.get(error)
 
 

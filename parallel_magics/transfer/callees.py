@@ -50,6 +50,7 @@ class _Walk:
 
     def __init__(self, words: Iterable[str]) -> None:
         self._found = Callees(words=set(words))
+        # The words that are used other than as a module's attribute.
         self._plain_words = set(self._found.words)
         self._seen: dict[int, object] = {}
         self._unnamed: list[tuple[str, object]] = []  # methods and modules' members that no code has mentioned yet

@@ -109,10 +109,13 @@ class _CellReader:
         self._imported: dict[str, None] = {}
         # For each imported variable (or "*"): the modules that it was imported from, with its name in each.
         self._imported_from: dict[str, set[tuple[str, str]]] = {}
+        # Changes when `linecache` gains a cell.
         self._cache_mark: object = None
+        # The last result of `read`, and a summary of what it was worked out from.
         self._reading, self._reading_mark = LibraryUses(), object()
 
     def read(self) -> LibraryUses:
+        """Return what the cells have done to libraries. The same object is returned until that changes."""
         namespace = module_dict(sys.modules.get("__main__"))
         if (mark := (len(linecache.cache), next(reversed(linecache.cache), None))) != self._cache_mark:
             self._read_new_cells(namespace)
@@ -139,6 +142,7 @@ class _CellReader:
             self._read("".join(cells[file]))
 
     def _read(self, source: str) -> None:
+        """Record the imports, assignments and configuring calls in one cell, including the code of its magics."""
         try:
             with warnings.catch_warnings(action="ignore"):  # they were shown when the cell ran
                 tree = ast.parse(source)
@@ -209,6 +213,7 @@ system.processes.on_fork(_reader.after_fork)
 
 
 def read() -> LibraryUses:
+    """Return what the notebook's cells have imported, and assigned and called inside libraries, so far."""
     with _reader.lock:
         return _reader.read()
 

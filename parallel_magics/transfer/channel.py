@@ -35,12 +35,14 @@ class Channel:
 
     @classmethod
     def adopt(cls, fd: int, blocking: bool = True) -> "Channel":
+        """Open the other end of a connection, from the descriptor that `pair` returned."""
         return cls(system.links.Link(fd, blocking))
 
     def send(self, message: object, segments: Sequence[Segment] = ()) -> None:
         self.send_bytes(pickle.dumps(message, 5), segments)
 
     def send_bytes(self, body: bytes, segments: Sequence[Segment] = ()) -> None:
+        """Send a message that is already serialized, with those of the segments that have a file."""
         used = [segment for segment in segments if segment.fd is not None]
         self.backlog.append((memoryview(_HEADER.pack(len(body), len(used)) + body), used))
         self.flush()
@@ -89,13 +91,16 @@ class Bell(Channel):
     def __init__(self) -> None:
         ours, theirs = system.links.pair(blocking=False)
         super().__init__(ours)
+        # The writing end, which `ring` uses.
         self._rope = system.links.Link(theirs, blocking=False)
 
     def ring(self) -> None:
+        """Wake the waiting thread, by making this channel readable."""
         with suppress(OSError):  # the buffer is already full of wake-ups, or the link is closed
             self._rope.send(b".")
 
     def silence(self) -> None:
+        """Discard pending wake-ups, so that the next wait blocks again."""
         with suppress(OSError, EOFError):
             self.link.receive()
 

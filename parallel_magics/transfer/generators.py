@@ -26,9 +26,12 @@ _OF_ANOTHER_LIBRARY = re.compile(r"(np|numpy|torch|tf)\.|SeedSequence")
 _CHOSEN_BITS = 64  # a seed from the operating system has more
 _patches = Patches()
 _chosen = WeakKeyDictionary[Any, bool]()  # whether the latest seed of each `random.Random` was the user's choice
+# The user's code as it was when `watch_seeding` began.
 _earlier_sources: list[str] = []
+# Packages that are not searched for generators of their own.
 _WITHOUT_OWN = {*sys.stdlib_module_names, "numpy", "pandas", "scipy", "sklearn", "torch", "IPython", "parallel_magics"}
 _searched: set[str] = set()  # the modules that have already been searched for generators
+# The module and variable name of each generator that was found.
 _in_libraries: list[tuple[str, str]] = []
 
 
@@ -67,6 +70,7 @@ def watch_seeding() -> None:
 
 
 def note_seeding(generator: object, is_explicit: bool) -> None:
+    """Record whether the user chose the latest seed of a `random.Random`, for `is_seeded`."""
     with suppress(TypeError):  # a subclass may have no hash
         _chosen[generator] = is_explicit
 

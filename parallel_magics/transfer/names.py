@@ -39,6 +39,7 @@ class Names(NamedTuple):
 
 
 def words(text: str) -> list[str]:
+    """Return every word in the text that could be a Python name."""
     return _WORD.findall(text)
 
 
@@ -50,6 +51,7 @@ def words_of_code(text: str, evaluated: bool) -> list[str]:
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """Yield this code, and that of every function, class and comprehension inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -65,6 +67,7 @@ def _strings(constants: Iterable[object]) -> Iterator[str]:
 
 
 def strings_in(code: CodeType) -> Iterator[str]:
+    """Yield the string constants of this code and of the code nested in it."""
     return (text for part in nested_code(code) for text in _strings(part.co_consts))
 
 

@@ -44,6 +44,7 @@ class Original:
         self.code = code
 
     def __reduce__(self) -> Any:
+        """Pickle as an empty tuple, so that rewritten code can be sent without its original."""
         return tuple, ()
 
 
@@ -125,6 +126,7 @@ def is_importable_module(name: object) -> bool:
 
 
 def is_library(module: object) -> bool:
+    """Return whether this is an importable module that is not one of the user's own."""
     return is_importable_module(module_dict(module).get("__name__")) and not own_file(module)
 
 
@@ -145,6 +147,7 @@ def is_importable(definition: object) -> bool:
 
 
 def is_mutable_class(cls: type) -> bool:
+    """Return whether attributes can be set on the class, as they cannot on a built-in type."""
     heap, immutable = 1 << 9, 1 << 8
     return cls.__flags__ & (heap | immutable) == heap
 

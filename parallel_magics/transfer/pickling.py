@@ -152,12 +152,14 @@ class _Pickler(pickle.Pickler):
         self.buffers: list[pickle.PickleBuffer] = []
         self.variables: dict[str, Any] = {}
         self.definitions = Definitions(how.namespace, how.own, self._claim)
+        # The latest object given to a reducer, which is blamed if pickling fails.
         self.last: object = None
         self.sources: list[Any] = []
         self._reducers: dict[type, Any] = {}
         super().__init__(file, 5, buffer_callback=self._in_band)
 
     def _in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        """Return True to keep a small buffer inside the pickle. Set a large one aside for shared memory."""
         if buffer.raw().nbytes < LARGE:
             return True
         self.buffers.append(buffer)
@@ -165,12 +167,14 @@ class _Pickler(pickle.Pickler):
         return False
 
     def _claim(self, name: str) -> bool:
+        """Return whether this pickle should include a variable that it lacks so far, and record it if so."""
         if name in self.variables or not self.how.claim(name):
             return False
         self.variables[name] = (self.how.own if name in self.how.own else self.how.namespace)[name]
         return True
 
     def reducer_override(self, obj: Any) -> Any:
+        """Pickle's hook: return our recipe for the object, or `NotImplemented` for the usual one."""
         cls = type(obj)
         if cls is Deferred:
             return obj.recipe()
@@ -204,6 +208,7 @@ class _Pickler(pickle.Pickler):
         return usual
 
     def _choose_for_data(self, cls: type) -> Any:
+        """Return the reducer, or None, for objects that are not functions, classes or modules."""
         if self.how.views and cls in loaded("numpy", "ndarray"):
             return functools.partial(numpy_.reduce_view, known=self.how.known)
         if self.how.copies_dataframes and issubclass(cls, dataframe_types()):
@@ -211,11 +216,13 @@ class _Pickler(pickle.Pickler):
         return self.definitions.enum_member if issubclass(cls, enum.Enum) else _reducer_of(cls)
 
     def _function(self, function: FunctionType) -> Recipe | None:
+        """Return the recipe for a function, or None if it is pickled by name."""
         if "registry" in vars(function) and hasattr(function, "dispatch") and not is_importable(function):
             return reduce_single_dispatch(function)
         return self.definitions.function(function)
 
     def _class(self, cls: type) -> Recipe | None:
+        """Return the recipe for a class, or None if it is pickled by name."""
         if numba_.is_compiled_class(cls) and not is_importable(cls):
             self.last = cls
             numba_.refuse_class(cls)
@@ -237,6 +244,7 @@ class _Pickler(pickle.Pickler):
 
 
 def _reducer_of(cls: type) -> Any:
+    """Return the one reducer that combines a class's `Handler` fields, or None to leave it to pickle."""
     reduce, _, _, complete = handler_for(cls)
     if reduce and complete:
         return lambda obj: reduce(obj) or complete(obj)
@@ -259,6 +267,7 @@ class _Referring(_Pickler):
 
     @property
     def persistent_id(self) -> Callable[[object], object]:
+        """Pickle's hook for references. As a property, it lets pickle call the function directly."""
         return self._hook
 
 
@@ -319,6 +328,7 @@ class Lazy(NamedTuple):
 
 
 def _pack(value: object, how: Packing, roots: Callable[[], Mapping[str, object]], deep: Flattener | None) -> Packed:
+    """Make one attempt at `pack`. With `deep`, objects are written empty first, to avoid recursion."""
     file, find, nan, known = io.BytesIO(), how.known.get, numpy_nan(), len(how.known)
     ordered: dict[int, sets.Ordered] = {}
     hook: Callable[[Any], object] | None = None

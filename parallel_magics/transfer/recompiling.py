@@ -53,10 +53,12 @@ def _parsed(source: str) -> ast.Module:
 
 
 def _first_line(node: Any) -> int:
+    """Return the line on which a statement starts, counting its decorators, as `co_firstlineno` does."""
     return int(min(each.lineno for each in (node, *getattr(node, "decorator_list", ()))))
 
 
 def _compiled(statement: ast.stmt, line: int, code: CodeType) -> CodeType | None:
+    """Compile a statement, and return the function in it that corresponds to `code`, or None unless just one does."""
     module = ast.fix_missing_locations(ast.Module([statement], []))
     whole = compile(module, code.co_filename, "exec", code.co_flags & _FUTURES, dont_inherit=True)
     found = [each for each in nested_code(whole) if each.co_firstlineno == line and _key(each) == _key(code)]
@@ -64,6 +66,7 @@ def _compiled(statement: ast.stmt, line: int, code: CodeType) -> CodeType | None
 
 
 def _key(code: CodeType) -> object:
+    """Return what tells a function's code from that of others that start on the same line."""
     return code.co_name, code.co_freevars, code.co_argcount, code.co_kwonlyargcount
 
 
@@ -99,6 +102,7 @@ def source_of(code: CodeType, filename: str) -> FunctionSource | None:
 
 
 def _definitions(statements: list[ast.stmt], code: CodeType) -> list[FunctionSource]:
+    """Return every function or lambda inside these statements that has the code's name."""
     kinds = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
     functions = (
         FunctionSource(code, top, node) for top in statements for node in ast.walk(top) if isinstance(node, kinds)

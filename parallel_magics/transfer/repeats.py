@@ -27,6 +27,7 @@ class _Repeat(NamedTuple):
     shared: SharedData
 
     def serves(self, parts: list[object]) -> bool:
+        """Return whether the cached pickle is still valid for a function that depends on these objects."""
         alike = self.modules == len(sys.modules) and len(parts) == len(self.parts)
         return alike and all(map(operator.is_, parts, self.parts))
 

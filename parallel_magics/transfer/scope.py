@@ -35,10 +35,12 @@ current: ContextVar[Scope] = ContextVar("scope")  # set while a parcel is opened
 
 
 def namespace() -> dict[str, Any]:
+    """Return the globals for the notebook functions that are being unpickled."""
     return current.get().namespace
 
 
 def set_variable(name: str, value: object) -> None:
+    """Set a variable in the receiver's namespace during unpickling, unless the scope says to keep it."""
     if name not in (scope := current.get()).kept:
         scope.namespace[name] = scope.received[name] = value
 

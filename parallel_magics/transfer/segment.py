@@ -75,6 +75,7 @@ class LastingSegment(Segment):
         return self
 
     def add(self, buffer: bytes | PickleBuffer) -> Span:
+        """Return the span of an identical buffer from the previous use if one is next in line, or else append."""
         view = PickleBuffer(buffer).raw()
         candidates = self._unused.get(len(view))
         span = candidates.popleft() if candidates else None
@@ -88,6 +89,7 @@ class LastingSegment(Segment):
         return span
 
     def _holds(self, offset: int, view: memoryview) -> bool:
+        """Return whether the file already has these bytes at this offset."""
         assert self.fd is not None
         pieces = ((start, view[start : start + _PIECE]) for start in range(0, len(view), _PIECE))
         return all(system.files.read_at(self.fd, len(piece), offset + at).startswith(piece) for at, piece in pieces)

@@ -41,6 +41,7 @@ def library_tables() -> dict[str, Any]:
 
 
 def _by_place(found: list[Attachment]) -> dict[str, Any]:
+    """Return the attachments' values by their dotted paths."""
     return {".".join((each.module, *each.path, each.name)): each.value for each in found}
 
 
@@ -100,10 +101,13 @@ class SharedData:
         return self._pack(roots, None).variables
 
     def _pack(self, roots: Mapping[str, object], names: Names | None) -> Packed:
+        """Pickle `roots` and the variables that `names` need, without adding the pickle to the shared data."""
+
         def build(definitions: Definitions) -> object:
             return tuple(roots.items()), names and definitions.needs(names)
 
         def uses() -> tuple[Collection[str], list[str]]:
+            """Return the names and strings in the job's code, which decide what may be withheld."""
             strings = [text for each in roots.values() if isinstance(each, CodeType) for text in strings_in(each)]
             return attribute_words(names, self.namespace) if names else (), strings
 
@@ -146,6 +150,7 @@ class SharedData:
         wanted: set[str] = set()
 
         def note(name: str) -> bool:
+            """Record that an item needs this variable, and keep it out of the items' own pickle."""
             wanted.add(name)
             return False
 
@@ -206,6 +211,7 @@ class SharedData:
         return name not in self.variables and name not in self._local
 
     def _append(self, packed: Packed) -> None:
+        """Add a pickle to the shared data, and number its objects so that later pickles can refer to them."""
         self.parcels.append(self._seal(packed))
         originals = list(packed.originals.values())
         self.known.update(references.number(originals, references.SHARED, len(self.objects)))

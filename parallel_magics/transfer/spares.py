@@ -48,6 +48,7 @@ class PackedTree:
 
 
 def _pack_tree(root: Any) -> PackedTree | None:
+    """Snapshot and pickle a large container, or return None if it is not plain data."""
     if not (survey := trees.survey(root)):
         return None
     tree = trees.Tree(survey.objects)  # before pickling, so that a change by another thread is detected later
@@ -82,6 +83,7 @@ class Spares:
         return frozenset(each.number for each in list(self._trees.values()))
 
     def take_segment(self) -> LastingSegment:
+        """Remove the cached segment for one job to use, or make a new one. `keep_segment` puts it back."""
         with self._lock:
             spare, self._segment = self._segment, None
         return spare[0].renewed() if spare else LastingSegment()
@@ -96,6 +98,8 @@ class Spares:
                 return
 
     def _forgetter(self, segment: "weakref.ref[LastingSegment]") -> Callable[[object], None]:
+        """Return a weak reference callback that drops this segment from the cache, if it is still there."""
+
         def forget(_: object) -> None:
             if (spare := self._segment) and spare[0] is segment():
                 self._segment = None

@@ -19,10 +19,12 @@ def origin() -> int:
 
 
 def pid_of(process: int) -> int:
+    """Return the process ID within a number from `origin`."""
     return process & 0xFFFFFFFF
 
 
 def token_of(definition: object) -> Token:
+    """Return the token of a function or class, giving it a new one at first use."""
     if (entry := _tokens.get(id(definition))) is None:  # if two threads race, the first one wins
         entry = _tokens.setdefault(id(definition), _entry(definition, (origin(), next(_serial))))
         _definitions.setdefault(entry[0], definition)
@@ -30,6 +32,7 @@ def token_of(definition: object) -> Token:
 
 
 def _entry(definition: object, token: Token) -> tuple[Token, weakref.ref[Any]]:
+    """Return an entry for `_tokens` that removes itself when the definition is freed."""
     key, forget = id(definition), _tokens.pop
     return token, weakref.ref(definition, lambda _: forget(key, None))
 
@@ -48,6 +51,7 @@ def make_own() -> None:
 
 
 def find(token: Token) -> Any:
+    """Return this process's function or class for a token, or None if it has none."""
     return _definitions.get(token)
 
 

@@ -19,6 +19,7 @@ def _owed() -> int:
 
 
 def _is_entered(context: contextvars.Context) -> bool:
+    """Return whether code is already running in this context, which then cannot be entered again."""
     try:
         context.run(do_nothing)
     except RuntimeError:

@@ -51,10 +51,12 @@ def init_abc(cls: type) -> None:
 
 
 def virtual_subclasses(cls: type) -> list[type]:
+    """Return the classes that were added to an abstract base class with `register`."""
     return [subclass for ref in _abc._get_dump(cls)[0] if (subclass := ref()) is not None]
 
 
 def annotations(definition: Any) -> dict[str, Any]:
+    """Return a function's or class's annotations, or an empty dict if they name something undefined."""
     try:
         return dict(definition.__annotations__)
     except NameError:  # evaluated on demand since Python 3.14
@@ -62,6 +64,7 @@ def annotations(definition: Any) -> dict[str, Any]:
 
 
 def class_attributes(cls: type) -> dict[str, Any]:
+    """Return a class's own attributes, without those that Python creates by itself."""
     own = {name: value for name, value in vars(cls).items() if name not in _CLASS_INTERNALS}
     if sys.version_info >= (3, 14):
         own["__annotations__"] = annotations(cls)
@@ -82,6 +85,7 @@ def enum_mixin(cls: Any) -> Any:
 
 
 def warning_filters_changed() -> None:
+    """Tell `warnings` that its filter list was edited directly, so that it drops its cached decisions."""
     sys.modules["warnings"]._filters_mutated()
 
 
@@ -114,10 +118,12 @@ def store_locals(frame: FrameType) -> None:
 
 
 def _twister_in_place(source: random.Random) -> Callable[[], bytes]:
+    """Return a function that reads the generator's Mersenne Twister state straight from its memory."""
     return functools.partial(ctypes.string_at, id(source) + _HEADER, _TWISTER.size)
 
 
 def _twister_copied(source: random.Random) -> bytes:
+    """Return the same bytes as `_twister_in_place` reads, by the slower public API."""
     *key, position = random.Random.getstate(source)[1]
     return _TWISTER.pack(position, *key)
 
@@ -162,11 +168,14 @@ def _thread_state_getter() -> Callable[[], int]:
 
 
 def _calls_remaining() -> ctypes.c_int:
+    """Return a writable view of how many calls deeper this thread may go before a `RecursionError`."""
     return ctypes.c_int.from_address(_thread_state_getter()() + _RECURSION_REMAINING)
 
 
 @self_test
 def _can_limit_one_thread() -> bool:
+    """Return whether `_calls_remaining` really finds this thread's recursion counter."""
+
     def read(depth: int) -> int:
         return read(depth - 1) if depth else remaining.value
 
@@ -230,6 +239,7 @@ def newline_mode(file: io.TextIOWrapper) -> str | None:
 
 
 def _results_among_referents(function: Any) -> list[Any]:
+    """Return an `lru_cache`'s results, among other objects that the garbage collector sees it hold."""
     parts = [part for part in gc.get_referents(function) if part is not vars(function)]
     if function.cache_parameters()["maxsize"] is None:
         return [result for part in parts if type(part) is dict for result in part.values()]
@@ -319,6 +329,7 @@ class _CountedVersion:
 
     @property
     def value(self) -> int:
+        """A number that rises whenever the mapping's values differ from those at the last reading."""
         values = list(self._attributes.values())
         if (now := addresses(values)) != self._addresses:
             self._count, self._addresses = self._count + 1, now
@@ -327,6 +338,7 @@ class _CountedVersion:
 
 
 def _version_in_place(attributes: Mapping[str, Any]) -> ctypes.c_uint64:
+    """Return a live view of the counter that CPython raises at each change to a dict."""
     return ctypes.c_uint64.from_address(id(attributes) + _HEADER + _WORD)
 
 

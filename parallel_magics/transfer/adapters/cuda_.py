@@ -22,6 +22,7 @@ def _is_usable() -> bool:
 
 
 def current_device() -> int:
+    """Return the number of the current GPU or, before CUDA starts, of the one that will be current."""
     return int(sys.modules["torch.cuda"].current_device()) if _is_usable() else _device_at_start
 
 

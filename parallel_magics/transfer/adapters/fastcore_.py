@@ -29,6 +29,7 @@ def reduce_dispatch(dispatch: Any) -> Recipe:
 
 
 def _fill(dispatch: Any, state: tuple[Any, Any]) -> None:
+    """Give a new dispatcher the function tables and bases that `reduce_dispatch` sent."""
     tables, dispatch.bases = state
     for first, pairs in tables:
         dispatch.funcs.d[first] = table = sys.modules[_MODULE]._TypeDict()

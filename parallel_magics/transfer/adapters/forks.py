@@ -14,4 +14,5 @@ def _seed_opencv(cv2: Any) -> None:
     cv2.setRNGSeed(int.from_bytes(os.urandom(3)))
 
 
+# By module name: the function that renews that module's state after a fork.
 MAKE_OWN: dict[str, Callable[[Any], None]] = {"sympy.core.symbol": _number_dummies, "cv2": _seed_opencv}

@@ -14,6 +14,7 @@ DISPLAY_MODULES = ("IPython.core.display_functions", "IPython.core.display")  # 
 _UNSEEN = (tokenize.ENDMARKER, tokenize.NL, tokenize.NEWLINE, tokenize.COMMENT, tokenize.DEDENT)
 
 _numbers: dict[str, int] = {}  # cell numbers by source, for versions of IPython that do not remember them
+# How many entries of the input history are already in `_numbers`.
 _counted = 0
 
 
@@ -64,6 +65,7 @@ def show_notes(shell: Any) -> None:
 
 
 def _with_notes(usual: Callable[..., Any], kind: Any = None, error: Any = None, *rest: Any, **options: Any) -> Any:
+    """Format a traceback with `usual`, and append any notes of the error or its cause that it left out."""
     lines = usual(kind, error, *rest, **options)
     notes = (getattr(each, "__notes__", None) for each in (getattr(error, "__cause__", None), error))
     return lines + [

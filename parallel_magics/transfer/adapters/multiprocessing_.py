@@ -14,6 +14,7 @@ C_VALUE: Any = ctypes.Array.__base__
 
 
 def _loaded(module: str, name: str) -> list[Any]:
+    """Return `module.name` from each of the two libraries that has imported that module."""
     return [each for library in ("multiprocessing", "multiprocess") for each in loaded(f"{library}.{module}", name)]
 
 
@@ -103,11 +104,13 @@ def lock_around(cls: Any, semaphore: Semaphore) -> Any:
 
 
 def release_if_held(semaphore: Any) -> None:
+    """Fully release a lock that this thread holds. Leave a counting semaphore alone."""
     while semaphore.maxvalue == 1 and semaphore._is_mine():
         semaphore.release()
 
 
 def is_shared_value(value: object) -> bool:
+    """Return whether a ctypes object was allocated in shared memory, as by `RawValue` or `RawArray`."""
     return hasattr(value, "_wrapper")
 
 

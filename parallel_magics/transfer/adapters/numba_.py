@@ -29,10 +29,12 @@ def is_compiled_class(cls: type) -> bool:
 
 
 def refuse_class(_: object) -> NoReturn:
+    """Refuse to send a jitclass or an instance of one, so that the work runs in the kernel."""
     raise Refused("a numba jitclass", for_kernel=True)
 
 
 def reduce_container(container: Any) -> Recipe:
+    """Send a numba typed dict or list as its numba type and its content."""
     kind = container._numba_type_ if container._typed else None
     is_dict = hasattr(container, "items")
     return _make_container, (type(container), pickle.dumps(kind), list(container.items() if is_dict else container))
@@ -52,6 +54,7 @@ def _can_cross(result: Any) -> bool:
 
 
 def reduce_ufunc(ufunc: Any) -> None:
+    """Refuse a vectorized function whose globals have been rebound. Leave any other to numba's own pickle."""
     _refuse_if_stale(ufunc._dispatcher)
 
 
@@ -69,6 +72,7 @@ def reduce_function(dispatcher: Any) -> Recipe | None:
 
 
 def _serialized(result: Any) -> bytes:
+    """Pickle the machine code of one compiled signature, in the form that `CompileResult._rebuild` takes."""
     from numba.core.serialize import dumps
 
     library, description = result.library, copy.copy(result.fndesc)
@@ -82,6 +86,7 @@ def _serialized(result: Any) -> bytes:
 
 
 def _rebuild(cls: Any, states: tuple[tuple[str, Any], ...]) -> Any:
+    """Make the receiver's jitted function, to which `_add_compiled` then adds the machine code."""
     from numba.core.bytecode import FunctionIdentity
 
     if os.getpid() not in _numbered_apart:  # symbols are told apart by a number, which must not be one of the sender's
@@ -91,6 +96,7 @@ def _rebuild(cls: Any, states: tuple[tuple[str, Any], ...]) -> Any:
 
 
 def _add_compiled(dispatcher: Any, compiled: tuple[bytes, ...]) -> None:
+    """Install the machine code from `_serialized`, for each signature that the function does not have yet."""
     from numba.core.compiler import CompileResult
     from numba.core.compiler_lock import global_compiler_lock
 

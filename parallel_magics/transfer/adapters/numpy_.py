@@ -59,6 +59,7 @@ def _strings(cells: bytes, missing: bytes, shape: tuple[int, ...], order: Any) -
 
 
 def _array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: str, writeable: bool, same_layout: bool) -> Any:
+    """Rebuild an array that `reduce_array` sent, on top of the received buffer."""
     import numpy as np
 
     array = np.ndarray(shape, dtype, buffer, order=order)
@@ -80,6 +81,7 @@ def reduce_view(array: Any, known: Container[int]) -> Recipe | None:
 
 
 def _view(base: Any, shape: tuple[int, ...], dtype: Any, start: int, strides: tuple[int, ...], writeable: bool) -> Any:
+    """Rebuild a view that `reduce_view` sent, `start` bytes into the receiver's `base`."""
     view = type(base)(shape, dtype, _raw(base), start, strides)
     view.flags.writeable = writeable and view.flags.writeable
     return view
@@ -188,6 +190,7 @@ def overwrite(array: Any, new: Any) -> None:
 
 
 def overlap(first: Any, second: Any) -> bool:
+    """Return whether two arrays share memory. Return True if that is too costly to work out."""
     import numpy as np
 
     try:
@@ -202,6 +205,7 @@ def _twister_in_place(bits: Any) -> Callable[[], bytes]:
 
 
 def _twister_copied(bits: Any) -> bytes:
+    """Return the same bytes as `_twister_in_place` reads, by the slower public API."""
     state = bits.state["state"]
     return struct.pack("625I", *state["key"].tolist(), state["pos"])
 

@@ -51,6 +51,7 @@ def _open(cls: Any, data: bytes, filename: Any, info: dict[Any, Any], attributes
     held = weakref.ref(image)
 
     def note_decoding() -> None:
+        """Stand in for Pillow's `load_end` once, to record the freshly decoded pixels as unchanged."""
         decoded: Any = held()
         del decoded.load_end
         is_unchanged = (decoded.mode, decoded.size, _checksum(decoded.info)) in vars(decoded)[_UNCHANGED]
@@ -70,6 +71,7 @@ class _WithoutFiles(pickle.Pickler):
 
 
 def _pickled(value: object) -> bytes | None:
+    """Return the value's pickle with open files left out, or None if it cannot be pickled."""
     with suppress(Exception):
         _WithoutFiles(file := io.BytesIO(), 5).dump(value)
         return file.getvalue()
@@ -88,6 +90,7 @@ def _checksum(value: object) -> int:
 
 
 def _mark(image: Any) -> tuple[object, ...]:
+    """Return the image's mode, size and checksums, without decoding it. Return `CLOSED` if its pixels are gone."""
     outline = image.mode, image.size, _checksum(image.info)
     if _is_undecoded(image):
         return outline
@@ -104,10 +107,12 @@ def mark(image: Any) -> object:
 
 
 def content(image: Any) -> Any:
+    """Return the image's pixels and metadata, in the form that `overwrite` takes."""
     return sys.modules["PIL.Image"].Image.__getstate__(image)
 
 
 def overwrite(image: Any, state: Any) -> None:
+    """Give an image the `content` of another in place, and stop it from decoding its own file later."""
     vars(image).pop("load_end", None)
     image.tile = []
     sys.modules["PIL.Image"].Image.__setstate__(image, state)

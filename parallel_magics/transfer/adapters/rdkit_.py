@@ -12,6 +12,7 @@ def _options() -> Any:
 
 
 def content(molecule: Any) -> bytes:
+    """Serialize a molecule with all its properties, and its coordinates at full precision."""
     return bytes(molecule.ToBinary(_options().AllProps | _options().CoordsAsDouble))
 
 

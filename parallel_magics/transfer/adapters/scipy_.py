@@ -11,6 +11,7 @@ _unsorted: dict[int, object] = {}  # by id, the matrices that were not in canoni
 
 
 def sorting_types() -> tuple[Any, ...]:
+    """Return the sparse classes that may sort their entries in place, if SciPy has been imported."""
     kinds = [f"{layout}_{kind}" for layout in ("bsr", "coo", "csc", "csr") for kind in ("array", "matrix")]
     return loaded("scipy.sparse", *kinds)
 

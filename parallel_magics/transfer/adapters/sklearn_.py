@@ -16,6 +16,7 @@ def tree_types() -> tuple[Any, ...]:
 
 
 def tree_content(tree: Any) -> list[Any]:
+    """Return a search tree's state without its integers, which include the query counters."""
     return [part for part in tree.__getstate__() if type(part) is not int]
 
 

@@ -24,17 +24,20 @@ class _Pinning:
     A worker that is pinned to one GPU calls it cuda:0, whatever the kernel calls it.
     """
 
+    # Whether this process is pinned to one GPU.
     on = False
     own = "cuda:0"  # this process's GPU; a rank sees all the GPUs of its group, but uses one
     home = "cuda"  # the kernel's device, once a tensor has come from it; until then, its current one
 
     def arriving(self, device: str) -> str:
+        """Return this process's name for a device that was sent, and remember a GPU's name for the way back."""
         if not (self.on and device.startswith("cuda:")):
             return device
         self.home = device
         return self.own
 
     def leaving(self, device: str) -> str:
+        """Return the name under which to send a device: the kernel's, if this process is pinned to a GPU."""
         return self.home if self.on and device.startswith("cuda:") else device
 
 
@@ -66,12 +69,14 @@ def _device(name: str) -> Any:
 
 
 def _is_dense(tensor: Any) -> bool:
+    """Return whether the tensor has ordinary strided data: not sparse, quantized, nested or meta."""
     import torch
 
     return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 
 
 def _plain(tensor: Any) -> Any:
+    """Return the tensor detached, with any lazy conjugation or negation applied, running no subclass's code."""
     import torch
 
     with torch._C.DisableTorchFunctionSubclass():  # fastai would copy its attributes to the result
@@ -87,6 +92,7 @@ def raw_bytes(tensor: Any) -> Any:
 
 
 def _memory_order(tensor: Any) -> list[int]:
+    """Return the tensor's axes from the largest stride to the smallest."""
     return sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
 
 
@@ -153,6 +159,7 @@ def _large_tensor(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _subclassed(tensor: Any, cls: type) -> Any:
+    """Return the tensor as an instance of the subclass `cls`, without running its constructor."""
     import torch
 
     with torch.inference_mode(False):
@@ -168,6 +175,7 @@ def _tensor(
     parameter: bool,
     requires_grad: bool,
 ) -> Any:
+    """Rebuild a tensor that `reduce_tensor` sent. `shape` is in memory order, and `axes` undoes that order."""
     import torch
 
     with torch.inference_mode(False):
@@ -179,12 +187,14 @@ def _tensor(
 
 
 def _fill(tensor: Any, state: tuple[Any, tuple[tuple[str, Any], ...]]) -> None:
+    """Give a rebuilt tensor its gradient and its attributes."""
     if state[0] is not None:
         tensor.grad = state[0]
     vars(tensor).update(state[1])
 
 
 def gradient(tensor: Any) -> Any:
+    """Return the tensor's gradient, or None if it is not a leaf, for which reading `grad` would warn."""
     return tensor.grad if tensor.is_leaf else None
 
 
@@ -232,6 +242,7 @@ def _is_on_host(tensor: Any) -> bool:
 
 
 def _dense_parts(tensor: Any) -> list[Any]:
+    """Return the ordinary tensors that hold a sparse tensor's entries, or `[]` for any other tensor."""
     if tensor.is_sparse:
         return [tensor._indices(), tensor._values()]
     return [tensor.detach().values()] if "sparse" in str(tensor.layout) else []
@@ -284,6 +295,7 @@ def holdings(tensor: Any) -> tuple[list[tuple[str, int, int, int]], Any, Any]:
 
 @functools.cache
 def _saved_names(cls: Any) -> list[str]:
+    """Return the attributes under which an autograd node class keeps tensors for the backward pass."""
     return [name for name in dir(cls) if name.startswith("_raw_saved_")]
 
 
@@ -336,10 +348,12 @@ def as_array(tensor: Any) -> Any:
 
 
 def content(tensor: Any) -> tuple[Any, Any, bool]:
+    """Return a copy of the tensor's data, with its gradient and `requires_grad`, for `overwrite`."""
     return tensor.detach().clone(), gradient(tensor), tensor.requires_grad
 
 
 def overwrite(tensor: Any, new: tuple[Any, Any, bool]) -> None:
+    """Give a tensor the `content` of another in place, so that every reference to it sees the change."""
     data, grad, requires_grad = new
     if (tensor.shape, tensor.dtype, tensor.device) == (data.shape, data.dtype, data.device):
         tensor.detach().copy_(data)

@@ -50,6 +50,7 @@ def refuse(what: str, cure: str | None = None) -> Reducer:
 
 
 def reduce_file(file: Any) -> Recipe | None:
+    """Send stdout and stderr as the receiver's own, and a plain file as one to reopen."""
     for name in ("stdout", "stderr"):
         if file is getattr(sys, name) or file is getattr(sys, f"__{name}__"):
             return attribute_of("sys", name)
@@ -67,6 +68,7 @@ def reduce_random(generator: object) -> Recipe | None:
 
 
 def _owner_of(module: str, function: str) -> Any:
+    """Return the global random generator of which a function such as `random.random` is a bound method."""
     return getattr(importlib.import_module(module), function).__self__
 
 
@@ -95,6 +97,7 @@ def reduce_marker(marker: object) -> Recipe | None:
 
 
 def reduce_builtin(function: Any) -> Recipe | None:
+    """Send a C function whose name in its module now holds something else as the receiver's own of that name."""
     owner = function.__self__
     if owner is builtins or not isinstance(owner, types.ModuleType) or is_importable(function):
         return None
@@ -146,6 +149,7 @@ def _cache(function: Any, maxsize: int | None, typed: bool, entries: tuple[Any, 
 
 
 def reduce_single_dispatch(function: Any) -> Recipe:
+    """Send a `functools.singledispatch` function as its default and its registered implementations."""
     return with_state(functools.singledispatch, (function.__wrapped__,), _register, tuple(function.registry.items()))
 
 
@@ -232,6 +236,7 @@ def reduce_new_type(new: Any) -> Recipe | None:
 
 
 def reduce_lock(lock: object) -> Recipe:
+    """Send a thread lock as a new, unlocked one, which is not shared with the sender."""
     return _lock, ("RLock" if type(lock) is _thread.RLock else "lock",)
 
 

@@ -57,12 +57,14 @@ class Flattener:
             yield self._unfilled.popleft()
 
     def _can_flatten(self, cls: type) -> bool:
+        """Return whether instances of this class may be written as shells, and filled later."""
         if cls not in self._flattens:
             ordinary = cls.__module__ != "builtins" and not issubclass(cls, type) and not handler_for(cls).reduce
             self._flattens[cls] = ordinary and (is_users(cls) or not hasattr(cls, "__setstate__"))
         return self._flattens[cls]
 
     def _container(self, obj: Any) -> Recipe:
+        """Return the recipe that fills a container's shell, and let the containers in it be shells too."""
         content = tuple(obj.items() if type(obj) is dict else obj)
         self.allow(content)
         return _fill_container, (obj, content)

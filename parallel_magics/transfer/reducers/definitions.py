@@ -29,6 +29,7 @@ _BEHAVIOUR = (FunctionType, classmethod, staticmethod, property)
 
 @functools.lru_cache(maxsize=4096)
 def _code_blob(code: CodeType, filename: str) -> bytes:  # code from different cells can compare equal
+    """Serialize a code object with the source of its cell, for `rebuild.code`."""
     source = ipython_.cell_source(filename) or ""
     known_to_dill = sys.version_info < (3, 15)  # dill reads `co_lnotab`, which Python 3.15 removed
     return bytes(dill.dumps((code if known_to_dill else marshal.dumps(code), source)))
@@ -39,6 +40,7 @@ def reduce_code(code: CodeType) -> Recipe:
 
 
 def reduce_cell(cell: CellType) -> Recipe:
+    """Send a closure's cell empty and fill it afterwards, since its content may refer back to it."""
     try:
         return with_state(rebuild.cell, (), rebuild.fill, ((("cell_contents", cell.cell_contents),), None))
     except ValueError:  # not assigned yet
@@ -63,8 +65,10 @@ class Definitions:
         self.written: set[str] = set()  # the globals that its code rebinds
         self.kernel_state: str | None = None  # why its code must run in the kernel, if it must
         self.has_unknown_pickle = False  # an unfamiliar library pickled an object, and may have dropped a part
+        # Told of each top-level value before it is pickled, for `Flattener.allow`.
         self.on_root: Callable[[list[object]], None] = ignore
         self._claim = claim
+        # By id: a placeholder for each dict of globals that cannot be imported.
         self._homes: dict[int, Deferred] = {}
         self._open: list[type] = []  # classes that are not filled yet
         self._waiting: list[str] = []  # variables that may hold instances of those
@@ -74,6 +78,7 @@ class Definitions:
         del self._claim, self.on_root
 
     def module(self, module: ModuleType) -> Recipe:
+        """Return a recipe that imports the module or, if it cannot be imported, rebuilds it from its attributes."""
         name = module.__name__
         if vars(module) is self.namespace:
             return importlib.import_module, ("__main__",)
@@ -84,6 +89,7 @@ class Definitions:
         return with_state(rebuild.module, (name,), rebuild.update_dict, attributes)
 
     def function(self, function: FunctionType) -> Recipe | None:
+        """Return a recipe that rebuilds a function with the globals that it uses, or None if it is importable."""
         home = function.__globals__
         if home is not self.namespace and is_importable(function):
             self.modules.add(function.__module__)

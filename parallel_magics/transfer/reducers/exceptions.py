@@ -30,12 +30,14 @@ def _slots(cls: type) -> list[str]:
 
 
 def _make(cls: type[BaseException], base: Any, arguments: tuple[Any, ...]) -> BaseException:
+    """Create an exception by its built-in base class, skipping an `__init__` that may take other arguments."""
     error: BaseException = base.__new__(cls, *arguments)
     base.__init__(error, *arguments)
     return error
 
 
 def _make_own(recipe: Recipe) -> Any:
+    """Create an exception from the recipe of its class's own `__reduce__`."""
     error = recipe[0](*recipe[1])
     if len(recipe) > 2 and recipe[2] is not None:
         error.__setstate__(recipe[2])
@@ -43,6 +45,7 @@ def _make_own(recipe: Recipe) -> Any:
 
 
 def _fill(error: BaseException, state: tuple[Any, ...]) -> None:
+    """Give a rebuilt exception its attributes, cause, context and traceback."""
     attributes, cause, context, suppress, stack = state
     links = {"__cause__": cause, "__context__": context, "__suppress_context__": suppress}
     for name, value in (attributes | links).items():

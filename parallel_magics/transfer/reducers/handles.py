@@ -34,6 +34,7 @@ def _path_of(file: IO[Any]) -> str:
 
 
 def reduce_file(file: Any) -> Recipe | None:
+    """Send a file as its path and position, to reopen for reading. Raise `Refused` if that would not match it."""
     raw = file
     for layer in ("buffer", "raw"):
         raw = getattr(raw, layer, raw)
@@ -53,6 +54,7 @@ def reduce_file(file: Any) -> Recipe | None:
 
 
 def _closed_file(name: str, text: object) -> Any:
+    """Return a closed file object with this name, without touching the file itself."""
     with _reopen_file(os.devnull, name, 0, ("utf-8", "strict") if text else None, None) as file:
         return file
 

@@ -33,10 +33,12 @@ class _Passed:
         self._number = number
 
     def detach(self) -> int:
+        """Return a duplicate of the descriptor for the caller to own. `multiprocessing` calls this when unpickling."""
         return os.dup(passed[self._number].fd or 0)
 
 
 def _pipe(cls: type, end: _Passed, readable: bool, writable: bool) -> Any:
+    """Rebuild a Windows pipe connection in a worker, from the descriptor that was passed."""
     return cls(system.files.handle_from(end.detach()), readable, writable)
 
 
@@ -56,12 +58,14 @@ class InheritedResources:
         self._reception: Channel | None = None
 
     def duplicate_for_child(self, fd: int) -> int:
+        """Add a copy of the descriptor to those that workers get, and return its position."""
         if len(self.descriptors) == MOST_DESCRIPTORS:
             raise Refused(f"one of more than {MOST_DESCRIPTORS} pipes")
         self.descriptors.append(Segment(os.dup(fd)))
         return len(self.descriptors) - 1
 
     def reducer_for(self, cls: type) -> Any:
+        """Return the reducer for a class of lock, queue, pipe or shared memory, or None for any other."""
         if multiprocessing_.is_lock(cls):
             return self._reduce_lock
         if cls in multiprocessing_.windows_pipe_types():  # their own reducer serves one process only
@@ -73,6 +77,7 @@ class InheritedResources:
         return _pipe, (type(pipe), _Passed(self.duplicate_for_child(copy.fd or 0)), pipe.readable, pipe.writable)
 
     def _reduce_lock(self, lock: Any) -> Recipe:
+        """Send a lock as a proxy for the kernel's. The first one starts the thread that accepts workers."""
         if self._reception is None:
             self._reception, door = Channel.pair(blocking=True)
             self._door = self.duplicate_for_child(door.fd or 0)
@@ -98,6 +103,7 @@ class InheritedResources:
             multiprocessing_.release_if_held(lock)
 
     def _answer(self, number: int, method: str, arguments: tuple[object, ...]) -> object:
+        """Call a method of the lock with this number. Return its result, or the exception that it raised."""
         try:
             return getattr(self._locks[number], method)(*arguments)
         except Exception as error:

@@ -22,6 +22,7 @@ class _Range(NamedTuple):
 
 
 def _open(where: _Range) -> memoryview:
+    """Map this part of a file for shared writing. Raise `OSError` if the path now names another file."""
     with open(where.path, "r+b") as file:
         if os.fstat(file.fileno()).st_ino != where.inode:
             raise OSError(f"the shared memory at {where.path} has been freed")
@@ -50,6 +51,7 @@ def _locate_in_file(array: Any, address: int, size: int) -> object:
 
 
 def _array(array: Any) -> Recipe | None:
+    """Send a writable array in shared memory as a view of that same memory. Return None for any other array."""
     base = array
     while isinstance(base, loaded("numpy", "ndarray")):
         base = base.base
@@ -77,6 +79,7 @@ def _is_shared(tensor: Any) -> bool:
 
 
 def _tensor(tensor: Any) -> Recipe | None:
+    """Send a CPU tensor in shared memory as a view of that same memory. Return None for any other tensor."""
     if not (tensor.is_cpu and _is_shared(tensor)) or tensor.grad_fn is not None or not tensor.numel():
         return None
     length = 1 + sum(stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
@@ -93,6 +96,7 @@ def _make_tensor(memory: memoryview, dtype: Any, shape: Any, strides: Any, param
 
 
 def _c_value(value: Any) -> Recipe | None:
+    """Send a `multiprocessing` shared value or array as that same memory. Return None for other ctypes objects."""
     if not multiprocessing_.is_shared_value(value):
         return None
     kind = (value._type_, len(value)) if isinstance(value, ctypes.Array) else (type(value), None)

@@ -54,6 +54,7 @@ def fill(target: object, state: tuple[Pairs, object]) -> None:
 
 
 def cell() -> CellType:
+    """Make an empty closure cell. Recipes name this function, because pickle cannot find `CellType` by name."""
     return CellType()
 
 
@@ -99,10 +100,12 @@ def empty_class(meta: type, name: str, bases: tuple[type, ...], body: Pairs, tok
 
 
 def set_class_attribute(cls: type, name: str, value: object) -> None:
+    """Set an attribute of a class, bypassing any `__setattr__` that its metaclass defines in Python."""
     _native(type(cls), "__setattr__")(cls, name, value)
 
 
 def fill_class(cls: type, attributes: Pairs) -> None:
+    """Set the attributes of a class from `empty_class`, unless the scope says to keep those that it has."""
     for name, value in () if cls in scope.current.get().kept_classes else attributes:
         set_class_attribute(cls, name, value)
 

@@ -31,6 +31,8 @@ def _in_order(base: Any) -> type:
         return copy
 
     def changing(method: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a method that changes the set, so that it first goes back to the set's natural order."""
+
         def changed(members: Any, *arguments: Any) -> Any:
             members.__iter__ = base.__iter__.__get__(members)
             return method(members, *arguments)
@@ -38,6 +40,7 @@ def _in_order(base: Any) -> type:
         return changed
 
     def start(members: Any, *arguments: Any) -> None:
+        """Initialize a set, which iterates in its natural order until `_set_order` is called."""
         members.__iter__ = base.__iter__.__get__(members)
         if base is set:
             set.__init__(members, *arguments)

@@ -25,6 +25,7 @@ class TracebackEntry(NamedTuple):
 
 
 def describe(entry: TracebackType | None) -> tuple[TracebackEntry, ...]:
+    """Return a traceback as picklable entries, outermost first, for `rebuild`."""
     entries = []
     while entry:
         entries.append(entry)

@@ -21,10 +21,12 @@ class Withheld:
         return Withheld, (self._why,)
 
     def refuse(self) -> NoReturn:
+        """Raise the error that says why the original could not be sent."""
         raise CannotSend(self._why)
 
 
 def _refuse(self: Withheld, *arguments: Any) -> NoReturn:
+    """Record that a `Withheld` was used, and raise `CannotSend`. This serves as each of its special methods."""
     if arguments and type(arguments[0]) is str and arguments[0].startswith("__"):  # a library probes for a protocol
         raise AttributeError(arguments[0])
     _touched.append(why := object.__getattribute__(self, "_why"))
@@ -36,9 +38,11 @@ for _name in _OPERATIONS.split():
 
 
 def forget_touches() -> None:
+    """Clear the record of `Withheld` objects that have been used."""
     _touched.clear()
 
 
 def raise_if_touched() -> None:
+    """Raise `CannotSend` if a `Withheld` has been used, even if the user's code caught the error then."""
     if _touched:
         raise CannotSend(_touched.pop())

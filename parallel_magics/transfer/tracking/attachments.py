@@ -61,6 +61,7 @@ def is_notebooks(value: Any, namespace: dict[str, Any], depth: int = 3) -> bool:
 
 
 def is_accessor(patch: object) -> bool:
+    """Return whether a patch is a custom descriptor, such as a pandas accessor, and not a dispatcher."""
     return _is_descriptor(type(patch)) and type(patch) not in loaded("plum", "Function") + fastcore_.dispatch_types()
 
 
@@ -76,12 +77,14 @@ class _Owners:
         self._sites: dict[int, list[_Site]] = {}
 
     def _enrol(self, owner: Any, attributes: Mapping[str, Any]) -> None:
+        """Add a module or class to those that are searched for patches."""
         self._known.add(id(owner))
         self._owners.append((owner, attributes))
         self._versions.append(cpython.version_of(attributes))
         self._seen.append(None)
 
     def search(self) -> list[_Site]:
+        """Return every attribute of an importable module or class that holds a notebook function."""
         modules = list(sys.modules.values())
         for module in compress(modules, map(operator.not_, map(self._known.__contains__, map(id, modules)))):
             # `sys` holds this process's own hooks.
@@ -96,6 +99,7 @@ class _Owners:
         return [site for sites in self._sites.values() for site in sites if _can_import(site[0])]
 
     def _search_one(self, position: int, version: int | None) -> None:
+        """Record the patches of one module or class, and enrol the classes that it holds."""
         (owner, attributes), namespace, sites = self._owners[position], self.namespace, list[_Site]()
         # Dispatchers gain functions without their owner changing, so such an owner is searched every time.
         growing = loaded("plum", "Function") + fastcore_.dispatch_types()
@@ -127,6 +131,7 @@ def _may_be_patched(cls: type) -> bool:
 class _Found(NamedTuple):
     """The outcome of one search for patches. Any thread may search, so it is replaced as a whole."""
 
+    # The result of `PatchFinder._signature` at the search, or None to search again.
     sign: object
     sites: list[_Site]
     held: list[object]  # so that replacing a patch changes the count of references
@@ -185,6 +190,7 @@ def _can_import(owner: Any) -> bool:
 
 
 def _address(owner: Any) -> tuple[str, tuple[str, ...]]:
+    """Return a module's or class's location: the module's name, and the attributes that lead from it."""
     if isinstance(owner, ModuleType):
         return owner.__name__, ()
     return owner.__module__, tuple(owner.__qualname__.split("."))

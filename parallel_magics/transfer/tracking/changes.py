@@ -31,6 +31,7 @@ class Budget:
         return force or self._started >= self._next
 
     def end(self) -> None:
+        """Finish timing a check, and put off the next one in proportion to how long this one took."""
         spent = time.perf_counter() - self._started
         self._next = self._started + 20 * spent if spent > self._free else 0
 
@@ -45,6 +46,7 @@ class Watch:
 
     def __init__(self, sent: Container[int] = (), skip: Container[int] = (), trees: Mapping[int, Tree] = {}) -> None:
         self._trees, self._slices = trees, dict[Slice, object]()
+        # By id: the object, the function that reads its state, its last state, and its root's label.
         self.entries: dict[int, tuple[Any, Reader, ObjectState, object]] = {}
         self._sent, self._skip = sent, skip
 
@@ -175,6 +177,7 @@ def _cannot_write_back(obj: object) -> UnsafeLoop:
 
 
 def _delta(obj: Any, before: ObjectState, now: ObjectState) -> Delta:
+    """Return what the original needs to match this changed object. Raise `UnsafeLoop` if that cannot be done."""
     if not (tracker := tracker_for(type(obj))) or not (saved := tracker.save(obj, before, now)):
         raise _cannot_write_back(obj)
     return obj, *saved

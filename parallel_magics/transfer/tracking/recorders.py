@@ -72,6 +72,7 @@ class StandIn:
     _number: int
 
     def _stop(self, *_: object, **__: object) -> NoReturn:
+        """Stop the running item, because it needs the real value."""
         self._journal.on_use(self._number)
 
     def __getattr__(self, name: str) -> Any:
@@ -101,6 +102,7 @@ class Unknown(StandIn):
 
     def __init__(self, journal: Journal, number: int, adds: bool, origin: object = None, last: Any = None) -> None:
         """Without `adds`, the value can only be overwritten, and arithmetic stops the item too."""
+        # `_last` links the recorded operations: (the earlier link, an operator's name, its operand).
         self._journal, self._number, self._adds, self._last = journal, number, adds, last
         self.origin = origin or object()  # shared by every `Unknown` derived from this one
         journal.lent[number] += 1
@@ -109,6 +111,7 @@ class Unknown(StandIn):
         self._journal.lent[self._number] -= 1
 
     def _with(self, name: str, operand: object) -> "Unknown":
+        """Return a new `Unknown` that also records this addition or subtraction, or stop the item if it cannot."""
         if not (self._adds and (type(operand) in (int, float) or is_summable(operand))):
             self._stop()
         self._journal.uses += 1
@@ -144,9 +147,11 @@ class AdditionRecorder(StandIn):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
+        """The original's type, so that `isinstance` answers as it would for the original."""
         return self._kind
 
     def __getattr__(self, name: str) -> Any:
+        """Return a version of `append`, `add` or the like that records the call. Any other name stops the item."""
         if name in AdditionRecorder.__slots__ or name not in ADDING[self._kind]:
             return super().__getattr__(name)
 
@@ -180,6 +185,7 @@ class EntryRecorder(StandIn):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
+        """The original's type, so that `isinstance` answers as it would for the original."""
         return self._kind
 
     def fill(self, entries: tuple[tuple[Any, Any], ...], factory: Any) -> object:
@@ -193,11 +199,13 @@ class EntryRecorder(StandIn):
         self._own, self._unread = {}, {}
 
     def _note(self, key: object, seen: object) -> None:
+        """Record what the item saw under a key, for the kernel to check. Stop it if the key is not a plain value."""
         if not all_flat([key]):
             self._stop()
         self._journal.reads.append((self._number, key, seen))
 
     def _edit(self, *calls: Call) -> None:
+        """Record a chain of calls for the kernel to make on the original dict."""
         self._journal.edits.append((self._number, calls))
 
     def _read(self, key: object) -> Any:
@@ -261,6 +269,7 @@ class EntryRecorder(StandIn):
         return self._own[key]
 
     def __setitem__(self, key: object, value: Any) -> None:
+        """Record an assignment or, for an `Unknown` from this same key, the additions made to it."""
         self._journal.uses += 1
         if type(value) is Unknown:
             if self._unread.get(key) is not value.origin:
@@ -284,6 +293,7 @@ class EntryRecorder(StandIn):
 
 
 def _is_plain(value: object) -> bool:
+    """Return whether this is a real immutable value, and not a `Seen` placeholder."""
     return type(value) is not Seen and all_flat([value])
 
 

@@ -23,6 +23,7 @@ class Slot(NamedTuple):
         return vars(sys.modules[self.owner]) if type(self.owner) is str else self.owner
 
     def get(self, namespace: dict[str, Any]) -> Any:
+        """Return the current value, or `Seen.ABSENT` if there is none. `namespace` is the notebook's globals."""
         holder = self._holder(namespace)
         if type(holder) is CellType:
             try:

@@ -294,6 +294,7 @@ class _ChecksumPickler(pickle.Pickler):
     tracker_for: Callable[[type], Tracker | None]
 
     def persistent_id(self, obj: Any) -> Any:
+        """Return a short substitute for a part that is tracked in another way, or None to pickle it."""
         if type(obj) in ATOMS or type(obj) is tuple:
             return None
         if id(obj) in self.sent:

@@ -35,6 +35,7 @@ def _of_types(objects: Iterable[Any], types: frozenset[type] | set[type]) -> lis
 
 
 def _leaf_types() -> set[type]:
+    """Return the array and tensor classes, which a tree compares by checksum and does not look inside."""
     return {*loaded("numpy", "ndarray"), *loaded("torch", "Tensor")}
 
 
@@ -95,9 +96,11 @@ class Slice:
 
     @property
     def _parts(self) -> list[Any]:
+        """All the parts that the containers had at the snapshot, in the order of `_parts_of`."""
         return self._head[0] * self._head[1] + self._rest
 
     def is_unchanged(self) -> bool:
+        """Return whether each container still holds the very same objects, in the same order."""
         then = cpython.addresses(self._head[0]) * self._head[1] + cpython.addresses(self._rest)
         return then == cpython.addresses(_parts_of(self.containers)) and self._lengths == array(
             "I", map(len, self.containers)
