@@ -85,4 +85,5 @@ def _change_process(results: Results) -> None:
 
 
 def listed(names: Sequence[str]) -> str:
+    """Join names with commas, each in backticks."""
     return ", ".join(f"`{name}`" for name in names)

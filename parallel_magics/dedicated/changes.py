@@ -41,10 +41,12 @@ def _digest(obj: object) -> bytes | None:
 
 
 def _variables(namespace: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a namespace's variables, without dunder names and our own."""
     return {name: value for name, value in list(namespace.items()) if not name.startswith(("__", "_pm_"))}
 
 
 def _attributes(state: ObjectState) -> dict[str, Any]:
+    """Return the attributes that a recorded state holds, by name."""
     return dict(zip(state.names, state.parts[len(state.parts) - len(state.names) :], strict=True))
 
 

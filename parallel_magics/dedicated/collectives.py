@@ -45,10 +45,12 @@ class RankWatch:
 
     @property
     def waited(self) -> float:
+        """The seconds for which the rank has been waiting in its current collective call, or 0."""
         return time.perf_counter() - self.since if self.since else 0.0
 
     @property
     def place(self) -> str:
+        """A phrase that says where the rank is in the user's code."""
         return own_place(self.frames) or "in compiled code"
 
 

@@ -73,6 +73,7 @@ def lay_out(ranks: int | str, options: Options, prefix: str) -> RankLayout:
 
 
 def check_cell(tree: ast.Module, namespace: dict[str, Any]) -> None:
+    """Raise `ParallelError` if the cell has code that cannot run in a rank."""
     if fault := fault_in(tree.body, namespace):
         raise ParallelError(f"{fault}. With --ranks, move it to a cell of its own.")
 

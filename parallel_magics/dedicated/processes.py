@@ -21,7 +21,7 @@ from parallel_magics.telemetry.stacks import Frame
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker.messages import Gpu, Hello, Prompt
 
-_ROUND = 0.2
+_ROUND = 0.2  # seconds between the watchdog's checks
 _DEBUG_SECONDS = 120.0  # how long a failed process is kept, with its frames and memory, for the debugger
 
 
@@ -69,6 +69,7 @@ class DedicatedProcesses:
         return process
 
     def _launched(self) -> Launcher:
+        """Return the launcher, starting it and its watchdog thread if there is none."""
         if self._launcher is None:
             self._launcher = launcher = Launcher(self.reactor, self)
             name = "parallel-magics dedicated watchdog"
@@ -81,6 +82,7 @@ class DedicatedProcesses:
                 self.reactor.send(process.worker.channel, message, segments)
 
     def wait(self, seconds: float, until: Callable[[], object]) -> None:
+        """Receive the processes' messages for up to `seconds`, or until `until()` is true."""
         self.reactor.pump(seconds, until=until)
 
     def end(self, process: DedicatedProcess) -> None:
@@ -98,6 +100,7 @@ class DedicatedProcesses:
         return Contact(worker=process.worker, reactor=self.reactor, post=post, is_alive=lambda: not process.death)
 
     def on_message(self, worker: WorkerProcess, message: object, segments: list[Segment]) -> None:
+        """Handle a process's message: that it is ready, a debugger prompt, or anything else for its inbox."""
         if isinstance(message, Hello):
             worker.ready = True
         elif isinstance(message, Prompt):
@@ -106,17 +109,21 @@ class DedicatedProcesses:
             self._all[worker].inbox.append((message, segments[0] if segments else Segment()))
 
     def on_exit(self, worker: WorkerProcess, cause: str) -> None:
+        """Record the cause and the last stack of a death that the launcher has reported."""
         process = self._all[worker]
         process.last_frames = worker.page.stacks.last(UNCLAIMED)[0]
         self._drop(process, cause if worker.ready else self._with_last_words(cause))
 
     def on_breakdown(self, error: OSError | None) -> None:
+        """End all processes, because the launcher has ended or the kernel has met `error`."""
         self._stop(f"the kernel's {error}" if error else self._with_last_words("the end of its launcher"))
 
     def _with_last_words(self, cause: str) -> str:
+        """Return the cause followed by the launcher's last output."""
         return f"{cause}. {self._launcher.last_words() if self._launcher else ''}".strip()
 
     def _drop(self, process: DedicatedProcess, cause: str) -> None:
+        """End and remove a process, recording the cause."""
         if self._all.pop(process.worker, None) and self._launcher:
             process.death, self._last_used = cause, time.perf_counter()
             self._launcher.drop(process.worker)
@@ -124,6 +131,7 @@ class DedicatedProcesses:
             publisher.ring()
 
     def _watch(self, launcher: Launcher) -> None:
+        """Run the watchdog thread until this launcher is stopped."""
         while self._launcher is launcher:
             time.sleep(_ROUND)
             try:

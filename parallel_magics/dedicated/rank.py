@@ -46,6 +46,7 @@ class RunRank(NamedTuple):
 
 
 def _evaluate(roots: dict[str, Any], namespace: dict[str, Any]) -> Any:
+    """Call the function or run the cell, and return the result or the value of the last expression."""
     if FUNCTION in roots:
         return roots[FUNCTION](*roots[ARGUMENTS])
     exec(roots[STATEMENTS], namespace)

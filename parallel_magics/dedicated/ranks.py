@@ -62,6 +62,7 @@ def _environment(rank: int, layout: RankLayout) -> dict[str, str]:
 
 
 def _for_rank(setting: NotebookState, rank: int, layout: RankLayout) -> NotebookState:
+    """Return the notebook's state with this rank's environment variables added."""
     context = pickle.loads(setting.spec.context)
     context = context._replace(environment=context.environment | _environment(rank, layout))
     return setting._replace(spec=setting.spec._replace(context=pickle.dumps(context, 5)))
@@ -86,6 +87,7 @@ class RanksRun(Run):
 
     @property
     def where(self) -> str:
+        """A phrase for messages that says where the job runs."""
         return f"on {self._layout.size} ranks"
 
     def start(self) -> None:
@@ -113,12 +115,14 @@ class RanksRun(Run):
         raise ParallelError("A rank cannot run again by itself.")
 
     def _advance(self) -> None:
+        """Handle what the ranks have sent, and check for waits and timeouts if that is due."""
         self.catch_up()
         if not self.error and time.perf_counter() >= self._next_look:
             self._next_look = time.perf_counter() + _LOOK
             self._look()
 
     def catch_up(self) -> None:
+        """Handle the messages and deaths that have arrived, without waiting for more."""
         for rank, process in list(self._ranks.items()):
             while process.inbox:
                 self._on_message(rank, *process.inbox.popleft())
@@ -152,6 +156,7 @@ class RanksRun(Run):
         self.output.show_item(0)
 
     def _on_outcome(self, rank: int, outcome: Outcome, segment: Segment) -> None:
+        """Record a rank's value or fail the run with its error. Rank 0's changes are kept for the notebook."""
         process, namespace, objects = self._ranks[rank], self._shared.namespace, self._shared.objects
         results = arrival.open_results(outcome.results, segment, namespace, objects)[0] if outcome.results else None
         if rank == 0:
@@ -184,6 +189,7 @@ class RanksRun(Run):
         return self.error is not None
 
     def _fail(self, rank: int, error: BaseException) -> None:
+        """Fail the run with this rank's error, unless it has already failed or been halted."""
         if not (self.error or self._is_halted):
             if (words := self._stderr.get(rank, "").strip()) and isinstance(error, WorkerDied):
                 add_note(error, f"Its last output was:\n{words}")
@@ -264,6 +270,7 @@ class RanksConsumer(Consumer):
         return RanksRun(spec, self._shared, self._layout, self._names)
 
     def deliver(self, job: Job) -> list[Any]:
+        """Run the job to its end, and return each rank's value in order."""
         job.refusal = "Ranks cannot be resumed. Run the cell again: it goes on from what rank 0 had sent back."
         job.complete()
         return [self._values[rank] for rank in sorted(self._values)]
@@ -273,10 +280,12 @@ class RanksConsumer(Consumer):
         run.start()
 
     def take(self, run: Run, piece: ResultRange) -> None:
+        """Record the value of a rank that has finished."""
         self._values[piece.start] = piece.values[0]
         run.consume(piece)
 
     def wind_up(self, run: Run, error: BaseException | None) -> None:
+        """Apply rank 0's changes to the notebook, even after an error, and print what was left out."""
         assert isinstance(run, RanksRun)
         if not (results := run.results):
             return

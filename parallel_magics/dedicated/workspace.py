@@ -43,9 +43,11 @@ class NoItems(NamedTuple):
     cure: str = ""
 
     def label_values(self, values: list[Any]) -> dict[str, Any]:
+        """Return no names, since this task has no results to send."""
         return {}
 
     def start(self, session: Session) -> Any:
+        """Return a placeholder for the runner that a `Session` expects."""
         return self
 
 
@@ -141,6 +143,7 @@ class Workspace:
         return self._pack(value, dict(self._numbers_of_classes()), {name: value})
 
     def _numbers_of_classes(self) -> Iterable[tuple[int, int]]:
+        """Return the id and reference number of each class that has an original in the kernel."""
         numbers = references.number(self.objects, references.SHARED)
         return ((id(obj), numbers[id(obj)]) for obj in self.objects if isinstance(obj, type))
 

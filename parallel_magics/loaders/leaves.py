@@ -35,6 +35,7 @@ def leaves(value: Any, path: str = "", depth: int = _DEPTH) -> Iterator[tuple[st
 
 
 def digest(leaf: Any) -> int:
+    """Return a 64-bit checksum of a leaf's contents."""
     data = repr(leaf).encode() if type(leaf) in ATOMS else leaf.tobytes()
     return zlib.crc32(data) << 32 | zlib.adler32(data)
 

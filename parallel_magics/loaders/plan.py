@@ -54,8 +54,11 @@ class Queue(NamedTuple):
 class Cursor(Protocol):
     """Records what a worker is working on, for error messages and for the monitor."""
 
-    def at_sample(self, key: object) -> None: ...
+    def at_sample(self, key: object) -> None:
+        """Record that the sample with this key is about to be loaded."""
 
-    def at_next_sample(self) -> None: ...
+    def at_next_sample(self) -> None:
+        """Record that an iterable dataset's next sample is about to be loaded."""
 
-    def at(self, words: str) -> None: ...
+    def at(self, words: str) -> None:
+        """Record any other activity, such as `COLLATING`."""

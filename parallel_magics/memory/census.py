@@ -140,6 +140,7 @@ class Census:
         return first is None
 
     def _of_tensor(self, tensor: Any, holder: Holder) -> Iterable[Any]:
+        """Count the memory of a tensor and its gradient, and keep its autograd graph for `add_graphs`."""
         blocks, node, gradient = torch_.holdings(tensor)
         for block in blocks:
             holder.tensors += self._count(holder, *block)
@@ -150,6 +151,7 @@ class Census:
         return ()
 
     def _of_array(self, array: Any, holder: Holder) -> Iterable[Any]:
+        """Count an array's memory, and return the objects that it holds."""
         block, held = numpy_.holdings(array)
         if block:
             holder.arrays += self._count(holder, "cpu", *block)

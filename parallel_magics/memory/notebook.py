@@ -38,6 +38,7 @@ class Reports:
         self._before: dict[str, report.Sizes] = {}
 
     def make(self, namespace: dict[str, Any]) -> str:
+        """Return the text that `%memory` prints, for the kernel and for each worker that has `per_worker` state."""
         variables = {name: value for name, value in namespace.items() if not _OF_IPYTHON.fullmatch(name)}
         names = {each.token: name for name, each in variables.items() if type(each) is PerWorker}
         outputs = namespace.get("_oh", {})

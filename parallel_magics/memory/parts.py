@@ -14,10 +14,12 @@ Named = list[tuple[str, Any]]
 
 
 def _class_dicts(cls: type) -> Iterable[Any]:
+    """Return the `__dict__` of a class and of each base, without running any code of its metaclass."""
     return (vars(type)["__dict__"].__get__(base) for base in vars(type)["__mro__"].__get__(cls))
 
 
 def module_of(cls: type) -> str:
+    """Return a class's `__module__`, without running any code of its metaclass."""
     return str(vars(type)["__module__"].__get__(cls))
 
 
@@ -57,10 +59,12 @@ def named(obj: Any) -> Named:
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
+    """Return a frame's local variables, or none for the top level of a module or cell."""
     return {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
 
 
 def _of_function(function: FunctionType) -> list[Any]:
+    """Return what a function holds, apart from its globals."""
     return [function.__closure__, function.__defaults__, function.__kwdefaults__, function.__dict__]
 
 

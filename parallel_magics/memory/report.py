@@ -28,6 +28,7 @@ def _counted(count: int, noun: str) -> list[str]:
 
 
 def _what(holder: Holder) -> str:
+    """Describe what the holder's memory consists of, such as "3 tensors, 40 MB of gradients"."""
     words = [*_counted(holder.tensors, "tensor"), *_counted(holder.arrays, "array")]
     words += [f"{holder.nodes:,} nodes of autograd's graphs"] * (holder.nodes * NODE_BYTES >= LEAST_BYTES / 2)
     words += [f"{size(holder.in_graphs)} saved by autograd"] * (holder.in_graphs >= LEAST_BYTES)
@@ -86,6 +87,7 @@ def _unexplained(device: str, explained: int) -> list[str]:
 
 
 def _devices(rows: list[Row], is_kernel: bool) -> list[str]:
+    """Return the devices that get a section, with the CPU last."""
     found, cuda = {row.device for row in rows}, sys.modules.get("torch.cuda")
     if is_kernel and cuda and cuda.is_initialized():
         found.update(f"cuda:{number}" for number in range(cuda.device_count()) if cuda.memory_reserved(number))

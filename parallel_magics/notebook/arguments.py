@@ -43,6 +43,7 @@ def parse(magic: str, line: str, flags: Mapping[str, Flag]) -> dict[str, Any]:
 
 
 def _words(line: str) -> list[str]:
+    """Split a line into words as a shell would, but keep backslashes."""
     lexer = shlex.shlex(line, posix=True)
     lexer.whitespace_split, lexer.escape = True, ""  # a backslash is part of a path on Windows
     return list(lexer)
@@ -97,6 +98,7 @@ def split_line(line: str) -> tuple[str, str]:
 
 
 def document(flags: Mapping[str, Flag], example: Callable[[Flag], str]) -> str:
+    """Return the help text for these options, with an example of each."""
     return "\n".join(f"{flag.name} {flag.value or ''}\n    {flag.help}\n    {example(flag)}" for flag in flags.values())
 
 

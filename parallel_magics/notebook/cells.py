@@ -23,6 +23,7 @@ def install(shell: Any, patches: Patches) -> None:
 async def _run_cell(
     shell: Any, usual: Callable[..., Awaitable[Any]], body: list[ast.stmt], filename: str, *rest: Any, **given: Any
 ) -> Any:
+    """Run a cell by IPython's `usual` method, with its monitor row, background checks and loop hooks."""
     with ExitStack() as undo:
         info = getattr(given.get("result"), "info", None)
         if not rows.of_cell():  # otherwise a magic is running this cell inside another

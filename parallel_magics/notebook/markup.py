@@ -49,6 +49,7 @@ def table(heads: list[str], rows: Iterable[list[str]], words: int) -> str:
 
 
 def _job(job: Row) -> list[str]:
+    """Return the cells of a job's row in the table."""
     count = f"{job['done']:,}" + (f" of {job['total']:,}" if job["total"] is not None else "")
     running = job["total"] and job["state"] == "running"
     bar = f'<progress value="{job["done"] + job["failed"]}" max="{job["total"]}"></progress> ' if running else ""
@@ -82,6 +83,7 @@ def _who(row: Row, first_pool: int | None, loaders: list[Row]) -> str:
 
 
 def _loader(loader: Row, history: list[Row]) -> str:
+    """Render a loader's section: its verdict, figures, advice and sparkline."""
     fill = (
         f'<meter value="{loader["ready"]}" max="{loader["capacity"]}"></meter> ' if loader["ready"] is not None else ""
     )
@@ -99,6 +101,7 @@ def _loader(loader: Row, history: list[Row]) -> str:
 
 
 def _worker(row: Row, gpus: list[Row], who: str) -> list[str]:
+    """Return the cells of a process's row in the table."""
     numbers = {gpu["uuid"]: f" on GPU {gpu['index']}" for gpu in gpus}
     held = [
         f"{_known(each['memory_bytes'], size)}{numbers.get(each['uuid'], '')} ({each['source']})"

@@ -11,6 +11,7 @@ _MAGIC = re.compile(r"%%parallel(\s|$)")
 
 
 def install(shell: Any, patches: Patches) -> None:
+    """Accept `%%parallel` below leading comments, and give a helpful error where it is below code."""
     shell.input_transformers_cleanup.append(_lift_over_comments)
     patches.on_undo(_remove_transformer, shell)
     # Below the first line, IPython reads `%%parallel` as a line magic named `%parallel`.

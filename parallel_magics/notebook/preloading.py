@@ -55,17 +55,19 @@ class Preloader:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
         self._announced: set[str] = set()  # the packages that the running cell is about to import
-        self._told: set[str] = set()
-        self._modules = 0
+        self._told: set[str] = set()  # the modules that need no more preloading
+        self._modules = 0  # the size of `sys.modules` at the last check
         self._timer: threading.Timer | None = None
 
     def cancel(self) -> None:
+        """Call off the preloading that `after_cell` has scheduled, if it has not begun."""
         if self._timer:
             self._timer.cancel()
             self._timer.join(0.02)  # long enough for it to end, unless its work has begun
             self._timer = None
 
     def before_cell(self, info: Any) -> None:
+        """Have the launcher import the slow libraries that this cell begins with, while the kernel does the same."""
         self.cancel()
         if "import" in info.raw_cell and any(name in info.raw_cell for name in SLOW) and _is_on():
             parts = (name.split(".") for name in leading_imports(info.raw_cell))
@@ -74,6 +76,7 @@ class Preloader:
                 self._announced = {name.partition(".")[0] for name in names}
 
     def after_cell(self, result: Any) -> None:
+        """Schedule the preloading of any new libraries, for when the notebook has been idle for a moment."""
         announced, self._announced = self._announced, set()
         # An import failed or did not run, and the user may now install a different release from the launcher's.
         if not sys.modules.keys() >= announced:
@@ -103,6 +106,7 @@ def _is_on() -> bool:
 
 
 def _loaded() -> list[str]:
+    """Return the modules that the kernel has imported and that are worth preloading."""
     return list(filter(is_wanted, list(sys.modules)))
 
 

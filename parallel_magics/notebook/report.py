@@ -46,6 +46,7 @@ def clear() -> None:
 
 
 def _saved(seconds: float) -> str:
+    """Format the time saved, which may be negative, or return a dash if it is negligible."""
     return "-" if abs(seconds) < 0.05 else f"{'-' * (seconds < 0)}{duration(abs(seconds))}"
 
 

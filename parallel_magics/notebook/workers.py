@@ -89,6 +89,7 @@ def _stacks() -> str:
 
 
 def _of_loaders() -> Iterator[str]:
+    """Yield the title and stack of each living loader worker."""
     snapshot, pages = publisher.snapshot(thorough=False), publisher.post_loaders().pages
     names = {loader["id"]: loader["name"] for loader in snapshot["loaders"]}
     for row in (each for each in snapshot["workers"] if each["role"] == "loader" and each["state"] != "dead"):
@@ -101,6 +102,7 @@ def _of_loaders() -> Iterator[str]:
 
 
 def _stack(whose: str, worker: Member, lane: Lane | None) -> str:
+    """Return a pool worker's title and stack. `whose` is a phrase that names its pool."""
     item = lane.running if lane else UNCLAIMED
     whose = f" on {worker.host}" if worker.host else whose
     title = f"Worker {worker.index}{whose}, pid {worker.pid or '-'}: {_state(worker, lane)}"

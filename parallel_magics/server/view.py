@@ -106,6 +106,7 @@ class KernelView:
         return False
 
     def _remote(self, name: str) -> Any:
+        """Return what a remote worker's machine has reported about it, or None for a local process."""
         return next((each.get("remote") for each in self._state["workers"] if each["id"] == name), None)
 
     def stack(self, name: str) -> list[str]:

@@ -69,6 +69,7 @@ class Board:
         (self.folder / f"display-{key}").unlink(missing_ok=True)
 
     def displays(self) -> list[dict[str, Any]]:
+        """Return the latest version of each live output."""
         found = []
         for path in self.folder.glob("display-*"):
             with suppress(OSError):  # it has been removed meanwhile

@@ -18,6 +18,7 @@ _EXHAUSTION_SECONDS = 300
 
 
 def _finding(kind: str, row: Row, text: str, about: object = "") -> Row:
+    """Build a finding about a process. `about` tells apart several findings of one kind for the same process."""
     return {"kind": kind, "text": text, "worker": row["id"], "key": f"{kind} {row['id']} {about}"}
 
 
@@ -36,6 +37,7 @@ def _item(row: Row) -> str:
 
 
 def stalled(row: Row, seconds: float, place: str | None, usual: float) -> Row:
+    """Return the finding for a stalled pool worker. `usual` is an item's usual time, or 0 if that is not known."""
     where = f", {place}" if place else ""
     doubt = "" if usual else "If its items are meant to wait so long, nothing is wrong. "
     return _finding(
@@ -63,6 +65,7 @@ def stalled_calls(job: Row) -> list[Row]:
 
 
 def loader_stalled(loader: Row, row: Row, seconds: float, place: str | None) -> Row:
+    """Return the finding for a loader that waits for a stalled worker."""
     where = "".join(f", {part}" for part in (row["item"] and f"on {without_backticks(row['item'])}", place) if part)
     cure = (
         "Interrupt the cell, and look at that sample with num_workers=0."
@@ -78,6 +81,7 @@ def loader_stalled(loader: Row, row: Row, seconds: float, place: str | None) -> 
 
 
 def dataset_stalled(loader: Row, seconds: float, place: str | None) -> Row:
+    """Return the finding for a stalled loader that has no workers."""
     return _finding(
         "stalled",
         {"id": KERNEL},
@@ -166,6 +170,7 @@ def _climbing(row: Row, trend: Trend, gpu: str | None, collecting: bool) -> list
 
 
 def _unused(row: Row, entry: Row, gpu: str) -> Row:
+    """Return the finding for a process that holds a CUDA context on a GPU where it has no tensors."""
     amount = f" of {size(entry['memory_bytes'])}" if entry["memory_bytes"] else ""
     cure = (
         "Set CUDA_VISIBLE_DEVICES before CUDA starts"

@@ -24,6 +24,7 @@ class Gauge:
         self._shares = (0.0, 0, 0, 0)
 
     def read(self) -> None:
+        """Update the figures that are quick to read: CPU use, and resident and private memory."""
         with self.process.oneshot():
             if self.process.status() == psutil.STATUS_ZOMBIE:
                 raise psutil.ZombieProcess(self.process.pid)

@@ -42,6 +42,7 @@ class Lane:
 
     @property
     def running(self) -> int:
+        """The index of the item that the worker has last claimed, or `UNCLAIMED`."""
         return self.cells[_RUNNING]
 
     @property
@@ -55,6 +56,7 @@ class Lane:
 
     @property
     def packing(self) -> bool:
+        """Whether the worker is pickling results."""
         return bool(self.cells[_PACKING])
 
     def enter(self, stage: Stage) -> None:
@@ -65,6 +67,7 @@ class Lane:
 
     @property
     def job(self) -> int:
+        """The id of the run that the chunk belongs to, or of a loader worker's epoch."""
         return self.cells[_JOB]
 
     def assign(self, job: int) -> None:
@@ -106,4 +109,5 @@ class Lane:
         return Stage.RUNNING, range(self.running, self.running + 1)
 
     def cancel(self) -> None:
+        """Mark the chunk as cancelled. This does not itself interrupt the worker."""
         self.cells[_CANCELLED] = 1

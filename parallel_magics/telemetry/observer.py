@@ -44,7 +44,7 @@ class Observer:
         self._loader_stalls: dict[str, StallDetector] = {}  # for loaders that have no workers
         self._history: deque[Row] = deque(maxlen=int(HISTORY_SECONDS / INTERVAL))
         self._counts: tuple[float, dict[str, int]] = 0.0, {}
-        self._credit, self._looked = 0.0, 0.0
+        self._credit, self._looked = 0.0, 0.0  # the seconds that slow readings may still take, and when last topped up
 
     def snapshot(self, state: dict[str, Any], pages: Mapping[str, Page], thorough: bool = False) -> dict[str, Any]:
         """Return the monitor's data: jobs, workers, GPUs, loaders, findings and history.
@@ -159,6 +159,7 @@ class Observer:
         return self._own_place(self._stall_stacks[row["id"]])
 
     def _remote_stall(self, row: Row, entry: Row, jobs: list[Row]) -> list[Row]:
+        """Return the finding for a stalled worker on another machine."""
         usual = next((job["item_seconds"] for job in jobs if job["id"] == row["job"]), 0)
         place = self._own_place([Frame(*frame) for frame in entry["remote"]["frames"]])
         return [findings.stalled(row, time.perf_counter() - entry["stalled"]["since"], place, usual)]
@@ -241,5 +242,6 @@ def _memory() -> Row:
 
 
 def _place(frame: Frame, cells: Mapping[str, tuple[str, str]]) -> str:
+    """Describe a frame's line by its cell and source, or else by the end of its file's path."""
     name, source = cells.get(frame.file, (os.sep.join(frame.file.split(os.sep)[-2:]), ""))
     return text.place(name, frame.line, "".join(source.split("\n")[frame.line - 1 : frame.line]))

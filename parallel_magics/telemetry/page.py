@@ -35,6 +35,7 @@ class Page:
         self.stacks = Stacks(fd)
 
     def _use(self, head: memoryview) -> None:
+        """Read and write the page's fields and lanes in this memory from now on."""
         self._bytes, self._cells = head, head.cast("q")
         self.lanes = [Lane(self._cells[8 * lane : 8 * lane + 8]) for lane in range(LANES)]
 
@@ -72,9 +73,11 @@ class Page:
 
     @property
     def done(self) -> int:
+        """The number of items, or a loader's batches, that the process has finished."""
         return self._cells[_DONE]
 
     def count(self, items: int) -> None:
+        """Add to the number of finished items."""
         self._cells[_DONE] += items
 
     def begin_item(self, index: int, text: str) -> None:
@@ -90,10 +93,12 @@ class Page:
 
     @property
     def text(self) -> str:
+        """The description of the item that was last recorded by `begin_item`."""
         return str(self._bytes[_TEXT : _TEXT + self._cells[_LENGTH]], errors="replace")
 
     @property
     def since(self) -> float:
+        """When the last `begin_item` or `activate` was called, by `perf_counter`."""
         return self._cells[_SINCE] / 1e9
 
     def mark_restart(self) -> None:
@@ -105,10 +110,12 @@ class Page:
         return bool(self._cells[_RESTARTED])
 
     def write_figures(self, figures: dict[str, Any]) -> None:
+        """Publish the process's own measurements, such as its GPU memory, as JSON."""
         with suppress(OSError):
             system.files.write_at(self.fd, f"{json.dumps(figures)}\n".encode()[: SAMPLE - _FIGURES], _FIGURES)
 
     def figures(self) -> dict[str, Any]:
+        """Return what `write_figures` last wrote, or an empty dict."""
         try:
             line = system.files.read_at(self.fd, SAMPLE - _FIGURES, _FIGURES).partition(b"\n")[0]
             return dict(json.loads(line)) if line[:1] == b"{" else {}

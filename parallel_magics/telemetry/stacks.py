@@ -123,6 +123,7 @@ class Stacks:
             system.files.write_at(self._fd, data[: DUMPS - SAMPLE], SAMPLE)
 
     def sample(self) -> Sample | None:
+        """Return the sample that `take_sample` last wrote, or None."""
         try:
             taken, item, frames = json.loads(system.files.read_at(self._fd, DUMPS - SAMPLE, SAMPLE).partition(b"\n")[0])
             return Sample(taken=taken, item=item, frames=[Frame(*frame) for frame in frames])

@@ -54,6 +54,7 @@ def is_overdue(estimate: float, waited: float) -> bool:
 
 
 def size(count: float) -> str:
+    """Format a number of bytes in MB or GB."""
     return f"{count / 1e6:,.0f} MB" if count < 999.5e6 else f"{count / 1e9:,.1f} GB"
 
 
@@ -69,4 +70,5 @@ def place(where: str, line: int, source: str) -> str:
 
 
 def rate(count: float) -> str:
+    """Format a number to three significant digits, or as a whole number from 100 on."""
     return f"{count:,.0f}" if count >= 100 else f"{count:.3g}"

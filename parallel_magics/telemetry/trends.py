@@ -38,6 +38,7 @@ class Trend:
             self._points.popleft()
 
     def climb(self) -> Climb | None:
+        """Return the steady growth over the longest window that shows one, or None."""
         return next(filter(None, map(self._climb_over, reversed(WINDOWS))), None)
 
     def _climb_over(self, seconds: float) -> Climb | None:

@@ -73,6 +73,7 @@ class RunningCell:
         publisher.ring()
 
     def _follow(self) -> None:
+        """Handle the process's messages until the cell ends. This is the following thread's loop."""
         try:
             while self.state == "running":
                 processes.wait(0.1, self.process.has_news)
@@ -152,6 +153,7 @@ class RunningCell:
         self.outcome, self._results = None, []
 
     def _death(self) -> WorkerDied:
+        """Return the error to raise for the death of the cell's process."""
         process = self.process
         saved = "What its loop had saved is in the notebook. Go on with --resume." if self.outcome else ""
         advice = [saved or "With --keep, finished items outlive such an end."]

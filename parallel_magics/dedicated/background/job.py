@@ -107,9 +107,11 @@ class BackgroundJob(objects.Opaque):
 
     @property
     def is_spent(self) -> bool:
+        """Whether the results have been applied, and a resume would have nothing to do."""
         return self.has_arrived and (self._stopped is None or self._stopped.is_spent)
 
     def wait(self, timeout: float | None = None) -> None:
+        """Wait for the cell to end, apply its results, and raise its error unless that was raised before."""
         deadline = time.perf_counter() + (math.inf if timeout is None else timeout)
         try:
             while not self.cell.has_ended.wait(max(0, min(0.1, deadline - time.perf_counter()))):
@@ -122,6 +124,7 @@ class BackgroundJob(objects.Opaque):
             raise
 
     def cancel(self) -> None:
+        """Stop the cell, wait for it to end, and apply what it had finished."""
         self.cell.cancel()
         while not self.cell.has_ended.wait(0.1):
             pass
@@ -130,6 +133,7 @@ class BackgroundJob(objects.Opaque):
             self.forget_error()
 
     def peek(self, name: str) -> Any:
+        """Return a copy of one of the cell's variables as it is now, even while the cell runs."""
         try:
             if name not in self._variables:
                 own = arrival.listed(sorted(self.claims.names)[:8]) or "none"
@@ -145,6 +149,7 @@ class BackgroundJob(objects.Opaque):
             raise
 
     def resume(self, **options: Any) -> Any:
+        """Continue the cell's stopped loop, in the foreground."""
         if not self.cell.has_ended.is_set():
             raise ParallelError("This job is still running.")
         self.arrive()
@@ -178,6 +183,7 @@ class BackgroundJob(objects.Opaque):
         return (self._about_job(TIMELINE) or Timeline()).figure(self.cell.entry()["label"])
 
     def _objects(self) -> list[Any]:
+        """Return the objects that the cell's results may refer to, in the order of their reference numbers."""
         return [obj for space in self.spaces for obj in space]
 
     def arrive(self) -> None:
@@ -218,6 +224,7 @@ class BackgroundJob(objects.Opaque):
             self._error = ParallelError(f"{name.capitalize()} was cancelled in the background.{advice}")
 
     def _note_failure(self, error: BaseException) -> None:
+        """Keep the cell's error to raise later, and make it available to `%debug`."""
         name = self.cell.name
         if isinstance(error, SystemExit):  # re-raising it would end the kernel
             error = WorkerDied(failures.located(f"{name} called sys.exit({error.code!r})", failures.frames_of(error)))

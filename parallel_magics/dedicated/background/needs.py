@@ -50,6 +50,7 @@ class Needs:
 
     @functools.cached_property
     def objects(self) -> dict[Key, Any]:
+        """Every object that the statements can reach."""
         return reach(self._roots, self._namespace)
 
     @functools.cached_property
@@ -65,5 +66,6 @@ class Needs:
 
 
 def surely_assigned(body: list[ast.stmt]) -> set[str]:
+    """Return the variables that these statements are sure to assign or delete if they complete."""
     used = usage(*body)
     return used.sure | used.deletes

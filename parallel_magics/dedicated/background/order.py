@@ -79,6 +79,7 @@ def _new_cell(tree: ast.Module, filename: str, namespace: dict[str, Any], option
 
 
 def _stopped_job(tree: ast.Module, filename: str, namespace: dict[str, Any], options: LoopOptions, at: Handover) -> Job:
+    """Rebuild in the kernel a loop that has stopped in the background, so that it can be resumed."""
     return _new_cell(tree, filename, namespace, options).stopped_job(at)
 
 

@@ -148,6 +148,7 @@ class _CellRunner:
             displays.display(value)
 
     def _about_job(self) -> dict[str, Any]:
+        """Return the results, failures and timeline of the cell's last job, for `pm.last_job()` in the kernel."""
         if not isinstance(job := latest.last_job(), Job):
             return {}
         return {RESULTS: job.results, FAILURES: job.failures, TIMELINE: job.ledger.timeline}
@@ -184,6 +185,7 @@ class _CellRunner:
                 self._services.channel.send(Described(publisher.state()))
 
     def _cancel(self) -> None:
+        """Cancel the running jobs, or interrupt the cell's own code if there is none."""
         if running := list(rows.running.values()):
             for row in running:
                 row.cancel()
@@ -191,6 +193,7 @@ class _CellRunner:
             system.processes.interrupt_main_thread()
 
     def _peek(self, request: Peek, segment: Segment) -> Peeked:
+        """Answer `job.peek` with a copy of the variable, packed into `segment`, or with why there is none."""
         variables = self._workspace.namespace | (self._cell[0].values_so_far if self._cell else {})
         if request.name not in variables:
             return Peeked(request.number, None, f"It has not assigned `{request.name}` yet.")

@@ -69,6 +69,7 @@ class Transcript:
         self.has_changed = True
 
     def write(self, stream: str, text: str) -> None:
+        """Add printed text, without colour codes or what a carriage return has overwritten."""
         self._begin()
         if not self._blocks or self._blocks[-1].kind != stream:
             self._blocks.append(_OutputBlock(stream))
@@ -76,6 +77,7 @@ class Transcript:
         self._blocks[-1].text = done + newline + _OVERWRITTEN.sub("", last + _COLOURS.sub("", text))
 
     def _display(self, data: dict[str, Any], display_id: str | None, is_update: bool) -> None:
+        """Add a display, or with `is_update` replace those that have its id."""
         block = _OutputBlock("display", f"{data.get('text/plain', '')}\n", data, display_id)
         if is_update:
             self.has_changed = True

@@ -25,6 +25,7 @@ _KEYS = "_DataLoader__idxs"
 
 
 def owns(loader: object) -> bool:
+    """Return whether this is the adapter for the object, which is so for a fastai `DataLoader`."""
     return isinstance(loader, loaded(MODULE, "DataLoader"))
 
 
@@ -69,6 +70,7 @@ def workers_of(loader: Any) -> int:
 
 
 def is_ours(loader: Any) -> bool:
+    """Return whether the loader is marked to use our workers, as by `pm.loader`."""
     return torch_.is_ours(loader.fake_l)
 
 
@@ -130,10 +132,12 @@ def make_checker(made: Any, keys: None) -> None:
 
 
 def _listed(fingerprints: Any) -> list[Fingerprint]:
+    """Return a batch of fingerprints as a list. This replaces the loader's `do_batch`."""
     return [fingerprints] if isinstance(fingerprints, Fingerprint) else list(fingerprints)
 
 
 def _fingerprint_item(loader: Any, key: Any) -> Fingerprint | None:
+    """Load one sample and return its fingerprint, or None if it is skipped. This replaces the loader's `do_item`."""
     if key is not None:
         reseed()
     sample = type(loader).do_item(loader, key)
@@ -173,6 +177,7 @@ def imports() -> tuple[str, ...]:
 
 
 def plan(feeder: Any) -> EpochPlan:
+    """Return the settings and the data source for the next epoch of the feeder's loader."""
     loader = feeder.d
     return torch_.plan_of(
         feeder, type(loader.dataset).__name__, is_iterable(loader), imports(), _as_workers_need_it(loader)
@@ -208,6 +213,7 @@ def _passing_on_mark(usual: Any) -> Any:
 
 
 def hook(patches: Patches, iterating: Callable[[Any], Any]) -> None:
+    """Replace `DataLoader.__iter__` with `iterating(method)`, so that epochs can be measured."""
     patches.wrap(sys.modules[MODULE].DataLoader, "__iter__", iterating)
 
 

@@ -25,14 +25,16 @@ MODULE = "torch.utils.data.dataloader"
 MARK = "_parallel_magics"  # a plain attribute, so that a saved loader opens without this package
 _MOST_KEYS = 200_000
 
-_asked: set[str] = set()
+_asked: set[str] = set()  # the attributes of this worker's `WorkerInfo` that have been read
 
 
 def _internals() -> Any:
+    """Return torch's `dataloader` module, which must already be imported."""
     return sys.modules[MODULE]
 
 
 def owns(loader: object) -> bool:
+    """Return whether this is the adapter for the object, which is so for a torch `DataLoader`."""
     return isinstance(loader, loaded(MODULE, "DataLoader"))
 
 
@@ -47,6 +49,7 @@ def workers_of(loader: Any) -> int:
 
 
 def is_ours(loader: Any) -> bool:
+    """Return whether the loader is marked to use our workers, as by `pm.loader`."""
     return bool(vars(loader).get(MARK))
 
 
@@ -60,6 +63,7 @@ def batch_size_of(loader: Any) -> int | None:
 
 
 def clone(loader: Any, ours: bool) -> Any:
+    """Return a shallow copy of the loader, marked as ours or not, without its persistent workers."""
     made = copy.copy(loader)
     vars(made).update({MARK: ours, "_iterator": None})
     return made
@@ -97,6 +101,7 @@ class _SeedingKeys(list[Any]):
 
 
 def _start_then_reseed(users: Callable[[int], object] | None, worker: int) -> None:
+    """Run the user's `worker_init_fn`, if any, and then give the global generators a fixed state."""
     if users:
         users(worker)
     reseed()
@@ -118,6 +123,7 @@ def make_checker(made: Any, keys: list[Any] | None) -> None:
 
 
 def imports() -> tuple[str, ...]:
+    """Return the modules that a worker must import before it loads the dataset."""
     return ("torchvision",) if "torchvision" in sys.modules else ()
 
 
@@ -148,6 +154,7 @@ def plan_of(
 
 
 def plan(loader: Any) -> EpochPlan:
+    """Return the settings and the data source for the loader's next epoch."""
     return plan_of(loader, type(loader.dataset).__name__, is_iterable(loader), imports(), nullcontext())
 
 
@@ -345,6 +352,7 @@ def has_asked() -> bool:
 
 
 def forget_asking() -> None:
+    """Reset `has_asked`, so that only later reads of the worker's info count."""
     _asked.clear()
 
 
@@ -382,6 +390,7 @@ def leave_seat() -> None:
 
 
 def reseed_pipes(dataset: object, seeds: Seeds) -> None:
+    """Seed a DataPipe with the seed that all workers share. Any other dataset is left alone."""
     if seeds.shared is not None:
         torch = sys.modules["torch"]
         torch.utils.data.graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seeds.shared))

@@ -43,6 +43,7 @@ class Pass(NamedTuple):
 
 
 def load(modules: Iterable[str]) -> None:
+    """Import torch and these modules in the helper process, so that no measurement includes their import."""
     for name in ("torch", *modules):
         importlib.import_module(name)
 
@@ -93,6 +94,7 @@ def profile(loader: Any, seconds: float) -> dict[str, float]:
     spent, last = Counter[str](), time.perf_counter()
 
     def look(frame: FrameType | None) -> None:
+        """Charge the time since the last stack sample to whatever is running now."""
         nonlocal last
         weight = time.perf_counter() - last  # a sample is late if C code was running
         spent[_place_of(frame)] += round(1e6 * weight)

@@ -27,6 +27,7 @@ class Trial(NamedTuple):
 
 
 def setting(kind: str, workers: int) -> str:
+    """Return the phrase that opens a sentence about one setting, such as "With 2 workers, stock"."""
     plural = f"{workers} worker{'s' * (workers != 1)}"
     return {NONE: "With no workers", STOCK: f"With {plural}, stock", OURS: f"With {plural} of pm.loader"}[kind]
 
@@ -88,6 +89,7 @@ class Diagnosis:
         return min(close, key=lambda each: (each.workers, each.kind != OURS), default=None)
 
     def _advice(self) -> list[str]:
+        """Return the sentences that recommend a setting."""
         if not (best := self.best):
             return ["No setting worked."]
         wrap = " with pm.loader" if self.current[0] == OURS else f" with pm.loader({self.name})"
@@ -102,6 +104,7 @@ class Diagnosis:
         return lines
 
     def _findings(self) -> list[str]:
+        """Return the sentences about failures, wrong samples, NaN and other problems."""
         lines = []
         for kind, (workers, words, late) in self.failed.items():
             forked = kind == STOCK and NONE not in self.failed
@@ -152,6 +155,7 @@ class Diagnosis:
         return f"samples are wrong against {basis}: {words}.{first} {cure}"
 
     def _tables(self) -> list[list[list[str]]]:
+        """Return the tables of speeds and of where a sample's time goes, each with its header row first."""
         speeds = [["Loader", "Workers", "Samples a second", "First batch"]]
         for each in sorted(self.trials, key=lambda each: each.workers):
             speeds.append([each.kind, str(each.workers), rate(each.samples_per_s), _time(each.first_batch_seconds)])

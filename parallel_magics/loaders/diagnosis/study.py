@@ -65,7 +65,7 @@ class _Study:
         self._adapter, self._loader, own = adapter, loader, adapter.workers_of(loader)
         cpus = min(shape(None, None, ())[0], _MOST_WORKERS)
         self._counts = sorted({1, 2, cpus // 4, cpus // 2, cpus, own} - {0})
-        self._slice = seconds / (2 * len(self._counts) + 6)
+        self._slice = seconds / (2 * len(self._counts) + 6)  # the seconds for one measurement
         self._patience = max(1.0, seconds / 2)  # the timeout for one batch
         self._left, self._begun, self._line = 2 * seconds, 0, Line()
         self._report = Diagnosis(
@@ -134,9 +134,11 @@ class _Study:
         return min(times, default=0.0)
 
     def _variant(self, workers: int, kind: str) -> Any:
+        """Return a copy of the loader with this many workers of this kind."""
         return self._adapter.variant(self._loader, workers, kind == OURS, self._patience)
 
     def _checker(self, workers: int, kind: str) -> Any:
+        """Return a copy of the loader that yields its samples' fingerprints."""
         self._adapter.make_checker(made := self._variant(workers, kind), self._keys)
         return made
 

@@ -66,6 +66,7 @@ def _generators(dataset: object, variables: dict[str, Any]) -> Iterator[tuple[st
 
 
 def _state(generator: rng.Generator) -> int:
+    """Return a checksum of the generator's state."""
     return zlib.crc32(pickle.dumps(generator.state()))
 
 

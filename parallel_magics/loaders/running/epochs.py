@@ -34,7 +34,7 @@ from parallel_magics.transfer.spares import spares
 from parallel_magics.worker import resident
 from parallel_magics.worker.messages import JobSpec
 
-_LOOK = 0.2
+_LOOK = 0.2  # seconds between checks for a timeout or a stall
 _epochs = itertools.count()
 
 NextKeys = Callable[[], Any]  # raises StopIteration after the last
@@ -62,7 +62,7 @@ class Epochs:
     def __init__(self, memory: LoaderState) -> None:
         self._memory, self._pid = memory, os.getpid()
         self.workers: list[LoaderWorker] = []
-        self._shared, self._bequest = SharedData({}), InheritedResources()
+        self._shared, self._bequest = SharedData({}), InheritedResources()  # the dataset, and what it inherits
         # batch number -> worker index, for batches requested but not yet taken, in request order
         self._owed: dict[int, int] = {}
         self._arrived: dict[int, tuple[Fetched, list[memoryview]]] = {}
@@ -265,6 +265,7 @@ class Epochs:
         return any(worker.inbox for worker in self.workers)
 
     def _doing(self, worker: LoaderWorker) -> str:
+        """Return a sentence that says what the worker is working on."""
         return f"Worker {worker.seat} of {self._plan.name} is on {worker.page.text or 'its start'}"
 
     def _tell_of_stall(self, worker: LoaderWorker, detector: StallDetector) -> bool:
@@ -279,6 +280,7 @@ class Epochs:
         return bool(seconds)
 
     def _death(self, seat: int) -> WorkerDied:
+        """Return the error to raise for the dead worker with this index."""
         death, who = self.workers[seat].death, f"worker {seat} of {self._plan.name}"
         assert death is not None
         opening = f"{death.words} killed {who} with {death.cause}" if death.words else f"{who} ended with {death.cause}"

@@ -30,7 +30,7 @@ from parallel_magics.worker.session import Session
 _MOST_INLINE = 8192  # larger pickles go in a slab: a full socket would block the worker during training
 _FIGURES_INTERVAL = 1.0
 
-_shelf = WorkerSlabs()
+_shelf = WorkerSlabs()  # this worker's shared memory for batches
 
 
 class EpochTask(NamedTuple):
@@ -40,9 +40,11 @@ class EpochTask(NamedTuple):
     cure: str = "Return tensors, arrays or plain data from the dataset and from collate_fn."
 
     def label_values(self, values: list[Any]) -> dict[str, Any]:
+        """Name the value, for the error message when it cannot be sent."""
         return {"batch": values[0]}
 
     def start(self, session: Session) -> Any:
+        """Return a placeholder for the runner that a `Session` expects."""
         return self
 
 
@@ -71,7 +73,7 @@ class Begin(NamedTuple):
     shares: list[Parcel]
     mapped: bool
     imports: tuple[str, ...]
-    seat: int
+    seat: int  # the worker's id in its loader, as `get_worker_info` gives it
     seeds: Seeds
     is_iterable: bool
     hash_mark: int  # the kernel's `hash(__package__)`
@@ -99,7 +101,7 @@ class Fetch(NamedTuple):
 
     number: int
     keys: Any  # plain keys, or a `Loose` pickle of them
-    freed: list[int]
+    freed: list[int]  # the slabs that the kernel has finished with
 
     def run(self, services: Services, segments: list[Segment]) -> None:
         _shelf.give_back(self.freed)
@@ -145,7 +147,7 @@ class _Epoch:
         self._broken: BaseException | None = None
         self._ended, self._number, self._drawn, self._figures_due = False, 0, 0, 0.0
         self._keys: list[object] = []
-        self._words = ""
+        self._words = ""  # the current activity, such as "sample 3"
         capture.room, capture.locate = command.spec.output_limit, lambda: (0, 0)
         self._attempt(self._set_up)
 
@@ -186,12 +188,14 @@ class _Epoch:
         self._start()
 
     def _start(self) -> None:
+        """Make the function that fetches batches, which starts an iterable dataset from its beginning."""
         self._lane.enter(Stage.RUNNING)
         self.at(f"{type(self._dataset).__name__}.__iter__")
         self._ended, self._drawn = False, 0
         self._fetcher = samples.make_fetcher(self._source, None if self._dataset is not self._source.dataset else self)
 
     def again(self, seeds: Seeds) -> None:
+        """Start a persistent worker's next epoch, unless its setup has failed."""
         if not self._broken:
             torch_.reseed_pipes(self._source.dataset, seeds)
             self._attempt(self._start)
@@ -204,14 +208,17 @@ class _Epoch:
         self._page.begin_item(self._number, words)
 
     def at_sample(self, key: object) -> None:
+        """Record that the sample with this key is being loaded."""
         self._keys.append(key)
         self.at(f"sample {key if type(key) is int else _describe(key)}")
 
     def at_next_sample(self) -> None:
+        """Record that an iterable dataset's next sample is being loaded."""
         self._drawn += 1
         self.at(f"sample {self._drawn - 1} of the worker's stream")
 
     def _rest(self) -> None:
+        """Show this worker as idle on its page."""
         self._lane.enter(Stage.BETWEEN)
         self._page.activate(None)
 
@@ -301,6 +308,7 @@ class _Epoch:
 
 
 def _describe(key: Any) -> str:
+    """Return a sample's key as short text."""
     try:
         return str(operator.index(key))
     except TypeError:

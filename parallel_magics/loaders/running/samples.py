@@ -73,6 +73,8 @@ def make_fetcher(source: BatchSource, cursor: Cursor | None) -> Callable[[Any], 
 
 
 def _followed(source: BatchSource, cursor: Cursor) -> BatchSource:
+    """Return a copy of the source that tells `cursor` when it loads a sample or collates a batch."""
+
     def collate(samples: Any) -> Any:
         cursor.at(COLLATING)
         return source.collate_fn(samples)

@@ -128,6 +128,7 @@ class WorkerSlabs:
             self._dropped.append(self._slabs.pop(self._free.pop(0).number).number)
 
     def take_dropped(self) -> list[int]:
+        """Return the numbers of the slabs dropped since the last call, so that the kernel can unmap them."""
         dropped, self._dropped = self._dropped, []
         return dropped
 
@@ -155,4 +156,5 @@ class Mirror:
         return views if len(self._maps) < _MOST_MAPPED else [memoryview(bytearray(view)) for view in views]
 
     def take_freed(self) -> list[int]:
+        """Return the numbers of the slabs freed since the last call, so that the worker can reuse them."""
         return [self._freed.popleft() for _ in range(len(self._freed))]

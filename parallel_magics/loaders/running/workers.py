@@ -25,7 +25,7 @@ from parallel_magics.transfer.spares import spares
 from parallel_magics.worker.messages import Hello, Prompt
 
 _GRACE = 2.0  # seconds for a worker to finish its sample after the epoch was abandoned
-_ROUND = 0.25
+_ROUND = 0.25  # seconds between the watchdog's checks
 _NO_EPOCH = -1
 
 
@@ -112,6 +112,7 @@ class LoaderWorkers:
             self.reactor.send(worker.channel, command, segments)
 
     def contact(self, worker: LoaderWorker) -> Contact:
+        """Return the handle through which the debugger talks to this worker."""
         post = functools.partial(self.send, worker)
         return Contact(worker=worker.process, reactor=self.reactor, post=post, is_alive=lambda: not worker.death)
 
@@ -132,6 +133,7 @@ class LoaderWorkers:
         return next(worker for worker in self.workers if worker.process is process)
 
     def on_message(self, process: WorkerProcess, message: Hello | Fetched | Prompt, segments: list[Segment]) -> None:
+        """Handle a worker's message: that it is ready, a debugger prompt, or a batch for its inbox."""
         if isinstance(message, Hello):
             process.ready = True
             return
@@ -147,9 +149,11 @@ class LoaderWorkers:
             worker.inbox.append((message, views))
 
     def on_exit(self, process: WorkerProcess, cause: str) -> None:
+        """Record the death of a worker that the launcher has reported."""
         self._drop(self._worker_of(process), cause if process.ready else self._with_last_words(cause))
 
     def on_breakdown(self, error: OSError | None) -> None:
+        """End all workers, because the launcher has ended or the kernel has met `error`."""
         self._stop(
             f"the kernel's {error}" if error else self._with_last_words("the end of the process that starts workers")
         )
@@ -173,6 +177,7 @@ class LoaderWorkers:
             self._drop(worker, "a stop")
 
     def _watch(self, launcher: Launcher) -> None:
+        """Run the watchdog thread until this launcher is stopped."""
         while self._launcher is launcher:
             time.sleep(_ROUND)
             try:

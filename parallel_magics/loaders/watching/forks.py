@@ -34,6 +34,7 @@ def take_back(given: dict[str, Page], owner: int) -> None:
 
 
 def _before_fork() -> None:
+    """Create the page for the child, if this thread is inside `giving_pages`."""
     _starting.page = None
     if (given := getattr(_starting, "given", None)) is not None:
         with suppress(OSError):

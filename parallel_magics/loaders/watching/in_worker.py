@@ -14,5 +14,6 @@ def _running_loaders() -> list[dict[str, Any]]:
 
 
 def start() -> None:
+    """Start watching this worker's loaders, and include their figures in what it reports."""
     reports.describe_loaders = _running_loaders
     watcher.start()

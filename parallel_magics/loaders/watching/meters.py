@@ -45,14 +45,14 @@ class Tally:
     samples: int = 0
     batches: int = 0
     waited: float = 0.0
-    worked: float = 0.0
+    worked: float = 0.0  # seconds that the loop has spent between batches
     fetched: float = 0.0  # the part of `waited` spent inside torch's iterator
     startup: float = 0.0  # the part of `waited` before the first batch or after the last
     elsewhere: float = 0.0  # time between batches spent waiting for other loaders
     ready: int = 0  # the number of batches ready at each request, summed
     capacity: int | None = None
-    asked: float | None = None
-    given: float | None = None
+    asked: float | None = None  # when the current request for a batch began
+    given: float | None = None  # when the loop got its last batch
     asker: threading.Thread | None = None
     parked: bool = False  # the cell that took the last batch has ended
     _waited_in_all: float = 0.0  # the thread's total wait at the last batch
@@ -106,6 +106,7 @@ class Tally:
 
     @property
     def running(self) -> bool:
+        """Whether the epoch is in progress: a batch is awaited, or one was taken recently."""
         if self.ended or self.error or (self.iterator and self.iterator() is None):
             return False
         patience = max(_RUNNING_SECONDS, 10 * self.worked / max(1, self.batches))
@@ -206,6 +207,7 @@ class Meter:
         return tally.ended and self.epochs > 1 and tally.startup > (tally.worked + tally.elsewhere) / 2
 
     def _advice(self, tally: Tally, verdict: str | None, share: float) -> str:
+        """Return the sentences that explain the verdict and say what to try."""
         opening, name = f"The loop waits for batches {share:.0%} of the time.", self.name if self.variable else "..."
         if verdict == "model-bound":
             return f"{opening} The rest goes to its own step, so more workers would not help."

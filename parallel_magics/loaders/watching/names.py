@@ -35,6 +35,7 @@ def name_of(loader: object) -> str | None:
 
 
 def _path_to(loader: object, variables: Mapping[str, Any]) -> str | None:
+    """Search the variables breadth first, and return an expression that reaches the loader, or None."""
     queue = deque((name, value, 0) for name, value in list(variables.items()) if not name.startswith("_"))
     for _ in range(len(queue) + _MOST_LOOKS):
         if not queue:

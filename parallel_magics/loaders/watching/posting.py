@@ -61,5 +61,6 @@ def _post() -> Posting:
 
 
 def start() -> None:
+    """Make the monitor show loaders, and make workers watch theirs whenever the kernel does."""
     publisher.post_loaders, watcher.on_epoch = _post, publisher.ring
     recorder.watches_loaders = lambda: watcher.on

@@ -32,7 +32,7 @@ class Watcher:
         self.meters: list[Meter] = []  # the latest first
         self._by_loader: dict[int, Meter] = {}
         self._patches = Patches()
-        self._aside = threading.local()
+        self._aside = threading.local()  # holds `iterators` while a thread is inside `unmeasured`
         self.on_epoch: Callable[[], object] = lambda: None
         self._timed: set[str] = set()  # the libraries whose training steps are timed
 
@@ -46,6 +46,7 @@ class Watcher:
         self._patches.undo()
 
     def _install(self) -> None:
+        """Hook torch's and fastai's iterators, now or when they are imported, unless that is already done."""
         if not (patches := self._patches).are_applied:
             patches.on_undo(setattr, self, "on", False)
             hooks = _starting, _resetting, _advancing, _drawing
@@ -109,6 +110,7 @@ class Watcher:
                 watch(self._patches)
 
     def _forget(self, loader: int) -> None:
+        """Mark the meter of a garbage-collected loader, given by its id, as dead. Its figures are still shown."""
         if meter := self._by_loader.pop(loader, None):
             meter.is_alive = False
 
@@ -116,6 +118,7 @@ class Watcher:
         thread.cell_began = now()
 
     def after_cell(self, _: object) -> None:
+        """Stop each loader's clock, so that the time between cells does not count."""
         for meter in self.meters:
             if meter.current:
                 meter.current.park()
@@ -143,6 +146,7 @@ class Watcher:
             iterators.append(iterator)
 
     def disown(self) -> None:
+        """Stop measuring in a forked child of the kernel."""
         self.on = False
 
 
@@ -220,6 +224,7 @@ def _drawing(method: Any) -> Any:
 
 
 def _ready(iterator: Any, tally: Tally) -> int:
+    """Return how many prefetched batches the iterator has ready."""
     if tally.ours:
         return queue.ready or 0 if (queue := iterator.epochs.queue()) else 0
     return min(torch_.ready_batches(iterator) or 0, tally.capacity or 0)
@@ -231,6 +236,7 @@ def count_samples(batch: object, batch_size: int | None) -> int:
 
 
 def _count(tally: Tally, batch: object, ready: int) -> None:
+    """Add one batch to the figures of its epoch and its loader."""
     meter = tally.meter
     samples = tally.sizes.popleft() if tally.sizes else count_samples(batch, meter.batch_size)
     tally.samples += samples
