@@ -9,7 +9,7 @@ from typing import Any
 from parallel_magics.pool.members import Member
 from parallel_magics.pool.reactor import Reactor
 
-_LOOK = 0.1
+_LOOK = 0.1  # seconds between checks that the worker is alive
 
 
 @dataclass(kw_only=True)
@@ -22,6 +22,7 @@ class Contact:
     is_alive: Callable[[], bool]
 
     def send(self, message: object) -> None:
+        """Send a message to the worker, or do nothing if it has died."""
         with self.reactor.locked():
             if self.is_alive():
                 self.post(message)

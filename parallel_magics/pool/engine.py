@@ -37,7 +37,7 @@ from parallel_magics.worker.messages import (
 )
 
 _MOST_FALSE_STARTS = 3  # consecutive failures to start that are tolerated, per worker
-_JUST_NOW = 0.01
+_JUST_NOW = 0.01  # seconds for which the last read of the channels counts as current
 
 _engines: WeakValueDictionary[int, "Engine"] = WeakValueDictionary()
 
@@ -53,7 +53,8 @@ class Starter(Protocol):
     def last_words(self) -> str:
         """Return recent error output, which may explain why workers cannot start."""
 
-    def stop(self) -> None: ...
+    def stop(self) -> None:
+        """End the workers, and whatever starts them."""
 
 
 class Engine(abc.ABC):
@@ -81,7 +82,7 @@ class Engine(abc.ABC):
         self.launcher: Starter | None = None
         self.reactor = Reactor(lambda: self.scheduler.next_tick(), self._tick)
         self.pump, self._pool_lock = self.reactor.pump, self.reactor.locked
-        self._false_starts = 0
+        self._false_starts = 0  # consecutive workers that died before doing any work
         self._last_used = time.perf_counter()
         _engines[self.number] = self
 
@@ -158,6 +159,7 @@ class Engine(abc.ABC):
         self.reactor.wake()
 
     def chunks_of(self, account: RunAccount) -> int:
+        """Return how many of the run's chunks are queued, or may still be reported on."""
         with self.reactor.turn:
             return self.scheduler.chunks_of(account.id)
 
@@ -261,6 +263,7 @@ class Engine(abc.ABC):
         self._handle(events.Tick({place: lane.running for place, lane in lanes.items()}, untimed))
 
     def _on_message(self, worker: Member, message: object, memory: memoryview | None) -> None:
+        """Pass a worker's message to the job, or to the handler of its type."""
         if isinstance(message, Report):
             self._on_report(worker, message, memory)
         elif isinstance(message, Finished):
@@ -284,11 +287,13 @@ class Engine(abc.ABC):
                 self._on_ready(worker)
 
     def _on_reply(self, worker: Member, message: Prompt | Reply) -> None:
+        """Queue a reply for `Contact.receive`, and tell the job if one of its items has reached a breakpoint."""
         if isinstance(message, Prompt) and message.paused and (account := self.accounts.get(message.paused[0])):
             account.inbox.append(Breakpoint(worker, message.paused[1]))
         worker.replies.append(message)
 
     def _on_ready(self, worker: Member) -> None:
+        """Offer a worker that has started and run any initializer to the scheduler."""
         worker.ready = True
         if self.broken:  # the pool was closed while it started
             self._send(worker, Leave())
@@ -491,6 +496,7 @@ def _stop_all() -> None:
 
 
 def _disown_all() -> None:
+    """In a forked child of the kernel, forget every pool without ending its workers."""
     for engine in engines():
         engine.disown()
     _engines.clear()

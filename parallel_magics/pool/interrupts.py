@@ -11,7 +11,7 @@ from parallel_magics.callbacks import do_nothing
 from parallel_magics.transfer.adapters.cpython import signals
 from parallel_magics.worker import resident
 
-PATIENCE = 0.25
+PATIENCE = 0.25  # the most seconds that an interrupt waits for a checkpoint
 
 
 def _on_main_thread() -> bool:
@@ -25,8 +25,8 @@ class _InterruptHandler:
         self.usual, self.thread = usual, get_ident()
         self.blocks: list[DelayedInterrupts] = []  # the open `DelayedInterrupts` blocks
         self.firm: list[list[Any]] = []  # for each open `Uninterrupted` block, the interrupts that it holds
-        self.nudge: Callable[[], object] = do_nothing
-        self.held: Any = None
+        self.nudge: Callable[[], object] = do_nothing  # makes the next checkpoint come sooner
+        self.held: Any = None  # the handler's arguments for the interrupt that is being delayed
 
     def __call__(self, *arguments: Any) -> None:
         if self.firm:
@@ -101,7 +101,7 @@ class Uninterrupted:
 
     def __enter__(self) -> None:
         self._held: list[Any] = []
-        self._patient = _installed()
+        self._patient = _installed()  # the handler of an enclosing `DelayedInterrupts`, if any
         if self._patient:  # reusing the installed handler saves two system calls
             self._patient.firm.append(self._held)
         elif _on_main_thread() and callable(signals.getsignal(SIGINT)):

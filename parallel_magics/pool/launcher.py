@@ -69,7 +69,8 @@ class Lines(Protocol):
 
     def disconnect(self, channel: Channel) -> None: ...
 
-    def watch_backlog(self, channel: Channel) -> None: ...
+    def watch_backlog(self, channel: Channel) -> None:
+        """Arrange to send the channel's unsent data, if any, once it becomes writable."""
 
 
 class LauncherListener(Protocol):
@@ -109,6 +110,7 @@ class Launcher:
         lines.connect(self._channel, self._read_exits)
 
     def start(self, index: int, preload: Collection[str], gpu: Gpu | None = None) -> WorkerProcess:
+        """Ask for a new worker, and return its handle at once. `preload` names libraries to import before a fork."""
         worker = WorkerProcess(index, self._channel, self._process.pid, preload, gpu)
         self._workers[worker.serial] = worker
         self._lines.connect(worker.channel, functools.partial(self._read, worker))
@@ -116,6 +118,7 @@ class Launcher:
         return worker
 
     def preload(self, command: Preload) -> None:
+        """Have the launcher import modules in advance, so that the workers it forks later have them."""
         self._channel.send(command)
         self._lines.watch_backlog(self._channel)
 

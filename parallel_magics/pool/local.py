@@ -52,6 +52,7 @@ class LocalEngine(Engine):
         return False
 
     def get_ready(self, size: int, modules: list[str], at_once: int) -> float:
+        """Start workers and their imports ahead of a job. Return roughly how many seconds a job would still wait."""
         self.pump(0)
         with self._pool_lock():
             if self.accounts or self.setup:
@@ -80,6 +81,7 @@ class LocalEngine(Engine):
         self.reactor.send(worker.channel, message, segments)
 
     def on_message(self, worker: WorkerProcess, message: object, segments: list[Segment]) -> None:
+        """Map the shared memory that came with a worker's message, and handle the message."""
         try:
             memory = segments[0].map() if segments else None
         except MemoryError as error:
@@ -91,6 +93,7 @@ class LocalEngine(Engine):
         self._on_worker_exit(worker, cause)
 
     def on_breakdown(self, error: OSError | None) -> None:
+        """Shut the pool down, because a connection cannot be read or, if `error` is None, the launcher has exited."""
         assert self.launcher is not None
         if error:
             words = f"The kernel cannot read from its workers: {error}. Close some files."
@@ -100,10 +103,12 @@ class LocalEngine(Engine):
         self._shut_down(ParallelError(words.strip()))
 
     def _let_go(self, worker: Member) -> None:
+        """Kill a worker that has been removed from the pool, and free its resources."""
         assert self.launcher is not None
         self.launcher.drop(worker)
 
     def do_housekeeping(self) -> None:
+        """Between jobs, free cached data that is no longer needed, and forget other processes' out-of-memory kills."""
         if self.launcher and not self.accounts:
             self.launcher.forget_oom_kills()
             spares.review()
@@ -117,5 +122,6 @@ class LocalEngine(Engine):
         super()._shut_down(error)
 
     def disown(self) -> None:
+        """In a forked child of the kernel, close the connections to the workers but leave them running."""
         if self.launcher:
             self.launcher.disown()

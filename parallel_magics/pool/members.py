@@ -35,7 +35,7 @@ class Member(abc.ABC):
         self.host: str | None = None  # None for this machine
         self.pid: int | None = None  # None until the worker's first message
         self.ready = False  # it can take chunks
-        self.done = 0
+        self.done = 0  # how many items it has finished
         self.worked = False  # it has taken up a chunk
         self.resident = False  # it holds `per_worker` state
         self.stalled: dict[str, Any] | None = None  # the job and item in which it has stalled, and since when
@@ -62,14 +62,16 @@ class Member(abc.ABC):
         """Save the stack of an item that has timed out in `expiry`."""
 
     @abc.abstractmethod
-    def interrupt(self, lane: int) -> None: ...
+    def interrupt(self, lane: int) -> None:
+        """Cancel the chunk in this lane, and interrupt its running item."""
 
     @abc.abstractmethod
     def kill(self) -> None:
         """Kill the worker deliberately, so that no item is blamed: it may have just started another job's item."""
 
     @abc.abstractmethod
-    def stack(self, item: int) -> list[Frame]: ...
+    def stack(self, item: int) -> list[Frame]:
+        """Return the worker's stack while it runs this item."""
 
     @abc.abstractmethod
     def stalled_for(self, position: object, usual: float) -> float | None:

@@ -8,7 +8,7 @@ _LEAST_ITEM = 32 << 20  # items that use fewer bytes are not the cause of a shor
 _MOST_RESERVE = 256 << 20
 _FASTEST = 4e9  # the most bytes per second that one worker can allocate
 _QUICKEST_LOOK, _SLOWEST_LOOK = 0.005, 0.1
-_MEMORY_SECONDS = 5.0
+_MEMORY_SECONDS = 5.0  # the least time for which a peak is remembered, and the length of the first `hold`
 
 
 class MemoryReading(NamedTuple):
@@ -25,10 +25,10 @@ class MemoryLimit:
     """Learns how much memory items use, and lowers or raises the number of workers allowed to run them."""
 
     def __init__(self, workers: int) -> None:
-        self.wanted = self.allowed = self.fewest = workers
+        self.wanted = self.allowed = self.fewest = workers  # `fewest` is the lowest that `allowed` has been
         self.item_bytes = 0  # the largest item seen while workers were being limited
         self.stopped = 0  # how many items have had to start again
-        self.next_look = _SLOWEST_LOOK
+        self.next_look = _SLOWEST_LOOK  # seconds until the next reading is due
         self._idle_bytes: int | None = None
         self._peaks: deque[tuple[float, int]] = deque()  # (time, bytes) of recent peaks, in decreasing order of size
         self._last: MemoryReading | None = None

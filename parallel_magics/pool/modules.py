@@ -34,6 +34,7 @@ class _Seen:
 
 
 def _stamp(file: str) -> object:
+    """Return a value that changes when the file does, or None if the file cannot be found."""
     try:
         facts = os.stat(file)
     except OSError:
@@ -54,7 +55,7 @@ class OwnModules:
         self.lock = threading.RLock()
         self._seen: dict[str, _Seen] = {}
         self._names: list[str] = []
-        self._sign: object = None
+        self._sign: object = None  # the size and last key of `sys.modules` when `_names` was listed
         self._versions = 0
 
     def versions(self) -> dict[str, tuple[str, int]]:

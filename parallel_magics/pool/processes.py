@@ -40,6 +40,7 @@ class WorkerProcess(Member):
     def __init__(
         self, index: int, launcher: Channel, launcher_pid: int, preload: Collection[str], gpu: Gpu | None
     ) -> None:
+        """Ask the launcher to start the process, without waiting for it."""
         super().__init__(index, gpu)
         self._stall_detector, self._launcher_pid = StallDetector(), launcher_pid
         request = Launch(serial=self.serial, start_method=start_method(), preload=tuple(preload), number=index, gpu=gpu)
@@ -65,12 +66,15 @@ class WorkerProcess(Member):
         return self.page.stacks.now(self.pid, item)
 
     def assign(self, lane: int, job: int, stop: int) -> None:
+        """Prepare a lane for a chunk that is about to be sent."""
         self.lanes[lane].reset(job, stop)
 
     def trim(self, lane: int, limit: int) -> int:
+        """Forbid the lane to start a block from `limit` on, and return the item that may be running."""
         return self.lanes[lane].trim(limit)
 
     def note_expiry(self, lane: int) -> None:
+        """Save in `expiry` the stack of the lane's item, which has timed out."""
         self.expiry = self.stack(self.lanes[lane].running)
 
     def interrupt(self, lane: int) -> None:
@@ -79,13 +83,16 @@ class WorkerProcess(Member):
             system.processes.interrupt(self.pid)
 
     def kill(self) -> None:
+        """Kill the worker, and mark its death as deliberate so that no item is blamed."""
         self.page.mark_restart()
         self.end()
 
     def stalled_for(self, position: object, usual: float) -> float | None:
+        """Return for how many seconds the worker has made no progress and used no CPU, or None if it is not stalled."""
         return self._stall_detector.stalled_for(self.pid or self._launcher_pid, position, usual)
 
     def remains(self, lane: int) -> Remains:
+        """Return what the dead worker was doing in this lane."""
         if self.page.restarted:
             return Remains(on_purpose=True)
         own = self.lanes[lane]

@@ -45,14 +45,15 @@ class Reactor:
     def __init__(
         self, next_tick: Callable[[], float | None] = lambda: None, tick: Callable[[], object] = do_nothing
     ) -> None:
+        """`pump` calls `tick` at the `perf_counter` time that `next_tick` returns, unless that is None."""
         self._next_tick, self._tick = next_tick, tick
         self._selector: selectors.BaseSelector = system.links.Selector()
-        self.turn = threading.Condition(threading.RLock())
+        self.turn = threading.Condition(threading.RLock())  # the pool's lock, on which other threads also wait
         self.last_pumped = 0.0
         self._polling = 0  # the id of the thread that is waiting on the channels, or 0
-        self.busy = False
-        self.afterwards: list[Callable[[], object]] = []
-        self._bell: Bell | None = None
+        self.busy = False  # a thread is inside a `locked` block
+        self.afterwards: list[Callable[[], object]] = []  # changes that `soon` has deferred to that block's end
+        self._bell: Bell | None = None  # wakes the thread that is waiting on the channels
 
     def locked(self) -> "_PoolLock":
         """Return a context manager that holds the pool's lock and delays interrupts."""
@@ -85,6 +86,7 @@ class Reactor:
             self._selector.unregister(channel.link)
 
     def send(self, channel: Channel, message: object, segments: Any = ()) -> None:
+        """Send a message without blocking. `pump` sends later whatever does not fit now."""
         channel.send(message, segments)
         if channel.backlog:
             self.watch_backlog(channel)
@@ -144,6 +146,7 @@ class Reactor:
                     self.turn.notify_all()
 
     def _serve(self, ready: list[tuple[selectors.SelectorKey, int]]) -> None:
+        """Send each ready channel's unsent data, and call its reader."""
         for key, events in ready:
             channel, read = key.data
             if channel.link.fileno() >= 0:  # handling an earlier message may have closed this channel

@@ -52,8 +52,8 @@ class _Lease:
     cancelled: bool = False
     void: bool = False  # it was taken back before the worker saw it
     timed: tuple[int, float] | None = None  # the running item, and when it was first seen
-    looked: float = 0.0
-    expired: int | None = None
+    looked: float = 0.0  # when its timeout was last checked
+    expired: int | None = None  # the item that has timed out
 
     def next_look(self) -> float | None:
         """Return when to check this chunk's timeout next, or None if there is no need."""
@@ -69,7 +69,7 @@ class _WorkerState:
 
     ready: bool = False
     leases: list[_Lease] = field(default_factory=list)  # the first is running
-    served: int = 0
+    served: int = 0  # how many chunks it has ended, which count towards its quota
 
 
 class Scheduler:
@@ -155,9 +155,11 @@ class Scheduler:
         return next(lease for lease in self._workers[place[0]].leases if lease.place == place)
 
     def _usable(self) -> dict[int, _WorkerState]:
+        """Return the workers that may be given chunks: those that are ready, and within the pool's size."""
         return {index: worker for index, worker in self._workers.items() if worker.ready and index < self.size}
 
     def _requeue(self, lease: _Lease, start: int, stop: int) -> None:
+        """Put a lease's items from `start` to `stop` at the front of the queue, except cancelled ones."""
         if start < (stop := min(stop, lease.wanted)):
             self._queue.appendleft(replace(lease.chunk, start=start, stop=stop))
 
@@ -233,6 +235,7 @@ class Scheduler:
         return self._end(lease, suspects)
 
     def _on_cancelled(self, event: Cancelled, now: float) -> list[Action]:
+        """Drop the job's queued items from `event.first` on, and interrupt chunks with no earlier item left."""
         queue = [replace(c, stop=min(c.stop, event.first)) if c.job == event.job else c for c in self._queue]
         self._queue = deque(chunk for chunk in queue if chunk.start < chunk.stop)
         actions: list[Action] = []
@@ -244,6 +247,7 @@ class Scheduler:
         return actions
 
     def _interrupt(self, lease: _Lease, now: float) -> list[Action]:
+        """Mark a lease as cancelled, and return the actions that stop its worker from running it."""
         lease.cancelled, lease.since = True, now
         return [Trim(lease.place, lease.next), Interrupt(lease.place)]
 

@@ -13,7 +13,7 @@ class StallWatch:
 
     def __init__(self) -> None:
         self._watched: list[Member] = []
-        self._told: set[int] = set()
+        self._told: set[int] = set()  # the jobs that were open when all workers were last found stalled
 
     def look(
         self,

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from parallel_magics.pool.engine import Engine
 
 IDLE_SECONDS = 600.0
-_ROUND = 0.2
-_LOOK = 1.0
+_ROUND = 0.2  # seconds between the thread's wake-ups
+_LOOK = 1.0  # seconds between checks for stalls and idle workers
 
 
 def start_watchdog(engine: "Engine") -> None:
@@ -23,6 +23,7 @@ def start_watchdog(engine: "Engine") -> None:
 
 
 def _watch(engine: "Engine", launcher: object) -> None:
+    """Read the pool's channels when no other thread does, and call `_look` each second, until `launcher` ends."""
     stalls, next_look = StallWatch(), 0.0
     while engine.launcher is launcher:
         time.sleep(_ROUND)
@@ -37,6 +38,7 @@ def _watch(engine: "Engine", launcher: object) -> None:
 
 
 def _look(engine: "Engine", stalls: StallWatch) -> None:
+    """Report stalls, do the pool's housekeeping, and end workers that have been idle for too long."""
     with engine.reactor.locked():
         stalls.look(engine.workers, engine.scheduler.running(), engine.accounts)
         engine.do_housekeeping()

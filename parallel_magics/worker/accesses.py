@@ -53,7 +53,8 @@ class Listener(Protocol):
     def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> Callable[[Any], object] | None:
         """Handle a use of a path. If the call `opens` a file object, this may return a callback to receive it."""
 
-    def on_variable(self, name: str, is_set: bool, by_user: bool) -> None: ...
+    def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
+        """Handle a read of an environment variable or, if `is_set`, a change. `by_user` is False for library code."""
 
 
 current = ContextVar[Listener | None]("who is told of this code's accesses", default=None)
@@ -73,6 +74,7 @@ def stamp(path: str, use: Use = Use.READ) -> tuple[int, int] | None:
 
 
 def _listener() -> Listener | None:
+    """Return the listener for this thread's accesses, or None if there is none or a listener is itself running."""
     return None if getattr(_inside, "is_busy", False) else current.get() or for_all_threads
 
 
@@ -128,14 +130,17 @@ def _use_of(how: object) -> Use:
 
 
 def _opens(file: Any = None, mode: Any = "r", *_: Any, **named: Any) -> Iterator[tuple[Any, Use]]:
+    """Yield the path and `Use` of a call to `open` or `os.open`."""
     yield named.get("path", file), _use_of(named.get("flags", mode))
 
 
 def _opens_hdf5(_: Any, name: Any = None, mode: str = "r", *__: Any, **___: Any) -> Iterator[tuple[Any, Use]]:
+    """Yield the path and `Use` of a call to `h5py.File`."""
     yield name, {"r": Use.READ, "w": Use.REPLACE}.get(mode, Use.UPDATE)
 
 
 def _renames(src: Any = None, dst: Any = None, **_: Any) -> Iterator[tuple[Any, Use]]:
+    """Yield both paths of a rename as removed, since any file at the destination is lost too."""
     yield from ((src, Use.REMOVE), (dst, Use.REMOVE))
 
 
@@ -218,6 +223,7 @@ class _WatchedMethod(_Watched):
 
 
 def _watch_library(patches: Patches, module: ModuleType) -> None:
+    """Wrap the functions that `_OF_LIBRARIES` lists for this module."""
     for path, uses in _OF_LIBRARIES[module.__name__].items():
         *inner, name = path.split(".")
         owner: Any = getattr(module, inner[0], None) if inner else module
@@ -270,6 +276,7 @@ def watch_in_kernel(patches: Patches, namespace: dict[str, Any]) -> None:
 
 
 def _leave() -> None:
+    """End one `watch_in_kernel`, and remove the wrappers if it was the last."""
     global _users
     with _lock:
         _users -= 1

@@ -40,8 +40,8 @@ class Actions:
     def __init__(self, permission: Permission, is_doubtful: Callable[[], bool]) -> None:
         """While `is_doubtful()` says that the running item may be discarded, it may do nothing irreversible."""
         self.permission, self._is_doubtful = permission, is_doubtful
-        self.lasting: Action | None = None
-        self.forbidden: Action | None = None
+        self.lasting: Action | None = None  # the action that must not be repeated, of the last item that had one
+        self.forbidden: Action | None = None  # the action of the first item that was stopped
         self.may_have_acted = False  # applies to the first block, which the kernel may run again to compare
         self.has_acted_unseen = False  # compiled code has made a write call, which nothing could undo
         self.sleeps = 0
@@ -116,7 +116,7 @@ class DiskWrites:
             actions.lasting = max(actions.lasting or action, action)
 
 
-_CHANCE_WAITS = 2
+_CHANCE_WAITS = 2  # this many unexplained waits may be only page faults
 reporter_turns = [0]  # how many times the reporter thread has woken
 
 
@@ -142,6 +142,7 @@ class Waits:
 
 
 def _on_sleep(*_: Any) -> None:
+    """Count a `time.sleep` of the main thread, so that `Waits` does not take it for a side effect."""
     if _actions and threading.current_thread() is threading.main_thread():
         _actions.sleeps += 1
 
@@ -168,10 +169,12 @@ def _writes() -> _Writes:
 
 
 def _on_program(caller: FrameType, *_: Any, **__: Any) -> None:
+    """Record that the running item is about to start another program."""
     _note("run another program", False, caller)
 
 
 def _on_sending(caller: FrameType, link: socket.socket, data: Any = b"", *_: Any, **__: Any) -> None:
+    """Record that the running item is about to send over a network. HTTP GET and HEAD count as safe to repeat."""
     if link.family in (socket.AF_INET, socket.AF_INET6):
         _note("send a request to a server", bytes(memoryview(data)[:5]).startswith((b"GET ", b"HEAD ")), caller)
 

@@ -35,6 +35,7 @@ class LostChanges:
         self._unsent: list[Change] = []
 
     def watch(self, variables: dict[str, Any], roots: Iterable[tuple[str, Any]]) -> None:
+        """Start watching these variables, and the `roots`: labelled objects such as a map's function."""
         watch_variables(self._watch, variables)
         for label, value in roots:
             self._watch.add([value], label)
@@ -102,15 +103,18 @@ class LostChanges:
                     self._watch.add(kept, name)
 
     def _report(self, change: Change) -> None:
+        """Queue a change for the kernel, unless it has been reported before."""
         if change not in self._reported:
             self._reported.add(change)
             self.add(change)
 
     def add(self, change: Change) -> None:
+        """Queue a change for the next report to the kernel."""
         self._unsent.append(change)
 
     @property
     def has_news(self) -> bool:
+        """Whether any change has not been sent to the kernel yet."""
         return bool(self._unsent)
 
     def take(self) -> tuple[Change, ...]:

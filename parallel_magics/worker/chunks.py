@@ -130,6 +130,7 @@ class ChunkRun:
         return running, len(work.values) - work.end_of(min(running - self._reporter.start, work.done))
 
     def _flush(self, error: BaseException | None = None) -> None:
+        """Send the finished results, and `error` if an item has failed, without ending the chunk."""
         self._lane.enter(Stage.RESULTS)
         with self._reporter_thread.lock:
             if error is not None or self._reporter.stuck or not self._reporter.flush_briefly():

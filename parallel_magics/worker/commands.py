@@ -26,4 +26,5 @@ class Services(NamedTuple):
 class Command(Protocol):
     """A message that brings its own code to run in the worker."""
 
-    def run(self, services: Services, segments: list[Segment]) -> None: ...
+    def run(self, services: Services, segments: list[Segment]) -> None:
+        """Do the command's work in the worker's main thread. `segments` came with the message."""

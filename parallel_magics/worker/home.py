@@ -34,7 +34,7 @@ class Home:
         kept |= {str(label) for obj, label in changed if not isinstance(obj, type)} | set(session.task.local)
         touched = {id(obj) for obj, _ in changed}
         kept |= {name for name, value in before.items() if id(value) in touched}
-        self.seeded = session.generators.drawn
+        self.seeded = session.generators.drawn  # generators that the initializer used, which jobs do not seed again
         self.lodging = PersistentNamespace(
             module=session.module, kept=kept, kept_classes={obj for obj, _ in changed if isinstance(obj, type)}
         )
@@ -59,6 +59,7 @@ class Home:
         self._namespace.update(self._own)
 
     def flush_files(self) -> None:
+        """Flush the files that global variables hold, since the worker exits without closing them."""
         for value in list(self._namespace.values()):
             if isinstance(value, io.IOBase):
                 with suppress(OSError, ValueError):

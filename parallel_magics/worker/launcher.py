@@ -86,6 +86,7 @@ def _start(request: Launch, descriptors: list[Segment], leave: Callable[[], None
 def _become_worker(
     request: Launch, inherited: list[system.processes.InheritedDescriptor], leave: Callable[[], object]
 ) -> None:
+    """In a new child process, release the launcher's resources and run the worker's main loop."""
     leave()
     gc.enable()
     if request.gpu:  # before any of the user's code can start CUDA

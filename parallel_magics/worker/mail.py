@@ -8,7 +8,7 @@ from parallel_magics.transfer.channel import Channel, Delivery
 
 T = TypeVar("T")
 
-_AWAKE = 0.002
+_AWAKE = 0.002  # the most seconds to poll for a message before sleeping
 
 
 class Mail:
@@ -36,6 +36,7 @@ class Mail:
         return [self._waiting.popleft() for _ in range(len(self._waiting))]
 
     def wait_for(self, kind: type[T]) -> T:
+        """Wait for the first message of this type and return it, leaving the others queued."""
         while True:
             for position, (message, _) in enumerate(self._waiting):
                 if isinstance(message, kind):

@@ -73,8 +73,8 @@ class _Worker:
     """Handles the kernel's messages, and switches the process from one job's session to another's."""
 
     def __init__(self, launch: Launch, channel: Channel, mail: Mail, page: int, lifeline: int) -> None:
-        self._mail, self._lifeline, self._posed = mail, lifeline, False
-        self._made_own: set[str] = set()
+        self._mail, self._lifeline, self._posed = mail, lifeline, False  # `_posed`: the parent process is faked
+        self._made_own: set[str] = set()  # the libraries that `_make_own` has handled
         self._launch, self._channel, self._page = launch, channel, Page(page)
         self._reporter_thread = ReporterThread(self._page)
         self._page.stacks.record_deaths()
@@ -99,6 +99,7 @@ class _Worker:
     def handle(
         self, message: RunChunk | Finish | Initialize | Leave | Typed | Command, segments: list[Segment]
     ) -> None:
+        """Carry out one message from the kernel. `Leave` exits the process."""
         if isinstance(message, Typed):  # the debugger has ended meanwhile
             return
         if isinstance(message, RunChunk):
@@ -192,6 +193,7 @@ class _Worker:
         importer.restore_hooks({})
 
     def _run(self, command: RunChunk, segments: list[Segment]) -> None:
+        """Run a chunk, first opening its job's session if this is the job's first chunk here."""
         if command.spec:
             debugger.let_go()
             resident.keep_only(*command.spec.factories)

@@ -37,6 +37,7 @@ class JoblibTasks(NamedTuple):
 
 
 def joblib_tasks(tasks: JoblibTasks) -> Any:
+    """Run one batch of joblib's tasks. This is the function that is mapped over the batches."""
     return tasks.run()
 
 
@@ -50,9 +51,11 @@ class MapTask(NamedTuple):
     cure: str = "Return plain data instead. Keep what must stay in a worker with pm.per_worker(factory)."
 
     def label_values(self, values: list[Any]) -> dict[str, Any]:
+        """Name an item's result, for the error message when it cannot be sent."""
         return {"result": values[0]}
 
     def start(self, session: Session) -> "_MapRunner":
+        """Return the `Runner` that runs this map's items in a worker."""
         return _MapRunner(self, session)
 
 
@@ -64,10 +67,12 @@ class _MapRunner:
         self._reported = False
 
     def begin(self, work: ChunkResults) -> None:
+        """Start a chunk, whose items will add their results to `work`."""
         self._work = work
         work.as_copies = not self._task.by_reference
 
     def run(self, items: Sequence[Any], start: int) -> None:
+        """Call the function on a block of items. Each loop stores the item's index in the lane, as `running[0]`."""
         function, values, running = self._function, self._work.values, self._work.running
         if journal := self._session.journal:
             for running[0], item in enumerate(items, start):
@@ -97,4 +102,4 @@ class _MapRunner:
         return result
 
     def answer(self, question: object, segment: object) -> None:
-        pass
+        pass  # part of `Runner`, but a map has nothing to tell the kernel besides its results

@@ -203,9 +203,11 @@ class Reporting(Protocol):
 
     lane: Lane
 
-    def describe(self, index: int) -> None: ...
+    def describe(self, index: int) -> None:
+        """Write a description of the running item to the worker's `Page`, for the monitor."""
 
-    def interim(self, at_once: bool) -> None: ...
+    def interim(self, at_once: bool) -> None:
+        """Send the results and output so far, if a report is due or `at_once` is set."""
 
 
 class ReporterThread:
@@ -230,6 +232,7 @@ class ReporterThread:
             self._reporter = None
 
     def _run(self) -> None:
+        """Report every `INTERVAL` seconds while there is a reporter, and sleep until `attend` otherwise."""
         due = 0.0
         while self._awake.wait():
             time.sleep(INTERVAL)

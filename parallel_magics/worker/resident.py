@@ -49,6 +49,7 @@ class _Made:
         return self.listener and self.listener.on_path(path, use, caller, opens)
 
     def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
+        """Record an environment variable that the user's factory reads, and pass every access on to the listener."""
         if by_user and not is_set:
             self.variables.setdefault(name, os.environ.get(name))
         if self.listener:
@@ -100,6 +101,7 @@ class PerWorker(Generic[T]):
         return value
 
     def _make(self) -> _Made:
+        """Call the factory, record the files and environment variables that it reads, and cache the result."""
         made, patches = _Made(accesses.current.get() or accesses.for_all_threads), Patches()
         if not identity:
             accesses.watch_in_kernel(patches, vars(sys.modules["__main__"]))
@@ -120,6 +122,7 @@ class PerWorker(Generic[T]):
         return self._inputs if identity else self._digest(self.factory)
 
     def __getstate__(self) -> dict[str, Any]:
+        """Send the hash of the factory's inputs, in place of the function that computes it."""
         return vars(self) | {"_digest": None, "_inputs": self._current_inputs()}
 
     def __repr__(self) -> str:

@@ -40,7 +40,7 @@ class ChunkResults:
     mutable: bool = False  # whether any item is a mutable object that must be watched
     values: list[Any] = field(default_factory=list)
     ends: list[int] | None = None  # where each item's values end in `values`; None if each item has exactly one
-    halted: bool = False
+    halted: bool = False  # an item has asked that no later one should run
     ready: int = 0  # the reporter thread may send this many; a block's last item waits for its figures
     cutoff: int = sys.maxsize  # caps `done`, since an item that swallows an interrupt has not finished
     checked: int = 0  # items covered by the last check for lost changes; -1 while an earlier chunk's are unchecked
@@ -83,7 +83,8 @@ class Task(Protocol):
     def label_values(self, values: list[Any]) -> dict[str, Any]:
         """Return names for an item's values, for the error message when one cannot be sent."""
 
-    def start(self, session: "Session") -> Runner: ...
+    def start(self, session: "Session") -> Runner:
+        """Return a `Runner` for this task's items, once the session's shared data is loaded."""
 
 
 class PersistentNamespace(NamedTuple):
@@ -120,7 +121,7 @@ class Session:
         )
         self.generators = SerialGenerators(spec.entropy, spec.checks.draws, self.namespace)
         self.undo = ExitStack()  # undoes the job's patches to modules and classes
-        self.roots: dict[str, Any] = {}
+        self.roots: dict[str, Any] = {}  # shared objects that have a label and no variable, such as a map's function
         self.objects: list[Any] = []
         self._shared: Known = {}
         self._known: Known = {}
@@ -275,6 +276,7 @@ class Session:
         return items, copies
 
     def _note_dataframes(self, copies: list[Any]) -> None:
+        """Remember whether the job has received any dataframe, which affects how `packing` sends results back."""
         if dataframes := dataframe_types():
             self._has_dataframes |= any(issubclass(cls, dataframes) for cls in set(map(type, copies)))
 

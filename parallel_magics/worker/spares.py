@@ -15,10 +15,12 @@ def take(number: int) -> Tree | None:
 
 
 def put_back(trees: dict[int, Tree]) -> None:
+    """Cache a finished job's copies for the next job."""
     _trees.update(trees)
 
 
 def keep_only(numbers: Container[int]) -> None:
+    """Drop every cached copy except those with these numbers."""
     for number in [each for each in _trees if each not in numbers]:
         del _trees[number]
 
@@ -29,4 +31,5 @@ class KeepOnly(NamedTuple):
     numbers: frozenset[int]
 
     def run(self, *_: object) -> None:
+        """Drop the copies, in the worker that receives this command."""
         keep_only(self.numbers)

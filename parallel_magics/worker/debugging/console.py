@@ -23,12 +23,14 @@ class _Terminal(io.StringIO):
         self._ask = ask
 
     def take(self) -> str:
+        """Return the output so far, and clear it."""
         text = self.getvalue()
         self.seek(0)
         self.truncate()
         return text
 
     def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
+        """Show the output so far in the notebook, and return the user's line, or "" to quit."""
         typed = self._ask(self.take())
         if typed.refused:
             raise ParallelError(_NOBODY)
@@ -66,6 +68,7 @@ class Console(pdb.Pdb):
         self.use_rawinput = False
 
     def interaction(self, frame: Any, traceback: Any) -> None:
+        """Prompt the user with the item marked as paused, and with all output sent to the notebook."""
         self._is_done = frame is None
         try:
             with self._paused(), redirect_stdout(self._terminal), redirect_stderr(self._terminal), self._undoing:
@@ -83,6 +86,7 @@ class Console(pdb.Pdb):
         return super().precmd(line)
 
     def leave(self) -> None:
+        """Hand over the remaining output, and say that the debugging session has ended."""
         self._leave(self._terminal.take(), self.quitting)
 
     def set_continue(self) -> None:
@@ -94,4 +98,5 @@ class Console(pdb.Pdb):
         super().set_quit()
 
     def do_interact(self, _: str) -> None:
+        """Refuse pdb's `interact` command."""
         self.error("A worker has no interpreter of its own. Type statements at this prompt.")

@@ -52,6 +52,7 @@ class Debugger:
         self.lane: Lane | None = None  # the running item's lane
 
     def install(self, mail: Mail, send: Callable[[Prompt], object]) -> None:
+        """Take over `breakpoint()`. Prompts go to the kernel by `send`, and typed lines come back by `mail`."""
         self._mail, self._send = mail, send
         sys.breakpointhook = self._stop
 
@@ -71,6 +72,7 @@ class Debugger:
                 timer.start()
 
     def _free_gpu(self, failure: FailureId) -> None:
+        """Release a failure's frames, and the GPU memory that they held."""
         if self._held.pop(failure, None):
             sys.modules["torch.cuda"].empty_cache()
 
@@ -142,12 +144,14 @@ class Debugger:
             return Typed(None)
 
     def _leave(self, text: str, has_quit: bool = False) -> None:
+        """Tell the kernel that the debugging session has ended, if one is open, with its last output."""
         if self._is_talking:
             self._is_talking = False
             self._send(Prompt(text=text, has_quit=has_quit))
 
 
 def _without_ours(entry: TracebackType | None) -> TracebackType | None:
+    """Return the traceback with this package's frames hidden."""
     hide_our_frames(carrier := Exception().with_traceback(entry))
     return carrier.__traceback__
 

@@ -47,6 +47,7 @@ def _put(owner: Any, lookup: str | Subscript, value: object) -> None:
 
 
 def _put_back(owner: Any, lookup: str | Subscript, value: object) -> None:
+    """Restore an attribute or entry to `value`, or delete it if it was absent."""
     with suppress(Exception):  # a failure to restore should not fail the next job
         if value is not _ABSENT:
             _put(owner, lookup, value)

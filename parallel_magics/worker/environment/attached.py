@@ -34,6 +34,7 @@ def _add_entries(attachment: Attachment, module: object) -> None:
 
 
 def _attach(attachment: Attachment, undo: ExitStack, module: object) -> None:
+    """Set the attachment's attribute on its module or class, until `undo` is closed."""
     owner = functools.reduce(getattr, attachment.path, module)
     before = vars(owner).get(attachment.name, _ABSENT)
     if not same_content(before, attachment.value):  # else keep the object that the module's own code holds
@@ -42,6 +43,7 @@ def _attach(attachment: Attachment, undo: ExitStack, module: object) -> None:
 
 
 def _put(owner: Any, name: str, value: object) -> None:
+    """Set an attribute of a module or class, or delete it if `value` is `_ABSENT`."""
     if value is _ABSENT:
         if name in vars(owner):
             delattr(owner, name)

@@ -46,6 +46,7 @@ class Context(NamedTuple):
 
 
 def current_folder() -> str | None:
+    """Return the working directory, or None if it has been deleted."""
     try:
         return os.getcwd()
     except FileNotFoundError:
@@ -78,6 +79,7 @@ class _LogLevels:
         self.of_libraries: dict[str, str] = {}
 
     def __call__(self) -> tuple[int, dict[str, int]]:
+        """Return the level of `logging.disable`, and each logger's level that is set, by name ("" for the root)."""
         if (entries := [logging.root, *logging.root.manager.loggerDict.values()]) != self._entries:
             self._entries, self._levels = list(entries), []
             self._loggers = [each for each in entries if isinstance(each, logging.Logger)]
@@ -110,6 +112,7 @@ class ContextRecorder:
         self._environment: dict[str, str] = {}
 
     def record(self, own_modules: dict[str, tuple[str, int]]) -> bytes:
+        """Return the current `Context`, pickled. `own_modules` has the file and version of each user module."""
         found = {name: settings.read(name, sys.modules[name]) for name in SETTINGS if name in sys.modules}
         if (raw := cpython.raw_environment()) != self._raw:
             self._raw, self._environment = dict(raw), dict(os.environ)
@@ -149,6 +152,7 @@ def _sealed(values: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _seal(name: str, value: object) -> Loose | CannotSend:
+    """Pickle one value or, if it cannot be sent, return the error for the worker to report."""
     try:
         return pack(value, Packing({}), lambda: {name: value}).loose(snapshot=True)
     except CannotSend as error:
@@ -202,7 +206,7 @@ class Follower:
 
     def __init__(self, gpu: str | None) -> None:
         self._pin = {"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}
-        self._modes = ExitStack()
+        self._modes = ExitStack()  # undoes the last job's modes, such as autocast, and its assignments in libraries
         self._threads = 1  # as the launcher was started
         self._met: dict[str, object] = {}  # for each library, the last wanted and actual settings that matched
         self._followed: object = None  # the last requested environment and thread count, and the resulting environment
@@ -240,6 +244,7 @@ class Follower:
         importer.follow(context.own_modules)
 
     def _follow_environment(self, context: Context, threads: int) -> None:
+        """Copy the kernel's environment variables, except those that a worker sets for its threads, GPU and figures."""
         if (context.environment, threads, cpython.raw_environment()) == self._followed:
             return
         wanted, own = context.environment | worker_variables(threads) | self._pin, dict(os.environ)
@@ -275,6 +280,7 @@ class Follower:
             self._met[library] = values, own
 
     def _follow_assignment(self, place: LibraryPath, sealed: Any, module: Any) -> None:
+        """Set a value that a cell has assigned inside a library, or record why that failed."""
         try:
             assignments.assign(module, place, _unsealed(sealed), self._modes)
         except Exception as error:

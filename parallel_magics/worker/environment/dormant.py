@@ -60,7 +60,7 @@ class Waker:
         self._on_woken = on_woken
 
     def create_module(self, spec: ModuleSpec) -> None:
-        pass
+        pass  # Python then makes an empty placeholder, which `exec_module` replaces
 
     def exec_module(self, stand_in: ModuleType) -> None:
         """Replace the placeholder in `sys.modules` with the real module, which the import system then returns."""

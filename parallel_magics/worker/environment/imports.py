@@ -24,6 +24,7 @@ class Sources(NamedTuple):
     modules: dict[str, tuple[str, bytes]]
 
     def run(self, *_: object) -> None:
+        """Make later imports and tracebacks use these sources."""
         importer.sources = self.modules
         for file, source in self.modules.values():  # linecache never checks the disk for an entry with no mtime
             with suppress(SyntaxError, UnicodeError):
@@ -54,6 +55,7 @@ class Importer:
         self._hooks: dict[str, list[Hook]] = {}
 
     def install(self) -> None:
+        """Put this finder first on `sys.meta_path`, unless it is there already."""
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
             Patches().on_undo(self._uninstall)
@@ -80,12 +82,14 @@ class Importer:
         self.when_imported(package_of(name), lambda _: self.when_imported(name, hook))
 
     def forget_hook(self, name: str, hook: Hook) -> None:
+        """Cancel a hook that still waits for its module's import."""
         if left := [each for each in self._hooks.get(name, ()) if each is not hook]:
             self._hooks[name] = left
         else:
             self._hooks.pop(name, None)
 
     def waiting_hooks(self) -> dict[str, list[Hook]]:
+        """Return the hooks whose modules are not imported yet, by module name, for `restore_hooks`."""
         return self._hooks
 
     def restore_hooks(self, hooks: Mapping[str, list[Hook]]) -> None:

@@ -125,6 +125,7 @@ def _torch_state(source: Any) -> bytes:
 
 @functools.cache
 def global_generator(module: str) -> Generator:
+    """Return the `Generator` behind the module-level random functions of `random`, NumPy or torch."""
     generator = adapt(global_source(module))
     assert generator is not None
     return generator
@@ -155,6 +156,7 @@ def _hash(data: bytes) -> int:
 
 
 def mix(entropy: int, salt: int) -> int:
+    """Derive a new 64-bit seed from two numbers."""
     return _digest((entropy, salt))
 
 
@@ -224,12 +226,14 @@ class ItemGenerators:
             self._add(reference, generator, mix(base, salt) if salt else base)
 
     def _add(self, key: str | int, generator: Generator, base: int) -> None:
+        """Start seeding a generator, with seeds derived from `base`."""
         self._generators[key] = generator, base
         self.ids.add(id(generator.source))
         if self._index is not None:  # the running item has imported the library
             self._seed_one(key, self._index)
 
     def _seed_one(self, key: str | int, index: int) -> None:
+        """Seed one generator for the block at `index`, and save its state so that `end` can detect a draw."""
         generator, base = self._generators[key]
         generator.seed(_seed_at(base, index))
         if key == "torch":
@@ -271,6 +275,7 @@ class ItemGenerators:
 
 @functools.cache
 def may_use_cuda() -> bool:
+    """Return whether torch is built for CUDA and the machine has a GPU driver, without starting CUDA."""
     return bool(sys.modules["torch"].backends.cuda.is_built()) and system.machine.has_gpu_driver()
 
 

@@ -24,6 +24,7 @@ _ATTENTION = "flash", "mem_efficient", "math", "cudnn"
 
 
 def _plain(read: Callable[[], Any], write: Callable[[Any], object]) -> _Switch:
+    """Return the reader and writer of a setting that needs no undoing, unlike a mode such as autocast."""
     return read, lambda value, _: write(value)
 
 
@@ -32,6 +33,8 @@ def _attribute(owner: Any, name: str) -> _Switch:
 
 
 def _autocast(torch: Any, device: str) -> _Switch:
+    """Return the reader and writer of a device's autocast mode, whose value is its dtype, or None when off."""
+
     def enter(dtype: Any, modes: ExitStack) -> None:
         modes.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
 
@@ -105,6 +108,7 @@ def _readers(torch: Any) -> dict[str, Callable[[], Any]]:
 
 
 def read(torch: Any) -> dict[str, Any]:
+    """Return the value of each setting that can be read, by name."""
     readers = _readers(torch)
     try:
         return dict(zip(readers, map(operator.call, readers.values()), strict=True))
@@ -113,4 +117,5 @@ def read(torch: Any) -> dict[str, Any]:
 
 
 def write(torch: Any, name: str, value: Any, modes: ExitStack) -> None:
+    """Apply one setting. A mode, such as autocast, lasts until `modes` is closed."""
     _switches(torch)[name][1](value, modes)

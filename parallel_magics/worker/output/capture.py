@@ -38,11 +38,13 @@ class _Descriptor:
         system.files.redirect(number, self.fd)
 
     def read(self, end: int) -> str:
+        """Return the text that has been written since the last read, up to byte `end`."""
         data = system.files.read_at(self.fd, end - self.position, self.position)
         self.position += len(data)
         return self._decoder.decode(data)
 
     def empty(self) -> None:
+        """Truncate the file, to free the space of output that has been read."""
         if self.position:
             self.position = 0
             os.ftruncate(self.fd, 0)
@@ -105,11 +107,13 @@ class _LogHandler(logging.Handler):
 
 
 def _show_warning(message: Any, category: type, filename: str, lineno: int, *_: object) -> None:
+    """Record a warning for the kernel to show. This replaces `warnings.showwarning`."""
     lineage = [(cls.__module__, cls.__qualname__) for cls in category.__mro__]
     capture.emit("warning", (str(message), lineage, filename, lineno))
 
 
 def _no_terminal(*_: object, **__: object) -> NoReturn:
+    """Raise an error in place of `input()`, which nobody could answer in a worker."""
     raise ParallelError("A worker cannot take input. Use --serial or serial=True, or breakpoint() for the debugger.")
 
 
@@ -126,6 +130,7 @@ class Capture:
         self._lock = threading.RLock()
 
     def install(self) -> None:
+        """Redirect descriptors 1 and 2, and disable `input()`. Call this once; `reset` installs the Python streams."""
         self._descriptors = [_Descriptor("stdout", 1), _Descriptor("stderr", 2)]
         system.files.unbuffer_c_stdout()
         for file in (sys.stdout, sys.stderr):
@@ -164,6 +169,7 @@ class Capture:
                     self._record(descriptor.name, descriptor.read(os.lseek(descriptor.fd, 0, os.SEEK_END)))
 
     def _record(self, kind: str, content: object) -> None:
+        """Add an event for the running item. Drop it if no chunk is running, or if the output limit cuts it."""
         if (locate := self.locate) and (self.room >= 0 or kind in _NEVER_CUT):
             self.room -= weight(kind, content)
             self._events.append(OutputEvent(*locate(), kind, content))

@@ -13,12 +13,14 @@ from parallel_magics.worker.output.capture import capture
 
 
 def install() -> None:
+    """Make `display` a built-in, and replace IPython's display functions with ours once they are imported."""
     vars(builtins)["display"] = display  # as in a kernel
     for name in ipython_.DISPLAY_MODULES:
         importer.when_imported(name, _redirect)
 
 
 def _redirect(module: Any) -> None:
+    """Replace the display functions in one of IPython's modules with ours."""
     if "clear_output" in vars(module):
         module.display, module.publish_display_data, module.clear_output = display, publish, clear_output
 
@@ -53,6 +55,7 @@ def display(
     clear: bool = False,
     update: bool = False,
 ) -> Any:
+    """Record objects for the kernel to display. This replaces `IPython.display.display`."""
     handle = None
     if display_id:
         from IPython.display import DisplayHandle
@@ -69,6 +72,7 @@ def display(
 
 
 def publish(data: dict[str, Any], metadata: dict[str, Any] | None = None, **options: Any) -> None:
+    """Record formatted display data for the kernel. This replaces IPython's `publish_display_data`."""
     capture.emit("display", (data, metadata, {name: value for name, value in options.items() if value}))
 
 

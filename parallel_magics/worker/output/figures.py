@@ -13,6 +13,7 @@ from parallel_magics.worker.output.displays import display
 
 
 def _show_all() -> None:
+    """Display each open figure that is not empty, if the notebook shows figures, and close them all."""
     from matplotlib import pyplot
 
     capture.flush_figures = None
@@ -48,6 +49,7 @@ class FigureManager(FigureManagerBase):  # type: ignore[misc]
 
     @classmethod
     def pyplot_show(cls, *, block: bool | None = None) -> None:
+        """Handle `plt.show()`: display and close the open figures, if the notebook shows figures."""
         if capture.shows_figures:
             _show_all()
 

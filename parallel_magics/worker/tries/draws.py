@@ -68,15 +68,18 @@ class SerialGenerators(ItemGenerators):
                 importer.when_imported(module, _watch_library)
 
     def _note_seeding(self, source: object) -> None:
+        """Record that the block is about to seed this generator, and whether it has drawn from it first."""
         for key, start in self._starts.items():
             if (generator := self._generators[key][0]).source is source:
                 self._reseeded.setdefault(key, generator.state() == start)
 
     def begin(self, index: int, attempt: int = 0) -> None:
+        """Set up every generator for the block that starts at `index`, and forget the last block's seeding calls."""
         self._item, self._at_step, self._reseeded = index, None, {}
         super().begin(index, attempt)
 
     def _seed_one(self, key: Key, index: int) -> None:
+        """Put a generator in its predicted serial state if it has one, or else seed it by the block's position."""
         generator = self._generators[key][0]
         if key in self._origins:
             self._position(key)

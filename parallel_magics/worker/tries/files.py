@@ -106,6 +106,7 @@ class ItemAccesses:
         self._on_wait(time.perf_counter() - started)
 
     def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
+        """Report an item's first read of an environment variable, or note for `end_block` that the user set one."""
         if is_set and by_user:
             self._set_variables.add(name)
         elif (

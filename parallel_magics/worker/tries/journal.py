@@ -52,6 +52,7 @@ class ItemJournal:
         raise Forbidden
 
     def _report_use(self, number: int) -> None:
+        """Tell the kernel that an item needed the real value behind this stand-in."""
         self._report(Change(self._recorded.variables[number], "value", is_use=True))
 
     def _hide(self, number: int, slot: Slot) -> None:
@@ -60,6 +61,7 @@ class ItemJournal:
         slot.set(self._namespace, unknown)
 
     def begin_item(self) -> None:
+        """Put a new `Unknown` in each hidden slot, and start tracking the slots' values for `take_edits`."""
         self._now = dict(self._first)
         for number, slot in self._slots:
             if number in self._hidden:

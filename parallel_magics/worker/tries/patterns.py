@@ -135,6 +135,7 @@ class Recording:
         return type(type(source).__name__, (type(source),), methods)(numpy_.bit_generator(source))
 
     def stop(self) -> None:
+        """Stop recording, and put the generator's own methods back."""
         self._patches.undo()
 
     def pattern(self, start: object, end: object, items: int) -> Pattern | None:
@@ -152,6 +153,7 @@ class Recording:
             generator.restore(end)
 
     def _guesses(self, start: object, end: object, items: int, seconds: float) -> Iterable[Pattern]:
+        """Yield a `Pattern` to try: the first item's calls or, if they are too many or of fixed size, a word count."""
         calls = self._calls
         if len(calls) <= _MOST_CALLS and not all(name in _FIXED_AMOUNT for name, *_ in calls):
             with suppress(Exception):
@@ -166,6 +168,7 @@ def _homes(module: str) -> list[dict[str, Any]]:
 
 
 def _owner_of(value: object) -> object:
+    """Return the object to which a method is bound, or None if `value` is not a method."""
     is_method = type(value).__name__ in ("method", "builtin_function_or_method")
     return value.__self__ if is_method else None  # type: ignore[attr-defined]
 

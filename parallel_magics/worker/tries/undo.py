@@ -106,6 +106,7 @@ class UndoReader:
         self._folder, self._read = folder, dict[str, int]()
 
     def new_entries(self) -> list[Entry]:
+        """Return the entries logged since the last call. One that is half written is left for the next call."""
         entries = []
         with suppress(FileNotFoundError):  # no item has written anything
             for name in [each for each in os.listdir(self._folder) if each.endswith(LOG)]:
