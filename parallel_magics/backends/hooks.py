@@ -11,6 +11,7 @@ _patches = Patches()
 
 
 def install() -> None:
+    """Accept Dask clients as pools, and register our joblib backend once joblib is imported. Safe to repeat."""
     if _dask_pool not in pools.cluster_pools:
         pools.cluster_pools.append(_dask_pool)
     if not _patches.are_applied:
@@ -32,6 +33,7 @@ def _dask_pool(pool: object) -> pools.PoolChoice | None:
 
 
 def _backend(**options: Any) -> Any:
+    """Create our joblib backend, whose module is imported only when joblib asks for it."""
     from parallel_magics.backends.joblib_ import Backend
 
     return Backend(**options)

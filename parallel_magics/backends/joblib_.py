@@ -40,6 +40,7 @@ class _JoblibCalls(CallsSubmission):
         self._views: dict[int, tuple[Any, Any]] = {}  # by id: the view, and the array to keep that id in use
 
     def add(self, call: FunctionItem, future: "Future[Any]", owner: object) -> None:
+        """Queue one batch of joblib's tasks, with its large arrays made read-only and a name for messages."""
         [tasks] = call.args
         tasks.items = [
             (function, tuple(map(self._share, args)), {name: self._share(value) for name, value in kwargs.items()})
@@ -101,11 +102,13 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         self._calls = 0  # active calls of `Parallel`, which may overlap if they return generators
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
+        """Return how many workers `n_jobs` stands for: None is one, -1 is all CPUs, -2 all but one, and so on."""
         if n_jobs == 0:
             raise ValueError("n_jobs must not be 0")
         return 1 if n_jobs is None else n_jobs if n_jobs > 0 else max(1, int(cpu_count()) + 1 + n_jobs)
 
     def configure(self, n_jobs: int = 1, parallel: Any = None, **given: Any) -> int:
+        """Check and store the options of a `Parallel`, and return its number of workers. With one, joblib runs it."""
         if (workers := self.effective_n_jobs(n_jobs)) == 1:
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
         self.parallel, given = parallel, self._given | given
@@ -118,10 +121,12 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         return workers
 
     def start_call(self) -> None:
+        """Count a call of `Parallel` as active, until joblib calls `stop_call`."""
         with self._lock:
             self._calls += 1
 
     def submit(self, func: Any, callback: Callable[["Future[Any]"], object] | None = None) -> "Future[Any]":
+        """Queue a batch of tasks, and return its future. `callback` gets that future once it is done."""
         future = Future[Any]()
         if callback:
             future.add_done_callback(callback)
@@ -146,20 +151,24 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         return self._owner.choice
 
     def retrieve_result_callback(self, out: "Future[Any]") -> Any:
+        """Return a finished batch's results to joblib, or raise its error with a note of the worker's frames."""
         if (error := out.exception()) and (frames := failures.frames_of(error)):  # joblib drops the traceback
             add_note(error, failures.located("A worker raised it", frames))
         return out.result()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
+        """Stop all unfinished tasks. joblib calls this after an error or an interrupt."""
         self._end(Driver.terminate)
 
     def stop_call(self) -> None:
+        """Note that a call of `Parallel` has ended, and close the driver after the last one."""
         with self._lock:
             self._calls -= 1
         if self._calls <= 0:
             self._end(Driver.close)
 
     def terminate(self) -> None:
+        """Reset joblib's batch sizes, and end the private pool, if there is one and no call is active."""
         self.reset_batch_stats()
         if self._owner and self._calls <= 0:
             self._owner.terminate()

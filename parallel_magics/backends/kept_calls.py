@@ -37,15 +37,18 @@ class UsageListener:
         self._emit = emit
 
     def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> None:
+        """Record a use of a path, with the file's stamp unless the use writes to it. Opening a folder is ignored."""
         if use is not Use.READ or not os.path.isdir(path):
             self._emit(Trace.PATH, (path, use, accesses.stamp(path, use) if use < Use.REPLACE else None))
 
     def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
+        """Record that an environment variable was read."""
         if not is_set:
             self._emit(Trace.VARIABLE, (name, None, by_user))
 
 
 def _generators(keeping: Keeping) -> list[rng.Generator]:
+    """Return the generators from which an item may draw: those of the imported libraries, and the job's own."""
     return [*map(rng.global_generator, GLOBAL_SOURCES.keys() & sys.modules.keys()), *keeping.generators]
 
 

@@ -44,10 +44,12 @@ class KernelRun(Run):
         return "in the kernel"
 
     def keep_in(self, keeping: Keeping) -> None:
+        """Attach a store, and start watching which files and environment variables the items use."""
         super().keep_in(keeping)
         accesses.watch_in_kernel(self._patches, keeping.work.namespace)
 
     def _advance(self) -> None:
+        # Do nothing, since this must not block. Items run in `_wait`.
         pass
 
     def _retry(self, items: range, attempt: int) -> None:
@@ -80,6 +82,7 @@ class KernelRun(Run):
         self._again += ((index, 0) for index in keeping.sift(packet))
 
     def _end_turn(self) -> None:
+        """Make `_wait` return after the current item."""
         self._deadline = 0
 
     def _run_next(self) -> None:

@@ -45,6 +45,7 @@ class BorrowedGenerators(rng.ItemGenerators):
             importer.when_imported(module, hook)
 
     def _add(self, key: str | int, generator: rng.Generator, base: int) -> None:
+        """Register a generator. If the generators are borrowed now, first save the user's state of this one."""
         if self._users is not None:  # the running item has imported the library
             self._users[key] = generator.save()
             if key == "torch" and rng.may_use_cuda():
@@ -64,6 +65,7 @@ class BorrowedGenerators(rng.ItemGenerators):
         return seeded
 
     def _borrow(self, block: int | None, attempt: int) -> None:
+        """Save the user's states, unless that is done, and seed for `block` or continue the previous block."""
         if self._users is None:
             self._users = self._save()
             if block is None:
@@ -90,6 +92,7 @@ class BorrowedGenerators(rng.ItemGenerators):
             cuda_.restore_generators(state) if key == _GPUS else self._generators[key][0].restore(state)
 
     def close(self) -> None:
+        """Remove the import hooks that still wait for their library."""
         for module, hook in self._hooks.items():
             if module not in sys.modules:
                 importer.forget_hook(module, hook)

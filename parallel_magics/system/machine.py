@@ -18,12 +18,14 @@ private_maps: dict[int, int] = {}  # start address -> size
 
 
 def _proc(name: str) -> Path:
+    """Return the path of a file in /proc. Raise `FileNotFoundError` on any system but Linux."""
     if not LINUX:
         raise FileNotFoundError(name)
     return Path("/proc", name)
 
 
 def allowed_cpus() -> int:
+    """Return how many CPUs this process may be scheduled on, ignoring any quota."""
     if sys.platform == "linux" and LINUX:
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
@@ -67,6 +69,7 @@ class Whereabouts(NamedTuple):
 
 
 def whereabouts(fd: int) -> Whereabouts:
+    """Return the details with which another process can open this descriptor's file, using `borrow_file`."""
     facts = os.fstat(fd)
     return Whereabouts(pid=os.getpid(), fd=fd, identity=(facts.st_dev, facts.st_ino))
 

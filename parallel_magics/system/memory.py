@@ -15,6 +15,7 @@ _VERSIONS = (  # for cgroups 2 and 1: folder, limit file, usage file, and the ca
 
 
 def _figures(path: Path | str) -> dict[str, str]:
+    """Read a file with a name and a number on each line, such as /proc/meminfo, into a dict."""
     with open(path) as file:
         return {words[0]: words[1] for line in file if len(words := line.split()) > 1}
 

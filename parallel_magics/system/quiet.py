@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
+    """Discard the prints, log messages and warnings of the whole process while the block runs."""
     disabled, nowhere = logging.root.manager.disable, io.StringIO()
     logging.disable()
     try:

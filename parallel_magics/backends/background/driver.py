@@ -45,7 +45,7 @@ class Driver:
         self._turn = threading.Condition(threading.RLock())  # held while submissions are advanced or added
         self._waiting: deque[Submission] = deque()
         self._running: list[Submission] = []
-        self._calls: CallsSubmission | None = None
+        self._calls: CallsSubmission | None = None  # the series that further single calls may join
         self._outbox: Outbox = deque()
         self._news = False
         self.closed = self._terminated = False
@@ -54,6 +54,7 @@ class Driver:
 
     @property
     def broken(self) -> ParallelError | None:
+        """The error that has made the pool unusable, or None if the pool works or this driver is closed."""
         return self._engine.last_error if self._engine.broken and not self.closed else None
 
     def call(self, function: Any, args: Iterable[Any], kwargs: Any, future: "Future[Any]", owner: object) -> None:
@@ -102,6 +103,7 @@ class Driver:
             raise Closed
 
     def _queue(self, submission: Submission) -> None:
+        """Queue a submission, and end the current series of single calls so that later calls come after it."""
         self._end_calls()
         self._waiting.append(submission)
 
@@ -111,6 +113,7 @@ class Driver:
             self._calls.feed.closed, self._calls = True, None
 
     def _wake(self) -> None:
+        """Make the driver's thread advance the submissions without further waiting."""
         self._news = True
         self._engine.reactor.wake()
 
@@ -130,6 +133,7 @@ class Driver:
             self._wake()
 
     def terminate(self) -> None:
+        """Close the driver, and have it fail the unfinished submissions. This does not wait."""
         self._terminated = True
         self.close()
 
@@ -138,6 +142,7 @@ class Driver:
             self._thread.join()
 
     def _has_news(self) -> bool:
+        """Return whether the driver's thread should stop waiting, because a caller or a run needs it."""
         return self._news or any(submission.run.has_news() for submission in self._running)
 
     def _drive(self) -> None:
@@ -163,6 +168,7 @@ class Driver:
             self._empty_outbox()
 
     def _empty_outbox(self) -> None:
+        """Run the queued callbacks and resolve the futures. No lock may be held, since that runs the user's code."""
         while self._outbox:
             self._outbox.popleft()()
 
@@ -183,9 +189,11 @@ class Driver:
             return not closed or bool(self._running or self._waiting)
 
     def _dismiss(self) -> None:
+        # Let the workers exit after the last submission. Only a driver that owns its pool does so.
         pass
 
     def _clean_up(self) -> None:
+        # Free the pool's resources, however the thread has ended. Only a driver that owns its pool does so.
         pass
 
 
@@ -217,6 +225,7 @@ class OwningDriver(Driver):
         super().__init__(choice)
 
     def _dismiss(self) -> None:
+        """Wait for the workers to exit: without limit after `close`, and at most briefly after `terminate`."""
         self._engine.dismiss(lambda: _LAST_WORDS_SECONDS * bool(self._setup) if self._terminated else math.inf)
 
     def _clean_up(self) -> None:

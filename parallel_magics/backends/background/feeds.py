@@ -48,6 +48,7 @@ class OpenFeed(Feed):
         self.closed = False
 
     def fill(self, packet: Packet, count: int, exact: bool) -> None:
+        """Fill the packet from the waiting entries. An empty queue ends the input only once it is closed."""
         closed = self.closed
         super().fill(packet, count, exact)
         if self.reader.state is ReadState.DRY:
@@ -68,9 +69,11 @@ class CallFeed(OpenFeed):
         super().fill(packet, min(count, 1 + self.finished // 16, _MOST_CALLS), exact)
 
     def _may_join(self, item: Any) -> bool:
+        """Return whether the call can share a pickle with others: it has a stateless function and flat arguments."""
         return id(item.function) in self.plain and all_flat((*item.args, *item.kwargs.values()))
 
     def _joined(self, packet: Packet, items: list[Any]) -> Packed:
+        """Pack several calls in one pickle."""
         return packet.shared.pack_items(items, {"calls": items})
 
 
@@ -82,6 +85,7 @@ class _Raise:
 
 
 def _unwrap(entry: Any) -> list[Any]:
+    """Return a queue entry as a list of one item, or raise the input's exception that it carries."""
     if type(entry) is _Raise:
         raise entry.error
     return [entry]
@@ -98,16 +102,19 @@ class ReadFeed(OpenFeed):
         )
 
     def fill(self, packet: Packet, count: int, exact: bool) -> None:
+        """Fill the packet, and then let the reading thread read on."""
         with self._packed:
             self._packed.notify()
             super().fill(packet, count, exact)
 
     def abandon(self) -> None:
+        """Tell the reading thread to stop, because the job has ended."""
         with self._packed:
             self.closed = True
             self._packed.notify()
 
     def _read_all(self, iterable: Iterable[Any], wake: Callable[[], None]) -> None:
+        """Queue the iterable's items, in the reading thread. After a mutable item, wait until it has been packed."""
         try:
             for item in iterable:
                 self.waiting.append(item)

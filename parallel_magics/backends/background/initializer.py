@@ -28,6 +28,7 @@ class Initializer:
     """Packs a pool's initializer once, for each new worker to run, and turns its failure into the pool's error."""
 
     def __init__(self, function: Callable[..., object], arguments: Iterable[Any], choice: PoolChoice) -> None:
+        # `bequest` holds the resources in the arguments, such as queues, that each new worker inherits.
         self.bequest, self.call = InheritedResources(), (function, arguments := tuple(arguments))
         self.shared = shared = SharedData(vars(sys.modules["__main__"]))
         shared.reducers = self.bequest.reducer_for
@@ -64,4 +65,5 @@ class Initializer:
         return error
 
     def failed(self, words: str) -> ParallelError:
+        """Return the error that breaks the pool, with `words` as its cause."""
         return BrokenPool(f"{words}\nFix the initializer, and make a new pool.")

@@ -109,6 +109,7 @@ class Submission(Consumer):
         return False
 
     def take(self, run: Run, piece: ResultRange) -> None:
+        """Consume a range of results or a failure, and pass it to `receive`. The job keeps no record of a failure."""
         run.consume(piece)
         if piece.failure:
             if type(piece.failure.error) is errors.WorkerDied:
@@ -125,6 +126,7 @@ class Submission(Consumer):
             self._context.run(self._end, job, None if idle else error)
 
     def _end(self, job: Job, error: BaseException | None) -> None:
+        """Finish the job, or stop it with `error`, and tell those who wait for its results."""
         self._job = None
         if isinstance(self._feed, ReadFeed):
             self._feed.abandon()
@@ -141,10 +143,12 @@ class Submission(Consumer):
         self._outbox.append(functools.partial(self._context.run, function, *arguments))
 
     @abc.abstractmethod
-    def receive(self, piece: ResultRange) -> None: ...
+    def receive(self, piece: ResultRange) -> None:
+        """Pass a range of results, or one item's failure, on to the submitter."""
 
     @abc.abstractmethod
-    def conclude(self, error: BaseException | None) -> None: ...
+    def conclude(self, error: BaseException | None) -> None:
+        """Tell the submitter that the job is over. `error` is what ended it early, or None."""
 
     @abc.abstractmethod
     def cancel_waiting(self) -> "list[Future[Any]]":
@@ -154,9 +158,11 @@ class Submission(Consumer):
 class Receiver(Protocol):
     """The interface through which a map's results reach the object that was returned to its caller."""
 
-    def receive(self, start: int, values: list[Any], failure: Failure | None) -> None: ...
+    def receive(self, start: int, values: list[Any], failure: Failure | None) -> None:
+        """Accept the results of the items from `start` on, or the failure of that item."""
 
-    def conclude(self, error: BaseException | None) -> None: ...
+    def conclude(self, error: BaseException | None) -> None:
+        """Note that no more results will come. `error` is what ended the map early, or None."""
 
 
 class MapSubmission(Submission):
@@ -200,6 +206,7 @@ class CallsSubmission(Submission):
         self._watch, self._budget = Watch(self.run.shared.known, (), self.run.shared.trees), Budget(free=0.002)
 
     def pending(self) -> int:
+        """Return how many calls are waiting or running."""
         return len(self._running) + len(self.feed.waiting)
 
     def is_current(self, context: bytes) -> bool:
@@ -252,6 +259,7 @@ class CallsSubmission(Submission):
         return [entry.call]
 
     def receive(self, piece: ResultRange) -> None:
+        """Resolve the futures of the calls in this range."""
         self._follow_variables()
         self.feed.finished += piece.stop - piece.start
         futures = [self._running.pop(index).future for index in range(piece.start, piece.stop)]
@@ -262,6 +270,7 @@ class CallsSubmission(Submission):
                 self._post(future.set_result, value)
 
     def conclude(self, error: BaseException | None) -> None:
+        """Accept no more calls, and fail the unfinished ones with `error`."""
         self.feed.closed = True
         while self.feed.waiting:
             self._admit(self.feed.waiting.popleft())

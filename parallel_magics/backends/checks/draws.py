@@ -48,7 +48,7 @@ class DrawChain:
             patterns={key: lessons.patterns[each][1] for key, each in sources.items() if each in lessons.patterns},
             learns=lessons.learns_draws and not lessons.patterns,
         )
-        self._blocks: dict[Key, _DrawnBlock] = {}
+        self._blocks: dict[Key, _DrawnBlock] = {}  # the latest applied block of each generator, for `stop_at`
         self._expected: list[tuple[rng.Generator, int]] = []  # generators that ordered statements must not move
 
     def _generator(self, key: Key) -> rng.Generator:

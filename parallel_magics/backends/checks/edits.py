@@ -33,7 +33,7 @@ class Originals:
         self._unread = {n for n, slot in self._slots.items() if slot.owner is None and slot.name not in shared.read}
         parts = self._containers, self._slots.values(), is_hidden.values(), self._variables
         shared.add({RECORDED: Recorded(*map(tuple, parts))})
-        self._surprises: frozenset[int] = frozenset()
+        self._surprises: frozenset[int] = frozenset()  # the slots whose values now differ from what workers assume
 
     @property
     def outdated(self) -> str | None:

@@ -94,6 +94,7 @@ class ChangedFiles:
                     yield error
 
     def close(self) -> None:
+        """Delete the run's folder, with its undo log and backup copies."""
         if self._turn:
             self._turn.close()
         if self.folder and os.path.isdir(self.folder):

@@ -29,7 +29,7 @@ class Lessons:
     slots: dict[tuple[int, str], tuple[Slot, str]] = field(default_factory=dict)
     read: set[str] = field(default_factory=set)  # the recorded variables whose values items read
     refused: set[str] = field(default_factory=set)  # the variables that cannot be recorded
-    learns_draws: bool = False
+    learns_draws: bool = False  # workers are to look for a `Pattern` in the items' random draws
     patterns: dict[int, tuple[Any, Pattern]] = field(default_factory=dict)  # by id, each with its generator
     draws_own_numbers: bool = False  # the serial numbers cannot be predicted, and the job must use workers
     watches_each_item: bool = False  # an item that was packed in bulk has changed, so watch each separately
@@ -42,10 +42,12 @@ class Lessons:
 
     @property
     def records(self) -> bool:
+        """Whether workers are to record the items' changes to any shared container, variable or attribute."""
         return bool(self.containers or self.slots)
 
     @property
     def variables(self) -> set[str]:
+        """The names of the variables whose changes workers are to record."""
         return {variable for _, variable in (*self.containers.values(), *self.slots.values())}
 
     def record(self, variable: str, parts: Iterable[Part]) -> bool:
@@ -72,6 +74,7 @@ class Lessons:
         return self.has(parts) or self.record(variable, parts)
 
     def has(self, parts: Iterable[Part]) -> bool:
+        """Return whether changes to all of these parts are recorded already."""
         return all(id(owner) in self.containers or (id(owner), name or "") in self.slots for owner, name in parts)
 
     def refuse(self, variable: str) -> None:

@@ -19,6 +19,7 @@ class FileConflict(NamedTuple):
 
     @property
     def name(self) -> str:
+        """The path as a message shows it."""
         return name_of(self.path)
 
 

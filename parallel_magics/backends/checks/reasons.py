@@ -18,10 +18,12 @@ _OWN_PATHS = "A path for each item would be faster."
 
 
 def for_variable(name: str) -> Setback:
+    """Return the setback for items that change the shared variable `name`."""
     return Setback(f"its items change `{name}`", "Return the values instead.", name if name.isidentifier() else None)
 
 
 def for_change(change: Change) -> Setback:
+    """Return the setback for a change that an item has made to its worker's copy of an object."""
     name = change.variable
     if name is None:
         whose = "that other items hold too" if change.item is None else "in place"
@@ -32,6 +34,7 @@ def for_change(change: Change) -> Setback:
 
 
 def for_action(action: Action, has_break: bool) -> Setback:
+    """Return the setback for something that an item must not do in a worker. `has_break`: the loop may end early."""
     if action.words == GIVES_UP:
         return SLOW_COPIES
     if action.words == NEEDS_HASH:
@@ -45,19 +48,23 @@ def for_action(action: Action, has_break: bool) -> Setback:
 
 
 def for_failure(index: int, error: BaseException) -> Setback:
+    """Return the setback for an item whose error may occur only in a worker."""
     advice = "If an import or a call has set something inside a library, do that in the function too."
     return Setback(f"item {index} raises an error in a worker alone ({headline(error)})", advice, failed=index)
 
 
 def for_path(name: str) -> Setback:
+    """Return the setback for items that must use the file `name` one at a time."""
     return Setback(f"its items take turns at {name}", _OWN_PATHS)
 
 
 def remark_on_turns(name: str) -> str:
+    """Return the closing line's note that items had to use the file `name` one at a time."""
     return f" The items took turns at {name}. {_OWN_PATHS}"
 
 
 def out_of_turn(meeting: FileConflict) -> ParallelWarning:
+    """Return the warning that two items may have used a file in the wrong order."""
     return ParallelWarning(
         f"Items {meeting.first} and {meeting.second} have both used {meeting.name}, and not in turn. "
         "So the file, and what was read from it, may be wrong.\n"

@@ -60,9 +60,11 @@ class TracedRun(Protocol):
     keeping: Keeping | None
 
     @property
-    def lasting_action(self) -> str | None: ...
+    def lasting_action(self) -> str | None:
+        """A description of an unconsumed item's side effect that must not be repeated, or None."""
 
-    def set_back(self, setback: Setback, index: int) -> None: ...
+    def set_back(self, setback: Setback, index: int) -> None:
+        """Discard the attempts from item `index` on, and leave those items to another run."""
 
     def for_retry(self, setback: Setback, give_up: Callable[[], object]) -> Setback:
         """Return the setback marked for another try in workers, or give up if too many runs have been wasted."""
@@ -70,7 +72,8 @@ class TracedRun(Protocol):
     def given_up(self, setback: Setback, give_up: Callable[[], object]) -> Setback:
         """Call `give_up`, and return the setback for when workers cannot give the serial result."""
 
-    def halt(self, hurried: bool) -> None: ...
+    def halt(self, hurried: bool) -> None:
+        """Stop the running items. `hurried` means that a user is waiting."""
 
 
 class Traces:
@@ -85,7 +88,7 @@ class Traces:
         lessons, self._is_kept = terms.lessons, bool(spec.options.keep)
         self.recorded = lessons.variables
         self.originals = Originals(lessons, shared) if lessons.records else None
-        self._chain = None
+        self._chain = None  # follows the seeded generators, if items are to draw the serial numbers
         if terms.draws and not lessons.draws_own_numbers:
             self._chain = DrawChain(lessons, shared, spec.ledger.position, terms.draws)
         self._files = ChangedFiles(spec.id, bool(lessons.shared_paths)) if is_local else None
@@ -204,6 +207,7 @@ class Traces:
         run.set_back(setback, max(least, meeting.second if meeting.first_is_sound else 0))
 
     def _ignore_files(self) -> None:
+        """Stop making the items of later runs take turns at further files, since that has not helped."""
         self._lessons.ignores_files = True
 
     def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> None:

@@ -130,6 +130,7 @@ def _sources(names: list[str]) -> tuple[dict[str, tuple[str, bytes]], dict[str, 
 
 @functools.cache
 def _first_environment() -> dict[str, str]:
+    """Return the environment variables with which the kernel was started."""
     return psutil.Process().environ()
 
 

@@ -130,6 +130,7 @@ class ClusterEngine(Engine):
         return Backlog(items=items, seconds=seconds)
 
     def size_for(self, wanted: int) -> int:
+        """Return the cluster's capacity, whatever is `wanted`, but never less than the pool's present size or 1."""
         return max(1, self.scheduler.size, sum(link.capacity for link in self._links))
 
     def open(self, account: RunAccount, size: int, chunks: list[events.Chunk]) -> None:
@@ -158,6 +159,7 @@ class ClusterEngine(Engine):
             account.inbox.append(self.last_error or lost_scheduler())
 
     def close(self, account: RunAccount) -> None:
+        """Unregister a run. After the last one, wait briefly for the Dask calls that are under way."""
         super().close(account)
         if (post := self.launcher) and not (self.accounts or self.reactor.reentered):
             post.settle()
@@ -190,6 +192,7 @@ class ClusterEngine(Engine):
         return True
 
     def _send(self, worker: Member, message: object, segments: Sequence[Segment] = ()) -> None:
+        """Send a message to a worker through its relay. Before a chunk, send any of the user's modules it lacks."""
         assert isinstance(worker, RemoteWorker)
         used, job, shared = [each for each in segments if each.fd is not None], None, None
         if isinstance(message, RunChunk):
@@ -203,6 +206,7 @@ class ClusterEngine(Engine):
         )
 
     def _let_go(self, worker: Member) -> None:
+        """Have the relay end a worker that has been removed from the pool."""
         self._remote.pop(worker.serial).link.post(wire.Stop(worker.serial))
 
     def _read(self, post: ClusterLinks) -> None:
@@ -254,6 +258,7 @@ class ClusterEngine(Engine):
                 self._on_worker_exit(worker, news.cause)
 
     def _on_joined(self, link: RelayLink) -> None:
+        """Start our workers on a new Dask worker: first those that had no room, and then more for the open jobs."""
         if not self._links:
             self._first_joined = time.perf_counter()
         self._links.append(link)
@@ -307,4 +312,5 @@ class ClusterEngine(Engine):
         self._links, self._vacant, self._timed = [], [], set()
 
     def disown(self) -> None:
+        # Do nothing in a forked child of the kernel, since the connections belong to the Dask client.
         pass

@@ -76,7 +76,7 @@ class RelayLink:
         self._queue: deque[tuple[wire.Command, Segment | None]] = deque()
         self._filled, self._needed = asyncio.Event(), asyncio.Event()
         self._uploads: dict[int, _Upload] = {}
-        self._has: set[str] = set()
+        self._has: set[str] = set()  # the packages that the Dask worker is known to have
         self._tasks: list[asyncio.Task[None]] = []
         self._calls, self._sending = 0, False
         self.lost = False
@@ -85,6 +85,7 @@ class RelayLink:
         return f"{self.host} (the Dask worker {self.address})"
 
     async def _run(self, function: Any, *arguments: Any, seconds: float = wire.LEASE_SECONDS) -> Any:
+        """Call a function in the Dask worker's own process, and wait up to `seconds` for its result."""
         call = self._post.client.run(function, *arguments, workers=[self.address])
         self._calls += 1
         try:
@@ -94,6 +95,7 @@ class RelayLink:
 
     @property
     def is_quiet(self) -> bool:
+        """Whether no command or call is under way, or the link is lost."""
         return self.lost or not (self._queue or self._sending or self._calls)
 
     async def _call(self, method: str, *arguments: Any, seconds: float = wire.LEASE_SECONDS) -> Any:
@@ -126,6 +128,7 @@ class RelayLink:
         self._has |= packages
 
     def open(self) -> None:
+        """Start the background tasks that send commands and poll for news."""
         self._tasks = [asyncio.create_task(self._keep(work)) for work in (self._send_all, self._poll)]
 
     def post(self, command: wire.Command, shared: Segment | None = None) -> None:
@@ -141,6 +144,7 @@ class RelayLink:
             self.lose(error)
 
     def lose(self, error: Exception | None = None) -> None:
+        """Mark the link as lost, tell the engine once, and stop the link's background tasks."""
         if not self.lost:
             self.lost = True
             if error:
@@ -150,6 +154,7 @@ class RelayLink:
                 task.cancel()
 
     async def close(self) -> None:
+        """Stop the link's background tasks, and ask the relay to end with its workers."""
         self.lost = True
         for task in self._tasks:
             task.cancel()
@@ -159,6 +164,7 @@ class RelayLink:
             self._post.tell_if_fault(error)
 
     async def _send_all(self) -> None:
+        """Keep sending the queued commands in batches, after uploading the shared data that they need."""
         while await self._filled.wait():
             self._filled.clear()
             self._needed.set()
@@ -227,9 +233,9 @@ class ClusterLinks:
         self._backlog, self._presence = backlog, Presence()
         self.links: dict[str, RelayLink] = {}
         self.uploads: dict[tuple[str, int], _Upload] = {}
-        self.required: set[str] = set()
+        self.required: set[str] = set()  # the packages that the open jobs need
         self.events: deque[Joined | Lost | Heard | str | ParallelError] = deque()
-        self.words = ""
+        self.words = ""  # the error output that came with the latest worker's exit
         self._greetings: dict[str, asyncio.Task[None]] = {}
         self._unfit: set[str] = set()
         self.bell = Bell()
@@ -237,6 +243,7 @@ class ClusterLinks:
 
     @property
     def client(self) -> Any:
+        """The Dask client. Raises `ConnectionError` if it is no longer running."""
         if (client := self._client()) is None or client.status != "running":
             raise ConnectionError("the client is closed")
         return client
@@ -315,6 +322,7 @@ class ClusterLinks:
         await asyncio.gather(*map(asyncio.shield, await self._roll_call()))
 
     async def require(self, packages: set[str]) -> None:
+        """Raise `Unfit` if any connected Dask worker lacks one of these packages. Other errors are ignored."""
         results = await asyncio.gather(
             *(link.require(packages) for link in self.links.values()), return_exceptions=True
         )
@@ -365,6 +373,7 @@ class ClusterLinks:
                 }
 
     def last_words(self) -> str:
+        """Return the error output that came with the latest worker's exit, which may explain a failed start."""
         return self.words
 
     def stop(self) -> None:
@@ -382,6 +391,7 @@ class ClusterLinks:
 
 
 def lost_scheduler(error: BaseException | None = None) -> ParallelError:
+    """Return the error for the user when the Dask client has closed or cannot reach its scheduler."""
     why = f" ({headline(error)})" if error else ""
     return ParallelError(
         f"The Dask client has lost its scheduler, or was closed{why}. What had finished is in pm.last_job().results."

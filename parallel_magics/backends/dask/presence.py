@@ -65,4 +65,5 @@ class Presence:
 
 
 def _key(kind: str) -> str:
+    """Return a unique Dask key for a placeholder task."""
     return f"parallel-magics-{kind}-{secrets.token_hex(16)}"

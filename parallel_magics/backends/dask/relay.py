@@ -81,6 +81,7 @@ class _RelayedWorker:
         )
 
     def _figures(self, gpus: Attribution) -> dict[str, Any] | None:
+        """Return the worker's state, resource use and stack for the monitor, or None if it has no process."""
         process, page = self.process, self.process.page
         with suppress(psutil.Error):
             if not process.pid:
@@ -112,6 +113,7 @@ class _Lines:
         channel.link.on_writable(self._loop, None)
 
     def watch_backlog(self, channel: Channel) -> None:
+        """Send what the channel can take now, and the rest of its unsent data whenever there is room."""
         channel.flush()
         channel.link.on_writable(self._loop, (lambda: self.watch_backlog(channel)) if channel.backlog else None)
 
@@ -122,12 +124,12 @@ class _Relay:
     def __init__(self, token: str) -> None:
         self._token, self._lines = token, _Lines()
         self._launcher: Launcher | None = None
-        self._charges: dict[int, _RelayedWorker] = {}
-        self._shared: dict[int, Segment] = {}
+        self._charges: dict[int, _RelayedWorker] = {}  # the workers that this relay has started, by serial
+        self._shared: dict[int, Segment] = {}  # each job's shared data
         self._news: list[wire.News] = []
         self._woken = asyncio.Event()
         self._figures_due = 0.0
-        self.heard, self.has_job = time.perf_counter(), False
+        self.heard, self.has_job = time.perf_counter(), False  # `heard`: the time of the kernel's last call
         self._guard = asyncio.create_task(self._outlast_kernel())
         _LOG.addFilter(_is_not_our_call)
 
@@ -140,9 +142,11 @@ class _Relay:
             self._close()
 
     async def greet(self) -> wire.Welcome:
+        """Return this side's release and machine, so that the kernel can check them."""
         return wire.Welcome(wire.release(), system.machine.identity())
 
     async def find_missing(self, packages: list[str]) -> list[str]:
+        """Return those of the packages that are not installed here."""
         importlib.invalidate_caches()
         return [name for name in packages if importlib.util.find_spec(name) is None]
 
@@ -171,6 +175,7 @@ class _Relay:
         return wire.PollReply(time.perf_counter(), [*news, *states])
 
     async def obey(self, commands: list[wire.Command]) -> None:
+        """Carry out the kernel's commands, in order. An empty list serves as a ping."""
         for command in commands:
             match command:
                 case wire.Wake():
@@ -187,6 +192,7 @@ class _Relay:
         self._close()
 
     def _tell(self, news: wire.News) -> None:
+        """Queue news for the kernel, and end the poll that is waiting."""
         self._news.append(news)
         self._woken.set()
 
@@ -224,6 +230,7 @@ class _Relay:
                 self._drop(charge)
 
     def _start(self, command: wire.RemoteStart) -> None:
+        """Start a worker, and the launcher if necessary. A failure is reported as that worker's exit."""
         try:
             self._launcher = self._launcher or Launcher(self._lines, self, decode=bytes)
             process = self._launcher.start(command.number, command.preload)
@@ -232,9 +239,11 @@ class _Relay:
             self._tell(wire.RemoteExited(serial=command.serial, cause=str(error), chunks=[], remains=[], last_words=""))
 
     def _charge_of(self, worker: WorkerProcess) -> _RelayedWorker:
+        """Return the relay's record of this worker process."""
         return next(charge for charge in self._charges.values() if charge.process is worker)
 
     def on_message(self, worker: WorkerProcess, message: bytes, segments: list[Segment]) -> None:
+        """Forward a worker's message to the kernel, with a copy of its shared memory. The launcher calls this."""
         memory = segments[0].map() if segments else None
         self._tell(
             wire.Message(
@@ -243,6 +252,7 @@ class _Relay:
         )
 
     def on_exit(self, worker: WorkerProcess, cause: str) -> None:
+        """Tell the kernel that a worker has exited, and what it was doing. The launcher calls this."""
         assert self._launcher is not None
         charge, remains = self._charge_of(worker), [worker.remains(lane) for lane in range(len(worker.lanes))]
         self._tell(
@@ -257,11 +267,13 @@ class _Relay:
         self._drop(charge)
 
     def on_breakdown(self, error: OSError | None) -> None:
+        """Report every worker as exited, because a connection has failed or (with None) the launcher has ended."""
         for charge in list(self._charges.values()):
             self.on_exit(charge.process, f"its Dask worker's {error}" if error else "the end of its launcher")
         self._stop_launcher()
 
     def _drop(self, charge: _RelayedWorker) -> None:
+        """Kill a worker and forget it, without telling the kernel."""
         assert self._launcher is not None
         self._launcher.drop(self._charges.pop(charge.serial).process)
 

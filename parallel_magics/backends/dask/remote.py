@@ -23,19 +23,21 @@ class RemoteWorker(Member):
         self.lanes = [Lane(memoryview(bytearray(64)).cast("q")) for _ in range(LANES)]
         self.chunks = [0] * LANES  # how many each lane has been assigned
         self.sources: object = None  # the user's modules that it has been sent
-        self.last: list[Remains] = [Remains(on_purpose=False)] * LANES
+        self.last: list[Remains] = [Remains(on_purpose=False)] * LANES  # what each lane was doing at the exit
         self._asked = [sys.maxsize] * LANES  # the limit of a trim that is not answered yet
         self._figures: dict[str, Any] = {"row": {}, "frames": [], "still": None, "devices": []}
-        self._heard = time.perf_counter()
+        self._heard = time.perf_counter()  # when the figures arrived
         link.post(wire.RemoteStart(serial=self.serial, number=index, preload=preload))
 
     def assign(self, lane: int, job: int, stop: int) -> None:
+        """Prepare a lane for a chunk that is about to be sent, both in our copy and on the worker's machine."""
         self.chunks[lane] += 1
         self._asked[lane] = sys.maxsize
         self.lanes[lane].reset(job, stop)
         self.link.post(wire.Assign(serial=self.serial, lane=lane, job=job, stop=stop))
 
     def trim(self, lane: int, limit: int) -> None:
+        """Ask the relay to let no block start from `limit` on. The answer comes later, to `note_trim`."""
         if limit < self._asked[lane]:
             self._asked[lane] = limit
             self.link.post(wire.RemoteTrim(serial=self.serial, lane=lane, limit=limit))
@@ -50,6 +52,7 @@ class RemoteWorker(Member):
         return True
 
     def note_expiry(self, lane: int) -> None:
+        """Save the last known stack of an item that has timed out, and ask the relay for a fresh one."""
         self.expiry = self._figures["frames"]
         self.link.post(wire.RemoteExpire(self.serial, lane))
 
@@ -71,16 +74,20 @@ class RemoteWorker(Member):
         )
 
     def stack(self, item: int) -> list[Frame]:
+        """Return the stack that the relay last reported, whichever item it was for."""
         return list(self._figures["frames"])
 
     def stalled_for(self, position: object, usual: float) -> float | None:
+        """Return for how many seconds the relay has seen no progress, or None if that is too short for a stall."""
         seconds: float | None = self._figures["still"]
         return seconds if seconds and seconds >= patience(usual, may_be_meant=False) else None
 
     def remains(self, lane: int) -> Remains:
+        """Return what the dead worker was doing in this lane."""
         return self.last[lane]
 
     def note_state(self, state: wire.RemoteState) -> None:
+        """Update our copies of the lanes and figures. Ignore a lane's state if it is about an earlier chunk."""
         for lane, chunk, own, cells in zip(self.lanes, state.chunks, self.chunks, state.lanes, strict=True):
             if chunk == own:
                 lane.cells[:] = memoryview(cells).cast("q")
@@ -88,6 +95,7 @@ class RemoteWorker(Member):
             self._figures, self._heard = state.figures, time.perf_counter()
 
     def note_progress(self) -> None:
+        """Drop the reported stack and stall time, which are out of date once the worker has moved on."""
         self._figures = self._figures | {"still": None, "frames": []}
 
     def note_exit(self, end: wire.RemoteExited, offset: float) -> None:
@@ -99,6 +107,7 @@ class RemoteWorker(Member):
             )
 
     def entry(self, pool: int) -> dict[str, Any]:
+        """Return the worker's entry for the status board, with the figures that its relay last reported."""
         row = dict(self._figures["row"])
         if row.get("item_seconds") is not None:
             row["item_seconds"] += time.perf_counter() - self._heard

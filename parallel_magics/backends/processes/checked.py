@@ -55,11 +55,11 @@ class CheckedRun(PoolRun):
     def __init__(
         self, spec: RunSpec, delivery: Delivery, choice: PoolChoice, workload: Workload, terms: CheckSettings
     ) -> None:
-        self._unchecked: dict[Member, list[Arrival]] = {}
+        self._unchecked: dict[Member, list[Arrival]] = {}  # reports held back until their worker's next check
         self._spoilt: dict[Member, Setback] = {}  # the workers whose later results cannot be trusted either
-        self._lasting: dict[Member, Action] = {}
-        self._acted_unseen: set[Member] = set()
-        self._bookkeeping: dict[Member, float] = {}
+        self._lasting: dict[Member, Action] = {}  # each worker's latest side effect that must not be repeated
+        self._acted_unseen: set[Member] = set()  # workers in which compiled code has made a write call
+        self._bookkeeping: dict[Member, float] = {}  # each worker's seconds that plain Python would not have spent
         self._verdicts: dict[str | None, Setback | None] = {}  # for each variable that items have changed
         self._terms, self._lessons, self.must_use_workers = terms, terms.lessons, terms.must_use_workers
         self._has_waited = False  # whether an item has blocked, perhaps on a server called by compiled code
@@ -93,18 +93,22 @@ class CheckedRun(PoolRun):
 
     @property
     def unread(self) -> int:
+        """How many items have finished and are not in the ledger, including those that wait for their check."""
         return super().unread + sum(each.report.done for held in list(self._unchecked.values()) for each in held)
 
     @property
     def mean_seconds(self) -> float:
+        """The average time that an item would have taken in plain Python."""
         return max(0, self.effort.seconds - self.effort.bookkeeping) / max(1, self.effort.items)
 
     @property
     def is_unproven(self) -> bool:
+        """Whether to hold output back, since the run has only just begun and its first item may have to run again."""
         return self.ledger.position == self._first and time.perf_counter() < self._started + _UNPROVEN_SECONDS
 
     @property
     def lasting_action(self) -> str | None:
+        """A description of an unconsumed item's side effect that must not be repeated, or None."""
         action = max(self._lasting.values(), default=None)
         if action and action.item >= self.ledger.position:
             return f"item {action.item} has already gone on to {action.words}"
@@ -145,6 +149,7 @@ class CheckedRun(PoolRun):
         return is_plain and not shows
 
     def keep_in(self, keeping: Keeping) -> None:
+        """Attach a store, in which a report is saved early only if it has passed its worker's check."""
         super().keep_in(keeping)
         keeping.note_shared_paths(self._lessons.shared_paths)
         assert self._kept_reports is not None
@@ -153,6 +158,7 @@ class CheckedRun(PoolRun):
         )
 
     def _on_kept(self, index: int, item: FinishedItem) -> None:
+        """Accept an item from the store, and process its saved traces as if a worker had sent them."""
         item.events = self.traces.take(list(item.events), None)
         super()._on_kept(index, item)
 
@@ -162,6 +168,7 @@ class CheckedRun(PoolRun):
         return arrival.report.is_checked and not (findings.changes or findings.forbidden or self.setback)
 
     def stop(self, index: int, error: BaseException | None, failure: Failure | None = None) -> None:
+        """Stop before item `index`. An error of parallelizing becomes a setback; one past a setback is ignored."""
         if error is not None and self._is_ours(error):
             self.set_back(Setback.of(error), index)
         elif error is None or not self.setback or index < self.end:
@@ -177,6 +184,7 @@ class CheckedRun(PoolRun):
         )
 
     def fail(self, index: int, error: BaseException, attempt: int) -> None:
+        """Handle an item's failure, or make it a setback if running in a worker may have caused it."""
         if self._is_ours(error):
             self.set_back(Setback.of(error), index)
         elif isinstance(error, FileNotFoundError) and self._would_stop_at_once(index):
@@ -211,18 +219,21 @@ class CheckedRun(PoolRun):
         return not (goes_on or self.delivery.ordered or self._lasting or self.keeping) and index > self.ledger.position
 
     def _on_feed_error(self) -> None:
+        """Handle an input's error. A loop's item that cannot be sent leads to a setback, if the kernel may run it."""
         if (error := self.feed.error) is not None and self.feed.unsent and self._is_ours(error):
             self.set_back(Setback.of(error), self.feed.taken)
         else:
             super()._on_feed_error()
 
     def _on_breakdown(self, error: BaseException, kernel_can: bool) -> None:
+        """Leave the items to the kernel if only workers cannot load the job's data, and otherwise stop the job."""
         if kernel_can and not (self.error or self.must_use_workers):
             self.set_back(Setback(f"workers cannot load its functions and data ({headline(error)})"), 0)
         else:
             super()._on_breakdown(error, kernel_can)
 
     def set_back(self, setback: Setback, index: int) -> None:
+        """Leave the items from `index` on to another run. Applied items stay, so 0 means all the others."""
         super().set_back(setback, max(index, self.ledger.position))
 
     def for_retry(self, setback: Setback, give_up: Callable[[], object]) -> Setback:
@@ -242,6 +253,7 @@ class CheckedRun(PoolRun):
         return setback._replace(workers_can_retry=self.must_use_workers)
 
     def _on_findings(self, findings: Findings, worker: Member, first: int) -> None:
+        """Turn the changes and side effects that a worker has noticed into setbacks, where they call for one."""
         super()._on_findings(findings, worker, first)
         first = min([first, *(each.report.start for each in self._unchecked.get(worker, ()))])
         self._bookkeeping[worker] = findings.bookkeeping
@@ -264,6 +276,7 @@ class CheckedRun(PoolRun):
             self.set_back(Setback.of(self._notes.warnings.pop(0)), 0)
 
     def _on_forbidden(self, action: Action) -> None:
+        """Set the run back to an item that was about to do something that it is not permitted to do in a worker."""
         if not self.must_use_workers:
             self.set_back(reasons.for_action(action, self._has_break), action.item)
         elif not self._has_break:  # the item drew from a generator whose state was only a guess
@@ -314,9 +327,11 @@ class CheckedRun(PoolRun):
         return parts
 
     def _on_events(self, events: list[OutputEvent], worker: Member) -> None:
+        """Process the traces among a report's events, and queue the others as output."""
         self.output.add(self.traces.take(events, worker.host) if events else events)
 
     def _show_output_so_far(self, index: int) -> None:
+        """Show what an item in the debugger has printed, even in reports that are still held back."""
         self.catch_up()
         for events in (each.report.events for held in self._unchecked.values() for each in held):
             self.output.add(
@@ -326,6 +341,7 @@ class CheckedRun(PoolRun):
         super()._show_output_so_far(index)
 
     def _on_report(self, arrival: Arrival) -> None:
+        """Hold a report back until its worker has checked for changes. Wind down if the workers gain nothing."""
         report, worker, before = arrival.report, arrival.worker, self.effort
         if report.done:
             seconds, cpu = before.seconds + report.seconds, before.cpu_seconds + report.cpu_seconds
@@ -376,6 +392,7 @@ class CheckedRun(PoolRun):
         super()._retry(items, attempt)
 
     def _redo(self, items: range, attempt: int) -> None:
+        """Undo these items' file changes and run them again, or set the run back if items take turns at a file."""
         if self._lessons.shared_paths:  # a later item may be waiting in the only worker
             self.set_back(self.for_retry(reasons.ITEM_FAILED, self._lessons.shared_paths.clear), items.start)
         else:
@@ -392,6 +409,7 @@ class CheckedRun(PoolRun):
         super()._on_loss(loss)
 
     def _advance(self) -> None:
+        """Tune the blocks and packing to the items' speed, advance the run, and catch up with the checks."""
         if self._lessons.patterns and self.item_seconds:  # each block sends back its generators' state
             self.feed.least_block = max(1, min(_LONGEST_BLOCK, int(_BLOCK_SECONDS / self.item_seconds)))
         is_quick = 0 < self.item_seconds < _QUICK_SECONDS and not (self._lasting or self._lessons.watches_each_item)
@@ -423,6 +441,7 @@ class CheckedRun(PoolRun):
         return piece
 
     def halt(self, hurried: bool) -> None:
+        """Stop the running items, and have the workers check the results that are still held back."""
         super().halt(hurried)
         if self._unchecked:
             self._check_the_rest()
@@ -430,6 +449,7 @@ class CheckedRun(PoolRun):
             self._notes.forget()
 
     def finish(self) -> None:
+        """Finish the run, and leave the files and generators as the applied items left them."""
         super().finish()
         self._notes.drawn -= self.traces.finish(may_undo=not self.lasting_action)
         if self._lessons.draws_own_numbers and self._claim and self._claim.has_seeded(self._notes.drawn):

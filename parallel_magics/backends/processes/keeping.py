@@ -50,6 +50,7 @@ class KeptReports:
             self._events.pop(index, None)
 
     def _keep(self, arrival: Arrival) -> None:
+        """Save each finished item of a report, with the output that has been collected for it."""
         report, stop = arrival.report, arrival.report.start + arrival.report.done
         for event in report.events:
             self._events[event.item].append(event)

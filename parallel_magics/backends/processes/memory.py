@@ -27,6 +27,7 @@ class MemoryGuard:
 
     @property
     def wanted(self) -> int:
+        """How many workers the job would use if memory were not short."""
         return self._memory_limit.wanted
 
     def look(self, item_seconds: float) -> None:
@@ -66,6 +67,7 @@ class MemoryGuard:
 
     @property
     def remark(self) -> str:
+        """The closing line's note that fewer items ran at a time for lack of memory, or an empty string."""
         memory_limit = self._memory_limit
         if memory_limit.fewest == memory_limit.wanted:
             return ""

@@ -12,7 +12,7 @@ class Notes:
     def __init__(self, shared: SharedData) -> None:
         self._shared = shared
         self.unsettled: set[Member] = set()  # workers that have more findings to send at the end
-        self.drawn: set[str | int] = set()
+        self.drawn: set[str | int] = set()  # the generators that items have drawn from
         self.changes: list[Change] = []  # not reported yet
         self.warnings: list[ParallelWarning] = []  # not reported yet
         self._is_forgotten = False
@@ -23,6 +23,7 @@ class Notes:
         self.drawn, self._is_forgotten = set(), True
 
     def add(self, findings: Findings, worker: Member) -> None:
+        """Collect a worker's findings, and queue the changes and warnings that are new."""
         if self._is_forgotten:
             return
         for change in findings.changes:

@@ -116,6 +116,7 @@ class PoolRun(Run):
         return RunAccount(id=number, spec=spec, shared=self.shared, stop_early=not self.delivery.ordered)
 
     def keep_in(self, keeping: Keeping) -> None:
+        """Attach a store: skip the items that it has, and save the workers' reports to it."""
         super().keep_in(keeping)
         self._kept_reports = reports = KeptReports(keeping, self.ledger, self.account.inbox)
         self._supply.sift, keeping.on_tick = keeping.sift, reports.look_ahead
@@ -133,10 +134,12 @@ class PoolRun(Run):
 
     @property
     def may_wait(self) -> bool:
+        """Whether it is safe to block: not while the garbage collector has interrupted the pool's own code."""
         return not self._engine.reactor.reentered
 
     @property
     def unread(self) -> int:
+        """How many finished items wait in the inbox, and are not yet in the ledger."""
         inbox = self.account.inbox
         return sum(entry.report.done for entry in list(inbox) if isinstance(entry, Arrival)) if inbox else 0
 
@@ -150,6 +153,7 @@ class PoolRun(Run):
 
     @property
     def hint(self) -> str:
+        """Text for the end of the progress bar: that memory is short, or that threads would suit the items better."""
         if self._memory_remark:
             return f".{self._memory_remark}"
         waits = self._seconds > _LEAST_WAITING and self._cpu_seconds < self._seconds / 10
@@ -161,6 +165,7 @@ class PoolRun(Run):
 
     @property
     def remark(self) -> str:
+        """Text for the closing line: the hint, and any notes on random numbers and slow copying."""
         remark = self.hint[1:]
         if self._notes.drawn and not self._told_of_draws:
             remark += " Each item, or a library in it, drew random numbers of its own, not the serial ones."
@@ -177,6 +182,7 @@ class PoolRun(Run):
 
     @property
     def aborted(self) -> BaseException | None:
+        """The error that has ended the run from outside, even if it is the pool's and still waits in the inbox."""
         of_the_pool = (entry for entry in list(self.account.inbox) if isinstance(entry, ParallelError))
         return self._aborted or next(of_the_pool, None)
 
@@ -187,6 +193,7 @@ class PoolRun(Run):
         self._engine.abort(self.account)
 
     def _advance(self) -> None:
+        """Read the workers' reports, attend to breakpoints and memory, and send further chunks, if there is room."""
         self.catch_up()
         if self._breakpoints:
             self._attend_breakpoint()
@@ -233,10 +240,12 @@ class PoolRun(Run):
         self._pace.window = None
 
     def poll(self) -> None:
+        """Read the workers' links without waiting, and keep the run going."""
         self._engine.pump(0)
         self.attend()
 
     def _wait(self) -> None:
+        """Read the workers' links until this run has news or something else is due."""
         chunks = self._engine.chunks_of(self.account)
         spin, self._spin = self._spin if chunks == 1 and self.feed.ended else 0.0, 0.0
         waits = (chunks or self.is_held) and not (self._supply.is_reading_kept or self._breakpoints)
@@ -244,9 +253,11 @@ class PoolRun(Run):
         self._engine.pump(nap if waits else 0, until=self.has_news, spin=spin)
 
     def has_news(self) -> bool:
+        """Return whether the run needs attention: its inbox has an entry, or an abort has yet to be handled."""
         return bool(self.account.inbox) or (self._aborted is not None and self.error is None)
 
     def _retry(self, items: range, attempt: int) -> None:
+        """Send these items again, each by itself. One that was killed for lack of memory waits to run alone."""
         if self._memory and attempt and items.start == self._killed_for_memory:
             self._memory.alone.append((items.start, attempt))
         else:
@@ -256,6 +267,7 @@ class PoolRun(Run):
         self._engine.cancel(self.account, first)
 
     def catch_up(self) -> None:
+        """Handle all that the pool has put in the run's inbox, without starting new items."""
         if self._kept_reports:
             with self._kept_reports.lock:
                 self._empty_inbox()
@@ -352,6 +364,7 @@ class PoolRun(Run):
             self._act_on(triage.of_loss(loss, self.ledger), loss.chunk.attempt)
 
     def _act_on(self, verdict: triage.Verdict, attempt: int) -> None:
+        """Rerun the suspected items, fail the one at fault, or handle a breakdown, as the verdict says."""
         match verdict:
             case triage.Suspects(items):
                 self._redo(items, attempt)
@@ -361,6 +374,7 @@ class PoolRun(Run):
                 self._on_breakdown(error, kernel_can)
 
     def _on_breakdown(self, error: BaseException, kernel_can: bool) -> None:
+        """Stop the job, because workers can run none of its items. `kernel_can`: the kernel could run them."""
         self.stop(self.ledger.position, error)
 
     def _chart(self, worker: int, began: float, ended: float, items: range, *, failed: bool) -> None:
@@ -391,6 +405,7 @@ class PoolRun(Run):
             self.tell(failures.stalled(stall, item, self.delivery.kind) + last)
 
     def _warn(self) -> None:
+        """Issue the queued warnings about lost changes, and about settings that workers could not copy."""
         while self._notes.changes:
             change = self._notes.changes.pop(0)
             self._workload.on_change(change)
@@ -402,6 +417,7 @@ class PoolRun(Run):
             warn(self._notes.warnings.pop(0))
 
     def halt(self, hurried: bool) -> None:
+        """Cancel the run's chunks, wait for them to end, and collect results. `hurried`: a user is waiting."""
         engine, account, self._supply.halted = self._engine, self.account, True
         if hurried:
             self._answer_seconds = _HURRIED_SECONDS
@@ -414,10 +430,12 @@ class PoolRun(Run):
         self.catch_up()
 
     def _chart_running(self, worker: Member, lane: Lane | None) -> None:
+        """Add the worker's current item to the timeline as stopped, if it belongs to this run."""
         if lane and worker.page and lane.job == self.account.id and lane.stage is Stage.RUNNING:
             self.chart_stopped(worker.index, lane.running, worker.page.since)
 
     def _until(self, condition: Callable[[], object]) -> None:
+        """Read the workers' links until the condition holds."""
         while not condition():
             self._engine.pump(_POLL, until=condition)
 
@@ -434,6 +452,7 @@ class PoolRun(Run):
         return {worker: answer for worker, answer in self._answers.items() if worker in questions}
 
     def finish(self) -> None:
+        """Collect the workers' last findings, finish the run, and issue the remaining warnings."""
         if self._notes.unsettled:
             self.ask(dict.fromkeys(self._notes.unsettled), final=True)
         super().finish()
@@ -449,6 +468,7 @@ class PoolRun(Run):
         self._release_claim()
 
     def _release_claim(self) -> None:
+        """Give up the run's claim on the kernel's random generators, and say which of them the items drew from."""
         if self._claim:
             self._claim.release(self._notes.drawn)
             self._claim = None

@@ -98,12 +98,14 @@ class Attempt:
             self._end(AttemptState.RETURNED, result)
 
     def _end(self, outcome: AttemptState, result: Any) -> None:
+        """Run the `on_end` actions, record the outcome, and notify the run through its inbox."""
         for action in self.on_end:
             action()
         self.result, self.ended, self.runner, self.outcome = result, time.perf_counter(), None, outcome
         self.inbox.put(self)
 
     def emit(self, kind: str, content: object) -> None:
+        """Record output, a trace or a deferred action, with its position among the values recorded so far."""
         if self.events is None:
             self.events = []
         self.events.append(OutputEvent(self.index, len(self.values), kind, content))
@@ -123,6 +125,7 @@ class Attempt:
 
 
 def _of_thread(number: int) -> Iterator[FrameType]:
+    """Yield the frames of the attempt that this thread runs, innermost first."""
     frame = sys._current_frames().get(number)
     while frame and frame.f_code is not Attempt.run.__code__:
         yield frame
@@ -130,6 +133,7 @@ def _of_thread(number: int) -> Iterator[FrameType]:
 
 
 def _of_task(task: Any) -> Iterator[FrameType]:
+    """Yield the frames of a task's chain of awaits, outermost first."""
     awaited = task and task.get_coro()
     while frame := getattr(awaited, "cr_frame", None) or getattr(awaited, "gi_frame", None):
         yield frame

@@ -11,6 +11,7 @@ _Errand = tuple[Attempt, ThreadWork, contextvars.Context] | None
 
 
 def _serve(errands: SimpleQueue[_Errand]) -> None:
+    """Run queued calls in this thread, until None arrives."""
     while errand := errands.get():
         call, work, context = errand
         context.run(call.run, work)

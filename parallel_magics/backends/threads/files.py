@@ -26,12 +26,13 @@ class CallAccesses:
     def __init__(self, turns: Turns, is_kept: bool) -> None:
         self._turns, self._is_kept = turns, is_kept
         self._users: dict[str, dict[Attempt, Use]] = {}  # by path: each call, with its strongest use
-        self._visitors: dict[str, list[Attempt]] = {}
-        self._order: deque[tuple[int, str]] = deque()
-        self.too_late: deque[FileConflict] = deque()
+        self._visitors: dict[str, list[Attempt]] = {}  # by path: the calls that have really used it
+        self._order: deque[tuple[int, str]] = deque()  # (item, path) of each first use, so that it can be forgotten
+        self.too_late: deque[FileConflict] = deque()  # conflicts that the run has yet to warn of
         self.shared_path: str | None = None  # a path at which a call has had to wait
 
     def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
+        """Record the current call's read of an environment variable, if its result goes to the store."""
         if self._is_kept and (call := calls.current.get()):
             UsageListener(call.emit).on_variable(name, is_set, by_user)
 
@@ -65,6 +66,7 @@ class CallAccesses:
         return self._visitors.setdefault(path, [])
 
     def _forget_applied(self) -> None:
+        """Drop the recorded uses of paths by calls that have been applied, which can no longer conflict."""
         while self._order and self._order[0][0] < self._turns.position:
             index, path = self._order.popleft()
             self._users[path] = {each: use for each, use in self._users.get(path, {}).items() if each.index != index}
@@ -120,6 +122,7 @@ class _Appended:
             os.close(spool)
 
     def append(self) -> None:
+        """Write the held data to the real file, now that the call's turn has come."""
         with io.FileIO(self._path, "a") as real:
             self.take_in(even_if_open=True)
             real.write(self._data)

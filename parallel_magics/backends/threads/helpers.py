@@ -34,6 +34,7 @@ class Helper:
 
     @classmethod
     def of(cls, function: FunctionType) -> "Helper | None":
+        """Return the `Helper` for a function, or None if its source is not available."""
         source = source_of(code := code_of(function), code.co_filename)
         return source and cls(function, source)
 
@@ -97,6 +98,7 @@ class Helper:
 
 
 def _call(method: str, *arguments: ast.expr) -> ast.Call:
+    """Return the syntax for a call of this method of `SharedUses`."""
     return ast.Call(ast.Attribute(ast.Constant(MARK), method, ast.Load()), list(arguments), [])
 
 
@@ -117,6 +119,7 @@ class _VariableRewriter(ast.NodeTransformer):
         return ast.copy_location(self._replacement(node) or self.generic_visit(node), node)
 
     def _replacement(self, node: Any) -> Any:
+        """Return the node rewritten to go through `SharedUses`, or None if only its children may need that."""
         if (addition := self._helper.addition(node)) and self._is_shared(addition[0]):
             return self._put_off(node, *addition)
         match node:
@@ -151,4 +154,5 @@ class _VariableRewriter(ast.NodeTransformer):
 
 
 def helpers_of(functions: list[FunctionType]) -> Iterator[Helper]:
+    """Yield a `Helper` for each function whose source is available."""
     return filter(None, map(Helper.of, functions))

@@ -30,16 +30,19 @@ class _Diverted:
         return len(content) if type(content) is str else None
 
     def leave(self, user: object) -> None:
+        """Note that a run no longer needs this replacement, and restore the original method after the last."""
         self.users.discard(user)
         if not self.users:
             self._patches.undo()
 
 
 def _text(text: str) -> str:
+    """Return the event's content for a call of `write`."""
     return str.__str__(text)  # raises TypeError for anything but a string
 
 
 def _display(data: Any, metadata: Any = None, **options: Any) -> object:
+    """Return the event's content for a call of IPython's `publish`."""
     return data, metadata, options
 
 
@@ -75,4 +78,5 @@ class Routing:
 
 
 def _wait(wait: bool = False) -> bool:
+    """Return the event's content for a call of IPython's `clear_output`."""
     return wait

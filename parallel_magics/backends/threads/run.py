@@ -62,11 +62,11 @@ class ThreadRun(Run):
         self._crew, self._routing, self._inbox = Crew(), Routing(), SimpleQueue[Attempt]()
         self._queued: deque[Attempt] = deque()
         self._running: dict[int, Attempt] = {}  # the oldest first
-        self._arrived: list[Attempt] = []
+        self._arrived: list[Attempt] = []  # ended calls that `catch_up` has yet to record
         self._latest: Attempt | None = None  # the last call that the throttle let start
         self._finished: dict[int, Attempt] = {}  # saved if a resume would drop their results
         self.failed_records: dict[int, list[Any]] = {}  # what each failed iteration had recorded
-        self._usual, self._told = 0.0, set[int]()
+        self._usual, self._told = 0.0, set[int]()  # an item's usual seconds, and the items reported as stalled
         self._is_input_checked = self.feed.stored
         self._turns = Turns(self.ledger.position, may_wait=not (work.awaits or shared_data.has_locks(work.helpers)))
         self._turns.running, self._patches, self._told_paths = self._running, Patches(), set[str]()
@@ -97,6 +97,7 @@ class ThreadRun(Run):
 
     @property
     def unread(self) -> int:
+        """How many calls have returned and are not yet in the ledger."""
         return (
             0 if self._inbox.empty() else sum(c.outcome is AttemptState.RETURNED for c in list(self._running.values()))
         )
@@ -106,6 +107,7 @@ class ThreadRun(Run):
         return sum(call.outcome is AttemptState.PENDING for call in list(self._running.values()))
 
     def flights(self, stalled: bool) -> Iterator[Flight]:
+        """Yield the running calls, oldest first, or with `stalled` only the overdue ones."""
         least = stalls.patience(self._usual, may_be_meant=True) if stalled else 0
         for call in list(self._running.values()):
             if (seconds := time.perf_counter() - call.started) < least:
@@ -114,6 +116,7 @@ class ThreadRun(Run):
                 yield Flight(index=call.index, item=call.packet.item(call.index), seconds=seconds, frames=call.stack())
 
     def _advance(self) -> None:
+        """Collect the calls that have ended, check for timeouts and stalls, and start further calls."""
         self._routing.renew()
         with Uninterrupted():
             self.catch_up()
@@ -141,6 +144,7 @@ class ThreadRun(Run):
         return len(self._running) < self._limit or (is_due and any(each.is_waiting for each in self._running.values()))
 
     def _warn(self) -> None:
+        """Warn of the files that calls have used in the wrong order, for the first few paths."""
         while self._files.too_late:
             meeting = self._files.too_late.popleft()
             if meeting.path not in self._told_paths and len(self._told_paths) < reasons.MOST_MEETINGS_TOLD:
@@ -153,9 +157,11 @@ class ThreadRun(Run):
 
     @property
     def remark(self) -> str:
+        """The closing line's note that calls had to take turns at a file, or an empty string."""
         return reasons.remark_on_turns(name_of(path)) if (path := self._files.shared_path) else ""
 
     def poll(self) -> None:
+        """Give any tasks a turn of the event loop, and keep the run going without blocking."""
         if self._awaits:
             self._turn(lambda: False, 0)
         self.attend()
@@ -170,6 +176,7 @@ class ThreadRun(Run):
             raise
 
     def _wait(self) -> None:
+        """Wait briefly for a call to end or time out. For tasks, run the event loop meanwhile."""
         seconds, self._is_reading_kept = 0 if self._is_reading_kept else self.nap, False
         if self.options.timeout and (first := next(iter(self._running.values()), None)):
             seconds = max(0, min(seconds, first.started + self.options.timeout - time.perf_counter()))
@@ -236,6 +243,7 @@ class ThreadRun(Run):
         self._queued.extendleft(Attempt(self.ledger.packet_of(index), index, attempt) for index in items)
 
     def catch_up(self) -> None:
+        """Record the calls that have ended, and start a task for each coroutine that a thread has returned."""
         arrived, self._arrived, returned = self._arrived, [], []
         arrived += [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
         self._crew.busy.difference_update(arrived)
@@ -282,6 +290,7 @@ class ThreadRun(Run):
                 del self._finished[oldest]
 
     def _fail(self, call: Attempt, error: BaseException) -> None:
+        """Handle what a call has raised: abort for an interrupt in a task, and otherwise fail the item."""
         self._chart(call, 1, failed=True)
         if isinstance(error, KeyboardInterrupt) and self._awaits:  # the interrupt came during this task
             self.abort(error)
@@ -330,12 +339,14 @@ class ThreadRun(Run):
             self.fail(call.index, error, call.attempt)
 
     def halt(self, hurried: bool) -> None:
+        """Collect the calls that have ended, and chart the others as stopped. Those are left to run on."""
         with Uninterrupted():
             self.catch_up()
         for call in itertools.islice(list(self._running.values()), _LANES):
             self.chart_stopped(call.index % _LANES, call.index, call.started)
 
     def close(self) -> None:
+        """Release the threads, undo the patches, and leave the unfinished calls in the ledger for a resume."""
         self._crew.dismiss()
         self._turns.close()
         self._patches.undo()

@@ -26,6 +26,7 @@ _ABSENT = object()
 
 
 def has_locks(code: Callees) -> bool:
+    """Return whether the code refers to a lock or the like, so that waiting for a turn could deadlock."""
     return any(issubclass(type(each), _LOCKS) for each in code.objects)
 
 
@@ -79,6 +80,7 @@ def _counts(helper: Helper, variable: Variable) -> bool:
 
 
 def _put_back(function: Any, before: object, ours: object) -> None:
+    """Restore a function's original code, unless something else has replaced ours since."""
     if function.__code__ is ours:
         function.__code__ = before
 
@@ -110,9 +112,11 @@ class SharedUses:
         return value
 
     def use(self, container: Any) -> Any:
+        """Return the container, after waiting for the current call's turn if it is shared."""
         return self.in_turn(container) if id(container) in self._containers else container
 
     def owner(self, owner: Any) -> Any:
+        """Return the object whose attribute is about to be used, after waiting for the call's turn if it is shared."""
         return self.in_turn(owner) if id(owner) in self._owners else owner
 
     def total(self, owner: Any, name: str, operation: str, value: object) -> None:
@@ -153,6 +157,7 @@ class SharedUses:
 
 
 def _edit(container: Any, chain: tuple[tuple[Any, ...], ...]) -> None:
+    """Make a change to a container now. `chain` is as for `SharedUses.edit`, and "sum" stands for `c[key] op= x`."""
     for name, *arguments in chain:
         if name == "sum":
             container[arguments[0]] = getattr(operator, arguments[1])(container[arguments[0]], arguments[2])

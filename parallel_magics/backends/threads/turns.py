@@ -37,15 +37,17 @@ class Turns:
         """Start at item `position`. `may_wait` must be False for tasks, and for threads that may hold a user's lock."""
         self.position, self.may_wait, self.changed = position, may_wait, threading.Condition()
         self.running: dict[int, Attempt] = {}  # the run's own dict of running calls
-        self.late_events: deque[OutputEvent] = deque()
+        self.late_events: deque[OutputEvent] = deque()  # from `put_off_for`, for the run to add to the output
         self._is_over = False
 
     def advance(self, position: int) -> None:
+        """Record that the items before `position` are applied, and wake the waiting calls."""
         with self.changed:
             self.position = position
             self.changed.notify_all()
 
     def close(self) -> None:
+        """Release the waiting calls, and let none wait or defer an action from now on, since the run is over."""
         with self.changed:
             self._is_over = True
             self.changed.notify_all()
@@ -64,7 +66,10 @@ class Turns:
         self.late_events.append(OutputEvent(call.index, 0, LATER, once))
 
     def wait(self, call: Attempt, condition: Callable[[], bool]) -> None:
-        """Wait until the condition holds, or the call's turn has come."""
+        """Wait until the condition holds, or the call's turn has come.
+
+        Return sooner if the call may not wait, the run is over, or no item is applied for `_PATIENCE` seconds.
+        """
         with self.changed:
             call.is_waiting, since, position = True, time.perf_counter(), self.position
             self.changed.notify_all()

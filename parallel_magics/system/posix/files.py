@@ -50,6 +50,7 @@ def path_of(fd: int) -> str:
 
 
 def is_own(facts: os.stat_result) -> bool:
+    """Return whether the file with this `stat` result belongs to the current user."""
     return facts.st_uid == os.getuid()
 
 
@@ -94,10 +95,12 @@ def map_private(fd: int) -> memoryview:
 
 
 def map_shared(fd: int, size: int, offset: int = 0) -> memoryview:
+    """Map part of a file so that other processes see our writes, and we see theirs."""
     return memoryview(_map(fd, size, mmap.MAP_SHARED, offset)).cast("B")
 
 
 def _map(fd: int, size: int, flags: int, offset: int = 0) -> ctypes.Array[ctypes.c_ubyte]:
+    """Map a file through libc, so that no descriptor is held. The memory is unmapped when the result is collected."""
     address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
     if address == ctypes.c_void_p(-1).value:
         raise MemoryError(f"cannot map {size:,} bytes: {os.strerror(ctypes.get_errno())}")
@@ -120,6 +123,7 @@ class Mailbox:
         return os.read(self._fd, 1 << 16) if waiter.poll(1000 * seconds) else b""
 
     def wake(self) -> None:
+        """Make a waiting `collect` return, from any thread."""
         with suppress(BlockingIOError):
             os.write(self._fd, b"\n")
 

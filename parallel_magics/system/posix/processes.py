@@ -31,6 +31,7 @@ else:
 
 
 def on_fork(in_child: Callable[[], object], before: Callable[[], object] = do_nothing) -> None:
+    """Call `before` in this process ahead of every fork, and `in_child` in the new process."""
     os.register_at_fork(before=before, after_in_child=in_child)
 
 
@@ -65,15 +66,18 @@ def kill(worker: int) -> None:
 
 
 def interrupt(worker: int) -> None:
+    """Send SIGINT to a worker and to the processes that it has started."""
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(worker, signal.SIGINT)
 
 
 def interrupt_main_thread() -> None:
+    """Send SIGINT to this process's main thread, which also ends a system call that it waits in."""
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
 
 def describe_exit(code: int) -> str:
+    """Return an exit code in words for a message, such as "exit code 1" or "SIGSEGV"."""
     if code >= 0:
         return f"exit code {code}"
     with suppress(ValueError):
@@ -155,6 +159,7 @@ class InheritedDescriptor:
         self._end = Connection(fd)  # a `Connection` can be sent to a spawned process too
 
     def take(self) -> int:
+        """Return the descriptor, in the child. Call this only once."""
         with self._end:
             return os.dup(self._end.fileno())
 
@@ -172,6 +177,7 @@ class Children:
         signal.signal(signal.SIGCHLD, lambda *_: None)  # a worker's own children may hold its pipes open
 
     def add(self, child: Any) -> None:
+        # Watch for a new child's exit. SIGCHLD already reports every child, so there is nothing to do.
         pass
 
     def wait(self, link: links.Link, writes: bool, only_looks: bool) -> bool:

@@ -43,6 +43,7 @@ def close(handle: int) -> None:
 
 
 def wait(handle: int) -> None:
+    """Block until the handle is signalled: its event is set, or its process has ended."""
     _kernel32.WaitForSingleObject(Handle(handle), -1)
 
 
@@ -62,6 +63,7 @@ def open_process(pid: int) -> Any:
 
 
 def duplicate(handle: int, source: int = SELF, target: int = SELF, move: bool = False, access: int = 0) -> int:
+    """Copy a handle from process `source` into `target`. `move` closes the original, and `access` sets its rights."""
     copy, options = Handle(), _MOVE * move | _SAME_ACCESS * (not access)
     call("DuplicateHandle", Handle(source), Handle(handle), Handle(target), ctypes.byref(copy), access, False, options)
     return copy.value or 0

@@ -46,14 +46,17 @@ def path_of(fd: int) -> str:
 
 
 def is_own(facts: os.stat_result) -> bool:
+    """Return True, since `stat` gives no owner on Windows. The folders that we use are in the user's profile."""
     return True
 
 
 def descriptor_from(handle: int) -> int:
+    """Return a new descriptor for a copy of the handle."""
     return api.descriptor_for(api.duplicate(handle))
 
 
 def handle_from(fd: int) -> int:
+    """Convert a descriptor to a handle, and close the descriptor."""
     try:
         return api.duplicate(api.handle_of(fd))
     finally:
@@ -61,6 +64,7 @@ def handle_from(fd: int) -> int:
 
 
 def redirect(number: int, fd: int) -> None:
+    """Make all further writes to the descriptor `number` append to the file `fd`."""
     os.dup2(tail := tail_of(fd), number)
     os.close(tail)
 
@@ -71,6 +75,7 @@ def tail_of(fd: int) -> int:
 
 
 def unbuffer_c_stdout() -> None:
+    """Make `printf` write at once, so that its text belongs to the item that is running."""
     runtime = ctypes.CDLL("ucrtbase")
     stream = runtime["__acrt_iob_func"]
     stream.restype = ctypes.c_void_p
@@ -78,6 +83,7 @@ def unbuffer_c_stdout() -> None:
 
 
 def map_private(fd: int) -> memoryview:
+    """Map a whole file copy-on-write."""
     return memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_COPY))
 
 
@@ -95,6 +101,7 @@ class Mailbox:
         self._fd, self._woken = open_private(str(path), os.O_RDWR | os.O_CREAT | os.O_EXCL), threading.Event()
 
     def collect(self, seconds: float) -> bytes:
+        """Wait up to `seconds` for requests or for `wake`, and return the bytes received."""
         deadline = time.perf_counter() + seconds
         while not (mail := os.read(self._fd, 1 << 16)) and (left := deadline - time.perf_counter()) > 0:
             if self._woken.wait(min(left, _LOOK_SECONDS)):
@@ -107,5 +114,6 @@ class Mailbox:
 
 
 def post(path: Path, line: bytes) -> None:
+    """Send a line to the `Mailbox` at `path`."""
     with open(path, "ab") as file:
         file.write(line)

@@ -40,7 +40,7 @@ class Link:
     def __init__(self, fd: int, blocking: bool, is_ours: bool = False) -> None:
         self._fd, self._handle, self._blocking, self._closed = fd, api.handle_of(fd), blocking, False
         self._peer = 0  # the pid to move handles into; the creator of a pair learns it from the first frame
-        self._met, self._ended = threading.Event(), threading.Event()
+        self._met, self._ended = threading.Event(), threading.Event()  # `_met`: no need to wait for the peer's pid
         self._inbox: deque[tuple[bytes, list[int]]] = deque()
         self._outbox: SimpleQueue[tuple[bytes, list[int]] | None] = SimpleQueue()
         self._on_frame: Callable[[], object] = do_nothing
@@ -58,6 +58,7 @@ class Link:
 
     @property
     def readable(self) -> bool:
+        """Whether the reading thread has queued a frame, or has seen the other end close."""
         return bool(self._inbox) or self._ended.is_set()
 
     def send(self, data: bytes | memoryview, fds: Sequence[int] = ()) -> int:
@@ -82,6 +83,7 @@ class Link:
             frame = frame[api.write(self._handle, frame) :]
 
     def _write_all(self) -> None:
+        """Write the queued frames until the link closes, in the writing thread. First wait for the peer's pid."""
         while frame := self._outbox.get():
             self._met.wait()
             with suppress(OSError):  # the reader sees the end
@@ -94,6 +96,7 @@ class Link:
         return data
 
     def _read(self) -> tuple[bytes, list[int]]:
+        """Wait for one frame, and return its data and handles. Raise `EOFError` if the other end has gone."""
         try:
             self._peer, count, size = _FRAME.unpack(self._read_exactly(_FRAME.size))
             self._met.set()
@@ -103,6 +106,7 @@ class Link:
         return data, handles.tolist()
 
     def _read_all(self) -> None:
+        """Queue incoming frames and wake those who wait for them, in the reading thread, until the pipe ends."""
         while not self._ended.is_set():
             try:
                 self._inbox.append(self._read())
@@ -137,9 +141,12 @@ class Link:
         return True
 
     def catch_up(self) -> None:
+        """Wait briefly until the reading thread has queued everything that an exited process has sent."""
         self._ended.wait(_CATCH_UP_SECONDS)
 
     def on_readable(self, loop: "AbstractEventLoop", callback: Callable[[], object] | None) -> None:
+        """Have the event loop call `callback` whenever there is data to receive. None cancels that."""
+
         def serve() -> None:
             while callback and self._on_frame is wake and self.readable:
                 callback()
@@ -154,6 +161,7 @@ class Link:
         """Do nothing, since `send` always accepts all of its data."""
 
     def hang_up(self) -> None:
+        """Disconnect the pipe for both ends, if this end created it."""
         with suppress(OSError):  # only the creator's end can disconnect
             api.call("DisconnectNamedPipe", api.Handle(self._handle))
 
@@ -171,6 +179,7 @@ class Link:
 
 
 def pair(blocking: bool) -> tuple[Link, int]:
+    """Create a connection. Return our end, and the descriptor from which any process can make the other end."""
     name, mode = rf"\\.\pipe\parallel-magics-{os.urandom(12).hex()}", _DUPLEX | _OVERLAPPED | _ONLY_INSTANCE
     handle = api.call("CreateNamedPipeW", name, mode, _LOCAL_ONLY, 1, _BUFFER, _BUFFER, 0, None)
     try:

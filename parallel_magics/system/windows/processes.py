@@ -65,10 +65,12 @@ def _take_children_along() -> None:
 
 
 def _event_name(pid: int) -> str:
+    """Return the name of the event by which this process is interrupted."""
     return rf"Local\parallel-magics-interrupt-{pid}"
 
 
 def on_fork(in_child: Callable[[], object], before: Callable[[], object] = do_nothing) -> None:
+    # Do nothing, since Windows cannot fork.
     pass
 
 
@@ -95,6 +97,7 @@ def die_with_owner(lifeline: int) -> None:
 
 
 def owner_sentinel(lifeline: int) -> int:
+    """Return a handle that `multiprocessing` can wait on, to learn that the parent process has ended."""
     return api.call("OpenProcess", _SYNCHRONIZE, False, os.getppid())
 
 
@@ -117,16 +120,19 @@ def describe_exit(code: int) -> str:
 
 
 def dump_on_request(fd: int, thread: threading.Thread | None) -> None:
+    """Only start `thread`, if one is given, since Windows has no signal with which to ask for the stacks."""
     if thread:
         thread.start()
 
 
 def dump_on_termination(fd: int) -> None:
+    # Do nothing, since a process that Windows terminates gets no chance to write its stack.
     pass
 
 
 @contextmanager
 def sampling(look: Callable[[FrameType | None], object], seconds: float) -> Iterator[None]:
+    """Call `look` with the calling thread's frame about every `seconds`, from another thread, while the block runs."""
     main, over = threading.get_ident(), threading.Event()
 
     def sample() -> None:
@@ -142,6 +148,7 @@ def sampling(look: Callable[[FrameType | None], object], seconds: float) -> Iter
 
 
 def remove_after_exit(folder: str) -> None:
+    """Start a helper process that deletes the folder once this process has ended, however it ends."""
     theirs, _ = os.pipe()
     quiet = subprocess.DEVNULL
     command = [sys.executable, "-I", "-S", "-c", _REMOVER, "start", folder]
@@ -156,10 +163,12 @@ class InheritedDescriptor:
         self._pid, self._handle = os.getpid(), files.handle_from(fd)
 
     def take(self) -> int:
+        """Move the handle out of the parent, and return a descriptor for it. The child calls this once."""
         with api.open_process(self._pid) as parent:
             return api.descriptor_for(api.duplicate(self._handle, source=parent, move=True))
 
     def close(self) -> None:
+        # Do nothing, since `take` closes the parent's handle.
         pass
 
 
@@ -171,6 +180,7 @@ class Children:
         _take_children_along()
 
     def add(self, child: Any) -> None:
+        """Start a thread that ends `wait` when this child exits."""
         handle = api.duplicate(child.sentinel)
 
         def watch() -> None:
@@ -183,10 +193,12 @@ class Children:
         _in_background(watch)
 
     def wait(self, link: links.Link, writes: bool, only_looks: bool) -> bool:
+        """Wait until a child exits or the link is readable, unless `only_looks`. Return whether it is readable."""
         with links.news:
             links.news.wait_for(lambda: self._exited or link.readable or only_looks)
             self._exited = False
         return link.readable
 
     def leave(self) -> None:
+        # Do nothing, since no child is forked on Windows.
         pass
