@@ -198,20 +198,21 @@ class _Watched:
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         on_opened = None
         if _listener():
-            is_relative = any(named.get(each) is not None for each in ("dir_fd", "src_dir_fd", "dst_dir_fd"))
-            for file, use in self._uses(*arguments, **named):
+            for number, (file, use) in enumerate(self._uses(*arguments, **named)):
+                is_source = self._uses is _renames and number == 0
+                folder = named.get("dir_fd", named.get("src_dir_fd" if is_source else "dst_dir_fd"))
                 opens = self._uses is _opens and self.__module__ != "os"
-                on_opened = tell(_in_folder(file, named) if is_relative else file, use, sys._getframe(1), opens)
+                on_opened = tell(file if folder is None else _in_folder(file, folder), use, sys._getframe(1), opens)
         result = self._real(*arguments, **named)
         if on_opened:
             on_opened(result)
         return result
 
 
-def _in_folder(file: Any, named: dict[str, Any]) -> str | None:
+def _in_folder(file: Any, folder: int) -> str | None:
     """Return the full path of a name that is relative to a folder's descriptor, as in `shutil.rmtree`."""
     with suppress(OSError, TypeError):
-        return os.path.join(system.files.path_of(named.get("dir_fd") or named["src_dir_fd"]), os.fsdecode(file))
+        return os.path.join(system.files.path_of(folder), os.fsdecode(file))
     return None
 
 

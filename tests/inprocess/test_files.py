@@ -31,6 +31,8 @@ BODIES = {
     "a helper that reads it": "Path(LOG).write_text(str(slow(i)))\nseen.append(peek())",
     "inner paths": 'n = slow(i)\nfor part in ["a", "b"]:\n    with open(f"{part}.txt", "a") as f: f.write(str(n))',
     "a copy of an item's file": 'Path(f"{i}.txt").write_text(str(slow(i)))\nshutil.copy(f"{i}.txt", "last.txt")',
+    "a folder's descriptor": 'Path(f"{i}").write_text(str(slow(i)))\nfd = os.open(out, os.O_RDONLY)\n'
+    'os.rename(f"{i}", f"{i % 2}", dst_dir_fd=fd), os.close(fd)',
     "own paths": 'Image.new("L", (2, 2), slow(i)).save(out / f"{i}.png", "PNG")',
     "equal paths": 'with open(os.path.join(out, f"{i % 2}.txt"), "a") as f:\n    n = slow(i)\n    f.write(str(n))',
     "own paths that are equal, and emptied": 'name = f"part{i // 3}"\nnp.save(name, slow(i))',

@@ -91,7 +91,7 @@ def run_shuffled(source, dice):
     """Returns the variables, or None if the plan needs more of the driver than steps that are played in order."""
     [loop], kernel = ast.parse(source).body, fresh()
     facts = Facts(kernel, dict(zip("ix", ITEMS[0], strict=True)), programs.plain_code(loop, ""))
-    plan = make_plan(loop, facts, LoopOptions(Options()), Reach(), staged=False)
+    plan = make_plan(loop, facts, LoopOptions(Options()), Reach(), with_prologue=False)
     if not plan.whole_item or plan.stand_ins:
         return None
     plan.handed_over, plan.temporaries = sorted({*plan.handed_over, *plan.temporaries}), []

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from parallel_magics.jobs.reporting import progress
-from parallel_magics.loops.candidates import sampler
+from parallel_magics.loops.candidates import cell
 
 SETUP = """
     KERNEL = os.getpid()
@@ -119,13 +119,13 @@ REASONS = {
 
 @pytest.mark.parametrize("definition", REASONS)
 def test_a_slow_cell_gives_the_real_cause(notebook, monkeypatch, definition):
-    monkeypatch.setattr(sampler, "_SLOW", 0.2)
+    monkeypatch.setattr(cell, "_WORTH_A_LINE", 0.2)
     notebook.run(definition)
     assert REASONS[definition] in notebook.run("%%parallel -n 2\nrun()").stderr
 
 
 def test_slow_items_are_not_called_quick_when_there_is_one_worker(notebook, monkeypatch):
-    monkeypatch.setattr(sampler, "_SLOW", 0.2)
+    monkeypatch.setattr(cell, "_WORTH_A_LINE", 0.2)
     notebook.run("def run(): return [time.sleep(0.05) for _ in range(10)]")
     assert "there is only one worker" in notebook.run("%%parallel -n 1\nrun()").stderr
 

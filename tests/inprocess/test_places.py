@@ -363,6 +363,8 @@ def test_explain_marks_the_watched_places_and_the_first_stage(notebook):
     body = "got, count = run(3), 0\nfor x in range(4):\n    count += 1\n    got.append(slow(count))"
     shown = notebook.parallel(body, "--explain").stdout
     assert "2  either" in shown and "the loops in `run`" in shown and "4  ahead" in shown
+    notebook.run("def values(n):\n    for i in range(n): yield slow(i)")
+    assert "the loops in `values`" in notebook.parallel("got = list(values(3))", "--explain").stdout
 
 
 @pytest.mark.parametrize("options", ["-n -1", "--workers 2", "--workers=-2"])

@@ -277,15 +277,16 @@ STALL = """
 
 @pytest.mark.local
 def test_a_stall_is_told_in_the_running_cell_and_the_item_goes_on(kernel):
+    """Until one item has finished, a sleep may last three times as long as another stall."""
     kernel.run(STALL)
     kernel.run("""
-        SPIN = "import time\\nend = time.time() + 7\\nwhile time.time() < end: pass"
+        SPIN = "import time\\nend = time.time() + 14\\nwhile time.time() < end: pass"
         def work(kind):
-            if kind == "asleep": return ctypes.PyDLL(None).sleep(7)
+            if kind == "asleep": return ctypes.PyDLL(None).sleep(14)
             exec(SPIN, {}) if kind == "busy" else subprocess.run([sys.executable, "-c", SPIN])
     """)
     told = kernel.run("with sooner: assert pm.map(work, ['busy', 'asleep', 'child'], workers=3)[1] == 0").stderr
-    assert told.count("has stalled") == 1 and "item 1 ('asleep')" in told and "sleep(7)` in cell [" in told
+    assert told.count("has stalled") == 1 and "item 1 ('asleep')" in told and "sleep(14)` in cell [" in told
 
 
 @pytest.mark.local

@@ -144,7 +144,7 @@ def test_open_handles_and_a_thread_pool_in_the_kernel(new_kernel):
     new_kernel.run("""
         [finding] = [each["text"] for each in seen[0]["findings"] if each["kind"] == "stalled"]
         assert all(part in finding for part in ("waits for worker 0", "OpenEXR.File", "`pm.loader(stock)`")), finding
-        assert any(line.startswith("frame, at `with OpenEXR") for line in seen[0]["loaders"][-1]["stack"])
+        assert any(line.startswith("frame, at `with OpenEXR") for line in seen[0]["loaders"][0]["stack"])
     """)
 
 

@@ -30,6 +30,7 @@ _KINDS = {
     Shape.GENERATOR: "the generator",
     Shape.MAP: "the map",
     Shape.METHOD: "a method of pandas'",
+    Shape.GENERATING: "a generator function's loop",
 }
 _EMPTY: dict[Any, Any] = {
     ast.List: list,
