@@ -61,7 +61,22 @@ def test_items_that_fit_only_one_at_a_time_finish_and_the_line_says_why(limited)
 
 def test_an_item_that_the_system_kills_runs_again_alone(limited):
     """Nobody reads the stream while its items grow, so nothing holds them back."""
-    limited.run("stream = pm.imap(large, range(4), workers=2, retries=1)\ntime.sleep(2.5)")
+    limited.run("""
+        def wait_until(condition):
+            deadline = time.time() + 60
+            while not condition() and time.time() < deadline: time.sleep(0.02)
+        def pids(): return [name[:-4] for name in os.listdir() if name.endswith(".pid")]
+        def one_is_killed(): return any(not os.path.exists(f"/proc/{pid}") for pid in pids())
+        def together(n):
+            if len(pids()) < 2:
+                io.FileIO(f"{os.getpid()}.pid", "w").close()
+                wait_until(lambda: len(pids()) == 2)
+                held = [b"x" * (5 << 20) for _ in range(110)]
+                wait_until(one_is_killed)
+            return n
+        stream = pm.imap(together, range(4), workers=2, retries=1, chunk=1, timeout=200)
+        wait_until(one_is_killed)
+    """)
     limited.run("assert list(stream) == [0, 1, 2, 3] and pm.snapshot()['jobs'][0]['retries'] >= 1")
     output = limited.run("try: pm.map(large, [0], [2000], [0], workers=2)\nexcept pm.ParallelError as end: print(end)")
     assert "out-of-memory" in output.stdout and "at a time" not in str(

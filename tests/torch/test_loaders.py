@@ -12,9 +12,10 @@ SETUP = """
         def __getitem__(self, i): return self.make(i)
     def noise(i): return torch.rand(2), np.random.rand(2), random.random(), i, get_worker_info().id
     class Shards(IterableDataset):
+        def __init__(self, least=5): self.least = least
         def __iter__(self):
             info = get_worker_info()
-            return (noise(i) for i in range(5 + 9 * info.id))
+            return (noise(i) for i in range(self.least + 9 * info.id))
     def plain(batch):
         if isinstance(batch, torch.Tensor): return type(batch), batch.dtype, batch.stride(), batch.tolist()
         if isinstance(batch, np.ndarray): return batch.dtype, batch.tolist()
@@ -31,7 +32,8 @@ LOADERS = {
     "keys of a notebook class": "Rows(lambda key: key.n), 2, sampler=[Key(n) for n in range(9)]",
     "unbatched": "Rows(noise), None, prefetch_factor=1, pin_memory=True",
     "uneven shards": "Shards(), 3",
-    "persistent shards": "Shards(), 3, persistent_workers=True",
+    # No shard may end in the epoch that is left early: how much torch then prefetches depends on timing.
+    "persistent shards": "Shards(14), 3, persistent_workers=True",
     "a pipe": "torch.utils.data.datapipes.iter.IterableWrapper(range(30)).shuffle().sharding_filter(), 4",
     "tensors": "Subset(TensorDataset(torch.rand(40, 2, 3).mT, torch.arange(40)), range(3, 30)), 4, shuffle=True",
     "large and mixed": "Rows(lambda i: {'a': torch.rand(9000).half(), 'k': Key(i), 's': 'x'}, 12), 4",
