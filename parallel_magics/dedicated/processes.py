@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from parallel_magics import system
-from parallel_magics.errors import ParallelError, tell_of_fault
+from parallel_magics.errors import ParallelError
 from parallel_magics.jobs.reporting.publisher import Posting, publisher
 from parallel_magics.pool import watchdog
 from parallel_magics.pool.contact import Contact
@@ -132,12 +132,9 @@ class DedicatedProcesses:
 
     def _watch(self, launcher: Launcher) -> None:
         """Run the watchdog thread until this launcher is stopped."""
-        while self._launcher is launcher:
-            time.sleep(_ROUND)
-            try:
-                self._look()
-            except Exception as error:
-                tell_of_fault("the watchdog of ranks and background cells", error)
+        watchdog.repeat(
+            self._look, _ROUND, lambda: self._launcher is launcher, "the watchdog of ranks and background cells"
+        )
 
     def _look(self) -> None:
         """End failed processes that have been kept long enough, and the launcher once it has long been idle."""

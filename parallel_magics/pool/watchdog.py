@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from parallel_magics.errors import tell_of_fault
@@ -44,3 +45,13 @@ def _look(engine: "Engine", stalls: StallWatch) -> None:
         engine.do_housekeeping()
         if not engine.accounts:
             engine.end_idle_workers(IDLE_SECONDS)
+
+
+def repeat(look: Callable[[], None], seconds: float, goes_on: Callable[[], bool], name: str) -> None:
+    """Call `look` at this interval while `goes_on()` is true. Report its errors under `name`, and carry on."""
+    while goes_on():
+        time.sleep(seconds)
+        try:
+            look()
+        except Exception as error:
+            tell_of_fault(name, error)

@@ -37,8 +37,3 @@ def with_state(make: Callable[..., Any], arguments: object, fill: Callable[..., 
 def same(value: Any) -> Any:
     """Return the argument. A recipe uses this to unpickle as another object."""
     return value
-
-
-def ignore(*_: object) -> None:
-    # A recipe uses this when only the side effects of unpickling the arguments matter.
-    pass

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from parallel_magics import system
-from parallel_magics.errors import ParallelError, tell_of_fault
+from parallel_magics.errors import ParallelError
 from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.loaders.running.fetching import End, Fetched, GiveBack
 from parallel_magics.loaders.running.slabs import Mirror
@@ -178,12 +178,7 @@ class LoaderWorkers:
 
     def _watch(self, launcher: Launcher) -> None:
         """Run the watchdog thread until this launcher is stopped."""
-        while self._launcher is launcher:
-            time.sleep(_ROUND)
-            try:
-                self._look()
-            except Exception as error:
-                tell_of_fault("the watchdog of the loaders' workers", error)
+        watchdog.repeat(self._look, _ROUND, lambda: self._launcher is launcher, "the watchdog of the loaders' workers")
 
     def _look(self) -> None:
         """Do one round of the watchdog's work: return freed slabs, review cached copies, and end idle workers."""

@@ -14,12 +14,13 @@ from typing import Any
 
 import dill
 
+from parallel_magics.callbacks import do_nothing
 from parallel_magics.transfer import scope, tokens
 from parallel_magics.transfer.adapters import cpython, duckdb_, ipython_, pydantic_
 from parallel_magics.transfer.kinds import ATOMS
 from parallel_magics.transfer.names import Names, globals_needed, names_in, submodules
 from parallel_magics.transfer.origin import code_of, is_importable, is_importable_module
-from parallel_magics.transfer.recipes import Deferred, Recipe, call, ignore, with_state
+from parallel_magics.transfer.recipes import Deferred, Recipe, call, with_state
 from parallel_magics.transfer.reducers import rebuild
 
 _FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__")
@@ -66,7 +67,7 @@ class Definitions:
         self.kernel_state: str | None = None  # why its code must run in the kernel, if it must
         self.has_unknown_pickle = False  # an unfamiliar library pickled an object, and may have dropped a part
         # Told of each top-level value before it is pickled, for `Flattener.allow`.
-        self.on_root: Callable[[list[object]], None] = ignore
+        self.on_root: Callable[[list[object]], None] = do_nothing
         self._claim = claim
         # By id: a placeholder for each dict of globals that cannot be imported.
         self._homes: dict[int, Deferred] = {}
@@ -146,7 +147,7 @@ class Definitions:
             elif self._claim(name):
                 self.on_root([value])
                 return scope.set_variable, (name, value)
-            return ignore, ()
+            return do_nothing, ()
 
         return Deferred(recipe)
 
@@ -169,13 +170,13 @@ class Definitions:
             Deferred(lambda: self._close(cls)),
         )
         arguments = type(cls), cls.__name__, cls.__bases__, tuple(body), tokens.token_of(cls)
-        return with_state(rebuild.empty_class, arguments, ignore, fillings)
+        return with_state(rebuild.empty_class, arguments, do_nothing, fillings)
 
     def _close(self, cls: type) -> Recipe:
         """Mark a class as fully pickled, and write the variables that were waiting for it."""
         self._open.remove(cls)
         waiting, self._waiting = self._waiting, []
-        return ignore, tuple(self.variable(name) for name in waiting)
+        return do_nothing, tuple(self.variable(name) for name in waiting)
 
     def enum_member(self, member: enum.Enum) -> Recipe | None:
         """Reduce a member of an enum that is itself being pickled, so that the enum's `__new__` does not run."""
