@@ -100,10 +100,12 @@ class Group:
         import torch.distributed as dist
         from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-        is_first = [True] * (self._size > 1 and self._rank == 0)
+        must_check = self._size > 1 and self._rank == 0
 
         def look(*_: object) -> None:
-            if is_first and is_first.pop() and (not dist.is_initialized() or torch_.has_made_no_collective_call()):
+            nonlocal must_check
+            is_first_step, must_check = must_check, False
+            if is_first_step and (not dist.is_initialized() or torch_.has_made_no_collective_call()):
                 warn(ParallelWarning(_ALONE))
 
         register_optimizer_step_pre_hook(look)

@@ -21,13 +21,13 @@ VALUE = "the value"
 class RunRank(NamedTuple):
     """The command that makes a process run as one rank."""
 
-    setting: NotebookState
+    notebook: NotebookState
     rank: int
     folder: str  # holds the files through which the ranks find each other
     gpu: int | None  # in the kernel's numbering
 
     def run(self, services: Services, segments: list[Segment]) -> None:
-        workspace, size, extras = Workspace(self.setting, services, segments), self.setting.spec.workers, {}
+        workspace, size, extras = Workspace(self.notebook, services, segments), self.notebook.spec.workers, {}
         workspace.reducers = group.reducer_for
         try:
             own = group.Group(self.rank, size, self.folder, has_gpus=self.gpu is not None)

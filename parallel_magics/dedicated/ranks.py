@@ -61,11 +61,11 @@ def _environment(rank: int, layout: RankLayout) -> dict[str, str]:
     }
 
 
-def _for_rank(setting: NotebookState, rank: int, layout: RankLayout) -> NotebookState:
+def _for_rank(notebook: NotebookState, rank: int, layout: RankLayout) -> NotebookState:
     """Return the notebook's state with this rank's environment variables added."""
-    context = pickle.loads(setting.spec.context)
+    context = pickle.loads(notebook.spec.context)
     context = context._replace(environment=context.environment | _environment(rank, layout))
-    return setting._replace(spec=setting.spec._replace(context=pickle.dumps(context, 5)))
+    return notebook._replace(spec=notebook.spec._replace(context=pickle.dumps(context, 5)))
 
 
 class RanksRun(Run):
@@ -96,13 +96,13 @@ class RanksRun(Run):
         self._folder = tempfile.mkdtemp(
             prefix="parallel-magics-ranks-", dir=pages.board.folder if pages.board else None
         )
-        setting = sending.notebook_state_for(shared, layout.size, layout.threads, self._names)
+        notebook = sending.notebook_state_for(shared, layout.size, layout.threads, self._names)
         preload = ["torch", *sending.preloads(shared, "torch"), RunRank.__module__]
         visible = ",".join(each.name for each in layout.gpus)  # as under torchrun, each rank sees them all
         for rank in range(layout.size):
             gpu = Gpu(layout.gpus[rank].number, visible) if layout.gpus else None
             self._ranks[rank] = process = processes.start("rank", rank, preload, gpu)
-            command = RunRank(_for_rank(setting, rank, layout), rank, self._folder, gpu and gpu.number)
+            command = RunRank(_for_rank(notebook, rank, layout), rank, self._folder, gpu and gpu.number)
             processes.send(process, command, [shared.segment])
 
     def _has_news(self) -> bool:

@@ -54,12 +54,12 @@ class NoItems(NamedTuple):
 class Workspace:
     """Loads the notebook's variables, runs the user's code on them, and reports its output and its outcome."""
 
-    def __init__(self, setting: NotebookState, services: Services, segments: list[Segment]) -> None:
-        self._setting, self._services, self.lane = setting, services, services.page.lanes[0]
-        self.session = session = Session(setting.spec)
+    def __init__(self, notebook: NotebookState, services: Services, segments: list[Segment]) -> None:
+        self._notebook, self._services, self.lane = notebook, services, services.page.lanes[0]
+        self.session = session = Session(notebook.spec)
         self.namespace = session.namespace
         memory = segments[0].map() if segments else None
-        session.unopened += [(parcel, memory) for parcel in setting.parcels]
+        session.unopened += [(parcel, memory) for parcel in notebook.parcels]
         self.on_tick: Callable[[], object] = lambda: None  # the reporter thread calls it ten times a second
         self.reducers: Callable[[type], Any] = lambda _: None  # custom pickling for what is sent back
         self.objects: list[Any] = []  # objects that have an original in the kernel, in the kernel's order
@@ -85,26 +85,26 @@ class Workspace:
 
     def open(self) -> None:
         """Load the kernel's settings, variables and generator states into this process."""
-        for file, (_, source) in self._setting.cells.items():
+        for file, (_, source) in self._notebook.cells.items():
             linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
         generators.watch_seeding()
         self._services.prepare(self.session)
         self.objects, self._path = list(self.session.objects), list(sys.path)
-        for name in self._setting.own_modules:  # now, so that changes to their variables are seen
+        for name in self._notebook.own_modules:  # now, so that changes to their variables are seen
             importlib.import_module(name)
-        if not self._setting.has_log_handlers:  # so that `logging.basicConfig` takes effect, as it would in the kernel
+        if not self._notebook.has_log_handlers:  # so that `logging.basicConfig` takes effect, as it would in the kernel
             logging.lastResort = logging.root.handlers.pop()
             logging.lastResort.setLevel(logging.WARNING)
         # A learning-rate scheduler marks its optimizer's `step`, and a copy lacks that mark.
         warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)` has been overridden")
         randomness.start_afresh()
-        randomness.restore(self._setting.generators)
+        randomness.restore(self._notebook.generators)
         for each in self.session.unfollowed:
             print(f"The notebook's {each.name} could not be taken on: {each.why}", file=sys.stderr)
 
     def run(self, work: Callable[[], Any]) -> Any:
         """Call the user's code, and watch what it does."""
-        self._changes = ChangeFinder(self.namespace, self.objects, self.session.roots, self._setting.own_modules)
+        self._changes = ChangeFinder(self.namespace, self.objects, self.session.roots, self._notebook.own_modules)
         self.send(Started())
         self.lane.enter(Stage.RUNNING)
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -158,7 +158,9 @@ class Workspace:
         results, known = Results.of(extras), dict(self._numbers_of_classes())
         if with_changes:
             results, known = self._changes.so_far(extras)
-            results.extras["its imports"] = [sys.modules[name] for name in self._setting.imports if name in sys.modules]
+            results.extras["its imports"] = [
+                sys.modules[name] for name in self._notebook.imports if name in sys.modules
+            ]
         try:
             packed = self._pack(results, known, {})
         except CannotSend:

@@ -37,9 +37,9 @@ def wait_for(shell: Any, body: list[ast.stmt]) -> set[str]:
     """Wait for the background cells that these statements need, and return the names they are sure to assign."""
     from parallel_magics.dedicated.background import needs
 
-    code, is_hidden = _as_python(shell, body)
+    code, may_use_anything = _as_python(shell, body)
     if background := order():
-        background.wait_for(needs.Needs(code, shell.user_global_ns, is_hidden))
+        background.wait_for(needs.Needs(code, shell.user_global_ns, may_use_anything))
     return needs.surely_assigned(code)
 
 
@@ -80,10 +80,10 @@ def _as_python(shell: Any, body: list[ast.stmt]) -> tuple[list[ast.stmt], bool]:
     Also return whether any of them, such as `%who`, may use every variable.
     """
     found: list[ast.stmt] = []
-    is_hidden = False
+    may_use_anything = False
 
     def replace(node: ast.AST) -> ast.AST | None:
-        nonlocal is_hidden
+        nonlocal may_use_anything
         match node:
             case ast.Call(
                 ast.Attribute(ast.Call(ast.Name("get_ipython")), "system" | "getoutput"), [ast.Constant(str(line))]
@@ -95,11 +95,11 @@ def _as_python(shell: Any, body: list[ast.stmt]) -> tuple[list[ast.stmt], bool]:
             return None
         inner, hides = _as_python(shell, _code_of_magic(shell, *call))
         found.extend(inner)
-        is_hidden |= hides or call[0] in _SEE_ALL
+        may_use_anything |= hides or call[0] in _SEE_ALL
         return ast.copy_location(ast.Constant(None), node)
 
     body = rewritten(body, replace)
-    return [*found, *body], is_hidden
+    return [*found, *body], may_use_anything
 
 
 def _code_of_magic(shell: Any, name: str, line: str, body: str | None = None) -> list[ast.stmt]:

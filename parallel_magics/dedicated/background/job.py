@@ -59,7 +59,7 @@ class Claims:
 
     def reason(self, needs: Needs) -> str | None:
         """Return why statements with these needs must wait, as a clause to follow the cell's name, or None."""
-        if needs.is_hidden:
+        if needs.may_use_anything:
             return "since this line may use any variable"
         if names := sorted(needs.names & self.names - self.kept()):
             return f"which assigns `{names[0]}`"

@@ -22,8 +22,8 @@ _LIST_NAMES = ("vars", "dir", "locals")  # these expose every variable when call
 class Needs:
     """What some statements may use, themselves or through the notebook's functions, as the variables are now."""
 
-    def __init__(self, body: list[ast.stmt], namespace: dict[str, Any], is_hidden: bool = False) -> None:
-        """Analyse the statements. `is_hidden` means that they may use any variable, as some magics do."""
+    def __init__(self, body: list[ast.stmt], namespace: dict[str, Any], may_use_anything: bool = False) -> None:
+        """Analyse the statements. `may_use_anything` means that they may use any variable, as some magics do."""
         self._body, self._namespace = body, namespace
         nodes, own = walk(*body), needed_names(body)
         attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
@@ -42,11 +42,13 @@ class Needs:
             self._roots += [] if variables is namespace else [sys.modules.get(str(variables.get("__name__")))]
         lists = any(callee(call) in _LIST_NAMES and not call.args for call in calls_in(*body))
         hides = any(name in self.names and (name == "get_ipython" or name not in namespace) for name in _HIDE_NAMES)
-        self.is_hidden = is_hidden or lists or hides or "__main__" in self.callees.words | self.callees.strings
+        self.may_use_anything = (
+            may_use_anything or lists or hides or "__main__" in self.callees.words | self.callees.strings
+        )
 
     def again(self) -> "Needs":
         """Return the needs of the same statements again, after a background cell's results have arrived."""
-        return Needs(self._body, self._namespace, self.is_hidden)
+        return Needs(self._body, self._namespace, self.may_use_anything)
 
     @functools.cached_property
     def objects(self) -> dict[Key, Any]:

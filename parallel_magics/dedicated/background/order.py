@@ -104,11 +104,11 @@ def start(tree: ast.Module, filename: str, namespace: dict[str, Any], options: L
     is_seeded = bool(randomness.seeded_states()) or any("seed" in word for word in shared.words | needs.callees.words)
     claims = Claims(assigned, changes, is_seeded and needs.may_draw, namespace)
     claims.words = needs.words
-    setting = sending.notebook_state_for(shared, 1, _threads_of_kernel(), names)
+    notebook = sending.notebook_state_for(shared, 1, _threads_of_kernel(), names)
     preload = [*sending.preloads(shared), RunInBackground.__module__]
     cell = RunningCell(cell_name(filename) or "a cell", cell_id, preload, [job.cell for job in needed])
     board = pages.board.folder if pages.board else None
-    cell.start(RunInBackground(setting, tree, filename, options, earlier, board, cell.id), shared.segment)
+    cell.start(RunInBackground(notebook, tree, filename, options, earlier, board, cell.id), shared.segment)
     shared.forget_parcels()
     job = BackgroundJob(
         cell, shared, claims, needed, functools.partial(_stopped_job, tree, filename, namespace, options)
@@ -153,7 +153,7 @@ def _find_stopped(
 
 def _needed_cells(needs: Needs) -> list[BackgroundJob]:
     """Return the running cells that a new one must wait for, directly or not. Raise the error of a failed one."""
-    if needs.is_hidden:
+    if needs.may_use_anything:
         raise CannotSend(
             "One of its functions uses `globals`, `eval` or the like, which hides the variables that it needs."
         )

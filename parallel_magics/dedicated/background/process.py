@@ -58,7 +58,7 @@ class Needed(NamedTuple):
 class RunInBackground(NamedTuple):
     """The command to run a cell."""
 
-    setting: NotebookState
+    notebook: NotebookState
     tree: ast.Module
     filename: str
     options: LoopOptions
@@ -79,7 +79,7 @@ class _CellRunner:
 
     def __init__(self, command: RunInBackground, services: Services, segments: list[Segment]) -> None:
         self._command, self._services = command, services
-        self._workspace = Workspace(command.setting, services, segments)
+        self._workspace = Workspace(command.notebook, services, segments)
         self._row, self._cell = rows.CellRow(), list[SearchingCell]()
         self._earlier: queue.SimpleQueue[tuple[Earlier, Segment]] = queue.SimpleQueue()
         self._peeks: list[Peek] = []
@@ -110,11 +110,11 @@ class _CellRunner:
         command = self._command
         numbers.set_apart(command.number)
         pages.board = Board(command.board) if command.board else None
-        failures.cell_names.update({file: name for file, (name, _) in command.setting.cells.items() if name})
+        failures.cell_names.update({file: name for file, (name, _) in command.notebook.cells.items() if name})
         output.is_relayed = True
         self._workspace.open()
         resident.identity, builtins.input = None, _no_input
-        recorder.watches_loaders = lambda: context.load(command.setting.spec.context).watches_loaders
+        recorder.watches_loaders = lambda: context.load(command.notebook.spec.context).watches_loaders
         rows.cell.set(self._row)
         hooks.install()
 
