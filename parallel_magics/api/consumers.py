@@ -243,33 +243,37 @@ class StreamConsumer(MapConsumer):
         super().__init__(fn, iterables)
         self._ordered, self._window = bool(ordered), None if window is None else whole_number("window", window, 1)
         self._stream: Callable[[], Generator[Any, None, None] | None] = lambda: None
-        self._yielding: tuple[ResultRange, Iterator[Any]] | None = (
-            None  # the current range, and its values not yet yielded
-        )
+        self._reading = object()  # identifies the latest generator
+        # The current range, and its values that have not been yielded yet.
+        self._yielding: tuple[ResultRange, Iterator[Any]] | None = None
 
     def deliver(self, job: Job) -> Iterator[Any]:
         """Start or resume the job, and return its generator: the existing one if it can still be read."""
         if job.is_spent:
             return iter(())
-        job.drive(lambda: job.open().attend())
         if (stream := self._stream()) is None or stream.gi_frame is None:  # type: ignore[attr-defined]
-            stream = self._generate(job)
+            stream, self._reading = None, object()
+        job.drive(lambda: job.open().attend())
+        if stream is None:
+            stream = self._generate(job, self._reading)
             next(stream)
             self._stream = weakref.ref(stream)
         return stream
 
-    def _generate(self, job: Job) -> Generator[Any, None, None]:
+    def _generate(self, job: Job, reading: object) -> Generator[Any, None, None]:
         """Yield the job's results, after a first None that `deliver` discards.
 
-        That first yield enters the `try`, so that dropping an unread stream still stops the job.
+        That first yield enters the `try`, so that dropping an unread stream still stops the job. The garbage collector
+        may close a generator late, after a resume has made another. `reading` tells them apart.
         """
         try:
             yield None
             while (values := job.drive(functools.partial(self._next_values, job))) is not None:
                 yield from values
         except GeneratorExit as leaving:
-            job.ask_to_stop(JobEvent.DROP, leaving.with_traceback(None))
-            job.stop_if_requested()
+            if reading is self._reading:
+                job.ask_to_stop(JobEvent.DROP, leaving.with_traceback(None))
+                job.stop_if_requested()
             raise
         except BaseException as error:
             job.give_up(error)

@@ -188,3 +188,25 @@ def test_a_finished_job_frees_its_data_without_a_collection(notebook, job):
         notebook.run("del table\npm.map(abs, [1])\nassert alive() is None")
     finally:
         notebook.run("gc.enable()")
+
+
+def test_a_resumed_stream_is_not_stopped_when_its_earlier_iterator_is_collected(notebook):
+    notebook.run("""
+        import gc
+        class Negate:
+            def __getstate__(self):  # so that the collector runs while the job resumes
+                gc.collect()
+            def __call__(self, n):
+                return -n
+        gc.disable()
+        try:
+            cycle = [pm.imap(Negate(), range(6), window=1)]
+            cycle.append(cycle)
+            got = [next(cycle[0])]
+            pm.last_job().cancel()
+            del cycle
+            got += pm.last_job().resume()
+        finally:
+            gc.enable()
+        assert got == [0, -1, -2, -3, -4, -5]
+    """)
