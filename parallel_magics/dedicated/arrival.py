@@ -22,7 +22,9 @@ def open_parcel(
     try:
         return unpack(parcel, segment.map(), Scope(namespace), references.resolver(objects))
     except (Exception, SystemExit) as error:
-        raise ParallelError(f"What another process has sent back cannot be rebuilt: {headline(error)}") from error
+        raise ParallelError(
+            f"The results of a rank or a background cell cannot be rebuilt in the kernel: {headline(error)}"
+        ) from error
     finally:
         tokens.make_own()
 
@@ -58,7 +60,7 @@ def apply(results: Results, namespace: dict[str, Any], kept: Container[str] = ()
     _change_modules(results)
     _change_process(results)
     lines = [f"The changes to `{name}` could not be brought back: {why}" for name, why in results.unchanged.items()]
-    return lines + [f"{listed(list(copied))} cannot be changed from outside, and came back as a copy."] * bool(copied)
+    return lines + [f"{listed(list(copied))} could not be updated in place, and came back as a copy."] * bool(copied)
 
 
 def _change_modules(results: Results) -> None:

@@ -91,7 +91,10 @@ class Group:
             raise ParallelError("NCCL needs a GPU for each rank. Add --gpus all, or gpus='all' in pm.launch.")
         for name, own in (("rank", self._rank), ("world_size", self._size)):
             if given.get(name, -1) not in (-1, own):
-                raise ParallelError(f"init_process_group was given {name}={given[name]}, and here that is {own}.")
+                raise ParallelError(
+                    f"init_process_group was given {name}={given[name]}, and here that is {own}. "
+                    "Leave out rank and world_size, which are already set."
+                )
         if not dist.is_initialized():
             self.join(**{name: given[name] for name in ("timeout",) if name in given})
 
@@ -113,7 +116,10 @@ class Group:
     def check_tools(self) -> None:
         """Raise if accelerate has not found the group, as when the code has changed the environment."""
         if (found := accelerate_.counted_processes()) not in (None, self._size):
-            raise ParallelError(f"accelerate has counted {found} of {self._size} ranks, so each has worked alone.")
+            raise ParallelError(
+                f"accelerate has counted {found} of {self._size} ranks, so each has worked alone. "
+                "Check that the code does not change RANK, LOCAL_RANK or WORLD_SIZE in os.environ."
+            )
 
 
 def close_connections() -> None:

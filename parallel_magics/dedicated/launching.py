@@ -55,7 +55,9 @@ def launch(
 def lay_out(ranks: int | str, options: Options, prefix: str) -> RankLayout:
     """Return the ranks' layout, after checking it against the machine. Messages put `prefix` before option names."""
     if importlib.util.find_spec("torch") is None:
-        raise ParallelError(f"{prefix}ranks needs PyTorch, which is not installed. Run: pip install torch")
+        raise ParallelError(
+            f"{'--ranks' if prefix else 'pm.launch'} needs PyTorch, which is not installed. Run: pip install torch"
+        )
     if resident.identity is not None:
         raise ParallelError("Ranks cannot be started inside a worker. Start them from a cell.")
     try:
@@ -64,12 +66,23 @@ def lay_out(ranks: int | str, options: Options, prefix: str) -> RankLayout:
         if ranks != "all":
             raise
         why = str(error).removesuffix(f" {WITHOUT_GPUS}")
-        raise ParallelError(f"{prefix}ranks all is one rank for each GPU. {why} Give a number of ranks.") from None
+        raise ParallelError(
+            f"{_spell_ranks(ranks, prefix)} is one rank for each GPU. {why} "
+            f"Give a number of ranks, as in {_spell_ranks(2, prefix)}."
+        ) from None
     size = len(gpus) if isinstance(ranks, str) else ranks
     if gpus and len(set(gpus[:size])) < size:
-        there = f"{len(set(gpus))} {'GPU' if len(set(gpus)) == 1 else 'GPUs'}"
-        raise ParallelError(f"{prefix}ranks asks for {size} ranks on {there}, and NCCL needs a GPU for each.")
+        count = len(set(gpus))
+        raise ParallelError(
+            f"{prefix}ranks asks for {size} ranks on {count} {'GPU' if count == 1 else 'GPUs'}, and NCCL needs a GPU "
+            f"for each. Use fewer ranks, or name a different GPU for each in {'--gpus' if prefix else 'gpus='}."
+        )
     return RankLayout(size, gpus[:size], options.threads or max(1, system.machine.usable_cpus() // size))
+
+
+def _spell_ranks(ranks: int | str, prefix: str) -> str:
+    """Return the `ranks` option as it is typed in a magic, which has a `prefix`, or in a call."""
+    return f"{prefix}ranks {ranks}" if prefix else f"ranks={ranks!r}"
 
 
 def check_cell(tree: ast.Module, namespace: dict[str, Any]) -> None:
@@ -111,6 +124,7 @@ def _run(
                 )
         with suppress(ParallelError):
             if not layout.gpus and len(devices.resolve("all")) >= layout.size:
-                print("The ranks run on the CPU. To give each a GPU, add --gpus all, or gpus='all'.", file=sys.stderr)
+                option = "gpus='all'" if names is None else "--gpus all"
+                print(f"The ranks run on the CPU. To give each a GPU, add {option}.", file=sys.stderr)
         consumer = RanksConsumer(label, shared, layout, names)
         return consumer.deliver(Job(consumer, options))

@@ -63,7 +63,7 @@ class DedicatedProcesses:
             try:
                 worker = self._launched().start(index, preload, gpu)
             except (OSError, ValueError) as error:
-                raise ParallelError(f"A process for this work cannot start: {error}.") from None
+                raise ParallelError(f"The process for a rank or a background cell cannot start: {error}.") from None
             worker.assign(0, -1, 0)
             process = self._all[worker] = DedicatedProcess(worker, role)
         return process
@@ -116,7 +116,9 @@ class DedicatedProcesses:
 
     def on_breakdown(self, error: OSError | None) -> None:
         """End all processes, because the launcher has ended or the kernel has met `error`."""
-        self._stop(f"the kernel's {error}" if error else self._with_last_words("the end of its launcher"))
+        self._stop(
+            f"the kernel's {error}" if error else self._with_last_words("the end of the process that started it")
+        )
 
     def _with_last_words(self, cause: str) -> str:
         """Return the cause followed by the launcher's last output."""

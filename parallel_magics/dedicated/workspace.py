@@ -100,7 +100,7 @@ class Workspace:
         randomness.start_afresh()
         randomness.restore(self._notebook.generators)
         for each in self.session.unfollowed:
-            print(f"The notebook's {each.name} could not be taken on: {each.why}", file=sys.stderr)
+            print(f"This code runs without the notebook's {each.name}: {each.why}", file=sys.stderr)
 
     def run(self, work: Callable[[], Any]) -> Any:
         """Call the user's code, and watch what it does."""

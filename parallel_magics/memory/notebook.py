@@ -55,7 +55,11 @@ class Reports:
         found = found or [f"No tensors or arrays here take {size(report.LEAST_BYTES)}."]
         found += ["There were too many objects to look at them all."] * census.is_cut_short
         for title, rows in workers.ask(names):
-            sections = [f"{title} is busy."] if rows is None else self._sections(f"{title}, ", rows)
+            sections = (
+                [f"{title} is busy. Run %memory again when its job has ended."]
+                if rows is None
+                else self._sections(f"{title}, ", rows)
+            )
             found += sections or [f"{title} has per_worker state, with no large tensors or arrays."]
         return "\n\n".join(found)
 

@@ -78,7 +78,9 @@ def parse_loop_options(magic: str, line: str, variables: Mapping[str, Any]) -> L
         raise UsageError(f"{magic}: --resume cannot go with --explain, which runs nothing")
     spelt = [flag.name for keyword, flag in PARALLEL_FLAGS.items() if keyword in keywords]
     if options.background and (flag := next((each for each in spelt if each in ("--explain", "--serial")), None)):
-        raise UsageError(f"{magic}: --background cannot go with {flag}, which is about a cell in the kernel")
+        raise UsageError(
+            f"{magic}: --background cannot go with {flag}, which keeps the cell in the kernel. Leave out one of them."
+        )
     if options.ranks and (flag := next((each for each in spelt if each not in _WITH_RANKS), None)):
         raise UsageError(f"{magic}: --ranks cannot go with {flag}. Each rank is one worker, and runs the whole cell.")
     return options

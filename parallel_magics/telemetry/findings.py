@@ -44,7 +44,8 @@ def stalled(row: Row, seconds: float, place: str | None, usual: float) -> Row:
         "stalled",
         row,
         f"{_name(row)} has stalled on {_item(row)}{where}: no progress and no CPU use for {duration(seconds)}. "
-        f"{doubt}Look at its stack, and then restart it or cancel the job. A timeout would end such items.",
+        f"{doubt}Look at its stack, and then restart it or cancel the job. "
+        "To end such items, add --timeout 60, or pass timeout=60.",
     )
 
 
@@ -110,7 +111,8 @@ def stragglers(jobs: list[Row], workers: list[Row]) -> list[Row]:
             others = "the other worker is" if len(pool) == 2 else f"the other {len(pool) - 1} workers are"
             text = (
                 f"{_name(row)} has spent {duration(seconds)} on {_item(row)}, far longer than usual, and {others} "
-                "idle. Put the largest items first, or split them. A timeout ends one that hangs."
+                "idle. Put the largest items first, or split them. "
+                "To end one that hangs, add --timeout 60, or pass timeout=60."
             )
             found.append(_finding("straggler", row, text))
     return found
@@ -158,7 +160,7 @@ def _climbing(row: Row, trend: Trend, gpu: str | None, collecting: bool) -> list
     elif row["role"] == "kernel" and collecting:
         if psutil.virtual_memory().available > _EXHAUSTION_SECONDS * climb.growth / climb.seconds:
             return []
-        cure = "At this rate it runs out within minutes. Keep less of each result, or use pm.imap."
+        cure = "At this rate it runs out within minutes. Keep less of each result, or use pm.imap in place of pm.map."
     elif row["role"] == "kernel":
         cure = "If that is not meant, look for a list or cache that keeps growing."
     cure += " `%memory` names what holds it." * (row["role"] == "kernel" and not collecting)
@@ -172,10 +174,9 @@ def _climbing(row: Row, trend: Trend, gpu: str | None, collecting: bool) -> list
 def _unused(row: Row, entry: Row, gpu: str) -> Row:
     """Return the finding for a process that holds a CUDA context on a GPU where it has no tensors."""
     amount = f" of {size(entry['memory_bytes'])}" if entry["memory_bytes"] else ""
-    cure = (
-        "Set CUDA_VISIBLE_DEVICES before CUDA starts"
-        if row["role"] == "kernel"
-        else "Add --gpus all, or pass gpus='all'"
-    )
-    text = f"{_name(row)} holds a context{amount} on {gpu}, where it has no tensors. {cure}, and restart it."
+    cure = {
+        "kernel": "Set CUDA_VISIBLE_DEVICES in the first cell, before CUDA starts, and restart the kernel.",
+        "loader": "Keep CUDA calls out of the dataset and collate_fn.",
+    }.get(row["role"], "Add --gpus all, or pass gpus='all', and restart it.")
+    text = f"{_name(row)} holds a context{amount} on {gpu}, where it has no tensors. {cure}"
     return _finding("unused-context", row, text, gpu)

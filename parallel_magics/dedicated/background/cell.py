@@ -156,7 +156,7 @@ class RunningCell:
         """Return the error to raise for the death of the cell's process."""
         process = self.process
         saved = "What its loop had saved is in the notebook. Go on with --resume." if self.outcome else ""
-        advice = [saved or "With --keep, finished items outlive such an end."]
+        advice = [saved or "With --keep, a loop's finished items are saved on disk, and do not run again."]
         advice += ["It needs memory for its own copy of the variables that it uses."] * (process.death == OUT_OF_MEMORY)
         opening = f"The process of {self.name}, which ran in the background, was ended by {process.death}"
         return WorkerDied(failures.located(opening, process.last_frames, *advice))

@@ -151,7 +151,7 @@ class BackgroundJob(objects.Opaque):
     def resume(self, **options: Any) -> Any:
         """Continue the cell's stopped loop, in the foreground."""
         if not self.cell.has_ended.is_set():
-            raise ParallelError("This job is still running.")
+            raise ParallelError("This job is still running. Call job.wait() or job.cancel() first.")
         self.arrive()
         self.forget_error()
         if self._stopped:
@@ -271,7 +271,12 @@ class BackgroundJob(objects.Opaque):
             other.claims.generators |= {key: mark for key, mark in randomness.marks().items() if mark != now.get(key)}
         if used:
             words = f"{self.cell.name.capitalize()} and a later cell have both drawn from the seeded `{min(used)}`"
-            warn(LostChangeWarning(f"{words}, so the later one did not get the serial numbers."))
+            warn(
+                LostChangeWarning(
+                    f"{words}, so the later one got other numbers than if it had waited. "
+                    "Run `%parallel wait` before the later cell."
+                )
+            )
 
     def _raise_once(self) -> None:
         """Raise the cell's error, if any, and clear it from every pending cell that shares it."""

@@ -46,6 +46,7 @@ class Diagnosis:
     dataset: str
     is_iterable: bool
     is_fastai: bool
+    seconds: float = 20  # the time that `pm.diagnose` was given
     current: tuple[str, int] = (NONE, 0)
     trials: list[Trial] = field(default_factory=list)
     # By kind of loader: the worker count, the cause, and whether it was a timeout.
@@ -105,13 +106,11 @@ class Diagnosis:
 
     def _findings(self) -> list[str]:
         """Return the sentences about failures, wrong samples, NaN and other problems."""
-        lines = []
+        lines, longer = [], f"seconds={max(60, 3 * self.seconds):.0f}"
         for kind, (workers, words, late) in self.failed.items():
             forked = kind == STOCK and NONE not in self.failed
             cure = (
-                " A fork may have inherited a locked thread pool."
-                if forked
-                else " If it is only slow, pass seconds=60."
+                " A fork may have inherited a locked thread pool." if forked else f" If it is only slow, pass {longer}."
             )
             lines.append(f"{setting(kind, workers)}, it failed: {words}.{cure * late}")
         for kind, (workers, found) in self.differences.items():
@@ -128,7 +127,7 @@ class Diagnosis:
         return [
             *lines,
             *self.problems,
-            *["Time ran out before everything was tried. Allow more, as with seconds=60."] * self.cut_short,
+            *[f"Time ran out before everything was tried. Allow more, as with {longer}."] * self.cut_short,
         ]
 
     def _compared(self, kind: str, found: Differences | None) -> str:

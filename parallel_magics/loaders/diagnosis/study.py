@@ -73,6 +73,7 @@ class _Study:
             dataset=type(loader.dataset).__name__,
             is_iterable=adapter.is_iterable(loader),
             is_fastai=adapter is fastai_,
+            seconds=seconds,
         )
         self._report.current = (OURS if adapter.is_ours(loader) else STOCK) if own else NONE, own
         self._keys = adapter.keys_to_check(self._variant(0, NONE))

@@ -32,7 +32,8 @@ def loader(dl: T) -> T:
         if not any(adapter.workers_of(each) for adapter, each in zip(adapters, loaders, strict=True)):
             warn(
                 ParallelWarning(
-                    "This loader has num_workers=0, so it stays in the kernel. Give it workers to use ours."
+                    "This loader has num_workers=0, so it stays in the kernel, and pm.loader changes nothing. "
+                    "Make it with num_workers=2 or more."
                 )
             )
         made = [adapter.clone(each, ours=True) for adapter, each in zip(adapters, loaders, strict=True)]

@@ -54,7 +54,9 @@ def check(words: Collection[str], libraries: Collection[str]) -> None:
         is_used = not _USE_CODECS.isdisjoint(words) if package == "codecs" else package in libraries
         if is_used and _REGISTERS.search(name) and not (changed or name in words or package in _HARMLESS):
             why = f"Workers cannot be given what `{name}` has added to {package}."
-            raise for_kernel(CannotSend(f"{why}\nTo share the work, make that call in its function too."))
+            raise for_kernel(
+                CannotSend(f"{why}\nTo share the work, call `{name}` inside the loop or the function too.")
+            )
 
 
 @functools.lru_cache(maxsize=1)
