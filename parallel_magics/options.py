@@ -367,4 +367,5 @@ def suggest(word: str, known: list[str]) -> str:
 def flags_as_keywords(advice: str) -> str:
     """Respell a message's flags for a function that takes keywords: `--seed N` becomes `seed=N`."""
     advice = re.sub(r"--(serial|allow-break)\b", lambda flag: f"{flag[1].replace('-', '_')}=True", advice)
-    return re.sub(r"--(seed|io) (N|\d+)", r"\1=\2", advice)
+    advice = re.sub(r"--(ordered|private) (\w+)", r"\1='\2'", advice)
+    return re.sub(r"--(seed|io|timeout) (N|S|\d+)", r"\1=\2", advice)

@@ -20,7 +20,8 @@ from parallel_magics.errors import (
 )
 from parallel_magics.jobs.ledger import Counts
 from parallel_magics.jobs.reporting.output import shell
-from parallel_magics.jobs.run import Flight, Kind, Setback
+from parallel_magics.jobs.run import Delivery, Flight, Kind, Setback
+from parallel_magics.options import flags_as_keywords
 from parallel_magics.pool.accounts import Loss, Stall
 from parallel_magics.pool.launcher import OUT_OF_MEMORY
 from parallel_magics.telemetry.lanes import Stage
@@ -121,25 +122,23 @@ def given_up(index: int, item: object, timeout: float, frames: list[Frame], goes
     return ItemTimeout(located(f"{describe_item(index, item)} ran past its timeout of {timeout:g} s", frames, *advice))
 
 
-def stalled_call(flight: Flight) -> str:
+def stalled_call(flight: Flight, delivery: Delivery) -> str:
     """Return the message for a call in a thread or an asyncio task that is taking unusually long."""
     opening = f"The call for {describe_item(flight.index, flight.item)} has not returned in {duration(flight.seconds)}"
-    advice = "The job goes on. An interrupt keeps what has finished; --timeout S or timeout=S abandons such calls."
-    return located(opening, flight.frames, advice)
+    advice = "The job goes on. An interrupt keeps what has finished; --timeout S abandons such calls."
+    return located(opening, flight.frames, delivery.spell(advice))
 
 
-def stalled(stall: Stall, item: list[object], kind: Kind) -> str:
+def stalled(stall: Stall, item: list[object], delivery: Delivery) -> str:
     """Return the message for a worker that makes no progress. `item` holds its item, or is empty if unknown."""
     if stall.foreign:
         opening = f"This job waits, since every worker has stalled in another job. Worker {stall.worker} is"
-        return located(
-            f"{opening} on its item {stall.item}", stall.frames, "Drop that stream, or use %workers restart."
-        )
+        advice = "Interrupt this job. Then close the other, if it is a pm.imap, or use %workers restart."
+        return located(f"{opening} on its item {stall.item}", stall.frames, advice)
     what = "It is still starting" if stall.item is None else f"It is on {describe_item(stall.item, *item or [...])}"
     opening = f"Worker {stall.worker} has stalled: no progress and no CPU use for {duration(stall.seconds)}."
-    option = "--timeout S" if kind is Kind.LOOP else "timeout=S"
-    advice = f"The job goes on. An interrupt keeps what has finished; {option} ends such items."
-    advice = "" if kind is Kind.BACKGROUND else advice
+    advice = delivery.spell("The job goes on. An interrupt keeps what has finished; --timeout S ends such items.")
+    advice = "" if delivery.kind is Kind.BACKGROUND else advice
     during = _WHILE.get(stall.stage, "") if stall.item is not None and stall.stage is not Stage.RESULTS else ""
     return located(f"{opening} {what}{during}", stall.frames, advice).rstrip()
 
@@ -164,16 +163,17 @@ def name_limit(error: BaseException) -> None:
 
 
 def runs_in_kernel(why: str, advice: str = "") -> SerialLoopWarning:
-    """Return the warning that a job runs serially in the kernel, with the reason and any advice."""
+    """Return the warning that a map runs serially in the kernel, with the reason and any advice."""
+    advice = flags_as_keywords(advice)
     return SerialLoopWarning(f"This job runs in the kernel, one item at a time: {why}.\n{advice}".strip())
 
 
-def too_late(setback: Setback, action: str, position: int) -> UnsafeLoop:
+def too_late(setback: Setback, action: str, position: int, delivery: Delivery) -> UnsafeLoop:
     """Return the error for a setback that comes after an item has done something that must not be repeated."""
-    cure = f"--ordered {setback.variable}" if setback.variable else "--serial"
+    cure = f"--ordered {setback.variable}" if setback.variable and delivery.kind is Kind.LOOP else "--serial"
     return UnsafeLoop(
         f"The work has stopped before item {position}: {setback.why}. The kernel cannot take over, since {action}, "
-        f"which must not happen twice.\nUndo that if need be, and run it again with {cure}, or a map with serial=True."
+        f"which must not happen twice.\nUndo that if need be, and run it again with {delivery.spell(cure)}."
     )
 
 
@@ -218,19 +218,22 @@ def list_failures(label: str, failures: list[Failure], counts: Counts, kind: Kin
     print("\n".join(lines), file=sys.stderr)
 
 
-def lost_change(change: Change, kind: Kind) -> LostChangeWarning:
+def lost_change(change: Change, delivery: Delivery) -> LostChangeWarning:
     """Return the warning for a change that workers made and that did not reach the notebook."""
     if change.variable is None:
         what = "an object that several items hold" if change.item is None else f"item {change.item}"
+        instead = "" if delivery.kind is Kind.LOOP else ", or use %%parallel, which writes changes back"
         return LostChangeWarning(
             f"Workers changed {what}, of type {change.type_name}, and the notebook's copy did not change. "
-            "Change a copy and return it, or use %%parallel, which writes changes back."
+            f"Change a copy and return it{instead}."
         )
     name = change.variable
-    if not name.isidentifier():
+    if not name.isidentifier() or delivery.kind is Kind.BACKGROUND:  # a `Pool` or `Executor` takes no `private`
         cure = "Return the values instead."
-    elif kind is Kind.LOOP:
-        cure = f"Use --ordered {name} to make the change in the kernel, or --private {name} if it is not wanted."
+    elif delivery.kind is Kind.LOOP:
+        cure = delivery.spell(
+            f"Use --ordered {name} to make the change in the kernel, or --private {name} if it is not wanted."
+        )
     else:
         cure = f"Return the values instead, or pass private={name!r} if the change is not wanted."
     return LostChangeWarning(

@@ -209,7 +209,7 @@ class Job:
         """
         run.halt(hurried=False)
         if action := run.lasting_action:
-            raise failures.too_late(setback, action, self.ledger.position)
+            raise failures.too_late(setback, action, self.ledger.position, run.delivery)
         self._wind_up(run, None, hurried=False)
         if run.keeping and not setback.is_about_speed:
             run.keeping.take_back()

@@ -21,7 +21,7 @@ from parallel_magics.jobs.reporting.progress import Progress
 from parallel_magics.jobs.reporting.timeline import Span
 from parallel_magics.jobs.store.keeping import FinishedItem, Keeping
 from parallel_magics.jobs.throttle import Throttle
-from parallel_magics.options import Options
+from parallel_magics.options import Options, flags_as_keywords
 from parallel_magics.pool import interrupts
 from parallel_magics.telemetry.stacks import Frame
 from parallel_magics.telemetry.text import duration, glance
@@ -85,6 +85,11 @@ class Delivery:
     bars: list[Any] = field(default_factory=list)
     on_wait: Callable[[], object] = do_nothing
     on_failure: Callable[[], object] = do_nothing  # called just before an item's error is raised; may raise another
+    takes_keywords: bool = True  # the user gives options to a function, and not as a magic's flags
+
+    def spell(self, advice: str) -> str:
+        """Return advice that names flags, with those options spelt as the user gives them to this job."""
+        return flags_as_keywords(advice) if self.takes_keywords else advice
 
 
 class Run(abc.ABC):

@@ -101,7 +101,7 @@ class RelayLink:
     async def _call(self, method: str, *arguments: Any, seconds: float = wire.LEASE_SECONDS) -> Any:
         """Call a method of the relay, and return its result. Raise `ConnectionError` if the relay has ended."""
         if (answer := await self._run(parallel_magics_call, self.token, method, *arguments, seconds=seconds)) is None:
-            raise ConnectionError("its relay has ended")
+            raise ConnectionError("parallel-magics has stopped there")
         return answer[0]
 
     async def greet(self) -> None:

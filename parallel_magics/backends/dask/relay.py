@@ -269,7 +269,9 @@ class _Relay:
     def on_breakdown(self, error: OSError | None) -> None:
         """Report every worker as exited, because a connection has failed or (with None) the launcher has ended."""
         for charge in list(self._charges.values()):
-            self.on_exit(charge.process, f"its Dask worker's {error}" if error else "the end of its launcher")
+            self.on_exit(
+                charge.process, f"its Dask worker's {error}" if error else "the end of the process that started it"
+            )
         self._stop_launcher()
 
     def _drop(self, charge: _RelayedWorker) -> None:

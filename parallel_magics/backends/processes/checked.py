@@ -454,7 +454,7 @@ class CheckedRun(PoolRun):
         self._notes.drawn -= self.traces.finish(may_undo=not self.lasting_action)
         if self._lessons.draws_own_numbers and self._claim and self._claim.has_seeded(self._notes.drawn):
             self._told_of_draws = True
-            self.tell(failures.NOT_SERIAL_NUMBERS)
+            self.tell(self.delivery.spell(failures.NOT_SERIAL_NUMBERS))
 
     def close(self) -> None:
         super().close()

@@ -158,10 +158,10 @@ class PoolRun(Run):
             return f".{self._memory_remark}"
         waits = self._seconds > _LEAST_WAITING and self._cpu_seconds < self._seconds / 10
         is_plain = self.options.pool is None and self.options.gpus is None and not self.options.rate
+        is_plain = is_plain and self.options.seed is None and not self.options.private  # `io` refuses these
         if not (waits and is_plain and (self.feed.total or self.feed.taken) >= 4 * self._pace.workers):
             return ""
-        option = "--io 32" if self.delivery.kind is Kind.LOOP else "io=32"
-        return f". The workers mostly wait: {option} would run 32 items at a time, in threads."
+        return self.delivery.spell(". The workers mostly wait: --io 32 would run 32 items at a time, in threads.")
 
     @property
     def remark(self) -> str:
@@ -402,14 +402,14 @@ class PoolRun(Run):
                 [self.ledger.packet_of(index).item(index)] if index is not None and self.ledger.is_open(index) else []
             )
             last = "\nFurther stalls of this job will not be reported." if self._stalls == _MOST_STALLS_TOLD else ""
-            self.tell(failures.stalled(stall, item, self.delivery.kind) + last)
+            self.tell(failures.stalled(stall, item, self.delivery) + last)
 
     def _warn(self) -> None:
         """Issue the queued warnings about lost changes, and about settings that workers could not copy."""
         while self._notes.changes:
             change = self._notes.changes.pop(0)
             self._workload.on_change(change)
-            warning = failures.lost_change(change, self.delivery.kind)
+            warning = failures.lost_change(change, self.delivery)
             if self.keeping:
                 self.keeping.note_warning(warning)
             warn(warning)

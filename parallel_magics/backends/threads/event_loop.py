@@ -31,7 +31,9 @@ def current() -> asyncio.AbstractEventLoop:
             loop = _own.loop = getattr(_own, "loop", None) or asyncio.new_event_loop()
     if not isinstance(loop, asyncio.BaseEventLoop):
         kind = type(loop).__module__
-        raise ParallelError(f"The running event loop is {kind}'s, which cannot be turned from a job. Use asyncio's.")
+        raise ParallelError(
+            f"The running event loop is {kind}'s, on which items cannot be awaited. Use asyncio's own event loop."
+        )
     return loop
 
 

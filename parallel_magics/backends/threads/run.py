@@ -323,7 +323,7 @@ class ThreadRun(Run):
             for flight in itertools.islice(self.flights(stalled=True), most_told):
                 if flight.index not in self._told and len(self._told) < most_told:
                     self._told.add(flight.index)
-                    self.tell(failures.stalled_call(flight))
+                    self.tell(failures.stalled_call(flight, self.delivery))
 
     def _give_up(self, call: Attempt, timeout: float) -> None:
         """Fail a call that has timed out. A task is cancelled, but a thread cannot be stopped and runs on."""

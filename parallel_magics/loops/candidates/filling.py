@@ -31,7 +31,10 @@ class Filled:
         Raise `UnsafeLoop` if the loop reads it, or may do so.
         """
         if not self._is_known:
-            raise UnsafeLoop(f"Only running tells what `{self._text}` is, which it fills.")
+            raise UnsafeLoop(
+                f"It fills `{self._text}`, whose value is not known before the loop runs. "
+                "Assign that to a variable above the loop."
+            )
         in_iterable = self._objects.match(reach.objects.values())
         if in_iterable or (not program.is_repeat and self._is_used_by(program.plan, facts)):
             raise UnsafeLoop(f"It reads `{self._text}` while it fills it.")

@@ -84,7 +84,7 @@ class Costs:
         each = f"{self.tried * 1e6:.3g} µs" if self.tried < 1e-3 else f"{self.tried * 1e3:,.0f} ms"
         if self.tried < self.least_item:
             return f"its loop's items take {each} each, which is too quick to be worth sending"
-        return f"its loop has too few items at a time, of {each} each, to be worth a job"
+        return f"its loop has too few items at a time, of {each} each, to be worth sending"
 
     def is_enough(self, work: float) -> bool:
         """Return whether this many seconds of work are worth a job."""

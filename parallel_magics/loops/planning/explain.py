@@ -29,7 +29,7 @@ _KINDS = {
     Shape.COMPREHENSION: "the comprehension",
     Shape.GENERATOR: "the generator",
     Shape.MAP: "the map",
-    Shape.METHOD: "a method of pandas'",
+    Shape.METHOD: "a pandas method",
     Shape.GENERATING: "a generator function's loop",
 }
 _EMPTY: dict[Any, Any] = {

@@ -69,7 +69,10 @@ def check(site: Site, variables: Container[str], options: LoopOptions) -> None:
     if site.comprehension:
         comprehensions.check_late_binding(site.comprehension)
     if not has_plain_targets(loop):
-        raise UnsafeLoop(f"The target `{ast.unparse(loop.target)}` on line {loop.lineno} is not made of names.")
+        raise UnsafeLoop(
+            f"Line {loop.lineno} loops with `{ast.unparse(loop.target)}`, which is not made of plain variables. "
+            "Loop with plain variables, and assign it in the body."
+        )
     if fault := fault_in(loop.body, variables):
         raise UnsafeLoop(f"{fault}. Move it out of the loop.")
 

@@ -277,12 +277,13 @@ class LoopConsumer(Consumer):
         loop.setback, loop.lessons = None, Lessons()  # the user may fix the cause before resuming
         if loop.ending is LoopEnding.REFUSED:
             job.refusal = (
-                "This loop has met a conflict that could not be undone. Mend it as the message says, and run its cell."
+                "This loop cannot be resumed, since its results so far may be wrong. "
+                "Change it as its error says, and run its cell again."
             )
         elif job.life.state is JobState.FINISHED and loop.ending is LoopEnding.NOT_YET:
             loop.ending = LoopEnding.INPUT
         elif job.life.state is JobState.FINISHED and loop.ending is LoopEnding.BREAK and job.ledger.failures:
-            job.refusal = "This loop has ended by `break`."
+            job.refusal = "This loop has ended by `break`. To try its failed items again, run its cell again."
         if job.is_spent or job.refusal:
             loop.first, loop.waiting, loop.replay_buffer = [], {}, ReplayBuffer()
             loop.stopped_at = loop.unfinished = None

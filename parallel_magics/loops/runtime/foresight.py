@@ -165,7 +165,7 @@ def check_input(plan: Plan, feed: LoopFeed, variables: Mapping[str, Any], option
         if options.job.io:
             why = "later calls would have been made by then"
         elif PASS in target_names(loop.target):
-            why = "only running tells when"
+            why = "later iterations would have started by then"
         elif not (feed.is_pure and is_private(loop.iter, feed, variables)):
             why = "later items would have been taken from its iterator by then"
         if why:

@@ -43,7 +43,9 @@ class Guards:
         feed: LoopFeed,
         prologue: Prologue | None,
         lessons: Lessons,
+        spell: Callable[[str], str],
     ) -> None:
+        self._spell = spell  # writes the options in advice as the user gives them
         plan, self._read_after_steps = program.plan, program.read_after_steps
         self._plan, self._shared, self._variables, self._prologue = plan, shared, variables, prologue
         self._reached: WeakKeyDictionary[Packet, tuple[dict[int, int], Extents]] = WeakKeyDictionary()
@@ -194,9 +196,10 @@ class Guards:
         )
 
     def _too_late(self, name: str) -> UnsafeLoop:
+        option = self._spell(f"--ordered {name}")
         return UnsafeLoop(
             f"`{name}` changed in the kernel during the loop on line {self._plan.loop.lineno}, while workers used a "
-            f"copy of it, so the results so far may be wrong.\nIf the body changes it, use --ordered {name}. "
+            f"copy of it, so the results so far may be wrong.\nIf the body changes it, use {option}. "
             "If the iterable does, make it yield what the body needs."
         )
 

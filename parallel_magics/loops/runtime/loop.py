@@ -105,7 +105,11 @@ class Loop:
 
     def advice_for(self, setback: Setback) -> str:
         """Return the setback's advice, with options spelt as the user gives them to this loop."""
-        return flags_as_keywords(setback.advice) if self.hooks.takes_keywords else setback.advice
+        return self.spell(setback.advice)
+
+    def spell(self, advice: str) -> str:
+        """Return advice that names flags, with those options spelt as the user gives them to this loop."""
+        return flags_as_keywords(advice) if self.hooks.takes_keywords else advice
 
     def may_fall_back(self, options: Options) -> bool:
         """Return whether the kernel may run the loop's items, which is false if an option requires workers."""

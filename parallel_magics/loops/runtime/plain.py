@@ -88,7 +88,7 @@ class PlainLoop(KernelRun):
         if options.seed is not None and not options.serial:
             used = {name: loop.variables[name] for name in usage(*loop.syntax.body).reads if name in loop.variables}
             seeding = BorrowedGenerators(options.seed, dict(sorted(used.items())), loop.variables.namespace)
-        delivery = Delivery(kind=Kind.LOOP, ordered=True, bars=bars)
+        delivery = Delivery(kind=Kind.LOOP, ordered=True, bars=bars, takes_keywords=loop.hooks.takes_keywords)
         super().__init__(spec._replace(options=options), delivery, self._iterate, seeding)
         # As on `SplitLoop`. This `program` equals no other, so a resume reuses no records.
         self.run, self.program, self.broke = self, object(), False
@@ -258,7 +258,7 @@ class PlainLoop(KernelRun):
             self.consume(piece)
         if (row := rows.of_cell()) and self._cause and self._loop.hooks.jobs == self._inner_jobs:
             seconds, line = time.perf_counter() - self._started, self._loop.syntax.lineno
-            row.causes.append(rows.Cause(seconds, f"line {line}", self._cause.why, self._cause.advice))
+            row.causes.append(rows.Cause(seconds, f"line {line}", self._cause.why, self._loop.advice_for(self._cause)))
         if self._inside and self.ledger.position < self.feed.taken and not self._is_from_first_statement(error):
             self._loop.half_applied = self.ledger.position
 

@@ -336,6 +336,6 @@ class Playback:
             waits = time.thread_time() - self._cpu < self._busy / 2 and not self._run.options.io
             message = (
                 f"{share:.0%} of this loop's time goes to the kernel, most of it to line {step.lineno}, "
-                f"which must run in order ({step.blocker}).\n{advice.cure(step, self._plan, waits)}"
+                f"which must run in order ({step.blocker}).\n{loop.spell(advice.cure(step, self._plan, waits))}"
             )
             warn(SerialLoopWarning(message), (loop.filename, step.lineno))

@@ -57,7 +57,7 @@ _NOTICE_AFTER = 0.2
 _LEFTOVER_SECONDS = 0.15  # after an interrupt; what takes longer to apply waits for a resume
 _DISTURBED = (
     "A call in the kernel has drawn from a seeded generator out of turn, so the results may not be the serial ones.\n"
-    "Run the cell again with --seed N, or with --serial."
+    "Run it again with --seed N, or with --serial."
 )
 
 
@@ -143,6 +143,7 @@ class SplitLoop:
             bars=bars,
             on_wait=self._tell,
             on_failure=self._apply_failed,
+            takes_keywords=loop.hooks.takes_keywords,
         )
         self.run = self._in_threads(spec, delivery) if spec.options.io else self._on_workers(spec, delivery)
         if spec.options.keep:
@@ -154,7 +155,13 @@ class SplitLoop:
     def _guard(self, shared: SharedData) -> Guards:
         """Create this run's `Guards` for the shared data, and keep them in `_guards`."""
         self._guards = Guards(
-            self._program, shared, self._variables, self._loop.feed, self._prologue, self._loop.lessons
+            self._program,
+            shared,
+            self._variables,
+            self._loop.feed,
+            self._prologue,
+            self._loop.lessons,
+            self._loop.spell,
         )
         self._guards.set_back = self._set_back
         return self._guards
@@ -167,7 +174,7 @@ class SplitLoop:
         if not isinstance(self.run, CheckedRun) or self.run.must_use_workers:
             cure = f"Use --ordered {setback.variable}." if setback.variable else setback.advice or "Use --serial."
             words = f"The loop on line {self._plan.loop.lineno} has stopped at item {index}: {setback.why}"
-            raise UnsafeLoop(f"{words}, and later iterations may have seen it unchanged.\n{cure}")
+            raise UnsafeLoop(f"{words}, and later iterations may have seen it unchanged.\n{self._loop.spell(cure)}")
         self.run.set_back(setback, index)
 
     def _in_threads(self, spec: RunSpec, delivery: Delivery) -> ThreadRun:
@@ -359,7 +366,7 @@ class SplitLoop:
         if error is None:
             self._guards.at_end()
         if error is None and (self._playback.has_drawn_early or (self._prologue and self._prologue.disturbed)):
-            raise UnsafeLoop(_DISTURBED)
+            raise UnsafeLoop(self._loop.spell(_DISTURBED))
 
     def _bind_last_values(self, error: BaseException | None) -> None:
         """Give the temporaries and the prologue's variables the values that they had where the loop ended or failed."""
@@ -420,7 +427,7 @@ class SplitLoop:
                 f"line {line} on in order, so that they are the serial numbers.\n"
                 "With --seed N each item draws numbers of its own, in the workers."
             )
-            warn(SerialLoopWarning(message), (self._loop.filename, line))
+            warn(SerialLoopWarning(self._loop.spell(message)), (self._loop.filename, line))
 
     def _warn_of_waits(self) -> None:
         """Warn once if most items have had to wait until all earlier ones were applied."""
