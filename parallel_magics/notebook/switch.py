@@ -46,20 +46,18 @@ def hook(
     if row := rows.of_cell():
         row.is_parallel = True
     magics = [call[0] for node in body if (call := magic_call(getattr(node, "value", None)))]
-    is_ours = [getattr(node, "value", None) and ast.unparse(node).startswith("_pm_") for node in body if magics]
-    if (
-        magics and len(magics) + sum(map(bool, is_ours)) == len(body) and "time" not in magics
-    ):  # such as a cell with its own `%%parallel`
-        return body
+    is_ours = [hasattr(node, "value") and ast.unparse(node).startswith("_pm_") for node in body if magics]
+    if magics and len(magics) + sum(is_ours) == len(body) and "time" not in magics:
+        return body  # such as a cell with its own `%%parallel`
     if not any(isinstance(part, _MAY_BE_SLOW) for node in body for part in ast.walk(node)):
         return body
     hooks = CellHooks(options, shell.user_global_ns)
     with suppress(SyntaxError, ValueError, RecursionError):  # IPython reports what is wrong with the cell
-        prepared = hooks.prepare(body, filename, joins_calls=interactivity == "last_expr")
+        prepared = hooks.prepare(body, joins_calls=interactivity == "last_expr")
         # With these settings IPython shows the value of each expression inside a loop, which workers would not.
         left_alone = (ast.For, ast.While) if interactivity in ("all", "last") else ()
         made = ([node] if isinstance(node, left_alone) else hooks.hooked([node], filename) for node in prepared)
-        body = [ast.fix_missing_locations(node) for some in made for node in some]
+        body = [node for some in made for node in some]
     if "time" in magics:
         shell.ast_transformers.append(transformer := _TimedCode(hooks))
         undo.callback(shell.ast_transformers.remove, transformer)
@@ -76,5 +74,5 @@ class _TimedCode:
     def visit(self, tree: ast.Module) -> ast.Module:
         filename = "<timed exec>"
         with suppress(SyntaxError, ValueError, RecursionError):
-            tree.body = self._hooks.hooked(self._hooks.prepare(tree.body, filename, joins_calls=True), filename)
+            tree.body = self._hooks.hooked(self._hooks.prepare(tree.body, joins_calls=True), filename)
         return tree

@@ -94,6 +94,19 @@ def test_a_found_loop_whose_values_are_dear_to_send_starts_no_job(notebook):
     notebook.run("assert len(table) == 2**19 and pm.last_job() is before")
 
 
+def test_a_found_loop_whose_time_goes_to_its_iterable_starts_no_job(notebook):
+    notebook.run("""
+        def rows():
+            for n in range(100):
+                time.sleep(0.005)
+                yield [n]
+        def run():
+            return [row[0] * 2 for row in rows()]
+    """)
+    notebook.parallel("found = run()")
+    notebook.run("assert found == list(range(0, 200, 2)) and pm.last_job() is before")
+
+
 def test_a_functions_locals_never_stand_in_the_notebooks_namespace(notebook):
     notebook.run("""
         seen = []
@@ -112,6 +125,7 @@ REASONS = {
     "import re\ndef run(): re.sub('a', lambda _: time.sleep(0.05) or '', 'a' * 10)": "re's `sub` makes the calls",
     "def run():\n  for n in range(10):\n    if time.sleep(0.05): break\n  else: pass": "that workers cannot run",
     "def run():\n  x = 0\n  for n in range(10): x = time.sleep(0.05 + x) or 0": "line 3 must run in order",
+    "def run():\n  for row in map(time.sleep, [0.012] * 40): time.sleep(0.001)": "goes to its loop's iterable",
     "def run(): time.sleep(0.5)": "it has no loop",
     "import threading\ndef run(): threading.Event().wait(0.5)": "it calls threading's `Event.wait`",
 }

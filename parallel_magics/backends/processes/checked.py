@@ -33,6 +33,7 @@ _OF_LOOKUPS = (KeyError, LookupError, RuntimeError)
 _QUICK_SECONDS = 0.0003  # for items quicker than this, watching each separately is too costly
 _JUDGED_SECONDS = 0.2
 _BLOCK_SECONDS, _LONGEST_BLOCK = 0.02, 1024
+_QUICK_BLOCK_SECONDS = 0.004  # seeding and checking a block takes a few hundredths of this
 _PAYING_SECONDS = 0.25  # a run has paid off once it has applied this much work, which dwarfs a restart
 
 
@@ -113,6 +114,11 @@ class CheckedRun(PoolRun):
         if action and action.item >= self.ledger.position:
             return f"item {action.item} has already gone on to {action.words}"
         return None
+
+    @property
+    def may_have_acted(self) -> bool:
+        """Whether an item may have had an effect that cannot be undone, perhaps in compiled code."""
+        return bool(self._lasting or self._acted_unseen or self._has_waited)
 
     @property
     def remark(self) -> str:
@@ -412,6 +418,8 @@ class CheckedRun(PoolRun):
         """Tune the blocks and packing to the items' speed, advance the run, and catch up with the checks."""
         if self._lessons.patterns and self.item_seconds:  # each block sends back its generators' state
             self.feed.least_block = max(1, min(_LONGEST_BLOCK, int(_BLOCK_SECONDS / self.item_seconds)))
+        elif self._terms.may_lengthen_blocks and self.item_seconds:
+            self.feed.least_block = min(_LONGEST_BLOCK, int(_QUICK_BLOCK_SECONDS / self.item_seconds) or 1)
         is_quick = 0 < self.item_seconds < _QUICK_SECONDS and not (self._lasting or self._lessons.watches_each_item)
         self.feed.packs_in_bulk = self._terms.may_pack_in_bulk and is_quick
         super()._advance()

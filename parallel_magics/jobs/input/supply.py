@@ -185,9 +185,9 @@ class Supply:
             self.opened = True
             self._engine.open(self._account, self._pace.workers, chunks)
         chunks.clear()
-        modules = self._account.shared.own_modules[self._modules_checked :]
-        self._modules_checked += len(modules)
-        own_modules.warn_of_edits(modules)
+        if modules := self._account.shared.own_modules[self._modules_checked :]:
+            self._modules_checked += len(modules)
+            own_modules.warn_of_edits(modules)
 
     def _room(self) -> int:
         """Return how many more items may be taken now."""

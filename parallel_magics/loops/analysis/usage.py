@@ -47,13 +47,15 @@ def remembered(function: F) -> F:
     return cast(F, answer)
 
 
-@remembered
 def children(node: ast.AST) -> list[ast.AST]:
-    """Return the node's direct children, as `ast.iter_child_nodes` does."""
-    found: list[Any] = []
+    """Return the node's direct children, as `ast.iter_child_nodes` does, but sooner."""
+    found: list[ast.AST] = []
     for name in node._fields:
-        found += value if type(value := getattr(node, name, None)) is list else [value]
-    return [each for each in found if isinstance(each, ast.AST)]
+        if isinstance(value := getattr(node, name, None), ast.AST):
+            found.append(value)
+        elif type(value) is list:
+            found += [each for each in value if isinstance(each, ast.AST)]
+    return found
 
 
 @remembered

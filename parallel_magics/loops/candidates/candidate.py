@@ -99,16 +99,13 @@ class CandidateLoop(Inert):
         self.is_known_slow = False  # so no item need run in the kernel first
         self.why: Setback | None = None  # if set, why it stays in the kernel for good
         self._modules: set[str] | None = None  # the modules that workers need, once the data has been packed
+        self._has_waited = False  # the kernel has run items because the workers were not ready
         # Called when the hook is switched off.
         self.on_rest: Callable[[], object] = do_nothing
         self.returns: dict[int, tuple[Any]] = {}  # type: ignore[assignment]  # by thread
-        # `_idle` counts cheap entries in a row, and `_busy` is held while one of this loop's jobs is open.
-        self.costs, self._idle, self._jobs, self._busy = (
-            Costs(bool(owner.options.job.io or owner.options.job.rate)),
-            0,
-            0,
-            threading.Lock(),
-        )
+        self.costs = Costs(waits=bool(owner.options.job.io or owner.options.job.rate))
+        self._idle = 0  # how many entries in a row have been cheap
+        self._jobs, self._busy = 0, threading.Lock()  # the lock is held while one of this loop's jobs is open
         self.number = 0  # its position in its `Search`, by which a store identifies it
         has_call = form.shape in (Shape.MAP, Shape.METHOD) or any(isinstance(n, ast.Call) for n in ast.walk(form.node))
         self.costs.is_to_keep = bool(owner.options.job.keep) and function is None and has_call
@@ -259,6 +256,8 @@ class CandidateLoop(Inert):
             return Setback("there is only one worker")
         if self._modules is not None and not self._jobs:
             return Setback("its loop had ended before the workers had started and imported its libraries")
+        if self._has_waited and self._jobs == 1:
+            return Setback("its loop ran there until the workers had started and imported its libraries")
         if name := found.carried_name(self.form):
             return Setback(f"each iteration needs the `{name}` of the one before")
         return Setback(self.costs.shortfall)
@@ -332,7 +331,7 @@ class CandidateLoop(Inert):
     ) -> Generator[_Stretch, None, None]:
         """Yield batches of items for the kernel and time them, until the remaining items are worth a job."""
         jobs, eager = self.owner.jobs, self._is_eager(frame)
-        for first in iterator:
+        for first in warm_up.timed(iterator):
             left = None if total is None else max(1, total - warm_up.done)
             is_worth = eager or (warm_up.is_worth_a_job(left, first) and self.has_workers(warm_up, left))
             if is_worth and _are_long_enough(bounds, total):
@@ -400,6 +399,7 @@ class CandidateLoop(Inert):
         else:
             wait = choice.get_ready(self._modules)
             warm_up.is_waiting = bool(wait) and not warm_up.outlasts(wait, left, self.workers)
+        self._has_waited |= warm_up.is_waiting
         return not warm_up.is_waiting
 
     def share(

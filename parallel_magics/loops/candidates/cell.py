@@ -10,12 +10,12 @@ from types import FrameType, FunctionType
 from typing import Any
 
 from parallel_magics.jobs.reporting import output, rows
-from parallel_magics.loops.analysis.usage import walk_scope
+from parallel_magics.loops.analysis.usage import children, lookups, own_calls, walk_scope
 from parallel_magics.loops.candidates import joblib_, numpy_
 from parallel_magics.loops.candidates.inside import LibraryLoops
 from parallel_magics.loops.candidates.sampler import Sampler
 from parallel_magics.loops.candidates.search import Search
-from parallel_magics.loops.planning import awaits, statements
+from parallel_magics.loops.planning import statements
 from parallel_magics.loops.planning.forms import PASS
 from parallel_magics.loops.planning.remainder import blocks
 from parallel_magics.loops.planning.templates import fill
@@ -38,12 +38,13 @@ class CellHooks:
         self.cause: rows.Cause | None = None  # set at the end, if the cell was slow and ran mostly in the kernel
         self.seconds = self.kernel_seconds = 0.0
 
-    def prepare(self, body: list[ast.stmt], filename: str, joins_calls: bool) -> list[ast.stmt]:
+    def prepare(self, body: list[ast.stmt], joins_calls: bool) -> list[ast.stmt]:
         """Note what the cell patches, and return its statements, ready to be rewritten.
 
         With `joins_calls`, consecutive calls of the user's functions may become a loop, so that they run in parallel.
         """
-        self.search.note_patches(awaits.compiled(ast.Module(body, []), filename), self._namespace)
+        stores = (node for node in walk_scope(*body) if type(node) is ast.Attribute and type(node.ctx) is ast.Store)
+        self.search.note_patches((getattr(lookups(node)[-1], "id", "") for node in stores), self._namespace)
         if not (joins_calls and foresight.matches_plain_python(self.search.options.job)):
             return body
         return statements.with_loops(body, functools.partial(self._is_users_function, body))
@@ -65,12 +66,12 @@ class CellHooks:
         made: list[ast.stmt] = []
         for statement in block:
             inner = [] if hasattr(statement, "holds_statements") else [each for each in blocks(statement) if each]
-            own = [part for part in ast.iter_child_nodes(statement) if not any(part in each for each in inner)]
-            own = own if inner else [statement]
-            calls = [node for node in walk_scope(*own) if isinstance(node, ast.Call) and not hasattr(node, "is_ours")]
-            if any(not ast.unparse(call.func).startswith("_pm_") for call in calls):
-                made += fill(f"{self._name}.follow({len(self._followed)})", statement)
-                self._followed.append(list(own))
+            own: list[ast.AST] = [statement]
+            if inner:
+                own = [part for part in children(statement) if not any(part in each for each in inner)]
+            if not all(getattr(lookups(call)[-1], "id", "").startswith("_pm_") for call in own_calls(*own)):
+                made += fill("HOOKS.follow(NUMBER)", statement, HOOKS=self._name, NUMBER=len(self._followed))
+                self._followed.append(own)
             for each in inner:
                 each[:] = self._following(each)
             made.append(statement)
@@ -116,7 +117,7 @@ class SearchingCell(Cell):
     def _rewrite(self) -> None:
         """Replace the cell's own loops with calls, and put hooks around its candidate loops."""
         tree, hooks = self._tree, self._cell_hooks
-        tree.body = hooks.prepare(tree.body, self.filename, joins_calls=not (self._caller or self.sites))
+        tree.body = hooks.prepare(tree.body, joins_calls=not (self._caller or self.sites))
         super()._rewrite()
         tree.body = hooks.hooked(tree.body, self.filename)
 

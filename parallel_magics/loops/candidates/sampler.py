@@ -2,21 +2,25 @@
 
 import contextvars
 import dis
+import functools
 import inspect
 import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from parallel_magics.errors import is_ours
+from parallel_magics.errors import is_ours, tell_of_fault
 from parallel_magics.jobs.failures import cell_name
 from parallel_magics.jobs.reporting import rows
 from parallel_magics.jobs.reporting.rows import Cause
+from parallel_magics.loops.candidates.candidate import CandidateLoop
 from parallel_magics.loops.candidates.head_start import HeadStart
 from parallel_magics.loops.candidates.search import Search
+from parallel_magics.patches import Patches
 
 _INTERVAL = 0.05
 _SLOW = 0.3
@@ -30,8 +34,17 @@ class _Line(NamedTuple):
     callee: str  # the function outside the notebook that it was calling, if any
 
 
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    """Return the threads that samplers run in. They are kept, since starting one would slow a quick cell."""
+    threads, patches = ThreadPoolExecutor(thread_name_prefix="parallel-magics sampler"), Patches()
+    patches.on_undo(threads.shutdown)
+    patches.on_undo(_threads.cache_clear)
+    return threads
+
+
 class Sampler:
-    """A thread that samples the cell's stack.
+    """Samples the cell's stack from another thread.
 
     It also switches idle candidate loops on again from time to time, and drives each `HeadStart`.
     """
@@ -41,10 +54,7 @@ class Sampler:
         self._stacks: defaultdict[tuple[_Line, ...], float] = defaultdict(float)  # seconds sampled in each stack
         self._outside = outside  # the frames from here up are not the cell's
         self._started, self._stop = time.perf_counter(), threading.Event()
-        self._thread = threading.Thread(
-            target=contextvars.copy_context().run, args=[self._run], name="parallel-magics sampler", daemon=True
-        )
-        self._thread.start()
+        self._sampling = _threads().submit(contextvars.copy_context().run, self._run)
 
     def _run(self) -> None:
         """Until stopped, sample the cell's stack, drive head starts, update the bar, and wake idle hooks."""
@@ -77,9 +87,10 @@ class Sampler:
         return tuple(stack)
 
     def stop(self) -> None:
-        """End the thread. Set `seconds` to the cell's time and `kernel_seconds` to the part sampled outside jobs."""
+        """End the sampling. Set `seconds` to the cell's time and `kernel_seconds` to the part sampled outside jobs."""
         self._stop.set()
-        self._thread.join()
+        if not self._sampling.cancel() and (error := self._sampling.exception()):
+            tell_of_fault("the thread that samples the cell", error)
         self.seconds = time.perf_counter() - self._started
         self.kernel_seconds = sum(self._stacks.values())
         del self._outside
@@ -113,6 +124,8 @@ class Sampler:
                 continue
             elif line.callee:
                 why = f"it calls {line.callee}, whose work cannot be divided from outside"
+            elif candidate := next(self._candidates_at(line), None):
+                why, advice = candidate.reason[:2]
             elif _is_in_loop(line):
                 why = "its loop uses something that workers cannot run, such as `else` or `eval`"
             else:
@@ -122,17 +135,23 @@ class Sampler:
 
     def _loop_at(self, line: _Line, plain: float) -> Cause | None:
         """Return the cause for the outermost candidate loop around this line that took most of the kernel's time."""
-        for candidate in self._search.candidates:
-            lines = range(candidate.form.node.lineno, candidate.form.node.end_lineno + 1)
-            if (
-                candidate.filename == line.code.co_filename
-                and line.number in lines
-                and (candidate.why or candidate.costs.tried)
-            ):
-                seconds = self._seconds(lambda each: each.code is line.code and each.number in lines)  # noqa: B023
-                if seconds > plain / 2 and (candidate.why or candidate.costs.most_items > 1):
-                    return Cause(seconds, _where(line._replace(number=lines[0])), *candidate.reason[:2])
+        for candidate in self._candidates_at(line):
+            lines = _lines_of(candidate)
+            seconds = self._seconds(lambda each: each.code is line.code and each.number in lines)  # noqa: B023
+            if seconds > plain / 2:
+                return Cause(seconds, _where(line._replace(number=lines[0])), *candidate.reason[:2])
         return None
+
+    def _candidates_at(self, line: _Line) -> Iterator[CandidateLoop]:
+        """Yield the candidate loops around this line that have run several items or been refused, outermost first."""
+        for each in self._search.candidates:
+            is_around = each.filename == line.code.co_filename and line.number in _lines_of(each)
+            if is_around and (each.why or each.costs.most_items > 1):
+                yield each
+
+
+def _lines_of(candidate: CandidateLoop) -> range:
+    return range(candidate.form.node.lineno, candidate.form.node.end_lineno + 1)
 
 
 def _is_in_loop(line: _Line) -> bool:

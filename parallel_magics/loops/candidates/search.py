@@ -10,11 +10,12 @@ import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 from parallel_magics.callbacks import do_nothing
 from parallel_magics.jobs import pools
 from parallel_magics.loops.analysis.facts import Facts
+from parallel_magics.loops.analysis.usage import walk
 from parallel_magics.loops.candidates import functions
 from parallel_magics.loops.candidates.candidate import CandidateLoop
 from parallel_magics.loops.candidates.head_start import HeadStart
@@ -49,8 +50,8 @@ class Search:
         # The results of `listing`, by the generator function's code.
         self._listings: dict[CodeType, tuple[CodeType, list[CandidateLoop]] | None] = {}
         self._process, self._open = os.getpid(), weakref.WeakSet[Generator[Any, None, None]]()
-        # Each hooked loop's index in `candidates`, by its position and code.
-        self._by_syntax: dict[object, int] = {}
+        # The indexes in `candidates` of the hooked loops that begin at each file, line and column.
+        self._by_position: dict[tuple[str, int, int], list[int]] = {}
         self._hooked: dict[FunctionType, tuple[CodeType, list[CandidateLoop]] | None] = {}
         self._codes: dict[tuple[CodeType, str], tuple[CodeType, list[CandidateLoop]] | None] = {}
 
@@ -119,17 +120,18 @@ class Search:
         """Return the statements with a hook around each candidate loop. The same syntax always gets the same hook."""
 
         def hook(form: LoopSyntax) -> ast.expr:
-            key = filename, form.node.lineno, form.node.col_offset, ast.dump(form.node)
-            if key not in self._by_syntax:
-                self._by_syntax[key] = len(self.candidates)
+            earlier = self._by_position.setdefault((filename, form.node.lineno, form.node.col_offset), [])
+            same = (index for index in earlier if ast.dump(self.candidates[index].form.node) == ast.dump(form.node))
+            if (index := next(same, None)) is None:
+                earlier.append(index := len(self.candidates))
                 self.new_candidate(form, filename)
-            return expression(f"{self.name}.candidates[{self._by_syntax[key]}]", form.node)  # type: ignore[no-any-return]
+            return cast(ast.expr, expression("SEARCH.candidates[INDEX]", form.node, SEARCH=self.name, INDEX=index))
 
         return forms.with_hooks(statements, hook)
 
     def follow(self, statements: Iterable[ast.AST], namespace: dict[str, Any], variables: Mapping[str, Any]) -> None:
         """Hook the notebook's functions that these statements may call, until this search is closed."""
-        nodes = [node for statement in statements for node in ast.walk(statement)] if self._follows_calls else []
+        nodes = walk(*statements) if self._follows_calls else []
         if not any(isinstance(node, ast.Call) for node in nodes):
             return
         words = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
@@ -137,18 +139,18 @@ class Search:
         found = callees([variables.get(name) for name in sorted(names)], words | names)
         self._has_seen_patch |= any("patch" in word or word == "setattr" for word in found.words)
         for function in found.functions:
-            self.note_patches(code_of(function), function.__globals__)
+            self.note_patches(names_in(code_of(function)).given_attributes, function.__globals__)
         for function in found.functions if _READ_CODE.isdisjoint(found.words) else ():
             if function.__globals__ is namespace and function not in self._hooked:
                 self._hooked[function] = self._code_for(function)
                 self._swap(function)
 
-    def note_patches(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        """Record whether the code may assign an attribute of a module or a class.
+    def note_patches(self, names: Iterable[str], namespace: dict[str, Any]) -> None:
+        """Record whether any of these variables, whose attributes some code assigns, is a module or a class.
 
         A name that has no value yet counts too, since the cell may import it later.
         """
-        owners = (namespace.get(name, type) for name in names_in(code).given_attributes)
+        owners = (namespace.get(name, type) for name in names)
         self._has_seen_patch |= any(isinstance(owner, ModuleType | type) for owner in owners)
 
     def _code_for(self, function: FunctionType) -> tuple[CodeType, list[CandidateLoop]] | None:

@@ -3,9 +3,10 @@
 import math
 import pickle
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from itertools import islice
+from typing import Any
 
 from parallel_magics.transfer.kinds import all_flat, dataframe_types
 from parallel_magics.transfer.tracking import trees
@@ -14,6 +15,8 @@ LEAST_ITEM = 5e-6  # seconds; a quicker item takes longer to send than to run
 _LEAST_OBJECT = 1e-4  # the same for an item that is no number or string
 _FEW_OBJECTS, _OBJECT_SECONDS = 32, 3e-7
 _LEAST_DATAFRAME = 1e-3  # and for a group, a window or a row
+_LEAST_READING = 2e-5  # an iterable that gives an item sooner cannot be timed by one call
+_LEAST_SHARE = 0.25  # of its iterable's time, below which a body is not worth sending
 _LEAST_WAIT = 1e-3
 _LEAST_WORK = 0.1  # seconds of work for the first job, which may have to start the workers
 _LEAST_AGAIN = 0.004
@@ -33,7 +36,8 @@ def _least_for(item: object) -> float:
     if all_flat([item]):
         return LEAST_ITEM
     if (found := trees.survey([item])) and found.is_builtin and len(found.objects) <= _FEW_OBJECTS:
-        return LEAST_ITEM + _OBJECT_SECONDS * len(found.objects)  # such items go in bulk
+        members = sum(map(len, found.objects))
+        return LEAST_ITEM + _OBJECT_SECONDS * (len(found.objects) + max(0, members - _FEW_OBJECTS))  # they go in bulk
     parts = item if type(item) is tuple else (item,)
     return _LEAST_DATAFRAME if any(isinstance(part, dataframe_types()) for part in parts) else _LEAST_OBJECT
 
@@ -61,6 +65,7 @@ class Costs:
         # An item's seconds in the last warm-up. It is reused, since a loop of two items has none to spare for timing.
         self.tried = 0.0
         self.latest = math.inf  # an item's seconds in the last batch, which a pause may have inflated
+        self.reading = 0.0  # the seconds that its iterable takes to give an item, which workers cannot save
         self.most_items = 0  # the most items that the kernel has run in one execution
         self.least_item = LEAST_ITEM  # the seconds from which an item of its kind is worth sending
         self.has_large_results = False  # sending the results would cost too much, compared with computing them
@@ -82,6 +87,8 @@ class Costs:
     def shortfall(self) -> str:
         """The explanation for the user when no job was started because there was too little work."""
         each = f"{self.tried * 1e6:.3g} µs" if self.tried < 1e-3 else f"{self.tried * 1e3:,.0f} ms"
+        if self.reading > self.tried:
+            return "most of that time goes to its loop's iterable, which makes one item after another"
         if self.tried < self.least_item:
             return f"its loop's items take {each} each, which is too quick to be worth sending"
         return f"its loop has too few items at a time, of {each} each, to be worth sending"
@@ -121,8 +128,19 @@ class WarmUp:
         self._stretch = 0
         self.is_waiting = False  # the workers are not ready, so the next decision comes soon
 
+    def timed(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        """Yield the first item of each batch, and note how long the iterator takes to give one."""
+        earlier, started = 0.0, time.perf_counter()
+        for item in iterator:
+            seconds = time.perf_counter() - started
+            usual, earlier = min(earlier, seconds), seconds  # one slow call may only have filled a buffer
+            self._costs.reading = usual if usual > _LEAST_READING else 0.0
+            yield item
+            started = time.perf_counter()
+
     def note(self, count: int, seconds: float) -> None:
-        """Record that a batch of `count` items took this long."""
+        """Record that a batch of `count` items took this long, including the reading of all but its first."""
+        seconds = max(seconds / 100, seconds - (count - 1) * self._costs.reading)
         self.done, self.seconds, self._stretch = self.done + count, self.seconds + seconds, count
         before, self._costs.latest = self._costs.latest, max(seconds, 1e-9) / count
         self.each = min(before, self._costs.latest) if seconds < _LONGEST_PAUSE else self._costs.latest
@@ -158,7 +176,7 @@ class WarmUp:
         if self.each < LEAST_ITEM or self._costs.has_large_results or (left is not None and left < 2):
             return False
         self._costs.least_item = _least_for(item)
-        if self.each < self._costs.least_item:
+        if self.each < max(self._costs.least_item, self._costs.reading * _LEAST_SHARE):
             return False
         if not self.done:
             return left is not None and self._costs.is_enough(self.each * left)

@@ -16,7 +16,7 @@ from typing import Any
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.copying import altered, rewritten
-from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, jumps, usage, walk_scope
+from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, jumps, usage, walk, walk_scope
 from parallel_magics.loops.planning.templates import expression, fill
 
 PASS = "_pm_pass"  # the target of a `while` loop, which becomes a `for`
@@ -25,6 +25,7 @@ _BACKWARDS = {code for name, code in dis.opmap.items() if "BACKWARD" in name or 
 _TAKES_KEY = frozenset({"max", "min", "sorted"})
 _KEEPS_VALUES = frozenset({"list", "tuple", "sorted", "dict", "set", "frozenset", "join", "DataFrame", "concat"})
 _ALONG_AXIS = "apply_along_axis"
+_LEFT_ALONE = (*DEFINITIONS, ast.Name, ast.Constant, ast.expr_context, ast.operator)
 _LOOPS = (ast.For, ast.While)
 _SUSPENDS = (ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFor, ast.AsyncWith)
 
@@ -90,7 +91,7 @@ def returns_in(loop: ast.For | ast.While) -> list[ast.Return]:
 
 def _can_move(*nodes: ast.AST) -> bool:
     """Return whether this code would mean the same if it were moved into a function of its own."""
-    for node in (part for each in nodes for part in ast.walk(each)):
+    for node in walk(*nodes):
         word = getattr(node, "attr", None) or getattr(node, "id", "")
         is_mangled = word.startswith("__") and not word.endswith("__")
         is_ours = word.startswith(("_pm_slot", "_pm_part"))
@@ -109,14 +110,14 @@ class _HookInserter:
         self._value: object = None  # the value of the statement being visited
 
     def visit_all(self, nodes: list[Any]) -> list[Any]:
-        return rewritten(nodes, self._change)
+        return rewritten(nodes, self._change) if nodes else nodes
 
     def visit(self, node: Any) -> Any:
-        return self.visit_all([node])[0]
+        return node if isinstance(node, _LEFT_ALONE) else self.visit_all([node])[0]
 
     def _change(self, node: Any) -> Any:
         """Return the node with hooks, by its `_on_` method, or None to have `rewritten` look inside it."""
-        if isinstance(node, DEFINITIONS) or getattr(node, "is_ours", False):
+        if isinstance(node, _LEFT_ALONE) or getattr(node, "is_ours", False):
             return node
         if isinstance(node, ast.stmt):
             self._value = getattr(node, "value", None)
@@ -132,10 +133,13 @@ class _HookInserter:
 
     def _on_For(self, node: ast.For | ast.While) -> Any:
         """Put a hook around a loop's iterable. A `while` loop becomes a `for` loop for this."""
-        returns, inner = returns_in(node), [each for each in walk_scope(*node.body) if isinstance(each, _LOOPS)]
-        leaves = isinstance(node, ast.While) or returns or any(isinstance(j, ast.Break) for j in jumps(node.body))
+        returns = returns_in(node)
+        returns_from_inner = returns and any(returns_in(it) for it in walk_scope(*node.body) if isinstance(it, _LOOPS))
+        may_skip_else = node.orelse and (
+            isinstance(node, ast.While) or returns or any(isinstance(each, ast.Break) for each in jumps(node.body))
+        )
         header = node.target if isinstance(node, ast.For) else node.test
-        takes = not (leaves and node.orelse) and not any(map(returns_in, inner)) and _can_move(header, *node.body)
+        takes = not (may_skip_else or returns_from_inner) and _can_move(header, *node.body)
         candidate = self._hook(LoopSyntax(Shape.LOOP, node, outermost=not self._depth)) if takes else None
         self._depth += 1
         body = self.visit_all(node.body)

@@ -19,8 +19,7 @@ def with_loops(block: list[ast.stmt], is_users: Callable[[str], bool]) -> list[a
     made, run, functions = list[ast.stmt](), list[ast.stmt](), set[str]()
     for statement in block:
         called = {name for name in _called_by(statement) if is_users(name)}
-        needs_earlier = not usage(*run).binds.isdisjoint(usage(statement).reads)
-        if needs_earlier or not called & functions or len(run) == _MOST:
+        if not called & functions or len(run) == _MOST or not usage(*run).binds.isdisjoint(usage(statement).reads):
             made += _as_loop(run, ends_cell=False)
             run, functions = [], called
         functions &= called

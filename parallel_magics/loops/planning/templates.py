@@ -11,23 +11,37 @@ def _parse(template: str) -> list[ast.stmt]:
 
 
 def fill(template: str, at: Any, **parts: Any) -> list[ast.stmt]:
-    """Return statements from a template, placed at the line of `at`. A name in capitals stands for one of `parts`."""
-    place = {"lineno": at.lineno, "end_lineno": at.lineno, "col_offset": 0, "end_col_offset": 0}
+    """Return statements from a template, placed at the line of `at`. A name in capitals stands for one of `parts`.
+
+    A part is a node, a list of statements, the name of a variable, or an integer.
+    """
+    place: dict[str, Any] = {"lineno": at.lineno, "end_lineno": at.lineno, "col_offset": 0, "end_col_offset": 0}
 
     def made(node: Any) -> Any:
         """Return a new copy of a part of the template, with `parts` filled in."""
-        if isinstance(node, list):
-            return [part for each in map(made, node) for part in (each if isinstance(each, list) else [each])]
-        if not isinstance(node, ast.AST) or not (node._fields or node._attributes):
-            return node
-        if isinstance(node, ast.Name) and node.id in parts:
-            return parts[node.id]
-        fields = {name: made(getattr(node, name)) for name in node._fields}
-        if isinstance(node, ast.Expr) and isinstance(fields["value"], list):
-            return fields["value"]
-        return type(node)(**fields, **(place if node._attributes else {}))
+        if type(node) is ast.Name and node.id in parts:
+            if type(part := parts[node.id]) is str:
+                return ast.Name(part, node.ctx, **place)
+            return ast.Constant(part, **place) if type(part) is int else part
+        copy: Any = ast.AST.__new__(type(node))
+        fields = vars(copy)
+        for name, value in vars(node).items():
+            if type(value) is list:
+                value = made_all(value)
+            elif isinstance(value, ast.AST) and value._fields + value._attributes:
+                value = made(value)
+            fields[name] = place.get(name, value)
+        return fields["value"] if type(node) is ast.Expr and type(fields["value"]) is list else copy
 
-    return list(made(_parse(template)))
+    def made_all(nodes: list[Any]) -> list[Any]:
+        """Return `made` of each node, with the statements of a part spliced in."""
+        found = []
+        for node in nodes:
+            each = made(node) if isinstance(node, ast.AST) and node._fields + node._attributes else node
+            found += each if type(each) is list else [each]
+        return found
+
+    return made_all(_parse(template))
 
 
 def expression(template: str, at: Any, **parts: Any) -> Any:

@@ -54,6 +54,7 @@ from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.messages import Change, Permission
 
 _NOTICE_AFTER = 0.2
+_MANY_ITEMS = 100_000  # among so many, a long block of slow ones holds up little
 _LEFTOVER_SECONDS = 0.15  # after an interrupt; what takes longer to apply waits for a resume
 _DISTURBED = (
     "A call in the kernel has drawn from a seeded generator out of turn, so the results may not be the serial ones.\n"
@@ -190,9 +191,8 @@ class SplitLoop:
         choice = pools.choose_pool(options)
         # A `break` is seen late, so workers must still have the temporaries of every iteration in flight.
         window = delivery.window = max(64, 4 * choice.workers) if self._breaks and plan.temporaries else None
-        may_give_up = (
-            foresight.matches_plain_python(options) and not loop.is_explicit
-        )  # such items cannot have had outside effects
+        # A candidate loop's items cannot have had lasting effects, so the kernel may run them again.
+        may_give_up = foresight.matches_plain_python(options) and not loop.is_explicit
         self._task = program.task._replace(
             history=(window or 1) + 1, is_kept=bool(options.keep), may_give_up=may_give_up
         )
@@ -220,6 +220,7 @@ class SplitLoop:
             draws=draws if options.seed is None else None,
             kernel_uses_files=program.kernel_uses_files,
             is_early=loop.is_early,
+            may_lengthen_blocks=foresight.matches_plain_python(options) and (loop.feed.total or 0) >= _MANY_ITEMS,
             may_pack_in_bulk=foresight.matches_plain_python(options) and not (plan.risky or plan.breaks or plan.ahead),
         )
         compares = foresight.matches_plain_python(options) and program.can_be_compared and not program.is_repeat
@@ -227,7 +228,7 @@ class SplitLoop:
             terms.repeats = comparison.first_item_again(spec, program.may_draw_unseen)
         run = CheckedRun(spec, delivery, choice, workload, terms)
         self._payoff = (
-            Payoff(run, choice.workers)
+            Payoff(run, choice.workers, may_discard=may_give_up)
             if foresight.matches_plain_python(options) and not loop.lessons.patterns
             else None
         )
@@ -298,7 +299,7 @@ class SplitLoop:
         in_kernel = self._playback.own_seconds + self._loop.feed.reading_seconds
         if self._payoff and self._payoff.is_losing(in_kernel + (self._prologue.own_seconds if self._prologue else 0)):
             self._loop.item_seconds = self._payoff.item_seconds
-            self.run.wind_down(self._why_slower()._replace(is_about_speed=True))
+            self._payoff.give_up(self._why_slower()._replace(is_about_speed=True))
             self._payoff = None
 
     def _why_slower(self) -> Setback:

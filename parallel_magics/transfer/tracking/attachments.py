@@ -14,7 +14,7 @@ from parallel_magics.transfer import scope
 from parallel_magics.transfer.adapters import cpython, fastcore_, plum_
 from parallel_magics.transfer.attributes import CONTAINERS, attributes_of
 from parallel_magics.transfer.handlers import tracker_for
-from parallel_magics.transfer.kinds import by_type, is_value_type, loaded
+from parallel_magics.transfer.kinds import ATOMS, by_type, is_value_type, loaded
 from parallel_magics.transfer.origin import (
     is_importable,
     is_importable_module,
@@ -30,6 +30,7 @@ from parallel_magics.transfer.tracking.changes import Watch
 _Site = tuple[Any, str]  # a module or class, and an attribute of it
 _WRAPPERS = frozenset({classmethod, staticmethod, property, MethodType})
 
+_is_dispatcher = by_type(lambda cls: cls in loaded("plum", "Function") + fastcore_.dispatch_types())
 _is_descriptor = by_type(lambda cls: is_mutable_class(cls) and any("__get__" in vars(base) for base in cls.__mro__))
 
 
@@ -49,10 +50,8 @@ def is_notebooks(value: Any, namespace: dict[str, Any], depth: int = 3) -> bool:
         inner = [value.__func__]
     elif isinstance(value, property):
         inner = [value.fget, value.fset]
-    elif type(value) in fastcore_.dispatch_types():
-        inner = fastcore_.implementations(value)
-    elif type(value) in loaded("plum", "Function"):
-        inner = plum_.implementations(value)
+    elif _is_dispatcher(type(value)):
+        inner = (plum_ if type(value) in loaded("plum", "Function") else fastcore_).implementations(value)
     elif _is_descriptor(type(value)):
         inner = attributes_of(value).values()
     else:
@@ -62,7 +61,7 @@ def is_notebooks(value: Any, namespace: dict[str, Any], depth: int = 3) -> bool:
 
 def is_accessor(patch: object) -> bool:
     """Return whether a patch is a custom descriptor, such as a pandas accessor, and not a dispatcher."""
-    return _is_descriptor(type(patch)) and type(patch) not in loaded("plum", "Function") + fastcore_.dispatch_types()
+    return _is_descriptor(type(patch)) and not _is_dispatcher(type(patch))
 
 
 class _Owners:
@@ -101,17 +100,17 @@ class _Owners:
     def _search_one(self, position: int, version: int | None) -> None:
         """Record the patches of one module or class, and enrol the classes that it holds."""
         (owner, attributes), namespace, sites = self._owners[position], self.namespace, list[_Site]()
-        # Dispatchers gain functions without their owner changing, so such an owner is searched every time.
-        growing = loaded("plum", "Function") + fastcore_.dispatch_types()
         for name, value in list(attributes.items()):
             if (cls := type(value)) is FunctionType:
                 if value.__globals__ is not namespace and not hasattr(value, "__wrapped__"):
                     continue
+            elif cls in ATOMS:
+                continue
             elif issubclass(cls, type):
                 if id(value) not in self._known and _may_be_patched(value):
                     self._enrol(value, cpython.own_dict(value))
                 continue
-            elif cls in growing:
+            elif _is_dispatcher(cls):  # it gains functions without its owner changing, so search that every time
                 version = None
             elif cls not in _WRAPPERS and not _is_descriptor(cls):
                 continue
