@@ -133,15 +133,17 @@ class MapConsumer(Consumer):
         task = MapTask(label=self.label, star=self._star, by_reference=spec.ledger.feed.stored)
         code = fn.__code__ if type(fn) is FunctionType else None
         may_record = functools.partial(_is_apart_from_input, spec.ledger.feed, bool(options.keep))
-        terms = CheckSettings(lessons=self._lessons, must_use_workers=not options.kernel_may_run, may_record=may_record)
+        settings = CheckSettings(
+            lessons=self._lessons, must_use_workers=not options.kernel_may_run, may_record=may_record
+        )
         matches_plain_python = options.kernel_may_run and options.seed is None and not (options.keep or options.rate)
         found = callees([fn]) if matches_plain_python and comparison.uses_unknown_library(shared) else None
         if found and comparison.can_be_compared(found) and not comparison.may_vary(found):
-            terms.repeats = comparison.first_item_again(spec, comparison.may_draw_unseen(found))
-        run = CheckedRun(spec, delivery, choice, Workload(task=task, shared=shared, code=code), terms)
+            settings.repeats = comparison.first_item_again(spec, comparison.may_draw_unseen(found))
+        run = CheckedRun(spec, delivery, choice, Workload(task=task, shared=shared, code=code), settings)
         if matches_plain_python and run.is_doubtful and comparison.can_be_compared(found or callees([fn])):
             apply = (lambda _, item: fn(*item)) if self._star else lambda _, item: fn(item)
-            run.comparison = comparison.Comparison(apply, lambda piece: piece.values)
+            run.comparison = comparison.Comparison(apply, lambda result_range: result_range.values)
         return run
 
     def learn(self, setback: Setback, ledger: Ledger) -> bool:
@@ -181,9 +183,11 @@ def _is_apart_from_input(feed: Feed, is_kept: bool, _: str, parts: list[Part]) -
     return feed.stored and not is_kept and not any(feed.reads(owner) for owner, _ in parts)
 
 
-def _by_index(pieces: list[ResultRange]) -> dict[int, Any]:
+def _by_index(ranges: list[ResultRange]) -> dict[int, Any]:
     """Return the ranges' results in one dict, by item index."""
-    return {index: value for piece in pieces for index, value in enumerate(piece.values, piece.start)}
+    return {
+        index: value for result_range in ranges for index, value in enumerate(result_range.values, result_range.start)
+    }
 
 
 class ListConsumer(MapConsumer):
@@ -219,11 +223,11 @@ class ListConsumer(MapConsumer):
         """Free the collected results, because the kernel has run out of memory."""
         self._parts = {}
 
-    def take(self, run: Run, piece: ResultRange) -> None:
+    def take(self, run: Run, result_range: ResultRange) -> None:
         """Collect a range of results, and mark it as consumed. Failures stay in the ledger."""
-        if not piece.failure:
-            self._parts[piece.start] = piece.values
-        run.consume(piece)
+        if not result_range.failure:
+            self._parts[result_range.start] = result_range.values
+        run.consume(result_range)
 
     def results(self, job: Job) -> dict[int, Any]:
         """Return the collected results by index and, once the job is over, the finished ones not yet collected."""
@@ -285,8 +289,8 @@ class StreamConsumer(MapConsumer):
         run = job.current_run()
         self._settle(run)
         run.poll()
-        if piece := job.next_range():
-            self._yielding = piece, iter(piece.values)
+        if result_range := job.next_range():
+            self._yielding = result_range, iter(result_range.values)
             return self._yielding[1]
         job.end(JobEvent.FINISH)
         return None
@@ -299,11 +303,11 @@ class StreamConsumer(MapConsumer):
         with Uninterrupted():
             if not self._yielding:
                 return
-            (piece, rest), self._yielding = self._yielding, None
-            if had := len(piece.values) - len(list(rest)):
-                if had < len(piece.values):
-                    run.ledger.split(piece, piece.start + had, had)
-                run.ledger.consume(piece)
+            (result_range, rest), self._yielding = self._yielding, None
+            if had := len(result_range.values) - len(list(rest)):
+                if had < len(result_range.values):
+                    run.ledger.split(result_range, result_range.start + had, had)
+                run.ledger.consume(result_range)
         run.output.show_before(run.ledger.position)
 
     def wind_up(self, run: Run, error: BaseException | None) -> None:

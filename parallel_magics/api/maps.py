@@ -59,7 +59,7 @@ def imap(
         raise
 
 
-def _call(kind: type[MapConsumer], fn: Any, iterables: tuple[Any, ...], given: dict[str, Any], **manner: Any) -> Any:
+def _call(kind: type[MapConsumer], fn: Any, iterables: tuple[Any, ...], given: dict[str, Any], **mode: Any) -> Any:
     """Create a job with a consumer of this kind, and return its results.
 
     Wherever an interrupt arrives, the job ends up stopped and is the last job, so that it can be resumed.
@@ -67,9 +67,9 @@ def _call(kind: type[MapConsumer], fn: Any, iterables: tuple[Any, ...], given: d
     job = None
     try:
         with DelayedInterrupts(guards_state=False):
-            job = Job(kind(fn, iterables, **manner), Options.parse(given))
+            job = Job(kind(fn, iterables, **mode), Options.parse(given))
             outcome = job.consumer.deliver(job)
         return outcome
     except KeyboardInterrupt as interrupt:
-        (job or Job(kind(fn, iterables, **manner), Options.parse(given))).give_up(interrupt)
+        (job or Job(kind(fn, iterables, **mode), Options.parse(given))).give_up(interrupt)
         raise

@@ -67,7 +67,7 @@ class Group:
         import torch.distributed as dist
 
         self._rank, self._size, self._folder, self._has_gpus = rank, size, folder, has_gpus
-        self._usual, self._meetings = dist.init_process_group, itertools.count()
+        self._usual, self._group_numbers = dist.init_process_group, itertools.count()
         wrapper = functools.wraps(self._usual)(lambda *given, **named: self._init_for_user(*given, **named))
         dist.init_process_group = dist.distributed_c10d.init_process_group = wrapper
         if has_gpus:
@@ -78,7 +78,7 @@ class Group:
         """Join the group. CPU tensors always use gloo, and GPU tensors use NCCL."""
         import torch.distributed as dist
 
-        store = dist.FileStore(os.path.join(self._folder, str(next(self._meetings))), self._size)
+        store = dist.FileStore(os.path.join(self._folder, str(next(self._group_numbers))), self._size)
         backend = "cpu:gloo,cuda:nccl" if self._has_gpus else "gloo"
         self._usual(backend, store=store, rank=self._rank, world_size=self._size, **options)
 

@@ -279,10 +279,10 @@ class RanksConsumer(Consumer):
         assert isinstance(run, RanksRun)
         run.start()
 
-    def take(self, run: Run, piece: ResultRange) -> None:
+    def take(self, run: Run, result_range: ResultRange) -> None:
         """Record the value of a rank that has finished."""
-        self._values[piece.start] = piece.values[0]
-        run.consume(piece)
+        self._values[result_range.start] = result_range.values[0]
+        run.consume(result_range)
 
     def wind_up(self, run: Run, error: BaseException | None) -> None:
         """Apply rank 0's changes to the notebook, even after an error, and print what was left out."""

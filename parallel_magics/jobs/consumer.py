@@ -40,9 +40,9 @@ class Consumer(abc.ABC):
     def begin(self, run: Run) -> None:  # noqa: B027
         """React to the start of a run, just before its items begin."""
 
-    def take(self, run: Run, piece: ResultRange) -> None:
+    def take(self, run: Run, result_range: ResultRange) -> None:
         """Accept a range of finished results. `Job.complete` calls this for each one."""
-        run.consume(piece)
+        run.consume(result_range)
 
     def wind_up(self, run: Run, error: BaseException | None) -> None:  # noqa: B027
         """Finish with a run, once its items have stopped and while its workers can still answer requests."""

@@ -189,18 +189,18 @@ class Job:
 
         def work() -> None:
             self.open()
-            while piece := self.next_range():
-                self.consumer.take(self.current_run(), piece)
+            while result_range := self.next_range():
+                self.consumer.take(self.current_run(), result_range)
             self.end(JobEvent.FINISH)
 
         self.drive(work)
 
     def next_range(self) -> ResultRange | None:
         """Wait for the next finished items, or return None at the end. After a setback, start another run."""
-        while not (piece := (run := self.current_run()).next_range()):
+        while not (result_range := (run := self.current_run()).next_range()):
             if run.setback is None or run is self._wound_up or not self._follow(run, run.setback):
                 return None
-        return piece
+        return result_range
 
     def _follow(self, run: Run, setback: Setback) -> bool:
         """Discard the unused results of a run after its setback, and start the next run.
@@ -307,7 +307,7 @@ class Job:
     def _let_go(self) -> None:
         """Free all results after the kernel has run out of memory. Keeping them would leave it unusable."""
         self.refusal = f"This job ran the kernel out of memory. {failures.LET_GO}"
-        self.ledger.pieces.clear()
+        self.ledger.ranges.clear()
         self.ledger.release()
         self.consumer.let_go()
 

@@ -65,7 +65,7 @@ class Ledger:
     def __init__(self) -> None:
         self.feed = _NO_INPUT
         self.packets: list[Packet] = []  # taken, and not yet consumed
-        self.pieces: dict[int, ResultRange] = {}  # finished and not yet consumed, by their first index
+        self.ranges: dict[int, ResultRange] = {}  # finished and not yet consumed, by their first index
         self.failures: dict[int, Failure] = {}
         self.forgotten_failures = 0  # the number of failures that `forget_failure` has dropped
         self.timeline = Timeline()
@@ -107,7 +107,11 @@ class Ledger:
     @property
     def waiting(self) -> int:
         """How many items have finished and are not consumed."""
-        return sum(piece.stop - piece.start for piece in list(self.pieces.values()) if not piece.failure)
+        return sum(
+            result_range.stop - result_range.start
+            for result_range in list(self.ranges.values())
+            if not result_range.failure
+        )
 
     def forget_failure(self, index: int) -> None:
         """Drop a failure that has been passed to whoever made the call, but keep counting it."""
@@ -168,45 +172,49 @@ class Ledger:
                 )
             )
 
-    def add(self, piece: ResultRange) -> None:
+    def add(self, result_range: ResultRange) -> None:
         """Record a range as finished and waiting for the consumer, and count it."""
-        self.pieces[piece.start] = piece
-        self.bytes += piece.size
-        self.done += 0 if piece.failure else piece.stop - piece.start
-        self.kept += piece.stop - piece.start if piece.is_kept else 0
+        self.ranges[result_range.start] = result_range
+        self.bytes += result_range.size
+        self.done += 0 if result_range.failure else result_range.stop - result_range.start
+        self.kept += result_range.stop - result_range.start if result_range.is_kept else 0
 
-    def discard(self, piece: ResultRange) -> None:
+    def discard(self, result_range: ResultRange) -> None:
         """Undo `add`: drop an unconsumed range, and take it off the counts."""
-        del self.pieces[piece.start]
-        self.bytes -= piece.size
-        self.done -= 0 if piece.failure else piece.stop - piece.start
-        self.kept -= piece.stop - piece.start if piece.is_kept else 0
+        del self.ranges[result_range.start]
+        self.bytes -= result_range.size
+        self.done -= 0 if result_range.failure else result_range.stop - result_range.start
+        self.kept -= result_range.stop - result_range.start if result_range.is_kept else 0
 
-    def open(self, piece: ResultRange) -> None:
+    def open(self, result_range: ResultRange) -> None:
         """Unpickle a range's results into its `values`, unless that has been done."""
-        if piece.parcel and piece.packet:
-            piece.values = piece.packet.open(piece.parcel, piece.memory)[0]
-            piece.parcel = piece.memory = None
+        if result_range.parcel and result_range.packet:
+            result_range.values = result_range.packet.open(result_range.parcel, result_range.memory)[0]
+            result_range.parcel = result_range.memory = None
 
-    def split(self, piece: ResultRange, at: int, offset: int) -> ResultRange:
+    def split(self, result_range: ResultRange, at: int, offset: int) -> ResultRange:
         """Split an unpickled range before item `at`, whose values begin at `offset`. Return the second part."""
         rest = ResultRange(
-            start=at, stop=piece.stop, packet=piece.packet, values=piece.values[offset:], is_kept=piece.is_kept
+            start=at,
+            stop=result_range.stop,
+            packet=result_range.packet,
+            values=result_range.values[offset:],
+            is_kept=result_range.is_kept,
         )
-        self.pieces[at], piece.stop, piece.values = rest, at, piece.values[:offset]
+        self.ranges[at], result_range.stop, result_range.values = rest, at, result_range.values[:offset]
         return rest
 
-    def consume(self, piece: ResultRange) -> None:
+    def consume(self, result_range: ResultRange) -> None:
         """Record that the consumer has taken this range, and drop its packet once all its items are consumed."""
-        start, stop = piece.start, piece.stop
+        start, stop = result_range.start, result_range.stop
         with Uninterrupted():
-            del self.pieces[start]
-            self.bytes -= piece.size
+            del self.ranges[start]
+            self.bytes -= result_range.size
             self.consumed += stop - start
             self._later[start] = stop
             while self.position in self._later:
                 self.position = self._later.pop(self.position)
-            if packet := piece.packet:
+            if packet := result_range.packet:
                 packet.settled += stop - start
                 if packet.settled == len(packet.items) and packet in self.packets:
                     self.bytes -= packet.size
@@ -228,13 +236,13 @@ class Ledger:
         if self.leftovers:
             with Uninterrupted():
                 self.leftovers.enter(self)
-        pieces = list(self.pieces.values())
-        for piece in pieces:
+        ranges = list(self.ranges.values())
+        for result_range in ranges:
             with suppress(Exception, SystemExit):
-                if piece.packet:
-                    self.feed.refresh(piece.packet)
-                self.open(piece)
-        return [piece for piece in pieces if not (piece.failure or piece.parcel)]
+                if result_range.packet:
+                    self.feed.refresh(result_range.packet)
+                self.open(result_range)
+        return [result_range for result_range in ranges if not (result_range.failure or result_range.parcel)]
 
     def pause(self) -> None:
         """Record that the job has stopped, and free the shared memory of items that can be pickled again."""
@@ -244,29 +252,29 @@ class Ledger:
 
     def release(self) -> None:
         """Free the items of a job that will never run again. The counts and the unconsumed results stay."""
-        if self.pieces:
-            self.pieces = {piece.start: piece for piece in self.finished()}
-        for piece in self.pieces.values():
-            piece.packet = None
+        if self.ranges:
+            self.ranges = {result_range.start: result_range for result_range in self.finished()}
+        for result_range in self.ranges.values():
+            result_range.packet = None
         self.packets, self._passed, self._earlier, self.leftovers, self.repeats = [], [], set(), None, {}
         self.feed.release()
 
     def end_here(self) -> None:
         """End the input at `position`, and discard all later items, because the consumer wants no more."""
-        for piece in list(self.pieces.values()):
-            self.discard(piece)
+        for result_range in list(self.ranges.values()):
+            self.discard(result_range)
         for index in [index for index in self.failures if index >= self.position]:
             del self.failures[index]
         self.packets, self._earlier, self.bytes, self.leftovers = [], set(), 0, None
         self.output.clear()
         self.feed.end_at(self.position)
 
-    def reopen(self, piece: ResultRange) -> None:
+    def reopen(self, result_range: ResultRange) -> None:
         """Discard a range's results, so that its items count as unfinished again."""
-        self.discard(piece)
-        if piece.packet and piece.packet not in self.packets:  # it is from before a resume
-            items = list(map(piece.packet.item, range(piece.start, piece.stop)))
-            packet = Packet(start=piece.start, block=1, shared=piece.packet.shared, items=items)
+        self.discard(result_range)
+        if result_range.packet and result_range.packet not in self.packets:  # it is from before a resume
+            items = list(map(result_range.packet.item, range(result_range.start, result_range.stop)))
+            packet = Packet(start=result_range.start, block=1, shared=result_range.packet.shared, items=items)
             bisect.insort(self.packets, packet, key=lambda each: each.start)
 
     def take_back(self) -> None:
@@ -291,10 +299,13 @@ class Ledger:
         """Rewind the feed to the unfinished items. Without `keep_results`, unconsumed results are discarded too."""
         kept = set(self.finished() if keep_results else ())
         with Uninterrupted():
-            for piece in [*self.pieces.values()]:
-                if piece.packet and piece not in kept:
-                    self.reopen(piece)
-        spans = [*self._later.items(), *((piece.start, piece.stop) for piece in self.pieces.values())]
+            for result_range in [*self.ranges.values()]:
+                if result_range.packet and result_range not in kept:
+                    self.reopen(result_range)
+        spans = [
+            *self._later.items(),
+            *((result_range.start, result_range.stop) for result_range in self.ranges.values()),
+        ]
         settled = {index for start, stop in spans if self.is_open(start) for index in range(start, stop)}
         owed = {
             index: self.feed.as_taken(packet, index)
@@ -312,9 +323,9 @@ class Ledger:
                 index: each.item for index, each in self.failures.items() if index not in self.feed.reader.passed.places
             }
             passed = {index: item for index, item in passed.items() if index != self.feed.taken and index not in owed}
-            self.consumed -= len(passed.keys() - self.pieces.keys())
-            for index in passed.keys() & self.pieces.keys():
-                del self.pieces[index]
+            self.consumed -= len(passed.keys() - self.ranges.keys())
+            for index in passed.keys() & self.ranges.keys():
+                del self.ranges[index]
             owed |= passed
         for index in [*owed, self.feed.taken]:
             self.failures.pop(index, None)
@@ -324,18 +335,18 @@ class Ledger:
     def _restart(self, gaps: list[range]) -> None:
         """Reset the ledger's position after a rewind.
 
-        The `gaps` are the ranges that the feed skips. Their items count as consumed, unless they are still in `pieces`.
+        The `gaps` are the ranges that the feed skips. Their items count as consumed, unless they are still in `ranges`.
         """
-        starts = sorted(self.pieces)
+        starts = sorted(self.ranges)
         self.position, self._later, self.packets = min([self.feed.taken, *starts]), {}, []
         self._passed = []
-        self._earlier = {piece.packet for piece in self.pieces.values() if piece.packet}
-        self.bytes = sum(piece.size for piece in self.pieces.values())
+        self._earlier = {result_range.packet for result_range in self.ranges.values() if result_range.packet}
+        self.bytes = sum(result_range.size for result_range in self.ranges.values())
         for gap in [range(self.position, self.feed.taken), *gaps]:
             start = gap.start
             for first in starts[bisect.bisect_left(starts, gap.start) : bisect.bisect_left(starts, gap.stop)]:
                 if start < first:
                     self._later[start] = first
-                start = self.pieces[first].stop
+                start = self.ranges[first].stop
             if start < gap.stop:
                 self._later[start] = gap.stop

@@ -39,13 +39,17 @@ class PoolChoice(NamedTuple):
         return self.engine.is_local and not (workers and known >= {name.partition(".")[0] for name in _slow(modules)})
 
     def shared_data(
-        self, namespace: dict[str, Any], local: Collection[str] = (), carried: Collection[str] = (), spares: bool = True
+        self,
+        namespace: dict[str, Any],
+        local: Collection[str] = (),
+        carried: Collection[str] = (),
+        data_cache: bool = True,
     ) -> SharedData:
         """Create the shared data for a job on this pool, without the variables that the pool's initializer sets."""
         if self.engine.setup is None:
-            return SharedData(namespace, local, carried, uses_spares=spares and self.engine.is_local)
+            return SharedData(namespace, local, carried, uses_cache=data_cache and self.engine.is_local)
         theirs = self.engine.setup.shared
-        shared = SharedData(namespace, {*local, *theirs.written}, carried, uses_spares=spares)
+        shared = SharedData(namespace, {*local, *theirs.written}, carried, uses_cache=data_cache)
         shared.modules_seen.update(theirs.own_modules)
         return shared
 

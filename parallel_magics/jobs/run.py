@@ -249,10 +249,10 @@ class Run(abc.ABC):
         If an error has stopped the job, raise it once the results that come before it have been taken.
         """
         ledger = self.ledger
-        while self.error or self._aborted or ledger.pieces or not self.is_over():
+        while self.error or self._aborted or ledger.ranges or not self.is_over():
             self.attend()
-            if piece := self.ready_range():
-                return piece
+            if result_range := self.ready_range():
+                return result_range
             if self.is_over():
                 if self.failure and self.failure.error is self.error:
                     self.delivery.on_failure()
@@ -271,36 +271,36 @@ class Run(abc.ABC):
         ledger, delivery = self.ledger, self.delivery
         while True:
             if delivery.ordered:
-                piece = ledger.pieces.get(ledger.position) if ledger.position < self.end else None
+                result_range = ledger.ranges.get(ledger.position) if ledger.position < self.end else None
             else:
-                piece = None if self.error or self.setback else next(iter(ledger.pieces.values()), None)
-            if piece is None or self._open(piece):
+                result_range = None if self.error or self.setback else next(iter(ledger.ranges.values()), None)
+            if result_range is None or self._open(result_range):
                 break
-        if piece and ledger.output:
+        if result_range and ledger.output:
             self.progress.make_way()
-            if piece.start == ledger.position and not delivery.shows_output:
-                self.output.show_before(piece.stop)
-        return piece
+            if result_range.start == ledger.position and not delivery.shows_output:
+                self.output.show_before(result_range.stop)
+        return result_range
 
-    def _open(self, piece: ResultRange) -> bool:
+    def _open(self, result_range: ResultRange) -> bool:
         """Unpickle a range's results, and return whether that worked. If not, its items are run again or fail."""
-        if piece.packet:
-            self.feed.refresh(piece.packet)
+        if result_range.packet:
+            self.feed.refresh(result_range.packet)
         try:
             started = time.perf_counter()
-            self.ledger.open(piece)
+            self.ledger.open(result_range)
             self.opening += time.perf_counter() - started
         except MemoryError as error:
             words = f"The kernel has no room for further results: {headline(error)}."
             raise OutOfMemory(f"{words}\n{system.limits.behind(words)}".strip()) from None
         except (Exception, SystemExit) as trouble:
-            self._on_unopened(piece, trouble)
+            self._on_unopened(result_range, trouble)
             return False
         return True
 
-    def consume(self, piece: ResultRange) -> None:
+    def consume(self, result_range: ResultRange) -> None:
         """Mark a range as consumed, and show the output that is now due."""
-        self.ledger.consume(piece)
+        self.ledger.consume(result_range)
         if self.ledger.output and not self.delivery.shows_output:
             self.output.show_before(self.ledger.position)
 
@@ -416,21 +416,21 @@ class Run(abc.ABC):
             elif self.ledger.position >= feed.taken:
                 self.stop(feed.taken, failure.error, failure if feed.unsent else None)
 
-    def _on_unopened(self, piece: ResultRange, trouble: BaseException) -> None:
+    def _on_unopened(self, result_range: ResultRange, trouble: BaseException) -> None:
         """Handle results that the kernel cannot unpickle.
 
         A range of several items is run again one item at a time, to find the culprit. A single item fails.
         """
-        self.ledger.discard(piece)
-        if piece.stop - piece.start > 1:
-            for index in range(piece.start, piece.stop):
+        self.ledger.discard(result_range)
+        if result_range.stop - result_range.start > 1:
+            for index in range(result_range.start, result_range.stop):
                 self.ledger.output.pop(index, None)
-            self._redo(range(piece.start, piece.stop), piece.attempt)
+            self._redo(range(result_range.start, result_range.stop), result_range.attempt)
             return
-        name = describe_item(piece.start, self.ledger.packet_of(piece.start).item(piece.start))
+        name = describe_item(result_range.start, self.ledger.packet_of(result_range.start).item(result_range.start))
         error = CannotSend(
             f"The result of {name} cannot be unpickled in the kernel: {headline(trouble)}\nReturn plain data instead."
         )
         hide_our_frames(trouble)
         error.__cause__ = trouble
-        self.fail(piece.start, error, piece.attempt)
+        self.fail(result_range.start, error, result_range.attempt)

@@ -89,10 +89,10 @@ class Launcher:
     """Starts the launcher process, asks it for workers, and reads the messages from it and from them."""
 
     def __init__(
-        self, lines: Lines, employer: LauncherListener, decode: Callable[[bytearray], Any] = pickle.loads
+        self, lines: Lines, listener: LauncherListener, decode: Callable[[bytearray], Any] = pickle.loads
     ) -> None:
         """Start the launcher process. `decode` deserializes the workers' messages."""
-        self._lines, self._employer, self._decode = lines, employer, decode
+        self._lines, self._listener, self._decode = lines, listener, decode
         self._workers: dict[int, WorkerProcess] = {}  # by serial
         self._oom_kills = system.machine.oom_kills()
         self._cause = ""  # why the launcher itself exited
@@ -141,12 +141,12 @@ class Launcher:
             worker.end()
             return False
         except OSError as error:
-            self._employer.on_breakdown(error)
+            self._listener.on_breakdown(error)
             return False
         worker.pid = worker.pid or worker.page.pid
         for message, segments in _with_briefs_joined(deliveries):
             if worker.serial in self._workers:
-                self._employer.on_message(worker, message, segments)
+                self._listener.on_message(worker, message, segments)
         return worker.serial in self._workers
 
     def _read_exits(self) -> None:
@@ -158,9 +158,9 @@ class Launcher:
         except EOFError:
             with suppress(subprocess.TimeoutExpired):
                 self._cause = self._explain(self._process.wait(1))
-            return self._employer.on_breakdown(None)
+            return self._listener.on_breakdown(None)
         except OSError as error:
-            return self._employer.on_breakdown(error)
+            return self._listener.on_breakdown(error)
         for serial, code in exits:
             if worker := self._workers.get(serial):
                 cause = self._explain(code)
@@ -168,7 +168,7 @@ class Launcher:
                 while self._read(worker):
                     pass
                 if serial in self._workers:
-                    self._employer.on_exit(worker, cause)
+                    self._listener.on_exit(worker, cause)
 
     def _explain(self, code: int) -> str:
         """Describe the cause of an exit, blaming the out-of-memory killer where that fits.

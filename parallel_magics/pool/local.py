@@ -11,8 +11,8 @@ from parallel_magics.pool.launcher import Launcher, preload_of
 from parallel_magics.pool.members import Member
 from parallel_magics.pool.processes import WorkerProcess, fork_safe, start_method
 from parallel_magics.pool.watchdog import start_watchdog
+from parallel_magics.transfer.data_cache import data_cache
 from parallel_magics.transfer.segment import Segment
-from parallel_magics.transfer.spares import spares
 
 _PRELOADED_BYTES = 512 << 20  # the most memory that preloading is assumed to take in one process
 _START_SECONDS, _IMPORT_SECONDS = 0.4, 3.0  # slightly pessimistic estimates
@@ -111,14 +111,14 @@ class LocalEngine(Engine):
         """Between jobs, free cached data that is no longer needed, and forget other processes' out-of-memory kills."""
         if self.launcher and not self.accounts:
             self.launcher.forget_oom_kills()
-            spares.review()
+            data_cache.review()
             for worker in self.workers.values():
                 if command := worker.trees_to_keep():
                     self._send(worker, command)
 
     def _shut_down(self, error: ParallelError) -> None:
         if self.launcher:
-            spares.clear()  # the watchdog, which normally frees these cached copies, ends with the launcher
+            data_cache.clear()  # the watchdog, which normally frees these cached copies, ends with the launcher
         super()._shut_down(error)
 
     def disown(self) -> None:

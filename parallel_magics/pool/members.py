@@ -8,9 +8,9 @@ from parallel_magics.telemetry.lanes import Lane, Stage
 from parallel_magics.telemetry.numbers import new_number
 from parallel_magics.telemetry.page import Page
 from parallel_magics.telemetry.stacks import Frame
-from parallel_magics.transfer.spares import spares
+from parallel_magics.transfer.data_cache import data_cache
+from parallel_magics.worker.data_cache import KeepOnly
 from parallel_magics.worker.messages import Gpu
-from parallel_magics.worker.spares import KeepOnly
 
 
 class Remains(NamedTuple):
@@ -87,7 +87,7 @@ class Member(abc.ABC):
 
     def trees_to_keep(self) -> KeepOnly | None:
         """Return a command that frees the worker's cached copies of data that the kernel has dropped, if any."""
-        if self.trees <= (numbers := spares.numbers()):
+        if self.trees <= (numbers := data_cache.numbers()):
             return None
         self.trees &= numbers
         return KeepOnly(numbers)

@@ -10,6 +10,7 @@ from typing import Any
 from parallel_magics import system
 from parallel_magics.errors import CannotSend, ParallelWarning, UnsafeLoop, warn
 from parallel_magics.transfer import generators, references
+from parallel_magics.transfer.data_cache import MOST_TREES, data_cache
 from parallel_magics.transfer.names import Names, attribute_words, strings_in
 from parallel_magics.transfer.origin import package_of
 from parallel_magics.transfer.pickling import Known, Lazy, Packed, Packing, Parcel, pack, unpack
@@ -17,7 +18,6 @@ from parallel_magics.transfer.recipes import call
 from parallel_magics.transfer.reducers.definitions import Definitions
 from parallel_magics.transfer.scope import Attachment, Scope
 from parallel_magics.transfer.segment import LARGE, LastingSegment, Segment
-from parallel_magics.transfer.spares import MOST_TREES, spares
 from parallel_magics.transfer.tracking import attachments, registries
 from parallel_magics.transfer.tracking.trees import Tree
 from parallel_magics.transfer.withholding import pack_withholding
@@ -49,7 +49,7 @@ class SharedData:
     """Packs what a job sends once to each worker, and grows as items need further classes and variables.
 
     `local` variables are assigned in the workers, so their old values are not sent. `carried` ones change in the kernel
-    while the job runs, so no code that is sent may use them. With `uses_spares`, large data that an earlier job has
+    while the job runs, so no code that is sent may use them. With `uses_cache`, large data that an earlier job has
     sent is compared with its cached copy, and is not pickled or unpickled again if it is unchanged.
     """
 
@@ -58,9 +58,9 @@ class SharedData:
         namespace: dict[str, Any],
         local: Collection[str] = (),
         carried: Collection[str] = (),
-        uses_spares: bool = False,
+        uses_cache: bool = False,
     ) -> None:
-        self.namespace, self._uses_spares = namespace, uses_spares
+        self.namespace, self._uses_cache = namespace, uses_cache
         self.own: dict[str, Any] = {}  # variables that the job's code sees besides the notebook's, such as locals
         self.trees: dict[int, Tree] = {}  # by the id of the root
         self._sources: list[Any] | None = None  # the owners of the buffers, once the cached segment is in use
@@ -112,29 +112,29 @@ class SharedData:
             return attribute_words(names, self.namespace) if names else (), strings
 
         how = self._packing()
-        how.share_tree = self._share_tree if self._uses_spares else None
+        how.share_tree = self._share_tree if self._uses_cache else None
         return pack_withholding(Lazy(build), how, lambda: roots, uses, self.withholds_in_variables)
 
     def _share_tree(self, root: Any) -> int | None:
         """Share a large container of plain data through the cache. Return its reference, or None if unsuitable."""
-        if len(self.trees) == MOST_TREES or not (spare := spares.tree_of(root)):
+        if len(self.trees) == MOST_TREES or not (cached := data_cache.tree_of(root)):
             return None
-        numbers = spare.references(len(self.objects))
+        numbers = cached.references(len(self.objects))
         if not self.known.keys().isdisjoint(numbers.keys()):
             return None
-        self.parcels.append(self._seal(spare.packed)._replace(tree=spare.number))
+        self.parcels.append(self._seal(cached.packed)._replace(tree=cached.number))
         self.known.update(numbers)
-        self.objects += spare.tree.objects
-        self.trees[id(root)] = spare.tree
-        if spare.packed.definitions:
-            self._follow_modules(spare.packed)
+        self.objects += cached.tree.objects
+        self.trees[id(root)] = cached.tree
+        if cached.packed.definitions:
+            self._follow_modules(cached.packed)
         return numbers[id(root)]
 
     def _seal(self, packed: Packed) -> Parcel:
         """Move a pickle's large parts into the segment, switching to the cached segment if this one is unused."""
         is_large = packed.buffers or len(packed.data) >= LARGE
-        if is_large and self._uses_spares and type(self.segment) is Segment and not self.segment.size:
-            self.segment, self._sources = spares.take_segment(), []
+        if is_large and self._uses_cache and type(self.segment) is Segment and not self.segment.size:
+            self.segment, self._sources = data_cache.take_segment(), []
         if self._sources is not None:
             self._sources += packed.sources
         return packed.seal(self.segment)
@@ -187,8 +187,8 @@ class SharedData:
     def forget_parcels(self) -> None:
         """Release the packed data once no more workers need it. What workers send back can still be unpickled."""
         if self._sources is not None and isinstance(self.segment, LastingSegment):
-            spares.keep_segment(self.segment, self._sources)
-        self.segment, self.parcels, self._sources, self._uses_spares = Segment(), [], None, False
+            data_cache.keep_segment(self.segment, self._sources)
+        self.segment, self.parcels, self._sources, self._uses_cache = Segment(), [], None, False
 
     def _packing(self) -> Packing:
         return Packing(

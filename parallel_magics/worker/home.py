@@ -35,7 +35,7 @@ class Home:
         touched = {id(obj) for obj, _ in changed}
         kept |= {name for name, value in before.items() if id(value) in touched}
         self.seeded = session.generators.drawn  # generators that the initializer used, which jobs do not seed again
-        self.lodging = PersistentNamespace(
+        self.persistent = PersistentNamespace(
             module=session.module, kept=kept, kept_classes={obj for obj, _ in changed if isinstance(obj, type)}
         )
         self.hooks = importer.waiting_hooks()
@@ -43,7 +43,7 @@ class Home:
 
     def _others(self) -> dict[str, Any]:
         """Return the variables that the initializer has not set or changed."""
-        return {name: value for name, value in self._namespace.items() if name not in self.lodging.kept}
+        return {name: value for name, value in self._namespace.items() if name not in self.persistent.kept}
 
     def admit(self, session: Session) -> None:
         """Switch the namespace to a job's own variables, leaving those that the initializer set. Jobs may alternate."""

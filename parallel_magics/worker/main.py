@@ -197,7 +197,7 @@ class _Worker:
         if command.spec:
             debugger.let_go()
             resident.keep_only(*command.spec.factories)
-            self._sessions[command.job] = Session(command.spec, self._home.lodging if self._home else None)
+            self._sessions[command.job] = Session(command.spec, self._home.persistent if self._home else None)
         session = self._sessions[command.job]
         items_memory = segments.pop().map() if command.items_mapped else None
         shared_memory = segments.pop().map() if segments else None

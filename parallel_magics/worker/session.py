@@ -20,7 +20,7 @@ from parallel_magics.transfer.scope import Attachment, Scope
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.transfer.tracking.trees import Tree
-from parallel_magics.worker import resident, spares
+from parallel_magics.worker import data_cache, resident
 from parallel_magics.worker.actions import Actions
 from parallel_magics.worker.changes import LostChanges
 from parallel_magics.worker.environment import attached
@@ -104,18 +104,18 @@ def _calls_hash(obj: object) -> bool:
 class Session:
     """One job in one worker: its namespace, its copy of the shared data, and its generators."""
 
-    def __init__(self, spec: JobSpec, lodging: PersistentNamespace | None = None) -> None:
+    def __init__(self, spec: JobSpec, persistent: PersistentNamespace | None = None) -> None:
         self.spec = spec
         self.task: Task = spec.task
-        self._lodges = lodging is not None  # the job uses a namespace that outlives it
-        self.module, kept, kept_classes = lodging or PersistentNamespace(
+        self._is_persistent = persistent is not None  # the job uses a namespace that outlives it
+        self.module, kept, kept_classes = persistent or PersistentNamespace(
             module=ModuleType("__main__"), kept=(), kept_classes=()
         )
         self.namespace = vars(self.module)
         self.namespace["__builtins__"] = builtins
         self.scope = Scope(
             namespace=self.namespace,
-            reuse_classes=self._lodges or bool(resident.built),
+            reuse_classes=self._is_persistent or bool(resident.built),
             kept=kept,
             kept_classes=kept_classes,
         )
@@ -129,7 +129,7 @@ class Session:
         self._watched_trees: dict[int, Tree] = {}  # by the id of the root
         self._unnumbered: list[tuple[Tree, int]] = []  # with their first positions among the objects
         self.changes = LostChanges(self._shared, self._watched_trees)
-        spares.keep_only(spec.trees)
+        data_cache.keep_only(spec.trees)
         self.unfollowed: list[Unfollowed] = []
         self.actions = Actions(spec.permission, lambda: self.generators.has_drawn_seeded)
         self.accesses = ItemAccesses(spec.checks, self.actions, self._note_wait)
@@ -245,7 +245,9 @@ class Session:
 
     def _share_tree(self, parcel: Parcel, memory: memoryview | None) -> None:
         """Add a `Tree` to the shared data, reusing the copy cached from an earlier job if it is unchanged."""
-        tree = self._trees[parcel.tree] = spares.take(parcel.tree) or Tree(unpack(parcel, memory, self.scope, int)[0])
+        tree = self._trees[parcel.tree] = data_cache.take(parcel.tree) or Tree(
+            unpack(parcel, memory, self.scope, int)[0]
+        )
         self._shared.update(references.number(tree.objects[:1], references.SHARED, len(self.objects)))
         self._unnumbered.append((tree, len(self.objects)))
         self.objects += tree.objects
@@ -309,8 +311,8 @@ class Session:
         self.runner, self.away = None, {}
         if resident.built:  # `per_worker` objects may still use this job's globals and handles
             return
-        spares.put_back({number: tree for number, tree in self._trees.items() if number in self.spec.trees})
+        data_cache.put_back({number: tree for number, tree in self._trees.items() if number in self.spec.trees})
         for close in self.scope.closers:
             close()
-        if not self._lodges:
+        if not self._is_persistent:
             self.namespace.clear()

@@ -6,7 +6,7 @@ import pytest
 
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.loops.runtime.payoff import Payoff
-from tests.inprocess.test_places import SLOW, WARM_UP
+from tests.inprocess.test_candidate_loops import SLOW, WARM_UP
 from tests.support.serial import compare
 
 

@@ -143,9 +143,9 @@ class Collect(Consumer):
     def prepare(self, spec):
         return OnThreads(spec, self.work, self.known)
 
-    def take(self, run, piece):
-        self.got += piece.values
-        run.consume(piece)
+    def take(self, run, result_range):
+        self.got += result_range.values
+        run.consume(result_range)
 
     def deliver(self, job):
         job.complete()

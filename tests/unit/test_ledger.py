@@ -64,18 +64,18 @@ class AnyOrderOfItems(RuleBasedStateMachine):
 
     @rule(pick=picks, most=st.integers(1, 4))
     def consume(self, pick, most):
-        if pieces := list(self.ledger.pieces.values()):
-            piece = pieces[pick % len(pieces)]
-            if most < len(piece.values):
-                self.ledger.split(piece, piece.start + most, most)
-            self.ledger.consume(piece)
-            for index, value in enumerate([] if piece.failure else piece.values, piece.start):
+        if ranges := list(self.ledger.ranges.values()):
+            result_range = ranges[pick % len(ranges)]
+            if most < len(result_range.values):
+                self.ledger.split(result_range, result_range.start + most, most)
+            self.ledger.consume(result_range)
+            for index, value in enumerate([] if result_range.failure else result_range.values, result_range.start):
                 assert index not in self.got
                 self.got[index] = value
 
     @rule(keep=st.booleans(), again=st.booleans())
     def stop_and_resume(self, keep, again):
-        unseen = {index for index, piece in self.ledger.pieces.items() if piece.failure}
+        unseen = {index for index, result_range in self.ledger.ranges.items() if result_range.failure}
         self.ledger.pause()
         self.ledger.rewind(keep_results=keep, again=again)
         self.running, self.failed = [], set() if again else self.failed - unseen
@@ -93,7 +93,7 @@ class AnyOrderOfItems(RuleBasedStateMachine):
             self.take(5)
         while self.running:
             self.finish(0, 4)
-        while self.ledger.pieces:
+        while self.ledger.ranges:
             self.consume(0, 4)
         assert self.got == dict(enumerate(map(str.upper, ITEMS)))
         assert (self.ledger.position, self.ledger.bytes, self.ledger.packets) == (len(ITEMS), 0, [])
@@ -137,7 +137,7 @@ def test_after_a_break_later_items_count_for_nothing():
     ledger.add_values(packet, 0, ["a", "b"])
     ledger.add_values(packet, 4, ["e"])
     ledger.let_pass(Failure(3, "d", ValueError()), packet)
-    ledger.consume(ledger.pieces[0])
+    ledger.consume(ledger.ranges[0])
     ledger.end_here()
     assert (ledger.done, ledger.failed, ledger.total) == (2, 0, 2)
     ledger.rewind()

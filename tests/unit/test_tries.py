@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from parallel_magics.backends.checks.meetings import FileConflicts
+from parallel_magics.backends.checks.conflicts import FileConflicts
 from parallel_magics.worker.accesses import Use
 from parallel_magics.worker.environment import rng
 from parallel_magics.worker.tries import twister
@@ -54,9 +54,9 @@ def test_what_one_item_has_drawn_tells_where_the_tenth_begins(item):
 )
 def test_two_items_meet_at_a_path_if_either_writes_and_they_overlap(first, second, meets):
     for item, begun_after, expected in [(1, 0, meets), (0, 0, False), (1, 1, False)]:
-        meetings = FileConflicts()
-        assert meetings.add(0, "a", first, 0, 0) is None
-        assert bool(meetings.add(item, "a", second, begun_after, begun_after)) == expected
+        conflicts = FileConflicts()
+        assert conflicts.add(0, "a", first, 0, 0) is None
+        assert bool(conflicts.add(item, "a", second, begun_after, begun_after)) == expected
 
 
 CHANGES = {

@@ -70,9 +70,9 @@ class Executor(concurrent.futures.Executor):
             return super().map(fn, *iterables, timeout=timeout, **more)
         deadline, outlet = None if timeout is None else time.perf_counter() + timeout, Outlet(self)
         items = list(zip(*iterables, strict=False))
-        manner = MapMode(star=True, chunk=chunk if chunk > 1 or self._driver.quota else None, ordered=True, eager=True)
+        mode = MapMode(star=True, chunk=chunk if chunk > 1 or self._driver.quota else None, ordered=True, eager=True)
         try:
-            submission = self._driver.map(fn, items, manner, outlet)
+            submission = self._driver.map(fn, items, mode, outlet)
         except Closed:
             raise RuntimeError(_SHUT_DOWN) from None
         return self._results(submission, outlet, deadline)

@@ -123,16 +123,16 @@ class Pool(OwnWorkers):
     def _stream(self, func: Function, iterable: Iterable[Any], chunk: int, ordered: bool) -> ResultIterator:
         """Submit a map, and return an iterator that yields its results as they arrive."""
         chunk, outlet = whole_number("chunksize", chunk, 1), Outlet(self)
-        manner = MapMode(
+        mode = MapMode(
             star=False, chunk=chunk if chunk > 1 or self._driver.quota else None, ordered=ordered, eager=True
         )
-        self._submit(func, iterable, manner, outlet)
+        self._submit(func, iterable, mode, outlet)
         return ResultIterator(outlet)
 
-    def _submit(self, func: Function, items: Iterable[Any], manner: MapMode, receiver: Receiver) -> None:
+    def _submit(self, func: Function, items: Iterable[Any], mode: MapMode, receiver: Receiver) -> None:
         """Hand a map to the background thread, which passes its results to `receiver`. Raise if the pool is closed."""
         try:
-            self._driver.map(func, items, manner, receiver)
+            self._driver.map(func, items, mode, receiver)
         except Closed:
             self._check_running()
 

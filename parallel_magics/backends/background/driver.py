@@ -70,15 +70,15 @@ class Driver:
         if is_first:
             self._wake()
 
-    def map(self, fn: Any, items: Iterable[Any], manner: MapMode, receiver: Receiver) -> MapSubmission | None:
+    def map(self, fn: Any, items: Iterable[Any], mode: MapMode, receiver: Receiver) -> MapSubmission | None:
         """Queue a map and return its submission. If preparing it fails, tell `receiver` and return None."""
         iterator = iter(items)
         feed = Feed(items, iterator) if sources.is_stored(iterator) else ReadFeed(iterator, self._wake)
         try:
             with self._turn:
                 self._check_open()
-                manner = manner._replace(chunk=manner.chunk and min(manner.chunk, LARGEST_CHUNK))
-                submission = MapSubmission(self.choice, self._outbox, fn, feed, manner)
+                mode = mode._replace(chunk=mode.chunk and min(mode.chunk, LARGEST_CHUNK))
+                submission = MapSubmission(self.choice, self._outbox, fn, feed, mode)
                 submission.receiver = receiver
                 self._queue(submission)
         except ParallelError as error:
@@ -232,4 +232,4 @@ class OwningDriver(Driver):
         self._engine.stop(ParallelError("The pool has been closed."))
         self._engine.reactor.close()
         if self._setup:
-            self._setup.bequest.close()
+            self._setup.inherited.close()

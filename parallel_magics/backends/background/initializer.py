@@ -28,15 +28,15 @@ class Initializer:
     """Packs a pool's initializer once, for each new worker to run, and turns its failure into the pool's error."""
 
     def __init__(self, function: Callable[..., object], arguments: Iterable[Any], choice: PoolChoice) -> None:
-        # `bequest` holds the resources in the arguments, such as queues, that each new worker inherits.
-        self.bequest, self.call = InheritedResources(), (function, arguments := tuple(arguments))
+        # `inherited` holds the resources in the arguments, such as queues, that each new worker inherits.
+        self.inherited, self.call = InheritedResources(), (function, arguments := tuple(arguments))
         self.shared = shared = SharedData(vars(sys.modules["__main__"]))
-        shared.reducers = self.bequest.reducer_for
+        shared.reducers = self.inherited.reducer_for
         try:
-            with multiprocessing_.spawning(self.bequest):
+            with multiprocessing_.spawning(self.inherited):
                 shared.add({ARGUMENTS: arguments, INITIALIZER: function})
         except BaseException:
-            self.bequest.close()
+            self.inherited.close()
             raise
         shared.add_patches()
         task = MapTask(label=INITIALIZER, star=True, by_reference=False, local=tuple(shared.written))
@@ -47,7 +47,7 @@ class Initializer:
     def command(self) -> tuple[Initialize, list[Segment]]:
         """Return the message that makes a new worker run the initializer, and the segments to send with it."""
         message = Initialize(spec=self._spec, shares=self.shared.parcels, mapped=self.shared.segment.fd is not None)
-        return message, [self.shared.segment, *self.bequest.descriptors]
+        return message, [self.shared.segment, *self.inherited.descriptors]
 
     def conclude(self, message: Initialized, memory: memoryview | None) -> ParallelError | None:
         """Show the initializer's output from one worker, and return the pool's error if the initializer raised."""

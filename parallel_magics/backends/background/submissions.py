@@ -56,10 +56,10 @@ class Submission(Consumer):
 
     kind = Kind.BACKGROUND
 
-    def __init__(self, choice: PoolChoice, outbox: Outbox, fn: Any, feed: Feed, manner: MapMode) -> None:
-        self._choice, self._outbox, self._fn, self._feed, self._manner = choice, outbox, fn, feed, manner
+    def __init__(self, choice: PoolChoice, outbox: Outbox, fn: Any, feed: Feed, mode: MapMode) -> None:
+        self._choice, self._outbox, self._fn, self._feed, self._mode = choice, outbox, fn, feed, mode
         self._context = contextvars.copy_context()  # tells Jupyter which cell gets the output
-        job = Job(self, Options(chunk=manner.chunk, errors="continue", progress=False))
+        job = Job(self, Options(chunk=mode.chunk, errors="continue", progress=False))
         job.prepare()
         self._job: Job | None = job  # until it is over
 
@@ -67,14 +67,14 @@ class Submission(Consumer):
         return self._feed
 
     def prepare(self, spec: RunSpec) -> PoolRun:
-        namespace, manner = vars(sys.modules["__main__"]), self._manner
+        namespace, mode = vars(sys.modules["__main__"]), self._mode
         self.label, roots = functions.label_of(self._fn, namespace)
         shared = self._choice.shared_data(namespace)
         shared.reducers, shared.item_reducers = mapped.for_variables, mapped.for_arguments
         shared.add(roots)
-        task = MapTask(label=self.label, star=manner.star, by_reference=False)
-        delivery = Delivery(kind=self.kind, ordered=manner.ordered, shows_output=True)
-        self.run = PoolRun(spec, delivery, self._choice, Workload(task=task, shared=shared, may_be_eager=manner.eager))
+        task = MapTask(label=self.label, star=mode.star, by_reference=False)
+        delivery = Delivery(kind=self.kind, ordered=mode.ordered, shows_output=True)
+        self.run = PoolRun(spec, delivery, self._choice, Workload(task=task, shared=shared, may_be_eager=mode.eager))
         return self.run
 
     @property
@@ -95,10 +95,10 @@ class Submission(Consumer):
             run.attend()
             while True:
                 run.output.show_before(math.inf)
-                if not (piece := run.ready_range()):
+                if not (result_range := run.ready_range()):
                     break
-                self.take(run, piece)
-                if not run.ledger.pieces:
+                self.take(run, result_range)
+                if not run.ledger.ranges:
                     run.attend()
             if not run.is_over():
                 return True
@@ -108,14 +108,14 @@ class Submission(Consumer):
         self._end(job, error)
         return False
 
-    def take(self, run: Run, piece: ResultRange) -> None:
+    def take(self, run: Run, result_range: ResultRange) -> None:
         """Consume a range of results or a failure, and pass it to `receive`. The job keeps no record of a failure."""
-        run.consume(piece)
-        if piece.failure:
-            if type(piece.failure.error) is errors.WorkerDied:
-                piece.failure.error.__class__ = WorkerDied
-            run.ledger.forget_failure(piece.start)
-        self.receive(piece)
+        run.consume(result_range)
+        if result_range.failure:
+            if type(result_range.failure.error) is errors.WorkerDied:
+                result_range.failure.error.__class__ = WorkerDied
+            run.ledger.forget_failure(result_range.start)
+        self.receive(result_range)
 
     def abandon(self, error: ParallelError) -> None:
         """End the job because its pool is ending, with `error` unless nothing was pending."""
@@ -143,7 +143,7 @@ class Submission(Consumer):
         self._outbox.append(functools.partial(self._context.run, function, *arguments))
 
     @abc.abstractmethod
-    def receive(self, piece: ResultRange) -> None:
+    def receive(self, result_range: ResultRange) -> None:
         """Pass a range of results, or one item's failure, on to the submitter."""
 
     @abc.abstractmethod
@@ -170,8 +170,8 @@ class MapSubmission(Submission):
 
     receiver: Receiver
 
-    def receive(self, piece: ResultRange) -> None:
-        self._post(self.receiver.receive, piece.start, piece.values, piece.failure)
+    def receive(self, result_range: ResultRange) -> None:
+        self._post(self.receiver.receive, result_range.start, result_range.values, result_range.failure)
 
     def conclude(self, error: BaseException | None) -> None:
         self._post(self.receiver.conclude, error)
@@ -197,8 +197,8 @@ class CallsSubmission(Submission):
 
     def __init__(self, choice: PoolChoice, outbox: Outbox) -> None:
         self.feed = CallFeed(self._admit)
-        manner = MapMode(star=False, chunk=1 if choice.engine.quota else self.chunk, ordered=False, eager=True)
-        super().__init__(choice, outbox, make_call, self.feed, manner)
+        mode = MapMode(star=False, chunk=1 if choice.engine.quota else self.chunk, ordered=False, eager=True)
+        super().__init__(choice, outbox, make_call, self.feed, mode)
         self._running: dict[int, _Entry] = {}
         self._admitted = 0
         self._known: dict[int, object] = {}  # the functions whose variables have been shared
@@ -258,15 +258,15 @@ class CallsSubmission(Submission):
         self._admitted += 1
         return [entry.call]
 
-    def receive(self, piece: ResultRange) -> None:
+    def receive(self, result_range: ResultRange) -> None:
         """Resolve the futures of the calls in this range."""
         self._follow_variables()
-        self.feed.finished += piece.stop - piece.start
-        futures = [self._running.pop(index).future for index in range(piece.start, piece.stop)]
-        if piece.failure:
-            self._post(futures[0].set_exception, piece.failure.error)
+        self.feed.finished += result_range.stop - result_range.start
+        futures = [self._running.pop(index).future for index in range(result_range.start, result_range.stop)]
+        if result_range.failure:
+            self._post(futures[0].set_exception, result_range.failure.error)
         else:
-            for future, value in zip(futures, piece.values, strict=True):
+            for future, value in zip(futures, result_range.values, strict=True):
                 self._post(future.set_result, value)
 
     def conclude(self, error: BaseException | None) -> None:

@@ -92,15 +92,19 @@ class Comparison:
         self._kinds: set[object] = set()
         self.is_over = False
 
-    def finds_difference(self, piece: ResultRange, is_doubtful: bool, may_run_again: Callable[[int], bool]) -> bool:
+    def finds_difference(
+        self, result_range: ResultRange, is_doubtful: bool, may_run_again: Callable[[int], bool]
+    ) -> bool:
         """Compare the items of this range that are due for it, and return whether any result differs."""
-        assert piece.packet is not None
+        assert result_range.packet is not None
         self.is_over = not is_doubtful
-        results = itertools.islice(self._results_of(piece), SAMPLE if is_doubtful else 1)
-        for index, theirs in enumerate(results, piece.start):
+        results = itertools.islice(self._results_of(result_range), SAMPLE if is_doubtful else 1)
+        for index, theirs in enumerate(results, result_range.start):
             if (kind := _kind_of(theirs)) not in self._kinds and len(self._kinds) < _MOST_ITEMS:
                 self._kinds.add(kind)
-                if may_run_again(index) and self._differs(theirs, index, piece.packet.sent[index - piece.packet.start]):
+                if may_run_again(index) and self._differs(
+                    theirs, index, result_range.packet.sent[index - result_range.packet.start]
+                ):
                     return True
         self.is_over |= len(self._kinds) == _MOST_ITEMS
         return False

@@ -17,7 +17,7 @@ class KernelDraws(NamedTuple):
     """The random draws that a loop makes in the kernel."""
 
     may_draw: bool = False  # in its ordered statements
-    ahead: tuple[Any, ...] = ()  # the generators from which its prologue draws
+    of_prologue: tuple[Any, ...] = ()  # the generators from which its prologue draws
 
 
 class _DrawnBlock(NamedTuple):
@@ -66,7 +66,7 @@ class DrawChain:
         """Return whether these blocks draw in such a way that workers can never reproduce the serial numbers."""
         for each in blocks:
             if each.seeds or each.key in self.seeded:
-                is_ahead = any(self._generator(each.key).source is source for source in self._kernel.ahead)
+                is_ahead = any(self._generator(each.key).source is source for source in self._kernel.of_prologue)
                 is_lost = each.end is None and each.start != 0
                 if is_ahead or is_lost or (each.after_step and self._kernel.may_draw):
                     return True

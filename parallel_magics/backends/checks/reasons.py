@@ -1,6 +1,6 @@
 """The wording of the setbacks and warnings that failed checks lead to."""
 
-from parallel_magics.backends.checks.meetings import FileConflict
+from parallel_magics.backends.checks.conflicts import FileConflict
 from parallel_magics.errors import ParallelWarning, headline
 from parallel_magics.jobs.run import Setback
 from parallel_magics.worker.messages import GIVES_UP, NEEDS_HASH, VARIES, Action, Change
@@ -15,7 +15,7 @@ ITEM_FAILED = Setback("an item failed in a worker")
 FILES_ON_BOTH_SIDES = Setback(
     "its iterations use files both in a worker and, before that, in a call that must run in the kernel"
 )
-MOST_MEETINGS_TOLD = 3  # the most paths for which one run gives the `out_of_turn` warning
+MOST_CONFLICTS_TOLD = 3  # the most paths for which one run gives the `out_of_turn` warning
 _OWN_PATHS = "A path for each item would be faster."
 
 
@@ -65,10 +65,10 @@ def remark_on_turns(name: str) -> str:
     return f" The items took turns at {name}. {_OWN_PATHS}"
 
 
-def out_of_turn(meeting: FileConflict) -> ParallelWarning:
+def out_of_turn(conflict: FileConflict) -> ParallelWarning:
     """Return the warning that two items may have used a file in the wrong order."""
     return ParallelWarning(
-        f"Items {meeting.first} and {meeting.second} have both used {meeting.name}, and not in turn. "
+        f"Items {conflict.first} and {conflict.second} have both used {conflict.name}, and not in turn. "
         "So the file, and what was read from it, may be wrong.\n"
         "Give each item a path of its own, or return the data and write it afterwards."
     )

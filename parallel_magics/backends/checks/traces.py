@@ -11,11 +11,11 @@ from types import FrameType
 from typing import Protocol
 
 from parallel_magics.backends.checks import reasons
+from parallel_magics.backends.checks.conflicts import FileConflict, FileConflicts, name_of
 from parallel_magics.backends.checks.draws import DrawChain, KernelDraws
 from parallel_magics.backends.checks.edits import Originals
 from parallel_magics.backends.checks.files import ChangedFiles
 from parallel_magics.backends.checks.lessons import Lessons, Part
-from parallel_magics.backends.checks.meetings import FileConflict, FileConflicts, name_of
 from parallel_magics.callbacks import do_nothing
 from parallel_magics.errors import Failure, ParallelWarning, warn
 from parallel_magics.jobs.ledger import Ledger, ResultRange
@@ -83,17 +83,19 @@ class Traces:
     If an item's attempt in a worker turns out to be invalid, the run gets a setback before that item.
     """
 
-    def __init__(self, run: TracedRun, terms: CheckSettings, spec: RunSpec, shared: SharedData, is_local: bool) -> None:
+    def __init__(
+        self, run: TracedRun, settings: CheckSettings, spec: RunSpec, shared: SharedData, is_local: bool
+    ) -> None:
         self._run: TracedRun = weakref.proxy(run)  # a cycle would keep the job's data until a collection
-        self._terms, self._lessons, self._ledger, self._is_local = terms, terms.lessons, spec.ledger, is_local
-        lessons, self._is_kept = terms.lessons, bool(spec.options.keep)
+        self._settings, self._lessons, self._ledger, self._is_local = settings, settings.lessons, spec.ledger, is_local
+        lessons, self._is_kept = settings.lessons, bool(spec.options.keep)
         self.recorded = lessons.variables
         self.originals = Originals(lessons, shared) if lessons.records else None
         self._chain = None  # follows the seeded generators, if items are to draw the serial numbers
-        if terms.draws and not lessons.draws_own_numbers:
-            self._chain = DrawChain(lessons, shared, spec.ledger.position, terms.draws)
+        if settings.draws and not lessons.draws_own_numbers:
+            self._chain = DrawChain(lessons, shared, spec.ledger.position, settings.draws)
         self._files = ChangedFiles(spec.id, bool(lessons.shared_paths)) if is_local else None
-        self._meetings: defaultdict[str | None, FileConflicts] = defaultdict(FileConflicts)  # by host
+        self._conflicts: defaultdict[str | None, FileConflicts] = defaultdict(FileConflicts)  # by host
         self._told: set[str] = set()  # the paths that the user has been warned about
         self.playing: Callable[[], int] | None = None  # returns the item whose ordered statements are running
         self._waiting: dict[int, list[OutputEvent]] = {}  # by item
@@ -103,8 +105,8 @@ class Traces:
             shared_paths=frozenset(lessons.shared_paths),
             is_kept=self._is_kept,
             draws=self._chain.for_workers if self._chain else None,
-            hash_of_a_string=None if terms.must_use_workers else hash("hash"),
-            repeats=None if lessons.records or lessons.patterns else terms.repeats,
+            hash_of_a_string=None if settings.must_use_workers else hash("hash"),
+            repeats=None if lessons.records or lessons.patterns else settings.repeats,
         )
         self.needs_order = lessons.records or lessons.needs_order
         self.is_a_guess = lessons.records or bool(lessons.patterns)  # if so, any attempt may be discarded
@@ -133,8 +135,8 @@ class Traces:
                 path, use, _ = event.content
                 self.has_seen_effects |= use >= Use.REPLACE
                 if use < Use.REPLACE or not self._is_local:  # a local write is in the undo log instead
-                    self._meet(event.item, path, use, host)
-                if not (self._terms.is_early or (event.offset and self._terms.kernel_uses_files)):
+                    self._note_use(event.item, path, use, host)
+                if not (self._settings.is_early or (event.offset and self._settings.kernel_uses_files)):
                     continue
             elif not (self._run.delivery.kind is Kind.LOOP or self.needs_order):
                 if event.kind == Trace.SETS_VARIABLE and not self._run.lasting_action:
@@ -169,43 +171,45 @@ class Traces:
     def _adopt(self) -> None:
         """Take over the traces of the items that had finished out of order before a resume."""
         earlier, self._ledger.traces = self._ledger.traces, {}
-        for piece in self._ledger.pieces.values():
-            self._waiting |= {item: earlier[item] for item in range(piece.start, piece.stop) if item in earlier}
+        for result_range in self._ledger.ranges.values():
+            self._waiting |= {
+                item: earlier[item] for item in range(result_range.start, result_range.stop) if item in earlier
+            }
         self._order = sorted(self._waiting)
 
     def _read_log(self) -> None:
         """Look for conflicts in the new entries of the workers' undo log."""
         for entry in self._files.read_log() if self._files else ():
             if entry.is_notice:
-                self._meet(entry.item, entry.path, entry.use, None)
+                self._note_use(entry.item, entry.path, entry.use, None)
             elif entry.use is Use.MAKE_FOLDER and entry.existed and not entry.is_harmless:
                 # Another item may have made the folder.
-                self._on_meeting(FileConflict(entry.path, entry.item, entry.item, False))
+                self._on_conflict(FileConflict(entry.path, entry.item, entry.item, False))
 
-    def _meet(self, item: int, path: str, use: Use, host: str | None) -> None:
+    def _note_use(self, item: int, path: str, use: Use, host: str | None) -> None:
         """Record an item's use of a path, and handle any conflict with another item."""
         ledger = self._ledger
         if path not in self.checks.shared_paths:
             begun_after = ledger.packet_of(item).begun_after if ledger.is_open(item) else 0
-            if meeting := self._meetings[host].add(item, path, use, begun_after, ledger.position):
-                self._on_meeting(meeting)
+            if conflict := self._conflicts[host].add(item, path, use, begun_after, ledger.position):
+                self._on_conflict(conflict)
 
-    def _on_meeting(self, meeting: FileConflict, least: int = 0) -> None:
+    def _on_conflict(self, conflict: FileConflict, least: int = 0) -> None:
         """Handle a file conflict with a setback, no earlier than item `least`, or with a warning if none can help."""
         run, lessons = self._run, self._lessons
-        if meeting.path in self.checks.shared_paths:
+        if conflict.path in self.checks.shared_paths:
             return
         can_take_turns = self.checks.folder and not (lessons.ignores_files or run.lasting_action)
-        if not can_take_turns and (self._terms.must_use_workers or run.lasting_action) and not run.setback:
-            if len(self._told) < reasons.MOST_MEETINGS_TOLD and meeting.path not in self._told:
-                self._told.add(meeting.path)
-                warn(reasons.out_of_turn(meeting))
+        if not can_take_turns and (self._settings.must_use_workers or run.lasting_action) and not run.setback:
+            if len(self._told) < reasons.MOST_CONFLICTS_TOLD and conflict.path not in self._told:
+                self._told.add(conflict.path)
+                warn(reasons.out_of_turn(conflict))
             return
-        setback = reasons.for_path(meeting.name)
+        setback = reasons.for_path(conflict.name)
         if can_take_turns:
-            lessons.shared_paths.add(meeting.path)
+            lessons.shared_paths.add(conflict.path)
             setback = run.for_retry(setback, self._ignore_files)
-        run.set_back(setback, max(least, meeting.second if meeting.first_is_sound else 0))
+        run.set_back(setback, max(least, conflict.second if conflict.first_is_sound else 0))
 
     def _ignore_files(self) -> None:
         """Stop making the items of later runs take turns at further files, since that has not helped."""
@@ -217,9 +221,9 @@ class Traces:
         item = self._ledger.position if self.playing is None else self.playing()
         if use is Use.MAKE_FOLDER or path in self.checks.shared_paths:
             return
-        if meeting := self._meetings[None].add(item, path, use, item, item):
-            self._on_meeting(meeting, least=item + 1)
-        if meeting and self._run.setback:
+        if conflict := self._conflicts[None].add(item, path, use, item, item):
+            self._on_conflict(conflict, least=item + 1)
+        if conflict and self._run.setback:
             self._run.halt(hurried=False)
             self.undo_files(lambda each: each > item and each >= self._run.end)
 
@@ -260,8 +264,8 @@ class Traces:
             elif kind == Trace.VARIABLE and content[2] and self._is_local and content[0] not in _OF_WORKERS:
                 if os.environ.get(content[0]) != content[1] and "os.environ" not in lessons.refused:
                     stale = stale or "os.environ"
-            elif kind == Trace.PATH and not self._terms.must_use_workers:
-                if offset and self._terms.kernel_uses_files:
+            elif kind == Trace.PATH and not self._settings.must_use_workers:
+                if offset and self._settings.kernel_uses_files:
                     return reasons.FILES_ON_BOTH_SIDES
                 if content[1] < Use.REPLACE and accesses.stamp(*content[:2]) != content[2]:
                     return reasons.for_path(name_of(content[0]))
@@ -289,7 +293,7 @@ class Traces:
 
     def _draw_own_numbers(self) -> None:
         """Stop predicting the serial random draws. If the job must use workers, its items get their own numbers."""
-        self._lessons.draws_own_numbers, self._lessons.patterns = self._terms.must_use_workers, {}
+        self._lessons.draws_own_numbers, self._lessons.patterns = self._settings.must_use_workers, {}
 
     @property
     def has_kernel_drawn_early(self) -> bool:
@@ -299,21 +303,21 @@ class Traces:
         """
         return bool(self._chain and self._chain.is_disturbed)
 
-    def apply_to_results(self, piece: ResultRange) -> ResultRange | None:
+    def apply_to_results(self, result_range: ResultRange) -> ResultRange | None:
         """Apply a map's items up to the first invalid one, and return the applied part of the range, or None.
 
         For a stream, apply one item at a time, so that its reader gets each as soon as it is applied.
         """
-        for offset, index in enumerate(range(piece.start, piece.stop)):
+        for offset, index in enumerate(range(result_range.start, result_range.stop)):
             is_held_back = offset and self._run.delivery.kind is Kind.STREAM
             if is_held_back or index >= self._run.end or not self.apply(index):
                 if offset:
-                    self._ledger.split(piece, index, offset)
-                return piece if offset else None
-            if self.originals and type(value := piece.values[offset]) is Edited:
-                piece.values[offset] = value.result
+                    self._ledger.split(result_range, index, offset)
+                return result_range if offset else None
+            if self.originals and type(value := result_range.values[offset]) is Edited:
+                result_range.values[offset] = value.result
                 self.originals.apply(value.edits)
-        return piece
+        return result_range
 
     def note_failed_step(self, item: int, offset: int) -> None:
         """Record that an ordered statement of `item` raised, after `offset` of its recorded values had been read."""
@@ -340,10 +344,10 @@ class Traces:
             self._files.read_log()
         doubted = run.end if run.setback else math.inf  # the job may have stopped before it reached its setback
         undoes_files = has_failed and may_undo and not run.keeping
-        for piece in [each for each in ledger.pieces.values() if not each.failure]:
-            if piece.stop > doubted or self._cannot_wait(piece, undoes_files):
-                ledger.reopen(piece)
-        waiting = [range(each.start, each.stop) for each in ledger.pieces.values()]
+        for result_range in [each for each in ledger.ranges.values() if not each.failure]:
+            if result_range.stop > doubted or self._cannot_wait(result_range, undoes_files):
+                ledger.reopen(result_range)
+        waiting = [range(each.start, each.stop) for each in ledger.ranges.values()]
         ledger.traces = self._waiting if waiting else {}
 
         def is_thrown_away(item: int) -> bool:
@@ -356,9 +360,9 @@ class Traces:
             self._chain.stop_at(ledger.position)
         return self._chain.seeded if self._chain else set()
 
-    def _cannot_wait(self, piece: ResultRange, undoes_files: bool) -> bool:
+    def _cannot_wait(self, result_range: ResultRange, undoes_files: bool) -> bool:
         """Return whether a resume must run these items again, because the next run could not check their traces."""
-        items = range(piece.start, piece.stop)
+        items = range(result_range.start, result_range.stop)
         events = [event for item in self._waiting.keys() & items for event in self._waiting[item]]
         blocks = [Drawn(*each.content) for each in events if each.kind == Trace.DRAWS]
         # Only a module's generator has the same key in the next run.

@@ -145,12 +145,12 @@ def pack_for(pickled: bytes, shared: SharedData) -> Bundle:
     wanted.update(*(files[name].imports_at_once for name in shared.own_modules if name in files))
     sent = {name.partition(".")[0] for name in sources}
     first = _first_environment()
-    abroad = context._replace(
-        abroad=True,
+    is_remote = context._replace(
+        is_remote=True,
         path=[],
         environment={k: v for k, v in context.environment.items() if first.get(k) != v and k not in _OF_A_MACHINE},
         own_modules={name: each for name, each in context.own_modules.items() if name in sources},
         settings={name: each for name, each in context.settings.items() if not name.startswith("multiprocess")},
     )
     packages = {name for name in wanted - sent - _NOT_NEEDED if _place_of(name)}
-    return Bundle(context=pickle.dumps(abroad, 5), sources=Sources(sources), packages=packages)
+    return Bundle(context=pickle.dumps(is_remote, 5), sources=Sources(sources), packages=packages)

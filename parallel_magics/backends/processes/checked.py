@@ -54,7 +54,7 @@ class CheckedRun(PoolRun):
     """
 
     def __init__(
-        self, spec: RunSpec, delivery: Delivery, choice: PoolChoice, workload: Workload, terms: CheckSettings
+        self, spec: RunSpec, delivery: Delivery, choice: PoolChoice, workload: Workload, settings: CheckSettings
     ) -> None:
         self._unchecked: dict[Member, list[Arrival]] = {}  # reports held back until their worker's next check
         self._spoilt: dict[Member, Setback] = {}  # the workers whose later results cannot be trusted either
@@ -62,7 +62,7 @@ class CheckedRun(PoolRun):
         self._acted_unseen: set[Member] = set()  # workers in which compiled code has made a write call
         self._bookkeeping: dict[Member, float] = {}  # each worker's seconds that plain Python would not have spent
         self._verdicts: dict[str | None, Setback | None] = {}  # for each variable that items have changed
-        self._terms, self._lessons, self.must_use_workers = terms, terms.lessons, terms.must_use_workers
+        self._settings, self._lessons, self.must_use_workers = settings, settings.lessons, settings.must_use_workers
         self._has_waited = False  # whether an item has blocked, perhaps on a server called by compiled code
         self.comparison: comparison.Comparison | None = None
         caches = (each for each in workload.shared.variables.values() if type(each) is cpython.CACHED_FUNCTION)
@@ -74,7 +74,7 @@ class CheckedRun(PoolRun):
         (own_modules.edited if self.must_use_workers else own_modules.check)(workload.shared.own_modules)
         if not self.must_use_workers:
             registries.check(workload.shared.words, workload.shared.libraries)
-        self.traces = traces = Traces(self, terms, spec, workload.shared, choice.engine.is_local)
+        self.traces = traces = Traces(self, settings, spec, workload.shared, choice.engine.is_local)
         if traces.is_a_guess and not self.must_use_workers:
             workload.permission = min(workload.permission, Permission.REPEATABLE)
         if traces.needs_order:
@@ -133,16 +133,24 @@ class CheckedRun(PoolRun):
         """Whether workers may lack something that the notebook has set or cached, or that a pickle has dropped."""
         return self._may_lack_settings or self.shared.has_unknown_pickle
 
-    def compare(self, piece: ResultRange) -> None:
+    def compare(self, result_range: ResultRange) -> None:
         """Check a result against the kernel's own, if that is harmless, and is cheap or there is cause for doubt."""
-        if not self.comparison or piece.failure or piece.is_kept or not piece.packet or piece.packet.sent is None:
+        if (
+            not self.comparison
+            or result_range.failure
+            or result_range.is_kept
+            or not result_range.packet
+            or result_range.packet.sent is None
+        ):
             return
         total, compared = self.feed.total, self.comparison
         is_cheap = (total or 0) >= comparison.LEAST_ITEMS or self.item_seconds < comparison.QUICK_SECONDS
-        if not (is_cheap or (self.is_doubtful and total != 1)) or (piece.packet.objects and not self.feed.stored):
+        if not (is_cheap or (self.is_doubtful and total != 1)) or (
+            result_range.packet.objects and not self.feed.stored
+        ):
             self.comparison = None
-        elif compared.finds_difference(piece, self.is_doubtful, self._has_only_computed):
-            self.set_back(comparison.DIFFERS, piece.start)
+        elif compared.finds_difference(result_range, self.is_doubtful, self._has_only_computed):
+            self.set_back(comparison.DIFFERS, result_range.start)
         if compared.is_over or self.setback:
             self.comparison = None
 
@@ -306,7 +314,7 @@ class CheckedRun(PoolRun):
             if change.is_use and name not in lessons.read:
                 lessons.read.add(name)
                 verdict = self.for_retry(setback, lambda: lessons.refuse(name))
-            elif parts and self._terms.may_record(name, parts) and lessons.record(name, parts):
+            elif parts and self._settings.may_record(name, parts) and lessons.record(name, parts):
                 verdict = self.for_retry(setback, lambda: lessons.refuse(name))
             elif parts and (earlier := self._verdicts.get(name)) and lessons.has(parts):
                 verdict = earlier
@@ -390,7 +398,7 @@ class CheckedRun(PoolRun):
             return
         if recorded := self.traces.recorded:
             self.set_back(self.given_up(reasons.ITEM_FAILED, lambda: list(map(self._lessons.refuse, recorded))), index)
-        elif self._terms.repeats_failures:
+        elif self._settings.repeats_failures:
             self.set_back(reasons.ITEM_FAILED, index)
 
     def _retry(self, items: range, attempt: int) -> None:
@@ -418,10 +426,10 @@ class CheckedRun(PoolRun):
         """Tune the blocks and packing to the items' speed, advance the run, and catch up with the checks."""
         if self._lessons.patterns and self.item_seconds:  # each block sends back its generators' state
             self.feed.least_block = max(1, min(_LONGEST_BLOCK, int(_BLOCK_SECONDS / self.item_seconds)))
-        elif self._terms.may_lengthen_blocks and self.item_seconds:
+        elif self._settings.may_lengthen_blocks and self.item_seconds:
             self.feed.least_block = min(_LONGEST_BLOCK, int(_QUICK_BLOCK_SECONDS / self.item_seconds) or 1)
         is_quick = 0 < self.item_seconds < _QUICK_SECONDS and not (self._lasting or self._lessons.watches_each_item)
-        self.feed.packs_in_bulk = self._terms.may_pack_in_bulk and is_quick
+        self.feed.packs_in_bulk = self._settings.may_pack_in_bulk and is_quick
         super()._advance()
         if self._unchecked and not self._engine.chunks_of(self.account):
             self._check_the_rest()
@@ -440,13 +448,13 @@ class CheckedRun(PoolRun):
 
         A loop does both itself, between its ordered statements.
         """
-        piece = super().ready_range()
-        if piece and self.comparison and self.delivery.kind is not Kind.LOOP:
-            self.compare(piece)
-            piece = super().ready_range()
-        if piece and self.delivery.kind is not Kind.LOOP and self.traces.needs_order:
-            return self.traces.apply_to_results(piece)
-        return piece
+        result_range = super().ready_range()
+        if result_range and self.comparison and self.delivery.kind is not Kind.LOOP:
+            self.compare(result_range)
+            result_range = super().ready_range()
+        if result_range and self.delivery.kind is not Kind.LOOP and self.traces.needs_order:
+            return self.traces.apply_to_results(result_range)
+        return result_range
 
     def halt(self, hurried: bool) -> None:
         """Stop the running items, and have the workers check the results that are still held back."""

@@ -198,7 +198,7 @@ class PoolRun(Run):
         if self._breakpoints:
             self._attend_breakpoint()
         ledger = self.ledger
-        can_hand_over = ledger.pieces and (not self.delivery.ordered or ledger.position in ledger.pieces)
+        can_hand_over = ledger.ranges and (not self.delivery.ordered or ledger.position in ledger.ranges)
         if self._memory and time.perf_counter() >= self._memory.due:
             self._memory.look(self.item_seconds)
         if self._memory and self._memory.alone:

@@ -5,7 +5,7 @@ from parallel_magics.jobs.reporting import output
 from parallel_magics.jobs.reporting.output import output_limit, shell
 from parallel_magics.options import Options
 from parallel_magics.pool.context import current_context
-from parallel_magics.transfer.spares import spares
+from parallel_magics.transfer.data_cache import data_cache
 from parallel_magics.worker import resident
 from parallel_magics.worker.messages import Checks, Entropy, JobSpec, Permission
 from parallel_magics.worker.session import Task
@@ -32,7 +32,7 @@ def make_spec(
         private=options.private,
         output_limit=output_limit(),
         factories=resident.living_factories(),
-        trees=spares.numbers(),
+        trees=data_cache.numbers(),
         tolerant=tolerant,
         eager=may_be_eager and (tolerant or options.timeout is not None),
         holds_failures=options.errors == "raise" and (shell() is not None or output.is_relayed),

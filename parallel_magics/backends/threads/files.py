@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from parallel_magics import system
-from parallel_magics.backends.checks.meetings import FileConflict
+from parallel_magics.backends.checks.conflicts import FileConflict
 from parallel_magics.backends.kept_calls import UsageListener
 from parallel_magics.backends.threads import calls
 from parallel_magics.backends.threads.calls import Attempt, AttemptState

@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from parallel_magics.backends.checks import reasons
-from parallel_magics.backends.checks.meetings import name_of
+from parallel_magics.backends.checks.conflicts import name_of
 from parallel_magics.backends.threads import shared_data
 from parallel_magics.backends.threads.calls import Attempt, AttemptState, ThreadWork
 from parallel_magics.backends.threads.crew import Crew
@@ -147,7 +147,7 @@ class ThreadRun(Run):
         """Warn of the files that calls have used in the wrong order, for the first few paths."""
         while self._files.too_late:
             meeting = self._files.too_late.popleft()
-            if meeting.path not in self._told_paths and len(self._told_paths) < reasons.MOST_MEETINGS_TOLD:
+            if meeting.path not in self._told_paths and len(self._told_paths) < reasons.MOST_CONFLICTS_TOLD:
                 self._told_paths.add(meeting.path)
                 warn(reasons.out_of_turn(meeting))
 

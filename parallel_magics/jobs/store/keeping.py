@@ -209,34 +209,36 @@ class Keeping:
 
     def sift(self, packet: Packet) -> list[int]:
         """Add the packet's stored items to the ledger as finished, and return the indices of the others."""
-        missing, piece = list[int](), None
+        missing, result_range = list[int](), None
         for index, item in enumerate(packet.sent, packet.start):
             key = self._keys.of(index, item)
             if found := self._readers and self._find(packet, index, key):
                 kept, size = found
-                piece = piece or ResultRange(start=index, stop=index, packet=packet, values=[], is_kept=True)
-                piece.stop, piece.size = index + 1, piece.size + size
-                piece.values += kept.values
+                result_range = result_range or ResultRange(
+                    start=index, stop=index, packet=packet, values=[], is_kept=True
+                )
+                result_range.stop, result_range.size = index + 1, result_range.size + size
+                result_range.values += kept.values
                 if kept.events or kept.halts or kept.drawn:
                     self.on_kept(index, kept)
                 continue
-            self._enter(piece)
-            piece = None
+            self._enter(result_range)
+            result_range = None
             is_watched = key.seen and not self._copies_items
             self._pending[index] = _Pending(key, Watch(key.seen or (), key.opaque).add([item]) if is_watched else None)
             missing.append(index)
-        self._enter(piece)
+        self._enter(result_range)
         self._account.missing += len(missing)
         if missing and not self._thread:
             self._thread = threading.Thread(target=self._write, name="parallel-magics store", daemon=True)
             self._thread.start()
         return missing
 
-    def _enter(self, piece: ResultRange | None) -> None:
+    def _enter(self, result_range: ResultRange | None) -> None:
         """Add a range of stored results, if there is one, to the ledger as finished."""
-        if piece:
+        if result_range:
             with Uninterrupted():
-                self.ledger.add(piece)
+                self.ledger.add(result_range)
 
     def _find(self, packet: Packet, index: int, key: ItemKey) -> tuple[FinishedItem, int] | None:
         """Return an item's stored outcome and its size in bytes, or None if it has no usable record."""

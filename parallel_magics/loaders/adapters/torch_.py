@@ -357,9 +357,9 @@ def forget_asking() -> None:
 
 
 def init_worker(
-    source: BatchSource, seat: int, count: int, seeds: Seeds, keep: bool, allocate: Callable[[int], Any]
+    source: BatchSource, worker_id: int, count: int, seeds: Seeds, keep: bool, allocate: Callable[[int], Any]
 ) -> None:
-    """Set up this process as torch's worker number `seat`: seed it, and run `worker_init_fn`.
+    """Set up this process as torch's worker number `worker_id`: seed it, and run `worker_init_fn`.
 
     With `keep`, the global generators are restored to their previous state afterwards.
     """
@@ -368,19 +368,19 @@ def init_worker(
 
     worker, init = _internals()._utils.worker, source.worker_init_fn
     with rng.restoring_globals() if keep else nullcontext():
-        random.seed(seeds.base + seat)
-        torch.manual_seed(seeds.base + seat)
-        np.random.seed(worker._generate_state(seeds.base, seat))
+        random.seed(seeds.base + worker_id)
+        torch.manual_seed(seeds.base + worker_id)
+        np.random.seed(worker._generate_state(seeds.base, worker_id))
         reseed_pipes(source.dataset, seeds)
         worker._worker_info = _telling_info()(
-            id=seat, num_workers=count, seed=seeds.base + seat, dataset=source.dataset
+            id=worker_id, num_workers=count, seed=seeds.base + worker_id, dataset=source.dataset
         )
         _stack_into(allocate)
         forget_asking()
         if isinstance(source.dataset, _internals().IterDataPipe | _internals().MapDataPipe):
-            _internals()._sharding_worker_init_fn(init, seeds.world, seeds.rank, seat)
+            _internals()._sharding_worker_init_fn(init, seeds.world, seeds.rank, worker_id)
         elif init is not None:
-            init(seat)
+            init(worker_id)
 
 
 def leave_seat() -> None:

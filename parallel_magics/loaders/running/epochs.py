@@ -24,13 +24,13 @@ from parallel_magics.telemetry.stalls import StallDetector
 from parallel_magics.telemetry.text import duration
 from parallel_magics.transfer import references
 from parallel_magics.transfer.adapters import multiprocessing_
+from parallel_magics.transfer.data_cache import data_cache
 from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.pickling import Loose, Packing, pack, unpack_loose
 from parallel_magics.transfer.reducers.inheritance import InheritedResources
 from parallel_magics.transfer.scope import Scope
 from parallel_magics.transfer.segment import LastingSegment
 from parallel_magics.transfer.shared import SharedData
-from parallel_magics.transfer.spares import spares
 from parallel_magics.worker import resident
 from parallel_magics.worker.messages import JobSpec
 
@@ -62,7 +62,7 @@ class Epochs:
     def __init__(self, memory: LoaderState) -> None:
         self._memory, self._pid = memory, os.getpid()
         self.workers: list[LoaderWorker] = []
-        self._shared, self._bequest = SharedData({}), InheritedResources()  # the dataset, and what it inherits
+        self._shared, self._inherited = SharedData({}), InheritedResources()  # the dataset, and what it inherits
         # batch number -> worker index, for batches requested but not yet taken, in request order
         self._owed: dict[int, int] = {}
         self._arrived: dict[int, tuple[Fetched, list[memoryview]]] = {}
@@ -86,12 +86,12 @@ class Epochs:
             self.close("it could not begin")
             raise
 
-    def _pack(self, plan: EpochPlan, bequest: InheritedResources) -> SharedData:
+    def _pack(self, plan: EpochPlan, inherited: InheritedResources) -> SharedData:
         """Pickle the dataset, the loader's functions and the notebook's library patches for the workers."""
-        shared = SharedData(vars(sys.modules["__main__"]), uses_spares=True)
+        shared = SharedData(vars(sys.modules["__main__"]), uses_cache=True)
         shared.segment = self._memory.segment = self._memory.segment.renewed()
-        shared.reducers = bequest.reducer_for
-        with plan.guard, multiprocessing_.spawning(bequest):
+        shared.reducers = inherited.reducer_for
+        with plan.guard, multiprocessing_.spawning(inherited):
             shared.add(stacked(plan.source)._asdict())
         shared.add_patches()
         own_modules.warn_of_edits(shared.own_modules)
@@ -106,23 +106,23 @@ class Epochs:
         loader_workers.reactor.pump(0)
         if len(self.workers) != plan.workers or any(worker.death for worker in self.workers):
             self.close(None)
-        bequest, goes_on, sent = InheritedResources(), bool(self.workers), self._sent
+        inherited, goes_on, sent = InheritedResources(), bool(self.workers), self._sent
         try:
-            shared = self._pack(plan, bequest)
+            shared = self._pack(plan, inherited)
         except BaseException:
-            bequest.close()
+            inherited.close()
             raise
         self._begun += 1
         self._sent = shared.parcels, self._memory.segment, self._memory.segment.files
         if goes_on and self._sent == sent:
-            bequest.close()
+            inherited.close()
             self.cold = False
             with loader_workers.reactor.locked():
                 for worker in self.workers:
                     loader_workers.send(worker, Again(seeds))
             return
-        self._bequest.close()
-        self._shared, self._bequest = shared, bequest
+        self._inherited.close()
+        self._shared, self._inherited = shared, inherited
         if not goes_on:
             self._epoch = next(_epochs)
             self.workers = loader_workers.acquire(self._epoch, plan.workers, plan.imports)
@@ -138,26 +138,26 @@ class Epochs:
             private=(),
             output_limit=output_limit(),
             factories=resident.living_factories(),
-            trees=spares.numbers(),
+            trees=data_cache.numbers(),
             holds_failures=shell() is not None,
             checks_changes=False,
         )
         with loader_workers.reactor.locked():
-            for seat, worker in enumerate(self.workers):
+            for worker_id, worker in enumerate(self.workers):
                 command = Begin(
                     epoch=self._epoch,
                     spec=spec,
                     shares=shared.parcels,
                     mapped=shared.segment.fd is not None,
                     imports=plan.imports,
-                    seat=seat,
+                    worker_id=worker_id,
                     seeds=seeds,
                     is_iterable=plan.is_iterable,
                     hash_mark=hash(__package__),
                     keeps_generators=goes_on,
                 )
                 worker.process.trees.update(parcel.tree for parcel in shared.parcels if parcel.tree)
-                loader_workers.send(worker, command, [shared.segment, *bequest.descriptors])
+                loader_workers.send(worker, command, [shared.segment, *inherited.descriptors])
 
     def _ask(self, next_keys: NextKeys) -> None:
         """Draw the next batch's keys, and send them to a worker.
@@ -171,15 +171,15 @@ class Epochs:
         if not any(self._active):
             return
         if self._plan.in_order:
-            seat = next(seat for seat in self._turns if self._active[seat])
+            worker_id = next(worker_id for worker_id in self._turns if self._active[worker_id])
         else:
-            seat = min(itertools.compress(itertools.count(), self._active), key=list(self._owed.values()).count)
+            worker_id = min(itertools.compress(itertools.count(), self._active), key=list(self._owed.values()).count)
         if not all_flat(keys if type(keys) is list else [keys]):
             how = Packing(namespace=self._shared.namespace, known=self._shared.known)
             keys = pack(keys, how, lambda: {"the sampler's keys": keys}).loose(snapshot=True)
-        number, worker = next(self._numbers), self.workers[seat]
+        number, worker = next(self._numbers), self.workers[worker_id]
         with loader_workers.reactor.locked():
-            self._owed[number] = seat
+            self._owed[number] = worker_id
             loader_workers.send(worker, Fetch(number=number, keys=keys, freed=worker.mirror.take_freed()))
 
     def next(self, next_keys: NextKeys) -> Any:
@@ -190,8 +190,8 @@ class Epochs:
             except BaseException as error:
                 self.close(f"of {type(error).__name__}")
                 raise
-            seat, (message, views) = self._owed.pop(number), self._arrived.pop(number)
-            self._active[seat] &= message.records > 0
+            worker_id, (message, views) = self._owed.pop(number), self._arrived.pop(number)
+            self._active[worker_id] &= message.records > 0
             self._ask(next_keys)
             if message.events:
                 self._output.add(message.events)
@@ -199,14 +199,14 @@ class Epochs:
             if message.clues:
                 self._memory.audit.add(message.clues, self._plan.name, self._plan.workers)
             if message.records:
-                return self._open(message, views, seat)
+                return self._open(message, views, worker_id)
         if self._stopped:
             raise ParallelError(f"This epoch has ended, because {self._stopped}. Iterate over the loader again.")
         if not self._plan.persistent:
             self.close(None)
         raise StopIteration
 
-    def _open(self, message: Fetched, views: list[memoryview], seat: int) -> Any:
+    def _open(self, message: Fetched, views: list[memoryview], worker_id: int) -> Any:
         """Unpickle and return a batch, or raise the error that the worker sent in its place."""
         data = views.pop() if message.data is None else message.data
         resolve = references.resolver(self._shared.objects)
@@ -219,7 +219,7 @@ class Epochs:
             return value
         if isinstance(value, SystemExit):  # re-raising it would end the user's own program
             raise WorkerDied(f"The dataset called sys.exit({value.code!r}).") from value
-        contact = loader_workers.contact(self.workers[seat])
+        contact = loader_workers.contact(self.workers[worker_id])
         debugging.note_origin(value, contact, (message.epoch, message.number), f"batch {message.number}")
         raise value
 
@@ -239,9 +239,9 @@ class Epochs:
         detector: StallDetector | None = StallDetector()
         while (number := self._collect()) is None:
             awaited = list(self._owed.values())[: 1 if self._plan.in_order else None]
-            for seat in awaited:
-                if self.workers[seat].death and not self.workers[seat].inbox:
-                    raise self._death(seat)
+            for worker_id in awaited:
+                if self.workers[worker_id].death and not self.workers[worker_id].inbox:
+                    raise self._death(worker_id)
             loader_workers.reactor.pump(min(_LOOK, self._plan.timeout or _LOOK), until=self._has_mail)
             if (worker := self.workers[awaited[0]]).lane.stage is Stage.PAUSED and worker.process.replies:
                 debugging.attend(loader_workers.contact(worker), worker.page.text)
@@ -266,11 +266,11 @@ class Epochs:
 
     def _doing(self, worker: LoaderWorker) -> str:
         """Return a sentence that says what the worker is working on."""
-        return f"Worker {worker.seat} of {self._plan.name} is on {worker.page.text or 'its start'}"
+        return f"Worker {worker.worker_id} of {self._plan.name} is on {worker.page.text or 'its start'}"
 
     def _tell_of_stall(self, worker: LoaderWorker, detector: StallDetector) -> bool:
         """Print a notice if the worker has stalled, and return whether it has."""
-        position = worker.seat, worker.page.done, worker.page.text
+        position = worker.worker_id, worker.page.done, worker.page.text
         if seconds := worker.process.pid and detector.stalled_for(worker.process.pid, position, self._longest_wait):
             opening = (
                 f"The loader has stalled: no progress and no CPU use for {duration(seconds)}. {self._doing(worker)}"
@@ -279,9 +279,9 @@ class Epochs:
             print(located(opening, worker.process.stack(-1), advice), file=sys.stderr, flush=True)
         return bool(seconds)
 
-    def _death(self, seat: int) -> WorkerDied:
+    def _death(self, worker_id: int) -> WorkerDied:
         """Return the error to raise for the dead worker with this index."""
-        death, who = self.workers[seat].death, f"worker {seat} of {self._plan.name}"
+        death, who = self.workers[worker_id].death, f"worker {worker_id} of {self._plan.name}"
         assert death is not None
         opening = f"{death.words} killed {who} with {death.cause}" if death.words else f"{who} ended with {death.cause}"
         advice = "The next epoch has a new worker. A breakpoint() in the dataset lets you step through that sample."
@@ -293,7 +293,7 @@ class Epochs:
         if not workers:
             return None
         there = {*self._arrived.copy(), *(message.number for worker in workers for message, _ in worker.inbox.copy())}
-        owing = [seat for number, seat in owed.items() if number not in there]
+        owing = [worker_id for number, worker_id in owed.items() if number not in there]
         capacity = self._plan.prefetch * self._plan.workers
         return Queue(
             ready=len(owed) - len(owing), capacity=capacity, blocker=next(iter(owing), None), pids=[], owing=set(owing)
@@ -304,5 +304,5 @@ class Epochs:
         workers, self.workers, self._owed, self._arrived = self.workers, [], {}, {}
         self._stopped = reason
         if os.getpid() == self._pid:
-            self._bequest.close()
+            self._inherited.close()
             loader_workers.release(workers) if workers else None

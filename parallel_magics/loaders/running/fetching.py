@@ -73,7 +73,7 @@ class Begin(NamedTuple):
     shares: list[Parcel]
     mapped: bool
     imports: tuple[str, ...]
-    seat: int  # the worker's id in its loader, as `get_worker_info` gives it
+    worker_id: int  # the worker's id in its loader, as `get_worker_info` gives it
     seeds: Seeds
     is_iterable: bool
     hash_mark: int  # the kernel's `hash(__package__)`
@@ -160,7 +160,7 @@ class _Epoch:
             work()
         except BaseException as error:
             if self._lane.stage is Stage.RUNNING:
-                add_note(error, f"Raised by {self._words}, in loader worker {self._command.seat}.")
+                add_note(error, f"Raised by {self._words}, in loader worker {self._command.worker_id}.")
             self._broken = error
         self._rest()
 
@@ -175,8 +175,8 @@ class _Epoch:
         self._source = source = BatchSource(*(session.roots[field] for field in BatchSource._fields))
         self._lane.enter(Stage.RUNNING)
         self.at("worker_init_fn")
-        seat = command.seat, command.spec.workers
-        torch_.init_worker(source, *seat, command.seeds, command.keeps_generators, _shelf.allocate)
+        worker_id = command.worker_id, command.spec.workers
+        torch_.init_worker(source, *worker_id, command.seeds, command.keeps_generators, _shelf.allocate)
         self._dataset = source.dataset
         if fastai_.is_feeder(source.dataset):
             self._dataset = fastai_.follow_samples(source.dataset, self)
@@ -277,7 +277,7 @@ class _Epoch:
             words += samples.place_in_whole(self._dataset, self._keys[-1])
         elif keys and (isinstance(error, CannotSend) or words == COLLATING):
             words += f" (samples {keys})"
-        add_note(error, f"Raised by {words}, in worker {self._command.seat} of {type(self._dataset).__name__}.")
+        add_note(error, f"Raised by {words}, in worker {self._command.worker_id} of {type(self._dataset).__name__}.")
         return error
 
     def _send(self, number: int, packed: Packed | None, failed: bool, clues: Clues | None) -> None:

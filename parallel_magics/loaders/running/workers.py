@@ -20,8 +20,8 @@ from parallel_magics.pool.processes import WorkerProcess
 from parallel_magics.pool.reactor import Reactor
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.telemetry.stacks import Frame
+from parallel_magics.transfer.data_cache import data_cache
 from parallel_magics.transfer.segment import Segment
-from parallel_magics.transfer.spares import spares
 from parallel_magics.worker.messages import Hello, Prompt
 
 _GRACE = 2.0  # seconds for a worker to finish its sample after the epoch was abandoned
@@ -47,7 +47,7 @@ class LoaderWorker:
         self.inbox: deque[tuple[Fetched, list[memoryview]]] = deque()
         self.death: Death | None = None
         self.released = time.perf_counter()
-        self.seat, self.loader = 0, None  # where it last served, for the monitor
+        self.worker_id, self.loader = 0, None  # where it last served, for the monitor
 
     @property
     def lingers(self) -> bool:
@@ -56,7 +56,7 @@ class LoaderWorker:
 
     def entry(self) -> dict[str, Any]:
         """Return the worker's entry for the board."""
-        return self.process.entry(0) | {"role": "loader", "pool": None, "index": self.seat, "loader": self.loader}
+        return self.process.entry(0) | {"role": "loader", "pool": None, "index": self.worker_id, "loader": self.loader}
 
 
 class LoaderWorkers:
@@ -80,8 +80,8 @@ class LoaderWorkers:
                 free = [worker for worker in self.workers if worker.epoch == _NO_EPOCH][:count]
                 if not any(worker.lingers for worker in free):
                     free += [self._start(imports) for _ in range(count - len(free))]
-                    for seat, worker in enumerate(free):
-                        worker.epoch, worker.seat = epoch, seat
+                    for worker_id, worker in enumerate(free):
+                        worker.epoch, worker.worker_id = epoch, worker_id
                         worker.lane.assign(epoch)
                     return free
             self.reactor.pump(0.002)
@@ -185,7 +185,7 @@ class LoaderWorkers:
         self.reactor.pump(0)
         with self.reactor.locked():
             self._drop_overdue()
-            spares.review()
+            data_cache.review()
             for worker in self.workers:
                 if worker.epoch == _NO_EPOCH and (command := worker.process.trees_to_keep()):
                     self.send(worker, command)
@@ -209,7 +209,7 @@ class LoaderWorkers:
             self._drop(worker, cause)
         if self._launcher:
             self._launcher.stop()
-            spares.clear()
+            data_cache.clear()
         self._launcher = None
 
     def stop(self) -> None:

@@ -35,10 +35,10 @@ def _describe(meter: Meter, posting: Posting) -> None:
         names = names if pages else [f"p{pid}" for pid in queue.pids]  # spawned workers have no page
         posting.pages.update(pages)
         common = {"role": "loader", "loader": entry["id"], "ready": True, "stalled": None, "ended": None}
-        for seat, (name, pid) in enumerate(zip(names, queue.pids, strict=True)):
-            waited_for = seat in queue.owing and tally.asked is not None
+        for worker_id, (name, pid) in enumerate(zip(names, queue.pids, strict=True)):
+            waited_for = worker_id in queue.owing and tally.asked is not None
             if pid:
-                posting.workers.append(common | {"id": name, "index": seat, "pid": pid, "busy": waited_for})
+                posting.workers.append(common | {"id": name, "index": worker_id, "pid": pid, "busy": waited_for})
     if entry["running"]:
         entry |= {"ready": queue.ready, "capacity": queue.capacity}
         if tally.asked is not None and queue.blocker is not None and queue.blocker < len(names):

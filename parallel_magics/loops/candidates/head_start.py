@@ -100,7 +100,7 @@ def _pack(loop: Loop) -> SharedData:
         raise UnsafeLoop("It cannot be tried.")
     plan, reader = program.plan, loop.feed.reader
     if (
-        plan.ahead
+        plan.prologue
         or plan.breaks
         or plan.private
         or plan.copies()
@@ -109,7 +109,7 @@ def _pack(loop: Loop) -> SharedData:
         or plan.slots.paths
     ):
         raise UnsafeLoop("To send an item, the kernel must have finished those before it.")
-    shared = split.pack(loop, program, choice, uses_spares=False)
+    shared = split.pack(loop, program, choice, uses_cache=False)
     reader.ahead.extend(items := reader.read(choice.workers - 1))
     shared.add({f"item {number}": item for number, item in enumerate(items, 1)})
     if any(objects.match(shared.objects) for objects in plan.changed.values()):

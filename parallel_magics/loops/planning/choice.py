@@ -34,8 +34,8 @@ def make_plan(
             plan = _with_guesses(loop, plan, facts, options, reach)
         programs.worker_code(plan, "")  # find out now, while nothing has run, whether Python can compile each side
         programs.kernel_code(plan, "")
-        if plan.ahead:
-            programs.prologue_code(plan, plan.ahead, "")
+        if plan.prologue:
+            programs.prologue_code(plan, plan.prologue, "")
     plan.incidental = plan.temporaries
     if facts.in_threads:  # threads can pass temporaries to the kernel after each iteration at no cost
         plan.handed_over, plan.temporaries = sorted({*plan.handed_over, *plan.temporaries}), []
@@ -85,7 +85,7 @@ def _best_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterabl
     other = _with_prologue(planner, looser, facts, options, reach) if with_prologue else looser
     stand_ins = entries | {each.stand_in: each.variable for each in columns}
     in_kernel = {*looser.carried, *(name for step in other.steps for name in step.binds)}
-    in_kernel |= usage(*other.ahead.body).binds if other.ahead else set()
+    in_kernel |= usage(*other.prologue.body).binds if other.prologue else set()
     gains = other.cost < plain.cost and other.cost <= best.cost
     if not gains or (other.risky and entries) or not in_kernel.isdisjoint(stand_ins):
         return best
@@ -103,17 +103,21 @@ def _with_prologue(planner: Planner, plain: Plan, facts: Facts, options: LoopOpt
 
     def plan_with_prologue(variables: set[str]) -> Plan:
         """Return the plan whose prologue takes as many of these variables as it can, or else `plain`."""
-        if not (ahead := peel(loop, replace(given, variables=variables), takes_breaks=options.job.errors == "raise")):
+        if not (
+            prologue := peel(loop, replace(given, variables=variables), takes_breaks=options.job.errors == "raise")
+        ):
             return plain
-        plan = Planner(altered(loop, body=ahead.rest), facts, options, reach, ahead.values).plan()
-        plan.temporaries = [name for name in plan.temporaries if name not in ahead.variables - ahead.refitted]
-        if ahead.draws and draws_in_calls(plan.steps, facts):  # the steps' draws would come after those of later items
+        plan = Planner(altered(loop, body=prologue.rest), facts, options, reach, prologue.values).plan()
+        plan.temporaries = [name for name in plan.temporaries if name not in prologue.variables - prologue.refitted]
+        if prologue.draws and draws_in_calls(
+            plan.steps, facts
+        ):  # the steps' draws would come after those of later items
             return plain
-        return replace(plan, ahead=ahead, kernel_uses=plan.kernel_uses | usage(*ahead.body).reads)
+        return replace(plan, prologue=prologue, kernel_uses=plan.kernel_uses | usage(*prologue.body).reads)
 
     def shortfall(plan: Plan) -> tuple[int, ...]:
         """Return a sort key by which a better plan is smaller."""
-        draws, readers = (plan.ahead.draws, plan.ahead.readers) if plan.ahead else ({}, set())
+        draws, readers = (plan.prologue.draws, plan.prologue.readers) if plan.prologue else ({}, set())
         return len(moving - readers), -len(draws), bool(plan.breaks), plan.cost
 
     best = plan_with_prologue(given.variables)
@@ -121,8 +125,10 @@ def _with_prologue(planner: Planner, plain: Plan, facts: Facts, options: LoopOpt
         return plain
     counters = {name for name in given.variables if type(facts.value(name)) is int}  # these cost nothing
     for name in (
-        sorted(best.ahead.variables - best.ahead.readers - counters)[: spare_walks(loop.body)] if best.ahead else ()
+        sorted(best.prologue.variables - best.prologue.readers - counters)[: spare_walks(loop.body)]
+        if best.prologue
+        else ()
     ):
-        fewer = plan_with_prologue(best.ahead.variables - given.readers - {name}) if best.ahead else best
+        fewer = plan_with_prologue(best.prologue.variables - given.readers - {name}) if best.prologue else best
         best = min(fewer, best, key=shortfall)
     return best

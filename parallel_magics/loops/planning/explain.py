@@ -100,9 +100,9 @@ def _sides(site: Site, plan: Plan) -> Iterator[tuple[int, str, list[str]]]:
     slots = ", ".join(dict.fromkeys(f"`{ast.unparse(read.node)}`" for read in plan.slots.reads))
     if loop.body[0].lineno > loop.lineno:
         yield loop.lineno, "kernel", [f"takes the items, and reads {slots} for each" if slots else "takes the items"]
-    ahead = plan.ahead.lines if plan.ahead else {}
-    for line, is_whole in ahead.items():
-        yield (line, "ahead", []) if is_whole else (line, "both", [_ahead_note(site, plan, line)])
+    early_lines = plan.prologue.lines if plan.prologue else {}
+    for line, is_whole in early_lines.items():
+        yield (line, "ahead", []) if is_whole else (line, "both", [_prologue_note(site, plan, line)])
     simple = (node for node in walk_scope(*plan.body) if isinstance(node, ast.Assign | ast.Expr))
     of_workers = {node.lineno for node in simple}  # a semicolon may put an ordered statement on the same line
     for step in plan.steps:
@@ -111,14 +111,14 @@ def _sides(site: Site, plan: Plan) -> Iterator[tuple[int, str, list[str]]]:
             parts = ", ".join(f"`{text_of(part, plan.texts())}`" for part in step.subexpressions if part.lineno == line)
             reason = str(step.blocker).replace(f": line {line} ", ": this line ")
             reason = reason if line == step.lineno else f"under line {step.lineno}"
-            notes = [_ahead_note(site, plan, line)] * (line in ahead)
+            notes = [_prologue_note(site, plan, line)] * (line in early_lines)
             notes += [f"worker: {parts}", f"kernel: {reason}"] if parts else [f"kernel: {reason}" if notes else reason]
             yield line, "both" if parts or line in of_workers else "kernel", notes
 
 
-def _ahead_note(site: Site, plan: Plan, line: int) -> str:
+def _prologue_note(site: Site, plan: Plan, line: int) -> str:
     """Return the note that says which parts of a line the prologue runs."""
-    values = plan.ahead.texts.values() if plan.ahead else ()
+    values = plan.prologue.texts.values() if plan.prologue else ()
     texts = {ast.unparse(node) for node in walk_scope(*site.loop.body) if getattr(node, "lineno", 0) == line}
     return f"ahead: {', '.join(dict.fromkeys(f'`{text}`' for text in values if text in texts)) or 'a part of it'}"
 

@@ -54,11 +54,11 @@ class Plan:
     scratch: dict[str, Parts] = field(default_factory=dict)
     # Maps generated names of copies and entries to the user's text.
     stand_ins: dict[str, str] = field(default_factory=dict)
-    ahead: ProloguePlan | None = None  # the prologue; `loop` then holds only the rest of the body
+    prologue: ProloguePlan | None = None  # the prologue; `loop` then holds only the rest of the body
 
     def texts(self) -> dict[str, str]:
         """Map each generated name or expression in the plan's code to the text that the user wrote."""
-        return self.slots.texts() | self.stand_ins | (self.ahead.texts if self.ahead else {})
+        return self.slots.texts() | self.stand_ins | (self.prologue.texts if self.prologue else {})
 
     def copies(self) -> dict[str, Any]:
         """Return the copies that workers get of variables that the loop changes, under their generated names."""

@@ -233,7 +233,7 @@ def preparing_code(plan: Plan, filename: str, own: Collection[str] = ()) -> Code
     statements = fill(
         f"TARGET = _pm_item\nreturn ({targets}), VALUES, READS, WRITES, PATHS", loop, TARGET=loop.target, **parts
     )
-    given = plan.ahead.values if plan.ahead else []
+    given = plan.prologue.values if plan.prologue else []
     return function_code(["_pm_item", "_pm_key", "_pm_unwrap", *given], (), statements, loop, filename, own)
 
 
@@ -247,14 +247,14 @@ def with_replayed_reads(body: list[ast.stmt], reads: Collection[str]) -> list[as
     return copied(rewritten(body, replayed)) if reads else body
 
 
-def prologue_code(plan: Plan, ahead: ProloguePlan, filename: str) -> CodeType:
+def prologue_code(plan: Plan, prologue: ProloguePlan, filename: str) -> CodeType:
     """Compile the function that runs the prologue for one item.
 
     It returns the values to send, whether the item is the last, and any error.
     """
-    loop, values = plan.loop, "".join(f"{name}, " for name in ahead.values)
+    loop, values = plan.loop, "".join(f"{name}, " for name in prologue.values)
     template = f"""
-{" = ".join([*ahead.values, "_pm_UNSET"])}
+{" = ".join([*prologue.values, "_pm_UNSET"])}
 {ENDED} = False
 try:
   for TARGET in (_pm_item,):
@@ -262,6 +262,6 @@ try:
 except Exception as _pm_error:
   return ({values}), False, _pm_error
 return ({values}), {ENDED}, None"""
-    statements = fill(template, loop, TARGET=loop.target, BODY=with_replayed_reads(ahead.body, ahead.reads))
-    names = usage(*ahead.body).binds | set(target_names(loop.target))
+    statements = fill(template, loop, TARGET=loop.target, BODY=with_replayed_reads(prologue.body, prologue.reads))
+    names = usage(*prologue.body).binds | set(target_names(loop.target))
     return function_code(["_pm_item", UNTIL, "_pm_UNSET", "_pm_snapshot", READ], names, statements, loop, filename)

@@ -25,11 +25,11 @@ def comparison_for(program: Program, variables: Variables) -> Comparison:
         FunctionType(program.worker, scope)((item,), index, *recording, *helpers, *ignore)
         return values
 
-    def records_in(piece: ResultRange) -> Iterator[list[Any]]:
+    def records_in(result_range: ResultRange) -> Iterator[list[Any]]:
         """Yield each iteration's recorded steps from a worker's results, until one has changed its item."""
         start = 0
-        while start < len(piece.values):
-            record = piece.values[start : (start := program.task.offset_of(piece.values, 1, start))]
+        while start < len(result_range.values):
+            record = result_range.values[start : (start := program.task.offset_of(result_range.values, 1, start))]
             if any(type(each) is Loose for each in record):  # the iteration changed its item, so it must not run again
                 return
             yield record

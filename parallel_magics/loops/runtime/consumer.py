@@ -139,8 +139,8 @@ class LoopConsumer(Consumer):
 
         def step() -> bool:
             job.open()
-            if piece := job.next_range():
-                self.take(run := job.current_run(), piece)
+            if result_range := job.next_range():
+                self.take(run := job.current_run(), result_range)
                 if run.error or run.setback or not run.is_over():
                     return True
             job.end(JobEvent.FINISH)
@@ -212,7 +212,7 @@ class LoopConsumer(Consumer):
         assert self._player is not None
         loop = self.loop
         ledger.rewind(keep_results=loop.program == self._player.program, again=loop.ending is LoopEnding.INPUT)
-        if not ledger.pieces:
+        if not ledger.ranges:
             loop.waiting = {}
             loop.feed.forget_plan()
 
@@ -225,10 +225,10 @@ class LoopConsumer(Consumer):
         if self._one_each and loop.ending is LoopEnding.INPUT:
             self._before_late = dict(zip(run.ledger.delivered(), self._elements, strict=False)), len(self.container)
 
-    def take(self, run: Run, piece: ResultRange) -> None:
+    def take(self, run: Run, result_range: ResultRange) -> None:
         """Apply a range of finished iterations, and tell the cell if its variables are now between two iterations."""
         assert self._player is not None
-        self._player.take(piece)
+        self._player.take(result_range)
         if self.cell and isinstance(self._player, SplitLoop) and self._player.is_between_iterations:
             self.cell.between_iterations()
 

@@ -35,14 +35,14 @@ class Memo:
         self._measured: set[str] = set()  # the variables whose lengths or values the plan may depend on
         self._has_files = False
         # The result of `_describe` when the program was cached.
-        self._likeness: object = None
+        self._signature: object = None
 
     def keep(self, program: Program, facts: Facts, loop: ast.For) -> None:
         """Cache the program, unless its plan depends on more than `_describe` can compare."""
         plan, nodes = program.plan, list(ast.walk(ast.Module(loop.body, [])))
         made = [node for node in nodes if isinstance(node, ast.Call)]
         self._has_files = any(calls.of_name(callee(call)) & (Effect.OPENS | Effect.WRITES_PATH) for call in made)
-        if plan.ahead or plan.stand_ins or plan.scratch or plan.dataframes or plan.slots.reads or plan.private:
+        if plan.prologue or plan.stand_ins or plan.scratch or plan.dataframes or plan.slots.reads or plan.private:
             self._program = None
             return
         self._measured = usage(*(call for call in made if callee(call) == "len")).reads & usage(loop.iter).reads
@@ -51,7 +51,7 @@ class Memo:
         )
         self._measured |= usage(*inner).reads
         self._names = sorted((plan.uses | usage(*loop.body).reads) - (plan.bound - plan.carried.keys()))
-        self._program, self._likeness = program.for_objects_of(Facts({})), self._describe(facts)
+        self._program, self._signature = program.for_objects_of(Facts({})), self._describe(facts)
 
     def forget(self) -> None:
         """Drop the cached program, so that the loop is planned again."""
@@ -59,7 +59,7 @@ class Memo:
 
     def recall(self, facts: Facts, reach: Reach) -> Program | None:
         """Return the cached program, adapted to the current objects, or None if it no longer fits."""
-        if not self._program or self._describe(facts) != self._likeness:
+        if not self._program or self._describe(facts) != self._signature:
             return None
         program, read = self._program.for_objects_of(facts), list(reach.objects.values())
         is_read = reach.variables & program.plan.rebound or any(c.match(read) for c in program.plan.changed.values())

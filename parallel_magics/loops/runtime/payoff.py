@@ -31,7 +31,7 @@ class Payoff:
         self._run, self._workers, self._first = run, workers, run.ledger.position
         self._may_discard = may_discard
         self._start: _Reading | None = None
-        self._pieces = 0
+        self._ranges = 0
         self.item_seconds = 0.0  # the estimated time of one item in plain Python
 
     @property
@@ -58,9 +58,9 @@ class Payoff:
         working = seconds * max(0, 1 - effort.bookkeeping / (effort.seconds or 1))
         working = max(working / 2, working - _ITERATION_SECONDS * effort.items)
         busy = time.thread_time() + seconds
-        position, self._pieces = run.ledger.position, self._pieces + 1
+        position, self._ranges = run.ledger.position, self._ranges + 1
         if self._start is None:
-            if len(run.workers) >= self._workers or self._pieces > 2 * self._workers:
+            if len(run.workers) >= self._workers or self._ranges > 2 * self._workers:
                 applied = (position - self._first) / max(1, effort.items)
                 self._start = _Reading(now, busy, kernel_seconds + working * applied, position)
             return False

@@ -159,7 +159,7 @@ class PlainLoop(KernelRun):
         """Run further items: in batches if possible, and otherwise one by one."""
         options, ledger = self.options, self.ledger
         is_one_by_one = options.errors == "continue" or options.rate or self._seeding or self.feed.has_gaps
-        if is_one_by_one or ledger.pieces or ledger.position != self.feed.taken or self.feed.ended:
+        if is_one_by_one or ledger.ranges or ledger.position != self.feed.taken or self.feed.ended:
             return super()._wait()
         try:
             self._run_stretches()
@@ -248,14 +248,14 @@ class PlainLoop(KernelRun):
             self.fail(index, error, 0)
             self.end = ledger.position
 
-    def take(self, piece: ResultRange) -> None:
+    def take(self, result_range: ResultRange) -> None:
         """Mark a range of iterations as delivered. They ran on the real variables, so there is nothing to apply."""
-        self.consume(piece)
+        self.consume(result_range)
 
     def wind_up(self, error: BaseException | None) -> None:
         """Deliver what has finished, tell the monitor why the kernel ran the loop, and note a half-run iteration."""
-        while piece := self.ready_range():
-            self.consume(piece)
+        while result_range := self.ready_range():
+            self.consume(result_range)
         if (row := rows.of_cell()) and self._cause and self._loop.hooks.jobs == self._inner_jobs:
             seconds, line = time.perf_counter() - self._started, self._loop.syntax.lineno
             row.causes.append(rows.Cause(seconds, f"line {line}", self._cause.why, self._loop.advice_for(self._cause)))

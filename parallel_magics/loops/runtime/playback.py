@@ -94,23 +94,23 @@ class Playback:
         """Stop watching which files the kernel's statements use."""
         self._patches.undo()
 
-    def play(self, piece: ResultRange, between: Callable[[], object]) -> None:
+    def play(self, result_range: ResultRange, between: Callable[[], object]) -> None:
         """Apply the iterations of a result range, and call `between` after each batch of them.
 
         However this ends, the ledger is left with exactly the iterations that have not been applied.
         """
-        run, self.position = self._run, piece.start
-        if piece.failure:
-            if not self._traces or self._traces.apply(piece.start):
-                self._leave_out(piece)
+        run, self.position = self._run, result_range.start
+        if result_range.failure:
+            if not self._traces or self._traces.apply(result_range.start):
+                self._leave_out(result_range)
             return
-        record: Any = deque(piece.values)
+        record: Any = deque(result_range.values)
         try:
-            self._play_record(piece, record, between)
+            self._play_record(result_range, record, between)
         except UntrustedIteration as doubt:
             self._guards.set_back(doubt.setback, self.position)
         except BaseException as error:
-            failed = self._take_out_failed(piece, len(record)) if self.in_iteration else None
+            failed = self._take_out_failed(result_range, len(record)) if self.in_iteration else None
             if not failed or not isinstance(error, Exception) or isinstance(error, UnsafeLoop):
                 if failed:
                     run.ledger.reopen(failed)
@@ -129,11 +129,11 @@ class Playback:
             run.ledger.let_pass(failure, failed.packet)
             run.ledger.output.pop(failed.start, None)  # its worker has run on past the failing line
             self.in_iteration = self.half_applied = False
-            self._leave_out(run.ledger.pieces[failed.start])
+            self._leave_out(run.ledger.ranges[failed.start])
         finally:
-            if run.ledger.pieces.get(piece.start) is piece and self.position > piece.start:
-                self._cut(piece, self.position)
-                run.consume(piece)
+            if run.ledger.ranges.get(result_range.start) is result_range and self.position > result_range.start:
+                self._cut(result_range, self.position)
+                run.consume(result_range)
 
     def play_part(self, record: list[Any]) -> None:
         """Run the steps that the next iteration recorded before it failed in its worker, and list them in `begun`."""
@@ -146,21 +146,23 @@ class Playback:
                 self._traces.note_failed_step(index, len(record) + 1 - len(rest))
             self.position = index
 
-    def _leave_out(self, piece: ResultRange) -> None:
+    def _leave_out(self, result_range: ResultRange) -> None:
         """Show a failed iteration's output, and move past it without applying it."""
-        self._run.output.show_item(piece.start)
-        self._run.consume(piece)
-        self.position = piece.stop
+        self._run.output.show_item(result_range.start)
+        self._run.consume(result_range)
+        self.position = result_range.stop
 
-    def _cut(self, piece: ResultRange, at: int) -> ResultRange:
+    def _cut(self, result_range: ResultRange, at: int) -> ResultRange:
         """Split a result range at index `at` and return the second part, or all of it if `at` is not inside it."""
-        if not piece.start < at < piece.stop:
-            return piece
-        return self._run.ledger.split(piece, at, self._task.offset_of(piece.values, at - piece.start))
+        if not result_range.start < at < result_range.stop:
+            return result_range
+        return self._run.ledger.split(
+            result_range, at, self._task.offset_of(result_range.values, at - result_range.start)
+        )
 
-    def _take_out_failed(self, piece: ResultRange, unread: int) -> ResultRange:
+    def _take_out_failed(self, result_range: ResultRange, unread: int) -> ResultRange:
         """Split off the iteration that an exception stopped, and return it as a result range of its own."""
-        failed = self._cut(piece, self.position)
+        failed = self._cut(result_range, self.position)
         first, read = failed.values[0], len(failed.values) - unread
         simple = (
             type(first) is int
@@ -173,18 +175,18 @@ class Playback:
             self._traces.note_failed_step(self.position, read)
         return failed
 
-    def _play_record(self, piece: ResultRange, record: deque[Any], between: Callable[[], object]) -> None:
+    def _play_record(self, result_range: ResultRange, record: deque[Any], between: Callable[[], object]) -> None:
         """Play a result range in batches: many iterations in one call where possible, else one by one with checks."""
-        run, packet, checks_each = self._run, piece.packet, self._guards.checks_each
+        run, packet, checks_each = self._run, result_range.packet, self._guards.checks_each
         assert packet is not None
         traces, is_listened_to = self._traces, self._patches.are_applied
-        may_be_sealed = self._plan.careful or packet.objects or piece.is_kept or (traces and traces.originals)
+        may_be_sealed = self._plan.careful or packet.objects or result_range.is_kept or (traces and traces.originals)
         sealed = may_be_sealed and not _SEALED.isdisjoint(map(type, record))
         watched = self._plan.risky and bool(packet.objects)
-        while self.position < min(piece.stop, run.end) and not self.broke:
+        while self.position < min(result_range.stop, run.end) and not self.broke:
             started, first, item_seconds = time.perf_counter(), self.position, run.item_seconds + self.seconds_each
             is_careful = self._plan.hides_changes and self._guards.looks_each_time(item_seconds)
-            stop = int(min(piece.stop, run.end, first + (1 if is_careful else self._stride)))
+            stop = int(min(result_range.stop, run.end, first + (1 if is_careful else self._stride)))
             checked = traces.next_item(first) if traces else math.inf
             stop = first + 1 if checked == first else int(min(stop, checked))
             # Now and then one iteration is timed step by step, to learn which line holds the loop back.

@@ -36,8 +36,10 @@ def _is_small_array(value: Any) -> bool:
 class Checkpoint:
     """The state of a prologue's variables and random generators between two items."""
 
-    def __init__(self, scope: dict[str, Any], ahead: ProloguePlan, generators: list[rng.Generator]) -> None:
-        self._saved = saved.Saved({name: scope[name] for name in ahead.variables - ahead.readers}, ahead.depths)
+    def __init__(self, scope: dict[str, Any], prologue: ProloguePlan, generators: list[rng.Generator]) -> None:
+        self._saved = saved.Saved(
+            {name: scope[name] for name in prologue.variables - prologue.readers}, prologue.depths
+        )
         self._states = [(each, each.save()) for each in generators]
         self.stride = max(_STRIDE, self._saved.elements // _SAVED_FOR_EACH)
 
@@ -71,16 +73,16 @@ class Prologue:
     """
 
     def __init__(
-        self, plan: Plan, ahead: ProloguePlan, filename: str, variables: Variables, replay_buffer: ReplayBuffer
+        self, plan: Plan, prologue: ProloguePlan, filename: str, variables: Variables, replay_buffer: ReplayBuffer
     ) -> None:
-        self._ahead, self._namespace, self._replay_buffer, self._scope = (
-            ahead,
+        self._prologue, self._namespace, self._replay_buffer, self._scope = (
+            prologue,
             variables,
             replay_buffer,
             variables.merged(),
         )
-        self._function = FunctionType(programs.prologue_code(plan, ahead, filename), self._scope)
-        sources = {id(each): each for each in ahead.draws.values()}.values()
+        self._function = FunctionType(programs.prologue_code(plan, prologue, filename), self._scope)
+        sources = {id(each): each for each in prologue.draws.values()}.values()
         self._generators = [each for each in map(rng.adapt, sources) if each]
         self._passes: deque[_Pass] = deque()
         # Items that the prologue has run for, iterations applied, and the count at which a checkpoint is due.
@@ -93,8 +95,10 @@ class Prologue:
         self.disturbed = False  # other code in the kernel has drawn from one of its generators
         self.seconds = 0.0
         self.own_seconds = 0.0  # the part of `seconds` that went to the user's statements
-        self._temporaries = {name for name in usage(*ahead.body).binds - ahead.variables if name[:4] != "_pm_"}
-        self.inputs = usage(*ahead.body).reads - ahead.variables - plan.bound  # these must not change during the run
+        self._temporaries = {name for name in usage(*prologue.body).binds - prologue.variables if name[:4] != "_pm_"}
+        self.inputs = (
+            usage(*prologue.body).reads - prologue.variables - plan.bound
+        )  # these must not change during the run
 
     @property
     def waits(self) -> bool:
@@ -148,16 +152,16 @@ class Prologue:
         return made.values
 
     def _checkpoint(self) -> Checkpoint:
-        return Checkpoint(self._scope, self._ahead, self._generators)
+        return Checkpoint(self._scope, self._prologue, self._generators)
 
     def _snapshot(self, value: Any, depth: int, name: str | None) -> Any:
         """Return a copy of a value to send with an item, so that the prologue of later items cannot change it."""
-        if name in self._ahead.refitted and estimators.is_estimator(value):
+        if name in self._prologue.refitted and estimators.is_estimator(value):
             if not estimators.forgets(value):  # the body has set a parameter such as `warm_start`
                 raise UnsafeLoop(f"Each fit of `{name}` builds on the one before.")
             return Copy(saved.unfitted(value))
         made = saved.snapshot(value, depth)
-        if name in self._ahead.variables and (made is not value or not (depth or type(value) in ATOMS)):
+        if name in self._prologue.variables and (made is not value or not (depth or type(value) in ATOMS)):
             self._copies.append((made, name))
         return made
 
@@ -195,7 +199,7 @@ class Prologue:
             self._scope.update(dict.fromkeys(self._temporaries, _UNSET))
             self._replay(owed[0], line)
             self._namespace.update({n: self._scope[n] for n in self._temporaries if self._scope[n] is not _UNSET})
-        self._namespace.update({name: self._scope[name] for name in self._ahead.variables})
+        self._namespace.update({name: self._scope[name] for name in self._prologue.variables})
         self._passes.clear()
         self._checkpoints.clear()
         return start, self._checkpoint()
@@ -206,7 +210,7 @@ class Prologue:
 
     def _take_fits(self) -> None:
         """Copy into each refitted estimator the fit of the copy that came back from a worker."""
-        for name in self._ahead.refitted:
+        for name in self._prologue.refitted:
             fitted, estimator = self._namespace.get(name), self._scope[name]
             if fitted is not estimator and estimators.is_estimator(fitted):
                 saved.take_fit(estimator, fitted)

@@ -81,10 +81,10 @@ def _warn_of_settings(plan: Plan, filename: str, in_threads: bool) -> None:
             warn(LostChangeWarning(message), (filename, call.lineno))
 
 
-def pack(loop: Loop, program: Program, choice: pools.PoolChoice, uses_spares: bool = True) -> SharedData:
+def pack(loop: Loop, program: Program, choice: pools.PoolChoice, uses_cache: bool = True) -> SharedData:
     """Pack what the workers need besides the items. May raise `CannotSend` or `UnsafeLoop`."""
     plan, variables, code = program.plan, loop.variables, program.worker
-    shared = choice.shared_data(variables.namespace, program.task.local, plan.carried.keys() - plan.bound, uses_spares)
+    shared = choice.shared_data(variables.namespace, program.task.local, plan.carried.keys() - plan.bound, uses_cache)
     shared.own = variables.own() | plan.copies()
     if not plan.private and choice.engine.is_local:  # an item's changes are made in order, by the kernel
         shared.reducers = mapped.for_files
@@ -120,9 +120,9 @@ class SplitLoop:
     def _set_up(self, spec: RunSpec, bars: list[Any]) -> None:
         """Create the prologue and the run, and connect the run to the store if there is one."""
         loop, program, plan, variables = self._loop, self._program, self._plan, self._variables
-        loop.check_replay_buffer(plan.ahead.reads if plan.ahead else ())
+        loop.check_replay_buffer(plan.prologue.reads if plan.prologue else ())
         self._prologue = (
-            Prologue(plan, plan.ahead, loop.filename, variables, loop.replay_buffer) if plan.ahead else None
+            Prologue(plan, plan.prologue, loop.filename, variables, loop.replay_buffer) if plan.prologue else None
         )
         if not program.is_repeat:
             _warn_of_settings(plan, loop.filename, bool(spec.options.io))
@@ -211,8 +211,8 @@ class SplitLoop:
             may_be_patched=loop.hooks.may_patch or not program.is_repeat,
             permission=Permission.NOTHING if self._breaks and not loop.options.allow_break else permission,
         )
-        draws = KernelDraws(program.kernel_may_draw, tuple(plan.ahead.draws.values()) if plan.ahead else ())
-        terms = CheckSettings(
+        draws = KernelDraws(program.kernel_may_draw, tuple(plan.prologue.draws.values()) if plan.prologue else ())
+        settings = CheckSettings(
             lessons=loop.lessons,
             must_use_workers=not loop.may_fall_back(options),
             may_record=functools.partial(loop.may_record, program),
@@ -221,12 +221,13 @@ class SplitLoop:
             kernel_uses_files=program.kernel_uses_files,
             is_early=loop.is_early,
             may_lengthen_blocks=foresight.matches_plain_python(options) and (loop.feed.total or 0) >= _MANY_ITEMS,
-            may_pack_in_bulk=foresight.matches_plain_python(options) and not (plan.risky or plan.breaks or plan.ahead),
+            may_pack_in_bulk=foresight.matches_plain_python(options)
+            and not (plan.risky or plan.breaks or plan.prologue),
         )
         compares = foresight.matches_plain_python(options) and program.can_be_compared and not program.is_repeat
         if compares and not program.may_vary and comparison.uses_unknown_library(shared):
-            terms.repeats = comparison.first_item_again(spec, program.may_draw_unseen)
-        run = CheckedRun(spec, delivery, choice, workload, terms)
+            settings.repeats = comparison.first_item_again(spec, program.may_draw_unseen)
+        run = CheckedRun(spec, delivery, choice, workload, settings)
         self._payoff = (
             Payoff(run, choice.workers, may_discard=may_give_up)
             if foresight.matches_plain_python(options) and not loop.lessons.patterns
@@ -255,18 +256,18 @@ class SplitLoop:
         feed.prologue, guards = self._prologue, self._guards
         feed.may_send = lambda index, count: guards.after_reading(index, count, run.item_seconds)
         feed.may_read_many = lambda: not guards.looks_each_time(run.item_seconds)
-        if plan.ahead and plan.ahead.readers:  # a reader may reuse its buffer, as a generator may
+        if plan.prologue and plan.prologue.readers:  # a reader may reuse its buffer, as a generator may
             feed.stored = False
         self._scratch = {name: variables[name] for name in plan.private}
         self._playback = Playback(self._program, self._loop, self._task, run, self._guards)
         self._started, self._first = time.perf_counter(), run.ledger.position
         self._warn_at = self._started + SERIAL_AFTER
 
-    def _fetch_ahead(self, run: CheckedRun, piece: ResultRange) -> None:
+    def _fetch_ahead(self, run: CheckedRun, result_range: ResultRange) -> None:
         """Fetch the last iteration's temporaries before applying it, so the kernel can run it if one cannot be sent."""
-        feed, last = self._loop.feed, piece.stop - 1
-        is_last = piece.stop == feed.total or (feed.ended and piece.stop == feed.taken)
-        if not (is_last and self._plan.temporaries and run.end == math.inf) or piece.failure or self._breaks:
+        feed, last = self._loop.feed, result_range.stop - 1
+        is_last = result_range.stop == feed.total or (feed.ended and result_range.stop == feed.taken)
+        if not (is_last and self._plan.temporaries and run.end == math.inf) or result_range.failure or self._breaks:
             return
         if (
             run.must_use_workers
@@ -282,12 +283,12 @@ class SplitLoop:
             why = f"the last iteration ran in the kernel, since workers cannot send back its `{name}`"
             run.set_back(Setback(why, f"If it is not needed afterwards, end the body with `del {name}`."), last)
 
-    def take(self, piece: ResultRange) -> None:
+    def take(self, result_range: ResultRange) -> None:
         """Apply a result range, and end the run after a `break` or if workers are slower than plain Python."""
         if isinstance(self.run, CheckedRun):
-            self.run.compare(piece)
-            self._fetch_ahead(self.run, piece)
-        self._playback.play(piece, self._attend)
+            self.run.compare(result_range)
+            self._fetch_ahead(self.run, result_range)
+        self._playback.play(result_range, self._attend)
         if self.broke:
             self.run.stop(self.run.ledger.position, None)
             return
@@ -395,9 +396,9 @@ class SplitLoop:
                 raise _OutOfTime
 
         with suppress(_OutOfTime):
-            while not playback.broke and (piece := self.run.ready_range()):
+            while not playback.broke and (result_range := self.run.ready_range()):
                 check_time()
-                playback.play(piece, check_time)
+                playback.play(result_range, check_time)
 
     @property
     def broke(self) -> bool:
@@ -413,16 +414,16 @@ class SplitLoop:
 
     def _warn_of_slow_prologue(self) -> None:
         """Warn once if most of the loop's time goes to the prologue's random draws."""
-        ahead, prologue, elapsed = self._plan.ahead, self._prologue, time.perf_counter() - self._started
+        planned, prologue, elapsed = self._plan.prologue, self._prologue, time.perf_counter() - self._started
         if (
-            ahead
+            planned
             and prologue
             and not self.run.ledger.kept
             and elapsed > SERIAL_AFTER
             and prologue.seconds > 0.6 * elapsed
-            and ahead.draws
+            and planned.draws
         ):
-            line, self._started = min(place[0] for place in ahead.draws), math.inf
+            line, self._started = min(place[0] for place in planned.draws), math.inf
             message = (
                 f"{prologue.seconds / elapsed:.0%} of this loop's time goes to the kernel, which makes the draws from "
                 f"line {line} on in order, so that they are the serial numbers.\n"
@@ -526,6 +527,8 @@ class SplitLoop:
             # the next iteration assigns these anyway
             redone = usage(*plan.loop.body).sure if self.run.setback else set()
             finals.apply(self._variables, {n: each for n, each in found.items() if not (each.trouble and n in redone)})
-        if self.run.ledger.pieces and not (self.broke or self._prologue or self.run.setback):
-            limits = dict.fromkeys(plan.temporaries, max(piece.stop for piece in self.run.ledger.pieces.values()) - 1)
+        if self.run.ledger.ranges and not (self.broke or self._prologue or self.run.setback):
+            limits = dict.fromkeys(
+                plan.temporaries, max(result_range.stop for result_range in self.run.ledger.ranges.values()) - 1
+            )
             loop.waiting = finals.with_earlier(finals.collect(self.run, limits), loop.waiting, limits)

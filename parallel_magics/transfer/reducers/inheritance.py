@@ -54,8 +54,8 @@ class InheritedResources:
     def __init__(self) -> None:
         self.descriptors: list[Segment] = []
         self._locks: list[Any] = []
-        self._door = -1  # the number of the descriptor over which workers send us their connections
-        self._reception: Channel | None = None
+        self._connector = -1  # the number of the descriptor over which workers send us their connections
+        self._listener: Channel | None = None
 
     def duplicate_for_child(self, fd: int) -> int:
         """Add a copy of the descriptor to those that workers get, and return its position."""
@@ -78,19 +78,19 @@ class InheritedResources:
 
     def _reduce_lock(self, lock: Any) -> Recipe:
         """Send a lock as a proxy for the kernel's. The first one starts the thread that accepts workers."""
-        if self._reception is None:
-            self._reception, door = Channel.pair(blocking=True)
-            self._door = self.duplicate_for_child(door.fd or 0)
-            _in_background(self._receive, self._reception)
+        if self._listener is None:
+            self._listener, connector = Channel.pair(blocking=True)
+            self._connector = self.duplicate_for_child(connector.fd or 0)
+            _in_background(self._receive, self._listener)
         self._locks.append(inner := multiprocessing_.semaphore_of(lock))
-        remote = _RemoteSemaphore(self._door, len(self._locks) - 1, inner.kind, inner.maxvalue)
+        remote = _RemoteSemaphore(self._connector, len(self._locks) - 1, inner.kind, inner.maxvalue)
         return multiprocessing_.lock_around, (type(lock), remote)
 
-    def _receive(self, reception: Channel) -> None:
+    def _receive(self, listener: Channel) -> None:
         """Start a serving thread for each connection that a worker thread sends."""
-        with closing(reception), suppress(EOFError, OSError):
+        with closing(listener), suppress(EOFError, OSError):
             while True:
-                for _, [end] in reception.receive():
+                for _, [end] in listener.receive():
                     _in_background(self._serve, Channel.adopt(end.detach()))
 
     def _serve(self, channel: Channel) -> None:
@@ -111,18 +111,18 @@ class InheritedResources:
 
     def close(self) -> None:
         self.descriptors.clear()
-        if self._reception:
-            self._reception.link.hang_up()
+        if self._listener:
+            self._listener.link.hang_up()
 
 
 class _Link:
     """One worker thread's connection to the kernel thread that operates locks for it."""
 
-    def __init__(self, door: int) -> None:
+    def __init__(self, connector: int) -> None:
         self.pid = os.getpid()
         self._channel, theirs = Channel.pair(blocking=True)
-        with closing(Channel.adopt(_Passed(door).detach())) as entrance:
-            entrance.send(None, [theirs])
+        with closing(Channel.adopt(_Passed(connector).detach())) as channel:
+            channel.send(None, [theirs])
 
     def ask(self, request: object) -> Any:
         self._channel.send(request)
@@ -137,14 +137,14 @@ class _Link:
 class _RemoteSemaphore(multiprocessing_.Semaphore):
     """A worker's proxy for a lock in the kernel, which forwards each call there."""
 
-    def __init__(self, door: int, number: int, kind: int, maxvalue: int) -> None:
-        self._door, self._number, self.kind, self.maxvalue = door, number, kind, maxvalue
+    def __init__(self, connector: int, number: int, kind: int, maxvalue: int) -> None:
+        self._connector, self._number, self.kind, self.maxvalue = connector, number, kind, maxvalue
 
     def call(self, method: str, *arguments: object) -> Any:
         # after an interrupt the link is out of step, so it is put back only on success
         link, _links.own = getattr(_links, "own", None), None
         if link is None or link.pid != os.getpid():
-            link = _Link(self._door)
+            link = _Link(self._connector)
         answer, _links.own = link.ask((self._number, method, arguments)), link
         if isinstance(answer, Exception):
             raise answer

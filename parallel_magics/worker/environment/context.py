@@ -42,7 +42,7 @@ class Context(NamedTuple):
     assigned: dict[LibraryPath, Any]
     imports: list[plugins.Import]
     watches_loaders: bool
-    abroad: bool = False  # on another machine: use its own path and environment, and its folder if it lacks this one
+    is_remote: bool = False  # on another machine: use its own path and environment, and its folder if it lacks this one
 
 
 def current_folder() -> str | None:
@@ -178,7 +178,7 @@ def load(pickled: bytes) -> Context:
     filters = [
         (*each[:2], _ByName(each[2][1], (Warning,), {"address": each[2]}), *each[3:]) for each in context.filters
     ]
-    if context.abroad:
+    if context.is_remote:
         folder, path, environment = _own()
         folder = context.folder if context.folder and os.access(context.folder, os.X_OK) else folder
         context = context._replace(folder=folder, path=path, environment=environment | context.environment)
@@ -235,7 +235,7 @@ class Follower:
             threadpoolctl.threadpool_limits(threads)
             self._threads = threads
         importer.when_imported("torch", lambda torch: torch.set_num_threads(threads))
-        if context.watches_loaders and not context.abroad:
+        if context.watches_loaders and not context.is_remote:
             importer.when_package_imported("torch", _watch_loaders)
 
     def follow_imports(self, context: Context) -> None:

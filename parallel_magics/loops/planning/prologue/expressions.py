@@ -36,12 +36,14 @@ class Hoister:
     `needed` holds the temporaries that the prologue reads.
     """
 
-    def __init__(self, loop: ast.For, given: PrologueChoices, ahead: ProloguePlan, needed: set[str]) -> None:
-        self._loop, self._given, self._ahead, self.needed = loop, given, ahead, set(needed)
+    def __init__(self, loop: ast.For, given: PrologueChoices, prologue: ProloguePlan, needed: set[str]) -> None:
+        self._loop, self._given, self._prologue, self.needed = loop, given, prologue, set(needed)
         self._effects, self._uses, self._serial = given.effects, given.uses, 0
         self._body, self._targets = loop.body, set(target_names(loop.target))
-        self._changing = ahead.variables - ahead.readers  # the variables whose values the rest of the body is given
-        self._changed_by_rest = set().union(*map(self._changed_by_slow_part, self._body)) - ahead.variables
+        self._changing = (
+            prologue.variables - prologue.readers
+        )  # the variables whose values the rest of the body is given
+        self._changed_by_rest = set().union(*map(self._changed_by_slow_part, self._body)) - prologue.variables
 
     def _changed_by_slow_part(self, statement: ast.stmt) -> set[str]:
         """Return the iteration's variables whose objects a statement may change, except by a prologue's shuffle."""
@@ -65,11 +67,11 @@ class Hoister:
 
     def _is_draw(self, node: ast.AST) -> bool:
         """Return whether the node is one of the random draws that the prologue is to make."""
-        return isinstance(node, ast.Call) and place_of(node) in self._ahead.draws and callee(node) != "_pm_unwrap"
+        return isinstance(node, ast.Call) and place_of(node) in self._prologue.draws and callee(node) != "_pm_unwrap"
 
     def _is_effect(self, node: ast.AST) -> bool:
         """Return whether the node is a random draw or a read, which must happen exactly once, and in order."""
-        reads = isinstance(node, ast.Call) and early.reader_of(node, self._effects) in self._ahead.readers
+        reads = isinstance(node, ast.Call) and early.reader_of(node, self._effects) in self._prologue.readers
         return reads or self._is_draw(node)
 
     def _has_effect(self, node: ast.AST) -> bool:
@@ -77,14 +79,14 @@ class Hoister:
         return any(map(self._is_effect, calls_in(node)))
 
     def _is_quick(self, node: ast.AST) -> bool:
-        return early.is_quick(node, self._effects, self._ahead.draws, self._ahead.readers)
+        return early.is_quick(node, self._effects, self._prologue.draws, self._prologue.readers)
 
     def _changes(self, node: ast.AST) -> set[str]:
         """Return the variables that the node binds, or changes in place."""
         found = set(usage(node).binds)
         for write in self._effects.writes(node):
             name, method = estimators.method_called(write.node)
-            if not (name in self._ahead.refitted and method in estimators.FITS):  # such a fit changes only a copy
+            if not (name in self._prologue.refitted and method in estimators.FITS):  # such a fit changes only a copy
                 found.add(write.root)
         return found
 
@@ -92,18 +94,18 @@ class Hoister:
         """Return whether the prologue can run this code at this point."""
         if flow.blocked or not self._is_quick(node):
             return False
-        found, ahead = usage(node), self._ahead
+        found, prologue = usage(node), self._prologue
         for name, through in self._uses.reach(found.reads).items():
             is_own = self._effects.is_bound(name) or name in self._given.barred
-            is_fitted = name in ahead.refitted and name not in flow.stale
+            is_fitted = name in prologue.refitted and name not in flow.stale
             if is_own and (name not in flow.known or through != name or is_fitted):
                 return False
         for write in self._effects.writes(node):
-            is_followed = write.root in ahead.depths or write.root in ahead.readers
+            is_followed = write.root in prologue.depths or write.root in prologue.readers
             if not (write.direct and is_followed) or write.root in self._targets:
                 return False
         keeps = not self._changing.isdisjoint(self._changes(node))
-        foreign = not found.binds & self._given.barred <= ahead.variables
+        foreign = not found.binds & self._given.barred <= prologue.variables
         return not (found.deletes or foreign or (keeps and not self._changed_by_rest.isdisjoint(found.reads)))
 
     def _new_value(self, flow: PrologueFlow) -> tuple[ast.Call, str]:
@@ -116,7 +118,7 @@ class Hoister:
     def _value(self, node: ast.expr, flow: PrologueFlow) -> tuple[list[ast.stmt], ast.Call]:
         """Return the prologue's statements that evaluate `node`, and the body's expression for the result."""
         value, name = self._new_value(flow)
-        self._ahead.texts[ast.unparse(value)] = ast.unparse(node)
+        self._prologue.texts[ast.unparse(value)] = ast.unparse(node)
         return fill(f"{name} = VALUE", node, VALUE=node), placed(value, node)
 
     def _hoist_all(self, node: ast.stmt, flow: PrologueFlow, *fields: str) -> tuple[ast.stmt, list[ast.stmt]]:
@@ -130,7 +132,7 @@ class Hoister:
             inner = replace(flow, known=flow.known - assigned) if assigned else flow
             node = self._hoist_fields(node, fields, inner, first)
         if first:
-            self._ahead.lines.setdefault(node.lineno, False)
+            self._prologue.lines.setdefault(node.lineno, False)
         return node, first
 
     def _hoist_fields(self, node: Any, names: Iterable[str], flow: PrologueFlow, first: list[ast.stmt]) -> Any:
@@ -148,8 +150,8 @@ class Hoister:
         if isinstance(node, ast.GeneratorExp) and not consumed:
             return node
         is_whole = self._is_effect(node) or isinstance(node, ast.BoolOp | ast.IfExp | ast.ListComp | ast.DictComp)
-        copies = isinstance(node, ast.expr) and not self._ahead.depths.keys().isdisjoint(usage(node).reads)
-        if is_whole and self._can(node, flow) and not self._changes(node) - self._ahead.readers:
+        copies = isinstance(node, ast.expr) and not self._prologue.depths.keys().isdisjoint(usage(node).reads)
+        if is_whole and self._can(node, flow) and not self._changes(node) - self._prologue.readers:
             self.needed |= usage(node).reads
             kept: Any = expression("_pm_snapshot(VALUE, 1, None)", node, VALUE=node) if copies else node
             ours, value = self._value(kept, flow)

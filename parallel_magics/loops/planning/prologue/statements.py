@@ -35,15 +35,15 @@ def peel(loop: ast.For, given: PrologueChoices, takes_breaks: bool) -> PrologueP
     for _ in range(_USUAL_WALKS + spare_walks(loop.body)):
         if not (variables or draws or takes_breaks):
             break
-        ahead = ProloguePlan(variables=variables, readers=given.readers & variables, draws=draws)
-        peeler = _Peeler(loop, given, ahead, needed)
+        prologue = ProloguePlan(variables=variables, readers=given.readers & variables, draws=draws)
+        peeler = _Peeler(loop, given, prologue, needed)
         peeler.run()
         if peeler.staying:
             variables, needed = variables - peeler.staying, set()
         elif peeler.staying_generators:
             draws, needed = {at: g for at, g in draws.items() if id(g) not in peeler.staying_generators}, set()
         elif peeler.needed <= needed:
-            return ahead if ahead.body else None
+            return prologue if prologue.body else None
         else:
             needed = reachable(peeler.needed, peeler.sources)
     return None
@@ -54,38 +54,40 @@ class _Peeler(Hoister):
 
     def run(self) -> None:
         """Fill in the `ProloguePlan`. It is valid only if `staying` and `staying_generators` are empty afterwards."""
-        ahead = self._ahead
+        prologue = self._prologue
         self.staying: set[str] = set()  # the variables that cannot go into the prologue after all
         self.staying_generators: set[int] = set()  # by their ids
         self.sources: defaultdict[str, set[str]] = defaultdict(set)  # what the prologue needs for each temporary
         self._passes = Counter[ast.For]()
         self._note_depths()
-        known = (self._targets - self._changed_by_rest) | ahead.variables
-        ahead.body, ahead.rest = self._block(self._body, PrologueFlow(known, set(self._changing), ahead.values))
-        ahead.rest = ahead.rest or [ast.copy_location(ast.Pass(), self._loop)]
+        known = (self._targets - self._changed_by_rest) | prologue.variables
+        prologue.body, prologue.rest = self._block(
+            self._body, PrologueFlow(known, set(self._changing), prologue.values)
+        )
+        prologue.rest = prologue.rest or [ast.copy_location(ast.Pass(), self._loop)]
         if not (self.staying or self.staying_generators):
             self._check_copies()
-        reads = (call for call in calls_in(*ahead.body) if early.reader_of(call, self._effects) in ahead.readers)
-        ahead.reads = set(map(ast.unparse, reads))
+        reads = (call for call in calls_in(*prologue.body) if early.reader_of(call, self._effects) in prologue.readers)
+        prologue.reads = set(map(ast.unparse, reads))
 
     def _note_depths(self) -> None:
         """Record which estimators are refitted, and how many levels deep the prologue changes each container."""
-        ahead = self._ahead
+        prologue = self._prologue
         for node in walk(*self._body):
             name, method = estimators.method_called(node)
-            if name in ahead.variables and method in estimators.FITS and not self._effects.is_bound(name):
-                ahead.refitted.add(name)
+            if name in prologue.variables and method in estimators.FITS and not self._effects.is_bound(name):
+                prologue.refitted.add(name)
             match node:
-                case ast.AugAssign(ast.Name(name)) if name in ahead.variables:
-                    if not early.is_scalar(node.value, self._effects, ahead.draws):
-                        ahead.depths.setdefault(name, 1)
+                case ast.AugAssign(ast.Name(name)) if name in prologue.variables:
+                    if not early.is_scalar(node.value, self._effects, prologue.draws):
+                        prologue.depths.setdefault(name, 1)
             if isinstance(node, ast.Expr | ast.Assign | ast.AugAssign | ast.Delete) and self._is_quick(node):
                 for write in self._effects.writes(node):
                     if write.root in self._changing or _shuffles(write.node):
-                        ahead.depths[write.root] = max(len(write.path) + 1, ahead.depths.get(write.root, 0))
+                        prologue.depths[write.root] = max(len(write.path) + 1, prologue.depths.get(write.root, 0))
         for name in self._changing:
             if estimators.is_estimator(self._given.facts.value(name)):
-                ahead.depths[name] = 1
+                prologue.depths[name] = 1
 
     def _block(self, statements: list[ast.stmt], flow: PrologueFlow) -> _Halves:
         """Divide the statements between the prologue and the rest of the body."""
@@ -110,7 +112,7 @@ class _Peeler(Hoister):
         """Put a simple statement in the prologue if it can and should run there; else move only its draws and reads."""
         changes, found = self._changes(node), usage(node)
         is_alias = not self._changed_by_rest.isdisjoint(changes) and not self._has_effect(node)
-        may_not_bind = found.binds - found.sure - found.deletes - self._ahead.variables  # a skipped `:=`
+        may_not_bind = found.binds - found.sure - found.deletes - self._prologue.variables  # a skipped `:=`
         can = self._can(node, flow) and not (is_alias or may_not_bind)
         if can and (self._is_wanted(changes) or (isinstance(node, ast.Expr) and self._is_effect(node.value))):
             return self._take(node, flow)
@@ -126,10 +128,10 @@ class _Peeler(Hoister):
 
     def _on_Continue(self, node: ast.Continue | ast.Break, flow: PrologueFlow) -> _Halves:
         """Put a `continue` or `break` in both halves. A `break` of the whole loop marks its item as the last."""
-        self._ahead.lines[node.lineno] = True
+        self._prologue.lines[node.lineno] = True
         if isinstance(node, ast.Continue) or flow.inner:
             return [node], [node]
-        self._ahead.breaks = True
+        self._prologue.breaks = True
         first, rest = self._give_nothing(node, flow)  # a prologue that gives no value is not run
         return first + fill(f"{ENDED} = True; break", node), rest + fill("continue", node)  # its item is the last
 
@@ -137,14 +139,14 @@ class _Peeler(Hoister):
 
     def _on_If(self, node: ast.If, flow: PrologueFlow) -> _Halves | None:
         """Divide an `if` whose test the prologue can evaluate, so that both halves take the same branch."""
-        if not self._can(node.test, flow) or not self._ahead.variables.isdisjoint(usage(node.test).binds):
+        if not self._can(node.test, flow) or not self._prologue.variables.isdisjoint(usage(node.test).binds):
             return self._leave(*self._hoist_all(node, flow, "test"), flow)
         if not self._concerns_prologue(node, flow):
             return None
         self.needed |= usage(node.test).reads
         first, test = self._value(expression("True if TEST else False", node, TEST=node.test), flow)
-        self._ahead.texts[ast.unparse(test)] = ast.unparse(node.test)
-        self._ahead.lines[node.lineno] = True
+        self._prologue.texts[ast.unparse(test)] = ast.unparse(node.test)
+        self._prologue.lines[node.lineno] = True
         flow.known |= usage(node.test).sure
         bound = self._give(usage(node.test).sure, node, flow)
         other = flow.copy()
@@ -170,7 +172,7 @@ class _Peeler(Hoister):
                     (first, rest), (ending, end) = self._take(read, flow), self._on_Continue(jump, flow)
                     handler = ast.ExceptHandler(kind, None, [*fill(f"{name} = True", jump), *ending])
                     ours = ast.Try(first, [ast.copy_location(handler, jump)], fill(f"{name} = False", node), [])
-                    self._ahead.lines |= dict.fromkeys((node.lineno, node.handlers[0].lineno), True)
+                    self._prologue.lines |= dict.fromkeys((node.lineno, node.handlers[0].lineno), True)
                     return [ast.copy_location(ours, node)], [ast.copy_location(ast.If(flag, end, []), node), *rest]
         return None
 
@@ -185,7 +187,7 @@ class _Peeler(Hoister):
     def _on_For(self, node: ast.For, flow: PrologueFlow) -> _Halves | None:
         """Divide an inner loop: the prologue runs it too, and records each pass for the rest of the body."""
         targets = set(target_names(node.target))
-        clashes = targets & self._given.barred or targets & self._ahead.variables
+        clashes = targets & self._given.barred or targets & self._prologue.variables
         if (
             node.orelse
             or clashes
@@ -195,9 +197,9 @@ class _Peeler(Hoister):
             return self._leave(*self._hoist_all(node, flow, "iter"), flow)
         changes = self._changes(node)
         start = PrologueFlow(
-            flow.known | (targets - self._changed_by_rest), flow.stale | (changes & self._ahead.variables), []
+            flow.known | (targets - self._changed_by_rest), flow.stale | (changes & self._prologue.variables), []
         )
-        start.inner, start.stale = True, start.stale - self._ahead.readers
+        start.inner, start.stale = True, start.stale - self._prologue.readers
         while True:  # until what is unknown after one pass is also unknown at the start of the next
             self._passes[node] += 1
             if self._passes[node] > _MOST_PASSES:
@@ -226,8 +228,8 @@ for {element} in SOURCE:
     _pm_list{name}.append(({element}, {values}))
 {name} = _pm_list{name}"""
         ours = fill(template, node, SOURCE=node.iter, TARGET=node.target, BODY=first)
-        self._ahead.texts[ast.unparse(records)] = ast.unparse(node.iter)
-        self._ahead.lines.setdefault(node.lineno, False)
+        self._prologue.texts[ast.unparse(records)] = ast.unparse(node.iter)
+        self._prologue.lines.setdefault(node.lineno, False)
         theirs = fill(
             f"for (TARGET, {values}) in RECORDS:\n  BODY\n  pass", node, TARGET=node.target, RECORDS=records, BODY=rest
         )
@@ -241,18 +243,20 @@ for {element} in SOURCE:
 
     def _is_wanted(self, names: set[str]) -> bool:
         """Return whether the prologue must follow changes to any of these variables, because it owns or reads them."""
-        return any(name in self._ahead.variables or name in self._ahead.depths or name in self.needed for name in names)
+        return any(
+            name in self._prologue.variables or name in self._prologue.depths or name in self.needed for name in names
+        )
 
     def _take(self, node: ast.stmt, flow: PrologueFlow) -> _Halves:
         """Put the whole statement in the prologue, and send its results to the rest of the body."""
-        found, ahead = usage(node), self._ahead
+        found, prologue = usage(node), self._prologue
         changes = self._changes(node)
         self.needed |= found.reads
         flow.known |= found.sure
-        flow.known -= found.binds - found.sure - ahead.variables
-        flow.stale |= (changes & ahead.variables) - ahead.readers
-        ahead.lines |= dict.fromkeys(range(node.lineno, (node.end_lineno or 0) + 1), True)
-        first, rest = self._give(changes - ahead.variables, node, flow)
+        flow.known -= found.binds - found.sure - prologue.variables
+        flow.stale |= (changes & prologue.variables) - prologue.readers
+        prologue.lines |= dict.fromkeys(range(node.lineno, (node.end_lineno or 0) + 1), True)
+        first, rest = self._give(changes - prologue.variables, node, flow)
         if not rest:  # so that its exception, if any, is raised at this place
             first, rest = self._give_nothing(node, flow)
         return [node, *first], rest
@@ -266,26 +270,30 @@ for {element} in SOURCE:
         """Send the prologue's current values of these variables, for the rest of the body to assign."""
         first, rest = list[ast.stmt](), list[ast.stmt]()
         for name in sorted(names):
-            depth = self._ahead.depths.get(name)
-            is_carried = name in self._ahead.variables
+            depth = self._prologue.depths.get(name)
+            is_carried = name in self._prologue.variables
             if depth and is_carried and early.outgrows_copies(name, self._given.facts, self._effects):
                 self.staying.add(name)
             is_followed = depth or (is_carried and name in self.needed)  # a later item depends on its content
             source = expression(f"_pm_snapshot({name}, {depth or 0}, {name!r})" if is_followed else name, at)
             ours, value = self._value(source, flow)
-            self._ahead.texts[ast.unparse(value)] = name
+            self._prologue.texts[ast.unparse(value)] = name
             first, rest = first + ours, rest + fill(f"{name} = VALUE", at, VALUE=value)
             flow.stale.discard(name)
         return first, rest
 
     def _leave(self, node: ast.stmt, first: list[ast.stmt], flow: PrologueFlow) -> _Halves:
         """Leave the statement in the rest of the body. `first` holds what was moved out of it to the prologue."""
-        ahead, reads = self._ahead, usage(node).reads
+        prologue, reads = self._prologue, usage(node).reads
         used, changes = set(self._uses.reach(reads)), self._changes(node) | self._uses.rebinds(reads)
-        names = (changes & ahead.variables) | (used & ahead.readers)
-        names |= {name for name in used & ahead.refitted & flow.stale if not estimators.begins_by_fitting(node, name)}
+        names = (changes & prologue.variables) | (used & prologue.readers)
+        names |= {
+            name for name in used & prologue.refitted & flow.stale if not estimators.begins_by_fitting(node, name)
+        }
         self.staying |= names
-        self.staying_generators |= {id(ahead.draws[place_of(call)]) for call in calls_in(node) if self._is_draw(call)}
+        self.staying_generators |= {
+            id(prologue.draws[place_of(call)]) for call in calls_in(node) if self._is_draw(call)
+        }
         given = self._give(used & flow.stale, node, flow)
         flow.known -= changes
         flow.blocked = flow.blocked or any(jumps([node]))
@@ -296,22 +304,22 @@ for {element} in SOURCE:
 
         The rest of the body gets copies of what the prologue changes in place, so it must neither keep nor change them.
         """
-        ahead, effects, given = self._ahead, self._effects, self._given
-        for name in (self._changing & self.needed) - ahead.depths.keys():
+        prologue, effects, given = self._prologue, self._effects, self._given
+        for name in (self._changing & self.needed) - prologue.depths.keys():
             is_scalar = type(given.facts.value(name)) in (int, float, str, bytes)
             if not is_scalar and name in early.changed_in_calls(given.facts, effects):
                 self.staying.add(name)
         writes = sorted((write.node.lineno, write.root) for each in self._body for write in effects.writes(each))
-        last_changed = {name: line for line, name in writes if line in ahead.lines}
+        last_changed = {name: line for line, name in writes if line in prologue.lines}
         first_bound = {name: each.lineno for each in reversed(self._body) for name in usage(each).binds}
-        for name, depth in ahead.depths.items():
+        for name, depth in prologue.depths.items():
             keepers = effects.keepers(name, depth)
             kept_early = any(first_bound[each] < last_changed.get(name, 0) for each in keepers if each in first_bound)
-            if name in ahead.variables:
-                is_hidden = name not in ahead.refitted and name in early.changed_in_calls(given.facts, effects)
+            if name in prologue.variables:
+                is_hidden = name not in prologue.refitted and name in early.changed_in_calls(given.facts, effects)
                 self.staying.update([name] if kept_early or is_hidden or keepers & given.barred else [])
             elif kept_early:
-                self.staying_generators.update(map(id, ahead.draws.values()))
+                self.staying_generators.update(map(id, prologue.draws.values()))
 
 
 def _shuffles(node: ast.AST) -> bool:

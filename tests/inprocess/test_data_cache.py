@@ -33,17 +33,17 @@ def test_each_change_between_jobs_is_seen(notebook):
 def test_a_worker_keeps_its_copy_until_the_notebook_lets_go(notebook):
     notebook.run(ROWS)
     notebook.run("""
-        from parallel_magics.transfer.spares import spares
+        from parallel_magics.transfer.data_cache import data_cache
         def mark(_):
             seen = sys.__dict__.setdefault("seen", [])  # so that no later copy can have the same address
             seen.append(rows)
             return seen[0] is rows
         assert pm.map(mark, [0], workers=1) + pm.map(mark, [0], workers=1) == [True, True]
         pm.map(lambda _: vars(sys).pop("seen") and None, [0], workers=1)
-        held = spares.numbers()
+        held = data_cache.numbers()
         del rows
-        spares.review()
-        assert spares.numbers() < held
+        data_cache.review()
+        assert data_cache.numbers() < held
     """)
 
 

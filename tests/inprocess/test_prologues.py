@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from tests.inprocess.test_places import SLOW
+from tests.inprocess.test_candidate_loops import SLOW
 
 
 @pytest.fixture

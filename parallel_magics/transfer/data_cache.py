@@ -56,7 +56,7 @@ def _pack_tree(root: Any) -> PackedTree | None:
     return PackedTree(tree=tree, packed=replace(packed, sources=[]))
 
 
-class Spares:
+class DataCache:
     """A thread-safe cache of packed trees, and of the segment of the last job that had large buffers."""
 
     def __init__(self) -> None:
@@ -85,8 +85,8 @@ class Spares:
     def take_segment(self) -> LastingSegment:
         """Remove the cached segment for one job to use, or make a new one. `keep_segment` puts it back."""
         with self._lock:
-            spare, self._segment = self._segment, None
-        return spare[0].renewed() if spare else LastingSegment()
+            cached, self._segment = self._segment, None
+        return cached[0].renewed() if cached else LastingSegment()
 
     def keep_segment(self, segment: LastingSegment, sources: list[Any]) -> None:
         """Cache a large segment for as long as all of `sources`, the objects that its buffers came from, live."""
@@ -101,7 +101,7 @@ class Spares:
         """Return a weak reference callback that drops this segment from the cache, if it is still there."""
 
         def forget(_: object) -> None:
-            if (spare := self._segment) and spare[0] is segment():
+            if (cached := self._segment) and cached[0] is segment():
                 self._segment = None
 
         return forget
@@ -116,12 +116,12 @@ class Spares:
         for key, each in list(self._trees.items()):
             if each.used < oldest or sys.getrefcount(each.tree.objects[0]) <= _HOLDERS:
                 self._trees.pop(key, None)
-        if (spare := self._segment) and (spare[2] < oldest or not (spare[1] or self._trees)):
+        if (cached := self._segment) and (cached[2] < oldest or not (cached[1] or self._trees)):
             self._segment = None
 
     def clear(self) -> None:
         self._trees, self._segment = {}, None
 
 
-spares = Spares()
-system.processes.on_fork(lambda: Spares.__init__(spares))
+data_cache = DataCache()
+system.processes.on_fork(lambda: DataCache.__init__(data_cache))
