@@ -103,3 +103,26 @@ def test_every_item_that_has_added_to_a_file_runs_again_if_that_is_gone(notebook
     notebook.run("def step(n):\n    with open('log', 'a') as log: log.write(str(n))")
     for _ in range(2):
         notebook.run("pm.map(step, range(9), keep='k')\nassert open('log').read() == '012345678'\nos.remove('log')")
+
+
+@pytest.mark.parametrize("options", ["chunk=1", "io=2", "serial=True"])
+@pytest.mark.parametrize("read", ["open('out/made').read()", "os.listdir('out')"])
+def test_an_item_runs_again_if_it_has_read_what_an_earlier_one_now_writes_again(notebook, options, read):
+    notebook.run(f"""
+        os.mkdir("out")
+        def step(item):
+            if item == "read": return {read}, os.urandom(8)
+            if item.startswith("write"):
+                time.sleep(0.3 * ("again" in item))  # the last item is looked up meanwhile
+                for name in "made", item:
+                    with open(f"out/{{name}}", "w") as file: file.write(item)
+            return os.urandom(8)
+        def run(first, count): return pm.map(step, [first, "other", "read"][:count], keep="k", {options})
+        run("write", 1)
+        first = run("write", 3)
+        assert run("write", 3) == first
+        again = run("write again", 3)
+        assert again[1] == first[1] and again[2][1] != first[2][1]
+    """)
+    if options != "io=2":  # a call in a thread that reads too early gets a warning, with or without a store
+        notebook.run("assert 'write again' in again[2][0]")

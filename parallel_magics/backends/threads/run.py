@@ -146,10 +146,10 @@ class ThreadRun(Run):
     def _warn(self) -> None:
         """Warn of the files that calls have used in the wrong order, for the first few paths."""
         while self._files.too_late:
-            meeting = self._files.too_late.popleft()
-            if meeting.path not in self._told_paths and len(self._told_paths) < reasons.MOST_CONFLICTS_TOLD:
-                self._told_paths.add(meeting.path)
-                warn(reasons.out_of_turn(meeting))
+            conflict = self._files.too_late.popleft()
+            if conflict.path not in self._told_paths and len(self._told_paths) < reasons.MOST_CONFLICTS_TOLD:
+                self._told_paths.add(conflict.path)
+                warn(reasons.out_of_turn(conflict))
 
     def finish(self) -> None:
         super().finish()

@@ -62,3 +62,33 @@ def changed(facts: Collection[Fact], gone: set[str]) -> str | None:
         if kind in ("read", "listed") and accesses.stamp(name, Use.LIST if kind == "listed" else Use.READ) != value:
             return f"{name!r} has changed"
     return None
+
+
+class SharedPaths:
+    """The paths that several items of one piece of work use, where at least one of them writes.
+
+    Stored items are looked up before the earlier items have run, so the state of such a path says too little.
+    """
+
+    def __init__(self, known: Iterable[str]) -> None:
+        self.paths, self.has_grown = set(known), False
+        self._read, self._written = set[str](), set[str]()
+
+    def add(self, paths: Iterable[str]) -> None:
+        if new := set(paths) - self.paths:
+            self.paths.update(new)
+            self.has_grown = True
+
+    def note(self, facts: Collection[Fact]) -> None:
+        """Add the paths that this item and any other have in common, where one reads what the other writes."""
+        read = {name for kind, name, _ in facts if kind in ("read", "listed")}
+        written = {name for kind, name, _ in facts if kind == "written"}
+        written |= {os.path.dirname(name) or os.getcwd() for name in written}
+        self._read.update(read)
+        self._written.update(written)
+        self.add((read & self._written) | (written & self._read))
+
+    def why_stale(self, facts: Collection[Fact]) -> str | None:
+        """Return why a stored item cannot be used once an earlier item has to run again, or None if it can."""
+        names = (name for kind, name, _ in facts if kind in ("read", "listed") and name in self.paths)
+        return next((f"they have read {name!r}, which an earlier item may now change" for name in names), None)

@@ -184,9 +184,9 @@ class Keeping:
             work.digest_definition, ledger.repeats, ledger.feed.stored and not ledger.feed.outgoing, version.sentinels
         )
         listed = (reader.read(_SHARED_PATHS) for reader in self._readers)
-        self._shared_paths = {path for body in listed if body for path in json.loads(bytes(body))}
+        self._shared_paths = facts.SharedPaths(path for body in listed if body for path in json.loads(bytes(body)))
         # An item that has no record may make such a file again before the others are looked up.
-        ledger.gone_files.update(path for path in self._shared_paths if not os.path.exists(path))
+        ledger.gone_files.update(path for path in self._shared_paths.paths if not os.path.exists(path))
         self._pending: dict[int, _Pending] = {}
         self._used: set[records.RecordReader] = set()
         self._account = words.StoreTally(work.describe, others[0].changed if others else [])
@@ -227,8 +227,8 @@ class Keeping:
             is_watched = key.seen and not self._copies_items
             self._pending[index] = _Pending(key, Watch(key.seen or (), key.opaque).add([item]) if is_watched else None)
             missing.append(index)
+            self._account.missing += 1
         self._enter(result_range)
-        self._account.missing += len(missing)
         if missing and not self._thread:
             self._thread = threading.Thread(target=self._write, name="parallel-magics store", daemon=True)
             self._thread.start()
@@ -248,7 +248,7 @@ class Keeping:
             try:
                 record = self.bodies.open(body, key.seen)
                 details, used, draws = (record[4:] and record[4]) or (b"", (), ())
-                if why := None if reader in self._changes else facts.changed(used, self.ledger.gone_files):
+                if used and reader not in self._changes and (why := self._why_stale(used)):
                     raise NotKept(why)
                 if details != key.details and reader in self._of_format_2:
                     raise NotKept("an item has changed")
@@ -266,6 +266,12 @@ class Keeping:
                 self._account.reused += 1
             return kept, len(body)
         return None
+
+    def _why_stale(self, used: Collection[facts.Fact]) -> str | None:
+        """Return why a stored item that has used these files and variables must run again, or None if it need not."""
+        self._shared_paths.note(used)
+        after_others = self._shared_paths.why_stale(used) if self._account.missing else None
+        return facts.changed(used, self.ledger.gone_files) or after_others
 
     def _begin_to_use(self, reader: records.RecordReader) -> None:
         """Note the first use of a version's records, and repeat any warning that was stored with them."""
@@ -291,6 +297,8 @@ class Keeping:
             if any(type(each[0]) is not str or each[2] is not None for each in draws):
                 raise NotKept("it has used a seeded generator that it has not seeded itself, or that is no module's")
             used = key.details, tuple(facts.facts_of(traces)), tuple(draws)
+            if used[1]:
+                self._shared_paths.note(used[1])
             record = (*self.work.to_record(packet, index, key, item), tuple(item.drawn), used if any(used) else ())
             body = self.bodies.pack(
                 record if any(record[1:]) else record[:1], key.seen, item.is_flat and not item.drawn
@@ -302,7 +310,7 @@ class Keeping:
         writer = self._shelves[bool(item.drawn)].writer
         writer.add(_at(key.digest, index) if item.drawn else key.digest, body)
         if self._closed.is_set():
-            writer.flush()
+            self._flush()
 
     def leave_out(self, index: int, why: str) -> None:
         """Record that an item will not be stored, and why."""
@@ -345,9 +353,7 @@ class Keeping:
 
     def note_shared_paths(self, paths: Collection[str]) -> None:
         """Record the paths at which items take turns, so that a later job checks at its start that they exist."""
-        if not self._shared_paths.issuperset(names := set(map(facts.movable, paths))):
-            self._shared_paths |= names
-            self._shelves[0].writer.add(_SHARED_PATHS, json.dumps(sorted(self._shared_paths)).encode())
+        self._shared_paths.add(map(facts.movable, paths))
 
     def take_back(self) -> None:
         """Delete what this run has stored, and store nothing more, because its results may be wrong."""
@@ -365,6 +371,9 @@ class Keeping:
             self._flush(sync=True)
 
     def _flush(self, sync: bool = False) -> None:
+        if self._shared_paths.has_grown and not self._is_void:
+            self._shared_paths.has_grown = False
+            self._shelves[0].writer.add(_SHARED_PATHS, json.dumps(sorted(self._shared_paths.paths)).encode())
         for shelf in self._shelves:
             shelf.writer.flush(sync)
 

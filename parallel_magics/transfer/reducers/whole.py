@@ -98,7 +98,7 @@ def _copy(obj: object) -> Any:
     buffers: list[pickle.PickleBuffer] = []
     figures: dict[int, object] = {}  # they are not copied, since pyplot would open the copy and draw on it from now on
 
-    class Probe(pickle.Pickler):
+    class Copier(pickle.Pickler):
         def persistent_id(self, part: object) -> int | None:
             return id(figures.setdefault(id(part), part)) if isinstance(part, figure_type) else None
 
@@ -108,7 +108,7 @@ def _copy(obj: object) -> Any:
 
     figure_type, file = loaded("matplotlib.figure", "Figure"), io.BytesIO()
     with suppress(Exception):
-        (Probe if figure_type else pickle.Pickler)(file, 5, buffer_callback=buffers.append).dump(obj)
+        (Copier if figure_type else pickle.Pickler)(file, 5, buffer_callback=buffers.append).dump(obj)
         file.seek(0)
         return Reader(file, buffers=buffers).load()
     return None
