@@ -278,7 +278,7 @@ class Session:
         return items, copies
 
     def _note_dataframes(self, copies: list[Any]) -> None:
-        """Remember whether the job has received any dataframe, which affects how `packing` sends results back."""
+        """Note whether the job has received a dataframe, so that those sent back are copied and share no memory."""
         if dataframes := dataframe_types():
             self._has_dataframes |= any(issubclass(cls, dataframes) for cls in set(map(type, copies)))
 

@@ -104,7 +104,7 @@ class Status:
         self.post(job)
 
     def renew(self) -> None:
-        """Take a new id, for a run that follows another at once."""
+        """Take a new id for the run after a setback, so that workers and the monitor can tell it from the last."""
         old, self.id = self.id, new_number()
         running[self.id] = running.pop(old)
 
@@ -120,6 +120,7 @@ class Status:
         return job.counts() if (job := self._job) else Counts(done=0, failed=0, total=None)
 
     def show_progress(self) -> None:
+        """Refresh this job's bar for a job that runs inside it, which has no bar of its own."""
         if (job := self._job) and (run := job.run):
             run.progress.update(run)
 

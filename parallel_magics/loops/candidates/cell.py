@@ -39,7 +39,7 @@ class CellHooks:
         self.seconds = self.kernel_seconds = 0.0
 
     def prepare(self, body: list[ast.stmt], joins_calls: bool) -> list[ast.stmt]:
-        """Note what the cell patches, and return its statements, ready to be rewritten.
+        """Note whether the cell may patch a library, so that its jobs search for patches, and return its statements.
 
         With `joins_calls`, consecutive calls of the user's functions may become a loop, so that they run in parallel.
         """

@@ -228,6 +228,7 @@ class Playback:
         rest, length, started = iter(items), len(record), time.perf_counter()
 
         def end_with_this_iteration() -> None:
+            """Cut the batch short, because an interrupt has arrived."""
             del items[len(items) - operator.length_hint(rest) :]
 
         interrupts.checkpoint(end_with_this_iteration)

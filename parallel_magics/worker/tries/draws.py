@@ -109,7 +109,7 @@ class SerialGenerators(ItemGenerators):
             self._recordings[key] = Recording(generator, self._namespace), generator.save()
 
     def note_step(self) -> None:
-        """Record the generators' states, if this is the block's first ordered statement."""
+        """Save the states at the block's first step, to detect later draws, which are wrong if the step draws too."""
         if self._at_step is None:
             self._at_step = {key: self._generators[key][0].state() for key in self._starts}
 

@@ -72,7 +72,7 @@ class LoopLayout:
         self.body_text = _body_text(plan)
 
     def _reassigned(self, step: Step) -> list[ast.stmt]:
-        """Return a statement that stands for the worker's variables which the step assigns, if there are any."""
+        """Return a marker for the worker's variables that the step assigns, to make them part of the version."""
         names = sorted(step.binds - self._only_kernel_assigns - self._plan.carried.keys())
         return [ast.Assign([ast.Name(name, ast.Store()) for name in names], ast.Yield())] if names else []
 
