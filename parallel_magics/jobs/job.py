@@ -177,7 +177,10 @@ class Job:
                     latest.note(self)
 
     def _tell_report(self, seconds: float) -> None:
-        """Count the kernel's time on this job. At its end, add that to the cell's report if it ran in parallel."""
+        """Count the kernel's time on this job. At its end, add that to the cell's report if it ran in parallel.
+
+        `%parallel report` uses it to work out how much time the workers have saved.
+        """
         self._driven_seconds += seconds
         if self.life.is_over:
             if self._has_shared and (cell := rows.of_cell()):

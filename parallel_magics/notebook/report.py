@@ -17,7 +17,7 @@ _cells: dict[str, dict[str, Any]] = {}  # by source text, so that only a cell's 
 
 
 def add(name: str, text: str, seconds: float, row: CellRow) -> None:
-    """Record a slow cell that has ended."""
+    """Record a slow cell that has ended, for `%parallel report` and the sidebar."""
     plain = max(seconds - row.waited_seconds, 0) + row.shared_seconds  # what it would have taken without workers
     share, cause, cure = row.shared_seconds / (plain or 1), "", ""
     if share < 0.5 and row.causes:

@@ -52,7 +52,10 @@ class _Checks:
         self._error_before = getattr(sys, "last_value", None)
 
     def before(self, number: int) -> None:
-        """Record what the previous statement assigned, then wait for the background cells that this one needs."""
+        """Record what the previous statement assigned, then wait for the background cells that this one needs.
+
+        Assignments are recorded so that an earlier background cell's results do not overwrite them.
+        """
         assigned, self._assigned = self._assigned, set()
         if not (background := order()):
             return

@@ -320,7 +320,10 @@ class Traces:
         return result_range
 
     def note_failed_step(self, item: int, offset: int) -> None:
-        """Record that an ordered statement of `item` raised, after `offset` of its recorded values had been read."""
+        """Record that an ordered statement of `item` raised, after `offset` of its recorded values had been read.
+
+        Its worker ran past that statement, so `undo_files` then undoes the file changes that it made from there on.
+        """
         if self._files:
             self._files.failed_at = item, offset
 

@@ -52,7 +52,7 @@ class RemoteWorker(Member):
         return True
 
     def note_expiry(self, lane: int) -> None:
-        """Save the last known stack of an item that has timed out, and ask the relay for a fresh one."""
+        """Save a timed-out item's last known stack for the timeout's report, and ask the relay for a fresh one."""
         self.expiry = self._figures["frames"]
         self.link.post(wire.RemoteExpire(self.serial, lane))
 

@@ -81,6 +81,7 @@ class ThreadRun(Run):
         records = self._work.records
 
         def put(call: Attempt, result: Any) -> None:
+            """Save a call's result in the store. Its own thread or task calls this, even after the run has stopped."""
             values, halts = (call.values, bool(result)) if records else ([result], False)
             events = [each for each in call.events or () if each.kind != LATER]
             keeping.put(call.packet, call.index, FinishedItem(values=values, events=events, halts=halts))

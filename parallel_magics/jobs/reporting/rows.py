@@ -27,7 +27,8 @@ class Activity(Protocol):
     def entry(self) -> dict[str, Any]:
         """Describe this activity for the status board. Safe in any thread."""
 
-    def show_progress(self) -> None: ...
+    def show_progress(self) -> None:
+        """Refresh this activity's progress bar, if that is due."""
 
     def cancel(self) -> None: ...
 
@@ -103,6 +104,7 @@ class MonitorRow:
         return next((each.counts() for each in reversed(self._shown()[1:]) if each.is_job), None)
 
     def show_progress(self) -> None:
+        """Refresh the outermost activity's bar, for an inner job, which has no bar of its own."""
         if outermost := self.outermost:
             outermost.show_progress()
 

@@ -125,7 +125,10 @@ class CandidateLoop(Inert):
         return itertools.chain.from_iterable(map(operator.itemgetter(1), stretches))
 
     def returned(self) -> tuple[Any] | None:
-        """Take the value of a `return` that ran inside this thread's job, as a 1-tuple, or None if there was none."""
+        """Take the value of a `return` that ran inside this thread's job, as a 1-tuple, or None if there was none.
+
+        The code that `planning/forms.py` puts after the loop calls this, so that the user's function returns the value.
+        """
         return self.returns.pop(threading.get_ident(), None)
 
     def gather(self, iterable: Iterable[Any], plainly: Callable[[Iterable[Any]], Any]) -> Any:

@@ -58,6 +58,7 @@ class OuterLoop:
         return rows.blank_entry(self.label, self._started) | figures
 
     def show_progress(self) -> None:
+        """Refresh the loop's bar, if it is shown. Jobs inside the loop call this, and so does the sampler's thread."""
         with self._lock:
             if self._is_shown:
                 self._progress.update(None)

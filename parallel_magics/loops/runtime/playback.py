@@ -315,7 +315,10 @@ class Playback:
         return tuple(values)
 
     def _blame(self, error: BaseException, item: object) -> None:
-        """Record that an exception stopped the current iteration, and add a note that names its item."""
+        """Record that an exception stopped the current iteration, and add a note that names its item.
+
+        `runtime/split.py` reads `in_iteration` to learn that the loop stopped inside an iteration, and not between two.
+        """
         self.in_iteration = True
         if isinstance(error, Exception) and not isinstance(error, UnsafeLoop):
             add_note(error, f"Raised by {describe_item(self.position, item)}.")

@@ -200,7 +200,10 @@ class _LoopRunner:
         self._session.generators.note_step()
 
     def _note_failure(self, error: Exception) -> None:
-        """Keep the temporaries and the steps of the iteration that has just failed, unless memory is short."""
+        """Keep the temporaries and the steps of the iteration that has just failed, unless memory is short.
+
+        The kernel fetches them, so that it can leave the variables as plain Python would have at the error.
+        """
         self._failed, work = dict(list(self._failed.items())[-_EARLIER_FAILURES:]), self._work
         if not isinstance(error, MemoryError):
             left = self._failed[work.running[0]] = assigned(self._session.namespace, self._task.temporaries)
