@@ -90,7 +90,7 @@ class DedicatedProcesses:
         self.reactor.soon(lambda: self._drop(process, "a stop"))
 
     def hold_for_debugger(self, process: DedicatedProcess) -> Contact:
-        """Keep a process that has failed until the next one starts, or for two minutes."""
+        """Keep a failed process until the next one starts, or for two minutes, so that `%debug` can reach it."""
         process.held_until = time.perf_counter() + _DEBUG_SECONDS
 
         def post(message: object) -> None:

@@ -229,6 +229,7 @@ class Engine(abc.ABC):
             return [look(worker, lanes.get(index)) for index, worker in sorted(self.workers.items())]
 
     def contact(self, worker: Member) -> Contact:
+        """Return a way to talk to this worker outside a job's chunks, as `%debug` and `%memory` do."""
         return Contact(
             worker=worker,
             reactor=self.reactor,

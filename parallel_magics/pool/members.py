@@ -59,7 +59,7 @@ class Member(abc.ABC):
 
     @abc.abstractmethod
     def note_expiry(self, lane: int) -> None:
-        """Save the stack of an item that has timed out in `expiry`."""
+        """Save the stack of an item that has timed out in `expiry`, so that its error can show where it was."""
 
     @abc.abstractmethod
     def interrupt(self, lane: int) -> None:

@@ -8,6 +8,7 @@ def _jupyter_server_extension_points() -> list[dict[str, str]]:
 
 
 def _load_jupyter_server_extension(server: Any) -> None:
+    """Add our routes. Jupyter Server calls this by name when it loads the extension."""
     from parallel_magics.server.routes import routes
 
     server.web_app.add_handlers(".*$", routes(server.web_app.settings["base_url"]))

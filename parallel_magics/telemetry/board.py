@@ -84,6 +84,7 @@ class Board:
         return {}
 
     def add_cell(self, file: str, name: str, source: str) -> None:
+        """Save a cell's name and source, so that an `Observer` in any process can describe the frames of its code."""
         with open(self.folder / "cells.jsonl", "a", opener=system.files.open_private) as cells:
             cells.write(f"{json.dumps([file, name, source])}\n")
 

@@ -109,5 +109,5 @@ class Lane:
         return Stage.RUNNING, range(self.running, self.running + 1)
 
     def cancel(self) -> None:
-        """Mark the chunk as cancelled. This does not itself interrupt the worker."""
+        """Mark the chunk as cancelled, so that its worker stops it and obeys an interrupt. This sends no interrupt."""
         self.cells[_CANCELLED] = 1

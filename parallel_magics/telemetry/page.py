@@ -54,7 +54,7 @@ class Page:
             os.close(fd)
 
     def announce(self) -> None:
-        """Record this process's pid on the page."""
+        """Record this process's pid on the page, so that the monitor can find the process and measure it."""
         self._cells[_PID] = os.getpid()
 
     @property
@@ -81,7 +81,7 @@ class Page:
         self._cells[_DONE] += items
 
     def begin_item(self, index: int, text: str) -> None:
-        """Record the current item's index, description and start time."""
+        """Record the current item's index, description and start time, for the monitor and for error messages."""
         data, cells = text[:ITEM_LENGTH].encode(errors="replace"), self._cells
         self._bytes[_TEXT : _TEXT + len(data)] = data
         cells[_LENGTH], cells[_ITEM], cells[_SINCE] = len(data), index, time.perf_counter_ns()

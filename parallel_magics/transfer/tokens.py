@@ -38,7 +38,7 @@ def _entry(definition: object, token: Token) -> tuple[Token, weakref.ref[Any]]:
 
 
 def adopt(definition: object, token: Token) -> None:
-    """Note that `definition` is this process's version of the one that `token` stands for."""
+    """Register `definition` as this process's copy for `token`, so that `token_of` gives it the original's token."""
     _tokens[id(definition)] = _entry(definition, token)
     _definitions.setdefault(token, definition)
 

@@ -87,6 +87,7 @@ class _Worker:
         self._chunk: ChunkRun | None = None
 
     def on_interrupt(self, _: int, frame: FrameType | None) -> None:
+        """Handle SIGINT by passing it to the running chunk, which stops only if it has been cancelled."""
         if self._chunk:
             self._chunk.interrupt(frame)
 

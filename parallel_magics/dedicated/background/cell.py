@@ -124,7 +124,7 @@ class RunningCell:
                 self._end("finished" if not message.error else "cancelled" if is_cancelled else "failed", None)
 
     def _on_description(self, state: dict[str, Any]) -> None:
-        """Record the process's current job and workers, and open the pages that those workers keep on the board."""
+        """Record the process's current job and workers, and open those workers' pages, for the monitor to show."""
         process, names = self.process, {each["id"] for each in state["workers"]}
         self._job = state["jobs"][0] if state["jobs"] else {}
         opened = {name: page for name, page in process.own_pages.items() if name in names}

@@ -69,6 +69,7 @@ def wait_for_all() -> None:
 
 
 def cancel_all() -> None:
+    """Cancel every pending background cell and drop its error, when the extension is unloaded."""
     for job in list(pending):
         job.cancel()
         job.forget_error()

@@ -191,6 +191,7 @@ def own_iterator() -> Any:
             self._reset(loader, first_iter=True)
 
         def _reset(self, loader: Any, first_iter: bool = False) -> None:
+            """Begin an epoch. torch calls this too, when it reuses the iterator of a loader with persistent workers."""
             earlier = self._shared_seed  # New workers must get the seed from before the reset, which draws another.
             super()._reset(loader, first_iter)
             seeds = Seeds(
@@ -202,6 +203,7 @@ def own_iterator() -> Any:
             self.epochs.begin(self._plan(loader), seeds, self._next_index)
 
         def _next_data(self) -> Any:
+            """Return the next batch to torch's `__next__`, pinned if the loader asks for that."""
             batch = self.epochs.next(self._next_index)
             pin = _internals()._utils.pin_memory.pin_memory
             return pin(batch, self._pin_memory_device) if self._pin_memory else batch

@@ -31,6 +31,7 @@ def _timing(part: str) -> Any:
 
 
 def _before_step(*_: object) -> None:
+    """Note when an optimizer's step begins, so that `_after_step` can time it."""
     if not sys.modules["torch"].compiler.is_compiling():
         thread.step_began = now(), thread.backward
 
