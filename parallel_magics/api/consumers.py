@@ -86,11 +86,14 @@ class MapConsumer(Consumer):
         """Create a run on threads, workers or the kernel, as the options and any earlier setback require."""
         fn = self._fn = self._today() if self._today else self._fn
         namespace, options = vars(sys.modules["__main__"]), spec.options
+        awaits = inspect.iscoroutinefunction(fn)
         self.label, roots = functions.label_of(fn, namespace)
+        if not (options.serial or self._is_set_back or awaits) and (why := self._why_in_order(spec)):
+            self._is_set_back = True
+            warn(failures.runs_in_kernel(*Setback.of(CannotSend(why))[:2]))
         delivery = Delivery(kind=self.kind, ordered=self._ordered, window=self._window, bars=self._bars)
         apply = (lambda item: fn(*item)) if self._star else fn
-        awaits = inspect.iscoroutinefunction(fn)
-        if options.io and not options.serial:
+        if options.io and not (options.serial or self._is_set_back):
             work = ThreadWork(function=lambda call: apply(call.argument), awaits=awaits, helpers=callees([fn]))
             return ThreadRun(spec, delivery, work)
         if options.io:
@@ -109,6 +112,16 @@ class MapConsumer(Consumer):
         delivery.on_wait = functools.partial(self._tell_of_setback, spec.ledger)
         seeding = None if options.seed is None else BorrowedGenerators(options.seed, roots, namespace)
         return KernelRun(spec, delivery, apply, seeding)
+
+    def _why_in_order(self, spec: RunSpec) -> str | None:
+        """Return why each call must end before the input gives its next item, or None if it need not."""
+        feed = spec.ledger.feed
+        if feed.stored or not spec.options.kernel_may_run or resident.identity:
+            return None
+        from parallel_magics.loops.analysis import iterable, read_ahead  # most maps have no need of their slow import
+
+        reach = iterable.reach_of(feed.reader.iterator, vars(sys.modules["__main__"]))
+        return read_ahead.why_in_order(reach, callees([self._fn]), (), minds_output=False)
 
     def _on_workers(
         self, spec: RunSpec, delivery: Delivery, roots: dict[str, object], namespace: dict[str, Any]

@@ -22,7 +22,8 @@ def add(name: str, text: str, seconds: float, row: CellRow) -> None:
     share, cause, cure = row.shared_seconds / (plain or 1), "", ""
     if share < 0.5 and row.causes:
         worst = max(row.causes)
-        cause, cure = f"{worst.where[0].upper()}{worst.where[1:]}: {worst.why}.", worst.advice or _NO_CURE
+        cause = worst.why if worst.why.startswith(f"{worst.where} ") else f"{worst.where}: {worst.why}"
+        cause, cure = f"{cause[0].upper()}{cause[1:]}.", worst.advice or _NO_CURE
     elif share < 0.5:
         cause, cure = (_NO_LOOP, _NO_CURE.replace("that line", "it")) if share or row.is_parallel else _NOT_TRIED
     lines = [line.strip() for line in text.splitlines() if line.strip() and not line.lstrip().startswith(("%%", "#"))]

@@ -104,7 +104,7 @@ class _Walk:
         """Record a user's function, and yield the globals, defaults and closure values that it uses."""
         yield vars(function).get("__wrapped__")
         home, found = function.__globals__, self._found
-        if not _is_users_namespace(home):
+        if not is_users_namespace(home):
             return
         code = code_of(function)
         names = names_in(code)
@@ -120,7 +120,8 @@ class _Walk:
                 yield cell.cell_contents
 
 
-def _is_users_namespace(home: Mapping[str, Any]) -> bool:
+def is_users_namespace(home: Mapping[str, Any]) -> bool:
+    """Return whether these are the globals of the notebook, or of one of the user's own modules."""
     return home.get("__name__") == "__main__" or own_file(sys.modules.get(str(home.get("__name__")))) is not None
 
 

@@ -139,6 +139,7 @@ class Packing:
     cure: str = blame.CURE
     reducers: Callable[[type], Any] | None = None  # tried before the usual reducers; may decline with None
     withheld: dict[int, str] = field(default_factory=dict)  # by id: objects sent as `Withheld`, and why
+    is_for_workers: bool = False  # and not an answer to the process that has sent the work
     orders_sets: bool = False  # make the receiver iterate over each set in the sender's order
     # Sends a large container separately and returns its reference, if it holds only plain data.
     share_tree: Callable[[Any], int | None] | None = None
@@ -229,7 +230,8 @@ class _Pickler(pickle.Pickler):
         if not comes_by_value(cls):
             self.definitions.modules.add(cls.__module__)
             return by_dill(cls) if cls.__module__ == "builtins" and not is_importable(cls) else None
-        if tokens.is_adopted(cls):  # made for an earlier job, and kept alive by `per_worker` state
+        # A worker may return a class that was made for an earlier job, and kept alive by `per_worker` state.
+        if tokens.is_adopted(cls) and not self.how.is_for_workers:
             return _original, (tokens.token_of(cls), cls.__qualname__)
         if self.how.share:
             self.how.share(cls)

@@ -160,6 +160,7 @@ class SharedData:
             claim=note,
             share=lambda cls: self.add({cls.__qualname__: cls}),
             track=True,
+            is_for_workers=True,
             orders_sets=True,
         )
         how.reducers = self.item_reducers
@@ -198,6 +199,7 @@ class SharedData:
             claim=self._claim,
             track=True,
             reducers=self.reducers,
+            is_for_workers=True,
             orders_sets=True,
         )
 

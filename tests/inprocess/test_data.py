@@ -72,6 +72,17 @@ def test_handles_that_only_read_are_reopened(notebook):
     """)
 
 
+@pytest.mark.parametrize("pragma", ["case_sensitive_like", "reverse_unordered_selects"])
+def test_a_reopened_database_answers_as_the_notebooks_connection_does(notebook, pragma):
+    notebook.run(f"""
+        import sqlite3
+        db = sqlite3.connect("s.db")
+        db.executescript("create table t(x); insert into t values ('a'), ('A'), ('ab'); pragma {pragma} = 1")
+        def like(text): return db.execute("select x from t where x like ?", [text + "%"]).fetchall()
+        assert pm.map(like, "aA", timeout=60) == [like("a"), like("A")]
+    """)
+
+
 def test_a_worker_writes_to_a_mapped_file_unless_it_is_private_and_never_to_a_database(notebook):
     output = notebook.run("""
         import numpy as np, sqlite3
@@ -115,6 +126,7 @@ UNSENDABLE = {
     "store = sqlite3.connect('d'); store.execute('create table t(x)'); store.execute('insert into t values (1)')": (
         "`store` is a database with an open transaction"
     ),
+    "store = sqlite3.connect('d'); store.create_function('lower', 1, str.casefold)": "SQL's `lower` is replaced",
     "store = h5py.File('w.h5', 'w')": "open for writing ('w.h5')",
     "store = (lambda z: lambda: z)(zlib.compressobj())": "`store.<closure>.z` is a Compress",
 }

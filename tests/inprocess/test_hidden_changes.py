@@ -161,3 +161,9 @@ def test_a_call_in_the_kernel_that_sets_what_a_later_line_reads_is_ordered_with_
     )
     cell = "out = []\nfor n in range(9):\n    if len(out) > 5: tune(sum(out) + 1)\n    out.append(step(n) + work(n))"
     compare(notebook, setup, cell, "held, out")
+
+
+def test_a_plain_error_in_a_map_that_changes_shared_data_gets_no_warning(notebook):
+    notebook.run("seen = []\ndef invert(n): return seen.append(n) or 1 / (n - 3)")
+    assert "in the kernel" not in notebook.run("pm.map(invert, range(8))", raises="ZeroDivisionError").stderr
+    notebook.run("assert seen == [0, 1, 2, 3]")

@@ -126,6 +126,7 @@ REASONS = {
     "def run():\n  for n in range(10):\n    if time.sleep(0.05): break\n  else: pass": "that workers cannot run",
     "def run():\n  x = 0\n  for n in range(10): x = time.sleep(0.05 + x) or 0": "line 3 must run in order",
     "def run():\n  for row in map(time.sleep, [0.012] * 40): time.sleep(0.001)": "goes to its loop's iterable",
+    "def nap(): time.sleep(0.05)\ndef run():\n  for n in range(10): nap(), locals()": "it calls `locals()`",
     "def run(): time.sleep(0.5)": "it has no loop",
     "import threading\ndef run(): threading.Event().wait(0.5)": "it calls threading's `Event.wait`",
 }

@@ -159,3 +159,11 @@ def test_a_further_backend_gets_order_retries_counts_and_resuming_from_the_job()
         consumer.deliver(Job(consumer, Options()))
     assert consumer.got == [0, "kept", 2] and pm.snapshot()["jobs"][0]["state"] == "failed"
     assert pm.last_job().resume(retries=1) == [0, "kept", 2, 3, 4, 5] and 1 not in tries
+
+
+def test_a_function_with_no_source_changes_shared_data_in_turn(notebook):
+    notebook.run("""
+        numbers = {}
+        exec("def number(word): return time.sleep(0.1 * (word == 'a')) or numbers.setdefault(word, len(numbers))")
+        assert pm.map(number, "abc", io=3) == [0, 1, 2]
+    """)

@@ -67,3 +67,8 @@ def test_reloading_adds_no_thread_or_callback_and_unloading_ends_the_threads(new
             assert time.time() < deadline, ours()
             time.sleep(0.05)
     """)
+
+
+def test_a_cell_that_runs_under_the_switch_can_unload(new_kernel):
+    new_kernel.run("%parallel on")
+    assert new_kernel.run("time.sleep(0.1)\n%unload_ext parallel_magics\nprint(1)").stdout == "1\n"

@@ -259,3 +259,16 @@ def test_what_it_cannot_take(kernel):
     kernel.run("assert len(list(ours(data))) == 6  # no item uses it")
     kernel.run("class Logs(Rows):\n    def __getitem__(self, i): return self.log.write('x')\ndata.__class__ = Logs")
     assert "dataset.log" in kernel.run("list(ours(data))", raises="CannotSend").message
+
+
+def test_diagnose_names_the_datasets_own_line_when_that_sleeps(kernel):
+    report = kernel.run("""
+        from torch.utils.data import DataLoader
+        class Sleepy:
+            def __len__(self): return 40
+            def __getitem__(self, n):
+                time.sleep(0.004)
+                return n
+        print(pm.diagnose(DataLoader(Sleepy(), 4), seconds=2))
+    """).stdout
+    assert "time.sleep(0.004)" in report

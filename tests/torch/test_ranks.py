@@ -201,9 +201,12 @@ def test_a_loader_inside_a_rank_or_a_worker_has_its_verdict_on_that_row(notebook
 
 def test_pm_loader_works_inside_a_rank(notebook):
     notebook.run("""
+        class Rows:
+            def __len__(self): return 8
+            def __getitem__(self, n): return n
         def shard():
             sampler = DistributedSampler(range(8), shuffle=False)
-            loader = pm.loader(DataLoader(range(8), 2, sampler=sampler, num_workers=1))
+            loader = pm.loader(DataLoader(Rows(), 2, sampler=sampler, num_workers=1))
             return torch.cat(list(loader)).tolist()
         assert pm.launch(shard, ranks=2) == [[0, 2, 4, 6], [1, 3, 5, 7]]
     """)

@@ -122,8 +122,8 @@ def test_a_mended_cells_loop_is_found_by_what_it_reads(earlier, number, mended, 
 @pytest.mark.parametrize(
     ("mended", "words"),
     [
-        ("for x in a[:5]: 1", "over `a`, and this cell has none"),
-        ("r = [x for x in a]", "has none"),
+        ("for x in a[:5]: 1", "over `a`, and this cell has no such loop"),
+        ("r = [x for x in a]", "has no such loop"),
         ("for x in a: 1\nfor x in a: 2", "has 2 such"),
         ("for x in a: b[x] = 1", "which fills `out`. This one fills `b`"),
     ],

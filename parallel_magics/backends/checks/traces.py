@@ -111,7 +111,8 @@ class Traces:
         self.needs_order = lessons.records or lessons.needs_order
         self.is_a_guess = lessons.records or bool(lessons.patterns)  # if so, any attempt may be discarded
         self.has_seen_effects = lessons.records
-        self._name_of_path = name_of(min(lessons.shared_paths)) if lessons.shared_paths else None
+        files_first = sorted(sorted(lessons.shared_paths), key=os.path.isdir)
+        self._name_of_path = name_of(files_first[0]) if files_first else None
 
     @property
     def remark(self) -> str:

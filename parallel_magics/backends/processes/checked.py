@@ -396,10 +396,11 @@ class CheckedRun(PoolRun):
         """
         if any(each.item >= index for each in self._lasting.values()):
             return
+        setback = reasons.ITEM_FAILED._replace(failed=index)
         if recorded := self.traces.recorded:
-            self.set_back(self.given_up(reasons.ITEM_FAILED, lambda: list(map(self._lessons.refuse, recorded))), index)
+            self.set_back(self.given_up(setback, lambda: list(map(self._lessons.refuse, recorded))), index)
         elif self._settings.repeats_failures:
-            self.set_back(reasons.ITEM_FAILED, index)
+            self.set_back(setback, index)
 
     def _retry(self, items: range, attempt: int) -> None:
         self.traces.forget(items)

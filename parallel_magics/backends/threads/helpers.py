@@ -15,7 +15,7 @@ from parallel_magics.transfer.recompiling import FunctionSource, source_of
 
 MARK = "\0shared data"  # a placeholder constant, replaced by a `SharedUses` after compiling
 _ADDING = frozenset({"append", "appendleft", "extend", "extendleft", "add", "update"})
-_CHANGING = _ADDING | {"clear", "discard", "insert", "pop", "popleft", "remove", "setdefault", "sort"}
+CHANGING = _ADDING | {"clear", "discard", "insert", "pop", "popleft", "remove", "setdefault", "sort"}
 _OPERATORS = {ast.Add: "iadd", ast.Sub: "isub", ast.Mult: "imul", ast.BitOr: "ior"}
 
 Variable = tuple[str, str]  # "global", "local" or "attribute", and a name
@@ -84,7 +84,7 @@ class Helper:
             if not isinstance(node.ctx, ast.Load) and variable[0] != "local":  # type: ignore[attr-defined]
                 self.rebound.add(variable)
         match node:
-            case ast.Attribute(owner, name) if name in _CHANGING and (variable := self.variable(owner)):
+            case ast.Attribute(owner, name) if name in CHANGING and (variable := self.variable(owner)):
                 self.changed.add(variable)
             case ast.Subscript(owner, _, ast.Store() | ast.Del()) if variable := self.variable(owner):
                 self.changed.add(variable)

@@ -5,17 +5,18 @@ import functools
 import operator
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from types import FunctionType
 from typing import Any
 
 from parallel_magics.backends.threads import calls
 from parallel_magics.backends.threads.calls import Attempt, AttemptState, ThreadWork
-from parallel_magics.backends.threads.helpers import MARK, Helper, Variable, helpers_of
+from parallel_magics.backends.threads.helpers import CHANGING, MARK, Helper, Variable, helpers_of
 from parallel_magics.backends.threads.turns import Turns
 from parallel_magics.patches import Patches
 from parallel_magics.transfer.attributes import attributes_of, holds_users_data
 from parallel_magics.transfer.callees import Callees
-from parallel_magics.transfer.names import names_in
+from parallel_magics.transfer.names import changed_in_place, names_in
 from parallel_magics.transfer.origin import code_of
 from parallel_magics.transfer.recompiling import with_constants
 from parallel_magics.transfer.tracking.recorders import ADDING, TABLES
@@ -44,6 +45,8 @@ def rewrite_helpers(work: ThreadWork, turns: Turns, patches: Patches) -> None:
     """
     code = work.helpers
     helpers = list(helpers_of(code.functions)) if _may_change(code) else []
+    if turns.may_wait and any(map(_changes_globals, set(code.functions) - {each.function for each in helpers})):
+        work.function = functools.partial(_whole_in_turn, turns, work.function)
     owners = [each for each in code.objects if holds_users_data(each if isinstance(each, type) else type(each))]
     added, changed, rebound, used = (
         {each for helper in helpers for each in getattr(helper, kind) if _counts(helper, each)}
@@ -72,6 +75,19 @@ def rewrite_helpers(work: ThreadWork, turns: Turns, patches: Patches) -> None:
                 _put_back, function, function.__code__, made := with_constants(made, {MARK: uses}, code_of(function))
             )
             function.__code__ = made
+
+
+def _changes_globals(function: FunctionType) -> bool:
+    """Return whether a function assigns a global or changes one's content, judging by its bytecode alone."""
+    names = names_in(code_of(function))
+    changed = changed_in_place(names, CHANGING) & names.read
+    return bool(names.written) or any(type(function.__globals__.get(name)) in _CONTAINERS for name in changed)
+
+
+def _whole_in_turn(turns: Turns, function: Callable[[Attempt], Any], call: Attempt) -> Any:
+    """Make a call only once its turn has come, since a function in it has no source and so cannot be rewritten."""
+    turns.take(call)
+    return function(call)
 
 
 def _counts(helper: Helper, variable: Variable) -> bool:

@@ -320,13 +320,13 @@ class Feed:
         return prepared
 
 
-class _Group:
+class Group:
     """A copy of a group from `itertools.groupby`, whose original becomes empty when the next group is taken."""
 
     def __init__(self, members: Iterable[Any]) -> None:
         self.members, self.position = list(members), 0
 
-    def __iter__(self) -> "_Group":
+    def __iter__(self) -> "Group":
         return self
 
     def __next__(self) -> Any:
@@ -344,4 +344,4 @@ def detached(item: Any) -> Any:
     if type(item) is tuple:
         parts = tuple(map(detached, item))
         return item if all(map(operator.is_, parts, item)) else parts
-    return _Group(item) if type(item) is _GROUPER else item
+    return Group(item) if type(item) is _GROUPER else item

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from parallel_magics import system
+from parallel_magics.errors import is_ours
 from parallel_magics.loaders.adapters import adapter_of
 from parallel_magics.loaders.leaves import Fingerprint
 from parallel_magics.loaders.watching.watch import count_samples
@@ -109,7 +110,8 @@ def _place_of(frame: FrameType | None) -> str:
     """Name what the stack is running: collation, the outermost transform, or else the dataset's own line."""
     stack = []
     while frame and frame.f_code is not speed.__code__:
-        stack.append(frame)
+        if not (is_ours(frame) or frame.f_globals.get("__name__") == "torch._ops"):  # these only wrap a plain call
+            stack.append(frame)
         frame = frame.f_back
     place, container = "the loader itself", None
     for frame in reversed(stack):

@@ -55,6 +55,7 @@ class Effect(enum.Flag):
     WRITES_SECOND = enum.auto()
     WRITES_RECEIVER = enum.auto()
     WRITES_ELSEWHERE = enum.auto()  # a folder, a database or a server
+    REMOVES = enum.auto()  # files, or replaces them with an archive's, or makes temporary ones
     STARTS_PROGRAM = enum.auto()
     READS_NEXT = enum.auto()  # the next part of a file, a video, an iterator or a query
     FETCHES = enum.auto()  # the rows of a query
@@ -118,6 +119,7 @@ _ANY_LIBRARY = {
     E.WRITES_SECOND: "save_image save_file urlretrieve write_table",
     E.WRITES_RECEIVER: "write_text write_bytes",
     E.WRITES_ELSEWHERE: "copy2 copyfile copytree execute makedirs mkdir symlink_to to_sql touch",
+    E.REMOVES: "extractall NamedTemporaryFile rmdir rmtree TemporaryDirectory unlink unpack_archive",
     E.SEEDS: "seed manual_seed setstate set_state",
 }
 # The functions and methods of one library, by the name of its package.
@@ -131,6 +133,7 @@ _LIBRARIES = {
     },
     "bisect": {E.CHANGES_FIRST: "insort insort_left insort_right"},
     "collections": {E.READS_ALL_OF_FIRST: "Counter OrderedDict deque"},
+    "contextlib": {E.SETS_PROCESS: "chdir"},
     "copy": {E.QUICK: "copy deepcopy"},
     "functools": {E.READS_ALL_OF_SECOND: "reduce"},
     "heapq": {
@@ -149,7 +152,12 @@ _LIBRARIES = {
         E.SETS_PROCESS: "seterr",
         E.KEEPS_GENERATOR: "default_rng spawn get_state get_bit_generator jumped",
     },
-    "os": {E.WRITES_SECOND: "rename replace", E.STARTS_PROGRAM: "system popen", E.SETS_PROCESS: "chdir"},
+    "os": {
+        E.WRITES_SECOND: "rename replace",
+        E.STARTS_PROGRAM: "system popen",
+        E.SETS_PROCESS: "chdir",
+        E.REMOVES: "remove",
+    },
     "pandas": {
         E.READS_ALL_OF_FIRST: "DataFrame Series concat from_records",
         E.APPLIES: """agg aggregate apply applymap map transform progress_aggregate progress_apply progress_applymap
@@ -162,6 +170,7 @@ _LIBRARIES = {
     "statistics": {E.READS_ALL_OF_FIRST: "fmean mean median mode pstdev pvariance stdev variance"},
     "struct": {E.QUICK: "unpack"},
     "subprocess": {E.STARTS_PROGRAM: "run call Popen check_call check_output"},
+    "tarfile": {E.REMOVES: "extract"},
     "time": {E.HARMLESS: "sleep"},
     "torch": {
         E.WRITES_SECOND: "save",
@@ -169,6 +178,7 @@ _LIBRARIES = {
             multinomial poisson""",
         E.KEEPS_GENERATOR: "get_state",
     },
+    "zipfile": {E.REMOVES: "extract"},
 }
 # For these classes, the methods that change the receiver are all listed here, whatever the convention is.
 _CHANGING_METHODS = {

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -16,9 +17,7 @@ _DRAWING = re.compile(
     r"rand|seed|shuffle|permut|sample|choice|dropout|loader|train|^(rvs|normal|uniform|integers|fit|backward|forward)$",
     re.IGNORECASE,
 )
-SourcePosition = tuple[
-    int, int, int | None
-]  # a call's source position, which identifies it in copies of the syntax too
+SourcePosition = tuple[int, int, int | None]
 
 
 def place_of(call: ast.Call) -> SourcePosition:
@@ -45,7 +44,12 @@ def may_draw(nodes: list[Any], facts: Facts) -> bool:
     """
     code, names = facts.called_by(nodes), usage(*nodes).reads
     values = [*map(facts.value, names), *(home.get(word) for _, home in code.scopes for word in code.words)]
-    return any(map(_DRAWING.search, code.words | names)) or any(map(is_generator, values))
+    return is_likely_in(code.words | names, values)
+
+
+def is_likely_in(words: Iterable[str], values: Iterable[object]) -> bool:
+    """Return whether code that has these names, and uses these objects, is likely to draw random numbers."""
+    return any(map(_DRAWING.search, words)) or any(map(is_generator, values))
 
 
 def _generator_of(call: ast.Call, effects: Effects) -> Any:

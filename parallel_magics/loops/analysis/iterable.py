@@ -6,10 +6,11 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType, MethodWrapperType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, GeneratorType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
+from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.carried import Carried, Objects
 from parallel_magics.loops.analysis.effects import Write
 from parallel_magics.loops.analysis.facts import Facts, lookup_of
@@ -30,6 +31,8 @@ class Reach:
 
     objects: dict[int, Any] = field(default_factory=dict)
     variables: set[str] = field(default_factory=set)
+    generators: list[tuple[CodeType, Any]] = field(default_factory=list)  # each one's code, with its globals
+    changed: dict[int, str] = field(default_factory=dict)  # by id, the locals that generators change in place
 
 
 def reach_of(iterator: Any, namespace: dict[str, Any]) -> Reach:
@@ -48,7 +51,10 @@ def reach_of(iterator: Any, namespace: dict[str, Any]) -> Reach:
             if isinstance(obj, GeneratorType):
                 if obj.gi_frame and not pandas_.yields_groups(obj):
                     code, home = obj.gi_code, obj.gi_frame.f_globals
-                    deeper += obj.gi_frame.f_locals.values()
+                    deeper += (variables := obj.gi_frame.f_locals).values()
+                    reach.generators.append((code, home))
+                    changed = calls.changed_variables(names_in(code)) & variables.keys()
+                    reach.changed |= {id(variables[name]): name for name in changed}
             elif isinstance(obj, FunctionType):
                 code, home = obj.__code__, obj.__globals__
             elif is_users(type(obj)):

@@ -10,8 +10,13 @@ _WRITING_MODES = frozenset({"w", "w+", "wb", "wb+", "w+b", "wt", "r+", "rb+", "r
 
 def leaves_traces(code: Callees) -> bool:
     """Return whether an item may write a file or a database row, which a second run of the item would then find."""
+    return Effect.WRITES_ELSEWHERE in calls.of_code(code) or writes_files(code)
+
+
+def writes_files(code: Callees) -> bool:
+    """Return whether the code visibly writes a file."""
     effects = calls.of_code(code)
-    if effects & (Effect.WRITES_PATH | Effect.WRITES_RECEIVER | Effect.WRITES_ELSEWHERE):
+    if effects & (Effect.WRITES_PATH | Effect.WRITES_RECEIVER):
         return True
     defaults = (each for f in code.functions for each in (*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()))
     strings = code.strings.union(each for each in defaults if type(each) is str)

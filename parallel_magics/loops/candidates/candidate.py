@@ -334,7 +334,7 @@ class CandidateLoop(Inert):
     ) -> Generator[_Stretch, None, None]:
         """Yield batches of items for the kernel and time them, until the remaining items are worth a job."""
         jobs, eager = self.owner.jobs, self._is_eager(frame)
-        for first in warm_up.timed(iterator):
+        for first in iterator if sources.is_stored(iterator) else warm_up.timed(iterator):
             left = None if total is None else max(1, total - warm_up.done)
             is_worth = eager or (warm_up.is_worth_a_job(left, first) and self.has_workers(warm_up, left))
             if is_worth and _are_long_enough(bounds, total):
@@ -343,6 +343,7 @@ class CandidateLoop(Inert):
                 if self.is_explicit or not (is_better_inside or self.is_alone):
                     feed = LoopFeed(iterable, frame.f_globals, iterator, warm_up.done)
                     feed.begin_with(first, left and warm_up.done + left)
+                    feed.generators += self.costs.generators
                     if (rest := (yield from self.share(feed, frame, function, warm_up, is_inside))) is not None:
                         yield _Stretch(False, rest)
                         return

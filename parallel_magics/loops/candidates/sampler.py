@@ -20,6 +20,7 @@ from parallel_magics.jobs.reporting.rows import Cause
 from parallel_magics.loops.candidates.candidate import CandidateLoop
 from parallel_magics.loops.candidates.head_start import HeadStart
 from parallel_magics.loops.candidates.search import Search
+from parallel_magics.loops.planning.forms import SEES_FRAME
 from parallel_magics.patches import Patches
 
 _INTERVAL = 0.05
@@ -38,7 +39,7 @@ class _Line(NamedTuple):
 def _threads() -> ThreadPoolExecutor:
     """Return the threads that samplers run in. They are kept, since starting one would slow a quick cell."""
     threads, patches = ThreadPoolExecutor(thread_name_prefix="parallel-magics sampler"), Patches()
-    patches.on_undo(threads.shutdown)
+    patches.on_undo(threads.shutdown, False)  # the cell that unloads may have a sampler, so do not wait for it
     patches.on_undo(_threads.cache_clear)
     return threads
 
@@ -120,6 +121,8 @@ class Sampler:
                 return found
             elif line.callee and line is not stack[-1]:
                 why, advice = f"{line.callee} makes the calls", "If they do not need each other, write a `for` loop."
+            elif (names := SEES_FRAME.intersection(line.code.co_names)) and _is_in_loop(line):
+                why, advice = f"it calls `{min(names)}()`, which a loop in workers cannot", "Call that before the loop."
             elif line is not slow[-1]:
                 continue
             elif line.callee:

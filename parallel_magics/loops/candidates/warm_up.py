@@ -10,6 +10,7 @@ from typing import Any
 
 from parallel_magics.transfer.kinds import all_flat, dataframe_types
 from parallel_magics.transfer.tracking import trees
+from parallel_magics.worker.environment.rng import Generator, GeneratorStates
 
 LEAST_ITEM = 5e-6  # seconds; a quicker item takes longer to send than to run
 _LEAST_OBJECT = 1e-4  # the same for an item that is no number or string
@@ -66,6 +67,7 @@ class Costs:
         self.tried = 0.0
         self.latest = math.inf  # an item's seconds in the last batch, which a pause may have inflated
         self.reading = 0.0  # the seconds that its iterable takes to give an item, which workers cannot save
+        self.generators: list[Generator] = []  # the seeded global generators from which its iterable has drawn
         self.most_items = 0  # the most items that the kernel has run in one execution
         self.least_item = LEAST_ITEM  # the seconds from which an item of its kind is worth sending
         self.has_large_results = False  # sending the results would cost too much, compared with computing them
@@ -129,14 +131,15 @@ class WarmUp:
         self.is_waiting = False  # the workers are not ready, so the next decision comes soon
 
     def timed(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        """Yield the first item of each batch, and note how long the iterator takes to give one."""
-        earlier, started = 0.0, time.perf_counter()
+        """Yield the first item of each batch. Note how long the iterator takes for it, and whether it draws."""
+        earlier, states, started = 0.0, None, time.perf_counter()
         for item in iterator:
             seconds = time.perf_counter() - started
+            self._costs.generators = (states and states.drawn_from()) or self._costs.generators
             usual, earlier = min(earlier, seconds), seconds  # one slow call may only have filled a buffer
             self._costs.reading = usual if usual > _LEAST_READING else 0.0
             yield item
-            started = time.perf_counter()
+            states, started = GeneratorStates() if self.each >= LEAST_ITEM else None, time.perf_counter()
 
     def note(self, count: int, seconds: float) -> None:
         """Record that a batch of `count` items took this long, including the reading of all but its first."""

@@ -20,7 +20,7 @@ from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, jumps, usa
 from parallel_magics.loops.planning.templates import expression, fill
 
 PASS = "_pm_pass"  # the target of a `while` loop, which becomes a `for`
-_SEES_FRAME = frozenset({"super", "locals", "vars", "dir", "eval", "exec"})
+SEES_FRAME = frozenset({"super", "locals", "vars", "dir", "eval", "exec"})
 _BACKWARDS = {code for name, code in dis.opmap.items() if "BACKWARD" in name or name == "GET_ITER"}
 _TAKES_KEY = frozenset({"max", "min", "sorted"})
 _KEEPS_VALUES = frozenset({"list", "tuple", "sorted", "dict", "set", "frozenset", "join", "DataFrame", "concat"})
@@ -97,7 +97,7 @@ def _can_move(*nodes: ast.AST) -> bool:
         is_ours = word.startswith(("_pm_slot", "_pm_part"))
         if isinstance(node, _SUSPENDS) or getattr(node, "is_async", None) or is_mangled or is_ours:
             return False
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in _SEES_FRAME:
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in SEES_FRAME:
             return False
     return True
 

@@ -72,7 +72,7 @@ def counterpart(earlier: list[Site], number: int, mended: list[Site]) -> int:
         _check_outputs(outputs(stopped), outputs(mended[chosen]))
         return chosen
     form = "`for` loop" if stopped.container is None else f"{stopped.container.__name__} comprehension"
-    trouble = f"{len(found)} such, so it cannot tell which" if found else "none"
+    trouble = f"{len(found)} such, so it cannot tell which" if found else "no such loop"
     raise ParallelError(
         f"--resume goes on with the last loop, a {form} over `{_source(stopped)}`, and this cell has {trouble}.\n"
         "Mend the body alone, or leave --resume out to run the cell from its top."

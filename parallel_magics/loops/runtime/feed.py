@@ -28,9 +28,11 @@ from parallel_magics.loops.analysis.slots import LABELS_AT, ROW_AT, Access, Slot
 from parallel_magics.loops.runtime.prologue import Prologue
 from parallel_magics.loops.worker.task import Raised, unwrap
 from parallel_magics.transfer.adapters import pandas_
+from parallel_magics.transfer.generators import is_generator, is_seeded
 from parallel_magics.transfer.kinds import ATOMS, all_flat
 from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.transfer.tracking.state import has_identity
+from parallel_magics.worker.environment import rng
 
 _ANY = object()  # a part of a key that may match any other
 _MANY, _READ_SECONDS = 32, 5e-7  # items between two reads of the clock, and our own overhead for each
@@ -150,7 +152,21 @@ class LoopFeed(Feed):
         self._reread = None if self._range is not None else _rereadable(iterable, iterator, is_new, done)
         # Whether items can be taken early without side effects.
         self.is_pure = self.stored or self._twin is not None or type(iterator) is itertools.count
+        # The seeded generators from which the iterator may draw.
+        self.generators = [
+            each
+            for each in rng.named_generators(filter(is_generator, self.reach.objects.values()))
+            if is_seeded(each.source)
+        ]
         self.forget_plan()
+
+    def peek(self) -> list[Any]:
+        """Return the next item in a list, and note whether making the first one drew from a global generator."""
+        if self.is_pure or self.taken or self.reader.ahead:
+            return super().peek()
+        states, first = rng.GeneratorStates(), super().peek()
+        self.generators += states.drawn_from()
+        return first
 
     def begin_with(self, item: Any, total: int | None) -> None:
         """Put back an item that was already taken from the iterator. `total` counts it and the items before it."""
@@ -186,7 +202,7 @@ class LoopFeed(Feed):
     def overwrites_items(self) -> bool:
         """Return whether taking a second item changes the first. If it does, replace the first with an earlier copy."""
         ahead = self.reader.ahead
-        if self.is_pure or len(ahead) != 1 or all_flat(ahead):
+        if self.is_pure or self.generators or len(ahead) != 1 or all_flat(ahead):
             return False
         with suppress(Exception):
             watch, copied = Watch().add(ahead), copy.deepcopy(ahead[0])
@@ -200,7 +216,7 @@ class LoopFeed(Feed):
         """Drop all references to the input and to the plan, permanently."""
         super().release()
         self._reread = None
-        self.reach, self._twin = Reach(), None
+        self.reach, self._twin, self.generators = Reach(), None, []
         self.forget_plan()
 
     def forget_plan(self) -> None:

@@ -12,6 +12,7 @@ from parallel_magics.backends.checks import reasons
 from parallel_magics.backends.checks.lessons import Lessons, Part
 from parallel_magics.errors import ParallelError, UnsafeLoop
 from parallel_magics.jobs.run import Setback
+from parallel_magics.loops.analysis import read_ahead
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.usage import target_names, walk_scope
 from parallel_magics.loops.planning import programs, sites
@@ -168,6 +169,7 @@ class Loop:
                 self.setback = Setback("its first item cannot be unpacked into the loop's variables")
                 return None
             first = {}
+        self._check_iterable(options.job, first)
         facts = Facts(self.variables.namespace, first, own=self.variables.own())
         if self.memo and (program := self.memo.recall(facts, self.feed.reach)):
             self.check(program, facts)
@@ -198,6 +200,18 @@ class Loop:
         if self.memo:
             self.memo.keep(program, facts, self.syntax)
         return program
+
+    def _check_iterable(self, options: Options, first: dict[str, Any]) -> None:
+        """Raise `UnsafeLoop` if taking items early would show, unless an option leaves no other way."""
+        if self.feed.is_pure or not self.may_fall_back(options):
+            return
+        code, variables = programs.plain_code(self.syntax, self.filename), self.variables
+        body, minds_output = (
+            Facts(variables.namespace, first, code, variables.own()).callees,
+            not options.io and not options.keep,
+        )
+        if why := read_ahead.why_in_order(self.feed.reach, body, first.values(), minds_output):
+            raise UnsafeLoop(why)
 
     def _changed_by_calls(self, program: Program, facts: Facts, options: LoopOptions) -> dict[str, list[Part]]:
         """Return the variables that calls in worker processes seem to change, except those named by `--ordered`."""

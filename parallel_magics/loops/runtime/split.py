@@ -51,11 +51,16 @@ from parallel_magics.loops.worker.task import BODY, STEPS, assigned
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.reducers import mapped
 from parallel_magics.transfer.shared import SharedData
+from parallel_magics.worker.environment import rng
 from parallel_magics.worker.messages import Change, Permission
 
 _NOTICE_AFTER = 0.2
 _MANY_ITEMS = 100_000  # among so many, a long block of slow ones holds up little
 _LEFTOVER_SECONDS = 0.15  # after an interrupt; what takes longer to apply waits for a resume
+_BOTH_DRAW = Setback(
+    "its iterable and its body draw from the same seeded generator, and must take turns",
+    "Give each a generator of its own, or add --seed N.",
+)
 _DISTURBED = (
     "A call in the kernel has drawn from a seeded generator out of turn, so the results may not be the serial ones.\n"
     "Run it again with --seed N, or with --serial."
@@ -104,6 +109,7 @@ class SplitLoop:
         self.run: CheckedRun | ThreadRun
         self._kept: Iterations | None = None
         self._payoff: Payoff | None = None
+        self._iterables_states: rng.GeneratorStates | None = None
         self._variables.declare(*self._plan.stand_ins)
         self._variables.update(self._plan.copies())
         try:
@@ -202,6 +208,15 @@ class SplitLoop:
             permission = Permission.REPEATABLE
         if loop.is_early:  # the kernel is still running the first item, and needs a core
             delivery.window, permission = choice.workers - 1, Permission.NOTHING
+        elif (
+            loop.feed.generators
+            and foresight.matches_plain_python(options)
+            and (program.may_draw or program.kernel_may_draw or plan.prologue)
+        ):
+            if window:
+                raise UnsafeLoop(_BOTH_DRAW.why)
+            # No second item is read until the first has shown that it leaves the iterable's generators alone.
+            delivery.window, self._iterables_states = 1, rng.GeneratorStates(loop.feed.generators)
         workload = Workload(
             task=self._task,
             shared=shared,
@@ -293,6 +308,9 @@ class SplitLoop:
             self.run.stop(self.run.ledger.position, None)
             return
         ledger = self.run.ledger
+        if (states := self._iterables_states) and isinstance(self.run, CheckedRun):
+            self._iterables_states = None
+            self.run.set_back(_BOTH_DRAW, ledger.position) if states.drawn_from() else self.run.lift_window()
         if self._plan.skip and ledger.position < min(self.run.end, self._loop.feed.taken):  # before its output shows
             item = ledger.packet_of(ledger.position).item(ledger.position)
             if setback := self._guards.before_iteration(ledger.position, item):

@@ -94,8 +94,15 @@ def reduce_sqlite(connection: Any) -> Recipe:
         raise Refused(f"a database with an open transaction ({files['main']!r})", "Commit it first.")
     if files.keys() - {"temp"} != {"main"} or cursor.execute("select 1 from sqlite_temp_master").fetchall():
         raise Refused(f"a connection with attached or temporary tables ({files['main']!r})")
+    functions = [(os.fsdecode(row[0]), row[1]) for row in cursor.execute("pragma function_list")]
+    built_in = {name for name, is_built_in in functions if is_built_in} - {"like"}  # a pragma replaces that one
+    if replaced := {name for name, is_built_in in functions if not is_built_in} & built_in:
+        raise Refused(f"a connection on which SQL's `{min(replaced)}` is replaced ({files['main']!r})")
+    [(ignores_case,)] = cursor.execute("select 'a' like 'A'")
+    [(reverses,)] = cursor.execute("pragma reverse_unordered_selects")
+    pragmas = f"pragma case_sensitive_like = {1 - ignores_case}; pragma reverse_unordered_selects = {reverses}"
     factories = connection.row_factory, connection.text_factory
-    return _reopen_sqlite, (files["main"], _detected_types(cursor), *factories)
+    return _reopen_sqlite, (files["main"], _detected_types(cursor), pragmas, *factories)
 
 
 def _detected_types(cursor: Any) -> int:
@@ -112,10 +119,11 @@ def _detected_types(cursor: Any) -> int:
     return sum(flag for flag, value in zip(flags, row[0], strict=True) if value is marker)
 
 
-def _reopen_sqlite(path: str, detect_types: int, row_factory: Any, text_factory: Any) -> Any:
+def _reopen_sqlite(path: str, detect_types: int, pragmas: str, row_factory: Any, text_factory: Any) -> Any:
     import sqlite3
 
     connection = sqlite3.connect(f"{Path(path).as_uri()}?mode=ro", uri=True, detect_types=detect_types)
+    connection.executescript(pragmas)
     connection.row_factory, connection.text_factory = row_factory, text_factory
     return closed_after_job(connection)
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from parallel_magics import system
 from parallel_magics.transfer.adapters import cpython, numpy_
-from parallel_magics.transfer.generators import GLOBAL_SOURCES, global_source
+from parallel_magics.transfer.generators import GLOBAL_SOURCES, global_source, is_seeded
 from parallel_magics.transfer.kinds import ATOMS, loaded
 from parallel_magics.transfer.tracking import state
 from parallel_magics.worker.messages import Entropy
@@ -129,6 +129,18 @@ def global_generator(module: str) -> Generator:
     generator = adapt(global_source(module))
     assert generator is not None
     return generator
+
+
+class GeneratorStates:
+    """The states of some generators, by default the global ones, for finding out later which have been drawn from."""
+
+    def __init__(self, generators: Iterable[Generator] | None = None) -> None:
+        imported = (global_generator(name) for name in GLOBAL_SOURCES if global_source(name) is not None)
+        self._states = [(each, each.state()) for each in (imported if generators is None else generators)]
+
+    def drawn_from(self) -> list[Generator]:
+        """Return the seeded generators whose state has changed."""
+        return [each for each, before in self._states if each.state() != before and is_seeded(each.source)]
 
 
 @contextmanager

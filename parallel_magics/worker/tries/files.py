@@ -23,7 +23,7 @@ _WORDS = {Use.APPEND: "add to", Use.UPDATE: "change", Use.REMOVE: "remove or ren
 
 
 def tell_of(path: Any) -> Any:
-    """Report that the running item is about to replace this file, by whatever means, and return the path."""
+    """As `_pm_writes(path)` in a loop's code, report a write that compiled code could hide, and return the path."""
     accesses.tell(path, Use.REPLACE, sys._getframe(1))
     return path
 
