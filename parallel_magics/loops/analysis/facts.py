@@ -184,6 +184,7 @@ class Facts:
             return False
 
         def uses() -> tuple[set[str], set[str]]:
+            """Return the names and strings in the loop's code, so that no part that it needs is withheld."""
             return self.callees.words - self.callees.of_modules, self.callees.strings
 
         try:

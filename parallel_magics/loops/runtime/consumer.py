@@ -45,7 +45,7 @@ class ResumableCell(Protocol):
         """Continue the job at its loop's position in the cell and then, with `whole`, run the rest of the cell."""
 
     def between_iterations(self) -> None:
-        """Report that the variables are now exactly as the applied iterations left them."""
+        """Let a background cell save its progress, now that the variables match the applied iterations."""
 
 
 class LoopConsumer(Consumer):
@@ -233,7 +233,7 @@ class LoopConsumer(Consumer):
             self.cell.between_iterations()
 
     def begin_with(self, values: Any) -> None:
-        """Start a comprehension's result with the values that it computed in another process."""
+        """Restore a comprehension's partial result, to resume a loop handed to or from a background cell."""
         if self.container is not None:
             (self.container.extend if type(self.container) is list else self.container.update)(values)
             self._elements = list(values) if self._one_each else []
@@ -291,7 +291,7 @@ class LoopConsumer(Consumer):
             self._left = self._variables()
 
     def applied(self) -> int | None:
-        """Return how many iterations are applied, if ordered statements may take much of their time, or else None."""
+        """Return how many iterations the progress shows as done if ordered statements are slow, or else None."""
         return player.applied if isinstance(player := self._player, SplitLoop) else None
 
     def has_work_left(self, ledger: Ledger) -> bool:

@@ -89,11 +89,11 @@ class Importer:
             self._hooks.pop(name, None)
 
     def waiting_hooks(self) -> dict[str, list[Hook]]:
-        """Return the hooks whose modules are not imported yet, by module name, for `restore_hooks`."""
+        """Return the pending hooks, so that those from a pool's initializer can be restored for each later job."""
         return self._hooks
 
     def restore_hooks(self, hooks: Mapping[str, list[Hook]]) -> None:
-        """Replace all pending hooks with these, except for modules that are already imported."""
+        """Reset the pending hooks between jobs: drop the last job's, and keep those given."""
         self._hooks = {name: list(each) for name, each in hooks.items() if name not in sys.modules}
 
     def follow(self, files: Mapping[str, tuple[str, int]]) -> None:
