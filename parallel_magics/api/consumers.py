@@ -121,7 +121,8 @@ class MapConsumer(Consumer):
         from parallel_magics.loops.analysis import iterable, read_ahead  # most maps have no need of their slow import
 
         reach = iterable.reach_of(feed.reader.iterator, vars(sys.modules["__main__"]))
-        return read_ahead.why_in_order(reach, callees([self._fn]), (), minds_output=False)
+        first = [part for item in feed.peek() for part in (item if type(item) is tuple else [item])]
+        return read_ahead.why_in_order(reach, callees([self._fn, *first]), first, minds_output=False)
 
     def _on_workers(
         self, spec: RunSpec, delivery: Delivery, roots: dict[str, object], namespace: dict[str, Any]

@@ -2,6 +2,8 @@
 
 import dis
 import functools
+import inspect
+import itertools
 import re
 import sys
 from collections import defaultdict
@@ -15,6 +17,7 @@ from parallel_magics.transfer.adapters import duckdb_
 EVALUATORS = frozenset({"eval", "exec", "globals", "query", "evaluate", "get_type_hints"})
 _WORD = re.compile(r"[^\W\d]\w*")
 ADDS = ("append", "extend", "add", "update")
+_LOADS_VARIABLE = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
 _FIELDS = {
     **dict.fromkeys(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"), "read"),
     **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL"), "written"),
@@ -35,6 +38,8 @@ class Names(NamedTuple):
     stored_attributes: frozenset[str] = frozenset()  # `f` for `pd.Series.f = g`
     given_attributes: frozenset[str] = frozenset()  # the globals at which those assignments start: `pd`
     own_attributes: frozenset[str] = frozenset()  # the attributes that it reads of its first parameter, `self`
+    commanded: frozenset[str] = frozenset()  # local or global: `df` for a statement like `df.drop(k, inplace=True)`
+    rereads_yielded: bool = False  # it uses a variable again after yielding it, and before assigning it
     changes_own: bool = False  # it stores into that parameter, or adds to one of its attributes
 
 
@@ -92,6 +97,7 @@ def names_in(code: CodeType) -> Names:
         written=frozenset(found.pop("written", ())),
         mentioned=mentioned,
         own_attributes=frozenset(str(after.argval) for after, _ in uses),
+        rereads_yielded=bool(code.co_flags & inspect.CO_GENERATOR) and _rereads_yielded(steps[0]),
         changes_own=stores or any("LOAD" in last.opname and last.argval in ADDS for _, last in uses),
         **{field: frozenset(names) for field, names in found.items()},
     )
@@ -100,6 +106,16 @@ def names_in(code: CodeType) -> Names:
 def _note_names(steps: list[dis.Instruction], found: defaultdict[str, set[Any]]) -> None:
     """Add the names that one code object uses to `found`, under the fields of `Names`."""
     stores = {step.positions[::2] for step in steps if step.positions and step.opname.endswith("E_SUBSCR")}
+    pairs = list(itertools.pairwise(steps))
+    dropped = {
+        step.positions[::2]
+        for step, after in pairs
+        if step.positions and step.opname.startswith("CALL") and after.opname == "POP_TOP"
+    }
+    for step, after in pairs if dropped else ():
+        is_receiver = after.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.opname.startswith(_LOADS_VARIABLE)
+        if is_receiver and step.positions and step.positions[::2] in dropped:
+            found["commanded"].update(_strings([step.argval]))
     previous, root = None, None
     for step in steps:
         operation, name = step.opname, step.argval
@@ -115,6 +131,20 @@ def _note_names(steps: list[dis.Instruction], found: defaultdict[str, set[Any]])
         if operation != "LOAD_ATTR":
             root = name if operation in ("LOAD_GLOBAL", "LOAD_NAME") else None
         previous = name
+
+
+def _rereads_yielded(steps: list[dis.Instruction]) -> bool:
+    """Return whether a generator's later lines use a variable that it has yielded, and so may see changes to it."""
+    yielded: set[str] = set()
+    for step, after in itertools.pairwise(steps):
+        names = set(_strings([step.argval]))
+        if step.opname.startswith(("STORE_FAST", "STORE_DEREF")):
+            yielded -= names
+        elif step.opname.startswith(_LOADS_VARIABLE) and after.opname == "YIELD_VALUE":
+            yielded |= names
+        elif step.opname.startswith(_LOADS_VARIABLE) and names & yielded:
+            return True
+    return False
 
 
 def _loads(step: dis.Instruction, name: str) -> bool:

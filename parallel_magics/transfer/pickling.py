@@ -20,7 +20,7 @@ from parallel_magics.transfer.handlers import handler_for
 from parallel_magics.transfer.kinds import ATOMS, all_flat, dataframe_types, loaded, numpy_nan
 from parallel_magics.transfer.origin import comes_by_value, is_importable
 from parallel_magics.transfer.recipes import Deferred, Recipe, Refused, same
-from parallel_magics.transfer.reducers import sets, whole
+from parallel_magics.transfer.reducers import finalizers, sets, whole
 from parallel_magics.transfer.reducers.common import by_dill, has_markers, reduce_marker, reduce_single_dispatch
 from parallel_magics.transfer.reducers.deep import Flattener
 from parallel_magics.transfer.reducers.definitions import Definitions
@@ -212,6 +212,8 @@ class _Pickler(pickle.Pickler):
         """Return the reducer, or None, for objects that are not functions, classes or modules."""
         if self.how.views and cls in loaded("numpy", "ndarray"):
             return functools.partial(numpy_.reduce_view, known=self.how.known)
+        if finalizers.removes_files(cls) or (self.how.views and cls in loaded("tempfile", "TemporaryDirectory")):
+            return finalizers.refuse
         if self.how.copies_dataframes and issubclass(cls, dataframe_types()):
             return pandas_.reduce_copy
         return self.definitions.enum_member if issubclass(cls, enum.Enum) else _reducer_of(cls)

@@ -31,6 +31,25 @@ SETUP = """
     def fit(rows): return len(rows)
     def roll(): return random.random()
     dice = random.Random(random.seed(3) or 4)
+    import decimal, itertools, sqlite3, pandas as pd
+    from PIL import Image, ImageSequence
+    pages = [Image.new("L", (2, 2), 10 * n) for n in range(12)]
+    pages[0].save("pages.tif", save_all=True, append_images=pages[1:])
+    bins, frame, numbers = [[], [], []], pd.DataFrame({"x": [np.nan] * 20}), itertools.count()
+    class Agent:
+        def __init__(self, n): self.n, self.alive = n, True
+        def act(self):
+            self.prey.alive = False
+            return slow(self.n)
+    agents = [Agent(n) for n in range(24)]
+    for hunter, prey in zip(agents, [*agents[1:], Agent(24)]): hunter.prey = prey
+    def make(n): return Path(f"d{slow(n)}/b").write_text("")
+    for path in Path().glob("d*/b"): path.unlink()
+    db = sqlite3.connect(":memory:")
+    db.execute("create table jobs(n)"), db.executemany("insert into jobs values (?)", zip(range(12)))
+    def finish(n):
+        db.execute("delete from jobs where n = ?", [n])
+        return n
     reader, state, count = Reader(), {}, 0
     table = csv.DictReader(["a", *map(str, range(12))])
     cells = np.nditer(np.arange(12).reshape(2, 6), flags=["multi_index"])
@@ -57,6 +76,21 @@ IN_ORDER = {
     "draws of both": (["yield dice.random()"], "slow(x), dice.random()"),
     "draws in a helper": (["yield random.random()"], "slow(x), roll()"),
     "draws in a library": ("ShuffleSplit(12).split(range(20))", "slow(x[1].tolist()), np_roll()"),
+    "the same object again": ("itertools.islice(itertools.cycle(bins), 12)", "x.append(slow(len(x))) or len(x)"),
+    "a frame that is changed in place": (
+        ["frame.fillna(1, limit=1, inplace=True)", "yield n"],
+        "slow(int(frame.x.sum()))",
+    ),
+    "pages of a picture": ("ImageSequence.Iterator(Image.open('pages.tif'))", "slow(x.getpixel((0, 0)))"),
+    "chunks of one iterator": (
+        ["yield itertools.chain([next(numbers)], itertools.islice(numbers, 2))"],
+        "slow(list(x))",
+    ),
+    "a record that is read back": (["row = {}", "yield row", "bins[0].append(row['n'])"], "x.update(n=slow(1))"),
+    "a filter on what items change": ("filter(lambda each: each.alive, agents)", "x.act()"),
+    "outputs that exist": ("(n // 2 for n in range(24) if not os.path.exists(f'd{n // 2}/b'))", "make(x)"),
+    "a queue in a database": (["yield db.execute('select min(n) from jobs').fetchone()[0]"], "finish(slow(x))"),
+    "decimal precision": (["with decimal.localcontext(prec=n + 2): yield n"], "slow(str(decimal.Decimal(1) / 3))"),
     "output of both": (["print('read', n)", "yield n"], "print('done', slow(x))"),
 }
 HARMLESS = {
@@ -108,3 +142,16 @@ def test_a_harmless_iterable_is_read_ahead(notebook, name):
     source, value = HARMLESS[name]
     notebook.parallel(FORMS["loop"].format(prepared(notebook, source), f"slow(os.getpid()), {value}"))
     notebook.run("assert len(out) == 12 and KERNEL not in [pid for pid, _ in out]")
+
+
+@pytest.mark.parametrize("make", ["tempfile.TemporaryDirectory()", "Folder()"])
+def test_a_result_that_removes_its_files_when_freed_still_has_them(notebook, make):
+    notebook.run(SETUP)
+    notebook.run("""
+        class Folder:
+            def __init__(self): self.name = tempfile.mkdtemp(dir=HOME)
+            def __del__(self): self.close()
+            def close(self): shutil.rmtree(self.name, ignore_errors=True)
+    """)
+    notebook.parallel(f"folders = [slow({make}) for _ in range(6)]")
+    notebook.run("pm.map(abs, range(4), chunk=1)\nassert all(os.path.isdir(each.name) for each in folders)")

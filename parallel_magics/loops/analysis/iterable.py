@@ -53,7 +53,8 @@ def reach_of(iterator: Any, namespace: dict[str, Any]) -> Reach:
                     code, home = obj.gi_code, obj.gi_frame.f_globals
                     deeper += (variables := obj.gi_frame.f_locals).values()
                     reach.generators.append((code, home))
-                    changed = calls.changed_variables(names_in(code)) & variables.keys()
+                    names = names_in(code)
+                    changed = (calls.changed_variables(names) | (names.commanded - {"self"})) & variables.keys()
                     reach.changed |= {id(variables[name]): name for name in changed}
             elif isinstance(obj, FunctionType):
                 code, home = obj.__code__, obj.__globals__

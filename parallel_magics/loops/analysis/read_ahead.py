@@ -3,13 +3,17 @@
 No check during a run can do this: by the time that an iterator has overwritten a file, the earlier items have lost it.
 """
 
-from collections.abc import Iterable, Iterator
-from types import FunctionType
+import io
+import logging
+from collections.abc import Collection, Iterator
+from types import FunctionType, ModuleType
 
 from parallel_magics.loops.analysis import calls, draws, traces
 from parallel_magics.loops.analysis.calls import Effect
+from parallel_magics.loops.analysis.facts import is_immutable
 from parallel_magics.loops.analysis.iterable import Reach
 from parallel_magics.transfer.callees import Callees, callees, is_users_namespace
+from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.names import attribute_words, names_in, strings_in
 from parallel_magics.transfer.origin import is_users
 from parallel_magics.transfer.tracking.state import attributes_of
@@ -17,10 +21,12 @@ from parallel_magics.transfer.tracking.state import attributes_of
 _CURE = "If the items can all be made first, pass list(...) of it."
 _YIELD_IT = "Make it yield that with each item, or count with enumerate."
 _FIXED = frozenset({"name", "mode", "encoding", "fieldnames", "dialect", "description", "shape", "close"})
+_SET = frozenset({"localcontext", "rc_context", "config_context", "catch_warnings", "redirect_stdout"})
+_LOOK_FOR_FILES = frozenset({"exists", "isfile", "is_file"})
 _SHOW = frozenset({"print", "pprint", "display", "debug", "info", "warning", "warn", "error", "exception"})
 
 
-def why_in_order(reach: Reach, work: Callees, items: Iterable[object], minds_output: bool) -> str | None:
+def why_in_order(reach: Reach, work: Callees, items: Collection[object], minds_output: bool) -> str | None:
     """Return why an item must be finished before the next is taken, with advice, or None if it need not be.
 
     `work` is the code that each item runs, and `items` are the parts of the first item.
@@ -30,12 +36,18 @@ def why_in_order(reach: Reach, work: Callees, items: Iterable[object], minds_out
     runs_program = Effect.STARTS_PROGRAM in effects and "Popen" not in code.words  # that usually only reads its output
     if traces.writes_files(code) or Effect.REMOVES in effects or runs_program:
         return f"Its iterable writes or removes files between one item and the next. {_CURE}"
-    if effects & (Effect.SETS_PROCESS | Effect.SETS_MODE) or "environ" in _changed_by(code):
+    if effects & (Effect.SETS_PROCESS | Effect.SETS_MODE) or "environ" in _changed_by(code) or _SET & code.words:
         return "Its iterable changes a setting, such as the current folder, for each item. Set that in the body."
     if Effect.SEEDS in effects and draws.is_likely_in(work.words, work.objects):
         return "Its iterable seeds a generator, from which its items may draw. Seed it in the body."
-    if name := _moving_state(reach, code, work, set(map(id, items))):
+    if name := _shared_state(code, work) or _state_of_iterator(reach, code, work, set(map(id, items))):
         return f"Its items use `{name}`, which its iterable changes as it goes on. {_YIELD_IT}"
+    if name := _shared_state(work, code) or _attribute_set_by(work, code):
+        return f"Its items may change `{name}`, which its iterable reads. {_CURE}"
+    if _LOOK_FOR_FILES & code.words and traces.writes_files(work):
+        return f"Its items write files, and its iterable looks for files. {_CURE}"
+    if any(_is_still_used(item, reach, code) for item in items):
+        return "Its iterable goes on using each item that it has given. Make it yield a copy, or a list."
     if minds_output and _SHOW & code.words and _SHOW & work.words:
         return f"Both its iterable and its body print or log, and their lines must alternate. {_CURE}"
     return None
@@ -59,21 +71,33 @@ def _changed_by(code: Callees) -> set[str]:
     return set[str]().union(*(calls.changed_variables(names_in(each)) for each, _ in code.scopes))
 
 
-def _moving_state(reach: Reach, code: Callees, work: Callees, skipped: set[int]) -> str | None:
-    """Return the name of a variable or an attribute that the iterator changes and the work uses, or None."""
-    used = [names_in(each) for each, _ in work.scopes]
-    for each, home in code.scopes:
+def _shared_state(changer: Callees, user: Callees) -> str | None:
+    """Return the name of a global that one piece of code may change and the other uses, or None."""
+    read = {name for each, _ in user.scopes for name in names_in(each).read}
+    for each, home in changer.scopes:
         names = names_in(each)
-        changed = names.written | (calls.changed_variables(names) & names.read)
-        if found := {
-            name for name in changed if any(name in its.read for its in used) and not callable(home.get(name))
-        }:
+        changed = names.written | (calls.changed_variables(names) | names.commanded) & names.read
+        if found := [name for name in changed & read if _holds_state(home.get(name))]:
             return min(found)
-    attributes = {word for names in used for _, word in names.attributes}
-    assigned = _changed_by(code).union(
-        *(names_in(each).stored_attributes for each, _ in code.scopes + reach.generators)
-    )
-    for obj in (obj for obj in work.objects if id(obj) in reach.objects and id(obj) not in skipped):
+    return None
+
+
+def _holds_state(value: object) -> bool:
+    """Return whether a change to this value can matter to other code, as one to a logger or a progress bar cannot."""
+    if isinstance(value, ModuleType):
+        return value.__name__ == "matplotlib.pyplot"
+    return not isinstance(value, (FunctionType, logging.Logger, *loaded("tqdm.std", "tqdm")))
+
+
+def _attributes_read(code: Callees) -> set[str]:
+    return {word for each, _ in code.scopes for _, word in names_in(each).attributes}
+
+
+def _state_of_iterator(reach: Reach, code: Callees, work: Callees, items: set[int]) -> str | None:
+    """Return the name of an attribute or a local of the iterator that it changes and the work uses, or None."""
+    attributes, scopes = _attributes_read(work), code.scopes + reach.generators
+    assigned = _changed_by(code).union(*(names_in(each).stored_attributes for each, _ in scopes))
+    for obj in (obj for obj in work.objects if id(obj) in reach.objects and id(obj) not in items):
         if name := reach.changed.get(id(obj)):
             return name
         if is_users(type(obj)):
@@ -84,3 +108,20 @@ def _moving_state(reach: Reach, code: Callees, work: Callees, skipped: set[int])
         if found:
             return min(found)
     return None
+
+
+def _attribute_set_by(work: Callees, code: Callees) -> str | None:
+    """Return an attribute that the work assigns, other than in a constructor, and the iterator reads, or None."""
+    stores = (names_in(each).stored_attributes for each, _ in work.scopes if not each.co_name.endswith("init__"))
+    return min(_attributes_read(code) & set[str]().union(*stores), default=None)
+
+
+def _is_still_used(item: object, reach: Reach, code: Callees) -> bool:
+    """Return whether the iterator goes on using an item that it has given, or the item reads on from its source."""
+    if isinstance(item, Iterator):
+        return not isinstance(item, io.IOBase) and type(item).__module__ in ("builtins", "itertools")
+    if is_immutable(item):
+        return False
+    holders = (obj for obj in reach.objects.values() if isinstance(obj, Iterator) and not is_users(type(obj)))
+    is_held = any(item is each for obj in holders for each in attributes_of(obj).values())
+    return is_held or any(names_in(each).rereads_yielded for each, _ in code.scopes)

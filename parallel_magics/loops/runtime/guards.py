@@ -131,6 +131,8 @@ class Guards:
                 for last, extents in reached
             ):
                 self.set_back(setback, index + 1)
+                for packet in packets:  # or the feed would take the change for its iterator's, and use an older copy
+                    packet.watches = {at: each for at, each in packet.watches.items() if id(obj) not in each.entries}
 
     def _reach(self, packet: Packet) -> tuple[dict[int, int], Extents]:
         """Return the index of the last item that holds each object of a packet, and the same for its arrays' memory."""

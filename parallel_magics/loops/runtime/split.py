@@ -182,6 +182,7 @@ class SplitLoop:
             cure = f"Use --ordered {setback.variable}." if setback.variable else setback.advice or "Use --serial."
             words = f"The loop on line {self._plan.loop.lineno} has stopped at item {index}: {setback.why}"
             raise UnsafeLoop(f"{words}, and later iterations may have seen it unchanged.\n{self._loop.spell(cure)}")
+        self.run.comparison = None  # the kernel's data may have moved on, and would give another result
         self.run.set_back(setback, index)
 
     def _in_threads(self, spec: RunSpec, delivery: Delivery) -> ThreadRun:
