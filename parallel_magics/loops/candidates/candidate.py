@@ -398,7 +398,9 @@ class CandidateLoop(Inert):
         if self._modules is None or self.in_threads:
             return True
         choice = pools.choose_pool(self.owner.options.job)
-        if self.costs.spent + warm_up.each * (left or 0) < _WORTH_NEW_WORKERS and choice.is_cold(self._modules):
+        is_cells_while = isinstance(self.form.node, ast.While) and self.form.outermost and self._function is None
+        is_short = self.costs.spent + warm_up.each * (left or 0) < _WORTH_NEW_WORKERS and not is_cells_while
+        if is_short and choice.is_cold(self._modules):
             warm_up.is_waiting = True
         else:
             wait = choice.get_ready(self._modules)
