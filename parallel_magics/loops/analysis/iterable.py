@@ -51,7 +51,7 @@ def reach_of(iterator: Any, namespace: dict[str, Any]) -> Reach:
             if isinstance(obj, GeneratorType):
                 if obj.gi_frame and not pandas_.yields_groups(obj):
                     code, home = obj.gi_code, obj.gi_frame.f_globals
-                    deeper += (variables := obj.gi_frame.f_locals).values()
+                    deeper += (variables := dict(obj.gi_frame.f_locals)).values()
                     reach.generators.append((code, home))
                     names = names_in(code)
                     changed = (calls.changed_variables(names) | (names.commanded - {"self"})) & variables.keys()
