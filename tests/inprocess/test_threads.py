@@ -166,4 +166,8 @@ def test_a_function_with_no_source_changes_shared_data_in_turn(notebook):
         numbers = {}
         exec("def number(word): return time.sleep(0.1 * (word == 'a')) or numbers.setdefault(word, len(numbers))")
         assert pm.map(number, "abc", io=3) == [0, 1, 2]
+        state = __import__("types").SimpleNamespace(last="")
+        exec("def note(word): time.sleep(0.1 * (word == 'a')); state.last = word")
+        pm.map(note, "abc", io=3)
+        assert state.last == "c"
     """)

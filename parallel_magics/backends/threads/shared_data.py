@@ -81,7 +81,9 @@ def _changes_globals(function: FunctionType) -> bool:
     """Return whether a function assigns a global or changes one's content, judging by its bytecode alone."""
     names = names_in(code_of(function))
     changed = changed_in_place(names, CHANGING) & names.read
-    return bool(names.written) or any(type(function.__globals__.get(name)) in _CONTAINERS for name in changed)
+    return bool(names.written | names.given_attributes) or any(
+        type(function.__globals__.get(name)) in _CONTAINERS for name in changed
+    )
 
 
 def _whole_in_turn(turns: Turns, function: Callable[[Attempt], Any], call: Attempt) -> Any:
