@@ -8,7 +8,8 @@ from unittest import mock
 import pytest
 
 from parallel_magics.jobs.reporting import progress
-from parallel_magics.loops.candidates import cell
+from parallel_magics.loops.candidates import cell, head_start
+from parallel_magics.transfer.shared import SharedData
 
 SETUP = """
     KERNEL = os.getpid()
@@ -161,3 +162,11 @@ def test_explain_does_not_say_kernel_of_a_call_whose_loop_is_shared(notebook):
         "both        y ="
         in notebook.parallel("out = []\nfor n in range(9):\n    y = run(); out.append(y)", "--explain").stdout
     )
+
+
+def test_early_items_are_kept_whatever_order_the_picklers_memo_has():
+    data, (one, other, changed) = {"rows": [[1], [2]]}, (SharedData({}) for _ in range(3))
+    one.add(data), other.add(data), changed.add({"rows": [[1], [2]]})
+    [parcel] = other.parcels
+    other.parcels, other.objects = [parcel._replace(memo_keys=parcel.memo_keys[::-1])], other.objects[::-1]
+    assert head_start._is_same(one, other) and not head_start._is_same(one, changed)

@@ -119,5 +119,11 @@ def _pack(loop: Loop) -> SharedData:
 
 def _is_same(one: SharedData, other: SharedData) -> bool:
     """Return whether two packings hold the very same objects, and the same bytes for them."""
-    same_objects = list(map(id, one.objects)) == list(map(id, other.objects))
-    return same_objects and one.parcels == other.parcels and one.segment.map() == other.segment.map()
+    return _contents(one) == _contents(other) and one.segment.map() == other.segment.map()
+
+
+def _contents(shared: SharedData) -> object:
+    """Return the parcels, and the id of the object at each key of their memos, whose own order is not repeatable."""
+    keys = [(number, key) for number, parcel in enumerate(shared.parcels) for key in parcel.memo_keys]
+    ids = dict(zip(keys, map(id, shared.objects), strict=True))
+    return [parcel._replace(memo_keys=()) for parcel in shared.parcels], ids
