@@ -189,14 +189,14 @@ def step(_):
     return nap(0.015) and os.getpid()
 
 
-def cost_of_inner_job(steps=60):
-    """What a step takes beyond the two sleeps that each worker has in it. The first ten set the place up."""
+def cost_of_inner_job(steps=80):
+    """What a step takes beyond the two sleeps that each worker has in it. In the first 30 the workers start."""
     cell = f"""
 state, marks = [0] * 4, []
 for _ in range({steps}):
     state = [step(x) for x in state]
     marks.append((time.perf_counter(), set(state)))
-marks[10:]"""
+marks[30:]"""
     times, pids = zip(*get_ipython().run_cell_magic("parallel", "-n 2 --quiet", cell), strict=True)
     assert os.getpid() not in set().union(*pids)
     return (float(np.median(np.diff(times))) - 2 * timed(lambda: step(0), os.getpid(), 11)) * 1e3
