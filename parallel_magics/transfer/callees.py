@@ -36,6 +36,12 @@ class Callees:
     objects: list[Any] = field(default_factory=list)  # every object that the search visited
     scopes: list[tuple[CodeType, Mapping[str, Any]]] = field(default_factory=list)  # each code, with its globals
 
+    def add_code(self, code: CodeType, variables: Mapping[str, Any]) -> None:
+        """Add code that belongs to no function object, such as a loop's or a running generator's."""
+        self.scopes.append((code, variables))
+        self.words |= names_in(code).mentioned
+        self.strings.update(strings_in(code))
+
 
 def callees(roots: Iterable[object], words: Iterable[str] = ()) -> Callees:
     """Find the user's functions that can be reached from `roots`.

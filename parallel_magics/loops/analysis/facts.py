@@ -15,7 +15,7 @@ from parallel_magics.loops.analysis.usage import remembered, usage, walk
 from parallel_magics.transfer.adapters import duckdb_
 from parallel_magics.transfer.callees import Callees, callees
 from parallel_magics.transfer.kinds import dataframe_types, is_value_type, loaded
-from parallel_magics.transfer.names import attribute_words, names_in, strings_in
+from parallel_magics.transfer.names import attribute_words, names_in
 from parallel_magics.transfer.origin import is_users
 from parallel_magics.transfer.pickling import Packing
 from parallel_magics.transfer.tracking import trees
@@ -126,9 +126,7 @@ class Facts:
         roots = [*self.first.values(), *map(self.variables.get, names.read)]
         found = callees(roots, attribute_words(names, self.variables))
         found.of_modules |= names.mentioned - found.words
-        found.words |= names.mentioned
-        found.scopes.append((self._code, self.variables))
-        found.strings.update(strings_in(self._code))
+        found.add_code(self._code, self.variables)
         return found
 
     def called_by(self, nodes: list[Any], skipped: Container[str] = ()) -> Callees:

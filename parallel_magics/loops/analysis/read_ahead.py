@@ -14,16 +14,17 @@ from parallel_magics.loops.analysis.facts import is_immutable
 from parallel_magics.loops.analysis.iterable import Reach
 from parallel_magics.transfer.callees import Callees, callees, is_users_namespace
 from parallel_magics.transfer.kinds import loaded
-from parallel_magics.transfer.names import attribute_words, names_in, strings_in
+from parallel_magics.transfer.names import attribute_words, names_in
 from parallel_magics.transfer.origin import is_users
 from parallel_magics.transfer.tracking.state import attributes_of
 
-_CURE = "If the items can all be made first, pass list(...) of it."
+_LIST_IT = "If the items can all be made first, pass list(...) of it."
 _YIELD_IT = "Make it yield that with each item, or count with enumerate."
-_FIXED = frozenset({"name", "mode", "encoding", "fieldnames", "dialect", "description", "shape", "close"})
-_SET = frozenset({"localcontext", "rc_context", "config_context", "catch_warnings", "redirect_stdout"})
+# The attributes of a file, a reader or a cursor that do not depend on how far it has been read.
+_UNCHANGING = frozenset({"name", "mode", "encoding", "fieldnames", "dialect", "description", "shape", "close"})
+_SETTERS = frozenset({"localcontext", "rc_context", "config_context", "catch_warnings", "redirect_stdout"})
 _LOOK_FOR_FILES = frozenset({"exists", "isfile", "is_file"})
-_SHOW = frozenset({"print", "pprint", "display", "debug", "info", "warning", "warn", "error", "exception"})
+_PRINT_OR_LOG = frozenset({"print", "pprint", "display", "debug", "info", "warning", "warn", "error", "exception"})
 
 
 def why_in_order(reach: Reach, work: Callees, items: Collection[object], minds_output: bool) -> str | None:
@@ -35,21 +36,21 @@ def why_in_order(reach: Reach, work: Callees, items: Collection[object], minds_o
     effects = calls.of_code(code)
     runs_program = Effect.STARTS_PROGRAM in effects and "Popen" not in code.words  # that usually only reads its output
     if traces.writes_files(code) or Effect.REMOVES in effects or runs_program:
-        return f"Its iterable writes or removes files between one item and the next. {_CURE}"
-    if effects & (Effect.SETS_PROCESS | Effect.SETS_MODE) or "environ" in _changed_by(code) or _SET & code.words:
+        return f"Its iterable writes or removes files between one item and the next. {_LIST_IT}"
+    if effects & (Effect.SETS_PROCESS | Effect.SETS_MODE) or "environ" in _changed_by(code) or _SETTERS & code.words:
         return "Its iterable changes a setting, such as the current folder, for each item. Set that in the body."
     if Effect.SEEDS in effects and draws.is_likely_in(work.words, work.objects):
         return "Its iterable seeds a generator, from which its items may draw. Seed it in the body."
     if name := _shared_state(code, work) or _state_of_iterator(reach, code, work, set(map(id, items))):
         return f"Its items use `{name}`, which its iterable changes as it goes on. {_YIELD_IT}"
     if name := _shared_state(work, code) or _attribute_set_by(work, code):
-        return f"Its items may change `{name}`, which its iterable reads. {_CURE}"
+        return f"Its items may change `{name}`, which its iterable reads. {_LIST_IT}"
     if _LOOK_FOR_FILES & code.words and traces.writes_files(work):
-        return f"Its items write files, and its iterable looks for files. {_CURE}"
+        return f"Its items write files, and its iterable looks for files. {_LIST_IT}"
     if any(_is_still_used(item, reach, code) for item in items):
         return "Its iterable goes on using each item that it has given. Make it yield a copy, or a list."
-    if minds_output and _SHOW & code.words and _SHOW & work.words:
-        return f"Both its iterable and its body print or log, and their lines must alternate. {_CURE}"
+    if minds_output and _PRINT_OR_LOG & code.words and _PRINT_OR_LOG & work.words:
+        return f"Both its iterable and its body print or log, and their lines must alternate. {_LIST_IT}"
     return None
 
 
@@ -60,9 +61,7 @@ def _code_of(reach: Reach) -> Callees:
     roots += [home.get(name) for code, home in own for name in names_in(code).read]
     found = callees(roots, [word for code, home in own for word in attribute_words(names_in(code), home)])
     for code, home in own:
-        found.scopes.append((code, home))
-        found.words |= names_in(code).mentioned
-        found.strings.update(strings_in(code))
+        found.add_code(code, home)
     return found
 
 
@@ -104,7 +103,7 @@ def _state_of_iterator(reach: Reach, code: Callees, work: Callees, items: set[in
             found = attributes & assigned
         else:
             own = {word for word in attributes if word in attributes_of(obj) or hasattr(type(obj), word)}
-            found = own - _FIXED if isinstance(obj, Iterator) else own & assigned
+            found = own - _UNCHANGING if isinstance(obj, Iterator) else own & assigned
         if found:
             return min(found)
     return None

@@ -206,10 +206,8 @@ class Loop:
         if self.feed.is_pure or not self.may_fall_back(options):
             return
         code, variables = programs.plain_code(self.syntax, self.filename), self.variables
-        body, minds_output = (
-            Facts(variables.namespace, first, code, variables.own()).callees,
-            not options.io and not options.keep,
-        )
+        body = Facts(variables.namespace, first, code, variables.own()).callees
+        minds_output = not (options.io or options.keep)
         if why := read_ahead.why_in_order(self.feed.reach, body, first.values(), minds_output):
             raise UnsafeLoop(why)
 
