@@ -3,7 +3,7 @@
 import pytest
 
 SETUP = """
-    import contextlib, csv, io, logging, random, shutil, tempfile, zipfile
+    import contextlib, csv, fileinput, io, logging, random, shutil, tempfile, zipfile
     from pathlib import Path
     import numpy as np
     KERNEL, HOME = os.getpid(), os.getcwd()
@@ -58,6 +58,7 @@ SETUP = """
 # The lines of a generator's loop over `n`, or an iterable, and what is worked out for each item `x`.
 IN_ORDER = {
     "a reader's line number": ("table", "slow(x), table.line_num"),
+    "a module's line number": ("fileinput.input([f'd{n}/a' for n in range(12)])", "slow(x), fileinput.lineno()"),
     "an iterator's index": ("cells", "slow(int(x)), cells.multi_index"),
     "an attribute": ("reader.rows()", "slow(x), reader.position"),
     "a list in an attribute": ("reader.rows()", "slow(x), len(reader.seen)"),
@@ -155,3 +156,30 @@ def test_a_result_that_removes_its_files_when_freed_still_has_them(notebook, mak
     """)
     notebook.parallel(f"folders = [slow({make}) for _ in range(6)]")
     notebook.run("pm.map(abs, range(4), chunk=1)\nassert all(os.path.isdir(each.name) for each in folders)")
+
+
+XML = """
+    import io, xml.etree.ElementTree as ET
+    def slow(value): time.sleep(0.02); return value
+    text, out = b"<all>" + b"<one>1</one>" * 12 + b"</all>", []
+    root = ET.fromstring(text)
+"""
+XML_LOOPS = {
+    "a first attribute": "for element in root:\n    element.set('x', slow('1'))",
+    "children that are cleared before their parent comes": """
+for _, element in ET.iterparse(io.BytesIO(text)):
+    out.append(slow([child.text for child in element]))
+    element.clear()
+root = element
+""",
+}
+
+
+@pytest.mark.parametrize("name", XML_LOOPS)
+def test_changes_to_compiled_items_reach_the_originals(notebook, name):
+    outcomes = []
+    for run in notebook.run, notebook.parallel:
+        notebook.run(XML)
+        run(XML_LOOPS[name])
+        outcomes.append(notebook.run("out, ET.tostring(root)").value)
+    assert outcomes[0] == outcomes[1]

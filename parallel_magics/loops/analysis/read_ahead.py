@@ -5,6 +5,7 @@ No check during a run can do this: by the time that an iterator has overwritten 
 
 import io
 import logging
+import sys
 from collections.abc import Collection, Iterator
 from types import FunctionType, ModuleType
 
@@ -15,7 +16,7 @@ from parallel_magics.loops.analysis.iterable import Reach
 from parallel_magics.transfer.callees import Callees, callees, is_users_namespace
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.names import attribute_words, names_in
-from parallel_magics.transfer.origin import is_users
+from parallel_magics.transfer.origin import is_users, module_dict
 from parallel_magics.transfer.tracking.state import attributes_of
 
 _LIST_IT = "If the items can all be made first, pass list(...) of it."
@@ -41,7 +42,8 @@ def why_in_order(reach: Reach, work: Callees, items: Collection[object], minds_o
         return "Its iterable changes a setting, such as the current folder, for each item. Set that in the body."
     if Effect.SEEDS in effects and draws.is_likely_in(work.words, work.objects):
         return "Its iterable seeds a generator, from which its items may draw. Seed it in the body."
-    if name := _shared_state(code, work) or _state_of_iterator(reach, code, work, set(map(id, items))):
+    name = _shared_state(code, work) or _state_of_iterator(reach, code, work, set(map(id, items)))
+    if name := name or _module_holding(reach, work):
         return f"Its items use `{name}`, which its iterable changes as it goes on. {_YIELD_IT}"
     if name := _shared_state(work, code) or _attribute_set_by(work, code):
         return f"Its items may change `{name}`, which its iterable reads. {_LIST_IT}"
@@ -106,6 +108,20 @@ def _state_of_iterator(reach: Reach, code: Callees, work: Callees, items: set[in
             found = own - _UNCHANGING if isinstance(obj, Iterator) else own & assigned
         if found:
             return min(found)
+    return None
+
+
+def _module_holding(reach: Reach, work: Callees) -> str | None:
+    """Return a module that the work uses and that keeps its own iterator in a global, as `fileinput` does, or None."""
+    used = {
+        each.__name__ if isinstance(each, ModuleType) else each.__module__
+        for each in work.objects
+        if isinstance(each, ModuleType | FunctionType)
+    }
+    for obj in (each for each in reach.objects.values() if isinstance(each, Iterator) and not is_users(type(each))):
+        name = type(obj).__module__
+        if name in used and any(each is obj for each in module_dict(sys.modules.get(name)).values()):
+            return name
     return None
 
 
