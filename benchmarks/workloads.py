@@ -13,6 +13,8 @@ import own_module
 from IPython import get_ipython
 from peers import PEERS, WORKERS
 
+import parallel_magics as pm
+
 running = {}
 
 
@@ -139,6 +141,7 @@ def records_job(peer):
 def own_megabytes(_=None):
     import psutil
 
+    assert pm.current_worker(), "the kernel has run this item"
     return psutil.Process().memory_full_info().uss / 1e6
 
 

@@ -29,7 +29,7 @@ _ACTING = frozenset({"write", "writerow", "writerows", "post", "put", "commit", 
 _BY_CHANCE = frozenset({"default_rng", "Random", "SystemRandom", "urandom", "uuid1", "uuid4", "secrets", "tempfile"})
 _CLOCK = re.compile(r"(perf_counter|monotonic|(process_|thread_)?time)(_ns)?|(utc)?now|today|default_timer|timeit")
 _MAY_DRAW = re.compile(r"(?i)rand|sampl|shuffl|noise|kmeans|ransac")
-_WITHOUT_STATE = {*sys.stdlib_module_names, *SLOW, "numpy", "parallel_magics", "__main__", "PIL", "tqdm"}
+_WITHOUT_STATE = {*sys.stdlib_module_names, *SLOW, "numpy", "parallel_magics", "__main__", "PIL", "tqdm", "psutil"}
 _QUICK_REPEAT = 0.25  # seconds
 DIFFERS = Setback(
     "an item gives another result in a worker than in the kernel",
