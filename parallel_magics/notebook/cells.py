@@ -18,6 +18,7 @@ from parallel_magics.patches import Patches
 def install(shell: Any, patches: Patches) -> None:
     """Wrap `run_ast_nodes`. IPython still runs the statements, so its hooks, `await` and last value work as usual."""
     patches.wrap(shell, "run_ast_nodes", lambda usual: functools.partial(_run_cell, shell, usual))
+    patches.wrap(shell, "showtraceback", lambda usual: functools.partial(_show_traceback, usual))
 
 
 async def _run_cell(
@@ -32,7 +33,6 @@ async def _run_cell(
             body = waiting.guard(shell, body, undo)
         if switch.options:
             body = switch.hook(shell, body, filename, given.get("interactivity"), sys._getframe(), undo)
-            _hide_frames(shell, undo)
         return await usual(body, filename, *rest, **given)
 
 
@@ -50,13 +50,8 @@ def _open_row(filename: str, info: Any, undo: ExitStack) -> None:
     undo.callback(close)
 
 
-def _hide_frames(shell: Any, undo: ExitStack) -> None:
-    """Leave our hooks' frames out of tracebacks until the cell ends."""
-
-    def show(usual: Callable[..., object], *arguments: Any, **keywords: Any) -> None:
-        if error := sys.exception():
-            hide_our_frames(error)
-        usual(*arguments, **keywords)
-
-    undo.callback((patches := Patches()).undo)
-    patches.wrap(shell, "showtraceback", lambda usual: functools.partial(show, usual))
+def _show_traceback(usual: Callable[..., object], *arguments: Any, **keywords: Any) -> None:
+    """Show the current error by IPython's `usual` method, without the frames of the switch's hooks."""
+    if (error := sys.exception()) and (row := rows.of_cell()) and row.is_parallel:
+        hide_our_frames(error)
+    usual(*arguments, **keywords)

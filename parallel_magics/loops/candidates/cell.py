@@ -10,7 +10,7 @@ from types import FrameType, FunctionType
 from typing import Any
 
 from parallel_magics.jobs.reporting import output, rows
-from parallel_magics.loops.analysis.usage import children, lookups, own_calls, walk_scope
+from parallel_magics.loops.analysis.usage import children, lookups, own_calls
 from parallel_magics.loops.candidates import joblib_, numpy_
 from parallel_magics.loops.candidates.inside import LibraryLoops
 from parallel_magics.loops.candidates.sampler import Sampler
@@ -35,6 +35,9 @@ class CellHooks:
         self.search, self._namespace = Search(options, follows_calls=True), namespace
         self._name = f"{self.search.name}_calls"
         self._followed: list[list[ast.AST]] = []
+        # The cell's first statements, while they can define nothing. Their functions are hooked before the cell starts.
+        self._opening, self._is_opening = list[ast.AST](), True
+        self._has_calls = False
         self.cause: rows.Cause | None = None  # set at the end, if the cell was slow and ran mostly in the kernel
         self.seconds = self.kernel_seconds = 0.0
 
@@ -43,8 +46,7 @@ class CellHooks:
 
         With `joins_calls`, consecutive calls of the user's functions may become a loop, so that they run in parallel.
         """
-        stores = (node for node in walk_scope(*body) if type(node) is ast.Attribute and type(node.ctx) is ast.Store)
-        self.search.note_patches((getattr(lookups(node)[-1], "id", "") for node in stores), self._namespace)
+        self.search.watch_for_patches(body, self._namespace)
         if not (joins_calls and foresight.matches_plain_python(self.search.options.job)):
             return body
         return statements.with_loops(body, functools.partial(self._is_users_function, body))
@@ -69,9 +71,14 @@ class CellHooks:
             own: list[ast.AST] = [statement]
             if inner:
                 own = [part for part in children(statement) if not any(part in each for each in inner)]
-            if not all(getattr(lookups(call)[-1], "id", "").startswith("_pm_") for call in own_calls(*own)):
+            calls = own_calls(*own)
+            if self._is_opening:
+                self._opening += own
+            elif not all(getattr(lookups(call)[-1], "id", "").startswith("_pm_") for call in calls):
                 made += fill("HOOKS.follow(NUMBER)", statement, HOOKS=self._name, NUMBER=len(self._followed))
                 self._followed.append(own)
+            self._is_opening &= isinstance(statement, ast.Assign) and not calls
+            self._has_calls |= bool(calls)
             for each in inner:
                 each[:] = self._following(each)
             made.append(statement)
@@ -96,7 +103,8 @@ class CellHooks:
             candidates.when_imported("joblib", functools.partial(joblib_.watch, candidates))
             if not options.job.keep:  # these would shift the numbers by which a store knows the other loops
                 candidates.when_imported("numpy", functools.partial(numpy_.watch, candidates))
-            if self._followed or search.candidates:
+            search.follow(self._opening, namespace, namespace)
+            if self._has_calls or search.candidates:
                 undo.callback((sampler := Sampler(search, namespace, outside)).stop)
             if row:
                 row.is_parallel = True

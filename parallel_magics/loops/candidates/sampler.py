@@ -9,10 +9,10 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from parallel_magics import system
 from parallel_magics.errors import is_ours, tell_of_fault
 from parallel_magics.jobs.failures import cell_name
 from parallel_magics.jobs.reporting import rows
@@ -23,7 +23,7 @@ from parallel_magics.loops.candidates.search import Search
 from parallel_magics.loops.planning.forms import SEES_FRAME
 from parallel_magics.patches import Patches
 
-_INTERVAL = 0.05
+_INTERVAL, _IDLE_TICKS = 0.05, 40
 _SLOW = 0.3
 
 
@@ -35,13 +35,54 @@ class _Line(NamedTuple):
     callee: str  # the function outside the notebook that it was calling, if any
 
 
+class _Clock:
+    """The one thread that takes all samples. It ticks on between cells, since to wake it would slow a quick cell."""
+
+    def __init__(self) -> None:
+        self._samplers: list[Sampler] = []
+        self._is_awake, self._is_closed = threading.Event(), threading.Event()
+        threading.Thread(target=self._run, name="parallel-magics sampler", daemon=True).start()
+
+    def add(self, sampler: "Sampler") -> None:
+        self._samplers.append(sampler)
+        if not self._is_awake.is_set():
+            self._is_awake.set()
+
+    def remove(self, sampler: "Sampler") -> None:
+        self._samplers.remove(sampler)
+
+    def close(self) -> None:
+        """End the thread, without waiting for it."""
+        self._is_closed.set()
+        self._is_awake.set()
+
+    def _run(self) -> None:
+        """Tick at each interval, and sleep once no cell has run for a while."""
+        idle = 0
+        while self._is_awake.wait() and not self._is_closed.wait(_INTERVAL):
+            idle = 0 if self._tick() else idle + 1
+            if idle > _IDLE_TICKS:
+                self._is_awake.clear()
+                if self._samplers or self._is_closed.is_set():  # it has come just before the `clear`
+                    self._is_awake.set()
+
+    def _tick(self) -> bool:
+        """Have each sampler take a sample, and return whether there is any."""
+        for sampler in list(self._samplers):
+            sampler.tick()
+        return bool(self._samplers)
+
+
 @functools.cache
-def _threads() -> ThreadPoolExecutor:
-    """Return the threads that samplers run in. They are kept, since starting one would slow a quick cell."""
-    threads, patches = ThreadPoolExecutor(thread_name_prefix="parallel-magics sampler"), Patches()
-    patches.on_undo(threads.shutdown, False)  # the cell that unloads may have a sampler, so do not wait for it
-    patches.on_undo(_threads.cache_clear)
-    return threads
+def _clock() -> _Clock:
+    """Return the `_Clock`, which lasts until the extension is unloaded."""
+    clock, patches = _Clock(), Patches()
+    patches.on_undo(clock.close)
+    patches.on_undo(_clock.cache_clear)
+    return clock
+
+
+system.processes.on_fork(_clock.cache_clear)
 
 
 class Sampler:
@@ -54,25 +95,36 @@ class Sampler:
         self._search, self._namespace, self._watched = search, namespace, threading.get_ident()
         self._stacks: defaultdict[tuple[_Line, ...], float] = defaultdict(float)  # seconds sampled in each stack
         self._outside = outside  # the frames from here up are not the cell's
-        self._started, self._stop = time.perf_counter(), threading.Event()
-        self._sampling = _threads().submit(contextvars.copy_context().run, self._run)
+        self._started = self._last = time.perf_counter()
+        self._wake_at = 0.5  # the cell's age at which idle hooks are next switched on
+        self._lock, self._is_stopped = threading.Lock(), False
+        self._context, self._clock = contextvars.copy_context(), _clock()
+        self._clock.add(self)
 
-    def _run(self) -> None:
-        """Until stopped, sample the cell's stack, drive head starts, update the bar, and wake idle hooks."""
-        last, wake_at = self._started, 0.5
-        while not self._stop.wait(_INTERVAL):
-            now, stack = time.perf_counter(), self._stack(sys._current_frames().get(self._watched))
-            if stack and not self._search.sharing:
-                head_start = next(filter(HeadStart.attend, list(self._search.head_starts)), None)
-                if not (head_start and head_start.has_job):
-                    self._stacks[stack] += now - last
-            last = now
-            self._search.on_tick()
-            if (row := rows.of_cell()) and (outermost := row.outermost) and not outermost.is_job:
-                outermost.show_progress()
-            if now - self._started > wake_at:
-                wake_at = 1.5 * (now - self._started)
-                self._search.wake()
+    def tick(self) -> None:
+        """Take a sample, unless stopped. A fault is reported, and ends the sampling."""
+        with self._lock:
+            try:
+                if not self._is_stopped:
+                    self._context.run(self._sample)
+            except Exception as error:
+                self._is_stopped = True
+                tell_of_fault("the thread that samples the cell", error)
+
+    def _sample(self) -> None:
+        """Sample the cell's stack, drive head starts, update the bar, and wake idle hooks."""
+        now, stack = time.perf_counter(), self._stack(sys._current_frames().get(self._watched))
+        if stack and not self._search.sharing:
+            head_start = next(filter(HeadStart.attend, list(self._search.head_starts)), None)
+            if not (head_start and head_start.has_job):
+                self._stacks[stack] += now - self._last
+        self._last = now
+        self._search.on_tick()
+        if (row := rows.of_cell()) and (outermost := row.outermost) and not outermost.is_job:
+            outermost.show_progress()
+        if now - self._started > self._wake_at:
+            self._wake_at = 1.5 * (now - self._started)
+            self._search.wake()
 
     def _stack(self, frame: FrameType | None) -> tuple[_Line, ...]:
         """Return the notebook's lines on a stack, the outermost first."""
@@ -89,12 +141,12 @@ class Sampler:
 
     def stop(self) -> None:
         """End the sampling. Set `seconds` to the cell's time and `kernel_seconds` to the part sampled outside jobs."""
-        self._stop.set()
-        if not self._sampling.cancel() and (error := self._sampling.exception()):
-            tell_of_fault("the thread that samples the cell", error)
-        self.seconds = time.perf_counter() - self._started
-        self.kernel_seconds = sum(self._stacks.values())
-        del self._outside
+        self._is_stopped = True
+        self._clock.remove(self)
+        with self._lock:  # wait for a sample that has begun
+            self.seconds = time.perf_counter() - self._started
+            self.kernel_seconds = sum(self._stacks.values())
+            del self._outside
 
     def _seconds(self, is_wanted: Callable[[_Line], bool]) -> float:
         """Return the total time of the samples that include a wanted line."""

@@ -15,7 +15,7 @@ from typing import Any, cast
 from parallel_magics.callbacks import do_nothing
 from parallel_magics.jobs import pools
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.usage import walk
+from parallel_magics.loops.analysis.usage import lookups, walk, walk_scope
 from parallel_magics.loops.candidates import functions
 from parallel_magics.loops.candidates.candidate import CandidateLoop
 from parallel_magics.loops.candidates.head_start import HeadStart
@@ -47,6 +47,7 @@ class Search:
         self._follows_calls, self.takes_keywords = follows_calls, not follows_calls
         self.jobs = self.sharing = 0  # how many jobs its candidate loops have run, and how many are open now
         self._has_seen_patch, self._numbered = False, 0
+        self._unread: list[tuple[list[ast.stmt], dict[str, Any]]] = []  # for `may_patch`
         # The results of `listing`, by the generator function's code.
         self._listings: dict[CodeType, tuple[CodeType, list[CandidateLoop]] | None] = {}
         self._process, self._open = os.getpid(), weakref.WeakSet[Generator[Any, None, None]]()
@@ -58,6 +59,10 @@ class Search:
     @property
     def may_patch(self) -> bool:
         """Whether the code may have patched a library."""
+        while self._unread:
+            statements, namespace = self._unread.pop()
+            stores = (it for it in walk_scope(*statements) if type(it) is ast.Attribute and type(it.ctx) is ast.Store)
+            self._note_patches((getattr(lookups(node)[-1], "id", "") for node in stores), namespace)
         return self._has_seen_patch or not self._follows_calls
 
     def may_share(self) -> bool:
@@ -139,13 +144,17 @@ class Search:
         found = callees([variables.get(name) for name in sorted(names)], words | names)
         self._has_seen_patch |= any("patch" in word or word == "setattr" for word in found.words)
         for function in found.functions:
-            self.note_patches(names_in(code_of(function)).given_attributes, function.__globals__)
+            self._note_patches(names_in(code_of(function)).given_attributes, function.__globals__)
         for function in found.functions if _READ_CODE.isdisjoint(found.words) else ():
             if function.__globals__ is namespace and function not in self._hooked:
                 self._hooked[function] = self._code_for(function)
                 self._swap(function)
 
-    def note_patches(self, names: Iterable[str], namespace: dict[str, Any]) -> None:
+    def watch_for_patches(self, statements: list[ast.stmt], namespace: dict[str, Any]) -> None:
+        """Have `may_patch` consider these statements. They are read only when a job asks."""
+        self._unread.append((list(statements), namespace))
+
+    def _note_patches(self, names: Iterable[str], namespace: dict[str, Any]) -> None:
         """Record whether any of these variables, whose attributes some code assigns, is a module or a class.
 
         A name that has no value yet counts too, since the cell may import it later.

@@ -156,7 +156,8 @@ class WarmUp:
         is_nearly_over = left and self.done > 64 and left * self._costs.latest < _LEAST_SAMPLE
         longest = max(16, left // 4) if left and not is_nearly_over else _LONGEST_STRETCH
         timely = max(0.005, 0 if self.is_waiting else self.seconds / 4) / self._costs.latest if self.done else math.inf
-        return max(1, int(min(4 * self._stretch, longest, timely)))
+        growth = 16 if self._costs.latest < LEAST_ITEM / 5 else 4
+        return max(1, int(min(growth * self._stretch, longest, timely)))
 
     def outlasts(self, wait: float, left: int | None, workers: int) -> bool:
         """Return whether items are so slow that waiting for workers costs less than running one more in the kernel."""
