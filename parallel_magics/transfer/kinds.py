@@ -83,7 +83,10 @@ def all_flat(objects: Collection[object], depth: int = 4) -> bool:
         return True
     if not depth or not all(cls is tuple or is_value_type(cls) for cls in types):
         return False
-    return all_flat(list(chain.from_iterable([obj for obj in objects if type(obj) is tuple])), depth - 1)
+    if tuple not in types:
+        return True
+    tuples: Any = objects if len(types) == 1 else [obj for obj in objects if type(obj) is tuple]
+    return all_flat(list(chain.from_iterable(tuples)), depth - 1)
 
 
 def has_fixed_hash(value: object) -> bool:

@@ -99,17 +99,22 @@ class DiskWrites:
     """Notices that compiled code, such as a database's, has written to disk during a block of items. Linux only."""
 
     def __init__(self, actions: Actions) -> None:
-        self._actions, self._before = actions, (_writes(), actions.count, len(sys.modules))
+        self._actions, self._before = actions, self._read(actions)
+
+    @staticmethod
+    def _read(actions: Actions) -> tuple["_Writes", int, int]:
+        return _writes(), actions.count, len(sys.modules)
 
     def look(self, item: int) -> None:
-        """Record any writes since this object was created as an action of `item`.
+        """Record any writes since the last call, or since this object was created, as an action of `item`.
 
         Skip that if a module was imported, which writes bytecode, or if a wrapped call has already been recorded.
         """
         actions, (before, count, modules) = self._actions, self._before
-        if (count, modules) != (actions.count, len(sys.modules)):
+        self._before = self._read(actions)
+        if (count, modules) != self._before[1:]:
             return
-        now = _writes()
+        now = self._before[0]
         actions.has_acted_unseen |= now.calls > before.calls
         if now.size > before.size:
             action = Action(item, "write to a file or a database")

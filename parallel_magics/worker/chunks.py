@@ -171,6 +171,7 @@ class ChunkRun:
         """Run the remaining items block by block, with the checks and reports that are due between blocks."""
         command, session, lane, reporter = self._command, self._session, self._lane, self._reporter
         start, origin, work, spec = reporter.start, command.origin, reporter.work, session.spec
+        disk: actions.DiskWrites | None = None  # it serves successive blocks, since each reading is slow
         while not work.halted and (spec.tolerant or not reporter.failed) and lane.claim(start):
             stop = min(command.stop, start + command.block - (start - origin) % command.block)
             first, entered = not session.has_run, time.perf_counter()
@@ -181,7 +182,8 @@ class ChunkRun:
                 reporter.describe(start)
             counts_writes = spec.checks_changes and self._block_seconds >= _WORTH_A_COUNT
             waits = actions.Waits(session.actions) if first and spec.checks_changes else None
-            disk, began = actions.DiskWrites(session.actions) if counts_writes else None, time.perf_counter()
+            disk = (disk or actions.DiskWrites(session.actions)) if counts_writes else None
+            began = time.perf_counter()
             try:
                 lane.enter(Stage.RUNNING)
                 self._interruptible, debugger.lane = True, lane
@@ -205,6 +207,7 @@ class ChunkRun:
                 session.bookkeeping += time.perf_counter() - entered - self._block_seconds
             if first and spec.checks.repeats and spec.checks.repeats.item == start:
                 self._repeat(items[start - origin], start, stop - start, spec.checks.repeats.seconds)
+                disk = None
             lane.enter(Stage.BETWEEN)
             work.ready += 1
             if stop == command.stop or lane.cancelled:
@@ -215,4 +218,5 @@ class ChunkRun:
                 self._check()
             if is_due or session.changes.has_news:
                 self._flush()
+                disk = None  # to send results may take a write
             start = stop

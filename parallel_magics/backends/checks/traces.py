@@ -44,7 +44,7 @@ class CheckSettings:
     draws: KernelDraws | None = None  # None if the items get random numbers of their own
     kernel_uses_files: bool = False  # calls in the ordered statements may use files
     may_pack_in_bulk: bool = False  # quick items may be packed together; changing one then costs a run
-    may_lengthen_blocks: bool = False  # no item's random numbers depend on where the blocks begin
+    longest_block: int = 1  # quick items may share a block, if no random numbers depend on where blocks begin
     repeats: Repeat | None = None
     is_early: bool = False  # the kernel is still running an earlier item, whose writes are not tracked
 

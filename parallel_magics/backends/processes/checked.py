@@ -425,10 +425,12 @@ class CheckedRun(PoolRun):
 
     def _advance(self) -> None:
         """Tune the blocks and packing to the items' speed, advance the run, and catch up with the checks."""
+        seconds = self.item_seconds or self._workload.item_seconds
         if self._lessons.patterns and self.item_seconds:  # each block sends back its generators' state
             self.feed.least_block = max(1, min(_LONGEST_BLOCK, int(_BLOCK_SECONDS / self.item_seconds)))
-        elif self._settings.may_lengthen_blocks and self.item_seconds:
-            self.feed.least_block = min(_LONGEST_BLOCK, int(_QUICK_BLOCK_SECONDS / self.item_seconds) or 1)
+        elif seconds and not self._lessons.patterns:
+            longest = min(_LONGEST_BLOCK, self._settings.longest_block)
+            self.feed.least_block = max(1, min(longest, int(_QUICK_BLOCK_SECONDS / seconds)))
         is_quick = 0 < self.item_seconds < _QUICK_SECONDS and not (self._lasting or self._lessons.watches_each_item)
         self.feed.packs_in_bulk = self._settings.may_pack_in_bulk and is_quick
         super()._advance()

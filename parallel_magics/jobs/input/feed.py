@@ -15,12 +15,13 @@ from parallel_magics.jobs.input.blocks import Blocks, blocks_at
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.input.packing import Packer
 from parallel_magics.jobs.input.reader import ItemReader, ReadState
-from parallel_magics.transfer.kinds import all_flat
+from parallel_magics.transfer.kinds import ATOMS, all_flat
 from parallel_magics.transfer.pickling import Packed, pack_flat
 from parallel_magics.transfer.tracking.changes import Watch
 
 PACKET_BYTES = 16 << 20
 READ_SECONDS = 0.02  # after reading for this long, a packet is sent unfilled, so a slow input delays no item
+_MOST_UNTIMED = 32  # items between two reads of the clock
 _CUT_SHORT = "The interrupt came while the input was being read, so it cannot be read on."
 
 
@@ -167,14 +168,15 @@ class Feed:
         single = self.single or (self.total is None and not (self.stored or self._gives_atoms))
         total = None if self.may_end_early else self.total
         block, until = Blocks(size=1) if single else blocks_at(self.taken, total, self.bounded)
-        block = block if single else max(block, self.least_block)
+        is_lengthened = not single and self.least_block > block
+        block = self.least_block if is_lengthened else block
         if exact:
             return min(block, count), count
         if self.bounded and block > 4:
             if largest_block is None:
                 return None
             block = min(block, largest_block)
-        return block, min(max(block, count - count % block), until - self.taken)
+        return block, min(max(block, count if is_lengthened else count - count % block), until - self.taken)
 
     def advance(self, index: int) -> None:
         """Record that the items before `index` have been taken, and skip a gap that starts there."""
@@ -204,6 +206,32 @@ class Feed:
                 raise
             self.reader.note_error(error)
         self.ended = True
+
+    def read_while_plain(self, packet: Packet, count: int, deadline: float) -> None:
+        """Do as `read_into` in less time, until the deadline or an item that is not an atom or a tuple of atoms.
+
+        That item is put back, before the iterator can overwrite it.
+        """
+        self._sequence, items, are_atoms, rest = None, packet.items, ATOMS.issuperset, self.reader.rest()
+        stop, size = len(items) + self._before_gap(count), 1
+        try:
+            while size := min(2 * size, _MOST_UNTIMED, stop - len(items)):
+                wanted = len(items) + size
+                for item in itertools.islice(rest, size):
+                    items.append(item)
+                    if not (are_atoms(map(type, item)) if type(item) is tuple else type(item) in ATOMS):
+                        return self.reader.ahead.appendleft(items.pop())
+                if len(items) < wanted:
+                    self.reader.note_end()
+                    self.ended = True
+                if self.ended or time.perf_counter() > deadline:
+                    return None
+        except Exception as error:
+            self.reader.note_error(error)
+            self.ended = True
+        except BaseException:
+            self._cut_short()
+            raise
 
     def note_kinds(self, items: list[Any]) -> None:
         """Note the types of items that a backend does not pack, so that it gets the same blocks as other backends."""
@@ -285,11 +313,13 @@ class Feed:
                 self._gives_atoms = False
                 if packed < len(sent) - 1:
                     packet.add(self._joined(packet, sent[packed:-1]))
-                packed = len(sent)
+                packed, first = len(sent), len(packet.objects)
                 if not self._pack_alone(packet, packed - 1):
                     return False
                 if self.watches:
-                    packet.watches[packed - 1] = Watch(skip=packet.shared.known).add(sent[-1:])
+                    packet.watches[packed - 1] = Watch(set(map(id, packet.objects[first:])), packet.shared.known).add(
+                        sent[-1:]
+                    )
             if exact or len(items) % packet.block:
                 return True
             return packet.size < PACKET_BYTES and time.perf_counter() - started <= READ_SECONDS

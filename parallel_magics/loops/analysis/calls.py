@@ -199,12 +199,12 @@ _DATA_LIBRARIES = frozenset({"array", "builtins", "collections", "numpy", "panda
 
 
 def _union(effects: Iterable[Effect]) -> Effect:
-    return functools.reduce(operator.or_, effects, NOTHING)
+    return functools.reduce(operator.or_, set(effects), NOTHING)
 
 
 def _listed(row: dict[Effect, str], name: str) -> Effect:
     """Return the effects under which one of the tables above lists this name."""
-    return _union(effect for effect, names in row.items() if name in names.split())
+    return _union(effect for effect, names in row.items() if name in names and name in names.split())
 
 
 @functools.lru_cache(maxsize=4096)

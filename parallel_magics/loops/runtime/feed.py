@@ -29,13 +29,13 @@ from parallel_magics.loops.runtime.prologue import Prologue
 from parallel_magics.loops.worker.task import Raised, unwrap
 from parallel_magics.transfer.adapters import pandas_
 from parallel_magics.transfer.generators import is_generator, is_seeded
-from parallel_magics.transfer.kinds import ATOMS, all_flat
+from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.transfer.tracking.state import has_identity
 from parallel_magics.worker.environment import rng
 
 _ANY = object()  # a part of a key that may match any other
-_MANY, _READ_SECONDS = 32, 5e-7  # items between two reads of the clock, and our own overhead for each
+_MANY, _READ_SECONDS = 32, 3e-7  # the fewest items to read in bulk, and our own overhead for each
 _FILES = "the files"  # files are tracked as a container of this name, whose keys are paths
 Key = tuple[Hashable, ...]
 
@@ -285,15 +285,8 @@ class LoopFeed(Feed):
         if not (is_plain and self._gives_atoms and count >= _MANY and self.may_read_many()):
             return super().fill(packet, count, exact)
         items, started = packet.items, time.perf_counter()
-        packet.sent, deadline = items, started + READ_SECONDS
-
-        def use(item: Any) -> bool:
-            if type(item) not in ATOMS and not (type(item) is tuple and ATOMS.issuperset(map(type, item))):
-                self.reader.ahead.appendleft(items.pop())  # before the iterator can overwrite it
-                return False
-            return bool(len(items) % _MANY) or time.perf_counter() < deadline
-
-        Feed.read_into(self, packet, count, use)
+        packet.sent = items
+        self.read_while_plain(packet, count, started + READ_SECONDS)
         self.reading_seconds += max(0, time.perf_counter() - started - _READ_SECONDS * len(items))
         if not items:
             return super().fill(packet, count, exact)

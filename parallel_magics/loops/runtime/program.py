@@ -89,5 +89,4 @@ def _make_task(plan: Plan) -> LoopTask:
         careful=plan.careful,
         settled=frozenset(settled),
         labels=labels,
-        is_quiet=plan.quiet,
     )

@@ -55,7 +55,7 @@ from parallel_magics.worker.environment import rng
 from parallel_magics.worker.messages import Change, Permission
 
 _NOTICE_AFTER = 0.2
-_MANY_ITEMS = 100_000  # among so many, a long block of slow ones holds up little
+_BLOCKS_EACH, _BLOCKS_EACH_AGAIN = 64, 4  # the fewest blocks for a worker, in a loop's first job and in later ones
 _LEFTOVER_SECONDS = 0.15  # after an interrupt; what takes longer to apply waits for a resume
 _BOTH_DRAW = Setback(
     "its iterable and its body draw from the same seeded generator, and must take turns",
@@ -236,7 +236,7 @@ class SplitLoop:
             draws=draws if options.seed is None else None,
             kernel_uses_files=program.kernel_uses_files,
             is_early=loop.is_early,
-            may_lengthen_blocks=foresight.matches_plain_python(options) and (loop.feed.total or 0) >= _MANY_ITEMS,
+            longest_block=self._longest_block(choice.workers) if foresight.matches_plain_python(options) else 1,
             may_pack_in_bulk=foresight.matches_plain_python(options)
             and not (plan.risky or plan.breaks or plan.prologue),
         )
@@ -252,6 +252,14 @@ class SplitLoop:
         if self._payoff and compares:
             run.comparison = comparison_for(program, self._variables)
         return run
+
+    def _longest_block(self, workers: int) -> int:
+        """Return the most quick items that a block may hold, such that one of slow items would delay the loop little.
+
+        A loop that has run before is known to have even items. An iterator is judged by how much it has given so far.
+        """
+        feed, blocks = self._loop.feed, _BLOCKS_EACH_AGAIN if self._program.is_repeat else _BLOCKS_EACH
+        return 1 if feed.may_end_early else (feed.total or feed.taken) // (blocks * workers)
 
     def _on_lost_change(self, change: Change) -> None:
         """End the run if a worker reports a change to a shared object, and cannot name a variable that holds it."""

@@ -30,6 +30,7 @@ BODY = "the loop's body"  # the label of its code in the shared data
 STEPS = "the steps so far"  # the key of a failed iteration's steps, stored beside its temporaries
 _FAIR_TRY_STEPS, _FAIR_TRY_SECONDS = 50, 0.01  # the least recording before a worker may give up
 _TIMED_STEPS = 8
+_DRAINED_STEPS, _DRAIN_SECONDS = 1000, 2e-4  # after so many steps with no output of compiled code, look only so often
 _EARLIER_FAILURES = 3  # a worker may fail again before the kernel has come to the first
 _SMALL = frozenset({int, float, bool, str, type(None), Mark})
 _FLAT_ARRAY = b"\0parallel_magics array"
@@ -92,7 +93,6 @@ class LoopTask(NamedTuple):
     careful: bool  # the worker may change a value after recording it
     settled: frozenset[int]  # the steps after which nothing can change
     labels: dict[int, tuple[str, ...]]  # the source text of each step's values
-    is_quiet: bool  # its steps show nothing, so output need not be collected before each
     is_kept: bool = False  # each iteration's temporaries must be reported for the store
     may_give_up: bool = False  # the worker may stop if recording the steps takes most of its time
 
@@ -132,18 +132,17 @@ class _LoopRunner:
         self._bindings: list[tuple[str, Any]] = []  # temporaries to send with the next step, by name
         self._failed: dict[int, dict[str, Any]] = {}  # the temporaries and steps of recent failures, by item
         self._steps, self._recording, self._busy = 0, 0.0, 0.0  # the last two are seconds
+        self._draining, self._drained = _DRAINED_STEPS, 0.0  # the steps left to look at each, and the last look's time
         self._value_seconds = 0.0 if session.journal else self._time_recording()
 
     def _time_recording(self) -> float:
         """Measure the seconds that it takes to record the simplest value, which is too quick to time as it happens."""
-        self._work, task = ChunkResults(running=[0]), self._task
-        send = self._send if task.careful else self._work.values.extend
+        self._work = ChunkResults(running=[0])
+        send = self._send if self._task.careful else self._work.values.extend
 
         def time_some() -> float:
             started = time.perf_counter()
             for _ in range(_TIMED_STEPS):
-                if not task.is_quiet:
-                    capture.drain()
                 send((1, 0))
             return (time.perf_counter() - started) / (2 * _TIMED_STEPS)
 
@@ -195,8 +194,14 @@ class _LoopRunner:
         return key in self._session.known and key not in self._session.shared
 
     def _settle(self) -> None:
-        """Collect the output and note the random generators' state, before a step that may print or use them."""
-        capture.drain()
+        """Collect the output and note the random generators' state, before a step that may print or use them.
+
+        To look for the output of compiled code takes longer than a quick step, so it is done less often while there
+        has been none. Jupyter itself shows such output only roughly in order with `print`.
+        """
+        if self._draining or time.perf_counter() > self._drained + _DRAIN_SECONDS:
+            self._draining = _DRAINED_STEPS if capture.drain() else max(0, self._draining - 1)
+            self._drained = time.perf_counter()
         self._session.generators.note_step()
 
     def _note_failure(self, error: Exception) -> None:

@@ -161,12 +161,15 @@ class Capture:
             self.flush_figures()
         self.drain()
 
-    def drain(self) -> None:
-        """Record what has been written directly to descriptors 1 and 2."""
+    def drain(self) -> bool:
+        """Record what has been written directly to descriptors 1 and 2, and return whether there was any."""
+        has_found = False
         for descriptor in self._descriptors:
             if os.lseek(descriptor.fd, 0, os.SEEK_END) > descriptor.position:
                 with self._lock:
                     self._record(descriptor.name, descriptor.read(os.lseek(descriptor.fd, 0, os.SEEK_END)))
+                has_found = True
+        return has_found
 
     def _record(self, kind: str, content: object) -> None:
         """Add an event for the running item. Drop it if no chunk is running, or if the output limit cuts it."""

@@ -107,8 +107,10 @@ class UndoReader:
 
     def new_entries(self) -> list[Entry]:
         """Return the entries logged since the last call. One that is half written is left for the next call."""
-        entries = []
-        with suppress(FileNotFoundError):  # no item has written anything
+        entries: list[Entry] = []
+        if not os.access(self._folder, os.F_OK):  # no item has written anything
+            return entries
+        with suppress(FileNotFoundError):
             for name in [each for each in os.listdir(self._folder) if each.endswith(LOG)]:
                 with open(os.path.join(self._folder, name), "rb") as log, suppress(EOFError, pickle.UnpicklingError):
                     log.seek(self._read.get(name, 0))
