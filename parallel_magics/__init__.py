@@ -37,7 +37,7 @@ if TYPE_CHECKING or "parallel_magics_launcher" not in sys._xoptions:
     if _shell():
         _ipython.show_notes(_shell())
     for _magic in ("parallel", "%parallel", "workers", "monitor", "loaders", "memory") if _shell() else ():
-        _shell().magics_manager.register_lazy(_magic, __name__)  # its first use loads the extension
+        _shell().magics_manager.register_lazy(_magic, __name__)  # using the magic loads the extension
 
 _ON_FIRST_USE = {
     "Executor": "api.dropins.executor",

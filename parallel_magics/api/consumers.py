@@ -65,7 +65,7 @@ class MapConsumer(Consumer):
         self.label = str(getattr(fn, "__name__", None) or type(fn).__name__)
 
     def open_input(self) -> Feed:
-        """Return a feed over the iterables, zipped if there are several. Take any tqdm bars off them."""
+        """Return a feed over the iterables, zipped if there are several. Unwrap those that are in a tqdm bar."""
         self._bars = []
         iterables = [sources.without_bar(iterable, self._bars) for iterable in self._iterables]
         feed = Feed(zip(*iterables, strict=False) if len(iterables) > 1 else iterables[0])
@@ -192,7 +192,8 @@ class MapConsumer(Consumer):
 def _is_apart_from_input(feed: Feed, is_kept: bool, _: str, parts: list[Part]) -> bool:
     """Return whether workers may record their changes to these parts of a variable, for the kernel to apply.
 
-    Items are read in advance, so the input must not read what they change. A store cannot hold such changes.
+    The input is read ahead of the results, so it must not depend on those parts. With `keep` (`is_kept`) the answer is
+    no, since the store cannot hold such changes.
     """
     return feed.stored and not is_kept and not any(feed.reads(owner) for owner, _ in parts)
 
@@ -262,7 +263,7 @@ class StreamConsumer(MapConsumer):
         self._ordered, self._window = bool(ordered), None if window is None else whole_number("window", window, 1)
         self._stream: Callable[[], Generator[Any, None, None] | None] = lambda: None
         self._reading = object()  # identifies the latest generator
-        # The current range, and its values that have not been yielded yet.
+        # The range of results that is being yielded, and its values that have not been yielded yet.
         self._yielding: tuple[ResultRange, Iterator[Any]] | None = None
 
     def deliver(self, job: Job) -> Iterator[Any]:

@@ -23,7 +23,7 @@ from parallel_magics.worker.mapping import FunctionItem, JoblibTasks, joblib_tas
 
 # Options that we accept and ignore, since they change no result.
 _HAVE_NO_EFFECT = {"context", "idle_worker_timeout", "prefer", "require", "temp_folder", "verbose"}
-_MOST_SHARED = 32
+_MOST_SHARED = 32  # arrays that one series of calls sends as shared data
 
 
 class _JoblibCalls(CallsSubmission):

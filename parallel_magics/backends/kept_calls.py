@@ -57,7 +57,8 @@ def around(
 ) -> Callable[[Any], Any]:
     """Wrap `work` so that the item's result and output are saved to the store.
 
-    The output also shows at once, since the user may be in the debugger.
+    The output also shows at once, since the user may be in the debugger. Unless the job has a `seed`, an item that
+    draws from a seeded generator is not saved: to skip it next time would change the numbers that later items get.
     """
 
     def kept(item: Any) -> Any:

@@ -1,6 +1,7 @@
 """The backend that runs items one at a time in this process.
 
-It is used with `serial`, and inside a worker so that processes do not multiply.
+It is used with `serial`, after a setback that workers cannot retry, and inside a worker so that processes do not
+multiply.
 """
 
 import functools
@@ -24,7 +25,7 @@ _TURN = 0.05  # seconds of running items between two updates of the progress bar
 
 
 class Enough(BaseException):
-    """Raised by the work after the last item that is wanted, as at a loop's `break`."""
+    """Raised by a `KernelRun`'s `work` to end the run after the current item, as at a loop's `break`."""
 
 
 class KernelRun(Run):
@@ -36,7 +37,7 @@ class KernelRun(Run):
         super().__init__(spec, delivery)
         self._work, self._seeding, self._nothing_shared = work, seeding, SharedData({})
         self._again: list[tuple[int, int]] = []  # (index, attempt) of items that were taken and must still run
-        self._block_starts = range(0)  # where blocks start, among items that a pool would get together
+        self._block_starts = range(0)  # where blocks would start in a pool's chunk, so that seeds match
         self._deadline, self._patches = 0.0, Patches()
 
     @property

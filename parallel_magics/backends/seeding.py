@@ -35,7 +35,7 @@ class BorrowedGenerators(rng.ItemGenerators):
 
     def __init__(self, seed: int, roots: Mapping[str, object], namespace: dict[str, Any]) -> None:
         super().__init__(randomness.of_seed(seed))
-        self._users: dict[str | int, object] | None = None  # the user's states, while they are borrowed
+        self._users: dict[str | int, object] | None = None  # the user's generator states, saved while items run
         self._items: dict[str | int, object] = {}  # the items' states, to continue a block from
         for number, generator in enumerate(rng.generators_of(_variables(roots, namespace), roots.values())):
             self.add_named(number, generator)
@@ -53,9 +53,10 @@ class BorrowedGenerators(rng.ItemGenerators):
         super()._add(key, generator, base)
 
     def around(self, work: Callable[[Any], Any], block: int | None, attempt: int) -> Callable[[Any], Any]:
-        """Wrap `work` so that the generators are borrowed only after the first item has been read from the input.
+        """Wrap `work` so that it runs with the generators seeded for the block that starts at index `block`.
 
-        They are seeded for the block that starts at index `block`. With None, the previous block continues.
+        With None, the previous block continues. The user's states stay in place until the first item has been read
+        from the input, and `give_back` restores them.
         """
 
         def seeded(item: Any) -> Any:

@@ -18,7 +18,7 @@ from parallel_magics.worker.environment.context import current_folder
 def open_parcel(
     parcel: Parcel, segment: Segment, namespace: dict[str, Any], objects: Sequence[Any]
 ) -> tuple[Any, list[Any]]:
-    """Return what was sent back, and the new objects in it. `objects` are the originals that it may refer to."""
+    """Unpickle a parcel, and return its value and the new objects in it. It may refer to the originals, `objects`."""
     try:
         return unpack(parcel, segment.map(), Scope(namespace), references.resolver(objects))
     except (Exception, SystemExit) as error:

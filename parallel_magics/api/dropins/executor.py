@@ -105,6 +105,7 @@ class Executor(concurrent.futures.Executor):
 
 @atexit.register
 def _finish_pending_calls() -> None:
+    """Wait for every executor's pending calls before Python exits, as the standard library does."""
     for driver in list(_drivers):
         driver.close()
         driver.join()

@@ -14,7 +14,7 @@ Callback = Callable[[Any], object] | None
 
 
 class AsyncResult:
-    """A result that comes later, as `multiprocessing.pool.AsyncResult` is."""
+    """The pending result of a `Pool` method such as `apply_async`. It mirrors `multiprocessing.pool.AsyncResult`."""
 
     def __init__(self, pool: object, callback: Callback, error_callback: Callback) -> None:
         self._pool, self._callbacks = pool, (callback, error_callback)  # keeps the pool alive until the result arrives
@@ -118,7 +118,7 @@ class _Raised:
 
 
 class Outlet:
-    """Holds a map's results until they are taken."""
+    """A queue that carries the results of `Pool.imap` or `Executor.map` from the pool's thread to their reader."""
 
     def __init__(self, pool: object) -> None:
         self._pool = pool  # keeps the pool alive; None once the map has ended

@@ -29,7 +29,7 @@ from parallel_magics.pool.context import current_context
 from parallel_magics.pool.local import LocalEngine
 from parallel_magics.worker.mapping import FunctionItem
 
-_LAST_WORDS_SECONDS = 0.5  # for idle workers to flush their queues, when the pool is terminated
+_LAST_WORDS_SECONDS = 0.5  # how long idle workers get to flush their queues when the pool is terminated
 _MOST_WAITING_BYTES = 2 * pace.MOST_BYTES_AHEAD
 
 
@@ -38,7 +38,7 @@ class Closed(Exception):
 
 
 class Driver:
-    """A thread that advances submissions on some pool's workers, and then runs their callbacks."""
+    """A thread that runs queued submissions on a pool's workers, and delivers their results and callbacks."""
 
     def __init__(self, choice: pools.PoolChoice, calls: Callable[..., CallsSubmission] = CallsSubmission) -> None:
         self.choice, self._engine, self._calls_type, self._pid = choice, choice.engine, calls, os.getpid()
@@ -47,7 +47,7 @@ class Driver:
         self._running: list[Submission] = []
         self._calls: CallsSubmission | None = None  # the series that further single calls may join
         self._outbox: Outbox = deque()
-        self._news = False
+        self._news = False  # set by `_wake`, until the driver's thread next advances the submissions
         self.closed = self._terminated = False
         self._thread = threading.Thread(target=self._drive, name="parallel-magics pool", daemon=True)
         self._thread.start()
@@ -58,7 +58,7 @@ class Driver:
         return self._engine.last_error if self._engine.broken and not self.closed else None
 
     def call(self, function: Any, args: Iterable[Any], kwargs: Any, future: "Future[Any]", owner: object) -> None:
-        """Queue one function call, whose outcome goes to `future`."""
+        """Queue one function call, whose outcome goes to `future`. `owner` is kept alive until then."""
         context = current_context()  # before taking the lock, so that the pool's thread need not wait
         with self._turn:
             self._check_open()
@@ -66,7 +66,7 @@ class Driver:
                 self._queue(calls := self._calls_type(self.choice, self._outbox))
                 self._calls = calls
             self._calls.add(FunctionItem(function=function, args=tuple(args), kwargs=dict(kwargs)), future, owner)
-            is_first = len(self._calls.feed.waiting) == 1  # otherwise the thread is due back for the earlier calls
+            is_first = len(self._calls.feed.waiting) == 1  # otherwise an earlier call has woken the thread
         if is_first:
             self._wake()
 

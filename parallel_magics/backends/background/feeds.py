@@ -11,7 +11,7 @@ from parallel_magics.jobs.input.reader import ReadState
 from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.pickling import Packed
 
-_MOST_WAITING = 1024
+_MOST_WAITING = 1024  # items that a `ReadFeed` may read ahead
 _MOST_CALLS = 128  # in a chunk
 
 

@@ -30,7 +30,7 @@ from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
 from parallel_magics.worker.changes import watch_variables
 from parallel_magics.worker.mapping import FunctionItem, MapTask, make_call
 
-_MOST_KNOWN = 256
+_MOST_KNOWN = 256  # functions that one series of calls remembers
 
 Outbox = deque[Callable[[], object]]  # actions that may run the user's callbacks, so no lock may be held
 
@@ -51,7 +51,7 @@ class MapMode(NamedTuple):
 class Submission(Consumer):
     """The consumer of a job that the driver's thread advances, and whose results go to futures or callbacks.
 
-    It is prepared in the caller's thread, so that it has the variables as they are then.
+    The job is prepared in the caller's thread, so that workers get the variables as they were at the time of the call.
     """
 
     kind = Kind.BACKGROUND
@@ -61,7 +61,7 @@ class Submission(Consumer):
         self._context = contextvars.copy_context()  # tells Jupyter which cell gets the output
         job = Job(self, Options(chunk=mode.chunk, errors="continue", progress=False))
         job.prepare()
-        self._job: Job | None = job  # until it is over
+        self._job: Job | None = job  # None once the job is over
 
     def open_input(self) -> Feed:
         return self._feed
@@ -152,7 +152,7 @@ class Submission(Consumer):
 
     @abc.abstractmethod
     def cancel_waiting(self) -> "list[Future[Any]]":
-        """Cancel the items that have not been sent, or return their futures for the caller to cancel."""
+        """Cancel the items that have not been sent. If they have futures, return those for the caller to cancel."""
 
 
 class Receiver(Protocol):
@@ -234,7 +234,7 @@ class CallsSubmission(Submission):
                 self.feed.plain.clear()
             with suppress(ParallelError):  # it is reported through the future
                 held = shared.pack_items([function], {}).originals.values()
-                if sum(each is not function for each in held) == 1:  # only the list that wraps it
+                if sum(each is not function for each in held) == 1:  # the pickle holds just the wrapping list
                     self.feed.plain.add(id(function))
             self._known[id(function)], self.feed.finished = function, 0
             self.label = f"Calls of {getattr(function, '__name__', type(function).__name__)}"

@@ -21,7 +21,7 @@ from parallel_magics.transfer.origin import SLOW, code_of, own_file
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.messages import Repeat
 
-LEAST_ITEMS, QUICK_SECONDS = 20, 0.002  # an extra item is cheap if there are so many, or each is so quick
+LEAST_ITEMS, QUICK_SECONDS = 20, 0.002  # one extra item is cheap in a job this long, or with items this quick
 _MOST_ITEMS = 3
 # Code with these names is meant to differ between processes (_VARYING), or has visible side effects (_ACTING).
 _VARYING = frozenset({"current_worker", "getpid", "get_ident", "gethostname", "current_process", "id", "breakpoint"})
@@ -29,8 +29,9 @@ _ACTING = frozenset({"write", "writerow", "writerows", "post", "put", "commit", 
 _BY_CHANCE = frozenset({"default_rng", "Random", "SystemRandom", "urandom", "uuid1", "uuid4", "secrets", "tempfile"})
 _CLOCK = re.compile(r"(perf_counter|monotonic|(process_|thread_)?time)(_ns)?|(utc)?now|today|default_timer|timeit")
 _MAY_DRAW = re.compile(r"(?i)rand|sampl|shuffl|noise|kmeans|ransac")
+# Libraries that are known to have no random generator hidden from us.
 _WITHOUT_STATE = {*sys.stdlib_module_names, *SLOW, "numpy", "parallel_magics", "__main__", "PIL", "tqdm", "psutil"}
-_QUICK_REPEAT = 0.25  # seconds
+_QUICK_REPEAT = 0.25  # in a short job, only a first item that takes at most this many seconds runs twice
 DIFFERS = Setback(
     "an item gives another result in a worker than in the kernel",
     "If a call has set something inside a library, make that call in the loop's function too.",
@@ -71,7 +72,8 @@ def uses_unknown_library(shared: SharedData) -> bool:
 def first_item_again(spec: RunSpec, may_draw: bool) -> Repeat | None:
     """Return a request that a worker run the first item twice and compare, or None for a job of one item.
 
-    The kernel cannot make this test itself, since that would advance its own generator.
+    Different results reveal a library that draws from a generator that we cannot see. The kernel cannot make this
+    test itself, since that would advance its own copy of that generator.
     """
     total = spec.ledger.feed.total
     seconds = math.inf if may_draw or (total or 0) >= LEAST_ITEMS else _QUICK_REPEAT
@@ -81,8 +83,8 @@ def first_item_again(spec: RunSpec, may_draw: bool) -> Repeat | None:
 class Comparison:
     """Runs a job's first item again in the kernel, and compares the result with the worker's.
 
-    If there is cause for doubt, it also runs the first item with each kind of result, up to three items. A helper that
-    catches an error often returns None, and may do so for only some of the items.
+    If workers may lack a setting (`CheckedRun.is_doubtful`), it also runs the first item with each type of result, up
+    to three items. A function that catches an error often returns None, and may do so for only some of the items.
     """
 
     def __init__(

@@ -15,7 +15,7 @@ class FileConflict(NamedTuple):
     path: str
     first: int
     second: int
-    first_is_sound: bool  # the second has only read, so the first need not run again
+    first_is_sound: bool  # the second item has only read the path, so the first need not run again
 
     @property
     def name(self) -> str:

@@ -1,4 +1,7 @@
-"""Checks that each block of a loop began with the random generators in the state that the previous block left."""
+"""Checks that a loop's items have drawn the same random numbers in workers as they would have in a serial run.
+
+Each block of successive items must begin with the generators in the state that the previous block left.
+"""
 
 import sys
 from collections.abc import Iterable
@@ -16,7 +19,7 @@ from parallel_magics.worker.tries.draws import Drawn, Key
 class KernelDraws(NamedTuple):
     """The random draws that a loop makes in the kernel."""
 
-    may_draw: bool = False  # in its ordered statements
+    may_draw: bool = False  # whether its ordered statements may draw
     of_prologue: tuple[Any, ...] = ()  # the generators from which its prologue draws
 
 

@@ -13,7 +13,10 @@ from parallel_magics.worker.tries.journal import RECORDED, Edit, Recorded
 
 
 class Originals:
-    """The kernel's real containers, variables and attributes, whose use one run's workers record."""
+    """Validates the reads, and repeats the edits, that one run's workers record on their stand-ins for shared data.
+
+    Workers name each real object by a number: the containers come first, and then the slots (variables or attributes).
+    """
 
     def __init__(self, lessons: Lessons, shared: SharedData) -> None:
         """Add to `shared` what the workers need for recording. May raise `CannotSend`."""
@@ -29,6 +32,7 @@ class Originals:
         self._variables = [variable for _, variable in (*lessons.containers.values(), *slots)]
         self._first = {number: slot.get(self._namespace) for number, slot in self._slots.items()}
         is_hidden = {n: can_be_hidden(v) and self._variables[n] not in lessons.read for n, v in self._first.items()}
+        # In workers, a hidden slot holds a stand-in. Any other slot holds its value from the start of the run.
         self._hidden = {number for number in self._slots if is_hidden[number]}
         self._unread = {n for n, slot in self._slots.items() if slot.owner is None and slot.name not in shared.read}
         parts = self._containers, self._slots.values(), is_hidden.values(), self._variables

@@ -31,13 +31,14 @@ def _private_folder() -> str | None:
 
 
 class ChangedFiles:
-    """The undo log's entries for the items that have not been applied yet."""
+    """Follows the workers' undo log, so that an item's changes to files can be undone until the item is applied."""
 
     def __init__(self, run: int, gives_turns: bool) -> None:
+        """Choose the run's folder. With `gives_turns`, create the file that tells workers which item's turn it is."""
         self.folder = (root := _private_folder()) and os.path.join(root, f"{os.getpid()}-{run}")
         self._reader = UndoReader(self.folder) if self.folder else None
         self._entries: defaultdict[int, list[Entry]] = defaultdict(list)
-        self._needed_folders: set[str] = set()  # by items that have been applied
+        self._needed_folders: set[str] = set()  # made by applied items, so an undo must not remove them
         self._turn, self._position = None, -1
         self.failed_at: tuple[int, int] | None = None  # (item, offset) at which an ordered statement raised
         if self.folder and gives_turns:
@@ -81,7 +82,7 @@ class ChangedFiles:
         self.read_log()
         items = [each for each in self._entries if is_thrown_away(each)]
         entries = [entry for item in items for entry in self._entries.pop(item)]
-        if self.failed_at and (item := self.failed_at[0]) in self._entries:  # its worker ran past that point
+        if self.failed_at and (item := self.failed_at[0]) in self._entries:  # its worker ran past the failed step
             entries += [each for each in self._entries[item] if each.offset >= self.failed_at[1]]
             self._entries[item] = [each for each in self._entries[item] if each.offset < self.failed_at[1]]
         staying = (each for some in self._entries.values() for each in some if each.use is Use.MAKE_FOLDER)

@@ -15,7 +15,9 @@ from parallel_magics.worker.tries.patterns import Pattern
 _MOST_WASTED_RUNS = 4
 _MOST_RECORDED = 64  # containers and slots, each of which costs every item a little
 
-Part = tuple[Any, str | None]  # (object, attribute), or None for its content; `Slot` has the other owners
+# A piece of shared data that items change, as (owner, attribute). The attribute is None for the owner's content.
+# As in `Slot`, the owner is None for the notebook, and a string for one of the user's modules.
+Part = tuple[Any, str | None]
 
 
 @dataclass
@@ -25,12 +27,12 @@ class Lessons:
     shared_paths: set[str] = field(default_factory=set)  # paths that items must use one at a time, in order
     ignores_files: bool = False  # taking turns did not help, and the job must use workers
     needs_order: bool = False  # a map's items make changes, which must be applied in order
-    containers: dict[int, tuple[Any, str]] = field(default_factory=dict)  # by id, each with its variable
-    slots: dict[tuple[int, str], tuple[Slot, str]] = field(default_factory=dict)
+    containers: dict[int, tuple[Any, str]] = field(default_factory=dict)  # to record: by id, each with its variable
+    slots: dict[tuple[int, str], tuple[Slot, str]] = field(default_factory=dict)  # by the owner's id and the name
     read: set[str] = field(default_factory=set)  # the recorded variables whose values items read
     refused: set[str] = field(default_factory=set)  # the variables that cannot be recorded
     learns_draws: bool = False  # workers are to look for a `Pattern` in the items' random draws
-    patterns: dict[int, tuple[Any, Pattern]] = field(default_factory=dict)  # by id, each with its generator
+    patterns: dict[int, tuple[Any, Pattern]] = field(default_factory=dict)  # (generator, pattern) by its id
     draws_own_numbers: bool = False  # the serial numbers cannot be predicted, and the job must use workers
     watches_each_item: bool = False  # an item that was packed in bulk has changed, so watch each separately
     wasted_runs: int = 0
@@ -70,7 +72,7 @@ class Lessons:
         return True
 
     def foresee(self, variable: str, parts: list[Part]) -> bool:
-        """Do as `record` does, but also return True if the parts are recorded already."""
+        """Make sure that changes to these parts will be recorded. Unlike `record`, succeed if they already are."""
         return self.has(parts) or self.record(variable, parts)
 
     def has(self, parts: Iterable[Part]) -> bool:

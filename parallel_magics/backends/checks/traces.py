@@ -29,7 +29,7 @@ from parallel_magics.worker.messages import TRACES, Checks, OutputEvent, Repeat,
 from parallel_magics.worker.tries.draws import Drawn, Key
 from parallel_magics.worker.tries.journal import Edited
 
-# Environment variables meant to differ in workers.
+# Environment variables that are meant to differ in workers.
 _OF_WORKERS = frozenset({*worker_variables(1), "CUDA_VISIBLE_DEVICES"})
 
 
@@ -45,7 +45,7 @@ class CheckSettings:
     kernel_uses_files: bool = False  # calls in the ordered statements may use files
     may_pack_in_bulk: bool = False  # quick items may be packed together; changing one then costs a run
     longest_block: int = 1  # quick items may share a block, if no random numbers depend on where blocks begin
-    repeats: Repeat | None = None
+    repeats: Repeat | None = None  # asks a worker to run one item twice, to reveal hidden random draws
     is_early: bool = False  # the kernel is still running an earlier item, whose writes are not tracked
 
 
@@ -98,7 +98,7 @@ class Traces:
         self._conflicts: defaultdict[str | None, FileConflicts] = defaultdict(FileConflicts)  # by host
         self._told: set[str] = set()  # the paths that the user has been warned about
         self.playing: Callable[[], int] | None = None  # returns the item whose ordered statements are running
-        self._waiting: dict[int, list[OutputEvent]] = {}  # by item
+        self._waiting: dict[int, list[OutputEvent]] = {}  # the traces that are not checked yet, by item
         self._order: list[int] = []  # the keys of `_waiting`, sorted
         self.checks = Checks(
             folder=self._files.folder if self._files else None,
@@ -109,7 +109,7 @@ class Traces:
             repeats=None if lessons.records or lessons.patterns else settings.repeats,
         )
         self.needs_order = lessons.records or lessons.needs_order
-        self.is_a_guess = lessons.records or bool(lessons.patterns)  # if so, any attempt may be discarded
+        self.is_a_guess = lessons.records or bool(lessons.patterns)  # workers rely on predictions that may fail
         self.has_seen_effects = lessons.records
         files_first = sorted(sorted(lessons.shared_paths), key=os.path.isdir)
         self._name_of_path = name_of(files_first[0]) if files_first else None
@@ -217,7 +217,7 @@ class Traces:
         self._lessons.ignores_files = True
 
     def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> None:
-        """Check a path that an ordered statement is about to use, and first undo what later items did to it."""
+        """Check a path that an ordered statement is about to use. On a conflict, undo later items' file changes."""
         self._read_log()
         item = self._ledger.position if self.playing is None else self.playing()
         if use is Use.MAKE_FOLDER or path in self.checks.shared_paths:
@@ -307,7 +307,8 @@ class Traces:
     def apply_to_results(self, result_range: ResultRange) -> ResultRange | None:
         """Apply a map's items up to the first invalid one, and return the applied part of the range, or None.
 
-        For a stream, apply one item at a time, so that its reader gets each as soon as it is applied.
+        To apply an item is to check its traces and repeat its recorded edits in the kernel. For a stream, only one item
+        is applied at a time, so that its reader gets each as soon as it is applied.
         """
         for offset, index in enumerate(range(result_range.start, result_range.stop)):
             is_held_back = offset and self._run.delivery.kind is Kind.STREAM

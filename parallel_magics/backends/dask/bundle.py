@@ -28,7 +28,7 @@ class Bundle(NamedTuple):
 
     context: bytes
     sources: Sources
-    packages: set[str]  # that the machine must have
+    packages: set[str]  # the packages that must be installed on the machine
 
 
 class _File(NamedTuple):
@@ -36,7 +36,7 @@ class _File(NamedTuple):
 
     source: bytes
     imports: set[str]
-    imports_at_once: set[str]
+    imports_at_once: set[str]  # those imported by top-level statements, without which the file cannot load
 
 
 def _imported(nodes: "Iterator[ast.AST] | list[ast.stmt]") -> set[str]:
@@ -111,7 +111,7 @@ def _walk(place: Path) -> Iterator[Path]:
 def _sources(names: list[str]) -> tuple[dict[str, tuple[str, bytes]], dict[str, _File]]:
     """Collect the user's own packages among `names`, and those that they import, up to the size limit.
 
-    Earlier names take priority.
+    Return each module's path and source, and its `_File`, both by module name. Earlier names take priority.
     """
     sources, files, seen, room = {}, {}, set(), _MOST_BYTES
     while names:

@@ -78,8 +78,8 @@ class ClusterEngine(Engine):
         super().__init__()
         self._links: list[RelayLink] = []
         self._vacant: list[int] = []  # workers that the scheduler waits for, and no machine has room for
-        self._remote: dict[int, RemoteWorker] = {}  # by serial
-        self._sources: dict[int, Sources] = {}  # of each open job
+        self._remote: dict[int, RemoteWorker] = {}  # by each worker's serial number
+        self._sources: dict[int, Sources] = {}  # the source of the user's modules, for each open job
         self._latest_sources = Sources({})  # workers keep these, so equal ones are not sent again
         self._timed: set[int] = set()  # the jobs that have a timeout
         self._strikes: Counter[tuple[int, int]] = Counter()  # machines lost while running each (job, item)
@@ -286,7 +286,7 @@ class ClusterEngine(Engine):
                         on_purpose=False, stage=Stage.RUNNING, suspects=range(item, item + 1), frames=worker.stack(item)
                     )
             self._on_worker_exit(worker, f"the loss of its Dask worker, {_MOST_MACHINES_LOST} times over")
-        with suppress(ConnectionError):  # else it is the scheduler that has gone
+        with suppress(ConnectionError):  # raised if the client has closed, which is reported separately
             if self.launcher and self.launcher.client:
                 why = f" ({headline(error)})" if error else ""
                 self._remark(f"{link} has left or was lost{why}. Its unfinished items run again elsewhere.")

@@ -24,7 +24,8 @@ _PIECE = 16 << 20  # bytes of shared data in one message, which passes through D
 _IDLE_SECONDS = 5.0
 _ROLL_CALL_SECONDS = 0.5
 _SETTLE_SECONDS = 0.1
-# This check is an expression for `eval`, since a pickled function would need the same version of Python.
+# Asks a Dask worker for its Python version, its host name, and whether it has this package. This is an expression for
+# `eval`, since a pickled function would need the same version of Python.
 _WHO = """(
     tuple(__import__("sys").version_info[:2]),
     __import__("socket").gethostname(),
@@ -74,6 +75,7 @@ class RelayLink:
         self.host = self.machine = address
         self.token = secrets.token_hex(8)
         self._queue: deque[tuple[wire.Command, Segment | None]] = deque()
+        # `_filled` wakes the task that sends commands, and `_needed` wakes the one that polls between jobs.
         self._filled, self._needed = asyncio.Event(), asyncio.Event()
         self._uploads: dict[int, _Upload] = {}
         self._has: set[str] = set()  # the packages that the Dask worker is known to have
@@ -160,7 +162,7 @@ class RelayLink:
             task.cancel()
         try:
             await self._call("close")
-        except Exception as error:  # its relay then ends by itself
+        except Exception as error:  # the relay ends by itself once the kernel is silent
             self._post.tell_if_fault(error)
 
     async def _send_all(self) -> None:
@@ -305,7 +307,7 @@ class ClusterLinks:
             is_alone = not self.links and len(self._greetings) == 1 and self.patience() is not None
             self.tell(ParallelError(str(error)) if is_alone else f"{error} The job goes on without it.")
             raise
-        except Exception as error:  # it is leaving, or else the next roll call tries again
+        except Exception as error:  # unless the Dask worker is leaving, the next roll call tries again
             self.tell_if_fault(error)
             await asyncio.sleep(_ROLL_CALL_SECONDS)
         else:

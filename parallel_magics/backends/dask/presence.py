@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from parallel_magics.backends.dask.relay import parallel_magics_hold
 
 TASK_SECONDS = 0.5  # Dask's estimate for a kind of task that has never run
-_TASKS_FOR_A_CORE = 10  # at Dask's usual target of 5 s
+_TASKS_FOR_A_CORE = 10  # an adaptive cluster adds a core for this many tasks, at its usual target of 5 s
 _FIRST_CORES = 8
 _NOWHERE = {"parallel-magics-waiting": 1}  # a resource that no worker has
 
@@ -40,7 +40,7 @@ class Presence:
     """
 
     def __init__(self) -> None:
-        self._holds: dict[str, Any] = {}  # by the token of a link
+        self._holds: dict[str, Any] = {}  # the future of the task on each Dask worker, by its link's token
         self._waiting: list[Any] = []
 
     def show(self, client: Any, addresses: Mapping[str, str], tasks: int) -> None:

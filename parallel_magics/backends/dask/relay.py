@@ -45,13 +45,13 @@ async def parallel_magics_call(token: str, method: str, *arguments: Any) -> Any:
 
 
 def parallel_magics_hold(token: str) -> None:
-    """Sleep, as a Dask task, for as long as the relay has a job.
+    """Keep Dask from retiring this worker, by sleeping as a task for as long as the relay has a job.
 
-    It secedes, to leave its thread to the user's tasks.
+    The task secedes from Dask's thread pool, to leave its place to the user's tasks.
     """
     sys.modules["distributed"].secede()
     logging.getLogger("distributed.worker.state_machine").addFilter(_is_not_our_hold)
-    time.sleep(1)  # the job's first poll may come after it
+    time.sleep(1)  # this task may start before the job's first poll has set `has_job`
     while (relay := _relays.get(token)) and relay.has_job:
         time.sleep(0.1)
 

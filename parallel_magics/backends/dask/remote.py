@@ -21,8 +21,8 @@ class RemoteWorker(Member):
         super().__init__(index, None)
         self.link, self.host, self.page, self._post = link, link.host, None, post
         self.lanes = [Lane(memoryview(bytearray(64)).cast("q")) for _ in range(LANES)]
-        self.chunks = [0] * LANES  # how many each lane has been assigned
-        self.sources: object = None  # the user's modules that it has been sent
+        self.chunks = [0] * LANES  # how many chunks each lane has been assigned
+        self.sources: object = None  # the user's modules that the worker has been sent
         self.last: list[Remains] = [Remains(on_purpose=False)] * LANES  # what each lane was doing at the exit
         self._asked = [sys.maxsize] * LANES  # the limit of a trim that is not answered yet
         self._figures: dict[str, Any] = {"row": {}, "frames": [], "still": None, "devices": []}

@@ -9,7 +9,7 @@ from parallel_magics.pool.members import Remains
 from parallel_magics.telemetry.stacks import Frame
 from parallel_magics.transfer.origin import OUR_FOLDER
 
-LEASE_SECONDS = 30.0  # of silence, after which either side gives the other up
+LEASE_SECONDS = 30.0  # after this much silence, the kernel or the relay takes the other to be gone
 
 
 @functools.cache
@@ -45,8 +45,8 @@ class RemoteSend(NamedTuple):
 
     serial: int
     body: bytes
-    job: int | None  # whose shared data goes with it
-    contents: list[Any]  # the contents of its other segments
+    job: int | None  # the job whose shared data goes with the message, if any
+    contents: list[Any]  # the contents of the message's other shared-memory segments
 
 
 class Assign(NamedTuple):

@@ -28,10 +28,10 @@ from parallel_magics.transfer.reducers import mapped
 from parallel_magics.transfer.tracking import registries
 from parallel_magics.worker.messages import BULK_ITEM_CHANGED, Action, Change, Findings, OutputEvent, Permission
 
-_UNPROVEN_SECONDS = 2.0
+_UNPROVEN_SECONDS = 2.0  # the longest that the first item's output is held back, in case that item must run again
 _OF_LOOKUPS = (KeyError, LookupError, RuntimeError)
 _QUICK_SECONDS = 0.0003  # for items quicker than this, watching each separately is too costly
-_JUDGED_SECONDS = 0.2
+_JUDGED_SECONDS = 0.2  # how long each worker must have worked before `_gains_nothing` judges the run
 _BLOCK_SECONDS, _LONGEST_BLOCK = 0.02, 1024
 _QUICK_BLOCK_SECONDS = 0.004  # seeding and checking a block takes a few hundredths of this
 _PAYING_SECONDS = 0.25  # a run has paid off once it has applied this much work, which dwarfs a restart
@@ -61,13 +61,13 @@ class CheckedRun(PoolRun):
         self._lasting: dict[Member, Action] = {}  # each worker's latest side effect that must not be repeated
         self._acted_unseen: set[Member] = set()  # workers in which compiled code has made a write call
         self._bookkeeping: dict[Member, float] = {}  # each worker's seconds that plain Python would not have spent
-        self._verdicts: dict[str | None, Setback | None] = {}  # for each variable that items have changed
+        self._verdicts: dict[str | None, Setback | None] = {}  # `_judge`'s latest answer for each changed variable
         self._settings, self._lessons, self.must_use_workers = settings, settings.lessons, settings.must_use_workers
         self._has_waited = False  # whether an item has blocked, perhaps on a server called by compiled code
         self.comparison: comparison.Comparison | None = None
         caches = (each for each in workload.shared.variables.values() if type(each) is cpython.CACHED_FUNCTION)
         self._may_lack_settings = registries.may_lack_settings() or any(each.cache_info().currsize for each in caches)
-        self._may_run_again: bool | None = None
+        self._may_run_again: bool | None = None  # whether workers get another run; decided once, in `for_retry`
         self.effort, self._started, self._first = Effort(), time.perf_counter(), spec.ledger.position
         self._judged = Effort()  # the effort when `_gains_nothing` last judged the run
         self._has_break = workload.permission is Permission.NOTHING
@@ -223,7 +223,7 @@ class CheckedRun(PoolRun):
         is_missing = isinstance(error, ImportError | AttributeError)
         is_missing |= isinstance(error, NameError) and error.name in self.shared.namespace
         is_librarys = isinstance(error, Exception) and bool(frames) and is_library_file(frames[0].file)
-        if self.is_doubtful:  # compiled code has no frame
+        if self.is_doubtful:  # judge by the error's type too, since a library's compiled code leaves no frame
             return is_missing or is_librarys or type(error) in _OF_LOOKUPS or isinstance(error, OSError)
         return (is_missing or is_librarys) and (index == self._first or not self.effort.items)
 
@@ -251,7 +251,7 @@ class CheckedRun(PoolRun):
         super().set_back(setback, max(index, self.ledger.position))
 
     def for_retry(self, setback: Setback, give_up: Callable[[], object]) -> Setback:
-        """Return the setback marked so that workers retry, or give up if too many runs have been wasted."""
+        """Return the setback marked so that workers retry, or call `give_up` if too many runs have been wasted."""
         if self._may_run_again is None:
             applied = self.ledger.position - self._first
             has_paid = applied > 2 * self._pace.workers and applied * self.item_seconds > _PAYING_SECONDS
@@ -383,7 +383,8 @@ class CheckedRun(PoolRun):
             failed = report.start + report.done
             if report.failure and report.unloaded is None and not self._is_set_back_before(failed):
                 self._doubt_failure(failed)
-            if report.start < self.end or not (self.setback or worker in self._spoilt):  # or a resume would apply it
+            # A report past a setback must stay out of the ledger, or a resume would apply it.
+            if report.start < self.end or not (self.setback or worker in self._spoilt):
                 super()._on_report(arrival)
 
     def _is_set_back_before(self, index: int) -> bool:
@@ -464,7 +465,7 @@ class CheckedRun(PoolRun):
         super().halt(hurried)
         if self._unchecked:
             self._check_the_rest()
-        if self.setback and self.ledger.position == self._first:  # no item was applied, so report nothing
+        if self.setback and self.ledger.position == self._first:  # no item was applied, so drop the findings
             self._notes.forget()
 
     def finish(self) -> None:

@@ -22,9 +22,9 @@ class KeptReports:
     def __init__(self, keeping: Keeping, ledger: Ledger, inbox: deque[Any]) -> None:
         self._keeping, self._ledger, self._inbox = keeping, ledger, inbox
         self.lock = threading.RLock()  # the job's thread holds it while it empties the inbox
-        self.may_keep: Callable[[Arrival], bool] = lambda _: True  # asked before the run has seen the report
+        self.may_keep: Callable[[Arrival], bool] = lambda _: True  # whether `look_ahead` may save a report
         self._early: set[int] = set()  # ids of the reports in the inbox that are saved already
-        self._events: defaultdict[int, list[OutputEvent]] = defaultdict(list)  # of the items that still run
+        self._events: defaultdict[int, list[OutputEvent]] = defaultdict(list)  # the running items' output so far
 
     def look_ahead(self) -> None:
         """Save the reports that still wait in the inbox, stopping at the first that may not be saved yet."""

@@ -18,8 +18,8 @@ class MemoryGuard:
     def __init__(self, engine: Engine, pace: Pace, is_tried: bool) -> None:
         """Schedule the first reading.
 
-        It comes later if items have already run in the kernel (`is_tried`), since those are known not to take all the
-        memory at once.
+        The reading comes later if items have already run in the kernel (`is_tried`), since they are then known not to
+        take all the memory at once.
         """
         self._engine, self._pace, self._memory_limit = engine, pace, MemoryLimit(pace.workers)
         self.due = time.perf_counter() + _FIRST_LOOK * (10 if is_tried else 1)

@@ -39,7 +39,7 @@ _SPIN = 0.001  # seconds to busy-wait for a job of one chunk, which may be so sh
 _HURRIED_SECONDS = 0.3  # to wait for an answer after an interrupt; a worker may be busy with another job
 _MOST_STALLS_TOLD = 5
 _LEAST_WAITING = 4.0  # seconds of item time before we hint that the items use no CPU
-_MOST_DEATHS_IN_LOADING = 2  # the first may be chance
+_MOST_DEATHS_IN_LOADING = 2  # deaths while loading shared data that are retried, since they may be chance
 
 
 @dataclass(kw_only=True)
@@ -52,7 +52,7 @@ class Workload:
     may_be_eager: bool = True  # if the job goes on after failures, results leave their worker block by block
     on_packet: Callable[[Packet], object] = lambda packet: True  # returns whether the packet may be sent
     on_change: Callable[[Change], object] = do_nothing
-    item_seconds: float | None = None  # if it is known already
+    item_seconds: float | None = None  # an item's usual time, if it is known already
     may_be_patched: bool = True  # libraries may have been patched since the last job, so search them
     permission: Permission = Permission.ANYTHING
     checks: Checks | None = None
@@ -66,12 +66,12 @@ class PoolRun(Run):
     def __init__(self, spec: RunSpec, delivery: Delivery, choice: PoolChoice, workload: Workload) -> None:
         super().__init__(spec, delivery)
         self.shared, self.pool = workload.shared, choice.engine.number
-        self.workers: dict[Member, int] = {}  # the last item that each has finished
+        self.workers: dict[Member, int] = {}  # the highest item that each worker has finished
         self._engine, self._workload = choice.engine, workload
         self._notes, self._answers = Notes(workload.shared), dict[Member, Answer]()
         self._answer_seconds, self._spin = math.inf, _SPIN
-        self._breakpoints: list[Breakpoint] = []  # that wait for their turn
-        self.failed_in: dict[int, Member] = {}  # the worker of each item that may stop the job
+        self._breakpoints: list[Breakpoint] = []  # the items that wait for the user at a breakpoint
+        self.failed_in: dict[int, Member] = {}  # the worker of each failed item that may stop the job
         self._stalls = self._deaths_in_loading = 0
         self._told_of_draws = self._was_debugged = False
         self._killed_for_memory: int | None = None  # the latest item that was killed for lack of memory
@@ -218,7 +218,7 @@ class PoolRun(Run):
         """Connect the user to the debugger of the earliest item that waits at a breakpoint."""
         self._breakpoints.sort(key=lambda each: each.item)
         worker, index = self._breakpoints.pop(0)
-        if index < self.end and not (self.error and not self.delivery.ordered):  # else it is being stopped
+        if index < self.end and not (self.error and not self.delivery.ordered):  # otherwise the item is being stopped
             self.progress.make_way()
             self._was_debugged = True
             show = functools.partial(self._show_output_so_far, index)
@@ -440,7 +440,7 @@ class PoolRun(Run):
             self._engine.pump(_POLL, until=condition)
 
     def ask(self, questions: dict[Member, Any], final: bool = False) -> dict[Member, Answer]:
-        """Send a question to the task in each of these workers, and return the answers. Dead workers give none."""
+        """Send each worker's `Task` its question, and return the answers. Dead or late workers give none."""
         late = set(self.account.asked)  # workers that have not answered an earlier question
         if not (questions := {worker: question for worker, question in questions.items() if worker not in late}):
             return {}

@@ -36,13 +36,13 @@ class ThreadWork:
 
     function: Callable[["Attempt"], Any]
     awaits: bool = False  # the function is known to return a coroutine
-    records: bool = False  # the function fills the attempt's `values`, and returns True to stop the job
-    identity: object = None  # a resume reuses an earlier call only if this is equal
+    records: bool = False  # for a loop: the function adds steps to `Attempt.values`, and returns True at a `break`
+    identity: object = None  # identifies the code; a resume reuses an earlier call only if this is unchanged
     varies: bool = False  # a resume may give an item another argument, and drops what has finished
-    helpers: Callees = field(default_factory=Callees)  # the user's functions that it may call
-    arguments: tuple[Any, ...] = ()  # shared containers that it only passes to those functions
+    helpers: Callees = field(default_factory=Callees)  # the user's functions that `function` may call
+    arguments: tuple[Any, ...] = ()  # shared containers that `function` only passes to `helpers`
     is_idle: Callable[["Attempt"], bool] = lambda _: False  # whether a finished call skipped its item
-    listener: accesses.Listener | None = None
+    listener: accesses.Listener | None = None  # is told of each file and environment variable that a call uses
     # Called with the result, in the call's own thread or task.
     on_return: Callable[["Attempt", Any], object] | None = None
 

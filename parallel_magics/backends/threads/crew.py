@@ -24,7 +24,7 @@ class Crew:
     def __init__(self) -> None:
         self._tasks: SimpleQueue[_Task] = SimpleQueue()
         self._size = 0
-        self.busy: set[Attempt] = set()  # the run takes a call out when it has ended
+        self.busy: set[Attempt] = set()  # the calls that occupy a thread; the run removes those that end
 
     def start(self, call: Attempt, work: ThreadWork) -> None:
         """Run the call in a free thread, in a copy of the current `contextvars` context.

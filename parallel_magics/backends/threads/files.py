@@ -18,7 +18,7 @@ from parallel_magics.worker.accesses import Use
 
 
 class CallAccesses:
-    """The listener for file and environment accesses by all of a run's calls.
+    """Listens to the file and environment accesses of a run's calls, to keep their uses of each file in item order.
 
     A call cannot be run again, so a read that has come too early only leads to a warning.
     """
@@ -75,7 +75,7 @@ class CallAccesses:
                 self._visitors.pop(path, None)
 
     def _get_ahead_of(self, later: Attempt, its: Use, call: Attempt, path: str, use: Use) -> None:
-        """Handle a path that a later call has used already.
+        """Handle `call` using a path that `later`, the call of a later item, has used already in the way `its`.
 
         If both calls replace the file, the later call's content is saved, and written again in that call's turn.
         Otherwise, or if this call cannot wait, the conflict is noted for a warning.
@@ -114,7 +114,7 @@ class _Appended:
     def take_in(self, even_if_open: bool = False) -> None:
         """Read the data into memory and close the anonymous file, if the call has closed its own or `even_if_open`.
 
-        Thousands of calls may wait for their turn, which is more than there are descriptors.
+        Thousands of calls may wait for their turn, and a file kept open for each would exhaust the descriptors.
         """
         if self._spool >= 0 and (even_if_open or self._file.closed):
             spool, self._spool = self._spool, -1

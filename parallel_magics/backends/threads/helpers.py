@@ -49,7 +49,7 @@ class Helper:
     def addition(self, node: ast.AST) -> tuple[Any, list[tuple[str, list[Any]]]] | None:
         """Return the target and equivalent calls of a statement that only adds to or stores into a variable.
 
-        Return None for any other node.
+        For `d[k].append(x)` those are `d` and `[("__getitem__", [k]), ("append", [x])]`. Return None for other nodes.
         """
         target: Any
         match node:
@@ -92,7 +92,10 @@ class Helper:
             self._read(part)
 
     def rewritten(self, variables: set[Variable], rebound: set[Variable]) -> Any:
-        """Compile the function so that it uses `variables` through `SharedUses`. Those in `rebound` get reassigned."""
+        """Return new code for the function, which uses `variables` through `SharedUses`.
+
+        `rebound` names the variables that some function reassigns, and so must be looked up in the call's turn.
+        """
         rewriter = _VariableRewriter(self, variables, rebound)
         return self._source.compiled_with([rewriter.visit(each) for each in copy.deepcopy(self._source.body)])
 

@@ -67,7 +67,7 @@ class Routing:
         if publisher := getattr(shell(), "display_pub", None):
             ways += (publisher, "publish", "display", _display), (publisher, "clear_output", "clear", _wait)
         for owner, name, kind, content in ways:
-            with suppress(TypeError, AttributeError):  # there is no such file, or it takes no attributes
+            with suppress(TypeError, AttributeError):  # the stream is missing, or cannot be patched
                 found = vars(owner).get(name)
                 self._diverted.append(found if type(found) is _Diverted else _Diverted(owner, name, kind, content))
                 self._diverted[-1].users.add(self)

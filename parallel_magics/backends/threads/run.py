@@ -57,11 +57,11 @@ class ThreadRun(Run):
     def __init__(self, spec: RunSpec, delivery: Delivery, work: ThreadWork) -> None:
         super().__init__(spec, delivery)
         publisher.start()
-        self.shared = SharedData({})  # which stays empty
+        self.shared = SharedData({})  # stays empty, since threads use the real objects
         self._work, self._limit, self._awaits = work, spec.options.io or 1, work.awaits
         self._crew, self._routing, self._inbox = Crew(), Routing(), SimpleQueue[Attempt]()
         self._queued: deque[Attempt] = deque()
-        self._running: dict[int, Attempt] = {}  # the oldest first
+        self._running: dict[int, Attempt] = {}  # by item index, the oldest first
         self._arrived: list[Attempt] = []  # ended calls that `catch_up` has yet to record
         self._latest: Attempt | None = None  # the last call that the throttle let start
         self._finished: dict[int, Attempt] = {}  # saved if a resume would drop their results
@@ -249,7 +249,8 @@ class ThreadRun(Run):
         arrived += [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
         self._crew.busy.difference_update(arrived)
         for call in arrived:
-            if self._running.get(call.index) is not call or call.outcome is AttemptState.PENDING:  # it was given up
+            # Skip a call that has timed out or was cancelled.
+            if self._running.get(call.index) is not call or call.outcome is AttemptState.PENDING:
                 continue
             if call.outcome is AttemptState.AWAITS:
                 self._awaits, call.outcome = True, AttemptState.PENDING
@@ -315,7 +316,7 @@ class ThreadRun(Run):
     def _look_at(self, oldest: Attempt) -> None:
         """Give up the calls that have run past their timeout, and report those that have stalled."""
         timeout, now = self.options.timeout or math.inf, time.perf_counter()
-        most_told = _MOST_STALLS_TOLD if self._usual else 1  # all calls may be meant to take so long
+        most_told = _MOST_STALLS_TOLD if self._usual else 1  # until a call has finished, a long time may be normal
         if now - oldest.started >= timeout:
             with Uninterrupted():
                 for call in [each for each in self._running.values() if now - each.started >= timeout]:

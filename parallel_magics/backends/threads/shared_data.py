@@ -109,7 +109,7 @@ class _Table:
     def __init__(self) -> None:
         self.readers: set[int] = set()  # the items that have started to read it
         self.claims: dict[Any, int] = {}  # the latest item that has stored each key, or may be about to
-        self.own: dict[int, dict[Any, Any]] = {}  # what each item has stored. `_ABSENT` if its value is not known
+        self.own: dict[int, dict[Any, Any]] = {}  # each item's deferred stores; `_ABSENT` for an unknown value
 
 
 class SharedUses:
@@ -154,7 +154,7 @@ class SharedUses:
         if not (call := calls.current.get()) or id(container) not in self._containers:
             return _edit(container, chain)
         (name, key, *rest), last = chain[0], chain[-1]
-        if last[0].startswith(("extend", "update")):  # the call may change what it has passed
+        if last[0].startswith(("extend", "update")):  # copy the argument, which the call may change later
             chain = (*chain[:-1], (last[0], last[1].copy() if isinstance(last[1], dict) else list(last[1])))
         if isinstance(container, dict | set):
             with self._turns.changed:
@@ -207,7 +207,7 @@ class _Entries:
             claimant = table.claims.get(key, -1)
             is_contested = key in table.own.get(index, ()) or (claimant >= turns.position and claimant != index)
             value = self._container.get(key, _ABSENT) if isinstance(self._container, dict) else None
-            if key not in self._container or isinstance(value, int | float):  # it may be about to store the key
+            if key not in self._container or isinstance(value, int | float):  # this call may store the key next
                 table.claims[key] = max(index, claimant)
         if is_contested or (value is _ABSENT and getattr(self._container, "default_factory", None)):
             turns.take(self._call)

@@ -1,7 +1,8 @@
 """Puts what calls do to shared data and files into the order of the items.
 
-A call's turn comes when all earlier calls have been applied. An addition is deferred: it becomes an event of its call,
-and is made when that call's output is shown. Before any other use, a call waits for its turn.
+A call's turn comes when all earlier calls have been applied. An addition, such as an `append` to a shared list, is
+deferred: it becomes an event of its call, and is made when that call's output is shown. Before any other use of shared
+data, a call waits for its turn.
 """
 
 import threading

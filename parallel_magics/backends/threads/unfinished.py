@@ -23,7 +23,7 @@ class UnfinishedCalls:
         self.identity, self._records, self._varies, self.calls = work.identity, work.records, work.varies, calls
 
     def enter(self, ledger: Ledger) -> None:
-        """Add the results of the calls that have returned since then to the ledger, unless the arguments may vary."""
+        """Add to the ledger the results of calls that have returned since the stop, unless the arguments may vary."""
         for index, call in [] if self._varies else list(self.calls.items()):
             if call.outcome is AttemptState.RETURNED and call.packet in ledger.packets:
                 del self.calls[index]

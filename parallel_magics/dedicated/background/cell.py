@@ -37,7 +37,7 @@ from parallel_magics.transfer.pickling import Parcel
 from parallel_magics.transfer.segment import Segment
 
 _SHOW_SECONDS, _BYTES_A_SECOND = 0.25, 1e6  # limits on updates, since each resends the whole output
-_STOP_SECONDS = 5.0  # after which a cell that does not answer Cancel is killed
+_STOP_SECONDS = 5.0  # how long a cancelled cell gets to stop before its process is killed
 
 
 class RunningCell:
@@ -45,12 +45,12 @@ class RunningCell:
 
     def __init__(self, name: str, cell_id: str | None, preload: list[str], needed: list["RunningCell"]) -> None:
         self.id, self.name, self.state = new_number(), name, "running"
-        self.outcome: tuple[Outcome, Segment] | None = None  # the latest, which may not be final
-        self._results: list[tuple[Sent, Segment]] = []  # filled on success; later cells share this list
+        self.outcome: tuple[Outcome, Segment] | None = None  # the latest that the process has sent, final or not
+        self._results: list[tuple[Sent, Segment]] = []  # filled on success; later cells that need it hold this list
         self.error: BaseException | None = None  # an error that is not in `outcome`, such as a death
         self.failed_with: RunningCell | None = None  # the earlier cell whose failure kept this one from running
         self.has_ended = threading.Event()
-        self.contact: Contact | None = None  # for debugging its failure
+        self.contact: Contact | None = None  # the link to the process, for `%debug` after a failure
         self.process = processes.start("background", 0, preload)
         self._needed, self._transcript = list(needed), Transcript()
         self._their_results = [each._results for each in needed]
@@ -58,11 +58,12 @@ class RunningCell:
         self._display_lock = threading.Lock()
         self._started, self._ended = time.perf_counter(), list[float]()
         self._has_begun, self._next_show, self._last_line = False, 0.0, ""
-        self._kill_at: float | None = None
+        self._kill_at: float | None = None  # when to kill the process; None unless the cell was cancelled
         self._job: dict[str, Any] = {}  # the monitor's entry for the loop that the process is running
         self._peeks, self._answers = itertools.count(), dict[int, tuple[Peeked, Segment]]()
 
     def start(self, command: RunInBackground, segment: Segment) -> None:
+        """Send the cell to its process, list it in the monitor, and start the thread that follows it."""
         processes.send(self.process, command, [segment])
         rows.running[self.id] = self
         self.show()
@@ -110,7 +111,7 @@ class RunningCell:
             self._on_description(message.state)
         elif isinstance(message, Started):
             self._has_begun = True
-        elif isinstance(message, CodeEnded):  # it has stopped, so do not kill it while it packs its results
+        elif isinstance(message, CodeEnded):  # the code has stopped, so let the process finish packing its results
             self._kill_at = self._kill_at and math.inf
         elif isinstance(message, Peeked):
             self._answers[message.number] = message, segment
@@ -180,7 +181,7 @@ class RunningCell:
         publisher.ring()
 
     def _line(self) -> str:
-        """The line under the cell's output."""
+        """Return the status line that is shown under the cell's output."""
         if self.state != "running":
             return f"{self.state.capitalize()} in the background after {duration(self._ended[0] - self._started)}."
         if waiting := self._needed[:1]:
@@ -224,7 +225,7 @@ class RunningCell:
             processes.send(self.process, Cancel())
 
     def peek(self, name: str) -> tuple[Parcel, Segment] | None:
-        """Get a copy of one of its variables. None if the cell has ended meanwhile."""
+        """Ask the process for a pickled copy of a variable. Return None if the cell ends before it answers."""
         if waiting := self._needed[:1]:
             raise ParallelError(f"{self.name.capitalize()} has not begun: it waits for {waiting[0].name}.")
         processes.send(self.process, Peek(number := next(self._peeks), name))

@@ -43,16 +43,17 @@ class Claims:
     def __init__(
         self, names: set[str], changes: dict[objects.Key, Any], draws: bool, namespace: dict[str, Any]
     ) -> None:
+        # The variables that the cell may assign, the objects that it may change, and whether it may make seeded draws.
         self.names, self.changes, self.draws = set(names), changes, draws
         self.before = {name: namespace.get(name, _MISSING) for name in names}
-        self.assigned_since: set[str] = set()
-        self.words: set[str] = set()  # the names that its code mentions
+        self.assigned_since: set[str] = set()  # the variables that later statements have assigned
+        self.words: set[str] = set()  # the names that the cell's code mentions
         self.is_replaced = False  # a later background cell assigns all that this one does
         self.generators = randomness.marks()
         self._namespace = namespace
 
     def kept(self) -> set[str]:
-        """The variables that later cells have assigned, which its results must not replace."""
+        """Return the variables that later cells have assigned, which this cell's results must not replace."""
         now = self._namespace
         differ = {name for name, value in self.before.items() if not same_value(now.get(name, _MISSING), value)}
         return self.assigned_since | differ
@@ -85,18 +86,18 @@ class BackgroundJob(objects.Opaque):
         make_stopped: Callable[[Handover], Job],
     ) -> None:
         self.cell, self.claims, self.needed, self.shared = cell, claims, needed, shared
-        self.brought: list[Any] = []  # the new objects among its results, once those have arrived
-        # the lists of objects that its results may refer to
+        self.brought: list[Any] = []  # the new objects in the cell's results, for later cells' results to refer to
+        # The lists of objects that the cell's results may refer to: its own shared data, and earlier cells' results.
         self.spaces = [shared.objects, *(each.brought for each in needed)]
         self.has_arrived = False
-        self.touched: set[int] = set()  # its objects that later statements have used without waiting
-        self.reads_later: set[str] = set()  # the variables read by the functions that it defines
+        self.touched: set[int] = set()  # ids of the cell's objects that later statements have used without waiting
+        self.reads_later: set[str] = set()  # the variables read by the functions that the cell defines
         self.cell_id: str | None = None
         self._namespace, self._variables = shared.namespace, claims.names | shared.variables.keys()
         self._make_stopped: Callable[[Handover], Job] | None = make_stopped
         self._error: BaseException | None = None
         self._extras: dict[str, Any] = {}
-        self._stopped: Job | None = None  # its loop, which can be resumed
+        self._stopped: Job | None = None  # the cell's loop, if that has stopped and can be resumed
 
     def __dir__(self) -> list[str]:
         return ["cancel", "failures", "peek", "plot", "results", "resume", "wait"]
@@ -187,7 +188,7 @@ class BackgroundJob(objects.Opaque):
         return [obj for space in self.spaces for obj in space]
 
     def arrive(self) -> None:
-        """Apply the results of the cell, which has ended. Only the thread that runs cells may call it."""
+        """Apply the ended cell's results to the notebook, once. Only the thread that runs cells may call this."""
         if self.has_arrived:
             return
         for earlier in self.needed:
