@@ -41,7 +41,7 @@ def digest(leaf: Any) -> int:
 
 
 def is_varied(leaf: Any) -> bool:
-    """Return whether the leaf is an array whose first rows are not all equal."""
+    """Return whether the leaf is an array whose first 64 rows are not all equal."""
     return type(leaf) not in ATOMS and leaf.ndim > 0 and len({row.tobytes() for row in leaf[:64]}) > 1
 
 
@@ -56,7 +56,7 @@ def _is_finite(leaf: Any) -> bool:
 class Fingerprint(NamedTuple):
     """The checksums of one sample's leaves, by which samples are compared."""
 
-    key: Any  # None where it is not known
+    key: Any  # the sample's index in the dataset, or None where that is not known
     digests: tuple[int, ...]
     not_finite: str | None  # the path of the first part that holds NaN or infinity
 

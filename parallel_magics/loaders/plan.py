@@ -12,8 +12,8 @@ class BatchSource(NamedTuple):
     dataset: Any
     collate_fn: Any
     worker_init_fn: Any
-    iterable: bool
-    batched: bool
+    iterable: bool  # as torch sees the dataset, so always true for fastai
+    batched: bool  # torch collates the samples into batches
     drop_last: bool
 
 
@@ -35,7 +35,7 @@ class EpochPlan(NamedTuple):
     timeout: float
     persistent: bool
     name: str  # of the dataset's class
-    is_iterable: bool
+    is_iterable: bool  # the user's dataset is a stream, with no index
     imports: tuple[str, ...]  # modules that change others when they are imported
     source: BatchSource
     guard: AbstractContextManager[Any]  # entered while the source is pickled
@@ -44,7 +44,7 @@ class EpochPlan(NamedTuple):
 class Queue(NamedTuple):
     """The state of an epoch's prefetch queue and workers at one moment."""
 
-    ready: int | None
+    ready: int | None  # the batches that are waiting to be taken, if known
     capacity: int
     blocker: int | None  # the worker whose batch comes next
     pids: list[int | None]

@@ -26,7 +26,7 @@ class ItemKey:
     of_value: bytes  # the digest without the files' sizes and times
     stamps: dict[str, tuple[int, int] | None] | None = None  # size and mtime of each file that the item may name
     seen: Seen | None = None  # the objects inside the item, which a record may refer to
-    opaque: Collection[int] = field(default=())
+    opaque: Collection[int] = field(default=())  # the ids of those objects of which only the type is digested
     details: bytes = b""  # the digest of what the main digest leaves out; see `details.py`
 
     def afterwards(self, written: Container[str]) -> bytes:
@@ -60,8 +60,12 @@ class Keys:
     def __init__(
         self, digest_definition: Callable[[Any], bytes], repeats: Repeats, lasting: bool, sentinels: dict[int, int]
     ) -> None:
-        """Prepare for one run. If the items are `lasting`, a large array that successive ones hold is read once."""
-        self._sentinels = sentinels  # the version's numbers for bare `object()` instances, which items continue
+        """Prepare for one run.
+
+        `lasting` means that all the items exist beforehand, as in a list. A large array that successive items share is
+        then digested only once.
+        """
+        self._sentinels = sentinels  # the version's numbering of bare `object()` instances, which each item extends
         self._digest_definition, self._repeats, self._lasting = digest_definition, repeats, lasting
         self._definitions: Seen = {}
         self._large: Seen = {}

@@ -1,4 +1,4 @@
-"""Takes definitions and ordinary objects apart, into values that are the same in every process.
+"""Takes functions, classes and other objects apart for digesting, into values that are the same in every process.
 
 The types of data that need parts of their own have them in the table of `transfer/handlers.py`.
 """
@@ -24,13 +24,13 @@ from parallel_magics.transfer.origin import code_of, is_importable, is_library_f
 from parallel_magics.transfer.reducers import handles
 from parallel_magics.worker.resident import PerWorker
 
-BY_TYPE = "by type"
+BY_TYPE = "by type"  # the tag for an object of which only the type is digested
 _OURS = __name__.partition(".")[0]
 _CLIENT = re.compile(r".*(Client|ClientSession|PoolManager)|(requests|boto3)\..*Session|sqlalchemy\..*Engine")
 _MACHINERY = re.compile(r"(_?thread(ing)?|_?queue|_?asyncio|concurrent|multiprocess(ing)?|tqdm|ipywidgets|logging)\..*")
 _BEHAVIOUR = (FunctionType, classmethod, staticmethod, property)
 _TELLING = ("__annotations__", "__slots__", "__doc__", "__pydantic_fields__")  # other dunder attributes to digest
-_FILLED_LATER = ("_value2member_map_", "_hashable_values_")
+_FILLED_LATER = ("_value2member_map_", "_hashable_values_")  # an enum's lookup tables, which it fills itself
 
 
 def stamp(path: str | bytes) -> tuple[int, int] | None:
@@ -110,9 +110,9 @@ def _builtin(function: Any) -> Parts:
 
 
 def _generator(source: Any) -> Parts:
-    """Return a random generator's parts: its state if the user has seeded it. A global one counts only by type.
+    """Return a random generator's parts, which are its state if the user has seeded it.
 
-    Without a seed any numbers will do, so an unseeded one counts only by type too.
+    Of a global generator only the type is digested. So it is with an unseeded one, from which any numbers will do.
     """
     if any(source is global_source(module) for module in GLOBAL_SOURCES) or not is_seeded(source):
         return Parts(BY_TYPE, [type(source)])

@@ -13,14 +13,14 @@ from typing import BinaryIO
 
 from parallel_magics.jobs.store.folder import private
 
-ABOUT = bytes(16)  # the key of a segment's first record
-_MARK = b"\xf7pm\x01"
+ABOUT = bytes(16)  # the key of a segment's first record, which describes its version
+_MARK = b"\xf7pm\x01"  # begins each header, so that a reader can find the next record after damage
 _FIELDS = struct.Struct("<4s16sQI")  # the mark, the key, and the body's length and checksum
 _HEAD = struct.Struct(_FIELDS.format + "I")  # those fields, and their own checksum
 _HEAD_SIZE, _LOW_BITS = _HEAD.size, 0xFFFFFFFF
 _LARGEST_SEGMENT = 64 << 20  # a drive that is mounted from a cloud sends the whole file after each write
-_MOST_WAITING = 8 << 20
-_WINDOW = 1 << 13
+_MOST_WAITING = 8 << 20  # the bytes that a writer queues before it flushes by itself
+_WINDOW = 1 << 13  # the bytes to read at a time when looking for headers
 
 
 def _head(key: bytes, body: bytes, offset: int) -> bytes:

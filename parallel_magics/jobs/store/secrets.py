@@ -1,4 +1,4 @@
-"""Cuts keys and passwords out of a record, and puts them back from the kernel that reads it."""
+"""Keeps API keys and passwords off the disk: cuts them out of a record, and restores them when the record is read."""
 
 import functools
 import itertools
@@ -16,10 +16,10 @@ from parallel_magics.transfer.tracking.state import attributes_of
 _NAME = re.compile(r"key|token|secret|passw|pwd|auth|credential|cookie", re.IGNORECASE)
 _LOOK = re.compile(rb"(?:Bearer|Basic) \S+|(?:sk|hf|gh[a-z]|xox[a-z])[-_][\w-]{8,}|AKIA\w+|\w+://\S*:\S+@\S+")
 _CREDENTIALS = re.compile(rb"[Aa]uthorization|Bearer |[Aa]pi[-_]?[Kk]ey|[?&](?:key|\w*token)=|[Ss]et-[Cc]ookie")
-_SHORTEST, _LONGEST = 6, 8192
-_MOST_STEPS = 1000  # for each variable
-_MOST_TEXTS = 200
-_WIDEST = 50
+_SHORTEST, _LONGEST = 6, 8192  # the lengths of the strings that are collected
+_MOST_STEPS = 1000  # the objects to visit in each variable
+_MOST_TEXTS = 200  # the strings to search a record for: this many secrets, and as many others
+_WIDEST = 50  # the values to look at in each object
 
 
 def _inside(obj: Any) -> Iterator[tuple[str, Any]]:

@@ -68,7 +68,7 @@ def _source(filename: str) -> _Source | None:
 
 
 def _holds(node: Any, code: CodeType) -> bool:
-    """Return whether the body of this lambda spans all the source positions of the code."""
+    """Return whether this lambda's body spans all of the code, which tells apart the lambdas on one line."""
     body = node.body
     spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if c is not None and (c, d) != (0, 0)]
     start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)

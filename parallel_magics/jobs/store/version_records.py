@@ -18,7 +18,7 @@ class Other(NamedTuple):
     """Another version of the same function or loop."""
 
     changed: list[str]  # the names of the parts that differ
-    paths: list[str]
+    paths: list[str]  # its segment files
 
 
 class VersionRecords:
@@ -38,8 +38,8 @@ class VersionRecords:
     def others(self, for_reuse: bool) -> list[Other]:
         """Return the other versions of this function or loop, the most similar first, and then the latest.
 
-        With `for_reuse`, a store's only function or loop is taken to be this one renamed, unless it has itself run with
-        `reuse` in this process.
+        With `for_reuse`, if the store holds only one function or loop, that is taken to be this one under an earlier
+        name, unless it has itself run with `reuse` in this process.
         """
         works = {each.work for each in self._segments}
         work = self._work

@@ -27,7 +27,7 @@ from parallel_magics.transfer.origin import code_of, is_library_file, is_users, 
 from parallel_magics.transfer.shared import library_tables
 from parallel_magics.transfer.tracking.attachments import is_accessor
 
-ROOT = ""  # the name of the part that is the work itself
+ROOT = ""  # the name of the part that is the function or the loop's code itself
 _REFLECTION = frozenset({"getattr", "vars", "__dict__", "getmembers"})
 
 
@@ -76,7 +76,10 @@ def _is_own(module: ModuleType) -> bool:
 
 
 class Version:
-    """The digests of a function or loop and of each value that it reaches. Each part has the name that users know."""
+    """The digests of a function or loop and of each value that it reaches, under which its results are stored.
+
+    Each such value is one "part". A part is named after its variable, so that a message can say what has changed.
+    """
 
     def __init__(
         self, root: object, namespace: dict[str, Any], local: Collection[str] = (), own: Mapping[str, Any] | None = None
@@ -89,12 +92,11 @@ class Version:
         """
         self._namespace, self._local, self._digester = namespace, local, Digester()
         self._own = {} if own is None else own
-        self.variables: Mapping[str, Any] = ChainMap(
-            cast(dict[str, Any], self._own), namespace
-        )  # as the loop sees them
+        # The variables as the loop sees them.
+        self.variables: Mapping[str, Any] = ChainMap(cast(dict[str, Any], self._own), namespace)
         self.values: dict[str, Any] = {}
         self.parts: dict[str, bytes] = {}
-        self.details: dict[str, bytes] = {}  # of the parts that have any
+        self.details: dict[str, bytes] = {}  # by part, the digest of what its main digest omits; see `details.py`
         self.seen, self.sentinels = self._digester.seen, self._digester.sentinels
         self._waiting: dict[str, Any] = {ROOT: root}
         self._modules: dict[str, dict[str, Any]] = {}
@@ -179,7 +181,7 @@ def digest_of_inputs(function: object) -> bytes:
 
 
 def registered(patches: Mapping[str, object], namespace: dict[str, Any]) -> dict[str, bytes]:
-    """Return a version part for the user's definitions that libraries hold in tables or as accessors, if any."""
+    """Return one more part for a version: the user's code that libraries hold in tables or as accessors, if any."""
     tables = (table for table in library_tables().values() if isinstance(table, dict))
     found = [pair for table in tables for pair in table.items() if _holds_users_code(pair[1])]
     found += [pair for pair in patches.items() if is_accessor(pair[1])]

@@ -19,11 +19,12 @@ def damaged(folder: str, files: int) -> str:
 
 
 def _were(count: int) -> str:
+    """Return a count with its verb, such as "1 was" or "2 were"."""
     return f"{count:,} {'was' if count == 1 else 'were'}"
 
 
 class StoreTally:
-    """Counts what one run has found in the store and what it could not store, and words that for the user."""
+    """Counts what one run has found in the store and what it could not store, and writes the messages about both."""
 
     def __init__(self, describe: Callable[[str], str], changed: list[str]) -> None:
         """Start the counts. `changed` names the parts in which the closest other version differs."""

@@ -21,15 +21,16 @@ from parallel_magics.transfer.kinds import loaded
 
 KIND = "fastai"
 MODULE = "fastai.data.load"
-_KEYS = "_DataLoader__idxs"
+_KEYS = "_DataLoader__idxs"  # the private attribute that holds the indices of an epoch's samples
 
 
 def owns(loader: object) -> bool:
-    """Return whether this is the adapter for the object, which is so for a fastai `DataLoader`."""
+    """Return whether the object is a fastai `DataLoader`, which this adapter handles."""
     return isinstance(loader, loaded(MODULE, "DataLoader"))
 
 
 def is_feeder(obj: object) -> bool:
+    """Return whether the object is a fastai loader's `fake_l`."""
     return isinstance(obj, loaded(MODULE, "_FakeLoader"))
 
 

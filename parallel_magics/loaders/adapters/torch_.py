@@ -23,7 +23,7 @@ from parallel_magics.worker.environment import rng
 KIND = "torch"
 MODULE = "torch.utils.data.dataloader"
 MARK = "_parallel_magics"  # a plain attribute, so that a saved loader opens without this package
-_MOST_KEYS = 200_000
+_MOST_KEYS = 200_000  # the most samples that `pm.diagnose` compares
 
 _asked: set[str] = set()  # the attributes of this worker's `WorkerInfo` that have been read
 
@@ -34,7 +34,7 @@ def _internals() -> Any:
 
 
 def owns(loader: object) -> bool:
-    """Return whether this is the adapter for the object, which is so for a torch `DataLoader`."""
+    """Return whether the object is a torch `DataLoader`, which this adapter handles."""
     return isinstance(loader, loaded(MODULE, "DataLoader"))
 
 
@@ -70,7 +70,10 @@ def clone(loader: Any, ours: bool) -> Any:
 
 
 def variant(loader: Any, workers: int, ours: bool, timeout: float) -> Any:
-    """Return a copy of the loader with other settings, which shares no sampler or generator with the original."""
+    """Return a copy of the loader with other settings, for `pm.diagnose` to try.
+
+    The copy shares no sampler or generator with the original.
+    """
     made, names = clone(loader, ours), ("sampler", "batch_sampler", "generator")
     dataset = getattr(loader.dataset, "_datapipe", loader.dataset)
     vars(made).update(copy.deepcopy({name: vars(loader)[name] for name in names}, {id(dataset): dataset}))
@@ -159,7 +162,7 @@ def plan(loader: Any) -> EpochPlan:
 
 
 def first_length(batch: Any) -> int | None:
-    """Return the length of a batch's first part, or None if it has no length."""
+    """Guess a batch's size from the length of its first tensor, array or list. Return None if it has none."""
     torch = sys.modules["torch"]
     while True:
         if isinstance(batch, torch.Tensor):
@@ -243,7 +246,11 @@ def divert(patches: Patches, choose: Callable[[Any], Any]) -> None:
 
 
 def hook(patches: Patches, starting: Any, resetting: Any, stepping: Any, drawing: Any) -> None:
-    """Wrap the methods of torch's iterators. Each function takes a method, and returns the one to put in its place."""
+    """Wrap the methods of torch's iterators, so that epochs can be measured.
+
+    The four functions are for `__init__`, `_reset`, `__next__` and `_next_index`. Each takes that method, and returns
+    the one to put in its place.
+    """
     parts, ours = _internals(), own_iterator()
     base, stock = parts._BaseDataLoaderIter, parts._MultiProcessingDataLoaderIter
     places = [(cls, "__init__", starting) for cls in (parts._SingleProcessDataLoaderIter, stock, ours)]
@@ -363,7 +370,8 @@ def init_worker(
 ) -> None:
     """Set up this process as torch's worker number `worker_id`: seed it, and run `worker_init_fn`.
 
-    With `keep`, the global generators are restored to their previous state afterwards.
+    With `keep`, the global generators are restored to their previous state afterwards. `allocate` supplies the shared
+    memory into which large batches are stacked.
     """
     import numpy as np
     import torch
@@ -386,7 +394,7 @@ def init_worker(
 
 
 def leave_seat() -> None:
-    """Make `get_worker_info` return None again."""
+    """Make `get_worker_info` return None again, once this worker's epoch is over."""
     if MODULE in sys.modules:
         _internals()._utils.worker._worker_info = None
 

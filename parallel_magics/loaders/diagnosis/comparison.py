@@ -1,4 +1,4 @@
-"""Compares the samples that workers give with those of a run that has none."""
+"""Compares the samples that a loader gives with workers against those that it gives without, for `pm.diagnose`."""
 
 from collections import Counter
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from parallel_magics.loaders.leaves import Fingerprint
 
 
 class Differences(NamedTuple):
-    """How the samples that workers gave differ from those of a run that had none."""
+    """The counts of samples that workers have duplicated, lost or changed, compared with a reference pass."""
 
     compared: int
     duplicated: int = 0

@@ -19,7 +19,8 @@ from parallel_magics.transfer.origin import is_library_file
 
 _LEAST_SECONDS, _ENOUGH_EPOCHS = 0.4, 2
 _INTERVAL = 0.001
-_CONTAINERS = ("Compose", "Pipeline", "Sequential")
+_CONTAINERS = ("Compose", "Pipeline", "Sequential")  # classes that only call a series of transforms
+# Library files that only pass a call on to a transform.
 _PLUMBING = (
     "torch/nn/modules/module.py",
     "fasttransform/transform.py",
@@ -33,7 +34,7 @@ class LoaderTiming(NamedTuple):
     """What one timed run of a loader has shown."""
 
     samples_per_s: float
-    first_batch: float
+    first_batch: float  # the seconds until it arrived
 
 
 class Pass(NamedTuple):

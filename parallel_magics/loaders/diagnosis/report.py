@@ -11,14 +11,14 @@ from parallel_magics.loaders.diagnosis.comparison import Differences
 from parallel_magics.loaders.leaves import Fingerprint
 from parallel_magics.telemetry.text import rate
 
-NONE, STOCK, OURS = "no workers", "stock", "pm.loader"
+NONE, STOCK, OURS = "no workers", "stock", "pm.loader"  # the kinds of loader; "stock" has torch's own workers
 _CLOSE = 0.95  # fewer workers are preferred if they reach this share of the best
 _MOST_STEPS = 8
 _COLOURS = {NONE: "#757575", STOCK: "#e08a00", OURS: "#1976d2"}
 
 
 class Trial(NamedTuple):
-    """The speed of one setting."""
+    """The measured speed of one kind of loader with one number of workers."""
 
     kind: str
     workers: int
@@ -47,20 +47,21 @@ class Diagnosis:
     is_iterable: bool
     is_fastai: bool
     seconds: float = 20  # the time that `pm.diagnose` was given
-    current: tuple[str, int] = (NONE, 0)
+    current: tuple[str, int] = (NONE, 0)  # the kind and worker count that the user's loader has now
     trials: list[Trial] = field(default_factory=list)
     # By kind of loader: the worker count, the cause, and whether it was a timeout.
     failed: dict[str, tuple[int, str, bool]] = field(default_factory=dict)
-    steps: dict[str, float] = field(default_factory=dict)
+    steps: dict[str, float] = field(default_factory=dict)  # each transform's share of a sample's time
+    # By kind of loader: the worker count, and how its samples differ, or None if they could not be compared.
     differences: dict[str, tuple[int, Differences | None]] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     not_finite: Fingerprint | None = None
-    checked: int = 0
+    checked: int = 0  # the samples that were searched for NaN and infinity
     checked_all: bool = False
     has_random_parts: bool = False
-    cold_start: float | None = None
-    cut_short: bool = False
-    depends_on_process: bool = False
+    cold_start: float | None = None  # the seconds until the first batch when our workers had to start
+    cut_short: bool = False  # time ran out before every measurement was made
+    depends_on_process: bool = False  # even a single forked worker gives other samples than the helper process
     after_batch: float = 0.0  # seconds per sample in fastai's `after_batch`
 
     def count_after_batch(self, seconds: float) -> None:
@@ -165,6 +166,7 @@ class Diagnosis:
         return [table for table in (speeds, steps) if len(table) > 1]
 
     def _notes(self) -> list[str]:
+        """Return the footnotes that go below the tables."""
         notes = []
         if self.cold_start and self.cold_start > 1:
             notes.append(f"pm.loader's workers took {_time(self.cold_start)} to start, which is paid once.")

@@ -180,7 +180,7 @@ class _Study:
                 self._report.trials.append(Trial(kind, workers, *speed))
 
     def _check_samples(self, reference: probes.Pass, second: probes.Pass) -> None:
-        """Compare the samples from workers with a pass that had none, and look for NaN and infinity."""
+        """Compare the samples from workers with two passes made without workers, and look for NaN and infinity."""
         report, workers = self._report, max(2, self._adapter.workers_of(self._loader))
         report.checked, report.checked_all = len(reference.fingerprints), reference.complete
         report.not_finite = next((each for each in reference.fingerprints if each.not_finite is not None), None)

@@ -28,7 +28,7 @@ class Clues(NamedTuple):
     """What a worker has noticed in its first batches, for the audit to compare."""
 
     generators: list[tuple[str, int]]  # the path and initial state checksum of each generator that was used
-    # for each leaf of an iterable dataset's first batch: its digest, and whether its rows differ
+    # For each leaf of an iterable dataset's first batch: its digest, and whether its rows differ.
     parts: list[tuple[int, bool]]
     shards: bool  # the dataset has asked which worker it is in
     hashes: bool = False  # the notebook's code has hashed a string
@@ -80,7 +80,7 @@ class Witness:
         self._hashed = False
 
     def hash(self, value: object) -> int:
-        """Replace the built-in `hash`, and note any use on a string, whose hash differs from the kernel's."""
+        """Stand in for the built-in `hash`, and note any use on a string, whose hash differs from the kernel's."""
         parts = value if isinstance(value, tuple) else (value,)
         if any(isinstance(part, str | bytes | PurePath) for part in parts):
             self._hashed |= sys._getframe(1).f_code.co_name != "__hash__"

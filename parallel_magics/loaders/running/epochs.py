@@ -37,7 +37,7 @@ from parallel_magics.worker.messages import JobSpec
 _LOOK = 0.2  # seconds between checks for a timeout or a stall
 _epochs = itertools.count()
 
-NextKeys = Callable[[], Any]  # raises StopIteration after the last
+NextKeys = Callable[[], Any]  # draws the next batch's keys, and raises StopIteration after the last
 
 
 class WorkerDied(errors.WorkerDied, RuntimeError):
@@ -65,11 +65,11 @@ class Epochs:
         self._shared, self._inherited = SharedData({}), InheritedResources()  # the dataset, and what it inherits
         # batch number -> worker index, for batches requested but not yet taken, in request order
         self._owed: dict[int, int] = {}
-        self._arrived: dict[int, tuple[Fetched, list[memoryview]]] = {}
+        self._arrived: dict[int, tuple[Fetched, list[memoryview]]] = {}  # by batch number: the reply and its buffers
         self._numbers = itertools.count()
-        self._begun = 0
+        self._begun = 0  # the number of epochs begun
         self._sent: object = None  # the data last sent, to detect whether the dataset has changed
-        self._stopped: str | None = None
+        self._stopped: str | None = None  # why the epoch has ended early
         self.cold = False  # this epoch had to start workers
 
     def begin(self, plan: EpochPlan, seeds: Seeds, next_keys: NextKeys) -> None:

@@ -76,7 +76,7 @@ class Begin(NamedTuple):
     worker_id: int  # the worker's id in its loader, as `get_worker_info` gives it
     seeds: Seeds
     is_iterable: bool
-    hash_mark: int  # the kernel's `hash(__package__)`
+    hash_mark: int  # the kernel's `hash(__package__)`, by which a worker tells whether it hashes strings alike
     keeps_generators: bool  # a persistent worker is getting a changed dataset, and must not be reseeded
 
     def run(self, services: Services, segments: list[Segment]) -> None:

@@ -116,7 +116,10 @@ class WorkerSlabs:
         return SlabPosition(slab=slab.number, offset=address - slab.address, size=len(view)) if slab else None
 
     def give_back(self, numbers: Iterable[int]) -> None:
-        """Release these slabs, and any that this process has finished with. Drop free slabs beyond the limit."""
+        """Take back the slabs with these numbers from the kernel, and any that this process has finished with.
+
+        Free slabs beyond the limit are dropped.
+        """
         slabs = [self._slabs[number] for number in numbers]
         while self._released:
             slabs.append(self._held.pop(self._released.popleft().number))

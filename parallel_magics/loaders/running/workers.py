@@ -46,7 +46,7 @@ class LoaderWorker:
         self.epoch = _NO_EPOCH
         self.inbox: deque[tuple[Fetched, list[memoryview]]] = deque()
         self.death: Death | None = None
-        self.released = time.perf_counter()
+        self.released = time.perf_counter()  # when it last became free
         self.worker_id, self.loader = 0, None  # where it last served, for the monitor
 
     @property
@@ -87,6 +87,7 @@ class LoaderWorkers:
             self.reactor.pump(0.002)
 
     def _start(self, imports: Collection[str]) -> LoaderWorker:
+        """Start one more worker, and the launcher and the watchdog first if they are not running."""
         # Some of `imports` probe CUDA when they are imported, after which a forked worker could not use it.
         preload = [
             "numpy",
@@ -205,6 +206,7 @@ class LoaderWorkers:
         self.reactor.soon(lambda: self._dismiss(0))
 
     def _stop(self, cause: str) -> None:
+        """End all workers and the launcher, recording `cause` as the reason for each worker's death."""
         for worker in list(self.workers):
             self._drop(worker, cause)
         if self._launcher:

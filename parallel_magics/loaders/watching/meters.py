@@ -24,7 +24,7 @@ class _Thread(threading.local):
     waited = 0.0
     depth = 0  # nested requests for a batch: one loader may read another
     cell_began = 0.0
-    backward = optimizer = 0.0  # the seconds that it has spent in each
+    backward = optimizer = 0.0  # the seconds spent in backward passes, and in optimizer steps
     is_in_step = False  # inside a timed backward pass or optimizer step
     step_began: tuple[float, float] | None = None  # when the optimizer step began, and `backward` at that time
 
@@ -38,19 +38,19 @@ class Tally:
 
     meter: "Meter"
     workers: int
-    ours: bool
-    iterator: Callable[[], Any] | None = None
+    ours: bool  # the loader is from `pm.loader`
+    iterator: Callable[[], Any] | None = None  # a weak reference to torch's iterator
     pages: dict[str, Page] = field(default_factory=dict)  # of forked workers, in order
     sizes: deque[int] = field(default_factory=deque)  # of the batches that the sampler has drawn
     samples: int = 0
     batches: int = 0
-    waited: float = 0.0
+    waited: float = 0.0  # seconds that the loop has waited for batches
     worked: float = 0.0  # seconds that the loop has spent between batches
     fetched: float = 0.0  # the part of `waited` spent inside torch's iterator
     startup: float = 0.0  # the part of `waited` before the first batch or after the last
     elsewhere: float = 0.0  # time between batches spent waiting for other loaders
     ready: int = 0  # the number of batches ready at each request, summed
-    capacity: int | None = None
+    capacity: int | None = None  # the most batches that workers prefetch
     asked: float | None = None  # when the current request for a batch began
     given: float | None = None  # when the loop got its last batch
     asker: threading.Thread | None = None
@@ -59,9 +59,9 @@ class Tally:
     _had: int = 0  # `batches` when the current request began
     depth: int = 0  # nested requests: fastai's iterator wraps torch's
     ended: bool = False
-    error: str | None = None  # what its dataset has raised
+    error: str | None = None  # the name of the error that the dataset has raised
     backward: float = 0.0  # the part of `worked` spent in backward passes
-    optimizer: float = 0.0
+    optimizer: float = 0.0  # the part of `worked` spent in optimizer steps
     _steps_before: tuple[float, float] = (0.0, 0.0)  # the thread's backward and optimizer totals at the last batch
     cold: bool = False  # our workers had to start: a one-off cost that says nothing about the loader
 
@@ -125,7 +125,11 @@ class Meter:
     """The figures of one loader over its epochs, and the verdict on it."""
 
     def __init__(self, name: str, variable: bool, kind: str, site: object) -> None:
-        """Identify the loader by its name and, unless it is a notebook `variable`, by the `site` where it ran."""
+        """Start the figures for one loader, whose `kind` is "torch" or "fastai".
+
+        `variable` says whether `name` is an expression that reaches the loader from the notebook's variables. If not,
+        `site`, the line that iterates over it, tells it from other loaders of that name.
+        """
         self.identity, self.epochs, self.is_alive = (name, None if variable else site), 0, True
         self.id, self.name, self.variable, self.kind = next(_ids), name, variable, kind
         self.batch_size: int | None = None

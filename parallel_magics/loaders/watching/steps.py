@@ -1,4 +1,4 @@
-"""Times the backward pass and the optimizer's step, so that a loader's section can show where a step's time goes."""
+"""Times the backward pass and the optimizer's step, so that the monitor can show where a training step's time goes."""
 
 import sys
 from typing import Any
@@ -9,7 +9,7 @@ from parallel_magics.patches import Patches
 
 
 def _timing(part: str) -> Any:
-    """Make a wrapper that adds a function's time to that part of the thread's step."""
+    """Return a decorator that adds a function's time to the thread's total for `part`: "backward" or "optimizer"."""
 
     def wrap(function: Any) -> Any:
         def timed(*arguments: Any, **keywords: Any) -> Any:

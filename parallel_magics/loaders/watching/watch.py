@@ -72,7 +72,10 @@ class Watcher:
 
     @contextmanager
     def unmeasured(self, iterators: list[Any]) -> Iterator[None]:
-        """Within this context, do not measure this thread's epochs, and add their iterators to `iterators`."""
+        """Within this context, do not measure this thread's epochs, and add their iterators to `iterators`.
+
+        `pm.diagnose` uses this to keep its own runs out of the monitor, and to stop their workers afterwards.
+        """
         self._aside.iterators = iterators
         try:
             self._install()

@@ -20,7 +20,7 @@ from parallel_magics.transfer.origin import code_of, is_users
 from parallel_magics.transfer.tracking.memory import Extents, arrays_among
 from parallel_magics.transfer.tracking.state import CONTAINERS, has_identity
 
-OWN_GLOBAL = "of which each thread has its own"
+OWN_GLOBAL = "of which each thread has its own"  # ends the reason about a global that the loop assigns
 _PYPLOT = ("matplotlib.pyplot", "pylab", "seaborn")
 
 
@@ -97,6 +97,7 @@ class Carried:
     """Works out which variables must stay in the kernel.
 
     `reasons` maps each such variable to the reason. `changed` holds the objects that the loop changes, by variable.
+    The `exempt` variables are private to each worker, so a change to one does not keep it in the kernel.
     """
 
     def __init__(

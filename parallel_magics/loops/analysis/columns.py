@@ -25,8 +25,8 @@ class ReadColumns:
     stand_in: str  # the copy's name in the loop's code
     frame: Any
     copy: Any
-    may_be_written: bool
-    may_grow: bool
+    may_be_written: bool  # a write whose column is known only at run time could hit a copied column
+    may_grow: bool  # a write could add a row
 
     def is_stale(self) -> bool:
         """Return whether the loop has changed the dataframe so that the copy no longer matches it."""

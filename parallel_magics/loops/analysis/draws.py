@@ -48,7 +48,7 @@ def may_draw(nodes: list[Any], facts: Facts) -> bool:
 
 
 def is_likely_in(words: Iterable[str], values: Iterable[object]) -> bool:
-    """Return whether code that has these names, and uses these objects, is likely to draw random numbers."""
+    """Return whether code that mentions these names and uses these objects is likely to draw random numbers."""
     return any(map(_DRAWING.search, words)) or any(map(is_generator, values))
 
 
@@ -56,7 +56,7 @@ def _generator_of(call: ast.Call, effects: Effects) -> Any:
     """Return the random generator that a call draws from or seeds, or None if none is known."""
     name, function = callee(call), effects.outer_value(call.func)
     receiver = effects.outer_value(call.func.value) if isinstance(call.func, ast.Attribute) else UNKNOWN
-    if isinstance(function, type) or Effect.KEEPS_GENERATOR in effects.of(call):  # it draws later
+    if isinstance(function, type) or Effect.KEEPS_GENERATOR in effects.of(call):  # any draw comes later
         return None
     for keyword in call.keywords:
         if keyword.arg in _GENERATOR_KEYWORDS and getattr(keyword.value, "value", 0) is not None:

@@ -31,7 +31,7 @@ _SCALAR_DRAWS = {
     **dict.fromkeys(("choice", "exponential", "expovariate", "poisson"), 1),
     **dict.fromkeys(("binomial", "gauss", "integers", "normal", "normalvariate", "randint", "randrange", "uniform"), 2),
 }
-_NEVER = (ast.Lambda, ast.Await, ast.Yield, ast.YieldFrom, ast.MatMult)
+_NEVER = (ast.Lambda, ast.Await, ast.Yield, ast.YieldFrom, ast.MatMult)  # syntax that the prologue never runs
 
 
 def can_be_copied(value: Any) -> bool:
@@ -185,7 +185,10 @@ def _is_range(node: ast.expr, effects: Effects) -> bool:
 def is_scalar(
     node: ast.expr, effects: Effects, draws: Collection[SourcePosition], counters: Collection[str] = ()
 ) -> bool:
-    """Return whether the expression is sure to be a number or a string, so that `+=` with it changes no container."""
+    """Return whether the expression is sure to be a number or a string, so that `+=` with it changes no container.
+
+    `counters` are the variables of enclosing comprehensions that run over a `range`.
+    """
 
     def all_are(*parts: ast.expr) -> bool:
         return all(is_scalar(part, effects, draws, counters) for part in parts)

@@ -241,7 +241,7 @@ class Effects:
         return found
 
     def keepers(self, name: str, depth: int) -> set[str]:
-        """Return the other variables that may come to hold this one's object, or a part under `depth` levels down."""
+        """Return the other variables that may come to hold this one's object, or a part less than `depth` deep."""
         holders = self._holders
         first = (holder for holder, paths in holders[name].items() if min(map(len, paths)) < depth)
         return reachable(first, holders) - {name}
@@ -327,7 +327,7 @@ class Effects:
 
     @remembered
     def is_known_call(self, call: ast.Call) -> bool:
-        """Return whether the call changes nothing but what `writes` lists."""
+        """Return whether the call's changes are all known, so that `writes` lists every one."""
         if self.is_pure_call(call) or not isinstance(call.func, ast.Attribute):
             return self.is_pure_call(call)
         hides_more = any(is_users(type(obj)) or is_estimator(obj) for obj in self._receivers(call.func))

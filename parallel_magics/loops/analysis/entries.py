@@ -1,4 +1,7 @@
-"""Rewrites an iteration's own entry, as in `history[k] = []`, into a temporary that a worker can fill."""
+"""Lets workers fill a container entry that the iteration itself has made, as by `history[k] = []`.
+
+The body is rewritten to use a temporary variable in the entry's place, and to store that variable in the container.
+"""
 
 import ast
 from collections import OrderedDict, defaultdict
@@ -17,7 +20,7 @@ _MOST_TRIES = 64  # each attempt scans the rest of a block, so their number is l
 def with_own_entries(
     body: list[ast.stmt], facts: Facts, containers: Collection[str], carried: Collection[str]
 ) -> tuple[list[ast.stmt], dict[str, str]]:
-    """Return the body with temporaries in place of such entries, and the source text that each one stands for.
+    """Return the body with temporaries in place of the entries that it makes, and each temporary's original text.
 
     The caller ensures that no function and no other variable reaches any of the `containers`.
     """

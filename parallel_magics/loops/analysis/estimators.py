@@ -14,7 +14,7 @@ CHANGES = FITS | {"partial_fit", "set_params"}
 
 
 def is_estimator(obj: object) -> bool:
-    """Return whether `obj` is a library's estimator. A user's own class may keep state between fits, so is not."""
+    """Return whether `obj` is a library's estimator, and not one of the user's, which may keep state between fits."""
     return isinstance(obj, loaded("sklearn.base", "BaseEstimator")) and not is_users(type(obj))
 
 
@@ -25,7 +25,7 @@ def parts_of(estimator: Any) -> dict[str, Any]:
 
 
 def forgets(estimator: Any) -> bool:
-    """Return whether a fit depends only on its data and the parameters, so that an unfitted copy does as well."""
+    """Return whether a fit depends only on its data and the parameters, so that an unfitted copy gives the same."""
     parameters = estimator.get_params()
     for key, value in parameters.items():
         is_prefit = (key.endswith("prefit") and value is True) or (isinstance(value, str) and value == "prefit")

@@ -28,7 +28,7 @@ class Lookup(NamedTuple):
     """One lookup from an object to a part of it."""
 
     kind: str  # "attribute", "key" (a constant), or "item" (any)
-    value: Any = None
+    value: Any = None  # the attribute's name, or the constant key
     axes: int = 0  # how many axes of an array it removes
 
 
@@ -58,6 +58,7 @@ def is_bulk(obj: object) -> bool:
 
 
 def is_immutable(obj: object) -> bool:
+    """Return whether neither `obj` nor anything inside it can be changed."""
     return is_value_type(type(obj)) or all(isinstance(part, tuple | frozenset) for part in Watch().add([obj]).objects())
 
 
@@ -68,7 +69,7 @@ class ValueSurvey:
     obstacle: str | None = None  # why it must stay in the kernel
     reads: set[str] = field(default_factory=set)  # the variables that notebook code inside it uses
     writes: set[str] = field(default_factory=set)  # the variables that such code assigns
-    mentions: set[str] = field(default_factory=set)
+    mentions: set[str] = field(default_factory=set)  # all the names in such code, including attributes
     objects: list[Any] = field(default_factory=list)  # the objects that the value is made of
 
 

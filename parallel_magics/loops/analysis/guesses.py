@@ -63,7 +63,7 @@ def _part_set_by(write: Write, effects: Effects) -> Parts | None:
 class Skip:
     """A test at the top of the body that may skip the iteration. Workers evaluate it on copies from before the loop."""
 
-    statements: list[ast.stmt]  # those above the test
+    statements: list[ast.stmt]  # the assignments above the test
     test: ast.expr
     stand_ins: dict[str, str]  # the name of each variable's copy
     copies: dict[str, Any]  # by variable

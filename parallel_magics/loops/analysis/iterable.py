@@ -141,7 +141,7 @@ def _is_at_own_key(write: Write, own: set[tuple[str, str]]) -> bool:
 def check(loop: ast.For, reach: Reach, facts: Facts, carried: Carried, rebound: set[str]) -> set[str]:
     """Raise `UnsafeLoop` if the body changes what the iterable reads, other than at the current item's own key.
 
-    Return the variables that the body does change at that key.
+    Return the variables that the body does change at that key. `rebound` holds the variables that the body assigns.
     """
     if assigned := reach.variables & rebound:
         raise UnsafeLoop(f"The loop on line {loop.lineno} assigns `{min(assigned)}`, which its iterable reads. {CURE}")

@@ -31,11 +31,12 @@ _PRINT_OR_LOG = frozenset({"print", "pprint", "display", "debug", "info", "warni
 def why_in_order(reach: Reach, work: Callees, items: Collection[object], minds_output: bool) -> str | None:
     """Return why an item must be finished before the next is taken, with advice, or None if it need not be.
 
-    `work` is the code that each item runs, and `items` are the parts of the first item.
+    `work` is the code that each item runs, and `items` are the parts of the first item. With `minds_output`, the order
+    of what the iterator and the items print matters too.
     """
     code = _code_of(reach)
     effects = calls.of_code(code)
-    runs_program = Effect.STARTS_PROGRAM in effects and "Popen" not in code.words  # that usually only reads its output
+    runs_program = Effect.STARTS_PROGRAM in effects and "Popen" not in code.words  # `Popen` is mostly for reading
     if traces.writes_files(code) or Effect.REMOVES in effects or runs_program:
         return f"Its iterable writes or removes files between one item and the next. {_LIST_IT}"
     if effects & (Effect.SETS_PROCESS | Effect.SETS_MODE) or "environ" in _changed_by(code) or _SETTERS & code.words:
@@ -84,7 +85,7 @@ def _shared_state(changer: Callees, user: Callees) -> str | None:
 
 
 def _holds_state(value: object) -> bool:
-    """Return whether a change to this value can matter to other code, as one to a logger or a progress bar cannot."""
+    """Return whether a change to this value can matter to other code. One to a logger or a progress bar cannot."""
     if isinstance(value, ModuleType):
         return value.__name__ == "matplotlib.pyplot"
     return not isinstance(value, (FunctionType, logging.Logger, *loaded("tqdm.std", "tqdm")))

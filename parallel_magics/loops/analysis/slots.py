@@ -25,7 +25,8 @@ from parallel_magics.loops.analysis.usage import (
 )
 
 _FAMILIES = {"loc": "label", "at": "label", "iloc": "position", "iat": "position"}
-GIVEN = "_pm_slot_"
+GIVEN = "_pm_slot_"  # begins the name of a value that the prologue computes and sends with the item
+# The values of `Access.family` for `df.iloc[i, j]` and `df["x"].iloc[i]`, when their keys are compared as labels.
 LABELS_AT, ROW_AT = "the labels at these positions", "the row at this position, and a column's label"
 _LARGEST_FORMULA = 500  # in nodes; a chain of temporaries can double a formula's size with each line
 _MOST_PAIRS = 10_000  # of a read and a write of one container, since every pair is compared
@@ -40,11 +41,11 @@ class Access:
     """One read or write of a container at a key."""
 
     container: str
-    family: str  # how the key addresses the container
+    family: str  # how the key addresses the container: "plain", "label", "position", "path", `LABELS_AT` or `ROW_AT`
     key: ast.expr  # in terms of the loop's targets
     node: ast.expr
     writes: bool
-    deep: bool = False  # it changes the object in the slot
+    deep: bool = False  # the write changes the element in place, instead of replacing it
     value: ast.expr | None = None  # the read, in terms of the loop's targets
 
 
@@ -54,7 +55,7 @@ class Slots:
 
     reads: list[Access] = field(default_factory=list)
     writes: list[Access] = field(default_factory=list)
-    paths: list[Access] = field(default_factory=list)  # of files that the item writes, and an earlier one may too
+    paths: list[Access] = field(default_factory=list)  # files that both this item and an earlier one may write
 
     def texts(self) -> dict[str, str]:
         """Map the text that replaces each read in the worker's code to the read as the user wrote it."""

@@ -48,7 +48,7 @@ def remembered(function: F) -> F:
 
 
 def children(node: ast.AST) -> list[ast.AST]:
-    """Return the node's direct children, as `ast.iter_child_nodes` does, but sooner."""
+    """Return the node's direct children, as `ast.iter_child_nodes` does, but faster."""
     found: list[ast.AST] = []
     for name in node._fields:
         if isinstance(value := getattr(node, name, None), ast.AST):
@@ -84,7 +84,7 @@ def calls_in(*nodes: ast.AST) -> list[ast.Call]:
 
 
 def own_calls(*nodes: ast.AST) -> list[ast.Call]:
-    """Return the calls that are not inside a function or a class."""
+    """Return the calls in these nodes, except those inside a nested function or class."""
     return [node for node in walk_scope(*nodes) if isinstance(node, ast.Call)]
 
 

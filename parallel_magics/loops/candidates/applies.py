@@ -33,7 +33,7 @@ from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of, is_users
 
 _MOST_KEPT = 1 << 14  # calls whose outcomes are kept, so that a second pass of pandas takes the same path
-_OWN_KEYWORDS = ("func", "arg")
+_OWN_KEYWORDS = ("func", "arg")  # the keywords by which pandas takes the user's function
 
 
 class Sharer(Protocol):
@@ -171,7 +171,8 @@ class _Named:
 class Calls:
     """Receives the calls that pandas makes in one `apply`.
 
-    It times the first ones, and may have workers run the rest.
+    The first calls run in the kernel and are timed. If a job would pay, workers run the rest. Subclasses do the same
+    for NumPy and Datasets.
     """
 
     def __init__(self, candidate: Sharer, frame: FrameType, owner: Any, function: Any, by_rows: bool) -> None:
@@ -183,7 +184,7 @@ class Calls:
             by_rows,
         )
         self._warm_up, self._outcomes = WarmUp(candidate.costs), list[Any]()
-        # The size of the batch being timed, the count of calls at which it ends, and its time so far.
+        # For the series of calls being timed: its length, the total count of calls at its end, and its time so far.
         self._stretch, self._due, self._seconds = 0, 0, 0.0
         self._job: Generator[Any, None, Any] | None = None
         self._answers: Iterator[tuple[Any, object]] = iter(())
@@ -261,12 +262,13 @@ class Calls:
 
     @property
     def _is_transform(self) -> bool:
+        """Whether the method is a groupby's `transform`, whose results must have the shape of their groups."""
         return _is_groupby(self._owner) and "transform" in str(self.again.args[0].__name__)  # type: ignore[attr-defined]
 
     def _start(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-        """Send the remaining calls to workers, if that is safe.
+        """Send the remaining calls to workers, or leave them all to the kernel if that is not safe.
 
-        Return False if the kernel should make more calls first.
+        Return False if the workers are not ready, so that the warm-up should go on.
         """
         done, owner, function = len(self._outcomes), self._owner, self._function
         identities: Iterable[object] = itertools.repeat(None)
