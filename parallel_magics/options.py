@@ -54,6 +54,7 @@ def _workers(word: str, value: Any) -> int:
 
 
 def check_ranks(word: str, value: Any) -> int | str:
+    """Validate a number of ranks, which may also be "all", for one on each GPU."""
     if isinstance(value, str) and value.strip().lower() == "all":
         return "all"
     return whole_number(word, value, 1, MOST_WORKERS)

@@ -21,7 +21,7 @@ class _Replacement:
     name: str
     before: Any
     ours: Callable[[], Any]  # returns our value, or None once it has been replaced and garbage collected
-    is_wanted: bool = True
+    is_wanted: bool = True  # False once its group is undone, though a later patch may delay its removal
 
 
 # Both dicts are in the order of patching. Removing from a dict is atomic, so any thread may undo.
@@ -61,6 +61,7 @@ class Patches:
 
     @property
     def are_applied(self) -> bool:
+        """Whether this group has made any change since its last `undo`."""
         return self in list(_callbacks.values()) or any(it.group is self and it.is_wanted for it in list(_replacements))
 
     def set(self, owner: Any, name: str, value: Any) -> None:

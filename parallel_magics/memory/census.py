@@ -13,7 +13,7 @@ from parallel_magics.transfer.kinds import ATOMS, loaded
 _DEEPEST = 3  # the most attribute or key lookups in a path, after its variable
 _MOST_OBJECTS = 3_000_000
 NODE_BYTES = 700  # about what torch allocates for a node of a graph, with its edges and their metadata
-_NOTHING = frozenset(map(id, ATOMS))
+_NOTHING = frozenset(map(id, ATOMS))  # the ids of the types that can hold no tensor or array
 
 
 @dataclass(eq=False)
@@ -29,7 +29,7 @@ class Holder:
     unseen: int = 0  # the part of `bytes` that lies outside the views that keep it alive
     tensors: int = 0
     arrays: int = 0
-    # later holders of the same memory, with the bytes shared
+    # The holders found later that share this memory, each with the bytes shared, or `sys.maxsize` for all of them.
     others: Counter["Holder"] = field(default_factory=Counter)
 
     def is_akin_to(self, other: "Holder") -> bool:

@@ -16,7 +16,7 @@ from parallel_magics.worker.resident import PerWorker
 
 _OF_IPYTHON = re.compile(r"_{1,3}|_i{0,3}\d*|_[iod]h|In|Out|__\w+__|exit|quit|get_ipython")
 _TRACEBACK = "Any other error frees it, such as 1/0 in a cell."
-Root = tuple[str, str, Any]
+Root = tuple[str, str, Any]  # a path, the statement or advice that frees the object, and the object
 
 
 def _of_traceback() -> Iterator[Root]:

@@ -9,7 +9,7 @@ from typing import Any
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.origin import module_dict, own_file
 
-_MOST_NAMED = 20  # entries; a larger dict is one holder
+_MOST_NAMED = 20  # a dict with more entries is reported as a whole, and not key by key
 Named = list[tuple[str, Any]]
 
 
@@ -43,7 +43,10 @@ def attributes(obj: Any) -> dict[str, Any]:
 
 
 def named(obj: Any) -> Named:
-    """Return the parts that a user knows by a path: a small dict's entries, or the attributes of their own objects."""
+    """Return the parts of an object that get a row of their own, each with its lookup, such as `.x` or `['x']`.
+
+    These are the entries of a small dict, and the attributes of the user's own modules, classes and objects.
+    """
     cls = type(obj)
     if issubclass(cls, dict) and dict.__len__(obj) <= _MOST_NAMED:
         return [(f"[{key!r}]", value) for key, value in dict.items(obj) if type(key) is str]

@@ -68,6 +68,7 @@ def _growth(now: int, before: int) -> str:
 
 
 def _table(cells: list[list[str]]) -> Iterator[str]:
+    """Yield an aligned line for each row, followed by a line with its advice, if it has any."""
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for path, amount, growth, what, cure in cells:
         yield f"  {path:<{widths[0]}}  {amount:>{widths[1]}}  {growth:>{widths[2]}}  {what}".rstrip()
@@ -95,7 +96,11 @@ def _devices(rows: list[Row], is_kernel: bool) -> list[str]:
 
 
 def sections(rows: list[Row], before: Sizes | None, whose: str = "") -> Iterator[str]:
-    """Yield the report's section for each device. `before` holds the sizes from the previous report, if any."""
+    """Yield the report's section for each device.
+
+    `before` holds the sizes from the previous report, if any. `whose` begins a worker's titles, and is empty for the
+    kernel.
+    """
     for device in _devices(rows, is_kernel=not whose):
         own = sorted((row for row in rows if row.device == device), key=lambda row: -row.bytes)
         shown, total = [row for row in own if row.bytes >= LEAST_BYTES][:_MOST_ROWS], sum(row.bytes for row in own)

@@ -17,7 +17,7 @@ from parallel_magics.options import FLAGS, LOOP_FLAGS, Flag, LoopOptions, Option
 PARALLEL_FLAGS = FLAGS | LOOP_FLAGS
 COMMAND = re.compile(r"\s*(on|off|report|wait)((?:\s.*)?)", re.IGNORECASE | re.DOTALL)  # a subcommand of `%parallel`
 EXPANDED = re.compile(r"\{[^}]*\}|\$\w+")  # what IPython evaluates in the line of a magic
-_WITH_RANKS = ("--ranks", "--gpus", "--threads", "--timeout", "--background", "--quiet")
+_WITH_RANKS = ("--ranks", "--gpus", "--threads", "--timeout", "--background", "--quiet")  # all that --ranks allows
 _OTHER_NAMES = {"workers": ("--workers",)}
 
 

@@ -51,7 +51,7 @@ def _open_row(filename: str, info: Any, undo: ExitStack) -> None:
 
 
 def _show_traceback(usual: Callable[..., object], *arguments: Any, **keywords: Any) -> None:
-    """Show the current error by IPython's `usual` method, without the frames of the switch's hooks."""
+    """Show the current error by IPython's `usual` method, without the frames that `%parallel on` has added."""
     if (error := sys.exception()) and (row := rows.of_cell()) and row.is_parallel:
         hide_our_frames(error)
     usual(*arguments, **keywords)

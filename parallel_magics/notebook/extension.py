@@ -20,6 +20,7 @@ from parallel_magics.worker import resident
 
 
 def load(shell: Any) -> None:
+    """Register the magics and the hooks around each cell, and start reporting to the monitor."""
     changes, preloader = patches.Patches(), Preloader(shell.user_global_ns)
     hooks.install()
     generators.watch_seeding()

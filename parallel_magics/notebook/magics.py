@@ -238,7 +238,7 @@ def _starts_in_background(shell: Any, tree: ast.Module, filename: str, options: 
 
 
 class _OnRanks(NamedTuple):
-    """A cell with `--ranks`."""
+    """A cell with `--ranks`, whose `start` runs the whole cell in each rank."""
 
     tree: ast.Module
     filename: str

@@ -134,6 +134,7 @@ def _spark(title: str, values: list[float], form: Any) -> str:
 
 
 def render(snapshot: dict[str, Any], remark: str = "") -> str:
+    """Return the HTML of `%monitor`: findings, jobs, loaders, workers and GPUs. `remark` goes above the jobs."""
     gpus, history = snapshot["gpus"], snapshot["history"]
     note = '<div style="border-left:3px solid #e08a00;padding:2px 8px;margin:4px 0">{}</div>'
     parts = [note.format(prose(finding["text"])) for finding in snapshot["findings"]]

@@ -19,7 +19,7 @@ _current: "Monitor | None" = None
 
 
 class Monitor:
-    """One output of `%monitor`, which a thread keeps up to date until a later one takes over."""
+    """One output of `%monitor`, which a thread keeps up to date until a later `%monitor` takes over."""
 
     def __init__(self, shell: Any) -> None:
         import ipywidgets

@@ -17,8 +17,8 @@ from parallel_magics.transfer.origin import SLOW, is_library_file
 from parallel_magics.transfer.shared import library_patches
 
 SWITCH = "PARALLEL_MAGICS_PRELOAD"
-_TOP_ALONE = ("torch", "datasets", "transformers")
-_PAUSE = 0.5
+_TOP_ALONE = ("torch", "datasets", "transformers")  # libraries whose submodules are not preloaded by name
+_PAUSE = 0.5  # seconds that the notebook must be idle after a cell before preloading starts
 _HARMLESS_MAGICS = ("%load_ext", "%matplotlib", "%autoreload", "%config")
 
 
@@ -113,7 +113,8 @@ def _loaded() -> list[str]:
 def _in_order(names: Iterable[str]) -> list[str]:
     """Return the modules in the order in which to preload them.
 
-    A job that needs one also activates those before it, so the ones that cost each job most come last.
+    A job that imports one preloaded module also puts the earlier ones in `sys.modules`, and each of those slows every
+    later job a little. So the modules that slow jobs most come last.
     """
     names = sorted(dict.fromkeys(names), key=lambda name: (name == "transformers", name == "torch"))
     # transformers imports its model code lazily, so it must be named.

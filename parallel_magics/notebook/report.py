@@ -1,4 +1,4 @@
-"""`%parallel report`: the slow cells of this session, what workers have saved, and why others stayed in the kernel."""
+"""`%parallel report`: this session's slow cells, the time that workers saved, and why work stayed in the kernel."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from parallel_magics.jobs.reporting.rows import CellRow
 from parallel_magics.notebook import markup
 from parallel_magics.telemetry.text import cut, duration
 
-LEAST_SECONDS = 0.5
+LEAST_SECONDS = 0.5  # a quicker cell is left out of the report
 _MOST_CELLS = 30
 _NOT_TRIED = "It ran without %%parallel.", "Run `%parallel on`, or begin the cell with `%%parallel`."
 _NO_LOOP = "Most of its time went to code that has no loop for workers, or to work that was thrown away."

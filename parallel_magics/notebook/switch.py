@@ -16,11 +16,11 @@ from parallel_magics.options import LoopOptions
 
 _MAY_BE_SLOW = (ast.Call, ast.For, ast.While, ast.comprehension)
 
-options: LoopOptions | None = None  # None while the switch is off
+options: LoopOptions | None = None  # the options of `%parallel on`, or None while it is off
 
 
 def turn_on(given: LoopOptions) -> None:
-    """Turn the switch on with these options, rejecting those that make sense only for one cell."""
+    """Carry out `%parallel on` with these options, rejecting those that make sense only for one cell."""
     of_one_cell = {"--explain": given.explain, "--resume": given.resume, "--serial": given.job.serial}
     of_one_cell |= {"--background": given.background, "--ranks": bool(given.ranks)}
     if flag := next((flag for flag, is_given in of_one_cell.items() if is_given), None):
@@ -29,7 +29,7 @@ def turn_on(given: LoopOptions) -> None:
 
 
 def turn(is_on: bool) -> None:
-    """Turn the switch on or off, as the sidebar does. If it is already on, its options are kept."""
+    """Turn `%parallel` on or off, as the sidebar does. If it is already on, its options are kept."""
     _set((options or LoopOptions()) if is_on else None)
 
 

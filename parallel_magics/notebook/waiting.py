@@ -13,6 +13,7 @@ from parallel_magics.notebook import arguments
 from parallel_magics.transfer.names import words
 
 ORDER = "parallel_magics.dedicated.background.order"  # it is imported with the first background cell
+# The magics that run Python code, and those that may use any variable.
 _RUN_CODE = ("time", "timeit", "capture", "prun", "parallel")
 _SEE_ALL = ("who", "whos", "who_ls", "run", "store", "reset", "reset_selective", "xdel", "memory", "psearch", "macro")
 _serial = itertools.count()

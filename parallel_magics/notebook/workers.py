@@ -111,6 +111,7 @@ def _stack(whose: str, worker: Member, lane: Lane | None) -> str:
 
 
 def _memory(worker: Member) -> str:
+    """Return a local worker's memory use as text, or a dash if that cannot be read."""
     with suppress(psutil.Error):
         if worker.pid and not worker.host:
             (gauge := Gauge(worker.pid)).read()

@@ -20,8 +20,8 @@ class Cargo(NamedTuple):
 
     parcels: list[Parcel]
     segment: Segment
-    first_object: int
-    length: int
+    first_object: int  # the reference number of the items' first object, within their `Packet`
+    length: int  # how many items are packed together
 
 
 class Arrival(NamedTuple):
@@ -51,7 +51,7 @@ class Loss(NamedTuple):
     cause: str | None  # None for a timeout
     frames: list[Frame]
     exact: bool = True  # `frames` was captured at the moment of the loss, and is not an earlier sample
-    began: float | None = None
+    began: float | None = None  # when the worker began the item that was running, if that is known
     host: str | None = None
 
 

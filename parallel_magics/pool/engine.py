@@ -76,7 +76,7 @@ class Engine(abc.ABC):
         self.dead: deque[Member] = deque(maxlen=4)  # the latest workers that died unexpectedly
         self.workers: dict[int, Member] = {}
         self.accounts: dict[int, RunAccount] = {}
-        self.last_error: ParallelError | None = None  # why it last shut down
+        self.last_error: ParallelError | None = None  # why the pool last shut down
         self.broken = False  # the pool is permanently unusable; `last_error` says why
         self.retired = False  # the pool stops once its jobs have ended
         self.launcher: Starter | None = None
@@ -190,9 +190,8 @@ class Engine(abc.ABC):
         for worker in self.workers.values():
             if worker.shares.pop(account.id, None) is None:
                 continue
-            if (
-                account.spec.task.local or account.shared.segment.size or account.shared.trees
-            ):  # the worker holds data that is worth freeing now
+            # A worker that holds data worth freeing is told now, and any other with its next chunk.
+            if account.spec.task.local or account.shared.segment.size or account.shared.trees:
                 self._send(worker, Finish(job=account.id, reply=False))
             else:
                 worker.closed.append(account.id)
@@ -319,7 +318,7 @@ class Engine(abc.ABC):
             account.inbox.append(
                 Arrival(report=report, memory=memory, worker=worker, chunk=self.scheduler.chunk_at(place))
             )
-            if report.halted or (failed and not account.spec.tolerant):  # first, so that no later item goes out
+            if report.halted or (failed and not account.spec.tolerant):  # cancel before more items go out
                 self._cancel_after(account, report.start + report.done + failed)
         if losses := self._handle(events.Reported(place=place, settled=report.done + failed, ended=report.ended)):
             self._announce([_timeout(each, worker) for each in losses])

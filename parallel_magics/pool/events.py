@@ -16,7 +16,7 @@ class Chunk:
     stop: int
     origin: int
     block: int
-    cargo: Any = None
+    cargo: Any = None  # the packed items, a `Cargo`, which the scheduler only passes on
     timeout: float | None = None  # for each item
     attempt: int = 0
 
@@ -60,7 +60,7 @@ class Reported:
 
     place: LaneId
     settled: int  # how many more items have finished or failed
-    ended: bool
+    ended: bool  # this is the chunk's last report
 
 
 @dataclass(slots=True)

@@ -123,7 +123,7 @@ class Launcher:
         self._lines.watch_backlog(self._channel)
 
     def drop(self, worker: Member) -> None:
-        """Kill a worker, and report nothing more about it to the employer."""
+        """Kill a worker, and report nothing more about it to the listener."""
         if process := self._workers.pop(worker.serial, None):
             self._lines.disconnect(process.channel)
             process.end()
@@ -131,7 +131,7 @@ class Launcher:
             pages.remove_page(str(process.serial))
 
     def _read(self, worker: WorkerProcess) -> bool:
-        """Pass a worker's available messages to the employer. Return whether there may be more."""
+        """Pass a worker's available messages to the listener. Return whether there may be more."""
         try:
             deliveries = worker.channel.receive(self._decode)
         except BlockingIOError:

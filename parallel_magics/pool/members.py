@@ -18,10 +18,10 @@ class Remains(NamedTuple):
 
     on_purpose: bool  # it was killed deliberately, so no item is to blame
     stage: Stage = Stage.BETWEEN
-    suspects: range = range(0)
+    suspects: range = range(0)  # the items that may have caused the death
     frames: list[Frame] = []  # noqa: RUF012
     exact: bool = False  # `frames` was captured at the moment of death, and is not an earlier sample
-    since: float | None = None
+    since: float | None = None  # when it began the item that was running
 
 
 class Member(abc.ABC):
@@ -59,7 +59,7 @@ class Member(abc.ABC):
 
     @abc.abstractmethod
     def note_expiry(self, lane: int) -> None:
-        """Save the stack of an item that has timed out in `expiry`, so that its error can show where it was."""
+        """Save in `expiry` the stack of an item that has timed out, so that its error can show where it was."""
 
     @abc.abstractmethod
     def interrupt(self, lane: int) -> None:

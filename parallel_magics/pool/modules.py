@@ -26,7 +26,7 @@ _EDITED = "has been edited since the kernel imported it"
 class _Seen:
     """What was known of a module when it was first seen, or last reloaded."""
 
-    spec: object  # a reload makes a new one
+    spec: object  # the module's `__spec__`, which a reload replaces
     file: str
     version: int
     stamp: object
@@ -43,7 +43,7 @@ def _stamp(file: str) -> object:
 
 
 def _last_module() -> str | None:
-    with suppress(RuntimeError):  # another thread has imported one just now
+    with suppress(RuntimeError):  # another thread has just imported a module
         return next(reversed(sys.modules))
     return None
 
@@ -104,6 +104,7 @@ class OwnModules:
             raise for_kernel(CannotSend(f"The module {name} {_EDITED}.\nCall importlib.reload({name})."))
 
     def warn_of_edits(self, names: Iterable[str]) -> None:
+        """Warn about each of these modules that has been edited but not reloaded."""
         for name in self.edited(names):
             words = f"The module {name} {_EDITED}, so workers may run another version of it."
             warn(ParallelWarning(f"{words} Call importlib.reload({name})."))

@@ -34,7 +34,7 @@ from parallel_magics.pool.events import (
 )
 from parallel_magics.telemetry.lanes import LANES, UNCLAIMED
 
-STEAL_AFTER = 0.004  # a chunk that ends sooner is not worth dividing
+STEAL_AFTER = 0.004  # seconds before an idle worker may take part of a chunk; a quicker one is not worth dividing
 GRACE = 0.4  # seconds between interrupting a worker and killing it
 _LOOK = 0.1  # the longest interval between checks of an item that has a timeout
 
@@ -48,7 +48,7 @@ class _Lease:
     next: int  # the first item not yet reported
     stop: int  # the end of what the worker may still run
     wanted: int  # the end of what the job still wants
-    since: float  # when the worker could begin it, or when it was cancelled
+    since: float  # when the worker could begin the chunk, or it was last considered for dividing, or was cancelled
     cancelled: bool = False
     void: bool = False  # it was taken back before the worker saw it
     timed: tuple[int, float] | None = None  # the running item, and when it was first seen

@@ -1,4 +1,4 @@
-"""The server's view of one kernel, which works even if that kernel is stuck, and touches only its processes."""
+"""Lets the server inspect and control a kernel, even a stuck one. Only that kernel's own processes are signalled."""
 
 import threading
 import time
@@ -43,7 +43,10 @@ class KernelView:
         self._board, self._pages, self._processes = None, {}, {}
 
     def follow(self, connection_file: str, pid: int | None) -> None:
-        """Read the board of the process that the server started as `pid`, which may be a wrapper around the kernel."""
+        """Bring this view up to date with the kernel's board and its workers, or raise `Gone` if there is no board.
+
+        `pid` is the process that the server started, which may be a wrapper around the kernel.
+        """
         self._state = self._board.read_state() if self._board else {}
         if not (self._state and self._processes[KERNEL].is_running()):
             self.close()

@@ -11,7 +11,7 @@ class Paused:
 
     def __enter__(self) -> None:
         self._was_on = gc.isenabled()
-        if self._was_on:  # if it was off, another thread may have enabled it since, and we would not undo this
+        if self._was_on:  # otherwise leave it alone: another thread may just have switched it back on
             gc.disable()
 
     def __exit__(self, *_: object) -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 LINUX = sys.platform == "linux"
 PAGE = mmap.PAGESIZE
 
-private_maps: dict[int, int] = {}  # start address -> size
+private_maps: dict[int, int] = {}  # the size of each copy-on-write map, by its start address
 
 
 def _proc(name: str) -> Path:
@@ -141,7 +141,7 @@ def wake_without_preempting() -> None:
 def volunteer_for_oom_killer(thousandths: int) -> None:
     """Make the out-of-memory killer prefer this process to the kernel, which holds the finished work.
 
-    The process counts as larger by so many thousandths of the memory.
+    The killer then treats this process as larger than it is, by `thousandths` / 1000 of the total memory.
     """
     with suppress(OSError):
         score = _proc("self/oom_score_adj")

@@ -31,11 +31,10 @@ class Memo:
 
     def __init__(self) -> None:
         self._program: Program | None = None
-        self._names: list[str] = []
+        self._names: list[str] = []  # the variables that the plan depends on
         self._measured: set[str] = set()  # the variables whose lengths or values the plan may depend on
-        self._has_files = False
-        # The result of `_describe` when the program was cached.
-        self._signature: object = None
+        self._has_files = False  # the body opens or writes files, so the plan may depend on their paths
+        self._signature: object = None  # the result of `_describe` when the program was cached
 
     def keep(self, program: Program, facts: Facts, loop: ast.For) -> None:
         """Cache the program, unless its plan depends on more than `_describe` can compare."""

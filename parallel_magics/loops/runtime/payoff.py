@@ -12,11 +12,11 @@ _ITERATION_SECONDS = 8e-7  # what a worker's code adds to each iteration, which 
 
 
 class _Reading(NamedTuple):
-    """The clocks, and the time that plain Python would have needed, once `position` items were applied."""
+    """A measurement of a run's times, in seconds, taken when `position` items had been applied."""
 
     wall: float
-    busy: float  # all that the kernel and the workers have spent
-    serial: float
+    busy: float  # the time that the kernel and all the workers have spent, added up
+    serial: float  # the time that plain Python would have needed
     position: int
 
 
@@ -31,7 +31,7 @@ class Payoff:
         self._run, self._workers, self._first = run, workers, run.ledger.position
         self._may_discard = may_discard
         self._start: _Reading | None = None
-        self._ranges = 0
+        self._ranges = 0  # how many result ranges have been applied
         self.item_seconds = 0.0  # the estimated time of one item in plain Python
 
     @property
@@ -41,7 +41,10 @@ class Payoff:
         return run.ledger.position if self._may_discard and not run.may_have_acted else run.feed.taken
 
     def give_up(self, setback: Setback) -> None:
-        """End the run as soon as that is safe. Workers may be far ahead, and to apply their results may be the loss."""
+        """End the run as soon as that is safe.
+
+        Results that are not yet applied are discarded if possible, since applying them may be what makes the run slow.
+        """
         if (end := self._earliest_end) < self._run.feed.taken and self._run.end == math.inf:
             self._run.set_back(setback, end)
         else:
@@ -69,6 +72,6 @@ class Payoff:
         count = max(1, position - self._start.position)
         self.item_seconds, total = serial / count, run.feed.total
         coming = (wall - serial) * (1 if total is None else (total - self._earliest_end) / count)
-        # The first chunks are small, and so cost much for their items. A long loop can afford to see larger ones.
+        # The first chunks are small, so their overhead per item is high. A long loop can afford to wait for large ones.
         whole = wall + self.item_seconds * (position if total is None else total - position)
         return wall - serial > _FORGIVEN_SECONDS + _FORGIVEN_SHARE * whole and coming > _FORGIVEN_SECONDS

@@ -90,7 +90,7 @@ class PlainLoop(KernelRun):
             seeding = BorrowedGenerators(options.seed, dict(sorted(used.items())), loop.variables.namespace)
         delivery = Delivery(kind=Kind.LOOP, ordered=True, bars=bars, takes_keywords=loop.hooks.takes_keywords)
         super().__init__(spec._replace(options=options), delivery, self._iterate, seeding)
-        # As on `SplitLoop`. This `program` equals no other, so a resume reuses no records.
+        # `LoopConsumer` reads these here and on `SplitLoop`. This `program` is unique, so a resume reuses no records.
         self.run, self.program, self.broke = self, object(), False
         self._loop, self._inner_jobs, self._started = loop, loop.hooks.jobs, time.perf_counter()
         self._inside = False  # the latest iteration has not come to its end
@@ -132,7 +132,7 @@ class PlainLoop(KernelRun):
         return self._loop.filename, self._loop.syntax.lineno
 
     def _advance(self) -> None:
-        """Warn once that the loop runs in the kernel, when it has run long enough for that to matter."""
+        """Warn once that the loop runs in the kernel, if it has taken long enough to matter. Items run in `_wait`."""
         loop, setback = self._loop, self._loop.setback
         is_due = not self._has_told and time.perf_counter() > self._started + SERIAL_AFTER
         if (

@@ -1,4 +1,4 @@
-"""Plays the workers' records in the kernel, in the order of the iterations."""
+"""Runs a loop's ordered statements in the kernel, item by item, with the values that workers have recorded."""
 
 import functools
 import math
@@ -38,9 +38,9 @@ from parallel_magics.transfer.tracking.changes import Watch, apply_delta
 from parallel_magics.worker import accesses
 
 _TURN = 0.01  # seconds; the pool is polled at least this often, if the iterations allow
-_AT_ONCE = 512  # items; so few stay in the processor's cache from when they are sliced until they are played
-_TIMED_TURNS = 16
-SERIAL_AFTER = 2.0
+_AT_ONCE = 512  # items in one call; few enough to stay in the processor's cache between slicing and playing
+_TIMED_TURNS = 16  # one batch in this many has an iteration that is timed step by step
+SERIAL_AFTER = 2.0  # seconds that a loop must have run before a `SerialLoopWarning` is given
 _STEP_SECONDS, _TIMED_STEP_SECONDS = 1e-7, 8e-7  # our overhead to read a recorded value, and to time a step
 # The types of a recorded step that is packed with changes or assignments, and must go through `_open`.
 _SEALED = frozenset({Loose, Opened})
@@ -71,15 +71,14 @@ class Playback:
         self.position = run.ledger.position  # the iterations before this one have been applied
         self.broke = False
         self.in_iteration = False  # an exception has stopped iteration `position`
-        self.half_applied = False  # and some of its ordered statements had run
-        self.seconds_each = 0.0  # of the latest iterations
-        self.bound_at: dict[str, int] = {}  # the last kept iteration that has bound each variable
+        self.half_applied = False  # the stopped iteration had already run some of its ordered statements
+        self.seconds_each = 0.0  # the time to play one iteration, measured over the latest batch
+        self.bound_at: dict[str, int] = {}  # for each variable, the last iteration from the store that assigned it
         self.begun: list[Step] | None = None  # the steps of an iteration that has failed in a worker
         # The most iterations for the next batch, and the number of batches so far.
         self._stride, self._turns = 1, 0
         self._started, self._cpu = time.perf_counter(), time.thread_time()
-        # Seconds spent in playback, including our overhead.
-        self._busy = 0.0
+        self._busy = 0.0  # seconds spent in playback, including our overhead
         self.own_seconds = 0.0  # time spent in the user's statements
         self._step_seconds: defaultdict[int, float] = defaultdict(float)
         self._warned = False
@@ -250,6 +249,7 @@ class Playback:
         last, began = 0, 0.0
 
         def next_step() -> int:
+            """Time the step that has ended, show the output that precedes the next one, and return its number."""
             nonlocal last, began
             if last:
                 self._step_seconds[last] += (seconds := time.perf_counter() - began)
@@ -287,8 +287,8 @@ class Playback:
     def _before_change(self, index: int, objects: list[Any], is_first: bool) -> None:
         """Have the guards check objects that an iteration changes.
 
-        If they doubt the iteration, it can be left to the kernel only before its first step. After that, the run ends
-        with this iteration.
+        If the guards find a conflict before the iteration's first step, the whole iteration is left to the next run.
+        If they find it later, the run ends after this iteration.
         """
         try:
             self._guards.before_change(index, objects, self._run.ledger.held())

@@ -24,14 +24,17 @@ from parallel_magics.transfer.origin import code_of
 
 
 class Program:
-    """The compiled code of each side of a loop. Only its plan refers to any of the notebook's objects."""
+    """A loop's plan, its compiled code for the workers and for the kernel, and what that code may do when it runs.
+
+    Only `plan` refers to any of the notebook's objects, so the rest can be cached without keeping them alive.
+    """
 
     def __init__(self, plan: Plan, facts: Facts, filename: str, own: Collection[str], is_kept: bool) -> None:
         """Compile the plan. `own` names the variables that belong to the loop, and not to the notebook."""
         self.plan, self._filename, self._own = plan, filename, sorted(own)
         self.layout = LoopLayout(plan) if is_kept else None
         self.read_after_steps = _read_after_steps(plan.body)
-        self.is_repeat = False  # an earlier job has run it
+        self.is_repeat = False  # an earlier job has run this program
         self.may_draw, self.kernel_may_draw = may_draw(plan.workers_side(), facts), draws_in_calls(plan.steps, facts)
         helpers = facts.called_by([step.kernel for step in plan.steps if step.cost])
         self.kernel_uses_files = any(uses_files(names_in(code_of(each))) for each in helpers.functions)
@@ -45,9 +48,10 @@ class Program:
         self.worker = programs.worker_code(plan, filename)
         needs_preparing = not plan.whole_item or plan.slots.paths
         self.preparing = programs.preparing_code(plan, filename, self._own) if needs_preparing else None
+        # A resume compares `identity` to tell whether the workers' code is still the same.
         self.identity = [programs.without_line_numbers(each) for each in (self.worker, self.preparing) if each]
         self.task = _make_task(plan)
-        self._kernel: list[CodeType] = []
+        self._kernel: list[CodeType] = []  # a list, so that the copies from `for_objects_of` share the cached code
 
     def kernel(self, hooks: Callable[[list[ast.stmt]], list[ast.stmt]]) -> CodeType:
         """Return the code of the kernel's side, compiling it on first use."""

@@ -23,7 +23,9 @@ from parallel_magics.transfer.kinds import ATOMS, loaded
 from parallel_magics.transfer.tracking.changes import same_value
 from parallel_magics.worker.environment import rng
 
-_STRIDE = 64  # Items between checkpoints, after this many have each had one. A rewind runs the items in between again.
+# Each of the first `_STRIDE` items gets a checkpoint, and later checkpoints are at least that many items apart.
+# A rewind runs the prologue again for the items since the last checkpoint.
+_STRIDE = 64
 _SAVED_FOR_EACH = 16  # container elements saved per item, so larger containers get fewer checkpoints
 _UNSET = object()
 
@@ -89,16 +91,15 @@ class Prologue:
         self._count = self._applied = self._due = 0
         self._checkpoints: deque[int] = deque()  # the indices of the items that have a checkpoint
         self._copies: list[tuple[Any, str]] = []
-        self._states: list[object] = []  # of the generators, while other code runs
-        self._failed = -1  # the latest item for which it raised
-        self.last = math.inf  # the item at which it came to a `break`
-        self.disturbed = False  # other code in the kernel has drawn from one of its generators
+        self._states: list[object] = []  # the generators' states at the last `note_pause`
+        self._failed = -1  # the latest item for which the prologue raised an error
+        self.last = math.inf  # the item at which the prologue reached a `break`
+        self.disturbed = False  # other code in the kernel has drawn from one of the prologue's generators
         self.seconds = 0.0
         self.own_seconds = 0.0  # the part of `seconds` that went to the user's statements
         self._temporaries = {name for name in usage(*prologue.body).binds - prologue.variables if name[:4] != "_pm_"}
-        self.inputs = (
-            usage(*prologue.body).reads - prologue.variables - plan.bound
-        )  # these must not change during the run
+        # The variables that the prologue only reads. They must not change during the run.
+        self.inputs = usage(*prologue.body).reads - prologue.variables - plan.bound
 
     @property
     def waits(self) -> bool:
@@ -142,7 +143,7 @@ class Prologue:
         values, ended, error = self._function(item, math.inf, _UNSET, self._snapshot, self._replay_buffer.read)
         self.own_seconds += time.perf_counter() - started
         missing = Raised(error.with_traceback(None)) if error else None
-        # The references to a fresh draw are those of `values`, `each` and the call.
+        # An array that nothing else holds has three references: from `values`, `each` and `getrefcount`'s argument.
         sent = [flattened(each) if sys.getrefcount(each) == 3 and _is_small_array(each) else each for each in values]
         made.values, made.copies = tuple([missing if each is _UNSET else each for each in sent]), self._copies
         if error:

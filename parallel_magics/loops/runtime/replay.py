@@ -15,7 +15,10 @@ class Read(NamedTuple):
 
 
 class ReplayBuffer:
-    """Makes a loop's reads, and first replays the results that were read for iterations which were not applied."""
+    """Wraps a loop's calls such as `file.readline()`, so that data which the prologue has read ahead is not lost.
+
+    The results that were read for unapplied iterations are put back, and are returned before the source is read again.
+    """
 
     def __init__(self, reads: Iterable[Read] = ()) -> None:
         self._backlog: defaultdict[str, deque[Read]] = defaultdict(deque)

@@ -54,9 +54,9 @@ from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.environment import rng
 from parallel_magics.worker.messages import Change, Permission
 
-_NOTICE_AFTER = 0.2
+_NOTICE_AFTER = 0.2  # seconds; a shorter delay is not worth telling the user about
 _BLOCKS_EACH, _BLOCKS_EACH_AGAIN = 64, 4  # the fewest blocks for a worker, in a loop's first job and in later ones
-_LEFTOVER_SECONDS = 0.15  # after an interrupt; what takes longer to apply waits for a resume
+_LEFTOVER_SECONDS = 0.15  # the time allowed for applying finished iterations after an interrupt
 _BOTH_DRAW = Setback(
     "its iterable and its body draw from the same seeded generator, and must take turns",
     "Give each a generator of its own, or add --seed N.",
@@ -138,7 +138,7 @@ class SplitLoop:
         self._of_failure: dict[str, finals.Final] = {}  # the temporaries of the iteration that has failed
         # Identifies the code, so that a resume can tell whether earlier records still fit.
         self.program: list[object] = [*program.identity]
-        if self._prologue:  # it runs again for each unapplied item, so a resume cannot reuse their records
+        if self._prologue:  # a resume runs the prologue again for the unapplied items, so it cannot reuse their records
             self.program.append(object())
         if not (plan.makes_calls or plan.cost):  # such a loop only prepares or gathers, and asks nothing of a server
             spec = spec._replace(options=dataclasses.replace(spec.options, rate=None))
@@ -254,9 +254,10 @@ class SplitLoop:
         return run
 
     def _longest_block(self, workers: int) -> int:
-        """Return the most quick items that a block may hold, such that one of slow items would delay the loop little.
+        """Return the most items that a block may hold, so that a block of slow items would not delay the loop much.
 
-        A loop that has run before is known to have even items. An iterator is judged by how much it has given so far.
+        A loop that has run before gets longer blocks, since its items are taken to cost about the same. For an
+        iterator, the number of items read so far stands for the length.
         """
         feed, blocks = self._loop.feed, _BLOCKS_EACH_AGAIN if self._program.is_repeat else _BLOCKS_EACH
         return 1 if feed.may_end_early else (feed.total or feed.taken) // (blocks * workers)
@@ -320,7 +321,7 @@ class SplitLoop:
         if (states := self._iterables_states) and isinstance(self.run, CheckedRun):
             self._iterables_states = None
             self.run.set_back(_BOTH_DRAW, ledger.position) if states.drawn_from() else self.run.lift_window()
-        if self._plan.skip and ledger.position < min(self.run.end, self._loop.feed.taken):  # before its output shows
+        if self._plan.skip and ledger.position < min(self.run.end, self._loop.feed.taken):  # before the output is shown
             item = ledger.packet_of(ledger.position).item(ledger.position)
             if setback := self._guards.before_iteration(ledger.position, item):
                 self.run.set_back(setback, ledger.position)
@@ -344,7 +345,7 @@ class SplitLoop:
         return SLOW_COPIES if system.machine.usable_cpus() > 1 else ONE_CPU
 
     def wind_up(self, error: BaseException | None) -> None:
-        """Leave the notebook's variables where Python would have."""
+        """End the run, and leave the notebook's variables with the values that plain Python would have given them."""
         try:
             self._wind_up(error)
             if self._kept and error is None:

@@ -10,7 +10,7 @@ from parallel_magics.loops.planning import mending
 from parallel_magics.loops.planning.sites import Site
 from parallel_magics.loops.runtime.consumer import LoopConsumer
 
-_MOST_STOPPED = 5  # each keeps its input alive
+_MOST_STOPPED = 5  # few are remembered, since each stopped loop keeps its input alive
 
 
 def consumer_of(job: Job) -> LoopConsumer:
@@ -22,7 +22,7 @@ class StoppedLoops:
     """Finds the loop that `--resume` goes on with, whatever loops and maps have run since."""
 
     def __init__(self) -> None:
-        self.latest: Callable[[], Job | None] = lambda: None  # a weak reference, once the job has finished
+        self.latest: Callable[[], Job | None] = lambda: None  # returns the latest job; weak once that has finished
         self._earlier: list[Job] = []  # the jobs that stopped before that, the latest first
 
     def _candidates(self) -> list[Job]:
@@ -62,7 +62,7 @@ stopped_loops = StoppedLoops()
 class Handover(NamedTuple):
     """What another process needs, besides the variables, to go on with a loop of a cell."""
 
-    number: int  # of the loop, among its cell's
+    number: int  # which of the cell's loops this is
     position: int  # how many iterations have been applied
     rest: Sequence[Any]  # the remaining items
     values: Any  # a comprehension's result so far

@@ -28,7 +28,10 @@ def _same(value: Any) -> Any:
 
 
 def iterations(program: Program, namespace: Variables, first: dict[str, Any], has_stage: bool) -> ThreadWork:
-    """Return the work for a `ThreadRun`. Each iteration gets its own globals, which fall back on the notebook's."""
+    """Return the work for a `ThreadRun`. Each iteration gets its own globals, which fall back on the notebook's.
+
+    `first` holds the loop's variables for the first item, and `has_stage` says whether the loop has a prologue.
+    """
     code, is_coroutine, steps = program.worker, awaits.is_coroutine(program.worker), len(program.plan.steps)
     scope_type = type("Scope", (dict,), {"__missing__": staticmethod(namespace.__getitem__), "__slots__": ()})
     names = (names_in(code).read | {"__name__", "__builtins__"}) - program.rebound_by_helpers - program.plan.bound

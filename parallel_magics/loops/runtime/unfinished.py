@@ -15,7 +15,10 @@ _LARGEST_COPIED = 256 << 20  # bytes of an array or a tensor
 
 
 class Unfinished:
-    """A snapshot of some variables and an item, from before a failed iteration's ordered statements ran."""
+    """A snapshot of some variables and an item, with which a failed iteration's ordered statements can be undone.
+
+    Make it before those statements run, call `settle` after them, and call `take_back` when the loop resumes.
+    """
 
     def __init__(self, variables: Variables, names: Iterable[str], item: object) -> None:
         self._variables, self._before = variables, {name: variables.get(name, Mark.GONE) for name in names}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from parallel_magics.transfer.kinds import all_flat
 
-_BLOCKS = 1024
+_BLOCKS = 1024  # how many of its latest blocks of items a `History` remembers
 
 
 class Mark(enum.Enum):
@@ -48,7 +48,7 @@ class History:
 
     def __init__(self, length: int) -> None:
         self.recent: deque[tuple[int, Any]] = deque(maxlen=length)  # the loop appends (item, value)
-        self._latest: tuple[int, Any] = (-1, None)  # chunks may come out of order
+        self._latest: tuple[int, Any] = (-1, None)  # the entry with the highest index, as chunks may come out of order
         self._small: deque[tuple[int, Any]] = deque(maxlen=_BLOCKS)
         # Each block's start, and its last item to assign a value.
         self._blocks: deque[tuple[int, int]] = deque(maxlen=_BLOCKS)

@@ -30,8 +30,9 @@ BODY = "the loop's body"  # the label of its code in the shared data
 STEPS = "the steps so far"  # the key of a failed iteration's steps, stored beside its temporaries
 _FAIR_TRY_STEPS, _FAIR_TRY_SECONDS = 50, 0.01  # the least recording before a worker may give up
 _TIMED_STEPS = 8
-_DRAINED_STEPS, _DRAIN_SECONDS = 1000, 2e-4  # after so many steps with no output of compiled code, look only so often
-_EARLIER_FAILURES = 3  # a worker may fail again before the kernel has come to the first
+# Once compiled code has printed nothing for this many steps, its output is collected only at this interval.
+_DRAINED_STEPS, _DRAIN_SECONDS = 1000, 2e-4
+_EARLIER_FAILURES = 3  # failures kept besides the latest, since the kernel may not have asked about them yet
 _SMALL = frozenset({int, float, bool, str, type(None), Mark})
 _FLAT_ARRAY = b"\0parallel_magics array"
 
@@ -51,9 +52,9 @@ class Copy(NamedTuple):
 class Opened(NamedTuple):
     """The contents of a step's `Loose` pickle. A record that comes from a store holds these in place of pickles."""
 
-    deltas: tuple[Any, ...]
-    bindings: tuple[tuple[str, Any], ...]
-    step: tuple[Any, ...]
+    deltas: tuple[Any, ...]  # changes to the item, and to objects that earlier steps have sent
+    bindings: tuple[tuple[str, Any], ...]  # the temporaries to assign, each with its value
+    step: tuple[Any, ...]  # the step's number, followed by its values
     edits: tuple[Any, ...] = ()  # changes to the shared data since the previous step
 
 
@@ -87,15 +88,16 @@ HELPERS = drain, unwrap, Raised, Mark.UNSET, Mark.GONE, Mark.IN_KERNEL  # for `w
 class LoopTask(NamedTuple):
     """What a worker needs to know of a loop's plan, besides its code."""
 
-    local: frozenset[str]
+    local: frozenset[str]  # the variables that the loop assigns, apart from the private ones
     temporaries: tuple[str, ...]
-    history: int  # how many values of each to keep
+    history: int  # how many recent values of each temporary to keep
     careful: bool  # the worker may change a value after recording it
     settled: frozenset[int]  # the steps after which nothing can change
     labels: dict[int, tuple[str, ...]]  # the source text of each step's values
     is_kept: bool = False  # each iteration's temporaries must be reported for the store
     may_give_up: bool = False  # the worker may stop if recording the steps takes most of its time
 
+    # The advice for a value that cannot be sent to the kernel.
     cure: str = "Assign it to a variable, say x, and add --ordered x, so that the kernel computes it."
 
     def label_values(self, values: list[Any]) -> dict[str, Any]:
@@ -131,8 +133,10 @@ class _LoopRunner:
         self._returned: list[Any] = []  # the objects that this iteration has pickled for the kernel
         self._bindings: list[tuple[str, Any]] = []  # temporaries to send with the next step, by name
         self._failed: dict[int, dict[str, Any]] = {}  # the temporaries and steps of recent failures, by item
-        self._steps, self._recording, self._busy = 0, 0.0, 0.0  # the last two are seconds
-        self._draining, self._drained = _DRAINED_STEPS, 0.0  # the steps left to look at each, and the last look's time
+        # How many steps have been recorded, the seconds that recording took, and the seconds in `run` altogether.
+        self._steps, self._recording, self._busy = 0, 0.0, 0.0
+        # For how many more steps `_settle` collects compiled code's output every time, and when it last did so.
+        self._draining, self._drained = _DRAINED_STEPS, 0.0
         self._value_seconds = 0.0 if session.journal else self._time_recording()
 
     def _time_recording(self) -> float:
