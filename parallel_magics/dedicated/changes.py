@@ -41,7 +41,7 @@ def _digest(obj: object) -> bytes | None:
 
 
 def _variables(namespace: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a namespace's variables, without dunder names and our own."""
+    """Return a namespace's variables, except our own and those whose names begin with two underscores."""
     return {name: value for name, value in list(namespace.items()) if not name.startswith(("__", "_pm_"))}
 
 
@@ -76,7 +76,10 @@ class ChangeFinder:
         return str(self._watch.entries[id(obj)][3]) if id(obj) in self._watch.entries else type(obj).__name__
 
     def so_far(self, extras: dict[str, Any]) -> tuple[Results, Known]:
-        """Return the edits, and the objects that go back by reference."""
+        """Return what the code has changed so far, as edits for the kernel to make.
+
+        The second value gives, by id, the reference numbers of the objects whose originals the kernel keeps using.
+        """
         results, namespace = Results.of(extras), self._namespace
         copies = self._edit_objects(results)
         for name, value in _variables(namespace).items():

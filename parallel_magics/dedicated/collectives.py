@@ -59,7 +59,10 @@ def _named(ranks: list[int]) -> str:
 
 
 def describe_wait(running: dict[int, RankWatch], finished: list[int]) -> str | None:
-    """Say which ranks have long been waiting in a collective call, and where the others are. None if none has."""
+    """Say which ranks have long been waiting in a collective call, and where the others are.
+
+    Return None if no rank has waited long, or if all ranks are waiting at the same place.
+    """
     if not (waiting := [rank for rank, watch in running.items() if watch.waited >= STUCK_SECONDS]):
         return None
     first = running[waiting[0]]

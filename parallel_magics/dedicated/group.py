@@ -46,7 +46,10 @@ def made_for_one_process() -> tuple[type, ...]:
 
 
 def reducer_for(cls: type) -> Callable[[Any], Any] | None:
-    """Unwrap a model or an optimizer, and refuse what would be wrong or useless outside the group."""
+    """Return the reducer with which a rank sends objects of this class to the kernel, or None for the usual one.
+
+    A wrapped model, optimizer or scheduler is unwrapped. An object that only works inside the group is refused.
+    """
     for wrapper, attribute in _wrappers().items():
         if issubclass(cls, wrapper):
             return lambda obj: (same, (getattr(obj, attribute),))
@@ -59,7 +62,10 @@ def _refuse(_: object) -> None:
 
 
 class Group:
-    """Joins the ranks through a file. Code that calls `init_process_group` itself gets the same kind of group."""
+    """Sets up one rank's membership of the `torch.distributed` process group.
+
+    The ranks find each other through a file, and not a port. That holds also when the user calls `init_process_group`.
+    """
 
     def __init__(self, rank: int, size: int, folder: str, has_gpus: bool) -> None:
         """Patch `init_process_group`. This must happen before the user's functions, which may name it, are loaded."""

@@ -58,7 +58,7 @@ class Results(NamedTuple):
 
     bindings: dict[str, Any]
     deleted: list[str]
-    deltas: list[Any]
+    deltas: list[Any]  # changes that were made in place, each as the arguments of `apply_delta`
     assignments: list[tuple[Any, str, Any]]  # to the attributes of classes, functions and closures
     replaced: list[tuple[int, Any]]  # objects that cannot be edited in place: each one's reference and new copy
     # Variables of the user's modules: the value, and whether it was changed in place.
@@ -72,12 +72,12 @@ class Results(NamedTuple):
 
     @classmethod
     def of(cls, extras: dict[str, Any]) -> "Results":
-        """Results with no edit yet."""
+        """Return results that hold these extras and no edits."""
         return cls({}, [], [], [], [], {}, {}, {}, dict(extras), {}, {})
 
 
 class Sent(NamedTuple):
-    """Packed `Results`, with the folders that the code has added to `sys.path`, without which they may not open."""
+    """Packed `Results`, with the folders that the code has added to `sys.path`, which unpickling may need."""
 
     parcel: Parcel
     path: list[str]
@@ -97,7 +97,7 @@ class Peek(NamedTuple):
 
 
 class Peeked(NamedTuple):
-    """The answer to `Peek`, with a segment."""
+    """The answer to `Peek`, sent with a segment: the pickled value, or else the reason why there is none."""
 
     number: int
     value: Parcel | None

@@ -34,12 +34,13 @@ class DedicatedProcess:
         self.death: str | None = None  # such as "SIGKILL"
         self.last_frames: list[Frame] = []
         self.held_until: float | None = None  # set once it has failed and is kept only for the debugger
-        self.waits = False  # it is a rank that mostly waits for others
+        self.waits = False  # whether this is a rank that mostly waits for other ranks
         self.findings: list[dict[str, Any]] = []
-        self.own_workers: list[dict[str, Any]] = []  # of a background cell, as it has described them
+        self.own_workers: list[dict[str, Any]] = []  # the board's entries for a background cell's workers
         self.own_pages: dict[str, Page] = {}
 
     def has_news(self) -> bool:
+        """Return whether the process has sent a message that is still unread, or has died."""
         return bool(self.inbox or self.death)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from parallel_magics.transfer.generators import GLOBAL_SOURCES, is_seeded
 from parallel_magics.worker.environment import rng
 
-OF_DEVICES = "torch.cuda"
+OF_DEVICES = "torch.cuda"  # the key of the GPU's generator among the saved states
 
 
 def marks() -> dict[str, int]:

@@ -9,13 +9,14 @@ from parallel_magics.transfer.segment import Segment
 from parallel_magics.worker import resident
 from parallel_magics.worker.commands import Services
 
+# The keys under which the shared data holds the code to run. Messages about that data show them to the user.
 STATEMENTS, LAST, FUNCTION, ARGUMENTS = (
     "the cell",
     "its last line",
     "the function",
     "its arguments",
-)  # keys of the shared data
-VALUE = "the value"
+)
+VALUE = "the value"  # the key of a rank's result in `Results.extras`
 
 
 class RunRank(NamedTuple):
@@ -27,6 +28,7 @@ class RunRank(NamedTuple):
     gpu: int | None  # in the kernel's numbering
 
     def run(self, services: Services, segments: list[Segment]) -> None:
+        """Join the group, run the user's code, and send its outcome. Only rank 0 sends its changes."""
         workspace, size, extras = Workspace(self.notebook, services, segments), self.notebook.spec.workers, {}
         workspace.reducers = group.reducer_for
         try:

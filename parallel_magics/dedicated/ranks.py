@@ -36,7 +36,7 @@ _FOR_RANK_0 = 1.5  # seconds for rank 0 to leave the user's code after the other
 
 
 class RankLayout(NamedTuple):
-    """How many ranks there are, and what each has."""
+    """How many ranks there are, and the GPU and number of threads that each gets."""
 
     size: int
     gpus: tuple[Gpu, ...]  # one for each rank, or none
@@ -69,7 +69,7 @@ def _for_rank(notebook: NotebookState, rank: int, layout: RankLayout) -> Noteboo
 
 
 class RanksRun(Run):
-    """Starts all ranks together. The first failure ends them all."""
+    """Runs the code in one dedicated process for each rank. All start together, and the first failure ends them all."""
 
     def __init__(self, spec: RunSpec, shared: SharedData, layout: RankLayout, names: Names | None) -> None:
         super().__init__(spec, Delivery(kind=Kind.MAP, ordered=False, shows_output=True))
@@ -91,6 +91,7 @@ class RanksRun(Run):
         return f"on {self._layout.size} ranks"
 
     def start(self) -> None:
+        """Start a process for each rank, and send it the notebook's state and the code to run."""
         layout, shared = self._layout, self._shared
         self.ledger.take(self._packet, lambda: self.feed.fill_unpacked(self._packet, layout.size + 1))
         self._folder = tempfile.mkdtemp(

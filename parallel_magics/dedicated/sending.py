@@ -31,7 +31,7 @@ from parallel_magics.worker.messages import Entropy, JobSpec
 
 
 def needed_names(body: list[ast.stmt]) -> set[str]:
-    """The variables whose present values these statements may use, themselves or in the functions that they define."""
+    """Return the variables whose present values these statements, or the functions that they define, may use."""
     needed, bound, in_functions = set[str](), set[str](), set[str]()
     for statement in body:
         used = usage(statement)
@@ -44,7 +44,7 @@ def needed_names(body: list[ast.stmt]) -> set[str]:
 
 
 def _evaluated_at_once(statement: ast.AST) -> list[ast.AST]:
-    """The parts of a statement that run with it, which the body of a function does not."""
+    """Return the parts of a statement that are evaluated when it runs, leaving out the body of a `def`."""
     if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef):
         arguments = (each for each in ast.walk(statement.args) if isinstance(each, ast.expr))
         return [*statement.decorator_list, *arguments, *filter(None, [statement.returns])]
@@ -61,7 +61,10 @@ def names_of(code: CodeType, variables: Collection[str]) -> Names:
 
 
 def pack(namespace: dict[str, Any], roots: Mapping[str, object], names: Names | None) -> SharedData:
-    """Pack the roots and the variables that they use. Raise `CannotSend` if any of it cannot leave the kernel."""
+    """Pack the labelled objects in `roots`, with the variables that they use or that a cell's `names` read.
+
+    Raise `CannotSend` if any of that cannot leave the kernel.
+    """
     shared = SharedData(namespace)
     shared.add(roots, names)
     _add_classes(shared)
@@ -99,7 +102,10 @@ def _what_belongs_to_kernel(obj: object) -> str | None:
 
 
 def notebook_state_for(shared: SharedData, processes: int, threads: int, names: Names | None) -> NotebookState:
-    """Describe the notebook as it is now. `names` are those of a cell's code."""
+    """Collect what a dedicated process needs to reproduce the notebook as it is now.
+
+    `names` summarises a cell's code, and is None for a function call.
+    """
     spec = JobSpec(
         task=NoItems(),
         context=current_context(),

@@ -103,7 +103,7 @@ class Workspace:
             print(f"This code runs without the notebook's {each.name}: {each.why}", file=sys.stderr)
 
     def run(self, work: Callable[[], Any]) -> Any:
-        """Call the user's code, and watch what it does."""
+        """Record the starting state, to find changes against, and call `work`, which an interrupt can stop."""
         self._changes = ChangeFinder(self.namespace, self.objects, self.session.roots, self._notebook.own_modules)
         self.send(Started())
         self.lane.enter(Stage.RUNNING)
@@ -139,7 +139,7 @@ class Workspace:
         self._services.page.activate(None)
 
     def pack_copy(self, name: str, value: object) -> Packed:
-        """Pack a value so that the kernel gets new objects of its own classes. Raises `CannotSend`."""
+        """Pack a copy of a variable for `job.peek`. Only classes go back by reference. Raises `CannotSend`."""
         return self._pack(value, dict(self._numbers_of_classes()), {name: value})
 
     def _numbers_of_classes(self) -> Iterable[tuple[int, int]]:

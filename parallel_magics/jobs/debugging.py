@@ -25,7 +25,7 @@ class Origin(NamedTuple):
 
     contact: Contact
     failure: FailureId
-    item: str
+    item: str  # what messages call the work that failed, such as "batch 3"
     place: str | None  # what to call the process, such as "rank 1"; None means "worker N"
 
 

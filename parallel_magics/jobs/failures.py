@@ -155,7 +155,7 @@ def cancelled(kind: Kind, how: str, can_resume: bool) -> ParallelError:
 
 
 def name_limit(error: BaseException) -> None:
-    """Add a note to the error that names any system limit that may have caused it."""
+    """If a limit of the operating system may have caused the error, add a note that names the limit."""
     if isinstance(error, OSError | MemoryError | RuntimeError) and not isinstance(error, ParallelError):
         words = "MemoryError" if isinstance(error, MemoryError) else headline(error)
         if (limit := system.limits.behind(words)) and limit not in getattr(error, "__notes__", ()):

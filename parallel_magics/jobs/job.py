@@ -47,7 +47,7 @@ class Job:
         self.run: Run | None = None
         self._wound_up: Run | None = None  # the run, once `_wind_up` has been called for it
         self._released: Run | None = None  # the run, once it has been closed
-        self.refusal: str | None = None  # why it cannot be resumed
+        self.refusal: str | None = None  # the message that says why the job cannot be resumed, if it cannot
         self._status: Status | None = None
         self._driven_seconds = 0.0  # the kernel's time on this job that is not yet in the cell's report
         self._request: BaseException | None = None  # the error to stop with, which any thread may set
@@ -240,7 +240,7 @@ class Job:
         return run
 
     def _start_owned(self, run: Run, earlier: Run | None = None, rewinds: bool = False) -> None:
-        """Start the run, after a rewind if `rewinds`. Close the run if it fails to start."""
+        """Start the run, or close it if that fails. With `rewinds`, first go back to the unfinished items."""
         try:
             if rewinds:
                 if self.ledger.feed.ignore_edits():
@@ -321,7 +321,10 @@ class Job:
         self.drive(lambda: self.stop(error))
 
     def stop_unseen(self) -> None:
-        """Make a job that has not begun count as stopped, so that it can be resumed. The monitor shows nothing."""
+        """Mark a job that has not begun as stopped, without showing it in the monitor.
+
+        This lets a loop that has stopped in another process be resumed in this one.
+        """
         self._on(JobEvent.INTERRUPT)
         self._close(JobEvent.SETTLE)
 
@@ -377,7 +380,7 @@ class Job:
             self._report(error, lasted=run is not None and run.progress.lasted)
 
     def _wind_up(self, run: Run, error: BaseException | None, hurried: bool) -> None:
-        """Halt the run's items and notify the consumer. In a background job, or if waiting is unsafe, only notify."""
+        """Halt the run's items and notify the consumer. For `Kind.BACKGROUND`, or if waiting is unsafe, only notify."""
         self._wound_up = run
         if self.consumer.kind is Kind.BACKGROUND or not run.may_wait:
             self.consumer.wind_up(run, error)

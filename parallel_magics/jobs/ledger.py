@@ -278,7 +278,7 @@ class Ledger:
             bisect.insort(self.packets, packet, key=lambda each: each.start)
 
     def take_back(self) -> None:
-        """Throw away the results from `position` on, and make the feed give those items again."""
+        """Throw away the results from `position` on, after a setback, and make the feed give those items again."""
         if self.may_take_back:
             for start, stop in self._later.items():
                 if start >= self._rewound:
@@ -290,7 +290,11 @@ class Ledger:
         self._rewind(keep_results=False, again=False)
 
     def rewind(self, keep_results: bool = True, again: bool = False) -> None:
-        """Make the feed give all that has not finished; with `again`, also the failures that were let pass."""
+        """Prepare for a resume, by making the feed give the unfinished items again.
+
+        Without `keep_results`, items whose results are not yet consumed run again too. With `again`, so do the failures
+        that `errors="continue"` has let pass.
+        """
         self._rewound = self.feed.taken
         self.feed.give_up_after_error()
         self._rewind(keep_results, again)

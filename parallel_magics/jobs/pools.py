@@ -61,7 +61,10 @@ def _slow(modules: Collection[str]) -> list[str]:
 
 
 def setup_of(options: Options) -> tuple[dict[str, Any], set[str]]:
-    """Return the initializer of the job's pool with its arguments, under a label, and the variables that it sets."""
+    """Return the initializer of the job's `pm.Pool`, and the names of the variables that it sets.
+
+    The initializer and its arguments are in a dict, under a label for messages. Both results are empty without one.
+    """
     setup = options.pool._choice().engine.setup if isinstance(options.pool, OwnWorkers) else None
     return ({"the pool's initializer": setup.call}, setup.shared.written) if setup else ({}, set())
 

@@ -82,8 +82,8 @@ class Delivery:
     shows_output: bool = False  # the consumer itself shows the output of finished items
     # The earliest item's output is shown while it runs, until it has produced more than this many values.
     live_offset: float = math.inf
-    bars: list[Any] = field(default_factory=list)
-    on_wait: Callable[[], object] = do_nothing
+    bars: list[Any] = field(default_factory=list)  # the user's own tqdm bars, which take the place of ours
+    on_wait: Callable[[], object] = do_nothing  # called each time that the run is about to wait for an item
     on_failure: Callable[[], object] = do_nothing  # called just before an item's error is raised; may raise another
     takes_keywords: bool = True  # the user gives options to a function, and not as a magic's flags
 
@@ -324,7 +324,7 @@ class Run(abc.ABC):
         self.attend()
 
     def chart_stopped(self, worker: int, index: int, began: float) -> None:
-        """Add an item to the timeline that was still running when the job stopped."""
+        """Add to the timeline an item that was still running when the job stopped."""
         if self.ledger.is_open(index) and not self.ledger.is_consumed(index):
             text = glance(self.ledger.packet_of(index).item(index))
             self.ledger.timeline.add(Span(worker, began, time.perf_counter(), index, 1, text, "stopped"))
@@ -336,7 +336,7 @@ class Run(abc.ABC):
         return self.feed.ended and self.feed.error is None and self.ledger.position >= self.feed.taken
 
     def tell(self, words: str) -> None:
-        """Print a message to stderr, clear of the progress bar."""
+        """Print a message to stderr, after erasing any progress bar on the terminal."""
         self.progress.make_way()
         print(words, file=sys.stderr, flush=True)
 

@@ -14,13 +14,16 @@ from parallel_magics.loops.analysis.usage import callee, calls_in, usage, walk
 from parallel_magics.transfer.callees import Callees, callees
 from parallel_magics.transfer.names import names_in, words_of_code
 
-_HIDE_NAMES = ("eval", "exec", "globals", "get_ipython")
-_OF_JOB = ("last_job", "peek", "cancel", "wait")
+_HIDE_NAMES = ("eval", "exec", "globals", "get_ipython")  # through these, code can use a variable without naming it
+_OF_JOB = ("last_job", "peek", "cancel", "wait")  # calls that only find or control a job
 _LIST_NAMES = ("vars", "dir", "locals")  # these expose every variable when called without an argument
 
 
 class Needs:
-    """What some statements may use, themselves or through the notebook's functions, as the variables are now."""
+    """The variables and objects that some statements may use, directly or through the notebook's functions.
+
+    A pending background cell's `Claims` are compared with this, to decide whether the statements must wait for it.
+    """
 
     def __init__(self, body: list[ast.stmt], namespace: dict[str, Any], may_use_anything: bool = False) -> None:
         """Analyse the statements. `may_use_anything` means that they may use any variable, as some magics do."""
@@ -47,7 +50,7 @@ class Needs:
         )
 
     def again(self) -> "Needs":
-        """Return the needs of the same statements again, after a background cell's results have arrived."""
+        """Analyse the same statements again, since a background cell's results have changed the variables."""
         return Needs(self._body, self._namespace, self.may_use_anything)
 
     @functools.cached_property

@@ -57,7 +57,7 @@ def _reader(cls: type) -> Any:
 
 
 def _is_own(obj: object) -> bool:
-    """Whether it is a module of the user's, whose variables count as the notebook's data."""
+    """Return whether `obj` is one of the user's own modules, whose variables count as the notebook's data."""
     return isinstance(obj, ModuleType) and obj.__name__ != "__main__" and own_file(obj) is not None
 
 
@@ -78,7 +78,7 @@ def _is_plain_data(obj: Any) -> bool:
 def may_change(
     body: list[ast.stmt], functions: list[FunctionType], sent: list[Any], namespace: dict[str, Any]
 ) -> dict[Key, Any]:
-    """The objects among those `sent` that these statements, or the `functions` that they call, may change in place."""
+    """Return the objects among those `sent` that the statements, or the `functions` they call, may change in place."""
     with remembering():
         roots = list(_changed_roots(body, functions, namespace))
     for function in functions:  # a `global` statement in one of the user's modules
@@ -114,7 +114,8 @@ def _changed_roots(body: list[ast.stmt], functions: list[FunctionType], namespac
                 *map(helper.__globals__.get, code.co_names),
                 *map(namespace.get, usage(*body).reads),
             )
-    changers: dict[str, set[tuple[int, str]]] = {}  # for each function's name, the parameters that it changes
+    # For each function's name, the position and name of each parameter that it changes.
+    changers: dict[str, set[tuple[int, str]]] = {}
     while True:
         known = sum(map(len, changers.values()))
         changed = [
@@ -160,7 +161,10 @@ def _names_for(node: Any, function: FunctionType | None, namespace: dict[str, An
 def _changed_names(
     body: list[ast.stmt], variables: Any, changers: dict[str, set[tuple[int, str]]], parameters: list[str]
 ) -> set[str]:
-    """The variables whose objects these statements change, also through an alias or by passing them on."""
+    """Return the variables whose objects these statements change, also through an alias or by passing them on.
+
+    An argument that a call may change is analysed as if the code had the statement `argument[...] = 0`.
+    """
     bound, stores = usage(*body).binds | {*parameters}, list[ast.stmt]()
     outside = bound - {*parameters} if not parameters else set()
     effects = Effects(body, Facts(variables), bound, outside)

@@ -168,7 +168,11 @@ def _needed_cells(needs: Needs) -> list[BackgroundJob]:
 
 
 def _describe_needed(job: BackgroundJob, shared: SharedData) -> Needed:
-    """Add to `shared` the objects that an earlier cell's results may refer to, and return how to resolve them."""
+    """Prepare a new cell's process to receive the results of the earlier cell `job`, which is still running.
+
+    Those results may refer to the notebook's objects. Add the objects to `shared`, and return the table by which the
+    new process finds its copies of them.
+    """
     later = {id(each.brought): each.cell.id for each in job.needed if not each.has_arrived}
     present = [obj for space in job.spaces if id(space) not in later for obj in space]
     with suppress(CannotSend):  # such objects were only temporaries made while pickling others
@@ -181,5 +185,6 @@ def _describe_needed(job: BackgroundJob, shared: SharedData) -> Needed:
 
 
 def _threads_of_kernel() -> int:
+    """Return how many threads the kernel would compute with, so that a background cell gets as many."""
     torch = sys.modules.get("torch")
     return int(torch.get_num_threads()) if torch else system.machine.usable_cpus()

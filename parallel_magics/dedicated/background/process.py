@@ -36,6 +36,7 @@ from parallel_magics.worker.environment import context
 from parallel_magics.worker.messages import Typed
 from parallel_magics.worker.output import displays
 
+# Keys of `Results.extras`. `HANDOVER` is also the key under which a resumed loop is sent to this process.
 HANDOVER, RESULTS, FAILURES, TIMELINE = "its stopped loop", "its job's results", "its failures", "its timeline"
 NO_INPUT = "A background cell cannot take input. Ask for it in a cell before this one."
 _DESCRIBE_SECONDS = 0.25
@@ -52,11 +53,11 @@ class Needed(NamedTuple):
 
     cell: int
     spaces: list[list[int] | int]
-    kept: frozenset[str]  # the variables that the notebook has assigned since
+    kept: frozenset[str]  # the variables that later cells have assigned, which these results must not replace
 
 
 class RunInBackground(NamedTuple):
-    """The command to run a cell."""
+    """The command that makes a dedicated process run a background cell."""
 
     notebook: NotebookState
     tree: ast.Module
@@ -88,6 +89,7 @@ class _CellRunner:
         self._workspace.on_tick = self._answer_kernel
 
     def run(self) -> None:
+        """Load the variables, run the cell, and send the kernel its outcome, also after an error."""
         workspace, failure = self._workspace, None
         try:
             self._become_kernel()
@@ -133,6 +135,7 @@ class _CellRunner:
             workspace.objects += brought[needed.cell]
 
     def _run_cell(self) -> None:
+        """Run the cell, or resume its stopped loop, and display the value of its last expression."""
         _, tree, filename, options, *_ = self._command
         namespace = self._workspace.namespace
         if options.ranks:

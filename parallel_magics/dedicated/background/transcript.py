@@ -46,6 +46,7 @@ class Transcript:
         self.has_changed = False
 
     def add(self, events: list[OutputEvent]) -> None:
+        """Add the prints, warnings, log records, displays and `clear_output` calls that the process has sent."""
         for _, _, kind, content in events:
             if kind in _STYLES:
                 self.write(kind, content)
@@ -115,7 +116,7 @@ class Transcript:
         self._blocks = kept[::-1]
 
     def bundle(self, last_line: str) -> dict[str, str]:
-        """The whole output as HTML and as text, with a line about the cell at its end."""
+        """Return the whole output by MIME type, as HTML and as text, followed by `last_line`, the cell's status."""
         self._cut()
         self.has_changed = False
         blocks = [_OutputBlock("stderr", "Earlier output was cut.\n")] * self._is_cut + self._blocks

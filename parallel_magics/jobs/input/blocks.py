@@ -19,7 +19,10 @@ class Blocks(NamedTuple):
 
 
 def blocks_at(index: int, total: int | None, bounded: bool) -> Blocks:
-    """Return the block size at item `index` of an input of `total` items. A `bounded` one starts with single items."""
+    """Return the block size at item `index` of an input of `total` items, or of unknown length if that is None.
+
+    `bounded` means that the job limits how far it reads ahead. A long input then starts with blocks of one item.
+    """
     if total is None:
         octave = 1 << max(9, index.bit_length() - 1)
         return Blocks(size=min(octave // 512, _LARGEST), until=2 * octave)

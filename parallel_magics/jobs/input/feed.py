@@ -1,4 +1,4 @@
-"""Numbers a job's items, and cuts them into packets."""
+"""Numbers a job's items, and groups them into packets: consecutive items that are pickled together."""
 
 import gc
 import itertools
@@ -43,9 +43,9 @@ class Feed:
         self.slow = False  # the latest packet took over `READ_SECONDS` for each item to read and pack
         self.single = False  # every item is a block of its own
         self.bounded = False  # limit how far ahead of the consumer the input is read
-        self.may_end_early = False  # as at a `break`, so its length says little of how many items will run
+        self.may_end_early = False  # the loop has a `break`, so far fewer than `total` items may run
         self.least_block = 1  # where random numbers need not be repeatable, quick items may have longer blocks
-        self.packs_in_bulk = False  # its items are quick, and none has been seen to change
+        self.packs_in_bulk = False  # pickle plain items in bulk, since they are quick and none has changed
         # Returns what to send for an item, in a list of one, or an empty list if the item has to wait.
         self.outgoing: Callable[[int, Any], list[Any]] | None = None
         self._gaps: deque[range] = deque()  # after a rewind, the items that need not run again
@@ -161,7 +161,7 @@ class Feed:
         return packet.item(index)
 
     def measure(self, count: int, exact: bool, largest_block: int | None) -> tuple[int, int] | None:
-        """Return the next packet's block size and length: about `count` items or, with `exact`, that many.
+        """Return the next packet's block size and its length, which is about `count` items, or just that if `exact`.
 
         Return None if a bounded feed would give a long block while `largest_block` is still unknown.
         """
@@ -208,9 +208,10 @@ class Feed:
         self.ended = True
 
     def read_while_plain(self, packet: Packet, count: int, deadline: float) -> None:
-        """Do as `read_into` in less time, until the deadline or an item that is not an atom or a tuple of atoms.
+        """Add up to `count` simple items to the packet, unpacked, more quickly than `read_into` can.
 
-        That item is put back, before the iterator can overwrite it.
+        Stop at the deadline, or at an item that is not of a type in `ATOMS` or a tuple of those. That item is put back
+        before the iterator can overwrite it.
         """
         self._sequence, items, are_atoms, rest = None, packet.items, ATOMS.issuperset, self.reader.rest()
         stop, size = len(items) + self._before_gap(count), 1
@@ -238,7 +239,7 @@ class Feed:
         self._gives_atoms = self._gives_atoms and all_flat(items)
 
     def fill(self, packet: Packet, count: int, exact: bool) -> None:
-        """Add up to `count` items to the packet, packed."""
+        """Add up to `count` items to the packet, and pickle them. With `exact`, time and size set no limit."""
         if self._sequence is not None and not self.outgoing:
             packet.items = packet.sent = self._sequence[packet.start : packet.start + count]
             self.reader.ahead = deque(self._sequence[packet.stop : packet.stop + 1])
@@ -252,7 +253,7 @@ class Feed:
             self._pack_together(packet)
 
     def fill_unpacked(self, packet: Packet, count: int) -> None:
-        """Add up to `count` items to the packet, for threads. A slow iterator gives one at a time."""
+        """Add up to `count` items to the packet, without pickling them. A slow iterator gives one at a time."""
         items, outgoing, deadline = packet.items, self.outgoing, time.perf_counter() + READ_SECONDS
         sent = packet.sent = [] if outgoing else items
 

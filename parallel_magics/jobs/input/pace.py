@@ -12,13 +12,14 @@ MOST_AHEAD = 131_072
 MOST_BYTES_AHEAD = 256 << 20
 MOST_PACKETS_WITH_FILES = 128  # each holds a file descriptor open
 _BLOCK_BYTES = 32 << 20
-_FUTILE_SECONDS = 1.0
+_FUTILE_SECONDS = 1.0  # less time than this on copying never counts as a waste
 _HANDFUL = 8
 _FIRST_CHUNK = 64
 _LONG_ROUND = 0.2  # sending every worker one chunk counts as slow from this many seconds
-_QUICK_SECONDS = 0.0002
+_QUICK_SECONDS = 0.0002  # an item or a block that takes no longer than this counts as quick
 
-_were_quick: WeakSet[Any] = WeakSet()  # code that was quick in its last job; if slow now, idle workers take over
+# Code whose items were quick in its last job. A few such items go as one chunk, which idle workers can still divide.
+_were_quick: WeakSet[Any] = WeakSet()
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Pace:
 
     workers: int
     window: int | None  # the most items to read ahead, as set by the user or the loop
-    code: object  # what the items run
+    code: object  # identifies the code that the items run, for `_were_quick`
     chunk_cost: float  # the kernel's seconds for each chunk, which it cannot spend in parallel
     is_cautious: bool = False  # chunks grow step by step, so that little is lost if sending does not pay
     chunk_seconds: float = _CHUNK_SECONDS

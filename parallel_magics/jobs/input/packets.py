@@ -28,7 +28,7 @@ class Packet:
     parcels: list[Parcel] = field(default_factory=list)
     segment: Segment = field(default_factory=Segment)
     objects: list[Any] = field(default_factory=list)  # the originals that workers may refer to
-    size: int = 0
+    size: int = 0  # in bytes, when packed
     seconds: float = 0.0  # the time spent on packing
     settled: int = 0  # how many of its items have been consumed
     # For each item that was packed by itself, by position: its parcel, and the index of its first entry in `objects`.

@@ -23,7 +23,7 @@ _LATENCY = 0.02  # the most seconds from sending an item to its start, in a work
 
 
 class Supply:
-    """Takes packets from the ledger and submits them to the pool, with the items that are to run again."""
+    """Reads packets from the feed into the ledger and submits them to the pool, with any items that must run again."""
 
     def __init__(
         self,

@@ -75,7 +75,7 @@ class Progress:
         self._label, self._counts, self._enabled, self._bars = label, counts, enabled, bars
         self._row, self._speed = row, speed
         self._is_inner = row.inner_counts is not None
-        self._before = counts().done - counts().kept  # these had run before a resume
+        self._before = counts().done - counts().kept  # how many items had run before a resume
         self._started = time.perf_counter()
         self._next = self._started + DELAY
         self._counted = 0  # how many items the user's own bars have been told of

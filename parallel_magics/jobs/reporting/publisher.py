@@ -45,9 +45,8 @@ class Publisher:
     """Keeps the status board up to date from a thread of its own, and makes the kernel's snapshots."""
 
     def __init__(self) -> None:
-        self.post_loaders: Callable[[], Posting] = lambda: Posting(
-            loaders=[], workers=[], pages={}
-        )  # set by the loaders' package, which this one cannot import
+        # The loaders' package, which this one cannot import, replaces this function.
+        self.post_loaders: Callable[[], Posting] = lambda: Posting(loaders=[], workers=[], pages={})
         self.post_dedicated = self.post_loaders  # likewise replaced, for ranks and background cells
         self._posting = self.post_loaders()
         self.describe_notebook: Callable[[], dict[str, Any] | None] = lambda: None  # set by the notebook extension

@@ -48,7 +48,7 @@ class MonitorRow:
         self._cancels_all = False  # Cancel was pressed, so each job that joins the row is cancelled
 
     def add(self, activity: Activity) -> None:
-        """Add an activity inside the current ones. A job lists the row as running, and obeys a pending Cancel."""
+        """Add an activity inside the current ones. For a job, list the row as running and apply any pending Cancel."""
         self.activities.append(activity)
         if activity.is_job:
             self.inner_jobs += self.outermost is not activity
@@ -150,7 +150,7 @@ class MonitorRow:
 
 
 class Cause(NamedTuple):
-    """Why some seconds of a cell were spent in the kernel."""
+    """One reason why a cell has spent time in the kernel and not in workers, for `%parallel report`."""
 
     seconds: float
     where: str  # such as "line 3"

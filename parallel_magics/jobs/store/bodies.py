@@ -54,7 +54,7 @@ def _closed_file(name: str, is_text: bool) -> Any:
 
 
 class _RecordPickler(pickle.Pickler):
-    """Writes references for the objects that the reader will have."""
+    """Pickles a record, with references in place of the objects that a later run will have its own copies of."""
 
     known: tuple[dict[int, Reference], ...]
     has_referred = False
@@ -78,7 +78,7 @@ class _RecordPickler(pickle.Pickler):
 
 
 class _RecordUnpickler(pickle.Unpickler):
-    """Resolves a record's references to the reader's own objects."""
+    """Unpickles a record, and resolves its references to this run's objects."""
 
     bodies: "Bodies"
     item: Seen | None
@@ -101,7 +101,7 @@ class _RecordUnpickler(pickle.Unpickler):
 
 
 class Bodies:
-    """Packs and opens the records of one run."""
+    """Pickles and unpickles the bodies of one run's records: what the store holds for each item."""
 
     def __init__(self, version: Version, marks: Mapping[str, object]) -> None:
         """Prepare for one version's records. `marks` are further objects to store by name."""
@@ -123,7 +123,7 @@ class Bodies:
         return {id(obj): reference for reference, obj in self.shared.items()}
 
     def pack(self, value: tuple[Any, ...], item: Seen | None, is_flat: bool, strictly: bool = False) -> bytes:
-        """Pickle a record's body, with secrets cut out or, with `strictly`, every string of the shared data.
+        """Pickle a record's body, and cut out its secrets. With `strictly`, cut out every string of the shared data.
 
         `is_flat` promises that the value holds only plain values, which allows a quicker pickle.
         """

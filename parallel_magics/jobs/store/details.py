@@ -1,6 +1,6 @@
-"""Collects the details of an object: what code can see of it, although its main digest leaves that out.
+"""Collects an object's details: state that code can read but that the object's main digest does not cover.
 
-Format 1 has only the main digests, and its records must still be found by them. So details are digested separately.
+Details get a digest of their own, because the records in a store of format 1 are found by the main digests alone.
 """
 
 import dataclasses
@@ -23,7 +23,10 @@ _ADDRESSES = ("base_url", "_base_url", "api_base", "endpoint", "endpoint_url", "
 
 
 def details_of(obj: Any, parts: Parts, is_opaque: bool) -> list[Any]:
-    """Return an object's details. `parts` are what its digest covers, and `is_opaque` means that is only its type."""
+    """Return the state of an object that its main digest leaves out.
+
+    `parts` are what that digest covers. `is_opaque` means that it covers only the object's type.
+    """
     cls = type(obj)
     if isinstance(obj, loaded("rdkit.Chem.rdchem", "Mol")):
         return [sorted(obj.GetPropsAsDict(includePrivate=True, includeComputed=False).items()), *vars(obj).items()]

@@ -114,7 +114,7 @@ class Digester:
         return parts
 
     def _note_details(self, obj: Any, parts: Parts) -> None:
-        """Collect what code can see of the object and its main digest leaves out, for `take_details`."""
+        """Collect the object's state that its main digest leaves out, for `take_details`."""
         if type(obj) not in _BARE and (found := details_of(obj, parts, parts.tag == BY_TYPE)):
             self.details.append(found)
 

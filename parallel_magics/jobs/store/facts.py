@@ -65,9 +65,10 @@ def changed(facts: Collection[Fact], gone: set[str]) -> str | None:
 
 
 class SharedPaths:
-    """The paths that several items of one piece of work use, where at least one of them writes.
+    """Tracks the paths that several items of one map or loop use, where at least one of them writes.
 
-    Stored items are looked up before the earlier items have run, so the state of such a path says too little.
+    An item is looked up in the store before the earlier items have run. So even if such a path is unchanged now, an
+    earlier item that has to run again may change it, and then the stored result is out of date.
     """
 
     def __init__(self, known: Iterable[str]) -> None:

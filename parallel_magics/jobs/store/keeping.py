@@ -50,7 +50,7 @@ class FinishedItem:
     events: Collection[OutputEvent] = ()
     changes: Collection[Any] = ()  # the changes made to the item, if it ran in the kernel
     drawn: Collection[Any] = ()  # the generators that it may have drawn from: modules' names, or objects
-    halts: bool = False  # no later item is wanted
+    halts: bool = False  # the item has ended the loop, so no later item is wanted
     is_flat: bool = False  # its record is known to hold only plain values
 
 
@@ -160,6 +160,7 @@ class Keeping:
         may_draw = options.io and any("rand" in word for word in version.words)
         self._all_draw = bool(may_draw and _seeded())  # with threads, we cannot tell which calls draw random numbers
         seeds = _seeds(options)
+        # Records may be filed under several digests of this code: that of the current format, then those of format 1.
         versions = [
             version.detailed_parts | work.further_parts | registered(patches, work.namespace) | {words.FORMAT: b"\2"}
         ]
@@ -185,7 +186,7 @@ class Keeping:
         )
         listed = (reader.read(_SHARED_PATHS) for reader in self._readers)
         self._shared_paths = facts.SharedPaths(path for body in listed if body for path in json.loads(bytes(body)))
-        # An item that has no record may make such a file again before the others are looked up.
+        # Note the missing files now, since an item that has to run may recreate one before the others are looked up.
         ledger.gone_files.update(path for path in self._shared_paths.paths if not os.path.exists(path))
         self._pending: dict[int, _Pending] = {}
         self._used: set[records.RecordReader] = set()
@@ -294,6 +295,7 @@ class Keeping:
                 {e.content[0] for e in traces if e.kind == Trace.PATH and e.content[1] > Use.LIST}
             )
             draws = [each.content for each in traces if each.kind == Trace.DRAWS and each.content[3] is not None]
+            # Each is a `Drawn` as a tuple, in which 0 is `key`, 2 is `start` and 3 is `end`.
             if any(type(each[0]) is not str or each[2] is not None for each in draws):
                 raise NotKept("it has used a seeded generator that it has not seeded itself, or that is no module's")
             used = key.details, tuple(facts.facts_of(traces)), tuple(draws)
@@ -323,7 +325,7 @@ class Keeping:
         return list(rng.named_generators(self.work.version.values.values()))
 
     def put_extra(self, key: ItemKey, name: str, value: tuple[Any, ...], most_bytes: int) -> None:
-        """Store a named value beside an item, with every string of the shared data cut out.
+        """Store a named value beside an item, such as a loop's temporary, with every string of the shared data cut out.
 
         Raise `NotKept` if the value is too large or may hold credentials. Errors from pickling are raised too.
         """
@@ -352,7 +354,7 @@ class Keeping:
                 shelf.writer.add(_WARNING, str(warning).encode(errors="replace"))
 
     def note_shared_paths(self, paths: Collection[str]) -> None:
-        """Record the paths at which items take turns, so that a later job checks at its start that they exist."""
+        """Record paths that several items use in turn, so that a later job checks at its start that they exist."""
         self._shared_paths.add(map(facts.movable, paths))
 
     def take_back(self) -> None:
@@ -384,7 +386,7 @@ class Keeping:
             warn(ParallelWarning(words.cannot_write(self._folder, error)))
 
     def finish(self) -> Iterator[str]:
-        """Write the rest, and yield what the user must be told."""
+        """Write the waiting records, warn of items that could not be stored, and yield any message about damage."""
         self._flush()
         self.attend()
         readers = {*self._readers, *(shelf.reader for shelf in self._shelves)}
