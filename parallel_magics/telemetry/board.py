@@ -46,6 +46,7 @@ class Board:
         return [cls(Path(each)) for each in named if _is_own_folder(each)]
 
     def open_page(self, name: str, create: bool = False) -> Page:
+        """Open the page of the process with this id, or with `create` make a new one."""
         flags = os.O_RDWR | (os.O_CREAT | os.O_EXCL if create else 0)
         return Page(system.files.open_private(str(self.folder / name), flags))
 
@@ -69,7 +70,7 @@ class Board:
         (self.folder / f"display-{key}").unlink(missing_ok=True)
 
     def displays(self) -> list[dict[str, Any]]:
-        """Return the latest version of each live output."""
+        """Return the latest version of each output that `write_display` has saved."""
         found = []
         for path in self.folder.glob("display-*"):
             with suppress(OSError):  # it has been removed meanwhile

@@ -12,9 +12,9 @@ from parallel_magics.telemetry.trends import Point, Trend
 
 STRAGGLER_SECONDS = 5.0
 UNUSED_SECONDS = 10.0  # a CUDA context is created some time before the first tensor
-_LARGEST_CONTEXT = 1.2e9
+_LARGEST_CONTEXT = 1.2e9  # bytes; a process that holds more on a GPU has data there, and not just a context
 _LEAST_ITEMS = 5  # one item may well build something large
-_EXHAUSTION_SECONDS = 300
+_EXHAUSTION_SECONDS = 300  # warn of growing results only if memory would run out this soon
 
 
 def _finding(kind: str, row: Row, text: str, about: object = "") -> Row:

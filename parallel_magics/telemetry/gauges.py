@@ -7,7 +7,7 @@ import psutil
 from parallel_magics.telemetry.stalls import StallDetector
 
 _LEAST_INTERVAL = 0.5  # CPU time comes in ticks of 10 ms
-_SHARES_LAST = 10.0
+_SHARES_LAST = 10.0  # the seconds for which a reading of the proportional set size stays fresh
 
 
 class Gauge:
@@ -18,7 +18,7 @@ class Gauge:
         self.process = psutil.Process(pid)
         self.stall_detector = StallDetector()
         self.cpu_percent: float | None = None
-        self.private = 0  # its memory that no file backs, which is where a leak shows
+        self.private = 0  # the bytes of memory that no file backs, which is where a leak shows
         self._cpu: tuple[float, float] | None = None
         # From the last `read_shares`: its time, and the proportional, resident and private sizes.
         self._shares = (0.0, 0, 0, 0)

@@ -2,7 +2,7 @@
 
 import itertools
 
-_EACH = 1_000_000_000  # numbers for one process
+_EACH = 1_000_000_000  # how many ids each process has to itself
 _count, _first = itertools.count(), 0
 
 

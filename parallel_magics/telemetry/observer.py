@@ -25,7 +25,7 @@ HISTORY_SECONDS = 300
 INTERVAL = 2.0  # between two points of the history
 _SHARES_SHARE = 0.003  # the share of the time between snapshots that may go to `Gauge.read_shares`
 
-Cells = Callable[[], Mapping[str, tuple[str, str]]]
+Cells = Callable[[], Mapping[str, tuple[str, str]]]  # returns each cell's name and source, by its file name
 
 
 def empty_snapshot() -> dict[str, Any]:
@@ -43,13 +43,14 @@ class Observer:
         self._stall_stacks: dict[str, list[Frame]] = {}
         self._loader_stalls: dict[str, StallDetector] = {}  # for loaders that have no workers
         self._history: deque[Row] = deque(maxlen=int(HISTORY_SECONDS / INTERVAL))
+        # When the history's last point was added, and how much each worker, job and loader had finished by then.
         self._counts: tuple[float, dict[str, int]] = 0.0, {}
         self._credit, self._looked = 0.0, 0.0  # the seconds that slow readings may still take, and when last topped up
 
     def snapshot(self, state: dict[str, Any], pages: Mapping[str, Page], thorough: bool = False) -> dict[str, Any]:
         """Return the monitor's data: jobs, workers, GPUs, loaders, findings and history.
 
-        Unless `thorough` is set, the count of shared memory pages may be some seconds old.
+        Unless `thorough` is set, the part of each process's memory that it shares with others may be some seconds old.
         """
         entries = [{"id": KERNEL, "pid": state["pid"], "role": "kernel"}, *state["workers"]]
         gauges = self._read_gauges(entries, pages, thorough)
@@ -173,7 +174,8 @@ class Observer:
     def _check_loader(self, loader: Row, rows: list[Row], pages: Mapping[str, Page]) -> list[Row]:
         """Return findings if a loader has stalled, and update its verdict.
 
-        A loader has stalled if the worker that owes the next batch has or, without workers, the thread that reads it.
+        A loader counts as stalled when the worker that owes its next batch has stalled. For a loader without workers,
+        the thread that reads from it is checked instead.
         """
         found, usual = [], loader["batch_seconds"]
         loader["stack"] = []

@@ -14,9 +14,10 @@ from parallel_magics.telemetry.lanes import LANES, Lane
 from parallel_magics.telemetry.stacks import DUMPS, SAMPLE, Stacks
 from parallel_magics.telemetry.text import ITEM_LENGTH
 
+# The positions of the page's 64-bit fields, which follow those of its lanes.
 _ACTIVE, _DONE, _SINCE, _ITEM, _LENGTH, _RESTARTED, _PID = range(8 * LANES, 8 * LANES + 7)
-_TEXT = 256
-_FIGURES = _TEXT + 4 * ITEM_LENGTH
+_TEXT = 256  # the offset in bytes of the current item's description
+_FIGURES = _TEXT + 4 * ITEM_LENGTH  # the offset of the JSON from `write_figures`, and the size of the mapped part
 
 
 class Page:

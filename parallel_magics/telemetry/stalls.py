@@ -6,8 +6,8 @@ from contextlib import suppress
 from parallel_magics import system
 
 LEAST_SECONDS = 10.0
-USUAL_TIMES = 10
-_MOST_BEYOND = 20.0  # seconds after the usual time
+USUAL_TIMES = 10  # an item is suspect once it has taken this many times as long as usual
+_MOST_BEYOND = 20.0  # the most seconds to wait beyond the usual time
 # CPU time that does not count as activity: clock ticks, and our own reporter thread.
 _NOISE_SECONDS, _NOISE_SHARE = 0.03, 0.01
 
@@ -15,7 +15,8 @@ _NOISE_SECONDS, _NOISE_SHARE = 0.03, 0.01
 def patience(usual: float, may_be_meant: bool) -> float:
     """Return how many seconds a process may be inactive, given that an item usually takes `usual` seconds.
 
-    A wait that may be intended, such as for a server, gets longer until a first item shows what is normal.
+    With `may_be_meant`, the process is in a wait that may be intended, such as for a server. It is then given more
+    time, until a first item shows what is normal.
     """
     if may_be_meant and not usual:
         return 3 * LEAST_SECONDS
@@ -23,6 +24,7 @@ def patience(usual: float, may_be_meant: bool) -> float:
 
 
 def _cpu_seconds(pid: int, with_children: bool, thread: int | None) -> float:
+    """Return the CPU time used by a process, or by its `thread` alone, optionally adding that of its descendants."""
     import psutil
 
     total = 0.0
@@ -43,8 +45,8 @@ class StallDetector:
     def __init__(self) -> None:
         self._position: object = None
         self._since = time.perf_counter()
-        self._own: float | None = None  # its CPU time, read only once two checks in a row find the same position
-        # the same with children, which are slow to list, so read only when it is idle
+        self._own: float | None = None  # the process's CPU time, read once two checks find the same position
+        # The CPU time including its children. They are slow to list, so this is read only when the process is idle.
         self._family: float | None = None
 
     def stalled_for(self, pid: int, position: object, usual: float, thread: int | None = None) -> float | None:

@@ -1,4 +1,4 @@
-"""Short texts for the monitor."""
+"""Formats items, durations, sizes and lines of code as short texts, for the monitor and for messages."""
 
 import os
 import re
@@ -29,7 +29,7 @@ def glance(item: Any, depth: int = 2) -> str:
     if kind in (float, bool, type(None)) or (kind is int and item.bit_length() < 300):
         return repr(item)
     if isinstance(item, tuple | list) and kind.__module__ in ("builtins", "parallel_magics.worker.mapping") and depth:
-        if kind.__module__ != "builtins":  # a call on a pool
+        if kind.__module__ != "builtins":  # a function and its arguments, as submitted to a pool
             return cut(f"{getattr(item[0], '__name__', type(item[0]).__name__)}({glance(item[1], depth)[1:]}")
         parts = ", ".join([*(glance(part, depth - 1) for part in item[:4]), *"…"[: len(item) > 4]])
         return cut(f"({parts})" if kind is tuple else f"[{parts}]")

@@ -14,7 +14,7 @@ class Point(NamedTuple):
 
     time: float
     memory: int
-    done: int
+    done: int  # how many items or batches the process had finished
 
 
 class Climb(NamedTuple):

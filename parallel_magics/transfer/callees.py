@@ -18,6 +18,7 @@ from parallel_magics.transfer.tracking.state import attributes_of
 _SAMPLE = 16  # how many of a container's elements are examined
 _MOST_OBJECTS = 2000
 _COMPILERS = ("numba", "jax", "tensorflow", "torch", "joblib")  # their wrappers read the code that they wrap
+# The special methods that an existing instance is not assumed to run unless some code names them.
 _NEVER_IMPLIED = ("__init__", "__post_init__", "__new__", "__del__", "__enter__", "__exit__", "__repr__", "__str__")
 
 
@@ -97,7 +98,10 @@ class _Walk:
         return [attributes_of(obj).get("__wrapped__")] if callable(obj) and not is_compiled else ()
 
     def _methods(self, cls: type, called: bool) -> Iterator[object]:
-        """Yield the methods that can run without being named, and set the others aside until code mentions them."""
+        """Yield the methods that can run without being named, and set the others aside until code mentions them.
+
+        `called` means that the class itself was reached, so the code may make instances of it.
+        """
         for base in filter(is_users, cls.__mro__):
             for name, value in vars(base).items():
                 implied = name == "forward" or (name.startswith("__") and (called or name not in _NEVER_IMPLIED))

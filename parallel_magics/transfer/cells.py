@@ -27,6 +27,7 @@ _LEFT_ALONE = re.compile(
 )
 
 
+# Matches the names of functions that probably configure a library.
 _SETS_UP = re.compile(
     r"(?i)regist|^(add|set|use|init|load|config|append|insert|extend|update|enable|disable)|patch|install"
 )
@@ -169,7 +170,7 @@ class _CellReader:
         """Turn lookups that start at notebook variables into library paths, dropping those that lead elsewhere."""
         for variable, chains in found.items():
             values = [namespace.get(variable), sys.modules.get(variable)]
-            for module, name in self._imported_from.get(variable, ()):  # a function may import it by itself
+            for module, name in self._imported_from.get(variable, ()):  # the import may be inside a function
                 values.append(module_dict(sys.modules.get(module)).get(name) if name else sys.modules.get(module))
             for start in {self._place_of(variable, value) for value in values}:
                 if start is None:

@@ -19,7 +19,7 @@ class Parts(NamedTuple):
 
     tag: str
     values: Collection[Any] = ()
-    unordered: bool = False
+    unordered: bool = False  # the order of the values does not affect the digest
 
 
 def stable_state(cls: type, state: Any) -> Any:

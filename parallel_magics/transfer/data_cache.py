@@ -1,7 +1,7 @@
 """Caches large data that the kernel has packed for one job, in case the next job reads the same data.
 
 A cached copy is compared with the current data before each use. It is dropped when the notebook has dropped the data,
-after a while, or when memory is short.
+after a while, or when memory is short. A tree is a large container of plain data (see `tracking/trees.py`).
 """
 
 import itertools
@@ -20,7 +20,7 @@ from parallel_magics.transfer.pickling import Known, Packed, Packing, pack, pack
 from parallel_magics.transfer.segment import LastingSegment
 from parallel_magics.transfer.tracking import trees
 
-_SECONDS = 600.0
+_SECONDS = 600.0  # how long an unused copy is kept
 MOST_TREES = 4
 _LEAST_SEGMENT = 4 << 20
 _LEAST_ROOM = 0.25  # the cache is cleared when less than this fraction of memory is free
@@ -37,7 +37,7 @@ class PackedTree:
     tree: trees.Tree
     packed: Packed
     number: int = field(default_factory=_numbers.__next__)
-    used: float = 0.0
+    used: float = 0.0  # when a job last used it, by `perf_counter`
     _references: tuple[int, Known] | None = None
 
     def references(self, first: int) -> Known:

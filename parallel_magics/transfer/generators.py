@@ -17,13 +17,14 @@ from parallel_magics.transfer.adapters import cpython, ipython_
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.origin import is_library, module_dict, own_file, package_of
 
+# By module name: how to get the generator behind that module's functions.
 GLOBAL_SOURCES: dict[str, Callable[[Any], Any]] = {
     "random": lambda module: module.random.__self__,
     "numpy.random": lambda module: module.rand.__self__,
     "torch": lambda module: module.default_generator,
 }
 _OF_ANOTHER_LIBRARY = re.compile(r"(np|numpy|torch|tf)\.|SeedSequence")
-_CHOSEN_BITS = 64  # a seed from the operating system has more
+_CHOSEN_BITS = 64  # a seed with more bits than this probably came from the operating system
 _patches = Patches()
 _chosen = WeakKeyDictionary[Any, bool]()  # whether the latest seed of each `random.Random` was the user's choice
 # The user's code as it was when `watch_seeding` began.

@@ -62,7 +62,7 @@ class Handler(NamedTuple):
     reduce: Reducer | None = None  # how it is sent to another process
     track: type[Tracker] | None = None  # how a change to it is detected, and applied to its original
     parts: Callable[[Any], Parts] | None = None  # what `--keep` digests; by default, what is sent
-    # Adds what the object's own pickle drops. Used when `reduce` gives no recipe, and for a store too.
+    # Adds what the object's own pickle drops. Used when `reduce` gives no recipe, and when `--keep` saves it.
     complete: Reducer | None = None
 
 
@@ -178,7 +178,7 @@ _INHERITED: list[tuple[type | tuple[type, ...] | Callable[[], tuple[type, ...]],
 
 @by_type
 def handler_for(cls: type) -> Handler:
-    """Combine the rows that match a type."""
+    """Return how to treat objects of this type, taking each field from the first matching row that has it."""
     rows = [_EXACT.get(cls, Handler())]
     if cls in loaded("numpy", "ndarray"):  # an exact row, which cannot be written down before NumPy is imported
         rows.append(Handler(numpy_.reduce_array))

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 T = TypeVar("T")
 
+# The built-in immutable types that hold no other objects.
 ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, range, EllipsisType})
 
 _VALUE_BASES = {
@@ -24,7 +25,7 @@ _VALUE_BASES = {
     "torch": ("dtype", "device", "Size"),
     "uuid": ("UUID",),
 }
-_values: set[type] = set(ATOMS)
+_values: set[type] = set(ATOMS)  # the value types that have been found so far
 
 
 def loaded(module: str, *names: str) -> tuple[Any, ...]:

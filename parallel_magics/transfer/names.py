@@ -16,9 +16,9 @@ from parallel_magics.transfer.adapters import duckdb_
 # Callers of these may hold variable names in strings: `eval("K + 1")`, `frame.query("x > @limit")`.
 EVALUATORS = frozenset({"eval", "exec", "globals", "query", "evaluate", "get_type_hints"})
 _WORD = re.compile(r"[^\W\d]\w*")
-ADDS = ("append", "extend", "add", "update")
+ADDS = ("append", "extend", "add", "update")  # the methods that add to a container
 _LOADS_VARIABLE = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
-_FIELDS = {
+_FIELDS = {  # by instruction: the field of `Names` that gets its argument
     **dict.fromkeys(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"), "read"),
     **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL"), "written"),
     "IMPORT_NAME": "imported",
@@ -29,18 +29,19 @@ _FIELDS = {
 class Names(NamedTuple):
     """The summary of some code, and of the functions, classes and comprehensions inside it."""
 
-    read: frozenset[str]
-    written: frozenset[str]
+    read: frozenset[str]  # the globals that it reads, including those that its strings may name
+    written: frozenset[str]  # the globals that it assigns or deletes
     mentioned: frozenset[str]  # all names, including attributes and imports
     imported: frozenset[str] = frozenset()
     attributes: frozenset[tuple[str, str]] = frozenset()  # pairs of a variable and an attribute read from it
-    stored_into: frozenset[str] = frozenset()  # local or global: `d` for `d[k][0] = v`
-    stored_attributes: frozenset[str] = frozenset()  # `f` for `pd.Series.f = g`
+    stored_into: frozenset[str] = frozenset()  # variables whose items it assigns or deletes: `d` for `d[k][0] = v`
+    stored_attributes: frozenset[str] = frozenset()  # the attributes that it assigns: `f` for `pd.Series.f = g`
     given_attributes: frozenset[str] = frozenset()  # the globals at which those assignments start: `pd`
     own_attributes: frozenset[str] = frozenset()  # the attributes that it reads of its first parameter, `self`
-    commanded: frozenset[str] = frozenset()  # local or global: `df` for a statement like `df.drop(k, inplace=True)`
+    # Variables on which it calls a method and discards the result: `df` for the statement `df.drop(k, inplace=True)`.
+    commanded: frozenset[str] = frozenset()
     rereads_yielded: bool = False  # it uses a variable again after yielding it, and before assigning it
-    changes_own: bool = False  # it stores into that parameter, or adds to one of its attributes
+    changes_own: bool = False  # it assigns an item or attribute of `self`, or adds to one of its attributes
 
 
 def words(text: str) -> list[str]:
@@ -78,7 +79,7 @@ def strings_in(code: CodeType) -> Iterator[str]:
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
-    """Summarise the code. This is the only place that reads its instructions."""
+    """Return the names that the code uses and changes. The result is cached, since reading bytecode is slow."""
     found: defaultdict[str, set[Any]] = defaultdict(set)
     parts = list(nested_code(code))
     mentioned = frozenset(name for part in parts for name in part.co_names)

@@ -31,10 +31,10 @@ from parallel_magics.transfer.tracking.state import has_identity
 
 Known = dict[int, int]  # id of an object -> the reference by which the other side knows it
 
-OF_ITEMS = -1
+OF_ITEMS = -1  # see `Parcel.tree`
 _SAFE_DEPTH = 3000  # the C pickler overflows the stack long before a raised recursion limit stops it
 _WORDS_AT_ONCE, _LONGEST_WORD = 256, 32
-_NAN = "np.nan"
+_NAN = "np.nan"  # the persistent ID by which `np.nan` keeps its identity
 _REBUILDERS = __package__, f"{__package__}.reducers", f"{__package__}.tracking"  # their functions are pickled by name
 _PLAIN_VALUES = ATOMS | {tuple}
 
@@ -45,7 +45,7 @@ class Parcel(NamedTuple):
     data: bytes | Span  # a span lies in the segment that travels with the parcel
     buffers: tuple[bytes | Span, ...] = ()
     memo_keys: tuple[int, ...] = ()  # the memo positions of the objects that may be referred to later
-    records: int = 1
+    records: int = 1  # how many pickles are in `data`: the value's, and then any fillings from a `Flattener`
     # If the parcel holds the objects of a `Tree`: the number of that `PackedTree`, or `OF_ITEMS` for a list of items.
     tree: int = 0
 
@@ -85,9 +85,9 @@ class Packed:
 
     data: bytes
     buffers: list[pickle.PickleBuffer] = field(default_factory=list)
-    originals: dict[int, Any] = field(default_factory=dict)  # by their key in the pickle's memo
-    records: int = 1
-    variables: dict[str, Any] = field(default_factory=dict)
+    originals: dict[int, Any] = field(default_factory=dict)  # the objects that were copied, by memo key
+    records: int = 1  # as in `Parcel`
+    variables: dict[str, Any] = field(default_factory=dict)  # the variables included because the code names them
     definitions: Definitions | None = None
     sources: list[Any] = field(default_factory=list)  # the objects whose memory the buffers are
 
@@ -127,19 +127,20 @@ class Packed:
 class Packing:
     """The options for `pack`."""
 
-    namespace: dict[str, Any]
+    namespace: dict[str, Any]  # the notebook's globals
     known: Known = field(default_factory=dict)  # objects that the receiver already has, sent as references
     own: dict[str, Any] = field(default_factory=dict)  # further variables that the code may name, such as locals
     claim: Callable[[str], bool] = lambda _: False  # whether to include a variable that the code names
     share: Callable[[type], object] | None = None  # sends a notebook class separately, and adds it to `known`
     views: bool = False  # send a view of a known array as a view of the receiver's array
-    # Copy dataframes first: pandas would not know that such a view shares memory with another dataframe.
+    # Copy each dataframe before pickling it. With `views`, it could otherwise arrive sharing memory with another
+    # dataframe, and pandas would not know.
     copies_dataframes: bool = False
     track: bool = False  # fill in `Packed.originals`
-    cure: str = blame.CURE
+    cure: str = blame.CURE  # the advice to give if an object cannot be sent
     reducers: Callable[[type], Any] | None = None  # tried before the usual reducers; may decline with None
     withheld: dict[int, str] = field(default_factory=dict)  # by id: objects sent as `Withheld`, and why
-    is_for_workers: bool = False  # and not an answer to the process that has sent the work
+    is_for_workers: bool = False  # true when sending work to workers, and false for results that go back
     orders_sets: bool = False  # make the receiver iterate over each set in the sender's order
     # Sends a large container separately and returns its reference, if it holds only plain data.
     share_tree: Callable[[Any], int | None] | None = None
@@ -187,7 +188,7 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         if cls not in self._reducers:
             self._reducers[cls] = self._choose(cls)
-        # Remember what to blame for an error. A function or class may just be part of its recipe.
+        # Remember what to blame for an error. A function or class may just be part of another object's recipe.
         if cls is not FunctionType and cls is not type:
             self.last = obj
         reducer = self._reducers[cls]

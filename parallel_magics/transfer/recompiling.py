@@ -39,7 +39,10 @@ class FunctionSource(NamedTuple):
 
 
 def with_constants(code: CodeType, objects: Mapping[str, object], original: CodeType | None = None) -> CodeType:
-    """Return the code with its placeholder strings replaced by `objects`. `code_of` can then find `original`."""
+    """Return the code with each string constant that is a key of `objects` replaced by its value.
+
+    If `original` is given, it is stored in the result, where `code_of` finds it.
+    """
     constants = [objects.get(each, each) if type(each) is str else each for each in code.co_consts]
     constants = [with_constants(each, objects) if type(each) is CodeType else each for each in constants]
     if original is None:

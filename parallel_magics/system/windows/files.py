@@ -1,4 +1,4 @@
-"""Files and shared memory."""
+"""The Windows calls for private files, shared memory and the board's mailbox."""
 
 import ctypes
 import mmap

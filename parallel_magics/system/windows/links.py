@@ -86,7 +86,7 @@ class Link:
         """Write the queued frames until the link closes, in the writing thread. First wait for the peer's pid."""
         while frame := self._outbox.get():
             self._met.wait()
-            with suppress(OSError):  # the reader sees the end
+            with suppress(OSError):  # the reading thread reports a broken pipe
                 self._write(*frame)
 
     def _read_exactly(self, size: int) -> bytearray:

@@ -17,7 +17,7 @@ from parallel_magics.callbacks import do_nothing
 from parallel_magics.system.windows import api, files, links
 
 KILLED = 0xE0000009  # a code that neither Windows nor a program gives
-APART: dict[str, Any] = {"creationflags": subprocess.CREATE_NO_WINDOW}  # a console of its own
+APART: dict[str, Any] = {"creationflags": subprocess.CREATE_NO_WINDOW}  # for `Popen`: the child gets its own console
 
 _CAUSES = {
     KILLED: "a kill",
@@ -31,6 +31,7 @@ _CAUSES = {
 }
 _EXTENDED_LIMITS, _KILL_ON_CLOSE, _MAY_BREAK_AWAY = 9, 0x2000, 0x800
 _SYNCHRONIZE, _MAY_SET = 0x100000, 2
+# The script of the helper process that `remove_after_exit` starts.
 _REMOVER = """import os, shutil, subprocess, sys, time
 if sys.argv[1] == "start":
     subprocess.Popen([*sys.orig_argv[:-2], "wait", sys.argv[2]], stdin=sys.stdin)
@@ -65,7 +66,7 @@ def _take_children_along() -> None:
 
 
 def _event_name(pid: int) -> str:
-    """Return the name of the event by which this process is interrupted."""
+    """Return the name of the event that interrupts the process with this pid."""
     return rf"Local\parallel-magics-interrupt-{pid}"
 
 
@@ -80,7 +81,7 @@ def die_with_owner(lifeline: int) -> None:
     If C code holds the GIL at that moment, the launcher's job object ends the worker instead.
     """
     _take_children_along()
-    ctypes.windll.kernel32.SetErrorMode(3)  # a crash ends it, and waits for no dialog
+    ctypes.windll.kernel32.SetErrorMode(3)  # a crash ends the process without showing a dialog
     event = api.call("CreateEventW", None, False, False, _event_name(os.getpid()))
 
     def relay_interrupts() -> None:

@@ -4,6 +4,9 @@ import sys
 
 
 def counted_processes() -> int | None:
-    """Return how many processes accelerate has detected, or None if it has not looked. Its public API would look."""
+    """Return how many processes accelerate has detected, or None if it has not tried yet.
+
+    Its public API would run that detection.
+    """
     state = sys.modules.get("accelerate.state")
     return state.PartialState._shared_state.get("num_processes") if state else None

@@ -55,5 +55,6 @@ def turn(loop: Any, until: Callable[[], object], seconds: float) -> None:
         ready.extendleft(reversed(held))
         if task:
             asyncio._enter_task(loop, task)
+        # The enclosing `_run_once` will still pop `owed` callbacks, so pad the queue with a cancelled one.
         for _ in range(owed - len(ready)):
             ready.append(alarm)

@@ -29,7 +29,7 @@ _abc: Any = abc
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _HEADER = object.__basicsize__  # an object's own fields come after so many bytes
 _RECURSION_REMAINING = 3 * _WORD + 2 * ctypes.sizeof(ctypes.c_int)  # its offset in a thread's state, in Python 3.11
-_TWISTER = struct.Struct("625I")  # the position and the key of a Mersenne Twister
+_TWISTER = struct.Struct("625I")  # a Mersenne Twister's position, and its 624 words of state
 _NEWLINES = ("", "\n", "\r", "\r\n")
 # The C module, since `signal` tries to turn every handler into an enum, which takes ten times as long as setting it.
 signals: Any = sys.modules["_signal"]

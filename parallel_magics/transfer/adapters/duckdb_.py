@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 
+# The end of the message that says why a loop or a function must run in the kernel.
 WHY = "it uses DuckDB's default connection, whose tables are in the kernel. Use duckdb.connect() in the loop"
 _BEFORE_A_TABLE = r"\b(?:from|join|describe|summarize|pivot|unpivot|copy)\b"
 

@@ -19,7 +19,10 @@ _counted = 0
 
 
 def _lines(file: str) -> list[str] | None:
-    """Return the lines of code that has no file on disk, or else None. Such code has no mtime, except in IPython 7."""
+    """Return a cell's lines from `linecache`, or None if `file` is not a cell.
+
+    A cell's entry has no modification time, except in IPython 7, which lists its cells separately.
+    """
     entry: Any = linecache.cache.get(file, ())
     is_cell = len(entry) == 4 and (entry[1] is None or file in getattr(linecache, "_ipython_cache", ()))
     return entry[2] if is_cell else None
@@ -35,7 +38,7 @@ def cells() -> Iterator[tuple[str, list[str]]]:
 
 
 def add_cell(shell: Any, source: str, shown: str) -> str:
-    """Register `source` as the running cell, which the user sees as `shown`. Returns its file name."""
+    """Register `source` as the running cell, which the user sees as `shown`, and return its file name."""
     running = getattr(shell.displayhook, "exec_result", None)  # IPython 9 has counted it already
     number = int(getattr(running, "execution_count", None) or shell.execution_count)
     file: str = shell.compile.cache(source, number, raw_code=shown)

@@ -10,7 +10,7 @@ from typing import Any
 
 from parallel_magics.transfer.kinds import loaded
 
-C_VALUE: Any = ctypes.Array.__base__
+C_VALUE: Any = ctypes.Array.__base__  # the base class of all ctypes values, which has no public name
 
 
 def _loaded(module: str, name: str) -> list[Any]:

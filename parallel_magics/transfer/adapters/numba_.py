@@ -23,6 +23,7 @@ def container_types() -> tuple[Any, ...]:
 
 
 def is_compiled_class(cls: type) -> bool:
+    """Return whether the class is a numba jitclass."""
     return type(cls).__name__ == "JitClassType" and isinstance(
         cls, loaded("numba.experimental.jitclass.base", "JitClassType")
     )

@@ -36,7 +36,10 @@ def blocks(dataframe: Any) -> list[Any]:
 
 
 def twin_of(rows: Any) -> Iterator[Any] | None:
-    """Return an independent iterator to match pandas' generator over an index or a column, or None for any other."""
+    """Return a second iterator at the same position as `rows`, so that items can be read without consuming it.
+
+    Return None unless `rows` is pandas' generator over an index or a column, in a state that can be copied.
+    """
     frame = rows.gi_frame
     if not frame or rows.__name__ != "__iter__" or not frame.f_globals.get("__name__", "").startswith("pandas."):
         return None
@@ -53,7 +56,10 @@ def own_attributes(dataframe: Any) -> list[Any]:
 
 
 def refiller(series: Any) -> Callable[[Any, Any], Any]:
-    """Return a function that reuses this series with other values and another name, whatever was done to it since."""
+    """Return a function that puts new values and a new name into this series, so that it can serve for many rows.
+
+    The function works even if the user's code has since replaced the series' data.
+    """
     manager = series._mgr
 
     def refill(values: Any, name: Any) -> Any:

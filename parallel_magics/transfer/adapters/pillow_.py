@@ -12,8 +12,8 @@ from typing import Any
 from parallel_magics.transfer.recipes import Recipe, Refused, call
 from parallel_magics.transfer.reducers import whole
 
-CLOSED = ("closed",)
-_UNCHANGED = "_marks_of_the_file"
+CLOSED = ("closed",)  # what `mark` returns for an image that has been closed
+_UNCHANGED = "_marks_of_the_file"  # our attribute on a received image: the `_mark` values that mean it is unchanged
 _NOT_SENT = {_UNCHANGED, "load_end", "im", "_im", "pyaccess", "palette", "info", "tile", "readonly", "_size", "_mode"}
 
 
@@ -95,7 +95,7 @@ def _mark(image: Any) -> tuple[object, ...]:
     if _is_undecoded(image):
         return outline
     try:
-        pixels = sys.modules["PIL.Image"].Image()._new(image.im).tobytes()  # its own `tobytes` would call `load`
+        pixels = sys.modules["PIL.Image"].Image()._new(image.im).tobytes()  # `image.tobytes` would call `load`
     except ValueError:  # it has been closed
         return CLOSED
     return *outline, zlib.crc32(pixels), _checksum(image.palette and image.palette.getdata()[1])

@@ -15,7 +15,7 @@ from parallel_magics.transfer.recipes import Recipe, Refused, same, with_state
 from parallel_magics.transfer.segment import LARGE
 
 _WORDS_AT_ONCE = 1 << 21  # a checksum then takes 48 MB of the device's memory
-_ODD = 0x2545F4914F6CDD1D
+_ODD = 0x2545F4914F6CDD1D  # the multiplier that scrambles the weights in `_checksum_on_device`
 
 
 class _Pinning:
@@ -27,7 +27,7 @@ class _Pinning:
     # Whether this process is pinned to one GPU.
     on = False
     own = "cuda:0"  # this process's GPU; a rank sees all the GPUs of its group, but uses one
-    home = "cuda"  # the kernel's device, once a tensor has come from it; until then, its current one
+    home = "cuda"  # the kernel's name for the GPU of the last tensor received; plain "cuda" means its current GPU
 
     def arriving(self, device: str) -> str:
         """Return this process's name for a device that was sent, and remember a GPU's name for the way back."""

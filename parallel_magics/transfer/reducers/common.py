@@ -26,7 +26,7 @@ from parallel_magics.transfer.reducers import handles, rebuild
 
 Reducer = Callable[[Any], Recipe | None]  # None leaves the object to the pickler
 
-_MOST_ENTRIES = 1000
+_MOST_ENTRIES = 1000  # an `lru_cache` with more entries than this is sent empty
 _PLAIN_FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 
 
@@ -97,7 +97,10 @@ def reduce_marker(marker: object) -> Recipe | None:
 
 
 def reduce_builtin(function: Any) -> Recipe | None:
-    """Send a C function whose name in its module now holds something else as the receiver's own of that name."""
+    """Send a C function that the notebook has replaced in its module, by looking its name up in the receiver.
+
+    Pickle would refuse it, since that name now gives another object here.
+    """
     owner = function.__self__
     if owner is builtins or not isinstance(owner, types.ModuleType) or is_importable(function):
         return None
@@ -123,7 +126,10 @@ def _bind(owner: object, function: Any) -> types.MethodType:
 
 
 def reduce_cached_function(function: Any) -> Recipe | None:
-    """Send an `lru_cache` function, with its entries if they are few: their inputs may have changed since."""
+    """Send an `lru_cache` function, with its cached results if they are few and plain.
+
+    Computing them again in a worker could give other values, since the data that they came from may have changed.
+    """
     if is_importable(function):
         return None
     settings = function.cache_parameters()

@@ -26,7 +26,7 @@ class Flattener:
         self.originals: dict[int, object] = {}  # by the id of the shell
         self._shells: dict[int, Deferred] = {}
         self._unfilled: deque[Deferred] = deque()
-        self._may_wait: dict[int, object] = {}  # containers that no constructor needs whole
+        self._may_wait: dict[int, object] = {}  # by id: the containers that may be written empty at first
         self._flattens: dict[type, bool] = {}
 
     def allow(self, objects: Any) -> None:

@@ -59,10 +59,10 @@ class Definitions:
     def __init__(self, namespace: dict[str, Any], own: dict[str, Any], claim: Callable[[str], bool]) -> None:
         self.namespace = namespace
         self._variables: Mapping[str, Any] = ChainMap(own, namespace) if own else namespace
-        self.modules: set[str] = set()  # those that the pickle refers to
+        self.modules: set[str] = set()  # the modules that the pickle refers to
         self.mentioned: set[str] = set()  # every name in its code
         self.imported: set[str] = set()  # the modules that its code imports
-        self.read: set[str] = set()
+        self.read: set[str] = set()  # the globals that its code reads
         self.written: set[str] = set()  # the globals that its code rebinds
         self.kernel_state: str | None = None  # why its code must run in the kernel, if it must
         self.has_unknown_pickle = False  # an unfamiliar library pickled an object, and may have dropped a part
@@ -125,9 +125,8 @@ class Definitions:
         self.read |= names.read
         self.written |= names.written
         needed = globals_needed(names, self._variables)
-        if "open" in needed and ipython_.is_its_open(
-            self._variables["open"]
-        ):  # each worker would import IPython for it
+        # Leave out IPython's wrapper of `open`, since each worker would import IPython to unpickle it.
+        if "open" in needed and ipython_.is_its_open(self._variables["open"]):
             needed.remove("open")
         self.kernel_state = self.kernel_state or duckdb_.kernel_state(needed, names.attributes, self.namespace)
         variables = tuple(self.variable(name) for name in needed)

@@ -85,6 +85,7 @@ def _reopen_zip(cls: type, file: IO[bytes], password: bytes | None) -> Any:
 
 
 def reduce_sqlite(connection: Any) -> Recipe:
+    """Send a connection as its file and settings, to reopen read-only. Refuse one whose queries could then differ."""
     cursor = connection.cursor()
     cursor.row_factory = None
     files = {os.fsdecode(name): os.fsdecode(file) for _, name, file in cursor.execute("pragma database_list")}
@@ -129,6 +130,7 @@ def _reopen_sqlite(path: str, detect_types: int, pragmas: str, row_factory: Any,
 
 
 def reduce_hdf5(node: Any) -> Recipe:
+    """Send an HDF5 file, group or dataset as its file and its name there, to reopen for reading."""
     if not node:
         raise Refused("part of a closed HDF5 file")
     file = node.file

@@ -1,4 +1,4 @@
-"""Sends the locks, queues, pipes and shared values of `multiprocessing` in a pool's `initargs`.
+"""Sends the locks, queues, pipes and shared values of `multiprocessing`, in a pool's `initargs` or a dataset.
 
 They expect to be inherited by a fork, or pickled while a process is spawned. We can pass file descriptors. But a lock
 that was made for forking has no name by which another process could open it. So it stays in the kernel, where one
@@ -23,7 +23,7 @@ MOST_DESCRIPTORS = 250  # Linux passes 253 in one message
 _SLICE = 0.2  # seconds of each wait for a lock, after which the kernel can notice that the worker has died
 
 passed: list[Segment] = []  # in a worker, the descriptors that came with the initializer
-_links = threading.local()
+_links = threading.local()  # in a worker, `own` is each thread's `_Link`
 
 
 class _Passed:
@@ -141,7 +141,7 @@ class _RemoteSemaphore(multiprocessing_.Semaphore):
         self._connector, self._number, self.kind, self.maxvalue = connector, number, kind, maxvalue
 
     def call(self, method: str, *arguments: object) -> Any:
-        # after an interrupt the link is out of step, so it is put back only on success
+        # An interrupt could leave an answer unread on the link, so the link is kept only after a complete exchange.
         link, _links.own = getattr(_links, "own", None), None
         if link is None or link.pid != os.getpid():
             link = _Link(self._connector)
