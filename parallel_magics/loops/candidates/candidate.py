@@ -48,6 +48,7 @@ from parallel_magics.transfer.kinds import all_flat
 _MOST_IDLE = 16  # cheap entries in a row, after which a candidate loop's hook is switched off
 _SHOWN_FROM = 1.0  # seconds of work from which a candidate loop's later jobs show their progress
 _WORTH_NEW_WORKERS = 0.7  # seconds of work that justify starting workers, or having them import a library
+# Returns the other arguments of a `zip` around the loop, which may end it early. None if there is no such `zip`.
 Bounds = Callable[[], Iterable[Any]] | None
 
 
@@ -56,7 +57,7 @@ class CandidateOwner(Hooks, Protocol):
 
     options: LoopOptions
     sharing: int  # how many jobs of its candidate loops are open
-    head_starts: list[HeadStart]  # of the loops that are at their first item, the outermost first
+    head_starts: list[HeadStart]  # one for each loop that is at its first item, the outermost first
 
     def may_share(self) -> bool:
         """Return whether the calling process and thread may start a job."""
@@ -96,13 +97,13 @@ class CandidateLoop(Inert):
         self.form, self.filename, self.owner, self._function = form, filename, owner, function
         self.on = True
         self.is_explicit = False  # the user has asked for it, so it runs as a cell's own loop does
-        self.is_known_slow = False  # so no item need run in the kernel first
+        self.is_known_slow = False  # its items are known to be slow, so it needs no warm-up
         self.why: Setback | None = None  # if set, why it stays in the kernel for good
         self._modules: set[str] | None = None  # the modules that workers need, once the data has been packed
         self._has_waited = False  # the kernel has run items because the workers were not ready
         # Called when the hook is switched off.
         self.on_rest: Callable[[], object] = do_nothing
-        self.returns: dict[int, tuple[Any]] = {}  # type: ignore[assignment]  # by thread
+        self.returns: dict[int, tuple[Any]] = {}  # type: ignore[assignment]  # for `returned`, by thread id
         self.costs = Costs(waits=bool(owner.options.job.io or owner.options.job.rate))
         self._idle = 0  # how many entries in a row have been cheap
         self._jobs, self._busy = 0, threading.Lock()  # the lock is held while one of this loop's jobs is open
@@ -154,7 +155,7 @@ class CandidateLoop(Inert):
             return plainly(iterable)
         if len(self.form.node.generators) == 1:
             return self.values(iterable, plainly, sys._getframe(1), bounds)
-        counts = [itertools.count()]  # with several clauses, an item may give many values
+        counts = [itertools.count()]  # with several clauses an item may give many values, so count what would be sent
 
         def counted(items: Iterable[Any]) -> Iterable[Any]:
             counts[0] = itertools.count()
@@ -187,7 +188,7 @@ class CandidateLoop(Inert):
                 return choose(iterable, key=key, **keywords)
             items = list(iterable)
             keys = list(self.values(items, functools.partial(map, key), frame, None, key))
-            is_whole = len(keys) == len(items)  # else `map` has taken a `StopIteration` of the key's for the end
+            is_whole = len(keys) == len(items)  # false if `key` raised `StopIteration`, which ends a `map`
             return choose(items, key=functools.partial(next, iter(keys)) if is_whole else key, **keywords)
 
         return chosen
@@ -212,7 +213,10 @@ class CandidateLoop(Inert):
         function: Any = None,
         returning: Callable[[], float] = float,
     ) -> Any:
-        """Return an iterator over the values of all items, in order, whether the kernel or workers compute them."""
+        """Return an iterator over the values of all items, in order, whether the kernel or workers compute them.
+
+        `frame` is the user's frame that holds the loop. For a `map`, `function` is what is called on each item.
+        """
         stretches = self._stretches(iter(iterable), iterable, frame, bounds, function, returning)
         made = (content if is_done else plainly(content) for is_done, content in stretches)
         return itertools.chain.from_iterable(made)
@@ -236,7 +240,7 @@ class CandidateLoop(Inert):
             self.on, self._idle = True, _MOST_IDLE - 2
 
     def decline(self, setback: Setback, variables: FrameVariables) -> None:
-        """Leave the loop to the kernel for good, and warn if the user had asked for workers or for what needs them."""
+        """Leave the loop to the kernel for good. Warn if the user had asked for workers, or an option needs them."""
         why, advice = variables.as_written(setback.why), variables.as_written(setback.advice)
         advice = flags_as_keywords(advice) if self.owner.takes_keywords else advice
         self.why, line = Setback(why, advice), (self.filename, self.form.node.lineno)
@@ -426,7 +430,7 @@ class CandidateLoop(Inert):
         except (CannotSend, UnsafeLoop) as error:
             self.decline(Setback.of(error), variables)
             return feed.reader.rest()
-        yield _Stretch(True, ())  # so that its reader learns that there is a job, before any item can fail
+        yield _Stretch(True, ())  # an empty batch tells the caller that there is a job, before any item can fail
         job = Job(consumer, loop.options.job)
         job.ledger.feed = feed
         job.ledger.skip(warm_up.done)
@@ -460,7 +464,10 @@ class CandidateLoop(Inert):
         return consumer.left
 
     def _prepare(self, loop: Loop, warm_up: WarmUp, waits: bool) -> bool:
-        """Plan the loop and pack its data. Return whether its job should start now."""
+        """Plan the loop and pack its data. Return whether its job should start now.
+
+        With `waits`, the job may be put off until the workers are ready.
+        """
         options, feed = loop.options.job, loop.feed
         if not (program := loop.choose(options)):
             assert loop.setback is not None and isinstance(loop.variables, FrameVariables)
@@ -492,7 +499,10 @@ class CandidateLoop(Inert):
         warm_up: WarmUp,
         is_inside: bool,
     ) -> Loop:
-        """Return a `Loop` for this entry, from which a job can be made. May raise `UnsafeLoop`."""
+        """Return a `Loop` for this entry, from which a job can be made. May raise `UnsafeLoop`.
+
+        `is_inside` means that a loop inside this one has already used the workers.
+        """
         if (key := tuple(variables.names.items())) not in self._sites:
             if variables.local and not cpython.can_store_locals():
                 raise UnsafeLoop("This Python has no way to assign the variables of a running function.")
@@ -506,6 +516,7 @@ class CandidateLoop(Inert):
             variables.add(found.FUNCTION, function)
 
         def check(program: Program, facts: Facts) -> None:
+            """Raise `UnsafeLoop` if the plan is unsafe where this loop stands, or would slow an inner loop's jobs."""
             plan = program.plan
             if filled:
                 filled.guard(program, facts, feed.reach)
@@ -534,7 +545,10 @@ class CandidateLoop(Inert):
         )
 
     def _options(self, names: dict[str, str], seconds: float) -> LoopOptions:
-        """Return the options for one job of this loop, with the variables that they name renamed as in `names`."""
+        """Return the options for one job of this loop, with the variables that they name renamed as in `names`.
+
+        `seconds` is the expected work, which decides whether a job after the first shows its progress.
+        """
         options, job = self.owner.options, self.owner.options.job
         job = dataclasses.replace(job, private=tuple(names.get(name, name) for name in job.private))
         if not self.is_explicit:  # the user's code expects a value for every item

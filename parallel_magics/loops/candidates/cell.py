@@ -25,7 +25,7 @@ from parallel_magics.options import LoopOptions
 from parallel_magics.telemetry.text import duration
 from parallel_magics.transfer.origin import is_users
 
-_WORTH_A_LINE = 1.0  # seconds in the kernel
+_WORTH_A_LINE = 1.0  # seconds in the kernel from which a cell prints why its work ran there
 
 
 class CellHooks:
@@ -34,7 +34,7 @@ class CellHooks:
     def __init__(self, options: LoopOptions, namespace: dict[str, Any]) -> None:
         self.search, self._namespace = Search(options, follows_calls=True), namespace
         self._name = f"{self.search.name}_calls"
-        self._followed: list[list[ast.AST]] = []
+        self._followed: list[list[ast.AST]] = []  # the syntax of each statement that `follow` is called for
         # The cell's first statements, while they can define nothing. Their functions are hooked before the cell starts.
         self._opening, self._is_opening = list[ast.AST](), True
         self._has_calls = False
@@ -101,7 +101,7 @@ class CellHooks:
             search.wake()
             undo.callback((candidates := LibraryLoops(search.new_candidate, namespace)).close)
             candidates.when_imported("joblib", functools.partial(joblib_.watch, candidates))
-            if not options.job.keep:  # these would shift the numbers by which a store knows the other loops
+            if not options.job.keep:  # NumPy's loops would shift the numbers by which a store knows the others
                 candidates.when_imported("numpy", functools.partial(numpy_.watch, candidates))
             search.follow(self._opening, namespace, namespace)
             if self._has_calls or search.candidates:

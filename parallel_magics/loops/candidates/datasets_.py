@@ -44,9 +44,9 @@ def call(candidate: applies.Sharer, method: Any, frame: FrameType, /, *arguments
 
 
 class _StandIn(functools.partial[Any]):
-    """A stand-in that pickles as the user's function does, since the library names its cache after that pickle."""
+    """A stand-in whose pickle holds only `original`, since the library names its cache after that pickle."""
 
-    original: tuple[Any, bool]
+    original: tuple[Any, bool]  # the user's function, and the user's value of `with_indices`
 
     def __reduce__(self) -> Any:
         return tuple, (self.original,)

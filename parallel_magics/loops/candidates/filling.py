@@ -26,9 +26,9 @@ class Filled:
         self._objects = changed_by([found])
 
     def guard(self, program: Program, facts: Facts, reach: Reach) -> None:
-        """Have the job check that the container is never sent.
+        """Have the job check that the container is never sent to workers, whose copies would lack the latest values.
 
-        Raise `UnsafeLoop` if the loop reads it, or may do so.
+        Raise `UnsafeLoop` if the loop reads the container, or may do so.
         """
         if not self._is_known:
             raise UnsafeLoop(

@@ -38,7 +38,10 @@ class HeadStart:
         return self._job is not None
 
     def attend(self) -> bool:
-        """Start the job when it is time, and keep it going. Return False if there will be no job."""
+        """Start the job once the first item has proved slow, and keep it going. Return False if there will be no job.
+
+        The sampler's thread calls this at each sample.
+        """
         with self._lock:
             if not self._is_over and time.perf_counter() > self._began + LONG_ITEM:
                 try:

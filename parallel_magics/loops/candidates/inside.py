@@ -33,7 +33,7 @@ class LibraryLoops:
     def enter(self) -> tuple[CandidateLoop, FrameType] | None:
         """Return the candidate loop and the notebook's frame, if this entry should be watched.
 
-        Call this from a patch.
+        The function that is patched into the library must call this directly, since the callers above it are counted.
         """
         frame: Any = sys._getframe(2)
         callers = []

@@ -9,7 +9,7 @@ from weakref import WeakSet
 from parallel_magics.loops.candidates.inside import LibraryLoops
 from parallel_magics.transfer.adapters import sklearn_
 
-_FOR_JOBLIB = ("backend", "require", "verbose", "timeout")
+_FOR_JOBLIB = ("backend", "require", "verbose", "timeout")  # a `Parallel` with any of these options is left to joblib
 
 
 def watch(candidates: LibraryLoops, joblib: Any) -> None:

@@ -14,7 +14,7 @@ from parallel_magics.jobs.run import Kind
 from parallel_magics.jobs.state import JobEvent, JobState, Life
 from parallel_magics.loops.candidates.warm_up import WarmUp
 
-_SLOW_ITEM = 1e-4
+_SLOW_ITEM = 1e-4  # seconds; quicker items are not counted one by one
 
 
 class OuterLoop:

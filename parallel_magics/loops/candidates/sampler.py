@@ -23,8 +23,8 @@ from parallel_magics.loops.candidates.search import Search
 from parallel_magics.loops.planning.forms import SEES_FRAME
 from parallel_magics.patches import Patches
 
-_INTERVAL, _IDLE_TICKS = 0.05, 40
-_SLOW = 0.3
+_INTERVAL, _IDLE_TICKS = 0.05, 40  # seconds between samples, and ticks without a cell before the thread sleeps
+_SLOW = 0.3  # seconds in the kernel below which a cell needs no explanation
 
 
 class _Line(NamedTuple):
@@ -36,7 +36,7 @@ class _Line(NamedTuple):
 
 
 class _Clock:
-    """The one thread that takes all samples. It ticks on between cells, since to wake it would slow a quick cell."""
+    """The one thread that takes all samples. It goes on between cells, since waking it would slow a quick cell."""
 
     def __init__(self) -> None:
         self._samplers: list[Sampler] = []
@@ -63,11 +63,11 @@ class _Clock:
             idle = 0 if self._tick() else idle + 1
             if idle > _IDLE_TICKS:
                 self._is_awake.clear()
-                if self._samplers or self._is_closed.is_set():  # it has come just before the `clear`
+                if self._samplers or self._is_closed.is_set():  # `add` or `close` ran just before the `clear`
                     self._is_awake.set()
 
     def _tick(self) -> bool:
-        """Have each sampler take a sample, and return whether there is any."""
+        """Have each sampler take a sample, and return whether any sampler is active."""
         for sampler in list(self._samplers):
             sampler.tick()
         return bool(self._samplers)
@@ -189,7 +189,10 @@ class Sampler:
         return None
 
     def _loop_at(self, line: _Line, plain: float) -> Cause | None:
-        """Return the cause for the outermost candidate loop around this line that took most of the kernel's time."""
+        """Return the cause for the outermost candidate loop around this line that took most of the kernel's time.
+
+        `plain` is the total of that time, in seconds.
+        """
         for candidate in self._candidates_at(line):
             lines = _lines_of(candidate)
             seconds = self._seconds(lambda each: each.code is line.code and each.number in lines)  # noqa: B023

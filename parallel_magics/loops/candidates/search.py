@@ -41,7 +41,7 @@ class Search:
     def __init__(self, options: LoopOptions, follows_calls: bool) -> None:
         self.options, self.name = options, f"_pm_search{next(_serial)}"
         self.candidates: list[CandidateLoop] = []
-        self.on_tick: Callable[[], object] = do_nothing
+        self.on_tick: Callable[[], object] = do_nothing  # the sampler's thread calls this at each sample
         self.head_starts: list[HeadStart] = []
         self.thread: int | None = None  # if set, the only thread that may start jobs
         self._follows_calls, self.takes_keywords = follows_calls, not follows_calls
@@ -53,6 +53,7 @@ class Search:
         self._process, self._open = os.getpid(), weakref.WeakSet[Generator[Any, None, None]]()
         # The indexes in `candidates` of the hooked loops that begin at each file, line and column.
         self._by_position: dict[tuple[str, int, int], list[int]] = {}
+        # The hooked code and its candidate loops: for each function that is hooked now, and cached by code and file.
         self._hooked: dict[FunctionType, tuple[CodeType, list[CandidateLoop]] | None] = {}
         self._codes: dict[tuple[CodeType, str], tuple[CodeType, list[CandidateLoop]] | None] = {}
 

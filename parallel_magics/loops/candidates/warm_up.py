@@ -14,22 +14,23 @@ from parallel_magics.worker.environment.rng import Generator, GeneratorStates
 
 LEAST_ITEM = 5e-6  # seconds; a quicker item takes longer to send than to run
 _LEAST_OBJECT = 1e-4  # the same for an item that is no number or string
+# The most objects in an item of builtin containers that is still cheap to send, and the seconds that each adds.
 _FEW_OBJECTS, _OBJECT_SECONDS = 32, 3e-7
-_LEAST_DATAFRAME = 1e-3  # and for a group, a window or a row
-_LEAST_READING = 2e-5  # an iterable that gives an item sooner cannot be timed by one call
-_LEAST_SHARE = 0.25  # of its iterable's time, below which a body is not worth sending
-_LEAST_WAIT = 1e-3
+_LEAST_DATAFRAME = 1e-3  # like `LEAST_ITEM`, for a pandas group, window or row
+_LEAST_READING = 2e-5  # seconds; an iterable that gives an item sooner cannot be timed by one call
+_LEAST_SHARE = 0.25  # a body that takes less than this share of its iterable's time is not worth sending
+_LEAST_WAIT = 1e-3  # seconds that an item must take to be worth a job under `io` or `rate`
 _LEAST_WORK = 0.1  # seconds of work for the first job, which may have to start the workers
-_LEAST_AGAIN = 0.004
-LONG_ITEM = 0.25
-_LEAST_SAMPLE = 0.001
+_LEAST_AGAIN = 0.004  # seconds of work for a job, once the loop has taken `_LEAST_WORK` in all
+LONG_ITEM = 0.25  # seconds from which an item is so slow that the kernel should not run another just to time it
+_LEAST_SAMPLE = 0.001  # seconds; a shorter timing is not trusted
 # The longest expected pause, such as a garbage collection. A shorter batch counts as slow only if the previous one was
 # slow too.
 _LONGEST_PAUSE = 0.1
 _VALUE_SECONDS = 2e-6  # the time to bring even the simplest value from a worker into a result
 _TIMES_PICKLING = 4  # a value is tracked, pickled, sent and opened
 _MOST_UNTRIED = 100_000  # the most items that skip the warm-up for `keep`; more are likely quick, and slow to save
-_LONGEST_STRETCH = 1 << 20
+_LONGEST_STRETCH = 1 << 20  # the most items in one batch
 
 
 def _least_for(item: object) -> float:
@@ -38,7 +39,7 @@ def _least_for(item: object) -> float:
         return LEAST_ITEM
     if (found := trees.survey([item])) and found.is_builtin and len(found.objects) <= _FEW_OBJECTS:
         members = sum(map(len, found.objects))
-        return LEAST_ITEM + _OBJECT_SECONDS * (len(found.objects) + max(0, members - _FEW_OBJECTS))  # they go in bulk
+        return LEAST_ITEM + _OBJECT_SECONDS * (len(found.objects) + max(0, members - _FEW_OBJECTS))  # sent in bulk
     parts = item if type(item) is tuple else (item,)
     return _LEAST_DATAFRAME if any(isinstance(part, dataframe_types()) for part in parts) else _LEAST_OBJECT
 
@@ -75,7 +76,7 @@ class Costs:
         self._least, self._weighed_at = _LEAST_AGAIN, 0.0
         # Jobs in a row that gained nothing, and the value of `spent` at which a raised `_least` is reset.
         self._losses, self._doubted_until = 0, math.inf
-        self._jobs, self._next_warm_up = 0, 1
+        self._jobs, self._next_warm_up = 0, 1  # jobs so far, and the count at which quick items are timed again
 
     def weigh_results(self, seconds: float, returning: Callable[[], float]) -> None:
         """Decide whether the results are too slow to send, by comparing that time with the items' own `seconds`.
@@ -102,7 +103,7 @@ class Costs:
         return work >= (self._least if self.spent >= _LEAST_WORK else max(self._least, _LEAST_WORK))
 
     def note_job(self, items: int, each: float, seconds: float) -> None:
-        """Record how a job went.
+        """Record that a job took `seconds` in all, for a number of `items` that took `each` seconds apiece.
 
         After three jobs in a row that gained nothing, it takes twice as much work to start another, for a while.
         """
@@ -127,11 +128,11 @@ class WarmUp:
         self._costs = costs
         # The items timed so far, their total time, and the estimated seconds of one item.
         self.done, self.seconds, self.each = 0, 0.0, costs.each or (costs.tried if costs.spent >= _LEAST_WORK else 0.0)
-        self._stretch = 0
+        self._stretch = 0  # the number of items in the last batch
         self.is_waiting = False  # the workers are not ready, so the next decision comes soon
 
     def timed(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        """Yield the first item of each batch. Note how long the iterator takes for it, and whether it draws."""
+        """Yield the first item of each batch. Note the iterator's time for it, and any random draws it makes."""
         earlier, states, started = 0.0, None, time.perf_counter()
         for item in iterator:
             seconds = time.perf_counter() - started

@@ -123,7 +123,7 @@ def _with_prologue(planner: Planner, plain: Plan, facts: Facts, options: LoopOpt
     best = plan_with_prologue(given.variables)
     if shortfall(best) >= shortfall(plain):
         return plain
-    counters = {name for name in given.variables if type(facts.value(name)) is int}  # these cost nothing
+    counters = {name for name in given.variables if type(facts.value(name)) is int}  # free to keep in a prologue
     for name in (
         sorted(best.prologue.variables - best.prologue.readers - counters)[: spare_walks(loop.body)]
         if best.prologue

@@ -13,7 +13,7 @@ from parallel_magics.loops.analysis.copying import copied
 from parallel_magics.loops.analysis.usage import placed, target_names, usage
 from parallel_magics.loops.planning.templates import fill
 
-RESULT = "_pm_result"
+RESULT = "_pm_result"  # the variable for the list, set or dict that the loop builds
 
 _FORMS: dict[type, tuple[str, Callable[[], Any]]] = {
     ast.ListComp: (f"for _pm_value in 0: {RESULT}.append(_pm_value)", list),
@@ -55,7 +55,7 @@ def over_items(node: ast.ListComp | ast.SetComp | ast.DictComp, items: str) -> l
 def must_run_whole(node: ast.expr) -> bool:
     """Return whether a comprehension cannot be divided, because it makes lambdas or its elements are generators.
 
-    Those must all share the comprehension's variables.
+    In Python, those lambdas or generators all share one set of the comprehension's variables.
     """
     element = getattr(node, "elt", None) or getattr(node, "value", None)
     return isinstance(element, ast.GeneratorExp) or any(isinstance(part, ast.Lambda) for part in ast.walk(node))

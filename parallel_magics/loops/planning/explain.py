@@ -81,7 +81,7 @@ def _foreseen(tree: ast.Module, line: int, namespace: dict[str, Any]) -> dict[st
 def _keys_among_targets(loop: ast.For) -> set[str]:
     """Return the loop's targets that are used in keys and never indexed or asked for an attribute.
 
-    No item is taken for an explanation, so these are assumed to be numbers.
+    `--explain` takes no item from the iterable, so it assumes that these targets are numbers.
     """
     lookups = [node for node in walk_scope(*loop.body) if isinstance(node, ast.Subscript | ast.Attribute)]
     keys = usage(*(node.slice for node in lookups if isinstance(node, ast.Subscript))).reads

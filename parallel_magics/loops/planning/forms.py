@@ -20,9 +20,11 @@ from parallel_magics.loops.analysis.usage import DEFINITIONS, callee, jumps, usa
 from parallel_magics.loops.planning.templates import expression, fill
 
 PASS = "_pm_pass"  # the target of a `while` loop, which becomes a `for`
+# Builtins that look at their caller's frame, and so would mean something else in another function.
 SEES_FRAME = frozenset({"super", "locals", "vars", "dir", "eval", "exec"})
 _BACKWARDS = {code for name, code in dis.opmap.items() if "BACKWARD" in name or name == "GET_ITER"}
 _TAKES_KEY = frozenset({"max", "min", "sorted"})
+# Calls that are taken to read and keep all of a generator's values, so that a list would do as well.
 _KEEPS_VALUES = frozenset({"list", "tuple", "sorted", "dict", "set", "frozenset", "join", "DataFrame", "concat"})
 _ALONG_AXIS = "apply_along_axis"
 _LEFT_ALONE = (*DEFINITIONS, ast.Name, ast.Constant, ast.expr_context, ast.operator)
@@ -50,7 +52,7 @@ class LoopSyntax:
     outermost: bool = False  # it is not inside another loop of the same statements
     is_whole_value: bool = False  # it is the whole value of a statement, as in `x = [...]`
     filled: ast.expr | None = None  # what its values go into as they come: `seen` in `seen.update(...)`
-    # Stores identify a candidate loop by its number, so newer kinds are not counted, which would shift the numbers.
+    # Whether it counts when candidate loops are numbered. A store finds a loop's records by that number.
     is_numbered: bool = True
 
 
@@ -165,7 +167,10 @@ class _HookInserter:
     def _on_ListComp(
         self, node: Any, consumed: bool = False, filled: ast.expr | None = None, bounds: Any = None
     ) -> Any:
-        """Put a hook around a comprehension, or around a generator expression that is `consumed` to its end."""
+        """Put a hook around a comprehension, or around a generator expression that is `consumed` to its end.
+
+        `filled` is as in `LoopSyntax`, and `bounds` as in `_consumed`.
+        """
         first, *others = node.generators
         items = self.visit(first.iter)
         plain = node if items is first.iter else altered(node, generators=[altered(first, iter=items), *others])

@@ -15,8 +15,8 @@ from parallel_magics.loops.planning.templates import fill
 from parallel_magics.transfer.names import EVALUATORS, words_of_code
 
 FUNCTION = "the_function"  # the variable for the function that a `map` or a library's loop calls
-RETURNED = "the_returned_value"
-_KEEPS_FUNCTION = {"partial", "map", "filter", "dict"}
+RETURNED = "the_returned_value"  # the variable that holds the value of a `return` inside the loop, as a 1-tuple
+_KEEPS_FUNCTION = {"partial", "map", "filter", "dict"}  # calls that may keep a function argument, to call it later
 
 
 def site_of(form: LoopSyntax, names: Mapping[str, str]) -> Site:

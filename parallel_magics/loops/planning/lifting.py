@@ -34,9 +34,9 @@ def _lifted(node: ast.expr) -> ast.expr | None:
 
 
 def lift_awaiting(block: list[ast.stmt]) -> None:
-    """Give each such comprehension in the block its own statement, in place.
+    """Move each awaiting comprehension that is inside an assignment's call to a statement of its own, in place.
 
-    Those inside a loop are left alone, since that loop's plan covers them.
+    A comprehension inside a loop is left alone, since that loop's plan covers it.
     """
     for statement in list(block):
         if isinstance(statement, ast.Assign) and (found := _lifted(statement.value)):

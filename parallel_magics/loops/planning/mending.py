@@ -12,7 +12,7 @@ from parallel_magics.loops.planning.sites import Site
 
 
 def _without_bar(node: ast.AST) -> ast.AST | None:
-    """Take tqdm off an iterable, since it gives the same items."""
+    """Take tqdm off an iterable, since it gives the same items. This is a callback for `rewritten`."""
     is_bar = isinstance(node, ast.Call) and callee(node) == "tqdm"
     return next(iter(rewritten(getattr(node, "args", [])[:1], _without_bar)), None) if is_bar else None
 

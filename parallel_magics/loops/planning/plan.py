@@ -13,7 +13,7 @@ from parallel_magics.loops.analysis.usage import jumps
 from parallel_magics.loops.planning.prologue.plan import ProloguePlan
 from parallel_magics.loops.planning.steps import Step
 
-FORCED = "--ordered names it"
+FORCED = "--ordered names it"  # the reason in `Plan.carried` for a variable that the user keeps in the kernel
 
 
 @dataclass
@@ -26,13 +26,13 @@ class Plan:
     carried: dict[str, str]  # the variables that stay in the kernel, each with the reason
     sent_targets: list[str]  # the loop's targets that workers get, then the values read or computed for them
     whole_item: bool  # workers get the item as it is
-    slots: Slots
+    slots: Slots  # the container elements, such as `a[i]`, and the files that each item reads and writes
     bound: set[str]  # the iteration's variables: `rebound`, `private`, the targets and the values sent with them
     rebound: set[str]  # the variables that the body assigns
     private: set[str]  # the variables that --private names
     handed_over: list[str]  # variables that go to the kernel at the end of each iteration that assigns them
     temporaries: list[str]  # variables whose last value is fetched from workers when the loop ends
-    deleted: set[str]
+    deleted: set[str]  # the variables that the body may delete
     # All temporaries, including those that threads move to `handed_over`.
     incidental: list[str] = field(default_factory=list)
     # The objects that the loop changes; no item may hold them.
@@ -42,14 +42,14 @@ class Plan:
     careful: bool = False  # the worker may change a value after recording it
     risky: bool = False  # the kernel may change the item
     hides_changes: bool = False  # the kernel makes calls whose effect we do not know
-    quiet: bool = True  # the kernel's steps show nothing
+    quiet: bool = True  # the kernel's steps print and display nothing
     cost: int = 0  # how many parts of those steps could be slow
     work: int = 0  # how many parts of the worker's code could be slow
     makes_calls: bool = True  # the worker's code may make a call that is not known to be quick
     uses: set[str] = field(default_factory=set)  # the outer variables that the loop uses, directly or through functions
     kernel_uses: set[str] = field(default_factory=set)  # the variables that the steps and the prologue use
-    columns: list[ReadColumns] = field(default_factory=list)
-    skip: Skip | None = None
+    columns: list[ReadColumns] = field(default_factory=list)  # dataframe columns of which workers read copies
+    skip: Skip | None = None  # a test that skips iterations, which workers make on copies and the kernel repeats
     # Variables whose attributes or entries each worker sets for itself.
     scratch: dict[str, Parts] = field(default_factory=dict)
     # Maps generated names of copies and entries to the user's text.

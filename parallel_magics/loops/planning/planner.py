@@ -144,7 +144,10 @@ class Planner:
         return prefetched if prefetched[0].cost < plain[0].cost else plain
 
     def _split(self, known: dict[Any, Any], slots: Slots) -> tuple[Plan, Splitter]:
-        """Split the body, with the `known` expressions in place of some of its nodes."""
+        """Split the body once, and return the plan with the `Splitter` that made it.
+
+        `known` maps nodes of the body to replacements that a worker can evaluate, such as an element read in advance.
+        """
         facts, carried, reasons = self._facts, self._carried, self._carried.reasons
         body = replaced(self._loop.body, known)
         slot_names = [*self._given, *map(slot_name, range(len(slots.reads)))]
@@ -282,7 +285,10 @@ def _random_modules(statements: list[ast.stmt], seeding: bool) -> set[str]:
 
 
 def _mark_settled(nodes: list[Any], effects: Effects, changes_later: bool) -> None:
-    """Mark the steps after which no code of the worker's can change an object, by walking that code backwards."""
+    """Mark the steps after which no code of the worker's can change an object, by walking that code backwards.
+
+    `changes_later` means that the code which follows `nodes` may change one.
+    """
     for node in reversed(nodes):
         if isinstance(node, Step):
             node.settled = not changes_later

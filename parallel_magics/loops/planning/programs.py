@@ -20,13 +20,14 @@ from parallel_magics.loops.planning.steps import Step
 from parallel_magics.loops.planning.subexpressions import subexpression_name
 from parallel_magics.loops.planning.templates import expression, fill
 
+# The parameters of the generated functions, each of which gets the prefix `_pm_`.
 WORKER_PARAMETERS = (
     "items, start, running, values, send, close, end, "
     "drain, unwrap, Raised, UNSET, GONE, IN_KERNEL, lookup, settle, writes, enumerate, len"
 )
 KERNEL_PARAMETERS = "items, step, get, bind, unwrap"
-ITEMS = "_pm_plain_items"
-READ = "_pm_read"
+ITEMS = "_pm_plain_items"  # the variable that holds the items of a loop that runs as plain Python
+READ = "_pm_read"  # the variable that holds the replay buffer's `read`
 
 
 def _prefixed(parameters: str) -> list[str]:
@@ -43,7 +44,7 @@ def function_code(
     template = f"def {name}({', '.join(parameters)}):\n  {'; '.join(declared) or 'pass'}\n  BODY"
     is_async = bool(awaits.first_in(body))
     [function] = fill("async " * is_async + template, at, BODY=awaits.restored(body) if is_async else body)
-    function.lineno = 1  # tracebacks take it for the cell's own code, which starts there
+    function.lineno = 1  # tracebacks show the function as the cell's own code, which starts on line 1
     if own:
         [function] = fill(f"def outer({', '.join(own)}):\n  INNER", at, INNER=[function])
     with within_limits(body):
@@ -54,7 +55,7 @@ def function_code(
 
 
 def _redirect(statements: list[ast.stmt], templates: dict[Any, str]) -> list[ast.stmt]:
-    """Put other statements in place of the jumps that leave the parallel loop."""
+    """Replace each `break` and `continue` of the parallel loop itself with the template for its node type."""
     leaving = {jump: fill(templates[type(jump)], jump) for jump in jumps(statements)}
     return rewritten(statements, leaving.get) if leaving else statements
 
@@ -146,7 +147,10 @@ for _pm_running[0], TARGET in _pm_enumerate(_pm_items, _pm_start):
 def kernel_code(
     plan: Plan, filename: str, hooks: Callable[[list[ast.stmt]], list[ast.stmt]] = list, own: Collection[str] = ()
 ) -> CodeType:
-    """Compile the function that plays the recorded steps of some iterations, and returns True after a `break`."""
+    """Compile the function that plays the recorded steps of some iterations, and returns True after a `break`.
+
+    `hooks` adds hooks to the candidate loops in steps that may be slow. `own` is as for `function_code`.
+    """
     loop, branches = plan.loop, []
     skips = any(step.leaves for step in plan.steps)
     for step in plan.steps:
@@ -178,7 +182,7 @@ for TARGET in _pm_items:
 
 
 def _choice(branches: list[list[ast.stmt]], first: int, at: ast.AST) -> list[ast.stmt]:
-    """Return statements that run the branch numbered `_pm_number`.
+    """Return statements that run the branch numbered `_pm_number`, where `branches` are numbered from `first`.
 
     They use a binary search, since Python limits the length of an `elif` chain.
     """

@@ -24,7 +24,10 @@ def blocks(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
 def remainder(
     block: list[ast.stmt], call: ast.Call, instead: ast.Call, namespace: dict[str, Any], whole: bool
 ) -> list[ast.stmt]:
-    """Return the statement that holds `call`, with `instead` in its place; with `whole`, also all that follows it."""
+    """Return the statements that a resume must run, or an empty list if the block does not hold the loop's `call`.
+
+    The first is the statement that holds `call`, with `instead` in its place. With `whole`, all later ones follow.
+    """
     for position, statement in enumerate(block):
         rest: list[ast.stmt] = []
         for field in ("test", "value"):

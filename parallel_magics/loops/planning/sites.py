@@ -12,15 +12,15 @@ from parallel_magics.loops.planning import awaits, comprehensions
 from parallel_magics.loops.planning.remainder import blocks
 from parallel_magics.options import LoopOptions
 
-_OPAQUE = ("eval", "exec", "globals", "locals")
+_OPAQUE = ("eval", "exec", "globals", "locals")  # builtins that hide which variables the code uses
 
 
 @dataclass
 class Site:
     """One loop or comprehension of a cell."""
 
-    statement: ast.stmt
-    loop: ast.For
+    statement: ast.stmt  # the cell's statement, as the user wrote it
+    loop: ast.For  # the same loop or comprehension as a `for` loop, for the planner
     # The comprehension that `loop` was made from.
     comprehension: ast.ListComp | ast.SetComp | ast.DictComp | None = None
     container: Callable[[], Any] | None = None  # makes the comprehension's empty result

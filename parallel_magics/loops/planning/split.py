@@ -51,7 +51,7 @@ class SplitterInput:
     effects: Effects
     uses: Uses
     files: Files
-    carried: dict[str, str]
+    carried: dict[str, str]  # the variables that stay in the kernel, each with the reason
     bound: set[str]  # the iteration's own variables, its targets among them
     targets: set[str]
     private: set[str]
@@ -71,8 +71,8 @@ class _Lengths(NamedTuple):
 
 
 _EARLIER = "it may hold a value from an earlier iteration"
-_OF_THE_PROCESS = frozenset({"id", "hash"})
-_MOST_PASSES = 16  # over an inner loop; one that needs more runs in the kernel as a whole
+_OF_THE_PROCESS = frozenset({"id", "hash"})  # builtins whose results differ from one process to another
+_MOST_PASSES = 16  # passes over an inner loop; a loop that needs more runs in the kernel as a whole
 
 
 def _recorded(name: str) -> str:
@@ -153,7 +153,7 @@ class Splitter:
             if reason := Reason(name, carried[name]) if name in carried else flow.held.get(name):
                 return reason if through == name else reason._replace(why=f"{reason.why}; `{through}` uses it")
         for node in filter(None, nodes) if self.setting.in_threads else ():
-            for write in self.setting.effects.writes(node):  # an earlier step may have yet to look at it
+            for write in self.setting.effects.writes(node):  # an earlier step may have yet to read the object
                 if reason := flow.held.get(_recorded(write.root)):
                     return reason
         for name in sorted(found.reads & self.setting.added_to_by_calls):
@@ -280,7 +280,7 @@ class Splitter:
         split = ast.copy_location(ast.With(node.items, self._block(node.body, flow)), node)
         self._modes = outer
         harmless = len(modes) + kinds.count("open") == len(node.items)
-        for step in self.steps[mark.steps :]:  # it will run when the worker has left the block
+        for step in self.steps[mark.steps :]:  # a step runs in the kernel, outside the worker's `with`
             needs_manager = not usage(*node.items).binds.isdisjoint(step.exports)
             fails = "suppress" in kinds and step.hashed is None
             if needs_manager or fails or not (harmless or shortcuts.is_inert(step.kernel, effects)):
@@ -312,7 +312,7 @@ class Splitter:
         if node.finalbody:
             if reason := self._fallible_since(mark):
                 return reason
-            before.held |= self._held_since(mark)  # it also runs after an exception at any point
+            before.held |= self._held_since(mark)  # `finally` also runs after an exception at any point
             mark = self._mark()
             split.finalbody = self._block(node.finalbody, before)
             if reason := self._leaving_since(mark):

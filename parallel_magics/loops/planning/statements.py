@@ -1,7 +1,7 @@
 """Rewrites successive calls of one function, as in `low = run(0.1)` and `high = run(0.9)`, as a loop.
 
-That is then a candidate loop like any other, with the same checks. Calls of different functions stay as they are: one
-of those often prepares for the next, in ways that no check can see.
+The result is a candidate loop like any other, with the same checks. Calls of different functions stay as they are,
+since one such call often prepares for the next, in ways that no check can see.
 """
 
 import ast
@@ -10,8 +10,8 @@ from collections.abc import Callable
 from parallel_magics.loops.analysis.usage import own_calls, usage
 from parallel_magics.loops.planning.templates import fill
 
-NUMBER, VALUES = "_pm_statement", "_pm_statement_values"
-_MOST = 64  # Python limits a chain of `elif`
+NUMBER, VALUES = "_pm_statement", "_pm_statement_values"  # the loop's variable, and the list of its results
+_MOST = 64  # the most statements in one loop, since Python limits a chain of `elif`
 
 
 def with_loops(block: list[ast.stmt], is_users: Callable[[str], bool]) -> list[ast.stmt]:

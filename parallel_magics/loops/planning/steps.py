@@ -30,19 +30,19 @@ class Step(ast.stmt):
     """An ordered statement. In the worker's code, this node marks the point where the worker records the step."""
 
     _fields = ()
-    original: ast.stmt
+    original: ast.stmt  # the statement before its subexpressions were moved to the worker
     kernel: ast.stmt  # what the kernel runs, with names in place of the subexpressions
-    subexpressions: list[ast.expr]
+    subexpressions: list[ast.expr]  # the parts that the worker evaluates
     exports: list[str]  # the iteration's variables that the kernel needs
     assigned: set[str]  # those of the exports that are sure to have a value in the worker
-    binds: set[str]
+    binds: set[str]  # the variables that the step may assign, in the kernel
     reason: Reason
     blocker: Reason  # what keeps a possibly slow call of it in the kernel, or else `reason`
     cost = 0  # how many of its parts could be slow
     prelude: list[ast.stmt] | None = None  # the start of a `try`, run by the worker; the kernel re-raises its error
     hashed: list[ast.expr] | None = None  # set if the step cannot fail once the worker has hashed these
     leaves = False  # it may skip the statements after it
-    is_quiet = False  # it shows nothing and draws nothing
+    is_quiet = False  # it prints nothing, and makes only known calls
     settled = False  # no later code of the worker can change an object
 
     def workers_part(self) -> list[ast.AST]:

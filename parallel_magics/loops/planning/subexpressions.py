@@ -12,6 +12,7 @@ from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, usage, walk_scope
 from parallel_magics.loops.planning import shortcuts
 
+# Syntax that only puts its operands together, without looking inside them.
 _DISPLAYS = (ast.Tuple, ast.List, ast.Set, ast.Dict, ast.Starred, ast.Slice, ast.FormattedValue)
 _WORK = (ast.Call, ast.BinOp, *COMPREHENSIONS)
 
@@ -50,8 +51,8 @@ class Cutter:
     may_raise: bool = False  # a subexpression may arrive as an exception, which the kernel raises in its place
     subexpressions: list[ast.expr] = field(default_factory=list)
     _rebound: set[str] = field(default_factory=set)  # variables bound by the kernel's parts so far
-    _inspected: bool = False  # those parts look at the iteration's objects
-    _changed: bool = False  # or may change them
+    _inspected: bool = False  # the kernel's parts so far look at the iteration's objects
+    _changed: bool = False  # the kernel's parts so far may change the iteration's objects
 
     def statement(self, node: ast.stmt, keep_call: bool) -> ast.stmt:
         """Return the statement with names in place of the subexpressions that move to the worker.
@@ -72,7 +73,7 @@ class Cutter:
                 return altered(node, iter=self._inside(source))
             case ast.With([item, *items], [first, *rest]):
                 item = altered(item, context_expr=self._inside(item.context_expr))
-                if only_opens(node):  # which sets no mode, and swallows no exception
+                if only_opens(node):  # `open` sets no mode and swallows no exception, so the body can be cut too
                     self._rebound |= usage(item, *items).binds
                     first = self.statement(first, keep_call)
                 return altered(node, items=[item, *items], body=[first, *rest])

@@ -92,10 +92,10 @@ class Cell(abc.ABC):
         # The tqdm bars that were taken off the next loop's iterable.
         self._bars: list[Any] = []
         self.on_iteration: Callable[[], object] = lambda: None  # a background cell saves its progress here
-        self._job: Job | None = None  # of the loop that the cell has reached
+        self._job: Job | None = None  # the job of the loop that the cell has reached
         self._raised: BaseException | None = None  # the exception that this loop raised
         if not self._is_plain:
-            awaits.compiled(tree, filename)  # a syntax error is reported as the user wrote it
+            awaits.compiled(tree, filename)  # report any syntax error against the user's code, before it is rewritten
             self._rewrite()
 
     @abc.abstractmethod

@@ -61,11 +61,10 @@ class LoopConsumer(Consumer):
         self._left: dict[str, tuple[Any, int]] = {}  # the result of `_variables` when the loop stopped
         self.stopped_cell = False  # the loop's exception ended the cell, so a resume runs the rest too
         self.container: Any = loop.site.container and loop.site.container()  # a comprehension's result
-        self._elements: list[Any] = []  # of a list comprehension with one for each item, in input order
+        self._elements: list[Any] = []  # a list comprehension's elements in input order, if each item makes one
         # Before failed items are retried: the elements by their item's index, and how many there were.
         self._before_late: tuple[dict[int, Any], int] = {}, 0
-        # Runs and applies the iterations.
-        self._player: SplitLoop | PlainLoop | None = None  # during a run
+        self._player: SplitLoop | PlainLoop | None = None  # runs and applies the iterations of the current run
         self.left: Iterator[Any] = iter(())  # the items handed back for the user's own code to run
         if self.container is not None:
             loop.variables.add(comprehensions.RESULT, self.container)
@@ -138,6 +137,7 @@ class LoopConsumer(Consumer):
         """Drive the job of a candidate loop, and yield a comprehension's values in lists as they arrive."""
 
         def step() -> bool:
+            """Apply the next range of finished iterations, and return whether the job goes on."""
             job.open()
             if result_range := job.next_range():
                 self.take(run := job.current_run(), result_range)

@@ -135,7 +135,7 @@ class LoopFeed(Feed):
     In place of a whole item, it may send only the loop variables and elements that workers need.
     """
 
-    watches = True
+    watches = True  # record each item's state, to notice an iterator that overwrites the items it has given
 
     def __init__(
         self, iterable: Iterable[Any], namespace: dict[str, Any], iterator: Iterator[Any] | None = None, done: int = 0
@@ -223,7 +223,7 @@ class LoopFeed(Feed):
         """Reset everything that depends on the current plan and run."""
         self._pending, self.outgoing = _PendingWrites(), None
         self.prologue: Prologue | None = None
-        # Asked after an iterator has produced items, with the index of the first and their number.
+        # Says whether items that an iterator has just produced may be sent, given the first one's index and the count.
         self.may_send: Callable[[int, int], bool] = lambda *_: True
         self.may_read_many: Callable[[], bool] = lambda: False  # whether to read many items for each `may_send`
         self._is_shut = False  # `may_send` has refused, so nothing more is read

@@ -35,7 +35,7 @@ class Final(NamedTuple):
 class Stored(NamedTuple):
     """A placeholder for a kept iteration's large temporary.
 
-    It is resolved when the loop ends. The store may hold the value, if that was the temporary's last.
+    `of_store` replaces it when the loop ends. The store has the value only if it was the temporary's last one.
     """
 
     load: Callable[[], Sequence[Any]]

@@ -34,6 +34,7 @@ from parallel_magics.transfer.origin import code_of, package_of
 
 _FEW_ITEMS = 40  # with fewer, one wasted attempt in each worker would slow a loop noticeably
 _COMMITS = frozenset({"commit", "executemany"})  # a database's driver does these in C, where no worker can stop it
+# Calls that give a new iterator or view over their receiver or argument, which no other code holds.
 _VIEWS = frozenset({"items", "keys", "values", "iterrows", "itertuples", "tqdm"})
 
 
@@ -90,9 +91,8 @@ def changed_by_steps(plan: Plan, facts: Facts) -> set[str]:
     A check during the run could find these too late.
     """
     changed = set[str]()
-    names = (
-        [ast.Name(name, ast.Load()) for name in plan.kernel_uses] if plan.cost else []
-    )  # also through local functions
+    # All the kernel's variables are searched, so that calls through local functions are found too.
+    names = [ast.Name(name, ast.Load()) for name in plan.kernel_uses] if plan.cost else []
     for function in facts.called_by([*names, *(step.kernel for step in plan.steps if step.cost)]).functions:
         if function.__globals__ is facts.namespace:
             used = names_in(code_of(function))

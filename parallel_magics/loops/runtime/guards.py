@@ -45,7 +45,7 @@ class Guards:
         lessons: Lessons,
         spell: Callable[[str], str],
     ) -> None:
-        self._spell = spell  # writes the options in advice as the user gives them
+        self._spell = spell  # respells the flags in advice as keywords, for `pm.parallel`
         plan, self._read_after_steps = program.plan, program.read_after_steps
         self._plan, self._shared, self._variables, self._prologue = plan, shared, variables, prologue
         self._reached: WeakKeyDictionary[Packet, tuple[dict[int, int], Extents]] = WeakKeyDictionary()
@@ -58,7 +58,7 @@ class Guards:
             raise UnsafeLoop(
                 f"It may change {self._columns.arrays[0][0]} in rows that it has yet to read. Loop over a copy."
             )
-        slots = [slot for slot, _ in lessons.slots.values()]  # the workers' recorded edits change these
+        slots = [slot for slot, _ in lessons.slots.values()]  # not watched, since workers' recorded edits change them
         self._skipped = {*lessons.containers, *(id(slot.owner) for slot in slots)}
         self._unwatched = plan.private | {slot.name for slot in slots if slot.owner is None}
         self._watch = (
@@ -131,7 +131,7 @@ class Guards:
                 for last, extents in reached
             ):
                 self.set_back(setback, index + 1)
-                for packet in packets:  # or the feed would take the change for its iterator's, and use an older copy
+                for packet in packets:  # otherwise the feed would blame its iterator, and restore an older copy
                     packet.watches = {at: each for at, each in packet.watches.items() if id(obj) not in each.entries}
 
     def _reach(self, packet: Packet) -> tuple[dict[int, int], Extents]:

@@ -30,8 +30,8 @@ from parallel_magics.options import LoopOptions, Options, flags_as_keywords
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.transfer.tracking.changes import Watch
 
-_MOST_PLANS = 4
-_SLOW_ITEM = 0.001
+_MOST_PLANS = 4  # a setback leads to a new plan only until this many variables have been moved to the kernel
+_SLOW_ITEM = 0.001  # seconds; the least time for an item at which a loop that was too quick tries workers again
 TOO_QUICK = Setback("its items are too quick to be worth sending", is_about_speed=True)
 
 
@@ -47,7 +47,7 @@ class LoopEnding(enum.Enum):
 class Hooks(Protocol):
     """Finds the candidate loops inside those statements of a loop that run in the kernel."""
 
-    name: str  # of the variable through which the rewritten code finds this object
+    name: str  # the variable through which the rewritten code finds this object
     jobs: int  # how many jobs the candidate loops have run in workers
     takes_keywords: bool  # the options come from `pm.parallel`, and not from a magic's flags
     on_tick: Callable[[], object]  # another thread calls it several times a second, if the cell makes any call
@@ -80,8 +80,8 @@ class Loop:
     is_explicit: bool  # the user asked for this loop, so it starts in workers and its job covers all its items
     # A candidate loop's own check, which raises `UnsafeLoop` if the plan does not suit it.
     check: Callable[[Program, Facts], object] = lambda *_: None
-    memo: Memo | None = None
-    item_seconds: float | None = None  # as far as it has been measured
+    memo: Memo | None = None  # caches a candidate loop's program from one entry to the next
+    item_seconds: float | None = None  # the time that one item takes, if that has been measured
 
     is_early: bool = False  # its run has started before the kernel had finished the first item
     ending: LoopEnding = LoopEnding.NOT_YET
@@ -202,7 +202,7 @@ class Loop:
         return program
 
     def _check_iterable(self, options: Options, first: dict[str, Any]) -> None:
-        """Raise `UnsafeLoop` if taking items early would show, unless an option leaves no other way."""
+        """Raise `UnsafeLoop` if taking items early could change what the loop does, unless an option needs workers."""
         if self.feed.is_pure or not self.may_fall_back(options):
             return
         code, variables = programs.plain_code(self.syntax, self.filename), self.variables

@@ -40,9 +40,8 @@ class Hoister:
         self._loop, self._given, self._prologue, self.needed = loop, given, prologue, set(needed)
         self._effects, self._uses, self._serial = given.effects, given.uses, 0
         self._body, self._targets = loop.body, set(target_names(loop.target))
-        self._changing = (
-            prologue.variables - prologue.readers
-        )  # the variables whose values the rest of the body is given
+        # The prologue's variables whose values are sent to the rest of the body.
+        self._changing = prologue.variables - prologue.readers
         self._changed_by_rest = set().union(*map(self._changed_by_slow_part, self._body)) - prologue.variables
 
     def _changed_by_slow_part(self, statement: ast.stmt) -> set[str]:
@@ -142,7 +141,10 @@ class Hoister:
         return altered(node, **{name: self._hoist(value, flow, first, consumed) for name, value in fields.items()})
 
     def _hoist(self, node: Any, flow: PrologueFlow, first: list[ast.stmt], consumed: bool = False) -> Any:
-        """Return the node with values in place of its draws and reads, and add the code for those to `first`."""
+        """Return the node with values in place of its draws and reads, and add the code for those to `first`.
+
+        `consumed` means that the node is an argument of a call that reads a generator at once.
+        """
         if isinstance(node, list):
             return [self._hoist(each, flow, first, consumed) for each in node]
         if not isinstance(node, ast.AST) or not self._has_effect(node) or isinstance(node, ast.Lambda):

@@ -26,7 +26,7 @@ class ProloguePlan:
     reads: set[str] = field(default_factory=set)  # the calls that read from `readers`, as text
     refitted: set[str] = field(default_factory=set)  # estimators, of which each iteration fits a copy
     depths: dict[str, int] = field(default_factory=dict)  # how many levels deep the prologue changes each variable
-    texts: dict[str, str] = field(default_factory=dict)  # each value, as the user wrote it
+    texts: dict[str, str] = field(default_factory=dict)  # the user's text for each generated expression
     lines: dict[int, bool] = field(default_factory=dict)  # the prologue's lines; False if it runs only a part
     breaks: bool = False  # the prologue runs a `break` that ends the loop
 

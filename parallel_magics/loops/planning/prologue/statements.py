@@ -25,12 +25,15 @@ from parallel_magics.loops.planning.prologue.plan import ENDED, UNTIL, PrologueC
 from parallel_magics.loops.planning.templates import expression, fill
 
 _Halves = tuple[list[ast.stmt], list[ast.stmt]]  # statements for the prologue, and for the rest of the body
-_USUAL_WALKS = 6  # over the body, to settle what goes into the prologue
-_MOST_PASSES = 16  # over an inner loop in one walk. Without a limit, each level of nesting could double them
+_USUAL_WALKS = 6  # walks over the body that are always allowed, to settle what goes into the prologue
+_MOST_PASSES = 16  # passes over an inner loop in one walk; without a limit, each level of nesting could double them
 
 
 def peel(loop: ast.For, given: PrologueChoices, takes_breaks: bool) -> ProloguePlan | None:
-    """Return a prologue with as much of `given` as can go into one together, or None if nothing can."""
+    """Return a prologue with as much of `given` as can go into one together, or None if nothing can.
+
+    With `takes_breaks`, a prologue is tried even if it would only decide where the loop ends by `break`.
+    """
     variables, draws, needed = given.variables | given.readers, dict(given.draws), set[str]()
     for _ in range(_USUAL_WALKS + spare_walks(loop.body)):
         if not (variables or draws or takes_breaks):
@@ -56,7 +59,7 @@ class _Peeler(Hoister):
         """Fill in the `ProloguePlan`. It is valid only if `staying` and `staying_generators` are empty afterwards."""
         prologue = self._prologue
         self.staying: set[str] = set()  # the variables that cannot go into the prologue after all
-        self.staying_generators: set[int] = set()  # by their ids
+        self.staying_generators: set[int] = set()  # the ids of the random generators that cannot go into it either
         self.sources: defaultdict[str, set[str]] = defaultdict(set)  # what the prologue needs for each temporary
         self._passes = Counter[ast.For]()
         self._note_depths()
@@ -236,7 +239,10 @@ for {element} in SOURCE:
         return ours, theirs
 
     def _concerns_prologue(self, node: ast.stmt, flow: PrologueFlow, jumps: bool = True) -> bool:
-        """Return whether a compound statement holds anything that the prologue should run."""
+        """Return whether a compound statement holds anything that the prologue should run.
+
+        Without `jumps`, neither a `break` or `continue` nor a change to a `needed` temporary counts.
+        """
         leaves = jumps and any(isinstance(part, ast.Break | ast.Continue) for part in walk(node))
         binds = self._changes(node) if jumps else self._changes(node) - self.needed
         return leaves or self._has_effect(node) or self._is_wanted(binds)
@@ -257,7 +263,7 @@ for {element} in SOURCE:
         flow.stale |= (changes & prologue.variables) - prologue.readers
         prologue.lines |= dict.fromkeys(range(node.lineno, (node.end_lineno or 0) + 1), True)
         first, rest = self._give(changes - prologue.variables, node, flow)
-        if not rest:  # so that its exception, if any, is raised at this place
+        if not rest:  # the rest still needs a point at which to raise the statement's exception, if any
             first, rest = self._give_nothing(node, flow)
         return [node, *first], rest
 

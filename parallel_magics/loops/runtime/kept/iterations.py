@@ -25,16 +25,16 @@ from parallel_magics.transfer.names import names_in, words_of_code
 from parallel_magics.transfer.pickling import Loose
 from parallel_magics.worker.messages import TEMPORARIES, OutputEvent
 
-_LARGEST_TEMPORARY = 256 << 20
-_BODY = "the loop's body"  # the name of that part of a version
+_LARGEST_TEMPORARY = 256 << 20  # bytes; a larger last value is not saved
+_BODY = "the loop's body"  # the name under which a `Version` lists the digest of the body
 
 
 class Visit(NamedTuple):
     """One execution of an ordered statement by an iteration, with the values that the worker recorded for it."""
 
-    number: int  # of the step, or 0 if this only carries changes to objects
+    number: int  # the step's number, or 0 if this only carries changes to objects
     values: tuple[Any, ...]
-    deltas: tuple[Any, ...]
+    deltas: tuple[Any, ...]  # the changes to objects that the kernel must make before the step
 
 
 def _names(nodes: list[Any]) -> set[str]:
@@ -74,9 +74,8 @@ class Iterations(KeptWork):
         self.further_parts[_BODY] = digest(layout.body_text.encode())
         steps = [(step.position, list(map(self._label, step.labels))) for step in layout.steps]
         self._outline = json.dumps([digest(layout.work_text.encode()).hex()[:8], steps], separators=(",", ":"))
-        self._latest: dict[
-            str, tuple[int, ItemKey | None]
-        ] = {}  # the last item to assign each temporary, and its key if the value is still to be saved
+        # The last item to assign each temporary, and its key if the value is still to be saved.
+        self._latest: dict[str, tuple[int, ItemKey | None]] = {}
 
     def _values_of(self, names: set[str]) -> dict[str, Any]:
         """Return the values of those of these variables that exist and are not in `local`."""

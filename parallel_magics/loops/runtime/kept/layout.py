@@ -87,7 +87,7 @@ class LoopLayout:
                     if node.prelude is None and _is_quick(part):
                         recorded.labels.append(part)
                     else:
-                        # a safe marker, since no loop body can yield
+                        # `yield` marks the expression safely, since no loop's body can contain one.
                         made.append(ast.Expr(ast.Yield(_undrained(part))))
                         recorded.labels.append(f"#{(slow := slow + 1)} {_short_digest(_undrained(part))}")
                 recorded.labels += [f"#{(slow := slow + 1)} error"] if node.prelude is not None else []
