@@ -5,7 +5,8 @@ from typing import Any
 
 from parallel_magics.transfer.pickling import Known
 
-# How an object was sent: with the job's shared data, with some items, or back from the running iteration.
+# Objects are numbered in three separate spaces, by how they were sent: with the job's shared data, with some items, or
+# back from the running iteration.
 SHARED, ITEMS, RETURNED = range(3)
 
 

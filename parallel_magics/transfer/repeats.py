@@ -23,7 +23,7 @@ class _Repeat(NamedTuple):
     """The last plain function that was packed."""
 
     parts: list[object]
-    modules: int  # how many were loaded
+    modules: int  # the length of `sys.modules` when it was packed
     shared: SharedData
 
     def serves(self, parts: list[object]) -> bool:

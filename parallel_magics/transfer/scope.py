@@ -27,7 +27,7 @@ class Scope:
     kept: Container[str] = ()  # variables that must not be overwritten
     kept_classes: Container[type] = ()  # classes whose attributes must not be overwritten
     received: dict[str, Any] = field(default_factory=dict)  # the variables that have been set
-    closers: list[Callable[[], object]] = field(default_factory=list)  # close handles that may hold a lock
+    closers: list[Callable[[], object]] = field(default_factory=list)  # each closes a handle that may hold a lock
     attachments: list[Attachment] = field(default_factory=list)
 
 

@@ -35,9 +35,8 @@ class Segment:
             else:
                 os.close(self.detach())
             raise
-        self.size += (
-            -(-written // system.machine.PAGE) * system.machine.PAGE
-        )  # whole pages, so that a written page belongs to only one buffer
+        # Round up to whole pages, so that a written page belongs to only one buffer.
+        self.size += -(-written // system.machine.PAGE) * system.machine.PAGE
         return offset, written
 
     def map(self) -> memoryview | None:

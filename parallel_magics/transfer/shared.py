@@ -67,30 +67,32 @@ class SharedData:
         _patch_finder.holders[id(self)] = self
         self.segment = Segment()
         self.parcels: list[Parcel] = []
-        self.objects: list[Any] = []
+        self.objects: list[Any] = []  # the originals that a worker's results may refer to, in the order of numbering
         self.known: Known = {}
         self.variables: dict[str, Any] = {}
-        self.own_modules: list[str] = []
-        self.libraries: set[str] = set()  # the top-level packages that it refers to
-        self.required: set[str] = set()  # the modules without which it cannot run
+        self.own_modules: list[str] = []  # the user's own modules that the job uses
+        self.libraries: set[str] = set()  # the top-level packages that the job refers to
+        self.required: set[str] = set()  # the modules without which the job cannot run
         self._local, self._carried = local, carried
+        # Each returns a special reducer for a class, or None: the first in the shared data, the second in items.
         self.reducers: Callable[[type], Any] | None = None
         self.item_reducers: Callable[[type], Any] | None = None
-        self.words: set[str] = set()  # every name that its code mentions
+        self.words: set[str] = set()  # every name that the job's code mentions
         self.modules_seen: set[str] = set()  # modules whose data has been shared, or must not be
-        self.written: set[str] = set()  # the variables that its code rebinds
-        self.read: set[str] = set()  # and those that it reads, whether they exist or not
-        self.withholds_in_variables = True  # true for a loop, which can only name whole variables
-        self.kernel_state: str | None = None  # why its code must run in the kernel, if it must
-        self.has_unknown_pickle = False
-        self.generators: dict[int, Any] = {}  # by id, the random generators that its libraries keep for themselves
+        self.written: set[str] = set()  # the variables that the job's code rebinds
+        self.read: set[str] = set()  # the variables that the job's code reads, whether they exist or not
+        # Whether unsendable parts of variables may be replaced by `Withheld`. A map allows that only in its roots.
+        self.withholds_in_variables = True
+        self.kernel_state: str | None = None  # why the job's code must run in the kernel, if it must
+        self.has_unknown_pickle = False  # an unfamiliar library pickled an object, and may have dropped a part
+        self.generators: dict[int, Any] = {}  # by id, the random generators that the job's libraries keep
 
     def add(self, roots: Mapping[str, object], names: Names | None = None) -> None:
         """Share `roots`, and whatever code with these `names` needs. Error messages call the roots by their keys."""
         self._append(self._pack(roots, names))
 
     def add_stand_ins(self, blanks: list[tuple[Any, object]]) -> None:
-        """Replace objects in workers: each is paired with a blank, and from now on arrives as that blank's copy."""
+        """Make workers get a stand-in wherever one of these objects is sent. `blanks` pairs each with its `Blank`."""
         packed, originals = pack(((), tuple(blank for _, blank in blanks)), self._packing(), dict), dict[int, Any]()
         for key, blank in packed.originals.items():
             originals[key] = next((obj for obj, each in blanks if each is blank), blank)
@@ -192,6 +194,7 @@ class SharedData:
         self.segment, self.parcels, self._sources, self._uses_cache = Segment(), [], None, False
 
     def _packing(self) -> Packing:
+        """Return the options for pickling a part of the shared data."""
         return Packing(
             namespace=self.namespace,
             own=self.own,

@@ -8,8 +8,8 @@ from parallel_magics.transfer import blame
 from parallel_magics.transfer.callees import callees
 from parallel_magics.transfer.pickling import Packed, Packing, pack
 
-_MOST = 16
-# Code with one of these may use what it does not name.
+_MOST = 16  # the most objects to withhold from one value
+# Code that mentions one of these names may use attributes without naming them.
 _REFLECTION = frozenset({"vars", "__dict__", "deepcopy", "dump", "dumps", "asdict"})
 _WHOLE_DICT = frozenset({"items", "values"})
 _LOOKUP = re.compile(r"""\.(\w+)|\[(['"])(.*?)\2\]""")

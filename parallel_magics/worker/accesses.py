@@ -42,7 +42,7 @@ class Use(enum.IntEnum):
     LIST = 1
     REPLACE = 2
     APPEND = 3
-    UPDATE = 4  # in place
+    UPDATE = 4  # changes the file in place
     REMOVE = 5
     MAKE_FOLDER = 6
 
@@ -60,7 +60,8 @@ class Listener(Protocol):
 current = ContextVar[Listener | None]("who is told of this code's accesses", default=None)
 for_all_threads: Listener | None = None  # used in a worker, since an item may start threads
 _inside = threading.local()  # a listener's own accesses do not count
-_in_kernel, _users, _lock = Patches(), 0, threading.RLock()  # several jobs may watch at once
+# The wrappers installed in the kernel, and how many callers need them, since several jobs may watch at once.
+_in_kernel, _users, _lock = Patches(), 0, threading.RLock()
 
 
 def stamp(path: str, use: Use = Use.READ) -> tuple[int, int] | None:

@@ -40,11 +40,12 @@ class Actions:
     def __init__(self, permission: Permission, is_doubtful: Callable[[], bool]) -> None:
         """While `is_doubtful()` says that the running item may be discarded, it may do nothing irreversible."""
         self.permission, self._is_doubtful = permission, is_doubtful
-        self.lasting: Action | None = None  # the action that must not be repeated, of the last item that had one
+        self.lasting: Action | None = None  # the last item's action among those that must not be repeated
         self.forbidden: Action | None = None  # the action of the first item that was stopped
-        self.may_have_acted = False  # applies to the first block, which the kernel may run again to compare
+        # The first block has shown signs of a side effect, so it must not be run again to compare results.
+        self.may_have_acted = False
         self.has_acted_unseen = False  # compiled code has made a write call, which nothing could undo
-        self.sleeps = 0
+        self.sleeps = 0  # how many times the main thread has called `time.sleep`
         self.count = 0  # how many wrapped calls were made; they account for writes to disk
 
     def add(self, action: Action, is_repeatable: bool) -> None:
@@ -103,6 +104,7 @@ class DiskWrites:
 
     @staticmethod
     def _read(actions: Actions) -> tuple["_Writes", int, int]:
+        """Return this thread's writes so far, the number of wrapped calls, and the number of imported modules."""
         return _writes(), actions.count, len(sys.modules)
 
     def look(self, item: int) -> None:
@@ -166,6 +168,7 @@ class _Writes(NamedTuple):
 
 
 def _writes() -> _Writes:
+    """Return what this thread has written so far, or zeros if the system does not say."""
     if sys.platform == "linux" and (descriptor := _counters()) is not None:
         with suppress(OSError):
             if found := _WRITES.search(os.pread(descriptor, 512, 0)):

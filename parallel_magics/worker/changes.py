@@ -30,7 +30,7 @@ class LostChanges:
         self._watch, self._budget = Watch(shared, self.exempt, trees), Budget(free=2e-4)
         self._held_by_items: dict[int, Any] = {}
         self._reported: set[object] = set()
-        self._cached: set[int] = set()
+        self._cached: set[int] = set()  # the ids of the watched results of cached functions
         self._modules: dict[str, dict[str, Any]] = {}  # each watched module's original variables
         self._unsent: list[Change] = []
 

@@ -19,13 +19,13 @@ from parallel_magics.worker.reports import INTERVAL, Reporter, ReporterThread
 from parallel_magics.worker.session import Runner, Session
 from parallel_magics.worker.tries import repeats
 
-_WORTH_A_LOOK = 0.005  # after a block of more seconds than this, check for lost changes at once
+_WORTH_A_LOOK = 0.005  # after a block that took more seconds than this, check for lost changes at once
 _WORTH_A_COUNT = 0.0002  # a shorter block is unlikely to have written to disk
 _BRIEF = 0.01  # a shorter chunk cannot have taken much memory
 
 
 class ChunkRun:
-    """Runs one chunk, block by block, until it ends, fails or is trimmed."""
+    """Runs one chunk, block by block, until it ends, an item fails, or the kernel shortens or cancels it."""
 
     def __init__(
         self, command: RunChunk, session: Session, page: Page, channel: Channel, reporter_thread: ReporterThread
@@ -38,7 +38,7 @@ class ChunkRun:
         )
         self._page, self._reporter = page, Reporter(channel, session, command, page)
         self._interruptible, self._copies = False, list[Any]()
-        self._block_seconds = _WORTH_A_COUNT  # of the latest block
+        self._block_seconds = _WORTH_A_COUNT  # how long the latest block took
 
     def interrupt(self, frame: FrameType | None) -> None:
         """Handle SIGINT: raise `KeyboardInterrupt` if this chunk was cancelled, and not only the other lane's."""
@@ -171,7 +171,7 @@ class ChunkRun:
         """Run the remaining items block by block, with the checks and reports that are due between blocks."""
         command, session, lane, reporter = self._command, self._session, self._lane, self._reporter
         start, origin, work, spec = reporter.start, command.origin, reporter.work, session.spec
-        disk: actions.DiskWrites | None = None  # it serves successive blocks, since each reading is slow
+        disk: actions.DiskWrites | None = None  # reused for successive blocks, since reading the counters is slow
         while not work.halted and (spec.tolerant or not reporter.failed) and lane.claim(start):
             stop = min(command.stop, start + command.block - (start - origin) % command.block)
             first, entered = not session.has_run, time.perf_counter()
@@ -218,5 +218,5 @@ class ChunkRun:
                 self._check()
             if is_due or session.changes.has_news:
                 self._flush()
-                disk = None  # to send results may take a write
+                disk = None  # sending results may write to a file, which must not count as an item's write
             start = stop

@@ -39,7 +39,7 @@ class Home:
             module=session.module, kept=kept, kept_classes={obj for obj, _ in changed if isinstance(obj, type)}
         )
         self.hooks = importer.waiting_hooks()
-        self._own = self._others()
+        self._own = self._others()  # the values that are restored after each job
 
     def _others(self) -> dict[str, Any]:
         """Return the variables that the initializer has not set or changed."""

@@ -29,7 +29,7 @@ from parallel_magics.worker.preloading import Preload
 def serve() -> None:
     """Run the launcher's main loop until the kernel disconnects. The connection to the kernel is passed as stdin."""
     channel = Channel.adopt(os.dup(0), blocking=False)
-    system.machine.volunteer_for_oom_killer(450)  # Linux may take a second victim while the first is still ending
+    system.machine.volunteer_for_oom_killer(450)  # Linux may kill a second process while the first is ending
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     children, running, requests = system.processes.Children(), dict[int, Any](), list[Delivery]()

@@ -23,6 +23,7 @@ class FunctionItem(NamedTuple):
 
 
 def make_call(call: FunctionItem) -> Any:
+    """Make the call that an item describes. This is the function that is mapped over `FunctionItem` objects."""
     return call.function(*call.args, **call.kwargs)
 
 
@@ -45,7 +46,7 @@ class MapTask(NamedTuple):
     """Says which function of the shared data to call on each item, and how."""
 
     label: str  # the function's label in the shared data
-    star: bool
+    star: bool  # whether to unpack each item into arguments, as `starmap` does
     by_reference: bool  # whether an item that is returned unchanged resolves to the kernel's original object
     local: tuple[str, ...] = ()
     cure: str = "Return plain data instead. Keep what must stay in a worker with pm.per_worker(factory)."

@@ -69,7 +69,7 @@ class Permission(enum.IntEnum):
 
 
 class Trace(enum.StrEnum):
-    """The kinds of `OutputEvent` that are not output, but report what an attempt in a worker has used."""
+    """The kinds of `OutputEvent` that are not output, but report what an item has used in a worker."""
 
     PATH = "path"  # a path, its `Use`, and for a read its `accesses.stamp`
     VARIABLE = "variable"  # an environment variable, its value, and whether the user's own code read it
@@ -98,11 +98,11 @@ class Repeat(NamedTuple):
 
 
 class Checks(NamedTuple):
-    """What a worker must record, so that the kernel can check its attempts at items."""
+    """What a worker must record, so that the kernel can check each item before it accepts the result."""
 
     folder: str | None = None  # for the log of changes to files, unless the worker is on another machine
     shared_paths: frozenset[str] = frozenset()  # an item waits for its turn before it uses one of these
-    is_kept: bool = False
+    is_kept: bool = False  # the job saves its results in a store
     draws: SerialDraws | None = None
     # The kernel's `hash("hash")`, if the kernel can take over items that call `hash`.
     hash_of_a_string: int | None = None
@@ -117,7 +117,7 @@ class JobSpec(NamedTuple):
     workers: int
     threads: int
     entropy: Entropy
-    private: tuple[str, ...]
+    private: tuple[str, ...]  # the variables of which each worker may change its own copy
     output_limit: float
     factories: tuple[frozenset[Token], int]  # the live `per_worker` factories, and the kernel's `tokens.origin`
     trees: frozenset[int] = frozenset()  # the numbers of the `Tree` objects that the kernel has cached
@@ -153,9 +153,9 @@ class RunChunk(NamedTuple):
     attempt: int  # each retry draws different random numbers
     items: list[Parcel]
     items_mapped: bool
-    first_object: int  # the reference number of the items' first object, within their `Packet`
-    shares: list[Parcel]
-    spec: JobSpec | None
+    first_object: int  # the position of these items' first object among the objects of their `Packet`
+    shares: list[Parcel]  # the parts of the shared data that this worker does not have yet
+    spec: JobSpec | None  # only with the worker's first chunk of the job
     closed: list[int]  # earlier jobs that were too small to be worth a `Finish` of their own
 
 
@@ -199,10 +199,10 @@ class Findings(NamedTuple):
 
     changes: tuple[Change, ...] = ()
     drawn: tuple[str | int, ...] = ()  # the random generators that were used, by module name or reference number
-    unsettled: bool = False  # the kernel should wait for `Finished`
+    unsettled: bool = False  # a check is still due or a handle is open, so the kernel should wait for `Finished`
     resident: bool = False  # the worker holds `per_worker` state
     unfollowed: tuple[Unfollowed, ...] = ()
-    lasting: Action | None = None  # the action that must not be repeated, of the last item that had one
+    lasting: Action | None = None  # the last item's action among those that must not be repeated
     forbidden: Action | None = None  # the action of the first item that was stopped for lack of permission
     # The first block made a wrapped call or waited, or there is `per_worker` or CUDA state.
     may_have_acted: bool = False
@@ -228,7 +228,7 @@ class Report(NamedTuple):
     events: list[OutputEvent]
     seconds: float
     cpu_seconds: float  # includes subprocesses that have ended
-    time: float  # when it was sent, by `perf_counter`
+    time: float  # when the report was sent, by `perf_counter`
     last_began: float  # roughly when the latest item began
     ended: bool
     failure: Parcel | None

@@ -24,7 +24,7 @@ from parallel_magics.worker.session import ChunkResults, Session
 INTERVAL = 0.1
 _FIGURES_INTERVAL = 1.0
 
-# `loaders/` replaces this when it starts to watch this worker.
+# Returns statistics of this worker's data loaders. `loaders/` replaces it when it starts to watch this worker.
 describe_loaders: Callable[[], list[dict[str, Any]]] = list
 
 
@@ -33,7 +33,7 @@ def _cpu_seconds() -> float:
 
 
 class Reporter:
-    """Sends the reports of one chunk. The main thread and the reporter thread share it, under the latter's lock."""
+    """Sends the reports of one chunk. The main thread and the reporter thread share it, under `ReporterThread.lock`."""
 
     def __init__(self, channel: Channel, session: Session, command: RunChunk, page: Page) -> None:
         self._channel, self._session, self._command, self._page = channel, session, command, page

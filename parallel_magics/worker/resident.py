@@ -31,9 +31,10 @@ class _Made:
     listener: accesses.Listener | None
     inputs: bytes = b""  # a hash of all the code and data that the factory refers to
     value: Any = None
-    files: dict[tuple[str, Use], object] = field(default_factory=dict)  # the files it read, with stamps
-    variables: dict[str, str | None] = field(default_factory=dict)  # the environment variables it read
-    written: set[str] = field(default_factory=set)
+    files: dict[tuple[str, Use], object] = field(default_factory=dict)  # the files that the factory read, with stamps
+    variables: dict[str, str | None] = field(default_factory=dict)  # the environment variables that it read
+    written: set[str] = field(default_factory=set)  # the paths that it wrote and their folders, which are not compared
+    # The `period`, or in a worker the `PerWorker` copy, for which `is_current` need not be asked again.
     checked_for: object = None
 
     def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> Any:
@@ -71,7 +72,8 @@ class _Made:
 
 identity: Worker | None = None
 built: dict[tokens.Token, _Made] = {}  # by the token of the factory
-period = object()  # replaced for each job and cell; the kernel checks its objects once in each period
+# Replaced for each job and cell. The kernel checks once in each period whether a `per_worker` object is out of date.
+period = object()
 is_kept = False  # the running job saves its results in a store
 
 

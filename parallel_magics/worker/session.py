@@ -41,7 +41,7 @@ class ChunkResults:
     values: list[Any] = field(default_factory=list)
     ends: list[int] | None = None  # where each item's values end in `values`; None if each item has exactly one
     halted: bool = False  # an item has asked that no later one should run
-    ready: int = 0  # the reporter thread may send this many; a block's last item waits for its figures
+    ready: int = 0  # how many items the reporter thread may send; a block's last item waits for its figures
     cutoff: int = sys.maxsize  # caps `done`, since an item that swallows an interrupt has not finished
     checked: int = 0  # items covered by the last check for lost changes; -1 while an earlier chunk's are unchecked
     as_copies: bool = False  # send items back by value, not as the originals
@@ -122,12 +122,12 @@ class Session:
         self.generators = SerialGenerators(spec.entropy, spec.checks.draws, self.namespace)
         self.undo = ExitStack()  # undoes the job's patches to modules and classes
         self.roots: dict[str, Any] = {}  # shared objects that have a label and no variable, such as a map's function
-        self.objects: list[Any] = []
+        self.objects: list[Any] = []  # the copies of `SharedData.objects`, in the same order
         self._shared: Known = {}
         self._known: Known = {}
         self._trees: dict[int, Tree] = {}  # by number
         self._watched_trees: dict[int, Tree] = {}  # by the id of the root
-        self._unnumbered: list[tuple[Tree, int]] = []  # with their first positions among the objects
+        self._unnumbered: list[tuple[Tree, int]] = []  # trees not yet numbered, each with its start in `objects`
         self.changes = LostChanges(self._shared, self._watched_trees)
         data_cache.keep_only(spec.trees)
         self.unfollowed: list[Unfollowed] = []
@@ -138,8 +138,8 @@ class Session:
         self.runner: Runner | None = None
         self.unopened: list[tuple[Parcel, memoryview | None]] = []  # shared data that waits for a chunk to run
         self.away: dict[str, Any] = {}  # the job's variables, while another job uses the initializer's namespace
-        self.broken: BaseException | None = None  # the shared data could not be loaded
-        self.output_room = spec.output_limit
+        self.broken: BaseException | None = None  # the error that kept the shared data from loading
+        self.output_room = spec.output_limit  # how many more characters of output this worker may send
         self.has_run = False
         self._has_dataframes = False
 

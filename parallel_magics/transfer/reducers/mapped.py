@@ -1,4 +1,7 @@
-"""Reducers that keep the user's shared memory shared, as a forked pool would, for the drop-in pools."""
+"""Reducers that keep the user's shared memory shared with workers, as it would be in a forked pool.
+
+`Pool`, `Executor` and joblib use them for arrays, tensors and ctypes values. A map or a loop uses only `for_files`.
+"""
 
 import ctypes
 import functools

@@ -32,6 +32,7 @@ def code(blob: bytes) -> CodeType:
 
 
 def module_globals(name: str) -> dict[str, Any]:
+    """Import a module and return its globals, for a rebuilt function that belongs to it."""
     return vars(importlib.import_module(name))
 
 

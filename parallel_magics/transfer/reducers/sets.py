@@ -58,6 +58,7 @@ SetInOrder, FrozenSetInOrder = _in_order(set), _in_order(frozenset)
 
 
 def _set_order(members: Any, order: list[Any] | tuple[Any, ...]) -> None:
+    """Make a `SetInOrder` or `FrozenSetInOrder` iterate in this order."""
     members.__iter__ = order.__iter__
 
 
@@ -89,7 +90,7 @@ class Ordered:
 def keeps_its_order(members: Any) -> bool:
     """Return whether to leave a set to plain `pickle`: its copy keeps the order, or it is a frozenset of objects.
 
-    Such a frozenset may indirectly contain itself.
+    Such a frozenset may indirectly contain itself, and `Ordered` could not rebuild that cycle.
     """
     if len(members) < 2 or (type(members) is frozenset and not all_flat(members)):
         return True

@@ -21,7 +21,7 @@ class TracebackEntry(NamedTuple):
     function: str
     first_line: int
     line: int
-    span: tuple[int | None, ...]  # the last line, and the columns
+    span: tuple[int | None, ...]  # the last line, the start column and the end column
 
 
 def describe(entry: TracebackType | None) -> tuple[TracebackEntry, ...]:

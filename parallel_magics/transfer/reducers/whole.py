@@ -1,6 +1,6 @@
 """Sends what an object's own pickle drops, such as the attributes that a user has given a dataframe.
 
-Stored results name `fill`, so its name and its arguments must stay.
+The pickles that `--keep` saves refer to `fill` by name, so its name and its arguments must not change.
 """
 
 import copyreg

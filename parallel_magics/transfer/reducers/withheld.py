@@ -9,7 +9,10 @@ _touched: list[str] = []
 
 
 class Withheld:
-    """A placeholder that raises `CannotSend` on any use, and records the use in case the user's code catches it."""
+    """A placeholder that raises `CannotSend` on attribute access, a call, or any other of the `_OPERATIONS`.
+
+    The use is also recorded, in case the user's code catches the error.
+    """
 
     __slots__ = ("_why",)
     _why: str

@@ -40,7 +40,10 @@ def attach(*parts: Any) -> None:
 
 
 def is_notebooks(value: Any, namespace: dict[str, Any], depth: int = 3) -> bool:
-    """Return whether the value is a notebook function, bare or wrapped, or an accessor for a notebook class."""
+    """Return whether the value is a notebook function, bare or wrapped, or an accessor for a notebook class.
+
+    `depth` is how many more wrappers to look inside. A notebook class counts only when it is inside a wrapper.
+    """
     inner: Iterable[object]
     if isinstance(value, FunctionType):
         if value.__globals__ is namespace:
@@ -133,7 +136,7 @@ class _Found(NamedTuple):
     # The result of `PatchFinder._signature` at the search, or None to search again.
     sign: object
     sites: list[_Site]
-    held: list[object]  # so that replacing a patch changes the count of references
+    held: list[object]  # the patches, kept alive so that replacing one changes the reference counts
 
 
 class PatchFinder:
@@ -173,6 +176,7 @@ class PatchFinder:
         return id(namespace), sys.getrefcount(namespace) - ours, sum(map(sys.getrefcount, functions))
 
     def _search(self, namespace: dict[str, Any]) -> list[_Site]:
+        """Search all libraries for patches, reusing what the last search of this namespace has learnt."""
         with self._lock:
             owners, self._owners = self._owners, None  # an interrupt may leave them half searched
             if not owners or owners.namespace is not namespace:

@@ -101,7 +101,7 @@ class Unknown(StandIn):
     __slots__ = ("_adds", "_last", "origin")
 
     def __init__(self, journal: Journal, number: int, adds: bool, origin: object = None, last: Any = None) -> None:
-        """Without `adds`, the value can only be overwritten, and arithmetic stops the item too."""
+        """With `adds`, `+` and `-` are recorded. Without it they stop the item, which can only overwrite the value."""
         # `_last` links the recorded operations: (the earlier link, an operator's name, its operand).
         self._journal, self._number, self._adds, self._last = journal, number, adds, last
         self.origin = origin or object()  # shared by every `Unknown` derived from this one
@@ -170,7 +170,7 @@ class AdditionRecorder(StandIn):
 
 
 class EntryRecorder(StandIn):
-    """Stands for a dict of which items read and write single entries."""
+    """Stands for a dict whose entries items read and write one at a time, and records those reads and writes."""
 
     __slots__ = ("_factory", "_hides", "_kind", "_own", "_start", "_unread", "_values")
 
@@ -181,7 +181,7 @@ class EntryRecorder(StandIn):
         self._start: dict[Any, Any] = {}
         self._values: dict[Any, Any] = {}  # `_start`, plus immutable values stored by this worker's earlier items
         self._own: dict[Any, Any] = {}  # the entries that the running item has read or stored
-        self._unread: dict[Any, object] = {}  # keys that it may only add to, each with the origin of its `Unknown`
+        self._unread: dict[Any, object] = {}  # keys that the item may only add to, each with its `Unknown.origin`
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -219,7 +219,10 @@ class EntryRecorder(StandIn):
         return self._own[key]
 
     def _hidden(self, key: object, default: object, way: Call) -> StandIn | None:
-        """Return a stand-in for the value that the call `way` gives, if items may be adding to it, or else None."""
+        """Return a stand-in that records additions to a key's value, or None if the item should get the real value.
+
+        `way` is the call by which the item looks up the key, and `default` is what that call gives for a missing key.
+        """
         value = self._values.get(key, default)
         if not self._hides or key in self._own or not (is_summable(value) or type(value) in ADDING):
             return None

@@ -1,4 +1,4 @@
-"""Answers the questions about an object's state that packing and planning ask of the trackers."""
+"""Uses the trackers to read an object's state, and to tell whether its identity matters when it is sent."""
 
 from typing import Any
 

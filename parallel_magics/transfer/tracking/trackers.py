@@ -23,11 +23,11 @@ _BARE_CONTAINERS = (OrderedDict, *CONTAINERS)
 
 @dataclass(slots=True)
 class ObjectState:
-    """What one object is like at one moment, to compare with a later one."""
+    """A shallow snapshot of one object, to compare with a later snapshot."""
 
     parts: list[Any]  # compared by identity; the values of the attributes come last
     names: tuple[str, ...] = ()  # the names of the attributes
-    mark: object = None  # compared by equality
+    mark: object = None  # a checksum or other summary of the content, compared by equality
 
 
 Reader = Callable[[Any, Container[int]], ObjectState]
@@ -128,7 +128,7 @@ class CellTracker(Tracker):
 
 
 class MethodTracker(Tracker):
-    """Leads from a bound method, which cannot change, to its object and function, which can."""
+    """Tracks a bound method only so that a `Watch` reaches its object and its function, which can change."""
 
     def read(self, obj: Any, sent: Container[int]) -> ObjectState:
         return ObjectState([obj.__self__, getattr(obj, "__func__", None)])

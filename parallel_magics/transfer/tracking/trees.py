@@ -27,7 +27,7 @@ class TreeSurvey(NamedTuple):
     """The objects that make up a tree, as found by `survey`."""
 
     objects: list[Any]  # the root, and then every mutable object in it
-    is_builtin: bool  # whether plain `pickle` sends it correctly
+    is_builtin: bool  # whether plain `pickle` sends the tree correctly
 
 
 def _of_types(objects: Iterable[Any], types: frozenset[type] | set[type]) -> list[Any]:
@@ -52,9 +52,8 @@ def survey(root: Any) -> TreeSurvey | None:
     for _ in range(_DEEPEST):
         parts = _parts_of(level)
         types = set(map(type, parts))
-        if (
-            types == {tuple} and len(found) == 1 and level[0] is root
-        ):  # a table of tuples: the identity of its rows does not matter, so go straight to their members
+        # In a table of tuples, the identity of the rows does not matter, so go straight to their members.
+        if types == {tuple} and len(found) == 1 and level[0] is root:
             types = set(map(type, parts := list(chain.from_iterable(parts))))
         others = types - ATOMS - _BRANCHES
         if not all(cls.__hash__ is not None and is_value_type(cls) and is_importable(cls) for cls in others - leaves):

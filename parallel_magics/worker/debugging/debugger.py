@@ -16,7 +16,7 @@ from parallel_magics.worker.messages import FailureId, Prompt, Typed
 if TYPE_CHECKING:
     from parallel_magics.worker.debugging.console import Console
 
-_MOST_HELD = 3  # an item may fail after the one that stops the job
+_MOST_HELD = 3  # the most failures to keep; further items may fail after the one that stops the job
 _GPU_SECONDS = 120.0
 _NOT_IN_ITEM = "breakpoint() works in a worker only in an item's own thread, and not in a rank or a background cell."
 
@@ -48,7 +48,7 @@ class Debugger:
     def __init__(self) -> None:
         self._held: dict[FailureId, _Held] = {}
         self._console: Console | None = None  # while an item is traced
-        self._is_talking = False
+        self._is_talking = False  # a debugging session with the kernel is open
         self.lane: Lane | None = None  # the running item's lane
 
     def install(self, mail: Mail, send: Callable[[Prompt], object]) -> None:

@@ -31,18 +31,20 @@ class Context(NamedTuple):
     path: list[str]
     argv: list[str]
     environment: dict[str, str]
-    own_modules: dict[str, tuple[str, int]]
+    own_modules: dict[str, tuple[str, int]]  # the file and version of each of the user's own modules
     recursion_limit: int
-    filters: list[tuple[Any, ...]]
+    filters: list[tuple[Any, ...]]  # `warnings.filters`
     log_levels: tuple[int, dict[str, int]]
     # For each logger of a library's own class, the module that must be imported to create it.
     own_loggers: dict[str, str]
     shows_figures: bool
     settings: dict[str, dict[str, Any]]  # by library and name; pickled until the worker imports the library
-    assigned: dict[LibraryPath, Any]
+    assigned: dict[LibraryPath, Any]  # the values that cells have assigned inside libraries
     imports: list[plugins.Import]
     watches_loaders: bool
-    is_remote: bool = False  # on another machine: use its own path and environment, and its folder if it lacks this one
+    # A worker on another machine keeps its own import path, adds `environment` to its own, and stays in its own folder
+    # if it cannot enter `folder`.
+    is_remote: bool = False
 
 
 def current_folder() -> str | None:
@@ -159,7 +161,7 @@ def _seal(name: str, value: object) -> Loose | CannotSend:
         return _unsent(str(error).partition("\n")[0])
 
 
-_unsent = functools.lru_cache(CannotSend)  # the same object, so that contexts compare equal
+_unsent = functools.lru_cache(CannotSend)  # one error object for each message, so that contexts compare equal
 
 
 class _ByName(type):
@@ -207,7 +209,7 @@ class Follower:
     def __init__(self, gpu: str | None) -> None:
         self._pin = {"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}
         self._modes = ExitStack()  # undoes the last job's modes, such as autocast, and its assignments in libraries
-        self._threads = 1  # as the launcher was started
+        self._threads = 1  # the libraries' current thread limit; the launcher is started with 1
         self._met: dict[str, object] = {}  # for each library, the last wanted and actual settings that matched
         self._followed: object = None  # the last requested environment and thread count, and the resulting environment
 
@@ -254,6 +256,7 @@ class Follower:
         self._followed = context.environment, threads, dict(cpython.raw_environment())
 
     def _follow_logging(self, context: Context) -> None:
+        """Copy the kernel's logging levels. A logger of a library's own class is set once that library is imported."""
         disabled, levels = _log_levels()
         if disabled != context.log_levels[0]:
             logging.disable(context.log_levels[0])

@@ -51,7 +51,7 @@ class Importer:
         self._files: Mapping[str, tuple[str, int]] = {}
         self.sources: dict[str, tuple[str, bytes]] = {}
         self._stale = False  # files may have appeared since the finders last looked
-        self._versions: dict[str, int] = {}
+        self._versions: dict[str, int] = {}  # the version of each user module that this process has loaded
         self._hooks: dict[str, list[Hook]] = {}
 
     def install(self) -> None:

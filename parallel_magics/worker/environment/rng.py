@@ -35,7 +35,7 @@ class Generator:
     save: Callable[[], object]
     restore: Callable[[Any], object]
     words: Callable[[int], bytes]  # draws this many raw words
-    spare: Callable[[], object] = lambda: None  # what `state` leaves out: a cached normal, or how often it has spawned
+    spare: Callable[[], object] = lambda: None  # what `state` omits: a cached normal value, or the number of spawns
 
     def mark(self) -> int:
         """Return a checksum of the state, which is the same in every process and is never 0."""
@@ -109,6 +109,7 @@ def _cached_normal(state: dict[str, Any]) -> float | None:
 
 
 def _torch_words(source: Any, count: int) -> bytes:
+    """Draw `count` 32-bit words from a torch generator, and return their bytes."""
     torch = sys.modules["torch"]
     words = torch.empty(count, dtype=torch.int32, device="cpu").random_(generator=source)
     return ctypes.string_at(words.data_ptr(), words.nbytes)
@@ -223,7 +224,7 @@ class ItemGenerators:
         self._entropy = entropy
         self._generators: dict[str | int, tuple[Generator, int]] = {}
         self._index: int | None = None
-        self._seeded: dict[str | int, object] = {}  # the state of those not drawn from yet, as last seeded
+        self._seeded: dict[str | int, object] = {}  # the state after seeding, of each generator not yet drawn from
 
     def add_global(self, module: str, _: object = None) -> None:
         """Start seeding a module's global generator."""
@@ -254,6 +255,7 @@ class ItemGenerators:
             self._seeded[key] = generator.state()
 
     def _seed_devices(self, seed: int) -> None:
+        """Seed torch's generator on every GPU."""
         if may_use_cuda():  # before CUDA has started, torch keeps the seed for then
             sys.modules["torch"].cuda.manual_seed_all(seed)
 
@@ -266,7 +268,7 @@ class ItemGenerators:
             self._seed_one(key, index)
 
     def end(self, items: int = 1) -> None:
-        """Note which generators the block drew from."""
+        """Note which generators the block drew from. `items`, the block's length, is only for subclasses."""
         while self._seeded:
             key, seeded = self._seeded.popitem()
             if self._generators[key][0].state() != seeded:

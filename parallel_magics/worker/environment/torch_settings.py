@@ -9,7 +9,7 @@ from typing import Any
 
 from parallel_magics.transfer.adapters import cuda_, torch_
 
-_Switch = tuple[Callable[[], Any], Callable[[Any, ExitStack], object]]
+_Switch = tuple[Callable[[], Any], Callable[[Any, ExitStack], object]]  # a setting's reader and its writer
 
 # Flags under `torch.backends`. Order matters: a parent flag or an older TF32 flag also sets flags listed after it.
 _FLAGS = """

@@ -30,10 +30,12 @@ class Drawn(NamedTuple):
 
     key: Key
     items: int
-    start: int | None  # the `Generator.mark` at the start; None if the block began by seeding it, 0 if we seeded it
-    end: Any  # the final state; None if we seeded it, or if it was used in a way that its state does not show
-    seeds: bool  # the block has seeded it
-    after_step: bool  # it was used after one of the block's ordered statements
+    # The `Generator.mark` at the block's start. It is None if the block began by seeding the generator, and 0 if the
+    # worker seeded it by the block's position.
+    start: int | None
+    end: Any  # the final state; None if the worker seeded the generator, or if the state does not show all its use
+    seeds: bool  # the block has seeded the generator
+    after_step: bool  # the generator was used after one of the block's ordered statements
     pattern: Pattern | None = None
 
 
@@ -48,10 +50,10 @@ class SerialGenerators(ItemGenerators):
         self._draws, self._namespace, self._learns = draws, namespace, bool(draws and draws.learns)
         self._origins = dict(draws.origins) if draws else {}
         self._next: dict[Key, int] = {}  # the item whose starting state each seeded generator is in
-        self._marks: dict[Key, tuple[object, int]] = {}  # its `Generator.spare` and `Generator.mark` at that item
+        self._marks: dict[Key, tuple[object, int]] = {}  # each one's `Generator.spare` and `mark` at that item
         self._starts: dict[Key, object] = {}  # the state of every generator at the start of the block
         self._at_step: dict[Key, object] | None = None  # the same, at the block's first ordered statement
-        self._reseeded: dict[Key, bool] = {}  # those the block has seeded, and whether it did so before any draw
+        self._reseeded: dict[Key, bool] = {}  # the generators that the block seeded; True if before any draw
         self._recordings: dict[Key, tuple[Recording, object]] = {}
         self._item = 0
         self.has_drawn = False

@@ -23,7 +23,10 @@ _WORDS = {Use.APPEND: "add to", Use.UPDATE: "change", Use.REMOVE: "remove or ren
 
 
 def tell_of(path: Any) -> Any:
-    """As `_pm_writes(path)` in a loop's code, report a write that compiled code could hide, and return the path."""
+    """Report a write to `path` that compiled code could hide, and return the path.
+
+    A loop's generated code calls this as `_pm_writes(path)`.
+    """
     accesses.tell(path, Use.REPLACE, sys._getframe(1))
     return path
 

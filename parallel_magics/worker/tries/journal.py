@@ -22,7 +22,7 @@ class Recorded(NamedTuple):
 
     containers: tuple[Any, ...]
     slots: tuple[Slot, ...]
-    hidden: tuple[bool, ...]  # for each slot, whether an `Unknown` replaces it; else items see its initial value
+    hidden: tuple[bool, ...]  # for each slot, whether items see an `Unknown` in place of its initial value
     variables: tuple[str, ...]  # the variable through which each container and slot is reached
 
 

@@ -31,7 +31,7 @@ Call = tuple[str, tuple[Any, ...], dict[str, Any]]
 class Pattern(NamedTuple):
     """What each item is expected to draw: the same calls, or else the same number of the generator's raw words."""
 
-    calls: bytes = b""  # a pickled list
+    calls: bytes = b""  # a pickled list of `Call` tuples
     words: int = 0
 
     def skip(self, generator: Generator, items: int) -> None:
@@ -89,7 +89,7 @@ class Recording:
     def __init__(self, generator: Generator, namespace: dict[str, Any]) -> None:
         self._generator, self._patches, self._started = generator, Patches(), time.perf_counter()
         self._calls: list[Call] = []
-        self._depth = 0  # a method of `random.Random` calls others
+        self._depth = 0  # methods of `random.Random` call each other, and only the outermost call is recorded
         source = generator.source
         # Numba and torch accept only the original functions and objects.
         if "numba" in sys.modules or isinstance(source, loaded("torch", "Generator")):

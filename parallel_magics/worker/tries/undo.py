@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from parallel_magics.worker.accesses import Use
 
-_LARGEST_UPDATED = 256 << 20  # to copy a larger file would take much longer than to change a part of it
+_LARGEST_UPDATED = 256 << 20  # bytes; backing up a larger file would take far longer than changing a part of it
 LOG, TURN = ".log", "turn"  # in a run's folder: the logs' suffix, and the file that says which item's turn it is
 
 
@@ -28,11 +28,11 @@ class Entry(NamedTuple):
     path: str
     use: Use
     existed: bool
-    is_harmless: bool = False  # it makes a folder only if there is none
+    is_harmless: bool = False  # the change is a library's `mkdir` with `exist_ok=True`
     copy: str | None = None  # the path of a backup of the old file
-    length: int = 0  # of a file that is appended to
-    modified: int = 0
-    is_notice: bool = False  # it only announces the entry that follows
+    length: int = 0  # the old size of a file that is appended to
+    modified: int = 0  # that file's old modification time, in nanoseconds
+    is_notice: bool = False  # this entry only announces the one that follows, and has nothing to undo
 
     def undo(self) -> None:
         """Restore the path to its state before the change. May raise `OSError`."""
