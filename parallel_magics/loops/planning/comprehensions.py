@@ -76,3 +76,17 @@ def check_late_binding(node: ast.ListComp | ast.SetComp | ast.DictComp) -> None:
                 raise UnsafeLoop(
                     f"The lambdas on line {part.lineno} share `{name}`. Bind it: lambda {name}={name}: ..."
                 )
+
+
+def inlined(inner: ast.For) -> list[ast.stmt]:
+    """Return statements that do the same as the inner loop of an `as_loop` loop, without calling its comprehension.
+
+    They bind the comprehension's variables, so no other code of the user's may be in the same function.
+    """
+    match inner.iter:
+        case ast.ListComp(element, [clause]) if not (clause.is_async or usage(inner.iter).binds):
+            made = fill("TARGET = ELEMENT\nBODY", element, TARGET=inner.target, ELEMENT=element, BODY=inner.body)
+            for test in reversed(clause.ifs):
+                made = fill("if TEST:\n  BODY", test, TEST=test, BODY=made)
+            return fill("TARGET = _pm_each", clause.target, TARGET=clause.target) + made
+    return [inner]

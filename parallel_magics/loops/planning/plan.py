@@ -10,6 +10,7 @@ from parallel_magics.loops.analysis.facts import Path
 from parallel_magics.loops.analysis.guesses import Parts, Skip
 from parallel_magics.loops.analysis.slots import Slots
 from parallel_magics.loops.analysis.usage import jumps
+from parallel_magics.loops.planning.comprehensions import are_elements
 from parallel_magics.loops.planning.prologue.plan import ProloguePlan
 from parallel_magics.loops.planning.steps import Step
 
@@ -64,6 +65,14 @@ class Plan:
         """Return the copies that workers get of variables that the loop changes, under their generated names."""
         for_skip = {self.skip.stand_ins[name]: each for name, each in self.skip.copies.items()} if self.skip else {}
         return for_skip | {each.stand_in: each.copy for each in self.columns}
+
+    @property
+    def only_gathers(self) -> bool:
+        """Whether the loop is a plain comprehension: workers list the elements, and the kernel collects them."""
+        match self.body:
+            case [ast.For(_, elements, [Step(subexpressions=[])])]:
+                return are_elements(elements) and self.whole_item and not (self.prologue or self.handed_over)
+        return False
 
     def workers_side(self) -> list[ast.AST]:
         """Return all the code that a worker runs, including its part of each step."""

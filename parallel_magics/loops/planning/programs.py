@@ -12,7 +12,7 @@ from typing import Any
 from parallel_magics.loops.analysis.copying import copied, rewritten
 from parallel_magics.loops.analysis.usage import jumps, target_names, usage
 from parallel_magics.loops.planning import awaits
-from parallel_magics.loops.planning.comprehensions import are_elements
+from parallel_magics.loops.planning.comprehensions import are_elements, inlined
 from parallel_magics.loops.planning.limits import within_limits
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.prologue.plan import ENDED, UNTIL, ProloguePlan
@@ -110,6 +110,7 @@ def worker_code(plan: Plan, filename: str) -> CodeType:
     """
     recordings = {step: _recording(step, number, plan) for number, step in enumerate(plan.steps, 1)}
     body = rewritten(plan.body, recordings.get)
+    body = inlined(body[0]) if plan.only_gathers else body
     body = _redirect(body, {ast.Continue: "break", ast.Break: "_pm_halt = True; break"})
     exported = {name for step in plan.steps for name in step.exports}
     own = (plan.rebound - plan.carried.keys() - plan.private) - set(plan.sent_targets)

@@ -22,6 +22,7 @@ from parallel_magics.errors import (
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.ledger import ResultRange
 from parallel_magics.loops.planning import advice
+from parallel_magics.loops.planning.comprehensions import RESULT
 from parallel_magics.loops.planning.steps import Step
 from parallel_magics.loops.runtime import finals, threads
 from parallel_magics.loops.runtime.guards import Guards, UntrustedIteration
@@ -32,6 +33,7 @@ from parallel_magics.loops.worker.task import LoopTask, Opened, unwrap
 from parallel_magics.patches import Patches
 from parallel_magics.pool import interrupts
 from parallel_magics.transfer import references
+from parallel_magics.transfer.kinds import all_flat
 from parallel_magics.transfer.pickling import Loose, unpack_loose
 from parallel_magics.transfer.scope import Scope
 from parallel_magics.transfer.tracking.changes import Watch, apply_delta
@@ -182,6 +184,8 @@ class Playback:
         may_be_sealed = self._plan.careful or packet.objects or result_range.is_kept or (traces and traces.originals)
         sealed = may_be_sealed and not _SEALED.isdisjoint(map(type, record))
         watched = self._plan.risky and bool(packet.objects)
+        if self._plan.only_gathers and not (sealed or watched or checks_each) and self._gather(result_range, record):
+            between()
         while self.position < min(result_range.stop, run.end) and not self.broke:
             started, first, item_seconds = time.perf_counter(), self.position, run.item_seconds + self.seconds_each
             is_careful = self._plan.hides_changes and self._guards.looks_each_time(item_seconds)
@@ -221,6 +225,29 @@ class Playback:
             self._warn_if_serial()
             if not self.broke:
                 between()
+
+    def _gather(self, result_range: ResultRange, record: deque[Any]) -> bool:
+        """Add all of a range's elements to a comprehension's result in one call, unless an item needs attention.
+
+        Return whether that was done.
+        """
+        run, result = self._run, self._variables[RESULT]
+        checked = self._traces.next_item(result_range.start) if self._traces else 0
+        if min(checked, run.end) < result_range.stop or run.output.pending or self._plan.hides_changes:
+            return False
+        interrupts.checkpoint()
+        # `filter` skips the zeros that end iterations. Each step's number is followed by a value, or a key and a value.
+        rest, width = iter(record), len(self._task.labels[1])
+        steps = zip(filter(None, rest), *[rest] * width, strict=False)
+        elements = list(map(operator.itemgetter(*range(1, width + 1)), steps))
+        if type(result) is list:
+            result += elements
+        elif all_flat(elements if type(result) is set else list(map(operator.itemgetter(0), elements))):
+            result.update(elements)
+        else:  # a key's own `__hash__` may raise, and that must be traced to its item
+            return False
+        self.position = result_range.stop
+        return True
 
     def _play_many(self, items: list[Any], record: deque[Any]) -> None:
         """Play several iterations in one call. This is the fast path, for those with no output, checks or changes."""
