@@ -57,7 +57,7 @@ class MapConsumer(Consumer):
         if not iterables:
             raise TypeError("give at least one iterable after the function")
         self._fn, self._iterables, self._star = fn, iterables, star or len(iterables) > 1
-        self._today: Callable[[], Any] | None = None  # after a stop, finds the function as it is now defined
+        self._look_up_again: Callable[[], Any] | None = None  # after a stop, finds the function as it is now defined
         self._bars: list[Any] = []
         self._is_set_back = False  # after a setback the kernel runs the rest; a resume tries the workers again
         self._untold: Setback | None = None  # a setback that the user has not yet been warned about
@@ -84,7 +84,7 @@ class MapConsumer(Consumer):
 
     def _choose_run(self, spec: RunSpec) -> Run:
         """Create a run on threads, workers or the kernel, as the options and any earlier setback require."""
-        fn = self._fn = self._today() if self._today else self._fn
+        fn = self._fn = self._look_up_again() if self._look_up_again else self._fn
         namespace, options = vars(sys.modules["__main__"]), spec.options
         awaits = inspect.iscoroutinefunction(fn)
         self.label, roots = functions.label_of(fn, namespace)
@@ -101,7 +101,8 @@ class MapConsumer(Consumer):
 
             return KernelRun(spec, delivery, lambda item: outcome(apply(item)))
         if awaits and not options.serial:
-            raise CannotSend(f"`{self.label}` makes a coroutine, which cannot be sent. Pass io=N to await N at a time.")
+            cure = "Pass io=N to await N at a time, and no option that is about worker processes."
+            raise CannotSend(f"`{self.label}` makes a coroutine, which cannot be sent. {cure}")
         if not (options.serial or self._is_set_back) and (resident.identity is None or options.pool is not None):
             try:
                 return self._on_workers(spec, delivery, roots, namespace)
@@ -184,9 +185,9 @@ class MapConsumer(Consumer):
         self._tell_of_setback(job.ledger)
         self._is_set_back, self._untold, self._lessons = False, None, Lessons()
         if job.is_spent or job.refusal:  # the last job need not keep the function alive
-            self._fn = self._today = None
+            self._fn = self._look_up_again = None
         else:
-            self._today = functions.follow(self._fn)
+            self._look_up_again = functions.follow(self._fn)
 
 
 def _is_apart_from_input(feed: Feed, is_kept: bool, _: str, parts: list[Part]) -> bool:

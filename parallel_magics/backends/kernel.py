@@ -24,7 +24,7 @@ from parallel_magics.worker import accesses
 _TURN = 0.05  # seconds of running items between two updates of the progress bar
 
 
-class Enough(BaseException):
+class LeavesLoop(BaseException):
     """Raised by a `KernelRun`'s `work` to end the run after the current item, as at a loop's `break`."""
 
 
@@ -132,7 +132,7 @@ class KernelRun(Run):
 
         try:
             give(use)
-        except Enough:
+        except LeavesLoop:
             values.append(None)
             self.stop(start + len(values), None)
         except Exception as error:

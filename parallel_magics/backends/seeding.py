@@ -35,7 +35,7 @@ class BorrowedGenerators(rng.ItemGenerators):
 
     def __init__(self, seed: int, roots: Mapping[str, object], namespace: dict[str, Any]) -> None:
         super().__init__(randomness.of_seed(seed))
-        self._users: dict[str | int, object] | None = None  # the user's generator states, saved while items run
+        self._saved_states: dict[str | int, object] | None = None  # the user's generator states, saved while items run
         self._items: dict[str | int, object] = {}  # the items' states, to continue a block from
         for number, generator in enumerate(rng.generators_of(_variables(roots, namespace), roots.values())):
             self.add_named(number, generator)
@@ -46,10 +46,10 @@ class BorrowedGenerators(rng.ItemGenerators):
 
     def _add(self, key: str | int, generator: rng.Generator, base: int) -> None:
         """Register a generator. If the generators are borrowed now, first save the user's state of this one."""
-        if self._users is not None:  # the running item has imported the library
-            self._users[key] = generator.save()
+        if self._saved_states is not None:  # the running item has imported the library
+            self._saved_states[key] = generator.save()
             if key == "torch" and rng.may_use_cuda():
-                self._users[_GPUS] = cuda_.save_generators()
+                self._saved_states[_GPUS] = cuda_.save_generators()
         super()._add(key, generator, base)
 
     def around(self, work: Callable[[Any], Any], block: int | None, attempt: int) -> Callable[[Any], Any]:
@@ -67,8 +67,8 @@ class BorrowedGenerators(rng.ItemGenerators):
 
     def _borrow(self, block: int | None, attempt: int) -> None:
         """Save the user's states, unless that is done, and seed for `block` or continue the previous block."""
-        if self._users is None:
-            self._users = self._save()
+        if self._saved_states is None:
+            self._saved_states = self._save()
             if block is None:
                 self._restore(self._items)
             else:
@@ -76,8 +76,8 @@ class BorrowedGenerators(rng.ItemGenerators):
 
     def give_back(self) -> None:
         """Save the states that the items have reached, and restore the user's."""
-        if self._users is not None:
-            self._items, users, self._users, self._index = self._save(), self._users, None, None
+        if self._saved_states is not None:
+            self._items, users, self._saved_states, self._index = self._save(), self._saved_states, None, None
             self._restore(users)
 
     def _save(self) -> dict[str | int, object]:

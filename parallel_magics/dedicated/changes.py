@@ -14,6 +14,7 @@ from parallel_magics.dedicated import randomness
 from parallel_magics.dedicated.messages import DELETED, Results
 from parallel_magics.transfer import references
 from parallel_magics.transfer.handlers import handler_for, tracker_for
+from parallel_magics.transfer.names import is_special
 from parallel_magics.transfer.origin import module_dict
 from parallel_magics.transfer.pickling import Known
 from parallel_magics.transfer.reducers.whole import pickling_library
@@ -41,8 +42,8 @@ def _digest(obj: object) -> bytes | None:
 
 
 def _variables(namespace: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a namespace's variables, except our own and those whose names begin with two underscores."""
-    return {name: value for name, value in list(namespace.items()) if not name.startswith(("__", "_pm_"))}
+    """Return a namespace's variables, except our own and Python's."""
+    return {name: value for name, value in list(namespace.items()) if not (is_special(name) or name.startswith("_pm_"))}
 
 
 def _attributes(state: ObjectState) -> dict[str, Any]:

@@ -61,7 +61,7 @@ def _refuse(_: object) -> None:
     raise Refused(OF_GROUP)
 
 
-class Group:
+class ProcessGroup:
     """Sets up one rank's membership of the `torch.distributed` process group.
 
     The ranks find each other through a file, and not a port. That holds also when the user calls `init_process_group`.
@@ -119,7 +119,7 @@ class Group:
 
         register_optimizer_step_pre_hook(look)
 
-    def check_tools(self) -> None:
+    def check_accelerate(self) -> None:
         """Raise if accelerate has not found the group, as when the code has changed the environment."""
         if (found := accelerate_.counted_processes()) not in (None, self._size):
             raise ParallelError(

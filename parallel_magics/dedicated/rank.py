@@ -32,13 +32,13 @@ class RunRank(NamedTuple):
         workspace, size, extras = Workspace(self.notebook, services, segments), self.notebook.spec.workers, {}
         workspace.reducers = group.reducer_for
         try:
-            own = group.Group(self.rank, size, self.folder, has_gpus=self.gpu is not None)
+            own = group.ProcessGroup(self.rank, size, self.folder, has_gpus=self.gpu is not None)
             workspace.open()
             resident.identity = resident.Worker(index=self.rank, count=size, gpu=self.gpu)
             own.join()
             own.watch_for_lone_training()
             value = workspace.run(lambda: _evaluate(workspace.session.roots, workspace.namespace))
-            own.check_tools()
+            own.check_accelerate()
             extras = {VALUE: value} if self.rank == 0 or FUNCTION in workspace.session.roots else {}
         except BaseException as error:
             workspace.finish(error, {}, with_changes=self.rank == 0)

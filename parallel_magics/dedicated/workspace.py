@@ -1,14 +1,12 @@
 """Inside a dedicated process: its copy of the notebook's variables, and what the user's code has done to them."""
 
 import importlib
-import io
 import linecache
 import logging
 import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from parallel_magics.dedicated import randomness
@@ -24,6 +22,7 @@ from parallel_magics.dedicated.messages import (
     Started,
 )
 from parallel_magics.errors import CannotSend, ParallelError, headline, hide_our_frames
+from parallel_magics.system import collector
 from parallel_magics.telemetry.lanes import Stage
 from parallel_magics.transfer import generators, references
 from parallel_magics.transfer.adapters import torch_
@@ -120,9 +119,7 @@ class Workspace:
         """Send the final outcome. After an error the process keeps its frames, for the debugger."""
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         capture.settle()
-        for value in list(self.namespace.values()):  # the process will be killed, so it never closes its files
-            with suppress(OSError, ValueError):
-                value.flush() if isinstance(value, io.IOBase) else None
+        collector.flush_open_files()
         segment, failure = Segment(), None
         if error:
             debugger.hold(FAILURE, error, self.namespace)

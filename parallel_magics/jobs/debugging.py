@@ -17,7 +17,7 @@ from parallel_magics.worker.messages import FailureId, Prompt, Typed
 
 _ORIGIN = "__worker__"  # holds an `Origin`, in the globals of a frame rebuilt from a worker's traceback
 _ANSWER_SECONDS = 10.0
-_LINES_ONLY = "The debugger has only the lines. To see the variables, run that item again with --serial or serial=True."
+_LINES_ONLY = "The debugger has only the lines. To see the variables, run that code again in the kernel."
 
 
 class Origin(NamedTuple):

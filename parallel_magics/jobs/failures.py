@@ -86,7 +86,7 @@ def lost(loss: Loss, item: object) -> ParallelError:
     if loss.cause is None:
         return ItemTimeout(located(f"{name} ran past its timeout of {loss.chunk.timeout:g} s", loss.frames))
     advice = {
-        OUT_OF_MEMORY: ["With retries it runs again alone. Or use fewer workers, or smaller items."],
+        OUT_OF_MEMORY: ["Use fewer workers, or smaller items. In a loop or a map with retries, it runs again alone."],
         "SIGKILL": ["Another process may have sent it, for example to free memory."],
     }.get(loss.cause, [])
     who = f"{loss.worker} on {loss.host}" if loss.host else loss.worker
@@ -138,7 +138,7 @@ def stalled(stall: Stall, item: list[object], delivery: Delivery) -> str:
     what = "It is still starting" if stall.item is None else f"It is on {describe_item(stall.item, *item or [...])}"
     opening = f"Worker {stall.worker} has stalled: no progress and no CPU use for {duration(stall.seconds)}."
     advice = delivery.spell("The job goes on. An interrupt keeps what has finished; --timeout S ends such items.")
-    advice = "" if delivery.kind is Kind.BACKGROUND else advice
+    advice = "" if delivery.kind is Kind.CALLS else advice
     during = _WHILE.get(stall.stage, "") if stall.item is not None and stall.stage is not Stage.RESULTS else ""
     return located(f"{opening} {what}{during}", stall.frames, advice).rstrip()
 
@@ -148,7 +148,7 @@ FROM_MONITOR = "from the monitor"
 
 def cancelled(kind: Kind, how: str, can_resume: bool) -> ParallelError:
     """Return the error that a cancelled job raises. `how` is a phrase such as "from the monitor"."""
-    if kind is Kind.BACKGROUND:
+    if kind is Kind.CALLS:
         return ParallelError(f"This call was cancelled {how}. The pool goes on: make the call again.")
     advice = " What had finished is in pm.last_job(), which can resume it." * can_resume
     return ParallelError(f"The job was cancelled {how}.{advice}")
@@ -228,7 +228,7 @@ def lost_change(change: Change, delivery: Delivery) -> LostChangeWarning:
             f"Change a copy and return it{instead}."
         )
     name = change.variable
-    if not name.isidentifier() or delivery.kind is Kind.BACKGROUND:  # a `Pool` or `Executor` takes no `private`
+    if not name.isidentifier() or delivery.kind is Kind.CALLS:  # a `Pool` or `Executor` takes no `private`
         cure = "Return the values instead."
     elif delivery.kind is Kind.LOOP:
         cure = delivery.spell(

@@ -222,7 +222,7 @@ class Job:
         if not self.consumer.learn(setback, self.ledger):
             return False
         self.status.renew()
-        self._start_owned(self.prepare(), run)
+        self._start_or_close(self.prepare(), run)
         return True
 
     def open(self) -> Run:
@@ -236,10 +236,10 @@ class Job:
                 self._on(JobEvent.RESUME)
                 self._status = Status(self, self._status)
             self._announce()
-        self._start_owned(run := self.prepare(), rewinds=resumed)
+        self._start_or_close(run := self.prepare(), rewinds=resumed)
         return run
 
-    def _start_owned(self, run: Run, earlier: Run | None = None, rewinds: bool = False) -> None:
+    def _start_or_close(self, run: Run, earlier: Run | None = None, rewinds: bool = False) -> None:
         """Start the run, or close it if that fails. With `rewinds`, first go back to the unfinished items."""
         try:
             if rewinds:
@@ -303,7 +303,7 @@ class Job:
         try:
             self.end(_cause_of(error), error)
         finally:
-            if isinstance(error, OutOfMemory) and self.consumer.kind is not Kind.BACKGROUND:
+            if isinstance(error, OutOfMemory) and self.consumer.kind is not Kind.CALLS:
                 self._let_go()
                 add_note(error, failures.LET_GO)
 
@@ -380,9 +380,9 @@ class Job:
             self._report(error, lasted=run is not None and run.progress.lasted)
 
     def _wind_up(self, run: Run, error: BaseException | None, hurried: bool) -> None:
-        """Halt the run's items and notify the consumer. For `Kind.BACKGROUND`, or if waiting is unsafe, only notify."""
+        """Halt the run's items and notify the consumer. For `Kind.CALLS`, or if waiting is unsafe, only notify."""
         self._wound_up = run
-        if self.consumer.kind is Kind.BACKGROUND or not run.may_wait:
+        if self.consumer.kind is Kind.CALLS or not run.may_wait:
             self.consumer.wind_up(run, error)
             return
         try:
@@ -428,7 +428,7 @@ class Job:
                     self.ledger.release()
                 else:
                     self.ledger.pause()
-        if self.consumer.kind is Kind.BACKGROUND or not may_wait:
+        if self.consumer.kind is Kind.CALLS or not may_wait:
             publisher.ring()
         else:
             publisher.tell_of_end(self.status.row.id)
@@ -436,7 +436,7 @@ class Job:
     def _report(self, error: BaseException | None, lasted: bool) -> None:
         """Print the failures of a finished job, or add advice on resuming to the error that stopped it."""
         ledger, kind = self.ledger, self.consumer.kind
-        if kind is Kind.BACKGROUND:
+        if kind is Kind.CALLS:
             return
         if self.life.state is JobState.FINISHED and ledger.failures:
             failures.list_failures(self.consumer.label, ledger.listed_failures(), self.counts(), kind)

@@ -80,7 +80,7 @@ class Ledger:
         self.repeats: dict[bytes, int | list[int]] = {}  # for a store: the positions of the items with each digest
         self.traces: dict[int, list[OutputEvent]] = {}  # what unconsumed items have used, kept for a resume
         self.gone_files: set[str] = set()  # files that items in the store had written, and that are now missing
-        self.leftovers: UnfinishedItems | None = None  # calls in threads that have outlived a stopped run
+        self.unfinished_calls: UnfinishedItems | None = None  # calls in threads that have outlived a stopped run
         self.may_take_back = False  # whether the consumer can discard results that it has taken out of order
         self._passed: list[tuple[int, Packet]] = []  # a heap of packets consumed out of order, by their `stop`
         self._earlier: set[Packet] = set()  # packets from before a rewind, whose results had not been consumed
@@ -233,9 +233,9 @@ class Ledger:
 
     def finished(self) -> list[ResultRange]:
         """Unpickle and return the unconsumed ranges, leaving out failures and those that cannot be unpickled."""
-        if self.leftovers:
+        if self.unfinished_calls:
             with Uninterrupted():
-                self.leftovers.enter(self)
+                self.unfinished_calls.enter(self)
         ranges = list(self.ranges.values())
         for result_range in ranges:
             with suppress(Exception, SystemExit):
@@ -256,7 +256,7 @@ class Ledger:
             self.ranges = {result_range.start: result_range for result_range in self.finished()}
         for result_range in self.ranges.values():
             result_range.packet = None
-        self.packets, self._passed, self._earlier, self.leftovers, self.repeats = [], [], set(), None, {}
+        self.packets, self._passed, self._earlier, self.unfinished_calls, self.repeats = [], [], set(), None, {}
         self.feed.release()
 
     def end_here(self) -> None:
@@ -265,7 +265,7 @@ class Ledger:
             self.discard(result_range)
         for index in [index for index in self.failures if index >= self.position]:
             del self.failures[index]
-        self.packets, self._earlier, self.bytes, self.leftovers = [], set(), 0, None
+        self.packets, self._earlier, self.bytes, self.unfinished_calls = [], set(), 0, None
         self.output.clear()
         self.feed.end_at(self.position)
 

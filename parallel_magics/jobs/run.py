@@ -35,7 +35,7 @@ class Kind(enum.Enum):
     MAP = "It returns all results at once."
     STREAM = "It yields results, and nobody drives it while its reader is elsewhere."
     LOOP = "It applies iterations to the notebook. One that has not been applied does not count as done."
-    BACKGROUND = "A thread of ours drives it, for a `Pool`, an `Executor` or joblib. It is never the last job."
+    CALLS = "A thread of ours drives it, for a `Pool`, an `Executor` or joblib. It is never the last job."
 
 
 class RunSpec(NamedTuple):

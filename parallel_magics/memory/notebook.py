@@ -46,7 +46,7 @@ class Reports:
         with collector.Paused():
             census.add((name, f"del {name}", value) for name, value in variables.items())
             census.add((f"Out[{number}]", "%reset -f out", value) for number, value in outputs.items())
-            census.add(workers.roots(names, ""))
+            census.add(workers.roots(names))
             census.add([("pyplot's open figures", 'plt.close("all")', matplotlib_.open_figures())])
             census.add(_of_traceback())
             census.add([("pm.last_job()", "The next job frees it.", last_job())])

@@ -14,9 +14,9 @@ _RELEASE = "%workers restart"
 _ANSWER_SECONDS = 3.0
 
 
-def roots(names: dict[Token, str], release: str) -> Iterator[tuple[str, str, Any]]:
+def roots(names: dict[Token, str]) -> Iterator[tuple[str, str, Any]]:
     """Return the `per_worker` values built in this process, as roots for a `Census`."""
-    return ((f"{names.get(token, 'per_worker(...)')}()", release, made.value) for token, made in resident.built.items())
+    return ((f"{names.get(token, 'per_worker(...)')}()", "", made.value) for token, made in resident.built.items())
 
 
 class Count(NamedTuple):
@@ -26,7 +26,7 @@ class Count(NamedTuple):
 
     def run(self, services: Services, _: object) -> None:
         census = Census()
-        census.add(roots(self.names, ""))
+        census.add(roots(self.names))
         census.add_graphs()
         services.channel.send(Reply([row._replace(cure=_RELEASE) for row in rows_of(census.holders)]))
 
@@ -44,4 +44,6 @@ def ask(names: dict[Token, str]) -> Iterator[tuple[str, list[Row] | None]]:
                 contact.send(Count(names))
                 reply = contact.receive(_ANSWER_SECONDS)
             title = f"Worker {worker.index}{f' on {worker.host}' if worker.host else ''}"
+            pools = sorted({each.number for other, each in contacts if other.worker.resident})
+            title += f" of pool {pools.index(engine.number) + 1}" * (len(pools) > 1)
             yield title, reply.content if isinstance(reply, Reply) else None

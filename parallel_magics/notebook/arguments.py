@@ -7,6 +7,7 @@ import re
 import shlex
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -44,7 +45,9 @@ def parse(magic: str, line: str, flags: Mapping[str, Flag]) -> dict[str, Any]:
 
 def _words(line: str) -> list[str]:
     """Split a line into words as a shell would, but keep backslashes."""
-    lexer = shlex.shlex(line, posix=True)
+    code = takewhile(lambda word: word[0] != "#", _WORD.findall(line))  # inside a word, `#` begins no comment
+    lexer = shlex.shlex(" ".join(code), posix=True)
+    lexer.commenters = ""
     lexer.whitespace_split, lexer.escape = True, ""  # a backslash is part of a path on Windows
     return list(lexer)
 

@@ -59,7 +59,7 @@ class Monitor:
             busy = self._in_cell or any(job["state"] == "running" for job in snapshot["jobs"])
             live, remark = (
                 busy and not self._closed.is_set(),
-                "A later %monitor has taken over." * self._closed.is_set(),
+                "This is no longer updated. Run %monitor for a live one." * self._closed.is_set(),
             )
             # After a browser reload, only updates to the widget still arrive.
             self._widget.value = markup = render(snapshot, remark)

@@ -27,7 +27,7 @@ def add(name: str, text: str, seconds: float, row: CellRow) -> None:
     elif share < 0.5:
         cause, cure = (_NO_LOOP, _NO_CURE.replace("that line", "it")) if share or row.is_parallel else _NOT_TRIED
     lines = [line.strip() for line in text.splitlines() if line.strip() and not line.lstrip().startswith(("%%", "#"))]
-    if not lines or lines[0].startswith("%parallel wait"):
+    if all(line.startswith(("%parallel wait", "!", "%pip", "%conda")) for line in lines):
         return
     start = cut(lines[0], 40)
     figures = {"seconds": seconds, "share": share, "saved_seconds": plain - seconds}

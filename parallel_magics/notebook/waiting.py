@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import re
 import sys
 from contextlib import ExitStack
 from typing import Any
@@ -112,18 +113,20 @@ def _code_of_magic(shell: Any, name: str, line: str, body: str | None = None) ->
     A background cell waits for its own inputs, so only its options count. In code that does not parse, every word is
     taken as a variable.
     """
+    code, of_options = line if body is None else body, list[ast.stmt]()
     if name == "parallel":
         options, code = arguments.split_line(line) if body is None else (line, body)
+        options = line if arguments.COMMAND.fullmatch(line) else options
+        of_options = _code_of_magic(shell, "", re.sub(r"--pool[\s=]+", "$", options))
         if "--background" in options.split() or arguments.COMMAND.fullmatch(line):
-            return _code_of_magic(shell, "", options)
-    code = code if name == "parallel" else line if body is None else body
+            return of_options
     if name in _RUN_CODE:
         try:
-            return ast.parse(str(shell.transform_cell(code))).body
+            return of_options + ast.parse(str(shell.transform_cell(code))).body
         except (SyntaxError, ValueError):
             names = words(code)
     elif name.startswith(("pinfo", "pdoc", "psource")):
         names = words(line)
     else:
         names = words(" ".join(arguments.EXPANDED.findall(line)))
-    return [ast.Expr(ast.Name(each, ast.Load())) for each in names]
+    return of_options + [ast.Expr(ast.Name(each, ast.Load())) for each in names]

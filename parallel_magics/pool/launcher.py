@@ -62,7 +62,7 @@ def _with_briefs_joined(deliveries: list[Delivery]) -> Iterator[Delivery]:
         yield from [(report_of([each[0] for each in some]), [])] if is_brief else some
 
 
-class Lines(Protocol):
+class ChannelLoop(Protocol):
     """An event loop that waits on channels and calls their readers, such as a `Reactor`."""
 
     def connect(self, channel: Channel, read: Callable[[], object]) -> None: ...
@@ -89,7 +89,7 @@ class Launcher:
     """Starts the launcher process, asks it for workers, and reads the messages from it and from them."""
 
     def __init__(
-        self, lines: Lines, listener: LauncherListener, decode: Callable[[bytearray], Any] = pickle.loads
+        self, lines: ChannelLoop, listener: LauncherListener, decode: Callable[[bytearray], Any] = pickle.loads
     ) -> None:
         """Start the launcher process. `decode` deserializes the workers' messages."""
         self._lines, self._listener, self._decode = lines, listener, decode

@@ -101,13 +101,17 @@ class OwnModules:
     def check(self, names: Iterable[str]) -> None:
         """Raise `CannotSend` if one of these modules has been edited, so that workers would import other code."""
         if name := next(iter(self.edited(names)), None):
-            raise for_kernel(CannotSend(f"The module {name} {_EDITED}.\nCall importlib.reload({name})."))
+            raise for_kernel(CannotSend(f"The module {name} {_EDITED}.\n{_how_to_reload(name)}"))
 
     def warn_of_edits(self, names: Iterable[str]) -> None:
         """Warn about each of these modules that has been edited but not reloaded."""
         for name in self.edited(names):
             words = f"The module {name} {_EDITED}, so workers may run another version of it."
-            warn(ParallelWarning(f"{words} Call importlib.reload({name})."))
+            warn(ParallelWarning(f"{words} {_how_to_reload(name)}"))
+
+
+def _how_to_reload(name: str) -> str:
+    return f"Run `import importlib, {name}; importlib.reload({name})`, and then any `from {name} import` again."
 
 
 def _live_code(attributes: Iterable[object], file: str) -> Iterator[CodeType]:

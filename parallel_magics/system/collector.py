@@ -1,6 +1,9 @@
-"""Pauses the garbage collector while a large graph is copied or walked."""
+"""Uses of the garbage collector: pausing it, and finding open files through it."""
 
 import gc
+import io
+import itertools
+from contextlib import suppress
 
 
 class Paused:
@@ -17,3 +20,13 @@ class Paused:
     def __exit__(self, *_: object) -> None:
         if self._was_on:
             gc.enable()
+
+
+def flush_open_files() -> None:
+    """Flush every file that any object holds open, in a process that will end without closing them."""
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
+    for file in itertools.compress(objects, map(kinds.__contains__, map(type, objects))):
+        with suppress(Exception):  # it may be closed, or of any class
+            if file.writable():
+                file.flush()

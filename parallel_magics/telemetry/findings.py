@@ -160,7 +160,7 @@ def _climbing(row: Row, trend: Trend, gpu: str | None, collecting: bool) -> list
     elif row["role"] == "kernel" and collecting:
         if psutil.virtual_memory().available > _EXHAUSTION_SECONDS * climb.growth / climb.seconds:
             return []
-        cure = "At this rate it runs out within minutes. Keep less of each result, or use pm.imap in place of pm.map."
+        cure = "At this rate it runs out within minutes. Keep less of each result, or write the results to files."
     elif row["role"] == "kernel":
         cure = "If that is not meant, look for a list or cache that keeps growing."
     cure += " `%memory` names what holds it." * (row["role"] == "kernel" and not collecting)

@@ -49,7 +49,9 @@ def without_caches(cls: type, attributes: dict[str, Any], prefix: str = "_") -> 
     """Return the attributes without a library's caches whose names start with `prefix` (by default, private ones)."""
     if not is_library_class(cls) or (prefix and holds_users_data(cls)):
         return attributes
-    caches = {name for name in attributes if str(name).startswith(prefix) and is_cache_name(name)} | sklearn_.PASSING
+    caches = {
+        name for name in attributes if str(name).startswith(prefix) and is_cache_name(name)
+    } | sklearn_.VOLATILE_ATTRIBUTES
     return {name: value for name, value in attributes.items() if name not in caches}
 
 

@@ -106,7 +106,7 @@ def cannot_send(error: Exception, culprit: object, roots: Mapping[str, object], 
         made = CannotSend(f"{where} is a {type(culprit).__name__}, which cannot be sent ({why}).\n{cure}")
     if type(culprit).__module__ in ("ssl", "socket", "asyncio.unix_events", "_asyncio"):
         made.args = (
-            f"{made} If the items wait for a server, --io 32 or io=32 runs them in threads, and sends nothing.",
+            f"{made} If a loop or a map waits for a server, --io 32 or io=32 runs it in threads, and sends nothing.",
         )
     if found:
         _culprits[made] = found

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from parallel_magics.transfer.attributes import attributes_of
 from parallel_magics.transfer.kinds import ATOMS
 from parallel_magics.transfer.names import attribute_words, names_in, strings_in
 from parallel_magics.transfer.origin import code_of, is_users, module_dict, own_file
-from parallel_magics.transfer.tracking.state import attributes_of
 
 _SAMPLE = 16  # how many of a container's elements are examined
 _MOST_OBJECTS = 2000
@@ -124,7 +124,7 @@ class _Walk:
         found.strings.update(strings_in(code))
         self._plain_words |= attribute_words(names, home)
         yield from (home.get(name) for name in names.read)
-        yield from function.__defaults__ or ()
+        yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         for cell in function.__closure__ or ():
             with suppress(ValueError):
                 yield cell.cell_contents

@@ -82,8 +82,8 @@ def _has_seeding(source: str) -> bool:
     with suppress(SyntaxError, ValueError, RecursionError):
         for node in ast.walk(ast.parse(source)) if "seed" in source.lower() or "setstate" in source else ():
             name = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
-            is_ours = re.search(r"(?i)(seed\w*|setstate)$", name) and not _OF_ANOTHER_LIBRARY.match(name)
-            if is_ours and ast.unparse(node) not in ("random.seed()", "seed()"):
+            seeds_random = re.search(r"(?i)(seed\w*|setstate)$", name) and not _OF_ANOTHER_LIBRARY.match(name)
+            if seeds_random and ast.unparse(node) not in ("random.seed()", "seed()"):
                 return True
     return False
 
@@ -98,7 +98,7 @@ def is_seeded(generator: Any) -> bool:
     if generator is global_source("numpy.random"):
         return getattr(sys.modules["numpy.random"].get_bit_generator(), "seed_seq", None) is None
     if generator is global_source("torch"):
-        return bool(generator.initial_seed() < 1 << 32)
+        return generator.initial_seed() < 1 << 32 or any("manual_seed(" in text for text in _users_sources())
     entropy = getattr(getattr(getattr(generator, "bit_generator", None), "seed_seq", None), "entropy", None)
     if isinstance(entropy, int) and entropy >> _CHOSEN_BITS:
         return any(str(entropy) in text or f"{entropy:x}" in text for text in _users_sources())

@@ -18,6 +18,7 @@ EVALUATORS = frozenset({"eval", "exec", "globals", "query", "evaluate", "get_typ
 _WORD = re.compile(r"[^\W\d]\w*")
 ADDS = ("append", "extend", "add", "update")  # the methods that add to a container
 _LOADS_VARIABLE = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
+_STORES_INTO = ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
 _FIELDS = {  # by instruction: the field of `Names` that gets its argument
     **dict.fromkeys(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"), "read"),
     **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL"), "written"),
@@ -39,7 +40,7 @@ class Names(NamedTuple):
     given_attributes: frozenset[str] = frozenset()  # the globals at which those assignments start: `pd`
     own_attributes: frozenset[str] = frozenset()  # the attributes that it reads of its first parameter, `self`
     # Variables on which it calls a method and discards the result: `df` for the statement `df.drop(k, inplace=True)`.
-    commanded: frozenset[str] = frozenset()
+    called_for_effect: frozenset[str] = frozenset()
     rereads_yielded: bool = False  # it uses a variable again after yielding it, and before assigning it
     changes_own: bool = False  # it assigns an item or attribute of `self`, or adds to one of its attributes
 
@@ -106,7 +107,7 @@ def names_in(code: CodeType) -> Names:
 
 def _note_names(steps: list[dis.Instruction], found: defaultdict[str, set[Any]]) -> None:
     """Add the names that one code object uses to `found`, under the fields of `Names`."""
-    stores = {step.positions[::2] for step in steps if step.positions and step.opname.endswith("E_SUBSCR")}
+    stores = {step.positions[::2] for step in steps if step.positions and step.opname in _STORES_INTO}
     pairs = list(itertools.pairwise(steps))
     dropped = {
         step.positions[::2]
@@ -116,7 +117,7 @@ def _note_names(steps: list[dis.Instruction], found: defaultdict[str, set[Any]])
     for step, after in pairs if dropped else ():
         is_receiver = after.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.opname.startswith(_LOADS_VARIABLE)
         if is_receiver and step.positions and step.positions[::2] in dropped:
-            found["commanded"].update(_strings([step.argval]))
+            found["called_for_effect"].update(_strings([step.argval]))
     previous, root = None, None
     for step in steps:
         operation, name = step.opname, step.argval
@@ -182,3 +183,8 @@ def submodules(module: ModuleType, mentioned: frozenset[str]) -> Iterator[Module
 def changed_in_place(names: Names, methods: Container[str] = ADDS) -> set[str]:
     """Return the variables that the code stores into, or on which it calls one of these methods."""
     return {*names.stored_into, *(name for name, word in names.attributes if word in methods)}
+
+
+def is_special(name: str) -> bool:
+    """Return whether a variable is Python's own, such as `__name__` or `__warningregistry__`."""
+    return name[:2] == "__" == name[-2:]

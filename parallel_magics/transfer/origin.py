@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -27,6 +28,7 @@ SLOW: tuple[str, ...] = (
     "datasets",
     "transformers",
 )
+INSTALLED = re.compile(r"[/\\](site|dist)-packages([/\\]|$)")  # matches a path inside any environment's libraries
 _MODULE_SUFFIXES = tuple(all_suffixes())
 
 
@@ -71,7 +73,7 @@ def own_file(module: object) -> str | None:
 def is_library_file(file: str) -> bool:
     """Return whether a file or folder belongs to Python, to this package or to an installed library."""
     is_in_usual_place = os.path.normcase(file).startswith((*_library_folders(), "<frozen "))
-    return is_in_usual_place or f"-packages{os.sep}" in file or _is_installed_elsewhere(file)
+    return is_in_usual_place or bool(INSTALLED.search(file)) or _is_installed_elsewhere(file)
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -25,7 +25,7 @@ from typing import Any, Protocol
 from parallel_magics import system
 from parallel_magics.patches import Patches
 from parallel_magics.transfer.adapters import ipython_
-from parallel_magics.transfer.origin import is_library_file, module_dict
+from parallel_magics.transfer.origin import INSTALLED, is_library_file, module_dict
 from parallel_magics.worker.environment.imports import importer
 
 _STAT, _LISTDIR = os.stat, os.listdir
@@ -86,7 +86,7 @@ def tell(file: Any, use: Use, caller: FrameType, opens: bool = False) -> Callabl
     _inside.is_busy = True
     try:
         path = _real(os.fsdecode(file), use)
-        is_data = not (path.startswith(_NO_DATA) or f"-packages{os.sep}" in path or _is_a_librarys(path, caller))
+        is_data = not (path.startswith(_NO_DATA) or INSTALLED.search(path) or _is_a_librarys(path, caller))
         return listener.on_path(path, use, caller, opens) if is_data else None
     except (TypeError, ValueError, FileNotFoundError):  # let the real call report the bad path
         return None
@@ -130,9 +130,14 @@ def _use_of(how: object) -> Use:
     return Use.UPDATE if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT) else Use.READ
 
 
-def _opens(file: Any = None, mode: Any = "r", *_: Any, **named: Any) -> Iterator[tuple[Any, Use]]:
-    """Yield the path and `Use` of a call to `open` or `os.open`."""
-    yield named.get("path", file), _use_of(named.get("flags", mode))
+def _opens(file: Any = None, mode: Any = "r", *_: Any, **__: Any) -> Iterator[tuple[Any, Use]]:
+    """Yield the path and `Use` of a call to `open`."""
+    yield file, _use_of(mode)
+
+
+def _opens_descriptor(path: Any = None, flags: Any = 0, *_: Any, **__: Any) -> Iterator[tuple[Any, Use]]:
+    """Yield the path and `Use` of a call to `os.open`."""
+    yield path, _use_of(flags)
 
 
 def _opens_hdf5(_: Any, name: Any = None, mode: str = "r", *__: Any, **___: Any) -> Iterator[tuple[Any, Use]]:
@@ -155,7 +160,7 @@ def _takes(use: Use, position: int, keyword: str = "path") -> Uses:
 
 
 _OF_OS: dict[str, Uses] = {
-    "open": _opens,
+    "open": _opens_descriptor,
     **dict.fromkeys(("stat", "access"), _takes(Use.READ, 0)),
     **dict.fromkeys(("listdir", "scandir"), _takes(Use.LIST, 0)),
     **dict.fromkeys(("remove", "unlink", "rmdir"), _takes(Use.REMOVE, 0)),
@@ -202,7 +207,7 @@ class _Watched:
             for number, (file, use) in enumerate(self._uses(*arguments, **named)):
                 is_source = self._uses is _renames and number == 0
                 folder = named.get("dir_fd", named.get("src_dir_fd" if is_source else "dst_dir_fd"))
-                opens = self._uses is _opens and self.__module__ != "os"
+                opens = self._uses is _opens
                 on_opened = tell(file if folder is None else _in_folder(file, folder), use, sys._getframe(1), opens)
         result = self._real(*arguments, **named)
         if on_opened:
@@ -273,7 +278,7 @@ def watch_in_kernel(patches: Patches, namespace: dict[str, Any]) -> None:
             forget_folders()
             install(_in_kernel)
             watch_libraries(functools.partial(importer.patch_when_imported, patches=_in_kernel), _in_kernel)
-            if ipython_.is_its_open(usual := namespace.get("open")):
+            if ipython_.is_ipythons_open(usual := namespace.get("open")):
                 _in_kernel.set(namespace, "open", _Watched(usual, _opens, "_io", "open"))
 
 

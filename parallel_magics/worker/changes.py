@@ -8,6 +8,7 @@ from typing import Any
 
 from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.generators import is_generator
+from parallel_magics.transfer.names import is_special
 from parallel_magics.transfer.origin import module_dict
 from parallel_magics.transfer.pickling import Known
 from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
@@ -71,14 +72,14 @@ class LostChanges:
             parts = found.setdefault((None if held else str(label), type(obj).__name__), [])
             parts += ((self._shared.get(id(obj), 0), name) for name in names)
         for name, value in namespace.items():
-            same = name[:2] == "__" or (name in self.variables and same_value(self.variables[name], value))
+            same = is_special(name) or (name in self.variables and same_value(self.variables[name], value))
             if not same and not any(name in names for names in own):
                 found.setdefault((name, type(value).__name__), []).append((None, name))
         for module, before in self._modules.items():
             for name, value in list(module_dict(sys.modules.get(module)).items()):
                 if (
                     not same_value(before.get(name, before), value)
-                    and name[:2] != "__"
+                    and not is_special(name)
                     and type(value) is not ModuleType
                 ):
                     found.setdefault((f"{module}.{name}", type(value).__name__), []).append((module, name))

@@ -143,7 +143,7 @@ class ChunkRun:
             session.accesses.running, accesses.for_all_threads = running, session.accesses
             actions.listen(session.actions, running)
         if session.journal:
-            session.journal.begin_item()
+            session.journal.begin_block()
 
     def _report_traces(self, start: int) -> None:
         """Report the random draws, accesses and reads of a finished block, as events of its first item."""
@@ -151,7 +151,7 @@ class ChunkRun:
         capture.locate = lambda: (start, 0)
         session.generators.end(count)
         session.accesses.end_block()
-        session.bookkeeping += session.journal.end_item() if session.journal else 0
+        session.bookkeeping += session.journal.end_block() if session.journal else 0
         capture.locate = self._locate
 
     def _repeat(self, item: Any, index: int, count: int, most_seconds: float) -> None:

@@ -1,8 +1,6 @@
 """Preserves the state that a pool's initializer sets up in a worker. Later jobs run in the initializer's namespace."""
 
-import io
 import logging
-from contextlib import suppress
 from typing import Any
 
 from parallel_magics.transfer.tracking.changes import Watch
@@ -45,7 +43,7 @@ class Home:
         """Return the variables that the initializer has not set or changed."""
         return {name: value for name, value in self._namespace.items() if name not in self.persistent.kept}
 
-    def admit(self, session: Session) -> None:
+    def restore_variables(self, session: Session) -> None:
         """Switch the namespace to a job's own variables, leaving those that the initializer set. Jobs may alternate."""
         wanted = self._own | session.away
         self._namespace.update(wanted)
@@ -53,14 +51,7 @@ class Home:
             del self._namespace[name]
         session.inherit(self._own)
 
-    def see_out(self, session: Session) -> None:
+    def save_variables(self, session: Session) -> None:
         """Save a job's own variables in its session, and restore the values from just after the initializer."""
         session.away = self._others()
         self._namespace.update(self._own)
-
-    def flush_files(self) -> None:
-        """Flush the files that global variables hold, since the worker exits without closing them."""
-        for value in list(self._namespace.values()):
-            if isinstance(value, io.IOBase):
-                with suppress(OSError, ValueError):
-                    value.flush()

@@ -73,8 +73,12 @@ class _Worker:
     """Handles the kernel's messages, and switches the process from one job's session to another's."""
 
     def __init__(self, launch: Launch, channel: Channel, mail: Mail, page: int, lifeline: int) -> None:
-        self._mail, self._lifeline, self._posed = mail, lifeline, False  # `_posed`: the parent process is faked
-        self._made_own: set[str] = set()  # the libraries that `_make_own` has handled
+        self._mail, self._lifeline, self._has_fake_parent = (
+            mail,
+            lifeline,
+            False,
+        )  # `_has_fake_parent`: the parent process is faked
+        self._renewed: set[str] = set()  # the libraries that `_renew` has handled
         self._launch, self._channel, self._page = launch, channel, Page(page)
         self._reporter_thread = ReporterThread(self._page)
         self._page.stacks.record_deaths()
@@ -124,8 +128,7 @@ class _Worker:
             message.run(services, segments)
         else:
             multiprocessing_.finish_process()
-            if self._home:
-                self._home.flush_files()
+            collector.flush_open_files()
             os._exit(0)
 
     def _activate(self, session: Session) -> None:
@@ -143,20 +146,20 @@ class _Worker:
         capture.shows_figures = kernel.shows_figures
         if self._home:  # keep the settings that the pool's initializer has made
             importer.restore_hooks(self._home.hooks)
-            self._home.admit(session)
+            self._home.restore_variables(session)
             self._follower.follow_imports(kernel)
         else:
             importer.restore_hooks({})
             capture.reset()
             displays.install()
             self._follower.follow(kernel, spec.threads, session.unfollowed)
-            if not self._posed:
+            if not self._has_fake_parent:
                 importer.when_imported(
                     "multiprocessing",
                     functools.partial(self._fake_multiprocessing_parent, tokens.pid_of(spec.factories[1])),
                 )
-        for module in forks.MAKE_OWN.keys() - self._made_own:
-            importer.when_imported(module, functools.partial(self._make_own, module))
+        for module in forks.RENEWED_AFTER_FORK.keys() - self._renewed:
+            importer.when_imported(module, functools.partial(self._renew, module))
         for module in GLOBAL_SOURCES:
             if not (self._home and module in self._home.seeded):
                 importer.when_imported(module, functools.partial(session.generators.add_global, module))
@@ -167,25 +170,25 @@ class _Worker:
             attached.attach(attachment, session.undo)
         self._active = session
 
-    def _make_own(self, name: str, module: object) -> None:
+    def _renew(self, name: str, module: object) -> None:
         """Renew state that a library chose at import, which would otherwise be the same in every forked worker."""
         with contextlib.suppress(AttributeError):  # a module of the user's may have the same name
-            forks.MAKE_OWN[name](module)
-        self._made_own.add(name)
+            forks.RENEWED_AFTER_FORK[name](module)
+        self._renewed.add(name)
 
     def _fake_multiprocessing_parent(self, kernel: int, library: object) -> None:
         """Make `multiprocessing` treat this worker as a child process of the kernel."""
         multiprocessing_.fake_parent_process(
             library, self._launch.number + 1, kernel, system.processes.owner_sentinel(self._lifeline)
         )
-        self._posed = True
+        self._has_fake_parent = True
 
     def _deactivate(self) -> None:
         """Undo the active job's patches to modules and classes."""
         if self._active:
             self._active.undo.close()
             if self._home:
-                self._home.see_out(self._active)
+                self._home.save_variables(self._active)
         self._active = None
 
     def _rest(self) -> None:

@@ -215,7 +215,7 @@ class ReporterThread:
 
     def __init__(self, page: Page) -> None:
         self.lock = threading.Lock()
-        self._page, self._has_figures = page, False
+        self._page, self._has_statistics = page, False
         self._reporter: Reporting | None = None
         self._awake = threading.Event()
         page.stacks.answer_signals(threading.Thread(target=self._run, name="parallel-magics reporter", daemon=True))
@@ -242,16 +242,16 @@ class ReporterThread:
                 self.report()
                 if not self._reporter or time.perf_counter() >= due:
                     due = time.perf_counter() + _FIGURES_INTERVAL
-                    self._write_figures()
+                    self._write_statistics()
             except Exception as error:
                 tell_of_fault("the thread by which a worker reports", error)
 
-    def _write_figures(self) -> None:
+    def _write_statistics(self) -> None:
         """Write the statistics of this worker's GPU memory and data loaders to its `Page`."""
         figures = own_figures() | ({"loaders": loaders} if (loaders := describe_loaders()) else {})
-        if figures or self._has_figures:
+        if figures or self._has_statistics:
             self._page.write_figures(figures)
-        self._has_figures = bool(figures)
+        self._has_statistics = bool(figures)
 
     def report(self, at_once: bool = False) -> None:
         """Record the running item and a stack sample, and send an interim report if one is due."""

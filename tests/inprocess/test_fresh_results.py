@@ -126,3 +126,19 @@ def test_an_item_runs_again_if_it_has_read_what_an_earlier_one_now_writes_again(
     """)
     if options != "io=2":  # a call in a thread that reads too early gets a warning, with or without a store
         notebook.run("assert 'write again' in again[2][0]")
+
+
+def test_an_item_that_is_a_function_runs_again_after_a_change_to_what_it_uses(notebook):
+    notebook.run(f"{SETUP}\n    def ask(): return holder._cache, list(vars(holder))")
+    job = "assert pm.map(lambda function: function(), [ask], keep='k') == [ask()]"
+    notebook.run(f"{job}\nholder = Holder(b=2, a=1, _cache=3)\n{job}")
+
+
+def test_long_texts_under_a_name_like_a_keys_do_not_crowd_out_a_real_key(notebook, tmp_path):
+    notebook.run("""
+        API_KEY = "hunter2-hunter2"
+        keywords, authors = ([f"{n} of the {word} that are in a long list" for n in range(50)] for word in "ab")
+        pm.map(lambda n: (keywords[n], len(authors), "with " + API_KEY), range(2), keep="k")
+    """)
+    stored = b"".join(path.read_bytes() for path in (tmp_path / "k").rglob("*") if path.is_file())
+    assert b"with " in stored and b"hunter2" not in stored

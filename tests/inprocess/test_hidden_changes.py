@@ -21,6 +21,9 @@ ADDITIONS = {
     "groups": ("held = defaultdict(list)", "held[work(n)].append(n)"),
     "groups by setdefault": ("held = {}", "held.setdefault(work(n), []).append(n)"),
     "entries": ("held = {}", "held[n % 5] = work(n)"),
+    "entries from pairs": ("held = {}", "held.update([(n % 5, [work(n)])])"),
+    "entries from a mapping": ("held = {}", "held.update(types.MappingProxyType({'ab': work(n)}))"),
+    "several sets at once": ("held = set()", "held.update([work(n)], [-n])"),
     "a list in a dict": ("held = {'rows': []}", "held['rows'].append(work(n))"),
     "an object's list and count": (
         "class Log:\n    def __init__(self): self.rows, self.count = [], 0\n"
@@ -55,6 +58,10 @@ OTHERS = {
     "a read that a try swallows": ("held = []", "held.append(work(n))\ntry: return held[-1]\nexcept: return 'lost'"),
     "an array": ("held = np.zeros(3)", "held[n % 3] += work(n)"),
     "the order of a dict": ("held = OrderedDict(a=1, b=2)", "held.move_to_end('ab'[work(n) % 2])"),
+    "a batch that is emptied": ("held = []", "global held; batch = [work(n)]; held += batch; batch.clear()"),
+    "a text that joins": ("held = '-'", "global held; before, held = held, str(work(n)); return before.join('ab')"),
+    "a slice": ("held = [0, 0]", "held[:1] = [held[1] + work(n)]; held[1:] = [n]"),
+    "a private global": ("__count = 0\nheld = 0", "global __count; __count += work(n); return __count"),
     "a flag": ("held = None", "global held; first = held is None; held = work(n); return first"),
 }
 SHARED = ADDITIONS | TABLES | SCRATCH

@@ -366,3 +366,16 @@ def test_nbclient_saves_all_its_output_in_its_own_cell(tmp_path):
     NotebookClient(book, timeout=200, resources={"metadata": {"path": tmp_path}}).execute()
     [output], [quick], last = (cell.outputs for cell in book.cells[1:])
     assert all(f"item {n}" in output.data["text/plain"] for n in range(4)) and quick.text == "quick\n" and not last
+
+
+def test_a_file_that_only_a_container_holds_is_written_out_and_a_private_name_comes_back(notebook):
+    cell = "files = {'a': open('a.txt', 'w')}\nfiles['a'].write('all')\nfor input in [3]: pass\n__best = input"
+    background(notebook, cell)
+    assert notebook.run("%parallel wait\nopen('a.txt').read(), __best").value == "('all', 3)"
+
+
+def test_an_option_waits_for_the_variable_that_it_names(notebook):
+    background(notebook, "folder = held('store')")
+    notebook.run("release_soon()")
+    notebook.parallel("out = [abs(n) for n in range(3)]", "--keep {folder}")
+    notebook.run("assert os.path.isdir('store')")

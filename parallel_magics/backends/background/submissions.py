@@ -54,7 +54,7 @@ class Submission(Consumer):
     The job is prepared in the caller's thread, so that workers get the variables as they were at the time of the call.
     """
 
-    kind = Kind.BACKGROUND
+    kind = Kind.CALLS
 
     def __init__(self, choice: PoolChoice, outbox: Outbox, fn: Any, feed: Feed, mode: MapMode) -> None:
         self._choice, self._outbox, self._fn, self._feed, self._mode = choice, outbox, fn, feed, mode

@@ -99,7 +99,7 @@ class _RelayedWorker:
         return None
 
 
-class _Lines:
+class _ChannelRegistry:
     """Registers the workers' and the launcher's channels with the asyncio event loop."""
 
     def __init__(self) -> None:
@@ -122,7 +122,7 @@ class _Relay:
     """Starts and directs our worker processes inside one Dask worker, for one kernel."""
 
     def __init__(self, token: str) -> None:
-        self._token, self._lines = token, _Lines()
+        self._token, self._lines = token, _ChannelRegistry()
         self._launcher: Launcher | None = None
         self._charges: dict[int, _RelayedWorker] = {}  # the workers that this relay has started, by serial
         self._shared: dict[int, Segment] = {}  # each job's shared data
@@ -130,10 +130,10 @@ class _Relay:
         self._woken = asyncio.Event()
         self._figures_due = 0.0
         self.heard, self.has_job = time.perf_counter(), False  # `heard`: the time of the kernel's last call
-        self._guard = asyncio.create_task(self._outlast_kernel())
+        self._guard = asyncio.create_task(self._close_after_kernel())
         _LOG.addFilter(_is_not_our_call)
 
-    async def _outlast_kernel(self) -> None:
+    async def _close_after_kernel(self) -> None:
         """Close the relay once the kernel has been silent for `wire.LEASE_SECONDS`."""
         try:
             while time.perf_counter() < self.heard + wire.LEASE_SECONDS:

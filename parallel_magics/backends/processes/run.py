@@ -87,7 +87,7 @@ class PoolRun(Run):
             workers=choice.workers, window=delivery.window, code=workload.code, chunk_cost=choice.engine.chunk_cost
         )
         self._pace.expect(workload.item_seconds, self.feed.total and self.feed.total - self.feed.taken)
-        minds_memory = choice.engine.is_local and choice.workers > 1 and delivery.kind is not Kind.BACKGROUND
+        minds_memory = choice.engine.is_local and choice.workers > 1 and delivery.kind is not Kind.CALLS
         self._memory = MemoryGuard(choice.engine, self._pace, bool(workload.item_seconds)) if minds_memory else None
         self._supply = Supply(
             choice.engine, self.account, self.ledger, self.options, self._pace, workload.on_packet, self.throttle
@@ -95,7 +95,7 @@ class PoolRun(Run):
 
     def _open_account(self, number: int, choice: PoolChoice) -> RunAccount:
         """Choose the run's random entropy, and return the `RunAccount` by which the pool knows the run."""
-        in_background = self.delivery.kind is Kind.BACKGROUND
+        in_background = self.delivery.kind is Kind.CALLS
         if self.options.seed is not None:
             entropy = randomness.of_seed(self.options.seed)
         elif in_background:

@@ -217,13 +217,18 @@ class ThreadRun(Run):
 
     def _start_some(self) -> None:
         """Start queued calls while there is room, reusing those that a stopped run has left."""
-        running, queued, throttle, leftovers = self._running, self._queued, self.throttle, self.ledger.leftovers
+        running, queued, throttle, unfinished_calls = (
+            self._running,
+            self._queued,
+            self.throttle,
+            self.ledger.unfinished_calls,
+        )
         loop = _event_loop().current() if self._awaits else None
         while queued and self._has_room:
             call = queued.popleft()
             if call.index >= self.end or (self.error and not self.delivery.ordered):
                 continue
-            earlier = leftovers.take(call, self._work) if isinstance(leftovers, UnfinishedCalls) else None
+            earlier = unfinished_calls.take(call, self._work) if isinstance(unfinished_calls, UnfinishedCalls) else None
             packet, call = call.packet, earlier or call
             call.packet, call.inbox, call.started = packet, self._inbox, time.perf_counter()
             running[call.index] = call
@@ -354,13 +359,13 @@ class ThreadRun(Run):
         self._patches.undo()
         self._routing.close()
         self.delivery.on_wait = self.delivery.on_failure = do_nothing
-        ledger, earlier = self.ledger, self.ledger.leftovers
+        ledger, earlier = self.ledger, self.ledger.unfinished_calls
         is_same = isinstance(earlier, UnfinishedCalls) and earlier.identity == self._work.identity
         calls = (earlier.calls if is_same else {}) | self._finished | self._running  # type: ignore[union-attr]
         owed = {index: call for index, call in calls.items() if index >= ledger.position}
         owed = {index: call for index, call in owed.items() if index not in ledger.failures}
         if calls:
-            ledger.leftovers = UnfinishedCalls(self._work, owed) if owed else None
+            ledger.unfinished_calls = UnfinishedCalls(self._work, owed) if owed else None
 
 
 def _event_loop() -> Any:

@@ -1,11 +1,13 @@
 """Makes the user's functions read and change shared data in the order of the items, while threads run them."""
 
 import _thread
+import copy
 import functools
 import operator
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -16,6 +18,7 @@ from parallel_magics.backends.threads.turns import Turns
 from parallel_magics.patches import Patches
 from parallel_magics.transfer.attributes import attributes_of, holds_users_data
 from parallel_magics.transfer.callees import Callees
+from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.names import changed_in_place, names_in
 from parallel_magics.transfer.origin import code_of
 from parallel_magics.transfer.recompiling import with_constants
@@ -49,7 +52,7 @@ def rewrite_helpers(work: ThreadWork, turns: Turns, patches: Patches) -> None:
         work.function = functools.partial(_whole_in_turn, turns, work.function)
     owners = [each for each in code.objects if holds_users_data(each if isinstance(each, type) else type(each))]
     added, changed, rebound, used = (
-        {each for helper in helpers for each in getattr(helper, kind) if _counts(helper, each)}
+        {each for helper in helpers for each in getattr(helper, kind) if _may_be_shared(helper, each)}
         for kind in ("added_to", "changed", "rebound", "used")
     )
     homes = [each.function.__globals__ for each in helpers]
@@ -92,7 +95,7 @@ def _whole_in_turn(turns: Turns, function: Callable[[Attempt], Any], call: Attem
     return function(call)
 
 
-def _counts(helper: Helper, variable: Variable) -> bool:
+def _may_be_shared(helper: Helper, variable: Variable) -> bool:
     """Return whether this variable may be shared. Attributes in a constructor are taken to belong to a new object."""
     return not (helper.function.__name__ in ("__init__", "__post_init__") and variable[0] == "attribute")
 
@@ -139,6 +142,9 @@ class SharedUses:
 
     def total(self, owner: Any, name: str, operation: str, value: object) -> None:
         """Defer an augmented assignment, such as `+=`, to an attribute or (with no `owner`) to a global."""
+        call = calls.current.get()
+        is_deferred = call and (owner is None or id(owner) in self._owners)
+        value = _snapshot(value) if is_deferred else value
 
         def add() -> None:
             if owner is None:
@@ -146,8 +152,7 @@ class SharedUses:
             else:
                 setattr(owner, name, getattr(operator, operation)(getattr(owner, name), value))
 
-        call = calls.current.get()
-        self._turns.put_off(call, add) if call and (owner is None or id(owner) in self._owners) else add()
+        self._turns.put_off(call, add) if call and is_deferred else add()
 
     def edit(self, container: Any, *chain: tuple[Any, ...]) -> None:
         """Defer a change to a container. `chain` holds successive method calls, each as a name and its arguments."""
@@ -155,7 +160,11 @@ class SharedUses:
             return _edit(container, chain)
         (name, key, *rest), last = chain[0], chain[-1]
         if last[0].startswith(("extend", "update")):  # copy the argument, which the call may change later
-            chain = (*chain[:-1], (last[0], last[1].copy() if isinstance(last[1], dict) else list(last[1])))
+            takes_pairs = len(chain) == 1 and isinstance(container, dict) and not isinstance(container, Counter)
+            kind = dict if takes_pairs or isinstance(last[1], Mapping) else list
+            chain = (*chain[:-1], (last[0], kind(last[1])))
+        elif last[0] == "sum":
+            chain = (*chain[:-1], (*last[:-1], _snapshot(last[-1])))
         if isinstance(container, dict | set):
             with self._turns.changed:
                 table = self._tables.setdefault(id(container), _Table())
@@ -172,6 +181,15 @@ class SharedUses:
         if not isinstance(container, dict | set):
             return self.in_turn(container)
         return _Entries(self._turns, call, container, self._tables.setdefault(id(container), _Table()))
+
+
+def _snapshot(operand: object) -> object:
+    """Return the right side of a deferred `+=` as it is now, since the call may change or use it up later."""
+    if isinstance(operand, Iterator):
+        return iter(list(operand))
+    return (
+        copy.copy(operand) if isinstance(operand, (*_CONTAINERS, bytearray, *loaded("numpy", "ndarray"))) else operand
+    )
 
 
 def _edit(container: Any, chain: tuple[tuple[Any, ...], ...]) -> None:

@@ -130,7 +130,7 @@ def start(tree: ast.Module, filename: str, namespace: dict[str, Any], options: L
 
 def _check(tree: ast.Module, namespace: dict[str, Any], options: LoopOptions) -> None:
     """Raise `ParallelError` if the cell cannot run as asked, or `CannotSend` if only the kernel can run it."""
-    if "input" in usage(*tree.body).reads and "input" not in namespace:
+    if "input" in (used := usage(*tree.body)).reads - used.binds and "input" not in namespace:
         raise ParallelError(NO_INPUT)
     if options.ranks:
         launching.lay_out(options.ranks, options.job, "--")

@@ -28,7 +28,7 @@ class RecordFile(NamedTuple):
     time: str
 
 
-def new_segment(folder: str, kind: str, work: str, version: str) -> str:
+def new_record_file(folder: str, kind: str, work: str, version: str) -> str:
     """Return the path for a new file of records."""
     return os.path.join(folder, f"{kind}-{work}-{version}-{time.time_ns():016x}-{os.urandom(4).hex()}.kept")
 

@@ -73,9 +73,9 @@ class KeptWork:
         self.name, self.version, self.namespace, self.local, self.own = name, version, namespace, local, own
         self.further_parts: dict[str, bytes] = {}  # also part of the version, but absent from some older stores
 
-    def digest_definition(self, definition: Any) -> bytes:
-        """Return the digest of a function or class, with all that it reaches."""
-        return Version(definition, self.namespace, self.local, self.own).complete()
+    def version_of(self, definition: Any) -> Version:
+        """Return the version of a function or class that is in an item."""
+        return Version(definition, self.namespace, self.local, self.own)
 
     def describe(self, part: str) -> str:
         """Return what messages call this part of the version."""
@@ -182,7 +182,7 @@ class Keeping:
             self._changes[reader] = other.changed
         self.bodies, self._copies_items = Bodies(version, work.marks), copies_items
         self._keys = Keys(
-            work.digest_definition, ledger.repeats, ledger.feed.stored and not ledger.feed.outgoing, version.sentinels
+            work.version_of, ledger.repeats, ledger.feed.stored and not ledger.feed.outgoing, version.sentinels
         )
         listed = (reader.read(_SHARED_PATHS) for reader in self._readers)
         self._shared_paths = facts.SharedPaths(path for body in listed if body for path in json.loads(bytes(body)))
@@ -190,7 +190,7 @@ class Keeping:
         ledger.gone_files.update(path for path in self._shared_paths.paths if not os.path.exists(path))
         self._pending: dict[int, _Pending] = {}
         self._used: set[records.RecordReader] = set()
-        self._account = words.StoreTally(work.describe, others[0].changed if others else [])
+        self._tally = words.StoreTally(work.describe, others[0].changed if others else [])
         # `_is_void` is set by `take_back`, after which no item is stored.
         self._closed, self._is_void = threading.Event(), False
         self._thread: threading.Thread | None = None
@@ -201,12 +201,12 @@ class Keeping:
     @property
     def remark(self) -> str:
         """The closing line's sentences about the store."""
-        return self._account.remark(self.ledger.kept)
+        return self._tally.remark(self.ledger.kept)
 
     @property
     def hint(self) -> str:
         """Text for the end of the progress bar that says why stored items are not used, or an empty string."""
-        return self._account.hint
+        return self._tally.hint
 
     def sift(self, packet: Packet) -> list[int]:
         """Add the packet's stored items to the ledger as finished, and return the indices of the others."""
@@ -228,7 +228,7 @@ class Keeping:
             is_watched = key.seen and not self._copies_items
             self._pending[index] = _Pending(key, Watch(key.seen or (), key.opaque).add([item]) if is_watched else None)
             missing.append(index)
-            self._account.missing += 1
+            self._tally.missing += 1
         self._enter(result_range)
         if missing and not self._thread:
             self._thread = threading.Thread(target=self._write, name="parallel-magics store", daemon=True)
@@ -251,33 +251,33 @@ class Keeping:
                 details, used, draws = (record[4:] and record[4]) or (b"", (), ())
                 if used and reader not in self._changes and (why := self._why_stale(used)):
                     raise NotKept(why)
-                if details != key.details and reader in self._of_format_2:
+                if details not in (key.details, key.details + key.reached_details) and reader in self._of_format_2:
                     raise NotKept("an item has changed")
                 kept = self.work.from_record(packet, index, key, record)
                 kept.events = [*kept.events, *(OutputEvent(index, 0, Trace.DRAWS, each) for each in draws)]
             except Exception as error:
                 is_ours = type(error) in (NotKept, LookupError)
-                self._account.unusable = str(error) if is_ours else f"they cannot be opened ({headline(error)})"
+                self._tally.unusable = str(error) if is_ours else f"they cannot be opened ({headline(error)})"
                 continue
             if len(record) > 3:
                 kept.drawn = record[3]
             if reader not in self._used:
                 self._begin_to_use(reader)
             if reader in self._changes:
-                self._account.reused += 1
+                self._tally.reused += 1
             return kept, len(body)
         return None
 
     def _why_stale(self, used: Collection[facts.Fact]) -> str | None:
         """Return why a stored item that has used these files and variables must run again, or None if it need not."""
         self._shared_paths.note(used)
-        after_others = self._shared_paths.why_stale(used) if self._account.missing else None
+        after_others = self._shared_paths.why_stale(used) if self._tally.missing else None
         return facts.changed(used, self.ledger.gone_files) or after_others
 
     def _begin_to_use(self, reader: records.RecordReader) -> None:
         """Note the first use of a version's records, and repeat any warning that was stored with them."""
         self._used.add(reader)
-        self._account.note_use(self._changes.get(reader))
+        self._tally.note_use(self._changes.get(reader))
         if (text := reader.read(_WARNING)) and reader not in self._changes:
             warn(LostChangeWarning(f"When the kept items ran: {text.decode()}"))
 
@@ -298,7 +298,7 @@ class Keeping:
             # Each is a `Drawn` as a tuple, in which 0 is `key`, 2 is `start` and 3 is `end`.
             if any(type(each[0]) is not str or each[2] is not None for each in draws):
                 raise NotKept("it has used a seeded generator that it has not seeded itself, or that is no module's")
-            used = key.details, tuple(facts.facts_of(traces)), tuple(draws)
+            used = key.details + key.reached_details, tuple(facts.facts_of(traces)), tuple(draws)
             if used[1]:
                 self._shared_paths.note(used[1])
             record = (*self.work.to_record(packet, index, key, item), tuple(item.drawn), used if any(used) else ())
@@ -307,7 +307,7 @@ class Keeping:
             )
         except Exception as error:
             if why := str(error) if type(error) is NotKept else f"`pickle` cannot take it ({headline(error)})":
-                self._account.note_unkept(why)
+                self._tally.note_unkept(why)
             return
         writer = self._shelves[bool(item.drawn)].writer
         writer.add(_at(key.digest, index) if item.drawn else key.digest, body)
@@ -317,7 +317,7 @@ class Keeping:
     def leave_out(self, index: int, why: str) -> None:
         """Record that an item will not be stored, and why."""
         self._pending.pop(index, None)
-        self._account.note_unkept(why)
+        self._tally.note_unkept(why)
 
     @functools.cached_property
     def generators(self) -> list[rng.Generator]:
@@ -391,10 +391,10 @@ class Keeping:
         self.attend()
         readers = {*self._readers, *(shelf.reader for shelf in self._shelves)}
         damaged = set(itertools.chain.from_iterable(reader.damaged for reader in readers))
-        if damaged and self._account.missing:
+        if damaged and self._tally.missing:
             yield words.damaged(self._folder, len(damaged))
-        if self._account.unkept:
-            warn(ParallelWarning(self._account.about_unkept()))
+        if self._tally.unkept:
+            warn(ParallelWarning(self._tally.about_unkept()))
 
     def close(self) -> None:
         """Write the waiting records, end the writing thread, and close the readers. `put` still works afterwards."""

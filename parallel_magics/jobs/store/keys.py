@@ -9,6 +9,7 @@ from typing import Any
 
 from parallel_magics.jobs.store.digests import Digester, Seen, digest, of_atom
 from parallel_magics.jobs.store.parts import stamp
+from parallel_magics.jobs.store.versions import Version
 from parallel_magics.transfer.origin import is_users
 
 _LONGEST_PATH = 1024
@@ -28,6 +29,7 @@ class ItemKey:
     seen: Seen | None = None  # the objects inside the item, which a record may refer to
     opaque: Collection[int] = field(default=())  # the ids of those objects of which only the type is digested
     details: bytes = b""  # the digest of what the main digest leaves out; see `details.py`
+    reached_details: bytes = b""  # the same for the values that the item's functions and classes use
 
     def afterwards(self, written: Container[str]) -> bytes:
         """Return the key to store the item under, with the new size and time of any file that it created or wrote."""
@@ -58,7 +60,7 @@ class Keys:
     """Makes the keys of one run's items."""
 
     def __init__(
-        self, digest_definition: Callable[[Any], bytes], repeats: Repeats, lasting: bool, sentinels: dict[int, int]
+        self, version_of: Callable[[Any], Version], repeats: Repeats, lasting: bool, sentinels: dict[int, int]
     ) -> None:
         """Prepare for one run.
 
@@ -66,8 +68,9 @@ class Keys:
         then digested only once.
         """
         self._sentinels = sentinels  # the version's numbering of bare `object()` instances, which each item extends
-        self._digest_definition, self._repeats, self._lasting = digest_definition, repeats, lasting
-        self._definitions: Seen = {}
+        self._version_of, self._repeats, self._lasting = version_of, repeats, lasting
+        self._definitions: dict[int, tuple[Any, bytes, bytes]] = {}  # by id: each one, its digest and its details
+        self._reached_details = b""  # of the definitions in the item whose key is being made
         self._large: Seen = {}
 
     def of(self, index: int, item: Any) -> ItemKey:
@@ -75,10 +78,10 @@ class Keys:
         if found := of_atom(item):
             key, texts = ItemKey(found, found), [item] if type(item) is str else None
         else:
-            digester = Digester(self._of_definition, self._large)
+            digester, self._reached_details = Digester(self._of_definition, self._large), b""
             digester.sentinels.update(self._sentinels)
             key, texts = ItemKey(found := digester.of(item), found), digester.texts
-            key.details = digester.take_details()
+            key.details, key.reached_details = digester.take_details(), self._reached_details
             key.seen, key.opaque, self._large = digester.seen, digester.opaque, digester.large if self._lasting else {}
         if self._repeats.setdefault(found, index) != index:
             key.digest = key.of_value = self._of_repeat(found, index)
@@ -103,9 +106,10 @@ class Keys:
         """Return the digest of a definition in an item, with all that it reaches, or None for a library's class."""
         if isinstance(definition, type) and not is_users(definition):
             return None
-        if id(definition) not in self._definitions:
-            found = self._digest_definition(definition)
-            if isinstance(definition, FunctionType) and definition.__closure__:  # each item may have its own
-                return found
-            self._definitions[id(definition)] = definition, found
-        return self._definitions[id(definition)][1]
+        if not (found := self._definitions.get(id(definition))):
+            version = self._version_of(definition)
+            found = definition, version.complete(), version.joined_details
+            if not (isinstance(definition, FunctionType) and definition.__closure__):  # each item may have its own
+                self._definitions[id(definition)] = found
+        self._reached_details += found[2]
+        return found[1]

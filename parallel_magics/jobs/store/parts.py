@@ -77,7 +77,7 @@ def _function(function: FunctionType) -> Parts:
     return Parts("name", [public_name(function), *(() if is_importable(function) else held)])
 
 
-def _is_written(name: str, value: object) -> bool:
+def _comes_from_source(name: str, value: object) -> bool:
     """Return whether a class's attribute comes from its source. Others vary by Python version, or hold addresses."""
     if not (name.startswith("__") and name.endswith("__")):
         return name not in _FILLED_LATER
@@ -91,7 +91,7 @@ def _class(cls: Any) -> Parts:
     if not is_users(cls) and (is_importable(cls) or not cls.__flags__ & 1 << 9 or "<locals>" not in cls.__qualname__):
         return Parts("name", [public_name(cls), tuple(getattr(cls, "_fields", ()) if issubclass(cls, tuple) else ())])
     own, name = (
-        {key: value for key, value in cpython.class_attributes(cls).items() if _is_written(key, value)},
+        {key: value for key, value in cpython.class_attributes(cls).items() if _comes_from_source(key, value)},
         cls.__name__,
     )
     if dataclasses.is_dataclass(cls):

@@ -11,11 +11,12 @@ from typing import Any
 from urllib.parse import quote, quote_plus
 
 from parallel_magics.jobs.store.digests import digest
-from parallel_magics.transfer.tracking.state import attributes_of
+from parallel_magics.transfer.attributes import attributes_of
 
 _NAME = re.compile(r"key|token|secret|passw|pwd|auth|credential|cookie", re.IGNORECASE)
 _LOOK = re.compile(rb"(?:Bearer|Basic) \S+|(?:sk|hf|gh[a-z]|xox[a-z])[-_][\w-]{8,}|AKIA\w+|\w+://\S*:\S+@\S+")
 _CREDENTIALS = re.compile(rb"[Aa]uthorization|Bearer |[Aa]pi[-_]?[Kk]ey|[?&](?:key|\w*token)=|[Ss]et-[Cc]ookie")
+_SPACE = re.compile(rb"\s|%20|\w\+\w+\+\w")  # also as it is quoted in a URL
 _SHORTEST, _LONGEST = 6, 8192  # the lengths of the strings that are collected
 _MOST_STEPS = 1000  # the objects to visit in each variable
 _MOST_TEXTS = 200  # the strings to search a record for: this many secrets, and as many others
@@ -77,6 +78,11 @@ def _in_urls(text: bytes) -> set[str]:
     return {quote(text), quote(text, safe=""), quote_plus(text)}
 
 
+def _unlikeness(text: bytes) -> tuple[bool, bool, int]:
+    """Rank a string by how unlike a key it looks. Prose comes last, even under a name such as `keywords`."""
+    return not _LOOK.fullmatch(text), bool(_SPACE.search(text)), -len(text)
+
+
 def is_secret_variable(name: str) -> bool:
     """Return whether an environment variable's name suggests a key or a password. The shell's `PWD` is a folder."""
     return bool(_NAME.search(name)) and name not in ("PWD", "OLDPWD")
@@ -95,7 +101,8 @@ class Secrets:
         found = [each for name, value in {**of_environment, **values}.items() for each in _texts(name, value)]
         found += [each for text in literals for each in _texts("", text) if each[1]]
         found += [(form.encode(), True) for text, is_secret in found if is_secret for form in _in_urls(text)]
-        self._secret = sorted({text for text, is_secret in found if is_secret}, key=len, reverse=True)[:_MOST_TEXTS]
+        likeliest = sorted({text for text, is_secret in found if is_secret}, key=_unlikeness)[:_MOST_TEXTS]
+        self._secret = sorted(likeliest, key=len, reverse=True)
         others = itertools.islice(dict.fromkeys(text for text, is_secret in found if not is_secret), _MOST_TEXTS)
         self._all = sorted({*self._secret, *others}, key=len, reverse=True)
         self._by_digest = {digest(text): text for text, _ in found}

@@ -32,7 +32,7 @@ class VersionRecords:
         about = json.dumps(self._parts).encode()
         self._version, self._segments = digest(about).hex(), [each for each in segments if each.kind == kind]
         self.reader = records.RecordReader(each.path for each in self._segments if each.version == self._version)
-        new_path = functools.partial(folder.new_segment, path, kind, self._work, self._version)
+        new_path = functools.partial(folder.new_record_file, path, kind, self._work, self._version)
         self.writer = records.Writer(new_path, about)
 
     def others(self, for_reuse: bool) -> list[Other]:

@@ -64,7 +64,7 @@ def _own_imports(code: CodeType, package: str | None) -> Iterator[ModuleType]:
 
 def _is_ipythons(name: str, home: Mapping[str, Any]) -> bool:
     """Return whether this variable is IPython's wrapper of `open`, which differs between its versions."""
-    return name == "open" and ipython_.is_its_open(home[name])
+    return name == "open" and ipython_.is_ipythons_open(home[name])
 
 
 def _is_own(module: ModuleType) -> bool:
@@ -156,9 +156,14 @@ class Version:
         """The digests of the parts, with their details."""
         return self.parts | {name: digest(self.parts[name] + each) for name, each in self.details.items()}
 
+    @property
+    def joined_details(self) -> bytes:
+        """The digests of all the parts' details."""
+        return b"".join(self.details[name] for name in sorted(self.details))
+
     def complete_in_detail(self) -> bytes:
         """Like `complete`, but with the parts' details included in the digest."""
-        return digest(self.complete() + b"".join(self.details[name] for name in sorted(self.details)))
+        return digest(self.complete() + self.joined_details)
 
     def _follow(self, definition: Any) -> None:
         """Queue the globals that a user's function reads, or note a user's module."""

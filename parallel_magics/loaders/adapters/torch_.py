@@ -393,7 +393,7 @@ def init_worker(
             init(worker_id)
 
 
-def leave_seat() -> None:
+def clear_worker_info() -> None:
     """Make `get_worker_info` return None again, once this worker's epoch is over."""
     if MODULE in sys.modules:
         _internals()._utils.worker._worker_info = None

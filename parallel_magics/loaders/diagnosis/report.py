@@ -1,5 +1,6 @@
 """The report that `pm.diagnose` returns, with its text, HTML and chart."""
 
+import sys
 import textwrap
 from dataclasses import dataclass, field
 from html import escape
@@ -110,9 +111,8 @@ class Diagnosis:
         lines, longer = [], f"seconds={max(60, 3 * self.seconds):.0f}"
         for kind, (workers, words, late) in self.failed.items():
             forked = kind == STOCK and NONE not in self.failed
-            cure = (
-                " A fork may have inherited a locked thread pool." if forked else f" If it is only slow, pass {longer}."
-            )
+            cure = " A fork may have inherited a locked thread pool." * (forked and sys.platform == "linux")
+            cure += f" If it is only slow, pass {longer}."
             lines.append(f"{setting(kind, workers)}, it failed: {words}.{cure * late}")
         for kind, (workers, found) in self.differences.items():
             lines.append(f"{setting(kind, workers)}, {self._compared(kind, found)}")

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 from parallel_magics.errors import ParallelWarning, warn
 from parallel_magics.loaders import leaves
+from parallel_magics.transfer.attributes import attributes_of
 from parallel_magics.transfer.kinds import ATOMS, loaded
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import is_library_file
-from parallel_magics.transfer.tracking import state
 from parallel_magics.worker.environment import rng
 
 REPEATED = "stream from its start"  # part of one warning, which `pm.diagnose` drops because it has better figures
@@ -60,7 +60,7 @@ def _generators(dataset: object, variables: dict[str, Any]) -> Iterator[tuple[st
                     pairs = obj.items() if isinstance(obj, dict) else enumerate(obj)
                     inner += [(f"{path}[{key!r}]", part) for key, part in pairs]
             elif not _reseeds(obj):
-                attributes = {k: v for k, v in vars(type(obj)).items() if k[:2] != "__"} | state.attributes_of(obj)
+                attributes = {k: v for k, v in vars(type(obj)).items() if k[:2] != "__"} | attributes_of(obj)
                 inner += [(f"{path}.{name}", part) for name, part in attributes.items()]
         level = inner
 

@@ -79,7 +79,7 @@ class Epochs:
         self._output, self._longest_wait = Output(output_limit()), 0.0
         self._memory.audit.begin_epoch()
         try:
-            self._brief(plan, seeds)
+            self._send_dataset(plan, seeds)
             for _ in range(plan.prefetch * plan.workers):
                 self._ask(next_keys)
         except BaseException:
@@ -97,7 +97,7 @@ class Epochs:
         own_modules.warn_of_edits(shared.own_modules)
         return shared
 
-    def _brief(self, plan: EpochPlan, seeds: Seeds) -> None:
+    def _send_dataset(self, plan: EpochPlan, seeds: Seeds) -> None:
         """Acquire workers if needed, and send them the epoch's dataset and seeds.
 
         As with a fork, each epoch starts from the dataset as it is now. Persistent workers keep their copy if it has
@@ -284,7 +284,8 @@ class Epochs:
         death, who = self.workers[worker_id].death, f"worker {worker_id} of {self._plan.name}"
         assert death is not None
         opening = f"{death.words} killed {who} with {death.cause}" if death.words else f"{who} ended with {death.cause}"
-        advice = "The next epoch has a new worker. A breakpoint() in the dataset lets you step through that sample."
+        advice = "The next epoch has a new worker."
+        advice += " A breakpoint() in the dataset lets you step through that sample." * bool(death.words)
         return WorkerDied(located(opening, death.frames, advice))
 
     def queue(self) -> Queue | None:

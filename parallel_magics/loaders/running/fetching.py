@@ -30,7 +30,7 @@ from parallel_magics.worker.session import Session
 _MOST_INLINE = 8192  # larger pickles go in a slab: a full socket would block the worker during training
 _FIGURES_INTERVAL = 1.0
 
-_shelf = WorkerSlabs()  # this worker's shared memory for batches
+_slabs = WorkerSlabs()  # this worker's shared memory for batches
 
 
 class EpochTask(NamedTuple):
@@ -104,7 +104,7 @@ class Fetch(NamedTuple):
     freed: list[int]  # the slabs that the kernel has finished with
 
     def run(self, services: Services, segments: list[Segment]) -> None:
-        _shelf.give_back(self.freed)
+        _slabs.give_back(self.freed)
         if _epoch:
             _epoch.fetch(self.number, self.keys)
 
@@ -115,8 +115,8 @@ class GiveBack(NamedTuple):
     freed: list[int]
 
     def run(self, services: Services, segments: list[Segment]) -> None:
-        _shelf.give_back(self.freed)
-        if dropped := _shelf.take_dropped():
+        _slabs.give_back(self.freed)
+        if dropped := _slabs.take_dropped():
             services.channel.send(Fetched(epoch=-1, number=-1, changes=SlabChanges([], dropped)))
 
 
@@ -126,7 +126,7 @@ class End(NamedTuple):
     def run(self, services: Services, segments: list[Segment]) -> None:
         global _epoch
         if _epoch:
-            torch_.leave_seat()
+            torch_.clear_worker_info()
             services.close(_epoch.session)
             _epoch = capture.locate = None
 
@@ -176,7 +176,7 @@ class _Epoch:
         self._lane.enter(Stage.RUNNING)
         self.at("worker_init_fn")
         worker_id = command.worker_id, command.spec.workers
-        torch_.init_worker(source, *worker_id, command.seeds, command.keeps_generators, _shelf.allocate)
+        torch_.init_worker(source, *worker_id, command.seeds, command.keeps_generators, _slabs.allocate)
         self._dataset = source.dataset
         if fastai_.is_feeder(source.dataset):
             self._dataset = fastai_.follow_samples(source.dataset, self)
@@ -284,8 +284,8 @@ class _Epoch:
         """Send a batch or an error to the kernel, with its large buffers in slabs."""
         inline = packed is None or len(packed.data) <= _MOST_INLINE
         buffers = [*packed.buffers, *(() if inline else [packed.data])] if packed else []
-        places, new, files = _shelf.lend(buffers)
-        changes = SlabChanges(new, _shelf.take_dropped())
+        places, new, files = _slabs.lend(buffers)
+        changes = SlabChanges(new, _slabs.take_dropped())
         self._page.count(packed is not None and not failed)
         self._rest()
         self._services.channel.send(

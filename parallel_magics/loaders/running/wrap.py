@@ -12,7 +12,7 @@ from parallel_magics.worker.environment.imports import importer
 
 T = TypeVar("T")
 
-_memories: dict[int, LoaderState] = {}  # by the id of the loader, which may not be hashable
+_loader_states: dict[int, LoaderState] = {}  # by the id of the loader, which may not be hashable
 _patches = Patches()
 
 
@@ -63,10 +63,10 @@ def install(patches: Patches) -> None:
 
 def _make_iterator(source: Any) -> Any:
     """Return an iterator that uses our workers, for a torch loader or a fastai loader's `fake_l`."""
-    if id(source) not in _memories:
-        _memories[id(source)] = LoaderState()
-        weakref.finalize(source, _memories.pop, id(source))
-    epochs = Epochs(_memories[id(source)])
+    if id(source) not in _loader_states:
+        _loader_states[id(source)] = LoaderState()
+        weakref.finalize(source, _loader_states.pop, id(source))
+    epochs = Epochs(_loader_states[id(source)])
     iterator = torch_.own_iterator()(source, epochs, fastai_.plan if fastai_.is_feeder(source) else torch_.plan)
     weakref.finalize(iterator, epochs.close).atexit = False
     return iterator

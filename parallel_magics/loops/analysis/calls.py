@@ -12,11 +12,11 @@ from typing import Any
 
 from parallel_magics.loops.analysis import estimators
 from parallel_magics.loops.analysis.facts import UNKNOWN
+from parallel_magics.transfer.attributes import attributes_of
 from parallel_magics.transfer.callees import Callees
 from parallel_magics.transfer.kinds import is_value_type, loaded
 from parallel_magics.transfer.names import Names, names_in
 from parallel_magics.transfer.origin import is_users, module_dict, own_file
-from parallel_magics.transfer.tracking.state import attributes_of
 
 
 class Effect(enum.Flag):
@@ -72,6 +72,7 @@ CHANGES_KEYWORD = frozenset({"out", "file", "fp"})  # a library call changes an 
 
 # Python's conventions for methods, which the user's own classes follow too.
 _ANY_CLASS = {
+    E.REMOVES: "extract",
     E.CHANGES_RECEIVER: """append appendleft extend extendleft insert add update setdefault pop popleft popitem remove
         discard clear sort reverse rotate subtract move_to_end difference_update intersection_update
         symmetric_difference_update write writelines writerow writerows writeheader put put_nowait push add_node
@@ -170,7 +171,6 @@ _LIBRARIES = {
     "statistics": {E.READS_ALL_OF_FIRST: "fmean mean median mode pstdev pvariance stdev variance"},
     "struct": {E.QUICK: "unpack"},
     "subprocess": {E.STARTS_PROGRAM: "run call Popen check_call check_output"},
-    "tarfile": {E.REMOVES: "extract"},
     "time": {E.HARMLESS: "sleep"},
     "torch": {
         E.WRITES_SECOND: "save",
@@ -178,7 +178,6 @@ _LIBRARIES = {
             multinomial poisson""",
         E.KEEPS_GENERATOR: "get_state",
     },
-    "zipfile": {E.REMOVES: "extract"},
 }
 # For these classes, the methods that change the receiver are all listed here, whatever the convention is.
 _CHANGING_METHODS = {
@@ -190,7 +189,7 @@ _CHANGING_METHODS = {
     ("io", "IOBase"): "write writelines truncate",
 }
 # In `_LIBRARIES`, these effects apply only to that library's functions: most calls of `rename` are not `os.rename`.
-_NEEDS_OWNER = E.PURE | E.QUICK | E.DRAWS | E.WRITES_SECOND | E.WRITES_ELSEWHERE | E.STARTS_PROGRAM
+_NEEDS_OWNER = E.PURE | E.QUICK | E.DRAWS | E.WRITES_SECOND | E.WRITES_ELSEWHERE | E.STARTS_PROGRAM | E.REMOVES
 # These effects are also assumed for a user's function of the same name, which usually wraps the library's. A wrong
 # guess only keeps a line in the kernel.
 _HINTS = E.READS_CLOCK | E.GIVES_HANDLE | E.GIVES_ITERATOR | E.GIVES_FIGURE

@@ -14,11 +14,12 @@ from parallel_magics.loops.analysis.estimators import method_called
 from parallel_magics.loops.analysis.facts import UNKNOWN, Facts, is_dataframe
 from parallel_magics.loops.analysis.usage import CURRENT_AXES, callee, remembered, usage, walk
 from parallel_magics.transfer.adapters import duckdb_
+from parallel_magics.transfer.attributes import CONTAINERS
 from parallel_magics.transfer.callees import changes_itself
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of, is_users
 from parallel_magics.transfer.tracking.memory import Extents, arrays_among
-from parallel_magics.transfer.tracking.state import CONTAINERS, has_identity
+from parallel_magics.transfer.tracking.state import has_identity
 
 OWN_GLOBAL = "of which each thread has its own"  # ends the reason about a global that the loop assigns
 _PYPLOT = ("matplotlib.pyplot", "pylab", "seaborn")

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from parallel_magics.errors import CannotSend
 from parallel_magics.loops.analysis.usage import remembered, usage, walk
 from parallel_magics.transfer.adapters import duckdb_
+from parallel_magics.transfer.attributes import attributes_of
 from parallel_magics.transfer.callees import Callees, callees
 from parallel_magics.transfer.kinds import dataframe_types, is_value_type, loaded
 from parallel_magics.transfer.names import attribute_words, names_in
@@ -20,7 +21,7 @@ from parallel_magics.transfer.origin import is_users
 from parallel_magics.transfer.pickling import Packing
 from parallel_magics.transfer.tracking import trees
 from parallel_magics.transfer.tracking.changes import Watch
-from parallel_magics.transfer.tracking.state import attributes_of, objects_in
+from parallel_magics.transfer.tracking.state import objects_in
 from parallel_magics.transfer.withholding import pack_what_can, pack_withholding
 
 

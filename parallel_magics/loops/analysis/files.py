@@ -256,4 +256,6 @@ def _appends(call: ast.Call) -> bool:
 
 def _is_for_writing(mode: ast.expr | None) -> bool:
     """Return whether a file mode may allow writing. A mode that is known only at run time may."""
-    return mode is not None and not (isinstance(mode, ast.Constant) and set(str(mode.value)[:3]).isdisjoint("wax+"))
+    return mode is not None and not (
+        isinstance(mode, ast.Constant) and set(re.split("[:|]", str(mode.value))[0][:3]).isdisjoint("wax+")
+    )

@@ -16,10 +16,10 @@ from parallel_magics.loops.analysis.effects import Write
 from parallel_magics.loops.analysis.facts import Facts, lookup_of
 from parallel_magics.loops.analysis.usage import callee, calls_in, lookups
 from parallel_magics.transfer.adapters import pandas_
+from parallel_magics.transfer.attributes import attributes_of
 from parallel_magics.transfer.kinds import ATOMS
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import is_users
-from parallel_magics.transfer.tracking.state import attributes_of
 
 CURE = "Workers take their items ahead of time. If it need not see the change, loop over a copy, such as list(...)."
 _DEPTH = 8
@@ -54,7 +54,7 @@ def reach_of(iterator: Any, namespace: dict[str, Any]) -> Reach:
                     deeper += (variables := dict(obj.gi_frame.f_locals)).values()
                     reach.generators.append((code, home))
                     names = names_in(code)
-                    changed = (calls.changed_variables(names) | (names.commanded - {"self"})) & variables.keys()
+                    changed = (calls.changed_variables(names) | (names.called_for_effect - {"self"})) & variables.keys()
                     reach.changed |= {id(variables[name]): name for name in changed}
             elif isinstance(obj, FunctionType):
                 code, home = obj.__code__, obj.__globals__

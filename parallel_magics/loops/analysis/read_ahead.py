@@ -13,11 +13,11 @@ from parallel_magics.loops.analysis import calls, draws, traces
 from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.facts import is_immutable
 from parallel_magics.loops.analysis.iterable import Reach
+from parallel_magics.transfer.attributes import attributes_of
 from parallel_magics.transfer.callees import Callees, callees, is_users_namespace
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.names import attribute_words, names_in
 from parallel_magics.transfer.origin import is_users, module_dict
-from parallel_magics.transfer.tracking.state import attributes_of
 
 _LIST_IT = "If the items can all be made first, pass list(...) of it."
 _YIELD_IT = "Make it yield that with each item, or count with enumerate."
@@ -78,7 +78,7 @@ def _shared_state(changer: Callees, user: Callees) -> str | None:
     read = {name for each, _ in user.scopes for name in names_in(each).read}
     for each, home in changer.scopes:
         names = names_in(each)
-        changed = names.written | (calls.changed_variables(names) | names.commanded) & names.read
+        changed = names.written | (calls.changed_variables(names) | names.called_for_effect) & names.read
         if found := [name for name in changed & read if _holds_state(home.get(name))]:
             return min(found)
     return None

@@ -218,7 +218,7 @@ class Calls:
 
     def _timed(self, argument: Any, /, *more: Any, **keywords: Any) -> Any:
         """Call the user's function during the warm-up, and record its time and outcome."""
-        if len(self._outcomes) >= self._due and self._look(argument, more, keywords):
+        if len(self._outcomes) >= self._due and self._consider_job(argument, more, keywords):
             return self.stand_in(argument, *more, **keywords)
         self.latest, started = [argument], time.perf_counter()
         try:
@@ -230,7 +230,7 @@ class Calls:
             self._seconds += time.perf_counter() - started
         return value
 
-    def _look(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    def _consider_job(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
         """Decide whether to start a job, go on timing, or stay in the kernel. Return whether the warm-up is over."""
         warm_up, candidate, done = self._warm_up, self._candidate, len(self._outcomes)
         if self._stretch:

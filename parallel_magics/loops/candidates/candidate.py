@@ -43,7 +43,7 @@ from parallel_magics.loops.runtime.plain import warn_of_idle_options
 from parallel_magics.loops.runtime.program import Program
 from parallel_magics.options import LoopOptions, flags_as_keywords
 from parallel_magics.transfer.adapters import cpython
-from parallel_magics.transfer.kinds import all_flat
+from parallel_magics.transfer.kinds import all_flat, loaded
 
 _MOST_IDLE = 16  # cheap entries in a row, after which a candidate loop's hook is switched off
 _SHOWN_FROM = 1.0  # seconds of work from which a candidate loop's later jobs show their progress
@@ -193,9 +193,12 @@ class CandidateLoop(Inert):
 
         return chosen
 
-    def listing(self, function: Any) -> Any:
-        """Return a version of a generator function that makes its values at once, so that its loops may use workers."""
-        return self.owner.listing(function) if self.enter() else function
+    def listing(self, function: Any, reader: Any) -> Any:
+        """Return a version of a generator function that makes its values at once, so that its loops may use workers.
+
+        That is only right if `reader`, which gets the generator, would have done the same.
+        """
+        return self.owner.listing(function) if _reads_all_first(reader) and self.enter() else function
 
     def method(self, method: Any) -> Any:
         """Return a replacement that may use workers for a method of pandas, Datasets or NumPy, or else `method`."""
@@ -556,6 +559,13 @@ class CandidateLoop(Inert):
         if self._jobs:  # with `reuse` it would get the results of its own earlier entries
             job = dataclasses.replace(job, reuse=False, progress=job.progress and seconds >= _SHOWN_FROM)
         return dataclasses.replace(options, job=job, ordered=tuple(names.get(name, name) for name in options.ordered))
+
+
+def _reads_all_first(reader: Any) -> bool:
+    """Return whether this callable takes all of an iterator's values before it looks inside any."""
+    is_builtin = any(reader is each for each in (list, tuple, sorted, set, frozenset))
+    is_join = type(getattr(reader, "__self__", None)) in (str, bytes)
+    return is_builtin or is_join or any(reader is each for each in loaded("pandas", "DataFrame", "concat"))
 
 
 def _call_with(function: Any, arguments: tuple[Any, ...]) -> Any:

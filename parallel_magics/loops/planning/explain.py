@@ -6,7 +6,7 @@ import sys
 import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
-from types import FunctionType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
@@ -21,6 +21,7 @@ from parallel_magics.loops.planning.sites import Site, check
 from parallel_magics.loops.planning.subexpressions import text_of
 from parallel_magics.options import LoopOptions
 from parallel_magics.transfer.callees import callees
+from parallel_magics.transfer.names import nested_code
 from parallel_magics.transfer.origin import code_of
 
 _WIDTH = 88  # the width in characters of a notebook between two sidebars
@@ -29,7 +30,7 @@ _KINDS = {
     Shape.COMPREHENSION: "the comprehension",
     Shape.GENERATOR: "the generator",
     Shape.MAP: "the map",
-    Shape.METHOD: "a pandas method",
+    Shape.METHOD: "a library's loop",
     Shape.GENERATING: "a generator function's loop",
 }
 _EMPTY: dict[Any, Any] = {
@@ -62,8 +63,8 @@ def _foreseen(tree: ast.Module, line: int, namespace: dict[str, Any]) -> dict[st
                 seen[alias.asname or name] = sys.modules.get(name, ModuleType(name))
         elif isinstance(node, ast.FunctionDef):
             module = compile(ast.Module([node], []), "", "exec")
-            code = next(each for each in module.co_consts if getattr(each, "co_name", "") == node.name)
-            seen[node.name] = FunctionType(code, seen)
+            code = next(each for each in nested_code(module) if each.co_name == node.name)
+            seen[node.name] = FunctionType(code, seen, closure=tuple(CellType() for _ in code.co_freevars))
         elif isinstance(node, ast.Assign):
             for target in node.targets:
                 pairs = [(target, node.value)]

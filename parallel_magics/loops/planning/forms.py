@@ -25,7 +25,7 @@ SEES_FRAME = frozenset({"super", "locals", "vars", "dir", "eval", "exec"})
 _BACKWARDS = {code for name, code in dis.opmap.items() if "BACKWARD" in name or name == "GET_ITER"}
 _TAKES_KEY = frozenset({"max", "min", "sorted"})
 # Calls that are taken to read and keep all of a generator's values, so that a list would do as well.
-_KEEPS_VALUES = frozenset({"list", "tuple", "sorted", "dict", "set", "frozenset", "join", "DataFrame", "concat"})
+_KEEPS_VALUES = frozenset({"list", "tuple", "sorted", "set", "frozenset", "join", "DataFrame", "concat"})
 _ALONG_AXIS = "apply_along_axis"
 _LEFT_ALONE = (*DEFINITIONS, ast.Name, ast.Constant, ast.expr_context, ast.operator)
 _LOOPS = (ast.For, ast.While)
@@ -224,16 +224,15 @@ class _HookInserter:
             return self._on_other(node, args=arguments)
         return self.visit(node)
 
-    def _kept(self, node: Any) -> Any:
-        """Insert hooks in an iterable whose values are all taken and kept before any other code of the user's runs."""
+    def _kept(self, node: Any, reader: ast.expr) -> Any:
+        """Insert hooks in an iterable whose values `reader` may take and keep before any code of the user's runs."""
         made = self._consumed(node)
         is_plain = isinstance(node, ast.Call) and isinstance(made, ast.Call) and made.func is node.func
         if not is_plain or hasattr(builtins, callee(node)) or calls.of_name(callee(node)):
             return made
         parts = {"CANDIDATE": self._hook(LoopSyntax(Shape.GENERATING, node, is_numbered=False)), "FUNCTION": node.func}
-        return altered(
-            made, func=expression("CANDIDATE.listing(FUNCTION) if CANDIDATE.on else FUNCTION", node, **parts)
-        )
+        template = "CANDIDATE.listing(FUNCTION, READER) if CANDIDATE.on else FUNCTION"
+        return altered(made, func=expression(template, node, READER=reader, **parts))
 
     def _on_Call(self, node: ast.Call) -> Any:
         """Insert hooks in a call that applies a function many times, or that reads an iterable to its end."""
@@ -255,7 +254,9 @@ class _HookInserter:
         if not reads_all or stops_early or (name in ("min", "max") and node.args[1:]):
             return None
         filled = _receiver(node.func) if Effect.CHANGES_RECEIVER in effects else None
-        consume = self._kept if name in _KEEPS_VALUES else functools.partial(self._consumed, filled=filled)
+        consume = functools.partial(self._consumed, filled=filled)
+        if name in _KEEPS_VALUES and _is_plain(node.func):
+            consume = functools.partial(self._kept, reader=node.func)
         arguments = [consume(each) if n == position else self.visit(each) for n, each in enumerate(node.args)]
         done: dict[str, Any] = {"args": arguments}
         has_key = getattr(node.func, "id", "") in _TAKES_KEY and any(each.arg == "key" for each in node.keywords)

@@ -103,5 +103,5 @@ def _fault(node: ast.AST, variables: Container[str]) -> str | None:
     if name == "get_ipython":
         return "has a magic or a shell command, which only the kernel can run"
     if name in _OPAQUE and name not in variables:
-        return f"calls {name}(), which hides the variables that it uses"
+        return f"calls {node.func.id}(), which hides the variables that it uses"
     return None

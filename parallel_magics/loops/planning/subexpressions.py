@@ -45,7 +45,7 @@ class Cutter:
     matter.
     """
 
-    matches_plain_python: Callable[[ast.expr], bool]  # whether an expression needs nothing that stays in the kernel
+    worker_can_evaluate: Callable[[ast.expr], bool]  # whether an expression needs nothing that stays in the kernel
     effects: Effects
     changeable: Collection[str]  # the iteration's variables whose objects may change
     may_raise: bool = False  # a subexpression may arrive as an exception, which the kernel raises in its place
@@ -100,7 +100,7 @@ class Cutter:
     def _may_move(self, node: ast.expr) -> bool:
         """Return whether a worker can safely evaluate this expression before the kernel's parts so far."""
         found = usage(node)
-        if found.binds or not self._rebound.isdisjoint(found.reads) or not self.matches_plain_python(node):
+        if found.binds or not self._rebound.isdisjoint(found.reads) or not self.worker_can_evaluate(node):
             return False
         if found.reads.isdisjoint(self.changeable):
             return True

@@ -30,7 +30,7 @@ from parallel_magics.transfer.callees import changes_itself
 from parallel_magics.transfer.generators import global_source, is_generator, is_seeded
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.names import Names, names_in
-from parallel_magics.transfer.origin import code_of, package_of
+from parallel_magics.transfer.origin import code_of, is_library_file, package_of
 
 _FEW_ITEMS = 40  # with fewer, one wasted attempt in each worker would slow a loop noticeably
 _COMMITS = frozenset({"commit", "executemany"})  # a database's driver does these in C, where no worker can stop it
@@ -124,7 +124,8 @@ def check_work(program: Program, facts: Facts, options: LoopOptions, is_explicit
     if setters := [word for word in words if calls.Effect.SETS_PROCESS in calls.of_name(word)]:
         raise UnsafeLoop(f"`{min(setters)}` changes a setting of its own process. Set it before the loop.")
     if (not is_explicit and words & _COMMITS) or (plan.breaks and not options.allow_break and program.leaves_traces):
-        cure = "If later items may do so before the `break` is known, add --allow-break." * bool(plan.breaks)
+        cure = "If later items may do so before the `break` is known, add --allow-break."
+        cure *= is_explicit or not words & _COMMITS
         raise UnsafeLoop(f"Its items write files or rows, which must not happen twice, or out of turn. {cure}")
     tensors = loaded("torch", "Tensor")
     wrappers = (each for each in facts.callees.objects if type(each) is FunctionType and "__wrapped__" in vars(each))
@@ -172,7 +173,7 @@ def check_input(plan: Plan, feed: LoopFeed, variables: Mapping[str, Any], option
             cure = "If that does no harm, add --allow-break."
             raise UnsafeLoop(f"Line {plan.breaks[0].lineno} may leave the loop, and {why}. {cure}")
     walks = (obj for obj in feed.reach.objects.values() if isinstance(obj, GeneratorType))
-    if any(obj.__name__.lstrip("_f") == "walk" for obj in walks):
+    if any(obj.__name__.lstrip("_f") == "walk" and is_library_file(obj.gi_code.co_filename) for obj in walks):
         folders = target_names(loop.target)[1:2] or target_names(loop.target)
         if not usage(*loop.body).reads.isdisjoint(folders):
             raise UnsafeLoop(f"The loop may steer os.walk through `{folders[0]}`. Collect the paths in a list first.")

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from parallel_magics.backends.kernel import Enough, KernelRun
+from parallel_magics.backends.kernel import KernelRun, LeavesLoop
 from parallel_magics.backends.seeding import BorrowedGenerators
 from parallel_magics.errors import ParallelWarning, SerialLoopWarning, add_note, describe_item, hide_our_frames, warn
 from parallel_magics.jobs.input.packets import Packet
@@ -148,12 +148,12 @@ class PlainLoop(KernelRun):
             )
 
     def _iterate(self, item: Any) -> None:
-        """Run one iteration, and raise `Enough` to end the run if it reaches a `break`."""
+        """Run one iteration, and raise `LeavesLoop` to end the run if it reaches a `break`."""
         self._inside, self._loop.replay_buffer.made = True, []
         self.broke = self._function((item,))
         self._inside = False
         if self.broke:
-            raise Enough
+            raise LeavesLoop
 
     def _wait(self) -> None:
         """Run further items: in batches if possible, and otherwise one by one."""

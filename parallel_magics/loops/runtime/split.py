@@ -286,7 +286,7 @@ class SplitLoop:
         self._scratch = {name: variables[name] for name in plan.private}
         self._playback = Playback(self._program, self._loop, self._task, run, self._guards)
         self._started, self._first = time.perf_counter(), run.ledger.position
-        self._warn_at = self._started + SERIAL_AFTER
+        self._warn_at, self._has_warned = self._started + SERIAL_AFTER, False
 
     def _fetch_ahead(self, run: CheckedRun, result_range: ResultRange) -> None:
         """Fetch the last iteration's temporaries before applying it, so the kernel can run it if one cannot be sent."""
@@ -447,11 +447,12 @@ class SplitLoop:
             planned
             and prologue
             and not self.run.ledger.kept
+            and not self._has_warned
             and elapsed > SERIAL_AFTER
             and prologue.seconds > 0.6 * elapsed
             and planned.draws
         ):
-            line, self._started = min(place[0] for place in planned.draws), math.inf
+            line, self._has_warned = min(place[0] for place in planned.draws), True
             message = (
                 f"{prologue.seconds / elapsed:.0%} of this loop's time goes to the kernel, which makes the draws from "
                 f"line {line} on in order, so that they are the serial numbers.\n"

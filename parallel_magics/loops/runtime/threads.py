@@ -27,10 +27,10 @@ def _same(value: Any) -> Any:
     return value
 
 
-def iterations(program: Program, namespace: Variables, first: dict[str, Any], has_stage: bool) -> ThreadWork:
+def iterations(program: Program, namespace: Variables, first: dict[str, Any], has_prologue: bool) -> ThreadWork:
     """Return the work for a `ThreadRun`. Each iteration gets its own globals, which fall back on the notebook's.
 
-    `first` holds the loop's variables for the first item, and `has_stage` says whether the loop has a prologue.
+    `first` holds the loop's variables for the first item, and `has_prologue` says whether the loop has a prologue.
     """
     code, is_coroutine, steps = program.worker, awaits.is_coroutine(program.worker), len(program.plan.steps)
     scope_type = type("Scope", (dict,), {"__missing__": staticmethod(namespace.__getitem__), "__slots__": ()})
@@ -68,7 +68,7 @@ def iterations(program: Program, namespace: Variables, first: dict[str, Any], ha
         awaits=is_coroutine,
         records=True,
         identity=program.identity,
-        varies=has_stage,
+        varies=has_prologue,
         helpers=Facts(namespace.namespace, first, own=namespace.own()).called_by(side, skipped=program.plan.carried),
         arguments=tuple(namespace[name] for name in passed if type(namespace.get(name)) in PLAIN_CONTAINERS),
         is_idle=is_idle,

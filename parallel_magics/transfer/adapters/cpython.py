@@ -275,13 +275,17 @@ def _can_read_entries() -> bool:
     return all([each(1), each("a", 2)] and _entries_among_referents(each) == wanted for each in functions)
 
 
-def cached_entries(function: Any) -> dict[tuple[Any, ...], Any]:
-    """Return the results in an `lru_cache` by their arguments, or an empty dict if the self-test fails.
+def cached_entries(function: Any) -> dict[Any, Any]:
+    """Return the results in an `lru_cache` by their `cache_key`, or an empty dict if the self-test fails.
 
     The key of a call with keyword arguments includes the interpreter's own separator object.
     """
-    pairs = _entries_among_referents(function) if _can_read_entries() else []
-    return {key if type(key) is tuple else (key,): result for key, result in pairs}
+    return dict(_entries_among_referents(function) if _can_read_entries() else [])
+
+
+def cache_key(arguments: tuple[Any, ...]) -> Any:
+    """Return an `lru_cache`'s key for these arguments. It tells `f(1)` from `f(1.0)`, though they are equal."""
+    return arguments[0] if len(arguments) == 1 and type(arguments[0]) in (int, str) else arguments
 
 
 def _addresses_in_place(objects: list[Any]) -> bytes:

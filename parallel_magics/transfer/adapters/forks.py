@@ -15,4 +15,4 @@ def _seed_opencv(cv2: Any) -> None:
 
 
 # By module name: the function that renews that module's state after a fork.
-MAKE_OWN: dict[str, Callable[[Any], None]] = {"sympy.core.symbol": _number_dummies, "cv2": _seed_opencv}
+RENEWED_AFTER_FORK: dict[str, Callable[[Any], None]] = {"sympy.core.symbol": _number_dummies, "cv2": _seed_opencv}

@@ -93,6 +93,6 @@ def is_silenced(file: str) -> bool:
     return bool(tokens) and tokens[-1].string == ";"
 
 
-def is_its_open(function: object) -> bool:
+def is_ipythons_open(function: object) -> bool:
     """Return whether this is `open`, or IPython's wrapper of it, which only protects the kernel's own streams."""
     return getattr(function, "__module__", None) in ("io", "_io") and getattr(function, "__name__", None) == "open"

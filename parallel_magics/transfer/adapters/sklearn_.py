@@ -7,7 +7,9 @@ from parallel_magics.transfer.kinds import loaded
 Task = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 
-PASSING = frozenset({"_stop_words_id", "_callback_fit_ctx"})  # volatile attributes: an address, a random number
+VOLATILE_ATTRIBUTES = frozenset(
+    {"_stop_words_id", "_callback_fit_ctx"}
+)  # volatile attributes: an address, a random number
 
 
 def tree_types() -> tuple[Any, ...]:

@@ -135,7 +135,7 @@ def reduce_cached_function(function: Any) -> Recipe | None:
     settings = function.cache_parameters()
     is_small = 0 < function.cache_info().currsize <= _MOST_ENTRIES and not settings["typed"]
     entries = cpython.cached_entries(function).items() if is_small else ()
-    plain = tuple((key, value) for key, value in entries if all_flat(key) and _is_small_data(value))
+    plain = tuple((key, value) for key, value in entries if all_flat([key]) and _is_small_data(value))
     return _cache, (function.__wrapped__, settings["maxsize"], settings["typed"], plain)
 
 
@@ -149,7 +149,8 @@ def _cache(function: Any, maxsize: int | None, typed: bool, entries: tuple[Any, 
     known = dict(entries)
 
     def recalled(*arguments: Any, **keywords: Any) -> Any:
-        return known.pop(arguments) if not keywords and arguments in known else function(*arguments, **keywords)
+        key = cpython.cache_key(arguments)
+        return known.pop(key) if not keywords and key in known else function(*arguments, **keywords)
 
     return functools.update_wrapper(functools.lru_cache(maxsize, typed)(recalled if known else function), function)
 

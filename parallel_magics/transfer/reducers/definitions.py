@@ -126,7 +126,7 @@ class Definitions:
         self.written |= names.written
         needed = globals_needed(names, self._variables)
         # Leave out IPython's wrapper of `open`, since each worker would import IPython to unpickle it.
-        if "open" in needed and ipython_.is_its_open(self._variables["open"]):
+        if "open" in needed and ipython_.is_ipythons_open(self._variables["open"]):
             needed.remove("open")
         self.kernel_state = self.kernel_state or duckdb_.kernel_state(needed, names.attributes, self.namespace)
         variables = tuple(self.variable(name) for name in needed)

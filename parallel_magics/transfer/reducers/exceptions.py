@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from parallel_magics.transfer.attributes import slots_of
 from parallel_magics.transfer.recipes import Recipe, with_state
 from parallel_magics.transfer.reducers import tracebacks
 
@@ -18,15 +19,11 @@ def reduce_exception(error: BaseException) -> Recipe:
     recipe: Any = base.__reduce__(error)
     _, arguments, *state = recipe
     attributes = {name: getattr(error, name) for name in _BUILTIN_FIELDS.get(base, ())}
-    for name in _slots(cls):
+    for name in slots_of(cls):
         if hasattr(error, name):
             attributes[name] = getattr(error, name)
     attributes.update(state[0] if state and state[0] else {})
     return with_state(_make, (cls, base, arguments), _fill, (attributes, *links))
-
-
-def _slots(cls: type) -> list[str]:
-    return [name for base in cls.__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
 
 
 def _make(cls: type[BaseException], base: Any, arguments: tuple[Any, ...]) -> BaseException:

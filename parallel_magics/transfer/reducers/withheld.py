@@ -4,7 +4,8 @@ from typing import Any, NoReturn
 
 from parallel_magics.errors import CannotSend
 
-_OPERATIONS = "getattr setattr call iter next len bool getitem setitem contains enter exit str format fspath add radd"
+_OPERATIONS = """getattr setattr call iter next len bool getitem setitem contains enter exit str format fspath add radd
+    eq ne repr"""
 _touched: list[str] = []
 
 

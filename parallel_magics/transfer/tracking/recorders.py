@@ -11,6 +11,7 @@ import pickle
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import chain
 from typing import Any, NoReturn
 
 from parallel_magics.transfer.kinds import all_flat
@@ -86,9 +87,13 @@ class StandIn:
             self._stop()
         raise pickle.PicklingError("Its value is not known in a worker.")
 
-    def join(self, journal: Journal, number: int) -> None:
-        """Connect this stand-in to a job's journal, under the number that identifies its original."""
-        self._journal, self._number = journal, number
+
+def join(stand_in: StandIn, journal: Journal, number: int) -> None:
+    """Connect a stand-in to a job's journal, under the number that identifies its original.
+
+    This is no method, since a stand-in must have no public attribute that its original may have too.
+    """
+    stand_in._journal, stand_in._number = journal, number
 
 
 for _name in _OPERATORS.split():
@@ -98,13 +103,13 @@ for _name in _OPERATORS.split():
 class Unknown(StandIn):
     """Stands for a variable's or an entry's value that the worker does not know, and records what is added to it."""
 
-    __slots__ = ("_adds", "_last", "origin")
+    __slots__ = ("_adds", "_last", "_origin")
 
     def __init__(self, journal: Journal, number: int, adds: bool, origin: object = None, last: Any = None) -> None:
         """With `adds`, `+` and `-` are recorded. Without it they stop the item, which can only overwrite the value."""
         # `_last` links the recorded operations: (the earlier link, an operator's name, its operand).
         self._journal, self._number, self._adds, self._last = journal, number, adds, last
-        self.origin = origin or object()  # shared by every `Unknown` derived from this one
+        self._origin = origin or object()  # shared by every `Unknown` derived from this one
         journal.lent[number] += 1
 
     def __del__(self) -> None:
@@ -115,7 +120,7 @@ class Unknown(StandIn):
         if not (self._adds and (type(operand) in (int, float) or is_summable(operand))):
             self._stop()
         self._journal.uses += 1
-        return Unknown(self._journal, self._number, True, self.origin, (self._last, name, operand))
+        return Unknown(self._journal, self._number, True, self._origin, (self._last, name, operand))
 
     def __add__(self, operand: object) -> "Unknown":
         return self._with("add", operand)
@@ -123,13 +128,19 @@ class Unknown(StandIn):
     def __sub__(self, operand: object) -> "Unknown":
         return self._with("sub", operand)
 
-    def steps(self) -> Sum:
-        """Return the recorded additions and subtractions, oldest first."""
-        steps, last = [], self._last
-        while last:
-            last, name, operand = last
-            steps.append((name, operand))
-        return tuple(reversed(steps))
+
+def additions_to(start: object, value: Unknown) -> Sum | None:
+    """Return the additions and subtractions that lead from `start` to `value`, or None if it has another origin."""
+    return _steps_of(value) if type(start) is Unknown and start._origin is value._origin else None
+
+
+def _steps_of(value: Unknown) -> Sum:
+    """Return the recorded additions and subtractions, oldest first."""
+    steps, last = [], value._last
+    while last:
+        last, name, operand = last
+        steps.append((name, operand))
+    return tuple(reversed(steps))
 
 
 class AdditionRecorder(StandIn):
@@ -162,7 +173,7 @@ class AdditionRecorder(StandIn):
             self._journal.uses += 1
             self._journal.edits.append((self._number, (*self._way, (name, (value,)))))
 
-        return add
+        return (lambda *several: add(chain(*several))) if name == "update" else add
 
     def __iadd__(self, values: Iterable[Any]) -> "AdditionRecorder":
         self.extend(values)
@@ -181,7 +192,7 @@ class EntryRecorder(StandIn):
         self._start: dict[Any, Any] = {}
         self._values: dict[Any, Any] = {}  # `_start`, plus immutable values stored by this worker's earlier items
         self._own: dict[Any, Any] = {}  # the entries that the running item has read or stored
-        self._unread: dict[Any, object] = {}  # keys that the item may only add to, each with its `Unknown.origin`
+        self._unread: dict[Any, object] = {}  # keys that the item may only add to, each with its origin
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -232,7 +243,7 @@ class EntryRecorder(StandIn):
         if type(value) in ADDING:
             if way[0] == "get" or (default is Seen.ABSENT and key not in self._start):
                 return None
-            (recorder := AdditionRecorder(type(value), (("__getitem__", (key,)),))).join(self._journal, self._number)
+            join(recorder := AdditionRecorder(type(value), (("__getitem__", (key,)),)), self._journal, self._number)
             self._unread[key] = None
             self._journal.lent[self._number] += 1
             return recorder
@@ -275,10 +286,10 @@ class EntryRecorder(StandIn):
         """Record an assignment or, for an `Unknown` from this same key, the additions made to it."""
         self._journal.uses += 1
         if type(value) is Unknown:
-            if self._unread.get(key) is not value.origin:
+            if self._unread.get(key) is not value._origin:
                 self._stop()
             self._unread[key] = None
-            self._edit(value.origin[0], ("sum", (key, value.steps())))  # type: ignore[index]
+            self._edit(value._origin[0], ("sum", (key, _steps_of(value))))  # type: ignore[index]
         elif not (type(value) is AdditionRecorder and value._way == (("__getitem__", (key,)),)):  # `+=` stores it back
             self._own[key] = value
             self._unread.pop(key, None)

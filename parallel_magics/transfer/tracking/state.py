@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from parallel_magics.transfer.attributes import CONTAINERS, attributes_of
 from parallel_magics.transfer.handlers import tracker_for
 from parallel_magics.transfer.kinds import by_type
 from parallel_magics.transfer.origin import comes_by_value, is_importable
@@ -14,8 +13,6 @@ from parallel_magics.transfer.tracking.trackers import (
     MethodTracker,
     Reader,
 )
-
-__all__ = ["CONTAINERS", "attributes_of", "has_identity", "objects_in", "reader_for"]
 
 objects_in = DataFrameTracker(tracker_for).mutable_cells
 

@@ -267,7 +267,7 @@ class PickleTracker(Tracker):
             else _checksum(value, sent, parts, self._tracker_for)
             for value in attributes.values()
         ]
-        if not attributes_of(obj):
+        if any(type(value) in CONTAINERS for value in values) and not attributes_of(obj):
             # A compiled object may have made an empty container only for its pickle. Filling the original of that
             # container does not reach the object, so the object must count as changed too.
             values = [(value, not value) if type(value) in CONTAINERS else value for value in values]

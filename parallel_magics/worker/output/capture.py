@@ -114,7 +114,7 @@ def _show_warning(message: Any, category: type, filename: str, lineno: int, *_: 
 
 def _no_terminal(*_: object, **__: object) -> NoReturn:
     """Raise an error in place of `input()`, which nobody could answer in a worker."""
-    raise ParallelError("A worker cannot take input. Use --serial or serial=True, or breakpoint() for the debugger.")
+    raise ParallelError("A worker cannot take input. Ask for it beforehand, or use breakpoint() for the debugger.")
 
 
 class Capture:

@@ -3,7 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from parallel_magics.transfer.tracking.recorders import Call, EntryRecorder, Journal, StandIn, Unknown, is_summable
+from parallel_magics.transfer.tracking.recorders import (
+    Call,
+    EntryRecorder,
+    Journal,
+    Unknown,
+    additions_to,
+    is_summable,
+    join,
+)
 from parallel_magics.transfer.tracking.slots import Slot
 from parallel_magics.worker.actions import Forbidden
 from parallel_magics.worker.messages import Change, Trace
@@ -40,7 +48,7 @@ class ItemJournal:
         self._recorded, self._namespace, self._report = recorded, namespace, report
         self._journal = Journal(self._on_use)
         for number, each in enumerate(recorded.containers):
-            StandIn.join(each, self._journal, number)
+            join(each, self._journal, number)
         self._slots = list(enumerate(recorded.slots, len(recorded.containers)))
         self._first = {number: slot.get(namespace) for number, slot in self._slots}
         self._hidden = {number for (number, _), hides in zip(self._slots, recorded.hidden, strict=True) if hides}
@@ -60,7 +68,7 @@ class ItemJournal:
         self._now[number] = unknown = Unknown(self._journal, number, adds=is_summable(self._first[number]))
         slot.set(self._namespace, unknown)
 
-    def begin_item(self) -> None:
+    def begin_block(self) -> None:
         """Put a new `Unknown` in each hidden slot, and start tracking the slots' values for `take_edits`."""
         self._now = dict(self._first)
         for number, slot in self._slots:
@@ -76,14 +84,14 @@ class ItemJournal:
             if type(value) is not Unknown:
                 edits.append((number, (("set", (value,)),)))
                 self._now[number] = value
-            elif type(before) is Unknown and value.origin is before.origin:
-                edits.append((number, (("sum", (value.steps(),)),)))
+            elif (steps := additions_to(before, value)) is not None:
+                edits.append((number, (("sum", (steps,)),)))
                 self._hide(number, slot)
             else:
                 self._on_use(number)
         return tuple(edits)
 
-    def end_item(self) -> float:
+    def end_block(self) -> float:
         """Report the entries that were read, and reset the stand-ins. Return roughly how many seconds they cost."""
         journal = self._journal
         if journal.reads:

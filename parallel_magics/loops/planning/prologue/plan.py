@@ -28,7 +28,6 @@ class ProloguePlan:
     depths: dict[str, int] = field(default_factory=dict)  # how many levels deep the prologue changes each variable
     texts: dict[str, str] = field(default_factory=dict)  # the user's text for each generated expression
     lines: dict[int, bool] = field(default_factory=dict)  # the prologue's lines; False if it runs only a part
-    breaks: bool = False  # the prologue runs a `break` that ends the loop
 
 
 @dataclass

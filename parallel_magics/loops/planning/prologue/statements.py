@@ -134,7 +134,6 @@ class _Peeler(Hoister):
         self._prologue.lines[node.lineno] = True
         if isinstance(node, ast.Continue) or flow.inner:
             return [node], [node]
-        self._prologue.breaks = True
         first, rest = self._give_nothing(node, flow)  # a prologue that gives no value is not run
         return first + fill(f"{ENDED} = True; break", node), rest + fill("continue", node)  # its item is the last
 
