@@ -32,6 +32,7 @@ _UNPROVEN_SECONDS = 2.0  # the longest that the first item's output is held back
 _OF_LOOKUPS = (KeyError, LookupError, RuntimeError)
 _QUICK_SECONDS = 0.0003  # for items quicker than this, watching each separately is too costly
 _JUDGED_SECONDS = 0.2  # how long each worker must have worked before `_gains_nothing` judges the run
+_LEAST_SPEED_UP = 1.3  # by the workers' own clocks, which miss the kernel's share and their slowing of each other
 _BLOCK_SECONDS, _LONGEST_BLOCK = 0.02, 1024
 _QUICK_BLOCK_SECONDS = 0.004  # seeding and checking a block takes a few hundredths of this
 _PAYING_SECONDS = 0.25  # a run has paid off once it has applied this much work, which dwarfs a restart
@@ -374,7 +375,7 @@ class CheckedRun(PoolRun):
         if items < 2 * workers or seconds < _JUDGED_SECONDS * workers:
             return False
         is_warm, self._judged = self._judged.items or not self._lessons.patterns, self.effort
-        return bool(is_warm and (seconds - bookkeeping) * workers < 1.1 * seconds)
+        return bool(is_warm and (seconds - bookkeeping) * workers < _LEAST_SPEED_UP * seconds)
 
     def _release(self, worker: Member) -> None:
         """Pass the reports that were held back for this worker on to the ledger, except those past a setback."""
