@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import dataclasses
 import functools
 import io
 import linecache
@@ -79,7 +80,7 @@ FILE = "<generated>"
 HEADER = "for i, (x, box) in enumerate(zip(numbers, boxes)):"
 
 # If an ordered statement raises, its worker has gone on, and may have changed these.
-# So they are not compared after an error.
+# So they are not compared after such an error. After an error in a worker, everything is.
 RUN_AHEAD = [
     "hidden_dice",
     "a",
@@ -205,6 +206,20 @@ simple = st.builds(str.format, st.sampled_from(TEMPLATES), values)
 bodies = st.lists(st.recursive(simple, compound, max_leaves=5), min_size=1, max_size=4).map(indented)
 
 
+@dataclasses.dataclass(eq=False)
+class Outcome:
+    printed: str
+    error: str | None
+    variables: dict
+    has_step_raised: bool
+
+    def __eq__(self, other):
+        left_out = RUN_AHEAD if self.has_step_raised or other.has_step_raised else ()
+        mine, theirs = ({n: v for n, v in each.variables.items() if n not in left_out} for each in (self, other))
+        assert (self.printed, self.error, mine) == (other.printed, other.error, theirs)
+        return True
+
+
 def outcome(run, lasting_folder=None):
     """The printed text, the exception, every variable and every file. Identity shows as a list of who is who."""
     namespace, printed, error = {"__name__": "__main__"}, io.StringIO(), None
@@ -212,6 +227,7 @@ def outcome(run, lasting_folder=None):
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stdout(printed),
         warnings.catch_warnings(action="error"),
+        mock.patch.object(Playback, "_blame", autospec=True, side_effect=Playback._blame) as blame,
     ):
         warnings.simplefilter("ignore", pm.SerialLoopWarning)  # it goes by the clock
         warnings.filterwarnings("ignore", ".* (are|were|was) not kept", pm.ParallelWarning)
@@ -230,13 +246,11 @@ def outcome(run, lasting_folder=None):
         if name[0] != "_" and not callable(value) and not isinstance(value, io.IOBase)
     }
     shown |= {name: value.random() for name, value in namespace.items() if name in ("dice", "hidden_dice", "rng")}
-    for name in RUN_AHEAD if error else ():
-        shown.pop(name, None)
     shown["files"] = files
     held = [row[0] if isinstance(row, tuple) else row for row in namespace["rows"]]
     known = [*namespace["boxes"], *(box.log for box in namespace["boxes"]), *held]
     shown["identity"] = [[id(other) for other in known].index(id(obj)) for obj in held]
-    return printed.getvalue(), error, shown
+    return Outcome(printed.getvalue(), error, shown, blame.called)
 
 
 class Main:
@@ -349,8 +363,8 @@ def test_generated_loop_that_is_kept_equals_plain_exec(body, chunk, ordered, at,
                 return
             with contextlib.redirect_stderr(io.StringIO()):
                 got = outcome(lambda variables: in_parallel(source, variables, chunk, keep=store, io=io_), folder)  # noqa: B023
-            is_cut_short = io_ and expected[1]  # the threads that are in flight go on
-            assert got[1] == expected[1] if is_cut_short else got == expected, source
+            is_cut_short = io_ and expected.error  # the threads that are in flight go on
+            assert got.error == expected.error if is_cut_short else got == expected, source
 
 
 def test_kept_items_that_append_to_one_file_all_run_again_when_it_has_been_deleted():
