@@ -14,11 +14,12 @@ from parallel_magics.dedicated import randomness
 from parallel_magics.dedicated.messages import DELETED, Results
 from parallel_magics.transfer import references
 from parallel_magics.transfer.handlers import handler_for, tracker_for
+from parallel_magics.transfer.kinds import same_value
 from parallel_magics.transfer.names import is_special
 from parallel_magics.transfer.origin import module_dict
 from parallel_magics.transfer.pickling import Known
 from parallel_magics.transfer.reducers.whole import pickling_library
-from parallel_magics.transfer.tracking.changes import Watch, same_value
+from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.transfer.tracking.trackers import ObjectState
 from parallel_magics.worker.changes import watch_variables
 from parallel_magics.worker.environment.context import current_folder
@@ -44,11 +45,6 @@ def _digest(obj: object) -> bytes | None:
 def _variables(namespace: Mapping[str, Any]) -> dict[str, Any]:
     """Return a namespace's variables, except our own and Python's."""
     return {name: value for name, value in list(namespace.items()) if not (is_special(name) or name.startswith("_pm_"))}
-
-
-def _attributes(state: ObjectState) -> dict[str, Any]:
-    """Return the attributes that a recorded state holds, by name."""
-    return dict(zip(state.names, state.parts[len(state.parts) - len(state.names) :], strict=True))
 
 
 class ChangeFinder:
@@ -158,7 +154,7 @@ def _assignments(
     if isinstance(obj, CellType):
         yield obj, "cell_contents", now.parts[0] if now.parts else DELETED
         return
-    old, new = _attributes(before), _attributes(now)
+    old, new = before.attributes(), now.attributes()
     yield from ((obj, name, DELETED) for name in old if name not in new)
     for name, value in new.items():
         if id(value) in copies or not same_value(old.get(name, _MISSING), value):

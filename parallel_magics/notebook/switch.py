@@ -11,12 +11,14 @@ from parallel_magics.jobs.reporting import rows
 from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.loops.analysis.usage import walk_scope
 from parallel_magics.loops.candidates.cell import CellHooks
+from parallel_magics.loops.candidates.search import Search
 from parallel_magics.notebook.arguments import magic_call
 from parallel_magics.options import LoopOptions
 
 _MAY_BE_SLOW = (ast.Call, ast.For, ast.While, ast.comprehension)
 
 options: LoopOptions | None = None  # the options of `%parallel on`, or None while it is off
+_searches: list[Search] = []  # of the cells that are running under the switch
 
 
 def turn_on(given: LoopOptions) -> None:
@@ -36,6 +38,8 @@ def turn(is_on: bool) -> None:
 def _set(given: LoopOptions | None) -> None:
     global options
     options = given
+    for search in () if given else list(_searches):
+        search.thread = -1  # the running cell starts no further job
     publisher.ring()
 
 
@@ -63,6 +67,8 @@ def hook(
         shell.ast_transformers.append(transformer := _TimedCode(hooks))
         undo.callback(shell.ast_transformers.remove, transformer)
     undo.enter_context(hooks.running(options, outside))
+    _searches.append(hooks.search)
+    undo.callback(_searches.remove, hooks.search)
     return body
 
 

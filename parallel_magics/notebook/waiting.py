@@ -1,6 +1,7 @@
 """Puts a check before each statement of a cell, which waits for the background cells that the statement needs."""
 
 import ast
+import builtins
 import itertools
 import re
 import sys
@@ -29,8 +30,8 @@ def order() -> Any:
 def guard(shell: Any, body: list[ast.stmt], undo: ExitStack) -> list[ast.stmt]:
     """Return the statements with a check before each. The checks work until `undo` is closed."""
     name, checks = f"_pm_order{next(_serial)}", _Checks(shell, copied(body))
-    shell.user_global_ns[name] = checks
-    undo.callback(shell.user_global_ns.pop, name, None)
+    setattr(builtins, name, checks)  # there it outlasts a `%reset` in the cell
+    undo.callback(vars(builtins).pop, name, None)
     undo.callback(checks.close)
     return [each for n, node in enumerate(body) for each in (*fill(f"{name}.before({n})", node), node)]
 

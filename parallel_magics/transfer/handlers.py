@@ -130,6 +130,7 @@ _INHERITED: list[tuple[type | tuple[type, ...] | Callable[[], tuple[type, ...]],
     (_library("typing", "TypeAliasType"), Handler(common.reduce_type_alias)),
     (_library("numpy", "memmap"), Handler(numpy_.reduce_memmap)),
     (_library("numpy", "ndarray"), Handler(track=trackers.ArrayTracker, parts=contents.of_array)),
+    (_library("numpy", "void"), Handler(numpy_.reduce_record, trackers.RecordTracker)),
     (_library("numpy", "generic"), Handler(parts=contents.of_scalar)),
     (_library("torch", "Tensor"), Handler(torch_.reduce_tensor, trackers.TensorTracker, contents.of_tensor)),
     (_library("torch", "device"), Handler(torch_.reduce_device)),
@@ -199,4 +200,6 @@ def tracker_for(cls: type) -> Tracker | None:
         return Tracker(tracker_for)
     hooks = ("__reduce_ex__", "__reduce__", "__getstate__")
     pickles_plainly = all(getattr(cls, hook) is getattr(object, hook) for hook in hooks)
-    return (InstanceTracker if pickles_plainly else PickleTracker)(tracker_for)
+    if pickles_plainly:
+        return InstanceTracker(tracker_for)
+    return (PickleTracker if whole.pickling_library(cls) else trackers.OwnPickleTracker)(tracker_for)

@@ -95,3 +95,14 @@ def has_fixed_hash(value: object) -> bool:
     if type(value) in (tuple, frozenset):
         return all(map(has_fixed_hash, value))  # type: ignore[call-overload]
     return isinstance(value, numbers.Number) and value == value
+
+
+def same_value(first: object, second: object) -> bool:
+    """Return whether two objects are identical, or are equal `ATOMS` of one type, or are tuples of such."""
+    if first is second or type(first) is not type(second):
+        return first is second
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return len(first) == len(second) and all(map(same_value, first, second))
+    if isinstance(first, float):
+        return repr(first) == repr(second)  # `==` would not tell 0.0 from -0.0
+    return type(first) in ATOMS and first == second

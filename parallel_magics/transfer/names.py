@@ -41,6 +41,7 @@ class Names(NamedTuple):
     own_attributes: frozenset[str] = frozenset()  # the attributes that it reads of its first parameter, `self`
     # Variables on which it calls a method and discards the result: `df` for the statement `df.drop(k, inplace=True)`.
     called_for_effect: frozenset[str] = frozenset()
+    methods_for_effect: frozenset[str] = frozenset()  # those methods, unless they are called on `self`
     rereads_yielded: bool = False  # it uses a variable again after yielding it, and before assigning it
     changes_own: bool = False  # it assigns an item or attribute of `self`, or adds to one of its attributes
 
@@ -118,6 +119,7 @@ def _note_names(steps: list[dis.Instruction], found: defaultdict[str, set[Any]])
         is_receiver = after.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.opname.startswith(_LOADS_VARIABLE)
         if is_receiver and step.positions and step.positions[::2] in dropped:
             found["called_for_effect"].update(_strings([step.argval]))
+            found["methods_for_effect"].update([after.argval] * ("self" not in _strings([step.argval])))
     previous, root = None, None
     for step in steps:
         operation, name = step.opname, step.argval

@@ -6,9 +6,9 @@ import importlib
 import io
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from parallel_magics.errors import ParallelError
@@ -34,6 +34,7 @@ Known = dict[int, int]  # id of an object -> the reference by which the other si
 OF_ITEMS = -1  # see `Parcel.tree`
 _SAFE_DEPTH = 3000  # the C pickler overflows the stack long before a raised recursion limit stops it
 _WORDS_AT_ONCE, _LONGEST_WORD = 256, 32
+_BIND_IT = "Bind the variable, as in `lambda n=n: ...`."
 _NAN = "np.nan"  # the persistent ID by which `np.nan` keeps its identity
 _REBUILDERS = __package__, f"{__package__}.reducers", f"{__package__}.tracking"  # their functions are pickled by name
 _PLAIN_VALUES = ATOMS | {tuple}
@@ -141,6 +142,7 @@ class Packing:
     reducers: Callable[[type], Any] | None = None  # tried before the usual reducers; may decline with None
     withheld: dict[int, str] = field(default_factory=dict)  # by id: objects sent as `Withheld`, and why
     is_for_workers: bool = False  # true when sending work to workers, and false for results that go back
+    late_bound: Collection[CodeType] = ()  # functions with this code are refused, since their closures must be shared
     orders_sets: bool = False  # make the receiver iterate over each set in the sender's order
     # Sends a large container separately and returns its reference, if it holds only plain data.
     share_tree: Callable[[Any], int | None] | None = None
@@ -221,6 +223,9 @@ class _Pickler(pickle.Pickler):
 
     def _function(self, function: FunctionType) -> Recipe | None:
         """Return the recipe for a function, or None if it is pickled by name."""
+        if function.__code__ in self.how.late_bound:
+            self.last = function
+            raise Refused("a lambda that shares a variable with the comprehension's other items", _BIND_IT)
         if "registry" in vars(function) and hasattr(function, "dispatch") and not is_importable(function):
             return reduce_single_dispatch(function)
         return self.definitions.function(function)

@@ -2,16 +2,17 @@
 
 import sys
 from collections import deque
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
 from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.generators import is_generator
+from parallel_magics.transfer.kinds import same_value
 from parallel_magics.transfer.names import is_special
 from parallel_magics.transfer.origin import module_dict
 from parallel_magics.transfer.pickling import Known
-from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
+from parallel_magics.transfer.tracking.changes import Budget, Watch
 from parallel_magics.transfer.tracking.trees import Tree
 from parallel_magics.worker.messages import BULK_ITEM_CHANGED, SEVERAL_ITEMS, Change
 
@@ -22,13 +23,13 @@ _MOST_CACHED = 64  # the most cached results to watch, since watching keeps them
 class LostChanges:
     """Watches the shared data of one job in one worker, and reports each variable that has changed, once."""
 
-    def __init__(self, shared: Known, trees: Mapping[int, Tree]) -> None:
+    def __init__(self, shared: Known, trees: Mapping[int, Tree], is_meant: Callable[[object], bool]) -> None:
         self._shared = shared
         self.exempt: set[int] = set()  # the objects that may change: private ones, and generators
         self.variables: dict[str, Any] = {}  # the variables as the kernel sent them
         self.plain_items: Tree | None = None  # the running chunk's items, if they were sent as one `Tree`
         self.unchecked = False  # items have run since the last check
-        self._watch, self._budget = Watch(shared, self.exempt, trees), Budget(free=2e-4)
+        self._watch, self._budget = Watch(shared, self.exempt, trees, is_meant), Budget(free=2e-4)
         self._held_by_items: dict[int, Any] = {}
         self._reported: set[object] = set()
         self._cached: set[int] = set()  # the ids of the watched results of cached functions

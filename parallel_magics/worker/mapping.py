@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from parallel_magics.errors import brief
-from parallel_magics.transfer.tracking.changes import Watch
 from parallel_magics.worker.messages import Change
 from parallel_magics.worker.session import ChunkResults, Session
 from parallel_magics.worker.tries.journal import Edited
@@ -91,7 +90,7 @@ class _MapRunner:
     def _run_watched(self, index: int, item: Any) -> Any:
         """Call the function on an item. If that mutates the item, report it once, and send results back as copies."""
         session = self._session
-        watch = Watch(session.known, session.shared).add([item])
+        watch = session.watch_item(item)
         result = self._function(*item) if self._task.star else self._function(item)
         changed = watch.changed()
         if changed and not self._reported:

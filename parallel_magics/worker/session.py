@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple, Protocol
 
 from parallel_magics.transfer import references
 from parallel_magics.transfer.adapters import cpython, cuda_
 from parallel_magics.transfer.kinds import dataframe_types, has_fixed_hash
-from parallel_magics.transfer.names import nested_code
+from parallel_magics.transfer.names import names_in, nested_code
 from parallel_magics.transfer.origin import own_file
 from parallel_magics.transfer.pickling import OF_ITEMS, Known, Packing, Parcel, unpack
 from parallel_magics.transfer.scope import Attachment, Scope
@@ -101,6 +101,25 @@ def _calls_hash(obj: object) -> bool:
     return is_function and any("hash" in code.co_names for code in nested_code(obj.__code__))  # type: ignore[attr-defined]
 
 
+class _Intentions:
+    """Tells whether a job's code sets out to change an object, by a property or by a method whose result it drops."""
+
+    def __init__(self, objects: list[Any], roots: dict[str, Any]) -> None:
+        """`objects` and `roots` are the job's shared data, which may still grow."""
+        self._objects, self._roots = objects, roots
+        self._count, self._methods, self._assigned = -1, set[str](), set[str]()
+
+    def __call__(self, obj: object) -> bool:
+        if self._count != len(self._objects):
+            self._count = len(self._objects)
+            codes = [each.__code__ for each in self._objects if type(each) is FunctionType]
+            for names in map(names_in, codes + [each for each in self._roots.values() if type(each) is CodeType]):
+                self._methods |= names.methods_for_effect
+                self._assigned |= names.stored_attributes
+        is_assigned = any(hasattr(getattr(type(obj), name, None), "__set__") for name in self._assigned)
+        return is_assigned or any(hasattr(type(obj), name) for name in self._methods)
+
+
 class Session:
     """One job in one worker: its namespace, its copy of the shared data, and its generators."""
 
@@ -128,7 +147,8 @@ class Session:
         self._trees: dict[int, Tree] = {}  # by number
         self._watched_trees: dict[int, Tree] = {}  # by the id of the root
         self._unnumbered: list[tuple[Tree, int]] = []  # trees not yet numbered, each with its start in `objects`
-        self.changes = LostChanges(self._shared, self._watched_trees)
+        self._is_meant = _Intentions(self.objects, self.roots)
+        self.changes = LostChanges(self._shared, self._watched_trees, self._is_meant)
         data_cache.keep_only(spec.trees)
         self.unfollowed: list[Unfollowed] = []
         self.actions = Actions(spec.permission, lambda: self.generators.has_drawn_seeded)
@@ -140,6 +160,7 @@ class Session:
         self.away: dict[str, Any] = {}  # the job's variables, while another job uses the initializer's namespace
         self.broken: BaseException | None = None  # the error that kept the shared data from loading
         self.output_room = spec.output_limit  # how many more characters of output this worker may send
+        self.late_bound: list[CodeType] = []  # see `Packing.late_bound`
         self.has_run = False
         self._has_dataframes = False
 
@@ -168,6 +189,10 @@ class Session:
             self._unnumbered = [each for each in self._unnumbered if each[0] is not tree]
         return wanted
 
+    def watch_item(self, item: object) -> Watch:
+        """Start watching an item for changes."""
+        return Watch(self.known, self.shared, is_meant=self._is_meant).add([item])
+
     def packing(self, with_items: bool = True) -> Packing:
         """Return the options for pickling values to send back. Without `with_items`, items are sent as copies."""
         known = self.known if with_items else {key: n for key, n in list(self.known.items()) if key in self.shared}
@@ -177,6 +202,7 @@ class Session:
             views=True,
             copies_dataframes=self._has_dataframes,
             cure=self.task.cure,
+            late_bound=self.late_bound,
         )
 
     def share(self, parcel: Parcel, memory: memoryview | None) -> None:

@@ -31,11 +31,85 @@ CASES = {
         "def parts():\n    for n in range(9): print(n); yield [n]",
         "out = next(concat(parts()))",
     ),
+    **{
+        f"closures of {made}": (
+            f"class Kept:\n    def __init__(self, call): self.call = call\n    def __call__(self): return self.call()\n"
+            f"def make(): return {made}",
+            f"out = [[each() for each in some] for some in (make(), {made})]",
+        )
+        for made in (
+            "[lambda: n for n in range(5)]",
+            "[(work(n), lambda: n)[1] for n in range(30)]",
+            "[Kept(lambda: n) for n in range(30) if work(n) < 9]",
+            "list(Kept(lambda: n) for n in range(30) if work(n) < 9)",
+            "[(n + k for k in [work(n)]).__next__ for n in range(30)]",
+        )
+    },
+    "closures in objects, at the top of a cell": (
+        "import functools",
+        "out = [functools.partial(lambda _: n, work(n)) for n in range(9)]\nout = [each() for each in out[:]]",
+    ),
+    "a set that meets a list": (
+        "out = []\ndef values():\n    for n in range(20): out.append(work(n)); yield [n] if n == 12 else n",
+        "try: set(values())\nexcept TypeError: pass",
+    ),
+    "a generator that raises StopIteration": (
+        "def values():\n    for n in range(5): yield next(iter(range(3 - n)))",
+        "try: list(values())\nexcept RuntimeError as error: out = str(error)",
+    ),
+    "rows that are changed while their table is read": (
+        "import numpy as np\ntable = np.ones(8, [('a', 'i8')])\ndef step(row): row['a'] += work(3) + table['a'].sum()",
+        "for row in table:\n    step(row)\nout = table.tolist()",
+    ),
+    "eval as a key": ("def order(z): return sorted(['z', '-z'], key=eval)", "out = order(3)"),
+    "a function whose code is saved": (
+        "import marshal\ndef squares(n): return [k * k for k in range(n)]",
+        "squares(3)\nout = marshal.loads(marshal.dumps(squares.__code__)).co_names",
+    ),
     "a dict from one pair that is reused": (
         "def pairs():\n    pair = [0, 0]\n    for n in range(9):\n        pair[:] = n, work(n)\n        yield pair",
         "out = dict(pairs())",
     ),
 }
+
+
+JOB = """class Job:
+    def __init__(self): self.model, self.runs, self.tries = None, 0, 0
+    def __getstate__(self): return vars(self) | {"model": None, "runs": 0}
+    def fit(self, value): self.model = value
+"""
+# Each has its setup, which makes `items`, a change to the item `x`, and what to show of it.
+CHANGES = {
+    "a row with fields": ("items = np.zeros(8, [('a', 'f8'), ('b', 'i4', 2)])", "x['a'] = work(3)", "x.tolist()"),
+    "a record": ("items = np.zeros(8, [('a', 'f8')]).view(np.recarray)", "x.a = work(3)", "x.a"),
+    "a flag": ("items = [np.zeros(2) for _ in range(8)]", "x.setflags(write=not work(3))", "x.flags.writeable"),
+    "a first text": ("items = list(ET.fromstring('<r>' + '<a/>' * 8 + '</r>'))", "x.text = str(work(3))", "x.text"),
+    "a first attribute": (
+        "items = list(minidom.parseString('<r>' + '<a/>' * 8 + '</r>').firstChild.childNodes)",
+        "x.setAttribute('k', str(work(3)))",
+        "x.toxml()",
+    ),
+    "what a pickle leaves out": (f"{JOB}items = [Job() for _ in range(8)]", "x.fit(work(3))", "vars(x)"),
+    "beside what a pickle leaves out": (
+        f"{JOB}items = [Job() for _ in range(8)]\nfor each in items: each.fit('old')",
+        "x.tries = work(3)",
+        "vars(x)",
+    ),
+}
+
+
+@pytest.mark.parametrize("way", ["in the body", "in a helper", "to a shared object"])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_in_place_is_kept(notebook, name, way):
+    setup, change, shown = CHANGES[name]
+    imports = "import numpy as np, xml.etree.ElementTree as ET\nfrom xml.dom import minidom"
+    cell = {
+        "in the body": f"for x in items:\n    {change}",
+        "in a helper": "for x in items:\n    change(x)",
+        "to a shared object": "for n in range(1, 8):\n    change(one if n == 5 else fresh())",
+    }[way]
+    helpers = f"def change(x): {change}\none = items[0]\ndef fresh(): return __import__('copy').deepcopy(one)"
+    compare(notebook, f"{imports}\n{setup}\n{helpers}", cell, f"[{shown} for x in items]")
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -63,3 +137,8 @@ def test_a_hash_sign_inside_an_option_is_no_comment(notebook, tmp_path):
 def test_a_generic_function_can_be_explained(notebook):
     cell = "def same[T](x: T) -> T: return x\nout = [same(n) for n in range(3)]"
     assert "worker" in notebook.parallel(cell, "--explain").stdout
+
+
+def test_a_comprehension_whose_lambdas_do_not_last_is_still_shared(notebook):
+    setup = "def best(): return [max([1, 2], key=lambda k: k * work(n, 0.02)) for n in range(40)]"
+    assert compare(notebook, f"{setup}\npm.map(abs, [1, 2], workers=2)", "out = best()", "out") < 40

@@ -87,3 +87,22 @@ def test_the_report_has_the_slowest_first_with_what_was_saved_and_why_not(switch
 )
 def test_mistakes_are_named(notebook, line, words):
     assert words in notebook.run(f"%parallel {line}", raises="UsageError").message
+
+
+def test_a_cell_goes_on_after_it_has_reset_the_namespace(switched):
+    assert switched.run("%reset -f\nprint([n for n in range(3)], [n for n in globals() if '_pm_' in n])").stdout == (
+        "[0, 1, 2] []\n"
+    )
+
+
+def test_off_holds_for_the_rest_of_its_own_cell(switched):
+    switched.run("%parallel off\npids = [slow(n) for n in range(20)]\nassert set(pids) == {os.getpid()}")
+
+
+@pytest.mark.parametrize(
+    "cell", ["kept = [pid for n in range(20) if (pid := slow(n))]", "class Table: pids = [slow(n) for n in range(20)]"]
+)
+def test_a_loop_that_gets_no_hook_is_named_as_the_cause(switched, cell):
+    switched.run(cell)
+    report = " ".join(switched.run("%parallel report").stdout.split())
+    assert "a class's body, or uses something such as `:=`" in report.partition(cell[:10])[2]

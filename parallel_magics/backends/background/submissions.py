@@ -25,8 +25,9 @@ from parallel_magics.jobs.pools import PoolChoice
 from parallel_magics.jobs.run import Delivery, Kind, Run, RunSpec
 from parallel_magics.jobs.state import JobEvent
 from parallel_magics.options import Options
+from parallel_magics.transfer.kinds import same_value
 from parallel_magics.transfer.reducers import mapped
-from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
+from parallel_magics.transfer.tracking.changes import Budget, Watch
 from parallel_magics.worker.changes import watch_variables
 from parallel_magics.worker.mapping import FunctionItem, MapTask, make_call
 

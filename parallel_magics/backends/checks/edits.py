@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from parallel_magics.backends.checks.lessons import Lessons
+from parallel_magics.transfer.kinds import same_value
 from parallel_magics.transfer.recipes import call
 from parallel_magics.transfer.shared import SharedData
-from parallel_magics.transfer.tracking.changes import same_value
 from parallel_magics.transfer.tracking.recorders import TABLES, EntryRecorder, Seen, is_summable, summed
 from parallel_magics.transfer.tracking.slots import can_be_hidden
 from parallel_magics.worker.tries.journal import RECORDED, Edit, Recorded

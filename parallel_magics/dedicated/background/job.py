@@ -27,8 +27,8 @@ from parallel_magics.jobs.job import Job
 from parallel_magics.jobs.reporting.timeline import Timeline
 from parallel_magics.loops.runtime.stopped import Handover
 from parallel_magics.pool.interrupts import Uninterrupted
+from parallel_magics.transfer.kinds import same_value
 from parallel_magics.transfer.shared import SharedData
-from parallel_magics.transfer.tracking.changes import same_value
 
 _MISSING = object()
 _OF_ENVIRONMENT = {"environ", "getenv", "putenv", "load_dotenv"}

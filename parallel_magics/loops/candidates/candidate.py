@@ -32,6 +32,7 @@ from parallel_magics.loops.candidates.head_start import HeadStart
 from parallel_magics.loops.candidates.outer_loop import OuterLoop
 from parallel_magics.loops.candidates.warm_up import LEAST_ITEM, Costs, WarmUp, seconds_to_return
 from parallel_magics.loops.planning import found
+from parallel_magics.loops.planning.comprehensions import must_run_whole
 from parallel_magics.loops.planning.forms import LoopSyntax, Shape
 from parallel_magics.loops.planning.sites import Site
 from parallel_magics.loops.runtime import foresight, split
@@ -144,7 +145,8 @@ class CandidateLoop(Inert):
         def returning() -> float:
             return seconds_to_return(len(result) - before, result)
 
-        for is_done, content in self._stretches(iter(iterable), iterable, sys._getframe(1), returning=returning):
+        stretches = self._stretches(iter(iterable), iterable, sys._getframe(1), returning=returning)
+        for is_done, content in _joined(stretches) if self._makes_closures else stretches:
             before = len(result)
             add(content if is_done else plainly(content))
         return result
@@ -221,8 +223,14 @@ class CandidateLoop(Inert):
         `frame` is the user's frame that holds the loop. For a `map`, `function` is what is called on each item.
         """
         stretches = self._stretches(iter(iterable), iterable, frame, bounds, function, returning)
+        stretches = _joined(stretches) if self._makes_closures else stretches
         made = (content if is_done else plainly(content) for is_done, content in stretches)
         return itertools.chain.from_iterable(made)
+
+    @functools.cached_property
+    def _makes_closures(self) -> bool:
+        """Whether it is a comprehension whose items must run in one call, so that their closures share variables."""
+        return self.form.shape in (Shape.COMPREHENSION, Shape.GENERATOR) and must_run_whole(self.form.node)
 
     def enter(self) -> bool:
         """Count one entry into the loop, and return whether it should be watched."""
@@ -561,9 +569,16 @@ class CandidateLoop(Inert):
         return dataclasses.replace(options, job=job, ordered=tuple(names.get(name, name) for name in options.ordered))
 
 
+def _joined(stretches: Iterator[_Stretch]) -> Iterator[_Stretch]:
+    """Join the kernel's successive batches into one, up to the first value that workers compute."""
+    filled = (each for each in stretches if not each.is_done or each.content)
+    for is_done, some in itertools.groupby(filled, operator.attrgetter("is_done")):
+        yield _Stretch(is_done, itertools.chain.from_iterable(each.content for each in some))
+
+
 def _reads_all_first(reader: Any) -> bool:
     """Return whether this callable takes all of an iterator's values before it looks inside any."""
-    is_builtin = any(reader is each for each in (list, tuple, sorted, set, frozenset))
+    is_builtin = any(reader is each for each in (list, tuple, sorted))
     is_join = type(getattr(reader, "__self__", None)) in (str, bytes)
     return is_builtin or is_join or any(reader is each for each in loaded("pandas", "DataFrame", "concat"))
 

@@ -1,6 +1,7 @@
 """Adds hooks to a cell's candidate loops, in its own statements and in the functions that they call."""
 
 import ast
+import builtins
 import functools
 import sys
 import threading
@@ -78,7 +79,7 @@ class CellHooks:
                 made += fill("HOOKS.follow(NUMBER)", statement, HOOKS=self._name, NUMBER=len(self._followed))
                 self._followed.append(own)
             self._is_opening &= isinstance(statement, ast.Assign) and not calls
-            self._has_calls |= bool(calls)
+            self._has_calls |= bool(calls) or isinstance(statement, ast.ClassDef)
             for each in inner:
                 each[:] = self._following(each)
             made.append(statement)
@@ -94,8 +95,11 @@ class CellHooks:
         search, sampler, namespace, row = self.search, None, self._namespace, rows.of_cell()
         search.options, search.thread = options, -1 if options.job.serial else threading.get_ident()
         with ExitStack() as undo:
-            namespace.update({self._name: self, search.name: search})
-            for name in self._name, search.name, PASS, statements.NUMBER, statements.VALUES:
+            # As builtins, these outlast a `%reset` in the cell, and `globals()` does not show them.
+            for name, value in (self._name, self), (search.name, search):
+                setattr(builtins, name, value)
+                undo.callback(vars(builtins).pop, name, None)
+            for name in PASS, statements.NUMBER, statements.VALUES:
                 undo.callback(namespace.pop, name, None)
             undo.callback(search.close)
             search.wake()

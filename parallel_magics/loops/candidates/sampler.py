@@ -181,8 +181,8 @@ class Sampler:
                 why = f"it calls {line.callee}, whose work cannot be divided from outside"
             elif candidate := next(self._candidates_at(line), None):
                 why, advice = candidate.reason[:2]
-            elif _is_in_loop(line):
-                why = "its loop uses something that workers cannot run, such as `else` or `eval`"
+            elif outer := next((each for each in reversed(slow) if _is_in_loop(each)), None):
+                line, why = outer, "its loop is in a class's body, or uses something such as `:=`, `else` or `eval`"
             else:
                 why = "it has no loop that takes most of that time"
             return Cause(spent[line], _where(line), why, advice)

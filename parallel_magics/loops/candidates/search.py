@@ -9,7 +9,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, cast
 
 from parallel_magics.callbacks import do_nothing
@@ -27,12 +27,13 @@ from parallel_magics.loops.runtime.variables import Variables
 from parallel_magics.options import LoopOptions, Options
 from parallel_magics.transfer.callees import callees
 from parallel_magics.transfer.names import names_in
-from parallel_magics.transfer.origin import code_of
+from parallel_magics.transfer.origin import code_of, package_of
 from parallel_magics.worker import resident
 
 _serial = itertools.count()
 # These read the code or the source of a function that is passed to them, so it must have no hooks.
-_READ_CODE = frozenset({"jit", "njit", "guvectorize", "cfunc", "script", "getsource", "Memory", "lprun"})
+_READ_CODE = frozenset({"jit", "njit", "guvectorize", "cfunc", "script", "getsource", "Memory", "lprun", "__code__"})
+_CODE_READERS = frozenset({"cloudpickle", "dill", "dis", "marshal", "cProfile", "profile"})  # the same, by library
 
 
 class Search:
@@ -146,8 +147,16 @@ class Search:
         self._has_seen_patch |= any("patch" in word or word == "setattr" for word in found.words)
         for function in found.functions:
             self._note_patches(names_in(code_of(function)).given_attributes, function.__globals__)
-        for function in found.functions if _READ_CODE.isdisjoint(found.words) else ():
-            if function.__globals__ is namespace and function not in self._hooked:
+        libraries = {
+            each.__name__ if isinstance(each, ModuleType) else each.__module__
+            for each in found.objects
+            if type(each) in (ModuleType, FunctionType, BuiltinFunctionType)
+        }
+        reads_code = not (_READ_CODE.isdisjoint(found.words) and _CODE_READERS.isdisjoint(map(package_of, libraries)))
+        for function in found.functions:
+            if reads_code and self._hooked.pop(function, None):
+                function.__code__ = code_of(function)
+            elif not reads_code and function.__globals__ is namespace and function not in self._hooked:
                 self._hooked[function] = self._code_for(function)
                 self._swap(function)
 

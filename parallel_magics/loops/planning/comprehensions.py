@@ -9,8 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
+from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.copying import copied
-from parallel_magics.loops.analysis.usage import placed, target_names, usage
+from parallel_magics.loops.analysis.usage import callee, placed, target_names, usage, walk
 from parallel_magics.loops.planning.templates import fill
 
 RESULT = "_pm_result"  # the variable for the list, set or dict that the loop builds
@@ -53,12 +55,20 @@ def over_items(node: ast.ListComp | ast.SetComp | ast.DictComp, items: str) -> l
 
 
 def must_run_whole(node: ast.expr) -> bool:
-    """Return whether a comprehension cannot be divided, because it makes lambdas or its elements are generators.
+    """Return whether a comprehension cannot be divided, because it makes lambdas or generators that may last.
 
     In Python, those lambdas or generators all share one set of the comprehension's variables.
     """
-    element = getattr(node, "elt", None) or getattr(node, "value", None)
-    return isinstance(element, ast.GeneratorExp) or any(isinstance(part, ast.Lambda) for part in ast.walk(node))
+    parts = walk(node)[1:]
+    readers = (each for each in parts if isinstance(each, ast.Call) and Effect.CONSUMES in calls.of_name(callee(each)))
+    consumed = [argument for each in readers for argument in each.args]
+    return any(type(each) is ast.Lambda or (type(each) is ast.GeneratorExp and each not in consumed) for each in parts)
+
+
+def shared_variables(loop: ast.For) -> frozenset[str]:
+    """Return the variables of the comprehension that an `as_loop` loop runs, or none for any other loop."""
+    parts = (each for each in walk(*loop.body) if are_elements(each))
+    return frozenset(target_names(*(clause.target for each in parts for clause in each.generators)))
 
 
 def check_late_binding(node: ast.ListComp | ast.SetComp | ast.DictComp) -> None:

@@ -25,7 +25,7 @@ SEES_FRAME = frozenset({"super", "locals", "vars", "dir", "eval", "exec"})
 _BACKWARDS = {code for name, code in dis.opmap.items() if "BACKWARD" in name or name == "GET_ITER"}
 _TAKES_KEY = frozenset({"max", "min", "sorted"})
 # Calls that are taken to read and keep all of a generator's values, so that a list would do as well.
-_KEEPS_VALUES = frozenset({"list", "tuple", "sorted", "set", "frozenset", "join", "DataFrame", "concat"})
+_KEEPS_VALUES = frozenset({"list", "tuple", "sorted", "join", "DataFrame", "concat"})
 _ALONG_AXIS = "apply_along_axis"
 _LEFT_ALONE = (*DEFINITIONS, ast.Name, ast.Constant, ast.expr_context, ast.operator)
 _LOOPS = (ast.For, ast.While)
@@ -259,7 +259,9 @@ class _HookInserter:
             consume = functools.partial(self._kept, reader=node.func)
         arguments = [consume(each) if n == position else self.visit(each) for n, each in enumerate(node.args)]
         done: dict[str, Any] = {"args": arguments}
-        has_key = getattr(node.func, "id", "") in _TAKES_KEY and any(each.arg == "key" for each in node.keywords)
+        has_key = getattr(node.func, "id", "") in _TAKES_KEY and any(
+            each.arg == "key" and getattr(each.value, "id", "") not in SEES_FRAME for each in node.keywords
+        )
         if has_key and len(node.args) == 1 and not isinstance(node.args[0], ast.Starred):
             parts = {"CANDIDATE": self._hook(LoopSyntax(Shape.MAP, node)), "CHOOSE": node.func}
             done["func"] = expression("CANDIDATE.keyed(CHOOSE) if CANDIDATE.on else CHOOSE", node, **parts)

@@ -8,6 +8,13 @@ from parallel_magics.loops.analysis.usage import DEFINITIONS, walk_scope
 from parallel_magics.loops.planning.templates import fill
 
 _VALUES = "the_yielded_values"
+_START = f"""
+{_VALUES} = []
+try:
+  BODY
+except StopIteration as _pm_error:
+  raise RuntimeError("generator raised StopIteration") from _pm_error
+"""
 
 
 def as_listing(body: list[ast.stmt]) -> list[ast.stmt] | None:
@@ -19,7 +26,7 @@ def as_listing(body: list[ast.stmt]) -> list[ast.stmt] | None:
     returns = (node.value for node in walk_scope(*body) if isinstance(node, ast.Return))
     if any(returns) or any(isinstance(node, ast.Yield | ast.YieldFrom) for node in walk_scope(*made)):
         return None
-    return [*fill(f"{_VALUES} = []", body[0]), *made, *fill(f"return {_VALUES}", body[-1])]
+    return [*fill(_START, body[0], BODY=made), *fill(f"return {_VALUES}", body[-1])]
 
 
 def _without_yield(node: ast.AST) -> Any:

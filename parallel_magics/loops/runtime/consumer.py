@@ -24,7 +24,7 @@ from parallel_magics.loops.runtime.replay import ReplayBuffer
 from parallel_magics.loops.runtime.split import SplitLoop
 from parallel_magics.loops.worker.task import Raised, unwrap
 from parallel_magics.options import Options
-from parallel_magics.transfer.tracking.changes import same_value
+from parallel_magics.transfer.kinds import same_value
 
 _NOT_RESUMABLE = (
     "This job ran inside a call or a statement, which has ended with it. Run that again. "

@@ -20,9 +20,10 @@ from parallel_magics.loops.runtime.program import Program
 from parallel_magics.loops.runtime.prologue import Prologue
 from parallel_magics.loops.runtime.skips import SkipGuard
 from parallel_magics.loops.runtime.variables import Variables
+from parallel_magics.transfer.kinds import same_value
 from parallel_magics.transfer.origin import is_users
 from parallel_magics.transfer.shared import SharedData
-from parallel_magics.transfer.tracking.changes import Budget, Watch, same_value
+from parallel_magics.transfer.tracking.changes import Budget, Watch
 from parallel_magics.transfer.tracking.memory import Extents, arrays_among
 from parallel_magics.worker.environment.rng import named_generators
 

@@ -13,7 +13,7 @@ from parallel_magics.loops.analysis.draws import may_draw
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.traces import leaves_traces, uses_files
 from parallel_magics.loops.analysis.usage import usage
-from parallel_magics.loops.planning import programs
+from parallel_magics.loops.planning import comprehensions, programs
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.steps import Step, draws_in_calls
 from parallel_magics.loops.planning.subexpressions import text_of
@@ -93,4 +93,5 @@ def _make_task(plan: Plan) -> LoopTask:
         careful=plan.careful,
         settled=frozenset(settled),
         labels=labels,
+        late_bound=comprehensions.shared_variables(plan.loop),
     )

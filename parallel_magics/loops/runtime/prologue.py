@@ -19,8 +19,7 @@ from parallel_magics.loops.runtime import saved
 from parallel_magics.loops.runtime.replay import Read, ReplayBuffer
 from parallel_magics.loops.runtime.variables import Variables
 from parallel_magics.loops.worker.task import Copy, Raised, flattened
-from parallel_magics.transfer.kinds import ATOMS, loaded
-from parallel_magics.transfer.tracking.changes import same_value
+from parallel_magics.transfer.kinds import ATOMS, loaded, same_value
 from parallel_magics.worker.environment import rng
 
 # Each of the first `_STRIDE` items gets a checkpoint, and later checkpoints are at least that many items apart.

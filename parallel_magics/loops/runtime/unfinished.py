@@ -9,7 +9,8 @@ from parallel_magics.loops.runtime import finals
 from parallel_magics.loops.runtime.variables import Variables
 from parallel_magics.loops.worker.history import Mark
 from parallel_magics.transfer.handlers import tracker_for
-from parallel_magics.transfer.tracking.changes import Delta, Watch, apply_delta, same_value
+from parallel_magics.transfer.kinds import same_value
+from parallel_magics.transfer.tracking.changes import Delta, Watch, apply_delta
 
 _LARGEST_COPIED = 256 << 20  # bytes of an array or a tensor
 

@@ -18,6 +18,7 @@ from parallel_magics.loops.worker.history import History, Mark, is_brief
 from parallel_magics.transfer import references
 from parallel_magics.transfer.adapters import torch_
 from parallel_magics.transfer.kinds import all_flat, loaded
+from parallel_magics.transfer.names import nested_code
 from parallel_magics.transfer.pickling import pack
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.tracking.changes import Watch
@@ -94,6 +95,7 @@ class LoopTask(NamedTuple):
     careful: bool  # the worker may change a value after recording it
     settled: frozenset[int]  # the steps after which nothing can change
     labels: dict[int, tuple[str, ...]]  # the source text of each step's values
+    late_bound: frozenset[str]  # a comprehension's variables: only in the kernel do all its lambdas share them
     is_kept: bool = False  # each iteration's temporaries must be reported for the store
     may_give_up: bool = False  # the worker may stop if recording the steps takes most of its time
 
@@ -127,6 +129,8 @@ class _LoopRunner:
     def __init__(self, task: LoopTask, session: Session) -> None:
         self._task, self._session = task, session
         self._function = FunctionType(session.roots[BODY], session.namespace)
+        inner = nested_code(session.roots[BODY]) if task.late_bound else ()
+        session.late_bound = [code for code in inner if not task.late_bound.isdisjoint(code.co_freevars)]
         self._histories = {name: History(task.history) for name in task.temporaries}
         self._watch: Watch | None = None
         self._small = _SMALL.union(loaded("numpy", "float64", "float32", "int64", "int32", "uint8", "bool_"))
@@ -173,7 +177,7 @@ class _LoopRunner:
                 return
             for index, item in enumerate(items, start):
                 started = time.perf_counter()
-                self._watch = Watch(self._session.known, self._session.shared).add([item])
+                self._watch = self._session.watch_item(item)
                 self._session.bookkeeping += time.perf_counter() - started
                 if self._function((item,), index, *self._arguments):
                     work.halted = True
@@ -287,9 +291,7 @@ class _LoopRunner:
         session.known.update(references.number(made, references.RETURNED, len(self._returned)))
         self._returned += made
         if not settled:
-            self._watch = (self._watch or Watch(session.known, session.shared)).add(
-                [step, edits, *(p[1:] for p in deltas)]
-            )
+            self._watch = (self._watch or session.watch_item(None)).add([step, edits, *(p[1:] for p in deltas)])
 
     def _close(self) -> None:
         """End an iteration, and record any changes that it has made since its last step."""

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import mmap
+import operator
 import os
 import pickle
 import struct
@@ -37,6 +38,11 @@ def reduce_array(array: Any) -> Recipe | None:
     simple = array.dtype.isbuiltin == 1
     dtype = array.dtype.char if simple else array.dtype
     return _array, (PickleBuffer(_raw(array)), dtype, array.shape, order, array.flags.writeable, array.flags.forc)
+
+
+def reduce_record(record: Any) -> Recipe | None:
+    """Send a row with named fields as a view of an array. NumPy's own copy silently ignores assignments."""
+    return (operator.getitem, (record[...].reshape(1).copy(), 0)) if record.dtype.names else None
 
 
 def _reduce_strings(array: Any) -> Recipe | None:

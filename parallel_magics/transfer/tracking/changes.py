@@ -4,18 +4,20 @@ import functools
 import io
 import pickle
 import time
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from operator import is_
+from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any, cast
 
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.transfer.attributes import attributes_of, holds_users_data, set_attributes
 from parallel_magics.transfer.handlers import tracker_for
-from parallel_magics.transfer.kinds import ATOMS, all_flat
+from parallel_magics.transfer.kinds import ATOMS, all_flat, same_value
 from parallel_magics.transfer.tracking.state import reader_for
-from parallel_magics.transfer.tracking.trackers import ObjectState, Reader
+from parallel_magics.transfer.tracking.trackers import HELD, ObjectState, Reader
 from parallel_magics.transfer.tracking.trees import Slice, Tree
 
+_FIELDS = (GetSetDescriptorType, MemberDescriptorType)  # plain attributes of a compiled class, and slots
 Delta = tuple[Any, Any, dict[str, Any] | None]  # the object, its new content, its new attributes
 
 
@@ -44,7 +46,15 @@ class Watch:
     their own only once their `Slice` has changed.
     """
 
-    def __init__(self, sent: Container[int] = (), skip: Container[int] = (), trees: Mapping[int, Tree] = {}) -> None:
+    def __init__(
+        self,
+        sent: Container[int] = (),
+        skip: Container[int] = (),
+        trees: Mapping[int, Tree] = {},
+        is_meant: Callable[[object], bool] = lambda _: False,
+    ) -> None:
+        """`is_meant` tells whether the code sets out to change an object, so that no change is taken for a cache."""
+        self._is_meant = is_meant
         self._trees, self._slices = trees, dict[Slice, object]()
         # By id: the object, the function that reads its state, its last state, and its root's label.
         self.entries: dict[int, tuple[Any, Reader, ObjectState, object]] = {}
@@ -122,31 +132,20 @@ class Watch:
                 continue
             now = read(obj, self._sent)
             same = before.names == now.names and before.mark == now.mark and len(before.parts) == len(now.parts)
-            if not (same and all(map(is_, before.parts, now.parts))) and _differs(obj, before, now):
+            if not (same and all(map(is_, before.parts, now.parts))) and _differs(obj, before, now, self._is_meant):
                 self.entries[key] = obj, read, now, label
                 found.append((obj, label, before))
         return found
 
 
-def same_value(first: object, second: object) -> bool:
-    """Return whether two objects are identical, or are equal `ATOMS` of one type, or are tuples of such."""
-    if first is second or type(first) is not type(second):
-        return first is second
-    if isinstance(first, tuple) and isinstance(second, tuple):
-        return len(first) == len(second) and all(map(same_value, first, second))
-    if isinstance(first, float):
-        return repr(first) == repr(second)  # `==` would not tell 0.0 from -0.0
-    return type(first) in ATOMS and first == second
-
-
-def _differs(obj: object, before: ObjectState, now: ObjectState) -> bool:
+def _differs(obj: object, before: ObjectState, now: ObjectState, is_meant: Callable[[object], bool]) -> bool:
     """Return whether two states of an object differ by more than a cache that has been filled."""
     old_content, old = _divide(before)
     new_content, new = _divide(now)
     if before.mark != now.mark or not same_value(old_content, new_content) or not old.keys() <= new.keys():
         return True
     return any(
-        not _is_filled_cache(obj, name, old.get(name), value)
+        not _is_filled_cache(obj, name, old.get(name), value, is_meant)
         for name, value in new.items()
         if name not in old or not same_value(old[name], value)
     )
@@ -154,19 +153,19 @@ def _differs(obj: object, before: ObjectState, now: ObjectState) -> bool:
 
 def _divide(state: ObjectState) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Split a state into the object's content and its attributes."""
-    middle = len(state.parts) - len(state.names)
-    return tuple(state.parts[:middle]), dict(zip(state.names, state.parts[middle:], strict=True))
+    return tuple(state.parts[: len(state.parts) - len(state.names)]), state.attributes()
 
 
-def _is_filled_cache(obj: object, name: str, before: object, now: object) -> bool:
+def _is_filled_cache(obj: object, name: str, before: object, now: object, is_meant: Callable[[object], bool]) -> bool:
     """Return whether an attribute that was missing or None appears to be a lazily filled cache."""
     if before is not None or any(isinstance(part, io.IOBase) for part in (now, *attributes_of(now).values())):
         return False  # a writer may open its file on first use
     descriptor = getattr(type(obj), str(name), None)
     if isinstance(descriptor, functools.cached_property):
         return True
-    private = str(name).startswith("_")
-    return not holds_users_data(type(obj)) and (private or hasattr(type(descriptor), "__get__"))
+    is_lazy = hasattr(type(descriptor), "__get__") and not isinstance(descriptor, _FIELDS)
+    is_librarys = not holds_users_data(type(obj)) and (str(name).startswith("_") or is_lazy)
+    return (is_librarys or str(name).startswith(HELD)) and not is_meant(obj)
 
 
 def _cannot_write_back(obj: object) -> UnsafeLoop:

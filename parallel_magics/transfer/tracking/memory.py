@@ -7,16 +7,18 @@ from typing import Any
 
 from parallel_magics.transfer.adapters import numpy_, torch_
 from parallel_magics.transfer.handlers import tracker_for
-from parallel_magics.transfer.tracking.trackers import ArrayTracker, TensorTracker
+from parallel_magics.transfer.tracking.trackers import ArrayTracker, RecordTracker, TensorTracker
 
 
 def arrays_among(objects: Iterable[object]) -> list[Any]:
-    """Return a NumPy view of each array and CPU tensor among the objects."""
+    """Return a NumPy view of each array, row with fields and CPU tensor among the objects."""
     found = []
     for obj in objects:
         kind = type(tracker_for(type(obj)))
         if kind is ArrayTracker:
             found.append(obj)
+        elif kind is RecordTracker:
+            found.append(obj[...])  # type: ignore[index]
         elif kind is TensorTracker and (view := torch_.as_array(obj)) is not None:
             found.append(view)
     return found

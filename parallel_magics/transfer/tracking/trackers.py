@@ -14,10 +14,11 @@ from typing import Any
 
 from parallel_magics.transfer.adapters import numpy_, pandas_, pillow_, rdkit_, scipy_, torch_
 from parallel_magics.transfer.attributes import CONTAINERS, attributes_of, content_of, without_caches
-from parallel_magics.transfer.kinds import ATOMS, all_flat, is_value_type, loaded
+from parallel_magics.transfer.kinds import ATOMS, all_flat, is_value_type, loaded, same_value
 from parallel_magics.transfer.origin import is_users
 from parallel_magics.transfer.reducers import whole
 
+HELD = "held "  # begins the names under which `OwnPickleTracker` lists an object's real attributes
 _BARE_CONTAINERS = (OrderedDict, *CONTAINERS)
 
 
@@ -28,6 +29,9 @@ class ObjectState:
     parts: list[Any]  # compared by identity; the values of the attributes come last
     names: tuple[str, ...] = ()  # the names of the attributes
     mark: object = None  # a checksum or other summary of the content, compared by equality
+
+    def attributes(self) -> dict[str, Any]:
+        return dict(zip(self.names, self.parts[len(self.parts) - len(self.names) :], strict=True))
 
 
 Reader = Callable[[Any, Container[int]], ObjectState]
@@ -168,26 +172,44 @@ class ArrayTracker(Tracker):
 
     def read(self, obj: Any, sent: Container[int]) -> ObjectState:
         attributes = without_caches(type(obj), attributes_of(obj))  # a masked array has its mask there
+        traits = obj.flags.writeable, obj.dtype.names  # a change to these cannot be sent back
         if obj.dtype.kind == "O":
-            return ObjectState([*obj.ravel().tolist(), *attributes.values()], tuple(attributes), obj.shape)
+            return ObjectState([*obj.ravel().tolist(), *attributes.values()], tuple(attributes), (obj.shape, traits))
         mark = _checksum(obj.tolist(), (), [], self._tracker_for) if obj.dtype.hasobject else numpy_.mark(obj)
-        return ObjectState([*attributes.values()], tuple(attributes), mark)
+        return ObjectState([*attributes.values()], tuple(attributes), (mark, traits))
 
-    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved:
+    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved | None:
+        if before.mark[1] != now.mark[1]:  # type: ignore[index]
+            return None
         return obj.copy(), attributes_of(obj) if is_users(type(obj)) else None
 
     def restore(self, obj: Any, content: Any) -> None:
         numpy_.overwrite(obj, content)
 
 
+class RecordTracker(Tracker):
+    """Tracks one row of a NumPy array with named fields. In the kernel, such a row is a view of its array."""
+
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
+        return ObjectState(list(obj.item()) if obj.dtype.hasobject else [], mark=obj.tobytes())
+
+    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved | None:
+        return (tuple((name, obj[name]) for name in obj.dtype.names), None) if obj.dtype.names else None
+
+    def restore(self, obj: Any, content: Any) -> None:
+        for name, value in content:
+            obj[name] = value
+
+
 class TensorTracker(Tracker):
     """Tracks a PyTorch tensor and its gradient."""
 
     def read(self, obj: Any, sent: Container[int]) -> ObjectState:
-        return ObjectState([torch_.gradient(obj)], mark=torch_.mark(obj))
+        own = whole.own_attributes(obj) if vars(obj) else {}
+        return ObjectState([torch_.gradient(obj), *own.values()], tuple(own), torch_.mark(obj))
 
     def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved:
-        return torch_.content(obj), None
+        return torch_.content(obj), attributes_of(obj) if before.names or now.names else None
 
     def restore(self, obj: Any, content: Any) -> None:
         torch_.overwrite(obj, content)
@@ -284,6 +306,44 @@ class PickleTracker(Tracker):
 
     def restore(self, obj: Any, content: Any) -> None:
         obj.__setstate__(content) if hasattr(obj, "__setstate__") else vars(obj).update(content)
+
+
+class OwnPickleTracker(PickleTracker):
+    """Tracks an object of the user's whose class decides what is pickled, with the attributes that it leaves out.
+
+    Those are compared by identity alone, since they are often files or caches. A change to one cannot be sent back.
+    """
+
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
+        state, attributes = super().read(obj, sent), attributes_of(obj)
+        state.parts += (value if type(value) in ATOMS else id(value) for value in attributes.values())
+        state.names += tuple(HELD + str(name) for name in attributes)
+        return state
+
+    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved | None:
+        old, new = before.attributes(), now.attributes()
+        changed = {name for name in old.keys() | new.keys() if not same_value(old.get(name), new.get(name))}
+        unsent = {HELD + name for name in _left_out(obj)}
+        is_pickle_same = all(name.startswith(HELD) for name in changed)
+        return None if is_pickle_same or changed & unsent else super().save(obj, before, now)
+
+    def restore(self, obj: Any, content: Any) -> None:
+        """Restore the pickled state, and keep the attributes that it leaves out."""
+        kept = (
+            {name: value for name, value in _left_out(obj).items() if content.get(name) is None}
+            if type(content) is dict
+            else {}
+        )
+        super().restore(obj, content)
+        for name, value in kept.items():
+            object.__setattr__(obj, name, value)
+
+
+def _left_out(obj: Any) -> dict[str, Any]:
+    """Return the attributes that the object's pickled state lacks or blanks, or none if that state is not a dict."""
+    state: Any = (*obj.__reduce_ex__(5), None)[2]
+    attributes = attributes_of(obj) if type(state) is dict else {}
+    return {name: value for name, value in attributes.items() if value is not None and state.get(name) is None}
 
 
 _READ_AS_MARKS = frozenset({ArrayTracker, TensorTracker, FileTracker, ImageFileTracker, MoleculeTracker})
