@@ -238,11 +238,11 @@ class _Pickler(pickle.Pickler):
         if not comes_by_value(cls):
             self.definitions.modules.add(cls.__module__)
             return by_dill(cls) if cls.__module__ == "builtins" and not is_importable(cls) else None
-        # A worker may return a class that was made for an earlier job, and kept alive by `per_worker` state.
+        # A worker's copy of one of the kernel's classes goes back as the original, even if an earlier job has sent it.
         if tokens.is_adopted(cls) and not self.how.is_for_workers:
             return _original, (tokens.token_of(cls), cls.__qualname__)
         if self.how.share:
-            self.how.share(cls)
+            self.how.share(cls)  # it is now in `known`, so the `cls` below is pickled as a reference
             return same, (cls,)
         return self.definitions.class_(cls)
 

@@ -300,7 +300,8 @@ class Traces:
     def has_kernel_drawn_early(self) -> bool:
         """Whether an ordered statement drew from a generator that its iteration then used in the worker.
 
-        Reading this property resets it.
+        The worker's numbers were then not the serial ones, so the loop raises at its end.
+        `DrawChain` reports each case only once.
         """
         return bool(self._chain and self._chain.is_disturbed)
 
@@ -366,11 +367,16 @@ class Traces:
         return self._chain.seeded if self._chain else set()
 
     def _cannot_wait(self, result_range: ResultRange, undoes_files: bool) -> bool:
-        """Return whether a resume must run these items again, because the next run could not check their traces."""
+        """Return whether a resume must run these items again, although they have finished.
+
+        That is so if the next run could not check or apply what they did: they have edited shared data, or drawn from a
+        generator whose state was guessed. It is also so if their files are about to be undone.
+        """
         items = range(result_range.start, result_range.stop)
         events = [event for item in self._waiting.keys() & items for event in self._waiting[item]]
         blocks = [Drawn(*each.content) for each in events if each.kind == Trace.DRAWS]
-        # Only a module's generator has the same key in the next run.
+        # `start` is 0 for a block's own stream, which needs no check, None if the item has seeded the generator, and
+        # otherwise the guess. Only a module's generator, whose key is a string, has the same key in the next run.
         is_guess = any(each.start or type(each.key) is not str for each in blocks if each.start != 0)
         has_written = undoes_files and self._files is not None and any(map(self._files.has_written, items))
         return bool(self.needs_order or is_guess or has_written or (self._lessons.patterns and self._chain))

@@ -48,12 +48,18 @@ def _check_outputs(earlier: set[str], mended: set[str]) -> None:
 
 
 def has_like(stopped: Site, sites: list[Site]) -> bool:
-    """Return whether any of `sites` is the same kind of loop as the stopped one, over the same iterable."""
+    """Return whether any of `sites` is the same kind of loop as the stopped one, over the same iterable.
+
+    If several loops have stopped and `has_same` fits none, `--resume` chooses among them by this.
+    """
     return any(_is_like(site, stopped) for site in sites)
 
 
 def has_same(stopped: Site, sites: list[Site]) -> bool:
-    """Return whether any of `sites` is like the stopped loop and shares an output with it, or neither has outputs."""
+    """Return whether any of `sites` is like the stopped loop and shares an output with it, or neither has outputs.
+
+    A cell with such a loop resumes the stopped one under `--resume`, and otherwise replaces it.
+    """
     filled = outputs(stopped)
     return any(_is_like(site, stopped) and (filled & outputs(site) or filled == outputs(site)) for site in sites)
 

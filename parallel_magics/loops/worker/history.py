@@ -68,7 +68,10 @@ class History:
         return max(entries, key=itemgetter(0), default=(-1, None))
 
     def candidate(self, limit: int) -> LastValue:
-        """Describe this worker's last value up to the item `limit`, for the kernel to compare with other workers'."""
+        """Describe this worker's last value up to the item `limit`, for the kernel to compare with other workers'.
+
+        If its `doubt` is later than every value that some worker still has, the kernel knows that the true one is lost.
+        """
         item, value = self.last(limit)
         forgotten = limit if len(self._blocks) == _BLOCKS else -1
         doubt = max((min(last, limit) for start, last in self._blocks if start <= limit), default=forgotten)

@@ -72,7 +72,11 @@ class LoopLayout:
         self.body_text = _body_text(plan)
 
     def _reassigned(self, step: Step) -> list[ast.stmt]:
-        """Return a marker for the worker's variables that the step assigns, to make them part of the version."""
+        """Return a marker for the worker's variables that the step assigns, to make them part of the version.
+
+        After the ordered `if total > 9: x = 0`, a worker no longer has the value of its own `x`. So that statement
+        changes what workers record, and their side of the loop must not look the same as without it.
+        """
         names = sorted(step.binds - self._only_kernel_assigns - self._plan.carried.keys())
         return [ast.Assign([ast.Name(name, ast.Store()) for name in names], ast.Yield())] if names else []
 
