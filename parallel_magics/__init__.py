@@ -78,6 +78,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name's module at its first use, so that importing the package stays quick."""
     if name not in _ON_FIRST_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)

@@ -103,6 +103,7 @@ def describe_item(index: int, item: object) -> str:
 
 
 def is_ours(frame: FrameType) -> bool:
+    """Return whether a frame runs this package's code, which is left out of the stacks that users see."""
     return str(frame.f_globals.get("__name__")).partition(".")[0] == __package__
 
 

@@ -121,7 +121,10 @@ class Ledger:
         return [failure for _, failure in sorted(self.failures.items())]
 
     def delivered(self) -> Iterator[int]:
-        """Return the indices of the items whose results have been consumed, in order and without the failures."""
+        """Return the indices of the items whose results have been consumed, in order and without the failures.
+
+        A consumer uses them to tell which item each of its collected values belongs to.
+        """
         later = itertools.starmap(range, sorted(self._later.items()))
         return (index for index in itertools.chain(range(self.position), *later) if index not in self.failures)
 
@@ -137,7 +140,10 @@ class Ledger:
         return bool(self.packets) and self.packet_of(index).start <= index < self.packet_of(index).stop
 
     def held(self) -> list[Packet]:
-        """Return the packets in use, including those from before a rewind whose results are not yet consumed."""
+        """Return the packets in use, including those from before a rewind whose results are not yet consumed.
+
+        Before a loop's iteration changes an object, the guards look in these for a later item that holds it too.
+        """
         return [*self.packets, *(packet for packet in self._earlier if packet.stop > self.position)]
 
     def take(self, packet: Packet, fill: Callable[[], object]) -> None:
@@ -193,7 +199,10 @@ class Ledger:
             result_range.parcel = result_range.memory = None
 
     def split(self, result_range: ResultRange, at: int, offset: int) -> ResultRange:
-        """Split an unpickled range before item `at`, whose values begin at `offset`. Return the second part."""
+        """Split an unpickled range before item `at`, whose values begin at `offset`. Return the second part.
+
+        The consumer can then take the first part alone, as when it stops in the middle of a range.
+        """
         rest = ResultRange(
             start=at,
             stop=result_range.stop,
@@ -232,7 +241,10 @@ class Ledger:
             self.feed.advance(self.position)
 
     def finished(self) -> list[ResultRange]:
-        """Unpickle and return the unconsumed ranges, leaving out failures and those that cannot be unpickled."""
+        """Unpickle and return the unconsumed ranges, leaving out failures and those that cannot be unpickled.
+
+        These are the results that a stopped job can still give to the user, and that a resume need not compute again.
+        """
         if self.unfinished_calls:
             with Uninterrupted():
                 self.unfinished_calls.enter(self)

@@ -146,7 +146,10 @@ class Run(abc.ABC):
         """Free the backend's resources, without blocking. The job calls this however the run ends."""
 
     def catch_up(self) -> None:  # noqa: B027
-        """Add newly finished items to the ledger, without starting any."""
+        """Add newly finished items to the ledger, without starting any.
+
+        A run does so when it must be up to date and should take on no more work, as when it halts.
+        """
 
     def keep_in(self, keeping: Keeping) -> None:
         """Attach a store to this run, before it starts.
@@ -181,7 +184,10 @@ class Run(abc.ABC):
 
     @property
     def unread(self) -> int:
-        """How many items have finished and are not yet in the ledger. Safe in any thread."""
+        """How many items have finished and are not yet in the ledger. Safe in any thread.
+
+        The job adds them to the count that it shows, so that progress is seen while its consumer is busy.
+        """
         return 0
 
     @property
@@ -191,7 +197,10 @@ class Run(abc.ABC):
 
     @property
     def mean_seconds(self) -> float:
-        """The average time that an item would have taken in plain Python."""
+        """The average time that an item would have taken in plain Python.
+
+        `%parallel report` adds these up, to say how much of a cell's work the workers have done.
+        """
         return self.item_seconds
 
     @property
@@ -200,7 +209,10 @@ class Run(abc.ABC):
         return None
 
     def flights(self, stalled: bool) -> Iterator[Flight]:
-        """Yield the running calls, oldest first, or with `stalled` only the overdue ones. Safe in any thread."""
+        """Yield the running calls, oldest first, or with `stalled` only the overdue ones. Safe in any thread.
+
+        They are listed by `%workers stacks`, and in the reports of calls that have stalled.
+        """
         return iter(())
 
     @property
@@ -210,7 +222,10 @@ class Run(abc.ABC):
 
     @property
     def is_held(self) -> bool:
-        """Whether a retry's delay, the rate or a server's pause is holding items back."""
+        """Whether a retry's delay, the rate or a server's pause is holding items back.
+
+        The run then has something to wait for, even if no item is running.
+        """
         return bool(self._resting or self.throttle.wait)
 
     @property

@@ -25,7 +25,7 @@ class Throttle:
 
     @property
     def pause(self) -> float:
-        """The seconds that are left of a pause."""
+        """The seconds that are left of a server's pause, which the progress bar and the monitor show."""
         return max(0.0, self._paused_until - time.perf_counter())
 
     def pause_for(self, seconds: float) -> None:

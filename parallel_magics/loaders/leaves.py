@@ -41,11 +41,15 @@ def digest(leaf: Any) -> int:
 
 
 def is_varied(leaf: Any) -> bool:
-    """Return whether the leaf is an array whose first 64 rows are not all equal."""
+    """Return whether the leaf is an array whose first 64 rows are not all equal.
+
+    If two workers give the same such array, they are probably repeating each other. Constant data proves less.
+    """
     return type(leaf) not in ATOMS and leaf.ndim > 0 and len({row.tobytes() for row in leaf[:64]}) > 1
 
 
 def _is_finite(leaf: Any) -> bool:
+    """Return whether a leaf is free of NaN and infinity, so that `pm.diagnose` can point to one that is not."""
     if type(leaf) in ATOMS:
         return type(leaf) is not float or math.isfinite(leaf)
     import numpy as np
@@ -62,6 +66,7 @@ class Fingerprint(NamedTuple):
 
 
 def fingerprint_of(sample: object, key: object = None) -> Fingerprint:
+    """Summarize a sample, so that `pm.diagnose` can compare it with the same sample from another pass."""
     parts = list(leaves(sample))
     bad = next((path for path, leaf in parts if not _is_finite(leaf)), None)
     return Fingerprint(key=key, digests=tuple(digest(leaf) for _, leaf in parts), not_finite=bad)

@@ -55,6 +55,7 @@ def _cure(holder: Holder) -> str:
 
 
 def rows_of(holders: list[Holder]) -> list[Row]:
+    """Turn the holders that were found into the table's rows, one for each device on which a holder has memory."""
     return [
         Row(device=device, path=holder.path, bytes=count, what=_what(holder), cure=_cure(holder))
         for holder in holders

@@ -33,7 +33,10 @@ def _limited(root: Path, total: int) -> list[tuple[Path, int, str, tuple[str, ..
 
 
 def room(root: Path = Path("/sys/fs/cgroup")) -> tuple[int, int] | None:
-    """Return the available and the total bytes under the tightest memory limit, or None if they are unknown."""
+    """Return the available and the total bytes under the tightest memory limit, or None if they are unknown.
+
+    When little is left, a job uses fewer workers and cached data is dropped. The monitor shows both figures.
+    """
     with suppress(OSError, KeyError, ValueError):
         of_machine = _figures("/proc/meminfo") if machine.LINUX else {}
         found = [(1024 * int(of_machine["MemAvailable:"]), total := 1024 * int(of_machine["MemTotal:"]))]
@@ -45,7 +48,10 @@ def room(root: Path = Path("/sys/fs/cgroup")) -> tuple[int, int] | None:
 
 
 def private_to(pid: int) -> int:
-    """Return the process's resident bytes that no file backs, or 0 once it has ended."""
+    """Return the process's resident bytes that no file backs, or 0 once it has ended.
+
+    This is the measure of a worker's size, by which a job that is short of memory decides which workers to stop.
+    """
     with suppress(OSError, ValueError), open(f"/proc/{pid}/statm") as file:
         _, resident, shared, *_ = map(int, file.read().split())
         return (resident - shared) * machine.PAGE

@@ -11,7 +11,10 @@ from parallel_magics.telemetry import nvml
 
 
 def own_figures() -> dict[str, Any]:
-    """Return this process's GPU memory figures from torch, or an empty dict if it has not started CUDA."""
+    """Return this process's GPU memory figures from torch, or an empty dict if it has not started CUDA.
+
+    Each process writes them to its page, so that the monitor has a figure where NVML gives none.
+    """
     cuda = sys.modules.get("torch.cuda")
     with suppress(Exception):  # another thread may be in the middle of importing torch
         if cuda and cuda.is_initialized():

@@ -29,6 +29,7 @@ Cells = Callable[[], Mapping[str, tuple[str, str]]]  # returns each cell's name 
 
 
 def empty_snapshot() -> dict[str, Any]:
+    """Return a snapshot with nothing in it, which the server gives the sidebar if a kernel has no board to read."""
     lists: dict[str, Any] = {key: [] for key in ("jobs", "workers", "gpus", "loaders", "findings", "history")}
     return lists | {"memory": None, "notebook": None}
 

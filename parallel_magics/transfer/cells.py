@@ -56,6 +56,7 @@ class LibraryPath(NamedTuple):
 
 
 def look_up(owner: Any, lookup: str | Subscript) -> Any:
+    """Follow one lookup of a `LibraryPath`: read an attribute or a key of `owner`."""
     return getattr(owner, lookup) if isinstance(lookup, str) else owner[lookup.value]
 
 
@@ -132,6 +133,7 @@ class _CellReader:
         return self._reading
 
     def after_fork(self) -> None:
+        """Replace the lock in a forked child, where the thread that may have held it no longer exists."""
         self.lock = threading.RLock()
 
     def _read_new_cells(self, namespace: dict[str, Any]) -> None:
@@ -220,7 +222,10 @@ def read() -> LibraryUses:
 
 
 def values_at(places: Iterable[LibraryPath]) -> dict[LibraryPath, Any]:
-    """Return the current value at each path, leaving out paths that do not exist."""
+    """Return the current value at each path, leaving out paths that do not exist.
+
+    These are the library settings and registries that workers are then given.
+    """
     found = {}
     for place in places:
         with suppress(Exception):  # the statement has not run

@@ -35,6 +35,7 @@ def loaded(module: str, *names: str) -> tuple[Any, ...]:
 
 
 def dataframe_types() -> tuple[Any, ...]:
+    """Return pandas' `DataFrame` and `Series` for a type check, or no classes if pandas has not been imported."""
     return loaded("pandas", "DataFrame", "Series")
 
 
@@ -91,14 +92,20 @@ def all_flat(objects: Collection[object], depth: int = 4) -> bool:
 
 
 def has_fixed_hash(value: object) -> bool:
-    """Return whether the value's hash is known to be the same in every process."""
+    """Return whether the value's hash is known to be the same in every process.
+
+    If it is not, a worker's `hash(value)`, or the order of a set that holds it, may differ from the kernel's.
+    """
     if type(value) in (tuple, frozenset):
         return all(map(has_fixed_hash, value))  # type: ignore[call-overload]
     return isinstance(value, numbers.Number) and value == value
 
 
 def same_value(first: object, second: object) -> bool:
-    """Return whether two objects are identical, or are equal `ATOMS` of one type, or are tuples of such."""
+    """Return whether two objects are identical, or are equal `ATOMS` of one type, or are tuples of such.
+
+    This tells whether a variable or attribute still has its earlier value, without running the user's `__eq__`.
+    """
     if first is second or type(first) is not type(second):
         return first is second
     if isinstance(first, tuple) and isinstance(second, tuple):

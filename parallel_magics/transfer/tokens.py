@@ -19,7 +19,10 @@ def origin() -> int:
 
 
 def pid_of(process: int) -> int:
-    """Return the process ID within a number from `origin`."""
+    """Return the process ID within a number from `origin`.
+
+    A worker learns the kernel's pid in this way, so that `multiprocessing` can name the kernel as its parent.
+    """
     return process & 0xFFFFFFFF
 
 
@@ -51,15 +54,24 @@ def make_own() -> None:
 
 
 def find(token: Token) -> Any:
-    """Return this process's function or class for a token, or None if it has none."""
+    """Return this process's function or class for a token, or None if it has none.
+
+    With it, a class that a worker sends back becomes the notebook's own, and a worker reuses an earlier job's copy.
+    """
     return _definitions.get(token)
 
 
 def is_adopted(definition: object) -> bool:
-    """Return whether the definition was rebuilt here from another process's original."""
+    """Return whether the definition was rebuilt here from another process's original.
+
+    A worker sends such a class back as its token alone, so that results are instances of the notebook's own class.
+    """
     return id(definition) in _tokens and _tokens[id(definition)][0][0] != origin()
 
 
 def living() -> frozenset[Token]:
-    """Return the tokens of the definitions that still exist. Iterate over a copy, as other threads may add some."""
+    """Return the tokens of the definitions that still exist. Iterate over a copy, as other threads may add some.
+
+    Workers are told these, and free the `per_worker` objects whose factories are gone.
+    """
     return frozenset(entry.key for entry in _definitions.valuerefs() if entry() is not None)

@@ -88,7 +88,10 @@ def excuse_disk_writes() -> None:
 
 
 def is_housekeeping(frame: FrameType | None) -> bool:
-    """Return whether a call comes from a library's own housekeeping, such as an import, a cache or a lock."""
+    """Return whether a call comes from a library's own housekeeping, such as an import, a cache or a lock.
+
+    What such a call writes or starts does not count as a side effect of the item.
+    """
     while frame and is_library_file(frame.f_code.co_filename):
         if _HOUSEKEEPERS.search(str(frame.f_globals.get("__name__")).lstrip("_").removeprefix("frozen_")):
             return True

@@ -52,7 +52,10 @@ class ChunkResults:
         return min(self.cutoff, len(self.values if self.ends is None else self.ends))
 
     def end_of(self, count: int) -> int:
-        """Return how many values the first `count` items have produced."""
+        """Return how many values the first `count` items have produced.
+
+        That is where to cut `values` between two items, as when only the finished ones are sent.
+        """
         return count if self.ends is None or not count else self.ends[count - 1]
 
 
@@ -96,7 +99,10 @@ class PersistentNamespace(NamedTuple):
 
 
 def _calls_hash(obj: object) -> bool:
-    """Return whether this is a function, other than a `__hash__` method, that uses the name `hash`."""
+    """Return whether this is a function, other than a `__hash__` method, that uses the name `hash`.
+
+    A job with such a function gets `Session._hash` in place of the built-in.
+    """
     is_function = type(obj) is FunctionType and obj.__name__ != "__hash__"
     return is_function and any("hash" in code.co_names for code in nested_code(obj.__code__))  # type: ignore[attr-defined]
 
@@ -253,6 +259,7 @@ class Session:
             importer.when_imported(module, functools.partial(self._watch_module, names[module]))
 
     def _watch_module(self, names: set[str], module: ModuleType) -> None:
+        """Watch a module if it is one of the user's own, since an item's changes to its variables would be lost."""
         if own_file(module):
             self.changes.watch_module(module, names)
 

@@ -54,7 +54,10 @@ class Driver:
 
     @property
     def broken(self) -> ParallelError | None:
-        """The error that has made the pool unusable, or None if the pool works or this driver is closed."""
+        """The error that has made the pool unusable, or None if the pool works or this driver is closed.
+
+        `Executor.submit` raises it, instead of queueing a call that could never run.
+        """
         return self._engine.last_error if self._engine.broken and not self.closed else None
 
     def call(self, function: Any, args: Iterable[Any], kwargs: Any, future: "Future[Any]", owner: object) -> None:

@@ -52,7 +52,10 @@ def can_be_compared(code: Callees) -> bool:
 
 
 def may_vary(code: Callees) -> bool:
-    """Return whether the code appears to read the clock or the system's randomness, so that results should differ."""
+    """Return whether the code appears to read the clock or the system's randomness, so that results should differ.
+
+    A second run of an item could then reveal no hidden generator, so `first_item_again` is not used.
+    """
     summaries = [(names_in(each), home) for each, home in code.scopes]
     read = {word for names, _ in summaries for _, word in names.attributes}
     read |= {name for names, home in summaries for name in names.read if callable(home.get(name))}
@@ -60,12 +63,18 @@ def may_vary(code: Callees) -> bool:
 
 
 def may_draw_unseen(code: Callees) -> bool:
-    """Return whether a name in the code suggests random draws, which may use a generator that we cannot see."""
+    """Return whether a name in the code suggests random draws, which may use a generator that we cannot see.
+
+    `first_item_again` then has the first item run twice, however long it takes.
+    """
     return any(map(_MAY_DRAW.search, code.words))
 
 
 def uses_unknown_library(shared: SharedData) -> bool:
-    """Return whether the job uses an unfamiliar library, which may have a generator that Python code cannot see."""
+    """Return whether the job uses an unfamiliar library, which may have a generator that Python code cannot see.
+
+    Only such a job needs the test that `first_item_again` asks for.
+    """
     return not all(own_file(sys.modules.get(name)) for name in shared.libraries - _WITHOUT_STATE)
 
 

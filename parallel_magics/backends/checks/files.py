@@ -46,13 +46,17 @@ class ChangedFiles:
             self._turn = io.FileIO(os.path.join(self.folder, TURN), "w")
 
     def read_log(self) -> list[Entry]:
-        """Read the entries that workers have logged since the last call, and return them."""
+        """Read the entries that workers have logged since the last call, and return them.
+
+        The caller looks in them for two items that have used the same path.
+        """
         entries = self._reader.new_entries() if self._reader else []
         for each in entries:
             self._entries[each.item].append(each)
         return entries
 
     def has_written(self, item: int) -> bool:
+        """Return whether the item has file changes to undo, in which case a resume cannot keep its result."""
         return item in self._entries
 
     def advance(self, position: int) -> None:

@@ -160,6 +160,7 @@ class _Relay:
         return neighbours if neighbours and fd is not None else system.machine.whereabouts(segment.fd or 0)
 
     async def write_shared(self, job: int, offset: int, data: bytes) -> None:
+        """Store a piece of a job's shared data, which the kernel uploads into the file from `open_shared`."""
         system.files.write_at(self._shared[job].fd or 0, data, offset)
 
     async def poll(self, seconds: float) -> wire.PollReply:

@@ -9,6 +9,7 @@ from parallel_magics.jobs.ledger import Ledger
 
 
 def _are_equal(first: Any, second: Any) -> bool:
+    """Return whether two calls have the same argument, so that the earlier call can stand for the later one."""
     with suppress(Exception):
         return bool(first == second)
     with suppress(Exception):  # comparing arrays gives no single truth value

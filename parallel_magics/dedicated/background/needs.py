@@ -55,22 +55,31 @@ class Needs:
 
     @functools.cached_property
     def objects(self) -> dict[Key, Any]:
-        """Every object that the statements can reach."""
+        """Every object that the statements can reach. They must wait for a background cell that may change one."""
         return reach(self._roots, self._namespace)
 
     @functools.cached_property
     def may_draw(self) -> bool:
-        """Whether the statements may draw from a global generator, even through a method such as `fit`."""
+        """Whether the statements may draw from a global generator, even through a method such as `fit`.
+
+        They must then wait for a background cell that draws too, so that seeded numbers come in the serial order.
+        """
         return bool(calls_in(*self._body)) and may_draw(self._body, Facts(self._namespace))
 
     def variable_that_holds(self, is_wanted: Callable[[dict[Any, Any]], bool]) -> str | None:
-        """Return the name of a variable whose reachable objects satisfy `is_wanted`, if there is one."""
+        """Return the name of a variable whose reachable objects satisfy `is_wanted`, if there is one.
+
+        The message that says why the statements wait names this variable.
+        """
         namespace = self._namespace
         names = (name for name in sorted(self.names) if name in namespace)
         return next((name for name in names if is_wanted(reach([namespace[name]], namespace))), None)
 
 
 def surely_assigned(body: list[ast.stmt]) -> set[str]:
-    """Return the variables that these statements are sure to assign or delete if they complete."""
+    """Return the variables that these statements are sure to assign or delete if they complete.
+
+    An earlier background cell that ends later must not overwrite those with its own values.
+    """
     used = usage(*body)
     return used.sure | used.deletes

@@ -60,7 +60,10 @@ class Pace:
         self._largest = max(size / items, self._largest)
 
     def is_futile(self, copying: float) -> bool:
-        """Return whether `copying`, the seconds spent on moving data, clearly exceeds what the workers have saved."""
+        """Return whether `copying`, the seconds spent on moving data, clearly exceeds what the workers have saved.
+
+        The job's closing line then tells the user so.
+        """
         return copying > max(_FUTILE_SECONDS, self._working * (1 - 1 / self.workers))
 
     @property
@@ -73,7 +76,7 @@ class Pace:
 
     @property
     def quick_block(self) -> int:
-        """The largest block that still finishes quickly."""
+        """The largest block that still finishes quickly. Tiny items get blocks this long, to be seeded less often."""
         return (
             1
             if self._seconds is None

@@ -50,7 +50,10 @@ def is_stored(iterator: Any) -> bool:
 
 
 def lists_read_by(iterator: Any) -> list[list[Any]]:
-    """Return the lists that the iterator reads, directly or through `zip`, `enumerate` and `map`."""
+    """Return the lists that the iterator reads, directly or through `zip`, `enumerate` and `map`.
+
+    The feed copies them when its job stops, since the user may edit them before the resume.
+    """
     if type(iterator) in (zip, enumerate, map):
         return [found for each in _inner(iterator) for found in lists_read_by(each)]
     read = iterator.__reduce__()[1] if type(iterator) in _OVER_LISTS else ()
@@ -58,7 +61,10 @@ def lists_read_by(iterator: Any) -> list[list[Any]]:
 
 
 def over_copies(iterator: Any, copies: dict[int, Any]) -> Any:
-    """Return an iterator at the same position that reads copies of its lists. `copies` maps a list's id to its copy."""
+    """Return an iterator at the same position that reads copies of its lists. `copies` maps a list's id to its copy.
+
+    A resume uses it to go on with the items as they were at the stop, even if the user has edited the lists.
+    """
     if id(iterator) not in copies and lists_read_by(iterator):
         make, arguments, *state = iterator.__reduce__()
         copies[id(iterator)] = made = make(*(over_copies(each, copies) for each in arguments))
@@ -68,7 +74,10 @@ def over_copies(iterator: Any, copies: dict[int, Any]) -> Any:
 
 
 def twin_of(iterator: Any) -> Iterator[Any] | None:
-    """Return a second iterator at the same position over the same containers, or None if that would run any code."""
+    """Return a second iterator at the same position over the same containers, or None if that would run any code.
+
+    With it a loop can look at later items, or read them again, without advancing the user's iterator.
+    """
     if type(iterator) in _BY_POSITION or (type(iterator).__name__ == "iterator" and is_stored(iterator)):
         return copy.copy(iterator)  # type: ignore[no-any-return]
     if isinstance(iterator, GeneratorType):
@@ -88,7 +97,10 @@ def twin_of(iterator: Any) -> Iterator[Any] | None:
 
 
 def length_of(iterable: Any, iterator: Any) -> int | None:
-    """Return the number of items, if it can be found without reading them."""
+    """Return the number of items, if it can be found without reading them.
+
+    The progress bar shows it as the total, and chunks are sized by it.
+    """
     if type(iterator) in (zip, enumerate, map):
         inner = [each for each in _inner(iterator) if type(each) is not itertools.count]
         lengths = [length_of(each, each) for each in inner if not _repeats_for_ever(each)]
@@ -103,6 +115,7 @@ def length_of(iterable: Any, iterator: Any) -> int | None:
 
 
 def _repeats_for_ever(iterator: Any) -> bool:
+    """Return whether this is an endless `itertools.repeat`, which does not limit the length of a `zip` or `map`."""
     return type(iterator) is itertools.repeat and operator.length_hint(iterator, -1) < 0
 
 

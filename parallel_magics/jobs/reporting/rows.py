@@ -100,7 +100,7 @@ class MonitorRow:
 
     @property
     def inner_counts(self) -> Counts | None:
-        """The counts of the innermost job, if it runs inside another activity."""
+        """The counts of the innermost job, if it runs inside another activity, whose bar shows them as well."""
         return next((each.counts() for each in reversed(self._shown()[1:]) if each.is_job), None)
 
     def show_progress(self) -> None:
@@ -197,7 +197,7 @@ def list_as_ended(row: Listed) -> None:
 
 
 def forget(row: Listed) -> None:
-    """Take a row that has ended off the monitor."""
+    """Take a row that has ended off the monitor, because it runs again or a resumed job's row replaces it."""
     with suppress(ValueError):  # later rows have pushed it out
         _ended.remove(row)
 

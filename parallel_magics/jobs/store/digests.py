@@ -20,6 +20,7 @@ Seen = dict[int, tuple[Any, bytes]]  # by id, each object with its digest
 
 
 def digest(data: bytes) -> bytes:
+    """Return the 16-byte hash from which all of the store's keys and versions are built."""
     return hashlib.sha256(data).digest()[:16]
 
 
@@ -119,7 +120,11 @@ class Digester:
             self.details.append(found)
 
     def take_details(self) -> bytes:
-        """Return the digest of the collected details and clear them, or empty bytes if there are none."""
+        """Return the digest of the collected details and clear them, or empty bytes if there are none.
+
+        Details are state that code can read but that `of` leaves out. They have a digest of their own, because the
+        records in a store are found by the main digests alone.
+        """
         details, self.details = self.details, []
         return Digester().of(details) if details else b""
 
@@ -134,4 +139,5 @@ class Digester:
 
 
 def _elements(obj: Any) -> int:
+    """Return the size of a tensor or an array, which decides whether its digest is kept for later items."""
     return int(obj.numel() if hasattr(type(obj), "numel") else obj.size)

@@ -17,7 +17,10 @@ _IGNORED = ("ctx", "kind", "type_comment")
 
 
 def dump(root: Any) -> str:
-    """Return a syntax tree as text. Empty fields are left out, so that those a later Python adds change nothing."""
+    """Return a syntax tree as text. Empty fields are left out, so that those a later Python adds change nothing.
+
+    The store digests this text, to tell whether code has changed since its results were saved.
+    """
     words, stack = [], [root]
     while stack:
         node = stack.pop()
@@ -87,7 +90,10 @@ def _bytecode(value: Any) -> Any:
 
 
 def text_of(code: CodeType) -> str:
-    """Return a function's syntax as text. Without a source, use its bytecode, which even spacing may change."""
+    """Return a function's syntax as text. Without a source, use its bytecode, which even spacing may change.
+
+    This text stands for the function in a store's version, so that editing a comment does not lose saved results.
+    """
     source = _source(code.co_filename)
     if source and source.compiled is not None and code not in source.compiled:  # edited; workers may run either version
         return f"{_bytecode(code)!a} {dump(source.tree)}"

@@ -262,6 +262,7 @@ class Epochs:
         return number
 
     def _has_mail(self) -> bool:
+        """Return whether any worker has sent a batch, so that `_wait` should wake up and look at it."""
         return any(worker.inbox for worker in self.workers)
 
     def _doing(self, worker: LoaderWorker) -> str:
@@ -289,7 +290,10 @@ class Epochs:
         return WorkerDied(located(opening, death.frames, advice))
 
     def queue(self) -> Queue | None:
-        """Return the state of the prefetch queue, or None without workers. Safe to call from any thread."""
+        """Return the state of the prefetch queue, or None without workers. Safe to call from any thread.
+
+        The monitor shows from it how many batches are ready, and which worker the loop is waiting for.
+        """
         workers, owed = self.workers, dict(self._owed)
         if not workers:
             return None

@@ -203,6 +203,7 @@ class LoaderWorkers:
             self._stop("a stop")
 
     def dismiss_idle(self) -> None:
+        """End the workers that serve no epoch, for `%workers stop`, `%workers restart` and `%unload_ext`."""
         self.reactor.soon(lambda: self._dismiss(0))
 
     def _stop(self, cause: str) -> None:

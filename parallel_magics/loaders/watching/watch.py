@@ -118,6 +118,7 @@ class Watcher:
             meter.is_alive = False
 
     def before_cell(self, _: object) -> None:
+        """Note when the cell begins, so that an epoch from an earlier cell starts its clock again from here."""
         thread.cell_began = now()
 
     def after_cell(self, _: object) -> None:
@@ -144,7 +145,10 @@ class Watcher:
         return tally
 
     def note(self, iterator: object) -> None:
-        """Collect a new iterator if this thread is inside `unmeasured`."""
+        """Collect a new iterator if this thread is inside `unmeasured`.
+
+        `pm.diagnose` can then stop that iterator's workers when it has finished.
+        """
         if (iterators := getattr(self._aside, "iterators", None)) is not None:
             iterators.append(iterator)
 

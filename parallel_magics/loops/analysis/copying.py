@@ -49,12 +49,18 @@ def replaced(nodes: Iterable[Any], replacements: Mapping[ast.AST, ast.expr]) -> 
 
 
 def called(function: str, argument: ast.expr) -> ast.expr:
-    """Return the syntax of `function(argument)`, at the source position of `argument`."""
+    """Return the syntax of `function(argument)`, at the source position of `argument`.
+
+    The planner uses it to pass a value through one of our helpers, such as `_pm_unwrap`.
+    """
     return ast.copy_location(ast.Call(placed(ast.Name(function, ast.Load()), argument), [argument], []), argument)
 
 
 def substituted(node: ast.expr, values: Mapping[str, ast.expr]) -> ast.expr:
-    """Return the expression with each variable in `values` replaced by the expression given for it."""
+    """Return the expression with each variable in `values` replaced by the expression given for it.
+
+    After `j = i + 1`, for example, it turns `a[j]` into `a[i + 1]`, which can be worked out from the item alone.
+    """
     [found] = rewritten([node], lambda part: values.get(part.id) if isinstance(part, ast.Name) else None)
     return cast(ast.expr, found)
 

@@ -9,12 +9,19 @@ _WRITING_MODES = frozenset({"w", "w+", "wb", "wb+", "w+b", "wt", "r+", "rb+", "r
 
 
 def leaves_traces(code: Callees) -> bool:
-    """Return whether an item may write a file or a database row, which a second run of the item would then find."""
+    """Return whether an item may write a file or a database row, which a second run of the item would then find.
+
+    The kernel does not run such an item again merely to compare its result with the worker's.
+    """
     return Effect.WRITES_ELSEWHERE in calls.of_code(code) or writes_files(code)
 
 
 def writes_files(code: Callees) -> bool:
-    """Return whether the code visibly writes a file."""
+    """Return whether the code visibly writes a file.
+
+    This helps to decide whether a loop's iterator may be read early: either it or the body may depend on a file that
+    the other writes.
+    """
     effects = calls.of_code(code)
     if effects & (Effect.WRITES_PATH | Effect.WRITES_RECEIVER):
         return True
@@ -24,6 +31,9 @@ def writes_files(code: Callees) -> bool:
 
 
 def uses_files(names: Names) -> bool:
-    """Return whether a function visibly reads or writes any file."""
+    """Return whether a function visibly reads or writes any file.
+
+    If a loop's ordered statements call such a function, their use of files is checked against that of the workers.
+    """
     on_files = Effect.OPENS | Effect.WRITES_PATH | Effect.WRITES_RECEIVER
     return any(calls.of_name(word) & on_files or word.startswith(("read_", "load")) for word in names.mentioned)

@@ -60,7 +60,7 @@ class Search:
 
     @property
     def may_patch(self) -> bool:
-        """Whether the code may have patched a library."""
+        """Whether the code may have patched a library. If not, a repeated loop can skip the search for patches."""
         while self._unread:
             statements, namespace = self._unread.pop()
             stores = (it for it in walk_scope(*statements) if type(it) is ast.Attribute and type(it.ctx) is ast.Store)
@@ -86,7 +86,8 @@ class Search:
     def listing(self, function: Any) -> Any:
         """Return a version of a notebook's generator function that makes all its values at once, and has hooks.
 
-        Any other function is returned as it is.
+        Any other function is returned as it is. A call such as `list(generate())` uses it, so that the loops inside
+        `generate` can go to workers.
         """
         plain: Any = function.__func__ if type(function) is MethodType else function
         is_generator = type(plain) is FunctionType and code_of(plain).co_flags & inspect.CO_GENERATOR
@@ -200,7 +201,10 @@ class Search:
                 function.__code__ = code if any(candidate.on for candidate in candidates) else code_of(function)
 
     def wake(self) -> None:
-        """Switch on again the hooks that were switched off for being cheap."""
+        """Switch on again the hooks that were switched off for being cheap.
+
+        This is done now and then while a cell runs, since a loop that was cheap may since have become slow.
+        """
         for candidate in list(self.candidates):
             candidate.wake()
         for function in list(self._hooked):

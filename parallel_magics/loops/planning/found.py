@@ -72,7 +72,10 @@ def _rename(tree: ast.AST, names: Mapping[str, str]) -> None:
 
 
 def variables_of(form: LoopSyntax) -> tuple[set[str], set[str]]:
-    """Return the variables that a candidate loop uses, and those among them that it assigns."""
+    """Return the variables that a candidate loop uses, and those among them that it assigns.
+
+    A job copies the first from the running function, and writes the second back to it afterwards.
+    """
     if form.shape in (Shape.MAP, Shape.METHOD):
         return {FUNCTION}, set()
     found = usage(_as_for(form.node) if form.shape is Shape.LOOP else form.node)
@@ -117,7 +120,10 @@ def _is_used_at_once(node: ast.AST, around: list[ast.AST]) -> bool:
 
 
 def carried_name(form: LoopSyntax) -> str | None:
-    """Return a variable that each iteration assigns from its own earlier value, as in `x = step(x)`, or None."""
+    """Return a variable that each iteration assigns from its own earlier value, as in `x = step(x)`, or None.
+
+    The user is told this name, as the reason why the loop has stayed in the kernel.
+    """
     body = form.node.body if isinstance(form.node, ast.For | ast.While) else []
     own = (usage(each).reads & usage(each).sure for each in body if isinstance(each, ast.Assign))
     return min(set[str]().union(*own) & usage(*body).reads, default=None)

@@ -28,7 +28,10 @@ def _is_like(site: Site, other: Site) -> bool:
 
 
 def outputs(site: Site) -> set[str]:
-    """Return the variables in which a loop collects its results, as far as its syntax shows."""
+    """Return the variables in which a loop collects its results, as far as its syntax shows.
+
+    They show whether an edited loop is still the stopped one, and whether a new cell discards that one's results.
+    """
     if site.container:
         return usage(site.statement).binds
     body = site.loop.body
@@ -99,6 +102,9 @@ def statements_above(block: list[ast.stmt], site: Site, runner: str) -> list[ast
 
 
 def changed_above(earlier: list[ast.stmt], mended: list[ast.stmt]) -> list[int]:
-    """Return the lines at which the edited cell has a statement that the earlier one lacked."""
+    """Return the lines at which the edited cell has a statement that the earlier one lacked.
+
+    A resume skips those statements, so the user is told of them.
+    """
     known = set(map(ast.dump, earlier))
     return [statement.lineno for statement in mended if ast.dump(statement) not in known]

@@ -196,19 +196,28 @@ def _choice(branches: list[list[ast.stmt]], first: int, at: ast.AST) -> list[ast
 
 @functools.lru_cache(maxsize=32)
 def binding_code(loop: ast.For, filename: str) -> CodeType:
-    """Compile code that unpacks `_pm_item` into the loop's targets."""
+    """Compile code that unpacks `_pm_item` into the loop's targets.
+
+    The kernel uses it to learn the loop's variables for an item, such as a failed one, without running the body.
+    """
     module = ast.Module(fill("TARGET = _pm_item", loop, TARGET=loop.target), [])
     return compile(ast.fix_missing_locations(module), filename, "exec")
 
 
 def without_line_numbers(code: CodeType) -> CodeType:
-    """Return the code without line numbers, so that it compares equal wherever it stands in its cell."""
+    """Return the code without line numbers, so that it compares equal wherever it stands in its cell.
+
+    A resume compares such code, to tell whether an edit to the cell has changed what workers run.
+    """
     constants = tuple(without_line_numbers(each) if isinstance(each, CodeType) else each for each in code.co_consts)
     return code.replace(co_consts=constants, co_firstlineno=1, co_linetable=b"")
 
 
 def plain_code(loop: ast.For, filename: str) -> CodeType:
-    """Compile the loop as written, over the variable `ITEMS`, which it sets to None unless it ends by `break`."""
+    """Compile the loop as written, over the variable `ITEMS`, which it sets to None unless it ends by `break`.
+
+    The kernel runs this when it takes the loop over, and the planner reads from it which names the loop uses.
+    """
     template = f"for TARGET in {ITEMS}:\n  BODY\nelse:\n  {ITEMS} = None"
     module = ast.Module(fill(template, loop, TARGET=loop.target, BODY=loop.body), [])
     with within_limits(loop.body):

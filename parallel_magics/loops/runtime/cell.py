@@ -193,7 +193,10 @@ class Cell(abc.ABC):
 
     @property
     def values_so_far(self) -> dict[str, Any]:
-        """The running comprehension's partial result, under each name that its statement will assign."""
+        """The running comprehension's partial result, under each name that its statement will assign.
+
+        A background cell answers `job.peek` from this, since those names are not assigned until the loop ends.
+        """
         consumer = consumer_of(job) if (job := self._job) and not job.life.is_over else None
         if consumer is None or consumer.container is None:
             return {}

@@ -169,14 +169,20 @@ class LoopFeed(Feed):
         return first
 
     def begin_with(self, item: Any, total: int | None) -> None:
-        """Put back an item that was already taken from the iterator. `total` counts it and the items before it."""
+        """Put back an item that was already taken from the iterator. `total` counts it and the items before it.
+
+        A candidate loop takes an item before it knows whether that one will run as plain Python or begin a job.
+        """
         self.reader.ahead.append(item)
         self.total = total
         if self._twin and self._twin[1] is not None:
             self._twin = self._twin[0], self._twin[1] + 1
 
     def items_from(self, index: int) -> Sequence[Any] | None:
-        """Return the items from `index` on without consuming any, or None if they are too many or cannot be reread."""
+        """Return the items from `index` on without consuming any, or None if they are too many or cannot be reread.
+
+        A background cell hands them to the kernel, so that its stopped loop can be resumed there.
+        """
         if self._reread is None or index < self._reread[1] or (self.total or 0) - index > _MOST_LISTED:
             return self._range[index:] if self._range is not None else None
         source, first = self._reread
@@ -185,6 +191,7 @@ class LoopFeed(Feed):
 
     @property
     def can_read_afresh(self) -> bool:
+        """Whether `read_afresh` will work, which a loop needs if it may change rows that it has yet to read."""
         return self._twin is not None
 
     def read_afresh(self) -> None:
@@ -200,7 +207,10 @@ class LoopFeed(Feed):
             self._twin = _twin_of(twin, twin, self.taken + len(self.reader.ahead))
 
     def overwrites_items(self) -> bool:
-        """Return whether taking a second item changes the first. If it does, replace the first with an earlier copy."""
+        """Return whether taking a second item changes the first. If it does, replace the first with an earlier copy.
+
+        Such an iterator reuses one object, so reading ahead would spoil the items that have not run yet.
+        """
         ahead = self.reader.ahead
         if self.is_pure or self.generators or len(ahead) != 1 or all_flat(ahead):
             return False
@@ -354,7 +364,10 @@ class LoopFeed(Feed):
 
 
 def _rereadable(iterable: Any, iterator: Iterator[Any], is_new: bool, done: int) -> tuple[Any, int] | None:
-    """Return a source that gives the items again without running user code, and its first item's index, or None."""
+    """Return a source that gives the items again without running user code, and its first item's index, or None.
+
+    `items_from` lists the remaining items from it.
+    """
     if twin := sources.twin_of(iterator):
         return twin, done
     return (iterable, 0) if is_new and iterable is not iterator and sources.is_stored(iterator) else None
@@ -363,7 +376,8 @@ def _rereadable(iterable: Any, iterator: Iterator[Any], is_new: bool, done: int)
 def _twin_of(iterable: Any, iterator: Iterator[Any], done: int) -> tuple[Iterator[Any], int | None] | None:
     """Return a second iterator over the same data, and the index of its next item, or None if there can be none.
 
-    The index is None if the second iterator starts again from the beginning of the data.
+    The index is None if the second iterator starts again from the beginning of the data. `read_afresh` switches to it
+    when the items that were read ahead may be out of date.
     """
     if twin := sources.twin_of(iterator):
         return twin, done

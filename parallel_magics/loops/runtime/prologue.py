@@ -30,6 +30,7 @@ _UNSET = object()
 
 
 def _is_small_array(value: Any) -> bool:
+    """Return whether a value can be sent with an item as `flattened` bytes, which nobody need watch for changes."""
     is_own = type(value) in loaded("numpy", "ndarray") and value.flags.owndata and value.flags.c_contiguous
     return bool(is_own and value.dtype.kind in "biufc" and 0 < value.nbytes <= 1 << 16)
 
@@ -50,7 +51,10 @@ class Checkpoint:
             generator.restore(state)
 
     def is_current(self, scope: MutableMapping[str, Any]) -> bool:
-        """Return whether the variables are still bound to the saved values."""
+        """Return whether the variables are still bound to the saved values.
+
+        If not, the user has assigned one since the loop stopped, and a resume must not undo that.
+        """
         return all(same_value(scope.get(name), value) for name, value in self._saved.variables.items())
 
 
@@ -166,7 +170,10 @@ class Prologue:
         return made
 
     def variable_of(self, obj: object) -> str | None:
-        """Return the name of the variable whose value or copy `obj` is, if it was sent with an item in flight."""
+        """Return the name of the variable whose value or copy `obj` is, if it was sent with an item in flight.
+
+        If an iteration changes such an object, the loop is planned again with that variable ordered.
+        """
         return next((name for each in self._passes for made, name in each.copies or () if made is obj), None)
 
     def applied(self, count: int) -> None:

@@ -364,13 +364,17 @@ class SplitLoop:
     def is_between_iterations(self) -> bool:
         """Whether the notebook's state is exactly that after the applied iterations.
 
-        It is not if a prologue has run ahead, or if a generator has yet to be advanced past the workers' draws.
+        It is not if a prologue has run ahead, or if a generator has yet to be advanced past the workers' draws. A
+        background cell saves its progress only when it is.
         """
         return not (self._prologue or self._loop.lessons.patterns or self.broke)
 
     @property
     def applied(self) -> int | None:
-        """How many iterations have been applied, if ordered statements may take much of an iteration's time."""
+        """How many iterations have been applied, if ordered statements may take much of an iteration's time.
+
+        The progress bar then shows this count, since the workers may be far ahead of the kernel.
+        """
         return playback.position if self._plan.cost and (playback := vars(self).get("_playback")) else None
 
     def _note_kernels_share(self) -> None:

@@ -79,7 +79,10 @@ def drain(value: Any) -> Any:
 
 
 def assigned(variables: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    """Return the values of those `names` that the running iteration has assigned so far."""
+    """Return the values of those `names` that the running iteration has assigned so far.
+
+    After an error, the notebook gets these values, as it would have in plain Python.
+    """
     return {name: value for name in names if (value := variables.get(name, Mark.UNSET)) is not Mark.UNSET}
 
 
@@ -111,7 +114,10 @@ class LoopTask(NamedTuple):
         return found
 
     def offset_of(self, values: list[Any], iterations: int, offset: int = 0) -> int:
-        """Return the position in the record after skipping this many iterations from `offset`."""
+        """Return the position in the record after skipping this many iterations from `offset`.
+
+        The kernel uses it to cut a record between two iterations.
+        """
         for _ in range(iterations):
             while step := values[offset]:
                 offset += 1 + (len(self.labels[step]) if type(step) is int else 0)
@@ -197,7 +203,10 @@ class _LoopRunner:
                 capture.emit(TEMPORARIES, list(self._temporaries(start)))
 
     def _holds_part_of_item(self, history: History) -> bool:
-        """Return whether the temporary's latest value is an object that came with an item."""
+        """Return whether the temporary's latest value is an object that came with an item.
+
+        Items that were sent in bulk cannot give such an object back as the kernel's own, so the kernel must be told.
+        """
         key = id(history.recent[-1][1]) if history.recent else None
         return key in self._session.known and key not in self._session.shared
 

@@ -10,13 +10,15 @@ _MODULE = "fastcore.dispatch"
 
 
 def dispatch_types() -> tuple[Any, ...]:
+    """Return `TypeDispatch` if it has been imported, so that its instances can be recognized without importing it."""
     return loaded(_MODULE, "TypeDispatch")
 
 
 def implementations(dispatch: Any) -> list[Any]:
     """Return the functions registered with a dispatcher and with its bases.
 
-    The bases count because a subclass refers to its base's own dispatcher, which a patch replaces in a worker.
+    The bases count because a subclass refers to its base's own dispatcher, which a patch replaces in a worker. If one
+    of them is the notebook's, the dispatcher counts as patched and must be sent to workers.
     """
     own = [function for table in dispatch.funcs.d.values() for function in table.d.values()]
     return own + [each for base in dispatch.bases if type(base) is type(dispatch) for each in implementations(base)]

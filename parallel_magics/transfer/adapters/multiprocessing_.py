@@ -19,14 +19,17 @@ def _loaded(module: str, name: str) -> list[Any]:
 
 
 def lock_types() -> tuple[type, ...]:
+    """Return the base classes of both libraries' locks and semaphores, by which to recognize one that is being sent."""
     return tuple(_loaded("synchronize", "SemLock"))
 
 
 def is_lock(cls: type) -> bool:
+    """Return whether the class is a lock or semaphore, which stays in the kernel while workers get a proxy for it."""
     return issubclass(cls, lock_types())
 
 
 def windows_pipe_types() -> list[type]:
+    """Return the classes of pipes on Windows, which need a reducer of ours. On other systems there are none."""
     return _loaded("connection", "PipeConnection")
 
 
@@ -64,7 +67,8 @@ class Semaphore(abc.ABC):
     name = None
 
     @abc.abstractmethod
-    def call(self, method: str, *arguments: object) -> Any: ...
+    def call(self, method: str, *arguments: object) -> Any:
+        """Call a method of the real semaphore, which is in another process, and return its result."""
 
     @abc.abstractmethod
     def acquire(self, block: bool = True, timeout: float | None = None) -> bool: ...
@@ -92,11 +96,15 @@ class Semaphore(abc.ABC):
 
 
 def semaphore_of(lock: Any) -> Any:
+    """Return the C semaphore inside a lock, which the kernel acquires and releases on a worker's behalf."""
     return lock._semlock
 
 
 def lock_around(cls: Any, semaphore: Semaphore) -> Any:
-    """Create a lock of class `cls` that uses this semaphore."""
+    """Create a lock of class `cls` that uses this semaphore.
+
+    A worker's copy of one of the kernel's locks is unpickled by this.
+    """
     lock = cls.__new__(cls)
     lock._semlock = semaphore
     lock._make_methods()
@@ -104,13 +112,19 @@ def lock_around(cls: Any, semaphore: Semaphore) -> Any:
 
 
 def release_if_held(semaphore: Any) -> None:
-    """Fully release a lock that this thread holds. Leave a counting semaphore alone."""
+    """Fully release a lock that this thread holds. Leave a counting semaphore alone.
+
+    The kernel does this for a worker that has died, so that the others do not wait for the lock for ever.
+    """
     while semaphore.maxvalue == 1 and semaphore._is_mine():
         semaphore.release()
 
 
 def is_shared_value(value: object) -> bool:
-    """Return whether a ctypes object was allocated in shared memory, as by `RawValue` or `RawArray`."""
+    """Return whether a ctypes object was allocated in shared memory, as by `RawValue` or `RawArray`.
+
+    Such an object is sent as that same memory and not as a copy, so that every process sees a write to it.
+    """
     return hasattr(value, "_wrapper")
 
 

@@ -17,6 +17,7 @@ def content(molecule: Any) -> bytes:
 
 
 def reduce_molecule(molecule: Any) -> Recipe | None:
+    """Send a molecule as its full `content`, with its Python attributes. Return None for a subclass."""
     if type(molecule).__module__ != "rdkit.Chem.rdchem":  # a subclass has a constructor of its own
         return None
     return whole.with_attributes((type(molecule), (content(molecule),)), vars(molecule))

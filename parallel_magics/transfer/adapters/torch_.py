@@ -45,20 +45,26 @@ pinning = _Pinning()
 
 
 def default_device() -> Any:
-    """Return torch's default device, or None if unset. `torch.get_default_device` makes a tensor, starting CUDA."""
+    """Return torch's default device, or None if unset. `torch.get_default_device` makes a tensor, starting CUDA.
+
+    Workers are given the same default as the kernel.
+    """
     modes = sys.modules["torch.overrides"]._get_current_function_mode_stack()
     return next((mode.device for mode in reversed(modes) if type(mode).__name__ == "DeviceContext"), None)
 
 
 def print_options() -> dict[str, Any]:
+    """Return the kernel's `torch.set_printoptions` settings, so that workers can print tensors in the same way."""
     return dict(vars(sys.modules["torch._tensor_str"].PRINT_OPTS))
 
 
 def set_print_options(options: dict[str, Any]) -> None:
+    """Apply the settings from `print_options` in a worker."""
     vars(sys.modules["torch._tensor_str"].PRINT_OPTS).update(options)
 
 
 def reduce_device(device: Any) -> Recipe:
+    """Send a `torch.device` by name, so that a worker which is pinned to a GPU can put its own GPU in its place."""
     return _device, (pinning.leaving(str(device)),)
 
 
@@ -84,7 +90,7 @@ def _plain(tensor: Any) -> Any:
 
 
 def raw_bytes(tensor: Any) -> Any:
-    """Return the bytes of a tensor's own elements, not of its whole storage."""
+    """Return the bytes of a tensor's own elements, not of its whole storage, for sending or for a checksum."""
     tensor = tensor.cpu().contiguous()
     memory = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
     memory.owner = tensor
@@ -144,6 +150,7 @@ def _is_simple(tensor: Any, torch: Any) -> bool:
 
 
 def _small_tensor(data: bytes, dtype: Any, shape: tuple[int, ...]) -> Any:
+    """Rebuild a small tensor from the bytes that `reduce_tensor` sent, as an ordinary one even in inference mode."""
     import torch
 
     if torch.is_inference_mode_enabled():
@@ -155,6 +162,7 @@ def _small_tensor(data: bytes, dtype: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _large_tensor(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
+    """Rebuild a large tensor that `reduce_tensor` sent the quick way, on its buffer and without a copy."""
     return _tensor(buffer, dtype, shape, tuple(range(len(shape))), "cpu", False, False)
 
 
@@ -212,7 +220,10 @@ def mark(tensor: Any) -> object:
 
 
 def mark_of_small(tensors: list[Any]) -> object:
-    """Return a value that changes when any tensor does, or None unless all are small, plain CPU tensors."""
+    """Return a value that changes when any tensor does, or None unless all are small, plain CPU tensors.
+
+    A container of very many tensors is checked with this, which is much quicker than a `mark` for each.
+    """
     torch = sys.modules["torch"]
     traits = attrgetter("is_cpu", "layout", "requires_grad", "is_nested", "is_quantized")
     if set(map(traits, tensors)) != {(True, torch.strided, False, False, False)} or any(map(vars, tensors)):
@@ -226,7 +237,10 @@ def mark_of_small(tensors: list[Any]) -> object:
 
 
 def contents(tensor: Any) -> list[Any]:
-    """Return the buffers that make up a tensor's value, whatever its layout."""
+    """Return the buffers that make up a tensor's value, whatever its layout.
+
+    The store digests them, to recognize a tensor with the same value in a later job.
+    """
     if tensor.is_quantized:
         return contents(tensor.dequantize())
     if tensor.is_nested:
@@ -238,6 +252,7 @@ def contents(tensor: Any) -> list[Any]:
 
 
 def _is_on_host(tensor: Any) -> bool:
+    """Return whether `mark` can read the tensor's memory directly, and need not compute a checksum on a GPU."""
     return bool(tensor.is_cpu)
 
 
@@ -268,14 +283,18 @@ def _checksum_on_device(tensor: Any) -> int:
 
 
 def without_overrides() -> AbstractContextManager[Any]:
-    """Return a context manager inside which no subclass's `__torch_function__` runs."""
+    """Return a context manager inside which no subclass's `__torch_function__` runs.
+
+    `%memory` inspects tensors inside it, so that measuring them runs none of the user's code.
+    """
     return sys.modules["torch"]._C.DisableTorchFunction() if loaded("torch", "Tensor") else nullcontext()
 
 
 def holdings(tensor: Any) -> tuple[list[tuple[str, int, int, int]], Any, Any]:
     """Return the memory blocks that a tensor keeps alive, its `grad_fn` and its gradient, running no subclass's code.
 
-    A block is a device, an address, a size, and the size of the part that the tensor views.
+    A block is a device, an address, a size, and the size of the part that the tensor views. `%memory` adds up the
+    blocks, and a background cell uses them to find tensors that share memory.
     """
     torch = sys.modules["torch"]
     if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
@@ -300,7 +319,10 @@ def _saved_names(cls: Any) -> list[str]:
 
 
 def saved_by(first: Any, seen: dict[int, Any]) -> Iterator[Any]:
-    """Yield what an autograd graph keeps alive. Saved tensors are read as packed, since unpacking may run a hook."""
+    """Yield what an autograd graph keeps alive. Saved tensors are read as packed, since unpacking may run a hook.
+
+    `%memory` counts it, to show how much a kept loss or output holds through its graph.
+    """
     stack = [first]
     while stack:
         if (node := stack.pop()) is None or id(node) in seen:
@@ -340,7 +362,10 @@ def _unpacked(node: Any, name: str) -> Any:
 
 
 def as_array(tensor: Any) -> Any:
-    """Return a NumPy view of the tensor's memory, or None if there can be none."""
+    """Return a NumPy view of the tensor's memory, or None if there can be none.
+
+    Code that checksums arrays, or looks for those that share memory, can then handle tensors too.
+    """
     try:
         return _plain(tensor).numpy()
     except (TypeError, RuntimeError):
@@ -364,7 +389,10 @@ def overwrite(tensor: Any, new: tuple[Any, Any, bool]) -> None:
 
 
 def has_made_no_collective_call() -> bool:
-    """Return whether this rank's only process group is still unused. Return False if that cannot be determined."""
+    """Return whether this rank's only process group is still unused. Return False if that cannot be determined.
+
+    If it is unused at an optimizer's first step, the user is warned that each rank is training alone.
+    """
     c10d = sys.modules["torch.distributed"].distributed_c10d
     with suppress(AttributeError, RuntimeError):
         return c10d.get_pg_count() == 1 and not c10d.group.WORLD._get_sequence_number_for_group()

@@ -133,6 +133,7 @@ class Definitions:
         return variables, self._submodules([self._variables[name] for name in needed], names)
 
     def _submodules(self, values: list[object], names: Names) -> tuple[ModuleType, ...]:
+        """Return the submodules that the code reaches as attributes, such as `scipy.stats`, for a worker to import."""
         modules = [value for value in values if isinstance(value, ModuleType)]
         return tuple(child for module in modules for child in submodules(module, names.mentioned))
 

@@ -73,6 +73,7 @@ class InheritedResources:
         return multiprocessing_.reducer_for(cls) or mapped.for_variables(cls)
 
     def _reduce_pipe(self, pipe: Any) -> Recipe:
+        """Send a Windows pipe as a descriptor that every worker gets, from which `_pipe` rebuilds it."""
         copy = Segment(system.files.descriptor_from(pipe.fileno()))
         return _pipe, (type(pipe), _Passed(self.duplicate_for_child(copy.fd or 0)), pipe.readable, pipe.writable)
 
@@ -125,6 +126,7 @@ class _Link:
             channel.send(None, [theirs])
 
     def ask(self, request: object) -> Any:
+        """Have the kernel make one call on a lock, and wait for its answer."""
         self._channel.send(request)
         while not (deliveries := self._channel.receive()):
             pass

@@ -47,7 +47,10 @@ def is_summable(value: object) -> bool:
 
 
 def summed(value: Any, steps: Sum) -> Any:
-    """Apply recorded additions and subtractions to a value."""
+    """Apply recorded additions and subtractions to a value.
+
+    The kernel uses it to repeat on the real value what an item has done to an `Unknown`, as by `total += x`.
+    """
     for name, operand in steps:
         value = getattr(operator, name)(value, operand)
     return value
@@ -130,7 +133,10 @@ class Unknown(StandIn):
 
 
 def additions_to(start: object, value: Unknown) -> Sum | None:
-    """Return the additions and subtractions that lead from `start` to `value`, or None if it has another origin."""
+    """Return the additions and subtractions that lead from `start` to `value`, or None if it has another origin.
+
+    If a variable went from `start` to `value` in this way, the kernel can make the same additions to the real one.
+    """
     return _steps_of(value) if type(start) is Unknown and start._origin is value._origin else None
 
 

@@ -174,6 +174,7 @@ def _owner_of(value: object) -> object:
 
 
 def _methods(source: object) -> list[str]:
+    """Return the names of a generator's public methods, each of which is replaced by one that records its calls."""
     return [name for name in dir(type(source)) if name[0] != "_" and callable(getattr(type(source), name))]
 
 
