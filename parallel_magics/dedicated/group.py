@@ -35,7 +35,10 @@ def _wrappers() -> dict[type, str]:
 
 
 def made_for_one_process() -> tuple[type, ...]:
-    """The classes whose objects remember how many processes there were when they were made."""
+    """The classes whose objects remember how many processes there were when they were made.
+
+    Such an object is refused both ways: ranks that were given the kernel's would each train alone.
+    """
     of_accelerate = loaded("accelerate.state", "PartialState", "AcceleratorState")
     return (
         *of_accelerate,

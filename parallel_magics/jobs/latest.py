@@ -8,7 +8,8 @@ class ResumableJob(Protocol):
     """What this module needs to know of a job."""
 
     @property
-    def is_spent(self) -> bool: ...
+    def is_spent(self) -> bool:
+        """Whether a resume would have nothing to do, so that `last_job` may pass over this job."""
 
 
 _latest: ResumableJob | None = None  # of any thread

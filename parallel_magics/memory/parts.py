@@ -62,7 +62,10 @@ def named(obj: Any) -> Named:
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
-    """Return a frame's local variables, or none for the top level of a module or cell."""
+    """Return a frame's local variables, or none for the top level of a module or cell.
+
+    `%memory` counts them as what a traceback or a frame keeps alive.
+    """
     return {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
 
 

@@ -21,7 +21,10 @@ class Chunk:
     attempt: int = 0
 
     def block_end(self, index: int) -> int:
-        """Return the index just past the block that contains `index`."""
+        """Return the index just past the block that contains `index`.
+
+        That is the first place after `index` at which the scheduler may hand the rest of the chunk to another worker.
+        """
         return index + self.block - (index - self.origin) % self.block
 
 

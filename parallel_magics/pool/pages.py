@@ -17,5 +17,6 @@ def new_page(name: str) -> Page:
 
 
 def remove_page(name: str) -> None:
+    """Delete the page's file once its process has ended, so that the board does not fill up with them."""
     if board:
         board.remove_page(name)

@@ -89,6 +89,7 @@ class KernelView:
         return self._observer.snapshot(self._state | {"workers": workers}, self._pages)
 
     def _pid_of(self, worker: dict[str, Any]) -> Any:
+        """Return the pid that the worker has written on its page, or else the one that the kernel has published."""
         return self._pages[worker["id"]].pid if worker["id"] in self._pages else worker["pid"]
 
     def _living(self, name: str) -> tuple[int, Page]:
@@ -163,6 +164,10 @@ class KernelView:
         return []
 
     def displays(self) -> list[dict[str, Any]]:
+        """Return the latest version of each output that is updated in place, such as a progress bar.
+
+        The JupyterLab extension asks for these to bring a reloaded page's outputs up to date.
+        """
         assert self._board is not None
         return self._board.displays()
 

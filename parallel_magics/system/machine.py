@@ -54,7 +54,10 @@ def cpu_quota(cgroup_root: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def identity() -> str:
-    """Return a string that identifies this machine: its boot id, or else its host name."""
+    """Return a string that identifies this machine: its boot id, or else its host name.
+
+    Dask workers with the same string share one upload of a job's data.
+    """
     with suppress(OSError):
         return _proc("sys/kernel/random/boot_id").read_text()
     return socket.gethostname()
@@ -69,7 +72,10 @@ class Whereabouts(NamedTuple):
 
 
 def whereabouts(fd: int) -> Whereabouts:
-    """Return the details with which another process can open this descriptor's file, using `borrow_file`."""
+    """Return the details with which another process can open this descriptor's file, using `borrow_file`.
+
+    Dask workers on one machine use this to share a single copy of a job's data.
+    """
     facts = os.fstat(fd)
     return Whereabouts(pid=os.getpid(), fd=fd, identity=(facts.st_dev, facts.st_ino))
 
@@ -91,6 +97,8 @@ def shared_mapping(address: int) -> tuple[str | None, int, int] | None:
 
     Other processes can open the map by that path, which is None if there is no such path. The whole result is None if
     the address is in no shared map, or in one of our own.
+
+    This lets a worker map the same memory as the kernel's array, in place of getting a copy.
     """
     for line in _proc("self/maps").read_text(errors="surrogateescape").splitlines() if LINUX else ():
         span, modes, offset, _, inode, *name = line.split(maxsplit=5)
@@ -112,7 +120,10 @@ def note_private_map(owner: object, address: int, size: int) -> None:
 
 
 def is_untouched(address: int, size: int) -> bool:
-    """Return whether this range lies in a copy-on-write map, and the page table shows no write to it."""
+    """Return whether this range lies in a copy-on-write map, and the page table shows no write to it.
+
+    If so, a large buffer is known to be unchanged without computing its checksum.
+    """
     if not any(start <= address < start + length for start, length in list(private_maps.items())):
         return False
     first, last = address // PAGE, (address + size - 1) // PAGE
@@ -149,7 +160,10 @@ def volunteer_for_oom_killer(thousandths: int) -> None:
 
 
 def oom_kills() -> int:
-    """Return how many processes the out-of-memory killer has ended on this machine, or 0 if that is unknown."""
+    """Return how many processes the out-of-memory killer has ended on this machine, or 0 if that is unknown.
+
+    If the count has risen when a worker is killed, its death is put down to lack of memory.
+    """
     with suppress(OSError, IndexError):
         return int(_proc("vmstat").read_text().split("\noom_kill ")[1].split()[0])
     return 0
@@ -158,21 +172,28 @@ def oom_kills() -> int:
 def has_gpu_driver() -> bool:
     """Return whether a GPU driver is present, without asking CUDA, which would initialize it.
 
-    The files are those of Linux, WSL, ROCm and Windows.
+    The files are those of Linux, WSL, ROCm and Windows. Without a driver, libraries that might start CUDA are safe to
+    import before a fork.
     """
     windows = os.path.expandvars(r"${SystemRoot}\System32\nvcuda.dll")
     return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd", windows)))
 
 
 def in_container() -> bool:
-    """Return whether this process is in a pid namespace other than the initial one, which has a fixed inode number."""
+    """Return whether this process is in a pid namespace other than the initial one, which has a fixed inode number.
+
+    The GPU driver may then report the host's pids, which cannot be matched with processes here.
+    """
     with suppress(OSError):
         return _proc("self/ns/pid").stat().st_ino != 0xEFFFFFFC
     return False
 
 
 def has_opened_cuda(pid: int) -> bool | None:
-    """Return whether the process has mapped an NVIDIA device, or None if that cannot be determined."""
+    """Return whether the process has mapped an NVIDIA device, or None if that cannot be determined.
+
+    If it has not, the GPU driver's figures for that pid belong to another process, outside this container.
+    """
     with suppress(OSError):
         if os.path.exists("/dev/nvidia-uvm"):
             return b"/dev/nvidia" in _proc(f"{pid}/maps").read_bytes()
@@ -190,7 +211,10 @@ def start_methods() -> tuple[str, ...]:
 
 
 def open_sockets() -> int:
-    """Return how many sockets this process has open. The answer is 0 except on Linux."""
+    """Return how many sockets this process has open. The answer is 0 except on Linux.
+
+    A worker that has waited, and has a socket besides its link, may have sent a request that must not be repeated.
+    """
     count = 0
     with suppress(OSError), os.scandir("/proc/self/fd") as descriptors:
         for each in descriptors:
@@ -200,7 +224,10 @@ def open_sockets() -> int:
 
 
 def thread_waits() -> int | None:
-    """Return how often this thread has blocked so far, or None except on Linux."""
+    """Return how often this thread has blocked so far, or None except on Linux.
+
+    A rise during an item suggests that compiled code has acted outside the process, as by a network request.
+    """
     if sys.platform == "linux":
         import resource
 
@@ -211,7 +238,7 @@ def thread_waits() -> int | None:
 def waits_for_time_or_data(pid: int, thread: int | None = None) -> bool:
     """Return whether a thread, by default the main one, sleeps or waits for a socket or a child.
 
-    Only Linux can tell.
+    Only Linux can tell. Such a wait may be intended, so it is given longer before it is reported as a stall.
     """
     with suppress(OSError), open(f"/proc/{pid}/task/{thread or pid}/wchan") as file:
         place = file.read()

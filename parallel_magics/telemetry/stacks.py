@@ -65,7 +65,7 @@ def _theirs(frames: list[Frame]) -> list[Frame]:
 
 
 def of_thread(thread: threading.Thread) -> list[Frame]:
-    """Return the user's part of a thread's stack."""
+    """Return the user's part of a thread's stack, for the monitor to show where that thread is."""
     return _theirs(_frames(thread))
 
 

@@ -136,7 +136,10 @@ def is_users_namespace(home: Mapping[str, Any]) -> bool:
 
 
 def changes_itself(cls: type, method: str, depth: int = 3) -> bool:
-    """Return whether a user's method visibly changes `self`, directly or by calling another of its methods."""
+    """Return whether a user's method visibly changes `self`, directly or by calling another of its methods.
+
+    The planner then treats a call such as `agent.move()` as a change to `agent`.
+    """
     function = inspect.getattr_static(cls, method, None) if is_users(cls) else None
     if not isinstance(function, FunctionType):
         return False

@@ -30,7 +30,8 @@ system.processes.on_fork(_patch_finder.after_fork)
 def library_patches(namespace: dict[str, Any], search: bool) -> dict[str, Any]:
     """Return the notebook's functions that are patched onto libraries, by dotted path.
 
-    Without `search`, look only where patches were last found.
+    Without `search`, look only where patches were last found. They can affect results, so `--keep` makes them part of a
+    version.
     """
     return _by_place(_patch_finder.find(namespace, search))
 
@@ -99,7 +100,10 @@ class SharedData:
         self._append(replace(packed, originals=originals))
 
     def needed_by(self, roots: Mapping[str, object]) -> dict[str, Any]:
-        """Return the variables that `add` would share along with these roots."""
+        """Return the variables that `add` would share along with these roots.
+
+        Items that run in the kernel under `seed` need this, to seed the same generators as a worker would.
+        """
         return self._pack(roots, None).variables
 
     def _pack(self, roots: Mapping[str, object], names: Names | None) -> Packed:
@@ -177,7 +181,10 @@ class SharedData:
         return unpack(parcel, memory, Scope(self.namespace), references.resolver(self.objects))[0]
 
     def take_over(self, other: "SharedData") -> None:
-        """Make this a copy of `other`, which must have no data in its segment."""
+        """Make this a copy of `other`, which must have no data in its segment.
+
+        This spares each of many small jobs from packing the same function again.
+        """
         self.parcels, self.objects, self.known = other.parcels[:], other.objects[:], dict(other.known)
         self.variables, self.libraries = dict(other.variables), set(other.libraries)
         self.kernel_state, self.words, self.read = other.kernel_state, set(other.words), set(other.read)

@@ -207,7 +207,10 @@ class CallsSubmission(Submission):
         self._watch, self._budget = Watch(self.run.shared.known, (), self.run.shared.trees), Budget(free=0.002)
 
     def pending(self) -> int:
-        """Return how many calls are waiting or running."""
+        """Return how many calls are waiting or running.
+
+        The monitor's counts include them, and with none left the job can end without an error when its pool does.
+        """
         return len(self._running) + len(self.feed.waiting)
 
     def is_current(self, context: bytes) -> bool:

@@ -232,7 +232,10 @@ class Traces:
         """Do nothing, since each item that has read the environment variable is checked when it is applied."""
 
     def next_item(self, position: int) -> float:
-        """Return the first item from `position` on that must be checked individually, or infinity."""
+        """Return the first item from `position` on that must be checked individually, or infinity.
+
+        A loop can apply the items before it in one batch, without calling `apply` for each.
+        """
         if self.originals:
             return position
         del self._order[: bisect.bisect_left(self._order, position)]

@@ -95,12 +95,18 @@ class CheckedRun(PoolRun):
 
     @property
     def unread(self) -> int:
-        """How many items have finished and are not in the ledger, including those that wait for their check."""
+        """How many items have finished and are not in the ledger, including those that wait for their check.
+
+        The progress bar counts them as done.
+        """
         return super().unread + sum(each.report.done for held in list(self._unchecked.values()) for each in held)
 
     @property
     def mean_seconds(self) -> float:
-        """The average time that an item would have taken in plain Python."""
+        """The average time that an item would have taken in plain Python.
+
+        The cell's report works out from it how much time the workers have saved.
+        """
         return max(0, self.effort.seconds - self.effort.bookkeeping) / max(1, self.effort.items)
 
     @property
@@ -118,7 +124,11 @@ class CheckedRun(PoolRun):
 
     @property
     def may_have_acted(self) -> bool:
-        """Whether an item may have had an effect that cannot be undone, perhaps in compiled code."""
+        """Whether an item may have had an effect that cannot be undone, perhaps in compiled code.
+
+        If so, a loop that is too slow in workers must not discard the items that were sent and repeat them in the
+        kernel.
+        """
         return bool(self._lasting or self._acted_unseen or self._has_waited)
 
     @property
@@ -389,6 +399,7 @@ class CheckedRun(PoolRun):
                 super()._on_report(arrival)
 
     def _is_set_back_before(self, index: int) -> bool:
+        """Return whether a setback already discards this item, so that its failure needs no handling."""
         return self.setback is not None and self.end <= index
 
     def _doubt_failure(self, index: int) -> None:

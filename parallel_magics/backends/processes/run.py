@@ -139,7 +139,10 @@ class PoolRun(Run):
 
     @property
     def unread(self) -> int:
-        """How many finished items wait in the inbox, and are not yet in the ledger."""
+        """How many finished items wait in the inbox, and are not yet in the ledger.
+
+        The progress bar counts them as done.
+        """
         inbox = self.account.inbox
         return sum(entry.report.done for entry in list(inbox) if isinstance(entry, Arrival)) if inbox else 0
 
@@ -236,7 +239,10 @@ class PoolRun(Run):
         return describe_item(index, self.ledger.packet_of(index).item(index))
 
     def lift_window(self) -> None:
-        """Remove the limit on how many items may be ahead of the consumer."""
+        """Remove the limit on how many items may be ahead of the consumer.
+
+        A loop calls this after its first item, once it no longer expects to discard what the workers do.
+        """
         self._pace.window = None
 
     def poll(self) -> None:
@@ -301,6 +307,7 @@ class PoolRun(Run):
         self._notes.add(findings, worker)
 
     def _on_events(self, events: list[OutputEvent], worker: Member) -> None:
+        """Queue a report's output to be shown. `CheckedRun` overrides this to take out the traces first."""
         self.output.add(events)
 
     def _on_report(self, arrival: Arrival) -> None:

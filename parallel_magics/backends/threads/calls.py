@@ -111,13 +111,19 @@ class Attempt:
         self.events.append(OutputEvent(self.index, len(self.values), kind, content))
 
     def take_events(self) -> list[OutputEvent]:
-        """Return the events since the last call of this method, without the traces."""
+        """Return the events since the last call of this method, without the traces.
+
+        The run adds them to the job's output, and may do so while the call is still running.
+        """
         events = self.events[self.shown :] if self.events else []
         self.shown += len(events)
         return [each for each in events if each.kind not in TRACES]
 
     def stack(self) -> list[Frame]:
-        """Return the attempt's current frames, innermost first and without ours. Any thread may call this."""
+        """Return the attempt's current frames, innermost first and without ours. Any thread may call this.
+
+        They show the user where a slow or timed-out call is.
+        """
         runner = self.runner
         frames = _of_thread(runner) if type(runner) is int else [*_of_task(runner)][::-1]
         theirs = (frame for frame in frames if not is_ours(frame))

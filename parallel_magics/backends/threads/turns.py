@@ -62,7 +62,11 @@ class Turns:
             call.emit(LATER, once)
 
     def put_off_for(self, call: Attempt, action: Callable[[], object]) -> None:
-        """Defer an action for another call, which may have ended, and whose events the job may have taken already."""
+        """Defer an action for another call, which may have ended, and whose events the job may have taken already.
+
+        When an earlier item overwrites a file that a later one has written, this puts the later content back in its
+        turn.
+        """
         call.owed.append(once := _Once(action, self.changed))
         self.late_events.append(OutputEvent(call.index, 0, LATER, once))
 

@@ -108,7 +108,10 @@ class BackgroundJob(objects.Opaque):
 
     @property
     def is_spent(self) -> bool:
-        """Whether the results have been applied, and a resume would have nothing to do."""
+        """Whether the results have been applied, and a resume would have nothing to do.
+
+        If not, `pm.last_job` prefers this job to a later one of another thread.
+        """
         return self.has_arrived and (self._stopped is None or self._stopped.is_spent)
 
     def wait(self, timeout: float | None = None) -> None:

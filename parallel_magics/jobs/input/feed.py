@@ -62,11 +62,17 @@ class Feed:
 
     @property
     def unsent(self) -> list[Any]:
-        """A list of the item that could not be sent, if that is the error, and otherwise an empty list."""
+        """A list of the item that could not be sent, if that is the error, and otherwise an empty list.
+
+        The job names that item in the failure that it reports.
+        """
         return [self.reader.ahead[0]] if self._unsendable else []
 
     def reads(self, container: object) -> bool:
-        """Return whether the feed reads its items from this very container."""
+        """Return whether the feed reads its items from this very container.
+
+        Workers must not record changes to such a container, since the changes could alter the items that follow.
+        """
         return any(each is container for each in (*self._lists, *gc.get_referents(self.reader.iterator)))
 
     def peek(self) -> list[Any]:
@@ -103,7 +109,10 @@ class Feed:
         self.stop_slicing()
 
     def stop_slicing(self) -> None:
-        """Read a list or a range through an iterator from now on."""
+        """Read a list or a range through an iterator from now on.
+
+        This must come before items are put back or read one at a time, which slicing does not allow for.
+        """
         if self._sequence is not None:
             iterator: Any = iter(self._sequence)
             iterator.__setstate__(self.taken)
@@ -135,7 +144,11 @@ class Feed:
 
     @property
     def has_gaps(self) -> bool:
-        """Whether the feed still has to skip items that need not run again."""
+        """Whether the feed still has to skip items that need not run again.
+
+        While it does, the remaining items are not consecutive, so they cannot be run in bulk or read again from the
+        input.
+        """
         return bool(self._gaps)
 
     def rewind(self, owed: dict[int, Any]) -> list[range]:
@@ -151,10 +164,13 @@ class Feed:
         return list(self._gaps)
 
     def refresh(self, packet: Packet) -> None:
-        """Update the packet before its results are unpickled. This is a hook for subclasses."""
+        """Do nothing. A loop's feed restores overwritten items here, before the packet's results are unpickled."""
 
     def as_taken(self, packet: Packet, index: int) -> Any:
-        """Return an item as it was when it was taken, even if its iterator has overwritten it since."""
+        """Return an item as it was when it was taken, even if its iterator has overwritten it since.
+
+        A failure reports this value, and a resume runs it again.
+        """
         if not self.stored and packet.differs(index - packet.start):
             with suppress(Exception):
                 packet.restore([index - packet.start])
@@ -253,7 +269,10 @@ class Feed:
             self._pack_together(packet)
 
     def fill_unpacked(self, packet: Packet, count: int) -> None:
-        """Add up to `count` items to the packet, without pickling them. A slow iterator gives one at a time."""
+        """Add up to `count` items to the packet, without pickling them. A slow iterator gives one at a time.
+
+        This is for runs that send no packet to a pool, such as those in the kernel or its threads.
+        """
         items, outgoing, deadline = packet.items, self.outgoing, time.perf_counter() + READ_SECONDS
         sent = packet.sent = [] if outgoing else items
 

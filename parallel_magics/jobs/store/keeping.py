@@ -74,7 +74,10 @@ class KeptWork:
         self.further_parts: dict[str, bytes] = {}  # also part of the version, but absent from some older stores
 
     def version_of(self, definition: Any) -> Version:
-        """Return the version of a function or class that is in an item."""
+        """Return the version of a function or class that is in an item.
+
+        It goes into the item's key, so that the item runs again once that code has been edited.
+        """
         return Version(definition, self.namespace, self.local, self.own)
 
     def describe(self, part: str) -> str:
@@ -321,7 +324,10 @@ class Keeping:
 
     @functools.cached_property
     def generators(self) -> list[rng.Generator]:
-        """The random generators that the work's code can reach by name."""
+        """The random generators that the work's code can reach by name.
+
+        An item that runs in the kernel is checked for draws from them, which decide whether it may be stored.
+        """
         return list(rng.named_generators(self.work.version.values.values()))
 
     def put_extra(self, key: ItemKey, name: str, value: tuple[Any, ...], most_bytes: int) -> None:
@@ -337,7 +343,10 @@ class Keeping:
             self._shelves[0].writer.add(digest(key.digest + name.encode()), body)
 
     def has_extra(self, key: ItemKey, name: str) -> bool:
-        """Return whether an earlier run's `put_extra` has stored a value under this name for the item."""
+        """Return whether an earlier run's `put_extra` has stored a value under this name for the item.
+
+        If a loop's last item lacks one of its large temporaries, it must run again to give that variable its value.
+        """
         return any(digest(key.digest + name.encode()) in reader.places for reader in self._readers)
 
     def extra(self, key: ItemKey, name: str) -> Any:

@@ -84,7 +84,10 @@ def _unlikeness(text: bytes) -> tuple[bool, bool, int]:
 
 
 def is_secret_variable(name: str) -> bool:
-    """Return whether an environment variable's name suggests a key or a password. The shell's `PWD` is a folder."""
+    """Return whether an environment variable's name suggests a key or a password. The shell's `PWD` is a folder.
+
+    Such a variable's value is cut out of records, and a change to it does not make a kept item run again.
+    """
     return bool(_NAME.search(name)) and name not in ("PWD", "OLDPWD")
 
 
@@ -108,7 +111,10 @@ class Secrets:
         self._by_digest = {digest(text): text for text, _ in found}
 
     def are_in(self, text: str) -> bool:
-        """Return whether the text holds any of the collected strings, or credentials."""
+        """Return whether the text holds any of the collected strings, or credentials.
+
+        A loop's temporary that does is not saved with its iteration.
+        """
         data = text.encode(errors="surrogatepass")
         return any(map(data.__contains__, self._all)) or has_credentials(data)
 

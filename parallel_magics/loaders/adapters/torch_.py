@@ -162,7 +162,10 @@ def plan(loader: Any) -> EpochPlan:
 
 
 def first_length(batch: Any) -> int | None:
-    """Guess a batch's size from the length of its first tensor, array or list. Return None if it has none."""
+    """Guess a batch's size from the length of its first tensor, array or list. Return None if it has none.
+
+    The monitor counts samples by this when a batch's keys are not known.
+    """
     torch = sys.modules["torch"]
     while True:
         if isinstance(batch, torch.Tensor):
@@ -261,7 +264,10 @@ def hook(patches: Patches, starting: Any, resetting: Any, stepping: Any, drawing
 
 
 def has_keyed_batches(loader: Any) -> bool:
-    """Return whether each draw from the sampler lists the keys of one batch."""
+    """Return whether each draw from the sampler lists the keys of one batch.
+
+    If so, the monitor can count a batch's samples by its keys, and need not guess.
+    """
     return bool(loader._auto_collation) and not is_iterable(loader)
 
 
@@ -283,7 +289,10 @@ def ready_batches(iterator: Any) -> int | None:
 
 
 def stock_queue(iterator: Any) -> Queue | None:
-    """Return the prefetch queue's state for torch's own multiprocess iterator, or None if it is not running."""
+    """Return the prefetch queue's state for torch's own multiprocess iterator, or None if it is not running.
+
+    The monitor shows from it how full the queue is, and which worker holds up the next batch.
+    """
     if (tasks := _stock_tasks(iterator)) is None or "_workers_status" not in vars(iterator):
         return None
     owing = [task[0] for task in tasks if len(task) == 1 and iterator._workers_status[task[0]]]
@@ -325,7 +334,10 @@ def stop_stock_workers(iterator: Any, grace: float) -> None:
 
 
 def around_stock_fetches(wrap: Callable[[Any], Any]) -> None:
-    """Replace the `fetch` of each new fetcher with `wrap(fetch)`. This runs in a worker that torch has forked."""
+    """Replace the `fetch` of each new fetcher with `wrap(fetch)`. This runs in a worker that torch has forked.
+
+    The wrapper records the worker's progress for the monitor.
+    """
     kinds = _internals()._DatasetKind
     create = kinds.create_fetcher
 

@@ -24,7 +24,10 @@ class Columns:
         return self.arrange([tensor[range(len(self))[key]] for tensor in self.tensors])
 
     def arrange(self, parts: list[Any]) -> Any:
-        """Give one value per field the shape of a sample: a dict if the fields have names, or else a list."""
+        """Give one value per field the shape of a sample: a dict if the fields have names, or else a list.
+
+        A batch that is indexed straight from the tensors gets its shape here too.
+        """
         return parts if self._names is None else dict(zip(self._names, parts, strict=True))
 
 

@@ -9,6 +9,7 @@ _SHOWN = ("name", "samples", "samples_per_s", "wait_share", "verdict", "step")
 
 
 def _running_loaders() -> list[dict[str, Any]]:
+    """Return the figures of at most two loaders that are in an epoch, for the monitor to show with this worker."""
     meters = [meter for meter in watcher.meters if meter.current and meter.current.running][:2]
     return [{key: entry[key] for key in _SHOWN} for entry in (meter.entry() for meter in meters)]
 

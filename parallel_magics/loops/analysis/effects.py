@@ -63,7 +63,10 @@ class Write(NamedTuple):
 
     @property
     def is_later(self) -> bool:
-        """Whether this only takes a method, as in `push = rows.append`, and a later call makes the change."""
+        """Whether this only takes a method, as in `push = rows.append`, and a later call makes the change.
+
+        Such a variable cannot go into the prologue, since it is not known which line changes it.
+        """
         return isinstance(self.node, ast.Attribute) and isinstance(self.node.ctx, ast.Load)
 
 
@@ -89,7 +92,10 @@ class Effects:
 
     @remembered
     def is_counter(self, name: str) -> bool:
-        """Return whether the variable is a number that the loop changes only by a constant, as in `n += 1`."""
+        """Return whether the variable is a number that the loop changes only by a constant, as in `n += 1`.
+
+        The planner may then assume that this statement cannot raise.
+        """
         stores = [self.index.parents.get(node) for node in self.index.binders[name]]
         numbers = [getattr(each.value, "value", None) if isinstance(each, ast.AugAssign) else None for each in stores]
         return all(type(number) in (int, float) for number in [self._facts.value(name), *numbers])
@@ -125,7 +131,10 @@ class Effects:
         return one_of_each_type(self.values_of(method.value))
 
     def outer_value(self, node: ast.expr) -> Any:
-        """Return the one object that an expression stands for in every iteration, or `UNKNOWN`."""
+        """Return the one object that an expression stands for in every iteration, or `UNKNOWN`.
+
+        This finds, for example, the generator that `rng.normal()` draws from.
+        """
         if isinstance(node, ast.Call) or any(map(self.is_bound, usage(node).reads)):
             return UNKNOWN
         values = self.values_of(node)
@@ -241,7 +250,11 @@ class Effects:
         return found
 
     def keepers(self, name: str, depth: int) -> set[str]:
-        """Return the other variables that may come to hold this one's object, or a part less than `depth` deep."""
+        """Return the other variables that may come to hold this one's object, or a part less than `depth` deep.
+
+        For `history.append(state)`, `history` keeps `state`. The prologue may send a copy of a variable only if no such
+        holder would have seen a later change to it.
+        """
         holders = self._holders
         first = (holder for holder, paths in holders[name].items() if min(map(len, paths)) < depth)
         return reachable(first, holders) - {name}

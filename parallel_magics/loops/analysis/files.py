@@ -195,7 +195,10 @@ class Files:
         return set(map(ast.unparse, [node, *self._forms(node)])) if self._only_spells(node) else set()
 
     def written_by(self, statement: ast.stmt) -> set[str]:
-        """Return the source texts of the paths that a statement writes, except those that all iterations share."""
+        """Return the source texts of the paths that a statement writes, except those that all iterations share.
+
+        If the statement runs in the kernel, the planner keeps later uses of these paths there too.
+        """
         paths = [path for path in self._written(calls_in(statement)) if ast.unparse(path) not in self._shared]
         return {text for path in paths for text in self._spellings(path) if self._text(path) != os.devnull}
 

@@ -58,7 +58,10 @@ class Slots:
     paths: list[Access] = field(default_factory=list)  # files that both this item and an earlier one may write
 
     def texts(self) -> dict[str, str]:
-        """Map the text that replaces each read in the worker's code to the read as the user wrote it."""
+        """Map the text that replaces each read in the worker's code to the read as the user wrote it.
+
+        The planner rewrites the body with the keys, and messages quote the values.
+        """
         return {f"_pm_unwrap({slot_name(n)})": ast.unparse(read.node) for n, read in enumerate(self.reads)}
 
 
@@ -68,7 +71,10 @@ def slot_name(number: int) -> str:
 
 
 def given_names(body: list[ast.stmt]) -> list[str]:
-    """Return the names of the values that this code receives from the prologue."""
+    """Return the names of the values that this code receives from the prologue.
+
+    They come with the item, so a path that is built from them is known before the iteration runs.
+    """
     return sorted(name for name in usage(*body).reads if name.startswith(GIVEN))
 
 

@@ -17,7 +17,10 @@ _SUSPENDS = (ast.Await, ast.AsyncFor, ast.AsyncWith)
 
 
 def first_in(nodes: Iterable[ast.AST]) -> Any:
-    """Return the first piece of syntax that awaits, or None."""
+    """Return the first piece of syntax that awaits, or None.
+
+    Such code must be compiled as a coroutine, and cannot go to worker processes.
+    """
     for node in walk_scope(*nodes):
         if isinstance(node, _SUSPENDS):
             return node
@@ -67,4 +70,5 @@ def compiled(tree: ast.Module | ast.Expression, filename: str) -> CodeType:
 
 
 def is_coroutine(code: CodeType) -> bool:
+    """Return whether running this code only gives a coroutine, which the caller must then run on the event loop."""
     return bool(code.co_flags & inspect.CO_COROUTINE)

@@ -68,7 +68,7 @@ def with_hooks(statements: list[ast.stmt], hook: Hook) -> list[ast.stmt]:
 
 
 def forms_in(statements: list[ast.stmt]) -> list[LoopSyntax]:
-    """Return the syntax of each candidate loop in the statements."""
+    """Return the syntax of each candidate loop in the statements, for `--explain` to list."""
     found = list[LoopSyntax]()
 
     def note(form: LoopSyntax) -> ast.expr:
@@ -80,7 +80,10 @@ def forms_in(statements: list[ast.stmt]) -> list[LoopSyntax]:
 
 
 def may_repeat(code: CodeType) -> bool:
-    """Return whether a function may contain a candidate loop, by a quick look at its bytecode."""
+    """Return whether a function may contain a candidate loop, by a quick look at its bytecode.
+
+    If not, the function need not be parsed and compiled again with hooks.
+    """
     has_key = not _TAKES_KEY.isdisjoint(code.co_names) and any(type(c) is tuple and "key" in c for c in code.co_consts)
     applies = (Effect.APPLIES in calls.of_name(name) for name in code.co_names)
     has_key |= not _KEEPS_VALUES.isdisjoint(code.co_names) or _ALONG_AXIS in code.co_names
@@ -88,6 +91,7 @@ def may_repeat(code: CodeType) -> bool:
 
 
 def returns_in(loop: ast.For | ast.While) -> list[ast.Return]:
+    """Return the loop's `return` statements. If one runs inside a job, code after the loop must return its value."""
     return [node for node in walk_scope(*loop.body) if isinstance(node, ast.Return)]
 
 

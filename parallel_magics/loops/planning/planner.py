@@ -94,16 +94,26 @@ class Planner:
         return PrologueChoices(facts, effects, self._uses, variables, readers, draws, barred)
 
     def reached_only_by_name(self) -> set[str]:
-        """Return the variables that the body changes, and whose objects no function or other variable reaches."""
+        """Return the variables that the body changes, and whose objects no function or other variable reaches.
+
+        Only for these is it safe to try a plan that treats a dict's entries or a dataframe's columns separately.
+        """
         return set(self._carried.unshared(self._facts, self._forced)) - self._bound
 
     def only_assigned(self) -> dict[str, guesses.Parts]:
-        """Return the outer variables that the body changes only as in `config.lr = lr`, with the parts it assigns."""
+        """Return the outer variables that the body changes only as in `config.lr = lr`, with the parts it assigns.
+
+        A second plan can guess that workers may assign these on their own copies, and so leave less to the kernel.
+        """
         found = guesses.only_assigned(self._carried.writes, self._effects)
         return {name: parts for name, parts in found.items() if name not in self._forced and name not in self._bound}
 
     def with_guessed_skip(self, plan: Plan) -> tuple[list[ast.stmt], guesses.Skip | None]:
-        """Apply `guesses.with_guessed_skip`, unless the test reads a variable that is forced into the kernel."""
+        """Return the body with a test like `if x in seen: continue` made on copies, and the `Skip` that describes it.
+
+        A plan for that body may leave less to the kernel. The body is unchanged, and the `Skip` is None, if there is no
+        such test or it reads a variable that is forced into the kernel.
+        """
         body, skip = guesses.with_guessed_skip(self._loop.body, self._facts, self._effects, plan.carried)
         return (body, skip) if skip and self._forced.keys().isdisjoint(skip.copies) else (self._loop.body, None)
 

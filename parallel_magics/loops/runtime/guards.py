@@ -149,7 +149,10 @@ class Guards:
         return self._reached[packet]
 
     def looks_each_time(self, item_seconds: float) -> bool:
-        """Return whether comparing the shared data is cheap enough to do after every iteration."""
+        """Return whether comparing the shared data is cheap enough to do after every iteration.
+
+        If so, items are read and iterations applied one at a time, so that a change is caught before it does harm.
+        """
         is_cheap = self._looks < _FIRST_LOOKS or self._look_seconds < _LOOKING_SHARE * item_seconds
         return self._watch is not None and is_cheap
 

@@ -115,7 +115,8 @@ request_dump: Callable[[int], None] | None = _request_dump  # None where the sys
 def sampling(look: Callable[[FrameType | None], object], seconds: float) -> Iterator[None]:
     """Call `look` with the main thread's frame about every `seconds`, while the block runs.
 
-    A sample that is due during C code is taken when that code returns.
+    A sample that is due during C code is taken when that code returns. `pm.diagnose` finds out in this way where a
+    sample's loading time goes.
     """
 
     def on_alarm(_: int, frame: FrameType | None) -> None:

@@ -161,7 +161,10 @@ class Link:
         """Do nothing, since `send` always accepts all of its data."""
 
     def hang_up(self) -> None:
-        """Disconnect the pipe for both ends, if this end created it."""
+        """Disconnect the pipe for both ends, if this end created it.
+
+        This wakes any thread that is blocked in reading it, so that the thread can end.
+        """
         with suppress(OSError):  # only the creator's end can disconnect
             api.call("DisconnectNamedPipe", api.Handle(self._handle))
 

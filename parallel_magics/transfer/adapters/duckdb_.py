@@ -10,7 +10,10 @@ _BEFORE_A_TABLE = r"\b(?:from|join|describe|summarize|pivot|unpivot|copy)\b"
 
 
 def tables_in(text: str) -> list[str]:
-    """Return the words that may name tables, if the text is a query."""
+    """Return the words that may name tables, if the text is a query.
+
+    Variables of those names must be sent to workers, although the code names them only inside a string.
+    """
     if "duckdb" not in sys.modules or not (first := re.search(_BEFORE_A_TABLE, text, re.IGNORECASE)):
         return []
     return re.findall(rf"""(?:{_BEFORE_A_TABLE}|,)[\s("]*(?=(\w+))""", text[first.start() :], re.IGNORECASE)

@@ -13,7 +13,10 @@ _last_options: tuple[object, dict[str, Any]] = None, {}  # cached: nested as in 
 
 
 def overwrite(dataframe: Any, new: Any) -> None:
-    """Give a dataframe or series the content of `new`, as pandas does for `inplace=True`."""
+    """Give a dataframe or series the content of `new`, as pandas does for `inplace=True`.
+
+    This is how a change that a worker has made to its copy reaches the notebook's original.
+    """
     dataframe._update_inplace(new)
     dataframe.attrs = new.attrs
     if dataframe.ndim == 1:
@@ -22,7 +25,10 @@ def overwrite(dataframe: Any, new: Any) -> None:
 
 
 def whole_copy(dataframe: Any) -> Any:
-    """Return a deep copy of a dataframe or series, with its class and the attributes that the user has given it."""
+    """Return a deep copy of a dataframe or series, with its class and the attributes that the user has given it.
+
+    It carries a changed dataframe's content, for `overwrite` to put into the original.
+    """
     copy = dataframe.copy(deep=True)
     if type(copy) is not type(dataframe):  # a subclass that does not define `_constructor`
         copy.__class__ = type(dataframe)
@@ -31,7 +37,10 @@ def whole_copy(dataframe: Any) -> Any:
 
 
 def blocks(dataframe: Any) -> list[Any]:
-    """Return the arrays that hold a dataframe's cells. In a 2-D array, each row is one of the dataframe's columns."""
+    """Return the arrays that hold a dataframe's cells. In a 2-D array, each row is one of the dataframe's columns.
+
+    Callers judge from them whether a row or a column is a view, through which a write would reach the dataframe.
+    """
     return [block.values for block in dataframe._mgr.blocks]
 
 
@@ -51,7 +60,10 @@ def twin_of(rows: Any) -> Iterator[Any] | None:
 
 
 def own_attributes(dataframe: Any) -> list[Any]:
-    """Return the values of the attributes that a subclass declares in `_metadata`."""
+    """Return the values of the attributes that a subclass declares in `_metadata`.
+
+    They are part of the dataframe's digest, so that `--keep` notices a change to one.
+    """
     return [getattr(dataframe, name, None) for name in dataframe._metadata if name not in ("name", "_name")]
 
 
@@ -72,7 +84,10 @@ def refiller(series: Any) -> Callable[[Any, Any], Any]:
 
 
 def yields_groups(generator: Any) -> bool:
-    """Return whether this is a groupby's generator, which slices its groups from a copy made for the first group."""
+    """Return whether this is a groupby's generator, which slices its groups from a copy made for the first group.
+
+    A loop may then change the dataframe without affecting the groups that are still to come.
+    """
     module = str(generator.gi_frame.f_globals.get("__name__"))
     return module == "pandas.core.groupby.ops" and str(generator.__name__) == "get_iterator"
 
@@ -83,7 +98,10 @@ def reduce_copy(dataframe: Any) -> Any:
 
 
 def options() -> dict[str, Any]:
-    """Return the options that affect results and printing. Using `get_option` for them would take a millisecond."""
+    """Return the options that affect results and printing. Using `get_option` for them would take a millisecond.
+
+    Each job copies them to its workers.
+    """
     global _last_options
     everything, (copies, found) = sys.modules["pandas._config.config"]._global_config, _last_options
     with suppress(Exception):  # the comparison fails if an option holds an array

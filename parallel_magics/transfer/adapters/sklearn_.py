@@ -18,12 +18,18 @@ def tree_types() -> tuple[Any, ...]:
 
 
 def tree_content(tree: Any) -> list[Any]:
-    """Return a search tree's state without its integers, which include the query counters."""
+    """Return a search tree's state without its integers, which include the query counters.
+
+    `--keep` digests this, so that querying a tree does not make the kept results look out of date.
+    """
     return [part for part in tree.__getstate__() if type(part) is not int]
 
 
 def without_timings(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Return the attributes of a fitted hyperparameter search without its timings. Leave any others as they are."""
+    """Return the attributes of a fitted hyperparameter search without its timings. Leave any others as they are.
+
+    `--keep` digests these, and the timings would make the same search look different after each fit.
+    """
     if not isinstance(results := attributes.get("cv_results_"), dict):
         return attributes
     return attributes | {"refit_time_": None, "cv_results_": {k: v for k, v in results.items() if "_time" not in k}}

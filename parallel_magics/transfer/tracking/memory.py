@@ -11,7 +11,10 @@ from parallel_magics.transfer.tracking.trackers import ArrayTracker, RecordTrack
 
 
 def arrays_among(objects: Iterable[object]) -> list[Any]:
-    """Return a NumPy view of each array, row with fields and CPU tensor among the objects."""
+    """Return a NumPy view of each array, row with fields and CPU tensor among the objects.
+
+    Their addresses show whether a change to one object would also change another, as with a slice of an array.
+    """
     found = []
     for obj in objects:
         kind = type(tracker_for(type(obj)))
